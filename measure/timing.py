@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 Call = Callable[[], object]
 _Key = TypeVar("_Key")
@@ -13,7 +14,7 @@ _Key = TypeVar("_Key")
 _TURN_S = 0.002
 _COLD_US = 30_000  # From here on, cold caches do not matter.
 _THINNING = 3
-_BETWEEN_YARDSTICKS = 6
+_GLANCE_S, _NEIGHBOURS, _FAR_BEHIND = 0.0003, 10, 1.5
 _OUTLYING = 0.2  # in log time
 
 
@@ -71,22 +72,32 @@ def in_turns(calls: Mapping[_Key, Call], seconds: float) -> list[dict[_Key, floa
 
 
 def survey_us(calls: Sequence[Call], rounds: int, seed: int) -> list[list[float]]:
-    """Each call's time in each round, where a round takes them in an order of its own.
+    """Each call's three best times, in rounds that each take the calls in an order of their own.
 
-    The first call is also timed after every few others, and its drift is taken out of theirs.
+    A disturbance only adds time, so the best are the truest. What slows all the calls around a
+    moment is the machine's drift, and is taken out. Those far behind get a third of the rounds.
     """
     if not calls:
         return []
-    rng, (times, drifts) = np.random.default_rng(seed), np.zeros((2, len(calls), rounds))
-    for round_ in range(rounds):
-        before, order = _glance_us(calls[0]), rng.permutation(len(calls))
-        for some in np.array_split(order, math.ceil(len(calls) / _BETWEEN_YARDSTICKS)):
-            times[some, round_] = [_glance_us(calls[at]) for at in some]
-            after = _glance_us(calls[0])
-            drifts[some, round_], before = (before + after) / 2, after
-    return list((times * np.median(drifts) / drifts).tolist())
+    rng, first = np.random.default_rng(seed), max(rounds // 3, 2)
+
+    def one_round(chosen: Iterable[int]) -> list[tuple[int, float]]:
+        return [(at, _glance_us(calls[at])) for at in rng.permutation([*chosen])]
+
+    turns = [turn for _ in range(first) for turn in one_round(range(len(calls)))]
+    # The second best of the rounds that all took, which no short spell of speed can change.
+    usual = np.array([time_us for _, time_us in sorted(turns)])[1::first]
+    for _ in range(first, rounds):
+        turns += one_round(np.flatnonzero(usual <= _FAR_BEHIND * usual.min()))
+    whose, times = map(np.array, zip(*turns, strict=True))
+    slowed = np.pad(times / usual[whose], _NEIGHBOURS, "reflect")
+    around = sliding_window_view(slowed, 2 * _NEIGHBOURS + 1)
+    drift = np.quantile(around, 0.2, axis=1)
+    times *= np.quantile(drift, 0.2) / drift
+    return [np.sort(times[whose == at])[:3].tolist() for at in range(len(calls))]
 
 
 def _glance_us(call: Call) -> float:
-    first_us = sample_us(call, 0)
-    return first_us if first_us > _COLD_US else min(samples_us(call, _TURN_S, 3))
+    """The first of them warms the caches."""
+    first_us = sample_us(call, _GLANCE_S)
+    return first_us if first_us > _COLD_US else min(sample_us(call, _GLANCE_S) for _ in range(2))

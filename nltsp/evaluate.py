@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from nltsp import offline
-from nltsp.models.files import open_model, resolve
+from nltsp.models.files import models_named, resolve
 from nltsp.terminal import carry_out, new_parser
 
 _EPILOG = """\
@@ -20,9 +20,12 @@ best-ranked records. Kendall's tau is the mean over tasks."""
 
 def _run(arguments: argparse.Namespace) -> int:
     offline.check_common(arguments)
-    model = open_model(resolve(arguments.model), arguments.seed)
+    model_for = models_named(resolve(arguments.model), arguments.seed)
     tasks, tally = offline.read_tasks(arguments)
-    rankings = [model.ranking(model.examples(task)) for task in tasks]
+    rankings = []
+    for task in tasks:
+        model = model_for(task.target)
+        rankings.append(model.ranking(model.examples(task)))
     figures = offline.report(tasks, rankings, tally)
     print(json.dumps(figures) if arguments.json else offline.figures_text(figures))
     if arguments.plot:
@@ -34,7 +37,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("nltsp.evaluate", "Say how well a cost model ranks records.", _EPILOG)
-    parser.add_argument("--model", metavar="PATH|untrained|random", help="(default: untrained)")
+    parser.add_argument(
+        "--model", metavar="PATH|pretrained|untrained|random", help="(default: pretrained)"
+    )
     offline.add_common(parser)
     return carry_out(parser, argv, _run)
 

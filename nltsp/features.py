@@ -1,7 +1,8 @@
 """What a model reads: a row for each loop of each path, and a row for each statement.
 
 A model's file lists its features by name. A new one may be added under a new name, but the meaning
-of a name is fixed once it is released.
+of a name is fixed once it is released. None is a task's sheer size, by which a model would learn to
+tell its training tasks apart.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from nltsp.tree import Access, Arithmetic, Kind, Statement, Tree
 # The write and two reads get features of their own. The rest count in the totals.
 _ACCESSES = ("write", "first", "second")
 _TARGET_KINDS = ("cpu", "cuda", "rocm", "ascend")
-_OF_THE_TREE = ("prior.share", "footprint.tree", "footprint.staged")
+_OF_THE_TREE = ("prior.share", "footprint.staged", "overhang.next")
 _LOG_SCALE = np.float32(0.125)
 
 Columns = dict[str, Any]
@@ -68,14 +69,13 @@ def _ranges(starts: Ints, counts: Ints) -> Ints:
 
 
 def extract(groups: Sequence[Paths], trees: int, target: Target) -> Features:
-    loops, statements, prior_us, touched, staged = [], [], [], [], []
+    loops, statements, prior_us, staged = [], [], [], []
     for paths in groups:
         bound = roofline(paths, target)
         loops.append(rows_of(_loop_columns(paths, target), paths.extent > 1))
         columns = _statement_columns(paths, bound, target) | dict.fromkeys(_OF_THE_TREE, 0)
         statements.append(_table(columns, paths.owner.shape).T)
         prior_us.append(bound.latency_us)
-        touched.append(paths.footprint_bytes[0])
         staged.append(_written_bytes(paths) * paths.scope("shared")[0])
     owner, table = np.concatenate([paths.owner for paths in groups]), np.concatenate(statements)
 
@@ -83,7 +83,11 @@ def extract(groups: Sequence[Paths], trees: int, target: Target) -> Features:
         return np.asarray(np.bincount(owner, np.concatenate(parts), trees)[owner])
 
     table[:, -3] = np.concatenate(prior_us) / in_tree(prior_us)
-    table[:, -2], table[:, -1] = _log(in_tree(touched)) - 2, _log(1 + in_tree(staged) / 1024)
+    table[:, -2] = _log(1 + in_tree(staged) / 1024)
+    # A tile's tails show best where its results are stored, in the statement after it.
+    order = np.argsort(owner, kind="stable")
+    overhang = table[order[1:], feature_names()[1].index("overhang.write")]
+    table[order[:-1], -1] = overhang * (np.diff(owner[order]) == 0)
     depth = np.concatenate([(paths.extent > 1).sum(axis=0) for paths in groups])
     return Features(trees, np.concatenate(loops), depth, table, np.concatenate(prior_us), owner)
 
@@ -116,9 +120,10 @@ def _log(values: Any) -> Floats:
     return np.asarray(np.log2(values) * _LOG_SCALE)
 
 
-def _by_access(tables: Mapping[str, Floats]) -> Columns:
+def _by_access(paths: Paths, tables: Mapping[str, Floats]) -> Columns:
+    """An access that a statement lacks has zeros."""
     return {
-        f"{name}.{access}": table[at] if at < len(table) else 0
+        f"{name}.{access}": table[at] * (paths.count[at] > 0) if at < len(table) else 0
         for name, table in tables.items()
         for at, access in enumerate(_ACCESSES)
     }
@@ -134,10 +139,10 @@ def _loop_columns(paths: Paths, target: Target) -> Columns:
     footprint, shown = _log(paths.footprint_bytes[:-1]), len(_ACCESSES)
     return {
         "loop.extent": 2 * _log(paths.extent),
-        "loop.inside": _log(paths.outer[-1] / paths.outer[:-1]),
         "loop.unroll": _log(1 + paths.unroll),
         "loop.reduces": paths.stride[0] == 0,
         "loop.common": paths.common,
+        "loop.unrolled": paths.unrolled,
         **{
             f"loop.{kind}": paths.kind(kind)
             for kind in Kind
@@ -150,10 +155,11 @@ def _loop_columns(paths: Paths, target: Target) -> Columns:
             for at, memory in enumerate(target.memories[:2], 1)
         },
         **_by_access(
+            paths,
             {
                 "stride": _log(1 + paths.stride[:shown]),
                 "footprint": _log(paths.footprint[:shown, :-1]),
-            }
+            },
         ),
     }
 
@@ -162,9 +168,14 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
     in_lanes, across = paths.kind(Kind.VECTOR, Kind.TENSOR), paths.level == Level.THREAD
     lanes, threads, moves = paths.span(in_lanes), paths.span(across), paths.stride[0] > 0
     spread = paths.kind(Kind.PARALLEL) | (paths.level == Level.BLOCK)
-    unrolled = paths.kind(Kind.UNROLL)
+    unrolled, own = paths.unrolled, paths.common == 0
     limit = np.where(paths.extent > 1, paths.unroll, 0).max(axis=0, initial=0)
     strides = paths.stride[: len(_ACCESSES)]
+    # How far the loops run past each array's end, and how many values of it a register tile holds.
+    sweeps = np.where(strides > 0, paths.extent, 1)
+    overhang = np.clip(2 * np.log2(sweeps.prod(axis=1) / paths.size[: len(strides)]), 0, 1)
+    tiles = np.where(unrolled & moves, sweeps, 1).prod(axis=1)
+    held = tiles[0] + np.where(paths.count[: len(tiles)] > 0, tiles, np.inf).min(axis=0)
     counts = zip(Arithmetic._fields, paths.arithmetic, strict=True)
     return {
         **{f"arithmetic.{name}": 2 * _log(1 + count) for name, count in counts},
@@ -173,10 +184,13 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "statement.guarded": paths.guarded,
         "statement.prefetches": paths.prefetches,
         **{f"option.{name}": value for name, value in zip(OPTIONS, paths.options, strict=True)},
-        "statement.runs": _log(paths.outer[-1]) / 2,
+        "statement.own_runs": _log(paths.span(own)),
+        "statement.depth": _log(paths.span(own & ~moves)),
         "statement.lanes": 2 * _log(lanes * paths.item_bytes[0] / target.vector_bytes),
-        "statement.registers": np.minimum(paths.span(unrolled & moves) / target.registers, 2),
+        "statement.registers": np.minimum(tiles[0] / target.registers, 2),
+        "statement.crowding": np.clip((held + 1 - target.registers) / 3, -1, 1),
         "statement.unrolled": _log(paths.span(unrolled)),
+        "statement.unrolled_depth": 2 * _log(paths.span(unrolled & ~moves)),
         "statement.unroll_limit": _log(1 + limit),
         "statement.tasks": _log(paths.span(spread) / target.cores),
         "statement.threads": _log(threads),
@@ -184,7 +198,6 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "statement.own_steps": _log(paths.span(~spread & ~across)) / 2,
         "statement.own_outputs": _log(paths.span(~spread & ~across & moves)),
         "footprint.written": _log(_written_bytes(paths)) - 1,
-        "prior.time": _log(bound.latency_us),
         "prior.issue": 2 * _log(1 + bound.compute_cycles / paths.outer[-1] * lanes),
         "prior.memory": 2 * _log(1 + bound.memory_cycles / bound.compute_cycles),
         "prior.imbalance": 4 * _log(bound.imbalance),
@@ -192,11 +205,14 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "target.vector": np.log2(target.vector_bytes) / 8,
         **{f"target.{kind}": target.kind == kind for kind in _TARGET_KINDS},
         **_by_access(
+            paths,
             {
                 "stride.lanes": _log(1 + paths.innermost(in_lanes, strides)),
                 "stride.threads": _log(1 + paths.innermost(across, strides)),
+                "overhang": overhang * paths.scope("global")[: len(strides)],
+                "tile": np.minimum(tiles / 8, 2),
                 "dtype": paths.item_bytes / 8,
                 "scope": paths.scope_code / 2,
-            }
+            },
         ),
     }

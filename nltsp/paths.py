@@ -89,6 +89,16 @@ class Paths:
         return entries
 
     @cached_property
+    def unrolled(self) -> Mask:
+        """[depth, paths]: the loops marked so, and the inner ones that fit a limit set outside."""
+        marked = self.kind(Kind.UNROLL)
+        if not self.unroll.any():
+            return marked
+        limit = np.maximum.accumulate(np.where(self.extent > 1, self.unroll, 0))
+        steps = np.where(self.kind(Kind.VECTOR), 1, self.extent)[::-1].cumprod(axis=0)[::-1]
+        return np.asarray(marked | (self.kind(Kind.SERIAL) & (steps <= limit) & (self.common == 0)))
+
+    @cached_property
     def footprint(self) -> Floats:
         """[accesses, depth + 1, paths]: about how many elements one run of each loop touches.
 

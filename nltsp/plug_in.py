@@ -29,7 +29,7 @@ class MetaScheduleModel(PyCostModel):  # type: ignore[misc]
     """A `cost_model=` for MetaSchedule's `tune_tir`, `tune_relax` and `tune_tasks`.
 
     Args:
-        model: `"untrained"`, `"random"`, or the path of a model file.
+        model: `"pretrained"` (the default), `"untrained"`, `"random"`, or a model file's path.
         seed: of the model.
     """
 

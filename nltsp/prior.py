@@ -62,7 +62,8 @@ def _overlapped(first: Floats, second: Floats) -> Floats:
 
 
 def _cpu(paths: Paths, target: Target) -> tuple[Floats, Floats]:
-    vector, in_tile = paths.kind(Kind.VECTOR), paths.kind(Kind.VECTOR, Kind.UNROLL)
+    vector = paths.kind(Kind.VECTOR)
+    in_tile = vector | paths.unrolled
     lanes, tile = paths.span(vector), paths.span(in_tile)
     pieces = np.ceil(lanes * paths.item_bytes / target.vector_bytes)
     adds, multiplies, divides, simple, functions = paths.arithmetic

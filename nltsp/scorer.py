@@ -29,14 +29,15 @@ class Scorer:
 
     Args:
         target: a `tvm.target.Target`, its string or dict, or a record's `target`.
-        model: `"untrained"`, `"random"`, or the path of a model file.
+        model: `"pretrained"` (the default), `"untrained"`, `"random"`, or a model file's path.
         seed: of the model.
 
     A program is a loop tree as JSON values, or a scheduled `PrimFunc`, `IRModule` or `Schedule`.
     """
 
     def __init__(self, target: Any, model: ModelName = None, *, seed: int = 0) -> None:
-        self._target, self._model = _target(target), open_model(resolve(model), seed)
+        self._target = _target(target)
+        self._model = open_model(resolve(model), self._target, seed)
         self._tasks: dict[Hashable, Task] = {}
         self._examples: dict[Hashable, Examples] = {}
 

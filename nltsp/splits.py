@@ -27,9 +27,7 @@ class Split:
         tasks = [task for task in tasks if len(set(task.latency_us)) > 1]
         examples, workloads = [*map(model.examples, tasks)], [task.workload for task in tasks]
         if len(set(workloads)) >= _MIN_WORKLOADS:
-            splitter = GroupShuffleSplit(1, test_size=_HELD_OUT, random_state=seed)
-            kept, held = next(splitter.split(workloads, groups=workloads))
-            return Split([examples[at] for at in kept], [examples[at] for at in held], True)
+            return Split.by_group(examples, workloads, seed)
         split = Split([each for each in examples if len(each) < _MIN_RECORDS], [], False)
         for each in (each for each in examples if len(each) >= _MIN_RECORDS):
             count = max(round(_HELD_OUT * len(each)), 3)
@@ -42,3 +40,9 @@ class Split:
                 f"2 each of {_MIN_WORKLOADS} workloads, with times that differ."
             )
         return split
+
+    @staticmethod
+    def by_group(examples: Sequence[Examples], groups: Sequence[str], seed: int) -> "Split":
+        splitter = GroupShuffleSplit(1, test_size=_HELD_OUT, random_state=seed)
+        kept, held = next(splitter.split(groups, groups=groups))
+        return Split([examples[at] for at in kept], [examples[at] for at in held], True)

@@ -26,6 +26,7 @@ from nltsp.tir_nodes import (
 from nltsp.tree import Access, Arithmetic, Kind, Loop, Statement, Tree
 
 _KINDS = (Kind.SERIAL, Kind.PARALLEL, Kind.VECTOR, Kind.UNROLL, Kind.THREAD)  # as tirx.ForKind
+_PACKS_WEIGHTS = "meta_schedule.layout_rewrite_preproc"  # Such a block is run once, and not timed.
 _INTEGER_OPS: dict[str, Callable[..., Number]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lshift", "rshift")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
@@ -167,6 +168,8 @@ class _Reader:
 
     def _block(self, node: Tir, path: tuple[_For, ...], guarded: bool) -> None:
         block, before = node.block, len(self.stores)
+        if _PACKS_WEIGHTS in block.annotations:
+            return
         for axis, value in zip(block.iter_vars, node.iter_values, strict=True):
             self._bind(axis.var, value, path)
         self.visit(block.body, path, guarded)

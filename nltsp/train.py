@@ -3,19 +3,28 @@
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nltsp import offline
 from nltsp.errors import InputError, TuningError, unknown
-from nltsp.models.files import KINDS, is_model, new_model, open_model, resolve, save_model
+from nltsp.models.files import (
+    KINDS,
+    is_model,
+    load_model,
+    models_named,
+    new_model,
+    resolve,
+    save_model,
+)
 from nltsp.models.model import Model
+from nltsp.target import Target
 from nltsp.terminal import carry_out, new_parser
 
 _EPILOG = """\
 examples:
   python -m nltsp.train runs/ --out model.npz --plot model.png
-  python -m nltsp.train work_dir/ --model model.npz --out tuned.npz
+  python -m nltsp.train work_dir/ --model pretrained --out tuned.npz
   python -m nltsp.train ansor.json.gz --workloads functions.py --kind xgboost --out trees.npz
 
 Ctrl-C saves the best model so far."""
@@ -24,8 +33,14 @@ Ctrl-C saves the best model so far."""
 def _run(arguments: argparse.Namespace) -> int:
     offline.check_common(arguments)
     _check_out(arguments.out)
-    model = _first_model(arguments)
+    model_for = _first_models(arguments)
     tasks, tally = offline.read_tasks(arguments)
+    model, *others = {model_for(task.target) for task in tasks}
+    if others:
+        raise InputError(
+            "the records are of several kinds of target, and each has its own pretrained model. "
+            "Give those of one kind, or leave --model out."
+        )
     from nltsp.splits import Split  # scikit-learn takes a second to import.
 
     split, status = Split.of(tasks, model, arguments.seed), 0
@@ -58,19 +73,20 @@ def _run(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _first_model(arguments: argparse.Namespace) -> Model:
-    kind = arguments.kind and arguments.kind.strip().lower()
+def _first_models(arguments: argparse.Namespace) -> Callable[[Target], Model]:
+    kind, seed = arguments.kind and arguments.kind.strip().lower(), arguments.seed
     if kind and kind not in KINDS:
         raise unknown("kind", arguments.kind, KINDS)
-    if arguments.model is None or (name := resolve(arguments.model)) == "untrained":
-        return new_model(kind or "nltsp", arguments.seed)
-    model = open_model(name, arguments.seed)
-    if model.kind not in KINDS or kind not in (None, model.kind):
-        raise InputError(
-            f"--model {name} is of the kind {model.kind}, and cannot be trained as "
-            f"{kind or 'nltsp'}. Leave --model out."
+    name = resolve("untrained" if arguments.model is None else arguments.model)
+    if name == "pretrained" and kind in (None, "nltsp"):
+        return models_named(name, seed)
+    if name == "untrained" or isinstance(name, Path):
+        model = (
+            load_model(name, seed) if isinstance(name, Path) else new_model(kind or "nltsp", seed)
         )
-    return model
+        if kind in (None, model.kind):
+            return lambda target: model
+    raise InputError(f"--model {name} cannot be trained as {kind or 'nltsp'}. Leave --model out.")
 
 
 def _check_out(path: Path) -> None:
@@ -93,7 +109,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("--out", required=True, type=offline.place, metavar="MODEL", help="the file to write")
     add("--kind", metavar="|".join(KINDS), help="(default: nltsp)")
-    add("--model", metavar="PATH", help="fine-tune this model, instead of starting afresh")
+    add(
+        "--model",
+        metavar="PATH|pretrained",
+        help="fine-tune this model, instead of starting afresh",
+    )
     offline.add_common(parser)
     return carry_out(parser, argv, _run)
 

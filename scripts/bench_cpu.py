@@ -23,15 +23,14 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import cpu_suites
-import numpy as np
 import torch
 from bench_command import run_command
-from cpu_peers import in_turns_us, keys_of, peers
+from cpu_peers import in_turns_us, keys_of, paired_us, peers
 from tables import header, row
 
 import tuner
 from measure.cpu.chips import cpu_target
-from measure.timing import in_turns, samples_us
+from measure.timing import samples_us
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
@@ -42,9 +41,7 @@ def tuned(workload: Workload, arguments: argparse.Namespace, seed: int) -> tuner
     if (out / "kernel.json").exists():
         return tuner.load(out)
     shutil.rmtree(out, ignore_errors=True)
-    return tuner.autotune(
-        workload.spec, seed=seed, out=out, store=None, model="untrained", **options
-    )
+    return tuner.autotune(workload.spec, seed=seed, out=out, store=None, **options)
 
 
 def prepared(
@@ -118,10 +115,8 @@ def seeds(arguments: argparse.Namespace) -> None:
         workload = parse_spec(spec)
         x, w = (torch.randn(tensor.shape) for tensor in workload.problem.inputs)
         found = [tuned(workload, arguments, arguments.seed + seed) for seed in range(5)]
-        calls = {at: prepared(each, workload, x, w) for at, each in enumerate([*found, found[0]])}
-        rounds = np.array([[*times.values()] for times in in_turns(calls, 15)])
-        pace = np.median(rounds, axis=1)
-        *times, again = np.median(rounds / pace[:, None], axis=0) * np.median(pace)
+        calls = {str(at): prepared(k, workload, x, w) for at, k in enumerate([*found, found[0]])}
+        *times, again = paired_us(calls, 15).values()
         ratios = f"{max(times) / min(times):.3f}", f"{again / times[0]:.3f}"
         row(spec, ", ".join(f"{us:.0f}" for us in times), *ratios)
 

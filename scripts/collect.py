@@ -1,16 +1,21 @@
 """Collect the datasets. Run it again, and it goes on where it stopped.
 
-    python scripts/collect.py cpu [--minutes 20] [NETWORK ...]
+    python scripts/collect.py cpu --machine NAME [--chip avx512] [--minutes 20] [NETWORK ...]
+    python scripts/collect.py repeat --machine NAME
+    python scripts/collect.py metaschedule --machine NAME
     python scripts/collect.py ascend
 
 Half of a task's candidates are drawn at random, and half are what a search from an untrained model
 tries. On the CPU they are then all timed again together, so run nothing else meanwhile. Tasks take
-the machine's vector widths in turn, the widest twice as often.
+the machine's vector widths in turn, the widest twice as often, unless --chip names one. `repeat`
+builds and times the machine's held-out records once more, which shows the noise. `metaschedule`
+has MetaSchedule build and time programs of its own space, which is what the plug-in must rank.
 """
 
 import argparse
 import gzip
 import itertools
+import json
 import math
 import tempfile
 import time
@@ -20,6 +25,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import metaschedule_peer
+import metaschedule_runs
 import networks
 import numpy as np
 
@@ -27,6 +34,7 @@ from measure.ascend import tools
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
 from nltsp.files import replacing
+from nltsp.logs.reading import Tally, read_records
 from nltsp.models.files import new_model
 from nltsp.record import Record
 from nltsp.sketch import Candidate
@@ -37,11 +45,12 @@ from tuner.search import Search
 from tuner.space import Space
 from tuner.targets import DEFAULT_DTYPES, open_device, resolve_target
 from tuner.workloads.spec import parse_spec
+from tuner.workloads.workload import Workload
 
 DATASETS = Path(__file__).parents[1] / "datasets"
 HALVES = ("random", "searched")
 _EACH_HALF = {"cpu": 104, "ascend": 20}
-_ROUNDS = 5
+_ROUNDS, _METASCHEDULE_TRIALS = 12, 96
 
 
 def drawn(space: Space, count: int, rng: np.random.Generator) -> list[Candidate]:
@@ -74,13 +83,45 @@ def collect(space: Space) -> tuple[list[Record], list[Record]]:
         lots = drawn(space, 2 * count, np.random.default_rng(seed))
         lots = [each for each in lots if each.key not in history.tried][:count]
         if isinstance(device, CpuDevice):
-            # The first is the yardstick of the machine's drift.
             again = [*history.best(count), *lots]
             outcomes = device.survey([each.program for each in again], _ROUNDS, seed)
             records = list(map(history.record, again, outcomes))
             return records[len(again) - len(lots) :], records[: len(again) - len(lots)]
         found = device.measure([each.program for each in lots], None, math.inf)
         return [history.record(lots[at], outcome) for at, outcome in found], searched
+
+
+def of_metaschedule(workload: Workload) -> list[Record]:
+    seed = zlib.crc32(workload.spec.encode())
+    with tempfile.TemporaryDirectory() as folder:
+        metaschedule_runs.survey(workload, Path(folder), _METASCHEDULE_TRIALS, seed)
+        return [*read_records([Path(folder)], Tally())]
+
+
+def repeat_path(machine: str) -> Path:
+    return DATASETS / "cpu" / f"repeat-{machine}.times"
+
+
+def repeat(machine: str) -> None:
+    path = repeat_path(machine)
+    known = json.loads(path.read_text()) if path.exists() else {}
+    for searched in sorted(DATASETS.glob(f"cpu/held-out/{machine}/*/*.searched.jsonl.gz")):
+        paths = [searched.with_name(searched.name.replace(HALVES[1], half)) for half in HALVES]
+        records = [*read_records(paths, Tally())]
+        workload, target = parse_spec(records[0].workload), records[0].target
+        if workload.spec in known:
+            continue
+        candidates = [*map(Space.of(workload, target).rebuild, records)]
+        programs = [candidate.program for candidate in candidates if candidate]
+        if target.identity != resolve_target(str(target)).identity or None in candidates:
+            raise SystemExit(f"{searched} is of another machine, or of other rules.")
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(CpuDevice(workload.problem, target, Path(folder), 1, None)) as device,
+        ):
+            outcomes = device.survey(programs, _ROUNDS, seed=1)
+        known[workload.spec] = [outcome.latency_us for outcome in outcomes]
+        path.write_text(json.dumps(known, separators=(",", ":")) + "\n")
 
 
 def write(records: list[Record], path: Path) -> None:
@@ -90,14 +131,16 @@ def write(records: list[Record], path: Path) -> None:
         draft.write_bytes(gzip.compress(lines.encode(), mtime=0))
 
 
-def layers(kind: str) -> Iterator[tuple[str, Path, str]]:
+def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:
     """The network, its folder and a SPEC. Networks take turns, so that a part is a fair sample."""
     columns = [
-        [(name, DATASETS / kind / split / name, spec) for spec in specs]
+        [(name, DATASETS / kind / split / machine / name, spec) for spec in specs]
         for split, group in (("held-out", networks.HELD_OUT), ("training", networks.TRAINING))
         for name, specs in group.items()
     ]
     found = [each for row in itertools.zip_longest(*columns) for each in row if each]
+    if kind == "metaschedule":
+        found = [e for e in found if e[2].partition(":")[0] in metaschedule_peer.OPERATORS]
     yield from found if kind == "cpu" else [e for e in found if "transpose" not in e[2]][::2]
 
 
@@ -105,25 +148,42 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("kind", choices=_EACH_HALF)
+    parser.add_argument("kind", choices=[*_EACH_HALF, "metaschedule", "repeat"])
     parser.add_argument("networks", nargs="*", metavar="NETWORK")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no task after this")
+    parser.add_argument("--machine", default="", help="a name for this CPU, such as zen3")
+    parser.add_argument("--chip", choices=runnable_chips(), help="the one vector width to use")
     arguments = parser.parse_intermixed_args()
     kind, end = arguments.kind, time.monotonic() + 60 * arguments.minutes
+    if (kind == "ascend") == bool(arguments.machine):
+        parser.error("give --machine for the CPU, and only for the CPU.")
+    if kind == "repeat":
+        repeat(arguments.machine)
+        return
     if kind == "ascend":
         tools.find()
-    targets = [f"cpu:{chip}" for chip in runnable_chips()] if kind == "cpu" else [kind]
+    chips = [arguments.chip] if arguments.chip else runnable_chips()
+    targets = [f"cpu:{chip}" for chip in chips] if kind != "ascend" else [kind]
     turns = itertools.cycle([targets[0], *targets])
-    for (network, folder, spec), target in zip(layers(kind), turns, strict=False):
-        workload, start = parse_spec(spec, DEFAULT_DTYPES[kind]), time.monotonic()
-        paths = [folder / f"{workload.label}.{half}.jsonl.gz" for half in HALVES]
+    for (network, folder, spec), target in zip(
+        layers(kind, arguments.machine), turns, strict=False
+    ):
+        workload, start = (
+            parse_spec(spec, DEFAULT_DTYPES[target.partition(":")[0]]),
+            time.monotonic(),
+        )
+        parts = [kind] if kind == "metaschedule" else HALVES
+        paths = [folder / f"{workload.label}.{part}.jsonl.gz" for part in parts]
         if paths[-1].exists() or network not in (arguments.networks or [network]) or start > end:
             continue
-        halves = collect(Space.of(workload, resolve_target(target), on_device=False))
-        for records, path in zip(halves, paths, strict=True):
+        if kind == "metaschedule":
+            found = [of_metaschedule(workload)]
+        else:
+            found = [*collect(Space.of(workload, resolve_target(target), on_device=False))]
+        for records, path in zip(found, paths, strict=True):
             write(records, path)
-        valid = sum(bool(record.latency_us) for records in halves for record in records)
-        print(f"{network} {spec} {target}: {valid} in {time.monotonic() - start:.0f} s", flush=True)
+        valid = sum(bool(record.latency_us) for records in found for record in records)
+        print(f"{network} {spec}: {valid} in {time.monotonic() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

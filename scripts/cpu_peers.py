@@ -2,14 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 
-from measure.timing import sample_us, samples_us
+from measure.timing import in_turns, sample_us, samples_us
 from tuner.workloads.workload import Workload
 
 Call = Callable[[], Any]
@@ -59,3 +60,11 @@ def in_turns_us(calls: dict[str, Call], rounds: int = 9) -> dict[str, float]:
             sample_us(call, 0.015)
             samples[name] += samples_us(call, 0.04, 5)
     return {name: median(times) for name, times in samples.items()}
+
+
+def paired_us(calls: Mapping[str, Call], seconds: float) -> dict[str, float]:
+    """For our own kernels, which share their threads: short turns, compared round by round."""
+    rounds = np.array([[*times.values()] for times in in_turns(calls, seconds)])
+    pace = np.median(rounds, axis=1)
+    times = np.median(rounds / pace[:, None], axis=0) * np.median(pace)
+    return dict(zip(calls, times.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""The shapes that `bench_cpu.py` tunes."""
+"""The shapes that the benchmarks tune."""
 
 
 def conv(size: int, ci: int, co: int, keys: str = "") -> str:
@@ -69,3 +69,13 @@ AGAINST_METASCHEDULE = [
 OVER_SEEDS = [conv(28, 128, 128), "matmul:m=197,n=768,k=768"]
 GROWING = [conv(56, 64, 64, f"n={n}") for n in (8, 80, 800)]
 FOR_LATENCY = [conv(56, 64, 64), depthwise(14, 576), "matmul:m=128,n=768,k=768"]
+# For `bench_model.py`: from YOLO, MobileNetV1 and ViT, which no dataset has.
+UNSEEN = [
+    conv(26, 256, 256),
+    conv(52, 64, 128, "stride=2"),
+    conv(13, 1024, 255, "k=1"),
+    depthwise(28, 256),
+    "matmul:m=50,n=2304,k=768",
+    "batch_matmul:b=12,m=197,n=64,k=197",
+]
+FOR_THE_PLUG_IN = [conv(26, 128, 128), "matmul:m=96,n=1024,k=512"]

@@ -36,7 +36,7 @@ def autotune(
         seed: of the search, the model and the test inputs.
         out: where records and kernel go; by default under `runs/`. The same folder again resumes.
         store: the library of records across runs; by default in the user's cache. None for none.
-        model: `"untrained"`, `"random"`, or the path of a model file.
+        model: `"pretrained"` (the default), `"untrained"`, `"random"`, or a model file's path.
         winograd: False keeps plain summation.
         timeout: seconds after which one candidate is given up.
         inputs: an example of each input, where random ones will not do. They are only read.

@@ -26,6 +26,7 @@ _CONTENDING = 1.25
 # With this many failures and nothing that works, the cause is not in the candidates.
 _MAX_FAILURES = 36
 _HINTS_FROM_EACH = 2
+_LOOKS = 4
 
 
 class Search:
@@ -143,4 +144,9 @@ class Search:
     def _finalists(self) -> list[Candidate]:
         if best := self._history.best(_FINALISTS, within=_CONTENDING):
             return best
-        return [] if self._budget.trials else self._evolution.finalists(1, self._history)
+        if self._budget.trials:
+            return []
+        # With no trial to put it right, the model gets a longer look.
+        for _ in range(_LOOKS if not self._history.new else 1):
+            found = self._evolution.finalists(1, self._history)
+        return found

@@ -80,10 +80,8 @@ def tune(
 
     `epilogue_s` says how much of the budget the caller wants left over, given the best time.
     """
-    logs, model = (
-        open_logs(request),
-        functools.cache(lambda: open_model(request.model, request.seed)),
-    )
+    logs = open_logs(request)
+    model = functools.cache(lambda: open_model(request.model, request.target, request.seed))
     taken = [] if request.target.kind == "cpu" else bundles.take_results(request, logs)
     if goes_by_bundle(request):
         findings, bundle = bundles.exchange(request, logs, model(), budget.trials)

@@ -67,8 +67,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print one JSON object in place of the summary")
     add(
         "--model",
-        metavar="PATH|untrained|random",
-        help="the cost model to start from (default: untrained)",
+        metavar="PATH|pretrained|untrained|random",
+        help="the cost model to start from (default: pretrained)",
     )
     add("--no-winograd", dest="winograd", action="store_false", help="keep plain summation")
     add(

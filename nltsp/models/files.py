@@ -1,9 +1,11 @@
 """Make a model by its name, and keep one in a file: plain arrays in numpy's `.npz` format."""
 
+import functools
 import importlib
 import os
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from nltsp.errors import InputError, TuningError, unknown
 from nltsp.files import check_unpacked_size, replacing, zip_members
 from nltsp.models.model import Model, RandomModel
+from nltsp.target import Target
 
 MODEL_FORMAT = 1
 # Each is imported on first use: torch and xgboost take seconds.
@@ -19,7 +22,8 @@ KINDS = {
     "paper": ("nltsp.models.paper", "PaperModel"),
     "xgboost": ("nltsp.models.boosted", "BoostedModel"),
 }
-_NAMES = ("untrained", "random")
+PRETRAINED = Path(__file__).with_name("pretrained")
+_NAMES = ("pretrained", "untrained", "random")
 _MAX_BYTES = 256 << 20
 _UNREADABLE = (
     *(OSError, EOFError, zipfile.BadZipFile, zlib.error),
@@ -39,10 +43,21 @@ def resolve(name: ModelName) -> str | Path:
     return path
 
 
-def open_model(name: str | Path, seed: int) -> Model:
+def models_named(name: str | Path, seed: int) -> Callable[[Target], Model]:
+    """Gives a target's model. A user's file is read at once, so that its faults show early."""
+    if name == "pretrained":
+        load = functools.cache(lambda kind: load_model(PRETRAINED / f"{kind}.npz", seed))
+        # There are no records of AMD's GPUs, so they get what was learned of NVIDIA's.
+        return lambda target: load("cuda" if target.kind == "rocm" else target.kind)
     if isinstance(name, Path):
-        return load_model(name, seed)
-    return RandomModel(seed) if name == "random" else new_model("nltsp", seed)
+        model = load_model(name, seed)
+    else:
+        model = RandomModel(seed) if name == "random" else new_model("nltsp", seed)
+    return lambda target: model
+
+
+def open_model(name: str | Path, target: Target, seed: int) -> Model:
+    return models_named(name, seed)(target)
 
 
 def new_model(kind: str, seed: int) -> Model:
@@ -68,7 +83,7 @@ def is_model(path: Path) -> bool:
 
 
 def load_model(path: Path, seed: int) -> Model:
-    remedy = "Pass what nltsp.train wrote, the model.npz of a tuning run, or 'untrained'."
+    remedy = "Pass what nltsp.train wrote, the model.npz of a tuning run, or 'pretrained'."
     try:
         with zipfile.ZipFile(path) as archive:
             check_unpacked_size(archive, _MAX_BYTES)

@@ -17,18 +17,21 @@ from nltsp.features import Features
 from nltsp.models.model import Arrays, Examples, Model, Observer
 from nltsp.paths import Floats
 
-_RECORDS_OF_A_TASK, _TASKS_IN_A_STEP = 64, 4
 _MIN_STEPS_IN_AN_EPOCH = 8
 _PATIENCE = 12
 _MAX_THREADS = 4  # A step is too small to keep more busy.
-_STEPS_TO_ADAPT = 12
+_STEPS_TO_ADAPT, _RECORDS_TO_ADAPT, _RATE_TO_ADAPT = 12, 64, 4e-3
 # A model that has been trained adapts in smaller steps, and each pulls it back a little.
-_GENTLY, _PULL = 0.25, 0.01
+_GENTLY, _PULL = 0.25, 0.04
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The learning rate is multiplied by `decay` every `period` epochs."""
+    """The learning rate is multiplied by `decay` every `period` epochs.
+
+    A step takes so many `records` each of so many `tasks`. The weights that are kept are a
+    running mean over the epochs, of which the `newest` has this share.
+    """
 
     epochs: int
     learning_rate: float
@@ -37,6 +40,9 @@ class Recipe:
     weight_decay: float
     beta2: float
     amsgrad: bool = False
+    tasks: int = 4
+    records: int = 64
+    newest: float = 1
 
 
 class NeuralModel(Model):
@@ -45,13 +51,21 @@ class NeuralModel(Model):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self._anchor: list[Tensor] = []
-        with torch.random.fork_rng(devices=[]), own_settings():
-            torch.default_generator.manual_seed(seed)
+        self._seed = seed
+        with self._seeded():
             self._use(self.make_network())
 
     @abstractmethod
-    def make_network(self) -> nn.Module:
-        """It maps `Features` to a score for each tree."""
+    def make_network(self) -> nn.Module: ...
+
+    def forward(self, features: Features) -> Tensor:
+        """A score for each tree."""
+        scores: Tensor = self.network(features)
+        return scores
+
+    def in_training(self, features: Features, adapting: bool) -> tuple[Tensor, Tensor | float]:
+        """The scores, and what is added to their loss."""
+        return self.forward(features), 0
 
     @abstractmethod
     def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
@@ -59,24 +73,26 @@ class NeuralModel(Model):
 
     def predict(self, features: Features) -> Floats:
         with own_settings(), torch.no_grad():
-            return np.asarray(self.network(features).numpy())
+            return np.asarray(self.forward(features).numpy())
 
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
         recipe, sizes = self.recipe, np.array([len(each) for each in training])
-        steps = max(sizes.sum() // (_RECORDS_OF_A_TASK * _TASKS_IN_A_STEP), _MIN_STEPS_IN_AN_EPOCH)
+        steps = max(sizes.sum() // (recipe.records * recipe.tasks), _MIN_STEPS_IN_AN_EPOCH)
         chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
         rate = recipe.learning_rate * (_GENTLY if self._anchor else 1)
         best, best_epoch, state = self.tau(validation), 0, self.state()
+        mean = [weight.detach().clone() for weight in self._weights]
         try:
             for epoch in range(1, recipe.epochs + 1):
                 with own_settings(min(torch.get_num_threads(), _MAX_THREADS)):
-                    for drawn in self._rng.choice(len(sizes), (steps, _TASKS_IN_A_STEP), p=chances):
-                        self._step([training[at] for at in drawn], rate)
+                    for drawn in self._rng.choice(len(sizes), (steps, recipe.tasks), p=chances):
+                        self._step([training[at] for at in drawn], rate, adapting=False)
                 rate *= 1 if epoch % recipe.period else recipe.decay
-                if (tau := self.tau(validation)) > best:
-                    best, best_epoch, state = tau, epoch, self.state()
+                with self._averaged(mean, max(1 / epoch, recipe.newest)):
+                    if (tau := self.tau(validation)) > best:
+                        best, best_epoch, state = tau, epoch, self.state()
                 observer(epoch, recipe.epochs, tau)
                 if epoch - best_epoch >= _PATIENCE:
                     break
@@ -84,11 +100,11 @@ class NeuralModel(Model):
             self.restore(state)
 
     def adapt(self, tasks: Sequence[Examples]) -> None:
-        rate = self.recipe.learning_rate * (_GENTLY if self._anchor else 1)
+        rate = _RATE_TO_ADAPT * (_GENTLY if self._anchor else 1)
         with own_settings():
             for _ in range(_STEPS_TO_ADAPT):
                 others = self._rng.permutation(len(tasks) - 1)[:1]
-                self._step([tasks[-1], *(tasks[at] for at in others)], rate)
+                self._step([tasks[-1], *(tasks[at] for at in others)], rate, adapting=True)
                 with torch.no_grad():
                     for weight, anchor in zip(self._weights, self._anchor, strict=False):
                         weight.lerp_(anchor, _PULL)
@@ -105,23 +121,38 @@ class NeuralModel(Model):
             self._use(self.network)
             self._anchor = [weight.detach().clone() for weight in self._weights]
 
+    @contextmanager
+    def _averaged(self, mean: list[Tensor], share: float) -> Iterator[None]:
+        """Add the weights to their running mean, and let that stand in for them a while."""
+        own = [weight.data for weight in self._weights]
+        for weight, average in zip(self._weights, mean, strict=True):
+            weight.data = average.lerp_(weight.data, share)
+        yield
+        for weight, data in zip(self._weights, own, strict=True):
+            weight.data = data
+
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """For making a network, with the caller's random numbers left alone."""
+        with torch.random.fork_rng(devices=[]), own_settings():
+            torch.default_generator.manual_seed(self._seed)
+            yield
+
     def _use(self, network: nn.Module) -> None:
         self.network = network
         self._weights: list[Tensor] = list(network.parameters())
         self._moments = [[torch.zeros_like(weight) for weight in self._weights] for _ in range(3)]
         self._steps = [torch.tensor(0.0) for _ in self._weights]
 
-    def _step(self, tasks: Sequence[Examples], rate: float) -> None:
-        parts = [
-            task.take(self._rng.choice(len(task), min(len(task), _RECORDS_OF_A_TASK), False))
-            for task in tasks
-        ]
-        scores = self.network(Features.joined([part.features for part in parts]))
+    def _step(self, tasks: Sequence[Examples], rate: float, adapting: bool) -> None:
+        count = _RECORDS_TO_ADAPT if adapting else self.recipe.records
+        parts = [task.take(self._rng.permutation(len(task))[:count]) for task in tasks]
+        scores, penalty = self.in_training(Features.joined([p.features for p in parts]), adapting)
         losses = [
             self.loss(each, torch.from_numpy(part.latency_us / part.latency_us.min()).float())
-            for each, part in zip(scores.split([*map(len, parts)]), parts, strict=True)
+            for each, part in zip(torch.split(scores, [*map(len, parts)]), parts, strict=True)
         ]
-        gradients = list(torch.autograd.grad(torch.stack(losses).mean(), self._weights))
+        gradients = list(torch.autograd.grad(torch.stack(losses).mean() + penalty, self._weights))
         # torch.optim.Adam imports torch._dynamo, which takes seconds. The function does not.
         with torch.no_grad():
             adam(
@@ -136,20 +167,10 @@ class NeuralModel(Model):
                 beta1=0.9,
                 beta2=self.recipe.beta2,
                 lr=rate,
-                weight_decay=self.recipe.weight_decay,
+                weight_decay=0 if adapting else self.recipe.weight_decay,
                 eps=1e-8,
                 maximize=False,
             )
-
-
-def read_paths(features: Features, embed: nn.Module, lstm: nn.LSTM) -> Tensor:
-    """The LSTM's state after each path's innermost loop."""
-    depth = torch.from_numpy(features.depth)
-    live = torch.arange(max(int(depth.max()), 1)) < depth[:, None]
-    loops = torch.zeros(*live.shape, features.loops.shape[1])
-    loops[live] = torch.from_numpy(features.loops)
-    states: Tensor = lstm(embed(loops.transpose(0, 1).contiguous()))[0]
-    return states[(depth - 1).clamp(min=0), torch.arange(len(depth))]
 
 
 def sum_by_tree(rows: Tensor, features: Features) -> Tensor:

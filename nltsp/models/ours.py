@@ -1,53 +1,104 @@
 """Our model: a small network that corrects the prior."""
 
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import ClassVar
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nltsp.features import Features, feature_names
-from nltsp.models.model import Arrays
-from nltsp.models.neural import NeuralModel, Recipe, own_settings, read_paths, sum_by_tree
+from nltsp.models.model import Arrays, Examples, Observer
+from nltsp.models.neural import NeuralModel, Recipe, sum_by_tree
+from nltsp.models.ramps import Ramps
 from nltsp.paths import Floats
 
-_WIDTH, _MAX_WIDTH = 32, 1024
-_SHARPNESS = 6.0
+_LOOP_WIDTH, _WIDTH, _INNER_LOOPS = 24, 64, 4
+_PIECES = 1, 6  # of a loop's feature, and of a statement's
+_MAX_RAMPS, _RAMP_ROWS = 1 << 14, 100_000
+_SHARPNESS = 8.0
+_DROPOUT = 0.1
+
+
+class Layer(nn.Linear):
+    """The first layer over some rows of features."""
+
+    def __init__(self, ramps: Ramps, names: list[str], width: int) -> None:
+        super().__init__(len(ramps), width)
+        self.ramps, self._columns = ramps, ramps.columns(names)
+
+    def read(self, rows: Floats) -> Tensor:
+        return self.forward(torch.from_numpy(self.ramps.of(rows.take(self._columns, axis=1))))
 
 
 class Network(nn.Module):
-    """An LSTM reads each root-to-statement path. With that, and a summary of the tree's other
-    statements, the prior's time for the statement is corrected.
+    """A statement is read with all the loops of its path summed, its innermost few one by one, and
+    a sum over the tree's other statements. That gives a factor each for the prior's time to compute
+    it and to move its data.
 
-    A tree's score is minus the logarithm of its statements' total. The last layer starts at
-    zero, so an untrained network ranks exactly as the prior does.
+    The last layer starts at zero, so an untrained network ranks exactly as the prior does.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, of_loops: Ramps, of_statements: Ramps) -> None:
         super().__init__()
-        of_loops, of_statements = map(len, feature_names())
-        self.loop = nn.Sequential(nn.Linear(of_loops, width), nn.ReLU())
-        self.path = nn.LSTM(width, width)
-        self.statement = nn.Linear(of_statements, 2 * width)
-        self.from_path = nn.Linear(width, 2 * width, bias=False)
-        self.context = nn.Sequential(nn.Linear(4 * width, 2 * width), nn.ReLU())
-        self.correction = nn.Linear(2 * width, 1, bias=False)
+        self.loop = Layer(of_loops, feature_names()[0], _LOOP_WIDTH)
+        self.statement = Layer(of_statements, feature_names()[1], _WIDTH)
+        self.path = nn.Linear((1 + _INNER_LOOPS) * _LOOP_WIDTH, _WIDTH, bias=False)
+        self.context = nn.Linear(2 * _WIDTH, _WIDTH)
+        self.correction = nn.Linear(_WIDTH, 2, bias=False)
         nn.init.zeros_(self.correction.weight)
 
-    def forward(self, features: Features) -> Tensor:
-        path = self.from_path(read_paths(features, self.loop, self.path))
-        hidden = (path + self.statement(torch.from_numpy(features.statements))).relu()
-        others = (sum_by_tree(hidden, features)[features.owner] - hidden) / 4
-        hidden = hidden + self.context(torch.cat([hidden, others], 1))
-        factor = self.correction(hidden).squeeze(1).clamp(-8, 8).exp()
-        return -sum_by_tree(torch.from_numpy(features.prior_us) * factor, features).log()
+    def forward(self, features: Features, kept: Tensor | None = None) -> Tensor:
+        """The factors' logarithms. `kept` scales the hidden units, to drop some out."""
+        path = self.read_paths(self.loop.read(features.loops).relu(), features)
+        hidden = (path + self.statement.read(features.statements)).relu()
+        hidden = hidden if kept is None else hidden * kept
+        others = sum_by_tree(hidden, features).index_select(0, torch.from_numpy(features.owner))
+        hidden = hidden + self.context(torch.cat([hidden, (others - hidden) / 4], 1)).relu()
+        logs: Tensor = self.correction(hidden)
+        return logs
+
+    def read_paths(self, loops: Tensor, features: Features) -> Tensor:
+        depth, back = features.depth, np.arange(1, _INNER_LOOPS + 1)
+        path = torch.from_numpy(np.repeat(np.arange(len(depth)), depth))
+        total = torch.zeros(len(depth), _LOOP_WIDTH).index_add(0, path, loops) / 3
+        places = np.where(back <= depth[:, None], np.cumsum(depth)[:, None] - back, len(loops))
+        padded = nn.functional.pad(loops, (0, 0, 0, 1))
+        inner = padded.index_select(0, torch.from_numpy(places.ravel())).view(len(depth), -1)
+        read: Tensor = self.path(torch.cat([total, inner], 1))
+        return read
 
 
 class NltspModel(NeuralModel):
     kind = "nltsp"
-    recipe = Recipe(60, learning_rate=4e-3, decay=0.95, period=1, weight_decay=1e-5, beta2=0.99)
+    recipe = Recipe(
+        40, 8e-3, 0.95, period=1, weight_decay=1e-4, beta2=0.99, tasks=8, records=32, newest=0.15
+    )
+    pieces: ClassVar[tuple[int, int]] = _PIECES
+    # What a correction costs in training. It keeps the model near the prior where it knows little.
+    caution: ClassVar[float] = 0.25
     network: Network
 
-    def make_network(self) -> nn.Module:
-        return Network(_WIDTH)
+    def make_network(self, *ramps: Ramps) -> Network:
+        return Network(*(ramps or map(Ramps.unseen, feature_names())))
+
+    def scores(self, features: Features, logs: Tensor) -> Tensor:
+        """Minus the logarithm of the statements' corrected total."""
+        ratio = features.statements[:, feature_names()[1].index("prior.memory")]
+        computing = features.prior_us * np.exp2(-4 * ratio)
+        parts_us = torch.from_numpy(np.stack([computing, features.prior_us - computing], axis=1))
+        return -sum_by_tree((parts_us * logs.clamp(-8, 8).exp()).sum(1), features).log()
+
+    def forward(self, features: Features) -> Tensor:
+        return self.scores(features, self.network(features))
+
+    def in_training(self, features: Features, adapting: bool) -> tuple[Tensor, Tensor | float]:
+        if adapting:
+            return self.forward(features), 0
+        kept = self._rng.random((len(features.owner), _WIDTH), np.float32) > _DROPOUT
+        logs = self.network(features, torch.from_numpy(kept) / (1 - _DROPOUT))
+        return self.scores(features, logs), self.caution * logs.square().mean()
 
     def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
         """Pairwise and logistic, weighted toward the fast end as LambdaRank is.
@@ -68,21 +119,55 @@ class NltspModel(NeuralModel):
         total = np.bincount(features.owner, features.prior_us, features.trees)
         return -np.log(total, dtype=np.float32)
 
+    def fit(
+        self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
+    ) -> None:
+        """Afresh, the ramps are laid over the data. A feature that never varies gets no weight."""
+        if not self.network.correction.weight.any():
+            samples = [self._sample(training, name) for name in ("loops", "statements")]
+            with self._seeded():
+                self._use(
+                    self.make_network(*map(Ramps.over, feature_names(), samples, self.pieces))
+                )
+            for layer, rows, names in zip(
+                self._layers().values(), samples, feature_names(), strict=True
+            ):
+                constant = np.ptp(rows, axis=0)[layer.ramps.columns(names)] == 0
+                layer.weight.data[:, torch.from_numpy(constant)] = 0
+        super().fit(training, validation, observer)
+
     def state(self) -> Arrays:
-        of_loops, of_statements = map(np.array, feature_names())
-        return super().state() | {"loop.names": of_loops, "statement.names": of_statements}
+        return super().state() | {
+            f"{name}.{field.name}": getattr(layer.ramps, field.name)
+            for name, layer in self._layers().items()
+            for field in fields(Ramps)
+        }
 
     def restore(self, state: Arrays) -> None:
         """A feature that is newer than the state gets no weight."""
-        state = dict(state)
-        for layer, today in zip(("loop.0", "statement"), feature_names(), strict=True):
-            columns = [today.index(n) for n in state.pop(f"{layer.partition('.')[0]}.names")]
-            weight = np.zeros((len(state[f"{layer}.weight"]), len(today)), np.float32)
-            weight[:, columns], state[f"{layer}.weight"] = state[f"{layer}.weight"], weight
-        if (width := len(state["loop.0.weight"])) > _MAX_WIDTH:
-            raise ValueError(f"its width, {width}, is over {_MAX_WIDTH}")
-        with torch.random.fork_rng(devices=[]), own_settings():
-            self.network = Network(width)
+        state, found = dict(state), []
+        for name, today in zip(self._layers(), feature_names(), strict=True):
+            names, *numbers = (state.pop(f"{name}.{field.name}") for field in fields(Ramps))
+            stored = Ramps(
+                names, *(each.astype(np.float32).reshape(names.shape) for each in numbers)
+            )
+            if len(stored) > _MAX_RAMPS or (stored.high <= stored.low).any():
+                raise ValueError("its ramps are inconsistent")
+            newer = [Ramps.unseen([each]) for each in today if each not in names]
+            found.append(Ramps.joined([stored, *newer]))
+            more = len(found[-1]) - len(stored)
+            state[f"{name}.weight"] = np.pad(state[f"{name}.weight"], ((0, 0), (0, more)))
+        with self._seeded():
+            self.network = self.make_network(*found)
         super().restore(state)
         if not self.network.correction.weight.any():
             self._anchor = []
+
+    def _layers(self) -> dict[str, Layer]:
+        return {"loop": self.network.loop, "statement": self.network.statement}
+
+    def _sample(self, tasks: Sequence[Examples], name: str) -> Floats:
+        tables = [getattr(task.features, name) for task in tasks]
+        share = -(-_RAMP_ROWS // len(tables))
+        rows = np.concatenate([t[self._rng.permutation(len(t))[:share]] for t in tables])
+        return rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)

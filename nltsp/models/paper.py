@@ -10,19 +10,36 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nltsp.features import Columns, Features, rows_of
-from nltsp.models.neural import NeuralModel, Recipe, read_paths, sum_by_tree
-from nltsp.paths import Level, Paths
+from nltsp.batch import Ints
+from nltsp.features import Features, rows_of
+from nltsp.models.neural import NeuralModel, Recipe, sum_by_tree
+from nltsp.paths import Floats, Level, Paths
 from nltsp.target import Target
 from nltsp.tree import SCOPES, Kind
 
 _MAX_DEPTH, _WIDTH = 12, 256
-_INPUTS = 6 + len(Kind) + len(Level) + len(SCOPES)
+_INPUTS = 7 + len(Kind) + len(Level) + len(SCOPES)
 
 
-def _columns(paths: Paths) -> Columns:
-    return {
-        "extent": np.log2(paths.extent),
+def _fused_extents(paths: Paths) -> Floats:
+    """A tree has a fused loop's parts. Here the innermost part stands for them all."""
+    extent, every = paths.extent.copy(), np.arange(len(paths.owner))
+    group = np.broadcast_to(np.where(paths.kind(Kind.PARALLEL), -1, paths.level), extent.shape)
+    last = np.zeros_like(every)
+    for depth in range(1, len(extent)):
+        live = extent[depth] > 1
+        (joins,) = np.nonzero(live & (group[depth] != 0) & (group[depth] == group[last, every]))
+        extent[depth, joins] *= extent[last[joins], joins]
+        extent[last[joins], joins], last[live] = 1, depth
+    return extent
+
+
+def _loops(paths: Paths) -> tuple[Floats, Ints]:
+    """Their rows, and how many each path has."""
+    extent = _fused_extents(paths)
+    columns = {
+        "extent": np.log2(extent),
+        "fused": extent != paths.extent,
         "unroll": np.log2(1 + paths.unroll),
         "reduces": paths.stride[0] == 0,
         "common": paths.common,
@@ -32,6 +49,8 @@ def _columns(paths: Paths) -> Columns:
         **{f"level {level}": paths.level == level for level in Level},
         **{scope: paths.scope(scope)[0] for scope in SCOPES},
     }
+    kept = (extent > 1) & ((extent > 1).cumsum(axis=0) <= _MAX_DEPTH)
+    return rows_of(columns, kept), kept.sum(axis=0)
 
 
 def _layers(*sizes: int) -> nn.Sequential:
@@ -43,16 +62,37 @@ class Network(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.loop = _layers(_INPUTS, 64, _WIDTH)
-        self.path = nn.LSTM(_WIDTH, _WIDTH)
+        self.from_loop, self.from_state = (nn.Linear(_WIDTH, 4 * _WIDTH) for _ in range(2))
         self.residual = nn.ModuleList(_layers(_WIDTH, _WIDTH) for _ in range(2))
         self.head = nn.Sequential(_layers(_WIDTH, _WIDTH, 64), nn.Linear(64, 1, bias=False))
 
     def forward(self, features: Features) -> Tensor:
-        hidden = sum_by_tree(read_paths(features, self.loop, self.path), features)
+        hidden = sum_by_tree(self._read_paths(features), features)
         for block in self.residual:
             hidden = hidden + block(hidden)
         scores: Tensor = self.head(hidden)
         return scores.squeeze(1)
+
+    def _read_paths(self, features: Features) -> Tensor:
+        """An LSTM's last state on each path. Paths that begin alike share the work so far."""
+        digests = features.loops @ np.random.default_rng(0).random(_INPUTS)
+        _, examples, row = np.unique(digests, return_index=True, return_inverse=True)
+        inputs = self.from_loop(self.loop(torch.from_numpy(features.loops[examples])))
+        depth, first = features.depth, np.cumsum(features.depth) - features.depth
+        states, cell = [torch.zeros(1, _WIDTH)], torch.zeros(1, _WIDTH)
+        node, last = np.zeros_like(depth), np.zeros_like(depth)
+        for level in range(depth.max()):
+            live = depth > level
+            steps = node[live] * len(examples) + row[first[live] + level]
+            steps, node[live] = np.unique(steps, return_inverse=True)
+            last[live] = sum(map(len, states)) + node[live]
+            parent, loop = map(torch.from_numpy, np.divmod(steps, len(examples)))
+            gates = inputs.index_select(0, loop)
+            gates = gates + self.from_state(states[-1]).index_select(0, parent)
+            admit, keep, new, show = gates.chunk(4, 1)
+            cell = keep.sigmoid() * cell.index_select(0, parent) + admit.sigmoid() * new.tanh()
+            states.append(show.sigmoid() * cell.tanh())
+        return torch.cat(states).index_select(0, torch.from_numpy(last))
 
 
 class PaperModel(NeuralModel):
@@ -63,9 +103,7 @@ class PaperModel(NeuralModel):
         return Network()
 
     def features(self, groups: Sequence[Paths], trees: int, target: Target) -> Features:
-        kept = [(p.extent > 1) & ((p.extent > 1).cumsum(axis=0) <= _MAX_DEPTH) for p in groups]
-        loops = np.concatenate([*map(rows_of, map(_columns, groups), kept)])
-        depth = np.concatenate([live.sum(axis=0) for live in kept])
+        loops, depth = map(np.concatenate, zip(*map(_loops, groups), strict=True))
         nothing = np.zeros((len(depth), 0), np.float32), np.ones(len(depth), np.float32)
         return Features(trees, loops, depth, *nothing, np.concatenate([p.owner for p in groups]))
 

@@ -63,14 +63,14 @@ def test_the_samples_of_format_1_load(name, least):
 
 def test_a_feature_that_is_newer_than_a_model_gets_no_weight(trained):
     state = trained.state()
-    state["loop.names"], state["loop.0.weight"] = (
-        state["loop.names"][1:],
-        state["loop.0.weight"][:, 1:],
-    )
+    known = state["loop.names"] != "loop.extent"
+    for name in ("names", "low", "high", "usual", "weight"):
+        state[f"loop.{name}"] = state[f"loop.{name}"][..., known]
     model = NltspModel(1)
     model.restore(state)
-    weight = model.state()["loop.0.weight"]
-    assert not weight[:, 0].any() and (weight[:, 1:] == state["loop.0.weight"]).all()
+    weight, newer = model.state()["loop.weight"], model.state()["loop.names"] == "loop.extent"
+    assert newer.any() and not weight[:, newer].any()
+    assert (weight[:, ~newer] == state["loop.weight"]).all()
 
 
 @pytest.mark.parametrize(

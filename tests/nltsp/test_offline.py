@@ -14,7 +14,7 @@ from nltsp.models.files import KINDS
 from nltsp.outcome import Outcome, Source, Status
 from tests.support.programs import random_candidates, space_of
 from tests.support.records import record_of, some_records, timed
-from tests.support.runs import likes_three_rows
+from tests.support.runs import ROOT, likes_three_rows
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +82,16 @@ def test_ctrl_c_saves_the_best_model_so_far(run, monkeypatch):
     write("one.jsonl", 60)
     monkeypatch.setattr("nltsp.models.neural.NeuralModel._step", stop)
     assert run(train, "one.jsonl --out m.npz", 130)["records"] == 40
-    assert run(evaluate, "one.jsonl --model m.npz") == run(evaluate, "one.jsonl")
+    assert run(evaluate, "one.jsonl --model m.npz") == run(evaluate, "one.jsonl --model untrained")
+
+
+def test_the_pretrained_model_is_fine_tuned_on_one_kind_of_target(run):
+    write("one.jsonl", 60, count=60)
+    before = run(evaluate, "one.jsonl")["kendall_tau"]
+    run(train, "one.jsonl --model pretrained --out m.npz")
+    assert run(evaluate, "one.jsonl --model m.npz")["kendall_tau"] > before + 0.2
+    ascend = ROOT / "datasets" / "ascend" / "held-out"
+    assert "several kinds" in run(train, f"one.jsonl {ascend} --model pretrained --out n.npz", 2)
 
 
 def test_estimates_are_labelled_and_never_join_measurements(run):

@@ -36,6 +36,15 @@ def test_every_form_of_a_program_and_of_a_target_scores_alike():
     assert np.ptp(scores[:, :4]) < 1e-5 and scores[0, 0] > scores[0, 4]
 
 
+def test_packing_weights_is_no_part_of_the_tree():
+    schedule = scheduled(4)
+    product = schedule.get_child_blocks(schedule.get_sblock("root"))[0]
+    packing = schedule.cache_read(product, 1, "global")
+    assert len(read_tree(schedule.mod).statements) == 2
+    schedule.annotate(packing, "meta_schedule.layout_rewrite_preproc", True)
+    assert len(read_tree(schedule.mod).statements) == 1
+
+
 def test_it_learns_from_times_and_what_it_saves_starts_another():
     programs = [scheduled(rows) for rows in (1, 2, 3, 4, 5, 6)]
     scorer = nltsp.Scorer(TARGET, "untrained")

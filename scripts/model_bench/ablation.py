@@ -1,0 +1,86 @@
+"""Our model less one part at a time, on three folds of the CPU set's training networks."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from tables import header, row
+from torch import Tensor, nn
+
+from model_bench import sets
+from model_bench.figures import SEEDS
+from model_bench.ranking import FIGURES, Maker, cells, scored
+from nltsp.features import Features, feature_names
+from nltsp.models.neural import sum_by_tree
+from nltsp.models.ours import Network, NltspModel
+from nltsp.models.ramps import Ramps
+from nltsp.paths import Paths
+from nltsp.target import Target
+
+
+class _Blind(NltspModel):
+    """It sees zeros for the features whose names start so."""
+
+    def __init__(self, seed: int, *hidden: str) -> None:
+        super().__init__(seed)
+        self._seen = [[not n.startswith(hidden) for n in names] for names in feature_names()]
+
+    def features(self, groups: Sequence[Paths], trees: int, target: Target) -> Features:
+        whole, (of_loops, of_statements) = super().features(groups, trees, target), self._seen
+        return replace(
+            whole, loops=whole.loops * of_loops, statements=whole.statements * of_statements
+        )
+
+
+class _WithoutPrior(_Blind):
+    caution = 0
+
+    def scores(self, features: Features, logs: Tensor) -> Tensor:
+        return sum_by_tree(logs.sum(1), features)
+
+
+class _Straight(NltspModel):
+    pieces = 1, 1
+
+
+class _Bold(NltspModel):
+    caution = 0
+
+
+class _Recurrent(Network):
+    def __init__(self, *ramps: Ramps) -> None:
+        super().__init__(*ramps)
+        self.lstm = nn.LSTM(self.loop.out_features, 32)
+        self.path = nn.Linear(32, self.path.out_features, bias=False)
+
+    def read_paths(self, loops: Tensor, features: Features) -> Tensor:
+        depth = torch.from_numpy(np.maximum(features.depth, 1))
+        live = torch.arange(int(depth.max())) < torch.from_numpy(features.depth)[:, None]
+        padded = torch.zeros(*live.shape, loops.shape[1]).index_put((live,), loops)
+        states = self.lstm(padded.transpose(0, 1).contiguous())[0]
+        read: Tensor = self.path(states[depth - 1, torch.arange(len(depth))])
+        return read
+
+
+class _WithLstm(NltspModel):
+    def make_network(self, *ramps: Ramps) -> Network:
+        return _Recurrent(*(ramps or map(Ramps.unseen, feature_names())))
+
+
+_VARIANTS: dict[str, Maker] = {
+    "whole": NltspModel,
+    "an LSTM reads the paths": _WithLstm,
+    "one ramp for each feature": _Straight,
+    "corrections cost nothing": _Bold,
+    "no prior": lambda seed: _WithoutPrior(seed, "prior."),
+    "no strides or footprints": lambda seed: _Blind(seed, "stride.", "footprint.", "cache."),
+}
+
+
+def ablation(arguments: argparse.Namespace) -> None:
+    samples, keep = sets.cpu(arguments.keep, "training"), arguments.keep / "ablation"
+    header("our model", *FIGURES.values())
+    for name, make in _VARIANTS.items():
+        row(name, *cells([scored(name, make, sets.folds(samples, 3, s), s, keep) for s in SEEDS]))

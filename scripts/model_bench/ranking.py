@@ -1,0 +1,114 @@
+"""How well each model ranks the records of tasks that it has not seen."""
+
+import argparse
+import functools
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from collect import repeat_path
+from tables import header, row
+
+from model_bench import sets
+from model_bench.figures import SEEDS, kept, spread
+from model_bench.per_store import PerStoreModel
+from model_bench.sets import Fold, Sample
+from nltsp.metrics import Ranking, summary
+from nltsp.models.files import PRETRAINED, load_model, new_model
+from nltsp.models.model import Examples, Model, RandomModel
+from nltsp.splits import Split
+
+Maker = Callable[[int], Model]
+Scored = list[tuple[Sample, Ranking]]
+
+_PRIOR, _SHIPPED = "the prior alone", "the shipped weights"
+_MODELS: dict[str, Maker] = {
+    "random": RandomModel,
+    _PRIOR: functools.partial(new_model, "nltsp"),
+    "XGBoost on MetaSchedule's features, its loss": lambda seed: PerStoreModel(seed, False),
+    "XGBoost on MetaSchedule's features, pairwise": lambda seed: PerStoreModel(seed, True),
+    **{f"`{kind}`": functools.partial(new_model, kind) for kind in ("paper", "xgboost", "nltsp")},
+}
+FIGURES = {"top1": "top-1", "top5": "top-5", "kendall_tau": "tau"}
+
+
+def cpu(arguments: argparse.Namespace) -> None:
+    fold = sets.cpu(arguments.keep, "training"), sets.cpu(arguments.keep, "held-out")
+    models = _MODELS | {_SHIPPED: functools.partial(load_model, PRETRAINED / "cpu.npz")}
+    halves = [f"{half} half: top-1, top-5, tau" for half in ("random", "searched")]
+    header("held-out networks", *FIGURES.values(), *halves)
+    for name, make in _chosen(models, arguments):
+        seeds = [scored(name, make, [fold], seed, arguments.keep / "cpu") for seed in SEEDS]
+        row(name, *cells(seeds), *_halves(seeds))
+    for machine in sorted({sample.machine for sample in fold[1]}):
+        held = [sample for sample in fold[1] if sample.machine == machine]
+        shipped = scored(_SHIPPED, models[_SHIPPED], [fold], 0, arguments.keep / "cpu")
+        _single(f"{_SHIPPED}, {machine} only", [each for each in shipped if each[0] in held])
+        if repeat_path(machine).exists():
+            again = json.loads(repeat_path(machine).read_text())
+            repeat = [(s, _ranking(s, [-us for us in again[s.task.workload]])) for s in held]
+            _single(f"a second timing, {machine} only", repeat)
+
+
+def _single(name: str, ranked: Scored) -> None:
+    figures = summary([ranking for _, ranking in ranked])
+    row(name, *(f"{figures[key]:.3f}" for key in FIGURES), *_halves([ranked]))
+
+
+def a100(arguments: argparse.Namespace) -> None:
+    samples, keep = sets.a100(arguments), arguments.keep / "a100"
+    header("A100, 4 folds", *FIGURES.values())
+    for name, make in _chosen(_MODELS, arguments):
+        row(name, *cells([scored(name, make, sets.folds(samples, 4, s), s, keep) for s in SEEDS]))
+
+
+def scored(name: str, make: Maker, folds: Sequence[Fold], seed: int, keep: Path) -> Scored:
+    """Every held-out task of the folds, each ranked by a model trained on its fold's others."""
+
+    def scores(training: list[Sample], held: list[Sample]) -> list[list[float]]:
+        model = make(seed)
+
+        def examples(sample: Sample) -> Examples:
+            if isinstance(model, PerStoreModel):
+                return Examples(sample.stores(), np.array(sample.task.latency_us))
+            return model.examples(sample.task)
+
+        if name not in ("random", _PRIOR, _SHIPPED):
+            split = Split.by_group([*map(examples, training)], [s.group for s in training], seed)
+            model.fit(split.training, split.validation, lambda *_: None)
+        return [model.ranking(examples(sample)).scores.tolist() for sample in held]
+
+    found = []
+    for at, fold in enumerate(folds):
+        path = keep / f"{''.join(filter(str.isalnum, name))}-seed{seed}-fold{at}.json"
+        each = zip(fold[1], kept(path, functools.partial(scores, *fold)), strict=True)
+        found += [(sample, _ranking(sample, numbers)) for sample, numbers in each]
+    return found
+
+
+def cells(seeds: Sequence[Scored]) -> list[str]:
+    figures = [summary([ranking for _, ranking in each]) for each in seeds]
+    return [spread(each[key] or 0 for each in figures) for key in FIGURES]
+
+
+def _chosen(models: dict[str, Maker], arguments: argparse.Namespace) -> list[tuple[str, Maker]]:
+    return [(name, make) for name, make in models.items() if arguments.only in name]
+
+
+def _ranking(sample: Sample, scores: list[float]) -> Ranking:
+    return Ranking(np.array(sample.task.latency_us), np.array(scores))
+
+
+def _halves(seeds: Sequence[Scored]) -> list[str]:
+    def half(each: Scored, which: int) -> dict[str, float | None]:
+        arrays = [
+            [np.split(a, [s.drawn])[which] for a in (r.latency_us, r.scores)] for s, r in each
+        ]
+        return summary([Ranking(*pair) for pair in arrays if len(pair[0])])
+
+    figures = [[half(each, which) for each in seeds] for which in (0, 1)]
+    return [
+        ", ".join(f"{np.mean([each[key] or 0 for each in part]):.3f}" for key in FIGURES)
+        for part in figures
+    ]

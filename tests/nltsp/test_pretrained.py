@@ -1,0 +1,45 @@
+"""The weights that are shipped, on the networks that they were not trained on."""
+
+import numpy as np
+import pytest
+
+from nltsp.logs.reading import Tally, read_records
+from nltsp.models.files import open_model
+from nltsp.tasks import tasks_of
+from tests.support.runs import ROOT
+
+
+def held_out(pattern):
+    return tasks_of(read_records(sorted((ROOT / "datasets").glob(pattern)), Tally()))
+
+
+def tau(model, tasks):
+    return model.tau([model.examples(task) for task in tasks])
+
+
+@pytest.mark.parametrize(
+    "pattern", ["cpu/held-out/zen3/resnet50", "cpu/held-out/zen5/bert_base", "ascend/held-out"]
+)
+def test_it_ranks_better_than_the_prior(pattern):
+    tasks = held_out(pattern)
+    pretrained, prior = (open_model(n, tasks[0].target, 0) for n in ("pretrained", "untrained"))
+    assert tau(pretrained, tasks) > tau(prior, tasks) + 0.03
+
+
+def test_it_adapts_to_one_task_without_forgetting_the_others():
+    task, *others = held_out("cpu/held-out/zen5/mobilenet_v2")
+    model = open_model("pretrained", task.target, 0)
+    before = tau(model, [task]), tau(model, others)
+    seen = model.examples(task).take(np.arange(0, len(task), 2))
+    for _ in range(20):
+        model.adapt([seen])
+    assert tau(model, [task]) > before[0] + 0.02 and tau(model, others) > before[1] - 0.04
+
+
+def test_no_layer_is_on_both_sides_of_a_split():
+    for kind in ("cpu", "ascend"):
+        training, held = (
+            {path.name for path in (ROOT / "datasets" / kind / split).rglob("*.gz")}
+            for split in ("training", "held-out")
+        )
+        assert training and held and not training & held
