@@ -16,7 +16,7 @@ import numpy as np
 
 from nltsp.batch import Ints
 from nltsp.paths import OPTIONS, Floats, Level, Mask, Paths, paths_of_trees
-from nltsp.prior import Roofline, roofline
+from nltsp.prior import Roofline, is_ragged, roofline
 from nltsp.target import Memory, Target
 from nltsp.tree import Access, Arithmetic, Kind, Statement, Tree
 
@@ -176,6 +176,7 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
     overhang = np.clip(2 * np.log2(sweeps.prod(axis=1) / paths.size[: len(strides)]), 0, 1)
     tiles = np.where(unrolled & moves, sweeps, 1).prod(axis=1)
     held = tiles[0] + np.where(paths.count[: len(tiles)] > 0, tiles, np.inf).min(axis=0)
+    sums = paths.span(paths.in_reduction & moves)
     counts = zip(Arithmetic._fields, paths.arithmetic, strict=True)
     return {
         **{f"arithmetic.{name}": 2 * _log(1 + count) for name, count in counts},
@@ -187,6 +188,9 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "statement.own_runs": _log(paths.span(own)),
         "statement.depth": _log(paths.span(own & ~moves)),
         "statement.lanes": 2 * _log(lanes * paths.item_bytes[0] / target.vector_bytes),
+        "statement.ragged": is_ragged(paths),
+        "statement.sums": 2 * _log(sums * paths.item_bytes[0] / target.vector_bytes),
+        "statement.rolled": 2 * _log(paths.span(paths.in_reduction & ~unrolled & ~in_lanes)),
         "statement.registers": np.minimum(tiles[0] / target.registers, 2),
         "statement.crowding": np.clip((held + 1 - target.registers) / 3, -1, 1),
         "statement.unrolled": _log(paths.span(unrolled)),

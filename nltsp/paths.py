@@ -99,6 +99,12 @@ class Paths:
         return np.asarray(marked | (self.kind(Kind.SERIAL) & (steps <= limit) & (self.common == 0)))
 
     @cached_property
+    def in_reduction(self) -> Mask:
+        """[depth, paths]: the loops inside the innermost loop of a reduction that stays a loop."""
+        rolled = (self.stride[0] == 0) & (self.extent > 1) & ~self.unrolled & (self.accumulates > 0)
+        return np.asarray((rolled[::-1].cumsum(axis=0)[::-1] == 0) & rolled.any(axis=0))
+
+    @cached_property
     def footprint(self) -> Floats:
         """[accesses, depth + 1, paths]: about how many elements one run of each loop touches.
 

@@ -13,7 +13,7 @@ from collect import DATASETS
 from nltsp.models.files import PRETRAINED, new_model, save_model
 from nltsp.splits import Split
 
-_OURS = {"cpu": ["cpu"], "cuda": [], "ascend": ["ascend"]}
+_OURS = {"cpu": ["cpu", "metaschedule"], "cuda": [], "ascend": ["ascend"]}
 _PUBLIC = {
     "cpu": [f"ansor/x86_{name}_1k.json.gz" for name in ("conv2d", "matmul")],
     "cuda": [
