@@ -16,7 +16,7 @@ import cloudpickle
 import metaschedule_peer
 import numpy as np
 import tvm
-from cpu_peers import Call, in_turns_us
+from cpu_peers import Call, in_turns_us, paired_us
 from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
@@ -45,10 +45,13 @@ class Curve:
         return next((at for at, us in self.points if us <= goal_us), math.inf)
 
 
-def curves(*sides: Leaders) -> list[Curve]:
-    """All are timed in turns, so that no curve rests on a lucky timing."""
+def curves(*sides: Leaders, paired: bool = False) -> list[Curve]:
+    """All are timed in turns, so that no curve rests on a lucky timing.
+
+    Kernels that share their threads can be `paired`, which is more precise.
+    """
     calls = {f"{s}.{n}": call for s, side in enumerate(sides) for n, (_, call) in enumerate(side)}
-    times = in_turns_us(calls)
+    times = paired_us(calls, 10) if paired else in_turns_us(calls)
     return [
         Curve([(at, times[f"{s}.{n}"]) for n, (at, _) in enumerate(side)])
         for s, side in enumerate(sides)

@@ -18,7 +18,10 @@ _SECONDS = 300
 
 
 def plug_in(arguments: argparse.Namespace) -> None:
-    """The default model's result is its best after five minutes. Within 3% counts as reached."""
+    """The default model's result is its best after five minutes. Within 3% counts as reached.
+
+    A plug-in that never gets there is counted as taking twice the five minutes.
+    """
     header(
         "workload",
         "seed",
@@ -35,20 +38,24 @@ def plug_in(arguments: argparse.Namespace) -> None:
             points = kept(Path(f"{stem}.json"), functools.partial(_race, spec, seed, stem))
             default, ours = map(runs.Curve, points)
             theirs_s, ours_s = (each.reaches(1.03 * default.best_us) for each in (default, ours))
-            ratios[seed, column] = theirs_s / ours_s
-            moments = f"{theirs_s:.0f} s", f"{ours_s:.0f} s", f"{theirs_s / ours_s:.1f}×"
+            ratios[seed, column] = ratio = theirs_s / min(ours_s, 2 * _SECONDS)
+            moments = (
+                f"{theirs_s:.0f} s",
+                f"{ours_s:.0f} s".replace("inf s", "never"),
+                f"{ratio:.1f}×",
+            )
             row(spec, seed, f"{default.best_us:.0f}", *moments, f"{ours.best_us:.0f}")
-    means = [geometric_mean(each) if each.all() else 0 for each in ratios]
+    means = [geometric_mean(each) for each in ratios]
     print(f"\nGeometric mean over the workloads: {spread(means, 1)}× sooner.")
 
 
 def _race(spec: str, seed: int, stem: Path) -> list[list[tuple[float, float]]]:
-    """The plug-in gets half the time."""
+    """The plug-in gets two thirds of the time."""
     workload, model = parse_spec(spec), functools.partial(nltsp.MetaScheduleModel, seed=seed)
     sides = (
         runs.trials(workload, Path(f"{stem}-default.json"), seed, _SECONDS),
-        runs.trials(workload, Path(f"{stem}-ours.json"), seed, _SECONDS / 2, model),
+        runs.trials(workload, Path(f"{stem}-ours.json"), seed, _SECONDS / 1.5, model),
     )
     arrays = runs.random_arrays(workload)
-    curves = runs.curves(*(runs.leaders(workload, side, arrays) for side in sides))
+    curves = runs.curves(*(runs.leaders(workload, side, arrays) for side in sides), paired=True)
     return [curve.points for curve in curves]

@@ -76,7 +76,7 @@ def test_one_task_is_enough_to_fine_tune_on_and_to_plot(run):
 
 
 def test_ctrl_c_saves_the_best_model_so_far(run, monkeypatch):
-    def stop(*_):
+    def stop(*_, **__):
         raise KeyboardInterrupt
 
     write("one.jsonl", 60)
