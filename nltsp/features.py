@@ -17,12 +17,11 @@ import numpy as np
 from nltsp.batch import Ints
 from nltsp.paths import OPTIONS, Floats, Level, Mask, Paths, paths_of_trees
 from nltsp.prior import Roofline, is_ragged, roofline
-from nltsp.target import Memory, Target
+from nltsp.target import KINDS, Memory, Target
 from nltsp.tree import Access, Arithmetic, Kind, Statement, Tree
 
 # The write and two reads get features of their own. The rest count in the totals.
 _ACCESSES = ("write", "first", "second")
-_TARGET_KINDS = ("cpu", "cuda", "rocm", "ascend")
 _OF_THE_TREE = ("prior.share", "footprint.staged", "overhang.next")
 _LOG_SCALE = np.float32(0.125)
 
@@ -207,7 +206,7 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "prior.imbalance": 4 * _log(bound.imbalance),
         "target.cores": np.log2(target.cores) / 4,
         "target.vector": np.log2(target.vector_bytes) / 8,
-        **{f"target.{kind}": target.kind == kind for kind in _TARGET_KINDS},
+        **{f"target.{kind}": target.kind == kind for kind in KINDS},
         **_by_access(
             paths,
             {

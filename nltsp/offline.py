@@ -90,7 +90,8 @@ def read_tasks(arguments: argparse.Namespace) -> tuple[list[Task], Tally]:
     for warning in tally.warnings():
         errors.print(f"warning: {warning}", style="yellow")
     if not tasks:
-        raise InputError(f"there is no valid record: {tally}. Give records that have times.")
+        remedy = "Pass --workloads." if tally.unknown else "Give records that have times."
+        raise InputError(f"there is no valid record: {tally}. {remedy}")
     measured = {task.target.kind for task in tasks if task.source is Source.MEASURED}
     kept = [t for t in tasks if t.source is Source.MEASURED or t.target.kind not in measured]
     errors.print(f"{tally}, in {len(tasks)} task{'s' * (len(tasks) > 1)}")

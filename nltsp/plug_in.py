@@ -15,7 +15,7 @@ from tvm_ffi import structural_hash
 
 from nltsp.errors import InputError
 from nltsp.logs.foreign import times_us
-from nltsp.models.files import ModelName, resolve
+from nltsp.models.files import ModelName, models_named, resolve
 from nltsp.scorer import Scorer
 from nltsp.tir_reader import read_tree
 from nltsp.tree import Tree
@@ -36,6 +36,7 @@ class MetaScheduleModel(PyCostModel):  # type: ignore[misc]
     def __init__(self, model: ModelName = None, *, seed: int = 0) -> None:
         super().__init__()
         self._model, self._seed = resolve(model), seed
+        models_named(self._model, seed)  # So that a fault shows here, and not in mid-search.
         self._scorers: dict[str, Scorer] = {}
         self._yardsticks: dict[int, float] = {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nltsp.codec import decode, encode
@@ -55,4 +55,4 @@ class Record:
         record = decode(Record, data)
         record.tree.check()
         record.target.check()
-        return record
+        return replace(record, tree=record.tree.canonical())

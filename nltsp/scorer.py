@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import json
 import os
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,19 @@ import numpy as np
 from nltsp.batch import TreeList
 from nltsp.codec import decode
 from nltsp.errors import InputError
-from nltsp.models.files import KINDS, ModelName, open_model, resolve, save_model
+from nltsp.logs.foreign import NEVER_US
+from nltsp.models.files import KINDS, ModelName, open_model, resolve, save_as_asked
 from nltsp.models.model import MIN_RECORDS, Examples
 from nltsp.paths import Floats
 from nltsp.target import Target
 from nltsp.tasks import Task
-from nltsp.tree import Tree
+from nltsp.tree import Access, Kind, Loop, Setting, Statement, Tree
 from nltsp.tvm_target import describe, settings_of
+from nltsp.value import ITEM_BYTES
 
 _AT_ONCE = 512
+_FIELDS = {each.name for kind in (Tree, Loop, Statement, Access, Setting) for each in fields(kind)}
+_BINDINGS = ("blockIdx", "threadIdx", "vthread")
 
 
 class Scorer:
@@ -57,9 +62,10 @@ class Scorer:
             raise InputError(f"{len(trees)} programs have {len(times)} times. Give one for each.")
         known = self._tasks.setdefault(task, Task(str(task), self._target))
         for tree, time_us in zip(trees, times, strict=True):
-            if time_us is not None and 0 < time_us < math.inf:
+            if time_us is not None and 0 < time_us < NEVER_US:
                 known.add(tree, float(time_us))
         if len(known) >= MIN_RECORDS:
+            self._model.targets.add(self._target.kind)
             self._examples.pop(task, None)
             self._examples[task] = self._model.examples(known)
             # As many steps for each record as the search takes.
@@ -70,7 +76,7 @@ class Scorer:
         """Write the model as it is now, for `model=` or `--model`."""
         if self._model.kind not in KINDS:
             raise InputError("a random model has nothing to save. Start from another model.")
-        save_model(self._model, Path(path).expanduser())
+        save_as_asked(self._model, Path(path).expanduser())
 
 
 def _target(target: Any) -> Target:
@@ -82,7 +88,7 @@ def _target(target: Any) -> Target:
         if isinstance(target, str):
             return describe(settings_of(target))
         return describe(target if isinstance(target, Mapping) else target.export())
-    except (ValueError, LookupError, AttributeError, TypeError) as error:
+    except (ValueError, LookupError, AttributeError, TypeError, RuntimeError) as error:
         raise InputError(
             f"the target {target!r:.80} is unusable: {error}. Pass a tvm.target.Target, or a dict "
             "such as {'kind': 'llvm', 'mcpu': 'skylake', 'num-cores': 8}."
@@ -94,17 +100,35 @@ def _tree(program: Any) -> Tree:
         return program
     try:
         if isinstance(program, Mapping):
-            given = decode(Tree, dict(program))
-            given.check(canonical=False)
-            return Tree.of(given.loops, given.statements, given.options)
+            return _written(program)
         if type(program).__module__.partition(".")[0] != "tvm":
             raise ValueError(f"it is a {type(program).__name__}")
         from nltsp.tir_reader import read_tree
 
         tree = read_tree(getattr(program, "mod", program))
         tree.check()
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, TypeError) as error:
         raise InputError(
             f"a program is unusable: {error}. Pass a loop tree, or scheduled TIR."
         ) from error
     return tree
+
+
+def _written(program: Mapping[str, Any]) -> Tree:
+    """A slip in a tree that a user's code has made would only show as a wrong score."""
+
+    def checked(data: dict[str, Any]) -> dict[str, Any]:
+        if strange := data.keys() - _FIELDS:
+            raise ValueError(f"it has the unknown field {min(strange)!r:.40}")
+        return data
+
+    text = json.dumps(dict(program), default=lambda numbers: np.asarray(numbers, np.int64).tolist())
+    tree = decode(Tree, json.loads(text, object_hook=checked))
+    tree.check()
+    for access in (access for statement in tree.statements for access in statement.accesses):
+        if access.dtype not in ITEM_BYTES:
+            raise ValueError(f"the dtype {access.dtype!r:.40} is none of {', '.join(ITEM_BYTES)}")
+    for loop in tree.loops:
+        if (loop.kind is Kind.THREAD) != loop.binding.startswith(_BINDINGS):
+            raise ValueError("a thread loop, and no other, has a binding such as threadIdx.x")
+    return tree.canonical()

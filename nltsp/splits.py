@@ -26,10 +26,17 @@ class Split:
     def of(tasks: Sequence[Task], model: Model, seed: int) -> "Split":
         tasks = [task for task in tasks if len(set(task.latency_us)) > 1]
         examples, workloads = [*map(model.examples, tasks)], [task.workload for task in tasks]
-        if len(set(workloads)) >= _MIN_WORKLOADS:
-            return Split.by_group(examples, workloads, seed)
-        split = Split([each for each in examples if len(each) < _MIN_RECORDS], [], False)
-        for each in (each for each in examples if len(each) >= _MIN_RECORDS):
+        model.targets |= {task.target.kind for task in tasks}
+        # A task of a few records says too little to choose an epoch by, unless all are so.
+        large = [at for at, each in enumerate(examples) if len(each) >= _MIN_RECORDS]
+        small = [each for each in examples if len(each) < _MIN_RECORDS]
+        eligible = large or range(len(examples))
+        if len(set(groups := [workloads[at] for at in eligible])) >= _MIN_WORKLOADS:
+            split = Split.by_group([examples[at] for at in eligible], groups, seed)
+            split.training.extend(small if large else ())
+            return split
+        split = Split(small, [], False)
+        for each in (examples[at] for at in large):
             count = max(round(_HELD_OUT * len(each)), 3)
             kept, held = train_test_split(np.arange(len(each)), test_size=count, random_state=seed)
             split.training.append(each.take(kept))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 # Those that the prior looks up by name.
+KINDS = ("cpu", "cuda", "rocm", "ascend")
 _MEMORIES = {"ascend": {"L0", "L1", "L0C", "UB"}}
 
 
@@ -39,6 +40,8 @@ class Target:
         numbers = [self.cores, self.vector_bytes, self.registers, self.clock_ghz]
         numbers += [n for m in self.memories for n in (m.size_bytes, m.fill_bytes_per_cycle)]
         lacking = _MEMORIES.get(self.kind, set()) - {memory.name for memory in self.memories}
+        if self.kind not in KINDS:
+            raise ValueError(f"its target's kind, {self.kind!r:.40}, is none of {', '.join(KINDS)}")
         if min(numbers) <= 0 or len(self.memories) < 2 or lacking:
             raise ValueError("its target is inconsistent")
 

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nltsp import offline
-from nltsp.errors import InputError, TuningError, unknown
+from nltsp.errors import InputError, unknown
 from nltsp.models.files import (
     KINDS,
-    is_model,
+    check_replaceable,
     load_model,
     models_named,
     new_model,
     resolve,
-    save_model,
+    save_as_asked,
 )
 from nltsp.models.model import Model
 from nltsp.target import Target
-from nltsp.terminal import carry_out, new_parser
+from nltsp.terminal import carry_out, console, new_parser
 
 _EPILOG = """\
 examples:
@@ -32,7 +32,10 @@ Ctrl-C saves the best model so far."""
 
 def _run(arguments: argparse.Namespace) -> int:
     offline.check_common(arguments)
-    _check_out(arguments.out)
+    offline.check_writable(arguments.out, "--out")
+    check_replaceable(arguments.out)
+    if arguments.plot and arguments.plot.resolve() == arguments.out.resolve():
+        raise InputError("--plot would overwrite --out. Give two names.")
     model_for = _first_models(arguments)
     tasks, tally = offline.read_tasks(arguments)
     model, *others = {model_for(task.target) for task in tasks}
@@ -44,6 +47,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from nltsp.splits import Split  # scikit-learn takes a second to import.
 
     split, status = Split.of(tasks, model, arguments.seed), 0
+    before = model.tau(split.validation)
     try:
         with offline.progress() as show:
             model.fit(
@@ -53,7 +57,12 @@ def _run(arguments: argparse.Namespace) -> int:
             )
     except KeyboardInterrupt:
         status = 130
-    _save(model, arguments.out)
+    if model.tau(split.validation) <= before:
+        warning = (
+            "warning: no epoch ranked better than the model that it began with. Give more records."
+        )
+        console(stderr=True).print(warning, style="yellow")
+    save_as_asked(model, arguments.out)
     rankings = [model.ranking(each) for each in split.validation]
     figures = offline.report(tasks, rankings, tally)
     held = {"validation_records": figures["records"], "validation_tasks": figures["tasks"]}
@@ -87,21 +96,6 @@ def _first_models(arguments: argparse.Namespace) -> Callable[[Target], Model]:
         if kind in (None, model.kind):
             return lambda target: model
     raise InputError(f"--model {name} cannot be trained as {kind or 'nltsp'}. Leave --model out.")
-
-
-def _check_out(path: Path) -> None:
-    """Only a model is ever overwritten."""
-    offline.check_writable(path, "--out")
-    if path.exists() and path.stat().st_size and not is_model(path):
-        raise InputError(f"{path} exists, and is not a model. Move it, or pass another --out.")
-
-
-def _save(model: Model, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_model(model, path)
-    except OSError as error:
-        raise TuningError(f"cannot write {path}: {error.strerror}. Pass another --out.") from error
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ The canonical form, which `Tree.of` and the two readers keep to:
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import groupby
@@ -130,19 +130,33 @@ class Tree:
             canonical.append(replace(statement, path=path, accesses=accesses))
         return Tree(tuple(loops[at] for at in numbers), tuple(canonical), tuple(options))
 
-    def check(self, canonical: bool = True) -> None:
+    def canonical(self) -> Tree:
+        if all(loop.extent > 1 for loop in self.loops):
+            return self
+        return Tree.of(self.loops, self.statements, self.options)
+
+    def check(self) -> None:
         """Raise `ValueError` if a tree that was read from a file does not hold together."""
-        sound = bool(self.statements)
-        sound &= all(loop.extent > canonical and loop.unroll >= 0 for loop in self.loops)
+        if fault := next(self._faults(), None):
+            raise ValueError(f"its loop tree is inconsistent: {fault}")
+
+    def _faults(self) -> Iterator[str]:
+        if not self.statements:
+            yield "it has no statement"
+        if not all(loop.extent > 0 and loop.unroll >= 0 for loop in self.loops):
+            yield "an extent is under 1, or an unroll under 0"
         for statement in self.statements:
-            sound &= bool(statement.accesses) and min(statement.arithmetic) >= 0
-            sound &= all(0 <= at < len(self.loops) for at in statement.path)
-            sound = sound and prod(self.loops[at].extent for at in statement.path) < 1 << 80
+            if not statement.accesses or min(statement.arithmetic) < 0:
+                yield "a statement has no access, or negative arithmetic"
+            if not all(0 <= at < len(self.loops) for at in statement.path):
+                yield "a path names a loop that is not there"
+            if prod(self.loops[at].extent for at in statement.path) >= 1 << 80:
+                yield "a statement runs 2^80 times or more"
             for access in statement.accesses:
-                sound &= len(access.strides) == len(statement.path)
-                sound &= access.scope in SCOPES and access.size > 0 and access.count > 0
-        if not sound:
-            raise ValueError("its loop tree is inconsistent")
+                if len(access.strides) != len(statement.path):
+                    yield f"{access.buffer!r:.40} needs a stride for each loop of its path"
+                if access.scope not in SCOPES or min(access.size, access.count) < 1:
+                    yield f"{access.buffer!r:.40} needs a size, a count and a scope of {SCOPES}"
 
     def __str__(self) -> str:
         options = [f"with {option.name} = {option.value}" for option in self.options]

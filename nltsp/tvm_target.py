@@ -1,6 +1,7 @@
 """Describe a machine of which only TVM's target is known, with typical numbers for the rest."""
 
 import functools
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -15,8 +16,12 @@ _TYPICAL_CORES = 8
 _GPUS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal")
 
 
-def settings_of(text: str) -> dict[str, str]:
-    """Of a target in the old form, such as `cuda -arch=sm_80`."""
+def settings_of(text: str) -> dict[str, Any]:
+    """Of a target as JSON, as a tag, or in the old form, such as `cuda -arch=sm_80`."""
+    if re.match(r"\s*(\{|\S+/)", text):
+        import tvm
+
+        return dict(tvm.target.Target(text.strip()).export())
     return {"kind": (text.split() or [""])[0]} | dict(re.findall(r"\s--?([\w-]+)=(\S+)", text))
 
 
@@ -43,10 +48,16 @@ def _instructions(cpu: str, triple: str, features: str) -> tuple[str, int, int]:
     import tvm
     from tvm.target import codegen
 
-    if triple.startswith(("aarch64", "arm")):
+    cpu, x86 = codegen.llvm_get_system_cpu() if cpu == "native" else cpu, "x86_64-unknown-linux-gnu"
+    is_x86 = bool(cpu) and codegen.llvm_is_valid_cpu(cpu, x86)
+    is_arm = (
+        bool(cpu) and not is_x86 and codegen.llvm_is_valid_cpu(cpu, "aarch64-unknown-linux-gnu")
+    )
+    if is_arm or triple.startswith(("aarch64", "arm")):
         return "neon", 16, 32
-    x86 = "x86_64-unknown-linux-gnu"
-    if cpu and codegen.llvm_is_valid_cpu(cpu, x86):
+    if cpu and not is_x86:
+        logging.getLogger(__name__).warning("The CPU %.40r is unknown, and is taken for SSE4.", cpu)
+    if is_x86:
         target = tvm.target.Target({"kind": "llvm", "mtriple": x86, "mcpu": cpu})
         features += "".join(f",+{name}" for name in codegen.llvm_get_cpu_features(target))
     if "+avx512f" in features:

@@ -121,8 +121,9 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
                 draft.write_bytes(files[name])
         for name in set(SOURCE_FILES[1:]) - set(others):
             (request.out / name).unlink(missing_ok=True)
-        if last.ranker.model.kind in KINDS:
-            save_model(last.ranker.model, request.out / "model.npz")
+        model, path = last.ranker.model, request.out / "model.npz"
+        if model.kind in KINDS and (model.has_adapted or not path.exists()):
+            save_model(model, path)
     except OSError as error:
         raise TuningError(
             f"cannot write the kernel in {request.out}: {error.strerror}. The records are safe; "

@@ -160,6 +160,8 @@ def _search(
         chosen = search.choose(min(device.closing_seconds(best_us, budget.seconds), left))
         if chosen is None:
             raise TuningError(_why_nothing(space, history.new, stopped))
+        if history.new and not hurried:
+            ranker.model.update(history.records)  # For the model that is saved.
         best, library = [chosen], None
         if isinstance(device, CpuDevice):
             library = device.library(chosen[0].program)

@@ -9,13 +9,13 @@ from nltsp.target import Target
 from nltsp.tree import Tree
 
 # TVM's tuners store a failure as 1e10 seconds.
-_NEVER_S = 1e9
+NEVER_US = 1e15
 
 
 def times_us(seconds: Iterable[Any] | None) -> tuple[float, ...]:
     """Empty for a failure."""
-    times = [float(each) for each in seconds or ()]
-    return tuple(1e6 * each for each in times) if all(0 < t < _NEVER_S for t in times) else ()
+    times = tuple(1e6 * float(each) for each in seconds or ())
+    return times if all(0 < each < NEVER_US for each in times) else ()
 
 
 def foreign_record(workload: str, target: Target, tree: Tree, times: tuple[float, ...]) -> Record:

@@ -3,6 +3,8 @@
 import inspect
 import json
 import runpy
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ class Functions:
             name: value
             for name, value in found.items()
             if name in found.get("__all__", ())
-            or (inspect.isfunction(value) and value.__module__ == _MODULE_NAME)
+            or (callable(value) and _is_own(inspect.unwrap(value)))
         }
 
     def tensors(self, key: str) -> list[Any]:
@@ -32,11 +34,16 @@ class Functions:
         if name not in self._by_name:
             raise UnknownKeyError(name)
         try:
-            return list(self._by_name[name](*map(_argument, arguments)))
+            with redirect_stdout(sys.stderr):
+                return list(self._by_name[name](*map(_argument, arguments)))
         except Exception as error:
             raise ValueError(
                 f"{name} in --workloads fails on {arguments}: {type(error).__name__}: {error}"
             ) from error
+
+
+def _is_own(value: Any) -> bool:
+    return inspect.isfunction(value) and value.__module__ == _MODULE_NAME
 
 
 def _argument(value: Any) -> Any:
@@ -53,9 +60,11 @@ def _argument(value: Any) -> Any:
 def _run(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"--workloads {path} does not exist. Give a Python file of TE functions.")
+    sys.path.append(str(path.absolute().parent))
     try:
-        return runpy.run_path(str(path), run_name=_MODULE_NAME)
-    except Exception as error:
+        with redirect_stdout(sys.stderr):
+            return runpy.run_path(str(path), run_name=_MODULE_NAME)
+    except (Exception, SystemExit) as error:
         remedy = "Mend the file."
         if "auto_scheduler" in str(error):
             remedy = "Today's TVM has no auto_scheduler: remove that import and its decorators."

@@ -24,6 +24,7 @@ from nltsp.record import NewerFormatError, Record
 # A line of a MetaSchedule database holds a whole module.
 _MAX_LINE_BYTES = 32 << 20
 _SNIFFED_LINES, _REPORTED, _AT_ONCE = 20, 3, 128
+_SUFFIXES = {".json", ".jsonl", ".log"}
 _T = TypeVar("_T")
 
 
@@ -58,8 +59,11 @@ class Tally:
 def read_records(
     places: Iterable[Path], tally: Tally, workloads: Path | None = None
 ) -> Iterator[Record]:
-    """The records that have a time, one by one. The rest are counted in `tally`."""
-    files, functions = _logs_in(places), Functions(workloads)
+    """The records that have a time, one by one. The rest are counted in `tally`.
+
+    A trial that two files hold, as a run's and the store's do, counts once.
+    """
+    files, functions, first_in = _logs_in(places, tally), Functions(workloads), dict[int, Path]()
     for path, kind in files.items():
         if kind is _Kind.MODULES:
             continue
@@ -70,8 +74,15 @@ def read_records(
             while some := list(islice(lines, _AT_ONCE)):
                 results = (pool.map if threads > 1 else map)(convert, some)
                 for line, result in zip(some, results, strict=True):
+                    is_ours = isinstance(result, Record) and result.sketch
+                    if is_ours and first_in.setdefault(hash(repr(_trial(result))), path) != path:
+                        continue
                     if record := _count(result, f"{path}, line {line.number},", tally):
                         yield record
+
+
+def _trial(record: Any) -> tuple[Any, ...]:
+    return record.workload, record.at, record.sketch, record.decisions, record.outcome
 
 
 def _attempt(convert: Callable[[Any], _T], line: Line) -> _T | Exception:
@@ -131,14 +142,25 @@ def _modules_of(traces: Path, files: dict[Path, _Kind]) -> Path:
     return nearest[0]
 
 
-def _logs_in(places: Iterable[Path]) -> dict[Path, _Kind]:
+def _logs_in(places: Iterable[Path], tally: Tally) -> dict[Path, _Kind]:
     """In a folder, a file that is no log is passed over. A file counts once."""
     found: dict[Path, tuple[Path, _Kind]] = {}
     for place in places:
         if not place.exists():
             raise InputError(f"{place} does not exist. Give a file or a folder of records.")
         paths = sorted(place.rglob("*")) if place.is_dir() else [place]
-        logs = [(path, kind) for path in paths if (kind := _sniff(path, strict=path is place))]
+        logs, unreadable = [], []
+        for path in paths:
+            try:
+                if kind := _sniff(path, strict=path is place or bool(_SUFFIXES & {*path.suffixes})):
+                    logs.append((path, kind))
+                elif ".jsonl" in path.suffixes and path.is_file() and path.stat().st_size:
+                    tally.faults.append(f"{path} is skipped: it does not begin with records.")
+            except InputError as error:
+                unreadable.append(error)
+        if unreadable and not logs:
+            raise unreadable[0]
+        tally.faults += [f"a file is skipped: {error}" for error in unreadable]
         if not logs:
             raise InputError(
                 f"{place} holds no records. nltsp reads its own records.jsonl, MetaSchedule's "
@@ -161,7 +183,7 @@ def _sniff(path: Path, strict: bool = False) -> _Kind | None:
             kinds = (_attempt(_kind_of, line) for line in islice(lines, _SNIFFED_LINES))
             return next((kind for kind in kinds if isinstance(kind, _Kind)), None)
     except InputError:
-        if strict or {".json", ".jsonl", ".log"} & set(path.suffixes):
+        if strict:
             raise
         return None
 
@@ -172,7 +194,7 @@ def _kind_of(value: Any) -> _Kind | None:
             return _Kind.OURS
         case {"i": list(), "r": list()}:
             return _Kind.ANSOR
-        case [int(), list()]:
+        case [int(), [list(), _, _, *_]]:
             return _Kind.TRACES
         case [str(), str()]:
             return _Kind.MODULES

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import os
 import zipfile
 import zlib
@@ -30,6 +31,8 @@ _UNREADABLE = (
     *(ValueError, LookupError, TypeError, AttributeError, MemoryError),
 )
 
+logger = logging.getLogger(__name__)
+
 ModelName = str | os.PathLike[str] | None
 
 
@@ -45,6 +48,8 @@ def resolve(name: ModelName) -> str | Path:
 
 def models_named(name: str | Path, seed: int) -> Callable[[Target], Model]:
     """Gives a target's model. A user's file is read at once, so that its faults show early."""
+    if not 0 <= seed < 1 << 32:
+        raise InputError(f"seed={seed} is impossible. Give a whole number from 0 up.")
     if name == "pretrained":
         load = functools.cache(lambda kind: load_model(PRETRAINED / f"{kind}.npz", seed))
         # There are no records of AMD's GPUs, so they get what was learned of NVIDIA's.
@@ -53,7 +58,20 @@ def models_named(name: str | Path, seed: int) -> Callable[[Target], Model]:
         model = load_model(name, seed)
     else:
         model = RandomModel(seed) if name == "random" else new_model("nltsp", seed)
-    return lambda target: model
+
+    @functools.cache
+    def warn(kind: str) -> None:
+        learned = " and ".join(sorted(model.targets))
+        logger.warning(
+            "%s has learned from %s only, and may rank badly for %s.", name, learned, kind
+        )
+
+    def for_target(target: Target) -> Model:
+        if model.targets and target.kind not in model.targets:
+            warn(target.kind)
+        return model
+
+    return for_target
 
 
 def open_model(name: str | Path, target: Target, seed: int) -> Model:
@@ -74,8 +92,25 @@ def new_model(kind: str, seed: int) -> Model:
 
 
 def save_model(model: Model, path: Path) -> None:
+    state = model.state() | {"targets": np.array(sorted(model.targets), np.str_)}
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, format=MODEL_FORMAT, kind=model.kind, **model.state())
+        np.savez(file, allow_pickle=False, format=MODEL_FORMAT, kind=model.kind, **state)
+
+
+def check_replaceable(path: Path) -> None:
+    """Only a model is ever overwritten."""
+    if path.exists() and path.stat().st_size and not is_model(path):
+        raise InputError(f"{path} exists, and is not a model. Move it, or name another file.")
+
+
+def save_as_asked(model: Model, path: Path) -> None:
+    """To a path that a user has named."""
+    check_replaceable(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_model(model, path)
+    except OSError as error:
+        raise TuningError(f"cannot write {path}: {error.strerror}. Name another file.") from error
 
 
 def is_model(path: Path) -> bool:
@@ -95,6 +130,7 @@ def load_model(path: Path, seed: int) -> Model:
         if not all(np.isfinite(each).all() for each in state.values() if each.dtype.kind == "f"):
             raise ValueError("some weights are not finite")
         model = new_model(str(state.pop("kind")), seed)
+        model.targets = {*map(str, state.pop("targets", ()))}
         model.restore(state)
     except _UNREADABLE as error:
         reason = (

@@ -41,12 +41,17 @@ class Examples:
 
 
 class Model(ABC):
-    """A higher score says faster. Scores can be compared only within a task."""
+    """A higher score says faster. Scores can be compared only within a task.
+
+    `targets` are the kinds of target that it has learned from.
+    """
 
     kind: ClassVar[str]
 
     def __init__(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
+        self.targets: set[str] = set()
+        self.has_adapted = False
 
     def features(self, groups: Sequence[Paths], trees: int, target: Target) -> Features:
         return extract(groups, trees, target)
@@ -80,6 +85,8 @@ class Model(ABC):
         tasks = [task for task in tasks_of(records[-_MAX_RECORDS:]) if len(task) >= MIN_RECORDS]
         if tasks:
             self.adapt([self.examples(task) for task in tasks])
+            self.targets |= {task.target.kind for task in tasks}
+            self.has_adapted = True
 
     def examples(self, task: Task) -> Examples:
         # Copies of the paths, so that what is computed from them is let go again.

@@ -149,7 +149,7 @@ class NeuralModel(Model):
         parts = [task.take(self._rng.permutation(len(task))[:count]) for task in tasks]
         scores, penalty = self.in_training(Features.joined([p.features for p in parts]), adapting)
         losses = [
-            self.loss(each, torch.from_numpy(part.latency_us / part.latency_us.min()).float())
+            self.loss(each, _relative(part.latency_us))
             for each, part in zip(torch.split(scores, [*map(len, parts)]), parts, strict=True)
         ]
         gradients = list(torch.autograd.grad(torch.stack(losses).mean() + penalty, self._weights))
@@ -171,6 +171,12 @@ class NeuralModel(Model):
                 eps=1e-8,
                 maximize=False,
             )
+
+
+def _relative(latency_us: Floats) -> Tensor:
+    return torch.from_numpy(
+        np.minimum(latency_us, 1e6 * latency_us.min()) / latency_us.min()
+    ).float()
 
 
 def sum_by_tree(rows: Tensor, features: Features) -> Tensor:

@@ -86,9 +86,11 @@ def test_damage_is_counted_and_the_rest_is_read():
     every_kind()
     for path in (RECORDS, Path("db/ansor.log")):
         path.write_text('[0, [["Split"]]]\n' * (path == RECORDS) + path.read_text() + '{"i": [')
-    Path("db/cut.gz").write_bytes(gzip.compress(Path("db/ours.jsonl").read_bytes())[:-6])
+    ours = Path("db/ours.jsonl")
+    Path("db/cut.gz").write_bytes(gzip.compress(ours.read_bytes())[:-6])
+    ours.unlink()
     _, tally = read("db", workloads=functions())
-    assert str(tally) == "8 valid records, 3 failed, 4 damaged"
+    assert str(tally) == "6 valid records, 3 failed, 4 damaged"
     assert "ansor.log, line 4, is skipped: it is not JSON" in tally.faults[0]
 
 

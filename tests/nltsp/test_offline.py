@@ -10,9 +10,9 @@ import pytest
 from nltsp import evaluate, train
 from nltsp.log import RecordLog
 from nltsp.metrics import Ranking, summary
-from nltsp.models.files import KINDS
+from nltsp.models.files import KINDS, PRETRAINED, open_model
 from nltsp.outcome import Outcome, Source, Status
-from tests.support.programs import random_candidates, space_of
+from tests.support.programs import AVX2, random_candidates, space_of
 from tests.support.records import record_of, some_records, timed
 from tests.support.runs import ROOT, likes_three_rows
 
@@ -113,6 +113,7 @@ def test_estimates_are_labelled_and_never_join_measurements(run):
         ("few.jsonl --out few.jsonl/m", "cannot write in"),
         ("few.jsonl --out m --kind xgbost", "Did you mean 'xgboost'"),
         ("few.jsonl --out m --plot fit.txt", "must end in .png"),
+        ("few.jsonl --out m.png --plot m.png", "would overwrite"),
         ("few.jsonl --out m --workload f.py", "Did you mean '--workloads'"),
     ],
 )
@@ -122,3 +123,26 @@ def test_a_wrong_call_is_refused_with_the_remedy(words, message, run):
     failure = Outcome(Status.TIMEOUT, Source.MEASURED, reason="slow")
     RecordLog(Path("failed.jsonl")).append([replace(few[0], outcome=failure)])
     assert message in run(train, words, 2) and RecordLog(Path("few.jsonl")).read() == few
+
+
+def test_a_few_tiny_tasks_do_not_choose_the_epoch(run):
+    write("all.jsonl", 60)
+    write("all.jsonl", 24, 36, 48, count=3)
+    assert run(train, "all.jsonl --out m.npz")["validation_records"] == 6
+
+
+def test_a_trial_in_two_files_counts_once_and_other_files_are_passed_over(run, capsys):
+    Path("runs").mkdir()
+    write("runs/a.jsonl", 60, count=9)
+    Path("runs/b.jsonl").write_bytes(Path("runs/a.jsonl").read_bytes())
+    Path("runs/train.log").write_text("epoch 1", "utf-16")
+    Path("runs/shape.json").write_text("[3, [224, 224]]")
+    Path("runs/c.jsonl").write_text("torn")
+    assert evaluate.main(["runs", "--json"]) == 0
+    said = capsys.readouterr()
+    assert json.loads(said.out)["records"] == 9 and said.err.count("is skipped") == 2
+
+
+def test_a_model_of_another_kind_of_target_is_warned_of(caplog):
+    open_model(PRETRAINED / "ascend.npz", AVX2, 0)
+    assert "from ascend only, and may rank badly for cpu" in caplog.text

@@ -1,10 +1,13 @@
 """The weights that are shipped, on the networks that they were not trained on."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import tuner
 from nltsp.logs.reading import Tally, read_records
-from nltsp.models.files import open_model
+from nltsp.models.files import PRETRAINED, open_model
 from nltsp.tasks import tasks_of
 from tests.support.runs import ROOT
 
@@ -43,3 +46,11 @@ def test_no_layer_is_on_both_sides_of_a_split():
             for split in ("training", "held-out")
         )
         assert training and held and not training & held
+
+
+def test_a_runs_model_has_learned_its_trials_and_outlasts_an_export(compiler):
+    tuner.autotune("matmul:m=24,n=32,k=16", trials=6, out="run", store=None)
+    learned = Path("run/model.npz").read_bytes()
+    weights = [np.load(p)["correction.weight"] for p in ("run/model.npz", PRETRAINED / "cpu.npz")]
+    tuner.autotune("matmul:m=24,n=32,k=16", trials=0, out="run", store=None)
+    assert (weights[0] != weights[1]).any() and Path("run/model.npz").read_bytes() == learned

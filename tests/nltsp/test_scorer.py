@@ -11,6 +11,7 @@ from tvm import s_tir, topi
 import nltsp
 from nltsp.codec import encode
 from nltsp.tir_reader import read_tree
+from nltsp.tvm_target import describe, settings_of
 from tests.support.functions import function
 from tests.support.runs import ROOT, python
 
@@ -27,11 +28,29 @@ def scheduled(rows, lanes=8):
     return schedule
 
 
+def score_changed(old, new):
+    text = json.dumps(encode(read_tree(scheduled(4).mod)))
+    return nltsp.Scorer(TARGET).score([json.loads(text.replace(old, new))])
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [("nvidia/nvidia-a100", "cuda:sm_80"), ("llvm -mcpu=apple-m1", "cpu:neon")],
+)
+def test_a_target_is_known_by_its_tag_or_its_cpu(target, expected):
+    assert str(describe(settings_of(target))) == expected
+
+
 def test_every_form_of_a_program_and_of_a_target_scores_alike():
     schedule = scheduled(4)
     as_json = json.loads(json.dumps(encode(read_tree(schedule.mod))))
     forms = [schedule, schedule.mod, schedule.mod["main"], as_json, scheduled(4, lanes=1)]
-    targets = TARGET, tvm.target.Target(TARGET), "llvm -mcpu=haswell -num-cores=4"
+    targets = (
+        TARGET,
+        tvm.target.Target(TARGET),
+        str(tvm.target.Target(TARGET)),
+        "llvm -mcpu=haswell -num-cores=4",
+    )
     scores = np.array([nltsp.Scorer(target).score(forms) for target in targets])
     assert np.ptp(scores[:, :4]) < 1e-5 and scores[0, 0] > scores[0, 4]
 
@@ -50,7 +69,7 @@ def test_it_learns_from_times_and_what_it_saves_starts_another():
     scorer = nltsp.Scorer(TARGET, "untrained")
     assert scorer.score(programs).argmax() != 0
     for _ in range(6):
-        scorer.update(programs, [10, 20, 30, 40, None, 0])
+        scorer.update(programs, [10, 20, 30, 1e300, None, 0])
     scorer.save("mine.npz")
     assert nltsp.Scorer(TARGET, "mine.npz").score(programs).argmax() == 0
 
@@ -60,6 +79,13 @@ def test_it_learns_from_times_and_what_it_saves_starts_another():
     [
         (lambda: nltsp.Scorer("abacus"), "is none of llvm"),
         (lambda: nltsp.Scorer(TARGET).score([{"loops": []}]), "lacks the field 'statements'"),
+        (lambda: score_changed('"float32"', '"fp32"'), "'fp32' is none of bool"),
+        (lambda: score_changed('"kind"', '"knd"'), "unknown field 'knd'"),
+        (lambda: score_changed('"vector"', '"thread"'), "a binding such as"),
+        (lambda: score_changed('"path": [', '"path": [0, '), "a stride for each loop"),
+        (lambda: nltsp.Scorer(TARGET).save("."), "is not a model"),
+        (lambda: nltsp.MetaScheduleModel(__file__), "not a usable model"),
+        (lambda: nltsp.Scorer(TARGET, seed=-1), "seed=-1 is impossible"),
         (lambda: nltsp.Scorer(TARGET).score(["for i"]), "it is a str"),
         (lambda: nltsp.Scorer(TARGET).update([scheduled(2)], []), "Give one for each"),
     ],
