@@ -9,7 +9,7 @@ Half of a task's candidates are drawn at random, and half are what a search from
 tries. On the CPU they are then all timed again together, so run nothing else meanwhile. Tasks take
 the machine's vector widths in turn, the widest twice as often, unless --chip names one. `repeat`
 builds and times the machine's held-out records once more, which shows the noise. `metaschedule`
-has MetaSchedule build and time programs of its own space, which is what the plug-in must rank.
+times programs of MetaSchedule's own space, which is what the plug-in must rank.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import metaschedule_peer
-import metaschedule_runs
+import metaschedule_survey
 import networks
 import numpy as np
 
@@ -45,12 +45,11 @@ from tuner.search import Search
 from tuner.space import Space
 from tuner.targets import DEFAULT_DTYPES, open_device, resolve_target
 from tuner.workloads.spec import parse_spec
-from tuner.workloads.workload import Workload
 
 DATASETS = Path(__file__).parents[1] / "datasets"
 HALVES = ("random", "searched")
 _EACH_HALF = {"cpu": 104, "ascend": 20}
-_ROUNDS, _METASCHEDULE_TRIALS = 12, 96
+_ROUNDS = 12
 
 
 def drawn(space: Space, count: int, rng: np.random.Generator) -> list[Candidate]:
@@ -89,13 +88,6 @@ def collect(space: Space) -> tuple[list[Record], list[Record]]:
             return records[len(again) - len(lots) :], records[: len(again) - len(lots)]
         found = device.measure([each.program for each in lots], None, math.inf)
         return [history.record(lots[at], outcome) for at, outcome in found], searched
-
-
-def of_metaschedule(workload: Workload) -> list[Record]:
-    seed = zlib.crc32(workload.spec.encode())
-    with tempfile.TemporaryDirectory() as folder:
-        metaschedule_runs.survey(workload, Path(folder), _METASCHEDULE_TRIALS, seed)
-        return [*read_records([Path(folder)], Tally())]
 
 
 def repeat_path(machine: str) -> Path:
@@ -141,7 +133,7 @@ def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:
     found = [each for row in itertools.zip_longest(*columns) for each in row if each]
     if kind == "metaschedule":
         found = [e for e in found if e[2].partition(":")[0] in metaschedule_peer.OPERATORS]
-    yield from found if kind == "cpu" else [e for e in found if "transpose" not in e[2]][::2]
+    yield from found if kind != "ascend" else [e for e in found if "transpose" not in e[2]][::2]
 
 
 def main() -> None:
@@ -177,7 +169,7 @@ def main() -> None:
         if paths[-1].exists() or network not in (arguments.networks or [network]) or start > end:
             continue
         if kind == "metaschedule":
-            found = [of_metaschedule(workload)]
+            found = [metaschedule_survey.survey(workload, zlib.crc32(workload.spec.encode()))]
         else:
             found = [*collect(Space.of(workload, resolve_target(target), on_device=False))]
         for records, path in zip(found, paths, strict=True):

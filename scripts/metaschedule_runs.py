@@ -21,7 +21,6 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
-import nltsp
 from measure.arrays import Array
 from measure.cpu.chips import cpu_target
 from measure.verify import fill_random
@@ -89,7 +88,7 @@ def trials(
 
     The clock starts after the imports. The batch that is under way at the end counts too.
     """
-    _prepare()
+    prepare()
     if not log.exists():
         log.parent.mkdir(parents=True, exist_ok=True)
         found = _tune(workload, log.with_suffix(""), seed, seconds, model)
@@ -97,35 +96,13 @@ def trials(
     return list(json.loads(log.read_text()))
 
 
-def survey(workload: Workload, folder: Path, count: int, seed: int) -> None:
-    """Fill a database: a quarter at random, and the rest by a short search under our prior."""
-    _prepare()
-    with contextlib.redirect_stdout(sys.stderr):
-        meta_schedule.tune_tir(
-            metaschedule_peer.function(workload, packs=seed % 2 == 0),
-            metaschedule_peer.target(),
-            str(folder),
-            count,
-            num_trials_per_iter=count // 3,
-            seed=seed % 2**30 + 1,
-            cost_model=nltsp.MetaScheduleModel("untrained"),
-            strategy=meta_schedule.search_strategy.EvolutionarySearch(
-                population_size=96, init_min_unmeasured=32, genetic_num_iters=2, eps_greedy=0.25
-            ),
-            builder=_builder(timeout_sec=4),
-            runner=meta_schedule.runner.LocalRunner(
-                evaluator_config=meta_schedule.runner.EvaluatorConfig(1, 3, min_repeat_ms=5)
-            ),
-        )
-
-
-def _prepare() -> None:
+def prepare() -> None:
     os.environ["TVM_NUM_THREADS"] = str(cpu_target().cores)
     metaschedule_peer.skip_intrinsics()
     cloudpickle.register_pickle_by_value(metaschedule_peer)
 
 
-def _builder(**options: float) -> Any:
+def builder(**options: float) -> Any:
     return meta_schedule.builder.LocalBuilder(
         initializer=metaschedule_peer.skip_intrinsics, **options
     )
@@ -165,7 +142,7 @@ def _tune(
                 max_trials_global=10**6,
                 seed=seed + 1,
                 cost_model=model(),
-                builder=_builder(),
+                builder=builder(),
                 measure_callbacks=[*meta_schedule.MeasureCallback.create("default"), Watch()],
             )
     except RuntimeError:  # TVM does not keep the class of an error that passes through it.
@@ -175,12 +152,19 @@ def _tune(
 
 
 def _call(workload: Workload, trace: Any, arrays: list[Array]) -> Call:
-    """Built as its own builder does, with the weights taken as packed already."""
     schedule = s_tir.Schedule(metaschedule_peer.function(workload))
     s_tir.schedule.Trace.apply_json_to_schedule(trace, schedule)
+    built = meta_schedule.builder.local_builder.default_build(
+        schedule.mod, metaschedule_peer.target(), None
+    )
+    return bound(built, schedule, arrays)
+
+
+def bound(built: Any, schedule: Any, arrays: list[Array]) -> Call:
+    """The weights are taken as packed already."""
     module = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(schedule.mod)
     shapes = [tuple(map(int, param.shape)) for param in module["main"].params]
     tensors = [
-        tvm.runtime.tensor(a.reshape(shape)) for a, shape in zip(arrays, shapes, strict=True)
+        tvm.runtime.from_dlpack(a.reshape(shape)) for a, shape in zip(arrays, shapes, strict=True)
     ]
-    return partial(tvm.compile(module, metaschedule_peer.target()).jit()["main"], *tensors)
+    return partial(built["main"], *tensors)
