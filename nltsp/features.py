@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from nltsp.batch import Ints
+from nltsp.llvm import is_ragged
 from nltsp.paths import OPTIONS, Floats, Level, Mask, Paths, paths_of_trees
-from nltsp.prior import Roofline, is_ragged, roofline
+from nltsp.prior import Roofline, roofline
 from nltsp.target import KINDS, Memory, Target
 from nltsp.tree import Access, Arithmetic, Kind, Statement, Tree
 

@@ -16,12 +16,16 @@ from tvm_ffi import structural_hash
 from nltsp.errors import InputError
 from nltsp.logs.foreign import times_us
 from nltsp.models.files import ModelName, models_named, resolve
+from nltsp.paths import paths_of_trees
 from nltsp.scorer import Scorer
 from nltsp.tir_reader import read_tree
 from nltsp.tree import Tree
 
 # MetaSchedule breeds from candidates in proportion to their scores: speed, to this power.
 _SHARPNESS = 3
+# LLVM takes about 2 ms over each unrolled copy of a statement, and so over a second for some
+# candidates. One must promise this much more speed for each copy to be worth the wait.
+_COST_OF_A_COPY = 2e-4
 
 
 @derived_object
@@ -60,6 +64,8 @@ class MetaScheduleModel(PyCostModel):  # type: ignore[misc]
         trees, speeds = _trees(candidates), np.zeros(len(candidates))
         if trees:
             scores = self._scorer(context).score(trees.values()).astype(np.float64)
+            if context.target.kind.name == "llvm":
+                scores -= _COST_OF_A_COPY * _copies([*trees.values()])
             yardstick = self._yardsticks.setdefault(structural_hash(context.mod), scores.max())
             speeds[list(trees)] = np.exp(np.clip(_SHARPNESS * (scores - yardstick), -50, 50))
         return speeds
@@ -78,3 +84,8 @@ def _trees(candidates: Sequence[Any]) -> dict[int, Tree]:
         with suppress(InputError):
             trees[at] = read_tree(candidate.sch.mod)
     return {at: tree for at, tree in trees.items() if tree.statements}
+
+
+def _copies(trees: Sequence[Tree]) -> NDArray[Any]:
+    (paths,) = paths_of_trees(trees)
+    return np.bincount(paths.owner, paths.span(paths.unrolled), len(trees))

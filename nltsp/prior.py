@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nltsp.paths import Floats, Level, Mask, Paths
+from nltsp.llvm import Body, is_ragged, vector_loops
+from nltsp.paths import Floats, Level, Paths
 from nltsp.target import Target
 from nltsp.tree import Kind
 
@@ -17,7 +18,7 @@ _LOAD_PORTS = 2
 _FMA_LATENCY = 4
 _LOOP_EXIT_CYCLES = 4
 _FORK_US = 1.0
-_RAGGED, _MIN_LANES = 3, 8
+_RAGGED = 3
 # Divisions and library functions, in multiply-adds.
 _DIVIDE, _FUNCTION = 6, 20
 # The share of a resource's time that shows even while another resource is the bound.
@@ -62,28 +63,10 @@ def _overlapped(first: Floats, second: Floats) -> Floats:
     return np.maximum(first, second) + _EXPOSED * np.minimum(first, second)
 
 
-def is_ragged(paths: Paths) -> Mask:
-    """LLVM makes slow code of a vector whose length is no power of two."""
-    return np.asarray(np.log2(paths.span(paths.kind(Kind.VECTOR))) % 1 > 0)
-
-
-def _by_llvm(paths: Paths, target: Target) -> tuple[Mask, Mask]:
-    """What LLVM does unasked: the loops that are vectors, and whose sums stay in registers."""
-    vector, live = paths.kind(Kind.VECTOR) & (paths.extent > 1), paths.extent > 1
-    if not vector.any(axis=0).all():
-        last = live & (live[::-1].cumsum(axis=0)[::-1] == 1) & paths.kind(Kind.SERIAL)
-        plain = (paths.stride[0] == 1) & (paths.stride <= 1).all(axis=0)
-        vector = vector | (last & plain & (paths.extent >= _MIN_LANES))
-    if paths.scope("local")[0].all() or not paths.accumulates.any():
-        return vector, np.zeros(len(paths.owner), bool)
-    pieces = np.ceil(paths.span(vector) * paths.item_bytes[0] / target.vector_bytes)
-    sums = pieces * paths.span(paths.in_reduction & (paths.stride[0] > 0) & ~vector)
-    return vector, paths.in_reduction.any(axis=0) & (sums < target.registers)
-
-
 def _cpu(paths: Paths, target: Target) -> tuple[Floats, Floats]:
-    vector, promoted = _by_llvm(paths, target)
-    in_tile = vector | paths.unrolled | (paths.in_reduction & promoted)
+    vector = vector_loops(paths)
+    body = Body.of(paths, target, vector)
+    in_tile = vector | body.unrolled
     lanes, tile = paths.span(vector), paths.span(in_tile)
     pieces = np.ceil(lanes * paths.item_bytes / target.vector_bytes)
     adds, multiplies, divides, simple, functions = paths.arithmetic
@@ -97,7 +80,7 @@ def _cpu(paths: Paths, target: Target) -> tuple[Floats, Floats]:
     moves = np.where(contiguous, elements / lanes * pieces, elements) * paths.count
     resident = paths.scope("local") & (elements >= paths.size)
     resident &= paths.size * paths.item_bytes <= target.registers * target.vector_bytes
-    resident[0] |= promoted
+    resident[0] |= body.promoted
     held = moves[0] * resident[0] * paths.accumulates
     # Beside its accumulators a tile holds one step's vectors of an operand, and one more value.
     steps = np.where(moving & in_tile & ~moving[0], paths.extent, 1).prod(axis=1)
@@ -105,9 +88,9 @@ def _cpu(paths: Paths, target: Target) -> tuple[Floats, Floats]:
     spilled = np.maximum(held + np.minimum(operand, held) + 1 - target.registers, 0)
     moves = np.where(resident, 0, moves)
     transfers = np.maximum(moves.sum(axis=0) / _LOAD_PORTS, moves[0])
-    chain = _FMA_LATENCY * paths.accumulates * tile / elements[0]
-    issue = np.maximum(_overlapped(arithmetic, transfers), chain) + 0.3
-    issue *= (1 + 0.05 * spilled) * np.where(is_ragged(paths), _RAGGED, 1)
+    chain = _FMA_LATENCY * paths.accumulates * tile / elements[0] * body.exposed
+    issue = np.maximum(_overlapped(arithmetic, transfers), chain) + 0.3 + body.cycles
+    issue *= (1 + 0.05 * spilled) * body.slower * np.where(is_ragged(paths), _RAGGED, 1)
 
     serial = ~in_tile & (paths.extent > 1)
     exits = np.where(serial, paths.outer[:-1], 0).sum(axis=0) * _LOOP_EXIT_CYCLES

@@ -29,6 +29,12 @@ def test_it_ranks_better_than_the_prior(pattern):
     assert tau(pretrained, tasks) > tau(prior, tasks) + 0.03
 
 
+@pytest.mark.parametrize("name", ["pretrained", "untrained"])
+def test_it_ranks_metaschedules_programs_too(name):
+    tasks = held_out("metaschedule/held-out")
+    assert tau(open_model(name, tasks[0].target, 0), tasks) > 0.3
+
+
 def test_it_adapts_to_one_task_without_forgetting_the_others():
     task, *others = held_out("cpu/held-out/zen5/mobilenet_v2")
     model = open_model("pretrained", task.target, 0)
@@ -40,7 +46,7 @@ def test_it_adapts_to_one_task_without_forgetting_the_others():
 
 
 def test_no_layer_is_on_both_sides_of_a_split():
-    for kind in ("cpu", "ascend"):
+    for kind in ("cpu", "metaschedule", "ascend"):
         training, held = (
             {path.name for path in (ROOT / "datasets" / kind / split).rglob("*.gz")}
             for split in ("training", "held-out")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tvm
 from tvm import s_tir, topi
+from tvm.s_tir import meta_schedule
 
 import nltsp
 from nltsp.codec import encode
@@ -93,6 +94,18 @@ def test_it_learns_from_times_and_what_it_saves_starts_another():
 def test_a_wrong_call(call, message):
     with pytest.raises(nltsp.InputError, match=message):
         call()
+
+
+def test_the_plug_in_marks_down_what_is_slow_to_compile():
+    schedules, target = [scheduled(2), scheduled(120)], tvm.target.Target(TARGET)
+    # The public constructor first imports every tensor intrinsic, which takes a minute.
+    context = meta_schedule._ffi_api.TuneContext(
+        schedules[0].mod, target, None, None, "main", 1, 1, None
+    )
+    candidates = [meta_schedule.MeasureCandidate(each, []) for each in schedules]
+    speeds = nltsp.MetaScheduleModel().predict(context, candidates)
+    scores = nltsp.Scorer(TARGET).score(schedules)
+    assert 0.02 < np.diff(scores - np.log(speeds) / 3) < 0.03
 
 
 def test_the_manuals_own_loop_tree_is_scored():
