@@ -10,13 +10,14 @@ from tables import header, row
 from torch import Tensor, nn
 
 from model_bench import sets
-from model_bench.figures import SEEDS
-from model_bench.ranking import FIGURES, Maker, cells, scored
+from model_bench.figures import SEEDS, spread
+from model_bench.ranking import FIGURES, Maker, scored
 from nltsp.features import Features, feature_names
+from nltsp.metrics import summary
 from nltsp.models.neural import sum_by_tree
 from nltsp.models.ours import Network, NltspModel
 from nltsp.models.ramps import Ramps
-from nltsp.paths import Paths
+from nltsp.paths import Floats, Paths
 from nltsp.target import Target
 
 
@@ -70,17 +71,25 @@ class _WithLstm(NltspModel):
 
 
 _VARIANTS: dict[str, Maker] = {
-    "whole": NltspModel,
     "an LSTM reads the paths": _WithLstm,
-    "one ramp for each feature": _Straight,
+    "a feature has one ramp": _Straight,
     "corrections cost nothing": _Bold,
-    "no prior": lambda seed: _WithoutPrior(seed, "prior."),
-    "no strides or footprints": lambda seed: _Blind(seed, "stride.", "footprint.", "cache."),
+    "there is no prior": lambda seed: _WithoutPrior(seed, "prior."),
+    "it sees no strides or footprints": lambda s: _Blind(s, "stride.", "footprint.", "cache."),
 }
 
 
 def ablation(arguments: argparse.Namespace) -> None:
-    samples, keep = sets.cpu(arguments.keep, "training"), arguments.keep / "ablation"
+    """Each fold has a seed of its own, and a variant is compared with the whole fold by fold."""
+    folds = sets.folds(sets.cpu(arguments.keep, "training"), len(SEEDS), seed=0)
+
+    def figures(name: str, make: Maker) -> Floats:
+        runs = (scored(name, make, [folds[s]], s, arguments.keep / "ablation") for s in SEEDS)
+        summaries = [summary([ranking for _, ranking in run]) for run in runs]
+        return np.array([[each[key] for each in summaries] for key in FIGURES])
+
     header("our model", *FIGURES.values())
+    whole = figures("whole", NltspModel)
+    row("whole", *map(spread, whole))
     for name, make in _VARIANTS.items():
-        row(name, *cells([scored(name, make, sets.folds(samples, 3, s), s, keep) for s in SEEDS]))
+        row(f"the change if {name}", *map(spread, figures(name, make) - whole))

@@ -40,7 +40,7 @@ def cpu(arguments: argparse.Namespace) -> None:
     header("held-out networks", *FIGURES.values(), *halves)
     for name, make in _chosen(models, arguments):
         seeds = [scored(name, make, [fold], seed, arguments.keep / "cpu") for seed in SEEDS]
-        row(name, *cells(seeds), *_halves(seeds))
+        row(name, *_cells(seeds), *_halves(seeds))
     for machine in sorted({sample.machine for sample in fold[1]}):
         held = [sample for sample in fold[1] if sample.machine == machine]
         shipped = scored(_SHIPPED, models[_SHIPPED], [fold], 0, arguments.keep / "cpu")
@@ -60,7 +60,7 @@ def a100(arguments: argparse.Namespace) -> None:
     samples, keep = sets.a100(arguments), arguments.keep / "a100"
     header("A100, 4 folds", *FIGURES.values())
     for name, make in _chosen(_MODELS, arguments):
-        row(name, *cells([scored(name, make, sets.folds(samples, 4, s), s, keep) for s in SEEDS]))
+        row(name, *_cells([scored(name, make, sets.folds(samples, 4, s), s, keep) for s in SEEDS]))
 
 
 def scored(name: str, make: Maker, folds: Sequence[Fold], seed: int, keep: Path) -> Scored:
@@ -87,7 +87,7 @@ def scored(name: str, make: Maker, folds: Sequence[Fold], seed: int, keep: Path)
     return found
 
 
-def cells(seeds: Sequence[Scored]) -> list[str]:
+def _cells(seeds: Sequence[Scored]) -> list[str]:
     figures = [summary([ranking for _, ranking in each]) for each in seeds]
     return [spread(each[key] or 0 for each in figures) for key in FIGURES]
 
