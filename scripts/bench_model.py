@@ -38,7 +38,7 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
-        "--only", default="", metavar="WORD", help="the models with it in their name"
+        "--only", default="", metavar="WORD", help="the models or logs with it in their name"
     )
     public_logs.add_options(parser)
     arguments = parser.parse_intermixed_args()

@@ -21,7 +21,7 @@ from nltsp.logs.reading import Tally, read_records
 def logs(arguments: argparse.Namespace) -> None:
     folder = arguments.public_logs
     header("log", "what was read", "seconds")
-    for place in sorted(folder.glob("*/*")):
+    for place in sorted(each for each in folder.glob("*/*") if arguments.only in each.name):
         tally, start = Tally(), time.monotonic()
         for _ in read_records([place], tally, folder / "ansor_workloads.py"):
             pass
