@@ -124,39 +124,41 @@ class TreeFormula:
         found = list(stores(nest.body))
         writers = Counter(store.write.buffer.name for _, store in found)
         self._slots: dict[int, tuple[int, For]] = {}
+        self._rows: dict[Index, int] = {}  # Many numbers are the same, and are computed once.
         self._statements = [
             self._statement(path, store)
             for path, store in found
             if not (isinstance(store.value, Const) and writers[store.write.buffer.name] > 1)
         ]
-        self._options = nest.options
+        self._options = {name: self._place([value])[0] for name, value in nest.options}
         self._loops = tuple(Loop(f.name, 0, f.kind) for _, f in self._slots.values())
+        self._extents = self._place([f.extent for _, f in self._slots.values()])
 
     def evaluate(self, holes: dict[Factor, Number], count: int) -> TreeBatch:
-        def table(indices: list[Index]) -> Ints:
-            rows = np.zeros((len(indices), count), np.int64)
-            for row, index in zip(rows, indices, strict=True):
-                if index.terms:
-                    row[:] = index.evaluate(holes)
-            return rows
-
+        table = np.empty((len(self._rows), count), np.int64)
+        for index, row in self._rows.items():
+            table[row] = index.evaluate(holes)
         statements = tuple(
             StatementBatch(
                 template,
-                table(strides).reshape(len(sizes), len(template.path), count),
-                table(sizes),
-                np.asarray((table(margins) < 0).any(axis=0)),
-                table([ahead])[0] > 0,
+                table[strides.reshape(len(sizes), len(template.path))],
+                table[sizes],
+                np.asarray((table[margins] < 0).any(axis=0)),
+                table[ahead[0]] > 0,
             )
             for template, strides, sizes, margins, ahead in self._statements
         )
-        extents = table([f.extent for _, f in self._slots.values()])
-        options = {name: table([value])[0] for name, value in self._options}
-        return TreeBatch(self._loops, extents, statements, options)
+        options = {name: table[row] for name, row in self._options.items()}
+        return TreeBatch(self._loops, table[self._extents], statements, options)
+
+    def _place(self, indices: list[Index]) -> Ints:
+        """Their rows in the table of numbers."""
+        rows = [self._rows.setdefault(index, len(self._rows)) for index in indices]
+        return np.array(rows, np.int64)
 
     def _statement(
         self, path: tuple[For, ...], store: Store
-    ) -> tuple[Statement, list[Index], list[Index], list[Index], Index]:
+    ) -> tuple[Statement, Ints, Ints, Ints, Ints]:
         """A template, its accesses' strides and sizes, each guard's least value, any prefetch."""
         nodes = list(_first_branches(store.stored))
         reads: dict[str, list[Load]] = {}
@@ -177,7 +179,8 @@ class TreeFormula:
         extents = {loop.var: loop.extent for loop in path}
         margins = [guard.bounds(extents)[0] for guard in guards]
         ahead = store.prefetch.ahead_bytes if store.prefetch else Index()
-        return template, strides, [group[0].buffer.size for group in groups], margins, ahead
+        sizes, place = [group[0].buffer.size for group in groups], self._place
+        return template, place(strides), place(sizes), place(margins), place([ahead])
 
 
 def _first_branches(value: Value) -> Iterator[Value]:

@@ -170,10 +170,12 @@ class Index:
         for monomial, weight in self.terms:
             term: Number = weight
             for factor in monomial:
-                if isinstance(factor, Call) and factor not in values:
+                if isinstance(factor, str):
+                    value = values[factor]
+                elif (value := values.get(factor)) is None:
                     operands = factor.left.evaluate(values), factor.right.evaluate(values)
-                    values[factor] = _OPERATIONS[factor.op](*operands)
-                term = term * values[factor]
+                    value = values[factor] = _OPERATIONS[factor.op](*operands)
+                term = term * value
             total = total + term
         return total
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import IntEnum
 from functools import cached_property, reduce
 from typing import Any
@@ -25,6 +25,9 @@ Mask = NDArray[np.bool_]
 
 # The options of compilers that a model can see, with the value that each has when it is not set.
 OPTIONS = {"multibuffer": 1, "l0c_multibuffer": 0, "unit_flag": 0}
+# Up to this many trees, numpy's calls cost more than the padding of all statements to one size.
+_FEW = 640
+_PADDED_WITH_ONES = ("extent", "size")
 _SCOPE_CODES = {scope: code for code, scope in enumerate(SCOPES)}
 
 
@@ -141,7 +144,7 @@ def paths_of(trees: Trees) -> list[Paths]:
 
 
 def paths_of_batch(batch: TreeBatch) -> list[Paths]:
-    """One `Paths` for each of the batch's statements."""
+    """One `Paths` for each of the batch's statements, or one for all if the trees are few."""
     found, common = [], _common(statement.template for statement in batch.statements)
     options = [batch.options.get(name, np.full(len(batch), v)) for name, v in OPTIONS.items()]
     for statement in batch.statements:
@@ -162,7 +165,20 @@ def paths_of_batch(batch: TreeBatch) -> list[Paths]:
                 **{name: np.array(v, np.float32)[:, None] for name, v in constants.items()},
             )
         )
-    return found
+    return [_joined(found)] if len(batch) <= _FEW else found
+
+
+def _joined(groups: Sequence[Paths]) -> Paths:
+    """Of groups with equally many paths."""
+    arrays, count = {}, len(groups[0].owner)
+    for name in (field.name for field in fields(Paths)):
+        parts = [getattr(group, name) for group in groups]
+        sizes = [*map(max, zip(*(part.shape[:-1] for part in parts), strict=True))]
+        table = np.full((*sizes, len(parts), count), name in _PADDED_WITH_ONES, parts[0].dtype)
+        for at, part in enumerate(parts):
+            table[..., at, :][tuple(map(slice, part.shape[:-1]))] = part
+        arrays[name] = table.reshape(*sizes, len(parts) * count)
+    return Paths(**arrays)
 
 
 def paths_of_trees(trees: Sequence[Tree]) -> list[Paths]:
@@ -180,7 +196,7 @@ def paths_of_trees(trees: Sequence[Tree]) -> list[Paths]:
             rows.append(row)
             strides.append([access.strides for access in accesses])
     arrays = {
-        name: _padded([row[name] for row in rows], name in ("extent", "size")) for name in rows[0]
+        name: _padded([row[name] for row in rows], name in _PADDED_WITH_ONES) for name in rows[0]
     }
     accesses_each = len(arrays["size"])
     flat = [row for each in strides for row in (*each, *[()] * (accesses_each - len(each)))]

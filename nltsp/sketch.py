@@ -57,7 +57,7 @@ class Sketch(ABC):
     @property
     def generation(self) -> int:
         """How many candidates it is worth scoring in a generation."""
-        return 160
+        return 480
 
     @property
     def sweep(self) -> int:

@@ -70,7 +70,9 @@ def test_both_hold_for_every_operator(name, seed, compiler):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_features_are_the_same_from_a_batch_and_from_stored_trees(seed):
+def test_features_are_the_same_from_a_batch_and_from_stored_trees(seed, monkeypatch):
+    if seed % 3:
+        monkeypatch.setattr("nltsp.paths._FEW", 0)
     rng = np.random.default_rng(seed)
     target = ascend_target() if seed % 4 == 0 else AVX2
     space = space_of(random_spec(rng, ["float16"] if seed % 4 == 0 else ["float32"]), target)

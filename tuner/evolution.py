@@ -11,7 +11,6 @@ from tuner.history import History
 from tuner.ranking import Ranked, Ranker
 
 _ELITE = 24
-_GENERATIONS = 2
 # Each round evolves the most promising sketches, and some of the others.
 _LEADING, _OTHERS = 3, 2
 _EXPLORATION = 0.15
@@ -21,7 +20,10 @@ _EMPTY_ROUNDS = 3
 
 
 class Evolution:
-    """Each sketch keeps its own population from round to round."""
+    """Each sketch keeps its own population from round to round.
+
+    A round is one large generation, which finds as much as two small ones and is scored sooner.
+    """
 
     def __init__(
         self, sketches: Sequence[Sketch], ranker: Ranker, rng: np.random.Generator
@@ -53,7 +55,7 @@ class Evolution:
         return leading + [others[at] for at in self._rng.permutation(len(others))[:_OTHERS]]
 
     def _evolve(self, sketch: Sketch, parents: list[tuple[int, ...]]) -> None:
-        if sketch.size <= sketch.generation * _GENERATIONS:
+        if sketch.size <= sketch.generation:
             self._ranked[sketch] = self._ranker.rank(sketch, self._sample(sketch, sketch.size))
             return
         measured = np.array([sketch.default.values, *parents], np.int64)
@@ -61,14 +63,10 @@ class Evolution:
             self._ranked[sketch] = self._ranker.rank(
                 sketch, self._sample(sketch, sketch.generation)
             )
-        for _ in range(_GENERATIONS):
-            elite = np.concatenate([self._ranked[sketch].population[:_ELITE], measured])
-            generation = [
-                elite,
-                self._offspring(sketch, elite),
-                self._sample(sketch, sketch.generation // 5),
-            ]
-            self._ranked[sketch] = self._ranker.rank(sketch, np.concatenate(generation))
+        elite = np.concatenate([self._ranked[sketch].population[:_ELITE], measured])
+        newcomers = self._sample(sketch, sketch.generation // 5)
+        generation = np.concatenate([elite, self._offspring(sketch, elite), newcomers])
+        self._ranked[sketch] = self._ranker.rank(sketch, generation)
 
     def _sample(self, sketch: Sketch, count: int) -> Ints:
         """`count` at random, or the whole space if it holds no more."""

@@ -30,7 +30,7 @@ from tuner.rules.draft import divisors
 from tuner.workloads.workload import Irregular
 
 _MAX_SKETCHES = 6
-_INSTRUCTIONS_IN_GENERATION = 250
+_INSTRUCTIONS_IN_GENERATION = 375
 # Its design spaces multiply with every reduction. Past this many, each is tiled in one way only.
 _MAX_REDUCTIONS = 3
 # A function with fewer operations than this runs quickly even with no schedule.
@@ -124,11 +124,11 @@ class TraceSketch(Sketch):
     @property
     def generation(self) -> int:
         """A replay takes a thousand times as long as a tree from arithmetic, or longer."""
-        return min(max(_INSTRUCTIONS_IN_GENERATION // (len(self.trace.insts) + 1), 1), 8)
+        return min(max(_INSTRUCTIONS_IN_GENERATION // (len(self.trace.insts) + 1), 1), 12)
 
     @property
     def sweep(self) -> int:
-        return 4 * self.generation
+        return 3 * self.generation
 
     def _definition(self) -> str:
         return repr((tvm.__version__, self.trace.as_json()[0]))
