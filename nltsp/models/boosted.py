@@ -7,6 +7,7 @@ import xgboost
 
 from nltsp.features import Features, feature_names
 from nltsp.models.model import Arrays, Examples, Model, Observer
+from nltsp.models.stopping import NOISE, Stopping
 from nltsp.paths import Floats
 
 _INNER_LOOPS = 4
@@ -72,16 +73,16 @@ class BoostedModel(Model):
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
-        matrix, best, best_epoch = self._matrix(training), self.tau(validation), 0
+        matrix, stopping = self._matrix(training), Stopping(self.tau(validation), _PATIENCE, NOISE)
         try:
             for epoch in range(1, _EPOCHS + 1):
                 self._booster = xgboost.train(
                     self._settings, matrix, _ROUNDS_IN_AN_EPOCH, xgb_model=self._booster
                 )
-                if (tau := self.tau(validation)) > best:
-                    best, best_epoch, self._trained = tau, epoch, self._booster
+                if stopping.keeps(tau := self.tau(validation)):
+                    self._trained = self._booster
                 observer(epoch, _EPOCHS, tau)
-                if epoch - best_epoch >= _PATIENCE:
+                if stopping.due:
                     break
         finally:
             self._booster = self._trained

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from torch.optim.adam import adam
 
 from nltsp.features import Features
 from nltsp.models.model import Arrays, Examples, Model, Observer
+from nltsp.models.stopping import Stopping
 from nltsp.paths import Floats
 
 _MIN_STEPS_IN_AN_EPOCH = 8
@@ -30,7 +32,7 @@ class Recipe:
     """The learning rate is multiplied by `decay` every `period` epochs.
 
     A step takes so many `records` each of so many `tasks`. The weights that are kept are a
-    running mean over the epochs, of which the `newest` has this share.
+    running mean over the epochs, of which the `newest` has this share. `slack` is `Stopping`'s.
     """
 
     epochs: int
@@ -43,6 +45,7 @@ class Recipe:
     tasks: int = 4
     records: int = 64
     newest: float = 1
+    slack: float = 0
 
 
 class NeuralModel(Model):
@@ -82,7 +85,7 @@ class NeuralModel(Model):
         steps = max(sizes.sum() // (recipe.records * recipe.tasks), _MIN_STEPS_IN_AN_EPOCH)
         chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
         rate = recipe.learning_rate * (_GENTLY if self._anchor else 1)
-        best, best_epoch, state = self.tau(validation), 0, self.state()
+        stopping, state = Stopping(self.tau(validation), _PATIENCE, recipe.slack), self.state()
         mean = [weight.detach().clone() for weight in self._weights]
         try:
             for epoch in range(1, recipe.epochs + 1):
@@ -91,10 +94,10 @@ class NeuralModel(Model):
                         self._step([training[at] for at in drawn], rate, adapting=False)
                 rate *= 1 if epoch % recipe.period else recipe.decay
                 with self._averaged(mean, max(1 / epoch, recipe.newest)):
-                    if (tau := self.tau(validation)) > best:
-                        best, best_epoch, state = tau, epoch, self.state()
+                    if stopping.keeps(tau := self.tau(validation)):
+                        state = self.state()
                 observer(epoch, recipe.epochs, tau)
-                if epoch - best_epoch >= _PATIENCE:
+                if stopping.due:
                     break
         finally:
             self.restore(state)
@@ -188,9 +191,12 @@ def sum_by_tree(rows: Tensor, features: Features) -> Tensor:
 def own_settings(threads: int = 1) -> Iterator[None]:
     """Run torch our way, whatever the caller has set, and leave it as it was.
 
-    One thread, because torch's idle threads spin, which spoils the timings that follow.
+    One thread, because torch's idle threads spin, which spoils the timings that follow. No
+    denormal numbers, which unused weights decay to, and which Intel's CPUs are slow at.
     """
     theirs, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    flushed = not sys.float_info.min / 2
+    torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
     torch.set_default_dtype(torch.float32)
     try:
@@ -199,3 +205,4 @@ def own_settings(threads: int = 1) -> Iterator[None]:
     finally:
         torch.set_num_threads(theirs)
         torch.set_default_dtype(dtype)
+        torch.set_flush_denormal(flushed)

@@ -12,12 +12,13 @@ from nltsp.features import Features, feature_names
 from nltsp.models.model import Arrays, Examples, Observer
 from nltsp.models.neural import NeuralModel, Recipe, sum_by_tree
 from nltsp.models.ramps import Ramps
+from nltsp.models.stopping import NOISE
 from nltsp.paths import Floats
 
 _LOOP_WIDTH, _WIDTH, _INNER_LOOPS = 24, 64, 4
 _PIECES = 1, 6  # of a loop's feature, and of a statement's
 _MAX_RAMPS, _RAMP_ROWS = 1 << 14, 100_000
-_SHARPNESS = 8.0
+_SHARPNESS = 16.0
 _DROPOUT = 0.1
 
 
@@ -73,11 +74,20 @@ class Network(nn.Module):
 class NltspModel(NeuralModel):
     kind = "nltsp"
     recipe = Recipe(
-        40, 8e-3, 0.95, period=1, weight_decay=1e-4, beta2=0.99, tasks=8, records=32, newest=0.15
+        40,
+        8e-3,
+        0.95,
+        period=1,
+        weight_decay=1e-4,
+        beta2=0.99,
+        tasks=8,
+        records=32,
+        newest=0.15,
+        slack=NOISE,
     )
     pieces: ClassVar[tuple[int, int]] = _PIECES
     # What a correction costs in training. It keeps the model near the prior where it knows little.
-    caution: ClassVar[float] = 0.25
+    caution: ClassVar[float] = 0.1
     network: Network
 
     def make_network(self, *ramps: Ramps) -> Network:

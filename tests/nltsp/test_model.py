@@ -7,6 +7,7 @@ import torch
 from nltsp.errors import InputError
 from nltsp.models.files import load_model, save_model
 from nltsp.models.ours import NltspModel
+from nltsp.models.stopping import Stopping
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.sketch import Candidate
 from tests.support.programs import AVX2, population, random_candidates, space_of
@@ -117,6 +118,21 @@ def test_it_leaves_the_callers_torch_as_it_was_and_ignores_its_modes():
         model.update(records)
     assert model.network.correction.weight.any()
     assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), state)
+    assert np.float32(1e-38) / 100 > 0  # a denormal number
+
+
+@pytest.mark.parametrize(
+    ("taus", "kept", "due"),
+    [
+        ([0.695, 0.689, 0.69, 0.693], [1, 1, 1, 1], False),
+        ([0.7, 0.68, 0.695, 0.68], [1, 0, 1, 0], False),
+        ([0.7, 0.68, 0.67], [1, 0, 0], True),
+        ([0.6, 0.595], [0, 0], True),
+    ],
+)
+def test_training_outlasts_a_chance_peak_but_not_a_decline(taus, kept, due):
+    stopping = Stopping(start=0.6, patience=2, slack=0.01)
+    assert [*map(stopping.keeps, taus)] == kept and stopping.due == due
 
 
 def test_the_adam_class_is_still_worth_avoiding():
