@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from model_bench import sets
 from model_bench.figures import SEEDS, spread
-from model_bench.ranking import FIGURES, Maker, scored
+from model_bench.ranking import FIGURES, Maker, figures, scored
 from nltsp.features import Features, feature_names
-from nltsp.metrics import summary
 from nltsp.models.neural import sum_by_tree
 from nltsp.models.ours import Network, NltspModel
 from nltsp.models.ramps import Ramps
@@ -83,13 +82,12 @@ def ablation(arguments: argparse.Namespace) -> None:
     """Each fold has a seed of its own, and a variant is compared with the whole fold by fold."""
     folds = sets.folds(sets.cpu(arguments.keep, "training"), len(SEEDS), seed=0)
 
-    def figures(name: str, make: Maker) -> Floats:
-        runs = (scored(name, make, [folds[s]], s, arguments.keep / "ablation") for s in SEEDS)
-        summaries = [summary([ranking for _, ranking in run]) for run in runs]
-        return np.array([[each[key] for each in summaries] for key in FIGURES])
+    def of(name: str, make: Maker) -> Floats:
+        keep = arguments.keep / "ablation"
+        return figures([scored(name, make, [folds[s]], s, keep) for s in SEEDS])
 
     header("our model", *FIGURES.values())
-    whole = figures("whole", NltspModel)
+    whole = of("whole", NltspModel)
     row("whole", *map(spread, whole))
     for name, make in _VARIANTS.items():
-        row(f"the change if {name}", *map(spread, figures(name, make) - whole))
+        row(f"the change if {name}", *map(spread, of(name, make) - whole))

@@ -17,6 +17,7 @@ from model_bench.sets import Fold, Sample
 from nltsp.metrics import Ranking, summary
 from nltsp.models.files import PRETRAINED, load_model, new_model
 from nltsp.models.model import Examples, Model, RandomModel
+from nltsp.paths import Floats
 from nltsp.splits import Split
 
 Maker = Callable[[int], Model]
@@ -52,8 +53,7 @@ def cpu(arguments: argparse.Namespace) -> None:
 
 
 def _single(name: str, ranked: Scored) -> None:
-    figures = summary([ranking for _, ranking in ranked])
-    row(name, *(f"{figures[key]:.3f}" for key in FIGURES), *_halves([ranked]))
+    row(name, *(f"{each:.3f}" for (each,) in figures([ranked])), *_halves([ranked]))
 
 
 def a100(arguments: argparse.Namespace) -> None:
@@ -87,9 +87,14 @@ def scored(name: str, make: Maker, folds: Sequence[Fold], seed: int, keep: Path)
     return found
 
 
+def figures(seeds: Sequence[Scored]) -> Floats:
+    """[figures, seeds]"""
+    summaries = [summary([ranking for _, ranking in each]) for each in seeds]
+    return np.array([[each[key] or 0 for each in summaries] for key in FIGURES])
+
+
 def _cells(seeds: Sequence[Scored]) -> list[str]:
-    figures = [summary([ranking for _, ranking in each]) for each in seeds]
-    return [spread(each[key] or 0 for each in figures) for key in FIGURES]
+    return [*map(spread, figures(seeds))]
 
 
 def _chosen(models: dict[str, Maker], arguments: argparse.Namespace) -> list[tuple[str, Maker]]:
@@ -107,8 +112,8 @@ def _halves(seeds: Sequence[Scored]) -> list[str]:
         ]
         return summary([Ranking(*pair) for pair in arrays if len(pair[0])])
 
-    figures = [[half(each, which) for each in seeds] for which in (0, 1)]
+    parts = [[half(each, which) for each in seeds] for which in (0, 1)]
     return [
         ", ".join(f"{np.mean([each[key] or 0 for each in part]):.3f}" for key in FIGURES)
-        for part in figures
+        for part in parts
     ]
