@@ -12,7 +12,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure.remote import WORKERS, carry_code
+from measure.remote import ROUTES, carry_code
 from nltsp.codec import decode, encode
 from nltsp.errors import InputError
 from nltsp.files import check_unpacked_size, replacing, zip_members
@@ -37,7 +37,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Bundle:
-    """`kind` and `device` are those of the target."""
+    """`kind` and `device` are those of the target. For GPUs, `device` is only their chip."""
 
     kind: str
     device: str
@@ -60,7 +60,7 @@ class Bundle:
                 check_unpacked_size(archive, _MAX_BYTES)
                 data = dict(json.loads(archive.read(_MANIFEST)))
                 version = decode(int, data.get("format"), "format")
-                if version > BUNDLE_FORMAT or data.get("kind") not in WORKERS:
+                if version > BUNDLE_FORMAT or data.get("kind") not in ROUTES:
                     remedy = f"Run it with its own code: python {path}"
                     raise ValueError("a later nltsp wrote it")
                 archive.extractall(folder)

@@ -30,8 +30,9 @@ _POLL_S = 0.25
 _START_TIMEOUT_S = 600.0
 # To abandon a call is to kill its worker, and starting another takes about this long.
 _OVERRUN_S = 0.5
-# A worker that has grown by this much since its first call is replaced between calls.
-_GROWTH_BYTES = 400 << 20
+# A worker that has grown by this much since its first call is replaced between calls. A device's
+# libraries take gigabytes as they load.
+_GROWTH_BYTES, _GROWTH_ON_A_DEVICE = 400 << 20, 8 << 30
 
 
 @dataclass(frozen=True)
@@ -199,7 +200,8 @@ class _Worker:
         if self.call is not None:
             resident = self._resident_bytes()
             self._settled_bytes = self._settled_bytes or resident
-            if resident > self._settled_bytes + _GROWTH_BYTES:
+            growth = _GROWTH_ON_A_DEVICE if self._recipe.device else _GROWTH_BYTES
+            if resident > self._settled_bytes + growth:
                 self.stop()
         if succeeded:
             return result

@@ -1,30 +1,74 @@
 """Workers under another Python, one for each device. They see only the code that is carried.
 
 A worker's module has a `Probe` that finds the devices, and a `Worker` that measures source code.
-Bundles carry this module, so it keeps to the standard library of Python 3.10.
+Bundles carry this module, so it keeps to numpy and Python 3.10.
 """
 
 from __future__ import annotations
 
+import logging
 import math
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from measure.cpus import available_cpus
+from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.pool import Failure, Pool, Recipe
 from nltsp.codec import decode
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Outcome, Source
 
-# The worker's module for each kind of target.
-WORKERS = {"ascend": "measure.ascend.npu"}
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one kind of device is reached: the worker's module, and words for messages."""
+
+    module: str
+    noun: str
+    needs: str
+    choosing: str = ""
+
+
+ROUTES = {
+    "ascend": Route(
+        "measure.ascend.npu",
+        "NPU",
+        "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
+        "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
+    ),
+    "cuda": Route(
+        "measure.gpu.worker",
+        "GPU",
+        "NVIDIA's driver (see `nvidia-smi`), and a torch that is built for CUDA",
+        "Choose them with CUDA_VISIBLE_DEVICES.",
+    ),
+    "rocm": Route(
+        "measure.gpu.worker",
+        "GPU",
+        "AMD's driver (see `rocminfo`), and a torch that is built for ROCm",
+        "Choose them with HIP_VISIBLE_DEVICES.",
+    ),
+    "opencl": Route(
+        "measure.gpu.opencl",
+        "OpenCL device",
+        "pyopencl, and a driver: pip install pyopencl; apt install pocl-opencl-icd",
+    ),
+}
 _CARRIED = {
     "nltsp": "__init__ codec errors files index outcome value",
-    "measure": "__init__ arrays bundle job pool remote run serve verify",
+    "measure": "__init__ arrays bundle cpus job pool remote run serve verify",
     "measure/ascend": "__init__ events npu",
+    "measure/gpu": "__init__ checking compilers driver launches opencl opencl.h worker",
 }
+# GPU kernels are compiled into this folder of the carried code, where the workers find them.
+BUILT = "built"
 # The first launch of all also builds the vendor's launcher with a C++ compiler.
 TIMEOUT_S = 120.0
 _PROBE_TIMEOUT_S = 300.0
@@ -35,7 +79,9 @@ def carry_code(folder: Path) -> None:
     root = Path(__file__).parents[1]
     for package, modules in _CARRIED.items():
         (folder / package).mkdir(parents=True, exist_ok=True)
-        for path in (f"{package}/{module}.py" for module in modules.split()):
+        for path in (
+            Path(package, name if "." in name else f"{name}.py") for name in modules.split()
+        ):
             shutil.copyfile(root / path, folder / path)
 
 
@@ -54,35 +100,47 @@ def _recipe(python: str, handler: str, code: Path) -> Recipe:
 
 @dataclass(frozen=True)
 class Devices:
-    """The devices that a Python can reach, all of one `name`."""
+    """The devices that a Python can reach, all of one `name`. GPUs tell their chip and cores."""
 
     python: str
     kind: str
     name: str
     count: int
     source: Source
+    chip: str = ""
+    cores: int = 0
 
     @staticmethod
     def find(python: str, kind: str, code: Path) -> Devices:
         """`code` holds the carried code."""
-        remedy = "It needs CANN's environment (source set_env.sh), torch_npu and triton-ascend."
-        recipe = _recipe(python, f"{WORKERS[kind]}:Probe", code)
+        route = ROUTES[kind]
+        recipe = _recipe(python, f"{route.module}:Probe", code)
         try:
             with closing(Pool(recipe, 1, code)) as pool:
-                found = pool.call("devices", timeout_s=_PROBE_TIMEOUT_S)
+                found = pool.call("devices", kind, timeout_s=_PROBE_TIMEOUT_S)
         except (OSError, TuningError) as error:
             raise InputError(
                 f"{python} cannot run a worker: {error}. Name a Python 3.10 or later with numpy."
             ) from error
         if isinstance(found, Failure):
-            raise InputError(f"{python} cannot reach an NPU: {found.reason}. {remedy}")
-        names, source = found
+            reason = found.reason.removeprefix("TuningError: ")
+            raise InputError(
+                f"{python} can reach no {route.noun}: {reason}. It needs {route.needs}."
+            )
+        names, source, *figures = found
         if len(set(names)) != 1:
             raise InputError(
-                f"{python} sees {' and '.join(sorted(set(names))) or 'no NPU'}, and needs NPUs of "
-                "one kind. Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES."
+                f"{python} sees {' and '.join(sorted(set(names))) or 'no ' + route.noun}, and "
+                f"needs {route.noun}s of one kind. {route.choosing}"
             )
-        return Devices(python, kind, names[0], len(names), Source(source))
+        return Devices(python, kind, names[0], len(names), Source(source), *figures)
+
+    def compiler(self) -> Compiler | None:
+        """The one that a GPU's source needs. Other workers compile for themselves."""
+        try:
+            return Compiler.find(self.chip, links=True) if self.chip else None
+        except CompilerMissingError as error:
+            raise InputError(str(error)) from error
 
 
 class Workers:
@@ -90,19 +148,46 @@ class Workers:
 
     def __init__(self, devices: Devices, code: Path, timeout_s: float | None) -> None:
         self.devices, self._timeout_s = devices, timeout_s or TIMEOUT_S
-        recipe = _recipe(devices.python, f"{WORKERS[devices.kind]}:Worker", code)
+        self._compiler, self._built = devices.compiler(), code / BUILT
+        self._at_once = min(available_cpus(), 32)
+        self.batch_size = max(6, 2 * devices.count, self._at_once * bool(self._compiler))
+        recipe = _recipe(devices.python, f"{ROUTES[devices.kind].module}:Worker", code)
         self._pool = Pool(replace(recipe, device=True), devices.count, code)
 
     def measure(
         self, job: Path, sources: Sequence[str], samples: int = 5, deadline: float = math.inf
     ) -> Iterator[tuple[int, Outcome]]:
         """None starts after the deadline, and one that has started is let finish."""
-        calls = [(str(job), source, samples) for source in sources]
-        for at, result in self._pool.map("measure", calls, self._timeout_s, deadline):
+        for at, result in self._results(job, sources, samples, deadline):
             if isinstance(result, Failure):
                 yield at, Outcome(result.status, self.devices.source, reason=result.reason)
             else:
                 yield at, decode(Outcome, result)
 
+    def peer_us(self, job: Path, operators: Sequence[str], samples: int) -> float | None:
+        result = self._pool.call("peer", str(job), operators, samples, timeout_s=self._timeout_s)
+        if isinstance(result, Failure):
+            logger.warning("PyTorch's operator could not be timed: %s", result.reason)
+            return None
+        return float(result)
+
     def close(self) -> None:
         self._pool.close()
+
+    def _results(
+        self, job: Path, sources: Sequence[str], samples: int, deadline: float
+    ) -> Iterator[tuple[int, Any]]:
+        """Compiling takes far longer than measuring, so all that is compiled is measured."""
+        calls = [(str(job), source, samples) for source in sources]
+        if not self._compiler:
+            yield from self._pool.map("measure", calls, self._timeout_s, deadline)
+            return
+        for start in range(0, len(sources), self._at_once):
+            if time.monotonic() >= deadline:
+                return
+            wave = self._compiler.build_all(sources[start : start + self._at_once], self._built)
+            built = dict(enumerate(wave, start))
+            yield from ((at, each) for at, each in built.items() if isinstance(each, Failure))
+            ready = [at for at, each in built.items() if not isinstance(each, Failure)]
+            measured = self._pool.map("measure", [calls[at] for at in ready], self._timeout_s)
+            yield from ((ready[number], result) for number, result in measured)

@@ -31,15 +31,17 @@ _SETTLED = (Status.OK, Status.WRONG, Status.ILLEGAL)
 _MAX_FAILURES = 12
 
 
-def run(path: Path, results: Path, python: str, timeout_s: float | None) -> bool:
+def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl: bool) -> bool:
     """Returns whether any candidate worked, or none was left to measure."""
     with tempfile.TemporaryDirectory(prefix="nltsp-") as scratch:
         folder = Path(scratch)
         bundle = Bundle.extract(path, folder)
-        devices = Devices.find(python, bundle.kind, folder)
-        if devices.name != bundle.device:
+        if opencl and bundle.kind == "ascend":
+            raise InputError(f"{path} is for an NPU, whose source is not OpenCL. Drop --opencl.")
+        devices = Devices.find(python, "opencl" if opencl else bundle.kind, folder)
+        if not opencl and (found := devices.chip or devices.name) != bundle.device:
             raise InputError(
-                f"{path} is for an {bundle.device}, and this machine has an {devices.name}. "
+                f"{path} is for an {bundle.device}, and this machine has an {found}. "
                 "Make a bundle with that chip in --target."
             )
         done = _finished(results, devices.source)
@@ -109,13 +111,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--results", type=Path, metavar="FILE", help="by default beside the bundle")
     add("--device-python", default=sys.executable, metavar="PYTHON", help="by default this one")
     add("--timeout", type=float, metavar="SECONDS", help="for one candidate (default: 120)")
+    add("--opencl", action="store_true", help="only check a GPU's candidates, through OpenCL")
     arguments = parser.parse_args(argv)
     if arguments.timeout is not None and not arguments.timeout > 0:
         parser.error("--timeout must be a positive number of seconds")
     results = arguments.results or results_path(arguments.bundle)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        worked = run(arguments.bundle, results, arguments.device_python, arguments.timeout)
+        options = arguments.device_python, arguments.timeout, arguments.opencl
+        worked = run(arguments.bundle, results, *options)
     except NltspError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

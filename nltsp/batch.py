@@ -131,7 +131,7 @@ class TreeFormula:
             if not (isinstance(store.value, Const) and writers[store.write.buffer.name] > 1)
         ]
         self._options = {name: self._place([value])[0] for name, value in nest.options}
-        self._loops = tuple(Loop(f.name, 0, f.kind) for _, f in self._slots.values())
+        self._loops = tuple(Loop(f.name, 0, f.kind, f.binding) for _, f in self._slots.values())
         self._extents = self._place([f.extent for _, f in self._slots.values()])
 
     def evaluate(self, holes: dict[Factor, Number], count: int) -> TreeBatch:

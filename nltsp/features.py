@@ -184,7 +184,7 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "arithmetic.accesses": 2 * _log(1 + paths.count.sum(axis=0)),
         "statement.guarded": paths.guarded,
         "statement.prefetches": paths.prefetches,
-        **{f"option.{name}": value for name, value in zip(OPTIONS, paths.options, strict=True)},
+        **{f"option.{name}": np.log2(1 + paths.option(name)) for name in OPTIONS},
         "statement.own_runs": _log(paths.span(own)),
         "statement.depth": _log(paths.span(own & ~moves)),
         "statement.lanes": 2 * _log(lanes * paths.item_bytes[0] / target.vector_bytes),

@@ -7,7 +7,7 @@ that a device builds.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -60,12 +60,16 @@ class Store:
 
 @dataclass(frozen=True)
 class For:
-    """A loop from zero. `var` is `stage:name`, so that no loop hides another or a hole."""
+    """A loop from zero. `var` is `stage:name`, so that no loop hides another or a hole.
+
+    Loops of the kind `THREAD` with the same `binding` are fused into one.
+    """
 
     var: str
     extent: Index
     kind: Kind = Kind.SERIAL
     body: tuple[Node, ...] = ()
+    binding: str = field(default="", repr=False)  # The fingerprints of stored records lack it.
 
     @property
     def name(self) -> str:
@@ -97,7 +101,7 @@ class Nest:
         return self._hash
 
     def __reduce__(self) -> tuple[type[Nest], tuple[object, ...]]:
-        return Nest, tuple(getattr(self, field.name) for field in fields(self))
+        return Nest, tuple(getattr(self, each.name) for each in fields(self))
 
     def fill(self, decisions: Mapping[str, int]) -> Nest:
         """The program for these decisions, less its unit loops and the guards that always hold."""
@@ -177,5 +181,5 @@ def _fill(
             filled += _fill(node.body, values | {node.var: Index()}, extents)
         else:
             body = _fill(node.body, values, extents | {node.var: extent})
-            filled.append(For(node.var, extent, node.kind, body))
+            filled.append(replace(node, extent=extent, body=body))
     return tuple(filled)

@@ -23,8 +23,9 @@ from nltsp.value import ITEM_BYTES
 Floats = NDArray[np.floating[Any]]  # float32, which numpy's annotations cannot follow
 Mask = NDArray[np.bool_]
 
-# The options of compilers that a model can see, with the value that each has when it is not set.
+# The options of a tree that a model can see, with the value that each has when it is not set.
 OPTIONS = {"multibuffer": 1, "l0c_multibuffer": 0, "unit_flag": 0}
+OPTIONS |= {"stages": 0, "copies": 0, "resident": 0, "bank_conflicts": 0}
 # Up to this many trees, numpy's calls cost more than the padding of all statements to one size.
 _FEW = 640
 _PADDED_WITH_ONES = ("extent", "size")
@@ -70,6 +71,9 @@ class Paths:
 
     def scope(self, name: str) -> Mask:
         return np.asarray(self.scope_code == _SCOPE_CODES[name])
+
+    def option(self, name: str) -> Floats:
+        return np.asarray(self.options[list(OPTIONS).index(name)])
 
     def span(self, loops: Mask) -> Floats:
         """[paths]: the product of the extents of the chosen loops."""

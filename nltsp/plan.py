@@ -147,7 +147,7 @@ class Plan:
         nested = replace(loop, body=(*guests, *self._descend(depth + 1, hosted, store, cache)))
         if cache is None or cache is outer:
             return (nested,)
-        first = Store(cache, outer or _identity(self.combine, cache.dtype))
+        first = Store(cache, outer or identity(self.combine, cache.dtype))
         last = Store(outer, cache) if outer else self._finish(cache)
         return (*wrap(tile, first), nested, *wrap(tile, last))
 
@@ -219,7 +219,7 @@ def _operands(value: Value) -> tuple[Value, ...]:
     return value.args
 
 
-def _identity(combine: str, dtype: str) -> Const:
+def identity(combine: str, dtype: str) -> Const:
     if combine == "add":
         return Const(0, dtype)
     if "int" in dtype:

@@ -34,6 +34,9 @@ _SCHEDULERS = 4  # in a GPU's multiprocessor
 _SECTOR_BYTES = 32
 _GLOBAL_LATENCY = 400
 _MAX_WARPS = 32
+_LANES, _BARRIER = 64, 15  # of float32 in a multiprocessor; cycles
+# How much faster than those the matrix instructions are.
+_MATRIX_GAINS = {"cuda": 16, "rocm": 8}
 
 
 @dataclass(frozen=True)
@@ -128,9 +131,35 @@ def _gpu(paths: Paths, target: Target) -> Roofline:
     streaming = warps * (outside * fetched).sum(axis=0) / target.memories[0].fill_bytes_per_cycle
     waiting = outside[1:].sum(axis=0) * _GLOBAL_LATENCY / 4 * np.maximum(warps / _MAX_WARPS, 1)
     memory = steps * np.maximum(streaming, waiting)
+    if paths.option("stages").any():
+        piped = (paths.option("stages") > 0) & ~paths.scope("global")[0]
+        piped &= ~(paths.scope("global").any(axis=0) & paths.scope("local")[0])
+        in_pipeline = _in_a_pipeline(paths, target, rounds, threads, steps, streaming)
+        compute, memory = np.where(piped, in_pipeline, (compute, memory))
     latency_us = _overlapped(compute, memory) / (1e3 * target.clock_ghz)
     latency_us += _LAUNCH_US * paths.scope("global")[0]
     return Roofline(latency_us.astype(np.float32), compute, memory, rounds * target.cores / blocks)
+
+
+def _in_a_pipeline(
+    paths: Paths, target: Target, rounds: Floats, threads: Floats, steps: Floats, streaming: Floats
+) -> tuple[Floats, Floats]:
+    """Filling a tile, reading it, and multiplying. They overlap, so the first two show in part."""
+    warp, fills = target.vector_bytes / 4, paths.scope("shared")[0]
+    together = np.clip(paths.option("resident"), 1, rounds)
+    # With few warps, a scheduler often has none that is ready.
+    for_each = together * threads / warp / _SCHEDULERS
+    issued = steps * rounds * threads / _LANES * np.maximum(1 + 0.15 / for_each, 1.15 / for_each)
+    at_once = np.minimum(paths.span(paths.kind(Kind.TENSOR)), _MATRIX_GAINS[target.kind])
+    lanes, conflicts = paths.span(paths.kind(Kind.VECTOR)), 1 + paths.option("bank_conflicts")
+    filling = (2 + 3 * paths.guarded + 2 * conflicts * (1 - paths.option("copies"))) / lanes
+    work = np.where(paths.accumulates, 1 / at_once, np.where(fills, filling, 0.4 + 0.8 / lanes))
+
+    turns = rounds * paths.span((paths.common > 0) & paths.kind(Kind.SERIAL))
+    stages = np.maximum(paths.option("stages"), 1)
+    each_turn = _GLOBAL_LATENCY / 4 / np.maximum(stages - 1, 1) + _BARRIER * (1 + (stages == 1))
+    waiting = (turns * each_turn + rounds * _GLOBAL_LATENCY) / together
+    return issued * work, (streaming + waiting) * fills
 
 
 def _ascend(paths: Paths, target: Target) -> Roofline:
@@ -156,7 +185,7 @@ def _ascend(paths: Paths, target: Target) -> Roofline:
     cores = target.cores * np.where(on_cube, 1, _VECTOR_CORES_PER_CUBE)
     tasks = paths.span(paths.kind(Kind.PARALLEL))
     share = np.ceil(tasks / cores) / tasks
-    multibuffer = paths.options[0] > 0
+    multibuffer = paths.option("multibuffer") > 0
     total = np.where(multibuffer, _overlapped(compute, memory), compute + memory) * share
     # A kernel ends with its one store to global memory.
     latency_us = total / (1e3 * target.clock_ghz) + _LAUNCH_US * paths.scope("global")[0]

@@ -17,8 +17,6 @@ from nltsp.errors import byte_size
 from nltsp.index import Factor, Index, Number
 from nltsp.nest import Nest
 from nltsp.program import Program
-from nltsp.schedule import schedule
-from nltsp.steps import Step
 from nltsp.tree import Tree
 
 
@@ -96,25 +94,19 @@ class Sketch(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class StepSketch(Sketch):
-    """An algorithm and our own steps. Its trees follow from the decisions by arithmetic."""
+class NestSketch(Sketch):
+    """An algorithm, scheduled by our own rules. Its trees follow from decisions by arithmetic."""
 
     algorithm: Algorithm
-    steps: tuple[Step, ...]
-    limits: tuple[Limit, ...] = ()
-
-    @cached_property
-    def nest(self) -> Nest:
-        return schedule(self.algorithm, self.steps)
+    nest: Nest
+    limits: tuple[Limit, ...]
 
     def _definition(self) -> str:
         return repr(self.nest)
 
-    def limited(self, limit: Limit) -> StepSketch:
-        """The same sketch with one more limit, which may be worked out from its nest."""
-        sketch = replace(self, limits=(*self.limits, limit))
-        vars(sketch)["nest"] = self.nest
-        return sketch
+    def limited(self, *limits: Limit) -> NestSketch:
+        """The same sketch with more limits, which may be worked out from its nest."""
+        return replace(self, limits=self.limits + limits)
 
     def trees(self, population: Ints) -> TreeBatch:
         return self._formula.evaluate(self._values(population), len(population))

@@ -45,6 +45,10 @@ class Target:
         if min(numbers) <= 0 or len(self.memories) < 2 or lacking:
             raise ValueError("its target is inconsistent")
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind in ("cuda", "rocm")
+
     def memory(self, name: str) -> Memory:
         return next(memory for memory in self.memories if memory.name == name)
 

@@ -12,6 +12,8 @@ Tir = Any
 
 # Marks a serial loop of TIR as one dimension of a block instruction.
 TENSOR_ANNOTATION = "nltsp.tensor"
+# Marks a serial loop as one that a GPU's blocks or threads share out, and says which.
+BINDING_ANNOTATION = "nltsp.binding"
 
 
 def operation(node: Tir) -> str:

@@ -15,6 +15,7 @@ from tvm import s_tir, tirx
 from nltsp.errors import InputError
 from nltsp.index import Number
 from nltsp.tir_nodes import (
+    BINDING_ANNOTATION,
     TENSOR_ANNOTATION,
     Tir,
     is_load,
@@ -158,6 +159,8 @@ class _Reader:
             raise _unfixed(f"{name}, up to {node.extent},") from None
         kind = Kind.TENSOR if TENSOR_ANNOTATION in node.annotations else _KINDS[int(node.kind)]
         binding = node.thread_binding.thread_tag if kind is Kind.THREAD else ""
+        if BINDING_ANNOTATION in node.annotations:
+            kind, binding = Kind.THREAD, node.annotations[BINDING_ANNOTATION]
         inherited = path[-1].loop.unroll if path and path[-1].loop.extent == 1 else 0
         unroll = int(node.annotations.get("pragma_auto_unroll_max_step", inherited))
         return _For(node.loop_var, Loop(name, extent, kind, str(binding), unroll))

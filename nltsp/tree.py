@@ -25,6 +25,7 @@ from math import prod
 from typing import NamedTuple
 
 SCOPES = ("global", "shared", "local")
+BLOCKS, THREADS = "blockIdx.x", "threadIdx.x"
 
 
 class Kind(StrEnum):
@@ -99,7 +100,7 @@ class Statement:
 
 @dataclass(frozen=True)
 class Setting:
-    """An option of the device's own compiler."""
+    """An option of the device's own compiler, or a fact of a kernel that its loops do not show."""
 
     name: str
     value: int

@@ -13,7 +13,6 @@ times programs of MetaSchedule's own space, which is what the plug-in must rank.
 """
 
 import argparse
-import gzip
 import itertools
 import json
 import math
@@ -22,22 +21,20 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import metaschedule_peer
 import metaschedule_survey
 import networks
 import numpy as np
+from sampling import drawn, write
 
 from measure.ascend import tools
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
-from nltsp.files import replacing
 from nltsp.logs.reading import Tally, read_records
 from nltsp.models.files import new_model
 from nltsp.record import Record
-from nltsp.sketch import Candidate
 from tuner.budget import Budget
 from tuner.history import History
 from tuner.ranking import Ranker
@@ -50,20 +47,6 @@ DATASETS = Path(__file__).parents[1] / "datasets"
 HALVES = ("random", "searched")
 _EACH_HALF = {"cpu": 104, "ascend": 20}
 _ROUNDS = 12
-
-
-def drawn(space: Space, count: int, rng: np.random.Generator) -> list[Candidate]:
-    """Legal and distinct: a sketch by lot, and then each hole by lot."""
-    found: dict[int, Candidate] = {}
-    for _ in range(10 * count):
-        sketch = space.sketches[rng.integers(len(space.sketches))]
-        rows = np.stack([rng.choice(hole.choices, 50) for hole in sketch.holes], axis=1)
-        for row in rows[sketch.legal(rows)][:1]:
-            candidate = Candidate(sketch, tuple(row.tolist()))
-            found.setdefault(candidate.key, candidate)
-        if len(found) == count:
-            break
-    return list(found.values())
 
 
 def collect(space: Space) -> tuple[list[Record], list[Record]]:
@@ -114,13 +97,6 @@ def repeat(machine: str) -> None:
             outcomes = device.survey(programs, _ROUNDS, seed=1)
         known[workload.spec] = [outcome.latency_us for outcome in outcomes]
         path.write_text(json.dumps(known, separators=(",", ":")) + "\n")
-
-
-def write(records: list[Record], path: Path) -> None:
-    lines = "".join(replace(record, at=round(record.at)).to_json() + "\n" for record in records)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_bytes(gzip.compress(lines.encode(), mtime=0))
 
 
 def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:

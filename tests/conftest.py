@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from measure.ascend import tools
+from measure.gpu.compilers import Compiler, CompilerMissingError
+from measure.gpu.opencl import Worker as OpenClWorker
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +52,22 @@ def npu_python(ascend_tools, tmp_path):
     )
     script.chmod(0o755)
     return script
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    try:
+        return OpenClWorker(0)
+    except Exception as error:
+        pytest.skip(f"needs OpenCL: apt install pocl-opencl-icd ({error})")
+
+
+@pytest.fixture(scope="session")
+def gpu_compiler():
+    def find(chip):
+        try:
+            return Compiler.find(chip, links=True)
+        except CompilerMissingError as error:
+            pytest.skip(str(error))
+
+    return find

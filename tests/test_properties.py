@@ -15,6 +15,7 @@ from nltsp.paths import paths_of_batch, paths_of_trees
 from nltsp.sketch import Candidate
 from nltsp.tir_reader import read_tree
 from tests.support import programs
+from tests.support.gpus import target_of
 from tests.support.programs import AVX2, population, random_candidates, random_spec, space_of
 from tuner.workloads.spec import OPERATORS
 
@@ -33,7 +34,12 @@ def assert_trees_agree(space, rng):
         batch = sketch.trees(rows)
         for at, row in enumerate(rows.tolist()):
             tree = tree_from_tir(Candidate(sketch, tuple(row)).program)
-            assert batch[at] == tree, (space.workload.spec, sketch.name, row)
+            counted = tuple(o for o in batch[at].options if o.name != "bank_conflicts")
+            assert replace(batch[at], options=counted) == tree, (
+                space.workload.spec,
+                sketch.name,
+                row,
+            )
 
 
 def assert_kernels_are_right(space, rng, count):
@@ -51,6 +57,12 @@ def test_the_tree_from_decisions_equals_the_tree_from_tir(seed):
     target = (AVX2, AVX512, ascend_target())[seed % 3]
     spec = random_spec(rng, ["float16"]) if target.kind == "ascend" else random_spec(rng)
     assert_trees_agree(space_of(spec, target), rng)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_that_holds_for_gpus_too(seed):
+    rng, target = np.random.default_rng(seed), target_of(("sm_80", "gfx90a")[seed % 2])
+    assert_trees_agree(space_of(random_spec(rng, ["float32", "float16"]), target), rng)
 
 
 @pytest.mark.parametrize("seed", range(100, 116))

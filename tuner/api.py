@@ -29,7 +29,8 @@ def autotune(
 
     Args:
         workload: a SPEC such as `"conv2d:h=28,w=28"`, or a static-shape TIR `PrimFunc`.
-        target: `"cpu"` or `"ascend"`, with an optional `:chip`, or a `tvm.target.Target`.
+        target: `"cpu"`, `"cuda"`, `"rocm"` or `"ascend"`, with an optional `:chip`, or a
+            `tvm.target.Target`.
         time: seconds for the whole call. With neither it nor `trials`, 60.
         trials: how many new candidates to measure.
         threads: how many the CPU kernel uses. By default, one for each core.
@@ -40,8 +41,8 @@ def autotune(
         winograd: False keeps plain summation.
         timeout: seconds after which one candidate is given up.
         inputs: an example of each input, where random ones will not do. They are only read.
-        device_python: the Python that reaches the NPUs, if it is not this one.
-        bundle: a file to pack candidates into, for an NPU that this machine cannot reach.
+        device_python: the Python that reaches the GPUs or NPUs, if it is not this one.
+        bundle: a file to pack candidates into, for a device that this machine cannot reach.
 
     Raises:
         nltsp.InputError: for a wrong call or unreadable input.

@@ -27,7 +27,11 @@ class Baseline:
 def seconds_needed(request: Request, best_us: float) -> float:
     problem = request.workload.problem
     work_s = 3e-6 * best_us + problem.flops / 5e10 + problem.size_bytes / 5e8
-    return _SECONDS + work_s if problem.flops <= _MAX_FLOPS else 0.0
+    return _SECONDS + work_s if _is_wanted(request) else 0.0
+
+
+def _is_wanted(request: Request) -> bool:
+    return request.workload.problem.flops <= _MAX_FLOPS and not request.target.is_gpu
 
 
 def measure_baseline(request: Request) -> Baseline | None:
@@ -36,7 +40,7 @@ def measure_baseline(request: Request) -> Baseline | None:
 
     workload, on_cpu = request.workload, request.target.kind == "cpu"
     dtype = workload.problem.inputs[0].dtype
-    if workload.in_torch is None or workload.problem.flops > _MAX_FLOPS or "int" in dtype:
+    if workload.in_torch is None or not _is_wanted(request) or "int" in dtype:
         return None
     arrays, rng = [tensor.empty() for tensor in workload.problem.inputs], np.random.default_rng(0)
     for array in arrays:

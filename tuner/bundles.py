@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from measure.ascend.source import module_text
 from measure.bundle import RESULTS_SUFFIX, Bundle, Entry, results_path
 from measure.job import write_job
+from measure.sources import source_of
 from nltsp.errors import InputError, TuningError
 from nltsp.log import RecordLog
 from nltsp.models.model import Model
@@ -72,10 +72,14 @@ def exchange(
             # Even where nothing has worked, what the device found wrong is not offered again.
             wrong = [space.rebuild(r) for r in history.records if r.outcome.status is Status.WRONG]
             history.tried |= {candidate.key for candidate in wrong if candidate}
-            for _ in range(_UPDATES):
+            only_checked = request.target.is_gpu and source is Source.INTERPRETED
+            for _ in range(0 if only_checked else _UPDATES):
                 model.update(history.records)
             evolution = Evolution(space.sketches, ranker, np.random.default_rng(request.seed))
-            findings.append(_finding(space, history, evolution, ranker))
+            best = history.best(len(history.records))
+            if only_checked:  # OpenCL's times say nothing of a GPU's.
+                best.sort(key=lambda each: -ranker.rank(each.sketch, each.population).scores[0])
+            findings.append(_finding(best, space, history, evolution, ranker))
             if candidates := _next_round(space, history, evolution, ranker, logs, count):
                 write_job(workload.problem, Path(scratch, f"job{at}"), request.seed)
                 entries += [_entry(f"job{at}", space, history, each) for each in candidates]
@@ -94,9 +98,11 @@ def exchange(
     return findings, path
 
 
-def _finding(space: Space, history: History, evolution: Evolution, ranker: Ranker) -> Finding:
+def _finding(
+    ranked: list[Candidate], space: Space, history: History, evolution: Evolution, ranker: Ranker
+) -> Finding:
     """The best that were measured or, before any were, the model's own choices."""
-    best = [(each, history.record_of(each)) for each in history.best(len(SOURCE_FILES))]
+    best = [(each, history.record_of(each)) for each in ranked[: len(SOURCE_FILES)]]
     if not best:
         if failed := [r.outcome for r in history.records if r.outcome.reason]:
             logger.warning(
@@ -144,5 +150,5 @@ def _entry(job: str, space: Space, history: History, candidate: Candidate) -> En
     assert isinstance(candidate.program, Nest)
     record = json.loads(history.record(candidate, Outcome(Status.OK, Source.PREDICTED)).to_json())
     del record["outcome"], record["at"]
-    source = module_text([candidate.program], space.workload.problem, space.target)
+    source = source_of(candidate.program, space.workload.problem, space.target)
     return Entry(job, source, json.dumps(record))

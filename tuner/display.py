@@ -13,10 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from measure.bundle import results_path
-from nltsp.outcome import Source, Verified
+from measure.remote import ROUTES
+from nltsp.outcome import Source
 from tuner.baseline import Baseline
 from tuner.budget import Budget
-from tuner.folder import shown, twin_note
+from tuner.folder import checks, shown, twin_note
 from tuner.request import Request
 from tuner.session import Observer, Result, failures
 
@@ -25,21 +26,17 @@ _SOURCES = {
     Source.MEASURED: "measured",
     Source.ESTIMATED: "estimated by the vendor's performance model, not measured",
 }
-_VERIFIED = {
-    Verified.DEVICE: "on the device",
-    Verified.INTERPRETER: "in the vendor's interpreter",
-    Verified.COMPILED: "compiled only",
-    Verified.NO: "no",
-}
+_LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
 
 
 def heading(request: Request, by_bundle: bool) -> str:
     target = request.target
     if target.kind == "cpu":
         return f"Tuning {request.workload.spec} on {target}, {_count(target.cores, 'thread')}"
+    noun = ROUTES[target.kind].noun
     if request.devices:
-        return f"Tuning {request.workload.spec} on {target}, {_count(request.devices.count, 'NPU')}"
-    how = "through a bundle" if by_bundle else "with no NPU, so no time is measured"
+        return f"Tuning {request.workload.spec} on {target}, {_count(request.devices.count, noun)}"
+    how = "through a bundle" if by_bundle else f"with no {noun}, so no time is measured"
     return f"Tuning {request.workload.spec} for {target}, {how}"
 
 
@@ -83,6 +80,12 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
         rows.append(("time", f"{_speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"))
     else:
         rows.append(("time", "unknown: the kernel is predicted, ranked by the cost model only"))
+        if request.target.kind == "rocm" and request.model == "pretrained":
+            rows.append(("", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."))
+    if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
+        where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
+        gain = f"the kernel is {peer_us / outcome.latency_us:.2f}× as fast"
+        rows.append(("PyTorch", f"{_speed(peer_us, flops)}, {where}; {gain}"))
     for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
         if latency_us := shown(finding.best[0][1].outcome).latency_us:
             sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
@@ -100,7 +103,7 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
             )
         )
     error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
-    rows.append(("verified", _VERIFIED[outcome.verified] + twin_note(request, outcome) + error))
+    rows.append(("verified", checks(request, outcome) + error))
     work = f"{_count(result.trials, 'trial')} of {result.scored:,} scored"
     ending = f"; {stopped}" if result.trials and (stopped := result.findings[-1].stopped) else ""
     rows.append(
@@ -120,10 +123,10 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
             f"Then copy {results_path(result.bundle).name} into {request.out}, and run this again."
         )
         rows.append(
-            ("bundle", f"Run it where the NPU is: python {shlex.quote(str(result.bundle))}")
+            ("bundle", f"Run it where the device is: python {shlex.quote(str(result.bundle))}")
         )
         rows.append(("", back))
-    if request.target.kind == "cpu":
+    if request.target.kind != "ascend":
         rows.append(("load it", f"kernel = tuner.load({str(request.out)!r})"))
     else:
         rows.append(
@@ -150,6 +153,7 @@ def as_json(
         "gflops": latency_us and round(request.workload.problem.flops / latency_us / 1e3, 3),
         "max_error": outcome.max_error,
         "torch_cpu_latency_us": baseline and round(baseline.latency_us, 3),
+        "torch_gpu_latency_us": result.findings[-1].peer_us,
         "sketch": result.record.sketch,
         "decisions": result.record.decisions,
         "trials": result.trials,

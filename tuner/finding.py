@@ -12,7 +12,8 @@ from tuner.ranking import Ranker
 class Finding:
     """`best` starts with the winner. Each has the record of its last check.
 
-    `records` are the trials of this run. A winner for the CPU comes with its `library`.
+    `records` are the trials of this run. A winner for the CPU comes with its `library`. One for a
+    GPU may come with its `assembly`, and with the time of torch's operator there.
     """
 
     best: list[tuple[Candidate, Record]]
@@ -21,3 +22,5 @@ class Finding:
     records: list[Record]
     ranker: Ranker
     library: tuple[bytes, Interface] | None = None
+    assembly: str = ""
+    peer_us: float | None = None

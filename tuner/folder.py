@@ -6,6 +6,8 @@ from pathlib import Path
 
 from measure.ascend.script import MARK, script_text
 from measure.bundle import is_bundle
+from measure.gpu.compilers import ASSEMBLIES, DCU_STAND_IN, DCUS, SOURCES, assembly_of
+from measure.gpu.printer import module_text
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, TuningError
 from nltsp.files import replacing
@@ -22,6 +24,7 @@ from tuner.workloads.in_torch import stage_by_stage
 
 # The winner, and then the runners-up: an estimate can be wrong about their order.
 SOURCE_FILES = ("kernel.py", *(f"kernel_{rank}.py" for rank in range(2, 6)))
+_OWN_FILES = {kind: (SOURCES[kind], ASSEMBLIES[kind]) for kind in SOURCES}
 _CHECKS = {
     Verified.DEVICE: "checked on the device",
     Verified.INTERPRETER: "checked in the vendor's interpreter",
@@ -56,7 +59,8 @@ def _check_folder(request: Request) -> None:
             raise InputError(f"{path} is not from a tuning run. Move it, or pass another --out.")
     if not Manifest.exists(request.out):
         ours = (request.out / "records.jsonl").exists()
-        for path in (request.out / name for name in ("kernel.so", "kernel.py", "model.npz")):
+        names = _OWN_FILES.get(request.target.kind, ("kernel.so", "kernel.py"))
+        for path in (request.out / name for name in (*names, "model.npz")):
             if path.exists() and not ours:
                 raise InputError(
                     f"{path} is not from a tuning run. Move it, or pass another --out."
@@ -79,6 +83,12 @@ def _check_folder(request: Request) -> None:
         )
     measured = there.outcome.source is Source.MEASURED and there.target.kind != "cpu"
     if measured and there.target != request.target:
+        if str(there.target) == str(request.target):
+            how = "a bundle's GPU" if there.target.device == there.target.chip else "a device here"
+            raise InputError(
+                f"{request.out} holds a kernel that was measured on {how} ({there.target.device}), "
+                "and this run would use another. Go on as that run did, or pass another --out."
+            )
         raise InputError(
             f"{request.out} holds a kernel that was measured on {there.target}. "
             f"Pass --target {there.target}, or another --out."
@@ -106,6 +116,8 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
     record = replace(record, outcome=max(outcomes, key=lambda o: [*Verified].index(o.verified)))
     if last.library:
         files, interface = {"kernel.so": last.library[0]}, last.library[1]
+    elif request.target.is_gpu:
+        files, interface = _gpu_files(request, last), None
     else:
         names = SOURCE_FILES[: max(len(finding.best) for finding in findings)]
         files = {name: _script(request, findings, rank).encode() for rank, name in enumerate(names)}
@@ -119,7 +131,7 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
         for name in others:
             with replacing(request.out / name) as draft:
                 draft.write_bytes(files[name])
-        for name in set(SOURCE_FILES[1:]) - set(others):
+        for name in {*SOURCE_FILES[1:], ASSEMBLIES.get(request.target.kind, first)} - set(files):
             (request.out / name).unlink(missing_ok=True)
         model, path = last.ranker.model, request.out / "model.npz"
         if model.kind in KINDS and (model.has_adapted or not path.exists()):
@@ -129,7 +141,7 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
             f"cannot write the kernel in {request.out}: {error.strerror}. The records are safe; "
             "make room, and run again with --trials 0."
         ) from error
-    return record, [request.out / name for name in files]
+    return record, [request.out / name for name in files if name not in ASSEMBLIES.values()]
 
 
 def shown(outcome: Outcome) -> Outcome:
@@ -146,17 +158,40 @@ def twin_note(request: Request, outcome: Outcome) -> str:
     return ", as a float32 twin" * (narrow and outcome.source is Source.ESTIMATED)
 
 
+def checks(request: Request, outcome: Outcome) -> str:
+    """How far a kernel was verified, in words."""
+    text = _CHECKS[outcome.verified] + twin_note(request, outcome)
+    if request.target.is_gpu and outcome.verified is Verified.INTERPRETER:
+        text = "checked through OpenCL on a CPU, with a warp's instructions emulated"
+    if request.target.chip in DCUS and outcome.verified not in (Verified.DEVICE, Verified.NO):
+        text += f"; a public compiler takes it for a {DCU_STAND_IN}"
+    return text
+
+
+def _about(request: Request, record: Record) -> list[str]:
+    outcome = shown(record.outcome)
+    time = f"{outcome.latency_us:.4g} us, " if outcome.latency_us else ""
+    return [
+        record.workload,
+        f"    {record.sketch}: {time}{outcome.source}; {checks(request, outcome)}",
+    ]
+
+
+def _gpu_files(request: Request, finding: Finding) -> dict[str, bytes]:
+    (winner, record), target = finding.best[0], request.target
+    assert isinstance(winner.program, Nest)
+    about = [f"Kernels for {target}, {MARK}.", *_about(request, record), ""]
+    source = module_text(winner.program, request.workload.problem, target, about)
+    files = {SOURCES[target.kind]: source}
+    files[ASSEMBLIES[target.kind]] = finding.assembly or assembly_of(source)
+    return {name: text.encode() for name, text in files.items() if text}
+
+
 def _script(request: Request, findings: list[Finding], rank: int) -> str:
     workload, about, programs = request.workload, [], []
     for finding in findings:
         candidate, record = finding.best[min(rank, len(finding.best) - 1)]
-        outcome = shown(record.outcome)
-        checks = _CHECKS[outcome.verified] + twin_note(request, outcome)
-        time = f"{outcome.latency_us:.4g} us, " if outcome.latency_us else ""
-        about += [
-            record.workload,
-            f"    {record.sketch}: {time}{outcome.source}; {checks}",
-        ]
+        about += _about(request, record)
         assert isinstance(candidate.program, Nest)
         programs.append(candidate.program)
     assert isinstance(workload.algorithm, Algorithm)

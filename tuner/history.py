@@ -29,7 +29,9 @@ class History:
         worked = any(record.latency_us for record in ours)
         for record in {(r.at, r.sketch, str(r.decisions)): r for r in ours}.values():
             # Where nothing ever worked, the cause was outside the candidates, and may be mended.
-            self._note(record, space.rebuild(record) if worked else None, earlier=True)
+            # A prediction leaves no record of working.
+            holds = worked or (source is Source.PREDICTED and record.outcome.status in _LASTING)
+            self._note(record, space.rebuild(record) if holds else None, earlier=True)
         self._earlier = len(self.records)
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 
 from measure.cpu.call import Callee
 from measure.cpu.library import open_library
+from measure.gpu.call import GpuCallee
 from nltsp.errors import InputError, NltspError
 from nltsp.program import Program, TirProgram
 from tuner.manifest import Manifest
@@ -36,6 +37,8 @@ class Kernel:
         if self._call:
             return self._call(*inputs, out=out)
         _named("the kernel", [tensor.name for tensor in self._manifest.inputs], inputs)
+        if self._manifest.record.target.is_gpu:
+            return self._gpu(*inputs, out=out)
         result = self._launch(*inputs)
         return result if out is None else out.copy_(result)
 
@@ -51,6 +54,9 @@ class Kernel:
         values = _named("prepare", fixed, weights)
         if self._cpu:
             return self._cpu.bind(values)
+        if self._manifest.record.target.is_gpu:
+            given = (tensor for tensor in self._manifest.inputs if tensor.name in values)
+            values = {t.name: self._gpu.dense(t, values[t.name]) for t in given}
 
         def run(*inputs: Any, out: Any = None) -> Any:
             every = values | _named("this call", [n for n in names if n not in values], inputs)
@@ -107,6 +113,7 @@ class Kernel:
         record = self._manifest.record
         named = record.workload.partition(":")[0] in OPERATORS
         candidate, on_device = None, any(name.startswith("compiler.") for name in record.decisions)
+        on_device |= record.target.is_gpu
         if named:
             space = Space.of(parse_spec(record.workload), record.target, on_device=on_device)
             candidate = space.rebuild(record)
@@ -121,6 +128,11 @@ class Kernel:
                 f"again with out={str(self._folder)!r}, and use the kernel that it returns."
             )
         return candidate.program
+
+    @functools.cached_property
+    def _gpu(self) -> GpuCallee:
+        source = self._manifest.content(self._folder).decode(errors="replace")
+        return GpuCallee(source, self._manifest.record.target.kind)
 
     @functools.cached_property
     def _launch(self) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from nltsp.files import cache_folder
 from nltsp.models.files import resolve
 from nltsp.target import Target
 from tuner.budget import Budget
-from tuner.targets import DEFAULT_DTYPES, resolve_target, with_npus
+from tuner.targets import DEFAULT_DTYPES, resolve_target, with_devices
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
@@ -68,8 +68,8 @@ class Request:
                 other = "the CPU" if machine.kind == "cpu" else "--bundle"
                 raise InputError(f"{option} does not go with {other}. Leave one of them out.")
         devices = None
-        if machine.kind == "ascend" and bundle is None:
-            machine, devices = with_npus(target, machine, device_python)
+        if machine.kind != "cpu" and bundle is None:
+            machine, devices = with_devices(target, machine, device_python)
         if inputs is not None:
             task = replace(task, problem=replace(task.problem, examples=_examples(task, inputs)))
         folder = (

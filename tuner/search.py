@@ -146,7 +146,8 @@ class Search:
             return best
         if self._budget.trials:
             return []
+        count = self._device.batch_size if self._device.source is Source.PREDICTED else 1
         # With no trial to put it right, the model gets a longer look.
         for _ in range(_LOOKS if not self._history.new else 1):
-            found = self._evolution.finalists(1, self._history)
+            found = self._evolution.finalists(count, self._history)
         return found

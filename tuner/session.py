@@ -13,11 +13,14 @@ from pathlib import Path
 
 from measure.bundle import RESULTS_SUFFIX
 from measure.cpu.device import CpuDevice
+from measure.gpu.device import CompiledDevice
 from measure.remote import Workers
+from measure.remote_device import RemoteDevice
 from nltsp.errors import TuningError
 from nltsp.log import RecordLog
 from nltsp.models.files import open_model
 from nltsp.models.model import Model
+from nltsp.nest import Nest
 from nltsp.outcome import Source, Status
 from nltsp.record import Record
 from tuner import bundles, store
@@ -82,9 +85,11 @@ def tune(
     """
     logs = open_logs(request)
     model = functools.cache(lambda: open_model(request.model, request.target, request.seed))
-    taken = [] if request.target.kind == "cpu" else bundles.take_results(request, logs)
+    # A bundle's records name only a GPU's chip, which is too little for the store.
+    of_bundles = logs[:1] if request.target.is_gpu else logs
+    taken = [] if request.target.kind == "cpu" else bundles.take_results(request, of_bundles)
     if goes_by_bundle(request):
-        findings, bundle = bundles.exchange(request, logs, model(), budget.trials)
+        findings, bundle = bundles.exchange(request, of_bundles, model(), budget.trials)
         record, kernels = kept_export(request, findings) or export(request, findings)
         return Result(record, findings, kernels, taken, len(taken), bundle)
     workloads, findings = request.workload.buckets or (request.workload,), []
@@ -162,9 +167,14 @@ def _search(
             raise TuningError(_why_nothing(space, history.new, stopped))
         if history.new and not hurried:
             ranker.model.update(history.records)  # For the model that is saved.
-        best, library = [chosen], None
+        best, library, assembly, peer_us = [chosen], None, "", None
         if isinstance(device, CpuDevice):
             library = device.library(chosen[0].program)
+        elif isinstance(device, CompiledDevice) and isinstance(chosen[0].program, Nest):
+            assembly = device.assembly(chosen[0].program)
+        elif target.is_gpu:
+            if isinstance(device, RemoteDevice) and workload.in_torch and not hurried:
+                peer_us = device.peer_us(workload.in_torch.in_each_layout())
         elif not hurried:
             try:
                 best += search.runners_up(chosen[0], len(SOURCE_FILES) - 1)
@@ -172,7 +182,7 @@ def _search(
                 stopped = _INTERRUPTED
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
-    return Finding(recorded, is_default, stopped, history.new, ranker, library)
+    return Finding(recorded, is_default, stopped, history.new, ranker, library, assembly, peer_us)
 
 
 def _why_nothing(space: Space, records: list[Record], stopped: str) -> str:

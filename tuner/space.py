@@ -14,6 +14,7 @@ from nltsp.target import Target
 from tuner.algorithms import gemm, winograd
 from tuner.algorithms.split_reduction import split_reductions
 from tuner.rules import ascend, cpu
+from tuner.rules.gpu.sketches import sketches as gpu_sketches
 from tuner.workloads.workload import Irregular, Workload
 
 _LARGE_BYTES = 64 << 20
@@ -41,6 +42,8 @@ class Space:
             raise InputError(
                 f"a range of sizes can be tuned for Ascend only, not for {target}. Give one size."
             )
+        if target.kind != "cpu":
+            return Space(workload, target, (*gpu_sketches(workload.algorithm, target, on_device),))
         algorithms = _cpu_algorithms(workload.algorithm, target, use_winograd)
         found = [sketch for algorithm in algorithms for sketch in cpu.sketches(algorithm, target)]
         return Space(workload, target, _frugal(found, workload.problem.size_bytes))

@@ -11,20 +11,26 @@ from typing import Any
 
 from measure.ascend import tools
 from measure.ascend.chips import ascend_target
-from measure.ascend.device import EstimatedDevice, PredictedDevice
-from measure.ascend.npu_device import NpuDevice
+from measure.ascend.device import EstimatedDevice
 from measure.cpu.chips import CHIPS, cpu_target
 from measure.cpu.device import CpuDevice
 from measure.device import Device
-from measure.remote import Devices, Workers, carry_code
+from measure.gpu.chips import CHIPS as GPU_CHIPS
+from measure.gpu.chips import DEFAULT_CHIPS, gpu_target
+from measure.gpu.compilers import Compiler, CompilerMissingError
+from measure.gpu.device import CompiledDevice
+from measure.predicted import PredictedDevice
+from measure.remote import ROUTES, Devices, Workers, carry_code
+from measure.remote_device import RemoteDevice
 from measure.verify import Problem
 from nltsp.errors import InputError, unknown
 from nltsp.target import Target
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_DTYPES = {"cpu": "float32", "ascend": "float16"}
-_GPUS = ("cuda", "rocm")
+DEFAULT_DTYPES = {"cpu": "float32", "cuda": "float32", "rocm": "float32", "ascend": "float16"}
+# What shows that a machine has such devices.
+_DEVICE_FILES = {"ascend": ["davinci[0-9]*"], "cuda": ["nvidia[0-9]*", "dxg"], "rocm": ["kfd"]}
 # The LLVM feature that marks each of our chips.
 _LLVM_FEATURES = {"avx512": "avx512bw", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
 
@@ -36,13 +42,11 @@ def resolve_target(target: Any, threads: int | None = None) -> Target:
     kind, _, chip = "".join(target.lower().split()).partition(":")
     if kind in ("cpu", "llvm"):
         return cpu_target(chip.replace("-", "") or None, threads)
-    if kind == "ascend":
-        if threads is not None:
-            raise InputError("threads applies to the CPU only. Leave it out for Ascend.")
-        return ascend_target(chip or None)
-    if kind in _GPUS:
-        raise InputError(f"the target {kind} is not supported yet. Use cpu or ascend.")
-    raise unknown("target", kind, DEFAULT_DTYPES)
+    if kind not in DEFAULT_DTYPES:
+        raise unknown("target", kind, DEFAULT_DTYPES)
+    if threads is not None:
+        raise InputError(f"threads applies to the CPU only. Leave it out for {kind}.")
+    return gpu_target(kind, chip) if kind in DEFAULT_CHIPS else ascend_target(chip or None)
 
 
 def _from_tvm(target: Any, threads: int | None) -> Target:
@@ -52,7 +56,8 @@ def _from_tvm(target: Any, threads: int | None) -> Target:
             f"target must be a name such as 'cpu', or a tvm.target.Target, not {target!r}."
         )
     if target.kind.name != "llvm":
-        return resolve_target(target.kind.name, threads)
+        chip = target.attrs.get("arch", target.attrs.get("mcpu", ""))
+        return resolve_target(f"{target.kind.name}:{chip}", threads)
     from tvm.target.codegen import target_has_features
 
     chip = None
@@ -66,20 +71,38 @@ def _from_tvm(target: Any, threads: int | None) -> Target:
     return cpu_target(chip, threads or (cores if cores > 0 else None))
 
 
-def with_npus(asked: Any, target: Target, python: Any) -> tuple[Target, Devices | None]:
-    """The NPUs of that Python, or of this one if it has any, and the target that they are."""
-    has_npus = any(Path("/dev").glob("davinci[0-9]*"))
-    if python is None and not (has_npus and importlib.util.find_spec("torch_npu")):
+def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devices | None]:
+    """The NPUs or GPUs of that Python, or of this one if it has any, and their target."""
+    present = any(any(Path("/dev").glob(name)) for name in _DEVICE_FILES[target.kind])
+    if python is None and not (
+        present and (target.is_gpu or importlib.util.find_spec("torch_npu"))
+    ):
         return target, None
-    with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
-        carry_code(Path(folder))
-        devices = Devices.find(str(python or sys.executable), target.kind, Path(folder))
-    found = ascend_target(devices.name)
-    if ":" not in str(asked) or found == target:
+    try:
+        with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
+            carry_code(Path(folder))
+            devices = Devices.find(str(python or sys.executable), target.kind, Path(folder))
+        if target.is_gpu and devices.chip not in GPU_CHIPS:
+            raise InputError(
+                f"The GPU here is a {devices.name} ({devices.chip}), for which there are no "
+                f"rules. Use one of {', '.join(c for c in GPU_CHIPS if c[0] == devices.chip[0])}."
+            )
+        devices.compiler()
+    except InputError as error:
+        if python or not target.is_gpu:
+            raise
+        logger.warning("Nothing will be measured. %s Or name another with --device-python.", error)
+        return target, None
+    if target.is_gpu:
+        found = gpu_target(target.kind, devices.chip, devices.name, devices.cores)
+    else:
+        found = ascend_target(devices.name)
+    if ":" not in str(asked) or found.chip == target.chip:
         return found, devices
     if python is None:
         return target, None
-    raise InputError(f"the target is {target}, and the NPUs are {found}. Use --target {found}.")
+    noun = ROUTES[target.kind].noun
+    raise InputError(f"the target is {target}, and the {noun}s are {found}. Use --target {found}.")
 
 
 @contextmanager
@@ -105,10 +128,12 @@ def open_device(
     if target.kind == "cpu":
         return CpuDevice(problem, target, folder, seed, timeout_s)
     if workers:
-        return NpuDevice(problem, target, workers, folder, seed)
+        return RemoteDevice(problem, target, workers, folder, seed)
     try:
+        if target.is_gpu:
+            return CompiledDevice(problem, target, Compiler.find(target.chip, False), folder, seed)
         return EstimatedDevice(problem, target, tools.find(), folder, seed, timeout_s)
-    except tools.ToolsUnavailableError as error:
+    except (tools.ToolsUnavailableError, CompilerMissingError) as error:
         logger.warning(
             "The kernel will be ranked by the cost model only, and not verified. %s", error
         )

@@ -19,6 +19,7 @@ some workloads, with their defaults (--list shows them all):
 examples:
   python -m tuner.tune --workload conv2d --target cpu --time 30
   python -m tuner.tune --workload conv2d --target ascend
+  python -m tuner.tune --workload matmul:dtype=float16 --target cuda:sm_90
   python -m tuner.tune --workload matmul --target ascend --device-python npu/bin/python --time 300
   python -m tuner.tune --workload conv2d:h=28,w=28,ci=128,co=128 --no-winograd
   python -m tuner.tune --workload matmul:m=197,n=768,k=768 --trials 50 --json
@@ -37,7 +38,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--target",
         default="cpu",
-        help="cpu (default) or ascend, with an optional chip: cpu:avx2, ascend:910B1",
+        help="cpu (default), cuda, rocm or ascend, with an optional chip: cpu:avx2, cuda:sm_80, "
+        "rocm:gfx90a, ascend:910B1",
     )
     add(
         "--time",
@@ -80,12 +82,12 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--device-python",
         metavar="PYTHON",
-        help="the Python that has your CANN, torch_npu and triton-ascend: measure on its NPUs",
+        help="the Python whose torch reaches your GPUs or NPUs, if it is not this one",
     )
     add(
         "--bundle",
         metavar="FILE",
-        help="pack candidates into this file, to measure on an NPU elsewhere with measure.run",
+        help="pack candidates into this file, to measure on a GPU or NPU elsewhere",
     )
     add(
         "--no-install",

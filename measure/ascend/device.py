@@ -1,4 +1,4 @@
-"""What stands in for an Ascend NPU: the vendor's tools, or without them only our own model."""
+"""What stands in for an Ascend NPU: the vendor's tools."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,9 @@ from measure.ascend.interpreter import Interpreter
 from measure.ascend.source import IMPORTS, Launch, launches
 from measure.ascend.tools import Tools
 from measure.ascend.vendor import Twin
-from measure.cpu.chips import available_cpus
+from measure.cpus import available_cpus
 from measure.pool import Failure, Pool, Recipe
+from measure.predicted import PredictedDevice
 from measure.verify import Problem
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Status, Verified
@@ -23,31 +24,6 @@ _TIMEOUT_S = 60.0
 # What the interpreter gets through in about two seconds, in steps on a small block.
 _STEPS = 1500
 _FINALISTS = 6
-
-
-class PredictedDevice:
-    """Judges nothing: the model's first choice is exported as it is."""
-
-    source = Source.PREDICTED
-    batch_size = 1
-    may_abandon = True
-
-    def __init__(self, problem: Problem, target: Target) -> None:
-        self._problem, self._target = problem, target
-
-    def measure(
-        self, programs: Sequence[Nest], best_us: float | None, deadline: float
-    ) -> Iterator[tuple[int, Outcome]]:
-        return iter(())
-
-    def closing_seconds(self, best_us: float, budget_s: float) -> float:
-        return 0.0
-
-    def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
-        return {0: Outcome(Status.OK, self.source)}
-
-    def close(self) -> None:
-        pass
 
 
 class EstimatedDevice(PredictedDevice):

@@ -1,12 +1,11 @@
 """The instruction sets that kernels are built for, and what this machine has."""
 
-import math
-import os
 import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from measure.cpus import available_cpus
 from nltsp.errors import InputError, unknown
 from nltsp.target import Memory, Target
 
@@ -41,15 +40,6 @@ def missing_features(chip: str) -> list[str]:
 
 def runnable_chips() -> list[str]:
     return [chip for chip in CHIPS if not missing_features(chip)]
-
-
-def available_cpus() -> int:
-    """The processors that this process may use, under its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _read("/sys/fs/cgroup/cpu.max").split()
-    if len(quota) == 2 and quota[0].isdigit():
-        return min(count or 1, math.ceil(int(quota[0]) / int(quota[1])))
-    return count or 1
 
 
 def cpu_target(chip: str | None = None, threads: int | None = None) -> Target:

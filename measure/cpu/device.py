@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from measure.cpu.chips import available_cpus
 from measure.cpu.interface import Interface
 from measure.cpu.run import Built
 from measure.cpu.toolchain import Runtime
+from measure.cpus import available_cpus
 from measure.pool import Failure, Pool, Recipe
 from measure.verify import Problem
 from nltsp.errors import TuningError

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from measure.arrays import Array
-from measure.cpu.chips import CHIPS, available_cpus, missing_features
+from measure.cpu.chips import CHIPS, missing_features
 from measure.cpu.interface import Interface
+from measure.cpus import available_cpus
 from nltsp.errors import InputError
 from nltsp.target import Target
 

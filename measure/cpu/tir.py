@@ -19,7 +19,7 @@ from measure.cpu.guards import Cases, Resolved, resolve
 from measure.cpu.prefetch import lines_ahead
 from nltsp.index import Factor, Index
 from nltsp.nest import Nest, Node, Store, adjacent, regions, touched
-from nltsp.tir_nodes import TENSOR_ANNOTATION, Tir
+from nltsp.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
 from nltsp.tree import Kind
 from nltsp.value import ITEM_BYTES, Apply, Buffer, Choice, Const, Load, Position, Value, may_trap
 
@@ -170,7 +170,8 @@ class _Writer:
         var = self._variable(loop.var, loop.name)
         body = _sequence([self._statement(child, prefetched) for child in node.body])
         kind = _FOR_KINDS.get(loop.kind, tirx.ForKind.SERIAL)
-        notes = {TENSOR_ANNOTATION: 1} if loop.kind is Kind.TENSOR else {}
+        notes: dict[str, object] = {TENSOR_ANNOTATION: 1} if loop.kind is Kind.TENSOR else {}
+        notes |= {BINDING_ANNOTATION: loop.binding} if loop.binding else {}
         return tirx.For(var, _integer(0), _integer(int(loop.extent)), kind, body, annotations=notes)
 
     def _condition(self, guards: tuple[Index, ...]) -> Tir:

@@ -38,7 +38,8 @@ class Network(nn.Module):
     a sum over the tree's other statements. That gives a factor each for the prior's time to compute
     it and to move its data.
 
-    The last layer starts at zero, so an untrained network ranks exactly as the prior does.
+    The last layer starts at zero, so an untrained network ranks exactly as the prior does. A GPU's
+    pipelined kernels have a last layer of their own, for other programs teach it wrong of them.
     """
 
     def __init__(self, of_loops: Ramps, of_statements: Ramps) -> None:
@@ -48,7 +49,13 @@ class Network(nn.Module):
         self.path = nn.Linear((1 + _INNER_LOOPS) * _LOOP_WIDTH, _WIDTH, bias=False)
         self.context = nn.Linear(2 * _WIDTH, _WIDTH)
         self.correction = nn.Linear(_WIDTH, 2, bias=False)
-        nn.init.zeros_(self.correction.weight)
+        self.pipelined = nn.Linear(_WIDTH, 2, bias=False)
+        for layer in (self.correction, self.pipelined):
+            nn.init.zeros_(layer.weight)
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.correction.weight.any() or self.pipelined.weight.any())
 
     def forward(self, features: Features, kept: Tensor | None = None) -> Tensor:
         """The factors' logarithms. `kept` scales the hidden units, to drop some out."""
@@ -57,8 +64,8 @@ class Network(nn.Module):
         hidden = hidden if kept is None else hidden * kept
         others = sum_by_tree(hidden, features).index_select(0, torch.from_numpy(features.owner))
         hidden = hidden + self.context(torch.cat([hidden, (others - hidden) / 4], 1)).relu()
-        logs: Tensor = self.correction(hidden)
-        return logs
+        stages = torch.from_numpy(_column(features, "option.stages"))
+        return torch.where(stages[:, None] > 0, self.pipelined(hidden), self.correction(hidden))
 
     def read_paths(self, loops: Tensor, features: Features) -> Tensor:
         depth, back = features.depth, np.arange(1, _INNER_LOOPS + 1)
@@ -95,8 +102,7 @@ class NltspModel(NeuralModel):
 
     def scores(self, features: Features, logs: Tensor) -> Tensor:
         """Minus the logarithm of the statements' corrected total."""
-        ratio = features.statements[:, feature_names()[1].index("prior.memory")]
-        computing = features.prior_us * np.exp2(-4 * ratio)
+        computing = features.prior_us * np.exp2(-4 * _column(features, "prior.memory"))
         parts_us = torch.from_numpy(np.stack([computing, features.prior_us - computing], axis=1))
         return -sum_by_tree((parts_us * logs.clamp(-8, 8).exp()).sum(1), features).log()
 
@@ -124,7 +130,7 @@ class NltspModel(NeuralModel):
         return (losses * weight).sum() / weight.sum()
 
     def predict(self, features: Features) -> Floats:
-        if self.network.correction.weight.any():
+        if self.network.is_trained:
             return super().predict(features)
         total = np.bincount(features.owner, features.prior_us, features.trees)
         return -np.log(total, dtype=np.float32)
@@ -133,7 +139,7 @@ class NltspModel(NeuralModel):
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
         """Afresh, the ramps are laid over the data. A feature that never varies gets no weight."""
-        if not self.network.correction.weight.any():
+        if not self.network.is_trained:
             samples = [self._sample(training, name) for name in ("loops", "statements")]
             with self._seeded():
                 self._use(
@@ -155,7 +161,7 @@ class NltspModel(NeuralModel):
 
     def restore(self, state: Arrays) -> None:
         """A feature that is newer than the state gets no weight."""
-        state, found = dict(state), []
+        state, found = {"pipelined.weight": np.zeros((2, _WIDTH), np.float32), **state}, []
         for name, today in zip(self._layers(), feature_names(), strict=True):
             names, *numbers = (state.pop(f"{name}.{field.name}") for field in fields(Ramps))
             stored = Ramps(
@@ -170,7 +176,7 @@ class NltspModel(NeuralModel):
         with self._seeded():
             self.network = self.make_network(*found)
         super().restore(state)
-        if not self.network.correction.weight.any():
+        if not self.network.is_trained:
             self._anchor = []
 
     def _layers(self) -> dict[str, Layer]:
@@ -181,3 +187,7 @@ class NltspModel(NeuralModel):
         share = -(-_RAMP_ROWS // len(tables))
         rows = np.concatenate([t[self._rng.permutation(len(t))[:share]] for t in tables])
         return rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
+
+
+def _column(features: Features, name: str) -> Floats:
+    return features.statements[:, feature_names()[1].index(name)]

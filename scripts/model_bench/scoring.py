@@ -11,23 +11,26 @@ from typing import Any
 
 import metaschedule_peer
 import numpy as np
+import tvm
 from bench_command import COMMAND
 from tables import header, row
 from tvm.s_tir import meta_schedule
 
 from measure.cpu.chips import cpu_target
+from measure.gpu.chips import gpu_target
 from model_bench.figures import SEEDS, spread
 from nltsp.batch import Ints
 from nltsp.features import extract
 from nltsp.models.files import open_model
 from nltsp.paths import paths_of
 from nltsp.sketch import Sketch
+from nltsp.target import Target
 from tuner.ranking import Ranker
 from tuner.space import Space
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
-_SPEC = "conv2d"
+_SPEC, _A100 = "conv2d", "nvidia/nvidia-a100"
 _POPULATION, _PEER_CANDIDATES, _ROUNDS = 2048, 64, 5
 
 # Does some work, and says on how many candidates.
@@ -37,13 +40,14 @@ Work = Callable[[], int]
 def scoring(_: argparse.Namespace) -> None:
     """MetaSchedule has every core, and is spared its model. We have one thread."""
     workload = parse_spec(_SPEC)
-    seeds = [_rates(_ours(workload, seed) | _theirs(workload, seed)) for seed in SEEDS]
-    header(f"`{_SPEC}`", "candidates a second", "× MetaSchedule's")
-    for ours, theirs in [("ranks", "replay and features"), ("features", "features alone")]:
-        row(f"MetaSchedule: {theirs}", spread((each[theirs] for each in seeds), 0), "")
-        ratio = spread((each[ours] / each[theirs] for each in seeds), 0)
-        row(f"ours: decisions to {ours}", spread((each[ours] for each in seeds), 0), ratio)
-    row("ours, within a search of 100 trials", spread(map(_in_a_search, SEEDS), 0), "")
+    for target in (cpu_target(), gpu_target("cuda")):
+        seeds = [_rates(_ours(workload, target, s) | _theirs(workload, target, s)) for s in SEEDS]
+        header(f"`{_SPEC}` for `{target}`", "candidates a second", "× MetaSchedule's")
+        for ours, theirs in [("ranks", "replay and features"), ("features", "features alone")]:
+            row(f"MetaSchedule: {theirs}", spread((each[theirs] for each in seeds), 0), "")
+            ratio = spread((each[ours] / each[theirs] for each in seeds), 0)
+            row(f"ours: decisions to {ours}", spread((each[ours] for each in seeds), 0), ratio)
+        row("ours, within a search", spread((_in_a_search(target, s) for s in SEEDS), 0), "")
 
 
 def _rates(works: dict[str, Work]) -> dict[str, float]:
@@ -55,9 +59,9 @@ def _rates(works: dict[str, Work]) -> dict[str, float]:
     return dict(zip(works, np.median(rounds, axis=0).tolist(), strict=True))
 
 
-def _ours(workload: Workload, seed: int) -> dict[str, Work]:
+def _ours(workload: Workload, target: Target, seed: int) -> dict[str, Work]:
     """Over all of the workload's sketches. A candidate that is drawn twice counts once."""
-    target, rng = cpu_target(), np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     populations = {s: _population(s, rng) for s in Space.of(workload, target).sketches}
     ranker = Ranker(open_model("pretrained", target, seed), target)
 
@@ -75,12 +79,13 @@ def _population(sketch: Sketch, rng: np.random.Generator) -> Ints:
     return drawn[sketch.legal(drawn)][:_POPULATION]
 
 
-def _theirs(workload: Workload, seed: int) -> dict[str, Work]:
+def _theirs(workload: Workload, target: Target, seed: int) -> dict[str, Work]:
     metaschedule_peer.skip_intrinsics()
+    rules = "cuda" if target.is_gpu else "from-target"
     context = meta_schedule.TuneContext(
         metaschedule_peer.function(workload),
-        target=metaschedule_peer.target(),
-        space_generator="post-order-apply",
+        target=tvm.target.Target(_A100) if target.is_gpu else metaschedule_peer.target(),
+        space_generator=meta_schedule.space_generator.PostOrderApply(None, rules, rules, rules),
         search_strategy="replay-trace",
         rand_state=seed + 1,
         num_threads=cpu_target().cores,
@@ -97,9 +102,10 @@ def _theirs(workload: Workload, seed: int) -> dict[str, Work]:
     }
 
 
-def _in_a_search(seed: int) -> float:
+def _in_a_search(target: Target, seed: int) -> float:
     with tempfile.TemporaryDirectory() as out:
-        words = f"--workload {_SPEC} --trials 100 --seed {seed} --store none --json --out".split()
-        done = subprocess.run([*COMMAND, *words, out], capture_output=True, check=True)
+        words = f"--workload {_SPEC} --trials 100 --seed {seed} --store none --json".split()
+        words += ["--target", str(target), "--out", out]
+        done = subprocess.run([*COMMAND, *words], capture_output=True, check=True)
     figures = json.loads(done.stdout)
     return float(figures["scored"] / figures["scoring_seconds"])

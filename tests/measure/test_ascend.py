@@ -49,7 +49,7 @@ def assert_right(space, candidates, device):
         assert outcome.latency_us >= estimate.roofline_us(space.workload.problem, TARGET.chip)
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "conv2d_transpose"])
+@pytest.mark.parametrize("name", sorted({*OPERATORS} - {"conv2d_transpose", "conv2d_grad_input"}))
 def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
     rng = np.random.default_rng([0, *name.encode()])
     space = space_of(programs.random_spec_of(name, rng, DTYPES), TARGET)

@@ -15,8 +15,8 @@ from tvm import te, topi
 
 import tuner
 from measure.ascend.chips import ascend_target
-from measure.ascend.npu_device import NpuDevice
 from measure.remote import Devices
+from measure.remote_device import RemoteDevice
 from nltsp import InputError
 from nltsp.outcome import Source, Status
 from tests.support import programs
@@ -36,7 +36,7 @@ def run(*words, **more):
 def device(space, python, timeout_s=None):
     devices = Devices(str(python), "ascend", TARGET.device, 1, Source.INTERPRETED)
     with open_workers(devices, timeout_s) as workers:
-        yield NpuDevice(space.workload.problem, TARGET, workers, Path("device").absolute(), 0)
+        yield RemoteDevice(space.workload.problem, TARGET, workers, Path("device").absolute(), 0)
 
 
 def workers():

@@ -101,7 +101,7 @@ def test_training_survives_failures_zero_times_and_trees_of_every_shape():
     model = NltspModel(0)
     for known in (records[:3], records[:4], records):
         model.update(known)
-    assert model.network.correction.weight.any()
+    assert model.network.is_trained
     assert np.isfinite(
         model.score(space.default.sketch.trees(space.default.population), AVX2)
     ).all()
@@ -116,7 +116,7 @@ def test_it_leaves_the_callers_torch_as_it_was_and_ignores_its_modes():
     with torch.inference_mode():
         model = NltspModel(0)
         model.update(records)
-    assert model.network.correction.weight.any()
+    assert model.network.is_trained
     assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), state)
     assert np.float32(1e-38) / 100 > 0  # a denormal number
 

@@ -9,6 +9,8 @@ import tuner
 from nltsp.logs.reading import Tally, read_records
 from nltsp.models.files import PRETRAINED, open_model
 from nltsp.tasks import tasks_of
+from tests.support.gpus import gpu_space
+from tests.support.programs import population
 from tests.support.runs import ROOT
 
 
@@ -60,3 +62,12 @@ def test_a_runs_model_has_learned_its_trials_and_outlasts_an_export(compiler):
     weights = [np.load(p)["correction.weight"] for p in ("run/model.npz", PRETRAINED / "cpu.npz")]
     tuner.autotune("matmul:m=24,n=32,k=16", trials=0, out="run", store=None)
     assert (weights[0] != weights[1]).any() and Path("run/model.npz").read_bytes() == learned
+
+
+@pytest.mark.parametrize(("spec", "is_the_prior"), [("matmul", True), ("depthwise_conv2d", False)])
+def test_pipelined_kernels_are_left_to_the_prior(spec, is_the_prior):
+    space = gpu_space(spec)
+    trees = space.sketches[0].trees(population(space.sketches[0], np.random.default_rng(0), 50))
+    models = (open_model(name, space.target, 0) for name in ("pretrained", "untrained"))
+    scores = [model.score(trees, space.target) for model in models]
+    assert np.allclose(*scores, atol=1e-4) == is_the_prior

@@ -9,6 +9,7 @@ from nltsp.paths import paths_of_batch, paths_of_trees
 from nltsp.sketch import Candidate
 from nltsp.tir_reader import read_tree
 from nltsp.tree import Kind
+from tests.support.gpus import target_of
 from tests.support.programs import AVX2, population, space_of
 
 
@@ -124,15 +125,16 @@ def test_footprints_count_a_filters_overlap_once():
     assert (accumulators, pixels, weights) == (4 * 16, 3 * (4 + 2) * 64, 3 * 3 * 64 * 16)
 
 
-def test_nothing_overflows_32_bits():
+@pytest.mark.parametrize("target", [AVX2, target_of("sm_80")], ids=str)
+def test_nothing_overflows_32_bits(target):
     m, n, k = 8192, 14336, 8192
-    space = space_of(f"matmul:m={m},n={n},k={k}")
+    space = space_of(f"matmul:m={m},n={n},k={k}", target)
     assert space.workload.problem.flops == 2 * m * n * k == 1_924_145_348_608
     for sketch in space.sketches:
         batch = sketch.trees(population(sketch, np.random.default_rng(0), 50))
         update = next(s for s in batch.statements if s.template.arithmetic.multiplies)
         iterations = batch.extents[list(update.template.path)].prod(axis=0)
         assert (m * n * k <= iterations).all() and (iterations < 2 * m * n * k).all()
-        features = extract(paths_of_batch(batch), len(batch), AVX2)
+        features = extract(paths_of_batch(batch), len(batch), target)
         assert np.isfinite(features.loops).all() and np.isfinite(features.statements).all()
         assert (features.prior_us > 0).all() and (update.strides >= 0).all()

@@ -11,10 +11,11 @@ from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.index import Index
 from nltsp.target import Target
 from nltsp.value import ITEM_BYTES, loads, names, substitute
-from tuner.rules.patterns import factors, only_in
+from tuner.rules.patterns import factors, only_in, stride
 
 _VECTORS = 2
 _MIN_STEPS_FOR_A_CORE = 256
+_THREADS_OF_A_CORE = 1024
 
 
 def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
@@ -26,6 +27,31 @@ def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
             result = result.replacing(
                 stage, *_split(stage, axis, width, target.cores), name="split"
             )
+    return None if result is algorithm else result
+
+
+def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
+    """For a GPU: share out among the cores each long reduction that has few results."""
+    result = algorithm
+    for stage in (each for each in algorithm.stages if each.reduce and not each.guards):
+        axis, outputs = max(stage.reduce, key=lambda a: a.extent), int(stage.buffer.size)
+        length = prod(each.extent for each in stage.reduce)
+        # Along memory, a whole block works on one result.
+        teams = any(stride(load, stage.reduce[-1]) == 1 for load in loads(stage.value))
+        threads, least = (outputs * 256, 4096) if teams else (outputs, 32)
+        parts = min(cores * _THREADS_OF_A_CORE // threads, length // least, axis.extent)
+        if parts >= 4 and stage.value.dtype != "float16":
+            step = Axis(axis.name, -(-axis.extent // parts))
+            step = replace(step, extent=step.extent + -step.extent % 8 * (step.extent > 64))
+            part = Axis(f"{axis.name}_part", -(-axis.extent // step.extent))
+            whole = part.var * step.extent + step.var
+            reduce = tuple(step if each == axis else each for each in stage.reduce)
+            value = substitute(stage.value, {axis.name: whole})
+            order = (*stage.axes, part) if teams else (part, *stage.axes)
+            partial = Stage.of(f"{stage.name}_parts", order, value, reduce)
+            partial = replace(partial, combine=stage.combine, guards=(axis.extent - 1 - whole,))
+            total = replace(stage, value=partial.write, reduce=(part,))
+            result = result.replacing(stage, partial, total, name="parts")
     return None if result is algorithm else result
 
 

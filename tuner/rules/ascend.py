@@ -16,7 +16,7 @@ from measure.ascend.printer import OPERATIONS
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.errors import InputError
 from nltsp.index import Index
-from nltsp.sketch import Limit, Sketch, StepSketch
+from nltsp.sketch import Limit, Sketch
 from nltsp.steps import CacheWrite, ComputeAt, Option, Pack
 from nltsp.target import Target
 from nltsp.tree import Kind
@@ -174,10 +174,8 @@ class _Rules:
             flags |= {"l0c_multibuffer": 1, "unit_flag": 1}
         for name, default in flags.items() if self.on_device else ():
             draft.steps.append(Option(name, draft.hole("compiler", name, (1, 2), default) - 1))
-        sketch: StepSketch = draft.finish(word)
-        for limit in buffer_limits(sketch.nest, self.target):
-            sketch = sketch.limited(limit)
-        return sketch
+        sketch = draft.finish(word)
+        return sketch.limited(*buffer_limits(sketch.nest, self.target))
 
     def _side(self, stage: Stage, hole: str, extent: int, default: int, least: int) -> Index:
         """One side of a block: whole fractals, and at least `least` where the axis is that long."""

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from nltsp import steps
 from nltsp.algorithm import Algorithm
 from nltsp.index import Index
-from nltsp.sketch import Hole, Limit, StepSketch
+from nltsp.schedule import schedule
+from nltsp.sketch import Hole, Limit, NestSketch
 from nltsp.tree import Kind
 
 
@@ -36,10 +37,16 @@ class Draft:
         marked = [(kind, loops) for kind, loops in bands if loops and kind is not Kind.SERIAL]
         self.steps += [steps.Annotate(stage, tuple(loops), kind) for kind, loops in marked]
 
-    def finish(self, *words: str) -> StepSketch:
-        name = "/".join(filter(None, [self.algorithm.name, *words]))
-        holes = tuple(self._holes.values())
-        return StepSketch(name, holes, self.algorithm, tuple(self.steps), tuple(self.limits))
+    def name(self, *words: str) -> str:
+        return "/".join(filter(None, [self.algorithm.name, *words]))
+
+    @property
+    def holes(self) -> tuple[Hole, ...]:
+        return tuple(self._holes.values())
+
+    def finish(self, *words: str) -> NestSketch:
+        nest = schedule(self.algorithm, tuple(self.steps))
+        return NestSketch(self.name(*words), self.holes, self.algorithm, nest, tuple(self.limits))
 
 
 def even_sizes(extent: int, most: int) -> list[int]:

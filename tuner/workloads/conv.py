@@ -1,6 +1,6 @@
 """Convolutions in one, two and three dimensions, dense, grouped and depthwise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -20,19 +20,26 @@ from tuner.workloads.workload import Definition, Operator
 
 
 @dataclass(frozen=True)
-class _Convolution:
+class Convolution:
     window: Window
     groups: int
     layout: Layout
     after: Epilogue
+
+    @staticmethod
+    def of(keys: Mapping[str, Any], after: Epilogue) -> "Convolution":
+        window = Window(*(keys[key] for key in ("k", "stride", "pad", "dilation")))
+        return Convolution(window, keys["groups"], Layout(keys["layout"] == "nchw"), after)
+
+    def taps_first(self, w: Array) -> Array:
+        return np.moveaxis(w, (0, 1), (-1, -2)) if self.layout.channels_first else w
 
     def weight(self, taps: Sequence[T], depth: T, *column: T) -> tuple[T, ...]:
         return (*column, depth, *taps) if self.layout.channels_first else (*taps, depth, *column)
 
     def rows(self, inputs: Sequence[Array], rows: Array) -> Array:
         """The reference: each chosen pixel, summed tap by tap."""
-        x, w = self.layout.channels_last(inputs[0]), inputs[1]
-        w = np.moveaxis(w, (0, 1), (-1, -2)) if self.layout.channels_first else w
+        x, w = self.layout.channels_last(inputs[0]), self.taps_first(inputs[1])
         result = np.zeros((len(rows), self.groups, w.shape[-1] // self.groups))
         for tap, at, seen in self.window.gather(x, rows):
             weights = w[tap].astype(np.float64).reshape(-1, *result.shape[1:])
@@ -51,21 +58,10 @@ class _Convolution:
         return self.layout.in_torch(("x", "w", *after.arguments), after.in_torch(call), weights)
 
 
-def _convolution(
-    *,
-    n: int,
-    ci: int,
-    co: int,
-    groups: int,
-    layout: str,
-    bias: str,
-    act: str,
-    dtype: str,
-    **sizes: int,
-) -> Definition:
-    window = Window(*(sizes.pop(key) for key in ("k", "stride", "pad", "dilation")))
-    order, after = Layout(layout == "nchw"), Epilogue.of(bias, act, dtype)
-    conv = _Convolution(window, groups, order, after)
+def convolution(*, n: int, ci: int, co: int, dtype: str, **keys: Any) -> Definition:
+    after = Epilogue.of(keys["bias"], keys["act"], dtype)
+    conv, sizes = Convolution.of(keys, after), {key: keys[key] for key in "dhw" if key in keys}
+    window, groups, order = conv.window, conv.groups, conv.layout
     for key, channels in (("ci", ci), ("co", co)):
         if channels % groups:
             raise InputError(
@@ -107,7 +103,7 @@ def _convolution(
 
 
 def _depthwise(c: int, **keys: Any) -> Definition:
-    return _convolution(ci=c, co=c, groups=c, **keys)
+    return convolution(ci=c, co=c, groups=c, **keys)
 
 
 def _operator(
@@ -119,14 +115,14 @@ def _operator(
 
 
 OPERATORS = (
-    _operator("conv1d", "x [n,w,ci], w [k,ci/groups,co]", _convolution, n=1, w=1024, ci=64, co=64),
+    _operator("conv1d", "x [n,w,ci], w [k,ci/groups,co]", convolution, n=1, w=1024, ci=64, co=64),
     _operator(
-        "conv2d", "x [n,h,w,ci], w [k,k,ci/groups,co]", _convolution, n=1, h=56, w=56, ci=64, co=64
+        "conv2d", "x [n,h,w,ci], w [k,k,ci/groups,co]", convolution, n=1, h=56, w=56, ci=64, co=64
     ),
     _operator(
         "conv3d",
         "x [n,d,h,w,ci], w [k,k,k,ci/groups,co]",
-        _convolution,
+        convolution,
         n=1,
         d=8,
         h=28,

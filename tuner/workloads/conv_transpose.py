@@ -1,7 +1,7 @@
 """Transposed convolution, as one small convolution for each phase of the stride."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,8 +14,44 @@ from nltsp.value import Buffer, Choice, Const
 from tuner.workloads.epilogue import OPTIONS, Epilogue, times
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.reference import problem
-from tuner.workloads.window import LAYOUT, Layout, T, padded, pixels
+from tuner.workloads.window import LAYOUT, Layout, T, Window, padded, pixels
 from tuner.workloads.workload import Definition, Operator
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Output `o` is in phase (o + pad) % stride, which uses every stride-th tap and no others.
+
+    For each dimension: its three axes, the input's margins, where the padded input is read, which
+    tap of the filter is used, and which output is written.
+    """
+
+    phases: list[Axis]
+    steps: list[Axis]
+    taps: list[Axis]
+    margins: dict[str, tuple[int, int]]
+    reads: list[Index]
+    uses: list[Index]
+    writes: list[Index]
+    guards: tuple[Index, ...]
+
+    @staticmethod
+    def of(window: Window, sizes: Mapping[str, tuple[int, int]]) -> "Phases":
+        """`sizes` are those of the input and the output. A dilation needs a stride of 1."""
+        stride, pad, apart = window.stride, window.pad, window.dilation
+        found, guards = Phases([], [], [], {}, [], [], [], ()), list[Index]()
+        for name, (size, out) in sizes.items():
+            first, last, count = pad // stride, (out - 1 + pad) // stride, -(-window.k // stride)
+            found.phases.append(phase := Axis(f"p{name}", stride))
+            found.steps.append(step := Axis(name, last - first + 1))
+            found.taps.append(tap := Axis(f"k{name}", count))
+            before = max((count - 1) * apart - first, 0)
+            found.margins[name] = before, max(last - size + 1, 0)
+            found.reads.append(step.var + first - tap.var * apart + before)
+            found.uses.append(tap.var * stride + phase.var)
+            found.writes.append(written := (step.var + first) * stride + phase.var - pad)
+            guards += [written, out - 1 - written]
+        return replace(found, guards=tuple(guards))
 
 
 @dataclass(frozen=True)
@@ -74,35 +110,25 @@ def _transposed(
     x = Buffer.of("x", dtype, *order.image(n, [h, w], ci))
     weight = Buffer.of("w", dtype, *conv.weight([k, k], ci, co))
     batch, column, depth = axes(n=n, co=co, ci=ci)
-    # Output `o` is in phase (o + pad) % stride, which uses every stride-th tap and no others.
-    phases, steps, taps, margins = list[Axis](), list[Axis](), list[Axis](), {}
-    reads, uses, writes, guards = list[Index](), list[Index](), list[Index](), list[Index]()
     for name, size in (("h", h), ("w", w)):
-        if (out := conv.output_size(size)) < 1:
+        if conv.output_size(size) < 1:
             raise InputError(f"pad={pad} leaves no output of {name}={size}. Lower pad.")
-        first, last, count = pad // stride, (out - 1 + pad) // stride, -(-k // stride)
-        phases.append(phase := Axis(f"p{name}", stride))
-        steps.append(step := Axis(name, last - first + 1))
-        taps.append(tap := Axis(f"k{name}", count))
-        margins[name] = max(count - 1 - first, 0), max(last - size + 1, 0)
-        reads.append(step.var + first - tap.var + margins[name][0])
-        uses.append(tap.var * stride + phase.var)
-        writes.append((step.var + first) * stride + phase.var - pad)
-        guards += [writes[-1], out - 1 - writes[-1]]
-    source, stages = padded(x, order.image("n", ["h", "w"], "ci"), margins)
-    used = weight.at(*conv.weight(uses, depth.var, column.var))
+    sizes = {"h": (h, conv.output_size(h)), "w": (w, conv.output_size(w))}
+    found = Phases.of(Window(k, stride, pad), sizes)
+    source, stages = padded(x, order.image("n", ["h", "w"], "ci"), found.margins)
+    used = weight.at(*conv.weight(found.uses, depth.var, column.var))
     product = times(
-        source.at(*order.image(batch.var, reads, depth.var)),
-        Choice(tuple(k - 1 - use for use in uses), used, Const(0, dtype)),
+        source.at(*order.image(batch.var, found.reads, depth.var)),
+        Choice(tuple(k - 1 - use for use in found.uses), used, Const(0, dtype)),
     )
     output = Tensor("y", dtype, order.image(n, [conv.output_size(h), conv.output_size(w)], co))
     total = Buffer.of(after.name("conv", "y"), product.dtype, *output.shape)
     write, spatial = (
-        total.at(*order.image(batch.var, writes, column.var)),
-        (*phases, batch, *steps, column),
+        total.at(*order.image(batch.var, found.writes, column.var)),
+        (*found.phases, batch, *found.steps, column),
     )
     biases, rest = after.stages(total, "y", order.image("n", ["h", "w"], "co"), ["co"])
-    stages += (Stage(write, spatial, product, (*taps, depth), guards=tuple(guards)), *rest)
+    stages += (Stage(write, spatial, product, (*found.taps, depth), guards=found.guards), *rest)
     inputs = x, weight, *biases
     constants = frozenset(buffer.name for buffer in inputs[1:])
     algorithm = Algorithm("direct", inputs, (stages[-1].buffer,), stages, constants)

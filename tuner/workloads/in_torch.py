@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_letters
 from typing import Any
 
@@ -46,6 +46,12 @@ class InTorch:
             f"return lambda: {self.call}",
         ]
         return "\n".join([lines[0], *(line and f"    {line}" for line in lines[1:])])
+
+    def in_each_layout(self) -> list[str]:
+        """Its source, and that of a call on tensors that were put in PyTorch's own layout first."""
+        dense = tuple(f"{name} = {name}.contiguous()" for name in self.arguments)
+        other = replace(self, before=self.before + dense)
+        return [each.source() for each in [self] + [other] * bool(self.before)]
 
     def __call__(self, *tensors: Any) -> Callable[[], Any]:
         scope: dict[str, Any] = {}

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, byte_size, unknown
-from tuner.workloads import conv, conv_transpose, matmul, pool, rowwise
+from tuner.workloads import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
 from tuner.workloads.workload import Operator, Workload, needed_bytes
 
 OPERATORS = {
     operator.name: operator
-    for module in (conv, conv_transpose, matmul, pool, rowwise)
+    for module in (conv, conv_gradients, conv_transpose, matmul, pool, rowwise)
     for operator in module.OPERATORS
 }
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int32")

@@ -1,13 +1,13 @@
-"""Real NPUs as a device, through workers under the user's own Python."""
+"""Real NPUs or GPUs as a device, through workers under the user's own Python."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from measure.ascend.source import module_text
 from measure.job import write_job
 from measure.remote import Workers
+from measure.sources import source_of
 from measure.verify import Problem
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome
@@ -16,7 +16,7 @@ from nltsp.target import Target
 _FINALISTS, _FINAL_SAMPLES = 6, 15
 
 
-class NpuDevice:
+class RemoteDevice:
     """The workers are its caller's, and go on to the next problem."""
 
     may_abandon = False
@@ -25,7 +25,7 @@ class NpuDevice:
         self, problem: Problem, target: Target, workers: Workers, folder: Path, seed: int
     ) -> None:
         self._problem, self._target, self._workers = problem, target, workers
-        self.source, self.batch_size = workers.devices.source, max(6, 2 * workers.devices.count)
+        self.source, self.batch_size = workers.devices.source, workers.batch_size
         self._job, self._trials = folder / "job", dict[Nest, Outcome]()
         write_job(problem, self._job, seed)
 
@@ -40,7 +40,7 @@ class NpuDevice:
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
         """For the trials that are under way at the deadline, and then for the finalists."""
-        return min(10 + 2e-4 * best_us, 0.25 * budget_s)
+        return min((4 if self._target.is_gpu else 10) + 2e-4 * best_us, 0.25 * budget_s)
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
         """With no time left, a trial of this run stands, for it verified the very same source."""
@@ -53,8 +53,12 @@ class NpuDevice:
         slower = {at for _, at in timed[1:]}
         return {at: outcome for at, outcome in found.items() if at not in slower}
 
+    def peer_us(self, operators: Sequence[str]) -> float | None:
+        """The least time of torch's own operators on a GPU, given as source, if it can be had."""
+        return self._workers.peer_us(self._job, operators, _FINAL_SAMPLES)
+
     def close(self) -> None:
         pass
 
     def _sources(self, programs: Sequence[Nest]) -> list[str]:
-        return [module_text([program], self._problem, self._target) for program in programs]
+        return [source_of(program, self._problem, self._target) for program in programs]

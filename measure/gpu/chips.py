@@ -1,0 +1,62 @@
+"""The GPU architectures, each with the figures of its data-centre part."""
+
+from dataclasses import dataclass
+
+from nltsp.errors import unknown
+from nltsp.target import Memory, Target
+
+DEFAULT_CHIPS = {"cuda": "sm_80", "rocm": "gfx90a"}
+MAX_THREADS, MAX_REGISTERS, REGISTERS_OF_A_CORE = 1024, 255, 1 << 16
+VECTOR_BYTES = 16  # the most that a thread moves at once
+
+
+@dataclass(frozen=True)
+class Chip:
+    """`shared_kib` is what one block may have. `halves` is the instruction that multiplies float16.
+
+    A chip that `copies` can move global memory to shared memory past the registers.
+    """
+
+    kind: str
+    cores: int
+    clock_ghz: float
+    shared_kib: int
+    l2_mib: int
+    halves: str
+    copies: bool = False
+
+    @property
+    def lanes(self) -> int:
+        return 32 if self.kind == "cuda" else 64
+
+
+CHIPS = {
+    "sm_75": Chip("cuda", 40, 1.6, 64, 4, "MMA"),
+    "sm_80": Chip("cuda", 108, 1.4, 163, 40, "MMA", copies=True),
+    "sm_86": Chip("cuda", 84, 1.7, 99, 6, "MMA", copies=True),
+    "sm_89": Chip("cuda", 142, 2.5, 99, 96, "MMA", copies=True),
+    "sm_90": Chip("cuda", 132, 1.8, 227, 50, "MMA", copies=True),
+    "sm_100": Chip("cuda", 148, 1.9, 227, 126, "MMA", copies=True),
+    "sm_120": Chip("cuda", 188, 2.4, 99, 128, "MMA", copies=True),
+    "gfx906": Chip("rocm", 60, 1.7, 64, 4, "DOT2"),
+    "gfx908": Chip("rocm", 120, 1.5, 64, 8, "MFMA"),
+    "gfx90a": Chip("rocm", 104, 1.7, 64, 8, "MFMA"),
+    "gfx942": Chip("rocm", 304, 2.1, 64, 32, "MFMA"),
+    # DCUs. Their own matrix instructions are not public, so they get those of a gfx906.
+    "gfx926": Chip("rocm", 120, 1.5, 64, 8, "DOT2"),
+    "gfx928": Chip("rocm", 120, 1.5, 64, 8, "DOT2"),
+}
+
+
+def gpu_target(kind: str, chip: str | None = None, device: str = "", cores: int = 0) -> Target:
+    name = (chip or DEFAULT_CHIPS[kind]).replace("_", "").replace("sm", "sm_")
+    name = name.removesuffix("a") if kind == "cuda" else name
+    if name not in (known := [each for each in CHIPS if CHIPS[each].kind == kind]):
+        raise unknown(f"{kind} chip", chip or "", known)
+    figures = CHIPS[name]
+    memories = (
+        Memory("L1", (128 if kind == "cuda" else 16) << 10, 48),
+        Memory("L2", figures.l2_mib << 20, 10),
+    )
+    numbers = cores or figures.cores, 4 * figures.lanes, MAX_REGISTERS, figures.clock_ghz
+    return Target(kind, name, device or name, *numbers, memories)

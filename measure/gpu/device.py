@@ -1,0 +1,76 @@
+"""What stands in for a GPU: the vendor's compiler, and OpenCL on the CPU if that is installed."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from measure.cpus import available_cpus
+from measure.gpu.compilers import Built, Compiler
+from measure.gpu.printer import module_text
+from measure.job import write_job
+from measure.pool import Failure
+from measure.predicted import PredictedDevice
+from measure.remote import Devices, Workers, carry_code
+from measure.verify import Problem
+from nltsp.errors import TuningError
+from nltsp.nest import Nest
+from nltsp.outcome import Outcome, Source, Status, Verified
+from nltsp.target import Target
+
+# OpenCL gets through about this many operations in a second, where it emulates a warp's.
+_EMULATED_FLOPS = 10**9
+_CHECK_S = 20.0
+
+
+class CompiledDevice(PredictedDevice):
+    """Of the model's first choices, the first that compiles, does not spill and is right."""
+
+    def __init__(
+        self, problem: Problem, target: Target, compiler: Compiler, folder: Path, seed: int
+    ) -> None:
+        super().__init__(problem, target)
+        self._compiler, self._folder, self._seed = compiler, folder, seed
+        self.batch_size = min(available_cpus(), 4)
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        return min(_CHECK_S, budget_s)
+
+    def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
+        sources, outcomes = [*map(self._source, finalists)], {}
+        for at, built in enumerate(self._compiler.build_all(sources, self._folder)):
+            if isinstance(built, Failure):
+                outcomes[at] = Outcome(built.status, self.source, reason=built.reason)
+                continue
+            compiled = Outcome(Status.OK, self.source, verified=Verified.COMPILED)
+            outcomes[at] = self._check(sources[at], seconds - 3) or compiled
+            if outcomes[at].status is Status.OK:
+                break
+        return outcomes
+
+    def assembly(self, program: Nest) -> str:
+        built = self._compiler.build(self._source(program), self._folder)
+        assert isinstance(built, Built)
+        return built.assembly
+
+    def _source(self, program: Nest) -> str:
+        return module_text(program, self._problem, self._target)
+
+    def _check(self, source: str, seconds: float) -> Outcome | None:
+        """None if there is no verdict: no OpenCL, or not the time."""
+        needed_s = 2 + self._problem.flops / _EMULATED_FLOPS + self._problem.size_bytes / 1e8
+        if needed_s > seconds or not importlib.util.find_spec("pyopencl"):
+            return None
+        job, devices = self._folder / "job", Devices(sys.executable, "opencl", "", 1, self.source)
+        carry_code(self._folder)
+        with closing(Workers(devices, self._folder, seconds)) as workers:
+            if not job.exists():
+                write_job(self._problem, job, self._seed)
+            try:
+                ((_, outcome),) = workers.measure(job, [source], samples=0)
+            except TuningError:  # There is no driver.
+                return None
+        settled = outcome.status in (Status.OK, Status.WRONG, Status.CRASH)
+        return replace(outcome, source=Source.PREDICTED) if settled else None

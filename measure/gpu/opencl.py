@@ -1,0 +1,67 @@
+"""The worker that runs a GPU's source through OpenCL, to check it where there is no such GPU.
+
+Its times say nothing of a GPU. Bundles carry this module, so it keeps to Python 3.10.
+"""
+
+from __future__ import annotations
+
+import importlib
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from measure.arrays import Array
+from measure.gpu.checking import MARGIN_BYTES, Checker
+from measure.gpu.launches import Launches
+from nltsp.outcome import Source
+
+
+def _cpu(cl: Any) -> Any:
+    found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    return max(found, key=lambda device: bool(device.type & cl.device_type.CPU))
+
+
+class Probe:
+    def devices(self, kind: str) -> tuple[list[str], str]:
+        return [_cpu(importlib.import_module("pyopencl")).name], Source.INTERPRETED.value
+
+
+class Worker(Checker):
+    source = Source.INTERPRETED
+
+    def __init__(self, number: int) -> None:
+        self._cl = cl = importlib.import_module("pyopencl")
+        self._context = cl.Context([_cpu(cl)])
+        self._queue = cl.CommandQueue(self._context)
+
+    def upload(self, raw: Array) -> Any:
+        return self._cl.Buffer(self._context, self._cl.mem_flags.COPY_HOST_PTR, hostbuf=raw)
+
+    def download(self, array: Any) -> Array:
+        self._cl.enqueue_copy(self._queue, raw := np.empty(array.size, np.uint8), array)
+        return raw
+
+    def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
+        header = Path(__file__).with_name("opencl.h").read_text(encoding="utf-8")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program = self._cl.Program(self._context, header + source).build("-w", cache_dir=False)
+        inner = {name: array[MARGIN_BYTES:-MARGIN_BYTES] for name, array in arrays.items()}
+        kernels = [(each, getattr(program, each.kernel)) for each in Launches.of(source).launches]
+
+        def call() -> None:
+            for each, kernel in kernels:
+                sizes = [each.blocks * each.threads], [each.threads]
+                kernel(self._queue, *sizes, *(inner[name] for name in each.arguments))
+            self._queue.finish()
+
+        return call
+
+    def times_us(self, call: Callable[[], object], samples: int) -> list[float]:
+        start = time.perf_counter()
+        call()
+        return [1e6 * (time.perf_counter() - start)]

@@ -1,0 +1,33 @@
+"""What stands in for a device where there is nothing better."""
+
+from collections.abc import Iterator, Sequence
+
+from measure.verify import Problem
+from nltsp.nest import Nest
+from nltsp.outcome import Outcome, Source, Status
+from nltsp.target import Target
+
+
+class PredictedDevice:
+    """Judges nothing: the model's first choice is exported as it is."""
+
+    source = Source.PREDICTED
+    batch_size = 1
+    may_abandon = True
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        self._problem, self._target = problem, target
+
+    def measure(
+        self, programs: Sequence[Nest], best_us: float | None, deadline: float
+    ) -> Iterator[tuple[int, Outcome]]:
+        return iter(())
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        return 0.0
+
+    def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
+        return {0: Outcome(Status.OK, self.source)}
+
+    def close(self) -> None:
+        pass

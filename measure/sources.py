@@ -1,0 +1,13 @@
+"""The source that a worker on a device is given for a program."""
+
+from measure.ascend import source as for_ascend
+from measure.gpu import printer as for_gpus
+from measure.verify import Problem
+from nltsp.nest import Nest
+from nltsp.target import Target
+
+
+def source_of(program: Nest, problem: Problem, target: Target) -> str:
+    if target.is_gpu:
+        return for_gpus.module_text(program, problem, target)
+    return for_ascend.module_text([program], problem, target)

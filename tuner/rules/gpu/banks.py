@@ -1,0 +1,74 @@
+"""Conflicts in shared memory, for a whole population at once.
+
+There are 32 banks of 4 bytes. Neighbouring lanes are served together, as many as ask for 128 bytes
+and at most 32. Each further word that they want of one bank costs another turn: a conflict.
+"""
+
+import numpy as np
+
+from nltsp.batch import Ints
+from nltsp.index import Factor, Index, Number, product
+from nltsp.nest import For, Nest, stores
+from nltsp.tree import THREADS, Kind
+from nltsp.value import ITEM_BYTES, Load, loads
+
+_BANKS, _WORD_BYTES = 32, 4
+
+
+class Conflicts:
+    """The rules' layouts repeat, so the first 32 lanes at the first iteration stand for all."""
+
+    def __init__(self, nest: Nest) -> None:
+        found = list(stores(nest.body))
+        self._reads = [_Access(p, x) for p, s in found for x in loads(s.value) if _is_shared(x)]
+        self._writes = [_Access(path, s.write) for path, s in found if _is_shared(s.write)]
+
+    def of(self, holes: dict[Factor, Number], count: int) -> tuple[Ints, Ints]:
+        """For each candidate, the most that one read has, and that one write has."""
+        reads, writes = (
+            np.max([np.zeros(count, np.int64), *(a.conflicts(holes, count) for a in each)], axis=0)
+            for each in (self._reads, self._writes)
+        )
+        return reads, writes
+
+
+def _is_shared(load: Load) -> bool:
+    return load.buffer.scope == "shared"
+
+
+class _Access:
+    def __init__(self, path: tuple[For, ...], load: Load) -> None:
+        self._threads = [loop for loop in path if loop.binding == THREADS]
+        first = {loop.var: Index() for loop in path if loop.binding != THREADS}
+        self._address = load.address.substitute(first) * ITEM_BYTES[load.dtype]
+        lanes = product(loop.extent for loop in path if loop.kind is Kind.VECTOR)
+        self._bytes = lanes * ITEM_BYTES[load.dtype]
+        names = self._address.names.union(
+            self._bytes.names, *(t.extent.names for t in self._threads)
+        )
+        self._holes = sorted(names - {loop.var for loop in path})
+        self._known: dict[int, int] = {}
+
+    def conflicts(self, holes: dict[Factor, Number], count: int) -> Ints:
+        """Only a few holes matter, so most candidates' counts are known already."""
+        keys = np.zeros(count, np.int64)
+        for name in self._holes:
+            keys = keys * 1009 + holes[name]
+        distinct, first, which = np.unique(keys, return_index=True, return_inverse=True)
+        if new := [at for at, key in enumerate(distinct.tolist()) if key not in self._known]:
+            counts = self._count({name: holes[name][first[new], None] for name in self._holes})
+            self._known.update(zip(distinct[new].tolist(), counts.tolist(), strict=True))
+        return np.array([self._known[key] for key in distinct.tolist()], np.int64)[which]
+
+    def _count(self, values: dict[Factor, Number]) -> Ints:
+        rest = lane = np.arange(_BANKS)[None]
+        for loop in reversed(self._threads):
+            rest, values[loop.var] = np.divmod(rest, np.maximum(loop.extent.evaluate(values), 1))
+        unit = np.maximum(self._bytes.evaluate(values), _WORD_BYTES)
+        together = _BANKS * _WORD_BYTES // unit
+        wanted = self._address.evaluate(values) // unit
+        queue = lane // together * together + wanted % together
+        queue, wanted = np.divmod(np.sort((queue << 32) + wanted, axis=1), 1 << 32)
+        is_new = (np.diff(wanted, prepend=-1) != 0) | (np.diff(queue, prepend=-1) != 0)
+        turns = (is_new[..., None] & (queue[..., None] == lane)).sum(axis=1)
+        return np.asarray(turns.max(axis=1) - 1)
