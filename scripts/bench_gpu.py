@@ -12,6 +12,7 @@ torch, psutil and the vendor's compiler, and runs from a clone with PYTHONPATH=.
 
 import argparse
 import itertools
+import math
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -86,7 +87,7 @@ def kernels(arguments: argparse.Namespace) -> None:
             if (left := end - time.monotonic()) < 0:
                 row(spec, "no time was left")
                 continue
-            budget = Budget(left / (len(specs) - done), reserve_s=3)
+            budget = Budget(left / (len(specs) - done), arguments.trials, reserve_s=3)
             try:
                 ratio = _tune(spec, target, model, workers, budget, records)
                 ratios[spec.rpartition("=")[2]].append(ratio)
@@ -164,6 +165,7 @@ def main() -> None:
     add("--target", default="cuda")
     add("--device-python", metavar="PYTHON")
     add("--minutes", type=float, default=9)
+    add("--trials", type=float, default=math.inf, help="at most, for each workload")
     add("--out", type=Path, default=Path("runs/gpu"), metavar="DIR")
     add("--chips", default="sm_80,gfx90a")
     add("--candidates", type=int, default=200)

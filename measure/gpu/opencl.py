@@ -17,7 +17,7 @@ import numpy as np
 from measure.arrays import Array
 from measure.gpu.checking import MARGIN_BYTES, Checker
 from measure.gpu.launches import Launches
-from nltsp.outcome import Source
+from nltsp.outcome import Source, Status
 
 
 def _cpu(cl: Any) -> Any:
@@ -38,6 +38,16 @@ class Worker(Checker):
         self._context = cl.Context([_cpu(cl)])
         self._queue = cl.CommandQueue(self._context)
 
+    def measure(self, job: str, source: str, samples: int) -> Any:
+        """PoCL's optimiser may take one thread's guard for the whole block's, after a loop with
+        barriers. So a kernel is wrong only if it is so unoptimised too, which is far slower."""
+        for options in ("-w", "-w -cl-opt-disable"):
+            self._options = options
+            outcome = super().measure(job, source, samples)
+            if outcome["status"] != Status.WRONG.value:
+                break
+        return outcome
+
     def upload(self, raw: Array) -> Any:
         return self._cl.Buffer(self._context, self._cl.mem_flags.COPY_HOST_PTR, hostbuf=raw)
 
@@ -49,7 +59,8 @@ class Worker(Checker):
         header = Path(__file__).with_name("opencl.h").read_text(encoding="utf-8")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            program = self._cl.Program(self._context, header + source).build("-w", cache_dir=False)
+            program = self._cl.Program(self._context, header + source)
+            program.build(self._options, cache_dir=False)
         inner = {name: array[MARGIN_BYTES:-MARGIN_BYTES] for name, array in arrays.items()}
         kernels = [(each, getattr(program, each.kernel)) for each in Launches.of(source).launches]
 

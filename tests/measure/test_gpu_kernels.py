@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tvm import te, topi
 
+from measure.gpu.chips import gpu_target
 from measure.gpu.compilers import Built
 from measure.sources import source_of
 from nltsp.outcome import Status
@@ -96,6 +97,11 @@ def test_reductions_and_elementwise_programs(func, opencl):
     assert_right(
         opencl, space, random_candidates(space, np.random.default_rng(0), len(space.sketches))
     )
+
+
+def test_a_block_whose_last_warp_stores_nothing_is_not_taken_for_wrong(opencl):
+    space = programs.space_of("conv2d:h=6,w=6,ci=8,co=16", gpu_target("cuda", "sm_86", "x", 20))
+    assert_right(opencl, space, [space.default])
 
 
 def test_a_race_or_a_stray_write_is_caught(opencl):

@@ -136,13 +136,8 @@ def test_a_pretended_gpu_outlives_a_fault_and_runs_the_kernel(gpu_python):
 
 def test_the_benchmark_runs_on_a_pretended_gpu_without_tvm(gpu_python):
     Path("tvm.py").write_text("raise ImportError")
-    words = [
-        sys.executable,
-        ROOT / "scripts" / "bench_gpu.py",
-        "kernels",
-        "conv2d:h=6,w=6,ci=8,co=16",
-    ]
-    words += ["--device-python", gpu_python, "--minutes", "0.3", "--out", "out"]
+    words = [sys.executable, ROOT / "scripts/bench_gpu.py", "kernels", "conv2d:h=6,w=6,ci=8,co=16"]
+    words += ["--device-python", gpu_python, "--trials", "1", "--out", "out"]
     variables = environment(PYTHONPATH=f".:{ROOT}")
     done = subprocess.run(words, capture_output=True, text=True, env=variables)
     assert "float32: " in done.stdout and Path("out/sm_86.jsonl.gz").exists(), done

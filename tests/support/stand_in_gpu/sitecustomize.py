@@ -28,7 +28,8 @@ def on_load(image):
             source = binary.with_name("kernel.cu").read_text()
     loaded.opencl = loaded.opencl or cl.CommandQueue(cl.create_some_context(False))
     header = Path(opencl.__file__).with_name("opencl.h").read_text()
-    loaded.program = cl.Program(loaded.opencl.context, header + source).build("-w", cache_dir=False)
+    loaded.program = cl.Program(loaded.opencl.context, header + source)
+    loaded.program.build("-w -cl-opt-disable", cache_dir=False)
     loaded.table = Launches.of(source)
 
 
