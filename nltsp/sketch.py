@@ -114,8 +114,9 @@ class NestSketch(Sketch):
     def legal(self, population: Ints) -> NDArray[np.bool_]:
         values = self._values(population)
         mask = np.ones(len(population), bool)
-        for limit in self.limits:
-            mask &= limit.needed.evaluate(values) <= limit.available
+        with np.errstate(divide="ignore"):  # A limit may rely on those before it.
+            for limit in self.limits:
+                mask &= limit.needed.evaluate(values) <= limit.available
         return mask
 
     def program(self, candidate: Candidate) -> Nest:
