@@ -13,6 +13,7 @@ torch, psutil and the vendor's compiler, and runs from a clone with PYTHONPATH=.
 import argparse
 import itertools
 import math
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -27,7 +28,7 @@ from sampling import drawn, write
 from tables import header, row
 
 from measure.device import Device
-from measure.gpu.chips import CHIPS, MAX_THREADS, gpu_target
+from measure.gpu.chips import CHIPS, DEFAULT_CHIPS, MAX_THREADS, gpu_target
 from measure.gpu.compilers import Built, Compiler
 from measure.gpu.launches import Launches
 from measure.remote import Workers
@@ -39,6 +40,7 @@ from nltsp.models.model import Model
 from nltsp.nest import Nest
 from nltsp.record import Record
 from nltsp.target import Target
+from nltsp.terminal import carry_out
 from tuner.budget import Budget
 from tuner.history import History
 from tuner.ranking import Ranker
@@ -55,7 +57,9 @@ RESNET50 = [
     *(conv(size, c, 4 * c, "n=8,k=1") for size, c in _STAGES),
     *(conv(size, 4 * c, c, "n=8,k=1") for size, c in _STAGES),
     *(conv(2 * size, c, c, "n=8,stride=2") for size, c in _STAGES[1:]),
-    conv(28, 512, 1024, "n=8,k=1,stride=2"),
+    *(conv(2 * size, 2 * c, 4 * c, "n=8,k=1,stride=2") for size, c in _STAGES[1:]),
+    *(conv(2 * size, 2 * c, c, "n=8,k=1") for size, c in _STAGES[1:]),
+    conv(56, 64, 64, "n=8,k=1"),
 ]
 BERT = [
     *(f"matmul:m=1024,n={n},k={k}" for n, k in [(768, 768), (3072, 768), (768, 3072)]),
@@ -125,8 +129,8 @@ def compile_(arguments: argparse.Namespace) -> None:
     header(
         "chip", "dtype", "candidates", "compile", "spill", "most registers", "threads", "shared KiB"
     )
-    specs = arguments.specs or [*RESNET50[::2], *BERT, *OTHERS]
-    for chip, dtype in itertools.product(arguments.chips.split(","), _DTYPES):
+    specs = arguments.specs or [*RESNET50[::3], RESNET50[-2], *BERT, *OTHERS]
+    for chip, dtype in itertools.product(arguments.chip or DEFAULT_CHIPS.values(), _DTYPES):
         target, rng = gpu_target(CHIPS[chip].kind, chip), np.random.default_rng(arguments.seed)
         spaces = [Space.of(parse_spec(spec, dtype), target) for spec in specs]
         sources = [
@@ -162,16 +166,15 @@ def main() -> None:
     add = parser.add_argument
     add("part", choices=parts)
     add("specs", nargs="*", metavar="SPEC")
-    add("--target", default="cuda")
+    add("--target", default="cuda", choices=["cuda", "rocm"])
     add("--device-python", metavar="PYTHON")
     add("--minutes", type=float, default=9)
     add("--trials", type=float, default=math.inf, help="at most, for each workload")
     add("--out", type=Path, default=Path("runs/gpu"), metavar="DIR")
-    add("--chips", default="sm_80,gfx90a")
+    add("--chip", action="append", choices=CHIPS, help="by default sm_80 and gfx90a")
     add("--candidates", type=int, default=200)
     add("--seed", type=int, default=0)
-    arguments = parser.parse_intermixed_args()
-    parts[arguments.part](arguments)
+    sys.exit(carry_out(parser, None, lambda arguments: parts[arguments.part](arguments) or 0))
 
 
 if __name__ == "__main__":

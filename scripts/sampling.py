@@ -17,7 +17,9 @@ def drawn(space: Space, count: int, rng: np.random.Generator) -> list[Candidate]
     found: dict[int, Candidate] = {}
     for _ in range(10 * count):
         sketch = space.sketches[rng.integers(len(space.sketches))]
-        rows = np.stack([rng.choice(hole.choices, 50) for hole in sketch.holes], axis=1)
+        rows = (
+            np.array([rng.choice(hole.choices, 50) for hole in sketch.holes], int).reshape(-1, 50).T
+        )
         for row in rows[sketch.legal(rows)][:1]:
             candidate = Candidate(sketch, tuple(row.tolist()))
             found.setdefault(candidate.key, candidate)

@@ -4,6 +4,7 @@
 #define THREAD ((int)threadIdx.x)
 #define BLOCK ((int)blockIdx.x)
 #define BARRIER() __syncthreads()
+#define STEPS UNROLL
 #define SHUFFLE(x, apart) __shfl_xor_sync(~0u, x, apart)
 #define MATH(name) name##f
 typedef float2 f32x2;

@@ -1,6 +1,6 @@
 """What stands in for a GPU: the vendor's compiler, and OpenCL on the CPU if that is installed."""
 
-import importlib.util
+import logging
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,12 +13,14 @@ from measure.gpu.printer import module_text
 from measure.job import write_job
 from measure.pool import Failure
 from measure.predicted import PredictedDevice
-from measure.remote import Devices, Workers, carry_code
+from measure.remote import ROUTES, Devices, Workers, carry_code
 from measure.verify import Problem
 from nltsp.errors import TuningError
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.target import Target
+
+logger = logging.getLogger(__name__)
 
 # OpenCL gets through about this many operations in a second, where it emulates a warp's.
 _EMULATED_FLOPS = 10**9
@@ -61,16 +63,23 @@ class CompiledDevice(PredictedDevice):
     def _check(self, source: str, seconds: float) -> Outcome | None:
         """None if there is no verdict: no OpenCL, or not the time."""
         needed_s = 2 + self._problem.flops / _EMULATED_FLOPS + self._problem.size_bytes / 1e8
-        if needed_s > seconds or not importlib.util.find_spec("pyopencl"):
+        if needed_s > seconds:
             return None
+        try:
+            outcome = self._through_opencl(source, seconds)
+        except TuningError:
+            logger.warning("To check the kernel's results too, get %s.", ROUTES["opencl"].needs)
+            return None
+        if outcome.status in (Status.OK, Status.WRONG, Status.CRASH):
+            return replace(outcome, source=Source.PREDICTED)
+        logger.warning("OpenCL could not check the kernel: %s", outcome.reason)
+        return None
+
+    def _through_opencl(self, source: str, seconds: float) -> Outcome:
         job, devices = self._folder / "job", Devices(sys.executable, "opencl", "", 1, self.source)
         carry_code(self._folder)
         with closing(Workers(devices, self._folder, seconds)) as workers:
             if not job.exists():
                 write_job(self._problem, job, self._seed)
-            try:
-                ((_, outcome),) = workers.measure(job, [source], samples=0)
-            except TuningError:  # There is no driver.
-                return None
-        settled = outcome.status in (Status.OK, Status.WRONG, Status.CRASH)
-        return replace(outcome, source=Source.PREDICTED) if settled else None
+            ((_, outcome),) = workers.measure(job, [source], samples=0)
+        return outcome

@@ -12,6 +12,7 @@
 #define SHARED __local
 #define UNROLL
 #define ROLLED
+#define STEPS
 #define THREAD ((int)get_local_id(0))
 #define BLOCK ((int)get_group_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
@@ -42,7 +43,7 @@ DEVICE float shuffled(__local float *lanes, float x, int apart) {
 }
 
 // A copy spoils its place at once and lands as late as it may, so that any race shows.
-#define PENDING 256
+#define PENDING 512  // more than the limit on registers allows
 typedef struct {
   int started, landed, groups, words[PENDING], group[PENDING];
   __local uint *to[PENDING];

@@ -94,7 +94,7 @@ class _Kernel:
         scope = self._bound(scope, [loop for loop in loops if loop.binding], "THREAD")
         return scope, [loop for loop in loops if not loop.binding], store
 
-    def _body(self, scope: Scope, nodes: tuple[Node, ...]) -> Lines:
+    def _body(self, scope: Scope, nodes: tuple[Node, ...], unrolling: str = "UNROLL") -> Lines:
         lines = Lines()
         for at, node in enumerate(nodes):
             if chain := self._chain(scope, node):
@@ -105,7 +105,7 @@ class _Kernel:
             if _fills(node.body[0]):
                 lines += self._pipeline(scope.inside(node), node)
             else:
-                lines += repeated(node, self._body(scope.inside(node), node.body))
+                lines += repeated(node, self._body(scope.inside(node), node.body), unrolling)
         return lines
 
     def _pipeline(self, scope: Scope, loop: For) -> Lines:
@@ -125,7 +125,7 @@ class _Kernel:
             )
             fetch += self._statements.of(inside, loops, replace(store, write=held))
             put += self._statements.of(inside, loops, replace(store, value=held))
-        work = self._body(scope, tuple(node for node in loop.body if not _fills(node)))
+        work = self._body(scope, tuple(node for node in loop.body if not _fills(node)), "STEPS")
         ahead, name = max(self._options["stages"] - 1, 1), counter(loop)
 
         def at_turn(later: int, lines: Lines) -> Lines:

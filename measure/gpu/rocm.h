@@ -8,6 +8,8 @@
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); \
     __builtin_amdgcn_s_barrier(); \
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"); }
+// Unrolled in full, all the reads of a chunk are moved before its first product, and spill.
+#define STEPS _Pragma("unroll 2")
 #define AS(type, x) __builtin_bit_cast(type, x)
 #define SHUFFLE(x, apart) \
   AS(float, __builtin_amdgcn_ds_bpermute((THREAD % 64 ^ (apart)) * 4, AS(int, x)))

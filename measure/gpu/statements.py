@@ -23,8 +23,8 @@ def when(condition: str, lines: Lines) -> Lines:
     return block(f"if ({condition})", lines) if condition else lines
 
 
-def repeated(loop: For, lines: Lines) -> Lines:
-    name, hint = counter(loop), "" if loop.kind is Kind.SERIAL else "UNROLL "
+def repeated(loop: For, lines: Lines, unrolling: str = "UNROLL") -> Lines:
+    name, hint = counter(loop), "" if loop.kind is Kind.SERIAL else f"{unrolling} "
     return block(f"{hint}for (int {name} = 0; {name} < {loop.extent}; ++{name})", lines)
 
 

@@ -82,7 +82,16 @@ def test_the_vendors_layouts_compute_what_the_nest_says(chip, spec):
             np.testing.assert_allclose(done, meant[warp][:, own[0]])
 
 
-def brute_force(path, load):
+# The lanes that ds_read_b128 serves together, as AMD lists them for the MI300.
+AMD_ORDER = [
+    half + first + lane
+    for half in (0, 32)
+    for first in (0, 20, 4, 16, 8, 28, 12, 24)
+    for lane in range(4)
+]
+
+
+def brute_force(path, load, is_amd_read=False):
     """Over every iteration and every warp, word by word."""
     threads = [loop for loop in path if loop.binding == THREADS]
     others = [f for f in path if f.var in load.address.names and f not in threads]
@@ -97,6 +106,7 @@ def brute_force(path, load):
             loop.var: value for loop, value in zip(others + threads, [*steps, *grid], strict=True)
         }
         starts = load.address.evaluate(at) * ITEM_BYTES[load.dtype] + 0 * grid[0]
+        starts = starts.reshape(-1, 64)[:, AMD_ORDER] if is_amd_read and size == 16 else starts
         for served in starts.reshape(-1, together).tolist():
             banks = defaultdict(set)
             for word in (byte // 4 for start in served for byte in range(start, start + size, 4)):
@@ -121,6 +131,7 @@ def test_conflicts_are_counted_as_by_brute_force(chip, dtype, skewed, monkeypatc
         for row, *counts in zip(rows.tolist(), *sketch.conflicts(rows), strict=True):
             found = list(stores((candidate := Candidate(sketch, tuple(row))).program.body))
             reads = [(p, x) for p, s in found for x in loads(s.value) if x.buffer.scope == "shared"]
+            reads = [(*each, chip.startswith("gfx")) for each in reads]
             writes = [(p, s.write) for p, s in found if s.write.buffer.scope == "shared"]
             assert counts == [max(itertools.starmap(brute_force, each)) for each in (reads, writes)]
             assert (candidate.excess() is None) == (counts == [0, 0])

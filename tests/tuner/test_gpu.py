@@ -47,6 +47,13 @@ def test_a_missing_compiler_is_named_with_the_remedy():
     assert "neither compiled nor checked" in done.stdout and "no records of AMD's" in done.stdout
 
 
+def test_a_missing_opencl_is_named_with_the_remedy(gpu_compiler, monkeypatch, caplog):
+    gpu_compiler("gfx90a")
+    monkeypatch.setenv("OCL_ICD_VENDORS", "/nowhere")
+    assert tuner.autotune("softmax:m=8", "rocm", out="run", store=None).verified == "compiled"
+    assert "apt install pocl-opencl-icd" in caplog.text
+
+
 def test_a_missing_driver_is_named_with_the_remedy():
     with pytest.raises(nltsp.InputError, match=r"can reach no GPU.*It needs NVIDIA's driver"):
         tuner.autotune(SMALL, "cuda", device_python=sys.executable, store=None)

@@ -2,10 +2,12 @@
 
 There are 32 banks of 4 bytes. Neighbouring lanes are served together, as many as ask for 128 bytes
 and at most 32. Each further word that they want of one bank costs another turn: a conflict.
+AMD serves 16-byte reads otherwise: lanes 0 to 3 with 20 to 23, 4 to 7 with 16 to 19, and so on.
 """
 
 import numpy as np
 
+from measure.gpu.chips import VECTOR_BYTES
 from nltsp.batch import Ints
 from nltsp.index import Factor, Index, Number, product
 from nltsp.nest import For, Nest, stores
@@ -18,10 +20,11 @@ _BANKS, _WORD_BYTES = 32, 4
 class Conflicts:
     """The rules' layouts repeat, so the first 32 lanes at the first iteration stand for all."""
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, on_amd: bool) -> None:
         found = list(stores(nest.body))
-        self._reads = [_Access(p, x) for p, s in found for x in loads(s.value) if _is_shared(x)]
-        self._writes = [_Access(path, s.write) for path, s in found if _is_shared(s.write)]
+        read = [(path, x) for path, store in found for x in loads(store.value)]
+        self._reads = [_Access(path, x, on_amd) for path, x in read if _is_shared(x)]
+        self._writes = [_Access(path, s.write, False) for path, s in found if _is_shared(s.write)]
 
     def of(self, holes: dict[Factor, Number], count: int) -> tuple[Ints, Ints]:
         """For each candidate, the most that one read has, and that one write has."""
@@ -37,7 +40,8 @@ def _is_shared(load: Load) -> bool:
 
 
 class _Access:
-    def __init__(self, path: tuple[For, ...], load: Load) -> None:
+    def __init__(self, path: tuple[For, ...], load: Load, crosses: bool) -> None:
+        self._crosses = crosses
         self._threads = [loop for loop in path if loop.binding == THREADS]
         first = {loop.var: Index() for loop in path if loop.binding != THREADS}
         self._address = load.address.substitute(first) * ITEM_BYTES[load.dtype]
@@ -67,7 +71,9 @@ class _Access:
         unit = np.maximum(self._bytes.evaluate(values), _WORD_BYTES)
         together = _BANKS * _WORD_BYTES // unit
         wanted = self._address.evaluate(values) // unit
-        queue = lane // together * together + wanted % together
+        crossed = (lane // 4 % 4) ^ (lane // 16)
+        group = np.where((unit == VECTOR_BYTES) & self._crosses, crossed, lane // together)
+        queue = group * together + wanted % together
         queue, wanted = np.divmod(np.sort((queue << 32) + wanted, axis=1), 1 << 32)
         is_new = (np.diff(wanted, prepend=-1) != 0) | (np.diff(queue, prepend=-1) != 0)
         turns = (is_new[..., None] & (queue[..., None] == lane)).sum(axis=1)

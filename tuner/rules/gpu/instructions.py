@@ -48,6 +48,6 @@ def instruction(chip: Chip, of_halves: bool) -> Instruction:
     return {
         # mma.sync.m16n8k16, v_mfma_f32_16x16x16f16 and v_dot2_f32_f16
         "MMA": Instruction("MMA", "float16", (8, 4), (1, 2), 4, 4, row_tiles=2, skews=(32, 64)),
-        "MFMA": Instruction("MFMA", "float16", (4, 16), (4, 1), 4, 4, skews=(64, 16)),
+        "MFMA": Instruction("MFMA", "float16", (4, 16), (4, 1), 4, 4, skews=(64, 32)),
         "DOT2": Instruction("DOT2", "float16", plain, depth=2),
     }[chip.halves]

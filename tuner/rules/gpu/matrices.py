@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import inf
 
-from measure.gpu.indices import is_uniform, is_vector
 from measure.gpu.chips import VECTOR_BYTES
+from measure.gpu.indices import is_uniform, is_vector
 from nltsp.algorithm import Axis, Stage
 from nltsp.index import Index, product
 from nltsp.value import ITEM_BYTES, Choice, Const, Value, cast, loads, substitute, uncast

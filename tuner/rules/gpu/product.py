@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from measure.gpu.chips import MAX_REGISTERS, REGISTERS_OF_A_CORE, Chip
-from measure.gpu.chips import VECTOR_BYTES
+from measure.gpu.chips import MAX_REGISTERS, REGISTERS_OF_A_CORE, VECTOR_BYTES, Chip
 from nltsp.index import Index, product
 from nltsp.nest import Node, Store, wrap
 from nltsp.sketch import Limit

@@ -35,6 +35,7 @@ class GpuSketch(NestSketch):
     """Its reads of shared memory have no conflict, and its writes no more than are `tolerated`."""
 
     tolerated: int
+    chip: Chip
 
     @property
     def generation(self) -> int:
@@ -64,7 +65,7 @@ class GpuSketch(NestSketch):
 
     @cached_property
     def _conflicts(self) -> Conflicts:
-        return Conflicts(self.nest)
+        return Conflicts(self.nest, self.chip.kind == "rocm")
 
 
 def sketches(direct: Algorithm, target: Target, on_device: bool) -> Iterator[Sketch]:
@@ -130,4 +131,5 @@ def _sketch(algorithm: Algorithm, chip: Chip, style: str, tolerated: int) -> Ske
         options = {"stages": pipeline.stages, "copies": pipeline.copies}
         options["resident"] = reduce(Index.min, resident)
     nest = Nest(algorithm.inputs, algorithm.outputs, (), tuple(body), tuple(options.items()))
-    return GpuSketch(draft.name(style), draft.holes, algorithm, nest, (*draft.limits,), tolerated)
+    name, limits = draft.name(style), tuple(draft.limits)
+    return GpuSketch(name, draft.holes, algorithm, nest, limits, tolerated, chip)
