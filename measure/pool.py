@@ -30,9 +30,8 @@ _POLL_S = 0.25
 _START_TIMEOUT_S = 600.0
 # To abandon a call is to kill its worker, and starting another takes about this long.
 _OVERRUN_S = 0.5
-# A worker that has grown by this much since its first call is replaced between calls. A device's
-# libraries take gigabytes as they load.
-_GROWTH_BYTES, _GROWTH_ON_A_DEVICE = 400 << 20, 8 << 30
+GROWTH_BYTES = 400 << 20
+_GROWTH_ON_A_DEVICE = 8 << 30  # Its libraries take gigabytes as they load.
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class Recipe:
     `handler` is `module:Class` or `file.py:Class`, and is called with `arguments`. The modules in
     `blocked` look absent. A call that raises has the status `raises`. Workers that each own a
     `device` get their number as a last argument, and are replaced after any call that raises.
+    One that has grown by `growth_bytes` since its first call is replaced between calls.
     """
 
     handler: str
@@ -54,6 +54,7 @@ class Recipe:
     device: bool = False
     program: Path = _SERVE
     environment: Mapping[str, str] = field(default_factory=dict)
+    growth_bytes: int = GROWTH_BYTES
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,7 @@ class _Worker:
         if self.call is not None:
             resident = self._resident_bytes()
             self._settled_bytes = self._settled_bytes or resident
-            growth = _GROWTH_ON_A_DEVICE if self._recipe.device else _GROWTH_BYTES
+            growth = _GROWTH_ON_A_DEVICE if self._recipe.device else self._recipe.growth_bytes
             if resident > self._settled_bytes + growth:
                 self.stop()
         if succeeded:

@@ -76,6 +76,7 @@ class Algorithm:
     """Stages in an order that can run. `constants` names the inputs that are weights.
 
     The first dimension of the buffers in `varying` is only a bound: each call gives its own.
+    With `cold`, the weights have left the caches before each call, as a network's have.
     """
 
     name: str
@@ -84,6 +85,7 @@ class Algorithm:
     stages: tuple[Stage, ...]
     constants: frozenset[str] = frozenset()
     varying: tuple[str, ...] = ()
+    cold: bool = False
 
     def replacing(self, old: Stage, *new: Stage, name: str) -> Algorithm:
         at = self.stages.index(old)

@@ -1,7 +1,9 @@
 """The errors that the library raises. Each message names a cause and a remedy."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class NltspError(Exception):
@@ -33,3 +35,13 @@ def byte_size(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:.4g} TiB"
+
+
+def check_number(name: str, value: Any, least: float, whole: bool) -> None:
+    """None passes. A number that is not whole is one of seconds."""
+    kind = numbers.Integral if whole else numbers.Real
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) < 2**63
+    ):
+        wanted = f"a whole number from {least} up" if whole else "a positive number of seconds"
+        raise InputError(f"{name}={value!r} is impossible. Give {wanted}.")

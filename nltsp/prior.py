@@ -62,6 +62,19 @@ def roofline(paths: Paths, target: Target) -> Roofline:
     return Roofline(latency_us.astype(np.float32), compute, memory, share * target.cores)
 
 
+def ceilings(target: Target, item_bytes: int) -> tuple[float, float]:
+    """Nominal flops and bytes in a microsecond, with all cores at work."""
+    if target.kind == "cpu":
+        multiply_adds = _VECTOR_PORTS * target.vector_bytes / item_bytes
+    elif target.is_gpu:
+        multiply_adds = _LANES * (_MATRIX_GAINS[target.kind] if item_bytes == 2 else 1)
+    else:
+        multiply_adds = _CUBE_SIDE**3 / (max(item_bytes, 2) / 2) ** 2
+    outermost = target.memory("L1" if target.kind == "ascend" else "L2")
+    cycles = 1e3 * target.clock_ghz * target.cores
+    return 2 * multiply_adds * cycles, outermost.fill_bytes_per_cycle * cycles
+
+
 def _overlapped(first: Floats, second: Floats) -> Floats:
     return np.maximum(first, second) + _EXPOSED * np.minimum(first, second)
 

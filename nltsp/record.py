@@ -24,6 +24,7 @@ class Record:
 
     `sketch` and `decisions` rebuild the program for as long as the sketch of that name still has
     this `fingerprint`. `tree` trains a model either way. `at` is in seconds since 1970.
+    A `chosen` one is no trial: it says that a network took this program, and its time there.
     """
 
     workload: str
@@ -34,6 +35,7 @@ class Record:
     tree: Tree
     outcome: Outcome
     at: float
+    chosen: bool = False
 
     @property
     def latency_us(self) -> float | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 
@@ -141,10 +141,11 @@ class NestSketch(Sketch):
 
 @dataclass(frozen=True)
 class Candidate:
-    """A sketch with its holes filled."""
+    """A sketch with its holes filled. `score` is the model's, if it was the model's pick."""
 
     sketch: Sketch
     values: tuple[int, ...]
+    score: float | None = field(default=None, compare=False)
 
     @property
     def decisions(self) -> dict[str, int]:

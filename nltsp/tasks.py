@@ -44,10 +44,10 @@ class Task:
 
 
 def tasks_of(records: Iterable[Record]) -> list[Task]:
-    """Records with no time are left out."""
+    """Only trials that have a time count."""
     tasks: dict[object, Task] = {}
     for record in records:
-        if latency_us := record.latency_us:
+        if (latency_us := record.latency_us) and not record.chosen:
             key = record.workload, record.target.identity, record.outcome.source
             if key not in tasks:
                 tasks[key] = Task(record.workload, record.target, record.outcome.source)

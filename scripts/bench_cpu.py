@@ -21,6 +21,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import cpu_suites
 import torch
@@ -35,7 +36,7 @@ from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
 
-def tuned(workload: Workload, arguments: argparse.Namespace, seed: int) -> tuner.Kernel:
+def tuned(workload: Workload, arguments: argparse.Namespace, seed: int) -> Any:
     options = {key: getattr(arguments, key) for key in ("time", "winograd", "target")}
     out = arguments.keep / f"{workload.label}-seed{seed}"
     if (out / "kernel.json").exists():

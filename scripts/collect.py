@@ -32,6 +32,7 @@ from sampling import drawn, write
 from measure.ascend import tools
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
+from measure.cpu.workers import CpuWorkers
 from nltsp.logs.reading import Tally, read_records
 from nltsp.models.files import new_model
 from nltsp.record import Record
@@ -92,7 +93,9 @@ def repeat(machine: str) -> None:
             raise SystemExit(f"{searched} is of another machine, or of other rules.")
         with (
             tempfile.TemporaryDirectory() as folder,
-            closing(CpuDevice(workload.problem, target, Path(folder), 1, None)) as device,
+            closing(
+                CpuDevice(CpuWorkers([workload.problem], target, Path(folder), 1, None))
+            ) as device,
         ):
             outcomes = device.survey(programs, _ROUNDS, seed=1)
         known[workload.spec] = [outcome.latency_us for outcome in outcomes]

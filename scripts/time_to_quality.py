@@ -19,10 +19,10 @@ from metaschedule_runs import Curve, Leaders
 from measure.arrays import Array
 from measure.cpu.build import Builder
 from measure.cpu.call import Callee
-from measure.cpu.library import Library
+from measure.cpu.library import Library, open_library
 from measure.cpu.toolchain import Runtime
 from nltsp.log import RecordLog
-from tuner.kernel import load
+from tuner.kernel import Kernel
 from tuner.space import Space
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
@@ -64,10 +64,11 @@ def _our_leaders(workload: Workload, out: Path, seed: int, arrays: list[Array]) 
         builder = Builder(target.chip, Runtime.compile(out), out)
         for at, _, candidate in metaschedule_runs.leading(timed):
             path = out / f"leader{len(found)}.so"
-            library = Library(path, builder.build(candidate.program, path, True), target.cores)
+            interface = builder.build(candidate.program, path, True)
+            library = Library(open_library(path.read_bytes(), target), interface)
             call = Callee(library, problem.inputs, problem.outputs).bind({"w": w})
             found.append((at, partial(call, x, out=y)))
-    return [*found, (run.wall_s, partial(load(out).prepare(w), x, out=y))]
+    return [*found, (run.wall_s, partial(Kernel(out).prepare(w), x, out=y))]
 
 
 def plot(races: list[Race], path: Path) -> None:

@@ -19,7 +19,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def with_one_worker(monkeypatch):
     """Tests run side by side, and a second worker takes longer to start than it saves them."""
-    monkeypatch.setattr("measure.cpu.device._MAX_BUILDERS", 1)
+    monkeypatch.setattr("measure.cpu.workers._MAX_BUILDERS", 1)
     monkeypatch.setattr("measure.ascend.device._MAX_WORKERS", 1)
 
 

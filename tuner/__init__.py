@@ -8,11 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tuner.api import autotune
-    from tuner.kernel import Kernel, load
+    from tuner.kernel import Kernel
+    from tuner.loading import load
+    from tuner.network.network import Network
+    from tuner.tune_pass import TunePass
 
-__all__ = ["Kernel", "autotune", "load"]
+__all__ = ["Kernel", "Network", "TunePass", "autotune", "load"]
 
-_HOMES = {"Kernel": "tuner.kernel", "autotune": "tuner.api", "load": "tuner.kernel"}
+_HOMES = {
+    "Kernel": "tuner.kernel",
+    "Network": "tuner.network.network",
+    "TunePass": "tuner.tune_pass",
+    "autotune": "tuner.api",
+    "load": "tuner.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,17 @@
 """Tune from Python."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from tuner import display
+from tuner.budget import Budget
 from tuner.kernel import Kernel
-from tuner.request import PathLike, Request, budget_of
-from tuner.session import tune
+from tuner.network.files import LIBRARY
+from tuner.network.network import Network
+from tuner.report.page import write_report
+from tuner.request import PathLike, budget_of, network_file, request_of
+from tuner.session import INTERRUPTED, tune
 
 
 def autotune(
@@ -24,14 +30,18 @@ def autotune(
     inputs: Sequence[Any] | None = None,
     device_python: PathLike | None = None,
     bundle: PathLike | None = None,
-) -> Kernel:
+    input_shape: str | Mapping[str, Any] | None = None,
+) -> Any:
     """Search for the fastest kernel, export it to the folder `out`, and return it.
 
+    A network gives a `Network` on the CPU, and elsewhere a dict with a `Kernel` for each task.
+
     Args:
-        workload: a SPEC such as `"conv2d:h=28,w=28"`, or a static-shape TIR `PrimFunc`.
+        workload: a SPEC such as `"conv2d:h=28,w=28"`, a static-shape TIR `PrimFunc`, or the path of
+            an `.onnx` or `.pt2` file.
         target: `"cpu"`, `"cuda"`, `"rocm"` or `"ascend"`, with an optional `:chip`, or a
             `tvm.target.Target`.
-        time: seconds for the whole call. With neither it nor `trials`, 60.
+        time: seconds for the whole call. With neither it nor `trials`, 60, or 300 for a network.
         trials: how many new candidates to measure.
         threads: how many the CPU kernel uses. By default, one for each core.
         seed: of the search, the model and the test inputs.
@@ -43,30 +53,59 @@ def autotune(
         inputs: an example of each input, where random ones will not do. They are only read.
         device_python: the Python that reaches the GPUs or NPUs, if it is not this one.
         bundle: a file to pack candidates into, for a device that this machine cannot reach.
+        input_shape: a network's symbolic sizes, as `{"x": (1, 3, 224, 224)}` or `{"batch": 1}`.
 
     Raises:
         nltsp.InputError: for a wrong call or unreadable input.
         nltsp.TuningError: if no kernel could be had.
         KeyboardInterrupt: after Ctrl-C, once the best so far is saved in `out`.
     """
-    budget = budget_of(time, trials)
-    request = Request.of(
-        workload,
-        target,
-        threads=threads,
-        seed=seed,
-        out=out,
-        store=store,
-        model=model,
-        winograd=winograd,
-        timeout=timeout,
-        inputs=inputs,
-        device_python=device_python,
-        bundle=bundle,
-    )
+    path = network_file(workload)
+    budget = budget_of(time, trials, is_network=bool(path))
+    options: dict[str, Any] = {
+        "threads": threads,
+        "seed": seed,
+        "out": out,
+        "store": store,
+        "model": model,
+        "winograd": winograd,
+        "timeout": timeout,
+        "device_python": device_python,
+        "bundle": bundle,
+    }
+    if path:
+        return _network(path, target, input_shape, inputs, budget, options)
+    request = request_of(workload, target, inputs, input_shape, **options)
     result = tune(request, budget)
+    write_report(request.out, display.facts(request, result, None, budget))
     if result.interrupted:
         raise KeyboardInterrupt
     winner, record = result.findings[-1].best[0]
     is_new = (record.sketch, record.decisions) == (result.record.sketch, result.record.decisions)
     return Kernel(request.out, winner.program if is_new else None)
+
+
+def _network(
+    path: Path,
+    target: Any,
+    input_shape: Any,
+    inputs: Sequence[Any] | None,
+    budget: Budget,
+    options: dict[str, Any],
+) -> Network | dict[str, Kernel]:
+    # These import TVM, which an operator has no need of here.
+    from tuner.network.display import of_kernels
+    from tuner.network.kernels import tune_each
+    from tuner.network.run import NetworkRun
+
+    run = NetworkRun.of(path, target, input_shape, inputs, **options)
+    out = run.options.out
+    if run.options.target.kind != "cpu":
+        kernels = tune_each(run.part, run.options, budget)
+        write_report(out, of_kernels(run.title, run.part, run.options, kernels, budget)[0])
+        return {each.workload.spec: Kernel(each.folder) for each in kernels if each.result}
+    tuned, facts, _ = run.tune(budget)
+    write_report(out, facts)
+    if tuned.stopped == INTERRUPTED:
+        raise KeyboardInterrupt
+    return Network(tuned.assembly.steps[0], tuned.outcome, out.absolute() / LIBRARY)

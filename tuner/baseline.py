@@ -7,7 +7,7 @@ import numpy as np
 
 from measure.timing import in_turns
 from measure.verify import fill_random
-from tuner.kernel import load
+from tuner.kernel import Kernel
 from tuner.request import Request
 
 _SECONDS = 0.4
@@ -51,7 +51,7 @@ def measure_baseline(request: Request) -> Baseline | None:
     if on_cpu:
         torch.set_num_threads(request.target.cores)
         free = len(arrays) - len(workload.algorithm.constants)
-        run = load(request.out).prepare(*arrays[free:])
+        run = Kernel(request.out).prepare(*arrays[free:])
         calls.append(lambda: run(*arrays[:free]))
     calls[0]()
     rounds = in_turns(dict(enumerate(calls)), _SECONDS)

@@ -20,6 +20,11 @@ class Budget:
     is_default: bool = False
 
     @property
+    def started(self) -> float:
+        """In seconds since 1970."""
+        return time.time() - (time.monotonic() - self.start)
+
+    @property
     def end(self) -> float:
         return self.start + self.seconds
 
@@ -39,8 +44,8 @@ class Budget:
         by_time = (time.monotonic() - self.start) / max(self.seconds - self.reserve_s, 1e-9)
         return min(max(by_time, self.used_trials / self.trials if self.trials else 1), 1)
 
-    def share(self, parts: int) -> "Budget":
-        """An even share of what is left, for the first of so many parts."""
+    def share(self, parts: float) -> "Budget":
+        """What is left, divided by `parts`."""
         if parts == 1 and not self.used_trials:
             return replace(self)
         now, trials = time.monotonic(), self.trials - self.used_trials

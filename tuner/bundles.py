@@ -117,7 +117,7 @@ def _finding(
         ]
     if not best:
         raise TuningError(f"no candidate fits {space.target} and works. Tune a smaller size.")
-    return Finding(best, False, "", [], ranker)
+    return Finding(best, False, "", history, ranker)
 
 
 def _next_round(

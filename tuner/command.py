@@ -4,41 +4,51 @@ import argparse
 import json
 import logging
 import time
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from measure.ascend import tools
 from nltsp.terminal import WarningPrinter, console
 from tuner import baseline, display
-from tuner.request import Request, budget_of
-from tuner.session import goes_by_bundle, tune
+from tuner.budget import Budget
+from tuner.report.facts import Facts
+from tuner.report.page import write_report
+from tuner.request import budget_of, network_file, request_of
+from tuner.session import INTERRUPTED, goes_by_bundle, tune
 from tuner.space import Space
 
-# For Python and torch to shut down.
-_EXIT_S = 0.3
+# For the report, and for Python and torch to shut down.
+_EXIT_S = 0.4
+_OPTIONS = (
+    "threads",
+    "seed",
+    "out",
+    "store",
+    "model",
+    "winograd",
+    "timeout",
+    "device_python",
+    "bundle",
+)
 
 
 def run(arguments: argparse.Namespace, start: float) -> int:
     """`start` is when the command began, on the monotonic clock."""
     errors = console(stderr=True)
     logging.getLogger().addHandler(WarningPrinter(errors))
-    budget = budget_of(arguments.time, arguments.trials)
-    budget.start = start
-    options = (
-        "threads",
-        "seed",
-        "out",
-        "store",
-        "model",
-        "winograd",
-        "timeout",
-        "device_python",
-        "bundle",
+    path = network_file(arguments.workload)
+    budget = budget_of(arguments.time, arguments.trials, is_network=bool(path))
+    budget.start, options = start, {name: getattr(arguments, name) for name in _OPTIONS}
+    if path:
+        return _network(path, arguments, options, budget, errors)
+    request = request_of(
+        arguments.workload, arguments.target, None, arguments.input_shape, **options
     )
-    request = Request.of(
-        arguments.workload, arguments.target, **{o: getattr(arguments, o) for o in options}
+    errors.print(
+        display.heading(request.workload.spec, request, by_bundle := goes_by_bundle(request))
     )
-    errors.print(display.heading(request, by_bundle := goes_by_bundle(request)))
     if request.target.kind == "ascend" and arguments.install and not (request.devices or by_bundle):
         # A workload that the rules refuse is refused before anything is downloaded.
         Space.of(request.workload, request.target)
@@ -50,12 +60,55 @@ def run(arguments: argparse.Namespace, start: float) -> int:
     needed_s = baseline.seconds_needed(request, result.record.latency_us or 0)
     in_time = not result.interrupted and time.monotonic() + needed_s < budget.grace
     peer = baseline.measure_baseline(request) if in_time else None
-    seconds = time.monotonic() - budget.start
-    if arguments.json:
-        print(json.dumps(display.as_json(request, result, peer, seconds)))
-    else:
-        console().print(display.summary(request, result, peer, seconds))
+    data = display.as_json(request, result, peer, time.monotonic() - budget.start)
+    facts = display.facts(request, result, peer, budget)
+    _conclude(arguments, request.out, facts, data, f"\n{result.record.tree}\n")
     return 130 if result.interrupted else 0
+
+
+def _network(
+    path: Path,
+    arguments: argparse.Namespace,
+    given: dict[str, Any],
+    budget: Budget,
+    errors: Console,
+) -> int:
+    # These import TVM, which an operator has no need of here.
+    from tuner.network import display as shown
+    from tuner.network.kernels import TaskKernel, tune_each
+    from tuner.network.run import NetworkRun
+
+    def told(task: TaskKernel) -> None:
+        what = task.result.record.sketch if task.result else "no kernel"
+        errors.print(f"{time.monotonic() - budget.start:5.1f} s  {task.workload.label}: {what}")
+
+    network = NetworkRun.of(path, arguments.target, arguments.input_shape, None, **given)
+    options, interrupted = network.options, False
+    errors.print(display.heading(network.about, options))
+    if options.target.kind == "cpu":
+        with display.progress(errors) as observer:
+            tuned, facts, peer_us = network.tune(budget, observer)
+        data, interrupted = (
+            shown.as_json(facts, options, tuned, budget, peer_us),
+            tuned.stopped == INTERRUPTED,
+        )
+    else:
+        if options.target.kind == "ascend" and arguments.install and not options.devices:
+            budget.start += _install_tools(errors)
+        kernels = tune_each(network.part, options, budget, told)
+        facts, data = shown.of_kernels(network.title, network.part, options, kernels, budget)
+    _conclude(arguments, options.out, facts, data)
+    return 130 if interrupted else 0
+
+
+def _conclude(
+    arguments: argparse.Namespace, out: Path, facts: Facts, data: dict[str, Any], above: str = ""
+) -> None:
+    report = write_report(out, facts)
+    if arguments.json:
+        print(json.dumps(data | {"report": report and str(report.absolute())}))
+    else:
+        console().print(f"{above}\n{display.table(facts.rows, report)}")
 
 
 def _install_tools(errors: Console) -> float:

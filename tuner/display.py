@@ -7,6 +7,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -15,11 +16,16 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from measure.bundle import results_path
 from measure.remote import ROUTES
 from nltsp.outcome import Source
+from nltsp.record import Record
 from tuner.baseline import Baseline
 from tuner.budget import Budget
+from tuner.finding import Finding
 from tuner.folder import checks, shown, twin_note
-from tuner.request import Request
+from tuner.report.chart import figure
+from tuner.report.facts import Facts, Rows, TaskFacts
+from tuner.request import Options, Request
 from tuner.session import Observer, Result, failures
+from tuner.workloads.workload import Workload
 
 _LINE_EVERY_S = 5.0
 _SOURCES = {
@@ -29,15 +35,15 @@ _SOURCES = {
 _LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
 
 
-def heading(request: Request, by_bundle: bool) -> str:
-    target = request.target
+def heading(what: str, options: Options, by_bundle: bool = False) -> str:
+    target = options.target
     if target.kind == "cpu":
-        return f"Tuning {request.workload.spec} on {target}, {_count(target.cores, 'thread')}"
+        return f"Tuning {what} on {target}, {counted(target.cores, 'thread')}"
     noun = ROUTES[target.kind].noun
-    if request.devices:
-        return f"Tuning {request.workload.spec} on {target}, {_count(request.devices.count, noun)}"
+    if options.devices:
+        return f"Tuning {what} on {target}, {counted(options.devices.count, noun)}"
     how = "through a bundle" if by_bundle else f"with no {noun}, so no time is measured"
-    return f"Tuning {request.workload.spec} for {target}, {how}"
+    return f"Tuning {what} for {target}, {how}"
 
 
 @contextmanager
@@ -45,8 +51,8 @@ def progress(errors: Console) -> Iterator[Observer]:
     """A live bar on a terminal. Elsewhere a plain line for each real gain, and now and then."""
 
     def status(budget: Budget, best_us: float | None, source: Source, flops: int) -> str:
-        best = f", best {_speed(best_us, flops)} {source}" if best_us else ""
-        return _count(budget.used_trials, "trial") + best
+        best = f", best {speed(best_us, flops)} {source}" if best_us else ""
+        return counted(budget.used_trials, "trial") + best
 
     if errors.is_terminal:
         columns = BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
@@ -70,14 +76,15 @@ def progress(errors: Console) -> Iterator[Observer]:
     yield line
 
 
-def summary(request: Request, result: Result, baseline: Baseline | None, seconds: float) -> str:
+def facts(request: Request, result: Result, baseline: Baseline | None, budget: Budget) -> Facts:
+    seconds = time.monotonic() - budget.start
     outcome, flops = result.record.outcome, request.workload.problem.flops
     decisions = ", ".join(f"{name}={value}" for name, value in result.record.decisions.items())
     rows = [("winner", f"{result.record.sketch}" + (f" ({decisions})" if decisions else ""))]
     if result.findings[-1].is_default and result.trials > 1:
         rows.append(("", "This is the default schedule: nothing that was tried beat it."))
     if outcome.latency_us:
-        rows.append(("time", f"{_speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"))
+        rows.append(("time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"))
     else:
         rows.append(("time", "unknown: the kernel is predicted, ranked by the cost model only"))
         if request.target.kind == "rocm" and request.model == "pretrained":
@@ -85,11 +92,11 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
     if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
         where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
         gain = f"the kernel is {peer_us / outcome.latency_us:.2f}× as fast"
-        rows.append(("PyTorch", f"{_speed(peer_us, flops)}, {where}; {gain}"))
+        rows.append(("PyTorch", f"{speed(peer_us, flops)}, {where}; {gain}"))
     for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
         if latency_us := shown(finding.best[0][1].outcome).latency_us:
             sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
-            rows.append(("", f"{sizes}: {_speed(latency_us, bucket.problem.flops)} at its largest"))
+            rows.append(("", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"))
     if baseline:
         ratio = (
             f"; timed in turns, the kernel is {baseline.speedup:.2f}× as fast"
@@ -99,12 +106,12 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
         rows.append(
             (
                 "PyTorch",
-                f"{_speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU{ratio}",
+                f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU{ratio}",
             )
         )
     error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
     rows.append(("verified", checks(request, outcome) + error))
-    work = f"{_count(result.trials, 'trial')} of {result.scored:,} scored"
+    work = f"{counted(result.trials, 'trial')} of {result.scored:,} scored"
     ending = f"; {stopped}" if result.trials and (stopped := result.findings[-1].stopped) else ""
     rows.append(
         (
@@ -112,10 +119,7 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
             f"{work}, in {seconds:.1f} s{ending}",
         )
     )
-    causes = ", ".join(
-        f"{count} {cause}" for cause, count in failures(result.records).most_common()
-    )
-    rows += [("failed", causes or "none"), ("kernel", str(result.kernels[0]))]
+    rows += [failure_row(result.records), ("kernel", str(result.kernels[0]))]
     if others := ", ".join(path.name for path in result.kernels[1:]):
         rows.append(("", f"and the runners-up: {others}"))
     if result.bundle:
@@ -135,7 +139,30 @@ def summary(request: Request, result: Result, baseline: Baseline | None, seconds
                 f"launch = runpy.run_path({str(result.kernels[0])!r})['launch']  # on the NPU",
             )
         )
-    return f"\n{result.record.tree}\n\n" + "\n".join(f"{label:<9}{text}" for label, text in rows)
+    peers = {
+        "PyTorch on this CPU": baseline and baseline.latency_us,
+        "PyTorch on this GPU": peer_us,
+    }
+    workloads = request.workload.buckets or (request.workload,)
+    tasks = [*map(task_facts, range(len(workloads)), workloads, result.findings)]
+    known = {name: us for name, us in peers.items() if us}
+    return Facts(request.workload.spec, request.target, rows, tasks, budget.started, known)
+
+
+def task_facts(at: int, workload: Workload, finding: Finding) -> TaskFacts:
+    winner = finding.best[0][1]
+    layer = at, workload.spec, shown(winner.outcome).latency_us
+    return TaskFacts(workload, [layer], finding.history, winner)
+
+
+def table(rows: Rows, report: Path | None) -> str:
+    every = [*rows, *[("report", str(report))] * bool(report)]
+    return "\n".join(f"{label:<8} {text}" for label, text in every)
+
+
+def failure_row(records: list[Record]) -> tuple[str, str]:
+    causes = [f"{number} {cause}" for cause, number in failures(records).most_common()]
+    return "failed", ", ".join(causes) or "none"
 
 
 def as_json(
@@ -172,12 +199,9 @@ def as_json(
     }
 
 
-def _speed(latency_us: float, flops: int) -> str:
-    def figure(number: float) -> str:
-        return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-
+def speed(latency_us: float, flops: int) -> str:
     return f"{figure(latency_us)} µs ({figure(flops / latency_us / 1e3)} GFLOPS)"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from measure.cpu.interface import Interface
 from nltsp.record import Record
 from nltsp.sketch import Candidate
+from tuner.history import History
 from tuner.ranking import Ranker
 
 
@@ -12,14 +13,14 @@ from tuner.ranking import Ranker
 class Finding:
     """`best` starts with the winner. Each has the record of its last check.
 
-    `records` are the trials of this run. A winner for the CPU comes with its `library`. One for a
+    A winner for the CPU comes with its `library`. One for a
     GPU may come with its `assembly`, and with the time of torch's operator there.
     """
 
     best: list[tuple[Candidate, Record]]
     is_default: bool
     stopped: str
-    records: list[Record]
+    history: History
     ranker: Ranker
     library: tuple[bytes, Interface] | None = None
     assembly: str = ""

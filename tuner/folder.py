@@ -13,12 +13,14 @@ from nltsp.errors import InputError, TuningError
 from nltsp.files import replacing
 from nltsp.log import RecordLog
 from nltsp.models.files import KINDS, save_model
+from nltsp.models.model import Model
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Verified
 from nltsp.record import Record
 from tuner.finding import Finding
 from tuner.manifest import Manifest, NewerKernelError, digest
-from tuner.request import Request
+from tuner.network.files import holds_network
+from tuner.request import Options, Request
 from tuner.store import log_path
 from tuner.workloads.in_torch import stage_by_stage
 
@@ -36,10 +38,14 @@ _CHECKS = {
 def open_logs(request: Request) -> list[RecordLog]:
     """The run's own log and the store's, made now so that a bad folder shows before any work."""
     _check_folder(request)
-    paths = {"--out": request.out / "records.jsonl"}
-    if request.store is not None:
-        paths["--store"] = log_path(request.store, request.workload.spec)
-    for option, path in paths.items():
+    return make_logs(request, [request.workload.spec])
+
+
+def make_logs(options: Options, specs: list[str]) -> list[RecordLog]:
+    """The run's own, and then the store's for each of the workloads."""
+    paths = [("--out", options.out / "records.jsonl")]
+    paths += [("--store", log_path(options.store, spec)) for spec in specs if options.store]
+    for option, path in paths:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("ab").close()
@@ -47,11 +53,13 @@ def open_logs(request: Request) -> list[RecordLog]:
             raise InputError(
                 f"cannot write in {path.parent}: {error.strerror}. Pass another {option}."
             ) from error
-    return [RecordLog(path) for path in paths.values()]
+    return [RecordLog(path) for _, path in paths]
 
 
 def _check_folder(request: Request) -> None:
     """Never overwrite a user's file, or the kernel of another workload or kind of target."""
+    if holds_network(request.out):
+        raise InputError(f"{request.out} holds a network. Pass another --out.")
     if request.bundle and request.bundle.exists() and not is_bundle(request.bundle):
         raise InputError(f"{request.bundle} is not a bundle. Move it, or pass another --bundle.")
     for path in (request.out / name for name in SOURCE_FILES[1:]):
@@ -133,15 +141,18 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
                 draft.write_bytes(files[name])
         for name in {*SOURCE_FILES[1:], ASSEMBLIES.get(request.target.kind, first)} - set(files):
             (request.out / name).unlink(missing_ok=True)
-        model, path = last.ranker.model, request.out / "model.npz"
-        if model.kind in KINDS and (model.has_adapted or not path.exists()):
-            save_model(model, path)
+        keep_model(last.ranker.model, request.out)
     except OSError as error:
         raise TuningError(
             f"cannot write the kernel in {request.out}: {error.strerror}. The records are safe; "
             "make room, and run again with --trials 0."
         ) from error
     return record, [request.out / name for name in files if name not in ASSEMBLIES.values()]
+
+
+def keep_model(model: Model, folder: Path) -> None:
+    if model.kind in KINDS and (model.has_adapted or not (folder / "model.npz").exists()):
+        save_model(model, folder / "model.npz")
 
 
 def shown(outcome: Outcome) -> Outcome:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nltsp.log import RecordLog
 from nltsp.outcome import Outcome, Source, Status
@@ -15,24 +16,41 @@ _LASTING = (Status.WRONG, Status.CRASH, Status.ILLEGAL)
 
 
 class History:
-    """Only records of the same workload, target and `source` count. New ones go to every log."""
+    """Only records of the same workload, target and `source` count. New ones go to every log.
 
-    def __init__(self, space: Space, source: Source, logs: Sequence[RecordLog]) -> None:
+    The earlier ones are the logs', unless they are given as `found`. `chosen` is what a network
+    last took. `predictions` has the model's score and the time of each new pick of its own.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        source: Source,
+        logs: Sequence[RecordLog],
+        found: Sequence[Record] | None = None,
+    ) -> None:
         self._space, self._logs = space, logs
         self.records: list[Record] = []
         self.tried: set[int] = set()
+        self.chosen: tuple[Candidate, Record] | None = None
+        self.predictions: list[tuple[float, float]] = []
         self._timed: dict[int, tuple[float, Candidate, Record]] = {}
         self._broken: set[int] = set()
         task = space.workload.spec, space.target.identity, source
-        found = [record for log in logs for record in log.read()]
+        found = [record for log in logs for record in log.read()] if found is None else found
         ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
         worked = any(record.latency_us for record in ours)
         for record in {(r.at, r.sketch, str(r.decisions)): r for r in ours}.values():
+            if record.chosen:
+                continue
             # Where nothing ever worked, the cause was outside the candidates, and may be mended.
             # A prediction leaves no record of working.
             holds = worked or (source is Source.PREDICTED and record.outcome.status in _LASTING)
             self._note(record, space.rebuild(record) if holds else None, earlier=True)
         self._earlier = len(self.records)
+        for record in sorted((r for r in ours if r.chosen), key=lambda r: r.at)[-1:]:
+            if (candidate := space.rebuild(record)) and candidate.key not in self._broken:
+                self.chosen = candidate, record
 
     @property
     def new(self) -> list[Record]:
@@ -41,6 +59,11 @@ class History:
     @property
     def best_us(self) -> float | None:
         return min((latency_us for latency_us, _, _ in self._timed.values()), default=None)
+
+    @property
+    def default_us(self) -> float | None:
+        default = self._space.default
+        return None if default.excess() else self._timed.get(default.key, [None])[0]
 
     def best(self, count: int, within: float = math.inf) -> list[Candidate]:
         """The fastest that can be rebuilt and have never failed. The earlier wins a tie."""
@@ -66,6 +89,13 @@ class History:
         for log in self._logs:
             log.append([record])
         self._note(record, candidate)
+        if candidate.score is not None and record.latency_us:
+            self.predictions.append((candidate.score, record.latency_us))
+
+    def choose(self, candidate: Candidate, outcome: Outcome) -> None:
+        self.chosen = candidate, replace(self.record(candidate, outcome), chosen=True)
+        for log in self._logs:
+            log.append([self.chosen[1]])
 
     def _note(self, record: Record, candidate: Candidate | None, earlier: bool = False) -> None:
         self.records.append(record)

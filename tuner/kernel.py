@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from measure.cpu.call import Callee
-from measure.cpu.library import open_library
+from measure.cpu.library import Library, open_library
 from measure.gpu.call import GpuCallee
 from nltsp.errors import InputError, NltspError
 from nltsp.program import Program, TirProgram
@@ -24,12 +23,16 @@ class Kernel:
     kind. `out=` reuses a buffer instead. Calls are safe from several threads.
     """
 
-    def __init__(self, folder: Path, program: Program | None = None) -> None:
+    def __init__(
+        self, folder: Path, program: Program | None = None, threads: int | None = None
+    ) -> None:
         self._folder, self._program = folder.absolute(), program
         self._manifest = manifest = Manifest.read(folder)
         content, self._cpu = manifest.content(folder), None
         if manifest.interface:
-            library = open_library(content, manifest.interface, manifest.record.target)
+            library = Library(
+                open_library(content, manifest.record.target, threads), manifest.interface
+            )
             self._cpu = Callee(library, manifest.inputs, manifest.outputs)
         self._call = self._cpu and self._cpu.unbound()
 
@@ -151,12 +154,3 @@ def _named(what: str, names: list[str], values: tuple[Any, ...]) -> dict[str, An
             f"{what} takes {len(names)} inputs ({', '.join(names)}), not {len(values)}."
         )
     return dict(zip(names, values, strict=True))
-
-
-def load(path: str | os.PathLike[str]) -> Kernel:
-    """The kernel that a tuning run left in the folder `path`, or the one that `path` names.
-
-    A kernel is code: load only folders that you trust.
-    """
-    place = Path(path).expanduser()
-    return Kernel(place.parent if place.is_file() else place)

@@ -6,6 +6,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from measure.arrays import Tensor
 from measure.cpu.interface import Interface
@@ -16,7 +17,9 @@ from nltsp.record import Record
 
 KERNEL_FORMAT = 1
 _NAME = "kernel.json"
-_MAX_BYTES = 16 << 20
+_MAX_BYTES = 64 << 20
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -65,23 +68,25 @@ class Manifest:
                 f"{folder} holds no tuned kernel: it has no {_NAME}. "
                 "Give the --out folder of a finished run."
             )
-        try:
-            with path.open("rb") as file:
-                data = json.loads(file.read(_MAX_BYTES))
-            version = decode(int, data.get("format") if isinstance(data, dict) else None, "format")
-            manifest = decode(Manifest, data) if version <= KERNEL_FORMAT else None
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read {path}: {error}. {_remedy(folder)}") from error
-        if manifest is None:
-            raise NewerKernelError(
-                f"{path} is in kernel format {version}; this nltsp reads up to {KERNEL_FORMAT}. "
-                "Upgrade nltsp."
-            )
-        return manifest
+        return read_versioned(Manifest, path, "kernel", KERNEL_FORMAT, _remedy(folder))
 
 
 class NewerKernelError(InputError):
-    """A later release wrote the kernel, so it is neither loaded nor overwritten."""
+    """A later release wrote the kernel or network, so it is neither loaded nor overwritten."""
+
+
+def read_versioned(kind: type[_T], path: Path, noun: str, newest: int, remedy: str) -> _T:
+    try:
+        with path.open("rb") as file:
+            data = json.loads(file.read(_MAX_BYTES))
+        version = decode(int, data.get("format") if isinstance(data, dict) else None, "format")
+        if version <= newest:
+            return decode(kind, data)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {error}. {remedy}") from error
+    raise NewerKernelError(
+        f"{path} is in {noun} format {version}; this nltsp reads up to {newest}. Upgrade nltsp."
+    )
 
 
 def digest(content: bytes) -> str:

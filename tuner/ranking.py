@@ -30,11 +30,8 @@ class Ranked:
             if key not in skip:
                 if (count := count - 1) < 0:
                     return
-                yield (
-                    float(self.scores[row]),
-                    key,
-                    Candidate(self.sketch, tuple(self.population[row].tolist())),
-                )
+                score, values = float(self.scores[row]), tuple(self.population[row].tolist())
+                yield score, key, Candidate(self.sketch, values, score)
 
 
 class Ranker:

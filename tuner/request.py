@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import numbers
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +12,9 @@ from typing import Any
 
 import psutil
 
-from measure.arrays import Array
-from measure.cpu.operands import Operand
+from measure.cpu.operands import given_examples
 from measure.remote import Devices
-from nltsp.errors import InputError
+from nltsp.errors import InputError, check_number
 from nltsp.files import cache_folder
 from nltsp.models.files import resolve
 from nltsp.target import Target
@@ -24,14 +23,15 @@ from tuner.targets import DEFAULT_DTYPES, resolve_target, with_devices
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
-DEFAULT_SECONDS = 60.0
+_OPERATOR_SECONDS, _NETWORK_SECONDS = 60.0, 300.0
 
 PathLike = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Request:
-    workload: Workload
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """All but what is to be tuned."""
+
     target: Target
     out: Path
     store: Path | None
@@ -42,61 +42,85 @@ class Request:
     devices: Devices | None = None
     bundle: Path | None = None
 
-    @staticmethod
-    def of(
-        workload: Any,
-        target: Any = "cpu",
-        *,
-        threads: int | None = None,
-        seed: int = 0,
-        out: PathLike | None = None,
-        store: PathLike | None = "default",
-        model: PathLike | None = None,
-        winograd: bool = True,
-        timeout: float | None = None,
-        inputs: Sequence[Any] | None = None,
-        device_python: PathLike | None = None,
-        bundle: PathLike | None = None,
-    ) -> Request:
-        _check("threads", threads, 1, whole=True)
-        _check("seed", seed, 0, whole=True)
-        _check("timeout", timeout, 0.001, whole=False)
-        machine = resolve_target(target, threads)
-        task = _workload(workload, machine, inputs is not None)
-        for option, value in (("--device-python", device_python), ("--bundle", bundle)):
-            if value is not None and (machine.kind == "cpu" or (device_python and bundle)):
-                other = "the CPU" if machine.kind == "cpu" else "--bundle"
-                raise InputError(f"{option} does not go with {other}. Leave one of them out.")
-        devices = None
-        if machine.kind != "cpu" and bundle is None:
-            machine, devices = with_devices(target, machine, device_python)
-        if inputs is not None:
-            task = replace(task, problem=replace(task.problem, examples=_examples(task, inputs)))
-        folder = (
-            Path("runs", f"{task.label}-{machine.kind}-{machine.chip}")
-            if out is None
-            else Path(out)
+    def for_workload(self, workload: Workload) -> Request:
+        return Request(workload=workload, **vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Options):
+    workload: Workload
+
+
+def request_of(
+    workload: Any, target: Any, inputs: Sequence[Any] | None, input_shape: Any, **options: Any
+) -> Request:
+    if input_shape:
+        raise InputError(
+            "--input-shape is for a network's file. Give an operator's sizes in its SPEC."
         )
-        file = None if bundle is None else Path(bundle).expanduser()
-        options = _store(store), resolve(model), int(seed or 0), winograd, timeout
-        return Request(task, machine, folder.expanduser(), *options, devices, file)
+    task = _workload(workload, resolve_target(target), inputs is not None)
+    if inputs is not None:
+        examples = given_examples(task.problem.inputs, inputs)
+        task = replace(task, problem=replace(task.problem, examples=examples))
+    return options_of(task.label, target, **options).for_workload(task)
 
 
-def budget_of(time: float | None, trials: int | None) -> Budget:
-    _check("time", time, 0.001, whole=False)
-    _check("trials", trials, 0, whole=True)
-    seconds = time or (DEFAULT_SECONDS if trials is None else math.inf)
+def options_of(
+    label: str,
+    target: Any = "cpu",
+    *,
+    threads: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    store: PathLike | None = "default",
+    model: PathLike | None = None,
+    winograd: bool = True,
+    timeout: float | None = None,
+    device_python: PathLike | None = None,
+    bundle: PathLike | None = None,
+) -> Options:
+    """Without `out`, the folder is named for the `label`."""
+    check_number("threads", threads, 1, whole=True)
+    check_number("seed", seed, 0, whole=True)
+    check_number("timeout", timeout, 0.001, whole=False)
+    machine, devices = resolve_target(target, threads), None
+    for option, value in (("--device-python", device_python), ("--bundle", bundle)):
+        if value is not None and (machine.kind == "cpu" or (device_python and bundle)):
+            other = "the CPU" if machine.kind == "cpu" else "--bundle"
+            raise InputError(f"{option} does not go with {other}. Leave one of them out.")
+    if machine.kind != "cpu" and bundle is None:
+        machine, devices = with_devices(target, machine, device_python)
+    folder = Path("runs", f"{label}-{machine.kind}-{machine.chip}") if out is None else Path(out)
+    return Options(
+        target=machine,
+        out=folder.expanduser(),
+        store=_store(store),
+        model=resolve(model),
+        seed=int(seed or 0),
+        winograd=winograd,
+        timeout_s=timeout,
+        devices=devices,
+        bundle=None if bundle is None else Path(bundle).expanduser(),
+    )
+
+
+def network_file(workload: Any) -> Path | None:
+    """The path, if that is what the workload is."""
+    if isinstance(workload, os.PathLike):
+        return Path(workload).expanduser()
+    if not isinstance(workload, str):
+        return None
+    path = Path(workload.strip()).expanduser()
+    return path if re.search(r"\.[a-z][a-z0-9]*$", path.name, re.IGNORECASE) else None
+
+
+def budget_of(time: float | None, trials: int | None, is_network: bool = False) -> Budget:
+    check_number("time", time, 0.001, whole=False)
+    check_number("trials", trials, 0, whole=True)
+    default_s = _NETWORK_SECONDS if is_network else _OPERATOR_SECONDS
+    seconds = time or (default_s if trials is None else math.inf)
     is_default = time is None and trials is None
     return Budget(seconds, math.inf if trials is None else trials, is_default=is_default)
-
-
-def _check(name: str, value: Any, least: float, whole: bool) -> None:
-    kind = numbers.Integral if whole else numbers.Real
-    if value is not None and (
-        isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) < 2**63
-    ):
-        wanted = f"a whole number from {least} up" if whole else "a positive number of seconds"
-        raise InputError(f"{name}={value!r} is impossible. Give {wanted}.")
 
 
 def _workload(workload: Any, target: Target, has_examples: bool) -> Workload:
@@ -112,14 +136,6 @@ def _workload(workload: Any, target: Target, has_examples: bool) -> Workload:
     from tuner.workloads.prim_func import from_prim_func
 
     return from_prim_func(workload, memory_bytes, has_examples)
-
-
-def _examples(workload: Workload, inputs: Sequence[Any]) -> tuple[Array, ...]:
-    wanted = workload.problem.inputs
-    if not isinstance(inputs, list | tuple) or len(inputs) != len(wanted):
-        names = ", ".join(tensor.name for tensor in wanted)
-        raise InputError(f"inputs must be a list with an array for each of: {names}.")
-    return tuple(Operand(t).dense(value) for t, value in zip(wanted, inputs, strict=True))
 
 
 def _store(store: PathLike | None) -> Path | None:

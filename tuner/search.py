@@ -49,10 +49,15 @@ class Search:
 
     def start_from(self, similar: Sequence[Sequence[Record]]) -> None:
         """Learn from other workloads' records, each fastest first, and try their best early."""
-        model, sketches = self._ranker.model, {s.name: s for s in self._space.sketches}
+        model = self._ranker.model
         tasks = [model.examples(task) for each in reversed(similar) for task in tasks_of(each)]
         for _ in tasks:
             model.adapt(tasks)
+        self.suggest(similar)
+
+    def suggest(self, similar: Sequence[Sequence[Record]]) -> None:
+        """The same, with no learning."""
+        sketches = {sketch.name: sketch for sketch in self._space.sketches}
         for records in similar:
             best = [record for record in records if record.sketch in sketches][:_HINTS_FROM_EACH]
             hints = [carried_over(record.decisions, sketches[record.sketch]) for record in best]
@@ -62,19 +67,38 @@ class Search:
         """Search until the budget or the space is spent, and say which."""
         history, budget = self._history, self._budget
         while budget.remains() or (budget.allow(1) and not history.tried):
-            self._ranker.model.update(history.records)
             batch = self._device.batch_size
             # Later rounds teach the model less, so it is consulted less often.
             batch += batch // 2 * (budget.used_trials > 4 * batch)
-            if not (finalists := self._propose(budget.allow(batch))):
-                return "every legal candidate in the space has been tried"
             before = budget.used_trials
-            self._measure(finalists)
+            if not self.step(batch):
+                return "every legal candidate in the space has been tried"
             if history.best_us is None and budget.used_trials >= _MAX_FAILURES:
                 return f"the first {budget.used_trials} candidates all failed"
             if budget.used_trials == before:
                 break
         return "the trials are spent" if not budget.allow(1) else "the time is up"
+
+    def step(self, count: int, others: Sequence[Record] = ()) -> bool:
+        """One round, in which the model learns from `others` too. False if the space is spent."""
+        history, budget = self._history, self._budget
+        self._ranker.model.update([*others, *history.records])
+        if finalists := self._propose(budget.allow(count)):
+            self.measure(finalists, budget.deadline if history.best_us else budget.grace)
+        return bool(finalists)
+
+    def guesses(self, count: int) -> list[Candidate]:
+        """The model's first choices among what is untried."""
+        return self._evolution.finalists(count, self._history)
+
+    def measure(self, candidates: list[Candidate], deadline: float) -> None:
+        history, budget = self._history, self._budget
+        scheduled = [candidate for candidate in candidates if self._schedule(candidate)]
+        programs = [candidate.program for candidate in scheduled]
+        for at, outcome in self._device.measure(programs, history.best_us, deadline):
+            self._count(scheduled[at], outcome)
+            if history.best_us and not budget.remains() and self._device.may_abandon:
+                return
 
     def choose(self, seconds: float) -> tuple[Candidate, Outcome] | None:
         """The winner, judged again with care. With no trial to go by, the model's first choice."""
@@ -117,16 +141,6 @@ class Search:
         if len(first) < count // 2 + 1:
             first += self._evolution.finalists(count, history)
         return list({candidate.key: candidate for candidate in first}.values())[:count]
-
-    def _measure(self, candidates: list[Candidate]) -> None:
-        history, budget = self._history, self._budget
-        deadline = budget.deadline if history.best_us else budget.grace
-        scheduled = [candidate for candidate in candidates if self._schedule(candidate)]
-        programs = [candidate.program for candidate in scheduled]
-        for at, outcome in self._device.measure(programs, history.best_us, deadline):
-            self._count(scheduled[at], outcome)
-            if history.best_us and not budget.remains() and self._device.may_abandon:
-                return
 
     def _schedule(self, candidate: Candidate) -> bool:
         try:

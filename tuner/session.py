@@ -35,7 +35,7 @@ from tuner.space import Space
 from tuner.targets import open_device, open_workers
 from tuner.workloads.workload import Workload
 
-_INTERRUPTED = "interrupted"
+INTERRUPTED = "interrupted"
 _STORED = "the store has it tuned already, so pass --time to search on"
 _TUNED = 16  # timed candidates
 # Told after each trial: the budget, the best time so far, how times are found, and the flops.
@@ -58,7 +58,7 @@ class Result:
 
     @property
     def interrupted(self) -> bool:
-        return any(finding.stopped == _INTERRUPTED for finding in self.findings)
+        return any(finding.stopped == INTERRUPTED for finding in self.findings)
 
     @property
     def scored(self) -> int:
@@ -96,7 +96,7 @@ def tune(
     with open_workers(request.devices, request.timeout_s) as workers:
         for done, workload in enumerate(workloads):
             share, is_last = budget.share(len(workloads) - done), done + 1 == len(workloads)
-            if any(finding.stopped == _INTERRUPTED for finding in findings):
+            if any(finding.stopped == INTERRUPTED for finding in findings):
                 share.trials, share.seconds = 0, 0.001
             after = epilogue_s if is_last else lambda best_us: 0.0
             findings.append(
@@ -104,7 +104,7 @@ def tune(
             )
             budget.used_trials += share.used_trials
     record, kernels = export(request, findings)
-    records = taken + [each for finding in findings for each in finding.records]
+    records = taken + [each for finding in findings for each in finding.history.new]
     return Result(record, findings, kernels, records, budget.used_trials + len(taken))
 
 
@@ -159,8 +159,8 @@ def _search(
         except KeyboardInterrupt:
             if history.best_us is None:
                 raise
-            stopped = _INTERRUPTED
-        best_us, hurried = history.best_us or 0, stopped == _INTERRUPTED
+            stopped = INTERRUPTED
+        best_us, hurried = history.best_us or 0, stopped == INTERRUPTED
         left = 0.2 if hurried else budget.end - epilogue_s(best_us) - time.monotonic()
         chosen = search.choose(min(device.closing_seconds(best_us, budget.seconds), left))
         if chosen is None:
@@ -179,10 +179,10 @@ def _search(
             try:
                 best += search.runners_up(chosen[0], len(SOURCE_FILES) - 1)
             except KeyboardInterrupt:
-                stopped = _INTERRUPTED
+                stopped = INTERRUPTED
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
-    return Finding(recorded, is_default, stopped, history.new, ranker, library, assembly, peer_us)
+    return Finding(recorded, is_default, stopped, history, ranker, library, assembly, peer_us)
 
 
 def _why_nothing(space: Space, records: list[Record], stopped: str) -> str:

@@ -26,13 +26,17 @@ def similar(store: Path | None, space: Space, source: Source) -> list[list[Recor
     """Timed records of the same operator at other sizes: the nearest first, each fastest first."""
     spec, found = space.workload.spec, list[list[Record]]()
     paths = sorted(store.glob("*.jsonl")) if store else []
-    distances = {path: _distance(spec, _spec_in(path)) for path in paths}
+    distances = {path: distance(spec, _spec_in(path)) for path in paths}
     near = sorted((p for p in paths if 0 < distances[p] < math.inf), key=distances.__getitem__)
     for path in near[:_FILES_READ]:
         with suppress(InputError):
             wanted = space.target.identity, source
             records = RecordLog(path).read()
-            timed = [r for r in records if (r.target.identity, r.outcome.source) == wanted]
+            timed = [
+                r
+                for r in records
+                if not r.chosen and (r.target.identity, r.outcome.source) == wanted
+            ]
             timed = sorted((r for r in timed if r.latency_us), key=lambda r: r.latency_us or 0)
             found += [timed[:: math.ceil(len(timed) / _RECORDS_OF_EACH)]] if timed else []
         if len(found) == _SIMILAR:
@@ -49,7 +53,7 @@ def _spec_in(path: Path) -> str:
     return ""
 
 
-def _distance(spec: str, other: str) -> float:
+def distance(spec: str, other: str) -> float:
     """In doublings of the sizes. A word that differs counts as two. Other operators are far."""
     (name, ours), (other_name, theirs) = _keys(spec), _keys(other)
     if name != other_name or "dtype" not in ours:

@@ -14,6 +14,7 @@ from measure.ascend.chips import ascend_target
 from measure.ascend.device import EstimatedDevice
 from measure.cpu.chips import CHIPS, cpu_target
 from measure.cpu.device import CpuDevice
+from measure.cpu.workers import CpuWorkers
 from measure.device import Device
 from measure.gpu.chips import CHIPS as GPU_CHIPS
 from measure.gpu.chips import DEFAULT_CHIPS, gpu_target
@@ -126,7 +127,7 @@ def open_device(
 ) -> Device[Any]:
     """Its workers start at once, and keep their files in `folder`."""
     if target.kind == "cpu":
-        return CpuDevice(problem, target, folder, seed, timeout_s)
+        return CpuDevice(CpuWorkers([problem], target, folder, seed, timeout_s))
     if workers:
         return RemoteDevice(problem, target, workers, folder, seed)
     try:

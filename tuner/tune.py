@@ -23,16 +23,27 @@ examples:
   python -m tuner.tune --workload matmul --target ascend --device-python npu/bin/python --time 300
   python -m tuner.tune --workload conv2d:h=28,w=28,ci=128,co=128 --no-winograd
   python -m tuner.tune --workload matmul:m=197,n=768,k=768 --trials 50 --json
+  python -m tuner.tune --workload resnet18.onnx --input-shape batch=1 --time 120 --out runs/r18
 
 exit status: 0 kernel written, 1 none could be had, 2 wrong call, 130 interrupted"""
 
 
 def make_parser() -> argparse.ArgumentParser:
-    about = "Search for the fastest kernel of a workload, verify it, and export it."
+    about = "Search for the fastest kernel of an operator or a network, verify it, and export it."
     parser = new_parser("tuner.tune", about, _EPILOG)
     add = parser.add_argument
     add(
-        "--workload", metavar="SPEC", nargs="+", help="an operator's name, then any key=value pairs"
+        "--workload",
+        metavar="SPEC",
+        nargs="+",
+        help="an operator's name, then any key=value pairs; or an .onnx or .pt2 file",
+    )
+    add(
+        "--input-shape",
+        metavar="NAME=SIZES",
+        nargs="+",
+        action="extend",
+        help="fix a network's symbolic dimensions: x=1,3,224,224 for an input, batch=1 for one",
     )
     add("--list", action="store_true", help="show every workload with its keys, and exit")
     add(
@@ -45,7 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--time",
         type=float,
         metavar="SECONDS",
-        help="wall clock of the whole command (default: 60, unless --trials is given)",
+        help="wall clock of the whole command (without --trials: 60, or 300 for a network)",
     )
     add("--trials", type=int, metavar="N", help="how many new candidates to measure")
     add(

@@ -5,7 +5,7 @@ candidates differ from an earlier one in a single stage, and only that one is co
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tvm
@@ -13,7 +13,7 @@ from tvm import tirx
 
 from measure.cpu import bfloat16, tir, tir_program
 from measure.cpu.chips import CHIPS
-from measure.cpu.interface import Interface, arguments
+from measure.cpu.interface import Compiled, Interface, Piece, arguments
 from measure.cpu.toolchain import Runtime
 from nltsp.nest import Node, regions
 from nltsp.program import Program, TirProgram
@@ -33,33 +33,44 @@ class Builder:
 
         One that is not `final` has the same `nltsp_run`, but is good for a trial only.
         """
-        if isinstance(program, TirProgram):
-            function, interface = tir_program.lower(program, "nltsp_run")
-            self._write([function], _OPT_LEVEL, Path("run.o"))
-            self._runtime.link([Path("run.o")], library, standalone=final)
-            return interface
-        entries, objects = [], []
-        for name, nodes in (("nltsp_setup", program.setup), ("nltsp_run", program.body)):
-            calls = []
-            for region in regions(nodes):
-                buffers = arguments(region)
-                small = sum(int(buffer.size) for buffer in buffers) <= _SMALL_SETUP_ELEMENTS
-                rough = nodes is program.setup and small and not final
-                objects.append(self._stage(region, 0 if rough else _OPT_LEVEL))
-                calls.append((objects[-1].stem, buffers))
-            entries += [tir.c_caller(name, arguments(nodes), calls)] if calls else []
+        compiled, entries = self.compile(program, final), []
+        interface = compiled.interface
+        for name, names, pieces in (
+            ("nltsp_setup", interface.setup, compiled.setup),
+            ("nltsp_run", interface.run, compiled.run),
+        ):
+            calls = [(piece.path.stem, piece.arguments) for piece in pieces]
+            entries += [tir.c_caller(name, names, calls)] if calls else []
         self._write(entries, 0, Path("run.o"))
+        objects = dict.fromkeys(piece.path for piece in compiled.setup + compiled.run)
         self._runtime.link([Path("run.o"), *objects], library, standalone=final)
-        return Interface.of(program)
+        return interface
 
-    def _stage(self, region: tuple[Node, ...], opt_level: int) -> Path:
-        """The object file of a stage. Its function has the file's name."""
-        digest = hashlib.sha256(repr((region, opt_level)).encode()).hexdigest()
-        path = self._folder / f"stage_{digest[:24]}.o"
+    def compile(self, program: Program, final: bool = False) -> Compiled:
+        if isinstance(program, TirProgram):
+            path = self._path(program.function_json)
+            function, interface = tir_program.lower(program, path.stem)
+            self._keep(path, lambda: function, _OPT_LEVEL)
+            return Compiled(interface, (), (Piece(path, interface.run),))
+        setup = tuple(self._stage(region, rough=not final) for region in regions(program.setup))
+        run = tuple(self._stage(region, rough=False) for region in regions(program.body))
+        return Compiled(Interface.of(program), setup, run)
+
+    def _stage(self, region: tuple[Node, ...], rough: bool) -> Piece:
+        buffers = arguments(region)
+        small = sum(int(buffer.size) for buffer in buffers) <= _SMALL_SETUP_ELEMENTS
+        opt_level = 0 if rough and small else _OPT_LEVEL
+        path = self._path(repr((region, opt_level)))
+        self._keep(path, lambda: stage_function(path.stem, region), opt_level)
+        return Piece(path, tuple(buffer.name for buffer in buffers))
+
+    def _path(self, definition: str) -> Path:
+        return self._folder / f"stage_{hashlib.sha256(definition.encode()).hexdigest()[:24]}.o"
+
+    def _keep(self, path: Path, function: Callable[[], Tir], opt_level: int) -> None:
         if not path.exists():
-            self._write([stage_function(path.stem, region)], opt_level, Path("stage.o"))
+            self._write([function()], opt_level, Path("stage.o"))
             Path("stage.o").replace(path)
-        return path
 
     def _write(self, functions: Sequence[Tir], opt_level: int, path: Path) -> None:
         target = tvm.target.Target({"kind": "llvm", "mcpu": self._cpu, "opt-level": opt_level})

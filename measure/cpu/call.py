@@ -3,23 +3,33 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from measure.arrays import Array, Tensor
-from measure.cpu.library import Library
+from measure.cpu.interface import Interface
 from measure.cpu.operands import Operand, is_torch
 from nltsp.errors import InputError
+
+
+class Runnable(Protocol):
+    """Its `run` takes addresses. If the interface has a setup, it is a whole `Library`."""
+
+    interface: Interface
+
+    @property
+    def run(self) -> Callable[..., object]: ...
 
 
 class Callee:
     """A library, and the arguments that its callers give and get."""
 
     def __init__(
-        self, library: Library, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+        self, library: Runnable, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        self.library, self.interface = library, library.interface
+        self.library: Any = library
+        self.interface = library.interface
         self.inputs, self.outputs = [*map(Operand, inputs)], [*map(Operand, outputs)]
         self._scratch = _Arrays(self.interface.scratch)
 

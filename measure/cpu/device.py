@@ -1,25 +1,18 @@
 """This machine's CPU as a device: build a batch in parallel, then time it in quiet."""
 
+import functools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-
-import psutil
 
 from measure.cpu.interface import Interface
 from measure.cpu.run import Built
-from measure.cpu.toolchain import Runtime
-from measure.cpus import available_cpus
-from measure.pool import Failure, Pool, Recipe
-from measure.verify import Problem
+from measure.cpu.workers import CpuWorkers
+from measure.pool import Failure
 from nltsp.errors import TuningError
-from nltsp.outcome import Outcome, Source, Status
+from nltsp.outcome import Outcome, Source
 from nltsp.program import Program
-from nltsp.target import Target
 
-_MAX_BUILDERS = 8
-_BUILD_TIMEOUT_S = 30.0
 # Late trials seldom gain, while many finalists tie, so the race between those gets a fair share.
 _CLOSING_S, _CLOSING_SHARE, _MAX_CLOSING_S = 1.2, 0.12, 8.0
 _REBUILT = 6
@@ -28,40 +21,21 @@ _LARGE_FLOPS, _LARGE_BYTES = 10**10, 64 << 20
 
 
 class CpuDevice:
-    """`timeout_s` limits one build or one trial's runs. By default it grows with the workload."""
+    """It measures the workers' problem of this `number`."""
 
     source = Source.MEASURED
     may_abandon = True
 
-    def __init__(
-        self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
-    ) -> None:
-        self._folder = folder
-        self._build_timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
-        self._run_timeout_s = timeout_s or math.ceil(10 + problem.flops / 2e9)
+    def __init__(self, workers: CpuWorkers, number: int = 0) -> None:
+        self._workers, self._number, problem = workers, number, workers.problems[number]
+        self._builders = workers.builders
+        self._run_timeout_s = workers.timeout_s or math.ceil(10 + problem.flops / 2e9)
         self._built: dict[Program, Built] = {}
         self._trials: dict[Program, Outcome] = {}
         self._count = 0
         self._large = problem.flops > _LARGE_FLOPS or problem.size_bytes > _LARGE_BYTES
-        builders = min(available_cpus(), _MAX_BUILDERS)
-        self.batch_size = max(12, 3 * builders)
-        runtime = Runtime.compile(folder)
-        arguments = target.chip, runtime, folder
-        # TVM imports these if it can, which takes three quarters of its start-up.
-        blocked = "torch", "ml_dtypes"
-        building = Recipe(
-            "measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=blocked
-        )
-        # Pinned threads time steadily. With cores to spare, the kernel finds the idle ones itself.
-        pinned = {"OMP_PROC_BIND": "true"} if target.cores == available_cpus() else {}
-        running = Recipe(
-            "measure.cpu.run:Runner",
-            (problem, runtime.library, target.cores, seed),
-            memory_bytes=psutil.virtual_memory().available,
-            blocked=("torch",),
-            environment=pinned,
-        )
-        self._builders, self._runner = Pool(building, builders, folder), Pool(running, 1, folder)
+        self._run = functools.partial(workers.runner.call, "call", number)
+        self.batch_size = max(12, 3 * workers.builder_count)
 
     def measure(
         self, programs: Sequence[Program], best_us: float | None, deadline: float
@@ -73,7 +47,7 @@ class CpuDevice:
         for position, program in enumerate(programs):
             if program not in self._built or position in failures:
                 continue
-            result = self._runner.call(
+            result = self._run(
                 "measure",
                 self._built[program],
                 best_us,
@@ -134,7 +108,7 @@ class CpuDevice:
         built = [self._built[programs[at]] for at in order]
         self._builders.wait_until_ready()
         timeout_s = len(built) * self._run_timeout_s
-        results = self._runner.call("survey", built, rounds, seed, timeout_s=timeout_s)
+        results = self._run("survey", built, rounds, seed, timeout_s=timeout_s)
         if isinstance(results, Failure):
             raise TuningError(f"a survey failed: {results.reason}")
         found |= dict(zip(order, results, strict=True))
@@ -146,18 +120,18 @@ class CpuDevice:
         return built.library.read_bytes(), built.interface
 
     def close(self) -> None:
-        self._builders.close()
-        self._runner.close()
+        self._workers.close()
 
     def _build(
         self, programs: Sequence[Program], deadline: float, final: bool
     ) -> dict[int, Outcome]:
         """Build what is not built yet, and return the failures by position."""
         jobs = [(at, program) for at, program in enumerate(programs) if program not in self._built]
-        calls = [(program, self._folder / f"{self._count + at}.so", final) for at, program in jobs]
+        folder, timeout_s = self._workers.folder, self._workers.build_timeout_s
+        calls = [(p, folder / f"{self._number}-{self._count + at}.so", final) for at, p in jobs]
         self._count += len(programs)
         failures = {}
-        for job, result in self._builders.map("build", calls, self._build_timeout_s, deadline):
+        for job, result in self._builders.map("build", calls, timeout_s, deadline):
             program, library, _ = calls[job]
             if isinstance(result, Failure):
                 failures[jobs[job][0]] = self._outcome(result)
@@ -171,9 +145,7 @@ class CpuDevice:
         if any(program not in self._trials for program in programs):
             deadline = math.inf
         self._builders.wait_until_ready()
-        result = self._runner.call(
-            "compare", built, seconds, timeout_s=timeout_s, deadline=deadline
-        )
+        result = self._run("compare", built, seconds, timeout_s=timeout_s, deadline=deadline)
         if not isinstance(result, Failure):
             return list(result or (self._trials[program] for program in programs))
         if len(programs) == 1:

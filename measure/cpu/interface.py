@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from measure.arrays import Tensor
 from nltsp.nest import Nest, Node, touched
@@ -31,6 +32,23 @@ class Interface:
             tuple(Tensor.of(buffer) for buffer in setup if buffer not in given),
             tuple(Tensor.of(buffer) for buffer in run if buffer not in given + setup),
         )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """An object file. Its one function has the file's name, and takes the arrays of these names."""
+
+    path: Path
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A program that is not linked yet: what each of its two functions calls, in order."""
+
+    interface: Interface
+    setup: tuple[Piece, ...]
+    run: tuple[Piece, ...]
 
 
 def arguments(nodes: tuple[Node, ...]) -> tuple[Buffer, ...]:

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from measure.arrays import Array
 from measure.cpu.chips import CHIPS, missing_features
@@ -21,8 +20,8 @@ def set_threads(handle: ctypes.CDLL, threads: int) -> None:
         ctypes.c_int.in_dll(handle, "nltsp_threads").value = threads
 
 
-def open_library(content: bytes, interface: Interface, target: Target) -> "Library":
-    """Load an exported library, if this CPU can run it."""
+def open_library(content: bytes, target: Target, threads: int | None = None) -> ctypes.CDLL:
+    """Load an exported library, if this CPU can run it. By default it has the tuning's threads."""
     if lacking := missing_features(target.chip) if target.chip in CHIPS else [target.chip]:
         raise InputError(
             f"this kernel was tuned for {target}, and this CPU lacks {', '.join(lacking)}. "
@@ -33,21 +32,21 @@ def open_library(content: bytes, interface: Interface, target: Target) -> "Libra
         copy.write(content)
         copy.flush()
         try:
-            return Library(Path(copy.name), interface, min(target.cores, available_cpus()))
+            handle = ctypes.CDLL(copy.name)
         except OSError as error:
             raise InputError(
                 f"cannot load the kernel: {error}. It needs OpenMP (Debian and Ubuntu: "
                 "apt install libgomp1), and a TMPDIR from which programs may run."
             ) from error
+    set_threads(handle, threads or min(target.cores, available_cpus()))
+    return handle
 
 
 class Library:
     """Its functions take raw addresses, release the GIL, and check nothing."""
 
-    def __init__(self, path: Path, interface: Interface, threads: int) -> None:
-        self.interface = interface
-        self._handle = ctypes.CDLL(str(path))
-        set_threads(self._handle, threads)
+    def __init__(self, handle: ctypes.CDLL, interface: Interface) -> None:
+        self.interface, self._handle = interface, handle
         self.run = self._function("nltsp_run", len(interface.run))
         if interface.setup:
             self.setup = self._function("nltsp_setup", len(interface.setup))

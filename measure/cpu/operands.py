@@ -1,6 +1,7 @@
 """Between the caller's numpy arrays or torch tensors, and the plain memory that a kernel takes."""
 
 import sys
+from collections.abc import Sequence
 from ctypes import addressof, c_char
 from functools import cached_property
 from typing import Any
@@ -89,3 +90,11 @@ class Operand:
         if plain.dtype is torch.bfloat16:
             return np.asarray(plain.view(torch.int16).numpy().view(numpy_dtype("bfloat16")))
         return np.asarray(plain.numpy())
+
+
+def given_examples(tensors: Sequence[Tensor], given: object) -> tuple[Array, ...]:
+    """A user's `inputs=`."""
+    if not isinstance(given, list | tuple) or len(given) != len(tensors):
+        names = ", ".join(tensor.name for tensor in tensors)
+        raise InputError(f"inputs must be a list with an array for each of: {names}.")
+    return tuple(Operand(t).dense(value) for t, value in zip(tensors, given, strict=True))

@@ -4,17 +4,17 @@ import ctypes
 import mmap
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from measure.arrays import Array, Tensor, numpy_dtype
+from measure.arrays import Array
 from measure.cpu.call import Callee
 from measure.cpu.interface import Interface
 from measure.cpu.library import Library, set_threads
+from measure.cpu.memory import Ring, Spares, fenced, protect
 from measure.timing import Call, race_us, sample_us, samples_us, survey_us
 from measure.verify import Problem, max_error, poison, prepare_check
 from nltsp.outcome import Outcome, Source, Status, Verified
@@ -26,8 +26,7 @@ _CLOSE_LOOK, _GLANCE = (0.02, 7), (0.006, 3)  # seconds and samples
 _LONG_US = 200_000
 # Where in a cache line a large numpy array starts. Vector loads from it straddle two lines.
 _NUMPY_OFFSET = 16
-_HUGE_PAGE_THRESHOLD = 4 << 20
-_KEPT_BYTES, _RACE_BYTES = 256 << 20, 512 << 20
+_RACE_BYTES = CACHED_BYTES = 512 << 20
 _FINAL_SAMPLES = 30
 
 
@@ -37,19 +36,40 @@ class Built:
     interface: Interface
 
 
+class Runners:
+    """A runner for each problem, of which those that were last used are kept."""
+
+    def __init__(
+        self, problems: Sequence[Problem], runtime: Path, threads: int, seed: int, cold_bytes: int
+    ) -> None:
+        set_threads(ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL), threads)
+        ring = Ring(cold_bytes) if cold_bytes else None
+        self._problems, self._shared = problems, (threads, seed, Spares(), ring)
+        # With one problem, a fault of its reference is the whole run's, and shows at once.
+        self._kept = {0: Runner(problems[0], *self._shared)} if len(problems) == 1 else {}
+
+    def call(self, number: int, method: str, *arguments: Any) -> Any:
+        runner = self._kept.pop(number, None) or Runner(self._problems[number], *self._shared)
+        # A reference in float64 may take twice the room of the arrays.
+        while 3 * sum(self._problems[at].size_bytes for at in self._kept) > CACHED_BYTES:
+            del self._kept[next(iter(self._kept))]
+        self._kept[number] = runner
+        return getattr(runner, method)(*arguments)
+
+
 class Runner:
     """Holds one workload's arrays and reference for all of its candidates."""
 
-    def __init__(self, problem: Problem, runtime: Path, threads: int, seed: int) -> None:
-        set_threads(ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL), threads)
-        self._problem, self._threads = problem, threads
-        self._kept: dict[Tensor, Array] = {}
-        self._arrays = {t.name: _fenced(t, _NUMPY_OFFSET) for t in problem.inputs}
-        self._arrays |= {t.name: _fenced(t) for t in problem.outputs}
+    def __init__(
+        self, problem: Problem, threads: int, seed: int, spares: Spares, ring: Ring | None
+    ) -> None:
+        self._problem, self._threads, self._spares, self._ring = problem, threads, spares, ring
+        self._arrays = {t.name: fenced(t, _NUMPY_OFFSET) for t in problem.inputs}
+        self._arrays |= {t.name: fenced(t) for t in problem.outputs}
         inputs = [self._arrays[tensor.name] for tensor in problem.inputs]
         self._expected = prepare_check(problem, inputs, seed)
         for array in inputs:
-            _protect(array.ctypes.data, array.nbytes, mmap.PROT_READ)
+            protect(array.ctypes.data, array.nbytes, mmap.PROT_READ)
 
     def measure(self, built: Built, best_us: float | None) -> Outcome:
         with self._loaded(built) as library:
@@ -57,6 +77,7 @@ class Runner:
             first_us, outcome = self._verify(call)
             if outcome.status is not Status.OK:
                 return outcome
+            call = self._cold_call(library, self._ring) if self._ring else call
             times = [first_us if first_us > _LONG_US else sample_us(call, _WARM_UP_S)]
             behind = min(first_us, times[0]) / best_us if best_us else 0
             if first_us <= _LONG_US and behind < _HOPELESS:
@@ -111,25 +132,36 @@ class Runner:
 
     @contextmanager
     def _loaded(self, built: Built) -> Iterator[Library]:
-        library = Library(built.library, built.interface, self._threads)
+        set_threads(handle := ctypes.CDLL(str(built.library)), self._threads)
+        library = Library(handle, built.interface)
         yield library
         library.unload()
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:
-        own = {t.name: self._own(t) for t in library.interface.packed + library.interface.scratch}
+        own = self._own(library)
         if fill:
             for array in own.values():
                 poison(array)
             library.pack(self._arrays | own)
         return library.bound(self._arrays | own)
 
-    def _own(self, tensor: Tensor) -> Array:
-        """Candidates mostly need arrays of the same sizes, and fresh pages are slow to touch."""
-        flat = replace(tensor, shape=(tensor.size,))
-        array = self._kept[flat] = self._kept.pop(flat) if flat in self._kept else _fenced(flat)
-        while sum(each.size_bytes for each in self._kept) > _KEPT_BYTES:
-            del self._kept[next(iter(self._kept))]
-        return array
+    def _cold_call(self, library: Library, ring: Ring) -> Call:
+        """Each call finds its weights somewhere else. Its results mean nothing."""
+        interface, arrays = library.interface, self._arrays | self._own(library)
+        weights = {*self._problem.constants, *(tensor.name for tensor in interface.packed)}
+        addresses = [arrays[name].ctypes.data for name in interface.run]
+        moving = [(at, arrays[name]) for at, name in enumerate(interface.run) if name in weights]
+
+        def call(alive: object = arrays) -> None:
+            for at, array in moving:
+                addresses[at] = ring.place(array)
+            library.run(*addresses)
+
+        return call
+
+    def _own(self, library: Library) -> dict[str, Array]:
+        interface = library.interface
+        return {t.name: self._spares.take(t) for t in interface.packed + interface.scratch}
 
     def _users_call(self, library: Library) -> Call:
         """What `kernel.prepare(w)` returns, with its checks and its fresh output."""
@@ -151,28 +183,3 @@ class Runner:
 
 def _rounded(times_us: list[float]) -> tuple[float, ...]:
     return tuple(float(f"{time_us:.5g}") for time_us in times_us)
-
-
-def _fenced(tensor: Tensor, offset: int = 0) -> Array:
-    """An array on pages of its own, between two that cannot be touched.
-
-    A kernel that strays from it crashes here, and so never reaches a user. It ends within a
-    cache line of the fence.
-    """
-    page, size = mmap.PAGESIZE, -(-(tensor.size_bytes + offset) // 64) * 64 - offset
-    end = page + -(-size // page) * page
-    memory = mmap.mmap(-1, end + page, flags=mmap.MAP_PRIVATE)
-    if size >= _HUGE_PAGE_THRESHOLD and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # as numpy does for a caller's arrays
-    array: Array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), memory, end - size)
-    for fence in (array.ctypes.data + size - end, array.ctypes.data + size):
-        _protect(fence, page, 0)
-    return array
-
-
-def _protect(address: int, size: int, access: int) -> None:
-    start = address - address % mmap.PAGESIZE
-    span = ctypes.c_size_t(address + size - start)
-    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), span, access):
-        raise OSError("mprotect failed")

@@ -41,13 +41,11 @@ _NODES = {
 }
 
 
-def module(program: Nest, shapes: Sequence[Sequence[int]]) -> Tir:
+def module(program: Nest, shapes: Sequence[Sequence[int]], expands: bool = False) -> Tir:
     """An `IRModule` for TVM's own pipelines, whose `main` takes inputs and outputs of `shapes`."""
     arguments = program.inputs + program.outputs
     params = [_declare(buffer, shape) for buffer, shape in zip(arguments, shapes, strict=True)]
-    body = _body(
-        program.setup + program.body, arguments, [param.data for param in params], expands=False
-    )
+    body = _body(program.setup + program.body, arguments, [param.data for param in params], expands)
     attributes = {"global_symbol": "main", "tirx.noalias": True, "tirx.is_scheduled": True}
     return tvm.IRModule({"main": tirx.PrimFunc(params, body).with_attr(attributes)})
 
@@ -59,13 +57,13 @@ def c_function(name: str, nodes: tuple[Node, ...], arguments: Sequence[Buffer]) 
 
 
 def c_caller(
-    name: str, arguments: Sequence[Buffer], calls: Sequence[tuple[str, Sequence[Buffer]]]
+    name: str, arguments: Sequence[str], calls: Sequence[tuple[str, Sequence[str]]]
 ) -> Tir:
     """The same for a function that only calls others, each with some of its arguments."""
-    params = {buffer.name: pointer(buffer.name, "uint8") for buffer in arguments}
+    params = {each: pointer(each, "uint8") for each in arguments}
     body = [
-        tirx.Evaluate(tirx.call_extern("int32", callee, *(params[b.name] for b in buffers)))
-        for callee, buffers in calls
+        tirx.Evaluate(tirx.call_extern("int32", callee, *map(params.__getitem__, names)))
+        for callee, names in calls
     ]
     return with_c_linkage(name, list(params.values()), body)
 

@@ -39,7 +39,17 @@ class Runtime:
         """
         if standalone or not _ELF:
             own_symbols = ["-Wl,-Bsymbolic"] * _ELF
-            _cc("-shared", "-fopenmp", *own_symbols, self.code, *objects, "-lm", "-o", library)
+            _cc(
+                "-shared",
+                "-fPIC",
+                "-fopenmp",
+                *own_symbols,
+                self.code,
+                *objects,
+                "-lm",
+                "-o",
+                library,
+            )
         else:
             _cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)
 

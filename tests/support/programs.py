@@ -10,6 +10,7 @@ import numpy as np
 
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
+from measure.cpu.workers import CpuWorkers
 from nltsp.errors import InputError
 from nltsp.index import Index
 from nltsp.nest import For, Store
@@ -118,7 +119,9 @@ def random_candidates(space, rng, count):
 def cpu_device(workload, target, timeout_s=None):
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(CpuDevice(workload.problem, target, Path(folder), 0, timeout_s)) as device,
+        closing(
+            CpuDevice(CpuWorkers([workload.problem], target, Path(folder), 0, timeout_s))
+        ) as device,
     ):
         yield device
 

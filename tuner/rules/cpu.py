@@ -246,8 +246,9 @@ class _Rules:
         return blocks[-1] if blocks else ""
 
     def _ahead(self, stage: Stage, weights: Value) -> Index | None:
-        """Weights too large for the L2 stream in faster if prefetched. The hole is 1 for no."""
-        if int(loads(weights)[0].buffer.size_bytes) <= self.target.memory("L2").size_bytes:
+        """Weights that are not in the L2 stream in faster if prefetched. The hole is 1 for no."""
+        cache = self.target.memory("L1" if self.algorithm.cold else "L2")
+        if int(loads(weights)[0].buffer.size_bytes) <= cache.size_bytes:
             return None
         wanted = self.draft.hole(stage.name, "prefetch", (1, 2), 2) - 1
         return wanted * (self.target.memory("L1").size_bytes // 4)

@@ -16,6 +16,11 @@ def iterations(stage: Stage) -> int:
     return prod(axis.extent for axis in stage.axes + stage.reduce)
 
 
+def operations(stage: Stage) -> int:
+    each = sum(isinstance(node, Apply) and node.op != "cast" for node in walk(stage.value))
+    return iterations(stage) * (each + bool(stage.reduce))
+
+
 def factors(stage: Stage) -> tuple[Value, ...]:
     """The two operands, each an element or its padding, if the stage is a sum of products."""
     value = stage.value

@@ -12,8 +12,8 @@ from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, byte_size
 from nltsp.tir_nodes import Tir, find
 from nltsp.tir_reader import read_tree
-from nltsp.value import Apply, may_trap, walk
-from tuner.rules.patterns import iterations
+from nltsp.value import may_trap
+from tuner.rules.patterns import operations
 from tuner.workloads.irregular import Survey
 from tuner.workloads.tir_import import check_static, constants, import_algorithm
 from tuner.workloads.tir_statements import IrregularError
@@ -30,7 +30,8 @@ def from_prim_func(
     try:
         definition, signature = import_algorithm(func)
         sizes = definition.inputs, definition.outputs, definition.stages
-        identity, flops = repr((*sizes, sorted(definition.constants))), _flops(definition)
+        identity = repr((*sizes, sorted(definition.constants)))
+        flops = sum(map(operations, definition.stages))
         positive = any(may_trap(stage.value) for stage in definition.stages)
     except IrregularError as reason:
         tree, survey = read_tree(func), Survey(func)
@@ -80,14 +81,6 @@ def _checked(func: Tir) -> Tir:
         )
     check_static(func)
     return func.with_attr("global_symbol", "main")
-
-
-def _flops(algorithm: Algorithm) -> int:
-    total = 0
-    for stage in algorithm.stages:
-        operations = sum(isinstance(n, Apply) and n.op != "cast" for n in walk(stage.value))
-        total += iterations(stage) * (operations + bool(stage.reduce))
-    return total
 
 
 def _precision(func: Tir) -> str:

@@ -192,6 +192,8 @@ class _Importer:
             return functools.reduce(
                 lambda rest, guards: Choice(guards, then, rest), scope.cases(args[0]), otherwise
             )
+        if op == "isnan":
+            return Apply("not", (Apply("eq", (self._value(args[0], scope),) * 2, "bool"),), "bool")
         if op not in _OPERATIONS:
             raise IrregularError(f"it computes with {node}")
         return Apply(op, tuple(self._value(arg, scope) for arg in args), str(node.ty.dtype))

@@ -1,0 +1,71 @@
+"""The memory that a trial runs on."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from measure.arrays import Array, Tensor, numpy_dtype
+from measure.verify import fill_random
+
+_HUGE_PAGE_THRESHOLD = 4 << 20
+_KEPT_BYTES = 256 << 20
+_CACHE_LINE = 64
+
+
+def fenced(tensor: Tensor, offset: int = 0) -> Array:
+    """An array on pages of its own, between two that cannot be touched.
+
+    A kernel that strays from it crashes here, and so never reaches a user. It ends within a
+    cache line of the fence.
+    """
+    page, size = mmap.PAGESIZE, -(-(tensor.size_bytes + offset) // 64) * 64 - offset
+    end = page + -(-size // page) * page
+    memory = mmap.mmap(-1, end + page, flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE_THRESHOLD and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)  # as numpy does for a caller's arrays
+    array: Array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), memory, end - size)
+    for fence in (array.ctypes.data + size - end, array.ctypes.data + size):
+        protect(fence, page, 0)
+    return array
+
+
+def protect(address: int, size: int, access: int) -> None:
+    start = address - address % mmap.PAGESIZE
+    span = ctypes.c_size_t(address + size - start)
+    if ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), span, access):
+        raise OSError("mprotect failed")
+
+
+class Spares:
+    """Candidates mostly need arrays of the same sizes, and fresh pages are slow to touch."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Tensor, Array] = {}
+
+    def take(self, tensor: Tensor) -> Array:
+        flat = replace(tensor, shape=(tensor.size,))
+        array = self._kept[flat] = self._kept.pop(flat) if flat in self._kept else fenced(flat)
+        while sum(each.size_bytes for each in self._kept) > _KEPT_BYTES:
+            del self._kept[next(iter(self._kept))]
+        return array
+
+
+class Ring:
+    """Stands for all of a network's weights. Read round and round, they are as cold as those."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._values = Tensor("ring", "float32", (-(-size_bytes // 4),)).empty()
+        fill_random(self._values, np.random.default_rng(0))
+        self._start, self._size, self._next = self._values.ctypes.data, size_bytes, 0
+
+    def place(self, array: Array) -> int:
+        """The address of the next stand-in for the array, or its own if there can be none."""
+        if array.dtype != self._values.dtype or array.nbytes > self._size:
+            return array.ctypes.data
+        offset = self._next if self._next + array.nbytes <= self._size else 0
+        self._next = offset + array.nbytes + -array.nbytes % _CACHE_LINE
+        return self._start + offset

@@ -1,0 +1,25 @@
+/* Linked into every network: calls its kernels in the order of a table. */
+#include <stdint.h>
+#include <time.h>
+
+typedef void (*Kernel)(void **arguments);
+
+static double now_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
+}
+
+/* A step is a kernel, the number of its arguments, and for each an array's number and an offset.
+ * A zero ends the table. If there are `ends_us`, they get the start, and each step's end. */
+void nltsp_steps(const intptr_t *table, char **arrays, double *ends_us) {
+    if (ends_us) *ends_us++ = now_us();
+    while (*table) {
+        Kernel kernel = (Kernel)*table++;
+        intptr_t count = *table++;
+        void *arguments[count + 1];
+        for (intptr_t at = 0; at < count; at++, table += 2) arguments[at] = arrays[table[0]] + table[1];
+        kernel(arguments);
+        if (ends_us) *ends_us++ = now_us();
+    }
+}

@@ -1,0 +1,112 @@
+"""Many kernels in one library, called one after another. Running them needs only numpy."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from measure.arrays import Array, Tensor
+from measure.cpu.call import Callee
+from measure.cpu.interface import Compiled, Interface
+from measure.cpu.toolchain import Runtime
+from nltsp.errors import InputError
+
+# The numbers of the arrays. The inputs follow, and then the outputs.
+WEIGHTS, ARENA, FIRST_INPUT = range(3)
+
+
+class Place(NamedTuple):
+    array: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of the library's kernel of this number."""
+
+    label: str
+    kernel: int
+    arguments: tuple[Place, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arena holds all that lives between the steps, and their scratch.
+
+    `checks` has, by a message, the offset in the arena of an int32 that is zero after a right call.
+    """
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    arena_bytes: int
+    checks: dict[str, int]
+
+
+def link(kernels: Sequence[Compiled], runtime: Runtime, library: Path) -> None:
+    """Kernel N becomes `nltsp_run_N` and `nltsp_setup_N`. Each takes an array of its arguments."""
+    pieces = {piece.path: piece for each in kernels for piece in each.setup + each.run}
+    lines = [
+        f"int {path.stem}({', '.join(['void *'] * len(piece.arguments))});"
+        for path, piece in pieces.items()
+    ]
+    for number, each in enumerate(kernels):
+        for name, names, called in (
+            ("setup", each.interface.setup, each.setup),
+            ("run", each.interface.run, each.run),
+        ):
+            lines.append(f"void nltsp_{name}_{number}(void **a) {{")
+            for piece in called:
+                given = ", ".join(f"a[{names.index(array)}]" for array in piece.arguments)
+                lines.append(f"{piece.path.stem}({given});")
+            lines.append("}")
+    source = library.with_suffix(".c")
+    source.write_text(Path(__file__).with_name("steps.c").read_text() + "\n".join(lines) + "\n")
+    runtime.link([source, *pieces], library, standalone=True)
+
+
+def pack(handle: ctypes.CDLL, kernel: int, arrays: Sequence[Array]) -> None:
+    handle[f"nltsp_setup_{kernel}"](_pointers([array.ctypes.data for array in arrays]))
+
+
+def _pointers(addresses: Sequence[int]) -> Any:
+    return (ctypes.c_void_p * len(addresses))(*addresses)
+
+
+class Steps:
+    """A plan, ready to run. `call` takes a user's arrays."""
+
+    def __init__(self, handle: ctypes.CDLL, plan: Plan, weights: Array) -> None:
+        self.plan, self.weights, self._address = plan, weights, weights.ctypes.data
+        self._walk = handle["nltsp_steps"]
+        self._walk.argtypes, self._walk.restype = [ctypes.c_void_p] * 3, None
+        table: list[int] = []
+        for step in plan.steps:
+            function = ctypes.cast(handle[f"nltsp_run_{step.kernel}"], ctypes.c_void_p)
+            table += [function.value or 0, len(step.arguments)]
+            table += [number for place in step.arguments for number in place]
+        self._table = _pointers([*table, 0])
+        names = [tensor.name for tensor in plan.inputs + plan.outputs]
+        arena = Tensor("_" * (1 + max(map(len, names))), "uint8", (plan.arena_bytes,))
+        self.interface = Interface((), (arena.name, *names), (), (arena,))
+        self.call = Callee(self, plan.inputs, plan.outputs).unbound()
+
+    def run(self, arena: int, *arrays: int, ends_us: int = 0) -> None:
+        self._walk(self._table, _pointers([self._address, arena, *arrays]), ends_us)
+        for message, offset in self.plan.checks.items():
+            if ctypes.c_int32.from_address(arena + offset).value:
+                raise InputError(f"{message}. Check the integers among the inputs.")
+
+    def times_us(self, inputs: Sequence[Array], runs: int) -> Array:
+        """Of each step, in so many runs. One more before them warms what stays warm."""
+        own = [tensor.empty() for tensor in self.interface.scratch + self.plan.outputs]
+        addresses = [array.ctypes.data for array in (own[0], *inputs, *own[1:])]
+        ends = np.zeros((runs + 1, len(self.plan.steps) + 1))
+        for row in ends:
+            self.run(*addresses, ends_us=row.ctypes.data)
+        return np.diff(ends[1:])

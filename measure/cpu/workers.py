@@ -1,0 +1,76 @@
+"""The processes that build and time programs on this CPU, for one problem or for many."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from measure.cpu.interface import Compiled
+from measure.cpu.run import CACHED_BYTES
+from measure.cpu.toolchain import Runtime
+from measure.cpus import available_cpus
+from measure.pool import GROWTH_BYTES, Failure, Pool, Recipe
+from measure.verify import Problem
+from nltsp.errors import TuningError
+from nltsp.outcome import Status
+from nltsp.program import Program
+from nltsp.target import Target
+
+_MAX_BUILDERS = 8
+_BUILD_TIMEOUT_S = 30.0
+
+
+class CpuWorkers:
+    """They start at once, and keep their files in `folder`.
+
+    `timeout_s` limits one build or one trial's runs. By default it grows with the workload.
+    Between two calls of a kernel, `cold_bytes` of other weights pass through the caches.
+    """
+
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        target: Target,
+        folder: Path,
+        seed: int,
+        timeout_s: float | None,
+        cold_bytes: int = 0,
+    ) -> None:
+        self.problems, self.folder, self.timeout_s = problems, folder, timeout_s
+        self.build_timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
+        self.builder_count = min(available_cpus(), _MAX_BUILDERS)
+        self.runtime = Runtime.compile(folder)
+        self._compiled: dict[Program, Compiled] = {}
+        arguments = target.chip, self.runtime, folder
+        # TVM imports these if it can, which takes three quarters of its start-up.
+        blocked = "torch", "ml_dtypes"
+        building = Recipe(
+            "measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=blocked
+        )
+        # Pinned threads time steadily. With cores to spare, the kernel finds the idle ones itself.
+        pinned = {"OMP_PROC_BIND": "true"} if target.cores == available_cpus() else {}
+        running = Recipe(
+            "measure.cpu.run:Runners",
+            (problems, self.runtime.library, target.cores, seed, cold_bytes),
+            memory_bytes=psutil.virtual_memory().available,
+            blocked=("torch",),
+            environment=pinned,
+            growth_bytes=GROWTH_BYTES + (CACHED_BYTES + cold_bytes) * (len(problems) > 1),
+        )
+        self.builders = Pool(building, self.builder_count, folder)
+        self.runner = Pool(running, 1, folder)
+
+    def compiled(self, programs: Sequence[Program]) -> list[Compiled]:
+        """Their object files. Those of a program that has had a trial are there already."""
+        new = [each for each in dict.fromkeys(programs) if each not in self._compiled]
+        calls = [(program,) for program in new]
+        for at, result in self.builders.map("compile", calls, self.build_timeout_s, math.inf):
+            if isinstance(result, Failure):
+                raise TuningError(f"a kernel could not be built: {result.reason}")
+            self._compiled[new[at]] = result
+        return [self._compiled[program] for program in programs]
+
+    def close(self) -> None:
+        self.builders.close()
+        self.runner.close()

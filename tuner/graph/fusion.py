@@ -1,0 +1,147 @@
+"""Gather stages into groups, each of which becomes one kernel with one result.
+
+A product or a window takes the padding before it, and the elementwise work after it. The other
+reductions and elementwise stages, as of a norm or a softmax, stay together.
+"""
+
+from dataclasses import replace
+
+from nltsp.algorithm import Stage
+from nltsp.value import Choice, Load, Value, loads, replace_loads, walk
+from tuner.graph.graph import Graph, Node, Opaque
+from tuner.graph.views import (
+    extents_of,
+    in_place,
+    inlined,
+    is_affine,
+    over,
+    position,
+    renamed,
+    reshaped,
+)
+from tuner.rules.patterns import factors, is_padded, iterations, stride
+
+_MAX_NODES, _MAX_OPERANDS, _MAX_STAGES = 160, 12, 8
+
+
+def is_heavy(stage: Stage) -> bool:
+    """Whether it is a sum of products of two arrays, or slides a window."""
+    reducing = {axis.name for axis in stage.reduce}
+    indices = [index.names for load in loads(stage.value) for index in load.index]
+    slides = any(used & reducing and used - reducing for used in indices)
+    return slides or (bool(factors(stage)) and len(set(loads(stage.value))) == 2)
+
+
+def groups_of(graph: Graph) -> list[tuple[Stage, ...] | Opaque]:
+    """In an order that can run. Within a group, a buffer is seen in its own shape."""
+    graph = _inline(graph)
+    nodes, readers = list(graph.nodes), graph.readers()
+    leader = list(range(len(nodes)))  # The position of the last stage of each one's group.
+    heavy: set[int] = set()
+    stages = [at for at, node in enumerate(nodes) if isinstance(node, Stage)][::-1]
+
+    def stage_at(at: int) -> Stage:
+        stage = nodes[at]
+        assert isinstance(stage, Stage)
+        return stage
+
+    def own_readers(at: int) -> list[int]:
+        """None, unless they are all stages and nothing else needs the result."""
+        found = readers[name := stage_at(at).name]
+        plain = name not in graph.results and all(isinstance(nodes[r], Stage) for r in found)
+        return sorted(found) * plain
+
+    for at in (at for at in stages if is_heavy(stage_at(at))):
+        after = own_readers(at)
+        free = len(after) == 1 and after[0] not in heavy
+        if free and (pair := _as_epilogue(stage_at(at), stage_at(after[0]))):
+            (nodes[at], nodes[after[0]]), leader[at] = pair, after[0]
+        heavy |= {at, leader[at]}
+    for at in (at for at in stages if at not in heavy):
+        stage, after = stage_at(at), own_readers(at)
+        if len({leader[each] for each in after}) != 1:
+            continue
+        if after[0] in heavy:
+            joins = _is_padding(stage) and len(after) == 1 and bool(stage_at(after[0]).reduce)
+        else:
+            chooses = any(_chooses(stage_at(each)) for each in (at, *after))
+            joins = not chooses and leader.count(leader[after[0]]) < _MAX_STAGES
+        seeing = {each: _seeing(stage, stage_at(each)) for each in after} if joins else {}
+        if seeing and all(is_affine(reader.value) for reader in seeing.values()):
+            leader[at] = leader[after[0]]
+            nodes = [seeing.get(each, node) for each, node in enumerate(nodes)]
+    members: dict[int, list[int]] = {}
+    for at, last in enumerate(leader):
+        members.setdefault(last, []).append(at)
+    return [
+        node if isinstance(node := nodes[last], Opaque) else tuple(map(stage_at, members[last]))
+        for last in sorted(members)
+    ]
+
+
+def _is_padding(stage: Stage) -> bool:
+    return not stage.reduce and is_padded(stage.value)
+
+
+def _chooses(stage: Stage) -> bool:
+    return any(isinstance(node, Choice) for node in walk(stage.value))
+
+
+def _seeing(producer: Stage, reader: Stage) -> Stage:
+    def own(load: Load) -> Value:
+        return reshaped(load, producer.buffer, extents_of(reader))
+
+    return replace(reader, value=replace_loads(reader.value, producer.name, own))
+
+
+def _inline(graph: Graph) -> Graph:
+    """Compute each elementwise stage in the one elementwise stage that reads it."""
+    nodes: list[Node] = list(graph.nodes)
+    readers = graph.readers()
+    for at in reversed(range(len(nodes))):
+        stage = nodes[at]
+        if isinstance(stage, Opaque) or stage.reduce or stage.name in graph.results:
+            continue
+        only, *others = readers[stage.name]
+        if not others and isinstance(host := nodes[only], Stage) and (both := _into(stage, host)):
+            nodes[only] = both
+            for name in stage.reads:
+                readers[name] = readers[name] - {at} | {only}
+    return graph.having(nodes)
+
+
+def _into(stage: Stage, host: Stage) -> Stage | None:
+    load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
+    if others or host.reduce or _chooses(host) or iterations(host) > iterations(stage):
+        return None
+    if _chooses(stage) and not (host.value == load and _is_padding(stage)):
+        return None
+    if (value := inlined(stage, load, extents_of(host))) is None:
+        return None
+    both = replace(host, value=replace_loads(host.value, stage.name, lambda _: value))
+    small = len([*walk(both.value)]) <= _MAX_NODES and len(both.reads) <= _MAX_OPERANDS
+    return both if small else None
+
+
+def _as_epilogue(anchor: Stage, after: Stage) -> tuple[Stage, Stage] | None:
+    """Both over the same axes, if `after` reads each of the anchor's results once."""
+    load, *others = {load for load in loads(after.value) if load.buffer.name == anchor.name}
+    if others or after.reduce or _chooses(after):
+        return None
+    if not in_place(load, after):
+        # The anchor stores in the order in which it is read, if its vectors stay whole.
+        own = reshaped(load, anchor.buffer, extents_of(after))
+        long = {i: axis for i, axis in zip(own.index, anchor.axes, strict=True) if axis.extent > 1}
+        order = [long.get(axis.var) for axis in after.axes if axis.extent > 1]
+        axes = tuple(filter(None, order))
+        if len(axes) != len(order) or iterations(after) != int(anchor.buffer.size) or not axes:
+            return None
+        if len(axes) != len(long) or stride(anchor.write, axes[-1]) != 1:
+            return None
+        anchor = renamed(over(anchor, axes, {}))
+    at = reshaped(anchor.buffer.at(*position(anchor.axes)), after.buffer, extents_of(anchor)).index
+    values = {axis.name: index for axis, index in zip(after.axes, at, strict=True)}
+    moved = over(after, anchor.axes, values)
+    result = anchor.buffer.at(*position(anchor.axes))
+    moved = replace(moved, value=replace_loads(moved.value, anchor.name, lambda _: result))
+    return (anchor, moved) if is_affine(moved.value) else None

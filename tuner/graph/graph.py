@@ -1,0 +1,77 @@
+"""A network: stages in an order that can run.
+
+A buffer is known by its name. A load may see it in any shape of the same size, so a reshape costs
+nothing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from measure.arrays import Array
+from nltsp.algorithm import Stage
+from nltsp.value import Buffer
+from tuner.workloads.workload import Irregular
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A call of a function that is no stages, such as a lookup, on the graph's buffers."""
+
+    function: Irregular
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset(buffer.name for buffer in self.inputs)
+
+
+Node = Stage | Opaque
+
+
+def written(node: Node) -> tuple[Buffer, ...]:
+    return node.outputs if isinstance(node, Opaque) else (node.buffer,)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A stage of its own writes each output. `labels` has the user's name for a buffer.
+
+    Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    nodes: tuple[Node, ...]
+    constants: Mapping[str, Array]
+    labels: Mapping[str, str]
+    checks: Mapping[str, str]
+
+    @property
+    def results(self) -> frozenset[str]:
+        return frozenset([*(buffer.name for buffer in self.outputs), *self.checks])
+
+    def label(self, name: str) -> str:
+        """A buffer that is made from another has its name, a dot, and more."""
+        return self.labels.get(name.partition(".")[0], "")
+
+    def having(self, nodes: Iterable[Node]) -> Graph:
+        """The same with these nodes, less those whose results nothing needs."""
+        needed, kept = set(self.results), list[Node]()
+        for node in reversed(list(nodes)):
+            if any(buffer.name in needed for buffer in written(node)):
+                needed |= node.reads
+                kept.append(node)
+        constants = {name: array for name, array in self.constants.items() if name in needed}
+        return replace(self, nodes=tuple(reversed(kept)), constants=constants)
+
+    def readers(self) -> defaultdict[str, set[int]]:
+        """For each buffer, the positions of the nodes that read it."""
+        found = defaultdict[str, set[int]](set)
+        for at, node in enumerate(self.nodes):
+            for name in node.reads:
+                found[name].add(at)
+        return found

@@ -1,0 +1,130 @@
+"""A graph as layers: calls of tasks. Layers that compute alike share one task, in any network."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from measure.arrays import Array, Tensor
+from measure.verify import ERROR_LIMITS, Problem
+from nltsp.algorithm import Algorithm, Stage
+from nltsp.value import Apply, Buffer, Load, loads, may_trap, names, walk
+from tuner.graph.evaluate import AlgorithmReference
+from tuner.graph.fusion import groups_of, is_heavy
+from tuner.graph.graph import Graph, Opaque
+from tuner.graph.layout import laid_out
+from tuner.graph.views import change_loads, renamed
+from tuner.graph.weights import folded
+from tuner.graph.windows import trimmed
+from tuner.rules.patterns import factors, is_padded, operations
+from tuner.workloads.unscheduled import UnscheduledReference
+from tuner.workloads.workload import Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Each of the task's arrays is one of the graph's `buffers`, by name, or of the `weights`."""
+
+    label: str
+    task: Workload
+    buffers: Mapping[str, str]
+    weights: Mapping[str, Array]
+
+
+def layers_of(graph: Graph) -> list[Layer]:
+    graph = laid_out(trimmed(graph))
+    return [
+        _call(group, graph) if isinstance(group, Opaque) else _layer(group, graph)
+        for group in groups_of(graph)
+    ]
+
+
+def _layer(group: tuple[Stage, ...], graph: Graph) -> Layer:
+    stages, arrays = folded(group, graph.constants)
+    stages = [renamed(stage, drop_units=True) for stage in stages]
+    roles = [*map(_role, stages)]
+    own = [f"{role}{roles[:at].count(role) or ''}" for at, role in enumerate(roles[:-1])] + ["y"]
+    inner = dict(zip((stage.name for stage in stages), own, strict=True))
+    given: dict[Buffer, Buffer] = {}
+
+    def canonical(load: Load) -> Load:
+        long = [
+            pair for pair in zip(load.index, load.buffer.shape, strict=True) if int(pair[1]) > 1
+        ]
+        buffer = replace(load.buffer, shape=tuple(extent for _, extent in long))
+        if buffer.name in inner:
+            buffer = replace(buffer, name=inner[buffer.name])
+        else:
+            letter = "w" if buffer.name in arrays else "x"
+            count = sum(each.name[0] == letter for each in given.values())
+            buffer = given.setdefault(buffer, replace(buffer, name=f"{letter}{count or ''}"))
+        return buffer.at(*(index for index, _ in long))
+
+    stages = [
+        replace(s, write=canonical(s.write), value=change_loads(s.value, canonical)) for s in stages
+    ]
+    weights = {new.name: arrays[old.name] for old, new in given.items() if old.name in arrays}
+    buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
+    arguments = tuple(given.values()), (stages[-1].buffer,)
+    task = _task(Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=True))
+    main = next((stage for stage in group if is_heavy(stage)), group[-1])
+    return Layer(graph.label(main.name), task, buffers | {"y": group[-1].name}, weights)
+
+
+def _role(stage: Stage) -> str:
+    if not stage.reduce:
+        return "pad" if is_padded(stage.value) else "map"
+    if not is_heavy(stage):
+        return "reduce"
+    if not factors(stage):
+        return "pool"
+    left, right = map(names, factors(stage))
+    slides = any(len(index.names) > 1 for load in loads(stage.value) for index in load.index)
+    if len(stage.reduce) == 1 and not (slides and left ^ right and stage.reduce[0].extent < 16):
+        return "matmul"
+    return "conv" if left - right and right - left else "depthwise"
+
+
+def _task(algorithm: Algorithm) -> Workload:
+    stages = algorithm.stages
+    main = max(stages, key=lambda stage: (is_heavy(stage), bool(stage.reduce)))
+    values = [node for stage in stages for node in walk(stage.value) if isinstance(node, Apply)]
+    problem = Problem(
+        tuple(map(Tensor.of, algorithm.inputs)),
+        tuple(map(Tensor.of, algorithm.outputs)),
+        max(sum(map(operations, stages)), 1),
+        AlgorithmReference(algorithm),
+        positive=any(may_trap(stage.value) for stage in stages),
+        precision=max(
+            {"float64", *(v.dtype for v in values)}, key=lambda t: ERROR_LIMITS.get(t, 0)
+        ),
+    )
+    sizes = ",".join(f"{axis.name}={axis.extent}" for axis in main.axes + main.reduce)
+    identity = _fingerprint(repr((algorithm.inputs, stages)))
+    spec = f"layer.{_role(main)}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
+    shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))
+    label = f"{_role(main)} {next(shapes) or 1}" + f" over {next(shapes)}" * bool(main.reduce)
+    return Workload.of(spec, label, algorithm, problem)
+
+
+def _call(call: Opaque, graph: Graph) -> Layer:
+    function, signature = call.function, call.function.signature
+    pairs = [*zip(signature.inputs + signature.outputs, call.inputs + call.outputs, strict=True)]
+    weights = {own.name: graph.constants[b.name] for own, b in pairs if b.name in graph.constants}
+    buffers = {own.name: b.name for own, b in pairs if own.name not in weights}
+    inputs, outputs = (
+        tuple(map(Tensor.of, each)) for each in (signature.inputs, signature.outputs)
+    )
+    flops = prod(outputs[0].shape)
+    problem = Problem(
+        inputs, outputs, flops, UnscheduledReference.of(function.func, signature, flops, True)
+    )
+    spec = f"layer.opaque:id={_fingerprint(function.func.script(show_meta=True))}"
+    label = f"opaque {'×'.join(map(str, outputs[0].shape)) or 1}"
+    task = Workload(spec, label, function, problem, None)
+    return Layer(graph.label(call.outputs[0].name), task, buffers, weights)
+
+
+def _fingerprint(text: str) -> str:
+    """It starts with a letter, so that the store never takes it for a size."""
+    return "h" + hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,164 @@
+"""See a buffer in another shape, and keep its indices free of divisions where that can be done."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from nltsp.algorithm import Axis, Stage
+from nltsp.index import Call, Factor, Index, Number
+from nltsp.value import Buffer, Load, Value, loads, rewrite, substitute
+
+Extents = Mapping[str, int]
+_MAX_POINTS = 1 << 25
+
+
+def extents_of(stage: Stage) -> dict[str, int]:
+    return {axis.name: axis.extent for axis in stage.axes + stage.reduce}
+
+
+def shape_of(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(map(int, buffer.shape))
+
+
+def dense_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
+    return tuple(Axis(f"i{at}", extent) for at, extent in enumerate(shape))
+
+
+def position(axes: Sequence[Axis]) -> list[Index]:
+    return [axis.var * (axis.extent > 1) for axis in axes]
+
+
+def copy_of(source: Buffer, name: str, shape: Sequence[int]) -> Stage:
+    """The stage that holds the same elements in the same order."""
+    axes = dense_axes(shape)
+    return Stage.of(name, axes, Buffer.of(source.name, source.dtype, *shape).at(*position(axes)))
+
+
+def change_loads(value: Value, change: Callable[[Load], Value]) -> Value:
+    return rewrite(value, lambda node: change(node) if isinstance(node, Load) else node)
+
+
+def is_affine(value: Value) -> bool:
+    return all(index.is_affine for load in loads(value) for index in load.index)
+
+
+def in_place(load: Load, stage: Stage) -> bool:
+    """Whether each element of the stage is made from the one at its own place in the buffer."""
+    own = stage.buffer.at(*position(stage.axes))
+    return load.buffer.size == own.buffer.size and load.address == own.address
+
+
+def linear(index: Index, extents: Extents) -> Index:
+    """The affine index that equals it everywhere, if there is one, and otherwise itself."""
+    if index.is_affine:
+        return index
+    plain = Index(tuple(term for term in index.terms if Index((term,)).is_affine))
+    rest = index - plain
+    fitted = _fit(rest, tuple((name, extents[name]) for name in sorted(rest.names)))
+    return index if fitted is None else plain + fitted
+
+
+@lru_cache(maxsize=1 << 12)
+def _fit(index: Index, extents: tuple[tuple[str, int], ...]) -> Index | None:
+    names, shape = zip(*extents, strict=True)
+    if prod(shape) > _MAX_POINTS:
+        return None
+    grid: dict[Factor, Number] = dict(zip(names, np.indices(shape, sparse=True), strict=True))
+    values = index.evaluate(grid)
+    fitted = Index.of(origin := values.flat[0])
+    for at, name in enumerate(names):
+        if shape[at] > 1:
+            fitted += Index.of(name) * int(values.flat[prod(shape[at + 1 :])] - origin)
+    return fitted if (fitted.evaluate(grid) == values).all() else None
+
+
+def tidy(load: Load, extents: Extents) -> Load:
+    """The same element. Dimensions are merged where that makes every index affine."""
+    each = [linear(index, extents) for index in load.index]
+    merged: list[tuple[Index, Index]] = []
+    for index, extent in zip(each, load.buffer.shape, strict=True):
+        if merged and not merged[-1][0].is_affine:
+            outer, size = merged.pop()
+            index, extent = linear(outer * extent + index, extents), size * extent
+        merged.append((index, extent))
+    if not all(index.is_affine for index, _ in merged):
+        return load.buffer.at(*each)
+    buffer = replace(load.buffer, shape=tuple(extent for _, extent in merged))
+    return buffer.at(*(index for index, _ in merged))
+
+
+def reshaped(load: Load, buffer: Buffer, extents: Extents) -> Load:
+    """The element of `buffer` at the same place. A dimension that both have keeps its index."""
+    if load.buffer.shape == buffer.shape:
+        return Load(buffer, load.index)
+    given = iter(
+        pair for pair in zip(load.index, shape_of(load.buffer), strict=True) if pair[1] > 1
+    )
+    found, flat, left = list[Index](), Index(), 1
+    for extent in shape_of(buffer):
+        while left % extent:
+            index, size = next(given)
+            flat, left = flat * size + index, left * size
+        left //= extent
+        found.append(linear(flat // left, extents) * (extent > 1))
+        flat = linear(flat % left, extents)
+    return buffer.at(*found)
+
+
+def over(stage: Stage, axes: Sequence[Axis], values: Mapping[str, Index]) -> Stage:
+    """The stage over other axes, given its own in terms of them."""
+    value = substitute(stage.value, dict(values))
+    moved = replace(Stage.of(stage.name, tuple(axes), value, stage.reduce), combine=stage.combine)
+    extents = extents_of(moved)
+    return replace(moved, value=change_loads(value, lambda load: tidy(load, extents)))
+
+
+def inlined(producer: Stage, load: Load, extents: Extents) -> Value | None:
+    """What the load gets, computed on the spot. None if that takes a division."""
+    if isinstance(producer.value, Load) and in_place(producer.value, producer):
+        return Load(replace(load.buffer, name=producer.value.buffer.name), load.index)
+    value = producer.inlined_into(reshaped(load, producer.buffer, extents))
+    value = change_loads(value, lambda each: tidy(each, extents))
+    return value if is_affine(value) else None
+
+
+def undivided(stage: Stage) -> Stage:
+    """Split the axes that its indices divide, as a grouped convolution's do, if none then does."""
+    if is_affine(stage.value):
+        return stage
+    divisors = dict(pair for load in loads(stage.value) for i in load.index for pair in _divided(i))
+    axes, values = list[Axis](), dict[str, Index]()
+    for axis in stage.axes:
+        size = divisors.get(axis.var, 1)
+        if 1 < size < axis.extent and axis.extent % size == 0:
+            axes += [Axis(f"{axis.name}a", axis.extent // size), Axis(f"{axis.name}b", size)]
+            values[axis.name] = axes[-2].var * size + axes[-1].var
+        else:
+            axes.append(axis)
+    split = over(stage, axes, values)
+    return split if is_affine(split.value) else stage
+
+
+def _divided(index: Index) -> Iterator[tuple[Index, int]]:
+    for call in (f for monomial, _ in index.terms for f in monomial if isinstance(f, Call)):
+        yield from _divided(call.left)
+        if call.op != "min":
+            yield call.left, int(call.right)
+
+
+def renamed(stage: Stage, drop_units: bool = False) -> Stage:
+    """Its axes are named by their order, and one of extent 1 is in no index."""
+
+    def fresh(axes: tuple[Axis, ...], letter: str) -> dict[str, Axis]:
+        kept = [axis for axis in axes if axis.extent > 1 or not drop_units]
+        return {axis.name: Axis(f"{letter}{at}", axis.extent) for at, axis in enumerate(kept)}
+
+    axes, reduce = fresh(stage.axes, "i"), fresh(stage.reduce, "k")
+    values = dict.fromkeys(extents_of(stage), Index())
+    values |= {name: axis.var for name, axis in (axes | reduce).items() if axis.extent > 1}
+    long = tuple(axis for axis in reduce.values() if axis.extent > 1)
+    plain = replace(stage, reduce=long, combine=stage.combine if long else "add")
+    return over(plain, [*axes.values()], values)

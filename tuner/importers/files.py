@@ -1,0 +1,32 @@
+"""Tell the kinds of network file apart."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nltsp.errors import InputError
+from tuner.importers.original import Original, parse_shapes
+
+_READERS = {".onnx": "onnx_file", ".pt2": "exported"}
+
+
+def check_file(path: Path) -> None:
+    if path.suffix.lower() not in _READERS:
+        raise InputError(
+            f"{path} is no .onnx or .pt2 file. Export the network with torch.onnx.export or "
+            "torch.export.save."
+        )
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_network(
+    path: Path, input_shape: Any, inputs: Sequence[Any] | None, seed: int, threads: int
+) -> Original:
+    shapes = parse_shapes(input_shape)
+    reader = importlib.import_module(f"tuner.importers.{_READERS[path.suffix.lower()]}")
+    original: Original = reader.read(path, shapes, inputs, seed, threads)
+    return original

@@ -1,0 +1,112 @@
+"""A user's network, as every importer gives it, and the inputs that it is checked on."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from measure.arrays import Array, Tensor
+from measure.cpu.operands import given_examples
+from measure.verify import fill_random
+from nltsp.errors import InputError, unknown
+from tuner.graph.graph import Graph
+
+_MAX_SIZE = 2**31 - 1
+# By an input's name, its shape; by a dimension's, its size. The empty name is the only input's.
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Original:
+    """`run` takes arrays and gives the right outputs. `peer` names what it runs on."""
+
+    graph: Graph
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    examples: tuple[Array, ...]
+    run: Callable[..., Sequence[Array]]
+    peer: str = ""
+
+
+def examples_for(
+    tensors: Sequence[Tensor], given: Sequence[Any] | None, seed: int
+) -> tuple[Array, ...]:
+    """Random integers are 0 or 1, which any table, type or mask takes. The first is 1."""
+    if given is not None:
+        return given_examples(tensors, given)
+    arrays, rng = tuple(tensor.empty() for tensor in tensors), np.random.default_rng(seed)
+    for array in arrays:
+        if array.dtype.kind in "iub":
+            array[...] = rng.random(array.shape) < 0.8
+            array.flat[0] = 1
+        else:
+            fill_random(array, rng)
+    return arrays
+
+
+def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shapes:
+    """From `x=1,3,224,224`, `x=1x3x224x224`, `batch=1,tokens=128` or `1,3,224,224`, or a dict."""
+    if isinstance(given, Mapping):
+        pairs = [(str(name), str(np.ravel(sizes).tolist())) for name, sizes in given.items()]
+    else:
+        text = given if isinstance(given, str) else " ".join(map(str, given or ()))
+        text = re.sub(r"\s*=\s*", "=", unicodedata.normalize("NFKC", text))
+        first, *rest = re.split(r"([^\s,;=]+)=", text)
+        pairs = [("", first)] * bool(first.strip()) + [*zip(rest[::2], rest[1::2], strict=True)]
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, sizes in pairs:
+        words = [word for word in re.split(r"[\s,;xX×*()\[\]]+", sizes) if word]
+        if not words or not all(
+            re.fullmatch("[0-9]{1,10}", w) and 0 < int(w) <= _MAX_SIZE for w in words
+        ):
+            raise InputError(
+                f"--input-shape {name}{'=' * bool(name)}{sizes.strip():.100} is impossible. Give "
+                "positive whole numbers, as in x=1,3,224,224 for an input, or batch=1 for a "
+                "dimension."
+            )
+        if shapes.setdefault(name, shape := tuple(map(int, words))) != shape:
+            raise InputError(f"--input-shape gives {name} twice, differently. Give it once.")
+    return shapes
+
+
+def fixed_shapes(
+    declared: Mapping[str, Sequence[int | str]], given: Shapes
+) -> dict[str, tuple[int, ...]]:
+    """A declared dimension is a size, a symbol, or an empty string if it has neither."""
+    symbols = {size for sizes in declared.values() for size in sizes if isinstance(size, str)} - {
+        ""
+    }
+    if "" in given and len(declared) != 1:
+        raise InputError(f"--input-shape must name one of the inputs: {', '.join(declared)}.")
+    given = {name or next(iter(declared)): shape for name, shape in given.items()}
+    bound: dict[str, int] = {}
+    for name, shape in given.items():
+        if name not in declared and name not in symbols:
+            raise unknown("input or dimension", name, [*declared, *sorted(symbols)])
+        own = declared.get(name, [name])
+        fits = len(own) == len(shape) and all(
+            size == (bound.setdefault(each, size) if isinstance(each, str) else each)
+            for each, size in zip(own, shape, strict=True)
+            if each != ""
+        )
+        if not fits:
+            shown = ", ".join(f"{e}={bound[e]}" if e in bound else str(e or "?") for e in own)
+            raise InputError(
+                f"--input-shape {name}={','.join(map(str, shape))} does not fit the network's "
+                f"[{shown}]. Only symbolic dimensions can be chosen, each with one size."
+            )
+    shapes = {}
+    for name, own in declared.items():
+        sizes = given.get(name) or [bound.get(e, e) if isinstance(e, str) else e for e in own]
+        for at, size in enumerate(sizes):
+            if isinstance(size, str):
+                example = ",".join("1" if isinstance(each, str) else str(each) for each in sizes)
+                raise InputError(
+                    f"dimension {at} of the input {name!r} is symbolic ({size or 'unnamed'}). "
+                    f"Fix it, as with --input-shape {name}={example}" + f" or {size}=1" * bool(size)
+                )
+        shapes[name] = tuple(map(int, sizes))
+    return shapes

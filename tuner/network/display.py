@@ -1,0 +1,164 @@
+"""What a person sees of a network's run, and its JSON."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from nltsp.errors import byte_size
+from nltsp.outcome import Source, Verified
+from nltsp.record import Record
+from tuner.budget import Budget
+from tuner.display import counted, failure_row, speed, task_facts
+from tuner.network.files import LIBRARY, TASKS
+from tuner.network.kernels import TaskKernel
+from tuner.network.part import Part
+from tuner.network.session import Tuned
+from tuner.ranking import Ranker
+from tuner.report.facts import Facts, Rows, TaskFacts
+from tuner.request import Options
+from tuner.session import failures
+
+_Layers = dict[str, list[tuple[int, str, float | None]]]
+
+
+def printable(text: str) -> str:
+    """A layer's name comes from a file, and must not steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _layers(parts: Sequence[Part], times_us: Sequence[float] = ()) -> _Layers:
+    found: _Layers = defaultdict(list)
+    for at, layer in enumerate(each for part in parts for each in part.layers):
+        found[layer.task.spec].append((at, layer.label, times_us[at] if times_us else None))
+    return found
+
+
+def listed(label: str, lines: Sequence[str]) -> Rows:
+    return [("" if at else label, printable(line)) for at, line in enumerate(lines)]
+
+
+def _named(task: TaskFacts) -> str:
+    more = f" and {len(task.layers) - 1} more" * (len(task.layers) > 1)
+    return f"{task.layers[0][1]:.100}{more} ({task.workload.label}): {task.note}"
+
+
+def facts(title: str, options: Options, tuned: Tuned, budget: Budget, more: Rows = ()) -> Facts:
+    """The rows in `more` follow that of the time."""
+    layers, outcome = _layers(tuned.parts, tuned.layers_us), tuned.outcome
+    tasks = [
+        TaskFacts(task.workload, layers[task.workload.spec], task.history, winner, task.untuned)
+        for task, winner in zip(tuned.tasks, tuned.winners, strict=True)
+    ]
+    flops = sum(task.workload.problem.flops * task.count for task in tuned.tasks)
+    arena, weights = _memory(tuned)
+    work = f"{counted(budget.used_trials, 'trial')} of {tuned.ranker.scored:,} scored"
+    rows = [
+        ("layers", f"{len(tuned.layers_us)}, in {counted(len(tasks), 'task')}"),
+        ("time", f"{speed(outcome.latency_us or 0, flops)}, measured"),
+        *more,
+        ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
+        (
+            "memory",
+            f"{byte_size(arena)} of activations and scratch, {byte_size(weights)} of weights",
+        ),
+        ("search", f"{work}, in {time.monotonic() - budget.start:.1f} s; {tuned.stopped}"),
+    ]
+    if stored := sum(task.is_stored for task in tuned.tasks):
+        again = "; to search on, run this again" * tuned.resumes
+        rows.append(
+            ("", f"{counted(stored, 'task')} had been tuned before, and took no search{again}")
+        )
+    rows += [failure_row(_records(tuned)), *listed("untuned", [_named(t) for t in tasks if t.note])]
+    return Facts(title, options.target, rows, tasks, budget.started)
+
+
+def _records(tuned: Tuned) -> list[Record]:
+    return [record for task in tuned.tasks for record in task.records]
+
+
+def _memory(tuned: Tuned) -> tuple[int, int]:
+    steps = tuned.assembly.steps
+    return max(each.plan.arena_bytes for each in steps), sum(each.weights.size for each in steps)
+
+
+def as_json(
+    facts: Facts, options: Options, tuned: Tuned, budget: Budget, peer_us: float | None
+) -> dict[str, Any]:
+    outcome, (arena, weights) = tuned.outcome, _memory(tuned)
+    return _work(facts, _records(tuned), [tuned.ranker], budget) | {
+        "source": outcome.source,
+        "verified": outcome.verified,
+        "latency_us": outcome.latency_us,
+        "max_error": outcome.max_error,
+        "original_latency_us": peer_us and round(peer_us, 3),
+        "kernel": str((options.out / LIBRARY).absolute()),
+        "peak_bytes": arena,
+        "weights_bytes": weights,
+        "stored_tasks": sum(task.is_stored for task in tuned.tasks),
+    }
+
+
+def _work(
+    facts: Facts, records: list[Record], rankers: list[Ranker], budget: Budget
+) -> dict[str, Any]:
+    return {
+        "workload": facts.title,
+        "target": str(facts.target),
+        "layers": sum(len(task.layers) for task in facts.tasks),
+        "tasks": len(facts.tasks),
+        "untuned": [_named(task) for task in facts.tasks if task.note],
+        "trials": budget.used_trials,
+        "failed": failures(records).total(),
+        "failures": dict(failures(records)),
+        "seconds": round(time.monotonic() - budget.start, 3),
+        "scored": sum(ranker.scored for ranker in rankers),
+        "scoring_seconds": round(sum(ranker.seconds for ranker in rankers), 4),
+    }
+
+
+def of_kernels(
+    title: str, part: Part, options: Options, kernels: Sequence[TaskKernel], budget: Budget
+) -> tuple[Facts, dict[str, Any]]:
+    """The facts and the JSON where each task has a kernel of its own."""
+    layers, tasks = _layers([part]), []
+    for each in kernels:
+        task = TaskFacts(each.workload, layers[each.workload.spec], None, None, each.reason)
+        if each.result:
+            alone = task_facts(0, each.workload, each.result.findings[0])
+            task = replace(
+                alone, layers=[(*layer[:2], alone.layers[0][2]) for layer in task.layers]
+            )
+        tasks.append(task)
+    results = [each.result for each in kernels if each.result]
+    outcomes = [result.record.outcome for result in results]
+    source = max((outcome.source for outcome in outcomes), key=[*Source].index)
+    verified = max((outcome.verified for outcome in outcomes), key=[*Verified].index)
+    times = [us for task in tasks for _, _, us in task.layers]
+    total_us = sum(filter(None, times)) if all(times) else None
+    records = [record for result in results for record in result.records]
+    rows = [
+        (
+            "layers",
+            f"{len(part.layers)}, in {counted(len(tasks), 'task')}; {len(results)} got a kernel",
+        ),
+        (
+            "time",
+            f"{total_us:,.0f} µs, {source}, as a sum of the layers" if total_us else "unknown",
+        ),
+        ("verified", f"each kernel alone, at the least: {verified}"),
+        failure_row(records),
+        *listed("the rest", [_named(task) for task in tasks if task.note]),
+        ("kernels", f"{options.out / TASKS} lists them. They are not joined into a network"),
+    ]
+    found = Facts(title, options.target, rows, tasks, budget.started)
+    return found, _work(found, records, [r.findings[0].ranker for r in results], budget) | {
+        "source": source,
+        "verified": verified,
+        "latency_us": total_us,
+        "max_error": max((o.max_error for o in outcomes if o.max_error is not None), default=None),
+        "kernel": str((options.out / TASKS).absolute()),
+        "kernels": [str(result.kernels[0].absolute()) for result in results],
+        "peak_bytes": None,
+    }

@@ -1,0 +1,109 @@
+"""For a GPU or an NPU: a kernel for each of a network's tasks, and a list of those with none."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from nltsp.errors import InputError, NltspError, TuningError
+from nltsp.files import replacing
+from tuner.budget import Budget
+from tuner.network.files import NETWORK_FORMAT, TASKS
+from tuner.network.folder import writing
+from tuner.network.part import Part, fingerprint, workloads_of
+from tuner.request import Options
+from tuner.session import Result, tune
+from tuner.space import Space
+from tuner.workloads.workload import Irregular, Workload
+
+# With less than this, starting a device would leave no time for a trial.
+_LEAST_S = 8.0
+_WEIGHTS = "weights.npz"
+
+
+@dataclass(frozen=True)
+class TaskKernel:
+    """It has a `result`, or else the `reason` why not."""
+
+    workload: Workload
+    folder: Path
+    result: Result | None = None
+    reason: str = ""
+
+
+def tune_each(
+    part: Part,
+    options: Options,
+    budget: Budget,
+    told: Callable[[TaskKernel], None] = lambda _: None,
+) -> list[TaskKernel]:
+    """Each is tuned as an operator is, in a folder of its own. The more work, the more time."""
+    if options.bundle:
+        raise InputError("--bundle takes an operator, and no network. Leave it out.")
+    pairs, found = workloads_of([part]), list[TaskKernel]()
+    needs = [(workload.problem.flops * count) ** 0.5 for workload, count in pairs]
+    for at, (workload, _) in enumerate(pairs):
+        name = re.sub(r"\W+", "-", f"{at:02} {workload.label}".replace("×", "x"))
+        task = TaskKernel(workload, options.out / "tasks" / name)
+        share, later = budget.share(sum(needs[at:]) / needs[at]), len(pairs) - at - 1
+        share.trials = min(share.trials, max(budget.trials - budget.used_trials - later, 1))
+        if share.seconds < _LEAST_S:
+            share.trials = 0
+        found.append(task := _tuned(task, options, share))
+        budget.used_trials += share.used_trials
+        told(task)
+        if task.result and task.result.interrupted:
+            raise KeyboardInterrupt
+    with writing(options):
+        _write(part, options, found)
+    if not any(task.result for task in found):
+        raise TuningError(
+            f"no task has a kernel for {options.target}. For example: {found[0].reason}"
+        )
+    return found
+
+
+def _tuned(task: TaskKernel, options: Options, budget: Budget) -> TaskKernel:
+    if isinstance(task.workload.algorithm, Irregular):
+        return replace(task, reason=task.workload.algorithm.reason)
+    request = replace(options, out=task.folder).for_workload(task.workload)
+    try:
+        # What the rules refuse gets no folder.
+        Space.of(task.workload, options.target, on_device=bool(options.devices))
+        return replace(task, result=tune(request, budget))
+    except NltspError as error:
+        return replace(task, reason=str(error))
+
+
+def _write(part: Part, options: Options, tasks: list[TaskKernel]) -> None:
+    """The list, and the weights as the kernels take them, with batch norms folded in."""
+    numbers = {task.workload.spec: at for at, task in enumerate(tasks)}
+    listed = {
+        "format": NETWORK_FORMAT,
+        "layers": fingerprint([part]),
+        "target": str(options.target),
+        "inputs": {tensor.name: name for name, tensor in part.inputs.items()},
+        "outputs": {tensor.name: name for name, tensor in part.outputs.items()},
+        "tasks": [
+            {"workload": task.workload.spec}
+            | (
+                {"folder": f"tasks/{task.folder.name}"}
+                if task.result
+                else {"unsupported": task.reason}
+            )
+            for task in tasks
+        ],
+        "steps": [
+            {"label": layer.label, "task": numbers[layer.task.spec], "buffers": layer.buffers}
+            for layer in part.layers
+        ],
+    }
+    weights = {
+        f"{at}.{n}": a for at, layer in enumerate(part.layers) for n, a in layer.weights.items()
+    }
+    with replacing(options.out / TASKS) as first, replacing(options.out / _WEIGHTS) as second:
+        np.savez(second, allow_pickle=False, **weights)
+        first.write_text(json.dumps(listed, indent=1) + "\n", encoding="utf-8")

@@ -1,0 +1,85 @@
+"""A network that is ready to tune. A program that we can take only in pieces has several."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from measure.arrays import Array, Tensor
+from measure.verify import ERROR_LIMITS, Expected, max_error
+from tuner.graph.layers import Layer, layers_of
+from tuner.importers.original import Original
+from tuner.manifest import digest
+from tuner.workloads.workload import Workload
+
+# Rounding builds up from layer to layer.
+_ERROR_LIMIT, _OF_A_LAYERS_LIMIT = 1e-3, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """`inputs` and `outputs` have the user's tensor for the name of each of the layers' buffers.
+
+    `expected` is what the original gives for the `examples`. `checks` are as in a graph.
+    """
+
+    layers: Sequence[Layer]
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    checks: Mapping[str, str]
+    examples: Sequence[Array]
+    expected: Sequence[Array]
+
+    @staticmethod
+    def of(original: Original) -> Part:
+        graph, taken = original.graph, set[str]()
+
+        def named(tensor: Tensor, name: str) -> Tensor:
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            return replace(tensor, name=name)
+
+        inputs, outputs = (
+            {b.name: named(Tensor.of(b), name) for b, name in zip(buffers, names, strict=True)}
+            for buffers, names in (
+                (graph.inputs, original.input_names),
+                (graph.outputs, original.output_names),
+            )
+        )
+        expected = original.run(*original.examples)
+        return Part(layers_of(graph), inputs, outputs, graph.checks, original.examples, expected)
+
+    @property
+    def error_limit(self) -> float:
+        limits = [ERROR_LIMITS[layer.task.problem.precision] for layer in self.layers]
+        return max(_ERROR_LIMIT, _OF_A_LAYERS_LIMIT * max(limits))
+
+    def errors(self, results: Sequence[Array]) -> dict[str, float]:
+        """By the output's name."""
+        return {
+            tensor.name: max_error(result, Expected(_widened(right)))
+            for tensor, result, right in zip(
+                self.outputs.values(), results, self.expected, strict=True
+            )
+        }
+
+
+def _widened(array: Array) -> Array:
+    return array if array.dtype.kind in "iub" else array.astype(np.float64)
+
+
+def workloads_of(parts: Sequence[Part]) -> list[tuple[Workload, int]]:
+    """The distinct tasks, each with how many layers it is, the most work first."""
+    found = {layer.task.spec: layer.task for part in parts for layer in part.layers}
+    counts = Counter(layer.task.spec for part in parts for layer in part.layers)
+    pairs = [(workload, counts[spec]) for spec, workload in found.items()]
+    return sorted(pairs, key=lambda pair: -pair[0].problem.flops * pair[1])
+
+
+def fingerprint(parts: Sequence[Part]) -> str:
+    specs = [layer.task.spec for part in parts for layer in part.layers]
+    return digest(" ".join(specs).encode())[:16]

@@ -1,0 +1,99 @@
+"""Write tuned parts as Relax: a `call_tir` for each layer, with its packed weights as constants."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import tvm
+from tvm import relax
+
+from measure.arrays import Array, Tensor, numpy_dtype
+from measure.cpu import tir
+from measure.cpu.interface import arguments
+from measure.cpu.steps import Step
+from nltsp.program import TirProgram
+from nltsp.tir_nodes import Tir
+from tuner.graph.layers import Layer
+from tuner.network.part import Part
+from tuner.network.session import Tuned
+
+_OPAQUE = 8  # As a function's `op_pattern`, it keeps later passes from fusing it.
+
+
+class Emitter:
+    """`builder` holds the module, with the functions that have been added."""
+
+    def __init__(self, module: Tir, tuned: Tuned) -> None:
+        self.builder, self._kernels = relax.BlockBuilder(module), tuned.assembly.kernels
+        self._programs = {task.workload.spec: task.program for task in tuned.tasks}
+        self._steps = dict(zip(tuned.parts, tuned.assembly.steps, strict=True))
+        self._functions: dict[object, Tir] = {}
+        self._bindings: list[Tir] = []
+        self._variable = relax.Var
+
+    def bindings(
+        self, part: Part, inputs: Sequence[Tir], outputs: Sequence[Tir], in_dataflow: bool
+    ) -> list[Tir]:
+        """They bind the variables `outputs`, given the variables `inputs`."""
+        self._bindings, self._variable = [], relax.DataflowVar if in_dataflow else relax.Var
+        values, steps = dict(zip(part.inputs, inputs, strict=True)), self._steps[part]
+        for layer, step in zip(part.layers, steps.plan.steps, strict=True):
+            own = layer.task.problem.outputs
+            results = [part.outputs.get(layer.buffers[tensor.name], tensor) for tensor in own]
+            given = {n: values[b] for n, b in layer.buffers.items() if b in values}
+            called = self._call(layer, given | self._weights(layer, step, steps.weights), results)
+            values |= {layer.buffers[t.name]: each for t, each in zip(own, called, strict=True)}
+        flat = (values[name] for name in part.outputs)
+        for variable in outputs:
+            value = self.builder.normalize(self._shaped(variable.ty, flat))
+            self._bindings.append(relax.VarBinding(variable, value))
+        return self._bindings
+
+    def _shaped(self, kind: Tir, flat: Iterator[Tir]) -> Tir:
+        if isinstance(kind, relax.TupleType):
+            return relax.Tuple([self._shaped(field, flat) for field in kind.fields])
+        return next(flat)
+
+    def _bind(self, value: Tir) -> Tir:
+        value = self.builder.normalize(value)
+        self._bindings.append(relax.VarBinding(self._variable("tuned", value.ty), value))
+        return self._bindings[-1].var
+
+    def _weights(self, layer: Layer, step: Step, block: Array) -> dict[str, Tir]:
+        interface = self._kernels[layer.task.spec][1]
+        plain = [tensor for tensor in layer.task.problem.inputs if tensor.name in layer.weights]
+        tensors, found = {tensor.name: tensor for tensor in (*interface.packed, *plain)}, {}
+        for name, place in zip(interface.run, step.arguments, strict=True):
+            if tensor := tensors.get(name):
+                array = block[place.offset :][: tensor.size_bytes].view(numpy_dtype(tensor.dtype))
+                found[name] = relax.const(array.reshape(tensor.shape), tensor.dtype)
+        return found
+
+    def _call(self, layer: Layer, given: dict[str, Tir], results: list[Tensor]) -> list[Tir]:
+        program = self._programs[layer.task.spec]
+        if isinstance(program, TirProgram):
+            signature, key = program.signature, (layer.task.spec,)
+            own = zip(signature.reads, signature.inputs, strict=True)
+            inputs = [
+                self._bind(relax.op.reshape(given[buffer.name], Tensor.of(buffer).shape))
+                for at, buffer in own
+                if at not in signature.writes
+            ]
+            function = self._functions.get(key) or tvm.ir.load_json(program.function_json)
+        else:
+            used = tuple(buffer for buffer in arguments(program.body) if buffer.name in given)
+            inputs = [given[buffer.name] for buffer in used]
+            shapes = [tuple(map(int, each.ty.shape.values)) for each in inputs]
+            key = (layer.task.spec, *shapes, *(tensor.shape for tensor in results))  # type: ignore[assignment]
+            body = replace(program, inputs=used, setup=())
+            function = self._functions.get(key) or tir.module(body, key[1:], expands=True)["main"]
+        if key not in self._functions:
+            private = function.without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
+            name = "nltsp_" + layer.task.label.partition(" ")[0]
+            self._functions[key] = self.builder.add_func(private, name)
+        kinds = [relax.TensorType(tensor.shape, tensor.dtype) for tensor in results]
+        called = self._bind(
+            relax.call_tir(self._functions[key], inputs, kinds if kinds[1:] else kinds[0])
+        )
+        if len(kinds) == 1:
+            return [called]
+        return [self._bind(relax.TupleGetItem(called, at)) for at in range(len(kinds))]

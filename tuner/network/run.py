@@ -1,0 +1,115 @@
+"""Tune a network's file. The command and the library both come through here."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from measure.timing import sample_us, samples_us
+from nltsp.log import RecordLog
+from tuner.budget import Budget
+from tuner.display import counted
+from tuner.importers.files import check_file, read_network
+from tuner.importers.original import Original
+from tuner.network import display
+from tuner.network.folder import export, open_folder
+from tuner.network.part import Part, fingerprint, workloads_of
+from tuner.network.session import Tuned, tune_parts
+from tuner.report.facts import Facts
+from tuner.report.page import write_report
+from tuner.request import Options, options_of
+from tuner.session import INTERRUPTED, Observer
+
+_TURNS, _TURN_S = 2, 0.2
+# To write the weights, and the report.
+_BYTES_A_SECOND, _WRITING_S = 3e8, 0.8
+
+
+@dataclass(frozen=True)
+class NetworkRun:
+    title: str
+    options: Options
+    original: Original
+    part: Part
+    log: RecordLog
+
+    @staticmethod
+    def of(
+        path: Path, target: Any, input_shape: Any, inputs: Sequence[Any] | None, **given: Any
+    ) -> "NetworkRun":
+        check_file(path)
+        options = options_of("", target, **given)
+        threads = options.target.cores if options.target.kind == "cpu" else 0
+        part = Part.of(original := read_network(path, input_shape, inputs, options.seed, threads))
+        if given.get("out") is None:
+            options = named_for(options, re.sub(r"\W+", "_", path.stem)[:60], [part])
+        # The layers have their own copy of the weights.
+        original = replace(original, graph=replace(original.graph, constants={}))
+        return NetworkRun(str(path), options, original, part, open_folder(options, [part]))
+
+    @property
+    def about(self) -> str:
+        tasks = counted(len(workloads_of([self.part])), "task")
+        return f"{self.title} ({counted(len(self.part.layers), 'layer')}, {tasks})"
+
+    def tune(
+        self, budget: Budget, observer: Observer | None = None
+    ) -> tuple[Tuned, Facts, float | None]:
+        """For the CPU. It exports the network, and returns the original's time too."""
+        weights = sum(a.nbytes for layer in self.part.layers for a in layer.weights.values())
+
+        def epilogue_s(latency_us: float) -> float:
+            comparing_s = 2 * _TURNS * (_TURN_S + 4e-6 * latency_us)
+            return comparing_s + _WRITING_S + weights / _BYTES_A_SECOND
+
+        options, rows, peer_us = self.options, [], None
+        tuned = tune_parts([self.part], options, budget, self.log, True, observer, epilogue_s)
+        export(options, tuned)
+        if tuned.stopped != INTERRUPTED:
+            peer_us, ours_us = self._compare(tuned)
+            gain = f"timed in turns, the network is {peer_us / ours_us:.2f}× as fast"
+            rows.append(("original", f"{peer_us:,.0f} µs in {self.original.peer}; {gain}"))
+        facts = display.facts(self.title, options, tuned, budget, rows)
+        last = "load it", f"network = tuner.load({str(options.out)!r})"
+        return tuned, replace(facts, rows=[*facts.rows, last]), peer_us
+
+    def _compare(self, tuned: Tuned) -> list[float]:
+        """Each side's threads spin for a while after its turn, so the turns are long."""
+        calls: list[Callable[..., object]] = [self.original.run, tuned.assembly.steps[0].call]
+        times = list[float](), list[float]()
+        for _ in range(_TURNS):
+            for call, own in zip(calls, times, strict=True):
+                bound = functools.partial(call, *self.part.examples)
+                sample_us(bound, _TURN_S / 2)
+                own += samples_us(bound, _TURN_S / 2, 5)
+        return [*map(median, times)]
+
+
+def named_for(options: Options, label: str, parts: Sequence[Part]) -> Options:
+    """With the default folder of these parts."""
+    target = options.target
+    name = f"{label}-{fingerprint(parts)[:6]}-{target.kind}-{target.chip}"
+    return replace(options, out=Path("runs", name))
+
+
+def tune_in_memory(
+    label: str,
+    parts: list[Part],
+    options: Options,
+    has_out: bool,
+    budget: Budget,
+    left: Sequence[str],
+    resumes: bool,
+) -> Tuned:
+    """For parts of a program, whose folder gets only records and a report. `left` is the rest."""
+    options = options if has_out else named_for(options, label, parts)
+    log = open_folder(options, parts, exports=False)
+    tuned = tune_parts(parts, options, budget, log, resumes, epilogue_s=lambda _: _WRITING_S)
+    facts = display.facts(label, options, tuned, budget, display.listed("the rest", left))
+    write_report(options.out, facts)
+    if tuned.stopped == INTERRUPTED:
+        raise KeyboardInterrupt
+    return tuned

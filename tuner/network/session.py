@@ -1,0 +1,173 @@
+"""One run that tunes a network for the CPU, from its parts to a library that is checked."""
+
+import functools
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from measure.cpu.device import CpuDevice
+from measure.cpu.workers import CpuWorkers
+from measure.timing import samples_us
+from nltsp.errors import TuningError
+from nltsp.log import RecordLog
+from nltsp.models.files import open_model
+from nltsp.outcome import Outcome, Source, Status, Verified
+from nltsp.record import Record
+from tuner.budget import Budget
+from tuner.network import scheduler
+from tuner.network.assembly import Assembly, assemble
+from tuner.network.part import Part, workloads_of
+from tuner.network.race import layer_times_us, race
+from tuner.network.task import Shared, Task
+from tuner.ranking import Ranker
+from tuner.request import Options
+from tuner.session import INTERRUPTED, Observer
+from tuner.workloads.workload import Irregular
+
+# More than this is out of every cache anyway.
+_MAX_COLD_BYTES = 128 << 20
+_RACE_SHARE, _MAX_RACE_S, _HEATS_WITHOUT_A_CLOCK = 0.15, 60.0, 6
+_TIMING_S, _SAMPLES = 0.4, 15
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`outcome` is of all the parts together, and `layers_us` has the time of each of their layers.
+
+    `winners` go with the tasks.
+    """
+
+    parts: Sequence[Part]
+    tasks: Sequence[Task]
+    winners: Sequence[Record | None]
+    assembly: Assembly
+    outcome: Outcome
+    layers_us: Sequence[float]
+    ranker: Ranker
+    stopped: str
+    resumes: bool
+
+
+def tune_parts(
+    parts: Sequence[Part],
+    options: Options,
+    budget: Budget,
+    log: RecordLog,
+    resumes: bool = True,
+    observer: Observer | None = None,
+    epilogue_s: Callable[[float], float] = lambda latency_us: 0.0,
+) -> Tuned:
+    """Ctrl-C ends the search, once every task has a kernel.
+
+    If it `resumes`, a folder that has records is searched on. `epilogue_s` says how much of the
+    budget the caller wants left over, given the network's time.
+    """
+    workloads, tasks, target = workloads_of(parts), list[Task](), options.target
+    flops = sum(workload.problem.flops * count for workload, count in workloads)
+    weights = sum(
+        a.nbytes for part in parts for layer in part.layers for a in layer.weights.values()
+    )
+    problems, cold_bytes = [w.problem for w, _ in workloads], min(weights, _MAX_COLD_BYTES)
+
+    def on_trial() -> None:
+        if observer:
+            whole = all(t.best_us or isinstance(t.workload.algorithm, Irregular) for t in tasks)
+            observer(
+                budget,
+                sum(t.count * t.best_us for t in tasks) if whole else None,
+                Source.MEASURED,
+                flops,
+            )
+
+    with (
+        tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as scratch,
+        closing(
+            CpuWorkers(problems, target, Path(scratch), options.seed, options.timeout_s, cold_bytes)
+        ) as workers,
+    ):
+        ranker = Ranker(open_model(options.model, target, options.seed), target)
+        earlier = defaultdict[str, list[Record]](list)
+        for record in log.read():
+            earlier[record.workload].append(record)
+        searches_on = resumes and bool(earlier) and budget.trials > 0
+        shared = Shared(options, log, earlier, ranker, budget, searches_on, on_trial)
+        tasks += [Task(*pair, CpuDevice(workers, at), shared) for at, pair in enumerate(workloads)]
+        build = functools.partial(assemble, parts, workers=workers, target=target)
+
+        def checked() -> tuple[Assembly, float]:
+            """If rounding has built up too far, plain summation is tried too."""
+            for _ in range(2):
+                assembly = build({task.workload.spec: task.program for task in tasks})
+                if isinstance(verdict := _judge(parts, assembly), float):
+                    return assembly, verdict
+                for task in tasks:
+                    task.use_default()
+            raise TuningError(verdict)
+
+        budget.reserve_s = epilogue_s(0)
+        scheduler.first_round(tasks, budget)
+        workers.compiled([task.program for task in tasks])
+        # A fault shows now, and not when the time is spent.
+        start, (assembly, error) = time.monotonic(), checked()
+        first_us = float(layer_times_us(parts, assembly).sum())
+        build_s, winners = time.monotonic() - start, [task.winner for task in tasks]
+        heat_s = build_s + 16e-6 * first_us
+        after_s = build_s + _TIMING_S + 10e-6 * first_us + epilogue_s(first_us)
+        race_s = min(_RACE_SHARE * budget.seconds, _MAX_RACE_S)
+        race_s = race_s if np.isfinite(budget.seconds) else _HEATS_WITHOUT_A_CLOCK * heat_s
+        budget.reserve_s = race_s + after_s
+        try:
+            stopped = scheduler.search(tasks, budget)
+            race(parts, tasks, build, heat_s, min(time.monotonic() + race_s, budget.end - after_s))
+        except KeyboardInterrupt:
+            stopped = INTERRUPTED
+        if winners != [task.winner for task in tasks]:
+            del assembly
+            assembly, error = checked()
+    outcome, layers_us = _timed(parts, assembly, error)
+    by_task = defaultdict[str, list[float]](list)
+    for layer, us in zip((each for p in parts for each in p.layers), layers_us, strict=True):
+        by_task[layer.task.spec].append(us)
+    remember = stopped != INTERRUPTED
+    records = [task.finish(median(by_task[task.workload.spec]), remember) for task in tasks]
+    return Tuned(parts, tasks, records, assembly, outcome, layers_us, ranker, stopped, resumes)
+
+
+def _judge(parts: Sequence[Part], assembly: Assembly) -> float | str:
+    """The greatest error against the original, or why it is too great."""
+    worst = 0.0
+    for part, steps in zip(parts, assembly.steps, strict=True):
+        results = steps.call(*part.examples)
+        for name, error in part.errors(
+            results if isinstance(results, tuple) else [results]
+        ).items():
+            if error > part.error_limit:
+                return (
+                    f"the tuned network's {name!r:.200} is off by {error:.2g} of the original's "
+                    f"largest value, and the limit is {part.error_limit:g}. If the network is "
+                    "unstable on random inputs, pass real ones with tuner.autotune(inputs=...)."
+                )
+            worst = max(worst, error)
+    return worst
+
+
+def _timed(parts: Sequence[Part], assembly: Assembly, error: float) -> tuple[Outcome, list[float]]:
+    """The whole as a user calls it, and each layer."""
+
+    def call() -> None:
+        for part, steps in zip(parts, assembly.steps, strict=True):
+            steps.call(*part.examples)
+
+    call()
+    times = samples_us(call, _TIMING_S / 2, _SAMPLES)
+    runs = int(np.clip(_TIMING_S / 2 * 1e6 / median(times), 3, 100))
+    layers_us = np.maximum(np.median(layer_times_us(parts, assembly, runs), axis=0), 0.001)
+    rounded = tuple(float(f"{time_us:.5g}") for time_us in times)
+    return Outcome(Status.OK, Source.MEASURED, rounded, Verified.DEVICE, error), layers_us.tolist()

@@ -1,0 +1,176 @@
+"""One task of a network: all its layers that compute alike, and the search for their kernel."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from measure.device import Device
+from nltsp.log import RecordLog
+from nltsp.outcome import Outcome, Status
+from nltsp.program import Program
+from nltsp.record import Record
+from nltsp.schedule import schedule
+from nltsp.sketch import Candidate
+from tuner import store
+from tuner.budget import Budget
+from tuner.graph import opaque
+from tuner.history import History
+from tuner.ranking import Ranker
+from tuner.request import Options
+from tuner.search import Search
+from tuner.space import Space
+from tuner.workloads.workload import Irregular, Workload
+
+BATCH = 8
+_FINALISTS, _CONTENDING = 12, 1.3
+_GUESSES = 3
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the tasks have in common. `earlier` has what the run's own log held, by workload.
+
+    Unless it `searches_on`, a run leaves alone a task that any network has chosen a kernel for.
+    """
+
+    options: Options
+    log: RecordLog
+    earlier: dict[str, list[Record]]
+    ranker: Ranker
+    budget: Budget
+    searches_on: bool
+    on_trial: Callable[[], None]
+
+
+class Task:
+    """`winner` is None while it runs as plain loops. `gains` has the share that each round won."""
+
+    def __init__(self, workload: Workload, count: int, device: Device[Any], shared: Shared) -> None:
+        self.workload, self.count, self._device, self._shared = workload, count, device, shared
+        self.winner: Candidate | None = None
+        self.outcome: Outcome | None = None
+        self.history: History | None = None
+        self.is_stored = self.is_open = False
+        self.gains, self.seconds, self._fault = list[float](), 0.0, ""
+
+    def start(self, trials: int) -> None:
+        """Get a kernel that works: the best on record, or the model's guess, or the default."""
+        shared, options, spec = self._shared, self._shared.options, self.workload.spec
+        if isinstance(self.workload.algorithm, Irregular):
+            self._fault = self.workload.algorithm.reason
+            return
+        logs = [shared.log, *[RecordLog(store.log_path(s, spec)) for s in [options.store] if s]]
+        found = [*shared.earlier.get(spec, ()), *(r for log in logs[1:] for r in log.read())]
+        self._space = space = Space.of(self.workload, options.target, options.winograd)
+        self.history = History(space, self._device.source, logs, [r for r in found if r.chosen])
+        self.is_stored = bool(self.history.chosen) and not shared.searches_on
+        if not self.is_stored:
+            self.history = History(space, self._device.source, logs, found)
+        self._search = Search(
+            space,
+            shared.ranker,
+            self._device,
+            self.history,
+            shared.budget,
+            options.seed,
+            shared.on_trial,
+        )
+        self.is_open = not self.is_stored
+        if not self._follow_history():
+            self._guess(self.history, trials)
+
+    def step(self, others: Sequence[Record], similar: Sequence[Sequence[Record]]) -> None:
+        """One round. The model learns from `others` too, and the best of `similar` are tried."""
+        assert self.history
+        start, before = time.monotonic(), self.history.best_us
+        if not self.gains:
+            stored = store.similar(self._shared.options.store, self._space, self._device.source)
+            similar = [*similar, *stored]
+        self._search.suggest(similar)
+        self.is_open = self._search.step(BATCH, others) and self._follow_history()
+        self.gains.append(1 - (self.history.best_us or 1) / before if before else 0)
+        self.seconds += time.monotonic() - start
+
+    @property
+    def program(self) -> Program:
+        if self.winner:
+            return self.winner.program
+        if isinstance(self.workload.algorithm, Irregular):
+            return opaque.program_of(self.workload.algorithm)
+        return schedule(self.workload.algorithm, ()).fill({})
+
+    @property
+    def best_us(self) -> float:
+        """Of one layer, as far as is known."""
+        return (
+            (self.history and self.history.best_us)
+            or (self.outcome and self.outcome.latency_us)
+            or 0
+        )
+
+    @property
+    def records(self) -> list[Record]:
+        """The trials of this run."""
+        return self.history.new if self.history else []
+
+    @property
+    def untuned(self) -> str:
+        """Why, if it is."""
+        if self.winner is None or self.history is None:
+            return f"it runs as plain loops, for {self._fault}"
+        if self.history.chosen or self.history.best_us:
+            return ""
+        kind = "the default schedule" if self.winner.score is None else "the model's guess"
+        return f"it has {kind}, for the budget left it no trial"
+
+    def finalists(self) -> list[Candidate]:
+        """The winner so far comes first. It is alone, unless there is something new to race."""
+        if not (self.winner and self.history) or (self.history.chosen and not self.records):
+            return [self.winner] if self.winner else []
+        every = [self.winner, *(self.history.chosen or ())[:1]]
+        every += self.history.best(_FINALISTS, _CONTENDING)
+        return [*{candidate.key: candidate for candidate in every}.values()]
+
+    def use_default(self) -> None:
+        """It sums in the plain way."""
+        if self.winner and self.history and self.history.default_us:
+            self.winner = self._space.default
+
+    def finish(self, latency_us: float, remember: bool) -> Record | None:
+        """The winner's record, with its time in the network. Later runs may `remember` it."""
+        if not (self.winner and self.history and self.outcome):
+            return None
+        outcome = replace(self.outcome, times_us=(float(f"{latency_us:.5g}"),))
+        if remember and not self.untuned:
+            self.history.choose(self.winner, outcome)
+        return self.history.record(self.winner, outcome)
+
+    def _follow_history(self) -> bool:
+        assert self.history
+        if self.history.chosen and not self.records:
+            self.winner, self.outcome = self.history.chosen[0], self.history.chosen[1].outcome
+        elif best := self.history.best(1):
+            self.winner, self.outcome = best[0], self.history.record_of(best[0]).outcome
+        return self.winner is not None
+
+    def _guess(self, history: History, trials: int) -> None:
+        """Beyond the trials, a candidate is still checked, but not counted or recorded."""
+        default, late = self._space.default, time.monotonic() > self._shared.budget.deadline
+        guesses = [] if late else self._search.guesses(_GUESSES)
+        ordered = [*guesses[:1], *[default] * (not default.excess()), *guesses[1:]]
+        candidates = [
+            *{each.key: each for each in ordered if each.key not in history.tried}.values()
+        ]
+        trials *= not late
+        self._search.measure(candidates[:trials], math.inf)
+        self._fault = "no candidate fits"
+        for record in history.records:
+            self._fault = f"every candidate failed ({record.outcome.reason})"
+        for candidate in () if self._follow_history() else candidates[trials:]:
+            for _, outcome in self._device.measure([candidate.program], None, math.inf):
+                if outcome.status is Status.OK:
+                    self.winner, self.outcome = candidate, outcome
+                    return
+                self._fault = f"every candidate failed ({outcome.reason})"
