@@ -54,7 +54,7 @@ def part_of(path, input_shape=None):
     return Part.of(read_network(Path(path), input_shape, None, 0, 1))
 
 
-def assert_layers_are_right(part):
+def assert_layers_are_right(part, limit=1e-5):
     values = dict(zip(part.inputs, part.examples, strict=True))
     for layer in part.layers:
         own = {name: values[b] for name, b in layer.buffers.items() if b in values}
@@ -67,4 +67,4 @@ def assert_layers_are_right(part):
                 own[stage.name] = evaluate(stage, own)
         values |= {layer.buffers[t.name]: own[t.name] for t in layer.task.problem.outputs}
     results = [values[name].reshape(tensor.shape) for name, tensor in part.outputs.items()]
-    assert max(part.errors(results).values()) < 1e-5
+    assert max(part.errors(results).values()) < limit

@@ -123,6 +123,7 @@ def test_a_damaged_file_is_named(damage, message):
         ("y = my.Swirl(x)", r"my\.Swirl"),
         ("y = Det(x)", "Det"),
         ("y = RandomNormalLike(x)", "RandomNormalLike"),
+        ("a = IsInf<detect_negative=0>(x) y = Cast<to=1>(a)", "IsInf"),
         ("spots = NonZero(x) y = Cast<to=1>(spots)", "'spots' is not supported"),
     ],
 )
@@ -189,6 +190,21 @@ def test_an_exported_program_with_a_symbolic_batch():
     Path("net.pt2").write_bytes(Path("net.pt2").read_bytes()[:-500])
     with pytest.raises(InputError, match="is truncated"):
         part_of("net.pt2")
+
+
+class Precise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.dense = nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, 2), nn.Linear(10, 3)
+
+    def forward(self, x, rows):
+        return self.dense(self.up(x))[:, rows], None, x.shape[0]
+
+
+def test_float64_negative_indices_and_outputs_that_are_no_tensors():
+    inputs = torch.randn(1, 4, 5).double(), torch.tensor([1, -1])
+    torch.export.save(torch.export.export(Precise().double(), inputs), "net.pt2")
+    assert_layers_are_right(part_of("net.pt2"), 1e-12)
 
 
 def test_layers_have_their_modules_names_and_training_is_refused():

@@ -48,6 +48,35 @@ def test_gradients_through_torch_compile_are_right(compiler):
     torch.testing.assert_close(ours, right)
 
 
+def test_weights_that_change_uncounted_are_seen(compiler):
+    torch.compiler.reset()
+    with torch.inference_mode():
+        module, x = (
+            nn.Sequential(nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4)).eval(),
+            torch.randn(2, 3, 5),
+        )
+        fast = torch.compile(module, backend="nltsp", options=OPTIONS)
+        fast(torch.zeros_like(x))
+        module[1].running_mean.add_(1)
+        torch.testing.assert_close(fast(x), module(x))
+    assert {record.workload.partition(":")[0] for record in records("run")} <= {
+        "layer.matmul",
+        "layer.map",
+    }
+
+
+def test_results_have_eagers_types_strides_and_views(compiler):
+    def function(pixels):
+        y = pixels.t() * 0.5
+        return y, y[0], pixels < 2.5
+
+    torch.compiler.reset()
+    fast, x = torch.compile(function, backend="nltsp", options=OPTIONS), torch.arange(6).view(2, 3)
+    fast(0 * x)
+    torch.testing.assert_close(results := fast(x), function(x), check_stride=True)
+    assert results[0].data_ptr() == results[1].data_ptr() and records("run")
+
+
 def test_an_unknown_option_of_torch_compile_is_named():
     torch.compiler.reset()
     with pytest.raises(Exception, match="unknown option 'tim'"):
@@ -62,7 +91,7 @@ def relax_module():
     )
     with builder.function("main", [x, z]):
         with builder.dataflow():
-            product = builder.emit(relax.op.matmul(x, relax.const(normal(6, 5))))
+            product = builder.emit(relax.op.matmul(x, relax.const(normal(6, 6))))
             y = builder.emit(relax.op.nn.relu(product))
             results = builder.emit_output((y, builder.emit(relax.op.exp(z), "grown")))
         builder.emit_func_output(results)
@@ -81,7 +110,7 @@ def test_the_pass_keeps_signatures_lists_the_rest_and_applies_stored_records(com
     tvm.ir.assert_structural_equal(applied, tuned)
     machine = relax.VirtualMachine(tvm.compile(applied, "llvm"), tvm.cpu())
     y, grown = machine["main"](*map(tvm.runtime.tensor, (x, z)))
-    np.testing.assert_allclose(y.numpy(), np.maximum(x @ normal(6, 5), 0), atol=1e-5)
+    np.testing.assert_allclose(y.numpy(), np.maximum(x @ normal(6, 6), 0), atol=1e-5)
     np.testing.assert_allclose(grown.numpy(), np.exp(z), rtol=1e-5)
 
 

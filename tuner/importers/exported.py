@@ -11,21 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import tvm
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
-from tvm import relax
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from measure.arrays import Array, Tensor, numpy_dtype
 from measure.cpu.operands import Operand
 from nltsp.errors import InputError
 from tuner.graph.lowering import graph_of
+from tuner.importers.aten import Importer, dtype_name
 from tuner.importers.original import Original, Shapes, examples_for, fixed_shapes
-
-# TVM would turn them into constants, or into nothing.
-_RANDOM = ("rand", "bernoulli", "exponential", "native_dropout", "empty")
 
 
 def read(
@@ -46,7 +41,9 @@ def read(
         for name, value in flat.inputs.items()
     }
     fixed = fixed_shapes(declared, shapes)
-    tensors = [Tensor(name, _dtype(value), fixed[name]) for name, value in flat.inputs.items()]
+    tensors = [
+        Tensor(name, dtype_name(value.dtype), fixed[name]) for name, value in flat.inputs.items()
+    ]
     saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     # Saved floats are often all zeros, which would prove little. Saved integers are valid ones.
     drawn = examples_for(tensors, given, seed)
@@ -55,7 +52,8 @@ def read(
             own if x.is_floating_point() else array_of(x)
             for x, own in zip(saved, drawn, strict=True)
         )
-    if any(isinstance(size, str) for sizes in declared.values() for size in sizes):
+    plain = all(isinstance(s.arg, TensorArgument) for s in program.graph_signature.output_specs)
+    if not plain or any(isinstance(size, str) for sizes in declared.values() for size in sizes):
         try:
             with quietly():
                 program = torch.export.export(flat, tuple(map(tensor_of, drawn)))
@@ -92,8 +90,15 @@ def original_of(
             f"the network has operators that are not supported: {', '.join(missing)}. Export it "
             "without them, or use torch.compile(backend='nltsp'), which leaves them to PyTorch."
         )
-    with quietly():
-        module = importer.from_exported_program(program, False, False, False, None)
+    try:
+        with quietly():
+            module = importer.from_exported_program(program, False, False, False, None)
+    except InputError:
+        raise
+    except Exception as error:  # It raises whatever comes.
+        raise InputError(
+            f"TVM cannot read the network ({error!s:.300}). Try an ONNX export of it."
+        ) from error
     graph = graph_of(module, importer.labels)
 
     def run(*inputs: Array) -> list[Array]:
@@ -105,17 +110,13 @@ def original_of(
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    return Operand(Tensor("", _dtype(tensor), tuple(tensor.shape))).dense(tensor)
+    return Operand(Tensor("", dtype_name(tensor.dtype), tuple(tensor.shape))).dense(tensor)
 
 
 def tensor_of(array: Array) -> torch.Tensor:
     if array.dtype == numpy_dtype("bfloat16"):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.require(array, requirements="W"))
-
-
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 @contextlib.contextmanager
@@ -131,7 +132,7 @@ def quietly() -> Iterator[None]:
 
 
 class _Flat(torch.nn.Module):
-    """A program that takes its tensors in a row. Its other inputs were fixed by the export."""
+    """A program that takes its tensors in a row. The export fixed its other inputs and outputs."""
 
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__()
@@ -150,59 +151,5 @@ class _Flat(torch.nn.Module):
         given, count = iter(tensors), len(tensors) + len(self._fixed)
         leaves = [self._fixed[at] if at in self._fixed else next(given) for at in range(count)]
         arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
-        return pytree.tree_leaves(self.whole(*arguments, **keywords))
-
-
-class Importer(ExportedProgramImporter):  # type: ignore[misc]
-    """It knows a few more operators, keeps the modules' names, and names an operator that fails."""
-
-    convert_map: dict[str, Any]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.labels: dict[str, str] = {}
-        self.convert_map |= {
-            "_safe_softmax.default": self._safe_softmax,
-            "amax.default": lambda node: self._extreme(relax.op.max, node),
-            "amin.default": lambda node: self._extreme(relax.op.min, node),
-        }
-        self.convert_map = {name: self._labelled(f) for name, f in self.convert_map.items()}
-
-    def knows(self, node: torch.fx.Node) -> bool:
-        name = getattr(node.target, "__name__", "")
-        return node.op != "call_function" or (
-            name in self.convert_map and not name.startswith(_RANDOM)
-        )
-
-    def _labelled(self, convert: Any) -> Any:
-        def labelled(node: torch.fx.Node) -> Any:
-            modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            label = (modules[-1].removeprefix("whole").lstrip(".") if modules else "") or node.name
-            try:
-                result = convert(node)
-                result = (
-                    self.block_builder.emit(result) if isinstance(result, tvm.ir.Call) else result
-                )
-            except Exception as error:  # Its converters raise whatever comes.
-                raise InputError(
-                    f"{node.target} at {label!r:.200} is not supported as it is used there: "
-                    f"{error!s:.300}\nExport the network without it."
-                ) from error
-            if isinstance(result, tvm.ir.Var):
-                self.labels.setdefault(result.name, label)
-            return result
-
-        return labelled
-
-    def _extreme(self, reduce: Any, node: torch.fx.Node) -> Any:
-        x, *rest = self.retrieve_args(node)
-        return reduce(x, (rest[0] or None) if rest else None, bool(rest[1:] and rest[1]))
-
-    def _safe_softmax(self, node: torch.fx.Node) -> Any:
-        """A row that is masked whole gives zeros."""
-        (x, axis), op, emit = self.retrieve_args(node)[:2], relax.op, self.block_builder.emit
-        limits, dtype = torch.finfo(node.meta["val"].dtype), _dtype(node.meta["val"])
-        peak = op.maximum(op.max(x, axis, keepdims=True), relax.const(limits.min, dtype))
-        power = emit(op.exp(op.subtract(x, peak)))
-        total = op.maximum(op.sum(power, axis, keepdims=True), relax.const(limits.tiny, dtype))
-        return op.multiply(power, op.divide(relax.const(1, dtype), total))
+        results = pytree.tree_leaves(self.whole(*arguments, **keywords))
+        return [each for each in results if isinstance(each, torch.Tensor)]

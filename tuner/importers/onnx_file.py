@@ -98,8 +98,8 @@ def _refuse(operators: dict[str, str], path: Path) -> None:
         ]
         raise InputError(
             f"{path} has operators that are not supported: {', '.join(listed[:20])}. Export the "
-            "network without them, or use torch.compile(backend='nltsp'), which leaves them to "
-            "PyTorch."
+            "network without them or as .pt2, or use torch.compile(backend='nltsp'), which leaves "
+            "them to PyTorch."
         )
 
 
@@ -154,6 +154,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         for node in graph.node:
             label = node.name or node.output[0]
             try:
+                if node.op_type == "IsInf" and not all(each.i for each in node.attribute):
+                    raise ValueError("it tells the signs apart")
                 super()._construct_nodes(onnx.GraphProto(node=[node]))
             except Exception as error:  # Its converters raise whatever comes.
                 raise InputError(

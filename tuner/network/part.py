@@ -10,6 +10,7 @@ import numpy as np
 
 from measure.arrays import Array, Tensor
 from measure.verify import ERROR_LIMITS, Expected, max_error
+from nltsp.errors import InputError
 from tuner.graph.layers import Layer, layers_of
 from tuner.importers.original import Original
 from tuner.manifest import digest
@@ -51,6 +52,13 @@ class Part:
             )
         )
         expected = original.run(*original.examples)
+        for tensor, right in zip(outputs.values(), expected, strict=True):
+            if (tensor.dtype, tensor.shape) != (right.dtype.name, right.shape):
+                raise InputError(
+                    f"TVM reads the output {tensor.name!r:.200} as {tensor.dtype} {tensor.shape}, "
+                    f"and it is {right.dtype} {right.shape}. Export the network without the "
+                    "operator that makes it."
+                )
         return Part(layers_of(graph), inputs, outputs, graph.checks, original.examples, expected)
 
     @property

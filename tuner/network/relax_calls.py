@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import tvm
-from tvm import relax
+from tvm import relax, s_tir
 
 from measure.arrays import Array, Tensor, numpy_dtype
 from measure.cpu import tir
@@ -87,7 +87,9 @@ class Emitter:
             body = replace(program, inputs=used, setup=())
             function = self._functions.get(key) or tir.module(body, key[1:], expands=True)["main"]
         if key not in self._functions:
-            private = function.without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
+            private = (
+                _in_a_block(function).without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
+            )
             name = "nltsp_" + layer.task.label.partition(" ")[0]
             self._functions[key] = self.builder.add_func(private, name)
         kinds = [relax.TensorType(tensor.shape, tensor.dtype) for tensor in results]
@@ -97,3 +99,12 @@ class Emitter:
         if len(kinds) == 1:
             return [called]
         return [self._bind(relax.TupleGetItem(called, at)) for at in range(len(kinds))]
+
+
+def _in_a_block(function: Tir) -> Tir:
+    """Relax's search for reshapes takes it for granted that a function's body is one."""
+    if isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    return function.with_body(
+        s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", function.body))
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.export.graph_signature import OutputKind
 
-from nltsp.errors import InputError, unknown
+from nltsp.errors import InputError, TuningError, unknown
 from tuner.importers.exported import decomposed, quietly
 from tuner.network.run import tune_in_memory
 from tuner.request import budget_of, options_of
@@ -32,6 +33,7 @@ _OPTIONS = (
     "timeout",
 )
 _MAX_VERSIONS, _MAX_CHANGES = 8, 2
+_SAMPLE_BYTES = 64
 
 Call = Callable[..., Sequence[Any]]
 
@@ -70,18 +72,16 @@ class _Compiled:
         self._free = [
             at for at, x in enumerate(examples) if isinstance(x, Tensor) and not weights[at]
         ]
-        self._versions: dict[object, tuple[object, Call | None, object]] = {}
+        self._versions: dict[object, tuple[_Watch, Call | None]] = {}
         self._changes, self._lock = 0, threading.Lock()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         weights = [inputs[at] for at in self._weights]
         key = (*map(_kind, inputs), *(weight.data_ptr() for weight in weights))
-        state = [0 if weight.is_inference() else weight._version for weight in weights]
-        if (known := self._versions.get(key)) is None or (known[1] and known[0] != state):
+        if (known := self._versions.get(key)) is None or (known[1] and known[0].changed()):
             with self._lock:
                 if self._versions.get(key) is known:
-                    # The weights are held, so that no others come to lie at their addresses.
-                    self._versions[key] = state, self._version(inputs, changed=bool(known)), weights
+                    self._versions[key] = _Watch(weights), self._version(inputs, bool(known))
         if (fast := self._versions[key][1]) is None:
             return self._graph(*inputs)  # type: ignore[no-any-return]
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
@@ -96,7 +96,7 @@ class _Compiled:
             if len(self._versions) >= _MAX_VERSIONS and not changed:
                 raise _LeftError(f"it has been tuned for {_MAX_VERSIONS} other sizes or weights")
             return self._tuned(inputs, changed)
-        except _LeftError as reason:
+        except (_LeftError, TuningError) as reason:
             logger.warning("a graph runs in eager PyTorch: %s", reason)
             return None
 
@@ -122,6 +122,35 @@ class _Compiled:
         tuned = tune_in_memory("torch", parts, options, self._has_out, budget, left, resumes=False)
         joined = pieces.joined([steps.call for steps in tuned.assembly.steps])
         return lambda *given: joined(*(given[at] for at in free))
+
+
+class _Watch:
+    """It holds the weights, so that no others come to lie at their addresses.
+
+    Fused optimizers, batch norms and inference mode change a tensor without counting that in its
+    version, so some of its bytes are watched too.
+    """
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = [weight.detach() for weight in weights]
+        self._counted = [weight for weight in self._weights if not weight.is_inference()]
+        self._samples = [
+            (ctypes.c_char * min(_SAMPLE_BYTES, size - at)).from_address(weight.data_ptr() + at)
+            for weight in weights
+            if weight.is_cpu and (size := weight.nbytes) and _is_dense(weight)
+            for at in (0, size // 2)
+        ]
+        self._first = self._state()
+
+    def changed(self) -> bool:
+        return self._state() != self._first
+
+    def _state(self) -> object:
+        return [weight._version for weight in self._counted], b"".join(self._samples)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(tensor.dim_order()).is_contiguous()
 
 
 class _LeftError(Exception):

@@ -14,10 +14,14 @@ from torch.export import ExportedProgram
 
 from nltsp.errors import InputError
 from nltsp.value import ITEM_BYTES
-from tuner.importers.exported import Importer, array_of, decomposed, original_of, quietly
+from tuner.importers.aten import Importer, dtype_name
+from tuner.importers.exported import array_of, decomposed, original_of, quietly
 from tuner.network.part import Part
 
 _RANDOM = torch.Tag.nondeterministic_seeded
+_A_VIEW = "a view"
+# Of an output in eager PyTorch, which a later view relies on. None if it is contiguous.
+Strides = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Piece:
     inputs: Sequence[fx.Node]
     outputs: Sequence[fx.Node]
     part: Part
+    strides: Sequence[Strides]
 
 
 def is_random(node: fx.Node) -> bool:
@@ -50,7 +55,13 @@ class Pieces:
                 self._constant.add(node)
         work = [n for n in nodes if n.op == "call_function" and n not in self._constant]
         reasons = {node: self._objection(node, importer) for node in work}
+        # A result that is a view must stay one, for its user may write to it.
+        for node in filter(_is_view, reversed(work)):
+            if any(user.op == "output" or reasons.get(user) == _A_VIEW for user in node.users):
+                reasons[node] = _A_VIEW
         for reason, row in itertools.groupby(work, reasons.__getitem__):
+            if reason == _A_VIEW:
+                continue
             if reason:
                 self._leave([*row], reason)
             else:
@@ -64,7 +75,7 @@ class Pieces:
         for piece, call in zip(self.found, calls, strict=True):
             with graph.inserting_after(piece.nodes[-1]):
                 node = graph.call_function(
-                    _tuple_of(call), tuple(names.get(n, n) for n in piece.inputs)
+                    _as_eager(call, piece.strides), tuple(names.get(n, n) for n in piece.inputs)
                 )
             for at, old in enumerate(piece.outputs):
                 with graph.inserting_after(node):
@@ -79,20 +90,23 @@ class Pieces:
         return module.forward
 
     def _objection(self, node: fx.Node, importer: Importer) -> str:
-        if node.target is operator.getitem:
-            return self._objection(node.all_input_nodes[0], importer)
+        if node.target is operator.getitem and (
+            inherited := self._objection(node.all_input_nodes[0], importer)
+        ):
+            return inherited
         if is_random(node) or not importer.knows(node):
             return "the operator is not supported"
         for each in (node, *node.all_input_nodes):
-            pairs = zip(*map(_leaves, (self._values[each], each.meta.get("val"))), strict=False)
-            for value, traced in pairs:
-                if not isinstance(value, torch.Tensor):
-                    return "it works on a value that is no tensor"
-                if not all(isinstance(size, int) for size in traced.shape):
-                    return "a shape depends on the data"
-                known = str(value.dtype).removeprefix("torch.") in ITEM_BYTES
-                if not (known and value.is_cpu and value.layout is torch.strided and value.numel()):
-                    return "a tensor is empty, sparse, not on the CPU, or of an unsupported type"
+            value, traced = self._values[each], each.meta.get("val")
+            if value is None or isinstance(value, tuple | list):  # Its parts are nodes too.
+                continue
+            if not isinstance(value, torch.Tensor):
+                return "it works on a value that is no tensor"
+            if not all(isinstance(size, int) for size in getattr(traced, "shape", ())):
+                return "a shape depends on the data"
+            known = dtype_name(value.dtype) in ITEM_BYTES
+            if not (known and value.is_cpu and value.layout is torch.strided and value.numel()):
+                return "a tensor is empty, sparse, not on the CPU, or of an unsupported type"
         return ""
 
     def _leave(self, nodes: Sequence[fx.Node], reason: str) -> None:
@@ -108,7 +122,9 @@ class Pieces:
             if not all(isinstance(self._values[node], torch.Tensor) for node in inputs + outputs):
                 raise InputError("it passes on several tensors as one")
             if outputs:
-                yield Piece(nodes, inputs, outputs, self._part(nodes, [*needed], outputs))
+                like = [torch.empty_like(self._values[node]) for node in outputs]
+                strides = [None if each.is_contiguous() else each.stride() for each in like]
+                yield Piece(nodes, inputs, outputs, self._part(nodes, [*needed], outputs), strides)
         except InputError as error:
             cuts = [
                 at for at, node in enumerate(nodes) if at and node.target is not operator.getitem
@@ -125,9 +141,9 @@ class Pieces:
             value = self._values[node]
             if node not in self._constant:
                 names[node] = graph.placeholder(node.name)
-                inputs.append(value.detach().contiguous().clone())
+                inputs.append(_telling(value))
             elif isinstance(value, torch.Tensor):
-                root.register_buffer(f"constant_{node.name}", value.detach())
+                root.register_buffer(f"constant_{node.name}", value.detach().contiguous())
                 names[node] = graph.get_attr(f"constant_{node.name}")
             else:
                 raise InputError("it reads a constant that is no tensor")
@@ -144,13 +160,25 @@ class Pieces:
         return Part.of(original_of(program, eager, labels, tuple(map(array_of, inputs))))
 
 
-def _leaves(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [] if value is None else [value]
+def _is_view(node: fx.Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return getattr(source.target, "is_view", False)
 
 
-def _tuple_of(call: Callable[..., Any]) -> Callable[..., Any]:
+def _telling(example: torch.Tensor) -> torch.Tensor:
+    """A check on the zeros of a warm-up would prove little."""
+    if example.is_floating_point() and (example == example.flatten()[0]).all():
+        drawn = torch.rand(example.shape, generator=torch.Generator().manual_seed(0))
+        return (drawn + 0.5).to(example.dtype)
+    return example.detach().contiguous().clone()
+
+
+def _as_eager(call: Callable[..., Any], strides: Sequence[Strides]) -> Callable[..., Any]:
     def tuned(*inputs: torch.Tensor) -> Any:
         results = call(*inputs)
-        return results if isinstance(results, tuple) else (results,)
+        return [
+            y if own is None else y.new_empty_strided(y.shape, own).copy_(y)
+            for y, own in zip(results if strides[1:] else [results], strides, strict=True)
+        ]
 
     return tuned
