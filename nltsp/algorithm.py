@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from nltsp.index import Index
 from nltsp.value import Buffer, Load, Value, loads, replace_loads, substitute
@@ -57,7 +58,7 @@ class Stage:
         reducing = {axis.name for axis in self.reduce}
         return self.write == own and all(guard.names & reducing for guard in self.guards)
 
-    @property
+    @cached_property
     def reads(self) -> frozenset[str]:
         return frozenset(load.buffer.name for load in loads(self.value))
 

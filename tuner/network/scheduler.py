@@ -1,7 +1,7 @@
 """Ansor's task scheduler: each round goes to the task that should gain the network the most."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 from nltsp.record import Record
 from tuner import store
@@ -22,7 +22,7 @@ def first_round(tasks: Sequence[Task], budget: Budget) -> None:
     """Every task gets a trial before any gets more."""
     for done, task in enumerate(tasks):
         spare = budget.trials - budget.used_trials - (len(tasks) - done - 1)
-        task.start(budget.allow(_FIRST_TRIALS if spare >= _FIRST_TRIALS else 1))
+        task.start(budget.allow(_FIRST_TRIALS if spare >= _FIRST_TRIALS else 1), tasks[:done])
 
 
 def search(tasks: Sequence[Task], budget: Budget) -> str:
@@ -31,7 +31,8 @@ def search(tasks: Sequence[Task], budget: Budget) -> str:
     while budget.remains():
         if not (waiting := [task for task in tasks if task.is_open]):
             return "no task has anything left to try"
-        task = max(waiting, key=lambda each: _expected_gain(each, tasks))
+        twins = max(waiting, key=lambda each: _expected_gain(each, tasks)).twins
+        task = min((t for t in twins if t.is_open), key=lambda t: len(t.gains) / t.count)
         recent = [other for other in recent if other is not task][-_OTHER_TASKS:]
         others = [record for other in recent for record in other.records[-_RECORDS_OF_EACH:]]
         task.step(others, _similar(task, tasks))
@@ -43,15 +44,17 @@ def _expected_gain(task: Task, tasks: Sequence[Task]) -> float:
     """In microseconds of the network's time, for a second of search.
 
     It looks back at the last round, and ahead to the speed that tasks of its kind have reached.
+    Twins share what they find, and so count as one.
     """
     if not task.best_us:
         return float("inf")
-    kind, rounds = _kind(task), len(task.gains)
+    kind, rounds = _kind(task), sum(len(twin.gains) for twin in task.twins)
     fastest = max(_speed(other) for other in tasks if other.best_us and _kind(other) == kind)
     hope = _FIRST_GAIN * (2 - _speed(task) / fastest) / (1 + rounds) ** _DECAY
-    share: float = hope + _MOMENTUM * sum(task.gains[-1:])
+    share: float = hope + _MOMENTUM * fmean(sum(twin.gains[-1:]) for twin in task.twins)
     usual_s = median([each.seconds / len(each.gains) for each in tasks if each.gains] or [1])
-    return task.count * task.best_us * share * (1 + rounds) / (task.seconds + usual_s)
+    round_s = (usual_s + sum(twin.seconds for twin in task.twins)) / (1 + rounds)
+    return sum(twin.count * twin.best_us for twin in task.twins) * share / round_s
 
 
 def _kind(task: Task) -> str:

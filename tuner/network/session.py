@@ -31,8 +31,8 @@ from tuner.request import Options
 from tuner.session import INTERRUPTED, Observer
 from tuner.workloads.workload import Irregular
 
-# More than this is out of every cache anyway.
-_MAX_COLD_BYTES = 128 << 20
+# Weights grow when they are transformed, and share the caches with activations and other programs.
+_CROWDING, _MAX_COLD_BYTES = 4, 192 << 20
 _RACE_SHARE, _MAX_RACE_S, _HEATS_WITHOUT_A_CLOCK = 0.15, 60.0, 6
 _TIMING_S, _SAMPLES = 0.4, 15
 
@@ -74,7 +74,7 @@ def tune_parts(
     weights = sum(
         a.nbytes for part in parts for layer in part.layers for a in layer.weights.values()
     )
-    problems, cold_bytes = [w.problem for w, _ in workloads], min(weights, _MAX_COLD_BYTES)
+    problems, cold_bytes = [w.problem for w, _ in workloads], min(_CROWDING * weights, _MAX_COLD_BYTES)
 
     def on_trial() -> None:
         if observer:

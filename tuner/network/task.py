@@ -15,6 +15,7 @@ from nltsp.schedule import schedule
 from nltsp.sketch import Candidate
 from tuner import store
 from tuner.budget import Budget
+from tuner.descent import carried_over
 from tuner.graph import opaque
 from tuner.history import History
 from tuner.ranking import Ranker
@@ -45,7 +46,10 @@ class Shared:
 
 
 class Task:
-    """`winner` is None while it runs as plain loops. `gains` has the share that each round won."""
+    """`winner` is None while it runs as plain loops. `gains` has the share that each round won.
+
+    `twins`, of which it is one, have the same sizes and sketches, and differ mostly in an epilogue.
+    """
 
     def __init__(self, workload: Workload, count: int, device: Device[Any], shared: Shared) -> None:
         self.workload, self.count, self._device, self._shared = workload, count, device, shared
@@ -53,10 +57,12 @@ class Task:
         self.outcome: Outcome | None = None
         self.history: History | None = None
         self.is_stored = self.is_open = False
+        self.twins: list[Task] = [self]
+        self._likeness: object = None
         self.gains, self.seconds, self._fault = list[float](), 0.0, ""
 
-    def start(self, trials: int) -> None:
-        """Get a kernel that works: the best on record, or the model's guess, or the default."""
+    def start(self, trials: int, others: Sequence["Task"]) -> None:
+        """Get a kernel: the best on record, a twin's, the model's guess or the default."""
         shared, options, spec = self._shared, self._shared.options, self.workload.spec
         if isinstance(self.workload.algorithm, Irregular):
             self._fault = self.workload.algorithm.reason
@@ -78,6 +84,9 @@ class Task:
             shared.on_trial,
         )
         self.is_open = not self.is_stored
+        self._likeness = spec.partition("id=")[0], [sketch.name for sketch in space.sketches]
+        self.twins = next((t.twins for t in others if t._likeness == self._likeness), [])
+        self.twins.append(self)
         if not self._follow_history():
             self._guess(self.history, trials)
 
@@ -91,6 +100,9 @@ class Task:
         self._search.suggest(similar)
         self.is_open = self._search.step(BATCH, others) and self._follow_history()
         self.gains.append(1 - (self.history.best_us or 1) / before if before else 0)
+        for twin in self.twins if self.gains[-1] else ():
+            if twin.is_open and twin is not self:
+                twin._try(twin._borrowed(self)[: self._shared.budget.allow(1)])
         self.seconds += time.monotonic() - start
 
     @property
@@ -122,7 +134,7 @@ class Task:
             return f"it runs as plain loops, for {self._fault}"
         if self.history.chosen or self.history.best_us:
             return ""
-        kind = "the default schedule" if self.winner.score is None else "the model's guess"
+        kind = "the default schedule" if self.winner.key == self._space.default.key else "a guess"
         return f"it has {kind}, for the budget left it no trial"
 
     def finalists(self) -> list[Candidate]:
@@ -155,10 +167,23 @@ class Task:
             self.winner, self.outcome = best[0], self.history.record_of(best[0]).outcome
         return self.winner is not None
 
+    def _borrowed(self, twin: "Task") -> list[Candidate]:
+        """The twin's winner, unless that has been tried here."""
+        if not (twin.winner and self.history):
+            return []
+        sketch = next(s for s in self._space.sketches if s.name == twin.winner.sketch.name)
+        own = carried_over(twin.winner.decisions, sketch)
+        return [] if own.excess() or own.key in self.history.tried else [own]
+
+    def _try(self, candidates: list[Candidate]) -> None:
+        if candidates:
+            self._search.measure(candidates, self._shared.budget.deadline)
+            self._follow_history()
+
     def _guess(self, history: History, trials: int) -> None:
         """Beyond the trials, a candidate is still checked, but not counted or recorded."""
         default, late = self._space.default, time.monotonic() > self._shared.budget.deadline
-        guesses = [] if late else self._search.guesses(_GUESSES)
+        guesses = self._borrowed(self.twins[0]) or ([] if late else self._search.guesses(_GUESSES))
         ordered = [*guesses[:1], *[default] * (not default.excess()), *guesses[1:]]
         candidates = [
             *{each.key: each for each in ordered if each.key not in history.tried}.values()
