@@ -53,6 +53,11 @@ class Sketch(ABC):
     holes: tuple[Hole, ...]
 
     @property
+    def family(self) -> str:
+        """The name of its algorithm."""
+        return self.name.partition("/")[0]
+
+    @property
     def generation(self) -> int:
         """How many candidates it is worth scoring in a generation."""
         return 480

@@ -45,7 +45,7 @@ def _steps(centre: Candidate) -> np.ndarray:
 
 
 def _is_sibling(sketch: Sketch, other: Sketch) -> bool:
-    return sketch is not other and sketch.name.split("/")[0] == other.name.split("/")[0]
+    return sketch is not other and sketch.family == other.family
 
 
 def carried_over(decisions: Mapping[str, int], sketch: Sketch) -> Candidate:

@@ -1,5 +1,7 @@
 """Evolve decision arrays under the model, and pick the finalists that are worth measuring."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 
@@ -17,23 +19,36 @@ _EXPLORATION = 0.15
 # What a finalist loses, in log time, for each one already picked that it equals in every decision.
 _CROWDING = 0.04
 _EMPTY_ROUNDS = 3
+# What an algorithm that has had no trial is given, in log time, until one of its own is picked.
+_UNTRIED = 0.5
+# And one that has had a single trial, which may have been unlucky.
+_DOUBT = 0.2
 
 
 class Evolution:
     """Each sketch keeps its own population from round to round.
 
     A round is one large generation, which finds as much as two small ones and is scored sooner.
+
+    The model knows only warm weights. Where they are `cold`, it misjudges whole algorithms. So each
+    gets an early trial, and its scores are then lifted by how far the model was off.
     """
 
     def __init__(
-        self, sketches: Sequence[Sketch], ranker: Ranker, rng: np.random.Generator
+        self,
+        sketches: Sequence[Sketch],
+        ranker: Ranker,
+        rng: np.random.Generator,
+        cold: bool = False,
     ) -> None:
         self._sketches, self._ranker, self._rng = sketches, ranker, rng
         self._ranked: dict[Sketch, Ranked] = {}
+        self._cold, self._lifts = cold, dict[str, float]()
 
     def finalists(self, count: int, history: History) -> list[Candidate]:
         """Up to `count` programs that were never tried. None means that the space is spent."""
         parents = history.best(8)
+        self._lifts = self._misjudged(history) if self._cold else {}
         for sketch in self._promising(parents):
             self._evolve(sketch, [parent.values for parent in parents if parent.sketch is sketch])
         for _ in range(_EMPTY_ROUNDS):
@@ -44,11 +59,26 @@ class Evolution:
             }
         return self._pick(count, history.tried)
 
+    def _misjudged(self, history: History) -> dict[str, float]:
+        """By algorithm: the logarithm of its fastest trial's speed over the predicted one."""
+        timed, lifts = history.best(len(history.tried)), dict[str, float]()
+        for family, trials in Counter(each.sketch.family for each in timed).items():
+            best = next(each for each in timed if each.sketch.family == family)
+            score = float(self._ranker.rank(best.sketch, best.population).scores[0])
+            latency_us = history.record_of(best).latency_us or 1
+            lifts[family] = _DOUBT / trials - math.log(latency_us) - score
+        return lifts
+
+    def _lift(self, sketch: Sketch) -> float:
+        hope = max(self._lifts.values(), default=0) + _UNTRIED * bool(self._lifts)
+        return self._lifts.get(sketch.family, hope)
+
     def _promising(self, parents: list[Candidate]) -> Sequence[Sketch]:
         if not self._ranked:
             return self._sketches
         by_score = sorted(
-            self._sketches, key=lambda s: -self._ranked[s].scores.max(initial=-np.inf)
+            self._sketches,
+            key=lambda s: -self._ranked[s].scores.max(initial=-np.inf) - self._lift(s),
         )
         leading = list(dict.fromkeys([p.sketch for p in parents[:2]] + by_score))[:_LEADING]
         others = [sketch for sketch in self._sketches if sketch not in leading]
@@ -92,7 +122,7 @@ class Evolution:
     def _pick(self, count: int, tried: set[int]) -> list[Candidate]:
         """The best, spread over unlike programs, and a few drawn by lot."""
         pool = {
-            key: (score, c)
+            key: (score + self._lift(r.sketch), c)
             for r in self._ranked.values()
             for score, key, c in r.top(3 * count, tried)
         }
@@ -108,4 +138,6 @@ class Evolution:
             picked.append(candidates[at])
             scores -= _CROWDING * np.array([len(t & traits[at]) / len(t) for t in traits]) ** 2
             scores[at] = -np.inf
+            if self._lifts and (family := picked[-1].sketch.family) not in self._lifts:
+                scores -= _UNTRIED * np.array([each.sketch.family == family for each in candidates])
         return picked

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from measure.device import Device
+from nltsp.algorithm import Algorithm
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.program import Program
 from nltsp.record import Record
@@ -44,7 +45,8 @@ class Search:
     ) -> None:
         self._space, self._ranker, self._device = space, ranker, device
         self._history, self._budget, self._on_trial = history, budget, on_trial
-        self._evolution = Evolution(space.sketches, ranker, np.random.default_rng(seed))
+        cold = isinstance(own := space.workload.algorithm, Algorithm) and own.cold
+        self._evolution = Evolution(space.sketches, ranker, np.random.default_rng(seed), cold)
         self._hints: list[Candidate] = []
 
     def start_from(self, similar: Sequence[Sequence[Record]]) -> None:

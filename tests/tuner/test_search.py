@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from measure.cpu.interface import Interface
 from nltsp.index import Index
 from nltsp.log import RecordLog
 from nltsp.models.model import RandomModel
@@ -17,6 +18,7 @@ from tuner.budget import Budget
 from tuner.history import History
 from tuner.ranking import Ranker
 from tuner.search import Search
+from tuner.space import Space
 
 SPACE = space_of("matmul:m=420,n=256,k=256")
 LOG = RecordLog(Path("records.jsonl"))
@@ -199,3 +201,16 @@ def test_a_search_starts_from_the_stores_nearest_workloads():
     run.start_from(found)
     run.run()
     assert history.records[1].latency_us == 100 < history.records[0].latency_us
+
+
+def test_with_cold_weights_an_algorithm_that_the_model_dislikes_is_found():
+    space = space_of("conv2d:h=7,w=7,ci=64,co=64")
+    cold = replace(space.workload, algorithm=replace(space.workload.algorithm, cold=True))
+
+    def streaming(program):
+        return sum(tensor.size_bytes for tensor in Interface.of(program).packed) / 1e3
+
+    _, history, _ = search(Space.of(cold, space.target), MadeUpDevice(streaming), trials=25)
+    families = [record.sketch.partition("/")[0] for record in history.records]
+    assert {"direct", "winograd2", "winograd4"} <= set(families[:9])
+    assert sum(family.startswith("winograd") for family in families[9:]) < 4

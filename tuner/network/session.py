@@ -74,7 +74,10 @@ def tune_parts(
     weights = sum(
         a.nbytes for part in parts for layer in part.layers for a in layer.weights.values()
     )
-    problems, cold_bytes = [w.problem for w, _ in workloads], min(_CROWDING * weights, _MAX_COLD_BYTES)
+    problems, cold_bytes = (
+        [w.problem for w, _ in workloads],
+        min(_CROWDING * weights, _MAX_COLD_BYTES),
+    )
 
     def on_trial() -> None:
         if observer:
