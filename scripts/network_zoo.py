@@ -33,6 +33,8 @@ def _pretrained(name: str) -> Example:
 def _random(config: Any) -> Example:
     """Its batch norms get true statistics, without which its values would fade to nothing."""
     model = transformers.AutoModelForImageClassification.from_config(config)
+    # EfficientNet's is a window far larger than the map, which OpenVINO refuses.
+    model.base_model.pooler = torch.nn.AdaptiveAvgPool2d(1)
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d | torch.nn.BatchNorm2d):
             module.reset_parameters()

@@ -48,7 +48,12 @@ class Evolution:
     def finalists(self, count: int, history: History) -> list[Candidate]:
         """Up to `count` programs that were never tried. None means that the space is spent."""
         parents = history.best(8)
-        self._lifts = self._misjudged(history) if self._cold else {}
+        if self._cold:
+            self._lifts = self._misjudged(history)
+            # The model has learned since, and a lift holds for its scores of today.
+            self._ranked = {
+                s: self._ranker.rank(s, old.population[:_ELITE]) for s, old in self._ranked.items()
+            }
         for sketch in self._promising(parents):
             self._evolve(sketch, [parent.values for parent in parents if parent.sketch is sketch])
         for _ in range(_EMPTY_ROUNDS):
