@@ -199,14 +199,19 @@ class Plan:
                 guards += padded.guards
                 operands[position] = rewrite(operand, _replacer(padded, padded.then))
         unpacked = [o for o in value.args if not {x.buffer.name for x in loads(o)} <= packed]
-        whole = {
-            loop.var: Index()
-            for loop in self.loops
-            if loop.kind in (Kind.VECTOR, Kind.TENSOR)
-            and all(loop.var not in names(operand) for operand in unpacked)
-        }
-        guards = substitute_all(guards, whole)
+        for loop in self.loops:
+            only_packed = all(loop.var not in names(operand) for operand in unpacked)
+            if loop.kind in (Kind.VECTOR, Kind.TENSOR) and only_packed:
+                guards = tuple(_for_any_lane(guard, loop) for guard in guards)
         return replace(update, value=replace(value, args=tuple(operands)), guards=guards)
+
+
+def _for_any_lane(guard: Index, lanes: For) -> Index:
+    """It holds for the first lane at an upper edge, and for the last at a lower one."""
+    first = guard.substitute({lanes.var: 0})
+    step = guard.substitute({lanes.var: 1}) - first
+    rises = not step.names and int(step) > 0
+    return guard.substitute({lanes.var: lanes.extent - 1}) if rises else first
 
 
 def _replacer(old: Value, new: Value) -> Callable[[Value], Value]:
