@@ -14,14 +14,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from measure.cpus import available_cpus
-from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.pool import Failure, Pool, Recipe
 from nltsp.codec import decode
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Outcome, Source
+
+if TYPE_CHECKING:
+    from measure.gpu.compilers import Compiler
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Route:
     noun: str
     needs: str
     choosing: str = ""
+    probe_arguments: tuple[str, ...] = ()
 
 
 ROUTES = {
@@ -48,12 +51,14 @@ ROUTES = {
         "GPU",
         "NVIDIA's driver (see `nvidia-smi`), and a torch that is built for CUDA",
         "Choose them with CUDA_VISIBLE_DEVICES.",
+        ("cuda",),
     ),
     "rocm": Route(
         "measure.gpu.worker",
         "GPU",
         "AMD's driver (see `rocminfo`), and a torch that is built for ROCm",
         "Choose them with HIP_VISIBLE_DEVICES.",
+        ("rocm",),
     ),
     "opencl": Route(
         "measure.gpu.opencl",
@@ -117,7 +122,7 @@ class Devices:
         recipe = _recipe(python, f"{route.module}:Probe", code)
         try:
             with closing(Pool(recipe, 1, code)) as pool:
-                found = pool.call("devices", kind, timeout_s=_PROBE_TIMEOUT_S)
+                found = pool.call("devices", *route.probe_arguments, timeout_s=_PROBE_TIMEOUT_S)
         except (OSError, TuningError) as error:
             raise InputError(
                 f"{python} cannot run a worker: {error}. Name a Python 3.10 or later with numpy."
@@ -137,8 +142,13 @@ class Devices:
 
     def compiler(self) -> Compiler | None:
         """The one that a GPU's source needs. Other workers compile for themselves."""
+        if not self.chip:
+            return None
+        # It needs numpy, and an NPU's bundle runs without that.
+        from measure.gpu.compilers import Compiler, CompilerMissingError
+
         try:
-            return Compiler.find(self.chip, links=True) if self.chip else None
+            return Compiler.find(self.chip, links=True)
         except CompilerMissingError as error:
             raise InputError(str(error)) from error
 

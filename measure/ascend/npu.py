@@ -43,7 +43,7 @@ def _source(torch: Any) -> Source:
 
 
 class Probe:
-    def devices(self, kind: str) -> tuple[list[str], str]:
+    def devices(self) -> tuple[list[str], str]:
         """The name of each NPU, and the source that its times will have."""
         torch = _torch()
         if not torch.npu.is_available():

@@ -26,7 +26,7 @@ def _cpu(cl: Any) -> Any:
 
 
 class Probe:
-    def devices(self, kind: str) -> tuple[list[str], str]:
+    def devices(self) -> tuple[list[str], str]:
         return [_cpu(importlib.import_module("pyopencl")).name], Source.INTERPRETED.value
 
 
