@@ -33,13 +33,11 @@ def assert_trees_agree(space, rng):
         rows = population(sketch, rng, 2)
         batch = sketch.trees(rows)
         for at, row in enumerate(rows.tolist()):
-            tree = tree_from_tir(Candidate(sketch, tuple(row)).program)
-            counted = tuple(o for o in batch[at].options if o.name != "bank_conflicts")
-            assert replace(batch[at], options=counted) == tree, (
-                space.workload.spec,
-                sketch.name,
-                row,
-            )
+            program = Candidate(sketch, tuple(row)).program
+            where = space.workload.spec, sketch.name, row
+            assert replace(batch[at], options=()) == tree_from_tir(program), where
+            stated = {o.name: o.value for o in batch[at].options if o.name != "bank_conflicts"}
+            assert stated == {name: int(value) for name, value in program.options}, where
 
 
 def assert_kernels_are_right(space, rng, count):
@@ -123,3 +121,9 @@ def test_both_hold_where_weights_are_prefetched(spec, compiler):
     without = replace(default, values=tuple(plain.values()))
     assert ["(prefetching)" in str(c.tree) for c in (default, without)] == [True, False]
     assert default.key != without.key
+
+
+def test_a_packed_vector_whose_first_lanes_lie_before_the_edge(compiler):
+    space = space_of("conv2d_grad_input:h=13,w=6,ci=1,co=16,stride=3")
+    packing = tuple(sketch for sketch in space.sketches if "packed_columns" in sketch.name)
+    assert_kernels_are_right(replace(space, sketches=packing), np.random.default_rng(0), 2)

@@ -116,6 +116,8 @@ def test_an_unusable_torch_is_reported_before_any_measuring(compiler):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_worker_and_resumes(stop, compiler):
     words = [*COMMAND, "--workload", SMALL, "--out", "run", "--json", "--trials", "500"]
+    # A shell's background job would inherit a SIGINT that is ignored.
+    words = ["env", "--default-signal=INT", *words]
     with subprocess.Popen(
         words, stdout=subprocess.PIPE, env=environment(TMPDIR=str(Path.cwd())), text=True
     ) as run:

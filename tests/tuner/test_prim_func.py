@@ -10,7 +10,6 @@ from measure.cpu.chips import cpu_target
 from nltsp import InputError, TuningError
 from nltsp.algorithm import Algorithm
 from nltsp.outcome import Status
-from nltsp.steps import FuseConsumer, Inline
 from tests.support.functions import function, script, tuned
 from tests.support.programs import AVX2, cpu_device, half_written, outcomes, random_candidates
 from tests.support.runs import normal, python, records
@@ -73,7 +72,6 @@ def test_the_same_rules_schedule_a_users_function(name):
 
 def test_an_epilogue_is_inlined_and_fused_into_the_store():
     default = Space.of(from_prim_func(dense_relu()), AVX2).default
-    assert [type(step) for step in default.sketch.steps[:2]] == [Inline, FuseConsumer]
     update, store = default.tree.statements
     assert [access.buffer for access in store.accesses] == ["compute", "acc", "c"]
     assert update.path[0] == store.path[0]

@@ -189,9 +189,8 @@ def test_a_search_starts_from_the_stores_nearest_workloads():
     Path("store").mkdir()
     for spec in ("matmul:m=96,n=64,k=64", "matmul:m=6000,n=64,k=64", "batch_matmul:m=48"):
         other = space_of(spec)
-        search(
-            other, MadeUpDevice(), trials=24, log=store.log_path(Path("store"), other.workload.spec)
-        )
+        log = store.log_path(Path("store"), other.workload.spec)
+        search(other, MadeUpDevice(), trials=24, model=RandomModel(0), log=log)
     Path("store/damaged.jsonl").write_text("{")
     space, device = space_of("matmul:m=48,n=64,k=64"), MadeUpDevice()
     found = store.similar(Path("store"), space, device.source)

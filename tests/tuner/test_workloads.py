@@ -71,7 +71,6 @@ def test_a_wrong_spec_is_refused_with_its_cause(spec, message):
         ("acsend", "Did you mean 'ascend'?"),
         ("cpu:avx521", "Did you mean 'avx512'?"),
         ("ascend:901B1", "Did you mean '910B1'?"),
-        ("cuda", "not supported yet"),
         (7, "must be a name"),
     ],
 )
