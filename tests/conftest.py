@@ -57,9 +57,12 @@ def npu_python(ascend_tools, tmp_path):
 @pytest.fixture(scope="session")
 def opencl():
     try:
-        return OpenClWorker(0)
+        worker = OpenClWorker(0)
     except Exception as error:
         pytest.skip(f"needs OpenCL: apt install pocl-opencl-icd ({error})")
+    # Optimising takes longer than these small kernels run.
+    worker.builds = worker.builds[-1:]
+    return worker
 
 
 @pytest.fixture(scope="session")

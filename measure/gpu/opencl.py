@@ -32,6 +32,7 @@ class Probe:
 
 class Worker(Checker):
     source = Source.INTERPRETED
+    builds: tuple[str, ...] = ("-w", "-w -cl-opt-disable")
 
     def __init__(self, number: int) -> None:
         self._cl = cl = importlib.import_module("pyopencl")
@@ -41,7 +42,7 @@ class Worker(Checker):
     def measure(self, job: str, source: str, samples: int) -> Any:
         """PoCL's optimiser may take one thread's guard for the whole block's, after a loop with
         barriers. So a kernel is wrong only if it is so unoptimised too, which is far slower."""
-        for options in ("-w", "-w -cl-opt-disable"):
+        for options in self.builds:
             self._options = options
             outcome = super().measure(job, source, samples)
             if outcome["status"] != Status.WRONG.value:

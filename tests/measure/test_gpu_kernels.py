@@ -101,7 +101,7 @@ def test_reductions_and_elementwise_programs(func, opencl):
 
 def test_a_block_whose_last_warp_stores_nothing_is_not_taken_for_wrong(opencl):
     space = programs.space_of("conv2d:h=6,w=6,ci=8,co=16", gpu_target("cuda", "sm_86", "x", 20))
-    assert_right(opencl, space, [space.default])
+    assert_right(type(opencl)(0), space, [space.default])
 
 
 def test_a_race_or_a_stray_write_is_caught(opencl):
