@@ -175,3 +175,11 @@ def test_the_sample_of_format_1_loads():
     x = normal(4, 6)
     expected = np.maximum(x @ normal(6, 5) / 4, 0)
     np.testing.assert_allclose(tuner.load(SAMPLES / "network-1")(x), expected, atol=1e-5)
+
+
+def test_the_sample_of_a_list_of_tasks_is_still_known():
+    shutil.copytree(SAMPLES / "network-1-tasks", "run")
+    with pytest.raises(InputError, match="holds a kernel for each task"):
+        tuner.load("run")
+    with pytest.raises(InputError, match="holds another network"):
+        tuner.autotune(saved(model_of(DENSE, w=(6, 5))), "rocm", out="run", store=None)
