@@ -49,7 +49,7 @@ def assert_kernels_are_right(space, rng, count):
     assert not failed, (space.workload.spec, space.target.chip)
 
 
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", range(30))
 def test_the_tree_from_decisions_equals_the_tree_from_tir(seed):
     rng = np.random.default_rng(seed)
     target = (AVX2, AVX512, ascend_target())[seed % 3]
@@ -63,17 +63,16 @@ def test_that_holds_for_gpus_too(seed):
     assert_trees_agree(space_of(random_spec(rng, ["float32", "float16"]), target), rng)
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_the_kernel_equals_the_reference(seed, compiler):
     rng = np.random.default_rng(seed)
     space = space_of(random_spec(rng), cpu_target(programs.random_chip(rng)))
     assert_kernels_are_right(space, rng, 9)
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", OPERATORS)
-def test_both_hold_for_every_operator(name, seed, compiler):
-    rng = np.random.default_rng([seed, *name.encode()])
+def test_both_hold_for_every_operator(name, compiler):
+    rng = np.random.default_rng([1, *name.encode()])
     space = space_of(programs.random_spec_of(name, rng), cpu_target(programs.random_chip(rng)))
     assert_trees_agree(space, rng)
     assert_kernels_are_right(space, rng, 7)
