@@ -2,7 +2,7 @@
 PYTHON ?= $(shell python3.11 -V >/dev/null 2>&1 && echo python3.11 || echo python3)
 BIN := .venv/bin
 
-.PHONY: setup tune test lint
+.PHONY: setup tune test test-all lint
 
 setup: .venv/installed
 
@@ -24,3 +24,6 @@ lint: setup
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+test-all: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --all

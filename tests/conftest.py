@@ -2,6 +2,9 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from collections import defaultdict
+from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,25 @@ import pytest
 from measure.ascend import tools
 from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.gpu.opencl import Worker as OpenClWorker
+from tests.support.warm import WarmPools
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also slow tests, and all of each sweep")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all"):
+        return
+    cases = defaultdict(count)
+    left_out = [
+        item
+        for item in items
+        if item.get_closest_marker("slow")
+        or (item.get_closest_marker("sweep") and next(cases[item.function]) % 3)
+    ]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +43,15 @@ def with_one_worker(monkeypatch):
     """Tests run side by side, and a second worker takes longer to start than it saves them."""
     monkeypatch.setattr("measure.cpu.workers._MAX_BUILDERS", 1)
     monkeypatch.setattr("measure.ascend.device._MAX_WORKERS", 1)
+
+
+@pytest.fixture(scope="module")
+def warm_workers(tmp_path_factory):
+    pools = WarmPools(lambda: tmp_path_factory.mktemp("warm"))
+    with closing(pools), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("measure.cpu.workers.Pool", pools)
+        patch.setattr("measure.ascend.device.Pool", pools)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,8 @@ from tests.support.gpus import target_of
 from tests.support.programs import AVX2, population, random_candidates, random_spec, space_of
 from tuner.workloads.spec import OPERATORS
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 AVX512 = replace(AVX2, chip="avx512", vector_bytes=64, registers=32)
 
 
@@ -64,6 +66,7 @@ def test_that_holds_for_gpus_too(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.sweep
 def test_the_kernel_equals_the_reference(seed, compiler):
     rng = np.random.default_rng(seed)
     space = space_of(random_spec(rng), cpu_target(programs.random_chip(rng)))
@@ -110,6 +113,7 @@ def test_keys_are_equal_just_where_trees_are(seed):
 @pytest.mark.parametrize(
     "spec", ["matmul:m=1,n=700,k=900", "conv2d:h=5,w=9,ci=200,co=190,dtype=bfloat16"]
 )
+@pytest.mark.sweep
 def test_both_hold_where_weights_are_prefetched(spec, compiler):
     rng, small = np.random.default_rng(0), cpu_target()
     space = space_of(spec, replace(small, memories=AVX2.memories))

@@ -28,7 +28,7 @@ TARGET = ascend_target()
 
 
 @pytest.fixture
-def device_for(ascend_tools, tmp_path):
+def device_for(ascend_tools, warm_workers, tmp_path):
     return lambda space: closing(
         EstimatedDevice(space.workload.problem, space.target, ascend_tools, tmp_path, 0, None)
     )
@@ -50,6 +50,7 @@ def assert_right(space, candidates, device):
 
 
 @pytest.mark.parametrize("name", sorted({*OPERATORS} - {"conv2d_transpose", "conv2d_grad_input"}))
+@pytest.mark.sweep
 def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
     rng = np.random.default_rng([0, *name.encode()])
     space = space_of(programs.random_spec_of(name, rng, DTYPES), TARGET)
@@ -71,6 +72,7 @@ def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
         ("softmax:m=5,n=1", "direct/vector"),
     ],
 )
+@pytest.mark.sweep
 def test_each_kind_of_sketch(spec, sketch, device_for):
     with device_for(space := space_of(spec, TARGET)) as device:
         assert_right(space, [s.default for s in space.sketches if s.name == sketch], device)
@@ -118,6 +120,7 @@ def test_our_check_of_the_unified_buffer_ends_where_the_compilers_does(spec, dev
     assert [outcome.status for outcome in found] == [Status.OK, Status.ILLEGAL]
 
 
+@pytest.mark.slow
 def test_the_search_comes_within_5_percent_of_an_exhaustive_sweep(device_for):
     space = space_of("matmul:m=192,n=256,k=256", TARGET)
     (sketch,) = space.sketches

@@ -65,6 +65,7 @@ def test_a_hopeless_trial_stops_after_one_sample(space):
     assert len(outcome.times_us) == 1
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_1000_candidates():
     space = space_of("matmul:m=1,n=1,k=1", cpu_target())
 
@@ -88,6 +89,7 @@ def test_memory_levels_off_over_1000_candidates():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("spec", ["matmul:m=197,n=61,k=127", "conv2d:h=13,w=1,ci=17,co=31"])
+@pytest.mark.sweep
 def test_prime_sizes_and_sizes_of_1(spec, seed):
     space = space_of(spec, cpu_target())
     candidates = random_candidates(space, np.random.default_rng(seed), 4)

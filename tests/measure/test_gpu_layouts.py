@@ -120,6 +120,7 @@ def brute_force(path, load, is_amd_read=False):
     ("chip", "dtype"),
     [("sm_80", "float32"), ("sm_80", "float16"), ("gfx90a", "float16"), ("gfx906", "float16")],
 )
+@pytest.mark.sweep
 def test_conflicts_are_counted_as_by_brute_force(chip, dtype, skewed, monkeypatch):
     if not skewed:
         monkeypatch.setattr("tuner.rules.gpu.staging.Staged._skew", 0)

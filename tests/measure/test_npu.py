@@ -201,6 +201,7 @@ def swiglu_of_a_product():
         swiglu_of_a_product,
     ],
 )
+@pytest.mark.sweep
 def test_the_exported_file_checks_itself_and_registers_as_an_operator(workload, npu_python):
     workload = workload if isinstance(workload, str) else workload()
     tuner.autotune(workload, "ascend", trials=0, out="run", store=None, bundle="unused.zip")

@@ -135,6 +135,7 @@ def test_training_outlasts_a_chance_peak_but_not_a_decline(taus, kept, due):
     assert [*map(stopping.keeps, taus)] == kept and stopping.due == due
 
 
+@pytest.mark.slow
 def test_the_adam_class_is_still_worth_avoiding():
     source = "import sys, torch; torch.optim.Adam([torch.zeros(1)])\n"
     source += "print('torch._dynamo' in sys.modules)"

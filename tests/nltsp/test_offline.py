@@ -53,6 +53,7 @@ def test_top_k_is_weighted_by_time_and_tau_is_a_mean_over_tasks():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_each_kind_learns_what_carries_over_to_an_unseen_task(kind, run):
     write("seen.jsonl", 24, 36, 60, 84, 120)
     write("unseen.jsonl", 48)

@@ -115,6 +115,7 @@ def test_the_manuals_own_loop_tree_is_scored():
     assert np.isfinite(names["scores"]).tolist() == [True]
 
 
+@pytest.mark.slow
 def test_stock_metaschedule_tunes_with_it_and_its_database_can_be_trained_on():
     source = f"""
 import sys

@@ -18,7 +18,7 @@ from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
 from tuner.workloads.workload import Irregular
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
 
 EIGHT = 'a: T.Buffer(8, "int32"), b: T.Buffer(8, "int32")'
 
@@ -54,6 +54,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep
 def test_random_schedules_equal_the_reference(name):
     space = Space.of(from_prim_func(FUNCTIONS[name]()), cpu_target())
     assert isinstance(space.workload.algorithm, Irregular) and len(space.sketches) > 1

@@ -141,6 +141,7 @@ def test_a_pretended_gpu_outlives_a_fault_and_runs_the_kernel(gpu_python):
         tuner.autotune(SMALL, "cuda:sm_86", out="run", store=None)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_on_a_pretended_gpu_without_tvm(gpu_python):
     Path("tvm.py").write_text("raise ImportError")
     words = [sys.executable, ROOT / "scripts/bench_gpu.py", "kernels", "conv2d:h=6,w=6,ci=8,co=16"]

@@ -63,8 +63,9 @@ def test_calls_take_tensors_and_threads_and_refuse_wrong_input(run):
 
 
 def test_it_runs_with_numpy_alone_on_the_threads_that_are_asked_for(compiler):
-    body = "(float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }"
-    tuner.autotune(saved(model_of(body, w=(64, 64))), trials=1, threads=2, out="run", store=None)
+    # Large enough that no chip's best kernel is serial.
+    body = "(float[384,384] x) => (float[384,384] y) { y = MatMul(x, w) }"
+    tuner.autotune(saved(model_of(body, w=(384, 384))), trials=1, threads=2, out="run", store=None)
     source = """
 import os, sys
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -72,10 +73,10 @@ for name in "torch xgboost tvm onnx onnxruntime sklearn scipy jinja2 rich psutil
     sys.modules[name] = None
 import numpy as np, tuner
 for threads in (1, 5):
-    y = tuner.load("run", threads=threads)(np.eye(64, dtype="float32"))
+    y = tuner.load("run", threads=threads)(np.eye(384, dtype="float32"))
     print(len(os.listdir("/proc/self/task")), y[3, 4])
 """
-    weight = normal(64, 64)[3, 4] / 4
+    weight = normal(384, 384)[3, 4] / 4
     assert python(source).split() == ["1", str(weight), "5", str(weight)]
 
 
@@ -120,6 +121,7 @@ def test_every_task_gets_a_trial_before_any_gets_more(run):
     assert len(tasks) > 3 and set(first[: 2 * len(tasks)]) == set(tasks)
 
 
+@pytest.mark.slow
 def test_tasks_that_the_budget_starves_are_listed_and_run(run):
     options = "--input-shape", "batch=1", "--trials", 2, "--out", "run"
     done = report("--workload", run[0] / "net.onnx", *options)

@@ -16,7 +16,7 @@ from tests.support.runs import normal, python, records
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
 
 
 def dense_relu():
@@ -61,6 +61,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep
 def test_the_same_rules_schedule_a_users_function(name):
     space = Space.of(from_prim_func(FUNCTIONS[name]()), cpu_target())
     assert isinstance(space.workload.algorithm, Algorithm)
@@ -158,6 +159,7 @@ def test_plain_loops_with_the_initialisation_inside():
     assert isinstance(kernel.mod, tvm.IRModule)
 
 
+@pytest.mark.slow
 def test_a_record_rebuilds_the_same_program_in_a_new_process():
     source = """
 import pathlib, tuner
