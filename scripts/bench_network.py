@@ -2,7 +2,7 @@
 
     python scripts/bench_network.py [--time 300] [NETWORK ...]
 
-It needs the extra `bench`, and Hugging Face's hub for the weights. All the networks take about 45
+It needs the extra `bench`, and Hugging Face's hub for the weights. The default six take about 45
 minutes. Then each is rebuilt from its records. Memory is the sum over the command and its workers.
 """
 
@@ -19,6 +19,7 @@ from tables import header, row
 from measure.verify import Expected, max_error
 
 _OURS, _TURNS = "ours", 9
+_DEFAULT = ("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "bert", "vit")
 
 
 def main() -> None:
@@ -34,7 +35,7 @@ def main() -> None:
         parser.error(f"there is no network {unknown.pop()}. Choose from {', '.join(NETWORKS)}.")
     times = [f"{name}, ms" for name in (_OURS, *PEERS)]
     header("network", *times, "× the fastest", "max error", "trials", "peak GB", "rebuilt in")
-    for name in arguments.networks or NETWORKS:
+    for name in arguments.networks or _DEFAULT:
         path = onnx_file(name, arguments.keep.absolute())
         shutil.rmtree(out := path.with_name(f"{name}-{arguments.time:g}s"), ignore_errors=True)
         run = run_command(str(path), arguments.time, out)
