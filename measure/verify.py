@@ -43,6 +43,7 @@ class Problem:
     is only a bound.
     `examples` take the place of random inputs, which are `positive` if zeros would be divided by.
     `precision` is the narrowest float type that results pass through, if not the outputs' own.
+    With `cold`, each timed call finds its weights outside the caches, where a device can see to it.
     """
 
     inputs: tuple[Tensor, ...]
@@ -54,6 +55,7 @@ class Problem:
     positive: bool = False
     precision: str = "float64"
     varying: tuple[str, ...] = ()
+    cold: bool = False
 
     @property
     def size_bytes(self) -> int:

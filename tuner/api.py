@@ -31,6 +31,8 @@ def autotune(
     device_python: PathLike | None = None,
     bundle: PathLike | None = None,
     input_shape: str | Mapping[str, Any] | None = None,
+    objective: str = "latency",
+    max_memory: int | str | None = None,
 ) -> Any:
     """Search for the fastest kernel, export it to the folder `out`, and return it.
 
@@ -54,6 +56,8 @@ def autotune(
         device_python: the Python that reaches the GPUs or NPUs, if it is not this one.
         bundle: a file to pack candidates into, for a device that this machine cannot reach.
         input_shape: a network's symbolic sizes, as `{"x": (1, 3, 224, 224)}` or `{"batch": 1}`.
+        objective: `"memory"` makes a network as small as can be, and not as fast.
+        max_memory: the most for a network's `peak_bytes`, as a number or as `"8MiB"`.
 
     Raises:
         nltsp.InputError: for a wrong call or unreadable input.
@@ -72,6 +76,8 @@ def autotune(
         "timeout": timeout,
         "device_python": device_python,
         "bundle": bundle,
+        "objective": objective,
+        "max_memory": max_memory,
     }
     if path:
         return _network(path, target, input_shape, inputs, budget, options)

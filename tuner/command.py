@@ -31,6 +31,8 @@ _OPTIONS = (
     "timeout",
     "device_python",
     "bundle",
+    "objective",
+    "max_memory",
 )
 
 

@@ -92,9 +92,10 @@ class History:
         if candidate.score is not None and record.latency_us:
             self.predictions.append((candidate.score, record.latency_us))
 
-    def choose(self, candidate: Candidate, outcome: Outcome) -> None:
+    def choose(self, candidate: Candidate, outcome: Outcome, everywhere: bool) -> None:
+        """A choice that was made for a limit on memory stays in the first log, the run's own."""
         self.chosen = candidate, replace(self.record(candidate, outcome), chosen=True)
-        for log in self._logs:
+        for log in self._logs if everywhere else self._logs[:1]:
             log.append([self.chosen[1]])
 
     def _note(self, record: Record, candidate: Candidate | None, earlier: bool = False) -> None:

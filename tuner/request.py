@@ -19,11 +19,13 @@ from nltsp.files import cache_folder
 from nltsp.models.files import resolve
 from nltsp.target import Target
 from tuner.budget import Budget
+from tuner.memory.goal import Goal
 from tuner.targets import DEFAULT_DTYPES, resolve_target, with_devices
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
 _OPERATOR_SECONDS, _NETWORK_SECONDS = 60.0, 300.0
+_FOR_NETWORKS = "--objective memory and --max-memory are for a network on the CPU. Leave them out."
 
 PathLike = str | os.PathLike[str]
 
@@ -41,6 +43,7 @@ class Options:
     timeout_s: float | None
     devices: Devices | None = None
     bundle: Path | None = None
+    memory: Goal | None = None
 
     def for_workload(self, workload: Workload) -> Request:
         return Request(workload=workload, **vars(self))
@@ -62,7 +65,9 @@ def request_of(
     if inputs is not None:
         examples = given_examples(task.problem.inputs, inputs)
         task = replace(task, problem=replace(task.problem, examples=examples))
-    return options_of(task.label, target, **options).for_workload(task)
+    if (request := options_of(task.label, target, **options).for_workload(task)).memory:
+        raise InputError(_FOR_NETWORKS)
+    return request
 
 
 def options_of(
@@ -78,6 +83,8 @@ def options_of(
     timeout: float | None = None,
     device_python: PathLike | None = None,
     bundle: PathLike | None = None,
+    objective: str = "latency",
+    max_memory: int | str | None = None,
 ) -> Options:
     """Without `out`, the folder is named for the `label`."""
     check_number("threads", threads, 1, whole=True)
@@ -88,6 +95,8 @@ def options_of(
         if value is not None and (machine.kind == "cpu" or (device_python and bundle)):
             other = "the CPU" if machine.kind == "cpu" else "--bundle"
             raise InputError(f"{option} does not go with {other}. Leave one of them out.")
+    if (memory := Goal.of(objective, max_memory)) and machine.kind != "cpu":
+        raise InputError(_FOR_NETWORKS)
     if machine.kind != "cpu" and bundle is None:
         machine, devices = with_devices(target, machine, device_python)
     folder = Path("runs", f"{label}-{machine.kind}-{machine.chip}") if out is None else Path(out)
@@ -101,6 +110,7 @@ def options_of(
         timeout_s=timeout,
         devices=devices,
         bundle=None if bundle is None else Path(bundle).expanduser(),
+        memory=memory,
     )
 
 

@@ -24,6 +24,7 @@ examples:
   python -m tuner.tune --workload conv2d:h=28,w=28,ci=128,co=128 --no-winograd
   python -m tuner.tune --workload matmul:m=197,n=768,k=768 --trials 50 --json
   python -m tuner.tune --workload resnet18.onnx --input-shape batch=1 --time 120 --out runs/r18
+  python -m tuner.tune --workload resnet18.onnx --max-memory 2MiB
 
 exit status: 0 kernel written, 1 none could be had, 2 wrong call, 130 interrupted"""
 
@@ -44,6 +45,18 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="+",
         action="extend",
         help="fix a network's symbolic dimensions: x=1,3,224,224 for an input, batch=1 for one",
+    )
+    add(
+        "--objective",
+        default="latency",
+        metavar="latency|memory",
+        help="make a network as fast as can be (default), or as small",
+    )
+    add(
+        "--max-memory",
+        metavar="SIZE",
+        nargs="+",
+        help="the most that a network's activations and scratch may take, such as 8MiB",
     )
     add("--list", action="store_true", help="show every workload with its keys, and exit")
     add(
@@ -124,6 +137,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
     if not arguments.workload:
         raise InputError("--workload is missing. Try --workload conv2d, or see --help.")
     arguments.workload = " ".join(arguments.workload)
+    arguments.max_memory = arguments.max_memory and " ".join(arguments.max_memory)
     from tuner.command import run
 
     return run(arguments, start)

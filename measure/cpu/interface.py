@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from measure.arrays import Tensor
-from nltsp.nest import Nest, Node, touched
+from nltsp.index import Index
+from nltsp.nest import Nest, Node, regions, touched
 from nltsp.value import Buffer
 
 
@@ -15,12 +16,14 @@ class Interface:
     """`setup` and `run` name their function's arguments: inputs, outputs, and these arrays.
 
     `setup` fills `packed` from the constant inputs. `scratch` keeps nothing between calls.
+    Each thread needs `stack_bytes` for its private buffers.
     """
 
     setup: tuple[str, ...]
     run: tuple[str, ...]
     packed: tuple[Tensor, ...]
     scratch: tuple[Tensor, ...]
+    stack_bytes: int = 0
 
     @staticmethod
     def of(program: Nest) -> Interface:
@@ -30,7 +33,8 @@ class Interface:
             tuple(buffer.name for buffer in setup),
             tuple(buffer.name for buffer in run),
             tuple(Tensor.of(buffer) for buffer in setup if buffer not in given),
-            tuple(Tensor.of(buffer) for buffer in run if buffer not in given + setup),
+            tuple(map(Tensor.of, scratch_of(program))),
+            max((int(private_bytes(region)) for region in regions(program.body)), default=0),
         )
 
 
@@ -54,3 +58,13 @@ class Compiled:
 def arguments(nodes: tuple[Node, ...]) -> tuple[Buffer, ...]:
     """What a function of these nodes takes: their global buffers."""
     return tuple(buffer for buffer in touched(nodes).values() if buffer.scope == "global")
+
+
+def scratch_of(nest: Nest) -> list[Buffer]:
+    kept = nest.inputs + nest.outputs + arguments(nest.setup)
+    return [buffer for buffer in arguments(nest.body) if buffer not in kept]
+
+
+def private_bytes(nodes: tuple[Node, ...]) -> Index:
+    """Of the buffers that each thread has a copy of, on its stack."""
+    return sum((b.size_bytes for b in touched(nodes).values() if b.scope != "global"), Index())

@@ -63,7 +63,8 @@ class Runner:
     def __init__(
         self, problem: Problem, threads: int, seed: int, spares: Spares, ring: Ring | None
     ) -> None:
-        self._problem, self._threads, self._spares, self._ring = problem, threads, spares, ring
+        self._problem, self._threads, self._spares = problem, threads, spares
+        self._ring = ring if problem.cold else None
         self._arrays = {t.name: fenced(t, _NUMPY_OFFSET) for t in problem.inputs}
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
         inputs = [self._arrays[tensor.name] for tensor in problem.inputs]

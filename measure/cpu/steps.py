@@ -39,6 +39,7 @@ class Plan:
     """The arena holds all that lives between the steps, and their scratch.
 
     `checks` has, by a message, the offset in the arena of an int32 that is zero after a right call.
+    Each thread keeps up to `stack_bytes` of private buffers on its stack.
     """
 
     inputs: tuple[Tensor, ...]
@@ -46,6 +47,12 @@ class Plan:
     steps: tuple[Step, ...]
     arena_bytes: int
     checks: dict[str, int]
+    stack_bytes: int = 0
+
+    def peak_bytes(self, threads: int) -> int:
+        """All that a call needs beside its inputs and the weights."""
+        outputs_bytes = sum(tensor.size_bytes for tensor in self.outputs)
+        return self.arena_bytes + outputs_bytes + threads * self.stack_bytes
 
 
 def link(kernels: Sequence[Compiled], runtime: Runtime, library: Path) -> None:
@@ -83,6 +90,7 @@ class Steps:
 
     def __init__(self, handle: ctypes.CDLL, plan: Plan, weights: Array) -> None:
         self.plan, self.weights, self._address = plan, weights, weights.ctypes.data
+        self.threads = ctypes.c_int.in_dll(handle, "nltsp_threads").value
         self._walk = handle["nltsp_steps"]
         self._walk.argtypes, self._walk.restype = [ctypes.c_void_p] * 3, None
         table: list[int] = []

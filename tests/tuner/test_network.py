@@ -17,7 +17,7 @@ from nltsp import InputError, TuningError
 from tests.support.networks import model_of, residual_block, saved
 from tests.support.runs import SAMPLES, command, normal, python, records, report
 from tuner.importers import onnx_runtime
-from tuner.network.arena import Lifetime, offsets
+from tuner.memory.arena import Lifetime, offsets
 
 INPUTS = normal(1, 8, 6, 6), np.array([3])
 DENSE = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Relu(a) }"

@@ -21,7 +21,10 @@ from tuner.graph.views import (
 )
 from tuner.rules.patterns import factors, is_padded, iterations, stride
 
-_MAX_NODES, _MAX_OPERANDS, _MAX_STAGES = 160, 12, 8
+DEPTH = 8
+_MAX_NODES, _MAX_OPERANDS = 160, 12
+
+Group = tuple[Stage, ...]
 
 
 def is_heavy(stage: Stage) -> bool:
@@ -32,9 +35,11 @@ def is_heavy(stage: Stage) -> bool:
     return slides or (bool(factors(stage)) and len(set(loads(stage.value))) == 2)
 
 
-def groups_of(graph: Graph) -> list[tuple[Stage, ...] | Opaque]:
-    """In an order that can run. Within a group, a buffer is seen in its own shape."""
-    graph = _inline(graph)
+def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
+    """In an order that can run, and of at most `depth` stages each.
+
+    Within a group, a buffer is seen in its own shape.
+    """
     nodes, readers = list(graph.nodes), graph.readers()
     leader = list(range(len(nodes)))  # The position of the last stage of each one's group.
     heavy: set[int] = set()
@@ -53,23 +58,23 @@ def groups_of(graph: Graph) -> list[tuple[Stage, ...] | Opaque]:
 
     for at in (at for at in stages if is_heavy(stage_at(at))):
         after = own_readers(at)
-        free = len(after) == 1 and after[0] not in heavy
+        free = len(after) == 1 and after[0] not in heavy and depth > 1
         if free and (pair := _as_epilogue(stage_at(at), stage_at(after[0]))):
             (nodes[at], nodes[after[0]]), leader[at] = pair, after[0]
         heavy |= {at, leader[at]}
     for at in (at for at in stages if at not in heavy):
         stage, after = stage_at(at), own_readers(at)
-        if len({leader[each] for each in after}) != 1:
+        if len({leader[each] for each in after}) != 1 or leader.count(leader[after[0]]) >= depth:
             continue
         if after[0] in heavy:
             joins = _is_padding(stage) and len(after) == 1 and bool(stage_at(after[0]).reduce)
         else:
-            chooses = any(_chooses(stage_at(each)) for each in (at, *after))
-            joins = not chooses and leader.count(leader[after[0]]) < _MAX_STAGES
-        seeing = {each: _seeing(stage, stage_at(each)) for each in after} if joins else {}
-        if seeing and all(is_affine(reader.value) for reader in seeing.values()):
+            joins = not any(chooses(stage_at(each)) for each in (at, *after))
+        seen = {each: seeing(stage, stage_at(each)) for each in after} if joins else {}
+        if seen and all(is_affine(reader.value) for reader in seen.values()):
             leader[at] = leader[after[0]]
-            nodes = [seeing.get(each, node) for each, node in enumerate(nodes)]
+            for each, reader in seen.items():
+                nodes[each] = reader
     members: dict[int, list[int]] = {}
     for at, last in enumerate(leader):
         members.setdefault(last, []).append(at)
@@ -83,18 +88,20 @@ def _is_padding(stage: Stage) -> bool:
     return not stage.reduce and is_padded(stage.value)
 
 
-def _chooses(stage: Stage) -> bool:
+def chooses(stage: Stage) -> bool:
     return any(isinstance(node, Choice) for node in walk(stage.value))
 
 
-def _seeing(producer: Stage, reader: Stage) -> Stage:
+def seeing(producer: Stage, reader: Stage) -> Stage:
+    """The reader, with the producer's buffer in its own shape."""
+
     def own(load: Load) -> Value:
         return reshaped(load, producer.buffer, extents_of(reader))
 
     return replace(reader, value=replace_loads(reader.value, producer.name, own))
 
 
-def _inline(graph: Graph) -> Graph:
+def inline(graph: Graph) -> Graph:
     """Compute each elementwise stage in the one elementwise stage that reads it."""
     nodes: list[Node] = list(graph.nodes)
     readers = graph.readers()
@@ -112,9 +119,9 @@ def _inline(graph: Graph) -> Graph:
 
 def _into(stage: Stage, host: Stage) -> Stage | None:
     load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
-    if others or host.reduce or _chooses(host) or iterations(host) > iterations(stage):
+    if others or host.reduce or chooses(host) or iterations(host) > iterations(stage):
         return None
-    if _chooses(stage) and not (host.value == load and _is_padding(stage)):
+    if chooses(stage) and not (host.value == load and _is_padding(stage)):
         return None
     if (value := inlined(stage, load, extents_of(host))) is None:
         return None
@@ -126,7 +133,7 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
 def _as_epilogue(anchor: Stage, after: Stage) -> tuple[Stage, Stage] | None:
     """Both over the same axes, if `after` reads each of the anchor's results once."""
     load, *others = {load for load in loads(after.value) if load.buffer.name == anchor.name}
-    if others or after.reduce or _chooses(after):
+    if others or after.reduce or chooses(after):
         return None
     if not in_place(load, after):
         # The anchor stores in the order in which it is read, if its vectors stay whole.

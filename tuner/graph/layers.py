@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from measure.arrays import Array, Tensor
 from measure.verify import ERROR_LIMITS, Problem
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.value import Apply, Buffer, Load, loads, may_trap, names, walk
+from tuner.graph.cleaning import constants_folded
 from tuner.graph.evaluate import AlgorithmReference
-from tuner.graph.fusion import groups_of, is_heavy
+from tuner.graph.fusion import Group, groups_of, inline, is_heavy
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layout import laid_out
+from tuner.graph.phases import by_phases
 from tuner.graph.views import change_loads, renamed
 from tuner.graph.weights import folded
 from tuner.graph.windows import trimmed
@@ -20,26 +22,39 @@ from tuner.rules.patterns import factors, is_padded, operations
 from tuner.workloads.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Workload
 
+# The algorithm of a copy or a fill between bands. It runs as plain loops, which become memcpy.
+MOVE = "move"
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Each of the task's arrays is one of the graph's `buffers`, by name, or of the `weights`."""
+    """Each of the task's arrays is one of the graph's `buffers`, by name, or of the `weights`.
+
+    It starts so many bytes into its buffer as `offsets` says. The bands of a layer have the very
+    same `weights`.
+    """
 
     label: str
     task: Workload
     buffers: Mapping[str, str]
     weights: Mapping[str, Array]
+    offsets: Mapping[str, int] = field(default_factory=dict)
+
+
+def for_speed(graph: Graph) -> Graph:
+    """After the passes that suit a network with memory to spare."""
+    return inline(laid_out(constants_folded(by_phases(trimmed(graph)), {})))
 
 
 def layers_of(graph: Graph) -> list[Layer]:
-    graph = laid_out(trimmed(graph))
-    return [
-        _call(group, graph) if isinstance(group, Opaque) else _layer(group, graph)
-        for group in groups_of(graph)
-    ]
+    graph = for_speed(graph)
+    return [layer_of(group, graph) for group in groups_of(graph)]
 
 
-def _layer(group: tuple[Stage, ...], graph: Graph) -> Layer:
+def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
+    """Its weights are `cold` unless it runs many times in a row."""
+    if isinstance(group, Opaque):
+        return _call(group, graph)
     stages, arrays = folded(group, graph.constants)
     stages = [renamed(stage, drop_units=True) for stage in stages]
     roles = [*map(_role, stages)]
@@ -66,7 +81,7 @@ def _layer(group: tuple[Stage, ...], graph: Graph) -> Layer:
     weights = {new.name: arrays[old.name] for old, new in given.items() if old.name in arrays}
     buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
     arguments = tuple(given.values()), (stages[-1].buffer,)
-    task = _task(Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=True))
+    task = task_of(Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=cold))
     main = next((stage for stage in group if is_heavy(stage)), group[-1])
     return Layer(graph.label(main.name), task, buffers | {"y": group[-1].name}, weights)
 
@@ -85,7 +100,11 @@ def _role(stage: Stage) -> str:
     return "conv" if left - right and right - left else "depthwise"
 
 
-def _task(algorithm: Algorithm) -> Workload:
+def is_move(task: Workload) -> bool:
+    return isinstance(task.algorithm, Algorithm) and task.algorithm.name == MOVE
+
+
+def task_of(algorithm: Algorithm) -> Workload:
     stages = algorithm.stages
     main = max(stages, key=lambda stage: (is_heavy(stage), bool(stage.reduce)))
     values = [node for stage in stages for node in walk(stage.value) if isinstance(node, Apply)]
@@ -98,12 +117,14 @@ def _task(algorithm: Algorithm) -> Workload:
         precision=max(
             {"float64", *(v.dtype for v in values)}, key=lambda t: ERROR_LIMITS.get(t, 0)
         ),
+        cold=algorithm.cold,
     )
     sizes = ",".join(f"{axis.name}={axis.extent}" for axis in main.axes + main.reduce)
     identity = _fingerprint(repr((algorithm.inputs, stages)))
-    spec = f"layer.{_role(main)}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
+    role = MOVE if algorithm.name == MOVE else _role(main)
+    spec = f"layer.{role}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
     shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))
-    label = f"{_role(main)} {next(shapes) or 1}" + f" over {next(shapes)}" * bool(main.reduce)
+    label = f"{role} {next(shapes) or 1}" + f" over {next(shapes)}" * bool(main.reduce)
     return Workload.of(spec, label, algorithm, problem)
 
 

@@ -29,17 +29,22 @@ from tuner.rules.patterns import factors, stride
 _MIN_CHANNELS = 8
 
 
-def laid_out(graph: Graph) -> Graph:
+def laid_out(graph: Graph, reorders: bool = True) -> Graph:
+    """Unless it `reorders`, it only reads through what rearranges data."""
     views, nodes = dict[str, Stage](), list[Node]()
     for node in graph.nodes:
         if isinstance(node, Opaque):
             nodes.append(replace(node, inputs=tuple(_source(b, views) for b in node.inputs)))
             continue
+        if reorders and node.name not in graph.results and (pair := _resampled(node, views)):
+            nodes += pair
+            views[node.name] = pair[1]
+            continue
         stage = undivided(_through(node, views))
         if stage.name in graph.results:
             nodes.append(stage)
             continue
-        nodes += [stage] if _is_view(stage) else _ordered(stage, graph.constants)
+        nodes += _ordered(stage, graph.constants) if reorders and not _is_view(stage) else [stage]
         if isinstance(last := nodes[-1], Stage) and _is_view(last):
             views[last.name] = last
     return graph.having(nodes)
@@ -88,6 +93,23 @@ def _ordered(stage: Stage, constants: Container[str]) -> Iterator[Stage]:
     write = Stage.of(f"{stage.name}.laid", axes, stage.value).write
     yield renamed(replace(moved, write=write, axes=axes))
     yield Stage(stage.write, stage.axes, write.buffer.at(*position(axes)))
+
+
+def _resampled(stage: Stage, views: dict[str, Stage]) -> tuple[Stage, Stage] | None:
+    """The same for a copy that splits its axes, as upsampling does. Their parts stay together."""
+    if not _is_view(stage) or (split := undivided(stage)) is stage:
+        return None
+    split = _through(split, views)
+    (data,) = loads(split.value)
+    parts = {
+        a: [p for p in split.axes if p.name in (a.name, f"{a.name}a", f"{a.name}b")]
+        for a in stage.axes
+    }
+    outer = _by_stride(tuple(some[0] for some in parts.values()), data)
+    axes = tuple(sorted(stage.axes, key=lambda axis: outer.index(parts[axis][0])))
+    write = Stage.of(f"{stage.name}.laid", axes, data).write
+    copy = Stage.of(write.buffer.name, tuple(part for axis in axes for part in parts[axis]), data)
+    return renamed(copy), Stage(stage.write, stage.axes, write.buffer.at(*position(axes)))
 
 
 def _long(axes: tuple[Axis, ...]) -> list[Axis]:

@@ -19,6 +19,11 @@ def extents_of(stage: Stage) -> dict[str, int]:
     return {axis.name: axis.extent for axis in stage.axes + stage.reduce}
 
 
+def ranges_of(stage: Stage) -> dict[str, Index]:
+    """Its extents, as `Index.bounds` takes them."""
+    return {name: Index.of(extent) for name, extent in extents_of(stage).items()}
+
+
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
     return tuple(map(int, buffer.shape))
 
@@ -39,6 +44,12 @@ def copy_of(source: Buffer, name: str, shape: Sequence[int]) -> Stage:
 
 def change_loads(value: Value, change: Callable[[Load], Value]) -> Value:
     return rewrite(value, lambda node: change(node) if isinstance(node, Load) else node)
+
+
+def edges(load: Load) -> set[Index]:
+    """The guards that keep it inside its buffer."""
+    pairs = zip(load.index, load.buffer.shape, strict=True)
+    return {edge for index, extent in pairs for edge in (index, extent - 1 - index)}
 
 
 def is_affine(value: Value) -> bool:

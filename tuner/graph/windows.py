@@ -11,7 +11,7 @@ from nltsp.algorithm import Axis, Stage
 from nltsp.index import Index
 from nltsp.value import Choice, Const, Load, Value, substitute
 from tuner.graph.graph import Graph, Node
-from tuner.graph.views import change_loads, extents_of, inlined, renamed
+from tuner.graph.views import change_loads, extents_of, inlined, ranges_of, renamed
 from tuner.rules.patterns import factors, is_padded
 
 
@@ -54,8 +54,7 @@ def _unpadded(stage: Stage, load: Load, padded: Value | None) -> Stage | None:
 
 
 def _bounds(index: Index, stage: Stage) -> list[int]:
-    extents = {name: Index.of(extent) for name, extent in extents_of(stage).items()}
-    return [*map(int, index.bounds(extents))]
+    return [*map(int, index.bounds(ranges_of(stage)))]
 
 
 def _adds_nothing(fill: Value, combine: str) -> bool:

@@ -13,10 +13,10 @@ from tuner.budget import Budget
 from tuner.display import counted, failure_row, speed, task_facts
 from tuner.network.files import LIBRARY, TASKS
 from tuner.network.kernels import TaskKernel
-from tuner.network.part import Part
+from tuner.network.part import Arranged, Part
 from tuner.network.session import Tuned
 from tuner.ranking import Ranker
-from tuner.report.facts import Facts, Rows, TaskFacts
+from tuner.report.facts import Facts, MemoryFacts, Rows, TaskFacts
 from tuner.request import Options
 from tuner.session import failures
 
@@ -52,7 +52,7 @@ def facts(title: str, options: Options, tuned: Tuned, budget: Budget, more: Rows
         for task, winner in zip(tuned.tasks, tuned.winners, strict=True)
     ]
     flops = sum(task.workload.problem.flops * task.count for task in tuned.tasks)
-    arena, weights = _memory(tuned)
+    peak, weights = _memory(tuned, options)
     work = f"{counted(budget.used_trials, 'trial')} of {tuned.ranker.scored:,} scored"
     rows = [
         ("layers", f"{len(tuned.layers_us)}, in {counted(len(tasks), 'task')}"),
@@ -61,8 +61,9 @@ def facts(title: str, options: Options, tuned: Tuned, budget: Budget, more: Rows
         ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
         (
             "memory",
-            f"{byte_size(arena)} of activations and scratch, {byte_size(weights)} of weights",
+            f"{byte_size(peak)} of activations and scratch, {byte_size(weights)} of weights",
         ),
+        *listed("passes", [_passes(part.arranged) for part in tuned.parts if part.arranged]),
         ("search", f"{work}, in {time.monotonic() - budget.start:.1f} s; {tuned.stopped}"),
     ]
     if stored := sum(task.is_stored for task in tuned.tasks):
@@ -71,22 +72,34 @@ def facts(title: str, options: Options, tuned: Tuned, budget: Budget, more: Rows
             ("", f"{counted(stored, 'task')} had been tuned before, and took no search{again}")
         )
     rows += [failure_row(_records(tuned)), *listed("untuned", [_named(t) for t in tasks if t.note])]
-    return Facts(title, options.target, rows, tasks, budget.started)
+    return Facts(title, options.target, rows, tasks, budget.started, memory=_curves(tuned))
+
+
+def _passes(arranged: Arranged) -> str:
+    work = f"the best of {counted(arranged.graphs, 'graph')}, in {arranged.seconds:.1f} s"
+    before = byte_size(max(size_bytes for _, size_bytes in arranged.before))
+    return f"{', '.join(arranged.passes)}: {work}. Before them, activations alone took {before}"
+
+
+def _curves(tuned: Tuned) -> MemoryFacts:
+    live = [size_bytes for layout in tuned.assembly.layouts for size_bytes in layout.live_bytes]
+    before = [step for part in tuned.parts if part.arranged for step in part.arranged.before]
+    return MemoryFacts([*zip(tuned.layers_us, live, strict=True)], before)
 
 
 def _records(tuned: Tuned) -> list[Record]:
     return [record for task in tuned.tasks for record in task.records]
 
 
-def _memory(tuned: Tuned) -> tuple[int, int]:
-    steps = tuned.assembly.steps
-    return max(each.plan.arena_bytes for each in steps), sum(each.weights.size for each in steps)
+def _memory(tuned: Tuned, options: Options) -> tuple[int, int]:
+    weights_bytes = sum(steps.weights.size for steps in tuned.assembly.steps)
+    return tuned.assembly.peak_bytes(options.target.cores), weights_bytes
 
 
 def as_json(
     facts: Facts, options: Options, tuned: Tuned, budget: Budget, peer_us: float | None
 ) -> dict[str, Any]:
-    outcome, (arena, weights) = tuned.outcome, _memory(tuned)
+    outcome, (peak, weights) = tuned.outcome, _memory(tuned, options)
     return _work(facts, _records(tuned), [tuned.ranker], budget) | {
         "source": outcome.source,
         "verified": outcome.verified,
@@ -94,8 +107,9 @@ def as_json(
         "max_error": outcome.max_error,
         "original_latency_us": peer_us and round(peer_us, 3),
         "kernel": str((options.out / LIBRARY).absolute()),
-        "peak_bytes": arena,
+        "peak_bytes": peak,
         "weights_bytes": weights,
+        "passes": [name for p in tuned.parts if p.arranged for name in p.arranged.passes],
         "stored_tasks": sum(task.is_stored for task in tuned.tasks),
     }
 

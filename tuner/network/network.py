@@ -17,6 +17,7 @@ class Network:
 
     def __init__(self, steps: Steps, outcome: Outcome, path: Path) -> None:
         self._plan, self._call, self._outcome, self._path = steps.plan, steps.call, outcome, path
+        self._peak_bytes = steps.plan.peak_bytes(steps.threads)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         return self._call(*inputs, out=out)
@@ -46,8 +47,8 @@ class Network:
 
     @property
     def peak_bytes(self) -> int:
-        """What each calling thread needs for activations and scratch."""
-        return self._plan.arena_bytes
+        """What a call needs for activations, its outputs among them, and for scratch."""
+        return self._peak_bytes
 
     @property
     def path(self) -> Path:

@@ -11,6 +11,7 @@ import numpy as np
 from measure.arrays import Array, Tensor
 from measure.verify import ERROR_LIMITS, Expected, max_error
 from nltsp.errors import InputError
+from tuner.graph.graph import Graph
 from tuner.graph.layers import Layer, layers_of
 from tuner.importers.original import Original
 from tuner.manifest import digest
@@ -20,11 +21,27 @@ from tuner.workloads.workload import Workload
 _ERROR_LIMIT, _OF_A_LAYERS_LIMIT = 1e-3, 4
 
 
+@dataclass(frozen=True)
+class Arranged:
+    """How a part was arranged for memory: by these `passes`, the best of so many `graphs`.
+
+    Of the layers that it had before: their tasks' `specs`, and in `before` each one's estimated
+    time with the bytes of activations that were live.
+    """
+
+    specs: Sequence[str]
+    passes: Sequence[str]
+    before: Sequence[tuple[float, int]]
+    graphs: int
+    seconds: float
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """`inputs` and `outputs` have the user's tensor for the name of each of the layers' buffers.
 
     `expected` is what the original gives for the `examples`. `checks` are as in a graph.
+    It keeps its `graph` for as long as that may be arranged anew.
     """
 
     layers: Sequence[Layer]
@@ -33,6 +50,8 @@ class Part:
     checks: Mapping[str, str]
     examples: Sequence[Array]
     expected: Sequence[Array]
+    graph: Graph | None
+    arranged: Arranged | None = None
 
     @staticmethod
     def of(original: Original) -> Part:
@@ -59,7 +78,20 @@ class Part:
                     f"and it is {right.dtype} {right.shape}. Export the network without the "
                     "operator that makes it."
                 )
-        return Part(layers_of(graph), inputs, outputs, graph.checks, original.examples, expected)
+        return Part(
+            layers_of(graph), inputs, outputs, graph.checks, original.examples, expected, graph
+        )
+
+    @property
+    def specs(self) -> Sequence[str]:
+        """They tell it from other networks, however it is arranged."""
+        return self.arranged.specs if self.arranged else [k.task.spec for k in self.layers]
+
+    @property
+    def weights_bytes(self) -> int:
+        """Before they are packed."""
+        arrays = {id(array): array for layer in self.layers for array in layer.weights.values()}
+        return sum(array.nbytes for array in arrays.values())
 
     @property
     def error_limit(self) -> float:
@@ -89,5 +121,5 @@ def workloads_of(parts: Sequence[Part]) -> list[tuple[Workload, int]]:
 
 
 def fingerprint(parts: Sequence[Part]) -> str:
-    specs = [layer.task.spec for part in parts for layer in part.layers]
+    specs = [spec for part in parts for spec in part.specs]
     return digest(" ".join(specs).encode())[:16]

@@ -48,6 +48,7 @@ class NetworkRun:
             options = named_for(options, re.sub(r"\W+", "_", path.stem)[:60], [part])
         # The layers have their own copy of the weights.
         original = replace(original, graph=replace(original.graph, constants={}))
+        part = part if options.memory else replace(part, graph=None)
         return NetworkRun(str(path), options, original, part, open_folder(options, [part]))
 
     @property
@@ -59,11 +60,10 @@ class NetworkRun:
         self, budget: Budget, observer: Observer | None = None
     ) -> tuple[Tuned, Facts, float | None]:
         """For the CPU. It exports the network, and returns the original's time too."""
-        weights = sum(a.nbytes for layer in self.part.layers for a in layer.weights.values())
 
         def epilogue_s(latency_us: float) -> float:
             comparing_s = 2 * _TURNS * (_TURN_S + 4e-6 * latency_us)
-            return comparing_s + _WRITING_S + weights / _BYTES_A_SECOND
+            return comparing_s + _WRITING_S + self.part.weights_bytes / _BYTES_A_SECOND
 
         options, rows, peer_us = self.options, [], None
         tuned = tune_parts([self.part], options, budget, self.log, True, observer, epilogue_s)
@@ -91,7 +91,9 @@ class NetworkRun:
 def named_for(options: Options, label: str, parts: Sequence[Part]) -> Options:
     """With the default folder of these parts."""
     target = options.target
-    name = f"{label}-{fingerprint(parts)[:6]}-{target.kind}-{target.chip}"
+    name = f"{label}-{fingerprint(parts)[:6]}-{target.kind}-{target.chip}" + "-small" * bool(
+        options.memory
+    )
     return replace(options, out=Path("runs", name))
 
 

@@ -21,7 +21,7 @@ _OTHER_TASKS, _RECORDS_OF_EACH = 3, 40
 def first_round(tasks: Sequence[Task], budget: Budget) -> None:
     """Every task gets a trial before any gets more."""
     for done, task in enumerate(tasks):
-        spare = budget.trials - budget.used_trials - (len(tasks) - done - 1)
+        spare = budget.trials - budget.used_trials - sum(not t.is_plain for t in tasks[done + 1 :])
         task.start(budget.allow(_FIRST_TRIALS if spare >= _FIRST_TRIALS else 1), tasks[:done])
 
 

@@ -21,15 +21,16 @@ from nltsp.models.files import open_model
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.record import Record
 from tuner.budget import Budget
+from tuner.memory.planning import plan
 from tuner.network import scheduler
 from tuner.network.assembly import Assembly, assemble
 from tuner.network.part import Part, workloads_of
 from tuner.network.race import layer_times_us, race
+from tuner.network.shrinking import shrink
 from tuner.network.task import Shared, Task
 from tuner.ranking import Ranker
 from tuner.request import Options
 from tuner.session import INTERRUPTED, Observer
-from tuner.workloads.workload import Irregular
 
 # Weights grow when they are transformed, and share the caches with activations and other programs.
 _CROWDING, _MAX_COLD_BYTES = 4, 192 << 20
@@ -69,19 +70,18 @@ def tune_parts(
     If it `resumes`, a folder that has records is searched on. `epilogue_s` says how much of the
     budget the caller wants left over, given the network's time.
     """
-    workloads, tasks, target = workloads_of(parts), list[Task](), options.target
+    goal, target = options.memory, options.target
+    planned = plan(parts, goal, target, budget) if goal else None
+    parts, layouts = (planned.parts, planned.rooms.layouts) if planned else (parts, [])
+    rooms = planned.rooms.within(planned.limit_bytes) if planned else {}
+    workloads, tasks = workloads_of(parts), list[Task]()
     flops = sum(workload.problem.flops * count for workload, count in workloads)
-    weights = sum(
-        a.nbytes for part in parts for layer in part.layers for a in layer.weights.values()
-    )
-    problems, cold_bytes = (
-        [w.problem for w, _ in workloads],
-        min(_CROWDING * weights, _MAX_COLD_BYTES),
-    )
+    problems = [workload.problem for workload, _ in workloads]
+    cold_bytes = min(_CROWDING * sum(part.weights_bytes for part in parts), _MAX_COLD_BYTES)
 
     def on_trial() -> None:
         if observer:
-            whole = all(t.best_us or isinstance(t.workload.algorithm, Irregular) for t in tasks)
+            whole = all(t.best_us or t.is_plain for t in tasks)
             observer(
                 budget,
                 sum(t.count * t.best_us for t in tasks) if whole else None,
@@ -101,8 +101,11 @@ def tune_parts(
             earlier[record.workload].append(record)
         searches_on = resumes and bool(earlier) and budget.trials > 0
         shared = Shared(options, log, earlier, ranker, budget, searches_on, on_trial)
-        tasks += [Task(*pair, CpuDevice(workers, at), shared) for at, pair in enumerate(workloads)]
-        build = functools.partial(assemble, parts, workers=workers, target=target)
+        tasks += [
+            Task(workload, count, CpuDevice(workers, at), shared, rooms.get(workload.spec))
+            for at, (workload, count) in enumerate(workloads)
+        ]
+        build = functools.partial(assemble, parts, workers=workers, target=target, promised=layouts)
 
         def checked() -> tuple[Assembly, float]:
             """If rounding has built up too far, plain summation is tried too."""
@@ -128,12 +131,19 @@ def tune_parts(
         budget.reserve_s = race_s + after_s
         try:
             stopped = scheduler.search(tasks, budget)
+            if planned and goal and goal.smallest and budget.used_trials:
+                shrink(tasks, planned)
             race(parts, tasks, build, heat_s, min(time.monotonic() + race_s, budget.end - after_s))
         except KeyboardInterrupt:
             stopped = INTERRUPTED
         if winners != [task.winner for task in tasks]:
             del assembly
             assembly, error = checked()
+    if goal and (peak_bytes := assembly.peak_bytes(target.cores)) > (goal.limit_bytes or np.inf):
+        raise TuningError(
+            f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
+            "Pass a larger --max-memory."
+        )
     outcome, layers_us = _timed(parts, assembly, error)
     by_task = defaultdict[str, list[float]](list)
     for layer, us in zip((each for p in parts for each in p.layers), layers_us, strict=True):

@@ -17,7 +17,9 @@ from tuner import store
 from tuner.budget import Budget
 from tuner.descent import carried_over
 from tuner.graph import opaque
+from tuner.graph.layers import is_move
 from tuner.history import History
+from tuner.memory.rooms import Room
 from tuner.ranking import Ranker
 from tuner.request import Options
 from tuner.search import Search
@@ -49,10 +51,17 @@ class Task:
     """`winner` is None while it runs as plain loops. `gains` has the share that each round won.
 
     `twins`, of which it is one, have the same sizes and sketches, and differ mostly in an epilogue.
+    If it has a `room`, its kernel fits in that.
     """
 
-    def __init__(self, workload: Workload, count: int, device: Device[Any], shared: Shared) -> None:
+    def __init__(
+        self, workload: Workload, count: int, device: Device[Any], shared: Shared, room: Room | None
+    ) -> None:
         self.workload, self.count, self._device, self._shared = workload, count, device, shared
+        self._room, self.is_plain = (
+            room,
+            isinstance(workload.algorithm, Irregular) or is_move(workload),
+        )
         self.winner: Candidate | None = None
         self.outcome: Outcome | None = None
         self.history: History | None = None
@@ -66,10 +75,12 @@ class Task:
         shared, options, spec = self._shared, self._shared.options, self.workload.spec
         if isinstance(self.workload.algorithm, Irregular):
             self._fault = self.workload.algorithm.reason
+        if self.is_plain:
             return
         logs = [shared.log, *[RecordLog(store.log_path(s, spec)) for s in [options.store] if s]]
         found = [*shared.earlier.get(spec, ()), *(r for log in logs[1:] for r in log.read())]
-        self._space = space = Space.of(self.workload, options.target, options.winograd)
+        space = Space.of(self.workload, options.target, options.winograd)
+        self._space = space = self._room.confined(space) if self._room else space
         self.history = History(space, self._device.source, logs, [r for r in found if r.chosen])
         self.is_stored = bool(self.history.chosen) and not shared.searches_on
         if not self.is_stored:
@@ -131,7 +142,7 @@ class Task:
     def untuned(self) -> str:
         """Why, if it is."""
         if self.winner is None or self.history is None:
-            return f"it runs as plain loops, for {self._fault}"
+            return f"it runs as plain loops, for {self._fault}" * (not is_move(self.workload))
         if self.history.chosen or self.history.best_us:
             return ""
         kind = "the default schedule" if self.winner.key == self._space.default.key else "a guess"
@@ -143,11 +154,30 @@ class Task:
             return [self.winner] if self.winner else []
         every = [self.winner, *(self.history.chosen or ())[:1]]
         every += self.history.best(_FINALISTS, _CONTENDING)
-        return [*{candidate.key: candidate for candidate in every}.values()]
+        return [*{each.key: each for each in every if self._fits(each)}.values()]
+
+    def kernels(self) -> list[tuple[Room, float, Candidate]]:
+        """What each of its tuned kernels needs, and its time, the fastest first."""
+        history = self.history
+        timed = history.best(len(history.tried)) if history else []
+        return [(Room.of(c), history.record_of(c).latency_us or 0, c) for c in timed if history]
+
+    def shrink(self, room: Room, winner: Candidate) -> None:
+        """Once its search is over."""
+        assert self.history
+        self._room, self.winner, self.outcome = room, winner, self.history.record_of(winner).outcome
+
+    def _fits(self, candidate: Candidate) -> bool:
+        return self._room is None or self._room.holds(Room.of(candidate))
 
     def use_default(self) -> None:
         """It sums in the plain way."""
-        if self.winner and self.history and self.history.default_us:
+        if (
+            self.winner
+            and self.history
+            and self.history.default_us
+            and self._fits(self._space.default)
+        ):
             self.winner = self._space.default
 
     def finish(self, latency_us: float, remember: bool) -> Record | None:
@@ -156,7 +186,7 @@ class Task:
             return None
         outcome = replace(self.outcome, times_us=(float(f"{latency_us:.5g}"),))
         if remember and not self.untuned:
-            self.history.choose(self.winner, outcome)
+            self.history.choose(self.winner, outcome, everywhere=self._room is None)
         return self.history.record(self.winner, outcome)
 
     def _follow_history(self) -> bool:

@@ -55,17 +55,18 @@ class Scale:
 
 @dataclass
 class Chart:
-    """A dot has a text for whoever points at it. The `line` is drawn over them."""
+    """A dot has a text for whoever points at it. Over them lie the `baseline`, and the `line`."""
 
     x_label: str
     y_label: str
     logs: tuple[bool, bool]
     dots: list[tuple[Point, str]] = field(default_factory=list)
     line: list[Point] = field(default_factory=list)
+    baseline: list[Point] = field(default_factory=list)
 
     def scales(self) -> tuple[Scale, Scale] | None:
         """None if there is nothing to draw."""
-        if not (points := [point for point, _ in self.dots] + self.line):
+        if not (points := [point for point, _ in self.dots] + self.line + self.baseline):
             return None
         xs, ys = zip(*points, strict=True)
         # The extremes alone, for a scale looks at its values for each point that it places.

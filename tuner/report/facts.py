@@ -23,6 +23,14 @@ class TaskFacts:
 
 
 @dataclass(frozen=True)
+class MemoryFacts:
+    """Each step's time and its live bytes: `now`, and `before` any passes for memory."""
+
+    now: Sequence[tuple[float, int]]
+    before: Sequence[tuple[float, int]]
+
+
+@dataclass(frozen=True)
 class Facts:
     """`rows` are the summary's. `started` is in seconds since 1970. `peers_us` are by name."""
 
@@ -32,3 +40,4 @@ class Facts:
     tasks: Sequence[TaskFacts]
     started: float
     peers_us: Mapping[str, float] = field(default_factory=dict)
+    memory: MemoryFacts | None = None

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -14,8 +15,8 @@ from nltsp.outcome import Source, Status
 from nltsp.prior import ceilings
 from nltsp.record import Record
 from tuner.report import chart
-from tuner.report.chart import Chart, figure
-from tuner.report.facts import Facts, TaskFacts
+from tuner.report.chart import Chart, Point, figure
+from tuner.report.facts import Facts, MemoryFacts, TaskFacts
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ def write_report(folder: Path, facts: Facts) -> Path | None:
         roofline=_roofline(facts),
         predictions=_predictions(tasks),
         failures=_failures(tasks),
+        memory=facts.memory and _memory(facts.memory),
     )
     try:
         if path.exists() and _MARK not in path.read_bytes()[:400]:
@@ -116,6 +118,16 @@ def _predictions(tasks: Sequence[TaskFacts]) -> Chart:
     if xs := [x for (x, _), _ in found.dots]:
         found.line = [(min(xs), min(xs)), (max(xs), max(xs))]
     return found
+
+
+def _memory(memory: MemoryFacts) -> Chart:
+    def stairs(steps: Sequence[tuple[float, int]]) -> list[Point]:
+        ends = [*accumulate((time_us for time_us, _ in steps), initial=0)]
+        pairs = zip(pairwise(ends), steps, strict=True)
+        return [(100 * at / ends[-1], size / 1024) for both, (_, size) in pairs for at in both]
+
+    lines = stairs(memory.now), stairs(memory.before)
+    return Chart("% of a call's time", "KiB", (False, False), [], *lines)
 
 
 def _failures(tasks: Sequence[TaskFacts]) -> dict[str, list[str]]:

@@ -11,9 +11,9 @@ from itertools import product as combinations
 from itertools import starmap
 from math import prod
 
+from measure.cpu.interface import private_bytes
 from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.index import Index
-from nltsp.nest import touched
 from nltsp.sketch import Limit, Sketch
 from nltsp.steps import CacheWrite, ComputeAt, Pack
 from nltsp.target import Target
@@ -23,7 +23,7 @@ from tuner.rules.draft import Draft, divisors, even_sizes, ladder
 from tuner.rules.patterns import Fused, factors, fuse, gathers, is_padded, iterations, selectors
 
 # Private buffers live on the stack, and a thread may have no more than 2 MiB of that.
-_STACK_BYTES = 1 << 20
+STACK_BYTES = 1 << 20
 # Below this many iterations a stage is over before other threads would have woken.
 _PARALLEL_ITERATIONS = 1 << 14
 _MAX_VECTORS = 8
@@ -106,8 +106,7 @@ class _Rules:
             style.packs and f"packed_{style.packs}",
         )
         sketch = self.draft.finish(*words)
-        private = [b.size_bytes for b in touched(sketch.nest.body).values() if b.scope != "global"]
-        return sketch.limited(Limit("stack", sum(private, Index()), _STACK_BYTES))
+        return sketch.limited(Limit("stack", private_bytes(sketch.nest.body), STACK_BYTES))
 
     def _vectorise(self, fused: Fused, kind: Kind, hosts: bool, inner: dict[str, Place]) -> str:
         """Returns the loop that producers are fused into, and adds the stage's own to `inner`."""

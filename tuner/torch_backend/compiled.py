@@ -25,6 +25,8 @@ _OPTIONS = (
     "trials",
     "target",
     "threads",
+    "objective",
+    "max_memory",
     "seed",
     "out",
     "store",
