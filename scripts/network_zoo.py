@@ -65,6 +65,10 @@ _B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "
 NETWORKS: dict[str, Callable[[], Example]] = {
     "resnet18": lambda: _pretrained("microsoft/resnet-18"),
     "resnet50": lambda: _pretrained("microsoft/resnet-50"),
+    # For the size of its graph: ten times ResNet-50's blocks, half as wide.
+    "resnet500": lambda: _random(
+        transformers.ResNetConfig(depths=[30, 40, 60, 30], hidden_sizes=[128, 256, 512, 1024])
+    ),
     "mobilenet_v2": lambda: _random(
         transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
     ),

@@ -41,7 +41,8 @@ class TunePass:
     """A module pass. The arguments are those of `tuner.autotune`, and the target is a CPU.
 
     With `trials=0` it searches nothing, and applies the records of `out` and `store`. Functions
-    keep their signatures. After a call, `skipped` lists what was not tuned, and why.
+    keep their signatures. After a call, `skipped` lists what was not tuned, and why. With a goal
+    for memory, `peak_bytes` is the most that any tuned stretch of calls needs.
     """
 
     def __init__(
@@ -57,6 +58,8 @@ class TunePass:
         model: PathLike | None = None,
         winograd: bool = True,
         timeout: float | None = None,
+        objective: str = "latency",
+        max_memory: int | str | None = None,
     ) -> None:
         self._budget, self._has_out = (
             partial(budget_of, time, trials, is_network=True),
@@ -77,8 +80,11 @@ class TunePass:
             model=model,
             winograd=winograd,
             timeout=timeout,
+            objective=objective,
+            max_memory=max_memory,
         )
         self.skipped: list[str] = []
+        self.peak_bytes = 0
 
     def transform_module(self, module: Tir, context: Tir) -> Tir:
         budget, skipped = self._budget(), list[str]()
@@ -91,7 +97,7 @@ class TunePass:
             name: [*_stretches(module, name.name_hint, function, skipped, self._options.seed)]
             for name, function in functions.items()
         }
-        self.skipped = skipped
+        self.skipped, self.peak_bytes = skipped, 0
         if parts := [each.part for found in stretches.values() for each in found]:
             tuned = tune_in_memory(
                 "relax", parts, self._options, self._has_out, budget, skipped, True
@@ -99,7 +105,8 @@ class TunePass:
             self.skipped = skipped + [
                 f"{t.workload.label}: {t.untuned}" for t in tuned.tasks if t.untuned
             ]
-            emitter = Emitter(module, tuned)
+            self.peak_bytes = tuned.assembly.peak_bytes(self._options.target.cores)
+            emitter = Emitter(module, parts, tuned)
             for name, function in functions.items():
                 emitter.builder.update_func(name, _rewritten(function, stretches[name], emitter))
             module = relax.transform.DeadCodeElimination()(emitter.builder.finalize())

@@ -88,6 +88,9 @@ _FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}
 
 def expand(op: str, dtype: str, args: Sequence[Tir]) -> Tir | None:
     """The arithmetic for `op(*args)`, or None if it is left to LLVM."""
+    if op == "pow" and isinstance(args[1], tirx.FloatImm) and args[1].value in (2, 3, 4):
+        base = tirx.Var("t", dtype)
+        return tirx.Let(base, args[0], math.prod([base] * int(args[1].value - 1), start=base))
     if op not in _FUNCTIONS or dtype not in ("float32", "float16"):
         return None
     return _let(args[0].astype("float32"), _FUNCTIONS[op]).astype(dtype)

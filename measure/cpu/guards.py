@@ -15,7 +15,7 @@ import numpy as np
 from nltsp.index import Factor, Index, Number
 from nltsp.nest import For, Node, Store, adjacent, may_fail
 from nltsp.tree import Kind
-from nltsp.value import Choice, Const
+from nltsp.value import Choice, Const, Value, rewrite
 
 # Past these a guard stays where it is, and is tested as the program runs.
 _MAX_VERSIONS = 8
@@ -47,11 +47,34 @@ def resolve(nodes: tuple[Node, ...], extents: dict[str, Index]) -> tuple[Resolve
         loops, (first, *others) = adjacent((node,), *Kind)
         if isinstance(first, Store) and not others:
             inside = extents | {loop.var: loop.extent for loop in loops}
-            resolved += [_chain(loops, store, inside) for store in _unmasked(first, loops)]
+            stores = _unmasked(_by_vectors(first, loops), loops)
+            resolved += [_chain(loops, store, inside) for store in stores]
         else:
             assert isinstance(node, For)
             resolved.append(Repeat(node, resolve(node.body, extents | {node.var: node.extent})))
     return tuple(resolved)
+
+
+def _by_vectors(store: Store, loops: list[For]) -> Store:
+    """A choice that turns only between two vectors, as a concatenation's may, looks at one lane."""
+    if not loops or loops[-1].kind is not Kind.VECTOR:
+        return store
+    lane, lanes = loops[-1].var, int(loops[-1].extent)
+
+    def whole(guard: Index) -> Index:
+        for sign in (1, -1):
+            rest = guard - Index.of(lane) * sign
+            weights = [weight for _, weight in (rest + (sign < 0)).terms]
+            if lane not in rest.names and not any(weight % lanes for weight in weights):
+                return rest
+        return guard
+
+    def choose(value: Value) -> Value:
+        if isinstance(value, Choice) and not isinstance(value.otherwise, Const):
+            return replace(value, guards=tuple(map(whole, value.guards)))
+        return value
+
+    return replace(store, value=rewrite(store.value, choose))
 
 
 def _unmasked(store: Store, loops: list[For]) -> list[Store]:

@@ -1,6 +1,15 @@
 /* Linked into every network: calls its kernels in the order of a table. */
 #include <stdint.h>
+#include <sys/mman.h>
 #include <time.h>
+
+#ifdef MADV_POPULATE_READ
+/* The code comes into memory with the weights, so that a call needs no more than its plan says. */
+extern char __ehdr_start[], _etext[];
+__attribute__((constructor)) static void page_in(void) {
+    madvise(__ehdr_start, _etext - __ehdr_start, MADV_POPULATE_READ);
+}
+#endif
 
 typedef void (*Kernel)(void **arguments);
 

@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from measure.arrays import numpy_dtype
 from tests.support.runs import normal
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Opaque
 from tuner.importers.files import read_network
+from tuner.memory.layout import Layout
 from tuner.network.part import Part
 from tuner.workloads.workload import Irregular
 
@@ -54,17 +56,79 @@ def part_of(path, input_shape=None):
     return Part.of(read_network(Path(path), input_shape, None, 0, 1))
 
 
+def random_network(seed):
+    """Convolutions, pools, resampling, joins and elementwise work, each on some recent map."""
+    rng = np.random.default_rng(seed)
+    batch, side = int(rng.choice([1, 1, 2])), int(rng.integers(9, 21))
+    maps, lines, weights = [("x", 8, side)], [], {"twice": [1.0, 1, 2, 2]}
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    for at in range(rng.integers(4, 10)):
+        (x, channels, size), y, w = pick(*maps[-2:], maps[-1]), f"v{at}", f"w{at}"
+        other, wide, _ = pick(*(each for each in maps if each[2] == size))
+        k, stride, out = pick(1, 2, 3, 3), pick(1, 1, 1, 2) if size > 6 else 1, pick(8, 16)
+        pads = [pick(k // 2, k // 2, 0) if size > 6 else k // 2, k // 2]
+        window = f"strides=[{stride},{stride}], pads=[{pads[0]},{pads[0]},{pads[1]},{pads[1]}]"
+        after = (size + sum(pads) - k) // stride + 1
+        kind = pick("conv", "conv", "conv", "depthwise", "pool", "join", "join", "up", "cut", "map")
+        if kind == "conv":
+            lines += [f"{y}c = Conv<{window}>({x}, {w}) {y} = Relu({y}c)"]
+            weights[w], channels, size = normal(out, channels, k, k) / 6, out, after
+        elif kind == "depthwise":
+            lines += [f"{y} = Conv<{window}, group={channels}>({x}, {w})"]
+            weights[w], size = (channels, 1, k, k), after
+        elif kind == "pool":
+            name = pick("MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, ")
+            lines, size = [*lines, f"{y} = {name}{window}, kernel_shape=[{k},{k}]>({x})"], after
+        elif kind == "join" and wide == channels:
+            lines += [f"{y} = {pick('Add', 'Mul', 'Sub')}({x}, {other})"]
+        elif kind == "join":
+            lines, channels = [*lines, f"{y} = Concat<axis=1>({x}, {other})"], channels + wide
+        elif kind == "up" and size < 16 and k > 1:
+            lines += [f"{y} = ConvTranspose<{window}>({x}, {w})"]
+            weights[w], channels = normal(channels, out, k, k) / 6, out
+            size = (size - 1) * stride + k - sum(pads)
+        elif kind == "up" and size < 16:
+            lines, size = [*lines, f'{y} = Resize<mode="nearest">({x}, "", twice)'], 2 * size
+        elif kind == "cut":
+            lines += [f"{y}a, {y}b = Split<axis=1>({x}) {y}s = Sigmoid({y}b)"]
+            lines, channels = [*lines, f"{y} = Concat<axis=1>({y}s, {y}a)"], channels
+        else:
+            lines += [f"{y} = {pick('Tanh', 'Softmax<axis=1>', 'Softmax<axis=3>')}({x})"]
+        maps.append((y, channels, size))
+    outputs = ", ".join(f"float[] {name}" for name in {maps[-1][0]: 0, pick(*maps[1:])[0]: 0})
+    text = f"(float[{batch},8,{side},{side}] x) => ({outputs}) {{ {' '.join(lines)} }}"
+    return model_of(text, **weights)
+
+
 def assert_layers_are_right(part, limit=1e-5):
-    values = dict(zip(part.inputs, part.examples, strict=True))
+    """They run in the memory that is planned for them, which starts as NaNs."""
+    layout = Layout(part, [0] * len(part.layers))
+    outputs = [tensor.empty() for tensor in part.outputs.values()]
+    blocks = [None, np.empty(layout.arena_bytes, "uint8"), *map(np.copy, part.examples), *outputs]
+    for block in (blocks[1], *outputs):
+        block.reshape(-1).view("uint8").fill(255)
     for layer in part.layers:
-        own = {name: values[b] for name, b in layer.buffers.items() if b in values}
-        own, algorithm = own | dict(layer.weights), layer.task.algorithm
+        problem, algorithm, own = layer.task.problem, layer.task.algorithm, dict(layer.weights)
+        for tensor in (t for t in problem.inputs + problem.outputs if t.name in layer.buffers):
+            at, offset = layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
+            own[tensor.name] = np.ndarray(
+                tensor.shape, numpy_dtype(tensor.dtype), blocks[at], offset
+            )
         if isinstance(algorithm, Irregular):
             signature = algorithm.signature
-            own |= opaque.run(Opaque(algorithm, signature.inputs, signature.outputs), own)
-        else:
-            for stage in algorithm.stages:
-                own[stage.name] = evaluate(stage, own)
-        values |= {layer.buffers[t.name]: own[t.name] for t in layer.task.problem.outputs}
-    results = [values[name].reshape(tensor.shape) for name, tensor in part.outputs.items()]
-    assert max(part.errors(results).values()) < limit
+            results = opaque.run(Opaque(algorithm, signature.inputs, signature.outputs), own)
+            for name, result in results.items():
+                own[name][...] = result
+            continue
+        for stage in algorithm.stages[:-1]:
+            own[stage.name] = evaluate(stage, own)
+        last = algorithm.stages[-1]
+        grid = np.indices([axis.extent for axis in last.axes], sparse=True)
+        places = last.write.address.evaluate(
+            {a.name: i for a, i in zip(last.axes, grid, strict=True)}
+        )
+        own["y"].reshape(-1)[places] = evaluate(last, own)
+    assert max(part.errors(outputs).values()) < limit

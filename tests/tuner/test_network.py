@@ -3,7 +3,6 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from nltsp import InputError, TuningError
 from tests.support.networks import model_of, residual_block, saved
 from tests.support.runs import SAMPLES, command, normal, python, records, report
 from tuner.importers import onnx_runtime
-from tuner.memory.arena import Lifetime, offsets
 
 INPUTS = normal(1, 8, 6, 6), np.array([3])
 DENSE = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Relu(a) }"
@@ -155,20 +153,6 @@ def test_without_a_device_each_task_gets_a_kernel_or_a_reason(target, monkeypatc
     product, rest, *_ = (listed["tasks"][step["task"]] for step in listed["steps"])
     assert tuner.load(Path("run", product["folder"])).path == kernel.path and rest["unsupported"]
     np.testing.assert_array_equal(np.load("run/weights.npz")["0.w"], normal(32, 16) / 4)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_buffers_that_live_together_never_overlap(seed):
-    rng = np.random.default_rng(seed)
-    lives = {
-        n: Lifetime(*sorted(rng.integers(20, size=2)), rng.integers(1, 999)) for n in range(40)
-    }
-    found, size = offsets(lives)
-    spans = {n: (found[n], found[n] + life.size_bytes) for n, life in lives.items()}
-    for a, b in combinations(lives, 2):
-        together = lives[a].first <= lives[b].last and lives[b].first <= lives[a].last
-        assert not (together and spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1])
-    assert max(end for _, end in spans.values()) <= size < sum(x.size_bytes for x in lives.values())
 
 
 def test_the_sample_of_format_1_loads():

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from nltsp.algorithm import Axis, Stage
-from nltsp.value import Choice, Load, Value, apply, loads, names, replace_loads, substitute
+from nltsp.value import Choice, Value, apply, loads, names, replace_loads, substitute
 from tuner.graph.graph import Graph, Node
-from tuner.graph.views import position
+from tuner.graph.views import named, position
 from tuner.rules.patterns import factors, only_in
 
 _MAX_COPIES = 4
@@ -77,14 +77,10 @@ def recomputed(graph: Graph) -> Graph:
         for number, each in enumerate(later if len(later) < _MAX_COPIES else ()):
             if isinstance(reader := nodes[each][-1], Stage):
                 name = f"{stage.name}.again{number}"
-                copy = replace(stage, write=_named(stage.write, name))
+                copy = replace(stage, write=named(stage.write, name))
                 nodes[each][-1:] = copy, _reading(reader, stage.name, name)
     return graph.having(node for some in nodes for node in some)
 
 
-def _named(load: Load, name: str) -> Load:
-    return Load(replace(load.buffer, name=name), load.index)
-
-
 def _reading(stage: Stage, old: str, new: str) -> Stage:
-    return replace(stage, value=replace_loads(stage.value, old, lambda load: _named(load, new)))
+    return replace(stage, value=replace_loads(stage.value, old, lambda load: named(load, new)))

@@ -1,5 +1,6 @@
 """Passes that take work out of a graph. Each returns an equal graph if it finds none."""
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -8,17 +9,29 @@ from measure.arrays import Array
 from nltsp.algorithm import Axis, Stage
 from nltsp.index import Index
 from nltsp.nest import may_fail
-from nltsp.value import Apply, Buffer, Choice, Const, Load, Value, loads, replace_loads, rewrite
+from nltsp.value import (
+    Apply,
+    Buffer,
+    Choice,
+    Const,
+    Load,
+    Value,
+    loads,
+    names,
+    replace_loads,
+    rewrite,
+)
 from tuner.graph.evaluate import evaluate
 from tuner.graph.fusion import seeing
-from tuner.graph.graph import Graph, Node, Opaque
+from tuner.graph.graph import Graph, Node, Opaque, written
 from tuner.graph.phases import by_phases
-from tuner.graph.views import change_loads, is_affine, over, ranges_of, renamed
+from tuner.graph.views import change_loads, is_affine, named, over, ranges_of, renamed
 from tuner.graph.windows import trimmed
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # A stage is left whole if more than this share of it is read, as a strided window's padding is.
 _MOSTLY = 0.75
+_MAX_POINTS = 1 << 20
 
 
 def simplified(graph: Graph) -> Graph:
@@ -37,6 +50,15 @@ def simplified(graph: Graph) -> Graph:
                     return left
                 if number(left) == _NEUTRAL[op] and op in ("add", "mul"):
                     return right
+            case Apply("cast", (inner,)) if names(inner) and not loads(inner):
+                # An average's count of what its window covers is often the same everywhere.
+                axes = tuple(
+                    axis for axis in stage.axes + stage.reduce if axis.name in names(inner)
+                )
+                if prod(axis.extent for axis in axes) <= _MAX_POINTS:
+                    table = evaluate(Stage.of("table", axes, value), {})
+                    if (table == table.flat[0]).all():
+                        return Const(table.flat[0].item(), value.dtype)
             case Choice(guards, then, otherwise) if all(guard.is_affine for guard in guards):
                 if any(int(guard.bounds(ranges_of(stage))[1]) < 0 for guard in guards):
                     return otherwise
@@ -85,21 +107,39 @@ def shared(graph: Graph) -> Graph:
     return graph.having(nodes)
 
 
-def narrowed(graph: Graph) -> Graph:
-    """Dead code, by the element: a stage of which only a part is read computes only that part."""
-    nodes, readers = list(graph.nodes), graph.readers()
-    for at in reversed(range(len(nodes))):
-        if isinstance(stage := nodes[at], Opaque) or stage.name in graph.results:
-            continue
-        after = {each: n for each in readers[stage.name] if isinstance(n := nodes[each], Stage)}
-        if len(after) == len(readers[stage.name]) and (part := _part(stage, [*after.values()])):
-            for each, node in zip((at, *after), part, strict=True):
-                nodes[each] = node
-    return graph.having(nodes)
+def narrowed(graph: Graph, apart: bool = False) -> Graph:
+    """Dead code, by the element: a stage of which only a part is read computes only that part.
+
+    With `apart`, readers that need different parts each get a stage of their own.
+    """
+    done, readers = list[Node](), defaultdict[str, list[int]](list)
+    for node in reversed(graph.nodes):
+        nodes, places = [node], readers[written(node)[0].name]
+        after = [reader for at in places if isinstance(reader := done[at], Stage)]
+        if isinstance(node, Stage) and node.name not in graph.results and len(after) == len(places):
+            nodes[:], after = (
+                (apart and _parts(node, after)) or _part(node, after) or ([node], after)
+            )
+            for at, reader in zip(places, after, strict=True):
+                done[at] = reader
+        for each in nodes:
+            for name in each.reads:
+                readers[name].append(len(done))
+            done.append(each)
+    return graph.having(reversed(done))
 
 
-def _part(stage: Stage, readers: list[Stage]) -> list[Stage] | None:
-    """The stage cut down to the box that is read, and then its readers."""
+def _parts(stage: Stage, readers: list[Stage]) -> tuple[list[Stage], list[Stage]] | None:
+    pairs = [_part(stage, [r], f".part{at}") for at, r in enumerate(readers) if readers[1:]]
+    parts, readers = ([pair[side][0] for pair in pairs if pair] for side in (0, 1))
+    fits = sum(int(part.buffer.size) for part in parts) <= int(stage.buffer.size)
+    return (parts, readers) if pairs and all(pairs) and fits else None
+
+
+def _part(
+    stage: Stage, readers: list[Stage], suffix: str = ""
+) -> tuple[list[Stage], list[Stage]] | None:
+    """The stage cut down to the box that is read, and its readers."""
 
     def reads() -> list[tuple[Load, Stage]]:
         return [(e, r) for r in readers for e in loads(r.value) if e.buffer.name == stage.name]
@@ -123,9 +163,10 @@ def _part(stage: Stage, readers: list[Stage]) -> list[Stage] | None:
     if not 0 < prod(map(len, box.values())) <= _MOSTLY * size:
         return None
     axes = [Axis(axis.name, len(rows)) for axis, rows in box.items()]
-    part = renamed(over(stage, axes, {a.name: a.var + rows.start for a, rows in box.items()}))
+    whole = replace(stage, write=named(stage.write, stage.name + suffix))
+    part = renamed(over(whole, axes, {a.name: a.var + rows.start for a, rows in box.items()}))
 
     def shifted(load: Load) -> Load:
         return part.buffer.at(*(i - r.start for i, r in zip(load.index, box.values(), strict=True)))
 
-    return [part, *(replace(r, value=replace_loads(r.value, stage.name, shifted)) for r in readers)]
+    return [part], [replace(r, value=replace_loads(r.value, stage.name, shifted)) for r in readers]

@@ -7,6 +7,7 @@ reductions and elementwise stages, as of a norm or a softmax, stay together.
 from dataclasses import replace
 
 from nltsp.algorithm import Stage
+from nltsp.index import Index
 from nltsp.value import Choice, Load, Value, loads, replace_loads, walk
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (
@@ -22,7 +23,7 @@ from tuner.graph.views import (
 from tuner.rules.patterns import factors, is_padded, iterations, stride
 
 DEPTH = 8
-_MAX_NODES, _MAX_OPERANDS = 160, 12
+_MAX_NODES, _MAX_OPERANDS, _MAX_LANES = 160, 12, 16
 
 Group = tuple[Stage, ...]
 
@@ -92,6 +93,16 @@ def chooses(stage: Stage) -> bool:
     return any(isinstance(node, Choice) for node in walk(stage.value))
 
 
+def _joins_vectors(stage: Stage) -> bool:
+    """Whether it only concatenates, and never within a vector."""
+    value, last = stage.value, stage.axes[-1].name if stage.axes else ""
+    while isinstance(value, Choice) and isinstance(value.then, Load) and len(value.guards) == 1:
+        (guard,), value = value.guards, value.otherwise
+        if last in guard.names and ((guard - Index.of(last)).names or guard.offset % _MAX_LANES):
+            return False
+    return isinstance(value, Load)
+
+
 def seeing(producer: Stage, reader: Stage) -> Stage:
     """The reader, with the producer's buffer in its own shape."""
 
@@ -121,12 +132,17 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
     load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
     if others or host.reduce or chooses(host) or iterations(host) > iterations(stage):
         return None
-    if chooses(stage) and not (host.value == load and _is_padding(stage)):
+    copies = host.value == load and _is_padding(stage)
+    if chooses(stage) and not (
+        copies or (_joins_vectors(stage) and loads(host.value).count(load) == 1)
+    ):
         return None
     if (value := inlined(stage, load, extents_of(host))) is None:
         return None
     both = replace(host, value=replace_loads(host.value, stage.name, lambda _: value))
-    small = len([*walk(both.value)]) <= _MAX_NODES and len(both.reads) <= _MAX_OPERANDS
+    # Of a concatenation's operands, only one is read at a time.
+    operands = len((host if chooses(stage) else both).reads)
+    small = len([*walk(both.value)]) <= _MAX_NODES and operands <= _MAX_OPERANDS
     return both if small else None
 
 

@@ -9,15 +9,13 @@ from measure.arrays import Array, Tensor
 from measure.verify import ERROR_LIMITS, Problem
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.value import Apply, Buffer, Load, loads, may_trap, names, walk
-from tuner.graph.cleaning import constants_folded
+from tuner.graph.cleaning import constants_folded, simplified
 from tuner.graph.evaluate import AlgorithmReference
 from tuner.graph.fusion import Group, groups_of, inline, is_heavy
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layout import laid_out
-from tuner.graph.phases import by_phases
 from tuner.graph.views import change_loads, renamed
 from tuner.graph.weights import folded
-from tuner.graph.windows import trimmed
 from tuner.rules.patterns import factors, is_padded, operations
 from tuner.workloads.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Workload
@@ -43,7 +41,7 @@ class Layer:
 
 def for_speed(graph: Graph) -> Graph:
     """After the passes that suit a network with memory to spare."""
-    return inline(laid_out(constants_folded(by_phases(trimmed(graph)), {})))
+    return inline(laid_out(constants_folded(simplified(graph), {})))
 
 
 def layers_of(graph: Graph) -> list[Layer]:

@@ -22,7 +22,7 @@ from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, cast
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, Opaque, written
-from tuner.graph.views import change_loads, copy_of, dense_axes, position, renamed, shape_of
+from tuner.graph.views import change_loads, copy_of, dense_axes, named, position, renamed, shape_of
 from tuner.workloads.tir_import import check_static, import_algorithm
 from tuner.workloads.tir_statements import IrregularError
 from tuner.workloads.workload import Irregular
@@ -260,7 +260,7 @@ class Lowering:
         names |= {stage.name: self._name() for stage in definition.stages}
 
         def ours(load: Load) -> Load:
-            return Load(replace(load.buffer, name=names[load.buffer.name]), load.index)
+            return named(load, names[load.buffer.name])
 
         for stage in definition.stages:
             self._add(

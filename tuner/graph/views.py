@@ -46,6 +46,11 @@ def change_loads(value: Value, change: Callable[[Load], Value]) -> Value:
     return rewrite(value, lambda node: change(node) if isinstance(node, Load) else node)
 
 
+def named(load: Load, name: str) -> Load:
+    """The same element of another buffer."""
+    return Load(replace(load.buffer, name=name), load.index)
+
+
 def edges(load: Load) -> set[Index]:
     """The guards that keep it inside its buffer."""
     pairs = zip(load.index, load.buffer.shape, strict=True)
@@ -130,7 +135,7 @@ def over(stage: Stage, axes: Sequence[Axis], values: Mapping[str, Index]) -> Sta
 def inlined(producer: Stage, load: Load, extents: Extents) -> Value | None:
     """What the load gets, computed on the spot. None if that takes a division."""
     if isinstance(producer.value, Load) and in_place(producer.value, producer):
-        return Load(replace(load.buffer, name=producer.value.buffer.name), load.index)
+        return named(load, producer.value.buffer.name)
     value = producer.inlined_into(reshaped(load, producer.buffer, extents))
     value = change_loads(value, lambda each: tidy(each, extents))
     return value if is_affine(value) else None

@@ -31,9 +31,13 @@ class Planned:
     limit_bytes: int
 
 
+def search_seconds(budget_s: float) -> float:
+    return min(_SEARCH_SHARE * budget_s, _MAX_SEARCH_S)
+
+
 def plan(parts: Sequence[Part], goal: Goal, target: Target, budget: Budget) -> Planned:
     limit = goal.limit_bytes or math.inf
-    end, searches = time.monotonic() + min(_SEARCH_SHARE * budget.seconds, _MAX_SEARCH_S), []
+    end, searches = time.monotonic() + search_seconds(budget.seconds), []
     for at, part in enumerate(parts):
         assert part.graph
         start = time.monotonic()

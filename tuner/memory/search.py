@@ -44,6 +44,7 @@ def graph_passes() -> dict[str, Pass]:
         "fold": partial(constants_folded, known={}),
         "share": shared,
         "narrow": narrowed,
+        "split": partial(narrowed, apart=True),
         "views": partial(laid_out, reorders=False),
         "layout": laid_out,
         "inline": inline,

@@ -1,31 +1,41 @@
-"""Write tuned parts as Relax: a `call_tir` for each layer, with its packed weights as constants."""
+"""Write tuned parts as Relax: a `call_tir` for each layer, with its packed weights as constants.
+
+A part that is arranged for memory is one call.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import tvm
 from tvm import relax, s_tir
 
 from measure.arrays import Array, Tensor, numpy_dtype
 from measure.cpu import tir
 from measure.cpu.interface import arguments
-from measure.cpu.steps import Step
+from measure.cpu.steps import Step, Steps
 from nltsp.program import TirProgram
 from nltsp.tir_nodes import Tir
 from tuner.graph.layers import Layer
 from tuner.network.part import Part
+from tuner.network.relax_plan import blocks_of, function_of
 from tuner.network.session import Tuned
 
 _OPAQUE = 8  # As a function's `op_pattern`, it keeps later passes from fusing it.
 
 
 class Emitter:
-    """`builder` holds the module, with the functions that have been added."""
+    """`builder` holds the module, with the functions that have been added.
 
-    def __init__(self, module: Tir, tuned: Tuned) -> None:
+    The parts are `given` as they were before tuning.
+    """
+
+    def __init__(self, module: Tir, given: Sequence[Part], tuned: Tuned) -> None:
         self.builder, self._kernels = relax.BlockBuilder(module), tuned.assembly.kernels
         self._programs = {task.workload.spec: task.program for task in tuned.tasks}
-        self._steps = dict(zip(tuned.parts, tuned.assembly.steps, strict=True))
+        self._parts = dict(
+            zip(given, zip(tuned.parts, tuned.assembly.steps, strict=True), strict=True)
+        )
         self._functions: dict[object, Tir] = {}
         self._bindings: list[Tir] = []
         self._variable = relax.Var
@@ -35,8 +45,10 @@ class Emitter:
     ) -> list[Tir]:
         """They bind the variables `outputs`, given the variables `inputs`."""
         self._bindings, self._variable = [], relax.DataflowVar if in_dataflow else relax.Var
-        values, steps = dict(zip(part.inputs, inputs, strict=True)), self._steps[part]
-        for layer, step in zip(part.layers, steps.plan.steps, strict=True):
+        (part, steps), values = self._parts[part], dict(zip(part.inputs, inputs, strict=True))
+        if part.arranged:
+            values |= self._whole(part, steps, inputs)
+        for layer, step in () if part.arranged else zip(part.layers, steps.plan.steps, strict=True):
             own = layer.task.problem.outputs
             results = [part.outputs.get(layer.buffers[tensor.name], tensor) for tensor in own]
             given = {n: values[b] for n, b in layer.buffers.items() if b in values}
@@ -47,6 +59,16 @@ class Emitter:
             value = self.builder.normalize(self._shaped(variable.ty, flat))
             self._bindings.append(relax.VarBinding(variable, value))
         return self._bindings
+
+    def _whole(self, part: Part, steps: Steps, inputs: Sequence[Tir]) -> dict[str, Tir]:
+        function = function_of(part, steps, self._kernels, self._programs, self.builder)
+        weights, arena = blocks_of(steps)
+        constant = relax.const(
+            steps.weights if steps.weights.size else np.zeros(1, "uint8"), weights.dtype
+        )
+        callee = self._added(function, "network")
+        called = self._called(callee, [*inputs, constant], [*steps.plan.outputs, arena])
+        return dict(zip(part.outputs, called, strict=False))
 
     def _shaped(self, kind: Tir, flat: Iterator[Tir]) -> Tir:
         if isinstance(kind, relax.TupleType):
@@ -87,15 +109,16 @@ class Emitter:
             body = replace(program, inputs=used, setup=())
             function = self._functions.get(key) or tir.module(body, key[1:], expands=True)["main"]
         if key not in self._functions:
-            private = (
-                _in_a_block(function).without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
-            )
-            name = "nltsp_" + layer.task.label.partition(" ")[0]
-            self._functions[key] = self.builder.add_func(private, name)
+            self._functions[key] = self._added(function, layer.task.label.partition(" ")[0])
+        return self._called(self._functions[key], inputs, results)
+
+    def _added(self, function: Tir, name: str) -> Tir:
+        private = _in_a_block(function).without_attr("global_symbol")
+        return self.builder.add_func(private.with_attr("op_pattern", _OPAQUE), f"nltsp_{name}")
+
+    def _called(self, callee: Tir, inputs: list[Tir], results: list[Tensor]) -> list[Tir]:
         kinds = [relax.TensorType(tensor.shape, tensor.dtype) for tensor in results]
-        called = self._bind(
-            relax.call_tir(self._functions[key], inputs, kinds if kinds[1:] else kinds[0])
-        )
+        called = self._bind(relax.call_tir(callee, inputs, kinds if kinds[1:] else kinds[0]))
         if len(kinds) == 1:
             return [called]
         return [self._bind(relax.TupleGetItem(called, at)) for at in range(len(kinds))]
