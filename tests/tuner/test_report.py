@@ -54,12 +54,14 @@ def test_an_operators_report(shown, monkeypatch):
 def test_a_networks_report_keeps_a_layers_name_as_text(shown):
     body = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Softmax(a) }"
     (model := model_of(body, w=(6, 5))).graph.node[0].name = NAME
-    tuner.autotune(saved(model), trials=4, out="run", store=None)
+    tuner.autotune(saved(model), trials=4, out="run", store=None, objective="memory")
     page = shown("run")
     name, _, tuned, baseline, _ = page.locator("#layers tr").nth(1).locator("td").all_inner_texts()
     assert name == NAME and float(tuned) > 0 < float(baseline)
     assert page.locator("script, img").count() == 0 and page.locator("#layers tr").count() == 3
     assert page.locator("#roofline circle").count() == page.locator("#winners pre").count() == 2
+    assert page.locator("#memory polyline").count() == 2
+    assert "fuse" in page.locator("#summary tr", has_text="passes").inner_text()
 
 
 def test_a_users_own_file_of_that_name_stays(compiler, caplog):

@@ -18,8 +18,11 @@ Key = str | int | tuple[int]
 
 
 class Layout:
-    """`scratch` has the bytes for each layer. It is no larger than if the buffers lay as they do in
-    `before`, with each layer's scratch in the lowest gap that holds it."""
+    """`scratch` has the bytes for each layer.
+
+    If those are within the `free_bytes` of the layout `before`, the arena is no larger than that
+    was promised to be.
+    """
 
     def __init__(self, part: Part, scratch: Sequence[int], before: Layout | None = None) -> None:
         self._part, self._lives = part, _lifetimes(part)

@@ -28,9 +28,12 @@ logger = logging.getLogger(__name__)
 
 # An arrangement may take so much longer than the one for speed, by the estimate.
 SLOWDOWN = 1.06
-# One that is smaller by less than this is not worth its time, or its other tasks.
-_TIE = 1.02
-_PATIENCE = 2
+# And each 1% of that time must save this many percent of the memory.
+_RATE = 3
+# A search that has gained less than this, so many times in a row, ends.
+_GAIN, _PATIENCE = 1.02, 2
+# The estimate is rough, so a pass must gain this much in it to count as faster.
+_TOLL = 1.003
 _START: tuple[str, ...] = ("simplify", "fold", "layout", "inline", "fold")
 _DEPTHS = {f"fuse {depth}": depth for depth in (1, 2, 4, 16)}
 
@@ -73,7 +76,7 @@ class PassSearch:
         self.default = self._arranger.plain(for_speed(graph), DEPTH)
         self.front = [ordered(replace(self.default, passes=(*_START[:4], f"fuse {DEPTH}")))]
         self._graphs: dict[object, _Seen] = {}
-        self._scores: dict[tuple[_Seen, int], tuple[float, float]] = {}
+        self._scores: dict[tuple[_Seen, int], float] = {}
         self._root = self._note(graph)
 
     @property
@@ -83,27 +86,26 @@ class PassSearch:
 
     @property
     def smallest(self) -> Arrangement:
-        return self.fastest(_TIE * self.front[0].peak_bytes)
+        return self.front[0]
 
     def fastest(self, limit_bytes: float) -> Arrangement:
         """Of those within the limit, or else the smallest."""
-        fitting = [each for each in self.front if each.peak_bytes <= limit_bytes]
-        return fitting[-1] if fitting else self.smallest
+        return [self.smallest, *(a for a in self.front if a.peak_bytes <= limit_bytes)][-1]
 
     def run(self, deadline: float, enough_bytes: float = 0) -> None:
         """It ends early if the fastest arrangement needs no more than `enough_bytes`."""
-        waiting, idle = [(self.score(_START) or (0.0, 0.0), 0, _START)], 0
+        waiting, idle = [(self.score(_START) or 0.0, 0, _START)], 0
         while waiting and idle < _PATIENCE:
-            before, (*_, sequence) = self.front[0].peak_bytes, heapq.heappop(waiting)
+            before, (*_, sequence) = self.smallest.peak_bytes, heapq.heappop(waiting)
             for each in self._neighbours(sequence):
                 if time.monotonic() > deadline or self.front[-1].peak_bytes <= enough_bytes:
                     return
-                if score := self.score(each):
+                if (score := self.score(each)) is not None:
                     heapq.heappush(waiting, (score, len(each), each))
-            idle = 0 if _TIE * self.front[0].peak_bytes < before else idle + 1
+            idle = 0 if _GAIN * self.smallest.peak_bytes < before else idle + 1
 
-    def score(self, sequence: Sequence[str]) -> tuple[float, float] | None:
-        """The least peak that the sequence allows, and its time. None if its graph is not new."""
+    def score(self, sequence: Sequence[str]) -> float | None:
+        """Of the sequence's best arrangement; lower is better. None if its graph is not new."""
         seen, depth, acted = self._root, DEPTH, list[str]()
         for name in sequence:
             depth = _DEPTHS.get(name, depth)
@@ -122,9 +124,8 @@ class PassSearch:
         except Exception:  # One graph's fault must not end the search.
             logger.debug("cannot arrange the graph after %s", acted, exc_info=True)
         self.front = _front([*self.front, *found])
-        score = (found[-1].peak_bytes, found[-1].time_us) if found else (math.inf, math.inf)
-        self._scores[seen, depth] = score
-        return score
+        self._scores[seen, depth] = min(map(_score, found), default=math.inf)
+        return self._scores[seen, depth]
 
     def _neighbours(self, sequence: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         seen = self._root
@@ -154,10 +155,17 @@ class PassSearch:
         return self._graphs.setdefault((key, *map(id, graph.constants.values())), _Seen(graph))
 
 
+def _time_us(arrangement: Arrangement) -> float:
+    return arrangement.time_us * _TOLL ** len(arrangement.passes)
+
+
+def _score(arrangement: Arrangement) -> float:
+    return arrangement.peak_bytes * _time_us(arrangement) ** _RATE
+
+
 def _front(arrangements: list[Arrangement]) -> list[Arrangement]:
-    """Of equals, the one with the fewest passes stays."""
-    found: list[Arrangement] = []
-    for each in sorted(arrangements, key=lambda a: (a.peak_bytes, round(a.time_us), len(a.passes))):
-        if not found or round(each.time_us) < round(found[-1].time_us):
+    found = [min(arrangements, key=_score)]
+    for each in sorted(arrangements, key=lambda each: (each.peak_bytes, _time_us(each))):
+        if _time_us(each) < _time_us(found[-1]) and each.peak_bytes >= found[-1].peak_bytes:
             found.append(each)
     return found

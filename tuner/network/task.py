@@ -157,15 +157,19 @@ class Task:
         return [*{each.key: each for each in every if self._fits(each)}.values()]
 
     def kernels(self) -> list[tuple[Room, float, Candidate]]:
-        """What each of its tuned kernels needs, and its time, the fastest first."""
-        history = self.history
-        timed = history.best(len(history.tried)) if history else []
-        return [(Room.of(c), history.record_of(c).latency_us or 0, c) for c in timed if history]
+        """What each of its kernels needs, and its time, the fastest first."""
+        if not (self.winner and (history := self.history)):
+            return []
+        timed = [
+            (c, history.record_of(c).latency_us or 0) for c in history.best(len(history.tried))
+        ]
+        return [(Room.of(c), us, c) for c, us in timed or [(self.winner, self.best_us)]]
 
     def shrink(self, room: Room, winner: Candidate) -> None:
-        """Once its search is over."""
-        assert self.history
-        self._room, self.winner, self.outcome = room, winner, self.history.record_of(winner).outcome
+        """Once its search is over. The `winner` is one of its `kernels`."""
+        self._room = room
+        if self.history and not self._fits(self.winner or winner):
+            self.winner, self.outcome = winner, self.history.record_of(winner).outcome
 
     def _fits(self, candidate: Candidate) -> bool:
         return self._room is None or self._room.holds(Room.of(candidate))
