@@ -130,7 +130,7 @@ def test_only_what_is_read_in_place_and_last_is_overwritten():
     body = "a = Conv(x, w) b = Conv(a, w) c = Conv(b, w) d = Add(c, a) e = Conv(d, w) y = Add(e, d)"
     part = part_of(saved(model_of(f"{MAP} {{ {body} }}", w=(8, 8, 1, 1))))
     whole = ordered(Arranger(CPU).plain(for_speed(part.graph), DEPTH))
-    assert [bool(spare) for _, spare in whole.pieces()][-3:] == [False, True, False]
+    assert [part.graph.label(spare) for _, spare in whole.pieces() if spare] == ["a"]
     assert_layers_are_right(arranged(part, whole))
 
 
@@ -144,7 +144,11 @@ def work(graph):
     ("body", "passes", "expected"),
     [
         ("a = Conv(x, w) b = Conv(x, v) y = Mul(a, b)", ["combine", "fold"], (1, 16 * 1024)),
-        ("a = Conv(x, w) b, c = Split<axis=1>(a) y = Mul(b, c)", ["split"], (2, 8 * 1024)),
+        (
+            "a = Conv(x, w) b, c = Split<axis=1>(a) d = Tanh(b) y = Mul(d, c)",
+            ["split"],
+            (2, 8 * 1024),
+        ),
         ("a = Conv(x, w) y = Slice(a, start, end, axis)", ["narrow"], (1, 8 * 64)),
         (
             "a = Conv(x, w) b = Mul(x, one) c = Conv(b, w) y = Mul(a, c)",
@@ -162,11 +166,8 @@ def test_a_pass_does_what_it_is_for(body, passes, expected):
         "v": np.eye(8).reshape(8, 8, 1, 1),
     }
     part = part_of(saved(model_of(f"{MAP} {{ {body} }}", w=(8, 8, 1, 1), **numbers)))
-    assert (
-        work(graph := after(part.graph, "simplify", "views", *passes))
-        == expected
-        != work(part.graph)
-    )
+    graph = after(part.graph, "simplify", "views", *passes)
+    assert work(graph) == expected != work(part.graph)
     assert_layers_are_right(arranged(part, Arranger(CPU).plain(graph, DEPTH)))
 
 

@@ -45,7 +45,8 @@ def test_the_command_makes_the_smallest_network_and_says_how(compiler):
     options = "--objective", "memory", "--trials", 6, "--store", "store", "--out", "run"
     done = report("--workload", path := stem(), *options)
     assert done["peak_bytes"] < MAP_BYTES / 2 and "bands" in done["passes"] and not done["untuned"]
-    assert (network := tuner.load("run")).peak_bytes == done["peak_bytes"]
+    network = tuner.load("run")
+    assert network.peak_bytes == done["peak_bytes"]
     assert_right(network, path)
     stored = [record for log in Path("store").rglob("*.jsonl") for record in RecordLog(log).read()]
     assert len(stored) == 6 and any(record.chosen for record in records("run"))

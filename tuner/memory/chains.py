@@ -18,8 +18,8 @@ from tuner.memory.units import CALL_US, Unit
 
 _MAX_LAYERS = 10
 _COUNTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
-# Kernels compute rows in tiles, and a last tile costs as much as a full one.
-_TILE_ROWS = 4
+# With so many taps Winograd computes rows in tiles, and a last tile costs as much as a full one.
+_TILE_ROWS, _TAPS = 4, 3
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Link:
     @property
     def extra_us(self) -> float:
         own, bands = self.result.span, len(self.result.starts)
-        slides = any(span.high - span.low >= span.stride for span in self.spans.values())
+        slides = any((s.stride, s.high - s.low + 1) == (1, _TAPS) for s in self.spans.values())
         tile = _TILE_ROWS if slides and self.unit.weights_us else 1
         rows, whole = (-(-n // tile) for n in (self.rows, own.extent))
         again_us = (bands - 1) * (self.unit.weights_us + CALL_US)

@@ -27,9 +27,9 @@ from tuner.memory.arrangement import Arrangement, Arranger, banded, ordered
 logger = logging.getLogger(__name__)
 
 # An arrangement may take so much longer than the one for speed, by the estimate.
-SLOWDOWN = 1.06
+SLOWDOWN = 1.12
 # And each 1% of that time must save this many percent of the memory.
-_RATE = 3
+_RATE = 4
 # A search that has gained less than this, so many times in a row, ends.
 _GAIN, _PATIENCE = 1.02, 2
 # The estimate is rough, so a pass must gain this much in it to count as faster.
