@@ -1,8 +1,8 @@
 """Tune networks for memory, and set their peaks beside TVM's and ONNX Runtime's.
 
-    python scripts/bench_memory.py [--time 200] [NETWORK ...]
+    python scripts/bench_memory.py [--time 150] [NETWORK ...]
 
-Each is tuned twice, for speed and for memory, which takes about 75 minutes for all. The name
+Each is tuned twice, for speed and for memory, which takes about an hour for all. The name
 `scale` stands for the search alone, on a graph ten times ResNet-50's. It needs the extra `bench`,
 and Hugging Face's hub for the weights.
 """
@@ -29,7 +29,7 @@ from tuner.importers.files import read_network
 from tuner.memory.layout import Layout
 from tuner.memory.planning import search_seconds
 from tuner.memory.search import PassSearch, graph_passes
-from tuner.memory.unrolling import layers_of
+from tuner.memory.unrolling import unrolled
 from tuner.network.part import Arranged, Part
 from tuner.targets import resolve_target
 
@@ -100,7 +100,7 @@ def searched(paths: list[Path], seconds: float) -> None:
         (ours := _search(part)).run(start + seconds)
         best, seconds_used = ours.smallest, time.monotonic() - start
         arranged = Arranged((), best.passes, (), 0, 0)
-        small = replace(part, layers=layers_of(best), arranged=arranged)
+        small = replace(part, layers=unrolled(best), arranged=arranged)
         layout = Layout(small, [0] * len(small.layers))
         rival, rng, end = _search(part), random.Random(0), time.monotonic() + seconds
         while time.monotonic() < end:
@@ -137,7 +137,7 @@ def main() -> None:
     )
     add = parser.add_argument
     add("networks", nargs="*", metavar="NETWORK", help=", ".join((*_NETWORKS, _SCALE)))
-    add("--time", type=float, default=200, help="for each tuning. 0 runs the searches alone")
+    add("--time", type=float, default=150, help="for each tuning. 0 runs the searches alone")
     add("--keep", type=Path, default=Path("runs/networks"), metavar="DIR", help="for the files")
     arguments = parser.parse_args()
     names, folder = arguments.networks or [*_NETWORKS, _SCALE], arguments.keep.absolute()

@@ -26,7 +26,7 @@ from tuner.memory.goal import Goal
 from tuner.memory.layout import Layout
 from tuner.memory.ordering import best_order
 from tuner.memory.search import PassSearch, graph_passes
-from tuner.memory.unrolling import layers_of
+from tuner.memory.unrolling import unrolled
 from tuner.network.part import Arranged
 from tuner.targets import resolve_target
 
@@ -89,7 +89,7 @@ def test_buffers_that_live_together_never_overlap(seed):
 
 
 def arranged(part, arrangement):
-    return replace(part, layers=layers_of(arrangement), arranged=Arranged((), (), (), 0, 0))
+    return replace(part, layers=unrolled(arrangement), arranged=Arranged((), (), (), 0, 0))
 
 
 def after(graph, *names):
@@ -172,16 +172,23 @@ def test_a_pass_does_what_it_is_for(body, passes, expected):
 
 
 @pytest.mark.parametrize(
-    ("k", "stride", "pad"), [(2, 2, 0), (4, 2, 1), (3, 2, 1), (5, 3, 2), (2, 3, 0)]
+    ("k", "strides", "pad"),
+    [
+        (2, [2, 2], 0),
+        (4, [2, 2], 1),
+        (3, [2, 1], 1),
+        (3, [1, 2], 0),
+        (5, [3, 2], 2),
+        (2, [3, 3], 0),
+    ],
 )
-def test_a_transposed_convolution_multiplies_no_spread_zeros(k, stride, pad):
-    window = f"strides=[{stride},{stride}], pads=[{pad},{pad},{pad},{pad}], output_padding=[1,0]"
-    part = part_of(
-        saved(model_of(f"{MAP} {{ y = ConvTranspose<{window}>(x, w) }}", w=(8, 4, k, k)))
-    )
-    assert_layers_are_right(part)
+def test_a_transposed_convolution_multiplies_no_spread_zeros(k, strides, pad):
+    window = f"strides={strides}, pads={[pad] * 4}, output_padding={[s - 1 for s in strides]}"
+    body = f"{MAP} {{ y = ConvTranspose<{window}>(x, w) }}"
+    assert_layers_are_right(part := part_of(saved(model_of(body, w=(8, 4, k, k)))))
     (product,) = (node for node in for_speed(part.graph).nodes if node.reduce)
-    assert math.prod(axis.extent for axis in product.reduce) == 8 * math.ceil(k / stride) ** 2
+    taps = math.prod(math.ceil(k / stride) for stride in strides)
+    assert math.prod(axis.extent for axis in product.reduce) == 8 * taps
 
 
 def test_the_search_survives_a_pass_that_raises_and_arranges_no_graph_twice(monkeypatch):

@@ -61,6 +61,12 @@ def test_when_nothing_fits_the_least_is_named_and_that_fits(compiler):
     assert_right(network, path)
 
 
+def test_with_both_options_speed_gives_way(compiler):
+    network = tuner.autotune(path := stem(), objective="memory", max_memory="700KiB", **OPTIONS)
+    assert network.peak_bytes <= 700 << 10
+    assert_right(network, path)
+
+
 def test_a_room_keeps_out_the_kernels_that_need_more():
     space = Space.of(
         parse_spec("conv2d:h=12,w=12,ci=16,co=16", "float32", 1 << 30), resolve_target("cpu")
@@ -90,7 +96,9 @@ def test_a_wrong_goal_is_refused(workload, options, message):
     assert not Path("run").exists()
 
 
-def test_the_pass_gives_a_module_that_keeps_to_the_plan(compiler):
+@pytest.mark.sweep
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_pass_gives_a_module_that_keeps_to_the_plan(compiler, threads):
     builder, nn = relax.BlockBuilder(), relax.op.nn
     x, rows = (
         relax.Var("x", relax.TensorType(X.shape, "float32")),
@@ -102,7 +110,7 @@ def test_the_pass_gives_a_module_that_keeps_to_the_plan(compiler):
             looked_up = relax.op.take(relax.const(normal(5, 4)), rows, 0, "clip")
             results = builder.emit_output((nn.max_pool2d(wide, 5, 4, 2), looked_up))
         builder.emit_func_output(results)
-    tuning = tuner.TunePass(objective="memory", **OPTIONS)
+    tuning = tuner.TunePass(objective="memory", threads=threads, **OPTIONS)
     tuned = tuning(builder.get())
     (call,) = (b.value for b in bindings_of(tuned["main"]) if isinstance(b.value, tvm.ir.Call))
     tensors = [

@@ -13,6 +13,7 @@ import tuner
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
 from nltsp import InputError, TuningError
+from nltsp.outcome import Outcome, Source, Status
 from tests.support.networks import model_of, residual_block, saved
 from tests.support.runs import SAMPLES, command, normal, python, records, report
 from tuner.importers import onnx_runtime
@@ -133,6 +134,25 @@ def test_a_network_that_differs_from_the_original_is_not_exported(compiler, monk
     with pytest.raises(TuningError, match="'y' is off by"):
         tuner.autotune(saved(model_of(DENSE, w=(6, 5))), trials=1, out="run", store=None)
     assert not Path("run/network.so").exists()
+
+
+def test_a_concatenation_joins_the_work_after_it(compiler):
+    body = """(float[3,32] a, float[3,16] b) => (float[3,80] y) {
+        c = Concat<axis=1>(a, b, a)
+        y = Pow(c, three)
+    }"""
+    network = tuner.autotune(saved(model_of(body, three=3.0)), trials=1, out="run", store=None)
+    a, b = normal(3, 32), normal(3, 16)
+    np.testing.assert_allclose(network(a, b), np.hstack([a, b, a]) ** 3, rtol=1e-6)
+    assert "1 layers" in repr(network)
+
+
+def test_a_task_whose_candidates_all_fail_runs_as_plain_loops(compiler, monkeypatch):
+    crash = Outcome(Status.CRASH, Source.MEASURED, reason="boom")
+    monkeypatch.setattr(CpuDevice, "measure", lambda _, some, *__: enumerate([crash] * len(some)))
+    network = tuner.autotune(saved(model_of(DENSE, w=(6, 5))), trials=2, out="run", store=None)
+    x = normal(4, 6)
+    np.testing.assert_allclose(network(x), np.maximum(x @ normal(6, 5) / 4, 0), atol=1e-5)
 
 
 def test_a_wrong_call_says_so_before_any_tuning():

@@ -72,7 +72,12 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
     phases, taps, late = list[Axis](), dict[str, Index](), list[Index]()
     places = dict(zip(axes, position(stage.axes), strict=True))
     index, shape, shifts = [*data.index], [*shape_of(data.buffer)], [0] * len(steps)
-    for at, step in ((at, step) for at, step in enumerate(steps) if step > 1):
+    for at, step in enumerate(steps):
+        if step == 1:
+            if index[at].is_affine:
+                shifts[at], high = map(int, index[at].bounds(ranges_of(stage)))
+                index[at], shape[at] = index[at] - shifts[at], high - shifts[at] + 1
+            continue
         row, tap = (
             [a for a in some.values() if a.name in index[at].names] for some in (axes, reduce)
         )

@@ -77,10 +77,12 @@ def ordered(plain: Arrangement) -> Arrangement:
     )
 
 
-def banded(whole: Arrangement, most_us: float) -> Iterator[Arrangement]:
+def banded(given: Arrangement, most_us: float) -> Iterator[Arrangement]:
     """Ever smaller ones, for as long as they take no more than `most_us`."""
-    chains, peak_bytes = Chains(whole.units, whole.flow, most_us - whole.time_us), whole.peak_bytes
+    whole_us, peak_bytes = sum(unit.time_us for unit in given.units), given.peak_bytes
+    chains = Chains(given.units, given.flow, most_us - whole_us)
+    passes = (*given.passes, *["bands"] * (not given.chains))
     while peak_bytes and (found := chains.cheapest(int(_STEP * peak_bytes))):
         peak_bytes, extra_us, chosen = found
-        passes, time_us = (*whole.passes, "bands"), whole.time_us + extra_us
-        yield replace(whole, peak_bytes=peak_bytes, time_us=time_us, passes=passes, chains=chosen)
+        time_us = whole_us + extra_us
+        yield replace(given, peak_bytes=peak_bytes, time_us=time_us, passes=passes, chains=chosen)

@@ -14,7 +14,7 @@ from tuner.memory.arrangement import Arrangement
 from tuner.memory.goal import Goal
 from tuner.memory.rooms import Rooms
 from tuner.memory.search import PassSearch, graph_passes
-from tuner.memory.unrolling import layers_of
+from tuner.memory.unrolling import unrolled
 from tuner.network.part import Arranged, Part
 
 _SEARCH_SHARE, _MAX_SEARCH_S = 0.15, 60.0
@@ -46,18 +46,25 @@ def plan(parts: Sequence[Part], goal: Goal, target: Target, budget: Budget) -> P
             start + (end - start) / (len(parts) - at), 0 if goal.smallest else limit / _AMPLE
         )
         searches.append((search, time.monotonic() - start))
-    for wanted in (0,) if goal.smallest else (limit / _HEADROOM, 0):
+    if goal.smallest:
+        choices = [(PassSearch.fastest, 0.0)]
+        choices += [(PassSearch.thinned, wanted) for wanted in (limit / _HEADROOM, 0)]
+    else:
+        choices = [(PassSearch.fastest, wanted) for wanted in (limit / _HEADROOM, 0)]
+    least = math.inf
+    for choose, wanted in choices:
         arranged = [
-            _arranged(part, search.fastest(wanted), search, seconds)
+            _arranged(part, choose(search, wanted), search, seconds)
             for part, (search, seconds) in zip(parts, searches, strict=True)
         ]
-        if (rooms := Rooms(arranged, target)).least_bytes <= limit:
-            ceiling = _HEADROOM * rooms.least_bytes if goal.smallest else math.inf
+        if (least := min(least, (rooms := Rooms(arranged, target)).least_bytes)) <= limit:
+            ceiling = _HEADROOM * least if goal.smallest else math.inf
             return Planned(arranged, rooms, int(min(limit, ceiling)))
+    slower = "" if goal.smallest else ", or add --objective memory to give up speed for less"
     raise TuningError(
         f"nothing fits in {byte_size(limit)}: the least that this network was found to need is "
-        f"{byte_size(rooms.least_bytes)} ({rooms.least_bytes} bytes). "
-        f"Pass --max-memory {-(-rooms.least_bytes // 1024)}KiB or more."
+        f"{byte_size(least)} ({least} bytes). "
+        f"Pass --max-memory {math.ceil(least / 1024)}KiB or more{slower}."
     )
 
 
@@ -68,4 +75,4 @@ def _arranged(part: Part, chosen: Arrangement, search: PassSearch, seconds: floa
         for u, (_, live) in zip(before.units, before.flow.live_bytes(), strict=True)
     ]
     story = Arranged(part.specs, chosen.passes, steps, search.arranged, seconds)
-    return replace(part, layers=layers_of(chosen), graph=None, arranged=story)
+    return replace(part, layers=unrolled(chosen), graph=None, arranged=story)

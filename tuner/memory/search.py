@@ -92,6 +92,13 @@ class PassSearch:
         """Of those within the limit, or else the smallest."""
         return [self.smallest, *(a for a in self.front if a.peak_bytes <= limit_bytes)][-1]
 
+    def thinned(self, limit_bytes: float) -> Arrangement:
+        """With as many bands as the limit takes, or as can be, whatever they cost in time."""
+        found, thinner = self.smallest, banded(self.smallest, math.inf)
+        while found.peak_bytes > limit_bytes and (each := next(thinner, None)):
+            found = each
+        return found
+
     def run(self, deadline: float, enough_bytes: float = 0) -> None:
         """It ends early if the fastest arrangement needs no more than `enough_bytes`."""
         waiting, idle = [(self.score(_START) or 0.0, 0, _START)], 0

@@ -15,7 +15,7 @@ from tuner.memory.chains import Chain, Link, Window
 _COLD_BANDS = 2
 
 
-def layers_of(arrangement: Arrangement) -> list[Layer]:
+def unrolled(arrangement: Arrangement) -> list[Layer]:
     """A result that takes the place of a buffer lends that buffer its name."""
     graph, layers, later = arrangement.graph, list[Layer](), dict[str, str]()
     for piece, spare in arrangement.pieces():
@@ -46,7 +46,7 @@ def _bands(chain: Chain, graph: Graph) -> Iterator[Layer]:
                     held[name] = name, 0
                     continue
                 held[name] = own, window.starts[band]
-                moves = [_copy(window, band, own, name in chain.inputs)] if is_outer else []
+                moves = _copies(window, band, own, name in chain.inputs) if is_outer else []
                 (before if name in chain.inputs else after).extend(
                     moves + _fills(window, band, own)
                 )
@@ -77,11 +77,14 @@ def _inside(window: Window, band: int) -> tuple[int, int]:
     return min(max(-start, 0), window.length), max(min(window.slab - start, window.length), 0)
 
 
-def _copy(window: Window, band: int, name: str, inward: bool) -> Layer:
+def _copies(window: Window, band: int, name: str, inward: bool) -> list[Layer]:
+    """One, unless the window lies wholly in the padding."""
     low, high = _inside(window, band)
+    if high <= low:
+        return []
     whole = window.buffer.name, window.starts[band] + low, window.slab
     ends = whole, (name, low, window.length)
-    return _move(window, high - low, dict(zip("xy" if inward else "yx", ends, strict=True)))
+    return [_move(window, high - low, dict(zip("xy" if inward else "yx", ends, strict=True)))]
 
 
 def _fills(window: Window, band: int, name: str) -> list[Layer]:

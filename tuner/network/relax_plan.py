@@ -15,7 +15,7 @@ from measure.cpu.interface import arguments
 from measure.cpu.steps import ARENA, WEIGHTS, Place, Steps
 from nltsp.nest import regions
 from nltsp.program import Program, TirProgram
-from nltsp.tir_nodes import Tir
+from nltsp.tir_nodes import Tir, find
 from tuner.network.assembly import Kernels
 from tuner.network.part import Part
 
@@ -76,6 +76,13 @@ def _pieces(program: Program, builder: Tir) -> list[tuple[Tir, tuple[str, ...]]]
 def _private(function: Tir) -> Tir:
     """TVM takes its larger buffers from a workspace, and must be told of which device."""
     body = function.body
+    is_serial = all(loop.kind != tirx.ForKind.PARALLEL for loop in find(body, tirx.For))
+    if is_serial and find(body, tirx.AllocBuffer):
+        # Only a parallel loop keeps it from lifting them above that. One of extent 1 is dropped.
+        *work, returning = body.seq
+        task = tirx.Var("task", "int32")
+        once = tirx.IfThenElse(tirx.EQ(task, 0), tirx.stmt_seq(*work), None)
+        body = tirx.SeqStmt([tirx.For(task, 0, 2, tirx.ForKind.PARALLEL, once), returning])
     for key, value in (("device_type", tvm.cpu().dlpack_device_type()), ("device_id", 0)):
         body = tirx.AttrStmt("default", key, tirx.IntImm("int32", value), body)
     # Relax gives every function a symbol, and TVM would then pack this one's arguments.

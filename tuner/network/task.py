@@ -13,6 +13,7 @@ from nltsp.program import Program
 from nltsp.record import Record
 from nltsp.schedule import schedule
 from nltsp.sketch import Candidate
+from nltsp.steps import CacheWrite
 from tuner import store
 from tuner.budget import Budget
 from tuner.descent import carried_over
@@ -122,7 +123,9 @@ class Task:
             return self.winner.program
         if isinstance(self.workload.algorithm, Irregular):
             return opaque.program_of(self.workload.algorithm)
-        return schedule(self.workload.algorithm, ()).fill({})
+        sums = [stage for stage in self.workload.algorithm.stages if stage.reduce]
+        steps = tuple(CacheWrite(stage.name, stage.reduce[0].name) for stage in sums)
+        return schedule(self.workload.algorithm, steps).fill({})
 
     @property
     def best_us(self) -> float:
