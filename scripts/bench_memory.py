@@ -2,7 +2,7 @@
 
     python scripts/bench_memory.py [--time 150] [NETWORK ...]
 
-Each is tuned twice, for speed and for memory, which takes about an hour for all. The name
+Each is tuned twice, for speed and for memory, which takes about 70 minutes for all. The name
 `scale` stands for the search alone, on a graph ten times ResNet-50's. It needs the extra `bench`,
 and Hugging Face's hub for the weights.
 """
@@ -26,6 +26,7 @@ from tables import header, row
 import tuner
 from measure.verify import Expected, max_error
 from tuner.importers.files import read_network
+from tuner.memory.arrangement import Arrangement
 from tuner.memory.layout import Layout
 from tuner.memory.planning import search_seconds
 from tuner.memory.search import PassSearch, graph_passes
@@ -99,22 +100,25 @@ def searched(paths: list[Path], seconds: float) -> None:
         part, start = Part.of(read_network(path, None, None, 0, 1)), time.monotonic()
         (ours := _search(part)).run(start + seconds)
         best, seconds_used = ours.smallest, time.monotonic() - start
-        arranged = Arranged((), best.passes, (), 0, 0)
-        small = replace(part, layers=unrolled(best), arranged=arranged)
-        layout = Layout(small, [0] * len(small.layers))
         rival, rng, end = _search(part), random.Random(0), time.monotonic() + seconds
         while time.monotonic() < end:
             rival.score(rng.choices(rival.names, k=rng.randint(1, _MAX_PASSES)))
+        layout, theirs = (_placed(part, search.smallest) for search in (ours, rival))
         peaks = (
             ours.default.peak_bytes,
             _largest_layer(ours),
             best.flow.peak_bytes,
             layout.arena_bytes + layout.outputs_bytes,
             max(layout.live_bytes),
-            rival.smallest.peak_bytes,
+            theirs.arena_bytes + theirs.outputs_bytes,
         )
         work = ours.arranged, f"{seconds_used:.0f}", rival.arranged
         row(path.stem, len(part.layers), *map(kib, peaks), *work, ", ".join(best.passes))
+
+
+def _placed(part: Part, arrangement: Arrangement) -> Layout:
+    small = replace(part, layers=unrolled(arrangement), arranged=Arranged((), (), (), 0, 0))
+    return Layout(small, [0] * len(small.layers))
 
 
 def _search(part: Part) -> PassSearch:
@@ -146,7 +150,7 @@ def main() -> None:
     if (paths := [onnx_file(name, folder) for name in names if name != _SCALE]) and arguments.time:
         tuned(paths, arguments.time)
     scale = [onnx_file(name, folder) for name in ("resnet50", "resnet500") if _SCALE in names]
-    searched(paths + scale, search_seconds(arguments.time or math.inf))
+    searched(paths + scale, search_seconds(math.inf))
 
 
 if __name__ == "__main__":
