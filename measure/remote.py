@@ -181,6 +181,12 @@ class Workers:
             return None
         return float(result)
 
+    def trials(self, packages: Sequence[Path], function: str) -> Iterator[tuple[int, Any]]:
+        """On NPUs: each one's position, and the result or `Failure` of its `trial.function`."""
+        return self._pool.map(
+            "trial", [(str(each), function) for each in packages], self._timeout_s
+        )
+
     def close(self) -> None:
         self._pool.close()
 

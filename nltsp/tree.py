@@ -83,6 +83,7 @@ _CLASSES = {
     **dict.fromkeys(["div", "mod", "floordiv", "floormod"], "divides"),
     **dict.fromkeys(["min", "max", "cast", "select", "fabs", "and", "or", "not"], "simple"),
     **dict.fromkeys(["lt", "le", "gt", "ge", "eq", "ne"], "simple"),
+    **dict.fromkeys(["select_lt", "select_le", "select_eq"], "simple"),
     **dict.fromkeys(["lshift", "rshift", "bitwiseand", "bitwiseor", "bitwisexor"], "simple"),
 }
 

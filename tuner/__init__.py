@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tuner.api import autotune
+    from tuner.fusion.api import fuse_step
     from tuner.kernel import Kernel
     from tuner.loading import load
     from tuner.network.network import Network
     from tuner.tune_pass import TunePass
 
-__all__ = ["Kernel", "Network", "TunePass", "autotune", "load"]
+__all__ = ["Kernel", "Network", "TunePass", "autotune", "fuse_step", "load"]
 
 _HOMES = {
     "Kernel": "tuner.kernel",
     "Network": "tuner.network.network",
     "TunePass": "tuner.tune_pass",
     "autotune": "tuner.api",
+    "fuse_step": "tuner.fusion.api",
     "load": "tuner.loading",
 }
 

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace, start: float) -> int:
     if request.target.kind == "ascend" and arguments.install and not (request.devices or by_bundle):
         # A workload that the rules refuse is refused before anything is downloaded.
         Space.of(request.workload, request.target)
-        budget.start += _install_tools(errors)
+        budget.start += install_tools(errors)
     with display.progress(errors) as observer:
         result = tune(
             request, budget, observer, lambda us: baseline.seconds_needed(request, us) + _EXIT_S
@@ -96,7 +96,7 @@ def _network(
         )
     else:
         if options.target.kind == "ascend" and arguments.install and not options.devices:
-            budget.start += _install_tools(errors)
+            budget.start += install_tools(errors)
         kernels = tune_each(network.part, options, budget, told)
         facts, data = shown.of_kernels(network.title, network.part, options, kernels, budget)
     _conclude(arguments, options.out, facts, data)
@@ -113,7 +113,7 @@ def _conclude(
         console().print(f"{above}\n{display.table(facts.rows, report)}")
 
 
-def _install_tools(errors: Console) -> float:
+def install_tools(errors: Console) -> float:
     """Returns the seconds that it took, which happen once and do not count toward `--time`."""
     start = time.monotonic()
     try:

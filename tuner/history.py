@@ -9,7 +9,7 @@ from nltsp.log import RecordLog
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.record import Record
 from nltsp.sketch import Candidate
-from tuner.space import Space
+from tuner.space import Sketches
 
 # Any other failure of a program that has worked came from the machine, and may have passed.
 _LASTING = (Status.WRONG, Status.CRASH, Status.ILLEGAL)
@@ -24,7 +24,7 @@ class History:
 
     def __init__(
         self,
-        space: Space,
+        space: Sketches,
         source: Source,
         logs: Sequence[RecordLog],
         found: Sequence[Record] | None = None,
@@ -36,7 +36,7 @@ class History:
         self.predictions: list[tuple[float, float]] = []
         self._timed: dict[int, tuple[float, Candidate, Record]] = {}
         self._broken: set[int] = set()
-        task = space.workload.spec, space.target.identity, source
+        task = space.spec, space.target.identity, source
         found = [record for log in logs for record in log.read()] if found is None else found
         ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
         worked = any(record.latency_us for record in ours)
@@ -77,7 +77,7 @@ class History:
     def record(self, candidate: Candidate, outcome: Outcome) -> Record:
         space, sketch = self._space, candidate.sketch
         program = sketch.name, sketch.fingerprint, candidate.decisions, candidate.tree
-        return Record(space.workload.spec, space.target, *program, outcome, round(time.time(), 3))
+        return Record(space.spec, space.target, *program, outcome, round(time.time(), 3))
 
     def record_of(self, candidate: Candidate) -> Record:
         """The trial of one of the `best`."""

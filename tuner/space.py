@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from measure.cpu.interface import Interface
@@ -20,8 +21,36 @@ from tuner.workloads.workload import Irregular, Workload
 _LARGE_BYTES = 64 << 20
 
 
+class Sketches(ABC):
+    """The candidates for something that records name by its `spec`."""
+
+    target: Target
+    sketches: tuple[Sketch, ...]
+
+    @property
+    @abstractmethod
+    def spec(self) -> str: ...
+
+    @property
+    def default(self) -> Candidate:
+        """The schedule that a person would write first."""
+        return self.sketches[0].default
+
+    def rebuild(self, record: Record) -> Candidate | None:
+        """The record's very program, or None if today's rules no longer derive it."""
+        for sketch in self.sketches:
+            if sketch.name == record.sketch and sketch.fingerprint == record.fingerprint:
+                values = tuple(record.decisions.get(hole.name, 0) for hole in sketch.holes)
+                offered = all(
+                    v in hole.choices for v, hole in zip(values, sketch.holes, strict=True)
+                )
+                candidate = Candidate(sketch, values)
+                return candidate if offered and candidate.excess() is None else None
+        return None
+
+
 @dataclass(frozen=True)
-class Space:
+class Space(Sketches):
     workload: Workload
     target: Target
     sketches: tuple[Sketch, ...]
@@ -49,21 +78,8 @@ class Space:
         return Space(workload, target, _frugal(found, workload.problem.size_bytes))
 
     @property
-    def default(self) -> Candidate:
-        """The schedule that a person would write first."""
-        return self.sketches[0].default
-
-    def rebuild(self, record: Record) -> Candidate | None:
-        """The record's very program, or None if today's rules no longer derive it."""
-        for sketch in self.sketches:
-            if sketch.name == record.sketch and sketch.fingerprint == record.fingerprint:
-                values = tuple(record.decisions.get(hole.name, 0) for hole in sketch.holes)
-                offered = all(
-                    v in hole.choices for v, hole in zip(values, sketch.holes, strict=True)
-                )
-                candidate = Candidate(sketch, values)
-                return candidate if offered and candidate.excess() is None else None
-        return None
+    def spec(self) -> str:
+        return self.workload.spec
 
 
 def _fallback(function: Irregular, flops: int, target: Target) -> tuple[Sketch, ...]:

@@ -78,12 +78,25 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="threads of a CPU kernel (default: one for each core)",
     )
-    add("--seed", type=int, default=0, metavar="N", help="seed of the search (default: 0)")
     add(
         "--out",
         metavar="DIR",
         help="folder for records and kernel (default: under runs/); the same folder again resumes",
     )
+    add("--no-winograd", dest="winograd", action="store_false", help="keep plain summation")
+    add(
+        "--bundle",
+        metavar="FILE",
+        help="pack candidates into this file, to measure on a GPU or NPU elsewhere",
+    )
+    add_shared_options(parser)
+    return parser
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `python -m tuner.fuse` has too."""
+    add = parser.add_argument
+    add("--seed", type=int, default=0, metavar="N", help="seed of the search (default: 0)")
     add(
         "--store",
         default="default",
@@ -96,7 +109,6 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="PATH|pretrained|untrained|random",
         help="the cost model to start from (default: pretrained)",
     )
-    add("--no-winograd", dest="winograd", action="store_false", help="keep plain summation")
     add(
         "--timeout",
         type=float,
@@ -109,17 +121,11 @@ def make_parser() -> argparse.ArgumentParser:
         help="the Python whose torch reaches your GPUs or NPUs, if it is not this one",
     )
     add(
-        "--bundle",
-        metavar="FILE",
-        help="pack candidates into this file, to measure on a GPU or NPU elsewhere",
-    )
-    add(
         "--no-install",
         dest="install",
         action="store_false",
         help="do not install the vendor's Ascend tools if they are missing",
     )
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,7 +20,7 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.target import Target
 
 _MAX_WORKERS = 8
-_TIMEOUT_S = 60.0
+TIMEOUT_S = 60.0
 # What the interpreter gets through in about two seconds, in steps on a small block.
 _STEPS = 1500
 _FINALISTS = 6
@@ -41,28 +41,10 @@ class EstimatedDevice(PredictedDevice):
         timeout_s: float | None,
     ) -> None:
         super().__init__(problem, target)
-        self._timeout_s = timeout_s or _TIMEOUT_S
-        workers = min(available_cpus(), _MAX_WORKERS)
-        self.batch_size = max(8, 2 * workers)
-        vendor = Path(__file__).with_name("vendor.py")
-        appraising = Recipe(
-            f"{vendor}:Appraiser",
-            (str(tools.folder), target.chip, CHIPS[target.chip].name),
-            Status.BUILD_ERROR,
-            python=(tools.python, "-I", "-S"),
-            path=(),
-            environment={"TRITON_INTERPRET": "0"},
-        )
-        interpreting = replace(
-            appraising,
-            handler=f"{vendor}:Interpreter",
-            arguments=(str(tools.folder),),
-            raises=Status.RUN_ERROR,
-            memory_bytes=appraising.memory_bytes + 4 * problem.size_bytes,
-            environment={"TRITON_INTERPRET": "1"},
-        )
-        self._appraisers = Pool(appraising, workers, folder)
-        self._interpreters = Pool(interpreting, 1, folder)
+        self._timeout_s = timeout_s or TIMEOUT_S
+        self.batch_size = max(8, 2 * min(available_cpus(), _MAX_WORKERS))
+        self._appraisers = appraisers(tools, target, folder)
+        self._interpreters = interpreters(tools, folder, problem.size_bytes)
         self._interpreter = Interpreter(self._interpreters, problem, folder, seed, self._timeout_s)
         self._estimates: dict[Nest, Outcome] = {}
 
@@ -70,7 +52,10 @@ class EstimatedDevice(PredictedDevice):
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
         kernels = [launches(program, self._target) for program in programs]
-        calls = [([*map(_kernel, each)], [*map(_twins, each)]) for each in kernels]
+        calls = [
+            ([*map(_kernel, each)], [simulated(estimate.twins(k)) for k in each])
+            for each in kernels
+        ]
         for at, result in self._appraisers.map("appraise", calls, self._timeout_s, deadline):
             if isinstance(result, Failure):
                 outcome = Outcome(result.status, self.source, reason=result.reason)
@@ -110,13 +95,36 @@ class EstimatedDevice(PredictedDevice):
         return replace(estimated, verified=Verified.INTERPRETER, max_error=result)
 
 
+def appraisers(tools: Tools, target: Target, folder: Path) -> Pool:
+    recipe = _recipe(tools, "Appraiser", target.chip, CHIPS[target.chip].name)
+    return Pool(recipe, min(available_cpus(), _MAX_WORKERS), folder)
+
+
+def interpreters(tools: Tools, folder: Path, arrays_bytes: int) -> Pool:
+    recipe = replace(_recipe(tools, "Interpreter"), environment={"TRITON_INTERPRET": "1"})
+    memory_bytes = recipe.memory_bytes + 4 * arrays_bytes
+    return Pool(replace(recipe, raises=Status.RUN_ERROR, memory_bytes=memory_bytes), 1, folder)
+
+
+def _recipe(tools: Tools, handler: str, *arguments: str) -> Recipe:
+    return Recipe(
+        f"{Path(__file__).with_name('vendor.py')}:{handler}",
+        (str(tools.folder), *arguments),
+        Status.BUILD_ERROR,
+        python=(tools.python, "-I", "-S"),
+        path=(),
+        environment={"TRITON_INTERPRET": "0"},
+    )
+
+
 def _kernel(launch: Launch) -> tuple[str, tuple[str, ...], bool]:
     types = [buffer.dtype for buffer in launch.arguments] + ["size"] * launch.varying
     return f"{IMPORTS}\n{launch.text}", tuple(types), bool(launch.options.get("multibuffer", True))
 
 
-def _twins(launch: Launch) -> list[Twin]:
+def simulated(twins: Sequence[estimate.Twin]) -> list[Twin]:
+    """As an appraiser takes them."""
     return [
         (f"{IMPORTS}\n{t.text}", tuple(b.dtype for b in t.arguments), t.programs, t.weight)
-        for t in estimate.twins(launch)
+        for t in twins
     ]

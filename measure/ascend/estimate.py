@@ -18,7 +18,7 @@ from measure.verify import Problem
 from nltsp.index import Index
 from nltsp.nest import Node, Store, adjacent, stores, wrap
 from nltsp.tree import Kind
-from nltsp.value import ITEM_BYTES, Apply, Buffer, loads, uncast
+from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, rewrite, uncast
 
 # The model's own time grows faster than the steps that it simulates.
 _MAX_TILES, _MAX_STEPS = 6, 24
@@ -51,10 +51,15 @@ class _TwinPrinter(Printer):
         """It would price a mask as arithmetic, where the device only shortens a copy."""
         return ""
 
+    def _reduce(self, block: Block, store: Store) -> None:
+        super()._reduce(block, replace(store, guards=()))
+
     def _store(self, block: Block, store: Store) -> None:
-        loops = [loop for path, _ in stores(self._region) for loop in path]
-        has_steps = any(loop.kind in (Kind.SERIAL, Kind.TENSOR) for loop in loops)
-        if not (has_steps or isinstance(uncast(store.value), Apply)):
+        found = list(stores(self._region))
+        has_steps = any(f.kind in (Kind.SERIAL, Kind.TENSOR) for path, _ in found for f in path)
+        if not (
+            has_steps or any(s.combine or isinstance(uncast(s.value), Apply) for _, s in found)
+        ):
             # It prices a plain copy as free.
             text, _ = self._exact(store.value, block, ())
             self._add(f"tl.store({self._pointer(store.write, block)}, {text} + 0.0)")
@@ -64,28 +69,59 @@ class _TwinPrinter(Printer):
 
 def twins(launch: Launch) -> list[Twin]:
     """A tile's last step with all that follows it, and then its other steps with nothing after."""
-    tiles = ceil(launch.tiles / launch.programs)
-    shown = min(tiles, _MAX_TILES)
-    parallel, body = adjacent(launch.region, Kind.PARALLEL)
-
-    def twin(nodes: tuple[Node, ...], weight: float) -> Twin:
-        extents = [shown * launch.programs] + [1] * len(parallel)
-        loops = [replace(f, extent=Index.of(e)) for f, e in zip(parallel, extents, strict=False)]
-        printer = _TwinPrinter(wrap(loops, *nodes), replace(launch.program, varying=()))
-        return Twin(
-            printer.text("twin"), printer.arguments, launch.programs, weight * tiles / shown
-        )
-
-    found = [twin(_with_steps(body, 1), 1)]
+    shown = min(ceil(launch.tiles / launch.programs), _MAX_TILES)
+    _, body = adjacent(launch.region, Kind.PARALLEL)
+    found = [_twin(launch, shown, _with_steps(body, 1), 1)]
     if launch.steps > 1:
-        steps = min(launch.steps - 1, _MAX_STEPS)
-        found.append(
-            twin(
-                _without_epilogue(_with_steps(body, max(steps, 2))),
-                (launch.steps - 1) / max(steps, 2),
-            )
-        )
+        steps = max(min(launch.steps - 1, _MAX_STEPS), 2)
+        rest = _without_epilogue(_with_steps(body, steps))
+        found.append(_twin(launch, shown, rest, (launch.steps - 1) / steps))
     return found
+
+
+def flat_twins(launch: Launch) -> list[Twin]:
+    """For the vector cores, whose steps may store, and whose times the model only adds up.
+
+    It leaves out the arithmetic of a sum that a loop carries, so one step is shown with no loop.
+    """
+    _, body = adjacent(launch.region, Kind.PARALLEL)
+    found = [_twin(launch, 1, _with_steps(body, 1), 1)]
+    for loop in (node for node in body if adjacent((node,), Kind.SERIAL)[0]):
+        found.append(_twin(launch, 1, _alone(_with_steps((loop,), 1)), launch.steps - 1))
+    return found
+
+
+def _twin(launch: Launch, shown: int, body: tuple[Node, ...], weight: float) -> Twin:
+    """With `shown` tiles for each program."""
+    parallel, _ = adjacent(launch.region, Kind.PARALLEL)
+    extents = [shown * launch.programs] + [1] * len(parallel)
+    loops = [replace(f, extent=Index.of(e)) for f, e in zip(parallel, extents, strict=False)]
+    printer = _TwinPrinter(wrap(loops, *body), replace(launch.program, varying=()))
+    weight *= ceil(launch.tiles / launch.programs) / shown
+    return Twin(printer.text("twin"), printer.arguments, launch.programs, weight)
+
+
+def _alone(step: tuple[Node, ...]) -> tuple[Node, ...]:
+    """What it takes from outside is a number, and what it adds to is summed up and stored."""
+    own = {store.write.buffer for _, store in stores(step) if not store.combine}
+
+    def outer(value: Value) -> Value:
+        is_outer = isinstance(value, Load) and value.buffer.scope == "local"
+        return Const(0.37, "float32") if is_outer and value.buffer not in own else value  # type: ignore[union-attr]
+
+    found: list[Node] = []
+    for path, store in stores(step):
+        store = replace(store, value=rewrite(store.value, outer))
+        if store.write.buffer in own:
+            found += wrap(list(path), store)
+            continue
+        total = Buffer(store.write.buffer.name, "float32", (), "local").at()
+        found += [
+            Store(total, Const(0.0, "float32")),
+            *wrap(list(path), replace(store, write=total)),
+        ]
+        found.append(Store(Buffer.of(f"{total.buffer.name}_out", "float32", 1).at(0), total))
+    return tuple(found)
 
 
 def _with_steps(body: tuple[Node, ...], steps: int) -> tuple[Node, ...]:
@@ -107,19 +143,23 @@ def _substituted(node: Node, values: dict[str, Index]) -> Node:
 def _without_epilogue(body: tuple[Node, ...]) -> tuple[Node, ...]:
     """The sum is stored as it is, which the model takes for free after a loop."""
     total = next(store.write for _, store in stores(body) if store.combine)
-    *before, last = body
-    ((path, store),) = stores((last,))
+    end = max(at for at, node in enumerate(body) if any(s.combine for _, s in stores((node,))))
+    before, ((path, store),) = body[: end + 1], stores(body[-1:])
     write = replace(store.write, buffer=replace(store.write.buffer, dtype=total.dtype))
     return (*before, *wrap(list(path), Store(write, total)))
 
 
 def roofline_us(problem: Problem, chip: str) -> float:
     """No kernel is faster than the cubes' peak, or than moving each argument once."""
+    cubes_us = product_us(problem.flops, problem.inputs[0].item_bytes, chip)
+    return max(cubes_us, problem.size_bytes / bytes_per_us(CHIPS[chip].memory))
+
+
+def product_us(flops: int, item_bytes: int, chip: str) -> float:
+    """At the cubes' peak. They take float32 in half as deep a step, and each takes twice as long."""
     figures = CHIPS[chip]
     flops_per_us = figures.cube_cores * CUBE_FLOPS_PER_CYCLE * figures.clock_ghz * 1e3
-    # The cube takes float32 in half as deep a step, and each takes twice as long.
-    flops_per_us /= (problem.inputs[0].item_bytes / 2) ** 2
-    return max(problem.flops / flops_per_us, problem.size_bytes / bytes_per_us(figures.memory))
+    return flops * (item_bytes / 2) ** 2 / flops_per_us
 
 
 def total_us(
@@ -128,10 +168,14 @@ def total_us(
     """The time of all of a program's kernels, given the sum of each one's twins."""
     total = _LAUNCH_US * (len(launches) - 1)
     for launch, time_us in zip(launches, kernels_us, strict=True):
-        # The model gives each core its full bandwidth, even past the chip's.
         moved = sum(int(buffer.size_bytes) for buffer in launch.arguments)
-        total += max(time_us, moved / bytes_per_us(CHIPS[chip].memory), _copies_us(launch, chip))
+        total += kernel_us(launch, time_us, moved, chip)
     return max(total, roofline_us(problem, chip))
+
+
+def kernel_us(launch: Launch, twins_us: float, moved_bytes: int, chip: str) -> float:
+    """The model gives each core its full bandwidth, even past the chip's."""
+    return max(twins_us, moved_bytes / bytes_per_us(CHIPS[chip].memory), _copies_us(launch, chip))
 
 
 def _copies_us(launch: Launch, chip: str) -> float:

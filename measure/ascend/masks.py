@@ -11,6 +11,7 @@ def range_mask(
     lanes: Mapping[str, tuple[str, int]],
     names: Mapping[str, Index],
     bind: Callable[[str, str], str],
+    may_be_empty: bool,
 ) -> str:
     """The mask under which no guard is negative, or nothing if there is no guard.
 
@@ -28,7 +29,7 @@ def range_mask(
             bound = (step - 1 - rest if step > 0 else rest - step) // abs(step)
             (starts if step > 0 else stops).append(str(bound))
         whole_or_none = scalar if position == 0 else []
-        if not (starts or whole_or_none):
+        if not (starts or whole_or_none or (stops and may_be_empty)):
             conditions += [f"({lane} < {_folded('minimum', stops)})"] if stops else []
             continue
         # The device copies `stop - start` elements, so both must lie inside the block.

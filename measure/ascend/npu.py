@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import math
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,14 @@ class Worker:
         verified = Verified.DEVICE if self._source is Source.MEASURED else Verified.INTERPRETER
         rounded = tuple(float(f"{time_us:.5g}") for time_us in times)
         return encode(Outcome(Status.OK, self._source, rounded, verified, max(errors)))
+
+    def trial(self, package: str, function: str) -> Any:
+        """Call a function of the package's module `trial`, which is given the timer."""
+        if (parent := str(Path(package).parent)) not in sys.path:
+            sys.path.append(parent)
+        importlib.invalidate_caches()
+        module = importlib.import_module(f"{Path(package).name}.trial")
+        return getattr(module, function)(device_times_us)
 
     def _verify(self, module: Any, size: int | None) -> float | str:
         torch, job, margins = self._torch, self._job, []

@@ -17,7 +17,18 @@ from measure.ascend.masks import range_mask
 from nltsp.index import Index, product
 from nltsp.nest import For, Nest, Node, Store, adjacent, stores, touched
 from nltsp.tree import Kind
-from nltsp.value import ITEM_BYTES, Apply, Buffer, Choice, Const, Load, Value, loads, uncast
+from nltsp.value import (
+    ITEM_BYTES,
+    Apply,
+    Buffer,
+    Choice,
+    Const,
+    Load,
+    Position,
+    Value,
+    loads,
+    uncast,
+)
 
 BLOCK_KINDS = (Kind.VECTOR, Kind.TENSOR)
 # The name of the size that a call gives, where one is not fixed.
@@ -34,6 +45,10 @@ OPERATIONS = {
     # The vendor's interpreter has no tanh, so it could not be checked.
     "tanh": "(2 * tl.sigmoid(2 * {}) - 1)",
     **{name: f"tl.{name}({{}})" for name in ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid")},
+    **{
+        f"select_{name}": f"(tl.where({{}} {sign} {{}}, {{}}, {{}}))"
+        for name, sign in (("lt", "<"), ("le", "<="), ("eq", "=="))
+    },
 }
 _REDUCTIONS = {"add": ("tl.sum", 0.0), "max": ("tl.max", -math.inf), "min": ("tl.min", math.inf)}
 _RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", VARYING}
@@ -60,12 +75,18 @@ class _Held:
 
 
 class Printer:
-    """A kernel that touches one of the program's varying buffers takes their size last."""
+    """A kernel that touches one of the program's varying buffers takes their size last.
+
+    It takes the buffers in `numbers`, which have one element, by value.
+    """
 
     operations = OPERATIONS
 
-    def __init__(self, region: tuple[Node, ...], program: Nest) -> None:
-        self._region, used = region, touched(region)
+    def __init__(
+        self, region: tuple[Node, ...], program: Nest, numbers: Container[str] = ()
+    ) -> None:
+        self._region, self._numbers, used = region, numbers, touched(region)
+        self._extents = {f.var: f.extent for path, _ in stores(region) for f in path}
         self.arguments = tuple(buffer for buffer in used.values() if buffer.scope == "global")
         self._program = program
         self._varying = {name for name in program.varying if name in used}
@@ -132,8 +153,9 @@ class Printer:
                 assert isinstance(store, Store)
                 self._statement(block, store)
                 continue
+            begun = {store.write.buffer for _, store in stores(inside) if not store.combine}
             for path, store in stores(inside):
-                if store.combine:
+                if store.write.buffer not in begun:
                     self._carry(store.write, [loop for loop in path if loop.kind in BLOCK_KINDS])
             # One flat loop: the estimator overcounts the steps of nested ones.
             self._add(f"for step in range({product(loop.extent for loop in serial)}):")
@@ -232,6 +254,10 @@ class Printer:
             case Load() as load if load.buffer.scope != "global":
                 held = self._held[load.buffer.name]
                 return _aligned(held.text, _dimensions(load, block), block), held.dtype
+            case Load() as load if load.buffer.name in self._numbers:
+                return identifier(load.buffer.name), "float32"
+            case Position(index=index):
+                return f"(({self._offsets(index, block)}) * 1.0)", "float32"
             case Load() as load:
                 return self._load(load, block, guards, other), load.dtype
             case Apply(op=op, args=args):
@@ -259,21 +285,28 @@ class Printer:
         return _aligned(str(self._names[loop.var]), [loop], block)
 
     def _pointer(self, load: Load, block: Block) -> str:
-        rest, terms = load.address, []
-        for loop in block:
+        offsets = self._offsets(load.address, block)
+        return identifier(load.buffer.name) + f" + {offsets}" * (offsets != "0")
+
+    def _offsets(self, index: Index, block: Block) -> str:
+        rest, terms = index, []
+        for loop in (loop for loop in block if loop.var in index.names):
             rest -= rest.part({loop.var})
-            step = stride(load, loop)
+            step = int(index.part({loop.var}).substitute({loop.var: 1}))
             terms.append(self._lanes(loop, block) + (f" * {step}" if step != 1 else ""))
         start = str(rest.substitute(self._names))
         if not rest.names and rest.offset < 0:
             # The compiler refuses a negative offset that it can see. A lone tile's program is 0.
             start = f"tl.program_id(0) - {-rest.offset}"
         scalar = [start if start.isidentifier() else f"({start})"] if rest.terms else []
-        return " + ".join([identifier(load.buffer.name), *scalar, *terms])
+        return " + ".join([*scalar, *terms]) or "0"
 
     def _mask(self, guards: tuple[Index, ...], block: Block) -> str:
         lanes = {loop.var: (self._lanes(loop, block), int(loop.extent)) for loop in block}
-        return range_mask(guards, lanes, self._names, self._bind)
+        firsts = [guard.substitute(dict.fromkeys(lanes, 0)) for guard in guards]
+        least = [first.bounds(self._extents)[0] for first in firsts]
+        may_be_empty = any(not each.names and each.offset < 0 for each in least)
+        return range_mask(guards, lanes, self._names, self._bind, may_be_empty)
 
 
 def tiles_along(loop: For, region: tuple[Node, ...], varying: Container[str]) -> Index:

@@ -33,7 +33,7 @@ def sample(launches: Sequence[Launch], steps: int) -> Sample | None:
 
     `steps` is about how many steps on a small block there is time for.
     """
-    total = sum(launch.tiles * _cost(launch) for launch in launches)
+    total = sum(launch.tiles * steps_of(launch) for launch in launches)
     *earlier, last = launches
     few = min(max(last.tiles * steps // total // 6, 1), last.tiles)
     ends = sorted({*range(few), *range(last.tiles - few, last.tiles)})
@@ -58,8 +58,8 @@ def _inside(access: Load) -> list[Index]:
     return [size - 1 - at for at, size in zip(access.index, access.buffer.shape, strict=True)]
 
 
-def _cost(launch: Launch) -> int:
-    """In steps. Each statement takes its turn, and a large block takes longer."""
+def steps_of(launch: Launch) -> int:
+    """What a tile costs the interpreter. Each statement takes its turn, and a large block takes longer."""
     found = list(stores(launch.region))
     path = found[-1][0]
     sizes = [int(s.write.buffer.size) for _, s in found if s.write.buffer.scope != "global"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -68,19 +68,30 @@ class Launch:
 def launches(program: Nest, target: Target, suffix: str = "") -> list[Launch]:
     found = []
     for region in regions(program.body):
-        statements, printer = list(stores(region)), Printer(region, program)
-        on_cube = any(loop.kind is Kind.TENSOR for path, _ in statements for loop in path)
-        function = f"{identifier(statements[-1][1].write.buffer.name)}_kernel{suffix}"
-        options = _compiler_options(program, on_cube)
-        settings = [f"options={options}".replace("'", '"')] * bool(options)
-        settings += [f'do_not_specialize=["{VARYING}"]'] * printer.is_varying
-        text = printer.text(function, "@triton.jit" + f"({', '.join(settings)})" * bool(settings))
-        tiles = prod(int(loop.extent) for loop in adjacent(region, Kind.PARALLEL)[0])
-        steps = max(prod(int(f.extent) for f in p if f.kind is Kind.SERIAL) for p, _ in statements)
-        cores = target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)
-        work = on_cube, min(tiles, cores), tiles, steps, region, program
-        found.append(Launch(function, text, printer.arguments, printer.is_varying, options, *work))
+        *_, (_, last) = stores(region)
+        function = f"{identifier(last.write.buffer.name)}_kernel{suffix}"
+        found.append(launch_of(region, program, target, function))
     return found
+
+
+def launch_of(
+    region: tuple[Node, ...],
+    program: Nest,
+    target: Target,
+    function: str,
+    numbers: Container[str] = (),
+) -> Launch:
+    statements, printer = list(stores(region)), Printer(region, program, numbers)
+    on_cube = any(loop.kind is Kind.TENSOR for path, _ in statements for loop in path)
+    options = _compiler_options(program, on_cube)
+    settings = [f"options={options}".replace("'", '"')] * bool(options)
+    settings += [f'do_not_specialize=["{VARYING}"]'] * printer.is_varying
+    text = printer.text(function, "@triton.jit" + f"({', '.join(settings)})" * bool(settings))
+    tiles = prod(int(loop.extent) for loop in adjacent(region, Kind.PARALLEL)[0])
+    steps = max(prod(int(f.extent) for f in p if f.kind is Kind.SERIAL) for p, _ in statements)
+    cores = target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)
+    work = on_cube, min(tiles, cores), tiles, steps, region, program
+    return Launch(function, text, printer.arguments, printer.is_varying, options, *work)
 
 
 def _compiler_options(program: Nest, on_cube: bool) -> dict[str, bool | str]:

@@ -19,7 +19,11 @@ from types import ModuleType
 from typing import Any
 
 _BITS_PER_KIB = 8 * 1024
-_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "size": "i32"}
+_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "uint8": "*u8"}
+_TYPES |= {f"int{bits}": f"*i{bits}" for bits in (8, 16, 32, 64)} | {
+    "size": "i32",
+    "number": "fp32",
+}
 
 # A kernel's text, the types of its arguments, its programs, and how many times it counts.
 Twin = tuple[str, tuple[str, ...], int, float]
@@ -30,6 +34,7 @@ _BAD_LOWERINGS = {
     "DiscreteMemAccess": "a load or store is a gather or scatter",
     "xi1>": "a mask is not a range, so the whole block is accessed, even out of bounds",
 }
+_SELECTS = r"\(tl.where\(|tl.where\(.* (<|<=|==) "
 
 
 class ToolError(Exception):
@@ -62,7 +67,7 @@ class Appraiser:
         linalg = _to_linalg(*_to_ttir(text, types, self._chip))
         for marker, meaning in _BAD_LOWERINGS.items():
             # A selection by a mask of lanes is meant where the source has one.
-            if marker in linalg and not (marker == "xi1>" and re.search(r"\(tl.where\(", text)):
+            if marker in linalg and not (marker == "xi1>" and re.search(_SELECTS, text)):
                 return f"{meaning} ({marker})"
         return _overflow(self._tools, linalg, self._chip, multibuffer)
 
@@ -81,8 +86,9 @@ class Interpreter:
     def interpret(
         self,
         source: str,
-        launches: list[tuple[str, list[str | int], int, list[int]]],
+        launches: list[tuple[str, list[str | float], int, list[int]]],
         files: dict[str, str],
+        stored: dict[str, list[Any]] | None = None,
     ) -> None:
         """Run each (function, array names and sizes, programs, the programs to run).
 
@@ -92,7 +98,7 @@ class Interpreter:
         from triton.runtime.interpreter import interpreter_builder as builder
 
         arrays = {name: np.load(path, mmap_mode="r+") for name, path in files.items()}
-        _adapt_interpreter([np.asarray(array) for array in arrays.values()])
+        _adapt_interpreter({name: np.asarray(a) for name, a in arrays.items()}, stored)
         module = _import_source(source)
         for name, arguments, programs, chosen in launches:
 
@@ -102,6 +108,14 @@ class Interpreter:
             builder.set_grid_idx = enter
             values = [_pointer(arrays[a]) if isinstance(a, str) else a for a in arguments]
             getattr(module, name)[(len(chosen),)](*values)
+
+    def writes(self, *arguments: Any) -> dict[str, bytes]:
+        """Interpret, and return the indices that were stored to in each array, as int64."""
+        import numpy as np
+
+        stored: dict[str, list[Any]] = {}
+        self.interpret(*arguments, stored=stored)  # type: ignore[misc]
+        return {name: np.unique(np.concatenate(each)).tobytes() for name, each in stored.items()}
 
 
 def _add_to_path(tools: str) -> None:
@@ -218,19 +232,19 @@ def _pointer(array: Any) -> Any:
     return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
-def _adapt_interpreter(arrays: list[Any]) -> None:
+def _adapt_interpreter(arrays: dict[str, Any], stored: dict[str, list[Any]] | None) -> None:
     """Swap raw loads and stores for ones that cannot corrupt the worker, and speed it up."""
     import numpy as np
     from triton.runtime.interpreter import ReduceOps, TensorHandle, _get_np_dtype
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    def locate(addresses: Any) -> tuple[Any, Any]:
-        """The flattened array that holds all the addresses, and their indices in it."""
+    def locate(addresses: Any) -> tuple[str, Any]:
+        """The array that holds all the addresses, and their indices in it when it is flat."""
         low, high = int(addresses.min()), int(addresses.max())
-        for array in arrays:
+        for name, array in arrays.items():
             start = array.ctypes.data
             if start <= low and high < start + array.nbytes:
-                return array.reshape(-1), (addresses.view(np.int64) - start) // array.itemsize
+                return name, (addresses.view(np.int64) - start) // array.itemsize
         raise IndexError("an unmasked address lies outside its array")
 
     def load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
@@ -239,14 +253,16 @@ def _adapt_interpreter(arrays: list[Any]) -> None:
         if other is not None:
             values[...] = other.data
         if mask.data.any():
-            array, indices = locate(pointers.data[mask.data])
-            values[mask.data] = array[indices]
+            name, indices = locate(pointers.data[mask.data])
+            values[mask.data] = arrays[name].reshape(-1)[indices]
         return TensorHandle(values, element)
 
     def store(pointers: Any, values: Any, mask: Any, *_: Any) -> None:
         if mask.data.any():
-            array, indices = locate(pointers.data[mask.data])
-            array[indices] = values.data[mask.data]
+            name, indices = locate(pointers.data[mask.data])
+            arrays[name].reshape(-1)[indices] = values.data[mask.data]
+            if stored is not None:
+                stored.setdefault(name, []).append(indices)
 
     def reduce(self: Any, tensors: Any) -> Any:
         """It does not know the vendor's own `tl.max` and `tl.min`, and would go one by one."""

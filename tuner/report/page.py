@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import jinja2
 
@@ -26,15 +27,15 @@ _MAX_DOTS = 4000
 
 
 def write_report(folder: Path, facts: Facts) -> Path | None:
-    """A report that cannot be written is only warned of, for the kernel is there already."""
-    path, loader = folder / NAME, jinja2.PackageLoader("tuner.report", ".")
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    pages.filters["figure"] = figure
     tasks, sources = facts.tasks, {t.winner.outcome.source for t in facts.tasks if t.winner}
     layers = sorted((*layer, at) for at, task in enumerate(tasks) for layer in task.layers)
     defaults = [_default_us(task) for task in tasks]
     times = [*defaults, *(us for _, _, us, _ in layers), *facts.peers_us.values()]
-    text = pages.get_template("page.html").render(
+    return write_page(
+        folder,
+        "page.html",
+        title=f"{facts.title} on {facts.target}",
+        rows=facts.rows,
         facts=facts,
         frame=chart,
         source="estimated" if Source.ESTIMATED in sources else "measured",
@@ -47,6 +48,14 @@ def write_report(folder: Path, facts: Facts) -> Path | None:
         failures=_failures(tasks),
         memory=facts.memory and _memory(facts.memory),
     )
+
+
+def write_page(folder: Path, template: str, **context: Any) -> Path | None:
+    """A report that cannot be written is only warned of, for the kernel is there already."""
+    path, loader = folder / NAME, jinja2.PackageLoader("tuner.report", ".")
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    pages.filters["figure"] = figure
+    text = pages.get_template(template).render(context)
     try:
         if path.exists() and _MARK not in path.read_bytes()[:400]:
             logger.warning(

@@ -143,7 +143,7 @@ class _Rules:
             if a.name != row.name
         )
         if _uses_cube(self.algorithm):
-            height = self._side(last, "rows", row.extent, 64, FRACTAL)
+            height = self._side(last, "rows", row.extent, 64)
         else:
             sizes = even_sizes(row.extent, _MAX_VECTOR_ROWS)
             height = draft.hole(last.name, "rows", sizes, _VECTOR_BLOCK // widest)
@@ -177,19 +177,14 @@ class _Rules:
         sketch = draft.finish(word)
         return sketch.limited(*buffer_limits(sketch.nest, self.target))
 
-    def _side(self, stage: Stage, hole: str, extent: int, default: int, least: int) -> Index:
-        """One side of a block: whole fractals, and at least `least` where the axis is that long."""
-        fractals = -(-extent // FRACTAL)
-        sizes = [FRACTAL * size for size in even_sizes(fractals, _MAX_CUBE_SIDE // FRACTAL)]
-        return self.draft.hole(
-            stage.name, hole, [size for size in sizes if size >= min(least, sizes[-1])], default
-        )
+    def _side(self, stage: Stage, hole: str, extent: int, default: int) -> Index:
+        return self.draft.hole(stage.name, hole, cube_sides(extent, hole != "rows"), default)
 
     def _cube(self, stage: Stage, shape: Shape, row: Run, depth: Run, column: Run) -> None:
         draft, name = self.draft, stage.name
-        height = self._side(stage, "rows", row.extent, 128, FRACTAL)
-        width = self._side(stage, "columns", column.extent, 128, _MIN_ROW_ELEMENTS)
-        length = self._side(stage, "depth", depth.extent, 128, _MIN_ROW_ELEMENTS)
+        height = self._side(stage, "rows", row.extent, 128)
+        width = self._side(stage, "columns", column.extent, 128)
+        length = self._side(stage, "depth", depth.extent, 128)
         group = self._group(stage, row, height)
         *rows, block_rows = draft.split(name, row.name, *group, height)
         columns, block_columns = draft.split(name, column.name, width)
@@ -226,7 +221,7 @@ class _Rules:
         else:
             free = [run for run in others if run.guards.isdisjoint(column.guards)]
             row = max(reversed(free), key=lambda run: run.extent, default=column)
-        sizes = _column_sizes(column.extent)
+        sizes = column_sizes(column.extent)
         start = max(size for size in sizes if size <= max(_VECTOR_BLOCK, sizes[0]))
         parts = {column: draft.split(name, column.name, draft.hole(name, "columns", sizes, start))}
         if row != column:
@@ -245,7 +240,14 @@ class _Rules:
         draft.steps += [CacheWrite(name, loop) for loop in steps[:1]]
 
 
-def _column_sizes(extent: int) -> list[int]:
+def cube_sides(extent: int, along_memory: bool) -> list[int]:
+    """The sizes of one side of a block: whole fractals, and no short rows of a long axis."""
+    fractals, least = -(-extent // FRACTAL), _MIN_ROW_ELEMENTS if along_memory else FRACTAL
+    sizes = [FRACTAL * size for size in even_sizes(fractals, _MAX_CUBE_SIDE // FRACTAL)]
+    return [size for size in sizes if size >= min(least, sizes[-1])]
+
+
+def column_sizes(extent: int) -> list[int]:
     """The whole axis, and even shares of it in whole rows of the memory system."""
     units = -(-extent // _MIN_ROW_ELEMENTS)
     shares = {-(-units // -(-units // size)) for size in ladder(units)}

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from measure.ascend.chips import VECTOR_CORES_PER_CUBE
 from measure.ascend.printer import BLOCK_KINDS, cube_dtype
@@ -12,28 +13,63 @@ from nltsp.nest import For, Nest, Node, Store, regions, stores
 from nltsp.sketch import Limit
 from nltsp.target import Target
 from nltsp.tree import Kind
-from nltsp.value import ITEM_BYTES, Apply, Const, Load, Value, loads, names, uncast
+from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, names, uncast
 
 _FLOAT_BYTES = 4
+_UNIFIED = "unified buffer (ub)"
 # The blocks that the compiler's own expansion of a function keeps alive beside its argument's.
 _TEMPORARIES = {"erf": 2}
 
 
 def buffer_limits(nest: Nest, target: Target) -> Iterator[Limit]:
-    options = {"multibuffer": Index.of(1), "l0c_multibuffer": Index()} | dict(nest.options)
-    # With multibuffering, one copy of a block is loaded while another is worked on.
-    copies = 1 + options["multibuffer"]
     for region in regions(nest.body):
-        dots = [s for path, s in stores(region) if s.combine and path[-1].kind is Kind.TENSOR]
-        for dot in dots:
-            size = dot.write.buffer.size_bytes * (1 + options["l0c_multibuffer"] * (copies - 1))
-            yield Limit("L0C (cc)", size, target.memory("L0C").size_bytes)
-            operands = [load.buffer for load in loads(dot.value)]
-            item_bytes = ITEM_BYTES[cube_dtype(dot, region, nest)]
-            staged = sum((buffer.size for buffer in operands), Index()) * item_bytes
-            yield Limit("L1 (cbuf)", staged * copies, target.memory("L1").size_bytes)
-        for needed in _beside_the_cube(region) if dots else _on_vector_cores(region, copies):
-            yield Limit("unified buffer (ub)", needed, target.memory("UB").size_bytes)
+        yield from (on_cube := [*cube_limits(replace(nest, body=region), target)])
+        needs = _beside_the_cube(region) if on_cube else _on_vector_cores(region, _copies(nest))
+        yield from (Limit(_UNIFIED, needed, target.memory("UB").size_bytes) for needed in needs)
+
+
+def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
+    copies, twice = _copies(nest), dict(nest.options).get("l0c_multibuffer", Index())
+    for dot in (
+        s for path, s in stores(nest.body) if s.combine and path and path[-1].kind is Kind.TENSOR
+    ):
+        size = dot.write.buffer.size_bytes * (1 + twice * (copies - 1))
+        yield Limit("L0C (cc)", size, target.memory("L0C").size_bytes)
+        operands = [load.buffer for load in loads(dot.value)]
+        item_bytes = ITEM_BYTES[cube_dtype(dot, nest.body, nest)]
+        staged = sum((buffer.size for buffer in operands), Index()) * item_bytes
+        yield Limit("L1 (cbuf)", staged * copies, target.memory("L1").size_bytes)
+
+
+def part_limit(nest: Nest, target: Target) -> Limit:
+    """For a part of a fused step, whose statements hand many blocks on to each other."""
+    found = [(b, s) for b, s in _statements(nest.body) if s.write.buffer.scope != "shared"]
+    beside_the_cube = any(loop.kind is Kind.TENSOR for block, _ in found for loop in block)
+    found = [(block, s) for block, s in found if not (beside_the_cube and s.combine)]
+    last = {load.buffer: at for at, (_, s) in enumerate(found) for load in loads(s.value)}
+    looped = {s.write.buffer for p, s in stores(nest.body) if any(f.kind is Kind.SERIAL for f in p)}
+    moved, most, alive = Index(), Index(), dict[Buffer, Index]()
+    for at, (block, store) in enumerate(found):
+        size, buffer = product(loop.extent for loop in block), store.write.buffer
+        for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
+            moved += size * ITEM_BYTES[access.dtype] * (1 if beside_the_cube else 2)
+        during = sum(
+            alive.values(), size * max(_alive(store.value, block) - 1, bool(store.combine))
+        )
+        if buffer.scope != "global":
+            alive[buffer] = buffer.size
+        # What a loop's steps all read, or add to, stays to its end.
+        alive = {
+            b: n for b, n in alive.items() if last.get(b, 0) > at or (looped and b not in looped)
+        }
+        most = -(-most).min(-during).min(-sum(alive.values(), Index()))
+    needed = (moved + most * _FLOAT_BYTES) // (VECTOR_CORES_PER_CUBE if beside_the_cube else 1)
+    return Limit(_UNIFIED, needed, target.memory("UB").size_bytes)
+
+
+def _copies(nest: Nest) -> Index:
+    """With multibuffering, one copy of a block is loaded while another is worked on."""
+    return 1 + dict(nest.options).get("multibuffer", Index.of(1))
 
 
 def _statements(region: tuple[Node, ...]) -> Iterator[tuple[list[For], Store]]:

@@ -1,0 +1,145 @@
+"""The blocks whose training steps are fused in the benchmark and the tests.
+
+Attention is written out, and each norm, GELU and SiLU is one operator. `nn.Linear` has its bias
+added by the matmul. Every function here is a `make_model` for `python -m tuner.fuse`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Made = tuple[nn.Module, tuple[Tensor, ...]]
+
+
+def _heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
+    scores = q @ k.transpose(-2, -1) / q.shape[-1] ** 0.5
+    scores = scores.masked_fill(mask, float("-inf")) if mask.dtype == torch.bool else scores + mask
+    weights = functional.dropout(scores.softmax(-1), dropout)
+    return (weights @ v).transpose(1, 2).flatten(2)
+
+
+def _future(tokens: int) -> Tensor:
+    return torch.ones(tokens, tokens, dtype=torch.bool).triu(1)
+
+
+class Gpt2Block(nn.Module):
+    future: Tensor
+
+    def __init__(self, tokens: int, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.register_buffer("future", _future(tokens))
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (_heads(each, self.heads) for each in self.qkv(self.first(x)).chunk(3, -1))
+        attended = self.out(_attend(q, k, v, self.future, self.dropout))
+        x = x + functional.dropout(attended, self.dropout)
+        hidden = functional.gelu(self.up(self.second(x)), approximate="tanh")
+        return x + functional.dropout(self.down(hidden), self.dropout)
+
+
+class LlamaBlock(nn.Module):
+    future: Tensor
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, tokens: int, width: int, heads: int, hidden: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.first, self.second = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, bias=False)
+        rates = 1e4 ** -torch.arange(0, 1, 2 * heads / width)
+        angles = torch.outer(torch.arange(tokens), rates).repeat(1, 2)
+        for name, value in (
+            ("cos", angles.cos()),
+            ("sin", angles.sin()),
+            ("future", _future(tokens)),
+        ):
+            self.register_buffer(name, value)
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        half = x.shape[-1] // 2
+        return x * self.cos + torch.cat((-x[..., half:], x[..., :half]), -1) * self.sin
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.first(x)
+        q, k, v = (_heads(each(normed), self.heads) for each in (self.q, self.k, self.v))
+        x = x + self.out(_attend(self._rotated(q), self._rotated(k), v, self.future, 0.0))
+        normed = self.second(x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))  # type: ignore[no-any-return]
+
+
+class BertLayer(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.first, self.second = nn.LayerNorm(width, 1e-12), nn.LayerNorm(width, 1e-12)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor, padding: Tensor) -> Any:
+        q, k, v = (_heads(each(x), self.heads) for each in (self.q, self.k, self.v))
+        attended = self.out(_attend(q, k, v, padding, self.dropout))
+        x = self.first(x + functional.dropout(attended, self.dropout))
+        hidden = self.down(functional.gelu(self.up(x)))
+        return self.second(x + functional.dropout(hidden, self.dropout))
+
+
+class ResNetBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(channels, channels, 3, padding=1, bias=False),
+            nn.BatchNorm2d(channels),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels, channels, 3, padding=1, bias=False),
+            nn.BatchNorm2d(channels),
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        y = self.body(x)
+        y += x
+        return y.relu_()
+
+
+def _made(module: nn.Module, small: bool, *inputs: Tensor) -> Made:
+    """As inside a network, the block's input needs its gradient."""
+    dtype = torch.float32 if small else torch.bfloat16
+    first, *rest = (each.to(dtype) for each in inputs)
+    return module.to(dtype), (first.requires_grad_(), *rest)
+
+
+def gpt2(small: bool = False, dropout: float = 0.1) -> Made:
+    batch, tokens, width, heads = (3, 24, 32, 2) if small else (8, 1024, 768, 12)
+    return _made(Gpt2Block(tokens, width, heads, dropout), small, torch.randn(batch, tokens, width))
+
+
+def llama(small: bool = False) -> Made:
+    batch, tokens, width, heads, hidden = (
+        (3, 24, 32, 2, 88) if small else (1, 2048, 4096, 32, 11008)
+    )
+    return _made(LlamaBlock(tokens, width, heads, hidden), small, torch.randn(batch, tokens, width))
+
+
+def bert(small: bool = False, dropout: float = 0.1) -> Made:
+    batch, tokens, width, heads = (3, 24, 32, 2) if small else (16, 512, 768, 12)
+    padding = -1e4 * (torch.arange(tokens) >= tokens - torch.arange(batch).view(-1, 1, 1, 1))
+    return _made(
+        BertLayer(width, heads, dropout), small, torch.randn(batch, tokens, width), padding
+    )
+
+
+def resnet(small: bool = False) -> Made:
+    batch, channels, side = (3, 8, 7) if small else (32, 64, 56)
+    return _made(ResNetBlock(channels), small, torch.randn(batch, channels, side, side))

@@ -1,0 +1,99 @@
+"""Fuse a training step from Python. The command comes through here too."""
+
+from __future__ import annotations
+
+import math
+import re
+import time as clock
+from collections.abc import Callable
+from typing import Any
+
+from nltsp.errors import InputError, check_number
+from tuner.budget import Budget
+from tuner.fusion import summary
+from tuner.fusion.advisor import Advisor
+from tuner.fusion.intents import Intent
+from tuner.fusion.model import Model
+from tuner.fusion.session import fuse
+from tuner.request import Options, PathLike, options_of
+from tuner.targets import resolve_target
+
+_TRIALS = 4
+
+
+def fuse_step(
+    module: Any,
+    inputs: Any,
+    loss: Any = None,
+    optimizer: Any = None,
+    *,
+    target: str = "ascend",
+    out: PathLike | None = None,
+    time: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    store: PathLike | None = "default",
+    model: PathLike | None = None,
+    timeout: float | None = None,
+    device_python: PathLike | None = None,
+    advisor: str | None = None,
+    advisor_model: str | None = None,
+) -> dict[str, Any]:
+    """Write the package `fused_step` and a report into `out`. Returns what `--json` prints.
+
+    Args:
+        module: a `torch.nn.Module` on the CPU. It is left as it is.
+        inputs: a tuple of its example arguments, and then any targets that the loss takes.
+        loss: a function of the output and the targets. By default, the output's mean square.
+        optimizer: one over the module's parameters. By default, AdamW.
+        target: `"ascend"`, with an optional `:chip`.
+        out: where the package and the records go; by default under `runs/`.
+        time: seconds after which each kernel takes the first tiling that works.
+        trials: how many tilings to time for each kernel.
+        advisor: the URL of an OpenAI-compatible endpoint, whose model proposes the groups.
+        advisor_model: which of its models, if it has several.
+
+    The others are as in `autotune`.
+
+    Raises:
+        nltsp.InputError: for a wrong call, or a step that cannot be recorded.
+        nltsp.TuningError: if no package could be had.
+    """
+    budget, step = budget_for(time, trials), Model.of(module, inputs, loss, optimizer)
+    given = {"seed": seed, "out": out, "store": store, "model": model, "timeout": timeout}
+    options = options_for(type(module).__name__, target, device_python=device_python, **given)
+    return run(type(module).__name__, step, options, budget, advisor_for(advisor, advisor_model))
+
+
+def budget_for(time: float | None, trials: int | None) -> Budget:
+    check_number("time", time, 0.001, whole=False)
+    check_number("trials", trials, 0, whole=True)
+    return Budget(time or math.inf, _TRIALS if trials is None else trials)
+
+
+def options_for(name: str, target: Any, **given: Any) -> Options:
+    if (kind := resolve_target(target).kind) != "ascend":
+        raise InputError(
+            f"a training step is fused for Ascend only, not {kind}. Use --target ascend."
+        )
+    return options_of(re.sub(r"\W+", "-", name).strip("-") + "-step", target, **given)
+
+
+def advisor_for(url: str | None, model: str | None) -> Advisor | None:
+    if model and not url:
+        raise InputError("--advisor-model needs --advisor. Give the endpoint's URL too.")
+    return None if url is None else Advisor(url, model)
+
+
+def run(
+    title: str,
+    step: Model,
+    options: Options,
+    budget: Budget,
+    advisor: Advisor | None,
+    told: Callable[[Intent], None] = lambda intent: None,
+) -> dict[str, Any]:
+    data = summary.as_json(fuse(step, options, budget, advisor, told), options.target)
+    data |= {"trials": budget.used_trials, "seconds": round(clock.monotonic() - budget.start, 1)}
+    report = summary.write_report(options.out, title, data)
+    return data | {"report": report and str(report.absolute())}

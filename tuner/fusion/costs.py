@@ -1,0 +1,184 @@
+"""What calls cost: launches, bytes through device memory, and time by the performance model.
+
+A vendor's operator is priced as our own tuned kernel for that one operator would be, in one launch.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+from math import prod
+
+from measure.ascend.chips import CHIPS, VECTOR_CORES_PER_CUBE, bytes_per_us
+from measure.ascend.estimate import product_us
+from nltsp.nest import stores
+from nltsp.value import ITEM_BYTES, loads
+from tuner.fusion.calls import Call, Native, Pack
+from tuner.fusion.lowering import lower
+from tuner.fusion.ops import Op, Phase, View, views_in
+from tuner.fusion.part import Part
+from tuner.fusion.primitives import Decomposer
+from tuner.fusion.recorder import named_arguments
+from tuner.fusion.tiling import Tilings
+
+# What a launch is taken to cost, where a choice depends on it.
+LAUNCH_US = 10.0
+# These read no more of an operand than they pick from it.
+_GATHERS = ("embedding", "index", "gather", "index_select", "nll_loss_forward")
+# What `standalone.operators` needs in place of the vendor's one operator.
+_DETOURS = {"operators.masked": 2, "operators.batch_norm": 3, "operators.batch_norm_backward": 2}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`launches` and `moved_bytes` leave out the `products`, and `time_us` does not."""
+
+    launches: int = 0
+    products: int = 0
+    moved_bytes: int = 0
+    time_us: float = 0.0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def with_launches_us(self, launch_us: float = LAUNCH_US) -> float:
+        return self.time_us + launch_us * (self.launches + self.products)
+
+
+class Costs:
+    """Unless `timed`, all times are 0."""
+
+    def __init__(self, tilings: Tilings, decomposer: Decomposer, timed: bool) -> None:
+        self._tilings, self._decomposer, self._timed = tilings, decomposer, timed
+        self._target, self._parts = tilings.target, dict[Op, list[list[Part]]]()
+        self._cores = self._target.cores * VECTOR_CORES_PER_CUBE
+
+    def prepare(self, ops: Iterable[Op]) -> None:
+        """Tune the kernels that stand for these operators."""
+        if self._timed:
+            parts = (part for op in ops for each in self._stand_ins(op) for part in each)
+            self._tilings.tune(parts, legally=False)
+
+    def eager(self, ops: Iterable[Op]) -> Cost:
+        """As eager PyTorch runs them on an NPU, where dropout's mask has a bit for an element."""
+        return sum((self._operator(op, packed=True) for op in ops if op.eager), Cost())
+
+    def of(self, calls: Iterable[Call]) -> Cost:
+        """As the package runs them."""
+        total = Cost()
+        for call in calls:
+            if isinstance(call, Op):
+                total = sum(
+                    [self._operator(call, packed=False)] * _DETOURS.get(call.name, 1), total
+                )
+            else:
+                total += self._pack(call.otherwise if isinstance(call, Native) else call)
+        return total
+
+    def _operator(self, op: Op, packed: bool) -> Cost:
+        if op.is_product:
+            return Cost(products=1, time_us=self._product_us(op))
+        if "empty" in op.word:
+            return Cost()
+        read = op.operands
+        if op.word not in _GATHERS and not self._decomposer.obstacle(op):
+            used = views_in([each.operands for each in self._decomposer.primitives(op)])
+            buffers = {view.buffer for view in used}
+            read = [view for view in read if view.buffer in buffers]
+        changed = dict(op.changes)
+        written = [*filter(None, op.results), *(v for v in op.operands if v.buffer in changed)]
+        sizes = [view.size_bytes for view in set(read)]
+        if op.word in _GATHERS:
+            sizes = [min(size, max(min(sizes), written[0].size_bytes)) for size in sizes]
+        moved = whole = sum(sizes) + sum(view.size_bytes for view in written)
+        if packed and op.name in ("operators.draw", "operators.masked"):
+            moved -= sum(v.size_bytes for v in (*read, *written) if v.dtype == "bool") * 7 // 8
+        time_us = self._tuned_us(op) or self._streaming_us(whole)
+        return Cost(1, 0, moved, time_us * moved / max(whole, 1) * self._timed)
+
+    def _pack(self, pack: Pack) -> Cost:
+        time_us = sum(self._tilings.time_us(part) or 0 for part in pack.parts) * self._timed
+        moved = sum(map(self._moved_bytes, pack.parts))
+        return Cost(not pack.is_product, pack.is_product, moved, time_us)
+
+    def _moved_bytes(self, part: Part) -> int:
+        """Each pass loads anew. A product's own operands and result do not count."""
+        statements = stores(self._tilings.program(part).body)
+        times = Counter(load.buffer.name for _, store in statements for load in loads(store.value))
+        places = Counter(access.buffer for access in part.plain.loads)
+        own = {part.terms[at].access for t in part.terms if t.kind == "dot" for at in t.args}
+        moved = [part.size_bytes(write.access) for write in part.writes][bool(part.depth) :]
+        for access, plain in zip(part.loads, part.plain.loads, strict=True):
+            passes = times[f"x{plain.buffer}"] / places[plain.buffer]
+            moved.append(int(part.size_bytes(access) * passes) * (access not in own))
+        return sum(moved)
+
+    def _product_us(self, op: Op) -> float:
+        if not self._timed:
+            return 0.0
+        item_bytes, chip = ITEM_BYTES.get(op.made[0].dtype, 8), self._target.chip
+        least = product_us(flops_of(op), item_bytes, chip)
+        moved = sum(view.size_bytes for view in (*op.operands, *op.made))
+        return max(self._tuned_us(op) or self._streaming_us(moved), least)
+
+    def _streaming_us(self, moved_bytes: int) -> float:
+        return moved_bytes / self._cores / bytes_per_us(CHIPS[self._target.chip].to_unified_buffer)
+
+    def _tuned_us(self, op: Op) -> float | None:
+        stand_ins = self._stand_ins(op) if self._timed else []
+        times = [self._tilings.time_us(part) for each in stand_ins for part in each]
+        return sum(filter(None, times)) if all(times) else None
+
+    def _stand_ins(self, op: Op) -> list[list[Part]]:
+        if op not in self._parts:
+            decomposer, is_own = self._decomposer, "mm" in op.word or not op.is_product
+            ops = [op] if is_own else [_matmul(op, *sizes, decomposer) for sizes in _sizes(op)]
+            self._parts[op] = [
+                lower(decomposer.primitives(o), o.writes, self._cores, decomposer.numbers).parts
+                for o in ops
+                if o.word not in _GATHERS and not decomposer.obstacle(o)
+            ]
+        return self._parts[op]
+
+
+def flops_of(op: Op) -> int:
+    return 2 * sum(map(prod, _sizes(op))) if op.is_product else 0
+
+
+def _sizes(op: Op) -> list[Sequence[int]]:
+    """Batch, rows, columns and depth of each matmul that a product comes to."""
+    if "mm" in op.word:
+        *batch, rows, columns = op.made[0].shape
+        return [(prod(batch), rows, columns, op.operands[-1].shape[-2])]
+    if op.word.startswith("convolution"):
+        given = named_arguments(op)
+        result, weight, groups = (
+            given.get("grad_output") or op.made[0],
+            given["weight"],
+            given["groups"],
+        )
+        each = given["input"] if given["transposed"] else result
+        sizes = (
+            groups,
+            each.size // each.shape[1],
+            weight.shape[0] // groups,
+            prod(weight.shape[1:]),
+        )
+        return [sizes] * sum(given.get("output_mask", [True])[:2])
+    if not op.name.startswith("operators.attention"):
+        return []
+    q, k, v = op.operands[:3] if op.word == "attention" else op.made
+    *batch, rows, depth = q.shape
+    scores, values = (
+        (prod(batch), rows, k.shape[-2], depth),
+        (prod(batch), rows, *v.shape[-1:-3:-1]),
+    )
+    # The gradient computes the scores again.
+    return [scores, values] if op.word == "attention" else [scores] * 2 + [values] * 3
+
+
+def _matmul(like: Op, batch: int, m: int, n: int, k: int, decomposer: Decomposer) -> Op:
+    shapes, dtype = [(batch, m, k), (batch, k, n), (batch, m, n)], like.made[0].dtype
+    *operands, result = (View.dense(next(decomposer.numbers), dtype, shape) for shape in shapes)
+    return Op("aten.bmm.default", tuple(operands), {}, (result,), Phase.FORWARD)

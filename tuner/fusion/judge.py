@@ -1,0 +1,85 @@
+"""Whether a rewrite is legal, right and faster: by the vendor's tools, or on an NPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from nltsp.errors import TuningError
+from tuner.fusion.calls import Call, Pack
+from tuner.fusion.checking import Checker, run
+from tuner.fusion.costs import LAUNCH_US, Costs
+from tuner.fusion.native import native_of
+from tuner.fusion.on_npu import OnNpu
+from tuner.fusion.printing import Kernels
+from tuner.fusion.rewrite import Rewrite
+from tuner.fusion.tiling import Tilings
+from tuner.fusion.vendor_tools import VendorTools
+
+
+class Judge:
+    def __init__(
+        self, tilings: Tilings, costs: Costs, device: VendorTools | OnNpu, seed: int
+    ) -> None:
+        self._tilings, self._costs, self._device = tilings, costs, device
+        self._checker = Checker(tilings, device if isinstance(device, VendorTools) else None, seed)
+
+    def illegality(self, rewrites: Sequence[Rewrite]) -> str:
+        """Tune their parts. Returns why one has no kernel that the compiler takes, if one has none."""
+        parts = [part for rewrite in rewrites for part in rewrite.lowered.parts]
+        self._tilings.tune(parts, legally=True)
+        return next(filter(None, map(self._tilings.failure, parts)), "")
+
+    def times_us(self, rewrite: Rewrite, free_launches: int) -> tuple[float, float] | str:
+        """Of its operators and of itself, with the launches; or why it did not run."""
+        if isinstance(self._device, OnNpu):
+            return self._device.times_us(rewrite, Kernels(self._tilings))
+        fused_us = self._costs.of(rewrite.launches).with_launches_us() - free_launches * LAUNCH_US
+        return self._costs.of(rewrite.members).with_launches_us(), fused_us
+
+    def wrongness(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:
+        complaint = self._checker.complaint(rewrite, numbers)
+        if complaint or not isinstance(self._device, OnNpu):
+            return complaint
+        return self._device.complaint(rewrite, Kernels(self._tilings, numbers))
+
+    def with_native(self, rewrite: Rewrite) -> Rewrite:
+        """The vendor's own operator wins a tie, which an estimate always is."""
+        kernels = Kernels(self._tilings)
+        native = native_of(
+            rewrite,
+            lambda: self._checker.inputs(rewrite, positive=False),
+            lambda inputs: run(rewrite, rewrite.ops, inputs, kernels),
+        )
+        theirs = replace(rewrite, native=native)
+        if native and isinstance(self._device, OnNpu):
+            times = [self._device.times_us(each, kernels) for each in (theirs, rewrite)]
+            if isinstance(times[0], str) or self._device.complaint(theirs, kernels):
+                return rewrite
+            return theirs if isinstance(times[1], str) or times[0][1] <= times[1][1] else rewrite
+        return theirs
+
+    def launchable(
+        self, calls: Sequence[Call], in_place: dict[int, int], numbers: Collection[int]
+    ) -> list[Call]:
+        """The same, with any pack that the compiler refuses cut in two."""
+        if not isinstance(self._device, VendorTools):
+            return list(calls)
+        kernels, packs = Kernels(self._tilings, numbers), [c for c in calls if isinstance(c, Pack)]
+        own = {pack: kernels.of(pack, in_place)[0] for pack in packs}
+        # A kernel that is its one part, and takes no numbers, has been compiled as it is.
+        new = {k.name: k for k in own.values() if k.text or "number" in k.types}
+        refusals = dict(zip(new, self._device.pack_refusals([*new.values()]), strict=True))
+        found: list[Call] = []
+        for call in calls:
+            if not isinstance(call, Pack) or not (refusal := refusals.get(own[call].name)):
+                found.append(call)
+            elif (half := len(call.parts) // 2) == 0:
+                raise TuningError(
+                    f"the compiler refuses a kernel that it took before: {refusal.reason}"
+                )
+            else:
+                found += self.launchable(
+                    [Pack(call.parts[:half]), Pack(call.parts[half:])], in_place, numbers
+                )
+        return found

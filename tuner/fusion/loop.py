@@ -1,0 +1,232 @@
+"""The loop: propose a rewrite, see that it is legal, faster and right, and keep it or try again.
+
+Intents are settled from the last to the first, so that it is known which of an intent's results
+anything still reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import networkx
+
+from tuner.fusion.advisor import Advisor, Groups, Listed
+from tuner.fusion.calls import Call, Plan
+from tuner.fusion.intents import Attempt, Intent, halves, intents_of, recomputed
+from tuner.fusion.judge import Judge
+from tuner.fusion.lowering import lower
+from tuner.fusion.ops import Graph, Op, Phase, needed_for
+from tuner.fusion.part import REDUCING
+from tuner.fusion.primitives import Decomposer
+from tuner.fusion.rewrite import Rewrite
+
+_ADVISED_ROUNDS = 3
+_NO_GAIN = "it gains nothing"
+
+
+@dataclass(frozen=True)
+class Means:
+    """`told` hears of each intent that is settled."""
+
+    decomposer: Decomposer
+    judge: Judge
+    cores: int
+    gpu: Mapping[Op, int]
+    advisor: Advisor | None
+    told: Callable[[Intent], None]
+
+
+def fuse_graph(graph: Graph, means: Means) -> tuple[Plan, list[Intent]]:
+    loop = _Loop(graph, means)
+    for intent in reversed(loop.intents):
+        if not intent.reason:
+            loop.settle(intent)
+        means.told(intent)
+    return loop.plan(), loop.intents
+
+
+class _Loop:
+    def __init__(self, graph: Graph, means: Means) -> None:
+        self._graph, self._means, self._layouts = graph, means, graph.layouts
+        phases = {phase: [op for op in graph.ops if op.phase is phase] for phase in Phase}
+        self.intents = [
+            i for ops in phases.values() for i in intents_of(ops, means.decomposer, means.gpu)
+        ]
+        self._fusible = {op for intent in self.intents if not intent.reason for op in intent.ops}
+        self._makers = {buffer: op for op in graph.ops for buffer in op.writes}
+        self._order = {op: at for at, op in enumerate(graph.ops)}
+        self._changed = {graph.inputs[at].buffer for at in graph.changed}
+        # What is settled, each under the operator whose place it takes.
+        self._calls: dict[Op, Sequence[Call]] = {
+            op: [op] for op in graph.ops if op not in self._fusible
+        }
+
+    def settle(self, intent: Intent) -> None:
+        if not (ops := self._needed(intent.ops)):
+            intent.reason = "later kernels compute it again, which costs less than storing it"
+        elif not (
+            self._means.advisor and len(ops) > 1 and self._advised(intent, ops, self._means.advisor)
+        ):
+            self._by_rules(intent, ops)
+
+    def plan(self) -> Plan:
+        ordered = sorted(self._calls, key=self._order.__getitem__)
+        phases = Phase.FORWARD, Phase.BACKWARD
+        calls = {p: [c for op in ordered if op.phase is p for c in self._calls[op]] for p in phases}
+        return Plan.of(self._graph, calls, self._layouts)
+
+    def _by_rules(self, intent: Intent, ops: list[Op], is_whole: bool = True) -> None:
+        """All in one launch, or in the matmuls before it. What fails is split."""
+        if not (ops := self._needed(ops)):
+            return
+        tried = [self._weigh(intent, ops, "one launch")]
+        if "needs" in tried[0][0].refusal and any(p.summed for p in tried[0][1].lowered.parts):
+            tried.append(self._weigh(intent, ops, "sums over rows apart", sums_apart=True))
+        if is_whole and (products := self._absorbable(intent, tried[0][1])):
+            tried.append(self._weigh(intent, products + ops, "as matmul epilogues"))
+        if self._keep_best(intent, tried):
+            return
+        if len(ops) == 1:
+            self._calls[ops[0]] = ops
+        for half in reversed(halves(ops, self._means.gpu)) if len(ops) > 1 else ():
+            self._by_rules(intent, half, is_whole=False)
+
+    def _advised(self, intent: Intent, ops: list[Op], advisor: Advisor) -> bool:
+        """Whether a proposal of the advisor's was kept. It is kept only if all its groups are."""
+        places = {buffer: at for at, op in enumerate(ops) for buffer in op.writes}
+        reads = [tuple(sorted({places[b] for b in op.reads if b in places})) for op in ops]
+        gpu, failures = self._means.gpu, list[tuple[Groups, str]]()
+        listed = [
+            Listed(op.word, str(op.made[0]), own, gpu.get(op))
+            for op, own in zip(ops, reads, strict=True)
+        ]
+        for _ in range(_ADVISED_ROUNDS):
+            groups, before, first = (
+                advisor.propose(listed, failures),
+                dict(self._calls),
+                len(intent.attempts),
+            )
+            if isinstance(groups, str) or isinstance(ordered := _in_order(groups, reads), str):
+                refusal = groups if isinstance(groups, str) else str(ordered)
+                intent.attempts.append(Attempt(ops, "the advisor's answer", refusal))
+            elif not (refusal := self._try_groups(intent, ops, ordered, groups)):
+                return True
+            self._calls, answer = before, () if isinstance(groups, str) else groups
+            undone = "another group of its proposal was refused"
+            intent.attempts[first:] = [
+                replace(a, refusal=a.refusal or undone) for a in intent.attempts[first:]
+            ]
+            if (answer, refusal) in failures:
+                break
+            failures.append((answer, refusal))
+        return False
+
+    def _try_groups(self, intent: Intent, ops: list[Op], ordered: Groups, groups: Groups) -> str:
+        """Why the first that fails does. One operator that gains nothing stays as it is."""
+        for group in reversed(ordered):
+            own = self._needed([ops[at] for at in group])
+            if own and not (
+                group in groups
+                and self._keep_best(intent, [self._weigh(intent, own, "the advisor's group")])
+            ):
+                if len(own) > 1:
+                    return f"group {list(group)}: {intent.attempts[-1].refusal}"
+                self._calls[own[0]] = own
+        return ""
+
+    def _weigh(
+        self, intent: Intent, members: list[Op], how: str, sums_apart: bool = False
+    ) -> tuple[Attempt, Rewrite]:
+        judge, rewrite = self._means.judge, self._rewrite(intent, members, sums_apart)
+        times = judge.illegality([rewrite]) or judge.times_us(rewrite, self._free_launches(rewrite))
+        if isinstance(times, str):
+            return Attempt(members, how, times), rewrite
+        return Attempt(members, how, "" if times[1] < times[0] else _NO_GAIN, *times), rewrite
+
+    def _keep_best(self, intent: Intent, tried: list[tuple[Attempt, Rewrite]]) -> bool:
+        """The greatest gain that is right. Checking takes longest, so it comes last."""
+        is_kept, judge = False, self._means.judge
+        for attempt, rewrite in sorted(
+            tried, key=lambda p: (p[0].fused_us or 0) - (p[0].eager_us or 0)
+        ):
+            refusal = attempt.refusal or (
+                "another gains more" if is_kept else judge.wrongness(rewrite)
+            )
+            if not refusal:
+                is_kept, rewrite = True, judge.with_native(rewrite)
+                self._layouts |= rewrite.lowered.layouts
+                self._calls |= dict.fromkeys(rewrite.members, ()) | {
+                    rewrite.members[-1]: rewrite.calls
+                }
+                attempt = (
+                    replace(attempt, how=f"torch_npu.{rewrite.native.word}")
+                    if rewrite.native
+                    else attempt
+                )
+            intent.attempts.append(replace(attempt, refusal=refusal))
+        return is_kept
+
+    def _rewrite(self, intent: Intent, members: list[Op], sums_apart: bool) -> Rewrite:
+        decomposer, read, own = self._means.decomposer, self._read(), set(intent.ops)
+
+        def maker(buffer: int) -> Op | None:
+            op = self._makers.get(buffer)
+            if op not in self._fusible or op in own or not self._changed.isdisjoint(op.reads):  # type: ignore[union-attr]
+                return None
+            return (
+                None
+                if any(p.kind in REDUCING for p in decomposer.primitives(op)) or len(op.made) > 1
+                else op
+            )  # type: ignore[arg-type, union-attr]
+
+        def is_stored(buffer: int) -> bool:
+            return buffer in read or self._makers.get(buffer) not in self._fusible
+
+        rest = [op for op in members if not op.is_product]
+        again = recomputed(rest, maker, is_stored, self._layouts, decomposer.primitives)
+        wanted = [buffer for op in members for buffer in op.writes if buffer in read]
+        ops = needed_for(wanted, sorted({*members, *again}, key=self._order.__getitem__))
+        primitives = [each for op in ops for each in decomposer.primitives(op)]
+        lowered = lower(primitives, wanted, self._means.cores, decomposer.numbers, sums_apart)
+        return Rewrite(members, ops, wanted, lowered, self._layouts | lowered.layouts)
+
+    def _absorbable(self, intent: Intent, plain: Rewrite) -> list[Op]:
+        """A matmul's tile is no whole row, so none is that a reduction along rows needs."""
+        in_rows = {buffer for part in plain.lowered.parts if part.inner for buffer in part.reads}
+        read = {buffer for part in plain.lowered.parts for buffer in part.reads}
+        return [op for op in intent.products if op.writes[0] in read - in_rows]
+
+    def _free_launches(self, rewrite: Rewrite) -> int:
+        """Its last ones, which nothing in the pass waits for, and which so join a later launch."""
+        awaited, launches = self._read(rewrite.members[0].phase), rewrite.launches
+        for count, call in enumerate(reversed(launches[1:])):
+            if getattr(call, "is_product", False) or not awaited.isdisjoint(call.writes):
+                return count
+        return len(launches) - 1
+
+    def _needed(self, ops: Sequence[Op]) -> list[Op]:
+        return needed_for(self._read(), ops)
+
+    def _read(self, phase: Phase | None = None) -> set[int]:
+        """What is read by the calls that are settled: of one pass, or of both and by the caller."""
+        calls = (c for op, own in self._calls.items() if phase in (None, op.phase) for c in own)
+        return {buffer for call in calls for buffer in call.reads} | (
+            set() if phase else self._graph.results
+        )
+
+
+def _in_order(groups: Groups, reads: Sequence[Sequence[int]]) -> Groups | str:
+    """With a group for each operator that is in none, in an order that can run; or why there is none."""
+    if not groups:
+        return "it fuses nothing"
+    homes = {at: (at,) for at in range(len(reads))} | {
+        at: group for group in groups for at in group
+    }
+    graph = networkx.DiGraph(
+        (homes[r], homes[at]) for at, own in enumerate(reads) for r in own if homes[r] != homes[at]
+    )
+    graph.add_nodes_from(homes.values())
+    if not networkx.is_directed_acyclic_graph(graph):
+        return "a group needs a result that is computed outside it from one of its own"
+    return tuple(networkx.lexicographical_topological_sort(graph))

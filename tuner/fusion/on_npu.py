@@ -1,0 +1,144 @@
+"""Trials on real NPUs. Each is a small package, which a worker imports. None has run on one."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from measure.pool import Failure
+from measure.remote import Workers
+from measure.verify import ERROR_LIMITS
+from nltsp.nest import Nest
+from nltsp.outcome import Outcome, Status
+from nltsp.target import Target
+from tuner.fusion.calls import Call, Pack
+from tuner.fusion.ops import Op, View
+from tuner.fusion.package import write_code
+from tuner.fusion.part import Part
+from tuner.fusion.printing import Function, Kernels
+from tuner.fusion.rewrite import Rewrite
+from tuner.fusion.standalone.samples import integer_bound
+from tuner.rules.ascend_parts import buffers_of
+
+
+@dataclass(frozen=True)
+class _One:
+    target: Target
+    nest: Nest
+
+    def program(self, part: Part) -> Nest:
+        return self.nest
+
+
+class OnNpu:
+    def __init__(self, workers: Workers, target: Target, folder: Path) -> None:
+        self._workers, self._target, self._folder = workers, target, folder
+        self.source = workers.devices.source
+        self._known: dict[tuple[str, str, str], Any] = {}
+
+    def time(self, programs: Sequence[tuple[Part, Nest]]) -> Iterator[tuple[int, Outcome]]:
+        """Only the fastest is checked, with the rest of its rewrite."""
+        folders = []
+        for part, program in programs:
+            own = {
+                b: View.dense(b, each.dtype, [int(each.size)])
+                for b, each in buffers_of(part).items()
+            }
+            kernels = Kernels(_One(self._target, program))
+            folders.append(self._write({"fused": [Pack((part,))]}, own, kernels))
+        for at, result in self._workers.trials(folders, "kernel_times_us"):
+            if isinstance(result, Failure):
+                status = Status.ILLEGAL if " overflow, requires" in result.reason else result.status
+                yield at, Outcome(status, self.source, reason=result.reason)
+            else:
+                yield (
+                    at,
+                    Outcome(Status.OK, self.source, tuple(float(f"{us:.5g}") for us in result)),
+                )
+
+    def refusals(self, programs: Sequence[Nest]) -> list[Outcome | None]:
+        return [None] * len(programs)
+
+    def times_us(self, rewrite: Rewrite, kernels: Kernels) -> tuple[float, float] | str:
+        key = "time", rewrite.key, str(rewrite.native)
+        if key not in self._known:
+            self._known[key] = self.race(
+                rewrite.members, rewrite.launches, rewrite.layouts, kernels
+            )
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def race(
+        self,
+        eager: Sequence[Call],
+        fused: Sequence[Call],
+        layouts: Mapping[int, View],
+        kernels: Kernels,
+        in_place: Mapping[int, int] | None = None,
+    ) -> tuple[float, float] | str:
+        """The wall-clock times of both, or why one did not run."""
+        folder = self._write({"eager": eager, "fused": fused}, layouts, kernels, in_place=in_place)
+        result = dict(self._workers.trials([folder], "wall_times_us"))[0]
+        return result.reason if isinstance(result, Failure) else (result[0], result[1])
+
+    def complaint(self, rewrite: Rewrite, kernels: Kernels) -> str:
+        key = "check", rewrite.key, str(rewrite.native)
+        if key not in self._known:
+            steps = {"wide": rewrite.ops, "fused": rewrite.launches}
+            folder = self._write(steps, rewrite.layouts, kernels, rewrite.wanted)
+            result = dict(self._workers.trials([folder], "complaint"))[0]
+            self._known[key] = result.reason if isinstance(result, Failure) else result
+        return str(self._known[key])
+
+    def close(self) -> None:
+        """The workers are its caller's."""
+
+    def _write(
+        self,
+        steps: Mapping[str, Sequence[Call]],
+        layouts: Mapping[int, View],
+        kernels: Kernels,
+        wanted: Sequence[int] = (),
+        in_place: Mapping[int, int] | None = None,
+    ) -> Path:
+        texts, inputs, results = [], {}, [layouts[buffer] for buffer in wanted]
+        for name, calls in steps.items():
+            made = {buffer for call in calls for buffer in call.writes}
+            own = [
+                layouts[b]
+                for b in dict.fromkeys(b for c in calls for b in c.reads)
+                if b not in made
+            ]
+            inputs[name] = {v.buffer: (v.shape, v.strides, getattr(torch, v.dtype)) for v in own}
+            function = Function(
+                layouts, kernels, in_place if name == "fused" else None, name == "wide"
+            )
+            texts.append(function.text(name, [*inputs[name]], calls, results, wanted))
+        ops = [call for calls in steps.values() for call in calls if isinstance(call, Op)]
+        narrowest = (
+            max(
+                ERROR_LIMITS.get(layouts[b].dtype, 0)
+                for own in inputs.values()
+                for b in (*own, *wanted)
+            )
+            if wanted
+            else 0
+        )
+        constants = {
+            "INPUTS": inputs,
+            "NUMBERS": [*kernels.numbers],
+            "BOUND": integer_bound(
+                view.shape for op in ops for view in op.operands if "float" in view.dtype
+            ),
+            "LIMITS": [max(narrowest, 2 * ERROR_LIMITS["float32"])] * len(wanted),
+        }
+        texts += [
+            f"{key} = {Function({}, kernels).value(value)}" for key, value in constants.items()
+        ]
+        folder = Path(tempfile.mkdtemp(prefix="trial_", dir=self._folder))
+        write_code(folder, texts, kernels, "samples", "trial")
+        return folder

@@ -1,0 +1,166 @@
+"""Write the package that a user's training script imports."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nltsp.errors import InputError
+from tuner.fusion.calls import Plan
+from tuner.fusion.capture import Traced
+from tuner.fusion.ops import Phase, View, views_in
+from tuner.fusion.printing import Function, Kernels
+from tuner.fusion.update import Update
+
+NAME = "fused_step"
+_MARK = "Written by nltsp"
+_CARRIED = ("binding", "operators", "state", "updating")
+_IMPORTS = """from pathlib import Path
+
+import torch
+
+from . import kernels, operators
+from .binding import Steps
+from .operators import empty, has_native, laid, view
+from .updating import Update
+
+aten = torch.ops.aten"""
+_INIT = '''"""A training step, fused for the {device}. {mark}, in package format 1.
+
+    model = fused_step.module(model)
+    loss_of = fused_step.loss(loss_of)
+    optimizer = fused_step.optimizer(optimizer)
+
+It needs torch, torch_npu and Triton-Ascend. {checked}
+Whatever is not as it was when it was fused runs in eager PyTorch, with a warning.
+"""
+
+from . import steps
+from .binding import Fused
+from .operators import mean_square
+from .updating import install
+
+__all__ = ["loss", "module", "optimizer"]
+
+
+def module(model):
+    """The same module, with the same parameters. Its `forward` is now fused."""
+    model.forward = Fused(steps.MODULE, model)
+    return model
+
+
+def loss(function=mean_square):
+    """What to call in place of the loss."""
+    return Fused(steps.LOSS, function)
+
+
+def optimizer(instance):
+    """The same optimizer, with the same state. Its `step` is now fused, if that was a gain."""
+    if steps.UPDATE:
+        install(steps.UPDATE, instance)
+    return instance
+'''
+
+
+@dataclass(frozen=True)
+class FusedStep:
+    """The update has no plan if it stays eager."""
+
+    module: tuple[Traced, Plan]
+    loss: tuple[Traced, Plan]
+    update: tuple[Update, Plan | None]
+
+
+def check_folder(out: Path) -> None:
+    """Never overwrite what is the user's."""
+    start = out / NAME / "__init__.py"
+    if start.parent.exists() and not (
+        start.is_file() and _MARK.encode() in start.read_bytes()[:200]
+    ):
+        raise InputError(
+            f"{start.parent} is not from a run of this. Move it, or pass another --out."
+        )
+
+
+def write_package(
+    folder: Path, step: FusedStep, kernels: Kernels, device: str, checked: str
+) -> None:
+    """`kernels` gets those that it launches."""
+    texts = [*_steps(folder, *step.module, kernels), *_steps(folder, *step.loss, kernels)]
+    write_code(folder, [*texts, *_update(*step.update, kernels)], kernels)
+    (folder / "__init__.py").write_text(_INIT.format(device=device, mark=_MARK, checked=checked))
+
+
+def write_code(folder: Path, steps: Sequence[str], kernels: Kernels, *more: str) -> None:
+    for name in (*_CARRIED, *more):
+        shutil.copyfile(
+            Path(__file__).with_name("standalone") / f"{name}.py", folder / f"{name}.py"
+        )
+    (folder / "steps.py").write_text("\n\n\n".join([_IMPORTS, *steps]) + "\n", encoding="utf-8")
+    (folder / "kernels.py").write_text(kernels.text(), encoding="utf-8")
+
+
+def _steps(folder: Path, traced: Traced, plan: Plan, kernels: Kernels) -> list[str]:
+    graph, name, function = plan.graph, traced.name, Function(plan.layouts, kernels, plan.in_place)
+    forward, backward = plan.calls[Phase.FORWARD], plan.calls[Phase.BACKWARD]
+    tangents = [view.buffer for view in views_in(graph.tangents)]
+    own = {*tangents, *(buffer for call in backward for buffer in call.writes)}
+    read = [
+        *(b for call in backward for b in call.reads),
+        *(v.buffer for v in views_in(graph.gradients)),
+    ]
+    saved = [buffer for buffer in dict.fromkeys(read) if buffer not in own]
+    results, inputs = (
+        (graph.outputs, [plan.layouts[b] for b in saved]),
+        [v.buffer for v in graph.inputs],
+    )
+    kept = {*saved, *graph.results}
+    stored = {f"{name}_{at}.bin": t for at, t in enumerate(traced.tensors[len(traced.held) :])}
+    for file, tensor in stored.items():
+        (folder / file).write_bytes(
+            tensor.detach().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
+        )
+    fields: dict[str, Any] = {
+        "arguments": traced.arguments,
+        "results": traced.results,
+        "held": traced.held,
+        "settings": traced.settings,
+        "layouts": [*map(_layout, graph.inputs)],
+        "learns": traced.learns,
+        "differentiable": traced.differentiable,
+        "tangents": [view and _layout(view) for view in graph.tangents],
+        "changed": [*graph.changed],
+        "is_random": any(op.random for op in graph.ops),
+    }
+    lines = [f"forward={name}_forward", f"backward={name}_backward"]
+    lines.append(f"stored=[{', '.join(f'Path(__file__).with_name({file!r})' for file in stored)}]")
+    lines += [f"{key}={function.value(value)}" for key, value in fields.items()]
+    return [
+        function.text(f"{name}_forward", inputs, forward, results, kept, plan.copied_back),
+        function.text(f"{name}_backward", saved + tangents, backward, graph.gradients, kept),
+        "".join([f"{name.upper()} = Steps(\n", *(f"    {line},\n" for line in lines), ")"]),
+    ]
+
+
+def _update(update: Update, plan: Plan | None, kernels: Kernels) -> list[str]:
+    if plan is None:
+        return ["UPDATE = None"]
+    function, inputs = (
+        Function(plan.layouts, kernels, plan.in_place),
+        [v.buffer for v in plan.graph.inputs],
+    )
+    groups = [(flags, [*map(_layout, views)]) for flags, views in update.groups]
+    calls = plan.calls[Phase.UPDATE]
+    return [
+        function.text("update", inputs, calls, None, plan.graph.results, plan.copied_back),
+        f"UPDATE = Update(update, {function.value(groups)})",
+    ]
+
+
+def _layout(view: View) -> tuple[Any, ...]:
+    return view.shape, view.strides, getattr(torch, view.dtype)

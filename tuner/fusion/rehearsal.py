@@ -1,0 +1,93 @@
+"""Run the written package beside eager PyTorch, on the CPU and on the example inputs.
+
+The parts stand in for their kernels, so this checks all that lies between those.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import types
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nltsp.errors import TuningError
+from tuner.fusion.checking import OnTheCpu
+from tuner.fusion.costs import flops_of
+from tuner.fusion.model import Model
+from tuner.fusion.package import FusedStep
+from tuner.fusion.printing import Kernels
+from tuner.fusion.standalone.state import classes_in, flattened, rebuilt
+
+# Some seconds of work. Many CPUs take ten times as long over half precision.
+_MAX_FLOPS, _MAX_ELEMENTS = 5e10, 3e8
+# Of the norm, in float32 and in half precision, where eager rounds after each operator.
+_LIMITS = 0.01, 0.25
+
+
+def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> bool:
+    """False if the step is too large for it. Raises `TuningError` if the two disagree."""
+    ops = [op for traced, _ in (step.module, step.loss) for op in traced.graph.ops]
+    is_half = any(view.dtype.endswith("float16") for op in ops for view in op.made)
+    elements = sum(view.size for op in ops for view in op.made)
+    if sum(map(flops_of, ops)) * (10 if is_half else 1) > _MAX_FLOPS or elements > _MAX_ELEMENTS:
+        return False
+    name = f"_nltsp_rehearsal_{id(step)}"
+    package = types.ModuleType(name)
+    package.__path__, package.kernels = [str(folder)], OnTheCpu(kernels)  # type: ignore[attr-defined]
+    sys.modules[name], was_writing, sys.dont_write_bytecode = package, sys.dont_write_bytecode, True
+    try:
+        steps, binding = (
+            importlib.import_module(f"{name}.{each}") for each in ("steps", "binding")
+        )
+        binding.runs_kernels = lambda device: True  # type: ignore[attr-defined]
+        fused = binding.Fused(steps.MODULE, model.module), binding.Fused(steps.LOSS, model.loss)
+        with warnings.catch_warnings(action="ignore"):
+            theirs = _results(model.module.forward, model.loss, step, model)
+            ours = _results(*fused, step, model)
+    finally:
+        sys.dont_write_bytecode = was_writing
+        for each in [each for each in sys.modules if each.startswith(name)]:
+            del sys.modules[each]
+    reason = fused[0].reason or fused[1].reason
+    floor = 0.01 * max(float(each.norm()) for each in theirs[1:])
+    for at, (got, right) in enumerate(zip(ours, theirs, strict=True)):
+        if (got - right).norm() > _LIMITS[is_half] * max(float(right.norm()), floor * bool(at)):
+            reason = reason or f"{'a gradient or a buffer' if at else 'the loss'} differs"
+    if reason:
+        raise TuningError(
+            f"the fused step does not do as eager does on the example ({reason}), so no package is "
+            "written. See that the step depends on nothing but tensors and the module's attributes."
+        )
+    return True
+
+
+def _results(forward: Any, loss: Any, step: FusedStep, model: Model) -> list[Tensor]:
+    """The loss, the gradients, and what is changed in place. The model is left as it was."""
+    given, examples = (model.inputs, model.targets), list[Tensor]()
+    form, held, changed = flattened(given, examples), list[Tensor](), list[Tensor]()
+    for traced, _ in (step.module, step.loss):
+        first = len(traced.graph.inputs) - len(traced.tensors)
+        held += traced.tensors
+        changed += [traced.tensors[at - first] for at in traced.graph.changed if at >= first]
+    copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in examples]
+    before = [each.detach().clone() for each in changed]
+    inputs, targets = rebuilt(form, iter(copies), classes_in(given).__getitem__)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.manual_seed(0)
+            value = loss(forward(*inputs), *targets)
+            learning = [each for each in (*copies, *held) if each.requires_grad]
+            gradients = torch.autograd.grad(value, learning, materialize_grads=True)
+        return [
+            t.detach().to(torch.complex64).nan_to_num().clone()
+            for t in (value, *gradients, *changed)
+        ]
+    finally:
+        with torch.no_grad():
+            for each, old in zip(changed, before, strict=True):
+                each.copy_(old)

@@ -1,0 +1,266 @@
+"""One run, from a model to its fused package."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from measure.ascend import tools
+from measure.ascend.chips import VECTOR_CORES_PER_CUBE
+from nltsp.errors import InputError, TuningError
+from nltsp.outcome import Source, Verified
+from tuner.budget import Budget
+from tuner.folder import make_logs
+from tuner.fusion import package
+from tuner.fusion.advisor import Advisor
+from tuner.fusion.calls import Plan
+from tuner.fusion.capture import capture
+from tuner.fusion.costs import Cost, Costs
+from tuner.fusion.evidence import Aligned, aligned
+from tuner.fusion.intents import Attempt, Intent
+from tuner.fusion.judge import Judge
+from tuner.fusion.loop import Means, fuse_graph
+from tuner.fusion.lowering import lower
+from tuner.fusion.model import Model
+from tuner.fusion.on_npu import OnNpu
+from tuner.fusion.ops import Op, Phase, needed_for
+from tuner.fusion.package import FusedStep
+from tuner.fusion.primitives import Decomposer
+from tuner.fusion.printing import Kernels
+from tuner.fusion.rehearsal import rehearse
+from tuner.fusion.rewrite import Rewrite
+from tuner.fusion.tiling import Tilings
+from tuner.fusion.update import Update, capture_update
+from tuner.fusion.vendor_tools import VendorTools
+from tuner.request import Options
+from tuner.targets import open_workers
+
+logger = logging.getLogger(__name__)
+
+_CHECKS = {
+    Verified.DEVICE: "Its kernels were checked on an NPU.",
+    Verified.INTERPRETER: "Its kernels were checked in the vendor's interpreter, and on no NPU.",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`intents` are by what they are of, and `costs` are eager's and ours, by phase.
+
+    `per_tensor` is how many more launches eager has if its optimizer takes one tensor at a time.
+    `wall_us` has eager's time and ours, if an NPU ran both.
+    """
+
+    package: Path
+    intents: dict[str, list[Intent]]
+    evidence: Aligned | None
+    costs: dict[Phase, tuple[Cost, Cost]]
+    per_tensor: int
+    wall_us: tuple[float, float] | None
+    source: Source
+    verified: Verified
+    is_rehearsed: bool
+    kernels: int
+
+
+def fuse(
+    model: Model,
+    options: Options,
+    budget: Budget,
+    advisor: Advisor | None,
+    told: Callable[[Intent], None] = lambda intent: None,
+) -> Findings:
+    package.check_folder(options.out)
+    numbers = itertools.count()
+    module, loss = capture(model, numbers)
+    pairs = [
+        (t, g)
+        for each in (module, loss)
+        for t, g in zip(each.tensors[::-1], each.graph.gradients[::-1], strict=False)
+    ]
+    update = capture_update(model.optimizer, [t for t, gradient in pairs if gradient], numbers)
+    make_logs(options, [])
+    with _device(options) as device:
+        decomposer, tilings = Decomposer(numbers), Tilings(options, budget, device)
+        try:
+            evidence = aligned(model, module, loss, decomposer)
+        except TuningError as error:
+            logger.warning("There is no evidence from the GPU compiler: %s", error)
+            evidence = None
+        costs = Costs(tilings, decomposer, timed=isinstance(device, VendorTools))
+        costs.prepare([*module.graph.ops, *loss.graph.ops, *update.eager])
+        judge, cores = (
+            Judge(tilings, costs, device, options.seed),
+            options.target.cores * VECTOR_CORES_PER_CUBE,
+        )
+        means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advisor, told)
+        update_plan, update_intents = _fuse_update(update, means, costs, device, tilings)
+        (loss_plan, loss_intents), (plan, intents) = (
+            fuse_graph(t.graph, means) for t in (loss, module)
+        )
+        plans = [_launchable(each, judge, ()) for each in (plan, loss_plan)]
+        step = FusedStep((module, plans[0]), (loss, plans[1]), (update, update_plan))
+        wall_us = (
+            _race(step, device, tilings, update_intents) if isinstance(device, OnNpu) else None
+        )
+    verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
+    kernels = Kernels(tilings, update.numbers)
+    with _draft(options.out / package.NAME) as draft:
+        package.write_package(draft, step, kernels, options.target.device, _CHECKS[verified])
+        is_rehearsed = rehearse(draft, step, kernels, model)
+    return Findings(
+        (options.out / package.NAME).absolute(),
+        {"module": intents, "loss": loss_intents, "optimizer": update_intents},
+        evidence,
+        _costs(step, costs),
+        len(update.eager) - update.launches,
+        wall_us if device.source is Source.MEASURED else None,
+        Source.PREDICTED if device.source is Source.INTERPRETED else device.source,
+        verified,
+        is_rehearsed,
+        len(kernels.kernels),
+    )
+
+
+@contextmanager
+def _device(options: Options) -> Iterator[VendorTools | OnNpu]:
+    with (
+        tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as folder,
+        open_workers(options.devices, options.timeout_s) as workers,
+    ):
+        if workers:
+            yield OnNpu(workers, options.target, Path(folder))
+            return
+        try:
+            found = tools.find()
+        except tools.ToolsUnavailableError as error:
+            raise TuningError(f"with no NPU, nothing can check a kernel. {error}") from error
+        with closing(VendorTools(found, options.target, Path(folder), options.timeout_s)) as device:
+            yield device
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """It takes the folder's place only once it is whole."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as scratch:
+            (draft := Path(scratch, folder.name)).mkdir()
+            yield draft
+            if folder.exists():
+                shutil.move(folder, Path(scratch, "old"))
+            draft.rename(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}. Pass another --out.") from error
+
+
+def _fuse_update(
+    update: Update, means: Means, costs: Costs, device: VendorTools | OnNpu, tilings: Tilings
+) -> tuple[Plan | None, list[Intent]]:
+    """A part for each parameter, and all or none of them."""
+    intent, decomposer, judge = Intent(update.eager, "update"), means.decomposer, means.judge
+    if not (graph := update.graph):
+        intent.reason = (
+            "there are formulas only for SGD, Adam and AdamW, not `fused` or `capturable`"
+        )
+    else:
+        intent.reason = next(filter(None, map(decomposer.obstacle, graph.ops)), "")
+    if not graph or intent.reason:
+        return None, [intent] * bool(update.groups or update.eager)
+    layouts, rewrites = graph.layouts, []
+    for wanted in update.results:
+        ops = needed_for(wanted, graph.ops)
+        primitives = [each for op in ops for each in decomposer.primitives(op)]
+        lowered = lower(primitives, wanted, means.cores, decomposer.numbers)
+        rewrites.append(Rewrite(ops, ops, wanted, lowered, layouts))
+    attempt, plan = (
+        Attempt(update.eager, "one part for each parameter", judge.illegality(rewrites)),
+        None,
+    )
+    if not attempt.refusal:
+        plan = Plan.of(graph, {Phase.UPDATE: [c for each in rewrites for c in each.calls]}, layouts)
+        plan = _launchable(plan, judge, update.numbers)
+        calls = plan.calls[Phase.UPDATE]
+        times: tuple[float, float] | str
+        if isinstance(device, OnNpu):
+            theirs = {
+                view.buffer: view for op in update.together for view in (*op.operands, *op.made)
+            }
+            times = device.race(
+                update.together,
+                calls,
+                layouts | theirs,
+                Kernels(tilings, update.numbers),
+                plan.in_place,
+            )
+        else:
+            times = (
+                _eager_update(update, costs).with_launches_us(),
+                costs.of(calls).with_launches_us(),
+            )
+        if isinstance(times, str):
+            attempt = replace(attempt, refusal=times)
+        else:
+            complaints = (judge.wrongness(each, update.numbers) for each in rewrites)
+            refusal = (
+                next(filter(None, complaints), "") if times[1] < times[0] else "it gains nothing"
+            )
+            attempt = Attempt(attempt.ops, attempt.how, refusal, *times)
+    intent.attempts.append(attempt)
+    means.told(intent)
+    return None if attempt.refusal else plan, [intent]
+
+
+def _launchable(plan: Plan, judge: Judge, numbers: Sequence[int] | frozenset[int]) -> Plan:
+    calls = {
+        phase: judge.launchable(own, plan.in_place, numbers) for phase, own in plan.calls.items()
+    }
+    return replace(plan, calls=calls)
+
+
+def _race(
+    step: FusedStep, device: OnNpu, tilings: Tilings, update: list[Intent]
+) -> tuple[float, float]:
+    """The whole step on the NPU, which also shows that each pack runs."""
+    eager_us = sum(a.eager_us or 0 for intent in update for a in intent.attempts)
+    fused_us = sum(
+        (a.eager_us if a.refusal else a.fused_us) or 0 for i in update for a in i.attempts
+    )
+    for _, plan in (step.module, step.loss):
+        calls = [call for each in plan.calls.values() for call in each]
+        times = device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
+        if isinstance(times, str):
+            raise TuningError(
+                f"the fused step failed on the NPU, so no package is written: {times}"
+            )
+        eager_us, fused_us = eager_us + times[0], fused_us + times[1]
+    return eager_us, fused_us
+
+
+def _eager_update(update: Update, costs: Costs) -> Cost:
+    return replace(costs.eager(update.eager), launches=update.launches)
+
+
+def _costs(step: FusedStep, costs: Costs) -> dict[Phase, tuple[Cost, Cost]]:
+    update, update_plan = step.update
+    # Autograd fills in the loss's own gradient.
+    before = {
+        Phase.FORWARD: Cost(),
+        Phase.BACKWARD: Cost(1),
+        Phase.UPDATE: _eager_update(update, costs),
+    }
+    after = before | {Phase.UPDATE: Cost()} if update_plan else dict(before)
+    for _, plan in (step.module, step.loss):
+        for phase in plan.calls:
+            before[phase] += costs.eager(op for op in plan.graph.ops if op.phase is phase)
+    for plan in filter(None, (step.module[1], step.loss[1], update_plan)):
+        for phase, calls in plan.calls.items():
+            after[phase] += costs.of(calls)
+        for _, new in plan.copied_back:
+            after[next(iter(plan.calls))] += Cost(1, 0, 2 * new.size_bytes)
+    return {phase: (before[phase], after[phase]) for phase in Phase}

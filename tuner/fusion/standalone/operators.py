@@ -1,0 +1,149 @@
+"""What the steps call beside torch's own operators and the kernels."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .state import flattened
+
+_PLAIN_FORMATS, _ND = (0, 2, 30), 2
+_ALIGNMENT = 512
+
+
+def view(buffer: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
+
+
+def empty(shape: Any, strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def laid(tensor: Tensor, shape: Any, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Kernels see raw memory, and another device or release may lay a result out in another way."""
+    if tensor.device.type == "npu":
+        vendor = importlib.import_module("torch_npu")
+        if int(vendor.get_npu_format(tensor)) not in _PLAIN_FORMATS:
+            tensor = vendor.npu_format_cast(tensor, _ND)
+    if tensor.shape != shape:
+        tensor = tensor.reshape(shape)
+    if tensor.dtype == dtype and has_strides(tensor, strides) and not tensor.is_conj():
+        return tensor
+    return empty(shape, strides, dtype, tensor.device).copy_(tensor)
+
+
+def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    own = tensor.stride()
+    return own == strides or all(
+        n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides, strict=True)
+    )
+
+
+def has_native(name: str, device: torch.device) -> bool:
+    return device.type == "npu" and hasattr(torch.ops.npu, name)
+
+
+def literal(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def draw(keep: float, layouts: Sequence[Any], device: torch.device) -> list[Tensor]:
+    """Dropout's masks. The NPU's own have a bit for an element, which a kernel cannot well read.
+
+    On the CPU they are drawn one by one, and so are eager's.
+    """
+    sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape, _ in layouts]
+    whole = torch.empty(sum(sizes), dtype=torch.bool, device=device)
+    masks = [
+        view(part, *layout, 0) for part, layout in zip(whole.split(sizes), layouts, strict=True)
+    ]  # type: ignore[no-untyped-call]
+    for each in masks if device.type == "cpu" else [whole]:
+        each.bernoulli_(keep)
+    return masks
+
+
+def masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return x * mask * scale
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, dims: int, eps: float) -> Any:
+    if weight is not None and _suits_rms_norm(x, weight):
+        return torch.ops.npu.npu_rms_norm(x, weight, eps)
+    wide = _wide(x)
+    rstd = torch.rsqrt((wide * wide).mean([*range(-dims, 0)], keepdim=True) + eps)
+    return (wide * rstd if weight is None else wide * rstd * weight), rstd
+
+
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, dims: int
+) -> Any:
+    if weight is not None and _suits_rms_norm(x, weight):
+        return torch.ops.npu.npu_rms_norm_backward(grad, x, weight, rstd)
+    unit, grad = _wide(x) * rstd, _wide(grad)
+    scaled = grad if weight is None else grad * weight
+    to_x = (scaled - unit * (scaled * unit).mean([*range(-dims, 0)], keepdim=True)) * rstd
+    return to_x, None if weight is None else (grad * unit).sum_to_size(weight.shape)
+
+
+def _suits_rms_norm(x: Tensor, weight: Tensor) -> bool:
+    return has_native("npu_rms_norm", x.device) and weight.dtype == x.dtype and 2 <= x.dim() <= 8
+
+
+def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
+    """The vendor's operator saves the variance where others save its inverse root."""
+    training, _, eps = rest
+    running = [each.clone() if training and each is not None else each for each in (mean, var)]
+    y = functional.batch_norm(x, running[0], running[1], weight, bias, *rest)
+    if training:
+        var, mean = torch.var_mean(_wide(x), [0, *range(2, x.dim())], correction=0)
+    return y, mean.clone(), torch.rsqrt(_wide(var) + eps), *running
+
+
+def batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Any, mean: Tensor, invstd: Tensor, training: bool, eps: float
+) -> Any:
+    """So its gradient starts from a forward pass of its own."""
+    weight = x.new_ones(x.shape[1]) if weight is None else weight
+    running = [None, None] if training else [e.to(weight.dtype) for e in (mean, invstd**-2 - eps)]
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in (x, weight, torch.zeros_like(weight))]
+        y = functional.batch_norm(leaves[0], *running, *leaves[1:], training, 0.0, eps)  # type: ignore[arg-type]
+    return torch.autograd.grad(y, leaves, grad)
+
+
+def native_layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) -> Any:
+    """Only the CPU wants the statistics in the parameters' type."""
+    mean, rstd, weight, *_ = rest
+    if x.device.type == "cpu":
+        mean, rstd = (each.to((x if weight is None else weight).dtype) for each in (mean, rstd))
+    return torch.ops.aten.native_layer_norm_backward(grad, x, shape, mean, rstd, *rest[2:])
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    """Whatever the device's own gradient needs stays in the graph of the second result."""
+    with torch.enable_grad():
+        q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
+        y = functional.scaled_dot_product_attention(q, k, v, *rest, **options)
+    return y.detach(), y, q, k, v
+
+
+def attention_backward(grad: Tensor, y: Tensor, *leaves: Tensor) -> Any:
+    return torch.autograd.grad(y, leaves, grad, retain_graph=True)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def mean_square(output: Any) -> Any:
+    """The loss where none is given. Those of several outputs are added."""
+    tensors: list[Tensor] = []
+    flattened(output, tensors)
+    first, *others = (each.square().mean() for each in tensors if each.is_floating_point())
+    return sum(others, first)
