@@ -229,9 +229,12 @@ class Printer:
         value = _bare(_converted(text, dtype, store.write.dtype))
         value = value if value.isidentifier() else self._bind("result", value)
         mask = self._mask(store.guards + self._bound(store.write), block)
-        self._add(
-            f"tl.store({', '.join(filter(None, [self._pointer(store.write, block), value, mask]))})"
-        )
+        arguments = f"{self._pointer(store.write, block)}, {value}"
+        if mask and not block:  # The interpreter ignores the mask of a single element.
+            self._add(f"if {mask}:")
+            self._add(f"    tl.store({arguments})")
+        else:
+            self._add(f"tl.store({arguments}{f', {mask}' * bool(mask)})")
 
     def _wide(self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0) -> str:
         """The value in float32, with a dimension for each loop of the block."""
@@ -272,8 +275,12 @@ class Printer:
         own = sorted((loop for loop in block if steps[loop.var]), key=lambda f: -steps[f.var])
         needed = tuple(guard for guard in guards if guard.names <= load.address.names)
         mask = self._mask(needed + self._bound(load), own)
-        arguments = [self._pointer(load, own), *([mask, _number(other)] if mask else [])]
-        name = self._bind(f"{load.buffer.name}_block", f"tl.load({', '.join(arguments)})")
+        pointer, buffer = self._pointer(load, own), identifier(load.buffer.name)
+        text = f"tl.load({pointer}{f', {mask}, {_number(other)}' * bool(mask)})"
+        if mask and not own:
+            inside = f"tl.load({buffer} + tl.where({mask}, {self._offsets(load.address, own)}, 0))"
+            text = f"tl.where({mask}, {inside}, {_number(other)}).to(tl.{load.dtype})"
+        name = self._bind(f"{load.buffer.name}_block", text)
         return _aligned(name, own, block)
 
     def _bound(self, access: Load) -> tuple[Index, ...]:

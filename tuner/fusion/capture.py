@@ -17,6 +17,7 @@ from tuner.fusion.composites import composites
 from tuner.fusion.model import Model, place
 from tuner.fusion.ops import Graph, Phase, View, needed_for
 from tuner.fusion.recorder import NEEDS_VALUES, Recorder, empty_as, overriding, without_data
+from tuner.fusion.standalone.binding import WithLoss
 from tuner.fusion.standalone.state import classes_in, flattened, held_by, rebuilt
 
 logger = logging.getLogger(__name__)
@@ -43,14 +44,16 @@ class Traced:
 
 
 def capture(model: Model, numbers: Iterator[int]) -> tuple[Traced, Traced]:
-    """The module, and the loss, whose first inputs are as the module's outputs."""
+    """The module with its loss, and the module alone."""
     with (
         without_data(),
         torch.enable_grad(),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
         module = _Trace("module", model.module, model.inputs, numbers)
-        loss = _Trace("loss", model.loss, (module.result, *model.targets), numbers)
+        # By itself the loss only shows which of the outputs get a gradient.
+        alone = WithLoss(torch.nn.Identity(), model.loss, 1)
+        loss = _Trace("loss", alone, (module.result, *model.targets), numbers)
         if not isinstance(loss.result, Tensor) or loss.result.numel() != 1:
             raise InputError("the loss must give one number, as a tensor. Add .mean() to it.")
         if not loss.result.requires_grad:
@@ -59,12 +62,20 @@ def capture(model: Model, numbers: Iterator[int]) -> tuple[Traced, Traced]:
                 "step. Unfreeze some parameters."
             )
         loss.backward([True])
+        step = _Trace("step", model.with_loss, (*model.inputs, *model.targets), numbers)
+        step.backward([True])
         module.backward([each is not None for each in loss.traced.graph.gradients])
-    return module.traced, loss.traced
+    for view in step.traced.graph.inputs[::-1][: len(step.traced.tensors) - len(step.traced.held)]:
+        logger.warning(
+            "The step reads a %s that is none of the module's attributes, so the package gets a "
+            "copy of today's values. If they change, make it a buffer or an argument.",
+            view,
+        )
+    return step.traced, module.traced
 
 
 class _Trace:
-    def __init__(self, name: str, root: Any, args: Sequence[Any], numbers: Iterator[int]) -> None:
+    def __init__(self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]) -> None:
         self._name, self._recorder, self._outputs = name, Recorder(numbers), list[Tensor]()
         recorder, examples, self._held = self._recorder, list[Tensor](), held_by(root)
         form, classes = self._flattened(tuple(args), examples, "takes")
@@ -73,7 +84,7 @@ class _Trace:
         self._before = {path: get() for path, get in self._held.items()}
         given = rebuilt(form, iter(self._arguments), classes.__getitem__)
         with self._recording(), self._unchanged(root):
-            self.result = (root.forward if isinstance(root, torch.nn.Module) else root)(*given)
+            self.result = type(root).forward(root, *given)
             results, _ = self._flattened(self.result, self._outputs, "returns")
             outputs = [self._settled(each, empty_as) for each in self._outputs]
         settings = {p: v for p, v in self._before.items() if not isinstance(v, Tensor)}
@@ -129,11 +140,6 @@ class _Trace:
                     f"the {self._name} learns or changes a {view} that is none of its attributes. "
                     "Make it a parameter or a buffer."
                 )
-            logger.warning(
-                "The %s reads a %s that is none of its attributes, so the package gets a copy of "
-                "today's values. If they change, make it a buffer or an argument.",
-                *(self._name, view),
-            )
         return met
 
     def _settled(self, tensor: Tensor, like: Any) -> View:
@@ -179,9 +185,9 @@ class _Trace:
             )
 
     @contextmanager
-    def _unchanged(self, root: Any) -> Iterator[None]:
+    def _unchanged(self, root: torch.nn.Module) -> Iterator[None]:
         """What it sets in Python is put back, for a tensor without data must not stay there."""
-        modules = [*root.named_modules()] if isinstance(root, torch.nn.Module) else []
+        modules = [*root.named_modules()]
         holders = [(n, held) for n, m in modules for held in (vars(m), m._buffers, m._parameters)]
         copies = [dict(held) for _, held in holders]
         try:

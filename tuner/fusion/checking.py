@@ -21,14 +21,16 @@ from tuner.fusion.part import Part
 from tuner.fusion.printing import Function, Kernel, Kernels, Programs
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone import operators
-from tuner.fusion.standalone.samples import disagreement, integer_bound, sample
+from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, integer_bound, sample
 from tuner.fusion.vendor_tools import VendorTools, flat_of
 
 _LIMIT = 2e-4
 
 
 class WrongError(Exception):
-    pass
+    def __init__(self, reason: str, share: float = 1.0) -> None:
+        super().__init__(reason)
+        self.share = share
 
 
 class OnTheCpu:
@@ -63,20 +65,26 @@ class Checker:
         """Why it is wrong, if it is."""
         if (key := rewrite.key) not in self._verdicts:
             try:
-                # With inputs of both signs, a root or a logarithm leaves much unchecked.
-                if (
-                    self._compare(rewrite, numbers, False) < 1
-                    and self._compare(rewrite, numbers, True) < 0.25
-                ):
-                    raise WrongError(
-                        "eager's results are mostly not finite, so it cannot be checked"
-                    )
+                self._check(rewrite, numbers)
                 self._verdicts[key] = ""
             except WrongError as error:
                 self._verdicts[key] = str(error)
             except (RuntimeError, IndexError) as error:
                 self._verdicts[key] = f"it cannot be checked on the CPU: {error}".splitlines()[0]
         return self._verdicts[key]
+
+    def _check(self, rewrite: Rewrite, numbers: Collection[int]) -> None:
+        """Inputs of both signs reach all branches. But a root then leaves much unchecked, and a
+        divisor comes so near to zero, at a few places, that rounding shows.
+        """
+        try:
+            if self._compare(rewrite, numbers, positive=False) == 1:
+                return
+        except WrongError as error:
+            if error.share > ILL_CONDITIONED:
+                raise
+        if self._compare(rewrite, numbers, positive=True) < 0.25:
+            raise WrongError("eager's results are mostly not finite, so it cannot be checked")
 
     def _compare(self, rewrite: Rewrite, numbers: Collection[int], positive: bool) -> float:
         """Returns the least share of a result of eager's that is finite."""
@@ -87,10 +95,9 @@ class Checker:
         ours = run(rewrite, rewrite.launches, inputs, kernels, after)
         least = 1.0
         for view, got, right in zip(results, ours, expected, strict=True):
-            reason, finite = disagreement(flat_of(got), flat_of(right), _LIMIT)
-            if reason:
-                raise WrongError(f"its {view} {reason}")
-            least = min(least, finite)
+            if (found := compared(flat_of(got), flat_of(right), _LIMIT)).reason:
+                raise WrongError(f"its {view} {found.reason}", found.wrong)
+            least = min(least, found.known)
         return least
 
     def inputs(self, rewrite: Rewrite, positive: bool) -> list[Tensor]:
@@ -112,10 +119,8 @@ class Checker:
             if len(places) > size or (is_whole and len(places) < size):
                 raise WrongError(f"its kernel writes {len(places)} elements, and not {size}")
             right = flat_of(arrays[at])[torch.tensor(places)]
-            if reason := disagreement(torch.from_numpy(values), right, _LIMIT, flat_of(arrays[at]))[
-                0
-            ]:
-                raise WrongError(f"in the interpreter, what its kernel writes {reason}")
+            if (seen := compared(torch.from_numpy(values), right, _LIMIT, flat_of(arrays[at]))).reason:
+                raise WrongError(f"in the interpreter, what its kernel writes {seen.reason}", seen.wrong)
 
 
 def run(

@@ -28,42 +28,33 @@ class Aligned:
     places: dict[Op, int]
 
 
-def aligned(model: Model, module: Traced, loss: Traced, decomposer: Decomposer) -> Aligned:
+def aligned(model: Model, step: Traced, module: Traced, decomposer: Decomposer) -> Aligned:
     """Raises `TuningError` if TorchInductor cannot compile the step."""
-    given, examples = (model.inputs, model.targets), list[Tensor]()
+    given, examples, root = (*model.inputs, *model.targets), list[Tensor](), model.with_loss
     form, classes = flattened(given, examples), classes_in(given)
-    named = dict(model.module.named_parameters()) | dict(model.module.named_buffers())
+    named = dict(root.named_parameters()) | dict(root.named_buffers())
 
-    def step(*tensors: Tensor) -> Any:
-        inputs, targets = rebuilt(form, iter(tensors), classes.__getitem__)
+    def function(*tensors: Tensor) -> Any:
         state = dict(zip(named, tensors[len(examples) :], strict=True))
-        return model.loss(torch.func.functional_call(model.module, state, inputs), *targets)
+        return torch.func.functional_call(root, state, rebuilt(form, iter(tensors), classes.__getitem__))
 
-    evidence = gpu_evidence(step, tensors := [*examples, *named.values()])
-    own = len(module.graph.inputs) - len(module.tensors)
-    targets = loss.graph.inputs[len(module.graph.outputs) :][: len(examples) - own]
-    makers = {view.buffer: at for at, view in enumerate([*module.graph.inputs[:own], *targets])}
-    places = {id(tensor): at for at, tensor in enumerate(tensors)}
-    pairs = zip(module.graph.inputs[own:], module.tensors, strict=True)
-    makers |= {view.buffer: places[id(tensor)] for view, tensor in pairs if id(tensor) in places}
-    links = [*zip(loss.graph.inputs, module.graph.outputs, strict=False)]
-    links += [
-        (a, b) for a, b in zip(module.graph.tangents, loss.graph.gradients, strict=False) if a and b
-    ]
-    same = {view.buffer: source.buffer for view, source in links}
-    ops = sorted(module.graph.ops, key=lambda op: op.phase is Phase.BACKWARD)
-    first = sum(op.phase is Phase.FORWARD for op in ops)
-    ops[first:first] = loss.graph.ops
+    evidence = gpu_evidence(function, tensors := [*examples, *named.values()])
+    known = {id(tensor): at for at, tensor in enumerate(tensors)}
+    sources = [*range(len(examples)), *(known.get(id(tensor)) for tensor in step.tensors)]
+    pairs = zip(step.graph.inputs, sources, strict=True)
+    makers = {view.buffer: at for view, at in pairs if at is not None}
     nodes = [Node(Role.INPUT, False, (), tensor.numel(), False) for tensor in tensors]
-    for op in ops:
-        sources = (
-            same.get(same.get(buffer, buffer), same.get(buffer, buffer)) for buffer in op.reads
-        )
-        reads = tuple(makers[buffer] for buffer in sources if buffer in makers)
+    for op in step.graph.ops:
+        reads = tuple(makers[buffer] for buffer in op.reads if buffer in makers)
         makers |= dict.fromkeys(op.writes, len(nodes))
         nodes.append(_node(op, reads, decomposer))
-    found = zip(ops, align(nodes, evidence)[len(tensors) :], strict=True)
-    return Aligned(evidence.kernels, {op: at for op, at in found if at is not None})
+    found = zip(step.graph.ops, align(nodes, evidence)[len(tensors) :], strict=True)
+    places = {op: at for op, at in found if at is not None}
+    # The module's own operators are the step's, without those of the loss in their middle.
+    for phase, order in ((Phase.FORWARD, 1), (Phase.BACKWARD, -1)):
+        ours, theirs = ([op for op in t.graph.ops if op.phase is phase][::order] for t in (module, step))
+        places |= {a: places[b] for a, b in zip(ours, theirs, strict=False) if b in places}
+    return Aligned(evidence.kernels, places)
 
 
 def _node(op: Op, reads: tuple[int, ...], decomposer: Decomposer) -> Node:

@@ -145,7 +145,7 @@ def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) 
 def _padded(x: Tensor, dim: int, start: int, size: int) -> Tensor:
     sizes = start, size - start - x.shape[dim]
     before, after = (x.new_zeros(*x.shape[:dim], n, *x.shape[dim + 1 :]) for n in sizes)
-    return torch.cat([before, x, after], dim)
+    return torch.cat([each for each in (before, x, after) if each.shape[dim]], dim)
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:

@@ -32,11 +32,15 @@ class Attempt:
 
 @dataclass
 class Intent:
-    """`products` are the matmuls whose results it begins with, and `reason` is for no attempt."""
+    """`products` are the matmuls whose results it begins with, and `reason` is for no attempt.
+
+    `fresh` has the buffers that are made just before it, or by it.
+    """
 
     ops: list[Op]
     kind: str
     products: list[Op] = field(default_factory=list)
+    fresh: set[int] = field(default_factory=set)
     attempts: list[Attempt] = field(default_factory=list)
     reason: str = ""
 
@@ -67,7 +71,7 @@ def intents_of(ops: Sequence[Op], decomposer: Decomposer, gpu: Mapping[Op, int])
             ]
             reduces = any(p.kind in REDUCING for op in group for p in decomposer.primitives(op))
             products = [op for op in products if not decomposer.obstacle(op)] * (group == members)
-            found.append(Intent(group, "reduction" if reduces else "elementwise", products))
+            found.append(Intent(group, "reduction" if reduces else "elementwise", products, {b for op in own for b in op.writes}))
     return found
 
 

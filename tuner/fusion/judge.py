@@ -30,11 +30,11 @@ class Judge:
         self._tilings.tune(parts, legally=True)
         return next(filter(None, map(self._tilings.failure, parts)), "")
 
-    def times_us(self, rewrite: Rewrite, free_launches: int) -> tuple[float, float] | str:
+    def times_us(self, rewrite: Rewrite, launches: int) -> tuple[float, float] | str:
         """Of its operators and of itself, with the launches; or why it did not run."""
         if isinstance(self._device, OnNpu):
             return self._device.times_us(rewrite, Kernels(self._tilings))
-        fused_us = self._costs.of(rewrite.launches).with_launches_us() - free_launches * LAUNCH_US
+        fused_us = self._costs.of(rewrite.launches).time_us + launches * LAUNCH_US
         return self._costs.of(rewrite.members).with_launches_us(), fused_us
 
     def wrongness(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:

@@ -139,7 +139,7 @@ class _Loop:
         self, intent: Intent, members: list[Op], how: str, sums_apart: bool = False
     ) -> tuple[Attempt, Rewrite]:
         judge, rewrite = self._means.judge, self._rewrite(intent, members, sums_apart)
-        times = judge.illegality([rewrite]) or judge.times_us(rewrite, self._free_launches(rewrite))
+        times = judge.illegality([rewrite]) or judge.times_us(rewrite, self._own_launches(intent, rewrite))
         if isinstance(times, str):
             return Attempt(members, how, times), rewrite
         return Attempt(members, how, "" if times[1] < times[0] else _NO_GAIN, *times), rewrite
@@ -197,13 +197,18 @@ class _Loop:
         read = {buffer for part in plain.lowered.parts for buffer in part.reads}
         return [op for op in intent.products if op.writes[0] in read - in_rows]
 
-    def _free_launches(self, rewrite: Rewrite) -> int:
-        """Its last ones, which nothing in the pass waits for, and which so join a later launch."""
-        awaited, launches = self._read(rewrite.members[0].phase), rewrite.launches
-        for count, call in enumerate(reversed(launches[1:])):
-            if getattr(call, "is_product", False) or not awaited.isdisjoint(call.writes):
-                return count
-        return len(launches) - 1
+    def _own_launches(self, intent: Intent, rewrite: Rewrite) -> int:
+        """A part joins another launch if nothing in the pass waits for it, or if it waits for
+        nothing that comes just before the intent.
+        """
+        awaited, stages = self._read(rewrite.members[0].phase), rewrite.lowered.stages
+        fresh, count = intent.fresh | rewrite.lowered.layouts.keys(), 0
+        for stage in reversed(stages):
+            needed = [part for part in stage if awaited & part.made]
+            awaited.update(*(part.reads for part in needed))
+            count += any(not part.depth and fresh & part.reads for part in needed)
+        products = sum(bool(part.depth) for part in rewrite.lowered.parts)
+        return max(count + products, 1)
 
     def _needed(self, ops: Sequence[Op]) -> list[Op]:
         return needed_for(self._read(), ops)

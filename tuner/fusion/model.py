@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nltsp.errors import InputError, unknown
+from tuner.fusion.standalone.binding import WithLoss
 from tuner.fusion.standalone.operators import mean_square
 
 _DEFAULT_FUNCTION = "make_model"
@@ -30,6 +31,10 @@ class Model:
     loss: Callable[..., Any]
     targets: tuple[Any, ...]
     optimizer: torch.optim.Optimizer | None
+
+    @property
+    def with_loss(self) -> WithLoss:
+        return WithLoss(self.module, self.loss, len(self.inputs))
 
     @staticmethod
     def of(module: Any, inputs: Any, loss: Any = None, optimizer: Any = None) -> Model:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from tuner.fusion.ops import Op, View
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone.operators import rms_norm
-from tuner.fusion.standalone.samples import disagreement
+from tuner.fusion.standalone.samples import compared
 
 _LIMIT = 2e-5
 # Only on small inputs can one epsilon be told from another.
@@ -121,7 +121,7 @@ def _places(
         same = (at for at, each in enumerate(wanted) if each.numel() == len(result))
         places.append(
             next(
-                (at for at in same if not disagreement(result, wanted[at].flatten(), _LIMIT)[0]),
+                (at for at in same if not compared(result, wanted[at].flatten(), _LIMIT).reason),
                 None,
             )
         )

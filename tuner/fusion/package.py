@@ -32,8 +32,8 @@ from .updating import Update
 aten = torch.ops.aten"""
 _INIT = '''"""A training step, fused for the {device}. {mark}, in package format 1.
 
-    model = fused_step.module(model)
-    loss_of = fused_step.loss(loss_of)
+    model = fused_step.module(model)  # and the script goes on as it was
+    step = fused_step.step(model, loss_of)  # or with the loss: step(x).backward()
     optimizer = fused_step.optimizer(optimizer)
 
 It needs torch, torch_npu and Triton-Ascend. {checked}
@@ -41,11 +41,11 @@ Whatever is not as it was when it was fused runs in eager PyTorch, with a warnin
 """
 
 from . import steps
-from .binding import Fused
+from .binding import Fused, WithLoss
 from .operators import mean_square
 from .updating import install
 
-__all__ = ["loss", "module", "optimizer"]
+__all__ = ["module", "optimizer", "step"]
 
 
 def module(model):
@@ -54,9 +54,9 @@ def module(model):
     return model
 
 
-def loss(function=mean_square):
-    """What to call in place of the loss."""
-    return Fused(steps.LOSS, function)
+def step(model, loss=mean_square):
+    """A function from the module's inputs and the loss's targets to the loss."""
+    return Fused(steps.STEP, WithLoss(model, loss, {count}))
 
 
 def optimizer(instance):
@@ -71,8 +71,8 @@ def optimizer(instance):
 class FusedStep:
     """The update has no plan if it stays eager."""
 
+    step: tuple[Traced, Plan]
     module: tuple[Traced, Plan]
-    loss: tuple[Traced, Plan]
     update: tuple[Update, Plan | None]
 
 
@@ -91,9 +91,9 @@ def write_package(
     folder: Path, step: FusedStep, kernels: Kernels, device: str, checked: str
 ) -> None:
     """`kernels` gets those that it launches."""
-    texts = [*_steps(folder, *step.module, kernels), *_steps(folder, *step.loss, kernels)]
+    texts = [*_steps(folder, *step.module, kernels), *_steps(folder, *step.step, kernels)]
     write_code(folder, [*texts, *_update(*step.update, kernels)], kernels)
-    (folder / "__init__.py").write_text(_INIT.format(device=device, mark=_MARK, checked=checked))
+    (folder / "__init__.py").write_text(_INIT.format(count=len(step.module[0].arguments) - 1, device=device, mark=_MARK, checked=checked))
 
 
 def write_code(folder: Path, steps: Sequence[str], kernels: Kernels, *more: str) -> None:

@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import TuningError
+from tuner.fusion.capture import Traced
 from tuner.fusion.checking import OnTheCpu
 from tuner.fusion.costs import flops_of
 from tuner.fusion.model import Model
 from tuner.fusion.package import FusedStep
 from tuner.fusion.printing import Kernels
+from tuner.fusion.standalone.binding import WithLoss
 from tuner.fusion.standalone.state import classes_in, flattened, rebuilt
 
 # Some seconds of work. Many CPUs take ten times as long over half precision.
@@ -31,7 +33,7 @@ _LIMITS = 0.01, 0.25
 
 def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> bool:
     """False if the step is too large for it. Raises `TuningError` if the two disagree."""
-    ops = [op for traced, _ in (step.module, step.loss) for op in traced.graph.ops]
+    ops = step.step[0].graph.ops
     is_half = any(view.dtype.endswith("float16") for op in ops for view in op.made)
     elements = sum(view.size for op in ops for view in op.made)
     if sum(map(flops_of, ops)) * (10 if is_half else 1) > _MAX_FLOPS or elements > _MAX_ELEMENTS:
@@ -45,18 +47,19 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> b
             importlib.import_module(f"{name}.{each}") for each in ("steps", "binding")
         )
         binding.runs_kernels = lambda device: True  # type: ignore[attr-defined]
-        fused = binding.Fused(steps.MODULE, model.module), binding.Fused(steps.LOSS, model.loss)
+        alone, whole = binding.Fused(steps.MODULE, model.module), binding.Fused(steps.STEP, model.with_loss)
         with warnings.catch_warnings(action="ignore"):
-            theirs = _results(model.module.forward, model.loss, step, model)
-            ours = _results(*fused, step, model)
+            ways = model.with_loss, whole, WithLoss(alone, model.loss, len(model.inputs))
+            theirs, *ours = (_results(each, step.step[0], model) for each in ways)
     finally:
         sys.dont_write_bytecode = was_writing
         for each in [each for each in sys.modules if each.startswith(name)]:
             del sys.modules[each]
-    reason = fused[0].reason or fused[1].reason
+    reason = alone.reason or whole.reason
     floor = 0.01 * max(float(each.norm()) for each in theirs[1:])
-    for at, (got, right) in enumerate(zip(ours, theirs, strict=True)):
-        if (got - right).norm() > _LIMITS[is_half] * max(float(right.norm()), floor * bool(at)):
+    for at, (right, *found) in enumerate(zip(theirs, *ours, strict=True)):
+        limit = _LIMITS[is_half] * max(float(right.norm()), floor * bool(at))
+        if any((each - right).norm() > limit for each in found):
             reason = reason or f"{'a gradient or a buffer' if at else 'the loss'} differs"
     if reason:
         raise TuningError(
@@ -66,21 +69,18 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> b
     return True
 
 
-def _results(forward: Any, loss: Any, step: FusedStep, model: Model) -> list[Tensor]:
+def _results(step: Any, traced: Traced, model: Model) -> list[Tensor]:
     """The loss, the gradients, and what is changed in place. The model is left as it was."""
-    given, examples = (model.inputs, model.targets), list[Tensor]()
-    form, held, changed = flattened(given, examples), list[Tensor](), list[Tensor]()
-    for traced, _ in (step.module, step.loss):
-        first = len(traced.graph.inputs) - len(traced.tensors)
-        held += traced.tensors
-        changed += [traced.tensors[at - first] for at in traced.graph.changed if at >= first]
+    given, examples, held = (*model.inputs, *model.targets), list[Tensor](), traced.tensors
+    form = flattened(given, examples)
+    changed = [held[at - len(examples)] for at in traced.graph.changed if at >= len(examples)]
     copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in examples]
     before = [each.detach().clone() for each in changed]
-    inputs, targets = rebuilt(form, iter(copies), classes_in(given).__getitem__)
+    inputs = rebuilt(form, iter(copies), classes_in(given).__getitem__)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.manual_seed(0)
-            value = loss(forward(*inputs), *targets)
+            value = step(*inputs)
             learning = [each for each in (*copies, *held) if each.requires_grad]
             gradients = torch.autograd.grad(value, learning, materialize_grads=True)
         return [

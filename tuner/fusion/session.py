@@ -51,14 +51,14 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class Findings:
-    """`intents` are by what they are of, and `costs` are eager's and ours, by phase.
+    """Of the step with its loss. `costs` are eager's and ours, by phase.
 
     `per_tensor` is how many more launches eager has if its optimizer takes one tensor at a time.
     `wall_us` has eager's time and ours, if an NPU ran both.
     """
 
     package: Path
-    intents: dict[str, list[Intent]]
+    intents: list[Intent]
     evidence: Aligned | None
     costs: dict[Phase, tuple[Cost, Cost]]
     per_tensor: int
@@ -78,34 +78,28 @@ def fuse(
 ) -> Findings:
     package.check_folder(options.out)
     numbers = itertools.count()
-    module, loss = capture(model, numbers)
-    pairs = [
-        (t, g)
-        for each in (module, loss)
-        for t, g in zip(each.tensors[::-1], each.graph.gradients[::-1], strict=False)
-    ]
+    whole, module = capture(model, numbers)
+    pairs = zip(whole.tensors[::-1], whole.graph.gradients[::-1], strict=False)
     update = capture_update(model.optimizer, [t for t, gradient in pairs if gradient], numbers)
     make_logs(options, [])
     with _device(options) as device:
         decomposer, tilings = Decomposer(numbers), Tilings(options, budget, device)
         try:
-            evidence = aligned(model, module, loss, decomposer)
+            evidence = aligned(model, whole, module, decomposer)
         except TuningError as error:
             logger.warning("There is no evidence from the GPU compiler: %s", error)
             evidence = None
         costs = Costs(tilings, decomposer, timed=isinstance(device, VendorTools))
-        costs.prepare([*module.graph.ops, *loss.graph.ops, *update.eager])
-        judge, cores = (
-            Judge(tilings, costs, device, options.seed),
-            options.target.cores * VECTOR_CORES_PER_CUBE,
-        )
+        costs.prepare([*whole.graph.ops, *module.graph.ops, *update.eager])
+        judge = Judge(tilings, costs, device, options.seed)
+        cores = options.target.cores * VECTOR_CORES_PER_CUBE
         means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advisor, told)
         update_plan, update_intents = _fuse_update(update, means, costs, device, tilings)
-        (loss_plan, loss_intents), (plan, intents) = (
-            fuse_graph(t.graph, means) for t in (loss, module)
-        )
-        plans = [_launchable(each, judge, ()) for each in (plan, loss_plan)]
-        step = FusedStep((module, plans[0]), (loss, plans[1]), (update, update_plan))
+        plan, intents = fuse_graph(whole.graph, means)
+        # All but its ends are known by now.
+        alone, _ = fuse_graph(module.graph, replace(means, told=lambda intent: None))
+        plans = [_launchable(each, judge, ()) for each in (plan, alone)]
+        step = FusedStep((whole, plans[0]), (module, plans[1]), (update, update_plan))
         wall_us = (
             _race(step, device, tilings, update_intents) if isinstance(device, OnNpu) else None
         )
@@ -116,7 +110,7 @@ def fuse(
         is_rehearsed = rehearse(draft, step, kernels, model)
     return Findings(
         (options.out / package.NAME).absolute(),
-        {"module": intents, "loss": loss_intents, "optimizer": update_intents},
+        intents + update_intents,
         evidence,
         _costs(step, costs),
         len(update.eager) - update.launches,
@@ -231,15 +225,12 @@ def _race(
     fused_us = sum(
         (a.eager_us if a.refusal else a.fused_us) or 0 for i in update for a in i.attempts
     )
-    for _, plan in (step.module, step.loss):
+    for _, plan in (step.module, step.step):
         calls = [call for each in plan.calls.values() for call in each]
         times = device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
         if isinstance(times, str):
-            raise TuningError(
-                f"the fused step failed on the NPU, so no package is written: {times}"
-            )
-        eager_us, fused_us = eager_us + times[0], fused_us + times[1]
-    return eager_us, fused_us
+            raise TuningError(f"the fused step failed on the NPU, so no package is written: {times}")
+    return eager_us + float(times[0]), fused_us + float(times[1])
 
 
 def _eager_update(update: Update, costs: Costs) -> Cost:
@@ -255,10 +246,9 @@ def _costs(step: FusedStep, costs: Costs) -> dict[Phase, tuple[Cost, Cost]]:
         Phase.UPDATE: _eager_update(update, costs),
     }
     after = before | {Phase.UPDATE: Cost()} if update_plan else dict(before)
-    for _, plan in (step.module, step.loss):
-        for phase in plan.calls:
-            before[phase] += costs.eager(op for op in plan.graph.ops if op.phase is phase)
-    for plan in filter(None, (step.module[1], step.loss[1], update_plan)):
+    for op in step.step[0].graph.ops:
+        before[op.phase] += costs.eager([op])
+    for plan in filter(None, (step.step[1], update_plan)):
         for phase, calls in plan.calls.items():
             after[phase] += costs.of(calls)
         for _, new in plan.copied_back:

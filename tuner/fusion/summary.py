@@ -47,7 +47,7 @@ def as_json(findings: Findings, target: Target) -> dict[str, Any]:
         "kernels": findings.kernels,
         "package": str(findings.package),
         "intents": [
-            _intent(of, each, findings) for of, own in findings.intents.items() for each in own
+            _intent(each, findings) for each in findings.intents
         ],
     }
 
@@ -105,7 +105,7 @@ def operators(ops: Sequence[Op]) -> str:
     return ", ".join(word + f" ×{count}" * (count > 1) for word, count in counts.items())
 
 
-def _intent(of: str, intent: Intent, findings: Findings) -> dict[str, Any]:
+def _intent(intent: Intent, findings: Findings) -> dict[str, Any]:
     places, kernels = (
         (findings.evidence.places, findings.evidence.kernels) if findings.evidence else ({}, ())
     )
@@ -113,7 +113,6 @@ def _intent(of: str, intent: Intent, findings: Findings) -> dict[str, Any]:
     is_epilogue = any(op.is_product for attempt in intent.kept for op in attempt.ops)
     shown = findings.source is not Source.PREDICTED
     return {
-        "of": of,
         "phase": intent.ops[0].phase.value if intent.ops else "update",
         "kind": "epilogue" if is_epilogue else intent.kind,
         "operators": operators(intent.ops),

@@ -42,7 +42,10 @@ def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
 
 
 def part_limit(nest: Nest, target: Target) -> Limit:
-    """For a part of a fused step, whose statements hand many blocks on to each other."""
+    """For a part of a fused step, whose statements hand many blocks on to each other.
+
+    Beside the cube, the compiler gets by with about half of each vector core's share.
+    """
     found = [(b, s) for b, s in _statements(nest.body) if s.write.buffer.scope != "shared"]
     beside_the_cube = any(loop.kind is Kind.TENSOR for block, _ in found for loop in block)
     found = [(block, s) for block, s in found if not (beside_the_cube and s.combine)]
@@ -52,7 +55,7 @@ def part_limit(nest: Nest, target: Target) -> Limit:
     for at, (block, store) in enumerate(found):
         size, buffer = product(loop.extent for loop in block), store.write.buffer
         for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
-            moved += size * ITEM_BYTES[access.dtype] * (1 if beside_the_cube else 2)
+            moved += size * ITEM_BYTES[access.dtype] * (1 + (not beside_the_cube and (not looped or buffer in looped)))
         during = sum(
             alive.values(), size * max(_alive(store.value, block) - 1, bool(store.combine))
         )
@@ -63,7 +66,7 @@ def part_limit(nest: Nest, target: Target) -> Limit:
             b: n for b, n in alive.items() if last.get(b, 0) > at or (looped and b not in looped)
         }
         most = -(-most).min(-during).min(-sum(alive.values(), Index()))
-    needed = (moved + most * _FLOAT_BYTES) // (VECTOR_CORES_PER_CUBE if beside_the_cube else 1)
+    needed = (moved + most * _FLOAT_BYTES) // (2 * VECTOR_CORES_PER_CUBE if beside_the_cube else 1)
     return Limit(_UNIFIED, needed, target.memory("UB").size_bytes)
 
 

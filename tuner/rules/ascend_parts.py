@@ -30,6 +30,7 @@ _MAX_ROWS, _MAX_COLUMNS = 256, 1 << 15
 _IDENTITIES = {"add": 0.0, "max": -inf, "min": inf}
 # A statement is for people to read, too.
 _MAX_NODES = 9
+_NEARLY = 1.5
 
 
 def part_sketches(part: Part, target: Target) -> list[NestSketch]:
@@ -40,9 +41,13 @@ def part_sketches(part: Part, target: Target) -> list[NestSketch]:
     for block in _vector_blocks(part):
         whole = [_Writer(part, target, block, False).sketch()] * (part.inner <= set(block))
         found += whole
-        if part.inner and not part.summed and all(each.default.excess() for each in whole):
+        if part.inner and not part.summed and not any(_fits(each, target) for each in whole):
             found.append(_Writer(part, target, block, True).sketch())
     return sorted(found, key=lambda sketch: bool(sketch.default.excess()))
+
+
+def _fits(sketch: NestSketch, target: Target) -> bool:
+    return not sketch.limited(part_limit(sketch.nest, target)).default.excess()
 
 
 def buffers_of(part: Part) -> dict[int, Buffer]:
@@ -144,7 +149,7 @@ class _Writer:
         is_column = name == self._block[-1]
         role = "depth" if name == DEPTH else "columns" if is_column else "rows"
         if part.depth:
-            return self._draft.hole(_STAGE, role, cube_sides(extent, role != "rows"), 128)
+            return self._draft.hole(_STAGE, role, cube_sides(extent, role != "rows"), 128 if role == "rows" else 256)
         if name in part.inner and not self._in_passes:
             return Index.of(extent)
         if name == self._shared:
@@ -291,7 +296,10 @@ def _lane(name: str) -> Index:
 
 
 def _with_a_default(sketch: NestSketch) -> NestSketch:
-    """Rows are given up first, and then columns, until the default fits."""
+    """Rows are given up first, and then columns, until the default fits.
+
+    The limits are cautious, so the compiler is left to judge a least tiling that nearly fits.
+    """
     for role in ("rows", "columns", "depth"):
         for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
             for size in sorted(
@@ -304,4 +312,8 @@ def _with_a_default(sketch: NestSketch) -> NestSketch:
                         *sketch.holes[at + 1 :],
                     )
                     sketch = replace(sketch, holes=holes)
+    *others, last = sketch.limits
+    needed = int(last.needed.substitute(sketch.default.decisions))
+    if last.available < needed <= _NEARLY * last.available:
+        return replace(sketch, limits=(*others, replace(last, available=needed)))
     return sketch

@@ -1,4 +1,4 @@
-"""Run the fused steps in place of a module or a loss, wherever they are known to apply."""
+"""Run the fused steps in place of a module, wherever they are known to apply."""
 
 from __future__ import annotations
 
@@ -48,13 +48,23 @@ class Steps:
     is_random: bool
 
 
+class WithLoss(torch.nn.Module):
+    """The module takes the first `count` arguments, and the loss its output and the others."""
+
+    def __init__(self, module: Any, loss: Callable[..., Any], count: int) -> None:
+        super().__init__()
+        self.module, self.loss, self.count = module, loss, count
+
+    def forward(self, *args: Any) -> Any:
+        return self.loss(self.module(*args[: self.count]), *args[self.count :])
+
+
 class Fused:
     """`calls` counts those that were fused, and `reason` says why the last one was not."""
 
-    def __init__(self, steps: Steps, root: Any) -> None:
+    def __init__(self, steps: Steps, root: torch.nn.Module) -> None:
         self._steps, self._root, self._held = steps, root, held_by(root)
-        is_module = isinstance(root, torch.nn.Module)
-        self._eager = functools.partial(type(root).forward, root) if is_module else root
+        self._eager = functools.partial(type(root).forward, root)
         self._stored: dict[torch.device, list[Tensor]] = {}
         self._agrees: bool | None = True if steps.is_random else None
         self._told: set[str] = set()
@@ -153,8 +163,7 @@ class Fused:
     def _class(self, name: str) -> Any:
         """A script's own class has moved if the script is now run, and was imported then."""
         home, _, word = name.partition(":")
-        is_module = isinstance(self._root, torch.nn.Module)
-        beside = (type(self._root) if is_module else self._root).__module__
+        beside = type(self._root).__module__
         return getattr(sys.modules.get(home) or sys.modules[beside], word)
 
 

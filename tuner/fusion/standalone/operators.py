@@ -108,9 +108,12 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: An
 def batch_norm_backward(
     grad: Tensor, x: Tensor, weight: Any, mean: Tensor, invstd: Tensor, training: bool, eps: float
 ) -> Any:
-    """So its gradient starts from a forward pass of its own."""
+    """So on an NPU its gradient starts from a forward pass of its own."""
     weight = x.new_ones(x.shape[1]) if weight is None else weight
     running = [None, None] if training else [e.to(weight.dtype) for e in (mean, invstd**-2 - eps)]
+    if training and x.device.type == "cpu":
+        rest = None, None, mean, invstd, True, eps, [True] * 3
+        return torch.ops.aten.native_batch_norm_backward(grad, x, weight.to(mean.dtype), *rest)
     with torch.enable_grad():
         leaves = [each.detach().requires_grad_() for each in (x, weight, torch.zeros_like(weight))]
         y = functional.batch_norm(leaves[0], *running, *leaves[1:], training, 0.0, eps)  # type: ignore[arg-type]

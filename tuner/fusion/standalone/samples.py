@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 _PERIOD, _CHUNK = 1_048_573, 1 << 18
 # Larger values stand for a mask, and would hide any error beside them.
 _ORDINARY = 5e3
+# The share of a result's elements in which rounding may show, with inputs of both signs.
+ILL_CONDITIONED = 1e-3
 
 
 def integer_bound(shapes: Iterable[Sequence[int]]) -> int:
@@ -37,28 +40,34 @@ def sample(
     return values.to(dtype).repeat(-(-size // max(count, 1))).as_strided(shape, strides)
 
 
-def disagreement(
-    ours: Tensor, right: Tensor, limit: float, whole: Tensor | None = None
-) -> tuple[str, float]:
-    """How flat values are wrong, if they are, and the share of the right ones that is no NaN.
+class Comparison(NamedTuple):
+    """How values are wrong, if they are; and the shares that are wrong, and that could be told."""
+
+    reason: str
+    wrong: float
+    known: float
+
+
+def compared(ours: Tensor, right: Tensor, limit: float, whole: Tensor | None = None) -> Comparison:
+    """Of flat values. Where the right one is NaN, any will do.
 
     `limit` is a share of the value and of the largest ordinary one, in `whole` if that is given.
     """
+    count, whole = max(len(right), 1), right if whole is None else whole
     if not right.is_floating_point():
-        flipped = int((ours != right).sum())
-        return f"has {flipped} wrong elements" * bool(flipped), 1.0
-    some = (right if whole is None else whole)[
-        :: len(right if whole is None else whole) // _PERIOD + 1
-    ].abs()
-    ordinary = torch.cat([some[some < _ORDINARY], some.new_zeros(1)])
-    scale, unknown = max(float(ordinary.max()), 1e-30), 0
-    for got, wanted in zip(ours.split(_CHUNK), right.split(_CHUNK), strict=True):  # type: ignore[no-untyped-call]
+        wrong = int((ours != right).sum())
+        return Comparison(f"has {wrong} wrong elements" * bool(wrong), wrong / count, 1)
+    some = whole[:: len(whole) // _PERIOD + 1].abs()
+    scale = float(torch.cat([some[some < _ORDINARY], some.new_full((1,), 1e-30)]).max())
+    worst, wrong, unknown = 0.0, 0, 0
+    for start in range(0, len(right), _CHUNK):
+        got, wanted = ours[start : start + _CHUNK], right[start : start + _CHUNK]
         errors = (got - wanted).abs_() / wanted.abs().add_(scale)
-        if not (worst := float(errors.max())) <= limit:
+        if not errors.max() <= limit:
+            errors.masked_fill_(wanted.isnan() | (got == wanted), 0)
+            if errors.isnan().any():
+                return Comparison("has elements that are unwritten or not finite", 1, 0)
+            worst, wrong = max(worst, float(errors.max())), wrong + int((errors > limit).sum())
             unknown += int(wanted.isnan().sum())
-            worst = float(errors.masked_fill_(wanted.isnan() | (got == wanted), 0).max())
-        if math.isnan(worst):
-            return "has elements that are unwritten or not finite", 0.0
-        if worst > limit:
-            return f"is off by {worst:.2g} of its size, and the limit is {limit:g}", 0.0
-    return "", 1 - unknown / max(len(right), 1)
+    reason = f"is off by {worst:.2g} of its size, and the limit is {limit:g}" * bool(wrong)
+    return Comparison(reason, wrong / count, 1 - unknown / count)

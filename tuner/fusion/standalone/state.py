@@ -1,4 +1,4 @@
-"""What a module or a function holds: the tensors that it may read, and its settings.
+"""What a module holds: the tensors that it may read, and its settings.
 
 Both are found by path, so that the very same ones are found in another instance.
 """
@@ -20,7 +20,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MODULES_OWN = {*vars(torch.nn.Module()), "forward"} - {"training"}
 
 
-def held_by(root: Any) -> dict[str, Getter]:
+def held_by(root: torch.nn.Module) -> dict[str, Getter]:
     """A way to read each tensor and each setting as it is at the time."""
     return dict(_inside("", root, _DEPTH, set()))
 
@@ -67,7 +67,7 @@ def _members(value: Any, is_root: bool) -> Iterator[tuple[Any, Getter]]:
         if len(value) <= _ITEMS:
             keys = value if isinstance(value, dict) else range(len(value))
             yield from _items(value, [key for key in keys if isinstance(key, SETTINGS)])
-    elif is_root and hasattr(value, "__dict__"):
+    elif callable(value) and not isinstance(value, type) and hasattr(value, "__dict__"):
         yield from _items(vars(value), vars(value))
 
 

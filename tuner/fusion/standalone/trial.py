@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .samples import disagreement, sample
+from .samples import ILL_CONDITIONED, compared, sample
 
 _TURNS, _TURN_S = 7, 0.02
 
@@ -67,6 +67,6 @@ def complaint(_: Any) -> str:
         for got, right, limit in zip(ours, theirs, limits, strict=True):
             # Rounded, for a half-precision result may overflow as eager's does.
             flat = [each.cpu().to(got.dtype).float().flatten() for each in (got, right)]
-            if reason := disagreement(flat[0], flat[1], limit)[0]:
-                return f"on the NPU, a result {reason}"
+            if (found := compared(flat[0], flat[1], limit)).wrong > ILL_CONDITIONED * (not positive):
+                return f"on the NPU, a result {found.reason}"
     return ""
