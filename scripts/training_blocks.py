@@ -4,6 +4,7 @@ Attention is written out, and each norm, GELU and SiLU is one operator. `nn.Line
 added by the matmul. Every function here is a `make_model` for `python -m tuner.fuse`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ Made = tuple[nn.Module, tuple[Tensor, ...]]
 
 
 def _heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return x.view(*x.shape[:-1], heads, -1).transpose(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float) -> Tensor:
@@ -113,33 +114,40 @@ class ResNetBlock(nn.Module):
         return y.relu_()
 
 
-def _made(module: nn.Module, small: bool, *inputs: Tensor) -> Made:
+def _made(module: nn.Module, size: str, *inputs: Tensor) -> Made:
     """As inside a network, the block's input needs its gradient."""
-    dtype = torch.float32 if small else torch.bfloat16
+    dtype = torch.float32 if size == "small" else torch.bfloat16
     first, *rest = (each.to(dtype) for each in inputs)
     return module.to(dtype), (first.requires_grad_(), *rest)
 
 
-def gpt2(small: bool = False, dropout: float = 0.1) -> Made:
-    batch, tokens, width, heads = (3, 24, 32, 2) if small else (8, 1024, 768, 12)
-    return _made(Gpt2Block(tokens, width, heads, dropout), small, torch.randn(batch, tokens, width))
+def gpt2(size: str = "real") -> Made:
+    batch, tokens = {"real": (8, 1024), "single": (1, 256), "small": (3, 24)}[size]
+    width, heads = (32, 2) if size == "small" else (768, 12)
+    return _made(Gpt2Block(tokens, width, heads, 0.1), size, torch.randn(batch, tokens, width))
 
 
-def llama(small: bool = False) -> Made:
-    batch, tokens, width, heads, hidden = (
-        (3, 24, 32, 2, 88) if small else (1, 2048, 4096, 32, 11008)
-    )
-    return _made(LlamaBlock(tokens, width, heads, hidden), small, torch.randn(batch, tokens, width))
+def llama(size: str = "real") -> Made:
+    batch, tokens = {"real": (1, 2048), "single": (1, 256), "small": (3, 24)}[size]
+    width, heads, hidden = (32, 2, 88) if size == "small" else (4096, 32, 11008)
+    return _made(LlamaBlock(tokens, width, heads, hidden), size, torch.randn(batch, tokens, width))
 
 
-def bert(small: bool = False, dropout: float = 0.1) -> Made:
-    batch, tokens, width, heads = (3, 24, 32, 2) if small else (16, 512, 768, 12)
+def bert(size: str = "real") -> Made:
+    batch, tokens = {"real": (16, 512), "single": (1, 256), "small": (3, 24)}[size]
+    width, heads = (32, 2) if size == "small" else (768, 12)
     padding = -1e4 * (torch.arange(tokens) >= tokens - torch.arange(batch).view(-1, 1, 1, 1))
-    return _made(
-        BertLayer(width, heads, dropout), small, torch.randn(batch, tokens, width), padding
-    )
+    return _made(BertLayer(width, heads, 0.1), size, torch.randn(batch, tokens, width), padding)
 
 
-def resnet(small: bool = False) -> Made:
-    batch, channels, side = (3, 8, 7) if small else (32, 64, 56)
-    return _made(ResNetBlock(channels), small, torch.randn(batch, channels, side, side))
+def resnet(size: str = "real") -> Made:
+    shape = {"real": (32, 64, 56, 56), "single": (1, 64, 56, 56), "small": (3, 8, 7, 7)}[size]
+    return _made(ResNetBlock(shape[1]), size, torch.randn(shape))
+
+
+small_gpt2, small_llama, small_bert, small_resnet = (
+    partial(each, "small") for each in (gpt2, llama, bert, resnet)
+)
+single_gpt2, single_llama, single_bert, single_resnet = (
+    partial(each, "single") for each in (gpt2, llama, bert, resnet)
+)

@@ -45,6 +45,8 @@ class _TwinPrinter(Printer):
         **dict.fromkeys(["log", "sqrt", "rsqrt", "fabs"], "tl.exp({})"),
         "erf": "tl.exp(tl.exp(tl.exp(tl.exp({}))))",
         **dict.fromkeys(["min", "max"], "tl.maximum({}, {})"),
+        # It fails on some selections, and prices the others as two operations.
+        **dict.fromkeys(["select_lt", "select_le", "select_eq"], "(tl.maximum({} - {}, {}) + {})"),
     }
 
     def _mask(self, guards: tuple[Index, ...], block: Block) -> str:
@@ -67,23 +69,34 @@ class _TwinPrinter(Printer):
             super()._store(block, store)
 
 
-def twins(launch: Launch) -> list[Twin]:
+class _PartPrinter(_TwinPrinter):
+    def _order(self, load: Load, block: Block) -> Block:
+        """It would have a vector core transpose an operand, which the cube does as it loads."""
+        staged = [s.value for _, s in stores(self._region) if s.write.buffer.scope == "shared"]
+        own = super()._order(load, block)
+        return [loop for loop in block if loop in own] if load in staged else own
+
+
+def twins(launch: Launch, printer: type[Printer] = _TwinPrinter) -> list[Twin]:
     """A tile's last step with all that follows it, and then its other steps with nothing after."""
     shown = min(ceil(launch.tiles / launch.programs), _MAX_TILES)
     _, body = adjacent(launch.region, Kind.PARALLEL)
-    found = [_twin(launch, shown, _with_steps(body, 1), 1)]
+    found = [_twin(launch, shown, _with_steps(body, 1), 1, printer)]
     if launch.steps > 1:
         steps = max(min(launch.steps - 1, _MAX_STEPS), 2)
         rest = _without_epilogue(_with_steps(body, steps))
-        found.append(_twin(launch, shown, rest, (launch.steps - 1) / steps))
+        found.append(_twin(launch, shown, rest, (launch.steps - 1) / steps, printer))
     return found
 
 
-def flat_twins(launch: Launch) -> list[Twin]:
-    """For the vector cores, whose steps may store, and whose times the model only adds up.
+def part_twins(launch: Launch) -> list[Twin]:
+    """For a part of a fused step. On the vector cores its steps may store.
 
-    It leaves out the arithmetic of a sum that a loop carries, so one step is shown with no loop.
+    There the model leaves out the arithmetic of a sum that a loop carries, and otherwise only adds
+    times up. So one step is shown, with no loop.
     """
+    if launch.on_cube:
+        return twins(launch, _PartPrinter)
     _, body = adjacent(launch.region, Kind.PARALLEL)
     found = [_twin(launch, 1, _with_steps(body, 1), 1)]
     for loop in (node for node in body if adjacent((node,), Kind.SERIAL)[0]):
@@ -91,12 +104,18 @@ def flat_twins(launch: Launch) -> list[Twin]:
     return found
 
 
-def _twin(launch: Launch, shown: int, body: tuple[Node, ...], weight: float) -> Twin:
+def _twin(
+    launch: Launch,
+    shown: int,
+    body: tuple[Node, ...],
+    weight: float,
+    kind: type[Printer] = _TwinPrinter,
+) -> Twin:
     """With `shown` tiles for each program."""
     parallel, _ = adjacent(launch.region, Kind.PARALLEL)
     extents = [shown * launch.programs] + [1] * len(parallel)
     loops = [replace(f, extent=Index.of(e)) for f, e in zip(parallel, extents, strict=False)]
-    printer = _TwinPrinter(wrap(loops, *body), replace(launch.program, varying=()))
+    printer = kind(wrap(loops, *body), replace(launch.program, varying=()))
     weight *= ceil(launch.tiles / launch.programs) / shown
     return Twin(printer.text("twin"), printer.arguments, launch.programs, weight)
 
@@ -156,7 +175,7 @@ def roofline_us(problem: Problem, chip: str) -> float:
 
 
 def product_us(flops: int, item_bytes: int, chip: str) -> float:
-    """At the cubes' peak. They take float32 in half as deep a step, and each takes twice as long."""
+    """At the cubes' peak. Their step in float32 is half as deep, and takes twice as long."""
     figures = CHIPS[chip]
     flops_per_us = figures.cube_cores * CUBE_FLOPS_PER_CYCLE * figures.clock_ghz * 1e3
     return flops * (item_bytes / 2) ** 2 / flops_per_us

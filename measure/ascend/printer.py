@@ -270,9 +270,7 @@ class Printer:
         raise ValueError("only a load can be padded on Ascend")
 
     def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
-        """A block is copied in the order in which it lies in memory."""
-        steps = {loop.var: stride(load, loop) for loop in block}
-        own = sorted((loop for loop in block if steps[loop.var]), key=lambda f: -steps[f.var])
+        own = self._order(load, block)
         needed = tuple(guard for guard in guards if guard.names <= load.address.names)
         mask = self._mask(needed + self._bound(load), own)
         pointer, buffer = self._pointer(load, own), identifier(load.buffer.name)
@@ -282,6 +280,12 @@ class Printer:
             text = f"tl.where({mask}, {inside}, {_number(other)}).to(tl.{load.dtype})"
         name = self._bind(f"{load.buffer.name}_block", text)
         return _aligned(name, own, block)
+
+    def _order(self, load: Load, block: Block) -> Block:
+        """A block is copied in the order in which it lies in memory."""
+        return sorted(
+            (loop for loop in block if stride(load, loop)), key=lambda f: -stride(load, f)
+        )
 
     def _bound(self, access: Load) -> tuple[Index, ...]:
         if access.buffer.name not in self._varying:

@@ -59,7 +59,7 @@ def _inside(access: Load) -> list[Index]:
 
 
 def steps_of(launch: Launch) -> int:
-    """What a tile costs the interpreter. Each statement takes its turn, and a large block takes longer."""
+    """What a tile costs the interpreter: more with each statement, and with a large block."""
     found = list(stores(launch.region))
     path = found[-1][0]
     sizes = [int(s.write.buffer.size) for _, s in found if s.write.buffer.scope != "global"]

@@ -99,7 +99,8 @@ def _overwrites(call: Call, old: View, new: View) -> bool:
 
 
 def in_order(calls: Sequence[Call]) -> Iterator[Call]:
-    """All else goes first that can. Then one launch has all the parts that are ready by then.
+    """All else goes first that can. Then one launch has all the parts that are ready by then:
+    those for the cube, or else those for the vector cores.
 
     So the last step of a sum, which nothing waits for, goes along with a later kernel.
     """
@@ -110,9 +111,10 @@ def in_order(calls: Sequence[Call]) -> Iterator[Call]:
         random = [call for call in waiting if isinstance(call, Op) and call.random][1:]
         ready = [c for c in waiting if not any(unwritten[b] for b in c.reads) and c not in random]
         assert ready, "the calls wait for each other"
-        parts = [call for call in ready if isinstance(call, Pack) and not call.is_product]
-        done = [call for call in ready if call not in parts] or ready
-        yield from _packed(parts) if len(parts) == len(ready) else done
+        packs = [call for call in ready if isinstance(call, Pack)]
+        packs = [pack for pack in packs if pack.is_product] or packs
+        done = [call for call in ready if not isinstance(call, Pack)] or list[Call](packs)
+        yield from _packed(packs) if done == packs else done
         unwritten.subtract(buffer for call in done for buffer in call.writes)
         waiting = [call for call in waiting if call not in done]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -75,7 +74,9 @@ def capture(model: Model, numbers: Iterator[int]) -> tuple[Traced, Traced]:
 
 
 class _Trace:
-    def __init__(self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]) -> None:
+    def __init__(
+        self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]
+    ) -> None:
         self._name, self._recorder, self._outputs = name, Recorder(numbers), list[Tensor]()
         recorder, examples, self._held = self._recorder, list[Tensor](), held_by(root)
         form, classes = self._flattened(tuple(args), examples, "takes")
@@ -83,10 +84,15 @@ class _Trace:
         inputs = [*map(recorder.declare, self._arguments)]
         self._before = {path: get() for path, get in self._held.items()}
         given = rebuilt(form, iter(self._arguments), classes.__getitem__)
-        with self._recording(), self._unchanged(root):
+        with self._recording(), attributes_kept(root) as changed:
             self.result = type(root).forward(root, *given)
             results, _ = self._flattened(self.result, self._outputs, "returns")
             outputs = [self._settled(each, empty_as) for each in self._outputs]
+        if changed:
+            raise InputError(
+                f"the {name} sets `{changed[0]}` as it runs, which a fused step would not. If it "
+                "is a cache, call the module once beforehand; or change a buffer in place."
+            )
         settings = {p: v for p, v in self._before.items() if not isinstance(v, Tensor)}
         marks = [each.requires_grad for each in self._outputs]
         self.traced = Traced(name, Graph(inputs, outputs), form, results, settings, marks)
@@ -114,8 +120,8 @@ class _Trace:
                 )
         if len(recorder.met) > len(met) or now != [*map(recorder.whole, sources)]:
             raise InputError(
-                f"the {self._name}'s backward pass uses or changes tensors of its own, as a hook or "
-                "checkpointing may. Remove those, which fusion partly makes up for."
+                f"the {self._name}'s backward pass uses or changes tensors of its own, as a hook "
+                "or checkpointing may. Remove those."
             )
         if any(op.random and op.phase is Phase.BACKWARD for op in recorder.ops):
             raise InputError(
@@ -184,29 +190,25 @@ class _Trace:
                 f"the {self._name} has over {_MAX_OPERATORS:,} operators. Fuse a part."
             )
 
-    @contextmanager
-    def _unchanged(self, root: torch.nn.Module) -> Iterator[None]:
-        """What it sets in Python is put back, for a tensor without data must not stay there."""
-        modules = [*root.named_modules()]
-        holders = [(n, held) for n, m in modules for held in (vars(m), m._buffers, m._parameters)]
-        copies = [dict(held) for _, held in holders]
-        try:
-            yield
-        finally:
-            changed = [
-                f"{name}.{key}".removeprefix(".")
-                for (name, held), old in zip(holders, copies, strict=True)
-                for key, value in held.items()
-                if value is not old.get(key, held) and not _is_same_list(value, old.get(key))
-            ]
-            for (_, held), old in zip(holders, copies, strict=True):
-                held.clear()
-                held.update(old)
-        if changed:
-            raise InputError(
-                f"the {self._name} sets `{changed[0]}` as it runs, which a fused step would not. If "
-                "it is a cache, call the module once beforehand; or change a buffer in place."
-            )
+
+@contextmanager
+def attributes_kept(root: torch.nn.Module) -> Iterator[list[str]]:
+    """What is set in Python is put back, for a tensor without data must not stay there.
+
+    The list then has its names.
+    """
+    modules, changed = [*root.named_modules()], list[str]()
+    holders = [(n, held) for n, m in modules for held in (vars(m), m._buffers, m._parameters)]
+    copies = [dict(held) for _, held in holders]
+    try:
+        yield changed
+    finally:
+        for (name, held), old in zip(holders, copies, strict=True):
+            own = (key for key, value in held.items() if value is not old.get(key, held))
+            own = (key for key in own if not _is_same_list(held[key], old.get(key)))
+            changed += [f"{name}.{key}".removeprefix(".") for key in own]
+            held.clear()
+            held.update(old)
 
 
 def _is_same_list(value: Any, old: Any) -> bool:

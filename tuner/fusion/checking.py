@@ -1,7 +1,7 @@
 """Check a rewrite on the CPU, at its real size and in float32.
 
-Its parts are computed from their terms and compared with eager's operators, which in a backward pass
-are autograd's. Each kernel then runs in the vendor's interpreter, and is compared with its part.
+Its parts are computed from their terms and compared with eager's operators, which in a backward
+pass are autograd's. Each kernel also runs in the vendor's interpreter, against its part.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class WrongError(Exception):
 
 
 class OnTheCpu:
-    """Stands in for a package's module of kernels. `after` is told of each part that it computes."""
+    """Stands in for a package's kernels. `after` is told of each part that it computes."""
 
     def __init__(self, kernels: Kernels, after: Callable[..., None] | None = None) -> None:
         self._kernels, self._after = kernels, after
@@ -119,8 +119,12 @@ class Checker:
             if len(places) > size or (is_whole and len(places) < size):
                 raise WrongError(f"its kernel writes {len(places)} elements, and not {size}")
             right = flat_of(arrays[at])[torch.tensor(places)]
-            if (seen := compared(torch.from_numpy(values), right, _LIMIT, flat_of(arrays[at]))).reason:
-                raise WrongError(f"in the interpreter, what its kernel writes {seen.reason}", seen.wrong)
+            if (
+                seen := compared(torch.from_numpy(values), right, _LIMIT, flat_of(arrays[at]))
+            ).reason:
+                raise WrongError(
+                    f"in the interpreter, what its kernel writes {seen.reason}", seen.wrong
+                )
 
 
 def run(
@@ -134,7 +138,7 @@ def run(
     results = [rewrite.layouts[buffer] for buffer in rewrite.wanted]
     function = Function(rewrite.layouts, kernels, wide=True)
     text = function.text("step", rewrite.inputs, calls, results, rewrite.wanted)
-    scope = vars(operators) | {"operators": operators, "aten": torch.ops.aten}
+    scope: dict[str, Any] = vars(operators) | {"operators": operators, "aten": torch.ops.aten}
     scope |= {"kernels": OnTheCpu(kernels, after), "empty": _poisoned}
     exec(text, scope)
     with torch.no_grad():

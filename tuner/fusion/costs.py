@@ -132,8 +132,8 @@ class Costs:
 
     def _stand_ins(self, op: Op) -> list[list[Part]]:
         if op not in self._parts:
-            decomposer, is_own = self._decomposer, "mm" in op.word or not op.is_product
-            ops = [op] if is_own else [_matmul(op, *sizes, decomposer) for sizes in _sizes(op)]
+            decomposer, is_own = self._decomposer, not op.is_product
+            ops = [op] if is_own else [_matmul(op, sizes, decomposer) for sizes in _sizes(op)]
             self._parts[op] = [
                 lower(decomposer.primitives(o), o.writes, self._cores, decomposer.numbers).parts
                 for o in ops
@@ -178,7 +178,8 @@ def _sizes(op: Op) -> list[Sequence[int]]:
     return [scores, values] if op.word == "attention" else [scores] * 2 + [values] * 3
 
 
-def _matmul(like: Op, batch: int, m: int, n: int, k: int, decomposer: Decomposer) -> Op:
+def _matmul(like: Op, sizes: Sequence[int], decomposer: Decomposer) -> Op:
+    batch, m, n, k = sizes
     shapes, dtype = [(batch, m, k), (batch, k, n), (batch, m, n)], like.made[0].dtype
     *operands, result = (View.dense(next(decomposer.numbers), dtype, shape) for shape in shapes)
     return Op("aten.bmm.default", tuple(operands), {}, (result,), Phase.FORWARD)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tuner.fusion.alignment import align
-from tuner.fusion.capture import Traced
+from tuner.fusion.capture import Traced, attributes_kept
 from tuner.fusion.flow import GpuKernel, Node, Role, role_of
 from tuner.fusion.inductor import gpu_evidence
 from tuner.fusion.model import Model
@@ -36,9 +36,12 @@ def aligned(model: Model, step: Traced, module: Traced, decomposer: Decomposer) 
 
     def function(*tensors: Tensor) -> Any:
         state = dict(zip(named, tensors[len(examples) :], strict=True))
-        return torch.func.functional_call(root, state, rebuilt(form, iter(tensors), classes.__getitem__))
+        return torch.func.functional_call(
+            root, state, rebuilt(form, iter(tensors), classes.__getitem__)
+        )
 
-    evidence = gpu_evidence(function, tensors := [*examples, *named.values()])
+    with attributes_kept(root):
+        evidence = gpu_evidence(function, tensors := [*examples, *named.values()])
     known = {id(tensor): at for at, tensor in enumerate(tensors)}
     sources = [*range(len(examples)), *(known.get(id(tensor)) for tensor in step.tensors)]
     pairs = zip(step.graph.inputs, sources, strict=True)
@@ -52,7 +55,9 @@ def aligned(model: Model, step: Traced, module: Traced, decomposer: Decomposer) 
     places = {op: at for op, at in found if at is not None}
     # The module's own operators are the step's, without those of the loss in their middle.
     for phase, order in ((Phase.FORWARD, 1), (Phase.BACKWARD, -1)):
-        ours, theirs = ([op for op in t.graph.ops if op.phase is phase][::order] for t in (module, step))
+        ours, theirs = (
+            [op for op in t.graph.ops if op.phase is phase][::order] for t in (module, step)
+        )
         places |= {a: places[b] for a, b in zip(ours, theirs, strict=False) if b in places}
     return Aligned(evidence.kernels, places)
 

@@ -16,7 +16,7 @@ _GELU_TANH = math.sqrt(2 / math.pi)
 
 
 class UnfusibleError(Exception):
-    """The message ends the sentence `It is left unfused, for ...`."""
+    """No kernel can compute an operator. The message says why."""
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:

@@ -133,6 +133,8 @@ def _trace(
         for target, rule in decomposition.select_decomp_table().items()
         if getattr(target, "overloadpacket", target) not in whole
     }
+    # And there a draw is left whole, which a GPU's lowering does not expect.
+    table[torch.ops.aten.bernoulli.p] = lambda x, p: (torch.rand_like(x.float()) < p).to(x.dtype)
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
         fakes = [_like(each, "cpu").requires_grad_(each.requires_grad) for each in inputs]
     step = aot_function(

@@ -71,7 +71,14 @@ def intents_of(ops: Sequence[Op], decomposer: Decomposer, gpu: Mapping[Op, int])
             ]
             reduces = any(p.kind in REDUCING for op in group for p in decomposer.primitives(op))
             products = [op for op in products if not decomposer.obstacle(op)] * (group == members)
-            found.append(Intent(group, "reduction" if reduces else "elementwise", products, {b for op in own for b in op.writes}))
+            found.append(
+                Intent(
+                    group,
+                    "reduction" if reduces else "elementwise",
+                    products,
+                    {b for op in own for b in op.writes},
+                )
+            )
     return found
 
 

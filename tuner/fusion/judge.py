@@ -25,7 +25,7 @@ class Judge:
         self._checker = Checker(tilings, device if isinstance(device, VendorTools) else None, seed)
 
     def illegality(self, rewrites: Sequence[Rewrite]) -> str:
-        """Tune their parts. Returns why one has no kernel that the compiler takes, if one has none."""
+        """Tune their parts. If one has no kernel that the compiler takes, say why."""
         parts = [part for rewrite in rewrites for part in rewrite.lowered.parts]
         self._tilings.tune(parts, legally=True)
         return next(filter(None, map(self._tilings.failure, parts)), "")

@@ -83,7 +83,7 @@ class _Loop:
         tried = [self._weigh(intent, ops, "one launch")]
         if "needs" in tried[0][0].refusal and any(p.summed for p in tried[0][1].lowered.parts):
             tried.append(self._weigh(intent, ops, "sums over rows apart", sums_apart=True))
-        if is_whole and (products := self._absorbable(intent, tried[0][1])):
+        if is_whole and (products := self._absorbable(intent, ops)):
             tried.append(self._weigh(intent, products + ops, "as matmul epilogues"))
         if self._keep_best(intent, tried):
             return
@@ -139,7 +139,9 @@ class _Loop:
         self, intent: Intent, members: list[Op], how: str, sums_apart: bool = False
     ) -> tuple[Attempt, Rewrite]:
         judge, rewrite = self._means.judge, self._rewrite(intent, members, sums_apart)
-        times = judge.illegality([rewrite]) or judge.times_us(rewrite, self._own_launches(intent, rewrite))
+        times = judge.illegality([rewrite]) or judge.times_us(
+            rewrite, self._own_launches(intent, rewrite)
+        )
         if isinstance(times, str):
             return Attempt(members, how, times), rewrite
         return Attempt(members, how, "" if times[1] < times[0] else _NO_GAIN, *times), rewrite
@@ -172,13 +174,10 @@ class _Loop:
 
         def maker(buffer: int) -> Op | None:
             op = self._makers.get(buffer)
-            if op not in self._fusible or op in own or not self._changed.isdisjoint(op.reads):  # type: ignore[union-attr]
+            if not op or op not in self._fusible or op in own or self._changed & {*op.reads}:
                 return None
-            return (
-                None
-                if any(p.kind in REDUCING for p in decomposer.primitives(op)) or len(op.made) > 1
-                else op
-            )  # type: ignore[arg-type, union-attr]
+            reduces = any(each.kind in REDUCING for each in decomposer.primitives(op))
+            return None if reduces or len(op.made) > 1 else op
 
         def is_stored(buffer: int) -> bool:
             return buffer in read or self._makers.get(buffer) not in self._fusible
@@ -191,11 +190,20 @@ class _Loop:
         lowered = lower(primitives, wanted, self._means.cores, decomposer.numbers, sums_apart)
         return Rewrite(members, ops, wanted, lowered, self._layouts | lowered.layouts)
 
-    def _absorbable(self, intent: Intent, plain: Rewrite) -> list[Op]:
-        """A matmul's tile is no whole row, so none is that a reduction along rows needs."""
-        in_rows = {buffer for part in plain.lowered.parts if part.inner for buffer in part.reads}
-        read = {buffer for part in plain.lowered.parts for buffer in part.reads}
-        return [op for op in intent.products if op.writes[0] in read - in_rows]
+    def _absorbable(self, intent: Intent, ops: list[Op]) -> list[Op]:
+        """The matmuls whose tiles can be finished at once. A reduction needs whole rows."""
+        products = [op for op in intent.products if any(op.writes[0] in each.reads for each in ops)]
+        while products:
+            lowered = self._rewrite(intent, products + ops, False).lowered
+            read = {buffer for part in lowered.parts for buffer in part.reads}
+            own = {
+                op: {p.result.buffer for p in self._means.decomposer.primitives(op)}
+                for op in products
+            }
+            if (kept := [op for op in products if not own[op] & read]) == products:
+                break
+            products = kept
+        return products
 
     def _own_launches(self, intent: Intent, rewrite: Rewrite) -> int:
         """A part joins another launch if nothing in the pass waits for it, or if it waits for
@@ -207,8 +215,8 @@ class _Loop:
             needed = [part for part in stage if awaited & part.made]
             awaited.update(*(part.reads for part in needed))
             count += any(not part.depth and fresh & part.reads for part in needed)
-        products = sum(bool(part.depth) for part in rewrite.lowered.parts)
-        return max(count + products, 1)
+            count += any(part.depth for part in stage)
+        return max(count, 1)
 
     def _needed(self, ops: Sequence[Op]) -> list[Op]:
         return needed_for(self._read(), ops)
@@ -222,7 +230,7 @@ class _Loop:
 
 
 def _in_order(groups: Groups, reads: Sequence[Sequence[int]]) -> Groups | str:
-    """With a group for each operator that is in none, in an order that can run; or why there is none."""
+    """In an order that can run, with a group for each other operator; or why there is none."""
     if not groups:
         return "it fuses nothing"
     homes = {at: (at,) for at in range(len(reads))} | {

@@ -250,8 +250,10 @@ class _Inliner:
         (a, b), (*batch, row, column), k = views_in(primitive.operands), index, Index.of(DEPTH)
         for view in (view for view in (a, b) if view.buffer in self._inlined):
             raise _NeedsBufferError(view.buffer)
+        if self._is_partial:  # Its tiles are no matmul's, so it gets them from memory.
+            raise _NeedsBufferError(self._domain().buffer)
         spans = {name for each in index for name in each.names} == self._space.extents.keys()
-        is_alone = not (self._depth or self._is_partial or self._space.inner.names)
+        is_alone = not (self._depth or self._space.inner.names)
         if primitive is not self._root and not (spans and is_alone and row.names and column.names):
             raise _NeedsBufferError(primitive.result.buffer)
         self._depth = a.shape[-1]

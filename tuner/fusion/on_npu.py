@@ -88,7 +88,7 @@ class OnNpu:
     def complaint(self, rewrite: Rewrite, kernels: Kernels) -> str:
         key = "check", rewrite.key, str(rewrite.native)
         if key not in self._known:
-            steps = {"wide": rewrite.ops, "fused": rewrite.launches}
+            steps: dict[str, Sequence[Call]] = {"wide": rewrite.ops, "fused": rewrite.launches}
             folder = self._write(steps, rewrite.layouts, kernels, rewrite.wanted)
             result = dict(self._workers.trials([folder], "complaint"))[0]
             self._known[key] = result.reason if isinstance(result, Failure) else result

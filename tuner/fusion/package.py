@@ -93,7 +93,11 @@ def write_package(
     """`kernels` gets those that it launches."""
     texts = [*_steps(folder, *step.module, kernels), *_steps(folder, *step.step, kernels)]
     write_code(folder, [*texts, *_update(*step.update, kernels)], kernels)
-    (folder / "__init__.py").write_text(_INIT.format(count=len(step.module[0].arguments) - 1, device=device, mark=_MARK, checked=checked))
+    (folder / "__init__.py").write_text(
+        _INIT.format(
+            count=len(step.module[0].arguments) - 1, device=device, mark=_MARK, checked=checked
+        )
+    )
 
 
 def write_code(folder: Path, steps: Sequence[str], kernels: Kernels, *more: str) -> None:

@@ -146,7 +146,7 @@ class Part:
 
 
 def share_of(extent: int, programs: int) -> int:
-    """How much of an axis each program takes. It is rounded up a little, so that tiles divide it."""
+    """How much of an axis each program takes, rounded up so that some tiles divide it."""
     unit = 1 << max((extent // programs // 16).bit_length() - 1, 0)
     return ceil(extent / programs / unit) * unit
 

@@ -19,6 +19,7 @@ _INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 # Kernels hold all values as float32, which has each integer up to here.
 _EXACT = 1 << 24
 _DEPTH = 8
+_UNKNOWN = "kernels have arithmetic, reductions and joins, and it takes more than those"
 _FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid", "tanh")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _COPIES = ("copy", "clone", "_to_copy", "convert_element_type", "lift_fresh_copy")
@@ -87,7 +88,7 @@ class Decomposer:
         if op.name.startswith(("aten.", "prims.")):
             formula = formula or decomposition(op.name)
         if formula is None or depth > _DEPTH:
-            raise UnfusibleError(f"there is no `{op.word}` in a kernel")
+            raise UnfusibleError(_UNKNOWN)
         outer, self.numbers = self.numbers, free
         try:
             inner = _recorded(op, formula, free)
@@ -146,7 +147,7 @@ def _recorded(op: Op, formula: Any, free: Iterator[int]) -> list[Op]:
     except UnfusibleError:
         raise
     except Exception as error:  # PyTorch's formulas do not cover all arguments.
-        raise UnfusibleError(f"there is no such `{op.word}` in a kernel") from error
+        raise UnfusibleError(_UNKNOWN) from error
     return needed_for(op.writes, recorder.ops)
 
 
@@ -161,7 +162,7 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
         return []
     given = named_arguments(op)
     if (fill := _FILLS.get(word.removeprefix("new_").removesuffix("_like"))) is not None:
-        return [_elementwise("copy", [given.get(fill, fill)], result)]  # type: ignore[arg-type]
+        return [_elementwise("copy", [given.get(str(fill), fill)], result)]
     if word == "arange":
         start, step = given.get("start", 0), given.get("step", 1)
         if abs(start) + abs(step) * result.size < _EXACT:

@@ -90,7 +90,10 @@ class Kernels:
         key = tuple(launch.function for _, launch in parts), places
         if key not in self.kernels:
             types = tuple("number" if b in self.numbers else t for b, t in dict(ordered).items())
-            first, cores = parts[0][1], self._programs.target.cores * VECTOR_CORES_PER_CUBE
+            first, cores = (
+                parts[0][1],
+                self._programs.target.cores * (1 if pack.is_product else VECTOR_CORES_PER_CUBE),
+            )
             is_plain = len(parts) == 1 and len(buffers) == len(ordered)
             name = first.function if is_plain else f"pack_{len(self.kernels) + 1}"
             self.kernels[key] = Kernel(
@@ -108,7 +111,8 @@ class Kernels:
         return self._launches[key]
 
     def text(self) -> str:
-        texts = [each.text for each in (*self._launches.values(), *self.kernels.values())]
+        texts = [each.text for each in self._launches.values()]
+        texts += [each.text for each in self.kernels.values()]
         return "\n\n\n".join([IMPORTS, *filter(None, texts)]) + "\n"
 
 
@@ -193,7 +197,8 @@ class Function:
             yield f"made = {call}"
             for at, view in ((at, view) for at, view in enumerate(op.results) if view):
                 own = f"made[{at}]"
-                yield f"t{view.buffer} = {own if view.dtype == HANDLE else f'laid({own}, {self.layout(view)})'}"
+                own = own if view.dtype == HANDLE else f"laid({own}, {self.layout(view)})"
+                yield f"t{view.buffer} = {own}"
             yield "del made"
 
     def layout(self, view: View) -> str:
@@ -227,6 +232,6 @@ class Function:
             if isinstance(value, kind):
                 return kind.__repr__(value)  # type: ignore[call-arg]
         raise InputError(
-            f"an operator is given a {type(value).__name__}, which cannot be written into a package. "
+            f"an operator is given a {type(value).__name__}, which a package cannot hold. "
             "Leave that argument out."
         )

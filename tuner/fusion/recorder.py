@@ -188,7 +188,7 @@ def overriding(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
 
 
 def _unrecorded() -> Any:
-    return torch.utils._python_dispatch._disable_current_modes()  # type: ignore[no-untyped-call]
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def _functional(func: Any) -> Any:

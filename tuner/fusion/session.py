@@ -29,7 +29,7 @@ from tuner.fusion.loop import Means, fuse_graph
 from tuner.fusion.lowering import lower
 from tuner.fusion.model import Model
 from tuner.fusion.on_npu import OnNpu
-from tuner.fusion.ops import Op, Phase, needed_for
+from tuner.fusion.ops import Phase, needed_for
 from tuner.fusion.package import FusedStep
 from tuner.fusion.primitives import Decomposer
 from tuner.fusion.printing import Kernels
@@ -229,7 +229,9 @@ def _race(
         calls = [call for each in plan.calls.values() for call in each]
         times = device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
         if isinstance(times, str):
-            raise TuningError(f"the fused step failed on the NPU, so no package is written: {times}")
+            raise TuningError(
+                f"the fused step failed on the NPU, so no package is written: {times}"
+            )
     return eager_us + float(times[0]), fused_us + float(times[1])
 
 

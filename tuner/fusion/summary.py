@@ -46,9 +46,7 @@ def as_json(findings: Findings, target: Target) -> dict[str, Any]:
         "kernels_after_us": times[0][1],
         "kernels": findings.kernels,
         "package": str(findings.package),
-        "intents": [
-            _intent(each, findings) for each in findings.intents
-        ],
+        "intents": [_intent(each, findings) for each in findings.intents],
     }
 
 

@@ -94,9 +94,9 @@ class Terms:
         if kind == "div" and (divisor := numbers[1]) and 1e-30 < abs(divisor) < 1e30:
             return self.apply("mul", args[0], self.number(1 / divisor))
         first = self.terms[args[0]]
-        if kind == first.kind == "mul" and numbers[1] and (other := self._number(first.args[1])):
-            if all(1e-9 < abs(each) < 1e9 for each in (other, numbers[1])):
-                return self.apply("mul", first.args[0], self.number(other * numbers[1]))
+        factors = [numbers[1], self._number(first.args[1])] if kind == first.kind == "mul" else []
+        if len(ordinary := [each for each in factors if each and 1e-9 < abs(each) < 1e9]) == 2:
+            return self.apply("mul", first.args[0], self.number(math.prod(ordinary)))
         return self.add(Term(kind, args))
 
     def _number(self, at: int) -> float | None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from nltsp.log import RecordLog
 from nltsp.models.files import open_model
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Status
@@ -24,13 +24,14 @@ from tuner.fusion.part import Part
 from tuner.history import History
 from tuner.ranking import Ranker
 from tuner.request import Options
-from tuner.rules.ascend_parts import part_sketches
+from tuner.rules.ascend_parts import part_sketches, unified_bytes
 from tuner.space import Sketches
 
 _ROUND = 4
 # The first tiling that works will do for a part that takes less time than a launch.
 _SHORT_US = 4.0
-_MAX_REFUSED = 6
+_MAX_FAILURES = 6
+_NARROWING = 0.8
 
 
 class Timer(Protocol):
@@ -53,14 +54,47 @@ class _PartSpace(Sketches):
         return f"part:{self.part.fingerprint}"
 
 
-@dataclass
 class _Task:
-    part: Part
-    space: Sketches
-    history: History
-    evolution: Evolution
-    legal: Candidate | None = None
-    is_spent: bool = False
+    """Each tiling that overflows the unified buffer narrows the space."""
+
+    def __init__(self, space: _PartSpace, history: History, ranker: Ranker, seed: int) -> None:
+        self.space, self.history, self._ranker = space, history, ranker
+        self._rng, self._most_bytes = np.random.default_rng(seed), math.inf
+        self._evolution = Evolution(space.sketches, ranker, self._rng)
+        self.legal: Candidate | None = None
+
+    @property
+    def failures(self) -> list[str]:
+        return [r.outcome.reason for r in self.history.records if r.outcome.status is not Status.OK]
+
+    @property
+    def leader(self) -> Candidate | None:
+        timed = self.history.best(len(self.history.tried))
+        return self.legal or next((c for c in timed if unified_bytes(c) <= self._most_bytes), None)
+
+    def add(self, candidate: Candidate, outcome: Outcome) -> None:
+        self.history.add(candidate, outcome)
+        if (
+            outcome.status is Status.ILLEGAL
+            and (size := unified_bytes(candidate)) <= self._most_bytes
+        ):
+            self._most_bytes = most = int(size * _NARROWING)
+            sketches = part_sketches(self.space.part, self.space.target, most)
+            self.space = replace(self.space, sketches=tuple(sketches))
+            self._evolution = Evolution(sketches, self._ranker, self._rng)
+
+    def proposals(self, trials: float) -> list[Candidate]:
+        history, default = self.history, self.space.default
+        if self.legal or len(self.failures) >= _MAX_FAILURES or default.excess():
+            return []
+        if default.key not in history.tried:
+            return [default]
+        left = trials - len(history.tried) + len(self.failures)
+        if self.leader and (left <= 0 or (history.best_us or 0) < _SHORT_US):
+            return []
+        if len(history.new) >= _ROUND:
+            self._ranker.model.update(history.records)
+        return self._evolution.finalists(int(min(max(left, 1), _ROUND)), history)
 
 
 class Tilings:
@@ -73,100 +107,64 @@ class Tilings:
             budget,
             timer,
         )
-        self._ranker = Ranker(
-            open_model(options.model, options.target, options.seed), options.target
-        )
-        self._rng, self._tasks = np.random.default_rng(options.seed), dict[str, _Task | None]()
+        self._ranker = Ranker(open_model(options.model, self.target, options.seed), self.target)
+        self._tasks: dict[str, _Task | None] = {}
         self._earlier = defaultdict[str, list[Record]](list)
         for record in make_logs(options, [])[0].read():
             self._earlier[record.workload].append(record)
 
-    @property
-    def records(self) -> list[Record]:
-        return [r for task in self._tasks.values() if task for r in task.history.new]
-
     def tune(self, parts: Iterable[Part], legally: bool) -> None:
         """All at once, to keep the workers busy. Unless `legally`, the compiler is not asked."""
-        found = {part.fingerprint: self._task(part) for part in parts}
-        tasks = [task for task in found.values() if task]
+        tasks = list(filter(None, dict.fromkeys(map(self._task, parts))))
         while True:
-            while proposed := [(task, each) for task in tasks for each in self._proposals(task)]:
-                programs = [(task.part, _nest(each)) for task, each in proposed]
-                for at, outcome in self._timer.time(programs):
-                    proposed[at][0].history.add(proposed[at][1], outcome)
-                    self._budget.used_trials += 1
-            leading = [(t, c) for t in tasks if legally and not t.legal for c in t.history.best(1)]
-            if not leading:
+            self._search(tasks)
+            leading = [(task, task.leader) for task in tasks if task.leader and not task.legal]
+            if not (legally and leading):
                 return
             refusals = self._timer.refusals([_nest(each) for _, each in leading])
             for (task, candidate), refusal in zip(leading, refusals, strict=True):
                 if refusal:
-                    task.history.add(candidate, refusal)
+                    task.add(candidate, refusal)
                 task.legal = None if refusal else candidate
 
     def time_us(self, part: Part) -> float | None:
         task = self._tasks[part.fingerprint]
-        return task.history.best_us if task else None
+        return task.history.record_of(task.leader).latency_us if task and task.leader else None
 
     def program(self, part: Part) -> Nest:
         task = self._tasks[part.fingerprint]
-        assert task
-        return _nest(task.legal or task.history.best(1)[0])
+        assert task and task.leader
+        return _nest(task.leader)
 
     def failure(self, part: Part) -> str:
         """Why it has no kernel that is legal, if it has none."""
         if (task := self._tasks[part.fingerprint]) is None:
-            return "its operands do not lie as the cube needs them"
-        reasons = [record.outcome.reason for record in _failed(task)]
-        return (
-            "" if task.legal else next(reversed(reasons), None) or str(task.space.default.excess())
-        )
+            return "no tiling suits the way that its operands lie"
+        return "" if task.legal else [str(task.space.default.excess()), *task.failures][-1]
+
+    def _search(self, tasks: list[_Task]) -> None:
+        budget = self._budget
+        while True:
+            trials = budget.trials if time.monotonic() < budget.end else 0
+            if not (proposed := [(task, c) for task in tasks for c in task.proposals(trials)]):
+                return
+            for at, outcome in self._timer.time([(t.space.part, _nest(c)) for t, c in proposed]):
+                proposed[at][0].add(proposed[at][1], outcome)
+                budget.used_trials += 1
+            tasks = list(dict(proposed))
 
     def _task(self, part: Part) -> _Task | None:
         if part.fingerprint not in self._tasks:
             self._tasks[part.fingerprint] = None
             if sketches := tuple(part_sketches(part.plain, self.target)):
-                space = _PartSpace(part, self.target, sketches)
-                logs: list[RecordLog] = make_logs(self._options, [space.spec])
+                space = _PartSpace(part.plain, self.target, sketches)
+                logs = make_logs(self._options, [space.spec])
                 found = self._earlier[space.spec] + [r for log in logs[1:] for r in log.read()]
                 history = History(space, self._timer.source, logs, found)
-                evolution = Evolution(sketches, self._ranker, self._rng)
-                self._tasks[part.fingerprint] = _Task(part.plain, space, history, evolution)
+                self._tasks[part.fingerprint] = _Task(
+                    space, history, self._ranker, self._options.seed
+                )
         return self._tasks[part.fingerprint]
-
-    def _proposals(self, task: _Task) -> list[Candidate]:
-        history, default, best_us = task.history, task.space.default, task.history.best_us
-        if task.legal or task.is_spent or len(_failed(task)) >= _MAX_REFUSED:
-            return []
-        if default.key not in history.tried and not default.excess():
-            return [default]
-        if best_us is None and (refused := self._smaller(task)):
-            return refused
-        left = self._budget.trials - len(history.tried) + len(_failed(task))
-        if best_us and (best_us < _SHORT_US or left <= 0 or time.monotonic() > self._budget.end):
-            return []
-        if len(history.new) >= _ROUND:
-            self._ranker.model.update(history.records)
-        found = task.evolution.finalists(int(min(max(left, 1), _ROUND)), history)
-        task.is_spent = not found
-        return found
-
-    def _smaller(self, task: _Task) -> list[Candidate]:
-        """After a tiling is refused, the next has at most two thirds of its block."""
-        if not (failed := _failed(task)):
-            return []
-        last = task.space.rebuild(failed[-1])
-        for at, hole in enumerate(last.sketch.holes) if last else ():
-            assert last
-            for size in [size for size in hole.choices if 3 * size <= 2 * last.values[at]][-1:]:
-                smaller = Candidate(last.sketch, (*last.values[:at], size, *last.values[at + 1 :]))
-                if smaller.key not in task.history.tried:
-                    return [smaller]
-        return []
-
-
-def _failed(task: _Task) -> list[Record]:
-    return [record for record in task.history.records if record.outcome.status is not Status.OK]
 
 
 def _nest(candidate: Candidate) -> Nest:

@@ -31,7 +31,7 @@ _OTHERWISE = 48
 class Update:
     """`graph` is None if there is no formula, and `numbers` are its buffers that go by value.
 
-    `eager` has the operators for one parameter after another. An NPU runs them `together`, on lists.
+    `eager` has the operators for each parameter in turn. An NPU runs them `together`, on lists.
     """
 
     graph: Graph | None

@@ -40,8 +40,7 @@ class VendorTools:
 
     def time(self, programs: Sequence[tuple[Part, Nest]]) -> Iterator[tuple[int, Outcome]]:
         launches = [launch_of(each.body, each, self._target, "part") for _, each in programs]
-        twins = [(estimate.twins if k.on_cube else estimate.flat_twins)(k) for k in launches]
-        calls: list[Any] = [([], [simulated(each)]) for each in twins]
+        calls: list[Any] = [([], [simulated(estimate.part_twins(k))]) for k in launches]
         for at, result in self._appraisers.map("appraise", calls, self._timeout_s):
             if isinstance(result, Failure):
                 yield at, Outcome(result.status, self.source, reason=result.reason)

@@ -55,7 +55,11 @@ def part_limit(nest: Nest, target: Target) -> Limit:
     for at, (block, store) in enumerate(found):
         size, buffer = product(loop.extent for loop in block), store.write.buffer
         for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
-            moved += size * ITEM_BYTES[access.dtype] * (1 + (not beside_the_cube and (not looped or buffer in looped)))
+            moved += (
+                size
+                * ITEM_BYTES[access.dtype]
+                * (1 + (not beside_the_cube and (not looped or buffer in looped)))
+            )
         during = sum(
             alive.values(), size * max(_alive(store.value, block) - 1, bool(store.combine))
         )

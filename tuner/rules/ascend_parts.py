@@ -8,18 +8,18 @@ across rows, or all rows need the same weights, each program keeps to one share 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from math import ceil, inf, prod
+from math import inf, prod
 
 from measure.ascend.chips import VECTOR_CORES_PER_CUBE
 from nltsp.algorithm import Algorithm
-from nltsp.index import Index, product
+from nltsp.index import Index
 from nltsp.nest import For, Nest, Node, Store, wrap
-from nltsp.sketch import Limit, NestSketch
+from nltsp.sketch import Candidate, NestSketch
 from nltsp.target import Target
 from nltsp.tree import Kind
-from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Position, Value, loads, walk
+from nltsp.value import Apply, Buffer, Const, Load, Position, Value, loads, walk
 from tuner.fusion.part import DEPTH, PROGRAM, REDUCING, Access, Part, share_of, strides
 from tuner.rules.ascend import column_sizes, cube_sides
 from tuner.rules.ascend_buffers import cube_limits, part_limit
@@ -31,23 +31,32 @@ _IDENTITIES = {"add": 0.0, "max": -inf, "min": inf}
 # A statement is for people to read, too.
 _MAX_NODES = 9
 _NEARLY = 1.5
+# What a person starts from: a block that fills the cube's accumulators.
+_ACCUMULATORS, _CUBE_SIDE = 128 * 256, 256
 
 
-def part_sketches(part: Part, target: Target) -> list[NestSketch]:
-    """The likeliest first. A product that does not suit the cube has none."""
-    if part.depth:
-        return [_Writer(part, target, block, False).sketch() for block in _cube_blocks(part)]
-    found = []
-    for block in _vector_blocks(part):
-        whole = [_Writer(part, target, block, False).sketch()] * (part.inner <= set(block))
-        found += whole
-        if part.inner and not part.summed and not any(_fits(each, target) for each in whole):
-            found.append(_Writer(part, target, block, True).sketch())
+def part_sketches(part: Part, target: Target, most_bytes: int | None = None) -> list[NestSketch]:
+    """The likeliest first. A product that does not suit the cube has none.
+
+    `most_bytes` limits `unified_bytes`. By default that is the buffer's size. But the count is
+    cautious, so the compiler is left to judge a least tiling that nearly fits.
+    """
+    size_bytes, found = most_bytes or target.memory("UB").size_bytes, list[NestSketch]()
+    for block in _cube_blocks(part) if part.depth else _vector_blocks(part):
+        own = [_Writer(part, target, block, False).sketch(size_bytes)] * (part.inner <= set(block))
+        if part.inner and not part.summed and all(each.default.excess() for each in own):
+            own.append(_Writer(part, target, block, True).sketch(size_bytes))
+        found += own
+    least = min((unified_bytes(sketch.default) for sketch in found), default=0)
+    if not most_bytes and size_bytes < least <= _NEARLY * size_bytes:
+        return part_sketches(part, target, least)
     return sorted(found, key=lambda sketch: bool(sketch.default.excess()))
 
 
-def _fits(sketch: NestSketch, target: Target) -> bool:
-    return not sketch.limited(part_limit(sketch.nest, target)).default.excess()
+def unified_bytes(candidate: Candidate) -> int:
+    """What it needs of the unified buffer, by our own count."""
+    assert isinstance(candidate.sketch, NestSketch)
+    return int(candidate.sketch.limits[-1].needed.substitute(candidate.decisions))
 
 
 def buffers_of(part: Part) -> dict[int, Buffer]:
@@ -120,7 +129,7 @@ class _Writer:
         self._inside: list[Node] = []
         self._held: dict[int, Value] = {}
 
-    def sketch(self) -> NestSketch:
+    def sketch(self, most_bytes: int) -> NestSketch:
         part, algorithm = self._part, self._draft.algorithm
         for level in range(max(self._levels(), default=0) + 1):
             self._pass(level)
@@ -129,7 +138,10 @@ class _Writer:
         body = wrap(outer + [programs] * bool(self._shared), *self._outside)
         nest = Nest(algorithm.inputs, algorithm.outputs, (), body)
         word = "cube" if part.depth else "passes" if self._in_passes else "rows"
-        limits = [*cube_limits(nest, self._target), part_limit(nest, self._target)]
+        limits = [
+            *cube_limits(nest, self._target),
+            replace(part_limit(nest, self._target), available=most_bytes),
+        ]
         name = self._draft.name(word, *self._block[:-1])
         return _with_a_default(NestSketch(name, self._draft.holes, algorithm, nest, tuple(limits)))
 
@@ -149,7 +161,9 @@ class _Writer:
         is_column = name == self._block[-1]
         role = "depth" if name == DEPTH else "columns" if is_column else "rows"
         if part.depth:
-            return self._draft.hole(_STAGE, role, cube_sides(extent, role != "rows"), 128 if role == "rows" else 256)
+            rows = _ACCUMULATORS // min(part.extents[self._block[-1]], _CUBE_SIDE)
+            default = rows if role == "rows" else _CUBE_SIDE
+            return self._draft.hole(_STAGE, role, cube_sides(extent, role != "rows"), default)
         if name in part.inner and not self._in_passes:
             return Index.of(extent)
         if name == self._shared:
@@ -296,24 +310,17 @@ def _lane(name: str) -> Index:
 
 
 def _with_a_default(sketch: NestSketch) -> NestSketch:
-    """Rows are given up first, and then columns, until the default fits.
-
-    The limits are cautious, so the compiler is left to judge a least tiling that nearly fits.
-    """
-    for role in ("rows", "columns", "depth"):
+    """Depth is given up first, then rows and then columns, for as long as that helps."""
+    for role in ("depth", "rows", "columns"):
         for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
             for size in sorted(
                 (size for size in hole.choices if size < hole.default), reverse=True
             ):
-                if sketch.default.excess():
+                if (excess := sketch.default.excess()) and (role != "depth" or "L1" in excess):
                     holes = (
                         *sketch.holes[:at],
                         replace(hole, default=size),
                         *sketch.holes[at + 1 :],
                     )
                     sketch = replace(sketch, holes=holes)
-    *others, last = sketch.limits
-    needed = int(last.needed.substitute(sketch.default.decisions))
-    if last.available < needed <= _NEARLY * last.available:
-        return replace(sketch, limits=(*others, replace(last, available=needed)))
     return sketch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -53,16 +54,15 @@ def literal(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=device)
 
 
-def draw(keep: float, layouts: Sequence[Any], device: torch.device) -> list[Tensor]:
+def draw(keep: float, layouts: Sequence[tuple[Any, Any]], device: torch.device) -> list[Tensor]:
     """Dropout's masks. The NPU's own have a bit for an element, which a kernel cannot well read.
 
     On the CPU they are drawn one by one, and so are eager's.
     """
     sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape, _ in layouts]
     whole = torch.empty(sum(sizes), dtype=torch.bool, device=device)
-    masks = [
-        view(part, *layout, 0) for part, layout in zip(whole.split(sizes), layouts, strict=True)
-    ]  # type: ignore[no-untyped-call]
+    starts = itertools.accumulate(sizes, initial=0)
+    masks = [view(whole, *layout, at) for layout, at in zip(layouts, starts, strict=False)]
     for each in masks if device.type == "cpu" else [whole]:
         each.bernoulli_(keep)
     return masks
@@ -109,14 +109,16 @@ def batch_norm_backward(
     grad: Tensor, x: Tensor, weight: Any, mean: Tensor, invstd: Tensor, training: bool, eps: float
 ) -> Any:
     """So on an NPU its gradient starts from a forward pass of its own."""
-    weight = x.new_ones(x.shape[1]) if weight is None else weight
-    running = [None, None] if training else [e.to(weight.dtype) for e in (mean, invstd**-2 - eps)]
-    if training and x.device.type == "cpu":
+    weight, dims = x.new_ones(x.shape[1]) if weight is None else weight, [0, *range(2, x.dim())]
+    if not training:
+        mean, scale = (each.view(-1, *[1] * (x.dim() - 2)) for each in (mean, invstd * weight))
+        return grad * scale, (grad * (x - mean)).sum(dims) * invstd, grad.sum(dims)
+    if x.device.type == "cpu":
         rest = None, None, mean, invstd, True, eps, [True] * 3
         return torch.ops.aten.native_batch_norm_backward(grad, x, weight.to(mean.dtype), *rest)
     with torch.enable_grad():
         leaves = [each.detach().requires_grad_() for each in (x, weight, torch.zeros_like(weight))]
-        y = functional.batch_norm(leaves[0], *running, *leaves[1:], training, 0.0, eps)  # type: ignore[arg-type]
+        y = functional.batch_norm(leaves[0], None, None, leaves[1], leaves[2], True, 0.0, eps)
     return torch.autograd.grad(y, leaves, grad)
 
 

@@ -107,8 +107,10 @@ def flattened(value: Any, tensors: list[torch.Tensor]) -> Any:
         return (kind.__name__, *(flattened(each, tensors) for each in value))
     if isinstance(value, dict):
         items = value
-    elif hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
-        items = value._asdict() if isinstance(value, tuple) else vars(value)
+    elif hasattr(value, "_asdict"):
+        items = value._asdict()
+    elif hasattr(value, "__dataclass_fields__"):
+        items = vars(value)
     else:
         raise TypeError(kind.__name__)
     if not all(isinstance(key, SETTINGS) for key in items):

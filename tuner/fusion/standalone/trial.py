@@ -67,6 +67,8 @@ def complaint(_: Any) -> str:
         for got, right, limit in zip(ours, theirs, limits, strict=True):
             # Rounded, for a half-precision result may overflow as eager's does.
             flat = [each.cpu().to(got.dtype).float().flatten() for each in (got, right)]
-            if (found := compared(flat[0], flat[1], limit)).wrong > ILL_CONDITIONED * (not positive):
+            if (found := compared(flat[0], flat[1], limit)).wrong > ILL_CONDITIONED * (
+                not positive
+            ):
                 return f"on the NPU, a result {found.reason}"
     return ""
