@@ -20,7 +20,8 @@ from torch import Tensor
 def train(make_model: Callable[[], Any], package: Any, way: str, steps: int) -> dict[str, Any]:
     """`way` is `eager`, or the package's function that is used."""
     torch.manual_seed(0)
-    model, inputs, loss, optimizer = (*make_model(), None, None)[:4]
+    model, inputs, *rest = make_model()
+    loss, optimizer = (*rest, None, None)[:2]
     if not os.environ.get("TRITON_INTERPRET"):
         importlib.import_module("torch_npu")
         model.npu()
@@ -53,7 +54,7 @@ def train(make_model: Callable[[], Any], package: Any, way: str, steps: int) -> 
 
 
 def error(ours: list[Tensor], right: list[Tensor]) -> float:
-    """The worst tensor's, of its largest value. One that is all rounding is set beside the others."""
+    """The worst tensor's, of its largest value, or of a thousandth of the others'."""
     pairs = [
         (a.double(), b.double()) for a, b in zip(ours, right, strict=True) if not b.is_complex()
     ]

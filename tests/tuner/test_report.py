@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 import tuner
 from measure.cpu.device import CpuDevice
 from nltsp.outcome import Outcome, Source, Status
+from tests.support import steps
 from tests.support.networks import model_of, saved
 
 NAME = "</td><img src=x onerror=alert(1)><script>document.title = 1</script> {{ 7 * 7 }} & 層"
@@ -69,3 +70,14 @@ def test_a_users_own_file_of_that_name_stays(compiler, caplog):
     Path("run/report.html").write_text("mine")
     tuner.autotune("matmul:m=4,n=4,k=4", trials=1, out="run", store=None)
     assert Path("run/report.html").read_text() == "mine" and "there is no report" in caplog.text
+
+
+def test_a_fused_steps_report(shown, ascend_tools):
+    model, inputs = steps.chain()
+    model.__class__ = type(NAME, (type(model),), {})
+    tuner.fuse_step(model, inputs, out="run", store=None, trials=1)
+    page = shown("run")
+    assert page.title() == f"{NAME} on ascend:910B4-1"
+    assert "estimated with 10 µs a launch" in page.inner_text("#summary")
+    cells = page.locator("#intents tr").nth(1).locator("td").all_inner_texts()
+    assert "gelu, tanh, sigmoid" in cells[1] and "kernel 1: " in cells[2] and cells[3] == "kept"

@@ -17,7 +17,7 @@ from tuner.fusion.model import Model, place
 from tuner.fusion.ops import Graph, Phase, View, needed_for
 from tuner.fusion.recorder import NEEDS_VALUES, Recorder, empty_as, overriding, without_data
 from tuner.fusion.standalone.binding import WithLoss
-from tuner.fusion.standalone.state import classes_in, flattened, held_by, rebuilt
+from tuner.fusion.standalone.state import Held, classes_in, flattened, rebuilt
 
 logger = logging.getLogger(__name__)
 
@@ -78,14 +78,14 @@ class _Trace:
         self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]
     ) -> None:
         self._name, self._recorder, self._outputs = name, Recorder(numbers), list[Tensor]()
-        recorder, examples, self._held = self._recorder, list[Tensor](), held_by(root)
+        recorder, examples, self._held = self._recorder, list[Tensor](), Held(root).getters
         form, classes = self._flattened(tuple(args), examples, "takes")
         self._arguments = [empty_as(t).requires_grad_(t.requires_grad) for t in examples]
         inputs = [*map(recorder.declare, self._arguments)]
         self._before = {path: get() for path, get in self._held.items()}
         given = rebuilt(form, iter(self._arguments), classes.__getitem__)
         with self._recording(), attributes_kept(root) as changed:
-            self.result = type(root).forward(root, *given)
+            self.result = root.forward(*given)
             results, _ = self._flattened(self.result, self._outputs, "returns")
             outputs = [self._settled(each, empty_as) for each in self._outputs]
         if changed:

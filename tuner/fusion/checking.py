@@ -10,10 +10,12 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from measure.ascend.source import Launch
+from nltsp.errors import byte_size
 from tuner.fusion.calls import Call
 from tuner.fusion.evaluation import evaluate
 from tuner.fusion.ops import View
@@ -25,6 +27,8 @@ from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, integer_b
 from tuner.fusion.vendor_tools import VendorTools, flat_of
 
 _LIMIT = 2e-4
+# The tensors that eager's operators have between them at a time, roughly.
+_TEMPORARIES = 3
 
 
 class WrongError(Exception):
@@ -69,7 +73,7 @@ class Checker:
                 self._verdicts[key] = ""
             except WrongError as error:
                 self._verdicts[key] = str(error)
-            except (RuntimeError, IndexError) as error:
+            except (RuntimeError, IndexError, OSError) as error:
                 self._verdicts[key] = f"it cannot be checked on the CPU: {error}".splitlines()[0]
         return self._verdicts[key]
 
@@ -77,6 +81,12 @@ class Checker:
         """Inputs of both signs reach all branches. But a root then leaves much unchecked, and a
         divisor comes so near to zero, at a few places, that rounding shows.
         """
+        sizes = [rewrite.layouts[b].size for b in (*rewrite.inputs, *rewrite.wanted * 2)]
+        needed_bytes = 4 * (sum(sizes) + _TEMPORARIES * max(sizes))
+        if needed_bytes > psutil.virtual_memory().available:
+            raise WrongError(
+                f"checking it takes {byte_size(needed_bytes)}, and less memory is free"
+            )
         try:
             if self._compare(rewrite, numbers, positive=False) == 1:
                 return

@@ -11,18 +11,21 @@ from dataclasses import dataclass, replace
 
 import networkx
 
-from tuner.fusion.advisor import Advisor, Groups, Listed
+from tuner.fusion.advisor import Groups, Listed
 from tuner.fusion.calls import Call, Plan
 from tuner.fusion.intents import Attempt, Intent, halves, intents_of, recomputed
 from tuner.fusion.judge import Judge
 from tuner.fusion.lowering import lower
-from tuner.fusion.ops import Graph, Op, Phase, needed_for
+from tuner.fusion.ops import Graph, Numbering, Op, Phase, needed_for
 from tuner.fusion.part import REDUCING
 from tuner.fusion.primitives import Decomposer
 from tuner.fusion.rewrite import Rewrite
 
 _ADVISED_ROUNDS = 3
 _NO_GAIN = "it gains nothing"
+
+# From some operators, and the proposals for them that failed.
+Advice = Callable[[tuple[Listed, ...], tuple[tuple[Groups, str], ...]], Groups | str]
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Means:
     judge: Judge
     cores: int
     gpu: Mapping[Op, int]
-    advisor: Advisor | None
+    advisor: Advice | None
     told: Callable[[Intent], None]
 
 
@@ -92,18 +95,20 @@ class _Loop:
         for half in reversed(halves(ops, self._means.gpu)) if len(ops) > 1 else ():
             self._by_rules(intent, half, is_whole=False)
 
-    def _advised(self, intent: Intent, ops: list[Op], advisor: Advisor) -> bool:
+    def _advised(self, intent: Intent, ops: list[Op], advisor: Advice) -> bool:
         """Whether a proposal of the advisor's was kept. It is kept only if all its groups are."""
         places = {buffer: at for at, op in enumerate(ops) for buffer in op.writes}
         reads = [tuple(sorted({places[b] for b in op.reads if b in places})) for op in ops]
-        gpu, failures = self._means.gpu, list[tuple[Groups, str]]()
+        # Numbered afresh, so that like layers ask the same question.
+        number, failures = Numbering(), list[tuple[Groups, str]]()
+        gpu = {op: number(self._means.gpu[op]) for op in ops if op in self._means.gpu}
         listed = [
             Listed(op.word, str(op.made[0]), own, gpu.get(op))
             for op, own in zip(ops, reads, strict=True)
         ]
         for _ in range(_ADVISED_ROUNDS):
             groups, before, first = (
-                advisor.propose(listed, failures),
+                advisor(tuple(listed), tuple(failures)),
                 dict(self._calls),
                 len(intent.attempts),
             )

@@ -183,11 +183,10 @@ class Function:
         arguments = ", ".join([*map(self.value, op.args), *keywords])
         overwrites = op.made and op.made[0].buffer in self._in_place
         name = _OWN.get(op.name, op.in_place if overwrites else op.name)
-        call = (
-            f"{'' if name.startswith(('aten.', 'operators.')) else 'torch.ops.'}{name}({arguments})"
-        )
+        home = "" if name.startswith(("aten.", "operators.")) else "torch.ops."
+        call, first = f"{home}{name}({arguments})", op.made[0]
         if op.name == "operators.copy":
-            yield f"t{op.made[0].buffer} = empty({self.layout(op.made[0])}, device).copy_({arguments})"
+            yield f"t{first.buffer} = empty({self.layout(first)}, device).copy_({arguments})"
         elif op.changes:
             yield call
             yield from (f"t{new.buffer} = t{old}" for old, new in op.changes)

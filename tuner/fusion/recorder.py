@@ -63,7 +63,10 @@ class Recorder(TorchDispatchMode):
     def emit(self, name: str, args: Any, results: Any, handles: int = 0, **marks: Any) -> Any:
         """Record one operator, whose results are new tensors. Its handles are returned last."""
         args, kwargs = self._views(args), self._views(marks.pop("kwargs", {}))
-        made = [self.declare(r) if isinstance(r, torch.Tensor) else None for r in results]
+        made = [
+            self.declare(self._stand_in(r)) if isinstance(r, torch.Tensor) else None
+            for r in results
+        ]
         kept = [View.dense(next(self._numbers), HANDLE, ()) for _ in range(handles)]
         self.ops.append(Op(name, args, kwargs, (*made, *kept), self.phase, **marks))
         return (*results, *kept)

@@ -76,7 +76,9 @@ def _results(step: Any, traced: Traced, model: Model) -> list[Tensor]:
     """The loss, the gradients, and what is changed in place. The model is left as it was."""
     given, examples, held = (*model.inputs, *model.targets), list[Tensor](), traced.tensors
     form = flattened(given, examples)
-    changed = [held[at - len(examples)] for at in traced.graph.changed if at >= len(examples)]
+    # Also what the record does not know of.
+    known = (held[at - len(examples)] for at in traced.graph.changed if at >= len(examples))
+    changed = list(dict.fromkeys([*known, *model.with_loss.buffers()]))
     copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in examples]
     before = [each.detach().clone() for each in changed]
     inputs = rebuilt(form, iter(copies), classes_in(given).__getitem__)
@@ -93,4 +95,5 @@ def _results(step: Any, traced: Traced, model: Model) -> list[Tensor]:
     finally:
         with torch.no_grad():
             for each, old in zip(changed, before, strict=True):
-                each.copy_(old)
+                if not torch.equal(each, old):
+                    each.copy_(old)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import shutil
@@ -93,7 +94,8 @@ def fuse(
         costs.prepare([*whole.graph.ops, *module.graph.ops, *update.eager])
         judge = Judge(tilings, costs, device, options.seed)
         cores = options.target.cores * VECTOR_CORES_PER_CUBE
-        means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advisor, told)
+        advice = functools.cache(advisor.propose) if advisor else None
+        means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advice, told)
         update_plan, update_intents = _fuse_update(update, means, costs, device, tilings)
         plan, intents = fuse_graph(whole.graph, means)
         # All but its ends are known by now.

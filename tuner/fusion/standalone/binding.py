@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .operators import has_strides, laid
-from .state import flattened, held_by, rebuilt
+from .state import Held, flattened, rebuilt
 
 # Shape, strides and type.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -63,8 +63,8 @@ class Fused:
     """`calls` counts those that were fused, and `reason` says why the last one was not."""
 
     def __init__(self, steps: Steps, root: torch.nn.Module) -> None:
-        self._steps, self._root, self._held = steps, root, held_by(root)
-        self._eager = functools.partial(type(root).forward, root)
+        self._steps, self._root, self._held = steps, root, Held(root)
+        self._eager = getattr(root.forward, "_eager", root.forward)
         self._stored: dict[torch.device, list[Tensor]] = {}
         self._agrees: bool | None = True if steps.is_random else None
         self._told: set[str] = set()
@@ -124,16 +124,18 @@ class Fused:
 
     def _change(self, tensors: list[Tensor]) -> str:
         """What the root holds that is not as it was. Its tensors are added to the list."""
-        path = ""
+        if self._held.is_stale:
+            self._held = Held(self._root)
+        path, held = "", self._held.getters
         try:
             for path, value in self._steps.settings.items():
-                if (now := self._held[path]()) is not value and repr(now) != repr(value):
+                if (now := held[path]()) is not value and repr(now) != repr(value):
                     return f"`{path}` is no longer {value!r}"
             for path, *ties in self._steps.held:
-                tensors.append(self._held[path]())
+                tensors.append(held[path]())
                 if not isinstance(tensors[-1], Tensor):
                     return f"`{path}` is no tensor"
-                if any(self._held[tie]() is not tensors[-1] for tie in ties):
+                if any(held[tie]() is not tensors[-1] for tie in ties):
                     return f"`{path}` is no longer tied to `{ties[0]}`"
         except LookupError:
             return f"it has no `{path}`"

@@ -20,22 +20,33 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _MODULES_OWN = {*vars(torch.nn.Module()), "forward"} - {"training"}
 
 
-def held_by(root: torch.nn.Module) -> dict[str, Getter]:
-    """A way to read each tensor and each setting as it is at the time."""
-    return dict(_inside("", root, _DEPTH, set()))
+class Held:
+    """`getters` read each tensor and each setting, by its path, as it is at the time."""
 
+    def __init__(self, root: torch.nn.Module) -> None:
+        self.getters: dict[str, Getter] = {}
+        self._holders: list[tuple[Getter, Any]] = []
+        self._add("", root, _DEPTH, {id(root)})
 
-def _inside(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Getter]]:
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    is_module = isinstance(value, torch.nn.Module)
-    for name, get in _members(value, is_root=not path):
-        member, inner = get(), f"{path}.{name}".removeprefix(".")
-        if isinstance(member, (torch.Tensor, *SETTINGS)):
-            yield inner, get
-        elif depth:
-            yield from _inside(inner, member, _DEPTH if is_module else depth - 1, seen)
+    @property
+    def is_stale(self) -> bool:
+        """Whether something on a path has been replaced, such as a layer."""
+        try:
+            return any(get() is not holder for get, holder in self._holders)
+        except LookupError:
+            return True
+
+    def _add(self, path: str, value: Any, depth: int, seen: set[int]) -> None:
+        is_module = isinstance(value, torch.nn.Module)
+        for name, get in _members(value, is_root=not path):
+            member, inner = get(), f"{path}.{name}".removeprefix(".")
+            if isinstance(member, (torch.Tensor, *SETTINGS)):
+                self.getters[inner] = get
+                continue
+            self._holders.append((get, member))
+            if depth and id(member) not in seen:
+                seen.add(id(member))
+                self._add(inner, member, _DEPTH if is_module else depth - 1, seen)
 
 
 def _members(value: Any, is_root: bool) -> Iterator[tuple[Any, Getter]]:
@@ -45,6 +56,7 @@ def _members(value: Any, is_root: bool) -> Iterator[tuple[Any, Getter]]:
         for kind in ("_parameters", "_buffers", "_modules"):
             yield from _items(own[kind], own[kind])
         yield "(class)", lambda: type(value).__name__
+        yield "(layers)", lambda: len(own["_modules"])
         if not is_root:  # The root's hooks run around the fused step.
             hooks = [own[kind] for kind in _HOOKS]
             yield "(hooks)", lambda: sum(map(len, hooks))
@@ -65,6 +77,7 @@ def _members(value: Any, is_root: bool) -> Iterator[tuple[Any, Getter]]:
         yield from _attributes(value, ("__defaults__",) * bool(value.__defaults__))
     elif isinstance(value, (dict, list, tuple)):
         if len(value) <= _ITEMS:
+            yield "(length)", value.__len__
             keys = value if isinstance(value, dict) else range(len(value))
             yield from _items(value, [key for key in keys if isinstance(key, SETTINGS)])
     elif callable(value) and not isinstance(value, type) and hasattr(value, "__dict__"):

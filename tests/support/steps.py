@@ -1,0 +1,64 @@
+"""Training steps to fuse. Each function is a `make_model`."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Awkward(nn.Module):
+    """Tied weights, dropout, batch-norm statistics, and whole and partial updates in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 16), nn.Linear(16, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.norm, self.mix, self.drop = nn.BatchNorm1d(16), nn.Linear(16, 16), nn.Dropout(0.3)
+        self.register_buffer("average", torch.zeros(16))
+        self.scale = 0.5
+
+    def forward(self, tokens):
+        x = self.drop(self.norm(self.embed(tokens)).relu_())
+        y = self.mix(x)
+        y[:, :4] *= 2
+        y += x
+        with torch.no_grad():
+            self.average.mul_(0.9).add_(y.mean(0), alpha=0.1)
+        return {"logits": self.head(y - self.average) * self.scale, "best": [y.argmax(-1), None]}
+
+
+def awkward():
+    model, tokens = Awkward(), torch.randint(11, (9,))
+    targets = tokens.roll(1).masked_fill(torch.arange(9) == 2, -100)
+    groups = [{"params": model.embed.parameters(), "weight_decay": 0.1}]
+    groups.append({"params": [*model.norm.parameters(), *model.mix.parameters()]})
+    return (
+        model,
+        (tokens, targets),
+        lambda output, labels: functional.cross_entropy(output["logits"], labels),
+        torch.optim.SGD(groups, lr=0.05, momentum=0.9),
+    )
+
+
+class Gated(nn.Module):
+    """Its norm is written out, under a name that says nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 32)
+        self.thing = nn.Parameter(torch.randn(16))
+
+    def forward(self, x):
+        x = self.first(x) + x
+        x = self.thing * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+        gate, value = self.second(x).chunk(2, -1)
+        return functional.silu(gate) * value + x
+
+
+def gated():
+    print("as users' code does")
+    return Gated(), (torch.randn(5, 16),)
+
+
+def chain():
+    model = nn.Sequential(nn.Conv1d(2, 3, 1, bias=False), nn.GELU(), nn.Tanh(), nn.Sigmoid())
+    return model, (torch.randn(2, 2, 9),)
