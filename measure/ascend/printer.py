@@ -205,7 +205,9 @@ class Printer:
         kept = _dimensions(store.write, block)
         # Which elements must count for nothing: tails of the reduction, and skipped padding.
         spatial = {f.var for f in kept} | {f.var for f in adjacent(self._region, Kind.PARALLEL)[0]}
-        skipped = tuple(guard for guard in store.guards if not guard.names <= spatial)
+        # A guard of the tile alone may say that its share of a sum is empty.
+        lanes = {f.var for f in kept}
+        skipped = tuple(g for g in store.guards if not g.names <= spatial or not g.names & lanes)
         factors = value.args if isinstance(value, Apply) and value.op == "mul" else (value,)
         direct = [
             x for x in map(uncast, factors) if isinstance(x, Load) and x.buffer.scope == "global"
