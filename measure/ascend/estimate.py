@@ -18,7 +18,7 @@ from measure.verify import Problem
 from nltsp.index import Index
 from nltsp.nest import Node, Store, adjacent, stores, wrap
 from nltsp.tree import Kind
-from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, rewrite, uncast
+from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, uncast
 
 # The model's own time grows faster than the steps that it simulates.
 _MAX_TILES, _MAX_STEPS = 6, 24
@@ -59,14 +59,15 @@ class _TwinPrinter(Printer):
     def _store(self, block: Block, store: Store) -> None:
         found = list(stores(self._region))
         has_steps = any(f.kind in (Kind.SERIAL, Kind.TENSOR) for path, _ in found for f in path)
-        if not (
-            has_steps or any(s.combine or isinstance(uncast(s.value), Apply) for _, s in found)
-        ):
-            # It prices a plain copy as free.
-            text, _ = self._exact(store.value, block, ())
-            self._add(f"tl.store({self._pointer(store.write, block)}, {text} + 0.0)")
-        else:
+        computes = any(s.combine or isinstance(uncast(s.value), Apply) for _, s in found)
+        reads = any(x.buffer.scope == "global" for _, s in found for x in loads(s.value))
+        if reads and (has_steps or computes):
             super()._store(block, store)
+            return
+        # It prices a plain copy as free, and divides by zero if all folds to a constant.
+        text, _ = self._exact(store.value, block, ())
+        more = "0.0" if reads else "tl.program_id(0)"
+        self._add(f"tl.store({self._pointer(store.write, block)}, {text} + {more})")
 
 
 class _PartPrinter(_TwinPrinter):
@@ -75,6 +76,18 @@ class _PartPrinter(_TwinPrinter):
         staged = [s.value for _, s in stores(self._region) if s.write.buffer.scope == "shared"]
         own = super()._order(load, block)
         return [loop for loop in block if loop in own] if load in staged else own
+
+
+class _StepPrinter(_TwinPrinter):
+    def _exact(
+        self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0
+    ) -> tuple[str, str]:
+        """What a step takes from outside its loop is a constant of the same shape."""
+        if isinstance(value, Load) and value.buffer.scope == "local":
+            shape = tuple(int(f.extent) if f.var in value.address.names else 1 for f in block)
+            if value.buffer.name not in self._held:
+                return f"tl.full({shape}, 0.37, tl.float32)", "float32"
+        return super()._exact(value, block, guards, other)
 
 
 def twins(launch: Launch, printer: type[Printer] = _TwinPrinter) -> list[Twin]:
@@ -100,7 +113,8 @@ def part_twins(launch: Launch) -> list[Twin]:
     _, body = adjacent(launch.region, Kind.PARALLEL)
     found = [_twin(launch, 1, _with_steps(body, 1), 1)]
     for loop in (node for node in body if adjacent((node,), Kind.SERIAL)[0]):
-        found.append(_twin(launch, 1, _alone(_with_steps((loop,), 1)), launch.steps - 1))
+        step = _alone(_with_steps((loop,), 1))
+        found.append(_twin(launch, 1, step, launch.steps - 1, _StepPrinter))
     return found
 
 
@@ -121,16 +135,10 @@ def _twin(
 
 
 def _alone(step: tuple[Node, ...]) -> tuple[Node, ...]:
-    """What it takes from outside is a number, and what it adds to is summed up and stored."""
+    """What it adds to is summed up and stored."""
     own = {store.write.buffer for _, store in stores(step) if not store.combine}
-
-    def outer(value: Value) -> Value:
-        is_outer = isinstance(value, Load) and value.buffer.scope == "local"
-        return Const(0.37, "float32") if is_outer and value.buffer not in own else value  # type: ignore[union-attr]
-
     found: list[Node] = []
     for path, store in stores(step):
-        store = replace(store, value=rewrite(store.value, outer))
         if store.write.buffer in own:
             found += wrap(list(path), store)
             continue
