@@ -103,8 +103,8 @@ def _cube_blocks(part: Part) -> list[tuple[str, ...]]:
         min(own.keys() - other.keys(), key=own.__getitem__, default="")
         for own, other in ((a, b), (b, a))
     ]
-    if not all(sides) or any(
-        1 not in (own[side], own.get(DEPTH)) for own, side in zip((a, b), sides, strict=True)
+    if not (all(sides) and DEPTH in a and DEPTH in b) or any(
+        1 not in (own[side], own[DEPTH]) for own, side in zip((a, b), sides, strict=True)
     ):
         return []
     return [tuple(sorted(sides, key=_along_memory(part).__getitem__))]
