@@ -200,7 +200,7 @@ class _Inliner:
             (at,) = index
             position = terms.add(Term("iota", index=at)) if at.names else terms.number(at.offset)
             return terms.apply("add", args[0], terms.apply("mul", position, args[1]))
-        is_truth = all(view.dtype == "bool" for view in views_in(primitive.operands))
+        is_truth = all(isinstance(x, View) and x.dtype == "bool" for x in primitive.operands)
         if kind == "copy" and primitive.result.dtype == "bool" and not is_truth:
             return terms.apply("ne", args[0], terms.number(0))
         return terms.apply(kind, *args)

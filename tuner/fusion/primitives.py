@@ -165,7 +165,8 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
         return [_elementwise("copy", [given.get(str(fill), fill)], result)]
     if word == "arange":
         start, step = given.get("start", 0), given.get("step", 1)
-        if abs(start) + abs(step) * result.size < _EXACT:
+        truncates = result.dtype not in FLOATS and (start % 1 or step % 1)
+        if abs(start) + abs(step) * result.size < _EXACT and not truncates:
             return [Primitive("iota", (float(start), float(step)), result)]
     if word == "cat":
         joined = [each for each in op.args[0] if each.size]
