@@ -15,7 +15,7 @@ from tuner.fusion.lowering import lower
 from tuner.fusion.model import Model
 from tuner.fusion.ops import needed_for, views_in, with_views
 from tuner.fusion.primitives import Decomposer
-from tuner.fusion.recorder import operator
+from tuner.fusion.recorder import Recorder, operator, without_data
 from tuner.fusion.standalone import operators
 from tuner.rules.ascend_parts import buffers_of
 
@@ -34,7 +34,8 @@ class Step(nn.Module):
         self.forward()
 
     def forward(self):
-        return self.function(Draw(self))
+        made = self.function(Draw(self))
+        return [made] if torch.is_tensor(made) else made
 
 
 class Draw(random.Random):
@@ -328,6 +329,16 @@ class Passes:
             )
             limit = 30 * noise + 2e-4 * size + 1e-4
             torch.testing.assert_close(ours.double(), right, rtol=0, atol=limit, equal_nan=True)
+
+
+def forward_parts(function):
+    """Those of a function of a `Draw`, none of whose operators stay."""
+    step, free = Step(function), itertools.count()
+    with torch.no_grad(), without_data(), Recorder(free) as recorder:
+        wanted = [recorder.view(each).buffer for each in step()]
+    decomposer = Decomposer(free)
+    primitives = [p for op in needed_for(wanted, recorder.ops) for p in decomposer.primitives(op)]
+    return [part.plain for part in lower(primitives, wanted, CORES, free).parts]
 
 
 def poisoned(size, dtype):
