@@ -40,36 +40,42 @@ def fused(function: str, out: Path, *more: str) -> Any:
     )
 
 
+def fall(data: Any, key: str, unit: float = 1) -> list[str]:
+    before, after = (data[key.format(side)] for side in ("before", "after"))
+    return (
+        [f"{before / unit:,.0f} → {after / unit:,.0f}", f"{before / after:.2f}"]
+        if after
+        else [""] * 2
+    )
+
+
 def counted(prefix: str, folder: Path, more: list[str]) -> None:
-    launches = "launches", "×", "× with eager's update by tensor", "Inductor's"
-    header("block", *launches, "MB", "×", "µs", "×", "µs at 10 a launch", "×", "seconds")
-    gains = []
-    for name, title in _BLOCKS.items():
-        data, cells = fused(prefix + name, folder / (prefix + name), *more), []
-        for key, unit in (
-            ("launches_{}", 1),
-            ("bytes_{}", 1e6),
-            ("kernels_{}_us", 1),
-            ("step_{}_us", 1),
-        ):
-            before, after = (data[key.format(side)] for side in ("before", "after"))
-            cells += (
-                [f"{before / unit:,.0f} → {after / unit:,.0f}", f"{before / after:.2f}"]
-                if after
-                else ["", ""]
-            )
-        by_tensor = f"{data['launches_per_tensor'] / data['launches_after']:.1f}"
+    found = {
+        title: fused(prefix + name, folder / (prefix + name), *more)
+        for name, title in _BLOCKS.items()
+    }
+    header("block", "launches", "×", "× by tensor", "Inductor's", "MB", "×", "seconds")
+    for title, data in found.items():
+        others = (
+            f"{data['launches_per_tensor'] / data['launches_after']:.1f}",
+            data["launches_inductor"],
+        )
         row(
             title,
-            *cells[:2],
-            by_tensor,
-            data["launches_inductor"],
-            *cells[2:],
-            f"{data['seconds']:.0f}",
+            *fall(data, "launches_{}"),
+            *others,
+            *fall(data, "bytes_{}", 1e6),
+            round(data["seconds"]),
         )
-        gains.append([float(cell) for cell in cells[5::2] if cell])
-    means = " and ".join(f"{geometric_mean(each):.2f}" for each in zip(*gains, strict=True))
-    print(f"\nThe times are {data['source']}. Their ratios' geometric means: {means}\n")
+    header("block", "µs, launches free", "×", "µs, 10 a launch", "×", "ceiling")
+    gains = []
+    for title, data in found.items():
+        ceiling = data["products_us"] and f"{data['step_before_us'] / data['products_us']:.2f}"
+        cells = [*fall(data, "kernels_{}_us"), *fall(data, "step_{}_us"), ceiling or ""]
+        gains.append([float(cell) for cell in (cells[1], *cells[3:]) if cell])
+        row(title, *cells)
+    means = ", ".join(f"{geometric_mean(each):.2f}" for each in zip(*gains, strict=True))
+    print(f"\nThe times are {data['source']}. The ratios' geometric means: {means}")
 
 
 def trained(function: str, out: Path) -> Any:

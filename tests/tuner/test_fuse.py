@@ -3,8 +3,10 @@
 import importlib
 import itertools
 import json
+import random
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,16 @@ def test_the_vendors_operators_are_found_by_their_values_and_a_second_run_resume
     assert data["trials"] and quickly(*steps.gated())["trials"] == 0
 
 
+def test_what_has_another_shape_on_an_npu_is_passed_on_as_it_comes(quickly):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.MaxPool2d(2))
+    data = quickly(
+        model, (torch.randn(1, 1, 4, 4),), torch.sum, torch.optim.Adagrad(model.parameters())
+    )
+    text = Path(data["package"], "steps.py").read_text()
+    assert data["rehearsed"] and " = made[1]\n" in text and "torch.int64" not in text
+    assert "only for SGD, Adam and AdamW" in data["intents"][-1]["reason"]
+
+
 def test_a_wrong_rewrite_is_dropped_and_its_neighbours_are_kept(quickly, monkeypatch):
     right = FORMULAS["gelu_backward"]
     monkeypatch.setitem(FORMULAS, "gelu_backward", lambda *a, **k: right(*a, **k) * 1.01)
@@ -172,6 +184,25 @@ class Branching(nn.Linear):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+class Calling(nn.Linear):
+    def __init__(self, function):
+        super().__init__(4, 4)
+        self.function, self.state = function, types.SimpleNamespace(count=0, losses=[])
+
+    def forward(self, x):
+        return self.function(self.state, super().forward(x))
+
+
+def counted(state, y):
+    state.count += 1
+    return y
+
+
+def in_autocast(_, y):
+    with torch.autocast("npu"):
+        return y.exp()
+
+
 X = (torch.randn(2, 4),)
 
 
@@ -187,6 +218,11 @@ X = (torch.randn(2, 4),)
         ((nn.Linear(4, 4).requires_grad_(False), X), "Unfreeze"),
         ((nn.Linear(4, 4, device="meta"), X), "Leave them on the CPU"),
         ((Counting(4, 4), X), "sets `calls` as it runs"),
+        ((Calling(counted), X), "`state.count` is no longer 1"),
+        ((Calling(lambda s, y: s.losses.append(y.sum()) or y), X), "sets `state.losses.0`"),
+        ((Calling(lambda _, y: y * (random.random() < 2)), X), "Python's or numpy's generator"),
+        ((Calling(in_autocast), X), "autocast cannot be recorded"),
+        ((Calling(lambda _, y: y.argmax()), X), "Unfreeze"),
         ((Branching(4, 4), X), r"depends on the values in a tensor .*test_fuse.py, line \d+"),
     ],
 )

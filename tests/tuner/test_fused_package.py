@@ -3,6 +3,7 @@
 import copy
 import importlib
 import io
+import random
 import sys
 import types
 
@@ -38,14 +39,19 @@ def exported(made, folder, patch):
 
 
 class Small(nn.Module):
+    power = 1
+
     def __init__(self):
         super().__init__()
         self.first, self.second, self.gain = nn.Linear(4, 4), nn.Linear(4, 4), 2.0
-        self.second.weight = self.first.weight
+        self.second.weight, self.act = self.first.weight, torch.tanh
+        self.config = types.SimpleNamespace(bias=0.5, unread=random.random(), device="cpu")
+        self.extra = nn.Parameter(torch.randn(4))
 
     def forward(self, x, shift=None):
-        y = torch.sigmoid(self.first(x) * self.gain + shift).tanh()
-        return self.second(y), y.exp()
+        y = self.act(torch.sigmoid(self.first(x) * self.gain + shift) + self.config.bias)
+        y = y.to(self.config.device) * (self.power if self.training else 0)
+        return nn.functional.linear(y, self.second.weight, self.second.bias + self.extra), y.exp()
 
 
 def first_only(output):
@@ -79,20 +85,22 @@ def test_only_what_was_recorded_is_fused_and_all_else_is_eager_with_the_reason(s
     assert_eager("shapes or types", args=(torch.randn(7, 4), shift))
     assert_eager("shapes or types", nn.Module.double, (x.double(), shift.double()))
     assert_eager("other arguments", args=(x, 1.0))
-    assert_eager("`training` is no longer True", nn.Module.eval)
+    assert_eager("training` is no longer True", nn.Module.eval)
+    assert_eager("`config.bias` is no longer 0.5", lambda model: setattr(model.config, "bias", 1))
+    assert_eager("`act` is no longer `tanh`", lambda model: setattr(model, "act", torch.relu))
+    assert_eager("`power` is no longer 1", lambda model: setattr(model, "power", 2))
     assert_eager("`gain` is no longer 2.0", lambda model: setattr(model, "gain", 3.0))
     assert_eager("require gradients", lambda model: model.first.bias.requires_grad_(False))
     assert_eager("hooks", lambda model: model.first.register_forward_hook(lambda *_: None))
     assert_eager("tied", lambda model: setattr(model.second, "weight", nn.Parameter(torch.eye(4))))
-    assert_eager("`second", lambda model: setattr(model, "second", nn.Identity()))
-    assert_eager("layers", lambda model: model.add_module("third", nn.Identity()))
+    assert_eager("`first` is no longer a Linear", lambda model: setattr(model, "first", nn.Tanh()))
     with torch.autocast("cpu"):
         assert_eager("autocast")
 
 
 def test_another_loss_is_noticed(small):
     package, x, shift = small[0], torch.randn(3, 4), torch.randn(4)
-    with pytest.warns(UserWarning, match="something else than what was fused"):
+    with pytest.warns(UserWarning, match="`loss` is no longer the function that it was"):
         value = package.step(model := Small(), lambda output: output[0].sum() + 50)(x, shift)
     assert value == model(x, shift)[0].sum() + 50
     with pytest.raises(RuntimeError, match="uses output 1"):
@@ -103,7 +111,7 @@ def test_a_copy_or_a_saved_module_has_its_own_weights_and_needs_no_package(small
     model, x, shift = small[0].module(Small()), torch.randn(3, 4), torch.randn(4)
     twin = copy.deepcopy(model)
     nn.init.zeros_(twin.first.weight)
-    assert torch.equal(twin(x, shift)[0], twin.second.bias.expand(3, 4))
+    assert torch.equal(twin(x, shift)[0], (twin.second.bias + twin.extra).expand(3, 4))
     torch.save(model, file := io.BytesIO())
     assert b"fused_step" not in file.getvalue()
 
@@ -115,6 +123,9 @@ def test_gradients_accumulate_and_a_changed_weight_is_noticed(small):
     both = first_only(model(x, shift)) + 2 * first_only(model(-x, shift))
     (expected,) = torch.autograd.grad(both, model.first.weight)
     torch.testing.assert_close(model.first.weight.grad, expected)
+    model.zero_grad()
+    step(x, shift).backward()
+    assert model.extra.grad.data_ptr() != model.second.bias.grad.data_ptr()
     small[0].optimizer(optimizer := torch.optim.AdamW(model.parameters())).step()
     value = step(x, shift)
     optimizer.step()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 import time as clock
@@ -17,6 +18,8 @@ from tuner.fusion.model import Model
 from tuner.fusion.session import fuse
 from tuner.request import Options, PathLike, options_of
 from tuner.targets import resolve_target
+
+logger = logging.getLogger(__name__)
 
 _TRIALS = 4
 
@@ -42,7 +45,7 @@ def fuse_step(
     """Write the package `fused_step` and a report into `out`. Returns what `--json` prints.
 
     Args:
-        module: a `torch.nn.Module` on the CPU. It is left as it is.
+        module: a `torch.nn.Module` on the CPU. Its tensors are left as they are.
         inputs: a tuple of its example arguments, and then any targets that the loss takes.
         loss: a function of the output and the targets. By default, the output's mean square.
         optimizer: one over the module's parameters. By default, AdamW.
@@ -95,5 +98,7 @@ def run(
 ) -> dict[str, Any]:
     data = summary.as_json(fuse(step, options, budget, advisor, told), options.target)
     data |= {"trials": budget.used_trials, "seconds": round(clock.monotonic() - budget.start, 1)}
+    if data["step_after_us"] and data["step_after_us"] >= data["step_before_us"]:
+        logger.warning("The fused step is no faster than eager's, so go on without the package.")
     report = summary.write_report(options.out, title, data)
     return data | {"report": report and str(report.absolute())}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,14 +15,29 @@ from torch import Tensor
 from nltsp.errors import InputError, NltspError
 from tuner.fusion.composites import composites
 from tuner.fusion.model import Model, place
-from tuner.fusion.ops import Graph, Phase, View, needed_for
-from tuner.fusion.recorder import NEEDS_VALUES, Recorder, empty_as, overriding, without_data
+from tuner.fusion.ops import HANDLE, Graph, Op, Phase, View, needed_for, with_views
+from tuner.fusion.recorder import (
+    NEEDS_VALUES,
+    Recorder,
+    empty_as,
+    has_no_data,
+    overriding,
+    without_data,
+)
 from tuner.fusion.standalone.binding import WithLoss
-from tuner.fusion.standalone.state import Held, classes_in, flattened, rebuilt
+from tuner.fusion.standalone.forms import classes_in, flattened, rebuilt
+from tuner.fusion.standalone.operators import lie_alike
+from tuner.fusion.standalone.state import Fact, path_of, values_of
+from tuner.fusion.watching import Watch
 
 logger = logging.getLogger(__name__)
 
 _MAX_OPERATORS = 50_000
+_NO_STEP = "nothing that the loss depends on requires a gradient. Unfreeze some parameters."
+# All but the first result of these has another shape or type on an NPU.
+_WITH_HANDLES = {"max_pool2d_with_indices", "max_pool3d_with_indices", "log_sigmoid_forward"}
+_WITH_HANDLES |= {"_ctc_loss", "_embedding_bag", "native_dropout"}
+_FOR_HUGGING_FACE = " A Hugging Face model needs use_cache=False and attn_implementation='eager'."
 
 
 @dataclass
@@ -35,9 +51,10 @@ class Traced:
     graph: Graph
     arguments: Any
     results: Any
-    settings: dict[str, Any]
+    homes: dict[str, str]
     differentiable: list[bool]
-    held: list[list[str]] = field(default_factory=list)
+    facts: list[Fact] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     learns: list[bool] = field(default_factory=list)
 
@@ -50,18 +67,19 @@ def capture(model: Model, numbers: Iterator[int]) -> tuple[Traced, Traced]:
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
         module = _Trace("module", model.module, model.inputs, numbers)
+        if not any(module.traced.differentiable):
+            raise InputError(_NO_STEP)
         # By itself the loss only shows which of the outputs get a gradient.
         alone = WithLoss(torch.nn.Identity(), model.loss, 1)
         loss = _Trace("loss", alone, (module.result, *model.targets), numbers)
         if not isinstance(loss.result, Tensor) or loss.result.numel() != 1:
             raise InputError("the loss must give one number, as a tensor. Add .mean() to it.")
         if not loss.result.requires_grad:
-            raise InputError(
-                "nothing that the loss depends on requires a gradient, so there is no training "
-                "step. Unfreeze some parameters."
-            )
+            raise InputError(_NO_STEP)
         loss.backward([True])
         step = _Trace("step", model.with_loss, (*model.inputs, *model.targets), numbers)
+        for each in (module, loss):
+            each.check_unchanged()
         step.backward([True])
         module.backward([each is not None for each in loss.traced.graph.gradients])
     for view in step.traced.graph.inputs[::-1][: len(step.traced.tensors) - len(step.traced.held)]:
@@ -78,24 +96,33 @@ class _Trace:
         self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]
     ) -> None:
         self._name, self._recorder, self._outputs = name, Recorder(numbers), list[Tensor]()
-        recorder, examples, self._held = self._recorder, list[Tensor](), Held(root).getters
+        recorder, examples, self._root, self._watch = self._recorder, list[Tensor](), root, Watch()
         form, classes = self._flattened(tuple(args), examples, "takes")
         self._arguments = [empty_as(t).requires_grad_(t.requires_grad) for t in examples]
         inputs = [*map(recorder.declare, self._arguments)]
-        self._before = {path: get() for path, get in self._held.items()}
         given = rebuilt(form, iter(self._arguments), classes.__getitem__)
         with self._recording(), attributes_kept(root) as changed:
             self.result = root.forward(*given)
-            results, _ = self._flattened(self.result, self._outputs, "returns")
-            outputs = [self._settled(each, empty_as) for each in self._outputs]
+            results, classes = self._flattened(self.result, self._outputs, "returns")
+            outputs = [self._settled(each, each) for each in self._outputs]
+        self._facts, values = self._watch.facts(root)
+        changed += [path_of(self._facts, at) for at, each in enumerate(values) if has_no_data(each)]
         if changed:
-            raise InputError(
-                f"the {name} sets `{changed[0]}` as it runs, which a fused step would not. If it "
-                "is a cache, call the module once beforehand; or change a buffer in place."
-            )
-        settings = {p: v for p, v in self._before.items() if not isinstance(v, Tensor)}
+            raise self._side_effect(f"sets `{changed[0]}` as it runs")
+        homes = {word: each.__module__ for word, each in classes.items()}
         marks = [each.requires_grad for each in self._outputs]
-        self.traced = Traced(name, Graph(inputs, outputs), form, results, settings, marks)
+        self.traced = Traced(name, Graph(inputs, outputs), form, results, homes, marks)
+
+    def check_unchanged(self) -> None:
+        """After it has run once more."""
+        if isinstance(change := values_of(self._root, self._facts), str):
+            raise self._side_effect(f"changes something as it runs ({change})")
+
+    def _side_effect(self, what: str) -> InputError:
+        return InputError(
+            f"the {self._name} {what}, which a fused step would not. If it is a cache, call the "
+            "module once beforehand. Otherwise return the value, or change a buffer in place."
+        )
 
     def backward(self, used: Sequence[bool]) -> None:
         recorder, traced, graph = self._recorder, self.traced, self.traced.graph
@@ -115,9 +142,10 @@ class _Trace:
             )
             for source in sources:
                 grad = next(found, None) if source.requires_grad else None
-                graph.gradients.append(
-                    None if grad is None else self._settled(grad, lambda _, s=source: empty_as(s))
-                )
+                graph.gradients.append(None if grad is None else self._gradient(grad, source))
+        traced.facts, values = self._watch.facts(self._root)
+        places = {id(value): at for at, value in reversed([*enumerate(values)])}
+        traced.held = [places[id(tensor)] for tensor in traced.tensors[: len(traced.held)]]
         if len(recorder.met) > len(met) or now != [*map(recorder.whole, sources)]:
             raise InputError(
                 f"the {self._name}'s backward pass uses or changes tensors of its own, as a hook "
@@ -129,14 +157,12 @@ class _Trace:
                 "checkpointing does. Turn checkpointing off."
             )
         drawn = (buffer for op in recorder.ops if op.random for buffer in op.writes)
-        graph.ops = needed_for({*graph.results, *drawn}, recorder.ops)
+        graph.ops = _with_handles(needed_for({*graph.results, *drawn}, recorder.ops), graph)
         traced.learns = [each.requires_grad for each in sources]
 
     def _met(self) -> list[tuple[Tensor, View]]:
         """The real tensors that it read: those that have a path first."""
-        paths: dict[int, list[str]] = {}
-        for path, value in self._before.items():
-            paths.setdefault(id(value), []).append(path)
+        paths = {id(value): at for at, value in enumerate(self._watch.facts(self._root)[1])}
         met = sorted(self._recorder.met, key=lambda pair: id(pair[0]) not in paths)
         self.traced.tensors = [tensor for tensor, _ in met]
         self.traced.held = [paths[id(tensor)] for tensor, _ in met if id(tensor) in paths]
@@ -148,15 +174,24 @@ class _Trace:
                 )
         return met
 
-    def _settled(self, tensor: Tensor, like: Any) -> View:
+    def _gradient(self, grad: Tensor, source: Tensor) -> View:
+        """Autograd may take it for the `.grad`, which must then share no memory with another."""
+        view, graph = self._settled(grad, source), self.traced.graph
+        others = (v for v in graph.gradients if v and v.buffer == view.buffer)
+        if any(
+            v.offset < view.offset + view.size and view.offset < v.offset + v.size for v in others
+        ):
+            return self._settled(grad, source, anew=True)
+        return view
+
+    def _settled(self, tensor: Tensor, like: Tensor, anew: bool = False) -> View:
         """It is copied unless it lies as the other does, as autograd would copy a gradient."""
         with self._recorder.paused():
-            wanted = like(tensor)
+            wanted = empty_as(like)
         view = self._recorder.view(tensor)
-        pairs = zip(view.shape, view.strides, wanted.stride(), strict=True)
-        if all(n == 1 or ours == theirs for n, ours, theirs in pairs):
+        if not anew and lie_alike(view.shape, view.strides, wanted.stride()):
             return view
-        return self._recorder.view(self._recorder.copy(tensor, wanted))
+        return self._recorder.view(self._recorder.copy(tensor, wanted, eager=anew))
 
     def _flattened(self, value: Any, tensors: list[Tensor], verb: str) -> tuple[Any, Any]:
         try:
@@ -165,13 +200,20 @@ class _Trace:
             raise InputError(
                 f"the {self._name} {verb} a {error}, which cannot be looked into. Keep to tensors, "
                 "numbers, tuples, lists, dicts and dataclasses."
+                + _FOR_HUGGING_FACE
+                * ("Cache" in str(error))
             ) from error
         return form, classes_in(value)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
         try:
-            with overriding(composites(self._recorder)), self._recorder:
+            with (
+                _without_autocast(),
+                overriding(composites(self._recorder)),
+                self._watch.running(self._name),
+                self._recorder,
+            ):
                 yield
         except NltspError:
             raise
@@ -179,6 +221,8 @@ class _Trace:
             raise InputError(
                 f"the {self._name} depends on the values in a tensor ({error.func}{place(error)}), "
                 "so its step is not the same each time. Use torch.where or a mask there."
+                + _FOR_HUGGING_FACE
+                * ("/transformers/" in place(error))
             ) from error
         except Exception as error:  # It is the user's code.
             raise InputError(
@@ -189,6 +233,39 @@ class _Trace:
             raise InputError(
                 f"the {self._name} has over {_MAX_OPERATORS:,} operators. Fuse a part."
             )
+
+
+def _with_handles(ops: list[Op], graph: Graph) -> list[Op]:
+    """What only an operator's own gradient reads is passed on as the device makes it."""
+    read = graph.results.union(*(op.reads for op in ops if "_backward" not in op.word))
+    handles = {b for op in ops if op.word in _WITH_HANDLES for b in op.writes[1:]} - read
+
+    def marked(view: View) -> View:
+        return View.dense(view.buffer, HANDLE, ()) if view.buffer in handles else view
+
+    return [
+        replace(op, args=with_views(op.args, marked), results=with_views(op.results, marked))
+        for op in ops
+    ]
+
+
+def _without_autocast() -> Any:
+    """The CPU's would leave in half precision what the NPU's keeps in float32."""
+    original = torch.autocast.__init__
+
+    def refusing(
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *rest: Any,
+        **more: Any,
+    ) -> None:
+        if enabled:
+            raise InputError("autocast cannot be recorded. Cast the module and its inputs instead.")
+        original(self, device_type, dtype, enabled, *rest, **more)
+
+    return mock.patch.object(torch.autocast, "__init__", refusing)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from math import prod
 
 from measure.ascend.chips import CHIPS, VECTOR_CORES_PER_CUBE, bytes_per_us
@@ -21,6 +21,7 @@ from tuner.fusion.part import Part
 from tuner.fusion.primitives import Decomposer
 from tuner.fusion.recorder import named_arguments
 from tuner.fusion.tiling import Tilings
+from tuner.fusion.update import Update
 
 # What a launch is taken to cost, where a choice depends on it.
 LAUNCH_US = 10.0
@@ -63,6 +64,9 @@ class Costs:
     def eager(self, ops: Iterable[Op]) -> Cost:
         """As eager PyTorch runs them on an NPU, where dropout's mask has a bit for an element."""
         return sum((self._operator(op, packed=True) for op in ops if op.eager), Cost())
+
+    def eager_update(self, update: Update) -> Cost:
+        return replace(self.eager(update.eager), launches=update.launches)
 
     def of(self, calls: Iterable[Call]) -> Cost:
         """As the package runs them."""

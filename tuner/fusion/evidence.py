@@ -17,7 +17,7 @@ from tuner.fusion.model import Model
 from tuner.fusion.ops import Op, Phase
 from tuner.fusion.part import REDUCING
 from tuner.fusion.primitives import Decomposer
-from tuner.fusion.standalone.state import classes_in, flattened, rebuilt
+from tuner.fusion.standalone.forms import classes_in, flattened, rebuilt
 
 
 @dataclass(frozen=True)

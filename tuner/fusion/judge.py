@@ -6,14 +6,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from nltsp.errors import TuningError
-from tuner.fusion.calls import Call, Pack
+from tuner.fusion.calls import Call, Pack, Plan
 from tuner.fusion.checking import Checker, run
 from tuner.fusion.costs import LAUNCH_US, Costs
 from tuner.fusion.native import native_of
 from tuner.fusion.on_npu import OnNpu
+from tuner.fusion.ops import Phase
 from tuner.fusion.printing import Kernels
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.tiling import Tilings
+from tuner.fusion.update import Update
 from tuner.fusion.vendor_tools import VendorTools
 
 
@@ -37,6 +39,12 @@ class Judge:
         fused_us = self._costs.of(rewrite.launches).time_us + launches * LAUNCH_US
         return self._costs.of(rewrite.members).with_launches_us(), fused_us
 
+    def update_times_us(self, update: Update, plan: Plan) -> tuple[float, float] | str:
+        if isinstance(self._device, OnNpu):
+            return self._device.race_update(update, plan, Kernels(self._tilings, update.numbers))
+        eager, ours = self._costs.eager_update(update), self._costs.of(plan.calls[Phase.UPDATE])
+        return eager.with_launches_us(), ours.with_launches_us()
+
     def wrongness(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:
         complaint = self._checker.complaint(rewrite, numbers)
         if complaint or not isinstance(self._device, OnNpu):
@@ -59,10 +67,16 @@ class Judge:
             return theirs if isinstance(times[1], str) or times[0][1] <= times[1][1] else rewrite
         return theirs
 
-    def launchable(
+    def launchable(self, plan: Plan, numbers: Collection[int] = ()) -> Plan:
+        """The same, with any pack that the compiler refuses cut in two."""
+        own = {
+            p: self._launchable(calls, plan.in_place, numbers) for p, calls in plan.calls.items()
+        }
+        return replace(plan, calls=own)
+
+    def _launchable(
         self, calls: Sequence[Call], in_place: dict[int, int], numbers: Collection[int]
     ) -> list[Call]:
-        """The same, with any pack that the compiler refuses cut in two."""
         if not isinstance(self._device, VendorTools):
             return list(calls)
         kernels, packs = Kernels(self._tilings, numbers), [c for c in calls if isinstance(c, Pack)]
@@ -79,7 +93,7 @@ class Judge:
                     f"the compiler refuses a kernel that it took before: {refusal.reason}"
                 )
             else:
-                found += self.launchable(
+                found += self._launchable(
                     [Pack(call.parts[:half]), Pack(call.parts[half:])], in_place, numbers
                 )
         return found

@@ -22,7 +22,7 @@ from tuner.fusion.primitives import Decomposer
 from tuner.fusion.rewrite import Rewrite
 
 _ADVISED_ROUNDS = 3
-_NO_GAIN = "it gains nothing"
+NO_GAIN = "it gains nothing"
 
 # From some operators, and the proposals for them that failed.
 Advice = Callable[[tuple[Listed, ...], tuple[tuple[Groups, str], ...]], Groups | str]
@@ -149,7 +149,7 @@ class _Loop:
         )
         if isinstance(times, str):
             return Attempt(members, how, times), rewrite
-        return Attempt(members, how, "" if times[1] < times[0] else _NO_GAIN, *times), rewrite
+        return Attempt(members, how, "" if times[1] < times[0] else NO_GAIN, *times), rewrite
 
     def _keep_best(self, intent: Intent, tried: list[tuple[Attempt, Rewrite]]) -> bool:
         """The greatest gain that is right. Checking takes longest, so it comes last."""

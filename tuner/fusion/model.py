@@ -43,7 +43,9 @@ class Model:
             raise InputError(f"a {type(module).__name__} is no torch.nn.Module. Give {_SHAPE}.")
         inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
         if not isinstance(inputs, tuple | list):
-            raise InputError(f"the inputs are a {type(inputs).__name__}. Give {_SHAPE}.")
+            raise InputError(
+                f"the inputs are a {type(inputs).__name__}. Give a tuple, in `forward`'s order."
+            )
         if isinstance(loss, torch.optim.Optimizer) and not isinstance(optimizer, type(loss)):
             loss, optimizer = optimizer, loss
         if loss is not None and (not callable(loss) or isinstance(loss, type)):

@@ -6,7 +6,7 @@ The formulas and conditions are from the documents of torch_npu 2.7.1.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from tuner.fusion.ops import Op, View
 from tuner.fusion.rewrite import Rewrite
-from tuner.fusion.standalone.operators import rms_norm
+from tuner.fusion.standalone.operators import lie_alike, rms_norm
 from tuner.fusion.standalone.samples import compared
 
 _LIMIT = 2e-5
@@ -129,7 +129,4 @@ def _places(
 
 
 def _is_row_major(view: View) -> bool:
-    plain = replace(view, strides=View.dense(0, "", view.shape).strides)
-    return all(
-        n == 1 or a == b for n, a, b in zip(view.shape, view.strides, plain.strides, strict=True)
-    )
+    return lie_alike(view.shape, view.strides, View.dense(0, "", view.shape).strides)

@@ -16,13 +16,14 @@ from measure.verify import ERROR_LIMITS
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Status
 from nltsp.target import Target
-from tuner.fusion.calls import Call, Pack
-from tuner.fusion.ops import Op, View
+from tuner.fusion.calls import Call, Pack, Plan
+from tuner.fusion.ops import Op, Phase, View
 from tuner.fusion.package import write_code
 from tuner.fusion.part import Part
 from tuner.fusion.printing import Function, Kernels
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone.samples import integer_bound
+from tuner.fusion.update import Update
 from tuner.rules.ascend_parts import buffers_of
 
 
@@ -85,6 +86,17 @@ class OnNpu:
         result = dict(self._workers.trials([folder], "wall_times_us"))[0]
         return result.reason if isinstance(result, Failure) else (result[0], result[1])
 
+    def race_update(
+        self, update: Update, plan: Plan | None, kernels: Kernels
+    ) -> tuple[float, float] | str:
+        """Without a plan, both sides are eager's."""
+        if not update.together and not plan:
+            return 0.0, 0.0
+        views = (view for op in update.together for view in (*op.operands, *op.made))
+        layouts = {view.buffer: view for view in views} | (plan.layouts if plan else {})
+        calls = plan.calls[Phase.UPDATE] if plan else update.together
+        return self.race(update.together, calls, layouts, kernels, plan.in_place if plan else None)
+
     def complaint(self, rewrite: Rewrite, kernels: Kernels) -> str:
         key = "check", rewrite.key, str(rewrite.native)
         if key not in self._known:
@@ -93,9 +105,6 @@ class OnNpu:
             result = dict(self._workers.trials([folder], "complaint"))[0]
             self._known[key] = result.reason if isinstance(result, Failure) else result
         return str(self._known[key])
-
-    def close(self) -> None:
-        """The workers are its caller's."""
 
     def _write(
         self,

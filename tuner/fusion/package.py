@@ -19,7 +19,7 @@ from tuner.fusion.update import Update
 
 NAME = "fused_step"
 _MARK = "Written by nltsp"
-_CARRIED = ("binding", "operators", "state", "updating")
+_CARRIED = ("binding", "forms", "operators", "state", "updating")
 _IMPORTS = """from pathlib import Path
 
 import torch
@@ -133,7 +133,7 @@ def _steps(folder: Path, traced: Traced, plan: Plan, kernels: Kernels) -> list[s
         "arguments": traced.arguments,
         "results": traced.results,
         "held": traced.held,
-        "settings": traced.settings,
+        "homes": traced.homes,
         "layouts": [*map(_layout, graph.inputs)],
         "learns": traced.learns,
         "differentiable": traced.differentiable,
@@ -143,6 +143,8 @@ def _steps(folder: Path, traced: Traced, plan: Plan, kernels: Kernels) -> list[s
     }
     lines = [f"forward={name}_forward", f"backward={name}_backward"]
     lines.append(f"stored=[{', '.join(f'Path(__file__).with_name({file!r})' for file in stored)}]")
+    facts = "".join(f"        {function.value(fact)},\n" for fact in traced.facts)
+    lines.append(f"facts=[\n{facts}    ]")
     lines += [f"{key}={function.value(value)}" for key, value in fields.items()]
     return [
         function.text(f"{name}_forward", inputs, forward, results, kept, plan.copied_back),

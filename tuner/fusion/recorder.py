@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -79,6 +80,14 @@ class Recorder(TorchDispatchMode):
         return result
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        profiler = sys.getprofile()
+        sys.setprofile(None)  # What runs from here on is none of the user's code.
+        try:
+            return self._record(func, args, kwargs)
+        finally:
+            sys.setprofile(profiler)
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is aten.lift_fresh.default:
             return self._literal(args[0])
         args, kwargs = tree_map_only(torch.Tensor, self._stand_in, (args, kwargs or {}))
@@ -121,7 +130,7 @@ class Recorder(TorchDispatchMode):
                 self.emit(str(plain), args, [first], kwargs=kwargs, in_place=str(func))
                 return
         wholes = list({_storage(t): self._buffers[_storage(t)] for t in written}.values())
-        if not word.startswith("_foreach"):  # Those are recorded to be counted, and never run.
+        if not word.startswith("_foreach"):  # An optimizer's are only counted or timed.
             for old, tensor in wholes:
                 self.emit("operators.copy", (old,), [tensor], eager=False)
         views = self._views(args), self._views(kwargs)
@@ -153,6 +162,10 @@ class Recorder(TorchDispatchMode):
 def without_data() -> Any:
     """A context in which new tensors have none."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def has_no_data(value: Any) -> bool:
+    return isinstance(value, fake_tensor.FakeTensor)
 
 
 def empty_as(tensor: torch.Tensor) -> torch.Tensor:

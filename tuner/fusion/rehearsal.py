@@ -23,7 +23,7 @@ from tuner.fusion.model import Model
 from tuner.fusion.package import FusedStep
 from tuner.fusion.printing import Kernels
 from tuner.fusion.standalone.binding import WithLoss
-from tuner.fusion.standalone.state import classes_in, flattened, rebuilt
+from tuner.fusion.standalone.forms import classes_in, flattened, rebuilt
 
 # Some seconds of work. Many CPUs take ten times as long over half precision.
 _MAX_FLOPS, _MAX_ELEMENTS = 5e10, 3e8

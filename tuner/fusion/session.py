@@ -7,7 +7,7 @@ import itertools
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,24 +20,22 @@ from tuner.budget import Budget
 from tuner.folder import make_logs
 from tuner.fusion import package
 from tuner.fusion.advisor import Advisor
-from tuner.fusion.calls import Plan
 from tuner.fusion.capture import capture
 from tuner.fusion.costs import Cost, Costs
 from tuner.fusion.evidence import Aligned, aligned
-from tuner.fusion.intents import Attempt, Intent
+from tuner.fusion.intents import Intent
 from tuner.fusion.judge import Judge
 from tuner.fusion.loop import Means, fuse_graph
-from tuner.fusion.lowering import lower
 from tuner.fusion.model import Model
 from tuner.fusion.on_npu import OnNpu
-from tuner.fusion.ops import Phase, needed_for
+from tuner.fusion.ops import Phase
 from tuner.fusion.package import FusedStep
 from tuner.fusion.primitives import Decomposer
 from tuner.fusion.printing import Kernels
 from tuner.fusion.rehearsal import rehearse
-from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.tiling import Tilings
-from tuner.fusion.update import Update, capture_update
+from tuner.fusion.update import capture_update
+from tuner.fusion.update_loop import fuse_update
 from tuner.fusion.vendor_tools import VendorTools
 from tuner.request import Options
 from tuner.targets import open_workers
@@ -55,6 +53,7 @@ class Findings:
     """Of the step with its loss. `costs` are eager's and ours, by phase.
 
     `per_tensor` is how many more launches eager has if its optimizer takes one tensor at a time.
+    `products` are eager's matmuls and their like.
     `wall_us` has eager's time and ours, if an NPU ran both.
     """
 
@@ -63,6 +62,7 @@ class Findings:
     evidence: Aligned | None
     costs: dict[Phase, tuple[Cost, Cost]]
     per_tensor: int
+    products: Cost
     wall_us: tuple[float, float] | None
     source: Source
     verified: Verified
@@ -96,15 +96,13 @@ def fuse(
         cores = options.target.cores * VECTOR_CORES_PER_CUBE
         advice = functools.cache(advisor.propose) if advisor else None
         means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advice, told)
-        update_plan, update_intents = _fuse_update(update, means, costs, device, tilings)
+        update_plan, update_intents = fuse_update(update, means)
         plan, intents = fuse_graph(whole.graph, means)
         # All but its ends are known by now.
         alone, _ = fuse_graph(module.graph, replace(means, told=lambda intent: None))
-        plans = [_launchable(each, judge, ()) for each in (plan, alone)]
+        plans = [judge.launchable(each) for each in (plan, alone)]
         step = FusedStep((whole, plans[0]), (module, plans[1]), (update, update_plan))
-        wall_us = (
-            _race(step, device, tilings, update_intents) if isinstance(device, OnNpu) else None
-        )
+        wall_us = _race(step, device, tilings) if isinstance(device, OnNpu) else None
     verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
     kernels = Kernels(tilings, update.numbers)
     with _draft(options.out / package.NAME) as draft:
@@ -116,6 +114,7 @@ def fuse(
         evidence,
         _costs(step, costs),
         len(update.eager) - update.launches,
+        costs.eager(op for op in whole.graph.ops if op.is_product),
         wall_us if device.source is Source.MEASURED else None,
         Source.PREDICTED if device.source is Source.INTERPRETED else device.source,
         verified,
@@ -155,90 +154,19 @@ def _draft(folder: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {folder}: {error.strerror}. Pass another --out.") from error
 
 
-def _fuse_update(
-    update: Update, means: Means, costs: Costs, device: VendorTools | OnNpu, tilings: Tilings
-) -> tuple[Plan | None, list[Intent]]:
-    """A part for each parameter, and all or none of them."""
-    intent, decomposer, judge = Intent(update.eager, "update"), means.decomposer, means.judge
-    if not (graph := update.graph):
-        intent.reason = (
-            "there are formulas only for SGD, Adam and AdamW, not `fused` or `capturable`"
-        )
-    else:
-        intent.reason = next(filter(None, map(decomposer.obstacle, graph.ops)), "")
-    if not graph or intent.reason:
-        return None, [intent] * bool(update.groups or update.eager)
-    layouts, rewrites = graph.layouts, []
-    for wanted in update.results:
-        ops = needed_for(wanted, graph.ops)
-        primitives = [each for op in ops for each in decomposer.primitives(op)]
-        lowered = lower(primitives, wanted, means.cores, decomposer.numbers)
-        rewrites.append(Rewrite(ops, ops, wanted, lowered, layouts))
-    attempt, plan = (
-        Attempt(update.eager, "one part for each parameter", judge.illegality(rewrites)),
-        None,
-    )
-    if not attempt.refusal:
-        plan = Plan.of(graph, {Phase.UPDATE: [c for each in rewrites for c in each.calls]}, layouts)
-        plan = _launchable(plan, judge, update.numbers)
-        calls = plan.calls[Phase.UPDATE]
-        times: tuple[float, float] | str
-        if isinstance(device, OnNpu):
-            theirs = {
-                view.buffer: view for op in update.together for view in (*op.operands, *op.made)
-            }
-            times = device.race(
-                update.together,
-                calls,
-                layouts | theirs,
-                Kernels(tilings, update.numbers),
-                plan.in_place,
-            )
-        else:
-            times = (
-                _eager_update(update, costs).with_launches_us(),
-                costs.of(calls).with_launches_us(),
-            )
-        if isinstance(times, str):
-            attempt = replace(attempt, refusal=times)
-        else:
-            complaints = (judge.wrongness(each, update.numbers) for each in rewrites)
-            refusal = (
-                next(filter(None, complaints), "") if times[1] < times[0] else "it gains nothing"
-            )
-            attempt = Attempt(attempt.ops, attempt.how, refusal, *times)
-    intent.attempts.append(attempt)
-    means.told(intent)
-    return None if attempt.refusal else plan, [intent]
-
-
-def _launchable(plan: Plan, judge: Judge, numbers: Sequence[int] | frozenset[int]) -> Plan:
-    calls = {
-        phase: judge.launchable(own, plan.in_place, numbers) for phase, own in plan.calls.items()
-    }
-    return replace(plan, calls=calls)
-
-
-def _race(
-    step: FusedStep, device: OnNpu, tilings: Tilings, update: list[Intent]
-) -> tuple[float, float]:
-    """The whole step on the NPU, which also shows that each pack runs."""
-    eager_us = sum(a.eager_us or 0 for intent in update for a in intent.attempts)
-    fused_us = sum(
-        (a.eager_us if a.refusal else a.fused_us) or 0 for i in update for a in i.attempts
-    )
+def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, float]:
+    """The whole step on the NPU. The module alone runs too, to show that each pack does."""
+    found = []
     for _, plan in (step.module, step.step):
         calls = [call for each in plan.calls.values() for call in each]
-        times = device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
-        if isinstance(times, str):
-            raise TuningError(
-                f"the fused step failed on the NPU, so no package is written: {times}"
-            )
-    return eager_us + float(times[0]), fused_us + float(times[1])
-
-
-def _eager_update(update: Update, costs: Costs) -> Cost:
-    return replace(costs.eager(update.eager), launches=update.launches)
+        found.append(
+            device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
+        )
+    update, update_plan = step.update
+    found.append(device.race_update(update, update_plan, Kernels(tilings, update.numbers)))
+    if failure := next((each for each in found if isinstance(each, str)), None):
+        raise TuningError(f"the fused step failed on the NPU, so no package is written: {failure}")
+    return float(found[1][0]) + float(found[2][0]), float(found[1][1]) + float(found[2][1])
 
 
 def _costs(step: FusedStep, costs: Costs) -> dict[Phase, tuple[Cost, Cost]]:
@@ -247,7 +175,7 @@ def _costs(step: FusedStep, costs: Costs) -> dict[Phase, tuple[Cost, Cost]]:
     before = {
         Phase.FORWARD: Cost(),
         Phase.BACKWARD: Cost(1),
-        Phase.UPDATE: _eager_update(update, costs),
+        Phase.UPDATE: costs.eager_update(update),
     }
     after = before | {Phase.UPDATE: Cost()} if update_plan else dict(before)
     for op in step.step[0].graph.ops:

@@ -44,6 +44,7 @@ def as_json(findings: Findings, target: Target) -> dict[str, Any]:
         "step_after_us": step_us[1],
         "kernels_before_us": times[0][0],
         "kernels_after_us": times[0][1],
+        "products_us": findings.products.with_launches_us() if is_estimate else None,
         "kernels": findings.kernels,
         "package": str(findings.package),
         "intents": [_intent(each, findings) for each in findings.intents],

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .forms import flattened, rebuilt
 from .operators import has_strides, laid
-from .state import Held, flattened, rebuilt
+from .state import Fact, values_of
 
 # Shape, strides and type.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -29,17 +30,19 @@ _AGREEING = 0.1
 class Steps:
     """The tensors of a call are its arguments', then the `held` ones, then the `stored` ones.
 
-    Each held tensor has all its paths, so several where it is tied. `tangents` has no layout for
-    an output that the loss did not use. `changed` are the tensors that `forward` overwrites.
+    `held` are places among the `facts`, and `homes` has the module of each class in the `results`.
+    `tangents` has no layout for an output that the loss did not use. `changed` are the tensors that
+    `forward` overwrites.
     """
 
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     arguments: Any
     results: Any
-    held: Sequence[Sequence[str]]
+    homes: dict[str, str]
+    facts: Sequence[Fact]
+    held: Sequence[int]
     stored: Sequence[Path]
-    settings: dict[str, Any]
     layouts: Sequence[Layout]
     learns: Sequence[bool]
     differentiable: Sequence[bool]
@@ -63,8 +66,9 @@ class Fused:
     """`calls` counts those that were fused, and `reason` says why the last one was not."""
 
     def __init__(self, steps: Steps, root: torch.nn.Module) -> None:
-        self._steps, self._root, self._held = steps, root, Held(root)
+        self._steps, self._root = steps, root
         self._eager = getattr(root.forward, "_eager", root.forward)
+        self.__signature__ = inspect.signature(self._eager)
         self._stored: dict[torch.device, list[Tensor]] = {}
         self._agrees: bool | None = True if steps.is_random else None
         self._told: set[str] = set()
@@ -97,19 +101,20 @@ class Fused:
             return "gradients are off"
         try:
             if kwargs:
-                bound = inspect.signature(self._eager).bind(*args, **kwargs)
+                bound = self.__signature__.bind(*args, **kwargs)
                 args, kwargs = bound.args, bound.kwargs
             if kwargs or flattened(tuple(args), tensors) != steps.arguments:
                 return "it has other arguments than the example"
         except TypeError:
             return "it has other arguments than the example"
-        if reason := self._change(tensors):
-            return reason
+        if isinstance(values := values_of(self._root, steps.facts), str):
+            return values
+        tensors += [values[place] for place in steps.held]
         device = tensors[0].device
         if not runs_kernels(device) or any(each.device != device for each in tensors):
             return "its tensors are not all on one NPU"
         if torch.is_autocast_enabled(device.type):
-            return "autocast is on around it, so turn that on inside `forward`, and fuse again"
+            return "autocast is on"
         for at, (each, (shape, strides, dtype)) in enumerate(
             zip(tensors, steps.layouts, strict=False)
         ):
@@ -119,26 +124,10 @@ class Fused:
                 return "other tensors require gradients than in the example"
             if at in steps.changed and not has_strides(each, strides):
                 return "a tensor that it changes has other strides than the example"
+        starts = [each.untyped_storage().data_ptr() for each in tensors if steps.changed]
+        if any(starts.count(starts[at]) > 1 for at in steps.changed):
+            return "a tensor that it changes shares its memory with another"
         tensors += self._constants(device, len(tensors))
-        return ""
-
-    def _change(self, tensors: list[Tensor]) -> str:
-        """What the root holds that is not as it was. Its tensors are added to the list."""
-        if self._held.is_stale:
-            self._held = Held(self._root)
-        path, held = "", self._held.getters
-        try:
-            for path, value in self._steps.settings.items():
-                if (now := held[path]()) is not value and repr(now) != repr(value):
-                    return f"`{path}` is no longer {value!r}"
-            for path, *ties in self._steps.held:
-                tensors.append(held[path]())
-                if not isinstance(tensors[-1], Tensor):
-                    return f"`{path}` is no tensor"
-                if any(held[tie]() is not tensors[-1] for tie in ties):
-                    return f"`{path}` is no longer tied to `{ties[0]}`"
-        except LookupError:
-            return f"it has no `{path}`"
         return ""
 
     def _constants(self, device: torch.device, first: int) -> list[Tensor]:
@@ -164,9 +153,8 @@ class Fused:
 
     def _class(self, name: str) -> Any:
         """A script's own class has moved if the script is now run, and was imported then."""
-        home, _, word = name.partition(":")
-        beside = type(self._root).__module__
-        return getattr(sys.modules.get(home) or sys.modules[beside], word)
+        home = sys.modules.get(self._steps.homes[name]) or sys.modules["__main__"]
+        return getattr(home, name)
 
 
 def runs_kernels(device: torch.device) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .state import flattened
+from .forms import flattened
 
 _PLAIN_FORMATS, _ND = (0, 2, 30), 2
 _ALIGNMENT = 512
@@ -40,9 +40,12 @@ def laid(tensor: Tensor, shape: Any, strides: Sequence[int], dtype: torch.dtype)
 
 
 def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
-    own = tensor.stride()
-    return own == strides or all(
-        n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides, strict=True)
+    return lie_alike(tensor.shape, tensor.stride(), strides)
+
+
+def lie_alike(shape: Sequence[int], ours: Sequence[int], theirs: Sequence[int]) -> bool:
+    return ours == theirs or all(
+        n == 1 or a == b for n, a, b in zip(shape, ours, theirs, strict=True)
     )
 
 

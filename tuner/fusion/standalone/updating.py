@@ -31,7 +31,7 @@ class Update:
 
 
 def flags_of(optimizer: Any, group: dict[str, Any]) -> tuple[str, ...]:
-    """None, if there is no formula for it."""
+    """Nothing, if there is no formula for it."""
     kinds = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW: "adam"}
     if type(optimizer) not in kinds or any(map(group.get, _ELSEWHERE)):
         return ()

@@ -1,0 +1,44 @@
+"""The loop for the optimizer's update: a part for each parameter, and all of them or none."""
+
+from tuner.fusion.calls import Plan
+from tuner.fusion.intents import Attempt, Intent
+from tuner.fusion.loop import NO_GAIN, Means
+from tuner.fusion.lowering import lower
+from tuner.fusion.ops import Graph, Phase, needed_for
+from tuner.fusion.rewrite import Rewrite
+from tuner.fusion.update import Update
+
+_HOW = "one part for each parameter"
+_NO_FORMULA = "there are formulas only for SGD, Adam and AdamW, not `fused` or `capturable`"
+
+
+def fuse_update(update: Update, means: Means) -> tuple[Plan | None, list[Intent]]:
+    """There is no plan if it stays eager, and no intent if there is no update."""
+    if not (update.graph or update.eager):
+        return None, []
+    intent, plan = Intent(update.eager, "update", reason=_NO_FORMULA), None
+    if update.graph:
+        intent.reason = next(filter(None, map(means.decomposer.obstacle, update.graph.ops)), "")
+    if update.graph and not intent.reason:
+        plan, attempt = _attempt(update, update.graph, means)
+        intent.attempts.append(attempt)
+    means.told(intent)
+    return plan if intent.kept else None, [intent]
+
+
+def _attempt(update: Update, graph: Graph, means: Means) -> tuple[Plan | None, Attempt]:
+    decomposer, judge, layouts, rewrites = means.decomposer, means.judge, graph.layouts, []
+    for wanted in update.results:
+        ops = needed_for(wanted, graph.ops)
+        primitives = [each for op in ops for each in decomposer.primitives(op)]
+        lowered = lower(primitives, wanted, means.cores, decomposer.numbers)
+        rewrites.append(Rewrite(ops, ops, wanted, lowered, layouts))
+    if refusal := judge.illegality(rewrites):
+        return None, Attempt(update.eager, _HOW, refusal)
+    calls = [call for each in rewrites for call in each.calls]
+    plan = judge.launchable(Plan.of(graph, {Phase.UPDATE: calls}, layouts), update.numbers)
+    if isinstance(times := judge.update_times_us(update, plan), str):
+        return None, Attempt(update.eager, _HOW, times)
+    complaints = (judge.wrongness(each, update.numbers) for each in rewrites)
+    refusal = next(filter(None, complaints), "") if times[1] < times[0] else NO_GAIN
+    return plan, Attempt(update.eager, _HOW, refusal, *times)
