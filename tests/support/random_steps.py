@@ -259,7 +259,8 @@ class Passes:
             name: each.detach().to(dtype if each.is_floating_point() else each.dtype, copy=True)
             for name, each in self._step.state_dict().items()
         }
-        inputs = [given[paths[0].rpartition(".")[2]] for paths in self._traced.held]
+        names = {id(each): name for name, each in self._step.state_dict(keep_vars=True).items()}
+        inputs = [given[names[id(each)]] for each in self._traced.tensors]
         learning = [x for x, view in zip(inputs, self.graph.gradients, strict=True) if view]
         for each in learning:
             each.requires_grad_()
