@@ -24,7 +24,7 @@ from tables import header, row
 
 import tuner
 from measure.ascend import tools
-from tuner.fusion.formulas import FORMULAS
+from tuner.fusion.kernels.formulas import FORMULAS
 
 _BLOCKS = {"gpt2": "GPT-2", "llama": "Llama", "bert": "BERT", "resnet": "ResNet"}
 _PARTS = ("real", "single", "small", "planted")

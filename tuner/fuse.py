@@ -60,7 +60,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
     from tuner import display
     from tuner.command import install_tools
     from tuner.fusion import api, summary
-    from tuner.fusion.model import Model, split_name
+    from tuner.fusion.recording.model import Model, split_name
 
     errors, (home, function) = console(stderr=True), split_name(arguments.function)
     logging.getLogger().addHandler(WarningPrinter(errors))

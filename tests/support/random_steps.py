@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tuner.fusion.capture import capture
-from tuner.fusion.evaluation import evaluate
-from tuner.fusion.lowering import lower
-from tuner.fusion.model import Model
+from tuner.fusion.kernels.evaluation import evaluate
+from tuner.fusion.kernels.lowering import lower
+from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.ops import needed_for, views_in, with_views
-from tuner.fusion.primitives import Decomposer
-from tuner.fusion.recorder import Recorder, operator, without_data
+from tuner.fusion.recording.capture import capture
+from tuner.fusion.recording.model import Model
+from tuner.fusion.recording.recorder import Recorder, operator, without_data
 from tuner.fusion.standalone import operators
 from tuner.rules.ascend_parts import buffers_of
 

@@ -12,9 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from nltsp.errors import TuningError
-from tuner.fusion.alignment import align
-from tuner.fusion.flow import Evidence, GpuKernel, Node, Role, role_of
-from tuner.fusion.inductor import gpu_evidence
+from tuner.fusion.evidence.alignment import align
+from tuner.fusion.evidence.flow import Evidence, GpuKernel, Node, Role, role_of
+from tuner.fusion.evidence.inductor import gpu_evidence
 
 REDUCING = ("sum", "mean", "norm", "softmax", "nll_loss_forward")
 

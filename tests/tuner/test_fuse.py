@@ -21,7 +21,7 @@ from tests.support.chat_server import chat_server
 from tests.support.runs import ROOT, environment, records
 from tuner import fuse
 from tuner.fusion import session
-from tuner.fusion.formulas import FORMULAS
+from tuner.fusion.kernels.formulas import FORMULAS
 
 BLOCKS = ROOT / "scripts" / "training_blocks.py"
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import tuner
 from tuner.fusion import session
-from tuner.fusion.checking import OnTheCpu
+from tuner.fusion.judging.checking import OnTheCpu
 from tuner.fusion.standalone import operators
 
 

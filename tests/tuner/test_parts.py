@@ -21,8 +21,8 @@ from tests.support.random_steps import (
     interpreted_as_evaluated,
     random_step,
 )
-from tuner.fusion.part import Part
-from tuner.fusion.vendor_tools import VendorTools
+from tuner.fusion.judging.vendor_tools import VendorTools
+from tuner.fusion.kernels.part import Part
 from tuner.rules.ascend_parts import part_sketches
 
 TARGET = ascend_target()
@@ -33,7 +33,7 @@ INTERPRETED_STEPS = 700
 def vendor(ascend_tools, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("measure.ascend.device._MAX_WORKERS", 1)
-        patch.setattr("tuner.fusion.vendor_tools._INTERPRETED_STEPS", 4 * INTERPRETED_STEPS)
+        patch.setattr("tuner.fusion.judging.vendor_tools._INTERPRETED_STEPS", 4 * INTERPRETED_STEPS)
         tools = VendorTools(ascend_tools, TARGET, tmp_path_factory.mktemp("parts"), None)
         with closing(tools):
             yield tools

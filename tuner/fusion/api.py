@@ -14,7 +14,7 @@ from tuner.budget import Budget
 from tuner.fusion import summary
 from tuner.fusion.advisor import Advisor
 from tuner.fusion.intents import Intent
-from tuner.fusion.model import Model
+from tuner.fusion.recording.model import Model
 from tuner.fusion.session import fuse
 from tuner.request import Options, PathLike, options_of
 from tuner.targets import resolve_target

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tuner.fusion.kernels.part import Part
 from tuner.fusion.ops import Graph, Op, Phase, View
-from tuner.fusion.part import Part
 
 # No limit is documented. These take 1 KiB.
 _MAX_ARGUMENTS = 128

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import networkx
 
+from tuner.fusion.kernels.part import REDUCING
+from tuner.fusion.kernels.primitives import Decomposer, Primitive
 from tuner.fusion.ops import Op, View
-from tuner.fusion.part import REDUCING
-from tuner.fusion.primitives import Decomposer, Primitive
 
 _MAX_OPERATORS, _MAX_RECOMPUTED = 96, 48
 # An operation on an element takes as long as moving about this many bytes. Half of that is charged,

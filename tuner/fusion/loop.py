@@ -14,11 +14,11 @@ import networkx
 from tuner.fusion.advisor import Groups, Listed
 from tuner.fusion.calls import Call, Plan
 from tuner.fusion.intents import Attempt, Intent, halves, intents_of, recomputed
-from tuner.fusion.judge import Judge
-from tuner.fusion.lowering import lower
+from tuner.fusion.judging.judge import Judge
+from tuner.fusion.kernels.lowering import lower
+from tuner.fusion.kernels.part import REDUCING
+from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.ops import Graph, Numbering, Op, Phase, needed_for
-from tuner.fusion.part import REDUCING
-from tuner.fusion.primitives import Decomposer
 from tuner.fusion.rewrite import Rewrite
 
 _ADVISED_ROUNDS = 3

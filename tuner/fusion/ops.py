@@ -14,7 +14,7 @@ from math import prod
 from typing import Any
 
 from nltsp.value import ITEM_BYTES
-from tuner.fusion.flow import Role, role_of
+from tuner.fusion.evidence.flow import Role, role_of
 
 # The type of a result that only the operator's own gradient can read.
 HANDLE = "handle"

@@ -12,10 +12,10 @@ import torch
 
 from nltsp.errors import InputError
 from tuner.fusion.calls import Plan
-from tuner.fusion.capture import Traced
 from tuner.fusion.ops import Phase, View, views_in
 from tuner.fusion.printing import Function, Kernels
-from tuner.fusion.update import Update
+from tuner.fusion.recording.capture import Traced
+from tuner.fusion.recording.update import Update
 
 NAME = "fused_step"
 _MARK = "Written by nltsp"

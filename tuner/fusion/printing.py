@@ -16,8 +16,8 @@ from nltsp.nest import Nest, adjacent
 from nltsp.target import Target
 from nltsp.tree import Kind
 from tuner.fusion.calls import Call, Native, Pack
+from tuner.fusion.kernels.part import Part
 from tuner.fusion.ops import HANDLE, Op, View
-from tuner.fusion.part import Part
 
 _OWN = {"aten.native_layer_norm_backward.default": "operators.native_layer_norm_backward"}
 _NARROW = ("float16", "bfloat16")

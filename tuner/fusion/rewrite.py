@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tuner.fusion.calls import Call, Native, Pack, in_order
-from tuner.fusion.lowering import Lowered
+from tuner.fusion.kernels.lowering import Lowered
 from tuner.fusion.ops import Numbering, Op, View
 
 

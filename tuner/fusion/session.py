@@ -20,23 +20,23 @@ from tuner.budget import Budget
 from tuner.folder import make_logs
 from tuner.fusion import package
 from tuner.fusion.advisor import Advisor
-from tuner.fusion.capture import capture
-from tuner.fusion.costs import Cost, Costs
-from tuner.fusion.evidence import Aligned, aligned
+from tuner.fusion.evidence.aligned import Aligned, aligned
 from tuner.fusion.intents import Intent
-from tuner.fusion.judge import Judge
+from tuner.fusion.judging.costs import Cost, Costs
+from tuner.fusion.judging.judge import Judge
+from tuner.fusion.judging.on_npu import OnNpu
+from tuner.fusion.judging.rehearsal import rehearse
+from tuner.fusion.judging.vendor_tools import VendorTools
+from tuner.fusion.kernels.primitives import Decomposer
+from tuner.fusion.kernels.tiling import Tilings
 from tuner.fusion.loop import Means, fuse_graph
-from tuner.fusion.model import Model
-from tuner.fusion.on_npu import OnNpu
 from tuner.fusion.ops import Phase
 from tuner.fusion.package import FusedStep
-from tuner.fusion.primitives import Decomposer
 from tuner.fusion.printing import Kernels
-from tuner.fusion.rehearsal import rehearse
-from tuner.fusion.tiling import Tilings
-from tuner.fusion.update import capture_update
+from tuner.fusion.recording.capture import capture
+from tuner.fusion.recording.model import Model
+from tuner.fusion.recording.update import capture_update
 from tuner.fusion.update_loop import fuse_update
-from tuner.fusion.vendor_tools import VendorTools
 from tuner.request import Options
 from tuner.targets import open_workers
 

@@ -10,8 +10,8 @@ from typing import Any
 from nltsp.errors import byte_size
 from nltsp.outcome import Source
 from nltsp.target import Target
-from tuner.fusion.costs import LAUNCH_US, Cost
 from tuner.fusion.intents import Attempt, Intent
+from tuner.fusion.judging.costs import LAUNCH_US, Cost
 from tuner.fusion.ops import Op
 from tuner.fusion.session import Findings
 from tuner.report.chart import figure

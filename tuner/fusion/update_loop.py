@@ -2,11 +2,11 @@
 
 from tuner.fusion.calls import Plan
 from tuner.fusion.intents import Attempt, Intent
+from tuner.fusion.kernels.lowering import lower
 from tuner.fusion.loop import NO_GAIN, Means
-from tuner.fusion.lowering import lower
 from tuner.fusion.ops import Graph, Phase, needed_for
+from tuner.fusion.recording.update import Update
 from tuner.fusion.rewrite import Rewrite
-from tuner.fusion.update import Update
 
 _HOW = "one part for each parameter"
 _NO_FORMULA = "there are formulas only for SGD, Adam and AdamW, not `fused` or `capturable`"

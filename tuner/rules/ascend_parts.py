@@ -20,7 +20,7 @@ from nltsp.sketch import Candidate, NestSketch
 from nltsp.target import Target
 from nltsp.tree import Kind
 from nltsp.value import Apply, Buffer, Const, Load, Position, Value, loads, walk
-from tuner.fusion.part import DEPTH, PROGRAM, REDUCING, Access, Part, share_of, strides
+from tuner.fusion.kernels.part import DEPTH, PROGRAM, REDUCING, Access, Part, share_of, strides
 from tuner.rules.ascend import column_sizes, cube_sides
 from tuner.rules.ascend_buffers import cube_limits, part_limit
 from tuner.rules.draft import Draft, divisors, even_sizes

@@ -99,6 +99,7 @@ def _digest(code: types.CodeType) -> str:
                 n for n in nodes if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno
             ]
             text = "".join(ast.unparse(node.body) for node in own)
+            text += str([each for each in code.co_consts if isinstance(each, float)])
     except (OSError, SyntaxError):
         text = repr(code.co_names)
     return hashlib.sha256("".join(text.split()).encode()).hexdigest()[:8]

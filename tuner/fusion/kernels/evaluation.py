@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 from nltsp.index import Index
-from tuner.fusion.part import DEPTH, PROGRAM, REDUCING, Access, Part, Term, share_of, strides
-from tuner.fusion.terms import ARITHMETIC
+from tuner.fusion.kernels.part import (
+    DEPTH,
+    PROGRAM,
+    REDUCING,
+    Access,
+    Part,
+    Term,
+    share_of,
+    strides,
+)
+from tuner.fusion.kernels.terms import ARITHMETIC
 
 # What the caches hold, roughly.
 _CHUNK = 1 << 19

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tuner.fusion.part import Term
+from tuner.fusion.kernels.part import Term
 
 ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "exp", "log", "sqrt")},

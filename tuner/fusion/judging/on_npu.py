@@ -17,13 +17,13 @@ from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Status
 from nltsp.target import Target
 from tuner.fusion.calls import Call, Pack, Plan
+from tuner.fusion.kernels.part import Part
 from tuner.fusion.ops import Op, Phase, View
 from tuner.fusion.package import write_code
-from tuner.fusion.part import Part
 from tuner.fusion.printing import Function, Kernels
+from tuner.fusion.recording.update import Update
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone.samples import integer_bound
-from tuner.fusion.update import Update
 from tuner.rules.ascend_parts import buffers_of
 
 

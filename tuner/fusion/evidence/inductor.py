@@ -20,7 +20,7 @@ from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nltsp.errors import TuningError
-from tuner.fusion.flow import Evidence, GpuKernel, Node, Role, role_of
+from tuner.fusion.evidence.flow import Evidence, GpuKernel, Node, Role, role_of
 
 # An A100. These decide which reductions are split in two.
 _GPU: dict[str, Any] = {

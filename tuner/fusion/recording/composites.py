@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.fusion.recorder import Recorder, aten
+from tuner.fusion.recording.recorder import Recorder, aten
 
 
 def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:

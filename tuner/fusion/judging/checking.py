@@ -17,14 +17,14 @@ from torch import Tensor
 from measure.ascend.source import Launch
 from nltsp.errors import byte_size
 from tuner.fusion.calls import Call
-from tuner.fusion.evaluation import evaluate
+from tuner.fusion.judging.vendor_tools import VendorTools, flat_of
+from tuner.fusion.kernels.evaluation import evaluate
+from tuner.fusion.kernels.part import Part
 from tuner.fusion.ops import View
-from tuner.fusion.part import Part
 from tuner.fusion.printing import Function, Kernel, Kernels, Programs
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone import operators
 from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, integer_bound, sample
-from tuner.fusion.vendor_tools import VendorTools, flat_of
 
 _LIMIT = 2e-4
 # The tensors that eager's operators have between them at a time, roughly.

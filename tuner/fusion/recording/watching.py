@@ -23,7 +23,7 @@ from tuner.fusion.standalone.state import WAYS, Fact, described, is_torchs
 _DEPTH, _ITEMS = 12, 256
 _TORCH = str(Path(torch.__file__).parent)
 _LAYERS = f"{_TORCH}/nn/modules/"
-_IGNORED = (_TORCH, sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<frozen")
+_IGNORED = (_TORCH, sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
 _LIBRARIES = (*_IGNORED, sysconfig.get_path("purelib"))
 _MODULES_OWN = {*vars(torch.nn.Module()), "forward"} - {"training"}
 

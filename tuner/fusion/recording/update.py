@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuner.fusion.ops import Graph, Op, Phase, View
-from tuner.fusion.recorder import Recorder, empty_as
+from tuner.fusion.recording.recorder import Recorder, empty_as
 from tuner.fusion.standalone.updating import flags_of, numbers, state_names
 
 logger = logging.getLogger(__name__)

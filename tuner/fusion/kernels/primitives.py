@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tuner.fusion.formulas import FORMULAS, UnfusibleError
+from tuner.fusion.kernels.formulas import FORMULAS, UnfusibleError
+from tuner.fusion.kernels.part import REDUCING
 from tuner.fusion.ops import Numbering, Op, View, needed_for, views_in, with_views
-from tuner.fusion.part import REDUCING
-from tuner.fusion.recorder import Recorder, decomposition, named_arguments
+from tuner.fusion.recording.recorder import Recorder, decomposition, named_arguments
 
 FLOATS = ("float16", "bfloat16", "float32")
 _INTEGERS = ("int8", "uint8", "int16", "int32", "int64")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from nltsp.target import Target
 from tuner.budget import Budget
 from tuner.evolution import Evolution
 from tuner.folder import make_logs
-from tuner.fusion.part import Part
+from tuner.fusion.kernels.part import Part
 from tuner.history import History
 from tuner.ranking import Ranker
 from tuner.request import Options
@@ -78,7 +79,7 @@ class _Task:
             outcome.status is Status.ILLEGAL
             and (size := unified_bytes(candidate)) <= self._most_bytes
         ):
-            self._most_bytes = most = int(size * _NARROWING)
+            self._most_bytes = most = int(size * _share_that_fits(outcome.reason))
             sketches = part_sketches(self.space.part, self.space.target, most)
             self.space = replace(self.space, sketches=tuple(sketches))
             self._evolution = Evolution(sketches, self._ranker, self._rng)
@@ -165,6 +166,11 @@ class Tilings:
                     space, history, self._ranker, self._options.seed
                 )
         return self._tasks[part.fingerprint]
+
+
+def _share_that_fits(refusal: str) -> float:
+    found = re.search(r"needs ([\d.]+) KiB of ([\d.]+)", refusal)
+    return min(float(found[2]) / float(found[1]), _NARROWING) if found else _NARROWING
 
 
 def _nest(candidate: Candidate) -> Nest:

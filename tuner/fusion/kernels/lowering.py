@@ -13,11 +13,11 @@ from itertools import accumulate
 from math import prod
 
 from nltsp.index import Index
-from tuner.fusion.merging import Formula, merged
+from tuner.fusion.kernels.merging import Formula, merged
+from tuner.fusion.kernels.part import DEPTH, PROGRAM, REDUCING, Access, Part, Term, Write, strides
+from tuner.fusion.kernels.primitives import Operand, Primitive
+from tuner.fusion.kernels.terms import Terms
 from tuner.fusion.ops import View, views_in
-from tuner.fusion.part import DEPTH, PROGRAM, REDUCING, Access, Part, Term, Write, strides
-from tuner.fusion.primitives import Operand, Primitive
-from tuner.fusion.terms import Terms
 
 # One core sums this many rows, or a run of this many elements, sooner than a second launch.
 _FEW_ROWS, _SHORT_RUN = 64, 1 << 15

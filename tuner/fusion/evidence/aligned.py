@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.fusion.alignment import align
-from tuner.fusion.capture import Traced, attributes_kept
-from tuner.fusion.flow import GpuKernel, Node, Role, role_of
-from tuner.fusion.inductor import gpu_evidence
-from tuner.fusion.model import Model
+from tuner.fusion.evidence.alignment import align
+from tuner.fusion.evidence.flow import GpuKernel, Node, Role, role_of
+from tuner.fusion.evidence.inductor import gpu_evidence
+from tuner.fusion.kernels.part import REDUCING
+from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.ops import Op, Phase
-from tuner.fusion.part import REDUCING
-from tuner.fusion.primitives import Decomposer
+from tuner.fusion.recording.capture import Traced, attributes_kept
+from tuner.fusion.recording.model import Model
 from tuner.fusion.standalone.forms import classes_in, flattened, rebuilt
 
 

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tuner.fusion.flow import Evidence, Node, Role
+from tuner.fusion.evidence.flow import Evidence, Node, Role
 
 
 class _Upstream(NamedTuple):

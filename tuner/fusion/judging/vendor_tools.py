@@ -19,7 +19,7 @@ from measure.pool import Failure
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.target import Target
-from tuner.fusion.part import Part
+from tuner.fusion.kernels.part import Part
 from tuner.fusion.printing import Kernel, argument_order
 
 # The model only adds up bytes and operations, so a tile of one row would do as well as any.

@@ -15,13 +15,13 @@ from measure.ascend.estimate import product_us
 from nltsp.nest import stores
 from nltsp.value import ITEM_BYTES, loads
 from tuner.fusion.calls import Call, Native, Pack
-from tuner.fusion.lowering import lower
+from tuner.fusion.kernels.lowering import lower
+from tuner.fusion.kernels.part import Part
+from tuner.fusion.kernels.primitives import Decomposer
+from tuner.fusion.kernels.tiling import Tilings
 from tuner.fusion.ops import Op, Phase, View, views_in
-from tuner.fusion.part import Part
-from tuner.fusion.primitives import Decomposer
-from tuner.fusion.recorder import named_arguments
-from tuner.fusion.tiling import Tilings
-from tuner.fusion.update import Update
+from tuner.fusion.recording.recorder import named_arguments
+from tuner.fusion.recording.update import Update
 
 # What a launch is taken to cost, where a choice depends on it.
 LAUNCH_US = 10.0

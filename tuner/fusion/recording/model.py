@@ -101,7 +101,10 @@ def split_name(name: str) -> tuple[str, str]:
 
 def place(error: BaseException) -> str:
     """The last line of the user's own code on the way to the error."""
-    others = [str(Path(file).parent) for file in (torch.__file__, traceback.__file__, __file__)]
+    others = [
+        str(Path(file).parent)
+        for file in (torch.__file__, traceback.__file__, Path(__file__).parent)
+    ]
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*others, "<"))]
     return f", at {own[-1].filename}, line {own[-1].lineno}" if own else ""

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import InputError, NltspError
-from tuner.fusion.composites import composites
-from tuner.fusion.model import Model, place
 from tuner.fusion.ops import HANDLE, Graph, Op, Phase, View, needed_for, with_views
-from tuner.fusion.recorder import (
+from tuner.fusion.recording.composites import composites
+from tuner.fusion.recording.model import Model, place
+from tuner.fusion.recording.recorder import (
     NEEDS_VALUES,
     Recorder,
     empty_as,
@@ -24,11 +24,11 @@ from tuner.fusion.recorder import (
     overriding,
     without_data,
 )
+from tuner.fusion.recording.watching import Watch
 from tuner.fusion.standalone.binding import WithLoss
 from tuner.fusion.standalone.forms import classes_in, flattened, rebuilt
 from tuner.fusion.standalone.operators import lie_alike
 from tuner.fusion.standalone.state import Fact, path_of, values_of
-from tuner.fusion.watching import Watch
 
 logger = logging.getLogger(__name__)
 

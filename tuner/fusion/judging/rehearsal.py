@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import TuningError
-from tuner.fusion.capture import Traced
-from tuner.fusion.checking import OnTheCpu
-from tuner.fusion.costs import flops_of
-from tuner.fusion.model import Model
+from tuner.fusion.judging.checking import OnTheCpu
+from tuner.fusion.judging.costs import flops_of
 from tuner.fusion.package import FusedStep
 from tuner.fusion.printing import Kernels
+from tuner.fusion.recording.capture import Traced
+from tuner.fusion.recording.model import Model
 from tuner.fusion.standalone.binding import WithLoss
 from tuner.fusion.standalone.forms import classes_in, flattened, rebuilt
 

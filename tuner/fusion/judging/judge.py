@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from nltsp.errors import TuningError
 from tuner.fusion.calls import Call, Pack, Plan
-from tuner.fusion.checking import Checker, run
-from tuner.fusion.costs import LAUNCH_US, Costs
-from tuner.fusion.native import native_of
-from tuner.fusion.on_npu import OnNpu
+from tuner.fusion.judging.checking import Checker, run
+from tuner.fusion.judging.costs import LAUNCH_US, Costs
+from tuner.fusion.judging.native import native_of
+from tuner.fusion.judging.on_npu import OnNpu
+from tuner.fusion.judging.vendor_tools import VendorTools
+from tuner.fusion.kernels.tiling import Tilings
 from tuner.fusion.ops import Phase
 from tuner.fusion.printing import Kernels
+from tuner.fusion.recording.update import Update
 from tuner.fusion.rewrite import Rewrite
-from tuner.fusion.tiling import Tilings
-from tuner.fusion.update import Update
-from tuner.fusion.vendor_tools import VendorTools
 
 
 class Judge:

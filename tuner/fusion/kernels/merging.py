@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, permutations
 
 from nltsp.index import Index
-from tuner.fusion.part import Part, strides
-from tuner.fusion.terms import Terms
+from tuner.fusion.kernels.part import Part, strides
+from tuner.fusion.kernels.terms import Terms
 
 
 @dataclass(frozen=True)

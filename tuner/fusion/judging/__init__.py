@@ -1,0 +1,1 @@
+"""Whether a rewrite is legal, right and faster."""

@@ -1,0 +1,1 @@
+"""From operators to primitives, to parts, and to their tuned tilings."""
