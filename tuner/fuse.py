@@ -64,10 +64,8 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
     errors, (home, function) = console(stderr=True), split_name(arguments.function)
     logging.getLogger().addHandler(WarningPrinter(errors))
-    budget, title = (
-        api.budget_for(arguments.time, arguments.trials),
-        f"{Path(home).name}:{function}",
-    )
+    budget = api.budget_for(arguments.time, arguments.trials)
+    title = f"{Path(home).name}:{function}"
     options = api.options_for(
         title, arguments.target, **{n: getattr(arguments, n) for n in _OPTIONS}
     )

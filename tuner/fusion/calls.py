@@ -138,10 +138,8 @@ def _draws_together(calls: Sequence[Call]) -> list[Call]:
             found.append(call)
         elif last and _are_alike(last, call):
             args = last.args[0], last.args[1] + call.args[1], last.args[2]
-            at, last = (
-                found.index(last),
-                replace(last, args=args, results=last.results + call.results),
-            )
+            at = found.index(last)
+            last = replace(last, args=args, results=last.results + call.results)
             found[at] = last
         else:
             found.append(last := call)

@@ -119,11 +119,9 @@ def recomputed(
     It is a minimum cut. `maker` gives a buffer's operator if that may be computed again, and
     `stored` says whether a buffer is written in any case.
     """
-    flow, made, found = (
-        networkx.DiGraph(),
-        {b for op in members for b in op.writes},
-        dict[Op, int](),
-    )
+    flow = networkx.DiGraph()
+    made = {b for op in members for b in op.writes}
+    found = dict[Op, int]()
     waiting: list[tuple[int, object]] = [
         (b, "here") for op in members for b in op.reads if b not in made
     ]

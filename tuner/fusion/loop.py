@@ -107,11 +107,9 @@ class _Loop:
             for op, own in zip(ops, reads, strict=True)
         ]
         for _ in range(_ADVISED_ROUNDS):
-            groups, before, first = (
-                advisor(tuple(listed), tuple(failures)),
-                dict(self._calls),
-                len(intent.attempts),
-            )
+            groups = advisor(tuple(listed), tuple(failures))
+            before = dict(self._calls)
+            first = len(intent.attempts)
             if isinstance(groups, str) or isinstance(ordered := _in_order(groups, reads), str):
                 refusal = groups if isinstance(groups, str) else str(ordered)
                 intent.attempts.append(Attempt(ops, "the advisor's answer", refusal))

@@ -119,10 +119,8 @@ def _steps(folder: Path, traced: Traced, plan: Plan, kernels: Kernels) -> list[s
         *(v.buffer for v in views_in(graph.gradients)),
     ]
     saved = [buffer for buffer in dict.fromkeys(read) if buffer not in own]
-    results, inputs = (
-        (graph.outputs, [plan.layouts[b] for b in saved]),
-        [v.buffer for v in graph.inputs],
-    )
+    results = (graph.outputs, [plan.layouts[b] for b in saved])
+    inputs = [v.buffer for v in graph.inputs]
     kept = {*saved, *graph.results}
     stored = {f"{name}_{at}.bin": t for at, t in enumerate(traced.tensors[len(traced.held) :])}
     for file, tensor in stored.items():
@@ -156,10 +154,8 @@ def _steps(folder: Path, traced: Traced, plan: Plan, kernels: Kernels) -> list[s
 def _update(update: Update, plan: Plan | None, kernels: Kernels) -> list[str]:
     if plan is None:
         return ["UPDATE = None"]
-    function, inputs = (
-        Function(plan.layouts, kernels, plan.in_place),
-        [v.buffer for v in plan.graph.inputs],
-    )
+    function = Function(plan.layouts, kernels, plan.in_place)
+    inputs = [v.buffer for v in plan.graph.inputs]
     groups = [(flags, [*map(_layout, views)]) for flags, views in update.groups]
     calls = plan.calls[Phase.UPDATE]
     return [

@@ -90,10 +90,8 @@ class Kernels:
         key = tuple(launch.function for _, launch in parts), places
         if key not in self.kernels:
             types = tuple("number" if b in self.numbers else t for b, t in dict(ordered).items())
-            first, cores = (
-                parts[0][1],
-                self._programs.target.cores * (1 if pack.is_product else VECTOR_CORES_PER_CUBE),
-            )
+            first = parts[0][1]
+            cores = self._programs.target.cores * (1 if pack.is_product else VECTOR_CORES_PER_CUBE)
             is_plain = len(parts) == 1 and len(buffers) == len(ordered)
             name = first.function if is_plain else f"pack_{len(self.kernels) + 1}"
             self.kernels[key] = Kernel(
@@ -168,10 +166,8 @@ class Function:
         else:
             for buffer in (b for b in dict.fromkeys(call.writes) if b not in allocated):
                 allocated.add(buffer)
-                old, new = (
-                    self._in_place.get(buffer),
-                    f"empty({self.layout(self._layouts[buffer])}, device)",
-                )
+                old = self._in_place.get(buffer)
+                new = f"empty({self.layout(self._layouts[buffer])}, device)"
                 yield f"t{buffer} = {new if old is None else f't{old}'}"
             kernel, buffers = self._kernels.of(call, self._in_place)
             truths = {b: ".view(torch.int8)" * (self._layouts[b].dtype == "bool") for b in buffers}

@@ -157,11 +157,9 @@ def _sizes(op: Op) -> list[Sequence[int]]:
         return [(prod(batch), rows, columns, op.operands[-1].shape[-2])]
     if op.word.startswith("convolution"):
         given = named_arguments(op)
-        result, weight, groups = (
-            given.get("grad_output") or op.made[0],
-            given["weight"],
-            given["groups"],
-        )
+        result = given.get("grad_output") or op.made[0]
+        weight = given["weight"]
+        groups = given["groups"]
         each = given["input"] if given["transposed"] else result
         sizes = (
             groups,
@@ -174,10 +172,8 @@ def _sizes(op: Op) -> list[Sequence[int]]:
         return []
     q, k, v = op.operands[:3] if op.word == "attention" else op.made
     *batch, rows, depth = q.shape
-    scores, values = (
-        (prod(batch), rows, k.shape[-2], depth),
-        (prod(batch), rows, *v.shape[-1:-3:-1]),
-    )
+    scores = (prod(batch), rows, k.shape[-2], depth)
+    values = (prod(batch), rows, *v.shape[-1:-3:-1])
     # The gradient computes the scores again.
     return [scores, values] if op.word == "attention" else [scores] * 2 + [values] * 3
 

@@ -47,10 +47,8 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> b
             importlib.import_module(f"{name}.{each}") for each in ("steps", "binding")
         )
         binding.runs_kernels = lambda device: True  # type: ignore[attr-defined]
-        alone, whole = (
-            binding.Fused(steps.MODULE, model.module),
-            binding.Fused(steps.STEP, model.with_loss),
-        )
+        alone = binding.Fused(steps.MODULE, model.module)
+        whole = binding.Fused(steps.STEP, model.with_loss)
         with warnings.catch_warnings(action="ignore"):
             ways = model.with_loss, whole, WithLoss(alone, model.loss, len(model.inputs))
             theirs, *ours = (_results(each, step.step[0], model) for each in ways)

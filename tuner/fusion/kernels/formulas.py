@@ -34,10 +34,8 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     else:
         first = x[tuple(slice(1 if d in dims else None) for d in range(x.dim()))]
         shift = (x - first).mean(dims, True)
-        mean, variance = (
-            first + shift,
-            ((x - first).square().mean(dims, True) - shift * shift).relu(),
-        )
+        mean = first + shift
+        variance = ((x - first).square().mean(dims, True) - shift * shift).relu()
     if count <= (correction := 1 if correction is None else correction):
         raise UnfusibleError("it has too few values for a variance")
     both = variance * (count / (count - correction)), mean
