@@ -39,6 +39,11 @@ CHIPS = {
 }
 
 
+def cores_of(target: Target, on_cube: bool = False) -> int:
+    """How many programs of a kernel run at once."""
+    return target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)
+
+
 def bytes_per_us(gib_per_s: float) -> float:
     return gib_per_s * 2**30 / 1e6
 

@@ -305,7 +305,7 @@ class Printer:
         rest, terms = index, []
         for loop in (loop for loop in block if loop.var in index.names):
             rest -= rest.part({loop.var})
-            step = int(index.part({loop.var}).substitute({loop.var: 1}))
+            step = _step(index, loop)
             terms.append(self._lanes(loop, block) + (f" * {step}" if step != 1 else ""))
         start = str(rest.substitute(self._names))
         if not rest.names and rest.offset < 0:
@@ -344,7 +344,11 @@ def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> str:
 
 
 def stride(load: Load, loop: For) -> int:
-    return int(load.address.part({loop.var}).substitute({loop.var: 1}))
+    return _step(load.address, loop)
+
+
+def _step(index: Index, loop: For) -> int:
+    return int(index.part({loop.var}).substitute({loop.var: 1}))
 
 
 def _dimensions(load: Load, block: Block) -> Block:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from measure.arrays import Tensor
-from measure.ascend.chips import VECTOR_CORES_PER_CUBE
+from measure.ascend.chips import cores_of
 from measure.ascend.printer import VARYING, Printer, identifier, tiles_along
 from measure.verify import Problem
 from nltsp.nest import Nest, Node, adjacent, regions, stores, touched, wrap
@@ -89,7 +89,7 @@ def launch_of(
     text = printer.text(function, "@triton.jit" + f"({', '.join(settings)})" * bool(settings))
     tiles = prod(int(loop.extent) for loop in adjacent(region, Kind.PARALLEL)[0])
     steps = max(prod(int(f.extent) for f in p if f.kind is Kind.SERIAL) for p, _ in statements)
-    cores = target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)
+    cores = cores_of(target, on_cube)
     work = on_cube, min(tiles, cores), tiles, steps, region, program
     return Launch(function, text, printer.arguments, printer.is_varying, options, *work)
 

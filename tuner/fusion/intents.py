@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import networkx
 
-from tuner.fusion.kernels.part import REDUCING
 from tuner.fusion.kernels.primitives import Decomposer, Primitive
 from tuner.fusion.ops import Op, View
 
@@ -69,7 +68,7 @@ def intents_of(ops: Sequence[Op], decomposer: Decomposer, gpu: Mapping[Op, int])
             products = [
                 op for op in own if "mm" in op.word and op.is_product and op.writes[0] in read
             ]
-            reduces = any(p.kind in REDUCING for op in group for p in decomposer.primitives(op))
+            reduces = any(map(decomposer.reduces, group))
             products = [op for op in products if not decomposer.obstacle(op)] * (group == members)
             found.append(
                 Intent(

@@ -16,7 +16,6 @@ from tuner.fusion.calls import Call, Plan
 from tuner.fusion.intents import Attempt, Intent, halves, intents_of, recomputed
 from tuner.fusion.judging.judge import Judge
 from tuner.fusion.kernels.lowering import lower
-from tuner.fusion.kernels.part import REDUCING
 from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.ops import Graph, Numbering, Op, Phase, needed_for
 from tuner.fusion.rewrite import Rewrite
@@ -179,8 +178,7 @@ class _Loop:
             op = self._makers.get(buffer)
             if not op or op not in self._fusible or op in own or self._changed & {*op.reads}:
                 return None
-            reduces = any(each.kind in REDUCING for each in decomposer.primitives(op))
-            return None if reduces or len(op.made) > 1 else op
+            return None if decomposer.reduces(op) or len(op.made) > 1 else op
 
         def is_stored(buffer: int) -> bool:
             return buffer in read or self._makers.get(buffer) not in self._fusible

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from measure.ascend.chips import VECTOR_CORES_PER_CUBE
+from measure.ascend.chips import cores_of
 from measure.ascend.source import IMPORTS, Launch, launch_of
 from nltsp.errors import InputError
 from nltsp.nest import Nest, adjacent
@@ -91,7 +91,7 @@ class Kernels:
         if key not in self.kernels:
             types = tuple("number" if b in self.numbers else t for b, t in dict(ordered).items())
             first = parts[0][1]
-            cores = self._programs.target.cores * (1 if pack.is_product else VECTOR_CORES_PER_CUBE)
+            cores = cores_of(self._programs.target, pack.is_product)
             is_plain = len(parts) == 1 and len(buffers) == len(ordered)
             name = first.function if is_plain else f"pack_{len(self.kernels) + 1}"
             self.kernels[key] = Kernel(

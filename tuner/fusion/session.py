@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from measure.ascend import tools
-from measure.ascend.chips import VECTOR_CORES_PER_CUBE
+from measure.ascend.chips import cores_of
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Source, Verified
 from tuner.budget import Budget
@@ -30,7 +30,6 @@ from tuner.fusion.judging.vendor_tools import VendorTools
 from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.kernels.tiling import Tilings
 from tuner.fusion.loop import Means, fuse_graph
-from tuner.fusion.ops import Phase
 from tuner.fusion.package import FusedStep
 from tuner.fusion.printing import Kernels
 from tuner.fusion.recording.capture import capture
@@ -50,7 +49,7 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class Findings:
-    """Of the step with its loss. `costs` are eager's and ours, by phase.
+    """Of the step with its loss. `costs` are eager's and ours.
 
     `per_tensor` is how many more launches eager has if its optimizer takes one tensor at a time.
     `products` are eager's matmuls and their like.
@@ -60,7 +59,7 @@ class Findings:
     package: Path
     intents: list[Intent]
     evidence: Aligned | None
-    costs: dict[Phase, tuple[Cost, Cost]]
+    costs: tuple[Cost, Cost]
     per_tensor: int
     products: Cost
     wall_us: tuple[float, float] | None
@@ -93,7 +92,7 @@ def fuse(
         costs = Costs(tilings, decomposer, timed=isinstance(device, VendorTools))
         costs.prepare([*whole.graph.ops, *module.graph.ops, *update.eager])
         judge = Judge(tilings, costs, device, options.seed)
-        cores = options.target.cores * VECTOR_CORES_PER_CUBE
+        cores = cores_of(options.target)
         advice = functools.cache(advisor.propose) if advisor else None
         means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advice, told)
         update_plan, update_intents = fuse_update(update, means)
@@ -169,20 +168,12 @@ def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, floa
     return float(found[1][0]) + float(found[2][0]), float(found[1][1]) + float(found[2][1])
 
 
-def _costs(step: FusedStep, costs: Costs) -> dict[Phase, tuple[Cost, Cost]]:
-    update, update_plan = step.update
-    # Autograd fills in the loss's own gradient.
-    before = {
-        Phase.FORWARD: Cost(),
-        Phase.BACKWARD: Cost(1),
-        Phase.UPDATE: costs.eager_update(update),
-    }
-    after = before | {Phase.UPDATE: Cost()} if update_plan else dict(before)
-    for op in step.step[0].graph.ops:
-        before[op.phase] += costs.eager([op])
-    for plan in filter(None, (step.step[1], update_plan)):
-        for phase, calls in plan.calls.items():
-            after[phase] += costs.of(calls)
-        for _, new in plan.copied_back:
-            after[next(iter(plan.calls))] += Cost(1, 0, 2 * new.size_bytes)
-    return {phase: (before[phase], after[phase]) for phase in Phase}
+def _costs(step: FusedStep, costs: Costs) -> tuple[Cost, Cost]:
+    (traced, plan), (update, update_plan) = step.step, step.update
+    seed = Cost(1)  # Autograd fills in the loss's own gradient.
+    eager_update = costs.eager_update(update)
+    after = seed if update_plan else seed + eager_update
+    for each in filter(None, (plan, update_plan)):
+        after += costs.of(call for calls in each.calls.values() for call in calls)
+        after = sum((Cost(1, 0, 2 * new.size_bytes) for _, new in each.copied_back), after)
+    return seed + costs.eager(traced.graph.ops) + eager_update, after

@@ -11,7 +11,7 @@ from nltsp.errors import byte_size
 from nltsp.outcome import Source
 from nltsp.target import Target
 from tuner.fusion.intents import Attempt, Intent
-from tuner.fusion.judging.costs import LAUNCH_US, Cost
+from tuner.fusion.judging.costs import LAUNCH_US
 from tuner.fusion.ops import Op
 from tuner.fusion.session import Findings
 from tuner.report.chart import figure
@@ -22,7 +22,7 @@ _BESIDE_INDUCTORS = 2
 
 
 def as_json(findings: Findings, target: Target) -> dict[str, Any]:
-    before, after = (sum(side, Cost()) for side in zip(*findings.costs.values(), strict=True))
+    before, after = findings.costs
     is_estimate, evidence = findings.source is Source.ESTIMATED, findings.evidence
     times = [
         [each.with_launches_us(us) if is_estimate else None for each in (before, after)]

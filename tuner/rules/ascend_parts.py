@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from math import inf, prod
 
-from measure.ascend.chips import VECTOR_CORES_PER_CUBE
+from measure.ascend.chips import cores_of
 from nltsp.algorithm import Algorithm
 from nltsp.index import Index
 from nltsp.nest import For, Nest, Node, Store, wrap
@@ -115,7 +115,7 @@ class _Writer:
 
     def __init__(self, part: Part, target: Target, block: tuple[str, ...], in_passes: bool) -> None:
         self._part, self._target, self._block, self._in_passes = part, target, block, in_passes
-        self._buffers, self._cores = buffers_of(part), target.cores * VECTOR_CORES_PER_CUBE
+        self._buffers, self._cores = buffers_of(part), cores_of(target)
         ends = [tuple(self._buffers[b] for b in sorted(each)) for each in (part.reads, part.made)]
         self._draft = Draft(Algorithm("fused", ends[0], ends[1], ()), ())
         self._shared = part.shared if part.summed else self._hoisting()

@@ -12,7 +12,6 @@ from torch import Tensor
 from tuner.fusion.evidence.alignment import align
 from tuner.fusion.evidence.flow import GpuKernel, Node, Role, role_of
 from tuner.fusion.evidence.inductor import gpu_evidence
-from tuner.fusion.kernels.part import REDUCING
 from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.ops import Op, Phase
 from tuner.fusion.recording.capture import Traced, attributes_kept
@@ -64,6 +63,6 @@ def aligned(model: Model, step: Traced, module: Traced, decomposer: Decomposer) 
 
 def _node(op: Op, reads: tuple[int, ...], decomposer: Decomposer) -> Node:
     is_plain = not op.is_product and not decomposer.obstacle(op)
-    reduces = is_plain and any(each.kind in REDUCING for each in decomposer.primitives(op))
+    reduces = is_plain and decomposer.reduces(op)
     elements = max(view.size for view in (op.operands if reduces else op.made))
     return Node(role_of(op.word), op.phase is Phase.BACKWARD, reads, elements, reduces)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from math import prod
 
-from measure.ascend.chips import CHIPS, VECTOR_CORES_PER_CUBE, bytes_per_us
+from measure.ascend.chips import CHIPS, bytes_per_us, cores_of
 from measure.ascend.estimate import product_us
 from nltsp.nest import stores
 from nltsp.value import ITEM_BYTES, loads
@@ -53,7 +53,7 @@ class Costs:
     def __init__(self, tilings: Tilings, decomposer: Decomposer, timed: bool) -> None:
         self._tilings, self._decomposer, self._timed = tilings, decomposer, timed
         self._target, self._parts = tilings.target, dict[Op, list[list[Part]]]()
-        self._cores = self._target.cores * VECTOR_CORES_PER_CUBE
+        self._cores = cores_of(self._target)
 
     def prepare(self, ops: Iterable[Op]) -> None:
         """Tune the kernels that stand for these operators."""

@@ -61,6 +61,9 @@ class Decomposer:
             return str(error)
         return ""
 
+    def reduces(self, op: Op) -> bool:
+        return any(each.kind in REDUCING for each in self.primitives(op))
+
     def primitives(self, op: Op, depth: int = 0) -> list[Primitive]:
         if op in self._given:
             return self._given[op]

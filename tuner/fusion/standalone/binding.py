@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,7 +126,8 @@ class Fused:
             if at in steps.changed and not has_strides(each, strides):
                 return "a tensor that it changes has other strides than the example"
         starts = [each.untyped_storage().data_ptr() for each in tensors if steps.changed]
-        if any(starts.count(starts[at]) > 1 for at in steps.changed):
+        counts = Counter(starts)
+        if any(counts[starts[at]] > 1 for at in steps.changed):
             return "a tensor that it changes shares its memory with another"
         tensors += self._constants(device, len(tensors))
         return ""
