@@ -30,13 +30,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Route:
-    """How one kind of device is reached: the worker's module, and words for messages."""
+    """How one kind of device is reached: the worker's module, and words for messages.
+
+    Any of `files` under /dev shows that a machine has such a device.
+    """
 
     module: str
     noun: str
     needs: str
     choosing: str = ""
     probe_arguments: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+
+    def is_present(self) -> bool:
+        return any(any(Path("/dev").glob(name)) for name in self.files)
 
 
 ROUTES = {
@@ -45,6 +52,7 @@ ROUTES = {
         "NPU",
         "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
         "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
+        files=("davinci[0-9]*",),
     ),
     "cuda": Route(
         "measure.gpu.worker",
@@ -52,6 +60,7 @@ ROUTES = {
         "NVIDIA's driver (see `nvidia-smi`), and a torch that is built for CUDA",
         "Choose them with CUDA_VISIBLE_DEVICES.",
         ("cuda",),
+        ("nvidia[0-9]*", "dxg"),
     ),
     "rocm": Route(
         "measure.gpu.worker",
@@ -59,6 +68,7 @@ ROUTES = {
         "AMD's driver (see `rocminfo`), and a torch that is built for ROCm",
         "Choose them with HIP_VISIBLE_DEVICES.",
         ("rocm",),
+        ("kfd",),
     ),
     "opencl": Route(
         "measure.gpu.opencl",

@@ -30,8 +30,6 @@ from nltsp.target import Target
 logger = logging.getLogger(__name__)
 
 DEFAULT_DTYPES = {"cpu": "float32", "cuda": "float32", "rocm": "float32", "ascend": "float16"}
-# What shows that a machine has such devices.
-_DEVICE_FILES = {"ascend": ["davinci[0-9]*"], "cuda": ["nvidia[0-9]*", "dxg"], "rocm": ["kfd"]}
 # The LLVM feature that marks each of our chips.
 _LLVM_FEATURES = {"avx512": "avx512bw", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
 
@@ -74,7 +72,7 @@ def _from_tvm(target: Any, threads: int | None) -> Target:
 
 def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devices | None]:
     """The NPUs or GPUs of that Python, or of this one if it has any, and their target."""
-    present = any(any(Path("/dev").glob(name)) for name in _DEVICE_FILES[target.kind])
+    present = ROUTES[target.kind].is_present()
     if python is None and not (
         present and (target.is_gpu or importlib.util.find_spec("torch_npu"))
     ):
