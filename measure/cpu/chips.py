@@ -72,7 +72,13 @@ def cpu_target(chip: str | None = None, threads: int | None = None) -> Target:
     return Target("cpu", chip, _model(), cores, width, CHIPS[chip].registers, 3.0, memories)
 
 
-def _read(path: str | Path) -> str:
+def pinning(target: Target) -> dict[str, str]:
+    """Pinned threads time steadily. With cores to spare, a kernel finds the idle ones itself."""
+    return {"OMP_PROC_BIND": "true"} if target.cores == available_cpus() else {}
+
+
+def system_file(path: str | Path) -> str:
+    """Its text, or nothing on a system that lacks it."""
     try:
         return Path(path).read_text().strip()
     except OSError:
@@ -81,15 +87,18 @@ def _read(path: str | Path) -> str:
 
 def _cache_bytes(level: int, typical: int) -> int:
     for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        data = _read(cache / "level") == str(level) and _read(cache / "type") != "Instruction"
-        if data and (size := re.fullmatch(r"([1-9]\d*)K", _read(cache / "size"))):
+        data = (
+            system_file(cache / "level") == str(level)
+            and system_file(cache / "type") != "Instruction"
+        )
+        if data and (size := re.fullmatch(r"([1-9]\d*)K", system_file(cache / "size"))):
             return int(size[1]) << 10
     return typical
 
 
 def _model() -> str:
     """A name for the part. Virtual machines often give one name to several generations."""
-    info = _read("/proc/cpuinfo")
+    info = system_file("/proc/cpuinfo")
     keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     found = [re.search(rf"^{key}\s*: (.+)$", info, re.MULTILINE) for key in keys]
     return " / ".join(match[1].strip() for match in found if match) or platform.machine()

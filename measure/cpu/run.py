@@ -21,7 +21,7 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
 _WARM_UP_S = 0.003
-_CLOSE_LOOK, _GLANCE = (0.02, 7), (0.006, 3)  # seconds and samples
+CLOSE_LOOK, _GLANCE = (0.02, 7), (0.006, 3)  # seconds and samples
 # A call this long has no use for warming up: its first run counts.
 _LONG_US = 200_000
 # Where in a cache line a large numpy array starts. Vector loads from it straddle two lines.
@@ -82,7 +82,7 @@ class Runner:
             times = [first_us if first_us > _LONG_US else sample_us(call, _WARM_UP_S)]
             behind = min(first_us, times[0]) / best_us if best_us else 0
             if first_us <= _LONG_US and behind < _HOPELESS:
-                times = samples_us(call, *(_CLOSE_LOOK if behind < _CONTENDING else _GLANCE))
+                times = samples_us(call, *(CLOSE_LOOK if behind < _CONTENDING else _GLANCE))
             return replace(outcome, times_us=_rounded(times))
 
     def compare(self, finalists: Sequence[Built], seconds: float) -> list[Outcome]:

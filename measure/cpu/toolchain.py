@@ -54,8 +54,12 @@ class Runtime:
             _cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)
 
 
+def c_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
 def _cc(*arguments: str | Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = c_compiler()
     try:
         done = subprocess.run(
             [*compiler, *arguments], capture_output=True, text=True, errors="replace"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from measure.cpu.chips import pinning
 from measure.cpu.interface import Compiled
 from measure.cpu.run import CACHED_BYTES
 from measure.cpu.toolchain import Runtime
@@ -48,14 +49,12 @@ class CpuWorkers:
         building = Recipe(
             "measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=blocked
         )
-        # Pinned threads time steadily. With cores to spare, the kernel finds the idle ones itself.
-        pinned = {"OMP_PROC_BIND": "true"} if target.cores == available_cpus() else {}
         running = Recipe(
             "measure.cpu.run:Runners",
             (problems, self.runtime.library, target.cores, seed, cold_bytes),
             memory_bytes=psutil.virtual_memory().available,
             blocked=("torch",),
-            environment=pinned,
+            environment=pinning(target),
             growth_bytes=GROWTH_BYTES + (CACHED_BYTES + cold_bytes) * (len(problems) > 1),
         )
         self.builders = Pool(building, self.builder_count, folder)

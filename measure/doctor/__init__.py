@@ -1,0 +1,1 @@
+"""`python -m measure.doctor`: what this machine has for tuning, and what it lacks."""

@@ -1,0 +1,53 @@
+"""The compilers, found as the tuner finds them."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from measure.ascend import tools
+from measure.cpu.toolchain import Runtime, c_compiler
+from measure.doctor.check import Check
+from measure.gpu.chips import DEFAULT_CHIPS
+from nltsp.errors import TuningError
+
+_CROSS = "aarch64-linux-gnu-gcc"
+
+
+def host(folder: Path) -> tuple[Check, Runtime | None]:
+    try:
+        runtime = Runtime.compile(folder)
+    except TuningError as error:
+        return Check("cc", "none that works", str(error), needed=True), None
+    return Check("cc", f"{_named(*c_compiler())}, with OpenMP", needed=True), runtime
+
+
+def for_gpu(kind: str, chip_here: str | None) -> Check:
+    from measure.gpu.compilers import Compiler, CompilerMissingError  # It needs numpy.
+
+    name = "nvcc" if kind == "cuda" else "clang for ROCm"
+    try:
+        found = Compiler.find(chip_here or DEFAULT_CHIPS[kind], links=bool(chip_here))
+    except CompilerMissingError as error:
+        return Check(name, "none", str(error))
+    return Check(name, f"{_named(found.program)}, for {found.chip}")
+
+
+def for_ascend() -> Check:
+    try:
+        return Check("Ascend tools", str(tools.find().folder))
+    except tools.ToolsUnavailableError as error:
+        return Check("Ascend tools", "none", str(error))
+
+
+def for_boards() -> Check:
+    if not shutil.which(_CROSS):
+        return Check(_CROSS, "none", "For --rpc to Arm, run: apt install gcc-aarch64-linux-gnu")
+    return Check(_CROSS, _named(_CROSS))
+
+
+def _named(*command: str) -> str:
+    """Its version and its path."""
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace")
+    version = re.search(r"\d+\.\d+\.\d+", done.stdout)
+    return f"{version[0] if version else 'of no known version'} ({shutil.which(command[0])})"

@@ -1,0 +1,58 @@
+"""The devices, found as the tuner finds them."""
+
+import sys
+from pathlib import Path
+
+from measure.ascend.chips import ascend_target
+from measure.cpu.chips import cpu_target
+from measure.cpus import available_cpus
+from measure.doctor.check import Check
+from measure.gpu.chips import gpu_target
+from measure.remote import ROUTES, Devices
+from nltsp.errors import InputError, byte_size
+from nltsp.outcome import Source
+
+
+def cpu() -> Check:
+    try:
+        target = cpu_target()
+    except InputError as error:
+        return Check("cpu", "no usable vector unit", str(error), needed=True)
+    caches = ", ".join(f"{each.name} {byte_size(each.size_bytes)}" for each in target.memories)
+    return Check(
+        "cpu",
+        f"{target.device}; {target}, {8 * target.vector_bytes}-bit vectors; "
+        f"{target.cores} cores of {available_cpus()} usable CPUs; {caches}",
+        needed=True,
+    )
+
+
+def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str | None]:
+    """And a GPU's chip. `code` holds the carried code."""
+    route = ROUTES[kind]
+    if not python and not route.is_present():
+        remedy = f"To measure on one, name in --device-python a Python that has {route.needs}."
+        return Check(kind, f"no {route.noun}", remedy), None
+    try:
+        devices = Devices.find(python or sys.executable, kind, code)
+    except InputError as error:
+        return Check(kind, f"no usable {route.noun}", str(error)), None
+    found = f"{devices.count} × {devices.name}"
+    try:
+        if devices.chip:
+            target = gpu_target(kind, devices.chip, devices.name, devices.cores)
+        else:
+            target = ascend_target(devices.name)
+    except InputError as error:
+        return Check(kind, found, f"There are no rules for it: {error}"), None
+    found += f"; {target}, {target.cores} cores"
+    if devices.source is not Source.MEASURED:
+        return Check(kind, f"{found}; only interpreted", "Unset TRITON_INTERPRET."), None
+    return Check(kind, found), devices.chip or None
+
+
+def opencl(code: Path) -> Check:
+    try:
+        return Check("opencl", Devices.find(sys.executable, "opencl", code).name)
+    except InputError as error:
+        return Check("opencl", "none", f"It checks GPU kernels where there is no GPU. {error}")

@@ -1,0 +1,56 @@
+"""All of the doctor's checks, in an order that lets each go on where another has failed."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from measure.cpu.toolchain import Runtime
+from measure.doctor import compilers, devices
+from measure.doctor.check import Check
+from measure.doctor.versions import versions
+from measure.remote import carry_code
+from nltsp.errors import NltspError
+
+
+@dataclass(frozen=True)
+class Examination:
+    sections: dict[str, list[Check]]
+    noise_percent: float | None = None
+
+    @property
+    def blocking(self) -> list[Check]:
+        return [check for checks in self.sections.values() for check in checks if check.blocks]
+
+
+def examine(python: str | None, folder: Path) -> Examination:
+    """`python` is the one that reaches the GPUs or NPUs, if it is not this one."""
+    packages = versions()
+    if any(check.blocks and check.name in ("numpy", "psutil") for check in packages):
+        return Examination({"versions": packages})  # The other checks need these two.
+    carry_code(folder)
+    with ThreadPoolExecutor() as pool:
+        opencl = pool.submit(devices.opencl, folder)
+        kinds = "cuda", "rocm", "ascend"
+        probes = pool.map(lambda kind: devices.accelerator(kind, python, folder), kinds)
+        cpu, (cc, runtime) = devices.cpu(), compilers.host(folder)
+        accelerators, chips = zip(*probes, strict=True)
+        for_gpus = pool.map(compilers.for_gpu, kinds[:2], chips)
+        sections = {
+            "devices": [cpu, *accelerators, opencl.result()],
+            "compilers": [cc, *for_gpus, compilers.for_ascend(), compilers.for_boards()],
+            "versions": packages,
+        }
+    sections["timing"], percent = _timing(None if cpu.blocks else runtime, folder)
+    return Examination(sections, percent)
+
+
+def _timing(runtime: Runtime | None, folder: Path) -> tuple[list[Check], float | None]:
+    from measure.doctor.noise import timing
+
+    if not runtime:
+        return [Check("noise", "not measured", "Mend the errors above first.")], None
+    try:
+        return timing(runtime, folder)
+    except NltspError as error:
+        remedy = f"{error}. It needs OpenMP, and a TMPDIR from which programs may run."
+        return [Check("kernel", "does not run", remedy, needed=True)], None
