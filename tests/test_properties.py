@@ -14,9 +14,10 @@ from nltsp.outcome import Status
 from nltsp.paths import paths_of_batch, paths_of_trees
 from nltsp.sketch import Candidate
 from nltsp.tir_reader import read_tree
+from scripts.sampling import population, random_spec_of
 from tests.support import programs
 from tests.support.gpus import target_of
-from tests.support.programs import AVX2, population, random_candidates, random_spec, space_of
+from tests.support.programs import AVX2, random_candidates, random_spec, space_of
 from tuner.workloads.spec import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -76,7 +77,7 @@ def test_the_kernel_equals_the_reference(seed, compiler):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_both_hold_for_every_operator(name, compiler):
     rng = np.random.default_rng([1, *name.encode()])
-    space = space_of(programs.random_spec_of(name, rng), cpu_target(programs.random_chip(rng)))
+    space = space_of(random_spec_of(name, rng), cpu_target(programs.random_chip(rng)))
     assert_trees_agree(space, rng)
     assert_kernels_are_right(space, rng, 7)
 

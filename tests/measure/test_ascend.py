@@ -15,6 +15,7 @@ from nltsp.errors import InputError
 from nltsp.index import Index
 from nltsp.outcome import Source, Status, Verified
 from nltsp.sketch import Candidate
+from scripts.sampling import random_spec_of
 from tests.support import programs
 from tests.support.functions import function
 from tests.support.programs import outcomes, random_candidates, space_of
@@ -53,7 +54,7 @@ def assert_right(space, candidates, device):
 @pytest.mark.sweep
 def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
     rng = np.random.default_rng([0, *name.encode()])
-    space = space_of(programs.random_spec_of(name, rng, DTYPES), TARGET)
+    space = space_of(random_spec_of(name, rng, DTYPES), TARGET)
     with device_for(space) as device:
         assert_right(space, random_candidates(space, rng, min(len(space.sketches), 3)), device)
 

@@ -11,10 +11,11 @@ from measure.gpu.chips import gpu_target
 from measure.gpu.compilers import Built
 from measure.sources import source_of
 from nltsp.outcome import Status
+from scripts.sampling import random_spec_of
 from tests.support import programs
 from tests.support.functions import function
 from tests.support.gpus import candidate_with, gpu_space, run_all, source, target_of
-from tests.support.programs import random_candidates, random_spec_of
+from tests.support.programs import random_candidates
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
 from tuner.workloads.spec import OPERATORS

@@ -15,8 +15,8 @@ from nltsp.nest import stores
 from nltsp.sketch import Candidate, NestSketch
 from nltsp.tree import THREADS, Kind
 from nltsp.value import ITEM_BYTES, loads
+from scripts.sampling import population
 from tests.support.gpus import gpu_space
-from tests.support.programs import population
 
 PRODUCTS = [
     "matmul:m=200,n=136,k=264",

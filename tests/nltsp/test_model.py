@@ -10,7 +10,8 @@ from nltsp.models.ours import NltspModel
 from nltsp.models.stopping import Stopping
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.sketch import Candidate
-from tests.support.programs import AVX2, population, random_candidates, space_of
+from scripts.sampling import population
+from tests.support.programs import AVX2, random_candidates, space_of
 from tests.support.records import record_of, timed
 from tests.support.runs import SAMPLES, likes_three_rows, python
 

@@ -9,8 +9,8 @@ import tuner
 from nltsp.logs.reading import Tally, read_records
 from nltsp.models.files import PRETRAINED, open_model
 from nltsp.tasks import tasks_of
+from scripts.sampling import population
 from tests.support.gpus import gpu_space
-from tests.support.programs import population
 from tests.support.runs import ROOT
 
 

@@ -9,8 +9,9 @@ from nltsp.paths import paths_of_batch, paths_of_trees
 from nltsp.sketch import Candidate
 from nltsp.tir_reader import read_tree
 from nltsp.tree import Kind
+from scripts.sampling import population
 from tests.support.gpus import target_of
-from tests.support.programs import AVX2, population, space_of
+from tests.support.programs import AVX2, space_of
 
 
 def candidate(space, name, **decisions):

@@ -6,8 +6,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
@@ -17,8 +15,9 @@ from nltsp.nest import For, Store
 from nltsp.sketch import Candidate
 from nltsp.target import Memory, Target
 from nltsp.value import Apply, Const, apply
+from scripts.sampling import population
 from tuner.space import Space
-from tuner.workloads.spec import OPERATORS, parse_spec
+from tuner.workloads.spec import parse_spec
 
 # For tests that build nothing, and so must not depend on the machine.
 AVX2 = Target(
@@ -71,41 +70,8 @@ def random_spec(rng, dtypes=("float32",) * 6 + ("float16", "bfloat16", "float64"
             continue
 
 
-def random_spec_of(
-    name, rng, dtypes=("float32",) * 4 + ("float16", "bfloat16", "float64", "int32")
-):
-    """Small, ragged sizes and any options, for any operator."""
-    operator = OPERATORS[name]
-    small = {
-        "n": [1, 2, 3],
-        "b": [1, 3],
-        "k": [1, 2, 3, 3, 4],
-        "stride": [1, 1, 2, 3],
-        "d": [1, 4, 9],
-    }
-    small |= {"pad": [0, 1, 2], "output_pad": [0, 1], "dilation": [1, 1, 2], "groups": [1, 1, 2]}
-    small |= dict.fromkeys("hw", (1, 6, 13, 19))
-    if "m" in operator.sizes:
-        small = {"b": [1, 3]}
-    while True:
-        keys = {key: rng.choice(small.get(key, [1, 6, 16, 38, 130])) for key in operator.sizes}
-        keys |= {key: rng.choice(words) for key, words in operator.options.items()}
-        keys["dtype"] = rng.choice(dtypes)
-        try:
-            return parse_spec(name + "".join(f" {k}={v}" for k, v in keys.items())).spec
-        except InputError:
-            continue
-
-
 def random_chip(rng):
     return str(rng.choice(runnable_chips()))
-
-
-def population(sketch, rng, count):
-    """Up to `count` legal rows."""
-    columns = [rng.choice(hole.choices, 20 * count) for hole in sketch.holes]
-    drawn = np.stack(columns, axis=1) if columns else np.zeros((1, 0), np.int64)
-    return drawn[sketch.legal(drawn)][:count]
 
 
 def random_candidates(space, rng, count):

@@ -6,7 +6,7 @@ import torch
 
 from measure.verify import max_error
 from nltsp.errors import InputError
-from tests.support.programs import random_spec_of
+from scripts.sampling import random_spec_of
 from tests.support.runs import command, normal
 from tuner.algorithms.winograd import transforms
 from tuner.targets import resolve_target
