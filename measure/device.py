@@ -1,9 +1,14 @@
-"""The harness's interface: what the search asks of any device."""
+"""The harness's interface: what the search asks of any device, and where devices are."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
+from measure.cpu.interface import Interface
+from measure.verify import Problem
 from nltsp.outcome import Outcome, Source
+from nltsp.program import Program
+from nltsp.target import Target
 
 # The kinds of program that a device can build.
 _Program = TypeVar("_Program", contravariant=True)
@@ -32,3 +37,53 @@ class Device(Protocol[_Program]):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Links(Protocol):
+    """A CPU's device."""
+
+    def library(self, program: Program) -> tuple[bytes, Interface]:
+        """The library of a program that `choose` has passed."""
+
+
+@runtime_checkable
+class HasPeer(Protocol):
+    def peer_us(self, operators: Sequence[str]) -> float | None:
+        """The least time of torch's own operators on a GPU, given as source, if it can be had."""
+
+
+@runtime_checkable
+class WorksAhead(Protocol):
+    """A device that goes on by itself, once `measure` is called and until it is called again.
+
+    What the next call names again is not begun anew. A `backlog` of programs keeps it busy for
+    as long as the search takes to think of more.
+    """
+
+    backlog: int
+
+
+class Bench(Protocol):
+    """Devices for the problems of one run. Closing one of them closes all."""
+
+    def device(self, number: int) -> Device[Any]: ...
+
+    def close(self) -> None: ...
+
+
+class Site(Protocol):
+    """Devices on other machines, all of one `target`. `about` says how many, and where."""
+
+    target: Target
+    about: str
+
+    def open(
+        self,
+        problems: Sequence[Problem],
+        folder: Path,
+        seed: int,
+        timeout_s: float | None,
+        cold_bytes: int = 0,
+    ) -> Bench:
+        """The arguments are those of `CpuWorkers`."""

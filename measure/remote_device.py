@@ -54,7 +54,6 @@ class RemoteDevice:
         return {at: outcome for at, outcome in found.items() if at not in slower}
 
     def peer_us(self, operators: Sequence[str]) -> float | None:
-        """The least time of torch's own operators on a GPU, given as source, if it can be had."""
         return self._workers.peer_us(self._job, operators, _FINAL_SAMPLES)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from tuner.network.network import Network
 from tuner.report.page import write_report
 from tuner.request import PathLike, budget_of, network_file, request_of
 from tuner.session import INTERRUPTED, tune
+from tuner.sites import with_site
 
 
 def autotune(
@@ -30,6 +31,8 @@ def autotune(
     inputs: Sequence[Any] | None = None,
     device_python: PathLike | None = None,
     bundle: PathLike | None = None,
+    cluster: str | None = None,
+    cluster_device: str | None = None,
     input_shape: str | Mapping[str, Any] | None = None,
     objective: str = "latency",
     max_memory: int | str | None = None,
@@ -55,6 +58,8 @@ def autotune(
         inputs: an example of each input, where random ones will not do. They are only read.
         device_python: the Python that reaches the GPUs or NPUs, if it is not this one.
         bundle: a file to pack candidates into, for a device that this machine cannot reach.
+        cluster: `"ray://HOST:PORT"` or `"auto"`: the Ray cluster to build and measure on.
+        cluster_device: part of the name of the device to measure on, if the nodes differ.
         input_shape: a network's symbolic sizes, as `{"x": (1, 3, 224, 224)}` or `{"batch": 1}`.
         objective: `"memory"` makes a network as small as can be, and not as fast.
         max_memory: the most for a network's `peak_bytes`, as a number or as `"8MiB"`.
@@ -76,13 +81,16 @@ def autotune(
         "timeout": timeout,
         "device_python": device_python,
         "bundle": bundle,
+        "cluster": cluster,
+        "cluster_device": cluster_device,
         "objective": objective,
         "max_memory": max_memory,
     }
-    if path:
-        return _network(path, target, input_shape, inputs, budget, options)
-    request = request_of(workload, target, inputs, input_shape, **options)
-    result = tune(request, budget)
+    with with_site(target, options) as options:
+        if path:
+            return _network(path, target, input_shape, inputs, budget, options)
+        request = request_of(workload, target, inputs, input_shape, **options)
+        result = tune(request, budget)
     write_report(request.out, display.facts(request, result, None, budget))
     if result.interrupted:
         raise KeyboardInterrupt

@@ -31,7 +31,8 @@ def seconds_needed(request: Request, best_us: float) -> float:
 
 
 def _is_wanted(request: Request) -> bool:
-    return request.workload.problem.flops <= _MAX_FLOPS and not request.target.is_gpu
+    is_elsewhere = request.target.is_gpu or request.site
+    return request.workload.problem.flops <= _MAX_FLOPS and not is_elsewhere
 
 
 def measure_baseline(request: Request) -> Baseline | None:

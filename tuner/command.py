@@ -17,6 +17,7 @@ from tuner.report.facts import Facts
 from tuner.report.page import write_report
 from tuner.request import budget_of, network_file, request_of
 from tuner.session import INTERRUPTED, goes_by_bundle, tune
+from tuner.sites import with_site
 from tuner.space import Space
 
 # For the report, and for Python and torch to shut down.
@@ -31,6 +32,8 @@ _OPTIONS = (
     "timeout",
     "device_python",
     "bundle",
+    "cluster",
+    "cluster_device",
     "objective",
     "max_memory",
 )
@@ -42,16 +45,27 @@ def run(arguments: argparse.Namespace, start: float) -> int:
     logging.getLogger().addHandler(WarningPrinter(errors))
     path = network_file(arguments.workload)
     budget = budget_of(arguments.time, arguments.trials, is_network=bool(path))
-    budget.start, options = start, {name: getattr(arguments, name) for name in _OPTIONS}
-    if path:
-        return _network(path, arguments, options, budget, errors)
+    budget.start, given = start, {name: getattr(arguments, name) for name in _OPTIONS}
+    with with_site(arguments.target, given) as options:
+        if path:
+            return _network(path, arguments, options, budget, errors)
+        return _operator(arguments, options, budget, errors)
+
+
+def _operator(
+    arguments: argparse.Namespace, options: dict[str, Any], budget: Budget, errors: Console
+) -> int:
     request = request_of(
         arguments.workload, arguments.target, None, arguments.input_shape, **options
     )
     errors.print(
         display.heading(request.workload.spec, request, by_bundle := goes_by_bundle(request))
     )
-    if request.target.kind == "ascend" and arguments.install and not (request.devices or by_bundle):
+    if (
+        request.target.kind == "ascend"
+        and arguments.install
+        and not (request.has_devices or by_bundle)
+    ):
         # A workload that the rules refuse is refused before anything is downloaded.
         Space.of(request.workload, request.target)
         budget.start += install_tools(errors)
@@ -95,7 +109,7 @@ def _network(
             tuned.stopped == INTERRUPTED,
         )
     else:
-        if options.target.kind == "ascend" and arguments.install and not options.devices:
+        if options.target.kind == "ascend" and arguments.install and not options.has_devices:
             budget.start += install_tools(errors)
         kernels = tune_each(network.part, options, budget, told)
         facts, data = shown.of_kernels(network.title, network.part, options, kernels, budget)

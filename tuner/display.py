@@ -37,8 +37,11 @@ _LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
 
 def heading(what: str, options: Options, by_bundle: bool = False) -> str:
     target = options.target
-    if target.kind == "cpu":
-        return f"Tuning {what} on {target}, {counted(target.cores, 'thread')}"
+    threads = f", {counted(target.cores, 'thread')}" * (target.kind == "cpu")
+    if options.site:
+        return f"Tuning {what} on {target}{threads}, {options.site.about}"
+    if threads:
+        return f"Tuning {what} on {target}{threads}"
     noun = ROUTES[target.kind].noun
     if options.devices:
         return f"Tuning {what} on {target}, {counted(options.devices.count, noun)}"

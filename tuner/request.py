@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from measure.cpu.operands import given_examples
+from measure.device import Site
 from measure.remote import Devices
 from nltsp.errors import InputError, check_number
 from nltsp.files import cache_folder
@@ -20,7 +21,7 @@ from nltsp.models.files import resolve
 from nltsp.target import Target
 from tuner.budget import Budget
 from tuner.memory.goal import Goal
-from tuner.targets import DEFAULT_DTYPES, resolve_target, with_devices
+from tuner.targets import DEFAULT_DTYPES, parse_target, resolve_target, with_devices
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
@@ -44,6 +45,12 @@ class Options:
     devices: Devices | None = None
     bundle: Path | None = None
     memory: Goal | None = None
+    site: Site | None = None
+
+    @property
+    def has_devices(self) -> bool:
+        """Whether there are real ones to measure on, other than this machine's CPU."""
+        return bool(self.devices or self.site)
 
     def for_workload(self, workload: Workload) -> Request:
         return Request(workload=workload, **vars(self))
@@ -61,7 +68,7 @@ def request_of(
         raise InputError(
             "--input-shape is for a network's file. Give an operator's sizes in its SPEC."
         )
-    task = _workload(workload, resolve_target(target), inputs is not None)
+    task = _workload(workload, parse_target(target)[0], inputs is not None)
     if inputs is not None:
         examples = given_examples(task.problem.inputs, inputs)
         task = replace(task, problem=replace(task.problem, examples=examples))
@@ -85,19 +92,19 @@ def options_of(
     bundle: PathLike | None = None,
     objective: str = "latency",
     max_memory: int | str | None = None,
+    site: Site | None = None,
 ) -> Options:
     """Without `out`, the folder is named for the `label`."""
-    check_number("threads", threads, 1, whole=True)
     check_number("seed", seed, 0, whole=True)
     check_number("timeout", timeout, 0.001, whole=False)
-    machine, devices = resolve_target(target, threads), None
+    machine, devices = site.target if site else resolve_target(target, threads), None
     for option, value in (("--device-python", device_python), ("--bundle", bundle)):
         if value is not None and (machine.kind == "cpu" or (device_python and bundle)):
             other = "the CPU" if machine.kind == "cpu" else "--bundle"
             raise InputError(f"{option} does not go with {other}. Leave one of them out.")
     if (memory := Goal.of(objective, max_memory)) and machine.kind != "cpu":
         raise InputError(_FOR_NETWORKS)
-    if machine.kind != "cpu" and bundle is None:
+    if machine.kind != "cpu" and bundle is None and site is None:
         machine, devices = with_devices(target, machine, device_python)
     folder = Path("runs", f"{label}-{machine.kind}-{machine.chip}") if out is None else Path(out)
     return Options(
@@ -111,6 +118,7 @@ def options_of(
         devices=devices,
         bundle=None if bundle is None else Path(bundle).expanduser(),
         memory=memory,
+        site=site,
     )
 
 
@@ -133,10 +141,10 @@ def budget_of(time: float | None, trials: int | None, is_network: bool = False) 
     return Budget(seconds, math.inf if trials is None else trials, is_default=is_default)
 
 
-def _workload(workload: Any, target: Target, has_examples: bool) -> Workload:
+def _workload(workload: Any, kind: str, has_examples: bool) -> Workload:
     memory_bytes = psutil.virtual_memory().available
     if isinstance(workload, str):
-        return parse_spec(workload, DEFAULT_DTYPES[target.kind], memory_bytes)
+        return parse_spec(workload, DEFAULT_DTYPES[kind], memory_bytes)
     if type(workload).__module__.partition(".")[0] != "tvm":
         what = getattr(workload, "__qualname__", type(workload).__name__)
         raise InputError(

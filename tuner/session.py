@@ -10,12 +10,13 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from measure.bundle import RESULTS_SUFFIX
-from measure.cpu.device import CpuDevice
+from measure.device import Device, HasPeer, Links
 from measure.gpu.device import CompiledDevice
 from measure.remote import Workers
-from measure.remote_device import RemoteDevice
+from measure.verify import Problem
 from nltsp.errors import TuningError
 from nltsp.log import RecordLog
 from nltsp.models.files import open_model
@@ -110,7 +111,7 @@ def tune(
 
 def goes_by_bundle(request: Request) -> bool:
     """A folder that a device's results have reached never goes back to estimates."""
-    if request.bundle or request.devices or request.target.kind == "cpu":
+    if request.bundle or request.has_devices or request.target.kind == "cpu":
         return request.bundle is not None
     files = [request.out / "records.jsonl", *request.out.glob(f"*{RESULTS_SUFFIX}")]
     return any(bundles.device_source(request, RecordLog(path)) for path in files)
@@ -129,14 +130,10 @@ def _search(
     target, is_new = request.target, not logs[0].path.stat().st_size
     with (
         tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as scratch,
-        closing(
-            open_device(
-                workload.problem, target, workers, Path(scratch), request.seed, request.timeout_s
-            )
-        ) as device,
+        closing(_open(request, workload.problem, workers, Path(scratch))) as device,
     ):
         # The workers are starting meanwhile.
-        space = Space.of(workload, target, request.winograd, on_device=workers is not None)
+        space = Space.of(workload, target, request.winograd, on_device=request.has_devices)
         history, ranker = History(space, device.source, logs), Ranker(model(), target)
         # The same folder again resumes. A new one gets what the store has, if that is enough.
         is_stored = budget.is_default and is_new and len(history.best(_TUNED)) == _TUNED
@@ -168,12 +165,12 @@ def _search(
         if history.new and not hurried:
             ranker.model.update(history.records)  # For the model that is saved.
         best, library, assembly, peer_us = [chosen], None, "", None
-        if isinstance(device, CpuDevice):
+        if isinstance(device, Links):
             library = device.library(chosen[0].program)
         elif isinstance(device, CompiledDevice) and isinstance(chosen[0].program, Nest):
             assembly = device.assembly(chosen[0].program)
         elif target.is_gpu:
-            if isinstance(device, RemoteDevice) and workload.in_torch and not hurried:
+            if isinstance(device, HasPeer) and workload.in_torch and not hurried:
                 peer_us = device.peer_us(workload.in_torch.in_each_layout())
         elif not hurried:
             try:
@@ -183,6 +180,12 @@ def _search(
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
     return Finding(recorded, is_default, stopped, history, ranker, library, assembly, peer_us)
+
+
+def _open(request: Request, problem: Problem, workers: Workers | None, folder: Path) -> Device[Any]:
+    if request.site:
+        return request.site.open([problem], folder, request.seed, request.timeout_s).device(0)
+    return open_device(problem, request.target, workers, folder, request.seed, request.timeout_s)
 
 
 def _why_nothing(space: Space, records: list[Record], stopped: str) -> str:

@@ -24,7 +24,7 @@ from measure.predicted import PredictedDevice
 from measure.remote import ROUTES, Devices, Workers, carry_code
 from measure.remote_device import RemoteDevice
 from measure.verify import Problem
-from nltsp.errors import InputError, unknown
+from nltsp.errors import InputError, check_number, unknown
 from nltsp.target import Target
 
 logger = logging.getLogger(__name__)
@@ -35,28 +35,36 @@ _LLVM_FEATURES = {"avx512": "avx512bw", "avx2": "avx2", "sse4": "sse4.2", "neon"
 
 
 def resolve_target(target: Any, threads: int | None = None) -> Target:
-    """`target` is `kind` or `kind:chip`, or a `tvm.target.Target`."""
+    """What `target` leaves open is detected on this machine, or else has its default."""
+    kind, chip, threads = parse_target(target, threads)
+    if kind == "cpu":
+        return cpu_target(chip, threads)
+    return gpu_target(kind, chip) if kind in DEFAULT_CHIPS else ascend_target(chip)
+
+
+def parse_target(target: Any, threads: int | None = None) -> tuple[str, str | None, int | None]:
+    """The kind, chip and threads of `kind` or `kind:chip`, or of a `tvm.target.Target`."""
+    check_number("threads", threads, 1, whole=True)
     if not isinstance(target, str):
         return _from_tvm(target, threads)
     kind, _, chip = "".join(target.lower().split()).partition(":")
     if kind in ("cpu", "llvm"):
-        return cpu_target(chip.replace("-", "") or None, threads)
+        return "cpu", chip.replace("-", "") or None, threads
     if kind not in DEFAULT_DTYPES:
         raise unknown("target", kind, DEFAULT_DTYPES)
     if threads is not None:
         raise InputError(f"threads applies to the CPU only. Leave it out for {kind}.")
-    return gpu_target(kind, chip) if kind in DEFAULT_CHIPS else ascend_target(chip or None)
+    return kind, chip or None, None
 
 
-def _from_tvm(target: Any, threads: int | None) -> Target:
-    """What TVM's target leaves open is detected on this machine, which does the measuring."""
+def _from_tvm(target: Any, threads: int | None) -> tuple[str, str | None, int | None]:
     if not hasattr(target, "kind") or not hasattr(target, "attrs"):
         raise InputError(
             f"target must be a name such as 'cpu', or a tvm.target.Target, not {target!r}."
         )
     if target.kind.name != "llvm":
         chip = target.attrs.get("arch", target.attrs.get("mcpu", ""))
-        return resolve_target(f"{target.kind.name}:{chip}", threads)
+        return parse_target(f"{target.kind.name}:{chip}", threads)
     from tvm.target.codegen import target_has_features
 
     chip = None
@@ -67,7 +75,7 @@ def _from_tvm(target: Any, threads: int | None) -> Target:
                 f"{target} has none of the vector units {', '.join(CHIPS)}. Set a newer mcpu."
             )
     cores = int(target.attrs.get("num-cores", 0))
-    return cpu_target(chip, threads or (cores if cores > 0 else None))
+    return "cpu", chip, threads or (cores if cores > 0 else None)
 
 
 def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devices | None]:

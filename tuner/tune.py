@@ -89,6 +89,12 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="pack candidates into this file, to measure on a GPU or NPU elsewhere",
     )
+    add("--cluster", metavar="ray://HOST:PORT|auto", help="build and measure on this Ray cluster")
+    add(
+        "--cluster-device",
+        metavar="TEXT",
+        help="if its nodes differ, measure on those whose device has this in its name",
+    )
     add_shared_options(parser)
     return parser
 

@@ -102,3 +102,9 @@ def _model() -> str:
     keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     found = [re.search(rf"^{key}\s*: (.+)$", info, re.MULTILINE) for key in keys]
     return " / ".join(match[1].strip() for match in found if match) or platform.machine()
+
+
+def is_here(target: Target) -> bool:
+    """Whether this machine's times are that target's."""
+    fits = target.chip in runnable_chips() and target.cores <= available_cpus()
+    return fits and cpu_target(target.chip, target.cores).identity == target.identity

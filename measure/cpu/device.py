@@ -32,10 +32,9 @@ class CpuDevice:
         self._run_timeout_s = workers.timeout_s or math.ceil(10 + problem.flops / 2e9)
         self._built: dict[Program, Built] = {}
         self._trials: dict[Program, Outcome] = {}
-        self._count = 0
         self._large = problem.flops > _LARGE_FLOPS or problem.size_bytes > _LARGE_BYTES
         self._run = functools.partial(workers.runner.call, "call", number)
-        self.batch_size = max(12, 3 * workers.builder_count)
+        self.batch_size = max(12, 3 * workers.builders.count)
 
     def measure(
         self, programs: Sequence[Program], best_us: float | None, deadline: float
@@ -115,7 +114,6 @@ class CpuDevice:
         return [found[at] for at in range(len(programs))]
 
     def library(self, program: Program) -> tuple[bytes, Interface]:
-        """The library of a program that `choose` has passed."""
         built = self._built[program]
         return built.library.read_bytes(), built.interface
 
@@ -127,16 +125,13 @@ class CpuDevice:
     ) -> dict[int, Outcome]:
         """Build what is not built yet, and return the failures by position."""
         jobs = [(at, program) for at, program in enumerate(programs) if program not in self._built]
-        folder, timeout_s = self._workers.folder, self._workers.build_timeout_s
-        calls = [(p, folder / f"{self._number}-{self._count + at}.so", final) for at, p in jobs]
-        self._count += len(programs)
         failures = {}
-        for job, result in self._builders.map("build", calls, timeout_s, deadline):
-            program, library, _ = calls[job]
+        for job, result in self._builders.build([each for _, each in jobs], final, deadline):
+            at, program = jobs[job]
             if isinstance(result, Failure):
-                failures[jobs[job][0]] = self._outcome(result)
+                failures[at] = self._outcome(result)
             else:
-                self._built[program] = Built(library, result)
+                self._built[program] = result
         return failures
 
     def _compare(self, programs: list[Program], seconds: float, deadline: float) -> list[Outcome]:

@@ -1,14 +1,14 @@
 """The processes that build and time programs on this CPU, for one problem or for many."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
 from measure.cpu.chips import pinning
 from measure.cpu.interface import Compiled
-from measure.cpu.run import CACHED_BYTES
+from measure.cpu.run import CACHED_BYTES, Built
 from measure.cpu.toolchain import Runtime
 from measure.cpus import available_cpus
 from measure.pool import GROWTH_BYTES, Failure, Pool, Recipe
@@ -20,6 +20,50 @@ from nltsp.target import Target
 
 _MAX_BUILDERS = 8
 _BUILD_TIMEOUT_S = 30.0
+
+
+class Builders:
+    """They start at once, and keep their files in `folder`. `timeout_s` may allow a long build."""
+
+    def __init__(self, chip: str, folder: Path, timeout_s: float | None) -> None:
+        self.folder, self.count = folder, min(available_cpus(), _MAX_BUILDERS)
+        self.runtime = Runtime.compile(folder)
+        self._timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
+        self._compiled: dict[Program, Compiled] = {}
+        self._libraries = 0
+        # TVM imports these if it can, which takes three quarters of its start-up.
+        blocked, arguments = ("torch", "ml_dtypes"), (chip, self.runtime, folder)
+        recipe = Recipe("measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=blocked)
+        self._pool = Pool(recipe, self.count, folder)
+
+    def build(
+        self, programs: Sequence[Program], final: bool, deadline: float = math.inf
+    ) -> Iterator[tuple[int, Built | Failure]]:
+        """By position, as they finish. See `Builder.build`."""
+        calls = [(program, self.new_path(), final) for program in programs]
+        for at, result in self._pool.map("build", calls, self._timeout_s, deadline):
+            yield at, result if isinstance(result, Failure) else Built(calls[at][1], result)
+
+    def compiled(self, programs: Sequence[Program]) -> list[Compiled]:
+        """Their object files. Those of a program that has had a trial are there already."""
+        new = [each for each in dict.fromkeys(programs) if each not in self._compiled]
+        calls = [(program,) for program in new]
+        for at, result in self._pool.map("compile", calls, self._timeout_s, math.inf):
+            if isinstance(result, Failure):
+                raise TuningError(f"a kernel could not be built: {result.reason}")
+            self._compiled[new[at]] = result
+        return [self._compiled[program] for program in programs]
+
+    def new_path(self) -> Path:
+        """The loader takes two libraries of one name for the same."""
+        self._libraries += 1
+        return self.folder / f"{self._libraries}.so"
+
+    def wait_until_ready(self, deadline: float = math.inf) -> None:
+        self._pool.wait_until_ready(deadline)
+
+    def close(self) -> None:
+        self._pool.close()
 
 
 class CpuWorkers:
@@ -38,37 +82,17 @@ class CpuWorkers:
         timeout_s: float | None,
         cold_bytes: int = 0,
     ) -> None:
-        self.problems, self.folder, self.timeout_s = problems, folder, timeout_s
-        self.build_timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
-        self.builder_count = min(available_cpus(), _MAX_BUILDERS)
-        self.runtime = Runtime.compile(folder)
-        self._compiled: dict[Program, Compiled] = {}
-        arguments = target.chip, self.runtime, folder
-        # TVM imports these if it can, which takes three quarters of its start-up.
-        blocked = "torch", "ml_dtypes"
-        building = Recipe(
-            "measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=blocked
-        )
+        self.problems, self.timeout_s = problems, timeout_s
+        self.builders = Builders(target.chip, folder, timeout_s)
         running = Recipe(
             "measure.cpu.run:Runners",
-            (problems, self.runtime.library, target.cores, seed, cold_bytes),
+            (problems, self.builders.runtime.library, target.cores, seed, cold_bytes),
             memory_bytes=psutil.virtual_memory().available,
             blocked=("torch",),
             environment=pinning(target),
             growth_bytes=GROWTH_BYTES + (CACHED_BYTES + cold_bytes) * (len(problems) > 1),
         )
-        self.builders = Pool(building, self.builder_count, folder)
         self.runner = Pool(running, 1, folder)
-
-    def compiled(self, programs: Sequence[Program]) -> list[Compiled]:
-        """Their object files. Those of a program that has had a trial are there already."""
-        new = [each for each in dict.fromkeys(programs) if each not in self._compiled]
-        calls = [(program,) for program in new]
-        for at, result in self.builders.map("compile", calls, self.build_timeout_s, math.inf):
-            if isinstance(result, Failure):
-                raise TuningError(f"a kernel could not be built: {result.reason}")
-            self._compiled[new[at]] = result
-        return [self._compiled[program] for program in programs]
 
     def close(self) -> None:
         self.builders.close()

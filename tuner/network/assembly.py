@@ -9,7 +9,7 @@ from measure.arrays import Array, Tensor
 from measure.cpu.interface import Interface
 from measure.cpu.library import open_library
 from measure.cpu.steps import WEIGHTS, Place, Plan, Step, Steps, link, pack
-from measure.cpu.workers import CpuWorkers
+from measure.cpu.workers import Builders
 from nltsp.program import Program
 from nltsp.target import Target
 from tuner.graph.layers import Layer
@@ -38,13 +38,13 @@ class Assembly:
 def assemble(
     parts: Sequence[Part],
     programs: Mapping[str, Program],
-    workers: CpuWorkers,
+    builders: Builders,
     target: Target,
     promised: Sequence[Layout] = (),
 ) -> Assembly:
     """`programs` are by their tasks' SPECs. They fit any layouts that are `promised`."""
-    compiled, path = workers.compiled([*programs.values()]), workers.folder / "network.so"
-    link(compiled, workers.runtime, path)
+    compiled, path = builders.compiled([*programs.values()]), builders.folder / "network.so"
+    link(compiled, builders.runtime, path)
     handle = open_library(library := path.read_bytes(), target)
     kernels = {spec: (at, compiled[at].interface) for at, spec in enumerate(programs)}
     layouts = [

@@ -72,7 +72,7 @@ def _tuned(task: TaskKernel, options: Options, budget: Budget) -> TaskKernel:
     request = replace(options, out=task.folder).for_workload(task.workload)
     try:
         # What the rules refuse gets no folder.
-        Space.of(task.workload, options.target, on_device=bool(options.devices))
+        Space.of(task.workload, options.target, on_device=options.has_devices)
         return replace(task, result=tune(request, budget))
     except NltspError as error:
         return replace(task, reason=str(error))

@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from measure.cpu.chips import is_here
 from measure.timing import sample_us, samples_us
+from nltsp.errors import InputError
 from nltsp.log import RecordLog
 from tuner.budget import Budget
 from tuner.display import counted
@@ -42,6 +44,11 @@ class NetworkRun:
     ) -> "NetworkRun":
         check_file(path)
         options = options_of("", target, **given)
+        if options.site and options.target.kind == "cpu" and not is_here(options.target):
+            raise InputError(
+                "a network's layers are chosen, and the whole is checked, on this machine, which "
+                f"is unlike those that measure ({options.target.device}). Run this on one of them."
+            )
         threads = options.target.cores if options.target.kind == "cpu" else 0
         part = Part.of(original := read_network(path, input_shape, inputs, options.seed, threads))
         if given.get("out") is None:

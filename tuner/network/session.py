@@ -4,17 +4,20 @@ import functools
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from measure.cpu.device import CpuDevice
-from measure.cpu.workers import CpuWorkers
+from measure.cpu.workers import Builders, CpuWorkers
+from measure.device import Device
 from measure.timing import samples_us
+from measure.verify import Problem
 from nltsp.errors import TuningError
 from nltsp.log import RecordLog
 from nltsp.models.files import open_model
@@ -89,12 +92,7 @@ def tune_parts(
                 flops,
             )
 
-    with (
-        tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as scratch,
-        closing(
-            CpuWorkers(problems, target, Path(scratch), options.seed, options.timeout_s, cold_bytes)
-        ) as workers,
-    ):
+    with _harness(problems, options, cold_bytes) as (device_of, builders):
         ranker = Ranker(open_model(options.model, target, options.seed), target)
         earlier = defaultdict[str, list[Record]](list)
         for record in log.read():
@@ -102,10 +100,12 @@ def tune_parts(
         searches_on = resumes and bool(earlier) and budget.trials > 0
         shared = Shared(options, log, earlier, ranker, budget, searches_on, on_trial)
         tasks += [
-            Task(workload, count, CpuDevice(workers, at), shared, rooms.get(workload.spec))
+            Task(workload, count, device_of(at), shared, rooms.get(workload.spec))
             for at, (workload, count) in enumerate(workloads)
         ]
-        build = functools.partial(assemble, parts, workers=workers, target=target, promised=layouts)
+        build = functools.partial(
+            assemble, parts, builders=builders, target=target, promised=layouts
+        )
 
         def checked() -> tuple[Assembly, float]:
             """If rounding has built up too far, plain summation is tried too."""
@@ -119,7 +119,7 @@ def tune_parts(
 
         budget.reserve_s = epilogue_s(0)
         scheduler.first_round(tasks, budget)
-        workers.compiled([task.program for task in tasks])
+        builders.compiled([task.program for task in tasks])
         # A fault shows now, and not when the time is spent.
         start, (assembly, error) = time.monotonic(), checked()
         first_us = float(layer_times_us(parts, assembly).sum())
@@ -151,6 +151,25 @@ def tune_parts(
     remember = stopped != INTERRUPTED
     records = [task.finish(median(by_task[task.workload.spec]), remember) for task in tasks]
     return Tuned(parts, tasks, records, assembly, outcome, layers_us, ranker, stopped, resumes)
+
+
+@contextmanager
+def _harness(
+    problems: Sequence[Problem], options: Options, cold_bytes: int
+) -> Iterator[tuple[Callable[[int], Device[Any]], Builders]]:
+    """Each problem's device, and the builders of the whole network, which runs here."""
+    with tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as scratch:
+        settings = Path(scratch), options.seed, options.timeout_s, cold_bytes
+        if options.site is None:
+            with closing(CpuWorkers(problems, options.target, *settings)) as workers:
+                yield functools.partial(CpuDevice, workers), workers.builders
+            return
+        (home := Path(scratch, "here")).mkdir()
+        with (
+            closing(options.site.open(problems, *settings)) as bench,
+            closing(Builders(options.target.chip, home, options.timeout_s)) as builders,
+        ):
+            yield bench.device, builders
 
 
 def _judge(parts: Sequence[Part], assembly: Assembly) -> float | str:

@@ -110,7 +110,8 @@ class Task:
             stored = store.similar(self._shared.options.store, self._space, self._device.source)
             similar = [*similar, *stored]
         self._search.suggest(similar)
-        self.is_open = self._search.step(BATCH, others) and self._follow_history()
+        batch = self._device.batch_size if self._shared.options.site else BATCH
+        self.is_open = self._search.step(batch, others) and self._follow_history()
         self.gains.append(1 - (self.history.best_us or 1) / before if before else 0)
         for twin in self.twins if self.gains[-1] else ():
             if twin.is_open and twin is not self:

@@ -1,0 +1,30 @@
+"""Reach the devices on other machines that a user names."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from nltsp.errors import InputError
+from tuner.targets import parse_target
+
+
+@contextmanager
+def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The options, with a `site` in place of those that say where it is."""
+    rest = dict(options)
+    cluster, device = rest.pop("cluster"), rest.pop("cluster_device")
+    if device is not None and cluster is None:
+        raise InputError("--cluster-device chooses among a cluster's nodes. Add --cluster.")
+    places = {"--cluster": cluster, "--bundle": rest["bundle"]}
+    if len(named := [option for option, value in places.items() if value is not None]) > 1:
+        raise InputError(f"{named[0]} does not go with {named[1]}. Leave one of them out.")
+    kind, chip, threads = parse_target(target, rest["threads"])
+    if cluster is not None:
+        from measure.cluster.hardware import Wish
+        from measure.cluster.site import open_cluster
+
+        python = None if rest["device_python"] is None else str(rest["device_python"])
+        with open_cluster(cluster, Wish(kind, chip, threads, device, python)) as site:
+            yield rest | {"site": site}
+    else:
+        yield rest
