@@ -18,8 +18,11 @@ class Device(Protocol[_Program]):
     """Deadlines are on the monotonic clock. Work that one cuts short gives no outcome."""
 
     source: Source
-    batch_size: int  # how many programs a round should bring
     may_abandon: bool  # whether it is cheap to walk away from a round
+
+    @property
+    def batch_size(self) -> int:
+        """How many programs a round should bring."""
 
     def measure(
         self, programs: Sequence[_Program], best_us: float | None, deadline: float
@@ -61,7 +64,8 @@ class WorksAhead(Protocol):
     as long as the search takes to think of more.
     """
 
-    backlog: int
+    @property
+    def backlog(self) -> int: ...
 
 
 class Bench(Protocol):

@@ -11,7 +11,7 @@ import math
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Route:
     """How one kind of device is reached: the worker's module, and words for messages.
 
-    Any of `files` under /dev shows that a machine has such a device.
+    Any of `files` under /dev shows that a machine has such a device. `variable` chooses them.
     """
 
     module: str
@@ -41,6 +41,7 @@ class Route:
     choosing: str = ""
     probe_arguments: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
+    variable: str = ""
 
     def is_present(self) -> bool:
         return any(any(Path("/dev").glob(name)) for name in self.files)
@@ -53,6 +54,7 @@ ROUTES = {
         "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
         "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
         files=("davinci[0-9]*",),
+        variable="ASCEND_RT_VISIBLE_DEVICES",
     ),
     "cuda": Route(
         "measure.gpu.worker",
@@ -61,6 +63,7 @@ ROUTES = {
         "Choose them with CUDA_VISIBLE_DEVICES.",
         ("cuda",),
         ("nvidia[0-9]*", "dxg"),
+        "CUDA_VISIBLE_DEVICES",
     ),
     "rocm": Route(
         "measure.gpu.worker",
@@ -69,6 +72,7 @@ ROUTES = {
         "Choose them with HIP_VISIBLE_DEVICES.",
         ("rocm",),
         ("kfd",),
+        "HIP_VISIBLE_DEVICES",
     ),
     "opencl": Route(
         "measure.gpu.opencl",
@@ -164,15 +168,18 @@ class Devices:
 
 
 class Workers:
-    """One on each device. A worker that hangs or faults is replaced."""
+    """One on each device, or on each that is `visible`. One that hangs or faults is replaced."""
 
-    def __init__(self, devices: Devices, code: Path, timeout_s: float | None) -> None:
+    def __init__(
+        self, devices: Devices, code: Path, timeout_s: float | None, visible: str = ""
+    ) -> None:
         self.devices, self._timeout_s = devices, timeout_s or TIMEOUT_S
         self._compiler, self._built = devices.compiler(), code / BUILT
         self._at_once = min(available_cpus(), 32)
         self.batch_size = max(6, 2 * devices.count, self._at_once * bool(self._compiler))
         recipe = _recipe(devices.python, f"{ROUTES[devices.kind].module}:Worker", code)
-        self._pool = Pool(replace(recipe, device=True), devices.count, code)
+        chosen = {ROUTES[devices.kind].variable: visible} if visible else {}
+        self._pool = Pool(replace(recipe, device=True, environment=chosen), devices.count, code)
 
     def measure(
         self, job: Path, sources: Sequence[str], samples: int = 5, deadline: float = math.inf
@@ -183,6 +190,15 @@ class Workers:
                 yield at, Outcome(result.status, self.devices.source, reason=result.reason)
             else:
                 yield at, decode(Outcome, result)
+
+    @contextmanager
+    def adopted(self, parcels: Sequence[tuple[str, dict[str, bytes]]]) -> Iterator[None]:
+        """Meanwhile these sources need no compiling: each comes with what `Compiler.taken` gave."""
+        for source, files in parcels:
+            assert self._compiler
+            self._compiler.put(source, files, self._built)
+        yield
+        shutil.rmtree(self._built, ignore_errors=True)
 
     def peer_us(self, job: Path, operators: Sequence[str], samples: int) -> float | None:
         result = self._pool.call("peer", str(job), operators, samples, timeout_s=self._timeout_s)

@@ -16,6 +16,11 @@ from nltsp.target import Target
 _FINALISTS, _FINAL_SAMPLES = 6, 15
 
 
+def closing_seconds(target: Target, best_us: float, budget_s: float) -> float:
+    """For the trials that are under way at the deadline, and then for the finalists."""
+    return min((4 if target.is_gpu else 10) + 2e-4 * best_us, 0.25 * budget_s)
+
+
 class RemoteDevice:
     """The workers are its caller's, and go on to the next problem."""
 
@@ -39,8 +44,7 @@ class RemoteDevice:
             yield at, outcome
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
-        """For the trials that are under way at the deadline, and then for the finalists."""
-        return min((4 if self._target.is_gpu else 10) + 2e-4 * best_us, 0.25 * budget_s)
+        return closing_seconds(self._target, best_us, budget_s)
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
         """With no time left, a trial of this run stands, for it verified the very same source."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from measure.device import Device
+from measure.device import Device, WorksAhead
 from nltsp.algorithm import Algorithm
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.program import Program
@@ -48,6 +48,7 @@ class Search:
         cold = isinstance(own := space.workload.algorithm, Algorithm) and own.cold
         self._evolution = Evolution(space.sketches, ranker, np.random.default_rng(seed), cold)
         self._hints: list[Candidate] = []
+        self._under_way: list[Candidate] = []
 
     def start_from(self, similar: Sequence[Sequence[Record]]) -> None:
         """Learn from other workloads' records, each fastest first, and try their best early."""
@@ -67,40 +68,53 @@ class Search:
 
     def run(self) -> str:
         """Search until the budget or the space is spent, and say which."""
-        history, budget = self._history, self._budget
-        while budget.remains() or (budget.allow(1) and not history.tried):
-            batch = self._device.batch_size
+        history, budget, device = self._history, self._budget, self._device
+        stopped, idle = "", False
+        while not (stopped or idle) and (
+            budget.remains() or (budget.allow(1) and not history.tried)
+        ):
+            batch = device.batch_size
             # Later rounds teach the model less, so it is consulted less often.
             batch += batch // 2 * (budget.used_trials > 4 * batch)
-            before = budget.used_trials
-            if not self.step(batch):
-                return "every legal candidate in the space has been tried"
-            if history.best_us is None and budget.used_trials >= _MAX_FAILURES:
+            before = budget.used_trials + len(self._under_way)
+            if not self.step(
+                batch, backlog=device.backlog if isinstance(device, WorksAhead) else 0
+            ):
+                stopped = "every legal candidate in the space has been tried"
+            elif history.best_us is None and budget.used_trials >= _MAX_FAILURES:
                 return f"the first {budget.used_trials} candidates all failed"
-            if budget.used_trials == before:
-                break
-        return "the trials are spent" if not budget.allow(1) else "the time is up"
+            idle = budget.used_trials + len(self._under_way) == before
+            idle |= len(self._under_way) >= budget.trials - budget.used_trials
+        if self._under_way:
+            self.measure([], self._deadline())
+        return stopped or ("the time is up" if budget.allow(1) else "the trials are spent")
 
-    def step(self, count: int, others: Sequence[Record] = ()) -> bool:
+    def step(self, count: int, others: Sequence[Record] = (), backlog: int = 0) -> bool:
         """One round, in which the model learns from `others` too. False if the space is spent."""
-        history, budget = self._history, self._budget
-        self._ranker.model.update([*others, *history.records])
-        if finalists := self._propose(budget.allow(count)):
-            self.measure(finalists, budget.deadline if history.best_us else budget.grace)
+        self._ranker.model.update([*others, *self._history.records])
+        busy = len(self._under_way)
+        if finalists := self._propose(self._budget.allow(count + busy) - busy):
+            self.measure(finalists, self._deadline(), backlog)
         return bool(finalists)
 
     def guesses(self, count: int) -> list[Candidate]:
         """The model's first choices among what is untried."""
         return self._evolution.finalists(count, self._history)
 
-    def measure(self, candidates: list[Candidate], deadline: float) -> None:
+    def measure(self, candidates: list[Candidate], deadline: float, backlog: int = 0) -> None:
+        """With a `backlog`, so many may still be under way when it returns."""
         history, budget = self._history, self._budget
-        scheduled = [candidate for candidate in candidates if self._schedule(candidate)]
-        programs = [candidate.program for candidate in scheduled]
-        for at, outcome in self._device.measure(programs, history.best_us, deadline):
-            self._count(scheduled[at], outcome)
+        scheduled = self._under_way + [each for each in candidates if self._schedule(each)]
+        waiting = dict(enumerate(scheduled))
+        outcomes = self._device.measure([c.program for c in scheduled], history.best_us, deadline)
+        for at, outcome in outcomes if len(waiting) > backlog else ():
+            self._count(waiting.pop(at), outcome)
+            if backlog and len(waiting) <= backlog:
+                break
             if history.best_us and not budget.remains() and self._device.may_abandon:
-                return
+                break
+        self._under_way = [*waiting.values()] if len(waiting) <= backlog else []
+        history.tried.update(each.key for each in self._under_way)
 
     def choose(self, seconds: float) -> tuple[Candidate, Outcome] | None:
         """The winner, judged again with care. With no trial to go by, the model's first choice."""
@@ -132,6 +146,9 @@ class Search:
             else:
                 history.add(candidate, outcome)
         return found
+
+    def _deadline(self) -> float:
+        return self._budget.deadline if self._history.best_us else self._budget.grace
 
     def _propose(self, count: int) -> list[Candidate]:
         history, default = self._history, self._space.default

@@ -9,15 +9,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from measure.accelerators import named_target, target_of
 from measure.ascend import tools
-from measure.ascend.chips import ascend_target
 from measure.ascend.device import EstimatedDevice
 from measure.cpu.chips import CHIPS, cpu_target
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
 from measure.device import Device
-from measure.gpu.chips import CHIPS as GPU_CHIPS
-from measure.gpu.chips import DEFAULT_CHIPS, gpu_target
 from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.gpu.device import CompiledDevice
 from measure.predicted import PredictedDevice
@@ -37,9 +35,7 @@ _LLVM_FEATURES = {"avx512": "avx512bw", "avx2": "avx2", "sse4": "sse4.2", "neon"
 def resolve_target(target: Any, threads: int | None = None) -> Target:
     """What `target` leaves open is detected on this machine, or else has its default."""
     kind, chip, threads = parse_target(target, threads)
-    if kind == "cpu":
-        return cpu_target(chip, threads)
-    return gpu_target(kind, chip) if kind in DEFAULT_CHIPS else ascend_target(chip)
+    return cpu_target(chip, threads) if kind == "cpu" else named_target(kind, chip)
 
 
 def parse_target(target: Any, threads: int | None = None) -> tuple[str, str | None, int | None]:
@@ -89,21 +85,12 @@ def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devic
         with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
             carry_code(Path(folder))
             devices = Devices.find(str(python or sys.executable), target.kind, Path(folder))
-        if target.is_gpu and devices.chip not in GPU_CHIPS:
-            raise InputError(
-                f"The GPU here is a {devices.name} ({devices.chip}), for which there are no "
-                f"rules. Use one of {', '.join(c for c in GPU_CHIPS if c[0] == devices.chip[0])}."
-            )
-        devices.compiler()
+        found = target_of(devices)
     except InputError as error:
         if python or not target.is_gpu:
             raise
         logger.warning("Nothing will be measured. %s Or name another with --device-python.", error)
         return target, None
-    if target.is_gpu:
-        found = gpu_target(target.kind, devices.chip, devices.name, devices.cores)
-    else:
-        found = ascend_target(devices.name)
     if ":" not in str(asked) or found.chip == target.chip:
         return found, devices
     if python is None:

@@ -63,7 +63,8 @@ class CpuDevice:
                 self._trials[program] = outcome
             yield position, outcome
 
-    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+    @staticmethod
+    def closing_seconds(best_us: float, budget_s: float) -> float:
         share_s = 0 if math.isinf(budget_s) else min(_CLOSING_SHARE * budget_s, _MAX_CLOSING_S)
         return min(max(_CLOSING_S + 5e-6 * best_us, share_s), 0.15 * budget_s)
 
@@ -90,8 +91,8 @@ class CpuDevice:
         # Whichever came first by luck would keep its luck, so the winner is timed once more,
         # and verified, as the very library that is exported.
         for at in order:
-            if not self._large:
-                del self._built[finalists[at]]
+            if not self._built[finalists[at]].final:
+                self._built.pop(finalists[at]).library.unlink()
             failed = self._build([finalists[at]], math.inf, final=True)
             rest = max(end - time.monotonic(), 0.05)
             (alone,) = failed.values() or self._compare([finalists[at]], rest, deadline)
@@ -116,6 +117,15 @@ class CpuDevice:
     def library(self, program: Program) -> tuple[bytes, Interface]:
         built = self._built[program]
         return built.library.read_bytes(), built.interface
+
+    def adopt(self, program: Program, library: bytes, interface: Interface) -> None:
+        """A trial's library that was built elsewhere."""
+        self._built[program] = built = Built(self._builders.new_path(), interface)
+        built.library.write_bytes(library)
+
+    def forget(self) -> None:
+        while self._built:
+            self._built.popitem()[1].library.unlink()
 
     def close(self) -> None:
         self._workers.close()

@@ -34,6 +34,7 @@ _FINAL_SAMPLES = 30
 class Built:
     library: Path
     interface: Interface
+    final: bool = False
 
 
 class Runners:

@@ -42,7 +42,7 @@ class Builders:
         """By position, as they finish. See `Builder.build`."""
         calls = [(program, self.new_path(), final) for program in programs]
         for at, result in self._pool.map("build", calls, self._timeout_s, deadline):
-            yield at, result if isinstance(result, Failure) else Built(calls[at][1], result)
+            yield at, result if isinstance(result, Failure) else Built(calls[at][1], result, final)
 
     def compiled(self, programs: Sequence[Program]) -> list[Compiled]:
         """Their object files. Those of a program that has had a trial are there already."""

@@ -91,7 +91,7 @@ class Compiler:
 
     def build(self, source: str, folder: Path) -> Built | Failure:
         """What is in `folder` already is not compiled again."""
-        home = folder / hashlib.sha256(f"{self}{source}".encode()).hexdigest()[:24]
+        home = self._home(source, folder)
         if not home.exists():
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -117,6 +117,21 @@ class Compiler:
                 Status.ILLEGAL, f"registers: needs {spilled} bytes more than {registers}"
             )
         return Built(assembly, home / "kernel.bin", registers)
+
+    def taken(self, source: str, folder: Path) -> dict[str, bytes]:
+        """The files of a source that is built, which leave the folder."""
+        home = self._home(source, folder)
+        files = {path.name: path.read_bytes() for path in home.iterdir()}
+        shutil.rmtree(home)
+        return files
+
+    def put(self, source: str, files: dict[str, bytes], folder: Path) -> None:
+        (home := self._home(source, folder)).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (home / name).write_bytes(content)
+
+    def _home(self, source: str, folder: Path) -> Path:
+        return folder / hashlib.sha256(f"{self}{source}".encode()).hexdigest()[:24]
 
     def _compile(self, folder: Path) -> Failure | None:
         source, assembly = SOURCES[self.kind], ASSEMBLIES[self.kind]

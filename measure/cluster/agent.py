@@ -1,0 +1,98 @@
+"""What runs on a node for one tuner: its workshops, and the leases under which they are used."""
+
+import shutil
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from measure.cluster.hardware import Hardware, Wish, survey
+from measure.cluster.workshops import (
+    AcceleratorTiming,
+    CpuBuilding,
+    CpuTiming,
+    GpuBuilding,
+    Order,
+    Workshop,
+)
+from measure.cpu.workers import Builders
+from measure.gpu.compilers import Compiler, CompilerMissingError
+
+
+@dataclass
+class _Lease:
+    """`device` is the GPU or NPU that Ray gave, or nothing for the node's CPUs."""
+
+    granted: threading.Event = field(default_factory=threading.Event)
+    released: threading.Event = field(default_factory=threading.Event)
+    device: str = ""
+
+
+class Agent:
+    """An actor that holds no resources, so that its workers stay warm while others use the node.
+
+    Its methods run in threads. A workshop has only one at a time, for Ray leases a device once.
+    """
+
+    def __init__(self) -> None:
+        self._leases: dict[str, _Lease] = {}
+        self._workshops: dict[str, Workshop] = {}
+        self._folder: Path | None = None
+
+    def survey(self, wish: Wish, count: int) -> Hardware:
+        self._hardware = survey(wish, count)
+        return self._hardware
+
+    def take(self, order: Order, times: bool) -> bool:
+        """Serve this order from now on. Returns whether it can build for it."""
+        self.clear()
+        self._order, self._times = order, times
+        self._folder = Path(tempfile.mkdtemp(prefix="nltsp-"))
+        try:
+            return order.target.kind != "ascend" and bool(
+                order.target.kind == "cpu" or Compiler.find(order.target.chip, links=True)
+            )
+        except CompilerMissingError:
+            return False
+
+    def hold(self, token: str, device: str) -> None:
+        """For the task that has the resources. It returns when the tuner lets go."""
+        lease = self._lease(token)
+        lease.device = device
+        lease.granted.set()
+        lease.released.wait()
+        del self._leases[token]
+
+    def granted(self, token: str, seconds: float) -> bool:
+        return self._lease(token).granted.wait(seconds)
+
+    def release(self, token: str) -> None:
+        self._lease(token).released.set()
+
+    def call(self, token: str, method: str, *arguments: Any) -> Any:
+        device = self._leases[token].device
+        if device not in self._workshops:
+            folder = Path(tempfile.mkdtemp(dir=self._folder))
+            self._workshops[device] = self.workshop(self._order, folder, device)
+        return getattr(self._workshops[device], method)(*arguments)
+
+    def workshop(self, order: Order, folder: Path, device: str) -> Workshop:
+        if device:
+            assert self._hardware.devices
+            return AcceleratorTiming(order, folder, self._hardware.devices, device)
+        if order.target.is_gpu:
+            return GpuBuilding(order, folder)
+        if self._times:
+            return CpuTiming(order, folder)
+        return CpuBuilding(Builders(order.target.chip, folder, order.timeout_s))
+
+    def clear(self) -> None:
+        workshops, self._workshops = self._workshops, {}
+        for workshop in workshops.values():
+            workshop.close()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _lease(self, token: str) -> _Lease:
+        return self._leases.setdefault(token, _Lease())

@@ -1,0 +1,107 @@
+"""A farm's devices as one, for the search."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from measure.cluster.farm import Farm, Work
+from measure.cpu.device import CpuDevice
+from measure.cpu.interface import Interface
+from measure.pool import Failure
+from measure.remote_device import closing_seconds
+from nltsp.outcome import Outcome, Source
+from nltsp.program import Program
+from nltsp.target import Target
+
+_MIN_BATCH, _MAX_BATCH = 12, 512
+_KEPT_PARCELS = 64
+
+
+class FarmDevice:
+    """It measures the problem of this `number`. Finalists meet on one device."""
+
+    may_abandon = False
+
+    def __init__(
+        self, farm: Farm, number: int, target: Target, source: Source, close: Callable[[], None]
+    ) -> None:
+        self._farm, self._number, self._target = farm, number, target
+        self.source, self.close = source, close
+        self._under_way: dict[Program, Work] = {}
+        self._fastest: dict[Program, Work] = {}
+
+    @property
+    def batch_size(self) -> int:
+        return min(max(_MIN_BATCH, 2 * self._farm.width), _MAX_BATCH)
+
+    @property
+    def backlog(self) -> int:
+        return self._farm.width + self.batch_size
+
+    def measure(
+        self, programs: Sequence[Program], best_us: float | None, deadline: float
+    ) -> Iterator[tuple[int, Outcome]]:
+        before, self._under_way, positions = self._under_way, {}, dict[Work, int]()
+        for at, program in enumerate(programs):
+            work = before.pop(program, None) or Work(self._number, program)
+            self._under_way[program], positions[work] = work, at
+        self._farm.withdraw(before.values())
+        if best_us:
+            self._farm.best_us[self._number] = best_us
+        self._farm.submit([work for work in positions if not work.is_submitted])
+        return self._outcomes(positions, deadline)
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        return closing_seconds(self._target, best_us, budget_s)
+
+    def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
+        return dict(self._errand("choose", finalists, self._parcels(finalists), seconds))
+
+    def peer_us(self, operators: Sequence[str]) -> float | None:
+        found: float | None = self._errand("peer_us", operators)
+        return found
+
+    def _outcomes(self, waiting: dict[Work, int], deadline: float) -> Iterator[tuple[int, Outcome]]:
+        while waiting and (done := self._farm.wait(waiting, deadline)):
+            for work in done:
+                assert work.program is not None
+                del self._under_way[work.program]
+                if isinstance(outcome := work.result, Failure):
+                    outcome = Outcome(outcome.status, self.source, reason=outcome.reason)
+                elif outcome.latency_us:
+                    self._keep(work.program, work)
+                yield waiting.pop(work), outcome
+        self._farm.withdraw(waiting)
+        self._under_way = {}
+
+    def _keep(self, program: Program, work: Work) -> None:
+        self._fastest[program] = work
+        if len(self._fastest) > 2 * _KEPT_PARCELS:
+            ranked = sorted(self._fastest.items(), key=lambda item: item[1].result.latency_us)
+            self._fastest = dict(ranked[:_KEPT_PARCELS])
+
+    def _parcels(self, programs: Sequence[Program]) -> list[Any]:
+        return [work and work.parcel for work in map(self._fastest.get, programs)]
+
+    def _errand(self, method: str, *arguments: Any) -> Any:
+        self.measure([], None, 0)
+        self._farm.submit([work := Work(self._number, method=method, arguments=arguments)])
+        self._farm.wait([work], math.inf)
+        return work.result
+
+
+class CpuFarmDevice(FarmDevice):
+    _winner: tuple[bytes, Interface]
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        return CpuDevice.closing_seconds(best_us, budget_s)
+
+    def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
+        outcomes, self._winner = self._errand("race", finalists, self._parcels(finalists), seconds)
+        return dict(outcomes)
+
+    def library(self, program: Program) -> tuple[bytes, Interface]:
+        return self._winner
+
+    def survey(self, programs: Sequence[Program], rounds: int, seed: int) -> list[Outcome]:
+        return list(self._errand("survey", programs, rounds, seed))

@@ -1,0 +1,246 @@
+"""Queues of work, and a thread for each station that serves them. Nothing here knows of Ray."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from measure.cluster.hardware import own_cores
+from measure.cluster.turns import Claim, Turns
+from measure.pool import Failure
+from nltsp.errors import TuningError
+from nltsp.outcome import Status
+from nltsp.program import Program
+
+logger = logging.getLogger(__name__)
+
+# How long a station is held before others get their turn, and how long it waits for more work.
+_SLICE_S, _LINGER_S = 3.0, 0.3
+# Short trials travel together, up to this much work.
+_CALL_S, _MAX_TOGETHER = 0.25, 16
+# What has been under way on this many stations as they were lost is taken for the cause.
+_MAX_LOSSES = 3
+_TELL_S, _PATIENCE_S = 15.0, 120.0
+
+Call = Callable[..., Any]
+
+
+class StationLostError(Exception):
+    """Its node or its agent has gone. A station that cannot work raises `TuningError` instead."""
+
+
+class Station(Protocol):
+    """It `builds` so many programs at once, or `times` them, or both. It runs on `cores`."""
+
+    name: str
+    builds: int
+    times: bool
+    cores: frozenset[str]
+
+    def hold(self) -> AbstractContextManager[Call]:
+        """Wait until it is ours alone. The call is to the methods of a `Workshop`."""
+
+
+@dataclass(eq=False)
+class Work:
+    """A trial of a `program`, or else one call of a `method`. It `is_done` once it has a result."""
+
+    number: int
+    program: Program | None = None
+    method: str = ""
+    arguments: tuple[Any, ...] = ()
+    parcel: Any = None
+    result: Any = None
+    is_submitted: bool = False
+    is_done: bool = False
+    is_wanted: bool = True
+    losses: int = 0
+
+
+class Farm:
+    """The caller's own thread counts as a load on this machine, unless it waits here."""
+
+    def __init__(self) -> None:
+        self.best_us: dict[int, float] = {}
+        self._stations: list[Station] = []
+        self._unbuilt, self._built, self._errands = deque[Work](), deque[Work](), deque[Work]()
+        lock = threading.RLock()
+        self._queued, self._finished = threading.Condition(lock), threading.Condition(lock)
+        self._turns, self._own = Turns(), Claim(own_cores())
+        self._turns.enter(self._own)
+        self._trial_s, self._held = math.inf, 0
+        self._served_at = self._staffed_at = time.monotonic()
+        self._fault, self._ended, self._has_worked, self._has_told = "", "", False, False
+
+    @property
+    def width(self) -> int:
+        """How many programs its stations take at once."""
+        with self._queued:
+            timing = sum(station.times for station in self._stations)
+            return timing + min(sum(station.builds for station in self._stations), 8 * timing)
+
+    def add(self, station: Station, on_loss: Callable[[str], None]) -> None:
+        with self._queued:
+            self._stations.append(station)
+        threading.Thread(target=self._serve, args=(station, on_loss), daemon=True).start()
+
+    def submit(self, works: Iterable[Work]) -> None:
+        with self._queued:
+            self._served_at = time.monotonic() if self._is_idle() else self._served_at
+            for work in works:
+                work.is_submitted = True
+                self._queue_of(work).append(work)
+            self._queued.notify_all()
+
+    def withdraw(self, works: Iterable[Work]) -> None:
+        with self._queued:
+            for work in works:
+                work.is_wanted = False
+            for queue in (self._unbuilt, self._built):
+                wanted = [work for work in queue if work.is_wanted]
+                queue.clear()
+                queue.extend(wanted)
+
+    def wait(self, works: Iterable[Work], deadline: float) -> list[Work]:
+        """Those that are done, as soon as any is. None, if the deadline comes first."""
+        if done := [work for work in works if work.is_done]:
+            return done
+        self._turns.leave(self._own)
+        with self._finished:
+            while not (done := [work for work in works if work.is_done]):
+                if (left := deadline - time.monotonic()) <= 0:
+                    break
+                self._check()
+                self._finished.wait(min(left, 1))
+        self._turns.enter(self._own, deadline)
+        return done
+
+    def end(self, reason: str = "the run is over") -> None:
+        """Its threads stop, and whoever waits is told the reason."""
+        with self._queued:
+            self._ended = self._ended or reason
+            self._queued.notify_all()
+        self._turns.leave(self._own)
+
+    def _check(self) -> None:
+        now, is_staffed = time.monotonic(), any(station.times for station in self._stations)
+        self._staffed_at = now if is_staffed else self._staffed_at
+        self._served_at = now if self._held else self._served_at
+        is_broken = self._fault and not (is_staffed or self._has_worked)
+        if self._ended or is_broken or now > self._staffed_at + _PATIENCE_S:
+            why = self._ended or self._fault or f"none has come back in {_PATIENCE_S:g} s"
+            raise TuningError(
+                f"the cluster has no device to measure on: {why.rstrip('.')}. "
+                "Finished trials are kept, and the same command resumes."
+            )
+        if now > self._served_at + _TELL_S and not self._has_told:
+            self._has_told = True
+            logger.warning("Waiting for the cluster to free a node. See `ray status`.")
+
+    def _serve(self, station: Station, on_loss: Callable[[str], None]) -> None:
+        try:
+            with station.hold() as call, self._turns.taken(Claim(station.cores)):
+                call("start")
+            while self._await_work(station, None):
+                with station.hold() as call:
+                    end = time.monotonic() + _SLICE_S
+                    while time.monotonic() < end and self._await_work(station, _LINGER_S):
+                        self._work(station, call)
+        except Exception as error:  # Whatever befalls one node, the others go on.
+            with self._queued:
+                self._stations.remove(station)
+                if not isinstance(error, StationLostError):
+                    self._fault = f"{station.name}: {error}"
+                self._queued.notify_all()
+            if not self._ended:
+                on_loss(str(error))
+
+    def _await_work(self, station: Station, seconds: float | None) -> bool:
+        with self._queued:
+            self._queued.wait_for(lambda: self._ended or self._next(station)[1], seconds)
+            return bool(self._next(station)[1]) and not self._ended
+
+    def _next(self, station: Station) -> tuple[str, deque[Work]]:
+        if station.times and (self._errands or self._built):
+            return ("", self._errands) if self._errands else ("measure", self._built)
+        if station.builds:
+            return "build", self._unbuilt
+        # A device builds for itself where nothing else does.
+        is_helped = not self._unbuilt or any(each.builds for each in self._stations)
+        return "measure", deque() if is_helped else self._unbuilt
+
+    def _take(self, station: Station) -> tuple[str, list[Work]]:
+        """A fair share of one problem's programs. One that was on a lost station goes alone."""
+        method, queue = self._next(station)
+        peers = sum(bool(s.builds) if method == "build" else s.times for s in self._stations)
+        most = {"build": 2 * station.builds, "measure": _CALL_S / self._trial_s}.get(method, 1)
+        most = min(most, _MAX_TOGETHER, math.ceil(len(queue) / peers))
+        works = [queue.popleft()] if queue else []
+        while queue and len(works) + 1 <= most and not (works[0].losses or queue[0].losses):
+            if queue[0].number != works[0].number:
+                break
+            works.append(queue.popleft())
+        return method, works
+
+    def _work(self, station: Station, call: Call) -> None:
+        with self._queued:
+            method, works = self._take(station)
+            self._held += 1
+        try:
+            if works:
+                with self._turns.taken(Claim(station.cores, method != "build" and station.times)):
+                    results = self._results(call, method, works)
+                self._finish(method, works, results)
+        except Exception as error:
+            self._give_back(works, error)
+            raise
+        finally:
+            with self._queued:
+                self._held -= 1
+
+    def _results(self, call: Call, method: str, works: list[Work]) -> list[Any]:
+        first, programs, start = works[0], [work.program for work in works], time.monotonic()
+        if not method:
+            return [call(first.method, first.number, *first.arguments)]
+        if method == "build":
+            return list(call("build", first.number, programs))
+        parcels, best_us = [work.parcel for work in works], self.best_us.get(first.number)
+        results = list(call("measure", first.number, programs, parcels, best_us))
+        self._trial_s = (time.monotonic() - start) / len(works)
+        return results
+
+    def _finish(self, method: str, works: list[Work], results: list[Any]) -> None:
+        with self._queued:
+            for work, result in zip(works, results, strict=True):
+                if method == "build" and not isinstance(result, Failure):
+                    work.parcel = result
+                    self._built.extend([work] * work.is_wanted)
+                    self._queued.notify_all()
+                    continue
+                work.result, work.is_done = result, True
+                if method == "measure" and (latency_us := result.latency_us):
+                    self._has_worked = True
+                    best_us = self.best_us.get(work.number, math.inf)
+                    self.best_us[work.number] = min(latency_us, best_us)
+            self._finished.notify_all()
+
+    def _give_back(self, works: list[Work], error: Exception) -> None:
+        with self._queued:
+            for work in reversed(works):
+                work.losses += isinstance(error, StationLostError)
+                if work.program is not None and work.losses >= _MAX_LOSSES:
+                    reason = f"{work.losses} nodes or their agents were lost while they had it"
+                    work.result, work.is_done = Failure(Status.CRASH, reason), True
+                elif work.is_wanted:
+                    self._queue_of(work).appendleft(work)
+
+    def _queue_of(self, work: Work) -> deque[Work]:
+        return self._errands if work.method else self._built if work.parcel else self._unbuilt
+
+    def _is_idle(self) -> bool:
+        return not (self._unbuilt or self._built or self._errands or self._held)

@@ -1,0 +1,108 @@
+"""What each node has, and which group of like nodes a run measures on."""
+
+import os
+import platform
+import socket
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from measure.accelerators import target_of
+from measure.cpu.chips import cpu_target, is_here, system_file
+from measure.remote import ROUTES, Devices, carry_code
+from nltsp.errors import InputError
+from nltsp.target import Target
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What the user asked for. `device` is a part of a group's description."""
+
+    kind: str
+    chip: str | None = None
+    threads: int | None = None
+    device: str | None = None
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One node's. It has `count` devices of the `target`, or else a `reason` why none.
+
+    `cores` name its CPUs in a way that tells two nodes on one machine from two machines.
+    """
+
+    host: str
+    release: str
+    machine: str
+    cores: frozenset[str]
+    target: Target | None = None
+    count: int = 0
+    devices: Devices | None = None
+    reason: str = ""
+
+
+def release() -> str:
+    return f"nltsp {version('nltsp')}"
+
+
+def own_cores() -> frozenset[str]:
+    machine = system_file("/proc/sys/kernel/random/boot_id") or socket.gethostname()
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else [0]
+    return frozenset(f"{machine}/{cpu}" for cpu in cpus)
+
+
+def survey(wish: Wish, count: int) -> Hardware:
+    """Of this node, to which Ray gives `count` CPUs, GPUs or NPUs, as the wish is for."""
+    bare = Hardware(socket.gethostname(), release(), platform.machine(), own_cores())
+    try:
+        if not count:
+            raise InputError(f"Ray gives it no {resource_of(wish.kind)}.")
+        if wish.kind == "cpu":
+            target = cpu_target(wish.chip, wish.threads)
+            if (wish.threads or 0) > count:
+                raise InputError(f"Ray gives it fewer than {wish.threads} CPUs.")
+            return replace(bare, target=replace(target, cores=min(target.cores, count)), count=1)
+        with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
+            carry_code(Path(folder))
+            devices = Devices.find(wish.python or sys.executable, wish.kind, Path(folder))
+        return replace(bare, target=target_of(devices), count=count, devices=devices)
+    except InputError as error:
+        return replace(bare, reason=str(error))
+
+
+def resource_of(kind: str) -> str:
+    """Ray's name for it."""
+    return "CPU" if kind == "cpu" else ROUTES[kind].noun
+
+
+def described(target: Target) -> str:
+    return f"{target}, {target.device}" + f", {target.cores} cores" * (target.kind == "cpu")
+
+
+def chosen_group(nodes: Sequence[Hardware], wish: Wish, chip: str | None) -> Hardware | str:
+    """A node of the group that is like this machine, or else of the largest. Or why none."""
+    sizes, first = Counter[Target](), dict[Target, Hardware]()
+    for node in nodes:
+        if node.target:
+            like = next((t for t in first if t.identity == node.target.identity), node.target)
+            sizes[like] += node.count
+            first.setdefault(like, node)
+    wanted = " ".join((wish.device or "").lower().split())
+    fitting = [t for t in sizes if chip in (None, t.chip) and wanted in described(t).lower()]
+    if fitting:
+        return first[max(fitting, key=lambda t: (_is_own(t), sizes[t], t.cores, described(t)))]
+    groups = "".join(f"\n  {count} × {described(target)}" for target, count in sizes.items())
+    if groups:
+        return f"none of its devices fits --target and --cluster-device. It has:{groups}"
+    reasons = {node.reason: node.host for node in nodes}
+    said = "".join(f"\n  {host}: {reason}" for reason, host in reasons.items())
+    return f"none of its nodes can measure for {wish.kind}. Add one with `ray start`.{said}"
+
+
+def _is_own(target: Target) -> bool:
+    return target.kind == "cpu" and is_here(target)

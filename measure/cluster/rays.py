@@ -1,0 +1,181 @@
+"""Every call to Ray, with what must be done about its ways."""
+
+import logging
+import signal
+import socket
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from measure.cluster.farm import Call, StationLostError
+from nltsp.errors import InputError, NltspError, TuningError
+
+try:
+    import grpc
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as missing:
+    raise InputError(
+        f"--cluster needs Ray, and {missing.name} cannot be imported. "
+        "Install nltsp with its extra: pip install '.[ray]' in its folder."
+    ) from missing
+
+CLIENT_PORT = 10001
+_REACH_S, _POLL_S = 6.0, 1.0
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """It never starts a cluster. A connection that the caller has made is used, and kept."""
+    if ray.is_initialized():
+        yield
+        return
+    _reach(address)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise InputError(
+            f"cannot join the Ray cluster at {address}: {_gist(error)} "
+            "Its nodes need the same Python and Ray as this machine."
+        ) from error
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would end us with nothing saved.
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _reach(address: str) -> None:
+    """Ray itself would try for minutes."""
+    if address == "auto":
+        from ray._private.services import get_ray_address_from_environment
+
+        try:
+            address = get_ray_address_from_environment("auto", None)
+        except ConnectionError:
+            raise InputError(
+                "no Ray cluster runs on this machine. Start one with `ray start --head`, or pass "
+                "--cluster ray://HOST:PORT."
+            ) from None
+    if is_client := address.startswith("ray://"):
+        remedy = f"Check that `ray start --head` runs there, with its client port, {CLIENT_PORT}."
+    else:
+        remedy = "If it has ended, run `ray stop`, and then `ray start --head`."
+    place, answer = address.removeprefix("ray://"), Future[str]()
+    # A name server that does not answer has no timeout of ours.
+    threading.Thread(
+        target=lambda: answer.set_result(_knock(place, is_client)), daemon=True
+    ).start()
+    if why := answer.result() if wait([answer], _REACH_S + 1).done else "no answer":
+        raise InputError(f"cannot reach the Ray cluster at {address}: {why}. {remedy}")
+
+
+def _knock(place: str, is_client: bool) -> str:
+    """Why there is no Ray, or nothing."""
+    from ray._private.grpc_utils import init_grpc_channel
+    from ray.core.generated.ray_client_pb2 import ClusterInfoRequest, ClusterInfoType
+
+    parts, start = urlsplit(f"//{place}"), time.monotonic()
+    try:
+        socket.create_connection((parts.hostname, parts.port or 0), _REACH_S).close()
+    except (OSError, ValueError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    ping = ClusterInfoRequest(type=ClusterInfoType.PING).SerializeToString() * is_client
+    method = "RayletDriver/ClusterInfo" if is_client else "NodeInfoGcsService/GetClusterId"
+    with init_grpc_channel(place, options=[("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary(f"/ray.rpc.{method}")(ping, start + _REACH_S - time.monotonic())
+        except grpc.RpcError as error:
+            if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "UNIMPLEMENTED"):
+                return "what listens there does not answer as Ray does"
+    return ""
+
+
+def nodes() -> dict[str, tuple[str, Mapping[str, float]]]:
+    """The address and the resources of each that is alive, by its id."""
+    try:
+        found = [each for each in ray.nodes() if each["Alive"]]
+    except Exception as error:
+        raise TuningError(f"its head does not answer ({_gist(error)})") from error
+    return {each["NodeID"]: (each["NodeManagerAddress"], each["Resources"]) for each in found}
+
+
+class Remote:
+    """An `Agent` on one node. Its calls raise `StationLostError` once it or the node has gone."""
+
+    def __init__(self, agent: type, node: str, threads: int) -> None:
+        self._here = NodeAffinitySchedulingStrategy(node, soft=False)
+        options = {"num_cpus": 0, "max_concurrency": threads, "scheduling_strategy": self._here}
+        self._actor: Any = ray.remote(**options)(agent).remote()
+        self._lease, self.is_ended = ray.remote(_lease), False
+
+    def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
+        with _translated():
+            answer = getattr(self._actor, method).remote(*arguments).future()
+            end = seconds and time.monotonic() + seconds
+            while not wait([answer], _POLL_S).done:
+                if self.is_ended or (end and time.monotonic() > end):
+                    raise StationLostError("it does not answer")
+            return answer.result()
+
+    @contextmanager
+    def leased(self, resource: str, amount: float, is_over: Callable[[], bool]) -> Iterator[Call]:
+        """Waits in Ray's queue for as long as it takes, unless the run `is_over`."""
+        token, wanted = uuid.uuid4().hex, {"CPU": 0, "GPU": 0, resource: amount}
+        options = {
+            "num_cpus": wanted.pop("CPU"),
+            "num_gpus": wanted.pop("GPU"),
+            "resources": wanted,
+        }
+        with _translated():
+            task = self._lease.options(
+                scheduling_strategy=self._here, max_retries=0, **options
+            ).remote(self._actor, token, resource)
+            ended = task.future()
+        try:
+            while not self.call("granted", token, _POLL_S):
+                if ended.done() or is_over():
+                    raise StationLostError("its lease ended")
+            yield lambda *arguments: self.call("call", token, *arguments)
+        finally:
+            with suppress(Exception):
+                self._actor.release.remote(token)
+
+    def end(self) -> None:
+        self.is_ended = True
+        with suppress(Exception):
+            ray.kill(self._actor)
+
+
+def _lease(agent: Any, token: str, resource: str) -> None:
+    """A task whose only work is to have the resources. `ray.get` would give its CPUs back."""
+    devices = ray.get_runtime_context().get_accelerator_ids().get(resource) or [""]
+    agent.hold.remote(token, devices[0]).future().result()
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except StationLostError:
+        raise
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        raise TuningError(str(cause) if isinstance(cause, NltspError) else repr(cause)) from error
+    except Exception as error:
+        if "ModuleNotFoundError" in str(error):
+            raise TuningError("its Python lacks nltsp. Install the same release there.") from error
+        raise StationLostError(_gist(error)) from error
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
