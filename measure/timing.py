@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 Call = Callable[[], object]
+# Gives each of some calls a turn, wherever they run.
+RoundTimer = Callable[[Sequence[Any]], list[float]]
 _Key = TypeVar("_Key")
 
-_TURN_S = 0.002
-_COLD_US = 30_000  # From here on, cold caches do not matter.
+TURN_S = 0.002
+COLD_US = 30_000  # From here on, cold caches do not matter.
 _THINNING = 3
 _GLANCE_S, _NEIGHBOURS, _FAR_BEHIND = 0.0003, 10, 1.5
 _OUTLYING = 0.2  # in log time
@@ -37,7 +39,16 @@ def samples_us(call: Call, seconds: float, count: int) -> list[float]:
     return samples
 
 
-def race_us(calls: Sequence[Call], seconds: float) -> list[float]:
+def _turns_us(calls: Sequence[Call]) -> list[float]:
+    """A short call is first warmed up, for the others displaced its data."""
+    times = []
+    for call in calls:
+        first_us = sample_us(call, TURN_S / 3)
+        times.append(first_us if first_us > COLD_US else sample_us(call, TURN_S))
+    return times
+
+
+def race_us(calls: Sequence[Any], seconds: float, timer: RoundTimer = _turns_us) -> list[float]:
     """The time of each call, as it compares with the fastest's.
 
     A machine's speed changes from moment to moment, so the calls take short turns, and only
@@ -47,7 +58,8 @@ def race_us(calls: Sequence[Call], seconds: float) -> list[float]:
     rounds: list[Mapping[int, float]] = []
     behind = np.ones(len(calls))
     for stages in range(math.ceil(math.log(len(calls), _THINNING) - 1e-9), 0, -1):
-        rounds += in_turns({at: calls[at] for at in left}, (end - time.perf_counter()) / stages)
+        share_s = (end - time.perf_counter()) / stages
+        rounds += in_turns({at: calls[at] for at in left}, share_s, timer)
         logs = np.log([[times[at] for at in left] for times in rounds])
         # A mean, for kernels that tie on an idle machine can differ on a busy one.
         gaps = np.clip(logs - np.median(logs, axis=1)[:, None], -_OUTLYING, _OUTLYING).mean(axis=0)
@@ -57,16 +69,15 @@ def race_us(calls: Sequence[Call], seconds: float) -> list[float]:
     return list(map(float, behind * np.median([times[left[0]] for times in rounds])))
 
 
-def in_turns(calls: Mapping[_Key, Call], seconds: float) -> list[dict[_Key, float]]:
-    """Each round's times. A short call is first warmed up, for the others displaced its data."""
+def in_turns(
+    calls: Mapping[_Key, Any], seconds: float, timer: RoundTimer = _turns_us
+) -> list[dict[_Key, float]]:
+    """Each round's times."""
     end, round_s = time.perf_counter() + seconds, 0.0
     rounds: list[dict[_Key, float]] = []
     while not rounds or time.perf_counter() + round_s / 2 < end:
-        start, times = time.perf_counter(), {}
-        for key, call in calls.items():
-            first_us = sample_us(call, _TURN_S / 3)
-            times[key] = first_us if first_us > _COLD_US else sample_us(call, _TURN_S)
-        rounds.append(times)
+        start = time.perf_counter()
+        rounds.append(dict(zip(calls, timer([*calls.values()]), strict=True)))
         round_s = time.perf_counter() - start
     return rounds
 
@@ -100,4 +111,4 @@ def survey_us(calls: Sequence[Call], rounds: int, seed: int) -> list[list[float]
 def _glance_us(call: Call) -> float:
     """The first of them warms the caches."""
     first_us = sample_us(call, _GLANCE_S)
-    return first_us if first_us > _COLD_US else min(sample_us(call, _GLANCE_S) for _ in range(2))
+    return first_us if first_us > COLD_US else min(sample_us(call, _GLANCE_S) for _ in range(2))

@@ -73,8 +73,10 @@ class Builder:
             Path("stage.o").replace(path)
 
     def _write(self, functions: Sequence[Tir], opt_level: int, path: Path) -> None:
-        target = tvm.target.Target({"kind": "llvm", "mcpu": self._cpu, "opt-level": opt_level})
-        generate(functions, target).write_to_file(str(path))
+        settings = {"kind": "llvm", "mcpu": self._cpu, "opt-level": opt_level}
+        if triple := self._runtime.toolchain.triple:
+            settings["mtriple"] = triple
+        generate(functions, tvm.target.Target(settings)).write_to_file(str(path))
 
 
 def stage_function(name: str, region: tuple[Node, ...]) -> Tir:

@@ -1,13 +1,16 @@
-"""The instruction sets that kernels are built for, and what this machine has."""
+"""The instruction sets that kernels are built for, and what a machine has."""
 
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from measure.cpus import available_cpus
 from nltsp.errors import InputError, unknown
 from nltsp.target import Memory, Target
+
+CPU_FILES = "/sys/devices/system/cpu/cpu"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,42 @@ CHIPS = {
 }
 
 
+@dataclass(frozen=True)
+class Machine:
+    """A processor, here or on a board. `features` are those that it has of the chips'.
+
+    `cpus` is how many threads may run at once, and `cores` how many do by default.
+    """
+
+    model: str
+    features: frozenset[str]
+    cpus: int
+    cores: int
+    memories: tuple[Memory, ...]
+
+    def target(self, chip: str | None, threads: int | None, where: str = "here") -> Target:
+        """With its best instructions and a thread for each core, unless told otherwise."""
+        runnable = [name for name in CHIPS if self.features.issuperset(CHIPS[name].features)]
+        if not runnable:
+            raise InputError(f"no CPU target fits {self.model}. Tune on x86-64 or 64-bit Arm.")
+        chip = chip or runnable[0]
+        if chip not in CHIPS:
+            raise unknown("CPU chip", chip, CHIPS)
+        facts = CHIPS[chip]
+        if lacking := [feature for feature in facts.features if feature not in self.features]:
+            raise InputError(
+                f"cpu:{chip} cannot be measured {where}: this CPU lacks {', '.join(lacking)}. "
+                f"Use cpu:{runnable[0]}, or tune on a machine that has them."
+            )
+        if threads is not None and threads > self.cpus:
+            raise InputError(
+                f"threads={threads} is more than the {self.cpus} CPUs {where}. "
+                f"Use 1 to {self.cpus}."
+            )
+        numbers = threads or self.cores, facts.vector_bytes, facts.registers, 3.0
+        return Target("cpu", chip, self.model, *numbers, self.memories)
+
+
 def missing_features(chip: str) -> list[str]:
     """What this machine lacks of a chip's instructions."""
     from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
@@ -43,33 +82,33 @@ def runnable_chips() -> list[str]:
 
 
 def cpu_target(chip: str | None = None, threads: int | None = None) -> Target:
-    """This machine, with its best instructions and a thread for each core unless told otherwise."""
+    """Of this machine."""
     import psutil
 
-    runnable = runnable_chips()
-    if not runnable:
-        raise InputError(f"no CPU target fits {platform.machine()}. Tune on x86-64 or 64-bit Arm.")
-    chip = chip or runnable[0]
-    if chip not in CHIPS:
-        raise unknown("CPU chip", chip, CHIPS)
-    if chip not in runnable:
-        raise InputError(
-            f"cpu:{chip} cannot be measured here: this CPU lacks "
-            f"{', '.join(missing_features(chip))}. "
-            f"Use cpu:{runnable[0]}, or tune on a machine that has them."
-        )
-    cpus = available_cpus()
-    if threads is not None and threads > cpus:
-        raise InputError(
-            f"threads={threads} is more than the {cpus} CPUs at hand. Use 1 to {cpus}."
-        )
-    cores = threads or min(cpus, psutil.cpu_count(logical=False) or cpus)
-    width = CHIPS[chip].vector_bytes
-    memories = (
-        Memory("L1", _cache_bytes(1, 32 << 10), 32),
-        Memory("L2", _cache_bytes(2, 512 << 10), 10),
+    features = {f for name in CHIPS for f in {*CHIPS[name].features} - {*missing_features(name)}}
+    model, cpus = model_of(system_file("/proc/cpuinfo")) or platform.machine(), available_cpus()
+    cores = min(cpus, psutil.cpu_count(logical=False) or cpus)
+    return Machine(model, frozenset(features), cpus, cores, caches(system_file, 0)).target(
+        chip, threads
     )
-    return Target("cpu", chip, _model(), cores, width, CHIPS[chip].registers, 3.0, memories)
+
+
+def caches(read: Callable[[str], str], cpu: int) -> tuple[Memory, ...]:
+    """`read` gives a file of the machine's, or nothing. Where it is silent, sizes are typical."""
+    sizes = {"1": 32 << 10, "2": 512 << 10}
+    for index in range(4):
+        cache = f"{CPU_FILES}{cpu}/cache/index{index}"
+        size = re.fullmatch(r"([1-9]\d*)K", read(f"{cache}/size"))
+        if size and read(f"{cache}/type") != "Instruction":
+            sizes[read(f"{cache}/level")] = int(size[1]) << 10
+    return Memory("L1", sizes["1"], 32), Memory("L2", sizes["2"], 10)
+
+
+def model_of(cpuinfo: str) -> str:
+    """A name for the part. Virtual machines often give one name to several generations."""
+    keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    found = [re.findall(rf"^{key}\s*: (.+?)\s*$", cpuinfo, re.MULTILINE) for key in keys]
+    return " / ".join("+".join(dict.fromkeys(values)) for values in found if values)
 
 
 def pinning(target: Target) -> dict[str, str]:
@@ -83,25 +122,6 @@ def system_file(path: str | Path) -> str:
         return Path(path).read_text().strip()
     except OSError:
         return ""
-
-
-def _cache_bytes(level: int, typical: int) -> int:
-    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        data = (
-            system_file(cache / "level") == str(level)
-            and system_file(cache / "type") != "Instruction"
-        )
-        if data and (size := re.fullmatch(r"([1-9]\d*)K", system_file(cache / "size"))):
-            return int(size[1]) << 10
-    return typical
-
-
-def _model() -> str:
-    """A name for the part. Virtual machines often give one name to several generations."""
-    info = system_file("/proc/cpuinfo")
-    keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
-    found = [re.search(rf"^{key}\s*: (.+)$", info, re.MULTILINE) for key in keys]
-    return " / ".join(match[1].strip() for match in found if match) or platform.machine()
 
 
 def is_here(target: Target) -> bool:

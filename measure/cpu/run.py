@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +16,7 @@ from measure.cpu.interface import Interface
 from measure.cpu.library import Library, set_threads
 from measure.cpu.memory import Ring, Spares, fenced, protect
 from measure.timing import Call, race_us, sample_us, samples_us, survey_us
-from measure.verify import Problem, max_error, poison, prepare_check
+from measure.verify import Expected, Problem, max_error, poison, prepare_check
 from nltsp.outcome import Outcome, Source, Status, Verified
 
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
@@ -25,9 +25,9 @@ CLOSE_LOOK, _GLANCE = (0.02, 7), (0.006, 3)  # seconds and samples
 # A call this long has no use for warming up: its first run counts.
 _LONG_US = 200_000
 # Where in a cache line a large numpy array starts. Vector loads from it straddle two lines.
-_NUMPY_OFFSET = 16
+NUMPY_OFFSET = 16
 _RACE_BYTES = CACHED_BYTES = 512 << 20
-_FINAL_SAMPLES = 30
+FINAL_SAMPLES = 30
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Runner:
     ) -> None:
         self._problem, self._threads, self._spares = problem, threads, spares
         self._ring = ring if problem.cold else None
-        self._arrays = {t.name: fenced(t, _NUMPY_OFFSET) for t in problem.inputs}
+        self._arrays = {t.name: fenced(t, NUMPY_OFFSET) for t in problem.inputs}
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
         inputs = [self._arrays[tensor.name] for tensor in problem.inputs]
         self._expected = prepare_check(problem, inputs, seed)
@@ -80,11 +80,8 @@ class Runner:
             if outcome.status is not Status.OK:
                 return outcome
             call = self._cold_call(library, self._ring) if self._ring else call
-            times = [first_us if first_us > _LONG_US else sample_us(call, _WARM_UP_S)]
-            behind = min(first_us, times[0]) / best_us if best_us else 0
-            if first_us <= _LONG_US and behind < _HOPELESS:
-                times = samples_us(call, *(CLOSE_LOOK if behind < _CONTENDING else _GLANCE))
-            return replace(outcome, times_us=_rounded(times))
+            times = trial_us(partial(samples_us, call), first_us, best_us)
+            return replace(outcome, times_us=rounded(times))
 
     def compare(self, finalists: Sequence[Built], seconds: float) -> list[Outcome]:
         """Verify each again, and race those that pass, called as a user calls them.
@@ -104,7 +101,7 @@ class Runner:
                 first_us, outcome = self._verify(self._raw_call(library))
                 outcomes.append(outcome)
                 if outcome.status is Status.OK:
-                    outcomes[at] = replace(outcome, times_us=_rounded([first_us]))
+                    outcomes[at] = replace(outcome, times_us=rounded([first_us]))
                     calls[at] = self._users_call(library)
             firsts = [outcomes[at].times_us[0] for at in calls]
             if not calls or (min(firsts) >= _LONG_US and 2 * sum(firsts) >= seconds * 1e6):
@@ -115,9 +112,9 @@ class Runner:
             if len(calls) > 1:
                 times = [[time_us] for time_us in race_us([*calls.values()], rest)]
             else:
-                times = [samples_us(call, rest, _FINAL_SAMPLES) for call in calls.values()]
+                times = [samples_us(call, rest, FINAL_SAMPLES) for call in calls.values()]
         for at, samples in zip(calls, times, strict=True):
-            outcomes[at] = replace(outcomes[at], times_us=_rounded(samples))
+            outcomes[at] = replace(outcomes[at], times_us=rounded(samples))
         return outcomes
 
     def survey(self, programs: Sequence[Built], rounds: int, seed: int) -> list[Outcome]:
@@ -129,7 +126,7 @@ class Runner:
             # What is packed is another program's by now, which changes no time.
             calls = [self._raw_call(libraries[at], fill=False) for at in right]
             for at, times in zip(right, survey_us(calls, rounds, seed), strict=True):
-                outcomes[at] = replace(outcomes[at], times_us=_rounded(times))
+                outcomes[at] = replace(outcomes[at], times_us=rounded(times))
         return outcomes
 
     @contextmanager
@@ -176,12 +173,29 @@ class Runner:
         outputs = [self._arrays[tensor.name] for tensor in self._problem.outputs]
         for output in outputs:
             poison(output)
-        time_us = sample_us(call, 0)
-        errors = list(map(max_error, outputs, self._expected))
-        for reason in filter(None, map(self._problem.complaint, self._problem.outputs, errors)):
-            return time_us, Outcome(Status.WRONG, Source.MEASURED, reason=reason)
-        return time_us, Outcome(Status.OK, Source.MEASURED, (), Verified.DEVICE, max(errors))
+        return sample_us(call, 0), verdict(self._problem, outputs, self._expected)
 
 
-def _rounded(times_us: list[float]) -> tuple[float, ...]:
+def verdict(problem: Problem, outputs: Sequence[Array], expected: Sequence[Expected]) -> Outcome:
+    """It has no times yet."""
+    errors = list(map(max_error, outputs, expected))
+    for reason in filter(None, map(problem.complaint, problem.outputs, errors)):
+        return Outcome(Status.WRONG, Source.MEASURED, reason=reason)
+    return Outcome(Status.OK, Source.MEASURED, (), Verified.DEVICE, max(errors))
+
+
+def trial_us(
+    samples: Callable[[float, int], list[float]], first_us: float, best_us: float | None
+) -> list[float]:
+    """The further a kernel is behind, the less it is timed. `samples` is as `samples_us`."""
+    if first_us > _LONG_US:
+        return [first_us]
+    times = samples(_WARM_UP_S, 1)
+    behind = min(first_us, times[0]) / best_us if best_us else 0
+    if behind >= _HOPELESS:
+        return times
+    return samples(*(CLOSE_LOOK if behind < _CONTENDING else _GLANCE))
+
+
+def rounded(times_us: list[float]) -> tuple[float, ...]:
     return tuple(float(f"{time_us:.5g}") for time_us in times_us)

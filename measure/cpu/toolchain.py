@@ -1,6 +1,7 @@
-"""The system's C compiler, which links kernels."""
+"""The C compiler that links kernels: the system's, or a cross-compiler for a board."""
 
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -14,7 +15,47 @@ _REMEDY = (
     "Linking a kernel needs a C compiler with OpenMP. Install one (Debian and Ubuntu: "
     "apt install gcc; macOS: brew install gcc), and name it in CC if it is not `cc`."
 )
-_ELF = sys.platform == "linux"
+_BOARD_CC = "NLTSP_BOARD_CC"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """`triple` is that of the code's machine, or empty for this one."""
+
+    command: tuple[str, ...]
+    remedy: str
+    triple: str = ""
+
+    @staticmethod
+    def native() -> "Toolchain":
+        return Toolchain(tuple(shlex.split(os.environ.get("CC") or "cc")), _REMEDY)
+
+    @staticmethod
+    def for_board(architecture: str) -> "Toolchain":
+        triple, named = f"{architecture}-linux-gnu", os.environ.get(_BOARD_CC)
+        if not named and (sys.platform, platform.machine()) == ("linux", architecture):
+            return Toolchain.native()
+        remedy = (
+            f"Linking for the board needs a C compiler for {triple}, with OpenMP. Install one "
+            f"(Debian and Ubuntu: apt install gcc-{triple.replace('_', '-')}), "
+            f"or name yours in {_BOARD_CC}."
+        )
+        return Toolchain(tuple(shlex.split(named or f"{triple}-gcc")), remedy, triple)
+
+    @property
+    def writes_elf(self) -> bool:
+        return bool(self.triple) or sys.platform == "linux"
+
+    def run(self, *arguments: str | Path) -> None:
+        name = self.command[0]
+        try:
+            done = subprocess.run(
+                [*self.command, *arguments], capture_output=True, text=True, errors="replace"
+            )
+        except OSError as error:
+            raise TuningError(f"cannot run {name}: {error.strerror}. {self.remedy}") from error
+        if done.returncode:
+            raise TuningError(f"{name} failed: {done.stderr.strip()[-400:]}\n{self.remedy}")
 
 
 @dataclass(frozen=True)
@@ -23,12 +64,14 @@ class Runtime:
 
     code: Path
     library: Path
+    toolchain: Toolchain
 
     @staticmethod
-    def compile(folder: Path) -> "Runtime":
-        runtime = Runtime(folder / "runtime.o", folder / "runtime.so")
+    def compile(folder: Path, toolchain: Toolchain | None = None) -> "Runtime":
+        toolchain = toolchain or Toolchain.native()
+        runtime = Runtime(folder / "runtime.o", folder / "runtime.so", toolchain)
         source = Path(__file__).with_name("runtime.c")
-        _cc("-O2", "-fPIC", "-fopenmp", "-c", source, "-o", runtime.code)
+        toolchain.run("-O2", "-fPIC", "-fopenmp", "-c", source, "-o", runtime.code)
         runtime.link([], runtime.library, standalone=True)
         return runtime
 
@@ -37,34 +80,9 @@ class Runtime:
 
         That spares the linker reading the system's libraries, which is most of its time.
         """
-        if standalone or not _ELF:
-            own_symbols = ["-Wl,-Bsymbolic"] * _ELF
-            _cc(
-                "-shared",
-                "-fPIC",
-                "-fopenmp",
-                *own_symbols,
-                self.code,
-                *objects,
-                "-lm",
-                "-o",
-                library,
-            )
+        cc, is_elf = self.toolchain.run, self.toolchain.writes_elf
+        if standalone or not is_elf:
+            options = ["-shared", "-fPIC", "-fopenmp", *["-Wl,-Bsymbolic"] * is_elf]
+            cc(*options, self.code, *objects, "-lm", "-o", library)
         else:
-            _cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)
-
-
-def c_compiler() -> list[str]:
-    return shlex.split(os.environ.get("CC") or "cc")
-
-
-def _cc(*arguments: str | Path) -> None:
-    compiler = c_compiler()
-    try:
-        done = subprocess.run(
-            [*compiler, *arguments], capture_output=True, text=True, errors="replace"
-        )
-    except OSError as error:
-        raise TuningError(f"cannot run {compiler[0]}: {error.strerror}. {_REMEDY}") from error
-    if done.returncode:
-        raise TuningError(f"{compiler[0]} failed: {done.stderr.strip()[-400:]}\n{_REMEDY}")
+            cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)

@@ -9,7 +9,7 @@ import psutil
 from measure.cpu.chips import pinning
 from measure.cpu.interface import Compiled
 from measure.cpu.run import CACHED_BYTES, Built
-from measure.cpu.toolchain import Runtime
+from measure.cpu.toolchain import Runtime, Toolchain
 from measure.cpus import available_cpus
 from measure.pool import GROWTH_BYTES, Failure, Pool, Recipe
 from measure.verify import Problem
@@ -25,9 +25,11 @@ _BUILD_TIMEOUT_S = 30.0
 class Builders:
     """They start at once, and keep their files in `folder`. `timeout_s` may allow a long build."""
 
-    def __init__(self, chip: str, folder: Path, timeout_s: float | None) -> None:
+    def __init__(
+        self, chip: str, folder: Path, timeout_s: float | None, toolchain: Toolchain | None = None
+    ) -> None:
         self.folder, self.count = folder, min(available_cpus(), _MAX_BUILDERS)
-        self.runtime = Runtime.compile(folder)
+        self.runtime = Runtime.compile(folder, toolchain)
         self._timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
         self._compiled: dict[Program, Compiled] = {}
         self._libraries = 0

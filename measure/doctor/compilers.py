@@ -6,12 +6,10 @@ import subprocess
 from pathlib import Path
 
 from measure.ascend import tools
-from measure.cpu.toolchain import Runtime, c_compiler
+from measure.cpu.toolchain import Runtime, Toolchain
 from measure.doctor.check import Check
 from measure.gpu.chips import DEFAULT_CHIPS
 from nltsp.errors import TuningError
-
-_CROSS = "aarch64-linux-gnu-gcc"
 
 
 def host(folder: Path) -> tuple[Check, Runtime | None]:
@@ -19,7 +17,7 @@ def host(folder: Path) -> tuple[Check, Runtime | None]:
         runtime = Runtime.compile(folder)
     except TuningError as error:
         return Check("cc", "none that works", str(error), needed=True), None
-    return Check("cc", f"{_named(*c_compiler())}, with OpenMP", needed=True), runtime
+    return Check("cc", f"{_named(*runtime.toolchain.command)}, with OpenMP", needed=True), runtime
 
 
 def for_gpu(kind: str, chip_here: str | None) -> Check:
@@ -41,9 +39,10 @@ def for_ascend() -> Check:
 
 
 def for_boards() -> Check:
-    if not shutil.which(_CROSS):
-        return Check(_CROSS, "none", "For --rpc to Arm, run: apt install gcc-aarch64-linux-gnu")
-    return Check(_CROSS, _named(_CROSS))
+    name, toolchain = "aarch64-linux-gnu-gcc", Toolchain.for_board("aarch64")
+    if not shutil.which(toolchain.command[0]):
+        return Check(name, "none", "For --rpc to Arm, run: apt install gcc-aarch64-linux-gnu")
+    return Check(name, _named(*toolchain.command))
 
 
 def _named(*command: str) -> str:
