@@ -6,12 +6,17 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from measure.cpu.interface import Interface
 from measure.verify import Problem
+from nltsp.errors import TuningError
 from nltsp.outcome import Outcome, Source
 from nltsp.program import Program
 from nltsp.target import Target
 
 # The kinds of program that a device can build.
 _Program = TypeVar("_Program", contravariant=True)
+
+
+class DeviceLostError(TuningError):
+    """No device is left to measure on, through no candidate's fault. `choose` may still work."""
 
 
 class Device(Protocol[_Program]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import tempfile
 import time
 from collections import Counter
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from measure.bundle import RESULTS_SUFFIX
-from measure.device import Device, HasPeer, Links
+from measure.device import Device, DeviceLostError, HasPeer, Links
 from measure.gpu.device import CompiledDevice
 from measure.remote import Workers
 from measure.verify import Problem
@@ -35,6 +36,8 @@ from tuner.search import Search
 from tuner.space import Space
 from tuner.targets import open_device, open_workers
 from tuner.workloads.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 INTERRUPTED = "interrupted"
 _STORED = "the store has it tuned already, so pass --time to search on"
@@ -157,6 +160,11 @@ def _search(
             if history.best_us is None:
                 raise
             stopped = INTERRUPTED
+        except DeviceLostError as error:
+            if history.best_us is None:
+                raise
+            logger.warning("The search ends early, with the best so far: %s", error)
+            stopped = "the devices went away"
         best_us, hurried = history.best_us or 0, stopped == INTERRUPTED
         left = 0.2 if hurried else budget.end - epilogue_s(best_us) - time.monotonic()
         chosen = search.choose(min(device.closing_seconds(best_us, budget.seconds), left))
