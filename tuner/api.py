@@ -33,6 +33,7 @@ def autotune(
     bundle: PathLike | None = None,
     cluster: str | None = None,
     cluster_device: str | None = None,
+    rpc: str | None = None,
     input_shape: str | Mapping[str, Any] | None = None,
     objective: str = "latency",
     max_memory: int | str | None = None,
@@ -60,6 +61,7 @@ def autotune(
         bundle: a file to pack candidates into, for a device that this machine cannot reach.
         cluster: `"ray://HOST:PORT"` or `"auto"`: the Ray cluster to build and measure on.
         cluster_device: part of the name of the device to measure on, if the nodes differ.
+        rpc: `"HOST:PORT/KEY"`: the TVM RPC tracker, and the key of the boards to measure on.
         input_shape: a network's symbolic sizes, as `{"x": (1, 3, 224, 224)}` or `{"batch": 1}`.
         objective: `"memory"` makes a network as small as can be, and not as fast.
         max_memory: the most for a network's `peak_bytes`, as a number or as `"8MiB"`.
@@ -83,6 +85,7 @@ def autotune(
         "bundle": bundle,
         "cluster": cluster,
         "cluster_device": cluster_device,
+        "rpc": rpc,
         "objective": objective,
         "max_memory": max_memory,
     }
@@ -96,7 +99,7 @@ def autotune(
         raise KeyboardInterrupt
     winner, record = result.findings[-1].best[0]
     is_new = (record.sketch, record.decisions) == (result.record.sketch, result.record.decisions)
-    return Kernel(request.out, winner.program if is_new else None)
+    return Kernel(request.out, winner.program if is_new else None, lazy=bool(request.site))
 
 
 def _network(

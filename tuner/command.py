@@ -34,6 +34,7 @@ _OPTIONS = (
     "bundle",
     "cluster",
     "cluster_device",
+    "rpc",
     "objective",
     "max_memory",
 )

@@ -24,20 +24,23 @@ class Kernel:
     """
 
     def __init__(
-        self, folder: Path, program: Program | None = None, threads: int | None = None
+        self,
+        folder: Path,
+        program: Program | None = None,
+        threads: int | None = None,
+        lazy: bool = False,
     ) -> None:
+        """If `lazy`, a library is loaded only when called, for it may be another machine's."""
         self._folder, self._program = folder.absolute(), program
         self._manifest = manifest = Manifest.read(folder)
-        content, self._cpu = manifest.content(folder), None
-        if manifest.interface:
-            library = Library(
-                open_library(content, manifest.record.target, threads), manifest.interface
-            )
-            self._cpu = Callee(library, manifest.inputs, manifest.outputs)
-        self._call = self._cpu and self._cpu.unbound()
+        self._content, self._threads = manifest.content(folder), threads
+        self._call = self._cpu.unbound() if not lazy and self._cpu else None
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if self._call:
+            return self._call(*inputs, out=out)
+        if self._cpu:
+            self._call = self._cpu.unbound()
             return self._call(*inputs, out=out)
         _named("the kernel", [tensor.name for tensor in self._manifest.inputs], inputs)
         if self._manifest.record.target.is_gpu:
@@ -131,6 +134,14 @@ class Kernel:
                 f"again with out={str(self._folder)!r}, and use the kernel that it returns."
             )
         return candidate.program
+
+    @functools.cached_property
+    def _cpu(self) -> Callee | None:
+        manifest = self._manifest
+        if not manifest.interface:
+            return None
+        handle = open_library(self._content, manifest.record.target, self._threads)
+        return Callee(Library(handle, manifest.interface), manifest.inputs, manifest.outputs)
 
     @functools.cached_property
     def _gpu(self) -> GpuCallee:

@@ -12,10 +12,10 @@ from tuner.targets import parse_target
 def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The options, with a `site` in place of those that say where it is."""
     rest = dict(options)
-    cluster, device = rest.pop("cluster"), rest.pop("cluster_device")
+    cluster, device, rpc = map(rest.pop, ("cluster", "cluster_device", "rpc"))
     if device is not None and cluster is None:
         raise InputError("--cluster-device chooses among a cluster's nodes. Add --cluster.")
-    places = {"--cluster": cluster, "--bundle": rest["bundle"]}
+    places = {"--cluster": cluster, "--rpc": rpc, "--bundle": rest["bundle"]}
     if len(named := [option for option, value in places.items() if value is not None]) > 1:
         raise InputError(f"{named[0]} does not go with {named[1]}. Leave one of them out.")
     kind, chip, threads = parse_target(target, rest["threads"])
@@ -26,5 +26,14 @@ def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any
         python = None if rest["device_python"] is None else str(rest["device_python"])
         with open_cluster(cluster, Wish(kind, chip, threads, device, python)) as site:
             yield rest | {"site": site}
+    elif rpc is not None:
+        from measure.rpc.site import BoardSite
+
+        if kind != "cpu" or rest["device_python"] is not None:
+            other = "--device-python" if kind == "cpu" else f"--target {kind}"
+            raise InputError(
+                f"--rpc tunes a board's CPU, and does not go with {other}. Leave it out."
+            )
+        yield rest | {"site": BoardSite(rpc, chip, threads)}
     else:
         yield rest

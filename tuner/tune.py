@@ -95,6 +95,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="TEXT",
         help="if its nodes differ, measure on those whose device has this in its name",
     )
+    add("--rpc", metavar="HOST:PORT/KEY", help="measure on the boards behind this TVM RPC tracker")
     add_shared_options(parser)
     return parser
 

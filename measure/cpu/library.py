@@ -24,8 +24,8 @@ def open_library(content: bytes, target: Target, threads: int | None = None) -> 
     """Load an exported library, if this CPU can run it. By default it has the tuning's threads."""
     if lacking := missing_features(target.chip) if target.chip in CHIPS else [target.chip]:
         raise InputError(
-            f"this kernel was tuned for {target}, and this CPU lacks {', '.join(lacking)}. "
-            "Tune again on this machine."
+            f"this kernel was tuned for {target} ({target.device}), and this CPU lacks "
+            f"{', '.join(lacking)}. Load it on such a machine, or tune again on this one."
         )
     # The loader knows a library by its path, and would hand back the one from before a retune.
     with tempfile.NamedTemporaryFile(prefix="nltsp-", suffix=".so") as copy:

@@ -1,0 +1,1 @@
+"""CPUs on boards behind a TVM RPC tracker. Kernels are built here, and run there."""

@@ -1,0 +1,117 @@
+"""One board, for the length of a session, with `agent.c` loaded in its server."""
+
+import os
+import re
+import signal
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from measure.cpu.toolchain import Runtime, Toolchain
+from measure.rpc.hardware import FILES, Hardware
+from measure.rpc.session import RemoteError, Session
+from measure.rpc.tracker import Address
+from nltsp.outcome import Outcome, Source, Status
+
+_POLL_MS = 100
+_PIECE_BYTES = 1 << 20
+
+
+class KernelError(Exception):
+    """The process that ran a kernel has ended. The board is fine."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        self.outcome = Outcome(status, Source.MEASURED, reason=reason)
+
+
+class UnwantedError(Exception):
+    """Nobody waits for this work any more."""
+
+
+@dataclass(frozen=True)
+class Agent:
+    """`library` is `agent.c`, and `runtime` needs of a board all that a kernel does."""
+
+    architecture: str
+    toolchain: Toolchain
+    library: bytes
+    runtime: bytes
+
+    @staticmethod
+    def compile(architecture: str) -> "Agent":
+        toolchain, source = Toolchain.for_board(architecture), Path(__file__).with_name("agent.c")
+        with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
+            library, runtime = Path(folder, "agent.so"), Runtime.compile(Path(folder), toolchain)
+            toolchain.run("-O2", "-shared", "-fPIC", source, "-ldl", "-o", library)
+            return Agent(
+                architecture, toolchain, library.read_bytes(), runtime.library.read_bytes()
+            )
+
+
+class Board:
+    """Its methods raise `OSError` if the board is at fault, and never for a kernel's sake.
+
+    Work is given up once it is no longer `wanted`, but only between two calls: to leave in the
+    middle of one stops TVM's Python server for good.
+    """
+
+    def __init__(
+        self, address: Address, session: Session, agent: Agent, wanted: Callable[[], bool]
+    ) -> None:
+        self.address, self._session, self._wanted, self._uploads = address, session, wanted, 0
+        session.load("agent.so", agent.library, "files", "start", "exchange")
+        self._folder = session.call("workpath", ".")
+        self.hardware = Hardware.of(agent.architecture, self._files(FILES))
+
+    def free_bytes(self) -> float:
+        found = re.search(
+            r"MemAvailable:\s*(\d+) kB", "".join(self._files("/proc/meminfo").values())
+        )
+        return int(found[1]) << 10 if found else float("inf")
+
+    def upload(self, library: bytes) -> str:
+        """Its path. The loader would take a second library of the same name for the first."""
+        self._uploads += 1
+        self._session.call("upload", path := f"./kernel{self._uploads}.so", library)
+        return path
+
+    def restart(self) -> None:
+        """A fresh process for kernels, in place of any other."""
+        if code := self._session.call("start", self._folder):
+            raise RemoteError(f"it cannot start a process: {os.strerror(code)}")
+
+    def ask(self, commands: str, answer_bytes: int, timeout_s: float, data: bytes = b"") -> bytes:
+        """Only time in which the board has nothing to say counts, so never the network's."""
+        unsent, parts, silent_ms = memoryview(f"{commands} ".encode() + data + b"done "), [], 0
+        missing = answer_bytes + 1
+        while missing:
+            if not self._wanted():
+                raise UnwantedError
+            piece, unsent = bytes(unsent[:_PIECE_BYTES]), unsent[_PIECE_BYTES:]
+            most = 0 if unsent else min(missing, _PIECE_BYTES)
+            part = self._session.call("exchange", piece, most, _POLL_MS)
+            if isinstance(part, int):
+                raise self._death(part)
+            parts.append(part)
+            missing, silent_ms = missing - len(part), silent_ms + _POLL_MS * (len(part) < most)
+            if silent_ms > timeout_s * 1000:
+                self.restart()
+                reason = f"no result in {timeout_s:g} s on the board; raise --timeout to allow more"
+                raise KernelError(Status.TIMEOUT, reason)
+        return b"".join(parts)[:-1]
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _files(self, pattern: str) -> dict[str, str]:
+        texts = self._session.call("files", pattern).decode(errors="replace").split("\0")
+        return dict(zip(texts[::2], texts[1::2], strict=False))
+
+    def _death(self, wait_status: int) -> KernelError:
+        said = "".join(self._files(f"{self._folder}/said.txt").values()).strip()[-400:]
+        if (code := os.waitstatus_to_exitcode(wait_status)) >= 0:
+            status = Status.OUT_OF_MEMORY if "out of memory" in said else Status.RUN_ERROR
+            return KernelError(status, f"on the board: {said or f'exit status {code}'}")
+        cause = signal.strsignal(-code) or f"signal {-code}"
+        return KernelError(Status.CRASH, f"it died on the board ({cause}) {said}".strip())

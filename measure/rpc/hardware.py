@@ -1,0 +1,75 @@
+"""What a board is, from the files that its Linux keeps."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from measure.cpu.chips import CHIPS, CPU_FILES, Machine, caches, model_of
+from nltsp.errors import InputError
+
+_SYSTEM_ON_CHIP = "/sys/firmware/devicetree/base/compatible"
+_OF_A_CPU = (
+    "cpu_capacity,cpufreq/cpuinfo_max_freq,topology/thread_siblings_list,cache/*/{level,type,size}"
+)
+FILES = f"{{/proc/cpuinfo,/proc/self/status,{_SYSTEM_ON_CHIP},{CPU_FILES}[0-9]*/{{{_OF_A_CPU}}}}}"
+_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
+_NUMPY_SPELLINGS = {"FMA": "FMA3", "SSE4_2": "SSE42"}
+# A core with less of the fastest's capacity is a little one, which the others would wait for.
+_BIG = 0.6
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Boards that are equal in this have times that can be compared."""
+
+    machine: Machine
+    big_cpus: tuple[int, ...]
+
+    @staticmethod
+    def of(architecture: str, files: Mapping[str, str]) -> "Hardware":
+        def read(path: str) -> str:
+            return files.get(path, "").strip()
+
+        def numbers(name: str) -> dict[int, int]:
+            texts = {cpu: read(f"{CPU_FILES}{cpu}/{name}") for cpu in cpus}
+            return {cpu: int(text) if text.isdecimal() else 0 for cpu, text in texts.items()}
+
+        cpus, info = _allowed(read("/proc/self/status")), read("/proc/cpuinfo")
+        capacity = numbers("cpu_capacity")
+        big = tuple(cpu for cpu in cpus if capacity[cpu] >= _BIG * max(capacity.values()))
+        cores = {read(f"{CPU_FILES}{cpu}/topology/thread_siblings_list") or cpu for cpu in big}
+        # Many makers put the same Arm core in chips of unlike speeds.
+        megahertz = max(numbers("cpufreq/cpuinfo_max_freq").values()) // 1000
+        names = [architecture, model_of(info), *read(_SYSTEM_ON_CHIP).split()[-1:]]
+        model = " / ".join(filter(None, [*names, f"{megahertz} MHz" if megahertz else ""]))
+        features = _features(architecture, info)
+        return Hardware(Machine(model, features, len(cpus), len(cores), caches(read, big[0])), big)
+
+    def __str__(self) -> str:
+        return f"{self.machine.model}, CPUs: {self.machine.cpus}"
+
+
+def architecture_of(program: bytes) -> str:
+    """That of the server's own program: a 64-bit CPU may run a 32-bit system."""
+    is_elf64 = program.startswith(b"\x7fELF\x02\x01")
+    if is_elf64 and (name := _ELF_MACHINES.get(int.from_bytes(program[18:20], "little"))):
+        return name
+    raise InputError(
+        "the board's RPC server is not a program for aarch64 or x86-64. Give it a 64-bit Linux."
+    )
+
+
+def _allowed(status: str) -> list[int]:
+    listed = re.search(r"^Cpus_allowed_list:(.*)$", status, re.MULTILINE)
+    spans = re.findall(r"(\d+)(?:-(\d+))?", listed[1] if listed else "") or [("0", "")]
+    return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
+
+
+def _features(architecture: str, cpuinfo: str) -> frozenset[str]:
+    if architecture == "aarch64":
+        return frozenset(CHIPS["neon"].features)  # Its calling convention needs them.
+    flags = re.search(r"^flags\s*:(.*)$", cpuinfo, re.MULTILINE)
+    found = {
+        _NUMPY_SPELLINGS.get(flag, flag) for flag in (flags[1] if flags else "").upper().split()
+    }
+    return frozenset(feature for chip in CHIPS.values() for feature in found & {*chip.features})

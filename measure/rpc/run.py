@@ -1,0 +1,197 @@
+"""Verify and time libraries on one board, as `measure/cpu/run.py` does on this machine.
+
+The clock is the board's. Outputs come back, to be judged here.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from measure.arrays import Array, Tensor, numpy_dtype
+from measure.cpu.interface import Interface
+from measure.cpu.run import FINAL_SAMPLES, NUMPY_OFFSET, rounded, trial_us, verdict
+from measure.rpc.board import Board, KernelError
+from measure.timing import COLD_US, TURN_S, race_us
+from measure.verify import Expected, Problem, prepare_check
+from nltsp.outcome import Outcome, Status
+
+_SETUP_S = 60.0
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """A kernel's library, as it is exported."""
+
+    content: bytes
+    interface: Interface
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every candidate of a problem runs on, and within how long."""
+
+    problem: Problem
+    inputs: Sequence[Array]
+    expected: Sequence[Expected]
+    threads: int
+    timeout_s: float
+
+    @staticmethod
+    def of(problem: Problem, threads: int, seed: int, timeout_s: float | None) -> "Job":
+        inputs = [tensor.empty() for tensor in problem.inputs]
+        expected, usual_s = (
+            prepare_check(problem, inputs, seed),
+            math.ceil(10 + problem.flops / 5e8),
+        )
+        return Job(problem, inputs, expected, threads, timeout_s or usual_s)
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """`function` is the agent's number for its `nltsp_run`."""
+
+    function: int
+    first_us: float
+
+
+class Runner:
+    def __init__(self, board: Board, job: Job) -> None:
+        self._board, self._job, self._problem = board, job, job.problem
+        given = job.problem.inputs + job.problem.outputs
+        self._given = {tensor.name: at for at, tensor in enumerate(given)}
+        self._arrays = self._functions = 0
+        self._started = False
+
+    def measure(self, library: Standalone, best_us: float | None, seconds: float = 0) -> Outcome:
+        """With `seconds`, it is timed for that long and not as a trial."""
+        try:
+            self._clear()
+            kernel = self._load(library)
+            outcome = verdict(self._problem, self._outputs(), self._job.expected)
+            if outcome.status is not Status.OK:
+                return outcome
+            samples = partial(self._samples_us, kernel)
+            if kernel.first_us < seconds * 1e6:
+                return replace(outcome, times_us=rounded(samples(seconds, FINAL_SAMPLES)))
+            return replace(outcome, times_us=rounded(trial_us(samples, kernel.first_us, best_us)))
+        except KernelError as error:
+            self._started = False
+            return error.outcome
+
+    def final(self, finalists: Sequence[Standalone], seconds: float) -> dict[int, Outcome]:
+        """Race them. By position, the outcomes of the winner and of any that failed before it.
+
+        Whichever came first by luck would keep its luck, so it is timed once more, and verified.
+        """
+        end, found = time.monotonic() + seconds, {}
+        share_s = max(0.6 * seconds, seconds - 1)
+        for at in self._race(finalists, share_s) if finalists[1:] else range(len(finalists)):
+            found[at] = self.measure(finalists[at], None, max(end - time.monotonic(), 0.05))
+            if found[at].latency_us:
+                break
+        return found
+
+    def _race(self, finalists: Sequence[Standalone], seconds: float) -> list[int]:
+        """Their positions, the fastest first. Only as many take part as time and memory allow.
+
+        If one of them fails they keep their order, and each gets its own verdict when it is alone.
+        """
+        kernels: list[_Loaded] = []
+        try:
+            self._clear()
+            start, room_bytes = time.monotonic(), self._board.free_bytes() / 2
+            for library in finalists:
+                own = library.interface.packed + library.interface.scratch
+                room_bytes -= sum(tensor.size_bytes for tensor in own)
+                if len(kernels) > 1 and (room_bytes < 0 or time.monotonic() > start + seconds / 3):
+                    break
+                kernels.append(self._load(library))
+            rest_s = max(start + seconds - time.monotonic(), seconds / 3)
+            times = race_us(kernels, rest_s, self._turns_us)
+        except KernelError:
+            self._started, times = False, []
+        return [
+            *sorted(range(len(times)), key=times.__getitem__),
+            *range(len(times), len(finalists)),
+        ]
+
+    def _clear(self) -> None:
+        """Leave the board with the inputs and outputs, and nothing of any kernel."""
+        if not self._started:
+            self._start()
+        self._board.ask(f"keep {len(self._given)}", 0, _SETUP_S)
+        self._arrays, self._functions = len(self._given), 0
+
+    def _start(self) -> None:
+        board, threads, big = self._board, self._job.threads, self._board.hardware.big_cpus
+        board.restart()
+        commands = [f"pin {_counted(big)}"] * (threads <= len(big)) + ["bind"] * (
+            threads == len(big)
+        )
+        commands += [f"array {tensor.size_bytes} {NUMPY_OFFSET}" for tensor in self._problem.inputs]
+        commands += [f"array {tensor.size_bytes} 0" for tensor in self._problem.outputs]
+        board.ask(" ".join(commands), 0, _SETUP_S)
+        for at, array in enumerate(self._job.inputs):
+            board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
+        self._started = True
+
+    def _load(self, library: Standalone) -> _Loaded:
+        """Pack its constants, and run it once on poisoned arrays."""
+        interface, path = library.interface, self._board.upload(library.content)
+        own = interface.packed + interface.scratch
+        numbers = self._given | {tensor.name: self._arrays + at for at, tensor in enumerate(own)}
+        self._arrays += len(own)
+        commands = [f"array {tensor.size_bytes} 0" for tensor in own]
+        commands += [f"fill {numbers[t.name]} {_poison(t)}" for t in own + self._problem.outputs]
+        calls = [("nltsp_setup", interface.setup)] * bool(interface.setup)
+        for name, arguments in (calls := [*calls, ("nltsp_run", interface.run)]):
+            arrays = _counted([numbers[argument] for argument in arguments])
+            commands.append(f"function {path} {name} {self._job.threads} {arrays}")
+            commands.append(f"time {self._functions} 0 1")
+            self._functions += 1
+        first_us = self._times_us(commands, len(calls), self._job.timeout_s)[-1]
+        return _Loaded(self._functions - 1, first_us)
+
+    def _outputs(self) -> list[Array]:
+        def fetched(tensor: Tensor) -> Array:
+            raw = self._board.ask(f"output {self._given[tensor.name]}", tensor.size_bytes, _SETUP_S)
+            return np.frombuffer(raw, numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+
+        return [*map(fetched, self._problem.outputs)]
+
+    def _samples_us(self, kernel: _Loaded, seconds: float, count: int) -> list[float]:
+        times = self._times_us(
+            [_time(kernel, seconds, count)], count, seconds + self._job.timeout_s
+        )
+        return [*filter(None, times)]
+
+    def _turns_us(self, kernels: Sequence[_Loaded]) -> list[float]:
+        """A whole round in one message, so that the board does not idle between the turns."""
+        commands, counted = [], []
+        for kernel in kernels:
+            commands += [_time(kernel, TURN_S / 3, 1)] * (kernel.first_us <= COLD_US)
+            counted.append(len(commands))
+            commands.append(_time(kernel, TURN_S, 1))
+        times = self._times_us(commands, len(commands), len(commands) * self._job.timeout_s)
+        return [times[at] for at in counted]
+
+    def _times_us(self, commands: list[str], count: int, timeout_s: float) -> list[float]:
+        answer = self._board.ask(" ".join(commands), 8 * count, timeout_s)
+        return [*map(float, np.frombuffer(answer, "<f8"))]
+
+
+def _time(kernel: _Loaded, seconds: float, count: int) -> str:
+    return f"time {kernel.function} {seconds * 1e6:.0f} {count}"
+
+
+def _counted(numbers: Sequence[int]) -> str:
+    return " ".join(map(str, [len(numbers), *numbers]))
+
+
+def _poison(tensor: Tensor) -> int:
+    """The byte that fills it as `poison` would. All ones is a NaN in every float type."""
+    return 0xFF if "float" in tensor.dtype else 0xA5

@@ -1,0 +1,95 @@
+"""TVM's RPC tracker, which lists boards and queues those who want one.
+
+TVM's own client tries for a minute to connect, and cannot leave the queue. Here every fault of the
+connection is an `OSError`.
+"""
+
+import json
+import re
+import select
+import socket
+import struct
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from measure.rpc.session import receive, receive_int
+from nltsp.errors import InputError
+
+_MAGIC, _REQUEST, _SUMMARY = 0x2F271, 4, 6
+_ANSWER_S = 5.0
+_MAX_MESSAGE_BYTES = 1 << 20
+_ADDRESS = r"(?:\[([\w:.%]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?)):([0-9]{1,5})/(\S+)"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse(text: object) -> tuple[Address, str]:
+    """The tracker and the key of `HOST:PORT/KEY`."""
+    match = re.fullmatch(_ADDRESS, text.strip(), re.ASCII) if isinstance(text, str) else None
+    if not match or not 0 < int(match[3]) < 1 << 16:
+        raise InputError(
+            f"--rpc {text!r:.100} is not HOST:PORT/KEY. Give the tracker's address and the "
+            "boards' key, such as 127.0.0.1:9190/pi5 or [::1]:9190/pi5."
+        )
+    return Address(match[1] or match[2], int(match[3])), match[4]
+
+
+class Tracker:
+    """One connection. To close it is to leave the queue."""
+
+    def __init__(self, address: Address) -> None:
+        self._socket = socket.create_connection((address.host, address.port), _ANSWER_S)
+        try:
+            self._socket.sendall(struct.pack("<i", _MAGIC))
+            if receive_int(self._socket) != _MAGIC:
+                raise ConnectionError("it is not a TVM RPC tracker")
+        except BaseException:
+            self.close()
+            raise
+
+    def boards(self) -> dict[str, set[Address]]:
+        """By key, both the free and the busy."""
+        self._send(_SUMMARY)
+        found = defaultdict[str, set[Address]](set)
+        match self._answer():
+            case {"server_info": [*servers]}:
+                for server in servers:
+                    match server:
+                        case {"key": str(key), "addr": [str(host), port]} if str(port).isdecimal():
+                            found[key.removeprefix("server:")].add(Address(host, int(port)))
+        return dict(found)
+
+    def queue_for(self, key: str) -> None:
+        self._send(_REQUEST, key, "nltsp", 1)
+
+    def turn(self, seconds: float) -> tuple[Address, str] | None:
+        """A board and the word that lets us in, if our turn comes within `seconds`."""
+        if not select.select([self._socket], [], [], seconds)[0]:
+            return None
+        match self._answer():
+            case [str(host), int(port), str(match_key)]:
+                return Address(host, port), match_key
+        raise ConnectionError("it named no board")
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _send(self, *message: object) -> None:
+        text = json.dumps(message).encode()
+        self._socket.sendall(struct.pack("<i", len(text)) + text)
+
+    def _answer(self) -> Any:
+        text = receive(self._socket, receive_int(self._socket), _MAX_MESSAGE_BYTES)
+        try:
+            _, answer = json.loads(text)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ConnectionError("it is not a TVM RPC tracker") from error
+        return answer
