@@ -10,6 +10,7 @@ import math
 import mmap
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -31,6 +32,8 @@ _START_TIMEOUT_S = 600.0
 # To abandon a call is to kill its worker, and starting another takes about this long.
 _OVERRUN_S = 0.5
 GROWTH_BYTES = 400 << 20
+_FULL_BYTES = 1 << 20
+_MAX_KILLED_STARTS = 3
 _GROWTH_ON_A_DEVICE = 8 << 30  # Its libraries take gigabytes as they load.
 
 
@@ -63,6 +66,13 @@ class Failure:
     reason: str
 
 
+def full_disk(place: object) -> TuningError:
+    return TuningError(
+        f"the disk is full at {place}. Finished trials are kept; make room or set TMPDIR, "
+        "and run again to resume."
+    )
+
+
 class Pool:
     """Workers start at once, in the background. One that fails a call is replaced."""
 
@@ -82,8 +92,9 @@ class Pool:
         Starting a worker and waiting for one do not count toward `timeout_s`. No call starts
         after `deadline`, on the monotonic clock. One that is not done soon after is abandoned, and
         yields nothing, unless it is on a device, where another worker would take long to start.
+        A call whose worker is killed from outside gets a second try.
         """
-        waiting = deque(enumerate(calls))
+        waiting, retried = deque(enumerate(calls)), set[int]()
         end = math.inf if self._recipe.device else deadline + _OVERRUN_S
         try:
             while time.monotonic() < end:
@@ -99,8 +110,17 @@ class Pool:
                 busy = [worker for worker in self._workers if not worker.idle]
                 wait([w.connection for w in busy], _POLL_S)
                 for worker in busy:
-                    if (finished := worker.poll()) is not None:
-                        yield finished
+                    if (finished := worker.poll()) is None:
+                        continue
+                    position, result = finished
+                    if worker.was_killed and position not in retried:
+                        retried.add(position)
+                        waiting.appendleft((position, calls[position]))
+                        continue
+                    is_failure = isinstance(result, Failure)
+                    if is_failure and shutil.disk_usage(self._folder).free < _FULL_BYTES:
+                        raise full_disk(self._folder)
+                    yield finished
         finally:
             for worker in self._workers:
                 if worker.call is not None:
@@ -129,14 +149,17 @@ class Pool:
         """The worker, or a new one if it has been stopped or was killed between calls."""
         if worker.idle and worker.process.poll() is not None:
             worker.stop()
-        return worker if worker.alive else _Worker(self._recipe, self._folder, worker.number)
+        if worker.alive:
+            return worker
+        shutil.rmtree(worker.home, ignore_errors=True)
+        return _Worker(self._recipe, self._folder, worker.number, worker.killed_starts)
 
 
 class _Worker:
-    def __init__(self, recipe: Recipe, folder: Path, number: int) -> None:
-        self._recipe, self.number = recipe, number
+    def __init__(self, recipe: Recipe, folder: Path, number: int, killed_starts: int = 0) -> None:
+        self._recipe, self.number, self.killed_starts = recipe, number, killed_starts
         arguments = pickle.dumps(recipe.arguments + (number,) * recipe.device)
-        home = Path(tempfile.mkdtemp(prefix="worker-", dir=folder))
+        self.home = home = Path(tempfile.mkdtemp(prefix="worker-", dir=folder))
         self._log = home / "output.txt"
         self.connection: Connection
         self.connection, theirs = Pipe()
@@ -153,7 +176,7 @@ class _Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.alive, self.idle = True, False
+        self.alive, self.idle, self.was_killed = True, False, False
         self.call: int | None = None
         self._settled_bytes: int | None = None
         self._request(
@@ -174,7 +197,8 @@ class _Worker:
         position, self.call = self.call, None
         if position is not None:
             return position, result
-        if isinstance(result, Failure):
+        self.killed_starts = (self.killed_starts + 1) * self.was_killed
+        if isinstance(result, Failure) and not 0 < self.killed_starts < _MAX_KILLED_STARTS:
             self.stop()
             raise TuningError(f"the worker {self._recipe.handler} could not start: {result.reason}")
         return None
@@ -230,6 +254,7 @@ class _Worker:
     def _crash(self) -> Failure:
         self.stop()
         code = self.process.returncode
+        self.was_killed = -code in (signal.SIGKILL, signal.SIGTERM)
         cause = (
             (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
         )

@@ -19,17 +19,26 @@ from pathlib import Path
 import psutil
 
 ADDRESS = "ray://127.0.0.1:10001"
+_ISOLATED = "NLTSP_ISOLATED"
 _READY = "will now block"
 _START_S, _STORE_BYTES = 120.0, 100 << 20
-_HEAD = "-m ray.scripts.scripts start --head --block --include-dashboard=false --node-ip-address=127.0.0.1"
+_HEAD = (
+    "-m ray.scripts.scripts start --head --block --include-dashboard=false "
+    "--node-ip-address=127.0.0.1"
+)
 
 
 def isolate() -> None:
-    """Run this program again in such a namespace, unless it is in one."""
-    if _interfaces(()) != ["lo"]:
-        user = ["--user", "--map-root-user"] * bool(os.geteuid())
-        shell = "sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && exec "$@"', "sh"
-        os.execvp("unshare", ["unshare", "--net", *user, *shell, sys.executable, *sys.argv])
+    """Run this program again in such a namespace, with mounts and processes of its own too.
+
+    A shell is the first process there, and buries the orphans. When it ends, all else does.
+    """
+    if os.environ.pop(_ISOLATED, None) is None:
+        os.environ[_ISOLATED] = "1"
+        own = "--net --mount --pid --fork --mount-proc --kill-child"
+        own += " --user --map-root-user" * bool(os.geteuid())
+        shell = "sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && "$@"; exit $?', "sh"
+        os.execvp("unshare", ["unshare", *own.split(), *shell, sys.executable, *sys.argv])
 
 
 def _interfaces(prefix: Sequence[str]) -> list[str]:
@@ -94,7 +103,7 @@ class LocalCluster:
 
 
 def _be_a_node(cpus: int, gpus: int, npus: int) -> None:
-    """As `ray.cluster_utils` does it: `ray start` adds no node to a cluster that keeps to loopback."""
+    """As `ray.cluster_utils` does: `ray start` adds no node to a cluster on loopback."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import math
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from measure.bundle import RESULTS_SUFFIX, Bundle, Entry, results_path
 from measure.job import write_job
+from measure.scratch import scratch_folder
 from measure.sources import source_of
 from nltsp.errors import InputError, TuningError
 from nltsp.log import RecordLog
@@ -65,7 +65,7 @@ def exchange(
     count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(workloads))
     source = device_source(request, logs[0]) or Source.MEASURED
     findings, entries = [], list[Entry]()
-    with tempfile.TemporaryDirectory(prefix="nltsp-") as scratch:
+    with scratch_folder() as scratch:
         for at, workload in enumerate(workloads):
             space = Space.of(workload, request.target, on_device=True)
             history, ranker = History(space, source, logs), Ranker(model, request.target)
@@ -88,9 +88,7 @@ def exchange(
         path = request.bundle or request.out / "bundle.zip"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            Bundle(request.target.kind, request.target.device, tuple(entries)).write(
-                Path(scratch), path
-            )
+            Bundle(request.target.kind, request.target.device, tuple(entries)).write(scratch, path)
         except OSError as error:
             raise InputError(
                 f"cannot write {path}: {error.strerror}. Pass another --bundle."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from measure.bundle import RESULTS_SUFFIX
 from measure.device import Device, DeviceLostError, HasPeer, Links
 from measure.gpu.device import CompiledDevice
 from measure.remote import Workers
+from measure.scratch import scratch_folder
 from measure.verify import Problem
 from nltsp.errors import TuningError
 from nltsp.log import RecordLog
@@ -132,8 +132,8 @@ def _search(
 ) -> Finding:
     target, is_new = request.target, not logs[0].path.stat().st_size
     with (
-        tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as scratch,
-        closing(_open(request, workload.problem, workers, Path(scratch))) as device,
+        scratch_folder() as scratch,
+        closing(_open(request, workload.problem, workers, scratch)) as device,
     ):
         # The workers are starting meanwhile.
         space = Space.of(workload, target, request.winograd, on_device=request.has_devices)

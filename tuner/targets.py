@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from measure.gpu.device import CompiledDevice
 from measure.predicted import PredictedDevice
 from measure.remote import ROUTES, Devices, Workers, carry_code
 from measure.remote_device import RemoteDevice
+from measure.scratch import scratch_folder
 from measure.verify import Problem
 from nltsp.errors import InputError, check_number, unknown
 from nltsp.target import Target
@@ -82,9 +82,9 @@ def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devic
     ):
         return target, None
     try:
-        with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
-            carry_code(Path(folder))
-            devices = Devices.find(str(python or sys.executable), target.kind, Path(folder))
+        with scratch_folder() as folder:
+            carry_code(folder)
+            devices = Devices.find(str(python or sys.executable), target.kind, folder)
         found = target_of(devices)
     except InputError as error:
         if python or not target.is_gpu:
@@ -104,9 +104,9 @@ def open_workers(devices: Devices | None, timeout_s: float | None) -> Iterator[W
     if devices is None:
         yield None
         return
-    with tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as folder:
-        carry_code(Path(folder))
-        with closing(Workers(devices, Path(folder), timeout_s)) as workers:
+    with scratch_folder() as folder:
+        carry_code(folder)
+        with closing(Workers(devices, folder, timeout_s)) as workers:
             yield workers
 
 

@@ -1,8 +1,8 @@
 """What runs on a node for one tuner: its workshops, and the leases under which they are used."""
 
-import shutil
 import tempfile
 import threading
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from measure.cluster.workshops import (
 )
 from measure.cpu.workers import Builders
 from measure.gpu.compilers import Compiler, CompilerMissingError
+from measure.scratch import scratch_folder
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Agent:
     def __init__(self) -> None:
         self._leases: dict[str, _Lease] = {}
         self._workshops: dict[str, Workshop] = {}
-        self._folder: Path | None = None
+        self._kept = ExitStack()
 
     def survey(self, wish: Wish, count: int) -> Hardware:
         self._hardware = survey(wish, count)
@@ -48,7 +49,7 @@ class Agent:
         """Serve this order from now on. Returns whether it can build for it."""
         self.clear()
         self._order, self._times = order, times
-        self._folder = Path(tempfile.mkdtemp(prefix="nltsp-"))
+        self._folder = self._kept.enter_context(scratch_folder())
         try:
             return order.target.kind != "ascend" and bool(
                 order.target.kind == "cpu" or Compiler.find(order.target.chip, links=True)
@@ -74,7 +75,8 @@ class Agent:
         device = self._leases[token].device
         if device not in self._workshops:
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-            self._workshops[device] = self.workshop(self._order, folder, device)
+            workshop = self.workshop(self._order, folder, device)
+            self._workshops[device] = self._kept.enter_context(closing(workshop))
         return getattr(self._workshops[device], method)(*arguments)
 
     def workshop(self, order: Order, folder: Path, device: str) -> Workshop:
@@ -88,11 +90,8 @@ class Agent:
         return CpuBuilding(Builders(order.target.chip, folder, order.timeout_s))
 
     def clear(self) -> None:
-        workshops, self._workshops = self._workshops, {}
-        for workshop in workshops.values():
-            workshop.close()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._workshops = {}
+        self._kept.close()
 
     def _lease(self, token: str) -> _Lease:
         return self._leases.setdefault(token, _Lease())

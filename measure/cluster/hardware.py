@@ -4,16 +4,15 @@ import os
 import platform
 import socket
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 
 from measure.accelerators import target_of
 from measure.cpu.chips import cpu_target, is_here, system_file
 from measure.remote import ROUTES, Devices, carry_code
+from measure.scratch import scratch_folder
 from nltsp.errors import InputError
 from nltsp.target import Target
 
@@ -67,9 +66,9 @@ def survey(wish: Wish, count: int) -> Hardware:
             if (wish.threads or 0) > count:
                 raise InputError(f"Ray gives it fewer than {wish.threads} CPUs.")
             return replace(bare, target=replace(target, cores=min(target.cores, count)), count=1)
-        with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
-            carry_code(Path(folder))
-            devices = Devices.find(wish.python or sys.executable, wish.kind, Path(folder))
+        with scratch_folder() as folder:
+            carry_code(folder)
+            devices = Devices.find(wish.python or sys.executable, wish.kind, folder)
         return replace(bare, target=target_of(devices), count=count, devices=devices)
     except InputError as error:
         return replace(bare, reason=str(error))

@@ -15,8 +15,8 @@ from nltsp.errors import InputError
 from nltsp.index import Index
 from nltsp.outcome import Source, Status, Verified
 from nltsp.sketch import Candidate
+from scripts import faults
 from scripts.sampling import random_spec_of
-from tests.support import programs
 from tests.support.functions import function
 from tests.support.programs import outcomes, random_candidates, space_of
 from tests.support.runs import search
@@ -141,10 +141,10 @@ def test_the_interpreter_catches_a_wrong_kernel_in_full_and_on_a_sample(spec, de
     with device_for(space) as device:
         good = space.default.program
         column = next(name for name in ("product:n.1", "conv:co.1") if name in repr(good))
-        ragged = programs.with_last_store(
+        ragged = faults.with_last_store(
             good, lambda s: replace(s, guards=(*s.guards, 8 - Index.of(column)))
         )
-        verdicts = device.choose([programs.wrong(good, 1.05), ragged, good], 1)
+        verdicts = device.choose([faults.wrong(good, 1.05), ragged, good], 1)
     assert [verdicts[at].status for at in range(3)] == [Status.WRONG, Status.WRONG, Status.OK]
 
 

@@ -12,6 +12,7 @@ from measure.cpu.toolchain import Runtime
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Status
 from nltsp.value import Const, apply
+from scripts import faults
 from tests.support import programs
 from tests.support.programs import cpu_device, outcomes, random_candidates, space_of
 
@@ -25,16 +26,16 @@ def space():
 
 def test_each_fault_is_recorded_with_its_cause_and_the_next_candidate_runs(space):
     good = space.default.program
-    faults = {
-        programs.unbuildable: Status.BUILD_ERROR,
-        programs.wrong: Status.WRONG,
-        programs.overrunning: Status.CRASH,
-        programs.altering_its_input: Status.CRASH,
-        programs.hanging: Status.TIMEOUT,
+    planted = {
+        faults.unbuildable: Status.BUILD_ERROR,
+        faults.wrong: Status.WRONG,
+        faults.overrunning: Status.CRASH,
+        faults.altering_its_input: Status.CRASH,
+        faults.hanging: Status.TIMEOUT,
     }
     with cpu_device(space.workload, space.target, timeout_s=2) as device:
-        *bad, last = outcomes(device, [*(fault(good) for fault in faults), good])
-    assert [outcome.status for outcome in bad] == list(faults.values())
+        *bad, last = outcomes(device, [*(fault(good) for fault in planted), good])
+    assert [outcome.status for outcome in bad] == list(planted.values())
     assert all(outcome.reason and not outcome.times_us for outcome in bad)
     assert (
         "no_such_op" in bad[0].reason
@@ -47,13 +48,13 @@ def test_each_fault_is_recorded_with_its_cause_and_the_next_candidate_runs(space
 def test_a_kernel_that_writes_half_cannot_hide_behind_an_earlier_one(space):
     good = space.default.program
     with cpu_device(space.workload, space.target) as device:
-        whole, half = outcomes(device, [good, programs.half_written(good)])
+        whole, half = outcomes(device, [good, faults.half_written(good)])
     assert (whole.status, half.status) == (Status.OK, Status.WRONG) and "unwritten" in half.reason
 
 
 def test_a_wrong_finalist_never_wins(space):
     good = space.default.program
-    finalists = [programs.half_written(good), programs.overrunning(good), good]
+    finalists = [faults.half_written(good), faults.overrunning(good), good]
     with cpu_device(space.workload, space.target) as device:
         verdicts = device.choose(finalists, 0.1)
     assert [verdicts[at].status for at in range(3)] == [Status.WRONG, Status.CRASH, Status.OK]
@@ -71,7 +72,7 @@ def test_memory_levels_off_over_1000_candidates():
 
     def variant(number):
         nothing = Const(number * 1e-20, "float32")
-        return programs.with_last_store(
+        return faults.with_last_store(
             space.default.program, lambda s: replace(s, value=apply("add", s.value, nothing))
         )
 

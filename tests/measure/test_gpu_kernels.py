@@ -11,6 +11,7 @@ from measure.gpu.chips import gpu_target
 from measure.gpu.compilers import Built
 from measure.sources import source_of
 from nltsp.outcome import Status
+from scripts import faults
 from scripts.sampling import random_spec_of
 from tests.support import programs
 from tests.support.functions import function
@@ -111,15 +112,15 @@ def test_a_race_or_a_stray_write_is_caught(opencl):
     right = source(space, candidate)
     body = right.rsplit("KERNEL(", 1)[1]
     start = right.removesuffix(body)
-    halved = programs.half_written(candidate.program)
-    faults = [
+    halved = faults.half_written(candidate.program)
+    planted = [
         start + body.replace("WAIT(1)", "WAIT(2)"),
         start + body.replace("BARRIER();", ""),
         start + body.replace("const int", "out_[-1] = 0; const int", 1),
         source_of(halved, space.workload.problem, space.target),
     ]
-    statuses = [outcome.status for outcome in run_all(opencl, space, [right, *faults])]
-    assert statuses == [Status.OK] + [Status.WRONG] * len(faults)
+    statuses = [outcome.status for outcome in run_all(opencl, space, [right, *planted])]
+    assert statuses == [Status.OK] + [Status.WRONG] * len(planted)
 
 
 def test_a_wrong_lane_of_the_tensor_cores_is_caught(opencl):

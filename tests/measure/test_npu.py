@@ -19,7 +19,7 @@ from measure.remote import Devices
 from measure.remote_device import RemoteDevice
 from nltsp import InputError
 from nltsp.outcome import Source, Status
-from tests.support import programs
+from scripts import faults
 from tests.support.programs import outcomes, space_of
 from tests.support.runs import SAMPLES, command, environment, records, report
 from tuner.targets import open_workers
@@ -58,14 +58,14 @@ def test_the_command_tunes_on_each_npu_and_never_calls_an_interpreted_time_measu
 def test_the_worker_catches_each_kind_of_wrong_kernel(npu_python):
     space = space_of("softmax:m=9,n=40,dtype=float32", TARGET)
     good = space.default.program
-    past_the_end = programs.with_last_store(
+    past_the_end = faults.with_last_store(
         good, lambda s: replace(s, write=s.write.buffer.at(s.write.index[0] + 1, s.write.index[1]))
     )
-    in_place = programs.with_last_store(
+    in_place = faults.with_last_store(
         good, lambda s: replace(s, write=replace(s.write, buffer=good.inputs[0]))
     )
     with device(space, npu_python) as npu:
-        found = outcomes(npu, [programs.wrong(good), past_the_end, in_place, good])
+        found = outcomes(npu, [faults.wrong(good), past_the_end, in_place, good])
     assert [outcome.status for outcome in found] == [Status.WRONG] * 3 + [Status.OK]
     reasons = "off by", "outside its arrays", "changes its inputs"
     assert all(reason in outcome.reason for reason, outcome in zip(reasons, found, strict=False))

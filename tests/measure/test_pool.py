@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from measure.pool import Failure, Pool, Recipe
+from measure.scratch import scratch_folder
 from nltsp.errors import TuningError
 from nltsp.outcome import Status
 
@@ -23,6 +24,9 @@ class Handler:
         if what == "die":
             os.write(2, b"last words")
             os.abort()
+        if what == "be killed" and not os.path.exists(amount):
+            open(amount or os.devnull, "w").close()
+            os.kill(os.getpid(), 9)
         if what in ("hold", "leak"):
             self.kept.append(b"x" * amount)
         time.sleep({"sleep": amount, "hold": 30}.get(what, 0))
@@ -85,3 +89,26 @@ def test_a_worker_killed_between_calls_costs_no_candidate():
 def test_a_worker_that_cannot_start_is_an_error_at_once():
     with pool(1, "soon") as workers, pytest.raises(TuningError, match="could not start: TypeError"):
         workers.call("do", "ok", timeout_s=10)
+
+
+def test_a_call_whose_worker_is_killed_gets_one_more_try():
+    with pool() as workers:
+        assert isinstance(workers.call("do", "be killed", Path.cwd() / "once", timeout_s=10), int)
+        assert workers.call("do", "be killed", "", timeout_s=10).status is Status.CRASH
+
+
+def test_a_worker_killed_as_it_starts_is_replaced():
+    with pool(1, 0.5) as workers:
+        workers._workers[0].process.kill()
+        assert isinstance(workers.call("do", "ok", timeout_s=10), int)
+
+
+def test_a_scratch_folder_goes_once_its_run_has_gone(monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
+    monkeypatch.setattr("measure.scratch._YOUNG_S", -1)
+    with scratch_folder() as busy:
+        (left := Path("nltsp-scratch-left", "worker")).mkdir(parents=True)
+        (other := Path("nltsp-other")).mkdir()
+        with scratch_folder():
+            assert busy.exists() and other.exists() and not left.parent.exists()
+    assert not busy.exists()

@@ -30,8 +30,8 @@ from measure.rpc.site import BoardSite
 from measure.rpc.tracker import Address, parse
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Status
+from scripts import faults
 from scripts.sampling import random_spec_of
-from tests.support import programs
 from tests.support.boards import EmulatedBoard, Farm, switch_off
 from tests.support.programs import outcomes, random_candidates, space_of
 from tests.support.runs import normal, records
@@ -128,30 +128,30 @@ def test_autotune_loads_a_boards_library_only_when_it_is_called(farm):
         is_right(kernel)
 
 
-def faults_inside(rpc, faults):
+def faults_inside(rpc, planted):
     with device_at(rpc, timeout_s=0.5) as (device, space):
         good = space.default.program
-        found = outcomes(device, [good, *(fault(good) for fault in faults), good])
+        found = outcomes(device, [good, *(fault(good) for fault in planted), good])
         ((_, hopeless),) = device.measure([good], 1e-3, math.inf)
         # The deadline comes before the timeout.
         device._job = replace(device._job, timeout_s=60)
-        assert not [*device.measure([programs.hanging(good)], 1e-3, time.monotonic() + 0.5)]
-        finalists = [programs.half_written(good), programs.overrunning(good), good]
+        assert not [*device.measure([faults.hanging(good)], 1e-3, time.monotonic() + 0.5)]
+        finalists = [faults.half_written(good), faults.overrunning(good), good]
         return found, hopeless, device.choose(finalists, 0.1)
 
 
 def test_each_fault_on_the_board_is_its_candidates_own(farm):
-    faults = {
-        programs.half_written: Status.WRONG,
-        programs.unbuildable: Status.BUILD_ERROR,
-        programs.wrong: Status.WRONG,
-        programs.overrunning: Status.CRASH,
-        programs.altering_its_input: Status.CRASH,
-        programs.hanging: Status.TIMEOUT,
+    planted = {
+        faults.half_written: Status.WRONG,
+        faults.unbuildable: Status.BUILD_ERROR,
+        faults.wrong: Status.WRONG,
+        faults.overrunning: Status.CRASH,
+        faults.altering_its_input: Status.CRASH,
+        faults.hanging: Status.TIMEOUT,
     }
     rpc, servers = farm.tracker(None)[0], farm.servers()
-    (first, *bad, last), hopeless, verdicts = farm.inside(faults_inside, rpc, [*faults])
-    assert [outcome.status for outcome in bad] == [*faults.values()]
+    (first, *bad, last), hopeless, verdicts = farm.inside(faults_inside, rpc, [*planted])
+    assert [outcome.status for outcome in bad] == [*planted.values()]
     assert "unwritten" in bad[0].reason and "Segmentation" in bad[3].reason
     assert "--timeout" in bad[-1].reason
     assert first.latency_us > 0 and last.latency_us > 0 and last.max_error < 1e-5
@@ -379,7 +379,7 @@ def test_cross_compiled_kernels_give_right_values_on_arm(on_arm, spec, threads):
 
 
 def test_a_wrong_kernel_is_caught_on_arm(on_arm):
-    (outcome,) = on_arm(SPEC, 1, np.random.default_rng(0), 1, programs.half_written)
+    (outcome,) = on_arm(SPEC, 1, np.random.default_rng(0), 1, faults.half_written)
     assert outcome.status is Status.WRONG
 
 

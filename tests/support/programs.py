@@ -1,20 +1,16 @@
-"""Random workloads and candidates, and programs with faults planted in them."""
+"""Random workloads and candidates, and this CPU to run them on."""
 
 import math
 import tempfile
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
 from nltsp.errors import InputError
-from nltsp.index import Index
-from nltsp.nest import For, Store
 from nltsp.sketch import Candidate
 from nltsp.target import Memory, Target
-from nltsp.value import Apply, Const, apply
 from scripts.sampling import population
 from tuner.space import Space
 from tuner.workloads.spec import parse_spec
@@ -95,58 +91,3 @@ def cpu_device(workload, target, timeout_s=None):
 def outcomes(device, programs):
     found = dict(device.measure(programs, None, math.inf))
     return [found[at] for at in range(len(programs))]
-
-
-def with_last_store(program, change):
-    """The program, with `change` applied to the statement that writes its output."""
-
-    def edit(node):
-        if isinstance(node, Store):
-            return change(node)
-        return replace(node, body=(*node.body[:-1], edit(node.body[-1])))
-
-    return replace(program, body=(*program.body[:-1], edit(program.body[-1])))
-
-
-def unbuildable(program):
-    return with_last_store(
-        program, lambda s: replace(s, value=Apply("no_such_op", (s.value,), s.value.dtype))
-    )
-
-
-def wrong(program, factor=1.01):
-    return with_last_store(
-        program, lambda s: replace(s, value=apply("mul", s.value, Const(factor, s.value.dtype)))
-    )
-
-
-def half_written(program):
-    half = int(program.outputs[0].size) // 2
-    return with_last_store(
-        program, lambda s: replace(s, guards=(*s.guards, half - 1 - s.write.address))
-    )
-
-
-def _first_element(buffer, offset=0):
-    return buffer.at(*[0] * (len(buffer.shape) - 1), offset)
-
-
-def overrunning(program):
-    out = program.outputs[0]
-    return replace(
-        program,
-        body=(*program.body, Store(_first_element(out, int(out.size) + 64), Const(0, out.dtype))),
-    )
-
-
-def altering_its_input(program):
-    x = program.inputs[0]
-    return replace(program, body=(*program.body, Store(_first_element(x), Const(0, x.dtype))))
-
-
-def hanging(program):
-    first = _first_element(program.outputs[0])
-    spin = For(
-        "spin:i", Index.of(10**14), body=(Store(first, Const(0.3, first.dtype), combine="add"),)
-    )
-    return replace(program, body=(*program.body, spin))

@@ -10,8 +10,9 @@ from measure.cpu.chips import cpu_target
 from nltsp import InputError, TuningError
 from nltsp.algorithm import Algorithm
 from nltsp.outcome import Status
+from scripts.faults import half_written
 from tests.support.functions import function, script, tuned
-from tests.support.programs import AVX2, cpu_device, half_written, outcomes, random_candidates
+from tests.support.programs import AVX2, cpu_device, outcomes, random_candidates
 from tests.support.runs import normal, python, records
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from measure.ascend import tools
 from measure.ascend.chips import cores_of
+from measure.scratch import scratch_folder
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Source, Verified
 from tuner.budget import Budget
@@ -125,17 +126,17 @@ def fuse(
 @contextmanager
 def _device(options: Options) -> Iterator[VendorTools | OnNpu]:
     with (
-        tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as folder,
+        scratch_folder() as folder,
         open_workers(options.devices, options.timeout_s) as workers,
     ):
         if workers:
-            yield OnNpu(workers, options.target, Path(folder))
+            yield OnNpu(workers, options.target, folder)
             return
         try:
             found = tools.find()
         except tools.ToolsUnavailableError as error:
             raise TuningError(f"with no NPU, nothing can check a kernel. {error}") from error
-        with closing(VendorTools(found, options.target, Path(folder), options.timeout_s)) as device:
+        with closing(VendorTools(found, options.target, folder, options.timeout_s)) as device:
             yield device
 
 

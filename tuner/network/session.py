@@ -1,13 +1,11 @@
 """One run that tunes a network for the CPU, from its parts to a library that is checked."""
 
 import functools
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,6 +14,7 @@ import numpy as np
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import Builders, CpuWorkers
 from measure.device import Device
+from measure.scratch import scratch_folder
 from measure.timing import samples_us
 from measure.verify import Problem
 from nltsp.errors import TuningError
@@ -158,13 +157,13 @@ def _harness(
     problems: Sequence[Problem], options: Options, cold_bytes: int
 ) -> Iterator[tuple[Callable[[int], Device[Any]], Builders]]:
     """Each problem's device, and the builders of the whole network, which runs here."""
-    with tempfile.TemporaryDirectory(prefix="nltsp-", ignore_cleanup_errors=True) as scratch:
-        settings = Path(scratch), options.seed, options.timeout_s, cold_bytes
+    with scratch_folder() as scratch:
+        settings = scratch, options.seed, options.timeout_s, cold_bytes
         if options.site is None:
             with closing(CpuWorkers(problems, options.target, *settings)) as workers:
                 yield functools.partial(CpuDevice, workers), workers.builders
             return
-        (home := Path(scratch, "here")).mkdir()
+        (home := scratch / "here").mkdir()
         with (
             closing(options.site.open(problems, *settings)) as bench,
             closing(Builders(options.target.chip, home, options.timeout_s)) as builders,

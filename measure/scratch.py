@@ -1,0 +1,51 @@
+"""Folders for a run's own files, which even a killed run does not leave behind for long."""
+
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from measure.pool import full_disk
+
+_PREFIX = "nltsp-scratch-"
+# A folder is locked right after it is made.
+_YOUNG_S = 60.0
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """It is locked while it is in use, and any that nobody has locked is removed first."""
+    try:
+        for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+            with suppress(OSError):
+                if (
+                    old.lstat().st_uid == os.getuid()
+                    and time.time() > old.lstat().st_mtime + _YOUNG_S
+                ):
+                    with _locked(old):
+                        shutil.rmtree(old)
+        with ExitStack() as stack:
+            made = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(made))
+            with suppress(OSError):  # Where nothing can be locked, nothing is removed either.
+                stack.enter_context(_locked(folder))
+            yield folder
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(error):
+            raise full_disk(tempfile.tempdir or "temporary files") from error
+        raise
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
