@@ -4,18 +4,21 @@
     python scripts/collect.py repeat --machine NAME
     python scripts/collect.py metaschedule --machine NAME
     python scripts/collect.py ascend
+    python scripts/collect.py cpu --machine NAME --cluster auto [--cluster-device TEXT]
 
 Half of a task's candidates are drawn at random, and half are what a search from an untrained model
 tries. On the CPU they are then all timed again together, so run nothing else meanwhile. Tasks take
 the machine's vector widths in turn, the widest twice as often, unless --chip names one. `repeat`
 builds and times the machine's held-out records once more, which shows the noise. `metaschedule`
-times programs of MetaSchedule's own space, which is what the plug-in must rank.
+times programs of MetaSchedule's own space, which is what the plug-in must rank. On a cluster, one
+vector width is used, and each task's last timing is on a single node.
 """
 
 import argparse
 import itertools
 import json
 import math
+import sys
 import tempfile
 import time
 import zlib
@@ -30,16 +33,22 @@ import numpy as np
 from sampling import drawn, write
 
 from measure.ascend import tools
-from measure.cpu.chips import runnable_chips
+from measure.cluster.device import CpuFarmDevice
+from measure.cpu.chips import CHIPS, runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
+from measure.device import Site
+from measure.scratch import scratch_folder
+from nltsp.errors import InputError
 from nltsp.logs.reading import Tally, read_records
 from nltsp.models.files import new_model
 from nltsp.record import Record
+from nltsp.terminal import carry_out
 from tuner.budget import Budget
 from tuner.history import History
 from tuner.ranking import Ranker
 from tuner.search import Search
+from tuner.sites import with_site
 from tuner.space import Space
 from tuner.targets import DEFAULT_DTYPES, open_device, resolve_target
 from tuner.workloads.spec import parse_spec
@@ -50,12 +59,16 @@ _EACH_HALF = {"cpu": 104, "ascend": 20}
 _ROUNDS = 12
 
 
-def collect(space: Space) -> tuple[list[Record], list[Record]]:
+def collect(space: Space, site: Site | None = None) -> tuple[list[Record], list[Record]]:
     target, count = space.target, _EACH_HALF[space.target.kind]
-    seed = zlib.crc32(space.workload.spec.encode())
+    problem, seed = space.workload.problem, zlib.crc32(space.workload.spec.encode())
     with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(open_device(space.workload.problem, target, None, Path(folder), 0, None)) as device,
+        scratch_folder() as folder,
+        closing(
+            site.open([problem], folder, 0, None).device(0)
+            if site
+            else open_device(problem, target, None, folder, 0, None)
+        ) as device,
     ):
         history, ranker = (
             History(space, device.source, []),
@@ -65,7 +78,7 @@ def collect(space: Space) -> tuple[list[Record], list[Record]]:
         searched = history.records
         lots = drawn(space, 2 * count, np.random.default_rng(seed))
         lots = [each for each in lots if each.key not in history.tried][:count]
-        if isinstance(device, CpuDevice):
+        if isinstance(device, CpuDevice | CpuFarmDevice):
             again = [*history.best(count), *lots]
             outcomes = device.survey([each.program for each in again], _ROUNDS, seed)
             records = list(map(history.record, again, outcomes))
@@ -123,14 +136,28 @@ def main() -> None:
     parser.add_argument("networks", nargs="*", metavar="NETWORK")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no task after this")
     parser.add_argument("--machine", default="", help="a name for this CPU, such as zen3")
-    parser.add_argument("--chip", choices=runnable_chips(), help="the one vector width to use")
-    arguments = parser.parse_intermixed_args()
-    kind, end = arguments.kind, time.monotonic() + 60 * arguments.minutes
-    if (kind == "ascend") == bool(arguments.machine):
-        parser.error("give --machine for the CPU, and only for the CPU.")
-    if kind == "repeat":
+    parser.add_argument("--chip", choices=CHIPS, help="the one vector width to use")
+    parser.add_argument("--cluster", metavar="ray://HOST:PORT|auto")
+    parser.add_argument("--cluster-device", metavar="TEXT")
+    sys.exit(carry_out(parser, None, run))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if (arguments.kind == "ascend") == bool(arguments.machine):
+        raise InputError("give --machine for the CPU, and only for the CPU.")
+    if arguments.cluster and arguments.kind != "cpu":
+        raise InputError(f"--cluster collects for cpu only. Leave it out for {arguments.kind}.")
+    if arguments.kind == "repeat":
         repeat(arguments.machine)
-        return
+        return 0
+    where = {"cluster": arguments.cluster, "cluster_device": arguments.cluster_device}
+    with with_site(f"cpu:{arguments.chip or ''}", where) as options:
+        collect_all(arguments, options.get("site"))
+    return 0
+
+
+def collect_all(arguments: argparse.Namespace, site: Site | None) -> None:
+    kind, end = arguments.kind, time.monotonic() + 60 * arguments.minutes
     if kind == "ascend":
         tools.find()
     chips = [arguments.chip] if arguments.chip else runnable_chips()
@@ -150,7 +177,8 @@ def main() -> None:
         if kind == "metaschedule":
             found = [metaschedule_survey.survey(workload, zlib.crc32(workload.spec.encode()))]
         else:
-            found = [*collect(Space.of(workload, resolve_target(target), on_device=False))]
+            machine = site.target if site else resolve_target(target)
+            found = [*collect(Space.of(workload, machine, on_device=False), site)]
         for records, path in zip(found, paths, strict=True):
             write(records, path)
         valid = sum(bool(record.latency_us) for records in found for record in records)

@@ -1,5 +1,6 @@
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from collections import defaultdict
@@ -105,3 +106,20 @@ def gpu_compiler():
             pytest.skip(str(error))
 
     return find
+
+
+@pytest.fixture
+def gpu_python(gpu_compiler, opencl, tmp_path):
+    stand_in = Path(__file__).parent / "support" / "stand_in_gpu"
+    words = [gpu_compiler("sm_86").program, "-shared", "-Xcompiler=-fPIC", "-cudart=none"]
+    subprocess.run([*words, stand_in / "driver.c", "-o", "libcuda.so.1"], check=True)
+    folder, script = shlex.quote(str(tmp_path)), tmp_path / "gpu-python"
+    script.write_text(
+        f"#!/bin/sh\nexport LD_LIBRARY_PATH={folder} XDG_CACHE_HOME={folder}/cache\n"
+        f"export STAND_IN_FAULT={folder}/fault\n"
+        f'echo "$CUDA_VISIBLE_DEVICES" >> {folder}/visible\n'
+        f"PYTHONPATH={shlex.quote(str(stand_in))}:$PYTHONPATH "
+        f'exec {shlex.quote(sys.executable)} "$@"\n'
+    )
+    script.chmod(0o755)
+    return script

@@ -12,24 +12,25 @@ from tuner.targets import parse_target
 def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The options, with a `site` in place of those that say where it is."""
     rest = dict(options)
-    cluster, device, rpc = map(rest.pop, ("cluster", "cluster_device", "rpc"))
+    cluster, device, rpc = (rest.pop(key, None) for key in ("cluster", "cluster_device", "rpc"))
+    python = rest.get("device_python")
     if device is not None and cluster is None:
         raise InputError("--cluster-device chooses among a cluster's nodes. Add --cluster.")
-    places = {"--cluster": cluster, "--rpc": rpc, "--bundle": rest["bundle"]}
+    places = {"--cluster": cluster, "--rpc": rpc, "--bundle": rest.get("bundle")}
     if len(named := [option for option, value in places.items() if value is not None]) > 1:
         raise InputError(f"{named[0]} does not go with {named[1]}. Leave one of them out.")
-    kind, chip, threads = parse_target(target, rest["threads"])
+    kind, chip, threads = parse_target(target, rest.get("threads"))
     if cluster is not None:
         from measure.cluster.hardware import Wish
         from measure.cluster.site import open_cluster
 
-        python = None if rest["device_python"] is None else str(rest["device_python"])
-        with open_cluster(cluster, Wish(kind, chip, threads, device, python)) as site:
+        wish = Wish(kind, chip, threads, device, python and str(python))
+        with open_cluster(cluster, wish) as site:
             yield rest | {"site": site}
     elif rpc is not None:
         from measure.rpc.site import BoardSite
 
-        if kind != "cpu" or rest["device_python"] is not None:
+        if kind != "cpu" or python is not None:
             other = "--device-python" if kind == "cpu" else f"--target {kind}"
             raise InputError(
                 f"--rpc tunes a board's CPU, and does not go with {other}. Leave it out."

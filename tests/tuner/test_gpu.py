@@ -1,7 +1,6 @@
 """Tuning for GPUs, as users do it: with none, through a bundle, and with a pretended one."""
 
 import json
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -101,22 +100,6 @@ def test_a_bundle_goes_there_and_back_through_opencl(opencl):
     kernel = tuner.autotune(SMALL, "cuda:sm_90", bundle="b.zip", **options)
     assert (kernel.source, kernel.verified) == ("predicted", "interpreter")
     assert [str(record.outcome.source) for record in records("run")] == ["interpreted"] * 2
-
-
-@pytest.fixture
-def gpu_python(gpu_compiler, opencl, tmp_path):
-    stand_in = ROOT / "tests" / "support" / "stand_in_gpu"
-    words = [gpu_compiler("sm_86").program, "-shared", "-Xcompiler=-fPIC", "-cudart=none"]
-    subprocess.run([*words, stand_in / "driver.c", "-o", "libcuda.so.1"], check=True)
-    folder, script = shlex.quote(str(tmp_path)), tmp_path / "gpu-python"
-    script.write_text(
-        f"#!/bin/sh\nexport LD_LIBRARY_PATH={folder} XDG_CACHE_HOME={folder}/cache\n"
-        f"export STAND_IN_FAULT={folder}/fault\n"
-        f"PYTHONPATH={shlex.quote(str(stand_in))}:$PYTHONPATH "
-        f'exec {shlex.quote(sys.executable)} "$@"\n'
-    )
-    script.chmod(0o755)
-    return script
 
 
 def test_a_pretended_gpu_outlives_a_fault_and_runs_the_kernel(gpu_python):

@@ -1,0 +1,131 @@
+"""A SIMULATION: how busy one tuner keeps many devices, which here only sleep.
+
+    python scripts/bench_cluster.py [--devices 64] [--trial-seconds 2 1 0.5 0.25] [--seconds 60]
+
+All else is real: a Ray cluster of two nodes on this machine, its leases, the search with its model,
+and the records. A device sleeps for a trial's time, and makes up a latency. Nothing is built.
+It runs in namespaces of its own, so it needs `unshare` and `ip`.
+"""
+
+import argparse
+import os
+import random
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from local_cluster import ADDRESS, LocalCluster, isolate
+from tables import header, row
+
+from measure.cluster.agent import Agent
+from measure.cluster.hardware import Hardware, Wish, release
+from measure.cluster.workshops import Order, Workshop
+from measure.gpu.chips import gpu_target
+from nltsp.outcome import Outcome, Source, Status
+
+_TARGET = gpu_target("cuda", "sm_90", "a simulation")
+_SPEC = "conv2d:n=8,h=28,w=28,ci=128,co=128,dtype=float16"
+# The trials of a first stretch, in which Ray starts a process for each lease, are counted apart.
+_SETTLED_S = 20.0
+
+
+class Sleeping(Workshop):
+    """It notes when it slept, in a file of its own."""
+
+    def __init__(self, order: Order, device: str) -> None:
+        self._seconds = order.timeout_s or 0
+        self._diary = Path(os.environ["DIARIES"], f"{os.getpid()}-{device}").open("a", 1)  # noqa: SIM115
+
+    def measure(self, number: int, programs: Sequence[Any], *rest: Any) -> list[Outcome]:
+        start = time.time()
+        time.sleep(seconds := sum(self._seconds * random.uniform(0.5, 1.5) for _ in programs))
+        self._diary.write(f"{start} {start + seconds}\n")
+        return [Outcome(Status.OK, Source.MEASURED, (random.uniform(20, 99),)) for _ in programs]
+
+
+class SleepingAgent(Agent):
+    def survey(self, wish: Wish, count: int) -> Hardware:
+        return Hardware("here", release(), "", frozenset(), _TARGET, count)
+
+    def take(self, order: Order, times: bool) -> bool:
+        super().take(order, times)
+        return False
+
+    def workshop(self, order: Order, folder: Path, device: str) -> Workshop:
+        return Sleeping(order, device)
+
+
+def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries: Path) -> None:
+    from measure.cluster.site import open_cluster
+    from nltsp.log import RecordLog
+    from nltsp.models.files import open_model
+    from tuner.budget import Budget
+    from tuner.history import History
+    from tuner.ranking import Ranker
+    from tuner.search import Search
+    from tuner.space import Space
+    from tuner.workloads.spec import parse_spec
+
+    space = Space.of(parse_spec(_SPEC), _TARGET)
+    ranker = Ranker(open_model("pretrained", _TARGET, 0), _TARGET)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_cluster(address, Wish("cuda"), SleepingAgent) as site,
+    ):
+        logs = [RecordLog(Path(folder, name)) for name in ("records.jsonl", "store.jsonl")]
+        with closing(site.open([space.workload.problem], Path(folder), 0, trial_s)) as bench:
+            history, budget = History(space, Source.MEASURED, logs), Budget(_SETTLED_S + seconds)
+            start, cpu_s = time.time(), time.process_time()
+            stopped = Search(space, ranker, bench.device(0), history, budget, 0).run()
+            end, cpu_s = time.time(), time.process_time() - cpu_s
+    naps = [
+        [*map(float, line.split())]
+        for p in diaries.iterdir()
+        for line in p.read_text().splitlines()
+    ]
+
+    def busy(since: float) -> str:
+        slept = sum(max(min(to, end) - max(at, since), 0) for at, to in naps)
+        return f"{slept / devices / (end - since):.0%}"
+
+    rate = sum(record.at > start + _SETTLED_S for record in history.records) / seconds
+    cost = f"{1e3 * cpu_s / len(history.records):.1f}"
+    row(address, trial_s, busy(start + _SETTLED_S), busy(start), f"{rate:.0f}", cost, stopped)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--devices", type=int, default=64)
+    parser.add_argument("--trial-seconds", type=float, nargs="+", default=[2, 1, 0.5, 0.25])
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument(
+        "--cluster", nargs="+", default=["auto", ADDRESS], choices=["auto", ADDRESS]
+    )
+    arguments = parser.parse_args()
+    isolate()
+    with tempfile.TemporaryDirectory() as diaries, closing(LocalCluster()) as cluster:
+        os.environ.update(cluster.environment, DIARIES=diaries)
+        for share in (half := arguments.devices // 2, arguments.devices - half):
+            cluster.start(gpus=share)
+        print(f"A simulation, with {arguments.devices} devices that sleep\n")
+        header(
+            "through",
+            "a trial, s",
+            "busy",
+            "with the start",
+            "trials a second",
+            "tuner's CPU, ms a trial",
+            "end",
+        )
+        for address in arguments.cluster:
+            for trial_s in arguments.trial_seconds:
+                simulate(address, arguments.devices, trial_s, arguments.seconds, Path(diaries))
+
+
+if __name__ == "__main__":
+    main()

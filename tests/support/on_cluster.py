@@ -1,0 +1,95 @@
+"""What the cluster's tests run inside their network namespace. Each returns JSON values."""
+
+import json  # noqa: F401
+import math
+import socket
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import ray
+
+from measure.cluster.hardware import Wish
+from measure.cluster.site import open_cluster
+from nltsp.errors import InputError
+from scripts import faults
+from tests.support.programs import outcomes, space_of
+
+
+def unreachable(address):
+    with (
+        socket.create_server(("127.0.0.1", 10001)),
+        mock.patch("measure.cluster.rays._REACH_S", 1),
+        pytest.raises(InputError) as refusal,
+        open_cluster(address, Wish("cpu")),
+    ):
+        pass
+    return str(refusal.value)
+
+
+@ray.remote(num_cpus=1)
+class Occupant:
+    def ready(self):
+        pass
+
+
+def faults_and_a_queue():
+    ray.init("auto", log_to_driver=False)
+    with pytest.raises(InputError) as refusal, open_cluster("auto", Wish("cpu", device="Z80")):
+        pass
+    with open_cluster("auto", Wish("cpu")) as site:
+        space = space_of("matmul:m=40,n=48,k=64", site.target)
+        good = space.default.program
+        with closing(site.open([space.workload.problem], Path(), 0, timeout_s=2)) as bench:
+            device, planted = (
+                bench.device(0),
+                [faults.wrong, faults.unbuildable, faults.overrunning],
+            )
+            found = outcomes(device, [good, *(fault(good) for fault in planted)])
+            hung = device.measure([faults.hanging(good)], None, math.inf)
+            time.sleep(1.5)
+            held = 2 - ray.available_resources().get("CPU", 0)
+            found += [next(hung)[1], *outcomes(device, [good])]
+            occupants = [Occupant.remote() for _ in range(2)]
+            ray.get([each.ready.remote() for each in occupants])
+            both = [good, faults.wrong(good, 1.0)]
+            queued = device.measure(both, None, math.inf)
+            time.sleep(2.5)
+            early = [work for work in device._under_way.values() if work.is_done]
+            del occupants
+            late = [str(outcome.status) for _, outcome in queued]
+            stations = bench.farm._stations
+    assert ray.is_initialized()
+    return {
+        "chip": site.target.chip,
+        "refusal": str(refusal.value),
+        "statuses": [str(each.status) for each in found],
+        "reasons": [each.reason for each in found],
+        "cpus held in a timing": held,
+        "while another holds it": early,
+        "once it is free": late,
+        "builders and timers": [sum(s.builds for s in stations), sum(s.times for s in stations)],
+    }
+
+
+def network_and_dataset():
+    import torch
+
+    import tuner
+
+    sys.path.append(str(Path(faults.__file__).parent))
+    import collect
+
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(8, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 8, 1)
+    )
+    torch.export.save(torch.export.export(model.eval(), (x := torch.randn(1, 8, 12, 12),)), "m.pt2")
+    network = tuner.autotune("m.pt2", cluster="auto", trials=12, store=None)
+    with open_cluster("auto", Wish("cpu")) as site, mock.patch.dict(collect._EACH_HALF, cpu=4):
+        halves = collect.collect(space_of("matmul:m=40,n=48,k=64", site.target), site)
+    error = float(np.abs(network(x.numpy()) - model(x).detach().numpy()).max())
+    return {"error": error, "halves": [sum(bool(r.latency_us) for r in each) for each in halves]}
