@@ -12,8 +12,9 @@ import torch
 import tuner
 from measure.job import write_job
 from nltsp.outcome import Status
+from scripts.sampling import random_spec_of
 from tests.support.gpus import candidate_with, source
-from tests.support.programs import random_candidates, random_spec_of, space_of
+from tests.support.programs import random_candidates, space_of
 from tests.support.runs import records, report
 from tuner.targets import open_workers, resolve_target, with_devices
 from tuner.workloads.spec import OPERATORS
