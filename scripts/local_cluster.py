@@ -60,6 +60,7 @@ class LocalCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_TMPDIR": str(self._folder),
+            "RAY_raylet_start_wait_time_s": str(int(_START_S)),
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_failure_threshold": "3",

@@ -22,8 +22,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -70,6 +70,7 @@ class Soak:
                 self._rng.shuffle(deck)
             if kinds[kind := deck.pop(0)][0]():
                 self.done[kind] += 1
+                print(f"{time.monotonic() - start:5.0f} s: {kind}", file=sys.stderr)
             else:
                 deck.append(kind)
             self._pass(max(start + self.done.total() * every_s - time.monotonic(), 0.2))
@@ -192,10 +193,19 @@ def _resident(pids: list[int]) -> int:
     return total
 
 
-def soak(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    (disk := folder / "disk").mkdir()
-    (folder / "notes").mkdir()
+@contextmanager
+def _small(disk: Path) -> Iterator[None]:
+    disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512m", "soak", disk], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def soak(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    disk = folder / "disk"
+    (folder / "notes").mkdir()
     (disk / "tmp").mkdir()
     with closing(LocalCluster()) as cluster:
         os.environ.update(cluster.environment, TMPDIR=str(disk / "tmp"))
@@ -208,7 +218,6 @@ def soak(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     from soaking.audit import audit
 
     found, third = audit(run.notes, disk, arguments.seed), len(run.memory) // 3
-    subprocess.run(["umount", "--lazy", disk], check=True)
     memory = {
         name: [round(median(column[at * third :][:third]) / 2**20) for at in range(3)]
         for name, column in zip(("tuner", "head"), zip(*run.memory, strict=True), strict=True)
@@ -239,7 +248,7 @@ def main() -> None:
     arguments = parser.parse_args()
     isolate()
     logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder, _small(Path(folder, "disk")):
         report = soak(arguments, Path(folder))
     print(json.dumps(report, indent=1))
     sys.exit(bool(report["problems"]))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any
+from unittest import mock
 from urllib.parse import urlsplit
 
 from measure.cluster.farm import Call, StationLostError
@@ -25,6 +26,8 @@ except ImportError as missing:
         f"--cluster needs Ray, and {missing.name} cannot be imported. "
         "Install nltsp with its extra: pip install '.[ray]' in its folder."
     ) from missing
+
+logger = logging.getLogger(__name__)
 
 CLIENT_PORT = 10001
 _REACH_S, _POLL_S = 6.0, 1.0
@@ -49,9 +52,15 @@ def connected(address: str) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would end us with nothing saved.
     try:
-        yield
+        # Ray prints its news of nodes among our results, whatever it is told.
+        with mock.patch("ray._private.worker.print_to_stdstream", _note):
+            yield
     finally:
         ray.shutdown()
+
+
+def _note(message: Mapping[str, Any], ignore_prefix: bool) -> None:
+    logger.debug("Ray says: %s", " ".join(message["lines"]))
 
 
 def _reach(address: str) -> None:

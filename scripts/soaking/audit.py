@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nltsp.log import RecordLog
+from nltsp.record import Record
 from soaking.tuners import plant_of
 
 
@@ -39,9 +40,8 @@ def audit(notes: Path, disk: Path, seed: int) -> Audit:
     for note in _notes(notes):
         if note["what"] == "record":
             found.records += 1
-            if not (
-                stored[note["line"]] and lines[Path(note["out"], "records.jsonl")][note["line"]]
-            ):
+            line = Record.of(json.loads(note["line"])).to_json()
+            if not (stored[line] and lines[Path(note["out"], "records.jsonl")][line]):
                 found.problems.append(f"a record of {note['out']} is lost")
             _count_plant(json.loads(note["line"]), seed, found)
         elif note["what"] == "ended":

@@ -59,7 +59,7 @@ def await_records(process, count):
 def test_a_run_outlives_the_node_that_it_began_on(cluster):
     cluster.start(cpus=0)
     first = cluster.start(core=0)
-    run = cluster.tune("--workload", SMALL, "--cluster", ADDRESS, "--trials", 30, "--out", "run")
+    run = cluster.tune("--workload", SMALL, "--cluster", "auto", "--trials", 30, "--out", "run")
     await_records(run, 2)
     cluster.kill(first)
     cluster.start(core=1)
@@ -75,15 +75,14 @@ def test_a_run_outlives_the_node_that_it_began_on(cluster):
 @pytest.mark.scenario("One bad candidate ends the run")
 def test_on_two_unlike_nodes_one_times_and_both_build_and_a_queue_is_no_timeout(cluster):
     cluster.start(core=0)
-    cluster.start(core=1, NPY_DISABLE_CPU_FEATURES="X86_V3 X86_V4 AVX512_ICL AVX512_SPR")
+    cluster.start(core=1, PRETEND_TO_BE="Another CPU")
     found = cluster.python("faults_and_a_queue()")
     assert found["statuses"] == ["ok", "wrong_result", "build_error", "crash", "timeout", "ok"]
     assert "raise --timeout" in found["reasons"][4]
     assert found["cpus held in a timing"] == 1 and found["while another holds it"] == []
     assert found["once it is free"] == ["ok", "ok"]
-    if found["chip"] not in ("neon", "sse4"):
-        assert found["builders and timers"] == [2, 1]
-        assert "1 × cpu:sse4" in found["refusal"] and f"1 × cpu:{found['chip']}" in found["refusal"]
+    assert found["builders and timers"] == [2, 1]
+    assert found["refusal"].count("1 × cpu:") == 2 and "Another CPU" in found["refusal"]
 
 
 @pytest.mark.parametrize(

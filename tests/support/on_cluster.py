@@ -2,10 +2,12 @@
 
 import json  # noqa: F401
 import math
+import os
 import socket
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 import ray
 
+from measure.cluster.agent import Agent
 from measure.cluster.hardware import Wish
 from measure.cluster.site import open_cluster
 from nltsp.errors import InputError
@@ -38,10 +41,17 @@ class Occupant:
 
 
 def faults_and_a_queue():
-    ray.init("auto", log_to_driver=False)
-    with pytest.raises(InputError) as refusal, open_cluster("auto", Wish("cpu", device="Z80")):
+    class Pretender(Agent):
+        def survey(self, wish, count):
+            found = super().survey(wish, count)
+            name = os.environ.get("PRETEND_TO_BE", found.target.device)
+            return replace(found, target=replace(found.target, device=name))
+
+    ray.init("ray://127.0.0.1:10001", log_to_driver=False)
+    wish = Wish("cpu", device="Z80")
+    with pytest.raises(InputError) as refusal, open_cluster("auto", wish, Pretender):
         pass
-    with open_cluster("auto", Wish("cpu")) as site:
+    with open_cluster("auto", Wish("cpu"), Pretender) as site:
         space = space_of("matmul:m=40,n=48,k=64", site.target)
         good = space.default.program
         with closing(site.open([space.workload.problem], Path(), 0, timeout_s=2)) as bench:
@@ -65,7 +75,6 @@ def faults_and_a_queue():
             stations = bench.farm._stations
     assert ray.is_initialized()
     return {
-        "chip": site.target.chip,
         "refusal": str(refusal.value),
         "statuses": [str(each.status) for each in found],
         "reasons": [each.reason for each in found],
