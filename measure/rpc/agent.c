@@ -1,7 +1,7 @@
 /* Loaded by TVM's RPC server on a board, where it runs kernels in a child process.
  *
- * A kernel must not run in the session's own process: one crash there, and TVM's Python server
- * takes no more sessions. The child obeys commands in text, and answers in raw bytes. */
+ * So a kernel that crashes or hangs does not end the session. The child obeys commands in text, and
+ * answers in raw bytes. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -205,6 +205,18 @@ static int end_child(void) {
     }
     child = 0;
     return status;
+}
+
+/* shield(): the session goes on in a fork, and this process ends well however that does. After one
+ * session that ends badly, as when its client is killed, TVM's Python server takes no more. */
+EXPORTED(shield) {
+    pid_t session = fork();
+    if (session > 0) {
+        while (waitpid(session, NULL, 0) < 0 && errno == EINTR) {}
+        _exit(0);
+    }
+    if (!session) prctl(PR_SET_PDEATHSIG, SIGKILL);
+    return 0;
 }
 
 /* files(pattern): each one's path and text, with a zero after both. The server's own `download`

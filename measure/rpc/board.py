@@ -52,15 +52,15 @@ class Agent:
 class Board:
     """Its methods raise `OSError` if the board is at fault, and never for a kernel's sake.
 
-    Work is given up once it is no longer `wanted`, but only between two calls: to leave in the
-    middle of one stops TVM's Python server for good.
+    Work is given up once it is no longer `wanted`.
     """
 
     def __init__(
         self, address: Address, session: Session, agent: Agent, wanted: Callable[[], bool]
     ) -> None:
         self.address, self._session, self._wanted, self._uploads = address, session, wanted, 0
-        session.load("agent.so", agent.library, "files", "start", "exchange")
+        session.load("agent.so", agent.library, "shield", "files", "start", "exchange")
+        session.call("shield")
         self._folder = session.call("workpath", ".")
         self.hardware = Hardware.of(agent.architecture, self._files(FILES))
 

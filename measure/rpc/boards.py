@@ -119,7 +119,11 @@ class Boards:
     def _tell_of_waiting(self, waited_s: float) -> None:
         if waited_s > _NOTICE_S and not self._has_waited:
             self._has_waited = True
-            logger.warning("Waiting in the tracker's queue for a board %r.", self.key)
+            logger.warning(
+                "Waiting in the tracker's queue for a board %r. If nobody else is using one, start "
+                "its RPC server again.",
+                self.key,
+            )
 
     def _why_lost(self, tracker_fault: str) -> str:
         if tracker_fault:

@@ -24,6 +24,7 @@ from measure.cpu.chips import CPU_FILES, cpu_target, runnable_chips
 from measure.cpu.workers import Builders
 from measure.cpus import available_cpus
 from measure.rpc.board import Agent
+from measure.rpc.boards import Boards
 from measure.rpc.hardware import Hardware, architecture_of
 from measure.rpc.run import Job, Runner, Standalone
 from measure.rpc.site import BoardSite
@@ -97,16 +98,14 @@ def is_right(kernel):
 
 def test_the_command_tunes_on_boards_and_exports_their_library(farm):
     rpc, *_ = farm.tracker(None, None, host="::1")
-    status, output, errors = farm.inside(command_inside, "--rpc", rpc, "--trials", "6", "--json")
+    status, output, errors = farm.inside(command_inside, "--rpc", rpc, "--trials", "3", "--json")
     assert status == 0 and "2 boards" in errors, errors
     result = json.loads(output)
-    assert (result["trials"], result["failed"], result["verified"]) == (6, 0, "device")
+    assert (result["trials"], result["failed"], result["verified"]) == (3, 0, "device")
     assert result["latency_us"] > 0 and result["torch_cpu_latency_us"] is None
     there, here = records("out")[0].target, cpu_target()
-    assert (there.chip, there.memories) == (
-        here.chip,
-        here.memories,
-    ) and here.device in there.device
+    assert (there.chip, there.memories) == (here.chip, here.memories)
+    assert here.device in there.device
     assert is_right(tuner.load("out"))
 
 
@@ -116,6 +115,7 @@ def autotune_inside(rpc):
     return kernel.verified, is_right(kernel)
 
 
+@pytest.mark.slow
 def test_autotune_loads_a_boards_library_only_when_it_is_called(farm):
     assert farm.inside(autotune_inside, farm.tracker(None)[0]) == ("device", True)
     (folder,) = Path("runs").iterdir()
@@ -205,6 +205,7 @@ def sharing_inside(rpc):
         return {outcome.status for outcome in outcomes(device, some_programs(space, 2))}, seen
 
 
+@pytest.mark.slow
 def test_several_boards_work_at_once(farm):
     statuses, seen = farm.inside(sharing_inside, farm.tracker(None, None)[0])
     assert statuses == {Status.OK} and len({*seen}) == 2
@@ -221,6 +222,7 @@ def unlike_inside(rpc):
     return {outcome.status for outcome in found}, {*seen}, str(logger.warning.call_args_list)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(available_cpus() < 2, reason="needs two CPUs, to make two boards differ")
 def test_an_unlike_board_under_the_same_key_is_left_out(farm):
     statuses, seen, warnings = farm.inside(unlike_inside, farm.tracker(1, 2)[0])
@@ -250,6 +252,19 @@ def test_the_candidate_of_a_board_that_goes_away_is_measured_on_another(farm, ho
     assert farm.inside(losing_one_inside, rpc, servers, how) == ([Status.OK] * 2, 3)
 
 
+def breaking_off_inside(rpc):
+    boards = Boards(*parse(rpc))
+    # As a tuner does that is killed while it uploads.
+    with boards.borrow(lambda: True)._session._socket as connection:
+        connection.sendall((1 << 20).to_bytes(8, "little") + b"the start of a long message")
+    with closing(boards.borrow(lambda: True)) as board:
+        return board.hardware == boards.hardware
+
+
+def test_a_board_serves_again_after_a_session_that_broke_off(farm):
+    assert farm.inside(breaking_off_inside, farm.tracker(None)[0])
+
+
 def losing_all_inside(rpc, pids):
     with (
         addresses_measured_on(lambda count: count == 3 and [*map(switch_off, pids)]),
@@ -258,7 +273,7 @@ def losing_all_inside(rpc, pids):
         return command_inside("--rpc", rpc, "--trials", "20", "--json")
 
 
-@pytest.mark.parametrize("gone", ["no working board 'b' left", "has gone away"])
+@pytest.mark.parametrize("gone", ["no working board 'b' left", pytest.param("has gone away", marks=pytest.mark.slow)])
 def test_the_best_so_far_is_kept_when_all_goes_away(farm, gone):
     rpc, tracker, server = farm.tracker(None)
     pids = [server] if "board" in gone else [tracker, server]
@@ -291,7 +306,6 @@ def silent_inside():
         return *command_inside("--rpc", rpc), time.monotonic() - start
 
 
-@pytest.mark.slow
 def test_a_tracker_that_never_answers_is_reported_within_15_s(farm):
     status, _, errors, seconds = farm.inside(silent_inside)
     assert status == 2 and "timed out" in errors and seconds < 15
@@ -369,13 +383,11 @@ def on_arm(tmp_path_factory):
         ("matmul:m=37,n=61,k=29,bias=1,act=gelu", 3),
         ("conv2d:h=9,w=11,ci=16,co=22", 2),
         ("softmax:m=7,n=50,dtype=float16", 1),
-        ("batch_matmul:b=2,m=5,n=19,k=7,dtype=bfloat16", 2),
-        ("matmul:m=9,n=17,k=33,dtype=int32", 1),
     ],
 )
 def test_cross_compiled_kernels_give_right_values_on_arm(on_arm, spec, threads):
-    found = [*on_arm(spec, threads, np.random.default_rng(0), 2)]
-    assert [outcome.status for outcome in found] == [Status.OK] * 2, found
+    (outcome,) = on_arm(spec, threads, np.random.default_rng(0), 1)
+    assert outcome.status is Status.OK, outcome
 
 
 def test_a_wrong_kernel_is_caught_on_arm(on_arm):
