@@ -9,13 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nltsp.errors import TuningError
+from nltsp.errors import InputError, TuningError
 
 _REMEDY = (
     "Linking a kernel needs a C compiler with OpenMP. Install one (Debian and Ubuntu: "
     "apt install gcc; macOS: brew install gcc), and name it in CC if it is not `cc`."
 )
 _BOARD_CC = "NLTSP_BOARD_CC"
+
+
+def _command_in(variable: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(os.environ.get(variable, "")))
+    except ValueError as error:
+        raise InputError(f"{variable} is not a command: {error}. Mend it, or unset it.") from error
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,11 @@ class Toolchain:
 
     @staticmethod
     def native() -> "Toolchain":
-        return Toolchain(tuple(shlex.split(os.environ.get("CC") or "cc")), _REMEDY)
+        return Toolchain(_command_in("CC") or ("cc",), _REMEDY)
 
     @staticmethod
     def for_board(architecture: str) -> "Toolchain":
-        triple, named = f"{architecture}-linux-gnu", os.environ.get(_BOARD_CC)
+        triple, named = f"{architecture}-linux-gnu", _command_in(_BOARD_CC)
         if not named and (sys.platform, platform.machine()) == ("linux", architecture):
             return Toolchain.native()
         remedy = (
@@ -40,7 +47,7 @@ class Toolchain:
             f"(Debian and Ubuntu: apt install gcc-{triple.replace('_', '-')}), "
             f"or name yours in {_BOARD_CC}."
         )
-        return Toolchain(tuple(shlex.split(named or f"{triple}-gcc")), remedy, triple)
+        return Toolchain(named or (f"{triple}-gcc",), remedy, triple)
 
     @property
     def writes_elf(self) -> bool:

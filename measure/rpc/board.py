@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from measure.cpu.toolchain import Runtime, Toolchain
-from measure.rpc.hardware import FILES, Hardware
+from measure.rpc.hardware import FILES, Hardware, architecture_of
 from measure.rpc.session import RemoteError, Session
 from measure.rpc.tracker import Address
+from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status
 
 _POLL_MS = 100
@@ -39,14 +40,23 @@ class Agent:
     runtime: bytes
 
     @staticmethod
-    def compile(architecture: str) -> "Agent":
+    def compile(server: bytes) -> "Agent":
+        """For what the `server`'s own program is: a 64-bit CPU may run a 32-bit system."""
+        if not (architecture := architecture_of(server)):
+            raise InputError(
+                "the board's RPC server is not a program for aarch64 or x86-64. "
+                "Give it a 64-bit Linux."
+            )
         toolchain, source = Toolchain.for_board(architecture), Path(__file__).with_name("agent.c")
         with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
             library, runtime = Path(folder, "agent.so"), Runtime.compile(Path(folder), toolchain)
             toolchain.run("-O2", "-shared", "-fPIC", source, "-ldl", "-o", library)
-            return Agent(
-                architecture, toolchain, library.read_bytes(), runtime.library.read_bytes()
+            contents = library.read_bytes(), runtime.library.read_bytes()
+        if architecture_of(contents[0]) != architecture:
+            raise InputError(
+                f"{toolchain.command[0]} does not compile for {architecture}. {toolchain.remedy}"
             )
+        return Agent(architecture, toolchain, *contents)
 
 
 class Board:

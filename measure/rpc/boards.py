@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 from measure.device import DeviceLostError
 from measure.rpc.board import Agent, Board, UnwantedError
-from measure.rpc.hardware import Hardware, architecture_of
+from measure.rpc.hardware import Hardware
 from measure.rpc.session import RemoteError, Session
 from measure.rpc.tracker import Address, Tracker
 from nltsp.errors import InputError, unknown
@@ -138,7 +138,7 @@ class Boards:
         address, session = next(self._sessions(lambda: True))
         with closing(session):
             try:
-                agent = Agent.compile(architecture_of(session.call("download", "/proc/self/exe")))
+                agent = Agent.compile(session.call("download", "/proc/self/exe"))
                 session.load("runtime.so", agent.runtime)
                 board = Board(address, session, agent, lambda: True)
                 return agent, board.hardware, board.free_bytes()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from measure.cpu.chips import CHIPS, CPU_FILES, Machine, caches, model_of
-from nltsp.errors import InputError
 
 _SYSTEM_ON_CHIP = "/sys/firmware/devicetree/base/compatible"
 _OF_A_CPU = (
@@ -49,14 +48,10 @@ class Hardware:
         return f"{self.machine.model}, CPUs: {self.machine.cpus}"
 
 
-def architecture_of(program: bytes) -> str:
-    """That of the server's own program: a 64-bit CPU may run a 32-bit system."""
+def architecture_of(program: bytes) -> str | None:
+    """None if it is not one that kernels are built for."""
     is_elf64 = program.startswith(b"\x7fELF\x02\x01")
-    if is_elf64 and (name := _ELF_MACHINES.get(int.from_bytes(program[18:20], "little"))):
-        return name
-    raise InputError(
-        "the board's RPC server is not a program for aarch64 or x86-64. Give it a 64-bit Linux."
-    )
+    return _ELF_MACHINES.get(int.from_bytes(program[18:20], "little")) if is_elf64 else None
 
 
 def _allowed(status: str) -> list[int]:

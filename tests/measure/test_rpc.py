@@ -29,7 +29,7 @@ from measure.rpc.hardware import Hardware, architecture_of
 from measure.rpc.run import Job, Runner, Standalone
 from measure.rpc.site import BoardSite
 from measure.rpc.tracker import Address, parse
-from nltsp.errors import InputError, TuningError
+from nltsp.errors import InputError, NltspError
 from nltsp.outcome import Status
 from scripts import faults
 from scripts.sampling import random_spec_of
@@ -115,7 +115,6 @@ def autotune_inside(rpc):
     return kernel.verified, is_right(kernel)
 
 
-@pytest.mark.slow
 def test_autotune_loads_a_boards_library_only_when_it_is_called(farm):
     assert farm.inside(autotune_inside, farm.tracker(None)[0]) == ("device", True)
     (folder,) = Path("runs").iterdir()
@@ -205,7 +204,6 @@ def sharing_inside(rpc):
         return {outcome.status for outcome in outcomes(device, some_programs(space, 2))}, seen
 
 
-@pytest.mark.slow
 def test_several_boards_work_at_once(farm):
     statuses, seen = farm.inside(sharing_inside, farm.tracker(None, None)[0])
     assert statuses == {Status.OK} and len({*seen}) == 2
@@ -273,7 +271,9 @@ def losing_all_inside(rpc, pids):
         return command_inside("--rpc", rpc, "--trials", "20", "--json")
 
 
-@pytest.mark.parametrize("gone", ["no working board 'b' left", pytest.param("has gone away", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "gone", ["no working board 'b' left", pytest.param("has gone away", marks=pytest.mark.slow)]
+)
 def test_the_best_so_far_is_kept_when_all_goes_away(farm, gone):
     rpc, tracker, server = farm.tracker(None)
     pids = [server] if "board" in gone else [tracker, server]
@@ -346,13 +346,22 @@ def test_a_board_with_big_and_little_cores_is_tuned_for_the_big_ones():
 
 def test_a_32_bit_board_is_refused():
     with pytest.raises(InputError, match="64-bit Linux"):
-        architecture_of(b"\x7fELF\x01\x01".ljust(18, b"\0") + b"\x28\0")
+        Agent.compile(b"\x7fELF\x01\x01".ljust(18, b"\0") + b"\x28\0")
 
 
-def test_a_missing_cross_compiler_is_named_with_the_remedy(monkeypatch):
-    monkeypatch.setenv("NLTSP_BOARD_CC", "no-such-compiler")
-    with pytest.raises(TuningError, match=r"no-such-compiler.*apt install gcc-aarch64-linux-gnu"):
-        Agent.compile("aarch64")
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("no-such-compiler", r"no-such-compiler.*apt install gcc-.*-linux-gnu"),
+        ("cc", r"cc does not compile for.*NLTSP_BOARD_CC"),
+        ("'cc", "NLTSP_BOARD_CC is not a command"),
+    ],
+)
+def test_an_unfit_cross_compiler_is_named_with_the_remedy(monkeypatch, command, message):
+    monkeypatch.setenv("NLTSP_BOARD_CC", command)
+    foreign = b"\x3e\0" if "neon" in runnable_chips() else b"\xb7\0"
+    with pytest.raises(NltspError, match=message):
+        Agent.compile(b"\x7fELF\x02\x01".ljust(18, b"\0") + foreign)
 
 
 @pytest.fixture(scope="module")
@@ -383,6 +392,8 @@ def on_arm(tmp_path_factory):
         ("matmul:m=37,n=61,k=29,bias=1,act=gelu", 3),
         ("conv2d:h=9,w=11,ci=16,co=22", 2),
         ("softmax:m=7,n=50,dtype=float16", 1),
+        ("batch_matmul:b=2,m=5,n=19,k=7,dtype=bfloat16", 2),
+        ("matmul:m=9,n=17,k=33,dtype=int32", 1),
     ],
 )
 def test_cross_compiled_kernels_give_right_values_on_arm(on_arm, spec, threads):
