@@ -9,43 +9,17 @@ from nltsp import InputError
 from nltsp.logs.ansor import AnsorReader
 from nltsp.logs.keys import Functions
 from tests.support.ansor_on_tir import replayed, statements
-from tests.support.logs import PUBLIC, ansor_line, functions, needs_public_logs, read, tiled
-
-DENSE = ["dense", 24, 32, 16]
-FUSED_CONV = [
-    ["SP", 3, 1, 8, [4], 1],
-    ["SP", 3, 3, 8, [2], 1],
-    ["RE", 3, [0, 1, 3, 6, 7, 8, 2, 4, 5]],
-    ["FSP", 4, 1, 0, 1],
-    ["FSP", 4, 3, 1, 1],
-    ["RE", 4, [0, 1, 3, 2, 4, 5]],
-    ["CA", 3, 4, 2],
-    ["CA", 1, 3, 3],
-    ["FU", 4, [0, 1, 2]],
-    ["AN", 4, 0, 3],
-    ["PR", 3, 0, "auto_unroll_max_step$64"],
-]
-ON_A_GPU = [
-    ["CHW", 2, "local"],
-    ["SP", 2, 0, 24, [2, 3, 2], 1],
-    ["SP", 2, 4, 32, [1, 8, 2], 1],
-    ["SP", 2, 8, 16, [4], 1],
-    ["RE", 2, [0, 4, 1, 5, 2, 6, 8, 9, 3, 7]],
-    ["FSP", 3, 0, 1, 3],
-    ["FSP", 3, 4, 2, 3],
-    ["RE", 3, [0, 4, 1, 5, 2, 6, 3, 7]],
-    ["CA", 2, 3, 5],
-    ["CHR", 1, "shared", [2]],
-    ["CA", 2, 3, 6],
-    *(
-        step
-        for at, axis in enumerate([5, 4, 6])
-        for step in [["FU", 4, [at, at + 1]], ["AN", 4, at, axis]]
-    ),
-    ["FU", 2, [0, 1]],
-    ["FFSP", 2, 0, [2, 1], 1, 1],
-    ["AN", 2, 1, 6],
-]
+from tests.support.logs import (
+    ANSOR_PROGRAMS,
+    DENSE,
+    FACTORED,
+    PUBLIC,
+    ansor_line,
+    functions,
+    needs_public_logs,
+    read,
+    tiled,
+)
 
 
 def tree(key, steps):
@@ -57,7 +31,7 @@ def tree(key, steps):
 
 @pytest.mark.parametrize(
     ("key", "steps"),
-    [(DENSE, tiled(5)), (DENSE, ON_A_GPU), (["conv", [1, 4, 16, 16], 8], FUSED_CONV)],
+    ANSOR_PROGRAMS,
     ids=["a tail", "shared memory", "padding at a loop"],
 )
 def test_the_tree_equals_that_of_the_replayed_schedule(key, steps):
@@ -66,8 +40,7 @@ def test_the_tree_equals_that_of_the_replayed_schedule(key, steps):
 
 
 def test_a_factored_reduction_gets_a_stage_of_partial_sums():
-    steps = [["SP", 2, 2, 16, [4], 1], ["RF", 2, 3, 2], ["RE", 2, [0, 1, 3, 2]], ["SA", 2, 0, 8, 1]]
-    parts, total = tree(DENSE, steps).statements
+    parts, total = tree(DENSE, FACTORED).statements
     assert [access.strides for access in parts.accesses[1:]] == [
         (128, 4, 0, 1),
         (16, 0, 4, 1),

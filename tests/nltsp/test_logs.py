@@ -6,37 +6,20 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-import tvm
-from tvm import s_tir, topi
-from tvm.s_tir import meta_schedule
 
 from nltsp import InputError
-from nltsp.tir_reader import read_tree
-from tests.support.functions import function
-from tests.support.logs import PUBLIC, ansor_line, functions, needs_public_logs, read, tiled
+from tests.support.logs import (
+    PUBLIC,
+    ansor_line,
+    database,
+    functions,
+    needs_public_logs,
+    read,
+    tiled,
+)
 from tests.support.records import some_records
 
 RECORDS, WORKLOADS = Path("db/database_tuning_record.json"), Path("db/database_workload.json")
-
-
-def database():
-    """Today's TVM writes it. Returns the trees of the records that have a time."""
-    Path("db").mkdir()
-    store, trees = meta_schedule.database.JSONDatabase(work_dir="db"), []
-    target = tvm.target.Target({"kind": "llvm", "mcpu": "skylake-avx512", "num-cores": 6})
-    for rows, seconds in [(24, [0.002]), (24, [1e10]), (36, [0.001, 0.003]), (36, None)]:
-        module = tvm.IRModule({"main": function(topi.matmul, (rows, 16), (16, 32))})
-        schedule = s_tir.Schedule(module, seed=rows)
-        (block,) = schedule.get_child_blocks(schedule.get_sblock("root"))
-        schedule.transform_layout(block, ("read", 1), lambda k, j: (j // 8, k, j % 8))
-        loop = schedule.get_loops(block)[0]
-        schedule.parallel(schedule.split(loop, schedule.sample_perfect_tile(loop, 2))[0])
-        workload = store.commit_workload(module)
-        store.commit_tuning_record(
-            meta_schedule.database.TuningRecord(schedule.trace, workload, seconds, target, [])
-        )
-        trees.append(read_tree(schedule.mod))
-    return trees[::2]
 
 
 def test_a_database_of_todays_tvm():

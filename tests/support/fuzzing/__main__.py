@@ -1,0 +1,85 @@
+"""Fuzz for long, in a worker, so that a crash, a hang or a huge allocation is one more fault.
+
+python -m tests.support.fuzzing [PARSER ...] [--seconds 60] [--first SEED]
+"""
+
+import argparse
+import os
+import resource
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from measure.pool import Failure, Pool, Recipe
+from tests.support.fuzzing.parsers import PARSERS, Fuzzer
+from tests.support.runs import ROOT
+
+_TIMEOUT_S, _ROOM_BYTES = 40, 3 << 30
+
+
+class Worker(Fuzzer):
+    def __init__(self):
+        import torch  # noqa: F401
+        import tvm  # noqa: F401
+
+        limit = psutil.Process().memory_info().vms + _ROOM_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+    def verdict(self, parser, seed):
+        """What became of it, and of a fault also the message."""
+        try:
+            return "read" if self.case(parser, seed) else "refused", ""
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            last = [
+                f
+                for f in frames
+                if f.filename.startswith(str(ROOT)) and "/.venv/" not in f.filename
+            ][-1]
+            place = f"{os.path.relpath(last.filename, ROOT)}:{last.lineno}"
+            return f"{type(error).__name__} at {place}", ascii(str(error))[:160]
+
+
+def fuzz(pool, parser, first, seconds):
+    """Returns the number of faults."""
+    counts, end, slowest = Counter(), time.monotonic() + seconds, (0, first)
+    while (start := time.monotonic()) < end:
+        seed = first + counts.total()
+        result = pool.call("verdict", parser, seed, timeout_s=_TIMEOUT_S)
+        verdict, message = (
+            (str(result.status), result.reason[:160]) if isinstance(result, Failure) else result
+        )
+        if verdict in ("read", "refused"):
+            slowest = max(slowest, ((time.monotonic() - start) * (counts.total() > 20), seed))
+        elif counts[verdict] < 1 + 4 * isinstance(result, Failure):
+            print(f"  {parser} {seed}: {verdict}: {message}", flush=True)
+        counts[verdict] += 1
+    faults = counts.total() - counts["read"] - counts["refused"]
+    print(
+        f"{parser}: {counts.total():,} inputs, {counts['read']:,} read, {faults} faults; "
+        f"the slowest, {slowest[1]}, took {slowest[0]:.1f} s",
+        flush=True,
+    )
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parsers", nargs="*", default=PARSERS, help=", ".join(PARSERS))
+    parser.add_argument("--seconds", type=float, default=60, help="for each parser")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    given = parser.parse_args()
+    recipe = Recipe("tests.support.fuzzing.__main__:Worker", growth_bytes=1 << 30)
+    with tempfile.TemporaryDirectory() as folder, closing(Pool(recipe, 1, Path(folder))) as pool:
+        pool.wait_until_ready()
+        return int(sum(fuzz(pool, each, given.first, given.seconds) for each in given.parsers) > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

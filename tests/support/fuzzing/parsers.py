@@ -1,0 +1,281 @@
+"""Each parser, with all that is done with what it accepts. Only `InputError` may come out.
+
+They work in the current folder.
+"""
+
+import contextlib
+import gzip
+import io
+import json
+import logging
+import random
+import shutil
+import warnings
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+import tuner
+from measure import run
+from measure.bundle import results_path
+from measure.gpu.launches import Launches
+from measure.remote import Devices
+from nltsp.errors import InputError
+from nltsp.log import RecordLog
+from nltsp.logs.reading import Tally, read_records
+from nltsp.metrics import summary
+from nltsp.models.files import PRETRAINED, load_model
+from nltsp.outcome import Source
+from nltsp.record import Record
+from nltsp.tasks import tasks_of
+from tests.support import logs
+from tests.support.fuzzing.mutations import Mutator
+from tests.support.programs import space_of
+from tests.support.records import record_of, some_records, timed
+from tests.support.runs import ROOT, SAMPLES
+from tuner import store
+from tuner.history import History
+from tuner.importers.original import fixed_shapes, parse_shapes
+from tuner.manifest import Manifest
+from tuner.memory.goal import parse_size
+from tuner.network.folder import open_folder
+from tuner.request import network_file
+from tuner.space import Space
+from tuner.targets import DEFAULT_DTYPES, resolve_target
+from tuner.workloads.spec import OPERATORS, parse_spec
+
+PARSERS = (
+    *("spec", "space", "target", "input_shape", "max_memory"),
+    *("records", "ansor", "metaschedule", "bundle", "results"),
+    *("kernel", "launches", "network", "tasks", "model"),
+)
+_TARGETS = ["cpu", "cpu:sse4", "cuda:sm_80", "rocm:gfx90a", "ascend:910B1"]
+_MEMORY_BYTES = 16 << 30
+
+
+class Fuzzer:
+    def case(self, parser, seed):
+        """Whether the input was read, as opposed to refused or skipped."""
+        self.rng = random.Random(f"{parser} {seed}")
+        self.mutator = Mutator(self.rng)
+        shutil.rmtree("case", ignore_errors=True)
+        Path("case").mkdir()
+        logging.disable(logging.WARNING)
+        try:
+            with warnings.catch_warnings(action="error", category=RuntimeWarning):
+                return getattr(self, parser)() is not False
+        except InputError:
+            return False
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def spec(self, dtype="float32"):
+        text = self._text(self._specs)
+        if network_file(text):
+            return False
+        workload = parse_spec(text, dtype, _MEMORY_BYTES)
+        assert parse_spec(workload.spec).spec == workload.spec
+        return workload
+
+    def space(self):
+        """What is derived from a SPEC must make a record that reads back."""
+        target = resolve_target(self.rng.choice(_TARGETS))
+        if not (workload := self.spec(DEFAULT_DTYPES[target.kind])):
+            return False
+        space = Space.of(workload, target)
+        record = record_of(space, space.default, timed(1.0))
+        assert Record.of(json.loads(record.to_json())) == record
+        return self._learn([record], self._pretrained(target.kind))
+
+    def target(self):
+        resolve_target(self._text(_TARGETS)).check()
+
+    def input_shape(self):
+        text = self._text(["x=1,3,224,224", "x=2x3x8x8 mask=[2, 8]", "batch=1,side=128", "1,3,4,4"])
+        fixed_shapes(
+            {"x": ["batch", 3, "side", "side"], "mask": ["batch", "side"]}, parse_shapes(text)
+        )
+
+    def max_memory(self):
+        given = self._text(["8MiB", "1.5 MB", "4096", ".5g"])
+        assert parse_size(self.rng.choice([given] * 9 + [self.mutator.value(4096)])) > 0
+
+    def records(self):
+        sample = self.rng.choice(self._record_files)
+        log = RecordLog(self._write("records.jsonl", self.mutator.lines(sample)))
+        found = log.read()
+        for record in found:
+            assert Record.of(json.loads(record.to_json())) == record
+            f"{record.tree} {record.workload} {record.outcome.reason}".encode()
+        History(self._space, Source.MEASURED, [], found).best(4)
+        store.similar(Path("case"), space_of("matmul:m=16,n=32,k=32"), Source.MEASURED)
+        return self._train()
+
+    def ansor(self):
+        self._write("log.json", self.mutator.lines(self.rng.choice(self._ansor_files)))
+        return self._train(logs.functions())
+
+    def metaschedule(self):
+        files = dict(self.rng.choice(self._databases))
+        name = self.rng.choice([*files])
+        for each, content in (files | {name: self.mutator.lines(files[name])}).items():
+            self._write(each, content)
+        return self._train()
+
+    def bundle(self):
+        names = ["bundle.json"] * 3 + ["job0/job.json", "job0/arrays.npz"]
+        self._run_bundle(self.mutator.zip(self._bundle, [self.rng.choice(names)]))
+
+    def results(self):
+        path = self._write("job.results.jsonl", self.mutator.lines(self._record_files[0]))
+        before = len(RecordLog(path).read())
+        measured = self._run_bundle(self._bundle)
+        assert len(RecordLog(path).read()) >= before + measured
+
+    def kernel(self):
+        sample = SAMPLES / f"kernel-1-{self.rng.choice(['cpu', 'cpu', 'cuda', 'ascend'])}"
+        manifest = Manifest.read(sample)
+        manifest.write(Path("case"), manifest.content(sample))
+        self._change("kernel.json")
+        kernel = tuner.load("case")
+        f"{kernel} {kernel.path} {kernel.source}".encode()
+        if manifest.interface:
+            x, w = (np.ones(tensor.shape, tensor.dtype) for tensor in manifest.inputs)
+            assert (kernel(x, w) == x @ w).all() and (kernel.prepare(w)(x) == x @ w).all()
+
+    def launches(self):
+        source = (SAMPLES / "kernel-1-cuda" / "kernel.cu").read_bytes()
+        start = source.index(b"launches: ") + len("launches: ")
+        end = source.index(b" */", start)
+        source = source[:start] + self.mutator.document(source[start:end]) + source[end:]
+        try:
+            table = Launches.of(source.decode(errors="replace"))
+        except ValueError:
+            return False
+        sizes = {
+            each.name: each.size_bytes for each in table.inputs + table.outputs + table.scratch
+        }
+        assert all(sizes[name] >= 0 for each in table.launches for name in each.arguments)
+        assert all(0 < each.blocks < 1 << 32 > each.threads > 0 for each in table.launches)
+        return True
+
+    def network(self):
+        shutil.copytree(SAMPLES / "network-1", "case", dirs_exist_ok=True)
+        self._change(self.rng.choice(["network.json"] * 8 + ["network.so", "weights.bin"]))
+        network, x = tuner.load("case"), np.ones((4, 6), "float32")
+        assert f"{network} {network.inputs}".encode() and network.peak_bytes > 0
+        assert (network(x) == self._network(x)).all()
+
+    def tasks(self):
+        shutil.copytree(SAMPLES / "network-1-tasks", "case", dirs_exist_ok=True)
+        self._change("tasks.json")
+        self._write("records.jsonl", b"")
+        options = SimpleNamespace(out=Path("case"), target=resolve_target("cuda"), store=None)
+        open_folder(options, [], exports=True)
+
+    def model(self):
+        sample = self.rng.choice([*SAMPLES.glob("model-1.npz"), *SAMPLES.glob("model-1-*.npz")])
+        path = self._write("model.npz", self.mutator.zip(sample.read_bytes()))
+        return self._learn(self._records, load_model(path, 0), adapts=True)
+
+    def _text(self, samples):
+        return self.mutator.some(self.mutator.text, self.rng.choice(samples))
+
+    def _write(self, name, content):
+        (path := Path("case", name)).write_bytes(content)
+        return path
+
+    def _change(self, name):
+        self._write(name, self.mutator.document(Path("case", name).read_bytes()))
+
+    def _train(self, workloads=None):
+        records = [*read_records([Path("case")], tally := Tally(), workloads)]
+        " ".join(tally.warnings()).encode()
+        if records:
+            self._learn(records, self._pretrained("cpu"), self.rng.random() < 0.1)
+        return not tally.damaged
+
+    def _learn(self, records, model, adapts=False):
+        if adapts:
+            model.update(records)
+        rankings = [model.ranking(model.examples(task)) for task in tasks_of(records)]
+        assert all(np.isfinite(each.scores).all() for each in rankings)
+        json.dumps(rankings and summary(rankings), allow_nan=False)
+
+    def _pretrained(self, kind):
+        return load_model(PRETRAINED / f"{'cuda' if kind == 'rocm' else kind}.npz", 0)
+
+    def _run_bundle(self, content):
+        """Up to the device, where a candidate's faults are its outcome. Returns how many ran."""
+        path, sent = self._write("job.zip", content), []
+
+        def measure(job, sources):
+            assert job.resolve().is_relative_to(Path("case").resolve()), job
+            sent.extend(sources)
+            return [(at, timed(1.0)) for at in range(len(sources))]
+
+        devices = Devices("python", "ascend", "Ascend910B3", 1, Source.MEASURED)
+        workers = SimpleNamespace(measure=measure, close=lambda: None)
+        with (
+            mock.patch.object(Devices, "find", return_value=devices),
+            mock.patch.object(run, "Workers", return_value=workers),
+            mock.patch("tempfile.tempdir", str(Path("case").absolute())),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            run.run(path, results_path(path), "python", None, False)
+        assert {each.name for each in Path("case").iterdir()} == {"job.zip", "job.results.jsonl"}
+        return len(sent)
+
+    @cached_property
+    def _specs(self):
+        more = ["conv2d:bias=1,act=relu,layout=nchw,dtype=fp16,groups=2", "matmul:m=1..4096"]
+        return [parse_spec(name).spec for name in OPERATORS] + more
+
+    @cached_property
+    def _space(self):
+        return space_of("matmul:m=32,n=32,k=32")
+
+    @cached_property
+    def _records(self):
+        return some_records(4)
+
+    @cached_property
+    def _record_files(self):
+        found = [(SAMPLES / "records-1.jsonl").read_bytes()]
+        for space in self._space, space_of("conv2d:h=8,w=8", resolve_target("cuda")):
+            records = [record_of(space, space.default, timed(9.0 + n), at=n) for n in range(4)]
+            found.append("".join(f"{each.to_json()}\n" for each in records).encode())
+        for name in "ascend", "cpu", "metaschedule":
+            found.append(_head(max((ROOT / "datasets" / name).rglob("conv2d*d*.jsonl.gz"))))
+        return found
+
+    @cached_property
+    def _ansor_files(self):
+        return [
+            "".join(logs.ansor_line(key, steps, seconds) for seconds in (0.001, 0.002)).encode()
+            for key, steps in [*logs.ANSOR_PROGRAMS, (logs.DENSE, logs.FACTORED)]
+        ]
+
+    @cached_property
+    def _databases(self):
+        logs.database()
+        found = [{path.name: path.read_bytes() for path in sorted(Path("db").iterdir())}]
+        if (old := logs.PUBLIC / "metaschedule" / "cpu-reduce").exists():
+            found.append({path.name: _head(path, 2) for path in sorted(old.iterdir())})
+        return found
+
+    @cached_property
+    def _bundle(self):
+        return (SAMPLES / "bundle-1.zip").read_bytes()
+
+    @cached_property
+    def _network(self):
+        return tuner.load(SAMPLES / "network-1")
+
+
+def _head(path, lines=4):
+    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return b"".join(content.splitlines(keepends=True)[:lines])
