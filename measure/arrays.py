@@ -57,5 +57,10 @@ class Tensor:
     def size_bytes(self) -> int:
         return self.size * self.item_bytes
 
+    def check(self) -> None:
+        """Raise `ValueError` if one that was read from a file cannot be an array."""
+        if self.dtype not in ITEM_BYTES or len(self.shape) > 64 or min(self.shape, default=0) < 0:
+            raise ValueError(f"its array {self.name!r:.40} has an impossible dtype or shape")
+
     def empty(self) -> Array:
         return aligned_empty(self.shape, numpy_dtype(self.dtype), self.size_bytes)[0]

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from measure.remote import ROUTES, carry_code
-from nltsp.codec import decode, encode
+from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.errors import InputError
-from nltsp.files import check_unpacked_size, replacing, zip_members
+from nltsp.files import read_up_to, reading_zip, replacing, zip_members
 
 BUNDLE_FORMAT = 1
 RESULTS_SUFFIX = ".results.jsonl"
 _MANIFEST = "bundle.json"
-_MAX_BYTES = 16 << 30
+_MAX_BYTES, _MAX_MANIFEST_BYTES = 16 << 30, 256 << 20
+_IDENTITY = ("workload", "target", "fingerprint", "decisions")
 _MAIN = (
     "import sys\n\nfrom measure.run import main\n\nsys.exit(main([sys.argv[0], *sys.argv[1:]]))\n"
 )
@@ -54,19 +55,36 @@ class Bundle:
 
     @staticmethod
     def extract(path: Path, folder: Path) -> Bundle:
-        remedy = "Copy it again, as a binary file, from where `tuner.tune --bundle` wrote it."
         try:
-            with zipfile.ZipFile(path) as archive:
-                check_unpacked_size(archive, _MAX_BYTES)
-                data = dict(json.loads(archive.read(_MANIFEST)))
-                version = decode(int, data.get("format"), "format")
-                if version > BUNDLE_FORMAT or data.get("kind") not in ROUTES:
-                    remedy = f"Run it with its own code: python {path}"
-                    raise ValueError("a later nltsp wrote it")
+            with reading_zip(path, _MAX_BYTES) as archive, archive.open(_MANIFEST) as file:
+                data = parse_json(read_up_to(file, _MAX_MANIFEST_BYTES))
+                check_format(data, "bundle", BUNDLE_FORMAT)
+                bundle = decode(Bundle, data)
+                bundle._check(set(archive.namelist()))
                 archive.extractall(folder)
-            return decode(Bundle, data)
-        except (OSError, ValueError, TypeError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"{path} is not a usable bundle: {error}. {remedy}") from error
+        except NewerFormatError as error:
+            raise InputError(f"{path} {error}. Run it with its own code: python {path}") from None
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not a usable bundle: {error}. "
+                "Copy it again, as a binary file, from where `tuner.tune --bundle` wrote it."
+            ) from error
+        return bundle
+
+    def _check(self, members: set[str]) -> None:
+        if self.kind not in ROUTES:
+            raise NewerFormatError(f"is for {self.kind!r:.40}, which this nltsp does not know")
+        for entry in self.entries:
+            if not entry.job.isidentifier() or f"{entry.job}/job.json" not in members:
+                raise ValueError(f"it lacks the job {entry.job!r:.40}")
+            record = parse_json(entry.record)
+            if not isinstance(record, dict) or {*_IDENTITY, "sketch"} - record.keys():
+                raise ValueError("a candidate's record is incomplete")
+
+
+def identity(record: Any) -> str:
+    """What an entry's record and its result have in common."""
+    return json.dumps([record[key] for key in _IDENTITY])
 
 
 def is_bundle(path: Path) -> bool:
@@ -74,4 +92,4 @@ def is_bundle(path: Path) -> bool:
 
 
 def results_path(bundle: Path) -> Path:
-    return bundle.with_name(bundle.stem + RESULTS_SUFFIX)
+    return bundle.parent / (bundle.stem + RESULTS_SUFFIX)

@@ -20,6 +20,7 @@ from measure.cpus import available_cpus
 from measure.pool import Failure, Pool, Recipe
 from nltsp.codec import decode
 from nltsp.errors import InputError, TuningError
+from nltsp.files import user_path
 from nltsp.outcome import Outcome, Source
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ ROUTES = {
     ),
 }
 _CARRIED = {
-    "nltsp": "__init__ codec errors files index outcome value",
+    "nltsp": "__init__ codec errors files index lines outcome terminal value",
     "measure": "__init__ arrays bundle cpus job pool remote run serve verify",
     "measure/ascend": "__init__ events npu",
     "measure/gpu": "__init__ checking compilers driver launches opencl opencl.h worker",
@@ -106,7 +107,7 @@ def carry_code(folder: Path) -> None:
 
 def _recipe(python: str, handler: str, code: Path) -> Recipe:
     """A worker starts in a folder of its own, so a relative path to its Python would be lost."""
-    found = str(Path(shutil.which(python) or python).expanduser().absolute())
+    found = str(user_path(shutil.which(python) or python).absolute())
     # The vendor's runtime maps the device's memory, so a process's size says nothing.
     return Recipe(
         handler,

@@ -1,34 +1,30 @@
-"""Measure a bundle's candidates on this machine's devices.
-
-    python -m measure.run BUNDLE
-
-Where nltsp is not installed, the bundle brings its own code: `python BUNDLE` does the same, and so
-does the line above with PYTHONPATH=BUNDLE. A bundle is code, so run only one that you trust.
-"""
+"""The command `python -m measure.run`. Bundles carry it, so it keeps to Python 3.10."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import json
-import signal
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from measure.bundle import Bundle, Entry, results_path
+from measure.bundle import Bundle, Entry, identity, results_path
 from measure.remote import Devices, Workers
 from nltsp.codec import encode
-from nltsp.errors import InputError, NltspError, TuningError
-from nltsp.files import append_lines
+from nltsp.errors import InputError, TuningError, check_number
+from nltsp.lines import append_lines, lines_of
 from nltsp.outcome import Source, Status
+from nltsp.terminal import carry_out, new_parser
 
 _SETTLED = (Status.OK, Status.WRONG, Status.ILLEGAL)
 _MAX_FAILURES = 12
+_EPILOG = """\
+Where nltsp is not installed, the bundle brings its own code: `python BUNDLE` does the same, and so
+does this command with PYTHONPATH=BUNDLE. A bundle is code, so run only one that you trust."""
 
 
 def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl: bool) -> bool:
@@ -45,7 +41,7 @@ def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl:
                 "Make a bundle with that chip in --target."
             )
         done = _finished(results, devices.source)
-        left = [e for e in bundle.entries if _identity(json.loads(e.record)) not in done]
+        left = [e for e in bundle.entries if identity(json.loads(e.record)) not in done]
         print(
             f"{len(left)} of {len(bundle.entries)} candidates to measure "
             f"on {devices.count} {devices.name}"
@@ -73,19 +69,16 @@ def _measure(left: list[Entry], workers: Workers, folder: Path, results: Path) -
     return worked > 0
 
 
-def _identity(record: dict[str, Any]) -> str:
-    return json.dumps([record[key] for key in ("workload", "target", "fingerprint", "decisions")])
-
-
 def _finished(results: Path, source: Source) -> set[str]:
     """What an earlier call settled. Any other failure may have come from the machine."""
     _append(results, "")
     done = set()
-    for line in results.read_bytes().splitlines():
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            outcome = (record := json.loads(line))["outcome"]
-            if outcome["source"] == source and outcome["status"] in _SETTLED:
-                done.add(_identity(record))
+    with results.open("rb") as file:
+        for line in lines_of(file, results):
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                outcome = (record := line.value())["outcome"]
+                if outcome["source"] == source and outcome["status"] in _SETTLED:
+                    done.add(identity(record))
     return done
 
 
@@ -99,35 +92,26 @@ def _append(results: Path, line: str) -> None:
         ) from error
 
 
+def _run(given: argparse.Namespace) -> int:
+    check_number("--timeout", given.timeout, 0.001, whole=False)
+    results = given.results or results_path(given.bundle)
+    worked = run(given.bundle, results, given.device_python, given.timeout, given.opencl)
+    print(f"Copy {results} into the tuner's --out folder, and run the tuner again.")
+    return 0 if worked else 1
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m measure.run",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    about = "Measure a bundle's candidates on this machine's devices."
+    parser = new_parser("measure.run", about, _EPILOG)
     add = parser.add_argument
     add("bundle", type=Path, metavar="BUNDLE")
     add("--results", type=Path, metavar="FILE", help="by default beside the bundle")
     add("--device-python", default=sys.executable, metavar="PYTHON", help="by default this one")
     add("--timeout", type=float, metavar="SECONDS", help="for one candidate (default: 120)")
     add("--opencl", action="store_true", help="only check a GPU's candidates, through OpenCL")
-    arguments = parser.parse_args(argv)
-    if arguments.timeout is not None and not arguments.timeout > 0:
-        parser.error("--timeout must be a positive number of seconds")
-    results = arguments.results or results_path(arguments.bundle)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        options = arguments.device_python, arguments.timeout, arguments.opencl
-        worked = run(arguments.bundle, results, *options)
-    except NltspError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print(f"interrupted: {results} is kept, and the same command resumes", file=sys.stderr)
-        return 130
-    print(f"Copy {results} into the tuner's --out folder, and run the tuner again.")
-    return 0 if worked else 1
+    return carry_out(
+        parser, argv, _run, "interrupted: the results are kept, and the same command resumes"
+    )
 
 
 if __name__ == "__main__":

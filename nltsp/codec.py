@@ -1,14 +1,47 @@
-"""Frozen dataclasses to JSON values and back, checked against their annotations."""
+"""JSON that may be damaged, and frozen dataclasses to it and back, checked by their annotations."""
 
 import dataclasses
 import enum
 import functools
+import json
 import types
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+MAX_DEPTH = 64
+
+
+class NewerFormatError(ValueError):
+    """The data was written by a later release."""
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Raises `ValueError` with the reason. What it returns is safe to walk by recursion."""
+    too_deep = f"it is nested more than {MAX_DEPTH} deep"
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    except ValueError:
+        raise ValueError("it is not JSON, or is cut short") from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        holders = [each for each in level if type(each) in (list, dict)]
+        if not holders:
+            return value
+        level = [item for h in holders for item in (h.values() if type(h) is dict else h)]
+    raise ValueError(too_deep)
+
+
+def check_format(data: Any, noun: str, newest: int) -> None:
+    """Raises `ValueError` unless `data` names a format that this release reads."""
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or not 0 < version < 1000:
+        raise ValueError("it has no format number")
+    if version > newest:
+        raise NewerFormatError(f"is in {noun} format {version}; this nltsp reads up to {newest}")
 
 
 def encode(value: Any) -> Any:
@@ -43,8 +76,13 @@ def _decoder(kind: Any, where: str) -> Callable[[Any], Any]:
         return _checked(where, lambda d: type(d) in (int, float) and abs(d) < 1e300, float)
     if kind is int:
         return _checked(where, lambda d: type(d) is int and abs(d) < 1 << 63, int)
-    if kind in (str, bool):
-        return _checked(where, lambda d: type(d) is kind, kind)
+    if kind is bool:
+        return _checked(where, lambda d: type(d) is bool, bool)
+    if kind is str:
+        # JSON can spell half a surrogate pair, which no report could then hold.
+        return _checked(
+            where, lambda d: type(d) is str, lambda d: d.encode(errors="replace").decode()
+        )
     if issubclass(kind, enum.Enum):
         return _checked(where, list(kind).__contains__, kind)
     hints = typing.get_type_hints(kind)

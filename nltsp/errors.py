@@ -20,7 +20,7 @@ class TuningError(NltspError, RuntimeError):
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest valid one suggested."""
-    spellings = {option.lower(): option for option in valid}
+    name, spellings = name[:100], {option.lower(): option for option in valid}
     nearest = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.5)
     hint = f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
     return InputError(
@@ -39,9 +39,9 @@ def byte_size(count: float) -> str:
 
 def check_number(name: str, value: Any, least: float, whole: bool) -> None:
     """None passes. A number that is not whole is one of seconds."""
-    kind = numbers.Integral if whole else numbers.Real
+    kind: Any = numbers.Integral if whole else numbers.Real
     if value is not None and (
-        isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) < 2**63
+        isinstance(value, bool) or not isinstance(value, kind) or not least <= value < 2**63
     ):
         wanted = f"a whole number from {least} up" if whole else "a positive number of seconds"
         raise InputError(f"{name}={value!r} is impossible. Give {wanted}.")

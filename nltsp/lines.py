@@ -1,18 +1,23 @@
-"""The lines of a text file, as people save it: with or without a byte-order mark, CRLF or gzip."""
+"""The lines of a text file, as people save it: with or without a byte-order mark, CRLF or gzip.
+
+Bundles carry this module, so it keeps to the standard library of Python 3.10.
+"""
 
 import codecs
 import gzip
-import json
+import os
 import zlib
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from nltsp.codec import parse_json
 from nltsp.errors import InputError, byte_size
 
 MAX_LINE_BYTES = 1 << 20
-_GZIP = b"\x1f\x8b"
+_GZIP, _UTF_16 = b"\x1f\x8b", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_RECORD_START = b'{"format":'
 
 
 class Line:
@@ -24,11 +29,24 @@ class Line:
         if self._fault:
             raise ValueError(self._fault)
         try:
-            return json.loads(self._content.decode())
+            return parse_json(self._content.decode())
         except UnicodeDecodeError:
             raise ValueError("it is not valid UTF-8") from None
-        except (ValueError, RecursionError):
-            raise ValueError("it is not JSON, or is cut short") from None
+
+    def mentions(self, word: bytes) -> bool:
+        return word in self._content
+
+    def parted(self) -> list["Line"]:
+        """`cat` runs two records together where a file ends torn, or without a newline."""
+        if self._content.find(_RECORD_START, 1) < 0:
+            return [self]
+        try:
+            self.value()
+        except ValueError:
+            first, *rest = self._content.split(_RECORD_START)
+            parts = [first, *(_RECORD_START + each for each in rest)]
+            return [Line(self.number, p.removesuffix(codecs.BOM_UTF8)) for p in parts if p]
+        return [self]
 
 
 def lines_of(file: BufferedReader, path: Path, limit: int = MAX_LINE_BYTES) -> Iterator[Line]:
@@ -36,7 +54,7 @@ def lines_of(file: BufferedReader, path: Path, limit: int = MAX_LINE_BYTES) -> I
     text = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
     number = 0
     try:
-        if text.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if text.peek(2).startswith(_UTF_16):
             raise InputError(f"{path} was saved as UTF-16. Save it as UTF-8, and run again.")
         while line := text.readline(limit + 1):
             number += 1
@@ -45,6 +63,18 @@ def lines_of(file: BufferedReader, path: Path, limit: int = MAX_LINE_BYTES) -> I
                 while line and not line.endswith(b"\n"):
                     line = text.readline(limit)
             elif content := line.removeprefix(codecs.BOM_UTF8).strip():
-                yield Line(number, content)
+                yield from Line(number, content).parted()
     except (EOFError, zlib.error, gzip.BadGzipFile):
         yield Line(number + 1, b"", "the compressed file is damaged or cut short from here on")
+
+
+def append_lines(file: BinaryIO, lines: bytes) -> None:
+    """They start on a fresh line, even if the file's last one is torn."""
+    if os.pread(file.fileno(), 2, 0) in (_GZIP, *_UTF_16):
+        raise InputError(
+            f"{file.name} is compressed or in UTF-16, so no record can be added to it. "
+            "Save it as plain UTF-8, and run again."
+        )
+    size = file.seek(0, os.SEEK_END)
+    torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+    file.write(b"\n" + lines if torn else lines)

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nltsp.codec import NewerFormatError
 from nltsp.errors import InputError, TuningError
-from nltsp.files import append_lines
-from nltsp.lines import lines_of
-from nltsp.record import NewerFormatError, Record
+from nltsp.lines import append_lines, lines_of
+from nltsp.record import Record
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class RecordLog:
 
     def read(self) -> list[Record]:
         """Every good record. Damaged lines are reported and left where they are."""
-        records, damaged = [], []
+        records, damaged = [], 0
         try:
             with self.path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
@@ -36,17 +36,18 @@ class RecordLog:
                             "Upgrade nltsp, or pass another --out or --store."
                         ) from None
                     except ValueError as error:
-                        damaged.append(f"{self.path}, line {line.number}, is skipped: {error}")
+                        if (damaged := damaged + 1) <= _REPORTED_LINES:
+                            logger.warning(
+                                "%s, line %d, is skipped: %s", self.path, line.number, error
+                            )
         except FileNotFoundError:
             return []
         except OSError as error:
             raise InputError(
                 f"cannot read {self.path}: {error.strerror}. Check its permissions."
             ) from error
-        for message in damaged[:_REPORTED_LINES]:
-            logger.warning(message)
-        if len(damaged) > _REPORTED_LINES:
-            logger.warning("%s: %d damaged lines in all are skipped", self.path, len(damaged))
+        if damaged > _REPORTED_LINES:
+            logger.warning("%s: %d damaged lines in all are skipped", self.path, damaged)
         return records
 
     def append(self, records: Iterable[Record]) -> None:

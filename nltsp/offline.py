@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nltsp.errors import InputError
+from nltsp.files import user_path
 from nltsp.logs.reading import Tally, read_records
 from nltsp.metrics import Ranking, summary
 from nltsp.outcome import Source
@@ -21,21 +22,27 @@ _LINE_EVERY_S = 5.0
 _PICTURES = (".png", ".svg", ".pdf")
 
 
-def place(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def add_common(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "records",
         nargs="+",
-        type=place,
+        type=user_path,
         metavar="RECORDS",
         help="files or folders: our records, MetaSchedule's databases or Ansor's logs",
     )
-    add("--workloads", type=place, metavar="FILE.py", help="the functions that Ansor's keys name")
-    add("--plot", type=place, metavar="FILE", help="draw predicted against measured: png, svg, pdf")
+    add(
+        "--workloads",
+        type=user_path,
+        metavar="FILE.py",
+        help="the functions that Ansor's keys name",
+    )
+    add(
+        "--plot",
+        type=user_path,
+        metavar="FILE",
+        help="draw predicted against measured: png, svg, pdf",
+    )
     add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
     add("--json", action="store_true", help="print one JSON object in place of the summary")
 

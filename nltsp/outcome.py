@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from enum import Enum
 from statistics import median
 
+# From a picosecond to thirty years.
+_LEAST_US, _MOST_US = 1e-6, 1e15
+
 
 class _Word(str, Enum):  # noqa: UP042
     def __str__(self) -> str:
@@ -51,6 +54,7 @@ class Outcome:
     @property
     def latency_us(self) -> float | None:
         """The median time, or None for a failure or for times that cannot be true."""
-        if self.status is not Status.OK or not self.times_us or min(self.times_us) <= 0:
-            return None
-        return median(self.times_us)
+        times = self.times_us
+        if self.status is Status.OK and times and _LEAST_US <= min(times) <= max(times) < _MOST_US:
+            return median(times)
+        return None

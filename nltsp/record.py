@@ -6,16 +6,12 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nltsp.codec import decode, encode
+from nltsp.codec import check_format, decode, encode
 from nltsp.outcome import Outcome
 from nltsp.target import Target
 from nltsp.tree import Tree
 
 RECORD_FORMAT = 1
-
-
-class NewerFormatError(ValueError):
-    """The data was written by a later release."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +44,7 @@ class Record:
     @staticmethod
     def of(data: Any) -> Record:
         """From JSON values. Raises `ValueError` with the reason if they are not a record."""
-        if not isinstance(data, dict) or type(data.get("format")) is not int:
-            raise ValueError("it has no format number")
-        if data["format"] > RECORD_FORMAT:
-            raise NewerFormatError(
-                f"is in record format {data['format']}; this nltsp reads up to {RECORD_FORMAT}"
-            )
+        check_format(data, "record", RECORD_FORMAT)
         record = decode(Record, data)
         record.tree.check()
         record.target.check()

@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from nltsp.batch import TreeList
 from nltsp.codec import decode
 from nltsp.errors import InputError
+from nltsp.files import user_path
 from nltsp.logs.foreign import NEVER_US
 from nltsp.models.files import KINDS, ModelName, open_model, resolve, save_as_asked
 from nltsp.models.model import MIN_RECORDS, Examples
@@ -76,7 +76,7 @@ class Scorer:
         """Write the model as it is now, for `model=` or `--model`."""
         if self._model.kind not in KINDS:
             raise InputError("a random model has nothing to save. Start from another model.")
-        save_as_asked(self._model, Path(path).expanduser())
+        save_as_asked(self._model, user_path(path))
 
 
 def _target(target: Any) -> Target:

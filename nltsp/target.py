@@ -38,11 +38,13 @@ class Target:
     def check(self) -> None:
         """Raise `ValueError` if a target that was read from a file cannot be a real one."""
         numbers = [self.cores, self.vector_bytes, self.registers, self.clock_ghz]
-        numbers += [n for m in self.memories for n in (m.size_bytes, m.fill_bytes_per_cycle)]
+        numbers += [memory.fill_bytes_per_cycle for memory in self.memories]
+        plausible = all(1e-3 <= number <= 1e6 for number in numbers)
+        plausible &= all(memory.size_bytes > 0 for memory in self.memories)
         lacking = _MEMORIES.get(self.kind, set()) - {memory.name for memory in self.memories}
         if self.kind not in KINDS:
             raise ValueError(f"its target's kind, {self.kind!r:.40}, is none of {', '.join(KINDS)}")
-        if min(numbers) <= 0 or len(self.memories) < 2 or lacking:
+        if not plausible or not 2 <= len(self.memories) <= 16 or lacking:
             raise ValueError("its target is inconsistent")
 
     @property

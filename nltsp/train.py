@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nltsp import offline
 from nltsp.errors import InputError, unknown
+from nltsp.files import user_path
 from nltsp.models.files import (
     KINDS,
     check_replaceable,
@@ -101,7 +102,7 @@ def _first_models(arguments: argparse.Namespace) -> Callable[[Target], Model]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("nltsp.train", "Train a cost model on records.", _EPILOG)
     add = parser.add_argument
-    add("--out", required=True, type=offline.place, metavar="MODEL", help="the file to write")
+    add("--out", required=True, type=user_path, metavar="MODEL", help="the file to write")
     add("--kind", metavar="|".join(KINDS), help="(default: nltsp)")
     add(
         "--model",

@@ -26,6 +26,9 @@ from typing import NamedTuple
 
 SCOPES = ("global", "shared", "local")
 BLOCKS, THREADS = "blockIdx.x", "threadIdx.x"
+# Of a tree that is read. Beyond these its features would fill the memory, or overflow float32.
+_MAX_STATEMENTS, _MAX_ACCESSES, _MAX_DEPTH = 1024, 256, 256
+_MAX_SIZE, _MAX_COUNT = 1 << 48, 1 << 24
 
 
 class Kind(StrEnum):
@@ -143,22 +146,34 @@ class Tree:
             raise ValueError(f"its loop tree is inconsistent: {fault}")
 
     def _faults(self) -> Iterator[str]:
-        if not self.statements:
-            yield "it has no statement"
-        if not all(loop.extent > 0 and loop.unroll >= 0 for loop in self.loops):
-            yield "an extent is under 1, or an unroll under 0"
+        if not 0 < len(self.statements) <= _MAX_STATEMENTS:
+            yield f"it has no statement, or more than {_MAX_STATEMENTS:,}"
+        if not all(0 < loop.extent < _MAX_SIZE and loop.unroll >= 0 for loop in self.loops):
+            yield "an extent is under 1 or 2^48 or more, or an unroll is under 0"
+        if not all(0 <= option.value < _MAX_COUNT for option in self.options):
+            yield "an option is under 0, or 2^24 or more"
         for statement in self.statements:
-            if not statement.accesses or min(statement.arithmetic) < 0:
-                yield "a statement has no access, or negative arithmetic"
-            if not all(0 <= at < len(self.loops) for at in statement.path):
+            path, counts = statement.path, statement.arithmetic
+            if not 0 < len(statement.accesses) <= _MAX_ACCESSES:
+                yield f"a statement has no access, or more than {_MAX_ACCESSES}"
+            if min(counts) < 0 or max(counts) >= _MAX_COUNT:
+                yield "a statement's arithmetic is under 0, or 2^24 or more"
+            if len(path) > _MAX_DEPTH:
+                yield f"a statement lies in more than {_MAX_DEPTH} loops"
+            if not all(0 <= at < len(self.loops) for at in path):
                 yield "a path names a loop that is not there"
-            if prod(self.loops[at].extent for at in statement.path) >= 1 << 80:
+            if prod(self.loops[at].extent for at in path) >= 1 << 80:
                 yield "a statement runs 2^80 times or more"
             for access in statement.accesses:
-                if len(access.strides) != len(statement.path):
+                if len(access.strides) != len(path):
                     yield f"{access.buffer!r:.40} needs a stride for each loop of its path"
                 if access.scope not in SCOPES or min(access.size, access.count) < 1:
                     yield f"{access.buffer!r:.40} needs a size, a count and a scope of {SCOPES}"
+                reach = max([access.size, *map(abs, access.strides)])
+                if reach >= _MAX_SIZE or access.count >= _MAX_COUNT:
+                    yield f"{access.buffer!r:.40} reaches 2^48 elements, or is read 2^24 times"
+            if len({*path}) < len(path):
+                yield "a path names one loop twice"
 
     def __str__(self) -> str:
         options = [f"with {option.name} = {option.value}" for option in self.options]

@@ -26,13 +26,13 @@ from typing import Any
 import cpu_suites
 import torch
 from bench_command import run_command
-from cpu_peers import in_turns_us, keys_of, paired_us, peers
+from cpu_peers import in_turns_us, paired_us, peers
 from tables import header, row
 
 import tuner
 from measure.cpu.chips import cpu_target
 from measure.timing import samples_us
-from tuner.workloads.spec import parse_spec
+from tuner.workloads.spec import keys_of, parse_spec
 from tuner.workloads.workload import Workload
 
 
@@ -54,7 +54,7 @@ def prepared(
 
 
 def kind_of(workload: Workload) -> str:
-    name, keys = keys_of(workload)
+    name, keys = keys_of(workload.spec)
     if name == "conv2d":
         return "3×3, stride 1" if (keys["k"], keys["stride"]) == ("3", "1") else "other dense"
     return "depthwise" if "conv" in name else "matmul"

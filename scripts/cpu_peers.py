@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from measure.timing import in_turns, sample_us, samples_us
+from tuner.workloads.spec import keys_of
 from tuner.workloads.workload import Workload
 
 Call = Callable[[], Any]
@@ -19,17 +20,12 @@ Call = Callable[[], Any]
 _SETTLE_S = 0.12
 
 
-def keys_of(workload: Workload) -> tuple[str, dict[str, str]]:
-    name, _, pairs = workload.spec.partition(":")
-    return name, dict(pair.split("=") for pair in pairs.split(","))
-
-
 def peers(workload: Workload, x: torch.Tensor, w: torch.Tensor) -> dict[str, Call]:
     """The packed calls are those that `torch.compile` makes with freezing.
 
     PyTorch gives no way to oneDNN's batched matmul in float32.
     """
-    name, keys = keys_of(workload)
+    name, keys = keys_of(workload.spec)
     onednn, no_epilogue = torch.ops.mkldnn, ("none", list[int](), "")
     if "conv" in name:
         sizes = [[int(keys[key])] * 2 for key in ("pad", "stride", "dilation")]

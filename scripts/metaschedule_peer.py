@@ -7,11 +7,11 @@ import types
 from typing import Any
 
 import tvm
-from cpu_peers import keys_of
 from tvm import te, topi
 from tvm.s_tir.meta_schedule.testing import te_workload
 
 from measure.cpu.chips import cpu_target
+from tuner.workloads.spec import keys_of
 from tuner.workloads.workload import Workload
 
 OPERATORS = ("conv2d", "depthwise_conv2d", "matmul", "batch_matmul")
@@ -30,7 +30,7 @@ def skip_intrinsics() -> None:
 
 def function(workload: Workload, packs: bool = True) -> Any:
     """If it `packs`, its weights are marked as free to pack, as ours are. Any `act` is a ReLU."""
-    name, keys = keys_of(workload)
+    name, keys = keys_of(workload.spec)
 
     def sizes(names: str) -> list[int]:
         return [int(keys[key]) for key in names.split()]

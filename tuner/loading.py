@@ -1,10 +1,10 @@
 """Open what a tuning run left. This needs only numpy."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from nltsp.errors import check_number
+from nltsp.files import user_path
 from tuner.kernel import Kernel
 from tuner.network.files import holds_network, open_network
 
@@ -16,6 +16,6 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Any:
     It is code, so load only folders that you trust.
     """
     check_number("threads", threads, 1, whole=True)
-    place = Path(path).expanduser()
+    place = user_path(path)
     folder = place.parent if place.is_file() else place
     return open_network(folder, threads) if holds_network(folder) else Kernel(folder, None, threads)

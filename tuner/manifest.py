@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from measure.arrays import Tensor
 from measure.cpu.interface import Interface
-from nltsp.codec import decode, encode
+from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.errors import InputError
-from nltsp.files import replacing
+from nltsp.files import read_up_to, replacing
 from nltsp.record import Record
 
 KERNEL_FORMAT = 1
 _NAME = "kernel.json"
 _MAX_BYTES = 64 << 20
 
-_T = TypeVar("_T")
+
+class _Checked(Protocol):
+    def check(self) -> None:
+        """Raise `ValueError` if what was read does not hold together."""
+
+
+_T = TypeVar("_T", bound=_Checked)
 
 
 @dataclass(frozen=True)
 class Manifest:
     """`record` is the winner's, with its final time. `constants` names the inputs to prepare.
 
-    `file` lies beside the manifest. A library has an `interface`; source code has none.
+    `file` lies beside the manifest. A library has an `interface`; source code has none. A call
+    with other arrays than the library's would corrupt memory, so `call_crc32` covers them.
     """
 
     record: Record
@@ -36,9 +44,26 @@ class Manifest:
     file: str
     sha256: str
     interface: Interface | None = None
+    call_crc32: int = 0
+
+    def check(self) -> None:
+        self.record.target.check()
+        if not self.file.isprintable() or "/" in self.file or len(self.file) > 100:
+            raise ValueError(f"its file, {self.file!r:.40}, does not lie beside it")
+        is_library = self.record.target.kind == "cpu"
+        if is_library != bool(self.interface) or self.call_crc32 != self._call_crc32():
+            raise ValueError("its arrays are not those that the kernel was built for")
+
+    def _call_crc32(self) -> int:
+        if not (called := self.interface):
+            return 0
+        groups = self.inputs, self.outputs, called.packed, called.scratch
+        arrays = [[(each.name, each.dtype, each.shape) for each in group] for group in groups]
+        return zlib.crc32(json.dumps([arrays, self.constants, called.setup, called.run]).encode())
 
     def write(self, folder: Path, content: bytes) -> None:
-        text = json.dumps({"format": KERNEL_FORMAT} | encode(self), allow_nan=False)
+        sealed = replace(self, call_crc32=self._call_crc32())
+        text = json.dumps({"format": KERNEL_FORMAT} | encode(sealed), allow_nan=False)
         with replacing(folder / _NAME) as manifest, replacing(folder / self.file) as kernel:
             kernel.write_bytes(content)
             manifest.write_text(text + "\n", encoding="utf-8")
@@ -78,15 +103,14 @@ class NewerKernelError(InputError):
 def read_versioned(kind: type[_T], path: Path, noun: str, newest: int, remedy: str) -> _T:
     try:
         with path.open("rb") as file:
-            data = json.loads(file.read(_MAX_BYTES))
-        version = decode(int, data.get("format") if isinstance(data, dict) else None, "format")
-        if version <= newest:
-            return decode(kind, data)
-    except (OSError, ValueError, RecursionError) as error:
+            data = parse_json(read_up_to(file, _MAX_BYTES))
+        check_format(data, noun, newest)
+        (found := decode(kind, data)).check()
+    except NewerFormatError as error:
+        raise NewerKernelError(f"{path} {error}. Upgrade nltsp.") from None
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {error}. {remedy}") from error
-    raise NewerKernelError(
-        f"{path} is in {noun} format {version}; this nltsp reads up to {newest}. Upgrade nltsp."
-    )
+    return found
 
 
 def digest(content: bytes) -> str:

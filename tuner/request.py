@@ -16,7 +16,7 @@ from measure.cpu.operands import given_examples
 from measure.device import Site
 from measure.remote import Devices
 from nltsp.errors import InputError, check_number
-from nltsp.files import cache_folder
+from nltsp.files import cache_folder, user_path
 from nltsp.models.files import resolve
 from nltsp.target import Target
 from tuner.budget import Budget
@@ -109,14 +109,14 @@ def options_of(
     folder = Path("runs", f"{label}-{machine.kind}-{machine.chip}") if out is None else Path(out)
     return Options(
         target=machine,
-        out=folder.expanduser(),
+        out=user_path(folder),
         store=_store(store),
         model=resolve(model),
         seed=int(seed or 0),
         winograd=winograd,
         timeout_s=timeout,
         devices=devices,
-        bundle=None if bundle is None else Path(bundle).expanduser(),
+        bundle=None if bundle is None else user_path(bundle),
         memory=memory,
         site=site,
     )
@@ -125,11 +125,11 @@ def options_of(
 def network_file(workload: Any) -> Path | None:
     """The path, if that is what the workload is."""
     if isinstance(workload, os.PathLike):
-        return Path(workload).expanduser()
+        return user_path(workload)
     if not isinstance(workload, str):
         return None
-    path = Path(workload.strip()).expanduser()
-    return path if re.search(r"\.[a-z][a-z0-9]*$", path.name, re.IGNORECASE) else None
+    text = workload.strip()
+    return user_path(text) if re.search(r"\.[a-z][a-z0-9]*$", text, re.IGNORECASE) else None
 
 
 def budget_of(time: float | None, trials: int | None, is_network: bool = False) -> Budget:
@@ -159,4 +159,4 @@ def _workload(workload: Any, kind: str, has_examples: bool) -> Workload:
 def _store(store: PathLike | None) -> Path | None:
     if store is None or str(store).lower() == "none":
         return None
-    return cache_folder() / "store" if store == "default" else Path(store).expanduser()
+    return cache_folder() / "store" if store == "default" else user_path(store)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from nltsp.log import RecordLog
 from nltsp.outcome import Source
 from nltsp.record import Record
 from tuner.space import Space
+from tuner.workloads.spec import keys_of
 
 _SIMILAR = 3
 _RECORDS_OF_EACH = 128
@@ -45,29 +47,23 @@ def similar(store: Path | None, space: Space, source: Source) -> list[list[Recor
 
 
 def _spec_in(path: Path) -> str:
-    with (
-        suppress(OSError, ValueError, LookupError, TypeError, StopIteration),
-        path.open("rb") as file,
-    ):
-        return str(next(lines_of(file, path)).value()["workload"])
+    with suppress(OSError, InputError), path.open("rb") as file:
+        for line in lines_of(file, path):
+            with suppress(ValueError, LookupError, TypeError):
+                return str(line.value()["workload"])
     return ""
 
 
 def distance(spec: str, other: str) -> float:
     """In doublings of the sizes. A word that differs counts as two. Other operators are far."""
-    (name, ours), (other_name, theirs) = _keys(spec), _keys(other)
+    (name, ours), (other_name, theirs) = keys_of(spec), keys_of(other)
     if name != other_name or "dtype" not in ours:
         return math.inf
     total = 0.0
     for key in ours | theirs:
         first, second = ours.get(key, "0"), theirs.get(key, "0")
-        if first.isdecimal() and second.isdecimal():
+        if all(re.fullmatch("[0-9]{1,10}", each) for each in (first, second)):
             total += abs(math.log2((1 + int(first)) / (1 + int(second))))
         else:
             total += 2 * (first != second)
     return total
-
-
-def _keys(spec: str) -> tuple[str, dict[str, str]]:
-    name, _, pairs = spec.partition(":")
-    return name, {key: value for key, _, value in (p.partition("=") for p in pairs.split(","))}

@@ -10,9 +10,10 @@ import re
 from dataclasses import dataclass
 
 from measure.arrays import Tensor
-from nltsp.codec import decode, encode
+from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 
 LAUNCHES_FORMAT = 1
+_START = "/* launches: "
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,25 @@ class Launches:
 
     def comment(self) -> str:
         text = json.dumps({"format": LAUNCHES_FORMAT} | encode(self))
-        return "/* launches: " + re.sub(r'(?<=[\[ ])(?=\{"(name|kernel)")', "\n   ", text) + " */"
+        return _START + re.sub(r'(?<=[\[ ])(?=\{"(name|kernel)")', "\n   ", text) + " */"
 
     @staticmethod
     def of(source: str) -> Launches:
-        """Raises `ValueError` if it has none."""
-        if not (found := re.search(r"/\* launches: (\{.*?\}) \*/", source, re.DOTALL)):
+        """Raises `ValueError` if it has none, or one that does not hold together."""
+        _, found, rest = source.partition(_START)
+        if not found:
             raise ValueError("its table of launches is missing")
-        data = json.loads(found[1])
-        if decode(int, data.get("format"), "format") > LAUNCHES_FORMAT:
-            raise ValueError("a later nltsp wrote it")
-        return decode(Launches, data)
+        try:
+            check_format(data := parse_json(rest.partition("*/")[0]), "launch", LAUNCHES_FORMAT)
+        except NewerFormatError:
+            raise ValueError("a later nltsp wrote it") from None
+        table = decode(Launches, data)
+        tensors = table.inputs + table.outputs + table.scratch
+        for tensor in tensors:
+            tensor.check()
+        names = {tensor.name for tensor in tensors}
+        for each in table.launches:
+            sizes = each.blocks, each.threads, each.shared_bytes + 1
+            if not names.issuperset(each.arguments) or not all(0 < n < 1 << 32 for n in sizes):
+                raise ValueError(f"its launch of {each.kernel!r:.40} is impossible")
+        return table

@@ -4,43 +4,51 @@ import base64
 import hashlib
 import importlib
 import json
-import threading
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
 from tvm import s_tir
 
+from nltsp.apart import map_apart
 from nltsp.lines import Line
 from nltsp.logs import old_graph
-from nltsp.logs.foreign import foreign_record, times_us
+from nltsp.logs.foreign import attempt, foreign_record, times_us
 from nltsp.record import Record
 from nltsp.tir_nodes import Tir
 from nltsp.tir_reader import read_tree
+from nltsp.tree import Tree
 from nltsp.tvm_target import describe
 
 _LENGTH_BYTES = 8
+_MAX_PROCESSES = 8
 
 
 class Database:
     """A record names its workload by its place among `workloads`, the lines of the other file."""
 
     def __init__(self, workloads: Sequence[Line]) -> None:
-        self._lines, self._lock = workloads, threading.Lock()
+        self._lines = workloads
         self._modules: dict[int, tuple[str, Tir]] = {}
 
-    def record(self, value: Any) -> Record | None:
-        """None for a failure."""
-        number, (trace, seconds, target, *_) = value
+    def records(self, lines: Sequence[Line]) -> Iterator[Record | Exception | None]:
+        """One for each line. None is a failed trial, and an error is a damaged line."""
+        if any(line.mentions(b'["Tensorize"') for line in lines):
+            importlib.import_module("tvm.s_tir.tensor_intrin")  # It takes a minute.
+        processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
+        for found in map_apart(self._replayed, lines, processes):
+            yield attempt(_record, found) if isinstance(found, tuple) else found
+
+    def _replayed(self, line: Line) -> tuple[str, Any, Tree, tuple[float, ...]] | None:
+        number, (trace, seconds, target, *_) = line.value()
         if not (times := times_us(seconds)):
             return None
         tree = read_tree(self.replay(number, trace).mod)
-        return foreign_record(self._module(number)[0], describe(target), tree, times)
+        return self._module(number)[0], target, tree, times
 
     def replay(self, number: int, trace: Any) -> Tir:
         instructions, decisions = trace
-        if any(instruction[0] == "Tensorize" for instruction in instructions):
-            importlib.import_module("tvm.s_tir.tensor_intrin")  # It takes a minute.
         schedule = s_tir.Schedule(self._module(number)[1], error_render_level="fast")
         current = [_current(*instruction) for instruction in instructions]
         s_tir.Trace.apply_json_to_schedule([current, decisions], schedule)
@@ -49,16 +57,18 @@ class Database:
     def _module(self, number: int) -> tuple[str, Tir]:
         if not 0 <= number < len(self._lines):
             raise ValueError(f"the file of workloads has no entry {number}")
-        with self._lock:
-            if number not in self._modules:
-                try:
-                    self._modules[number] = _load(self._lines[number].value()[1])
-                except ValueError as error:
-                    line = self._lines[number].number
-                    raise ValueError(
-                        f"its workload, on line {line}, is unusable: {error}"
-                    ) from None
-            return self._modules[number]
+        if number not in self._modules:
+            try:
+                self._modules[number] = _load(self._lines[number].value()[1])
+            except ValueError as error:
+                line = self._lines[number].number
+                raise ValueError(f"its workload, on line {line}, is unusable: {error}") from None
+        return self._modules[number]
+
+
+def _record(replayed: tuple[str, Any, Tree, tuple[float, ...]]) -> Record:
+    workload, target, tree, times = replayed
+    return foreign_record(workload, describe(target), tree, times)
 
 
 def _load(encoded: str) -> tuple[str, Tir]:

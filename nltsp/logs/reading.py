@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from enum import Enum
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from nltsp.codec import NewerFormatError
 from nltsp.errors import InputError
 from nltsp.lines import Line, lines_of
+from nltsp.logs.foreign import attempt
 from nltsp.logs.keys import Functions, UnknownKeyError
 from nltsp.outcome import Source
-from nltsp.record import NewerFormatError, Record
+from nltsp.record import Record
 
 # A line of a MetaSchedule database holds a whole module.
 _MAX_LINE_BYTES = 32 << 20
-_SNIFFED_LINES, _REPORTED, _AT_ONCE = 20, 3, 128
+_SNIFFED_LINES, _REPORTED, _AT_ONCE = 1000, 3, 1024
 _SUFFIXES = {".json", ".jsonl", ".log"}
-_T = TypeVar("_T")
 
 
 class _Kind(Enum):
@@ -67,13 +65,10 @@ def read_records(
     for path, kind in files.items():
         if kind is _Kind.MODULES:
             continue
-        convert = functools.partial(_attempt, _converter(path, kind, files, functions))
-        # A trace is replayed outside Python's lock, and that takes most of its time.
-        threads = min(os.cpu_count() or 1, 8) if kind is _Kind.TRACES else 1
-        with ThreadPoolExecutor(threads) as pool, closing(_lines(path)) as lines:
+        convert = _converter(path, kind, files, functions)
+        with closing(_lines(path)) as lines:
             while some := list(islice(lines, _AT_ONCE)):
-                results = (pool.map if threads > 1 else map)(convert, some)
-                for line, result in zip(some, results, strict=True):
+                for line, result in zip(some, convert(some), strict=True):
                     is_ours = isinstance(result, Record) and result.sketch
                     if is_ours and first_in.setdefault(hash(repr(_trial(result))), path) != path:
                         continue
@@ -85,11 +80,8 @@ def _trial(record: Any) -> tuple[Any, ...]:
     return record.workload, record.at, record.sketch, record.decisions, record.outcome
 
 
-def _attempt(convert: Callable[[Any], _T], line: Line) -> _T | Exception:
-    try:
-        return convert(line.value())
-    except Exception as error:  # TVM, and code that unpacks a line, raise errors of any class.
-        return error
+def _each(convert: Callable[[Any], Any]) -> Callable[[Iterable[Line]], Iterator[Any]]:
+    return lambda lines: (attempt(lambda line: convert(line.value()), each) for each in lines)
 
 
 def _count(result: Record | Exception | None, where: str, tally: Tally) -> Record | None:
@@ -113,17 +105,17 @@ def _count(result: Record | Exception | None, where: str, tally: Tally) -> Recor
 
 def _converter(
     path: Path, kind: _Kind, files: dict[Path, _Kind], functions: Functions
-) -> Callable[[Any], Record | None]:
+) -> Callable[[list[Line]], Iterator[Record | Exception | None]]:
     """Other tuners' readers import TVM, which takes seconds."""
     if kind is _Kind.ANSOR:
         from nltsp.logs.ansor import AnsorReader
 
-        return AnsorReader(functions).record
+        return _each(AnsorReader(functions).record)
     if kind is _Kind.TRACES:
         from nltsp.logs.metaschedule import Database
 
-        return Database(list(_lines(_modules_of(path, files)))).record
-    return Record.of
+        return Database(list(_lines(_modules_of(path, files)))).records
+    return _each(Record.of)
 
 
 def _modules_of(traces: Path, files: dict[Path, _Kind]) -> Path:
@@ -180,7 +172,7 @@ def _sniff(path: Path, strict: bool = False) -> _Kind | None:
         return None
     try:
         with closing(_lines(path)) as lines:
-            kinds = (_attempt(_kind_of, line) for line in islice(lines, _SNIFFED_LINES))
+            kinds = _each(_kind_of)(islice(lines, _SNIFFED_LINES))
             return next((kind for kind in kinds if isinstance(kind, _Kind)), None)
     except InputError:
         if strict:

@@ -1,6 +1,7 @@
 """Boosted trees over our features, pooled to one row for each tree."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import xgboost
@@ -46,6 +47,11 @@ def _pooled_names() -> list[str]:
         *(f"{pool}.{name}" for pool in ("mean", "costliest") for name in of_statements),
         *(f"{place}.{name}" for place in places for name in of_loops),
     ]
+
+
+def _crc32(trees: bytes | bytearray, names: Iterable[str]) -> str:
+    """XGBoost trusts what it loads, and crashes on trees that are damaged or of other features."""
+    return f"{zlib.crc32(trees + ' '.join(names).encode()):08x}"
 
 
 class BoostedModel(Model):
@@ -96,12 +102,18 @@ class BoostedModel(Model):
     def state(self) -> Arrays:
         trees = self._booster.save_raw("ubj") if self._booster else b""
         names = np.array(_pooled_names())[self._columns]
-        return {"trees": np.frombuffer(trees, np.uint8), "names": names}
+        return {
+            "trees": np.frombuffer(trees, np.uint8),
+            "names": names,
+            "crc32": np.array(_crc32(trees, names)),
+        }
 
     def restore(self, state: Arrays) -> None:
         today = _pooled_names()
         self._columns = [today.index(name) for name in state["names"]]
         trees = bytearray(state["trees"])
+        if state["crc32"].tolist() != _crc32(trees, state["names"]):
+            raise ValueError("its trees are damaged")
         self._trained = self._booster = (
             xgboost.Booster({"nthread": 1}, model_file=trees) if trees else None
         )

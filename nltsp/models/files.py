@@ -4,15 +4,16 @@ import functools
 import importlib
 import logging
 import os
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from nltsp.codec import NewerFormatError, check_format
 from nltsp.errors import InputError, TuningError, unknown
-from nltsp.files import check_unpacked_size, replacing, zip_members
+from nltsp.files import reading_zip, replacing, user_path, zip_members
 from nltsp.models.model import Model, RandomModel
 from nltsp.target import Target
 
@@ -26,10 +27,8 @@ KINDS = {
 PRETRAINED = Path(__file__).with_name("pretrained")
 _NAMES = ("pretrained", "untrained", "random")
 _MAX_BYTES = 256 << 20
-_UNREADABLE = (
-    *(OSError, EOFError, zipfile.BadZipFile, zlib.error),
-    *(ValueError, LookupError, TypeError, AttributeError, MemoryError),
-)
+# No trained weight comes near it, and products of larger ones overflow.
+_MAX_WEIGHT = 1e6
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ def resolve(name: ModelName) -> str | Path:
     text = _NAMES[0] if name is None else str(name)
     if text.lower() in _NAMES:
         return text.lower()
-    if not (path := Path(text).expanduser()).is_file():
+    if not (path := user_path(text)).is_file():
         raise InputError(f"{unknown('model', text, _NAMES)} Or give the path of a model file.")
     return path
 
@@ -117,24 +116,29 @@ def is_model(path: Path) -> bool:
     return {"format.npy", "kind.npy"} <= zip_members(path)
 
 
+def _is_plain(array: NDArray[Any]) -> bool:
+    if array.dtype.kind not in "biuf":
+        return array.dtype.kind == "U"
+    return bool(
+        -_MAX_WEIGHT < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MAX_WEIGHT
+    )
+
+
 def load_model(path: Path, seed: int) -> Model:
-    remedy = "Pass what nltsp.train wrote, the model.npz of a tuning run, or 'pretrained'."
     try:
-        with zipfile.ZipFile(path) as archive:
-            check_unpacked_size(archive, _MAX_BYTES)
-        with np.load(path, allow_pickle=False) as file:
+        with reading_zip(path, _MAX_BYTES), np.load(path, allow_pickle=False) as file:
             state = dict(file)
-        if (version := int(state.pop("format"))) > MODEL_FORMAT:
-            remedy = "Upgrade nltsp."
-            raise ValueError(f"it is in format {version}; this nltsp reads up to {MODEL_FORMAT}")
-        if not all(np.isfinite(each).all() for each in state.values() if each.dtype.kind == "f"):
-            raise ValueError("some weights are not finite")
-        model = new_model(str(state.pop("kind")), seed)
-        model.targets = {*map(str, state.pop("targets", ()))}
-        model.restore(state)
-    except _UNREADABLE as error:
-        reason = (
-            f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
-        )
-        raise InputError(f"{path} is not a usable model: {reason:.200}. {remedy}") from error
+            check_format({"format": state.pop("format").item()}, "model", MODEL_FORMAT)
+            if not all(map(_is_plain, state.values())):
+                raise ValueError("some weights are not finite, or absurdly large")
+            model = new_model(str(state.pop("kind")), seed)
+            model.targets = {*map(str, state.pop("targets", ()))}
+            model.restore(state)
+    except NewerFormatError as error:
+        raise InputError(f"{path} {error}. Upgrade nltsp.") from None
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not a usable model: {error}. "
+            "Pass what nltsp.train wrote, the model.npz of a tuning run, or 'pretrained'."
+        ) from error
     return model

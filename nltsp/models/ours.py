@@ -167,7 +167,8 @@ class NltspModel(NeuralModel):
             stored = Ramps(
                 names, *(each.astype(np.float32).reshape(names.shape) for each in numbers)
             )
-            if len(stored) > _MAX_RAMPS or (stored.high <= stored.low).any():
+            narrow = (stored.high - stored.low < 1e-6).any()
+            if names.ndim != 1 or len(stored) > _MAX_RAMPS or narrow:
                 raise ValueError("its ramps are inconsistent")
             newer = [Ramps.unseen([each]) for each in today if each not in names]
             found.append(Ramps.joined([stored, *newer]))

@@ -46,7 +46,7 @@ def test_times_that_cannot_be_true_are_no_times():
 
 def test_damaged_lines_are_reported_and_the_next_append_starts_afresh(caplog):
     first, second, third = lines(3)
-    LOG.path.write_bytes(first + b"\n\xff\xfe" + second + b"\n" + third[:100])
+    LOG.path.write_bytes(first + b"\n" + second.replace(b"mat", b"\xff\xfe") + b"\n" + third[:100])
     LOG.append(some_records(2)[1:])
     assert LOG.read() == some_records(2)
     assert "records.jsonl, line 2, is skipped: it is not valid UTF-8" in caplog.text

@@ -14,7 +14,7 @@ from measure.verify import fill_random
 from nltsp.errors import InputError, unknown
 from tuner.graph.graph import Graph
 
-_MAX_SIZE = 2**31 - 1
+_MAX_SIZE, _MAX_LENGTH = 2**31 - 1, 10_000
 # By an input's name, its shape; by a dimension's, its size. The empty name is the only input's.
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -53,8 +53,13 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shape
         pairs = [(str(name), str(np.ravel(sizes).tolist())) for name, sizes in given.items()]
     else:
         text = given if isinstance(given, str) else " ".join(map(str, given or ()))
-        text = re.sub(r"\s*=\s*", "=", unicodedata.normalize("NFKC", text))
-        first, *rest = re.split(r"([^\s,;=]+)=", text)
+        if len(text) > _MAX_LENGTH:
+            raise InputError(
+                f"--input-shape is over {_MAX_LENGTH:,} characters long. Fix each symbolic "
+                "dimension by its name, as in batch=1."
+            )
+        text = "=".join(part.strip() for part in unicodedata.normalize("NFKC", text).split("="))
+        first, *rest = re.split(r"(?<![^\s,;=])([^\s,;=]+)=", text)
         pairs = [("", first)] * bool(first.strip()) + [*zip(rest[::2], rest[1::2], strict=True)]
     shapes: dict[str, tuple[int, ...]] = {}
     for name, sizes in pairs:

@@ -33,7 +33,7 @@ class Goal:
 def parse_size(given: Any) -> int:
     """Bytes, from a number or a text such as `8MiB`. `MB` is a million, and `M` alone is `MiB`."""
     text = unicodedata.normalize("NFKC", f"{given!s:.100}").strip().lower()
-    if isinstance(given, numbers.Real) and not isinstance(given, bool):
+    if isinstance(given, numbers.Real) and not isinstance(given, numbers.Integral):
         text = f"{float(given):.0f}"
     found = re.fullmatch(
         r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])(ib?|b)?|b|bytes?)?", text

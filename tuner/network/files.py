@@ -14,7 +14,7 @@ from nltsp.errors import InputError
 from nltsp.files import replacing
 from nltsp.outcome import Outcome
 from nltsp.target import Target
-from tuner.manifest import digest, read_versioned
+from tuner.manifest import NewerKernelError, digest, read_versioned
 from tuner.network.network import Network
 
 NETWORK_FORMAT = 1
@@ -35,6 +35,25 @@ class Description:
     weights_bytes: int
     weights_crc32: int
 
+    def check(self) -> None:
+        """What the checksums do not cover."""
+        self.target.check()
+        if not self.outcome.latency_us or self.plan.stack_bytes < 0:
+            raise ValueError("its time or its stack is impossible")
+        names = [tensor.name for tensor in self.plan.inputs + self.plan.outputs]
+        if len({*names}) < len(names):
+            raise ValueError("two of its arrays have one name")
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """All that is read of `tasks.json`. The rest is for the user."""
+
+    layers: str
+
+    def check(self) -> None:
+        pass
+
 
 def holds_network(folder: Path) -> bool:
     return (folder / DESCRIPTION).is_file() or (folder / TASKS).is_file()
@@ -42,6 +61,18 @@ def holds_network(folder: Path) -> bool:
 
 def read_description(folder: Path) -> Description:
     return read_versioned(Description, folder / DESCRIPTION, "network", NETWORK_FORMAT, _REMEDY)
+
+
+def layers_in(folder: Path) -> str:
+    """The fingerprint of the network that is there, if one can be read."""
+    try:
+        if (folder / TASKS).exists():
+            return read_versioned(_Listing, folder / TASKS, "network", NETWORK_FORMAT, "").layers
+        return read_description(folder).layers
+    except NewerKernelError:
+        raise
+    except InputError:
+        return ""
 
 
 def write_network(

@@ -1,13 +1,12 @@
 """A network's folder: check that it is ours to write in, and export to it."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nltsp.errors import InputError, TuningError
 from nltsp.log import RecordLog
 from tuner.folder import keep_model, make_logs
-from tuner.manifest import Manifest, NewerKernelError
+from tuner.manifest import Manifest
 from tuner.network import files
 from tuner.network.part import Part, fingerprint, workloads_of
 from tuner.network.session import Tuned
@@ -19,7 +18,7 @@ def open_folder(options: Options, parts: list[Part], exports: bool = True) -> Re
     out, whole = options.out, options.target.kind == "cpu"
     if Manifest.exists(out):
         raise InputError(f"{out} holds an operator's kernel. Pass another --out.")
-    if not (out / "records.jsonl").exists() and not _layers_in(options):
+    if not (out / "records.jsonl").exists() and not files.layers_in(out):
         for name in (
             files.DESCRIPTION,
             files.TASKS,
@@ -33,24 +32,12 @@ def open_folder(options: Options, parts: list[Part], exports: bool = True) -> Re
                     f"{out / name} is not from a tuning run. Move it, or pass another --out."
                 )
     other_kind = (out / (files.TASKS if whole and exports else files.DESCRIPTION)).exists()
-    if other_kind or (exports and _layers_in(options) not in ("", fingerprint(parts))):
+    if other_kind or (exports and files.layers_in(out) not in ("", fingerprint(parts))):
         raise InputError(
             f"{out} holds another network, or one for other sizes or another target. "
             "Pass another --out."
         )
     return make_logs(options, [workload.spec for workload, _ in workloads_of(parts)][:1])[0]
-
-
-def _layers_in(options: Options) -> str:
-    """The fingerprint of the network that is there, if one can be read."""
-    try:
-        if (options.out / files.TASKS).exists():
-            return str(json.loads((options.out / files.TASKS).read_bytes())["layers"])
-        return files.read_description(options.out).layers
-    except NewerKernelError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError):
-        return ""
 
 
 def export(options: Options, tuned: Tuned) -> None:

@@ -61,6 +61,12 @@ def parse_spec(spec: str, dtype: str = "float32", memory_bytes: int | None = Non
     return workload
 
 
+def keys_of(spec: str) -> tuple[str, dict[str, str]]:
+    """The name and the pairs of a SPEC as workloads and records spell it."""
+    name, _, pairs = spec.partition(":")
+    return name, {key: value for key, _, value in (p.partition("=") for p in pairs.split(","))}
+
+
 def _pairs(operator: Operator, pairs: list[str]) -> dict[str, str]:
     given: dict[str, str] = {}
     for pair in pairs:

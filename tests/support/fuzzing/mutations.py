@@ -33,7 +33,19 @@ WHOLES = [
 FRACTIONS = [0.0, -0.5, 1e-320, 1e-299, 1e-30, 1e10, 1e30, 1e299, 1e308, np.inf, np.nan]
 PIECES = [
     *"=,:;.-+_ \t\n\r\0/\\\"'[]{}()*x%$~é٣²×\ufeff\u2028\udc80\ud800",
-    *("..", "../", "1e9", "nan", "inf", "0x10", "\uff19", "9" * 30, "9" * 400, "9" * 5000, "~nobody"),
+    *(
+        "..",
+        "../",
+        "1e9",
+        "nan",
+        "inf",
+        "0x10",
+        "\uff19",
+        "9" * 30,
+        "9" * 400,
+        "9" * 5000,
+        "~nobody",
+    ),
 ]
 _MARK = "@@"  # around JSON text that `json.dumps` could not write
 
@@ -147,10 +159,10 @@ class Mutator:
             case _:
                 change = {"npy": self.array, "npz": self.zip}.get(member[0][-3:], self.document)
                 member[1] = change(member[1])
-        with warnings.catch_warnings(action="ignore"):
-            with zipfile.ZipFile(result := io.BytesIO(), "w") as archive:
-                for name, content in members:
-                    archive.writestr(zipfile.ZipInfo(name), content)
+        result = io.BytesIO()
+        with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(result, "w") as archive:
+            for name, content in members:
+                archive.writestr(zipfile.ZipInfo(name), content)
         return result.getvalue()
 
     def array(self, data):

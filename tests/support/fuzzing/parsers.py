@@ -11,7 +11,7 @@ import logging
 import random
 import shutil
 import warnings
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -23,6 +23,9 @@ from measure import run
 from measure.bundle import results_path
 from measure.gpu.launches import Launches
 from measure.remote import Devices
+from measure.rpc import tracker
+from nltsp import Scorer
+from nltsp.codec import encode
 from nltsp.errors import InputError
 from nltsp.log import RecordLog
 from nltsp.logs.reading import Tally, read_records
@@ -48,12 +51,15 @@ from tuner.targets import DEFAULT_DTYPES, resolve_target
 from tuner.workloads.spec import OPERATORS, parse_spec
 
 PARSERS = (
-    *("spec", "space", "target", "input_shape", "max_memory"),
-    *("records", "ansor", "metaschedule", "bundle", "results"),
-    *("kernel", "launches", "network", "tasks", "model"),
+    *("spec", "space", "target", "rpc", "input_shape", "max_memory"),
+    *("tree", "records", "ansor", "metaschedule", "bundle", "results"),
+    *("kernel", "launches", "network", "tasks", "model", "xgboost"),
 )
+# This one needs the public logs.
+MORE_PARSERS = ("old_metaschedule",) if logs.PUBLIC.exists() else ()
 _TARGETS = ["cpu", "cpu:sse4", "cuda:sm_80", "rocm:gfx90a", "ascend:910B1"]
 _MEMORY_BYTES = 16 << 30
+_loaded_once = cache(load_model)
 
 
 class Fuzzer:
@@ -93,6 +99,14 @@ class Fuzzer:
     def target(self):
         resolve_target(self._text(_TARGETS)).check()
 
+    def rpc(self):
+        address, key = tracker.parse(self._text(["127.0.0.1:9190/pi5", "[::1]:9190/a-b"]))
+        assert tracker.parse(f"{address}/{key}") == (address, key)
+
+    def tree(self):
+        tree = self.mutator.some(self.mutator.value, encode(self.rng.choice(self._records).tree))
+        assert np.isfinite(self._scorer.score([tree])).all()
+
     def input_shape(self):
         text = self._text(["x=1,3,224,224", "x=2x3x8x8 mask=[2, 8]", "batch=1,side=128", "1,3,4,4"])
         fixed_shapes(
@@ -107,6 +121,7 @@ class Fuzzer:
         sample = self.rng.choice(self._record_files)
         log = RecordLog(self._write("records.jsonl", self.mutator.lines(sample)))
         found = log.read()
+        self._assert_kept(sample, log.path.read_bytes(), found)
         for record in found:
             assert Record.of(json.loads(record.to_json())) == record
             f"{record.tree} {record.workload} {record.outcome.reason}".encode()
@@ -118,8 +133,12 @@ class Fuzzer:
         self._write("log.json", self.mutator.lines(self.rng.choice(self._ansor_files)))
         return self._train(logs.functions())
 
-    def metaschedule(self):
-        files = dict(self.rng.choice(self._databases))
+    def old_metaschedule(self):
+        folder = logs.PUBLIC / "metaschedule" / "cpu-reduce"
+        return self.metaschedule({path.name: _head(path, 2) for path in sorted(folder.iterdir())})
+
+    def metaschedule(self, files=None):
+        files = files or self._database
         name = self.rng.choice([*files])
         for each, content in (files | {name: self.mutator.lines(files[name])}).items():
             self._write(each, content)
@@ -138,7 +157,7 @@ class Fuzzer:
     def kernel(self):
         sample = SAMPLES / f"kernel-1-{self.rng.choice(['cpu', 'cpu', 'cuda', 'ascend'])}"
         manifest = Manifest.read(sample)
-        manifest.write(Path("case"), manifest.content(sample))
+        shutil.copytree(sample, "case", dirs_exist_ok=True)
         self._change("kernel.json")
         kernel = tuner.load("case")
         f"{kernel} {kernel.path} {kernel.source}".encode()
@@ -176,10 +195,17 @@ class Fuzzer:
         options = SimpleNamespace(out=Path("case"), target=resolve_target("cuda"), store=None)
         open_folder(options, [], exports=True)
 
-    def model(self):
-        sample = self.rng.choice([*SAMPLES.glob("model-1.npz"), *SAMPLES.glob("model-1-*.npz")])
+    def xgboost(self):
+        return self.model(SAMPLES / "model-1-xgboost.npz")
+
+    def model(self, sample=SAMPLES / "model-1.npz"):
         path = self._write("model.npz", self.mutator.zip(sample.read_bytes()))
         return self._learn(self._records, load_model(path, 0), adapts=True)
+
+    def _assert_kept(self, sample, damaged, found):
+        """Each line that is still whole gives its record."""
+        whole = set(sample.splitlines()) & set(damaged.split(b"\n"))
+        assert all(Record.of(json.loads(line)) in found for line in whole)
 
     def _text(self, samples):
         return self.mutator.some(self.mutator.text, self.rng.choice(samples))
@@ -195,7 +221,8 @@ class Fuzzer:
         records = [*read_records([Path("case")], tally := Tally(), workloads)]
         " ".join(tally.warnings()).encode()
         if records:
-            self._learn(records, self._pretrained("cpu"), self.rng.random() < 0.1)
+            adapts = self.rng.random() < 0.1
+            self._learn(records, self._pretrained("cpu", adapts), adapts)
         return not tally.damaged
 
     def _learn(self, records, model, adapts=False):
@@ -205,8 +232,10 @@ class Fuzzer:
         assert all(np.isfinite(each.scores).all() for each in rankings)
         json.dumps(rankings and summary(rankings), allow_nan=False)
 
-    def _pretrained(self, kind):
-        return load_model(PRETRAINED / f"{'cuda' if kind == 'rocm' else kind}.npz", 0)
+    def _pretrained(self, kind, fresh=False):
+        return (load_model if fresh else _loaded_once)(
+            PRETRAINED / f"{'cuda' if kind == 'rocm' else kind}.npz", 0
+        )
 
     def _run_bundle(self, content):
         """Up to the device, where a candidate's faults are its outcome. Returns how many ran."""
@@ -260,12 +289,13 @@ class Fuzzer:
         ]
 
     @cached_property
-    def _databases(self):
+    def _database(self):
         logs.database()
-        found = [{path.name: path.read_bytes() for path in sorted(Path("db").iterdir())}]
-        if (old := logs.PUBLIC / "metaschedule" / "cpu-reduce").exists():
-            found.append({path.name: _head(path, 2) for path in sorted(old.iterdir())})
-        return found
+        return {path.name: path.read_bytes() for path in sorted(Path("db").iterdir())}
+
+    @cached_property
+    def _scorer(self):
+        return Scorer(encode(self._space.target))
 
     @cached_property
     def _bundle(self):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nltsp.errors import InputError, unknown
+from nltsp.files import user_path
 from tuner.fusion.standalone.binding import WithLoss
 from tuner.fusion.standalone.operators import mean_square
 
@@ -111,7 +112,7 @@ def place(error: BaseException) -> str:
 
 
 def _imported(home: str) -> Any:
-    path = Path(home).expanduser()
+    path = user_path(home)
     if path.suffix.lower() != ".py" and "/" not in home:
         try:
             return importlib.import_module(home)
