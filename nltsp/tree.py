@@ -27,7 +27,7 @@ from typing import NamedTuple
 SCOPES = ("global", "shared", "local")
 BLOCKS, THREADS = "blockIdx.x", "threadIdx.x"
 # Of a tree that is read. Beyond these its features would fill the memory, or overflow float32.
-_MAX_STATEMENTS, _MAX_ACCESSES, _MAX_DEPTH = 1024, 256, 256
+_MAX_STATEMENTS, _MAX_ACCESSES, MAX_LOOPS = 1024, 256, 256
 _MAX_SIZE, _MAX_COUNT = 1 << 48, 1 << 24
 
 
@@ -158,8 +158,8 @@ class Tree:
                 yield f"a statement has no access, or more than {_MAX_ACCESSES}"
             if min(counts) < 0 or max(counts) >= _MAX_COUNT:
                 yield "a statement's arithmetic is under 0, or 2^24 or more"
-            if len(path) > _MAX_DEPTH:
-                yield f"a statement lies in more than {_MAX_DEPTH} loops"
+            if len(path) > MAX_LOOPS:
+                yield f"a statement lies in more than {MAX_LOOPS} loops"
             if not all(0 <= at < len(self.loops) for at in path):
                 yield "a path names a loop that is not there"
             if prod(self.loops[at].extent for at in path) >= 1 << 80:

@@ -123,13 +123,29 @@ def test_a_crash_or_a_hang_costs_only_its_item(monkeypatch):
     assert rest == [3, 2, 2]
 
 
+def test_an_ansor_record_past_a_limit_is_skipped():
+    long, wide = [["AN", 2, 0, 3]] * 1001, [["SP", 2, 0, 0, [1] * 100_000, 1]]
+    every = [logs.ansor_line(logs.DENSE, steps) for steps in (long, wide, logs.tiled(4))]
+    Path("log.json").write_text("".join(every))
+    _, tally = logs.read("log.json", workloads=logs.functions())
+    assert tally.valid == 1 and "1,000 steps" in tally.faults[0] and "256 loops" in tally.faults[1]
+
+
+def test_a_trace_is_not_replayed_on_a_workload_of_other_shapes():
+    logs.database()
+    path = Path("db/database_workload.json")
+    path.write_text(f"# a note\n{path.read_text()}")
+    records, tally = logs.read("db")
+    assert not records and "its workload has other shapes" in tally.faults[1]
+
+
 def test_a_trace_that_crashes_tvm_is_one_damaged_line():
     trees, path = logs.database(), Path("db/database_tuning_record.json")
     bad = json.loads(path.read_text().splitlines()[0])
-    next(each for each in bad[1][0][0] if each[0] == "GetLoops")[1] = [None]
+    next(each for each in bad[1][0][0] if each[0] == "GetChildBlocks")[1] = [None]
     path.write_text(f"{json.dumps(bad)}\n{path.read_text()}")
     records, tally = logs.read("db")
-    assert [record.tree for record in records] == trees and tally.damaged == 1
+    assert [record.tree for record in records] == trees and "crashes" in tally.faults[0]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,10 @@ def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str |
     """And a GPU's chip. `code` holds the carried code."""
     route = ROUTES[kind]
     if not python and not route.is_present():
-        remedy = f"To measure on one, name in --device-python a Python that has {route.needs}."
+        remedy = (
+            "Kernels can be made without one, but not timed. That takes a --bundle, or a "
+            f"--device-python that has {route.needs}."
+        )
         return Check(kind, f"no {route.noun}", remedy), None
     try:
         devices = Devices.find(python or sys.executable, kind, code)

@@ -14,6 +14,7 @@ from nltsp.record import Record
 from nltsp.tree import Kind
 from nltsp.tvm_target import describe, settings_of
 
+_MAX_STEPS = 1000
 _ANNOTATIONS = [
     *((kind, "") for kind in (Kind.SERIAL, Kind.UNROLL, Kind.VECTOR, Kind.PARALLEL)),
     (Kind.THREAD, "vthread.x"),
@@ -39,6 +40,8 @@ class AnsorReader:
 
 
 def replay(unscheduled: Sequence[Stage], steps: list[list[Any]]) -> list[Stage]:
+    if len(steps) > _MAX_STEPS:
+        raise ValueError(f"it has more than {_MAX_STEPS:,} steps")
     stages = [stage.afresh() for stage in unscheduled]
     for step in steps:
         try:

@@ -13,7 +13,7 @@ from tvm import s_tir, te, tirx
 from nltsp.index import Number
 from nltsp.tir_nodes import Tir, find
 from nltsp.tir_reader import Zeros, evaluate, formula_of
-from nltsp.tree import Kind
+from nltsp.tree import MAX_LOOPS, Kind
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ class Stage:
         return dict(zip(self.axes, self.whole_extents, strict=True)).get(self.loops[at])
 
     def split(self, at: int, lengths: Sequence[int], from_inside: bool) -> None:
+        if len(self.loops) + len(lengths) > MAX_LOOPS:
+            raise ValueError(f"a stage is split into more than {MAX_LOOPS} loops")
         if not all(type(length) is int and 0 < length < 1 << 40 for length in lengths):
             raise ValueError(f"a loop cannot be split by {lengths}")
         for length in reversed(lengths) if from_inside else lengths:

@@ -34,18 +34,20 @@ class Database:
 
     def records(self, lines: Sequence[Line]) -> Iterator[Record | Exception | None]:
         """One for each line. None is a failed trial, and an error is a damaged line."""
-        if any(line.mentions(b'["Tensorize"') for line in lines):
+        if any(line.mentions(b'"Tensorize"') for line in lines):
             importlib.import_module("tvm.s_tir.tensor_intrin")  # It takes a minute.
         processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
         for found in map_apart(self._replayed, lines, processes):
             yield attempt(_record, found) if isinstance(found, tuple) else found
 
     def _replayed(self, line: Line) -> tuple[str, Any, Tree, tuple[float, ...]] | None:
-        number, (trace, seconds, target, *_) = line.value()
+        number, (trace, seconds, target, *rest) = line.value()
         if not (times := times_us(seconds)):
             return None
-        tree = read_tree(self.replay(number, trace).mod)
-        return self._module(number)[0], target, tree, times
+        workload, module = self._module(number)
+        if rest and rest[0]:
+            _check_result(rest[0][-1], module)
+        return workload, target, read_tree(self.replay(number, trace).mod), times
 
     def replay(self, number: int, trace: Any) -> Tir:
         instructions, decisions = trace
@@ -64,6 +66,20 @@ class Database:
                 line = self._lines[number].number
                 raise ValueError(f"its workload, on line {line}, is unusable: {error}") from None
         return self._modules[number]
+
+
+def _check_result(described: list[Any], module: Tir) -> None:
+    """A line more or less among the workloads shifts them. Inputs may be in another layout."""
+    shapes = [
+        [*map(int, each.shape)]
+        for function in module.functions.values()
+        for each in function.params
+        if hasattr(each, "shape")
+    ]
+    if described[2] not in shapes:
+        raise ValueError(
+            "its workload has other shapes. Pass each database as TVM wrote it, in its own folder"
+        )
 
 
 def _record(replayed: tuple[str, Any, Tree, tuple[float, ...]]) -> Record:

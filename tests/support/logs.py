@@ -101,9 +101,10 @@ def database():
         schedule.transform_layout(block, ("read", 1), lambda k, j: (j // 8, k, j % 8))
         loop = schedule.get_loops(block)[0]
         schedule.parallel(schedule.split(loop, schedule.sample_perfect_tile(loop, 2))[0])
+        tensors = meta_schedule.arg_info.ArgInfo.from_prim_func(module["main"])
         workload = store.commit_workload(module)
         store.commit_tuning_record(
-            meta_schedule.database.TuningRecord(schedule.trace, workload, seconds, target, [])
+            meta_schedule.database.TuningRecord(schedule.trace, workload, seconds, target, tensors)
         )
         trees.append(read_tree(schedule.mod))
     return trees[::2]
