@@ -12,9 +12,11 @@ import random
 import shutil
 import warnings
 from functools import cache, cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -55,8 +57,8 @@ PARSERS = (
     *("tree", "records", "ansor", "metaschedule", "bundle", "results"),
     *("kernel", "launches", "network", "tasks", "model", "xgboost"),
 )
-# This one needs the public logs.
-MORE_PARSERS = ("old_metaschedule",) if logs.PUBLIC.exists() else ()
+# These need Ray, and the public logs.
+MORE_PARSERS = ("cluster",) * bool(find_spec("ray")) + ("old_metaschedule",) * logs.PUBLIC.exists()
 _TARGETS = ["cpu", "cpu:sse4", "cuda:sm_80", "rocm:gfx90a", "ascend:910B1"]
 _MEMORY_BYTES = 16 << 30
 _loaded_once = cache(load_model)
@@ -102,6 +104,13 @@ class Fuzzer:
     def rpc(self):
         address, key = tracker.parse(self._text(["127.0.0.1:9190/pi5", "[::1]:9190/a-b"]))
         assert tracker.parse(f"{address}/{key}") == (address, key)
+
+    def cluster(self):
+        """As text only: nothing is reached."""
+        from measure.cluster.site import _checked
+
+        address = _checked(self._text(["ray://127.0.0.1:10001", "ray://[::1]:10001", "auto"]))
+        assert address == "auto" or (urlsplit(address).hostname and urlsplit(address).port)
 
     def tree(self):
         tree = self.mutator.some(self.mutator.value, encode(self.rng.choice(self._records).tree))
