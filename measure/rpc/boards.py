@@ -100,6 +100,7 @@ class Boards:
                     tracker.queue_for(self.key)
                     while not (turn := tracker.turn(_POLL_S)) and keeps_waiting():
                         pass
+                    turn = turn or tracker.leave()
                 if turn and (session := self._enter(*turn)):
                     yield turn[0], session
                 keeps_waiting()

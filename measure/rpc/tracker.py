@@ -10,6 +10,7 @@ import select
 import socket
 import struct
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,7 @@ def parse(text: object) -> tuple[Address, str]:
 
 
 class Tracker:
-    """One connection. To close it is to leave the queue."""
+    """One connection."""
 
     def __init__(self, address: Address) -> None:
         self._socket = socket.create_connection((address.host, address.port), _ANSWER_S)
@@ -78,6 +79,13 @@ class Tracker:
             case [str(host), int(port), str(match_key)]:
                 return Address(host, port), match_key
         raise ConnectionError("it named no board")
+
+    def leave(self) -> tuple[Address, str] | None:
+        """The queue. A turn that came first must be taken, or its board idles for 8 s."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+            return self.turn(_ANSWER_S)
+        return None
 
     def close(self) -> None:
         self._socket.close()

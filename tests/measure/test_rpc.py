@@ -4,6 +4,7 @@ import io
 import json
 import logging.handlers
 import math
+import select
 import signal
 import socket
 import tempfile
@@ -12,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,12 +25,12 @@ import tuner
 from measure.cpu.chips import CPU_FILES, cpu_target, runnable_chips
 from measure.cpu.workers import Builders
 from measure.cpus import available_cpus
-from measure.rpc.board import Agent
+from measure.rpc.board import Agent, UnwantedError
 from measure.rpc.boards import Boards
 from measure.rpc.hardware import Hardware, architecture_of
 from measure.rpc.run import Job, Runner, Standalone
 from measure.rpc.site import BoardSite
-from measure.rpc.tracker import Address, parse
+from measure.rpc.tracker import Address, Tracker, parse
 from nltsp.errors import InputError, NltspError
 from nltsp.outcome import Status
 from scripts import faults
@@ -192,6 +194,26 @@ def test_waiting_in_the_queue_never_counts_as_a_timeout(farm):
     found, seconds = farm.inside(queueing_inside, farm.tracker(None)[0], 1.5)
     assert [outcome.status for outcome in found] == [Status.OK] * 2
     assert seconds > 2 * 1.2 and all(outcome.latency_us >= 1.2e6 for outcome in found)
+
+
+def giving_up_inside(rpc):
+    """First while the board is busy, and then just as it has come free."""
+    boards, turn = Boards(*parse(rpc)), Tracker.turn
+    held = boards.borrow(lambda: True)
+    with pytest.raises(UnwantedError):
+        boards.borrow(chain([True], repeat(False)).__next__)
+
+    def just_missed(tracker, seconds):
+        Tracker.turn = turn
+        held.close()
+        assert select.select([tracker._socket], [], [], 60)[0]
+
+    with patch.object(Tracker, "turn", just_missed):
+        boards.borrow(chain([True], repeat(False)).__next__).close()
+
+
+def test_a_turn_that_comes_as_we_leave_the_queue_is_not_dropped(farm):
+    farm.inside(giving_up_inside, farm.tracker(None)[0])
 
 
 def sharing_inside(rpc):
