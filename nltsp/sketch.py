@@ -176,6 +176,11 @@ class Candidate:
     def excess(self) -> str | None:
         return self.sketch.excess(self)
 
+    def forget_program(self) -> None:
+        """Free its memory. It is made again when it is asked for."""
+        for name in ("program", "_batch"):
+            vars(self).pop(name, None)
+
     @cached_property
     def _batch(self) -> Trees:
         return self.sketch.trees(self.population)

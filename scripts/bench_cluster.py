@@ -17,6 +17,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import psutil
 from local_cluster import ADDRESS, LocalCluster, isolate
 from tables import header, row
 
@@ -78,8 +79,12 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
         logs = [RecordLog(Path(folder, name)) for name in ("records.jsonl", "store.jsonl")]
         with closing(site.open([space.workload.problem], Path(folder), 0, trial_s)) as bench:
             history, budget = History(space, Source.MEASURED, logs), Budget(_SETTLED_S + seconds)
-            start, cpu_s = time.time(), time.process_time()
-            stopped = Search(space, ranker, bench.device(0), history, budget, 0).run()
+            start, cpu_s, sizes = time.time(), time.process_time(), list[int]()
+
+            def on_trial() -> None:
+                sizes.append(psutil.Process().memory_info().rss)
+
+            stopped = Search(space, ranker, bench.device(0), history, budget, 0, on_trial).run()
             end, cpu_s = time.time(), time.process_time() - cpu_s
     naps = [
         [*map(float, line.split())]
@@ -93,7 +98,9 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
 
     rate = sum(record.at > start + _SETTLED_S for record in history.records) / seconds
     cost = f"{1e3 * cpu_s / len(history.records):.1f}"
-    row(address, trial_s, busy(start + _SETTLED_S), busy(start), f"{rate:.0f}", cost, stopped)
+    growth = f"{(sizes[-1] - sizes[half := len(sizes) // 2]) / half / 1024:.0f}"
+    shares = busy(start + _SETTLED_S), busy(start)
+    row(address, trial_s, *shares, f"{rate:.0f}", cost, growth, stopped)
 
 
 def main() -> None:
@@ -120,6 +127,7 @@ def main() -> None:
             "with the start",
             "trials a second",
             "tuner's CPU, ms a trial",
+            "its growth, KiB a trial",
             "end",
         )
         for address in arguments.cluster:

@@ -1,11 +1,12 @@
 """Evolve decision arrays under the model, and pick the finalists that are worth measuring."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nltsp.batch import Ints
 from nltsp.sketch import Candidate, Sketch
@@ -133,7 +134,8 @@ class Evolution:
         }
         scores = np.array([score for score, _ in pool.values()])
         candidates = [candidate for _, candidate in pool.values()]
-        traits = [{*c.decisions.items(), ("sketch", c.sketch.name)} for c in candidates]
+        traits = _traits(candidates)
+        sizes = traits.sum(axis=0)
         picked: list[Candidate] = []
         while len(picked) < min(count, len(pool)):
             explores = bool(picked) and self._rng.random() < _EXPLORATION
@@ -141,8 +143,20 @@ class Evolution:
                 np.argmax(scores + self._rng.gumbel(size=len(pool)) * (0.3 if explores else 0.003))
             )
             picked.append(candidates[at])
-            scores -= _CROWDING * np.array([len(t & traits[at]) / len(t) for t in traits]) ** 2
+            scores -= _CROWDING * (traits[traits[:, at]].sum(axis=0) / sizes) ** 2
             scores[at] = -np.inf
             if self._lifts and (family := picked[-1].sketch.family) not in self._lifts:
                 scores -= _UNTRIED * np.array([each.sketch.family == family for each in candidates])
         return picked
+
+
+def _traits(candidates: Sequence[Candidate]) -> NDArray[np.bool_]:
+    """A row for each sketch and each value of a hole, which says what candidates have it."""
+    rows = defaultdict[tuple[str, object], list[int]](list)
+    for at, each in enumerate(candidates):
+        for trait in (*each.decisions.items(), ("sketch", each.sketch.name)):
+            rows[trait].append(at)
+    table = np.zeros((len(rows), len(candidates)), np.bool_)
+    for row, columns in zip(table, rows.values(), strict=True):
+        row[columns] = True
+    return table

@@ -1,5 +1,6 @@
 """All that is known of one workload on one target, from this run and from earlier ones."""
 
+import heapq
 import math
 import time
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from tuner.space import Sketches
 
 # Any other failure of a program that has worked came from the machine, and may have passed.
 _LASTING = (Status.WRONG, Status.CRASH, Status.ILLEGAL)
+# A program that is slower than the best by more than this factor is seldom needed again.
+_WORTH_KEEPING = 1.1
 
 
 class History:
@@ -36,6 +39,7 @@ class History:
         self.predictions: list[tuple[float, float]] = []
         self._timed: dict[int, tuple[float, Candidate, Record]] = {}
         self._broken: set[int] = set()
+        self.best_us: float | None = None
         task = space.spec, space.target.identity, source
         found = [record for log in logs for record in log.read()] if found is None else found
         ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
@@ -57,22 +61,14 @@ class History:
         return self.records[self._earlier :]
 
     @property
-    def best_us(self) -> float | None:
-        return min((latency_us for latency_us, _, _ in self._timed.values()), default=None)
-
-    @property
     def default_us(self) -> float | None:
         default = self._space.default
         return None if default.excess() else self._timed.get(default.key, [None])[0]
 
     def best(self, count: int, within: float = math.inf) -> list[Candidate]:
         """The fastest that can be rebuilt and have never failed. The earlier wins a tie."""
-        ranked = sorted(self._timed.values(), key=lambda entry: entry[0])
-        return [
-            candidate
-            for time_us, candidate, _ in ranked[:count]
-            if time_us <= within * ranked[0][0]
-        ]
+        ranked = heapq.nsmallest(count, self._timed.values(), key=lambda entry: entry[0])
+        return [candidate for time_us, candidate, _ in ranked if time_us <= within * ranked[0][0]]
 
     def record(self, candidate: Candidate, outcome: Outcome) -> Record:
         space, sketch = self._space, candidate.sketch
@@ -107,6 +103,16 @@ class History:
             not earlier or record.outcome.status in _LASTING
         ):
             self._broken.add(candidate.key)
-            self._timed.pop(candidate.key, None)
+            if self._timed.pop(candidate.key, None):
+                self._find_best()
         elif record.latency_us is not None and candidate.key not in self._broken:
-            self._timed[candidate.key] = record.latency_us, candidate, record
+            key, latency_us = candidate.key, record.latency_us
+            is_new, self.best_us = key not in self._timed, min(latency_us, self.best_us or math.inf)
+            if latency_us > _WORTH_KEEPING * self.best_us:
+                candidate.forget_program()
+            self._timed[key] = latency_us, candidate, record
+            if not is_new:
+                self._find_best()
+
+    def _find_best(self) -> None:
+        self.best_us = min((latency_us for latency_us, _, _ in self._timed.values()), default=None)

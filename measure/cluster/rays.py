@@ -1,6 +1,7 @@
 """Every call to Ray, with what must be done about its ways."""
 
 import logging
+import re
 import signal
 import socket
 import threading
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 CLIENT_PORT = 10001
 _REACH_S, _POLL_S = 6.0, 1.0
+_JOINS = 4
 
 
 @contextmanager
@@ -41,14 +43,7 @@ def connected(address: str) -> Iterator[None]:
         return
     _reach(address)
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:
-        raise InputError(
-            f"cannot join the Ray cluster at {address}: {_gist(error)} "
-            "Its nodes need the same Python and Ray as this machine."
-        ) from error
+    _join(address)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would end us with nothing saved.
     try:
@@ -57,6 +52,28 @@ def connected(address: str) -> Iterator[None]:
             yield
     finally:
         ray.shutdown()
+
+
+def _join(address: str) -> None:
+    for left in reversed(range(_JOINS)):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            return
+        except Exception as error:
+            ray.shutdown()
+            # The head forks a server for each client, and now and then that dies at once.
+            is_luck = "Initialization failure from server" in str(error)
+            if left and is_luck:
+                continue
+            why = f"{_gist(error)} Its nodes need the same Python and Ray as this machine."
+            if "authentication" in str(error).lower():
+                why = (
+                    "this machine lacks its token. Run `ray get-auth-token` on the head, and put "
+                    "it in ~/.ray/auth_token here. If it has none, set RAY_AUTH_MODE=disabled."
+                )
+            kind = TuningError if is_luck else InputError
+            raise kind(f"cannot join the Ray cluster at {address}: {why}") from error
 
 
 def _note(message: Mapping[str, Any], ignore_prefix: bool) -> None:
@@ -106,6 +123,8 @@ def _knock(place: str, is_client: bool) -> str:
         except grpc.RpcError as error:
             if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "UNIMPLEMENTED"):
                 return "what listens there does not answer as Ray does"
+        except ray.exceptions.AuthenticationError:
+            pass  # Joining will say so.
     return ""
 
 
@@ -187,4 +206,6 @@ def _translated() -> Iterator[None]:
 
 
 def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    """Of a traceback from afar, only its end."""
+    text = re.split(r"\n(?=\S)", whole)[-1] if "Traceback" in (whole := str(error)) else whole
+    return " ".join(text.split())[:300] or type(error).__name__

@@ -6,6 +6,7 @@ It also keeps a ledger, on a disk that never fills, of each record that it takes
 import functools
 import json
 import os
+import signal
 import time
 import traceback
 import zlib
@@ -63,6 +64,7 @@ def plant_of(seed: int, sketch: str, decisions: dict[str, int]) -> str | None:
 
 def work(plan: Plan, lasts: bool) -> None:
     """One run, in a process of its own. One that `lasts` runs on until there is a file `stop`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with (plan.notes / f"{os.getpid()}.ledger").open("a", buffering=1) as ledger:
         note = functools.partial(_note, ledger)
         with suppress(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """On a real Ray cluster of two nodes, in a network that has nothing but loopback."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -149,6 +150,16 @@ def test_a_run_that_loses_its_head_says_so_and_keeps_its_records(cluster):
     _, errors = run.communicate(timeout=300)
     assert run.returncode == 1 and "the same command resumes" in errors, errors
     assert "Traceback" not in errors and len(records("run")) >= 2
+
+
+@pytest.mark.slow
+def test_a_missing_or_wrong_token_is_named(cluster):
+    cluster.start()
+    for address, token in itertools.product([ADDRESS, "auto"], ["", "0" * 64]):
+        run = cluster.tune("--workload", SMALL, "--cluster", address, RAY_AUTH_TOKEN=token)
+        _, errors = run.communicate(timeout=300)
+        assert run.returncode == 2 and "lacks its token" in errors, errors
+        assert "Traceback" not in errors
 
 
 def test_a_short_soak(compiler):
