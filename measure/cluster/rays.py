@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -33,25 +33,46 @@ logger = logging.getLogger(__name__)
 CLIENT_PORT = 10001
 _REACH_S, _POLL_S = 6.0, 1.0
 _JOINS = 4
+# After a minute without its head, Ray ends our process with no word of ours.
+_SILENCE_S, _LEAVE_S = 40.0, 5.0
+
+_Result = TypeVar("_Result")
 
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """It never starts a cluster. A connection that the caller has made is used, and kept."""
-    if ray.is_initialized():
-        yield
-        return
-    _reach(address)
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    _join(address)
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would end us with nothing saved.
-    try:
-        # Ray prints its news of nodes among our results, whatever it is told.
-        with mock.patch("ray._private.worker.print_to_stdstream", _note):
+    # Once the head is lost, any call to Ray would start a new cluster here.
+    with mock.patch("ray._private.auto_init_hook.enable_auto_connect", False):
+        if ray.is_initialized():
             yield
-    finally:
-        ray.shutdown()
+            return
+        _reach(address)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        _join(address)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would end us with nothing saved.
+        try:
+            # Ray prints its news of nodes among our results, whatever it is told.
+            with mock.patch("ray._private.worker.print_to_stdstream", _note):
+                yield
+        finally:
+            with suppress(TimeoutError):
+                _within(_LEAVE_S, ray.shutdown)
+
+
+def _within(seconds: float, function: Callable[[], _Result]) -> _Result:
+    """Raises `TimeoutError`, and leaves the function to run on."""
+    answer = Future[_Result]()
+
+    def call() -> None:
+        try:
+            answer.set_result(function())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return answer.result(seconds)
 
 
 def _join(address: str) -> None:
@@ -96,12 +117,12 @@ def _reach(address: str) -> None:
         remedy = f"Check that `ray start --head` runs there, with its client port, {CLIENT_PORT}."
     else:
         remedy = "If it has ended, run `ray stop`, and then `ray start --head`."
-    place, answer = address.removeprefix("ray://"), Future[str]()
-    # A name server that does not answer has no timeout of ours.
-    threading.Thread(
-        target=lambda: answer.set_result(_knock(place, is_client)), daemon=True
-    ).start()
-    if why := answer.result() if wait([answer], _REACH_S + 1).done else "no answer":
+    try:
+        # A name server that does not answer has no timeout of ours.
+        why = _within(_REACH_S + 1, lambda: _knock(address.removeprefix("ray://"), is_client))
+    except TimeoutError:
+        why = "no answer"
+    if why:
         raise InputError(f"cannot reach the Ray cluster at {address}: {why}. {remedy}")
 
 
@@ -131,7 +152,7 @@ def _knock(place: str, is_client: bool) -> str:
 def nodes() -> dict[str, tuple[str, Mapping[str, float]]]:
     """The address and the resources of each that is alive, by its id."""
     try:
-        found = [each for each in ray.nodes() if each["Alive"]]
+        found = [each for each in _within(_SILENCE_S, ray.nodes) if each["Alive"]]
     except Exception as error:
         raise TuningError(f"its head does not answer ({_gist(error)})") from error
     return {each["NodeID"]: (each["NodeManagerAddress"], each["Resources"]) for each in found}
@@ -147,7 +168,7 @@ class Remote:
         self._lease, self.is_ended = ray.remote(_lease), False
 
     def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
-        with _translated():
+        with self._translated():
             answer = getattr(self._actor, method).remote(*arguments).future()
             end = seconds and time.monotonic() + seconds
             while not wait([answer], _POLL_S).done:
@@ -164,7 +185,7 @@ class Remote:
             "num_gpus": wanted.pop("GPU"),
             "resources": wanted,
         }
-        with _translated():
+        with self._translated():
             task = self._lease.options(
                 scheduling_strategy=self._here, max_retries=0, **options
             ).remote(self._actor, token, resource)
@@ -175,34 +196,40 @@ class Remote:
                     raise StationLostError("its lease ended")
             yield lambda *arguments: self.call("call", token, *arguments)
         finally:
-            with suppress(Exception):
+            with suppress(StationLostError, TuningError), self._translated():
                 self._actor.release.remote(token)
 
     def end(self) -> None:
-        self.is_ended = True
-        with suppress(Exception):
-            ray.kill(self._actor)
+        was_ended, self.is_ended = self.is_ended, True
+        if not was_ended:
+            with suppress(Exception):
+                _within(_POLL_S, lambda: ray.kill(self._actor))
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        if self.is_ended:
+            raise StationLostError("it has left")
+        try:
+            yield
+        except StationLostError:
+            raise
+        except ray.exceptions.RayTaskError as error:
+            cause = error.cause
+            raise TuningError(
+                str(cause) if isinstance(cause, NltspError) else repr(cause)
+            ) from error
+        except Exception as error:
+            if "ModuleNotFoundError" in str(error):
+                raise TuningError(
+                    "its Python lacks nltsp. Install the same release there."
+                ) from error
+            raise StationLostError(_gist(error)) from error
 
 
 def _lease(agent: Any, token: str, resource: str) -> None:
     """A task whose only work is to have the resources. `ray.get` would give its CPUs back."""
     devices = ray.get_runtime_context().get_accelerator_ids().get(resource) or [""]
     agent.hold.remote(token, devices[0]).future().result()
-
-
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except StationLostError:
-        raise
-    except ray.exceptions.RayTaskError as error:
-        cause = error.cause
-        raise TuningError(str(cause) if isinstance(cause, NltspError) else repr(cause)) from error
-    except Exception as error:
-        if "ModuleNotFoundError" in str(error):
-            raise TuningError("its Python lacks nltsp. Install the same release there.") from error
-        raise StationLostError(_gist(error)) from error
 
 
 def _gist(error: Exception) -> str:

@@ -187,11 +187,15 @@ class Cluster:
     def close(self) -> None:
         self._closed.set()
         with self._lock:
-            ending = [threading.Thread(target=_end, args=(n,)) for n in self._nodes.values()]
+            nodes = [*self._nodes.values()]
+        ending = [threading.Thread(target=_clear, args=(node,), daemon=True) for node in nodes]
         for thread in ending:
             thread.start()
+        end = time.monotonic() + 2 * _CLEAR_S
         for thread in ending:
-            thread.join()
+            thread.join(max(end - time.monotonic(), 0))
+        for node in nodes:
+            node.remote.is_ended = True
 
     def _watch(self) -> None:
         while not self._closed.wait(_WATCH_S):
@@ -223,7 +227,7 @@ class Cluster:
                     self._bench.employ(node)
 
 
-def _end(node: _Node) -> None:
+def _clear(node: _Node) -> None:
     with suppress(StationLostError, TuningError):
         node.remote.call("clear", seconds=_CLEAR_S)
     node.remote.end()

@@ -142,14 +142,16 @@ def test_a_network_and_a_dataset(cluster):
 
 
 @pytest.mark.slow
-def test_a_run_that_loses_its_head_says_so_and_keeps_its_records(cluster):
+@pytest.mark.parametrize("address", [ADDRESS, "auto"])
+def test_a_run_that_loses_its_head_says_so_and_keeps_its_records(address, cluster):
     head = cluster.start()
-    run = cluster.tune("--workload", SMALL, "--cluster", ADDRESS, "--trials", 9999, "--out", "run")
+    run = cluster.tune("--workload", SMALL, "--cluster", address, "--trials", 9999, "--out", "run")
     await_records(run, 2)
     cluster.kill(head)
     _, errors = run.communicate(timeout=300)
     assert run.returncode == 1 and "the same command resumes" in errors, errors
     assert "Traceback" not in errors and len(records("run")) >= 2
+    assert not cluster.namespace.pids()
 
 
 @pytest.mark.slow
