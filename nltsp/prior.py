@@ -165,7 +165,7 @@ def _in_a_pipeline(
     issued = steps * rounds * threads / _LANES * np.maximum(1 + 0.15 / for_each, 1.15 / for_each)
     at_once = np.minimum(paths.span(paths.kind(Kind.TENSOR)), _MATRIX_GAINS[target.kind])
     lanes, conflicts = paths.span(paths.kind(Kind.VECTOR)), 1 + paths.option("bank_conflicts")
-    filling = (2 + 3 * paths.guarded + 2 * conflicts * (1 - paths.option("copies"))) / lanes
+    filling = (2 + 3 * paths.guarded + 2 * conflicts * (paths.option("copies") == 0)) / lanes
     work = np.where(paths.accumulates, 1 / at_once, np.where(fills, filling, 0.4 + 0.8 / lanes))
 
     turns = rounds * paths.span((paths.common > 0) & paths.kind(Kind.SERIAL))

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,14 @@ from measure.bundle import Bundle, identity
 from measure.gpu.launches import Launches
 from nltsp import InputError
 from nltsp.apart import map_apart
+from nltsp.batch import TreeList
 from nltsp.codec import MAX_DEPTH, parse_json
 from nltsp.errors import check_number
 from nltsp.files import MAX_MEMBERS
 from nltsp.log import RecordLog
-from nltsp.models.files import load_model
+from nltsp.models.files import PRETRAINED, load_model
 from nltsp.outcome import Source
+from nltsp.tree import Setting
 from tests.support import logs
 from tests.support.fuzzing.parsers import PARSERS, Fuzzer
 from tests.support.programs import space_of
@@ -33,6 +36,7 @@ from tuner.importers.original import parse_shapes
 from tuner.memory.goal import parse_size
 from tuner.network.files import layers_in
 from tuner.request import network_file
+from tuner.targets import resolve_target
 
 LOG = RecordLog(Path("records.jsonl"))
 # Fewer of those that take a tenth of a second.
@@ -101,6 +105,13 @@ def test_a_record_past_a_limit_is_skipped(change, reason, caplog):
     change(bad := json.loads(bad))
     LOG.path.write_bytes(json.dumps(bad).encode() + b"\n" + good)
     assert LOG.read() == some_records(1) and reason in caplog.text
+
+
+def test_a_flag_above_1_is_only_set():
+    space = space_of("conv2d:h=8,w=8", resolve_target("cuda"))
+    tree, model = space.default.tree, load_model(PRETRAINED / "cuda.npz", 0)
+    trees = [replace(tree, options=(*tree.options, Setting("copies", n))) for n in (2, 9)]
+    assert np.isfinite(model.score(TreeList(tuple(trees)), space.target)).all()
 
 
 def test_half_a_surrogate_pair_is_replaced_and_absurd_times_are_none():
