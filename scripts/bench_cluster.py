@@ -4,6 +4,7 @@
 
 All else is real: a Ray cluster of two nodes on this machine, its leases, the search with its model,
 and the records. A device sleeps for a trial's time, and makes up a latency. Nothing is built.
+The clock starts once every device has had a trial, for Ray first starts a process for each lease.
 It runs in namespaces of its own, so it needs `unshare` and `ip`.
 """
 
@@ -29,8 +30,7 @@ from nltsp.outcome import Outcome, Source, Status
 
 _TARGET = gpu_target("cuda", "sm_90", "a simulation")
 _SPEC = "conv2d:n=8,h=28,w=28,ci=128,co=128,dtype=float16"
-# The trials of a first stretch, in which Ray starts a process for each lease, are counted apart.
-_SETTLED_S = 20.0
+_PATIENCE_S = 600.0
 
 
 class Sleeping(Workshop):
@@ -70,7 +70,7 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
     from tuner.space import Space
     from tuner.workloads.spec import parse_spec
 
-    space = Space.of(parse_spec(_SPEC), _TARGET)
+    space, own = Space.of(parse_spec(_SPEC), _TARGET), psutil.Process()
     ranker = Ranker(open_model("pretrained", _TARGET, 0), _TARGET)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -78,29 +78,30 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
     ):
         logs = [RecordLog(Path(folder, name)) for name in ("records.jsonl", "store.jsonl")]
         with closing(site.open([space.workload.problem], Path(folder), 0, trial_s)) as bench:
-            history, budget = History(space, Source.MEASURED, logs), Budget(_SETTLED_S + seconds)
-            start, cpu_s, sizes = time.time(), time.process_time(), list[int]()
+            history, budget = History(space, Source.MEASURED, logs), Budget(_PATIENCE_S)
+            opened, marks = time.time(), list[tuple[float, float, int]]()
 
             def on_trial() -> None:
-                sizes.append(psutil.Process().memory_info().rss)
+                if marks or sum(bool(p.stat().st_size) for p in diaries.iterdir()) == devices:
+                    if not marks:
+                        budget.start, budget.seconds = time.monotonic(), seconds
+                    marks.append((time.time(), time.process_time(), own.memory_info().rss))
 
             stopped = Search(space, ranker, bench.device(0), history, budget, 0, on_trial).run()
-            end, cpu_s = time.time(), time.process_time() - cpu_s
+    if not marks or stopped != "the time is up":
+        raise SystemExit(f"Not every device worked to the end: {stopped}")
+    (start, cpu_s, size), end = marks[0], marks[0][0] + seconds
     naps = [
         [*map(float, line.split())]
         for p in diaries.iterdir()
         for line in p.read_text().splitlines()
     ]
-
-    def busy(since: float) -> str:
-        slept = sum(max(min(to, end) - max(at, since), 0) for at, to in naps)
-        return f"{slept / devices / (end - since):.0%}"
-
-    rate = sum(record.at > start + _SETTLED_S for record in history.records) / seconds
-    cost = f"{1e3 * cpu_s / len(history.records):.1f}"
-    growth = f"{(sizes[-1] - sizes[half := len(sizes) // 2]) / half / 1024:.0f}"
-    shares = busy(start + _SETTLED_S), busy(start)
-    row(address, trial_s, *shares, f"{rate:.0f}", cost, growth, stopped)
+    for path in diaries.iterdir():
+        path.unlink()
+    busy = sum(max(min(to, end) - max(at, start), 0) for at, to in naps) / devices / seconds
+    costs = 1e3 * (marks[-1][1] - cpu_s), (marks[-1][2] - size) / 1024
+    figures = start - opened, len(marks) / seconds, *(each / len(marks) for each in costs)
+    row(address, trial_s, f"{busy:.0%}", *(f"{each:.0f}" for each in figures))
 
 
 def main() -> None:
@@ -120,16 +121,8 @@ def main() -> None:
         for share in (half := arguments.devices // 2, arguments.devices - half):
             cluster.start(gpus=share)
         print(f"A simulation, with {arguments.devices} devices that sleep\n")
-        header(
-            "through",
-            "a trial, s",
-            "busy",
-            "with the start",
-            "trials a second",
-            "tuner's CPU, ms a trial",
-            "its growth, KiB a trial",
-            "end",
-        )
+        costs = "tuner's CPU, ms a trial", "its growth, KiB a trial"
+        header("through", "a trial, s", "busy", "start, s", "trials a second", *costs)
         for address in arguments.cluster:
             for trial_s in arguments.trial_seconds:
                 simulate(address, arguments.devices, trial_s, arguments.seconds, Path(diaries))

@@ -20,7 +20,8 @@ from nltsp.program import Program
 logger = logging.getLogger(__name__)
 
 # How long a station is held before others get their turn, and how long it waits for more work.
-_SLICE_S, _LINGER_S = 3.0, 0.3
+# Ray ends the idle processes of leases that outnumber its CPUs, so devices are let go less often.
+_NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 3.0)
 # Short trials travel together, up to this much work.
 _CALL_S, _MAX_TOGETHER = 0.25, 16
 # What has been under way on this many stations as they were lost is taken for the cause.
@@ -143,13 +144,16 @@ class Farm:
             logger.warning("Waiting for the cluster to free a node. See `ray status`.")
 
     def _serve(self, station: Station, on_loss: Callable[[str], None]) -> None:
+        slice_s, linger_s = _NODE_S if station.builds else _DEVICE_S
         try:
-            with station.hold() as call, self._turns.taken(Claim(station.cores)):
-                call("start")
-            while self._await_work(station, None):
+            is_new = True
+            while is_new or self._await_work(station, None):
                 with station.hold() as call:
-                    end = time.monotonic() + _SLICE_S
-                    while time.monotonic() < end and self._await_work(station, _LINGER_S):
+                    if is_new:
+                        with self._turns.taken(Claim(station.cores)):
+                            call("start")
+                    end, is_new = time.monotonic() + slice_s, False
+                    while time.monotonic() < end and self._await_work(station, linger_s):
                         self._work(station, call)
         except Exception as error:  # Whatever befalls one node, the others go on.
             with self._queued:

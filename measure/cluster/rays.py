@@ -165,7 +165,7 @@ class Remote:
         self._here = NodeAffinitySchedulingStrategy(node, soft=False)
         options = {"num_cpus": 0, "max_concurrency": threads, "scheduling_strategy": self._here}
         self._actor: Any = ray.remote(**options)(agent).remote()
-        self._lease, self.is_ended = ray.remote(_lease), False
+        self._lease, self.is_ended = _lease_task(), False
 
     def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         with self._translated():
@@ -226,10 +226,15 @@ class Remote:
             raise StationLostError(_gist(error)) from error
 
 
-def _lease(agent: Any, token: str, resource: str) -> None:
-    """A task whose only work is to have the resources. `ray.get` would give its CPUs back."""
-    devices = ray.get_runtime_context().get_accelerator_ids().get(resource) or [""]
-    agent.hold.remote(token, devices[0]).future().result()
+def _lease_task() -> Any:
+    """Its only work is to have the resources. It is sent whole, so its process imports nothing."""
+
+    def _lease(agent: Any, token: str, resource: str) -> None:
+        devices = ray.get_runtime_context().get_accelerator_ids().get(resource) or [""]
+        # `ray.get` would give its CPUs back.
+        agent.hold.remote(token, devices[0]).future().result()
+
+    return ray.remote(_lease)
 
 
 def _gist(error: Exception) -> str:
