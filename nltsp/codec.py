@@ -46,12 +46,22 @@ def check_format(data: Any, noun: str, newest: int) -> None:
 
 def encode(value: Any) -> Any:
     """Fields that have their default value are left out."""
-    if dataclasses.is_dataclass(value):
-        fields = [(f.name, getattr(value, f.name), f.default) for f in dataclasses.fields(value)]
-        return {name: encode(item) for name, item, default in fields if item != default}
     if isinstance(value, tuple):
-        return [encode(item) for item in value]
-    return value
+        return [item if type(item) is int else encode(item) for item in value]
+    if (defaults := _defaults(typing.cast(Any, type(value)))) is None:
+        return value
+    return {
+        name: encode(item)
+        for name, default in defaults
+        if (item := getattr(value, name)) != default
+    }
+
+
+@functools.cache
+def _defaults(kind: type) -> list[tuple[str, Any]] | None:
+    if not dataclasses.is_dataclass(kind):
+        return None
+    return [(field.name, field.default) for field in dataclasses.fields(kind)]
 
 
 def decode(kind: type[T], data: Any, where: str = "") -> T:

@@ -3,7 +3,7 @@
 import fcntl
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +51,9 @@ class RecordLog:
         return records
 
     def append(self, records: Iterable[Record]) -> None:
-        lines = "".join(record.to_json() + "\n" for record in records).encode()
+        append_to_each([self], records)
+
+    def _write(self, lines: bytes) -> None:
         try:
             with self.path.open("a+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -63,3 +65,9 @@ class RecordLog:
                 f"cannot write to {self.path}: {error.strerror}. Its earlier records are safe; "
                 "make room or choose another folder, and run again to resume."
             ) from error
+
+
+def append_to_each(logs: Sequence[RecordLog], records: Iterable[Record]) -> None:
+    lines = "".join(record.to_json() + "\n" for record in records).encode() if logs else b""
+    for log in logs:
+        log._write(lines)

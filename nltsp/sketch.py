@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -184,3 +186,14 @@ class Candidate:
     @cached_property
     def _batch(self) -> Trees:
         return self.sketch.trees(self.population)
+
+
+def evaluate_together(candidates: Iterable[Candidate]) -> None:
+    """Work out legal candidates' trees and keys as a batch, which costs little more than one."""
+    by_sketch = defaultdict[Sketch, list[Candidate]](list)
+    for candidate in candidates:
+        by_sketch[candidate.sketch].append(candidate)
+    for sketch, members in by_sketch.items():
+        trees = sketch.trees(np.array([each.values for each in members], np.int64))
+        for row, (candidate, key) in enumerate(zip(members, trees.keys().tolist(), strict=True)):
+            vars(candidate).update(key=key, tree=trees[row])

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nltsp.log import RecordLog
+from nltsp.log import RecordLog, append_to_each
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.record import Record
 from nltsp.sketch import Candidate
@@ -82,8 +82,7 @@ class History:
 
     def add(self, candidate: Candidate, outcome: Outcome) -> None:
         record = self.record(candidate, outcome)
-        for log in self._logs:
-            log.append([record])
+        append_to_each(self._logs, [record])
         self._note(record, candidate)
         if candidate.score is not None and record.latency_us:
             self.predictions.append((candidate.score, record.latency_us))
@@ -91,8 +90,7 @@ class History:
     def choose(self, candidate: Candidate, outcome: Outcome, everywhere: bool) -> None:
         """A choice that was made for a limit on memory stays in the first log, the run's own."""
         self.chosen = candidate, replace(self.record(candidate, outcome), chosen=True)
-        for log in self._logs if everywhere else self._logs[:1]:
-            log.append([self.chosen[1]])
+        append_to_each(self._logs if everywhere else self._logs[:1], [self.chosen[1]])
 
     def _note(self, record: Record, candidate: Candidate | None, earlier: bool = False) -> None:
         self.records.append(record)

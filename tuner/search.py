@@ -10,7 +10,7 @@ from nltsp.algorithm import Algorithm
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.program import Program
 from nltsp.record import Record
-from nltsp.sketch import Candidate
+from nltsp.sketch import Candidate, evaluate_together
 from nltsp.tasks import tasks_of
 from tuner.budget import Budget
 from tuner.descent import carried_over, neighbours
@@ -159,6 +159,7 @@ class Search:
             first += neighbours(self._space.sketches, self._ranker, history, count)
         if len(first) < count // 2 + 1:
             first += self._evolution.finalists(count, history)
+        evaluate_together(first)
         return list({candidate.key: candidate for candidate in first}.values())[:count]
 
     def _schedule(self, candidate: Candidate) -> bool:
