@@ -153,6 +153,10 @@ class Index:
         """The terms that mention any of `names`."""
         return Index(tuple(t for t in self.terms if any(n in names for n in _names(t[0]))))
 
+    def step(self, name: str) -> int:
+        """How far it moves with each step of a variable that it is affine in."""
+        return int(self.part({name}).substitute({name: 1}))
+
     def substitute(self, values: Mapping[str, Index | int]) -> Index:
         relevant = tuple((name, values[name]) for name in self.names if name in values)
         return _substitute(self, relevant) if relevant else self

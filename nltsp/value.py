@@ -151,11 +151,15 @@ def may_trap(value: Value) -> bool:
     )
 
 
+def positions(value: Value) -> list[Index]:
+    """The indices that it depends on, other than to find an element."""
+    guards = [guard for node in walk(value) if isinstance(node, Choice) for guard in node.guards]
+    return guards + [node.index for node in walk(value) if isinstance(node, Position)]
+
+
 def names(value: Value) -> frozenset[str]:
     """The variables that the value depends on."""
-    indices = [index for load in loads(value) for index in load.index]
-    indices += [g for node in walk(value) if isinstance(node, Choice) for g in node.guards]
-    indices += [node.index for node in walk(value) if isinstance(node, Position)]
+    indices = [index for load in loads(value) for index in load.index] + positions(value)
     return frozenset().union(*(index.names for index in indices))
 
 

@@ -61,10 +61,8 @@ class TunePass:
         objective: str = "latency",
         max_memory: int | str | None = None,
     ) -> None:
-        self._budget, self._has_out = (
-            partial(budget_of, time, trials, is_network=True),
-            out is not None,
-        )
+        self._budget = partial(budget_of, time, trials, is_network=True)
+        self._has_out = out is not None
         self._budget()
         if (kind := resolve_target(target).kind) != "cpu":
             raise InputError(

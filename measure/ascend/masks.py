@@ -23,7 +23,7 @@ def range_mask(
     for position, (var, (lane, extent)) in enumerate(lanes.items()):
         starts, stops = list[str](), list[str]()
         for guard in dict.fromkeys(guard for guard in guards if var in guard.names):
-            step = int(guard.part({var}).substitute({var: 1}))
+            step = guard.step(var)
             rest = guard.substitute({var: 0}).substitute(names)
             # Triton's division rounds toward zero, which is right wherever a lane is left.
             bound = (step - 1 - rest if step > 0 else rest - step) // abs(step)

@@ -348,7 +348,7 @@ def stride(load: Load, loop: For) -> int:
 
 
 def _step(index: Index, loop: For) -> int:
-    return int(index.part({loop.var}).substitute({loop.var: 1}))
+    return index.step(loop.var)
 
 
 def _dimensions(load: Load, block: Block) -> Block:

@@ -5,8 +5,14 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.value import loads, substitute, substitute_load
-from tuner.rules.patterns import factors, gathers, only_in
+from nltsp.value import substitute, substitute_load
+from tuner.rules.patterns import (
+    factors,
+    gathers,
+    is_weight,
+    long_axes,
+    only_in,
+)
 
 
 def weights_last(algorithm: Algorithm) -> Iterator[Algorithm]:
@@ -15,12 +21,11 @@ def weights_last(algorithm: Algorithm) -> Iterator[Algorithm]:
     The weights are packed and the data is broadcast, so only the final store is strided.
     """
     for stage in algorithm.stages:
-        operands = sorted(
-            factors(stage), key=lambda o: loads(o)[0].buffer.name in algorithm.constants
-        )
-        if operands and loads(operands[1])[0].buffer.name in algorithm.constants:
-            columns = [a for a in only_in(operands[1], operands[0], stage.axes) if a.extent > 1]
-            if columns and columns[-1] != [axis for axis in stage.axes if axis.extent > 1][-1]:
+        operands = sorted(factors(stage), key=lambda o: is_weight(o, algorithm.constants))
+        if operands and is_weight(operands[1], algorithm.constants):
+            long = long_axes(stage.axes)
+            columns = only_in(operands[1], operands[0], long)
+            if columns and columns[-1] != long[-1]:
                 order = (*(axis for axis in stage.axes if axis != columns[-1]), columns[-1])
                 yield algorithm.replacing(stage, replace(stage, axes=order), name="weights_last")
 
@@ -33,7 +38,7 @@ def merged_rows(algorithm: Algorithm) -> Algorithm | None:
     """
     for stage in algorithm.stages:
         if (operands := factors(stage)) and not stage.guards:
-            long = tuple(axis for axis in stage.axes if axis.extent > 1)
+            long = long_axes(stage.axes)
             for one, other in (operands, operands[::-1]):
                 if len(rows := only_in(one, other, long)) > 1:
                     merged = _merge(stage, rows)

@@ -11,7 +11,13 @@ from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.index import Index
 from nltsp.target import Target
 from nltsp.value import ITEM_BYTES, loads, names, substitute
-from tuner.rules.patterns import factors, only_in, stride
+from tuner.rules.patterns import (
+    factors,
+    is_weight,
+    long_axes,
+    only_in,
+    stride,
+)
 
 _VECTORS = 2
 _MIN_STEPS_FOR_A_CORE = 256
@@ -57,10 +63,10 @@ def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
 
 def _contiguous_axis(stage: Stage, algorithm: Algorithm) -> Axis | None:
     """The reduction axis to vectorise, unless a register tile of outputs does better."""
-    long = tuple(axis for axis in stage.axes if axis.extent > 1)
+    long = long_axes(stage.axes)
     if operands := factors(stage):
         left, right = operands
-        packable = [o for o in operands if loads(o)[0].buffer.name in algorithm.constants]
+        packable = [o for o in operands if is_weight(o, algorithm.constants)]
         if only_in(left, right, long) and only_in(right, left, long):
             return None
         if long and any(long[-1].name in names(operand) for operand in packable):

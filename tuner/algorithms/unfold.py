@@ -7,24 +7,29 @@ from dataclasses import replace
 
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.value import Load, Value, loads, names, replace_loads, uncast
-from tuner.rules.patterns import factors, is_padded, only_in, stride
+from tuner.rules.patterns import (
+    data_and_weights,
+    long_axes,
+    only_in,
+    own_padding,
+    stride,
+)
 
 
 def unfolded(algorithm: Algorithm) -> Algorithm | None:
     for stage in algorithm.stages:
-        weights = [o for o in factors(stage) if loads(o)[0].buffer.name in algorithm.constants]
-        others = [operand for operand in factors(stage) if operand not in weights]
-        if len(weights) == 1 and isinstance(data := uncast(others[0]), Load) and not stage.guards:
-            long = tuple(axis for axis in stage.axes if axis.extent > 1)
-            if only_in(weights[0], data, long) and _slides(stage, data):
-                return _unfold(algorithm, stage, data, weights[0])
+        if stage.guards or not (operands := data_and_weights(stage, algorithm.constants)):
+            continue
+        data, weights = uncast(operands[0]), operands[1]
+        is_reused = only_in(weights, data, long_axes(stage.axes))
+        if isinstance(data, Load) and is_reused and _slides(stage, data):
+            return _unfold(algorithm, stage, data, weights)
     return None
 
 
 def _slides(stage: Stage, data: Load) -> bool:
     """Whether the data is read through a window, or with gaps."""
-    moving = [axis for axis in stage.axes + stage.reduce if axis.extent > 1]
-    used = {axis.name for axis in moving}
+    used = {axis.name for axis in long_axes(stage.axes + stage.reduce)}
     return data.address.is_affine and any(
         len(index.names & used) > 1 or any(weight > 1 for _, weight in index.part(used).terms)
         for index in data.index
@@ -43,9 +48,8 @@ def _unfold(algorithm: Algorithm, stage: Stage, data: Load, weight: Value) -> Al
         order = (*outer, *reduce, *(axis for axis in spatial if axis not in outer))
     stages = list(algorithm.stages)
     value: Value = data
-    padding = next((other for other in stages if other.buffer == data.buffer), None)
-    inlines = padding and is_padded(padding.value) and algorithm.consumers(padding) == [stage]
-    if padding and inlines and padding.buffer not in algorithm.outputs:
+    padding = own_padding(algorithm, stage, data)
+    if padding and padding.buffer not in algorithm.outputs:
         stages.remove(padding)
         value = padding.inlined_into(data)
     copy = Stage.of(f"{stage.name}_windows", order, value)

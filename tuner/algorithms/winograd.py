@@ -10,8 +10,12 @@ from math import prod
 
 from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.index import Index
-from nltsp.value import Choice, Const, Load, Value, apply, cast, loads, names, substitute, uncast
-from tuner.rules.patterns import factors, is_padded, only_in
+from nltsp.value import Choice, Const, Load, Value, apply, cast, names, substitute, uncast
+from tuner.rules.patterns import (
+    data_and_weights,
+    only_in,
+    own_padding,
+)
 
 _TAPS = 3
 _TILE_SIZES = (2, 4, 6)
@@ -71,9 +75,8 @@ class _Match:
 
 
 def _match(algorithm: Algorithm, stage: Stage) -> _Match | None:
-    operands = sorted(factors(stage), key=lambda o: loads(o)[0].buffer.name in algorithm.constants)
-    constant = [loads(operand)[0].buffer.name in algorithm.constants for operand in operands]
-    if constant != [False, True] or stage.value.dtype not in ("float32", "float64"):
+    operands = data_and_weights(stage, algorithm.constants)
+    if not operands or stage.value.dtype not in ("float32", "float64"):
         return None
     data, weight = operands
     if not isinstance(load := uncast(data), Load):
@@ -90,8 +93,7 @@ def _match(algorithm: Algorithm, stage: Stage) -> _Match | None:
     columns = prod(axis.extent for axis in only_in(weight, data, stage.axes))
     if len(slides) != 2 or min(channels, columns) < _MIN_CHANNELS:
         return None
-    producer = next((other for other in algorithm.stages if other.buffer == load.buffer), None)
-    if producer and is_padded(producer.value) and algorithm.consumers(producer) == [stage]:
+    if producer := own_padding(algorithm, stage, load):
         padding = None if producer.buffer in algorithm.outputs else producer
         return _Match(producer.inlined_into(data), weight, slides, padding)
     return _Match(data, weight, slides, None)

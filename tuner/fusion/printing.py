@@ -124,12 +124,10 @@ class Function:
         in_place: Mapping[int, int] | None = None,
         wide: bool = False,
     ) -> None:
-        self._layouts, self._kernels, self._in_place, self._wide = (
-            layouts,
-            kernels,
-            in_place or {},
-            wide,
-        )
+        self._layouts = layouts
+        self._kernels = kernels
+        self._in_place = in_place or {}
+        self._wide = wide
 
     def text(
         self,

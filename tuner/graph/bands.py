@@ -13,18 +13,7 @@ from math import prod
 
 from nltsp.algorithm import Axis, Stage
 from nltsp.index import Index
-from nltsp.value import (
-    Buffer,
-    Choice,
-    Const,
-    Load,
-    Position,
-    Value,
-    loads,
-    may_trap,
-    substitute,
-    walk,
-)
+from nltsp.value import Buffer, Choice, Const, Load, Value, loads, may_trap, positions, substitute
 from tuner.graph.fusion import Group
 from tuner.graph.views import change_loads, edges, ranges_of, shape_of
 
@@ -68,7 +57,7 @@ def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[st
             return None
         axis = stage.axes[own.dimension]
         value, fill = _unpadded(stage.value, axis)
-        if may_trap(value) or any(axis.name in index.names for index in _positions(value)):
+        if may_trap(value) or any(axis.name in index.names for index in positions(value)):
             return None
         for load in loads(value):
             moving = [at for at, index in enumerate(load.index) if axis.name in index.names]
@@ -78,7 +67,7 @@ def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[st
             index, name = load.index[moving[0]], load.buffer.name
             if moving[1:] or name in constants or not index.is_affine:
                 return None
-            step = int(index.part({axis.name}).substitute({axis.name: 1}))
+            step = index.step(axis.name)
             low, high = map(int, index.substitute({axis.name: 0}).bounds(ranges_of(stage)))
             ends = own.low * step + low, own.high * step + high
             span = Span(load.buffer, moving[0], own.stride * step, *ends, fill)
@@ -118,12 +107,6 @@ def _unpadded(value: Value, axis: Axis) -> tuple[Value, float | None]:
             if (left := tuple(guard for guard in guards if guard not in own)) != guards:
                 return replace(value, guards=left) if left else value.then, fill
     return value, None
-
-
-def _positions(value: Value) -> list[Index]:
-    """The indices that it depends on, other than to find an element."""
-    guards = [guard for node in walk(value) if isinstance(node, Choice) for guard in node.guards]
-    return guards + [node.index for node in walk(value) if isinstance(node, Position)]
 
 
 def _joined(one: Span, other: Span) -> Span | None:

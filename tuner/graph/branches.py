@@ -8,7 +8,11 @@ from nltsp.algorithm import Axis, Stage
 from nltsp.value import Choice, Value, apply, loads, names, replace_loads, substitute
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import named, position
-from tuner.rules.patterns import factors, only_in
+from tuner.rules.patterns import (
+    data_and_weights,
+    long_axes,
+    only_in,
+)
 
 _MAX_COPIES = 4
 
@@ -20,10 +24,9 @@ def combined(graph: Graph) -> Graph:
     """
     alike = defaultdict[tuple[Value, str, object], list[tuple[Stage, Value]]](list)
     for stage in graph.nodes:
-        if isinstance(stage, Stage) and (operands := factors(stage)):
-            data, weights = sorted(operands, key=lambda o: _is_constant(o, graph))
-            own = [axis for axis in only_in(weights, data, stage.axes) if axis.extent > 1]
-            if len(own) == 1 and _is_constant(weights, graph) and not _is_constant(data, graph):
+        if isinstance(stage, Stage) and (operands := data_and_weights(stage, graph.constants)):
+            data, weights = operands
+            if len(own := only_in(weights, data, long_axes(stage.axes))) == 1:
                 others = tuple(axis.name if axis in own else axis for axis in stage.axes)
                 key = data, own[0].name, (others, stage.reduce, names(weights))
                 alike[key].append((stage, weights))
@@ -32,10 +35,6 @@ def combined(graph: Graph) -> Graph:
         if len(members) > 1:
             changes |= _joined(data, name, members)
     return graph.having(new for node in graph.nodes for new in changes.get(node, [node]))
-
-
-def _is_constant(value: Value, graph: Graph) -> bool:
-    return loads(value)[0].buffer.name in graph.constants
 
 
 def _joined(data: Value, name: str, members: list[tuple[Stage, Value]]) -> dict[Node, list[Stage]]:
@@ -68,8 +67,8 @@ def recomputed(graph: Graph) -> Graph:
     for at, stage in enumerate(graph.nodes):
         if not isinstance(stage, Stage) or stage.reduce or stage.name in graph.results:
             continue
-        varying = {e.buffer.name: e for e in loads(stage.value) if not _is_constant(e, graph)}
-        read_bytes = sum(int(load.buffer.size_bytes) for load in varying.values())
+        sizes = {load.buffer.name: int(load.buffer.size_bytes) for load in loads(stage.value)}
+        read_bytes = sum(size for name, size in sizes.items() if name not in graph.constants)
         # After a sum it costs nothing where it is, as that one's epilogue.
         if read_bytes > int(stage.buffer.size_bytes) or sums & stage.reads or nodes[at] != [stage]:
             continue

@@ -135,7 +135,7 @@ class _Grid:
     def _load(self, load: Load) -> Array:
         flat, address = self._arrays[load.buffer.name].reshape(-1), load.address
         if address.is_affine:
-            steps = [int(address.part({n}).substitute({n: 1})) for n in self._ranges]
+            steps = [address.step(n) for n in self._ranges]
             start = int(address.substitute({n: each.start for n, each in self._ranges.items()}))
             spans = [step * (size - 1) for step, size in zip(steps, self._shape, strict=True)]
             low, high = (start + sum(end(span, 0) for span in spans) for end in (min, max))

@@ -20,7 +20,13 @@ from tuner.graph.views import (
     renamed,
     reshaped,
 )
-from tuner.rules.patterns import factors, is_padded, iterations, stride
+from tuner.rules.patterns import (
+    chooses,
+    factors,
+    is_padded,
+    iterations,
+    stride,
+)
 
 DEPTH = 8
 _MAX_NODES, _MAX_OPERANDS, _MAX_LANES = 160, 12, 16
@@ -87,10 +93,6 @@ def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
 
 def _is_padding(stage: Stage) -> bool:
     return not stage.reduce and is_padded(stage.value)
-
-
-def chooses(stage: Stage) -> bool:
-    return any(isinstance(node, Choice) for node in walk(stage.value))
 
 
 def _joins_vectors(stage: Stage) -> bool:

@@ -58,6 +58,10 @@ class Graph:
         """A buffer that is made from another has its name, a dot, and more."""
         return self.labels.get(name.partition(".")[0], "")
 
+    def elementwise(self) -> dict[str, Stage]:
+        """The stages that reduce nothing, by name."""
+        return {n.name: n for n in self.nodes if isinstance(n, Stage) and not n.reduce}
+
     def having(self, nodes: Iterable[Node]) -> Graph:
         """The same with these nodes, less those whose results nothing needs."""
         needed, kept = set(self.results), list[Node]()

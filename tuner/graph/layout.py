@@ -23,7 +23,12 @@ from tuner.graph.views import (
     shape_of,
     undivided,
 )
-from tuner.rules.patterns import factors, stride
+from tuner.rules.patterns import (
+    factors,
+    is_weight,
+    long_axes,
+    stride,
+)
 
 # With fewer channels, as an image has, a convolution reads them as well from any layout.
 _MIN_CHANNELS = 8
@@ -78,7 +83,7 @@ def _ordered(stage: Stage, constants: Container[str]) -> Iterator[Stage]:
     data = max(varying, key=lambda load: int(load.buffer.size))
     operands, axes = factors(stage), stage.axes
     if operands and len(varying) == 1:
-        weights = next(o for o in operands if loads(o)[0].buffer.name in constants)
+        weights = next(o for o in operands if is_weight(o, constants))
         axes = tuple(sorted(axes, key=lambda axis: axis.name in names(weights)))
         if data in map(uncast, operands) and (copy := _channels_last(stage, data, weights)):
             yield copy[0]
@@ -87,7 +92,7 @@ def _ordered(stage: Stage, constants: Container[str]) -> Iterator[Stage]:
     elif not (operands and varying[0] != varying[-1]):
         axes = _by_stride(axes, data)
     moved = replace(stage, reduce=_by_stride(stage.reduce, data))
-    if _long(axes) == _long(stage.axes):
+    if long_axes(axes) == long_axes(stage.axes):
         yield moved
         return
     write = Stage.of(f"{stage.name}.laid", axes, stage.value).write
@@ -110,10 +115,6 @@ def _resampled(stage: Stage, views: dict[str, Stage]) -> tuple[Stage, Stage] | N
     write = Stage.of(f"{stage.name}.laid", axes, data).write
     copy = Stage.of(write.buffer.name, tuple(part for axis in axes for part in parts[axis]), data)
     return renamed(copy), Stage(stage.write, stage.axes, write.buffer.at(*position(axes)))
-
-
-def _long(axes: tuple[Axis, ...]) -> list[Axis]:
-    return [axis for axis in axes if axis.extent > 1]
 
 
 def _by_stride(axes: tuple[Axis, ...], load: Load) -> tuple[Axis, ...]:

@@ -79,11 +79,9 @@ class Lowering:
     def __init__(self, module: Tir) -> None:
         self._module, self._numbers, self._label = module, count(), ""
         self._inputs, self._nodes = list[Buffer](), list[Node]()
-        self._constants, self._labels, self._checks = (
-            dict[str, Array](),
-            dict[str, str](),
-            dict[str, str](),
-        )
+        self._constants = dict[str, Array]()
+        self._labels = dict[str, str]()
+        self._checks = dict[str, str]()
         self._legalised: dict[int, Tir] = {}
         self._imported: dict[Tir, tuple[Algorithm | Irregular, Signature]] = {}
         self.meanings: dict[Tir, Meaning] = {}

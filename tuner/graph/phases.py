@@ -16,7 +16,7 @@ from tuner.rules.patterns import factors, is_padded
 
 
 def by_phases(graph: Graph) -> Graph:
-    copies = {n.name: n for n in graph.nodes if isinstance(n, Stage) and not n.reduce}
+    copies = graph.elementwise()
 
     def parts(node: Node) -> list[Node]:
         match factors(node) if isinstance(node, Stage) else ():
@@ -89,10 +89,8 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
         (name, rows), (own, size) = ((axis.name, axis.extent) for axis in (*row, *tap))
         shifts[at], skipped = divmod(index[at].offset + step - 1, step)
         phases.append(phase := Axis(f"{name}phase", step))
-        axes[name], reduce[own] = (
-            Axis(name, -(-(rows + skipped) // step)),
-            Axis(own, -(-size // step)),
-        )
+        axes[name] = Axis(name, -(-(rows + skipped) // step))
+        reduce[own] = Axis(own, -(-size // step))
         places |= {name: (row[0].var + skipped) // step, phase.name: (row[0].var + skipped) % step}
         taps[own] = tap[0].var * step + step - 1 - phase.var
         late += [size - 1 - taps[own]] * bool(size % step)

@@ -16,8 +16,7 @@ from tuner.rules.patterns import factors, is_padded
 
 
 def trimmed(graph: Graph) -> Graph:
-    pads = {n.name: n for n in graph.nodes if isinstance(n, Stage) and not n.reduce}
-    pads = {name: stage for name, stage in pads.items() if is_padded(stage.value)}
+    pads = {name: stage for name, stage in graph.elementwise().items() if is_padded(stage.value)}
 
     def cut(node: Node) -> Node:
         if isinstance(node, Stage) and node.reduce:
@@ -39,7 +38,7 @@ def _unpadded(stage: Stage, load: Load, padded: Value | None) -> Stage | None:
     for axis in stage.reduce:
         low, high = 0, axis.extent - 1
         for guard in padded.guards:
-            step = int(guard.part({axis.name}).substitute({axis.name: 1}))
+            step = guard.step(axis.name)
             _, room = _bounds(guard.substitute({axis.name: 0}), stage)
             low = max(low, -(room // step)) if step > 0 else low
             high = min(high, room // -step) if step < 0 else high

@@ -108,10 +108,8 @@ def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
     graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
     for each in [each for each in graph.input if each.name in weights]:
         graph.input.remove(each)
-    model.ir_version, types = (
-        max(model.ir_version, 4),
-        {i.name: i.type.tensor_type for i in graph.input},
-    )
+    model.ir_version = max(model.ir_version, 4)
+    types = {i.name: i.type.tensor_type for i in graph.input}
     dtypes = {
         name: onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
         if kind.elem_type

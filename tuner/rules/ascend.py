@@ -26,7 +26,12 @@ from tuner.algorithms.unfold import unfolded
 from tuner.rules.ascend_axes import FRACTAL, Run, Shape
 from tuner.rules.ascend_buffers import buffer_limits
 from tuner.rules.draft import Draft, divisors, even_sizes, ladder
-from tuner.rules.patterns import Fused, fuse, is_padded
+from tuner.rules.patterns import (
+    Fused,
+    chooses,
+    fuse,
+    is_padded,
+)
 
 DTYPES = ("float16", "bfloat16", "float32")
 # The performance model prices short rows as it does long ones, which no memory system does.
@@ -108,7 +113,7 @@ def _is_row_wise(algorithm: Algorithm) -> bool:
             [axis.extent for axis in lead] != rows
             or max(len(rest), len(stage.reduce)) > 1
             or len(free) < len(rest + stage.reduce)
-            or any(isinstance(node, Choice) for node in walk(stage.value))
+            or chooses(stage)
             or any(x.index[: len(rows)] != tuple(axis.var for axis in lead) for x in reads)
             or any(not free >= set(x.index[len(rows) :]) for x in reads)
         ):

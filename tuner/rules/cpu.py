@@ -20,7 +20,17 @@ from nltsp.target import Target
 from nltsp.tree import Kind
 from nltsp.value import ITEM_BYTES, Load, Value, loads, names, uncast, walk
 from tuner.rules.draft import Draft, divisors, even_sizes, ladder
-from tuner.rules.patterns import Fused, factors, fuse, gathers, is_padded, iterations, selectors
+from tuner.rules.patterns import (
+    Fused,
+    factors,
+    fuse,
+    gathers,
+    is_padded,
+    is_weight,
+    iterations,
+    long_axes,
+    selectors,
+)
 
 # Private buffers live on the stack, and a thread may have no more than 2 MiB of that.
 STACK_BYTES = 1 << 20
@@ -58,7 +68,7 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
     if before and not any(map(gathers, reductions)):
         producers += ["inline"] * any(is_padded(fused.stage.value) for fused in before)
         movable = all(f.stage.is_dense and f.result.buffer not in algorithm.outputs for f in before)
-        producers += ["fused"] * (movable and len(_long(last.stage.axes)) > 1)
+        producers += ["fused"] * (movable and len(long_axes(last.stage.axes)) > 1)
     orders = ["columns", "rows"] if reductions else [""]
     blocking = [False] + [True] * any(_reduction_blocks(stage, target) for stage in reductions)
     packing = [""] + [
@@ -117,7 +127,7 @@ class _Rules:
         free = [axis for axis in stage.axes if axis not in unrolled + window]
         loops = {axis.name: axis.extent for axis in free}
         lanes: list[str] = []
-        if long := _long(free):
+        if long := long_axes(free):
             width = min(_lanes(stage, self.target), loops.pop(long[-1].name))
             vectors, *lanes = draft.split(stage.name, long[-1].name, width)
             loops[vectors] = -(-long[-1].extent // width)
@@ -235,7 +245,7 @@ class _Rules:
         )
         draft.steps += [CacheWrite(name, loop) for loop in chunks + steps[:1]]
         for position, operand in enumerate(factors(stage)):
-            if loads(operand)[0].buffer.name in self.algorithm.constant_buffers:
+            if is_weight(operand, self.algorithm.constant_buffers):
                 draft.steps.append(Pack(name, position, ahead_bytes=self._ahead(stage, operand)))
         for position in _packable(stage, self.algorithm, self.style.packs):
             # A panel is packed inside its own loop over tiles, if that is the outer of the two.
@@ -254,7 +264,7 @@ class _Rules:
 
     def _split_reduction(self, stage: Stage, whole: bool) -> tuple[list[str], list[str], list[str]]:
         """The reduction's loops: those outside the tiles, those around one, and those unrolled."""
-        axis = (_long(stage.reduce) or stage.reduce)[-1]
+        axis = (long_axes(stage.reduce) or stage.reduce)[-1]
         others = [other.name for other in stage.reduce if other != axis]
         unroll = self.draft.hole(stage.name, "unroll", divisors(axis.extent, 4), 1)
         sizes = _reduction_blocks(stage, self.target)
@@ -271,10 +281,6 @@ class _Rules:
         return [chunk], [*others, outer], [inner]
 
 
-def _long(axes: tuple[Axis, ...] | list[Axis]) -> list[Axis]:
-    return [axis for axis in axes if axis.extent > 1]
-
-
 def _lanes(stage: Stage, target: Target) -> int:
     widest = max(ITEM_BYTES[node.dtype] for node in walk(stage.value))
     return target.vector_bytes // widest
@@ -282,9 +288,9 @@ def _lanes(stage: Stage, target: Target) -> int:
 
 def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:
     """The axis to vectorise, and those along which one of its vectors is used again."""
-    if not _long(stage.axes):
+    if not long_axes(stage.axes):
         return None, []
-    *axes, column = _long(stage.axes)
+    *axes, column = long_axes(stage.axes)
     vectors = [names(load) for load in loads(stage.value) if column.name in names(load)]
     reusing = [axis for axis in axes if any(axis.name not in moving for moving in vectors)]
     # Without reuse, a tile of rows still gives independent sums to hide latency behind.
@@ -294,9 +300,12 @@ def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:
 def _reduction_blocks(stage: Stage, target: Target) -> list[int]:
     """Sizes for a block of the reduction, if two vectors along all of it would crowd the L1."""
     depth = prod(axis.extent for axis in stage.reduce)
-    if not _long(stage.axes) or 2 * depth * target.vector_bytes <= target.memory("L1").size_bytes:
+    if (
+        not long_axes(stage.axes)
+        or 2 * depth * target.vector_bytes <= target.memory("L1").size_bytes
+    ):
         return []
-    extent = _long(stage.reduce)[-1].extent
+    extent = long_axes(stage.reduce)[-1].extent
     return [size for size in divisors(extent, min(extent - 1, 1024)) if size * depth >= 64 * extent]
 
 

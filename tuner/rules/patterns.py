@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -10,6 +11,10 @@ from nltsp.steps import FuseConsumer, Inline, Step
 from nltsp.value import Apply, Choice, Const, Load, Value, loads, names, uncast, walk
 
 _MAX_SELECTOR_EXTENT = 8
+
+
+def long_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(axis for axis in axes if axis.extent > 1)
 
 
 def iterations(stage: Stage) -> int:
@@ -30,6 +35,18 @@ def factors(stage: Stage) -> tuple[Value, ...]:
     return ()
 
 
+def is_weight(operand: Value, constants: Container[str]) -> bool:
+    """Whether one of a stage's `factors` is constant."""
+    return loads(operand)[0].buffer.name in constants
+
+
+def data_and_weights(stage: Stage, constants: Container[str]) -> tuple[Value, Value] | None:
+    """The `factors`, if just one of them is constant."""
+    operands = sorted(factors(stage), key=lambda operand: is_weight(operand, constants))
+    kinds = [is_weight(operand, constants) for operand in operands]
+    return (operands[0], operands[1]) if kinds == [False, True] else None
+
+
 def is_padded(value: Value) -> bool:
     """Whether it is an element inside some bounds, and a constant outside them."""
     return (
@@ -37,6 +54,17 @@ def is_padded(value: Value) -> bool:
         and isinstance(value.then, Load)
         and isinstance(value.otherwise, Const)
     )
+
+
+def own_padding(algorithm: Algorithm, stage: Stage, load: Load) -> Stage | None:
+    """The stage that pads what the load reads, if no other stage reads that."""
+    producer = next((other for other in algorithm.stages if other.buffer == load.buffer), None)
+    is_own = producer and is_padded(producer.value) and algorithm.consumers(producer) == [stage]
+    return producer if is_own else None
+
+
+def chooses(stage: Stage) -> bool:
+    return any(isinstance(node, Choice) for node in walk(stage.value))
 
 
 def gathers(stage: Stage) -> bool:
@@ -110,7 +138,7 @@ def _should_inline(
 ) -> bool:
     if stage.reduce or not stage.is_dense or stage.buffer in algorithm.outputs:
         return False
-    if any(isinstance(node, Choice) for node in walk(stage.value)):
+    if chooses(stage):
         return inline_padding and is_padded(stage.value)
     readers = algorithm.consumers(stage)
     if in_blocks and len(readers) == 1 and not readers[0].reduce:
@@ -135,5 +163,5 @@ def _can_absorb(algorithm: Algorithm, producer: Fused, consumer: Stage) -> bool:
         and producer.stage.name not in algorithm.constant_buffers
         and buffer.shape == consumer.buffer.shape
         and all(load.index == consumer.write.index for load in own)
-        and not any(isinstance(node, Choice) for node in walk(consumer.value))
+        and not chooses(consumer)
     )

@@ -61,11 +61,9 @@ class _Compiled:
             raise unknown("option", str(name), _OPTIONS)
         self._limits = given.pop("time", None), given.pop("trials", None)
         budget_of(*self._limits)
-        self._graph, self._options, self._has_out = (
-            graph,
-            options_of("", **given),
-            bool(given.get("out")),
-        )
+        self._graph = graph
+        self._options = options_of("", **given)
+        self._has_out = bool(given.get("out"))
         if self._options.target.kind != "cpu":
             raise InputError("this backend tunes for the CPU only. Leave the option target out.")
         nodes = graph.graph.find_nodes(op="placeholder")
@@ -86,7 +84,7 @@ class _Compiled:
                     self._versions[key] = _Watch(weights), self._version(inputs, bool(known))
         if (fast := self._versions[key][1]) is None:
             return self._graph(*inputs)  # type: ignore[no-any-return]
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
+        if _learns(inputs):
             return _Recomputed.apply(self._graph, lambda: fast(*inputs), *inputs)  # type: ignore[no-any-return,no-untyped-call]
         return fast(*inputs)
 
@@ -105,7 +103,6 @@ class _Compiled:
     def _tuned(self, inputs: Sequence[Any], changed: bool) -> Call:
         budget, free = budget_of(*self._limits, is_network=True), self._free
         budget.trials = 0 if changed else budget.trials
-        learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         if torch.is_autocast_enabled("cpu"):
             raise _LeftError("autocast is on")
         with torch.no_grad():
@@ -113,7 +110,7 @@ class _Compiled:
                 _exported(_Bound(self._graph, inputs, free), inputs, free),
                 [inputs[at] for at in free],
             )
-        if pieces.is_random and learns:
+        if pieces.is_random and _learns(inputs):
             raise _LeftError("it draws random numbers, and needs gradients")
         left = [*dict.fromkeys(pieces.left)]
         for line in left:
@@ -149,6 +146,10 @@ class _Watch:
 
     def _state(self) -> object:
         return [weight._version for weight in self._counted], b"".join(self._samples)
+
+
+def _learns(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -221,10 +222,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, eager: Call, fast: Call, *inputs: Any) -> Any:
-        context.eager, context.others = (
-            eager,
-            [None if isinstance(x, Tensor) else x for x in inputs],
-        )
+        context.eager = eager
+        context.others = [None if isinstance(x, Tensor) else x for x in inputs]
         context.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
         context.set_materialize_grads(False)
         return tuple(fast())

@@ -123,10 +123,8 @@ def _transposed(
     )
     output = Tensor("y", dtype, order.image(n, [conv.output_size(h), conv.output_size(w)], co))
     total = Buffer.of(after.name("conv", "y"), product.dtype, *output.shape)
-    write, spatial = (
-        total.at(*order.image(batch.var, found.writes, column.var)),
-        (*found.phases, batch, *found.steps, column),
-    )
+    write = total.at(*order.image(batch.var, found.writes, column.var))
+    spatial = (*found.phases, batch, *found.steps, column)
     biases, rest = after.stages(total, "y", order.image("n", ["h", "w"], "co"), ["co"])
     stages += (Stage(write, spatial, product, (*found.taps, depth), guards=found.guards), *rest)
     inputs = x, weight, *biases

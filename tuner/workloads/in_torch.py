@@ -73,7 +73,7 @@ def _stage(stage: Stage, beside: str) -> str:
     def grid(index: Index) -> str:
         terms = [str(index.offset)]
         for at, axis in enumerate(axes):
-            if step := int(index.part({axis.name}).substitute({axis.name: 1})):
+            if step := index.step(axis.name):
                 along = f"torch.arange({axis.extent}, device={beside}.device)"
                 terms.append(f"{step} * {along}.view({[-1] + [1] * (len(axes) - at - 1)})")
         return f"({' + '.join(terms)})"

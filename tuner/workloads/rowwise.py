@@ -59,11 +59,9 @@ def _softmax_rows(inputs: Sequence[Array], rows: Array) -> Array:
 
 
 def _layer_norm(m: int, n: int, dtype: str) -> Definition:
-    x, gamma, beta = (
-        Buffer.of("x", dtype, m, n),
-        Buffer.of("gamma", dtype, n),
-        Buffer.of("beta", dtype, n),
-    )
+    x = Buffer.of("x", dtype, m, n)
+    gamma = Buffer.of("gamma", dtype, n)
+    beta = Buffer.of("beta", dtype, n)
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
     share, epsilon = Const(1 / n, element.dtype), Const(_EPSILON, element.dtype)

@@ -102,12 +102,10 @@ class Tilings:
     """Like parts are tuned once. Each gets the budget's trials, while its time lasts."""
 
     def __init__(self, options: Options, budget: Budget, timer: Timer) -> None:
-        self.target, self._options, self._budget, self._timer = (
-            options.target,
-            options,
-            budget,
-            timer,
-        )
+        self.target = options.target
+        self._options = options
+        self._budget = budget
+        self._timer = timer
         self._ranker = Ranker(open_model(options.model, self.target, options.seed), self.target)
         self._tasks: dict[str, _Task | None] = {}
         self._earlier = defaultdict[str, list[Record]](list)
