@@ -1,5 +1,6 @@
 """Check a program in the vendor's interpreter, on the very source that is exported."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -56,8 +57,7 @@ class Interpreter:
             programs = launch.tiles if part else launch.programs
             chosen = part.tiles[at] if part else [*range(programs)]
             runs.append((launch.function, arguments, programs, chosen))
-        source = "\n\n".join([IMPORTS, *(launch.text for launch in launches)])
-        source = source.replace("tl.bfloat16", "tl.float32")
+        source = twin_source(launches, "bfloat16")
         result = self._pool.call("interpret", source, runs, files, timeout_s=self._timeout_s)
         if isinstance(result, Failure):
             return result
@@ -87,6 +87,14 @@ class Interpreter:
         checked, (expected,) = np.isin(row, rows), reference(inputs, rows)
         right = expected.values[np.searchsorted(rows, row[checked]), column[checked]]
         return [max_error(output.reshape(-1)[written[checked]], Expected(right[None]))]
+
+
+def twin_source(launches: Iterable[Launch], *dtypes: str) -> str:
+    """The module of these kernels, with float32 in the place of `dtypes`."""
+    source = "\n\n".join([IMPORTS, *(launch.text for launch in launches)])
+    for dtype in dtypes:
+        source = source.replace(f"tl.{dtype}", "tl.float32")
+    return source
 
 
 def _twin(dtype: str) -> str:

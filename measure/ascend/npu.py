@@ -27,6 +27,11 @@ _MARK = -21.0
 _UNSET = ("TRITON_COMPILE_ONLY", "TRITON_REGISTER_TENSOR_MSPROF", "TRITON_ENABLE_TASKQUEUE")
 
 
+def overflows(message: str) -> bool:
+    """Whether the compiler says that a kernel's buffers do not fit on the chip."""
+    return " overflow, requires" in message
+
+
 def _torch() -> Any:
     for name in _UNSET:
         os.environ.pop(name, None)
@@ -80,9 +85,7 @@ class Worker:
             try:
                 verdict = self._verify(module, size)
             except importlib.import_module("triton.errors").TritonError as error:
-                status = (
-                    Status.ILLEGAL if " overflow, requires" in str(error) else Status.BUILD_ERROR
-                )
+                status = Status.ILLEGAL if overflows(str(error)) else Status.BUILD_ERROR
                 return encode(Outcome(status, self._source, reason=str(error).strip()[-1000:]))
             if isinstance(verdict, str):
                 return encode(Outcome(Status.WRONG, self._source, reason=verdict))

@@ -53,6 +53,12 @@ class Native:
 Call = Op | Pack | Native
 
 
+def inputs_of(calls: Sequence[Call]) -> list[int]:
+    """The buffers that they read and do not write."""
+    made = {buffer for call in calls for buffer in call.writes}
+    return list(dict.fromkeys(b for call in calls for b in call.reads if b not in made))
+
+
 @dataclass(frozen=True)
 class Plan:
     """A graph's calls. `in_place` has the old buffer whose memory a new one takes."""

@@ -15,7 +15,7 @@ from tuner.fusion.advisor import Groups, Listed
 from tuner.fusion.calls import Call, Plan
 from tuner.fusion.intents import Attempt, Intent, halves, intents_of, recomputed
 from tuner.fusion.judging.judge import Judge
-from tuner.fusion.kernels.lowering import lower
+from tuner.fusion.kernels.lowering import Lowered, lower
 from tuner.fusion.kernels.primitives import Decomposer
 from tuner.fusion.ops import Graph, Numbering, Op, Phase, needed_for
 from tuner.fusion.rewrite import Rewrite
@@ -37,6 +37,10 @@ class Means:
     gpu: Mapping[Op, int]
     advisor: Advice | None
     told: Callable[[Intent], None]
+
+    def lowered(self, ops: list[Op], wanted: list[int], sums_apart: bool = False) -> Lowered:
+        primitives = [each for op in ops for each in self.decomposer.primitives(op)]
+        return lower(primitives, wanted, self.cores, self.decomposer.numbers, sums_apart)
 
 
 def fuse_graph(graph: Graph, means: Means) -> tuple[Plan, list[Intent]]:
@@ -187,8 +191,7 @@ class _Loop:
         again = recomputed(rest, maker, is_stored, self._layouts, decomposer.primitives)
         wanted = [buffer for op in members for buffer in op.writes if buffer in read]
         ops = needed_for(wanted, sorted({*members, *again}, key=self._order.__getitem__))
-        primitives = [each for op in ops for each in decomposer.primitives(op)]
-        lowered = lower(primitives, wanted, self._means.cores, decomposer.numbers, sums_apart)
+        lowered = self._means.lowered(ops, wanted, sums_apart)
         return Rewrite(members, ops, wanted, lowered, self._layouts | lowered.layouts)
 
     def _absorbable(self, intent: Intent, ops: list[Op]) -> list[Op]:

@@ -181,6 +181,12 @@ def with_views(value: Any, change: Callable[[View], Any]) -> Any:
     return value
 
 
+def integer_bound(ops: Iterable[Op]) -> int:
+    """Random integers below it are valid as classes of any of the floats that these read."""
+    shapes = (view.shape for op in ops for view in op.operands if "float" in view.dtype)
+    return min([7, *(shape[-1] for shape in shapes if shape and shape[-1] > 1)])
+
+
 def needed_for(buffers: Iterable[int], ops: Sequence[Op]) -> list[Op]:
     """Those of the operators, given in order, that the buffers depend on."""
     wanted, found = set(buffers), []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuner.fusion.calls import Call, Native, Pack, in_order
+from tuner.fusion.calls import Call, Native, Pack, in_order, inputs_of
 from tuner.fusion.kernels.lowering import Lowered
 from tuner.fusion.ops import Numbering, Op, View
 
@@ -27,8 +27,7 @@ class Rewrite:
     @cached_property
     def inputs(self) -> list[int]:
         """Of the operators. The parts may need fewer."""
-        made = {buffer for op in self.ops for buffer in op.writes}
-        return list(dict.fromkeys(b for op in self.ops for b in op.reads if b not in made))
+        return inputs_of(self.ops)
 
     @cached_property
     def calls(self) -> list[Call]:

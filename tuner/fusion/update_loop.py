@@ -2,7 +2,6 @@
 
 from tuner.fusion.calls import Plan
 from tuner.fusion.intents import Attempt, Intent
-from tuner.fusion.kernels.lowering import lower
 from tuner.fusion.loop import NO_GAIN, Means
 from tuner.fusion.ops import Graph, Phase, needed_for
 from tuner.fusion.recording.update import Update
@@ -27,12 +26,10 @@ def fuse_update(update: Update, means: Means) -> tuple[Plan | None, list[Intent]
 
 
 def _attempt(update: Update, graph: Graph, means: Means) -> tuple[Plan | None, Attempt]:
-    decomposer, judge, layouts, rewrites = means.decomposer, means.judge, graph.layouts, []
+    judge, layouts, rewrites = means.judge, graph.layouts, []
     for wanted in update.results:
         ops = needed_for(wanted, graph.ops)
-        primitives = [each for op in ops for each in decomposer.primitives(op)]
-        lowered = lower(primitives, wanted, means.cores, decomposer.numbers)
-        rewrites.append(Rewrite(ops, ops, wanted, lowered, layouts))
+        rewrites.append(Rewrite(ops, ops, wanted, means.lowered(ops, wanted), layouts))
     if refusal := judge.illegality(rewrites):
         return None, Attempt(update.eager, _HOW, refusal)
     calls = [call for each in rewrites for call in each.calls]

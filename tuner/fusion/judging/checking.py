@@ -20,11 +20,11 @@ from tuner.fusion.calls import Call
 from tuner.fusion.judging.vendor_tools import VendorTools, flat_of
 from tuner.fusion.kernels.evaluation import evaluate
 from tuner.fusion.kernels.part import Part
-from tuner.fusion.ops import View
+from tuner.fusion.ops import View, integer_bound
 from tuner.fusion.printing import Function, Kernel, Kernels, Programs
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone import operators
-from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, integer_bound, sample
+from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, sample
 
 _LIMIT = 2e-4
 # The tensors that eager's operators have between them at a time, roughly.
@@ -112,9 +112,7 @@ class Checker:
 
     def inputs(self, rewrite: Rewrite, positive: bool) -> list[Tensor]:
         views = [rewrite.layouts[buffer] for buffer in rewrite.inputs]
-        bound = integer_bound(
-            view.shape for op in rewrite.ops for view in op.operands if "float" in view.dtype
-        )
+        bound = integer_bound(rewrite.ops)
         generator = torch.Generator().manual_seed(self._seed)
         return [sample(v.shape, v.strides, _wide(v), generator, bound, positive) for v in views]
 

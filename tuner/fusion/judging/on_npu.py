@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
+from measure.ascend.npu import overflows
 from measure.pool import Failure
 from measure.remote import Workers
 from measure.verify import ERROR_LIMITS
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Status
 from nltsp.target import Target
-from tuner.fusion.calls import Call, Pack, Plan
+from tuner.fusion.calls import Call, Pack, Plan, inputs_of
 from tuner.fusion.kernels.part import Part
-from tuner.fusion.ops import Op, Phase, View
+from tuner.fusion.ops import Op, Phase, View, integer_bound
 from tuner.fusion.package import write_code
 from tuner.fusion.printing import Function, Kernels
 from tuner.fusion.recording.update import Update
 from tuner.fusion.rewrite import Rewrite
-from tuner.fusion.standalone.samples import integer_bound
 from tuner.rules.ascend_parts import buffers_of
 
 
@@ -54,13 +54,11 @@ class OnNpu:
             folders.append(self._write({"fused": [Pack((part,))]}, own, kernels))
         for at, result in self._workers.trials(folders, "kernel_times_us"):
             if isinstance(result, Failure):
-                status = Status.ILLEGAL if " overflow, requires" in result.reason else result.status
+                status = Status.ILLEGAL if overflows(result.reason) else result.status
                 yield at, Outcome(status, self.source, reason=result.reason)
             else:
-                yield (
-                    at,
-                    Outcome(Status.OK, self.source, tuple(float(f"{us:.5g}") for us in result)),
-                )
+                times_us = tuple(float(f"{time_us:.5g}") for time_us in result)
+                yield at, Outcome(Status.OK, self.source, times_us)
 
     def refusals(self, programs: Sequence[Nest]) -> list[Outcome | None]:
         return [None] * len(programs)
@@ -116,33 +114,19 @@ class OnNpu:
     ) -> Path:
         texts, inputs, results = [], {}, [layouts[buffer] for buffer in wanted]
         for name, calls in steps.items():
-            made = {buffer for call in calls for buffer in call.writes}
-            own = [
-                layouts[b]
-                for b in dict.fromkeys(b for c in calls for b in c.reads)
-                if b not in made
-            ]
+            own = [layouts[buffer] for buffer in inputs_of(calls)]
             inputs[name] = {v.buffer: (v.shape, v.strides, getattr(torch, v.dtype)) for v in own}
             function = Function(
                 layouts, kernels, in_place if name == "fused" else None, name == "wide"
             )
             texts.append(function.text(name, [*inputs[name]], calls, results, wanted))
         ops = [call for calls in steps.values() for call in calls if isinstance(call, Op)]
-        narrowest = (
-            max(
-                ERROR_LIMITS.get(layouts[b].dtype, 0)
-                for own in inputs.values()
-                for b in (*own, *wanted)
-            )
-            if wanted
-            else 0
-        )
+        touched = [buffer for own in inputs.values() for buffer in (*own, *wanted)]
+        narrowest = max((ERROR_LIMITS.get(layouts[b].dtype, 0) for b in touched), default=0)
         constants = {
             "INPUTS": inputs,
             "NUMBERS": [*kernels.numbers],
-            "BOUND": integer_bound(
-                view.shape for op in ops for view in op.operands if "float" in view.dtype
-            ),
+            "BOUND": integer_bound(ops),
             "LIMITS": [max(narrowest, 2 * ERROR_LIMITS["float32"])] * len(wanted),
         }
         texts += [

@@ -12,6 +12,7 @@ import torch
 
 from measure.ascend import estimate
 from measure.ascend.device import TIMEOUT_S, appraisers, interpreters, simulated
+from measure.ascend.interpreter import twin_source
 from measure.ascend.sample import steps_of
 from measure.ascend.source import IMPORTS, Launch, launch_of
 from measure.ascend.tools import Tools
@@ -96,11 +97,9 @@ class VendorTools:
         )
         is_whole = len(tiles) == launch.tiles
         programs = launch.programs if is_whole else launch.tiles
-        text = launch.text.replace("tl.bfloat16", "tl.float32").replace("tl.float16", "tl.float32")
+        source = twin_source([launch], "bfloat16", "float16")
         run = launch.function, arguments, programs, [*range(programs)] if is_whole else tiles
-        result = self._interpreters.call(
-            "writes", f"{IMPORTS}\n{text}", [run], files, timeout_s=self._timeout_s
-        )
+        result = self._interpreters.call("writes", source, [run], files, timeout_s=self._timeout_s)
         if isinstance(result, Failure):
             return result.reason
         outputs = {at: np.load(files[str(at)], mmap_mode="r") for at in part.made}

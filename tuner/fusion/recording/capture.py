@@ -106,6 +106,7 @@ class _Trace:
             results, classes = self._flattened(self.result, self._outputs, "returns")
             outputs = [self._settled(each, each) for each in self._outputs]
         self._facts, values = self._watch.facts(root)
+        self._reached = {id(value): value for value in values}
         changed += [path_of(self._facts, at) for at, each in enumerate(values) if has_no_data(each)]
         if changed:
             raise self._side_effect(f"sets `{changed[0]}` as it runs")
@@ -143,9 +144,11 @@ class _Trace:
             for source in sources:
                 grad = next(found, None) if source.requires_grad else None
                 graph.gradients.append(None if grad is None else self._gradient(grad, source))
+        # A backward pass may run code of its own, which reads more.
         traced.facts, values = self._watch.facts(self._root)
         places = {id(value): at for at, value in reversed([*enumerate(values)])}
-        traced.held = [places[id(tensor)] for tensor in traced.tensors[: len(traced.held)]]
+        traced.tensors = [tensor for tensor, _ in met]
+        traced.held = [places[id(each)] for each in traced.tensors if id(each) in self._reached]
         if len(recorder.met) > len(met) or now != [*map(recorder.whole, sources)]:
             raise InputError(
                 f"the {self._name}'s backward pass uses or changes tensors of its own, as a hook "
@@ -162,11 +165,8 @@ class _Trace:
 
     def _met(self) -> list[tuple[Tensor, View]]:
         """The real tensors that it read: those that have a path first."""
-        paths = {id(value): at for at, value in enumerate(self._watch.facts(self._root)[1])}
-        met = sorted(self._recorder.met, key=lambda pair: id(pair[0]) not in paths)
-        self.traced.tensors = [tensor for tensor, _ in met]
-        self.traced.held = [paths[id(tensor)] for tensor, _ in met if id(tensor) in paths]
-        for tensor, view in met[len(self.traced.held) :]:
+        met = sorted(self._recorder.met, key=lambda pair: id(pair[0]) not in self._reached)
+        for tensor, view in (pair for pair in met if id(pair[0]) not in self._reached):
             if tensor.requires_grad or self._recorder.whole(tensor) != view:
                 raise InputError(
                     f"the {self._name} learns or changes a {view} that is none of its attributes. "

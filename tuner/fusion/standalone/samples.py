@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,6 @@ _PERIOD, _CHUNK = 1_048_573, 1 << 18
 _ORDINARY = 5e3
 # The share of a result's elements in which rounding may show, with inputs of both signs.
 ILL_CONDITIONED = 1e-3
-
-
-def integer_bound(shapes: Iterable[Sequence[int]]) -> int:
-    """Integers below it are valid as classes of any of these."""
-    return min([7, *(shape[-1] for shape in shapes if shape and shape[-1] > 1)])
 
 
 def sample(
