@@ -25,11 +25,12 @@ from tables import header, row
 
 import tuner
 from measure.verify import Expected, max_error
+from tuner.graph.passes import graph_passes
 from tuner.importers.files import read_network
 from tuner.memory.arrangement import Arrangement
 from tuner.memory.layout import Layout
 from tuner.memory.planning import search_seconds
-from tuner.memory.search import PassSearch, graph_passes
+from tuner.memory.search import PassSearch
 from tuner.memory.unrolling import unrolled
 from tuner.network.part import Arranged, Part
 from tuner.targets import resolve_target

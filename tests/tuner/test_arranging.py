@@ -10,22 +10,17 @@ import numpy as np
 import pytest
 
 from nltsp import InputError
-from tests.support.networks import (
-    assert_layers_are_right,
-    model_of,
-    part_of,
-    random_network,
-    saved,
-)
+from tests.support.networks import assert_layers_are_right, model_of, part_of, random_network, saved
 from tuner.graph.fusion import DEPTH
-from tuner.graph.layers import for_speed, is_move
+from tuner.graph.layers import is_move
+from tuner.graph.passes import after_passes, graph_passes
 from tuner.memory.arena import Lifetime, live_bytes, offsets
 from tuner.memory.arrangement import Arranger, banded, ordered
 from tuner.memory.flow import Call, Flow
 from tuner.memory.goal import Goal
 from tuner.memory.layout import Layout
 from tuner.memory.ordering import best_order
-from tuner.memory.search import PassSearch, graph_passes
+from tuner.memory.search import PassSearch
 from tuner.memory.unrolling import unrolled
 from tuner.network.part import Arranged
 from tuner.targets import resolve_target
@@ -92,23 +87,25 @@ def arranged(part, arrangement):
     return replace(part, layers=unrolled(arrangement), arranged=Arranged((), (), (), 0, 0))
 
 
-def after(graph, *names):
-    for name in names:
-        graph = graph_passes()[name](graph)
-    return graph
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(24))
 def test_random_networks_keep_their_results_under_any_passes_and_bands(seed):
     part, rng = part_of(saved(random_network(seed))), random.Random(seed)
     for graph in (
-        for_speed(part.graph),
-        after(part.graph, *rng.sample([*graph_passes()], 6), "fold"),
+        after_passes(part.graph),
+        after_passes(part.graph, [*rng.sample([*graph_passes()], 6), "fold"]),
     ):
         whole = ordered(Arranger(CPU).plain(graph, rng.choice([1, 2, DEPTH])))
         for arrangement in [whole, *[*banded(whole, math.inf)][-1:]]:
             assert_layers_are_right(arranged(part, arrangement), 1e-4)
+
+
+@pytest.mark.parametrize("seed", [4, 6])
+def test_a_pass_that_runs_again_uses_no_name_twice(seed):
+    part = part_of(saved(random_network(seed)))
+    graph = after_passes(part.graph, [*["layout", "recompute"] * 3, "fold"])
+    assert len({node.name for node in graph.nodes}) == len(graph.nodes)
+    assert_layers_are_right(arranged(part, Arranger(CPU).plain(graph, DEPTH)), 1e-4)
 
 
 CHAIN = (
@@ -119,7 +116,7 @@ CHAIN = (
 def test_bands_hold_no_whole_map_and_share_one_task_and_its_weights():
     body = f"{MAP} {{ {CHAIN} y = Conv<strides=[2,2]>(c, w2) }}"
     part = part_of(saved(model_of(body, w1=(64, 8, 3, 3), w2=(8, 64, 1, 1))))
-    *_, thinnest = banded(ordered(Arranger(CPU).plain(for_speed(part.graph), DEPTH)), math.inf)
+    *_, thinnest = banded(ordered(Arranger(CPU).plain(after_passes(part.graph), DEPTH)), math.inf)
     assert_layers_are_right(small := arranged(part, thinnest))
     assert Layout(small, [0] * len(small.layers)).arena_bytes < 64 * 32 * 32 * 4 / 2
     assert len({k.task.spec for k in small.layers if not is_move(k.task)}) == len(part.layers)
@@ -129,7 +126,7 @@ def test_bands_hold_no_whole_map_and_share_one_task_and_its_weights():
 def test_only_what_is_read_in_place_and_last_is_overwritten():
     body = "a = Conv(x, w) b = Conv(a, w) c = Conv(b, w) d = Add(c, a) e = Conv(d, w) y = Add(e, d)"
     part = part_of(saved(model_of(f"{MAP} {{ {body} }}", w=(8, 8, 1, 1))))
-    whole = ordered(Arranger(CPU).plain(for_speed(part.graph), DEPTH))
+    whole = ordered(Arranger(CPU).plain(after_passes(part.graph), DEPTH))
     assert [part.graph.label(spare) for _, spare in whole.pieces() if spare] == ["a"]
     assert_layers_are_right(arranged(part, whole))
 
@@ -166,7 +163,7 @@ def test_a_pass_does_what_it_is_for(body, passes, expected):
         "v": np.eye(8).reshape(8, 8, 1, 1),
     }
     part = part_of(saved(model_of(f"{MAP} {{ {body} }}", w=(8, 8, 1, 1), **numbers)))
-    graph = after(part.graph, "simplify", "views", *passes)
+    graph = after_passes(part.graph, ["simplify", "views", *passes])
     assert work(graph) == expected != work(part.graph)
     assert_layers_are_right(arranged(part, Arranger(CPU).plain(graph, DEPTH)))
 
@@ -186,7 +183,7 @@ def test_a_transposed_convolution_multiplies_no_spread_zeros(k, strides, pad):
     window = f"strides={strides}, pads={[pad] * 4}, output_padding={[s - 1 for s in strides]}"
     body = f"{MAP} {{ y = ConvTranspose<{window}>(x, w) }}"
     assert_layers_are_right(part := part_of(saved(model_of(body, w=(8, 4, k, k)))))
-    (product,) = (node for node in for_speed(part.graph).nodes if node.reduce)
+    (product,) = (node for node in after_passes(part.graph).nodes if node.reduce)
     taps = math.prod(math.ceil(k / stride) for stride in strides)
     assert math.prod(axis.extent for axis in product.reduce) == 8 * taps
 

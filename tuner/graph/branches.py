@@ -75,7 +75,7 @@ def recomputed(graph: Graph) -> Graph:
         later = sorted(readers[stage.name])[1:]
         for number, each in enumerate(later if len(later) < _MAX_COPIES else ()):
             if isinstance(reader := nodes[each][-1], Stage):
-                name = f"{stage.name}.again{number}"
+                name = graph.unused(f"{stage.name}.again{number}")
                 copy = replace(stage, write=named(stage.write, name))
                 nodes[each][-1:] = copy, _reading(reader, stage.name, name)
     return graph.having(node for some in nodes for node in some)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from measure.arrays import Array
 from nltsp.algorithm import Stage
@@ -57,6 +58,14 @@ class Graph:
     def label(self, name: str) -> str:
         """A buffer that is made from another has its name, a dot, and more."""
         return self.labels.get(name.partition(".")[0], "")
+
+    def unused(self, name: str) -> str:
+        """That name or one like it, for a pass that has run before may have left it."""
+        return self.unused(f"{name}_") if name in self._names else name
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset([*self.constants, *(b.name for n in self.nodes for b in written(n))])
 
     def elementwise(self) -> dict[str, Stage]:
         """The stages that reduce nothing, by name."""

@@ -9,11 +9,10 @@ from measure.arrays import Array, Tensor
 from measure.verify import ERROR_LIMITS, Problem
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.value import Apply, Buffer, Load, loads, may_trap, names, walk
-from tuner.graph.cleaning import constants_folded, simplified
 from tuner.graph.evaluate import AlgorithmReference
-from tuner.graph.fusion import Group, groups_of, inline, is_heavy
+from tuner.graph.fusion import Group, groups_of, is_heavy
 from tuner.graph.graph import Graph, Opaque
-from tuner.graph.layout import laid_out
+from tuner.graph.passes import after_passes
 from tuner.graph.views import change_loads, renamed
 from tuner.graph.weights import folded
 from tuner.rules.patterns import factors, is_padded, operations
@@ -39,13 +38,8 @@ class Layer:
     offsets: Mapping[str, int] = field(default_factory=dict)
 
 
-def for_speed(graph: Graph) -> Graph:
-    """After the passes that suit a network with memory to spare."""
-    return inline(laid_out(constants_folded(simplified(graph), {})))
-
-
 def layers_of(graph: Graph) -> list[Layer]:
-    graph = for_speed(graph)
+    graph = after_passes(graph)
     return [layer_of(group, graph) for group in groups_of(graph)]
 
 

@@ -5,7 +5,7 @@ other stage follows its largest operand, so that one layout runs through the net
 rearrangement is carried out only where reading through it would take a division.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.algorithm import Axis, Stage
@@ -41,7 +41,7 @@ def laid_out(graph: Graph, reorders: bool = True) -> Graph:
         if isinstance(node, Opaque):
             nodes.append(replace(node, inputs=tuple(_source(b, views) for b in node.inputs)))
             continue
-        if reorders and node.name not in graph.results and (pair := _resampled(node, views)):
+        if reorders and node.name not in graph.results and (pair := _resampled(node, views, graph)):
             nodes += pair
             views[node.name] = pair[1]
             continue
@@ -49,7 +49,7 @@ def laid_out(graph: Graph, reorders: bool = True) -> Graph:
         if stage.name in graph.results:
             nodes.append(stage)
             continue
-        nodes += _ordered(stage, graph.constants) if reorders and not _is_view(stage) else [stage]
+        nodes += _ordered(stage, graph) if reorders and not _is_view(stage) else [stage]
         if isinstance(last := nodes[-1], Stage) and _is_view(last):
             views[last.name] = last
     return graph.having(nodes)
@@ -74,18 +74,19 @@ def _through(stage: Stage, views: dict[str, Stage]) -> Stage:
     return replace(stage, value=change_loads(stage.value, read))
 
 
-def _ordered(stage: Stage, constants: Container[str]) -> Iterator[Stage]:
+def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
     """The stage with its axes in their best order, and then a view of it in the old one."""
-    varying = [load for load in loads(stage.value) if load.buffer.name not in constants]
+    varying = [load for load in loads(stage.value) if load.buffer.name not in graph.constants]
     if not varying or not is_affine(stage.value):
         yield stage
         return
     data = max(varying, key=lambda load: int(load.buffer.size))
     operands, axes = factors(stage), stage.axes
     if operands and len(varying) == 1:
-        weights = next(o for o in operands if is_weight(o, constants))
+        weights = next(o for o in operands if is_weight(o, graph.constants))
         axes = tuple(sorted(axes, key=lambda axis: axis.name in names(weights)))
-        if data in map(uncast, operands) and (copy := _channels_last(stage, data, weights)):
+        name = graph.unused(f"{stage.name}.input")
+        if data in map(uncast, operands) and (copy := _channels_last(name, data, weights)):
             yield copy[0]
             value = change_loads(stage.value, lambda load: copy[1] if load == data else load)
             stage, data = replace(stage, value=value), copy[1]
@@ -95,12 +96,12 @@ def _ordered(stage: Stage, constants: Container[str]) -> Iterator[Stage]:
     if long_axes(axes) == long_axes(stage.axes):
         yield moved
         return
-    write = Stage.of(f"{stage.name}.laid", axes, stage.value).write
+    write = Stage.of(graph.unused(f"{stage.name}.laid"), axes, stage.value).write
     yield renamed(replace(moved, write=write, axes=axes))
     yield Stage(stage.write, stage.axes, write.buffer.at(*position(axes)))
 
 
-def _resampled(stage: Stage, views: dict[str, Stage]) -> tuple[Stage, Stage] | None:
+def _resampled(stage: Stage, views: dict[str, Stage], graph: Graph) -> tuple[Stage, Stage] | None:
     """The same for a copy that splits its axes, as upsampling does. Their parts stay together."""
     if not _is_view(stage) or (split := undivided(stage)) is stage:
         return None
@@ -112,7 +113,7 @@ def _resampled(stage: Stage, views: dict[str, Stage]) -> tuple[Stage, Stage] | N
     }
     outer = _by_stride(tuple(some[0] for some in parts.values()), data)
     axes = tuple(sorted(stage.axes, key=lambda axis: outer.index(parts[axis][0])))
-    write = Stage.of(f"{stage.name}.laid", axes, data).write
+    write = Stage.of(graph.unused(f"{stage.name}.laid"), axes, data).write
     copy = Stage.of(write.buffer.name, tuple(part for axis in axes for part in parts[axis]), data)
     return renamed(copy), Stage(stage.write, stage.axes, write.buffer.at(*position(axes)))
 
@@ -124,7 +125,7 @@ def _by_stride(axes: tuple[Axis, ...], load: Load) -> tuple[Axis, ...]:
     return tuple(next(ordered) if axis in moving else axis for axis in axes)
 
 
-def _channels_last(stage: Stage, data: Load, weights: Value) -> tuple[Stage, Load] | None:
+def _channels_last(name: str, data: Load, weights: Value) -> tuple[Stage, Load] | None:
     """If a window slides over data whose channels are not last: a copy, and the load from that."""
     shape, shared = shape_of(data.buffer), names(weights)
     slides = any(index.names & shared and index.names - shared for index in data.index)
@@ -135,5 +136,5 @@ def _channels_last(stage: Stage, data: Load, weights: Value) -> tuple[Stage, Loa
         return None
     axes = dense_axes(shape)
     source = data.buffer.at(*position(axes))
-    copy = Stage.of(f"{stage.name}.input", tuple(axes[at] for at in order), source)
+    copy = Stage.of(name, tuple(axes[at] for at in order), source)
     return renamed(copy), copy.buffer.at(*(data.index[at] for at in order))

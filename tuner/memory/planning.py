@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from nltsp.errors import TuningError, byte_size
 from nltsp.target import Target
 from tuner.budget import Budget
+from tuner.graph.passes import graph_passes
 from tuner.memory.arrangement import Arrangement
 from tuner.memory.goal import Goal
 from tuner.memory.rooms import Rooms
-from tuner.memory.search import PassSearch, graph_passes
+from tuner.memory.search import PassSearch
 from tuner.memory.unrolling import unrolled
 from tuner.network.part import Arranged, Part
 

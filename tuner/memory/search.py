@@ -11,17 +11,13 @@ import heapq
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from nltsp.target import Target
-from tuner.graph.branches import combined, recomputed
-from tuner.graph.cleaning import constants_folded, narrowed, shared, simplified
-from tuner.graph.fusion import DEPTH, inline
+from tuner.graph.fusion import DEPTH
 from tuner.graph.graph import Graph, Opaque, written
-from tuner.graph.layers import for_speed
-from tuner.graph.layout import laid_out
+from tuner.graph.passes import FOR_SPEED, Pass, after_passes
 from tuner.memory.arrangement import Arrangement, Arranger, banded, ordered
 
 logger = logging.getLogger(__name__)
@@ -34,26 +30,8 @@ _RATE = 4
 _GAIN, _PATIENCE = 1.02, 2
 # The estimate is rough, so a pass must gain this much in it to count as faster.
 _TOLL = 1.003
-_START: tuple[str, ...] = ("simplify", "fold", "layout", "inline", "fold")
+_START: tuple[str, ...] = (*FOR_SPEED, "fold")
 _DEPTHS = {f"fuse {depth}": depth for depth in (1, 2, 4, 16)}
-
-Pass = Callable[[Graph], Graph]
-
-
-def graph_passes() -> dict[str, Pass]:
-    """Each also drops the stages that nothing reads any more."""
-    return {
-        "simplify": simplified,
-        "fold": partial(constants_folded, known={}),
-        "share": shared,
-        "narrow": narrowed,
-        "split": partial(narrowed, apart=True),
-        "views": partial(laid_out, reorders=False),
-        "layout": laid_out,
-        "inline": inline,
-        "combine": combined,
-        "recompute": recomputed,
-    }
 
 
 @dataclass(eq=False)
@@ -73,8 +51,8 @@ class PassSearch:
     def __init__(self, graph: Graph, target: Target, passes: Mapping[str, Pass]) -> None:
         self._arranger, self._passes = Arranger(target), passes
         self.names = [*passes, *_DEPTHS]
-        self.default = self._arranger.plain(for_speed(graph), DEPTH)
-        self.front = [ordered(replace(self.default, passes=(*_START[:4], f"fuse {DEPTH}")))]
+        self.default = self._arranger.plain(after_passes(graph), DEPTH)
+        self.front = [ordered(replace(self.default, passes=(*FOR_SPEED, f"fuse {DEPTH}")))]
         self._graphs: dict[object, _Seen] = {}
         self._scores: dict[tuple[_Seen, int], float] = {}
         self._root = self._note(graph)
