@@ -6,13 +6,7 @@ from math import prod
 
 from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.value import substitute, substitute_load
-from tuner.rules.patterns import (
-    factors,
-    gathers,
-    is_weight,
-    long_axes,
-    only_in,
-)
+from tuner.rules.patterns import factors, gathers, is_weight, long_axes, only_in
 
 
 def weights_last(algorithm: Algorithm) -> Iterator[Algorithm]:

@@ -11,13 +11,7 @@ from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.index import Index
 from nltsp.target import Target
 from nltsp.value import ITEM_BYTES, loads, names, substitute
-from tuner.rules.patterns import (
-    factors,
-    is_weight,
-    long_axes,
-    only_in,
-    stride,
-)
+from tuner.rules.patterns import factors, is_weight, long_axes, only_in, stride
 
 _VECTORS = 2
 _MIN_STEPS_FOR_A_CORE = 256

@@ -7,13 +7,7 @@ from dataclasses import replace
 
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.value import Load, Value, loads, names, replace_loads, uncast
-from tuner.rules.patterns import (
-    data_and_weights,
-    long_axes,
-    only_in,
-    own_padding,
-    stride,
-)
+from tuner.rules.patterns import data_and_weights, long_axes, only_in, own_padding, stride
 
 
 def unfolded(algorithm: Algorithm) -> Algorithm | None:

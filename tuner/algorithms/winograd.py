@@ -11,11 +11,7 @@ from math import prod
 from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.index import Index
 from nltsp.value import Choice, Const, Load, Value, apply, cast, names, substitute, uncast
-from tuner.rules.patterns import (
-    data_and_weights,
-    only_in,
-    own_padding,
-)
+from tuner.rules.patterns import data_and_weights, only_in, own_padding
 
 _TAPS = 3
 _TILE_SIZES = (2, 4, 6)

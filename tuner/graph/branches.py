@@ -8,11 +8,7 @@ from nltsp.algorithm import Axis, Stage
 from nltsp.value import Choice, Value, apply, loads, names, replace_loads, substitute
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import named, position
-from tuner.rules.patterns import (
-    data_and_weights,
-    long_axes,
-    only_in,
-)
+from tuner.rules.patterns import data_and_weights, long_axes, only_in
 
 _MAX_COPIES = 4
 

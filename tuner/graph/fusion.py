@@ -20,13 +20,7 @@ from tuner.graph.views import (
     renamed,
     reshaped,
 )
-from tuner.rules.patterns import (
-    chooses,
-    factors,
-    is_padded,
-    iterations,
-    stride,
-)
+from tuner.rules.patterns import chooses, factors, is_padded, iterations, stride
 
 DEPTH = 8
 _MAX_NODES, _MAX_OPERANDS, _MAX_LANES = 160, 12, 16

@@ -23,12 +23,7 @@ from tuner.graph.views import (
     shape_of,
     undivided,
 )
-from tuner.rules.patterns import (
-    factors,
-    is_weight,
-    long_axes,
-    stride,
-)
+from tuner.rules.patterns import factors, is_weight, long_axes, stride
 
 # With fewer channels, as an image has, a convolution reads them as well from any layout.
 _MIN_CHANNELS = 8

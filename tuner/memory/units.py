@@ -13,11 +13,7 @@ from tuner.graph.fusion import Group, is_heavy
 from tuner.graph.graph import Opaque, written
 from tuner.graph.views import in_place, is_affine, shape_of
 from tuner.memory.flow import Call
-from tuner.rules.patterns import (
-    chooses,
-    is_padded,
-    operations,
-)
+from tuner.rules.patterns import chooses, is_padded, operations
 
 # To wake the threads and wait for the last.
 CALL_US = 4.0

@@ -26,12 +26,7 @@ from tuner.algorithms.unfold import unfolded
 from tuner.rules.ascend_axes import FRACTAL, Run, Shape
 from tuner.rules.ascend_buffers import buffer_limits
 from tuner.rules.draft import Draft, divisors, even_sizes, ladder
-from tuner.rules.patterns import (
-    Fused,
-    chooses,
-    fuse,
-    is_padded,
-)
+from tuner.rules.patterns import Fused, chooses, fuse, is_padded
 
 DTYPES = ("float16", "bfloat16", "float32")
 # The performance model prices short rows as it does long ones, which no memory system does.
