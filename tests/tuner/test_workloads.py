@@ -83,6 +83,7 @@ def test_a_target_is_read_in_any_case():
     assert str(resolve_target(" Ascend : 910b1")) == "ascend:910B1"
 
 
+@pytest.mark.scenario("Incomplete target")
 def test_what_a_tvm_target_leaves_open_is_detected():
     import tvm
 
@@ -109,6 +110,12 @@ def test_the_reference_agrees_with_torch(name, seed):
     assert whole.rows is None and max_error(theirs, whole) < 1e-12
     (some,) = workload.problem.reference(inputs, np.arange(len(whole.values))[::3])
     assert max_error(theirs, some) < 1e-12
+
+
+def test_the_reference_of_silu_keeps_its_digits_far_below_zero():
+    problem = parse_spec("matmul:m=1,n=1,k=1,act=silu,dtype=float64").problem
+    (expected,) = problem.reference([np.array([[-8.0]]), np.array([[5.0]])])
+    assert expected.values.item() == pytest.approx(-40 * np.exp(-40), rel=1e-12, abs=0)
 
 
 def test_a_large_reference_is_a_sample_with_both_ends():

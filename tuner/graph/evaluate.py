@@ -34,7 +34,7 @@ _OPERATIONS: dict[str, Callable[..., Array]] = {
     "erf": _erf,
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
 _NUMPY_NAMES = {
     "sub": "subtract",

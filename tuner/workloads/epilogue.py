@@ -87,7 +87,7 @@ class Epilogue:
             for row in x:
                 row *= (1 + np.fromiter(map(math.erf, (row / math.sqrt(2)).tolist()), float)) / 2
         if self.act == "silu":
-            x *= (1 + np.tanh(x / 2)) / 2
+            x *= np.exp(-np.logaddexp(0, -x))
         return np.maximum(x, 0) if self.act == "relu" else x
 
     def in_torch(self, total: str) -> str:
