@@ -61,6 +61,10 @@ class Problem:
     def size_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in self.inputs + self.outputs)
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "bfloat16" in [self.precision, *(t.dtype for t in self.inputs + self.outputs)]
+
     def complaint(self, output: Tensor, error: float) -> str | None:
         return complaint(output, error, self.precision)
 

@@ -164,8 +164,7 @@ def shown(outcome: Outcome) -> Outcome:
 
 def twin_note(request: Request, outcome: Outcome) -> str:
     """The vendor's interpreter cannot multiply bfloat16."""
-    problem = request.workload.problem
-    narrow = "bfloat16" in [problem.precision, *(t.dtype for t in problem.inputs + problem.outputs)]
+    narrow = request.workload.problem.has_bfloat16
     return ", as a float32 twin" * (narrow and outcome.source is Source.ESTIMATED)
 
 

@@ -20,6 +20,8 @@ from nltsp.target import Target
 
 _MAX_BUILDERS = 8
 _BUILD_TIMEOUT_S = 30.0
+# TVM imports these if it can, which takes three quarters of its start-up.
+_UNWANTED = ("torch", "ml_dtypes")
 
 
 class Builders:
@@ -33,9 +35,10 @@ class Builders:
         self._timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
         self._compiled: dict[Program, Compiled] = {}
         self._libraries = 0
-        # TVM imports these if it can, which takes three quarters of its start-up.
-        blocked, arguments = ("torch", "ml_dtypes"), (chip, self.runtime, folder)
-        recipe = Recipe("measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=blocked)
+        arguments = (chip, self.runtime, folder)
+        recipe = Recipe(
+            "measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=_UNWANTED
+        )
         self._pool = Pool(recipe, self.count, folder)
 
     def build(
@@ -90,7 +93,7 @@ class CpuWorkers:
             "measure.cpu.run:Runners",
             (problems, self.builders.runtime.library, target.cores, seed, cold_bytes),
             memory_bytes=psutil.virtual_memory().available,
-            blocked=("torch",),
+            blocked=_UNWANTED[:1] if any(each.has_bfloat16 for each in problems) else _UNWANTED,
             environment=pinning(target),
             growth_bytes=GROWTH_BYTES + (CACHED_BYTES + cold_bytes) * (len(problems) > 1),
         )
