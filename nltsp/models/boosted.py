@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import xgboost
+from xgboost import Booster, DMatrix, train  # By name, so that one that is gone shows at once.
 
 from nltsp.features import Features, feature_names
 from nltsp.models.model import Arrays, Examples, Model, Observer
@@ -63,8 +63,8 @@ class BoostedModel(Model):
         super().__init__(seed)
         self._settings = _SETTINGS | {"seed": seed % (1 << 31)}
         self._columns = list(range(len(_pooled_names())))
-        self._trained: xgboost.Booster | None = None
-        self._booster: xgboost.Booster | None = None
+        self._trained: Booster | None = None
+        self._booster: Booster | None = None
 
     def predict(self, features: Features) -> Floats:
         rows = pooled(features)
@@ -82,7 +82,7 @@ class BoostedModel(Model):
         matrix, stopping = self._matrix(training), Stopping(self.tau(validation), _PATIENCE, NOISE)
         try:
             for epoch in range(1, _EPOCHS + 1):
-                self._booster = xgboost.train(
+                self._booster = train(
                     self._settings, matrix, _ROUNDS_IN_AN_EPOCH, xgb_model=self._booster
                 )
                 if stopping.keeps(tau := self.tau(validation)):
@@ -95,7 +95,7 @@ class BoostedModel(Model):
 
     def adapt(self, tasks: Sequence[Examples]) -> None:
         settings = self._settings | {"nthread": 1}
-        self._booster = xgboost.train(
+        self._booster = train(
             settings, self._matrix(tasks), _ROUNDS_IN_AN_EPOCH, xgb_model=self._trained
         )
 
@@ -114,12 +114,10 @@ class BoostedModel(Model):
         trees = bytearray(state["trees"])
         if state["crc32"].tolist() != _crc32(trees, state["names"]):
             raise ValueError("its trees are damaged")
-        self._trained = self._booster = (
-            xgboost.Booster({"nthread": 1}, model_file=trees) if trees else None
-        )
+        self._trained = self._booster = Booster({"nthread": 1}, model_file=trees) if trees else None
 
-    def _matrix(self, tasks: Sequence[Examples]) -> xgboost.DMatrix:
+    def _matrix(self, tasks: Sequence[Examples]) -> DMatrix:
         rows = np.concatenate([pooled(task.features) for task in tasks])
         speed = np.concatenate([task.latency_us.min() / task.latency_us for task in tasks])
         sizes = [len(task) for task in tasks]
-        return xgboost.DMatrix(rows[:, self._columns], speed, group=sizes, base_margin=-rows[:, 0])
+        return DMatrix(rows[:, self._columns], speed, group=sizes, base_margin=-rows[:, 0])

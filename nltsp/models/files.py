@@ -81,7 +81,7 @@ def new_model(kind: str, seed: int) -> Model:
     module, name = KINDS[kind]
     try:
         model: Model = getattr(importlib.import_module(module), name)(seed)
-    except (ImportError, OSError) as error:
+    except (ImportError, AttributeError, OSError) as error:
         library = "xgboost" if kind == "xgboost" else "torch"
         raise TuningError(
             f"the cost model cannot start, because {library} is unusable: {error}. "
