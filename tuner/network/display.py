@@ -144,6 +144,8 @@ def of_kernels(
             task = replace(
                 alone, layers=[(*layer[:2], alone.layers[0][2]) for layer in task.layers]
             )
+            if each.result.record.latency_us and not each.result.findings[0].history.best_us:
+                task = replace(task, note="it has a guess, for the budget left it no trial")
         tasks.append(task)
     results = [each.result for each in kernels if each.result]
     outcomes = [result.record.outcome for result in results]

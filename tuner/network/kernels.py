@@ -1,6 +1,7 @@
 """For a GPU or an NPU: a kernel for each of a network's tasks, and a list of those with none."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -43,20 +44,24 @@ def tune_each(
     """Each is tuned as an operator is, in a folder of its own. The more work, the more time."""
     if options.bundle:
         raise InputError("--bundle takes an operator, and no network. Leave it out.")
-    pairs, found = workloads_of([part]), list[TaskKernel]()
+    pairs, done = workloads_of([part]), dict[int, TaskKernel]()
     needs = [(workload.problem.flops * count) ** 0.5 for workload, count in pairs]
-    for at, (workload, _) in enumerate(pairs):
+    # Where trials are counted, the small tasks have theirs before a large one takes whole batches.
+    waiting = sorted(range(len(pairs)), reverse=len(pairs) <= budget.trials < math.inf)
+    while waiting:
+        share = budget.share(sum(needs[each] for each in waiting) / needs[waiting[0]])
+        workload, _ = pairs[at := waiting.pop(0)]
         name = re.sub(r"\W+", "-", f"{at:02} {workload.label}".replace("×", "x"))
         task = TaskKernel(workload, options.out / "tasks" / name)
-        share, later = budget.share(sum(needs[at:]) / needs[at]), len(pairs) - at - 1
-        share.trials = min(share.trials, max(budget.trials - budget.used_trials - later, 1))
+        share.trials = min(share.trials, max(budget.trials - budget.used_trials - len(waiting), 1))
         if share.seconds < _LEAST_S:
             share.trials = 0
-        found.append(task := _tuned(task, options, share))
+        done[at] = task = _tuned(task, options, share)
         budget.used_trials += share.used_trials
         told(task)
         if task.result and task.result.interrupted:
             raise KeyboardInterrupt
+    found = [done[at] for at in sorted(done)]
     with writing(options):
         _write(part, options, found)
     if not any(task.result for task in found):
