@@ -1,6 +1,7 @@
 """All that is known of one workload on one target, from this run and from earlier ones."""
 
 import heapq
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from nltsp.outcome import Outcome, Source, Status
 from nltsp.record import Record
 from nltsp.sketch import Candidate
 from tuner.space import Sketches
+
+logger = logging.getLogger(__name__)
 
 # Any other failure of a program that has worked came from the machine, and may have passed.
 _LASTING = (Status.WRONG, Status.CRASH, Status.ILLEGAL)
@@ -41,7 +44,7 @@ class History:
         self._broken: set[int] = set()
         self.best_us: float | None = None
         task = space.spec, space.target.identity, source
-        found = [record for log in logs for record in log.read()] if found is None else found
+        found = _read(logs, space) if found is None else found
         ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
         worked = any(record.latency_us for record in ours)
         for record in {(r.at, r.sketch, str(r.decisions)): r for r in ours}.values():
@@ -114,3 +117,14 @@ class History:
 
     def _find_best(self) -> None:
         self.best_us = min((latency_us for latency_us, _, _ in self._timed.values()), default=None)
+
+
+def _read(logs: Sequence[RecordLog], space: Sketches) -> list[Record]:
+    """With a warning if the run's own log, the first, has the workload on other targets only."""
+    found = logs[0].read() if logs else []
+    targets = [record.target for record in found if record.workload == space.spec]
+    if targets and space.target.identity not in {target.identity for target in targets}:
+        ours, other = (f"{t} ({t.device}, cores={t.cores})" for t in (space.target, targets[0]))
+        message = "%s has no record for %s. Those for %s are kept, and not used."
+        logger.warning(message, logs[0].path, ours, other)
+    return found + [record for log in logs[1:] for record in log.read()]
