@@ -1,3 +1,4 @@
+import compileall
 import shlex
 import shutil
 import subprocess
@@ -39,19 +40,30 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def with_one_worker(monkeypatch):
-    """Tests run side by side, and a second worker takes longer to start than it saves them."""
-    monkeypatch.setattr("measure.cpu.workers._MAX_BUILDERS", 1)
-    monkeypatch.setattr("measure.ascend.device._MAX_WORKERS", 1)
+@pytest.fixture(scope="session", autouse=True)
+def frugally():
+    """Tests run side by side, and none needs a second worker or a long race between finalists."""
+    # Where Python may not cache bytecode, each worker and command would compile the packages anew.
+    for package in ("nltsp", "measure", "tuner"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("measure.cpu.workers._MAX_BUILDERS", 1)
+        patch.setattr("measure.ascend.device._MAX_WORKERS", 1)
+        patch.setattr("measure.cpu.device._CLOSING_S", 0.1)
+        yield
+
+
+@pytest.fixture(scope="session")
+def warm_pools(tmp_path_factory):
+    with closing(WarmPools(lambda: tmp_path_factory.mktemp("warm"))) as pools:
+        yield pools
 
 
 @pytest.fixture(scope="module")
-def warm_workers(tmp_path_factory):
-    pools = WarmPools(lambda: tmp_path_factory.mktemp("warm"))
-    with closing(pools), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("measure.cpu.workers.Pool", pools)
-        patch.setattr("measure.ascend.device.Pool", pools)
+def warm_workers(warm_pools):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("measure.cpu.workers.Pool", warm_pools)
+        patch.setattr("measure.ascend.device.Pool", warm_pools)
         yield
 
 

@@ -148,6 +148,7 @@ def test_the_interpreter_catches_a_wrong_kernel_in_full_and_on_a_sample(spec, de
     assert [verdicts[at].status for at in range(3)] == [Status.WRONG, Status.WRONG, Status.OK]
 
 
+@pytest.mark.scenario("Device limits")
 def test_blocks_too_big_for_the_chip_are_dropped_with_both_sizes(device_for):
     space = space_of("matmul:m=1024,n=1024,k=1024", TARGET)
     wide, deep = (

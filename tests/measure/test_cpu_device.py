@@ -2,7 +2,6 @@ import math
 import re
 from dataclasses import replace
 
-import numpy as np
 import psutil
 import pytest
 
@@ -10,13 +9,15 @@ from measure.cpu import chips
 from measure.cpu.chips import cpu_target
 from measure.cpu.toolchain import Runtime
 from nltsp.errors import InputError, TuningError
+from nltsp.models.model import RandomModel
 from nltsp.outcome import Status
 from nltsp.value import Const, apply
 from scripts import faults
 from tests.support import programs
-from tests.support.programs import cpu_device, outcomes, random_candidates, space_of
+from tests.support.programs import cpu_device, outcomes, space_of
+from tests.support.runs import search
 
-pytestmark = pytest.mark.usefixtures("compiler")
+pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
 
 
 @pytest.fixture
@@ -24,6 +25,8 @@ def space():
     return space_of("matmul:m=32,n=32,k=32", cpu_target())
 
 
+@pytest.mark.scenario("One bad candidate ends the run")
+@pytest.mark.scenario("Remote timeouts")
 def test_each_fault_is_recorded_with_its_cause_and_the_next_candidate_runs(space):
     good = space.default.program
     planted = {
@@ -45,6 +48,7 @@ def test_each_fault_is_recorded_with_its_cause_and_the_next_candidate_runs(space
     assert last.latency_us > 0 and last.max_error < 1e-5
 
 
+@pytest.mark.scenario("Wrong output")
 def test_a_kernel_that_writes_half_cannot_hide_behind_an_earlier_one(space):
     good = space.default.program
     with cpu_device(space.workload, space.target) as device:
@@ -52,6 +56,7 @@ def test_a_kernel_that_writes_half_cannot_hide_behind_an_earlier_one(space):
     assert (whole.status, half.status) == (Status.OK, Status.WRONG) and "unwritten" in half.reason
 
 
+@pytest.mark.scenario("Wrong output")
 def test_a_wrong_finalist_never_wins(space):
     good = space.default.program
     finalists = [faults.half_written(good), faults.overrunning(good), good]
@@ -67,6 +72,7 @@ def test_a_hopeless_trial_stops_after_one_sample(space):
 
 
 @pytest.mark.slow
+@pytest.mark.scenario("Memory growth")
 def test_memory_levels_off_over_1000_candidates():
     space = space_of("matmul:m=1,n=1,k=1", cpu_target())
 
@@ -90,13 +96,13 @@ def test_memory_levels_off_over_1000_candidates():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("spec", ["matmul:m=197,n=61,k=127", "conv2d:h=13,w=1,ci=17,co=31"])
-@pytest.mark.sweep
+@pytest.mark.scenario("Awkward shapes")
 def test_prime_sizes_and_sizes_of_1(spec, seed):
     space = space_of(spec, cpu_target())
-    candidates = random_candidates(space, np.random.default_rng(seed), 4)
     with cpu_device(space.workload, space.target) as device:
-        found = outcomes(device, list({candidate.program for candidate in candidates}))
-    assert {outcome.status for outcome in found} == {Status.OK}
+        run, history, _ = search(space, device, 3, seed, RandomModel(seed))
+        assert run.choose(0)[1].max_error < 1e-5
+    assert [record.outcome.status for record in history.records] == [Status.OK] * 3
 
 
 def test_a_missing_compiler_is_named_with_the_remedy(monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ from tvm import te, topi
 from measure.gpu.chips import gpu_target
 from measure.gpu.compilers import Built
 from measure.sources import source_of
+from nltsp.models.model import RandomModel
 from nltsp.outcome import Status
 from scripts import faults
 from scripts.sampling import random_spec_of
@@ -17,6 +18,7 @@ from tests.support import programs
 from tests.support.functions import function
 from tests.support.gpus import candidate_with, gpu_space, run_all, source, target_of
 from tests.support.programs import random_candidates
+from tests.support.runs import MadeUpDevice, search
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
 from tuner.workloads.spec import OPERATORS
@@ -73,9 +75,22 @@ def test_float16_is_right_with_the_warps_instructions_emulated(spec, chip, openc
         lambda: function(lambda x, w, b: topi.nn.dense(x, w) + b, (1, 512), (1000, 512), (1, 1000)),
     ],
 )
+@pytest.mark.scenario("Awkward shapes")
 def test_awkward_shapes(func, seed, opencl):
     space = Space.of(from_prim_func(func()), target_of("sm_80"))
-    assert_right(opencl, space, random_candidates(space, np.random.default_rng(seed), 1))
+    run, _, _ = search(space, MadeUpDevice(lambda _: 9.0), 4, seed, RandomModel(seed))
+    assert_right(opencl, space, run.guesses(1))
+
+
+@pytest.mark.scenario("Awkward shapes")
+def test_a_product_that_tensor_cores_do_not_fit_gets_ordinary_tiles(opencl):
+    def product(x, w):
+        return topi.matmul(topi.cast(x, "float32"), topi.cast(w, "float32") * 3)
+
+    func = function(product, (5, 7), (7, 3), dtype="float16")
+    space = Space.of(from_prim_func(func), target_of("sm_80"))
+    assert "tensor" not in str(space.default.tree)
+    assert_right(opencl, space, [space.default])
 
 
 @pytest.mark.parametrize(
@@ -123,6 +138,7 @@ def test_a_race_or_a_stray_write_is_caught(opencl):
     assert statuses == [Status.OK] + [Status.WRONG] * len(planted)
 
 
+@pytest.mark.scenario("Wrong output")
 def test_a_wrong_lane_of_the_tensor_cores_is_caught(opencl):
     space = gpu_space(f"{PIPELINED},dtype=float16")
     right = source(space, space.default)
@@ -168,6 +184,7 @@ def test_a_kernel_that_spills_is_illegal(chip, gpu_compiler):
     assert failure.status is Status.ILLEGAL and "registers: needs" in failure.reason
 
 
+@pytest.mark.scenario("Device limits")
 def test_tiles_too_large_for_shared_memory_are_dropped_with_the_sizes():
     sketch = gpu_space("conv2d:h=64,w=64,ci=256,co=256,layout=nchw", "gfx90a").sketches[0]
     large = candidate_with(sketch, row_tiles=16, row_warps=2, column_tiles=8, depth=32, stages=2)

@@ -21,7 +21,7 @@ from nltsp import InputError
 from nltsp.outcome import Source, Status
 from scripts import faults
 from tests.support.programs import outcomes, space_of
-from tests.support.runs import SAMPLES, command, environment, records, report
+from tests.support.runs import SAMPLES, command_here, environment, records, report_here
 from tuner.targets import open_workers
 
 SPEC = "matmul:m=40,n=48,k=80,bias=1"
@@ -43,9 +43,12 @@ def workers():
     return [line.split() for line in Path("workers.txt").read_text().splitlines()]
 
 
-def test_the_command_tunes_on_each_npu_and_never_calls_an_interpreted_time_measured(npu_python):
+def test_the_command_tunes_on_each_npu_and_never_calls_an_interpreted_time_measured(
+    npu_python, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_NPUS", "Ascend910B2 " * 2)
     words = "--workload", SPEC, "--target", "ascend", "--device-python", "./npu-python"
-    result = report(*words, "--trials", 8, "--out", "run", STAND_IN_NPUS="Ascend910B2 " * 2)
+    result = report_here(*words, "--trials", 8, "--out", "run")
     assert (result["target"], result["trials"], result["failed"]) == ("ascend:910B2", 8, 0)
     assert (result["source"], result["latency_us"]) == ("predicted", None)
     assert result["verified"] == "interpreter" and len(result["runners_up"]) == 4
@@ -72,6 +75,7 @@ def test_the_worker_catches_each_kind_of_wrong_kernel(npu_python):
     assert len(workers()) == 1
 
 
+@pytest.mark.scenario("Remote timeouts")
 def test_a_poisoned_worker_and_a_hung_one_are_replaced(npu_python, monkeypatch):
     Path("faults").write_text("fault hang")
     monkeypatch.setenv("STAND_IN_FAULTS", str(Path("faults").absolute()))
@@ -100,7 +104,7 @@ def test_a_python_that_cannot_measure_is_refused(options, npus, message, npu_pyt
 
 def test_a_bundle_goes_there_and_back_and_the_search_goes_on(npu_python):
     words = "--workload", "matmul:m=10..40,n=48,k=80", "--target", "ascend:910B3", "--out", "run"
-    first = report(*words, "--bundle", "job.zip", "--trials", 6)
+    first = report_here(*words, "--bundle", "job.zip", "--trials", 6)
     assert (first["source"], first["verified"], first["trials"]) == ("predicted", "no", 0)
 
     Path("far").mkdir()
@@ -114,7 +118,7 @@ def test_a_bundle_goes_there_and_back_and_the_search_goes_on(npu_python):
     assert "0 of 6 candidates" in run(npu_python, "job.zip", cwd="far").stdout
 
     shutil.copy("far/job.results.jsonl", "run")
-    second = report(*words, "--trials", 4)
+    second = report_here(*words, "--trials", 4)
     assert (second["trials"], second["failed"], second["verified"]) == (7, 1, "interpreter")
     assert {record.outcome.source for record in records("run")} == {"interpreted"}
     with zipfile.ZipFile(second["bundle"]) as archive:
@@ -122,7 +126,7 @@ def test_a_bundle_goes_there_and_back_and_the_search_goes_on(npu_python):
     planned = [json.loads(entry["record"]) for entry in entries]
     tried = [(record.workload, record.decisions) for record in records("run")]
     assert len(planned) == 4 and all((r["workload"], r["decisions"]) not in tried for r in planned)
-    assert report(*words, "--trials", 0)["trials"] == 0 and len(records("run")) == 7
+    assert report_here(*words, "--trials", 0)["trials"] == 0 and len(records("run")) == 7
 
 
 def test_measured_results_are_what_the_folder_then_exports():
@@ -144,7 +148,7 @@ def test_measured_results_are_what_the_folder_then_exports():
         tuner.autotune(SPEC, "ascend", trials=0, out="run", store=None)
 
 
-def test_a_bundle_starts_from_the_estimates_and_keeps_their_kernels(ascend_tools):
+def test_a_bundle_starts_from_the_estimates_and_keeps_their_kernels(ascend_tools, warm_workers):
     options = {"target": "ascend", "out": "run", "store": None}
     estimated = tuner.autotune("matmul:m=200,n=96,k=96", trials=4, **options)
     source, best = estimated.path.read_text(), min(records("run"), key=lambda r: r.latency_us)
@@ -183,7 +187,7 @@ def test_the_runner_refuses_what_it_cannot_measure(npu_python):
     assert "this machine has an Ascend910B1" in error("job.zip", STAND_IN_NPUS="Ascend910B1")
     Path("cut.zip").write_bytes(Path("job.zip").read_bytes()[:5000])
     assert "not a usable bundle" in error("cut.zip") and "No such file" in error("none.zip")
-    refused = command("--workload", SPEC, "--target", "ascend", "--bundle", "cut.zip")
+    refused = command_here("--workload", SPEC, "--target", "ascend", "--bundle", "cut.zip")
     assert refused.returncode == 2 and "cut.zip is not a bundle" in refused.stderr
 
 

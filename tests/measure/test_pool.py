@@ -41,7 +41,9 @@ def pool(size=1, *arguments, **options):
     )
 
 
+@pytest.mark.scenario("One bad candidate ends the run")
 def test_each_failure_has_its_own_cause_and_the_others_finish():
+    others = set(psutil.Process().children())
     calls = [("ok",), ("raise",), ("die",), ("sleep", 30), ("hold", 300 << 20), ("ok",)]
     with pool(2, memory_bytes=200 << 20) as workers:
         results = dict(workers.map("do", calls, timeout_s=3))
@@ -56,9 +58,10 @@ def test_each_failure_has_its_own_cause_and_the_others_finish():
     assert results[1] == Failure(Status.RUN_ERROR, "KeyError: 'no such tile'")
     assert "Aborted" in results[2].reason and "last words" in results[2].reason
     assert "raise --timeout" in results[3].reason and "200 MiB" in results[4].reason
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
+@pytest.mark.scenario("Remote timeouts")
 def test_neither_starting_nor_waiting_counts_as_a_timeout():
     with pool(1, 2.5) as workers:
         results = dict(workers.map("do", [("sleep", 0.8)] * 4, timeout_s=2))
@@ -71,6 +74,7 @@ def test_a_call_cut_off_by_the_deadline_is_no_failure():
         assert isinstance(workers.call("do", "ok", timeout_s=10), int)
 
 
+@pytest.mark.scenario("Memory growth")
 def test_a_worker_that_leaks_is_replaced_and_no_result_is_lost():
     with pool() as workers:
         pids = [pid for _, pid in workers.map("do", [("leak", 100 << 20)] * 8, timeout_s=60)]

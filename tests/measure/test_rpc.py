@@ -141,6 +141,8 @@ def faults_inside(rpc, planted):
         return found, hopeless, device.choose(finalists, 0.1)
 
 
+@pytest.mark.scenario("One bad candidate ends the run")
+@pytest.mark.scenario("Remote timeouts")
 def test_each_fault_on_the_board_is_its_candidates_own(farm):
     planted = {
         faults.half_written: Status.WRONG,
@@ -190,6 +192,7 @@ def queueing_inside(rpc, limit_s):
         return [outcome for (outcome,) in found], time.monotonic() - start
 
 
+@pytest.mark.scenario("Remote timeouts")
 def test_waiting_in_the_queue_never_counts_as_a_timeout(farm):
     found, seconds = farm.inside(queueing_inside, farm.tracker(None)[0], 1.5)
     assert [outcome.status for outcome in found] == [Status.OK] * 2

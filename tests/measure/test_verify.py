@@ -17,6 +17,7 @@ def test_the_error_is_relative_to_the_largest_value():
     assert max_error(np.array([1.5, -10.0]), Expected(np.array([[1.0, -10.0]]))) == 0.05
 
 
+@pytest.mark.scenario("Wrong output")
 def test_tolerance_follows_the_dtype():
     log_softmax, off = [-5.0, -4.5, -5.25], [-5.008, -4.5, -5.25]
     assert is_right(off, log_softmax, "float16")

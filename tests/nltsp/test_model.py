@@ -92,6 +92,8 @@ def test_a_bad_model_file_is_refused(write, reason):
         load_model(Path("model.npz"), seed=0)
 
 
+@pytest.mark.scenario("Failed or zero timings")
+@pytest.mark.scenario("Cost model failure")
 def test_training_survives_failures_zero_times_and_trees_of_every_shape():
     space = space_of("conv2d:h=12,w=12,ci=96,co=32")
     candidates = random_candidates(space, np.random.default_rng(0), 64)

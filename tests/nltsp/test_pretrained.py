@@ -56,7 +56,7 @@ def test_no_layer_is_on_both_sides_of_a_split():
         assert training and held and not training & held
 
 
-def test_a_runs_model_has_learned_its_trials_and_outlasts_an_export(compiler):
+def test_a_runs_model_has_learned_its_trials_and_outlasts_an_export(compiler, warm_workers):
     tuner.autotune("matmul:m=24,n=32,k=16", trials=6, out="run", store=None)
     learned = Path("run/model.npz").read_bytes()
     weights = [np.load(p)["correction.weight"] for p in ("run/model.npz", PRETRAINED / "cpu.npz")]

@@ -44,6 +44,7 @@ def test_times_that_cannot_be_true_are_no_times():
     ]
 
 
+@pytest.mark.scenario("Damaged or shared record file")
 def test_damaged_lines_are_reported_and_the_next_append_starts_afresh(caplog):
     first, second, third = lines(3)
     LOG.path.write_bytes(first + b"\n" + second.replace(b"mat", b"\xff\xfe") + b"\n" + third[:100])
@@ -66,6 +67,7 @@ def test_damaged_lines_are_reported_and_the_next_append_starts_afresh(caplog):
         (lambda r: r["tree"]["loops"].pop(), "its loop tree is inconsistent"),
     ],
 )
+@pytest.mark.scenario("Records do not replay")
 def test_a_record_that_does_not_hold_is_refused_with_file_line_and_reason(change, reason, caplog):
     good, bad = lines(2)
     change(bad := json.loads(bad))
@@ -74,6 +76,7 @@ def test_a_record_that_does_not_hold_is_refused_with_file_line_and_reason(change
     assert "records.jsonl, line 2" in caplog.text and reason in caplog.text
 
 
+@pytest.mark.scenario("Records do not replay")
 def test_a_later_format_is_refused():
     LOG.path.write_bytes(lines(1)[0].replace(b'"format":1', b'"format":3'))
     with pytest.raises(InputError, match="line 1, is in record format 3; this nltsp reads up to 1"):
@@ -94,6 +97,7 @@ def test_lines_too_long_or_too_deep_are_skipped(caplog):
     assert "line 1, is skipped: it is longer than 1 MiB" in caplog.text and "line 2" in caplog.text
 
 
+@pytest.mark.scenario("Damaged or shared record file")
 def test_four_writers_lose_nothing():
     source = (
         "import sys, dataclasses, pathlib; from nltsp.log import RecordLog\n"

@@ -12,6 +12,7 @@ from nltsp.tree import Kind
 from scripts.sampling import population
 from tests.support.gpus import target_of
 from tests.support.programs import AVX2, space_of
+from tuner.display import speed
 
 
 def candidate(space, name, **decisions):
@@ -127,10 +128,12 @@ def test_footprints_count_a_filters_overlap_once():
 
 
 @pytest.mark.parametrize("target", [AVX2, target_of("sm_80")], ids=str)
+@pytest.mark.scenario("32-bit overflow")
 def test_nothing_overflows_32_bits(target):
     m, n, k = 8192, 14336, 8192
     space = space_of(f"matmul:m={m},n={n},k={k}", target)
     assert space.workload.problem.flops == 2 * m * n * k == 1_924_145_348_608
+    assert "(1,924 GFLOPS)" in speed(1e6, space.workload.problem.flops)
     for sketch in space.sketches:
         batch = sketch.trees(population(sketch, np.random.default_rng(0), 50))
         update = next(s for s in batch.statements if s.template.arithmetic.multiplies)

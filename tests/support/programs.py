@@ -3,13 +3,15 @@
 import math
 import tempfile
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
 from nltsp.errors import InputError
-from nltsp.sketch import Candidate
+from nltsp.index import Index
+from nltsp.sketch import Candidate, Limit
 from nltsp.target import Memory, Target
 from scripts.sampling import population
 from tuner.space import Space
@@ -31,6 +33,11 @@ AVX2 = Target(
 def space_of(spec, target=AVX2, **options):
     dtype = "float16" if target.kind == "ascend" else "float32"
     return Space.of(parse_spec(spec, dtype), target, **{"on_device": False} | options)
+
+
+def all_illegal(space):
+    never = Limit("L1", Index.of(2048), 1024)
+    return replace(space, sketches=tuple(sketch.limited(never) for sketch in space.sketches))
 
 
 def random_spec(rng, dtypes=("float32",) * 6 + ("float16", "bfloat16", "float64", "int32")):

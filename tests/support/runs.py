@@ -1,11 +1,15 @@
 """Run the command as a user does, and the search on a device that only pretends."""
 
+import io
 import json
+import logging
 import math
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -13,6 +17,7 @@ from nltsp.log import RecordLog
 from nltsp.models.ours import NltspModel
 from nltsp.nest import stores
 from nltsp.outcome import Outcome, Source, Status, Verified
+from tuner import tune
 from tuner.budget import Budget
 from tuner.history import History
 from tuner.ranking import Ranker
@@ -34,8 +39,31 @@ def command(*arguments, **more):
     )
 
 
+def command_here(*arguments, main=tune.main):
+    """The same in this process, which has imported torch and TVM already."""
+    import torch
+
+    threads, root = torch.get_num_threads(), logging.getLogger()
+    with (
+        mock.patch("signal.signal"),
+        mock.patch.object(root, "handlers", [*root.handlers]),
+        redirect_stdout(io.StringIO()) as output,
+        redirect_stderr(io.StringIO()) as errors,
+    ):
+        status = main(["--store", "none", *map(str, arguments)])
+    torch.set_num_threads(threads)
+    return subprocess.CompletedProcess(arguments, status, output.getvalue(), errors.getvalue())
+
+
 def report(*arguments, **more):
-    done = command(*arguments, "--json", **more)
+    return _parsed(command(*arguments, "--json", **more))
+
+
+def report_here(*arguments):
+    return _parsed(command_here(*arguments, "--json"))
+
+
+def _parsed(done):
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

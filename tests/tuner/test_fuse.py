@@ -18,23 +18,18 @@ from measure.ascend.printer import OPERATIONS
 from nltsp import InputError, TuningError
 from tests.support import steps
 from tests.support.chat_server import chat_server
-from tests.support.runs import ROOT, environment, records
+from tests.support.runs import ROOT, command_here, environment, records
 from tuner import fuse
 from tuner.fusion import session
 from tuner.fusion.kernels.formulas import FORMULAS
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 BLOCKS = ROOT / "scripts" / "training_blocks.py"
 
 
-def command(*words, **more):
-    words = [sys.executable, "-m", "tuner.fuse", *map(str, words), "--store", "none"]
-    return subprocess.run(
-        words, capture_output=True, text=True, env=environment(**more), timeout=600
-    )
-
-
-def fused(function, *words, **more):
-    done = command(function, "--target", "ascend", "--out", "run", "--json", *words, **more)
+def fused(*words):
+    done = command_here(*words, "--target", "ascend", "--out", "run", "--json", main=fuse.main)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -158,8 +153,8 @@ def test_the_advisors_groups_pass_the_same_checks_and_it_hears_why_they_failed(q
     assert data["rehearsed"] and not Path("executed").exists()
 
 
-def test_on_an_npu_the_same_command_runs_its_trials_there(npu_python):
-    data = fused(f"{steps.__file__}:chain", "--device-python", npu_python, "--trials", 1)
+def test_on_an_npu_the_same_command_runs_its_trials_there(npu_python, quickly):
+    data = fused("tests.support.steps:chain", "--device-python", npu_python, "--trials", 1)
     # The stand-in's times are the interpreter's, and so are never shown.
     assert (data["source"], data["step_after_us"]) == ("predicted", None)
     assert {record.outcome.source for record in records("run")} == {"interpreted"}
@@ -232,10 +227,15 @@ def test_a_step_that_cannot_be_recorded_is_refused_with_a_remedy(made, message):
     assert not Path("run").exists() and "calls" not in vars(made[0])
 
 
+def test_it_runs_as_a_module():
+    words = [sys.executable, "-m", "tuner.fuse"]
+    done = subprocess.run(words, capture_output=True, text=True, env=environment())
+    assert done.returncode == 2 and "the model is missing" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "the model is missing"),
         (["nowhere.net:make_model"], "there is no module 'nowhere.net'"),
         (["nowhere.py:make_model"], "there is no file nowhere.py"),
         (["my net.py:make_modle"], "Did you mean 'make_model'"),
@@ -246,13 +246,12 @@ def test_a_step_that_cannot_be_recorded_is_refused_with_a_remedy(made, message):
         (["tests.support.steps:chain", "--out", "."], "fused_step is not from a run of this"),
     ],
 )
-def test_a_wrong_call_exits_with_2(words, message, capsys, monkeypatch):
+def test_a_wrong_call_exits_with_2(words, message, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     Path("my net.py").write_bytes(
         "\ufeffdef make_model(): return 1\r\ndef broken(): 1 / 0".encode()
     )
     Path("fused_step").mkdir()
     importlib.invalidate_caches()
-    assert fuse.main([*words, "--no-install"]) == 2
-    assert message in capsys.readouterr().err
+    done = command_here(*words, "--no-install", main=fuse.main)
+    assert done.returncode == 2 and message in done.stderr

@@ -16,6 +16,8 @@ from tuner.fusion import session
 from tuner.fusion.judging.checking import OnTheCpu
 from tuner.fusion.standalone import operators
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 
 def exported(made, folder, patch):
     """The package, and a record of each of its launches."""

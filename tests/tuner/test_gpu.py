@@ -15,7 +15,15 @@ from measure.gpu.device import CompiledDevice
 from measure.pool import Failure
 from nltsp.outcome import Outcome, Source, Status
 from tests.support.gpus import gpu_space, run_all
-from tests.support.runs import ROOT, SAMPLES, command, environment, normal, records, report
+from tests.support.runs import (
+    ROOT,
+    SAMPLES,
+    command_here,
+    environment,
+    normal,
+    records,
+    report_here,
+)
 from tuner.targets import resolve_target
 
 SMALL = "matmul:m=40,n=48,k=64"
@@ -40,8 +48,10 @@ def test_without_a_gpu_the_kernel_is_predicted(target, files, instruction, gpu_c
         kernel(normal(40, 64), normal(64, 48))
 
 
-def test_a_missing_compiler_is_named_with_the_remedy():
-    done = command("--workload", SMALL, "--target", "rocm", PATH="", ROCM_PATH="/nowhere")
+def test_a_missing_compiler_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("ROCM_PATH", "/nowhere")
+    done = command_here("--workload", SMALL, "--target", "rocm")
     assert done.returncode == 0 and "apt install clang-19 lld-19" in done.stderr
     assert "neither compiled nor checked" in done.stdout and "no records of AMD's" in done.stdout
 
@@ -105,7 +115,7 @@ def test_a_bundle_goes_there_and_back_through_opencl(opencl):
 def test_a_pretended_gpu_outlives_a_fault_and_runs_the_kernel(gpu_python):
     Path("fault").touch()
     options = "--target", "cuda", "--device-python", gpu_python, "--trials", 2, "--out", "run"
-    done = report("--workload", SMALL, *options)
+    done = report_here("--workload", SMALL, *options)
     assert (done["target"], done["verified"], done["failed"]) == ("cuda:sm_86", "device", 1)
     faulty, sound = (record.outcome for record in records("run")[:2])
     assert "illegal memory access" in faulty.reason and sound.status is Status.OK
@@ -144,8 +154,14 @@ def test_the_benchmark_runs_on_a_pretended_gpu_without_tvm(gpu_python):
         (tvm.target.Target({"kind": "rocm", "mcpu": "gfx906"}), "rocm:gfx906"),
     ],
 )
+@pytest.mark.scenario("Incomplete target")
 def test_a_target_needs_no_limits_of_its_own(target, expected):
     assert str(resolve_target(target)) == expected
+    assert resolve_target(target) == resolve_target(expected)
+    limits = {
+        limit.resource for limit in gpu_space(SMALL, expected.partition(":")[2]).sketches[0].limits
+    }
+    assert {"threads", "shared memory"} <= limits
 
 
 @pytest.mark.parametrize(

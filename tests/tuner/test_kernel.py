@@ -12,6 +12,8 @@ from measure.cpu.chips import CHIPS, runnable_chips
 from nltsp import InputError, NltspError
 from tests.support.runs import SAMPLES, normal, python, records
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 SPEC = "conv2d:h=14,w=15,ci=32,co=40"
 X, W = normal(1, 14, 15, 32), normal(3, 3, 32, 40)
 
@@ -175,9 +177,10 @@ def test_after_the_rules_change_the_kernel_runs_but_is_not_rebuilt(folder):
         (lambda m: m.update(format=2), "kernel format 2; this nltsp reads up to 1"),
         (lambda m: m.update(sha256="0"), "is damaged, .* --trials 0"),
         (lambda m: m.pop("inputs"), "lacks the field 'inputs'"),
-        (
+        pytest.param(
             lambda m: m["record"]["target"].update(chip=min(CHIPS.keys() - runnable_chips())),
             "this CPU lacks",
+            marks=pytest.mark.scenario("Record for the wrong target"),
         ),
     ],
 )
@@ -229,6 +232,7 @@ def test_bfloat16_tensors(compiler):
     )
 
 
+@pytest.mark.scenario("Worker start method")
 def test_a_script_needs_no_main_guard_even_under_spawn(compiler):
     output = python("""
 import multiprocessing, tuner
@@ -239,6 +243,7 @@ print(tuner.autotune("matmul:m=8,n=8,k=8", trials=2, store=None).verified)
     assert (output, Path("runs of the script").read_text()) == ("device", "x")
 
 
+@pytest.mark.scenario("Worker start method")
 def test_a_nested_function_is_named_as_what_cannot_be_sent():
     def make_workload():
         return "conv2d"

@@ -15,13 +15,15 @@ from nltsp import InputError, TuningError
 from nltsp.log import RecordLog
 from nltsp.sketch import Candidate
 from tests.support.networks import model_of, saved
-from tests.support.runs import normal, records, report
+from tests.support.runs import normal, records, report_here
 from tuner.graph.lowering import bindings_of
 from tuner.importers import onnx_runtime
 from tuner.memory.rooms import Room, scratch_bytes
 from tuner.space import Space
 from tuner.targets import resolve_target
 from tuner.workloads.spec import parse_spec
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
 
 X, MAP_BYTES = normal(1, 3, 128, 128), 128 * 128 * 64 * 4
 OPTIONS = {"trials": 4, "out": "run", "store": None}
@@ -43,7 +45,7 @@ def assert_right(network, path):
 
 def test_the_command_makes_the_smallest_network_and_says_how(compiler):
     options = "--objective", "memory", "--trials", 6, "--store", "store", "--out", "run"
-    done = report("--workload", path := stem(), *options)
+    done = report_here("--workload", path := stem(), *options)
     assert done["peak_bytes"] < MAP_BYTES / 2 and "bands" in done["passes"] and not done["untuned"]
     network = tuner.load("run")
     assert network.peak_bytes == done["peak_bytes"]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +13,36 @@ import torch
 import tuner
 from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
+from measure.predicted import PredictedDevice
 from nltsp import InputError, TuningError
 from nltsp.outcome import Outcome, Source, Status
 from tests.support.networks import model_of, residual_block, saved
-from tests.support.runs import SAMPLES, command, normal, python, records, report
+from tests.support.programs import all_illegal
+from tests.support.runs import (
+    SAMPLES,
+    MadeUpDevice,
+    command_here,
+    normal,
+    python,
+    records,
+    report_here,
+)
 from tuner.importers import onnx_runtime
+from tuner.space import Space
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
 
 INPUTS = normal(1, 8, 6, 6), np.array([3])
 DENSE = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Relu(a) }"
 
 
 @pytest.fixture(scope="module")
-def run(compiler, tmp_path_factory):
+def run(compiler, warm_workers, tmp_path_factory):
     """Its folder, and its JSON."""
     folder = tmp_path_factory.mktemp("network")
     options = "--input-shape", "batch=1", "--trials", 16, "--store", folder / "store"
     path = saved(residual_block(), folder / "net.onnx")
-    return folder, report("--workload", path, *options, "--out", folder / "run")
+    return folder, report_here("--workload", path, *options, "--out", folder / "run")
 
 
 def assert_right(results, folder):
@@ -114,19 +128,61 @@ def test_damaged_weights_and_a_later_format_are_refused(run):
         tuner.load("run")
 
 
+@pytest.mark.scenario("Budget starves tasks")
 def test_every_task_gets_a_trial_before_any_gets_more(run):
     first = [record.workload for record in records(run[0] / "run") if not record.chosen]
     tasks = [*dict.fromkeys(first)]
     assert len(tasks) > 3 and set(first[: 2 * len(tasks)]) == set(tasks)
 
 
-@pytest.mark.slow
+@pytest.mark.scenario("Budget starves tasks")
 def test_tasks_that_the_budget_starves_are_listed_and_run(run):
     options = "--input-shape", "batch=1", "--trials", 2, "--out", "run"
-    done = report("--workload", run[0] / "net.onnx", *options)
+    done = report_here("--workload", run[0] / "net.onnx", *options)
     assert len({record.workload for record in records("run")}) == done["trials"] == 2
     assert len(done["untuned"]) == done["tasks"] - 2
     assert_right(tuner.load("run")(*INPUTS), run[0])
+
+
+@pytest.mark.parametrize("trials", [100, 4])
+@pytest.mark.scenario("Budget starves tasks")
+def test_a_gpus_tasks_share_the_trials_and_any_with_none_is_listed(trials, monkeypatch):
+    batches = []
+
+    class Batched(MadeUpDevice, PredictedDevice):
+        batch_size = 64
+
+        def measure(self, programs, best_us, deadline):
+            batches.append((self, len(programs)))
+            return super().measure(programs, best_us, deadline)
+
+    monkeypatch.setattr("tuner.session.open_device", lambda *_: Batched(lambda _: 9.0))
+    monkeypatch.setattr("tuner.folder.assembly_of", lambda source: "")
+    widths = [2048, 2048, *range(1, 10)]
+    layers = " ".join(f"v{at + 1} = MatMul(v{at}, w{at})" for at in range(10))
+    weights = {f"w{at}": shape for at, shape in enumerate(pairwise(widths))}
+    model = model_of(f"(float[8,2048] v0) => (float[8,9] v10) {{ {layers} }}", **weights)
+    words = f"--target cuda --model random --trials {trials} --out run"
+    done, tried = report_here("--workload", saved(model), *words.split()), min(trials, 10)
+    assert (done["tasks"], done["trials"], len(done["untuned"])) == (10, trials, 10 - tried)
+    assert [tuner.load(Path(each).parent).verified for each in done["kernels"]] == ["device"] * 10
+    early = {device for device, _ in takewhile(lambda batch: batch[1] < 64, batches)}
+    assert len(early) == tried and (trials < 64 or max(size for _, size in batches) == 64)
+
+
+@pytest.mark.scenario("Search never ends")
+def test_a_task_with_no_legal_candidate_says_so_and_the_next_is_tuned(compiler, monkeypatch):
+    space_of = Space.of
+
+    def without_products(workload, *others):
+        space = space_of(workload, *others)
+        return all_illegal(space) if "matmul" in workload.spec else space
+
+    monkeypatch.setattr(Space, "of", without_products)
+    body = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Softmax(a) }"
+    tuner.autotune(saved(model_of(body, w=(6, 5))), trials=5, out="run", store=None)
+    assert "plain loops, for no candidate fits" in Path("run/report.html").read_text()
+    assert {record.workload.partition(":")[0] for record in records("run")} == {"layer.reduce"}
 
 
 def test_a_network_that_differs_from_the_original_is_not_exported(compiler, monkeypatch):
@@ -147,6 +203,7 @@ def test_a_concatenation_joins_the_work_after_it(compiler):
     assert "1 layers" in repr(network)
 
 
+@pytest.mark.scenario("No usable result")
 def test_a_task_whose_candidates_all_fail_runs_as_plain_loops(compiler, monkeypatch):
     crash = Outcome(Status.CRASH, Source.MEASURED, reason="boom")
     monkeypatch.setattr(CpuDevice, "measure", lambda _, some, *__: enumerate([crash] * len(some)))
@@ -156,7 +213,7 @@ def test_a_task_whose_candidates_all_fail_runs_as_plain_loops(compiler, monkeypa
 
 
 def test_a_wrong_call_says_so_before_any_tuning():
-    done = command("--workload", saved(residual_block()))
+    done = command_here("--workload", saved(residual_block()))
     assert done.returncode == 2 and "Traceback" not in done.stderr and not Path("runs").exists()
     assert "symbolic (batch)" in done.stderr
 

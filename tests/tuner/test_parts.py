@@ -30,9 +30,8 @@ INTERPRETED_STEPS = 700
 
 
 @pytest.fixture(scope="module")
-def vendor(ascend_tools, tmp_path_factory):
+def vendor(ascend_tools, warm_workers, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("measure.ascend.device._MAX_WORKERS", 1)
         patch.setattr("tuner.fusion.judging.vendor_tools._INTERPRETED_STEPS", 4 * INTERPRETED_STEPS)
         tools = VendorTools(ascend_tools, TARGET, tmp_path_factory.mktemp("parts"), None)
         with closing(tools):

@@ -12,6 +12,8 @@ from measure.cpu.device import CpuDevice
 from nltsp import InputError
 from tests.support.runs import normal, records
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 OPTIONS = {"trials": 2, "out": "run", "store": None}
 
 
@@ -75,6 +77,21 @@ def test_results_have_eagers_types_strides_and_views(compiler):
     fast(0 * x)
     torch.testing.assert_close(results := fast(x), function(x), check_stride=True)
     assert results[0].data_ptr() == results[1].data_ptr() and records("run")
+
+
+@pytest.mark.scenario("Measuring alters data")
+def test_the_call_that_tunes_answers_as_later_ones_and_changes_its_input_once(compiler):
+    def function(x, total):
+        scaled = x.mul_(3)
+        torch._dynamo.graph_break()
+        return total + scaled.sum()
+
+    torch.compiler.reset()
+    fast = torch.compile(function, backend="nltsp", options=OPTIONS)
+    for _ in range(2):
+        x, total = torch.arange(120.0), torch.zeros(1)
+        assert fast(x, total).item() == 3 * 7140 and not total.item()
+        assert torch.equal(x, 3 * torch.arange(120.0)) and records("run")
 
 
 def test_an_unknown_option_of_torch_compile_is_named():

@@ -79,6 +79,7 @@ def test_an_epilogue_is_inlined_and_fused_into_the_store():
     assert update.path[0] == store.path[0]
 
 
+@pytest.mark.scenario("Measuring alters data")
 def test_a_sum_into_a_zeroed_output_is_the_same_on_every_call():
     body = "\n    for i in range(120):\n        total[0] = total[0] + a[i]"
     kernel, a = (
@@ -95,13 +96,10 @@ def test_a_maximum_with_no_initial_value_starts_from_the_callers():
     assert kernel(a, np.array([-99], "f4")) == a.max()
 
 
+@pytest.mark.scenario("Measuring alters data")
 def test_scaling_in_place_never_touches_the_callers_array():
-    kernel = tuned(
-        script(
-            'a: T.Buffer(120, "float32")', "\n    for i in range(120):\n        a[i] = a[i] * 3.0"
-        )
-    )
-    a = normal(120)
+    body, a = "\n    for i in range(120):\n        a[i] = a[i] * 3.0", normal(120)
+    kernel = tuned(script('a: T.Buffer(120, "float32")', body), inputs=[a])
     for _ in range(2):
         np.testing.assert_array_equal(kernel(a), normal(120) * 3)
     np.testing.assert_array_equal(a, normal(120))
@@ -160,33 +158,32 @@ def test_plain_loops_with_the_initialisation_inside():
     assert isinstance(kernel.mod, tvm.IRModule)
 
 
-@pytest.mark.slow
+@pytest.mark.scenario("Records do not replay")
 def test_a_record_rebuilds_the_same_program_in_a_new_process():
+    tuned(func := function(lambda a: a * 2, (128, 128)))
     source = """
-import pathlib, tuner
+import pathlib
 from tvm import te
 from nltsp.log import RecordLog
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
 a = te.placeholder((128, 128), name="a")
-func = te.create_prim_func([a, te.compute(a.shape, lambda i, j: a[i, j] * 2)])
-workload = from_prim_func(func)
-"""
-    python(source + "tuner.autotune(func, trials=64, out='run', store=None)")
-    (record,) = records("run")
-    rebuild = """
+workload = from_prim_func(te.create_prim_func([a, a * 2]))
 (record,) = RecordLog(pathlib.Path("run/records.jsonl")).read()
-print(workload.spec, Space.of(workload, record.target).rebuild(record).tree, sep="\\n")
+print(workload.spec, Space.of(workload, record.target).rebuild(record).program)
 """
-    assert python(source + rebuild) == f"{record.workload}\n{record.tree}"
+    (record,), only = records("run"), Space.of(from_prim_func(func), cpu_target()).default
+    assert python(source) == f"{record.workload} {only.program}" and only.tree == record.tree
 
 
+@pytest.mark.scenario("Non-constant loop bounds")
 def test_a_symbolic_batch_is_refused_by_name():
     linear = function(topi.matmul, (te.var("batch"), 784), (784, 128))
     with pytest.raises(InputError, match=r"dimension 0 of a is symbolic \(batch\)"):
         tuned(linear)
 
 
+@pytest.mark.scenario("Non-constant loop bounds")
 def test_a_while_loop_is_refused_by_name():
     parameters = (
         'keys: T.Buffer(10, "int32"), values: T.Buffer(5, "int32"), at: T.Buffer(5, "int32")'

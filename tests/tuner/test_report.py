@@ -12,6 +12,8 @@ from nltsp.outcome import Outcome, Source, Status
 from tests.support import steps
 from tests.support.networks import model_of, saved
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 NAME = "</td><img src=x onerror=alert(1)><script>document.title = 1</script> {{ 7 * 7 }} & 層"
 
 

@@ -3,14 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from measure.ascend.chips import ascend_target
 from measure.cpu.interface import Interface
-from nltsp.index import Index
 from nltsp.log import RecordLog
+from nltsp.logs.reading import Tally, read_records
 from nltsp.models.model import RandomModel
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Status
-from nltsp.sketch import Limit
-from tests.support.programs import AVX2, space_of
+from tests.support.gpus import target_of
+from tests.support.programs import AVX2, all_illegal, space_of
 from tests.support.records import record_of, timed
 from tests.support.runs import MadeUpDevice, search
 from tuner import store
@@ -59,6 +60,7 @@ def test_resuming_measures_only_what_is_new():
 
 
 @pytest.mark.parametrize(("spec", "size"), [("matmul:m=1,n=1,k=1", 1), ("matmul:m=2,n=8,k=1", 2)])
+@pytest.mark.scenario("Search never ends")
 def test_it_stops_when_the_space_is_spent(spec, size):
     _, history, stopped = search(space_of(spec), MadeUpDevice(), trials=64)
     assert (len(history.records), stopped) == (
@@ -67,15 +69,15 @@ def test_it_stops_when_the_space_is_spent(spec, size):
     )
 
 
+@pytest.mark.scenario("Search never ends")
 def test_it_stops_when_every_candidate_is_illegal():
-    never = Limit("L1", Index.of(2048), 1024)
-    space = replace(SPACE, sketches=tuple(sketch.limited(never) for sketch in SPACE.sketches))
-    device = MadeUpDevice()
+    space, device = all_illegal(SPACE), MadeUpDevice()
     run, _, stopped = search(space, device, trials=5)
     assert not device.seen and "every legal candidate" in stopped and run.choose(0) is None
     assert space.default.excess() == "L1: needs 2 KiB, has 1 KiB"
 
 
+@pytest.mark.scenario("No usable result")
 def test_it_gives_up_when_everything_fails_and_starts_over_once_that_is_mended():
     run, history, stopped = search(SPACE, MadeUpDevice(lambda _: FAILED), trials=500)
     assert stopped.endswith("all failed") and len(history.records) < 50 and run.choose(0) is None
@@ -84,6 +86,7 @@ def test_it_gives_up_when_everything_fails_and_starts_over_once_that_is_mended()
     assert mended.seen == [SPACE.default.program]
 
 
+@pytest.mark.scenario("One bad candidate ends the run")
 def test_three_bad_candidates_among_eight(monkeypatch):
     fill, calls = Nest.fill, iter(range(99))
     monkeypatch.setattr(Nest, "fill", lambda *given: 1 / 0 if next(calls) == 2 else fill(*given))
@@ -106,6 +109,7 @@ def test_three_bad_candidates_among_eight(monkeypatch):
     assert run.choose(0)[1].latency_us == 20
 
 
+@pytest.mark.scenario("Wrong output")
 def test_a_winner_that_fails_its_second_check_gives_way_for_good():
     device = MadeUpDevice()
     run, history, _ = search(SPACE, device, trials=12)
@@ -126,12 +130,14 @@ def test_a_failure_of_the_machine_does_not_ban_the_best_for_good():
     assert History(SPACE, Source.MEASURED, [LOG]).best(1) == best
 
 
+@pytest.mark.scenario("Tuned is slower")
 def test_the_default_is_timed_the_same_way_and_kept_if_nothing_beats_it():
     device = MadeUpDevice(lambda program: 10.0 if program == SPACE.default.program else 11.0)
     run, _, _ = search(SPACE, device, trials=12)
     assert device.seen[0] == SPACE.default.program and run.choose(0)[0] == SPACE.default
 
 
+@pytest.mark.scenario("Failed or zero timings")
 def test_failures_and_zero_times_are_never_the_best():
     odd = [timed(0.0), timed(), replace(FAILED, times_us=(1e10,))]
     LOG.append(record_of(SPACE, SPACE.default, outcome, at=at) for at, outcome in enumerate(odd))
@@ -140,7 +146,8 @@ def test_failures_and_zero_times_are_never_the_best():
     assert History(SPACE, Source.MEASURED, [LOG]).best_us == 7
 
 
-def test_only_records_of_this_target_and_source_count():
+@pytest.mark.scenario("Record for the wrong target")
+def test_only_records_of_this_target_and_source_count_and_a_miss_is_stated(caplog):
     wider = replace(SPACE, target=replace(AVX2, chip="avx512", device="a newer CPU"))
     LOG.append(
         [
@@ -155,6 +162,34 @@ def test_only_records_of_this_target_and_source_count():
         3,
         None,
     ]
+    (miss,) = caplog.messages
+    assert "no record for cpu:avx2 (a third CPU, cores=2). Those for cpu:avx512" in miss
+
+
+@pytest.mark.scenario("Record for the wrong target")
+def test_merged_files_keep_the_records_of_each_target():
+    wider = replace(SPACE, target=replace(AVX2, chip="avx512", device="a newer CPU"))
+    paths = [Path("wider.jsonl"), Path("ours.jsonl")]
+    for path, space, time_us in zip(paths, (wider, SPACE), (1.0, 3.0), strict=True):
+        RecordLog(path).append([record_of(space, SPACE.default, timed(time_us), at=1.0)])
+    LOG.path.write_bytes(b"".join(path.read_bytes() for path in paths))
+    assert [History(each, Source.MEASURED, [LOG]).best_us for each in (wider, SPACE)] == [1, 3]
+    assert [record.latency_us for record in read_records([*paths, LOG.path], Tally())] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("spec", "target"),
+    [
+        ("rms_norm:m=3,n=48000", ascend_target()),
+        ("conv2d:h=64,w=64,ci=256,co=256,layout=nchw", target_of("gfx90a")),
+    ],
+    ids=["ascend", "gpu"],
+)
+@pytest.mark.scenario("Device limits")
+def test_where_large_tiles_do_not_fit_smaller_ones_are_tried(spec, target):
+    space = space_of(spec, target)
+    _, history, _ = search(space, MadeUpDevice(lambda _: 9.0), trials=8, model=RandomModel(0))
+    assert len(history.records) == 8 and all(map(space.rebuild, history.records))
 
 
 @pytest.mark.parametrize(
