@@ -100,7 +100,7 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
         path.unlink()
     busy = sum(max(min(to, end) - max(at, start), 0) for at, to in naps) / devices / seconds
     costs = 1e3 * (marks[-1][1] - cpu_s), (marks[-1][2] - size) / 1024
-    figures = start - opened, len(marks) / seconds, *(each / len(marks) for each in costs)
+    figures = start - opened, busy * devices / trial_s, *(each / len(marks) for each in costs)
     row(address, trial_s, f"{busy:.0%}", *(f"{each:.0f}" for each in figures))
 
 
