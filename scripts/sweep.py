@@ -32,6 +32,7 @@ from measure.cpu.chips import cpu_target, runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
 from measure.gpu.chips import CHIPS, gpu_target
+from measure.gpu.values import ARRAY_TYPES
 from measure.job import write_job
 from measure.pool import Failure
 from measure.remote import Devices, Workers, carry_code
@@ -95,7 +96,7 @@ def targets(kind: str) -> list[Target]:
 def draw_cases(kind: str, count: int, seed: int) -> list[Case]:
     """A smaller count gives the first of a larger one's."""
     rng, choices, found = np.random.default_rng(seed), targets(kind), dict[str, Case]()
-    dtypes = ascend.DTYPES if kind == "ascend" else ("float32", *DTYPES)
+    dtypes = {"cpu": ("float32", *DTYPES), "ascend": ascend.DTYPES}.get(kind, (*ARRAY_TYPES,))
     # An interpreter is far slower than a kernel.
     most_flops, most_bytes = (4e8, 16 << 20) if kind == "cpu" else (1e7, 1 << 20)
     while len(found) < count:
