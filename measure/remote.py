@@ -91,6 +91,7 @@ _CARRIED = {
 BUILT = "built"
 # The first launch of all also builds the vendor's launcher with a C++ compiler.
 TIMEOUT_S = 120.0
+MAX_COMPILERS = 32
 _PROBE_TIMEOUT_S = 300.0
 
 
@@ -176,7 +177,7 @@ class Workers:
     ) -> None:
         self.devices, self._timeout_s = devices, timeout_s or TIMEOUT_S
         self._compiler, self._built = devices.compiler(), code / BUILT
-        self._at_once = min(available_cpus(), 32)
+        self._at_once = min(available_cpus(), MAX_COMPILERS)
         self.batch_size = max(6, 2 * devices.count, self._at_once * bool(self._compiler))
         recipe = _recipe(devices.python, f"{ROUTES[devices.kind].module}:Worker", code)
         chosen = {ROUTES[devices.kind].variable: visible} if visible else {}

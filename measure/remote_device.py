@@ -14,6 +14,8 @@ from nltsp.outcome import Outcome
 from nltsp.target import Target
 
 _FINALISTS, _FINAL_SAMPLES = 6, 15
+# Only a trial within this factor of the best is remembered.
+_CONTENDING = 1.1
 
 
 def closing_seconds(target: Target, best_us: float, budget_s: float) -> float:
@@ -32,15 +34,18 @@ class RemoteDevice:
         self._problem, self._target, self._workers = problem, target, workers
         self.source, self.batch_size = workers.devices.source, workers.batch_size
         self._job, self._trials = folder / "job", dict[Nest, Outcome]()
+        self._has_tried = False
         write_job(problem, self._job, seed)
 
     def measure(
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
         """The first trial is waited for: a worker's cold start can outlast a short budget."""
-        deadline = deadline if self._trials or best_us else math.inf
+        deadline = deadline if self._has_tried or best_us else math.inf
         for at, outcome in self._workers.measure(self._job, self._sources(programs), 5, deadline):
-            self._trials[programs[at]] = outcome
+            self._has_tried, latency_us = True, outcome.latency_us
+            if latency_us and latency_us <= _CONTENDING * (best_us or math.inf):
+                self._trials[programs[at]], best_us = outcome, min(latency_us, best_us or math.inf)
             yield at, outcome
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:

@@ -3,7 +3,7 @@
     python scripts/soak.py [--minutes 30] [--every 7] [--seed 0]
 
 Four tuners share one store on a small disk: two measure here, and two on a Ray cluster of two
-nodes. The first lives through the whole soak. Every few seconds a worker, a node or a tuner is
+nodes. One of each lives through the whole soak. Every few seconds a worker, a node or a tuner is
 killed, the disk is filled, or a record is torn, and one kernel in 15 hangs, crashes or is wrong.
 It all runs in namespaces of its own, so it needs `unshare` and `ip`. The exit status is 1 if a
 record was lost or doubled, a winner was wrong, a process was left, or memory grew.
@@ -32,9 +32,12 @@ import psutil
 from local_cluster import ADDRESS, LocalCluster, isolate
 
 _PLACES = [(), ("--cluster", ADDRESS), (), ("--cluster", "auto")]
+_LASTING = 2
 _EPOCH_S, _FULL_S, _DOWN_S, _LEAVING_S, _ENDING_S = 150, 1.5, 2.0, 20.0, 150.0
 # Memory is level if the last third of a soak that is long enough is within this of the second.
 _LEVEL, _LONG_S = 1.1, 600
+_WATCHED = ("local tuner", "cluster tuner", "head")
+_START_S = 300.0
 
 
 class Soak:
@@ -47,7 +50,7 @@ class Soak:
         self._tuners: dict[int, Any] = {}
         self._orphans: list[tuple[float, psutil.Process]] = []
         self.done, self.problems = Counter[str](), list[str]()
-        self.memory: list[tuple[int, int]] = []
+        self.memory: list[list[int]] = []
 
     def run(self, seconds: float, every_s: float) -> None:
         kinds: dict[str, tuple[Callable[[], bool], int]] = {
@@ -61,8 +64,12 @@ class Soak:
         }
         while not any(path.stat().st_size for path in self.disk.glob("store/*.jsonl")):
             self._pass(1)
+            if time.monotonic() > self._start + _START_S:
+                raise SystemExit(f"No tuner has written a record in {_START_S:g} s.")
         start, deck = time.monotonic(), list[str]()
         while time.monotonic() < start + seconds or len(self.done) < len(kinds):
+            if time.monotonic() > start + seconds + _START_S:
+                raise SystemExit(f"Only these faults could be injected: {dict(self.done)}")
             if not deck:
                 deck = [
                     kind for kind, (_, n) in kinds.items() for _ in range(n if self.done else 1)
@@ -74,7 +81,8 @@ class Soak:
             else:
                 deck.append(kind)
             self._pass(max(start + self.done.total() * every_s - time.monotonic(), 0.2))
-            self.memory.append((_resident([self._tuners[0].pid]), _resident(self._of_ray())))
+            watched = [[self._tuners[slot].pid] for slot in range(_LASTING)] + [self._of_ray()]
+            self.memory.append([*map(_resident, watched)])
 
     def finish(self) -> None:
         """Each tuner is let end its run, and then only Ray's own processes may be there."""
@@ -106,7 +114,7 @@ class Soak:
         from soaking.tuners import Plan, work
 
         if (ended := self._tuners.get(slot)) and (
-            not slot or ended.exitcode not in (0, -signal.SIGKILL)
+            slot < _LASTING or ended.exitcode not in (0, -signal.SIGKILL)
         ):
             self.problems.append(f"tuner {slot} died with the status {ended.exitcode}")
         self._runs += 1
@@ -119,7 +127,9 @@ class Soak:
             *_PLACES[slot],
         )
         plan = Plan(self.disk / str(slot), self.notes, arguments, self._seed, self._start, _EPOCH_S)
-        self._tuners[slot] = self._context.Process(target=work, args=(plan, not slot), daemon=True)
+        self._tuners[slot] = self._context.Process(
+            target=work, args=(plan, slot < _LASTING), daemon=True
+        )
         self._tuners[slot].start()
 
     def _of_ray(self) -> list[int]:
@@ -146,7 +156,7 @@ class Soak:
 
     def _signal_tuner(self, number: signal.Signals) -> bool:
         with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(self._tuners[self._rng.randrange(1, len(_PLACES))].pid)
+            process = psutil.Process(self._tuners[self._rng.randrange(_LASTING, len(_PLACES))].pid)
             if (self.notes / f"{process.pid}.err").exists():
                 due = time.monotonic() + (_LEAVING_S if number == signal.SIGKILL else _ENDING_S)
                 self._orphans += [(due, child) for child in process.children(recursive=True)]
@@ -220,20 +230,22 @@ def soak(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     found, third = audit(run.notes, disk, arguments.seed), len(run.memory) // 3
     memory = {
         name: [round(median(column[at * third :][:third]) / 2**20) for at in range(3)]
-        for name, column in zip(("tuner", "head"), zip(*run.memory, strict=True), strict=True)
+        for name, column in zip(_WATCHED, zip(*run.memory, strict=True), strict=True)
     }
-    grown = [name for name, (_, second, last) in memory.items() if last > _LEVEL * second]
-    grown *= 60 * arguments.minutes >= _LONG_S
+    problems = run.problems + found.problems
+    if 60 * arguments.minutes >= _LONG_S:
+        grown = [name for name, (_, second, last) in memory.items() if last > _LEVEL * second]
+        problems += [f"the {name}'s memory grows" for name in grown]
     return {
         "seconds": round(time.monotonic() - start),
         "faults": run.done + found.planted,
         "exit statuses": found.ends,
+        "runs that ended well": found.runs,
+        "sound kernels that failed": found.wronged,
         "finished records": found.records,
         "winners checked": found.winners,
         "MiB in each third": memory,
-        "problems": run.problems
-        + found.problems
-        + [f"the {name}'s memory grows" for name in grown],
+        "problems": problems,
     }
 
 

@@ -47,7 +47,7 @@ def frugally():
     for package in ("nltsp", "measure", "tuner"):
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("measure.cpu.workers._MAX_BUILDERS", 1)
+        patch.setattr("measure.cpu.workers.MAX_BUILDERS", 1)
         patch.setattr("measure.ascend.device._MAX_WORKERS", 1)
         patch.setattr("measure.cpu.device._CLOSING_S", 0.1)
         yield

@@ -68,6 +68,14 @@ class Search:
 
     def run(self) -> str:
         """Search until the budget or the space is spent, and say which."""
+        try:
+            return self._rounds()
+        except KeyboardInterrupt:
+            if self._under_way:
+                self.measure([], deadline=0)  # What has finished is kept.
+            raise
+
+    def _rounds(self) -> str:
         history, budget, device = self._history, self._budget, self._device
         stopped, idle = "", False
         while not (stopped or idle) and (
@@ -107,12 +115,16 @@ class Search:
         scheduled = self._under_way + [each for each in candidates if self._schedule(each)]
         waiting = dict(enumerate(scheduled))
         outcomes = self._device.measure([c.program for c in scheduled], history.best_us, deadline)
-        for at, outcome in outcomes if len(waiting) > backlog else ():
-            self._count(waiting.pop(at), outcome)
-            if backlog and len(waiting) <= backlog:
-                break
-            if history.best_us and not budget.remains() and self._device.may_abandon:
-                break
+        try:
+            for at, outcome in outcomes if len(waiting) > backlog else ():
+                self._count(waiting.pop(at), outcome)
+                if backlog and len(waiting) <= backlog:
+                    break
+                if history.best_us and not budget.remains() and self._device.may_abandon:
+                    break
+        except KeyboardInterrupt:
+            self._under_way = [*waiting.values()] if isinstance(self._device, WorksAhead) else []
+            raise
         self._under_way = [*waiting.values()] if len(waiting) <= backlog else []
         history.tried.update(each.key for each in self._under_way)
 

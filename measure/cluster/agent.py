@@ -72,12 +72,12 @@ class Agent:
         self._lease(token).released.set()
 
     def call(self, token: str, method: str, *arguments: Any) -> Any:
-        device = self._leases[token].device
-        if device not in self._workshops:
+        device, workshops = self._leases[token].device, self._workshops
+        if device not in workshops:
             folder = Path(tempfile.mkdtemp(dir=self._folder))
             workshop = self.workshop(self._order, folder, device)
-            self._workshops[device] = self._kept.enter_context(closing(workshop))
-        return getattr(self._workshops[device], method)(*arguments)
+            workshops[device] = self._kept.enter_context(closing(workshop))
+        return getattr(workshops[device], method)(*arguments)
 
     def workshop(self, order: Order, folder: Path, device: str) -> Workshop:
         if device:

@@ -62,10 +62,16 @@ class FarmDevice:
         return found
 
     def _outcomes(self, waiting: dict[Work, int], deadline: float) -> Iterator[tuple[int, Outcome]]:
-        while waiting and (done := self._farm.wait(waiting, deadline)):
+        """The first time is waited for past any deadline but 0: a queue can outlast a budget."""
+        timed, number = self._farm.best_us, self._number
+        while waiting and (
+            done := self._farm.wait(
+                waiting, deadline and (deadline if number in timed else math.inf)
+            )
+        ):
             for work in done:
                 assert work.program is not None
-                del self._under_way[work.program]
+                self._under_way.pop(work.program, None)
                 if isinstance(outcome := work.result, Failure):
                     outcome = Outcome(outcome.status, self.source, reason=outcome.reason)
                 elif outcome.latency_us:
@@ -97,6 +103,9 @@ class CpuFarmDevice(FarmDevice):
         return CpuDevice.closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
+        # A slow kernel leaves time for few rivals.
+        runs = 1e6 * seconds / self._farm.best_us.get(self._number, 1)
+        finalists = finalists[: max(int(min(runs, 1e3)) - 2, 1)]
         outcomes, self._winner = self._errand("race", finalists, self._parcels(finalists), seconds)
         return dict(outcomes)
 

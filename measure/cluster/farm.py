@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from measure.cluster.hardware import own_cores
@@ -24,9 +24,12 @@ logger = logging.getLogger(__name__)
 _NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 3.0)
 # Short trials travel together, up to this much work.
 _CALL_S, _MAX_TOGETHER = 0.25, 16
-# What has been under way on this many stations as they were lost is taken for the cause.
+# What has been under way on this many nodes as they failed is taken for the cause.
 _MAX_LOSSES = 3
 _TELL_S, _PATIENCE_S = 15.0, 120.0
+# A builder that has waited this long for its turn is not counted on.
+_BLOCKED_S = 10.0
+_BUILD, _MEASURE, _ERRAND = "build", "measure", "errand"
 
 Call = Callable[..., Any]
 
@@ -42,6 +45,10 @@ class Station(Protocol):
     builds: int
     times: bool
     cores: frozenset[str]
+
+    @property
+    def node(self) -> object:
+        """Stations of one node fail together."""
 
     def hold(self) -> AbstractContextManager[Call]:
         """Wait until it is ours alone. The call is to the methods of a `Workshop`."""
@@ -60,7 +67,7 @@ class Work:
     is_submitted: bool = False
     is_done: bool = False
     is_wanted: bool = True
-    losses: int = 0
+    failed_on: set[object] = field(default_factory=set)
 
 
 class Farm:
@@ -69,6 +76,7 @@ class Farm:
     def __init__(self) -> None:
         self.best_us: dict[int, float] = {}
         self._stations: list[Station] = []
+        self._asked_at: dict[Station, float] = {}
         self._unbuilt, self._built, self._errands = deque[Work](), deque[Work](), deque[Work]()
         lock = threading.RLock()
         self._queued, self._finished = threading.Condition(lock), threading.Condition(lock)
@@ -117,6 +125,8 @@ class Farm:
                 if (left := deadline - time.monotonic()) <= 0:
                     break
                 self._check()
+                if self._blocked():
+                    self._queued.notify_all()
                 self._finished.wait(min(left, 1))
         self._turns.enter(self._own, deadline)
         return done
@@ -148,7 +158,11 @@ class Farm:
         try:
             is_new = True
             while is_new or self._await_work(station, None):
+                with self._queued:
+                    self._asked_at[station] = time.monotonic()
                 with station.hold() as call:
+                    with self._queued:
+                        del self._asked_at[station]
                     if is_new:
                         with self._turns.taken(Claim(station.cores)):
                             call("start")
@@ -158,6 +172,7 @@ class Farm:
         except Exception as error:  # Whatever befalls one node, the others go on.
             with self._queued:
                 self._stations.remove(station)
+                self._asked_at.pop(station, None)
                 if not isinstance(error, StationLostError):
                     self._fault = f"{station.name}: {error}"
                 self._queued.notify_all()
@@ -171,77 +186,89 @@ class Farm:
 
     def _next(self, station: Station) -> tuple[str, deque[Work]]:
         if station.times and (self._errands or self._built):
-            return ("", self._errands) if self._errands else ("measure", self._built)
+            return (_ERRAND, self._errands) if self._errands else (_MEASURE, self._built)
         if station.builds:
-            return "build", self._unbuilt
+            return _BUILD, self._unbuilt
         # A device builds for itself where nothing else does.
-        is_helped = not self._unbuilt or any(each.builds for each in self._stations)
-        return "measure", deque() if is_helped else self._unbuilt
+        blocked = self._blocked()
+        is_helped = any(each.builds and each not in blocked for each in self._stations)
+        return _MEASURE, deque() if is_helped else self._unbuilt
+
+    def _blocked(self) -> set[Station]:
+        long_ago = time.monotonic() - _BLOCKED_S
+        return {each for each, at in self._asked_at.items() if each.builds and at < long_ago}
 
     def _take(self, station: Station) -> tuple[str, list[Work]]:
         """A fair share of one problem's programs. One that was on a lost station goes alone."""
-        method, queue = self._next(station)
-        peers = sum(bool(s.builds) if method == "build" else s.times for s in self._stations)
-        most = {"build": 2 * station.builds, "measure": _CALL_S / self._trial_s}.get(method, 1)
+        job, queue = self._next(station)
+        peers = sum(bool(s.builds) if job == _BUILD else s.times for s in self._stations)
+        most = {_BUILD: 2 * station.builds, _MEASURE: _CALL_S / self._trial_s, _ERRAND: 1}[job]
         most = min(most, _MAX_TOGETHER, math.ceil(len(queue) / peers))
         works = [queue.popleft()] if queue else []
-        while queue and len(works) + 1 <= most and not (works[0].losses or queue[0].losses):
-            if queue[0].number != works[0].number:
+        while queue and len(works) + 1 <= most and queue[0].number == works[0].number:
+            if works[0].failed_on or queue[0].failed_on:
                 break
             works.append(queue.popleft())
-        return method, works
+        return job, works
 
     def _work(self, station: Station, call: Call) -> None:
         with self._queued:
-            method, works = self._take(station)
+            job, works = self._take(station)
             self._held += 1
         try:
             if works:
-                with self._turns.taken(Claim(station.cores, method != "build" and station.times)):
-                    results = self._results(call, method, works)
-                self._finish(method, works, results)
+                with self._turns.taken(Claim(station.cores, job != _BUILD and station.times)):
+                    results = self._results(call, job, works)
+                self._finish(job, works, results)
         except Exception as error:
-            self._give_back(works, error)
+            self._give_back(works, station, error)
             raise
         finally:
             with self._queued:
                 self._held -= 1
 
-    def _results(self, call: Call, method: str, works: list[Work]) -> list[Any]:
+    def _results(self, call: Call, job: str, works: list[Work]) -> list[Any]:
         first, programs, start = works[0], [work.program for work in works], time.monotonic()
-        if not method:
+        if job == _ERRAND:
             return [call(first.method, first.number, *first.arguments)]
-        if method == "build":
-            return list(call("build", first.number, programs))
+        if job == _BUILD:
+            return list(call(job, first.number, programs))
         parcels, best_us = [work.parcel for work in works], self.best_us.get(first.number)
-        results = list(call("measure", first.number, programs, parcels, best_us))
+        results = list(call(job, first.number, programs, parcels, best_us))
         self._trial_s = (time.monotonic() - start) / len(works)
         return results
 
-    def _finish(self, method: str, works: list[Work], results: list[Any]) -> None:
+    def _finish(self, job: str, works: list[Work], results: list[Any]) -> None:
         with self._queued:
             for work, result in zip(works, results, strict=True):
-                if method == "build" and not isinstance(result, Failure):
+                if job == _BUILD and not isinstance(result, Failure):
                     work.parcel = result
-                    self._built.extend([work] * work.is_wanted)
-                    self._queued.notify_all()
+                    if work.is_wanted:
+                        self._built.append(work)
+                        self._queued.notify_all()
                     continue
-                work.result, work.is_done = result, True
-                if method == "measure" and (latency_us := result.latency_us):
+                if job == _MEASURE and (latency_us := result.latency_us):
                     self._has_worked = True
                     best_us = self.best_us.get(work.number, math.inf)
                     self.best_us[work.number] = min(latency_us, best_us)
+                work.result, work.is_done = result, True
             self._finished.notify_all()
 
-    def _give_back(self, works: list[Work], error: Exception) -> None:
+    def _give_back(self, works: list[Work], station: Station, error: Exception) -> None:
         with self._queued:
             for work in reversed(works):
-                work.losses += isinstance(error, StationLostError)
-                if work.program is not None and work.losses >= _MAX_LOSSES:
-                    reason = f"{work.losses} nodes or their agents were lost while they had it"
-                    work.result, work.is_done = Failure(Status.CRASH, reason), True
-                elif work.is_wanted:
-                    self._queue_of(work).appendleft(work)
+                work.failed_on.add(station.node)
+                reason = (
+                    f"{len(work.failed_on)} nodes failed on the same work, the last with: {error}"
+                )
+                if len(work.failed_on) < _MAX_LOSSES:
+                    if work.is_wanted:
+                        self._queue_of(work).appendleft(work)
+                elif work.method:
+                    self._ended = self._ended or reason
+                else:
+                    work.result, work.is_done = Failure(Status.RUN_ERROR, reason), True
+            self._finished.notify_all()
 
     def _queue_of(self, work: Work) -> deque[Work]:
         return self._errands if work.method else self._built if work.parcel else self._unbuilt

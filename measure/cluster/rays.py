@@ -164,8 +164,9 @@ class Remote:
     def __init__(self, agent: type, node: str, threads: int) -> None:
         self._here = NodeAffinitySchedulingStrategy(node, soft=False)
         options = {"num_cpus": 0, "max_concurrency": threads, "scheduling_strategy": self._here}
-        self._actor: Any = ray.remote(**options)(agent).remote()
         self._lease, self.is_ended = _lease_task(), False
+        with self._translated():
+            self._actor: Any = ray.remote(**options)(agent).remote()
 
     def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         with self._translated():
@@ -190,11 +191,19 @@ class Remote:
                 scheduling_strategy=self._here, max_retries=0, **options
             ).remote(self._actor, token, resource)
             ended = task.future()
+
+        def call(*arguments: Any) -> Any:
+            """Once the lease has died, Ray may have given the device to another."""
+            result = None if ended.done() else self.call("call", token, *arguments)
+            if ended.done():
+                raise StationLostError("its lease ended")
+            return result
+
         try:
             while not self.call("granted", token, _POLL_S):
                 if ended.done() or is_over():
                     raise StationLostError("its lease ended")
-            yield lambda *arguments: self.call("call", token, *arguments)
+            yield call
         finally:
             with suppress(StationLostError, TuningError), self._translated():
                 self._actor.release.remote(token)

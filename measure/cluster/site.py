@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from measure.accelerators import named_target
 from measure.cluster import rays
@@ -20,6 +21,8 @@ from measure.cluster.farm import Call, Farm, StationLostError
 from measure.cluster.hardware import Hardware, Wish, chosen_group, described, release, resource_of
 from measure.cluster.workshops import Order
 from measure.cpu.chips import CHIPS
+from measure.cpu.workers import MAX_BUILDERS
+from measure.remote import MAX_COMPILERS
 from measure.verify import Problem
 from nltsp.errors import InputError, TuningError, unknown
 from nltsp.outcome import Source
@@ -29,7 +32,7 @@ logger = logging.getLogger(__name__)
 _WATCH_S, _MAX_PAUSE_S = 1.0, 60.0
 # A node that is slower than this to describe itself has no say in the choice of a group.
 _STRAGGLING_S, _SURVEY_S = 20.0, 360.0
-_CLEAR_S, _MAX_BUILDS = 2.0, 8
+_CLEAR_S = 2.0
 
 
 @contextmanager
@@ -50,12 +53,17 @@ def _checked(given: object) -> str:
     if address.lower() == "auto":
         return "auto"
     found = re.fullmatch(r"(?i:ray://)([\w.-]{1,253}|\[[\w:.%]{2,60}\])(?::([0-9]{1,5}))?", address)
-    if not found or not 0 < (port := int(found[2] or rays.CLIENT_PORT)) < 1 << 16:
-        raise InputError(
-            f"--cluster {address!r:.100} is no address. Pass ray://HOST:{rays.CLIENT_PORT}, "
-            "or auto on a machine of the cluster."
-        )
-    return f"ray://{found[1]}:{port}"
+    with suppress(ValueError):
+        if (
+            found
+            and urlsplit(f"//{found[1]}").hostname
+            and 0 < (port := int(found[2] or rays.CLIENT_PORT)) < 1 << 16
+        ):
+            return f"ray://{found[1]}:{port}"
+    raise InputError(
+        f"--cluster {address!r:.100} is no address. Pass ray://HOST:{rays.CLIENT_PORT}, "
+        "or auto on a machine of the cluster."
+    )
 
 
 class _Node:
@@ -83,7 +91,7 @@ class _Node:
             self.hardware.set_result(Hardware(self.name, "", "", frozenset(), reason=str(error)))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Station:
     name: str
     builds: int
@@ -94,7 +102,7 @@ class _Station:
     bench: _Bench
 
     def hold(self) -> AbstractContextManager[Call]:
-        amount = self.node.cpus if self.resource == "CPU" else 1
+        amount = 1 if self.resource != "CPU" else self.node.cpus if self.times else self.builds
         return self.node.remote.leased(self.resource, amount, lambda: self.bench.is_over)
 
 
@@ -128,14 +136,17 @@ class _Bench:
             return
         on_cpu = target.kind == "cpu"
         can_build &= not on_cpu or hardware.machine == self._like.machine
-        builds = min(int(node.cpus), _MAX_BUILDS if on_cpu else 32) * can_build
-        roles = [(builds, times and on_cpu, hardware.cores, "CPU")] * bool(builds)
-        device = 0, True, frozenset[str](), resource_of(target.kind)
-        roles += [device] * hardware.count * (times and not on_cpu)
-        for builds, times, cores, resource in roles:
-            self.farm.add(
-                _Station(node.name, builds, times, cores, node, resource, self), node.lose
+        stations = []
+        if can_build and (builds := min(int(node.cpus), MAX_BUILDERS if on_cpu else MAX_COMPILERS)):
+            stations.append(
+                _Station(node.name, builds, times and on_cpu, hardware.cores, node, "CPU", self)
             )
+        if times and not on_cpu:
+            resource = resource_of(target.kind)
+            for _ in range(hardware.count):
+                stations.append(_Station(node.name, 0, True, frozenset(), node, resource, self))
+        for station in stations:
+            self.farm.add(station, node.lose)
 
 
 class Cluster:
@@ -221,7 +232,8 @@ class Cluster:
             for key, (name, resources) in alive.items():
                 is_useful = resources.get("CPU") or resources.get(resource_of(self.wish.kind))
                 if key not in self._nodes and is_useful and now >= self._retries.get(key, (0,))[0]:
-                    self._nodes[key] = _Node(self, key, name, resources)
+                    with suppress(StationLostError, TuningError):
+                        self._nodes[key] = _Node(self, key, name, resources)
             if self._bench and not self._bench.is_over:
                 for node in self._nodes.values():
                     self._bench.employ(node)

@@ -27,7 +27,8 @@ class Turns:
         """At the deadline it goes on, turn or no turn."""
 
         def is_next() -> bool:
-            return not any(map(claim.hinders, self._claims[: self._claims.index(claim)]))
+            ahead = self._claims[: self._claims.index(claim)] if claim in self._claims else []
+            return not any(map(claim.hinders, ahead))
 
         with self._changed:
             self._claims.append(claim)

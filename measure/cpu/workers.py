@@ -18,7 +18,7 @@ from nltsp.outcome import Status
 from nltsp.program import Program
 from nltsp.target import Target
 
-_MAX_BUILDERS = 8
+MAX_BUILDERS = 8
 _BUILD_TIMEOUT_S = 30.0
 # TVM imports these if it can, which takes three quarters of its start-up.
 _UNWANTED = ("torch", "ml_dtypes")
@@ -30,7 +30,7 @@ class Builders:
     def __init__(
         self, chip: str, folder: Path, timeout_s: float | None, toolchain: Toolchain | None = None
     ) -> None:
-        self.folder, self.count = folder, min(available_cpus(), _MAX_BUILDERS)
+        self.folder, self.count = folder, min(available_cpus(), MAX_BUILDERS)
         self.runtime = Runtime.compile(folder, toolchain)
         self._timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
         self._compiled: dict[Program, Compiled] = {}

@@ -15,12 +15,17 @@ from soaking.tuners import plant_of
 
 @dataclass
 class Audit:
-    """`planted` counts the faulty kernels that were tried, and `ends` the exit statuses."""
+    """`planted` counts the faulty kernels that were tried, and `ends` the exit statuses.
+
+    `wronged` counts the failures of sound kernels, by cause, and `runs` the good ones, by place.
+    """
 
     records: int = 0
     winners: int = 0
     planted: Counter[str] = field(default_factory=Counter)
     ends: Counter[int] = field(default_factory=Counter)
+    wronged: Counter[str] = field(default_factory=Counter)
+    runs: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
 
 
@@ -47,10 +52,14 @@ def audit(notes: Path, disk: Path, seed: int) -> Audit:
         elif note["what"] == "ended":
             found.ends[note["status"]] += 1
             found.problems += _unclean(**note)
+            if note["status"] == 0:
+                found.runs["on the cluster" if "in the cluster" in note["errors"] else "here"] += 1
         elif note["verdict"] == "right":
             found.winners += 1
         elif note["verdict"] != "none":
             found.problems.append(f"a wrong winner: {note['verdict']}")
+    if len(found.runs) < 2:
+        found.problems.append(f"runs have ended well only {[*found.runs]}")
     return found
 
 
@@ -66,6 +75,11 @@ def _count_plant(record: dict[str, Any], seed: int, found: Audit) -> None:
         found.planted[plant] += 1
         if record["outcome"]["status"] == "ok":
             found.problems.append(f"{plant} has passed: {record['workload']} {record['decisions']}")
+    elif (status := record["outcome"]["status"]) != "ok":
+        # On an overloaded machine, a sound kernel may well run out of time.
+        found.wronged[status] += 1
+        if status != "timeout":
+            found.problems.append(f"a sound kernel is blamed: {record['outcome']}")
 
 
 def _unclean(what: str, status: int, output: str, errors: str) -> list[str]:

@@ -73,7 +73,9 @@ def work(plan: Plan, lasts: bool) -> None:
                 note("checked", verdict=_verdict(plan.seed, spec, out))
                 status, output, errors = _command(plan, spec, out, note)
                 note("ended", status=status, output=output, errors=errors)
-                note("checked", verdict=_verdict(plan.seed, spec, out))
+                if (verdict := _verdict(plan.seed, spec, out)) == "none" and status == 0:
+                    verdict = f"{out} has no kernel"
+                note("checked", verdict=verdict)
                 if not lasts or (plan.notes / "stop").exists():
                     return
                 time.sleep(bool(status))

@@ -103,6 +103,7 @@ def test_a_cluster_that_cannot_be_reached_is_named(address, message, cluster):
     [
         ({"cluster": "head:6379"}, "Pass ray://HOST:10001"),
         ({"cluster": "ray://head:99999"}, "is no address"),
+        ({"cluster": "ray://[:11]"}, "is no address"),
         ({"cluster": "local"}, "is no address"),
         ({"cluster": "auto", "bundle": "b.zip"}, "does not go with --bundle"),
         ({"cluster": "auto", "target": "cpu:avx3"}, "unknown CPU chip"),
@@ -167,7 +168,9 @@ def test_a_missing_or_wrong_token_is_named(cluster):
 def test_a_short_soak(compiler):
     Namespace().close()
     words = [sys.executable, ROOT / "scripts/soak.py", "--minutes", "0", "--every", "1"]
-    done = subprocess.run([*words, "--trials", "12"], capture_output=True, env=environment())
+    pipes = {"capture_output": True, "text": True, "timeout": 600}
+    done = subprocess.run([*words, "--trials", "16"], env=environment(), **pipes)
     found = json.loads(done.stdout or "{}")
     assert found.get("problems") == [], done.stderr
-    assert len(found["faults"]) >= 7 and found["winners checked"] and found["finished records"]
+    assert any(fault.endswith(("kernel", "result")) for fault in found["faults"])
+    assert found["winners checked"] >= 2 and found["finished records"] >= 32

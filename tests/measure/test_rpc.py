@@ -395,7 +395,7 @@ def on_arm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm")
     with (
         closing(EmulatedBoard(folder)) as board,
-        patch("measure.cpu.workers._MAX_BUILDERS", 1),
+        patch("measure.cpu.workers.MAX_BUILDERS", 1),
         closing(Builders("neon", folder, None, board.toolchain)) as builders,
     ):
 

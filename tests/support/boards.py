@@ -105,7 +105,7 @@ class Inside:
         from measure.cpu import workers
 
         (home := folder / "warm").mkdir()
-        workers.Pool, workers._MAX_BUILDERS = WarmPools(lambda: home), 1
+        workers.Pool, workers.MAX_BUILDERS = WarmPools(lambda: home), 1
 
     def call(self, folder, function, arguments):
         os.chdir(folder)
