@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from measure.remote import ROUTES, carry_code
+from measure.remote import carry_code
+from measure.routes import ROUTES
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.errors import InputError
 from nltsp.files import read_up_to, reading_zip, replacing, zip_members

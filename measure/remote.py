@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from measure.cpus import available_cpus
 from measure.pool import Failure, Pool, Recipe
+from measure.routes import ROUTES
 from nltsp.codec import decode
 from nltsp.errors import InputError, TuningError
 from nltsp.files import user_path
@@ -28,62 +29,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Route:
-    """How one kind of device is reached: the worker's module, and words for messages.
-
-    Any of `files` under /dev shows that a machine has such a device. `variable` chooses them.
-    """
-
-    module: str
-    noun: str
-    needs: str
-    choosing: str = ""
-    probe_arguments: tuple[str, ...] = ()
-    files: tuple[str, ...] = ()
-    variable: str = ""
-
-    def is_present(self) -> bool:
-        return any(any(Path("/dev").glob(name)) for name in self.files)
-
-
-ROUTES = {
-    "ascend": Route(
-        "measure.ascend.npu",
-        "NPU",
-        "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
-        "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
-        files=("davinci[0-9]*",),
-        variable="ASCEND_RT_VISIBLE_DEVICES",
-    ),
-    "cuda": Route(
-        "measure.gpu.worker",
-        "GPU",
-        "NVIDIA's driver (see `nvidia-smi`), and a torch that is built for CUDA",
-        "Choose them with CUDA_VISIBLE_DEVICES.",
-        ("cuda",),
-        ("nvidia[0-9]*", "dxg"),
-        "CUDA_VISIBLE_DEVICES",
-    ),
-    "rocm": Route(
-        "measure.gpu.worker",
-        "GPU",
-        "AMD's driver (see `rocminfo`), and a torch that is built for ROCm",
-        "Choose them with HIP_VISIBLE_DEVICES.",
-        ("rocm",),
-        ("kfd",),
-        "HIP_VISIBLE_DEVICES",
-    ),
-    "opencl": Route(
-        "measure.gpu.opencl",
-        "OpenCL device",
-        "pyopencl, and a driver: pip install pyopencl; apt install pocl-opencl-icd",
-    ),
-}
 _CARRIED = {
     "nltsp": "__init__ codec errors files index lines outcome terminal value",
-    "measure": "__init__ arrays bundle cpus job pool remote run serve verify",
+    "measure": "__init__ arrays bundle cpus job pool remote routes run serve verify",
     "measure/ascend": "__init__ events npu",
     "measure/gpu": "__init__ checking compilers driver launches opencl opencl.h worker",
 }

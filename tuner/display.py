@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from measure.bundle import results_path
-from measure.remote import ROUTES
+from measure.routes import ROUTES
 from nltsp.outcome import Source
 from nltsp.record import Record
 from tuner.baseline import Baseline
@@ -80,76 +80,68 @@ def progress(errors: Console) -> Iterator[Observer]:
 
 
 def facts(request: Request, result: Result, baseline: Baseline | None, budget: Budget) -> Facts:
-    seconds = time.monotonic() - budget.start
-    outcome, flops = result.record.outcome, request.workload.problem.flops
+    seconds, outcome = time.monotonic() - budget.start, result.record.outcome
     decisions = ", ".join(f"{name}={value}" for name, value in result.record.decisions.items())
     rows = [("winner", f"{result.record.sketch}" + (f" ({decisions})" if decisions else ""))]
     if result.findings[-1].is_default and result.trials > 1:
         rows.append(("", "This is the default schedule: nothing that was tried beat it."))
-    if outcome.latency_us:
-        rows.append(("time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"))
-    else:
-        rows.append(("time", "unknown: the kernel is predicted, ranked by the cost model only"))
-        if request.target.kind == "rocm" and request.model == "pretrained":
-            rows.append(("", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."))
-    if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
-        where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
-        gain = f"the kernel is {peer_us / outcome.latency_us:.2f}× as fast"
-        rows.append(("PyTorch", f"{speed(peer_us, flops)}, {where}; {gain}"))
-    for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
-        if latency_us := shown(finding.best[0][1].outcome).latency_us:
-            sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
-            rows.append(("", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"))
-    if baseline:
-        ratio = (
-            f"; timed in turns, the kernel is {baseline.speedup:.2f}× as fast"
-            if baseline.speedup
-            else ""
-        )
-        rows.append(
-            (
-                "PyTorch",
-                f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU{ratio}",
-            )
-        )
     error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
-    rows.append(("verified", checks(request, outcome) + error))
     work = f"{counted(result.trials, 'trial')} of {result.scored:,} scored"
     ending = f"; {stopped}" if result.trials and (stopped := result.findings[-1].stopped) else ""
-    rows.append(
-        (
-            "search",
-            f"{work}, in {seconds:.1f} s{ending}",
-        )
-    )
-    rows += [failure_row(result.records), ("kernel", str(result.kernels[0]))]
-    if others := ", ".join(path.name for path in result.kernels[1:]):
-        rows.append(("", f"and the runners-up: {others}"))
-    if result.bundle:
-        back = (
-            f"Then copy {results_path(result.bundle).name} into {request.out}, and run this again."
-        )
-        rows.append(
-            ("bundle", f"Run it where the device is: python {shlex.quote(str(result.bundle))}")
-        )
-        rows.append(("", back))
-    if request.target.kind != "ascend":
-        rows.append(("load it", f"kernel = tuner.load({str(request.out)!r})"))
-    else:
-        rows.append(
-            (
-                "load it",
-                f"launch = runpy.run_path({str(result.kernels[0])!r})['launch']  # on the NPU",
-            )
-        )
+    rows += [
+        *_time_rows(request, result, baseline),
+        ("verified", checks(request, outcome) + error),
+        ("search", f"{work}, in {seconds:.1f} s{ending}"),
+        failure_row(result.records),
+        *_file_rows(request, result),
+    ]
     peers = {
         "PyTorch on this CPU": baseline and baseline.latency_us,
-        "PyTorch on this GPU": peer_us,
+        "PyTorch on this GPU": result.findings[-1].peer_us,
     }
     workloads = request.workload.buckets or (request.workload,)
     tasks = [*map(task_facts, range(len(workloads)), workloads, result.findings)]
     known = {name: us for name, us in peers.items() if us}
     return Facts(request.workload.spec, request.target, rows, tasks, budget.started, known)
+
+
+def _time_rows(
+    request: Request, result: Result, baseline: Baseline | None
+) -> Iterator[tuple[str, str]]:
+    outcome, flops = result.record.outcome, request.workload.problem.flops
+    if outcome.latency_us:
+        yield "time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"
+    else:
+        yield "time", "unknown: the kernel is predicted, ranked by the cost model only"
+        if request.target.kind == "rocm" and request.model == "pretrained":
+            yield "", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."
+    if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
+        where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
+        gain = f"the kernel is {peer_us / outcome.latency_us:.2f}× as fast"
+        yield "PyTorch", f"{speed(peer_us, flops)}, {where}; {gain}"
+    for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
+        if latency_us := shown(finding.best[0][1].outcome).latency_us:
+            sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
+            yield "", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"
+    if baseline:
+        its = f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU"
+        if baseline.speedup:
+            its += f"; timed in turns, the kernel is {baseline.speedup:.2f}× as fast"
+        yield "PyTorch", its
+
+
+def _file_rows(request: Request, result: Result) -> Iterator[tuple[str, str]]:
+    yield "kernel", (path := str(result.kernels[0]))
+    if others := ", ".join(each.name for each in result.kernels[1:]):
+        yield "", f"and the runners-up: {others}"
+    if result.bundle:
+        results = results_path(result.bundle).name
+        yield "bundle", f"Run it where the device is: python {shlex.quote(str(result.bundle))}"
+        yield "", f"Then copy {results} into {request.out}, and run this again."
+    if request.target.kind == "ascend":
+        yield "load it", f"launch = runpy.run_path({path!r})['launch']  # on the NPU"
+    else:
+        yield "load it", f"kernel = tuner.load({str(request.out)!r})"
 
 
 def task_facts(at: int, workload: Workload, finding: Finding) -> TaskFacts:

@@ -152,19 +152,7 @@ def _search(
 
         search = Search(space, ranker, device, history, budget, request.seed, on_trial)
         on_trial()
-        try:
-            if len(history.records) < _TUNED:
-                search.start_from(store.similar(request.store, space, device.source))
-            stopped = _STORED if is_stored else search.run()
-        except KeyboardInterrupt:
-            if history.best_us is None:
-                raise
-            stopped = INTERRUPTED
-        except DeviceLostError as error:
-            if history.best_us is None:
-                raise
-            logger.warning("The search ends early, with the best so far: %s", error)
-            stopped = "the devices went away"
+        stopped = _STORED if is_stored else _run(search, history, request, space, device.source)
         best_us, hurried = history.best_us or 0, stopped == INTERRUPTED
         left = 0.2 if hurried else budget.end - epilogue_s(best_us) - time.monotonic()
         chosen = search.choose(min(device.closing_seconds(best_us, budget.seconds), left))
@@ -188,6 +176,23 @@ def _search(
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
     return Finding(recorded, is_default, stopped, history, ranker, library, assembly, peer_us)
+
+
+def _run(search: Search, history: History, request: Request, space: Space, source: Source) -> str:
+    """Says why it stopped. Once there is a result, neither Ctrl-C nor a lost device loses it."""
+    try:
+        if len(history.records) < _TUNED:
+            search.start_from(store.similar(request.store, space, source))
+        return search.run()
+    except KeyboardInterrupt:
+        if history.best_us is None:
+            raise
+        return INTERRUPTED
+    except DeviceLostError as error:
+        if history.best_us is None:
+            raise
+        logger.warning("The search ends early, with the best so far: %s", error)
+        return "the devices went away"
 
 
 def _open(request: Request, problem: Problem, workers: Workers | None, folder: Path) -> Device[Any]:

@@ -18,8 +18,9 @@ from measure.device import Device
 from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.gpu.device import CompiledDevice
 from measure.predicted import PredictedDevice
-from measure.remote import ROUTES, Devices, Workers, carry_code
+from measure.remote import Devices, Workers, carry_code
 from measure.remote_device import RemoteDevice
+from measure.routes import ROUTES
 from measure.scratch import scratch_folder
 from measure.verify import Problem
 from nltsp.errors import InputError, check_number, unknown

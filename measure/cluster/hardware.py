@@ -11,7 +11,8 @@ from importlib.metadata import version
 
 from measure.accelerators import target_of
 from measure.cpu.chips import cpu_target, is_here, system_file
-from measure.remote import ROUTES, Devices, carry_code
+from measure.remote import Devices, carry_code
+from measure.routes import ROUTES
 from measure.scratch import scratch_folder
 from nltsp.errors import InputError
 from nltsp.target import Target

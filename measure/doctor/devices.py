@@ -8,7 +8,8 @@ from measure.cpu.chips import cpu_target
 from measure.cpus import available_cpus
 from measure.doctor.check import Check
 from measure.gpu.chips import gpu_target
-from measure.remote import ROUTES, Devices
+from measure.remote import Devices
+from measure.routes import ROUTES
 from nltsp.errors import InputError, byte_size
 from nltsp.outcome import Source
 

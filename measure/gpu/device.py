@@ -13,7 +13,8 @@ from measure.gpu.printer import module_text
 from measure.job import write_job
 from measure.pool import Failure
 from measure.predicted import PredictedDevice
-from measure.remote import ROUTES, Devices, Workers, carry_code
+from measure.remote import Devices, Workers, carry_code
+from measure.routes import ROUTES
 from measure.verify import Problem
 from nltsp.errors import TuningError
 from nltsp.nest import Nest

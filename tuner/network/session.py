@@ -84,12 +84,8 @@ def tune_parts(
     def on_trial() -> None:
         if observer:
             whole = all(t.best_us or t.is_plain for t in tasks)
-            observer(
-                budget,
-                sum(t.count * t.best_us for t in tasks) if whole else None,
-                Source.MEASURED,
-                flops,
-            )
+            best_us = sum(t.count * t.best_us for t in tasks) if whole else None
+            observer(budget, best_us, Source.MEASURED, flops)
 
     with _harness(problems, options, cold_bytes) as (device_of, builders):
         ranker = Ranker(open_model(options.model, target, options.seed), target)
@@ -106,21 +102,11 @@ def tune_parts(
             assemble, parts, builders=builders, target=target, promised=layouts
         )
 
-        def checked() -> tuple[Assembly, float]:
-            """If rounding has built up too far, plain summation is tried too."""
-            for _ in range(2):
-                assembly = build({task.workload.spec: task.program for task in tasks})
-                if isinstance(verdict := _judge(parts, assembly), float):
-                    return assembly, verdict
-                for task in tasks:
-                    task.use_default()
-            raise TuningError(verdict)
-
         budget.reserve_s = epilogue_s(0)
         scheduler.first_round(tasks, budget)
         builders.compiled([task.program for task in tasks])
         # A fault shows now, and not when the time is spent.
-        start, (assembly, error) = time.monotonic(), checked()
+        start, (assembly, error) = time.monotonic(), _checked(parts, tasks, build)
         first_us = float(layer_times_us(parts, assembly).sum())
         build_s, winners = time.monotonic() - start, [task.winner for task in tasks]
         heat_s = build_s + 16e-6 * first_us
@@ -137,7 +123,7 @@ def tune_parts(
             stopped = INTERRUPTED
         if winners != [task.winner for task in tasks]:
             del assembly
-            assembly, error = checked()
+            assembly, error = _checked(parts, tasks, build)
     if goal and (peak_bytes := assembly.peak_bytes(target.cores)) > (goal.limit_bytes or np.inf):
         raise TuningError(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
@@ -169,6 +155,19 @@ def _harness(
             closing(Builders(options.target.chip, home, options.timeout_s)) as builders,
         ):
             yield bench.device, builders
+
+
+def _checked(
+    parts: Sequence[Part], tasks: Sequence[Task], build: Callable[..., Assembly]
+) -> tuple[Assembly, float]:
+    """With its error. If rounding has built up too far, plain summation is tried too."""
+    for _ in range(2):
+        assembly = build({task.workload.spec: task.program for task in tasks})
+        if isinstance(verdict := _judge(parts, assembly), float):
+            return assembly, verdict
+        for task in tasks:
+            task.use_default()
+    raise TuningError(verdict)
 
 
 def _judge(parts: Sequence[Part], assembly: Assembly) -> float | str:
