@@ -59,7 +59,8 @@ def read_records(
 ) -> Iterator[Record]:
     """The records that have a time, one by one. The rest are counted in `tally`.
 
-    A trial that two files hold, as a run's and the store's do, counts once.
+    A trial that two files hold, as a run's and the store's do, counts once. A network's `chosen`
+    records are no trials, and do not count.
     """
     files, functions, first_in = _logs_in(places, tally), Functions(workloads), dict[int, Path]()
     for path, kind in files.items():
@@ -69,6 +70,8 @@ def read_records(
         with closing(_lines(path)) as lines:
             while some := list(islice(lines, _AT_ONCE)):
                 for line, result in zip(some, convert(some), strict=True):
+                    if isinstance(result, Record) and result.chosen:
+                        continue
                     is_ours = isinstance(result, Record) and result.sketch
                     if is_ours and first_in.setdefault(hash(repr(_trial(result))), path) != path:
                         continue
@@ -182,6 +185,8 @@ def _sniff(path: Path, strict: bool = False) -> _Kind | None:
 
 def _kind_of(value: Any) -> _Kind | None:
     match value:
+        case {"plan": _}:  # A network's manifest has an outcome too.
+            return None
         case {"format": int(), "outcome": _} | {"format": int(), "tree": _}:
             return _Kind.OURS
         case {"i": list(), "r": list()}:

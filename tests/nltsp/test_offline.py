@@ -1,6 +1,7 @@
 """The commands that train and evaluate."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from nltsp.models.files import KINDS, PRETRAINED, open_model
 from nltsp.outcome import Outcome, Source, Status
 from tests.support.programs import AVX2, random_candidates, space_of
 from tests.support.records import record_of, some_records, timed
-from tests.support.runs import ROOT, likes_three_rows
+from tests.support.runs import ROOT, SAMPLES, likes_three_rows
 
 
 @pytest.fixture(autouse=True)
@@ -142,6 +143,14 @@ def test_a_trial_in_two_files_counts_once_and_other_files_are_passed_over(run, c
     assert evaluate.main(["runs", "--json"]) == 0
     said = capsys.readouterr()
     assert json.loads(said.out)["records"] == 9 and said.err.count("is skipped") == 2
+
+
+def test_of_a_networks_folder_only_the_trials_are_read(capsys):
+    shutil.copytree(SAMPLES / "network-1", "run")
+    trials = some_records(3)
+    RecordLog(Path("run/records.jsonl")).append([*trials, replace(trials[0], chosen=True)])
+    assert evaluate.main(["run"]) == 0
+    assert capsys.readouterr().err == "3 valid records, in 1 task\n"
 
 
 def test_a_model_of_another_kind_of_target_is_warned_of(caplog):
