@@ -1,6 +1,6 @@
 """A SIMULATION: how busy one tuner keeps many devices, which here only sleep.
 
-    python scripts/bench_cluster.py [--devices 64] [--trial-seconds 2 1 0.5 0.25] [--seconds 60]
+    python scripts/bench_cluster.py [--devices 64] [--trial-seconds 2 1 0.5] [--seconds 45]
 
 All else is real: a Ray cluster of two nodes on this machine, its leases, the search with its model,
 and the records. A device sleeps for a trial's time, and makes up a latency. Nothing is built.
@@ -109,8 +109,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--devices", type=int, default=64)
-    parser.add_argument("--trial-seconds", type=float, nargs="+", default=[2, 1, 0.5, 0.25])
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--trial-seconds", type=float, nargs="+", default=[2, 1, 0.5])
+    parser.add_argument("--seconds", type=float, default=45)
     parser.add_argument(
         "--cluster", nargs="+", default=["auto", ADDRESS], choices=["auto", ADDRESS]
     )
