@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 # How long a station is held before others get their turn, and how long it waits for more work.
 # Ray ends the idle processes of leases that outnumber its CPUs, so devices are let go less often.
-_NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 3.0)
+_NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 10.0)
 # Short trials travel together, up to this much work.
 _CALL_S, _MAX_TOGETHER = 0.25, 16
 # What has been under way on this many nodes as they failed is taken for the cause.
@@ -156,8 +156,8 @@ class Farm:
     def _serve(self, station: Station, on_loss: Callable[[str], None]) -> None:
         slice_s, linger_s = _NODE_S if station.builds else _DEVICE_S
         try:
-            is_new = True
-            while is_new or self._await_work(station, None):
+            is_new = is_busy = True
+            while (is_busy and not self._ended) or self._await_work(station, None):
                 with self._queued:
                     self._asked_at[station] = time.monotonic()
                 with station.hold() as call:
@@ -167,7 +167,9 @@ class Farm:
                         with self._turns.taken(Claim(station.cores)):
                             call("start")
                     end, is_new = time.monotonic() + slice_s, False
-                    while time.monotonic() < end and self._await_work(station, linger_s):
+                    while (
+                        is_busy := self._await_work(station, linger_s)
+                    ) and time.monotonic() < end:
                         self._work(station, call)
         except Exception as error:  # Whatever befalls one node, the others go on.
             with self._queued:

@@ -55,6 +55,7 @@ def connected(address: str) -> Iterator[None]:
         try:
             # Ray prints its news of nodes among our results, whatever it is told.
             with mock.patch("ray._private.worker.print_to_stdstream", _note):
+                warnings.filterwarnings("ignore", "More than 10MB of messages")
                 yield
         finally:
             with suppress(TimeoutError):
@@ -165,12 +166,13 @@ class Remote:
         self._here = NodeAffinitySchedulingStrategy(node, soft=False)
         options = {"num_cpus": 0, "max_concurrency": threads, "scheduling_strategy": self._here}
         self._lease, self.is_ended = _lease_task(), False
+        self._pending, self._lock = set[Future[Any]](), threading.Lock()
         with self._translated():
             self._actor: Any = ray.remote(**options)(agent).remote()
 
     def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         with self._translated():
-            answer = getattr(self._actor, method).remote(*arguments).future()
+            answer = self._submit(getattr(self._actor, method), *arguments)
             end = seconds and time.monotonic() + seconds
             while not wait([answer], _POLL_S).done:
                 if self.is_ended or (end and time.monotonic() > end):
@@ -187,10 +189,8 @@ class Remote:
             "resources": wanted,
         }
         with self._translated():
-            task = self._lease.options(
-                scheduling_strategy=self._here, max_retries=0, **options
-            ).remote(self._actor, token, resource)
-            ended = task.future()
+            task = self._lease.options(scheduling_strategy=self._here, max_retries=0, **options)
+            ended = self._submit(task, self._actor, token, resource)
 
         def call(*arguments: Any) -> Any:
             """Once the lease has died, Ray may have given the device to another."""
@@ -206,7 +206,7 @@ class Remote:
             yield call
         finally:
             with suppress(StationLostError, TuningError), self._translated():
-                self._actor.release.remote(token)
+                self._submit(self._actor.release, token)
 
     def end(self) -> None:
         was_ended, self.is_ended = self.is_ended, True
@@ -214,10 +214,29 @@ class Remote:
             with suppress(Exception):
                 _within(_POLL_S, lambda: ray.kill(self._actor))
 
+    def settle(self) -> None:
+        """After `end`. Ray exits the process if it is called, or answers, while it shuts down."""
+        for _ in ("the calls being sent", "their answers"):
+            with self._lock:
+                pending = [*self._pending]
+            wait(pending, _POLL_S)
+
+    def _submit(self, function: Any, *arguments: Any) -> Future[Any]:
+        with self._lock:
+            if self.is_ended:
+                raise StationLostError("it has left")
+            self._pending = {each for each in self._pending if not each.done()}
+            self._pending.add(sent := Future[None]())
+        try:
+            answer: Future[Any] = function.remote(*arguments).future()
+            with self._lock:
+                self._pending.add(answer)
+            return answer
+        finally:
+            sent.set_result(None)
+
     @contextmanager
     def _translated(self) -> Iterator[None]:
-        if self.is_ended:
-            raise StationLostError("it has left")
         try:
             yield
         except StationLostError:

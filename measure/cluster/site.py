@@ -158,6 +158,7 @@ class Cluster:
         self._retries: dict[str, tuple[float, float]] = {}
         self._bench: _Bench | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def choose_group(self, chip: str | None, address: str) -> None:
         self._look()
@@ -180,7 +181,7 @@ class Cluster:
                 "Choose among them with --cluster-device.",
                 "; ".join(sorted(others)),
             )
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._watcher.start()
 
     def open(
         self,
@@ -202,8 +203,8 @@ class Cluster:
         ending = [threading.Thread(target=_clear, args=(node,), daemon=True) for node in nodes]
         for thread in ending:
             thread.start()
-        end = time.monotonic() + 2 * _CLEAR_S
-        for thread in ending:
+        end = time.monotonic() + 3 * _CLEAR_S
+        for thread in filter(threading.Thread.is_alive, [*ending, self._watcher]):
             thread.join(max(end - time.monotonic(), 0))
         for node in nodes:
             node.remote.is_ended = True
@@ -243,3 +244,4 @@ def _clear(node: _Node) -> None:
     with suppress(StationLostError, TuningError):
         node.remote.call("clear", seconds=_CLEAR_S)
     node.remote.end()
+    node.remote.settle()
