@@ -1,5 +1,6 @@
 """What runs on a node for one tuner: its workshops, and the leases under which they are used."""
 
+import pickle
 import tempfile
 import threading
 from contextlib import ExitStack, closing
@@ -71,7 +72,9 @@ class Agent:
     def release(self, token: str) -> None:
         self._lease(token).released.set()
 
-    def call(self, token: str, method: str, *arguments: Any) -> Any:
+    def call(self, token: str, packed: bytes) -> Any:
+        """A workshop's method and its arguments come pickled."""
+        method, *arguments = pickle.loads(packed)
         device, workshops = self._leases[token].device, self._workshops
         if device not in workshops:
             folder = Path(tempfile.mkdtemp(dir=self._folder))

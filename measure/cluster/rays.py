@@ -1,6 +1,7 @@
 """Every call to Ray, with what must be done about its ways."""
 
 import logging
+import pickle
 import re
 import signal
 import socket
@@ -194,7 +195,8 @@ class Remote:
 
         def call(*arguments: Any) -> Any:
             """Once the lease has died, Ray may have given the device to another."""
-            result = None if ended.done() else self.call("call", token, *arguments)
+            packed = pickle.dumps(arguments)  # Ray's own picklers ask Python about each object.
+            result = None if ended.done() else self.call("call", token, packed)
             if ended.done():
                 raise StationLostError("its lease ended")
             return result
@@ -251,7 +253,8 @@ class Remote:
                 raise TuningError(
                     "its Python lacks nltsp. Install the same release there."
                 ) from error
-            raise StationLostError(_gist(error)) from error
+            is_gone = isinstance(error, ray.exceptions.RayActorError)
+            raise StationLostError("its agent has gone" if is_gone else _gist(error)) from error
 
 
 def _lease_task() -> Any:
