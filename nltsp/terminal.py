@@ -63,7 +63,10 @@ def console(stderr: bool = False) -> Console:
 class WarningPrinter(logging.Handler):
     def __init__(self, errors: Console) -> None:
         super().__init__(logging.WARNING)
-        self._errors = errors
+        self._errors, self._last = errors, ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._errors.print(f"warning: {record.getMessage()}", style="yellow")
+        """Each task of a network may have the same to say."""
+        if (message := record.getMessage()) != self._last:
+            self._errors.print(f"warning: {message}", style="yellow")
+        self._last = message

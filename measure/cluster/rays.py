@@ -25,8 +25,7 @@ try:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as missing:
     raise InputError(
-        f"--cluster needs Ray, and {missing.name} cannot be imported. "
-        "Install nltsp with its extra: pip install '.[ray]' in its folder."
+        f"--cluster needs Ray and its client ({missing}). Run: pip install 'nltsp[ray]'"
     ) from missing
 
 logger = logging.getLogger(__name__)
