@@ -62,13 +62,7 @@ class FarmDevice:
         return found
 
     def _outcomes(self, waiting: dict[Work, int], deadline: float) -> Iterator[tuple[int, Outcome]]:
-        """The first time is waited for past any deadline but 0: a queue can outlast a budget."""
-        timed, number = self._farm.best_us, self._number
-        while waiting and (
-            done := self._farm.wait(
-                waiting, deadline and (deadline if number in timed else math.inf)
-            )
-        ):
+        while waiting and (done := self._farm.wait(waiting, self._patience(deadline))):
             for work in done:
                 assert work.program is not None
                 self._under_way.pop(work.program, None)
@@ -79,6 +73,10 @@ class FarmDevice:
                 yield waiting.pop(work), outcome
         self._farm.withdraw(waiting)
         self._under_way = {}
+
+    def _patience(self, deadline: float) -> float:
+        """The first time is waited for past any deadline but 0: a queue can outlast a budget."""
+        return deadline if deadline == 0 or self._number in self._farm.best_us else math.inf
 
     def _keep(self, program: Program, work: Work) -> None:
         self._fastest[program] = work

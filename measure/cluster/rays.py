@@ -167,11 +167,11 @@ class Remote:
         options = {"num_cpus": 0, "max_concurrency": threads, "scheduling_strategy": self._here}
         self._lease, self.is_ended = _lease_task(), False
         self._pending, self._lock = set[Future[Any]](), threading.Lock()
-        with self._translated():
+        with _translated():
             self._actor: Any = ray.remote(**options)(agent).remote()
 
     def call(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
-        with self._translated():
+        with _translated():
             answer = self._submit(getattr(self._actor, method), *arguments)
             end = seconds and time.monotonic() + seconds
             while not wait([answer], _POLL_S).done:
@@ -188,7 +188,7 @@ class Remote:
             "num_gpus": wanted.pop("GPU"),
             "resources": wanted,
         }
-        with self._translated():
+        with _translated():
             task = self._lease.options(scheduling_strategy=self._here, max_retries=0, **options)
             ended = self._submit(task, self._actor, token, resource)
 
@@ -206,7 +206,7 @@ class Remote:
                     raise StationLostError("its lease ended")
             yield call
         finally:
-            with suppress(StationLostError, TuningError), self._translated():
+            with suppress(StationLostError, TuningError), _translated():
                 self._submit(self._actor.release, token)
 
     def end(self) -> None:
@@ -236,24 +236,21 @@ class Remote:
         finally:
             sent.set_result(None)
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except StationLostError:
-            raise
-        except ray.exceptions.RayTaskError as error:
-            cause = error.cause
-            raise TuningError(
-                str(cause) if isinstance(cause, NltspError) else repr(cause)
-            ) from error
-        except Exception as error:
-            if "ModuleNotFoundError" in str(error):
-                raise TuningError(
-                    "its Python lacks nltsp. Install the same release there."
-                ) from error
-            is_gone = isinstance(error, ray.exceptions.RayActorError)
-            raise StationLostError("its agent has gone" if is_gone else _gist(error)) from error
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except StationLostError:
+        raise
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        raise TuningError(str(cause) if isinstance(cause, NltspError) else repr(cause)) from error
+    except Exception as error:
+        if "ModuleNotFoundError" in str(error):
+            raise TuningError("its Python lacks nltsp. Install the same release there.") from error
+        is_gone = isinstance(error, ray.exceptions.RayActorError)
+        raise StationLostError("its agent has gone" if is_gone else _gist(error)) from error
 
 
 def _lease_task() -> Any:
