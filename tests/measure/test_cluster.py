@@ -30,10 +30,12 @@ class Cluster(LocalCluster):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return self.namespace.start([*COMMAND, "--json", *arguments], env=variables, **pipes)
 
-    def python(self, function):
+    def python(self, function, prefix=()):
         source = f"from tests.support.on_cluster import *; print(json.dumps({function}))"
         variables = environment(**self.environment)
-        done = self.namespace.run([sys.executable, "-c", source], env=variables, timeout=300)
+        done = self.namespace.run(
+            [*prefix, sys.executable, "-c", source], env=variables, timeout=300
+        )
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
@@ -95,7 +97,9 @@ def test_on_two_unlike_nodes_one_times_and_both_build_and_a_queue_is_no_timeout(
     ],
 )
 def test_a_cluster_that_cannot_be_reached_is_named(address, message, cluster):
-    assert message in cluster.python(f"unreachable({address!r})")
+    # Ray looks for a cluster among the machine's processes, where another test may have one.
+    alone = "unshare", "--pid", "--fork", "--mount-proc"
+    assert message in cluster.python(f"unreachable({address!r})", alone)
 
 
 @pytest.mark.parametrize(
