@@ -22,6 +22,8 @@ ADDRESS = "ray://127.0.0.1:10001"
 _ISOLATED = "NLTSP_ISOLATED"
 _READY = "will now block"
 _START_S, _STORE_BYTES = 120.0, 100 << 20
+# gRPC's handlers for a fork abort some of the servers that the head forks for its clients.
+_ON_NODES = {"PYTHONUNBUFFERED": "1", "GRPC_ENABLE_FORK_SUPPORT": "0"}
 _HEAD = (
     "-m ray.scripts.scripts start --head --block --include-dashboard=false "
     "--node-ip-address=127.0.0.1"
@@ -77,7 +79,7 @@ class LocalCluster:
         cores = sorted(os.sched_getaffinity(0))
         pinned = [] if core is None else ["taskset", "-c", str(cores[core % len(cores)])]
         words = [*self._prefix, *pinned, sys.executable, *command]
-        variables = os.environ | self.environment | {"PYTHONUNBUFFERED": "1"} | variables
+        variables = os.environ | self.environment | _ON_NODES | variables
         with tempfile.NamedTemporaryFile(dir=self._folder) as log:
             node = psutil.Popen(words, stdout=log, stderr=log, env=variables)
             self.nodes.append(node)

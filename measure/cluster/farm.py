@@ -26,7 +26,7 @@ _NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 10.0)
 _CALL_S, _MAX_TOGETHER = 0.25, 16
 # What has been under way on this many nodes as they failed is taken for the cause.
 _MAX_LOSSES = 3
-_TELL_S, _PATIENCE_S = 15.0, 120.0
+_TELL_S, PATIENCE_S = 15.0, 120.0
 # A builder that has waited this long for its turn is not counted on.
 _BLOCKED_S = 10.0
 _BUILD, _MEASURE, _ERRAND = "build", "measure", "errand"
@@ -84,7 +84,7 @@ class Farm:
         self._turns.enter(self._own)
         self._trial_s, self._held = math.inf, 0
         self._served_at = self._staffed_at = time.monotonic()
-        self._fault, self._ended, self._has_worked, self._has_told = "", "", False, False
+        self._fault, self._ended, self._has_hope, self._has_told = "", "", False, False
 
     @property
     def width(self) -> int:
@@ -142,9 +142,9 @@ class Farm:
         now, is_staffed = time.monotonic(), any(station.times for station in self._stations)
         self._staffed_at = now if is_staffed else self._staffed_at
         self._served_at = now if self._held else self._served_at
-        is_broken = self._fault and not (is_staffed or self._has_worked)
-        if self._ended or is_broken or now > self._staffed_at + _PATIENCE_S:
-            why = self._ended or self._fault or f"none has come back in {_PATIENCE_S:g} s"
+        is_broken = self._fault and not (is_staffed or self._has_hope)
+        if self._ended or is_broken or now > self._staffed_at + PATIENCE_S:
+            why = self._ended or self._fault or f"none has come back in {PATIENCE_S:g} s"
             raise TuningError(
                 f"the cluster has no device to measure on: {why.rstrip('.')}. "
                 "Finished trials are kept, and the same command resumes."
@@ -175,7 +175,9 @@ class Farm:
             with self._queued:
                 self._stations.remove(station)
                 self._asked_at.pop(station, None)
-                if not isinstance(error, StationLostError):
+                if isinstance(error, StationLostError):
+                    self._has_hope = True  # It may come back, and work.
+                else:
                     self._fault = f"{station.name}: {error}"
                 self._queued.notify_all()
             if not self._ended:
@@ -250,7 +252,7 @@ class Farm:
                         self._queued.notify_all()
                     continue
                 if job == _MEASURE and (latency_us := result.latency_us):
-                    self._has_worked = True
+                    self._has_hope = True
                     best_us = self.best_us.get(work.number, math.inf)
                     self.best_us[work.number] = min(latency_us, best_us)
                 work.result, work.is_done = result, True

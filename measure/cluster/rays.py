@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 CLIENT_PORT = 10001
 _REACH_S, _POLL_S = 6.0, 1.0
 _JOINS = 4
+_FORKS = "Start the head with GRPC_ENABLE_FORK_SUPPORT=0 to avoid this wait."
 # After a minute without its head, Ray ends our process with no word of ours.
 _SILENCE_S, _LEAVE_S = 40.0, 5.0
 
@@ -84,9 +85,10 @@ def _join(address: str) -> None:
             return
         except Exception as error:
             ray.shutdown()
-            # The head forks a server for each client, and now and then that dies at once.
+            # The head forks a server for each client, and now and then gRPC aborts that.
             is_luck = "Initialization failure from server" in str(error)
             if left and is_luck:
+                logger.warning("Ray's head could not start a server; trying again. %s", _FORKS)
                 continue
             why = f"{_gist(error)} Its nodes need the same Python and Ray as this machine."
             if "authentication" in str(error).lower():
@@ -249,8 +251,12 @@ def _translated() -> Iterator[None]:
     except Exception as error:
         if "ModuleNotFoundError" in str(error):
             raise TuningError("its Python lacks nltsp. Install the same release there.") from error
-        is_gone = isinstance(error, ray.exceptions.RayActorError)
-        raise StationLostError("its agent has gone" if is_gone else _gist(error)) from error
+        if "raised in its creation task" in str(error):
+            raise TuningError(f"nltsp cannot start there ({_gist(error)})") from error
+        if isinstance(error, ray.exceptions.RayActorError):
+            raise StationLostError("its agent has gone") from error
+        has_left = isinstance(error, ray.exceptions.ActorUnschedulableError)
+        raise StationLostError("it has left" if has_left else _gist(error)) from error
 
 
 def _lease_task() -> Any:
@@ -266,5 +272,5 @@ def _lease_task() -> Any:
 
 def _gist(error: Exception) -> str:
     """Of a traceback from afar, only its end."""
-    text = re.split(r"\n(?=\S)", whole)[-1] if "Traceback" in (whole := str(error)) else whole
+    text = re.split(r"\n(?=\S)", whole)[-1] if '  File "' in (whole := str(error)) else whole
     return " ".join(text.split())[:300] or type(error).__name__

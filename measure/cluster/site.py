@@ -1,13 +1,12 @@
-"""A Ray cluster as a site: its nodes as they come and go, and their stations for each run."""
+"""A Ray cluster as a site: the group of nodes that measures, and their stations for each run."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,8 @@ from measure.cluster import rays
 from measure.cluster.agent import Agent
 from measure.cluster.device import CpuFarmDevice, FarmDevice
 from measure.cluster.farm import Call, Farm, StationLostError
-from measure.cluster.hardware import Hardware, Wish, chosen_group, described, release, resource_of
+from measure.cluster.hardware import Hardware, Wish, chosen_group, described, resource_of
+from measure.cluster.nodes import LOOK_S, Node, Nodes
 from measure.cluster.workshops import Order
 from measure.cpu.chips import CHIPS
 from measure.cpu.workers import MAX_BUILDERS
@@ -29,10 +29,7 @@ from nltsp.outcome import Source
 
 logger = logging.getLogger(__name__)
 
-_WATCH_S, _MAX_PAUSE_S = 1.0, 60.0
-# A node that is slower than this to describe itself has no say in the choice of a group.
-_STRAGGLING_S, _SURVEY_S = 20.0, 360.0
-_CLEAR_S = 2.0
+_LEAVE_S = 4.0
 
 
 @contextmanager
@@ -66,38 +63,13 @@ def _checked(given: object) -> str:
     )
 
 
-class _Node:
-    """`hardware` is known once its agent has started."""
-
-    def __init__(self, cluster: Cluster, key: str, name: str, resources: Mapping[str, float]):
-        self.name, self.cpus = name, resources.get("CPU", 0)
-        count = int(resources.get(resource_of(cluster.wish.kind), 0))
-        self.hardware, self.lost = Future[Hardware](), ""
-        self.remote = rays.Remote(cluster.agent, key, threads=8 + 4 * count)
-        threading.Thread(target=self._survey, args=(cluster.wish, count), daemon=True).start()
-
-    def lose(self, reason: str) -> None:
-        self.lost = self.lost or reason
-        self.remote.end()
-
-    def _survey(self, wish: Wish, count: int) -> None:
-        try:
-            found = self.remote.call("survey", wish, count, seconds=_SURVEY_S)
-            if found.release != release():
-                raise TuningError(f"it has {found.release}. Install {release()} there.")
-            self.hardware.set_result(found)
-        except (StationLostError, TuningError) as error:
-            self.lose(str(error))
-            self.hardware.set_result(Hardware(self.name, "", "", frozenset(), reason=str(error)))
-
-
 @dataclass(eq=False)
 class _Station:
     name: str
     builds: int
     times: bool
     cores: frozenset[str]
-    node: _Node
+    node: Node
     resource: str
     bench: _Bench
 
@@ -109,7 +81,7 @@ class _Station:
 class _Bench:
     def __init__(self, order: Order, like: Hardware) -> None:
         self.farm, self.is_over = Farm(), False
-        self._order, self._like, self._nodes = order, like, set[_Node]()
+        self._order, self._like, self._nodes = order, like, set[Node]()
 
     def device(self, number: int) -> FarmDevice:
         target, devices = self._order.target, self._like.devices
@@ -117,7 +89,7 @@ class _Bench:
         source = devices.source if devices else Source.MEASURED
         return kind(self.farm, number, target, source, self.close)
 
-    def employ(self, node: _Node) -> None:
+    def employ(self, node: Node) -> None:
         if node not in self._nodes and node.hardware.done() and not node.lost:
             self._nodes = {each for each in self._nodes if not each.lost} | {node}
             threading.Thread(target=self._add_stations, args=(node,), daemon=True).start()
@@ -126,7 +98,7 @@ class _Bench:
         self.is_over = True
         self.farm.end()
 
-    def _add_stations(self, node: _Node) -> None:
+    def _add_stations(self, node: Node) -> None:
         target, hardware = self._order.target, node.hardware.result()
         times = bool(hardware.target and hardware.target.identity == target.identity)
         try:
@@ -150,24 +122,18 @@ class _Bench:
 
 
 class Cluster:
-    """A thread looks for new nodes, and gives one whose agent was lost another."""
+    """A thread puts nodes to work as they appear."""
 
     def __init__(self, wish: Wish, agent: type) -> None:
-        self.wish, self.agent = wish, agent
-        self._nodes: dict[str, _Node] = {}
-        self._retries: dict[str, tuple[float, float]] = {}
+        self._wish, self._nodes = wish, Nodes(wish, agent)
         self._bench: _Bench | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def choose_group(self, chip: str | None, address: str) -> None:
-        self._look()
-        futures = [node.hardware for node in self._nodes.values()]
-        done, _ = wait(futures, _STRAGGLING_S)
-        if not any(each.result().target for each in done):
-            done, _ = wait(futures)
-        found = [each.result() for each in futures if each in done]
-        if isinstance(like := chosen_group(found, self.wish, chip), str):
+        choose = functools.partial(chosen_group, wish=self._wish, chip=chip)
+        found = self._nodes.survey(lambda so_far: isinstance(choose(so_far), Hardware))
+        if isinstance(like := choose(found), str):
             raise InputError(f"the cluster at {address} is of no use: {like}")
         assert like.target
         self._like, self.target = like, like.target
@@ -175,7 +141,7 @@ class Cluster:
         count = sum(n for target, n in targets if target.identity == self.target.identity)
         self.about = f"{count} × {self.target.device} in the cluster"
         others = {described(t) for t, _ in targets if t.identity != self.target.identity}
-        if others and not self.wish.device:
+        if others and not self._wish.device:
             logger.warning(
                 "The cluster's other devices time nothing in this run: %s. "
                 "Choose among them with --cluster-device.",
@@ -193,55 +159,26 @@ class Cluster:
     ) -> _Bench:
         order = Order(problems, self.target, seed, timeout_s, cold_bytes)
         self._bench = bench = _Bench(order, self._like)
-        self._look()
+        self._employ()
         return bench
 
     def close(self) -> None:
         self._closed.set()
-        with self._lock:
-            nodes = [*self._nodes.values()]
-        ending = [threading.Thread(target=_clear, args=(node,), daemon=True) for node in nodes]
-        for thread in ending:
-            thread.start()
-        end = time.monotonic() + 3 * _CLEAR_S
-        for thread in filter(threading.Thread.is_alive, [*ending, self._watcher]):
-            thread.join(max(end - time.monotonic(), 0))
-        for node in nodes:
-            node.remote.is_ended = True
+        self._nodes.close()
+        if self._watcher.is_alive():
+            self._watcher.join(_LEAVE_S)
 
     def _watch(self) -> None:
-        while not self._closed.wait(_WATCH_S):
+        while not self._closed.wait(LOOK_S):
             try:
-                self._look()
+                self._employ()
             except TuningError as error:
                 if self._bench:
                     self._bench.farm.end(str(error))
 
-    def _look(self) -> None:
-        alive, now = rays.nodes(), time.monotonic()
+    def _employ(self) -> None:
+        nodes = self._nodes.look()
         with self._lock:
-            if self._closed.is_set():
-                return
-            for key, node in [*self._nodes.items()]:
-                if key not in alive or node.lost:
-                    node.lose("it has left")
-                    logger.warning("Going on without the node %s: %s", node.name, node.lost)
-                    del self._nodes[key]
-                    pause = min(2 * self._retries.get(key, (0, 0.5))[1], _MAX_PAUSE_S)
-                    self._retries[key] = now + pause, pause
-            self._retries = {key: each for key, each in self._retries.items() if key in alive}
-            for key, (name, resources) in alive.items():
-                is_useful = resources.get("CPU") or resources.get(resource_of(self.wish.kind))
-                if key not in self._nodes and is_useful and now >= self._retries.get(key, (0,))[0]:
-                    with suppress(StationLostError, TuningError):
-                        self._nodes[key] = _Node(self, key, name, resources)
             if self._bench and not self._bench.is_over:
-                for node in self._nodes.values():
+                for node in nodes.values():
                     self._bench.employ(node)
-
-
-def _clear(node: _Node) -> None:
-    with suppress(StationLostError, TuningError):
-        node.remote.call("clear", seconds=_CLEAR_S)
-    node.remote.end()
-    node.remote.settle()

@@ -5,14 +5,17 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import nltsp
 import tuner
+from measure.cluster import rays
 from scripts.local_cluster import ADDRESS, LocalCluster
 from tests.support.namespace import Namespace
 from tests.support.runs import COMMAND, ROOT, environment, normal, records
@@ -74,6 +77,21 @@ def test_a_run_outlives_the_node_that_it_began_on(cluster):
     np.testing.assert_allclose(tuner.load("run")(x, w), x @ w, atol=1e-4)
 
 
+def test_a_start_outlives_its_only_node_and_then_its_only_agent(cluster):
+    cluster.start(cpus=0)
+    first = cluster.start(core=0)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(cluster.python, "losses_at_the_start()")
+        while not (Path("asked").exists() and Path("asked").read_text()):
+            assert not running.done(), running.result()
+            time.sleep(0.05)
+        cluster.kill(first)
+        cluster.start(core=1)
+        found = running.result()
+    assert found["asked"] == 3 and found["about"].startswith("1 × ")
+    assert "cannot start there (OSError: libtvm.so is damaged)" in found["refusal"]
+
+
 @pytest.mark.scenario("Remote timeouts")
 @pytest.mark.scenario("One bad candidate ends the run")
 def test_on_two_unlike_nodes_one_times_and_both_build_and_a_queue_is_no_timeout(cluster):
@@ -82,7 +100,7 @@ def test_on_two_unlike_nodes_one_times_and_both_build_and_a_queue_is_no_timeout(
     found = cluster.python("faults_and_a_queue()")
     assert found["statuses"] == ["ok", "wrong_result", "build_error", "crash", "timeout", "ok"]
     assert "raise --timeout" in found["reasons"][4]
-    assert found["cpus held in a timing"] == 1 and found["while another holds it"] == []
+    assert found["cpus free in a timing"] == 0 and found["while another holds it"] == []
     assert found["once it is free"] == ["ok", "ok"]
     assert found["builders and timers"] == [2, 1]
     assert found["refusal"].count("1 × cpu:") == 2 and "Another CPU" in found["refusal"]
@@ -117,6 +135,16 @@ def test_a_cluster_that_cannot_be_reached_is_named(address, message, cluster):
 def test_a_wrong_call(options, message):
     with pytest.raises(nltsp.InputError, match=message):
         tuner.autotune(SMALL, store=None, **options)
+
+
+def test_a_head_that_fails_to_start_a_server_is_asked_again(caplog):
+    failure = ConnectionAbortedError("Initialization failure from server")
+    with mock.patch("measure.cluster.rays.ray") as ray:
+        ray.init.side_effect = [failure, None, *[failure] * 4]
+        rays._join(ADDRESS)
+        assert ray.init.call_count == 2 and "GRPC_ENABLE_FORK_SUPPORT=0" in caplog.text
+        with pytest.raises(nltsp.TuningError, match="cannot join"):
+            rays._join(ADDRESS)
 
 
 @pytest.mark.slow

@@ -82,6 +82,17 @@ def test_work_that_fails_on_three_nodes_is_given_up(error, farm):
         device.choose(["program"], 1)
 
 
+def test_a_node_that_cannot_work_ends_a_run_unless_a_lost_one_may_come_back(farm):
+    with pytest.raises(TuningError, match=r"no device to measure on: .* no compiler"):
+        outcomes(device_on(farm, Station("a", TuningError("no compiler"))), ["program"])
+
+    def on_loss(reason):
+        threading.Timer(1.2, farm.add, [Station("b"), on_loss]).start()
+
+    lost = Station("b", StationLostError("gone"))
+    assert outcomes(device_on(farm, lost, on_loss=on_loss), ["another"]) == [GOOD]
+
+
 def test_the_first_time_is_waited_for_past_the_deadline(farm):
     device = device_on(farm, Station("a", is_free=(free := threading.Event())))
     threading.Timer(0.2, free.set).start()

@@ -14,12 +14,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import ray
+from ray._private.state import available_resources_per_node
 
+from measure.cluster import rays
 from measure.cluster.agent import Agent
 from measure.cluster.hardware import Wish
 from measure.cluster.site import open_cluster
 from nltsp.errors import InputError
 from scripts import faults
+from scripts.local_cluster import ADDRESS
 from tests.support.programs import outcomes, space_of
 
 
@@ -47,7 +50,16 @@ def faults_and_a_queue():
             name = os.environ.get("PRETEND_TO_BE", found.target.device)
             return replace(found, target=replace(found.target, device=name))
 
-    ray.init("ray://127.0.0.1:10001", log_to_driver=False)
+        def call(self, token, packed):
+            """At the end of the kernel that hangs, its node has been held for seconds."""
+            results = super().call(token, packed)
+            if any(getattr(each, "status", "") == "timeout" for each in results or []):
+                node = ray.get_runtime_context().get_node_id()
+                free.write_text(str(available_resources_per_node()[node].get("CPU", 0)))
+            return results
+
+    free = Path("free").absolute()
+    rays._join(ADDRESS)
     wish = Wish("cpu", device="Z80")
     with pytest.raises(InputError) as refusal, open_cluster("auto", wish, Pretender):
         pass
@@ -60,10 +72,7 @@ def faults_and_a_queue():
                 [faults.wrong, faults.unbuildable, faults.overrunning],
             )
             found = outcomes(device, [good, *(fault(good) for fault in planted)])
-            hung = device.measure([faults.hanging(good)], None, math.inf)
-            time.sleep(1.5)
-            held = 2 - ray.available_resources().get("CPU", 0)
-            found += [next(hung)[1], *outcomes(device, [good])]
+            found += [*outcomes(device, [faults.hanging(good)]), *outcomes(device, [good])]
             occupants = [Occupant.remote() for _ in range(2)]
             ray.get([each.ready.remote() for each in occupants])
             both = [good, faults.wrong(good, 1.0)]
@@ -78,11 +87,34 @@ def faults_and_a_queue():
         "refusal": str(refusal.value),
         "statuses": [str(each.status) for each in found],
         "reasons": [each.reason for each in found],
-        "cpus held in a timing": held,
+        "cpus free in a timing": float(free.read_text()),
         "while another holds it": early,
         "once it is free": late,
         "builders and timers": [sum(s.builds for s in stations), sum(s.times for s in stations)],
     }
+
+
+def losses_at_the_start():
+    """The first agent waits to be killed with its node, and the second dies by itself."""
+
+    class Doomed(Agent):
+        def survey(self, wish, count):
+            with asked.open("a") as file:
+                file.write("x")
+            time.sleep(300 * (len(asked.read_text()) == 1))
+            return os._exit(1) if len(asked.read_text()) == 2 else super().survey(wish, count)
+
+    class Broken(Agent):
+        def __init__(self):
+            raise OSError("libtvm.so is damaged")
+
+    asked = Path("asked").absolute()
+    rays._join(ADDRESS)
+    with open_cluster("auto", Wish("cpu"), Doomed) as site:
+        about = site.about
+    with pytest.raises(InputError) as refusal, open_cluster("auto", Wish("cpu"), Broken):
+        pass
+    return {"about": about, "asked": len(asked.read_text()), "refusal": str(refusal.value)}
 
 
 def network_and_dataset():

@@ -1,0 +1,114 @@
+"""A cluster's nodes as they come and go, each with an agent."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+
+from measure.cluster import rays
+from measure.cluster.farm import PATIENCE_S, StationLostError
+from measure.cluster.hardware import Hardware, Wish, release, resource_of
+from nltsp.errors import TuningError
+
+logger = logging.getLogger(__name__)
+
+LOOK_S, _MAX_PAUSE_S = 1.0, 60.0
+# A node that is slower than this to describe itself is not waited for, if the others will do.
+_STRAGGLING_S, _SURVEY_S = 20.0, 360.0
+_CLEAR_S = 2.0
+
+
+class Node:
+    """`hardware` is known once its agent has started, unless it `is_unheard`: lost before that."""
+
+    def __init__(self, wish: Wish, agent: type, key: str, name: str, has: Mapping[str, float]):
+        self.name, self.cpus = name, has.get("CPU", 0)
+        count = int(has.get(resource_of(wish.kind), 0))
+        self.hardware, self.lost, self.is_unheard = Future[Hardware](), "", False
+        self.remote = rays.Remote(agent, key, threads=8 + 4 * count)
+        threading.Thread(target=self._survey, args=(wish, count), daemon=True).start()
+
+    def lose(self, reason: str) -> None:
+        self.lost = self.lost or reason
+        self.remote.end()
+
+    def clear(self) -> None:
+        with suppress(StationLostError, TuningError):
+            self.remote.call("clear", seconds=_CLEAR_S)
+        self.remote.end()
+        self.remote.settle()
+
+    def _survey(self, wish: Wish, count: int) -> None:
+        try:
+            found = self.remote.call("survey", wish, count, seconds=_SURVEY_S)
+            if found.release != release():
+                raise TuningError(f"it has {found.release}. Install {release()} there.")
+            self.hardware.set_result(found)
+        except (StationLostError, TuningError) as error:
+            self.is_unheard = isinstance(error, StationLostError)
+            self.lose(str(error))
+            self.hardware.set_result(Hardware(self.name, "", "", frozenset(), reason=self.lost))
+
+
+class Nodes:
+    """Those that have CPUs, or the devices that are wished for."""
+
+    def __init__(self, wish: Wish, agent: type) -> None:
+        self._wish, self._agent = wish, agent
+        self._nodes: dict[str, Node] = {}
+        self._retries: dict[str, tuple[float, float]] = {}
+        self._is_closed, self._lock = False, threading.Lock()
+
+    def look(self) -> dict[str, Node]:
+        """By Ray's id. A new node gets an agent, and so, after a pause, does one that lost its."""
+        alive, now = rays.nodes(), time.monotonic()
+        with self._lock:
+            if self._is_closed:
+                return {}
+            for key, node in [*self._nodes.items()]:
+                if key not in alive or node.lost:
+                    node.lose("it has left")
+                    logger.warning("Going on without the node %s: %s", node.name, node.lost)
+                    del self._nodes[key]
+                    pause = min(2 * self._retries.get(key, (0, 0.5))[1], _MAX_PAUSE_S)
+                    self._retries[key] = now + pause, pause
+            self._retries = {key: each for key, each in self._retries.items() if key in alive}
+            for key, (name, has) in alive.items():
+                is_useful = has.get("CPU") or has.get(resource_of(self._wish.kind))
+                if key not in self._nodes and is_useful and now >= self._retries.get(key, (0,))[0]:
+                    with suppress(StationLostError, TuningError):
+                        self._nodes[key] = Node(self._wish, self._agent, key, name, has)
+            return dict(self._nodes)
+
+    def survey(self, will_do: Callable[[list[Hardware]], bool]) -> list[Hardware]:
+        """What they have. While that will not do, an unheard node is awaited, or its successor."""
+        start, asked = time.monotonic(), dict[str, Node]()
+        while True:
+            waited_s = time.monotonic() - start
+            if is_patient := not asked or waited_s < PATIENCE_S:
+                for key, node in self.look().items():
+                    if key not in asked or asked[key].is_unheard:
+                        asked[key] = node
+            answers = [node.hardware for node in asked.values()]
+            done, pending = wait(answers, LOOK_S)
+            found = [answer.result() for answer in answers if answer in done]
+            if will_do(found) and (not pending or waited_s > _STRAGGLING_S):
+                return found
+            if not pending:
+                if not (is_patient and any(node.is_unheard for node in asked.values())):
+                    return found
+                time.sleep(LOOK_S)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed, nodes = True, [*self._nodes.values()]
+        clearing = [threading.Thread(target=node.clear, daemon=True) for node in nodes]
+        for thread in clearing:
+            thread.start()
+        end = time.monotonic() + 3 * _CLEAR_S
+        for thread in clearing:
+            thread.join(max(end - time.monotonic(), 0))
+        for node in nodes:
+            node.remote.is_ended = True
