@@ -68,8 +68,8 @@ class Failure:
 
 def full_disk(place: object) -> TuningError:
     return TuningError(
-        f"the disk is full at {place}. Finished trials are kept; make room or set TMPDIR, "
-        "and run again to resume."
+        f"the disk is full at {place}. Make room or set TMPDIR, and run again. "
+        "Any finished trials are kept."
     )
 
 

@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import json
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from itertools import groupby
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from measure.bundle import Bundle, Entry, identity, results_path
 from measure.remote import Devices, Workers
+from measure.scratch import scratch_folder
 from nltsp.codec import encode
 from nltsp.errors import InputError, TuningError, check_number
 from nltsp.lines import append_lines, lines_of
@@ -29,8 +29,7 @@ does this command with PYTHONPATH=BUNDLE. A bundle is code, so run only one that
 
 def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl: bool) -> bool:
     """Returns whether any candidate worked, or none was left to measure."""
-    with tempfile.TemporaryDirectory(prefix="nltsp-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         bundle = Bundle.extract(path, folder)
         if opencl and bundle.kind == "ascend":
             raise InputError(f"{path} is for an NPU, whose source is not OpenCL. Drop --opencl.")

@@ -17,10 +17,27 @@ _PREFIX = "nltsp-scratch-"
 _YOUNG_S = 60.0
 
 
+def is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and (
+        error.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(error)
+    )
+
+
+@contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    """Around work on temporary files."""
+    try:
+        yield
+    except OSError as error:
+        if is_full_disk(error):
+            raise full_disk(tempfile.tempdir or "temporary files") from error
+        raise
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """It is locked while it is in use, and any that nobody has locked is removed first."""
-    try:
+    with naming_a_full_disk():
         for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
             with suppress(OSError):
                 if (
@@ -35,10 +52,6 @@ def scratch_folder() -> Iterator[Path]:
             with suppress(OSError):  # Where nothing can be locked, nothing is removed either.
                 stack.enter_context(_locked(folder))
             yield folder
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(error):
-            raise full_disk(tempfile.tempdir or "temporary files") from error
-        raise
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from measure.arrays import Array
 from measure.cpu.chips import CHIPS, missing_features
 from measure.cpu.interface import Interface
 from measure.cpus import available_cpus
+from measure.scratch import naming_a_full_disk
 from nltsp.errors import InputError
 from nltsp.target import Target
 
@@ -28,7 +29,7 @@ def open_library(content: bytes, target: Target, threads: int | None = None) -> 
             f"{', '.join(lacking)}. Load it on such a machine, or tune again on this one."
         )
     # The loader knows a library by its path, and would hand back the one from before a retune.
-    with tempfile.NamedTemporaryFile(prefix="nltsp-", suffix=".so") as copy:
+    with naming_a_full_disk(), tempfile.NamedTemporaryFile(prefix="nltsp-", suffix=".so") as copy:
         copy.write(content)
         copy.flush()
         try:

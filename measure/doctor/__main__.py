@@ -4,13 +4,12 @@ import argparse
 import json
 import shutil
 import sys
-import tempfile
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 from measure.doctor.examination import Examination, examine
+from measure.scratch import scratch_folder
 from nltsp.terminal import carry_out, new_parser
 
 _EPILOG = """\
@@ -48,8 +47,8 @@ def as_json(found: Examination) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
-        found = examine(arguments.device_python, Path(folder))
+    with scratch_folder() as folder:
+        found = examine(arguments.device_python, folder)
     width = max(shutil.get_terminal_size((100, 0)).columns, 72)
     print(as_json(found) if arguments.json else as_text(found, width))
     return 1 if found.blocking else 0

@@ -22,6 +22,7 @@ from pathlib import Path
 from measure.cpus import available_cpus
 from measure.gpu.launches import Launches
 from measure.pool import Failure
+from measure.scratch import scratch_folder
 from nltsp.errors import NltspError
 from nltsp.outcome import Status
 
@@ -175,8 +176,8 @@ def for_the_device(source: str, folder: Path) -> Built | Failure:
 
 def assembly_of(source: str) -> str:
     """Empty if it cannot be had here."""
-    with tempfile.TemporaryDirectory() as folder, suppress(CompilerMissingError):
-        built = Compiler.find(Launches.of(source).chip, links=False).build(source, Path(folder))
+    with scratch_folder() as folder, suppress(CompilerMissingError):
+        built = Compiler.find(Launches.of(source).chip, links=False).build(source, folder)
         if isinstance(built, Built):
             return built.assembly
         logger.warning("The compiler here does not pass the kernel: %s", built.reason)

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from measure.cpu.toolchain import Runtime, Toolchain
 from measure.rpc.hardware import FILES, Hardware, architecture_of
 from measure.rpc.session import RemoteError, Session
 from measure.rpc.tracker import Address
+from measure.scratch import scratch_folder
 from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status
 
@@ -48,8 +48,8 @@ class Agent:
                 "Give it a 64-bit Linux."
             )
         toolchain, source = Toolchain.for_board(architecture), Path(__file__).with_name("agent.c")
-        with tempfile.TemporaryDirectory(prefix="nltsp-") as folder:
-            library, runtime = Path(folder, "agent.so"), Runtime.compile(Path(folder), toolchain)
+        with scratch_folder() as folder:
+            library, runtime = folder / "agent.so", Runtime.compile(folder, toolchain)
             toolchain.run("-O2", "-shared", "-fPIC", source, "-ldl", "-o", library)
             contents = library.read_bytes(), runtime.library.read_bytes()
         if architecture_of(contents[0]) != architecture:

@@ -35,6 +35,7 @@ PLANTS = {
 }
 # One candidate in so many has each of them.
 _RARITY = 60
+_FULL_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,14 @@ def _command(plan: Plan, spec: str, out: Path, note: Any) -> tuple[int, str, str
 
 
 def _verdict(seed: int, spec: str, out: Path) -> str:
+    """A kernel cannot be loaded while the disk is full."""
+    end = time.monotonic() + _FULL_S
+    while "disk is full" in (verdict := _check(seed, spec, out)) and time.monotonic() < end:
+        time.sleep(0.5)
+    return verdict
+
+
+def _check(seed: int, spec: str, out: Path) -> str:
     """Of the folder's kernel, by torch in float64 and on fresh inputs."""
     if not (manifest := out / "kernel.json").exists():
         return "none"

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,12 @@ def folder(tmp_path_factory, compiler):
 @pytest.fixture
 def kernel(folder):
     return tuner.load(folder)
+
+
+def test_loading_names_a_full_disk(folder, monkeypatch):
+    monkeypatch.setattr("tempfile.NamedTemporaryFile", lambda **_: io.FileIO("/dev/full", "w"))
+    with pytest.raises(NltspError, match=r"the disk is full at .* set TMPDIR"):
+        tuner.load(folder)
 
 
 def edited(folder, change):

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from onnx import external_data_helper, version_converter
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from measure.arrays import Array, Tensor
+from measure.scratch import is_full_disk, scratch_folder
 from nltsp.errors import InputError
 from nltsp.value import ITEM_BYTES
 from tuner.graph.lowering import graph_of
@@ -34,11 +34,11 @@ def read(
     _refuse({f"{n.domain}.{n.op_type}": n.name for n in _foreign(model)}, path)
     tensors = _fix_inputs(model, shapes)
     examples, outputs = examples_for(tensors, given, seed), [o.name for o in model.graph.output]
-    with tempfile.TemporaryDirectory(prefix="nltsp-") as folder, _blaming(path):
+    with scratch_folder() as folder, _blaming(path):
         if _opset(model) < _LEAST_OPSET:
             model = version_converter.convert_version(model, _LEAST_OPSET)
-        onnx.save(model, fixed := Path(folder, "fixed.onnx"), save_as_external_data=True)
-        onnx_runtime.simplify(fixed, simple := Path(folder, "simple.onnx"))
+        onnx.save(model, fixed := folder / "fixed.onnx", save_as_external_data=True)
+        onnx_runtime.simplify(fixed, simple := folder / "simple.onnx")
         session, model = onnx_runtime.session(fixed, threads), onnx.load(simple)
     known = {*onnx_frontend._get_convert_map(), "Constant"}
     _refuse({n.op_type: n.name for n in model.graph.node if n.op_type not in known}, path)
@@ -138,6 +138,8 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors have no common base.
+        if is_full_disk(error):
+            raise
         raise InputError(
             f"ONNX Runtime cannot run {path}: {error!s:.500}\n"
             "Check --input-shape, or export it again."
