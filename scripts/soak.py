@@ -30,6 +30,8 @@ from typing import Any
 
 import psutil
 from local_cluster import ADDRESS, LocalCluster, isolate
+from soaking.audit import audit
+from soaking.tuners import Plan, Planter, work
 
 _PLACES = [(), ("--cluster", ADDRESS), (), ("--cluster", "auto")]
 _LASTING = 2
@@ -41,9 +43,9 @@ _START_S = 300.0
 
 
 class Soak:
-    def __init__(self, folder: Path, seed: int, trials: int, cluster: LocalCluster) -> None:
+    def __init__(self, folder: Path, planter: Planter, trials: int, cluster: LocalCluster) -> None:
         self.disk, self.notes, self._cluster = folder / "disk", folder / "notes", cluster
-        self._rng, self._seed, self._trials = random.Random(seed), seed, trials
+        self._rng, self._planter, self._trials = random.Random(planter.seed), planter, trials
         self._start, self._runs = time.monotonic(), 0
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["torch", "tuner.command", "ray"])
@@ -111,8 +113,6 @@ class Soak:
 
     def _start_tuner(self, slot: int) -> None:
         """All work on one workload for a while, each in a folder of its own."""
-        from soaking.tuners import Plan, work
-
         if (ended := self._tuners.get(slot)) and (
             slot < _LASTING or ended.exitcode not in (0, -signal.SIGKILL)
         ):
@@ -126,7 +126,9 @@ class Soak:
             str(self._runs),
             *_PLACES[slot],
         )
-        plan = Plan(self.disk / str(slot), self.notes, arguments, self._seed, self._start, _EPOCH_S)
+        plan = Plan(
+            self.disk / str(slot), self.notes, arguments, self._planter, self._start, _EPOCH_S
+        )
         self._tuners[slot] = self._context.Process(
             target=work, args=(plan, slot < _LASTING), daemon=True
         )
@@ -214,20 +216,18 @@ def _small(disk: Path) -> Iterator[None]:
 
 
 def soak(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    disk = folder / "disk"
+    disk, planter = folder / "disk", Planter(arguments.seed, arguments.rarity)
     (folder / "notes").mkdir()
     (disk / "tmp").mkdir()
     with closing(LocalCluster()) as cluster:
         os.environ.update(cluster.environment, TMPDIR=str(disk / "tmp"))
         for core in range(2):
             cluster.start(core=core)
-        run = Soak(folder, arguments.seed, arguments.trials, cluster)
+        run = Soak(folder, planter, arguments.trials, cluster)
         start = time.monotonic()
         run.run(60 * arguments.minutes, arguments.every)
         run.finish()
-    from soaking.audit import audit
-
-    found, third = audit(run.notes, disk, arguments.seed), len(run.memory) // 3
+    found, third = audit(run.notes, disk, planter), len(run.memory) // 3
     memory = {
         name: [round(median(column[at * third :][:third]) / 2**20) for at in range(3)]
         for name, column in zip(_WATCHED, zip(*run.memory, strict=True), strict=True)
@@ -256,6 +256,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--every", type=float, default=7, help="seconds between faults")
     parser.add_argument("--trials", type=int, default=40, help="of each run")
+    parser.add_argument("--rarity", type=int, default=15, help="one kernel in so many is faulty")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     isolate()

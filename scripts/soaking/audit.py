@@ -10,7 +10,7 @@ from typing import Any
 
 from nltsp.log import RecordLog
 from nltsp.record import Record
-from soaking.tuners import plant_of
+from soaking.tuners import Planter
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Audit:
     problems: list[str] = field(default_factory=list)
 
 
-def audit(notes: Path, disk: Path, seed: int) -> Audit:
+def audit(notes: Path, disk: Path, planter: Planter) -> Audit:
     found = Audit()
     logs = {path: RecordLog(path).read() for path in disk.rglob("*.jsonl")}
     lines = {path: Counter(each.to_json() for each in records) for path, records in logs.items()}
@@ -48,7 +48,7 @@ def audit(notes: Path, disk: Path, seed: int) -> Audit:
             line = Record.of(json.loads(note["line"])).to_json()
             if not (stored[line] and lines[Path(note["out"], "records.jsonl")][line]):
                 found.problems.append(f"a record of {note['out']} is lost")
-            _count_plant(json.loads(note["line"]), seed, found)
+            _count_plant(json.loads(note["line"]), planter, found)
         elif note["what"] == "ended":
             found.ends[note["status"]] += 1
             found.problems += _unclean(**note)
@@ -70,8 +70,8 @@ def _notes(folder: Path) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
 
 
-def _count_plant(record: dict[str, Any], seed: int, found: Audit) -> None:
-    if plant := plant_of(seed, record["sketch"], record["decisions"]):
+def _count_plant(record: dict[str, Any], planter: Planter, found: Audit) -> None:
+    if plant := planter.plant(record["sketch"], record["decisions"]):
         found.planted[plant] += 1
         if record["outcome"]["status"] == "ok":
             found.problems.append(f"{plant} has passed: {record['workload']} {record['decisions']}")

@@ -33,9 +33,19 @@ PLANTS = {
     "a crashing kernel": faults.overrunning,
     "a hung kernel": faults.hanging,
 }
-# One candidate in so many has each of them.
-_RARITY = 60
 _FULL_S = 60.0
+
+
+@dataclass(frozen=True)
+class Planter:
+    """It spoils one candidate in `rarity`. Like a compiler's bug, it always strikes the same."""
+
+    seed: int
+    rarity: int
+
+    def plant(self, sketch: str, decisions: dict[str, int]) -> str | None:
+        lot = zlib.crc32(f"{self.seed}{sketch}{decisions}".encode()) % (self.rarity * len(PLANTS))
+        return [*PLANTS][lot] if lot < len(PLANTS) else None
 
 
 @dataclass(frozen=True)
@@ -45,39 +55,33 @@ class Plan:
     folder: Path
     notes: Path
     arguments: tuple[str, ...]
-    seed: int
+    planter: Planter
     start: float
     epoch_s: float
 
     def workload(self) -> tuple[str, Path]:
         """That of the moment, and its folder."""
         epoch = int((time.monotonic() - self.start) / self.epoch_s)
-        a, b, c = np.random.default_rng([self.seed, epoch]).integers(24, 96, 3)
+        a, b, c = np.random.default_rng([self.planter.seed, epoch]).integers(24, 96, 3)
         spec = f"conv2d:h={a // 4},w=13,ci={b},co={c}" if epoch % 2 else f"matmul:m={a},n={b},k={c}"
         return spec, self.folder / str(epoch)
 
 
-def plant_of(seed: int, sketch: str, decisions: dict[str, int]) -> str | None:
-    """Like a compiler's bug, it strikes the same candidates every time."""
-    lot = zlib.crc32(f"{seed}{sketch}{decisions}".encode()) % _RARITY
-    return [*PLANTS][lot] if lot < len(PLANTS) else None
-
-
 def work(plan: Plan, lasts: bool) -> None:
-    """One run, in a process of its own. One that `lasts` runs on until there is a file `stop`."""
+    """One run, in its own process. One that `lasts` ends with a good run after a file `stop`."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with (plan.notes / f"{os.getpid()}.ledger").open("a", buffering=1) as ledger:
         note = functools.partial(_note, ledger)
         with suppress(KeyboardInterrupt):
             while True:
                 spec, out = plan.workload()
-                note("checked", verdict=_verdict(plan.seed, spec, out))
+                note("checked", verdict=_verdict(plan.planter, spec, out))
                 status, output, errors = _command(plan, spec, out, note)
                 note("ended", status=status, output=output, errors=errors)
-                if (verdict := _verdict(plan.seed, spec, out)) == "none" and status == 0:
+                if (verdict := _verdict(plan.planter, spec, out)) == "none" and status == 0:
                     verdict = f"{out} has no kernel"
                 note("checked", verdict=verdict)
-                if not lasts or (plan.notes / "stop").exists():
+                if not lasts or (status == 0 and (plan.notes / "stop").exists()):
                     return
                 time.sleep(bool(status))
 
@@ -89,7 +93,7 @@ def _note(ledger: Any, what: str, **facts: Any) -> None:
 def _command(plan: Plan, spec: str, out: Path, note: Any) -> tuple[int, str, str]:
     def program(candidate: Candidate) -> Any:
         right = candidate.sketch.program(candidate)
-        plant = plant_of(plan.seed, candidate.sketch.name, candidate.decisions)
+        plant = plan.planter.plant(candidate.sketch.name, candidate.decisions)
         return PLANTS[plant](right) if plant and isinstance(right, Nest) else right
 
     def add(history: History, candidate: Candidate, outcome: Outcome) -> None:
@@ -116,21 +120,21 @@ def _command(plan: Plan, spec: str, out: Path, note: Any) -> tuple[int, str, str
     return status, paths[0].read_text(), paths[1].read_text()
 
 
-def _verdict(seed: int, spec: str, out: Path) -> str:
+def _verdict(planter: Planter, spec: str, out: Path) -> str:
     """A kernel cannot be loaded while the disk is full."""
     end = time.monotonic() + _FULL_S
-    while "disk is full" in (verdict := _check(seed, spec, out)) and time.monotonic() < end:
+    while "disk is full" in (verdict := _check(planter, spec, out)) and time.monotonic() < end:
         time.sleep(0.5)
     return verdict
 
 
-def _check(seed: int, spec: str, out: Path) -> str:
+def _check(planter: Planter, spec: str, out: Path) -> str:
     """Of the folder's kernel, by torch in float64 and on fresh inputs."""
     if not (manifest := out / "kernel.json").exists():
         return "none"
     try:
         described = json.loads(manifest.read_text())
-        if plant := plant_of(seed, *map(described["record"].get, ("sketch", "decisions"))):
+        if plant := planter.plant(*map(described["record"].get, ("sketch", "decisions"))):
             return f"{out}: the winner has {plant}"
         rng = np.random.default_rng()
         x, w = (rng.standard_normal(each["shape"], np.float32) for each in described["inputs"])

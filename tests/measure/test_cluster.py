@@ -201,7 +201,7 @@ def test_a_short_soak(compiler):
     Namespace().close()
     words = [sys.executable, ROOT / "scripts/soak.py", "--minutes", "0", "--every", "1"]
     pipes = {"capture_output": True, "text": True, "timeout": 600}
-    done = subprocess.run([*words, "--trials", "16"], env=environment(), **pipes)
+    done = subprocess.run([*words, "--trials", "16", "--rarity", "5"], env=environment(), **pipes)
     found = json.loads(done.stdout or "{}")
     assert found.get("problems") == [], done.stderr
     assert any(fault.endswith(("kernel", "result")) for fault in found["faults"])
