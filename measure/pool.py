@@ -66,6 +66,12 @@ class Failure:
     reason: str
 
 
+def is_full(folder: Path) -> bool:
+    """Some file systems give no sizes at all."""
+    usage = shutil.disk_usage(folder)
+    return usage.total > 0 and usage.free < _FULL_BYTES
+
+
 def full_disk(place: object) -> TuningError:
     return TuningError(
         f"the disk is full at {place}. Make room or set TMPDIR, and run again. "
@@ -117,8 +123,7 @@ class Pool:
                         retried.add(position)
                         waiting.appendleft((position, calls[position]))
                         continue
-                    is_failure = isinstance(result, Failure)
-                    if is_failure and shutil.disk_usage(self._folder).free < _FULL_BYTES:
+                    if isinstance(result, Failure) and is_full(self._folder):
                         raise full_disk(self._folder)
                     yield finished
         finally:

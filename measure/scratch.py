@@ -10,17 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from measure.pool import full_disk
+from measure.pool import full_disk, is_full
+from nltsp.errors import NltspError
 
 _PREFIX = "nltsp-scratch-"
 # A folder is locked right after it is made.
 _YOUNG_S = 60.0
-
-
-def is_full_disk(error: Exception) -> bool:
-    return isinstance(error, OSError) and (
-        error.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(error)
-    )
 
 
 @contextmanager
@@ -29,7 +24,7 @@ def naming_a_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if is_full_disk(error):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No usable temporary" in str(error):
             raise full_disk(tempfile.tempdir or "temporary files") from error
         raise
 
@@ -51,7 +46,13 @@ def scratch_folder() -> Iterator[Path]:
             folder = Path(stack.enter_context(made))
             with suppress(OSError):  # Where nothing can be locked, nothing is removed either.
                 stack.enter_context(_locked(folder))
-            yield folder
+            try:
+                yield folder
+            except NltspError as error:
+                # A compiler or a reader that cannot write blames its input.
+                if is_full(folder):
+                    raise full_disk(folder.parent) from error
+                raise
 
 
 @contextmanager

@@ -77,6 +77,8 @@ class Farm:
         self.best_us: dict[int, float] = {}
         self._stations: list[Station] = []
         self._asked_at: dict[Station, float] = {}
+        # The names of stations that could not work, and the stations that have started.
+        self._faulty, self._started = set[str](), set[Station]()
         self._unbuilt, self._built, self._errands = deque[Work](), deque[Work](), deque[Work]()
         lock = threading.RLock()
         self._queued, self._finished = threading.Condition(lock), threading.Condition(lock)
@@ -84,7 +86,7 @@ class Farm:
         self._turns.enter(self._own)
         self._trial_s, self._held = math.inf, 0
         self._served_at = self._staffed_at = time.monotonic()
-        self._fault, self._ended, self._has_hope, self._has_told = "", "", False, False
+        self._fault, self._ended, self._has_worked, self._has_told = "", "", False, False
 
     @property
     def width(self) -> int:
@@ -139,10 +141,12 @@ class Farm:
         self._turns.leave(self._own)
 
     def _check(self) -> None:
-        now, is_staffed = time.monotonic(), any(station.times for station in self._stations)
-        self._staffed_at = now if is_staffed else self._staffed_at
+        now, timers = time.monotonic(), [station for station in self._stations if station.times]
+        # A node that could not work comes back again and again. It counts once it has started.
+        if any(each in self._started or each.name not in self._faulty for each in timers):
+            self._staffed_at = now
         self._served_at = now if self._held else self._served_at
-        is_broken = self._fault and not (is_staffed or self._has_hope)
+        is_broken = self._fault and not (timers or self._has_worked)
         if self._ended or is_broken or now > self._staffed_at + PATIENCE_S:
             why = self._ended or self._fault or f"none has come back in {PATIENCE_S:g} s"
             raise TuningError(
@@ -156,17 +160,18 @@ class Farm:
     def _serve(self, station: Station, on_loss: Callable[[str], None]) -> None:
         slice_s, linger_s = _NODE_S if station.builds else _DEVICE_S
         try:
-            is_new = is_busy = True
+            is_busy = True
             while (is_busy and not self._ended) or self._await_work(station, None):
                 with self._queued:
                     self._asked_at[station] = time.monotonic()
                 with station.hold() as call:
                     with self._queued:
                         del self._asked_at[station]
-                    if is_new:
+                    if station not in self._started:
                         with self._turns.taken(Claim(station.cores)):
                             call("start")
-                    end, is_new = time.monotonic() + slice_s, False
+                        self._started.add(station)
+                    end = time.monotonic() + slice_s
                     while (
                         is_busy := self._await_work(station, linger_s)
                     ) and time.monotonic() < end:
@@ -174,10 +179,10 @@ class Farm:
         except Exception as error:  # Whatever befalls one node, the others go on.
             with self._queued:
                 self._stations.remove(station)
+                self._started.discard(station)
                 self._asked_at.pop(station, None)
-                if isinstance(error, StationLostError):
-                    self._has_hope = True  # It may come back, and work.
-                else:
+                if not isinstance(error, StationLostError):
+                    self._faulty.add(station.name)
                     self._fault = f"{station.name}: {error}"
                 self._queued.notify_all()
             if not self._ended:
@@ -252,7 +257,7 @@ class Farm:
                         self._queued.notify_all()
                     continue
                 if job == _MEASURE and (latency_us := result.latency_us):
-                    self._has_hope = True
+                    self._has_worked = True
                     best_us = self.best_us.get(work.number, math.inf)
                     self.best_us[work.number] = min(latency_us, best_us)
                 work.result, work.is_done = result, True

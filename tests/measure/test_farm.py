@@ -82,15 +82,21 @@ def test_work_that_fails_on_three_nodes_is_given_up(error, farm):
         device.choose(["program"], 1)
 
 
-def test_a_node_that_cannot_work_ends_a_run_unless_a_lost_one_may_come_back(farm):
-    with pytest.raises(TuningError, match=r"no device to measure on: .* no compiler"):
-        outcomes(device_on(farm, Station("a", TuningError("no compiler"))), ["program"])
+def test_a_node_that_keeps_coming_back_unable_to_start_ends_the_run(farm, monkeypatch):
+    class Unable(Station):
+        def call(self, method, *arguments):
+            time.sleep(0.05)
+            raise TuningError("the disk is full")
 
     def on_loss(reason):
-        threading.Timer(1.2, farm.add, [Station("b"), on_loss]).start()
+        farm.add(Unable("a"), on_loss)
 
-    lost = Station("b", StationLostError("gone"))
-    assert outcomes(device_on(farm, lost, on_loss=on_loss), ["another"]) == [GOOD]
+    device = device_on(farm, first := Station("a"), on_loss=on_loss)
+    assert outcomes(device, ["program"]) == [GOOD]
+    monkeypatch.setattr("measure.cluster.farm.PATIENCE_S", 0.2)
+    first.error = TuningError("the disk is full")
+    with pytest.raises(TuningError, match=r"no device to measure on: .* disk is full"):
+        outcomes(device, ["another"])
 
 
 def test_the_first_time_is_waited_for_past_the_deadline(farm):

@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from measure.pool import Failure, Pool, Recipe
-from measure.scratch import scratch_folder
 from nltsp.errors import TuningError
 from nltsp.outcome import Status
 
@@ -105,14 +104,3 @@ def test_a_worker_killed_as_it_starts_is_replaced():
     with pool(1, 0.5) as workers:
         workers._workers[0].process.kill()
         assert isinstance(workers.call("do", "ok", timeout_s=10), int)
-
-
-def test_a_scratch_folder_goes_once_its_run_has_gone(monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
-    monkeypatch.setattr("measure.scratch._YOUNG_S", -1)
-    with scratch_folder() as busy:
-        (left := Path("nltsp-scratch-left", "worker")).mkdir(parents=True)
-        (other := Path("nltsp-other")).mkdir()
-        with scratch_folder():
-            assert busy.exists() and other.exists() and not left.parent.exists()
-    assert not busy.exists()

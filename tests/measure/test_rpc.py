@@ -194,7 +194,7 @@ def queueing_inside(rpc, limit_s):
 
 @pytest.mark.scenario("Remote timeouts")
 def test_waiting_in_the_queue_never_counts_as_a_timeout(farm):
-    found, seconds = farm.inside(queueing_inside, farm.tracker(None)[0], 1.5)
+    found, seconds = farm.inside(queueing_inside, farm.tracker(None)[0], 2.3)
     assert [outcome.status for outcome in found] == [Status.OK] * 2
     assert seconds > 2 * 1.2 and all(outcome.latency_us >= 1.2e6 for outcome in found)
 

@@ -81,7 +81,8 @@ def faults_and_a_queue():
             early = [work for work in device._under_way.values() if work.is_done]
             del occupants
             late = [str(outcome.status) for _, outcome in queued]
-            stations = bench.farm._stations
+            while len(stations := [*bench.farm._stations]) < 2:
+                time.sleep(0.1)
     assert ray.is_initialized()
     return {
         "refusal": str(refusal.value),

@@ -14,7 +14,7 @@ from onnx import external_data_helper, version_converter
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from measure.arrays import Array, Tensor
-from measure.scratch import is_full_disk, scratch_folder
+from measure.scratch import scratch_folder
 from nltsp.errors import InputError
 from nltsp.value import ITEM_BYTES
 from tuner.graph.lowering import graph_of
@@ -138,8 +138,6 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors have no common base.
-        if is_full_disk(error):
-            raise
         raise InputError(
             f"ONNX Runtime cannot run {path}: {error!s:.500}\n"
             "Check --input-shape, or export it again."
