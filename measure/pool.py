@@ -6,6 +6,7 @@ Bundles carry this module, so it keeps to the standard library of Python 3.10.
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -98,7 +99,8 @@ class Pool:
         Starting a worker and waiting for one do not count toward `timeout_s`. No call starts
         after `deadline`, on the monotonic clock. One that is not done soon after is abandoned, and
         yields nothing, unless it is on a device, where another worker would take long to start.
-        A call whose worker is killed from outside gets a second try.
+        A call gets a second try if its worker is killed from outside, or exits, as LLVM does
+        when the disk is full for a moment.
         """
         waiting, retried = deque(enumerate(calls)), set[int]()
         end = math.inf if self._recipe.device else deadline + _OVERRUN_S
@@ -119,11 +121,14 @@ class Pool:
                     if (finished := worker.poll()) is None:
                         continue
                     position, result = finished
-                    if worker.was_killed and position not in retried:
+                    has_exited = (worker.process.returncode or 0) > 0
+                    if (worker.was_killed or has_exited) and position not in retried:
                         retried.add(position)
                         waiting.appendleft((position, calls[position]))
                         continue
-                    if isinstance(result, Failure) and is_full(self._folder):
+                    if isinstance(result, Failure) and (
+                        os.strerror(errno.ENOSPC) in result.reason or is_full(self._folder)
+                    ):
                         raise full_disk(self._folder)
                     yield finished
         finally:

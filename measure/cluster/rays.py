@@ -50,17 +50,20 @@ def connected(address: str) -> Iterator[None]:
             return
         _reach(address)
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        _join(address)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would end us with nothing saved.
-        try:
-            # Ray prints its news of nodes among our results, whatever it is told.
-            with mock.patch("ray._private.worker.print_to_stdstream", _note):
+        # Ray prints its news of nodes among our results, whatever it is told, even as we leave.
+        with (
+            mock.patch("ray._private.worker.print_to_stdstream", _note),
+            mock.patch("ray.util.client.logsclient.LogstreamClient.stdstream", _note_from_afar),
+        ):
+            _join(address)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would end us with nothing saved.
+            try:
                 warnings.filterwarnings("ignore", "More than 10MB of messages")
                 yield
-        finally:
-            with suppress(TimeoutError):
-                _within(_LEAVE_S, ray.shutdown)
+            finally:
+                with suppress(TimeoutError):
+                    _within(_LEAVE_S, ray.shutdown)
 
 
 def _within(seconds: float, function: Callable[[], _Result]) -> _Result:
@@ -102,6 +105,10 @@ def _join(address: str) -> None:
 
 def _note(message: Mapping[str, Any], ignore_prefix: bool) -> None:
     logger.debug("Ray says: %s", " ".join(message["lines"]))
+
+
+def _note_from_afar(client: object, level: int, msg: str) -> None:
+    logger.debug("Ray says: %s", msg)
 
 
 def _reach(address: str) -> None:

@@ -89,4 +89,6 @@ def _unclean(what: str, status: int, output: str, errors: str) -> list[str]:
         is_whole = status == 0 and json.loads(output)["verified"] == "device"
         if "Traceback" not in errors and (is_whole or status == 130 or (is_full and status > 0)):
             return []
-    return [f"a run ended with status {status}: {output[:200]} {errors[-1500:]}"]
+    return [
+        f"a run ended with status {status}: {output[:200]} … {output[200:][-500:]} {errors[-1500:]}"
+    ]

@@ -147,6 +147,23 @@ def test_a_head_that_fails_to_start_a_server_is_asked_again(caplog):
             rays._join(ADDRESS)
 
 
+def test_what_ray_says_as_we_come_and_go_stays_out_of_the_results(capsys):
+    from ray._private import worker
+    from ray.util.client.logsclient import LogstreamClient
+
+    def speak(*_, **__):
+        worker.print_to_stdstream({"lines": ["A node has died"], "pid": "raylet"}, False)
+        LogstreamClient.stdstream(None, level=-1, msg="A node has died")
+
+    with (
+        mock.patch("measure.cluster.rays._reach"),
+        mock.patch.multiple("ray", init=speak, shutdown=speak),
+        rays.connected(ADDRESS),
+    ):
+        speak()
+    assert capsys.readouterr() == ("", "")
+
+
 @pytest.mark.slow
 def test_each_gpu_is_leased_by_its_number_and_other_nodes_compile(cluster, gpu_python):
     cluster.start(cpus=1)

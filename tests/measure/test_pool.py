@@ -26,6 +26,11 @@ class Handler:
         if what == "be killed" and not os.path.exists(amount):
             open(amount or os.devnull, "w").close()
             os.kill(os.getpid(), 9)
+        if what == "exit" and not os.path.exists(amount):
+            open(amount or os.devnull, "w").close()
+            os._exit(1)
+        if what == "write":
+            os.write(os.open("/dev/full", os.O_WRONLY), b"x")
         if what in ("hold", "leak"):
             self.kept.append(b"x" * amount)
         time.sleep({"sleep": amount, "hold": 30}.get(what, 0))
@@ -94,10 +99,16 @@ def test_a_worker_that_cannot_start_is_an_error_at_once():
         workers.call("do", "ok", timeout_s=10)
 
 
-def test_a_call_whose_worker_is_killed_gets_one_more_try():
+@pytest.mark.parametrize("end", ["be killed", "exit"])
+def test_a_call_whose_worker_is_killed_or_exits_gets_one_more_try(end):
     with pool() as workers:
-        assert isinstance(workers.call("do", "be killed", Path.cwd() / "once", timeout_s=10), int)
-        assert workers.call("do", "be killed", "", timeout_s=10).status is Status.CRASH
+        assert isinstance(workers.call("do", end, Path.cwd() / "once", timeout_s=10), int)
+        assert workers.call("do", end, "", timeout_s=10).status is Status.CRASH
+
+
+def test_a_disk_that_was_full_for_a_moment_is_not_the_candidates_fault():
+    with pool() as workers, pytest.raises(TuningError, match="the disk is full"):
+        workers.call("do", "write", timeout_s=10)
 
 
 def test_a_worker_killed_as_it_starts_is_replaced():
