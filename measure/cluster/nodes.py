@@ -87,7 +87,7 @@ class Nodes:
         start, asked = time.monotonic(), dict[str, Node]()
         while True:
             waited_s = time.monotonic() - start
-            if is_patient := not asked or waited_s < PATIENCE_S:
+            if is_patient := waited_s < PATIENCE_S:
                 for key, node in self.look().items():
                     if key not in asked or asked[key].is_unheard:
                         asked[key] = node
