@@ -21,7 +21,12 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Original:
-    """`run` takes arrays and gives the right outputs. `peer` names what it runs on."""
+    """`run` takes arrays and gives the right outputs. `peer` names what it runs on.
+
+    `inner` takes the same arrays, and gives the result of each of the original's operators, by the
+    name of the graph's buffer that stands for it. `wide` is `run` with half precision widened, if
+    the original can do that. `table_sizes` are the extents that integers from the data index.
+    """
 
     graph: Graph
     input_names: tuple[str, ...]
@@ -29,6 +34,9 @@ class Original:
     examples: tuple[Array, ...]
     run: Callable[..., Sequence[Array]]
     peer: str = ""
+    inner: Callable[..., Mapping[str, Array]] | None = None
+    wide: Callable[..., Sequence[Array]] | None = None
+    table_sizes: frozenset[int] = frozenset()
 
 
 def examples_for(
