@@ -77,7 +77,11 @@ def _address(index: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
 
 @dataclass(frozen=True)
 class Apply:
-    """Arithmetic on data. `op` is TIR's name for it, in lower case: add, max, cast, exp."""
+    """Arithmetic on data. `op` is TIR's name for it, in lower case: add, max, cast, exp.
+
+    It means what it does in C, with IEEE floats, except that integers wrap, `max` and `min` give
+    NaN if either operand is one, `round` goes to the even neighbour, and `mod` takes floats too.
+    """
 
     op: str
     args: tuple[Value, ...]

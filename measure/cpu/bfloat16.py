@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nltsp.nest import Node, Store
-from nltsp.value import Apply, Buffer, Const, Load, Value, apply, cast, rewrite
+from nltsp.value import Apply, Buffer, Const, Load, Position, Value, apply, cast, rewrite
 
 _BFLOAT16 = "bfloat16"
 
@@ -34,7 +34,7 @@ def _widen(value: Value) -> Value:
         return _from_bits(replace(value, buffer=_stored(value.buffer)))
     if isinstance(value, Apply) and value.op == "cast":
         return _from_bits(_narrow(cast(value.args[0], "float32")))
-    return replace(value, dtype="float32") if isinstance(value, Const | Apply) else value
+    return replace(value, dtype="float32") if isinstance(value, Const | Apply | Position) else value
 
 
 def _from_bits(bits: Value) -> Value:

@@ -20,15 +20,17 @@ _ERF_SCALE = 0.3275911
 _ERF_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 # Below this the formulas with exp cancel, and a few terms of Taylor's series are exact enough.
 _SMALL = 0.25
+# The least normal float32, and the bits of √½.
+_TINY, _ROOT_HALF_BITS = 2.0**-126, 0x3F3504F3
 
 
 def _number(value: float) -> Tir:
     return tirx.FloatImm("float32", value)
 
 
-def _let(value: Tir, body: Callable[[Tir], Tir]) -> Tir:
+def let(value: Tir, body: Callable[[Tir], Tir]) -> Tir:
     """Compute `value` once, however often `body` uses it."""
-    var = tirx.Var("t", "float32")
+    var = tirx.Var("t", str(value.ty.dtype))
     return tirx.Let(var, value, body(var))
 
 
@@ -45,37 +47,37 @@ def _exp(x: Tir) -> Tir:
     def scaled(x: Tir, rounded: Tir) -> Tir:
         # The scale is 2^(n - 1), since 2^128 is no float32, and the series is doubled.
         scale = tirx.reinterpret("float32", (tirx.reinterpret("int32", rounded) + 126) << 23)
-        rest = _let(rounded - _ROUNDER, lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-        series = _let(rest, lambda r: _polynomial(r, [2 / math.factorial(k) for k in range(7)]))
+        rest = let(rounded - _ROUNDER, lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+        series = let(rest, lambda r: _polynomial(r, [2 / math.factorial(k) for k in range(7)]))
         return tirx.Select(x < -86.6, _number(0), series * scale)
 
     bounded = tirx.Select(x > 89.0, _number(89), x)
-    return _let(bounded, lambda x: _let(x * (1 / math.log(2)) + _ROUNDER, lambda r: scaled(x, r)))
+    return let(bounded, lambda x: let(x * (1 / math.log(2)) + _ROUNDER, lambda r: scaled(x, r)))
 
 
 def _sigmoid(x: Tir) -> Tir:
-    return _number(1) / (_let(-x, _exp) + 1.0)
+    return _number(1) / (let(-x, _exp) + 1.0)
 
 
 def _odd(x: Tir, series: Sequence[float], positive: Callable[[Tir], Tir]) -> Tir:
     """An odd function: x times a `series` in x² near zero, and elsewhere from |x|."""
 
     def choose(size: Tir) -> Tir:
-        far = _let(positive(size), lambda y: tirx.Select(x < 0.0, -y, y))
-        return tirx.Select(size < _SMALL, x * _let(x * x, lambda s: _polynomial(s, series)), far)
+        far = let(positive(size), lambda y: tirx.Select(x < 0.0, -y, y))
+        return tirx.Select(size < _SMALL, x * let(x * x, lambda s: _polynomial(s, series)), far)
 
-    return _let(tirx.abs(x), choose)
+    return let(tirx.abs(x), choose)
 
 
 def _tanh(x: Tir) -> Tir:
     series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
-    return _odd(x, series, lambda size: _number(1) - _number(2) / (_let(size + size, _exp) + 1.0))
+    return _odd(x, series, lambda size: _number(1) - _number(2) / (let(size + size, _exp) + 1.0))
 
 
 def _erf(x: Tir) -> Tir:
     def positive(size: Tir) -> Tir:
         t = _number(1) / (size * _ERF_SCALE + 1.0)
-        return _number(1) - _let(t, lambda t: _polynomial(t, _ERF_TERMS)) * _let(-size * size, _exp)
+        return _number(1) - let(t, lambda t: _polynomial(t, _ERF_TERMS)) * let(-size * size, _exp)
 
     series = [
         2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(4)
@@ -83,7 +85,47 @@ def _erf(x: Tir) -> Tir:
     return _odd(x, series, positive)
 
 
-_FUNCTIONS = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erf": _erf}
+def _expm1(x: Tir) -> Tir:
+    series = x * _polynomial(x, [1 / math.factorial(k) for k in range(1, 8)])
+    return tirx.Select(tirx.abs(x) < _SMALL, series, _exp(x) - 1.0)
+
+
+def _log(x: Tir) -> Tir:
+    """n ln 2 + log m, with m within a factor of √2 of 1. That log is 2 atanh((m-1) / (m+1))."""
+
+    def parts(bits: Tir) -> Tir:
+        power = (bits >> 23).astype("float32") - tirx.Select(x < _TINY, _number(23), _number(0))
+        m = tirx.reinterpret("float32", (bits & 0x7FFFFF) + _ROOT_HALF_BITS)
+        ratio = let(m, lambda m: (m - 1.0) / (m + 1.0))
+        terms = [2 / k for k in (1, 3, 5, 7, 9)]
+        series = let(ratio, lambda s: s * let(s * s, lambda square: _polynomial(square, terms)))
+        return let(power, lambda n: n * _LN2_HIGH + (n * _LN2_LOW + series))
+
+    normal = tirx.abs(tirx.Select(x < _TINY, x * 2.0**23, x))
+    inside = let(tirx.reinterpret("int32", normal) - _ROOT_HALF_BITS, parts)
+    edge = tirx.Select(tirx.EQ(x, _number(0)), _number(-math.inf), _number(math.nan))
+    return tirx.Select(x > 0.0, tirx.Select(x < math.inf, inside, x), edge)
+
+
+def _log1p(x: Tir) -> Tir:
+    """The quotient makes up for what was lost in rounding 1 + x."""
+
+    def corrected(whole: Tir) -> Tir:
+        same = tirx.Or(tirx.EQ(whole, _number(1)), tirx.EQ(x, _number(math.inf)))
+        return tirx.Select(same, x, _log(whole) * (x / (whole - 1.0)))
+
+    return let(x + 1.0, corrected)
+
+
+_FUNCTIONS = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "erf": _erf,
+}
 
 
 def expand(op: str, dtype: str, args: Sequence[Tir]) -> Tir | None:
@@ -93,4 +135,4 @@ def expand(op: str, dtype: str, args: Sequence[Tir]) -> Tir | None:
         return tirx.Let(base, args[0], math.prod([base] * int(args[1].value - 1), start=base))
     if op not in _FUNCTIONS or dtype not in ("float32", "float16"):
         return None
-    return _let(args[0].astype("float32"), _FUNCTIONS[op]).astype(dtype)
+    return let(args[0].astype("float32"), _FUNCTIONS[op]).astype(dtype)

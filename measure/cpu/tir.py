@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import starmap
 
 import tvm
 from tvm import tirx
 
-from measure.cpu import functions
+from measure.cpu import operations
 from measure.cpu.guards import Cases, Resolved, resolve
 from measure.cpu.prefetch import lines_ahead
 from nltsp.index import Factor, Index
@@ -30,15 +31,6 @@ _FOR_KINDS = {
     Kind.VECTOR: tirx.ForKind.VECTORIZED,
 }
 _CALLS = {"//": tirx.FloorDiv, "%": tirx.FloorMod, "min": tirx.Min}
-_NODES = {
-    name.lower(): getattr(tirx, name)
-    for group in (
-        "Add Sub Mul Div Mod FloorDiv FloorMod",
-        "Min Max LT LE GT GE EQ NE And Or Not Select",
-        "LShift RShift BitwiseAnd BitwiseOr BitwiseXor",
-    )
-    for name in group.split()
-}
 
 
 def module(program: Nest, shapes: Sequence[Sequence[int]], expands: bool = False) -> Tir:
@@ -118,7 +110,7 @@ def _sequence(statements: list[Tir]) -> Tir:
 
 
 class _Writer:
-    """With `expands`, functions such as exp are written out as arithmetic."""
+    """With `expands`, operations are `exact`, and what a value repeats is computed once."""
 
     def __init__(self, buffers: dict[str, Tir], expands: bool) -> None:
         self.buffers, self.expands = buffers, expands
@@ -189,6 +181,16 @@ class _Writer:
         return _CALLS[factor.op](self._index(factor.left), self._index(factor.right))
 
     def _value(self, value: Value) -> Tir:
+        named, bindings = dict[Value, Tir](), list[tuple[Tir, Tir]]()
+        for part in _repeated(value) if self.expands else ():
+            bindings.append((tirx.Var("t", part.dtype), self._expression(part, named)))
+            named[part] = bindings[-1][0]
+        whole = self._expression(value, named)
+        for var, part in reversed(bindings):
+            whole = tirx.Let(var, part, whole)
+        return whole
+
+    def _expression(self, value: Value, named: dict[Value, Tir]) -> Tir:
         match value:
             case Const():
                 return tirx.const(value.number, value.dtype)
@@ -202,19 +204,33 @@ class _Writer:
                 sides = self._value(value.then), self._value(value.otherwise)
                 condition = self._condition(value.guards)
                 return tirx.call_intrin(value.dtype, "prim.if_then_else", condition, *sides)
+            case Apply() if named and value in named:
+                return named[value]
+            case Apply() if _branches(value):
+                args = map(self._value, value.args)
+                return tirx.call_intrin(value.dtype, "prim.if_then_else", *args)
             case Apply():
-                args = [self._value(arg) for arg in value.args]
-                if value.op == "cast":
-                    return tirx.Cast(value.dtype, args[0])
-                if value.op == "select" and may_trap(value):
-                    return tirx.call_intrin(value.dtype, "prim.if_then_else", *args)
-                if value.op == "reinterpret":
-                    return tirx.reinterpret(value.dtype, args[0])
-                if (
-                    self.expands
-                    and (plain := functions.expand(value.op, value.dtype, args)) is not None
-                ):
-                    return plain
-                if value.op in _NODES:
-                    return _NODES[value.op](*args)
-                return getattr(tirx, {"fabs": "abs"}.get(value.op, value.op))(*args)
+                write = operations.exact if self.expands else operations.plain
+                return write(
+                    value.op, value.dtype, [self._expression(a, named) for a in value.args]
+                )
+
+
+def _branches(value: Apply) -> bool:
+    return value.op == "select" and may_trap(value)
+
+
+def _repeated(value: Value) -> list[Value]:
+    """The operations that it is sure to compute more than once, each after its own parts."""
+    counts, order = Counter[Value](), list[Value]()
+
+    def visit(node: Value) -> None:
+        if isinstance(node, Apply) and not _branches(node):
+            counts[node] += 1
+            if counts[node] == 1:
+                for arg in node.args:
+                    visit(arg)
+                order.append(node)
+
+    visit(value)
+    return [node for node in order if counts[node] > 1]

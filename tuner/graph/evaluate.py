@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -17,10 +18,10 @@ from tuner.rules.patterns import factors
 _CHUNK_ELEMENTS = 1 << 23
 
 
-def _erf(x: Array) -> Array:
-    from scipy.special import erf  # Few workers need it, and it is slow to import.
+def _special(name: str, x: Array) -> Array:
+    from scipy import special  # Few workers need it, and it is slow to import.
 
-    return np.asarray(erf(x))
+    return np.asarray(getattr(special, name)(x))
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -31,8 +32,9 @@ def _divide(a: Array, b: Array) -> Array:
 _OPERATIONS: dict[str, Callable[..., Array]] = {
     "cast": lambda x: x,
     "div": _divide,
-    "erf": _erf,
-    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
+    "erf": partial(_special, "erf"),
+    "erfc": partial(_special, "erfc"),
+    "lgamma": lambda x: np.where(np.isinf(x), np.inf, _special("gammaln", x)),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
@@ -53,6 +55,7 @@ _NUMPY_NAMES = {
     "ne": "not_equal",
     "pow": "power",
     "nearbyint": "rint",
+    "round": "rint",
     "lshift": "left_shift",
     "rshift": "right_shift",
     **{name: f"logical_{name}" for name in ("and", "or", "not")},

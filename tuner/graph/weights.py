@@ -1,15 +1,18 @@
 """Do ahead of time all that a group of stages computes from constants alone.
 
-A batch norm's arithmetic becomes one factor and one term, and the factor goes into the weights
-before it.
+After a sum of products, a batch norm's arithmetic becomes one factor and one term, and the factor
+goes into the weights. Elsewhere the order of operations stays, for data that is exact would round
+or cancel in another.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from math import prod
 
+import numpy as np
+
 from measure.arrays import Array
-from nltsp.algorithm import Stage
+from nltsp.algorithm import Axis, Stage
 from nltsp.value import Apply, Choice, Const, Load, Value, apply, loads, names, rewrite, walk
 from tuner.graph.evaluate import evaluate
 from tuner.rules.patterns import factors
@@ -22,28 +25,38 @@ def folded(
     group: tuple[Stage, ...], constants: Mapping[str, Array]
 ) -> tuple[list[Stage], dict[str, Array]]:
     """The stages, and the constants that they now read, in the order of the axes that read them."""
-    folder = _Folder(constants)
-    stages = [replace(stage, value=folder.collected(stage.value)) for stage in group]
+    folder = _Folder(constants, {stage.name for stage in group if factors(stage)}, group[-1].axes)
+    stages = [*group]
     if len(stages) > 1 and factors(stages[-2]):
+        stages[-1] = replace(stages[-1], value=folder.collected(stages[-1].value))
         stages[-2:] = folder.scaled(*stages[-2:])
     return [replace(s, value=folder.hoisted(s.value, s)) for s in stages], folder.arrays
 
 
 class _Folder:
-    def __init__(self, constants: Mapping[str, Array]) -> None:
-        self._constants = constants
+    """`axes` are those of the stage that reads the `sums`."""
+
+    def __init__(
+        self, constants: Mapping[str, Array], sums: Container[str], axes: tuple[Axis, ...]
+    ) -> None:
+        self._constants, self._sums, self._axes = constants, sums, axes
         self._found: dict[Stage, Value] = {}
         self.arrays: dict[str, Array] = {}
 
     def _is_constant(self, value: Value) -> bool:
         return all(load.buffer.name in self._constants for load in loads(value))
 
+    def _is_finite(self, value: Value) -> bool:
+        axes = tuple(axis for axis in self._axes if axis.name in names(value))
+        return bool(np.isfinite(evaluate(Stage.of("table", axes, value), self._constants)).all())
+
     def collected(self, value: Value) -> Value:
-        """Each run of arithmetic with constants that scales by an array, as `x * a + b`."""
+        """Each run of arithmetic with constants that scales a sum by an array, as `x * a + b`."""
         if not isinstance(value, Apply):
             return value
         x, scale, shift = self._line(value)
-        if scale is None or not loads(scale):
+        is_sum = isinstance(x, Load) and x.buffer.name in self._sums
+        if scale is None or not (is_sum and loads(scale) and self._is_finite(scale)):
             return replace(value, args=tuple(map(self.collected, value.args)))
         scaled = apply("mul", self.collected(x), scale)
         return scaled if shift is None else apply("add", scaled, shift)
@@ -76,6 +89,8 @@ class _Folder:
             return product, epilogue
         scale = uses[0].args[1]
         if not self._is_constant(apply("mul", weights, scale)) or names(scale) - names(weights):
+            return product, epilogue
+        if not self._is_finite(scale):
             return product, epilogue
         plain = rewrite(epilogue.value, lambda node: own[0] if node == uses[0] else node)
         value = apply("mul", data, apply("mul", weights, scale))

@@ -9,6 +9,7 @@ import numpy as np
 
 from nltsp.algorithm import Axis, Stage
 from nltsp.index import Index
+from nltsp.plan import identity
 from nltsp.value import Choice, Const, Load, Value, substitute
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import change_loads, extents_of, inlined, ranges_of, renamed
@@ -61,4 +62,4 @@ def _adds_nothing(fill: Value, combine: str) -> bool:
         return False
     if combine == "max" and fill.dtype == "float32":
         return fill.number <= float(np.finfo(np.float32).min)
-    return combine == "add" and fill.number == 0
+    return fill == identity(combine, fill.dtype)
