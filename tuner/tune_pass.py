@@ -14,7 +14,8 @@ from tvm import relax
 from measure.arrays import Tensor
 from nltsp.errors import InputError
 from nltsp.tir_nodes import Tir, is_number
-from tuner.graph.lowering import Lowering, UnsupportedError, bindings_of, tensor_of
+from tuner.graph.builder import UnsupportedError
+from tuner.graph.lowering import Lowering, bindings_of, tensor_of
 from tuner.graph.opaque import interpret
 from tuner.importers.original import Original, examples_for
 from tuner.network.part import Part

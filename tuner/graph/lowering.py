@@ -20,6 +20,7 @@ from nltsp.program import Signature
 from nltsp.tir_nodes import Tir, is_number
 from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, cast
 from tuner.graph import opaque
+from tuner.graph.builder import UnsupportedError
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, Opaque, written
 from tuner.graph.views import change_loads, copy_of, dense_axes, named, position, renamed, shape_of
@@ -31,10 +32,6 @@ _RESHAPES = {f"relax.{name}" for name in ("reshape", "squeeze", "expand_dims", "
 _SCANS = ("relax.cumsum", "relax.cumprod")
 # What a Relax variable stands for: a buffer, a tuple of such, or an expression that is no tensor.
 Meaning = Any
-
-
-class UnsupportedError(Exception):
-    """Its text is the reason, as a clause."""
 
 
 def bindings_of(function: Tir) -> list[Tir]:

@@ -1,0 +1,88 @@
+"""Run a graph's layers with no search and no workers: in numpy, or as compiled kernels."""
+
+import ctypes
+from contextlib import chdir
+from itertools import count
+
+import numpy as np
+
+from measure.cpu.build import Builder
+from measure.cpu.toolchain import Runtime
+from nltsp import InputError
+from tuner.graph import opaque
+from tuner.graph.evaluate import evaluate
+from tuner.graph.graph import Opaque
+from tuner.graph.layers import layers_of
+from tuner.space import Space
+from tuner.targets import resolve_target
+from tuner.workloads.workload import Irregular
+
+
+def _run(graph, layers, inputs, compute):
+    pairs = zip(graph.inputs, inputs, strict=True)
+    arrays = {buffer.name: np.require(x, requirements="C") for buffer, x in pairs}
+    for layer in layers:
+        problem, own = layer.task.problem, dict(layer.weights)
+        for tensor in problem.inputs:
+            if tensor.name in layer.buffers:
+                own[tensor.name] = arrays[layer.buffers[tensor.name]].reshape(tensor.shape)
+        compute(layer, own)
+        arrays |= {layer.buffers[tensor.name]: own[tensor.name] for tensor in problem.outputs}
+    for name, message in graph.checks.items():
+        if arrays[name].any():
+            raise InputError(message)
+    return [arrays[b.name].reshape([*map(int, b.shape)]) for b in graph.outputs]
+
+
+def _evaluate(layer, own):
+    algorithm = layer.task.algorithm
+    if isinstance(algorithm, Irregular):
+        signature = algorithm.signature
+        own |= opaque.run(Opaque(algorithm, signature.inputs, signature.outputs), own)
+    for stage in getattr(algorithm, "stages", ()):
+        own[stage.name] = evaluate(stage, own)
+
+
+def in_numpy(graph):
+    """A function of the inputs. The layers are those that would be tuned, fused and folded."""
+    layers = layers_of(graph)
+    return lambda *inputs: _run(graph, layers, inputs, _evaluate)
+
+
+class Compiler:
+    """Each layer gets its default schedule. A kernel is built once, in `folder`."""
+
+    def __init__(self, folder):
+        self._folder, self._target = folder, resolve_target("cpu", 1)
+        self._runtime, self._numbers = Runtime.compile(folder), count()
+        self._builder = Builder(self._target.chip, self._runtime, folder)
+        self._loaded = ctypes.CDLL(str(self._runtime.library), ctypes.RTLD_GLOBAL)
+        self._kernels = {}
+
+    def __call__(self, graph):
+        """A function of the inputs."""
+        layers = layers_of(graph)
+        new = {k.task.spec: k.task for k in layers if k.task.spec not in self._kernels}
+        with chdir(self._folder):
+            built = {s: self._builder.compile(self._program(task)) for s, task in new.items()}
+        if built:
+            objects = {piece.path for each in built.values() for piece in each.setup + each.run}
+            path = self._folder / f"{next(self._numbers)}.so"
+            self._runtime.link([*objects], path, standalone=False)
+            library = ctypes.CDLL(str(path))
+            self._kernels |= {spec: (library, each) for spec, each in built.items()}
+        return lambda *inputs: _run(graph, layers, inputs, self._call)
+
+    def _program(self, task):
+        if isinstance(task.algorithm, Irregular):
+            return opaque.program_of(task.algorithm)
+        return Space.of(task, self._target, False).default.program
+
+    def _call(self, layer, own):
+        library, built = self._kernels[layer.task.spec]
+        for tensor in layer.task.problem.outputs + built.interface.packed + built.interface.scratch:
+            own[tensor.name] = tensor.empty()
+        for piece in built.setup + built.run:
+            library[piece.path.stem](
+                *(ctypes.c_void_p(own[n].ctypes.data) for n in piece.arguments)
+            )

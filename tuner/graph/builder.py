@@ -1,0 +1,89 @@
+"""Build a graph node by node. What follows from constants alone is computed on the way."""
+
+from collections.abc import Iterable
+from itertools import count
+
+import numpy as np
+
+from measure.arrays import Array
+from nltsp.algorithm import Stage
+from nltsp.errors import InputError
+from nltsp.value import ITEM_BYTES, Buffer
+from tuner.graph import opaque
+from tuner.graph.evaluate import evaluate
+from tuner.graph.graph import Graph, Node, written
+from tuner.graph.views import copy_of, shape_of
+
+
+class UnsupportedError(Exception):
+    """Its text is the reason, as a clause."""
+
+    def refusal(self, what: str) -> InputError:
+        return InputError(
+            f"{what} is not supported: {self}. Export the network without it, or use "
+            "torch.compile(backend='nltsp'), which leaves such parts to PyTorch."
+        )
+
+
+def checked_dtype(dtype: str) -> str:
+    if dtype not in ITEM_BYTES:
+        raise UnsupportedError(f"the type {dtype} is none of {', '.join(ITEM_BYTES)}")
+    return dtype
+
+
+class Builder:
+    """`label` is the user's name for the operator that is being read.
+
+    `table_sizes` are the extents that integers from the data have indexed so far.
+    """
+
+    def __init__(self) -> None:
+        self.label = ""
+        self.constants = dict[str, Array]()
+        self.table_sizes = set[int]()
+        self._numbers = count()
+        self._inputs, self._nodes = list[Buffer](), list[Node]()
+        self._labels, self._checks = dict[str, str](), dict[str, str]()
+
+    def name(self) -> str:
+        """For a new buffer."""
+        self._labels[name := f"t{next(self._numbers)}"] = self.label
+        return name
+
+    def input(self, dtype: str, shape: Iterable[int]) -> Buffer:
+        buffer = Buffer.of(self.name(), checked_dtype(dtype), *shape)
+        self._inputs.append(buffer)
+        return buffer
+
+    def constant(self, array: Array) -> Buffer:
+        dtype = checked_dtype(array.dtype.name)
+        self.constants[name := self.name()] = np.require(array, requirements="C")
+        return Buffer.of(name, dtype, *array.shape)
+
+    def add(self, node: Node) -> tuple[Buffer, ...]:
+        """Returns what it writes."""
+        if any(name not in self.constants for name in node.reads):
+            self._nodes.append(node)
+        elif isinstance(node, Stage):
+            self.constants[node.name] = evaluate(node, self.constants)
+        else:
+            self.constants |= opaque.run(node, self.constants)
+        return written(node)
+
+    def check(self, flag: Buffer, fault: str) -> None:
+        """A call fails if this one int32 is not zero. `fault` is what the operator got then."""
+        if flag.name not in self.constants:
+            self._checks[flag.name] = f"{self.label!r:.200} got {fault}"
+        elif self.constants[flag.name].any():
+            raise UnsupportedError(f"it gets {fault} on every call")
+
+    def finish(self, results: Iterable[Buffer]) -> Graph:
+        self.label, outputs = "output", []
+        for buffer in results:
+            if not int(buffer.size):
+                raise UnsupportedError("it is an empty tensor")
+            self._nodes.append(copy := copy_of(buffer, self.name(), shape_of(buffer)))
+            self._labels[copy.name] = self._labels[buffer.name] or self.label
+            outputs.append(copy.buffer)
+        parts = self.constants, self._labels, self._checks
+        return Graph(tuple(self._inputs), tuple(outputs), (), *parts).having(self._nodes)

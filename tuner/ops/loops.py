@@ -1,0 +1,109 @@
+"""The three functions that stages cannot express, as plain loops: take, put and scan.
+
+Each sees its data as outer × rows × inner. An index counts from the end if it is negative, and is
+kept inside the rows, so that a call which is about to fail its check touches nothing else.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from tvm import tirx
+
+from nltsp.program import Signature
+from nltsp.tir_nodes import Tir
+from nltsp.value import Buffer
+from tuner.graph.views import shape_of
+from tuner.workloads.workload import Irregular
+
+Shape = tuple[int, int, int]
+
+
+def _integer(number: int) -> Tir:
+    return tirx.IntImm("int64", number)
+
+
+def _loops(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
+    variables = [tirx.Var(f"i{at}", "int64") for at in range(len(extents))]
+    nest = body(*variables)
+    for variable, extent in zip(variables[::-1], extents[::-1], strict=True):
+        nest = tirx.For(variable, _integer(0), _integer(extent), tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+def _function(
+    reason: str, inputs: list[Buffer], output: Buffer, body: Callable[..., Tir]
+) -> Irregular:
+    params = [
+        tirx.decl_buffer([*map(_integer, shape_of(b))], b.dtype, b.name, layout=None)
+        for b in (*inputs, output)
+    ]
+    attributes = {"global_symbol": "main", "tirx.noalias": True}
+    func = tirx.PrimFunc(params, body(*params)).with_attr(attributes)
+    signature = Signature(tuple(inputs), (output,), tuple(range(len(inputs))), (len(inputs),))
+    return Irregular(func, signature, reason, frozenset())
+
+
+def _row(indices: Tir, at: Tir, rows: int) -> Tir:
+    index = tirx.BufferLoad(indices, [at]).astype("int64")
+    index = tirx.Select(index < 0, index + _integer(rows), index)
+    return tirx.Max(tirx.Min(index, _integer(rows - 1)), _integer(0))
+
+
+def _combined(combine: str, old: Tir, new: Tir, dtype: str) -> Tir:
+    if combine in ("max", "min"):
+        wins = new > old if combine == "max" else new < old
+        return tirx.Select(tirx.Or(wins, tirx.isnan(new)) if "float" in dtype else wins, new, old)
+    return new if combine == "set" else {"add": tirx.Add, "mul": tirx.Mul}[combine](old, new)
+
+
+@lru_cache(maxsize=256)
+def take(dtype: str, shape: Shape, index_dtype: str, count: int) -> Irregular:
+    outer, rows, inner = shape
+
+    def body(x: Tir, indices: Tir, y: Tir) -> Tir:
+        def copy(o: Tir, k: Tir, i: Tir) -> Tir:
+            return tirx.BufferStore(
+                y, tirx.BufferLoad(x, [o, _row(indices, k, rows), i]), [o, k, i]
+            )
+
+        return _loops((outer, count, inner), copy)
+
+    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
+    return _function("it is a lookup", inputs, Buffer.of("y", dtype, outer, count, inner), body)
+
+
+@lru_cache(maxsize=256)
+def put(dtype: str, shape: Shape, index_dtype: str, count: int, combine: str) -> Irregular:
+    """The updates are applied in their order, to a copy of the data."""
+    outer, rows, inner = shape
+
+    def body(x: Tir, indices: Tir, updates: Tir, y: Tir) -> Tir:
+        def update(o: Tir, k: Tir, i: Tir) -> Tir:
+            place = [o, _row(indices, k, rows), i]
+            old, new = tirx.BufferLoad(y, place), tirx.BufferLoad(updates, [o, k, i])
+            return tirx.BufferStore(y, _combined(combine, old, new, dtype), place)
+
+        copy = _loops(shape, lambda *at: tirx.BufferStore(y, tirx.BufferLoad(x, at), at))
+        return tirx.SeqStmt([copy, _loops((outer, count, inner), update)])
+
+    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
+    inputs.append(Buffer.of("updates", dtype, outer, count, inner))
+    return _function("it is a scatter", inputs, Buffer.of("y", dtype, *shape), body)
+
+
+@lru_cache(maxsize=256)
+def scan(dtype: str, shape: Shape, combine: str) -> Irregular:
+    outer, rows, inner = shape
+
+    def body(x: Tir, y: Tir) -> Tir:
+        def first(o: Tir, i: Tir) -> Tir:
+            return tirx.BufferStore(y, tirx.BufferLoad(x, [o, _integer(0), i]), [o, _integer(0), i])
+
+        def step(o: Tir, k: Tir, i: Tir) -> Tir:
+            old, new = tirx.BufferLoad(y, [o, k, i]), tirx.BufferLoad(x, [o, k + 1, i])
+            return tirx.BufferStore(y, _combined(combine, old, new, dtype), [o, k + 1, i])
+
+        return tirx.SeqStmt([_loops((outer, inner), first), _loops((outer, rows - 1, inner), step)])
+
+    x, y = (Buffer.of(name, dtype, *shape) for name in "xy")
+    return _function("it is a scan", [x], y, body)
