@@ -26,6 +26,7 @@ from tuner.request import Options, options_of
 from tuner.session import INTERRUPTED, Observer
 
 _TURNS, _TURN_S = 2, 0.2
+_RACED_CALLS = 40
 # To write the weights, and the report.
 _BYTES_A_SECOND, _WRITING_S = 3e8, 0.8
 
@@ -112,11 +113,21 @@ def tune_in_memory(
     budget: Budget,
     left: Sequence[str],
     resumes: bool,
+    race: Callable[[Tuned], Sequence[str]] | None = None,
 ) -> Tuned:
-    """For parts of a program, whose folder gets only records and a report. `left` is the rest."""
+    """For parts of a program, whose folder gets only records and a report. `left` is the rest.
+
+    `race` times the tuned parts against the original, and says which of them are left to it too.
+    """
+
+    def epilogue_s(latency_us: float) -> float:
+        return _WRITING_S + (_RACED_CALLS * 1e-6 * latency_us if race else 0)
+
     options = options if has_out else named_for(options, label, parts)
     log = open_folder(options, parts, exports=False)
-    tuned = tune_parts(parts, options, budget, log, resumes, epilogue_s=lambda _: _WRITING_S)
+    tuned = tune_parts(parts, options, budget, log, resumes, epilogue_s=epilogue_s)
+    if race and tuned.stopped != INTERRUPTED:
+        left = [*left, *race(tuned)]
     facts = display.facts(label, options, tuned, budget, display.listed("the rest", left))
     write_report(options.out, facts)
     if tuned.stopped == INTERRUPTED:
