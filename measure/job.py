@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from measure.arrays import Array, Tensor
-from measure.verify import PERIOD, Expected, Problem, complaint, max_error, prepare_check
+from measure.compare import Expected, max_error
+from measure.inputs import PERIOD
+from measure.verify import Case, Problem, complaint
 from nltsp.codec import decode, encode
 
 
@@ -28,7 +30,7 @@ class _Description:
 def write_job(problem: Problem, folder: Path, seed: int) -> None:
     """Random inputs repeat, so one period of each is enough. numpy cannot save bfloat16."""
     inputs = [tensor.empty() for tensor in problem.inputs]
-    expected, arrays = prepare_check(problem, inputs, seed), {}
+    expected, arrays = Case.first(problem, inputs, seed).tolerance.expected, {}
     for at, array in enumerate(inputs):
         flat = array.reshape(-1)[: None if problem.examples else PERIOD]
         arrays[f"input{at}"] = flat.astype("f4") if array.dtype.name == "bfloat16" else flat

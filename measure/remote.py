@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 
 _CARRIED = {
     "nltsp": "__init__ codec errors files index lines outcome terminal value",
-    "measure": "__init__ arrays bundle cpus job pool remote routes run scratch serve verify",
+    "measure": "__init__ arrays bundle compare cpus inputs job pool remote routes run scratch "
+    "serve verify",
     "measure/ascend": "__init__ events npu",
     "measure/gpu": "__init__ checking compilers driver launches opencl opencl.h worker",
 }

@@ -1,27 +1,24 @@
-"""Random inputs, and the check of a kernel's outputs against an independent reference."""
+"""The check of a kernel's outputs against an independent reference, on each kind of input.
+
+Bundles carry this module, so it keeps to numpy and Python 3.10.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from measure.arrays import Array, Tensor
+from measure.compare import Expected, Tolerance, rows_of
+from measure.inputs import FLOAT_KINDS, Kind, Span, fill, is_float, nudged, whole_span
 
 ERROR_LIMITS = {"float64": 1e-12, "float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
-_CHUNK = 1 << 20
-PERIOD = 1_048_573
-
-
-@dataclass(frozen=True)
-class Expected:
-    """The right values of one output, seen as rows along `axis`: all, or those in `rows`."""
-
-    values: Array
-    rows: Array | None = None
-    axis: int = -1
+KINDS = (*FLOAT_KINDS, Kind.WIDE)
+# Noise has shown that each element gets its own terms, so the other kinds need fewer rows.
+_HARD_FLOPS, _HARD_ELEMENTS, _HARD_ROWS = 2 * 10**8, 1 << 18, 8
 
 
 class Reference(Protocol):
@@ -41,9 +38,13 @@ class Problem:
 
     `constants` names the inputs that are weights, and `varying` the arrays whose first dimension
     is only a bound.
-    `examples` take the place of random inputs, which are `positive` if zeros would be divided by.
+    `examples` take the place of noise, which is `positive` if zeros would be divided by.
     `precision` is the narrowest float type that results pass through, if not the outputs' own.
     With `cold`, each timed call finds its weights outside the caches, where a device can see to it.
+
+    It is defined on the `kinds` of input, and on integers up to `integer_bound`, if it has one.
+    If the formula is a user's, `as_written` computes it in its own types: a kernel is not to blame
+    for what the formula loses on hard inputs.
     """
 
     inputs: tuple[Tensor, ...]
@@ -56,6 +57,9 @@ class Problem:
     precision: str = "float64"
     varying: tuple[str, ...] = ()
     cold: bool = False
+    kinds: tuple[Kind, ...] = KINDS
+    integer_bound: int | None = None
+    as_written: Reference | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -69,99 +73,136 @@ class Problem:
         return complaint(output, error, self.precision)
 
 
+def error_limit(dtype: str, precision: str) -> float:
+    return max(ERROR_LIMITS[dtype], ERROR_LIMITS[precision]) if dtype in ERROR_LIMITS else 0
+
+
 def complaint(output: Tensor, error: float, precision: str) -> str | None:
     """Why an output with this error is wrong, or None if it is within its type's limit."""
-    is_float = output.dtype in ERROR_LIMITS
-    limit = max(ERROR_LIMITS[output.dtype], ERROR_LIMITS[precision]) if is_float else 0
-    if error <= limit:
+    if error <= (limit := error_limit(output.dtype, precision)):
         return None
     if np.isinf(error):
         return f"{output.name} has elements that are unwritten, not finite or not exact"
-    return f"{output.name} is off by {error:.2g} of its largest value; the limit is {limit:g}"
+    return f"{output.name} is off by {error:.2g} of its size, and the limit is {limit:g}"
 
 
-def fill_inputs(problem: Problem, arrays: Sequence[Array], rng: np.random.Generator) -> None:
-    for at, array in enumerate(arrays):
-        if problem.examples:
-            array[...] = problem.examples[at]
-        else:
-            fill_random(array, rng, problem.positive)
+def worst(
+    outputs: Sequence[Tensor], errors: Sequence[float], precision: str, about: str = ""
+) -> float | str:
+    """The greatest error, or why one is too great. `about` names the input, unless it is noise."""
+    for output, error in zip(outputs, errors, strict=True):
+        if reason := complaint(output, error, precision):
+            return f"on {about}, {reason}" if about else reason
+    return max(errors)
 
 
-def prepare_check(problem: Problem, inputs: Sequence[Array], seed: int) -> list[Expected]:
-    """Fill the inputs, and return what they should give. A NaN there would prove nothing."""
-    for attempt in (problem, replace(problem, positive=True)):
-        fill_inputs(attempt, inputs, np.random.default_rng(seed))
-        expected = problem.reference(inputs)
-        finite = min(np.isfinite(each.values).mean() for each in expected)
-        if finite == 1:
-            break
-    if finite < 0.5:
-        raise ValueError(
-            "the workload's results are mostly NaN or infinite, so no kernel can be checked. "
-            "Pass inputs= with examples on which they are finite."
-        )
-    return expected
+class Case:
+    """One input of a problem, which it writes into `inputs`, and what that should give.
 
+    The first case of a problem is noise, or the examples. A harder one comes `after` it.
+    """
 
-def fill_random(array: Array, rng: np.random.Generator, positive: bool = False) -> None:
-    """Normal floats or small integers. A large array repeats, with a period that is prime."""
-    flat = array.reshape(-1)
-    count = min(flat.size, PERIOD)
-    if array.dtype.kind in "iub":
-        most = 1 if array.dtype.kind == "b" else 7
-        flat[:count] = rng.integers(
-            1 if positive else -most * (array.dtype.kind == "i"), most + 1, count
-        )
-    elif positive:
-        flat[:count] = rng.uniform(0.1, 0.9, count)
-    else:
-        flat[:count] = rng.standard_normal(count, "f8" if array.itemsize == 8 else "f4")
-    for start in range(count, flat.size, PERIOD):
-        flat[start : start + count] = flat[: min(count, flat.size - start)]
-
-
-def poison(array: Array) -> None:
-    """Make it plain afterwards which elements a kernel did not write."""
-    if array.dtype.kind in "iub":
-        array.reshape(-1).view(np.uint8).fill(0xA5)
-    else:
-        array.fill(np.nan)
-
-
-def max_error(output: Array, expected: Expected) -> float:
-    """The greatest difference over the reference's greatest magnitude. Infinite if a NaN is new."""
-    matrix = np.moveaxis(np.atleast_1d(output), expected.axis, -1)
-    if expected.rows is not None:
-        if _has_poison(output) and not _has_poison(expected.values):
-            return np.inf
-        matrix = np.atleast_2d(matrix)
-        matrix = matrix[np.unravel_index(expected.rows, matrix.shape[:-1])]
-    got, want = matrix.reshape(-1), expected.values.reshape(-1)
-    difference = scale = 0.0
-    for start in range(0, got.size, _CHUNK):
-        ours, right = got[start : start + _CHUNK], want[start : start + _CHUNK]
-        if output.dtype.kind in "iub" and (ours != right).any():
-            return np.inf
+    def __init__(
+        self,
+        problem: Problem,
+        inputs: Sequence[Array],
+        seed: int,
+        kind: Kind,
+        after: Case | None = None,
+    ) -> None:
+        self.problem, self.inputs, self.kind = problem, inputs, kind
+        self._seed, self._is_first = seed, after is None
+        self.about = kind.value if after else ""
+        self.fill()
         with np.errstate(all="ignore"):
-            gap = np.abs(np.subtract(ours.astype(np.float64), right))
-            if not np.isfinite(gap.max()):
-                # A NaN or an infinity is right where the reference, rounded, has the same.
-                odd = ~np.isfinite(gap)
-                rounded = right[odd].astype(ours.dtype).astype(np.float64)
-                if not np.array_equal(ours[odd].astype(np.float64), rounded, equal_nan=True):
-                    return np.inf
-                gap, right = gap[~odd], right[~odd]
-        difference = max(difference, float(gap.max(initial=0)))
-        scale = max(scale, float(right.max(initial=0)), -float(right.min(initial=0)))
-    return difference / scale if scale else difference
+            expected = problem.reference(inputs, _few_rows(problem) if after else None)
+        self.rows = expected[0].rows
+        if after:
+            # A result that saturates is no more exact for being small.
+            pairs = zip(expected, after.tolerance.expected, strict=True)
+            expected = [replace(own, rows=None, axis=-1, least=e.typical) for own, e in pairs]
+        limits = [error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs]
+        self.tolerance = Tolerance(expected, limits, self._moved)
+
+    @staticmethod
+    def first(problem: Problem, inputs: Sequence[Array], seed: int) -> Case:
+        """It is positive if noise gives NaNs, which would prove nothing."""
+        for kind in [Kind.NOISE] * (not problem.positive) + [Kind.POSITIVE]:
+            case = Case(problem, inputs, seed, kind)
+            finite = min(np.isfinite(each.values).mean() for each in case.tolerance.expected)
+            if finite == 1:
+                break
+        if finite < 0.5:
+            raise ValueError(
+                "the workload's results are mostly NaN or infinite, so no kernel can be checked. "
+                "Pass inputs= with examples on which they are finite."
+            )
+        return case
+
+    def harder(self, inputs: Sequence[Array]) -> Iterator[Case]:
+        """The other kinds, each written into these arrays in its turn."""
+        for kind in harder_kinds(self.problem, self.kind):
+            yield Case(self.problem, inputs, self._seed, kind, self)
+
+    def fill(self) -> None:
+        fill_inputs(self.problem, self.inputs, self._seed, self.kind, self._is_first)
+
+    def verdict(self, outputs: Sequence[Array]) -> float | str:
+        """The error of these outputs, or why they are wrong. The inputs must still be its own."""
+        if not self._is_first:
+            outputs = [rows_of(each, self.rows, self.problem.reference.axis) for each in outputs]
+        errors = self.tolerance.errors(outputs)
+        return worst(self.problem.outputs, errors, self.problem.precision, self.about)
+
+    def _moved(self, number: int) -> list[Array]:
+        problem = self.problem
+        reference = (None if self._is_first else problem.as_written) or problem.reference
+        with np.errstate(all="ignore"):
+            return [each.values for each in reference(nudged(self.inputs, number), self.rows)]
 
 
-def _has_poison(array: Array) -> bool:
-    """Narrow integers may hold the pattern by right, so there it cannot be told."""
-    flat = array.reshape(-1)
-    parts = (flat[at : at + _CHUNK] for at in range(0, flat.size, _CHUNK))
-    if array.dtype.kind not in "iub":
-        return any(np.isnan(part).any() for part in parts)
-    poison(pattern := np.empty(1, array.dtype))
-    return array.itemsize >= 4 and any((part == pattern).any() for part in parts)
+def harder_kinds(problem: Problem, first: Kind) -> list[Kind]:
+    """Those that would give its inputs something new."""
+    floats = any(tensor.dtype in ERROR_LIMITS for tensor in problem.inputs)
+    integers = any("int" in tensor.dtype for tensor in problem.inputs)
+    idle = {Kind.OFFSET, Kind.SMOOTH, Kind.TIES, Kind.SPECIAL} if not floats else set()
+    idle |= set() if integers else {Kind.WIDE}
+    idle |= set() if problem.examples else {first}
+    return [kind for kind in problem.kinds if kind not in idle and problem.inputs]
+
+
+def fill_inputs(
+    problem: Problem, arrays: Sequence[Array], seed: int, kind: Kind, is_first: bool
+) -> None:
+    """Weights stay noise. So does all but the first operand where two large ones would overflow."""
+    rng = np.random.default_rng([seed, 0 if is_first else [*Kind].index(kind)])
+    data = [tensor.name for tensor in problem.inputs if tensor.name not in problem.constants]
+    floats = [t.name for t in problem.inputs if t.name in data and t.dtype in ERROR_LIMITS]
+    chosen = floats[:1] if kind in (Kind.OFFSET, Kind.SMOOTH, Kind.SPECIAL) else data
+    for at, (tensor, array) in enumerate(zip(problem.inputs, arrays, strict=True)):
+        if problem.examples and is_first:
+            array[...] = problem.examples[at]
+        elif tensor.name in chosen or kind in (Kind.WIDE, Kind.POSITIVE):
+            fill(array, kind, rng, _span(problem, array))
+        else:
+            fill(array, Kind.NOISE, rng, _span(problem, array))
+
+
+def _span(problem: Problem, array: Array) -> Span | None:
+    if is_float(array):
+        return None
+    low, high = whole_span(array.dtype)
+    bound = problem.integer_bound or high + 1
+    return 1 if problem.positive else max(low, -bound), min(high, bound)
+
+
+def _few_rows(problem: Problem) -> Array | None:
+    """The first, the last and some between, or None for all."""
+    output = problem.outputs[0]
+    if len(problem.outputs) > 1 or not output.shape or not output.size:
+        return None
+    total = output.size // output.shape[problem.reference.axis]
+    share = min(_HARD_FLOPS / problem.flops, _HARD_ELEMENTS / output.size)
+    if (count := max(int(total * share), _HARD_ROWS)) >= total:
+        return None
+    return np.unique([0, total - 1, *np.random.default_rng(0).integers(total, size=count)])

@@ -24,7 +24,7 @@ from network_zoo import onnx_file
 from tables import header, row
 
 import tuner
-from measure.verify import Expected, max_error
+from measure.compare import Expected, max_error
 from tuner.graph.passes import graph_passes
 from tuner.importers.files import read_network
 from tuner.memory.arrangement import Arrangement

@@ -16,7 +16,7 @@ from network_peers import PEERS, in_turns
 from network_zoo import NETWORKS, onnx_file
 from tables import header, row
 
-from measure.verify import Expected, max_error
+from measure.compare import Expected, max_error
 
 _OURS, _TURNS = "ours", 9
 _DEFAULT = ("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "bert", "vit")

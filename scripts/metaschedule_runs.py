@@ -23,7 +23,7 @@ from tvm.s_tir import meta_schedule
 
 from measure.arrays import Array
 from measure.cpu.chips import cpu_target
-from measure.verify import fill_random
+from measure.inputs import Kind, fill
 from tuner.workloads.workload import Workload
 
 # Seconds into a run, and the kernel that became its best then.
@@ -60,7 +60,7 @@ def curves(*sides: Leaders, paired: bool = False) -> list[Curve]:
 def random_arrays(workload: Workload) -> list[Array]:
     arrays = [tensor.empty() for tensor in workload.problem.inputs + workload.problem.outputs]
     for array in arrays:
-        fill_random(array, np.random.default_rng(0))
+        fill(array, Kind.NOISE, np.random.default_rng(0))
     return arrays
 
 

@@ -5,8 +5,8 @@ from statistics import median
 
 import numpy as np
 
+from measure.inputs import Kind, fill
 from measure.timing import in_turns
-from measure.verify import fill_random
 from tuner.kernel import Kernel
 from tuner.request import Request
 
@@ -45,7 +45,7 @@ def measure_baseline(request: Request) -> Baseline | None:
         return None
     arrays, rng = [tensor.empty() for tensor in workload.problem.inputs], np.random.default_rng(0)
     for array in arrays:
-        fill_random(array, rng)
+        fill(array, Kind.NOISE, rng)
     # On most CPUs PyTorch has only a very slow path for half precision.
     dtype = "float64" if dtype == "float64" else "float32"
     calls = [workload.in_torch(*(torch.from_numpy(array.astype(dtype)) for array in arrays))]

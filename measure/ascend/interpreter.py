@@ -8,8 +8,10 @@ import numpy as np
 from measure.arrays import Array, Tensor
 from measure.ascend.sample import Sample, sample
 from measure.ascend.source import IMPORTS, Launch
+from measure.compare import Expected, max_error, poison
+from measure.inputs import Kind
 from measure.pool import Failure, Pool
-from measure.verify import Expected, Problem, fill_inputs, max_error, poison
+from measure.verify import Problem, fill_inputs
 from nltsp.outcome import Status
 
 _CHECKED_ROWS = 256
@@ -50,7 +52,9 @@ class Interpreter:
         inputs: list[Array] = [arrays[tensor.name] for tensor in problem.inputs]
         for name in arrays.keys() - {tensor.name for tensor in problem.inputs}:
             poison(arrays[name])
-        fill_inputs(problem, inputs, np.random.default_rng(self._seed))
+        fill_inputs(
+            problem, inputs, self._seed, Kind.POSITIVE if problem.positive else Kind.NOISE, True
+        )
         runs = []
         for at, launch in enumerate(launches):
             arguments = [buffer.name for buffer in launch.arguments] + [size] * launch.varying

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from measure.arrays import Array
+from measure.compare import poison
 from measure.cpu.call import Callee
 from measure.cpu.interface import Interface
 from measure.cpu.library import Library, set_threads
 from measure.cpu.memory import Ring, Spares, fenced, protect
 from measure.timing import Call, race_us, sample_us, samples_us, survey_us
-from measure.verify import Expected, Problem, max_error, poison, prepare_check
+from measure.verify import Case, Problem
 from nltsp.outcome import Outcome, Source, Status, Verified
 
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
@@ -69,7 +70,7 @@ class Runner:
         self._arrays = {t.name: fenced(t, NUMPY_OFFSET) for t in problem.inputs}
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
         inputs = [self._arrays[tensor.name] for tensor in problem.inputs]
-        self._expected = prepare_check(problem, inputs, seed)
+        self._case = Case.first(problem, inputs, seed)
         for array in inputs:
             protect(array.ctypes.data, array.nbytes, mmap.PROT_READ)
 
@@ -173,15 +174,14 @@ class Runner:
         outputs = [self._arrays[tensor.name] for tensor in self._problem.outputs]
         for output in outputs:
             poison(output)
-        return sample_us(call, 0), verdict(self._problem, outputs, self._expected)
+        return sample_us(call, 0), outcome_of(self._case.verdict(outputs))
 
 
-def verdict(problem: Problem, outputs: Sequence[Array], expected: Sequence[Expected]) -> Outcome:
-    """It has no times yet."""
-    errors = list(map(max_error, outputs, expected))
-    for reason in filter(None, map(problem.complaint, problem.outputs, errors)):
-        return Outcome(Status.WRONG, Source.MEASURED, reason=reason)
-    return Outcome(Status.OK, Source.MEASURED, (), Verified.DEVICE, max(errors))
+def outcome_of(verdict: float | str) -> Outcome:
+    """Of an error, or of the reason that a result is wrong. It has no times yet."""
+    if isinstance(verdict, str):
+        return Outcome(Status.WRONG, Source.MEASURED, reason=verdict)
+    return Outcome(Status.OK, Source.MEASURED, (), Verified.DEVICE, verdict)
 
 
 def trial_us(

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from measure.arrays import Array, Tensor
+from measure.compare import poison
 from measure.gpu.launches import Launches
 from measure.job import Job
-from measure.verify import poison
 from nltsp.codec import encode
 from nltsp.outcome import Outcome, Source, Status, Verified
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from measure.arrays import Array, Tensor, numpy_dtype
 from measure.cpu.interface import Interface
-from measure.cpu.run import FINAL_SAMPLES, NUMPY_OFFSET, rounded, trial_us, verdict
+from measure.cpu.run import FINAL_SAMPLES, NUMPY_OFFSET, outcome_of, rounded, trial_us
 from measure.rpc.board import Board, KernelError
 from measure.timing import COLD_US, TURN_S, race_us
-from measure.verify import Expected, Problem, prepare_check
+from measure.verify import Case, Problem
 from nltsp.outcome import Outcome, Status
 
 _SETUP_S = 60.0
@@ -35,19 +35,14 @@ class Job:
     """What every candidate of a problem runs on, and within how long."""
 
     problem: Problem
-    inputs: Sequence[Array]
-    expected: Sequence[Expected]
+    case: Case
     threads: int
     timeout_s: float
 
     @staticmethod
     def of(problem: Problem, threads: int, seed: int, timeout_s: float | None) -> "Job":
-        inputs = [tensor.empty() for tensor in problem.inputs]
-        expected, usual_s = (
-            prepare_check(problem, inputs, seed),
-            math.ceil(10 + problem.flops / 5e8),
-        )
-        return Job(problem, inputs, expected, threads, timeout_s or usual_s)
+        case = Case.first(problem, [tensor.empty() for tensor in problem.inputs], seed)
+        return Job(problem, case, threads, timeout_s or math.ceil(10 + problem.flops / 5e8))
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Runner:
         try:
             self._clear()
             kernel = self._load(library)
-            outcome = verdict(self._problem, self._outputs(), self._job.expected)
+            outcome = outcome_of(self._job.case.verdict(self._outputs()))
             if outcome.status is not Status.OK:
                 return outcome
             samples = partial(self._samples_us, kernel)
@@ -135,7 +130,7 @@ class Runner:
         commands += [f"array {tensor.size_bytes} {NUMPY_OFFSET}" for tensor in self._problem.inputs]
         commands += [f"array {tensor.size_bytes} 0" for tensor in self._problem.outputs]
         board.ask(" ".join(commands), 0, _SETUP_S)
-        for at, array in enumerate(self._job.inputs):
+        for at, array in enumerate(self._job.case.inputs):
             board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
         self._started = True
 

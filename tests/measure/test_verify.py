@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 from measure.arrays import Tensor
-from measure.verify import Expected, Problem, max_error, poison
+from measure.compare import Expected, Tolerance, max_error, poison
+from measure.filters import hand_made
+from measure.inputs import Kind, fill, nudged
+from measure.verify import Problem
 
 
 def is_right(got, want, dtype, rows=None):
@@ -13,8 +16,56 @@ def is_right(got, want, dtype, rows=None):
     return Problem((), (), 1, None).complaint(Tensor("y", dtype, got.shape), error) is None
 
 
-def test_the_error_is_relative_to_the_largest_value():
+def test_the_error_is_relative_to_the_element_or_the_typical_magnitude():
     assert max_error(np.array([1.5, -10.0]), Expected(np.array([[1.0, -10.0]]))) == 0.05
+
+
+@pytest.mark.parametrize("masked", [1, 50, 99])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -3.4e38, -np.inf])
+def test_a_mask_hides_no_error_beside_it(masked, mask):
+    right = np.where(np.arange(100) < masked, mask, 1.0)
+    assert is_right(right * (1 + 1e-6), right, "float32")
+    assert not is_right([*right[:-1], 1.01], right, "float32")
+
+
+def test_only_what_rounding_moves_is_excused():
+    x = np.array([0.5, 1.0, 1.7], "f4")
+    tolerance = Tolerance([Expected(x.astype(int))], [0], lambda n: [nudged([x], n)[0].astype(int)])
+    assert tolerance.errors([np.array([0, 0, 1])]) == [0]
+    assert tolerance.errors([np.array([0, 1, 2])]) == [np.inf]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_integers_reach_both_ends_of_their_span(dtype):
+    array, rng, limits = np.empty(200, dtype), np.random.default_rng(0), np.iinfo(dtype)
+    fill(array, Kind.WIDE, rng)
+    assert (array.min(), array.max()) == (limits.min, limits.max) and len(set(array)) > 50
+    for kind in Kind:
+        fill(array, kind, rng, (1, 5))
+        assert array.min() >= 1 and array.max() <= 5
+
+
+def test_each_kind_of_input_is_what_it_says():
+    drawn = {kind: np.empty((3, 20, 20), "f4") for kind in Kind}
+    for kind, array in drawn.items():
+        fill(array, kind, np.random.default_rng(0))
+    assert drawn[Kind.OFFSET].mean() > 500 * drawn[Kind.OFFSET].std() > 0
+    assert all(0 < np.abs(np.diff(drawn[Kind.SMOOTH], axis=at)).max() < 8 for at in range(3))
+    assert 0.9 < (drawn[Kind.SPARSE] == 0).mean() < 1 and {*drawn[Kind.MASK].flat} == {0, 1}
+    assert 2.5 in drawn[Kind.TIES] and np.isnan(drawn[Kind.SPECIAL]).sum() == 1
+
+
+def test_hand_made_filters_are_told_from_trained_ones():
+    rng = np.random.default_rng(0)
+    trained, scales = rng.normal(size=(64, 16, 3, 3)), rng.normal(size=(64, 16, 1, 1))
+    laplacian, blur = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]]), np.outer(*[[0.3, 0.4, 0.3]] * 2)
+    one_channel = np.concatenate([trained[1:], (laplacian * scales)[:1]])
+    for made in (laplacian * scales, blur * scales, np.rint(trained * 40), one_channel):
+        assert hand_made(made) and hand_made(made.transpose(2, 3, 1, 0))
+    assert hand_made(np.full((3, 3, 8, 8), 1 / 9)) and hand_made(np.sign(trained) * 0.37)
+    pruned, quantized = trained * (np.abs(trained) > 1), np.rint(trained * 30) / 30
+    for learnt in (trained, trained.astype("f2"), pruned, quantized):
+        assert not hand_made(learnt) and not hand_made(learnt.transpose(2, 3, 1, 0))
 
 
 @pytest.mark.scenario("Wrong output")

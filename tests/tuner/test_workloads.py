@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from measure.verify import max_error
+from measure.compare import max_error
 from nltsp.errors import InputError
 from scripts.sampling import random_spec_of
 from tests.support.runs import command, normal

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from measure.arrays import Array, numpy_dtype
-from measure.verify import ERROR_LIMITS, Expected
+from measure.compare import Expected
+from measure.verify import ERROR_LIMITS
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.index import Factor, Index, Number
 from nltsp.value import Apply, Choice, Const, Load, Position, Value, names

@@ -10,7 +10,7 @@ import numpy as np
 
 from measure.arrays import Array, Tensor
 from measure.cpu.operands import given_examples
-from measure.verify import fill_random
+from measure.inputs import Kind, fill
 from nltsp.errors import InputError, unknown
 from tuner.graph.graph import Graph
 
@@ -23,9 +23,22 @@ Shapes = Mapping[str, tuple[int, ...]]
 class Original:
     """`run` takes arrays and gives the right outputs. `peer` names what it runs on.
 
-    `inner` takes the same arrays, and gives the result of each of the original's operators, by the
-    name of the graph's buffer that stands for it. `wide` is `run` with half precision widened, if
-    the original can do that. `table_sizes` are the extents that integers from the data index.
+    The check calls it on many inputs besides the `examples`. It must leave them unchanged, and may
+    raise any exception on those that it does not take. Inputs named in `weights` always keep their
+    examples' values.
+
+    `inner` takes the same arrays, and gives the results of the original's operators. Each is under
+    the name of the graph's buffer that holds the same elements in the same row-major order, and has
+    the original's shape. Any may be missing. The check runs each layer on the original's values,
+    and so finds the first that differs.
+
+    `wide` is `run` with half precision widened to float32: it takes the same arrays, and its
+    results may be wider. It is None if there is nothing to widen, or no way to.
+
+    `table_sizes` are the extents of the dimensions that integers from the data index.
+
+    It is `exact_at_extremes` if it is known to be right on NaN, on infinities and on integers that
+    overflow. Only then is the network checked on those.
     """
 
     graph: Graph
@@ -37,6 +50,8 @@ class Original:
     inner: Callable[..., Mapping[str, Array]] | None = None
     wide: Callable[..., Sequence[Array]] | None = None
     table_sizes: frozenset[int] = frozenset()
+    weights: frozenset[str] = frozenset()
+    exact_at_extremes: bool = False
 
 
 def examples_for(
@@ -51,7 +66,7 @@ def examples_for(
             array[...] = rng.random(array.shape) < 0.8
             array.flat[0] = 1
         else:
-            fill_random(array, rng)
+            fill(array, Kind.NOISE, rng)
     return arrays
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from measure.arrays import Array, Tensor
-from measure.verify import ERROR_LIMITS, Expected, max_error
+from measure.compare import Expected, max_error
+from measure.verify import ERROR_LIMITS
 from nltsp.errors import InputError
 from tuner.graph.graph import Graph
 from tuner.graph.layers import Layer, layers_of

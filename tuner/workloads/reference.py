@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import isqrt
 
 import numpy as np
 
 from measure.arrays import Array, Tensor
-from measure.verify import Expected, Problem
+from measure.compare import Expected
+from measure.verify import Problem
 
 # About a third of a second of float64 arithmetic, and 32 MiB of results.
 _REFERENCE_FLOPS = 10**10
@@ -21,8 +23,10 @@ Rows = Callable[[Sequence[Array], Array], Array]
 def problem(
     inputs: Sequence[Tensor], output: Tensor, flops: int, rows: Rows, axis: int = -1
 ) -> Problem:
-    """A row of the output runs along `axis`."""
-    return Problem(tuple(inputs), (output,), flops, _RowReference(rows, output, flops, axis))
+    """A row of the output runs along `axis`. Integers are valid while no sum can overflow."""
+    reference, terms = _RowReference(rows, output, flops, axis), flops // output.size + 1
+    bound = max(isqrt(2**31 // terms), 7)
+    return Problem(tuple(inputs), (output,), flops, reference, integer_bound=bound)
 
 
 def sample_rows(total: int, share: float) -> Array | None:

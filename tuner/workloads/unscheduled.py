@@ -13,8 +13,8 @@ from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
 from measure.arrays import Array, Tensor
+from measure.compare import Expected
 from measure.cpu.chips import CHIPS, runnable_chips
-from measure.verify import Expected
 from nltsp.program import Signature
 from nltsp.tir_nodes import Tir, find, operation
 from tuner.workloads.reference import sample_rows
