@@ -1,5 +1,7 @@
 """Where nltsp keeps files for the user, and how it reads and writes one without risk."""
 
+import fcntl
+import glob
 import os
 import secrets
 import sys
@@ -36,14 +38,51 @@ def cache_folder() -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write, which takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
-    try:
+    remove_drafts(path)
+    with locked(draft := path.with_name(f".{secrets.token_hex(4)}.{path.name}")):
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(path)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove the drafts of `path` that killed writers left. A living writer has its own locked."""
+    for draft in path.parent.glob(f".{'[0-9a-f]' * 8}.{glob.escape(path.name)}"):
+        with suppress(OSError), locked(draft, waits=False):
+            pass
+
+
+@contextmanager
+def locked(path: Path, waits: bool = True) -> Iterator[None]:
+    """Make a file or open it, hold it alone, and then remove it if it is still there."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB * (not waits))
+            if _is_at(descriptor, path):  # Or else the last holder has removed it.
+                try:
+                    yield
+                finally:
+                    if _is_at(descriptor, path):
+                        path.unlink()
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), path.lstat())
+    return False
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
     finally:
-        draft.unlink(missing_ok=True)
+        os.close(descriptor)
 
 
 def read_up_to(file: IO[bytes], most_bytes: int) -> bytes:

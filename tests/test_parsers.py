@@ -34,7 +34,7 @@ from tuner import store
 from tuner.fusion.package import check_folder
 from tuner.importers.original import parse_shapes
 from tuner.memory.goal import parse_size
-from tuner.network.files import layers_in
+from tuner.network.files import exported
 from tuner.request import network_file
 from tuner.targets import resolve_target
 
@@ -181,14 +181,14 @@ def test_an_absurd_argument_is_refused(call, message):
         ("kernel-1-cpu", lambda m: m["outputs"][0].update(shape=[1]), "its arrays are not those"),
         ("kernel-1-ascend", lambda m: m.update(file="../x.py"), "does not lie beside it"),
         ("network-1", lambda m: m["outcome"].pop("times_us"), "its time"),
-        ("network-1-tasks", lambda m: m.update(format=2), "network format 2"),
+        ("network-1-tasks", lambda m: m.update(format=9), "network format 9"),
     ],
 )
 def test_a_manifest_that_does_not_hold_is_refused(name, change, reason):
     shutil.copytree(SAMPLES / name, "run")
     edit(next(Path("run").glob("*.json")), change)
     with pytest.raises(InputError, match=reason):
-        layers_in(Path("run")) if "tasks" in name else tuner.load("run")
+        exported(Path("run")) if "tasks" in name else tuner.load("run")
 
 
 def test_a_manifest_past_the_limit_is_refused():
@@ -241,4 +241,7 @@ def test_the_samples_of_a_bundle_and_its_results_belong_together():
 def test_the_samples_of_a_store_and_of_a_fused_package_are_still_known():
     record = RecordLog(SAMPLES / "records-1.jsonl").read()[0]
     assert RecordLog(store.log_path(SAMPLES / "store-1", record.workload)).read() == [record]
-    check_folder(SAMPLES / "step-1")
+    check_folder(SAMPLES / "step-1", "0123456789abcdef")
+    check_folder(SAMPLES / "step-2", "0123456789abcdef")
+    with pytest.raises(InputError, match="a module with other layers"):
+        check_folder(SAMPLES / "step-2", "f" * 16)

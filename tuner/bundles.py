@@ -26,6 +26,7 @@ from tuner.evolution import Evolution
 from tuner.finding import Finding
 from tuner.folder import SOURCE_FILES
 from tuner.history import History
+from tuner.ownership import check_ours
 from tuner.ranking import Ranker
 from tuner.request import Request
 from tuner.space import Space
@@ -33,6 +34,7 @@ from tuner.space import Space
 logger = logging.getLogger(__name__)
 
 DEFAULT_CANDIDATES = 48
+_BUNDLE = "bundle.zip"
 # A bundle brings as many results as several rounds of a search would.
 _UPDATES = 4
 _FROM_A_DEVICE = (Source.MEASURED, Source.INTERPRETED)
@@ -85,8 +87,9 @@ def exchange(
                 entries += [_entry(f"job{at}", space, history, each) for each in candidates]
         if not entries:
             return findings, None
-        path = request.bundle or request.out / "bundle.zip"
+        path = request.bundle or request.out / _BUNDLE
         try:
+            check_ours(request.out, [] if request.bundle else [_BUNDLE])
             path.parent.mkdir(parents=True, exist_ok=True)
             Bundle(request.target.kind, request.target.device, tuple(entries)).write(scratch, path)
         except OSError as error:

@@ -112,7 +112,7 @@ def _network(
     else:
         if options.target.kind == "ascend" and arguments.install and not options.has_devices:
             budget.start += install_tools(errors)
-        kernels = tune_each(network.part, options, budget, told)
+        kernels = tune_each(network.part, network.file, options, budget, told)
         facts, data = shown.of_kernels(network.title, network.part, options, kernels, budget)
     _conclude(arguments, options.out, facts, data)
     return 130 if interrupted else 0

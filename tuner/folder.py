@@ -1,6 +1,8 @@
 """A run's folder: check that it is ours to write in, and export the kernels to it."""
 
 import contextlib
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,23 +12,31 @@ from measure.gpu.compilers import ASSEMBLIES, DCU_STAND_IN, DCUS, SOURCES, assem
 from measure.gpu.printer import module_text
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, TuningError
-from nltsp.files import replacing
 from nltsp.log import RecordLog
-from nltsp.models.files import KINDS, save_model
+from nltsp.models.files import KINDS, is_model, save_model
 from nltsp.models.model import Model
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Verified
 from nltsp.record import Record
+from tuner.exports import exporting, retire, settled
 from tuner.finding import Finding
-from tuner.manifest import Manifest, NewerKernelError, digest
+from tuner.manifest import MANIFEST, Manifest, NewerKernelError, digest
 from tuner.network.files import holds_network
+from tuner.ownership import RECORDS, check_ours, foreign, has_records, is_ours
 from tuner.request import Options, Request
 from tuner.store import log_path
 from tuner.workloads.in_torch import stage_by_stage
 
+logger = logging.getLogger(__name__)
+
+LIBRARY, MODEL = "kernel.so", "model.npz"
 # The winner, and then the runners-up: an estimate can be wrong about their order.
 SOURCE_FILES = ("kernel.py", *(f"kernel_{rank}.py" for rank in range(2, 6)))
-_OWN_FILES = {kind: (SOURCES[kind], ASSEMBLIES[kind]) for kind in SOURCES}
+_OWN_FILES: dict[str, tuple[str, ...]] = {
+    "cpu": (LIBRARY,),
+    "ascend": SOURCE_FILES,
+    **{kind: (SOURCES[kind], ASSEMBLIES[kind]) for kind in SOURCES},
+}
 _CHECKS = {
     Verified.DEVICE: "checked on the device",
     Verified.INTERPRETER: "checked in the vendor's interpreter",
@@ -37,22 +47,39 @@ _CHECKS = {
 
 def open_logs(request: Request) -> list[RecordLog]:
     """The run's own log and the store's, made now so that a bad folder shows before any work."""
-    _check_folder(request)
+    with checking(request.out):
+        _check_folder(request)
     return make_logs(request, [request.workload.spec])
+
+
+@contextlib.contextmanager
+def checking(out: Path) -> Iterator[None]:
+    """Around a look at what the folder holds, so that no export is half in place meanwhile."""
+    try:
+        with settled(out) if out.is_dir() else contextlib.nullcontext():
+            yield
+    except OSError as error:
+        raise _unwritable(out, "--out", error) from error
+
+
+def _unwritable(folder: Path, option: str, error: OSError) -> InputError:
+    return InputError(f"cannot write in {folder}: {error.strerror}. Pass another {option}.")
 
 
 def make_logs(options: Options, specs: list[str]) -> list[RecordLog]:
     """The run's own, and then the store's for each of the workloads."""
-    paths = [("--out", options.out / "records.jsonl")]
+    paths = [("--out", options.out / RECORDS)]
     paths += [("--store", log_path(options.store, spec)) for spec in specs if options.store]
     for option, path in paths:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            if option == "--out" and not (
+                Manifest.exists(options.out) or holds_network(options.out)
+            ):
+                check_ours(options.out, [RECORDS])
             path.open("ab").close()
         except OSError as error:
-            raise InputError(
-                f"cannot write in {path.parent}: {error.strerror}. Pass another {option}."
-            ) from error
+            raise _unwritable(path.parent, option, error) from error
     return [RecordLog(path) for _, path in paths]
 
 
@@ -62,28 +89,11 @@ def _check_folder(request: Request) -> None:
         raise InputError(f"{request.out} holds a network. Pass another --out.")
     if request.bundle and request.bundle.exists() and not is_bundle(request.bundle):
         raise InputError(f"{request.bundle} is not a bundle. Move it, or pass another --bundle.")
-    for path in (request.out / name for name in SOURCE_FILES[1:]):
-        if path.exists() and not (path.is_file() and MARK.encode() in path.read_bytes()[:200]):
-            raise InputError(f"{path} is not from a tuning run. Move it, or pass another --out.")
-    if not Manifest.exists(request.out):
-        ours = (request.out / "records.jsonl").exists()
-        names = _OWN_FILES.get(request.target.kind, ("kernel.so", "kernel.py"))
-        for path in (request.out / name for name in (*names, "model.npz")):
-            if path.exists() and not ours:
-                raise InputError(
-                    f"{path} is not from a tuning run. Move it, or pass another --out."
-                )
+    there = exported_record(request.out)
+    check_ours(request.out, [MANIFEST, *_OWN_FILES[request.target.kind]])
+    check_model(request.out, is_run=bool(there))
+    if there is None:
         return
-    try:
-        there = Manifest.read(request.out).record
-    except NewerKernelError:
-        raise
-    except InputError as error:
-        if (request.out / "records.jsonl").exists():
-            return
-        raise InputError(
-            f"{request.out} has a kernel.json of its own. Pass another --out."
-        ) from error
     if (there.workload, there.target.kind) != (request.workload.spec, request.target.kind):
         raise InputError(
             f"{request.out} holds the kernel of {there.workload} on {there.target}. "
@@ -101,6 +111,22 @@ def _check_folder(request: Request) -> None:
             f"{request.out} holds a kernel that was measured on {there.target}. "
             f"Pass --target {there.target}, or another --out."
         )
+
+
+def exported_record(folder: Path) -> Record | None:
+    """The record of the kernel that is there, if one can be read."""
+    try:
+        return Manifest.read(folder).record
+    except NewerKernelError:
+        raise
+    except InputError:
+        return None
+
+
+def check_model(out: Path, is_run: bool) -> None:
+    """A model in a folder that no run has used is one that the user trained."""
+    if (out / MODEL).exists() and not (is_run or has_records(out)):
+        raise foreign(out / MODEL)
 
 
 def kept_export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path]] | None:
@@ -123,25 +149,24 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
     outcomes = [shown(finding.best[0][1].outcome) for finding in reversed(findings)]
     record = replace(record, outcome=max(outcomes, key=lambda o: [*Verified].index(o.verified)))
     if last.library:
-        files, interface = {"kernel.so": last.library[0]}, last.library[1]
+        files, interface = {LIBRARY: last.library[0]}, last.library[1]
     elif request.target.is_gpu:
         files, interface = _gpu_files(request, last), None
     else:
         names = SOURCE_FILES[: max(len(finding.best) for finding in findings)]
         files = {name: _script(request, findings, rank).encode() for rank, name in enumerate(names)}
         interface = None
-    first, *others = files
+    first = next(iter(files))
     arrays = problem.inputs, problem.outputs, problem.constants
     try:
-        Manifest(record, *arrays, first, digest(files[first]), interface).write(
-            request.out, files[first]
-        )
-        for name in others:
-            with replacing(request.out / name) as draft:
-                draft.write_bytes(files[name])
-        for name in {*SOURCE_FILES[1:], ASSEMBLIES.get(request.target.kind, first)} - set(files):
-            (request.out / name).unlink(missing_ok=True)
-        keep_model(last.ranker.model, request.out)
+        with exporting(request.out) as draft:
+            _check_folder(request)  # It may have changed during the search.
+            Manifest(record, *arrays, first, digest(files[first]), interface).write(draft)
+            for name, content in files.items():
+                (draft / name).write_bytes(content)
+            others = {*_OWN_FILES[request.target.kind]} - {*files}
+            retire(draft, [name for name in others if is_ours(request.out / name)])
+            keep_model(last.ranker.model, request.out, draft)
     except OSError as error:
         raise TuningError(
             f"cannot write the kernel in {request.out}: {error.strerror}. The records are safe; "
@@ -150,9 +175,11 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
     return record, [request.out / name for name in files if name not in ASSEMBLIES.values()]
 
 
-def keep_model(model: Model, folder: Path) -> None:
-    if model.kind in KINDS and (model.has_adapted or not (folder / "model.npz").exists()):
-        save_model(model, folder / "model.npz")
+def keep_model(model: Model, folder: Path, draft: Path) -> None:
+    if (path := folder / MODEL).exists() and not is_model(path):
+        logger.warning("%s is not a model, so it stays, and this run's is not saved.", path)
+    elif model.kind in KINDS and (model.has_adapted or not path.exists()):
+        save_model(model, draft / MODEL)
 
 
 def shown(outcome: Outcome) -> Outcome:

@@ -78,6 +78,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
     # What the user's code prints must not come between a script and its JSON.
     with contextlib.redirect_stdout(sys.stderr):
         step = Model.made_by(arguments.function)
+        options = options if arguments.out else api.in_a_free_folder(options, step)
         errors.print(f"Fusing {title} for {options.target}, into {options.out}")
         if arguments.install and not options.devices:
             budget.start += install_tools(errors)

@@ -13,7 +13,8 @@ from measure.cpu.library import Library, open_library
 from measure.gpu.call import GpuCallee
 from nltsp.errors import InputError, NltspError
 from nltsp.program import Program, TirProgram
-from tuner.manifest import Manifest
+from tuner.exports import current, read_whole
+from tuner.manifest import MANIFEST, Manifest
 
 
 class Kernel:
@@ -32,8 +33,8 @@ class Kernel:
     ) -> None:
         """If `lazy`, a library is loaded only when called, for it may be another machine's."""
         self._folder, self._program = folder.absolute(), program
-        self._manifest = manifest = Manifest.read(folder)
-        self._content, self._threads = manifest.content(folder), threads
+        self._manifest, self._content = read_whole(folder, MANIFEST, lambda: _read(folder))
+        self._threads = threads
         self._call = self._cpu.unbound() if not lazy and self._cpu else None
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
@@ -88,7 +89,7 @@ class Kernel:
     @property
     def path(self) -> Path:
         """The exported library, or source file."""
-        return self._folder / self._manifest.file
+        return current(self._folder, self._manifest.file)
 
     @functools.cached_property
     def mod(self) -> Any:
@@ -145,8 +146,7 @@ class Kernel:
 
     @functools.cached_property
     def _gpu(self) -> GpuCallee:
-        source = self._manifest.content(self._folder).decode(errors="replace")
-        return GpuCallee(source, self._manifest.record.target.kind)
+        return GpuCallee(self._content.decode(errors="replace"), self._manifest.record.target.kind)
 
     @functools.cached_property
     def _launch(self) -> Callable[..., Any]:
@@ -157,6 +157,11 @@ class Kernel:
                 f"{self.path} runs on an Ascend NPU, and needs CANN, torch_npu and triton-ascend "
                 f"({error}). Copy it to a machine that has them, and call its `launch`."
             ) from error
+
+
+def _read(folder: Path) -> tuple[Manifest, bytes]:
+    manifest = Manifest.read(folder)
+    return manifest, manifest.content(folder)
 
 
 def _named(what: str, names: list[str], values: tuple[Any, ...]) -> dict[str, Any]:

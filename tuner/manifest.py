@@ -13,12 +13,13 @@ from measure.arrays import Tensor
 from measure.cpu.interface import Interface
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.errors import InputError
-from nltsp.files import read_up_to, replacing
+from nltsp.files import read_up_to
 from nltsp.record import Record
+from tuner.exports import has_current, open_current
 
 KERNEL_FORMAT = 1
-_NAME = "kernel.json"
-_MAX_BYTES = 64 << 20
+MANIFEST = "kernel.json"
+MAX_MANIFEST_BYTES = 64 << 20
 
 
 class _Checked(Protocol):
@@ -61,39 +62,37 @@ class Manifest:
         arrays = [[(each.name, each.dtype, each.shape) for each in group] for group in groups]
         return zlib.crc32(json.dumps([arrays, self.constants, called.setup, called.run]).encode())
 
-    def write(self, folder: Path, content: bytes) -> None:
+    def write(self, draft: Path) -> None:
         sealed = replace(self, call_crc32=self._call_crc32())
         text = json.dumps({"format": KERNEL_FORMAT} | encode(sealed), allow_nan=False)
-        with replacing(folder / _NAME) as manifest, replacing(folder / self.file) as kernel:
-            kernel.write_bytes(content)
-            manifest.write_text(text + "\n", encoding="utf-8")
+        (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
     def content(self, folder: Path) -> bytes:
         """The kernel's file. A library called through another's interface would corrupt memory."""
         path = folder / self.file
         try:
-            content = path.read_bytes()
+            with open_current(folder, self.file) as file:
+                content = file.read()
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}. {_remedy(folder)}") from error
         if self.interface and digest(content) != self.sha256:
             raise InputError(
-                f"{path} is damaged, or is not the one that {_NAME} describes. {_remedy(folder)}"
+                f"{path} is damaged, or is not the one that {MANIFEST} describes. {_remedy(folder)}"
             )
         return content
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / _NAME).is_file()
+        return has_current(folder, MANIFEST)
 
     @staticmethod
     def read(folder: Path) -> Manifest:
-        path = folder / _NAME
-        if not path.is_file():
+        if not Manifest.exists(folder):
             raise InputError(
-                f"{folder} holds no tuned kernel: it has no {_NAME}. "
+                f"{folder} holds no tuned kernel: it has no {MANIFEST}. "
                 "Give the --out folder of a finished run."
             )
-        return read_versioned(Manifest, path, "kernel", KERNEL_FORMAT, _remedy(folder))
+        return read_versioned(Manifest, folder / MANIFEST, "kernel", KERNEL_FORMAT, _remedy(folder))
 
 
 class NewerKernelError(InputError):
@@ -102,8 +101,8 @@ class NewerKernelError(InputError):
 
 def read_versioned(kind: type[_T], path: Path, noun: str, newest: int, remedy: str) -> _T:
     try:
-        with path.open("rb") as file:
-            data = parse_json(read_up_to(file, _MAX_BYTES))
+        with open_current(path.parent, path.name) as file:
+            data = parse_json(read_up_to(file, MAX_MANIFEST_BYTES))
         check_format(data, noun, newest)
         (found := decode(kind, data)).check()
     except NewerFormatError as error:

@@ -123,8 +123,8 @@ def test_damaged_weights_and_a_later_format_are_refused(run):
     weights.write_bytes(weights.read_bytes()[::-1])
     with pytest.raises(InputError, match=r"weights\.bin is damaged"):
         tuner.load("run")
-    description.write_text(json.dumps(json.loads(description.read_text()) | {"format": 2}))
-    with pytest.raises(InputError, match="format 2"):
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"format": 9}))
+    with pytest.raises(InputError, match="format 9"):
         tuner.load("run")
 
 

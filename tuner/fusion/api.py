@@ -7,11 +7,12 @@ import math
 import re
 import time as clock
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nltsp.errors import InputError, check_number
 from tuner.budget import Budget
-from tuner.fusion import summary
+from tuner.fusion import package, summary
 from tuner.fusion.advisor import Advisor
 from tuner.fusion.intents import Intent
 from tuner.fusion.recording.model import Model
@@ -65,6 +66,7 @@ def fuse_step(
     budget, step = budget_for(time, trials), Model.of(module, inputs, loss, optimizer)
     given = {"seed": seed, "out": out, "store": store, "model": model, "timeout": timeout}
     options = options_for(type(module).__name__, target, device_python=device_python, **given)
+    options = options if out is not None else in_a_free_folder(options, step)
     return run(type(module).__name__, step, options, budget, advisor_for(advisor, advisor_model))
 
 
@@ -80,6 +82,14 @@ def options_for(name: str, target: Any, **given: Any) -> Options:
             f"a training step is fused for Ascend only, not {kind}. Use --target ascend."
         )
     return options_of(re.sub(r"\W+", "-", name).strip("-") + "-step", target, **given)
+
+
+def in_a_free_folder(options: Options, step: Model) -> Options:
+    """With another default folder, if a module of the same name has taken this one."""
+    fingerprint, out = package.fingerprint_of(step.module), options.out
+    if package.holds_another(out, fingerprint):
+        return replace(options, out=out.with_name(f"{out.name}-{fingerprint[:6]}"))
+    return options
 
 
 def advisor_for(url: str | None, model: str | None) -> Advisor | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,18 @@ from typing import Any
 import torch
 
 from nltsp.errors import InputError
+from tuner.exports import settled, swap_in
 from tuner.fusion.calls import Plan
 from tuner.fusion.ops import Phase, View, views_in
 from tuner.fusion.printing import Function, Kernels
 from tuner.fusion.recording.capture import Traced
 from tuner.fusion.recording.update import Update
+from tuner.manifest import digest
 
 NAME = "fused_step"
 _MARK = "Written by nltsp"
 _CARRIED = ("binding", "forms", "operators", "state", "updating")
+_OWN = ("__init__.py", "__pycache__", "steps.py", "kernels.py", "module_*.bin", "step_*.bin")
 _IMPORTS = """from pathlib import Path
 
 import torch
@@ -30,7 +35,8 @@ from .operators import empty, has_native, laid, view
 from .updating import Update
 
 aten = torch.ops.aten"""
-_INIT = '''"""A training step, fused for the {device}. {mark}, in package format 1.
+_INIT = '''"""A training step, fused for the {device}. {mark}, in package format 2.
+The module's fingerprint is {fingerprint}.
 
     model = fused_step.module(model)  # and the script goes on as it was
     step = fused_step.step(model, loss_of)  # or with the loss: step(x).backward()
@@ -76,26 +82,70 @@ class FusedStep:
     update: tuple[Update, Plan | None]
 
 
-def check_folder(out: Path) -> None:
-    """Never overwrite what is the user's."""
-    start = out / NAME / "__init__.py"
-    if start.parent.exists() and not (
-        start.is_file() and _MARK.encode() in start.read_bytes()[:200]
-    ):
+def fingerprint_of(module: torch.nn.Module) -> str:
+    """Of its classes and its parameters' shapes. A package holds no weights."""
+    classes = [(name, type(each).__qualname__) for name, each in module.named_modules()]
+    shapes = [(name, tuple(each.shape)) for name, each in module.named_parameters()]
+    return digest(repr((classes, shapes)).encode())[:16]
+
+
+def holds_another(out: Path, fingerprint: str) -> bool:
+    """Whether the folder has the package of another module. One of format 1 does not say."""
+    found = re.search(rb"fingerprint is (\w+)", _header(out))
+    return found is not None and found[1].decode() != fingerprint
+
+
+def check_folder(out: Path, fingerprint: str) -> None:
+    """Never overwrite what is the user's, or another module's package."""
+    if (out / NAME).exists() and _MARK.encode() not in _header(out):
+        raise InputError(f"{out / NAME} is not from a run of this. Move it, or pass another --out.")
+    if holds_another(out, fingerprint):
         raise InputError(
-            f"{start.parent} is not from a run of this. Move it, or pass another --out."
+            f"{out / NAME} is the package of a module with other layers. Pass another --out, or "
+            "delete that package."
         )
 
 
+def _header(out: Path) -> bytes:
+    start = out / NAME / "__init__.py"
+    return start.read_bytes()[:300] if start.is_file() else b""
+
+
+@contextmanager
+def drafting(out: Path, fingerprint: str) -> Iterator[Path]:
+    """A folder that takes the package's place once it is whole, with any files the user added."""
+    folder = out / NAME
+    try:
+        with settled(out) as scratch:
+            (draft := scratch / NAME).mkdir()
+            yield draft
+            check_folder(out, fingerprint)
+            own = shutil.ignore_patterns(*_OWN, *(f"{name}.py" for name in _CARRIED))
+            if folder.exists():
+                shutil.copytree(
+                    folder,
+                    draft,
+                    ignore=lambda at, names: own(at, names) if Path(at) == folder else (),
+                    dirs_exist_ok=True,
+                )
+            swap_in(draft, folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}. Pass another --out.") from error
+
+
 def write_package(
-    folder: Path, step: FusedStep, kernels: Kernels, device: str, checked: str
+    folder: Path, step: FusedStep, kernels: Kernels, device: str, checked: str, fingerprint: str
 ) -> None:
     """`kernels` gets those that it launches."""
     texts = [*_steps(folder, *step.module, kernels), *_steps(folder, *step.step, kernels)]
     write_code(folder, [*texts, *_update(*step.update, kernels)], kernels)
     (folder / "__init__.py").write_text(
         _INIT.format(
-            count=len(step.module[0].arguments) - 1, device=device, mark=_MARK, checked=checked
+            count=len(step.module[0].arguments) - 1,
+            device=device,
+            mark=_MARK,
+            checked=checked,
+            fingerprint=fingerprint,
         )
     )
 

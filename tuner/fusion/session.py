@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +13,7 @@ from pathlib import Path
 from measure.ascend import tools
 from measure.ascend.chips import cores_of
 from measure.scratch import scratch_folder
-from nltsp.errors import InputError, TuningError
+from nltsp.errors import TuningError
 from nltsp.outcome import Source, Verified
 from tuner.budget import Budget
 from tuner.folder import make_logs
@@ -77,7 +75,7 @@ def fuse(
     advisor: Advisor | None,
     told: Callable[[Intent], None] = lambda intent: None,
 ) -> Findings:
-    package.check_folder(options.out)
+    package.check_folder(options.out, fingerprint := package.fingerprint_of(model.module))
     numbers = itertools.count()
     whole, module = capture(model, numbers)
     pairs = zip(whole.tensors[::-1], whole.graph.gradients[::-1], strict=False)
@@ -105,8 +103,9 @@ def fuse(
         wall_us = _race(step, device, tilings) if isinstance(device, OnNpu) else None
     verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
     kernels = Kernels(tilings, update.numbers)
-    with _draft(options.out / package.NAME) as draft:
-        package.write_package(draft, step, kernels, options.target.device, _CHECKS[verified])
+    with package.drafting(options.out, fingerprint) as draft:
+        about = options.target.device, _CHECKS[verified], fingerprint
+        package.write_package(draft, step, kernels, *about)
         is_rehearsed = rehearse(draft, step, kernels, model)
     return Findings(
         (options.out / package.NAME).absolute(),
@@ -138,20 +137,6 @@ def _device(options: Options) -> Iterator[VendorTools | OnNpu]:
             raise TuningError(f"with no NPU, nothing can check a kernel. {error}") from error
         with closing(VendorTools(found, options.target, folder, options.timeout_s)) as device:
             yield device
-
-
-@contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    """It takes the folder's place only once it is whole."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as scratch:
-            (draft := Path(scratch, folder.name)).mkdir()
-            yield draft
-            if folder.exists():
-                shutil.move(folder, Path(scratch, "old"))
-            draft.rename(folder)
-    except OSError as error:
-        raise InputError(f"cannot write {folder}: {error.strerror}. Pass another --out.") from error
 
 
 def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, float]:

@@ -1,59 +1,129 @@
 """A network's folder: check that it is ours to write in, and export to it."""
 
-from collections.abc import Iterator
+import filecmp
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from nltsp.errors import InputError, TuningError
 from nltsp.log import RecordLog
-from tuner.folder import keep_model, make_logs
-from tuner.manifest import Manifest
+from tuner.exports import exporting
+from tuner.folder import check_model, checking, keep_model, make_logs
+from tuner.manifest import Manifest, digest
 from tuner.network import files
+from tuner.network.identity import NetworkFile, reported_file, resembles
 from tuner.network.part import Part, fingerprint, workloads_of
 from tuner.network.session import Tuned
+from tuner.ownership import RECORDS, check_ours, foreign, has_records
 from tuner.request import Options
 
+logger = logging.getLogger(__name__)
 
-def open_folder(options: Options, parts: list[Part], exports: bool = True) -> RecordLog:
-    """Returns its log. Never overwrite a user's file, or another network or kernel."""
+_WHOLE, _BY_TASK = (files.DESCRIPTION, files.LIBRARY), (files.TASKS, files.TASK_WEIGHTS)
+
+
+def with_default_folder(
+    options: Options, label: str, parts: Sequence[Part], file: NetworkFile | None = None
+) -> Options:
+    """Each file has its own, even where two have one name and the same layers."""
+    target, runs = options.target, Path("runs")
+    ending = f"{target.kind}-{target.chip}" + "-small" * bool(options.memory)
+    mark = fingerprint(parts)[:6]
+    if file is None:
+        return replace(options, out=runs / f"{label}-{mark}-{ending}")
+    for folder in sorted(runs.glob(f"{label}-??????-{ending}")):
+        if _is_earlier_run(folder, parts[0], file):
+            return replace(options, out=folder)
+    return replace(options, out=runs / f"{label}-{mark}-{file.origin(runs).places[0][:6]}-{ending}")
+
+
+def _is_earlier_run(folder: Path, part: Part, file: NetworkFile) -> bool:
+    """Whether a default folder of format 1, whose name has only the layers, is this file's."""
+    if (there := files.exported(folder)) is None:
+        return False
+    if there.origin:
+        return there.layers == file.layers and file.is_at(there.origin, folder)
+    return reported_file(folder) == file.path and resembles(folder, part)
+
+
+def open_folder(
+    options: Options, parts: Sequence[Part], file: NetworkFile | None = None
+) -> RecordLog:
+    """Returns its log. Parts that come from no `file` leave only records and a report."""
+    with checking(options.out):
+        _check_folder(options, parts, file)
+    return make_logs(options, [workload.spec for workload, _ in workloads_of(parts)][:1])[0]
+
+
+def _check_folder(options: Options, parts: Sequence[Part], file: NetworkFile | None) -> None:
+    """Never overwrite a user's file, or another network or kernel."""
     out, whole = options.out, options.target.kind == "cpu"
     if Manifest.exists(out):
         raise InputError(f"{out} holds an operator's kernel. Pass another --out.")
-    if not (out / "records.jsonl").exists() and not files.layers_in(out):
-        for name in (
-            files.DESCRIPTION,
-            files.TASKS,
-            files.LIBRARY,
-            files.WEIGHTS,
-            "weights.npz",
-            "model.npz",
-        ):
-            if (out / name).exists():
-                raise InputError(
-                    f"{out / name} is not from a tuning run. Move it, or pass another --out."
-                )
-    other_kind = (out / (files.TASKS if whole and exports else files.DESCRIPTION)).exists()
-    if other_kind or (exports and files.layers_in(out) not in ("", fingerprint(parts))):
+    there, names = files.exported(out), _WHOLE if whole else _BY_TASK
+    check_ours(out, [files.DESCRIPTION, files.TASKS, *names * bool(file)])
+    is_other = files.holds_network(out) and not (file and (out / names[0]).exists())
+    if file and there and not is_other:
+        is_other = there.layers != file.layers and bool(
+            there.origin or not resembles(out, parts[0])
+        )
+    if is_other:
         raise InputError(
             f"{out} holds another network, or one for other sizes or another target. "
             "Pass another --out."
         )
-    return make_logs(options, [workload.spec for workload, _ in workloads_of(parts)][:1])[0]
+    if file is None:
+        return
+    check_model(out, is_run=bool(there))
+    if whole and (out / files.WEIGHTS).exists() and not (there or has_records(out)):
+        raise foreign(out / files.WEIGHTS)
+    if there and (name := _other_file(out, there.origin, file)):
+        raise InputError(
+            f"{out} holds the export of another model, from another file named {name!r:.100}. "
+            f"Pass another --out. To reuse the tuning, copy {RECORDS} there."
+        )
 
 
-def export(options: Options, tuned: Tuned) -> None:
-    (steps,), layers = tuned.assembly.steps, fingerprint(tuned.parts)
-    with writing(options):
-        library = tuned.assembly.library
-        files.write_network(options.out, layers, options.target, tuned.outcome, steps, library)
-        keep_model(tuned.ranker.model, options.out)
+def _other_file(out: Path, origin: files.Origin | None, file: NetworkFile) -> str:
+    """The name of the file that the folder's export is of, if that is known to be another."""
+    if origin:
+        return "" if file.made(origin, out) else origin.name
+    reported = reported_file(out)
+    return reported.name if reported and not filecmp.cmp(reported, file.path, False) else ""
+
+
+def export(options: Options, tuned: Tuned, file: NetworkFile) -> None:
+    (steps,), out = tuned.assembly.steps, options.out
+    with writing(options, tuned.parts, file) as draft:
+        about = file.layers, file.origin(out), options.target, tuned.outcome
+        files.write_network(draft, out, *about, steps, tuned.assembly.library)
+        keep_model(tuned.ranker.model, out, draft)
 
 
 @contextmanager
-def writing(options: Options) -> Iterator[None]:
+def writing(options: Options, parts: Sequence[Part], file: NetworkFile) -> Iterator[Path]:
+    """The draft of an export. The folder is checked again, because it may have changed."""
     try:
-        yield
+        with exporting(options.out) as draft:
+            _check_folder(options, parts, file)
+            _keep_format_1(options.out)
+            yield draft
     except OSError as error:
         raise TuningError(
             f"cannot write the network in {options.out}: {error.strerror}. The records are safe; "
             "make room, and run again with --trials 0."
         ) from error
+
+
+def _keep_format_1(out: Path) -> None:
+    """Copy an export of format 1 aside, because nothing proves that it is of the same model."""
+    if (there := files.exported(out)) is None or there.origin:
+        return
+    names = (*_WHOLE, files.WEIGHTS) if isinstance(there, files.Description) else _BY_TASK
+    (kept := out / f"previous-{digest((out / names[0]).read_bytes())[:6]}").mkdir(exist_ok=True)
+    for name in filter(lambda name: (out / name).exists(), names):
+        shutil.copy(out / name, kept)
+    logger.warning("The export of an earlier release is kept in %s, which you may delete.", kept)

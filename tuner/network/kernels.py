@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from nltsp.codec import encode
 from nltsp.errors import InputError, NltspError, TuningError
-from nltsp.files import replacing
 from tuner.budget import Budget
-from tuner.network.files import NETWORK_FORMAT, TASKS
+from tuner.folder import exported_record
+from tuner.manifest import digest
+from tuner.network.files import NETWORK_FORMAT, TASK_WEIGHTS, TASKS
 from tuner.network.folder import writing
-from tuner.network.part import Part, fingerprint, workloads_of
+from tuner.network.identity import NetworkFile
+from tuner.network.part import Part, workloads_of
 from tuner.request import Options
 from tuner.session import Result, tune
 from tuner.space import Space
@@ -22,7 +25,6 @@ from tuner.workloads.workload import Irregular, Workload
 
 # With less than this, starting a device would leave no time for a trial.
 _LEAST_S = 8.0
-_WEIGHTS = "weights.npz"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class TaskKernel:
 
 def tune_each(
     part: Part,
+    file: NetworkFile,
     options: Options,
     budget: Budget,
     told: Callable[[TaskKernel], None] = lambda _: None,
@@ -51,8 +54,7 @@ def tune_each(
     while waiting:
         share = budget.share(sum(needs[each] for each in waiting) / needs[waiting[0]])
         workload, _ = pairs[at := waiting.pop(0)]
-        name = re.sub(r"\W+", "-", f"{at:02} {workload.label}".replace("×", "x"))
-        task = TaskKernel(workload, options.out / "tasks" / name)
+        task = TaskKernel(workload, _folder_for(workload, at, options.out / "tasks"))
         share.trials = min(share.trials, max(budget.trials - budget.used_trials - len(waiting), 1))
         if share.seconds < _LEAST_S:
             share.trials = 0
@@ -62,13 +64,21 @@ def tune_each(
         if task.result and task.result.interrupted:
             raise KeyboardInterrupt
     found = [done[at] for at in sorted(done)]
-    with writing(options):
-        _write(part, options, found)
+    with writing(options, [part], file) as draft:
+        _write(draft, part, file, options, found)
     if not any(task.result for task in found):
         raise TuningError(
             f"no task has a kernel for {options.target}. For example: {found[0].reason}"
         )
     return found
+
+
+def _folder_for(workload: Workload, at: int, tasks: Path) -> Path:
+    """An earlier release may have read the same file into another task of the same name."""
+    name = re.sub(r"\W+", "-", f"{at:02} {workload.label}".replace("×", "x"))
+    if (there := exported_record(tasks / name)) and there.workload != workload.spec:
+        name += f"-{digest(workload.spec.encode())[:6]}"
+    return tasks / name
 
 
 def _tuned(task: TaskKernel, options: Options, budget: Budget) -> TaskKernel:
@@ -83,12 +93,15 @@ def _tuned(task: TaskKernel, options: Options, budget: Budget) -> TaskKernel:
         return replace(task, reason=str(error))
 
 
-def _write(part: Part, options: Options, tasks: list[TaskKernel]) -> None:
+def _write(
+    draft: Path, part: Part, file: NetworkFile, options: Options, tasks: list[TaskKernel]
+) -> None:
     """The list, and the weights as the kernels take them, with batch norms folded in."""
     numbers = {task.workload.spec: at for at, task in enumerate(tasks)}
     listed = {
         "format": NETWORK_FORMAT,
-        "layers": fingerprint([part]),
+        "layers": file.layers,
+        "origin": encode(file.origin(options.out)),
         "target": str(options.target),
         "inputs": {tensor.name: name for name, tensor in part.inputs.items()},
         "outputs": {tensor.name: name for name, tensor in part.outputs.items()},
@@ -109,6 +122,5 @@ def _write(part: Part, options: Options, tasks: list[TaskKernel]) -> None:
     weights = {
         f"{at}.{n}": a for at, layer in enumerate(part.layers) for n, a in layer.weights.items()
     }
-    with replacing(options.out / TASKS) as first, replacing(options.out / _WEIGHTS) as second:
-        np.savez(second, allow_pickle=False, **weights)
-        first.write_text(json.dumps(listed, indent=1) + "\n", encoding="utf-8")
+    np.savez(draft / TASK_WEIGHTS, allow_pickle=False, **weights)
+    (draft / TASKS).write_text(json.dumps(listed, indent=1) + "\n", encoding="utf-8")

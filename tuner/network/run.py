@@ -17,8 +17,9 @@ from tuner.display import counted
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
 from tuner.network import display
-from tuner.network.folder import export, open_folder
-from tuner.network.part import Part, fingerprint, workloads_of
+from tuner.network.folder import export, open_folder, with_default_folder
+from tuner.network.identity import NetworkFile
+from tuner.network.part import Part, workloads_of
 from tuner.network.session import Tuned, tune_parts
 from tuner.report.facts import Facts
 from tuner.report.page import write_report
@@ -37,6 +38,7 @@ class NetworkRun:
     options: Options
     original: Original
     part: Part
+    file: NetworkFile
     log: RecordLog
 
     @staticmethod
@@ -52,12 +54,15 @@ class NetworkRun:
             )
         threads = options.target.cores if options.target.kind == "cpu" else 0
         part = Part.of(original := read_network(path, input_shape, inputs, options.seed, threads))
+        file = NetworkFile.of(path, part)
         if given.get("out") is None:
-            options = named_for(options, re.sub(r"\W+", "_", path.stem)[:60], [part])
+            label = re.sub(r"\W+", "_", path.stem)[:60]
+            options = with_default_folder(options, label, [part], file)
         # The layers have their own copy of the weights.
         original = replace(original, graph=replace(original.graph, constants={}))
         part = part if options.memory else replace(part, graph=None)
-        return NetworkRun(str(path), options, original, part, open_folder(options, [part]))
+        log = open_folder(options, [part], file)
+        return NetworkRun(str(path), options, original, part, file, log)
 
     @property
     def about(self) -> str:
@@ -75,7 +80,7 @@ class NetworkRun:
 
         options, rows, peer_us = self.options, [], None
         tuned = tune_parts([self.part], options, budget, self.log, True, observer, epilogue_s)
-        export(options, tuned)
+        export(options, tuned, self.file)
         if tuned.stopped != INTERRUPTED:
             peer_us, ours_us = self._compare(tuned)
             gain = f"timed in turns, the network is {peer_us / ours_us:.2f}× as fast"
@@ -96,15 +101,6 @@ class NetworkRun:
         return [*map(median, times)]
 
 
-def named_for(options: Options, label: str, parts: Sequence[Part]) -> Options:
-    """With the default folder of these parts."""
-    target = options.target
-    name = f"{label}-{fingerprint(parts)[:6]}-{target.kind}-{target.chip}" + "-small" * bool(
-        options.memory
-    )
-    return replace(options, out=Path("runs", name))
-
-
 def tune_in_memory(
     label: str,
     parts: list[Part],
@@ -123,8 +119,8 @@ def tune_in_memory(
     def epilogue_s(latency_us: float) -> float:
         return _WRITING_S + (_RACED_CALLS * 1e-6 * latency_us if race else 0)
 
-    options = options if has_out else named_for(options, label, parts)
-    log = open_folder(options, parts, exports=False)
+    options = options if has_out else with_default_folder(options, label, parts)
+    log = open_folder(options, parts)
     tuned = tune_parts(parts, options, budget, log, resumes, epilogue_s=epilogue_s)
     if race and tuned.stopped != INTERRUPTED:
         left = [*left, *race(tuned)]

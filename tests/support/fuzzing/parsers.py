@@ -46,7 +46,9 @@ from tuner.history import History
 from tuner.importers.original import fixed_shapes, parse_shapes
 from tuner.manifest import Manifest
 from tuner.memory.goal import parse_size
+from tuner.network.files import read_listing
 from tuner.network.folder import open_folder
+from tuner.network.identity import NetworkFile
 from tuner.request import network_file
 from tuner.space import Space
 from tuner.targets import DEFAULT_DTYPES, resolve_target
@@ -198,11 +200,13 @@ class Fuzzer:
         assert (network(x) == self._network(x)).all()
 
     def tasks(self):
-        shutil.copytree(SAMPLES / "network-1-tasks", "case", dirs_exist_ok=True)
+        shutil.copytree(sample := SAMPLES / "network-2-tasks", "case", dirs_exist_ok=True)
         self._change("tasks.json")
         self._write("records.jsonl", b"")
         options = SimpleNamespace(out=Path("case"), target=resolve_target("cuda"), store=None)
-        open_folder(options, [], exports=True)
+        listed = read_listing(sample)
+        file = NetworkFile(Path("net.onnx").absolute(), listed.layers, listed.origin.weights)
+        open_folder(options, [SimpleNamespace(layers=[], specs=[])], file)
 
     def xgboost(self):
         return self.model(SAMPLES / "model-1-xgboost.npz")
