@@ -14,6 +14,7 @@ from measure.gpu.call import GpuCallee
 from nltsp.errors import InputError, NltspError
 from nltsp.program import Program, TirProgram
 from tuner.exports import current, read_whole
+from tuner.gradients import learning, refusing_gradients
 from tuner.manifest import MANIFEST, Manifest
 
 
@@ -35,14 +36,14 @@ class Kernel:
         self._folder, self._program = folder.absolute(), program
         self._manifest, self._content = read_whole(folder, MANIFEST, lambda: _read(folder))
         self._threads = threads
-        self._call = self._cpu.unbound() if not lazy and self._cpu else None
+        self._call = refusing_gradients(self._unbound if not lazy and self._cpu else self._run)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        if self._call:
-            return self._call(*inputs, out=out)
+        return self._call(*inputs, out=out)
+
+    def _run(self, *inputs: Any, out: Any = None) -> Any:
         if self._cpu:
-            self._call = self._cpu.unbound()
-            return self._call(*inputs, out=out)
+            return self._unbound(*inputs, out=out)
         _named("the kernel", [tensor.name for tensor in self._manifest.inputs], inputs)
         if self._manifest.record.target.is_gpu:
             return self._gpu(*inputs, out=out)
@@ -60,16 +61,16 @@ class Kernel:
         fixed = fixed or names[max(len(names) - len(weights), 0) :]
         values = _named("prepare", fixed, weights)
         if self._cpu:
-            return self._cpu.bind(values)
+            return refusing_gradients(self._cpu.bind(values), learning(weights))
         if self._manifest.record.target.is_gpu:
             given = (tensor for tensor in self._manifest.inputs if tensor.name in values)
             values = {t.name: self._gpu.dense(t, values[t.name]) for t in given}
 
         def run(*inputs: Any, out: Any = None) -> Any:
             every = values | _named("this call", [n for n in names if n not in values], inputs)
-            return self(*(every[name] for name in names), out=out)
+            return self._run(*(every[name] for name in names), out=out)
 
-        return run
+        return refusing_gradients(run, learning(weights))
 
     @property
     def latency_us(self) -> float | None:
@@ -143,6 +144,11 @@ class Kernel:
             return None
         handle = open_library(self._content, manifest.record.target, self._threads)
         return Callee(Library(handle, manifest.interface), manifest.inputs, manifest.outputs)
+
+    @functools.cached_property
+    def _unbound(self) -> Callable[..., Any]:
+        assert self._cpu
+        return self._cpu.unbound()
 
     @functools.cached_property
     def _gpu(self) -> GpuCallee:

@@ -5,6 +5,7 @@ from typing import Any
 
 from measure.cpu.steps import Steps
 from nltsp.outcome import Outcome
+from tuner.gradients import refusing_gradients
 
 
 class Network:
@@ -16,7 +17,8 @@ class Network:
     """
 
     def __init__(self, steps: Steps, outcome: Outcome, path: Path) -> None:
-        self._plan, self._call, self._outcome, self._path = steps.plan, steps.call, outcome, path
+        self._plan, self._outcome, self._path = steps.plan, outcome, path
+        self._call = refusing_gradients(steps.call)
         self._peak_bytes = steps.plan.peak_bytes(steps.threads)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
