@@ -17,11 +17,11 @@ _MAX_FLOPS = 10**11
 
 @dataclass(frozen=True)
 class Baseline:
-    """`speedup` is the kernel's over PyTorch's, timed in turns, if the kernel runs here."""
+    """`kernel_us` is the kernel's time in turns with PyTorch, if the kernel runs here."""
 
     latency_us: float
     dtype: str
-    speedup: float | None
+    kernel_us: float | None
 
 
 def seconds_needed(request: Request, best_us: float) -> float:
@@ -57,4 +57,4 @@ def measure_baseline(request: Request) -> Baseline | None:
     calls[0]()
     rounds = in_turns(dict(enumerate(calls)), _SECONDS)
     theirs, *ours = (median(times[at] for times in rounds) for at in range(len(calls)))
-    return Baseline(theirs, dtype, theirs / ours[0] if ours else None)
+    return Baseline(theirs, dtype, ours[0] if ours else None)

@@ -117,17 +117,28 @@ def _time_rows(
             yield "", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."
     if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
         where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
-        gain = f"the kernel is {peer_us / outcome.latency_us:.2f}× as fast"
-        yield "PyTorch", f"{speed(peer_us, flops)}, {where}; {gain}"
+        yield "PyTorch", f"{speed(peer_us, flops)}, {where}"
+        yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer_us)
     for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
         if latency_us := shown(finding.best[0][1].outcome).latency_us:
             sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
             yield "", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"
     if baseline:
-        its = f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU"
-        if baseline.speedup:
-            its += f"; timed in turns, the kernel is {baseline.speedup:.2f}× as fast"
-        yield "PyTorch", its
+        yield "PyTorch", f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU"
+        if baseline.kernel_us:
+            yield (
+                "in turns",
+                verdict("the kernel", baseline.kernel_us, "PyTorch", baseline.latency_us),
+            )
+
+
+def verdict(ours: str, ours_us: float, theirs: str, theirs_us: float) -> str:
+    """Which of two is faster, with the two times that the factor comes from."""
+    if theirs_us < ours_us:
+        times = f"{figure(theirs_us)} µs against {figure(ours_us)} µs for {ours}"
+        return f"{theirs} is faster: {times}, or {ours_us / theirs_us:.2f}× as fast"
+    times = f"{figure(ours_us)} µs against {figure(theirs_us)} µs"
+    return f"{ours} takes {times}, and is {theirs_us / ours_us:.2f}× as fast as {theirs}"
 
 
 def _file_rows(request: Request, result: Result) -> Iterator[tuple[str, str]]:

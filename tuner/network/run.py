@@ -1,6 +1,7 @@
 """Tune a network's file. The command and the library both come through here."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from measure.timing import sample_us, samples_us
 from nltsp.errors import InputError
 from nltsp.log import RecordLog
 from tuner.budget import Budget
-from tuner.display import counted
+from tuner.display import counted, verdict
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
 from tuner.network import display
@@ -21,10 +22,13 @@ from tuner.network.folder import export, open_folder, with_default_folder
 from tuner.network.identity import NetworkFile
 from tuner.network.part import Part, workloads_of
 from tuner.network.session import Tuned, tune_parts
+from tuner.report.chart import figure
 from tuner.report.facts import Facts
 from tuner.report.page import write_report
 from tuner.request import Options, options_of
 from tuner.session import INTERRUPTED, Observer
+
+logger = logging.getLogger(__name__)
 
 _TURNS, _TURN_S = 2, 0.2
 _RACED_CALLS = 40
@@ -83,8 +87,12 @@ class NetworkRun:
         export(options, tuned, self.file)
         if tuned.stopped != INTERRUPTED:
             peer_us, ours_us = self._compare(tuned)
-            gain = f"timed in turns, the network is {peer_us / ours_us:.2f}× as fast"
-            rows.append(("original", f"{peer_us:,.0f} µs in {self.original.peer}; {gain}"))
+            rows.append(("original", f"{figure(peer_us)} µs in {self.original.peer}"))
+            rows.append(
+                ("in turns", said := verdict("the network", ours_us, "the original", peer_us))
+            )
+            if peer_us < ours_us:
+                logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
         facts = display.facts(self.title, options, tuned, budget, rows)
         last = "load it", f"network = tuner.load({str(options.out)!r})"
         return tuned, replace(facts, rows=[*facts.rows, last]), peer_us
