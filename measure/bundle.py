@@ -84,8 +84,9 @@ class Bundle:
 
 
 def identity(record: Any) -> str:
-    """What an entry's record and its result have in common."""
-    return json.dumps([record[key] for key in _IDENTITY])
+    """What an entry's record and its result have in common, however they were saved."""
+    text = json.dumps([record[key] for key in _IDENTITY], sort_keys=True)
+    return repr(json.loads(text, parse_int=float))
 
 
 def is_bundle(path: Path) -> bool:

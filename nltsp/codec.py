@@ -37,11 +37,18 @@ def parse_json(text: str | bytes) -> Any:
 
 def check_format(data: Any, noun: str, newest: int) -> None:
     """Raises `ValueError` unless `data` names a format that this release reads."""
-    version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or not 0 < version < 1000:
+    version: Any = data.get("format") if isinstance(data, dict) else None
+    if not _is_whole(version) or not 0 < version < 1000:
         raise ValueError("it has no format number")
     if version > newest:
-        raise NewerFormatError(f"is in {noun} format {version}; this nltsp reads up to {newest}")
+        raise NewerFormatError(f"is in {noun} format {version:g}; this nltsp reads up to {newest}")
+
+
+def _is_whole(data: Any) -> bool:
+    """JSON has one kind of number, and other programs may write 4 as 4.0."""
+    return (type(data) is int or (type(data) is float and data.is_integer())) and abs(
+        data
+    ) < 1 << 63
 
 
 def encode(value: Any) -> Any:
@@ -85,9 +92,9 @@ def _decoder(kind: Any, where: str) -> Callable[[Any], Any]:
     if kind is float:
         return _checked(where, lambda d: type(d) in (int, float) and abs(d) < 1e300, float)
     if kind is int:
-        return _checked(where, lambda d: type(d) is int and abs(d) < 1 << 63, int)
+        return _checked(where, _is_whole, int)
     if kind is bool:
-        return _checked(where, lambda d: type(d) is bool, bool)
+        return _checked(where, lambda d: d in (True, False), bool)  # pandas writes 1.0.
     if kind is str:
         # JSON can spell half a surrogate pair, which no report could then hold.
         return _checked(
@@ -127,6 +134,8 @@ def _by_name(kind: Any, hints: dict[str, Any], where: str) -> Callable[[Any], An
         for name in required:
             if name not in data:
                 raise ValueError(f"{where} lacks the field {name!r}")
-        return kind(**{name: field(data[name]) for name, field in fields.items() if name in data})
+        # A table that is saved as records has null where a record left a field out.
+        given = (n for n in fields if data.get(n) is not None or n in required)
+        return kind(**{name: fields[name](data[name]) for name in given})
 
     return build

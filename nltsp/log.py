@@ -3,18 +3,20 @@
 import fcntl
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nltsp.codec import NewerFormatError
 from nltsp.errors import InputError, TuningError
-from nltsp.lines import append_lines, lines_of
+from nltsp.lines import Line, append_lines, lines_of
 from nltsp.record import Record
+from nltsp.skimming import useful_lines
 
 logger = logging.getLogger(__name__)
 
 _REPORTED_LINES = 3
+_BUFFER_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,18 @@ class RecordLog:
 
     def read(self) -> list[Record]:
         """Every good record. Damaged lines are reported and left where they are."""
+        return self._read(lambda lines: lines)
+
+    def useful(self) -> list[Record]:
+        """The records that a search starts from: all, unless a task has over a thousand."""
+        return self._read(useful_lines)
+
+    def _read(self, select: Callable[[Iterable[Line]], Iterable[Line]]) -> list[Record]:
         records, damaged = [], 0
         try:
-            with self.path.open("rb") as file:
+            with self.path.open("rb", _BUFFER_BYTES) as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
-                for line in lines_of(file, self.path):
+                for line in select(lines_of(file, self.path)):
                     try:
                         records.append(Record.of(line.value()))
                     except NewerFormatError as error:

@@ -188,7 +188,7 @@ class Candidate:
         return self.sketch.trees(self.population)
 
 
-def evaluate_together(candidates: Iterable[Candidate]) -> None:
+def evaluate_together(candidates: Iterable[Candidate], with_trees: bool = True) -> None:
     """Work out legal candidates' trees and keys as a batch, which costs little more than one."""
     by_sketch = defaultdict[Sketch, list[Candidate]](list)
     for candidate in candidates:
@@ -196,4 +196,4 @@ def evaluate_together(candidates: Iterable[Candidate]) -> None:
     for sketch, members in by_sketch.items():
         trees = sketch.trees(np.array([each.values for each in members], np.int64))
         for row, (candidate, key) in enumerate(zip(members, trees.keys().tolist(), strict=True)):
-            vars(candidate).update(key=key, tree=trees[row])
+            vars(candidate).update({"key": key, "tree": trees[row]} if with_trees else {"key": key})

@@ -55,7 +55,9 @@ def take_results(request: Request, logs: list[RecordLog]) -> list[Record]:
 
 def device_source(request: Request, log: RecordLog) -> Source | None:
     """How the folder's records of this target were timed, if a device timed any."""
-    sources = {r.outcome.source for r in log.read() if r.target.identity == request.target.identity}
+    sources = {
+        r.outcome.source for r in log.useful() if r.target.identity == request.target.identity
+    }
     return next((source for source in _FROM_A_DEVICE if source in sources), None)
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from nltsp.log import RecordLog, append_to_each
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.record import Record
-from nltsp.sketch import Candidate
+from nltsp.sketch import Candidate, evaluate_together
 from tuner.space import Sketches
 
 logger = logging.getLogger(__name__)
@@ -47,13 +47,17 @@ class History:
         found = _read(logs, space) if found is None else found
         ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
         worked = any(record.latency_us for record in ours)
-        for record in {(r.at, r.sketch, str(r.decisions)): r for r in ours}.values():
+        trials = []
+        for record in {(r.at, r.sketch, *sorted(r.decisions.items())): r for r in ours}.values():
             if record.chosen:
                 continue
             # Where nothing ever worked, the cause was outside the candidates, and may be mended.
             # A prediction leaves no record of working.
             holds = worked or (source is Source.PREDICTED and record.outcome.status in _LASTING)
-            self._note(record, space.rebuild(record) if holds else None, earlier=True)
+            trials.append((record, space.rebuild(record) if holds else None))
+        evaluate_together((candidate for _, candidate in trials if candidate), with_trees=False)
+        for record, candidate in trials:
+            self._note(record, candidate, earlier=True)
         self._earlier = len(self.records)
         for record in sorted((r for r in ours if r.chosen), key=lambda r: r.at)[-1:]:
             if (candidate := space.rebuild(record)) and candidate.key not in self._broken:
@@ -121,10 +125,10 @@ class History:
 
 def _read(logs: Sequence[RecordLog], space: Sketches) -> list[Record]:
     """With a warning if the run's own log, the first, has the workload on other targets only."""
-    found = logs[0].read() if logs else []
+    found = logs[0].useful() if logs else []
     targets = [record.target for record in found if record.workload == space.spec]
     if targets and space.target.identity not in {target.identity for target in targets}:
         ours, other = (f"{t} ({t.device}, cores={t.cores})" for t in (space.target, targets[0]))
         message = "%s has no record for %s. Those for %s are kept, and not used."
         logger.warning(message, logs[0].path, ours, other)
-    return found + [record for log in logs[1:] for record in log.read()]
+    return found + [record for log in logs[1:] for record in log.useful()]

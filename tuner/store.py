@@ -33,7 +33,7 @@ def similar(store: Path | None, space: Space, source: Source) -> list[list[Recor
     for path in near[:_FILES_READ]:
         with suppress(InputError):
             wanted = space.target.identity, source
-            records = RecordLog(path).read()
+            records = RecordLog(path).useful()
             timed = [
                 r
                 for r in records

@@ -80,7 +80,13 @@ def read_records(
 
 
 def _trial(record: Any) -> tuple[Any, ...]:
-    return record.workload, record.at, record.sketch, record.decisions, record.outcome
+    return (
+        record.workload,
+        record.at,
+        record.sketch,
+        sorted(record.decisions.items()),
+        record.outcome,
+    )
 
 
 def _each(convert: Callable[[Any], Any]) -> Callable[[Iterable[Line]], Iterator[Any]]:
@@ -187,7 +193,7 @@ def _kind_of(value: Any) -> _Kind | None:
     match value:
         case {"plan": _}:  # A network's manifest has an outcome too.
             return None
-        case {"format": int(), "outcome": _} | {"format": int(), "tree": _}:
+        case {"format": int() | float()} if {"outcome", "tree"} & value.keys():
             return _Kind.OURS
         case {"i": list(), "r": list()}:
             return _Kind.ANSOR

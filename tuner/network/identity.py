@@ -76,7 +76,7 @@ def resembles(folder: Path, part: Part) -> bool:
         for theirs, ours in pairs:
             if [(t.dtype, t.shape) for t in theirs] != [(t.dtype, t.shape) for t in ours]:
                 return False
-        specs = [record.workload for record in RecordLog(folder / RECORDS).read()]
+        specs = [record.workload for record in RecordLog(folder / RECORDS).useful()]
     before, now = _products(specs), _products(part.specs)
     return not before or bool(before & now)
 

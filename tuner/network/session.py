@@ -90,7 +90,7 @@ def tune_parts(
     with _harness(problems, options, cold_bytes) as (device_of, builders):
         ranker = Ranker(open_model(options.model, target, options.seed), target)
         earlier = defaultdict[str, list[Record]](list)
-        for record in log.read():
+        for record in log.useful():
             earlier[record.workload].append(record)
         searches_on = resumes and bool(earlier) and budget.trials > 0
         shared = Shared(options, log, earlier, ranker, budget, searches_on, on_trial)

@@ -79,7 +79,7 @@ class Task:
         if self.is_plain:
             return
         logs = [shared.log, *[RecordLog(store.log_path(s, spec)) for s in [options.store] if s]]
-        found = [*shared.earlier.get(spec, ()), *(r for log in logs[1:] for r in log.read())]
+        found = [*shared.earlier.get(spec, ()), *(r for log in logs[1:] for r in log.useful())]
         space = Space.of(self.workload, options.target, options.winograd)
         self._space = space = self._room.confined(space) if self._room else space
         self.history = History(space, self._device.source, logs, [r for r in found if r.chosen])

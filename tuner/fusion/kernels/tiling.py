@@ -109,7 +109,7 @@ class Tilings:
         self._ranker = Ranker(open_model(options.model, self.target, options.seed), self.target)
         self._tasks: dict[str, _Task | None] = {}
         self._earlier = defaultdict[str, list[Record]](list)
-        for record in make_logs(options, [])[0].read():
+        for record in make_logs(options, [])[0].useful():
             self._earlier[record.workload].append(record)
 
     def tune(self, parts: Iterable[Part], legally: bool) -> None:
@@ -158,7 +158,7 @@ class Tilings:
             if sketches := tuple(part_sketches(part.plain, self.target)):
                 space = _PartSpace(part.plain, self.target, sketches)
                 logs = make_logs(self._options, [space.spec])
-                found = self._earlier[space.spec] + [r for log in logs[1:] for r in log.read()]
+                found = self._earlier[space.spec] + [r for log in logs[1:] for r in log.useful()]
                 history = History(space, self._timer.source, logs, found)
                 self._tasks[part.fingerprint] = _Task(
                     space, history, self._ranker, self._options.seed
