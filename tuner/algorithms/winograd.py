@@ -14,7 +14,8 @@ from nltsp.value import Choice, Const, Load, Value, apply, cast, names, substitu
 from tuner.rules.patterns import data_and_weights, only_in, own_padding
 
 _TAPS = 3
-_TILE_SIZES = (2, 4, 6)
+# By the size of a tile, its algorithm's name.
+NAMES = {m: f"winograd{m}" for m in (2, 4, 6)}
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 # With fewer channels than this, the transforms cost more than the products save.
 _MIN_CHANNELS = 8
@@ -54,10 +55,25 @@ def algorithms(direct: Algorithm) -> Iterator[Algorithm]:
     for at, stage in enumerate(direct.stages):
         if (found := _match(direct, stage)) is not None:
             before = [other for other in direct.stages[:at] if other is not found.padding]
-            for m in _TILE_SIZES:
+            for m, name in NAMES.items():
                 stages = (*before, *_stages(stage, found, m), *direct.stages[at + 1 :])
-                yield replace(direct, name=f"winograd{m}", stages=stages)
+                yield replace(direct, name=name, stages=stages)
             return
+
+
+def filters(direct: Algorithm) -> tuple[Stage, int] | None:
+    """If Winograd applies: a stage that gives the weights, and the number of input channels.
+
+    Its axes are the window's, then the input channels', and then the output channels'.
+    """
+    for stage in direct.stages:
+        if (found := _match(direct, stage)) is not None:
+            taps = [tap for _, tap in found.slides]
+            depth = [axis for axis in stage.reduce if axis not in taps]
+            outs = [axis for axis in stage.axes if axis.name in names(found.weight)]
+            table = Stage.of("filters", (*taps, *depth, *outs), found.weight)
+            return table, prod(axis.extent for axis in depth)
+    return None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,18 +54,40 @@ class Original:
     weights: frozenset[str] = frozenset()
     exact_at_extremes: bool = False
 
+    def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
+        """If it refuses integers that we drew, as a zero for a divisor, others take their place."""
+        try:
+            return self.examples, self.run(*self.examples)
+        except Exception:  # It raises whatever its framework does.
+            for examples in _redrawn(self.examples) if isinstance(self.examples, _Drawn) else ():
+                with suppress(Exception):
+                    return examples, self.run(*examples)
+            raise
+
+
+class _Drawn(tuple[Array, ...]):
+    """Examples that are ours, and not the user's."""
+
+
+def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
+    """With each input's integers unlike the others', and then with zeros."""
+    for step in (1, 0):
+        yield [
+            np.full_like(array, step * (2 + at)) if array.dtype.kind in "iu" else array
+            for at, array in enumerate(examples)
+        ]
+
 
 def examples_for(
     tensors: Sequence[Tensor], given: Sequence[Any] | None, seed: int
 ) -> tuple[Array, ...]:
-    """Random integers are 0 or 1, which any table, type or mask takes. The first is 1."""
+    """Unless they are `given`, floats are noise, and integers the 1 that nearly any use takes."""
     if given is not None:
         return given_examples(tensors, given)
-    arrays, rng = tuple(tensor.empty() for tensor in tensors), np.random.default_rng(seed)
+    arrays, rng = _Drawn(tensor.empty() for tensor in tensors), np.random.default_rng(seed)
     for array in arrays:
         if array.dtype.kind in "iub":
-            array[...] = rng.random(array.shape) < 0.8
-            array.flat[0] = 1
+            array.fill(1)
         else:
             fill(array, Kind.NOISE, rng)
     return arrays

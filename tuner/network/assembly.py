@@ -1,8 +1,9 @@
 """From a program for each task to a network that runs: link, plan the memory, pack the weights."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 
 from measure.arrays import Array, Tensor
@@ -24,12 +25,16 @@ Kernels = Mapping[str, tuple[int, Interface]]
 
 @dataclass(frozen=True)
 class Assembly:
-    """There are `steps` for each part, and one for each of its layers. Each has its layout."""
+    """There are `steps` for each part, and one for each of its layers. Each has its layout.
+
+    `load` makes another plan of the same kernels ready to run.
+    """
 
     library: bytes
     steps: Sequence[Steps]
     kernels: Kernels
     layouts: Sequence[Layout]
+    load: Callable[[Plan, Array], Steps]
 
     def peak_bytes(self, threads: int) -> int:
         return max(steps.plan.peak_bytes(threads) for steps in self.steps)
@@ -52,7 +57,7 @@ def assemble(
         for part, before in zip_longest(parts, promised)
     ]
     steps = [_steps(*pair, kernels, handle) for pair in zip(parts, layouts, strict=True)]
-    return Assembly(library, steps, kernels, layouts)
+    return Assembly(library, steps, kernels, layouts, partial(Steps, handle))
 
 
 def _steps(part: Part, layout: Layout, kernels: Kernels, handle: ctypes.CDLL) -> Steps:

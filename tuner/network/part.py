@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from measure.arrays import Array, Tensor
 from measure.compare import Expected, max_error
 from measure.verify import ERROR_LIMITS
@@ -19,7 +17,7 @@ from tuner.manifest import digest
 from tuner.workloads.workload import Workload
 
 # Rounding builds up from layer to layer.
-_ERROR_LIMIT, _OF_A_LAYERS_LIMIT = 1e-3, 4
+_ERROR_LIMIT, OF_A_LAYERS_LIMIT = 1e-3, 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,8 @@ class Part:
     """`inputs` and `outputs` have the user's tensor for the name of each of the layers' buffers.
 
     `expected` is what the original gives for the `examples`. `checks` are as in a graph.
-    It keeps its `graph` for as long as that may be arranged anew.
+    It keeps its `graph` for as long as that may be arranged anew. The `original` has none of the
+    graph's constants, for the layers have their own.
     """
 
     layers: Sequence[Layer]
@@ -52,6 +51,7 @@ class Part:
     examples: Sequence[Array]
     expected: Sequence[Array]
     graph: Graph | None
+    original: Original
     arranged: Arranged | None = None
 
     @staticmethod
@@ -71,17 +71,17 @@ class Part:
                 (graph.outputs, original.output_names),
             )
         )
-        expected = original.run(*original.examples)
+        examples, expected = original.examples_and_results()
         for tensor, right in zip(outputs.values(), expected, strict=True):
             if (tensor.dtype, tensor.shape) != (right.dtype.name, right.shape):
                 raise InputError(
-                    f"TVM reads the output {tensor.name!r:.200} as {tensor.dtype} {tensor.shape}, "
-                    f"and it is {right.dtype} {right.shape}. Export the network without the "
-                    "operator that makes it."
+                    f"the output {tensor.name!r:.200} was imported as {tensor.dtype} "
+                    f"{tensor.shape}, and the original gives {right.dtype} {right.shape}. Export "
+                    "the network without the operator that makes it."
                 )
-        return Part(
-            layers_of(graph), inputs, outputs, graph.checks, original.examples, expected, graph
-        )
+        original = replace(original, graph=replace(graph, constants={}))
+        layers = layers_of(graph)
+        return Part(layers, inputs, outputs, graph.checks, examples, expected, graph, original)
 
     @property
     def specs(self) -> Sequence[str]:
@@ -95,22 +95,28 @@ class Part:
         return sum(array.nbytes for array in arrays.values())
 
     @property
+    def is_half(self) -> bool:
+        """Whether any of it is in half precision."""
+        return self._layers_limit > ERROR_LIMITS["float32"]
+
+    @property
     def error_limit(self) -> float:
-        limits = [ERROR_LIMITS[layer.task.problem.precision] for layer in self.layers]
-        return max(_ERROR_LIMIT, _OF_A_LAYERS_LIMIT * max(limits))
+        return max(_ERROR_LIMIT, OF_A_LAYERS_LIMIT * self._layers_limit)
+
+    @property
+    def _layers_limit(self) -> float:
+        problems = [layer.task.problem for layer in self.layers]
+        dtypes = {p.precision for p in problems} | {t.dtype for p in problems for t in p.outputs}
+        return max(ERROR_LIMITS.get(dtype, 0) for dtype in dtypes)
 
     def errors(self, results: Sequence[Array]) -> dict[str, float]:
         """By the output's name."""
         return {
-            tensor.name: max_error(result, Expected(_widened(right)))
+            tensor.name: max_error(result, Expected(right))
             for tensor, result, right in zip(
                 self.outputs.values(), results, self.expected, strict=True
             )
         }
-
-
-def _widened(array: Array) -> Array:
-    return array if array.dtype.kind in "iub" else array.astype(np.float64)
 
 
 def workloads_of(parts: Sequence[Part]) -> list[tuple[Workload, int]]:

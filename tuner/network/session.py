@@ -26,9 +26,11 @@ from tuner.budget import Budget
 from tuner.memory.planning import plan
 from tuner.network import scheduler
 from tuner.network.assembly import Assembly, assemble
+from tuner.network.check import Fault, judge
 from tuner.network.part import Part, workloads_of
 from tuner.network.race import layer_times_us, race
 from tuner.network.shrinking import shrink
+from tuner.network.summation import harmful_algorithms
 from tuner.network.task import Shared, Task
 from tuner.ranking import Ranker
 from tuner.request import Options
@@ -94,10 +96,10 @@ def tune_parts(
             earlier[record.workload].append(record)
         searches_on = resumes and bool(earlier) and budget.trials > 0
         shared = Shared(options, log, earlier, ranker, budget, searches_on, on_trial)
-        tasks += [
-            Task(workload, count, device_of(at), shared, rooms.get(workload.spec))
-            for at, (workload, count) in enumerate(workloads)
-        ]
+        harmful = harmful_algorithms(parts) if options.winograd else {}
+        for at, (workload, count) in enumerate(workloads):
+            limits = rooms.get(workload.spec), harmful.get(workload.spec, frozenset())
+            tasks.append(Task(workload, count, device_of(at), shared, *limits))
         build = functools.partial(
             assemble, parts, builders=builders, target=target, promised=layouts
         )
@@ -106,11 +108,12 @@ def tune_parts(
         scheduler.first_round(tasks, budget)
         builders.compiled([task.program for task in tasks])
         # A fault shows now, and not when the time is spent.
-        start, (assembly, error) = time.monotonic(), _checked(parts, tasks, build)
+        start = time.monotonic()
+        assembly, error, build_s = _checked(parts, tasks, build, options.seed)
         first_us = float(layer_times_us(parts, assembly).sum())
-        build_s, winners = time.monotonic() - start, [task.winner for task in tasks]
-        heat_s = build_s + 16e-6 * first_us
-        after_s = build_s + _TIMING_S + 10e-6 * first_us + epilogue_s(first_us)
+        checked_s, winners = time.monotonic() - start, [task.winner for task in tasks]
+        heat_s = build_s + 18e-6 * first_us
+        after_s = checked_s + _TIMING_S + 10e-6 * first_us + epilogue_s(first_us)
         race_s = min(_RACE_SHARE * budget.seconds, _MAX_RACE_S)
         race_s = race_s if np.isfinite(budget.seconds) else _HEATS_WITHOUT_A_CLOCK * heat_s
         budget.reserve_s = race_s + after_s
@@ -123,7 +126,7 @@ def tune_parts(
             stopped = INTERRUPTED
         if winners != [task.winner for task in tasks]:
             del assembly
-            assembly, error = _checked(parts, tasks, build)
+            assembly, error, _ = _checked(parts, tasks, build, options.seed)
     if goal and (peak_bytes := assembly.peak_bytes(target.cores)) > (goal.limit_bytes or np.inf):
         raise TuningError(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
@@ -158,34 +161,26 @@ def _harness(
 
 
 def _checked(
-    parts: Sequence[Part], tasks: Sequence[Task], build: Callable[..., Assembly]
-) -> tuple[Assembly, float]:
-    """With its error. If rounding has built up too far, plain summation is tried too."""
-    for _ in range(2):
+    parts: Sequence[Part], tasks: Sequence[Task], build: Callable[..., Assembly], seed: int
+) -> tuple[Assembly, float, float]:
+    """With its error, and the seconds that building it took.
+
+    While it is wrong, Winograd gives way to plain summation, and a kernel that is to blame to the
+    default schedule.
+    """
+    while True:
+        start = time.monotonic()
         assembly = build({task.workload.spec: task.program for task in tasks})
-        if isinstance(verdict := _judge(parts, assembly), float):
-            return assembly, verdict
+        build_s, winograd = time.monotonic() - start, [t for t in tasks if t.uses_winograd]
+        if not isinstance(verdict := judge(parts, assembly, seed, bool(winograd)), Fault):
+            return assembly, verdict, build_s
+        blamed = [task for task in tasks if task.workload.spec == verdict.kernel]
+        if any(task.use_default() for task in blamed):
+            continue
+        if not winograd:
+            raise TuningError(verdict.message)
         for task in tasks:
-            task.use_default()
-    raise TuningError(verdict)
-
-
-def _judge(parts: Sequence[Part], assembly: Assembly) -> float | str:
-    """The greatest error against the original, or why it is too great."""
-    worst = 0.0
-    for part, steps in zip(parts, assembly.steps, strict=True):
-        results = steps.call(*part.examples)
-        for name, error in part.errors(
-            results if isinstance(results, tuple) else [results]
-        ).items():
-            if error > part.error_limit:
-                return (
-                    f"the tuned network's {name!r:.200} is off by {error:.2g} of the original's "
-                    f"largest value, and the limit is {part.error_limit:g}. If the network is "
-                    "unstable on random inputs, pass real ones with tuner.autotune(inputs=...)."
-                )
-            worst = max(worst, error)
-    return worst
+            task.forgo_winograd()
 
 
 def _timed(parts: Sequence[Part], assembly: Assembly, error: float) -> tuple[Outcome, list[float]]:

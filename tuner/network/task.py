@@ -15,6 +15,7 @@ from nltsp.schedule import schedule
 from nltsp.sketch import Candidate
 from nltsp.steps import CacheWrite
 from tuner import store
+from tuner.algorithms import winograd
 from tuner.budget import Budget
 from tuner.descent import carried_over
 from tuner.graph import opaque
@@ -52,11 +53,17 @@ class Task:
     """`winner` is None while it runs as plain loops. `gains` has the share that each round won.
 
     `twins`, of which it is one, have the same sizes and sketches, and differ mostly in an epilogue.
-    If it has a `room`, its kernel fits in that.
+    If it has a `room`, its kernel fits in that. It uses none of the algorithms that are `barred`.
     """
 
     def __init__(
-        self, workload: Workload, count: int, device: Device[Any], shared: Shared, room: Room | None
+        self,
+        workload: Workload,
+        count: int,
+        device: Device[Any],
+        shared: Shared,
+        room: Room | None,
+        barred: frozenset[str],
     ) -> None:
         self.workload, self.count, self._device, self._shared = workload, count, device, shared
         self._room, self.is_plain = (
@@ -66,7 +73,8 @@ class Task:
         self.winner: Candidate | None = None
         self.outcome: Outcome | None = None
         self.history: History | None = None
-        self.is_stored = self.is_open = False
+        self.is_stored = self.is_open = self._is_settled = False
+        self._barred, self._spent = barred, list[Record]()
         self.twins: list[Task] = [self]
         self._likeness: object = None
         self.gains, self.seconds, self._fault = list[float](), 0.0, ""
@@ -80,7 +88,10 @@ class Task:
             return
         logs = [shared.log, *[RecordLog(store.log_path(s, spec)) for s in [options.store] if s]]
         found = [*shared.earlier.get(spec, ()), *(r for log in logs[1:] for r in log.useful())]
+        found += self._spent
         space = Space.of(self.workload, options.target, options.winograd)
+        allowed = tuple(sketch for sketch in space.sketches if sketch.family not in self._barred)
+        space = replace(space, sketches=allowed)
         self._space = space = self._room.confined(space) if self._room else space
         self.history = History(space, self._device.source, logs, [r for r in found if r.chosen])
         self.is_stored = bool(self.history.chosen) and not shared.searches_on
@@ -140,7 +151,7 @@ class Task:
     @property
     def records(self) -> list[Record]:
         """The trials of this run."""
-        return self.history.new if self.history else []
+        return self._spent + self.history.new if self.history else []
 
     @property
     def untuned(self) -> str:
@@ -154,8 +165,10 @@ class Task:
 
     def finalists(self) -> list[Candidate]:
         """The winner so far comes first. It is alone, unless there is something new to race."""
-        if not (self.winner and self.history) or (self.history.chosen and not self.records):
-            return [self.winner] if self.winner else []
+        if not (self.winner and self.history):
+            return []
+        if self._is_settled or (self.history.chosen and not self.records):
+            return [self.winner]
         every = [self.winner, *(self.history.chosen or ())[:1]]
         every += self.history.best(_FINALISTS, _CONTENDING)
         return [*{each.key: each for each in every if self._fits(each)}.values()]
@@ -164,6 +177,8 @@ class Task:
         """What each of its kernels needs, and its time, the fastest first."""
         if not (self.winner and (history := self.history)):
             return []
+        if self._is_settled:
+            return [(Room.of(self.winner), self.best_us, self.winner)]
         timed = [
             (c, history.record_of(c).latency_us or 0) for c in history.best(len(history.tried))
         ]
@@ -178,15 +193,29 @@ class Task:
     def _fits(self, candidate: Candidate) -> bool:
         return self._room is None or self._room.holds(Room.of(candidate))
 
-    def use_default(self) -> None:
-        """It sums in the plain way."""
-        if (
-            self.winner
-            and self.history
-            and self.history.default_us
-            and self._fits(self._space.default)
-        ):
-            self.winner = self._space.default
+    @property
+    def uses_winograd(self) -> bool:
+        return self.winner is not None and self.winner.sketch.family in winograd.NAMES.values()
+
+    def forgo_winograd(self) -> None:
+        """Go on with the other algorithms, and with what is known of their kernels."""
+        if self.history and any(s.family in winograd.NAMES.values() for s in self._space.sketches):
+            self._barred = frozenset(winograd.NAMES.values())
+            self._spent, self.winner = self.records, None
+            self.twins.remove(self)
+            self.start(0, [])
+
+    def use_default(self) -> bool:
+        """Settle on the default schedule. False if it has that already, or cannot have it."""
+        if not self.winner or (default := self._space.default).key == self.winner.key:
+            return False
+        if default.excess() or not self._fits(default):
+            return False
+        for _, outcome in self._device.measure([default.program], None, math.inf):
+            if outcome.status is Status.OK:
+                self.winner, self.outcome = default, outcome
+                self.is_open, self._is_settled = False, True
+        return self._is_settled
 
     def finish(self, latency_us: float, remember: bool) -> Record | None:
         """The winner's record, with its time in the network. Later runs may `remember` it."""
@@ -194,7 +223,9 @@ class Task:
             return None
         outcome = replace(self.outcome, times_us=(float(f"{latency_us:.5g}"),))
         if remember and not self.untuned:
-            self.history.choose(self.winner, outcome, everywhere=self._room is None)
+            # A choice that was not free is no guide for a network with other weights or limits.
+            is_free = self._room is None and not (self._barred or self._is_settled)
+            self.history.choose(self.winner, outcome, everywhere=is_free)
         return self.history.record(self.winner, outcome)
 
     def _follow_history(self) -> bool:

@@ -1,0 +1,168 @@
+"""Check a tuned network against the original, and say where it is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from measure.arrays import Array
+from measure.compare import Expected, Tolerance
+from measure.inputs import Kind, is_float, nudged
+from nltsp.errors import InputError
+from tuner.network.assembly import Assembly
+from tuner.network.blame import Difference, Walk, share_that_differs
+from tuner.network.flow import Flow
+from tuner.network.part import OF_A_LAYERS_LIMIT, Part
+from tuner.network.probes import Probe, Probes, attempt
+
+# The share of an output that near-ties may turn. Winograd's noise on exact zeros turns far more.
+_FEW, _FEW_WITH_WINOGRAD = 0.05, 0.001
+_REMEDY = "This is a fault in nltsp: please report it, and run the original meanwhile."
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`kernel` is the SPEC of the task whose kernel is to blame, if one is."""
+
+    message: str
+    kernel: str | None = None
+
+
+def judge(parts: Sequence[Part], assembly: Assembly, seed: int, winograd: bool) -> float | Fault:
+    """The greatest error on the examples, or the first fault. It may have `winograd` layers."""
+    worst = 0.0
+    for number, part in enumerate(parts):
+        if isinstance(verdict := _Check(part, assembly, number, winograd).run(seed), Fault):
+            return verdict
+        worst = max(worst, verdict)
+    return worst
+
+
+class _Check:
+    def __init__(self, part: Part, assembly: Assembly, number: int, winograd: bool) -> None:
+        self._part, self._assembly, self._number, self._winograd = part, assembly, number, winograd
+        self._flow, self._original = Flow(part.layers), part.original
+        self._names = [tensor.name for tensor in part.outputs.values()]
+        self._least = [0.0] * len(part.outputs)
+
+    def run(self, seed: int) -> float | Fault:
+        reported, inner = None, list[Probe]()
+        has_numbers, varies = (np.zeros(len(self._names), bool) for _ in range(2))
+        for probe in Probes(self._part, self._flow, self._ours, seed):
+            if probe.right is None:
+                return Fault(
+                    f"the tuned network takes {probe.about}, which the original refuses. {_REMEDY}"
+                )
+            if isinstance(verdict := self._compare(probe, probe.right), Fault):
+                return verdict
+            reported = verdict if reported is None else reported
+            for at, (right, first) in enumerate(zip(probe.right, self._part.expected, strict=True)):
+                has_numbers[at] |= not right.size or bool((right == right).any())
+                varies[at] |= not varies[at] and right.tobytes() != first.tobytes()
+            if probe.kind in (Kind.NOISE, Kind.WIDE, Kind.TIES) and len(inner) < 2:
+                inner.append(probe)
+        if not has_numbers.all():
+            return Fault(
+                f"the original's {self._names[has_numbers.argmin()]!r:.200} is all NaN on every "
+                "input that was tried, so nothing can be checked. Pass an input on which it is a "
+                "number, with tuner.autotune(inputs=...)."
+            )
+        # A result that is rounded, compared or constant hides what the layers before it did.
+        for probe in inner if self._flow.has_jumps or not varies.all() else ():
+            if known := self._inner(probe):
+                walk = Walk(self._part, self._assembly, self._number, known, self._part.error_limit)
+                if found := walk.first_difference(probe.inputs, asks_kernels=False):
+                    return self._fault(f"the tuned network is wrong on {probe.about}", found)
+        return reported or 0.0
+
+    def _ours(self, *inputs: Array) -> Sequence[Array]:
+        results = self._assembly.steps[self._number].call(*inputs)
+        return results if isinstance(results, tuple) else [results]
+
+    def _compare(self, probe: Probe, right: Sequence[Array]) -> float | Fault:
+        try:
+            results = self._ours(*probe.inputs)
+        except InputError as error:
+            return Fault(f"the tuned network refuses {probe.about} ({error}) {_REMEDY}")
+        limit, tolerance = self._part.error_limit, self._tolerance(probe, right)
+        if probe.kind is Kind.NOISE:
+            # A result that saturates is no more exact for being small.
+            self._least = [each.typical for each in tolerance.expected]
+        if max(errors := tolerance.errors(results)) <= limit:
+            return max(errors)
+        inner = self._inner(probe)
+        if probe.kind is Kind.SPECIAL and (self._winograd or not inner):
+            return 0.0
+        known = dict(zip(self._part.outputs, right, strict=True)) | inner
+        walk = Walk(self._part, self._assembly, self._number, known, limit / OF_A_LAYERS_LIMIT)
+        found = walk.first_difference(probe.inputs, asks_kernels=not inner)
+        share = share_that_differs(results, right, limit)
+        if probe.kind is Kind.SPECIAL:
+            # How far a NaN spreads through a sum is each library's own affair.
+            is_excused = not (found and Flow([found.layer]).takes_extremes)
+        elif self._winograd and share > _FEW_WITH_WINOGRAD:
+            is_excused = False
+        elif inner:
+            # Every layer is right by itself, so the network has only magnified their rounding.
+            is_excused = found is None
+        else:
+            is_ours = found and found.is_kernel
+            is_excused = self._flow.has_near_ties and share <= _FEW and not is_ours
+        if is_excused:
+            return min(max(errors), limit)
+        error, name = max(zip(errors, self._names, strict=True))
+        how = f"is off by {error:.2g} of its size, and the limit is {limit:g}"
+        how = how if np.isfinite(error) else "differs in an integer, a NaN or an infinity"
+        what = f"on {probe.about}, the tuned network's {name!r:.200} {how}"
+        return self._fault(what, found, inner)
+
+    def _tolerance(self, probe: Probe, right: Sequence[Array]) -> Tolerance:
+        """With slack for the original's distance from its wide run, and for its own sensitivity."""
+        original, flow = self._original, self._flow
+        expected = [Expected(y, least=least) for y, least in zip(right, self._least, strict=True)]
+        has_ties = probe.kind in (Kind.TIES, Kind.MASK)
+        keeps_ties = has_ties and flow.has_jumps and not flow.has_near_ties
+        has_floats = any(map(is_float, probe.inputs))
+
+        def moved(number: int) -> Sequence[Array] | None:
+            if number < 2:
+                wide = attempt(original.wide, probe.inputs) if original.wide else None
+                return [*map(_as_far, expected, wide)] if wide and number else wide or right
+            if keeps_ties or not has_floats:
+                return None
+            return attempt(original.run, nudged(probe.inputs, number)) or right
+
+        return Tolerance(expected, [self._part.error_limit] * len(right), moved)
+
+    def _inner(self, probe: Probe) -> dict[str, Array]:
+        """Nothing, if the original cannot give them."""
+        inner = self._original.inner
+        return dict(attempt(inner, probe.inputs) or {}) if inner else {}
+
+    def _fault(
+        self, what: str, found: Difference | None, inner: Mapping[str, Array] | None = None
+    ) -> Fault:
+        if found is None:
+            return Fault(f"{what}, though each layer is right by itself. {_REMEDY}")
+        layer, count = found.layer, len(self._part.layers)
+        where = f"{layer.label!r:.200} ({layer.task.label}, layer {found.position + 1} of {count})"
+        if found.is_kernel:
+            cause = f"The first layer that differs is {where}: its kernel is wrong"
+            return Fault(f"{what}. {cause}. {_REMEDY}", layer.task.spec)
+        cause = f"The first layer that differs is {where}: the operator was imported wrongly"
+        if inner is not None and not inner and found.position:
+            cause = f"The kernels are right, so {where} or a layer before it was imported wrongly"
+        return Fault(f"{what}. {cause}. {_REMEDY}")
+
+
+def _as_far(expected: Expected, wide: Array) -> Array:
+    """Values that are each as far off as half precision leaves nearly all of the original's."""
+    if not is_float(expected.values) or not wide.size:
+        return expected.values
+    right = expected.values.astype(np.float64)
+    with np.errstate(all="ignore"):
+        sizes = np.maximum(np.abs(right), expected.typical)
+        errors = np.nan_to_num(np.abs(wide - right) / sizes, posinf=0)
+        return np.where(np.isfinite(right), right + np.quantile(errors, 0.99) * sizes, right)
