@@ -73,6 +73,14 @@ def compiler():
         pytest.skip("needs a C compiler: apt install gcc")
 
 
+@pytest.fixture
+def builds(compiler, warm_workers, monkeypatch):
+    """For tests of torch.compile. Other tests need not import its backend."""
+    from tests.support.compiling import counting_builds
+
+    return counting_builds(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def ascend_tools():
     try:

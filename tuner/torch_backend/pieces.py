@@ -1,184 +1,216 @@
-"""Cut a traced graph into the pieces that can be tuned, and the rest that PyTorch runs."""
+"""Cut an ATen graph into the pieces that can be tuned, and the rest that PyTorch runs.
+
+A piece is a run of nodes in the graph's own order, none of which has an effect. It gives fresh
+tensors only. Every view that is needed outside it is made by PyTorch, so that results share memory
+as eager's do, and so that what is written in place reaches all who read it.
+"""
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
-from torch.export import ExportedProgram
+from torch import Tensor, fx
 
-from nltsp.errors import InputError
-from nltsp.value import ITEM_BYTES
-from tuner.importers.aten import Importer, dtype_name
-from tuner.importers.exported import array_of, decomposed, original_of, quietly
-from tuner.network.part import Part
+from tuner.torch_backend.reading import objection
+from tuner.torch_backend.tracing import (
+    has_fixed_sizes,
+    is_aten,
+    is_random,
+    is_view,
+    producer_of,
+    storages_of,
+    tensors_of,
+    written_arguments,
+    written_by,
+)
 
-_RANDOM = torch.Tag.nondeterministic_seeded
-_A_VIEW = "a view"
-# Of an output in eager PyTorch, which a later view relies on. None if it is contiguous.
-Strides = tuple[int, ...] | None
+Call = Callable[..., Sequence[Any]]
+
+_aten = torch.ops.aten
+_RESHAPES = (_aten.view.default, _aten._unsafe_view.default)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
+    """It stands for a `row` of the graph.
+
+    `nodes` compute the `outputs` from the `inputs` and the `constants`. The constants follow from
+    the `weights`, which are inputs of the whole graph.
+    """
+
+    row: Sequence[fx.Node]
     nodes: Sequence[fx.Node]
     inputs: Sequence[fx.Node]
+    constants: Sequence[fx.Node]
+    weights: Sequence[fx.Node]
     outputs: Sequence[fx.Node]
-    part: Part
-    strides: Sequence[Strides]
 
-
-def is_random(node: fx.Node) -> bool:
-    return _RANDOM in getattr(node.target, "tags", ())
+    @property
+    def label(self) -> str:
+        work = [n for n in self.nodes if not is_view(n) and n.target is not operator.getitem]
+        names = [*dict.fromkeys(str(node.target).split(".")[1] for node in work)]
+        return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
 class Pieces:
-    """`left` says what is in none of the `found`, and why."""
+    """`left` says what is in none of the `found`, and why. The `weights` are constants."""
 
-    def __init__(self, program: ExportedProgram, inputs: Sequence[torch.Tensor]) -> None:
-        self.found, self.left = list[Piece](), list[str]()
-        self._module = program.module(check_guards=False)
-        interpreter = fx.Interpreter(self._module, garbage_collect_values=False)
-        with torch.random.fork_rng(devices=[]):
-            interpreter.run(*inputs)
-        self._values, self._constant = interpreter.env, set[fx.Node]()
-        nodes, importer = list(self._module.graph.nodes), Importer()
-        self.is_random = any(map(is_random, nodes))
-        for node in nodes:
-            fixed = self._constant.issuperset(node.all_input_nodes) and not is_random(node)
-            if node.op == "get_attr" or (node.op == "call_function" and fixed):
+    def __init__(self, module: fx.GraphModule, weights: Iterable[fx.Node]) -> None:
+        self._module, self._constant = module, set(weights)
+        self._order = {node: at for at, node in enumerate(module.graph.nodes)}
+        self._views = set(filter(is_view, module.graph.nodes))
+        self._written = written_by(module)
+        for node in module.graph.nodes:
+            is_plain = node.op == "get_attr" or (is_aten(node) and not _has_effect(node))
+            is_known = self._constant.issuperset(node.all_input_nodes) and tensors_of(node)
+            if is_plain and is_known and not self.is_written(node):
                 self._constant.add(node)
-        work = [n for n in nodes if n.op == "call_function" and n not in self._constant]
-        reasons = {node: self._objection(node, importer) for node in work}
-        # A result that is a view must stay one, for its user may write to it.
-        for node in filter(_is_view, reversed(work)):
-            if any(user.op == "output" or reasons.get(user) == _A_VIEW for user in node.users):
-                reasons[node] = _A_VIEW
-        for reason, row in itertools.groupby(work, reasons.__getitem__):
-            if reason == _A_VIEW:
-                continue
+        work = [n for n in self._order if n.op == "call_function" and n not in self._constant]
+        self.found, self.left = list[Piece](), list[str]()
+        for reason, row in itertools.groupby(work, _objection):
             if reason:
-                self._leave([*row], reason)
-            else:
-                self.found += self._pieces([*row])
-        self._values = {node: self._values[node] for node in self._constant}
+                own = (node for node in row if node.target is not operator.getitem)
+                self.left += [f"{node.target}: {reason}" for node in own]
+            elif (piece := self._piece([*row])).inputs and piece.outputs:
+                self.found.append(piece)
 
-    def joined(self, calls: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-        """The whole graph, with a call in the place of each piece."""
-        module, graph = self._module, self._module.graph
-        names: dict[fx.Node, fx.Node] = {}
-        for piece, call in zip(self.found, calls, strict=True):
-            with graph.inserting_after(piece.nodes[-1]):
-                node = graph.call_function(
-                    _as_eager(call, piece.strides), tuple(names.get(n, n) for n in piece.inputs)
-                )
-            for at, old in enumerate(piece.outputs):
-                with graph.inserting_after(node):
-                    names[old] = graph.call_function(operator.getitem, (node, at))
-                old.replace_all_uses_with(
-                    names[old], set(old.users).difference(piece.nodes).__contains__
-                )
-            for old in reversed(piece.nodes):
-                graph.erase_node(old)
-        graph.eliminate_dead_code()
-        module.recompile()
-        return module.forward
+    def is_written(self, node: fx.Node) -> bool:
+        """Whether the graph writes to the node's memory in place."""
+        return not self._written.isdisjoint(storages_of(node))
 
-    def _objection(self, node: fx.Node, importer: Importer) -> str:
-        if node.target is operator.getitem and (
-            inherited := self._objection(node.all_input_nodes[0], importer)
-        ):
-            return inherited
-        if is_random(node) or not importer.knows(node):
-            return "the operator is not supported"
-        for each in (node, *node.all_input_nodes):
-            value, traced = self._values[each], each.meta.get("val")
-            if value is None or isinstance(value, tuple | list):  # Its parts are nodes too.
-                continue
-            if not isinstance(value, torch.Tensor):
-                return "it works on a value that is no tensor"
-            if not all(isinstance(size, int) for size in getattr(traced, "shape", ())):
-                return "a shape depends on the data"
-            known = dtype_name(value.dtype) in ITEM_BYTES
-            if not (known and value.is_cpu and value.layout is torch.strided and value.numel()):
-                return "a tensor is empty, sparse, not on the CPU, or of an unsupported type"
-        return ""
+    def _piece(self, row: list[fx.Node]) -> Piece:
+        members, outside = set(row), set[fx.Node]()
+        for node in reversed(row):
+            if any(u not in members or (u in outside and u in self._views) for u in node.users):
+                outside.add(node)
+        outputs = [node for node in row if node in outside and node not in self._views]
 
-    def _leave(self, nodes: Sequence[fx.Node], reason: str) -> None:
-        self.left += [f"{n.target}: {reason}" for n in nodes if n.target is not operator.getitem]
+        def is_inside(node: fx.Node) -> bool:
+            is_constant_view = node in self._constant and node in self._views
+            return node in members or (is_constant_view and not _objection(node))
 
-    def _pieces(self, nodes: list[fx.Node]) -> Iterator[Piece]:
-        """If they cannot be read together, each half is tried."""
-        own = set(nodes)
-        needed = dict.fromkeys(each for n in nodes for each in n.all_input_nodes if each not in own)
+        nodes, needed = self._behind(outputs, is_inside)
+        constants = [node for node in needed if node in self._constant]
         inputs = [node for node in needed if node not in self._constant]
-        outputs = [node for node in nodes if not own.issuperset(node.users)]
-        try:
-            if not all(isinstance(self._values[node], torch.Tensor) for node in inputs + outputs):
-                raise InputError("it passes on several tensors as one")
-            if outputs:
-                like = [torch.empty_like(self._values[node]) for node in outputs]
-                strides = [None if each.is_contiguous() else each.stride() for each in like]
-                yield Piece(nodes, inputs, outputs, self._part(nodes, [*needed], outputs), strides)
-        except InputError as error:
-            cuts = [
-                at for at, node in enumerate(nodes) if at and node.target is not operator.getitem
-            ]
-            if not cuts:
-                self._leave(nodes, str(error).partition("\n")[0].partition(". ")[0])
-                return
-            middle = cuts[len(cuts) // 2]
-            yield from itertools.chain(self._pieces(nodes[:middle]), self._pieces(nodes[middle:]))
+        _, weights = self._behind(constants, lambda node: node.op != "placeholder")
+        return Piece(row, nodes, inputs, constants, weights, outputs)
 
-    def _part(self, nodes: list[fx.Node], needed: list[fx.Node], outputs: list[fx.Node]) -> Part:
-        root, graph, names, inputs = torch.nn.Module(), fx.Graph(), {}, []
-        for node in sorted(needed, key=self._constant.__contains__):
-            value = self._values[node]
-            if node not in self._constant:
-                names[node] = graph.placeholder(node.name)
-                inputs.append(_telling(value))
-            elif isinstance(value, torch.Tensor):
-                root.register_buffer(f"constant_{node.name}", value.detach().contiguous())
-                names[node] = graph.get_attr(f"constant_{node.name}")
-            else:
-                raise InputError("it reads a constant that is no tensor")
-        for node in nodes:
+    def _behind(
+        self, ends: Iterable[fx.Node], is_inside: Callable[[fx.Node], bool]
+    ) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The nodes inside that the ends need, and those outside at which the search stops."""
+        seen, pending = dict[fx.Node, bool](), [*ends]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen[node] = is_inside(node)
+                pending += node.all_input_nodes if seen[node] else ()
+        ordered = sorted(seen, key=self._order.__getitem__)
+        return [n for n in ordered if seen[n]], [n for n in ordered if not seen[n]]
+
+    def between(self, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> Call:
+        """PyTorch's own way from these nodes to those."""
+        graph = fx.Graph()
+        names = {node: graph.placeholder(f"given{at}") for at, node in enumerate(inputs)}
+        for node in self._behind(outputs, lambda node: node not in inputs)[0]:
             names[node] = graph.node_copy(node, names.__getitem__)
         graph.output([names[node] for node in outputs])
-        eager = fx.GraphModule(root, graph)
-        try:
-            with quietly():
-                program = decomposed(torch.export.export(eager, tuple(inputs)))
-        except Exception as error:  # It raises whatever the traced code does.
-            raise InputError(f"it cannot be exported alone ({error!s:.100})") from error
-        labels = tuple(node.name for node in needed if node not in self._constant)
-        return Part.of(original_of(program, eager, labels, tuple(map(array_of, inputs))))
+        return fx.GraphModule(self._module, graph).forward
+
+    def joined(self, calls: Mapping[Piece, Call]) -> Call:
+        """The whole graph, with a call in the place of some pieces.
+
+        Each call takes the piece's inputs, and then its weights.
+        """
+        graph, names = fx.Graph(), dict[fx.Node, fx.Node]()
+        replaced = {node for piece in calls for node in piece.row}
+        lasts = {piece.row[-1]: piece for piece in calls}
+
+        def name_of(node: fx.Node) -> fx.Node:
+            """Constants are computed only if PyTorch needs them."""
+            for each in self._behind([node], lambda each: each not in names)[0]:
+                names[each] = graph.node_copy(each, names.__getitem__)
+            return names[node]
+
+        for node in self._order:
+            if piece := lasts.get(node):
+                given = tuple(map(name_of, (*piece.inputs, *piece.weights)))
+                results = graph.call_function(calls[piece], given)
+                for at, output in enumerate(piece.outputs):
+                    names[output] = graph.call_function(operator.getitem, (results, at))
+                members = set(piece.row)
+                for each in piece.row:
+                    if not members.issuperset(each.users):
+                        name_of(each)
+            elif node.op == "placeholder":
+                names[node] = graph.placeholder(node.name)
+            elif node.op == "output":
+                graph.output(fx.map_arg(node.args[0], name_of))
+            elif node not in replaced and node not in self._constant:
+                name_of(node)
+        return fx.GraphModule(self._module, graph).forward
 
 
-def _is_view(node: fx.Node) -> bool:
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return getattr(source.target, "is_view", False)
+def _has_effect(node: fx.Node) -> bool:
+    return is_random(node) or bool(written_arguments(producer_of(node)))
 
 
-def _telling(example: torch.Tensor) -> torch.Tensor:
-    """A check on the zeros of a warm-up would prove little."""
-    if example.is_floating_point() and (example == example.flatten()[0]).all():
-        drawn = torch.rand(example.shape, generator=torch.Generator().manual_seed(0))
-        return (drawn + 0.5).to(example.dtype)
-    return example.detach().contiguous().clone()
+def _objection(node: fx.Node) -> str:
+    """The reason that a node is left to PyTorch, or an empty string."""
+    node = producer_of(node)
+    if is_random(node):
+        return "it draws random numbers"
+    if written_arguments(node):
+        return "it writes in place"
+    if "as_strided" in str(node.target):
+        return "it reads memory by strides"
+    tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
+    if not is_aten(node) or not all(map(tensors_of, (node, *node.all_input_nodes))):
+        return "the operator is not supported"
+    if not all(each.is_cpu and each.layout is torch.strided for each in tensors):
+        return "a tensor is sparse, or not on the CPU"
+    if not all(map(has_fixed_sizes, tensors)):
+        return "a shape depends on the data"
+    return objection(node) or ""
 
 
-def _as_eager(call: Callable[..., Any], strides: Sequence[Strides]) -> Callable[..., Any]:
-    def tuned(*inputs: torch.Tensor) -> Any:
-        results = call(*inputs)
-        return [
-            y if own is None else y.new_empty_strided(y.shape, own).copy_(y)
-            for y, own in zip(results if strides[1:] else [results], strides, strict=True)
-        ]
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The dimensions from the widest stride to the narrowest, unless they lie in their order."""
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return None
+    order = tuple(sorted(range(tensor.ndim), key=lambda at: -tensor.stride()[at]))
+    return None if order == tuple(range(tensor.ndim)) else order
 
-    return tuned
+
+def alone(
+    piece: Piece, orders: Mapping[fx.Node, Sequence[int] | None]
+) -> tuple[fx.GraphModule, list[fx.Node]]:
+    """The piece as a graph of its own, and its placeholders: the inputs, then the constants.
+
+    It takes and gives contiguous tensors, each with its dimensions in one of the `orders`. So a
+    tensor that lies channels last, say, needs no copy.
+    """
+    graph, names = fx.Graph(), dict[fx.Node, fx.Node]()
+
+    def permuted(node: fx.Node, order: Sequence[int]) -> fx.Node:
+        new = graph.call_function(_aten.permute.default, (node, [*order]))
+        new.meta["val"] = node.meta["val"].permute(order)
+        return new
+
+    for node in (*piece.inputs, *piece.constants):
+        names[node], value = graph.placeholder(node.name), node.meta["val"]
+        names[node].meta["val"] = value.permute(order) if (order := orders.get(node)) else value
+    given = [*names.values()]
+    for node in piece.inputs:
+        if order := orders[node]:
+            names[node] = permuted(names[node], sorted(range(len(order)), key=order.__getitem__))
+    for node in piece.nodes:
+        names[node] = graph.node_copy(node, names.__getitem__)
+        if node.target in _RESHAPES:  # Whether a view can be had depends on the strides.
+            names[node].target = _aten.reshape.default
+    graph.output([permuted(names[n], o) if (o := orders[n]) else names[n] for n in piece.outputs])
+    return fx.GraphModule(torch.nn.Module(), graph), given

@@ -1,0 +1,82 @@
+/* Tells whether any byte of some arrays has changed, at about the speed at which memory is read.
+ *
+ * Each block has two NH sums (Black and others, "UMAC", 1999) under random keys. Whatever the
+ * change is, one sum misses it with a chance of at most 2^-32, and both with 2^-64. */
+#include <stdint.h>
+#include <string.h>
+
+enum { BLOCK_BYTES = 4096, BLOCK_WORDS = BLOCK_BYTES / 4, LINE_BYTES = 64, FEW_BLOCKS = 64 };
+
+typedef uint32_t __attribute__((aligned(1), may_alias)) Word;
+
+/* Array N has `sizes[N]` bytes, in the blocks from `firsts[N]` to `firsts[N + 1]`. */
+typedef struct {
+    int64_t count;
+    const int64_t *sizes, *firsts;
+    const uint32_t *keys;
+    uint64_t *sums;
+} Table;
+
+typedef struct {
+    const Table *table;
+    const char *const *arrays;
+    int records;
+    int changed;
+} Job;
+
+/* As TVM's kernels see the runtime's threads. */
+typedef struct {
+    void *barrier;
+    int tasks;
+} Team;
+extern int (*__TVMBackendParallelLaunch)(int (*)(int, Team *, void *), void *, int);
+
+static inline void add_up(const Word *words, int count, const uint32_t *keys, uint64_t *sums) {
+    const uint32_t *more = keys + BLOCK_WORDS;
+    uint64_t first = 0, second = 0;
+    for (int at = 0, half = count / 2; at < half; at++) {
+        first += (uint64_t)(words[at] + keys[at]) * (words[at + half] + keys[at + half]);
+        second += (uint64_t)(words[at] + more[at]) * (words[at + half] + more[at + half]);
+    }
+    sums[0] = first, sums[1] = second;
+}
+
+static void digest(const char *start, int64_t bytes_left, const uint32_t *keys, uint64_t *sums) {
+    if (bytes_left >= BLOCK_BYTES) {
+        add_up((const Word *)start, BLOCK_WORDS, keys, sums);
+        return;
+    }
+    char padded[BLOCK_BYTES + LINE_BYTES];
+    memcpy(padded, start, bytes_left);
+    memset(padded + bytes_left, 0, LINE_BYTES);
+    int lines = (bytes_left + LINE_BYTES - 1) / LINE_BYTES;
+    add_up((const Word *)padded, lines * LINE_BYTES / 4, keys, sums);
+}
+
+static int share(int task, Team *team, void *closure) {
+    Job *job = closure;
+    const Table *table = job->table;
+    int64_t blocks = table->firsts[table->count], array = 0;
+    int64_t end = blocks * (task + 1) / team->tasks;
+    for (int64_t block = blocks * task / team->tasks; block < end; block++) {
+        while (block >= table->firsts[array + 1]) array++;
+        int64_t offset = (block - table->firsts[array]) * BLOCK_BYTES;
+        uint64_t now[2], *known = table->sums + 2 * block;
+        digest(job->arrays[array] + offset, table->sizes[array] - offset, table->keys, now);
+        if (job->records) {
+            memcpy(known, now, sizeof now);
+        } else if (memcmp(known, now, sizeof now)) {
+            __atomic_store_n(&job->changed, array, __ATOMIC_RELAXED);
+            break;
+        }
+    }
+    return 0;
+}
+
+/* If it `records`, it writes the sums. If not, it returns an array that has changed, or -1. */
+int nltsp_digest(const Table *table, const char *const *arrays, int records) {
+    Job job = {table, arrays, records, -1};
+    if (table->firsts[table->count] <= FEW_BLOCKS) share(0, &(Team){0, 1}, &job);
+    else __TVMBackendParallelLaunch(share, &job, 0);
+    return job.changed;
+}
