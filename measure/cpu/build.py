@@ -14,7 +14,8 @@ from tvm import tirx
 from measure.cpu import bfloat16, tir, tir_program
 from measure.cpu.chips import CHIPS
 from measure.cpu.interface import Compiled, Interface, Piece, arguments
-from measure.cpu.toolchain import Runtime
+from measure.cpu.parallel import in_spans
+from measure.cpu.toolchain import Runtime, entries
 from nltsp.nest import Node, regions
 from nltsp.program import Program, TirProgram
 from nltsp.tir_nodes import Tir
@@ -33,16 +34,20 @@ class Builder:
 
         One that is not `final` has the same `nltsp_run`, but is good for a trial only.
         """
-        compiled, entries = self.compile(program, final), []
+        compiled, callers, arities = self.compile(program, final), [], {}
         interface = compiled.interface
         for name, names, pieces in (
             ("nltsp_setup", interface.setup, compiled.setup),
             ("nltsp_run", interface.run, compiled.run),
         ):
-            calls = [(piece.path.stem, piece.arguments) for piece in pieces]
-            entries += [tir.c_caller(name, names, calls)] if calls else []
-        self._write(entries, 0, Path("run.o"))
+            if calls := [(piece.path.stem, piece.arguments) for piece in pieces]:
+                callers.append(tir.c_caller(f"{name}_entered" if final else name, names, calls))
+                arities[name] = len(names)
+        self._write(callers, 0, Path("run.o"))
         objects = dict.fromkeys(piece.path for piece in compiled.setup + compiled.run)
+        if final:
+            Path("entries.c").write_text(entries(arities))
+            objects[Path("entries.c")] = None
         self._runtime.link([Path("run.o"), *objects], library, standalone=final)
         return interface
 
@@ -94,4 +99,5 @@ def generate(functions: Sequence[Tir], target: Tir) -> Tir:
         tirx.transform.UnrollLoop(),
     ):
         module = lowering(module)
+    module = tvm.IRModule({name: in_spans(func) for name, func in module.functions_items()})
     return tvm.get_global_func("target.build.llvm")(module, target)

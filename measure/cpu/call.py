@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from measure.arrays import Array, Tensor
+from measure.cpu.handle import Handle
 from measure.cpu.interface import Interface
 from measure.cpu.operands import Operand, is_torch
 from nltsp.errors import InputError
@@ -17,6 +18,7 @@ class Runnable(Protocol):
     """Its `run` takes addresses. If the interface has a setup, it is a whole `Library`."""
 
     interface: Interface
+    handle: Handle
 
     @property
     def run(self) -> Callable[..., object]: ...
@@ -99,8 +101,9 @@ class Call:
                 start = copies[-1].ctypes.data
             table[at] = start
             at += 1
+        for_torch = at > 0 and type(inputs[0]) is not np.ndarray and is_torch(inputs[0])
+        self._library.handle.share_torchs_threads(for_torch)
         if out is None:
-            for_torch = at > 0 and type(inputs[0]) is not np.ndarray and is_torch(inputs[0])
             results, late = [], None
             for operand in self._outputs:
                 result, table[at] = operand.fresh(for_torch)

@@ -113,7 +113,7 @@ def model_of(cpuinfo: str) -> str:
 
 def pinning(target: Target) -> dict[str, str]:
     """Pinned threads time steadily. With cores to spare, a kernel finds the idle ones itself."""
-    return {"OMP_PROC_BIND": "true"} if target.cores == available_cpus() else {}
+    return {"NLTSP_PIN_THREADS": "1"} if target.cores == available_cpus() else {}
 
 
 def system_file(path: str | Path) -> str:

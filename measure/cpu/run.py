@@ -1,7 +1,7 @@
 """Verify and time compiled programs. This runs in the timing worker, which loads no compiler."""
 
-import ctypes
 import mmap
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,8 +13,9 @@ from typing import Any
 from measure.arrays import Array
 from measure.compare import poison
 from measure.cpu.call import Callee
+from measure.cpu.handle import Handle
 from measure.cpu.interface import Interface
-from measure.cpu.library import Library, set_threads
+from measure.cpu.library import Library
 from measure.cpu.memory import Ring, Spares, fenced, protect
 from measure.timing import Call, race_us, sample_us, samples_us, survey_us
 from measure.verify import Case, Problem
@@ -44,7 +45,9 @@ class Runners:
     def __init__(
         self, problems: Sequence[Problem], runtime: Path, threads: int, seed: int, cold_bytes: int
     ) -> None:
-        set_threads(ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL), threads)
+        # Every library that is loaded after it uses this one's count of threads.
+        self._runtime = Handle(runtime, os.RTLD_GLOBAL)
+        self._runtime.threads = threads
         ring = Ring(cold_bytes) if cold_bytes else None
         self._problems, self._shared = problems, (threads, seed, Spares(), ring)
         # With one problem, a fault of its reference is the whole run's, and shows at once.
@@ -132,10 +135,7 @@ class Runner:
 
     @contextmanager
     def _loaded(self, built: Built) -> Iterator[Library]:
-        set_threads(handle := ctypes.CDLL(str(built.library)), self._threads)
-        library = Library(handle, built.interface)
-        yield library
-        library.unload()
+        yield Library(Handle(built.library), built.interface)
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:
         own = self._own(library)

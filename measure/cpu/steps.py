@@ -12,6 +12,7 @@ import numpy as np
 
 from measure.arrays import Array, Tensor
 from measure.cpu.call import Callee
+from measure.cpu.handle import Handle
 from measure.cpu.interface import Compiled, Interface
 from measure.cpu.toolchain import Runtime
 from nltsp.errors import InputError
@@ -67,48 +68,56 @@ def link(kernels: Sequence[Compiled], runtime: Runtime, library: Path) -> None:
             ("setup", each.interface.setup, each.setup),
             ("run", each.interface.run, each.run),
         ):
-            lines.append(f"void nltsp_{name}_{number}(void **a) {{")
+            lines.append(f"static void {name}_{number}(void **a) {{")
             for piece in called:
                 given = ", ".join(f"a[{names.index(array)}]" for array in piece.arguments)
                 lines.append(f"{piece.path.stem}({given});")
-            lines.append("}")
+            entry = f"nltsp_enter({name}_{number}, a);"
+            lines += ["}", f"void nltsp_{name}_{number}(void **a) {{ {entry} }}"]
     source = library.with_suffix(".c")
     source.write_text(Path(__file__).with_name("steps.c").read_text() + "\n".join(lines) + "\n")
     runtime.link([source, *pieces], library, standalone=True)
 
 
-def pack(handle: ctypes.CDLL, kernel: int, arrays: Sequence[Array]) -> None:
-    handle[f"nltsp_setup_{kernel}"](_pointers([array.ctypes.data for array in arrays]))
+def pack(handle: Handle, kernel: int, arrays: Sequence[Array]) -> None:
+    handle.function(f"nltsp_setup_{kernel}", 1)(_pointers([array.ctypes.data for array in arrays]))
 
 
 def _pointers(addresses: Sequence[int]) -> Any:
     return (ctypes.c_void_p * len(addresses))(*addresses)
 
 
-class Steps:
-    """A plan, ready to run. `call` takes a user's arrays."""
+class _Walk:
+    """What a call needs of `Steps`. A call that held those would be a reference cycle."""
 
-    def __init__(self, handle: ctypes.CDLL, plan: Plan, weights: Array) -> None:
-        self.plan, self.weights, self._address = plan, weights, weights.ctypes.data
-        self.threads = ctypes.c_int.in_dll(handle, "nltsp_threads").value
-        self._walk = handle["nltsp_steps"]
-        self._walk.argtypes, self._walk.restype = [ctypes.c_void_p] * 3, None
+    def __init__(self, handle: Handle, plan: Plan, weights: Array) -> None:
+        self.handle, self._checks = handle, plan.checks
+        self._weights, self._address = weights, weights.ctypes.data
+        self._walk = handle.function("nltsp_steps", 3)
         table: list[int] = []
         for step in plan.steps:
-            function = ctypes.cast(handle[f"nltsp_run_{step.kernel}"], ctypes.c_void_p)
-            table += [function.value or 0, len(step.arguments)]
+            table += [handle.address(f"nltsp_run_{step.kernel}"), len(step.arguments)]
             table += [number for place in step.arguments for number in place]
         self._table = _pointers([*table, 0])
         names = [tensor.name for tensor in plan.inputs + plan.outputs]
         arena = Tensor("_" * (1 + max(map(len, names))), "uint8", (plan.arena_bytes,))
         self.interface = Interface((), (arena.name, *names), (), (arena,))
-        self.call = Callee(self, plan.inputs, plan.outputs).unbound()
 
     def run(self, arena: int, *arrays: int, ends_us: int = 0) -> None:
         self._walk(self._table, _pointers([self._address, arena, *arrays]), ends_us)
-        for message, offset in self.plan.checks.items():
+        for message, offset in self._checks.items():
             if ctypes.c_int32.from_address(arena + offset).value:
                 raise InputError(f"{message}. Check the integers among the inputs.")
+
+
+class Steps:
+    """A plan, ready to run. `call` takes a user's arrays."""
+
+    def __init__(self, handle: Handle, plan: Plan, weights: Array) -> None:
+        self.plan, self.weights, self.threads = plan, weights, handle.threads
+        walk = _Walk(handle, plan, weights)
+        self.interface, self.run = walk.interface, walk.run
+        self.call = Callee(walk, plan.inputs, plan.outputs).unbound()
 
     def times_us(self, inputs: Sequence[Array], runs: int) -> Array:
         """Of each step, in so many runs. One more before them warms what stays warm."""

@@ -5,17 +5,20 @@ import platform
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nltsp.errors import InputError, TuningError
 
 _REMEDY = (
-    "Linking a kernel needs a C compiler with OpenMP. Install one (Debian and Ubuntu: "
+    "Linking a kernel needs a C compiler. Install one (Debian and Ubuntu: "
     "apt install gcc; macOS: brew install gcc), and name it in CC if it is not `cc`."
 )
 _BOARD_CC = "NLTSP_BOARD_CC"
+_SOURCES = Path(__file__).parent
+# All that a library may share with another, or with a program that is linked against it.
+_SHARED_SYMBOLS = "{ nltsp_runtime_*; nltsp_threads; };"
 
 
 def _command_in(variable: str) -> tuple[str, ...]:
@@ -43,7 +46,7 @@ class Toolchain:
         if not named and (sys.platform, platform.machine()) == ("linux", architecture):
             return Toolchain.native()
         remedy = (
-            f"Linking for the board needs a C compiler for {triple}, with OpenMP. Install one "
+            f"Linking for the board needs a C compiler for {triple}. Install one "
             f"(Debian and Ubuntu: apt install gcc-{triple.replace('_', '-')}), "
             f"or name yours in {_BOARD_CC}."
         )
@@ -77,8 +80,8 @@ class Runtime:
     def compile(folder: Path, toolchain: Toolchain | None = None) -> "Runtime":
         toolchain = toolchain or Toolchain.native()
         runtime = Runtime(folder / "runtime.o", folder / "runtime.so", toolchain)
-        source = Path(__file__).with_name("runtime.c")
-        toolchain.run("-O2", "-fPIC", "-fopenmp", "-c", source, "-o", runtime.code)
+        runtime.code.with_suffix(".list").write_text(_SHARED_SYMBOLS)
+        toolchain.run("-O2", "-fPIC", "-c", _SOURCES / "runtime.c", "-o", runtime.code)
         runtime.link([], runtime.library, standalone=True)
         return runtime
 
@@ -89,7 +92,23 @@ class Runtime:
         """
         cc, is_elf = self.toolchain.run, self.toolchain.writes_elf
         if standalone or not is_elf:
-            options = ["-shared", "-fPIC", "-fopenmp", *["-Wl,-Bsymbolic"] * is_elf]
+            shared = ["-Xlinker", f"--dynamic-list={self.code.with_suffix('.list')}"] * is_elf
+            options = ["-shared", "-fPIC", "-pthread", f"-I{_SOURCES}", *shared]
             cc(*options, self.code, *objects, "-lm", "-o", library)
         else:
             cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)
+
+
+def entries(arities: Mapping[str, int]) -> str:
+    """The C source of a library's functions. `NAME` calls `NAME_entered` through the runtime."""
+    lines = ['#include "runtime.h"']
+    for name, arity in arities.items():
+        own, listed = [f"a{at}" for at in range(arity)], [f"a[{at}]" for at in range(arity)]
+        parameters = ", ".join(f"void *{each}" for each in own)
+        lines += [
+            f"int {name}_entered({parameters});",
+            f"static void call_{name}(void **a) {{ {name}_entered({', '.join(listed)}); }}",
+            f"int {name}({parameters}) {{",
+            f"nltsp_enter(call_{name}, (void *[]){{{', '.join(own)}}}); return 0; }}",
+        ]
+    return "\n".join(lines) + "\n"

@@ -17,7 +17,7 @@ def host(folder: Path) -> tuple[Check, Runtime | None]:
         runtime = Runtime.compile(folder)
     except TuningError as error:
         return Check("cc", "none that works", str(error), needed=True), None
-    return Check("cc", f"{_named(*runtime.toolchain.command)}, with OpenMP", needed=True), runtime
+    return Check("cc", _named(*runtime.toolchain.command), needed=True), runtime
 
 
 def for_gpu(kind: str, chip_here: str | None) -> Check:

@@ -52,5 +52,5 @@ def _timing(runtime: Runtime | None, folder: Path) -> tuple[list[Check], float |
     try:
         return timing(runtime, folder)
     except NltspError as error:
-        remedy = f"{error}. It needs OpenMP, and a TMPDIR from which programs may run."
+        remedy = f"{error}. It needs a TMPDIR from which programs may run."
         return [Check("kernel", "does not run", remedy, needed=True)], None

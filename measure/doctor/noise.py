@@ -1,6 +1,5 @@
 """How far trials of one and the same kernel differ on this machine, and what may cause that."""
 
-import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -10,7 +9,7 @@ import numpy as np
 import psutil
 
 from measure.cpu.chips import cpu_target, pinning, system_file
-from measure.cpu.library import set_threads
+from measure.cpu.handle import Handle
 from measure.cpu.run import CLOSE_LOOK
 from measure.cpu.toolchain import Runtime
 from measure.cpus import available_cpus
@@ -25,12 +24,13 @@ _BUSY_CPUS = 0.25
 
 
 class Timer:
-    """A worker, for OpenMP reads from the environment whether to pin its threads."""
+    """A worker, because the runtime reads from the environment whether to pin its threads."""
 
     def trials_us(self, library: str, threads: int) -> list[float]:
-        set_threads(handle := ctypes.CDLL(library), threads)
-        sample_us(handle.nltsp_steady, _WARM_UP_S)
-        trials = [samples_us(handle.nltsp_steady, *CLOSE_LOOK) for _ in range(_TRIALS)]
+        handle = Handle(library)
+        handle.threads, steady = threads, handle.function("nltsp_steady", 0)
+        sample_us(steady, _WARM_UP_S)
+        trials = [samples_us(steady, *CLOSE_LOOK) for _ in range(_TRIALS)]
         return [float(np.median(t)) for t in trials]
 
 

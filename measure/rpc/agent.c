@@ -139,7 +139,7 @@ static void obey(void) {
         else if (!strcmp(verb, "function")) add_function();
         else if (!strcmp(verb, "time")) take_samples();
         else if (!strcmp(verb, "pin")) pin();
-        else if (!strcmp(verb, "bind")) setenv("OMP_PROC_BIND", "true", 1);
+        else if (!strcmp(verb, "bind")) setenv("NLTSP_PIN_THREADS", "1", 1);
         else if (!strcmp(verb, "fill")) { /* fill ARRAY BYTE */
             Array *array = &arrays[number()];
             memset(array->start, number(), array->size);

@@ -17,7 +17,7 @@ from nltsp.errors import InputError, unknown
 logger = logging.getLogger(__name__)
 
 _NEEDS = (
-    "It needs Linux with OpenMP (apt install libgomp1), and a glibc as new as the compiler's. "
+    "It needs Linux with a glibc as new as the compiler's. "
     "Name an older compiler in NLTSP_BOARD_CC."
 )
 _FIRST_ANSWER_S = 8.0

@@ -1,12 +1,12 @@
 """From a program for each task to a network that runs: link, plan the memory, pack the weights."""
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 
 from measure.arrays import Array, Tensor
+from measure.cpu.handle import Handle
 from measure.cpu.interface import Interface
 from measure.cpu.library import open_library
 from measure.cpu.steps import WEIGHTS, Place, Plan, Step, Steps, link, pack
@@ -60,7 +60,7 @@ def assemble(
     return Assembly(library, steps, kernels, layouts, partial(Steps, handle))
 
 
-def _steps(part: Part, layout: Layout, kernels: Kernels, handle: ctypes.CDLL) -> Steps:
+def _steps(part: Part, layout: Layout, kernels: Kernels, handle: Handle) -> Steps:
     weights, packed = _weights(part, kernels, handle)
     steps = []
     for at, layer in enumerate(part.layers):
@@ -82,7 +82,7 @@ def _steps(part: Part, layout: Layout, kernels: Kernels, handle: ctypes.CDLL) ->
 
 
 def _weights(
-    part: Part, kernels: Kernels, handle: ctypes.CDLL
+    part: Part, kernels: Kernels, handle: Handle
 ) -> tuple[Array, dict[int, dict[str, Place]]]:
     """All in one array, and their places by the identity of a layer's `weights`."""
     layers = {id(layer.weights): layer for layer in part.layers}

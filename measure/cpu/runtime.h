@@ -1,0 +1,23 @@
+/* What a library's own code needs of the runtime. It includes nothing, and so compiles quickly. */
+
+typedef void Body(void **arguments);
+
+/* Every exported function goes through this. It runs `body` on a stack of the runtime's own, with
+ * `nltsp_threads` threads for its parallel loops. */
+__attribute__((visibility("hidden"))) void nltsp_enter(Body *body, void **arguments);
+
+extern int nltsp_threads;
+
+/* A parallel loop, as TVM compiles it: a function that runs task `task` of `group->tasks`. Ours
+ * have a task for each span of the loop: `from * 2 * WHOLE + to` runs the iterations from
+ * `from / WHOLE` of the way to `to / WHOLE`. See parallel.py. */
+enum { WHOLE = 1 << 14, SPANS = 1 << 30 };
+
+typedef struct {
+    void *barrier;
+    int tasks;
+} Group;
+
+typedef int Loop(int task, Group *group, void *closure);
+
+extern int (*__TVMBackendParallelLaunch)(Loop *loop, void *closure, int unused);
