@@ -53,7 +53,7 @@ def test_what_cannot_be_tuned_is_left_to_pytorch_with_no_noise(caplog, capfd):
 
 @torch.no_grad()
 def test_a_piece_that_loses_its_race_is_left_to_pytorch_and_named(monkeypatch, caplog):
-    verdicts = iter(["", "it is slower", ""])
+    verdicts = iter(["", "it is slower"])
     monkeypatch.setattr(racing, "loss", lambda ours, eager: next(verdicts))
     module, x = WithAnUnknown().eval(), torch.randn(4, 12)
     fast = compiled(module)

@@ -119,6 +119,12 @@ def test_aliases_and_writes_in_place_keep_their_gradients(function):
     assert_close(gradient(compiled(function)), gradient(function))
 
 
+def test_dropout_has_the_gradient_of_the_mask_that_it_drew():
+    x = torch.ones(50, requires_grad=True)
+    y = compiled(lambda x: nn.functional.dropout(x * 3))(x)
+    assert_close(grad(y.sum(), x)[0], y)
+
+
 def cubed(x):
     return (x**3).sum()
 

@@ -21,8 +21,8 @@ from tuner.torch_backend.settings import Settings
 from tuner.torch_backend.tracing import (
     LeftError,
     is_differentiated,
+    is_foreign,
     is_held,
-    is_random,
     layout_of,
     returns_an_input,
     traced,
@@ -64,15 +64,18 @@ class Builder:
         self._graph, self._settings, self._on_backward = graph, settings, on_backward
         module, self._said = traced(graph, inputs), set[str]()
         self._written, self._learns = written_inputs(module), is_differentiated(graph)
+        self._has_foreign = any(map(is_foreign, module.graph.nodes))
         # The ATen graph does not show where gradients were switched off.
         self._is_recorded = self._learns or (
             torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         )
         if self._learns and not torch.is_grad_enabled():
             raise LeftError("it switches gradients on")
-        if self._learns and (self._written or any(map(is_random, module.graph.nodes))):
-            what = "writes to an input or a buffer" if self._written else "draws random numbers"
-            raise LeftError(f"it needs gradients, and {what}. For inference, use torch.no_grad()")
+        if self._learns and self._written:
+            raise LeftError(
+                "it needs gradients, and writes to an input or a buffer, as a cache or a batch "
+                "norm in training does. For inference, use torch.no_grad()"
+            )
         if self._is_recorded and returns_an_input(module):
             raise LeftError("gradients are on, and it returns an input or a view of one")
         held = [at for at, n in enumerate(graph.graph.find_nodes(op="placeholder")) if is_held(n)]
@@ -113,12 +116,12 @@ class Builder:
         with torch.random.fork_rng(devices=[]):
             samples = self._samples(inputs)
             gradients = Gradients(self._graph, inputs, self._on_backward) if self._learns else None
-            parts, left = self._parts(samples)
-            self._say(_LEFT, left)
-            if not parts:
-                raise LeftError("nothing in it can be tuned")
-            found = [*parts.values()]
-            tune_in_memory("torch", found, options, settings.has_out, budget, left, False, race)
+        parts, left = self._parts(samples)
+        self._say(_LEFT, left)
+        if not parts:
+            raise LeftError("nothing in it can be tuned")
+        found = [*parts.values()]
+        tune_in_memory("torch", found, options, settings.has_out, budget, left, False, race)
         if not builds:
             raise LeftError("PyTorch is faster")
         return builds[0]
@@ -194,11 +197,17 @@ class Builder:
         )
 
     def _loss(self, build: Build, inputs: Sequence[Any]) -> str:
-        """Of the whole graph. A call that changes a state is given the same state each time."""
-        return racing.loss(
-            lambda: _watched(build.watch, inputs, build.run, self._spared(inputs)),
-            lambda: self._graph.forward(*self._spared(inputs)),
-        )
+        """Of the whole graph. A call that changes a state is given the same state each time.
+
+        A foreign operator, such as a collective, must not run as often as the clock may say.
+        """
+        if self._has_foreign:
+            return ""
+        with torch.random.fork_rng(devices=[]):
+            return racing.loss(
+                lambda: _watched(build.watch, inputs, build.run, self._spared(inputs)),
+                lambda: self._graph.forward(*self._spared(inputs)),
+            )
 
     def _say(self, heading: str, lines: Sequence[str]) -> None:
         """Each line is said once, however often the graph is built."""

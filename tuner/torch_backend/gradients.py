@@ -20,7 +20,7 @@ StandIn = Callable[[int, Tensor], Tensor]
 
 
 class Gradients:
-    """How the gradients of a graph flow. The graph has no effect, and draws no random numbers.
+    """How the gradients of a graph flow. The graph must not write to its inputs.
 
     Each result gets a node of its own in autograd's graph, with an edge to just the inputs and the
     other results that it is computed from. So a gradient by a returned activation is right too.
@@ -35,7 +35,9 @@ class Gradients:
         leaves = [
             x.detach().requires_grad_() if getattr(x, "requires_grad", False) else x for x in inputs
         ]
-        values, _ = self._run(leaves, (), lambda _, y: y)
+        state, (values, _) = torch.get_rng_state(), self._run(leaves, (), lambda _, y: y)
+        if not torch.equal(state, torch.get_rng_state()):
+            raise LeftError("it needs gradients, and draws random numbers, as dropout does")
         learning = [at for at, x in enumerate(values) if getattr(x, "requires_grad", False)]
         results = [at for at in learning if at >= len(inputs)]
         storages = [storage_of(x) for x in values if isinstance(x, Tensor)]

@@ -20,6 +20,7 @@ from tuner.torch_backend.reading import objection
 from tuner.torch_backend.tracing import (
     has_fixed_sizes,
     is_aten,
+    is_foreign,
     is_random,
     is_view,
     producer_of,
@@ -169,7 +170,9 @@ def _objection(node: fx.Node) -> str:
     if "as_strided" in str(node.target):
         return "it reads memory by strides"
     tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
-    if not is_aten(node) or not all(map(tensors_of, (node, *node.all_input_nodes))):
+    if not all(map(tensors_of, (node, *node.all_input_nodes))) and not is_foreign(node):
+        return "it works on a value that is no tensor"
+    if not is_aten(node):
         return "the operator is not supported"
     if not all(each.is_cpu and each.layout is torch.strided for each in tensors):
         return "a tensor is sparse, or not on the CPU"

@@ -202,6 +202,11 @@ def is_aten(node: fx.Node) -> bool:
     return getattr(producer_of(node).target, "namespace", "") == "aten"
 
 
+def is_foreign(node: fx.Node) -> bool:
+    """Whether it is a custom or a higher-order operator, of whose effects nothing is known."""
+    return hasattr(node.target, "namespace") and not is_aten(node)
+
+
 def is_view(node: fx.Node) -> bool:
     node = producer_of(node)
     if not is_aten(node) or written_arguments(node):
