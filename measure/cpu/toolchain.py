@@ -85,16 +85,19 @@ class Runtime:
         runtime.link([], runtime.library, standalone=True)
         return runtime
 
-    def link(self, objects: Sequence[Path], library: Path, standalone: bool) -> None:
+    def link(
+        self, objects: Sequence[Path], library: Path, standalone: bool, flags: Sequence[str] = ()
+    ) -> None:
         """Unless `standalone`, it works only where `self.library` is loaded globally.
 
         That spares the linker reading the system's libraries, which is most of its time.
+        `flags` are for any C sources among the objects of a standalone library.
         """
         cc, is_elf = self.toolchain.run, self.toolchain.writes_elf
         if standalone or not is_elf:
             shared = ["-Xlinker", f"--dynamic-list={self.code.with_suffix('.list')}"] * is_elf
             options = ["-shared", "-fPIC", "-pthread", f"-I{_SOURCES}", *shared]
-            cc(*options, self.code, *objects, "-lm", "-o", library)
+            cc(*options, *flags, self.code, *objects, "-lm", "-o", library)
         else:
             cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from measure.cpu.steps import Steps
+from measure.cpu.call import Call
 from tuner.torch_backend import building, racing
 
 
@@ -15,7 +15,7 @@ def compiled(function, dynamic=None, **options):
 
 def kernel_calls(function, *inputs):
     """The results, and how many tuned pieces gave them. Call it once first, to tune."""
-    with mock.patch.object(Steps, "run", autospec=True, side_effect=Steps.run) as run:
+    with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as run:
         return function(*inputs), run.call_count
 
 

@@ -25,6 +25,7 @@ from tuner.torch_backend.tracing import (
     is_held,
     layout_of,
     returns_an_input,
+    storages_of,
     traced,
     written_inputs,
 )
@@ -83,11 +84,9 @@ class Builder:
         nodes = module.graph.find_nodes(op="placeholder")
         self._positions = {node: at for at, node in enumerate(nodes)}
         self._pieces = Pieces(module, [nodes[at] for at in packed])
-        self.parameters = [
-            at
-            for at, x in enumerate(inputs)
-            if isinstance(x, torch.nn.Parameter) and (at in packed or (self._learns and x.is_cpu))
-        ]
+        own = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) and x.is_cpu]
+        self._storages = storages_of(*(nodes[at] for at in own))
+        self.parameters = [at for at in own if self._learns or at in packed]
         self.weights = sorted({*packed, *self.parameters})
 
     def watch(self, inputs: Sequence[Any], positions: Iterable[int]) -> Watch:
@@ -159,7 +158,7 @@ class Builder:
         for sample in samples:
             try:
                 with torch.no_grad():
-                    parts[sample] = sample.part()
+                    parts[sample] = sample.part(self._storages)
             except InputError as error:
                 reason = str(error).partition("\n")[0].partition(". ")[0]
                 left.append(f"{sample.piece.label}: {reason}")

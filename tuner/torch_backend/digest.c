@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "runtime.h"
+
 enum { BLOCK_BYTES = 4096, BLOCK_WORDS = BLOCK_BYTES / 4, LINE_BYTES = 64, FEW_BLOCKS = 64 };
 
 typedef uint32_t __attribute__((aligned(1), may_alias)) Word;
@@ -23,13 +25,6 @@ typedef struct {
     int records;
     int changed;
 } Job;
-
-/* As TVM's kernels see the runtime's threads. */
-typedef struct {
-    void *barrier;
-    int tasks;
-} Team;
-extern int (*__TVMBackendParallelLaunch)(int (*)(int, Team *, void *), void *, int);
 
 static inline void add_up(const Word *words, int count, const uint32_t *keys, uint64_t *sums) {
     const uint32_t *more = keys + BLOCK_WORDS;
@@ -53,12 +48,13 @@ static void digest(const char *start, int64_t bytes_left, const uint32_t *keys, 
     add_up((const Word *)padded, lines * LINE_BYTES / 4, keys, sums);
 }
 
-static int share(int task, Team *team, void *closure) {
+static int share(int task, Group *group, void *closure) {
+    (void)group;
     Job *job = closure;
     const Table *table = job->table;
     int64_t blocks = table->firsts[table->count], array = 0;
-    int64_t end = blocks * (task + 1) / team->tasks;
-    for (int64_t block = blocks * task / team->tasks; block < end; block++) {
+    int64_t end = blocks * (task % (2 * WHOLE)) / WHOLE;
+    for (int64_t block = blocks * (task / (2 * WHOLE)) / WHOLE; block < end; block++) {
         while (block >= table->firsts[array + 1]) array++;
         int64_t offset = (block - table->firsts[array]) * BLOCK_BYTES;
         uint64_t now[2], *known = table->sums + 2 * block;
@@ -74,9 +70,9 @@ static int share(int task, Team *team, void *closure) {
 }
 
 /* If it `records`, it writes the sums. If not, it returns an array that has changed, or -1. */
-int nltsp_digest(const Table *table, const char *const *arrays, int records) {
-    Job job = {table, arrays, records, -1};
-    if (table->firsts[table->count] <= FEW_BLOCKS) share(0, &(Team){0, 1}, &job);
+int nltsp_digest(const Table *table, const char *const *arrays, intptr_t records) {
+    Job job = {table, arrays, records != 0, -1};
+    if (table->firsts[table->count] <= FEW_BLOCKS) share(WHOLE, NULL, &job);
     else __TVMBackendParallelLaunch(share, &job, 0);
     return job.changed;
 }

@@ -1,6 +1,7 @@
 """From a piece and an example of its inputs to a part that can be tuned, and back to a call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tuner.importers.exported import array_of
 from tuner.network.part import Part
 from tuner.torch_backend.pieces import Call, Piece, Pieces, alone, memory_order
 from tuner.torch_backend.reading import original
+from tuner.torch_backend.tracing import storages_of
 
 
 class Sample:
@@ -35,7 +37,8 @@ class Sample:
         self._results = [torch.empty_strided(y.shape, y.stride(), device="meta") for y in results]
         return results
 
-    def part(self) -> Part:
+    def part(self, parameters: Set[object]) -> Part:
+        """The check keeps the values of inputs that lie in the storages of `parameters`."""
         piece, count = self.piece, len(self.piece.inputs)
         inputs, ends = self.given[:count], (*piece.inputs, *piece.outputs)
         orders = dict(zip(ends, map(memory_order, (*inputs, *self._results)), strict=True))
@@ -48,14 +51,16 @@ class Sample:
             array_of(_in_order(x, orders[node]).contiguous())
             for x, node in zip(inputs, piece.inputs, strict=True)
         ]
-        return Part.of(
-            original(
-                module,
-                {node.name: node for node in given[:count]},
-                dict(zip(given[count:], constants, strict=True)),
-                examples,
-            )
+        names = [node.name for node in given[:count]]
+        read = original(
+            module,
+            dict(zip(names, given, strict=False)),
+            dict(zip(given[count:], constants, strict=True)),
+            examples,
         )
+        pairs = zip(names, piece.inputs, strict=True)
+        weights = frozenset(name for name, node in pairs if storages_of(node) & parameters)
+        return Part.of(replace(read, weights=weights))
 
     def tuned(self, run: Callable[..., Any]) -> Call:
         """A call like `eager`, given that of the tuned part. It keeps no example alive."""

@@ -4,11 +4,10 @@ PyTorch's version counters miss fused optimizers, `.data`, numpy's views and inf
 the bytes are read, and compared with their digests (`digest.c`).
 """
 
-import ctypes
 import functools
 import secrets
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ class Watch:
         self._arrays = sizes, firsts, keys, np.empty((firsts[-1], _SUMS), np.uint64)
         self._table = struct.pack("q4P", len(sizes), *(a.ctypes.data for a in self._arrays))
         self._pack = struct.Struct(f"{len(sizes)}P").pack
-        self._digest = _library(target).nltsp_digest
+        self._digest = _digest_function(target)
         self._digest(self._table, self._pack(*addresses_of(inputs, self._positions)), 1)
 
     def changed(self, inputs: Sequence[Any]) -> int | None:
@@ -57,10 +56,11 @@ def _span_bytes(tensor: Tensor) -> int:
 
 
 @functools.cache
-def _library(target: Target) -> ctypes.CDLL:
+def _digest_function(target: Target) -> Callable[..., int]:
     with scratch_folder() as folder:
-        runtime, code, library = Runtime.compile(folder), folder / "digest.o", folder / "digest.so"
+        runtime, library = Runtime.compile(folder), folder / "digest.so"
         source = Path(__file__).with_name("digest.c")
-        runtime.toolchain.run("-O3", "-march=native", "-fPIC", "-c", source, "-o", code)
-        runtime.link([code], library, standalone=True)
-        return open_library(library.read_bytes(), target)
+        runtime.link([source], library, standalone=True, flags=("-O3", "-march=native"))
+        handle = open_library(library.read_bytes(), target)
+    handle.share_torchs_threads(True)
+    return handle.function("nltsp_digest", 3)
