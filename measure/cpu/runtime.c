@@ -17,7 +17,9 @@ enum {
     MAX_LOOK_US = 80,
     SPIN_IN_CALL_US = 2000,
     SPIN_AFTER_CALL_US = 80,
-    /* A thread claims half of what is left of a share, but no less than one of so many parts. */
+    /* A thread claims one of so many parts of what is left of a share, or of the whole share if
+     * that is more. Small claims cost little, and leave less undone when a thread loses its CPU. */
+    PARTS_OF_THE_REST = 4,
     PARTS_OF_A_SHARE = 16,
     /* Once OpenMP has kept a caller waiting for STALL_US, it is shunned for so many times as long. */
     STALL_US = 1000,
@@ -118,7 +120,8 @@ static uint32_t claim(Word *share, bool is_own, int smallest) {
     for (uint32_t seen = atomic_load(share);;) {
         int from = seen / (2 * WHOLE), to = seen % (2 * WHOLE), left = to - from;
         if (!left) return 0;
-        int size = left < 2 * smallest ? left : left / 2, cut = is_own ? from + size : to - size;
+        int part = left / PARTS_OF_THE_REST > smallest ? left / PARTS_OF_THE_REST : smallest;
+        int size = left - part < smallest ? left : part, cut = is_own ? from + size : to - size;
         uint32_t front = span(from, cut), back = span(cut, to);
         if (atomic_compare_exchange_weak(share, &seen, is_own ? back : front))
             return is_own ? front : back;
