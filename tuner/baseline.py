@@ -53,7 +53,12 @@ def measure_baseline(request: Request) -> Baseline | None:
         torch.set_num_threads(request.target.cores)
         free = len(arrays) - len(workload.algorithm.constants)
         run = Kernel(request.out).prepare(*arrays[free:])
-        calls.append(lambda: run(*arrays[:free]))
+        # Given tensors, the kernel uses PyTorch's threads, which spin on after its turn.
+        given = [
+            torch.tensor(array.astype(dtype), dtype=getattr(torch, array.dtype.name))
+            for array in arrays[:free]
+        ]
+        calls.append(lambda: run(*given))
     calls[0]()
     rounds = in_turns(dict(enumerate(calls)), _SECONDS)
     theirs, *ours = (median(times[at] for times in rounds) for at in range(len(calls)))
