@@ -112,7 +112,9 @@ def inline(graph: Graph) -> Graph:
     """Compute each elementwise stage in the one elementwise stage that reads it."""
     nodes: list[Node] = list(graph.nodes)
     readers = graph.readers()
-    for at in reversed(range(len(nodes))):
+    # Nothing goes into a stage that has taken in a concatenation, so those come last.
+    late = [isinstance(node, Stage) and chooses(node) for node in nodes]
+    for at in sorted(range(len(nodes)), key=lambda at: (late[at], -at)):
         stage = nodes[at]
         if isinstance(stage, Opaque) or stage.reduce or stage.name in graph.results:
             continue
