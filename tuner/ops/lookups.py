@@ -17,7 +17,7 @@ from measure.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.graph import Opaque
 from tuner.ops import loops
-from tuner.ops.reductions import require, total
+from tuner.ops.reductions import require
 from tuner.ops.shapes import (
     axis_of,
     concat,
@@ -33,14 +33,13 @@ from tuner.workloads.workload import Irregular
 
 # Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
 _MAX_RUNS = 3
-_MAX_WRITTEN_TAPS = 4
 
 
 def _around(x: Term, axis: int) -> loops.Shape:
     return prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
 
 
-def _called(function: Irregular, shape: Shape, *operands: Term) -> Term:
+def called(function: Irregular, shape: Shape, *operands: Term) -> Term:
     builder, signature = operands[0].builder, function.signature
     inputs = tuple(
         replace(own, name=x.buffer.name) for own, x in zip(signature.inputs, operands, strict=True)
@@ -69,10 +68,11 @@ def take(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
     """As numpy's: the axes of `indices` stand in the place of that one."""
     axis = axis_of(x, axis)
     check_indices(indices := indices.stored, x.shape[axis], wraps)
-    return _taken(x, axis, indices)
+    return taken(x, axis, indices)
 
 
-def _taken(x: Term, axis: int, indices: Term) -> Term:
+def taken(x: Term, axis: int, indices: Term) -> Term:
+    """The same, for indices that are sure to be in range."""
     shape, known = with_extent(x.shape, axis, *indices.shape), indices.array
     if not prod(shape) or not x.size:
         return full(x.builder, shape, 0, x.dtype)
@@ -80,17 +80,17 @@ def _taken(x: Term, axis: int, indices: Term) -> Term:
         rows = known.reshape(-1).astype(np.int64) % x.shape[axis]
         if (data := x.array) is not None:
             return x.constant(data.take(rows, axis).reshape(shape))
-        if view := _as_view(x.stored, axis, rows):
+        if view := _as_view(x, axis, rows):
             return reshape(view, shape)
     function = loops.take(x.dtype, _around(x, axis), indices.dtype, indices.size)
-    return _called(function, shape, x, indices)
+    return called(function, shape, x, indices)
 
 
 def _as_view(x: Term, axis: int, rows: Array) -> Term | None:
     times = len(rows) // x.shape[axis]
     if times > 1 and np.array_equal(rows, np.arange(x.shape[axis]).repeat(times)):
         return repeat(x, axis, times)
-    runs = list[Term]()
+    x, runs = x.stored, list[Term]()
     while len(rows) and len(runs) < _MAX_RUNS:
         steps = np.diff(rows)
         step = int(steps[0]) if len(steps) else 1
@@ -114,7 +114,7 @@ def take_at(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> Term:
     if len(indices) == 1:
         return take(x, axis, indices[0], wraps)
     merged, flat = _merged(x, axis, indices, wraps)
-    return _taken(merged, axis, flat)
+    return taken(merged, axis, flat)
 
 
 def put_at(
@@ -132,7 +132,7 @@ def _put(x: Term, axis: int, indices: Term, updates: Term, combine: str) -> Term
     if combine != "set":
         x, updates = (t.cast("int32") if t.dtype == "bool" else t.wide for t in (x, updates))
     function = loops.put(x.dtype, _around(x, axis), indices.dtype, indices.size, combine)
-    return _called(function, x.shape, x, indices, updates)
+    return called(function, x.shape, x, indices, updates)
 
 
 def _offsets(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
@@ -146,7 +146,7 @@ def _offsets(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
 
 def take_along(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
     """PyTorch's gather, and ONNX's GatherElements."""
-    return _taken(reshape(x, [x.size]), 0, _offsets(x, axis, indices, wraps))
+    return taken(reshape(x, [x.size]), 0, _offsets(x, axis, indices, wraps))
 
 
 def put_along(x: Term, axis: int, indices: Term, updates: Term, combine: str, wraps: bool) -> Term:
@@ -160,7 +160,7 @@ def scan(x: Term, axis: int, combine: str) -> Term:
     x, axis = x.wide, axis_of(x, axis)
     if not x.size or x.shape[axis] == 1:
         return x
-    return _called(loops.scan(x.dtype, _around(x, axis), combine), x.shape, x)
+    return called(loops.scan(x.dtype, _around(x, axis), combine), x.shape, x)
 
 
 def product(x: Term, axes: Iterable[int]) -> Term:
@@ -179,7 +179,7 @@ def extended(x: Term, pads: Sequence[tuple[int, int]], mode: Any) -> Term:
     for axis, (before, after) in enumerate(pads, x.rank - len(pads)):
         if before or after:
             rows = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)
-            x = _taken(x, axis, x.constant(rows[max(-before, 0) : len(rows) + min(after, 0)]))
+            x = taken(x, axis, x.constant(rows[max(-before, 0) : len(rows) + min(after, 0)]))
     return x
 
 
@@ -189,11 +189,10 @@ def resampled(x: Term, axis: int, rows: Array, weights: Array | None = None) -> 
     Without weights there is one tap, which is copied.
     """
     if weights is None:
-        return _taken(x, axis, x.constant(rows[0]))
-    seen = _taken(x, axis, x.constant(rows)).stored.wide
-    shape = (*weights.shape, *[1] * (x.rank - 1 - axis))
-    terms = seen * x.constant(weights.astype(seen.dtype).reshape(shape))
-    if len(rows) > _MAX_WRITTEN_TAPS:
-        return total(terms, [axis])
-    each = (sliced(terms, axis, range(tap, tap + 1)) for tap in range(len(rows)))
-    return reshape(reduce(add, each), with_extent(x.shape, axis, rows.shape[1]))
+        return taken(x, axis, x.constant(rows[0]))
+    x, shape = x.wide, with_extent(x.shape, axis, rows.shape[1])
+    if not x.size or not prod(shape):
+        return full(x.builder, shape, 0, x.dtype)
+    function = loops.resample(x.dtype, _around(x, axis), *rows.shape)
+    tables = rows.astype(np.int64), weights.astype(x.dtype)
+    return called(function, shape, x, *map(x.constant, tables))

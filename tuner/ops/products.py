@@ -10,7 +10,7 @@ from tuner.ops.term import Place, Term, common_shape
 from tuner.ops.windows import Window
 
 
-def _factor(x: Term) -> Term:
+def factor(x: Term) -> Term:
     """A plain load even of a single constant, for that is how rules know a product."""
     buffer = x.buffer
 
@@ -32,8 +32,8 @@ def matmul(a: Term, b: Term) -> Term:
     def leading(x: Term, place: Place) -> Place:
         return place[first - len(x.shape[:-2]) : first]
 
-    left = _factor(a).viewed(shape, lambda p: [*leading(a, p), *p[first:][: len(rows)], p[-1]])
-    right = _factor(b).viewed(shape, lambda p: [*leading(b, p), p[-1], *p[first + len(rows) : -1]])
+    left = factor(a).viewed(shape, lambda p: [*leading(a, p), *p[first:][: len(rows)], p[-1]])
+    right = factor(b).viewed(shape, lambda p: [*leading(b, p), p[-1], *p[first + len(rows) : -1]])
     return reduce(left * right, [-1], "add")
 
 
@@ -49,8 +49,8 @@ def convolution(x: Term, filters: Term, window: Window, groups: int = 1) -> Term
         first = place[1] // (results // groups) * depth * (groups > 1)
         return [place[0], first + place[rank], *window.place(place[2:rank], place[rank + 1 :])]
 
-    data = _factor(pad(x.stored, window.pads)).viewed(shape, seen)
-    weights = _factor(filters).viewed(shape, lambda place: [place[1], *place[rank:]])
+    data = factor(pad(x.stored, window.pads)).viewed(shape, seen)
+    weights = factor(filters).viewed(shape, lambda place: [place[1], *place[rank:]])
     return reduce(data * weights, range(rank, len(shape)), "add")
 
 

@@ -126,7 +126,10 @@ def softmax(x: Term, axis: int, masked_rows_are_zero: bool = False) -> Term:
 def log_softmax(x: Term, axis: int) -> Term:
     x = x.stored.wide
     shifted = x - peak(x, [axis], keep=True)
-    return shifted - mapped("log", total(mapped("exp", shifted), [axis], keep=True)).stored
+    # The 1 that the maximum adds is left out, or it would round away the rest of a small sum.
+    rest = total(where(shifted.equals(0), 0, mapped("exp", shifted)), [axis], keep=True)
+    ties = total(shifted.equals(0).cast(x.dtype), [axis], keep=True) - 1
+    return shifted - mapped("log1p", rest + ties).stored
 
 
 def log_sum_exp(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
