@@ -99,6 +99,7 @@ def autotune(
         raise KeyboardInterrupt
     winner, record = result.findings[-1].best[0]
     is_new = (record.sketch, record.decisions) == (result.record.sketch, result.record.decisions)
+    winner = plain.candidate if (plain := result.findings[-1].plain) else winner
     return Kernel(request.out, winner.program if is_new else None, lazy=bool(request.site))
 
 

@@ -115,6 +115,9 @@ def _time_rows(
         yield "time", "unknown: the kernel is predicted, ranked by the cost model only"
         if request.target.kind == "rocm" and request.model == "pretrained":
             yield "", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."
+    if (plain := result.findings[-1].plain) and (plain_us := plain.record.latency_us):
+        yield "", "That is Winograd's, which a call uses where it does the weights no harm."
+        yield "plain", f"{speed(plain_us, flops)}, by {plain.record.sketch}, for any other weights"
     if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
         where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
         yield "PyTorch", f"{speed(peer_us, flops)}, {where}"
@@ -175,7 +178,7 @@ def as_json(
     request: Request, result: Result, baseline: Baseline | None, seconds: float
 ) -> dict[str, Any]:
     outcome, causes = result.record.outcome, failures(result.records)
-    latency_us = outcome.latency_us
+    latency_us, plain = outcome.latency_us, result.findings[-1].plain
     return {
         "workload": request.workload.spec,
         "target": str(request.target),
@@ -184,6 +187,7 @@ def as_json(
         "verified_as_float32": bool(twin_note(request, outcome)),
         "latency_us": latency_us,
         "gflops": latency_us and round(request.workload.problem.flops / latency_us / 1e3, 3),
+        "plain_latency_us": plain and plain.record.latency_us,
         "max_error": outcome.max_error,
         "torch_cpu_latency_us": baseline and round(baseline.latency_us, 3),
         "torch_gpu_latency_us": result.findings[-1].peer_us,

@@ -10,6 +10,15 @@ from tuner.ranking import Ranker
 
 
 @dataclass(frozen=True)
+class PlainKernel:
+    """The fastest kernel with plain summation, which stands beside a winner that is Winograd's."""
+
+    candidate: Candidate
+    record: Record
+    library: tuple[bytes, Interface]
+
+
+@dataclass(frozen=True)
 class Finding:
     """`best` starts with the winner. Each has the record of its last check.
 
@@ -25,3 +34,4 @@ class Finding:
     library: tuple[bytes, Interface] | None = None
     assembly: str = ""
     peer_us: float | None = None
+    plain: PlainKernel | None = None

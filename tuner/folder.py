@@ -20,11 +20,12 @@ from nltsp.outcome import Outcome, Source, Verified
 from nltsp.record import Record
 from tuner.exports import exporting, retire, settled
 from tuner.finding import Finding
-from tuner.manifest import MANIFEST, Manifest, NewerKernelError, digest
+from tuner.manifest import MANIFEST, WINOGRAD_LIBRARY, Manifest, NewerKernelError, Winograd, digest
 from tuner.network.files import holds_network
 from tuner.ownership import RECORDS, check_ours, foreign, has_records, is_ours
 from tuner.request import Options, Request
 from tuner.store import log_path
+from tuner.summation import filters_of
 from tuner.workloads.in_torch import stage_by_stage
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ LIBRARY, MODEL = "kernel.so", "model.npz"
 # The winner, and then the runners-up: an estimate can be wrong about their order.
 SOURCE_FILES = ("kernel.py", *(f"kernel_{rank}.py" for rank in range(2, 6)))
 _OWN_FILES: dict[str, tuple[str, ...]] = {
-    "cpu": (LIBRARY,),
+    "cpu": (LIBRARY, WINOGRAD_LIBRARY),
     "ascend": SOURCE_FILES,
     **{kind: (SOURCES[kind], ASSEMBLIES[kind]) for kind in SOURCES},
 }
@@ -148,7 +149,15 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
     # The file is only as sure as its least sure bucket.
     outcomes = [shown(finding.best[0][1].outcome) for finding in reversed(findings)]
     record = replace(record, outcome=max(outcomes, key=lambda o: [*Verified].index(o.verified)))
-    if last.library:
+    winograd = None
+    if last.library and last.plain:
+        direct = request.workload.algorithm
+        filters = filters_of(direct) if isinstance(direct, Algorithm) else None
+        assert filters
+        (content, interface), (fast, called) = last.plain.library, last.library
+        files = {LIBRARY: content, WINOGRAD_LIBRARY: fast}
+        winograd = Winograd(digest(fast), called, filters, last.plain.record)
+    elif last.library:
         files, interface = {LIBRARY: last.library[0]}, last.library[1]
     elif request.target.is_gpu:
         files, interface = _gpu_files(request, last), None
@@ -161,7 +170,7 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
     try:
         with exporting(request.out) as draft:
             _check_folder(request)  # It may have changed during the search.
-            Manifest(record, *arrays, first, digest(files[first]), interface).write(draft)
+            Manifest(record, *arrays, first, digest(files[first]), interface, winograd).write(draft)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
             others = {*_OWN_FILES[request.target.kind]} - {*files}
@@ -172,7 +181,7 @@ def export(request: Request, findings: list[Finding]) -> tuple[Record, list[Path
             f"cannot write the kernel in {request.out}: {error.strerror}. The records are safe; "
             "make room, and run again with --trials 0."
         ) from error
-    return record, [request.out / name for name in files if name not in ASSEMBLIES.values()]
+    return record, [request.out / name for name in files if name == first or name in SOURCE_FILES]
 
 
 def keep_model(model: Model, folder: Path, draft: Path) -> None:

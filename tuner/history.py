@@ -1,5 +1,8 @@
 """All that is known of one workload on one target, from this run and from earlier ones."""
 
+from __future__ import annotations
+
+import copy
 import heapq
 import logging
 import math
@@ -42,6 +45,7 @@ class History:
         self.predictions: list[tuple[float, float]] = []
         self._timed: dict[int, tuple[float, Candidate, Record]] = {}
         self._broken: set[int] = set()
+        self._whole: History | None = None
         self.best_us: float | None = None
         task = space.spec, space.target.identity, source
         found = _read(logs, space) if found is None else found
@@ -62,6 +66,15 @@ class History:
         for record in sorted((r for r in ours if r.chosen), key=lambda r: r.at)[-1:]:
             if (candidate := space.rebuild(record)) and candidate.key not in self._broken:
                 self.chosen = candidate, record
+
+    def within(self, space: Sketches) -> History:
+        """What is known of some of the sketches. What is added to that is added here too."""
+        part = copy.copy(self)
+        part._space, part._whole, part._earlier = space, self, len(self.records)
+        part.records, part.tried, part._broken = [*self.records], {*self.tried}, {*self._broken}
+        part._timed = {key: e for key, e in self._timed.items() if e[1].sketch in space.sketches}
+        part._find_best()
+        return part
 
     @property
     def new(self) -> list[Record]:
@@ -90,7 +103,8 @@ class History:
     def add(self, candidate: Candidate, outcome: Outcome) -> None:
         record = self.record(candidate, outcome)
         append_to_each(self._logs, [record])
-        self._note(record, candidate)
+        for history in filter(None, (self, self._whole)):
+            history._note(record, candidate)
         if candidate.score is not None and record.latency_us:
             self.predictions.append((candidate.score, record.latency_us))
 

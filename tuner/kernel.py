@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from measure.cpu.call import Callee
+from measure.cpu.interface import Interface
 from measure.cpu.library import Library, open_library
 from measure.gpu.call import GpuCallee
 from nltsp.errors import InputError, NltspError
 from nltsp.program import Program, TirProgram
+from tuner.algorithms import winograd
 from tuner.exports import current, read_whole
 from tuner.gradients import learning, refusing_gradients
-from tuner.manifest import MANIFEST, Manifest
+from tuner.manifest import MANIFEST, WINOGRAD_LIBRARY, Manifest
+from tuner.summation import Chooser, is_harmless
 
 
 class Kernel:
@@ -34,7 +37,7 @@ class Kernel:
     ) -> None:
         """If `lazy`, a library is loaded only when called, for it may be another machine's."""
         self._folder, self._program = folder.absolute(), program
-        self._manifest, self._content = read_whole(folder, MANIFEST, lambda: _read(folder))
+        self._manifest, self._contents = read_whole(folder, MANIFEST, lambda: _read(folder))
         self._threads = threads
         self._call = refusing_gradients(self._unbound if not lazy and self._cpu else self._run)
 
@@ -54,7 +57,8 @@ class Kernel:
         """Fix the weights, and pack them once. Returns a call on the other inputs.
 
         A kernel that has no weights fixes its last inputs, as many as are given. On the CPU they
-        are copied, so later changes to them do not reach the call.
+        are copied, so later changes to them do not reach the call. A convolution that was tuned to
+        Winograd uses that only if its rounding does these weights no harm.
         """
         names = [tensor.name for tensor in self._manifest.inputs]
         fixed = [name for name in names if name in self._manifest.constants]
@@ -76,6 +80,11 @@ class Kernel:
     def latency_us(self) -> float | None:
         """The time of a prepared call, as `source` says it was found. None if only predicted."""
         return self._manifest.record.latency_us
+
+    @property
+    def plain_latency_us(self) -> float | None:
+        """If the winner is Winograd's, the time of a prepared call whose weights it would harm."""
+        return self._manifest.winograd.plain.latency_us if self._manifest.winograd else None
 
     @property
     def source(self) -> str:
@@ -118,7 +127,7 @@ class Kernel:
         from tuner.space import Space
         from tuner.workloads.spec import OPERATORS, parse_spec
 
-        record = self._manifest.record
+        record = self._manifest.winograd.plain if self._manifest.winograd else self._manifest.record
         named = record.workload.partition(":")[0] in OPERATORS
         candidate, on_device = None, any(name.startswith("compiler.") for name in record.decisions)
         on_device |= record.target.is_gpu
@@ -138,12 +147,26 @@ class Kernel:
         return candidate.program
 
     @functools.cached_property
-    def _cpu(self) -> Callee | None:
-        manifest = self._manifest
+    def _cpu(self) -> Callee | Chooser | None:
+        manifest, family = self._manifest, self._manifest.record.sketch.partition("/")[0]
         if not manifest.interface:
             return None
-        handle = open_library(self._content, manifest.record.target, self._threads)
-        return Callee(Library(handle, manifest.interface), manifest.inputs, manifest.outputs)
+        library = self._library(manifest.file, manifest.interface)
+        callee = Callee(library, manifest.inputs, manifest.outputs)
+        if other := manifest.winograd:
+            suits = functools.partial(is_harmless, family, other.filters)
+            return Chooser(
+                manifest, self._library(WINOGRAD_LIBRARY, other.interface), callee, suits
+            )
+        if family in winograd.NAMES.values():
+            from tuner.lone_winograd import with_a_stand_in  # It imports every workload.
+
+            return with_a_stand_in(manifest, library, self._folder)
+        return callee
+
+    def _library(self, name: str, interface: Interface) -> Library:
+        handle = open_library(self._contents[name], self._manifest.record.target, self._threads)
+        return Library(handle, interface)
 
     @functools.cached_property
     def _unbound(self) -> Callable[..., Any]:
@@ -152,7 +175,8 @@ class Kernel:
 
     @functools.cached_property
     def _gpu(self) -> GpuCallee:
-        return GpuCallee(self._content.decode(errors="replace"), self._manifest.record.target.kind)
+        source = self._contents[self._manifest.file].decode(errors="replace")
+        return GpuCallee(source, self._manifest.record.target.kind)
 
     @functools.cached_property
     def _launch(self) -> Callable[..., Any]:
@@ -165,9 +189,9 @@ class Kernel:
             ) from error
 
 
-def _read(folder: Path) -> tuple[Manifest, bytes]:
+def _read(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
     manifest = Manifest.read(folder)
-    return manifest, manifest.content(folder)
+    return manifest, manifest.contents(folder)
 
 
 def _named(what: str, names: list[str], values: tuple[Any, ...]) -> dict[str, Any]:

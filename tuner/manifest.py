@@ -17,8 +17,10 @@ from nltsp.files import read_up_to
 from nltsp.record import Record
 from tuner.exports import has_current, open_current
 
-KERNEL_FORMAT = 1
-MANIFEST = "kernel.json"
+KERNEL_FORMAT = 2
+MANIFEST, WINOGRAD_LIBRARY = "kernel.json", "kernel_winograd.so"
+# The scratch array of Winograd's library that gets the sum of the inputs' squares.
+SQUARES = "nltsp_squares"
 MAX_MANIFEST_BYTES = 64 << 20
 
 
@@ -31,11 +33,37 @@ _T = TypeVar("_T", bound=_Checked)
 
 
 @dataclass(frozen=True)
+class Filters:
+    """A convolution's filters as a view of an `input`, in elements, and the type that sums them.
+
+    The dimensions are the window's, then those of `depth` input channels, then the outputs'.
+    """
+
+    input: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    depth: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """The library of a winner that sums by Winograd. `plain` is the record of the other library."""
+
+    sha256: str
+    interface: Interface
+    filters: Filters
+    plain: Record
+
+
+@dataclass(frozen=True)
 class Manifest:
     """`record` is the winner's, with its final time. `constants` names the inputs to prepare.
 
     `file` lies beside the manifest. A library has an `interface`; source code has none. A call
     with other arrays than the library's would corrupt memory, so `call_crc32` covers them.
+    Where the winner sums by `winograd`, `file` is a plain kernel, which suits any weights.
     """
 
     record: Record
@@ -45,6 +73,7 @@ class Manifest:
     file: str
     sha256: str
     interface: Interface | None = None
+    winograd: Winograd | None = None
     call_crc32: int = 0
 
     def check(self) -> None:
@@ -60,26 +89,35 @@ class Manifest:
             return 0
         groups = self.inputs, self.outputs, called.packed, called.scratch
         arrays = [[(each.name, each.dtype, each.shape) for each in group] for group in groups]
-        return zlib.crc32(json.dumps([arrays, self.constants, called.setup, called.run]).encode())
+        covered = [arrays, self.constants, called.setup, called.run]
+        if other := self.winograd:
+            covered += [self.record.sketch, encode(other.interface), encode(other.filters)]
+        return zlib.crc32(json.dumps(covered).encode())
 
     def write(self, draft: Path) -> None:
         sealed = replace(self, call_crc32=self._call_crc32())
         text = json.dumps({"format": KERNEL_FORMAT} | encode(sealed), allow_nan=False)
         (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
-    def content(self, folder: Path) -> bytes:
-        """The kernel's file. A library called through another's interface would corrupt memory."""
-        path = folder / self.file
-        try:
-            with open_current(folder, self.file) as file:
-                content = file.read()
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}. {_remedy(folder)}") from error
-        if self.interface and digest(content) != self.sha256:
-            raise InputError(
-                f"{path} is damaged, or is not the one that {MANIFEST} describes. {_remedy(folder)}"
-            )
-        return content
+    def contents(self, folder: Path) -> dict[str, bytes]:
+        """The kernel's files by name. A library called through another's interface would crash."""
+        sums = {self.file: self.sha256}
+        sums |= {WINOGRAD_LIBRARY: self.winograd.sha256} if self.winograd else {}
+        found, remedy = {}, _remedy(folder)
+        for name, sha256 in sums.items():
+            try:
+                with open_current(folder, name) as file:
+                    found[name] = file.read()
+            except OSError as error:
+                raise InputError(
+                    f"cannot read {folder / name}: {error.strerror}. {remedy}"
+                ) from error
+            if self.interface and digest(found[name]) != sha256:
+                raise InputError(
+                    f"{folder / name} is damaged, or is not the one that {MANIFEST} describes. "
+                    f"{remedy}"
+                )
+        return found
 
     @staticmethod
     def exists(folder: Path) -> bool:

@@ -27,7 +27,7 @@ from nltsp.outcome import Source, Status
 from nltsp.record import Record
 from tuner import bundles, store
 from tuner.budget import Budget
-from tuner.finding import Finding
+from tuner.finding import Finding, PlainKernel
 from tuner.folder import SOURCE_FILES, export, kept_export, open_logs
 from tuner.history import History
 from tuner.ranking import Ranker
@@ -35,6 +35,7 @@ from tuner.request import Request
 from tuner.search import Search
 from tuner.space import Space
 from tuner.targets import open_device, open_workers
+from tuner.watching import is_winograd, may_use_winograd, watched, without_winograd
 from tuner.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,10 @@ logger = logging.getLogger(__name__)
 INTERRUPTED = "interrupted"
 _STORED = "the store has it tuned already, so pass --time to search on"
 _TUNED = 16  # timed candidates
+# Where Winograd may win, one part in so many of the search is for the plain kernel beside it.
+_PLAIN_PARTS = 10
+# To time that kernel at the end, and to build and check it too.
+_PLAIN_TIMING_S, _PLAIN_CLOSING_S = 0.2, 1.0
 # Told after each trial: the budget, the best time so far, how times are found, and the flops.
 Observer = Callable[[Budget, float | None, Source, int], None]
 
@@ -136,33 +141,62 @@ def _search(
         closing(_open(request, workload.problem, workers, scratch)) as device,
     ):
         # The workers are starting meanwhile.
-        space = Space.of(workload, target, request.winograd, on_device=request.has_devices)
+        use_winograd = request.winograd and target.kind == "cpu" and may_use_winograd(workload)
+        space = watched(Space.of(workload, target, use_winograd, on_device=request.has_devices))
+        plain_space = without_winograd(space)
         history, ranker = History(space, device.source, logs), Ranker(model(), target)
         # The same folder again resumes. A new one gets what the store has, if that is enough.
         is_stored = budget.is_default and is_new and len(history.best(_TUNED)) == _TUNED
         if device.source is Source.PREDICTED or is_stored:
             budget.trials = 0
 
+        def after_s(best_us: float) -> float:
+            needs_plain = use_winograd and any(is_winograd(c.sketch) for c in history.best(1))
+            return epilogue_s(best_us) + needs_plain * (_PLAIN_CLOSING_S + 8e-6 * best_us)
+
+        def plain_search(share: Budget) -> Search:
+            def count() -> None:
+                budget.used_trials += 1
+                on_trial()
+
+            known = history.within(plain_space)
+            return Search(plain_space, ranker, device, known, share, request.seed, count)
+
+        def run() -> str:
+            if len(history.records) < _TUNED:
+                search.start_from(store.similar(request.store, space, device.source))
+            if plain_space != space and budget.trials:
+                if not history.tried:
+                    search.step(1)  # The default schedule, however long it takes.
+                if history.best_us and budget.remains():
+                    plain_search(budget.share(_PLAIN_PARTS)).run()
+            return search.run()
+
         def on_trial() -> None:
             if best_us := history.best_us:
                 closing_s = device.closing_seconds(best_us, budget.seconds)
-                budget.reserve_s = closing_s + epilogue_s(best_us)
+                budget.reserve_s = closing_s + after_s(best_us)
             if observer:
                 observer(budget, best_us, device.source, workload.problem.flops)
 
         search = Search(space, ranker, device, history, budget, request.seed, on_trial)
         on_trial()
-        stopped = _STORED if is_stored else _run(search, history, request, space, device.source)
+        stopped = _STORED if is_stored else _until_stopped(run, history)
         best_us, hurried = history.best_us or 0, stopped == INTERRUPTED
-        left = 0.2 if hurried else budget.end - epilogue_s(best_us) - time.monotonic()
+        left = 0.2 if hurried else budget.end - after_s(best_us) - time.monotonic()
         chosen = search.choose(min(device.closing_seconds(best_us, budget.seconds), left))
         if chosen is None:
             raise TuningError(_why_nothing(space, history.new, stopped))
         if history.new and not hurried:
             ranker.model.update(history.records)  # For the model that is saved.
-        best, library, assembly, peer_us = [chosen], None, "", None
+        best, library, assembly, peer_us, plain = [chosen], None, "", None, None
         if isinstance(device, Links):
             library = device.library(chosen[0].program)
+            if is_winograd(chosen[0].sketch):
+                if not (other := plain_search(Budget(trials=0)).choose(_PLAIN_TIMING_S)):
+                    raise TuningError(_why_nothing(plain_space, history.new, stopped))
+                built = device.library(other[0].program)
+                plain = PlainKernel(other[0], history.record(*other), built)
         elif isinstance(device, CompiledDevice) and isinstance(chosen[0].program, Nest):
             assembly = device.assembly(chosen[0].program)
         elif target.is_gpu:
@@ -175,15 +209,15 @@ def _search(
                 stopped = INTERRUPTED
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
-    return Finding(recorded, is_default, stopped, history, ranker, library, assembly, peer_us)
+    return Finding(
+        recorded, is_default, stopped, history, ranker, library, assembly, peer_us, plain
+    )
 
 
-def _run(search: Search, history: History, request: Request, space: Space, source: Source) -> str:
+def _until_stopped(run: Callable[[], str], history: History) -> str:
     """Says why it stopped. Once there is a result, neither Ctrl-C nor a lost device loses it."""
     try:
-        if len(history.records) < _TUNED:
-            search.start_from(store.similar(request.store, space, source))
-        return search.run()
+        return run()
     except KeyboardInterrupt:
         if history.best_us is None:
             raise

@@ -181,7 +181,7 @@ def test_after_the_rules_change_the_kernel_runs_but_is_not_rebuilt(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=2), "kernel format 2; this nltsp reads up to 1"),
+        (lambda m: m.update(format=9), "kernel format 9; this nltsp reads up to 2"),
         (lambda m: m.update(sha256="0"), "is damaged, .* --trials 0"),
         (lambda m: m.pop("inputs"), "lacks the field 'inputs'"),
         pytest.param(
