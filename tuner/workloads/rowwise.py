@@ -65,8 +65,14 @@ def _layer_norm(m: int, n: int, dtype: str) -> Definition:
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
     share, epsilon = Const(1 / n, element.dtype), Const(_EPSILON, element.dtype)
-    total = Stage.of("total", (row,), element, (column,))
-    mean = Stage.of("mean", (row,), times(total.write, share))
+    if element.dtype == dtype:
+        # The sum has no digits to spare, so it is of distances from the row's first element.
+        first = x.at(row.var, 0)
+        total = Stage.of("total", (row,), apply("sub", element, first), (column,))
+        mean = Stage.of("mean", (row,), apply("add", times(total.write, share), first))
+    else:
+        total = Stage.of("total", (row,), element, (column,))
+        mean = Stage.of("mean", (row,), times(total.write, share))
     # The variance is taken about the mean: the mean of the squares would cancel badly.
     centred = apply("sub", element, mean.write)
     spread = Stage.of("spread", (row,), times(centred, centred), (column,))
