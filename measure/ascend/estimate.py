@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from math import ceil, prod
 
 from measure.ascend.chips import CHIPS, CUBE_FLOPS_PER_CYCLE, bytes_per_us
-from measure.ascend.printer import BLOCK_KINDS, OPERATIONS, Block, Printer, stride
+from measure.ascend.functions import NEAR_ZERO, OPERATIONS
+from measure.ascend.printer import BLOCK_KINDS, Block, Printer, stride
 from measure.ascend.source import Launch
 from measure.verify import Problem
 from nltsp.index import Index
@@ -27,6 +28,7 @@ _MAX_TILES, _MAX_STEPS = 6, 24
 _LAUNCH_US = 2.0
 # A shorter row is assumed to take as long to copy as this.
 _BURST_BYTES = 64
+_FREE = ("exp2", "log", "log2", "log10", "sqrt", "rsqrt", "fabs", "floor", "ceil")
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,26 @@ class Twin:
 class _TwinPrinter(Printer):
     # It takes these for free, so each is shown as a function that it has a price for.
     operations = OPERATIONS | {
-        **dict.fromkeys(["log", "sqrt", "rsqrt", "fabs"], "tl.exp({})"),
+        **dict.fromkeys(_FREE, "tl.exp({})"),
         "erf": "tl.exp(tl.exp(tl.exp(tl.exp({}))))",
         **dict.fromkeys(["min", "max"], "tl.maximum({}, {})"),
         # It fails on some selections, and prices the others as two operations.
         **dict.fromkeys(["select_lt", "select_le", "select_eq"], "(tl.maximum({} - {}, {}) + {})"),
+        **{
+            name: f"tl.maximum({{0}} * ({series}) - {{0}} * {radius}, {elsewhere})".replace(
+                "tl.log", "tl.exp"
+            )
+            for name, (radius, series, elsewhere) in NEAR_ZERO.items()
+        },
     }
+    hidden_zero = "tl.program_id(0)"
 
     def _mask(self, guards: tuple[Index, ...], block: Block) -> str:
         """It would price a mask as arithmetic, where the device only shortens a copy."""
         return ""
+
+    def _where(self, guards: tuple[Index, ...], block: Block, then: str, otherwise: str) -> str:
+        return f"tl.maximum({then}, {otherwise})"
 
     def _reduce(self, block: Block, store: Store) -> None:
         super()._reduce(block, replace(store, guards=()))

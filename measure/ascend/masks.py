@@ -18,7 +18,7 @@ def range_mask(
     `lanes` has the `arange` and the extent of each loop of the block, and `names` the variables
     of the other loops. `bind` gives an expression a variable.
     """
-    scalar = [f"({g.substitute(names)} >= 0)" for g in guards if g.names.isdisjoint(lanes)]
+    scalar = [_holds(guard.substitute(names)) for guard in guards if guard.names.isdisjoint(lanes)]
     conditions = [] if lanes else scalar
     for position, (var, (lane, extent)) in enumerate(lanes.items()):
         starts, stops = list[str](), list[str]()
@@ -42,6 +42,11 @@ def range_mask(
         stop = stop if stop.isdigit() else bind("stop", stop)
         conditions += [f"({lane} >= {start})"] * (start != "0") + [f"({lane} < {stop})"]
     return conditions[0][1:-1] if len(conditions) == 1 else " & ".join(conditions)
+
+
+def _holds(guard: Index) -> str:
+    """The interpreter cannot select by Python's own truth, so a constant is made a scalar."""
+    return f"({guard} >= 0)" if guard.names else f"(tl.program_id(0) * 0 >= {-guard})"
 
 
 def _folded(function: str, terms: list[str]) -> str:

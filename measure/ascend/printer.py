@@ -12,10 +12,13 @@ import math
 import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
+from measure.ascend.functions import OPERATIONS, REDUCTIONS, bare, converted, number, variable
 from measure.ascend.masks import range_mask
 from nltsp.index import Index, product
-from nltsp.nest import For, Nest, Node, Store, adjacent, stores, touched
+from nltsp.nest import For, Nest, Node, Store, adjacent, may_fail, stores, touched
+from nltsp.plan import identity
 from nltsp.tree import Kind
 from nltsp.value import (
     ITEM_BYTES,
@@ -27,32 +30,16 @@ from nltsp.value import (
     Position,
     Value,
     loads,
+    rewrite,
     uncast,
+    walk,
 )
 
 BLOCK_KINDS = (Kind.VECTOR, Kind.TENSOR)
 # The name of the size that a call gives, where one is not fixed.
 VARYING = "m"
-OPERATIONS = {
-    "add": "({} + {})",
-    "sub": "({} - {})",
-    "mul": "({} * {})",
-    "div": "({} / {})",
-    # By default these skip a NaN, which takes seven instructions in place of one.
-    "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
-    "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
-    "fabs": "tl.abs({})",
-    # The vendor's interpreter has no tanh, so it could not be checked.
-    "tanh": "(2 * tl.sigmoid(2 * {}) - 1)",
-    **{name: f"tl.{name}({{}})" for name in ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid")},
-    **{
-        f"select_{name}": f"(tl.where({{}} {sign} {{}}, {{}}, {{}}))"
-        for name, sign in (("lt", "<"), ("le", "<="), ("eq", "=="))
-    },
-}
-_REDUCTIONS = {"add": ("tl.sum", 0.0), "max": ("tl.max", -math.inf), "min": ("tl.min", math.inf)}
 _RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", VARYING}
-_RESERVED |= {"len", "str", "torch_npu", "ValueError", "on_their_npu"}
+_RESERVED |= {"len", "str", "torch_npu", "ValueError", "on_their_npu", "plain"}
 # A launch takes these as keywords, beside the kernel's own arguments.
 _RESERVED |= {"self", "grid", "warmup", "stream", "device", "debug", "multibuffer", "unit_flag"}
 
@@ -81,6 +68,8 @@ class Printer:
     """
 
     operations = OPERATIONS
+    # The compiler refuses a negative offset that it can see, so this is added to one.
+    hidden_zero = "tl.program_id(0) // tl.num_programs(0)"
 
     def __init__(
         self, region: tuple[Node, ...], program: Nest, numbers: Container[str] = ()
@@ -126,9 +115,9 @@ class Printer:
         self._lines.append("    " * self._depth + line)
 
     def _fresh(self, stem: str) -> str:
-        name, number = identifier(stem), 1
+        name, count = identifier(stem), 1
         while name in self._taken:
-            name = f"{identifier(stem)}{(number := number + 1)}"
+            name = f"{identifier(stem)}{(count := count + 1)}"
         self._taken.add(name)
         return name
 
@@ -142,7 +131,7 @@ class Printer:
     def _decode(self, counter: str, loops: list[For]) -> None:
         for position, loop in enumerate(loops):
             value = Index.of(counter) // product(inner.extent for inner in loops[position + 1 :])
-            text = _bare(str(value % loop.extent if position else value))
+            text = bare(str(value % loop.extent if position else value))
             self._names[loop.var] = Index.of(self._bind(loop.name, text, loop.var))
 
     def _nodes(self, body: tuple[Node, ...]) -> None:
@@ -170,7 +159,7 @@ class Printer:
         self._hold(total.buffer, f"tl.full({shape}, {start}, tl.float32)" if shape else start)
 
     def _hold(self, buffer: Buffer, text: str, dtype: str = "float32") -> None:
-        self._add(f"{identifier(buffer.name)} = {_bare(text)}")
+        self._add(f"{identifier(buffer.name)} = {bare(text)}")
         self._held[buffer.name] = _Held(identifier(buffer.name), dtype)
 
     def _statement(self, block: Block, store: Store) -> None:
@@ -182,7 +171,7 @@ class Printer:
         elif write.buffer.scope == "global":
             self._store(block, store)
         elif isinstance(value, Const):
-            self._held[write.buffer.name] = _Held(_number(value.number), "float32", constant=True)
+            self._held[write.buffer.name] = _Held(number(value.number), "float32", constant=True)
         else:
             text, dtype = self._exact(value, block, store.guards)
             if text.isidentifier():
@@ -194,41 +183,56 @@ class Printer:
         operands = sorted(loads(store.value), key=lambda x: block[0].var not in x.address.names)
         held = [self._held[load.buffer.name] for load in operands]
         dtype = cube_dtype(store, self._region, self._program)
-        texts = [_converted(each.text, each.dtype, dtype) for each in held]
+        texts = [converted(each.text, each.dtype, dtype) for each in held]
         total = self._held[store.write.buffer.name]
         arguments = texts if total.constant else [*texts, total.text]
         self._hold(store.write.buffer, f"tl.dot({', '.join(arguments)})")
 
     def _reduce(self, block: Block, store: Store) -> None:
         assert store.combine
-        (function, identity), value = _REDUCTIONS[store.combine], store.value
+        value, neutral = store.value, identity(store.combine, "float32").number
         kept = _dimensions(store.write, block)
-        # Which elements must count for nothing: tails of the reduction, and skipped padding.
-        spatial = {f.var for f in kept} | {f.var for f in adjacent(self._region, Kind.PARALLEL)[0]}
-        # A guard of the tile alone may say that its share of a sum is empty.
-        lanes = {f.var for f in kept}
-        skipped = tuple(g for g in store.guards if not g.names <= spatial or not g.names & lanes)
         factors = value.args if isinstance(value, Apply) and value.op == "mul" else (value,)
-        direct = [
-            x for x in map(uncast, factors) if isinstance(x, Load) and x.buffer.scope == "global"
-        ]
-        masked = all(any(guard.names <= x.address.names for x in direct) for guard in skipped)
-        by_loads = masked and len(direct) == len(factors) and (len(direct) == 1 or not identity)
-        text = self._wide(value, block, store.guards, identity if by_loads else 0.0)
+        direct = [x for x in map(uncast, factors) if _is_global(x)]
+        # Which elements must count for nothing: tails of the reduction, and skipped padding.
+        skipped = tuple(g for g in store.guards if not self._is_idle(g, kept, direct))
+        # A masked factor is zero, and so is its product with any element of the same sum.
+        masked = all(
+            any(_masks(guard, x, block) for x in direct)
+            and all(guard.names & x.address.names for x in direct)
+            for guard in skipped
+        )
+        by_loads = masked and len(direct) == len(factors) and (len(direct) == 1 or not neutral)
+        value = self._fenced(value, skipped, block)
+        text = self._wide(value, block, store.guards, neutral if by_loads else 0.0)
         if skipped and not by_loads:
-            text = f"tl.where({self._mask(skipped, block)}, {text}, {_number(identity)})"
+            text = self._where(skipped, block, text, number(neutral))
         for position in reversed(range(len(block))):
             if block[position] not in kept:
-                text = f"{function}({_bare(text)}, {position})"
+                text = REDUCTIONS[store.combine].format(bare(text), position)
         total = self._held[store.write.buffer.name]
-        combined = self.operations[store.combine].format(total.text, text)
-        self._hold(store.write.buffer, text if total.constant else combined)
+        if not total.constant:
+            text = self.operations[store.combine].format(total.text, text)
+        self._hold(store.write.buffer, text)
+
+    def _is_idle(self, guard: Index, kept: Block, factors: list[Load]) -> bool:
+        """Whether a sum may run on where the guard fails: it is zero there, or is not stored.
+
+        A guard of the tile alone may say that its share of a sum is empty.
+        """
+        lanes = {loop.var for loop in kept}
+        tiles = {loop.var for loop in adjacent(self._region, Kind.PARALLEL)[0]}
+        if not (guard.names <= lanes | tiles and guard.names & lanes):
+            return False
+        *_, (path, last) = stores(self._region)
+        is_tail = guard in last.guards or not guard.names <= {loop.var for loop in path}
+        return is_tail or any(_masks(guard, factor, kept) for factor in factors)
 
     def _store(self, block: Block, store: Store) -> None:
         text, dtype = self._exact(store.value, block, store.guards)
-        if isinstance(store.value, Const):
+        if _is_constant(store.value):
             text = f"tl.full({_shape(block)}, {text}, tl.float32)"
-        value = _bare(_converted(text, dtype, store.write.dtype))
+        value = bare(converted(text, dtype, store.write.dtype))
         value = value if value.isidentifier() else self._bind("result", value)
         mask = self._mask(store.guards + self._bound(store.write), block)
         arguments = f"{self._pointer(store.write, block)}, {value}"
@@ -241,45 +245,82 @@ class Printer:
     def _wide(self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0) -> str:
         """The value in float32, with a dimension for each loop of the block."""
         text, dtype = self._exact(value, block, guards, other)
-        if dtype == "float32":
-            return text
-        stem, bracket, spread = text.partition("[")
-        wide = _converted(stem, dtype, "float32")
-        return (self._bind(f"{stem}_f32", wide) if stem.isidentifier() else wide) + bracket + spread
+        if dtype == "float32" or not (found := variable(text)):
+            return converted(text, dtype, "float32")
+        return self._bind(f"{found[0]}_f32", converted(found[0], dtype, "float32")) + found[1]
 
     def _exact(
         self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0
     ) -> tuple[str, str]:
-        """The value and its type. Only a plain element keeps a narrow type."""
-        match uncast(value):
-            case Const(number=number):
-                return _number(number), "float32"
-            case Choice(guards=own, then=then, otherwise=Const(number=number)):
-                return self._exact(then, block, guards + own, number)
-            case Load() as load if load.buffer.scope != "global":
-                held = self._held[load.buffer.name]
-                return _aligned(held.text, _dimensions(load, block), block), held.dtype
-            case Load() as load if load.buffer.name in self._numbers:
-                return identifier(load.buffer.name), "float32"
+        """The value and its type. Only a plain element, or a cast, has a narrow type.
+
+        No load strays where a guard fails. A plain element that the guard masks is `other` there.
+        """
+        match value:
+            case Const():
+                return number(value.number), "float32"
+            case Choice():
+                return self._choice(value, block, guards)
             case Position(index=index):
                 return f"(({self._offsets(index, block)}) * 1.0)", "float32"
-            case Load() as load:
-                return self._load(load, block, guards, other), load.dtype
+            case Load() if value.buffer.scope != "global":
+                held = self._held[value.buffer.name]
+                return _aligned(held.text, _dimensions(value, block), block), held.dtype
+            case Load() if value.buffer.name in self._numbers:
+                return identifier(value.buffer.name), "float32"
+            case Load():
+                return self._load(value, block, guards, other), value.dtype
+            case Apply(op="cast", args=(source,)):
+                text, dtype = self._exact(source, block, guards, other)
+                if value.dtype == "float32" or _is_constant(source):
+                    return text, dtype
+                return converted(text, dtype, value.dtype), value.dtype
             case Apply(op=op, args=args):
-                texts = [self._wide(arg, block, guards, other) for arg in args]
-                texts = texts if len(texts) > 1 or op == "tanh" else [_bare(texts[0])]
-                return self.operations[op].format(*texts), "float32"
-        raise ValueError("only a load can be padded on Ascend")
+                form, texts = self.operations[op], [self._wide(arg, block, guards) for arg in args]
+                if "{0}" in form:  # It uses its operand several times.
+                    texts = [t if variable(t) else self._bind("operand", bare(t)) for t in texts]
+                return form.format(*map(bare, texts) if "({})" in form else texts), "float32"
+
+    def _choice(self, choice: Choice, block: Block, guards: tuple[Index, ...]) -> tuple[str, str]:
+        """Padding is a masked load where it can be, and a selection elsewhere."""
+        load, otherwise, inside = uncast(choice.then), choice.otherwise, guards + choice.guards
+        if (
+            _is_global(load)
+            and isinstance(otherwise, Const)
+            and (load.dtype == choice.dtype or otherwise.number in (0, math.inf, -math.inf))
+            and all(_masks(guard, load, block) for guard in choice.guards)
+        ):
+            return self._exact(choice.then, block, inside, otherwise.number)
+        then = self._wide(self._fenced(choice.then, choice.guards, block), block, inside)
+        rest = self._wide(otherwise, block, guards)
+        return self._where(choice.guards, block, then, rest), "float32"
+
+    def _fenced(self, value: Value, guards: tuple[Index, ...], block: Block) -> Value:
+        """The value, with each load kept inside its array where a guard cannot mask the load."""
+
+        def change(node: Value) -> Value:
+            if not _is_global(node):
+                return node
+            loose = {name for g in guards if not _masks(g, node, block) for name in g.names}
+            ranges = zip(node.index, node.buffer.shape, strict=True)
+            edges = [edge for at, n in ranges if at.names & loose for edge in (at, n - 1 - at)]
+            needed = may_fail(tuple(edges), self._extents)
+            return Choice(needed, node, Const(0, node.dtype)) if needed else node
+
+        return rewrite(value, change)
+
+    def _where(self, guards: tuple[Index, ...], block: Block, then: str, otherwise: str) -> str:
+        return f"tl.where({self._mask(guards, block)}, {then}, {otherwise})"
 
     def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
         own = self._order(load, block)
-        needed = tuple(guard for guard in guards if guard.names <= load.address.names)
+        needed = tuple(guard for guard in guards if _masks(guard, load, block))
         mask = self._mask(needed + self._bound(load), own)
         pointer, buffer = self._pointer(load, own), identifier(load.buffer.name)
-        text = f"tl.load({pointer}{f', {mask}, {_number(other)}' * bool(mask)})"
+        text = f"tl.load({pointer}{f', {mask}, {number(other)}' * bool(mask)})"
         if mask and not own:
             inside = f"tl.load({buffer} + tl.where({mask}, {self._offsets(load.address, own)}, 0))"
-            text = f"tl.where({mask}, {inside}, {_number(other)}).to(tl.{load.dtype})"
+            text = f"tl.where({mask}, {inside}, {number(other)}).to(tl.{load.dtype})"
         name = self._bind(f"{load.buffer.name}_block", text)
         return _aligned(name, own, block)
 
@@ -309,8 +350,7 @@ class Printer:
             terms.append(self._lanes(loop, block) + (f" * {step}" if step != 1 else ""))
         start = str(rest.substitute(self._names))
         if not rest.names and rest.offset < 0:
-            # The compiler refuses a negative offset that it can see. A lone tile's program is 0.
-            start = f"tl.program_id(0) - {-rest.offset}"
+            start = f"{self.hidden_zero} - {-rest.offset}"
         scalar = [start if start.isidentifier() else f"({start})"] if rest.terms else []
         return " + ".join([*scalar, *terms]) or "0"
 
@@ -343,6 +383,20 @@ def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> str:
     return narrow.dtype if narrow.dtype == wide.dtype or rounds else "float32"
 
 
+def _is_global(value: Value) -> TypeGuard[Load]:
+    return isinstance(value, Load) and value.buffer.scope == "global"
+
+
+def _is_constant(value: Value) -> bool:
+    """Whether it prints as a number of Python's, which has no type to convert."""
+    return all(isinstance(node, Const | Apply) for node in walk(value))
+
+
+def _masks(guard: Index, load: Load, block: Block) -> bool:
+    """Whether the guard can be part of the load's mask, which has only the load's own lanes."""
+    return (guard.names - load.address.names).isdisjoint(loop.var for loop in block)
+
+
 def stride(load: Load, loop: For) -> int:
     return _step(load.address, loop)
 
@@ -367,17 +421,3 @@ def _aligned(text: str, dimensions: Block, block: Block) -> str:
     if not dimensions or len(dimensions) == len(block):
         return text
     return f"{text}[{', '.join(':' if loop in dimensions else 'None' for loop in block)}]"
-
-
-def _converted(text: str, dtype: str, wanted: str) -> str:
-    return text if dtype == wanted else f"{text}.to(tl.{wanted})"
-
-
-def _number(number: float) -> str:
-    return str(float(number)) if math.isfinite(number) else f"float('{number}')"
-
-
-def _bare(text: str) -> str:
-    """Without the parentheses that enclose all of it."""
-    depths = [text[: at + 1].count("(") - text[: at + 1].count(")") for at in range(len(text) - 1)]
-    return text[1:-1] if text.endswith(")") and depths and min(depths) > 0 else text

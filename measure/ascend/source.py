@@ -23,6 +23,16 @@ _HELPERS = '''def empty(shape, dtype, beside):
     return torch.empty(shape, dtype=getattr(torch, dtype), device=beside.device)
 
 
+def plain(tensor):
+    """Kernels see raw memory, and torch_npu's own operators may leave a result in tiles."""
+    if tensor.device.type == "npu":
+        import torch_npu
+
+        if int(torch_npu.get_npu_format(tensor)) not in (0, 2, 30):  # NCHW, ND and NCDHW
+            tensor = torch_npu.npu_format_cast(tensor, 2)
+    return tensor.contiguous()
+
+
 def on_their_npu(*tensors):
     """A launch goes to the current device, and takes any address without a check."""
     import contextlib
@@ -156,7 +166,7 @@ def _checks(problem: Problem, varying: Sequence[str], bound: int) -> list[str]:
             f'        raise ValueError("{name} must be {tensor.dtype} of shape {shape}")',
         ]
     names = [identifier(tensor.name) for tensor in problem.inputs]
-    return [*lines, f"    {', '.join(names)} = {', '.join(f'{n}.contiguous()' for n in names)}"]
+    return [*lines, f"    {', '.join(names)} = {', '.join(f'plain({n})' for n in names)}"]
 
 
 def _allocation(tensor: Tensor, varying: Sequence[str], beside: str) -> str:

@@ -267,8 +267,12 @@ def _adapt_interpreter(arrays: dict[str, Any], stored: dict[str, list[Any]] | No
     def reduce(self: Any, tensors: Any) -> Any:
         """It does not know the vendor's own `tl.max` and `tl.min`, and would go one by one."""
         name = self.combine_fn.fn.__name__
-        return self.min_max(tensors[0], np.max if "max" in name else np.min)
+        skipping = np.fmax.reduce if "max" in name else np.fmin.reduce
+        return self.min_max(tensors[0], np.max if "propagate_nan" in name else skipping)
 
     ReduceOps.generic_reduce = reduce
+    # By default it spreads every NaN, which the compiled kernel does only where it asks to.
+    builder.create_maxnumf = lambda left, right: builder.binary_op(left, right, np.fmax)
+    builder.create_minnumf = lambda left, right: builder.binary_op(left, right, np.fmin)
     builder.create_masked_load = load
     builder.create_masked_store = store

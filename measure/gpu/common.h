@@ -32,11 +32,20 @@ DEVICE u32 pair(const u32 *words, int low, int high) {
   return PICK(words[low / 2], low % 2, words[high / 2], high % 2);
 }
 
-DEVICE f32 max_f32(f32 a, f32 b) { return a > b ? a : b; }
-DEVICE f32 min_f32(f32 a, f32 b) { return a < b ? a : b; }
+// A NaN on either side is the result.
+DEVICE f32 max_f32(f32 a, f32 b) { return a > b || a != a ? a : b; }
+DEVICE f32 min_f32(f32 a, f32 b) { return a < b || a != a ? a : b; }
 DEVICE f32 rsqrt_f32(f32 x) { return 1 / MATH(sqrt)(x); }
 DEVICE f32 sigmoid_f32(f32 x) { return 1 / (1 + MATH(exp)(-x)); }
-// AMD's compiler has these two only in a library. Near zero their formulas would cancel.
+// AMD's compiler has these only in a library. Near zero their formulas would cancel.
+DEVICE f32 expm1_f32(f32 x) {
+  f32 near = x * (1 + x * (1 / 2.f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f)))));
+  return MATH(fabs)(x) < 0.15f ? near : MATH(exp)(x) - 1;
+}
+DEVICE f32 log1p_f32(f32 x) {
+  f32 t = x / (2 + x), s = t * t, near = 2 * t * (1 + s * (1 / 3.f + s * (1 / 5.f + s / 7)));
+  return MATH(fabs)(x) < 0.25f ? near : MATH(log)(1 + x);
+}
 DEVICE f32 tanh_f32(f32 x) {
   f32 s = x * x, near = x * (1 + s * (-1 / 3.f + s * (2 / 15.f - s * (17 / 315.f))));
   return s < 0.04f ? near : 1 - 2 / (MATH(exp)(2 * x) + 1);

@@ -16,32 +16,53 @@ ARRAY_TYPES = {"float32": "f32", "float16": "f16", "int32": "i32"}
 _TYPES = ARRAY_TYPES | {"int64": "long", "bool": "bool"}
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&&", "or": "||"}
 _SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_IN_THE_LIBRARY = ("exp", "exp2", "log", "log2", "sqrt", "fabs", "floor", "ceil", "trunc")
+_IN_THE_LIBRARY = ("exp", "exp2", "log", "log2", "log10", "sqrt", "fabs", "floor", "ceil", "trunc")
+_IN_OUR_HEADER = ("rsqrt", "sigmoid", "tanh", "erf", "expm1", "log1p")
+# AMD's compiler has these only in a library, and a kernel includes nothing.
+_ONLY_IN_CUDA = {
+    **{op: f"MATH({op})({{0}})" for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    **{op: f"MATH({op})({{0}})" for op in ("sinh", "cosh", "asinh", "acosh", "atanh")},
+    **{op: f"MATH({op})({{0}})" for op in ("erfc", "lgamma")},
+    **{op: f"MATH({op})({{0}}, {{1}})" for op in ("pow", "atan2", "hypot")},
+    "mod": "MATH(fmod)({0}, {1})",
+}
 _OF_ALL = {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
 _OF_ALL |= {"not": "!{0}", "select": "({0} ? {1} : {2})"}
 _OF_FLOATS = {
     **_OF_ALL,
+    **_ONLY_IN_CUDA,
     **{op: f"MATH({op})({{0}})" for op in _IN_THE_LIBRARY},
-    **{op: f"{op}_f32({{0}})" for op in ("rsqrt", "sigmoid", "tanh", "erf")},
+    **{op: f"{op}_f32({{0}})" for op in _IN_OUR_HEADER},
     **{op: f"{op}_f32({{0}}, {{1}})" for op in ("max", "min")},
-    "nearbyint": "MATH(rint)({0})",
+    **dict.fromkeys(["round", "nearbyint"], "MATH(rint)({0})"),
+    "copysign": "MATH(copysign)({0}, {1})",
 }
 _OF_INTEGERS = _OF_ALL | {"max": "({0} > {1} ? {0} : {1})", "min": "({0} < {1} ? {0} : {1})"}
 _OF_INTEGERS |= {"bitwiseand": "({0} & {1})", "bitwiseor": "({0} | {1})", "mod": "({0} % {1})"}
+# C lets only unsigned arithmetic wrap.
+_UNSIGNED = {"int32": "u32", "int64": "unsigned long", "bool": "u32"}
 
 
-def obstacle(value: Value) -> str | None:
-    """Why it cannot be printed, or None if it can."""
+def obstacle(value: Value, kind: str) -> str | None:
+    """Why the value cannot be printed for that kind of target, or None if it can."""
     for node in walk(value):
         if node.dtype not in _TYPES:
             return f"computes in {node.dtype}"
-        if isinstance(node, Apply) and node.op not in (*_forms(node), "cast"):
-            return f"computes `{node.op}`"
+        if isinstance(node, Apply) and node.op != "cast":
+            form = _form(node)
+            if not form or (kind != "cuda" and form in _ONLY_IN_CUDA.values()):
+                return f"computes `{node.op}`"
     return None
 
 
-def _forms(node: Apply) -> dict[str, str]:
-    return _OF_FLOATS if "float" in node.args[-1].dtype else _OF_INTEGERS
+def _form(node: Apply) -> str:
+    """The operation as a format of C, or nothing if there is none."""
+    if "float" in node.args[-1].dtype:
+        return _OF_FLOATS.get(node.op, "")
+    if node.op in ("add", "sub", "mul"):
+        unsigned = _UNSIGNED[node.dtype]
+        return f"({_TYPES[node.dtype]})(({unsigned}){{0}} {_SIGNS[node.op]} ({unsigned}){{1}})"
+    return _OF_INTEGERS.get(node.op, "")
 
 
 @dataclass(frozen=True)
@@ -93,7 +114,7 @@ class Scope:
                 return _converted(self.value(source, element), source.dtype, node.dtype)
             case Apply():
                 args = [_widened(self.value(arg, element), arg.dtype) for arg in node.args]
-                text = _forms(node)[node.op].format(*args)
+                text = _form(node).format(*args)
                 return f"to_half({text})" if node.dtype == "float16" else text
 
     def _sum(self, index: Index) -> str:
@@ -143,11 +164,13 @@ def _converted(text: str, old: str, new: str) -> str:
 
 def _constant(node: Const) -> str:
     if "float" not in node.dtype:
-        return f"({int(node.number)})"
+        whole, suffix = int(node.number), "L" * (node.dtype == "int64")
+        # A minus sign is no part of a literal, so the least number of a type has none.
+        return f"({whole + 1}{suffix} - 1)" if whole <= -(2**31) else f"({whole}{suffix})"
     with np.errstate(over="ignore"):
         if node.dtype == "float16":
             return f"(f16){int(np.float16(node.number).view(np.uint16)):#x}"
         number = float(np.float32(node.number))
     if math.isfinite(number):
-        return f"{np.float32(number)!s}f" if number >= 0 else f"({np.float32(number)!s}f)"
+        return f"({np.float32(number)!s}f)" if np.signbit(number) else f"{np.float32(number)!s}f"
     return "(0 / 0.f)" if math.isnan(number) else f"({'-' * (number < 0)}1 / 0.f)"

@@ -148,7 +148,7 @@ def part(x0, y1, y2):
     for tile in range(tl.program_id(0), 40, tl.num_programs(0)):
         p = tile
         x0_block = tl.load(x0 + (p * 120) + a1[:, None] * 24 + a0[None, :])
-        v1 = tl.max(x0_block, 1)
+        v1 = tl.max(x0_block, 1, propagate_nan=True)
         v4 = tl.exp(x0_block - v1[:, None])
         v5 = tl.sum(v4, 1)
         v6 = 1.0 / v5

@@ -12,15 +12,15 @@ mask and so needs the data to start at the block's first row.
 from collections.abc import Iterator
 from math import prod
 
-from measure.ascend.printer import OPERATIONS
+from measure.ascend.functions import OPERATIONS
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.errors import InputError
-from nltsp.index import Index
+from nltsp.index import Call, Index
 from nltsp.sketch import Limit, Sketch
 from nltsp.steps import CacheWrite, ComputeAt, Option, Pack
 from nltsp.target import Target
 from nltsp.tree import Kind
-from nltsp.value import Apply, Choice, Position, loads, walk
+from nltsp.value import Apply, Choice, Position, loads, names, positions, walk
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfolded
 from tuner.rules.ascend_axes import FRACTAL, Run, Shape
@@ -66,7 +66,11 @@ def _check(algorithm: Algorithm) -> None:
             )
     for stage in algorithm.stages:
         if reason := _obstacle(stage):
-            raise InputError(f"this cannot be tuned for Ascend: {reason}. Use --target cpu.")
+            raise _refusal(reason)
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"this cannot be tuned for Ascend: {reason}. Use --target cpu.")
 
 
 def _obstacle(stage: Stage) -> str | None:
@@ -81,9 +85,22 @@ def _obstacle(stage: Stage) -> str | None:
             return f"{stage.name} chooses between formulas"
     if not stage.is_dense or not all(load.address.is_affine for load in loads(stage.value)):
         return f"{stage.name} is indexed by a quotient or a remainder"
-    if any(weight < 0 for x in loads(stage.value) for names, weight in x.address.terms if names):
+    if any(weight < 0 for x in loads(stage.value) for axes, weight in x.address.terms if axes):
         return f"{stage.name} reads backwards"
+    extents = {axis.name: Index.of(axis.extent) for axis in stage.axes + stage.reduce}
+    if any(_divides_negatives(guard, extents) for guard in positions(stage.value)):
+        return f"{stage.name} chooses by a quotient or a remainder of a negative number"
     return None
+
+
+def _divides_negatives(index: Index, extents: dict[str, Index]) -> bool:
+    """Triton rounds such a quotient toward zero, and an index rounds it down."""
+    calls = [each for factors, _ in index.terms for each in factors if isinstance(each, Call)]
+    return any(
+        (call.op != "min" and int(call.left.bounds(extents)[0]) < 0)
+        or any(_divides_negatives(side, extents) for side in (call.left, call.right))
+        for call in calls
+    )
 
 
 def _uses_cube(algorithm: Algorithm) -> bool:
@@ -109,6 +126,7 @@ def _is_row_wise(algorithm: Algorithm) -> bool:
             or max(len(rest), len(stage.reduce)) > 1
             or len(free) < len(rest + stage.reduce)
             or chooses(stage)
+            or any(axis.name not in names(stage.value) for axis in stage.reduce)
             or any(x.index[: len(rows)] != tuple(axis.var for axis in lead) for x in reads)
             or any(not free >= set(x.index[len(rows) :]) for x in reads)
         ):
@@ -152,9 +170,9 @@ class _Rules:
             self.stages[-1], [*(axis.name for axis in outer), tiles], [inner], column.name
         )
         for fused in reversed(self.stages[:-1]):
-            names = [axis.name for axis in fused.stage.axes]
+            own = [axis.name for axis in fused.stage.axes]
             draft.steps.append(ComputeAt(fused.stage.name, last.name, tiles))
-            self._whole_rows(fused, [], names[: len(outer) + 1], *names[len(outer) + 1 :])
+            self._whole_rows(fused, [], own[: len(outer) + 1], *own[len(outer) + 1 :])
         return self._finish("fused")
 
     def _whole_rows(self, fused: Fused, tiles: list[str], rows: list[str], *columns: str) -> None:
@@ -219,8 +237,10 @@ class _Rules:
             # The reduction itself runs along memory, so it takes the place of the columns.
             row, column = column, along[0]
         else:
-            free = [run for run in others if run.guards.isdisjoint(column.guards)]
+            free = [r for r in others if r.is_ranged and r.guards.isdisjoint(column.guards)]
             row = max(reversed(free), key=lambda run: run.extent, default=column)
+        if not (row.is_ranged and column.is_ranged):
+            raise _refusal(f"{name} chooses along its rows by a quotient or a remainder")
         sizes = column_sizes(column.extent)
         start = max(size for size in sizes if size <= max(_VECTOR_BLOCK, sizes[0]))
         parts = {column: draft.split(name, column.name, draft.hole(name, "columns", sizes, start))}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nltsp.algorithm import Algorithm, Axis
 from nltsp.index import Index
 from nltsp.steps import Merge
-from nltsp.value import Choice, Load, loads, substitute, substitute_load, walk
+from nltsp.value import Choice, Load, loads, names, substitute, substitute_load, walk
 from tuner.rules.patterns import Fused, factors, stride
 
 FRACTAL = 16
@@ -21,6 +21,11 @@ class Run:
     extent: int
     strides: tuple[int, ...]
     guards: frozenset[Index]
+
+    @property
+    def is_ranged(self) -> bool:
+        """Whether each of its guards holds on one range of it, as a block's mask must."""
+        return all(guard.is_affine for guard in self.guards)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,9 @@ class Shape:
                     (found if axis.extent > 1 else units).append(run)
             return units + found
 
-        return Shape(runs(stage.axes), runs(stage.reduce), merges, len(factors(stage)))
+        # The cube's operands are padded by their loads' masks alone.
+        masked = all(names(each) == loads(each)[0].address.names for each in factors(stage))
+        return Shape(runs(stage.axes), runs(stage.reduce), merges, len(factors(stage)) * masked)
 
     def cube_axes(self) -> tuple[Run, Run, Run] | None:
         """Rows, depth and columns, if it is a matrix product whose blocks can be copied whole."""
@@ -71,6 +78,11 @@ class Shape:
         if not (all(sides) and depths):
             return None
         (left, right), depth = (side[-1] for side in sides), depths[-1]
+        if any(
+            not side.is_ranged or not depth.is_ranged or side.guards & depth.guards
+            for side in (left, right)
+        ):
+            return None
         if 1 in (left.extent, right.extent) and depth.extent < FRACTAL:
             return None  # Next to none of the cube would be used, as in a depthwise convolution.
         row, column = sorted((left, right), key=lambda run: (run.extent > 1, -run.strides[0]))
@@ -99,4 +111,4 @@ def _accesses(fused: Fused) -> list[Load]:
 def _runs_on(outer: Run, inner: Run) -> bool:
     straight = all(a == b * inner.extent for a, b in zip(outer.strides, inner.strides, strict=True))
     plain = all(len(guard.names) == 1 and abs(guard.terms[0][1]) == 1 for guard in outer.guards)
-    return straight and plain and not inner.guards
+    return straight and plain and outer.is_ranged and not inner.guards

@@ -18,7 +18,7 @@ from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, na
 _FLOAT_BYTES = 4
 _UNIFIED = "unified buffer (ub)"
 # The blocks that the compiler's own expansion of a function keeps alive beside its argument's.
-_TEMPORARIES = {"erf": 2}
+_TEMPORARIES = {"erf": 2, "tanh": 2, "expm1": 2, "log1p": 2}
 
 
 def buffer_limits(nest: Nest, target: Target) -> Iterator[Limit]:

@@ -109,7 +109,8 @@ class Product:
                 work,
                 name=f"{work.name}_sum",
                 reduce={":part": parts},
-                value=cast(partial.at(Index.of(":part"), *own), work.value.dtype),
+                value=partial.at(Index.of(":part"), *own),
+                finish=lambda total: self._work.finish(cast(total, self._work.value.dtype)),
             )
             rest = points.kernel(draft, adding)
             work = replace(

@@ -97,7 +97,7 @@ def _check(algorithm: Algorithm, target: Target) -> None:
                 "Tune a smaller size."
             )
     for stage in algorithm.stages:
-        if reason := obstacle(stage.value):
+        if reason := obstacle(stage.value, target.kind):
             raise InputError(
                 f"this cannot be tuned for {target.kind}: {stage.name} {reason}. Use --target cpu."
             )

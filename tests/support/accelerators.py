@@ -1,0 +1,83 @@
+"""Run an algorithm's kernels on given arrays: in Ascend's interpreter, or through OpenCL."""
+
+from pathlib import Path
+
+import numpy as np
+
+from measure.arrays import Tensor
+from measure.ascend.chips import ascend_target
+from measure.ascend.interpreter import twin_source
+from measure.ascend.source import launches
+from measure.gpu.checking import MARGIN_BYTES
+from measure.gpu.launches import Launches
+from measure.gpu.printer import module_text
+from measure.pool import Failure
+from measure.verify import Problem
+from nltsp.sketch import Candidate
+from scripts.sampling import population
+from tests.support.gpus import target_of
+from tuner.rules import ascend
+from tuner.rules.gpu.sketches import sketches as gpu_sketches
+
+# What an element holds until it is written.
+UNWRITTEN = 77
+
+
+def programs_of(sketches, rng):
+    """Of each sketch, a random program if there is a generator, and else the default."""
+    for sketch in sketches:
+        rows = population(sketch, rng, 1).tolist() if rng else [sketch.default.values]
+        yield from ((sketch.name, Candidate(sketch, tuple(row)).program) for row in rows)
+
+
+class Ascend:
+    target = ascend_target()
+
+    def __init__(self, interpreters):
+        self._interpreters = interpreters
+
+    def programs(self, algorithm, rng=None):
+        return [*programs_of(ascend.sketches(algorithm, self.target), rng)]
+
+    def run(self, program, inputs):
+        found = launches(program, self.target)
+        tensors = {b.name: Tensor.of(b) for each in found for b in each.arguments}
+        arrays = {name: np.full(t.shape, UNWRITTEN, t.dtype) for name, t in tensors.items()}
+        arrays |= {b.name: x for b, x in zip(program.inputs, inputs, strict=True)}
+        files = {name: str(Path(f"{name}.npy").absolute()) for name in arrays}
+        for name, array in arrays.items():
+            np.save(files[name], array)
+        runs = [
+            (k.function, [b.name for b in k.arguments], k.programs, [*range(k.programs)])
+            for k in found
+        ]
+        result = self._interpreters.call("interpret", twin_source(found), runs, files, timeout_s=60)
+        assert not isinstance(result, Failure), (result.reason, twin_source(found))
+        return [np.load(files[buffer.name]) for buffer in program.outputs]
+
+
+class Gpu:
+    def __init__(self, opencl, chip="sm_80"):
+        self._opencl, self.target = opencl, target_of(chip)
+
+    def programs(self, algorithm, rng=None):
+        return [*programs_of(gpu_sketches(algorithm, self.target, False), rng)]
+
+    def source(self, program):
+        ends = ((*map(Tensor.of, each),) for each in (program.inputs, program.outputs))
+        return module_text(program, Problem(*ends, 1, None), self.target)
+
+    def run(self, program, inputs):
+        worker, table = self._opencl, Launches.of(source := self.source(program))
+        arrays = {
+            t.name: np.full(t.shape, UNWRITTEN, t.dtype) for t in table.outputs + table.scratch
+        }
+        arrays |= {t.name: x for t, x in zip(table.inputs, inputs, strict=True)}
+        fenced = {
+            name: worker.upload(np.pad(x.ravel().view(np.uint8), MARGIN_BYTES, constant_values=255))
+            for name, x in arrays.items()
+        }
+        worker._options = worker.builds[-1]
+        worker.bind(source, fenced)()
+        raw = [worker.download(fenced[t.name])[MARGIN_BYTES:-MARGIN_BYTES] for t in table.outputs]
+        return [x.view(t.dtype).reshape(t.shape) for x, t in zip(raw, table.outputs, strict=True)]
