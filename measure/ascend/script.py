@@ -23,6 +23,34 @@ checks itself, and times itself beside torch_npu.
 '''
 _REST = '''
 
+def without_a_gradient(plain):
+    """A backward pass through a result raises, where it would take the result for a constant."""
+    import functools
+    import inspect
+
+    @functools.wraps(plain)
+    def call(*inputs, **named):
+        import torch
+
+        inputs = inspect.signature(plain).bind(*inputs, **named).args if named else inputs
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+            return plain(*inputs)
+
+        class Kernel(torch.autograd.Function):
+            forward = staticmethod(lambda context, *inputs: plain(*inputs))
+
+            @staticmethod
+            def backward(context, *gradients):
+                raise RuntimeError("this kernel has no gradient: detach its inputs")
+
+        return Kernel.apply(*inputs)
+
+    return call
+
+
+launch = without_a_gradient(launch)
+
+
 def register(name="nltsp::{name}"):
     """Make `launch` a torch operator, which torch.compile can trace. It has no gradient."""
     import torch

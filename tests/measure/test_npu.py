@@ -217,6 +217,10 @@ inputs = [torch.randn(each["shape"]).half() for each in {inputs}]
 operator = kernel["register"]()
 torch.library.opcheck(operator, inputs, test_utils=("test_schema", "test_faketensor"))
 assert torch.equal(operator(*inputs), kernel["launch"](*inputs))
+try:
+    kernel["launch"](*(each.clone().requires_grad_() for each in inputs)).sum().backward()
+except RuntimeError as error:
+    print(error)
 assert kernel["main"]() == 0
 kernel["main"].__globals__["launch"] = lambda *inputs: 1.1 * kernel["launch"](*inputs)
 assert kernel["main"]() == 1
@@ -228,5 +232,5 @@ except ValueError as error:
 """
     done = run(npu_python, "-c", use)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "must all be on one NPU" in done.stdout
+    assert "must all be on one NPU" in done.stdout and "has no gradient" in done.stdout
     assert "right, error" in done.stdout and "WRONG" in done.stdout and "torch_npu" in done.stdout
