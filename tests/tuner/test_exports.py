@@ -217,6 +217,20 @@ def test_a_default_folder_of_format_1_is_resumed_and_loses_nothing():
     assert next(folder.glob("previous-*/weights.bin")).read_bytes() == weights
 
 
+def test_the_kernels_of_a_folder_are_taken_over_by_tasks_with_other_names():
+    path, options = dense("model.onnx", CATS), QUICK | {"out": "run", "trials": 4}
+    tuner.autotune(path, **options)
+    log, described = Path("run/records.jsonl"), json.loads(Path("run/network.json").read_text())
+    log.write_text(log.read_text().replace("id=h", "id=h0"))
+    del described["origin"]
+    Path("run/network.json").write_text(json.dumps(described | {"format": 1, "layers": "0"}))
+    earlier = records("run")
+    tuner.autotune(path, **options | {"trials": 1, "seed": 5})
+    first = records("run")[len(earlier)]
+    assert first.workload != earlier[-1].workload and earlier[-1].chosen
+    assert (first.sketch, first.decisions) == (earlier[-1].sketch, earlier[-1].decisions)
+
+
 def test_a_folder_of_format_1_for_other_sizes_is_refused():
     path = saved(model_of(DENSE.replace("[4,", "[2,"), w=CATS))
     of_format_1("run", path)

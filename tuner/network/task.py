@@ -244,6 +244,20 @@ class Task:
         own = carried_over(twin.winner.decisions, sketch)
         return [] if own.excess() or own.key in self.history.tried else [own]
 
+    def _inherited(self) -> list[Candidate]:
+        """The folder's best for these sizes, which an earlier release may have named otherwise."""
+        sizes, target = self.workload.spec.partition("id=")[0] + "id=", self._space.target.identity
+        sketches = {sketch.name: sketch for sketch in self._space.sketches}
+        found = [
+            record
+            for spec, records in self._shared.earlier.items()
+            for record in (records if spec.startswith(sizes) else ())
+            if record.latency_us and record.sketch in sketches and record.target.identity == target
+        ]
+        found.sort(key=lambda r: (not r.chosen, -r.at if r.chosen else r.latency_us))
+        own = [carried_over(record.decisions, sketches[record.sketch]) for record in found[:1]]
+        return [candidate for candidate in own if not candidate.excess()]
+
     def _try(self, candidates: list[Candidate]) -> None:
         if candidates:
             self._search.measure(candidates, self._shared.budget.deadline)
@@ -252,7 +266,8 @@ class Task:
     def _guess(self, history: History, trials: int) -> None:
         """Beyond the trials, a candidate is still checked, but not counted or recorded."""
         default, late = self._space.default, time.monotonic() > self._shared.budget.deadline
-        guesses = self._borrowed(self.twins[0]) or ([] if late else self._search.guesses(_GUESSES))
+        guesses = self._borrowed(self.twins[0]) or self._inherited()
+        guesses = guesses or ([] if late else self._search.guesses(_GUESSES))
         ordered = [*guesses[:1], *[default] * (not default.excess()), *guesses[1:]]
         candidates = [
             *{each.key: each for each in ordered if each.key not in history.tried}.values()
