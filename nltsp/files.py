@@ -1,5 +1,6 @@
 """Where nltsp keeps files for the user, and how it reads and writes one without risk."""
 
+import errno
 import fcntl
 import glob
 import os
@@ -81,6 +82,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some shared file systems cannot sync a folder.
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,6 +1,7 @@
 """A file of records: append-only JSON Lines, locked and synced on every write."""
 
 import fcntl
+import io
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -34,7 +35,7 @@ class RecordLog:
     def _read(self, select: Callable[[Iterable[Line]], Iterable[Line]]) -> list[Record]:
         records, damaged = [], 0
         try:
-            with self.path.open("rb", _BUFFER_BYTES) as file:
+            with io.BufferedReader(io.FileIO(self.path), _BUFFER_BYTES) as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
                 for line in select(lines_of(file, self.path)):
                     try:

@@ -64,7 +64,7 @@ def swap_in(draft: Path, folder: Path) -> None:
     # The exchange fails where there is no folder yet, and on file systems such as NFS.
     if ctypes.CDLL(None).renameat2(*places, _RENAME_EXCHANGE):
         with suppress(FileNotFoundError):
-            folder.rename(draft.with_name("replaced"))
+            shutil.move(folder, draft.with_name("replaced"))
         draft.rename(folder)
 
 

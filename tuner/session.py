@@ -27,15 +27,16 @@ from nltsp.outcome import Source, Status
 from nltsp.record import Record
 from tuner import bundles, store
 from tuner.budget import Budget
-from tuner.finding import Finding, PlainKernel
+from tuner.finding import Finding
 from tuner.folder import SOURCE_FILES, export, kept_export, open_logs
 from tuner.history import History
+from tuner.plain import PlainSearch
 from tuner.ranking import Ranker
 from tuner.request import Request
 from tuner.search import Search
 from tuner.space import Space
 from tuner.targets import open_device, open_workers
-from tuner.watching import is_winograd, may_use_winograd, watched, without_winograd
+from tuner.watching import is_winograd, may_use_winograd, watched
 from tuner.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -43,10 +44,6 @@ logger = logging.getLogger(__name__)
 INTERRUPTED = "interrupted"
 _STORED = "the store has it tuned already, so pass --time to search on"
 _TUNED = 16  # timed candidates
-# Where Winograd may win, one part in so many of the search is for the plain kernel beside it.
-_PLAIN_PARTS = 10
-# To time that kernel at the end, and to build and check it too.
-_PLAIN_TIMING_S, _PLAIN_CLOSING_S = 0.2, 1.0
 # Told after each trial: the budget, the best time so far, how times are found, and the flops.
 Observer = Callable[[Budget, float | None, Source, int], None]
 
@@ -143,33 +140,23 @@ def _search(
         # The workers are starting meanwhile.
         use_winograd = request.winograd and target.kind == "cpu" and may_use_winograd(workload)
         space = watched(Space.of(workload, target, use_winograd, on_device=request.has_devices))
-        plain_space = without_winograd(space)
         history, ranker = History(space, device.source, logs), Ranker(model(), target)
+        beside = PlainSearch(space, ranker, device, history, request.seed)
         # The same folder again resumes. A new one gets what the store has, if that is enough.
         is_stored = budget.is_default and is_new and len(history.best(_TUNED)) == _TUNED
         if device.source is Source.PREDICTED or is_stored:
             budget.trials = 0
 
         def after_s(best_us: float) -> float:
-            needs_plain = use_winograd and any(is_winograd(c.sketch) for c in history.best(1))
-            return epilogue_s(best_us) + needs_plain * (_PLAIN_CLOSING_S + 8e-6 * best_us)
-
-        def plain_search(share: Budget) -> Search:
-            def count() -> None:
-                budget.used_trials += 1
-                on_trial()
-
-            known = history.within(plain_space)
-            return Search(plain_space, ranker, device, known, share, request.seed, count)
+            return beside.closing_seconds(best_us) + epilogue_s(best_us)
 
         def run() -> str:
             if len(history.records) < _TUNED:
                 search.start_from(store.similar(request.store, space, device.source))
-            if plain_space != space and budget.trials:
-                if not history.tried:
-                    search.step(1)  # The default schedule, however long it takes.
-                if history.best_us and budget.remains():
-                    plain_search(budget.share(_PLAIN_PARTS)).run()
+            if beside.is_needed and budget.trials and not history.tried:
+                search.step(1)  # The default schedule comes first, however long it takes.
+            if beside.is_needed and history.best_us and budget.remains():
+                beside.run(budget, on_trial)
             return search.run()
 
         def on_trial() -> None:
@@ -192,11 +179,8 @@ def _search(
         best, library, assembly, peer_us, plain = [chosen], None, "", None, None
         if isinstance(device, Links):
             library = device.library(chosen[0].program)
-            if is_winograd(chosen[0].sketch):
-                if not (other := plain_search(Budget(trials=0)).choose(_PLAIN_TIMING_S)):
-                    raise TuningError(_why_nothing(plain_space, history.new, stopped))
-                built = device.library(other[0].program)
-                plain = PlainKernel(other[0], history.record(*other), built)
+            if is_winograd(chosen[0].sketch) and not (plain := beside.kernel()):
+                raise TuningError(_why_nothing(space, history.new, stopped))
         elif isinstance(device, CompiledDevice) and isinstance(chosen[0].program, Nest):
             assembly = device.assembly(chosen[0].program)
         elif target.is_gpu:

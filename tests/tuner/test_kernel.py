@@ -172,7 +172,11 @@ def test_mod_compiles_with_tvm_and_takes_the_plain_weights(kernel, monkeypatch):
 
 
 def test_after_the_rules_change_the_kernel_runs_but_is_not_rebuilt(folder):
-    kernel = tuner.load(edited(folder, lambda m: m["record"].update(fingerprint="0" * 16)))
+    def change(manifest):
+        record = manifest["winograd"]["plain"] if "winograd" in manifest else manifest["record"]
+        record.update(fingerprint="0" * 16)
+
+    kernel = tuner.load(edited(folder, change))
     assert_right(kernel(X, W))
     with pytest.raises(NltspError, match="no longer derives its sketch"):
         kernel.mod  # noqa: B018

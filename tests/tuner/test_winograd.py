@@ -154,7 +154,7 @@ def test_the_plain_kernel_has_a_share_of_the_trials(monkeypatch):
 
     monkeypatch.setattr("measure.cpu.device.CpuDevice.measure", measure)
     monkeypatch.setattr("measure.cpu.device._REBUILT", 1)
-    monkeypatch.setattr("tuner.session._PLAIN_PARTS", 3)
+    monkeypatch.setattr("tuner.plain._PARTS", 3)
     stored(SMALL, "run")
     kernel = tuner.autotune(SMALL, trials=12, out="run", store=None, model="random")
     trials = [record.sketch for record in records("run")[1:]]
