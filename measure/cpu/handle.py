@@ -43,7 +43,7 @@ class Handle:
 
     def address(self, name: str) -> int:
         """It is good for as long as this handle lives."""
-        return int(_ctypes.dlsym(self._raw, name))  # type: ignore[attr-defined]
+        return int(_ctypes.dlsym(self._raw, name))
 
     def has(self, name: str) -> bool:
         with suppress(OSError):
