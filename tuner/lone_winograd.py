@@ -13,6 +13,7 @@ from measure.cpu.library import Library
 from measure.filters import hand_made
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError
+from tuner.blas import NO_FORK
 from tuner.manifest import Manifest
 from tuner.summation import Chooser, array_at, filters_of, is_harmless
 from tuner.workloads.spec import OPERATORS, parse_spec
@@ -64,6 +65,6 @@ class _InNumpy:
         *inputs, output = map(array_at, addresses, self._tensors)
         reference = self._workload.problem.reference
         rows = np.moveaxis(output, reference.axis, -1)
-        with np.errstate(all="ignore"):
+        with NO_FORK, np.errstate(all="ignore"):
             (expected,) = reference(inputs, np.arange(rows.size // rows.shape[-1]))
             rows[...] = expected.values.reshape(rows.shape)

@@ -16,6 +16,7 @@ from nltsp.algorithm import Algorithm
 from nltsp.value import Load, uncast
 from tuner.algorithms import winograd
 from tuner.algorithms.winograd_harm import harmful
+from tuner.blas import NO_FORK
 from tuner.manifest import SQUARES, Filters, Manifest
 
 Call = Callable[..., Any]
@@ -46,7 +47,9 @@ def is_harmless(algorithm: str, filters: Filters, weights: dict[str, Array]) -> 
     strides = [stride * array.itemsize for stride in filters.strides]
     raw = array.reshape(-1).view(np.uint8)
     view = np.ndarray(filters.shape, array.dtype, raw, filters.offset * array.itemsize, strides)
-    return not harmful(view.astype(filters.dtype).reshape(3, 3, filters.depth, -1), [algorithm])
+    taps = view.astype(filters.dtype).reshape(3, 3, filters.depth, -1)
+    with NO_FORK:
+        return not harmful(taps, [algorithm])
 
 
 class Chooser:
@@ -119,7 +122,8 @@ class _Guarded:
     def run(self, *addresses: int) -> None:
         self._run(*addresses[: self._count])
         if self._squares is None:  # A library of format 1 keeps no watch.
-            squares = sum(float(np.vdot(a, a)) for a in self._arrays(self._data, addresses))
+            flat = (array.reshape(-1) for array in self._arrays(self._data, addresses))
+            squares = sum(float(np.einsum("i,i", each, each)) for each in flat)  # without BLAS
         else:
             squares = ctypes.c_float.from_address(addresses[self._squares]).value
         if not squares < _MAX_SQUARES:

@@ -20,7 +20,7 @@ X, W = normal(1, 28, 28, 64), normal(3, 3, 64, 64)
 # Each script gets `load()`, and `is_right(loaded)`, which calls it. A hang ends at the alarm.
 START = """
 import os
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import gc, signal, threading, numpy as np, tuner
 signal.alarm(200)
 *inputs, expected = np.load({arrays!r}).values()
@@ -60,7 +60,9 @@ def exports(compiler, warm_workers, tmp_path_factory):
 
 
 @pytest.fixture
-def script(exports):
+def script(exports, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+
     def run(kind, source):
         if kind == "openmp" and platform.machine() != "x86_64":
             pytest.skip("the sample is for x86-64")
@@ -91,6 +93,22 @@ stop.set()
     assert script(kind, source) == ["True"] * 5
 
 
+def test_a_fork_may_come_while_numpy_judges_weights_on_its_threads(script, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    source = """
+kernel, stop = load(), threading.Event()
+def prepare():
+    while not stop.is_set():
+        kernel.prepare(inputs[1])
+threading.Thread(target=prepare).start()
+for turn in range(6):
+    stop.wait(0.013)
+    print(in_a_child(lambda: turn or is_right(kernel)))
+stop.set()
+"""
+    assert script("openmp", source) == ["True"] * 6
+
+
 @each_kind
 def test_loading_again_and_again_leaks_nothing_and_needs_no_cycle_collector(script, kind):
     source = """
@@ -106,16 +124,17 @@ gc.disable()
 before = held()
 tracemalloc.start()
 assert all(is_right(load()) for _ in range(20))
-print(held() == before, threads(), tracemalloc.get_traced_memory()[0])
+arrays = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+print(held() == before, threads(), len(tracemalloc.take_snapshot().filter_traces(arrays).traces))
 """
-    same, threads, kept_bytes = script(kind, source)
-    assert (same, threads) == ("True", "2") and int(kept_bytes) < 100_000
+    assert script(kind, source) == ["True", "2", "0"]
 
 
 @each_kind
-def test_a_thread_with_the_smallest_stack_may_call(script, exports, kind):
-    source = """
-threading.stack_size(32 << 10)
+def test_a_thread_with_a_small_stack_may_call(script, kind):
+    # Python allows no less than 32 KiB. Judging a kernel's weights takes numpy more than that.
+    source = f"""
+threading.stack_size({32 if kind == "network" else 64} << 10)
 for loaded in load(1), load(2):
     (small := threading.Thread(target=lambda: print(is_right(loaded)))).start()
     small.join()
