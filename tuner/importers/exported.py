@@ -1,41 +1,30 @@
 """Read a program that `torch.export` made. Eager PyTorch is the reference."""
 
-import contextlib
-import io
-import logging
-import warnings
-import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind, TensorArgument
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from measure.arrays import Array, Tensor, numpy_dtype
-from measure.cpu.operands import Operand
+from measure.arrays import Array, Tensor
 from nltsp.errors import InputError
-from tuner.graph.lowering import graph_of
-from tuner.importers.aten import Importer, dtype_name
+from tuner.graph.builder import UnsupportedError, checked_dtype
+from tuner.importers import aten
+from tuner.importers.archive import load
+from tuner.importers.aten.decompositions import quietly
+from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
 from tuner.importers.original import Original, Shapes, examples_for, fixed_shapes
 
 
 def read(
     path: Path, shapes: Shapes, given: Sequence[Any] | None, seed: int, threads: int
 ) -> Original:
-    try:
-        zipfile.ZipFile(path).close()
-        with quietly():
-            program = torch.export.load(path)
-    except Exception as error:  # A damaged archive can raise anything.
-        raise InputError(
-            f"{path} is truncated, or is not what torch.export.save writes ({error!s:.200}). "
-            "Export it again, with this version of PyTorch."
-        ) from error
-    flat = _Flat(program)
+    program = load(path)
+    with quietly():
+        flat = _Flat(program)
     declared = {
         name: [size if isinstance(size, int) else str(size) for size in value.shape]
         for name, value in flat.inputs.items()
@@ -61,74 +50,42 @@ def read(
             raise InputError(
                 f"{path} does not take these sizes: {error!s:.300}\nPass another --input-shape."
             ) from error
-    return original_of(decomposed(program), flat, tuple(flat.inputs), drawn)
-
-
-def decomposed(program: ExportedProgram) -> ExportedProgram:
-    """In ATen's core operators, with none that works in place."""
-    table = torch.export.default_decompositions()
-    del table[torch.ops.aten._safe_softmax.default]
-    with quietly():
-        result: ExportedProgram = program.run_decompositions(table)
-    return result
-
-
-def original_of(
-    program: ExportedProgram, eager: Any, names: tuple[str, ...], examples: tuple[Array, ...]
-) -> Original:
-    """`eager` is the same network, from a flat list of tensors to another."""
-    if changed := [
-        s for s in program.graph_signature.output_specs if s.kind is not OutputKind.USER_OUTPUT
-    ]:
-        raise InputError(
-            f"the network changes {changed[0].target} as it runs. Call eval() before exporting it, "
-            "and leave its inputs as they are."
-        )
-    importer = Importer()
-    if missing := sorted({str(n.target) for n in program.graph.nodes if not importer.knows(n)}):
-        raise InputError(
-            f"the network has operators that are not supported: {', '.join(missing)}. Export it "
-            "without them, or use torch.compile(backend='nltsp'), which leaves them to PyTorch."
-        )
     try:
         with quietly():
-            module = importer.from_exported_program(program, False, False, False, None)
-    except InputError:
-        raise
-    except Exception as error:  # It raises whatever comes.
+            functional = program.run_decompositions({})
+    except Exception as error:  # It raises whatever the traced operators do.
         raise InputError(
-            f"TVM cannot read the network ({error!s:.300}). Try an ONNX export of it."
+            f"PyTorch cannot trace the program in {path} again: {error!s:.300}\nExport it with "
+            "this version of PyTorch, or use torch.compile(backend='nltsp')."
         ) from error
-    graph = graph_of(module, importer.labels)
-
-    def run(*inputs: Array) -> list[Array]:
-        with torch.no_grad():
-            return [*map(array_of, pytree.tree_leaves(eager(*map(tensor_of, inputs))))]
-
-    outputs = tuple(f"output{at}" for at in range(len(graph.outputs)))
-    return Original(graph, names, outputs, examples, run, "PyTorch")
+    return _original(functional, flat, drawn)
 
 
-def array_of(tensor: torch.Tensor) -> Array:
-    return Operand(Tensor("", dtype_name(tensor.dtype), tuple(tensor.shape))).dense(tensor)
+def _original(program: ExportedProgram, flat: "_Flat", examples: tuple[Array, ...]) -> Original:
+    signature = program.graph_signature
+    for spec in signature.output_specs:
+        if spec.kind is not OutputKind.USER_OUTPUT:
+            raise InputError(_change(str(spec.target), spec.kind))
+    nodes = program.graph.find_nodes(op="placeholder")
+    stored: dict[Any, Any] = {**program.state_dict, **program.constants}
+    constants = {
+        node: stored[spec.target] if spec.target else node.meta["val"]
+        for node, spec in zip(nodes, signature.input_specs, strict=True)
+        if spec.kind is not InputKind.USER_INPUT or not isinstance(spec.arg, TensorArgument)
+    }
+    inputs = dict(zip(flat.inputs, (n for n in nodes if n not in constants), strict=True))
+    return aten.original(program.graph_module, inputs, constants, examples, flat)
 
 
-def tensor_of(array: Array) -> torch.Tensor:
-    if array.dtype == numpy_dtype("bfloat16"):
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.require(array, requirements="W"))
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """torch.export and TVM print, warn and log about their own insides."""
-    logger = logging.getLogger("torch.export")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logger.disabled = disabled
+def _change(name: str, kind: OutputKind) -> str:
+    """The refusal of a program that changes this tensor."""
+    if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
+        return f"the network updates {name}, as in training. Call eval() before exporting it."
+    what = "its input" if kind is OutputKind.USER_INPUT_MUTATION else "its own"
+    return (
+        f"the network changes {what} {name} as it runs, and a tuned one keeps no state. Have it "
+        "return the new value, or use torch.compile(backend='nltsp')."
+    )
 
 
 class _Flat(torch.nn.Module):
@@ -146,6 +103,10 @@ class _Flat(torch.nn.Module):
         for name, value in self.inputs.items():
             if not isinstance(value, torch.Tensor):
                 raise InputError(f"the input {name!r} is no tensor. Export it as a fixed value.")
+            try:
+                checked_dtype(dtype_name(value.dtype))
+            except UnsupportedError as reason:
+                raise reason.refusal(f"the input {name!r}") from None
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         given, count = iter(tensors), len(tensors) + len(self._fixed)

@@ -1,0 +1,119 @@
+"""Ask PyTorch what one call of an operator is made of. This leans on its private modules."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch._refs.nn.functional
+import torch._refs.special
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tuner.graph.builder import UnsupportedError
+from tuner.ops.term import Term
+
+# On some of PyTorch's own samples, their decompositions do not give what their kernels do.
+_UNFAITHFUL = frozenset[str]()
+
+
+@dataclass(frozen=True)
+class _Operand:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """Its text tells 1 from 1.0, and 0.0 from -0.0."""
+
+    value: Any
+    text: str
+
+
+def operands_of(arguments: Any) -> list[Term | torch.Tensor]:
+    """The tensors among nested arguments, in the order in which a decomposition takes them."""
+    if isinstance(arguments, dict):
+        return operands_of([*arguments.values()])
+    if isinstance(arguments, list | tuple):
+        return [operand for each in arguments for operand in operands_of(each)]
+    return [arguments] if isinstance(arguments, Term | torch.Tensor) else []
+
+
+def decomposition(operator: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Graph:
+    """It changes no tensor in place, and takes each one to be dense."""
+    found = _traced(operator, _frozen(args), tuple(kwargs), _frozen([*kwargs.values()]))
+    if isinstance(found, str):
+        raise UnsupportedError(found)
+    return found.graph
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if isinstance(value, Term):
+        return _Operand(getattr(torch, value.dtype), value.shape)
+    if isinstance(value, torch.Tensor):
+        return _Operand(value.dtype, tuple(value.shape))
+    return _Setting(value, repr(value))
+
+
+def _thawed(value: Any, tensor: Callable[[_Operand], Any]) -> Any:
+    if isinstance(value, tuple):
+        return [_thawed(each, tensor) for each in value]
+    return tensor(value) if isinstance(value, _Operand) else value.value
+
+
+def _function(operator: Any) -> Callable[..., Any] | None:
+    """Its composite kernel comes first, for that is what PyTorch itself runs."""
+    if operator.overloadpacket.__name__ in _UNFAITHFUL:
+        return None
+    if operator._can_decompose():
+        return operator.decompose  # type: ignore[no-any-return]
+    return decomposition_table.get(operator) or getattr(operator, "impl_aten", None)
+
+
+@lru_cache(maxsize=1 << 10)
+def _traced(
+    operator: Any, args: Any, keys: tuple[str, ...], values: Any
+) -> torch.fx.GraphModule | str:
+    """Or why there is none."""
+    if (function := _function(operator)) is None:
+        return f"there is no kernel for {operator}"
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = iter(tensors)
+        own, named = _thawed((args, values), lambda _: next(given))
+        result = function(*own, **dict(zip(keys, named, strict=True)))
+        if result is NotImplemented:
+            raise NotImplementedError("it has none for these arguments")
+        return [*result] if isinstance(result, list | tuple) else [result]
+
+    operands = list[_Operand]()
+    _thawed((args, values), operands.append)
+    try:
+        with quietly(), torch._guards.tracing(None), torch.backends.mkldnn.flags(enabled=False):
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                fakes = [torch.empty(each.shape, dtype=each.dtype) for each in operands]
+            return make_fx(torch.func.functionalize(call), tracing_mode="fake")(*fakes)
+    except Exception as error:  # A decomposition raises whatever comes.
+        return f"PyTorch cannot decompose {operator} ({error!s:.200})".replace("\n", " ")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """PyTorch's tracers warn and log about their own insides."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,79 @@
+"""A graph of ATen operators as an original, whose reference is eager PyTorch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from measure.arrays import Array
+from tuner.importers.aten.reader import Reader
+from tuner.importers.aten.tensors import array_of, tensor_of
+from tuner.importers.original import Original
+from tuner.ops.term import Term
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def original(
+    module: fx.GraphModule,
+    inputs: Mapping[str, fx.Node],
+    constants: Mapping[fx.Node, torch.Tensor],
+    examples: Sequence[Array],
+    source: Callable[..., Any] | None = None,
+) -> Original:
+    """The first three are as `read` takes them. `source` is what the module was traced from."""
+    reader = Reader()
+    graph = reader.whole(module, inputs, constants)
+    names = dict[str, fx.Node]()
+    for node, meaning in reader.meanings.items():
+        if isinstance(meaning, Term) and meaning.held and node.op == "call_function":
+            names.setdefault(meaning.held.name, node)
+    placeholders = module.graph.find_nodes(op="placeholder")
+
+    def given(arrays: Sequence[Array]) -> dict[fx.Node, torch.Tensor]:
+        pairs = zip(inputs.values(), arrays, strict=True)
+        return {node: _as_traced(tensor_of(array), node.meta["val"]) for node, array in pairs}
+
+    def called(function: Callable[..., Any], tensors: Mapping[fx.Node, Any]) -> list[Array]:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            results = function(*(tensors[node] for node in placeholders if node in tensors))
+        return [*map(array_of, pytree.tree_leaves(results))]
+
+    def run(*arrays: Array) -> list[Array]:
+        if source:
+            return called(source, given(arrays))
+        return called(module, {**constants, **given(arrays)})
+
+    def inner(*arrays: Array) -> dict[str, Array]:
+        steps = fx.Interpreter(module, garbage_collect_values=False)
+        called(steps.run, {**constants, **given(arrays)})
+        return {name: array_of(steps.env[node]) for name, node in names.items()}
+
+    def wide(*arrays: Array) -> list[Array]:
+        return called(_Widened(module).run, {**constants, **given(arrays)})
+
+    outputs = tuple(f"output{at}" for at in range(len(graph.outputs)))
+    sizes = frozenset(reader.builder.table_sizes)
+    return Original(graph, tuple(inputs), outputs, tuple(examples), run, "PyTorch", inner, wide, sizes)
+
+
+def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
+    """With its axes in the same order in memory, which `view` and `as_strided` go by."""
+    if traced.is_contiguous():
+        return tensor
+    order = sorted(range(traced.dim()), key=lambda axis: -traced.stride(axis))
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+
+
+class _Widened(fx.Interpreter):
+    """It runs a graph with float32 wherever that has half precision."""
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
+        def widened(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.float() if value.dtype in _HALVES else value
+            return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+        return pytree.tree_map(widened, super().fetch_args_kwargs_from_env(n))

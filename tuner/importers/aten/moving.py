@@ -1,0 +1,197 @@
+"""The rules for ATen's operators that rearrange elements, or find them by indices."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nltsp.plan import identity
+from tuner.graph.builder import UnsupportedError
+from tuner.importers.aten.rule import Rule, Traced, with_an_axis
+from tuner.ops import arithmetic, lookups, shapes
+from tuner.ops.shapes import axis_of, reshape, sliced, transpose, with_extent
+from tuner.ops.term import Operand, Place, Term, common_shape, counting, where
+
+_SAME_ORDER = (
+    "view.default _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten.using_ints "
+    "alias detach clone contiguous _to_copy lift_fresh lift_fresh_copy"
+)
+_COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
+_COMBINES |= {"add": "add", "amax": "max", "amin": "min"}
+
+
+def _swapped(out: Traced, x: Term, first: int = 0, second: int = -1) -> Term:
+    x = with_an_axis(x)
+    order = [*range(x.rank)]
+    order[first], order[second] = order[second], order[first]
+    return transpose(x, order)
+
+
+def _rows(x: Term, dim: int, start: int | None, end: int | None, step: int) -> range:
+    return range(x.shape[dim])[start:end:step]
+
+
+def _row(x: Term, dim: int, index: int) -> range:
+    return range(start := index % x.shape[dim], start + 1)
+
+
+def _with_rows(x: Term, rows: range, dim: int, new: Term) -> Term:
+    dim = axis_of(x, dim)
+    new = reshape(new.cast(x.dtype), with_extent(x.shape, dim, len(rows)))
+    if not rows:
+        return x
+    if rows.step > 1 and rows[1:]:
+        return lookups.put_at(x, dim, [x.constant(np.array(rows))], new, "set", wraps=False)
+    before, after = range(rows[0]), range(rows[-1] + 1, x.shape[dim])
+    return shapes.concat([sliced(x, dim, before), new, sliced(x, dim, after)], dim)
+
+
+def _split(out: Traced, x: Term, size: int, dim: int) -> list[Term]:
+    rows = range(x.shape[dim])
+    return [sliced(x, dim, rows[at : at + size]) for at in rows[:: size or 1]] or [x]
+
+
+def _cat(out: Traced, parts: Sequence[Term], dim: int) -> Term:
+    return shapes.concat([part.cast(out.dtype).stored for part in parts if part.size], dim)
+
+
+def _strided(out: Traced, storage: Term, size: Sequence[int], stride: Sequence[int], at: int) -> Term:
+    """The reader gives it the whole storage."""
+    return storage.viewed(size, lambda p: [sum(i * n for i, n in zip(p, stride, strict=True)) + at])
+
+
+def _diagonal(out: Traced, x: Term, offset: int, first: int, second: int) -> Term:
+    starts = {axis_of(x, first): max(-offset, 0), axis_of(x, second): max(offset, 0)}
+
+    def source(place: Place) -> Place:
+        others = iter(place)
+        return [place[-1] + starts[a] if a in starts else next(others) for a in range(x.rank)]
+
+    return x.viewed(out.shape, source)
+
+
+def _pairs(pads: Sequence[int]) -> list[tuple[int, int]]:
+    return [*zip(pads[::2], pads[1::2], strict=True)][::-1]
+
+
+def _extended(out: Traced, x: Term, pads: Sequence[int], mode: str) -> Term:
+    return lookups.extended(x, _pairs(pads), mode)
+
+
+def _indexed(x: Term, indices: Sequence[Term | None]) -> tuple[list[int], int, list[Term]]:
+    """An order of the axes in which the indexed ones are together, where they start, and those."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    if any(index.dtype in ("bool", "uint8") for index in given):
+        raise UnsupportedError("how many elements a mask picks depends on the data")
+    if axes[-1] - axes[0] == len(axes) - 1:
+        return [*range(x.rank)], axes[0], given
+    return axes + [axis for axis in range(x.rank) if axis not in axes], 0, given
+
+
+def _index(out: Traced, x: Term, indices: Sequence[Term | None]) -> Term:
+    order, first, given = _indexed(x, indices)
+    return lookups.take_at(transpose(x, order), first, given, wraps=True)
+
+
+def _index_put(
+    out: Traced, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
+) -> Term:
+    values, (*skipped, mask) = values.cast(x.dtype), indices
+    if mask is not None and mask.dtype == "bool" and not any(skipped) and values.size == 1:
+        after = [1] * (x.rank - len(skipped) - mask.rank)
+        value = reshape(values, ())
+        if accumulate:
+            value = x | value if x.dtype == "bool" else (x.wide + value.wide).cast(x.dtype)
+        return where(reshape(mask, (*mask.shape, *after)), value, x)
+    order, first, given = _indexed(x, indices)
+    turned, picked = transpose(x, order), common_shape(*(index.shape for index in given))
+    rank = x.rank - len(given) + len(picked)
+    values = reshape(values, values.shape[max(values.rank - rank, 0) :])
+    combine = "add" if accumulate else "set"
+    result = lookups.put_at(turned, first, given, values, combine, wraps=True)
+    return transpose(result, np.argsort(order).tolist())
+
+
+def _index_write(
+    out: Traced, x: Term, dim: int, index: Term, source: Term, combine: str, alpha: float = 1
+) -> Term:
+    x, index = with_an_axis(x), with_an_axis(index)
+    dim = axis_of(x, dim)
+    if alpha != 1:
+        source = source & bool(alpha) if x.dtype == "bool" else source.wide * alpha
+    source = reshape(source.cast(x.dtype), with_extent(x.shape, dim, index.size))
+    return lookups.put_at(x, dim, [index], source, combine, wraps=False)
+
+
+def _scatter(
+    out: Traced,
+    x: Term,
+    dim: int,
+    index: Term,
+    source: Operand,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Term:
+    if not index.size:
+        return x
+    x, index, combine = with_an_axis(x), with_an_axis(index), _COMBINES.get(reduce or "", "set")
+    own = x.filled(0).viewed(index.shape, lambda place: place)
+
+    def put(into: Term, updates: Term, combine: str) -> Term:
+        return lookups.put_along(into, dim, index, updates, combine, wraps=False)
+
+    if isinstance(source, Term):
+        source = with_an_axis(source).viewed(index.shape, lambda place: place)
+    else:
+        source = own.filled(source)
+    if not include_self:
+        start = 1 if combine == "mul" else identity(combine, x.dtype.replace("bool", "uint8")).number
+        x = put(x, own.filled(start), "set")
+    result = put(x, source, combine)
+    if reduce != "mean":
+        return result
+    counts = put(x.cast("int64").filled(int(include_self)), own.cast("int64").filled(1), "add")
+    divisor = arithmetic.maximum(counts, 1).cast(result.dtype)
+    return result / divisor if x.is_float else arithmetic.quotient(result, divisor, floors=True)
+
+
+def _one_hot(out: Traced, x: Term, classes: int) -> Term:
+    lookups.check_indices(x, classes, wraps=False)
+    return shapes.unsqueeze(x, [-1]).equals(counting(x.builder, [classes], 0))
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_SAME_ORDER.split(), lambda out, x, *_, **__: x),
+    **dict.fromkeys(["t", "transpose.int"], _swapped),
+    "permute": lambda out, x, order: transpose(x, order),
+    "expand": lambda out, x, *_, **__: x.broadcast(out.shape),
+    "slice.Tensor": lambda out, x, dim, *bounds: sliced(x, dim, _rows(x, dim, *bounds)),
+    "select.int": lambda out, x, dim, index: sliced(x, dim, _row(x, dim, index)),
+    "slice_scatter": lambda out, x, new, dim, *ends: _with_rows(x, _rows(x, dim, *ends), dim, new),
+    "select_scatter": lambda out, x, new, dim, at: _with_rows(x, _row(x, dim, at), dim, new),
+    "split.Tensor": _split,
+    "unbind.int": lambda out, x, dim: _split(out, x, 1, dim),
+    "split_with_sizes": lambda out, x, sizes, dim: shapes.split(x, dim, sizes),
+    "cat.default": _cat,
+    "flip": lambda out, x, dims: shapes.flip(with_an_axis(x), dims),
+    "repeat": lambda out, x, n: shapes.tile(shapes.unsqueeze(x, range(len(n) - x.rank)), n),
+    "as_strided": _strided,
+    "diagonal.default": _diagonal,
+    "constant_pad_nd": lambda out, x, pads, fill: shapes.pad(x, _pairs(pads), fill),
+    **{f"reflection_pad{n}d": partial(_extended, mode="reflect") for n in (1, 2, 3)},
+    **{f"replication_pad{n}d": partial(_extended, mode="edge") for n in (1, 2, 3)},
+    "embedding": lambda out, table, rows, *_: lookups.take(table, 0, rows, wraps=False),
+    "index_select": lambda out, x, dim, rows: lookups.take(with_an_axis(x), dim, rows, False),
+    "gather": lambda out, x, dim, index, **_: lookups.take_along(
+        with_an_axis(x), dim, with_an_axis(index), wraps=False
+    ),
+    **dict.fromkeys(["index.Tensor", "_unsafe_index.Tensor"], _index),
+    **dict.fromkeys(["index_put", "_unsafe_index_put"], _index_put),
+    "index_add": partial(_index_write, combine="add"),
+    "index_copy": partial(_index_write, combine="set"),
+    **dict.fromkeys(["scatter", "scatter_reduce"], _scatter),
+    "scatter_add": partial(_scatter, reduce="sum"),
+    "one_hot": _one_hot,
+}

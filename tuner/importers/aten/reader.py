@@ -1,0 +1,310 @@
+"""Walk a graph of ATen operators, and build ours."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import fx
+
+from nltsp.errors import InputError
+from tuner.graph.builder import Builder, UnsupportedError, checked_dtype
+from tuner.graph.graph import Graph
+from tuner.importers.aten import moving, pointwise, reducing, spatial
+from tuner.importers.aten.decompositions import decomposition, operands_of
+from tuner.importers.aten.rule import Rule, Traced
+from tuner.importers.aten.tensors import array_of, dtype_name
+from tuner.ops.shapes import reshape, transpose
+from tuner.ops.term import Term, constant, full
+
+_RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
+# They look at their tensor's type and shape alone, or assert what the trace has settled.
+_BLIND = ("zeros_like", "ones_like", "full_like", "empty_like", "zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
+_SETTLED = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+_MAX_LISTED = 8
+
+# A term, a constant as PyTorch has it, a number, or a list of these.
+Meaning = Any
+
+
+def read(
+    module: fx.GraphModule,
+    inputs: Mapping[str, fx.Node],
+    constants: Mapping[fx.Node, torch.Tensor],
+) -> Graph:
+    """Each placeholder is among the `inputs` or the `constants`. No operator works in place."""
+    return Reader().whole(module, inputs, constants)
+
+
+def objection(node: fx.Node) -> str | None:
+    """Why this call cannot be read, whatever its tensors hold, if it cannot."""
+    reader = Reader()
+
+    def given(value: Any) -> Meaning:
+        if isinstance(value, list | tuple):
+            return [*map(given, value)]
+        return reader.input(value) if isinstance(value, torch.Tensor) else value
+
+    try:
+        known = {each: given(each.meta.get("val")) for each in node.all_input_nodes}
+        if _name(node.target) == "as_strided":
+            base = _base(node)
+            known[base] = given(base.meta["val"])
+        result = reader.call(node, known, ())
+        for user in node.users if isinstance(result, list) else ():
+            if user.target is operator.getitem and user.users:
+                _available(result[user.args[1]])  # type: ignore[index]
+    except UnsupportedError as reason:
+        return str(reason)
+    return None
+
+
+def label_of(node: fx.Node) -> str:
+    """The name of the module that it is in, or else its own."""
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return (modules[-1].removeprefix("whole").lstrip(".") if modules else "") or node.name
+
+
+class Reader:
+    """Once it has read a graph, `meanings` has what each node stands for."""
+
+    def __init__(self) -> None:
+        self.builder, self.meanings = Builder(), dict[fx.Node, Meaning]()
+        # By a constant's identity, which the tensor itself holds on to.
+        self._constants = dict[int, tuple[torch.Tensor, Term]]()
+
+    def input(self, traced: Any) -> Term:
+        return Term.of(self.builder, self.builder.input(*_kind(traced)))
+
+    def whole(
+        self,
+        module: fx.GraphModule,
+        inputs: Mapping[str, fx.Node],
+        constants: Mapping[fx.Node, torch.Tensor],
+    ) -> Graph:
+        known, what = self.meanings, ""
+        known |= constants
+        try:
+            for name, node in inputs.items():
+                what, self.builder.label = f"the input {name!r:.200}", name
+                known[node] = self.input(node.meta["val"])
+            for node in _calls(module.graph):
+                self.builder.label = label_of(node)
+                what = f"{node.target} at {self.builder.label!r:.200}"
+                known[node] = self.call(node, known, ())
+            what = "an output"
+            results = _results(module.graph, known)
+            return self.builder.finish([self._term(each).buffer for each in results])
+        except UnsupportedError as reason:
+            raise _refusal(reason, what, module, known) from None
+
+    def call(self, node: fx.Node, known: Mapping[fx.Node, Meaning], around: Any) -> Meaning:
+        """`around` are the operators whose decompositions it is in."""
+        target: Any = node.target
+        if node.op == "get_attr":
+            return reduce(getattr, target.split("."), node.graph.owning_module)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: _available(known[n]))
+        traced, name = node.meta.get("val"), _name(target)
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if name in _SETTLED or isinstance(traced, int):
+            return traced
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            raise UnsupportedError("it is control flow")
+        is_known = not any(isinstance(each, Term) for each in operands_of([args, kwargs]))
+        if not isinstance(target, torch._ops.OpOverload):
+            if is_known:
+                return target(*args, **kwargs)
+            raise UnsupportedError("it is no ATen operator")
+        if "quantiz" in target.namespace + name and not name.startswith("fake_"):
+            raise UnsupportedError("the network is quantized, and only its float form can be tuned")
+        if target._schema.is_mutable:
+            raise UnsupportedError("it changes a tensor in place")
+        is_random = torch.Tag.nondeterministic_seeded in target.tags
+        if name in _BLIND:
+            like = torch.empty_strided(*_layout(node.args[0]), dtype=_traced(node.args[0]).dtype)
+            args, is_known = (like, *args[1:]), True
+        if is_known and not is_random and target.namespace == "aten":
+            return _eagerly(target, args, kwargs)
+        kinds = [_kind(each) for each in operands_of(traced)]
+        if traced is not None and not kinds:
+            raise UnsupportedError("its result is a number that depends on the data")
+        if name == "as_strided":
+            args, kwargs = self._on_storage(node, known, _complete(target, args, kwargs)[0]), {}
+        if kinds and all(0 in shape for _, shape in kinds):
+            results = [full(self.builder, shape, 0, dtype) for dtype, shape in kinds]
+        elif rule := _rule(target):
+            args, kwargs = self._terms(_complete(target, args, kwargs))
+            out = Traced(self.builder, target, *(kinds[0] if kinds else ("", ())))
+            results = rule(out, *args, **kwargs)
+        elif target in around:
+            raise UnsupportedError("it is random" if is_random else f"there is no kernel for {target}")
+        else:
+            results = self._decomposed(target, args, kwargs, (*around, target), is_random)
+        return self._as_traced(results if isinstance(results, list) else [results], traced)
+
+    def _decomposed(
+        self, target: Any, args: Any, kwargs: Any, around: Any, is_random: bool
+    ) -> list[Meaning]:
+        try:
+            graph = decomposition(target, args, kwargs)
+        except UnsupportedError:
+            if is_random:
+                raise UnsupportedError("it is random") from None
+            raise
+        placeholders = graph.find_nodes(op="placeholder")
+        known = dict(zip(placeholders, operands_of([args, kwargs]), strict=True))
+        for node in _calls(graph):
+            known[node] = self.call(node, known, around)
+        return [known.get(each) for each in graph.output_node().args[0]]  # type: ignore[arg-type, union-attr]
+
+    def _as_traced(self, results: Sequence[Meaning], traced: Any) -> Meaning:
+        def fitted(result: Meaning, like: Any) -> Meaning:
+            if result is None or like is None:
+                return None
+            dtype, shape = _kind(like)
+            if 0 in shape:
+                return full(self.builder, shape, 0, dtype)
+            if isinstance(result, torch.Tensor):
+                return result.to(like.dtype).reshape(shape)
+            return reshape(result.cast(dtype).stored, shape)
+
+        if isinstance(traced, list | tuple):
+            return [fitted(*pair) for pair in zip(results, traced, strict=False)]
+        return fitted(results[0], traced)
+
+    def _term(self, meaning: Meaning) -> Term:
+        if isinstance(meaning, Term):
+            return meaning
+        if not isinstance(_available(meaning), torch.Tensor):
+            raise UnsupportedError("it is no tensor")
+        if id(meaning) not in self._constants:
+            _kind(meaning)
+            self._constants[id(meaning)] = meaning, constant(self.builder, array_of(meaning))
+        return self._constants[id(meaning)][1]
+
+    def _terms(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._terms(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [*map(self._terms, value)]
+        if isinstance(value, complex):
+            raise UnsupportedError("it has a complex number")
+        return self._term(value) if isinstance(value, torch.Tensor) else value
+
+    def _on_storage(
+        self, node: fx.Node, known: Mapping[fx.Node, Meaning], args: Sequence[Any]
+    ) -> list[Any]:
+        """The arguments of `as_strided`, with its tensor's whole storage as PyTorch lays it out."""
+        base, (_, size, stride, offset) = _base(node), args
+        whole, strides = self._term(known[base]), _traced(base).stride()
+        order = sorted(range(whole.rank), key=lambda axis: -strides[axis])
+        offset = _traced(node.args[0]).storage_offset() if offset is None else offset
+        return [reshape(transpose(whole, order), [whole.size]), size, stride, offset]
+
+
+def _calls(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+
+
+def _results(graph: fx.Graph, known: Mapping[fx.Node, Meaning]) -> list[Meaning]:
+    results = list[Meaning]()
+    fx.map_arg(graph.output_node().args, lambda node: results.append(known[node]))
+    return results
+
+
+def _name(target: Any) -> str:
+    """Less the overload. The copy of a view is read as the view."""
+    name: str = getattr(getattr(target, "overloadpacket", None), "__name__", "")
+    return name.removesuffix("_copy") if torch.Tag.view_copy in getattr(target, "tags", ()) else name
+
+
+def _rule(target: Any) -> Rule | None:
+    if target.namespace != "aten":
+        return None
+    return _RULES.get(f"{_name(target)}.{target._overloadname}") or _RULES.get(_name(target))
+
+
+def _complete(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """With the defaults, and all by position that can be."""
+    positional, named = [*args], {}
+    for each in target._schema.arguments[len(args) :]:
+        value = kwargs.get(each.name, each.default_value)
+        if each.kwarg_only:
+            named[each.name] = value
+        else:
+            positional.append(value)
+    return positional, named
+
+
+def _eagerly(target: Any, args: Any, kwargs: Any) -> Meaning:
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            result = target(*args, **kwargs)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise UnsupportedError(f"it fails on every call ({error!s:.200})") from error
+    if "empty" in _name(target):
+        return result.zero_()
+    return [*result] if isinstance(result, tuple) else result
+
+
+def _available(meaning: Meaning) -> Meaning:
+    if meaning is None:
+        raise UnsupportedError("it needs a result of the operator before it that has no kernel")
+    return meaning
+
+
+def _traced(node: Any) -> torch.Tensor:
+    traced: torch.Tensor = node.meta["val"]
+    return traced
+
+
+def _layout(node: Any) -> tuple[Any, Any]:
+    return _kind(_traced(node))[1], _traced(node).stride()
+
+
+def _kind(tensor: Any) -> tuple[str, tuple[int, ...]]:
+    """Its type and shape."""
+    if not isinstance(tensor, torch.Tensor):
+        raise UnsupportedError("it is no tensor")
+    if tensor.layout is not torch.strided or not tensor.is_cpu:
+        raise UnsupportedError("a tensor is not a dense one on the CPU")
+    if not all(isinstance(size, int) for size in tensor.shape):
+        raise UnsupportedError("a shape is not fixed, or depends on the data")
+    return checked_dtype(dtype_name(tensor.dtype)), tuple(tensor.shape)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    """Of the tensors that its first argument is a view of, one that fills the storage."""
+    base: Any = node.args[0]
+    while True:
+        tensor = base.meta["val"]
+        if isinstance(tensor, torch.Tensor) and _fills_its_storage(tensor):
+            return base  # type: ignore[no-any-return]
+        if base.target is not operator.getitem and not getattr(base.target, "is_view", False):
+            raise UnsupportedError("it may read memory that lies outside its tensor")
+        base = base.args[0]
+
+
+def _fills_its_storage(tensor: torch.Tensor) -> bool:
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    is_whole = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
+    return is_whole and tensor.permute(order).is_contiguous()
+
+
+def _refusal(
+    reason: UnsupportedError, what: str, module: fx.GraphModule, known: Mapping[fx.Node, Meaning]
+) -> InputError:
+    """It names the later operators that would be refused too, if they read the inputs."""
+    varying = {node for node, meaning in known.items() if not isinstance(meaning, torch.Tensor)}
+    others = dict[str, None]()
+    for node in _calls(module.graph):
+        if node not in known and varying.intersection(node.all_input_nodes):
+            varying.add(node)
+            if str(node.target) not in what and (why := objection(node)) and "shape" not in why:
+                others[str(node.target)] = None
+    listed = ", ".join([*others][:_MAX_LISTED])
+    return UnsupportedError(f"{reason}" + f". Nor are {listed}" * bool(others)).refusal(what)

@@ -1,0 +1,37 @@
+"""What a rule for an ATen operator is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nltsp.value import accumulator_dtype
+from tuner.graph.builder import Builder
+from tuner.ops.shapes import reshape
+from tuner.ops.term import Operand, Term, full
+
+# It takes a `Traced`, and then the operator's arguments, with the defaults filled in and a `Term`
+# for each tensor. It gives a term or several, which the reader casts and reshapes to what was
+# traced. None among several is a result that it cannot give.
+Rule = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """An operator, and its first result as PyTorch has it."""
+
+    builder: Builder
+    operator: Any
+    dtype: str
+    shape: tuple[int, ...]
+
+    def operand(self, x: Operand) -> Term:
+        """In the type that the result is computed in. A scalar is not rounded on the way."""
+        wide = accumulator_dtype(self.dtype)
+        if not isinstance(x, Term):
+            return full(self.builder, (), x, wide)
+        return x.cast(self.dtype).wide if x.rank else x.cast(wide)
+
+
+def with_an_axis(x: Term) -> Term:
+    """PyTorch lets a scalar have the dimension 0, or -1."""
+    return x if x.rank else reshape(x, [1])

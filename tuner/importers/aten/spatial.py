@@ -1,0 +1,187 @@
+"""The rules for ATen's products, attention, convolutions, pools and resampling."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from measure.arrays import Array
+from tuner.graph.builder import UnsupportedError
+from tuner.importers.aten.rule import Rule, Traced
+from tuner.ops import arithmetic, lookups, products, reductions, windows
+from tuner.ops.shapes import along, repeat, transpose
+from tuner.ops.term import Term, where
+from tuner.ops.windows import Window
+
+Sizes = Sequence[int]
+
+
+def _product_and_sum(
+    out: Traced, term: Term, a: Term, b: Term, beta: float, alpha: float
+) -> Term:
+    """With a `beta` of zero, not even a NaN in the term counts."""
+    result = products.matmul(a, b)
+    result = result if alpha == 1 else result * alpha
+    term = term.cast(result.dtype)
+    return result + (term if beta == 1 else term * beta) if beta else result
+
+
+def _attention(
+    out: Traced, query: Term, key: Term, value: Term, mask: Term | None, *args: Any, **named: Any
+) -> list[Term | None]:
+    dropout, is_causal = args
+    if dropout:
+        raise UnsupportedError("it has dropout, which is random")
+    key, value = (_for_each_head(x, query) for x in (key, value))
+    scale = named["scale"] if named["scale"] is not None else query.shape[-1] ** -0.5
+    scores = products.matmul(query, transpose(key, [*range(key.rank - 2), -1, -2])) * scale
+    if is_causal:
+        scores = where(scores.constant(np.tri(*scores.shape[-2:], dtype=bool)), scores, -np.inf)
+    if mask and mask.dtype == "bool":
+        mask = where(mask, mask.cast(scores.dtype).filled(0), -np.inf).stored
+    scores = scores + mask.cast(scores.dtype) if mask else scores
+    shares = reductions.softmax(scores, -1, masked_rows_are_zero=True)
+    return [products.matmul(shares, value), None]
+
+
+def _for_each_head(x: Term, query: Term) -> Term:
+    """Several heads of the query may share one of the keys and values."""
+    if min(x.rank, query.rank) < 3 or not 1 < x.shape[-3] < query.shape[-3]:
+        return x
+    return repeat(x, x.rank - 3, query.shape[-3] // x.shape[-3])
+
+
+def _window(rank: int, sizes: Sizes, strides: Sizes, pads: Sizes, dilations: Sizes) -> Window:
+    """One number stands for all axes, and no strides for the sizes."""
+    each = [tuple(given) * (rank // len(given)) for given in (sizes, strides or sizes, dilations, pads)]
+    return Window(each[0], each[1], each[2], tuple((amount, amount) for amount in each[3]))
+
+
+def _convolution(out: Traced, x: Term, filters: Term, bias: Term | None, *args: Any) -> Term:
+    strides, pads, dilations, transposed, more, groups = args
+    window = _window(rank := x.rank - 2, filters.shape[2:], strides, pads, dilations)
+    if transposed:
+        more = [*more] * (rank // len(more))
+        result = products.transposed_convolution(x, filters, window, more, groups)
+    else:
+        result = products.convolution(x, filters, window, groups)
+    return result if bias is None else result + along(bias, 1, x.rank).cast(result.dtype)
+
+
+def _max_pool(out: Traced, x: Term, *args: Any, rank: int) -> list[Term]:
+    window = _window(rank, *args[:4])
+    peaks = windows.max_pool(x, window, out.shape[-rank:])
+    return [peaks, windows.max_pool_places(x, window, peaks)]
+
+
+def _average_pool(out: Traced, x: Term, *args: Any, rank: int) -> Term:
+    sizes, strides, pads, _, with_pads, divisor = (*args, None)[:6]
+    window, counts = _window(rank, sizes, strides, pads, [1]), out.shape[-rank:]
+    if x.is_float and not divisor:
+        return windows.average_pool(x, window, counts, with_pads)
+    sums = windows.sum_pool(x, window, counts)
+    if x.is_float:
+        return sums / divisor
+    covered = window.covered(x.shape[-rank:], counts, with_pads)
+    by = sums.filled(divisor) if divisor else x.constant(covered).cast(x.dtype)
+    return arithmetic.quotient(sums, by, floors=False)
+
+
+def _adaptive_pool(out: Traced, x: Term, _: Sizes, rank: int, averages: bool) -> list[Term | None]:
+    extents, counts = x.shape[-rank:], out.shape[-rank:]
+    if not any(extent % count for extent, count in zip(extents, counts, strict=True)):
+        sizes = [extent // count for extent, count in zip(extents, counts, strict=True)]
+        if averages:
+            return [_average_pool(out, x, sizes, sizes, [0], False, True, rank=rank)]
+        return [*_max_pool(out, x, sizes, sizes, [0], [1], rank=rank)]
+    for axis, extent, count in zip(range(x.rank - rank, x.rank), extents, counts, strict=True):
+        starts, ends = np.arange(count) * extent // count, -(-np.arange(1, count + 1) * extent // count)
+        rows, shares = _taps([np.arange(*pair) for pair in zip(starts, ends, strict=True)])
+        if averages:
+            x = lookups.resampled(x, axis, rows, shares / (ends - starts))
+        else:
+            x = reductions.peak(lookups.take(x, axis, x.constant(rows), wraps=False), [axis])
+    return [x, None]
+
+
+def _taps(each: Sequence[Array]) -> tuple[Array, Array]:
+    """Rows, as many for every result, and their shares. A result with too few repeats its last.
+
+    A weight of zero in its place would turn an infinity into a NaN.
+    """
+    counts = np.array([*map(len, each)])
+    taps = np.arange(counts.max())[:, None]
+    rows = np.stack([np.pad(own, (0, len(taps) - len(own)), "edge") for own in each], 1)
+    return rows, np.where(taps < counts - 1, 1, 1 / (len(taps) - counts + 1))
+
+
+def _upsample(out: Traced, x: Term, *args: Any) -> Term:
+    """An axis at a time, by the rows and the weights that PyTorch's own kernel is seen to use."""
+    copies = "nearest" in out.operator.__name__
+    if not (copies or x.is_float):
+        raise UnsupportedError("PyTorch interpolates integers in fixed point")
+    for axis in reversed(range(2, x.rank)):
+        extent, count = x.shape[axis], out.shape[axis]
+        # A comb of ones for each offset. Its teeth are too far apart for a result to see two.
+        period = min(extent, 16 * -(-extent // count) + 16)
+        combs = torch.arange(extent) % period == torch.arange(period)[:, None]
+        dtype = torch.float64 if x.dtype == "float64" else torch.float32
+        probe = partial(_probed, out.operator, args, x.rank - 2, axis - 2)
+        weights, by_nans, by_infinities = (
+            probe(torch.where(combs, tooth, 0.0).to(dtype)) for tooth in (1, torch.nan, torch.inf)
+        )
+        firsts = np.clip(np.arange(count) * extent // count - period // 2, 0, extent - period)
+        places = (np.arange(period)[:, None] - firsts) % period + firsts
+        # At an edge it may read a row once more, with a weight of zero that an infinity shows.
+        used = np.concatenate([np.isnan(by_infinities) & (weights != 0), np.isnan(by_nans)])
+        taps, shares = _taps([*map(np.flatnonzero, used.T)])
+        rows = np.take_along_axis(places, taps % period, 0)
+        shares = shares * np.take_along_axis(weights, taps % period, 0) * (taps >= period)
+        x = lookups.resampled(x, axis, rows, None if copies else shares)
+    return x
+
+
+def _probed(operator: Any, args: Sequence[Any], rank: int, axis: int, rows: torch.Tensor) -> Array:
+    """The operator's result for each row, which lies along that one of its spatial axes."""
+    alone = [
+        [size if at == axis else type(size)(1) for at, size in enumerate(arg)]
+        if isinstance(arg, Sequence)
+        else arg
+        for arg in args
+    ]
+    if not operator.__name__.endswith(".vec"):
+        alone[-rank:] = [scale if at == axis else None for at, scale in enumerate(alone[-rank:])]
+    shape = [len(rows), 1, *(rows.shape[1] if at == axis else 1 for at in range(rank))]
+    return np.asarray(operator(rows.reshape(shape), *alone).reshape(len(rows), -1))
+
+
+_UPSAMPLES = (
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["mm.default", "bmm.default", "mv", "dot"], lambda _, *ab: products.matmul(*ab)),
+    **dict.fromkeys(["addmm.default", "baddbmm.default", "addmv"], _product_and_sum),
+    "scaled_dot_product_attention": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu": lambda out, q, k, v, *args, attn_mask, scale: (
+        _attention(out, q, k, v, attn_mask, *args, scale=scale)
+    ),
+    "convolution": _convolution,
+    **{
+        name.format(rank): partial(rule, rank=rank)
+        for rank in (1, 2, 3)
+        for name, rule in (
+            ("max_pool{}d", _max_pool),
+            ("max_pool{}d_with_indices", _max_pool),
+            ("avg_pool{}d", _average_pool),
+            ("adaptive_avg_pool{}d", partial(_adaptive_pool, averages=True)),
+            ("_adaptive_avg_pool{}d", partial(_adaptive_pool, averages=True)),
+            ("adaptive_max_pool{}d", partial(_adaptive_pool, averages=False)),
+        )
+    },
+    **dict.fromkeys(_UPSAMPLES.split(), _upsample),
+    **{f"upsample_nearest{rank}d": _upsample for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": _upsample for rank in (1, 2, 3)},
+}

@@ -1,0 +1,25 @@
+"""Between PyTorch's tensors and numpy's arrays."""
+
+import numpy as np
+import torch
+
+from measure.arrays import Array, numpy_dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """A dense one, which shares the tensor's memory if it can."""
+    dense = tensor.detach().resolve_neg().contiguous()
+    if dense.dtype is torch.bfloat16:
+        return dense.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+    return dense.numpy()
+
+
+def tensor_of(array: Array) -> torch.Tensor:
+    array = np.require(array, requirements="W")
+    if array.dtype == numpy_dtype("bfloat16"):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
