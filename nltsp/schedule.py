@@ -117,9 +117,8 @@ class _Schedule:
                     path = reader.path()
                     inner = path[path.index(anchor) + 1 :]
                     reads.append((load, {loop.var: loop.extent for loop in inner}))
-        origin, shape = zip(
-            *(_region(buffer, d, reads) for d in range(len(buffer.shape))), strict=True
-        )
+        region = [_region(buffer, d, reads) for d in range(len(buffer.shape))]
+        origin, shape = (tuple(pair[side] for pair in region) for side in (0, 1))
         part = Buffer(buffer.name, buffer.dtype, shape, step.scope)
 
         def shifted(load: Load) -> Load:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from measure.arrays import Tensor
 from nltsp.errors import InputError
 from nltsp.tir_nodes import Tir, is_number
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.lowering import Lowering, bindings_of, tensor_of
-from tuner.graph.opaque import interpret
-from tuner.importers.original import Original, examples_for
+from tuner.importers.relax_bindings import original_of
 from tuner.network.part import Part
 from tuner.network.relax_calls import Emitter
 from tuner.network.run import tune_in_memory
@@ -147,7 +145,7 @@ def _stretches(
                         what = getattr(getattr(binding.value, "op", None), "name", "a call")
                         skipped.append(f"{binding.var.name} in {name} ({what}): {reason}")
             if any(isinstance(each.value, tvm.ir.Call) for each in taken):
-                yield from _finished(function, lowering, taken, inputs, seed)
+                yield from _finished(module, function, lowering, taken, inputs, seed)
             lowering, taken, inputs = Lowering(module), [], []
 
 
@@ -159,17 +157,13 @@ def _holds_tensors(kind: Tir) -> bool:
 
 
 def _finished(
-    function: Tir, lowering: Lowering, taken: list[Tir], inputs: list[Tir], seed: int
+    module: Tir, function: Tir, lowering: Lowering, taken: list[Tir], inputs: list[Tir], seed: int
 ) -> Iterator[_Stretch]:
     own = {binding.var for binding in taken}
     later = [b.value for b in bindings_of(function) if b.var not in own] + [function.body.body]
     used = {variable for value in later for variable in relax.analysis.free_vars(value)}
     if outputs := [binding.var for binding in taken if binding.var in used]:
-        # Relax has no way to raise, so an index is only kept within its table.
-        graph = replace(whole := lowering.finish(outputs), checks={}).having(whole.nodes)
-        names = (tuple(buffer.name for buffer in each) for each in (graph.inputs, graph.outputs))
-        examples = examples_for([*map(Tensor.of, graph.inputs)], None, seed)
-        original = Original(graph, next(names), next(names), examples, partial(interpret, graph))
+        original = original_of(module, lowering, taken, inputs, outputs, seed)
         yield _Stretch(taken, inputs, outputs, Part.of(original))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from measure.cpu import functions
-from measure.cpu.functions import let
+from measure.cpu.functions import Let
 from nltsp.tir_nodes import Tir
 
 _NODES = {
@@ -45,7 +45,7 @@ def plain(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
     return getattr(tirx, {"fabs": "abs"}.get(op, op))(*args)
 
 
-def exact(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
+def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
     """To be compiled. Common functions, such as exp, are written out as arithmetic."""
     if op in ("add", "sub", "mul") and dtype in _WIDER:
         wider = "u" * (op == "mul" and dtype.startswith("u")) + _WIDER[dtype]
@@ -55,10 +55,10 @@ def exact(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
     if "float" not in str(args[0].ty.dtype):
         return plain(op, dtype, args)
     if op in ("max", "min"):
-        return _extreme(tirx.GT if op == "max" else tirx.LT, *args)
+        return _extreme(tirx.GT if op == "max" else tirx.LT, let, *args)
     if op == "ne":
         return tirx.Not(tirx.EQ(*args))
-    if (written := functions.expand(op, dtype, args)) is not None:
+    if (written := functions.expand(op, dtype, args, let)) is not None:
         return written
     if op in _OF_C:
         own, suffix = ("float64", "") if dtype == "float64" else ("float32", "f")
@@ -67,13 +67,10 @@ def exact(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
     return plain(op, dtype, args)
 
 
-def _extreme(beats: Tir, a: Tir, b: Tir) -> Tir:
+def _extreme(beats: Tir, let: Let, a: Tir, b: Tir) -> Tir:
     """A comparison with a NaN fails, so beside a number this is a single instruction."""
     for number, other in ((a, b), (b, a)):
         if isinstance(number, tirx.FloatImm) and number.value == number.value:
-            return let(other, lambda x, n=number: tirx.Select(beats(n, x), n, x))  # type: ignore[misc]
-
-    def either(x: Tir, y: Tir) -> Tir:
-        return tirx.Select(tirx.isnan(y), y, tirx.Select(beats(y, x), y, x))
-
-    return let(a, lambda x: let(b, lambda y: either(x, y)))
+            return tirx.Select(beats(number, x := let(other)), number, x)
+    a, b = let(a), let(b)
+    return tirx.Select(tirx.isnan(b), b, tirx.Select(beats(b, a), b, a))

@@ -16,6 +16,7 @@ import tvm
 from tvm import tirx
 
 from measure.cpu import operations
+from measure.cpu.functions import Let
 from measure.cpu.guards import Cases, Resolved, resolve
 from measure.cpu.prefetch import lines_ahead
 from nltsp.index import Factor, Index
@@ -115,6 +116,8 @@ class _Writer:
     def __init__(self, buffers: dict[str, Tir], expands: bool) -> None:
         self.buffers, self.expands = buffers, expands
         self.variables: dict[str, Tir] = {}
+        self._temporaries: list[Tir] = []
+        self._lane, self._lanes = _integer(0), 1
 
     def region(self, nodes: tuple[Node, ...]) -> Tir:
         """A top-level stage, with its parallel loops fused and its private buffers inside them."""
@@ -127,7 +130,9 @@ class _Writer:
             statements.insert(0, tirx.Bind(self._variable(loop.var, loop.name), value))
             tasks *= int(loop.extent)
         statements += [tirx.AllocBuffer(self.buffers[name]) for name in private]
-        inside = _sequence(statements + [self._statement(child) for child in body])
+        self._temporaries, work = [], list[Tir]()
+        work += map(self._statement, body)
+        inside = _sequence([*statements, *map(tirx.AllocBuffer, self._temporaries), *work])
         if not parallel:
             return inside
         return tirx.For(task, _integer(0), _integer(tasks), tirx.ForKind.PARALLEL, inside)
@@ -145,10 +150,7 @@ class _Writer:
         if not prefetched and (lines := lines_ahead(node)):
             return _sequence([*starmap(self._prefetch, lines), self._statement(node, True)])
         if isinstance(node, Store):
-            address = self._index(node.write.address)
-            return tirx.BufferStore(
-                self.buffers[node.write.buffer.name], self._value(node.stored), [address]
-            )
+            return self._store(node)
         if isinstance(node, Cases):
             chain = None
             for guards, branch in reversed(node.branches):
@@ -158,7 +160,10 @@ class _Writer:
             return chain
         loop = node.loop
         var = self._variable(loop.var, loop.name)
+        outer = self._lane, self._lanes
+        self._lane, self._lanes = (var, int(loop.extent)) if loop.kind is Kind.VECTOR else outer
         body = _sequence([self._statement(child, prefetched) for child in node.body])
+        self._lane, self._lanes = outer
         kind = _FOR_KINDS.get(loop.kind, tirx.ForKind.SERIAL)
         notes: dict[str, object] = {TENSOR_ANNOTATION: 1} if loop.kind is Kind.TENSOR else {}
         notes |= {BINDING_ANNOTATION: loop.binding} if loop.binding else {}
@@ -180,57 +185,80 @@ class _Writer:
             return self.variables[factor]
         return _CALLS[factor.op](self._index(factor.left), self._index(factor.right))
 
-    def _value(self, value: Value) -> Tir:
-        named, bindings = dict[Value, Tir](), list[tuple[Tir, Tir]]()
-        for part in _repeated(value) if self.expands else ():
-            bindings.append((tirx.Var("t", part.dtype), self._expression(part, named)))
-            named[part] = bindings[-1][0]
-        whole = self._expression(value, named)
+    def _store(self, store: Store) -> Tir:
+        """What is used twice goes through a buffer, which LLVM keeps in a register.
+
+        TVM writes a `Let`'s value out again at each use, which takes exponential time.
+        """
+        statements = list[Tir]()
+
+        def kept(value: Tir) -> Tir:
+            own = Buffer(f"t{len(self._temporaries)}", str(value.ty.dtype), (), "local")
+            self._temporaries.append(buffer := _declare(own, [self._lanes]))
+            statements.append(tirx.BufferStore(buffer, value, [self._lane]))
+            return tirx.BufferLoad(buffer, [self._lane])
+
+        value, address = self._value(store.stored, kept), self._index(store.write.address)
+        last = tirx.BufferStore(self.buffers[store.write.buffer.name], value, [address])
+        return _sequence([*statements, last])
+
+    def _side(self, value: Value) -> Tir:
+        """One that may not be evaluated, and so can have no statements before it."""
+        bindings = list[tuple[Tir, Tir]]()
+
+        def bound(part: Tir) -> Tir:
+            bindings.append((var := tirx.Var("t", str(part.ty.dtype)), part))
+            return var
+
+        whole = self._value(value, bound)
         for var, part in reversed(bindings):
             whole = tirx.Let(var, part, whole)
         return whole
 
-    def _expression(self, value: Value, named: dict[Value, Tir]) -> Tir:
-        match value:
-            case Const():
-                return tirx.const(value.number, value.dtype)
-            case Load():
-                return tirx.BufferLoad(
-                    self.buffers[value.buffer.name], [self._index(value.address)]
-                )
-            case Position():
-                return tirx.Cast(value.dtype, self._index(value.index))
-            case Choice():
-                sides = self._value(value.then), self._value(value.otherwise)
-                condition = self._condition(value.guards)
-                return tirx.call_intrin(value.dtype, "prim.if_then_else", condition, *sides)
-            case Apply() if named and value in named:
-                return named[value]
-            case Apply() if _branches(value):
-                args = map(self._value, value.args)
-                return tirx.call_intrin(value.dtype, "prim.if_then_else", *args)
-            case Apply():
-                write = operations.exact if self.expands else operations.plain
-                return write(
-                    value.op, value.dtype, [self._expression(a, named) for a in value.args]
-                )
+    def _value(self, whole: Value, let: Let) -> Tir:
+        repeated, known = _repeated(whole) if self.expands else set(), dict[Value, Tir]()
+
+        def written(value: Value) -> Tir:
+            match value:
+                case Const():
+                    return tirx.const(value.number, value.dtype)
+                case Load():
+                    address = self._index(value.address)
+                    return tirx.BufferLoad(self.buffers[value.buffer.name], [address])
+                case Position():
+                    return tirx.Cast(value.dtype, self._index(value.index))
+                case Choice():
+                    return branch(self._condition(value.guards), value.then, value.otherwise)
+                case Apply() if _branches(value):
+                    return branch(written(value.args[0]), *value.args[1:])
+                case Apply() if not self.expands:
+                    return operations.plain(value.op, value.dtype, [*map(written, value.args)])
+                case Apply() if repeated and value in repeated:
+                    if value not in known:
+                        known[value] = let(exact(value))
+                    return known[value]
+                case Apply():
+                    return exact(value)
+
+        def exact(value: Apply) -> Tir:
+            return operations.exact(value.op, value.dtype, [*map(written, value.args)], let)
+
+        def branch(condition: Tir, *sides: Value) -> Tir:
+            arguments = condition, *map(self._side, sides)
+            return tirx.call_intrin(sides[0].dtype, "prim.if_then_else", *arguments)
+
+        return written(whole)
 
 
 def _branches(value: Apply) -> bool:
     return value.op == "select" and may_trap(value)
 
 
-def _repeated(value: Value) -> list[Value]:
-    """The operations that it is sure to compute more than once, each after its own parts."""
-    counts, order = Counter[Value](), list[Value]()
-
-    def visit(node: Value) -> None:
-        if isinstance(node, Apply) and not _branches(node):
-            counts[node] += 1
-            if counts[node] == 1:
-                for arg in node.args:
-                    visit(arg)
-                order.append(node)
-
-    visit(value)
-    return [node for node in order if counts[node] > 1]
+def _repeated(value: Value) -> set[Value]:
+    """The operations on numbers that it is sure to compute more than once."""
+    counts, waiting = Counter[Value](), [value]
+    while waiting:
+        if isinstance(node := waiting.pop(), Apply) and not _branches(node):
+            counts[node] += node.dtype != "bool"
+            waiting += node.args if counts[node] < 2 else ()
+    return {node for node, count in counts.items() if count > 1}

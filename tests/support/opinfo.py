@@ -139,7 +139,9 @@ def outcome(function, tensors, dtype, runner, seed):
     for finite in (True, False):
         trials.append([extreme(x, rng, finite) if x.dtype is dtype else x for x in tensors])
     if any(x.dtype is torch.int64 for x in tensors[1:]):
-        trials.append([x if x.dtype is not torch.int64 else extreme(x, rng, False) for x in tensors])
+        trials.append(
+            [x if x.dtype is not torch.int64 else extreme(x, rng, False) for x in tensors]
+        )
     for name, given in zip(("as given", "large", "extreme", "indices"), trials, strict=False):
         right = eagerly(function, given)
         try:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,18 @@ from tvm import relax
 from tvm.relax.backend import DispatchSortScan
 
 from measure.arrays import Array, Tensor
-from nltsp.algorithm import Algorithm, Stage
+from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError
 from nltsp.program import Signature
 from nltsp.tir_nodes import Tir, is_number
-from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, cast
+from nltsp.value import Buffer, Load
 from tuner.graph import opaque
-from tuner.graph.builder import UnsupportedError
-from tuner.graph.evaluate import evaluate
-from tuner.graph.graph import Graph, Node, Opaque, written
-from tuner.graph.views import change_loads, copy_of, dense_axes, named, position, renamed, shape_of
+from tuner.graph.builder import Builder, UnsupportedError, checked_dtype
+from tuner.graph.graph import Graph, Opaque
+from tuner.graph.views import change_loads, named, renamed, shape_of
+from tuner.ops.lookups import take
+from tuner.ops.shapes import reshape
+from tuner.ops.term import Term
 from tuner.workloads.tir_import import check_static, import_algorithm
 from tuner.workloads.tir_statements import IrregularError
 from tuner.workloads.workload import Irregular
@@ -45,8 +47,7 @@ def tensor_of(name: str, expression: Tir) -> Buffer:
     sizes = getattr(kind.shape, "values", None)
     if sizes is None or not all(map(is_number, sizes)):
         raise UnsupportedError(f"a shape is not fixed ({kind.shape})")
-    if (dtype := str(getattr(kind.dtype, "dtype", kind.dtype))) not in ITEM_BYTES:
-        raise UnsupportedError(f"the type {dtype} is none of {', '.join(ITEM_BYTES)}")
+    dtype = checked_dtype(str(getattr(kind.dtype, "dtype", kind.dtype)))
     return Buffer.of(name, dtype, *map(int, sizes))
 
 
@@ -64,59 +65,30 @@ def graph_of(module: Tir, labels: Mapping[str, str]) -> Graph:
         label = "an output"
         return lowering.finish([function.body.body])
     except UnsupportedError as reason:
-        raise InputError(
-            f"{label!r:.200} is not supported: {reason}. Export the network without it, or use "
-            "torch.compile(backend='nltsp'), which leaves such parts to PyTorch."
-        ) from None
+        raise reason.refusal(f"{label!r:.200}") from None
 
 
 class Lowering:
-    """Builds one graph. What follows from constants alone is computed on the way."""
+    """Builds one graph, binding by binding."""
 
     def __init__(self, module: Tir) -> None:
-        self._module, self._numbers, self._label = module, count(), ""
-        self._inputs, self._nodes = list[Buffer](), list[Node]()
-        self._constants = dict[str, Array]()
-        self._labels = dict[str, str]()
-        self._checks = dict[str, str]()
-        self._legalised: dict[int, Tir] = {}
+        self._module, self.builder = module, Builder()
+        self._legalised = defaultdict[int, list[tuple[Tir, Tir]]](list)
         self._imported: dict[Tir, tuple[Algorithm | Irregular, Signature]] = {}
         self.meanings: dict[Tir, Meaning] = {}
 
     def inputs(self, variables: Iterable[Tir]) -> None:
         for variable in variables:
-            self.meanings[variable] = tensor_of(self._name(), variable)
-            self._inputs.append(self.meanings[variable])
+            kind = tensor_of("", variable)
+            self.meanings[variable] = self.builder.input(kind.dtype, shape_of(kind))
 
     def bind(self, binding: Tir, label: str) -> None:
-        self._label = label
+        self.builder.label = label
         self.meanings[binding.var] = self._meaning(binding.value, self._module, self.meanings)
 
     def finish(self, results: Sequence[Tir]) -> Graph:
-        self._label, outputs = "output", []
-        for buffer in flattened([self._meaning(e, self._module, self.meanings) for e in results]):
-            self._nodes.append(copy := copy_of(buffer, self._name(), shape_of(buffer)))
-            self._labels[copy.name] = self._labels[buffer.name] or self._label
-            outputs.append(copy.buffer)
-        parts = self._constants, self._labels, self._checks
-        return Graph(tuple(self._inputs), tuple(outputs), (), *parts).having(self._nodes)
-
-    def _name(self) -> str:
-        self._labels[name := f"t{next(self._numbers)}"] = self._label
-        return name
-
-    def _constant(self, array: Array) -> Buffer:
-        self._constants[name := self._name()] = np.require(array, requirements="C")
-        return Buffer.of(name, array.dtype.name, *array.shape)
-
-    def _add(self, node: Node) -> tuple[Buffer, ...]:
-        if any(name not in self._constants for name in node.reads):
-            self._nodes.append(node)
-        elif isinstance(node, Stage):
-            self._constants[node.name] = evaluate(node, self._constants)
-        else:
-            self._constants |= opaque.run(node, self._constants)
-        return written(node)
+        meanings = [self._meaning(each, self._module, self.meanings) for each in results]
+        return self.builder.finish(flattened(meanings))
 
     def _meaning(self, value: Tir, module: Tir, known: dict[Tir, Meaning]) -> Meaning:
         if isinstance(value, tvm.ir.Var):
@@ -132,7 +104,7 @@ class Lowering:
         if isinstance(value, tvm.ir.GenericConst) and isinstance(value.ty, relax.TensorType):
             if value not in known:
                 tensor_of("", value)
-                known[value] = self._constant(_array_of(value.value))
+                known[value] = self.builder.constant(array_of(value.value))
             return known[value]
         if isinstance(value, relax.If | relax.Function):
             raise UnsupportedError("it is control flow")
@@ -155,18 +127,13 @@ class Lowering:
             results = self._loops(module[call.args[0]], flattened(arguments[1]))
             return results if isinstance(call.ty, relax.TupleType) else results[0]
         if name in _RESHAPES:
-            result = tensor_of(self._name(), call)
-            if (source := self._constants.get(arguments[0].name)) is not None:
-                return self._constant(source.reshape(shape_of(result)))
-            return self._add(copy_of(arguments[0], result.name, shape_of(result)))[0]
+            return tensor_of(arguments[0].name, call)
         if name == "relax.shape_of":
             return relax.ShapeExpr(shape_of(arguments[0]))
         if name == "relax.shape_to_tensor" and all(map(is_number, arguments[0].values)):
-            return self._constant(np.array([*map(int, arguments[0].values)], np.int64))
+            return self.builder.constant(np.array([*map(int, arguments[0].values)], np.int64))
         if name == "relax.take" and call.attrs.mode == "fast":
-            if taken := self._take(call, *arguments):
-                return taken
-            call = relax.op.take(*call.args, call.attrs.axis, "clip")
+            return self._take(*arguments, call.attrs.axis)
         if name == "relax.concat":
             arguments = [tuple(buffer for buffer in arguments[0] if int(buffer.size))]
         if module is not self._module or not name.startswith("relax.") or "call_" in name:
@@ -183,7 +150,7 @@ class Lowering:
                 return relax.Tuple([*map(argument, meaning)])
             if not isinstance(meaning, Buffer):
                 return meaning
-            array = self._constants.get(meaning.name)
+            array = self.builder.constants.get(meaning.name)
             if (
                 array is not None
                 and array.size <= 8
@@ -201,40 +168,24 @@ class Lowering:
             with builder.function("main", list(params)):
                 builder.emit_func_output(builder.emit(alone))
             module = builder.get()
-            if (key := tvm_ffi.structural_hash(module)) not in self._legalised:
-                module = relax.transform.DecomposeOpsForInference()(module)
-                with tvm.target.Target("llvm"):
-                    module = DispatchSortScan()(module) if call.op.name in _SCANS else module
-                module = relax.transform.LegalizeOps()(module)
-                self._legalised[key] = module
+            # Modules that differ only in a constant's elements have the same hash.
+            alike = self._legalised[tvm_ffi.structural_hash(module)]
+            legal = next((m for own, m in alike if tvm_ffi.structural_equal(own, module)), None)
+            if legal is None:
+                alike.append((module, legal := _legalised(module, call)))
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
             raise UnsupportedError(f"TVM cannot lower {call.op.name} ({error!s:.200})") from error
-        return self._legalised[key], list(params.values())
+        return legal, list(params.values())
 
-    def _take(self, call: Tir, data: Buffer, indices: Meaning) -> Buffer | None:
-        """The result, if the indices are known. If not, a check that they are within the data."""
-        if not isinstance(indices, Buffer) or call.attrs.axis is None:
-            return None
-        axis, result = int(call.attrs.axis) % len(data.shape), tensor_of(self._name(), call)
-        extent, chosen = int(data.shape[axis]), self._constants.get(indices.name)
-        if chosen is None:
-            index = cast(indices.at(*position(axes := dense_axes(shape_of(indices)))), "int64")
-            past = Apply("ge", (index, Const(extent, "int64")), "bool")
-            outside = Apply("or", (past, Apply("lt", (index, Const(0, "int64")), "bool")), "bool")
-            check = replace(Stage.of(self._name(), (), cast(outside, "int32"), axes), combine="max")
-            self._checks[check.name] = (
-                f"{self._label!r:.200} got an index outside 0 to {extent - 1}"
-            )
-            self._add(renamed(check))
-        elif data.name in self._constants and (-extent <= chosen).all() and (chosen < extent).all():
-            return self._constant(np.asarray(self._constants[data.name].take(chosen, axis)))
-        elif chosen.size == 1 and -extent <= chosen.item() < extent:
-            axes = dense_axes([1 if at == axis else n for at, n in enumerate(shape_of(data))])
-            at = position(axes)
-            at[axis] += chosen.item() % extent
-            self._add(Stage.of(result.name, axes, data.at(*at)))
-            return result
-        return None
+    def _take(self, data: Buffer, indices: Meaning, axis: int | None) -> Buffer:
+        """TVM's would read outside the data. A fixed index may count from the end."""
+        if not isinstance(indices, Buffer):
+            if not is_number(index := getattr(indices, "value", indices)):
+                raise UnsupportedError("its index is no tensor, and is not fixed")
+            indices = self.builder.constant(np.array(int(index)))
+        x, rows = Term.of(self.builder, data), Term.of(self.builder, indices)
+        x = reshape(x, [x.size]) if axis is None else x
+        return take(x, int(axis or 0), rows, wraps=rows.array is not None).buffer
 
     def _loops(self, func: Tir, given: list[Buffer]) -> tuple[Buffer, ...]:
         if func not in self._imported:
@@ -245,23 +196,36 @@ class Lowering:
         ):
             raise UnsupportedError("its function writes an input, or leaves an output unwritten")
         inputs = [
-            given[at] if at < len(given) else self._constant(np.zeros_like(Tensor.of(own).empty()))
+            given[at]
+            if at < len(given)
+            else self.builder.constant(np.zeros_like(Tensor.of(own).empty()))
             for at, own in zip(signature.reads, signature.inputs, strict=True)
         ]
         if isinstance(definition, Irregular):
-            outputs = tuple(replace(buffer, name=self._name()) for buffer in signature.outputs)
-            return self._add(Opaque(definition, tuple(inputs), outputs))
+            outputs = tuple(
+                replace(buffer, name=self.builder.name()) for buffer in signature.outputs
+            )
+            return self.builder.add(Opaque(definition, tuple(inputs), outputs))
         names = {own.name: b.name for own, b in zip(definition.inputs, inputs, strict=True)}
-        names |= {stage.name: self._name() for stage in definition.stages}
+        names |= {stage.name: self.builder.name() for stage in definition.stages}
 
         def ours(load: Load) -> Load:
             return named(load, names[load.buffer.name])
 
         for stage in definition.stages:
-            self._add(
+            self.builder.add(
                 replace(stage, write=ours(stage.write), value=change_loads(stage.value, ours))
             )
         return tuple(replace(buffer, name=names[buffer.name]) for buffer in definition.outputs)
+
+
+def _legalised(module: Tir, call: Tir) -> Tir:
+    """In training, a batch norm has the statistics of its batch, and so TVM's own loops."""
+    if not (call.op.name == "relax.nn.batch_norm" and call.attrs.training):
+        module = relax.transform.DecomposeOpsForInference()(module)
+    with tvm.target.Target("llvm"):
+        module = DispatchSortScan()(module) if call.op.name in _SCANS else module
+    return relax.transform.LegalizeOps()(module)
 
 
 def _definition(func: Tir) -> tuple[Algorithm | Irregular, Signature]:
@@ -277,7 +241,7 @@ def _definition(func: Tir) -> tuple[Algorithm | Irregular, Signature]:
         raise UnsupportedError(str(error).partition(". ")[0].rstrip(".")) from error
 
 
-def _array_of(tensor: Tir) -> Array:
+def array_of(tensor: Tir) -> Array:
     return np.asarray(tensor.numpy() if "float16" in str(tensor.dtype) else np.from_dlpack(tensor))
 
 

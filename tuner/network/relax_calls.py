@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
-from tvm import relax, s_tir
+from tvm import relax, s_tir, tirx
 
 from measure.arrays import Array, Tensor, numpy_dtype
 from measure.cpu import tir
@@ -18,7 +18,7 @@ from nltsp.program import TirProgram
 from nltsp.tir_nodes import Tir
 from tuner.graph.layers import Layer
 from tuner.network.part import Part
-from tuner.network.relax_plan import blocks_of, function_of
+from tuner.network.relax_plan import assertion, blocks_of, function_of
 from tuner.network.session import Tuned
 
 _OPAQUE = 8  # As a function's `op_pattern`, it keeps later passes from fusing it.
@@ -54,6 +54,8 @@ class Emitter:
             given = {n: values[b] for n, b in layer.buffers.items() if b in values}
             called = self._call(layer, given | self._weights(layer, step, steps.weights), results)
             values |= {layer.buffers[t.name]: each for t, each in zip(own, called, strict=True)}
+        if part.checks and not part.arranged:
+            values |= self._checked(part, values)
         flat = (values[name] for name in part.outputs)
         for variable in outputs:
             value = self.builder.normalize(self._shaped(variable.ty, flat))
@@ -69,6 +71,21 @@ class Emitter:
         callee = self._added(function, "network")
         called = self._called(callee, [*inputs, constant], [*steps.plan.outputs, arena])
         return dict(zip(part.outputs, called, strict=False))
+
+    def _checked(self, part: Part, values: dict[str, Tir]) -> dict[str, Tir]:
+        """The smallest output, copied by a function that raises if a check has failed."""
+        name, tensor = min(part.outputs.items(), key=lambda pair: pair[1].size_bytes)
+        flags = [tirx.decl_buffer([], "int32", "flag", layout=None) for _ in part.checks]
+        x, y = (tirx.decl_buffer(tensor.shape, tensor.dtype, each, layout=None) for each in "xy")
+        body = [
+            assertion(tirx.BufferLoad(flag, []), message)
+            for flag, message in zip(flags, part.checks.values(), strict=True)
+        ]
+        size = tirx.IntImm("int64", tensor.size_bytes)
+        body.append(tirx.Evaluate(tirx.call_extern("int64", "memcpy", y.data, x.data, size)))
+        callee = self._added(tirx.PrimFunc([*flags, x, y], tirx.SeqStmt(body)), "check")
+        given = [self._bind(relax.op.reshape(values[flag], ())) for flag in part.checks]
+        return {name: self._called(callee, [*given, values[name]], [tensor])[0]}
 
     def _shaped(self, kind: Tir, flat: Iterator[Tir]) -> Tir:
         if isinstance(kind, relax.TupleType):

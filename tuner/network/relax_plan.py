@@ -26,6 +26,12 @@ def blocks_of(steps: Steps) -> list[Tensor]:
     return [Tensor(name, "uint8", (max(size, 1),)) for name, size in sizes.items()]
 
 
+def assertion(flag: Tir, message: str) -> Tir:
+    """It raises unless the int32 is zero."""
+    texts = [tirx.StringImm(f"{message}. Check the integers among the inputs.")]
+    return tirx.AssertStmt(tirx.StringImm("ValueError"), tirx.EQ(flag, 0), texts)
+
+
 def function_of(
     part: Part, steps: Steps, kernels: Kernels, programs: Mapping[str, Program], builder: Tir
 ) -> Tir:
@@ -56,6 +62,9 @@ def function_of(
                 callee, [address(places[name]) for name in names], ret_ty=tvm.ir.PrimType("int32")
             )
             body.append(tirx.Evaluate(call))
+    for message, offset in plan.checks.items():
+        lowest = tirx.BufferLoad(flat[ARENA], [tirx.IntImm("int64", offset)])
+        body.append(assertion(lowest.astype("int32"), message))
     inputs, outputs = params[2:][: len(plan.inputs)], params[2 + len(plan.inputs) :]
     return tirx.PrimFunc([*inputs, params[WEIGHTS], *outputs, params[ARENA]], tirx.SeqStmt(body))
 

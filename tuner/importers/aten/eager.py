@@ -56,7 +56,9 @@ def original(
 
     outputs = tuple(f"output{at}" for at in range(len(graph.outputs)))
     sizes = frozenset(reader.builder.table_sizes)
-    return Original(graph, tuple(inputs), outputs, tuple(examples), run, "PyTorch", inner, wide, sizes)
+    return Original(
+        graph, tuple(inputs), outputs, tuple(examples), run, "PyTorch", inner, wide, sizes
+    )
 
 
 def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -56,7 +55,9 @@ def _cat(out: Traced, parts: Sequence[Term], dim: int) -> Term:
     return shapes.concat([part.cast(out.dtype).stored for part in parts if part.size], dim)
 
 
-def _strided(out: Traced, storage: Term, size: Sequence[int], stride: Sequence[int], at: int) -> Term:
+def _strided(
+    out: Traced, storage: Term, size: Sequence[int], stride: Sequence[int], at: int
+) -> Term:
     """The reader gives it the whole storage."""
     return storage.viewed(size, lambda p: [sum(i * n for i, n in zip(p, stride, strict=True)) + at])
 
@@ -147,7 +148,9 @@ def _scatter(
     else:
         source = own.filled(source)
     if not include_self:
-        start = 1 if combine == "mul" else identity(combine, x.dtype.replace("bool", "uint8")).number
+        start = (
+            1 if combine == "mul" else identity(combine, x.dtype.replace("bool", "uint8")).number
+        )
         x = put(x, own.filled(start), "set")
     result = put(x, source, combine)
     if reduce != "mean":

@@ -45,7 +45,9 @@ def _common(out: Traced, *operands: Operand) -> list[Term]:
         for x in operands
     ]
     dtype = str(torch.result_type(*likes)).removeprefix("torch.")
-    typed = (x.cast(dtype) if isinstance(x, Term) else full(out.builder, (), x, dtype) for x in operands)
+    typed = (
+        x.cast(dtype) if isinstance(x, Term) else full(out.builder, (), x, dtype) for x in operands
+    )
     return [x.wide for x in typed]
 
 

@@ -22,7 +22,18 @@ from tuner.ops.term import Term, constant, full
 
 _RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
 # They look at their tensor's type and shape alone, or assert what the trace has settled.
-_BLIND = ("zeros_like", "ones_like", "full_like", "empty_like", "zero", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
+_BLIND = (
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "empty_like",
+    "zero",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_empty",
+    "new_empty_strided",
+)
 _SETTLED = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 _MAX_LISTED = 8
 
@@ -141,7 +152,9 @@ class Reader:
             out = Traced(self.builder, target, *(kinds[0] if kinds else ("", ())))
             results = rule(out, *args, **kwargs)
         elif target in around:
-            raise UnsupportedError("it is random" if is_random else f"there is no kernel for {target}")
+            raise UnsupportedError(
+                "it is random" if is_random else f"there is no kernel for {target}"
+            )
         else:
             results = self._decomposed(target, args, kwargs, (*around, target), is_random)
         return self._as_traced(results if isinstance(results, list) else [results], traced)
@@ -219,7 +232,9 @@ def _results(graph: fx.Graph, known: Mapping[fx.Node, Meaning]) -> list[Meaning]
 def _name(target: Any) -> str:
     """Less the overload. The copy of a view is read as the view."""
     name: str = getattr(getattr(target, "overloadpacket", None), "__name__", "")
-    return name.removesuffix("_copy") if torch.Tag.view_copy in getattr(target, "tags", ()) else name
+    return (
+        name.removesuffix("_copy") if torch.Tag.view_copy in getattr(target, "tags", ()) else name
+    )
 
 
 def _rule(target: Any) -> Rule | None:

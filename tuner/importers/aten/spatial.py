@@ -18,9 +18,7 @@ from tuner.ops.windows import Window
 Sizes = Sequence[int]
 
 
-def _product_and_sum(
-    out: Traced, term: Term, a: Term, b: Term, beta: float, alpha: float
-) -> Term:
+def _product_and_sum(out: Traced, term: Term, a: Term, b: Term, beta: float, alpha: float) -> Term:
     """With a `beta` of zero, not even a NaN in the term counts."""
     result = products.matmul(a, b)
     result = result if alpha == 1 else result * alpha
@@ -55,7 +53,9 @@ def _for_each_head(x: Term, query: Term) -> Term:
 
 def _window(rank: int, sizes: Sizes, strides: Sizes, pads: Sizes, dilations: Sizes) -> Window:
     """One number stands for all axes, and no strides for the sizes."""
-    each = [tuple(given) * (rank // len(given)) for given in (sizes, strides or sizes, dilations, pads)]
+    each = [
+        tuple(given) * (rank // len(given)) for given in (sizes, strides or sizes, dilations, pads)
+    ]
     return Window(each[0], each[1], each[2], tuple((amount, amount) for amount in each[3]))
 
 
@@ -97,7 +97,10 @@ def _adaptive_pool(out: Traced, x: Term, _: Sizes, rank: int, averages: bool) ->
             return [_average_pool(out, x, sizes, sizes, [0], False, True, rank=rank)]
         return [*_max_pool(out, x, sizes, sizes, [0], [1], rank=rank)]
     for axis, extent, count in zip(range(x.rank - rank, x.rank), extents, counts, strict=True):
-        starts, ends = np.arange(count) * extent // count, -(-np.arange(1, count + 1) * extent // count)
+        starts, ends = (
+            np.arange(count) * extent // count,
+            -(-np.arange(1, count + 1) * extent // count),
+        )
         rows, shares = _taps([np.arange(*pair) for pair in zip(starts, ends, strict=True)])
         if averages:
             x = lookups.resampled(x, axis, rows, shares / (ends - starts))
@@ -162,7 +165,9 @@ _UPSAMPLES = (
     "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
 )
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["mm.default", "bmm.default", "mv", "dot"], lambda _, *ab: products.matmul(*ab)),
+    **dict.fromkeys(
+        ["mm.default", "bmm.default", "mv", "dot"], lambda _, *ab: products.matmul(*ab)
+    ),
     **dict.fromkeys(["addmm.default", "baddbmm.default", "addmv"], _product_and_sum),
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention_for_cpu": lambda out, q, k, v, *args, attn_mask, scale: (
