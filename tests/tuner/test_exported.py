@@ -66,7 +66,11 @@ CASES = {
         [-1, 1],
     ),
     "half sums": (
-        lambda x: (functional.adaptive_avg_pool2d(x, 1), x.mean(), (x * tensor([0, 1]).repeat(28)).var()),
+        lambda x: (
+            functional.adaptive_avg_pool2d(x, 1),
+            x.mean(),
+            (x * tensor([0, 1]).repeat(28)).var(),
+        ),
         MAP,
         [25, 25, 25, 156.25],
     ),
@@ -150,10 +154,12 @@ def test_a_refusal_names_its_cause(function, message):
         graph_of(function, torch.ones(4))
 
 
-def test_chains_of_any_length_are_built(compiled):
+def test_long_chains_are_built(compiled):
     def chain(x):
-        for _ in range(100):
+        for _ in range(30):
             x = functional.hardtanh(functional.gelu(torch.tanh(x * torch.sigmoid(x)))) + 0.5
+        for _ in range(300):
+            x = (x + 0.001) * 0.999
         return x
 
     x = torch.randn(40)

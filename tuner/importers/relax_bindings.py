@@ -41,7 +41,10 @@ def original_of(
     own = [tuple(buffer.name for buffer in each) for each in (graph.inputs, graph.outputs)]
     examples = examples_for([*map(Tensor.of, graph.inputs)], None, seed)
     sizes = frozenset(lowering.builder.table_sizes)
-    return Original(graph, own[0], own[1], examples, run, "", inner, wide, sizes)
+    has_halves = any("float16" in str(each.ty) for each in (*inputs, *names.values()))
+    return Original(
+        graph, own[0], own[1], examples, run, "", inner, wide if has_halves else None, sizes
+    )
 
 
 class _Untuned:
@@ -85,7 +88,8 @@ class _Untuned:
             fresh[binding.var] = relax.Var("t", binding.var.ty)
             body.append(relax.VarBinding(fresh[binding.var], value))
         results = relax.Tuple([fresh[variable] for variable in self._results])
-        function = relax.Function(params, relax.SeqExpr([relax.BindingBlock(body)], results))
+        whole = relax.SeqExpr([relax.BindingBlock(body)], results)
+        function = relax.Function(params, whole, relax.TupleType([v.ty for v in self._results]))
         try:
             module = tvm.IRModule(
                 {v: f.without_attr("global_symbol") for v, f in self._module.functions_items()}

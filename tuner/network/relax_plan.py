@@ -28,8 +28,8 @@ def blocks_of(steps: Steps) -> list[Tensor]:
 
 def assertion(flag: Tir, message: str) -> Tir:
     """It raises unless the int32 is zero."""
-    texts = [tirx.StringImm(f"{message}. Check the integers among the inputs.")]
-    return tirx.AssertStmt(tirx.StringImm("ValueError"), tirx.EQ(flag, 0), texts)
+    texts = [tvm.ir.StringImm(f"{message}. Check the integers among the inputs.")]
+    return tirx.AssertStmt(tvm.ir.StringImm("ValueError"), tirx.EQ(flag, 0), texts)
 
 
 def function_of(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import prod
 
 from nltsp.algorithm import Algorithm, Axis, Stage
@@ -11,6 +12,8 @@ from nltsp.steps import FuseConsumer, Inline, Step
 from nltsp.value import Apply, Choice, Const, Load, Value, loads, names, uncast, walk
 
 _MAX_SELECTOR_EXTENT = 8
+# Values are trees, so each stage that is put in another can multiply its size.
+_MAX_NODES = 256
 
 
 def long_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
@@ -141,6 +144,8 @@ def _should_inline(
     if chooses(stage):
         return inline_padding and is_padded(stage.value)
     readers = algorithm.consumers(stage)
+    if any(_is_too_large(stage, reader) for reader in readers):
+        return False
     if in_blocks and len(readers) == 1 and not readers[0].reduce:
         return len({load for load in loads(readers[0].value) if load.buffer == stage.buffer}) == 1
     uses = sum(
@@ -164,4 +169,14 @@ def _can_absorb(algorithm: Algorithm, producer: Fused, consumer: Stage) -> bool:
         and buffer.shape == consumer.buffer.shape
         and all(load.index == consumer.write.index for load in own)
         and not chooses(consumer)
+        and not _is_too_large(producer.stage, *producer.epilogue, consumer)
     )
+
+
+def _is_too_large(first: Stage, *chain: Stage) -> bool:
+    """Whether the last grows too much if each is computed in the next. A sum is only read."""
+    added = 0
+    for before, stage in pairwise((first, *chain)):
+        uses = sum(load.buffer.name == before.name for load in loads(stage.value))
+        added = 0 if before.reduce else uses * (len([*walk(before.value)]) + added - 1)
+    return added > _MAX_NODES

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import InputError
-from tuner.importers.exported import array_of
+from tuner.importers.aten import original
+from tuner.importers.aten.tensors import array_of
 from tuner.network.part import Part
 from tuner.torch_backend.pieces import Call, Piece, Pieces, alone, memory_order
-from tuner.torch_backend.reading import original
 from tuner.torch_backend.tracing import storages_of
 
 

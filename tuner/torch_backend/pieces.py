@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tuner.torch_backend.reading import objection
+from tuner.importers.aten import objection
 from tuner.torch_backend.tracing import (
     has_fixed_sizes,
     is_aten,

@@ -21,7 +21,9 @@ from tuner.graph.builder import UnsupportedError
 from tuner.ops.term import Term
 
 # On some of PyTorch's own samples, their decompositions do not give what their kernels do.
-_UNFAITHFUL = frozenset[str]()
+_UNFAITHFUL = frozenset(
+    ["_softmax_backward_data", "multi_margin_loss", "multilabel_margin_loss_forward"]
+)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def original(
     module: fx.GraphModule,
     inputs: Mapping[str, fx.Node],
     constants: Mapping[fx.Node, torch.Tensor],
-    examples: Sequence[Array],
+    examples: tuple[Array, ...],
     source: Callable[..., Any] | None = None,
 ) -> Original:
     """The first three are as `read` takes them. `source` is what the module was traced from."""
@@ -56,9 +56,10 @@ def original(
 
     outputs = tuple(f"output{at}" for at in range(len(graph.outputs)))
     sizes = frozenset(reader.builder.table_sizes)
-    return Original(
-        graph, tuple(inputs), outputs, tuple(examples), run, "PyTorch", inner, wide, sizes
-    )
+    traced = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    has_halves = any(getattr(each, "dtype", None) in _HALVES for each in traced)
+    parts = run, "PyTorch", inner, wide if has_halves else None, sizes
+    return Original(graph, tuple(inputs), outputs, examples, *parts, exact_at_extremes=True)
 
 
 def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:

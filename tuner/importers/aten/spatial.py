@@ -132,16 +132,15 @@ def _upsample(out: Traced, x: Term, *args: Any) -> Term:
         combs = torch.arange(extent) % period == torch.arange(period)[:, None]
         dtype = torch.float64 if x.dtype == "float64" else torch.float32
         probe = partial(_probed, out.operator, args, x.rank - 2, axis - 2)
-        weights, by_nans, by_infinities = (
-            probe(torch.where(combs, tooth, 0.0).to(dtype)) for tooth in (1, torch.nan, torch.inf)
-        )
-        firsts = np.clip(np.arange(count) * extent // count - period // 2, 0, extent - period)
+        weights, spread = (probe(torch.where(combs, n, 0.0).to(dtype)) for n in (1, torch.nan))
+        centres = probe(torch.arange(extent, dtype=dtype)[None]).astype(np.int64)
+        firsts = np.clip(centres - period // 2, 0, extent - period)
         places = (np.arange(period)[:, None] - firsts) % period + firsts
-        # At an edge it may read a row once more, with a weight of zero that an infinity shows.
-        used = np.concatenate([np.isnan(by_infinities) & (weights != 0), np.isnan(by_nans)])
-        taps, shares = _taps([*map(np.flatnonzero, used.T)])
-        rows = np.take_along_axis(places, taps % period, 0)
-        shares = shares * np.take_along_axis(weights, taps % period, 0) * (taps >= period)
+        teeth, shares = _taps([*map(np.flatnonzero, np.isnan(spread).T)])
+        rows, shares = (
+            np.take_along_axis(places, teeth, 0),
+            shares * np.take_along_axis(weights, teeth, 0),
+        )
         x = lookups.resampled(x, axis, rows, None if copies else shares)
     return x
 
@@ -149,15 +148,16 @@ def _upsample(out: Traced, x: Term, *args: Any) -> Term:
 def _probed(operator: Any, args: Sequence[Any], rank: int, axis: int, rows: torch.Tensor) -> Array:
     """The operator's result for each row, which lies along that one of its spatial axes."""
     alone = [
-        [size if at == axis else type(size)(1) for at, size in enumerate(arg)]
+        [n if at == axis else 2 if isinstance(n, int) else 1.0 for at, n in enumerate(arg)]
         if isinstance(arg, Sequence)
         else arg
         for arg in args
     ]
     if not operator.__name__.endswith(".vec"):
         alone[-rank:] = [scale if at == axis else None for at, scale in enumerate(alone[-rank:])]
-    shape = [len(rows), 1, *(rows.shape[1] if at == axis else 1 for at in range(rank))]
-    return np.asarray(operator(rows.reshape(shape), *alone).reshape(len(rows), -1))
+    given = rows.reshape(len(rows), 1, -1, *[1] * (rank - 1)).expand(-1, -1, -1, *[2] * (rank - 1))
+    result = operator(given.movedim(2, 2 + axis).contiguous(), *alone).movedim(2 + axis, 1)
+    return np.asarray(result.flatten(2)[..., 0])
 
 
 _UPSAMPLES = (
