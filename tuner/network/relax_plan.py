@@ -29,7 +29,8 @@ def blocks_of(steps: Steps) -> list[Tensor]:
 def assertion(flag: Tir, message: str) -> Tir:
     """It raises unless the int32 is zero."""
     texts = [tvm.ir.StringImm(f"{message}. Check the integers among the inputs.")]
-    return tirx.AssertStmt(tvm.ir.StringImm("ValueError"), tirx.EQ(flag, 0), texts)
+    # The condition comes first, though the parameters are named the other way round.
+    return tirx.AssertStmt(tirx.EQ(flag, 0), tvm.ir.StringImm("ValueError"), texts)
 
 
 def function_of(
