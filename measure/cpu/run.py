@@ -49,7 +49,7 @@ class Runners:
         self._runtime = Handle(runtime, os.RTLD_GLOBAL)
         self._runtime.threads = threads
         ring = Ring(cold_bytes) if cold_bytes else None
-        self._problems, self._shared = problems, (threads, seed, Spares(), ring)
+        self._problems, self._shared = problems, (seed, Spares(), ring)
         # With one problem, a fault of its reference is the whole run's, and shows at once.
         self._kept = {0: Runner(problems[0], *self._shared)} if len(problems) == 1 else {}
 
@@ -65,10 +65,8 @@ class Runners:
 class Runner:
     """Holds one workload's arrays and reference for all of its candidates."""
 
-    def __init__(
-        self, problem: Problem, threads: int, seed: int, spares: Spares, ring: Ring | None
-    ) -> None:
-        self._problem, self._threads, self._spares = problem, threads, spares
+    def __init__(self, problem: Problem, seed: int, spares: Spares, ring: Ring | None) -> None:
+        self._problem, self._spares = problem, spares
         self._ring = ring if problem.cold else None
         self._arrays = {t.name: fenced(t, NUMPY_OFFSET) for t in problem.inputs}
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
