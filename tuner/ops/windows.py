@@ -54,11 +54,17 @@ class Window:
         return [at * stride + k * gap for at, stride, k, gap in each]
 
     def over(self, x: Term, fill: float, counts: Sequence[int]) -> Term:
-        """What it sees at so many stops: the other axes, then the stops, then the taps."""
+        """What it sees at so many stops: the other axes, then the stops, then the taps.
+
+        Taps that lie past the data at every stop are left out, for some windows dwarf their maps.
+        """
         lead = x.rank - len(self.sizes)
-        padded = pad(x.stored, self.reaching(counts, x.shape[lead:]).pads, fill).stored
+        each = zip(self.sizes, x.shape[lead:], self.pads, self.dilations, strict=True)
+        sizes = [max(min(size, (n + pair[0] - 1) // gap + 1), 1) for size, n, pair, gap in each]
+        short = replace(self, sizes=tuple(sizes)).reaching(counts, x.shape[lead:])
+        padded = pad(x.stored, short.pads, fill).stored
         return padded.viewed(
-            (*x.shape[:lead], *counts, *self.sizes),
+            (*x.shape[:lead], *counts, *sizes),
             lambda p: [*p[:lead], *self.place(p[lead : x.rank], p[x.rank :])],
         )
 
