@@ -26,7 +26,7 @@ IMAGE = "(float[1,8,6,6] x) => (float[] y)"
 def test_batch_norms_and_residuals_are_fused():
     part = part_of(saved(residual_block()), "batch=1")
     assert_layers_are_right(part)
-    assert [layer.label for layer in part.layers if layer.label != "row"] == ["b", "d", "scores"]
+    assert [layer.label for layer in part.layers if layer.label != "row"] == ["a", "d", "f"]
 
 
 def test_one_layout_runs_through_and_equal_layers_share_a_task():
@@ -123,8 +123,7 @@ def test_a_damaged_file_is_named(damage, message):
         ("y = my.Swirl(x)", r"my\.Swirl"),
         ("y = Det(x)", "Det"),
         ("y = RandomNormalLike(x)", "RandomNormalLike"),
-        ("a = IsInf<detect_negative=0>(x) y = Cast<to=1>(a)", "IsInf"),
-        ("spots = NonZero(x) y = Cast<to=1>(spots)", "'spots' is not supported"),
+        ("spots = NonZero(x) y = Cast<to=1>(spots)", "NonZero 'spots': the shape .* depends on"),
     ],
 )
 def test_an_unsupported_operator_is_named(body, message):

@@ -40,6 +40,8 @@ class Original:
 
     It is `exact_at_extremes` if it is known to be right on NaN, on infinities and on integers that
     overflow. Only then is the network checked on those.
+
+    `timed` is the original as users run it, where `run` does without its optimisations.
     """
 
     graph: Graph
@@ -53,6 +55,7 @@ class Original:
     table_sizes: frozenset[int] = frozenset()
     weights: frozenset[str] = frozenset()
     exact_at_extremes: bool = False
+    timed: Callable[..., object] | None = None
 
     def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
         """If it refuses integers that we drew, as a zero for a divisor, others take their place."""

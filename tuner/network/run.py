@@ -99,7 +99,10 @@ class NetworkRun:
 
     def _compare(self, tuned: Tuned) -> list[float]:
         """Each side's threads spin for a while after its turn, so the turns are long."""
-        calls: list[Callable[..., object]] = [self.original.run, tuned.assembly.steps[0].call]
+        calls: list[Callable[..., object]] = [
+            self.original.timed or self.original.run,
+            tuned.assembly.steps[0].call,
+        ]
         times = list[float](), list[float]()
         for _ in range(_TURNS):
             for call, own in zip(calls, times, strict=True):

@@ -1,0 +1,38 @@
+"""ONNX's own node tests: each is computed rightly, on extreme inputs too, or refused by name."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import Compiler
+from tests.support.onnx_nodes import cases, outcome
+
+SHARDS = 16
+# All other operators are read, unless a test has a type that stages lack, or an empty tensor.
+UNREAD = set()
+
+
+@pytest.fixture(scope="module")
+def build(compiler, tmp_path_factory):
+    return Compiler(tmp_path_factory.mktemp("kernels"))
+
+
+def check(names, build, capfd):
+    tuned = 0
+    for case in map(cases().get, names):
+        cause, faults = outcome(case, build, ".")
+        assert not faults, case.name
+        may_be_refused = cause in ("a type that stages lack", "an empty tensor")
+        assert not cause or may_be_refused or case.operator in UNREAD, (case.name, cause)
+        tuned += not cause
+    assert tuned > len(names) / 2
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_sample(build, capfd):
+    check(np.random.default_rng(0).choice(sorted(cases()), 50, replace=False), build, capfd)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_all(shard, build, capfd):
+    check(sorted(cases())[shard::SHARDS], build, capfd)

@@ -1,0 +1,114 @@
+"""Run the user's ONNX model, for our network to be compared with."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from measure.arrays import Array
+from measure.scratch import naming_a_full_disk, scratch_folder
+from nltsp.errors import InputError
+from nltsp.value import Buffer, accumulator_dtype
+from tuner.graph.views import shape_of
+from tuner.importers import onnx_runtime, onnx_variants
+from tuner.importers.onnx_reader.reader import Reading
+from tuner.importers.onnx_runtime import Engine
+
+_RUNTIME, _EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
+
+
+class OnnxOriginal:
+    """ONNX Runtime runs it if it has all the kernels, and ONNX's own evaluator if not.
+
+    The weights move from `model` to a scratch file, which lasts as long as this object and which
+    all variants of the model share.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        model: onnx.ModelProto,
+        reading: Reading,
+        examples: Sequence[Array],
+        threads: int,
+    ) -> None:
+        self._path, self._held, self._threads = path, reading.held, threads
+        self._inputs = [each.name for each in model.graph.input]
+        self._folder = (stack := ExitStack()).enter_context(scratch_folder())
+        weakref.finalize(self, stack.close)
+        with naming_a_full_disk():
+            onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
+        dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
+        self._checked = onnx_variants.keeping_nans(model, dtypes)
+        self.peer = _RUNTIME
+        self._engine, self.peer = self._loaded(self._checked)
+        if self.peer == _RUNTIME and not self._gives(reading.graph.outputs, examples):
+            runtime, self.peer = self._engine, _EVALUATOR
+            self._engine, _ = self._loaded(self._checked)
+            if not self._gives(reading.graph.outputs, examples):
+                self._engine, self.peer = runtime, _RUNTIME
+
+    @property
+    def has_halves(self) -> bool:
+        return any(accumulator_dtype(b.dtype) != b.dtype for b in self._held.values())
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        return self._results(self._engine, inputs)
+
+    def timed(self, *inputs: Array) -> Sequence[Array]:
+        return self._results(self._optimised, inputs)
+
+    def wide(self, *inputs: Array) -> Sequence[Array]:
+        widened = [x.astype(accumulator_dtype(x.dtype.name), copy=False) for x in inputs]
+        return self._results(self._wide, widened)
+
+    def inner(self, *inputs: Array) -> dict[str, Array]:
+        """Of the values that share a buffer, as a reshape's do, the first stands for it."""
+        names = {buffer.name: name for name, buffer in reversed([*self._held.items()])}
+        engine, _ = self._loaded(onnx_variants.giving(self._checked, names.values()))
+        return dict(zip(names, self._results(engine, inputs), strict=True))
+
+    @cached_property
+    def _optimised(self) -> Engine:
+        if self.peer != _RUNTIME:
+            return self._engine
+        session = self._blaming(onnx_runtime.session, self._folder / "model.onnx", self._threads)
+        return lambda feeds: list(session.run(None, feeds))
+
+    @cached_property
+    def _wide(self) -> Engine:
+        return self._loaded(onnx_variants.widened(self._checked))[0]
+
+    def _loaded(self, model: onnx.ModelProto) -> tuple[Engine, str]:
+        with naming_a_full_disk():
+            onnx.save(model, path := self._folder / "variant.onnx")
+        if self.peer == _RUNTIME and (engine := onnx_runtime.literal(path, self._threads)):
+            return engine, _RUNTIME
+        return self._blaming(onnx_runtime.evaluator, onnx.load(path)), _EVALUATOR
+
+    def _gives(self, outputs: Sequence[Buffer], examples: Sequence[Array]) -> bool:
+        """Whether it runs, to these shapes. A failure may be the inputs', so others are tried."""
+        for made in (np.asarray, np.ones_like, np.zeros_like):
+            with suppress(InputError):
+                shapes = [result.shape for result in self.run(*map(made, examples))]
+                return shapes == [*map(shape_of, outputs)]
+        return False
+
+    def _results(self, engine: Engine, inputs: Sequence[Array]) -> list[Array]:
+        return [
+            *self._blaming(engine, dict(zip(self._inputs, map(np.asarray, inputs), strict=True)))
+        ]
+
+    def _blaming(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:  # Neither has a common base for its errors.
+            raise InputError(
+                f"the original of {self._path} fails: {error!s:.500}\n"
+                "Check --input-shape and the inputs, or export it again."
+            ) from error
