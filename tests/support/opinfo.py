@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -123,7 +124,7 @@ def traced(function, tensors, as_exported):
         schemas = [getattr(node.target, "_schema", None) for node in module.graph.nodes]
         if not any(schema and schema.is_mutable for schema in schemas):
             return module
-    return make_fx(torch.func.functionalize(function), tracing_mode="fake")(*copies)
+    return make_fx(dispatch_functionalize(function), tracing_mode="fake")(*copies)
 
 
 def outcome(name, function, tensors, dtype, runner, seed):
@@ -166,12 +167,13 @@ def outcome(name, function, tensors, dtype, runner, seed):
     return "tuned"
 
 
-def outcomes(op, dtypes, compiler, every=1):
-    """Of every so many samples, with a description. The first that is tuned runs compiled too."""
+def outcomes(op, dtypes, compiler, most=None):
+    """Of all samples or so many, with descriptions. The first that is tuned is compiled."""
     with quietly(), np.errstate(all="ignore"), torch.no_grad():
         for dtype in dtypes:
-            is_built = False
-            for at, (function, tensors) in [*enumerate(cases(op, dtype))][::every]:
+            is_built, samples = False, [*enumerate(cases(op, dtype))]
+            every = len(samples) // most + 1 if most else 1
+            for at, (function, tensors) in samples[::every]:
                 runner, seed = in_numpy if is_built else compiler, at // every + DTYPES.index(dtype)
                 found = outcome(op.name, function, tensors, dtype, runner, seed)
                 is_built |= found == "tuned" and any(x.numel() > 4 for x in tensors)

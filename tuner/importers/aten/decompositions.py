@@ -15,6 +15,7 @@ import torch._refs.nn.functional
 import torch._refs.special
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tuner.graph.builder import UnsupportedError
@@ -22,7 +23,12 @@ from tuner.ops.term import Term
 
 # On some of PyTorch's own samples, their decompositions do not give what their kernels do.
 _UNFAITHFUL = frozenset(
-    ["_softmax_backward_data", "multi_margin_loss", "multilabel_margin_loss_forward"]
+    [
+        "_softmax_backward_data",
+        "multi_margin_loss",
+        "multilabel_margin_loss_forward",
+        "_unsafe_masked_index",
+    ]
 )
 
 
@@ -104,7 +110,7 @@ def _traced(
         with quietly(), torch._guards.tracing(None), torch.backends.mkldnn.flags(enabled=False):
             with FakeTensorMode(allow_non_fake_inputs=True):
                 fakes = [torch.empty(each.shape, dtype=each.dtype) for each in operands]
-            return make_fx(torch.func.functionalize(call), tracing_mode="fake")(*fakes)
+            return make_fx(dispatch_functionalize(call), tracing_mode="fake")(*fakes)
     except Exception as error:  # A decomposition raises whatever comes.
         return f"PyTorch cannot decompose {operator} ({error!s:.200})".replace("\n", " ")
 

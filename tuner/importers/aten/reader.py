@@ -36,6 +36,8 @@ _BLIND = (
 )
 _SETTLED = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 _MAX_LISTED = 8
+# A decomposition may call its own operator on fewer axes, or go round in a circle.
+_MAX_RECURSION = 6
 
 # A term, a constant as PyTorch has it, a number, or a list of these.
 Meaning = Any
@@ -151,7 +153,7 @@ class Reader:
             args, kwargs = self._terms(_complete(target, args, kwargs))
             out = Traced(self.builder, target, *(kinds[0] if kinds else ("", ())))
             results = rule(out, *args, **kwargs)
-        elif target in around:
+        elif around.count(target) == _MAX_RECURSION:
             raise UnsupportedError(
                 "it is random" if is_random else f"there is no kernel for {target}"
             )

@@ -121,6 +121,22 @@ def _softmax(out: Traced, x: Term, dim: int, *_: Any, safe: bool = False) -> Ter
     return reductions.softmax(with_an_axis(x).cast(out.dtype), dim, masked_rows_are_zero=safe)
 
 
+def _binary_cross_entropy(
+    out: Traced, x: Term, target: Term, weight: Term | None, reduction: int
+) -> Term:
+    """PyTorch's decomposition would take any number for a probability."""
+    x, target = x.wide, target.wide
+    for each in (x, target):
+        reductions.require((each >= 0) & (each <= 1), "a probability outside 0 to 1")
+    logs = [mapped("max", log, -100) for log in (mapped("log1p", -x), mapped("log", x))]
+    losses = _affine((target - 1) * logs[0] - target * logs[1], weight, None)
+    return (
+        (reductions.mean, reductions.total)[reduction - 1](*_along(losses, None))
+        if reduction
+        else losses
+    )
+
+
 def _assert(out: Traced, x: Term, *_: Any) -> None:
     reductions.require(x.cast("bool"), "a value that it asserts against")
 
@@ -154,5 +170,6 @@ RULES: dict[str, Rule] = {
     "_native_batch_norm_legit_no_training": _batch_norm,
     "_native_batch_norm_legit.no_stats": _own_batch_norm,
     "native_batch_norm": _any_batch_norm,
+    "binary_cross_entropy": _binary_cross_entropy,
     "_assert_async": _assert,
 }
