@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nltsp.lines import Line
 
 # A task with no more than `_ALL` lines is read whole.
-_ALL, _LATEST, _OF_A_SKETCH = 1024, 256, 8
+_ALL, _LATEST, _OF_A_SKETCH = 1024, 128, 8
 _HEAD = re.compile(
     rb'{"format":1,("workload":"[^"]*","target":[^]]*]}),'
     rb'("sketch":"[^"]*","fingerprint":"[^"]*"),"decisions":({[^}]*})'

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from measure.device import Device, Links
+from nltsp.outcome import Status
 from tuner.budget import Budget
 from tuner.finding import PlainKernel
 from tuner.history import History
@@ -13,8 +14,10 @@ from tuner.search import Search
 from tuner.space import Space
 from tuner.watching import is_winograd, without_winograd
 
-# One part in so many of the budget is for it.
-_PARTS = 10
+# One part in so many of the budget is for it, unless that is too short for a round.
+_PARTS, _ROUND_S = 10, 1.5
+# With fewer trials than the first, the model's choice is raced too. The second is enough of them.
+_FEW, _MANY = 4, 96
 # To time it at the end, and to build and check it too.
 _TIMING_S, _CLOSING_S = 0.2, 1.0
 
@@ -38,7 +41,9 @@ class PlainSearch:
             budget.used_trials += 1
             on_trial()
 
-        self._search(budget.share(_PARTS), count).run()
+        share, known = budget.share(_PARTS), self._known()
+        if share.seconds >= _ROUND_S and len(known.best(_MANY)) < _MANY:
+            self._search(known, share, count).run()
 
     def closing_seconds(self, best_us: float) -> float:
         """How long `kernel` will take, if the best so far wins."""
@@ -46,14 +51,22 @@ class PlainSearch:
         return _CLOSING_S + 8e-6 * best_us if leads else 0.0
 
     def kernel(self) -> PlainKernel | None:
-        """The fastest that works or, with no trial to go by, the model's first choice."""
+        """The fastest that works."""
         assert isinstance(self.device, Links)
-        if (chosen := self._search(Budget(trials=0), lambda: None).choose(_TIMING_S)) is None:
+        search, chosen = self._search(known := self._known(), Budget(trials=0), lambda: None), None
+        if 0 < len(timed := known.best(_FEW)) < _FEW:
+            finalists = [*timed, *search.guesses(1)]
+            outcomes = self.device.choose([each.program for each in finalists], _TIMING_S)
+            right = (at for at, outcome in outcomes.items() if outcome.status is Status.OK)
+            chosen = next(((finalists[at], outcomes[at]) for at in right), None)
+        if (chosen := chosen or search.choose(_TIMING_S)) is None:
             return None
         library = self.device.library(chosen[0].program)
         return PlainKernel(chosen[0], self.history.record(*chosen), library)
 
-    def _search(self, budget: Budget, on_trial: Callable[[], None]) -> Search:
+    def _known(self) -> History:
+        return self.history.within(without_winograd(self.space))
+
+    def _search(self, known: History, budget: Budget, on_trial: Callable[[], None]) -> Search:
         space = without_winograd(self.space)
-        known = self.history.within(space)
         return Search(space, self.ranker, self.device, known, budget, self.seed, on_trial)

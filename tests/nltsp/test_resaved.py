@@ -83,4 +83,4 @@ def test_of_very_many_records_a_search_decodes_only_those_that_it_needs(saved):
         replace(one, outcome=timed(9e3), workload="another workload"),
     ]
     LOG.path.write_text("".join(saved(record.to_json()) + "\n" for record in early + many))
-    assert LOG.useful() == early + many[:7] + many[-256:]
+    assert LOG.useful() == early + many[:7] + many[-128:]

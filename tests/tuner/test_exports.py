@@ -228,7 +228,7 @@ def test_the_kernels_of_a_folder_are_taken_over_by_tasks_with_other_names():
     tuner.autotune(path, **options | {"trials": 1, "seed": 5})
     first = records("run")[len(earlier)]
     assert first.workload != earlier[-1].workload and earlier[-1].chosen
-    assert (first.sketch, first.decisions) == (earlier[-1].sketch, earlier[-1].decisions)
+    assert first.tree == earlier[-1].tree
 
 
 def test_a_folder_of_format_1_for_other_sizes_is_refused():

@@ -139,7 +139,7 @@ print(np.allclose(tuner.load({str(fresh.path)!r})(x, w)[0, 1, 1], w.sum(axis=(0,
 
 def test_the_summary_names_both_kernels_and_a_plain_winner_leaves_only_one():
     stored(SMALL, "run")
-    words = "--workload", SMALL, "--trials", 0, "--out", "run", "--model", "random"
+    words = "--workload", SMALL, "--trials", 1, "--out", "run", "--model", "random"
     said = command_here(*words).stdout
     assert "winner   winograd4" in said and "\nplain " in said
     assert command_here(*words, "--no-winograd").returncode == 0
