@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import networkx
 
 from tuner.fusion.kernels.primitives import Decomposer, Primitive
-from tuner.fusion.ops import Op, View
+from tuner.fusion.ops import Op, Phase, View
 
 _MAX_OPERATORS, _MAX_RECOMPUTED = 96, 48
 # An operation on an element takes as long as moving about this many bytes. Half of that is charged,
 # for what is not saved also takes no memory.
 _OPERATION_BYTES = 0.5
-_OPERATIONS = {"copy": 0, "cat": 0, "div": 2, "sigmoid": 5, "tanh": 8, "erf": 4, "where": 2}
+_OPERATIONS = {"copy": 0, "cat": 0, "div": 2, "sigmoid": 5, "erf": 4, "where": 2}
+_OPERATIONS |= {"tanh": 14, "expm1": 10, "log1p": 12}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def intents_of(ops: Sequence[Op], decomposer: Decomposer, gpu: Mapping[Op, int])
     An operator that no kernel can compute is an intent of its own, with the reason.
     """
     obstacles = {op: decomposer.obstacle(op) for op in ops if not op.is_product}
+    obstacles |= dict.fromkeys(_roundings(ops), "it rounds on purpose, and a kernel would not")
     fusible = {op for op, obstacle in obstacles.items() if not obstacle}
     levels, found = _levels(ops, fusible, gpu), list[Intent]()
     at_level = defaultdict[int, list[Op]](list)
@@ -79,6 +81,19 @@ def intents_of(ops: Sequence[Op], decomposer: Decomposer, gpu: Mapping[Op, int])
                 )
             )
     return found
+
+
+def _roundings(ops: Sequence[Op]) -> list[Op]:
+    """The casts to half precision whose results go straight back into float32."""
+    widened = {b for op in ops if op.made and op.made[0].dtype == "float32" for b in op.reads}
+    return [
+        op
+        for op in ops
+        if (op.word, op.phase) == ("_to_copy", Phase.FORWARD)
+        and op.writes[0] in widened
+        and op.operands[0].dtype != op.made[0].dtype
+        and op.made[0].dtype.endswith("float16")
+    ]
 
 
 def _levels(ops: Sequence[Op], fusible: Collection[Op], gpu: Mapping[Op, int]) -> dict[Op, int]:

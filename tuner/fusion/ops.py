@@ -66,6 +66,7 @@ class Op:
 
     Each result is the whole of a new buffer. `changes` has, for a buffer that it overwrites in
     part, the number that it has afterwards; nothing else reads the one before.
+    One that makes nothing is a check, which raises if its operands' values are not valid.
     One that is not `eager` is only needed outside eager PyTorch, as a copy before such a change.
     """
 
@@ -188,10 +189,10 @@ def integer_bound(ops: Iterable[Op]) -> int:
 
 
 def needed_for(buffers: Iterable[int], ops: Sequence[Op]) -> list[Op]:
-    """Those of the operators, given in order, that the buffers depend on."""
+    """Those of the operators, given in order, that the buffers depend on, and all the checks."""
     wanted, found = set(buffers), []
     for op in reversed(ops):
-        if wanted.intersection(op.writes):
+        if wanted.intersection(op.writes) or not op.writes:
             wanted.update(op.reads)
             found.append(op)
     return found[::-1]

@@ -178,10 +178,11 @@ class Function:
         overwrites = op.made and op.made[0].buffer in self._in_place
         name = _OWN.get(op.name, op.in_place if overwrites else op.name)
         home = "" if name.startswith(("aten.", "operators.")) else "torch.ops."
-        call, first = f"{home}{name}({arguments})", op.made[0]
+        call = f"{home}{name}({arguments})"
         if op.name == "operators.copy":
+            (first,) = op.made
             yield f"t{first.buffer} = empty({self.layout(first)}, device).copy_({arguments})"
-        elif op.changes:
+        elif op.changes or not op.made:
             yield call
             yield from (f"t{new.buffer} = t{old}" for old, new in op.changes)
         elif len(op.results) == 1 and not op.is_listed:

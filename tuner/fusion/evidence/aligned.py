@@ -64,5 +64,5 @@ def aligned(model: Model, step: Traced, module: Traced, decomposer: Decomposer) 
 def _node(op: Op, reads: tuple[int, ...], decomposer: Decomposer) -> Node:
     is_plain = not op.is_product and not decomposer.obstacle(op)
     reduces = is_plain and decomposer.reduces(op)
-    elements = max(view.size for view in (op.operands if reduces else op.made))
+    elements = max(view.size for view in (op.operands if reduces or not op.made else op.made))
     return Node(role_of(op.word), op.phase is Phase.BACKWARD, reads, elements, reduces)

@@ -79,8 +79,13 @@ class OnNpu:
         kernels: Kernels,
         in_place: Mapping[int, int] | None = None,
     ) -> tuple[float, float] | str:
-        """The wall-clock times of both, or why one did not run."""
-        folder = self._write({"eager": eager, "fused": fused}, layouts, kernels, in_place=in_place)
+        """The wall-clock times of both, or why one did not run.
+
+        Checks of values are left out, because random inputs would fail them.
+        """
+        sides = {"eager": eager, "fused": fused}
+        steps = {name: [call for call in calls if call.writes] for name, calls in sides.items()}
+        folder = self._write(steps, layouts, kernels, in_place=in_place)
         result = dict(self._workers.trials([folder], "wall_times_us"))[0]
         return result.reason if isinstance(result, Failure) else (result[0], result[1])
 

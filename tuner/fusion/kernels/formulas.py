@@ -24,18 +24,35 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) 
     return total * (total.numel() / x.numel())
 
 
+def _element(x: Tensor, dims: Sequence[int], share: float) -> Tensor:
+    """For each sum over the dims, the element that lies this far along all of them."""
+    for dim in dims:
+        x = x.narrow(dim, int(x.shape[dim] * share), 1)
+    return x.float()
+
+
+def _row_mean(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """A sum of float32 has no digits to spare, so it is of distances from the first element."""
+    if x.dtype != torch.float32:
+        return x.float().mean(dims, True)
+    first = _element(x, dims, 0)
+    return first + (x - first).mean(dims, True)
+
+
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     """Rows stay on the chip for a second look. Other sums are taken at once, of values near 0."""
-    x, dims = x.float(), sorted(d % x.dim() for d in dim or range(x.dim()))
+    dims = sorted(d % x.dim() for d in dim or range(x.dim()))
     count = math.prod(x.shape[d] for d in dims)
     if dims[0] > 0 and dims == [*range(dims[0], x.dim())]:
-        mean = x.mean(dims, True)
-        variance = (x - mean).square().mean(dims, True)
+        mean = _row_mean(x, dims)
+        variance = (x.float() - mean).square().mean(dims, True)
     else:
-        first = x[tuple(slice(1 if d in dims else None) for d in range(x.dim()))]
-        shift = (x - first).mean(dims, True)
-        mean = first + shift
-        variance = ((x - first).square().mean(dims, True) - shift * shift).relu()
+        # An outlier in the place of a typical value would make the variance cancel.
+        a, b, c = (_element(x, dims, share) for share in (0.3, 0.5, 0.7))
+        median = torch.maximum(torch.minimum(a, b), torch.minimum(torch.maximum(a, b), c))
+        shift = (near := x.float() - median).mean(dims, True)
+        mean = median + shift
+        variance = (near.square().mean(dims, True) - shift * shift).relu()
     if count <= (correction := 1 if correction is None else correction):
         raise UnfusibleError("it has too few values for a variance")
     both = variance * (count / (count - correction)), mean
@@ -43,8 +60,8 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
 
 
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-    dims, x = [*range(-len(shape), 0)], x.float()
-    mean = x.mean(dims, True)
+    dims = [*range(-len(shape), 0)]
+    mean, x = _row_mean(x, dims), x.float()
     rstd = torch.rsqrt((x - mean).square().mean(dims, True) + eps)
     return _affine((x - mean) * rstd, weight, bias), mean, rstd
 
@@ -157,6 +174,14 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return x * _power(x, exponent - 1)
 
 
+def _lerp(x: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """It starts from the nearer end, so a weight of 1 gives that end exactly."""
+    gap, weight = end.float() - x, weight.float() if isinstance(weight, Tensor) else weight
+    forms = x + gap * weight, end - gap * (1 - weight)
+    is_near = abs(weight) < 0.5
+    return torch.where(is_near, *forms) if isinstance(is_near, Tensor) else forms[not is_near]
+
+
 def _triangle(x: Tensor, diagonal: int, is_upper: bool) -> Tensor:
     rows, columns = (torch.arange(n, device=x.device).float() for n in x.shape[-2:])
     beyond = columns - (rows + diagonal).unsqueeze(-1)
@@ -191,8 +216,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "clamp_min": _clamp,
     "gelu": lambda x, approximate="none": x * _gelu_gate(x.float(), approximate),
     "gelu_backward": _gelu_backward,
-    "lerp": lambda x, end, weight: x + (end.float() - x) * weight,
-    "log1p": lambda x: torch.where(x.abs() < 1e-3, x - x * x * 0.5, torch.log(x.float() + 1)),
+    "lerp": _lerp,
     "masked": lambda x, mask, scale: x.float() * mask * scale,
     "mean": _mean,
     "native_layer_norm": _layer_norm,

@@ -20,7 +20,7 @@ _INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
 _EXACT = 1 << 24
 _DEPTH = 8
 _UNKNOWN = "kernels have arithmetic, reductions and joins, and it takes more than those"
-_FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid", "tanh")
+_FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid", "tanh", "expm1", "log1p")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _COPIES = ("copy", "clone", "_to_copy", "convert_element_type", "lift_fresh_copy")
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "fill": "value", "scalar_tensor": "s"}
@@ -101,6 +101,8 @@ class Decomposer:
 
 
 def _check(op: Op) -> None:
+    if not op.made:
+        raise UnfusibleError("it raises an error for invalid values, which a kernel cannot do")
     if op.random:
         raise UnfusibleError("it draws random numbers, which stay those of PyTorch's generator")
     if op.changes:
@@ -151,7 +153,7 @@ def _recorded(op: Op, formula: Any, free: Iterator[int]) -> list[Op]:
         raise
     except Exception as error:  # PyTorch's formulas do not cover all arguments.
         raise UnfusibleError(_UNKNOWN) from error
-    return needed_for(op.writes, recorder.ops)
+    return needed_for(op.writes, [each for each in recorder.ops if each.writes])
 
 
 def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
@@ -177,6 +179,8 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
         return [Primitive("cat", tuple(joined), result, (given["dim"] % len(result.shape),))]
     if word in ("mm", "bmm"):
         _check_floats(result)
+        if not op.args[0].size:
+            raise UnfusibleError("it sums nothing")
         return [Primitive("dot", op.args[:2], result)]
     if word in REDUCING and op.name.startswith("aten."):
         _check_floats(result)
@@ -189,9 +193,7 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
         total = _elementwise(word.removeprefix("r"), [first, scaled], result)
         return [_elementwise("mul", [second, alpha], scaled), total]
     if word in _COMPARISONS:
-        views = [each for each in operands if isinstance(each, View)]
-        if word in ("eq", "ne") and len(views) == 2 and all(v.dtype in FLOATS for v in views):
-            raise UnfusibleError("it compares values that a kernel would not round alike")
+        _check_comparison(word, operands)
         return [_elementwise(word, operands, result)]
     if word in ("and", "or", "not") and result.dtype == "bool":
         return [_elementwise(word, operands, result)]
@@ -205,15 +207,26 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
     return []
 
 
+def _check_comparison(word: str, operands: Sequence[Any]) -> None:
+    """Eager compares in the operands' own type, where a kernel has unrounded float32."""
+    dtypes = [view.dtype for view in views_in(operands)]
+    is_half = any(dtype.endswith("float16") for dtype in dtypes)
+    if len(dtypes) == 2 and (is_half or (word in ("eq", "ne") and {*dtypes} <= {*FLOATS})):
+        raise UnfusibleError("it compares values that a kernel would not round alike")
+    for number in (each for each in operands if isinstance(each, int | float)):
+        if dtypes[0] not in _INTEGERS:
+            continue
+        own = torch.iinfo(getattr(torch, dtypes[0]))
+        if abs(number) >= _EXACT or not own.min <= number <= own.max:
+            raise UnfusibleError("it compares integers that a kernel would not tell apart alike")
+
+
 def _elementwise(kind: str, args: Sequence[Any], result: View) -> Primitive:
     if kind not in (*_COMPARISONS, "copy", "where", "and", "or", "not") or result.dtype != "bool":
         _check_floats(result)
     numbers = [each for each in args if not isinstance(each, View)]
     if any(isinstance(each, complex) for each in numbers):
         raise UnfusibleError("kernels have no complex numbers")
-    of_integers = any(view.dtype in _INTEGERS for view in views_in(args))
-    if kind in _COMPARISONS and of_integers and any(abs(each) >= _EXACT for each in numbers):
-        raise UnfusibleError("it compares integers that float32 cannot tell apart")
     shape = result.shape
     operands = [_broadcast(each, shape) if isinstance(each, View) else float(each) for each in args]
     return Primitive(kind, tuple(operands), result)

@@ -11,7 +11,9 @@ from tuner.fusion.kernels.part import Term
 
 ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "exp", "log", "sqrt")},
-    **{name: getattr(torch, name) for name in ("rsqrt", "erf", "sigmoid", "tanh")},
+    **{
+        name: getattr(torch, name) for name in ("rsqrt", "erf", "sigmoid", "tanh", "expm1", "log1p")
+    },
     "max": torch.maximum,
     "min": torch.minimum,
     "fabs": torch.abs,

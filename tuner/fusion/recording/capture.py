@@ -22,6 +22,7 @@ from tuner.fusion.recording.recorder import (
     empty_as,
     has_no_data,
     overriding,
+    rounded,
     without_data,
 )
 from tuner.fusion.recording.watching import Watch
@@ -160,7 +161,8 @@ class _Trace:
                 "checkpointing does. Turn checkpointing off."
             )
         drawn = (buffer for op in recorder.ops if op.random for buffer in op.writes)
-        graph.ops = _with_handles(needed_for({*graph.results, *drawn}, recorder.ops), graph)
+        ops = [*map(_with_rounded_bound, needed_for({*graph.results, *drawn}, recorder.ops))]
+        graph.ops = _with_handles(ops, graph)
         traced.learns = [each.requires_grad for each in sources]
 
     def _met(self) -> list[tuple[Tensor, View]]:
@@ -233,6 +235,15 @@ class _Trace:
             raise InputError(
                 f"the {self._name} has over {_MAX_OPERATORS:,} operators. Fuse a part."
             )
+
+
+def _with_rounded_bound(op: Op) -> Op:
+    """Eager compares half precision with a number in that precision, and a kernel would not."""
+    match op.word, op.args:
+        case "lt" | "le" | "gt" | "ge" | "eq" | "ne", (View() as x, int() | float() as bound):
+            if x.dtype.endswith("float16"):
+                return replace(op, args=(x, rounded(bound, x.dtype)))
+    return op
 
 
 def _with_handles(ops: list[Op], graph: Graph) -> list[Op]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nltsp.errors import InputError
 from tuner.fusion.recording.recorder import Recorder, aten
 
 
@@ -98,7 +99,14 @@ def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:
 
         return _apply(forward, q, k, v)
 
+    def one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
+        """On tensors without data, PyTorch's own is a comparison that takes any label."""
+        classes = int(labels.max()) + 1 if num_classes == -1 else num_classes
+        result = new(labels, *labels.shape, classes, dtype=torch.int64)
+        return recorder.emit("aten.one_hot.default", (labels, classes), [result])[0]  # type: ignore[no-any-return]
+
     return {
+        "one_hot": one_hot,
         "dropout": dropout,
         "dropout_": lambda x, p, train: x.copy_(dropout(x, p, train)) if train and p else x,
         "rms_norm": rms_norm,
@@ -119,6 +127,11 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise InputError(
+                "the step takes a gradient with create_graph=True through dropout, attention, or "
+                "an RMS or batch norm, whose second gradients cannot be recorded. Fuse a part."
+            )
         return None, *ctx.gradients(grad)
 
 

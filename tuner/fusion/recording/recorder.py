@@ -99,6 +99,7 @@ class Recorder(TorchDispatchMode):
         if written := _tensors([given.get(name) for name in named]):
             self._change(func, args, kwargs, written, random)
             return result
+        self._checks(func, args, kwargs)
         known = [self._buffers.get(_storage(tensor)) for tensor in _tensors(result)]
         if all(known):
             if not known or not _is_retyped(_tensors(result)[0], _tensors(args)[0]):
@@ -112,6 +113,17 @@ class Recorder(TorchDispatchMode):
         marks = {"kwargs": kwargs, "random": random, "is_listed": is_listed}
         self.emit(str(func), args, result if is_listed else [result], **marks)
         return result
+
+    def _checks(self, func: Any, args: Any, kwargs: Any) -> None:
+        """Record the errors that an operator raises, which no result of it would carry."""
+        if func is aten.nll_loss_forward.default:
+            x, labels, *_, ignored = args
+            self.emit("operators.check_labels", (labels, x.shape[-1], ignored), [], eager=False)
+        elif func is aten.binary_cross_entropy.default:
+            for each in zip(args, ("input", "target"), strict=False):
+                self.emit("operators.check_probabilities", each, [], eager=False)
+        elif func.overloadpacket in (aten._assert_async, aten._linalg_check_errors):
+            self.emit(str(func), args, [], kwargs=kwargs)
 
     def _change(
         self, func: Any, args: Any, kwargs: Any, written: list[torch.Tensor], random: bool
@@ -172,6 +184,11 @@ def empty_as(tensor: torch.Tensor) -> torch.Tensor:
     view = _view(tensor, 0)
     view = view if replace(view, offset=0).is_dense else View.dense(0, view.dtype, view.shape)
     return torch.empty_strided(view.shape, view.strides, dtype=tensor.dtype)
+
+
+def rounded(number: float, dtype: str) -> float:
+    with _unrecorded():
+        return torch.tensor(float(number)).to(getattr(torch, dtype)).item()
 
 
 def operator(name: str) -> Any:

@@ -88,7 +88,7 @@ class Fused:
             self.reason = "it computes something else than what was fused, so fuse it again"
         if not self.reason:
             self.calls += 1
-            outputs = _Step.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
+            *outputs, _ = _Step.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
             return rebuilt(self._steps.results, iter(outputs), self._class)
         if torch.is_grad_enabled() and self.reason not in self._told:
             self._told.add(self.reason)
@@ -150,7 +150,7 @@ class Fused:
                 flattened(eager(), theirs)
                 theirs = [each.clone() for each in theirs]
             with _restoring(changed):
-                ours = _Step.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
+                *ours, _ = _Step.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
                 return len(ours) == len(theirs) and all(map(_is_near, ours, theirs))
 
     def _class(self, name: str) -> Any:
@@ -184,6 +184,8 @@ def _is_near(ours: Tensor, theirs: Tensor) -> bool:
 
 
 class _Step(torch.autograd.Function):
+    """Its last output is empty. Through that, a gradient can depend on all of the step's inputs."""
+
     @staticmethod
     def forward(ctx: Any, steps: Steps, *tensors: Tensor) -> Any:
         ctx.steps, ctx.device = steps, tensors[0].device
@@ -194,18 +196,17 @@ class _Step(torch.autograd.Function):
             if given[at] is not tensors[at]:
                 tensors[at].copy_(given[at])
             torch.autograd.graph.increment_version(tensors[at])
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(link := torch.empty(0, device=ctx.device), *saved)
         ctx.set_materialize_grads(False)
         outputs = [each.detach() for each in outputs]
         pairs = zip(outputs, steps.differentiable, strict=True)
         ctx.mark_non_differentiable(*(each for each, has_gradient in pairs if not has_gradient))
-        return tuple(outputs)
+        return *outputs, link
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         tangents = []
-        for at, (grad, layout) in enumerate(zip(grads, ctx.steps.tangents, strict=True)):
+        for at, (grad, layout) in enumerate(zip(grads[:-1], ctx.steps.tangents, strict=True)):
             if layout:
                 shape, _, dtype = layout
                 grad = torch.zeros(shape, dtype=dtype, device=ctx.device) if grad is None else grad
@@ -215,5 +216,26 @@ class _Step(torch.autograd.Function):
                     f"The loss uses output {at}, which the loss that was fused did not. "
                     "Fuse again, with this loss."
                 )
-        with on(ctx.device):
-            return None, *ctx.steps.backward(ctx.device, *ctx.saved_tensors, *tangents)
+        link, *saved = ctx.saved_tensors
+
+        def gradients() -> Any:
+            with on(ctx.device):
+                return tuple(ctx.steps.backward(ctx.device, *saved, *tangents))
+
+        if torch.is_grad_enabled():
+            return None, *_Gradients.apply(gradients, link, *tangents)  # type: ignore[no-untyped-call]
+        return None, *gradients()
+
+
+class _Gradients(torch.autograd.Function):
+    """Under `create_graph`, a step's gradients must not pass for constants."""
+
+    @staticmethod
+    def forward(_: Any, gradients: Callable[[], Any], *sources: Tensor) -> Any:
+        return gradients()
+
+    @staticmethod
+    def backward(_: Any, *grads: Tensor) -> Any:
+        raise RuntimeError(
+            "A fused step has no gradients of gradients. Use the module without fused_step here."
+        )

@@ -75,6 +75,19 @@ def masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return x * mask * scale
 
 
+def check_labels(labels: Tensor, classes: int, ignored: int) -> None:
+    """A kernel would find no class for such a label. One copy costs less than several launches."""
+    labels = labels.cpu().long()
+    strays = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
+    if len(strays):
+        raise IndexError(f"Target {int(strays[0])} is out of bounds.")
+
+
+def check_probabilities(x: Tensor, name: str) -> None:
+    if not bool((x.clamp(0, 1) == x).all()):
+        raise RuntimeError(f"all elements of {name} should be between 0 and 1")
+
+
 def rms_norm(x: Tensor, weight: Tensor | None, dims: int, eps: float) -> Any:
     if weight is not None and _suits_rms_norm(x, weight):
         return torch.ops.npu.npu_rms_norm(x, weight, eps)
