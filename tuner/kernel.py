@@ -109,11 +109,12 @@ class Kernel:
         """
         import tvm
 
+        from measure.cpu.strays import asserting
         from measure.cpu.tir import module
 
         program = self._program or self._rebuild()
         if isinstance(program, TirProgram):
-            func = tvm.ir.load_json(program.function_json)
+            func = asserting(tvm.ir.load_json(program.function_json))
             return tvm.IRModule({"main": func.with_attr("tirx.is_scheduled", True)})
         shapes = [tensor.shape for tensor in self._manifest.inputs + self._manifest.outputs]
         return module(program, shapes)

@@ -9,7 +9,7 @@ import numpy as np
 
 from measure.arrays import Array, Tensor
 from measure.cpu.handle import Handle
-from measure.cpu.interface import Interface
+from measure.cpu.interface import STRAY_PREFIX, Interface
 from measure.cpu.operands import Operand, is_torch
 from nltsp.errors import InputError
 
@@ -67,6 +67,7 @@ class _Addresses(threading.local):
 
     def __init__(self, names: list[str], own: Callable[[], dict[str, Array]]) -> None:
         self._arrays = own()
+        self.strays = [(n, flag) for n, flag in self._arrays.items() if n.startswith(STRAY_PREFIX)]
         self.table = [self._arrays[n].ctypes.data if n in self._arrays else 0 for n in names]
 
 
@@ -115,6 +116,12 @@ class Call:
         if self._setup:
             self._library.setup(*map(table.__getitem__, self._setup))
         self._library.run(*map(table.__getitem__, self._run))
+        for name, flag in self._addresses.strays:
+            if flag[0]:
+                raise InputError(
+                    f"an index in these inputs lies outside {name.removeprefix(STRAY_PREFIX)}. "
+                    "Keep it from 0 to below that array's size, or clamp it in the function."
+                )
         for array, result in late or ():
             array[...] = result
         return out

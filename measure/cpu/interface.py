@@ -10,6 +10,10 @@ from nltsp.index import Index
 from nltsp.nest import Nest, Node, regions, touched
 from nltsp.value import Buffer
 
+# A scratch array of this name and an array's is one int32, which a call sets if an index from data
+# lies outside that array, and clears if none does.
+STRAY_PREFIX = "_strays_"
+
 
 @dataclass(frozen=True)
 class Interface:

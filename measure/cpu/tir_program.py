@@ -7,8 +7,8 @@ from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
 from measure.arrays import Tensor
-from measure.cpu import tir
-from measure.cpu.interface import Interface
+from measure.cpu import operations, strays, tir
+from measure.cpu.interface import STRAY_PREFIX, Interface
 from nltsp.errors import byte_size
 from nltsp.program import TirProgram
 from nltsp.tir_nodes import Tir, find, is_number, operation
@@ -37,10 +37,12 @@ def without_blocks(func: Tir, compact: bool = False) -> Tir:
 
 def lower(program: TirProgram, name: str) -> tuple[Tir, Interface]:
     signature, passes = program.signature, tirx.transform
+    func, flags = _with_flags(tvm.ir.load_json(program.function_json))
     func = _apply(
-        without_blocks(tvm.ir.load_json(program.function_json), compact=True),
-        passes.FlattenBuffer(),
-        passes.BF16ComputeLegalize(),
+        without_blocks(func, compact=True), passes.FlattenBuffer(), passes.BF16ComputeLegalize()
+    )
+    func = _apply(
+        func.with_body(structural_map(func.body, ((tirx.Max, tirx.Min), _keeping_nans))),
         # TVM cannot turn a vector of bfloat16 into bits.
         passes.VectorizeLoop('"bfloat16"' not in program.function_json),
         s_tir.transform.HoistIfThenElse(),
@@ -70,7 +72,10 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Interface]:
             first.append(_c_call("memset", places[at], tirx.IntImm("int32", 0), size))
     given = {func.params[at]: address for at, address in (sources | places).items()}
     scratch = {b: Tensor(f"_scratch{at}", *_kind(b)) for at, b in enumerate(_scratch(func.body))}
-    pointers |= {t.name: tir.pointer(t.name, t.dtype) for t in scratch.values()}
+    pointers |= {t.name: tir.pointer(t.name, t.dtype) for t in (*scratch.values(), *flags)}
+    for param, flag in zip(list(func.params)[::-1], flags[::-1], strict=False):
+        given[param] = pointers[flag.name]
+        first.append(_c_call("memset", given[param], tirx.const(0), tirx.IntImm("int64", 4)))
 
     def address(call: Tir) -> Tir:
         return given.get(call.args[0], call) if operation(call) == "buffer_data" else call
@@ -82,8 +87,23 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Interface]:
 
     body = structural_map(func.body, [(tvm.ir.Call, address), (tirx.AllocBuffer, declare)])
     plain = tir.with_c_linkage(name, list(pointers.values()), [*first, body])
-    interface = Interface((), tuple(pointers), (), tuple(scratch.values()))
+    interface = Interface((), tuple(pointers), (), (*scratch.values(), *flags))
     return _apply(plain, passes.BF16StorageLegalize()), interface
+
+
+def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:
+    """The function takes a flag for each array that it indexes by data, and sets it for a stray."""
+    flags = {
+        n: tirx.decl_buffer([1], "int32", STRAY_PREFIX + n) for n in strays.indexed_arrays(func)
+    }
+    body = strays.tested(func, lambda name: tirx.BufferStore(flags[name], 1, [0])).body
+    whole = tirx.PrimFunc([*func.params, *flags.values()], body, attrs=func.attrs)
+    return whole, [Tensor(flag.name, *_kind(flag)) for flag in flags.values()]
+
+
+def _keeping_nans(node: Tir) -> Tir:
+    dtype = str(node.ty.dtype)
+    return operations.exact(operation(node), dtype, [node.a, node.b]) if "float" in dtype else node
 
 
 def _apply(func: Tir, *passes: Tir) -> Tir:

@@ -7,6 +7,7 @@ import tvm
 from tvm import tirx
 
 from measure.arrays import Tensor
+from measure.cpu.strays import clamped
 from measure.verify import ERROR_LIMITS, Problem
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, byte_size
@@ -14,10 +15,12 @@ from nltsp.tir_nodes import Tir, find
 from nltsp.tir_reader import read_tree
 from nltsp.value import may_trap
 from tuner.rules.patterns import operations
+from tuner.workloads.indices import with_marked_indices
 from tuner.workloads.irregular import Survey
 from tuner.workloads.tir_import import check_static, constants, import_algorithm
 from tuner.workloads.tir_statements import IrregularError
 from tuner.workloads.unscheduled import UnscheduledReference
+from tuner.workloads.wide_sums import with_wide_sums
 from tuner.workloads.workload import Irregular, Workload, held_buffers, needed_bytes
 
 
@@ -33,10 +36,10 @@ def from_prim_func(
         identity = repr((*sizes, sorted(definition.constants)))
         flops = sum(map(operations, definition.stages))
         positive = any(may_trap(stage.value) for stage in definition.stages)
+        func = with_wide_sums(func)
     except IrregularError as reason:
         tree, survey = read_tree(func), Survey(func)
         signature = survey.signature()
-        definition = Irregular(func, signature, str(reason), constants(func, signature))
         identity, positive = func.script(show_meta=True), survey.divides_by_data()
         flops = sum(
             prod(tree.loops[at].extent for at in each.path) * sum(each.arithmetic)
@@ -47,6 +50,9 @@ def from_prim_func(
                 f"{indexed} is indexed by data, so random inputs could stray outside it. "
                 "Pass inputs= with an example of each input."
             ) from None
+        safe = with_marked_indices(with_wide_sums(func))
+        definition = Irregular(safe, signature, str(reason), constants(func, signature))
+        func = clamped(safe)
     if not signature.outputs:
         raise InputError(
             "this PrimFunc writes none of its parameters, so there is nothing to tune."

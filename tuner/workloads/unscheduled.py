@@ -35,7 +35,7 @@ class UnscheduledReference:
     def of(func: Tir, signature: Signature, flops: int, keeps_types: bool) -> UnscheduledReference:
         """It computes in float64, unless results hang on the rounding or on the very bits.
 
-        They do too in half precision, if the kernel `keeps_types` and so sums in them.
+        They do too in half precision, if the kernel `keeps_types` and so rounds each step.
         """
         text: str = tvm.ir.save_json(func)
         casts = [(str(c.value.ty.dtype), str(c.ty.dtype)) for c in find(func.body, tirx.Cast)]
