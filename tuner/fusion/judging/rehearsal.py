@@ -32,7 +32,10 @@ _LIMITS = 0.01, 0.25
 
 
 def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> bool:
-    """False if the step is too large for it. Raises `TuningError` if the two disagree."""
+    """Raises `TuningError` if the two disagree.
+
+    False if the step is too large for it, or eager's loss is not finite and would show nothing.
+    """
     ops = step.step[0].graph.ops
     is_half = any(view.dtype.endswith("float16") for op in ops for view in op.made)
     elements = sum(view.size for op in ops for view in op.made)
@@ -54,8 +57,12 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: Model) -> b
             theirs, *ours = (_results(each, step.step[0], model) for each in ways)
     finally:
         sys.dont_write_bytecode = was_writing
+        sys.path_importer_cache.pop(str(folder), None)  # The next draft has the same path.
         for each in [each for each in sys.modules if each.startswith(name)]:
             del sys.modules[each]
+    if not theirs[0].isfinite().all():
+        return False
+    theirs, *ours = ([each.nan_to_num() for each in own] for own in (theirs, *ours))
     reason = alone.reason or whole.reason
     floor = 0.01 * max(float(each.norm()) for each in theirs[1:])
     for at, (right, *found) in enumerate(zip(theirs, *ours, strict=True)):
@@ -86,10 +93,7 @@ def _results(step: Any, traced: Traced, model: Model) -> list[Tensor]:
             value = step(*inputs)
             learning = [each for each in (*copies, *held) if each.requires_grad]
             gradients = torch.autograd.grad(value, learning, materialize_grads=True)
-        return [
-            t.detach().to(torch.complex64).nan_to_num().clone()
-            for t in (value, *gradients, *changed)
-        ]
+        return [t.detach().to(torch.complex64).clone() for t in (value, *gradients, *changed)]
     finally:
         with torch.no_grad():
             for each, old in zip(changed, before, strict=True):
