@@ -393,8 +393,13 @@ def _is_constant(value: Value) -> bool:
 
 
 def _masks(guard: Index, load: Load, block: Block) -> bool:
-    """Whether the guard can be part of the load's mask, which has only the load's own lanes."""
-    return (guard.names - load.address.names).isdisjoint(loop.var for loop in block)
+    """Whether the guard is part of the load's mask, which has only the load's own lanes.
+
+    A guard on other axes too is there only if the array's own edges would be no range of a lane.
+    """
+    lanes, lacking = {loop.var for loop in block}, guard.names - load.address.names
+    is_skewed = any(len(at.names & lanes) > 1 for at in load.index)
+    return not lacking or (is_skewed and lacking.isdisjoint(lanes))
 
 
 def stride(load: Load, loop: For) -> int:
