@@ -133,7 +133,7 @@ class Lowering:
         if name == "relax.shape_to_tensor" and all(map(is_number, arguments[0].values)):
             return self.builder.constant(np.array([*map(int, arguments[0].values)], np.int64))
         if name == "relax.take" and call.attrs.mode == "fast":
-            return self._take(*arguments, call.attrs.axis)
+            return self._take(arguments[0], arguments[1], call.attrs.axis)
         if name == "relax.concat":
             arguments = [tuple(buffer for buffer in arguments[0] if int(buffer.size))]
         if module is not self._module or not name.startswith("relax.") or "call_" in name:
@@ -180,9 +180,9 @@ class Lowering:
     def _take(self, data: Buffer, indices: Meaning, axis: int | None) -> Buffer:
         """TVM's would read outside the data. A fixed index may count from the end."""
         if not isinstance(indices, Buffer):
-            if not is_number(index := getattr(indices, "value", indices)):
+            if not is_number(indices):
                 raise UnsupportedError("its index is no tensor, and is not fixed")
-            indices = self.builder.constant(np.array(int(index)))
+            indices = self.builder.constant(np.array(int(indices)))
         x, rows = Term.of(self.builder, data), Term.of(self.builder, indices)
         x = reshape(x, [x.size]) if axis is None else x
         return take(x, int(axis or 0), rows, wraps=rows.array is not None).buffer

@@ -56,7 +56,7 @@ class Sample:
             module,
             dict(zip(names, given, strict=False)),
             dict(zip(given[count:], constants, strict=True)),
-            examples,
+            tuple(examples),
         )
         pairs = zip(names, piece.inputs, strict=True)
         weights = frozenset(name for name, node in pairs if storages_of(node) & parameters)

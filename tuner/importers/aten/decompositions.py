@@ -15,7 +15,7 @@ import torch._refs.nn.functional
 import torch._refs.special
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tuner.graph.builder import UnsupportedError
@@ -110,7 +110,9 @@ def _traced(
         with quietly(), torch._guards.tracing(None), torch.backends.mkldnn.flags(enabled=False):
             with FakeTensorMode(allow_non_fake_inputs=True):
                 fakes = [torch.empty(each.shape, dtype=each.dtype) for each in operands]
-            return make_fx(dispatch_functionalize(call), tracing_mode="fake")(*fakes)
+            return make_fx(
+                dispatch_functionalize(call, FunctionalTensorMode()), tracing_mode="fake"
+            )(*fakes)
     except Exception as error:  # A decomposition raises whatever comes.
         return f"PyTorch cannot decompose {operator} ({error!s:.200})".replace("\n", " ")
 

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from measure.arrays import Array
 from tuner.importers.aten.reader import Reader
-from tuner.importers.aten.tensors import array_of, tensor_of
+from tuner.importers.aten.tensors import array_of, memory_order, tensor_of
 from tuner.importers.original import Original
 from tuner.ops.term import Term
 
@@ -66,8 +66,9 @@ def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
     """With its axes in the same order in memory, which `view` and `as_strided` go by."""
     if traced.is_contiguous():
         return tensor
-    order = sorted(range(traced.dim()), key=lambda axis: -traced.stride(axis))
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    return torch.empty_permuted(tensor.shape, memory_order(traced), dtype=tensor.dtype).copy_(
+        tensor
+    )
 
 
 class _Widened(fx.Interpreter):

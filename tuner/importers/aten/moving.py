@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import mul
 
 import numpy as np
 
+from nltsp.index import Index
 from nltsp.plan import identity
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.aten.rule import Rule, Traced, with_an_axis
@@ -59,7 +61,7 @@ def _strided(
     out: Traced, storage: Term, size: Sequence[int], stride: Sequence[int], at: int
 ) -> Term:
     """The reader gives it the whole storage."""
-    return storage.viewed(size, lambda p: [sum(i * n for i, n in zip(p, stride, strict=True)) + at])
+    return storage.viewed(size, lambda p: [sum(map(mul, p, stride), Index.of(at))])
 
 
 def _diagonal(out: Traced, x: Term, offset: int, first: int, second: int) -> Term:

@@ -16,7 +16,7 @@ from tuner.graph.graph import Graph
 from tuner.importers.aten import moving, pointwise, reducing, spatial
 from tuner.importers.aten.decompositions import decomposition, operands_of
 from tuner.importers.aten.rule import Rule, Traced
-from tuner.importers.aten.tensors import array_of, dtype_name
+from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
 from tuner.ops.shapes import reshape, transpose
 from tuner.ops.term import Term, constant, full
 
@@ -69,7 +69,7 @@ def objection(node: fx.Node) -> str | None:
         result = reader.call(node, known, ())
         for user in node.users if isinstance(result, list) else ():
             if user.target is operator.getitem and user.users:
-                _available(result[user.args[1]])  # type: ignore[index]
+                _available(result[user.args[1]])
     except UnsupportedError as reason:
         return str(reason)
     return None
@@ -119,7 +119,8 @@ class Reader:
         target: Any = node.target
         if node.op == "get_attr":
             return reduce(getattr, target.split("."), node.graph.owning_module)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: _available(known[n]))
+        given: Any = fx.map_arg((node.args, node.kwargs), lambda n: _available(known[n]))
+        args, kwargs = given
         traced, name = node.meta.get("val"), _name(target)
         if target is operator.getitem:
             return args[0][args[1]]
@@ -174,7 +175,7 @@ class Reader:
         known = dict(zip(placeholders, operands_of([args, kwargs]), strict=True))
         for node in _calls(graph):
             known[node] = self.call(node, known, around)
-        return [known.get(each) for each in graph.output_node().args[0]]  # type: ignore[arg-type, union-attr]
+        return [known.get(each) for each in graph.output_node().args[0]]  # type: ignore[union-attr]
 
     def _as_traced(self, results: Sequence[Meaning], traced: Any) -> Meaning:
         def fitted(result: Meaning, like: Any) -> Meaning:
@@ -215,8 +216,7 @@ class Reader:
     ) -> list[Any]:
         """The arguments of `as_strided`, with its tensor's whole storage as PyTorch lays it out."""
         base, (_, size, stride, offset) = _base(node), args
-        whole, strides = self._term(known[base]), _traced(base).stride()
-        order = sorted(range(whole.rank), key=lambda axis: -strides[axis])
+        whole, order = self._term(known[base]), memory_order(_traced(base))
         offset = _traced(node.args[0]).storage_offset() if offset is None else offset
         return [reshape(transpose(whole, order), [whole.size]), size, stride, offset]
 
@@ -307,9 +307,8 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
     is_whole = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
-    return is_whole and tensor.permute(order).is_contiguous()
+    return is_whole and tensor.permute(memory_order(tensor)).is_contiguous()
 
 
 def _refusal(

@@ -11,7 +11,7 @@ from measure.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.aten.rule import Rule, Traced
 from tuner.ops import arithmetic, lookups, products, reductions, windows
-from tuner.ops.shapes import along, repeat, transpose
+from tuner.ops.shapes import along, repeat, reshape, transpose
 from tuner.ops.term import Term, where
 from tuner.ops.windows import Window
 
@@ -26,6 +26,11 @@ def _product_and_sum(out: Traced, term: Term, a: Term, b: Term, beta: float, alp
     return result + (term if beta == 1 else term * beta) if beta else result
 
 
+def _products_and_sum(out: Traced, term: Term, a: Term, b: Term, **factors: float) -> Term:
+    rows = reshape(transpose(a, (1, 0, 2)), (a.shape[1], a.shape[0] * a.shape[2]))
+    return _product_and_sum(out, term, rows, reshape(b, (rows.shape[1], b.shape[2])), **factors)
+
+
 def _attention(
     out: Traced, query: Term, key: Term, value: Term, mask: Term | None, *args: Any, **named: Any
 ) -> list[Term | None]:
@@ -36,7 +41,7 @@ def _attention(
     scale = named["scale"] if named["scale"] is not None else query.shape[-1] ** -0.5
     scores = products.matmul(query, transpose(key, [*range(key.rank - 2), -1, -2])) * scale
     if is_causal:
-        scores = where(scores.constant(np.tri(*scores.shape[-2:], dtype=bool)), scores, -np.inf)
+        scores = where(scores.constant(np.tri(*scores.shape[-2:], dtype=np.bool_)), scores, -np.inf)
     if mask and mask.dtype == "bool":
         mask = where(mask, mask.cast(scores.dtype).filled(0), -np.inf).stored
     scores = scores + mask.cast(scores.dtype) if mask else scores
@@ -77,7 +82,7 @@ def _max_pool(out: Traced, x: Term, *args: Any, rank: int) -> list[Term]:
 
 
 def _average_pool(out: Traced, x: Term, *args: Any, rank: int) -> Term:
-    sizes, strides, pads, _, with_pads, divisor = (*args, None)[:6]
+    sizes, strides, pads, _, with_pads, divisor = [*args, 0][:6]
     window, counts = _window(rank, sizes, strides, pads, [1]), out.shape[-rank:]
     if x.is_float and not divisor:
         return windows.average_pool(x, window, counts, with_pads)
@@ -169,6 +174,7 @@ RULES: dict[str, Rule] = {
         ["mm.default", "bmm.default", "mv", "dot"], lambda _, *ab: products.matmul(*ab)
     ),
     **dict.fromkeys(["addmm.default", "baddbmm.default", "addmv"], _product_and_sum),
+    "addbmm": _products_and_sum,
     "scaled_dot_product_attention": _attention,
     "_scaled_dot_product_flash_attention_for_cpu": lambda out, q, k, v, *args, attn_mask, scale: (
         _attention(out, q, k, v, attn_mask, *args, scale=scale)

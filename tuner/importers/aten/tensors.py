@@ -10,6 +10,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its axes, from the one with the longest stride."""
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+
+
 def array_of(tensor: torch.Tensor) -> Array:
     """A dense one, which shares the tensor's memory if it can."""
     dense = tensor.detach().resolve_neg().contiguous()
