@@ -27,8 +27,8 @@ LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.b
 # Their results are whatever the memory held, or they have no kernel for the CPU.
 UNDEFINED = ("empty", "new_empty", "jiterator", "resize")
 
-# PyTorch's backends disagree on whether padding times an infinite weight is a NaN.
-FINITE_WEIGHTS = ("nn.functional.conv",)
+# PyTorch's kernels disagree on padding times an infinite weight, and on a grid that is not finite.
+FINITE_WEIGHTS = ("nn.functional.conv", "nn.functional.grid_sample", "grid_sampler")
 # Where the true result is infinite, PyTorch's order of operations can make it a NaN. Ours need not.
 NAN_FOR_INFINITY = ("var_mean", "std_mean", "native_", "_upsample", "nn.functional.upsample")
 NAN_FOR_INFINITY += ("nn.functional.interpolate",)

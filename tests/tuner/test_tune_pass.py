@@ -47,6 +47,14 @@ def test_half_precision_is_summed_in_float32():
     assert (run(x)[0] == 3000).all()
 
 
+def test_an_index_out_of_range_in_plain_loops_raises():
+    x, at = normal(2, 3), np.array([[2], [0]])
+    run = tuned(lambda x, at: [relax.op.gather_elements(x, at, 1)], x, at)
+    np.testing.assert_array_equal(run(x, at)[0], np.take_along_axis(x, at, 1))
+    with pytest.raises(ValueError, match="an index outside its array"):
+        run(x, at + 1)
+
+
 @pytest.mark.parametrize("objective", ["latency", "memory"])
 def test_an_index_out_of_range_raises(objective):
     table, rows = normal(5, 4), np.array([4, 0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +34,8 @@ _RESHAPES = {f"relax.{name}" for name in ("reshape", "squeeze", "expand_dims", "
 _SCANS = ("relax.cumsum", "relax.cumprod")
 # What a Relax variable stands for: a buffer, a tuple of such, or an expression that is no tensor.
 Meaning = Any
+# A function, its signature, and whether that ends in a flag for an index out of range.
+_Definition = tuple[Algorithm | Irregular, Signature, bool]
 
 
 def bindings_of(function: Tir) -> list[Tir]:
@@ -51,30 +53,13 @@ def tensor_of(name: str, expression: Tir) -> Buffer:
     return Buffer.of(name, dtype, *map(int, sizes))
 
 
-def graph_of(module: Tir, labels: Mapping[str, str]) -> Graph:
-    """Of `main`. By a variable's name, `labels` has the user's for the layer that ends there."""
-    function, lowering = relax.analysis.remove_all_unused(module["main"]), Lowering(module)
-    label, every = "an output", {}
-    for binding in reversed(bindings_of(module["main"])):
-        label = every[binding.var.name] = labels.get(binding.var.name, label)
-    try:
-        label = "an input"
-        lowering.inputs(function.params)
-        for binding in bindings_of(function):
-            lowering.bind(binding, label := every[binding.var.name])
-        label = "an output"
-        return lowering.finish([function.body.body])
-    except UnsupportedError as reason:
-        raise reason.refusal(f"{label!r:.200}") from None
-
-
 class Lowering:
     """Builds one graph, binding by binding."""
 
     def __init__(self, module: Tir) -> None:
         self._module, self.builder = module, Builder()
         self._legalised = defaultdict[int, list[tuple[Tir, Tir]]](list)
-        self._imported: dict[Tir, tuple[Algorithm | Irregular, Signature]] = {}
+        self._imported: dict[Tir, _Definition] = {}
         self.meanings: dict[Tir, Meaning] = {}
 
     def inputs(self, variables: Iterable[Tir]) -> None:
@@ -190,10 +175,9 @@ class Lowering:
     def _loops(self, func: Tir, given: list[Buffer]) -> tuple[Buffer, ...]:
         if func not in self._imported:
             self._imported[func] = _definition(func)
-        definition, signature = self._imported[func]
-        if len(given) + len(signature.writes) != len(func.params) or signature.writes[0] < len(
-            given
-        ):
+        definition, signature, has_flag = self._imported[func]
+        arity = len(given) + len(signature.writes) - has_flag
+        if arity != len(func.params) or signature.writes[0] < len(given):
             raise UnsupportedError("its function writes an input, or leaves an output unwritten")
         inputs = [
             given[at]
@@ -205,7 +189,10 @@ class Lowering:
             outputs = tuple(
                 replace(buffer, name=self.builder.name()) for buffer in signature.outputs
             )
-            return self.builder.add(Opaque(definition, tuple(inputs), outputs))
+            self.builder.add(Opaque(definition, tuple(inputs), outputs))
+            if has_flag:
+                self.builder.check(outputs[-1], "an index outside its array")
+            return outputs[: len(outputs) - has_flag]
         names = {own.name: b.name for own, b in zip(definition.inputs, inputs, strict=True)}
         names |= {stage.name: self.builder.name() for stage in definition.stages}
 
@@ -228,15 +215,19 @@ def _legalised(module: Tir, call: Tir) -> Tir:
     return relax.transform.LegalizeOps()(module)
 
 
-def _definition(func: Tir) -> tuple[Algorithm | Irregular, Signature]:
+def _definition(func: Tir) -> _Definition:
     try:
         check_static(func)
         try:
             algorithm, signature = import_algorithm(func)
-            return replace(algorithm, stages=tuple(map(renamed, algorithm.stages))), signature
+            return (
+                replace(algorithm, stages=tuple(map(renamed, algorithm.stages))),
+                signature,
+                False,
+            )
         except IrregularError as reason:
-            function = opaque.function_of(func, str(reason))
-            return function, function.signature
+            function, has_flag = opaque.function_of(func, str(reason))
+            return function, function.signature, has_flag
     except InputError as error:
         raise UnsupportedError(str(error).partition(". ")[0].rstrip(".")) from error
 

@@ -10,7 +10,7 @@ import torch
 from measure.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.aten.rule import Rule, Traced
-from tuner.ops import arithmetic, lookups, products, reductions, windows
+from tuner.ops import arithmetic, lookups, products, reductions, sampling, windows
 from tuner.ops.shapes import along, repeat, reshape, transpose
 from tuner.ops.term import Term, where
 from tuner.ops.windows import Window
@@ -125,6 +125,11 @@ def _taps(each: Sequence[Array]) -> tuple[Array, Array]:
     return rows, np.where(taps < counts - 1, 1, 1 / (len(taps) - counts + 1))
 
 
+def _grid_sample(out: Traced, x: Term, grid: Term, mode: int, padding: int, corners: bool) -> Term:
+    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return sampling.grid_sample(x, grid, *names, corners)
+
+
 def _upsample(out: Traced, x: Term, *args: Any) -> Term:
     """An axis at a time, by the rows and the weights that PyTorch's own kernel is seen to use."""
     copies = "nearest" in out.operator.__name__
@@ -180,6 +185,7 @@ RULES: dict[str, Rule] = {
         _attention(out, q, k, v, attn_mask, *args, scale=scale)
     ),
     "convolution": _convolution,
+    **dict.fromkeys(["grid_sampler", "grid_sampler_2d", "grid_sampler_3d"], _grid_sample),
     **{
         name.format(rank): partial(rule, rank=rank)
         for rank in (1, 2, 3)
