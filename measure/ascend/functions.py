@@ -6,6 +6,8 @@ Only what the vendor's interpreter can run is here, because nothing else could b
 import math
 import re
 
+from nltsp.value import Apply, Const, Value
+
 _BUILT_IN = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sigmoid", "floor", "ceil")
 # The usual formulas of these cancel near zero. Within a radius, each is its operand times a series.
 NEAR_ZERO = {
@@ -39,6 +41,32 @@ REDUCTIONS = {
     "max": "tl.max({}, {}, propagate_nan=True)",
     "min": "(tl.max(({}) * -1.0, {}, propagate_nan=True) * -1.0)",
 }
+# As `select_` of what, and whether the operands or the outcomes change places.
+COMPARISONS = {
+    **{name: (name, 1, 1) for name in ("lt", "le", "eq")},
+    **{"gt": ("lt", -1, 1), "ge": ("le", -1, 1), "ne": ("eq", 1, -1)},
+}
+LOGIC = (*COMPARISONS, "select", "and", "or", "not")
+_ZERO, _ONE = Const(0, "float32"), Const(1, "float32")
+
+
+def without_logic(node: Apply) -> Value:
+    """One of `LOGIC`, or a cast to bool, as one of `OPERATIONS`. Truth is 1 or 0."""
+    if node.op in ("and", "or"):
+        return Apply("mul" if node.op == "and" else "max", node.args, "float32")
+    if node.op == "select":
+        return _selection(*node.args)
+    return _selection(node.args[0] if node.op == "cast" else node, _ONE, _ZERO)
+
+
+def _selection(truth: Value, then: Value, otherwise: Value) -> Value:
+    if isinstance(truth, Apply) and truth.op == "not":
+        return _selection(truth.args[0], otherwise, then)
+    if isinstance(truth, Apply) and truth.op in COMPARISONS:
+        test, operands, outcomes = COMPARISONS[truth.op]
+        args = *truth.args[::operands], *(then, otherwise)[::outcomes]
+        return Apply(f"select_{test}", args, "float32")
+    return Apply("select_eq", (truth, _ZERO, otherwise, then), "float32")
 
 
 def number(value: float) -> str:

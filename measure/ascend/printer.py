@@ -14,7 +14,16 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from measure.ascend.functions import OPERATIONS, REDUCTIONS, bare, converted, number, variable
+from measure.ascend.functions import (
+    LOGIC,
+    OPERATIONS,
+    REDUCTIONS,
+    bare,
+    converted,
+    number,
+    variable,
+    without_logic,
+)
 from measure.ascend.masks import range_mask
 from nltsp.index import Index, product
 from nltsp.nest import For, Nest, Node, Store, adjacent, may_fail, stores, touched
@@ -270,6 +279,8 @@ class Printer:
                 return identifier(value.buffer.name), "float32"
             case Load():
                 return self._load(value, block, guards, other), value.dtype
+            case Apply() if value.op in LOGIC or (value.op, value.dtype) == ("cast", "bool"):
+                return self._exact(without_logic(value), block, guards)
             case Apply(op="cast", args=(source,)):
                 text, dtype = self._exact(source, block, guards, other)
                 if value.dtype == "float32" or _is_constant(source):

@@ -151,6 +151,25 @@ def test_a_cast_rounds_and_constants_may_be_infinite(device):
         assert_gives(device, elementwise(formulas, x), [x], [x - x.astype("f2"), x - INF, x + NAN])
 
 
+def test_comparisons_and_logic_select_as_numpy_does(device):
+    def test(op, *args):
+        return Apply(op, args, "bool")
+
+    def chosen(truth):
+        return lambda a, b: Apply("select", (truth(a, b), a, b), "float32")
+
+    truths = [lambda a, b, op=op: test(op, a, b) for op in ("lt", "le", "gt", "ge", "eq", "ne")]
+    truths += [
+        lambda a, b, op=op: test(op, cast(a, "bool"), test("not", test("lt", a, b)))
+        for op in ("and", "or")
+    ]
+    a, b = (x.ravel() for x in np.meshgrid(*[np.array([0, 1, -2, NAN, INF], "f4")] * 2))
+    holds = [a < b, a <= b, a > b, a >= b, a == b, a != b, (a != 0) & ~(a < b), (a != 0) | ~(a < b)]
+    formulas = [*map(chosen, truths), lambda a, b: cast(test("ne", a, b), "float32")]
+    expected = [*(np.where(each, a, b) for each in holds), a != b]
+    assert_gives(device, elementwise(formulas, a, b), [a, b], expected)
+
+
 def test_integers_wrap_and_any_nonzero_number_is_true_on_a_gpu(gpu):
     def as_number(truth):
         return cast(truth, "int32")

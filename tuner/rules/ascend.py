@@ -12,7 +12,7 @@ mask and so needs the data to start at the block's first row.
 from collections.abc import Iterator
 from math import prod
 
-from measure.ascend.functions import OPERATIONS
+from measure.ascend.functions import LOGIC, OPERATIONS
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.errors import InputError
 from nltsp.index import Call, Index
@@ -75,11 +75,11 @@ def _refusal(reason: str) -> InputError:
 
 def _obstacle(stage: Stage) -> str | None:
     for node in walk(stage.value):
-        if isinstance(node, Apply) and node.op not in (*OPERATIONS, "cast"):
+        if isinstance(node, Apply) and node.op not in (*OPERATIONS, *LOGIC, "cast"):
             return f"{stage.name} computes `{node.op}`"
         if isinstance(node, Position):
             return f"{stage.name} uses an index as a value"
-        if node.dtype not in DTYPES:
+        if node.dtype not in (*DTYPES, "bool"):
             return f"{stage.name} computes in {node.dtype}"
         if isinstance(node, Choice) and not is_padded(node):
             return f"{stage.name} chooses between formulas"

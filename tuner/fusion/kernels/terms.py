@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from measure.ascend.functions import COMPARISONS
 from tuner.fusion.kernels.part import Term
 
 ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
@@ -22,11 +23,6 @@ ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
     "select_eq": lambda a, b, then, otherwise: torch.where(a == b, then, otherwise),
 }
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
-# As `select_` of what, and whether the operands or the outcomes change places.
-_COMPARISONS = {
-    **{name: (name, 1, 1) for name in ("lt", "le", "eq")},
-    **{"gt": ("lt", -1, 1), "ge": ("le", -1, 1), "ne": ("eq", 1, -1)},
-}
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -68,8 +64,8 @@ class Terms:
                 return self._where(args[0], self._where(args[1], one, zero), zero)
             case "or":
                 return self._where(args[0], one, self._where(args[1], one, zero))
-            case _ if kind in _COMPARISONS:
-                test, operands, outcomes = _COMPARISONS[kind]
+            case _ if kind in COMPARISONS:
+                test, operands, outcomes = COMPARISONS[kind]
                 return self.apply(f"select_{test}", *args[::operands], *(one, zero)[::outcomes])
         return self._simplified(kind, args)
 
