@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from measure.job import write_job
+from measure.job import harder_failure, write_job
 from measure.remote import Workers
 from measure.sources import source_of
 from measure.verify import Problem
@@ -35,7 +36,7 @@ class RemoteDevice:
         self.source, self.batch_size = workers.devices.source, workers.batch_size
         self._job, self._trials = folder / "job", dict[Nest, Outcome]()
         self._has_tried = False
-        write_job(problem, self._job, seed)
+        self._first = write_job(problem, self._job, seed)
 
     def measure(
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
@@ -52,15 +53,27 @@ class RemoteDevice:
         return closing_seconds(self._target, best_us, budget_s)
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
-        """With no time left, a trial of this run stands, for it verified the very same source."""
+        """With no time left, a trial of this run stands, for it verified the very same source.
+
+        The winner is always checked on the harder kinds of input.
+        """
         tried = finalists[0] in self._trials
         deadline = time.monotonic() + seconds if tried else math.inf
         sources = self._sources(finalists[:_FINALISTS])
         found = dict(self._workers.measure(self._job, sources, _FINAL_SAMPLES, deadline))
         found = found or {0: self._trials[finalists[0]]}
         timed = sorted((o.latency_us, at) for at, o in found.items() if o.latency_us)
-        slower = {at for _, at in timed[1:]}
-        return {at: outcome for at, outcome in found.items() if at not in slower}
+        outcomes = {at: outcome for at, outcome in found.items() if not outcome.latency_us}
+        for _, at in timed:
+            failure = harder_failure(self._first, self._job, partial(self._check, sources[at]))
+            outcomes[at] = failure or found[at]
+            if failure is None:
+                break
+        return outcomes
+
+    def _check(self, source: str, job: Path) -> Outcome:
+        ((_, outcome),) = self._workers.measure(job, [source], samples=0)
+        return outcome
 
     def peer_us(self, operators: Sequence[str]) -> float | None:
         return self._workers.peer_us(self._job, operators, _FINAL_SAMPLES)

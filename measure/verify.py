@@ -5,7 +5,7 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -68,9 +68,6 @@ class Problem:
     @property
     def has_bfloat16(self) -> bool:
         return "bfloat16" in [self.precision, *(t.dtype for t in self.inputs + self.outputs)]
-
-    def complaint(self, output: Tensor, error: float) -> str | None:
-        return complaint(output, error, self.precision)
 
 
 def error_limit(dtype: str, precision: str) -> float:
@@ -144,6 +141,11 @@ class Case:
         for kind in harder_kinds(self.problem, self.kind):
             yield Case(self.problem, inputs, self._seed, kind, self)
 
+    def harder_fault(self, inputs: Sequence[Array], run: Callable[[], Sequence[Array]]) -> str:
+        """Why a kernel is wrong on a harder case, or nothing. It is `run` on each in `inputs`."""
+        verdicts = (case.verdict(run()) for case in self.harder(inputs))
+        return next((verdict for verdict in verdicts if isinstance(verdict, str)), "")
+
     def fill(self) -> None:
         fill_inputs(self.problem, self.inputs, self._seed, self.kind, self._is_first)
 
@@ -174,18 +176,18 @@ def harder_kinds(problem: Problem, first: Kind) -> list[Kind]:
 def fill_inputs(
     problem: Problem, arrays: Sequence[Array], seed: int, kind: Kind, is_first: bool
 ) -> None:
-    """Weights stay noise. So does all but the first operand where two large ones would overflow."""
-    rng = np.random.default_rng([seed, 0 if is_first else [*Kind].index(kind)])
+    """Weights stay as they were. So do later operands, where two large ones would overflow."""
     data = [tensor.name for tensor in problem.inputs if tensor.name not in problem.constants]
     floats = [t.name for t in problem.inputs if t.name in data and t.dtype in ERROR_LIMITS]
     chosen = floats[:1] if kind in (Kind.OFFSET, Kind.SMOOTH, Kind.SPECIAL) else data
+    if kind in (Kind.WIDE, Kind.POSITIVE):
+        chosen = [t.name for t in problem.inputs if kind is Kind.POSITIVE or "int" in t.dtype]
     for at, (tensor, array) in enumerate(zip(problem.inputs, arrays, strict=True)):
-        if problem.examples and is_first:
+        own = kind if tensor.name in chosen else Kind.NOISE
+        if problem.examples and (is_first or tensor.name not in chosen):
             array[...] = problem.examples[at]
-        elif tensor.name in chosen or kind in (Kind.WIDE, Kind.POSITIVE):
-            fill(array, kind, rng, _span(problem, array))
         else:
-            fill(array, Kind.NOISE, rng, _span(problem, array))
+            fill(array, own, np.random.default_rng([seed, at]), _span(problem, array))
 
 
 def _span(problem: Problem, array: Array) -> Span | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from measure.bundle import RESULTS_SUFFIX, Bundle, Entry, results_path
-from measure.job import write_job
+from measure.job import add_harder, write_job
 from measure.scratch import scratch_folder
 from measure.sources import source_of
 from nltsp.errors import InputError, TuningError
@@ -85,7 +85,8 @@ def exchange(
                 best.sort(key=lambda each: -ranker.rank(each.sketch, each.population).scores[0])
             findings.append(_finding(best, space, history, evolution, ranker))
             if candidates := _next_round(space, history, evolution, ranker, logs, count):
-                write_job(workload.problem, Path(scratch, f"job{at}"), request.seed)
+                job = Path(scratch, f"job{at}")
+                add_harder(write_job(workload.problem, job, request.seed), job)
                 entries += [_entry(f"job{at}", space, history, each) for each in candidates]
         if not entries:
             return findings, None

@@ -1,6 +1,7 @@
 """Check a program in the vendor's interpreter, on the very source that is exported."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from measure.arrays import Array, Tensor
 from measure.ascend.sample import Sample, sample
 from measure.ascend.source import IMPORTS, Launch
-from measure.compare import Expected, max_error, poison
-from measure.inputs import Kind
+from measure.compare import Expected, Tolerance, poison
+from measure.inputs import Kind, nudged
 from measure.pool import Failure, Pool
-from measure.verify import Problem, fill_inputs
+from measure.verify import Problem, Reference, error_limit, fill_inputs, harder_kinds, worst
 from nltsp.outcome import Status
 
 _CHECKED_ROWS = 256
@@ -25,22 +26,32 @@ class Interpreter:
     ) -> None:
         self._pool, self._problem, self._folder = pool, problem, folder
         self._seed, self._timeout_s = seed, timeout_s
+        self._typical: list[float] = []
 
     def check(self, launches: list[Launch], steps: int) -> float | Failure:
-        """The error, over all tiles or over as many as about `steps` steps allow.
+        """The error on noise, over all tiles or over as many as about `steps` steps allow.
 
-        A varying size is also tried short of its bound, where it ends inside a tile.
+        A varying size is also tried short of its bound, where it ends inside a tile. The harder
+        kinds of input share as many steps again.
         """
-        errors = []
-        bound = self._problem.outputs[0].shape[0] if launches[-1].varying else 0
-        for size in sorted({bound, max(bound - 5, 1)}) if bound else [0]:
+        problem, errors = self._problem, list[float]()
+        first = Kind.POSITIVE if problem.positive else Kind.NOISE
+        bound = problem.outputs[0].shape[0] if launches[-1].varying else 0
+        sizes = sorted({bound, max(bound - 5, 1)}) if bound else [0]
+        harder = harder_kinds(problem, first)
+        runs = [(first, size, steps, True) for size in sizes]
+        runs += [(kind, sizes[0], steps // len(harder), False) for kind in harder]
+        for kind, size, share, is_first in runs:
             sized = [launch.at_size(size) for launch in launches] if size else launches
-            part = sample(sized, steps) if len(self._problem.outputs) == 1 else None
-            errors.append(self._run(sized, part, size))
-        failures = [error for error in errors if isinstance(error, Failure)]
-        return failures[0] if failures else max(e for e in errors if isinstance(e, float))
+            part = sample(sized, share) if len(problem.outputs) == 1 else None
+            if isinstance(error := self._run(sized, part, size, kind, is_first), Failure):
+                return error
+            errors += [error] * is_first
+        return max(errors)
 
-    def _run(self, launches: list[Launch], part: Sample | None, size: int) -> float | Failure:
+    def _run(
+        self, launches: list[Launch], part: Sample | None, size: int, kind: Kind, is_first: bool
+    ) -> float | Failure:
         problem = self._problem
         tensors = {b.name: Tensor.of(b) for launch in launches for b in launch.arguments}
         tensors |= {tensor.name: tensor for tensor in problem.inputs + problem.outputs}
@@ -52,9 +63,7 @@ class Interpreter:
         inputs: list[Array] = [arrays[tensor.name] for tensor in problem.inputs]
         for name in arrays.keys() - {tensor.name for tensor in problem.inputs}:
             poison(arrays[name])
-        fill_inputs(
-            problem, inputs, self._seed, Kind.POSITIVE if problem.positive else Kind.NOISE, True
-        )
+        fill_inputs(problem, inputs, self._seed, kind, is_first)
         runs = []
         for at, launch in enumerate(launches):
             arguments = [buffer.name for buffer in launch.arguments] + [size] * launch.varying
@@ -68,29 +77,41 @@ class Interpreter:
         outputs = [np.asarray(arrays[tensor.name]) for tensor in problem.outputs]
         if launches[-1].varying and not np.isnan(outputs[0][size:]).all():
             return Failure(Status.WRONG, f"it writes past the {size} rows of the call")
-        errors = self._errors(inputs, outputs, part, size if launches[-1].varying else None)
-        for reason in filter(None, map(problem.complaint, problem.outputs, errors)):
-            return Failure(Status.WRONG, reason)
-        return max(errors)
+        got, right = _compared(problem, outputs, part, size if launches[-1].varying else None)
+        expected = right(problem.reference, inputs)
+        if is_first:
+            self._typical = [each.typical for each in expected]
+        formula = (None if is_first else problem.as_written) or problem.reference
+        tolerance = Tolerance(
+            [replace(e, least=least) for e, least in zip(expected, self._typical, strict=True)],
+            [error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs],
+            lambda number: [each.values for each in right(formula, nudged(inputs, number))],
+        )
+        about = "" if is_first else kind.value
+        verdict = worst(problem.outputs, tolerance.errors(got), problem.precision, about)
+        return Failure(Status.WRONG, verdict) if isinstance(verdict, str) else verdict
 
-    def _errors(
-        self, inputs: list[Array], outputs: list[Array], part: Sample | None, size: int | None
-    ) -> list[float]:
-        reference = self._problem.reference
-        if part is None and size is None:
-            return list(map(max_error, outputs, reference(inputs)))
-        (output,) = outputs
-        written = part.written if part else np.arange(output.size)
-        written = written[written < output[:size].size] if size else written
-        index = list(np.unravel_index(written, output.shape or (1,)))
-        shape, axis = list(output.shape or (1,)), reference.axis
-        column, _ = index.pop(axis), shape.pop(axis)
-        row = np.ravel_multi_index(index, shape) if shape else np.zeros_like(column)
-        rows = np.unique(row)
-        rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _CHECKED_ROWS)).astype(int)]
-        checked, (expected,) = np.isin(row, rows), reference(inputs, rows)
-        right = expected.values[np.searchsorted(rows, row[checked]), column[checked]]
-        return [max_error(output.reshape(-1)[written[checked]], Expected(right[None]))]
+
+def _compared(
+    problem: Problem, outputs: list[Array], part: Sample | None, size: int | None
+) -> tuple[list[Array], Callable[[Reference, list[Array]], list[Expected]]]:
+    """What has been written of the outputs, and a function that gives the same of a reference."""
+    if part is None and size is None:
+        return outputs, lambda reference, inputs: reference(inputs)
+    (output,) = outputs
+    written = part.written if part else np.arange(output.size)
+    written = written[written < output[:size].size] if size else written
+    index = list(np.unravel_index(written, output.shape or (1,)))
+    shape, axis = list(output.shape or (1,)), problem.reference.axis
+    column, _ = index.pop(axis), shape.pop(axis)
+    row = np.ravel_multi_index(index, shape) if shape else np.zeros_like(column)
+    rows = np.unique(row)
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _CHECKED_ROWS)).astype(int)]
+    checked = np.isin(row, rows)
+    places = np.searchsorted(rows, row[checked]), column[checked]
+    return [output.reshape(-1)[written[checked]]], lambda reference, inputs: [
+        Expected(each.values[places][None]) for each in reference(inputs, rows)
+    ]
 
 
 def twin_source(launches: Iterable[Launch], *dtypes: str) -> str:

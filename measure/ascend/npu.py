@@ -12,11 +12,12 @@ import importlib.util
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from measure.ascend.events import device_times_us
-from measure.job import Job
+from measure.job import Job, cases_of
 from nltsp.codec import encode
 from nltsp.outcome import Outcome, Source, Status, Verified
 
@@ -76,12 +77,13 @@ class Worker:
         ]
 
     def measure(self, job: str, source: str, samples: int) -> Any:
-        """The outcome of a module with `launch` and `empty`, as JSON values."""
-        if job != self._folder:
-            self._load(job)
+        """The outcome of a module with `launch` and `empty`, as JSON values.
+
+        With no samples, it has no times.
+        """
         module, errors = _imported(source), []
         allocate = module.empty
-        for size in self._job.sizes:
+        for size in self._sizes(job):
             try:
                 verdict = self._verify(module, size)
             except importlib.import_module("triton.errors").TritonError as error:
@@ -89,12 +91,19 @@ class Worker:
                 return encode(Outcome(status, self._source, reason=str(error).strip()[-1000:]))
             if isinstance(verdict, str):
                 return encode(Outcome(Status.WRONG, self._source, reason=verdict))
-            errors.append(verdict)
+            errors += [verdict] * (self._folder == job)
         module.empty = allocate
-        times = device_times_us(lambda: module.launch(*self._inputs), samples)
+        times = device_times_us(lambda: module.launch(*self._inputs), samples) if samples else []
         verified = Verified.DEVICE if self._source is Source.MEASURED else Verified.INTERPRETER
         rounded = tuple(float(f"{time_us:.5g}") for time_us in times)
         return encode(Outcome(Status.OK, self._source, rounded, verified, max(errors)))
+
+    def _sizes(self, job: str) -> Iterator[int | None]:
+        """Of each of the job's cases, which is loaded by then."""
+        for folder in cases_of(job):
+            if folder != self._folder:
+                self._load(folder)
+            yield from self._job.sizes
 
     def trial(self, package: str, function: str) -> Any:
         """Call a function of the package's module `trial`, which is given the timer."""

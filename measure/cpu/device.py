@@ -9,6 +9,7 @@ from measure.cpu.interface import Interface
 from measure.cpu.run import Built
 from measure.cpu.workers import CpuWorkers
 from measure.pool import Failure
+from measure.verify import KINDS
 from nltsp.errors import TuningError
 from nltsp.outcome import Outcome, Source
 from nltsp.program import Program
@@ -18,6 +19,13 @@ _CLOSING_S, _CLOSING_SHARE, _MAX_CLOSING_S = 1.2, 0.12, 8.0
 _REBUILT = 6
 # From here on a trial's runs take longer than its build.
 _LARGE_FLOPS, _LARGE_BYTES = 10**10, 64 << 20
+# The references of the harder inputs take time that no limit on a kernel's own allows for.
+_LEAST_CHECK_S = 120.0
+
+
+def _checking_s(latency_us: float | None) -> float:
+    """For a run on each of the harder kinds of input."""
+    return (len(KINDS) - 1) * 1e-6 * (latency_us or 0)
 
 
 class CpuDevice:
@@ -66,14 +74,18 @@ class CpuDevice:
     @staticmethod
     def closing_seconds(best_us: float, budget_s: float) -> float:
         share_s = 0 if math.isinf(budget_s) else min(_CLOSING_SHARE * budget_s, _MAX_CLOSING_S)
-        return min(max(_CLOSING_S + 5e-6 * best_us, share_s), 0.15 * budget_s)
+        racing_s = min(max(_CLOSING_S + 5e-6 * best_us, share_s), 0.15 * budget_s)
+        return racing_s + _checking_s(best_us)
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
-        end, trial = time.monotonic() + seconds, self._trials.get(finalists[0])
+        trial = self._trials.get(finalists[0])
+        end = time.monotonic() + (seconds := seconds - _checking_s(trial and trial.latency_us))
         if self._large and trial and trial.latency_us:
             # Its trial verified the very library that is exported, so more is done only if it fits.
             runs = int((seconds - 0.5) * 1e6 / trial.latency_us)
-            return self._race(finalists[: max(runs - 2, 1)], end, end) if runs > 0 else {0: trial}
+            if runs <= 0:
+                return {0: self._harder_failure(finalists[0]) or trial}
+            return self._race(finalists[: max(runs - 2, 1)], end, end)
         return self._race(finalists, end, math.inf)
 
     def _race(
@@ -96,10 +108,17 @@ class CpuDevice:
             failed = self._build([finalists[at]], math.inf, final=True)
             rest = max(end - time.monotonic(), 0.05)
             (alone,) = failed.values() or self._compare([finalists[at]], rest, deadline)
+            alone = (self._harder_failure(finalists[at]) if alone.latency_us else None) or alone
             if alone.latency_us:
                 return failures | {at: alone}
             failures[at] = alone
         return failures
+
+    def _harder_failure(self, program: Program) -> Outcome | None:
+        self._builders.wait_until_ready()
+        timeout_s = max(len(KINDS) * self._run_timeout_s, _LEAST_CHECK_S)
+        result = self._run("check", self._built[program], timeout_s=timeout_s)
+        return result and self._outcome(result)
 
     def survey(self, programs: Sequence[Program], rounds: int, seed: int) -> list[Outcome]:
         """Times that can be compared, for a dataset: see `Runner.survey`."""

@@ -72,8 +72,7 @@ class Runner:
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
         inputs = [self._arrays[tensor.name] for tensor in problem.inputs]
         self._case = Case.first(problem, inputs, seed)
-        for array in inputs:
-            protect(array.ctypes.data, array.nbytes, mmap.PROT_READ)
+        self._allow(mmap.PROT_READ)
 
     def measure(self, built: Built, best_us: float | None) -> Outcome:
         with self._loaded(built) as library:
@@ -118,6 +117,27 @@ class Runner:
         for at, samples in zip(calls, times, strict=True):
             outcomes[at] = replace(outcomes[at], times_us=rounded(samples))
         return outcomes
+
+    def check(self, built: Built) -> Outcome | None:
+        """Its failure on one of the harder kinds of input, if it has any."""
+        outputs = [self._arrays[tensor.name] for tensor in self._problem.outputs]
+
+        def run() -> list[Array]:
+            for output in outputs:
+                poison(output)
+            self._raw_call(library)()
+            return outputs
+
+        self._allow(mmap.PROT_READ | mmap.PROT_WRITE)
+        with self._loaded(built) as library:
+            fault = self._case.harder_fault(self._case.inputs, run)
+        self._case.fill()
+        self._allow(mmap.PROT_READ)
+        return outcome_of(fault) if fault else None
+
+    def _allow(self, access: int) -> None:
+        for array in self._case.inputs:
+            protect(array.ctypes.data, array.nbytes, access)
 
     def survey(self, programs: Sequence[Built], rounds: int, seed: int) -> list[Outcome]:
         """Verify each, and then time those that pass as `survey_us` does."""

@@ -15,7 +15,7 @@ import numpy as np
 from measure.arrays import Array, Tensor
 from measure.compare import poison
 from measure.gpu.launches import Launches
-from measure.job import Job
+from measure.job import Job, cases_of
 from nltsp.codec import encode
 from nltsp.outcome import Outcome, Source, Status, Verified
 
@@ -44,18 +44,20 @@ class Checker(ABC):
 
     def measure(self, job: str, source: str, samples: int) -> Any:
         """The outcome, as JSON values. With no samples, it has no times."""
-        self.load(job)
         launches = Launches.of(source)
-        written = {t.name: self.upload(_fenced(t)) for t in launches.outputs + launches.scratch}
-        call = self.bind(source, self.inputs | written)
-        call()
-        verdict = self._verdict(launches, {k: self.download(v) for k, v in written.items()})
-        if isinstance(verdict, str):
-            self._folder = ""  # It may have spoilt its inputs.
-            return encode(Outcome(Status.WRONG, self.source, reason=verdict))
+        for folder in cases_of(job):
+            self.load(folder)
+            written = {t.name: self.upload(_fenced(t)) for t in launches.outputs + launches.scratch}
+            call = self.bind(source, self.inputs | written)
+            call()
+            verdict = self._verdict(launches, {k: self.download(v) for k, v in written.items()})
+            if isinstance(verdict, str):
+                self._folder = ""  # It may have spoilt its inputs.
+                return encode(Outcome(Status.WRONG, self.source, reason=verdict))
+            error = verdict
         times = tuple(float(f"{us:.5g}") for us in self.times_us(call, samples)) if samples else ()
         verified = Verified.DEVICE if self.source is Source.MEASURED else Verified.INTERPRETER
-        return encode(Outcome(Status.OK, self.source, times, verified, verdict))
+        return encode(Outcome(Status.OK, self.source, times, verified, error))
 
     def load(self, folder: str) -> None:
         if folder != self._folder:

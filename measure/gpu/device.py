@@ -10,12 +10,12 @@ from pathlib import Path
 from measure.cpus import available_cpus
 from measure.gpu.compilers import Built, Compiler
 from measure.gpu.printer import module_text
-from measure.job import write_job
+from measure.job import harder_failure, write_job
 from measure.pool import Failure
 from measure.predicted import PredictedDevice
 from measure.remote import Devices, Workers, carry_code
 from measure.routes import ROUTES
-from measure.verify import Problem
+from measure.verify import KINDS, Case, Problem
 from nltsp.errors import TuningError
 from nltsp.nest import Nest
 from nltsp.outcome import Outcome, Source, Status, Verified
@@ -37,6 +37,7 @@ class CompiledDevice(PredictedDevice):
         super().__init__(problem, target)
         self._compiler, self._folder, self._seed = compiler, folder, seed
         self.batch_size = min(available_cpus(), 4)
+        self._first: Case | None = None
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
         return min(_CHECK_S, budget_s)
@@ -63,11 +64,11 @@ class CompiledDevice(PredictedDevice):
 
     def _check(self, source: str, seconds: float) -> Outcome | None:
         """None if there is no verdict: no OpenCL, or not the time."""
-        needed_s = 2 + self._problem.flops / _EMULATED_FLOPS + self._problem.size_bytes / 1e8
-        if needed_s > seconds:
+        run_s = self._problem.flops / _EMULATED_FLOPS + self._problem.size_bytes / 1e8
+        if 2 + run_s > seconds:
             return None
         try:
-            outcome = self._through_opencl(source, seconds)
+            outcome = self._through_opencl(source, seconds, 2 + len(KINDS) * run_s <= seconds)
         except TuningError:
             logger.warning("To check the kernel's results too, get %s.", ROUTES["opencl"].needs)
             return None
@@ -76,11 +77,16 @@ class CompiledDevice(PredictedDevice):
         logger.warning("OpenCL could not check the kernel: %s", outcome.reason)
         return None
 
-    def _through_opencl(self, source: str, seconds: float) -> Outcome:
+    def _through_opencl(self, source: str, seconds: float, on_every_kind: bool) -> Outcome:
         job, devices = self._folder / "job", Devices(sys.executable, "opencl", "", 1, self.source)
         carry_code(self._folder)
         with closing(Workers(devices, self._folder, seconds)) as workers:
-            if not job.exists():
-                write_job(self._problem, job, self._seed)
-            ((_, outcome),) = workers.measure(job, [source], samples=0)
+
+            def check(folder: Path) -> Outcome:
+                ((_, outcome),) = workers.measure(folder, [source], samples=0)
+                return outcome
+
+            self._first = self._first or write_job(self._problem, job, self._seed)
+            if (outcome := check(job)).status is Status.OK and on_every_kind:
+                return harder_failure(self._first, job, check) or outcome
         return outcome

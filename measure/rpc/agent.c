@@ -75,6 +75,7 @@ static void add_array(void) {
 static void read_input(void) {
     Array *array = &arrays[number()];
     size_t page = sysconf(_SC_PAGESIZE);
+    mprotect(array->map + page, array->map_bytes - 2 * page, PROT_READ | PROT_WRITE);
     require(fread(array->start, 1, array->size, commands) == array->size, "an input is cut short");
     mprotect(array->map + page, array->map_bytes - 2 * page, PROT_READ);
 }

@@ -61,11 +61,11 @@ class BoardDevice:
             raise
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
-        """If no board or no time is to be had, the best trial of this run stands."""
+        """If no board is to be had, the best trial of this run stands."""
         tried = [at for at, program in enumerate(finalists) if program in self._trials]
         standing = {at: self._trials[finalists[at]] for at in tried[:1]}
         if 0 in standing and 2 * (standing[0].latency_us or 0) > seconds * 1e6:
-            return standing
+            finalists = finalists[:1]
         try:
             if self._lost:
                 raise self._lost

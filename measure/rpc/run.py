@@ -87,8 +87,27 @@ class Runner:
         for at in self._race(finalists, share_s) if finalists[1:] else range(len(finalists)):
             found[at] = self.measure(finalists[at], None, max(end - time.monotonic(), 0.05))
             if found[at].latency_us:
+                found[at] = self._harder_failure(finalists[at]) or found[at]
+            if found[at].latency_us:
                 break
         return found
+
+    def _harder_failure(self, library: Standalone) -> Outcome | None:
+        inputs = [tensor.empty() for tensor in self._problem.inputs]
+
+        def run() -> list[Array]:
+            self._clear()
+            self._send(inputs)
+            self._load(library)
+            return self._outputs()
+
+        try:
+            fault = self._job.case.harder_fault(inputs, run)
+        except KernelError as error:
+            return error.outcome
+        finally:
+            self._started = False
+        return outcome_of(fault) if fault else None
 
     def _race(self, finalists: Sequence[Standalone], seconds: float) -> list[int]:
         """Their positions, the fastest first. Only as many take part as time and memory allow.
@@ -130,9 +149,12 @@ class Runner:
         commands += [f"array {tensor.size_bytes} {NUMPY_OFFSET}" for tensor in self._problem.inputs]
         commands += [f"array {tensor.size_bytes} 0" for tensor in self._problem.outputs]
         board.ask(" ".join(commands), 0, _SETUP_S)
-        for at, array in enumerate(self._job.case.inputs):
-            board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
+        self._send(self._job.case.inputs)
         self._started = True
+
+    def _send(self, inputs: Sequence[Array]) -> None:
+        for at, array in enumerate(inputs):
+            self._board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
 
     def _load(self, library: Standalone) -> _Loaded:
         """Pack its constants, and run it once on poisoned arrays."""

@@ -5,7 +5,7 @@ from measure.arrays import Tensor
 from measure.compare import Expected, Tolerance, max_error, poison
 from measure.filters import hand_made
 from measure.inputs import Kind, fill, nudged
-from measure.verify import Problem
+from measure.verify import complaint
 
 
 def is_right(got, want, dtype, rows=None):
@@ -13,7 +13,7 @@ def is_right(got, want, dtype, rows=None):
     error = max_error(
         got, Expected(np.atleast_2d(np.asarray(want, "i4" if "int" in dtype else "f8")), rows)
     )
-    return Problem((), (), 1, None).complaint(Tensor("y", dtype, got.shape), error) is None
+    return complaint(Tensor("y", dtype, got.shape), error, "float64") is None
 
 
 def test_the_error_is_relative_to_the_element_or_the_typical_magnitude():

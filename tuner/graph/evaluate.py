@@ -154,11 +154,12 @@ class _Grid:
 class AlgorithmReference:
     algorithm: Algorithm
     axis: int = -1
+    wide: bool = True
 
     def __call__(self, inputs: Sequence[Array], rows: Array | None = None) -> list[Expected]:
         arrays = {b.name: array for b, array in zip(self.algorithm.inputs, inputs, strict=True)}
         for stage in self.algorithm.stages:
-            arrays[stage.name] = evaluate(stage, arrays, wide=True)
+            arrays[stage.name] = evaluate(stage, arrays, self.wide)
         whole = [np.atleast_1d(arrays[buffer.name]) for buffer in self.algorithm.outputs]
         matrices = [array.reshape(-1, array.shape[-1]) for array in whole]
         return [Expected(each if rows is None else each[rows], rows) for each in matrices]

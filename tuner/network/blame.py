@@ -17,7 +17,7 @@ from measure.compare import Expected, Tolerance, max_error
 from measure.cpu.steps import ARENA
 from measure.inputs import is_float, nudged
 from nltsp.algorithm import Algorithm
-from tuner.graph.evaluate import evaluate
+from tuner.graph.evaluate import AlgorithmReference
 from tuner.graph.layers import Layer, is_move
 from tuner.network.assembly import Assembly
 from tuner.network.flow import Flow
@@ -163,10 +163,7 @@ class _Judge:
             return False
         if not isinstance(algorithm, Algorithm):
             return True
-        arrays = {b.name: array for b, array in zip(algorithm.inputs, self._given, strict=True)}
-        for stage in algorithm.stages:
-            arrays[stage.name] = evaluate(stage, arrays)
-        written = [arrays[buffer.name] for buffer in algorithm.outputs]
+        written = [each.values for each in AlgorithmReference(algorithm, wide=False)(self._given)]
         return max(self._tolerance().errors(written)) <= self._limit
 
     def _tolerance(self) -> Tolerance:

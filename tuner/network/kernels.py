@@ -9,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from measure.inputs import LARGE_KINDS
+from measure.verify import KINDS
 from nltsp.codec import encode
 from nltsp.errors import InputError, NltspError, TuningError
 from tuner.budget import Budget
 from tuner.folder import exported_record
+from tuner.graph.evaluate import AlgorithmReference
 from tuner.manifest import digest
 from tuner.network.files import NETWORK_FORMAT, TASK_WEIGHTS, TASKS
+from tuner.network.flow import Flow
 from tuner.network.folder import writing
 from tuner.network.identity import NetworkFile
 from tuner.network.part import Part, workloads_of
@@ -54,6 +58,7 @@ def tune_each(
     while waiting:
         share = budget.share(sum(needs[each] for each in waiting) / needs[waiting[0]])
         workload, _ = pairs[at := waiting.pop(0)]
+        workload = _as_an_operator(workload, part)
         task = TaskKernel(workload, _folder_for(workload, at, options.out / "tasks"))
         share.trials = min(share.trials, max(budget.trials - budget.used_trials - len(waiting), 1))
         if share.seconds < _LEAST_S:
@@ -71,6 +76,19 @@ def tune_each(
             f"no task has a kernel for {options.target}. For example: {found[0].reason}"
         )
     return found
+
+
+def _as_an_operator(workload: Workload, part: Part) -> Workload:
+    """No original checks it, so its own check must know what its formula is good for."""
+    if isinstance(workload.algorithm, Irregular):
+        return workload
+    flow = Flow([next(k for k in part.layers if k.task.spec == workload.spec)])
+    problem = replace(
+        workload.problem,
+        kinds=tuple(k for k in KINDS if not (flow.casts_to_integers and k in LARGE_KINDS)),
+        as_written=AlgorithmReference(workload.algorithm, wide=False),
+    )
+    return replace(workload, problem=problem)
 
 
 def _folder_for(workload: Workload, at: int, tasks: Path) -> Path:

@@ -1,17 +1,19 @@
 """A user's own `PrimFunc` as a workload, with the unscheduled function as its reference."""
 
 import hashlib
-from math import prod
+from math import isqrt, prod
 
 import tvm
 from tvm import tirx
 
 from measure.arrays import Tensor
 from measure.cpu.strays import clamped
-from measure.verify import ERROR_LIMITS, Problem
+from measure.inputs import LARGE_KINDS, Kind
+from measure.verify import ERROR_LIMITS, KINDS, Problem
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, byte_size
-from nltsp.tir_nodes import Tir, find
+from nltsp.program import Signature
+from nltsp.tir_nodes import Tir, find, reads_data
 from nltsp.tir_reader import read_tree
 from nltsp.value import may_trap
 from tuner.rules.patterns import operations
@@ -70,6 +72,9 @@ def from_prim_func(
         UnscheduledReference.of(func, signature, flops, isinstance(definition, Irregular)),
         positive=positive,
         precision=_precision(func),
+        kinds=() if has_examples and isinstance(definition, Irregular) else _kinds(func),
+        integer_bound=_integer_bound(func, signature, flops),
+        as_written=UnscheduledReference.as_written(func, signature, flops),
     )
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return Workload.of(
@@ -87,6 +92,32 @@ def _checked(func: Tir) -> Tir:
         )
     check_static(func)
     return func.with_attr("global_symbol", "main")
+
+
+def _kinds(func: Tir) -> tuple[Kind, ...]:
+    """What the function is sure to be defined on, and to end on."""
+    if find(func.body, tirx.While) or any(reads_data(f.extent) for f in find(func.body, tirx.For)):
+        return ()
+    casts = [(str(c.value.ty.dtype), str(c.ty.dtype)) for c in find(func.body, tirx.Cast)]
+    may_not_fit = any("float" in before and "int" in after for before, after in casts)
+    return tuple(kind for kind in KINDS if not (may_not_fit and kind in LARGE_KINDS))
+
+
+def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
+    """TIR leaves open a wide integer's overflow and a long shift, and a divisor may wrap to 0."""
+    divisors = [n.b for n in find(func.body, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)]
+    computed = [
+        n
+        for b in divisors
+        if "int" in str(b.ty.dtype)
+        for n in find(b, tirx.Add, tirx.Sub, tirx.Mul)
+    ]
+    if any(map(reads_data, computed + [n.b for n in find(func.body, tirx.LShift, tirx.RShift)])):
+        return 7
+    is_wide = any(b.dtype in ("int32", "int64") for b in signature.inputs)
+    if not is_wide or not any(map(reads_data, find(func.body, tirx.Add, tirx.Sub, tirx.Mul))):
+        return None
+    return max(isqrt(2**31 // (flops // int(signature.outputs[0].size) + 1)), 7)
 
 
 def _precision(func: Tir) -> str:

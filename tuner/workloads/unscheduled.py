@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -49,6 +50,19 @@ class UnscheduledReference:
             text = re.sub(r'("dtype": ?")(bfloat16|float16|float32)"', r'\1float64"', text)
         return UnscheduledReference(text, signature, flops)
 
+    @staticmethod
+    def as_written(func: Tir, signature: Signature, flops: int) -> UnscheduledReference:
+        """In its own types. A maximum keeps a NaN, which TIR leaves open and `of` may not do."""
+
+        def keeping_nans(node: Tir) -> Tir:
+            if str(node.ty.dtype) not in ("float16", "float32", "float64"):
+                return node
+            either = tirx.Or(tirx.isnan(node.a), tirx.isnan(node.b))
+            return tirx.Select(either, node.a + node.b, node)
+
+        body = structural_map(func.body, [(tirx.Max, keeping_nans), (tirx.Min, keeping_nans)])
+        return UnscheduledReference(tvm.ir.save_json(func.with_body(body)), signature, flops)
+
     def __call__(self, inputs: Sequence[Array], rows: Array | None = None) -> list[Expected]:
         func, extra = tvm.ir.load_json(self.function_json), []
         total = prod(map(int, self.signature.outputs[0].shape[:-1]))
@@ -58,8 +72,7 @@ class UnscheduledReference:
             if chosen is not None and len(chosen) * cost / total < self.flops:
                 func, rows = _only_wanted_rows(by_rows), chosen
                 extra.append(tvm.runtime.tensor(np.isin(np.arange(total), rows)))
-        # With the kernel's own instructions, a product and a sum are rounded as they are there.
-        compiled = tvm.compile(func, {"kind": "llvm", "mcpu": CHIPS[runnable_chips()[0]].llvm_cpu})
+        compiled = _compiled(tvm.ir.save_json(func))
 
         def run(fill: int) -> list[Array]:
             given = dict(zip(self.signature.reads, inputs, strict=True))
@@ -82,6 +95,13 @@ class UnscheduledReference:
                     f"{buffer.name} depends on what an output held before the call. Give the "
                     "function that as an input of its own, and copy it into the output first."
                 )
+
+
+@lru_cache(maxsize=4)
+def _compiled(function_json: str) -> Tir:
+    """With the kernel's own instructions, a product and a sum are rounded as they are there."""
+    target = {"kind": "llvm", "mcpu": CHIPS[runnable_chips()[0]].llvm_cpu}
+    return tvm.compile(tvm.ir.load_json(function_json), target)
 
 
 def _argument(param: Tir, value: Array | int) -> tuple[Array | None, Tir]:
