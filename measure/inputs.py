@@ -5,7 +5,7 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 
 import numpy as np
@@ -81,7 +81,9 @@ def _floats(array: Array, kind: Kind, rng: np.random.Generator, count: int) -> A
     if kind is Kind.OFFSET:
         return noise + offset
     if kind is Kind.SPARSE:
-        return np.where(_some(rng, count, _SPARSE_SHARE), noise, 0)
+        # Runs of three along each axis leave whole rows and windows empty, in any layout.
+        in_gaps = _along_axes(array.shape, count, lambda steps: steps % 7 >= 3)
+        return np.where(_some(rng, count, 0.4) & (in_gaps == 0), noise, 0)
     if kind is Kind.SPECIAL and count:
         # Few, so that most sums stay finite. The first run gives a short row nothing but -inf.
         noise[: count // 8] = -np.inf
@@ -97,13 +99,21 @@ def _some(rng: np.random.Generator, count: int, share: float) -> Array:
 
 def _waves(shape: tuple[int, ...], rng: np.random.Generator, count: int) -> Array:
     """The first `count` elements of an array that varies slowly along each axis, within 0 and 1."""
+
+    def wave(steps: Array) -> Array:
+        return np.sin(rng.uniform(0.05, 0.15) * steps + rng.uniform(0, 2 * np.pi))
+
+    return 0.5 + _along_axes(shape, count, wave) / (2 * max(len(shape), 1))
+
+
+def _along_axes(shape: tuple[int, ...], count: int, term: Callable[[Array], Array]) -> Array:
+    """For the first `count` elements, the sum of a term for their position on each axis."""
     total, stride = np.zeros(count, "f4"), 1
     for extent in reversed(shape) if count else ():
-        steps = np.arange(min(extent, -(-count // stride)))
-        wave = np.sin(rng.uniform(0.05, 0.15) * steps + rng.uniform(0, 2 * np.pi)).astype("f4")
-        total += np.resize(np.repeat(wave, min(stride, count)), count)
+        terms = term(np.arange(min(extent, -(-count // stride)))).astype("f4")
+        total += np.resize(np.repeat(terms, min(stride, count)), count)
         stride *= extent
-    return 0.5 + total / (2 * max(len(shape), 1))
+    return total
 
 
 def _integers(kind: Kind, rng: np.random.Generator, count: int, span: Span) -> Array:

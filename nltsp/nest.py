@@ -76,6 +76,13 @@ class For:
         return self.var.rpartition(":")[2]
 
 
+@dataclass(frozen=True)
+class When(For):
+    """A top-level loop of one iteration, which runs only if `condition` holds. For the CPU."""
+
+    condition: Value = field(kw_only=True)
+
+
 Node = For | Store
 
 
@@ -124,6 +131,7 @@ def stores(nodes: tuple[Node, ...]) -> Iterator[tuple[tuple[For, ...], Store]]:
 def touched(nodes: tuple[Node, ...]) -> dict[str, Buffer]:
     """The buffers read or written, in the order of their first use."""
     accesses = [load for _, store in stores(nodes) for load in (*loads(store.value), store.write)]
+    accesses += [load for node in nodes if isinstance(node, When) for load in loads(node.condition)]
     return {load.buffer.name: load.buffer for load in accesses}
 
 

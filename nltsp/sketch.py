@@ -111,6 +111,11 @@ class NestSketch(Sketch):
     def _definition(self) -> str:
         return repr(self.nest)
 
+    @property
+    def whole(self) -> Nest:
+        """All that its programs run, which may be more than the model is shown."""
+        return self.nest
+
     def limited(self, *limits: Limit) -> NestSketch:
         """The same sketch with more limits, which may be worked out from its nest."""
         return replace(self, limits=self.limits + limits)

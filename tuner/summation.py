@@ -25,7 +25,7 @@ Call = Callable[..., Any]
 _FIRST_SETS, _CALLS_FOR_A_SET = 32, 400
 _MAX_SETS, _MAX_KEPT_BYTES, _PROBED = 64, 256 << 20, 16
 # A mask's -1e9 is past this, and Winograd's rounding of it would drown its whole tile.
-_MAX_SQUARES = 5e8**2
+MAX_SQUARES = 5e8**2
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -126,7 +126,7 @@ class _Guarded:
             squares = sum(float(np.einsum("i,i", each, each)) for each in flat)  # without BLAS
         else:
             squares = ctypes.c_float.from_address(addresses[self._squares]).value
-        if not squares < _MAX_SQUARES:
+        if not squares < MAX_SQUARES:
             outputs = self._arrays(self._outputs, addresses)
             out = outputs if len(outputs) > 1 else outputs[0]
             self._plainly(*self._arrays(self._inputs, addresses), out=out)

@@ -49,14 +49,18 @@ def without_winograd(space: Space) -> Space:
     return replace(space, sketches=tuple(s for s in space.sketches if not is_winograd(s)))
 
 
-def watched(space: Space) -> Space:
-    """The same space, with the same records, whose Winograd programs fill `SQUARES` too."""
+def watched(space: Space, then: tuple[Node, ...] = ()) -> Space:
+    """The same space, with the same records, whose Winograd programs fill `SQUARES` too.
+
+    They end with the nodes in `then`.
+    """
 
     def with_a_watch(sketch: Sketch) -> Sketch:
         if not (is_winograd(sketch) and isinstance(sketch, NestSketch)):
             return sketch
         parts = sketch.name, sketch.holes, sketch.algorithm, sketch.nest, sketch.limits
-        return _Watched(*parts, *_watch(sketch.algorithm, space.target))
+        before, after = _watch(sketch.algorithm, space.target)
+        return _Watched(*parts, before, after + then)
 
     return replace(space, sketches=tuple(map(with_a_watch, space.sketches)))
 
@@ -66,15 +70,23 @@ class _Watched(NestSketch):
     before: tuple[Node, ...]
     after: tuple[Node, ...]
 
+    @property
+    def whole(self) -> Nest:
+        return self._around(self.nest)
+
     def program(self, candidate: Candidate) -> Nest:
-        program = super().program(candidate)
+        return self._around(super().program(candidate))
+
+    def _around(self, program: Nest) -> Nest:
         return replace(program, body=(*self.before, *program.body, *self.after))
 
 
 def _watch(algorithm: Algorithm, target: Target) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """What runs before the kernel, and so brings its inputs into the caches, and after it."""
     total = Buffer.of(SQUARES, _DTYPE, 1).at(0)
-    inputs = [buffer for buffer in algorithm.inputs if buffer.name not in algorithm.constants]
+    last = max(at for at, stage in enumerate(algorithm.stages) if stage.reduce)
+    summed = {name for stage in algorithm.stages[:last] for name in stage.reads}
+    inputs = [b for b in algorithm.inputs if b.name in summed - algorithm.constants]
     # A stage ahead of the convolution can make a NaN of finite inputs.
     is_first = algorithm.stages[0].name in algorithm.constant_buffers
     before, after = (

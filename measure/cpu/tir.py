@@ -20,7 +20,7 @@ from measure.cpu.functions import Let
 from measure.cpu.guards import Cases, Resolved, resolve
 from measure.cpu.prefetch import lines_ahead
 from nltsp.index import Factor, Index
-from nltsp.nest import Nest, Node, Store, adjacent, regions, touched
+from nltsp.nest import Nest, Node, Store, When, adjacent, regions, touched
 from nltsp.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
 from nltsp.tree import Kind
 from nltsp.value import ITEM_BYTES, Apply, Buffer, Choice, Const, Load, Position, Value, may_trap
@@ -121,6 +121,8 @@ class _Writer:
 
     def region(self, nodes: tuple[Node, ...]) -> Tir:
         """A top-level stage, with its parallel loops fused and its private buffers inside them."""
+        if isinstance(first := nodes[0], When):
+            return tirx.IfThenElse(self._value(first.condition), self.region(first.body), None)
         parallel, inner = adjacent(nodes, Kind.PARALLEL)
         body = resolve(inner, {loop.var: loop.extent for loop in parallel})
         private = [name for name, buffer in touched(nodes).items() if buffer.scope != "global"]

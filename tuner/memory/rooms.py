@@ -60,8 +60,8 @@ class Room:
 def _uses(sketch: Sketch) -> list[Index]:
     """Its scratch, and then the stack of each of its top-level stages."""
     assert isinstance(sketch, NestSketch)
-    lines = sum((buffer.size_bytes.ceil_div(_LINE) for buffer in scratch_of(sketch.nest)), Index())
-    return [lines * _LINE, *map(private_bytes, regions(sketch.nest.body))]
+    lines = sum((buffer.size_bytes.ceil_div(_LINE) for buffer in scratch_of(sketch.whole)), Index())
+    return [lines * _LINE, *map(private_bytes, regions(sketch.whole.body))]
 
 
 def scratch_bytes(interface: Interface) -> int:

@@ -19,6 +19,7 @@ from tuner.network.probes import Probe, Probes, attempt
 
 # The share of an output that near-ties may turn. Winograd's noise on exact zeros turns far more.
 _FEW, _FEW_WITH_WINOGRAD = 0.05, 0.001
+_SAMPLE, _FEW_VALUES = 4096, 16
 _REMEDY = "This is a fault in nltsp: please report it, and run the original meanwhile."
 
 
@@ -63,6 +64,7 @@ class _Check:
                 varies[at] |= not varies[at] and right.tobytes() != first.tobytes()
             if probe.kind in (Kind.NOISE, Kind.WIDE, Kind.TIES) and len(inner) < 2:
                 inner.append(probe)
+        noisy = (inner[0].right if inner else None) or self._part.expected
         if not has_numbers.all():
             return Fault(
                 f"the original's {self._names[has_numbers.argmin()]!r:.200} is all NaN on every "
@@ -70,7 +72,8 @@ class _Check:
                 "number, with tuner.autotune(inputs=...)."
             )
         # A result that is rounded, compared or constant hides what the layers before it did.
-        for probe in inner if self._flow.has_jumps or not varies.all() else ():
+        is_hidden = not varies.all() or (self._flow.has_jumps and any(map(_is_terse, noisy)))
+        for probe in inner if is_hidden else ():
             if known := self._inner(probe):
                 walk = Walk(self._part, self._assembly, self._number, known, self._part.error_limit)
                 if found := walk.first_difference(probe.inputs, asks_kernels=False):
@@ -93,7 +96,7 @@ class _Check:
         if max(errors := tolerance.errors(results)) <= limit:
             return max(errors)
         inner = self._inner(probe)
-        if probe.kind is Kind.SPECIAL and (self._winograd or not inner):
+        if probe.kind is Kind.SPECIAL and not inner:
             return 0.0
         known = dict(zip(self._part.outputs, right, strict=True)) | inner
         walk = Walk(self._part, self._assembly, self._number, known, limit / OF_A_LAYERS_LIMIT)
@@ -155,6 +158,12 @@ class _Check:
         if inner is not None and not inner and found.position:
             cause = f"The kernels are right, so {where} or a layer before it was imported wrongly"
         return Fault(f"{what}. {cause}. {_REMEDY}")
+
+
+def _is_terse(output: Array) -> bool:
+    """Whether it is of whole numbers, or takes few values."""
+    some = output.reshape(-1)[:_SAMPLE].astype(np.float64)
+    return bool((some == np.rint(some)).all()) or len(np.unique(some)) <= _FEW_VALUES
 
 
 def _as_far(expected: Expected, wide: Array) -> Array:

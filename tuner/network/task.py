@@ -22,10 +22,12 @@ from tuner.graph import opaque
 from tuner.graph.layers import is_move
 from tuner.history import History
 from tuner.memory.rooms import Room
+from tuner.network.repair import with_a_repair
 from tuner.ranking import Ranker
 from tuner.request import Options
 from tuner.search import Search
 from tuner.space import Space
+from tuner.watching import is_winograd
 from tuner.workloads.workload import Irregular, Workload
 
 BATCH = 8
@@ -91,7 +93,7 @@ class Task:
         found += self._spent
         space = Space.of(self.workload, options.target, options.winograd)
         allowed = tuple(sketch for sketch in space.sketches if sketch.family not in self._barred)
-        space = replace(space, sketches=allowed)
+        space = with_a_repair(replace(space, sketches=allowed))
         self._space = space = self._room.confined(space) if self._room else space
         self.history = History(space, self._device.source, logs, [r for r in found if r.chosen])
         self.is_stored = bool(self.history.chosen) and not shared.searches_on
@@ -195,11 +197,11 @@ class Task:
 
     @property
     def uses_winograd(self) -> bool:
-        return self.winner is not None and self.winner.sketch.family in winograd.NAMES.values()
+        return self.winner is not None and is_winograd(self.winner.sketch)
 
     def forgo_winograd(self) -> None:
         """Go on with the other algorithms, and with what is known of their kernels."""
-        if self.history and any(s.family in winograd.NAMES.values() for s in self._space.sketches):
+        if self.history and any(map(is_winograd, self._space.sketches)):
             self._barred = frozenset(winograd.NAMES.values())
             self._spent, self.winner = self.records, None
             self.twins.remove(self)
