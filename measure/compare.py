@@ -137,7 +137,7 @@ class Tolerance:
         limits: Sequence[float],
         moved: Callable[[int], Sequence[Array] | None] = lambda number: None,
     ) -> None:
-        self.expected, self.limits, self._moved, self._nudges = [*expected], limits, moved, 0
+        self.expected, self.limits, self._moved, self.nudges = [*expected], limits, moved, 0
 
     def errors(self, outputs: Sequence[Array]) -> list[float]:
         while True:
@@ -148,9 +148,9 @@ class Tolerance:
 
     def widen(self) -> bool:
         """Allow for one more nudge, if there is one."""
-        if self._nudges == _NUDGES or (values := self._moved(self._nudges)) is None:
+        if self.nudges == _NUDGES or (values := self._moved(self.nudges)) is None:
             return False
-        self._nudges += 1
+        self.nudges += 1
         self.expected = [e.allowing(v) for e, v in zip(self.expected, values, strict=True)]
         return True
 

@@ -19,6 +19,7 @@ ERROR_LIMITS = {"float64": 1e-12, "float32": 1e-4, "float16": 5e-3, "bfloat16": 
 KINDS = (*FLOAT_KINDS, Kind.WIDE)
 # Noise has shown that each element gets its own terms, so the other kinds need fewer rows.
 _HARD_FLOPS, _HARD_ELEMENTS, _HARD_ROWS = 2 * 10**8, 1 << 18, 8
+_LEAST_NUMBERS = 0.25  # as a share of an output
 
 
 class Reference(Protocol):
@@ -123,13 +124,19 @@ class Case:
 
     @staticmethod
     def first(problem: Problem, inputs: Sequence[Array], seed: int) -> Case:
-        """It is positive if noise gives NaNs, which would prove nothing."""
-        for kind in [Kind.NOISE] * (not problem.positive) + [Kind.POSITIVE]:
+        """Noise, unless another kind gives fewer NaNs, which prove nothing."""
+        cases: list[tuple[float, Case]] = []
+        # A user can give examples for a formula of their own, but not for a network's layer.
+        last = [Kind.OFFSET] * (problem.as_written is None)
+        for kind in [Kind.NOISE] * (not problem.positive) + [Kind.POSITIVE, *last]:
             case = Case(problem, inputs, seed, kind)
-            finite = min(np.isfinite(each.values).mean() for each in case.tolerance.expected)
-            if finite == 1:
-                break
-        if finite < 0.5:
+            values = [each.values for each in case.tolerance.expected]
+            if all(np.isfinite(each).all() for each in values):
+                return case
+            cases.append((min(float(np.mean(each == each)) for each in values), case))
+        numbers, case = max(cases, key=lambda pair: pair[0])
+        case.fill()
+        if numbers < _LEAST_NUMBERS:
             raise ValueError(
                 "the workload's results are mostly NaN or infinite, so no kernel can be checked. "
                 "Pass inputs= with examples on which they are finite."

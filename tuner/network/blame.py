@@ -16,11 +16,11 @@ from measure.arrays import Array, Tensor, numpy_dtype
 from measure.compare import Expected, Tolerance, max_error
 from measure.cpu.steps import ARENA
 from measure.inputs import is_float, nudged
-from nltsp.algorithm import Algorithm
-from tuner.graph.evaluate import AlgorithmReference
+from nltsp.algorithm import Algorithm, Stage
+from tuner.graph.evaluate import AlgorithmReference, evaluate
 from tuner.graph.layers import Layer, is_move
 from tuner.network.assembly import Assembly
-from tuner.network.flow import Flow
+from tuner.network.flow import Flow, jumps
 from tuner.network.part import Part
 
 _MAX_ORDERS = 720
@@ -166,9 +166,20 @@ class _Judge:
         written = [each.values for each in AlgorithmReference(algorithm, wide=False)(self._given)]
         return max(self._tolerance().errors(written)) <= self._limit
 
+    def _jumps_on_exact_values(self) -> bool:
+        """Whether it compares or rounds, and nothing has been rounded by then on these inputs."""
+        flow, algorithm = Flow([self._layer]), self._layer.task.algorithm
+        if not (flow.has_near_ties and isinstance(algorithm, Algorithm)):
+            return flow.has_jumps and not flow.has_near_ties
+        if len(algorithm.stages) > 1 or (stage := algorithm.stages[0]).reduce:
+            return False
+        arrays = {b.name: array for b, array in zip(algorithm.inputs, self._given, strict=True)}
+        edges = [Stage.of("edge", stage.axes, operand) for operand in jumps(stage.value)]
+        return all(np.array_equal(evaluate(e, arrays), evaluate(e, arrays, True)) for e in edges)
+
     def _tolerance(self) -> Tolerance:
-        reference, flow = self._layer.task.problem.reference, Flow([self._layer])
-        keeps_ties = self._are_exact and flow.has_jumps and not flow.has_near_ties
+        reference = self._layer.task.problem.reference
+        keeps_ties = self._are_exact and self._jumps_on_exact_values()
 
         def moved(number: int) -> list[Array] | None:
             inputs = None if keeps_ties else nudged(self._given, number)

@@ -47,6 +47,8 @@ class _Check:
         self._flow, self._original = Flow(part.layers), part.original
         self._names = [tensor.name for tensor in part.outputs.values()]
         self._least = [0.0] * len(part.outputs)
+        # A nudge turns an exact tie too, so these get a closer look.
+        self._nudged_ties: list[Probe] = []
 
     def run(self, seed: int) -> float | Fault:
         reported, inner = None, list[Probe]()
@@ -73,9 +75,9 @@ class _Check:
             )
         # A result that is rounded, compared or constant hides what the layers before it did.
         is_hidden = not varies.all() or (self._flow.has_jumps and any(map(_is_terse, noisy)))
-        for probe in inner if is_hidden else ():
-            if known := self._inner(probe):
-                walk = Walk(self._part, self._assembly, self._number, known, self._part.error_limit)
+        for probe in inner if is_hidden else self._nudged_ties:
+            if probe.right and (values := self._inner(probe)):
+                walk = self._walk(probe.right, values, self._part.error_limit)
                 if found := walk.first_difference(probe.inputs, asks_kernels=False):
                     return self._fault(f"the tuned network is wrong on {probe.about}", found)
         return reported or 0.0
@@ -94,17 +96,18 @@ class _Check:
             # A result that saturates is no more exact for being small.
             self._least = [each.typical for each in tolerance.expected]
         if max(errors := tolerance.errors(results)) <= limit:
+            if probe.kind is Kind.TIES and tolerance.nudges and self._flow.has_jumps:
+                self._nudged_ties.append(probe)
             return max(errors)
         inner = self._inner(probe)
         if probe.kind is Kind.SPECIAL and not inner:
             return 0.0
-        known = dict(zip(self._part.outputs, right, strict=True)) | inner
-        walk = Walk(self._part, self._assembly, self._number, known, limit / OF_A_LAYERS_LIMIT)
+        walk = self._walk(right, inner, limit / OF_A_LAYERS_LIMIT)
         found = walk.first_difference(probe.inputs, asks_kernels=not inner)
         share = share_that_differs(results, right, limit)
         if probe.kind is Kind.SPECIAL:
             # How far a NaN spreads through a sum is each library's own affair.
-            is_excused = not (found and Flow([found.layer]).takes_extremes)
+            is_excused = not (found and Flow([found.layer]).chooses_floats)
         elif self._winograd and share > _FEW_WITH_WINOGRAD:
             is_excused = False
         elif inner:
@@ -120,6 +123,10 @@ class _Check:
         how = how if np.isfinite(error) else "differs in an integer, a NaN or an infinity"
         what = f"on {probe.about}, the tuned network's {name!r:.200} {how}"
         return self._fault(what, found, inner)
+
+    def _walk(self, right: Sequence[Array], inner: dict[str, Array], limit: float) -> Walk:
+        known = dict(zip(self._part.outputs, right, strict=True)) | inner
+        return Walk(self._part, self._assembly, self._number, known, limit)
 
     def _tolerance(self, probe: Probe, right: Sequence[Array]) -> Tolerance:
         """With slack for the original's distance from its wide run, and for its own sensitivity."""

@@ -163,10 +163,10 @@ class Flow:
         return any(node.op in _DIVISIONS and not _is_float(node) for node in nodes)
 
     @property
-    def takes_extremes(self) -> bool:
-        """Whether it takes a maximum or a minimum of floats."""
+    def chooses_floats(self) -> bool:
+        """Whether it takes a maximum or a minimum of floats, or selects among them."""
         return any(
-            ("max" in ops or "min" in ops) and step.gives_floats
+            not ops.isdisjoint(("max", "min", "select")) and step.gives_floats
             for step in self._steps
             if step.stage
             for ops in [{step.stage.combine, *(node.op for node in _operations(step))}]
