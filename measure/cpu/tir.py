@@ -122,7 +122,7 @@ class _Writer:
     def region(self, nodes: tuple[Node, ...]) -> Tir:
         """A top-level stage, with its parallel loops fused and its private buffers inside them."""
         if isinstance(first := nodes[0], When):
-            return tirx.IfThenElse(self._value(first.condition), self.region(first.body), None)
+            return tirx.IfThenElse(self._side(first.condition), self.region(first.body), None)
         parallel, inner = adjacent(nodes, Kind.PARALLEL)
         body = resolve(inner, {loop.var: loop.extent for loop in parallel})
         private = [name for name, buffer in touched(nodes).items() if buffer.scope != "global"]
