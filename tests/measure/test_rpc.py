@@ -123,7 +123,7 @@ def test_autotune_loads_a_boards_library_only_when_it_is_called(farm):
     manifest, chip = Manifest.read(folder), "sse4" if "neon" in runnable_chips() else "neon"
     target = replace(manifest.record.target, chip=chip, device="a board")
     foreign = replace(manifest, record=replace(manifest.record, target=target))
-    foreign.write(folder, manifest.content(folder))
+    foreign.write(folder)
     kernel = Kernel(folder, lazy=True)
     with pytest.raises(InputError, match=rf"tuned for cpu:{chip} \(a board\)"):
         is_right(kernel)
