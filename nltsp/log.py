@@ -1,7 +1,6 @@
 """A file of records: append-only JSON Lines, locked and synced on every write."""
 
 import fcntl
-import io
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +16,6 @@ from nltsp.skimming import useful_lines
 logger = logging.getLogger(__name__)
 
 _REPORTED_LINES = 3
-_BUFFER_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class RecordLog:
     def _read(self, select: Callable[[Iterable[Line]], Iterable[Line]]) -> list[Record]:
         records, damaged = [], 0
         try:
-            with io.BufferedReader(io.FileIO(self.path), _BUFFER_BYTES) as file:
+            with self.path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
                 for line in select(lines_of(file, self.path)):
                     try:
