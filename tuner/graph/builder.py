@@ -25,6 +25,10 @@ class UnsupportedError(Exception):
         )
 
 
+class AlwaysFailsError(UnsupportedError):
+    """An operator's constants fail its check, as an index out of range does."""
+
+
 def checked_dtype(dtype: str) -> str:
     if dtype not in ITEM_BYTES:
         raise UnsupportedError(f"the type {dtype} is none of {', '.join(ITEM_BYTES)}")
@@ -75,7 +79,7 @@ class Builder:
         if flag.name not in self.constants:
             self._checks[flag.name] = f"{self.label!r:.200} got {fault}"
         elif self.constants[flag.name].any():
-            raise UnsupportedError(f"it gets {fault} on every call")
+            raise AlwaysFailsError(f"it gets {fault} on every call")
 
     def finish(self, results: Iterable[Buffer]) -> Graph:
         self.label, outputs = "output", []

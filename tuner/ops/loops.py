@@ -49,7 +49,7 @@ def row_at(indices: Tir, at: Tir, rows: int) -> Tir:
     return tirx.Max(tirx.Min(index, integer(rows - 1)), integer(0))
 
 
-def _combined(combine: str, old: Tir, new: Tir, dtype: str) -> Tir:
+def combined(combine: str, old: Tir, new: Tir, dtype: str) -> Tir:
     if combine in ("max", "min"):
         wins = new > old if combine == "max" else new < old
         return tirx.Select(tirx.Or(wins, tirx.isnan(new)) if "float" in dtype else wins, new, old)
@@ -81,7 +81,7 @@ def put(dtype: str, shape: Shape, index_dtype: str, count: int, combine: str) ->
         def update(o: Tir, k: Tir, i: Tir) -> Tir:
             place = [o, row_at(indices, k, rows), i]
             old, new = tirx.BufferLoad(y, place), tirx.BufferLoad(updates, [o, k, i])
-            return tirx.BufferStore(y, _combined(combine, old, new, dtype), place)
+            return tirx.BufferStore(y, combined(combine, old, new, dtype), place)
 
         copy = nested(shape, lambda *at: tirx.BufferStore(y, tirx.BufferLoad(x, at), at))
         return tirx.SeqStmt([copy, nested((outer, count, inner), update)])
@@ -101,7 +101,7 @@ def scan(dtype: str, shape: Shape, combine: str) -> Irregular:
 
         def step(o: Tir, k: Tir, i: Tir) -> Tir:
             old, new = tirx.BufferLoad(y, [o, k, i]), tirx.BufferLoad(x, [o, k + 1, i])
-            return tirx.BufferStore(y, _combined(combine, old, new, dtype), [o, k + 1, i])
+            return tirx.BufferStore(y, combined(combine, old, new, dtype), [o, k + 1, i])
 
         return tirx.SeqStmt([nested((outer, inner), first), nested((outer, rows - 1, inner), step)])
 
