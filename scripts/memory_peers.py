@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -49,14 +50,27 @@ def measured_bytes(which: str | Path, path: Path) -> int:
     return int(result)
 
 
+def _simplify(path: Path, result: Path) -> None:
+    """ONNX Runtime inlines functions and folds shapes, without which TVM reads few networks."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level, options.optimized_model_filepath = 4, str(result)
+    data = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(data, f"{result.name}.data")
+    onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
 def _lowered(path: Path) -> dict[str, Any]:
-    """By pipeline, what it makes of the module that our importer starts from."""
+    """By pipeline, what it makes of the module that TVM's own front end reads."""
     import onnx
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        onnx_runtime.simplify(path, simple := Path(folder, "simple.onnx"))
+        _simplify(path, simple := Path(folder, "simple.onnx"))
         module = from_onnx(onnx.load(simple))
     with tvm.target.Target(_TARGET) as target:
         return {

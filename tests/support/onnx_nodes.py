@@ -31,11 +31,19 @@ _SHAPE_LIKE = {
 _ALL_SHAPE_LIKE = ("ConstantOfShape", "MelWeightMatrix")
 # ONNX leaves open what extremes do in their other inputs: filters, places and scales.
 _FIRST_ALONE = ("ConvTranspose", "GridSample", "RoiAlign", "QuantizeLinear")
-# And here, what an integer becomes of a NaN, or what one does that is multiplied by zero.
-_FINITE = ("DynamicQuantizeLinear", "QuantizeLinear", "Resize")
-# And here, what becomes of an integer that is out of range.
-_SMALL = ("Pack", "Pow")
-# It counts what overhangs the padding, unlike ONNX Runtime, ONNX's evaluator and PyTorch.
+# By a pattern of names, the kinds of input on which no reference can be trusted.
+_NO_REFERENCE = {
+    # ONNX does not say whether a weight of zero, or a mask, takes a NaN or an infinity.
+    "resize|upsample|gridsample_reflection": ("NaN", "infinite"),
+    "attention.*causal": ("infinite",),
+    # Nor what integer a NaN becomes, or one that is out of range.
+    "dynamicquantizelinear": ("NaN", "infinite"),
+    "_pack|pow_types_u?int": ("huge",),
+    # ONNX Runtime lacks these. The evaluator pads with NaN, and overflows before it saturates.
+    "averagepool_1d_dilations_same": ("NaN",),
+    "_quantizelinear": ("huge", "NaN", "infinite"),
+}
+# It counts what overhangs the padding, unlike ONNX Runtime and PyTorch. We follow those.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 _CAUSES = {
     "a type that stages lack": r"type|is (string|no tensor)|Use one of|bits of",
@@ -150,10 +158,10 @@ def extremes(case):
     """Inputs of the same shapes, with their kind. Integers beside floats are indices, and stay."""
     rng, given = np.random.default_rng(0), [*case.inputs.values()]
     if not any(x.dtype.name in _TOLERANCES for x in given):
-        for kind in ("ties", *["huge"] * (case.operator not in _SMALL)) if given else ():
+        for kind in ("ties", "huge") if given else ():
             yield kind, [_integers(x, kind, rng) for x in given]
         return
-    for kind in ("ties", "huge", "tiny", *("NaN", "infinite") * (case.operator not in _FINITE)):
+    for kind in ("ties", "huge", "tiny", "NaN", "infinite"):
         inputs = [*given]
         for at, x in enumerate(given[:1] if case.operator in _FIRST_ALONE else given):
             if x.dtype.name in _TOLERANCES:
@@ -177,10 +185,11 @@ def _second_opinion(case, inputs):
 
 def _faults(case, original, network):
     given = [*case.inputs.values()]
-    expected = _second_opinion(case, given)[0] if case.name == _DISPUTED else case.expected
+    expected = original.run(*given) if case.name == _DISPUTED else case.expected
     if found := difference(network(*given), expected, limit=1e-3, has_floor=case.has_floor):
         yield f"on its own inputs, {found}"
-    for kind, inputs in extremes(case):
+    left = {k for name, kinds in _NO_REFERENCE.items() if re.search(name, case.name) for k in kinds}
+    for kind, inputs in (pair for pair in extremes(case) if pair[0] not in left):
         ours, right = _attempt(network, *inputs), _attempt(original.run, *inputs)
         if ours is None or right is None:
             if ours is not right:

@@ -46,15 +46,8 @@ def resize(d):
         attributes["antialias"] = d.pick(0, 1)
     roi = np.array([0, 0, 0.13, -0.21, 1, 1, 0.87, 1.11] * (way == "tf_crop_and_resize"), "float32")
     if way == "tf_crop_and_resize" or d.pick(0, 1):
-        sizes = np.array(
-            [
-                *x.shape[:2],
-                *(
-                    n + 1 + k if k % 2 else 1 + k % max(n - 1, 1) + (n == 1)
-                    for n, k in zip(x.shape[2:], d.sizes(2, 0, 40), strict=True)
-                ),
-            ]
-        )
+        extents = [d.pick(*{*range(1, 50)} - {n}) for n in x.shape[2:]]
+        sizes = np.array([*x.shape[:2], *extents])
         return "Resize", opset, [x, roi, roi[:0], sizes], attributes
     factors = [d.pick(2, 2.5, 1.7, 3, *[0.6, 0.5] * (n > 1)) for n in x.shape[2:]]
     return "Resize", opset, [x, roi, np.array([1, 1, *factors], "float32")], attributes
@@ -96,9 +89,9 @@ def convolution(d):
 
 
 def slicing(d):
-    ends = [np.array([d.pick(*range(-7, 8), 2**63 - 1, -(2**63)) for _ in "ab"]) for _ in "ab"]
+    lows, highs = (-(2**63), -7, -5, 0, 1), (2**63 - 1, 7, 4, 3, -1, -2)
+    ends = np.array([[d.pick(*some) for _ in "ab"] for some in (lows, highs)])
     steps = np.array([d.pick(1, 2, -1, -2, 5) for _ in "ab"])
-    ends = np.sort(ends, 0)
     starts, stops = np.where(steps > 0, ends, ends[::-1])
     return "Slice", d.pick(10, 13), [d.noise(5, 2, 6), starts, stops, np.array([0, -1]), steps], {}
 

@@ -170,6 +170,10 @@ def test_any_operator_is_computed_on_constants(gives):
     gives([9, 6], body, floats([0, 0]), a=[5.0, 1, 9], k=[2])
 
 
+def test_nodes_may_stand_in_any_order(gives):
+    gives([0, 2], "y = Relu(a) a = Neg(x)", floats([1, -2]))
+
+
 def test_sequences(gives):
     body = "s = SplitToSequence<keepdims=0>(x) a = SequenceAt(s, i) e = SequenceErase(s) "
     body += "t = SequenceInsert(e, a, i) y = ConcatFromSequence<axis=0>(t)"
@@ -205,7 +209,9 @@ def test_every_unsupported_operator_is_named_at_once(capfd):
         ("y = Conv(x)", "Conv 'y': its inputs or attributes are not valid"),
         ("y = MatMul(x, x)", r"MatMul 'y': the shapes \(2, 3\) and \(2, 3\) cannot be multiplied"),
         ("y = Gelu(x)", "Gelu 'y': it is not in the file's opset, 18"),
-        ("y = Relu(lost)", "'lost': no node before its use computes it"),
+        ("y = Relu(lost)", "'lost': no node computes it"),
+        ("a = Relu(y) y = Relu(a)", "read each other in a circle"),
+        ("n = Size(x) o = Sub(n, n) y = Div(n, o)", "Div 'y': it gets an integer divisor of zero"),
         ("y = Cast<to=8>(x)", "Cast 'y': the type string is none of"),
     ],
 )
@@ -229,6 +235,11 @@ QUANTIZED = {"w": np.ones((3, 3), "int8"), "s": 0.5, "zero": np.int8(0)}
 def test_a_quantized_network_is_refused_as_one(body):
     with pytest.raises(InputError, match=r"net.onnx is a quantized network \(it has \w"):
         read(body, normal(2, 3), **QUANTIZED)
+
+
+def test_quantizing_saturates_and_rounds_to_even(gives):
+    x = floats([1e20, -INF, 0.25, 0.75])
+    gives([127, -128, 0, 2], "y = QuantizeLinear(x, s, zero)", x, **QUANTIZED)
 
 
 def test_weights_may_be_stored_as_integers(gives):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import networkx
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
@@ -12,13 +13,15 @@ from measure.arrays import Tensor
 from nltsp.errors import InputError
 from nltsp.value import ITEM_BYTES
 from tuner.importers.onnx_original import OnnxOriginal
-from tuner.importers.onnx_reader.definitions import opset_of
+from tuner.importers.onnx_reader.definitions import opset_of, weights_of, with_nested
 from tuner.importers.onnx_reader.node import name_of
 from tuner.importers.onnx_reader.quantization import quantized_operators
 from tuner.importers.onnx_reader.reader import read_graph
 from tuner.importers.onnx_reader.refusals import Unread
 from tuner.importers.original import Original, Shapes, examples_for, fixed_shapes
 
+# The format's version changes no meaning, and ONNX Runtime refuses one that it does not know.
+_IR_VERSION = 10
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -27,6 +30,7 @@ def read(
 ) -> Original:
     model = _load(path)
     _check_kind(model, path)
+    _sort(model.graph, path)
     tensors = _fix_inputs(model, shapes)
     if isinstance(reading := read_graph(model, tensors), Unread):
         raise reading.refusal(path)
@@ -83,12 +87,32 @@ def _check_kind(model: onnx.ModelProto, path: Path) -> None:
         )
 
 
+def _sort(graph: onnx.GraphProto, path: Path) -> None:
+    """Some converters, as to float16, leave a node after those that read its result."""
+    makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
+    needs = networkx.DiGraph()
+    needs.add_nodes_from(range(len(graph.node)))
+    for at, node in enumerate(graph.node):
+        names = {name for each in with_nested(node) for name in each.input}
+        needs.add_edges_from((makers[name], at) for name in names & makers.keys())
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _sort(attribute.g, path)
+    if all(maker < reader for maker, reader in needs.edges):
+        return
+    if not networkx.is_directed_acyclic_graph(needs):
+        raise InputError(f"{path} has nodes that read each other in a circle. Export it again.")
+    nodes = [graph.node[at] for at in networkx.lexicographical_topological_sort(needs)]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
 def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
     """An old file lists its weights among the inputs too, and they are taken out."""
-    graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
+    graph, weights = model.graph, weights_of(model.graph)
     for each in [each for each in graph.input if each.name in weights]:
         graph.input.remove(each)
-    model.ir_version = max(model.ir_version, 4)
+    model.ir_version = _IR_VERSION
     types = {i.name: i.type.tensor_type for i in graph.input}
     dtypes = {name: name_of(kind.elem_type) for name, kind in types.items()}
     for name, dtype in dtypes.items():

@@ -45,13 +45,13 @@ class OnnxOriginal:
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
         dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
         self._checked = onnx_variants.keeping_nans(model, dtypes)
-        self.peer = _RUNTIME
+        self._tries_runtime = True
         self._engine, self.peer = self._loaded(self._checked)
         if self.peer == _RUNTIME and not self._gives(reading.graph.outputs, examples):
-            runtime, self.peer = self._engine, _EVALUATOR
-            self._engine, _ = self._loaded(self._checked)
+            runtime, self._tries_runtime = self._engine, False
+            self._engine, self.peer = self._loaded(self._checked)
             if not self._gives(reading.graph.outputs, examples):
-                self._engine, self.peer = runtime, _RUNTIME
+                self._engine, self.peer, self._tries_runtime = runtime, _RUNTIME, True
 
     @property
     def has_halves(self) -> bool:
@@ -87,7 +87,7 @@ class OnnxOriginal:
     def _loaded(self, model: onnx.ModelProto) -> tuple[Engine, str]:
         with naming_a_full_disk():
             onnx.save(model, path := self._folder / "variant.onnx")
-        if self.peer == _RUNTIME and (engine := onnx_runtime.literal(path, self._threads)):
+        if self._tries_runtime and (engine := onnx_runtime.literal(path, self._threads)):
             return engine, _RUNTIME
         return self._blaming(onnx_runtime.evaluator, onnx.load(path)), _EVALUATOR
 

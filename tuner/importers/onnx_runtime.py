@@ -68,10 +68,8 @@ def evaluator(model: onnx.ModelProto) -> Engine:
     return run
 
 
-def node_results(
-    node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]
-) -> list[Array] | None:
-    """By the evaluator, or None if that fails."""
+def node_results(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> list[Array]:
+    """By the evaluator, or none if that fails."""
     given, wanted = (
         [onnx.ValueInfoProto(name=n) for n in names] for names in (inputs, node.output)
     )
@@ -80,17 +78,4 @@ def node_results(
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
         return [*evaluator(model)(inputs)]
     except Exception:  # It raises whatever comes.
-        return None
-
-
-def simplify(path: Path, result: Path) -> None:
-    """Inline functions and fold constants. The basic level keeps to standard operators."""
-    options = _options(1)
-    options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(result)
-    for key, value in (
-        ("session.disable_prepacking", "1"),
-        ("session.optimized_model_external_initializers_file_name", f"{result.name}.data"),
-    ):
-        options.add_session_config_entry(key, value)
-    _session(path, options)
+        return []

@@ -1,6 +1,6 @@
 """What ONNX says of a node: its operator's schema, its attributes, and the function behind it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,20 +38,33 @@ def plain(attribute: onnx.AttributeProto) -> Any:
 def constant_of(attribute: onnx.AttributeProto) -> Array:
     """What a Constant with this one attribute gives."""
     value = plain(attribute)
-    if isinstance(value, onnx.SparseTensorProto):
-        return dense(value)
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
+    if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        return array_of(value)
     is_float = attribute.type in (attribute.FLOAT, attribute.FLOATS)
     is_integer = attribute.type in (attribute.INT, attribute.INTS)
     return np.array(value, np.float32 if is_float else np.int64 if is_integer else object)
 
 
-def dense(sparse: onnx.SparseTensorProto) -> Array:
-    values, places = map(numpy_helper.to_array, (sparse.values, sparse.indices))
-    array = np.zeros(tuple(sparse.dims), values.dtype)
+def weights_of(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    return {t.name: t for t in graph.initializer} | {
+        t.values.name: t for t in graph.sparse_initializer
+    }
+
+
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+    if isinstance(tensor, onnx.TensorProto):
+        return numpy_helper.to_array(tensor)
+    values, places = map(numpy_helper.to_array, (tensor.values, tensor.indices))
+    array = np.zeros(tuple(tensor.dims), values.dtype)
     array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = values
     return array
+
+
+def with_nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node, and those in its branches or its loop."""
+    yield node
+    for inner in (inner for attribute in node.attribute for inner in attribute.g.node):
+        yield from with_nested(inner)
 
 
 def has_body(schema: defs.OpSchema) -> bool:

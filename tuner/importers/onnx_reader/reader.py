@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from measure.arrays import Array, Tensor
 from nltsp.value import ITEM_BYTES, Buffer
-from tuner.graph.builder import Builder, UnsupportedError, checked_dtype
+from tuner.graph.builder import AlwaysFailsError, Builder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
 from tuner.importers import onnx_runtime
 from tuner.importers.onnx_reader import (
@@ -28,7 +27,13 @@ from tuner.importers.onnx_reader import (
     shapes,
     windows,
 )
-from tuner.importers.onnx_reader.definitions import Attributes, opset_of, plain, schema_of
+from tuner.importers.onnx_reader.definitions import (
+    Attributes,
+    opset_of,
+    plain,
+    schema_of,
+    with_nested,
+)
 from tuner.importers.onnx_reader.node import Node, Value
 from tuner.importers.onnx_reader.refusals import Fault, Unread, is_random, reason_for
 from tuner.ops.term import Term, constant
@@ -40,6 +45,8 @@ _READERS = ChainMap(
 # Exporters repeat small constants, and nodes on equal ones are to be known as equal.
 _MAX_SHARED_SIZE = 16
 _MAX_DEPTH = 50
+# What reading raises where a file breaks the specification.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -95,10 +102,11 @@ class _Reader:
         self._done = dict[Hashable, tuple[Sequence[Value], Sequence[Value]]]()
 
     def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
-        for tensor in graph.initializer:
-            scope.values[tensor.name] = self._constant(numpy_helper.to_array(tensor))
-        for sparse in graph.sparse_initializer:
-            scope.values[sparse.values.name] = self._constant(definitions.dense(sparse))
+        for name, tensor in definitions.weights_of(graph).items():
+            try:
+                scope.values[name] = self._constant(definitions.array_of(tensor))
+            except _MALFORMED:
+                scope.values[name] = Unread((Fault("the weight", name, "its data is damaged"),))
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _constant(self, array: Array) -> Value:
@@ -123,11 +131,13 @@ class _Reader:
                 return [unread] * len(node.output)
             return self._shared(node, inputs, scope)
         except UnsupportedError as error:
+            if not isinstance(error, AlwaysFailsError) and (folded := self._folded(node, scope)):
+                return folded
             reason = str(error)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except MemoryError:
+            reason = "its result does not fit in memory"
+        except _MALFORMED as error:
             reason = f"its inputs or attributes are not valid ({error!s:.100})"
-        if (folded := self._folded(node, scope)) is not None:
-            return folded
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         own = Unread((Fault(name, self._builder.label, reason),))
         return [Unread.among([unread, own])] * len(node.output)
@@ -186,12 +196,8 @@ class _Reader:
         results = given if isinstance(given, list) else [given]
         if len(results) < count:
             raise UnsupportedError(f"only {len(results)} of its outputs can be computed")
-        return [
-            x.cast(dtype or x.dtype).stored if isinstance(x, Term) else x
-            for x, dtype in zip(
-                results, definitions.result_dtypes(schema, inputs, count), strict=False
-            )
-        ]
+        typed = zip(results, definitions.result_dtypes(schema, inputs, count), strict=False)
+        return [x.cast(dtype or x.dtype).stored if isinstance(x, Term) else x for x, dtype in typed]
 
     def _call(
         self,
@@ -207,23 +213,21 @@ class _Reader:
         attributes = {**defaults, **{attribute.name: attribute for attribute in node.attribute}}
         opset = opset_of(function.opset_import, scope.opset)
         inner = _Scope(ChainMap(values), opset, attributes, scope.depth + 1)
-        names = [
-            own if name else "" for own, name in zip(function.output, node.output, strict=False)
-        ]
-        return self._nodes(function.node, names, inner)
+        pairs = zip(function.output, node.output, strict=False)
+        return self._nodes(function.node, [own if name else "" for own, name in pairs], inner)
 
-    def _folded(self, node: onnx.NodeProto, scope: _Scope) -> list[Value] | None:
-        """Any standard operator will do on constants: ONNX's own code computes it."""
-        names = {name for each in _with_nested(node) for name in each.input if name in scope.values}
+    def _folded(self, node: onnx.NodeProto, scope: _Scope) -> list[Value]:
+        """Any standard operator will do on constants, by ONNX's own code. Else no values."""
+        names = {name for each in with_nested(node) for name in each.input if name in scope.values}
         values = {name: scope.values[name] for name in names}
         arrays = {name: x.array if isinstance(x, Term) else x for name, x in values.items()}
-        schemas = [schema_of(each, scope.opset) for each in _with_nested(node)]
+        schemas = [schema_of(each, scope.opset) for each in with_nested(node)]
         if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-            return None
+            return []
         if not all(schema and not is_random(schema.name) for schema in schemas):
-            return None
+            return []
         results = onnx_runtime.node_results(node, scope.opset, arrays)
-        return results and [self._constant(array) for array in results]
+        return [*map(self._constant, results)]
 
 
 def _expands(schema: onnx.defs.OpSchema) -> bool:
@@ -232,7 +236,7 @@ def _expands(schema: onnx.defs.OpSchema) -> bool:
 
 def _value(name: str, scope: _Scope) -> Value:
     if name and name not in scope.values:
-        return Unread((Fault("the value", name, "no node before its use computes it"),))
+        return Unread((Fault("the value", name, "no node computes it"),))
     return scope.values.get(name)
 
 
@@ -245,13 +249,8 @@ def _resolved(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
     own.input[:] = [name if _value(name, scope) is not None else "" for name in node.input]
     del own.attribute[:]
     for attribute in node.attribute:
-        if source := scope.attributes.get(r) if (r := attribute.ref_attr_name) else attribute:
+        reference = attribute.ref_attr_name
+        if source := scope.attributes.get(reference) if reference else attribute:
             own.attribute.append(source)
             own.attribute[-1].name = attribute.name
     return own
-
-
-def _with_nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    yield node
-    for inner in (inner for attribute in node.attribute for inner in attribute.g.node):
-        yield from _with_nested(inner)
