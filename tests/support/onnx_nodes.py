@@ -34,7 +34,7 @@ _FIRST_ALONE = ("ConvTranspose", "GridSample", "RoiAlign", "QuantizeLinear")
 # By a pattern of names, the kinds of input on which no reference can be trusted.
 _NO_REFERENCE = {
     # ONNX does not say whether a weight of zero, or a mask, takes a NaN or an infinity.
-    "resize|upsample|gridsample_reflection": ("NaN", "infinite"),
+    "resize|upsample|gridsample_reflection|roialign_mode_max": ("NaN", "infinite"),
     "attention.*causal": ("infinite",),
     # Nor what integer a NaN becomes, or one that is out of range.
     "dynamicquantizelinear": ("NaN", "infinite"),

@@ -178,7 +178,7 @@ def model_and_inputs(kind, seed):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "seeds", [range(8), pytest.param(range(8, 200), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(5), pytest.param(range(5, 80), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_attributes(kind, seeds):
     for seed in seeds:

@@ -131,26 +131,26 @@ def _function(dtype: str, shape: tuple[int, ...], count: int, pooling: Pooling) 
             def fields(table: Tir, at: Tir) -> list[Tir]:
                 return [tirx.BufferLoad(table, [box, at, integer(k)]) for k in range(_FIELDS)]
 
-            def add(row: Tir, column: Tir, weight: Tir, inside: Tir) -> Tir:
-                def update(c: Tir) -> Tir:
-                    seen = tirx.BufferLoad(x, [row_at(members, box, batch), row, column, c])
-                    new = combined(
-                        combine, tirx.BufferLoad(y, [box, i, j, c]), seen * weight, dtype
-                    )
-                    return tirx.BufferStore(y, new, [box, i, j, c])
+            def taking(value: Callable[[Tir], Tir]) -> Tir:
+                def update(channel: Tir) -> Tir:
+                    place = [box, i, j, channel]
+                    new = combined(combine, tirx.BufferLoad(y, place), value(channel), dtype)
+                    return tirx.BufferStore(y, new, place)
 
-                def update_with_zero(c: Tir) -> Tir:
-                    old, zero = tirx.BufferLoad(y, [box, i, j, c]), tirx.const(0, dtype)
-                    return tirx.BufferStore(y, combined(combine, old, zero, dtype), [box, i, j, c])
+                return nested([channels], update)
 
-                sides = (nested([channels], each) for each in (update, update_with_zero))
-                return tirx.IfThenElse(inside, *sides)
+            def tap(row: Tir, column: Tir, weight: Tir) -> Tir:
+                member = row_at(members, box, batch)
+                return taking(lambda c: tirx.BufferLoad(x, [member, row, column, c]) * weight)
 
             def along_row(rows: _Taps, is_in_row: Tir) -> Tir:
                 def sample(columns: _Taps, is_in_column: Tir) -> Tir:
+                    taps = [tap(r, c, u * v) for r, u in rows for c, v in columns]
+                    if not taps[1:]:
+                        return taps[0]
+                    outside = taking(lambda _: tirx.const(0, dtype))
                     inside = tirx.And(is_in_row, is_in_column)
-                    parts = [add(r, c, u * v, inside) for r, u in rows for c, v in columns]
-                    return tirx.SeqStmt(parts) if parts[1:] else parts[0]
+                    return tirx.IfThenElse(inside, tirx.SeqStmt(taps), outside)
 
                 return _over_samples(fields(across, j), width, pooling, sample)
 
