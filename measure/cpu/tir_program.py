@@ -102,8 +102,9 @@ def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:
 
 
 def _keeping_nans(node: Tir) -> Tir:
-    dtype = str(node.ty.dtype)
-    return operations.exact(operation(node), dtype, [node.a, node.b]) if "float" in dtype else node
+    if "float" not in (dtype := str(node.ty.dtype)):
+        return node
+    return operations.exact(operation(node), dtype, [node.a, node.b], let=lambda value: value)
 
 
 def _apply(func: Tir, *passes: Tir) -> Tir:
