@@ -48,6 +48,7 @@ def test_what_cannot_be_tuned_is_left_to_pytorch_with_no_noise(caplog, capfd):
     assert [each.message for each in caplog.records if each.levelname != "DEBUG"] == [
         "runs in eager PyTorch: tests.softened.default: the operator is not supported"
     ]
+    assert "L[" not in (page := Path("run/report.html").read_text()) and "second" in page
     assert records("run") and not capfd.readouterr().out
 
 
@@ -120,6 +121,29 @@ def test_the_call_that_tunes_answers_as_later_ones_and_changes_its_input_once():
         (y, same), calls = kernel_calls(fast, x, total)
         assert y.item() == 3 * 7140 and not total.item() and calls
         assert same is x and torch.equal(x, 3 * torch.arange(120.0))
+
+
+def overlapping(x, weight):
+    y = x * 2
+    y.as_strided((3, 3), (1, 1)).add_(1)
+    return y.sin()
+
+
+def clears_a_row(x, weight):
+    y = x + weight
+    weight[0].zero_()
+    return y * weight
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [overlapping, clears_a_row])
+@torch.no_grad()
+def test_a_write_through_a_view_reaches_what_it_does_in_eager(function):
+    def results(function):
+        x, weight = torch.arange(9.0).view(3, 3), nn.Parameter(torch.ones(3, 3))
+        return function(x, weight), weight, x.resize_(20).shape
+
+    assert_close(results(compiled(function)), results(function))
 
 
 @pytest.mark.slow

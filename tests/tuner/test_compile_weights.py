@@ -138,6 +138,19 @@ def test_frozen_parameters_are_trusted_but_each_module_has_its_own(builds):
     assert storage() is None
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_weights_that_winograd_would_harm_are_judged_when_they_come(builds):
+    module, mask = nn.Conv2d(32, 32, 3, bias=False), (torch.rand(1, 32, 26, 26) < 0.002).float()
+    fast = compiled(module)
+    fast(mask)
+    module.weight.data.fill_(1)
+    for _ in range(3):
+        y, calls = kernel_calls(fast, mask)
+        assert torch.equal(y, module(mask))
+    assert calls == 1 and len(builds) == 2
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

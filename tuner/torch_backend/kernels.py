@@ -47,20 +47,19 @@ class Sample:
                 raise InputError("a result has gaps in its memory")
         module, given = alone(piece, orders)
         constants = [value.contiguous() for value in self._constants(*self.given[count:])]
-        examples = [
-            array_of(_in_order(x, orders[node]).contiguous())
-            for x, node in zip(inputs, piece.inputs, strict=True)
-        ]
-        names = [node.name for node in given[:count]]
+        names, examples, weights = [node.name for node in given[:count]], [], set[str]()
+        for name, node, x in zip(names, piece.inputs, inputs, strict=True):
+            if storages_of(node) & parameters:
+                weights.add(name)
+            # A tensor that numpy has viewed can never be resized again.
+            examples.append(array_of(_in_order(x if name in weights else x.clone(), orders[node])))
         read = original(
             module,
             dict(zip(names, given, strict=False)),
             dict(zip(given[count:], constants, strict=True)),
             tuple(examples),
         )
-        pairs = zip(names, piece.inputs, strict=True)
-        weights = frozenset(name for name, node in pairs if storages_of(node) & parameters)
-        return Part.of(replace(read, weights=weights))
+        return Part.of(replace(read, weights=frozenset(weights)))
 
     def tuned(self, run: Callable[..., Any]) -> Call:
         """A call like `eager`, given that of the tuned part. It keeps no example alive."""

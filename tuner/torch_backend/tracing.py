@@ -31,6 +31,9 @@ _OF_AUTOGRAD = {
     "requires_grad_",
     "retain_grad",
 }
+# How Dynamo names the variable that holds a module, such as `L['self'].`.
+_ROOT = re.compile(r"^[LG](\[[^]]*\])+\.?")
+_OVERLAPPING = (torch.ops.aten.as_strided.default, torch.ops.aten.unfold.default)
 
 
 class LeftError(Exception):
@@ -77,8 +80,15 @@ def is_differentiated(graph: fx.GraphModule) -> bool:
     """Whether autograd records any operator of Dynamo's graph."""
     given = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    own = {id(value) for value in values if getattr(value, "grad_fn", None)}
+    own = {id(value) for value in values if _is_recorded(value)}
     return bool(own.difference(map(id, given)))
+
+
+def _is_recorded(value: Any) -> bool:
+    try:
+        return getattr(value, "grad_fn", None) is not None
+    except RuntimeError:  # A view of a parameter, made and written without gradients, has none.
+        return False
 
 
 def called_names(graph: fx.GraphModule) -> set[str]:
@@ -98,7 +108,7 @@ def traced(graph: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     It has no operator that works in place, if that can be had without a change that shows.
     Otherwise they all stay, and so mean just what they do in eager PyTorch.
     """
-    if names := called_names(graph) & _OF_AUTOGRAD:
+    if names := (called := called_names(graph)) & _OF_AUTOGRAD:
         raise LeftError(f"it uses autograd itself ({min(names)})")
     for x in inputs:
         if isinstance(x, Tensor) and type(x) not in (Tensor, torch.nn.Parameter):
@@ -106,13 +116,25 @@ def traced(graph: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
         if isinstance(x, Tensor) and (x.layout is not torch.strided or x.is_nested):
             raise LeftError("it takes a sparse or nested tensor")
     module = _traced(graph, inputs, lambda function: function)
-    nodes = module.graph.nodes
-    if written_by(module) and not written_inputs(module) and not any(map(is_random, nodes)):
+    if "_get_data_attr" in called and (written_inputs(module) or returns_an_input(module)):
+        raise LeftError("it uses .data, and writes to an input or returns one")
+    if _may_be_made_pure(module):
         with contextlib.suppress(LeftError):
             pure = _traced(module, inputs, torch.func.functionalize)
             if layout_of(_ends(pure)) == layout_of(_ends(module)):
                 return pure
     return module
+
+
+def _may_be_made_pure(module: fx.GraphModule) -> bool:
+    """Functionalizing would copy a whole cache, draw other numbers, and miss what overlaps."""
+    written, nodes = written_by(module), module.graph.nodes
+    may_overlap = storages_of(*(node for node in nodes if node.target in _OVERLAPPING))
+    # An expanded tensor is often only read, so it counts just where it is itself written.
+    targets = (y for node in nodes for each in written_arguments(node) for y in tensors_of(each))
+    may_overlap |= {storage_of(y) for y in targets if 0 in y.stride()}
+    is_simple = not written_inputs(module) and not any(map(is_random, nodes))
+    return bool(written) and is_simple and written.isdisjoint(may_overlap)
 
 
 def _traced(
@@ -130,6 +152,9 @@ def _traced(
     for node in reversed(module.graph.nodes):
         if not node.users and (node.target is operator.getitem or is_view(node)):
             module.graph.erase_node(node)
+        elif stack := node.meta.get("nn_module_stack"):  # Reports name layers by these paths.
+            paths = {key: (_ROOT.sub("", path), kind) for key, (path, kind) in stack.items()}
+            node.meta["nn_module_stack"] = paths
     return module
 
 
