@@ -77,8 +77,8 @@ def test_a_change_is_seen_at_once_and_packed_when_it_lasts(change, builds):
 
 
 def test_a_watch_sees_one_bit_anywhere_and_nothing_else():
-    memory = torch.randint(256, (600_000,), dtype=torch.uint8)
-    tensors = [memory[3:70], memory[100:100], memory[101:4197], memory[5000:590_001]]
+    memory = torch.randint(256, (900_000,), dtype=torch.uint8)
+    tensors = [memory[3:70], memory[100:100], memory[101:32_869], memory[40_000:890_001]]
     tensors += [torch.zeros(40, 30).t()[::2]]
     watch = Watch(tensors, range(5), resolve_target("cpu"))
     for at in (0, 2, 3):
@@ -86,7 +86,7 @@ def test_a_watch_sees_one_bit_anywhere_and_nothing_else():
             tensors[at][place] ^= 1 << place % 8
             assert watch.changed(tensors) == at
             tensors[at][place] ^= 1 << place % 8
-    memory[[2, 70, 100, 4197, 590_001]] += 1
+    memory[[2, 70, 100, 32_869, 890_001]] += 1
     assert watch.changed(tensors) is None
     tensors[4][-1, -1] = -0.0
     assert watch.changed(tensors) == 4

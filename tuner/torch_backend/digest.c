@@ -1,13 +1,15 @@
 /* Tells whether any byte of some arrays has changed, at about the speed at which memory is read.
  *
- * Each block has two NH sums (Black and others, "UMAC", 1999) under random keys. Whatever the
- * change is, one sum misses it with a chance of at most 2^-32, and both with 2^-64. */
+ * Each pair of rows has two NH sums (Black and others, "UMAC", 1999) under random keys. Whatever
+ * the change is, one sum misses it with a chance of at most 2^-32, and both with 2^-64. */
 #include <stdint.h>
 #include <string.h>
 
 #include "runtime.h"
 
-enum { BLOCK_BYTES = 4096, BLOCK_WORDS = BLOCK_BYTES / 4, LINE_BYTES = 64, FEW_BLOCKS = 64 };
+/* A row is a page. A core prefetches within each page, so it reads several twice as fast as one. */
+enum { ROWS = 8, ROW_WORDS = 1024, BLOCK_BYTES = ROWS * ROW_WORDS * 4 };
+enum { LINE_BYTES = 64, FEW_BLOCKS = 16 };
 
 typedef uint32_t __attribute__((aligned(1), may_alias)) Word;
 
@@ -26,25 +28,29 @@ typedef struct {
     int changed;
 } Job;
 
+/* `words` holds the rows one after another, each of `count` words. */
 static inline void add_up(const Word *words, int count, const uint32_t *keys, uint64_t *sums) {
-    const uint32_t *more = keys + BLOCK_WORDS;
-    uint64_t first = 0, second = 0;
-    for (int at = 0, half = count / 2; at < half; at++) {
-        first += (uint64_t)(words[at] + keys[at]) * (words[at + half] + keys[at + half]);
-        second += (uint64_t)(words[at] + more[at]) * (words[at + half] + more[at + half]);
+    uint64_t own[ROWS] = {0};
+    for (int at = 0; at < count; at++) {
+#pragma GCC unroll 8
+        for (int sum = 0; sum < ROWS; sum++) {
+            const Word *pair = words + sum / 2 * 2 * count + at;
+            const uint32_t *key = keys + sum % 2 * 2 * ROW_WORDS + at;
+            own[sum] += (uint64_t)(pair[0] + key[0]) * (pair[count] + key[ROW_WORDS]);
+        }
     }
-    sums[0] = first, sums[1] = second;
+    memcpy(sums, own, sizeof own);
 }
 
 static void digest(const char *start, int64_t bytes_left, const uint32_t *keys, uint64_t *sums) {
     if (bytes_left >= BLOCK_BYTES) {
-        add_up((const Word *)start, BLOCK_WORDS, keys, sums);
+        add_up((const Word *)start, ROW_WORDS, keys, sums);
         return;
     }
-    char padded[BLOCK_BYTES + LINE_BYTES];
+    char padded[BLOCK_BYTES];
+    int lines = (bytes_left + ROWS * LINE_BYTES - 1) / (ROWS * LINE_BYTES);
     memcpy(padded, start, bytes_left);
-    memset(padded + bytes_left, 0, LINE_BYTES);
-    int lines = (bytes_left + LINE_BYTES - 1) / LINE_BYTES;
+    memset(padded + bytes_left, 0, lines * ROWS * LINE_BYTES - bytes_left);
     add_up((const Word *)padded, lines * LINE_BYTES / 4, keys, sums);
 }
 
@@ -57,7 +63,7 @@ static int share(int task, Group *group, void *closure) {
     for (int64_t block = blocks * (task / (2 * WHOLE)) / WHOLE; block < end; block++) {
         while (block >= table->firsts[array + 1]) array++;
         int64_t offset = (block - table->firsts[array]) * BLOCK_BYTES;
-        uint64_t now[2], *known = table->sums + 2 * block;
+        uint64_t now[ROWS], *known = table->sums + ROWS * block;
         digest(job->arrays[array] + offset, table->sizes[array] - offset, table->keys, now);
         if (job->records) {
             memcpy(known, now, sizeof now);

@@ -20,7 +20,7 @@ from measure.scratch import scratch_folder
 from nltsp.target import Target
 
 # As in digest.c.
-_BLOCK_BYTES, _SUMS = 4096, 2
+_BLOCK_BYTES, _KEY_BYTES, _SUMS = 32 << 10, 16 << 10, 8
 
 
 class Watch:
@@ -30,7 +30,7 @@ class Watch:
         self._positions = [*positions]
         sizes = np.array([_span_bytes(inputs[at]) for at in self._positions], np.int64)
         firsts = np.cumsum([0, *-(-sizes // _BLOCK_BYTES)], dtype=np.int64)
-        keys = np.frombuffer(secrets.token_bytes(_SUMS * _BLOCK_BYTES), np.uint32)
+        keys = np.frombuffer(secrets.token_bytes(_KEY_BYTES), np.uint32)
         self._arrays = sizes, firsts, keys, np.empty((firsts[-1], _SUMS), np.uint64)
         self._table = struct.pack("q4P", len(sizes), *(a.ctypes.data for a in self._arrays))
         self._pack = struct.Struct(f"{len(sizes)}P").pack

@@ -12,7 +12,7 @@ _aten = torch.ops.aten
 _LOOKUPS = (_aten.embedding.default, _aten.index_select.default, _aten.index.Tensor)
 _PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default)
 # With so few rows, a product takes as long as reading its weights. So would checking them.
-_FEW_ROWS = 4
+_FEW_ROWS = 2
 # Checking a weight this small costs little more than passing it.
 _SMALL_BYTES = 64 << 10
 
