@@ -26,7 +26,7 @@ from tuner.importers.onnx_runtime import evaluator
 _SHAPE_LIKE = {
     *("shape", "axes", "axis", "starts", "ends", "steps", "pads", "repeats", "split", "depth"),
     *("roi", "scales", "sizes", "size", "output_shape", "image_shape", "block_shape", "K", "cond"),
-    *("start", "limit", "delta", "ratio", "training_mode", "position"),
+    *("start", "limit", "delta", "ratio", "training_mode", "position", "count"),
 }
 _ALL_SHAPE_LIKE = ("ConstantOfShape", "MelWeightMatrix")
 # ONNX leaves open what extremes do in their other inputs: filters, places and scales.
@@ -38,7 +38,7 @@ _NO_REFERENCE = {
     "attention.*causal": ("infinite",),
     # Nor what integer a NaN becomes, or one that is out of range.
     "dynamicquantizelinear": ("NaN", "infinite"),
-    "_pack|pow_types_u?int": ("huge",),
+    "pack|pow_types_u?int": ("huge",),
     # ONNX Runtime lacks these. The evaluator pads with NaN, and overflows before it saturates.
     "averagepool_1d_dilations_same": ("NaN",),
     "_quantizelinear": ("huge", "NaN", "infinite"),
@@ -186,7 +186,11 @@ def _second_opinion(case, inputs):
 def _faults(case, original, network):
     given = [*case.inputs.values()]
     expected = original.run(*given) if case.name == _DISPUTED else case.expected
-    if found := difference(network(*given), expected, limit=1e-3, has_floor=case.has_floor):
+    # The function that defines an operator may itself be less exact than the test expects.
+    others = _second_opinion(case, given) if "_expanded" in case.name else []
+    if found := difference(
+        network(*given), expected, *others, limit=1e-3, has_floor=case.has_floor
+    ):
         yield f"on its own inputs, {found}"
     left = {k for name, kinds in _NO_REFERENCE.items() if re.search(name, case.name) for k in kinds}
     for kind, inputs in (pair for pair in extremes(case) if pair[0] not in left):

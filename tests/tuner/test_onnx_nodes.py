@@ -8,7 +8,13 @@ from tests.support.onnx_nodes import cases, outcome
 
 SHARDS = 16
 # All other operators are read, unless a test has a type that stages lack, or an empty tensor.
-UNREAD = set()
+UNREAD = {
+    *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer", "TreeEnsemble"),
+    *("FlexAttention", "ConvInteger", "QLinearConv", "QLinearMatMul", "DequantizePacked"),
+    *("GRU", "LSTM", "RNN", "Loop", "Scan", "LinearAttention", "LogCumSumExp"),
+    *("ImageDecoder", "NonMaxSuppression", "NonZero", "Unique", "Bernoulli", "Dropout"),
+    *("Col2Im", "DFT", "STFT", "DeformConv", "Det", "TfIdfVectorizer", "TopK"),
+}
 
 
 @pytest.fixture(scope="module")

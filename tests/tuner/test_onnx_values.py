@@ -104,6 +104,11 @@ def test_rows_of_minus_infinity_and_ties(gives):
     gives([[-INF, -INF], [5, 5]], "y = MaxPool<kernel_shape=[2]>(x)", x)
 
 
+@pytest.mark.parametrize("opset", [13, 18, onnx.defs.onnx_opset_version()])
+def test_a_sum_of_powers_does_not_overflow(opset, gives):
+    gives(1000 + np.log(2), "y = ReduceLogSumExp(x)", floats([1000, 1000]), opset=opset)
+
+
 def test_a_constant_is_rounded_to_even(gives):
     gives([2, 4, -2], "r = Round(a) y = Add(x, r)", floats([0, 0, 0]), a=[2.5, 3.5, -2.5])
 

@@ -18,10 +18,9 @@ from tuner.importers.onnx_reader.node import name_of
 from tuner.importers.onnx_reader.quantization import quantized_operators
 from tuner.importers.onnx_reader.reader import read_graph
 from tuner.importers.onnx_reader.refusals import Unread
+from tuner.importers.onnx_runtime import IR_VERSION
 from tuner.importers.original import Original, Shapes, examples_for, fixed_shapes
 
-# The format's version changes no meaning, and ONNX Runtime refuses one that it does not know.
-_IR_VERSION = 10
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -112,7 +111,7 @@ def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
     graph, weights = model.graph, weights_of(model.graph)
     for each in [each for each in graph.input if each.name in weights]:
         graph.input.remove(each)
-    model.ir_version = _IR_VERSION
+    model.ir_version = IR_VERSION
     types = {i.name: i.type.tensor_type for i in graph.input}
     dtypes = {name: name_of(kind.elem_type) for name, kind in types.items()}
     for name, dtype in dtypes.items():

@@ -16,6 +16,7 @@ from nltsp.errors import InputError
 from nltsp.value import Buffer, accumulator_dtype
 from tuner.graph.views import shape_of
 from tuner.importers import onnx_runtime, onnx_variants
+from tuner.importers.onnx_reader.definitions import opset_of
 from tuner.importers.onnx_reader.reader import Reading
 from tuner.importers.onnx_runtime import Engine
 
@@ -45,7 +46,9 @@ class OnnxOriginal:
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
         dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
         self._checked = onnx_variants.keeping_nans(model, dtypes)
-        self._tries_runtime = True
+        # From this opset on, ONNX Runtime has only a formula for it that overflows.
+        overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
+        self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)
         self._engine, self.peer = self._loaded(self._checked)
         if self.peer == _RUNTIME and not self._gives(reading.graph.outputs, examples):
             runtime, self._tries_runtime = self._engine, False

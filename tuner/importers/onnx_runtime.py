@@ -1,8 +1,10 @@
 """ONNX Runtime and ONNX's own evaluator, which are what an ONNX file is compared with."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,10 @@ import onnx
 
 from measure.arrays import Array
 
+# The format's version changes no meaning, and ONNX Runtime refuses one that it does not know.
+IR_VERSION = 10
+# ONNX Runtime exchanges no others with numpy.
+_TYPES_OF_NUMPY = r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)"
 # It takes the inputs by name, and gives all the outputs.
 Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
 
@@ -30,7 +36,7 @@ def _options(threads: int) -> Any:
     return options
 
 
-def _session(path: Path, options: Any) -> Any:
+def _session(path: Path | bytes, options: Any) -> Any:
     # Its fallback would print a banner, and try the same provider again.
     return _runtime().InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
 
@@ -40,7 +46,7 @@ def session(path: Path, threads: int) -> Any:
     return _session(path, _options(threads))
 
 
-def literal(path: Path, threads: int) -> Engine | None:
+def literal(path: Path | bytes, threads: int) -> Engine | None:
     """ONNX Runtime with no rewrites, so that each node runs as written. None if it cannot."""
     options = _options(threads)
     options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -49,8 +55,9 @@ def literal(path: Path, threads: int) -> Engine | None:
         loaded = _session(path, options)
     except Exception:  # Its errors have no common base.
         return None
-    if any("bfloat16" in each.type for each in (*loaded.get_inputs(), *loaded.get_outputs())):
-        return None  # It cannot exchange those with numpy.
+    types = [each.type for each in (*loaded.get_inputs(), *loaded.get_outputs())]
+    if not all(re.fullmatch(_TYPES_OF_NUMPY, each) for each in types):
+        return None
     return lambda feeds: list(loaded.run(None, feeds))
 
 
@@ -69,13 +76,18 @@ def evaluator(model: onnx.ModelProto) -> Engine:
 
 
 def node_results(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> list[Array]:
-    """By the evaluator, or none if that fails."""
-    given, wanted = (
-        [onnx.ValueInfoProto(name=n) for n in names] for names in (inputs, node.output)
+    """Of one node on constants, or none if it cannot be run."""
+    weights = [onnx.numpy_helper.from_array(array, name) for name, array in inputs.items()]
+    wanted = [onnx.ValueInfoProto(name=name) for name in node.output]
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], "node", [], wanted, weights),
+        ir_version=IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
     )
-    graph = onnx.helper.make_graph([node], "node", given, wanted)
-    try:
-        model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
-        return [*evaluator(model)(inputs)]
-    except Exception:  # It raises whatever comes.
-        return []
+    with suppress(Exception):  # Both raise whatever comes.
+        if engine := literal(model.SerializeToString(), 1):
+            return [*engine({})]
+        # The evaluator gives the scalars that a loop gathers an axis too many.
+        if node.op_type != "Loop":
+            return [*evaluator(model)({})]
+    return []

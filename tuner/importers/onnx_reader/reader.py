@@ -217,7 +217,7 @@ class _Reader:
         return self._nodes(function.node, [own if name else "" for own, name in pairs], inner)
 
     def _folded(self, node: onnx.NodeProto, scope: _Scope) -> list[Value]:
-        """Any standard operator will do on constants, by ONNX's own code. Else no values."""
+        """Any standard operator will do on constants, for the original computes it. Else none."""
         names = {name for each in with_nested(node) for name in each.input if name in scope.values}
         values = {name: scope.values[name] for name in names}
         arrays = {name: x.array if isinstance(x, Term) else x for name, x in values.items()}
