@@ -42,7 +42,7 @@ class LeftError(Exception):
 
 def forward_of(graph: fx.GraphModule) -> Callable[..., Any]:
     """Dynamo's graph as a plain function. Called as a module, it prints its code on any error."""
-    _LazyGraphModule.force_recompile(graph)  # type: ignore[no-untyped-call]
+    _LazyGraphModule.force_recompile(graph)
     return graph.forward
 
 
