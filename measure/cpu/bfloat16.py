@@ -2,10 +2,16 @@
 
 from dataclasses import replace
 
+from tvm import tirx
+
+from measure.cpu.functions import Let
 from nltsp.nest import Node, Store
+from nltsp.tir_nodes import Tir
 from nltsp.value import Apply, Buffer, Const, Load, Position, Value, apply, cast, rewrite
 
 _BFLOAT16 = "bfloat16"
+# It is one operation, since a value that used its operand several times would grow at each.
+ROUNDING = "to_bfloat16"
 
 
 def _stored(buffer: Buffer) -> Buffer:
@@ -38,20 +44,21 @@ def _widen(value: Value) -> Value:
 
 
 def _from_bits(bits: Value) -> Value:
-    return Apply("reinterpret", (apply("shift_left", cast(bits, "uint32"), _word(16)),), "float32")
+    return Apply(
+        "reinterpret", (apply("shift_left", cast(bits, "uint32"), Const(16, "uint32")),), "float32"
+    )
 
 
 def _narrow(value: Value) -> Value:
-    """The upper 16 bits, rounded to nearest even. A NaN stays one."""
     match value:
         case Apply("reinterpret", (Apply("shift_left", (Apply("cast", (bits,)), Const(16))),)):
             return bits
-    word = Apply("reinterpret", (value,), "uint32")
-    odd = apply("bitwise_and", apply("shift_right", word, _word(16)), _word(1))
-    rounded = apply("shift_right", apply("add", apply("add", word, _word(0x7FFF)), odd), _word(16))
-    is_number = Apply("eq", (value, value), "bool")
-    return cast(Apply("select", (is_number, rounded, _word(0x7FC0)), "uint32"), "uint16")
+    return Apply(ROUNDING, (value,), "uint16")
 
 
-def _word(number: int) -> Const:
-    return Const(number, "uint32")
+def rounded(number: Tir, let: Let) -> Tir:
+    """The `ROUNDING` of a float32: its upper 16 bits, to the nearest even. A NaN stays one."""
+    word = tirx.reinterpret("uint32", number := let(number))
+    one, half, nan, shift = (tirx.const(n, "uint32") for n in (1, 0x7FFF, 0x7FC0, 16))
+    upper = (word + half + ((word >> shift) & one)) >> shift
+    return tirx.Select(tirx.isnan(number), nan, upper).astype("uint16")

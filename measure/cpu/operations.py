@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from measure.cpu import functions
+from measure.cpu import bfloat16, functions
 from measure.cpu.functions import Let
 from nltsp.tir_nodes import Tir
 
@@ -47,6 +47,8 @@ def plain(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
 
 def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
     """To be compiled. Common functions, such as exp, are written out as arithmetic."""
+    if op == bfloat16.ROUNDING:
+        return bfloat16.rounded(args[0], let)
     if op in ("add", "sub", "mul") and dtype in _WIDER:
         wider = "u" * (op == "mul" and dtype.startswith("u")) + _WIDER[dtype]
         return tirx.Cast(dtype, _NODES[op](*(tirx.Cast(wider, arg) for arg in args)))

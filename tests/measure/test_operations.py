@@ -81,6 +81,19 @@ def test_integers_wrap_and_no_division_traps(compiled, dtype):
         run(a, b * 0)
 
 
+def test_each_step_of_a_chain_in_bfloat16_is_rounded(compiled):
+    def chain(x):
+        for _ in range(40):
+            x = (x.wide * 1.25).cast("bfloat16").stored
+        return [x]
+
+    right = x = FLOATS[np.abs(FLOATS) > 1e-30].astype(numpy_dtype("bfloat16"))
+    with np.errstate(over="ignore"):
+        for _ in range(40):
+            right = (right.astype("float32") * 1.25).astype(x.dtype)
+    assert (compiled(graph_of(chain, x))(x)[0] == right).all()
+
+
 def test_a_long_sum_does_not_stall(compiled):
     x = np.full((2, 300_007), 200.1, "float32")
     (means,) = compiled(graph_of(lambda x: [reductions.mean(x, [1])], x))(x)
