@@ -104,7 +104,9 @@ def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:
 def _keeping_nans(node: Tir) -> Tir:
     if "float" not in (dtype := str(node.ty.dtype)):
         return node
-    return operations.exact(operation(node), dtype, [node.a, node.b], let=lambda value: value)
+    a, b = (tirx.Var(name, dtype) for name in "ab")
+    extreme = operations.exact(operation(node), dtype, [a, b], let=lambda value: value)
+    return tirx.Let(a, node.a, tirx.Let(b, node.b, extreme))
 
 
 def _apply(func: Tir, *passes: Tir) -> Tir:
