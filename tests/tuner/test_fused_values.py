@@ -1,6 +1,9 @@
 """A fused step gives eager's values on hard inputs, and raises where eager does."""
 
 import math
+import os
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,9 +114,18 @@ def test_what_eager_refuses_is_refused(function, values, message):
         results_of(passes)
 
 
+class Scaled(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return x * float(self.gain())
+
+
 def classifier():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh())
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), Scaled(lambda: os.getenv("GAIN", "1")))
     inputs = torch.randn(3, 4, requires_grad=True), torch.tensor([0, 5, 2])
     return model, inputs, functional.cross_entropy
 
@@ -141,6 +153,23 @@ def test_a_gradient_of_a_gradient_is_an_error(package):
     torch.testing.assert_close(slope, *torch.autograd.grad(loss(model(x), labels), x))
     with pytest.raises(RuntimeError, match="no gradients of gradients"):
         torch.autograd.grad(value + slope.square().sum(), model[0].weight)
+
+
+def test_a_change_in_the_environment_is_noticed(package, monkeypatch):
+    model, inputs, loss = classifier()
+    monkeypatch.setenv("GAIN", "1.01")
+    with pytest.warns(UserWarning, match="`GAIN` is no longer what it was"):
+        assert package.step(model, loss)(*inputs) == loss(model(inputs[0]), inputs[1])
+
+
+@pytest.mark.parametrize(
+    ("gain", "message"),
+    [(lambda: time.time() % 1, "reads the clock"), (lambda: Path("g").read_text(), "opens a file")],
+)
+def test_a_step_that_reads_the_clock_or_a_file_is_refused(gain, message):
+    Path("g").write_text("2")
+    with pytest.raises(InputError, match=message):
+        tuner.fuse_step(Scaled(gain), (torch.randn(3, requires_grad=True),), store=None)
 
 
 class Penalised(nn.Module):

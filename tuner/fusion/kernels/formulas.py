@@ -31,7 +31,7 @@ def _element(x: Tensor, dims: Sequence[int], share: float) -> Tensor:
     return x.float()
 
 
-def _row_mean(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _row_mean(x: Tensor, dims: list[int]) -> Tensor:
     """A sum of float32 has no digits to spare, so it is of distances from the first element."""
     if x.dtype != torch.float32:
         return x.float().mean(dims, True)
@@ -176,10 +176,11 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 def _lerp(x: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     """It starts from the nearer end, so a weight of 1 gives that end exactly."""
-    gap, weight = end.float() - x, weight.float() if isinstance(weight, Tensor) else weight
-    forms = x + gap * weight, end - gap * (1 - weight)
-    is_near = abs(weight) < 0.5
-    return torch.where(is_near, *forms) if isinstance(is_near, Tensor) else forms[not is_near]
+    gap, share = end.float() - x, weight.float() if isinstance(weight, Tensor) else weight
+    forms: tuple[Tensor, Tensor] = x + gap * share, end - gap * (1 - share)
+    if isinstance(share, Tensor):
+        return torch.where(share.abs() < 0.5, *forms)
+    return forms[abs(share) >= 0.5]
 
 
 def _triangle(x: Tensor, diagonal: int, is_upper: bool) -> Tensor:

@@ -1,13 +1,16 @@
-"""What a step takes from Python: attributes, globals and functions. A package checks them all."""
+"""What a step takes from Python: attributes, globals, functions and the environment."""
 
 from __future__ import annotations
 
+import datetime
 import dis
 import functools
 import inspect
+import os
 import random
 import sys
 import sysconfig
+import time
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +29,12 @@ _LAYERS = f"{_TORCH}/nn/modules/"
 _IGNORED = (_TORCH, sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
 _LIBRARIES = (*_IGNORED, sysconfig.get_path("purelib"))
 _MODULES_OWN = {*vars(torch.nn.Module()), "forward"} - {"training"}
+_CLOCKS = (time.time, time.monotonic, time.perf_counter, datetime.datetime.now, datetime.date.today)
+_CLOCKS += (time.time_ns, time.monotonic_ns, time.perf_counter_ns)  # type: ignore[assignment]
+_OUTSIDE: dict[Any, str] = {open: "opens a file", **dict.fromkeys(_CLOCKS, "reads the clock")}
+# What reads a file or the environment on its caller's behalf.
+_READERS = ("<frozen os>", "<frozen _collections_abc>", os.__file__, inspect.getfile(Path))
+_READERS += (str(Path(np.__file__).parent), f"{_TORCH}/serialization.py")
 
 
 class Watch:
@@ -33,6 +42,8 @@ class Watch:
 
     def __init__(self) -> None:
         self._codes: set[types.CodeType] = set()
+        self._variables: set[str] = set()
+        self._outside = ""
 
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -47,10 +58,19 @@ class Watch:
                 f"the {name} draws from Python's or numpy's generator, so its step is not the same "
                 "each time. Draw with torch, and choose with torch.where."
             )
+        if self._outside:
+            raise InputError(
+                f"the {name} {self._outside} as it runs, which a fused step would not. Do that "
+                "outside it, and pass in what it needs."
+            )
 
-    def _note(self, frame: types.FrameType, event: str, _: Any) -> None:
+    def _note(self, frame: types.FrameType, event: str, callee: Any) -> None:
         if event == "call":
             self._codes.add(frame.f_code)
+            if frame.f_code is os.environ.__getitem__.__code__ and _is_for_the_user(frame):
+                self._variables.add(os.fsdecode(frame.f_locals["key"]))
+        elif event == "c_call" and callee in _OUTSIDE and _is_for_the_user(frame):
+            self._outside = _OUTSIDE[callee]
 
     def facts(self, root: torch.nn.Module) -> tuple[list[Fact], list[Any]]:
         """Of all that can be reached from the root by those names; and the values, by place."""
@@ -69,6 +89,9 @@ class Watch:
                         visit(place, 0 if isinstance(value, torch.nn.Module) else depth + 1)
 
         visit(0, 0)
+        for name in sorted(self._variables):
+            values.append(WAYS["environment"](root, name))
+            facts.append((0, "environment", name, values[-1]))
         return facts, values
 
     def _ways(self, value: Any, names: set[str], is_root: bool) -> list[tuple[str, Any]]:
@@ -129,6 +152,12 @@ def _globals(code: types.CodeType) -> Iterator[str]:
     yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _globals(inner)
+
+
+def _is_for_the_user(frame: types.FrameType) -> bool:
+    while frame.f_back and frame.f_code.co_filename.startswith(_READERS):
+        frame = frame.f_back
+    return not _is_library(frame.f_code.co_filename)
 
 
 def _is_library(file: str | None) -> bool:

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import inspect
 import numbers
+import os
 import re
 import types
 from collections.abc import Callable, Sequence
@@ -31,12 +32,19 @@ def _forward(module: Any, _: Any) -> Any:
     return getattr(found, "__func__", found)
 
 
+def _variable(_: Any, name: str) -> str:
+    """A digest, because a package must not hold what may be a secret."""
+    text = repr(os.environ.get(name)).encode(errors="replace")
+    return f"what it was in the environment ({hashlib.sha256(text).hexdigest()[:8]})"
+
+
 WAYS: dict[str, Callable[[Any, Any], Any]] = {
     "attribute": getattr,
     "item": lambda holder, key: holder[key],
     "global": lambda function, name: function.__globals__[name],
     "cell": lambda f, name: f.__closure__[f.__code__.co_freevars.index(name)].cell_contents,
     "forward": _forward,
+    "environment": _variable,
     "hooks": lambda module, _: sum(len(getattr(module, kind)) for kind in _HOOKS),
 }
 
