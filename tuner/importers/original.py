@@ -11,7 +11,7 @@ import numpy as np
 
 from measure.arrays import Array, Tensor
 from measure.cpu.operands import given_examples
-from measure.inputs import Kind, fill
+from measure.inputs import Kind, fill, is_float
 from nltsp.errors import InputError, unknown
 from tuner.graph.graph import Graph
 
@@ -58,7 +58,7 @@ class Original:
     timed: Callable[..., object] | None = None
 
     def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
-        """If it refuses integers that we drew, as a zero for a divisor, others take their place."""
+        """If it refuses inputs that we drew, as a zero for a divisor, others take their place."""
         try:
             return self.examples, self.run(*self.examples)
         except Exception:  # It raises whatever its framework does.
@@ -73,12 +73,13 @@ class _Drawn(tuple[Array, ...]):
 
 
 def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
-    """With each input's integers unlike the others', and then with zeros."""
-    for step in (1, 0):
-        yield [
-            np.full_like(array, step * (2 + at)) if array.dtype.kind in "iu" else array
-            for at, array in enumerate(examples)
-        ]
+    """With floats between 0 and 1, and integers that are 1, unlike each other's, or 0."""
+    rng = np.random.default_rng(0)
+    for first, step in ((1, 0), (2, 1), (0, 0)):
+        arrays = [np.full_like(array, first + step * at) for at, array in enumerate(examples)]
+        for array in filter(is_float, arrays):
+            fill(array, Kind.POSITIVE, rng)
+        yield arrays
 
 
 def examples_for(
