@@ -42,6 +42,8 @@ class Kind(Enum):
 FLOAT_KINDS = (Kind.NOISE, Kind.OFFSET, Kind.SMOOTH, Kind.SPARSE, Kind.MASK, Kind.TIES)
 # Their floats may not fit a narrow integer, and what such a cast gives is not defined.
 LARGE_KINDS = (Kind.OFFSET, Kind.SMOOTH, Kind.SPECIAL)
+# Nor may what they give as divisors.
+ZERO_KINDS = (Kind.SPARSE, Kind.MASK, Kind.TIES)
 
 
 def is_float(array: Array) -> bool:

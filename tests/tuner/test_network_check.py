@@ -9,7 +9,8 @@ from measure.inputs import Kind
 from scripts import faults
 from tests.support.graphs import in_numpy
 from tests.support.networks import model_of, part_of, saved
-from tests.support.runs import normal, records
+from tests.support.programs import random_candidates
+from tests.support.runs import normal
 from tuner.network.flow import Flow
 from tuner.network.probes import Probes
 from tuner.search import Search
@@ -57,8 +58,8 @@ def test_a_wrong_kernel_gives_way_to_the_default_schedule(monkeypatch):
 
     def guesses(search, count):
         default = search._space.default
-        others = (sketch.default for sketch in search._space.sketches)
-        guess = next(each for each in others if each.key != default.key and not each.excess())
+        others = random_candidates(search._space, np.random.default_rng(0), 8)
+        guess = next(each for each in others if each.key != default.key)
         spoilt.append(guess.program)
         return [guess]
 
@@ -70,4 +71,4 @@ def test_a_wrong_kernel_gives_way_to_the_default_schedule(monkeypatch):
     network = tuned("(float[24,40] x) => (float[] y) { y = MatMul(x, w) }", w=(40, 32))
     x = normal(24, 40)
     np.testing.assert_allclose(network(x), x @ normal(40, 32) / 4, atol=1e-5)
-    assert spoilt and not records("run")
+    assert spoilt

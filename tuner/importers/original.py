@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ import numpy as np
 from measure.arrays import Array, Tensor
 from measure.cpu.operands import given_examples
 from measure.inputs import Kind, fill, is_float
+from nltsp.algorithm import Stage
 from nltsp.errors import InputError, unknown
+from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
 
 _MAX_SIZE, _MAX_LENGTH = 2**31 - 1, 10_000
@@ -59,17 +62,28 @@ class Original:
 
     def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
         """If it refuses inputs that we drew, as a zero for a divisor, others take their place."""
-        try:
-            return self.examples, self.run(*self.examples)
-        except Exception:  # It raises whatever its framework does.
-            for examples in _redrawn(self.examples) if isinstance(self.examples, _Drawn) else ():
-                with suppress(Exception):
+        are_ours = isinstance(self.examples, _Drawn)
+        for examples in chain([self.examples], _redrawn(self.examples)) if are_ours else ():
+            if not _fails_a_check(self.graph, examples):
+                with suppress(Exception):  # It raises whatever its framework does.
                     return examples, self.run(*examples)
-            raise
+        return self.examples, self.run(*self.examples)
 
 
 class _Drawn(tuple[Array, ...]):
     """Examples that are ours, and not the user's."""
+
+
+def _fails_a_check(graph: Graph, examples: Sequence[Array]) -> bool:
+    """Not every original raises on a divisor of zero. Checks that need floats are passed over."""
+    nodes = replace(graph, outputs=()).having(graph.nodes).nodes
+    if not all(isinstance(node, Stage) and "float" not in node.buffer.dtype for node in nodes):
+        return False
+    arrays = {**graph.constants, **{b.name: x for b, x in zip(graph.inputs, examples, strict=True)}}
+    for node in nodes:
+        assert isinstance(node, Stage)
+        arrays[node.name] = evaluate(node, arrays)
+    return any(arrays[name].any() for name in graph.checks)
 
 
 def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:

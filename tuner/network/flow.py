@@ -10,6 +10,7 @@ from math import isfinite
 import numpy as np
 
 from measure.arrays import numpy_dtype
+from measure.inputs import LARGE_KINDS, ZERO_KINDS, Kind
 from nltsp.algorithm import Stage, axes
 from nltsp.value import Apply, Buffer, Choice, Const, Load, Value, loads, positions, rewrite, walk
 from tuner.graph.evaluate import evaluate
@@ -20,6 +21,7 @@ from tuner.workloads.workload import Irregular
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _DIVISIONS = ("div", "mod", "floordiv", "floormod")
 _ROUNDINGS = ("floor", "ceil", "round", "trunc", "nearbyint", "fmod", *_DIVISIONS[1:])
+_POLES = ("log", "log2", "log10", "rsqrt", "pow")
 # These only choose among their operands, or change a sign.
 _CHOICES = ("max", "min", "select", "abs", "fabs")
 
@@ -118,7 +120,7 @@ class Uses:
     """What becomes of an integer input.
 
     It `reaches` these buffers as an integer, through these `operations`. "opaque" stands for a
-    function that is no stages, "product" for a product over an axis, and "divisor" for being one.
+    function that is no stages, "power" for a product with itself, and "divisor" for being one.
     """
 
     reaches: frozenset[Key]
@@ -149,13 +151,29 @@ class Flow:
         return False
 
     @cached_property
-    def casts_to_integers(self) -> bool:
+    def _casts_to_integers(self) -> bool:
         """Whether a float becomes an integer, which it may not fit."""
         return any(
             node.op == "cast" and _is_float(node.args[0]) and "int" in node.dtype
             for step in self._steps
             for node in _operations(step)
         )
+
+    @cached_property
+    def _has_poles(self) -> bool:
+        """Whether a zero among its floats can give an infinity or a NaN."""
+        return any(
+            node.op in _POLES
+            or (node.op == "div" and _is_float(node) and bool(loads(node.args[1])))
+            for step in self._steps
+            for node in _operations(step)
+        )
+
+    @property
+    def kinds_to_avoid(self) -> tuple[Kind, ...]:
+        """Those on which a float that is cast to an integer may not fit it."""
+        with_zeros = ZERO_KINDS if self._has_poles else ()
+        return LARGE_KINDS + with_zeros if self._casts_to_integers else ()
 
     @cached_property
     def divides_integers(self) -> bool:
@@ -194,11 +212,12 @@ class Flow:
             if step.stage is None:
                 operations.add("opaque")
             elif step.stage.reduce and not step.gives_floats:
-                operations.add("product" if step.stage.combine == "mul" else step.stage.combine)
+                operations.add(step.stage.combine)
             for node in _operations(step):
                 places = [at for at, arg in enumerate(node.args) if _carries(arg, own)]
                 if places and not _is_float(node):
                     operations.add(node.op)
+                    operations.update(["power"] * (node.op == "mul" and len(places) == 2))
                     operations.update(["divisor"] * (node.op in _DIVISIONS and 1 in places))
                 is_cast = node.op == "cast" and node.args[0].dtype != "bool"
                 becomes_float |= bool(places) and is_cast and _is_float(node)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from measure.inputs import LARGE_KINDS
 from measure.verify import KINDS
 from nltsp.codec import encode
 from nltsp.errors import InputError, NltspError, TuningError
@@ -85,7 +84,7 @@ def _as_an_operator(workload: Workload, part: Part) -> Workload:
     flow = Flow([next(k for k in part.layers if k.task.spec == workload.spec)])
     problem = replace(
         workload.problem,
-        kinds=tuple(k for k in KINDS if not (flow.casts_to_integers and k in LARGE_KINDS)),
+        kinds=tuple(kind for kind in KINDS if kind not in flow.kinds_to_avoid),
         as_written=AlgorithmReference(workload.algorithm, wide=False),
     )
     return replace(workload, problem=problem)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from measure.arrays import Array
-from measure.inputs import FLOAT_KINDS, LARGE_KINDS, Kind, Span, fill, is_float, whole_span
+from measure.inputs import FLOAT_KINDS, ZERO_KINDS, Kind, Span, fill, is_float, whole_span
 from nltsp.errors import InputError
 from tuner.network.flow import Flow, Uses
 from tuner.network.part import Part
@@ -22,9 +22,9 @@ _SAFE_SPANS = ((0, 7), (1, 7), (0, 1), (1, 1))
 # An integer that becomes a float is a count or a position, and a float must hold its products.
 _AS_FLOAT, _AS_HALF = 1023, 255
 # What an original that is not exact at the extremes may still be given.
-_WITH_ARITHMETIC, _WITH_GROWTH = 2**15 - 1, 2
+_WITH_ARITHMETIC = 2**15 - 1
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "floordiv", "floormod", "max", "min"})
-_GROWTH = frozenset({"product", "pow", "lshift", "rshift", "opaque"})
+_GROWTH = frozenset({"power", "pow", "lshift", "rshift", "opaque"})
 _FEW_ELEMENTS, _MORE_DRAWS = 256, 6
 
 
@@ -82,8 +82,8 @@ class Probes:
         kinds = [*FLOAT_KINDS, *[Kind.SPECIAL] * self._part.original.exact_at_extremes]
         if not self._floats:
             kinds = [Kind.WIDE, Kind.TIES, Kind.SPARSE, Kind.MASK] * bool(self._spans)
-        elif self._flow.casts_to_integers:
-            kinds = [kind for kind in kinds if kind not in LARGE_KINDS]
+        else:
+            kinds = [kind for kind in kinds if kind not in self._flow.kinds_to_avoid]
         # An index or a truth value says little, so there are more draws.
         is_terse = any(not is_float(y) and y.size < _FEW_ELEMENTS for y in self._part.expected)
         return kinds + kinds[:1] * _MORE_DRAWS * is_terse
@@ -93,7 +93,7 @@ class Probes:
         for at in self._floats:
             inputs[at] = np.empty(inputs[at].shape, inputs[at].dtype)
             fill(inputs[at], kind, rng)
-        has_ties = kind in (Kind.TIES, Kind.SPARSE, Kind.MASK)
+        has_ties = kind in ZERO_KINDS
         for at, span in self._spans.items():
             if span:
                 inputs[at] = np.empty(inputs[at].shape, inputs[at].dtype)
@@ -137,7 +137,11 @@ class Probes:
         tables = [(0, size - 1) for size in [*sizes, *(size // 2 for size in sizes)]]
         spans = [(low, high), (0, high), *tables * self._is_index(uses), *_SAFE_SPANS]
         inside = [(max(first, low), min(last, high)) for first, last in spans]
-        return next((s for s in dict.fromkeys(inside) if s[0] <= s[1] and works(s)), None)
+        found = next((s for s in dict.fromkeys(inside) if s[0] <= s[1] and works(s)), None)
+        if found in tables and found and low < -found[1]:
+            # An index may count from the end too.
+            return both if works(both := (-found[1] - 1, found[1])) else found
+        return found
 
     def _bounds(self, at: int, uses: Uses) -> Span:
         """What is safe to try, and has one right result."""
@@ -150,7 +154,7 @@ class Probes:
             most.append(_AS_HALF)
         elif uses.becomes_float and example.itemsize > 2:
             most.append(_AS_FLOAT)
-        if self._is_index(uses) and "divisor" not in uses.operations:
+        if self._is_index(uses) and "opaque" in uses.operations and original.table_sizes:
             if not original.exact_at_extremes:
                 most.append(2**31 - 1)
         elif "opaque" in uses.operations and original.table_sizes and not self._part.checks:
@@ -158,7 +162,7 @@ class Probes:
         elif not original.exact_at_extremes:
             most += [_WITH_ARITHMETIC] * bool(uses.operations & _ARITHMETIC)
             if uses.operations & _GROWTH:
-                low, high = 0, min(high, _WITH_GROWTH if self._part.checks else 1)
+                low, high = 0, 1
         if "divisor" in uses.operations:
             low = 1
         elif self._flow.divides_integers and low:

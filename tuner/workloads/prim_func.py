@@ -8,7 +8,7 @@ from tvm import tirx
 
 from measure.arrays import Tensor
 from measure.cpu.strays import clamped
-from measure.inputs import LARGE_KINDS, Kind
+from measure.inputs import LARGE_KINDS, ZERO_KINDS, Kind
 from measure.verify import ERROR_LIMITS, KINDS, Problem
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, byte_size
@@ -100,7 +100,9 @@ def _kinds(func: Tir) -> tuple[Kind, ...]:
         return ()
     casts = [(str(c.value.ty.dtype), str(c.ty.dtype)) for c in find(func.body, tirx.Cast)]
     may_not_fit = any("float" in before and "int" in after for before, after in casts)
-    return tuple(kind for kind in KINDS if not (may_not_fit and kind in LARGE_KINDS))
+    quotients = [node for node in find(func.body, tirx.Div) if reads_data(node.b)]
+    unfit = LARGE_KINDS + (ZERO_KINDS if quotients or find(func.body, tvm.ir.Call) else ())
+    return tuple(kind for kind in KINDS if not (may_not_fit and kind in unfit))
 
 
 def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
