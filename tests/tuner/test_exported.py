@@ -168,6 +168,14 @@ def test_long_chains_are_built(compiled):
     assert len(layers_of(graph)) < 60
 
 
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (4, 2), (1, 2), (5, 3), (2, 3)])
+def test_a_transposed_convolution_spreads_a_nan_no_further(compiled, size, stride):
+    layer, x = nn.ConvTranspose2d(3, 4, size, stride, size // 3, 1), torch.randn(2, 3, 5, 4)
+    x[0, 1, 2, 2] = nan
+    ours = tensor_of(*compiled(graph_of(layer, x))(x.numpy()))
+    torch.testing.assert_close(ours, layer(x), equal_nan=True)
+
+
 def test_a_recurrent_layer(compiled):
     layer, x = nn.LSTM(3, 4, bidirectional=True), torch.randn(3, 2, 3)
     run = compiled(graph_of(nn.Sequential(layer), x))

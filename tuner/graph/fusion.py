@@ -92,9 +92,9 @@ def _is_padding(stage: Stage) -> bool:
 def _joins_vectors(stage: Stage) -> bool:
     """Whether it only concatenates, and never within a vector."""
     value, last = stage.value, stage.axes[-1].name if stage.axes else ""
-    while isinstance(value, Choice) and isinstance(value.then, Load) and len(value.guards) == 1:
-        (guard,), value = value.guards, value.otherwise
-        if last in guard.names and ((guard - Index.of(last)).names or guard.offset % _MAX_LANES):
+    while isinstance(value, Choice) and isinstance(value.then, Load):
+        guards, value = [guard for guard in value.guards if last in guard.names], value.otherwise
+        if any((guard - Index.of(last)).names or guard.offset % _MAX_LANES for guard in guards):
             return False
     return isinstance(value, Load)
 

@@ -1,17 +1,37 @@
-"""Compute a transposed convolution by phases, without the zeros that TVM spreads its data with.
+"""Compute a transposed convolution by phases, without the zeros that its data is spread with.
 
 With a stride of s, every s-th result meets the data at the same taps. Each such phase is a plain
 convolution with those taps alone, and the results are interleaved.
 """
 
+import itertools
 from dataclasses import replace
+from functools import partial
 
 from nltsp.algorithm import Axis, Stage
 from nltsp.index import Index
 from nltsp.nest import may_fail
-from nltsp.value import Choice, Const, Load, Value, apply, substitute_load
+from nltsp.value import (
+    Choice,
+    Const,
+    Load,
+    Value,
+    apply,
+    replace_loads,
+    substitute,
+    substitute_load,
+)
 from tuner.graph.graph import Graph, Node
-from tuner.graph.views import dense_axes, edges, position, ranges_of, renamed, shape_of
+from tuner.graph.views import (
+    dense_axes,
+    edges,
+    extents_of,
+    named,
+    position,
+    ranges_of,
+    renamed,
+    shape_of,
+)
 from tuner.rules.patterns import factors, is_padded
 
 
@@ -69,7 +89,7 @@ def _steps(stage: Stage) -> list[int]:
 def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[Stage]:
     """`data` is the source, at the indices that it has once it is spread."""
     axes, reduce = ({axis.name: axis for axis in some} for some in (stage.axes, stage.reduce))
-    phases, taps, late = list[Axis](), dict[str, Index](), list[Index]()
+    phases, taps, uneven = list[Axis](), dict[str, Index](), list[tuple[str, str, int]]()
     places = dict(zip(axes, position(stage.axes), strict=True))
     index, shape, shifts = [*data.index], [*shape_of(data.buffer)], [0] * len(steps)
     for at, step in enumerate(steps):
@@ -93,7 +113,7 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
         reduce[own] = Axis(own, -(-size // step))
         places |= {name: (row[0].var + skipped) // step, phase.name: (row[0].var + skipped) % step}
         taps[own] = tap[0].var * step + step - 1 - phase.var
-        late += [size - 1 - taps[own]] * bool(size % step)
+        uneven += [(phase.name, own, -size % step)] * bool(size % step)
         index[at], shape[at] = row[0].var + tap[0].var, axes[name].extent + reduce[own].extent - 1
     zero, outer = Const(0, data.dtype), (*phases, *axes.values())
     inner = data.buffer.at(
@@ -101,15 +121,39 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
     )
     pad = Stage.of(f"{stage.name}.pad", dense_axes(shape), inner)
     pad = replace(pad, value=_within(inner, pad, zero))
-    taken = substitute_load(weights, taps)
-    spanned = tuple(axis for axis in (*reduce.values(), *outer) if axis.name in taken.address.names)
-    table = Stage.of(
-        f"{stage.name}.taps", spanned, Choice(tuple(late), taken, zero) if late else taken
-    )
-    value = apply("mul", pad.buffer.at(*index), table.write)
+    value = apply("mul", pad.buffer.at(*index), substitute_load(weights, taps))
     product = Stage.of(f"{stage.name}.phases", outer, value, tuple(reduce.values()))
     result = Stage(stage.write, stage.axes, product.buffer.at(*(places[a.name] for a in outer)))
-    return [pad, table, renamed(product), result]
+    return [*(_by_taps(pad, product, uneven) if uneven else [pad, renamed(product)]), result]
+
+
+def _by_taps(pad: Stage, product: Stage, uneven: list[tuple[str, str, int]]) -> list[Stage]:
+    """Each of `uneven` is an axis of phases, one of taps, and how many phases lack the last tap.
+
+    Those are a product of their own. A tap of zero would turn an infinity beside it into a NaN.
+    """
+    stages, joined = list[Stage](), list[Value]()
+    zero: Value = Const(0, product.value.dtype)
+    for number, whole in enumerate(itertools.product((False, True), repeat=len(uneven))):
+        extents, starts = extents_of(product), dict[str, int]()
+        for (phase, tap, fewer), has_all in zip(uneven, whole, strict=True):
+            starts |= {phase: fewer} if has_all else {}
+            extents[phase] = extents[phase] - fewer if has_all else fewer
+            extents[tap] -= not has_all
+        axes, reduce = (
+            tuple(Axis(a.name, extents[a.name]) for a in some)
+            for some in (product.axes, product.reduce)
+        )
+        own = replace(pad, write=named(pad.write, f"{pad.name}{number}"))
+        value = substitute(product.value, {name: Index.of(name) + n for name, n in starts.items()})
+        value = replace_loads(value, pad.name, partial(named, name=own.name))
+        part, side = Stage.of(f"{product.name}{number}", axes, value, reduce), zero
+        if all(extents.values()):
+            stages += [own, renamed(part)]
+            side = part.buffer.at(*((a.var - starts.get(a.name, 0)) * (a.extent > 1) for a in axes))
+        guards = tuple(Index.of(name) - start for name, start in starts.items())
+        joined.append(Choice(guards, side, joined[-1]) if joined else side)
+    return [*stages, renamed(Stage.of(product.name, product.axes, joined[-1]))]
 
 
 def _within(load: Load, stage: Stage, otherwise: Const) -> Value:
