@@ -96,9 +96,9 @@ class OnnxOriginal:
 
     def _gives(self, outputs: Sequence[Buffer], examples: Sequence[Array]) -> bool:
         """Whether it runs, to these shapes. A failure may be the inputs', so others are tried."""
-        for made in (np.asarray, np.ones_like, np.zeros_like):
+        for inputs in (examples, map(np.ones_like, examples), map(np.zeros_like, examples)):
             with suppress(InputError):
-                shapes = [result.shape for result in self.run(*map(made, examples))]
+                shapes = [result.shape for result in self.run(*inputs)]
                 return shapes == [*map(shape_of, outputs)]
         return False
 

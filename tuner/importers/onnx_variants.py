@@ -84,7 +84,7 @@ def _corrected(node: onnx.NodeProto, dtype: str) -> list[onnx.NodeProto]:
 
     def add(operator: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(operator, inputs, [f"{y} {len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
+        return str(nodes[-1].output[0])
 
     def constant(numbers: Any, own: Any = wide) -> str:
         return add("Constant", value=numpy_helper.from_array(np.array(numbers, own)))
@@ -94,7 +94,7 @@ def _corrected(node: onnx.NodeProto, dtype: str) -> list[onnx.NodeProto]:
             helper.make_node(node.op_type, [x, *node.input[1:]], [f"{y} {len(nodes)}", *others])
         )
         nodes[-1].attribute.extend(node.attribute)
-        return nodes[-1].output[0]
+        return str(nodes[-1].output[0])
 
     x = add("Cast", node.input[0], to=helper.np_dtype_to_tensor_dtype(wide))
     grades = add("Where", add("Greater", x, constant(-np.inf)), *(constant(n, "f") for n in (1, 0)))

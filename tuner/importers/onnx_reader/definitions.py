@@ -87,7 +87,8 @@ def body_of(
             node.SerializeToString(),
             [_type_of(value).SerializeToString() for value in inputs],
         )
-    return onnx.FunctionProto.FromString(text)
+    (function := onnx.FunctionProto()).ParseFromString(text)
+    return function
 
 
 def _type_of(value: Value) -> onnx.TypeProto:
@@ -101,5 +102,5 @@ def result_dtypes(schema: defs.OpSchema, inputs: Sequence[Value], count: int) ->
     """For each of so many outputs, the type of an input that the schema ties it to, if any."""
     pairs = zip(schema.inputs, inputs, strict=False)
     bound = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, Term)}
-    formals = [*schema.outputs, *schema.outputs[-1:] * count]
+    formals = [*schema.outputs, *[schema.outputs[-1]] * count]
     return [bound.get(formal.type_str) for formal in formals[:count]]

@@ -84,7 +84,7 @@ def _clip(node: Node) -> Term:
     """A bound that is left out is the type's last finite number."""
     x, low, high = node.x, node.named.get("min"), node.named.get("max")
     if x.is_float:
-        most = float(ml_dtypes.finfo(x.dtype).max)
+        most = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
         low, high = -most if low is None else low, most if high is None else high
     return clamp(x.wide, *(end.wide if isinstance(end, Term) else end for end in (low, high)))
 

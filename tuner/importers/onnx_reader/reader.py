@@ -220,7 +220,9 @@ class _Reader:
         """Any standard operator will do on constants, for the original computes it. Else none."""
         names = {name for each in with_nested(node) for name in each.input if name in scope.values}
         values = {name: scope.values[name] for name in names}
-        arrays = {name: x.array if isinstance(x, Term) else x for name, x in values.items()}
+        arrays: dict[str, Value] = {
+            name: x.array if isinstance(x, Term) else x for name, x in values.items()
+        }
         schemas = [schema_of(each, scope.opset) for each in with_nested(node)]
         if not all(isinstance(array, np.ndarray) for array in arrays.values()):
             return []

@@ -130,7 +130,8 @@ def _group_norm(node: Node) -> Term:
 
 def _mean_variance_norm(node: Node) -> Term:
     centre, variance = moments(node.x, node["axes"] or range(node.x.rank))
-    return (node.x.wide - centre) / (mapped("sqrt", variance) + node.get("epsilon", 1e-9)).stored
+    spread = mapped("sqrt", variance) + float(node.get("epsilon", 1e-9))
+    return (node.x.wide - centre) / spread.stored
 
 
 def _lp_normalization(node: Node) -> Term:

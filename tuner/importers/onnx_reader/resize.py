@@ -75,7 +75,7 @@ def _stretches(node: Node, crops: bool) -> dict[int, _Stretch]:
         scales = np.array(node["scales"], np.float32)
         sizes = [*(old * scales)]
     each = zip(axes, sizes, scales, crop, strict=True)
-    return {axis: _Stretch(x.shape[axis], int(size), *rest) for axis, size, *rest in each}
+    return {at: _Stretch(x.shape[at], int(size), scale, part) for at, size, scale, part in each}
 
 
 def _nearest(node: Node, places: Array, stretch: _Stretch) -> Array:
