@@ -69,7 +69,7 @@ def test_calls_take_tensors_and_threads_and_refuse_wrong_input(run):
     with ThreadPoolExecutor(4) as pool:
         for each in pool.map(lambda _: network(*INPUTS), range(200)):
             np.testing.assert_array_equal(each[0], results[0])
-    with pytest.raises(InputError, match="'row' got an index outside 0 to 4"):
+    with pytest.raises(InputError, match="'row' got an index outside -5 to 4"):
         network(INPUTS[0], np.array([10**9]))
     with pytest.raises(InputError, match=r"image is float32 of shape \(1, 4, 6, 6\)"):
         network(INPUTS[0][:, :4], INPUTS[1])
