@@ -103,7 +103,7 @@ def _waves(shape: tuple[int, ...], rng: np.random.Generator, count: int) -> Arra
     """The first `count` elements of an array that varies slowly along each axis, within 0 and 1."""
 
     def wave(steps: Array) -> Array:
-        return np.sin(rng.uniform(0.05, 0.15) * steps + rng.uniform(0, 2 * np.pi))
+        return np.asarray(np.sin(rng.uniform(0.05, 0.15) * steps + rng.uniform(0, 2 * np.pi)))
 
     return 0.5 + _along_axes(shape, count, wave) / (2 * max(len(shape), 1))
 

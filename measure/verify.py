@@ -120,7 +120,7 @@ class Case:
             pairs = zip(expected, after.tolerance.expected, strict=True)
             expected = [replace(own, rows=None, axis=-1, least=e.typical) for own, e in pairs]
         limits = [error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs]
-        self.tolerance = Tolerance(expected, limits, self._moved)
+        self.tolerance: Tolerance = Tolerance(expected, limits, self._moved)
 
     @staticmethod
     def first(problem: Problem, inputs: Sequence[Array], seed: int) -> Case:

@@ -79,7 +79,8 @@ class CpuDevice:
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         trial = self._trials.get(finalists[0])
-        end = time.monotonic() + (seconds := seconds - _checking_s(trial and trial.latency_us))
+        seconds -= _checking_s(trial.latency_us if trial else None)
+        end = time.monotonic() + seconds
         if self._large and trial and trial.latency_us:
             # Its trial verified the very library that is exported, so more is done only if it fits.
             runs = int((seconds - 0.5) * 1e6 / trial.latency_us)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import tvm
 from torch.nn.functional import conv2d
+from tvm import relax
 
 import tuner
 from tests.support.networks import model_of, part_of, saved
@@ -93,3 +95,21 @@ def test_exact_zeros_that_a_later_layer_compares_bring_back_plain_summation(keen
     x = np.zeros((1, 16, 18, 18), "float32")
     x[0, 2, 5, 5] = x[0, 7, 12, 9] = 1
     assert tuner.autotune(path, trials=0, out="run", store=None)(x).sum() == 4 * 2 * 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"max_memory": "4MiB"}])
+def test_a_relax_module_spreads_no_nan(keen_on_winograd, options):
+    given, builder = (
+        relax.Var("x", relax.TensorType((1, 16, 18, 18), "float32")),
+        relax.BlockBuilder(),
+    )
+    with builder.function("main", [given]):
+        convolved = relax.op.nn.conv2d(given, relax.const(TRAINED), padding=1)
+        builder.emit_func_output(builder.emit(convolved))
+    module = tuner.TunePass(trials=1, out="run", store=None, **options)(builder.get())
+    assert has_winograd("run")
+    (x := normal(1, 16, 18, 18))[0, 3, 5, 6] = np.nan
+    machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+    result = machine["main"](tvm.runtime.tensor(x)).numpy()
+    np.testing.assert_allclose(result, right(x, TRAINED), atol=1e-4)

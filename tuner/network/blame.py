@@ -76,7 +76,7 @@ class Walk:
 
     def _array(self, layer: Layer, tensor: Tensor, blocks: Sequence[Array]) -> Array:
         if tensor.name in layer.weights:
-            return layer.weights[tensor.name]
+            return layer.weights[tensor.name].reshape(tensor.shape)
         place = self._layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
         raw = blocks[place.array - ARENA].reshape(-1).view(np.uint8)
         return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), raw, place.offset)

@@ -89,8 +89,8 @@ class _Check:
     def _compare(self, probe: Probe, right: Sequence[Array]) -> float | Fault:
         try:
             results = self._ours(*probe.inputs)
-        except InputError as error:
-            return Fault(f"the tuned network refuses {probe.about} ({error}) {_REMEDY}")
+        except InputError as refusal:
+            return Fault(f"the tuned network refuses {probe.about} ({refusal}) {_REMEDY}")
         limit, tolerance = self._part.error_limit, self._tolerance(probe, right)
         if probe.kind is Kind.NOISE:
             # A result that saturates is no more exact for being small.

@@ -30,8 +30,10 @@ def with_a_repair(space: Space) -> Space:
     if (loops := _plain_loops(direct)) is None:
         return without_winograd(space)
     squares = Buffer.of(SQUARES, "float32", 1).at(0)
-    is_usual = Apply("lt", (squares, Const(MAX_SQUARES, "float32")), "bool")
-    repair = When(_NAME, Index.of(1), body=loops, condition=Apply("not", (is_usual,), "bool"))
+    is_huge = Apply("ge", (squares, Const(MAX_SQUARES, "float32")), "bool")
+    # TVM's simplifier would turn "not less" into "at least", which fails for a NaN.
+    is_odd = Apply("or", (Apply("isnan", (squares,), "bool"), is_huge), "bool")
+    repair = When(_NAME, Index.of(1), body=loops, condition=is_odd)
     return watched(space, (repair,))
 
 

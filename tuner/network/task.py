@@ -203,7 +203,7 @@ class Task:
         """Go on with the other algorithms, and with what is known of their kernels."""
         if self.history and any(map(is_winograd, self._space.sketches)):
             self._barred = frozenset(winograd.NAMES.values())
-            self._spent, self.winner = self.records, None
+            self._spent, self.winner, self._is_settled = self.records, None, False
             self.twins.remove(self)
             self.start(0, [])
 
