@@ -127,7 +127,7 @@ def _integers(kind: Kind, rng: np.random.Generator, count: int, span: Span) -> A
         drawn = np.maximum(drawn >> shifts.astype(drawn.dtype), drawn.dtype.type(low))
         ends = np.array([high, low][: count // 2], drawn.dtype)
         drawn[rng.choice(count, len(ends), replace=False)] = ends
-        return drawn
+        return np.asarray(drawn)
     if kind is Kind.MASK:
         return np.clip(_some(rng, count, _MASK_SHARE), max(low, 0), min(high, 1))
     least = min(max(low, 1 if kind is Kind.POSITIVE else -_SMALL), high)
