@@ -14,6 +14,23 @@
 
 #include "runtime.h"
 
+/* glibc renumbered these in 2.32 and 2.34. With their first versions, a library loads on 2.17. */
+#ifdef __GLIBC__
+#ifdef __x86_64__
+#define SINCE(name, version) __asm__(".symver " #name ", " #name "@GLIBC_" version)
+#else
+#define SINCE(name, version) __asm__(".symver " #name ", " #name "@GLIBC_2.17")
+#endif
+SINCE(pthread_attr_setstacksize, "2.2.5");
+SINCE(pthread_create, "2.2.5");
+SINCE(pthread_getcpuclockid, "2.2.5");
+SINCE(pthread_getspecific, "2.2.5");
+SINCE(pthread_key_create, "2.2.5");
+SINCE(pthread_setaffinity_np, "2.3.4");
+SINCE(pthread_setspecific, "2.2.5");
+SINCE(pthread_sigmask, "2.2.5");
+#endif
+
 typedef _Atomic uint32_t Word;
 
 /* Calls `body(arguments)` with the stack pointer at `top`. */

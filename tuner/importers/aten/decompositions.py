@@ -28,6 +28,8 @@ _UNFAITHFUL = frozenset(
         "multi_margin_loss",
         "multilabel_margin_loss_forward",
         "_unsafe_masked_index",
+        "linspace",
+        "logspace",
     ]
 )
 
