@@ -13,7 +13,7 @@ from measure.cpus import available_cpus
 from nltsp.errors import InputError
 from nltsp.target import Target
 
-_NEEDS = "a TMPDIR from which programs may run, and a C library as new as where it was tuned"
+_NEEDS = "a TMPDIR from which programs may run, and perhaps a newer C library"
 
 
 def open_library(content: bytes, target: Target, threads: int | None = None) -> Handle:

@@ -1,6 +1,7 @@
 """The threads and stacks that kernels run on, tried from C by `runtime_probe.c`."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -73,6 +74,11 @@ def test_openmp_is_left_alone_once_it_has_kept_a_caller_waiting(probe):
 
 def test_the_caller_does_it_all_where_no_thread_can_be_started(probe):
     assert probe("no_room") == [0, 1]
+
+
+def test_it_asks_for_no_glibc_after_2_17(compiler, tmp_path):
+    library = Runtime.compile(tmp_path).library.read_bytes()
+    assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", library)), default=0) <= 17
 
 
 def test_it_runs_on_arm(tmp_path):
