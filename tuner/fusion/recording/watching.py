@@ -29,12 +29,12 @@ _LAYERS = f"{_TORCH}/nn/modules/"
 _IGNORED = (_TORCH, sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen")
 _LIBRARIES = (*_IGNORED, sysconfig.get_path("purelib"))
 _MODULES_OWN = {*vars(torch.nn.Module()), "forward"} - {"training"}
-_CLOCKS = (time.time, time.monotonic, time.perf_counter, datetime.datetime.now, datetime.date.today)
-_CLOCKS += (time.time_ns, time.monotonic_ns, time.perf_counter_ns)  # type: ignore[assignment]
+_CLOCKS = [time.time, time.monotonic, time.perf_counter, datetime.datetime.now, datetime.date.today]
+_CLOCKS += [time.time_ns, time.monotonic_ns, time.perf_counter_ns]
 _OUTSIDE: dict[Any, str] = {open: "opens a file", **dict.fromkeys(_CLOCKS, "reads the clock")}
 # What reads a file or the environment on its caller's behalf.
-_READERS = ("<frozen os>", "<frozen _collections_abc>", os.__file__, inspect.getfile(Path))
-_READERS += (str(Path(np.__file__).parent), f"{_TORCH}/serialization.py")
+_STANDARD = ("<frozen os>", "<frozen _collections_abc>", os.__file__, inspect.getfile(Path))
+_READERS = (*_STANDARD, str(Path(np.__file__).parent), f"{_TORCH}/serialization.py")
 
 
 class Watch:
