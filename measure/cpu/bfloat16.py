@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from measure.cpu.functions import Let
+from measure.cpu.functions import Let, is_a_number
 from nltsp.nest import Node, Store
 from nltsp.tir_nodes import Tir
 from nltsp.value import Apply, Buffer, Const, Load, Position, Value, apply, cast, rewrite
@@ -61,4 +61,4 @@ def rounded(number: Tir, let: Let) -> Tir:
     word = tirx.reinterpret("uint32", number := let(number))
     one, half, nan, shift = (tirx.const(n, "uint32") for n in (1, 0x7FFF, 0x7FC0, 16))
     upper = (word + half + ((word >> shift) & one)) >> shift
-    return tirx.Select(tirx.isnan(number), nan, upper).astype("uint16")
+    return tirx.Select(is_a_number(number), upper, nan).astype("uint16")

@@ -31,6 +31,11 @@ def _number(value: float) -> Tir:
     return tirx.FloatImm("float32", value)
 
 
+def is_a_number(x: Tir) -> Tir:
+    """TVM would not vectorise `isnan`, and would take `x == x` for true."""
+    return tirx.GE(x, tirx.const(-math.inf, str(x.ty.dtype)))
+
+
 def _polynomial(x: Tir, terms: Sequence[float]) -> Tir:
     result = _number(terms[-1])
     for term in reversed(terms[:-1]):

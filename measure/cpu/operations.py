@@ -58,6 +58,8 @@ def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
         return plain(op, dtype, args)
     if op in ("max", "min"):
         return _extreme(tirx.GT if op == "max" else tirx.LT, let, *args)
+    if op in ("rsqrt", "nearbyint"):  # TVM would not vectorise a statement that has them.
+        return tirx.const(1, dtype) / tirx.sqrt(*args) if op == "rsqrt" else tirx.round(*args)
     if op == "ne":
         return tirx.Not(tirx.EQ(*args))
     if (written := functions.expand(op, dtype, args, let)) is not None:
@@ -75,4 +77,4 @@ def _extreme(beats: Tir, let: Let, a: Tir, b: Tir) -> Tir:
         if isinstance(number, tirx.FloatImm) and number.value == number.value:
             return tirx.Select(beats(number, x := let(other)), number, x)
     a, b = let(a), let(b)
-    return tirx.Select(tirx.isnan(b), b, tirx.Select(beats(b, a), b, a))
+    return tirx.Select(functions.is_a_number(b), tirx.Select(beats(b, a), b, a), b)
