@@ -29,7 +29,7 @@ UNDEFINED = ("empty", "new_empty", "jiterator", "resize")
 
 # PyTorch's kernels disagree on padding times an infinite weight, and on a grid that is not finite.
 FINITE_WEIGHTS = ("nn.functional.conv", "nn.functional.grid_sample", "grid_sampler")
-# Where the true result is infinite, PyTorch's order of operations can make it a NaN. Ours need not.
+# Whether a mean or an interpolation of an infinity is a NaN hangs on the order of operations.
 NAN_FOR_INFINITY = ("var_mean", "std_mean", "native_", "_upsample", "nn.functional.upsample")
 NAN_FOR_INFINITY += ("nn.functional.interpolate",)
 
@@ -90,8 +90,8 @@ def _close(ours, right, limit, name):
     finite = np.abs(right[np.isfinite(right)])
     typical = np.median(finite[finite > 0]) if finite.any() else 1
     near = np.abs(ours - right) <= limit * (np.abs(right) + typical) + 1e-37
-    lost = (ours != ours) | (np.isinf(ours) & name.startswith(NAN_FOR_INFINITY))
-    return (near & np.isfinite(right)) | (ours == right) | (lost & (right != right))
+    is_lost = (lambda x: ~np.isfinite(x)) if name.startswith(NAN_FOR_INFINITY) else np.isnan
+    return (near & np.isfinite(right)) | (ours == right) | (is_lost(ours) & is_lost(right))
 
 
 def difference(name, function, tensors, ours, right):

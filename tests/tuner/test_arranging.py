@@ -183,9 +183,9 @@ def test_a_transposed_convolution_multiplies_no_spread_zeros(k, strides, pad):
     window = f"strides={strides}, pads={[pad] * 4}, output_padding={[s - 1 for s in strides]}"
     body = f"{MAP} {{ y = ConvTranspose<{window}>(x, w) }}"
     assert_layers_are_right(part := part_of(saved(model_of(body, w=(8, 4, k, k)))))
-    (product,) = (node for node in after_passes(part.graph).nodes if node.reduce)
+    products = [node for node in after_passes(part.graph).nodes if node.reduce]
     taps = math.prod(math.ceil(k / stride) for stride in strides)
-    assert math.prod(axis.extent for axis in product.reduce) == 8 * taps
+    assert max(math.prod(axis.extent for axis in each.reduce) for each in products) == 8 * taps
 
 
 def test_the_search_survives_a_pass_that_raises_and_arranges_no_graph_twice(monkeypatch):

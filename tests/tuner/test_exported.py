@@ -60,6 +60,7 @@ CASES = {
         torch.arange(80000.0, 80004).view(1, 1, 4),
         [-1.3416, -0.4472, 0.4472, 1.3416],
     ),
+    "a constant row": (nn.LayerNorm(768), torch.full((1, 768), 1000.1), [0] * 768),
     "instance norm": (
         lambda x: functional.instance_norm(x)[0, 0, 0, :2],
         tensor([199.0, 201]).repeat(1, 1, 224, 112),

@@ -78,9 +78,12 @@ def mean(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
 
 
 def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, Term]:
-    """The mean and the variance, with the axes kept. The squares are of distances from the mean."""
+    """The mean and the variance, with the axes kept. Only differences are summed, so an offset
+    costs no precision."""
     x, axes = x.stored.wide, _axes(x, axes)
-    centre = mean(x, axes, keep=True).stored
+    shape = [1 if at in axes else extent for at, extent in enumerate(x.shape)]
+    first = x.viewed(shape, lambda place: place) if x.size else full(x.builder, shape, 0, x.dtype)
+    centre = (first + mean(x - first, axes, keep=True)).stored
     squares = total((x - centre) * (x - centre), axes, keep=True)
     return centre, squares / max(count_of(x, axes) - correction, 0)
 

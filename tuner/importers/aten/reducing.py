@@ -63,8 +63,8 @@ def _truth(out: Traced, x: Term, dims: Dims = None, *_: Any, combine: str) -> Te
 def _spread(
     out: Traced, x: Term, dims: Dims, correction: float | None, root: bool, **_: Any
 ) -> list[Term]:
-    """The variance or its root, and the mean. PyTorch computes them in float64."""
-    x, axes = _along(x.cast("float64") if x.dtype != "float16" else x, dims)
+    """The variance or its root, and the mean. A root may fit where its square overflows."""
+    x, axes = _along(x.cast("float64") if root and x.dtype != "float16" else x, dims)
     centre, variance = reductions.moments(x, axes, 1 if correction is None else correction)
     return [mapped("sqrt", variance) if root else variance, centre]
 

@@ -82,7 +82,7 @@ def _max_pool(out: Traced, x: Term, *args: Any, rank: int) -> list[Term]:
 
 
 def _average_pool(out: Traced, x: Term, *args: Any, rank: int) -> Term:
-    sizes, strides, pads, _, with_pads, divisor = [*args, 0][:6]
+    (sizes, strides, pads, _, with_pads), divisor = args[:5], args[5] if args[5:] else 0
     window, counts = _window(rank, sizes, strides, pads, [1]), out.shape[-rank:]
     if x.is_float and not divisor:
         return windows.average_pool(x, window, counts, with_pads)
