@@ -123,8 +123,11 @@ class Case:
         self.tolerance: Tolerance = Tolerance(expected, limits, self._moved)
 
     @staticmethod
-    def first(problem: Problem, inputs: Sequence[Array], seed: int) -> Case:
-        """Noise, unless another kind gives fewer NaNs, which prove nothing."""
+    def first(problem: Problem, inputs: Sequence[Array], seed: int, alone: bool = True) -> Case:
+        """Noise, unless another kind gives fewer NaNs, which prove nothing.
+
+        Those will do if this check is not `alone`, as a layer's is not beside its network's.
+        """
         cases: list[tuple[float, Case]] = []
         # A user can give examples for a formula of their own, but not for a network's layer.
         last = [Kind.OFFSET] * (problem.as_written is None)
@@ -136,7 +139,7 @@ class Case:
             cases.append((min(float(np.mean(each == each)) for each in values), case))
         numbers, case = max(cases, key=lambda pair: pair[0])
         case.fill()
-        if numbers < _LEAST_NUMBERS:
+        if numbers < _LEAST_NUMBERS and alone:
             raise ValueError(
                 "the workload's results are mostly NaN or infinite, so no kernel can be checked. "
                 "Pass inputs= with examples on which they are finite."

@@ -6,6 +6,7 @@ from typing import Any
 
 from tuner import display
 from tuner.budget import Budget
+from tuner.default_device import on_the_cpu
 from tuner.kernel import Kernel
 from tuner.network.files import LIBRARY
 from tuner.network.network import Network
@@ -89,7 +90,7 @@ def autotune(
         "objective": objective,
         "max_memory": max_memory,
     }
-    with with_site(target, options) as options:
+    with on_the_cpu(), with_site(target, options) as options:
         if path:
             return _network(path, target, input_shape, inputs, budget, options)
         request = request_of(workload, target, inputs, input_shape, **options)

@@ -36,6 +36,8 @@ def refusing_gradients(call: Callable[..., Any], weights: Sequence[Any] = ()) ->
 def _tied(result: Any, sources: Sequence[Any], is_fresh: bool) -> Any:
     if (torch := sys.modules.get("torch")) is None:
         return result
+    if torch.jit.is_tracing():
+        raise NltspError("torch.jit.trace cannot record a tuned kernel. Call it outside the trace.")
     tensors = [each for each in sources if isinstance(each, torch.Tensor)]
     if any(torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in tensors):
         raise NltspError(_MESSAGE)

@@ -71,7 +71,7 @@ class Runner:
         self._arrays = {t.name: fenced(t, NUMPY_OFFSET) for t in problem.inputs}
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
         inputs = [self._arrays[tensor.name] for tensor in problem.inputs]
-        self._case = Case.first(problem, inputs, seed)
+        self._case = Case.first(problem, inputs, seed, alone=problem.as_written is not None)
         self._allow(mmap.PROT_READ)
 
     def measure(self, built: Built, best_us: float | None) -> Outcome:

@@ -29,9 +29,10 @@ UNDEFINED = ("empty", "new_empty", "jiterator", "resize")
 
 # PyTorch's kernels disagree on padding times an infinite weight, and on a grid that is not finite.
 FINITE_WEIGHTS = ("nn.functional.conv", "nn.functional.grid_sample", "grid_sampler")
-# Whether a mean or an interpolation of an infinity is a NaN hangs on the order of operations.
+# Whether a norm or an interpolation of an infinity is a NaN hangs on the order of operations.
 NAN_FOR_INFINITY = ("var_mean", "std_mean", "native_", "_upsample", "nn.functional.upsample")
-NAN_FOR_INFINITY += ("nn.functional.interpolate",)
+NAN_FOR_INFINITY += ("nn.functional.interpolate", "_native_", "_batch_norm")
+NAN_FOR_INFINITY += tuple(f"nn.functional.{kind}_norm" for kind in ("batch", "group", "instance"))
 
 
 def operators():
@@ -135,7 +136,7 @@ def outcome(name, function, tensors, dtype, runner, seed):
     if not (right := eagerly(function, tensors)) or not all(x.numel() for x in right):
         return "nothing to compute"
     try:
-        module = traced(function, tensors, as_exported=seed % 2)
+        module = traced(function, tensors, as_exported=seed % 2 or name.endswith("one_hot"))
     except Exception:
         return "PyTorch cannot trace it"
     try:

@@ -53,6 +53,20 @@ def test_what_cannot_be_tuned_is_left_to_pytorch_with_no_noise(caplog, capfd):
 
 
 @torch.no_grad()
+def test_a_class_out_of_range_raises_and_the_default_device_does_not_matter():
+    def encoded(classes):
+        return nn.functional.one_hot(classes, 6) * 2
+
+    fast, classes = compiled(encoded), torch.arange(6)
+    with torch.device("meta"):
+        result = fast(classes)
+        assert kernel_calls(fast, classes)[1]
+        with pytest.raises(RuntimeError, match="Class values must be"):
+            fast(classes + 1)
+    assert_close(result, encoded(classes))
+
+
+@torch.no_grad()
 def test_a_piece_that_loses_its_race_is_left_to_pytorch_and_named(monkeypatch, caplog):
     verdicts = iter(["", "it is slower"])
     monkeypatch.setattr(racing, "loss", lambda ours, eager: next(verdicts))

@@ -12,6 +12,7 @@ import torch
 from torch import nn, tensor
 from torch.nn import functional
 
+import tuner
 from nltsp import InputError
 from tests.support.graphs import Compiler
 from tuner.graph.layers import layers_of
@@ -37,7 +38,8 @@ def graph_of(function, *inputs):
     """It is saved with zeros, which show nothing."""
     harmless = tuple(map(torch.zeros_like, inputs))
     torch.export.save(torch.export.export(Calling(function).eval(), harmless), "net.pt2")
-    return read_network(Path("net.pt2"), None, None, 0, 1).graph
+    with torch.autocast("cpu"):  # The caller's modes must not matter.
+        return read_network(Path("net.pt2"), None, None, 0, 1).graph
 
 
 def zeroed(t):
@@ -147,6 +149,8 @@ def test_an_index_out_of_range_is_an_error(compiled, function, index):
         (lambda x: x + torch.randn(4), "it is random"),
         (lambda x: x[x > 0], "depends on the data"),
         (lambda x: x.add_(1), "changes its input"),
+        (lambda x: x * x[0].item(), "into a Python number"),
+        (lambda x: functional.dropout(x), "until you call eval"),
         (torch.fft.fft, "complex64"),
     ],
 )
@@ -175,6 +179,13 @@ def test_a_transposed_convolution_spreads_a_nan_no_further(compiled, size, strid
     x[0, 1, 2, 2] = nan
     ours = tensor_of(*compiled(graph_of(layer, x))(x.numpy()))
     torch.testing.assert_close(ours, layer(x), equal_nan=True)
+
+
+def test_the_saved_example_serves_where_noise_is_outside_the_domain(compiler):
+    table, x = nn.Embedding(10, 4), torch.rand(4, 8) * 9 + 3000
+    module = Calling(lambda x: (table((x - 3000).long()), torch.log(x - 2000)))
+    torch.export.save(torch.export.export(module, (x,)), "net.pt2")
+    torch.testing.assert_close(tuner.autotune("net.pt2", trials=0, store=None)(x), module(x))
 
 
 def test_a_recurrent_layer(compiled):

@@ -97,6 +97,14 @@ def test_external_data_is_read_and_its_loss_is_named():
     path = saved(residual_block(), "a folder/net.onnx", **options)
     assert_layers_are_right(part_of(path, "batch=2"))
     data = path.with_name("net.data")
+    Path("links").mkdir()
+    for each in (path, data):
+        Path("links", each.name).symlink_to(each.absolute())
+    assert_layers_are_right(part_of("links/net.onnx", "batch=2"))
+    Path("links/net.onnx").unlink()
+    Path("links/net.onnx").hardlink_to(path)
+    with pytest.raises(InputError, match="outside the model's folder"):
+        part_of("links/net.onnx", "batch=2")
     for damage in (lambda: data.write_bytes(data.read_bytes()[:900]), data.unlink):
         damage()
         with pytest.raises(InputError, match="external data"):

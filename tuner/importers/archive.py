@@ -30,7 +30,12 @@ def load(path: Path) -> ExportedProgram:
             "Export it again."
         ) from error
     containers = {name.decode() for text in texts for name in _CONTAINER.findall(text)}
-    with _as_tuples(containers), _logged() as records, warnings.catch_warnings(action="ignore"):
+    with (
+        _as_tuples(containers),
+        _logged("torch.export") as records,
+        _logged("torch._export"),
+        warnings.catch_warnings(action="ignore"),
+    ):
         try:
             with path.open("rb") as file:
                 return torch.export.load(file)
@@ -57,8 +62,8 @@ def _as_tuples(containers: set[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _logged() -> Iterator[list[logging.LogRecord]]:
-    logger, kept = logging.getLogger("torch.export"), BufferingHandler(capacity=1000)
+def _logged(name: str) -> Iterator[list[logging.LogRecord]]:
+    logger, kept = logging.getLogger(name), BufferingHandler(capacity=1000)
     before = logger.handlers, logger.propagate
     logger.handlers, logger.propagate = [kept], False
     try:

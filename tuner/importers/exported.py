@@ -34,13 +34,10 @@ def read(
         Tensor(name, dtype_name(value.dtype), fixed[name]) for name, value in flat.inputs.items()
     ]
     saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
-    # Saved floats are often all zeros, which would prove little. Saved integers are valid ones.
     drawn = examples_for(tensors, given, seed)
     if given is None and [tuple(x.shape) for x in saved] == [t.shape for t in tensors]:
-        drawn = tuple(
-            own if x.is_floating_point() else array_of(x)
-            for x, own in zip(saved, drawn, strict=True)
-        )
+        pairs = zip(saved, drawn, strict=True)
+        drawn = type(drawn)(own if _is_a_blank(x) else array_of(x) for x, own in pairs)
     plain = all(isinstance(s.arg, TensorArgument) for s in program.graph_signature.output_specs)
     if not plain or any(isinstance(size, str) for sizes in declared.values() for size in sizes):
         try:
@@ -59,6 +56,13 @@ def read(
             "this version of PyTorch, or use torch.compile(backend='nltsp')."
         ) from error
     return _original(functional, flat, drawn)
+
+
+def _is_a_blank(example: torch.Tensor) -> bool:
+    """Floats that are all alike, or are whatever `torch.empty` held, would prove little."""
+    if not example.is_floating_point() or example.numel() < 2:
+        return False
+    return not (example.isfinite().all() and example.min() < example.max())
 
 
 def _original(program: ExportedProgram, flat: "_Flat", examples: tuple[Array, ...]) -> Original:
@@ -81,9 +85,9 @@ def _change(name: str, kind: OutputKind) -> str:
     """The refusal of a program that changes this tensor."""
     if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
         return f"the network updates {name}, as in training. Call eval() before exporting it."
-    what = "its input" if kind is OutputKind.USER_INPUT_MUTATION else "its own"
+    what = "its input" if kind is OutputKind.USER_INPUT_MUTATION else "its buffer"
     return (
-        f"the network changes {what} {name} as it runs, and a tuned one keeps no state. Have it "
+        f"the network changes {what} {name!r} as it runs, and a tuned one keeps no state. Have it "
         "return the new value, or use torch.compile(backend='nltsp')."
     )
 

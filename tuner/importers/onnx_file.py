@@ -63,13 +63,31 @@ def _load(path: Path) -> onnx.ModelProto:
             f"{path} is truncated, or is no ONNX model. Export or download it again."
         ) from None
     try:
-        external_data_helper.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        for tensor in external_data_helper._get_all_tensors(model):
+            if external_data_helper.uses_external_data(tensor):
+                _read_data(tensor, path)
+    except (OSError, ValueError) as error:
         raise InputError(
             f"cannot read the external data of {path}: {error!s:.400} "
             "Put the whole data file beside the model, under the name that it was exported with."
         ) from error
     return model
+
+
+def _read_data(tensor: onnx.TensorProto, model: Path) -> None:
+    """ONNX's own reader takes no links, and caches of models are made of them."""
+    place = external_data_helper.ExternalDataInfo(tensor)
+    file = (model.parent / place.location).resolve()
+    if not any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise ValueError(f"{place.location} lies outside the model's folder.")
+    start = place.offset or 0
+    if not file.is_file() or start + (place.length or 0) > file.stat().st_size:
+        raise ValueError(f"{place.location} is missing, or is cut short.")
+    with file.open("rb") as data:
+        data.seek(start)
+        tensor.raw_data = data.read(place.length or -1)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
 
 
 def _check_kind(model: onnx.ModelProto, path: Path) -> None:

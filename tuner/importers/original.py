@@ -14,7 +14,7 @@ from measure.arrays import Array, Tensor
 from measure.cpu.operands import given_examples
 from measure.inputs import Kind, fill, is_float
 from nltsp.algorithm import Stage
-from nltsp.errors import InputError, unknown
+from nltsp.errors import InputError, NltspError, unknown
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
 
@@ -67,7 +67,15 @@ class Original:
             if not _fails_a_check(self.graph, examples):
                 with suppress(Exception):  # It raises whatever its framework does.
                     return examples, self.run(*examples)
-        return self.examples, self.run(*self.examples)
+        try:
+            return self.examples, self.run(*self.examples)
+        except NltspError:
+            raise
+        except Exception as error:  # The same.
+            raise InputError(
+                f"the original fails on {'our' if are_ours else 'the given'} examples: "
+                f"{error!s:.300}\nPass inputs= with examples that it takes."
+            ) from error
 
 
 class _Drawn(tuple[Array, ...]):

@@ -183,16 +183,19 @@ def extended(x: Term, pads: Sequence[tuple[int, int]], mode: Any) -> Term:
     return x
 
 
-def resampled(x: Term, axis: int, rows: Array, weights: Array | None = None) -> Term:
+def resampled(
+    x: Term, axis: int, rows: Array, weights: Array | None = None, skips_zeros: bool = True
+) -> Term:
     """Each new row is a weighted sum of old ones. `rows` and `weights` are taps × new rows.
 
-    Without weights there is one tap, which is copied.
+    Without weights there is one tap, which is copied. If it `skips_zeros`, a weight of 0 takes
+    no NaN.
     """
     if weights is None:
         return taken(x, axis, x.constant(rows[0]))
     x, shape = x.wide, with_extent(x.shape, axis, rows.shape[1])
     if not x.size or not prod(shape):
         return full(x.builder, shape, 0, x.dtype)
-    function = loops.resample(x.dtype, _around(x, axis), *rows.shape)
+    function = loops.resample(x.dtype, _around(x, axis), len(rows), rows.shape[1], skips_zeros)
     tables = rows.astype(np.int64), weights.astype(x.dtype)
     return called(function, shape, x, *map(x.constant, tables))

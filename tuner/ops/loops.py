@@ -110,8 +110,8 @@ def scan(dtype: str, shape: Shape, combine: str) -> Irregular:
 
 
 @lru_cache(maxsize=256)
-def resample(dtype: str, shape: Shape, taps: int, count: int) -> Irregular:
-    """Each of `count` new rows is a weighted sum of so many old ones. Weight 0 takes no NaN."""
+def resample(dtype: str, shape: Shape, taps: int, count: int, skips_zeros: bool) -> Irregular:
+    """Each of `count` new rows is a weighted sum of so many old ones."""
     (outer, rows, inner), zero = shape, tirx.const(0, dtype)
 
     def body(x: Tir, indices: Tir, weights: Tir, y: Tir) -> Tir:
@@ -119,7 +119,8 @@ def resample(dtype: str, shape: Shape, taps: int, count: int) -> Irregular:
             def term(at: Tir) -> Tir:
                 old = tirx.BufferLoad(x, [o, row_at(indices, at, rows), i])
                 weight = tirx.BufferLoad(weights, [at])
-                return tirx.Select(tirx.EQ(weight, zero), zero, old * weight)
+                is_unused = tirx.EQ(weight, zero) if skips_zeros else tirx.const(False)
+                return tirx.Select(is_unused, zero, old * weight)
 
             terms = [term(k + tap * count) for tap in range(taps)]
             while terms[1:]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from nltsp.errors import TuningError
+from tuner.default_device import on_the_cpu
 from tuner.torch_backend.building import Builder
 from tuner.torch_backend.pieces import Call
 from tuner.torch_backend.settings import Settings
@@ -67,7 +68,7 @@ class _Compiled:
         if len(self._sizes) >= _MAX_SIZES:
             self._leave(f"it has been tuned for {_MAX_SIZES} other sets of sizes")
             return None
-        with BUILDING:
+        with BUILDING, on_the_cpu():
             if key not in self._sizes:
                 builder = Builder(self._graph, inputs, self._settings, self._on_backward)
                 self._sizes[key] = Versions(builder, self._names)

@@ -137,10 +137,21 @@ def _may_be_made_pure(module: fx.GraphModule) -> bool:
     return bool(written) and is_simple and written.isdisjoint(may_overlap)
 
 
+class _Checking(fx.Interpreter):
+    """On fake tensors, `one_hot` would take any class."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        is_one_hot = target is torch.nn.functional.one_hot and args
+        if is_one_hot and (classes := (*args, kwargs.get("num_classes", -1))[1]) > 0:
+            inside = ((args[0] >= 0) & (args[0] < classes)).all()
+            torch._assert_async(inside, "Class values must be from 0 to below num_classes.")
+        return super().call_function(target, args, kwargs)
+
+
 def _traced(
     graph: fx.GraphModule, inputs: Sequence[Any], transform: Callable[[Any], Any]
 ) -> fx.GraphModule:
-    interpreter = fx.Interpreter(graph)
+    interpreter = _Checking(graph)
     interpreter.extra_traceback = False
     with _same_modes(), _quietly(), preserve_node_meta():
         try:

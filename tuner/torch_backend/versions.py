@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nltsp.errors import TuningError
+from tuner.default_device import on_the_cpu
 from tuner.torch_backend.building import Build, Builder, ExampleError
 from tuner.torch_backend.pieces import Call
 from tuner.torch_backend.tracing import LeftError
@@ -56,7 +57,7 @@ class Versions:
         version = self._versions.get(key)
         if (build := version and version.build) and (at := build.watch.changed(inputs)) is None:
             return build.run
-        with BUILDING:
+        with BUILDING, on_the_cpu():
             if (version := self._versions.get(key)) is None:
                 if len(self._versions) >= _MAX_VERSIONS:
                     return None

@@ -121,11 +121,11 @@ def _traced(
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """PyTorch's tracers warn and log about their own insides."""
+    """For PyTorch's tracers, which warn about their insides, and record the caller's autocast."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.autocast("cpu", enabled=False):
             yield
     finally:
         logging.disable(level)

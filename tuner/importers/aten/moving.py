@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from operator import mul
 
 import numpy as np
@@ -11,6 +12,7 @@ from nltsp.plan import identity
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.aten.rule import Rule, Traced, with_an_axis
 from tuner.ops import arithmetic, lookups, shapes
+from tuner.ops.reductions import require
 from tuner.ops.shapes import axis_of, reshape, sliced, transpose, with_extent
 from tuner.ops.term import Operand, Place, Term, common_shape, counting, where
 
@@ -162,6 +164,16 @@ def _scatter(
     return result / divisor if x.is_float else arithmetic.quotient(result, divisor, floors=True)
 
 
+def _masked_scatter(out: Traced, x: Term, mask: Term, source: Term) -> Term:
+    picks = reshape(mask.broadcast(out.shape).cast("int64"), [prod(out.shape)])
+    rows = arithmetic.maximum(lookups.scan(picks, 0, "add") - 1, 0)
+    if not source.size:
+        require(~mask, "a mask that picks more elements than its source has")
+        return x.broadcast(out.shape)
+    taken = lookups.take(reshape(source, [source.size]), 0, rows, wraps=False)
+    return where(mask, reshape(taken, out.shape), x)
+
+
 def _one_hot(out: Traced, x: Term, classes: int) -> Term:
     lookups.check_indices(x, classes, wraps=False)
     return shapes.unsqueeze(x, [-1]).equals(counting(x.builder, [classes], 0))
@@ -198,5 +210,6 @@ RULES: dict[str, Rule] = {
     "index_copy": partial(_index_write, combine="set"),
     **dict.fromkeys(["scatter", "scatter_reduce"], _scatter),
     "scatter_add": partial(_scatter, reduce="sum"),
+    "masked_scatter": _masked_scatter,
     "one_hot": _one_hot,
 }

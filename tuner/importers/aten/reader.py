@@ -59,6 +59,8 @@ def objection(node: fx.Node) -> str | None:
     def given(value: Any) -> Meaning:
         if isinstance(value, list | tuple):
             return [*map(given, value)]
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise UnsupportedError("a number or a shape depends on the data")
         return reader.input(value) if isinstance(value, torch.Tensor) else value
 
     try:
@@ -129,6 +131,10 @@ class Reader:
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise UnsupportedError("it is control flow")
         is_known = not any(isinstance(each, Term) for each in operands_of([args, kwargs]))
+        if name in ("item", "_local_scalar_dense") and not is_known:
+            raise UnsupportedError("it turns a tensor into a Python number")
+        if name == "native_dropout" and args[2] is not False:
+            raise UnsupportedError("dropout is random until you call eval()")
         if not isinstance(target, torch._ops.OpOverload):
             if is_known:
                 return target(*args, **kwargs)

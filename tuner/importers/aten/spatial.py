@@ -36,7 +36,7 @@ def _attention(
 ) -> list[Term | None]:
     dropout, is_causal = args
     if dropout:
-        raise UnsupportedError("it has dropout, which is random")
+        raise UnsupportedError("it has dropout, which is random until you call eval()")
     key, value = (_for_each_head(x, query) for x in (key, value))
     scale = named["scale"] if named["scale"] is not None else query.shape[-1] ** -0.5
     scores = products.matmul(query, transpose(key, [*range(key.rank - 2), -1, -2])) * scale
@@ -151,7 +151,7 @@ def _upsample(out: Traced, x: Term, *args: Any) -> Term:
             np.take_along_axis(places, teeth, 0),
             shares * np.take_along_axis(weights, teeth, 0),
         )
-        x = lookups.resampled(x, axis, rows, None if copies else shares)
+        x = lookups.resampled(x, axis, rows, None if copies else shares, skips_zeros=False)
     return x
 
 
