@@ -6,7 +6,6 @@ from typing import Any
 
 from tuner import display
 from tuner.budget import Budget
-from tuner.default_device import on_the_cpu
 from tuner.kernel import Kernel
 from tuner.network.files import LIBRARY
 from tuner.network.network import Network
@@ -14,6 +13,7 @@ from tuner.report.page import write_report
 from tuner.request import PathLike, budget_of, network_file, request_of
 from tuner.session import INTERRUPTED, tune
 from tuner.sites import with_site
+from tuner.torch_modes import in_default_modes
 
 
 def autotune(
@@ -90,7 +90,7 @@ def autotune(
         "objective": objective,
         "max_memory": max_memory,
     }
-    with on_the_cpu(), with_site(target, options) as options:
+    with in_default_modes(), with_site(target, options) as options:
         if path:
             return _network(path, target, input_shape, inputs, budget, options)
         request = request_of(workload, target, inputs, input_shape, **options)

@@ -71,7 +71,11 @@ class _TwinPrinter(Printer):
     def _store(self, block: Block, store: Store) -> None:
         found = list(stores(self._region))
         has_steps = any(f.kind in (Kind.SERIAL, Kind.TENSOR) for path, _ in found for f in path)
-        computes = any(s.combine or isinstance(uncast(s.value), Apply) for _, s in found)
+        computes = any(
+            isinstance(uncast(s.value), Apply)
+            or (s.combine and any(f.var not in s.write.address.names for f in path))
+            for path, s in found
+        )
         reads = any(x.buffer.scope == "global" for _, s in found for x in loads(s.value))
         if reads and (has_steps or computes):
             super()._store(block, store)

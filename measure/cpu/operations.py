@@ -11,6 +11,7 @@ from tvm import tirx
 from measure.cpu import bfloat16, functions
 from measure.cpu.functions import Let
 from nltsp.tir_nodes import Tir
+from nltsp.value import Apply, Const
 
 _NODES = {
     name.lower(): getattr(tirx, name)
@@ -69,6 +70,21 @@ def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
         call = tirx.call_pure_extern(own, _OF_C[op] + suffix, *(arg.astype(own) for arg in args))
         return call.astype(dtype)
     return plain(op, dtype, args)
+
+
+def may_cancel(value: Apply) -> bool:
+    """Whether it may take a product from its equal. A fused multiply-add would round only one."""
+    products = [x for x in value.args if isinstance(x, Apply) and x.op == "mul"]
+    sizes = [{abs(x.number) for x in each.args if isinstance(x, Const)} for each in products]
+    are_alike = len(sizes) == 2 and sizes[0] == sizes[1]
+    if value.op == "sub":
+        return "float" in value.dtype and (are_alike or not all(sizes))
+    return value.op == "add" and "float" in value.dtype and are_alike and not sizes[0]
+
+
+def rounded(value: Tir) -> Tir:
+    """LLVM fuses no operation with one beyond this fence."""
+    return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
 
 
 def _extreme(beats: Tir, let: Let, a: Tir, b: Tir) -> Tir:

@@ -243,7 +243,10 @@ class _Writer:
                     return exact(value)
 
         def exact(value: Apply) -> Tir:
-            return operations.exact(value.op, value.dtype, [*map(written, value.args)], let)
+            operands = [*map(written, value.args)]
+            if operations.may_cancel(value):
+                operands = [*map(operations.rounded, operands)]
+            return operations.exact(value.op, value.dtype, operands, let)
 
         def branch(condition: Tir, *sides: Value) -> Tir:
             arguments = condition, *map(self._side, sides)

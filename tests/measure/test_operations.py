@@ -94,6 +94,15 @@ def test_each_step_of_a_chain_in_bfloat16_is_rounded(compiled):
     assert (compiled(graph_of(chain, x))(x)[0] == right).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_equal_products_cancel_exactly(compiled, dtype):
+    def differences(a, b):
+        return [a * a - b * b, a * 0.3 - b * 0.3, a * b + (-b) * a]
+
+    x = np.random.default_rng(0).standard_normal(37).astype(dtype)
+    assert not np.any(compiled(graph_of(differences, x, x))(x, x))
+
+
 def test_a_long_sum_does_not_stall(compiled):
     x = np.full((2, 300_007), 200.1, "float32")
     (means,) = compiled(graph_of(lambda x: [reductions.mean(x, [1])], x))(x)

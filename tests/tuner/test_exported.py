@@ -103,6 +103,11 @@ CASES = {
     "a masked write": (zeroed, tensor([3.0, 11]), [3, 0]),
     "integers": (lambda x: (x // 13, x.clamp(min=0)), tensor([-14, 27]), [-2, 2, 0, 27]),
     "isfinite": (torch.isfinite, tensor([1, inf, nan]), [1, 0, 0]),
+    "a large term": (
+        lambda x: (x @ torch.eye(2) - tensor([1e6, 1e6])) / tensor([3.0, 3]),
+        tensor([[1e6 + 1, 1e6 + 2]]),
+        [1 / 3, 2 / 3],
+    ),
     "a whole quotient": (lambda x: (x / tensor([41.0, 47])).floor(), tensor([41.0, 47]), [1, 1]),
     "bfloat16 layer norm": (
         nn.LayerNorm(2).bfloat16(),
@@ -139,6 +144,17 @@ def test_an_index_out_of_range_is_an_error(compiled, function, index):
     torch.testing.assert_close(tensor_of(*run(x.numpy(), inside.numpy())), function(x, inside))
     with pytest.raises(InputError, match="an index outside"):
         run(x.numpy(), tensor([1, index]).numpy())
+
+
+def test_two_lookups_of_one_layer_are_both_checked(compiler):
+    x, at = torch.randn(3, 3), tensor([0])
+    torch.export.save(
+        torch.export.export(Calling(lambda x, i, j: x[i, j]), (x, at, at + 1)), "n.pt2"
+    )
+    network = tuner.autotune("n.pt2", trials=0, store=None)
+    for pair in ((at + 3, at), (at, at + 3)):
+        with pytest.raises(InputError, match="an index outside"):
+            network(x, *pair)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,10 @@ class Builder:
     def check(self, flag: Buffer, fault: str) -> None:
         """A call fails if this one int32 is not zero. `fault` is what the operator got then."""
         if flag.name not in self.constants:
-            self._checks[flag.name] = f"{self.label!r:.200} got {fault}"
+            # A plan knows its checks by their messages, so no two may be the same.
+            message = f"{self.label!r:.200} got {fault}"
+            uses = sum(each.startswith(message) for each in self._checks.values())
+            self._checks[flag.name] = message + f" (in its test {uses + 1})" * bool(uses)
         elif self.constants[flag.name].any():
             raise AlwaysFailsError(f"it gets {fault} on every call")
 

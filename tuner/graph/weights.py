@@ -19,6 +19,8 @@ from tuner.rules.patterns import factors
 
 # A table this small may be larger than the constants that it is computed from.
 _SMALL_ELEMENTS = 1 << 14
+# A larger term may cancel against the scaled sum, which would show that one's rounding.
+_MAX_SHIFT = 256
 
 
 def folded(
@@ -46,9 +48,9 @@ class _Folder:
     def _is_constant(self, value: Value) -> bool:
         return all(load.buffer.name in self._constants for load in loads(value))
 
-    def _is_finite(self, value: Value) -> bool:
+    def _is_below(self, value: Value, limit: float = np.inf) -> bool:
         axes = tuple(axis for axis in self._axes if axis.name in names(value))
-        return bool(np.isfinite(evaluate(Stage.of("table", axes, value), self._constants)).all())
+        return bool((abs(evaluate(Stage.of("table", axes, value), self._constants)) < limit).all())
 
     def collected(self, value: Value) -> Value:
         """Each run of arithmetic with constants that scales a sum by an array, as `x * a + b`."""
@@ -56,7 +58,8 @@ class _Folder:
             return value
         x, scale, shift = self._line(value)
         is_sum = isinstance(x, Load) and x.buffer.name in self._sums
-        if scale is None or not (is_sum and loads(scale) and self._is_finite(scale)):
+        is_safe = is_sum and scale and loads(scale) and self._is_below(scale)
+        if not (scale and is_safe and (shift is None or self._is_below(shift, _MAX_SHIFT))):
             return replace(value, args=tuple(map(self.collected, value.args)))
         scaled = apply("mul", self.collected(x), scale)
         return scaled if shift is None else apply("add", scaled, shift)
@@ -90,7 +93,7 @@ class _Folder:
         scale = uses[0].args[1]
         if not self._is_constant(apply("mul", weights, scale)) or names(scale) - names(weights):
             return product, epilogue
-        if not self._is_finite(scale):
+        if not self._is_below(scale):
             return product, epilogue
         plain = rewrite(epilogue.value, lambda node: own[0] if node == uses[0] else node)
         value = apply("mul", data, apply("mul", weights, scale))

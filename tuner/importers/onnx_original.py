@@ -113,5 +113,5 @@ class OnnxOriginal:
         except Exception as error:  # Neither has a common base for its errors.
             raise InputError(
                 f"the original of {self._path} fails: {error!s:.500}\n"
-                "Check --input-shape and the inputs, or export it again."
+                "Pass inputs= with examples that it takes, or check --input-shape."
             ) from error

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, fx
 
 from nltsp.errors import TuningError
-from tuner.default_device import on_the_cpu
 from tuner.torch_backend.building import Builder
 from tuner.torch_backend.pieces import Call
 from tuner.torch_backend.settings import Settings
 from tuner.torch_backend.tracing import LeftError, forward_of, is_fixed, is_transformed, name_of
 from tuner.torch_backend.versions import BUILDING, Versions
+from tuner.torch_modes import in_default_modes
 
 logger = logging.getLogger("tuner")
 
@@ -68,7 +68,7 @@ class _Compiled:
         if len(self._sizes) >= _MAX_SIZES:
             self._leave(f"it has been tuned for {_MAX_SIZES} other sets of sizes")
             return None
-        with BUILDING, on_the_cpu():
+        with BUILDING, in_default_modes():
             if key not in self._sizes:
                 builder = Builder(self._graph, inputs, self._settings, self._on_backward)
                 self._sizes[key] = Versions(builder, self._names)

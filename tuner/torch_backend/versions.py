@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nltsp.errors import TuningError
-from tuner.default_device import on_the_cpu
 from tuner.torch_backend.building import Build, Builder, ExampleError
 from tuner.torch_backend.pieces import Call
 from tuner.torch_backend.tracing import LeftError
 from tuner.torch_backend.watch import Watch, addresses_of
+from tuner.torch_modes import in_default_modes
 
 logger = logging.getLogger("tuner")
 
@@ -57,7 +57,7 @@ class Versions:
         version = self._versions.get(key)
         if (build := version and version.build) and (at := build.watch.changed(inputs)) is None:
             return build.run
-        with BUILDING, on_the_cpu():
+        with BUILDING, in_default_modes():
             if (version := self._versions.get(key)) is None:
                 if len(self._versions) >= _MAX_VERSIONS:
                     return None
