@@ -121,7 +121,8 @@ def _errors(
 
 
 def _wide(array: Array) -> Array:
-    return array.astype(np.float64, copy=False)
+    with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
+        return array.astype(np.float64, copy=False)
 
 
 class Tolerance:

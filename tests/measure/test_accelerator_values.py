@@ -1,5 +1,7 @@
 """Kernels for Ascend and for GPUs give numpy's and PyTorch's values, on hard inputs too."""
 
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +16,8 @@ from measure.gpu.compilers import Built
 from nltsp.algorithm import Algorithm, Stage, axes
 from nltsp.errors import InputError
 from nltsp.value import Apply, Buffer, Choice, Const, apply, cast
-from tests.support.accelerators import Ascend, Gpu
-from tests.support.random_stages import RandomAlgorithm
+from tests.support.accelerators import Ascend, Gpu, assert_gives, check_random_stages
+from tests.support.runs import ROOT
 from tuner.workloads.spec import parse_spec
 
 NAN, INF = np.nan, np.inf
@@ -56,33 +58,11 @@ def function(name, arity=1):
     return lambda *elements: apply(name, *elements[:arity])
 
 
-def assert_gives(device, algorithm, inputs, expected, rng=None, rtol=1e-5, atol=0):
-    programs = device.programs(algorithm, rng)
-    assert programs
-    for name, program in programs:
-        for got, right in zip(device.run(program, inputs), expected, strict=True):
-            np.testing.assert_allclose(
-                got.reshape(np.shape(right)), right, rtol, atol, err_msg=name
-            )
-
-
 def test_a_guard_holds_on_an_axis_that_the_load_lacks(device):
     x, (i, j) = Buffer.of("x", "float32", 24), axes(i=10, j=24)
     stage = Stage.of("y", (i, j), Choice((3 - i.var,), x.at(j.var), Const(0, "float32")))
     values = np.arange(1, 25, dtype="f4")
     assert_gives(device, algorithm_of([x], stage), [values], [values * (np.c_[:10] < 4)])
-
-
-def check_random_stages(device, seeds):
-    refused = 0
-    for seed in seeds:
-        made, rng = RandomAlgorithm(seed), np.random.default_rng(seed)
-        try:
-            assert_gives(device, made.algorithm, made.inputs, [made.expected], rng, 1e-4, 1e-4)
-        except InputError as error:
-            assert "by a quotient or a remainder" in str(error)
-            refused += 1
-    assert refused < len(seeds) / 2
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)])
@@ -91,8 +71,13 @@ def test_random_guarded_stages_agree_with_numpy_on_ascend(ascend, seeds):
 
 
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)])
-def test_random_guarded_stages_agree_with_numpy_on_a_gpu(gpu, seeds):
-    check_random_stages(gpu, seeds)
+def test_random_guarded_stages_agree_with_numpy_on_a_gpu(opencl, seeds):
+    """In a process of its own, as in a run: beside torch, PoCL has crashed after many kernels."""
+    code = f"""if True:
+        from measure.gpu.opencl import Worker
+        from tests.support.accelerators import Gpu, check_random_stages
+        check_random_stages(Gpu(Worker(0)), {seeds})"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 def in_torch(name, *arrays):

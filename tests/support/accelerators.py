@@ -13,9 +13,11 @@ from measure.gpu.launches import Launches
 from measure.gpu.printer import module_text
 from measure.pool import Failure
 from measure.verify import Problem
+from nltsp.errors import InputError
 from nltsp.sketch import Candidate
 from scripts.sampling import population
 from tests.support.gpus import target_of
+from tests.support.random_stages import RandomAlgorithm
 from tuner.rules import ascend
 from tuner.rules.gpu.sketches import sketches as gpu_sketches
 
@@ -79,5 +81,29 @@ class Gpu:
         }
         worker._options = worker.builds[-1]
         worker.bind(source, fenced)()
+        for whole in map(worker.download, fenced.values()):
+            assert (whole[:MARGIN_BYTES] == 255).all() and (whole[-MARGIN_BYTES:] == 255).all()
         raw = [worker.download(fenced[t.name])[MARGIN_BYTES:-MARGIN_BYTES] for t in table.outputs]
         return [x.view(t.dtype).reshape(t.shape) for x, t in zip(raw, table.outputs, strict=True)]
+
+
+def assert_gives(device, algorithm, inputs, expected, rng=None, rtol=1e-5, atol=0):
+    programs = device.programs(algorithm, rng)
+    assert programs
+    for name, program in programs:
+        for got, right in zip(device.run(program, inputs), expected, strict=True):
+            np.testing.assert_allclose(
+                got.reshape(np.shape(right)), right, rtol, atol, err_msg=name
+            )
+
+
+def check_random_stages(device, seeds):
+    refused = 0
+    for seed in seeds:
+        made, rng = RandomAlgorithm(seed), np.random.default_rng(seed)
+        try:
+            assert_gives(device, made.algorithm, made.inputs, [made.expected], rng, 1e-4, 1e-4)
+        except InputError as error:
+            assert "by a quotient or a remainder" in str(error)
+            refused += 1
+    assert refused < len(seeds) / 2

@@ -87,6 +87,15 @@ def test_a_kill_at_any_point_leaves_the_old_network_or_the_retrained_one(cats):
         assert not [*folder.glob(".nltsp*")]
 
 
+def test_a_retrained_weight_of_one_number_makes_no_other_network():
+    body = "(float[4,6] x) => (float[4,6] y) { y = Mul(x, w) }"
+    for scale in (2.0, 3.0):
+        network = tuner.autotune(saved(model_of(body, w=[scale])), out="run", **QUICK)
+        np.testing.assert_array_equal(network(X), X * scale)
+    with pytest.raises(InputError, match="another model"):
+        tuner.autotune(saved(model_of(body, w=[4.0]), "other.onnx"), out="run", **QUICK)
+
+
 def test_a_kill_at_any_point_leaves_a_whole_kernel():
     tuner.autotune(MATMUL, out="run", **QUICK)
     Path("run/.0123abcd.kernel.so").write_text("the draft of a killed run")

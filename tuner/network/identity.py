@@ -35,7 +35,7 @@ class NetworkFile:
     @staticmethod
     def of(path: Path, part: Part) -> NetworkFile:
         arrays = {id(array): array for layer in part.layers for array in layer.weights.values()}
-        weights = hashlib.sha256()
+        weights = hashlib.sha256(" ".join(part.specs).encode())
         for array in arrays.values():
             weights.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return NetworkFile(path.resolve(), fingerprint([part]), weights.hexdigest()[:16])

@@ -128,5 +128,6 @@ def workloads_of(parts: Sequence[Part]) -> list[tuple[Workload, int]]:
 
 
 def fingerprint(parts: Sequence[Part]) -> str:
-    specs = [spec for part in parts for spec in part.specs]
+    """Of the layers' kinds and sizes. A task's id would change with a weight of one number."""
+    specs = [spec.partition("id=")[0] for part in parts for spec in part.specs]
     return digest(" ".join(specs).encode())[:16]
