@@ -1,7 +1,5 @@
 """Kernels for Ascend and for GPUs give numpy's and PyTorch's values, on hard inputs too."""
 
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +15,6 @@ from nltsp.algorithm import Algorithm, Stage, axes
 from nltsp.errors import InputError
 from nltsp.value import Apply, Buffer, Choice, Const, apply, cast
 from tests.support.accelerators import Ascend, Gpu, assert_gives, check_random_stages
-from tests.support.runs import ROOT
 from tuner.workloads.spec import parse_spec
 
 NAN, INF = np.nan, np.inf
@@ -71,13 +68,8 @@ def test_random_guarded_stages_agree_with_numpy_on_ascend(ascend, seeds):
 
 
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)])
-def test_random_guarded_stages_agree_with_numpy_on_a_gpu(opencl, seeds):
-    """In a process of its own, as in a run: beside torch, PoCL has crashed after many kernels."""
-    code = f"""if True:
-        from measure.gpu.opencl import Worker
-        from tests.support.accelerators import Gpu, check_random_stages
-        check_random_stages(Gpu(Worker(0)), {seeds})"""
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+def test_random_guarded_stages_agree_with_numpy_on_a_gpu(gpu, seeds):
+    check_random_stages(gpu, seeds)
 
 
 def in_torch(name, *arrays):

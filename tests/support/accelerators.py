@@ -63,7 +63,10 @@ class Gpu:
         self._opencl, self.target = opencl, target_of(chip)
 
     def programs(self, algorithm, rng=None):
-        return [*programs_of(gpu_sketches(algorithm, self.target, False), rng)]
+        """PoCL has crashed on blocks of 1,024 threads with barriers, so the default stands in."""
+        sketches = [*gpu_sketches(algorithm, self.target, False)]
+        found = [p for p in programs_of(sketches, rng) if "KERNEL(1024)" not in self.source(p[1])]
+        return found or [*programs_of(sketches, None)]
 
     def source(self, program):
         ends = ((*map(Tensor.of, each),) for each in (program.inputs, program.outputs))

@@ -16,6 +16,8 @@ from tuner.ops.term import Term, counting, full, mapped, where
 
 # Rounding builds up in a running total, so a longer sum is a sum of partial sums.
 _MAX_TERMS = 4096
+# An infinite offset would turn an infinite mean into a NaN.
+_MAX_OFFSET = 1e30
 
 
 def _axes(x: Term, axes: Iterable[int]) -> list[int]:
@@ -83,6 +85,7 @@ def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, 
     x, axes = x.stored.wide, _axes(x, axes)
     shape = [1 if at in axes else extent for at, extent in enumerate(x.shape)]
     first = x.viewed(shape, lambda place: place) if x.size else full(x.builder, shape, 0, x.dtype)
+    first = mapped("min", mapped("max", first, -_MAX_OFFSET), _MAX_OFFSET)
     centre = (first + mean(x - first, axes, keep=True)).stored
     squares = total((x - centre) * (x - centre), axes, keep=True)
     return centre, squares / max(count_of(x, axes) - correction, 0)

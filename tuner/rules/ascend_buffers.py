@@ -51,7 +51,7 @@ def part_limit(nest: Nest, target: Target) -> Limit:
     found = [(block, s) for block, s in found if not (beside_the_cube and s.combine)]
     last = {load.buffer: at for at, (_, s) in enumerate(found) for load in loads(s.value)}
     looped = {s.write.buffer for p, s in stores(nest.body) if any(f.kind is Kind.SERIAL for f in p)}
-    moved, most, alive = Index(), Index(), dict[Buffer, Index]()
+    moved, needs, alive = Index(), [Index()], dict[Buffer, Index]()
     for at, (block, store) in enumerate(found):
         size, buffer = product(loop.extent for loop in block), store.write.buffer
         for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
@@ -69,9 +69,18 @@ def part_limit(nest: Nest, target: Target) -> Limit:
         alive = {
             b: n for b, n in alive.items() if last.get(b, 0) > at or (looped and b not in looped)
         }
-        most = -(-most).min(-during).min(-sum(alive.values(), Index()))
+        needs += [during, sum(alive.values(), Index())]
+    most = _greatest([*dict.fromkeys(needs)])
     needed = (moved + most * _FLOAT_BYTES) // (2 * VECTOR_CORES_PER_CUBE if beside_the_cube else 1)
     return Limit(_UNIFIED, needed, target.memory("UB").size_bytes)
+
+
+def _greatest(sizes: list[Index]) -> Index:
+    """By halves, for a chain would nest as deep as the part has statements."""
+    if len(sizes) == 1:
+        return sizes[0]
+    half = len(sizes) // 2
+    return -(-_greatest(sizes[:half])).min(-_greatest(sizes[half:]))
 
 
 def _copies(nest: Nest) -> Index:
