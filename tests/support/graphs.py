@@ -56,7 +56,7 @@ class Compiler:
         self._folder, self._target = folder, resolve_target("cpu", 1)
         self._runtime, self._numbers = Runtime.compile(folder), count()
         self._builder = Builder(self._target.chip, self._runtime, folder)
-        self._loaded = ctypes.CDLL(str(self._runtime.library), ctypes.RTLD_GLOBAL)
+        self._loaded = ctypes.CDLL(str(self._runtime.library))
         self._kernels = {}
 
     def __call__(self, graph):
@@ -68,7 +68,8 @@ class Compiler:
         if built:
             objects = {piece.path for each in built.values() for piece in each.setup + each.run}
             path = self._folder / f"{next(self._numbers)}.so"
-            self._runtime.link([*objects], path, standalone=False)
+            # Loaded globally, the runtime would take the parallel loops of TVM's own libraries.
+            self._runtime.link([*objects, self._runtime.library], path, standalone=False)
             library = ctypes.CDLL(str(path))
             self._kernels |= {spec: (library, each) for spec, each in built.items()}
         return lambda *inputs: _run(graph, layers, inputs, self._call)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from nltsp import InputError
@@ -109,6 +110,8 @@ def difference(name, function, tensors, ours, right):
             for wide in (torch.float32, torch.float64):
                 widened = [x.to(wide) if x.is_floating_point() else x for x in tensors]
                 references += filter(None, [eagerly(function, widened)])
+            with sdpa_kernel(SDPBackend.MATH):  # Its two kernels of attention differ on NaNs.
+                references += filter(None, [eagerly(function, tensors)])
         for other in references[1:] if is_float else ():
             agrees |= _close(result, array_of(other[at].to(right[at].dtype)), coarsest, name)
         if not agrees.all():
