@@ -81,6 +81,8 @@ class Runtime:
         toolchain = toolchain or Toolchain.native()
         runtime = Runtime(folder / "runtime.o", folder / "runtime.so", toolchain)
         runtime.code.with_suffix(".list").write_text(_SHARED_SYMBOLS)
+        # TVM's own libraries have these names too, and must never get our way of launching loops.
+        runtime.code.with_suffix(".map").write_text("{ local: __TVM*; };")
         toolchain.run("-O2", "-fPIC", "-c", _SOURCES / "runtime.c", "-o", runtime.code)
         runtime.link([], runtime.library, standalone=True)
         return runtime
@@ -96,6 +98,8 @@ class Runtime:
         cc, is_elf = self.toolchain.run, self.toolchain.writes_elf
         if standalone or not is_elf:
             shared = ["-Xlinker", f"--dynamic-list={self.code.with_suffix('.list')}"] * is_elf
+            if is_elf and library != self.library:
+                shared += ["-Xlinker", f"--version-script={self.code.with_suffix('.map')}"]
             options = ["-shared", "-fPIC", "-pthread", f"-I{_SOURCES}", *shared]
             cc(*options, *flags, self.code, *objects, "-lm", "-o", library)
         else:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from nltsp import InputError
@@ -28,8 +27,9 @@ LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.b
 # Their results are whatever the memory held, or they have no kernel for the CPU.
 UNDEFINED = ("empty", "new_empty", "jiterator", "resize")
 
-# PyTorch's kernels disagree on padding times an infinite weight, and on a grid that is not finite.
+# PyTorch's kernels disagree on filters, grids, keys and values that are not finite.
 FINITE_WEIGHTS = ("nn.functional.conv", "nn.functional.grid_sample", "grid_sampler")
+FINITE_WEIGHTS += ("nn.functional.scaled_dot_product_attention",)
 # Whether a norm or an interpolation of an infinity is a NaN hangs on the order of operations.
 NAN_FOR_INFINITY = ("var_mean", "std_mean", "native_", "_upsample", "nn.functional.upsample")
 NAN_FOR_INFINITY += ("nn.functional.interpolate", "_native_", "_batch_norm")
@@ -110,8 +110,6 @@ def difference(name, function, tensors, ours, right):
             for wide in (torch.float32, torch.float64):
                 widened = [x.to(wide) if x.is_floating_point() else x for x in tensors]
                 references += filter(None, [eagerly(function, widened)])
-            with sdpa_kernel(SDPBackend.MATH):  # Its two kernels of attention differ on NaNs.
-                references += filter(None, [eagerly(function, tensors)])
         for other in references[1:] if is_float else ():
             agrees |= _close(result, array_of(other[at].to(right[at].dtype)), coarsest, name)
         if not agrees.all():

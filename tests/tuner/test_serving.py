@@ -1,5 +1,6 @@
 """What a server does to a loaded kernel or network: it forks, reloads, and calls from threads."""
 
+import ctypes
 import os
 import platform
 import subprocess
@@ -153,6 +154,11 @@ results = [run(x), *(other(x, w) for other in others)]
 print(is_right(load(3)), threads(), *{{round(y[0, 5, 5, 0]) for y in results}})
 """
     assert script("network", source) == ["True", "3", "576"]
+
+
+def test_an_export_offers_tvms_libraries_none_of_their_own_names(exports):
+    library = ctypes.CDLL(str(exports["kernel"][0] / "kernel.so"))
+    assert hasattr(library, "nltsp_run") and not hasattr(library, "__TVMBackendParallelLaunch")
 
 
 def test_calls_with_tensors_use_torchs_threads_but_never_in_a_child(script):
