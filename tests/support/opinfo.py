@@ -27,9 +27,9 @@ LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.b
 # Their results are whatever the memory held, or they have no kernel for the CPU.
 UNDEFINED = ("empty", "new_empty", "jiterator", "resize")
 
-# PyTorch's kernels disagree on filters, grids, keys and values that are not finite.
+# PyTorch's kernels disagree on filters and grids that are not finite, and on any such attention.
 FINITE_WEIGHTS = ("nn.functional.conv", "nn.functional.grid_sample", "grid_sampler")
-FINITE_WEIGHTS += ("nn.functional.scaled_dot_product_attention",)
+ALL_FINITE = ("nn.functional.scaled_dot_product_attention",)
 # Whether a norm or an interpolation of an infinity is a NaN hangs on the order of operations.
 NAN_FOR_INFINITY = ("var_mean", "std_mean", "native_", "_upsample", "nn.functional.upsample")
 NAN_FOR_INFINITY += ("nn.functional.interpolate", "_native_", "_batch_norm")
@@ -147,7 +147,7 @@ def outcome(name, function, tensors, dtype, runner, seed):
     except InputError:
         return "left"
     rng, trials = np.random.default_rng(seed), [tensors]
-    for finite in (True, False):
+    for finite in (True, name in ALL_FINITE):
         hard = [
             extreme(x, rng, finite, not tensors[1:]) if x.dtype is dtype else x for x in tensors
         ]
