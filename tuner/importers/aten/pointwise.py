@@ -132,6 +132,12 @@ def _mish(x: Term) -> Term:
     return x * (power * (power + 2) / (power * (power + 2) + 2))
 
 
+def _dropout(x: Term, share: float, training: bool) -> Term:
+    if training and 0 < share < 1:
+        raise UnsupportedError("dropout is random until you call eval()")
+    return x * 0 if training and share else x
+
+
 def _select(out: Traced, condition: Term, *sides: Operand) -> Term:
     return where(condition, *(out.operand(x).cast(out.dtype) for x in sides))
 
@@ -164,6 +170,7 @@ _UNARY: dict[str, Callable[..., Term]] = {
     "silu": lambda x: x * mapped("sigmoid", x),
     "softplus": _softplus,
     "mish": _mish,
+    "dropout": _dropout,
     "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
 }
