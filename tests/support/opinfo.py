@@ -100,6 +100,7 @@ def difference(name, function, tensors, ours, right):
     """Floats may be near PyTorch's result in their own type, or near its result in a wider one."""
     references = [right]
     coarsest = max(LIMITS.get(x.dtype, 0) for x in (*tensors, *right))
+    coarsest = max(coarsest, 1e-3 * ("grid_sample" in name))  # Its places are rounded.
     for at, result in enumerate(ours):
         true = array_of(right[at])
         if (result.dtype, result.shape) != (true.dtype, true.shape):
