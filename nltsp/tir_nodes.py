@@ -55,6 +55,11 @@ def reads_data(node: Tir) -> bool:
     return any(map(is_load, descendants(node)))
 
 
+def raising_unless(condition: Tir, exception: str, message: str) -> Tir:
+    """TVM's constructor takes the condition first, whatever its signature says."""
+    return tirx.AssertStmt(condition, tvm.ir.StringImm(exception), [tvm.ir.StringImm(message)])
+
+
 def find(root: Tir, *kinds: type) -> list[Tir]:
     """Every node of these classes in a statement, an expression or a list, children first."""
     found: list[Tir] = []

@@ -11,7 +11,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
-from nltsp.tir_nodes import Tir, find, is_load, operands, operation
+from nltsp.tir_nodes import Tir, find, is_load, operands, operation, raising_unless
 
 _MARK = "nltsp_index"
 
@@ -59,9 +59,7 @@ def asserting(func: Tir) -> Tir:
     """For TVM's own pipeline, under which a failed assertion raises."""
 
     def report(array: str) -> Tir:
-        message = [tvm.ir.StringImm(f"an index lies outside {array}")]
-        # The constructor takes the condition first, whatever its signature says.
-        return tirx.AssertStmt(tirx.const(False), tvm.ir.StringImm("IndexError"), message)
+        return raising_unless(tirx.const(False), "IndexError", f"an index lies outside {array}")
 
     return tested(func, report)
 

@@ -52,14 +52,16 @@ class _Folder:
         axes = tuple(axis for axis in self._axes if axis.name in names(value))
         return bool((abs(evaluate(Stage.of("table", axes, value), self._constants)) < limit).all())
 
+    def _is_tame(self, scale: Value, shift: Value | None) -> bool:
+        return self._is_below(scale) and (shift is None or self._is_below(shift, _MAX_SHIFT))
+
     def collected(self, value: Value) -> Value:
         """Each run of arithmetic with constants that scales a sum by an array, as `x * a + b`."""
         if not isinstance(value, Apply):
             return value
         x, scale, shift = self._line(value)
         is_sum = isinstance(x, Load) and x.buffer.name in self._sums
-        is_safe = is_sum and scale and loads(scale) and self._is_below(scale)
-        if not (scale and is_safe and (shift is None or self._is_below(shift, _MAX_SHIFT))):
+        if scale is None or not (is_sum and loads(scale) and self._is_tame(scale, shift)):
             return replace(value, args=tuple(map(self.collected, value.args)))
         scaled = apply("mul", self.collected(x), scale)
         return scaled if shift is None else apply("add", scaled, shift)

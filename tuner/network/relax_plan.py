@@ -15,7 +15,7 @@ from measure.cpu.interface import arguments
 from measure.cpu.steps import ARENA, WEIGHTS, Place, Steps
 from nltsp.nest import regions
 from nltsp.program import Program, TirProgram
-from nltsp.tir_nodes import Tir, find
+from nltsp.tir_nodes import Tir, find, raising_unless
 from tuner.network.assembly import Kernels
 from tuner.network.part import Part
 
@@ -28,9 +28,8 @@ def blocks_of(steps: Steps) -> list[Tensor]:
 
 def assertion(flag: Tir, message: str) -> Tir:
     """It raises unless the int32 is zero."""
-    texts = [tvm.ir.StringImm(f"{message}. Check the integers among the inputs.")]
-    # The condition comes first, though the parameters are named the other way round.
-    return tirx.AssertStmt(tirx.EQ(flag, 0), tvm.ir.StringImm("ValueError"), texts)
+    advised = f"{message}. Check the integers among the inputs."
+    return raising_unless(tirx.EQ(flag, 0), "ValueError", advised)
 
 
 def function_of(

@@ -9,6 +9,7 @@ import torch
 
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.aten.rule import Rule, Traced
+from tuner.importers.aten.tensors import dtype_name
 from tuner.ops import arithmetic
 from tuner.ops.arithmetic import clamp, is_nan, maximum, minimum
 from tuner.ops.term import Operand, Term, aligned, full, mapped, where
@@ -44,7 +45,7 @@ def _common(out: Traced, *operands: Operand) -> list[Term]:
         else x
         for x in operands
     ]
-    dtype = str(torch.result_type(*likes)).removeprefix("torch.")
+    dtype = dtype_name(torch.result_type(*likes))
     typed = (
         x.cast(dtype) if isinstance(x, Term) else full(out.builder, (), x, dtype) for x in operands
     )
