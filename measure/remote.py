@@ -41,6 +41,8 @@ BUILT = "built"
 # The first launch of all also builds the vendor's launcher with a C++ compiler.
 TIMEOUT_S = 120.0
 MAX_COMPILERS = 32
+# How many launches of a candidate are checked. A race may show in only one launch of ten.
+FEW_LAUNCHES, MANY_LAUNCHES = 2, 64
 _PROBE_TIMEOUT_S = 300.0
 
 
@@ -133,10 +135,15 @@ class Workers:
         self._pool = Pool(replace(recipe, device=True, environment=chosen), devices.count, code)
 
     def measure(
-        self, job: Path, sources: Sequence[str], samples: int = 5, deadline: float = math.inf
+        self,
+        job: Path,
+        sources: Sequence[str],
+        samples: int = 5,
+        deadline: float = math.inf,
+        launches: int = FEW_LAUNCHES,
     ) -> Iterator[tuple[int, Outcome]]:
         """None starts after the deadline, and one that has started is let finish."""
-        for at, result in self._results(job, sources, samples, deadline):
+        for at, result in self._results(job, sources, samples, deadline, launches):
             if isinstance(result, Failure):
                 yield at, Outcome(result.status, self.devices.source, reason=result.reason)
             else:
@@ -168,10 +175,10 @@ class Workers:
         self._pool.close()
 
     def _results(
-        self, job: Path, sources: Sequence[str], samples: int, deadline: float
+        self, job: Path, sources: Sequence[str], samples: int, deadline: float, launches: int
     ) -> Iterator[tuple[int, Any]]:
         """Compiling takes far longer than measuring, so all that is compiled is measured."""
-        calls = [(str(job), source, samples) for source in sources]
+        calls = [(str(job), source, samples, launches) for source in sources]
         if not self._compiler:
             yield from self._pool.map("measure", calls, self._timeout_s, deadline)
             return

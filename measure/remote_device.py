@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from measure.job import harder_failure, write_job
-from measure.remote import Workers
+from measure.remote import MANY_LAUNCHES, Workers
 from measure.sources import source_of
 from measure.verify import Problem
 from nltsp.nest import Nest
@@ -60,7 +60,9 @@ class RemoteDevice:
         tried = finalists[0] in self._trials
         deadline = time.monotonic() + seconds if tried else math.inf
         sources = self._sources(finalists[:_FINALISTS])
-        found = dict(self._workers.measure(self._job, sources, _FINAL_SAMPLES, deadline))
+        found = dict(
+            self._workers.measure(self._job, sources, _FINAL_SAMPLES, deadline, MANY_LAUNCHES)
+        )
         found = found or {0: self._trials[finalists[0]]}
         timed = sorted((o.latency_us, at) for at, o in found.items() if o.latency_us)
         outcomes = {at: outcome for at, outcome in found.items() if not outcome.latency_us}

@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 
 from measure.bundle import Bundle, Entry, identity, results_path
-from measure.remote import Devices, Workers
+from measure.remote import MANY_LAUNCHES, Devices, Workers
 from measure.scratch import scratch_folder
 from nltsp.codec import encode
 from nltsp.errors import InputError, TuningError, check_number
@@ -53,7 +53,8 @@ def _measure(left: list[Entry], workers: Workers, folder: Path, results: Path) -
     worked = failed = 0
     for job, group in groupby(left, lambda entry: entry.job):
         entries = list(group)
-        for at, outcome in workers.measure(folder / job, [entry.source for entry in entries]):
+        sources = [entry.source for entry in entries]
+        for at, outcome in workers.measure(folder / job, sources, launches=MANY_LAUNCHES):
             ending = {"outcome": encode(outcome), "at": round(time.time(), 3)}
             record = json.loads(entries[at].record) | ending
             _append(results, json.dumps(record, separators=(",", ":")))

@@ -76,7 +76,7 @@ class Worker:
             for at, tensor in enumerate(self._job.inputs)
         ]
 
-    def measure(self, job: str, source: str, samples: int) -> Any:
+    def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """The outcome of a module with `launch` and `empty`, as JSON values.
 
         With no samples, it has no times.

@@ -42,15 +42,15 @@ class Checker(ABC):
     @abstractmethod
     def times_us(self, call: Callable[[], object], samples: int) -> list[float]: ...
 
-    def measure(self, job: str, source: str, samples: int) -> Any:
+    def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """The outcome, as JSON values. With no samples, it has no times."""
-        launches = Launches.of(source)
+        table = Launches.of(source)
         for folder in cases_of(job):
             self.load(folder)
-            written = {t.name: self.upload(_fenced(t)) for t in launches.outputs + launches.scratch}
+            written = {t.name: self.upload(_fenced(t)) for t in table.outputs + table.scratch}
             call = self.bind(source, self.inputs | written)
             call()
-            verdict = self._verdict(launches, {k: self.download(v) for k, v in written.items()})
+            verdict = self._verdict(table, {k: self.download(v) for k, v in written.items()})
             if isinstance(verdict, str):
                 self._folder = ""  # It may have spoilt its inputs.
                 return encode(Outcome(Status.WRONG, self.source, reason=verdict))

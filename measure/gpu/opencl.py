@@ -39,7 +39,7 @@ class Worker(Checker):
         self._context = cl.Context([_cpu(cl)])
         self._queue = cl.CommandQueue(self._context)
 
-    def measure(self, job: str, source: str, samples: int) -> Any:
+    def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """PoCL's optimiser may take one thread's guard for the whole block's, after a loop with
         barriers. So a kernel is wrong only if it is so unoptimised too, which is far slower."""
         for options in self.builds:

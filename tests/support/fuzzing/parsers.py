@@ -254,7 +254,7 @@ class Fuzzer:
         """Up to the device, where a candidate's faults are its outcome. Returns how many ran."""
         path, sent = self._write("job.zip", content), []
 
-        def measure(job, sources):
+        def measure(job, sources, launches):
             assert job.resolve().is_relative_to(Path("case").resolve()), job
             sent.extend(sources)
             return [(at, timed(1.0)) for at in range(len(sources))]
