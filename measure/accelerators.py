@@ -1,8 +1,8 @@
 """The targets of GPUs and NPUs."""
 
 from measure.ascend.chips import ascend_target
+from measure.discovery import Devices
 from measure.gpu.chips import CHIPS, gpu_target
-from measure.remote import Devices
 from nltsp.errors import InputError
 from nltsp.target import Target
 

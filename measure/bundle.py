@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from measure.remote import carry_code
+from measure.carried import carry_code
 from measure.routes import ROUTES
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.errors import InputError

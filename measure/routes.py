@@ -6,12 +6,13 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Route:
-    """How one kind of device is reached: the worker's module, and words for messages.
+    """How one kind of device is reached: its `Worker`'s and `Probe`'s modules, and words.
 
     Any of `files` under /dev shows that a machine has such a device. `variable` chooses them.
     """
 
     module: str
+    probe: str
     noun: str
     needs: str
     choosing: str = ""
@@ -26,6 +27,7 @@ class Route:
 ROUTES = {
     "ascend": Route(
         "measure.ascend.npu",
+        "measure.ascend.npu",
         "NPU",
         "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
         "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
@@ -34,6 +36,7 @@ ROUTES = {
     ),
     "cuda": Route(
         "measure.gpu.worker",
+        "measure.gpu.probe",
         "GPU",
         "NVIDIA's driver (see `nvidia-smi`), and a torch that is built for CUDA",
         "Choose them with CUDA_VISIBLE_DEVICES.",
@@ -43,6 +46,7 @@ ROUTES = {
     ),
     "rocm": Route(
         "measure.gpu.worker",
+        "measure.gpu.probe",
         "GPU",
         "AMD's driver (see `rocminfo`), and a torch that is built for ROCm",
         "Choose them with HIP_VISIBLE_DEVICES.",
@@ -51,6 +55,7 @@ ROUTES = {
         "HIP_VISIBLE_DEVICES",
     ),
     "opencl": Route(
+        "measure.gpu.opencl",
         "measure.gpu.opencl",
         "OpenCL device",
         "pyopencl, and a driver: pip install pyopencl; apt install pocl-opencl-icd",

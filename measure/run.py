@@ -12,7 +12,8 @@ from itertools import groupby
 from pathlib import Path
 
 from measure.bundle import Bundle, Entry, identity, results_path
-from measure.remote import MANY_LAUNCHES, Devices, Workers
+from measure.discovery import Devices
+from measure.remote import MANY_LAUNCHES, Workers
 from measure.scratch import scratch_folder
 from nltsp.codec import encode
 from nltsp.errors import InputError, TuningError, check_number

@@ -28,14 +28,16 @@ from measure.ascend.chips import ascend_target
 from measure.ascend.device import interpreters
 from measure.ascend.interpreter import Interpreter
 from measure.ascend.source import launches
+from measure.carried import carry_code
 from measure.cpu.chips import cpu_target, runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
+from measure.discovery import Devices
 from measure.gpu.chips import CHIPS, gpu_target
 from measure.gpu.values import ARRAY_TYPES
 from measure.job import write_job
 from measure.pool import Failure
-from measure.remote import Devices, Workers, carry_code
+from measure.remote import Workers
 from measure.sources import source_of
 from nltsp.errors import InputError
 from nltsp.nest import Nest

@@ -14,7 +14,7 @@ import psutil
 
 from measure.cpu.operands import given_examples
 from measure.device import Site
-from measure.remote import Devices
+from measure.discovery import Devices
 from nltsp.errors import InputError, check_number
 from nltsp.files import cache_folder, user_path
 from nltsp.models.files import resolve

@@ -11,14 +11,16 @@ from typing import Any
 from measure.accelerators import named_target, target_of
 from measure.ascend import tools
 from measure.ascend.device import EstimatedDevice
+from measure.carried import carry_code
 from measure.cpu.chips import CHIPS, cpu_target
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
 from measure.device import Device
+from measure.discovery import Devices
 from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.gpu.device import CompiledDevice
 from measure.predicted import PredictedDevice
-from measure.remote import Devices, Workers, carry_code
+from measure.remote import Workers
 from measure.remote_device import RemoteDevice
 from measure.routes import ROUTES
 from measure.scratch import scratch_folder

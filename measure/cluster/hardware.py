@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from measure.accelerators import target_of
+from measure.carried import carry_code
 from measure.cpu.chips import cpu_target, is_here, system_file
-from measure.remote import Devices, carry_code
+from measure.discovery import Devices
 from measure.routes import ROUTES
 from measure.scratch import scratch_folder
 from nltsp.errors import InputError

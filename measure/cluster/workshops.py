@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from measure.carried import carry_code
 from measure.cpu.device import CpuDevice
 from measure.cpu.interface import Interface
 from measure.cpu.run import Built
 from measure.cpu.workers import Builders, CpuWorkers
+from measure.discovery import Devices
 from measure.gpu.compilers import Compiler
 from measure.pool import Failure
-from measure.remote import Devices, Workers, carry_code
+from measure.remote import Workers
 from measure.remote_device import RemoteDevice
 from measure.sources import source_of
 from measure.verify import Problem

@@ -6,9 +6,9 @@ from pathlib import Path
 from measure.ascend.chips import ascend_target
 from measure.cpu.chips import cpu_target
 from measure.cpus import available_cpus
+from measure.discovery import Devices
 from measure.doctor.check import Check
 from measure.gpu.chips import gpu_target
-from measure.remote import Devices
 from measure.routes import ROUTES
 from nltsp.errors import InputError, byte_size
 from nltsp.outcome import Source

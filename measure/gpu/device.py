@@ -7,13 +7,15 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from measure.carried import carry_code
 from measure.cpus import available_cpus
+from measure.discovery import Devices
 from measure.gpu.compilers import Built, Compiler
 from measure.gpu.printer import module_text
 from measure.job import harder_failure, write_job
 from measure.pool import Failure
 from measure.predicted import PredictedDevice
-from measure.remote import Devices, Workers, carry_code
+from measure.remote import Workers
 from measure.routes import ROUTES
 from measure.verify import KINDS, Case, Problem
 from nltsp.errors import TuningError

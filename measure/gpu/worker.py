@@ -13,27 +13,18 @@ from statistics import median
 from typing import Any
 
 from measure.arrays import Array
+from measure.carried import BUILT
 from measure.gpu import compilers
 from measure.gpu.checking import MARGIN_BYTES, Checker
-from measure.gpu.driver import Module, chip_of, torch_with_gpus
+from measure.gpu.driver import Module
 from measure.gpu.launches import Launches
 from measure.pool import Failure
-from measure.remote import BUILT
 from nltsp.errors import TuningError
 from nltsp.outcome import Source
 
 _FLUSH_BYTES = 512 << 20  # more than any L2
 # Flushes that are queued first, so that the GPU never waits for the host between two events.
 _HEAD_START = 30
-
-
-class Probe:
-    def devices(self, kind: str) -> tuple[list[str], str, str, int]:
-        """The name of each GPU, the source of its times, and the first one's chip and cores."""
-        cuda = torch_with_gpus(kind).cuda
-        found = [cuda.get_device_properties(at) for at in range(cuda.device_count())]
-        first = chip_of(found[0]), found[0].multi_processor_count
-        return [each.name for each in found], Source.MEASURED.value, *first
 
 
 class Worker(Checker):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from measure.carried import carry_code
 from measure.doctor import compilers, devices, noise
 from measure.doctor.versions import PACKAGES
-from measure.remote import carry_code
 from tests.support.runs import ROOT, environment
 
 TORCH_WITH_GPUS = """

@@ -15,7 +15,7 @@ from tvm import te, topi
 
 import tuner
 from measure.ascend.chips import ascend_target
-from measure.remote import Devices
+from measure.discovery import Devices
 from measure.remote_device import RemoteDevice
 from nltsp import InputError
 from nltsp.outcome import Source, Status

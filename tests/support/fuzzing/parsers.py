@@ -23,8 +23,8 @@ import numpy as np
 import tuner
 from measure import run
 from measure.bundle import results_path
+from measure.discovery import Devices
 from measure.gpu.launches import Launches
-from measure.remote import Devices
 from measure.rpc import tracker
 from nltsp import Scorer
 from nltsp.codec import encode
