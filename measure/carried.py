@@ -11,8 +11,8 @@ from nltsp.files import user_path
 
 _CARRIED = {
     "nltsp": "__init__ codec errors files index lines outcome terminal value",
-    "measure": "__init__ arrays bundle carried compare cpus discovery inputs job pool remote "
-    "routes run scratch serve verify",
+    "measure": "__init__ arrays bundle carried compare conveyor cpus discovery inputs job pool "
+    "remote routes run scratch serve verify",
     "measure/ascend": "__init__ events npu",
     "measure/gpu": "__init__ checking compilers driver launches opencl opencl.h probe worker",
 }

@@ -17,6 +17,7 @@ import numpy as np
 from measure.arrays import Array
 from measure.inputs import is_float
 
+POISON_BYTE = 0xA5  # of integers that a kernel has yet to write
 _CHUNK, _SAMPLE = 1 << 16, 1 << 14
 # Values that lie this factor above all the others are a mask, and say nothing of the others' size.
 _GAP = 64
@@ -161,7 +162,7 @@ def poison(array: Array) -> None:
     if is_float(array):
         array.fill(np.nan)
     else:
-        array.reshape(-1).view(np.uint8).fill(0xA5)
+        array.reshape(-1).view(np.uint8).fill(POISON_BYTE)
 
 
 def _has_poison(array: Array) -> bool:

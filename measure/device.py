@@ -1,6 +1,7 @@
 """The harness's interface: what the search asks of any device, and where devices are."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -55,10 +56,21 @@ class Links(Protocol):
         """The library of a program that `choose` has passed."""
 
 
+@dataclass(frozen=True)
+class PeerTimes:
+    """Of torch's own operator on a GPU.
+
+    `exact_us` is with TF32 off, as our kernels are. In float32, `usual_us` is as torch comes.
+    """
+
+    exact_us: float
+    usual_us: float | None = None
+
+
 @runtime_checkable
 class HasPeer(Protocol):
-    def peer_us(self, operators: Sequence[str]) -> float | None:
-        """The least time of torch's own operators on a GPU, given as source, if it can be had."""
+    def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
+        """The least times of torch's own operators on a GPU, given as source, if any ran."""
 
 
 @runtime_checkable

@@ -120,24 +120,30 @@ class Job:
         for each in [folder.parent] * bool(about.about) + [folder]:
             with np.load(each / "arrays.npz", allow_pickle=False) as file:
                 self._arrays |= {k: file[k] for k in file if each == folder or "input" in k}
-        self.inputs, self.varying = about.inputs, about.varying
+        self.inputs, self.outputs, self.varying = about.inputs, about.outputs, about.varying
+        self.precision = about.precision
         bounds = [tensor.shape[0] for tensor in about.inputs if tensor.name in about.varying]
         self.sizes: list[int | None] = [max(bounds[0] - 5, 1), bounds[0]] if bounds else [None]
 
     def values(self, position: int) -> Array:
         return np.resize(self._arrays[f"input{position}"], self.inputs[position].shape)
 
+    def expected(self, at: int, size: int | None = None) -> Expected:
+        """The right values of the output at this position. They always name their rows."""
+        arrays = self._arrays
+        kept = arrays[f"rows{at}"] < size if size else slice(None)
+        values, rows = arrays[f"values{at}"][kept], arrays[f"rows{at}"][kept]
+        slack = arrays[f"slack{at}"][kept] if f"slack{at}" in arrays else None
+        return Expected(values, rows, self._about.axis, slack, float(arrays.get(f"least{at}", 0)))
+
     def judge(self, outputs: list[Array], size: int | None) -> float | str:
         """The error of these outputs, or why they are wrong."""
-        about, arrays, errors = self._about, self._arrays, []
+        about, errors = self._about, []
         for at, (output, tensor) in enumerate(zip(outputs, about.outputs, strict=True)):
-            kept = arrays[f"rows{at}"] < size if size else slice(None)
-            values, rows = arrays[f"values{at}"][kept], arrays[f"rows{at}"][kept]
-            slack = arrays[f"slack{at}"][kept] if f"slack{at}" in arrays else None
-            expected = Expected(values, rows, about.axis, slack, float(arrays.get(f"least{at}", 0)))
+            expected = self.expected(at, size)
             if about.about:
                 # The other rows may be NaN by right.
-                output = rows_of(output, rows, about.axis)
+                output = rows_of(output, expected.rows, about.axis)
                 expected = replace(expected, rows=None, axis=-1)
             errors.append(max_error(output, expected, tensor.dtype))
         return worst(about.outputs, errors, about.precision, about.about)

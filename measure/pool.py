@@ -81,11 +81,14 @@ def full_disk(place: object) -> TuningError:
 
 
 class Pool:
-    """Workers start at once, in the background. One that fails a call is replaced."""
+    """Workers start at once, in the background. One that fails a call is replaced.
 
-    def __init__(self, recipe: Recipe, size: int, folder: Path) -> None:
-        self._recipe, self._folder = recipe, folder
-        self._workers = [_Worker(recipe, folder, number) for number in range(size)]
+    They are numbered from `first`.
+    """
+
+    def __init__(self, recipe: Recipe, size: int, folder: Path, first: int = 0) -> None:
+        self._recipe, self._folder, self._is_interrupted = recipe, folder, False
+        self._workers = [_Worker(recipe, folder, first + number) for number in range(size)]
 
     def map(
         self,
@@ -105,7 +108,7 @@ class Pool:
         waiting, retried = deque(enumerate(calls)), set[int]()
         end = math.inf if self._recipe.device else deadline + _OVERRUN_S
         try:
-            while time.monotonic() < end:
+            while self._has_until(end):
                 if time.monotonic() >= deadline:
                     waiting.clear()
                 self._workers = [self._sound(worker) for worker in self._workers]
@@ -144,16 +147,23 @@ class Pool:
 
     def wait_until_ready(self, deadline: float = math.inf) -> None:
         """Return once no worker is still starting, and so using a core."""
-        while time.monotonic() < deadline and (
+        while self._has_until(deadline) and (
             starting := [w for w in self._workers if w.alive and not w.idle]
         ):
             wait([w.connection for w in starting], min(_POLL_S, deadline - time.monotonic()))
             for worker in starting:
                 worker.poll()
 
+    def interrupt(self) -> None:
+        """Make the thread that is waiting for this pool give up, so that it can be closed."""
+        self._is_interrupted = True
+
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
+
+    def _has_until(self, deadline: float) -> bool:
+        return time.monotonic() < deadline and not self._is_interrupted
 
     def _sound(self, worker: _Worker) -> _Worker:
         """The worker, or a new one if it has been stopped or was killed between calls."""

@@ -11,12 +11,15 @@ import math
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from measure.carried import BUILT, recipe_under
+from measure.conveyor import Call, Conveyor, finished
 from measure.cpus import available_cpus
 from measure.discovery import Devices
 from measure.pool import Failure, Pool
@@ -29,38 +32,54 @@ logger = logging.getLogger(__name__)
 # The first launch of all also builds the vendor's launcher with a C++ compiler.
 TIMEOUT_S = 120.0
 MAX_COMPILERS = 32
+_SAMPLES = 5
 # How many launches of a candidate are checked. A race may show in only one launch of ten.
 FEW_LAUNCHES, MANY_LAUNCHES = 2, 64
 
 
 class Workers:
-    """One on each device, or on each that is `visible`. One that hangs or faults is replaced."""
+    """One on each device, or on each that is `visible`. One that hangs or faults is replaced.
+
+    Several threads may use them at once. `backlog` is how many trials keep them all busy.
+    """
 
     def __init__(
         self, devices: Devices, code: Path, timeout_s: float | None, visible: str = ""
     ) -> None:
         self.devices, self._timeout_s = devices, timeout_s or TIMEOUT_S
         self._compiler, self._built = devices.compiler(), code / BUILT
-        self._at_once = min(available_cpus(), MAX_COMPILERS)
-        self.batch_size = max(6, 2 * devices.count, self._at_once * bool(self._compiler))
+        # A worker needs a core, to keep ahead of the launches that it times.
+        compilers = min(max(available_cpus() - devices.count, 2), MAX_COMPILERS)
+        compilers *= bool(self._compiler)
+        self.batch_size = max(6, 2 * devices.count, compilers)
+        self.backlog = self.batch_size + devices.count if compilers else 0
         recipe = recipe_under(devices.python, f"{ROUTES[devices.kind].module}:Worker", code)
         chosen = {ROUTES[devices.kind].variable: visible} if visible else {}
-        self._pool = Pool(replace(recipe, device=True, environment=chosen), devices.count, code)
+        recipe = replace(recipe, device=True, environment=chosen)
+        pools = [Pool(recipe, 1, code, number) for number in range(devices.count)]
+        self._conveyor = Conveyor(pools, compilers)
 
     def measure(
         self,
         job: Path,
         sources: Sequence[str],
-        samples: int = 5,
+        samples: int = _SAMPLES,
         deadline: float = math.inf,
         launches: int = FEW_LAUNCHES,
     ) -> Iterator[tuple[int, Outcome]]:
         """None starts after the deadline, and one that has started is let finish."""
-        for at, result in self._results(job, sources, samples, deadline, launches):
-            if isinstance(result, Failure):
-                yield at, Outcome(result.status, self.devices.source, reason=result.reason)
-            else:
-                yield at, decode(Outcome, result)
+        calls = [self._measuring(job, source, samples, launches) for source in sources]
+        return ((at, self.outcome(result)) for at, result in self._results(calls, deadline))
+
+    def begin(self, job: Path, source: str) -> Future[Any]:
+        """A trial that goes on by itself, behind all that is waited for."""
+        return self._conveyor.submit(self._measuring(job, source, _SAMPLES, FEW_LAUNCHES), True)
+
+    def outcome(self, result: Any) -> Outcome:
+        """Of a trial's result."""
+        if isinstance(result, Failure):
+            return Outcome(result.status, self.devices.source, reason=result.reason)
+        return decode(Outcome, result)
 
     @contextmanager
     def adopted(self, parcels: Sequence[tuple[str, dict[str, bytes]]]) -> Iterator[None]:
@@ -71,36 +90,32 @@ class Workers:
         yield
         shutil.rmtree(self._built, ignore_errors=True)
 
-    def peer_us(self, job: Path, operators: Sequence[str], samples: int) -> float | None:
-        result = self._pool.call("peer", str(job), operators, samples, timeout_s=self._timeout_s)
-        if isinstance(result, Failure):
+    def peer_us(self, job: Path, operators: Sequence[str], samples: int) -> list[float]:
+        """What a GPU worker's `peer` gives, or nothing. Its libraries can take long to load."""
+        call = Call("peer", (str(job), operators, samples), max(self._timeout_s, TIMEOUT_S))
+        if isinstance(result := self._conveyor.submit(call).result(), Failure):
             logger.warning("PyTorch's operator could not be timed: %s", result.reason)
-            return None
-        return float(result)
+            return []
+        return list(result)
 
     def trials(self, packages: Sequence[Path], function: str) -> Iterator[tuple[int, Any]]:
         """On NPUs: each one's position, and the result or `Failure` of its `trial.function`."""
-        return self._pool.map(
-            "trial", [(str(each), function) for each in packages], self._timeout_s
-        )
+        calls = [Call("trial", (str(each), function), self._timeout_s) for each in packages]
+        return self._results(calls, math.inf)
 
     def close(self) -> None:
-        self._pool.close()
+        self._conveyor.close()
 
-    def _results(
-        self, job: Path, sources: Sequence[str], samples: int, deadline: float, launches: int
-    ) -> Iterator[tuple[int, Any]]:
-        """Compiling takes far longer than measuring, so all that is compiled is measured."""
-        calls = [(str(job), source, samples, launches) for source in sources]
-        if not self._compiler:
-            yield from self._pool.map("measure", calls, self._timeout_s, deadline)
+    def _measuring(self, job: Path, source: str, samples: int, launches: int) -> Call:
+        build = partial(self._compiler.build, source, self._built) if self._compiler else None
+        return Call("measure", (str(job), source, samples, launches), self._timeout_s, build)
+
+    def _results(self, calls: Sequence[Call], deadline: float) -> Iterator[tuple[int, Any]]:
+        if time.monotonic() >= deadline:
             return
-        for start in range(0, len(sources), self._at_once):
-            if time.monotonic() >= deadline:
-                return
-            wave = self._compiler.build_all(sources[start : start + self._at_once], self._built)
-            built = dict(enumerate(wave, start))
-            yield from ((at, each) for at, each in built.items() if isinstance(each, Failure))
-            ready = [at for at, each in built.items() if not isinstance(each, Failure)]
-            measured = self._pool.map("measure", [calls[at] for at in ready], self._timeout_s)
-            yield from ((ready[number], result) for number, result in measured)
+        positions = {self._conveyor.submit(call): at for at, call in enumerate(calls)}
+        try:
+            yield from finished(positions, deadline)
+        finally:
+            for future in positions:
+                future.cancel()

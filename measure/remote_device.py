@@ -3,9 +3,13 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from measure.conveyor import finished
+from measure.device import PeerTimes
 from measure.job import harder_failure, write_job
 from measure.remote import MANY_LAUNCHES, Workers
 from measure.sources import source_of
@@ -25,7 +29,7 @@ def closing_seconds(target: Target, best_us: float, budget_s: float) -> float:
 
 
 class RemoteDevice:
-    """The workers are its caller's, and go on to the next problem."""
+    """The workers are its caller's, and go on to the next problem. On GPUs it works ahead."""
 
     may_abandon = False
 
@@ -35,19 +39,43 @@ class RemoteDevice:
         self._problem, self._target, self._workers = problem, target, workers
         self.source, self.batch_size = workers.devices.source, workers.batch_size
         self._job, self._trials = folder / "job", dict[Nest, Outcome]()
-        self._has_tried = False
+        self.backlog, self._has_tried = workers.backlog, False
+        self._under_way: dict[Nest, Future[Any]] = {}
         self._first = write_job(problem, self._job, seed)
 
     def measure(
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
         """The first trial is waited for: a worker's cold start can outlast a short budget."""
-        deadline = deadline if self._has_tried or best_us else math.inf
-        for at, outcome in self._workers.measure(self._job, self._sources(programs), 5, deadline):
-            self._has_tried, latency_us = True, outcome.latency_us
-            if latency_us and latency_us <= _CONTENDING * (best_us or math.inf):
-                self._trials[programs[at]], best_us = outcome, min(latency_us, best_us or math.inf)
+        before, self._under_way, positions = self._under_way, {}, dict[Future[Any], int]()
+        is_first = not (self._has_tried or best_us) and deadline > 0
+        for at, program in enumerate(programs):
+            future = before.pop(program, None)
+            if future is None and (is_first or time.monotonic() < deadline):
+                future = self._workers.begin(self._job, self._source(program))
+            if future:
+                self._under_way[program], positions[future] = future, at
+        for future in before.values():
+            future.cancel()
+        return self._outcomes(programs, positions, best_us or math.inf, deadline, is_first)
+
+    def _outcomes(
+        self,
+        programs: Sequence[Nest],
+        positions: dict[Future[Any], int],
+        best_us: float,
+        deadline: float,
+        is_first: bool,
+    ) -> Iterator[tuple[int, Outcome]]:
+        if is_first:
+            wait(positions, return_when=FIRST_COMPLETED)
+        for at, result in finished(positions, deadline):
+            self._has_tried, outcome = True, self._workers.outcome(result)
+            self._under_way.pop(programs[at], None)
+            if (latency_us := outcome.latency_us) and latency_us <= _CONTENDING * best_us:
+                self._trials[programs[at]], best_us = outcome, min(latency_us, best_us)
             yield at, outcome
+        self.close()
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
         return closing_seconds(self._target, best_us, budget_s)
@@ -57,9 +85,10 @@ class RemoteDevice:
 
         The winner is always checked on the harder kinds of input.
         """
+        self.close()
         tried = finalists[0] in self._trials
         deadline = time.monotonic() + seconds if tried else math.inf
-        sources = self._sources(finalists[:_FINALISTS])
+        sources = [*map(self._source, finalists[:_FINALISTS])]
         found = dict(
             self._workers.measure(self._job, sources, _FINAL_SAMPLES, deadline, MANY_LAUNCHES)
         )
@@ -77,11 +106,14 @@ class RemoteDevice:
         ((_, outcome),) = self._workers.measure(job, [source], samples=0)
         return outcome
 
-    def peer_us(self, operators: Sequence[str]) -> float | None:
-        return self._workers.peer_us(self._job, operators, _FINAL_SAMPLES)
+    def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
+        times = self._workers.peer_us(self._job, operators, _FINAL_SAMPLES)
+        return PeerTimes(*times) if times else None
 
     def close(self) -> None:
-        pass
+        """It drops the trials that have not begun."""
+        while self._under_way:
+            self._under_way.popitem()[1].cancel()
 
-    def _sources(self, programs: Sequence[Nest]) -> list[str]:
-        return [source_of(program, self._problem, self._target) for program in programs]
+    def _source(self, program: Nest) -> str:
+        return source_of(program, self._problem, self._target)

@@ -116,7 +116,8 @@ def _tune(
         search.run()
         chosen = search.choose(1)
         records += history.records
-        peer_us = workload.in_torch and device.peer_us(workload.in_torch.in_each_layout())
+        peer = workload.in_torch and device.peer_us(workload.in_torch.in_each_layout())
+        peer_us = peer and peer.exact_us
     failed = [record.outcome.reason for record in history.records if not record.latency_us]
     if not (chosen and (ours_us := chosen[1].latency_us) and peer_us):
         raise NltspError(failed[0] if failed and not chosen else "torch's operator failed")

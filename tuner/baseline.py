@@ -1,14 +1,16 @@
-"""Time PyTorch's own operator on this machine's CPU, to put a kernel's time in perspective."""
+"""Time PyTorch's own operator on this CPU or on a GPU, to put a kernel's time in perspective."""
 
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
+from measure.device import HasPeer, PeerTimes
 from measure.inputs import Kind, fill
 from measure.timing import in_turns
 from tuner.kernel import Kernel
 from tuner.request import Request
+from tuner.workloads.workload import Workload
 
 _SECONDS = 0.4
 # Past this, one call of PyTorch's could take a sizeable part of the budget.
@@ -33,6 +35,13 @@ def seconds_needed(request: Request, best_us: float) -> float:
 def _is_wanted(request: Request) -> bool:
     is_elsewhere = request.target.is_gpu or request.site
     return request.workload.problem.flops <= _MAX_FLOPS and not is_elsewhere
+
+
+def baseline_on_gpu(device: HasPeer, workload: Workload) -> PeerTimes | None:
+    """PyTorch multiplies no integers there."""
+    if workload.in_torch is None or "int" in workload.problem.inputs[0].dtype:
+        return None
+    return device.peer_us(workload.in_torch.in_each_layout())
 
 
 def measure_baseline(request: Request) -> Baseline | None:

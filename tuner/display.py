@@ -97,7 +97,8 @@ def facts(request: Request, result: Result, baseline: Baseline | None, budget: B
     ]
     peers = {
         "PyTorch on this CPU": baseline and baseline.latency_us,
-        "PyTorch on this GPU": result.findings[-1].peer_us,
+        "PyTorch on this GPU": (peer := result.findings[-1].peer) and peer.exact_us,
+        "PyTorch on this GPU, with TF32 as it comes": peer and peer.usual_us,
     }
     workloads = request.workload.buckets or (request.workload,)
     tasks = [*map(task_facts, range(len(workloads)), workloads, result.findings)]
@@ -118,10 +119,15 @@ def _time_rows(
     if (plain := result.findings[-1].plain) and (plain_us := plain.record.latency_us):
         yield "", "That is Winograd's, which a call uses where it does the weights no harm."
         yield "plain", f"{speed(plain_us, flops)}, by {plain.record.sketch}, for any other weights"
-    if (peer_us := result.findings[-1].peer_us) and outcome.latency_us:
+    if (peer := result.findings[-1].peer) and outcome.latency_us:
         where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
-        yield "PyTorch", f"{speed(peer_us, flops)}, {where}"
-        yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer_us)
+        yield (
+            "PyTorch",
+            f"{speed(peer.exact_us, flops)}, {where}" + ", TF32 off" * bool(peer.usual_us),
+        )
+        yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer.exact_us)
+        if peer.usual_us:
+            yield "", f"{speed(peer.usual_us, flops)} as it comes, which lets convolutions use TF32"
     for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
         if latency_us := shown(finding.best[0][1].outcome).latency_us:
             sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
@@ -190,7 +196,8 @@ def as_json(
         "plain_latency_us": plain and plain.record.latency_us,
         "max_error": outcome.max_error,
         "torch_cpu_latency_us": baseline and round(baseline.latency_us, 3),
-        "torch_gpu_latency_us": result.findings[-1].peer_us,
+        "torch_gpu_latency_us": (peer := result.findings[-1].peer) and peer.exact_us,
+        "torch_gpu_default_latency_us": peer and (peer.usual_us or peer.exact_us),
         "sketch": result.record.sketch,
         "decisions": result.record.decisions,
         "trials": result.trials,

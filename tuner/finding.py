@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from measure.cpu.interface import Interface
+from measure.device import PeerTimes
 from nltsp.record import Record
 from nltsp.sketch import Candidate
 from tuner.history import History
@@ -23,7 +24,7 @@ class Finding:
     """`best` starts with the winner. Each has the record of its last check.
 
     A winner for the CPU comes with its `library`. One for a
-    GPU may come with its `assembly`, and with the time of torch's operator there.
+    GPU may come with its `assembly`, and with the times of torch's operator there.
     """
 
     best: list[tuple[Candidate, Record]]
@@ -33,5 +34,5 @@ class Finding:
     ranker: Ranker
     library: tuple[bytes, Interface] | None = None
     assembly: str = ""
-    peer_us: float | None = None
+    peer: PeerTimes | None = None
     plain: PlainKernel | None = None

@@ -26,6 +26,7 @@ from nltsp.nest import Nest
 from nltsp.outcome import Source, Status
 from nltsp.record import Record
 from tuner import bundles, store
+from tuner.baseline import baseline_on_gpu
 from tuner.budget import Budget
 from tuner.finding import Finding
 from tuner.folder import SOURCE_FILES, export, kept_export, open_logs
@@ -176,7 +177,7 @@ def _search(
             raise TuningError(_why_nothing(space, history.new, stopped))
         if history.new and not hurried:
             ranker.model.update(history.records)  # For the model that is saved.
-        best, library, assembly, peer_us, plain = [chosen], None, "", None, None
+        best, library, assembly, peer, plain = [chosen], None, "", None, None
         if isinstance(device, Links):
             library = device.library(chosen[0].program)
             if is_winograd(chosen[0].sketch) and not (plain := beside.kernel()):
@@ -184,8 +185,8 @@ def _search(
         elif isinstance(device, CompiledDevice) and isinstance(chosen[0].program, Nest):
             assembly = device.assembly(chosen[0].program)
         elif target.is_gpu:
-            if isinstance(device, HasPeer) and workload.in_torch and not hurried:
-                peer_us = device.peer_us(workload.in_torch.in_each_layout())
+            if isinstance(device, HasPeer) and not hurried:
+                peer = baseline_on_gpu(device, workload)
         elif not hurried:
             try:
                 best += search.runners_up(chosen[0], len(SOURCE_FILES) - 1)
@@ -193,9 +194,7 @@ def _search(
                 stopped = INTERRUPTED
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
-    return Finding(
-        recorded, is_default, stopped, history, ranker, library, assembly, peer_us, plain
-    )
+    return Finding(recorded, is_default, stopped, history, ranker, library, assembly, peer, plain)
 
 
 def _until_stopped(run: Callable[[], str], history: History) -> str:

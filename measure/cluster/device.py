@@ -7,6 +7,7 @@ from typing import Any
 from measure.cluster.farm import Farm, Work
 from measure.cpu.device import CpuDevice
 from measure.cpu.interface import Interface
+from measure.device import PeerTimes
 from measure.pool import Failure
 from measure.remote_device import closing_seconds
 from nltsp.outcome import Outcome, Source
@@ -57,8 +58,8 @@ class FarmDevice:
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         return dict(self._errand("choose", finalists, self._parcels(finalists), seconds))
 
-    def peer_us(self, operators: Sequence[str]) -> float | None:
-        found: float | None = self._errand("peer_us", operators)
+    def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
+        found: PeerTimes | None = self._errand("peer_us", operators)
         return found
 
     def _outcomes(self, waiting: dict[Work, int], deadline: float) -> Iterator[tuple[int, Outcome]]:

@@ -12,6 +12,7 @@ from measure.cpu.device import CpuDevice
 from measure.cpu.interface import Interface
 from measure.cpu.run import Built
 from measure.cpu.workers import Builders, CpuWorkers
+from measure.device import PeerTimes
 from measure.discovery import Devices
 from measure.gpu.compilers import Compiler
 from measure.pool import Failure
@@ -156,7 +157,7 @@ class AcceleratorTiming(Workshop):
         with self._workers.adopted([*filter(None, parcels)]):
             return self._device(number).choose(finalists, seconds)
 
-    def peer_us(self, number: int, operators: Sequence[str]) -> float | None:
+    def peer_us(self, number: int, operators: Sequence[str]) -> PeerTimes | None:
         return self._device(number).peer_us(operators)
 
     def close(self) -> None:

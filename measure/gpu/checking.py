@@ -5,15 +5,19 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from measure.arrays import Array, Tensor
-from measure.compare import poison
+from measure.compare import POISON_BYTE
 from measure.gpu.launches import Launches
 from measure.job import Job, cases_of
 from nltsp.codec import encode
@@ -21,13 +25,44 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 
 # On either side of each array. Its bytes are NaNs, so a stray read shows as a stray write does.
 MARGIN_BYTES, _MARK = 4096, 0xFF
+INSIDE = slice(MARGIN_BYTES, -MARGIN_BYTES)
+LAUNCHES_IN_A_SAMPLE = 3
+# Timing may take this long for each launch that is to be checked, so a slow trial is cut short.
+_TIMING_US = 5000
+_CHECKING_S = 2.0
+# The jobs whose inputs stay on the device, beside the one in hand.
+_KEPT_JOBS, _KEPT_BYTES = 64, 1 << 30
+
+# What is done before and after each launch.
+Around = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A job with its fenced inputs on the device. A worker may keep its right values there too."""
+
+    job: Job
+    inputs: dict[str, Any]
+    expected: list[Any] = field(default_factory=list)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.size_bytes for tensor in self.job.inputs + self.job.outputs)
 
 
 class Checker(ABC):
-    """Its methods take and return builtins. A fault raises, and the process is then of no use."""
+    """Its methods take and return builtins. A fault raises, and the process is then of no use.
+
+    The device's arrays hold bytes, and are sliced, assigned and compared as numpy's are.
+    """
 
     source: Source
-    _folder = ""
+
+    def __init__(self) -> None:
+        self._loaded: dict[tuple[str, int], Loaded] = {}
+
+    @abstractmethod
+    def empty(self, size_bytes: int) -> Any: ...
 
     @abstractmethod
     def upload(self, raw: Array) -> Any: ...
@@ -40,48 +75,127 @@ class Checker(ABC):
         """A call of the source's kernels, on what lies between these arrays' margins."""
 
     @abstractmethod
-    def times_us(self, call: Callable[[], object], samples: int) -> list[float]: ...
+    def finish(self) -> None:
+        """Return once the device has done all that it was given."""
+
+    @abstractmethod
+    def times_us(self, call: Callable[[], object], count: int, around: Around) -> list[float]:
+        """The time of each of up to `count` calls, without what is done `around` them."""
+
+    def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
+        """The error of these outputs, which have no margins, or why they are wrong."""
+        pairs = zip(map(self.download, outputs), loaded.job.outputs, strict=True)
+        return loaded.job.judge([raw.view(t.dtype).reshape(t.shape) for raw, t in pairs], None)
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
-        """The outcome, as JSON values. With no samples, it has no times."""
+        """The outcome, as JSON values. With no samples, it has no times.
+
+        One launch is judged on each case. On the last, the other `launches` and every timed one
+        must then give the same bytes, because no kernel's order of summation depends on chance.
+        """
         table = Launches.of(source)
         for folder in cases_of(job):
-            self.load(folder)
-            written = {t.name: self.upload(_fenced(t)) for t in table.outputs + table.scratch}
-            call = self.bind(source, self.inputs | written)
-            call()
-            verdict = self._verdict(table, {k: self.download(v) for k, v in written.items()})
+            loaded, written = self.load(folder), _Written(self.empty, table)
+            call = self.bind(source, loaded.inputs | written.fenced)
+            took_us = self._wall_us(call)
+            verdict = written.complaint() or self.verdict(loaded, written.outputs)
             if isinstance(verdict, str):
-                self._folder = ""  # It may have spoilt its inputs.
-                return encode(Outcome(Status.WRONG, self.source, reason=verdict))
+                return self._wrong(verdict)
             error = verdict
-        times = tuple(float(f"{us:.5g}") for us in self.times_us(call, samples)) if samples else ()
+        end = time.monotonic() + _CHECKING_S
+        for _ in range(launches - 1 - bool(samples)):
+            with written.again():
+                call()
+            self.finish()
+            if time.monotonic() > end:
+                break
+        times = self._samples(call, samples, launches * _TIMING_US, took_us, written.again)
+        if reason := written.complaint():
+            return self._wrong(reason)
         verified = Verified.DEVICE if self.source is Source.MEASURED else Verified.INTERPRETER
         return encode(Outcome(Status.OK, self.source, times, verified, error))
 
-    def load(self, folder: str) -> None:
-        if folder != self._folder:
-            self._folder, self.job = folder, Job(Path(folder))
-            self.inputs = {
-                tensor.name: self.upload(_fenced(tensor, self.job.values(at)))
-                for at, tensor in enumerate(self.job.inputs)
-            }
+    def load(self, folder: str) -> Loaded:
+        key = folder, Path(folder, "job.json").stat().st_mtime_ns
+        if (loaded := self._loaded.pop(key, None)) is None:
+            kept = self._loaded
+            while len(kept) > _KEPT_JOBS or sum(e.size_bytes for e in kept.values()) > _KEPT_BYTES:
+                del kept[next(iter(kept))]
+            job = Job(Path(folder))
+            fenced = {t.name: _fenced(t, job.values(at)) for at, t in enumerate(job.inputs)}
+            loaded = Loaded(job, {name: self.upload(raw) for name, raw in fenced.items()})
+        self._loaded[key] = loaded
+        return loaded
 
-    def _verdict(self, launches: Launches, written: dict[str, Array]) -> float | str:
-        for raw in written.values():
-            if (raw[:MARGIN_BYTES] != _MARK).any() or (raw[-MARGIN_BYTES:] != _MARK).any():
-                return "it writes outside its arrays"
-        return self.job.judge([_inside(written[t.name], t) for t in launches.outputs], None)
+    def _wall_us(self, call: Callable[[], None]) -> float:
+        self.finish()
+        start = time.perf_counter()
+        call()
+        self.finish()
+        return 1e6 * (time.perf_counter() - start)
+
+    def _samples(
+        self, call: Callable[[], None], samples: int, limit_us: int, took_us: float, around: Around
+    ) -> tuple[float, ...]:
+        count = samples * LAUNCHES_IN_A_SAMPLE
+        if count * took_us > limit_us:
+            # The host may have been the slow one, so the device's own clock decides.
+            times = self.times_us(call, 1, around)
+            if (count := min(count, int(limit_us / max(times[0], 1)))) < 2:
+                return medians(times)
+        return medians(self.times_us(call, count, around)) if count else ()
+
+    def _wrong(self, reason: str) -> Any:
+        self._loaded.clear()  # It may have spoilt any inputs.
+        return encode(Outcome(Status.WRONG, self.source, reason=reason))
 
 
-def _fenced(tensor: Tensor, values: Array | None = None) -> Array:
+def medians(times_us: Sequence[float]) -> tuple[float, ...]:
+    """The samples that these launches make."""
+    starts = range(0, len(times_us), LAUNCHES_IN_A_SAMPLE)
+    return tuple(float(f"{median(times_us[at : at + LAUNCHES_IN_A_SAMPLE]):.5g}") for at in starts)
+
+
+class _Written:
+    """The arrays that a candidate writes. They are poisoned and compared on the device."""
+
+    def __init__(self, empty: Callable[[int], Any], table: Launches) -> None:
+        self._empty, self._tensors = empty, table.outputs + table.scratch
+        self.fenced = {t.name: empty(t.size_bytes + 2 * MARGIN_BYTES) for t in self._tensors}
+        for array in self.fenced.values():
+            array[:MARGIN_BYTES] = array[-MARGIN_BYTES:] = _MARK
+        self.outputs = [self.fenced[tensor.name][INSIDE] for tensor in table.outputs]
+        self._first: list[Any] = []
+        self._launches = 1
+        self._differing: Any = 0  # It stays on the device, so that no launch waits for the host.
+        self._poison()
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Around a further launch."""
+        for output in self.outputs[len(self._first) :]:
+            self._first.append(copy := self._empty(len(output)))
+            copy[:] = output
+        self._poison()
+        yield
+        pairs = zip(self.outputs, self._first, strict=True)
+        self._differing += sum((output != first).any() for output, first in pairs) > 0
+        self._launches += 1
+
+    def complaint(self) -> str:
+        ends = slice(MARGIN_BYTES), slice(-MARGIN_BYTES, None)
+        if sum((array[end] != _MARK).any() for array in self.fenced.values() for end in ends):
+            return "it writes outside its arrays"
+        if differing := int(self._differing):
+            return f"{differing} of its {self._launches} launches gave another result"
+        return ""
+
+    def _poison(self) -> None:
+        for tensor in self._tensors:
+            self.fenced[tensor.name][INSIDE] = _MARK if "float" in tensor.dtype else POISON_BYTE
+
+
+def _fenced(tensor: Tensor, values: Array) -> Array:
     raw = np.full(tensor.size_bytes + 2 * MARGIN_BYTES, _MARK, np.uint8)
-    if values is not None:
-        _inside(raw, tensor)[...] = values
-    elif "float" not in tensor.dtype:
-        poison(_inside(raw, tensor))
+    raw[INSIDE].view(tensor.dtype).reshape(tensor.shape)[...] = values
     return raw
-
-
-def _inside(raw: Array, tensor: Tensor) -> Array:
-    return raw[MARGIN_BYTES:-MARGIN_BYTES].view(tensor.dtype).reshape(tensor.shape)

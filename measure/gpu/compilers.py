@@ -106,7 +106,8 @@ class Compiler:
                     if not home.exists():
                         raise
         assembly = (home / ASSEMBLIES[self.kind]).read_text(encoding="utf-8")
-        report = (home / "report.txt").read_text(encoding="utf-8") + assembly
+        report = (home / "report.txt").read_text(encoding="utf-8")
+        report += assembly if self.kind == "rocm" else ""
 
         def most(*patterns: str) -> int:
             return max(int(n) for pattern in patterns for n in ["0", *re.findall(pattern, report)])
@@ -137,7 +138,9 @@ class Compiler:
     def _compile(self, folder: Path) -> Failure | None:
         source, assembly = SOURCES[self.kind], ASSEMBLIES[self.kind]
         if self.kind == "cuda":
-            calls = [f"-arch={self.chip} -cubin --keep -Xptxas -v -w {source} -o kernel.bin"]
+            # Most of nvcc's time goes to the C++ library's headers, and C++11's are the shorter.
+            options = f"-arch={self.chip} -std=c++11 -cubin --keep -Xptxas -v -w"
+            calls = [f"{options} {source} -o kernel.bin"]
         else:
             device = f"--cuda-device-only --offload-arch={self.chip} -nogpulib -nogpuinc"
             calls = [f"-x hip {device} -O3 -w -S {source} -o {assembly}"]
@@ -152,6 +155,7 @@ class Compiler:
                     text=True,
                     errors="replace",
                     timeout=_TIMEOUT_S,
+                    start_new_session=True,  # Else Ctrl-C would count against the candidate.
                 )
             except subprocess.TimeoutExpired:
                 return Failure(Status.TIMEOUT, f"{self.program} took over {_TIMEOUT_S:g} s")

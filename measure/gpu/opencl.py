@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from measure.arrays import Array
-from measure.gpu.checking import MARGIN_BYTES, Checker
+from measure.gpu.checking import INSIDE, Around, Checker
 from measure.gpu.launches import Launches
 from nltsp.outcome import Source, Status
 
@@ -35,13 +35,17 @@ class Worker(Checker):
     builds: tuple[str, ...] = ("-w", "-w -cl-opt-disable")
 
     def __init__(self, number: int) -> None:
+        super().__init__()
         self._cl = cl = importlib.import_module("pyopencl")
         self._context = cl.Context([_cpu(cl)])
         self._queue = cl.CommandQueue(self._context)
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """PoCL's optimiser may take one thread's guard for the whole block's, after a loop with
-        barriers. So a kernel is wrong only if it is so unoptimised too, which is far slower."""
+        barriers. So a kernel is wrong only if it is so unoptimised too, which is far slower.
+
+        Threads take turns in a fixed order here, so one launch shows as much as many.
+        """
         for options in self.builds:
             self._options = options
             outcome = super().measure(job, source, samples)
@@ -49,12 +53,14 @@ class Worker(Checker):
                 break
         return outcome
 
+    def empty(self, size_bytes: int) -> Any:
+        return np.empty(size_bytes, np.uint8)
+
     def upload(self, raw: Array) -> Any:
-        return self._cl.Buffer(self._context, self._cl.mem_flags.COPY_HOST_PTR, hostbuf=raw)
+        return raw
 
     def download(self, array: Any) -> Array:
-        self._cl.enqueue_copy(self._queue, raw := np.empty(array.size, np.uint8), array)
-        return raw
+        return np.asarray(array)
 
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
         header = Path(__file__).with_name("opencl.h").read_text(encoding="utf-8")
@@ -62,18 +68,25 @@ class Worker(Checker):
             warnings.simplefilter("ignore")
             program = self._cl.Program(self._context, header + source)
             program.build(self._options, cache_dir=False)
-        inner = {name: array[MARGIN_BYTES:-MARGIN_BYTES] for name, array in arrays.items()}
         kernels = [(each, getattr(program, each.kernel)) for each in Launches.of(source).launches]
 
         def call() -> None:
+            cl, flags = self._cl, self._cl.mem_flags.COPY_HOST_PTR
+            whole = {name: cl.Buffer(self._context, flags, hostbuf=a) for name, a in arrays.items()}
+            inner = {name: buffer[INSIDE] for name, buffer in whole.items()}
             for each, kernel in kernels:
                 sizes = [each.blocks * each.threads], [each.threads]
                 kernel(self._queue, *sizes, *(inner[name] for name in each.arguments))
-            self._queue.finish()
+            for name, array in arrays.items():
+                cl.enqueue_copy(self._queue, array, whole[name])
 
         return call
 
-    def times_us(self, call: Callable[[], object], samples: int) -> list[float]:
-        start = time.perf_counter()
-        call()
-        return [1e6 * (time.perf_counter() - start)]
+    def finish(self) -> None:
+        self._queue.finish()
+
+    def times_us(self, call: Callable[[], object], count: int, around: Around) -> list[float]:
+        with around():
+            start = time.perf_counter()
+            call()
+            return [1e6 * (time.perf_counter() - start)]

@@ -8,17 +8,22 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from measure.arrays import Array
+import numpy as np
+
+from measure.arrays import Array, Tensor
 from measure.carried import BUILT
+from measure.compare import poison
 from measure.gpu import compilers
-from measure.gpu.checking import MARGIN_BYTES, Checker
+from measure.gpu.checking import INSIDE, LAUNCHES_IN_A_SAMPLE, MARGIN_BYTES, Around, Checker, Loaded
 from measure.gpu.driver import Module
 from measure.gpu.launches import Launches
 from measure.pool import Failure
+from measure.verify import worst
 from nltsp.errors import TuningError
 from nltsp.outcome import Source
 
@@ -31,10 +36,16 @@ class Worker(Checker):
     source = Source.MEASURED
 
     def __init__(self, number: int) -> None:
+        super().__init__()
         os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")  # Else torch copies to NCHW.
         self._torch = torch = importlib.import_module("torch")
         torch.cuda.set_device(number)
         self._flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+        self._backends = torch.backends.cudnn, torch.backends.cuda.matmul
+        self._usual_tf32 = [backend.allow_tf32 for backend in self._backends]
+
+    def empty(self, size_bytes: int) -> Any:
+        return self._torch.empty(size_bytes, dtype=self._torch.uint8, device="cuda")
 
     def upload(self, raw: Array) -> Any:
         return self._torch.from_numpy(raw).cuda()
@@ -51,33 +62,67 @@ class Worker(Checker):
         stream = self._torch.cuda.current_stream().cuda_stream
         return Module(Launches.of(source), built.binary).bound(addresses, stream)
 
-    def times_us(self, call: Callable[[], object], samples: int) -> list[float]:
-        """Each is the median of a few calls, between two events and after a flush of the L2."""
-        cuda, calls = self._torch.cuda, 3
-        pairs = [[cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(samples * calls + 1)]
+    def finish(self) -> None:
+        self._torch.cuda.synchronize()
+
+    def times_us(self, call: Callable[[], object], count: int, around: Around) -> list[float]:
+        """Each call lies between two events, after a flush of the L2."""
+        pairs = [[self._torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(count)]
         for _ in range(_HEAD_START):
             self._flush.zero_()
         for start, end in pairs:
-            self._flush.zero_()
-            start.record()
-            call()
-            end.record()
-        cuda.synchronize()
-        times = [1e3 * start.elapsed_time(end) for start, end in pairs[1:]]
-        return [median(times[at : at + calls]) for at in range(0, len(times), calls)]
+            with around():
+                self._flush.zero_()
+                start.record()
+                call()
+                end.record()
+        self.finish()
+        return [1e3 * start.elapsed_time(end) for start, end in pairs]
 
-    def peer(self, job: str, operators: Sequence[str], samples: int) -> float:
-        """The least time of torch's operators, given as source. TF32 would miss our error limit."""
-        torch, scope, times = self._torch, dict[str, Any](), []
-        torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        self.load(job)
-        raws = [self.inputs[t.name][MARGIN_BYTES:-MARGIN_BYTES] for t in self.job.inputs]
-        pairs = zip(raws, self.job.inputs, strict=True)
-        tensors = [raw.view(getattr(torch, t.dtype)).view(t.shape) for raw, t in pairs]
-        for operator in operators:
-            exec(operator, scope)
-            call = scope["operator"](*tensors)
-            call()
-            times.append(median(self.times_us(call, samples)))
-        return min(times)
+    def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
+        """Outputs that are plainly right stay on the GPU. The host judges all others."""
+        job = loaded.job
+        errors = [self._error_at_most(loaded, at, raw) for at, raw in enumerate(outputs)]
+        verdict = worst(job.outputs, errors, job.precision)
+        return super().verdict(loaded, outputs) if isinstance(verdict, str) else verdict
+
+    def peer(self, job: str, operators: Sequence[str], samples: int) -> list[float]:
+        """The least time of torch's operators, which are given as source, with TF32 off.
+
+        In float32, a second time follows, with TF32 as torch comes. That misses our error limit.
+        """
+        self._torch.backends.cudnn.benchmark = True
+        loaded, times = self.load(job), []
+        tensors = [self._typed(loaded.inputs[t.name][INSIDE], t) for t in loaded.job.inputs]
+        is_float32 = loaded.job.inputs[0].dtype == "float32"
+        for tf32 in [[False, False], self._usual_tf32][: 1 + is_float32]:
+            for backend, allowed in zip(self._backends, tf32, strict=True):
+                backend.allow_tf32 = allowed
+            times.append(min(self._operator_us(each, tensors, samples) for each in operators))
+        return times
+
+    def _operator_us(self, operator: str, tensors: Sequence[Any], samples: int) -> float:
+        exec(operator, scope := dict[str, Any]())
+        call = scope["operator"](*tensors)
+        call()
+        return median(self.times_us(call, samples * LAUNCHES_IN_A_SAMPLE, nullcontext))
+
+    def _error_at_most(self, loaded: Loaded, at: int, raw: Any) -> float:
+        """`max_error` with none of its allowances. NaN or infinite if any element is unwritten."""
+        torch, tensor = self._torch, loaded.job.outputs[at]
+        if at == len(loaded.expected):
+            each = loaded.job.expected(at)
+            assert each.rows is not None
+            right = self.upload(each.values.reshape(-1)).double()
+            sizes = right.abs().clamp(min=each.typical)
+            loaded.expected.append((self.upload(each.rows), each.axis, right, sizes))
+        rows, axis, right, sizes = loaded.expected[at]
+        output = torch.atleast_1d(self._typed(raw, tensor))
+        poison(pattern := np.empty(1, tensor.dtype))
+        if (output.isnan() if "float" in tensor.dtype else output == pattern.item()).any():
+            return np.inf
+        matrix = output.movedim(axis, -1).reshape(-1, output.shape[axis])
+        return float(((matrix[rows].reshape(-1).double() - right).abs() / sizes).max())
+
+    def _typed(self, raw: Any, tensor: Tensor) -> Any:
+        return raw.view(getattr(self._torch, tensor.dtype)).view(tensor.shape)

@@ -120,6 +120,7 @@ def test_a_pretended_gpu_outlives_a_fault_and_runs_the_kernel(gpu_python):
     faulty, sound = (record.outcome for record in records("run")[:2])
     assert "illegal memory access" in faulty.reason and sound.status is Status.OK
     assert done["torch_gpu_latency_us"] > 0 and records("run")[0].target.cores == 20
+    assert done["torch_gpu_default_latency_us"] not in (None, done["torch_gpu_latency_us"])
     assert ".target sm_86" in Path("run/kernel.ptx").read_text()
     source = (
         "import numpy as np, tuner; x, w = np.random.rand(64, 40), np.random.rand(64, 48)\n"

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -11,7 +11,15 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-loaded = SimpleNamespace(opencl=None)
+loaded = SimpleNamespace(opencl=None, binary=None, launches=0, finished=0)
+
+
+def note_binary(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("kernel.bin"):
+        loaded.binary = Path(arguments[0])
+
+
+sys.addaudithook(note_binary)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -21,16 +29,16 @@ def on_load(image):
     from measure.gpu import opencl
     from measure.gpu.launches import Launches
 
-    homes = Path(opencl.__file__).parents[2] / "built", Path(os.environ["XDG_CACHE_HOME"])
-    for binary in (path for home in homes for path in home.rglob("kernel.bin")):
-        content = binary.read_bytes()
-        if all(ctypes.string_at(image + at, 1)[0] == byte for at, byte in enumerate(content)):
-            source = binary.with_name("kernel.cu").read_text()
+    content, source = loaded.binary.read_bytes(), loaded.binary.with_name("kernel.cu").read_text()
+    assert ctypes.string_at(image, len(content)) == content
     loaded.opencl = loaded.opencl or cl.CommandQueue(cl.create_some_context(False))
     header = Path(opencl.__file__).with_name("opencl.h").read_text()
     loaded.program = cl.Program(loaded.opencl.context, header + source)
     loaded.program.build("-w -cl-opt-disable", cache_dir=False)
-    loaded.table = Launches.of(source)
+    loaded.table, loaded.launches = Launches.of(source), 0
+    loaded.kernels = {kernel.function_name: kernel for kernel in loaded.program.all_kernels()}
+    # A kernel with these words loses its stores in one launch of so many.
+    loaded.period = int(re.search(r"misses one launch of (\d+)|$", source)[1] or 1 << 30)
 
 
 @ctypes.CFUNCTYPE(
@@ -47,8 +55,9 @@ def on_launch(kernel, blocks, threads, shared_bytes, parameters):
         for at, name in enumerate(launch.arguments)
     ]
     buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=a) for a in arrays]
-    if shared_bytes == launch.shared_bytes:
-        cl.Kernel(loaded.program, launch.kernel)(queue, [blocks * threads], [threads], *buffers)
+    loaded.launches += 1
+    if shared_bytes == launch.shared_bytes and loaded.launches % loaded.period:
+        loaded.kernels[launch.kernel](queue, [blocks * threads], [threads], *buffers)
     for array, buffer in zip(arrays, buffers, strict=True):
         cl.enqueue_copy(queue, array, buffer)
 
@@ -67,23 +76,41 @@ class Event:
         self.at = time.perf_counter()
 
     def elapsed_time(self, end):
+        assert end.at <= loaded.finished, "an event is not complete until it is waited for"
         return 1e3 * (end.at - self.at)
+
+
+class OnGpu(torch.Tensor):
+    """As a real one, it is no array of numpy's, and does not mix with the host's tensors."""
+
+    is_cuda = True
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor).clone()
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        name = function.__name__
+        assert name not in ("numpy", "__array__"), "a GPU's tensor must be copied to the host"
+        on_host = [x for x in arguments if type(x) is torch.Tensor and x.dim()]
+        assert name in ("__setitem__", "copy_") or not on_host, f"{name} mixes two devices"
+        return super().__torch_function__(function, types, arguments, options)
 
 
 def on_the_host(make):
     def made(shape, *others, device=None, **options):
-        return make(
-            min(shape, 1024) if device == "cuda" and isinstance(shape, int) else shape,
-            *others,
-            **options,
-        )
+        if device != "cuda":
+            return make(shape, *others, device=device, **options)
+        is_flush = isinstance(shape, int) and make.__name__ == "zeros"
+        return make(min(shape, 1024) if is_flush else shape, *others, **options).as_subclass(OnGpu)
 
     return made
 
 
 torch.version.cuda = "13.0"
-torch.zeros, torch.empty = on_the_host(torch.zeros), on_the_host(torch.empty)
-torch.Tensor.cuda = torch.Tensor.clone
+for name in ("zeros", "empty", "full", "tensor"):
+    setattr(torch, name, on_the_host(getattr(torch, name)))
+torch.Tensor.cuda = lambda self: self.clone().as_subclass(OnGpu)
 torch.cuda = SimpleNamespace(
     **vars(torch.cuda)
     | {
@@ -91,7 +118,7 @@ torch.cuda = SimpleNamespace(
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "set_device": lambda number: None,
-        "synchronize": lambda: None,
+        "synchronize": lambda: setattr(loaded, "finished", time.perf_counter()),
         "device": lambda number: contextlib.nullcontext(),
         "current_stream": lambda: SimpleNamespace(cuda_stream=0x123456789A),
         "get_device_properties": lambda number: SimpleNamespace(
