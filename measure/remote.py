@@ -10,7 +10,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -66,7 +66,7 @@ class Workers:
         samples: int = _SAMPLES,
         deadline: float = math.inf,
         launches: int = FEW_LAUNCHES,
-    ) -> Iterator[tuple[int, Outcome]]:
+    ) -> Generator[tuple[int, Outcome], None, None]:
         """None starts after the deadline, and one that has started is let finish."""
         calls = [self._measuring(job, source, samples, launches) for source in sources]
         return ((at, self.outcome(result)) for at, result in self._results(calls, deadline))

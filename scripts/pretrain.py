@@ -13,7 +13,7 @@ from collect import DATASETS
 from nltsp.models.files import PRETRAINED, new_model, save_model
 from nltsp.splits import Split
 
-_OURS = {"cpu": ["cpu", "metaschedule"], "cuda": [], "ascend": ["ascend"]}
+_OURS = {"cpu": ["cpu", "metaschedule"], "cuda": ["cuda"], "ascend": ["ascend"]}
 _PUBLIC = {
     "cpu": [f"ansor/x86_{name}_1k.json.gz" for name in ("conv2d", "matmul")],
     "cuda": [
@@ -32,9 +32,8 @@ def main() -> None:
     public_logs.add_options(parser)
     arguments = parser.parse_intermixed_args()
     for kind in arguments.kinds or _OURS:
-        tasks = [
-            t for name in _OURS[kind] for t in public_logs.tasks_in(DATASETS / name / "training")
-        ]
+        folders = [each for name in _OURS[kind] for each in DATASETS.glob(f"{name}/training")]
+        tasks = [task for folder in folders for task in public_logs.tasks_in(folder)]
         tasks += [task for name in _PUBLIC[kind] for task in public_logs.tasks(arguments, name)]
         model = new_model("nltsp", seed=0)
         split = Split.of(tasks, model, seed=0)

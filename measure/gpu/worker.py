@@ -9,6 +9,7 @@ import importlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,6 +33,13 @@ _FLUSH_BYTES = 512 << 20  # more than any L2
 _HEAD_START = 30
 
 
+def _module_of(source: str) -> Module:
+    built = compilers.for_the_device(source, Path(__file__).parents[2] / BUILT)
+    if isinstance(built, Failure):
+        raise TuningError(built.reason)
+    return Module(Launches.of(source), built.binary)
+
+
 class Worker(Checker):
     source = Source.MEASURED
 
@@ -43,6 +51,7 @@ class Worker(Checker):
         self._flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
         self._backends = torch.backends.cudnn, torch.backends.cuda.matmul
         self._usual_tf32 = [backend.allow_tf32 for backend in self._backends]
+        self._module_of = lru_cache(1)(_module_of)  # A candidate may be run on several cases.
 
     def empty(self, size_bytes: int) -> Any:
         return self._torch.empty(size_bytes, dtype=self._torch.uint8, device="cuda")
@@ -55,12 +64,9 @@ class Worker(Checker):
         return raw
 
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
-        built = compilers.for_the_device(source, Path(__file__).parents[2] / BUILT)
-        if isinstance(built, Failure):
-            raise TuningError(built.reason)
         addresses = {name: array.data_ptr() + MARGIN_BYTES for name, array in arrays.items()}
         stream = self._torch.cuda.current_stream().cuda_stream
-        return Module(Launches.of(source), built.binary).bound(addresses, stream)
+        return self._module_of(source).bound(addresses, stream)
 
     def finish(self) -> None:
         self._torch.cuda.synchronize()

@@ -125,5 +125,7 @@ torch.cuda = SimpleNamespace(
             name="A pretended GPU", major=8, minor=6, multi_processor_count=20
         ),
         "Event": Event,
+        "Stream": object,
+        "stream": contextlib.nullcontext,
     }
 )

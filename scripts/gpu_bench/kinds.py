@@ -1,0 +1,88 @@
+"""The kinds of kernel: which to check, and which to keep away from because they fault."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from sampling import population
+
+from nltsp.batch import Ints
+from nltsp.models.model import Model
+from nltsp.outcome import Status
+from nltsp.sketch import Candidate, Sketch
+from tuner.ranking import Ranked, Ranker
+from tuner.space import Space
+from tuner.workloads.spec import keys_of
+
+# Each of these costs a new worker, which takes as long as hundreds of trials.
+FAULTS = (Status.RUN_ERROR, Status.CRASH, Status.TIMEOUT, Status.OUT_OF_MEMORY)
+MAX_FAULTS = 2
+_COPIES, _PIPELINE = "pipeline.copies", "pipeline."
+_OF_A_SKETCH = 3
+
+
+@dataclass(frozen=True, order=True)
+class Kind:
+    """With `copies`, chunks go to shared memory by `cp.async`."""
+
+    sketch: str
+    dtype: str
+    copies: bool
+
+    @staticmethod
+    def of(spec: str, sketch: str, decisions: Mapping[str, int]) -> "Kind":
+        return Kind(sketch, keys_of(spec)[1]["dtype"], decisions.get(_COPIES, 1) > 1)
+
+    def __str__(self) -> str:
+        return f"{self.sketch}{' with cp.async' * self.copies} in {self.dtype}"
+
+
+@dataclass
+class Standing:
+    """How many kernels of each kind have faulted, and how many were right."""
+
+    faults: Counter[Kind] = field(default_factory=Counter)
+    passes: Counter[Kind] = field(default_factory=Counter)
+
+    def note(self, kind: Kind, status: Status) -> None:
+        self.faults[kind] += status in FAULTS
+        self.passes[kind] += status is Status.OK
+
+    def shuns(self, kind: Kind) -> bool:
+        return self.faults[kind] >= max(MAX_FAULTS, self.passes[kind])
+
+    def allows(self, spec: str, candidate: Candidate) -> bool:
+        return not self.shuns(Kind.of(spec, candidate.sketch.name, candidate.decisions))
+
+
+class WaryRanker(Ranker):
+    """It leaves out the kinds that are shunned."""
+
+    def __init__(self, model: Model, space: Space, standing: Standing) -> None:
+        super().__init__(model, space.target)
+        self._spec, self._standing = space.spec, standing
+
+    def rank(self, sketch: Sketch, population: Ints) -> Ranked:
+        names = [hole.name for hole in sketch.holes]
+        copies = population[:, names.index(_COPIES)] if _COPIES in names else 1
+        kept = np.ones(len(population), np.bool_)
+        for value in (1, 2):
+            if self._standing.shuns(Kind.of(self._spec, sketch.name, {_COPIES: value})):
+                kept &= copies != value
+        return super().rank(sketch, population[kept])
+
+
+def pipeline_of(decisions: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(value for name, value in decisions.items() if name.startswith(_PIPELINE))
+
+
+def specimens(space: Space, thorough: bool, rng: np.random.Generator) -> list[Candidate]:
+    """A few of each sketch by lot, with unlike pipelines. If `thorough`, with every pipeline."""
+    found: dict[int, Candidate] = {}
+    for sketch in space.sketches:
+        lots = [Candidate(sketch, tuple(row)) for row in population(sketch, rng, 400).tolist()]
+        unlike = [*{pipeline_of(each.decisions) or each.values: each for each in lots}.values()]
+        has_pipeline = bool(pipeline_of(sketch.default.decisions))
+        found |= {c.key: c for c in unlike[: None if thorough and has_pipeline else _OF_A_SKETCH]}
+    return [*found.values()]

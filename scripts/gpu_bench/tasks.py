@@ -1,0 +1,130 @@
+"""The work on one workload: to check its kernels, to race it, or to collect its records."""
+
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import numpy as np
+from sampling import drawn
+
+from gpu_bench.kinds import FAULTS, MAX_FAULTS, WaryRanker, specimens
+from gpu_bench.results import Race, Results
+from gpu_bench.workloads import HELD_OUT
+from measure.device import Device
+from measure.job import add_harder, write_job
+from measure.remote import MANY_LAUNCHES, Workers
+from measure.remote_device import RemoteDevice
+from measure.sources import source_of
+from nltsp.errors import TuningError
+from nltsp.models.files import open_model
+from nltsp.nest import Nest
+from nltsp.outcome import Outcome
+from nltsp.sketch import Candidate
+from nltsp.target import Target
+from tuner.baseline import baseline_on_gpu
+from tuner.budget import Budget
+from tuner.history import History
+from tuner.search import Search
+from tuner.space import Space
+from tuner.workloads.spec import parse_spec
+
+_FINALS_S = 5.0
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What all tasks share. Their temporary files go under `scratch`."""
+
+    target: Target
+    workers: Workers
+    results: Results
+    scratch: Path
+    seed: int
+
+    def rng(self, spec: str) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(spec.encode())])
+
+
+class _Ledger(History):
+    """A history that hands each outcome to the results, and gives up where kernels fault.
+
+    With no `split`, the outcomes are checks. Otherwise those of the `lots` are the random half.
+    """
+
+    def __init__(self, rig: Rig, space: Space, split: str = "", lots: Sequence[Candidate] = ()):
+        super().__init__(space, rig.workers.devices.source, [])
+        self.space, self._results, self._split, self._faults = space, rig.results, split, 0
+        self._lots = {each.key for each in lots}
+
+    def source(self, candidate: Candidate) -> str:
+        assert isinstance(candidate.program, Nest)
+        return source_of(candidate.program, self.space.workload.problem, self.space.target)
+
+    def add(self, candidate: Candidate, outcome: Outcome) -> None:
+        super().add(candidate, outcome)
+        record, source = self.records[-1], partial(self.source, candidate)
+        if self._split:
+            half = "random" if candidate.key in self._lots else "searched"
+            self._results.add_trial(record, self._split, half, source)
+        else:
+            self._results.add_check(record, source)
+        self._faults += outcome.status in FAULTS
+        if self._faults == MAX_FAULTS:
+            raise TuningError(f"it was given up after {MAX_FAULTS} faults")
+
+
+def check(rig: Rig, spec: str, thorough: bool, deadline: float) -> None:
+    """On every kind of input, and over many launches. Nothing is timed."""
+    ledger = _Ledger(rig, space := Space.of(parse_spec(spec), rig.target))
+    candidates = specimens(space, thorough, rig.rng(spec))
+    candidates = [each for each in candidates if rig.results.standing.allows(space.spec, each)]
+    with TemporaryDirectory(dir=rig.scratch) as folder:
+        add_harder(write_job(space.workload.problem, job := Path(folder, "job"), rig.seed), job)
+        sources = [*map(ledger.source, candidates)]
+        with closing(rig.workers.measure(job, sources, 0, deadline, MANY_LAUNCHES)) as outcomes:
+            for at, outcome in outcomes:
+                ledger.add(candidates[at], outcome)
+
+
+def race(rig: Rig, spec: str, seconds: float, trials: float, end: float) -> None:
+    """Tune it as a user would, and time torch's operator."""
+    workload, budget = parse_spec(spec), Budget(min(seconds, end - time.monotonic()), trials)
+    budget.reserve_s = min(_FINALS_S, budget.seconds / 4)
+    ledger = _Ledger(rig, Space.of(workload, rig.target), HELD_OUT)
+    with _searching(rig, ledger, budget) as (search, device):
+        stopped = search.run()
+        if (chosen := search.choose(_FINALS_S)) is None:
+            raise TuningError(f"no candidate worked: {stopped}")
+        (winner, outcome), peer = chosen, baseline_on_gpu(device, workload)
+    trial_us = ledger.record_of(winner).latency_us
+    assert trial_us
+    figures = workload.problem.flops, budget.used_trials, winner.sketch.name
+    rig.results.races[spec] = Race(workload.spec, *figures, outcome, trial_us, peer)
+
+
+def collect(rig: Rig, spec: str, split: str, trials: int, end: float) -> None:
+    """Half are drawn at random, and a search that learns from those finds the other half."""
+    space, budget = Space.of(parse_spec(spec), rig.target), Budget(end - time.monotonic(), trials)
+    lots = drawn(space, trials // 2, rig.rng(spec))
+    lots = [each for each in lots if rig.results.standing.allows(spec, each)]
+    with _searching(rig, _Ledger(rig, space, split, lots), budget) as (search, device):
+        search.measure(lots, budget.deadline, device.backlog)
+        search.run()
+
+
+@contextmanager
+def _searching(rig: Rig, ledger: _Ledger, budget: Budget) -> Iterator[tuple[Search, RemoteDevice]]:
+    space, standing = ledger.space, rig.results.standing
+    if not standing.allows(space.spec, space.default):
+        ledger.tried.add(space.default.key)
+    ranker = WaryRanker(open_model("pretrained", rig.target, rig.seed), space, standing)
+    with TemporaryDirectory(dir=rig.scratch) as folder:
+        settings = rig.target, rig.workers, Path(folder), rig.seed
+        with closing(RemoteDevice(space.workload.problem, *settings)) as device:
+            yield Search(space, ranker, cast(Device[Any], device), ledger, budget, rig.seed), device
