@@ -17,7 +17,7 @@ from tuner.workloads.spec import keys_of
 
 # Each of these costs a new worker, which takes as long as hundreds of trials.
 FAULTS = (Status.RUN_ERROR, Status.CRASH, Status.TIMEOUT, Status.OUT_OF_MEMORY)
-MAX_FAULTS = 2
+MAX_FAULTS = 2  # of one workload
 _COPIES, _PIPELINE = "pipeline.copies", "pipeline."
 _OF_A_SKETCH = 3
 
@@ -50,7 +50,8 @@ class Standing:
         self.passes[kind] += status is Status.OK
 
     def shuns(self, kind: Kind) -> bool:
-        return self.faults[kind] >= max(MAX_FAULTS, self.passes[kind])
+        """Its faults must be more than one workload's, and outnumber its right results."""
+        return self.faults[kind] > max(MAX_FAULTS, self.passes[kind])
 
     def allows(self, spec: str, candidate: Candidate) -> bool:
         return not self.shuns(Kind.of(spec, candidate.sketch.name, candidate.decisions))

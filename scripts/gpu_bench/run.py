@@ -38,7 +38,7 @@ _AT_ONCE = 4
 # Of the time that is left when each begins: the most for the checks, and for the races.
 _CHECKING, _RACING = 0.2, 0.35
 _RACE_TRIALS, _LAYER_TRIALS = 256, 80
-_TIMEOUT_S, _SAVE_S, _CLOSING_S, _EXIT_S = 30.0, 2.0, 10.0, 2.0
+_TIMEOUT_S, _SAVE_S, _CLOSING_S, _EXIT_S = 30.0, 2.0, 10.0, 4.0
 _AS_A_USER = "`tuner.autotune` and `tuner.load`"
 
 Task = tuple[str, Callable[[], None]]
