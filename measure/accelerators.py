@@ -2,7 +2,7 @@
 
 from measure.ascend.chips import ascend_target
 from measure.discovery import Devices
-from measure.gpu.chips import CHIPS, gpu_target
+from measure.gpu.chips import CHIPS, gpu_target, has_rules
 from nltsp.errors import InputError
 from nltsp.target import Target
 
@@ -15,7 +15,7 @@ def target_of(devices: Devices) -> Target:
     """Raises `InputError` if they have no rules, or no compiler here."""
     if devices.kind == "ascend":
         return ascend_target(devices.name)
-    if devices.chip not in CHIPS:
+    if not has_rules(devices.chip):
         raise InputError(
             f"The GPU here is a {devices.name} ({devices.chip}), for which there are no "
             f"rules. Use one of {', '.join(c for c in CHIPS if c[0] == devices.chip[0])}."

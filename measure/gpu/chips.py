@@ -34,26 +34,44 @@ CHIPS = {
     "sm_75": Chip("cuda", 40, 1.6, 64, 4, "MMA"),
     "sm_80": Chip("cuda", 108, 1.4, 163, 40, "MMA", copies=True),
     "sm_86": Chip("cuda", 84, 1.7, 99, 6, "MMA", copies=True),
+    "sm_87": Chip("cuda", 16, 1.3, 163, 4, "MMA", copies=True),
     "sm_89": Chip("cuda", 142, 2.5, 99, 96, "MMA", copies=True),
     "sm_90": Chip("cuda", 132, 1.8, 227, 50, "MMA", copies=True),
     "sm_100": Chip("cuda", 148, 1.9, 227, 126, "MMA", copies=True),
+    "sm_103": Chip("cuda", 148, 2.0, 227, 126, "MMA", copies=True),
+    "sm_110": Chip("cuda", 20, 1.6, 227, 32, "MMA", copies=True),
     "sm_120": Chip("cuda", 188, 2.4, 99, 128, "MMA", copies=True),
+    "sm_121": Chip("cuda", 48, 2.4, 99, 24, "MMA", copies=True),
     "gfx906": Chip("rocm", 60, 1.7, 64, 4, "DOT2"),
     "gfx908": Chip("rocm", 120, 1.5, 64, 8, "MFMA"),
     "gfx90a": Chip("rocm", 104, 1.7, 64, 8, "MFMA"),
     "gfx942": Chip("rocm", 304, 2.1, 64, 32, "MFMA"),
+    "gfx950": Chip("rocm", 256, 2.4, 160, 32, "MFMA"),
     # DCUs. Their own matrix instructions are not public, so they get those of a gfx906.
     "gfx926": Chip("rocm", 120, 1.5, 64, 8, "DOT2"),
     "gfx928": Chip("rocm", 120, 1.5, 64, 8, "DOT2"),
 }
+# Every chip of NVIDIA's since sm_80 has had these instructions, and at least this shared memory.
+_LATER_CUDA = Chip("cuda", 108, 1.7, 99, 32, "MMA", copies=True)
+
+
+def figures_of(chip: str) -> Chip:
+    return CHIPS.get(chip, _LATER_CUDA)
+
+
+def has_rules(chip: str) -> bool:
+    """AMD's other chips may have 32 lanes, and other matrix instructions."""
+    return chip in CHIPS or (chip.startswith("sm_") and int(chip.removeprefix("sm_")) > 80)
 
 
 def gpu_target(kind: str, chip: str | None = None, device: str = "", cores: int = 0) -> Target:
+    """A chip that is not listed counts only as that of a `device`, since a name may be a slip."""
     name = (chip or DEFAULT_CHIPS[kind]).replace("_", "").replace("sm", "sm_")
     name = name.removesuffix("a") if kind == "cuda" else name
-    if name not in (known := [each for each in CHIPS if CHIPS[each].kind == kind]):
+    known = [each for each in CHIPS if CHIPS[each].kind == kind]
+    if name not in known and not (device and has_rules(name)):
         raise unknown(f"{kind} chip", chip or "", known)
-    figures = CHIPS[name]
+    figures = figures_of(name)
     memories = (
         Memory("L1", (128 if kind == "cuda" else 16) << 10, 48),
         Memory("L2", figures.l2_mib << 20, 10),

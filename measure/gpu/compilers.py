@@ -41,7 +41,7 @@ _MISSING = {
     "cuda": "No nvcc that can compile for {chip} is on the PATH or under CUDA_HOME. "
     "Install a CUDA toolkit that has that chip.",
     "rocm": "No clang++ that can compile for {chip} is on the PATH or under ROCM_PATH. "
-    "Install ROCm, or run: apt install clang-19 lld-19",
+    "Install ROCm, or run: apt install clang-19 lld-19 (20 for a gfx950)",
     "dcu": "No clang++ that can compile for {chip} is under DTKROOT. Install DTK, and set that.",
 }
 

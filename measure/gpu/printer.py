@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 
 from measure.arrays import Tensor
-from measure.gpu.chips import CHIPS, Chip
+from measure.gpu.chips import Chip, figures_of
 from measure.gpu.launches import Launch, Launches
 from measure.gpu.statements import Lines, Statements, block, repeated, when
 from measure.gpu.values import ARRAY_TYPES, Scope, c_name, counter
@@ -27,7 +27,7 @@ Chain = tuple[Scope, list[For], Store]
 
 
 def module_text(program: Nest, problem: Problem, target: Target, about: Sequence[str] = ()) -> str:
-    chip, options = CHIPS[target.chip], {name: int(value) for name, value in program.options}
+    chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
     kernels = [_Kernel(region, chip, options) for region in regions(program.body)]
     printed = [kernel.printed(f"nltsp_{at}") for at, kernel in enumerate(kernels)]
     given = {tensor.name for tensor in problem.inputs + problem.outputs}

@@ -9,7 +9,9 @@ from tvm import te, topi
 
 from measure.gpu.chips import gpu_target
 from measure.gpu.compilers import Built
+from measure.gpu.launches import Launches
 from measure.sources import source_of
+from nltsp.errors import InputError
 from nltsp.models.model import RandomModel
 from nltsp.outcome import Status
 from scripts import faults
@@ -161,6 +163,29 @@ def test_the_assembly_has_the_matrix_instructions(chip, instructions, gpu_compil
     built = gpu_compiler(chip).build(source(space, space.default), Path("built"))
     assert all(re.search(each, built.assembly) for each in instructions)
     assert built.binary.read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("chip", "kib"),
+    [("sm_87", 163), ("sm_103", 227), ("sm_110", 227), ("sm_121", 99), ("gfx950", 160)],
+)
+def test_newer_chips_use_their_own_shared_memory(chip, kib, gpu_compiler):
+    space = gpu_space("matmul:m=2048,n=2048,k=512,dtype=float16", chip)
+    sources = [source(space, c) for c in random_candidates(space, np.random.default_rng(0), 24)]
+    (limit,) = (each for each in space.sketches[0].limits if each.resource == "shared memory")
+    assert int(limit.capacity) == kib << 10
+    largest = max(sources, key=lambda text: Launches.of(text).launches[0].shared_bytes)
+    assert isinstance(gpu_compiler(chip).build(largest, Path("built")), Built)
+
+
+def test_a_gpu_of_nvidias_that_is_not_listed_gets_what_all_of_them_have(gpu_compiler):
+    target = gpu_target("cuda", "sm_88", "A later GPU", 12)
+    space = programs.space_of("matmul:dtype=float16", target)
+    built = gpu_compiler("sm_88").build(source(space, space.default), Path("built"))
+    assert ".target sm_88" in built.assembly and "mma.sync" in built.assembly
+    for kind, chip in [("cuda", "sm_70"), ("rocm", "gfx1100")]:
+        with pytest.raises(InputError, match="unknown"):
+            gpu_target(kind, chip, "Another GPU")
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "gfx90a"])

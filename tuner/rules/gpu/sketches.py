@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from measure.gpu.chips import CHIPS, Chip
+from measure.gpu.chips import Chip, figures_of
 from measure.gpu.values import ARRAY_TYPES, obstacle
 from nltsp.algorithm import Algorithm
 from nltsp.batch import Ints, TreeBatch
@@ -71,7 +71,7 @@ class GpuSketch(NestSketch):
 def sketches(direct: Algorithm, target: Target, on_device: bool) -> Iterator[Sketch]:
     """Only `on_device`, where a measurement can overrule it, may filling a tile have a conflict."""
     _check(direct, target)
-    chip, stages = CHIPS[target.chip], fuse(direct, True)[1]
+    chip, stages = figures_of(target.chip), fuse(direct, True)[1]
     products = [(Work.of(each), found) for each in stages if (found := _matrices(each))]
     styles = [(direct, "tiled")] * bool(products)
     styles += [(direct, "split")] * any(most_parts(*each, chip) > 1 for each in products)
