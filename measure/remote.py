@@ -37,27 +37,37 @@ _SAMPLES = 5
 FEW_LAUNCHES, MANY_LAUNCHES = 2, 64
 
 
-class Workers:
-    """One on each device, or on each that is `visible`. One that hangs or faults is replaced.
+def device_pools(devices: Devices, code: Path, visible: str = "") -> list[Pool]:
+    """A worker on each device, or on each that is `visible`."""
+    recipe = recipe_under(devices.python, f"{ROUTES[devices.kind].module}:Worker", code)
+    chosen = {ROUTES[devices.kind].variable: visible} if visible else {}
+    recipe = replace(recipe, device=True, environment=chosen)
+    return [Pool(recipe, 1, code, number) for number in range(devices.count)]
 
-    Several threads may use them at once. `backlog` is how many trials keep them all busy.
+
+class Workers:
+    """One on each device, unless other `pools` are given. One that hangs or faults is replaced.
+
+    GPU source is compiled on all cores, or by so many `compilers`. `backlog` is how many trials
+    keep them all busy.
     """
 
     def __init__(
-        self, devices: Devices, code: Path, timeout_s: float | None, visible: str = ""
+        self,
+        devices: Devices,
+        code: Path,
+        timeout_s: float | None,
+        pools: Sequence[Pool] = (),
+        compilers: int = 0,
     ) -> None:
         self.devices, self._timeout_s = devices, timeout_s or TIMEOUT_S
         self._compiler, self._built = devices.compiler(), code / BUILT
         # A worker needs a core, to keep ahead of the launches that it times.
-        compilers = min(max(available_cpus() - devices.count, 2), MAX_COMPILERS)
+        compilers = compilers or min(max(available_cpus() - devices.count, 2), MAX_COMPILERS)
         compilers *= bool(self._compiler)
         self.batch_size = max(6, 2 * devices.count, compilers)
         self.backlog = self.batch_size + devices.count if compilers else 0
-        recipe = recipe_under(devices.python, f"{ROUTES[devices.kind].module}:Worker", code)
-        chosen = {ROUTES[devices.kind].variable: visible} if visible else {}
-        recipe = replace(recipe, device=True, environment=chosen)
-        pools = [Pool(recipe, 1, code, number) for number in range(devices.count)]
-        self._conveyor = Conveyor(pools, compilers)
+        self._conveyor = Conveyor(pools or device_pools(devices, code), compilers)
 
     def measure(
         self,

@@ -12,14 +12,12 @@ a clone, and needs numpy, torch, psutil, rich and the vendor's compiler. See doc
 
 import argparse
 import math
-import os
 import sys
 from pathlib import Path
 
 
 def main() -> None:
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The compilers need the cores.
     from gpu_bench.compiling import compile_
     from gpu_bench.run import kernels
 

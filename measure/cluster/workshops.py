@@ -16,7 +16,7 @@ from measure.device import PeerTimes
 from measure.discovery import Devices
 from measure.gpu.compilers import Compiler
 from measure.pool import Failure
-from measure.remote import Workers
+from measure.remote import Workers, device_pools
 from measure.remote_device import RemoteDevice
 from measure.sources import source_of
 from measure.verify import Problem
@@ -143,7 +143,8 @@ class AcceleratorTiming(Workshop):
     def __init__(self, order: Order, folder: Path, devices: Devices, name: str) -> None:
         carry_code(folder)
         self._order, self._folder, self._devices = order, folder, dict[int, RemoteDevice]()
-        self._workers = Workers(replace(devices, count=1), folder, order.timeout_s, name)
+        one = replace(devices, count=1)
+        self._workers = Workers(one, folder, order.timeout_s, device_pools(one, folder, name))
 
     def measure(
         self, number: int, programs: Sequence[Nest], parcels: Sequence[Any], best_us: float | None

@@ -1,8 +1,7 @@
 """The kinds of kernel: which to check, and which to keep away from because they fault."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from sampling import population
@@ -38,38 +37,23 @@ class Kind:
         return f"{self.sketch}{' with cp.async' * self.copies} in {self.dtype}"
 
 
-@dataclass
-class Standing:
-    """How many kernels of each kind have faulted, and how many were right."""
-
-    faults: Counter[Kind] = field(default_factory=Counter)
-    passes: Counter[Kind] = field(default_factory=Counter)
-
-    def note(self, kind: Kind, status: Status) -> None:
-        self.faults[kind] += status in FAULTS
-        self.passes[kind] += status is Status.OK
-
-    def shuns(self, kind: Kind) -> bool:
-        """Its faults must be more than one workload's, and outnumber its right results."""
-        return self.faults[kind] > max(MAX_FAULTS, self.passes[kind])
-
-    def allows(self, spec: str, candidate: Candidate) -> bool:
-        return not self.shuns(Kind.of(spec, candidate.sketch.name, candidate.decisions))
+def is_among(kinds: Container[Kind], spec: str, candidate: Candidate) -> bool:
+    return Kind.of(spec, candidate.sketch.name, candidate.decisions) in kinds
 
 
 class WaryRanker(Ranker):
     """It leaves out the kinds that are shunned."""
 
-    def __init__(self, model: Model, space: Space, standing: Standing) -> None:
+    def __init__(self, model: Model, space: Space, shunned: Container[Kind]) -> None:
         super().__init__(model, space.target)
-        self._spec, self._standing = space.spec, standing
+        self._spec, self._shunned = space.spec, shunned
 
     def rank(self, sketch: Sketch, population: Ints) -> Ranked:
         names = [hole.name for hole in sketch.holes]
         copies = population[:, names.index(_COPIES)] if _COPIES in names else 1
         kept = np.ones(len(population), np.bool_)
         for value in (1, 2):
-            if self._standing.shuns(Kind.of(self._spec, sketch.name, {_COPIES: value})):
+            if Kind.of(self._spec, sketch.name, {_COPIES: value}) in self._shunned:
                 kept &= copies != value
         return super().rank(sketch, population[kept])
 

@@ -2,18 +2,15 @@
 
 import gzip
 import json
-import re
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from gpu_bench.kinds import Kind, Standing, pipeline_of
+from gpu_bench.kinds import FAULTS, MAX_FAULTS, Kind
 from measure.device import PeerTimes
 from nltsp.outcome import Outcome, Status
-from nltsp.record import Record
 
 FAILURES = Path("failures.jsonl.gz")
 _MAX_FILE_BYTES = 16 << 20
@@ -33,7 +30,7 @@ class Race:
 
 
 @dataclass(frozen=True)
-class Check:
+class Verdict:
     kind: Kind
     spec: str
     pipeline: tuple[int, ...]
@@ -47,12 +44,12 @@ class Results:
         self.folder, self.lock, self._start = folder, threading.RLock(), time.monotonic()
         self.notes: list[str] = []
         self.to_check: list[str] = []
-        self.checks: list[Check] = []
+        self.checks: list[Verdict] = []
         self.races: dict[str, Race | None] = {}
         self.timed: Counter[tuple[Path, str]] = Counter()
         self.statuses: Counter[Status] = Counter()
         self.failures: dict[str, list[str]] = defaultdict(list)
-        self.standing = Standing()
+        self._faults, self._passes = Counter[Kind](), Counter[Kind]()
         self._unsaved: dict[Path, list[str]] = defaultdict(list)
 
     @property
@@ -64,19 +61,25 @@ class Results:
             if not any(each.endswith(text) for each in self.notes):
                 self.notes.append(f"{self.seconds:.0f} s: {text}")
 
-    def add_check(self, record: Record, source: Callable[[], str]) -> None:
-        kind, pipeline = self._judge(record, source), pipeline_of(record.decisions)
+    def add_check(self, verdict: Verdict) -> None:
         with self.lock:
-            self.checks.append(Check(kind, record.workload, pipeline, record.outcome.status))
+            self.checks.append(verdict)
+            self._count(verdict)
 
-    def add_trial(self, record: Record, split: str, half: str, source: Callable[[], str]) -> None:
-        self._judge(record, source)
-        device = "-".join(re.findall("[a-z0-9]+", record.target.device.lower()))
-        path = Path(split, f"{device}.{half}.jsonl.gz")
-        line = replace(record, at=round(record.at)).to_json()
+    def add_trial(self, verdict: Verdict, path: Path, record: str) -> None:
+        """`path` is within the folder, and `record` is its line."""
         with self.lock:
-            self._unsaved[path].append(line)
-            self.timed[path, record.workload] += bool(record.latency_us)
+            self._unsaved[path].append(record)
+            self.timed[path, verdict.spec] += verdict.status is Status.OK
+            self._count(verdict)
+
+    def add_race(self, spec: str, race: Race) -> None:
+        self.races[spec] = race
+
+    def shunned(self) -> set[Kind]:
+        """The kinds that have faulted on more than one workload, and more often than not."""
+        with self.lock:
+            return {k for k, n in self._faults.items() if n > max(MAX_FAULTS, self._passes[k])}
 
     def add_failure(self, spec: str, reason: str, **details: object) -> None:
         """The `details` are all that is needed to mend it elsewhere."""
@@ -98,15 +101,10 @@ class Results:
                 else:
                     self.note(f"{name} is full, and takes no more")
 
-    def _judge(self, record: Record, source: Callable[[], str]) -> Kind:
-        """A kernel that spills its registers is refused as it should be, and is no failure."""
-        kind, outcome = Kind.of(record.workload, record.sketch, record.decisions), record.outcome
-        with self.lock:
-            self.statuses[outcome.status] += 1
-            self.standing.note(kind, outcome.status)
-        if self.standing.shuns(kind):
-            self.note(f"{kind} faults, and is not tried again")
-        if outcome.status not in (Status.OK, Status.ILLEGAL):
-            details = {"sketch": record.sketch, "decisions": record.decisions, "source": source()}
-            self.add_failure(record.workload, f"{outcome.status}: {outcome.reason}", **details)
-        return kind
+    def _count(self, verdict: Verdict) -> None:
+        self.statuses[verdict.status] += 1
+        self._passes[verdict.kind] += verdict.status is Status.OK
+        if verdict.status in FAULTS:
+            self._faults[verdict.kind] += 1
+            if verdict.kind in self.shunned():
+                self.note(f"{verdict.kind} faults, and is not tried again")

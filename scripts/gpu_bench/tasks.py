@@ -1,11 +1,11 @@
 """The work on one workload: to check its kernels, to race it, or to collect its records."""
 
+import re
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -13,8 +13,8 @@ from typing import Any, cast
 import numpy as np
 from sampling import drawn
 
-from gpu_bench.kinds import FAULTS, MAX_FAULTS, WaryRanker, specimens
-from gpu_bench.results import Race, Results
+from gpu_bench.kinds import FAULTS, MAX_FAULTS, Kind, WaryRanker, is_among, pipeline_of, specimens
+from gpu_bench.results import Race, Results, Verdict
 from gpu_bench.workloads import HELD_OUT
 from measure.device import Device
 from measure.job import add_harder, write_job
@@ -24,7 +24,7 @@ from measure.sources import source_of
 from nltsp.errors import TuningError
 from nltsp.models.files import open_model
 from nltsp.nest import Nest
-from nltsp.outcome import Outcome
+from nltsp.outcome import Outcome, Status
 from nltsp.sketch import Candidate
 from nltsp.target import Target
 from tuner.baseline import baseline_on_gpu
@@ -39,7 +39,7 @@ _FINALS_S = 5.0
 
 @dataclass(frozen=True)
 class Rig:
-    """What all tasks share. Their temporary files go under `scratch`."""
+    """What a task works with. Its temporary files go under `scratch`."""
 
     target: Target
     workers: Workers
@@ -49,6 +49,10 @@ class Rig:
 
     def rng(self, spec: str) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(spec.encode())])
+
+    def allowed(self, space: Space, candidates: list[Candidate]) -> list[Candidate]:
+        shunned = self.results.shunned()
+        return [each for each in candidates if not is_among(shunned, space.spec, each)]
 
 
 class _Ledger(History):
@@ -68,22 +72,30 @@ class _Ledger(History):
 
     def add(self, candidate: Candidate, outcome: Outcome) -> None:
         super().add(candidate, outcome)
-        record, source = self.records[-1], partial(self.source, candidate)
+        record = self.records[-1]
+        spec, sketch, decisions = record.workload, record.sketch, record.decisions
+        kind = Kind.of(spec, sketch, decisions)
+        verdict = Verdict(kind, spec, pipeline_of(decisions), outcome.status)
         if self._split:
+            device = "-".join(re.findall("[a-z0-9]+", record.target.device.lower()))
             half = "random" if candidate.key in self._lots else "searched"
-            self._results.add_trial(record, self._split, half, source)
+            line = replace(record, at=round(record.at)).to_json()
+            self._results.add_trial(verdict, Path(self._split, f"{device}.{half}.jsonl.gz"), line)
         else:
-            self._results.add_check(record, source)
+            self._results.add_check(verdict)
+        # A kernel that spills its registers is refused as it should be.
+        if outcome.status not in (Status.OK, Status.ILLEGAL):
+            details = {"sketch": sketch, "decisions": decisions, "source": self.source(candidate)}
+            self._results.add_failure(spec, f"{outcome.status}: {outcome.reason}", **details)
         self._faults += outcome.status in FAULTS
         if self._faults == MAX_FAULTS:
             raise TuningError(f"it was given up after {MAX_FAULTS} faults")
 
 
-def check(rig: Rig, spec: str, thorough: bool, deadline: float) -> None:
+def check(rig: Rig, spec: str, deadline: float, thorough: bool) -> None:
     """On every kind of input, and over many launches. Nothing is timed."""
     ledger = _Ledger(rig, space := Space.of(parse_spec(spec), rig.target))
-    candidates = specimens(space, thorough, rig.rng(spec))
-    candidates = [each for each in candidates if rig.results.standing.allows(space.spec, each)]
+    candidates = rig.allowed(space, specimens(space, thorough, rig.rng(spec)))
     with TemporaryDirectory(dir=rig.scratch) as folder:
         add_harder(write_job(space.workload.problem, job := Path(folder, "job"), rig.seed), job)
         sources = [*map(ledger.source, candidates)]
@@ -92,7 +104,7 @@ def check(rig: Rig, spec: str, thorough: bool, deadline: float) -> None:
                 ledger.add(candidates[at], outcome)
 
 
-def race(rig: Rig, spec: str, seconds: float, trials: float, end: float) -> None:
+def race(rig: Rig, spec: str, end: float, seconds: float, trials: float) -> None:
     """Tune it as a user would, and time torch's operator."""
     workload, budget = parse_spec(spec), Budget(min(seconds, end - time.monotonic()), trials)
     budget.reserve_s = min(_FINALS_S, budget.seconds / 4)
@@ -105,14 +117,13 @@ def race(rig: Rig, spec: str, seconds: float, trials: float, end: float) -> None
     trial_us = ledger.record_of(winner).latency_us
     assert trial_us
     figures = workload.problem.flops, budget.used_trials, winner.sketch.name
-    rig.results.races[spec] = Race(workload.spec, *figures, outcome, trial_us, peer)
+    rig.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer))
 
 
-def collect(rig: Rig, spec: str, split: str, trials: int, end: float) -> None:
+def collect(rig: Rig, spec: str, end: float, split: str, trials: int) -> None:
     """Half are drawn at random, and a search that learns from those finds the other half."""
     space, budget = Space.of(parse_spec(spec), rig.target), Budget(end - time.monotonic(), trials)
-    lots = drawn(space, trials // 2, rig.rng(spec))
-    lots = [each for each in lots if rig.results.standing.allows(spec, each)]
+    lots = rig.allowed(space, drawn(space, trials // 2, rig.rng(spec)))
     with _searching(rig, _Ledger(rig, space, split, lots), budget) as (search, device):
         search.measure(lots, budget.deadline, device.backlog)
         search.run()
@@ -120,10 +131,10 @@ def collect(rig: Rig, spec: str, split: str, trials: int, end: float) -> None:
 
 @contextmanager
 def _searching(rig: Rig, ledger: _Ledger, budget: Budget) -> Iterator[tuple[Search, RemoteDevice]]:
-    space, standing = ledger.space, rig.results.standing
-    if not standing.allows(space.spec, space.default):
+    space, shunned = ledger.space, rig.results.shunned()
+    if is_among(shunned, space.spec, space.default):
         ledger.tried.add(space.default.key)
-    ranker = WaryRanker(open_model("pretrained", rig.target, rig.seed), space, standing)
+    ranker = WaryRanker(open_model("pretrained", rig.target, rig.seed), space, shunned)
     with TemporaryDirectory(dir=rig.scratch) as folder:
         settings = rig.target, rig.workers, Path(folder), rig.seed
         with closing(RemoteDevice(space.workload.problem, *settings)) as device:
