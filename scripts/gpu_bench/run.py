@@ -37,7 +37,7 @@ _CORES_OF_A_LANE, _MAX_LANES = 2, 12
 _CHECKING, _RACING = 0.25, 0.35
 _RACE_TRIALS, _LAYER_TRIALS = 256, 80
 _SAVE_S, _CLOSING_S, _EXIT_S = 2.0, 10.0, 2.0
-_AS_A_USER = "`tuner.autotune` and `tuner.load`"
+_AS_A_USER, _USER_S = "`tuner.autotune` and `tuner.load`", 90.0
 
 
 def kernels(arguments: argparse.Namespace) -> int:
@@ -93,7 +93,7 @@ def _run(arguments: argparse.Namespace, results: Results, end: float) -> None:
         if not arguments.specs:
             deadline = time.monotonic() + _CHECKING * (end - time.monotonic())
             # That process has a worker of its own, so it runs while nothing is timed.
-            with _as_a_user(devices, results, folder, deadline):
+            with _as_a_user(devices, results, folder, min(deadline, time.monotonic() + _USER_S)):
                 layers, specs = [*workloads.layers(rng)], workloads.checked(target, rng)
                 results.to_check = [parse_spec(spec).spec for spec in specs]
                 checks = [(tasks.check, s, deadline, s in workloads.THOROUGH) for s in specs]

@@ -173,7 +173,7 @@ def test_newer_chips_use_their_own_shared_memory(chip, kib, gpu_compiler):
     space = gpu_space("matmul:m=2048,n=2048,k=512,dtype=float16", chip)
     sources = [source(space, c) for c in random_candidates(space, np.random.default_rng(0), 24)]
     (limit,) = (each for each in space.sketches[0].limits if each.resource == "shared memory")
-    assert int(limit.capacity) == kib << 10
+    assert limit.available == kib << 10
     largest = max(sources, key=lambda text: Launches.of(text).launches[0].shared_bytes)
     assert isinstance(gpu_compiler(chip).build(largest, Path("built")), Built)
 

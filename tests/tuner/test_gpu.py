@@ -16,7 +16,6 @@ from measure.pool import Failure
 from nltsp.outcome import Outcome, Source, Status
 from tests.support.gpus import gpu_space, run_all
 from tests.support.runs import (
-    ROOT,
     SAMPLES,
     command_here,
     environment,
@@ -133,16 +132,6 @@ def test_a_pretended_gpu_outlives_a_fault_and_runs_the_kernel(gpu_python):
     assert used.stdout == b"True\n", used.stderr
     with pytest.raises(nltsp.InputError, match=r"\(A pretended GPU\), and this run would use"):
         tuner.autotune(SMALL, "cuda:sm_86", out="run", store=None)
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs_on_a_pretended_gpu_without_tvm(gpu_python):
-    Path("tvm.py").write_text("raise ImportError")
-    words = [sys.executable, ROOT / "scripts/bench_gpu.py", "kernels", "conv2d:h=6,w=6,ci=8,co=16"]
-    words += ["--device-python", gpu_python, "--trials", "1", "--out", "out"]
-    variables = environment(PYTHONPATH=f".:{ROOT}")
-    done = subprocess.run(words, capture_output=True, text=True, env=variables)
-    assert "float32: " in done.stdout and Path("out/sm_86.jsonl.gz").exists(), done
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
-"""On a real NVIDIA GPU. These need no TVM, and skip where torch reaches none."""
+"""On a real NVIDIA GPU. These need no TVM, and skip where torch reaches none.
 
+One faults and hangs the GPU on purpose, and so runs only where NLTSP_FAULT_THE_GPU is 1.
+"""
+
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +52,10 @@ def test_random_schedules_of_every_operator_are_right(name, dtype, gpu):
     assert fitting and not [each.reason for each in fitting if each.reason], space.workload.spec
 
 
+@pytest.mark.skipif(
+    os.environ.get("NLTSP_FAULT_THE_GPU") != "1",
+    reason="faults and hangs the GPU: set NLTSP_FAULT_THE_GPU=1 if nobody else uses it",
+)
 def test_a_stray_write_a_fault_and_a_slow_kernel_spoil_nothing(gpu):
     target, workers = gpu
     space = space_of("matmul:m=40,n=72,k=200", target)
