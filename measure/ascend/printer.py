@@ -48,7 +48,8 @@ BLOCK_KINDS = (Kind.VECTOR, Kind.TENSOR)
 # The name of the size that a call gives, where one is not fixed.
 VARYING = "m"
 _RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", VARYING}
-_RESERVED |= {"len", "str", "torch_npu", "ValueError", "on_their_npu", "plain"}
+_RESERVED |= {"len", "str", "torch_npu", "ValueError", "on_another_npu", "plain", "start"}
+_RESERVED |= {"options", "params", "backend", "excess_kwargs"}  # Triton's binder has these.
 # A launch takes these as keywords, beside the kernel's own arguments.
 _RESERVED |= {"self", "grid", "warmup", "stream", "device", "debug", "multibuffer", "unit_flag"}
 
