@@ -11,11 +11,11 @@ from typing import Any
 from measure.conveyor import finished
 from measure.device import PeerTimes
 from measure.job import harder_failure, write_job
-from measure.remote import MANY_LAUNCHES, Workers
+from measure.remote import FEW_LAUNCHES, MANY_LAUNCHES, Workers
 from measure.sources import source_of
 from measure.verify import Problem
 from nltsp.nest import Nest
-from nltsp.outcome import Outcome
+from nltsp.outcome import Outcome, Status
 from nltsp.target import Target
 
 _FINALISTS, _FINAL_SAMPLES = 6, 15
@@ -81,9 +81,9 @@ class RemoteDevice:
         return closing_seconds(self._target, best_us, budget_s)
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
-        """With no time left, a trial of this run stands, for it verified the very same source.
+        """With no time left, the time of a trial of this run stands.
 
-        The winner is always checked on the harder kinds of input.
+        The winner is always checked over many launches, and on the harder kinds of input.
         """
         self.close()
         tried = finalists[0] in self._trials
@@ -92,7 +92,9 @@ class RemoteDevice:
         found = dict(
             self._workers.measure(self._job, sources, _FINAL_SAMPLES, deadline, MANY_LAUNCHES)
         )
-        found = found or {0: self._trials[finalists[0]]}
+        if not found:
+            checked = self._check(sources[0], self._job, MANY_LAUNCHES)
+            found = {0: self._trials[finalists[0]] if checked.status is Status.OK else checked}
         timed = sorted((o.latency_us, at) for at, o in found.items() if o.latency_us)
         outcomes = {at: outcome for at, outcome in found.items() if not outcome.latency_us}
         for _, at in timed:
@@ -102,8 +104,8 @@ class RemoteDevice:
                 break
         return outcomes
 
-    def _check(self, source: str, job: Path) -> Outcome:
-        ((_, outcome),) = self._workers.measure(job, [source], samples=0)
+    def _check(self, source: str, job: Path, launches: int = FEW_LAUNCHES) -> Outcome:
+        ((_, outcome),) = self._workers.measure(job, [source], samples=0, launches=launches)
         return outcome
 
     def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
