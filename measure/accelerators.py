@@ -1,5 +1,8 @@
 """The targets of GPUs and NPUs."""
 
+import re
+from dataclasses import replace
+
 from measure.ascend.chips import ascend_target
 from measure.discovery import Devices
 from measure.gpu.chips import CHIPS, gpu_target, has_rules
@@ -8,13 +11,24 @@ from nltsp.target import Target
 
 
 def named_target(kind: str, chip: str | None) -> Target:
-    return ascend_target(chip) if kind == "ascend" else gpu_target(kind, chip)
+    """An Ascend chip may be followed by its number of cube cores, as in `910B3:10`."""
+    if kind != "ascend":
+        return gpu_target(kind, chip)
+    name, _, cores = (chip or "").partition(":")
+    if cores and not re.fullmatch("[1-9][0-9]{0,2}", cores):
+        raise InputError(f"{cores!r:.20} is not a number of cube cores. Write it as in 910B3:20.")
+    return _npu_target(name, int(cores or 0))
+
+
+def _npu_target(name: str, cores: int) -> Target:
+    target = ascend_target(name or None)
+    return replace(target, cores=cores or target.cores)
 
 
 def target_of(devices: Devices) -> Target:
     """Raises `InputError` if they have no rules, or no compiler here."""
     if devices.kind == "ascend":
-        return ascend_target(devices.name)
+        return _npu_target(devices.name, devices.cores)
     if not has_rules(devices.chip):
         raise InputError(
             f"The GPU here is a {devices.name} ({devices.chip}), for which there are no "

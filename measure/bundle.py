@@ -7,18 +7,20 @@ Bundles carry this module, so it keeps to the standard library of Python 3.10.
 from __future__ import annotations
 
 import json
+import re
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from measure.ascend import launcher
 from measure.carried import carry_code
 from measure.routes import ROUTES
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.errors import InputError
 from nltsp.files import read_up_to, reading_zip, replacing, zip_members
 
-BUNDLE_FORMAT = 1
+BUNDLE_FORMAT = 2
 RESULTS_SUFFIX = ".results.jsonl"
 _MANIFEST = "bundle.json"
 _MAX_BYTES, _MAX_MANIFEST_BYTES = 16 << 30, 256 << 20
@@ -56,6 +58,7 @@ class Bundle:
 
     @staticmethod
     def extract(path: Path, folder: Path) -> Bundle:
+        """Its jobs go into `folder`, with this release's code for the workers."""
         try:
             with reading_zip(path, _MAX_BYTES) as archive, archive.open(_MANIFEST) as file:
                 data = parse_json(read_up_to(file, _MAX_MANIFEST_BYTES))
@@ -70,6 +73,10 @@ class Bundle:
                 f"{path} is not a usable bundle: {error}. "
                 "Copy it again, as a binary file, from where `tuner.tune --bundle` wrote it."
             ) from error
+        carry_code(folder)
+        if data["format"] == 1 and bundle.kind == "ascend":
+            entries = (replace(e, source=_with_keywords(e.source)) for e in bundle.entries)
+            return replace(bundle, entries=tuple(entries))
         return bundle
 
     def _check(self, members: set[str]) -> None:
@@ -81,6 +88,16 @@ class Bundle:
             record = parse_json(entry.record)
             if not isinstance(record, dict) or {*_IDENTITY, "sketch"} - record.keys():
                 raise ValueError("a candidate's record is incomplete")
+
+
+def _with_keywords(source: str) -> str:
+    """Format 1 gave the compiler's options to `triton.jit`, which only release 3.2.0 takes."""
+    decorated = r"@triton\.jit\(options=(\{.*\})(?:, )?(.*\)\ndef (\w+))"
+    for options, _, kernel in re.findall(decorated, source):
+        started = rf"start({kernel}, \1, \2, **{options})"
+        source = re.sub(rf"\b{kernel}\[\((\d+),\)\]\((.*)\)", started, source)
+    source = re.sub(decorated, r"@triton.jit(\2", source)
+    return f"import os\n{source}\n\n{launcher.START}\n"
 
 
 def identity(record: Any) -> str:

@@ -3,6 +3,7 @@
 All of it keeps to numpy and Python 3.10.
 """
 
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -13,8 +14,9 @@ _CARRIED = {
     "nltsp": "__init__ codec errors files index lines outcome terminal value",
     "measure": "__init__ arrays bundle carried compare conveyor cpus discovery inputs job pool "
     "remote routes run scratch serve verify",
-    "measure/ascend": "__init__ events npu",
-    "measure/gpu": "__init__ checking compilers driver launches opencl opencl.h probe worker",
+    "measure/ascend": "__init__ events installation launcher npu probe repeats",
+    "measure/gpu": "__init__ checking common.h compilers cuda.h driver launches opencl opencl.h "
+    "probe rocm.h worker",
 }
 # GPU kernels are compiled into this folder of the carried code, where the workers find them.
 BUILT = "built"
@@ -22,13 +24,13 @@ BUILT = "built"
 
 def carry_code(folder: Path) -> None:
     """Copy what workers and a bundle's runner need. Our own packages must not hide the user's."""
-    root = Path(__file__).parents[1]
     for package, modules in _CARRIED.items():
         (folder / package).mkdir(parents=True, exist_ok=True)
-        for path in (
-            Path(package, name if "." in name else f"{name}.py") for name in modules.split()
-        ):
-            shutil.copyfile(root / path, folder / path)
+        for file in (name if "." in name else f"{name}.py" for name in modules.split()):
+            top, _, below = package.partition("/")
+            content = pkgutil.get_data(top, str(Path(below, file)))  # It may lie in a bundle.
+            assert content is not None
+            (folder / package / file).write_bytes(content)
 
 
 def recipe_under(python: str, handler: str, code: Path) -> Recipe:

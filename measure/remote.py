@@ -108,9 +108,15 @@ class Workers:
             return []
         return list(result)
 
-    def trials(self, packages: Sequence[Path], function: str) -> Iterator[tuple[int, Any]]:
-        """On NPUs: each one's position, and the result or `Failure` of its `trial.function`."""
-        calls = [Call("trial", (str(each), function), self._timeout_s) for each in packages]
+    def trials(
+        self, packages: Sequence[Path], function: str, kernels: int = 1
+    ) -> Iterator[tuple[int, Any]]:
+        """On NPUs: each one's position, and the result or `Failure` of its `trial.function`.
+
+        Each has the time of a candidate for each of the `kernels` that it compiles.
+        """
+        timeout_s = self._timeout_s * max(kernels, 1)
+        calls = [Call("trial", (str(p), function, MANY_LAUNCHES), timeout_s) for p in packages]
         return self._results(calls, math.inf)
 
     def close(self) -> None:

@@ -27,7 +27,7 @@ class Route:
 ROUTES = {
     "ascend": Route(
         "measure.ascend.npu",
-        "measure.ascend.npu",
+        "measure.ascend.probe",
         "NPU",
         "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
         "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",

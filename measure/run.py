@@ -40,14 +40,31 @@ def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl:
                 f"{path} is for an {bundle.device}, and this machine has an {found}. "
                 "Make a bundle with that chip in --target."
             )
+        devices.check()
         done = _finished(results, devices.source)
         left = [e for e in bundle.entries if identity(json.loads(e.record)) not in done]
         print(
             f"{len(left)} of {len(bundle.entries)} candidates to measure "
-            f"on {devices.count} {devices.name}"
+            f"on {devices.count} {devices.name}" + f" ({devices.versions})" * bool(devices.versions)
         )
+        if note := _about_cores(bundle, devices):
+            print(note)
         with contextlib.closing(Workers(devices, folder, timeout_s)) as workers:
             return _measure(left, workers, folder, results) or not left
+
+
+def _about_cores(bundle: Bundle, devices: Devices) -> str:
+    """An NPU's kernels are right on any number of cores, and fastest on the one they are for."""
+    if bundle.kind != "ascend" or not (bundle.entries and devices.cores):
+        return ""
+    target, chip = json.loads(bundle.entries[0].record)["target"], devices.name[len("Ascend") :]
+    if not isinstance(target, dict) or target.get("cores") == devices.cores:
+        return ""
+    return (
+        f"The candidates are for {target.get('cores')} cube cores, and this NPU has "
+        f"{devices.cores}. They are measured all the same. For kernels that suit it, make a bundle "
+        f"with --target ascend:{chip}:{devices.cores} and a new --out."
+    )
 
 
 def _measure(left: list[Entry], workers: Workers, folder: Path, results: Path) -> bool:

@@ -42,7 +42,10 @@ class Verified(_Word):
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of a program. A failure has a `reason`, and no times."""
+    """What became of a program. A failure has a `reason`, and no times.
+
+    On an NPU, `times_us` are the device's, and `wall_us` is that of a whole call from Python.
+    """
 
     status: Status
     source: Source
@@ -50,6 +53,7 @@ class Outcome:
     verified: Verified = Verified.NO
     max_error: float | None = None
     reason: str = ""
+    wall_us: float | None = None
 
     @property
     def latency_us(self) -> float | None:

@@ -106,6 +106,15 @@ def npu_python(ascend_tools, tmp_path):
     return script
 
 
+@pytest.fixture
+def npu_machine(npu_python):
+    """As `npu_python`, but its tensors are on a pretended NPU, and its times pass for measured."""
+    script = npu_python.with_name("npu-machine")
+    script.write_text(npu_python.read_text().replace("TRITON_INTERPRET=1 ", ""))
+    script.chmod(0o755)
+    return script
+
+
 @pytest.fixture(scope="session")
 def opencl():
     try:

@@ -214,7 +214,7 @@ def test_trees_that_would_crash_xgboost_never_reach_it():
 @pytest.mark.parametrize(
     ("change", "more", "reason"),
     [
-        (lambda b: b.update(format=2), 0, "bundle format 2; .* its own code"),
+        (lambda b: b.update(format=3), 0, "bundle format 3; .* its own code"),
         (lambda b: b["entries"][0].update(job="../job0"), 0, "lacks the job"),
         (lambda b: b["entries"][0].update(record="{}"), 0, "record is incomplete"),
         (lambda b: None, MAX_MEMBERS, "more than 10,000 files"),

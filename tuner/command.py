@@ -70,6 +70,8 @@ def _operator(
         # A workload that the rules refuse is refused before anything is downloaded.
         Space.of(request.workload, request.target)
         budget.start += install_tools(errors)
+    # On a cold cache it builds Triton's launcher, which could take all of the budget.
+    budget.start += request.devices.first_kernel_s if request.devices else 0
     with display.progress(errors) as observer:
         result = tune(
             request, budget, observer, lambda us: baseline.seconds_needed(request, us) + _EXIT_S

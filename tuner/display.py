@@ -44,7 +44,8 @@ def heading(what: str, options: Options, by_bundle: bool = False) -> str:
         return f"Tuning {what} on {target}{threads}"
     noun = ROUTES[target.kind].noun
     if options.devices:
-        return f"Tuning {what} on {target}, {counted(options.devices.count, noun)}"
+        count, versions = counted(options.devices.count, noun), options.devices.versions
+        return f"Tuning {what} on {target}, {count} ({versions})"
     how = "through a bundle" if by_bundle else f"with no {noun}, so no time is measured"
     return f"Tuning {what} for {target}, {how}"
 
@@ -112,6 +113,8 @@ def _time_rows(
     outcome, flops = result.record.outcome, request.workload.problem.flops
     if outcome.latency_us:
         yield "time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"
+        if outcome.wall_us:
+            yield "call", f"{figure(outcome.wall_us)} µs of wall time from Python, with the launch"
     else:
         yield "time", "unknown: the kernel is predicted, ranked by the cost model only"
         if request.target.kind == "rocm" and request.model == "pretrained":
@@ -192,6 +195,7 @@ def as_json(
         "verified": outcome.verified,
         "verified_as_float32": bool(twin_note(request, outcome)),
         "latency_us": latency_us,
+        "wall_us": outcome.wall_us,
         "gflops": latency_us and round(request.workload.problem.flops / latency_us / 1e3, 3),
         "plain_latency_us": plain and plain.record.latency_us,
         "max_error": outcome.max_error,

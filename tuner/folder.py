@@ -217,6 +217,7 @@ def checks(request: Request, outcome: Outcome) -> str:
 def _about(request: Request, record: Record) -> list[str]:
     outcome = shown(record.outcome)
     time = f"{outcome.latency_us:.4g} us, " if outcome.latency_us else ""
+    time += f"{outcome.wall_us:.4g} us for a call from Python, " if outcome.wall_us else ""
     return [
         record.workload,
         f"    {record.sketch}: {time}{outcome.source}; {checks(request, outcome)}",

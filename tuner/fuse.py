@@ -79,7 +79,8 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         step = Model.made_by(arguments.function)
         options = options if arguments.out else api.in_a_free_folder(options, step)
-        errors.print(f"Fusing {title} for {options.target}, into {options.out}")
+        versions = f" ({options.devices.versions})" if options.devices else ""
+        errors.print(f"Fusing {title} for {options.target}{versions}, into {options.out}")
         if arguments.install and not options.devices:
             budget.start += install_tools(errors)
         data = api.run(title, step, options, budget, advisor, told)

@@ -83,6 +83,11 @@ def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devic
     if python is None and not (
         present and (target.is_gpu or importlib.util.find_spec("torch_npu"))
     ):
+        if present:
+            logger.warning(
+                "This machine has an NPU, but this Python has no torch_npu, so nothing will be "
+                "measured. Name one that has it with --device-python."
+            )
         return target, None
     try:
         with scratch_folder() as folder:
@@ -95,6 +100,7 @@ def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devic
         logger.warning("Nothing will be measured. %s Or name another with --device-python.", error)
         return target, None
     if ":" not in str(asked) or found.chip == target.chip:
+        devices.check()
         return found, devices
     if python is None:
         return target, None

@@ -1,7 +1,7 @@
 """The worker that compiles, verifies and times kernels on one Ascend NPU.
 
 It runs under the user's own Python, 3.10 or later, with their CANN, torch_npu and triton-ascend,
-and makes public calls only. Its methods take and return builtins. It has never run on an NPU.
+and makes public calls only. It has never run on an NPU.
 """
 
 from __future__ import annotations
@@ -9,32 +9,25 @@ from __future__ import annotations
 import hashlib
 import importlib
 import importlib.util
-import math
 import os
+import re
 import sys
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from measure.ascend.events import device_times_us
+from measure.ascend.events import DISTURBING, device_times_us, wall_time_us
+from measure.ascend.repeats import MARGIN_BYTES, differing, marked_launch
 from measure.job import Job, cases_of
+from measure.pool import Failure
 from nltsp.codec import encode
 from nltsp.outcome import Outcome, Source, Status, Verified
 
-# Elements on either side of an array that a kernel writes, to show if it strays.
-_MARGIN = 1024
-_MARK = -21.0
-# Each of these would skip a launch, or wait for the device after every one.
-_UNSET = ("TRITON_COMPILE_ONLY", "TRITON_REGISTER_TENSOR_MSPROF", "TRITON_ENABLE_TASKQUEUE")
+_BITS_PER_KIB = 8 * 1024
 
 
-def overflows(message: str) -> bool:
-    """Whether the compiler says that a kernel's buffers do not fit on the chip."""
-    return " overflow, requires" in message
-
-
-def _torch() -> Any:
-    for name in _UNSET:
+def torch_with_npus() -> Any:
+    for name in DISTURBING.split():
         os.environ.pop(name, None)
     torch = importlib.import_module("torch")
     importlib.import_module("torch_npu")
@@ -42,32 +35,105 @@ def _torch() -> Any:
     return torch
 
 
-def _source(torch: Any) -> Source:
+def source_of_times(torch: Any) -> Source:
     """A time is a measurement only if the kernel was compiled, and its arrays are on an NPU."""
-    interprets = os.environ.get("TRITON_INTERPRET", "0") != "0"
+    interprets = os.environ.get("TRITON_INTERPRET", "0") not in ("0", "")
     on_npu = torch.zeros(1).npu().device.type == "npu"
     return Source.MEASURED if on_npu and not interprets else Source.INTERPRETED
 
 
-class Probe:
-    def devices(self) -> tuple[list[str], str]:
-        """The name of each NPU, and the source that its times will have."""
-        torch = _torch()
-        if not torch.npu.is_available():
-            return [], ""
-        names = [torch.npu.get_device_properties(at).name for at in range(torch.npu.device_count())]
-        return names, _source(torch).value
+def refusal(message: str) -> Failure:
+    """The cause in a compiler's message, which may go on with pages of IR and a stack."""
+    if found := re.search(r"(\w+) overflow, requires (\d+) bits while (\d+)", message):
+        needed, available = (int(bits) / _BITS_PER_KIB for bits in found.group(2, 3))
+        reason = f"{found[1]} overflow: needs {needed:g} KiB of {available:g} KiB"
+        return Failure(Status.ILLEGAL, reason)
+    causes = re.findall(r"\berror: \S.*", message)
+    return Failure(Status.BUILD_ERROR, " ".join(causes)[:1000] or message.strip()[-1000:])
+
+
+def imported(source: str) -> dict[str, Any]:
+    """A module's globals. It gets a file of its own, since Triton reads a kernel's text there."""
+    name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    path = Path(f"{name}.py").absolute()
+    path.write_text(source, encoding="utf-8")
+    found = importlib.util.spec_from_file_location(name, path)
+    assert found and found.loader
+    module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return vars(module)
+
+
+class _WrongError(Exception):
+    """A candidate's verdict."""
 
 
 class Worker:
     """A device fault raises, and the process is then of no more use."""
 
     def __init__(self, number: int) -> None:
-        self._torch = torch = _torch()
+        self._torch = torch = torch_with_npus()
         torch.npu.set_device(number)
         # A kernel sees raw memory, so no tensor may be kept in one of the vendor's own layouts.
         torch.npu.config.allow_internal_format = False
-        self._source, self._folder = _source(torch), ""
+        self._source, self._folder = source_of_times(torch), ""
+        self._refused = importlib.import_module("triton").TritonError
+
+    def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
+        """The outcome of a module with `launch` and `empty`, as JSON values.
+
+        Half of the `launches` are checked before it is timed, and half after. With no samples, it
+        has no times.
+        """
+        try:
+            return encode(self._measure(job, imported(source), samples, self._enough(launches)))
+        except self._refused as error:
+            failure = refusal(str(error))
+            return encode(Outcome(failure.status, self._source, reason=failure.reason))
+        except _WrongError as error:
+            return encode(Outcome(Status.WRONG, self._source, reason=str(error)))
+
+    def trial(self, package: str, function: str, launches: int) -> Any:
+        """What a function of the package's module `trial` returns, or the compiler's `Failure`."""
+        if (parent := str(Path(package).parent)) not in sys.path:
+            sys.path.append(parent)
+        importlib.invalidate_caches()
+        module = importlib.import_module(f"{Path(package).name}.trial")
+        try:
+            return getattr(module, function)(device_times_us, self._enough(launches))
+        except self._refused as error:
+            return refusal(str(error))
+
+    def _enough(self, launches: int) -> int:
+        """An interpreter is slow, and does the same each time."""
+        return launches if self._source is Source.MEASURED else 1
+
+    def _measure(self, job: str, scope: dict[str, Any], samples: int, launches: int) -> Outcome:
+        checked = []
+        for folder in cases_of(job):
+            if folder != self._folder:
+                self._load(folder)
+            # Only the job's own case stays, and that comes last.
+            checked = [self._first_launch(scope, size) for size in self._job.sizes]
+        verified = Verified.DEVICE if self._source is Source.MEASURED else Verified.INTERPRETER
+        outcome = Outcome(Status.OK, self._source, (), verified, max(e for _, _, e in checked))
+
+        def repeat(count: int, when: str) -> None:
+            for inputs, arrays, _ in checked:
+                if wrong := differing(scope, inputs, arrays, count):
+                    raise _WrongError(f"{wrong} of {count} launches {when} differ from its first")
+                self._check_inputs(inputs)
+
+        after = launches // 2 if samples else 0
+        repeat(launches - 1 - after, "on the same inputs")
+        if not samples:
+            return outcome
+        launch, (inputs, _, _) = scope["launch"], checked[-1]
+        times = device_times_us(lambda: launch(*inputs), samples)
+        if self._source is Source.MEASURED:
+            outcome = replace(outcome, wall_us=_rounded(wall_time_us(lambda: launch(*inputs))))
+        repeat(after, "after timing")
+        return replace(outcome, times_us=tuple(map(_rounded, times)))
 
     def _load(self, folder: str) -> None:
         torch, self._folder, self._job = self._torch, folder, Job(Path(folder))
@@ -76,74 +142,31 @@ class Worker:
             for at, tensor in enumerate(self._job.inputs)
         ]
 
-    def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
-        """The outcome of a module with `launch` and `empty`, as JSON values.
-
-        With no samples, it has no times.
-        """
-        module, errors = _imported(source), []
-        allocate = module.empty
-        for size in self._sizes(job):
-            try:
-                verdict = self._verify(module, size)
-            except importlib.import_module("triton.errors").TritonError as error:
-                status = Status.ILLEGAL if overflows(str(error)) else Status.BUILD_ERROR
-                return encode(Outcome(status, self._source, reason=str(error).strip()[-1000:]))
-            if isinstance(verdict, str):
-                return encode(Outcome(Status.WRONG, self._source, reason=verdict))
-            errors += [verdict] * (self._folder == job)
-        module.empty = allocate
-        times = device_times_us(lambda: module.launch(*self._inputs), samples) if samples else []
-        verified = Verified.DEVICE if self._source is Source.MEASURED else Verified.INTERPRETER
-        rounded = tuple(float(f"{time_us:.5g}") for time_us in times)
-        return encode(Outcome(Status.OK, self._source, rounded, verified, max(errors)))
-
-    def _sizes(self, job: str) -> Iterator[int | None]:
-        """Of each of the job's cases, which is loaded by then."""
-        for folder in cases_of(job):
-            if folder != self._folder:
-                self._load(folder)
-            yield from self._job.sizes
-
-    def trial(self, package: str, function: str) -> Any:
-        """Call a function of the package's module `trial`, which is given the timer."""
-        if (parent := str(Path(package).parent)) not in sys.path:
-            sys.path.append(parent)
-        importlib.invalidate_caches()
-        module = importlib.import_module(f"{Path(package).name}.trial")
-        return getattr(module, function)(device_times_us)
-
-    def _verify(self, module: Any, size: int | None) -> float | str:
-        torch, job, margins = self._torch, self._job, []
-
-        def poisoned(shape: tuple[int, ...], dtype: str, beside: Any) -> Any:
-            count, kind = math.prod(shape), getattr(torch, dtype)
-            whole = torch.full((count + 2 * _MARGIN,), _MARK, dtype=kind, device=beside.device)
-            margins.extend([whole[:_MARGIN], whole[-_MARGIN:]])
-            return whole[_MARGIN:-_MARGIN].fill_(math.nan).view(shape)
-
-        originals = [
-            array[:size] if tensor.name in job.varying else array
+    def _first_launch(self, scope: dict[str, Any], size: int | None) -> tuple[Any, Any, float]:
+        """Its own copy of the inputs, the bytes that it wrote, and its error."""
+        job = self._job
+        inputs = [
+            (array[:size] if tensor.name in job.varying else array).clone()
             for array, tensor in zip(self._inputs, job.inputs, strict=True)
         ]
-        module.empty, inputs = poisoned, [array.clone() for array in originals]
-        results = module.launch(*inputs)
-        torch.npu.synchronize()
-        if not all(bool((margin.float().cpu() == _MARK).all()) for margin in margins):
-            return "it writes outside its arrays"
-        if not all(map(torch.equal, inputs, originals)):
-            return "it changes its inputs"
-        outputs = results if isinstance(results, tuple) else (results,)
-        return job.judge([output.float().cpu().numpy() for output in outputs], size)
+        outputs, arrays = marked_launch(scope, inputs)
+        self._torch.npu.synchronize()
+        margins = (end for each in arrays for end in (each[:MARGIN_BYTES], each[-MARGIN_BYTES:]))
+        if any(int(margin.cpu().min()) != 255 for margin in margins):
+            raise _WrongError("it writes outside its arrays")
+        self._check_inputs(inputs)
+        if isinstance(error := job.judge([o.cpu().float().numpy() for o in outputs], size), str):
+            raise _WrongError(error)
+        return inputs, arrays, error
+
+    def _check_inputs(self, inputs: Any) -> None:
+        """By their bytes, because a NaN is not equal to itself."""
+        torch = self._torch
+        for given, original in zip(inputs, self._inputs, strict=True):
+            ours, whole = (each.view(-1).view(torch.uint8) for each in (given, original))
+            if not torch.equal(ours, whole[: len(ours)]):
+                raise _WrongError("it changes its inputs")
 
 
-def _imported(source: str) -> Any:
-    """From a file of its own, since Triton reads a kernel's text from there."""
-    name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    path = Path(f"{name}.py").absolute()
-    path.write_text(source, encoding="utf-8")
-    found = importlib.util.spec_from_file_location(name, path)
-    assert found and found.loader
-    module = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return module
+def _rounded(time_us: float) -> float:
+    return float(f"{time_us:.5g}")

@@ -2,36 +2,49 @@
 
 import inspect
 import re
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
-from measure.ascend.events import device_times_us
+from measure.ascend import events, repeats
 from measure.ascend.printer import VARYING, identifier
 from measure.ascend.source import module_text, shape_text
+from measure.remote import MANY_LAUNCHES
 from measure.verify import ERROR_LIMITS, Problem
 from nltsp.nest import Nest
 from nltsp.target import Target
 
 MARK = "written by nltsp"
+_COPIED = repeats.marked_launch, repeats.differing, events.device_times_us, events.wall_time_us
 _HEADER = '''"""Triton-Ascend kernels for the {device}, {mark}.
 
 {about}
 
 Call `launch`, or the torch operator that `register` returns. Run as a script on an NPU, the file
-checks itself, and times itself beside torch_npu.
+checks itself over many launches, and times itself beside torch_npu.
 """
+
+import functools
+import inspect
+import math
+import os
+import statistics
+import time
+
+if __name__ == "__main__":  # These would make the check or the times untrue.
+    for variable in """
+{disturbing}
+    """.split():
+        os.environ.pop(variable, None)
 
 '''
 _REST = '''
 
 def without_a_gradient(plain):
     """A backward pass through a result raises, where it would take the result for a constant."""
-    import functools
-    import inspect
 
     @functools.wraps(plain)
     def call(*inputs, **named):
-        import torch
-
         inputs = inspect.signature(plain).bind(*inputs, **named).args if named else inputs
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
             return plain(*inputs)
@@ -53,8 +66,6 @@ launch = without_a_gradient(launch)
 
 def register(name="nltsp::{name}"):
     """Make `launch` a torch operator, which torch.compile can trace. It has no gradient."""
-    import torch
-
     custom = torch.library.custom_op(name, launch, mutates_args=(), schema="{schema}")
 
     @custom.register_fake
@@ -67,12 +78,12 @@ def register(name="nltsp::{name}"):
 {operator}
 
 
-{timer}
+MARGIN_BYTES = {margin}
+
+
+{copies}
 
 def main():
-    import statistics
-
-    import torch
     import torch_npu  # noqa: F401
 
     torch.manual_seed(0)
@@ -81,15 +92,23 @@ def main():
         inputs = [{inputs}]
         expected = operator(*(each.float() for each in inputs))()
         inputs = [each.npu() for each in inputs]
-        results = launch(*inputs)
-        pairs = zip(results, expected) if isinstance(results, tuple) else [(results, expected)]
-        errors = [float((a.float().cpu() - b).abs().max() / b.abs().max()) for a, b in pairs]
-        right &= (agrees := all(error <= {limit:g} for error in errors))
-        ours = statistics.median(device_times_us(lambda: launch(*inputs), 9))
-        theirs = statistics.median(device_times_us(operator(*inputs), 9))
+        results, arrays = marked_launch(globals(), inputs)
+        pairs = zip(results, expected if isinstance(expected, tuple) else (expected,))
+        errors = [float((a.cpu().float() - b).abs().max() / b.abs().max()) for a, b in pairs]
+        repeats = 1 if INTERPRETED else {repeats}
+        others = differing(globals(), inputs, arrays, repeats)
+        calls = functools.partial(launch, *inputs), operator(*inputs)
+        ours, theirs = (statistics.median(device_times_us(call, 9)) for call in calls)
+        walls = [wall_time_us(call) for call in calls]
+        others += differing(globals(), inputs, arrays, repeats)
+        right &= (agrees := not others and all(error <= {limit:g} for error in errors))
         print(
             f"{label}{{'right' if agrees else 'WRONG'}}, error {{max(errors):.1e}}; "
-            f"{{ours:.1f}} us, and torch_npu {{theirs:.1f}} us: {{theirs / ours:.2f}} times as fast"
+            f"{{others}} of {{2 * repeats}} more launches differ\\n"
+            f"  on the device: {{ours:.1f}} us, and torch_npu {{theirs:.1f}} us: "
+            f"{{theirs / ours:.2f}} times as fast\\n"
+            f"  a call from Python: {{walls[0]:.1f}} us, and torch_npu {{walls[1]:.1f}} us: "
+            f"{{walls[1] / walls[0]:.2f}} times as fast"
         )
     return 0 if right else 1
 
@@ -127,16 +146,22 @@ def script_text(
         names=", ".join(names),
         fake=f"return {', '.join(fakes)}",
         operator=operator,
-        timer=_plain(inspect.getsource(device_times_us)),
+        margin=repeats.MARGIN_BYTES,
+        copies="\n\n".join(map(_plain, _COPIED)),
+        repeats=MANY_LAUNCHES // 2,
         cases=f"{VARYING} in {bounds}" if varying else "_ in range(1)",
         inputs="".join(f"\n            {each}," for each in inputs) + "\n        ",
         limit=max(map(ERROR_LIMITS.__getitem__, dtypes)),
         label=f"{VARYING}={{{VARYING}}}: " if varying else "",
     )
-    header = _HEADER.format(device=target.device, mark=MARK, about="\n".join(about))
-    return header + module_text(programs, problem, target) + rest
+    disturbing = textwrap.indent(textwrap.fill(events.DISTURBING, 90), " " * 8)
+    header = _HEADER.format(
+        device=target.device, mark=MARK, about="\n".join(about), disturbing=disturbing
+    )
+    return header + module_text(programs, problem, target).removeprefix("import os\n\n") + rest
 
 
-def _plain(function: str) -> str:
-    """Without what only a type checker reads."""
-    return re.sub(r"  # type: .*|: Callable\[\[\], object\]", "", function)
+def _plain(function: Any) -> str:
+    """Its source, without what only a type checker reads, and what the file has imported."""
+    text = re.sub(r"    import torch\n(\n(?!    def))?", "", inspect.getsource(function))
+    return re.sub(r"  # type: .*|: Callable\[\[\], object\]|(:| ->) Any", "", text)

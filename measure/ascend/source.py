@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from measure.arrays import Tensor
+from measure.ascend import launcher
 from measure.ascend.chips import cores_of
 from measure.ascend.printer import VARYING, Printer, identifier, tiles_along
 from measure.verify import Problem
@@ -16,42 +17,14 @@ from nltsp.tree import Kind
 from nltsp.value import Buffer
 
 IMPORTS = "import triton\nimport triton.language as tl"
-_HELPERS = '''def empty(shape, dtype, beside):
-    """Every array that the kernels write comes from here."""
-    import torch
-
-    return torch.empty(shape, dtype=getattr(torch, dtype), device=beside.device)
-
-
-def plain(tensor):
-    """Kernels see raw memory, and torch_npu's own operators may leave a result in tiles."""
-    if tensor.device.type == "npu":
-        import torch_npu
-
-        if int(torch_npu.get_npu_format(tensor)) not in (0, 2, 30):  # NCHW, ND and NCDHW
-            tensor = torch_npu.npu_format_cast(tensor, 2)
-    return tensor.contiguous()
-
-
-def on_their_npu(*tensors):
-    """A launch goes to the current device, and takes any address without a check."""
-    import contextlib
-    import os
-
-    import torch
-
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        return contextlib.nullcontext()
-    if tensors[0].device.type != "npu" or len({each.device for each in tensors}) > 1:
-        raise ValueError("the inputs must all be on one NPU: use .npu()")
-    return torch.npu.device(tensors[0].device)'''
 
 
 @dataclass(frozen=True)
 class Launch:
     """One kernel: `programs` share `tiles`, each of `steps` steps along a reduction.
 
-    A `varying` one takes the size of the call after its arrays.
+    A `varying` one takes the size of the call after its arrays. `options` are the compiler's, and
+    go to the launch as keywords.
     """
 
     function: str
@@ -94,9 +67,8 @@ def launch_of(
     statements, printer = list(stores(region)), Printer(region, program, numbers)
     on_cube = any(loop.kind is Kind.TENSOR for path, _ in statements for loop in path)
     options = _compiler_options(program, on_cube)
-    settings = [f"options={options}".replace("'", '"')] * bool(options)
-    settings += [f'do_not_specialize=["{VARYING}"]'] * printer.is_varying
-    text = printer.text(function, "@triton.jit" + f"({', '.join(settings)})" * bool(settings))
+    settings = f'(do_not_specialize=["{VARYING}"])' if printer.is_varying else ""
+    text = printer.text(function, f"@triton.jit{settings}")
     tiles = prod(int(loop.extent) for loop in adjacent(region, Kind.PARALLEL)[0])
     steps = max(prod(int(f.extent) for f in p if f.kind is Kind.SERIAL) for p, _ in statements)
     cores = cores_of(target, on_cube)
@@ -128,17 +100,16 @@ def module_text(programs: Sequence[Nest], problem: Problem, target: Target) -> s
         *_checks(problem, programs[-1].varying, bounds[-1]),
     ]
     lines += [_allocation(tensor, programs[-1].varying, names[0]) for tensor in problem.outputs]
-    lines.append(f"    with on_their_npu({', '.join(names)}):")
     for at, (program, found) in enumerate(zip(programs, each, strict=True)):
         calls = _calls(program, found, names[0])
         if len(programs) > 1:
             test = f"{'elif' if at else 'if'} {VARYING} <= {bounds[at]}"
-            lines.append(f"        {test if at + 1 < len(programs) else 'else'}:")
+            lines.append(f"    {test if at + 1 < len(programs) else 'else'}:")
             calls = [f"    {call}" for call in calls]
-        lines += [f"    {call}" for call in calls]
+        lines += calls
     lines.append(f"    return {', '.join(identifier(tensor.name) for tensor in problem.outputs)}")
     kernels = [launch.text for found in each for launch in found]
-    return "\n\n\n".join([IMPORTS, *kernels, _HELPERS, "\n".join(lines)]) + "\n"
+    return "\n\n\n".join([launcher.IMPORTS, *kernels, launcher.HELPERS, "\n".join(lines)]) + "\n"
 
 
 def _bound(program: Nest) -> int:
@@ -162,11 +133,17 @@ def _checks(problem: Problem, varying: Sequence[str], bound: int) -> list[str]:
     for tensor in problem.inputs:
         name, shape = identifier(tensor.name), shape_text(tensor, varying)
         lines += [
-            f'    if {name}.shape != {shape} or str({name}.dtype) != "torch.{tensor.dtype}":',
+            f"    if {name}.shape != {shape} or {name}.dtype != torch.{tensor.dtype}:",
             f'        raise ValueError("{name} must be {tensor.dtype} of shape {shape}")',
         ]
     names = [identifier(tensor.name) for tensor in problem.inputs]
-    return [*lines, f"    {', '.join(names)} = {', '.join(f'plain({n})' for n in names)}"]
+    return [
+        *lines,
+        f"    if on_another_npu({', '.join(names)}):",
+        f"        with torch.npu.device({names[0]}.device):",
+        f"            return launch({', '.join(names)})",
+        f"    {', '.join(names)} = {', '.join(f'plain({n})' for n in names)}",
+    ]
 
 
 def _allocation(tensor: Tensor, varying: Sequence[str], beside: str) -> str:
@@ -180,5 +157,8 @@ def _calls(program: Nest, found: list[Launch], beside: str) -> list[str]:
     lines = [_allocation(Tensor.of(buffer), (), beside) for buffer in scratch]
     for launch in found:
         arguments = [identifier(b.name) for b in launch.arguments] + [VARYING] * launch.varying
-        lines.append(f"    {launch.function}[({launch.programs},)]({', '.join(arguments)})")
+        arguments += [
+            f"{name}={value!r}".replace("'", '"') for name, value in launch.options.items()
+        ]
+        lines.append(f"    start({launch.function}, {launch.programs}, {', '.join(arguments)})")
     return lines

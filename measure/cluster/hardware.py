@@ -71,7 +71,9 @@ def survey(wish: Wish, count: int) -> Hardware:
         with scratch_folder() as folder:
             carry_code(folder)
             devices = Devices.find(wish.python or sys.executable, wish.kind, folder)
-        return replace(bare, target=target_of(devices), count=count, devices=devices)
+        target = target_of(devices)
+        devices.check()
+        return replace(bare, target=target, count=count, devices=devices)
     except InputError as error:
         return replace(bare, reason=str(error))
 

@@ -140,6 +140,7 @@ class Cluster:
         targets = [(each.target, each.count) for each in found if each.target]
         count = sum(n for target, n in targets if target.identity == self.target.identity)
         self.about = f"{count} × {self.target.device} in the cluster"
+        self.about += f" ({like.devices.versions})" if like.devices else ""
         others = {described(t) for t, _ in targets if t.identity != self.target.identity}
         if others and not self._wish.device:
             logger.warning(

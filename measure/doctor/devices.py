@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from measure.ascend.chips import ascend_target
+from measure.accelerators import target_of
 from measure.cpu.chips import cpu_target
 from measure.cpus import available_cpus
 from measure.discovery import Devices
@@ -46,13 +46,15 @@ def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str |
         if devices.chip:
             target = gpu_target(kind, devices.chip, devices.name, devices.cores)
         else:
-            target = ascend_target(devices.name)
+            target = target_of(devices)
     except InputError as error:
         return Check(kind, found, f"There are no rules for it: {error}"), None
-    found += f"; {target}, {target.cores} cores"
+    found += f"; {target}, {target.cores} cores; {devices.versions}"
+    if devices.fault:
+        return Check(kind, f"{found}; a tiny kernel fails", devices.fault), devices.chip or None
     if devices.source is not Source.MEASURED:
         return Check(kind, f"{found}; only interpreted", "Unset TRITON_INTERPRET."), None
-    return Check(kind, found), devices.chip or None
+    return Check(kind, f"{found}; a tiny kernel runs"), devices.chip or None
 
 
 def opencl(code: Path) -> Check:

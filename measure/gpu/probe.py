@@ -1,13 +1,104 @@
-"""The worker that finds a machine's GPUs. Bundles carry this module, so it keeps to Python 3.10."""
+"""The worker that finds a machine's GPUs, and tries its installation on one tiny kernel.
 
+It has never run on a GPU. Bundles carry this module, so it keeps to numpy and Python 3.10.
+"""
+
+from __future__ import annotations
+
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from measure.arrays import Tensor
+from measure.carried import BUILT
+from measure.gpu.checking import MARGIN_BYTES
+from measure.gpu.compilers import Compiler, CompilerMissingError, for_the_device
 from measure.gpu.driver import chip_of, torch_with_gpus
+from measure.gpu.launches import Launch, Launches
+from measure.gpu.worker import Worker
+from measure.pool import Failure
+from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Source
+
+_THREADS = 64
+_TINY = f"""KERNEL({_THREADS}) tiny(GLOBAL const f32 *x, GLOBAL f32 *y) {{
+  y[THREAD] = 2 * x[THREAD] + 1;
+}}
+"""
+_COMPILING = {
+    "cuda": "nvcc needs a g++ of a version that it supports, on the PATH or in NVCC_CCBIN.",
+    "rocm": "Install all of ROCm, or clang and lld of one version.",
+}
+_LOADING = {
+    "cuda": "`nvidia-smi` shows the newest CUDA that the driver takes: put an nvcc no newer than "
+    "that first on the PATH, or upgrade the driver.",
+    "rocm": "Use the clang of the ROCm that this torch was built for.",
+}
 
 
 class Probe:
     def devices(self, kind: str) -> tuple[list[str], str, str, int]:
         """The name of each GPU, the source of its times, and the first one's chip and cores."""
-        cuda = torch_with_gpus(kind).cuda
+        self._torch, self._kind = torch_with_gpus(kind), kind
+        cuda = self._torch.cuda
         found = [cuda.get_device_properties(at) for at in range(cuda.device_count())]
-        first = chip_of(found[0]), found[0].multi_processor_count
-        return [each.name for each in found], Source.MEASURED.value, *first
+        self._chip, cores = chip_of(found[0]), found[0].multi_processor_count
+        return [each.name for each in found], Source.MEASURED.value, self._chip, cores
+
+    def versions(self) -> dict[str, str]:
+        found = {}
+        with suppress(OSError):
+            found["driver"] = _version_in(Path("/proc/driver/nvidia/version").read_text())
+        with suppress(OSError, CompilerMissingError):
+            program = Compiler.find(self._chip, links=True).program
+            said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+            found["nvcc" if self._kind == "cuda" else "clang"] = _version_in(said)
+        return found | {"torch": str(self._torch.__version__), "Python": platform.python_version()}
+
+    def first_kernel(self) -> None:
+        source = tiny_source(self._kind, self._chip)
+        try:
+            built = for_the_device(source, Path(__file__).parents[2] / BUILT)
+        except CompilerMissingError as error:
+            raise InputError(str(error)) from error
+        if isinstance(built, Failure):
+            raise InputError(f"{' '.join(built.reason.split())[:500]}. {_COMPILING[self._kind]}")
+        try:
+            worker = Worker(0)
+            self._torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise InputError(
+                f"torch cannot use the GPU: {str(error).splitlines()[0]}. Install a torch that is "
+                f"built for {self._chip}, and see that the GPU has memory free."
+            ) from error
+        try:
+            _run_tiny(worker, source)
+        except TuningError as error:
+            raise InputError(f"{str(error).rstrip('.')}. {_LOADING[self._kind]}") from error
+
+
+def tiny_source(kind: str, chip: str) -> str:
+    """With the headers that every kernel has."""
+    x, y = (Tensor(name, "float32", (_THREADS,)) for name in "xy")
+    table = Launches(chip, (x,), (y,), (), (Launch("tiny", 1, _THREADS, 0, ("x", "y")),))
+    own, common = (Path(__file__).with_name(f"{name}.h").read_text() for name in (kind, "common"))
+    return "\n".join([table.comment(), "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])
+
+
+def _run_tiny(worker: Worker, source: str) -> None:
+    x = np.arange(_THREADS, dtype=np.float32)
+    arrays = {name: worker.upload(np.pad(x.view(np.uint8), MARGIN_BYTES)) for name in "xy"}
+    call = worker.bind(source, arrays)
+    call()
+    y = worker.download(arrays["y"])[MARGIN_BYTES:-MARGIN_BYTES].view(np.float32)
+    if not np.array_equal(y, 2 * x + 1):
+        raise TuningError("its result is wrong")
+
+
+def _version_in(text: str) -> str:
+    found = re.search(r"(?:V|version |  )(\d+\.\d+(\.\d+)?)", text)
+    return found[1] if found else "of no known version"

@@ -61,7 +61,8 @@ def test_it_goes_on_past_broken_packages_and_gives_each_remedy(compiler):
     assert "pip install apache-tvm-ffi==0.1.14.post1" in checks["apache-tvm-ffi"]["remedy"]
     assert "libgomp.so.1 is missing" in checks["xgboost-cpu"]["found"]
     assert checks["ray"]["found"] == "2.61.0" and not Path("ray was imported").exists()
-    assert checks["cuda"]["found"] == "2 × A pretended GPU; cuda:sm_86, 20 cores"
+    assert checks["cuda"]["found"].startswith("2 × A pretended GPU; cuda:sm_86, 20 cores; ")
+    assert checks["cuda"]["found"].endswith("a tiny kernel fails") and checks["cuda"]["remedy"]
     assert "not built for rocm" in checks["rocm"]["remedy"]
     assert "pocl-opencl-icd" in checks["opencl"]["remedy"]
     assert f"{found['noise_percent']:g}%" in checks["noise"]["found"]

@@ -55,7 +55,7 @@ def test_the_command_tunes_on_each_npu_and_never_calls_an_interpreted_time_measu
     assert {record.outcome.source for record in records("run")} == {"interpreted"}
     assert len({record.tree.options for record in records("run")}) > 1
     assert sorted(number for number, _ in workers()) == ["0", "1"]
-    assert '@triton.jit(options={"multibuffer": ' in Path(result["kernel"]).read_text()
+    assert ", multibuffer=" in Path(result["kernel"]).read_text()
 
 
 def test_the_worker_catches_each_kind_of_wrong_kernel(npu_python):
@@ -172,7 +172,7 @@ def test_a_bundle_of_format_1_runs_by_its_own_code_under_other_pythons(version, 
     tuner.autotune(SPEC, "ascend:910B3", trials=1, store=None, bundle="new.zip")
     name = "old.zip" if version == "3.13" else "new.zip"
     words = python, "-S", "-m", "measure.run", name, "--device-python", npu_python
-    done = run(*words, env=os.environ | {"PYTHONPATH": name})
+    done = run(*words, env=os.environ | {"PYTHONPATH": name, "STAND_IN_TRITON": '{"3.2.0": 1}'})
     assert done.returncode == 0 and "us, interpreted" in done.stdout, done.stderr
 
 
@@ -211,7 +211,7 @@ def test_the_exported_file_checks_itself_and_registers_as_an_operator(workload, 
     tuner.autotune(workload, "ascend", trials=0, out="run", store=None, bundle="unused.zip")
     inputs = json.loads(Path("run/kernel.json").read_text())["inputs"]
     use = f"""
-import os, runpy, torch, torch_npu
+import runpy, torch, torch_npu
 kernel = runpy.run_path("run/kernel.py")
 inputs = [torch.randn(each["shape"]).half() for each in {inputs}]
 operator = kernel["register"]()
@@ -224,13 +224,8 @@ except RuntimeError as error:
 assert kernel["main"]() == 0
 kernel["main"].__globals__["launch"] = lambda *inputs: 1.1 * kernel["launch"](*inputs)
 assert kernel["main"]() == 1
-del os.environ["TRITON_INTERPRET"]
-try:
-    kernel["launch"](*inputs)
-except ValueError as error:
-    print(error)
 """
     done = run(npu_python, "-c", use)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "must all be on one NPU" in done.stdout and "has no gradient" in done.stdout
+    assert "has no gradient" in done.stdout
     assert "right, error" in done.stdout and "WRONG" in done.stdout and "torch_npu" in done.stdout

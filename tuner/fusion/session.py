@@ -22,7 +22,7 @@ from tuner.fusion.advisor import Advisor
 from tuner.fusion.evidence.aligned import Aligned, aligned
 from tuner.fusion.intents import Intent
 from tuner.fusion.judging.costs import Cost, Costs
-from tuner.fusion.judging.judge import Judge
+from tuner.fusion.judging.judge import Judge, PartRefusedError
 from tuner.fusion.judging.on_npu import OnNpu
 from tuner.fusion.judging.rehearsal import rehearse
 from tuner.fusion.judging.vendor_tools import VendorTools
@@ -31,9 +31,9 @@ from tuner.fusion.kernels.tiling import Tilings
 from tuner.fusion.loop import Means, fuse_graph
 from tuner.fusion.package import FusedStep
 from tuner.fusion.printing import Kernels
-from tuner.fusion.recording.capture import capture
+from tuner.fusion.recording.capture import Traced, capture
 from tuner.fusion.recording.model import Model
-from tuner.fusion.recording.update import capture_update
+from tuner.fusion.recording.update import Update, capture_update
 from tuner.fusion.update_loop import fuse_update
 from tuner.request import Options
 from tuner.targets import open_workers
@@ -94,13 +94,7 @@ def fuse(
         cores = cores_of(options.target)
         advice = functools.cache(advisor.propose) if advisor else None
         means = Means(decomposer, judge, cores, evidence.places if evidence else {}, advice, told)
-        update_plan, update_intents = fuse_update(update, means)
-        plan, intents = fuse_graph(whole.graph, means)
-        # All but its ends are known by now.
-        alone, _ = fuse_graph(module.graph, replace(means, told=lambda intent: None))
-        plans = [judge.launchable(each) for each in (plan, alone)]
-        step = FusedStep((whole, plans[0]), (module, plans[1]), (update, update_plan))
-        wall_us = _race(step, device, tilings) if isinstance(device, OnNpu) else None
+        step, intents, wall_us = _settled(whole, module, update, means, device, tilings)
     verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
     kernels = Kernels(tilings, update.numbers)
     with package.drafting(options.out, fingerprint) as draft:
@@ -109,7 +103,7 @@ def fuse(
         is_rehearsed = rehearse(draft, step, kernels, model)
     return Findings(
         (options.out / package.NAME).absolute(),
-        intents + update_intents,
+        intents,
         evidence,
         _costs(step, costs),
         len(update.eager) - update.launches,
@@ -137,6 +131,35 @@ def _device(options: Options) -> Iterator[VendorTools | OnNpu]:
             raise TuningError(f"with no NPU, nothing can check a kernel. {error}") from error
         with closing(VendorTools(found, options.target, folder, options.timeout_s)) as device:
             yield device
+
+
+def _settled(
+    whole: Traced,
+    module: Traced,
+    update: Update,
+    means: Means,
+    device: VendorTools | OnNpu,
+    tilings: Tilings,
+) -> tuple[FusedStep, list[Intent], tuple[float, float] | None]:
+    """The step, planned again until all its launches hold. Known verdicts make that quick."""
+    judge, quietly = means.judge, replace(means, told=lambda intent: None)
+    while True:
+        try:
+            update_plan, update_intents = fuse_update(update, means)
+            plan, intents = fuse_graph(whole.graph, means)
+            alone, _ = fuse_graph(module.graph, quietly)  # All but its ends are known by now.
+            plan, alone = judge.launchable(plan), judge.launchable(alone)
+            step = FusedStep((whole, plan), (module, alone), (update, update_plan))
+            if not isinstance(device, OnNpu):
+                return step, intents + update_intents, None
+            wall_us = _race(step, device, tilings)
+            device.doubt_packs()
+            plans = (plan, ()), (alone, ()), (update_plan, update.numbers)
+            if all(judge.launchable(p, numbers).calls == p.calls for p, numbers in plans if p):
+                return step, intents + update_intents, wall_us
+        except PartRefusedError as error:
+            logger.warning("A kernel failed its last check, and is left out: %s", error)
+        means = quietly
 
 
 def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, float]:

@@ -11,6 +11,7 @@ static char names[64][32];
 static __thread CUcontext current;
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+  if (getenv("STAND_IN_OLD_DRIVER")) return CUDA_ERROR_INVALID_IMAGE;
   on_load(image);
   *module = (CUmodule)names;
   return memcmp(image, "\177ELF", 4) ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
@@ -36,8 +37,9 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned across,
                         unsigned down, unsigned deep, unsigned shared, CUstream stream,
                         void **parameters, void **extra) {
-  // The launch that finds this file faults, and its context is lost for good.
-  if (poisoned |= !unlink(getenv("STAND_IN_FAULT"))) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  // The candidate that finds this file faults, and its context is lost for good.
+  poisoned |= strcmp((char *)function, "tiny") && !unlink(getenv("STAND_IN_FAULT"));
+  if (poisoned) return CUDA_ERROR_ILLEGAL_ADDRESS;
   if (current != (CUcontext)names) return CUDA_ERROR_INVALID_CONTEXT;
   if (y * z * down * deep != 1 || extra || stream != (CUstream)0x123456789a ||
       shared > allowed_bytes[((char *)function - names[0]) / 32])

@@ -24,7 +24,7 @@ from tuner.fusion.ops import View, integer_bound
 from tuner.fusion.printing import Function, Kernel, Kernels, Programs
 from tuner.fusion.rewrite import Rewrite
 from tuner.fusion.standalone import operators
-from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, sample
+from tuner.fusion.standalone.samples import ILL_CONDITIONED, compared, poisoned, sample
 
 _LIMIT = 2e-4
 # The tensors that eager's operators have between them at a time, roughly.
@@ -147,15 +147,10 @@ def run(
     function = Function(rewrite.layouts, kernels, wide=True)
     text = function.text("step", rewrite.inputs, calls, results, rewrite.wanted)
     scope: dict[str, Any] = vars(operators) | {"operators": operators, "aten": torch.ops.aten}
-    scope |= {"kernels": OnTheCpu(kernels, after), "empty": _poisoned}
+    scope |= {"kernels": OnTheCpu(kernels, after), "empty": poisoned}
     exec(text, scope)
     with torch.no_grad():
         return scope["step"](torch.device("cpu"), *inputs)
-
-
-def _poisoned(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor = operators.empty(shape, strides, dtype, device)
-    return tensor.fill_(torch.nan if dtype.is_floating_point else 90)
 
 
 def _wide(view: View) -> torch.dtype:

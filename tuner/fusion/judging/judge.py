@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from nltsp.errors import TuningError
 from tuner.fusion.calls import Call, Pack, Plan
 from tuner.fusion.judging.checking import Checker, run
 from tuner.fusion.judging.costs import LAUNCH_US, Costs
@@ -19,18 +18,24 @@ from tuner.fusion.recording.update import Update
 from tuner.fusion.rewrite import Rewrite
 
 
+class PartRefusedError(Exception):
+    """A part that was kept has failed in its final launch. The judge will not pass it again."""
+
+
 class Judge:
     def __init__(
         self, tilings: Tilings, costs: Costs, device: VendorTools | OnNpu, seed: int
     ) -> None:
         self._tilings, self._costs, self._device = tilings, costs, device
         self._checker = Checker(tilings, device if isinstance(device, VendorTools) else None, seed)
+        self._refused: dict[str, str] = {}
 
     def illegality(self, rewrites: Sequence[Rewrite]) -> str:
         """Tune their parts. If one has no kernel that the compiler takes, say why."""
         parts = [part for rewrite in rewrites for part in rewrite.lowered.parts]
         self._tilings.tune(parts, legally=True)
-        return next(filter(None, map(self._tilings.failure, parts)), "")
+        reasons = (self._refused.get(p.fingerprint) or self._tilings.failure(p) for p in parts)
+        return next(filter(None, reasons), "")
 
     def times_us(self, rewrite: Rewrite, launches: int) -> tuple[float, float] | str:
         """Of its operators and of itself, with the launches; or why it did not run."""
@@ -68,32 +73,35 @@ class Judge:
         return theirs
 
     def launchable(self, plan: Plan, numbers: Collection[int] = ()) -> Plan:
-        """The same, with any pack that the compiler refuses cut in two."""
-        own = {
-            p: self._launchable(calls, plan.in_place, numbers) for p, calls in plan.calls.items()
-        }
+        """The same, with any pack that fails cut in two. One part raises `PartRefusedError`."""
+        own = {phase: self._launchable(calls, plan, numbers) for phase, calls in plan.calls.items()}
         return replace(plan, calls=own)
 
     def _launchable(
-        self, calls: Sequence[Call], in_place: dict[int, int], numbers: Collection[int]
+        self, calls: Sequence[Call], plan: Plan, numbers: Collection[int]
     ) -> list[Call]:
-        if not isinstance(self._device, VendorTools):
-            return list(calls)
-        kernels, packs = Kernels(self._tilings, numbers), [c for c in calls if isinstance(c, Pack)]
-        own = {pack: kernels.of(pack, in_place)[0] for pack in packs}
-        # A kernel that is its one part, and takes no numbers, has been compiled as it is.
-        new = {k.name: k for k in own.values() if k.text or "number" in k.types}
-        refusals = dict(zip(new, self._device.pack_refusals([*new.values()]), strict=True))
+        packs = [call for call in calls if isinstance(call, Pack)]
+        refusals = dict(zip(packs, self._refusals(packs, plan, numbers), strict=True))
         found: list[Call] = []
         for call in calls:
-            if not isinstance(call, Pack) or not (refusal := refusals.get(own[call].name)):
+            if not isinstance(call, Pack) or not refusals[call]:
                 found.append(call)
             elif (half := len(call.parts) // 2) == 0:
-                raise TuningError(
-                    f"the compiler refuses a kernel that it took before: {refusal.reason}"
-                )
+                self._refused[call.parts[0].fingerprint] = refusals[call]
+                raise PartRefusedError(refusals[call])
             else:
-                found += self._launchable(
-                    [Pack(call.parts[:half]), Pack(call.parts[half:])], in_place, numbers
-                )
+                halves = Pack(call.parts[:half]), Pack(call.parts[half:])
+                found += self._launchable(halves, plan, numbers)
         return found
+
+    def _refusals(self, packs: Sequence[Pack], plan: Plan, numbers: Collection[int]) -> list[str]:
+        """The compiler's or, on an NPU, also why a pack's values are wrong."""
+        if isinstance(self._device, OnNpu):
+            return self._device.pack_complaints(packs, plan, self._tilings, numbers)
+        kernels = Kernels(self._tilings, numbers)
+        own = [kernels.of(pack, plan.in_place)[0] for pack in packs]
+        # A kernel that is its one part, and takes no numbers, has been compiled as it is.
+        new = {k.name: k for k in own if k.text or "number" in k.types}
+        found = zip(new, self._device.pack_refusals([*new.values()]), strict=True)
+        reasons = {name: refusal.reason for name, refusal in found if refusal}
+        return [reasons.get(kernel.name, "") for kernel in own]

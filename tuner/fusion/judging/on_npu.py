@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from measure.ascend.npu import overflows
 from measure.pool import Failure
 from measure.remote import Workers
 from measure.verify import ERROR_LIMITS
@@ -21,7 +20,7 @@ from tuner.fusion.calls import Call, Pack, Plan, inputs_of
 from tuner.fusion.kernels.part import Part
 from tuner.fusion.ops import Op, Phase, View, integer_bound
 from tuner.fusion.package import write_code
-from tuner.fusion.printing import Function, Kernels
+from tuner.fusion.printing import Function, Kernels, Programs
 from tuner.fusion.recording.update import Update
 from tuner.fusion.rewrite import Rewrite
 from tuner.rules.ascend_parts import buffers_of
@@ -41,6 +40,7 @@ class OnNpu:
         self._workers, self._target, self._folder = workers, target, folder
         self.source = workers.devices.source
         self._known: dict[tuple[str, str, str], Any] = {}
+        self._packs: dict[Any, str] = {}
 
     def time(self, programs: Sequence[tuple[Part, Nest]]) -> Iterator[tuple[int, Outcome]]:
         """Only the fastest is checked, with the rest of its rewrite."""
@@ -54,8 +54,7 @@ class OnNpu:
             folders.append(self._write({"fused": [Pack((part,))]}, own, kernels))
         for at, result in self._workers.trials(folders, "kernel_times_us"):
             if isinstance(result, Failure):
-                status = Status.ILLEGAL if overflows(result.reason) else result.status
-                yield at, Outcome(status, self.source, reason=result.reason)
+                yield at, Outcome(result.status, self.source, reason=result.reason)
             else:
                 times_us = tuple(float(f"{time_us:.5g}") for time_us in result)
                 yield at, Outcome(Status.OK, self.source, times_us)
@@ -86,7 +85,7 @@ class OnNpu:
         sides = {"eager": eager, "fused": fused}
         steps = {name: [call for call in calls if call.writes] for name, calls in sides.items()}
         folder = self._write(steps, layouts, kernels, in_place=in_place)
-        result = dict(self._workers.trials([folder], "wall_times_us"))[0]
+        result = self._trial(folder, "wall_times_us", kernels)
         return result.reason if isinstance(result, Failure) else (result[0], result[1])
 
     def race_update(
@@ -101,13 +100,37 @@ class OnNpu:
         return self.race(update.together, calls, layouts, kernels, plan.in_place if plan else None)
 
     def complaint(self, rewrite: Rewrite, kernels: Kernels) -> str:
+        """Each part is launched alone, so that the parts can then be the truth for any pack."""
         key = "check", rewrite.key, str(rewrite.native)
         if key not in self._known:
-            steps: dict[str, Sequence[Call]] = {"wide": rewrite.ops, "fused": rewrite.launches}
-            folder = self._write(steps, rewrite.layouts, kernels, rewrite.wanted)
-            result = dict(self._workers.trials([folder], "complaint"))[0]
-            self._known[key] = result.reason if isinstance(result, Failure) else result
+            steps: dict[str, Sequence[Call]] = {"right": rewrite.ops, "fused": rewrite.calls}
+            folder = self._write(steps, rewrite.layouts, kernels, rewrite.wanted, wide=True)
+            self._known[key] = _reason(self._trial(folder, "complaint", kernels))
         return str(self._known[key])
+
+    def pack_complaints(
+        self, packs: Sequence[Pack], plan: Plan, programs: Programs, numbers: Collection[int]
+    ) -> list[str]:
+        """Each is compiled and compared as the plan launches it. Like packs are tried once."""
+        keys, folders, most = [], {}, 0
+        for pack in packs:
+            kernel, _ = (kernels := Kernels(programs, numbers)).of(pack, plan.in_place)
+            keys.append(key := (*(p.fingerprint for p in pack.parts), kernel.places, kernel.types))
+            if key not in self._packs and key not in folders:
+                steps = {"right": [Pack((part,)) for part in pack.parts], "fused": [pack]}
+                wanted = [*dict.fromkeys(pack.writes)]
+                folders[key] = self._write(steps, plan.layouts, kernels, wanted, plan.in_place)
+                most = max(most, len(kernels.kernels))
+        for at, result in self._workers.trials([*folders.values()], "pack_complaint", most):
+            self._packs[[*folders][at]] = _reason(result)
+        return [self._packs[key] for key in keys]
+
+    def doubt_packs(self) -> None:
+        """Those that have passed will be tried again."""
+        self._packs = {key: reason for key, reason in self._packs.items() if reason}
+
+    def _trial(self, folder: Path, function: str, kernels: Kernels) -> Any:
+        return dict(self._workers.trials([folder], function, len(kernels.kernels)))[0]
 
     def _write(
         self,
@@ -116,13 +139,17 @@ class OnNpu:
         kernels: Kernels,
         wanted: Sequence[int] = (),
         in_place: Mapping[int, int] | None = None,
+        wide: bool = False,
     ) -> Path:
+        """Only the step `fused` works `in_place`, and only the step `right` can be `wide`."""
         texts, inputs, results = [], {}, [layouts[buffer] for buffer in wanted]
+        written = {buffer for call in steps["fused"] for buffer in call.writes}
+        taken = {new: old for new, old in (in_place or {}).items() if new in written}
         for name, calls in steps.items():
-            own = [layouts[buffer] for buffer in inputs_of(calls)]
+            own = [layouts[buffer] for buffer in (*inputs_of(calls), *taken.values())]
             inputs[name] = {v.buffer: (v.shape, v.strides, getattr(torch, v.dtype)) for v in own}
             function = Function(
-                layouts, kernels, in_place if name == "fused" else None, name == "wide"
+                layouts, kernels, taken if name == "fused" else None, wide and name == "right"
             )
             texts.append(function.text(name, [*inputs[name]], calls, results, wanted))
         ops = [call for calls in steps.values() for call in calls if isinstance(call, Op)]
@@ -131,6 +158,7 @@ class OnNpu:
         constants = {
             "INPUTS": inputs,
             "NUMBERS": [*kernels.numbers],
+            "OVERWRITTEN": [*taken.values()],
             "BOUND": integer_bound(ops),
             "LIMITS": [max(narrowest, 2 * ERROR_LIMITS["float32"])] * len(wanted),
         }
@@ -140,3 +168,7 @@ class OnNpu:
         folder = Path(tempfile.mkdtemp(prefix="trial_", dir=self._folder))
         write_code(folder, texts, kernels, "samples", "trial")
         return folder
+
+
+def _reason(result: Any) -> str:
+    return result.reason if isinstance(result, Failure) else str(result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ def sample(
     else:
         values = torch.randn(count, generator=generator)
     return values.to(dtype).repeat(-(-size // max(count, 1))).as_strided(shape, strides)
+
+
+def poisoned(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """In place of `empty`, so that an element that is not written shows."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return tensor.fill_(torch.nan if dtype.is_floating_point else 90)
 
 
 class Comparison(NamedTuple):

@@ -1,6 +1,7 @@
 """Time and compare steps on an NPU, under the user's own Python. Only trials need it.
 
-It has never run on an NPU.
+A worker gives each public function its timer, and how many launches to check. It has never run on
+an NPU.
 """
 
 from __future__ import annotations
@@ -12,34 +13,54 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .samples import ILL_CONDITIONED, compared, sample
+from .samples import ILL_CONDITIONED, compared, poisoned, sample
 
 _TURNS, _TURN_S = 7, 0.02
 
 
-def _bound(name: str, positive: bool = True, wide: bool = False) -> Callable[[], Any]:
-    """A function of `steps`, on inputs that are the same for each that takes them."""
-    steps, device = importlib.import_module(f"{__package__}.steps"), torch.zeros(1).npu().device  # type: ignore[attr-defined]
-    inputs: list[Any] = []
+def _steps() -> Any:
+    return importlib.import_module(f"{__package__}.steps")
+
+
+def _bound(
+    name: str, positive: bool = True, on_host: bool = False, fresh: bool = False
+) -> Callable[[], Any]:
+    """A function of `steps`, on inputs that are the same for each that takes them.
+
+    On the host they are float32. If `fresh`, each call gets a copy of those that it overwrites.
+    """
+    steps, inputs = _steps(), dict[int, Any]()
+    device = torch.device("cpu") if on_host else torch.zeros(1).npu().device  # type: ignore[attr-defined]
     for buffer, layout in steps.INPUTS[name].items():
         generator = torch.Generator().manual_seed(buffer)
         tensor = sample(*layout, generator, steps.BOUND, positive)  # type: ignore[call-arg]
-        if wide and tensor.is_floating_point():
-            tensor = tensor.float()
-        on_device = torch.empty_strided(*layout[:2], dtype=tensor.dtype, device=device).copy_(
-            tensor
-        )
-        inputs.append(float(tensor) if buffer in steps.NUMBERS and not wide else on_device)
-    return lambda: getattr(steps, name)(device, *inputs)
+        if on_host:
+            inputs[buffer] = tensor.float() if tensor.is_floating_point() else tensor
+        elif buffer in steps.NUMBERS:
+            inputs[buffer] = float(tensor)
+        else:
+            inputs[buffer] = _copy(tensor, device)
+    function, given = getattr(steps, name), [*inputs.values()]
+    if not fresh:
+        return lambda: function(device, *given)
+    return lambda: function(
+        device, *(_copy(t, device) if b in steps.OVERWRITTEN else t for b, t in inputs.items())
+    )
 
 
-def kernel_times_us(timer: Any) -> Any:
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    layout = tensor.shape, tensor.stride()
+    return torch.empty_strided(*layout, dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def kernel_times_us(timer: Any, _: int) -> Any:
     """On the device alone, as a tiling is judged."""
     return timer(_bound("fused"), 5)
 
 
-def wall_times_us(_: Any) -> list[float]:
+def wall_times_us(*_: Any) -> list[float]:
     """Of eager's calls and of ours, in turns. The launches count, as they do in training."""
     calls, npu = [_bound("eager"), _bound("fused")], torch.npu  # type: ignore[attr-defined]
 
@@ -58,17 +79,40 @@ def wall_times_us(_: Any) -> list[float]:
     return [1e6 * statistics.median(each) for each in zip(*found, strict=True)]
 
 
-def complaint(_: Any) -> str:
-    """Against eager's operators in float32."""
-    limits = importlib.import_module(f"{__package__}.steps").LIMITS
-    for positive in (False, True):
+def complaint(_: Any, launches: int) -> str:
+    """Against eager's operators on the CPU, in float32.
+
+    torch_npu's are not the truth: its GELU is the tanh form, whichever is asked for.
+    """
+    for positive, count in (False, 1), (True, launches):
         with torch.no_grad():
-            ours, theirs = _bound("fused", positive)(), _bound("wide", positive, wide=True)()
-        for got, right, limit in zip(ours, theirs, limits, strict=True):
+            right = _bound("right", positive, on_host=True)()
+            if reason := _difference(_bound("fused", positive), right, count, positive):
+                return reason
+    return ""
+
+
+def pack_complaint(_: Any, launches: int) -> str:
+    """Against its parts launched one by one, as `complaint` has checked them."""
+    _steps().empty = poisoned
+    with torch.no_grad():
+        right = [each.cpu() for each in _bound("right")()]
+        return _difference(_bound("fused", fresh=True), right, launches, positive=True)
+
+
+def _difference(call: Callable[[], Any], right: Any, launches: int, positive: bool) -> str:
+    """A launch that leaves the same bytes as the first is as right as that."""
+    steps, first = _steps(), None
+    steps.empty = poisoned
+    for number in range(launches):
+        results = call()
+        raw = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in results]
+        if first is not None and all(map(torch.equal, raw, first)):
+            continue
+        first = first or raw
+        for got, wanted, limit in zip(results, right, steps.LIMITS, strict=True):
             # Rounded, for a half-precision result may overflow as eager's does.
-            flat = [each.cpu().to(got.dtype).float().flatten() for each in (got, right)]
-            if (found := compared(flat[0], flat[1], limit)).wrong > ILL_CONDITIONED * (
-                not positive
-            ):
-                return f"on the NPU, a result {found.reason}"
+            ours, theirs = (each.cpu().to(got.dtype).float().flatten() for each in (got, wanted))
+            if (found := compared(ours, theirs, limit)).wrong > ILL_CONDITIONED * (not positive):
+                return f"on the NPU, a result of launch {number + 1} {found.reason}"
     return ""
