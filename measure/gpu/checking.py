@@ -31,7 +31,8 @@ LAUNCHES_IN_A_SAMPLE = 3
 _TIMING_US = 5000
 _CHECKING_S = 2.0
 # The jobs whose inputs stay on the device, beside the one in hand.
-_KEPT_JOBS, _KEPT_BYTES = 64, 1 << 30
+_KEPT_JOBS, _KEPT_BYTES = 128, 1 << 30
+_STRAYS = "it writes outside its arrays"
 
 # What is done before and after each launch.
 Around = Callable[[], AbstractContextManager[object]]
@@ -100,7 +101,7 @@ class Checker(ABC):
             took_us = self._wall_us(call)
             verdict = written.complaint() or self.verdict(loaded, written.outputs)
             if isinstance(verdict, str):
-                return self._wrong(verdict)
+                return self._wrong(verdict, loaded)
             error = verdict
         end = time.monotonic() + _CHECKING_S
         for _ in range(launches - 1 - bool(samples)):
@@ -111,7 +112,7 @@ class Checker(ABC):
                 break
         times = self._samples(call, samples, launches * _TIMING_US, took_us, written.again)
         if reason := written.complaint():
-            return self._wrong(reason)
+            return self._wrong(reason, loaded)
         verified = Verified.DEVICE if self.source is Source.MEASURED else Verified.INTERPRETER
         return encode(Outcome(Status.OK, self.source, times, verified, error))
 
@@ -145,8 +146,10 @@ class Checker(ABC):
                 return medians(times)
         return medians(self.times_us(call, count, around)) if count else ()
 
-    def _wrong(self, reason: str) -> Any:
-        self._loaded.clear()  # It may have spoilt any inputs.
+    def _wrong(self, reason: str, loaded: Loaded) -> Any:
+        """The kernel may have spoilt its inputs, or those of any job if it is known to stray."""
+        kept = {} if reason == _STRAYS else self._loaded
+        self._loaded = {key: each for key, each in kept.items() if each is not loaded}
         return encode(Outcome(Status.WRONG, self.source, reason=reason))
 
 
@@ -185,7 +188,7 @@ class _Written:
     def complaint(self) -> str:
         ends = slice(MARGIN_BYTES), slice(-MARGIN_BYTES, None)
         if sum((array[end] != _MARK).any() for array in self.fenced.values() for end in ends):
-            return "it writes outside its arrays"
+            return _STRAYS
         if differing := int(self._differing):
             return f"{differing} of its {self._launches} launches gave another result"
         return ""
