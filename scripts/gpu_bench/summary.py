@@ -95,7 +95,7 @@ def _records(results: Results) -> Iterator[str]:
 
 def _failures(results: Results) -> Iterator[str]:
     """Causes that differ only in their numbers count as one."""
-    counts, examples = Counter[str](), {}
+    counts, examples = Counter[str](), dict[str, str]()
     for reason, specs in results.failures.items():
         counts[cause := re.sub(r"\d[\d.e+-]*", "", reason)] += len(specs)
         examples.setdefault(cause, f"{reason} ({specs[0]})")

@@ -55,7 +55,10 @@ def timed(folder):
 
 def test_the_checks_reach_every_operator_sketch_and_pipeline(bench):
     workloads, kinds, rng = bench("workloads"), bench("kinds"), np.random.default_rng(0)
-    specs = [keys_of(parse_spec(s).spec) for s in workloads.checked(target_of("sm_90"), rng)]
+    spaces = [gpu_space(spec, "sm_90") for spec in workloads.checked(target_of("sm_90"), rng)]
+    specs = [keys_of(space.spec) for space in spaces]
+    styles = "direct/tiled direct/split direct/rows direct/points parts/rows parts/points"
+    assert {sketch.name for space in spaces for sketch in space.sketches} == {*styles.split()}
     reached = {(name, keys["dtype"]) for name, keys in specs}
     assert reached >= {(name, dtype) for name in OPERATORS for dtype in workloads.FLOATS}
     assert ("matmul", "int32") in reached
