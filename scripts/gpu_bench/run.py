@@ -7,7 +7,6 @@ import argparse
 import logging
 import math
 import os
-import platform
 import subprocess
 import sys
 import threading
@@ -82,7 +81,7 @@ def _run(arguments: argparse.Namespace, results: Results, end: float) -> None:
     python = arguments.device_python or sys.executable
     target, devices = with_devices(kind, resolve_target(kind), python)
     assert devices
-    cores = f"{available_cpus()} cores, Python {platform.python_version()}, numpy {np.__version__}"
+    cores = f"{available_cpus()} cores; {devices.versions}, numpy {np.__version__}"
     results.note(f"{target.device} ({target.chip}, {target.cores} multiprocessors); {cores}")
     count = min(max(available_cpus() // _CORES_OF_A_LANE, 1), _MAX_LANES, len(results.races))
     with (

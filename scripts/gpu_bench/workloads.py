@@ -26,8 +26,8 @@ THOROUGH = [
 ]
 # Sketches and epilogues that a draw may miss.
 _RARE = [
-    "softmax:m=2,n=8209",
-    "layer_norm:m=3,n=8400",
+    "softmax:m=2,n=16411",
+    "layer_norm:m=3,n=16500",
     "matmul:m=3,n=72,k=2000,bias=1,act=gelu",
     "batch_matmul:b=3,m=40,n=56,k=72,bias=1,act=silu",
     conv(13, 24, 40, "stride=2,layout=nchw,bias=1,act=relu"),
