@@ -28,7 +28,7 @@ class Status(_Word):
 
 class Source(_Word):
     MEASURED = "measured"  # on the device
-    ESTIMATED = "estimated"  # by the vendor's performance model
+    ESTIMATED = "estimated"  # by formulas that are fitted to measurements
     PREDICTED = "predicted"  # ranked by our model only, so there is no time
     INTERPRETED = "interpreted"  # a device's worker ran it in an interpreter, and timed that
 

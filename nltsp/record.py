@@ -21,6 +21,7 @@ class Record:
     `sketch` and `decisions` rebuild the program for as long as the sketch of that name still has
     this `fingerprint`. `tree` trains a model either way. `at` is in seconds since 1970.
     A `chosen` one is no trial: it says that a network took this program, and its time there.
+    Estimates can be compared only if they have the same version of the `estimator`.
     """
 
     workload: str
@@ -32,6 +33,7 @@ class Record:
     outcome: Outcome
     at: float
     chosen: bool = False
+    estimator: int = 0
 
     @property
     def latency_us(self) -> float | None:

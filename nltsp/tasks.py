@@ -48,7 +48,7 @@ def tasks_of(records: Iterable[Record]) -> list[Task]:
     tasks: dict[object, Task] = {}
     for record in records:
         if (latency_us := record.latency_us) and not record.chosen:
-            key = record.workload, record.target.identity, record.outcome.source
+            key = record.workload, record.target.identity, record.outcome.source, record.estimator
             if key not in tasks:
                 tasks[key] = Task(record.workload, record.target, record.outcome.source)
             tasks[key].add(record.tree, latency_us)

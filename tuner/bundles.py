@@ -140,7 +140,7 @@ def _next_round(
 
 
 def _best_estimated(space: Space, logs: list[RecordLog], count: int) -> Iterator[Candidate]:
-    """The tilings that the vendor's model liked best, with the compiler's default options."""
+    """The tilings with the best estimates, with the compiler's default options."""
     plain, sketches = (
         Space.of(space.workload, space.target, on_device=False),
         {s.name: s for s in space.sketches},

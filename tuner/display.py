@@ -30,7 +30,7 @@ from tuner.workloads.workload import Workload
 _LINE_EVERY_S = 5.0
 _SOURCES = {
     Source.MEASURED: "measured",
-    Source.ESTIMATED: "estimated by the vendor's performance model, not measured",
+    Source.ESTIMATED: "estimated, not measured",
 }
 _LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
 

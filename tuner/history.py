@@ -15,6 +15,7 @@ from nltsp.outcome import Outcome, Source, Status
 from nltsp.record import Record
 from nltsp.sketch import Candidate, evaluate_together
 from tuner.space import Sketches
+from tuner.stale_estimates import estimator_of, refreshed
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class History:
         task = space.spec, space.target.identity, source
         found = _read(logs, space) if found is None else found
         ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
+        ours = [*filter(None, (refreshed(record, space) for record in ours))]
         worked = any(record.latency_us for record in ours)
         trials = []
         for record in {(r.at, r.sketch, *sorted(r.decisions.items())): r for r in ours}.values():
@@ -93,7 +95,8 @@ class History:
     def record(self, candidate: Candidate, outcome: Outcome) -> Record:
         space, sketch = self._space, candidate.sketch
         program = sketch.name, sketch.fingerprint, candidate.decisions, candidate.tree
-        return Record(space.spec, space.target, *program, outcome, round(time.time(), 3))
+        record = Record(space.spec, space.target, *program, outcome, round(time.time(), 3))
+        return replace(record, estimator=estimator_of(outcome.source))
 
     def record_of(self, candidate: Candidate) -> Record:
         """The trial of one of the `best`."""

@@ -39,6 +39,8 @@ def similar(store: Path | None, space: Space, source: Source) -> list[list[Recor
                 for r in records
                 if not r.chosen and (r.target.identity, r.outcome.source) == wanted
             ]
+            newest = max((r.estimator for r in timed), default=0)
+            timed = [r for r in timed if r.estimator == newest]
             timed = sorted((r for r in timed if r.latency_us), key=lambda r: r.latency_us or 0)
             found += [timed[:: math.ceil(len(timed) / _RECORDS_OF_EACH)]] if timed else []
         if len(found) == _SIMILAR:

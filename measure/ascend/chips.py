@@ -1,44 +1,44 @@
-"""The Ascend chips, and the description in the vendor's performance model that stands for each."""
+"""The Ascend chips of the A2 and A3 series. Cores, clocks and L2 are as CANN's own files have them."""
 
 from dataclasses import dataclass
 
 from nltsp.errors import unknown
 from nltsp.target import Memory, Target
 
-# The one that the performance model has been checked against.
+# The one that most public measurements were taken on.
 DEFAULT_CHIP = "910B4-1"
 VECTOR_CORES_PER_CUBE = 2
-CUBE_FLOPS_PER_CYCLE = 2 * 16**3
+# The cube multiplies 16 × 16 by 16 × 16 in a cycle.
+FRACTAL = 16
 
 
 @dataclass(frozen=True)
-class Description:
-    """The model's own figures. Rates are in GiB/s: of the chip for `memory`, else of one core."""
+class Chip:
+    """An A3 card has two of these, and each is a device. `memory_gb_per_s` is the nominal rate."""
 
-    name: str
     cube_cores: int
     clock_ghz: float
-    memory: float
-    to_l1: float
-    to_l0: float
-    from_accumulator: float
-    to_unified_buffer: float
+    l2_mib: int
+    memory_gb_per_s: float = 1600
 
 
-_B1 = Description("910B1", 24, 1.85, 1638.4, 135, 294, 70, 35)
-_B4 = Description("910B4", 20, 1.65, 1638.4, 82.45, 190.6, 46.66, 26.5)
-_B4_1 = Description("910B4-1", 20, 1.65, 3276.8, 164.9, 381.2, 93.33, 53)
-# Where the model has none of a chip's own, the one with as many cores and as much memory is taken.
 CHIPS = {
-    "910B1": _B1,
-    "910B2": _B1,
-    "910B2C": _B1,
-    "910B3": _B4_1,
-    "910B4": _B4,
-    "910B4-1": _B4_1,
-    **dict.fromkeys(["910_9362", "910_9372"], _B4_1),
-    **dict.fromkeys(["910_9381", "910_9382", "910_9391", "910_9392"], _B1),
+    "910B1": Chip(24, 1.85, 192),
+    "910B2": Chip(24, 1.8, 192),
+    "910B2C": Chip(24, 1.8, 192),
+    "910B3": Chip(20, 1.8, 192),
+    "910B4": Chip(20, 1.5, 96, 800),
+    "910B4-1": Chip(20, 1.5, 168),
+    "910_9362": Chip(20, 1.5, 168),
+    "910_9372": Chip(20, 1.8, 192),
+    "910_9381": Chip(24, 1.8, 192),
+    "910_9382": Chip(24, 1.8, 192),
+    "910_9391": Chip(24, 1.85, 192),
+    "910_9392": Chip(24, 1.85, 192),
 }
+# A core's buffers, the same on all of them. The rates are those between a core and the L2.
+L0, L1 = Memory("L0", 64 << 10, 171), Memory("L1", 512 << 10, 128)
+L0C, UB = Memory("L0C", 128 << 10, 80), Memory("UB", 192 << 10, 64)
 
 
 def cores_of(target: Target, on_cube: bool = False) -> int:
@@ -46,24 +46,9 @@ def cores_of(target: Target, on_cube: bool = False) -> int:
     return target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)
 
 
-def bytes_per_us(gib_per_s: float) -> float:
-    return gib_per_s * 2**30 / 1e6
-
-
 def ascend_target(chip: str | None = None) -> Target:
     name = (chip or DEFAULT_CHIP).upper().removeprefix("ASCEND")
     if name not in CHIPS:
         raise unknown("Ascend chip", name, CHIPS)
-    figures = CHIPS[name]
-    memories = tuple(
-        Memory(memory, kib << 10, round(bytes_per_us(rate) / figures.clock_ghz / 1e3, 1))
-        for memory, kib, rate in [
-            ("L0", 64, figures.to_l0),
-            ("L1", 512, figures.to_l1),
-            ("L0C", 128, figures.from_accumulator),
-            ("UB", 192, figures.to_unified_buffer),
-        ]
-    )
-    return Target(
-        "ascend", name, f"Ascend{name}", figures.cube_cores, 256, 1, figures.clock_ghz, memories
-    )
+    cores, clock_ghz = CHIPS[name].cube_cores, CHIPS[name].clock_ghz
+    return Target("ascend", name, f"Ascend{name}", cores, 256, 1, clock_ghz, (L0, L1, L0C, UB))

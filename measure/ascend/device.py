@@ -1,4 +1,4 @@
-"""What stands in for an Ascend NPU: the vendor's tools."""
+"""What stands in for an Ascend NPU: the vendor's tools, and our estimate of the time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,11 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from measure.ascend import estimate
-from measure.ascend.chips import CHIPS
 from measure.ascend.interpreter import Interpreter
 from measure.ascend.source import IMPORTS, Launch, launches
 from measure.ascend.tools import Tools
-from measure.ascend.vendor import Twin
 from measure.cpus import available_cpus
 from measure.pool import Failure, Pool, Recipe
 from measure.predicted import PredictedDevice
@@ -27,7 +25,7 @@ _FINALISTS = 6
 
 
 class EstimatedDevice(PredictedDevice):
-    """The compiler says what is legal, the performance model how fast, the interpreter if right."""
+    """The compiler says what is legal, the estimate how fast, and the interpreter if right."""
 
     source = Source.ESTIMATED
 
@@ -43,7 +41,7 @@ class EstimatedDevice(PredictedDevice):
         super().__init__(problem, target)
         self._timeout_s = timeout_s or TIMEOUT_S
         self.batch_size = max(8, 2 * min(available_cpus(), _MAX_WORKERS))
-        self._appraisers = appraisers(tools, target, folder)
+        self._compilers = compilers(tools, target, folder)
         self._interpreters = interpreters(tools, folder, problem.size_bytes)
         self._interpreter = Interpreter(self._interpreters, problem, folder, seed, self._timeout_s)
         self._estimates: dict[Nest, Outcome] = {}
@@ -52,18 +50,15 @@ class EstimatedDevice(PredictedDevice):
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
         kernels = [launches(program, self._target) for program in programs]
-        calls = [
-            ([*map(_kernel, each)], [simulated(estimate.twins(k)) for k in each])
-            for each in kernels
-        ]
-        for at, result in self._appraisers.map("appraise", calls, self._timeout_s, deadline):
+        calls = [([*map(_kernel, each)],) for each in kernels]
+        for at, result in self._compilers.map("refusal", calls, self._timeout_s, deadline):
             if isinstance(result, Failure):
                 outcome = Outcome(result.status, self.source, reason=result.reason)
             elif isinstance(result, str):
                 outcome = Outcome(Status.ILLEGAL, self.source, reason=result)
             else:
-                time_us = estimate.total_us(kernels[at], result, self._problem, self._target.chip)
-                outcome = Outcome(Status.OK, self.source, (round(time_us, 4),), Verified.COMPILED)
+                time_us = estimate.time_us(kernels[at], self._target.chip)
+                outcome = Outcome(Status.OK, self.source, (time_us,), Verified.COMPILED)
             self._estimates[programs[at]] = outcome
             yield at, outcome
 
@@ -85,7 +80,7 @@ class EstimatedDevice(PredictedDevice):
         return outcomes
 
     def close(self) -> None:
-        self._appraisers.close()
+        self._compilers.close()
         self._interpreters.close()
 
     def _interpret(self, program: Nest, estimated: Outcome, steps: int) -> Outcome:
@@ -95,8 +90,8 @@ class EstimatedDevice(PredictedDevice):
         return replace(estimated, verified=Verified.INTERPRETER, max_error=result)
 
 
-def appraisers(tools: Tools, target: Target, folder: Path) -> Pool:
-    recipe = _recipe(tools, "Appraiser", target.chip, CHIPS[target.chip].name)
+def compilers(tools: Tools, target: Target, folder: Path) -> Pool:
+    recipe = _recipe(tools, "Compiler", target.chip)
     return Pool(recipe, min(available_cpus(), _MAX_WORKERS), folder)
 
 
@@ -120,11 +115,3 @@ def _recipe(tools: Tools, handler: str, *arguments: str) -> Recipe:
 def _kernel(launch: Launch) -> tuple[str, tuple[str, ...], bool]:
     types = [buffer.dtype for buffer in launch.arguments] + ["size"] * launch.varying
     return f"{IMPORTS}\n{launch.text}", tuple(types), bool(launch.options.get("multibuffer", True))
-
-
-def simulated(twins: Sequence[estimate.Twin]) -> list[Twin]:
-    """As an appraiser takes them."""
-    return [
-        (f"{IMPORTS}\n{t.text}", tuple(b.dtype for b in t.arguments), t.programs, t.weight)
-        for t in twins
-    ]

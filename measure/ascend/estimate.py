@@ -1,239 +1,157 @@
-"""Put a kernel to the vendor's performance model so that a search cannot cheat it.
+"""Estimate a program's time on an Ascend chip, from the work of its tiles.
 
-The model reads everything between a kernel's first load and its last store as the body of its
-innermost loop, and simulates program 0. So it is shown twins of the kernel that it reads rightly,
-and their times are put together here.
+The time is that of a call inside a model: its arguments come from the device's memory, and only
+what its own kernels hand each other stays in the L2. `scripts/bench_estimates.py` fits `Rates` to
+public measurements, and checks them against others.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import ceil, prod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
 
-from measure.ascend.chips import CHIPS, CUBE_FLOPS_PER_CYCLE, bytes_per_us
-from measure.ascend.functions import NEAR_ZERO, OPERATIONS
-from measure.ascend.printer import BLOCK_KINDS, Block, Printer, stride
+from measure.ascend.chips import CHIPS, FRACTAL, L0C, L1, UB, Chip
 from measure.ascend.source import Launch
+from measure.ascend.work import LINE_BYTES, Copy, Pipe, Work, memory_bytes, work_of
 from measure.verify import Problem
-from nltsp.index import Index
-from nltsp.nest import Node, Store, adjacent, stores, wrap
-from nltsp.tree import Kind
-from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, uncast
+from nltsp.nest import touched
 
-# The model's own time grows faster than the steps that it simulates.
-_MAX_TILES, _MAX_STEPS = 6, 24
-# The model knows no cost of starting a kernel. This is assumed for each one after the first: half
-# of the shortest time in the vendor's own measurements.
-_LAUNCH_US = 2.0
-# A shorter row is assumed to take as long to copy as this.
-_BURST_BYTES = 64
-_FREE = ("exp2", "log", "log2", "log10", "sqrt", "rsqrt", "fabs", "floor", "ceil")
+# Records name this, so that estimates by other formulas or rates are not compared with today's.
+VERSION = 1
+# The share of the L2 that data can count on. This is assumed.
+_L2_SHARE = 0.5
+# The cube waits this long for the vector cores' answer, or they for the cube's: the idle time of a
+# measured flash attention, over its nine turns.
+_HANDOFF_US = 1.4
+# The compiler pipelines at least this many tiles between them.
+_TILES_IN_FLIGHT = 2
+# The start-up of a vector instruction, from the profiled vector pipe of three norms and an addition.
+_INSTRUCTION_CYCLES = 22
+_BYTES_PER_CYCLE = {
+    Pipe.VECTOR_LOAD: UB.fill_bytes_per_cycle,
+    Pipe.VECTOR_STORE: UB.fill_bytes_per_cycle,
+    Pipe.CUBE_LOAD: L1.fill_bytes_per_cycle,
+    Pipe.CUBE_STORE: L0C.fill_bytes_per_cycle,
+}
 
 
 @dataclass(frozen=True)
-class Twin:
-    """A kernel to simulate on `programs` cores. Its time counts `weight` times."""
+class Rates:
+    """The figures that no data sheet gives. They are fitted to measurements."""
 
-    text: str
-    arguments: tuple[Buffer, ...]
+    # A launch on the device: for the kernel, for each program, and more for one with cold caches.
+    launch_us: float = 1.1
+    program_us: float = 0.041
+    cold_program_us: float = 0.1
+    # What is reached of the memory's nominal rate. The L2 absorbs the last that is written.
+    read_share: float = 0.97
+    write_share: float = 0.89
+    absorbed_mib: float = 4.0
+    # What one core reaches of its rate from the L2, if the data comes from memory.
+    cold_share: float = 0.56
+    # A copy's start-up. Each row costs this share of the L2's lines that it touches, at the least.
+    copy_cycles: float = 150.0
+    line_share: float = 0.8
+    ragged_row_cycles: float = 46.0
+    # Of pipes that overlap, the busiest counts in full and the others by a share: those of a vector
+    # core, those of a cube core, and the cores beside the memory.
+    exposed_share: float = 0.23
+    cube_exposed_share: float = 0.095
+    contended_share: float = 0.11
+
+
+RATES = Rates()
+
+
+@dataclass(frozen=True)
+class KernelWork:
+    """`programs` share `tiles`. Each tile is `work`, in `steps` that can overlap."""
+
+    work: Work
     programs: int
-    weight: float
+    tiles: int
+    steps: int
+    read_bytes: int
+    written_bytes: int
+    options: Mapping[str, object]
 
 
-class _TwinPrinter(Printer):
-    # It takes these for free, so each is shown as a function that it has a price for.
-    operations = OPERATIONS | {
-        **dict.fromkeys(_FREE, "tl.exp({})"),
-        "erf": "tl.exp(tl.exp(tl.exp(tl.exp({}))))",
-        **dict.fromkeys(["min", "max"], "tl.maximum({}, {})"),
-        # It fails on some selections, and prices the others as two operations.
-        **dict.fromkeys(["select_lt", "select_le", "select_eq"], "(tl.maximum({} - {}, {}) + {})"),
-        **{
-            name: f"tl.maximum({{0}} * ({series}) - {{0}} * {radius}, {elsewhere})".replace(
-                "tl.log", "tl.exp"
-            )
-            for name, (radius, series, elsewhere) in NEAR_ZERO.items()
-        },
-    }
-    hidden_zero = "tl.program_id(0)"
-
-    def _mask(self, guards: tuple[Index, ...], block: Block) -> str:
-        """It would price a mask as arithmetic, where the device only shortens a copy."""
-        return ""
-
-    def _where(self, guards: tuple[Index, ...], block: Block, then: str, otherwise: str) -> str:
-        return f"tl.maximum({then}, {otherwise})"
-
-    def _reduce(self, block: Block, store: Store) -> None:
-        super()._reduce(block, replace(store, guards=()))
-
-    def _store(self, block: Block, store: Store) -> None:
-        found = list(stores(self._region))
-        has_steps = any(f.kind in (Kind.SERIAL, Kind.TENSOR) for path, _ in found for f in path)
-        computes = any(
-            isinstance(uncast(s.value), Apply)
-            or (s.combine and any(f.var not in s.write.address.names for f in path))
-            for path, s in found
+def kernels_of(launches: Sequence[Launch], chip: Chip) -> list[KernelWork]:
+    """A program's kernels. Each finds in the L2 its scratch, and what an earlier one has read."""
+    program, found = launches[0].program, []
+    cached = touched(program.body).keys() - {b.name for b in program.inputs + program.outputs}
+    for launch in launches:
+        moved = memory_bytes(launch.region, cached, int(_L2_SHARE * (chip.l2_mib << 20)))
+        cached |= touched(launch.region).keys()
+        work = work_of(launch.region, program)
+        found.append(
+            KernelWork(work, launch.programs, launch.tiles, launch.steps, *moved, launch.options)
         )
-        reads = any(x.buffer.scope == "global" for _, s in found for x in loads(s.value))
-        if reads and (has_steps or computes):
-            super()._store(block, store)
-            return
-        # It prices a plain copy as free, and divides by zero if all folds to a constant.
-        text, _ = self._exact(store.value, block, ())
-        more = "0.0" if reads else "tl.program_id(0)"
-        self._add(f"tl.store({self._pointer(store.write, block)}, {text} + {more})")
-
-
-class _PartPrinter(_TwinPrinter):
-    def _order(self, load: Load, block: Block) -> Block:
-        """It would have a vector core transpose an operand, which the cube does as it loads."""
-        staged = [s.value for _, s in stores(self._region) if s.write.buffer.scope == "shared"]
-        own = super()._order(load, block)
-        return [loop for loop in block if loop in own] if load in staged else own
-
-
-class _StepPrinter(_TwinPrinter):
-    def _exact(
-        self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0
-    ) -> tuple[str, str]:
-        """What a step takes from outside its loop is a constant of the same shape."""
-        if isinstance(value, Load) and value.buffer.scope == "local":
-            shape = tuple(int(f.extent) if f.var in value.address.names else 1 for f in block)
-            if value.buffer.name not in self._held:
-                return f"tl.full({shape}, 0.37, tl.float32)", "float32"
-        return super()._exact(value, block, guards, other)
-
-
-def twins(launch: Launch, printer: type[Printer] = _TwinPrinter) -> list[Twin]:
-    """A tile's last step with all that follows it, and then its other steps with nothing after."""
-    shown = min(ceil(launch.tiles / launch.programs), _MAX_TILES)
-    _, body = adjacent(launch.region, Kind.PARALLEL)
-    found = [_twin(launch, shown, _with_steps(body, 1), 1, printer)]
-    if launch.steps > 1:
-        steps = max(min(launch.steps - 1, _MAX_STEPS), 2)
-        rest = _without_epilogue(_with_steps(body, steps))
-        found.append(_twin(launch, shown, rest, (launch.steps - 1) / steps, printer))
     return found
 
 
-def part_twins(launch: Launch) -> list[Twin]:
-    """For a part of a fused step. On the vector cores its steps may store.
-
-    There the model leaves out the arithmetic of a sum that a loop carries, and otherwise only adds
-    times up. So one step is shown, with no loop.
-    """
-    if launch.on_cube:
-        return twins(launch, _PartPrinter)
-    _, body = adjacent(launch.region, Kind.PARALLEL)
-    found = [_twin(launch, 1, _with_steps(body, 1), 1)]
-    for loop in (node for node in body if adjacent((node,), Kind.SERIAL)[0]):
-        step = _alone(_with_steps((loop,), 1))
-        found.append(_twin(launch, 1, step, launch.steps - 1, _StepPrinter))
-    return found
+def time_us(launches: Sequence[Launch], chip: str) -> float:
+    kernels = kernels_of(launches, CHIPS[chip])
+    return round(sum(kernel_us(kernel, CHIPS[chip]) for kernel in kernels), 4)
 
 
-def _twin(
-    launch: Launch,
-    shown: int,
-    body: tuple[Node, ...],
-    weight: float,
-    kind: type[Printer] = _TwinPrinter,
-) -> Twin:
-    """With `shown` tiles for each program."""
-    parallel, _ = adjacent(launch.region, Kind.PARALLEL)
-    extents = [shown * launch.programs] + [1] * len(parallel)
-    loops = [replace(f, extent=Index.of(e)) for f, e in zip(parallel, extents, strict=False)]
-    printer = kind(wrap(loops, *body), replace(launch.program, varying=()))
-    weight *= ceil(launch.tiles / launch.programs) / shown
-    return Twin(printer.text("twin"), printer.arguments, launch.programs, weight)
+def kernel_us(kernel: KernelWork, chip: Chip, rates: Rates = RATES) -> float:
+    """The busiest core's time or the memory's, whichever is longer, after the launch."""
+    work, rounds = kernel.work, ceil(kernel.tiles / kernel.programs)
+    copied = kernel.tiles * sum(copy.times * copy.size_bytes for copy in work.copies)
+    cold = min((kernel.read_bytes + kernel.written_bytes) / max(copied, 1), 1)
+    cycles = dict.fromkeys(Pipe, 0.0)
+    for copy in work.copies:
+        cycles[copy.pipe] += copy.times * _copy_cycles(copy, cold, rates)
+    vector = work.instructions * _INSTRUCTION_CYCLES + work.vector_cycles
+    cube = max(work.cube_cycles, work.feeding_cycles)
+    if not kernel.options.get("unit_flag"):
+        cube += cycles.pop(Pipe.CUBE_STORE)  # It waits until all its accumulators are stored.
+    # Nothing overlaps the first step's loads, or the last one's store.
+    exposed = rates.cube_exposed_share if cube else rates.exposed_share
+    exposed += (1 - exposed) / (rounds * kernel.steps)
+    core_us = rounds * _overlapped([*cycles.values(), vector, cube], exposed) / chip.clock_ghz / 1e3
+    waits = work.handoffs * (ceil(rounds / _TILES_IN_FLIGHT) if work.handoffs > 1 else 1)
+    memory_us = _memory_us(kernel.read_bytes, kernel.written_bytes, chip, rates)
+    busy = [core_us + waits * _HANDOFF_US, memory_us]
+    return start_us(kernel.programs, cold > 0, rates) + _overlapped(busy, rates.contended_share)
 
 
-def _alone(step: tuple[Node, ...]) -> tuple[Node, ...]:
-    """What it adds to is summed up and stored."""
-    own = {store.write.buffer for _, store in stores(step) if not store.combine}
-    found: list[Node] = []
-    for path, store in stores(step):
-        if store.write.buffer in own:
-            found += wrap(list(path), store)
-            continue
-        total = Buffer(store.write.buffer.name, "float32", (), "local").at()
-        found += [
-            Store(total, Const(0.0, "float32")),
-            *wrap(list(path), replace(store, write=total)),
-        ]
-        found.append(Store(Buffer.of(f"{total.buffer.name}_out", "float32", 1).at(0), total))
-    return tuple(found)
+def start_us(programs: int, is_cold: bool = True, rates: Rates = RATES) -> float:
+    """What a launch takes on the device."""
+    return rates.launch_us + programs * (rates.program_us + rates.cold_program_us * is_cold)
 
 
-def _with_steps(body: tuple[Node, ...], steps: int) -> tuple[Node, ...]:
-    changed: list[Node] = []
-    for node in body:
-        serial, inside = adjacent((node,), Kind.SERIAL)
-        first = {loop.var: Index() for loop in serial[steps > 1 :]}
-        loops = [replace(loop, extent=Index.of(steps)) for loop in serial[: steps > 1]]
-        changed += wrap(loops, *(_substituted(each, first) for each in inside))
-    return tuple(changed)
+def _copy_cycles(copy: Copy, cold: float, rates: Rates) -> float:
+    """`cold` is the share of the kernel's copies that go all the way to memory."""
+    row_bytes = max(copy.row_bytes, rates.line_share * copy.lines * LINE_BYTES)
+    moving = row_bytes / _BYTES_PER_CYCLE[copy.pipe] * (1 - cold + cold / rates.cold_share)
+    return rates.copy_cycles + copy.rows * max(moving, rates.ragged_row_cycles * copy.is_ragged)
 
 
-def _substituted(node: Node, values: dict[str, Index]) -> Node:
-    if isinstance(node, Store):
-        return node.substitute(values)
-    return replace(node, body=tuple(_substituted(child, values) for child in node.body))
+def _overlapped(times: Sequence[float], exposed: float) -> float:
+    return max(times) + exposed * (sum(times) - max(times))
 
 
-def _without_epilogue(body: tuple[Node, ...]) -> tuple[Node, ...]:
-    """The sum is stored as it is, which the model takes for free after a loop."""
-    total = next(store.write for _, store in stores(body) if store.combine)
-    end = max(at for at, node in enumerate(body) if any(s.combine for _, s in stores((node,))))
-    before, ((path, store),) = body[: end + 1], stores(body[-1:])
-    write = replace(store.write, buffer=replace(store.write.buffer, dtype=total.dtype))
-    return (*before, *wrap(list(path), Store(write, total)))
+def _memory_us(read_bytes: int, written_bytes: int, chip: Chip, rates: Rates) -> float:
+    written_bytes = max(written_bytes - rates.absorbed_mib * 2**20, 0)
+    weighted = read_bytes / rates.read_share + written_bytes / rates.write_share
+    return weighted / chip.memory_gb_per_s / 1e3
+
+
+def streaming_us(read_bytes: int, written_bytes: int, chip: str) -> float:
+    """To move so many bytes on all cores and in large blocks, once the kernel has started."""
+    return _memory_us(read_bytes, written_bytes, CHIPS[chip], RATES) * (1 + RATES.contended_share)
 
 
 def roofline_us(problem: Problem, chip: str) -> float:
     """No kernel is faster than the cubes' peak, or than moving each argument once."""
     cubes_us = product_us(problem.flops, problem.inputs[0].item_bytes, chip)
-    return max(cubes_us, problem.size_bytes / bytes_per_us(CHIPS[chip].memory))
+    return max(cubes_us, problem.size_bytes / CHIPS[chip].memory_gb_per_s / 1e3)
 
 
 def product_us(flops: int, item_bytes: int, chip: str) -> float:
     """At the cubes' peak. Their step in float32 is half as deep, and takes twice as long."""
-    figures = CHIPS[chip]
-    flops_per_us = figures.cube_cores * CUBE_FLOPS_PER_CYCLE * figures.clock_ghz * 1e3
+    flops_per_us = CHIPS[chip].cube_cores * 2 * FRACTAL**3 * CHIPS[chip].clock_ghz * 1e3
     return flops * (item_bytes / 2) ** 2 / flops_per_us
-
-
-def total_us(
-    launches: Sequence[Launch], kernels_us: Sequence[float], problem: Problem, chip: str
-) -> float:
-    """The time of all of a program's kernels, given the sum of each one's twins."""
-    total = _LAUNCH_US * (len(launches) - 1)
-    for launch, time_us in zip(launches, kernels_us, strict=True):
-        moved = sum(int(buffer.size_bytes) for buffer in launch.arguments)
-        total += kernel_us(launch, time_us, moved, chip)
-    return max(total, roofline_us(problem, chip))
-
-
-def kernel_us(launch: Launch, twins_us: float, moved_bytes: int, chip: str) -> float:
-    """The model gives each core its full bandwidth, even past the chip's."""
-    return max(twins_us, moved_bytes / bytes_per_us(CHIPS[chip].memory), _copies_us(launch, chip))
-
-
-def _copies_us(launch: Launch, chip: str) -> float:
-    """The model prices a block by its bytes, however short the rows that it is gathered from."""
-    moved = 0
-    for path, store in stores(launch.region):
-        steps = prod(int(loop.extent) for loop in path if loop.kind is Kind.SERIAL)
-        for access in {store.write, *loads(store.value)}:
-            lanes = [f for f in path if f.kind in BLOCK_KINDS and f.var in access.address.names]
-            row, rows = 1, 1
-            for loop in sorted(lanes, key=lambda f: stride(access, f)):
-                joins = rows == 1 and stride(access, loop) == row
-                row, rows = (row * int(loop.extent), 1) if joins else (row, rows * int(loop.extent))
-            if access.buffer.scope == "global" and row * ITEM_BYTES[access.dtype] < _BURST_BYTES:
-                moved += steps * rows * _BURST_BYTES
-    figures = CHIPS[chip]
-    rate = bytes_per_us(figures.to_l1 if launch.on_cube else figures.to_unified_buffer)
-    return ceil(launch.tiles / launch.programs) * moved / rate

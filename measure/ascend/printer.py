@@ -53,6 +53,9 @@ _RESERVED |= {"options", "params", "backend", "excess_kwargs"}  # Triton's binde
 # A launch takes these as keywords, beside the kernel's own arguments.
 _RESERVED |= {"self", "grid", "warmup", "stream", "device", "debug", "multibuffer", "unit_flag"}
 
+# The compiler refuses a negative offset that it can see, so this is added to one.
+_HIDDEN_ZERO = "tl.program_id(0) // tl.num_programs(0)"
+
 Block = list[For]
 
 
@@ -76,10 +79,6 @@ class Printer:
 
     It takes the buffers in `numbers`, which have one element, by value.
     """
-
-    operations = OPERATIONS
-    # The compiler refuses a negative offset that it can see, so this is added to one.
-    hidden_zero = "tl.program_id(0) // tl.num_programs(0)"
 
     def __init__(
         self, region: tuple[Node, ...], program: Nest, numbers: Container[str] = ()
@@ -156,7 +155,7 @@ class Printer:
             for path, store in stores(inside):
                 if store.write.buffer not in begun:
                     self._carry(store.write, [loop for loop in path if loop.kind in BLOCK_KINDS])
-            # One flat loop: the estimator overcounts the steps of nested ones.
+            # One flat loop, so that the compiler's double buffering runs through all the steps.
             self._add(f"for step in range({product(loop.extent for loop in serial)}):")
             self._depth, outside = self._depth + 1, dict(self._known)
             self._decode("step", serial)
@@ -222,7 +221,7 @@ class Printer:
                 text = REDUCTIONS[store.combine].format(bare(text), position)
         total = self._held[store.write.buffer.name]
         if not total.constant:
-            text = self.operations[store.combine].format(total.text, text)
+            text = OPERATIONS[store.combine].format(total.text, text)
         self._hold(store.write.buffer, text)
 
     def _is_idle(self, guard: Index, kept: Block, factors: list[Load]) -> bool:
@@ -288,7 +287,7 @@ class Printer:
                     return text, dtype
                 return converted(text, dtype, value.dtype), value.dtype
             case Apply(op=op, args=args):
-                form, texts = self.operations[op], [self._wide(arg, block, guards) for arg in args]
+                form, texts = OPERATIONS[op], [self._wide(arg, block, guards) for arg in args]
                 if "{0}" in form:  # It uses its operand several times.
                     texts = [t if variable(t) else self._bind("operand", bare(t)) for t in texts]
                 return form.format(*map(bare, texts) if "({})" in form else texts), "float32"
@@ -322,7 +321,8 @@ class Printer:
         return rewrite(value, change)
 
     def _where(self, guards: tuple[Index, ...], block: Block, then: str, otherwise: str) -> str:
-        return f"tl.where({self._mask(guards, block)}, {then}, {otherwise})"
+        """Lanes are compared as floats, because the vector unit cannot compare integers."""
+        return f"tl.where({self._mask(guards, block, '.to(tl.float32)')}, {then}, {otherwise})"
 
     def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
         own = self._order(load, block)
@@ -362,12 +362,12 @@ class Printer:
             terms.append(self._lanes(loop, block) + (f" * {step}" if step != 1 else ""))
         start = str(rest.substitute(self._names))
         if not rest.names and rest.offset < 0:
-            start = f"{self.hidden_zero} - {-rest.offset}"
+            start = f"{_HIDDEN_ZERO} - {-rest.offset}"
         scalar = [start if start.isidentifier() else f"({start})"] if rest.terms else []
         return " + ".join([*scalar, *terms]) or "0"
 
-    def _mask(self, guards: tuple[Index, ...], block: Block) -> str:
-        lanes = {loop.var: (self._lanes(loop, block), int(loop.extent)) for loop in block}
+    def _mask(self, guards: tuple[Index, ...], block: Block, conversion: str = "") -> str:
+        lanes = {f.var: (self._lanes(f, block) + conversion, int(f.extent)) for f in block}
         firsts = [guard.substitute(dict.fromkeys(lanes, 0)) for guard in guards]
         least = [first.bounds(self._extents)[0] for first in firsts]
         may_be_empty = any(not each.names and each.offset < 0 for each in least)

@@ -1,7 +1,7 @@
-"""Find or install the vendor's compiler, performance model and interpreter.
+"""Find or install the vendor's compiler and interpreter.
 
 They live in a folder of their own in the user's cache, and never on this process's path: they
-bring another numpy, and packages named `main`, `api` and `core`. Only commands install them;
+bring another numpy and another `triton`. Only commands install them;
 `python -m measure.ascend.tools` does nothing else.
 """
 
@@ -21,7 +21,6 @@ from nltsp.files import cache_folder
 PINS = (
     "triton-ascend==3.2.0",
     "ascendnpu-ir==1.2.0",
-    "msopmodeling==1.0.9",
     "pybind11==3.1.0",
     "numpy==2.0.1",
 )

@@ -1,16 +1,14 @@
-"""Huawei's tools without a device: lower, check, estimate and interpret Triton-Ascend kernels.
+"""Huawei's tools without a device: lower, check and interpret Triton-Ascend kernels.
 
 This module runs in a worker, `python3.11 -I -S`, because the tools bring their own numpy and
-claim names such as `api`, `core` and `ops`. It imports nothing of nltsp, and its methods take
-and return builtins. One worker either appraises or interprets: the interpreter patches
-`triton.language` for good. The private calls are those of triton-ascend 3.2.0,
-ascendnpu-ir 1.2.0 and msopmodeling 1.0.9.
+their own `triton`. It imports nothing of nltsp, and its methods take and return builtins. One
+worker either compiles or interprets: the interpreter patches `triton.language` for good. The
+private calls are those of triton-ascend 3.2.0 and ascendnpu-ir 1.2.0.
 """
 
 import functools
 import importlib
 import linecache
-import logging
 import re
 import subprocess
 import sys
@@ -25,10 +23,7 @@ _TYPES |= {f"int{bits}": f"*i{bits}" for bits in (8, 16, 32, 64)} | {
     "number": "fp32",
 }
 
-# A kernel's text, the types of its arguments, its programs, and how many times it counts.
-Twin = tuple[str, tuple[str, ...], int, float]
-
-# The compiler accepts these and the estimator prices them as block copies, which they are not.
+# The compiler accepts these, and the estimate would price them as block copies, which they are not.
 _BAD_LOWERINGS = {
     "ExtractedLoadOrStore": "a load or store is split into a loop of small copies",
     "DiscreteMemAccess": "a load or store is a gather or scatter",
@@ -41,27 +36,20 @@ class ToolError(Exception):
     """A vendor tool failed for a reason other than the kernel's size."""
 
 
-class Appraiser:
+class Compiler:
     """Scratch files go into the current directory, so workers must not share one."""
 
-    def __init__(self, tools: str, chip: str, description: str) -> None:
+    def __init__(self, tools: str, chip: str) -> None:
         _add_to_path(tools)
-        self._tools, self._chip, self._description = tools, chip, description
+        self._tools, self._chip = tools, chip
         # Imported now, so that a broken installation shows before any candidate is blamed.
-        for module in ("triton.backends.ascend.compiler", "api.operator_api.op_latency_predict"):
-            importlib.import_module(module)
+        importlib.import_module("triton.backends.ascend.compiler")
         # Candidates share most of their kernels with earlier ones.
         self._verdict = functools.lru_cache(256)(self._compile)
-        self._time_us = functools.lru_cache(256)(self._simulate)
 
-    def appraise(
-        self, kernels: list[tuple[str, tuple[str, ...], bool]], twins: list[list[Twin]]
-    ) -> list[float] | str:
-        """Why a kernel, given as (text, types, multibuffer), is illegal; else each one's µs."""
-        for kernel in kernels:
-            if reason := self._verdict(*kernel):
-                return reason
-        return [sum(self._time_us(*twin) * weight for *twin, weight in each) for each in twins]
+    def refusal(self, kernels: list[tuple[str, tuple[str, ...], bool]]) -> str | None:
+        """Why one of the kernels, each given as (text, types, multibuffer), is illegal."""
+        return next(filter(None, (self._verdict(*kernel) for kernel in kernels)), None)
 
     def _compile(self, text: str, types: tuple[str, ...], multibuffer: bool) -> str | None:
         linalg = _to_linalg(*_to_ttir(text, types, self._chip))
@@ -70,10 +58,6 @@ class Appraiser:
             if marker in linalg and not (marker == "xi1>" and re.search(_SELECTS, text)):
                 return f"{meaning} ({marker})"
         return _overflow(self._tools, linalg, self._chip, multibuffer)
-
-    def _simulate(self, text: str, types: tuple[str, ...], programs: int) -> float:
-        lowered = _to_ttir(text, types, self._chip)
-        return _estimate_us(self._tools, str(lowered[0]), programs, self._description)
 
 
 class Interpreter:
@@ -119,9 +103,8 @@ class Interpreter:
 
 
 def _add_to_path(tools: str) -> None:
-    # Unless logging has a handler, the estimator opens run.log in its own folder on import.
-    logging.basicConfig(handlers=[logging.NullHandler()])
-    sys.path.extend(path for path in (tools, str(Path(tools, "tilesim"))) if path not in sys.path)
+    if tools not in sys.path:
+        sys.path.append(tools)
 
 
 def _import_source(source: str) -> ModuleType:
@@ -175,6 +158,7 @@ def _overflow(tools: str, linalg: str, chip: str, multibuffer: bool) -> str | No
             "-o=kernel",
             f"--target=Ascend{chip}",
             f"--enable-auto-multi-buffer={multibuffer}",
+            "--enable-auto-bind-sub-block=True",
             "--enable-hfusion-compile",
             "--enable-hivm-compile",
             "--enable-triton-kernel-compile",
@@ -200,26 +184,6 @@ def _overflow(tools: str, linalg: str, chip: str, multibuffer: bool) -> str | No
 def _first_error(log: str) -> str:
     found = re.search(r"(?:error|ERROR)\b.*", log)
     return (found[0] if found else log.strip())[:400]
-
-
-def _estimate_us(tools: str, ttir: str, programs: int, chip: str) -> float:
-    """The time of program 0, which stands for the whole kernel."""
-    from api.operator_api.op_latency_predict import op_latency_predict
-
-    Path("kernel.ttir").write_text(ttir)
-    estimate, _ = op_latency_predict(
-        {
-            "op_name": "TTIR",
-            "backend_type": "eng",
-            "accelerator": str(Path(tools, "tilesim/core/config/arc_config", chip, f"{chip}.yaml")),
-            "core_num": programs,
-            "input_dict": {},
-            "extra_param": {"ttir_path": "kernel.ttir"},
-        }
-    )
-    if "error" in estimate:
-        raise ToolError(f"msopmodeling failed: {estimate['error']}")
-    return float(estimate["latency"])
 
 
 def _pointer(array: Any) -> Any:

@@ -19,7 +19,7 @@ class WarmPools:
 
     def __call__(self, recipe, size, folder):
         role = recipe.handler.rpartition(":")[2]
-        if role not in ("Builder", "Appraiser", "Interpreter"):
+        if role not in ("Builder", "Compiler", "Interpreter"):
             return Pool(recipe, size, folder)
         # A builder's other arguments are files of the device, which go when the device does.
         key = role, recipe.arguments[0] if role == "Builder" else recipe.arguments

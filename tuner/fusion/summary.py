@@ -11,7 +11,6 @@ from nltsp.errors import byte_size
 from nltsp.outcome import Source
 from nltsp.target import Target
 from tuner.fusion.intents import Attempt, Intent
-from tuner.fusion.judging.costs import LAUNCH_US
 from tuner.fusion.ops import Op
 from tuner.fusion.session import Findings
 from tuner.report.chart import figure
@@ -24,11 +23,9 @@ _BESIDE_INDUCTORS = 2
 def as_json(findings: Findings, target: Target) -> dict[str, Any]:
     before, after = findings.costs
     is_estimate, evidence = findings.source is Source.ESTIMATED, findings.evidence
-    times = [
-        [each.with_launches_us(us) if is_estimate else None for each in (before, after)]
-        for us in (0, LAUNCH_US)
-    ]
-    step_us = findings.wall_us or times[1]
+    estimates = [(c.step_us, c.device_us) if is_estimate else (None, None) for c in (before, after)]
+    step_us, device_us = zip(*estimates, strict=True)
+    step_us = findings.wall_us or step_us
     return {
         "target": str(target),
         "source": findings.source.value,
@@ -42,9 +39,9 @@ def as_json(findings: Findings, target: Target) -> dict[str, Any]:
         "bytes_after": after.moved_bytes,
         "step_before_us": step_us[0],
         "step_after_us": step_us[1],
-        "kernels_before_us": times[0][0],
-        "kernels_after_us": times[0][1],
-        "products_us": findings.products.with_launches_us() if is_estimate else None,
+        "kernels_before_us": device_us[0],
+        "kernels_after_us": device_us[1],
+        "products_us": findings.products.device_us if is_estimate else None,
         "kernels": findings.kernels,
         "package": str(findings.package),
         "intents": [_intent(each, findings) for each in findings.intents],
@@ -68,11 +65,8 @@ def rows(data: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     if data["source"] == Source.ESTIMATED:
         found += [
-            (
-                "step",
-                f"{fall('step_{}_us', microseconds)}, estimated with {LAUNCH_US:g} µs a launch",
-            ),
-            ("", f"{fall('kernels_{}_us', microseconds)}, estimated with launches for free"),
+            ("step", f"{fall('step_{}_us', microseconds)}, estimated with the host's launches"),
+            ("", f"{fall('kernels_{}_us', microseconds)}, estimated on the device alone"),
         ]
     elif data["step_after_us"]:
         found.append(("step", f"{fall('step_{}_us', microseconds)}, measured"))

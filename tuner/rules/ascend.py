@@ -29,7 +29,7 @@ from tuner.rules.draft import Draft, divisors, even_sizes, ladder
 from tuner.rules.patterns import Fused, chooses, fuse, is_padded
 
 DTYPES = ("float16", "bfloat16", "float32")
-# The performance model prices short rows as it does long ones, which no memory system does.
+# A copy pays for each of its rows, so no long axis is cut into shorter ones than this.
 _MIN_ROW_ELEMENTS = 64
 _MAX_CUBE_SIDE = 1024
 _MAX_VECTOR_ROWS, _MAX_VECTOR_COLUMNS = 256, 1 << 15
@@ -40,7 +40,7 @@ _L2_SHARE_BYTES = 32 << 20
 
 
 def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iterator[Sketch]:
-    """The compiler's options are decisions only `on_device`: the estimator cannot see them."""
+    """The compiler's options are decisions only `on_device`: only a device shows what they do."""
     _check(direct)
     plain = [direct, *filter(None, [unfolded(direct)])]
     # Where some form of a product fits the cube, those that do not are of no use.

@@ -1,4 +1,4 @@
-"""What calls cost: launches, bytes through device memory, and time by the performance model.
+"""What calls cost: launches, bytes through device memory, and estimated time.
 
 A vendor's operator is priced as our own tuned kernel for that one operator would be, in one launch.
 """
@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from math import prod
 
-from measure.ascend.chips import CHIPS, bytes_per_us, cores_of
-from measure.ascend.estimate import product_us
-from nltsp.nest import stores
+from measure.ascend.chips import cores_of
+from measure.ascend.estimate import product_us, start_us, streaming_us
+from nltsp.nest import adjacent, stores
+from nltsp.tree import Kind
 from nltsp.value import ITEM_BYTES, loads
 from tuner.fusion.calls import Call, Native, Pack
 from tuner.fusion.kernels.lowering import lower
@@ -23,8 +24,9 @@ from tuner.fusion.ops import Op, Phase, View, views_in
 from tuner.fusion.recording.recorder import named_arguments
 from tuner.fusion.recording.update import Update
 
-# What a launch is taken to cost, where a choice depends on it.
-LAUNCH_US = 10.0
+# The host's time to queue one of the vendor's operators, and a Triton kernel. On a 910B2's host,
+# `torch.add` took 12.1 µs and Triton's C launcher 23.7. The rest is assumed for Triton's Python.
+OPERATOR_CALL_US, KERNEL_CALL_US = 12.0, 35.0
 # These read no more of an operand than they pick from it.
 _GATHERS = ("embedding", "index", "gather", "index_select", "nll_loss_forward")
 # What `standalone.operators` needs in place of the vendor's one operator.
@@ -33,22 +35,43 @@ _DETOURS = {"operators.masked": 2, "operators.batch_norm": 3, "operators.batch_n
 
 @dataclass(frozen=True)
 class Cost:
-    """`launches` and `moved_bytes` leave out the `products`, and `time_us` does not."""
+    """`launches` and `moved_bytes` leave out the `products`, and the times do not.
+
+    The device starts each kernel and then works on it. Meanwhile the host queues the next.
+    """
 
     launches: int = 0
     products: int = 0
     moved_bytes: int = 0
-    time_us: float = 0.0
+    work_us: float = 0.0
+    start_us: float = 0.0
+    host_us: float = 0.0
 
     def __add__(self, other: Cost) -> Cost:
         return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def with_launches_us(self, launch_us: float = LAUNCH_US) -> float:
-        return self.time_us + launch_us * (self.launches + self.products)
+    @property
+    def device_us(self) -> float:
+        return self.start_us + self.work_us
+
+    @property
+    def step_us(self) -> float:
+        """If these calls are a whole step, repeated with nothing that waits for the device."""
+        return max(self.device_us, self.host_us)
+
+    @property
+    def both_us(self) -> float:
+        """For a choice within a step, where either the host or the device may be the slower."""
+        return self.device_us + self.host_us
+
+    def in_launches(self, count: int) -> Cost:
+        """The same work, if it shares launches so that it needs only `count` of its own."""
+        share = count / max(self.launches + self.products, 1)
+        return replace(self, start_us=self.start_us * share, host_us=self.host_us * share)
 
 
 class Costs:
-    """Unless `timed`, all times are 0."""
+    """Unless `timed`, the device's times are 0."""
 
     def __init__(self, tilings: Tilings, decomposer: Decomposer, timed: bool) -> None:
         self._tilings, self._decomposer, self._timed = tilings, decomposer, timed
@@ -66,7 +89,9 @@ class Costs:
         return sum((self._operator(op, packed=True) for op in ops if op.eager), Cost())
 
     def eager_update(self, update: Update) -> Cost:
-        return replace(self.eager(update.eager), launches=update.launches)
+        """One launch of a `foreach` operator serves many tensors."""
+        merged = self.eager(update.eager).in_launches(update.launches)
+        return replace(merged, launches=update.launches)
 
     def of(self, calls: Iterable[Call]) -> Cost:
         """As the package runs them."""
@@ -76,13 +101,15 @@ class Costs:
                 total = sum(
                     [self._operator(call, packed=False)] * _DETOURS.get(call.name, 1), total
                 )
+            elif isinstance(call, Native):
+                total += replace(self._pack(call.otherwise), host_us=OPERATOR_CALL_US)
             else:
-                total += self._pack(call.otherwise if isinstance(call, Native) else call)
+                total += self._pack(call)
         return total
 
     def _operator(self, op: Op, packed: bool) -> Cost:
         if op.is_product:
-            return Cost(products=1, time_us=self._product_us(op))
+            return Cost(0, 1, 0, *self._product_us(op), OPERATOR_CALL_US)
         if "empty" in op.word:
             return Cost()
         read = op.operands
@@ -98,13 +125,25 @@ class Costs:
         moved = whole = sum(sizes) + sum(view.size_bytes for view in written)
         if packed and op.name in ("operators.draw", "operators.masked"):
             moved -= sum(v.size_bytes for v in (*read, *written) if v.dtype == "bool") * 7 // 8
-        time_us = self._tuned_us(op) or self._streaming_us(whole)
-        return Cost(1, 0, moved, time_us * moved / max(whole, 1) * self._timed)
+        work_us, starting_us = self._operator_us(op, sum(sizes), whole - sum(sizes))
+        return Cost(1, 0, moved, work_us * moved / max(whole, 1), starting_us, OPERATOR_CALL_US)
 
     def _pack(self, pack: Pack) -> Cost:
-        time_us = sum(self._tilings.time_us(part) or 0 for part in pack.parts) * self._timed
         moved = sum(map(self._moved_bytes, pack.parts))
-        return Cost(not pack.is_product, pack.is_product, moved, time_us)
+        return Cost(
+            not pack.is_product, pack.is_product, moved, *self._parts_us(pack.parts), KERNEL_CALL_US
+        )
+
+    def _parts_us(self, parts: Sequence[Part]) -> tuple[float, float]:
+        """The work of parts that share a launch, and its start. Each was timed with its own."""
+        if not self._timed:
+            return 0.0, 0.0
+        starts = [start_us(self._programs(part)) for part in parts]
+        return sum(self._tilings.time_us(part) or 0 for part in parts) - sum(starts), max(starts)
+
+    def _programs(self, part: Part) -> int:
+        loops, _ = adjacent(self._tilings.program(part).body, Kind.PARALLEL)
+        return min(prod(int(f.extent) for f in loops), cores_of(self._target, bool(part.depth)))
 
     def _moved_bytes(self, part: Part) -> int:
         """Each pass loads anew. A product's own operands and result do not count."""
@@ -118,21 +157,20 @@ class Costs:
             moved.append(int(part.size_bytes(access) * passes) * (access not in own))
         return sum(moved)
 
-    def _product_us(self, op: Op) -> float:
-        if not self._timed:
-            return 0.0
+    def _product_us(self, op: Op) -> tuple[float, float]:
         item_bytes, chip = ITEM_BYTES.get(op.made[0].dtype, 8), self._target.chip
-        least = product_us(flops_of(op), item_bytes, chip)
-        moved = sum(view.size_bytes for view in (*op.operands, *op.made))
-        return max(self._tuned_us(op) or self._streaming_us(moved), least)
+        sizes = (sum(view.size_bytes for view in each) for each in (op.operands, op.made))
+        work_us, starting_us = self._operator_us(op, *sizes)
+        return max(work_us, product_us(flops_of(op), item_bytes, chip) * self._timed), starting_us
 
-    def _streaming_us(self, moved_bytes: int) -> float:
-        return moved_bytes / self._cores / bytes_per_us(CHIPS[self._target.chip].to_unified_buffer)
-
-    def _tuned_us(self, op: Op) -> float | None:
-        stand_ins = self._stand_ins(op) if self._timed else []
-        times = [self._tilings.time_us(part) for each in stand_ins for part in each]
-        return sum(filter(None, times)) if all(times) else None
+    def _operator_us(self, op: Op, read_bytes: int, written_bytes: int) -> tuple[float, float]:
+        """Its work and its start. One that we have no kernel for only moves its bytes."""
+        if not self._timed:
+            return 0.0, 0.0
+        parts = [part for each in self._stand_ins(op) for part in each]
+        if parts and all(map(self._tilings.time_us, parts)):
+            return self._parts_us(parts)
+        return streaming_us(read_bytes, written_bytes, self._target.chip), start_us(self._cores)
 
     def _stand_ins(self, op: Op) -> list[list[Part]]:
         if op not in self._parts:

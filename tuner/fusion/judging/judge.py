@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tuner.fusion.calls import Call, Pack, Plan
 from tuner.fusion.judging.checking import Checker, run
-from tuner.fusion.judging.costs import LAUNCH_US, Costs
+from tuner.fusion.judging.costs import Costs
 from tuner.fusion.judging.native import native_of
 from tuner.fusion.judging.on_npu import OnNpu
 from tuner.fusion.judging.vendor_tools import VendorTools
@@ -41,14 +41,14 @@ class Judge:
         """Of its operators and of itself, with the launches; or why it did not run."""
         if isinstance(self._device, OnNpu):
             return self._device.times_us(rewrite, Kernels(self._tilings))
-        fused_us = self._costs.of(rewrite.launches).time_us + launches * LAUNCH_US
-        return self._costs.of(rewrite.members).with_launches_us(), fused_us
+        fused = self._costs.of(rewrite.launches).in_launches(launches)
+        return self._costs.of(rewrite.members).both_us, fused.both_us
 
     def update_times_us(self, update: Update, plan: Plan) -> tuple[float, float] | str:
         if isinstance(self._device, OnNpu):
             return self._device.race_update(update, plan, Kernels(self._tilings, update.numbers))
         eager, ours = self._costs.eager_update(update), self._costs.of(plan.calls[Phase.UPDATE])
-        return eager.with_launches_us(), ours.with_launches_us()
+        return eager.both_us, ours.both_us
 
     def wrongness(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:
         complaint = self._checker.complaint(rewrite, numbers)

@@ -1,8 +1,7 @@
-"""The vendor's compiler, performance model and interpreter, for the kernels of a fused step."""
+"""The vendor's compiler and interpreter, and the estimate, for the kernels of a fused step."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from measure.ascend import estimate
-from measure.ascend.device import TIMEOUT_S, appraisers, interpreters, simulated
+from measure.ascend.device import TIMEOUT_S, compilers, interpreters
 from measure.ascend.interpreter import twin_source
 from measure.ascend.sample import steps_of
 from measure.ascend.source import IMPORTS, Launch, launch_of
@@ -23,9 +22,6 @@ from nltsp.target import Target
 from tuner.fusion.kernels.part import Part
 from tuner.fusion.printing import Kernel, argument_order
 
-# The model only adds up bytes and operations, so a tile of one row would do as well as any.
-# This is assumed for each step: the prior's 64 cycles.
-_STEP_US = 0.04
 # What the interpreter gets through in about half a second.
 _INTERPRETED_STEPS = 400
 _ARRAYS_BYTES = 8 << 30
@@ -36,23 +32,14 @@ class VendorTools:
 
     def __init__(self, tools: Tools, target: Target, folder: Path, timeout_s: float | None) -> None:
         self._target, self._folder, self._timeout_s = target, folder, timeout_s or TIMEOUT_S
-        self._appraisers = appraisers(tools, target, folder)
+        self._compilers = compilers(tools, target, folder)
         self._interpreters = interpreters(tools, folder, _ARRAYS_BYTES)
 
     def time(self, programs: Sequence[tuple[Part, Nest]]) -> Iterator[tuple[int, Outcome]]:
-        launches = [launch_of(each.body, each, self._target, "part") for _, each in programs]
-        calls: list[Any] = [([], [simulated(estimate.part_twins(k))]) for k in launches]
-        for at, result in self._appraisers.map("appraise", calls, self._timeout_s):
-            if isinstance(result, Failure):
-                yield at, Outcome(result.status, self.source, reason=result.reason)
-                continue
-            launch, part = launches[at], programs[at][0]
-            moved = sum(map(part.size_bytes, part.accesses))
-            steps = math.ceil(launch.tiles / launch.programs) * launch.steps * (not launch.on_cube)
-            time_us = estimate.kernel_us(
-                launch, result[0] + steps * _STEP_US, moved, self._target.chip
-            )
-            yield at, Outcome(Status.OK, self.source, (round(time_us, 4),))
+        for at, (_, program) in enumerate(programs):
+            launch = launch_of(program.body, program, self._target, "part")
+            time_us = estimate.time_us([launch], self._target.chip)
+            yield at, Outcome(Status.OK, self.source, (time_us,))
 
     def refusals(self, programs: Sequence[Nest]) -> list[Outcome | None]:
         launches = [launch_of(each.body, each, self._target, "part") for each in programs]
@@ -65,9 +52,9 @@ class VendorTools:
         return self._compiled([("\n\n".join(own), each.types) for own, each in pairs])
 
     def _compiled(self, kernels: Sequence[tuple[str, tuple[str, ...]]]) -> list[Outcome | None]:
-        calls: list[Any] = [([(f"{IMPORTS}\n{text}", types, True)], []) for text, types in kernels]
+        calls: list[Any] = [([(f"{IMPORTS}\n{text}", types, True)],) for text, types in kernels]
         found: list[Outcome | None] = [None] * len(calls)
-        for at, result in self._appraisers.map("appraise", calls, self._timeout_s):
+        for at, result in self._compilers.map("refusal", calls, self._timeout_s):
             if result:
                 failure = Failure(Status.ILLEGAL, result) if isinstance(result, str) else result
                 found[at] = Outcome(failure.status, self.source, reason=failure.reason)
@@ -107,7 +94,7 @@ class VendorTools:
         return {at: (own, np.array(outputs[at][own])) for at, own in places.items()}, is_whole
 
     def close(self) -> None:
-        self._appraisers.close()
+        self._compilers.close()
         self._interpreters.close()
 
 

@@ -1,0 +1,303 @@
+"""Count what one tile of a kernel asks of a core: copies, vector instructions and cube cycles.
+
+The counts follow what the vendor's compiler makes of the printed source. A block is one copy, an
+operation on a block is one instruction or a fixed few, and nothing is computed twice. The cube and
+the vector cores share no buffer, so a block that passes between them goes through the L2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import ceil, gcd, log2, prod
+
+from measure.ascend.chips import FRACTAL, VECTOR_CORES_PER_CUBE
+from measure.ascend.functions import LOGIC, without_logic
+from measure.ascend.printer import BLOCK_KINDS, cube_dtype, stride
+from nltsp.index import Index
+from nltsp.nest import For, Nest, Node, Store, stores
+from nltsp.tree import Kind
+from nltsp.value import (
+    ITEM_BYTES,
+    Apply,
+    Choice,
+    Load,
+    Position,
+    Value,
+    loads,
+    names,
+    positions,
+    substitute,
+    uncast,
+)
+
+LINE_BYTES = 512
+# A row of a block starts at a multiple of this on the chip.
+_ALIGNMENT_BYTES = 32
+_FLOAT_BYTES, _LANES = 4, 64
+# From L1 to the cube's two inputs, in a cycle.
+_LEFT_BYTES, _RIGHT_BYTES = 256, 128
+# The instructions that the compiler expands a function to, and their cycles for each 64 elements.
+# Any other takes one instruction: a cycle with one block as its operand, and two with two.
+_EXPANSIONS = {
+    **dict.fromkeys(["exp", "log", "sqrt"], (1, 2)),
+    **dict.fromkeys(["exp2", "log2", "log10"], (2, 3)),
+    **dict.fromkeys(["select_lt", "select_le", "select_eq"], (2, 4)),
+    "div": (1, 4),
+    "rsqrt": (3, 7),
+    "sigmoid": (5, 9),
+    "erf": (25, 37),
+    "tanh": (15, 24),
+    "expm1": (10, 15),
+    "log1p": (12, 18),
+}
+# To sum the 64 elements that are left of a row.
+_ROW_CYCLES = 7
+
+
+class Pipe(Enum):
+    """A core's copy engines. Each works through its own copies while the others run."""
+
+    VECTOR_LOAD = auto()
+    VECTOR_STORE = auto()
+    CUBE_LOAD = auto()
+    CUBE_STORE = auto()
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A block that is copied `times` in a tile. In memory it is `rows` separate runs of bytes.
+
+    Each run starts at a multiple of `alignment_bytes`.
+    """
+
+    pipe: Pipe
+    times: int
+    rows: int
+    row_bytes: int
+    alignment_bytes: int = LINE_BYTES
+
+    @property
+    def lines(self) -> float:
+        """How many of the L2's lines a row touches, on average."""
+        whole = self.alignment_bytes * ceil(self.row_bytes / self.alignment_bytes)
+        return (whole - self.alignment_bytes) / LINE_BYTES + 1
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether each row must be shifted or padded on its way."""
+        return self.rows > 1 and gcd(self.row_bytes, self.alignment_bytes) < _ALIGNMENT_BYTES
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass
+class Work:
+    """Of one core. `handoffs` counts the turns between the cube and the vector cores."""
+
+    copies: list[Copy] = field(default_factory=list)
+    instructions: float = 0
+    vector_cycles: float = 0
+    cube_cycles: float = 0
+    feeding_cycles: float = 0
+    handoffs: int = 0
+
+
+def work_of(region: tuple[Node, ...], program: Nest) -> Work:
+    counter = _Counter(region, program)
+    for path, store in stores(region):
+        counter.statement(path, store)
+    return counter.work
+
+
+class _Counter:
+    def __init__(self, region: tuple[Node, ...], program: Nest) -> None:
+        self.work, self._region, self._program = Work(), region, program
+        self._on_cube = any(f.kind is Kind.TENSOR for path, _ in stores(region) for f in path)
+        self._sharing = VECTOR_CORES_PER_CUBE if self._on_cube else 1
+        self._in_accumulators, self._done = set[str](), set[tuple[Value, ...]]()
+        self._block: list[For] = []
+        self._steps: list[For] = []
+
+    def statement(self, path: tuple[For, ...], store: Store) -> None:
+        self._block = [loop for loop in path if loop.kind in BLOCK_KINDS]
+        self._steps = [loop for loop in path if loop.kind is Kind.SERIAL]
+        write, value = store.write, store.value
+        if store.combine and self._block and self._block[0].kind is Kind.TENSOR:
+            self._product(store)
+        elif write.buffer.scope == "shared":
+            self._operand(store)
+        elif write.buffer.scope == "global" and self._is_accumulator(uncast(value)):
+            self._copy(Pipe.CUBE_STORE, write, store.guards)
+        else:
+            self._value(value, store.guards)
+            if store.combine:
+                self._reduction(write)
+            elif write.buffer.scope == "global":
+                self._instructions(1, 1, names(write), write.dtype != value.dtype)
+                self._copy(Pipe.VECTOR_STORE, write, store.guards)
+
+    @property
+    def _times(self) -> int:
+        return prod(int(loop.extent) for loop in self._steps)
+
+    def _is_accumulator(self, value: Value) -> bool:
+        return isinstance(value, Load) and value.buffer.name in self._in_accumulators
+
+    def _product(self, store: Store) -> None:
+        item_bytes = ITEM_BYTES[cube_dtype(store, self._region, self._program)]
+        rows, depth, columns = (FRACTAL * ceil(int(f.extent) / FRACTAL) for f in self._block)
+        # A step in float32 is half as deep, and takes twice as long.
+        cycles = rows * depth * columns / FRACTAL**3 * (item_bytes / 2) ** 2
+        self.work.cube_cycles += self._times * cycles
+        fed = depth * item_bytes * (rows / _LEFT_BYTES + columns / _RIGHT_BYTES)
+        self.work.feeding_cycles += self._times * fed
+        self._in_accumulators.add(store.write.buffer.name)
+
+    def _operand(self, store: Store) -> None:
+        """The cube loads only what lies in memory in the type that it multiplies."""
+        dot = next(s for _, s in stores(self._region) if store.write.buffer in _buffers(s.value))
+        dtype, source = cube_dtype(dot, self._region, self._program), loads(store.value)[0]
+        if source.buffer.scope == "global" and source.dtype == dtype:
+            self._copy(Pipe.CUBE_LOAD, source, (*store.guards, *positions(store.value)))
+            return
+        self._value(store.value, store.guards)
+        self._instructions(1, 1, names(store.write), source.dtype != dtype)
+        self._hand_over(Pipe.VECTOR_STORE, Pipe.CUBE_LOAD, store.write, ITEM_BYTES[dtype])
+
+    def _hand_over(self, out: Pipe, into: Pipe, block: Load, item_bytes: int) -> None:
+        self.work.handoffs += 1
+        for pipe in (out, into):
+            size = int(block.buffer.size) * item_bytes // self._cores_on(pipe)
+            self.work.copies.append(Copy(pipe, self._times, 1, size))
+
+    def _cores_on(self, pipe: Pipe) -> int:
+        return self._sharing if pipe in (Pipe.VECTOR_LOAD, Pipe.VECTOR_STORE) else 1
+
+    def _value(self, value: Value, guards: tuple[Index, ...]) -> None:
+        # Stages name their loops apart, and the printed source has one variable for them all.
+        lanes = {f.var: Index.of(f"{f.name.partition('.')[0]}{f.extent}") for f in self._block}
+        if (key := (substitute(value, lanes),)) in self._done:
+            return
+        self._done.add(key)
+        match value:
+            case Load() if self._is_accumulator(value):
+                self._in_accumulators.remove(value.buffer.name)
+                self._hand_over(Pipe.CUBE_STORE, Pipe.VECTOR_LOAD, value, _FLOAT_BYTES)
+            case Load() if value.buffer.scope == "global":
+                self._copy(Pipe.VECTOR_LOAD, value, guards)
+            case Position():
+                self._instructions(3, 3, names(value))
+            case Choice():
+                self._value(value.then, guards + value.guards)
+                self._value(value.otherwise, guards)
+                # Padding fills the block before the load. Any other choice is a selection.
+                cost = (1, 1) if isinstance(uncast(value.then), Load) else (3, 5)
+                self._instructions(*cost, names(value))
+            case Apply() if value.op in LOGIC:
+                self._value(without_logic(value), guards)
+            case Apply():
+                for operand in value.args:
+                    self._value(operand, guards)
+                self._operation(value)
+
+    def _operation(self, value: Apply) -> None:
+        own, vars_ = names(value), {loop.var for loop in self._block}
+        blocks = [arg for arg in value.args if names(arg) & vars_]
+        self._instructions(*_EXPANSIONS.get(value.op, (1, max(len(blocks), 1))), own)
+        for arg in value.args:
+            is_narrow = value.op != "cast" and isinstance(arg, Load) and arg.dtype != "float32"
+            if is_narrow and (key := (arg, arg)) not in self._done:
+                self._done.add(key)
+                self._instructions(1, 1, names(arg))
+        # A value for each row is first spread over the 32 bytes that an instruction can repeat.
+        if self._block and any(self._block[-1].var not in names(arg) for arg in blocks):
+            self._instructions(1, 1, own - {self._block[-1].var})
+
+    def _reduction(self, total: Load) -> None:
+        """Halves are added until a row is one instruction wide, and then each row is summed."""
+        every, kept = {loop.var for loop in self._block}, names(total)
+        if gone := [loop for loop in self._block if loop.var not in kept]:
+            along_rows = gone[-1] == self._block[-1]
+            length = prod(int(loop.extent) for loop in gone) / (_LANES if along_rows else 1)
+            self._instructions(max(ceil(log2(length)), 0) + 1, 2, every)
+            rows = prod(int(loop.extent) for loop in self._block if loop not in gone)
+            self.work.vector_cycles += self._times * along_rows * rows * _ROW_CYCLES / self._sharing
+        self._instructions(1, 2, kept, not gone or bool(self._steps))
+
+    def _instructions(
+        self, count: int, cycles: int, along: Collection[str], is_needed: bool = True
+    ) -> None:
+        """Unaligned rows are padded, so an instruction cannot run on from one to the next."""
+        *rows, columns = [1, *(int(loop.extent) for loop in self._block if loop.var in along)]
+        if columns * _FLOAT_BYTES % _ALIGNMENT_BYTES:
+            columns = _LANES * ceil(columns / _LANES)
+        repeats = ceil(prod(rows) * columns / _LANES / self._sharing)
+        self.work.instructions += self._times * count * is_needed
+        self.work.vector_cycles += self._times * cycles * repeats * is_needed
+
+    def _copy(self, pipe: Pipe, access: Load, guards: tuple[Index, ...]) -> None:
+        item_bytes, row, rows, starts = ITEM_BYTES[access.dtype], 1, 1, access.address
+        own = [loop for loop in self._block if loop.var in access.address.names]
+        for loop in sorted(own, key=lambda loop: stride(access, loop)):
+            is_padded = row > 1 and row * item_bytes % _ALIGNMENT_BYTES != 0
+            if rows == 1 and stride(access, loop) == row and not is_padded:
+                row, starts = row * _unmasked(loop, guards), starts.substitute({loop.var: 0})
+            else:
+                rows *= _unmasked(loop, guards)
+        alignment = gcd(LINE_BYTES, *(weight * item_bytes for _, weight in starts.terms))
+        cores = self._cores_on(pipe)
+        rows, row = (ceil(rows / cores), row) if rows > 1 else (1, ceil(row / cores))
+        self.work.copies.append(Copy(pipe, self._times, rows, row * item_bytes, alignment))
+
+
+def _buffers(value: Value) -> set[object]:
+    return {load.buffer for load in loads(value)}
+
+
+def _unmasked(loop: For, guards: tuple[Index, ...]) -> int:
+    """The lanes that the first tile copies. A block may be longer than its whole axis."""
+    count = int(loop.extent)
+    for guard in (g for g in guards if g.is_affine and g.step(loop.var) < 0):
+        count = min(count, max(guard.offset // -guard.step(loop.var) + 1, 1))
+    return count
+
+
+def memory_bytes(
+    region: tuple[Node, ...], cached: Collection[str], l2_bytes: int
+) -> tuple[int, int]:
+    """What a kernel reads from the device's memory and writes there. `cached` buffers are in the L2.
+
+    An element is fetched again if more than `l2_bytes` were touched since its last use.
+    """
+    accesses = {
+        (access, tuple((loop.var, int(loop.extent)) for loop in path))
+        for path, store in stores(region)
+        for access in (store.write, *loads(store.value))
+        if access.buffer.scope == "global"
+    }
+
+    def touched(depth: int, weighted: bool = False) -> dict[str, int]:
+        """For each buffer, the bytes that the loops from that depth on touch."""
+        found: dict[str, dict[Index, int]] = {}
+        for access, path in accesses:
+            size = prod(n for var, n in path[depth:] if var in access.address.names)
+            size = min(size * ITEM_BYTES[access.dtype], int(access.buffer.size_bytes))
+            for at, (var, extent) in enumerate(path if weighted else ()):
+                if var not in access.address.names and sum(touched(at + 1).values()) > l2_bytes:
+                    size *= extent
+            found.setdefault(access.buffer.name, {})[access.address] = size
+        sizes = {access.buffer.name: int(access.buffer.size_bytes) for access, _ in accesses}
+        return {
+            name: max(*each.values(), min(sum(each.values()), sizes[name]))
+            for name, each in found.items()
+        }
+
+    once = touched(0)
+    moved = touched(0, weighted=True) if sum(once.values()) > l2_bytes else once
+    moved = {name: size for name, size in moved.items() if name not in cached or size > l2_bytes}
+    written = sum(moved.get(name, 0) for name in {s.write.buffer.name for _, s in stores(region)})
+    return sum(moved.values()) - written, written
