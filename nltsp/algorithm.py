@@ -78,6 +78,7 @@ class Algorithm:
 
     The first dimension of the buffers in `varying` is only a bound: each call gives its own.
     With `cold`, the weights have left the caches before each call, as a network's have.
+    The `kept` stages are copies that are made for their order in memory, and are never inlined.
     """
 
     name: str
@@ -87,6 +88,7 @@ class Algorithm:
     constants: frozenset[str] = frozenset()
     varying: tuple[str, ...] = ()
     cold: bool = False
+    kept: frozenset[str] = frozenset()
 
     def replacing(self, old: Stage, *new: Stage, name: str) -> Algorithm:
         at = self.stages.index(old)

@@ -116,8 +116,8 @@ def picks(title: str, shapes: Shapes, rates: Rates) -> None:
     ]
     exact, near = (sum(loss <= most for loss in losses) for most in (1, _TIE))
     print(
-        f"{title}: the fastest tiling is picked for {exact} of {len(losses)} shapes, and one within "
-        f"{_TIE - 1:.0%} of it for {near}. The worst pick is {max(losses) - 1:.0%} slower."
+        f"{title}: the fastest tiling is picked for {exact} of {len(losses)} shapes, and one "
+        f"within {_TIE - 1:.0%} of it for {near}. The worst pick is {max(losses) - 1:.0%} slower."
     )
 
 

@@ -55,7 +55,7 @@ from tuner.workloads.spec import parse_spec
 
 DATASETS = Path(__file__).parents[1] / "datasets"
 HALVES = ("random", "searched")
-_EACH_HALF = {"cpu": 104, "ascend": 20}
+_EACH_HALF = {"cpu": 104, "ascend": 64}
 _ROUNDS = 12
 
 
@@ -83,7 +83,7 @@ def collect(space: Space, site: Site | None = None) -> tuple[list[Record], list[
             outcomes = device.survey([each.program for each in again], _ROUNDS, seed)
             records = list(map(history.record, again, outcomes))
             return records[len(again) - len(lots) :], records[: len(again) - len(lots)]
-        found = device.measure([each.program for each in lots], None, math.inf)
+        found = device.measure([each.program for each in lots], history.best_us, math.inf)
         return [history.record(lots[at], outcome) for at, outcome in found], searched
 
 
@@ -125,7 +125,7 @@ def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:
     found = [each for row in itertools.zip_longest(*columns) for each in row if each]
     if kind == "metaschedule":
         found = [e for e in found if e[2].partition(":")[0] in metaschedule_peer.OPERATORS]
-    yield from found if kind != "ascend" else [e for e in found if "transpose" not in e[2]][::2]
+    yield from found if kind != "ascend" else [e for e in found if "transpose" not in e[2]]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The Ascend chips of the A2 and A3 series. Cores, clocks and L2 are as CANN's own files have them."""
+"""The Ascend chips of the A2 and A3 series. Cores, clocks and L2 are from CANN's files."""
 
 from dataclasses import dataclass
 

@@ -22,6 +22,7 @@ TIMEOUT_S = 60.0
 # What the interpreter gets through in about two seconds, in steps on a small block.
 _STEPS = 1500
 _FINALISTS = 6
+_CONTENDING = 1.02
 
 
 class EstimatedDevice(PredictedDevice):
@@ -49,16 +50,22 @@ class EstimatedDevice(PredictedDevice):
     def measure(
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
+        """The compiler takes far longer than an estimate, so it sees only those that could win."""
         kernels = [launches(program, self._target) for program in programs]
-        calls = [([*map(_kernel, each)],) for each in kernels]
-        for at, result in self._compilers.map("refusal", calls, self._timeout_s, deadline):
+        times_us = [estimate.time_us(each, self._target.chip) for each in kernels]
+        most_us = _CONTENDING * (best_us or math.inf)
+        for at in (at for at, time_us in enumerate(times_us) if time_us > most_us):
+            yield at, Outcome(Status.OK, self.source, (times_us[at],))
+        contenders = [at for at, time_us in enumerate(times_us) if time_us <= most_us]
+        calls = [([*map(_kernel, kernels[at])],) for at in contenders]
+        for number, result in self._compilers.map("refusal", calls, self._timeout_s, deadline):
+            at = contenders[number]
             if isinstance(result, Failure):
                 outcome = Outcome(result.status, self.source, reason=result.reason)
-            elif isinstance(result, str):
+            elif result:
                 outcome = Outcome(Status.ILLEGAL, self.source, reason=result)
             else:
-                time_us = estimate.time_us(kernels[at], self._target.chip)
-                outcome = Outcome(Status.OK, self.source, (time_us,), Verified.COMPILED)
+                outcome = Outcome(Status.OK, self.source, (times_us[at],), Verified.COMPILED)
             self._estimates[programs[at]] = outcome
             yield at, outcome
 

@@ -26,7 +26,7 @@ _L2_SHARE = 0.5
 _HANDOFF_US = 1.4
 # The compiler pipelines at least this many tiles between them.
 _TILES_IN_FLIGHT = 2
-# The start-up of a vector instruction, from the profiled vector pipe of three norms and an addition.
+# The start-up of a vector instruction, from the profiles of four Triton kernels' vector pipes.
 _INSTRUCTION_CYCLES = 22
 _BYTES_PER_CYCLE = {
     Pipe.VECTOR_LOAD: UB.fill_bytes_per_cycle,
@@ -100,6 +100,7 @@ def kernel_us(kernel: KernelWork, chip: Chip, rates: Rates = RATES) -> float:
     """The busiest core's time or the memory's, whichever is longer, after the launch."""
     work, rounds = kernel.work, ceil(kernel.tiles / kernel.programs)
     copied = kernel.tiles * sum(copy.times * copy.size_bytes for copy in work.copies)
+    copied += kernel.programs * sum(copy.size_bytes for copy in work.once)
     cold = min((kernel.read_bytes + kernel.written_bytes) / max(copied, 1), 1)
     cycles = dict.fromkeys(Pipe, 0.0)
     for copy in work.copies:
@@ -112,6 +113,7 @@ def kernel_us(kernel: KernelWork, chip: Chip, rates: Rates = RATES) -> float:
     exposed = rates.cube_exposed_share if cube else rates.exposed_share
     exposed += (1 - exposed) / (rounds * kernel.steps)
     core_us = rounds * _overlapped([*cycles.values(), vector, cube], exposed) / chip.clock_ghz / 1e3
+    core_us += sum(_copy_cycles(copy, cold, rates) for copy in work.once) / chip.clock_ghz / 1e3
     waits = work.handoffs * (ceil(rounds / _TILES_IN_FLIGHT) if work.handoffs > 1 else 1)
     memory_us = _memory_us(kernel.read_bytes, kernel.written_bytes, chip, rates)
     busy = [core_us + waits * _HANDOFF_US, memory_us]

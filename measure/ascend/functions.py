@@ -10,7 +10,7 @@ from nltsp.value import Apply, Const, Value
 
 _BUILT_IN = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sigmoid", "floor", "ceil")
 # The usual formulas of these cancel near zero. Within a radius, each is its operand times a series.
-NEAR_ZERO = {
+_NEAR_ZERO = {
     "tanh": (0.06, "{0} * {0} * -0.33333334 + 1", "2 * tl.sigmoid(2 * {0}) - 1"),
     "expm1": (0.03, "({0} * 0.16666667 + 0.5) * {0} + 1", "tl.exp({0}) - 1"),
     "log1p": (0.04, "(({0} * -0.25 + 0.33333334) * {0} - 0.5) * {0} + 1", "tl.log({0} + 1)"),
@@ -28,7 +28,7 @@ OPERATIONS = {
     "log10": f"(tl.log({{}}) * {1 / math.log(10)})",
     **{
         name: f"(tl.where(tl.abs({{0}}) < {radius}, {{0}} * ({series}), {elsewhere}))"
-        for name, (radius, series, elsewhere) in NEAR_ZERO.items()
+        for name, (radius, series, elsewhere) in _NEAR_ZERO.items()
     },
     **{
         f"select_{name}": f"(tl.where({{}} {sign} {{}}, {{}}, {{}}))"

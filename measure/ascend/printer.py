@@ -94,6 +94,7 @@ class Printer:
         self._names = {VARYING: Index.of(VARYING)}
         self._held: dict[str, _Held] = {}
         self._known: dict[str, str] = {}
+        self._hoisted: dict[str, str] = {}
 
     @property
     def is_varying(self) -> bool:
@@ -106,6 +107,7 @@ class Printer:
                 lanes = self._bind(stem, f"tl.arange(0, {loop.extent})", stem)
                 self._names[loop.var] = Index.of(lanes)
         parallel, body = adjacent(self._region, Kind.PARALLEL)
+        before_loops = len(self._lines)
         # Around a single tile there must be no loop: the compiler would never finish.
         if parallel:
             parallel = [
@@ -117,6 +119,9 @@ class Printer:
             self._depth += 1
             self._decode("tile", parallel)
         self._nodes(body)
+        self._lines[before_loops:before_loops] = [
+            f"    {n} = {t}" for t, n in self._hoisted.items()
+        ]
         names = [identifier(b.name) for b in self.arguments] + [VARYING] * self.is_varying
         return "\n".join([decorator, f"def {function}({', '.join(names)}):", *self._lines])
 
@@ -333,8 +338,12 @@ class Printer:
         if mask and not own:
             inside = f"tl.load({buffer} + tl.where({mask}, {self._offsets(load.address, own)}, 0))"
             text = f"tl.where({mask}, {inside}, {number(other)}).to(tl.{load.dtype})"
-        name = self._bind(f"{load.buffer.name}_block", text)
-        return _aligned(name, own, block)
+        stem = f"{load.buffer.name}_block"
+        if load.buffer.name in self._varying or not is_hoisted(load, needed, block):
+            return _aligned(self._bind(stem, text), own, block)
+        if text not in self._hoisted:
+            self._hoisted[text] = self._fresh(stem)
+        return _aligned(self._hoisted[text], own, block)
 
     def _order(self, load: Load, block: Block) -> Block:
         """A block is copied in the order in which it lies in memory."""
@@ -393,6 +402,13 @@ def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> str:
     origin = next(loads(s.value)[0].buffer for _, s in stores(region) if s.write.buffer == wide)
     rounds = origin not in program.inputs and all(b.dtype == narrow.dtype for b in program.outputs)
     return narrow.dtype if narrow.dtype == wide.dtype or rounds else "float32"
+
+
+def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:
+    """Whether all tiles and steps load the same block. The compiler would not move it out."""
+    masking = [guard for guard in guards if _masks(guard, load, block)]
+    lanes = {loop.var for loop in block}
+    return all(index.names <= lanes and index.names for index in (load.address, *masking))
 
 
 def _is_global(value: Value) -> TypeGuard[Load]:

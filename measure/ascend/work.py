@@ -8,13 +8,13 @@ the vector cores share no buffer, so a block that passes between them goes throu
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import ceil, gcd, log2, prod
 
 from measure.ascend.chips import FRACTAL, VECTOR_CORES_PER_CUBE
 from measure.ascend.functions import LOGIC, without_logic
-from measure.ascend.printer import BLOCK_KINDS, cube_dtype, stride
+from measure.ascend.printer import BLOCK_KINDS, cube_dtype, is_hoisted, stride
 from nltsp.index import Index
 from nltsp.nest import For, Nest, Node, Store, stores
 from nltsp.tree import Kind
@@ -52,6 +52,8 @@ _EXPANSIONS = {
     "expm1": (10, 15),
     "log1p": (12, 18),
 }
+# This is assumed for a block that is loaded in the other order.
+_TRANSPOSING = (2, 4)
 # To sum the 64 elements that are left of a row.
 _ROW_CYCLES = 7
 
@@ -87,7 +89,8 @@ class Copy:
     @property
     def is_ragged(self) -> bool:
         """Whether each row must be shifted or padded on its way."""
-        return self.rows > 1 and gcd(self.row_bytes, self.alignment_bytes) < _ALIGNMENT_BYTES
+        start = self.alignment_bytes if self.pipe is Pipe.CUBE_LOAD else 0
+        return self.rows > 1 and gcd(self.row_bytes, start) % _ALIGNMENT_BYTES != 0
 
     @property
     def size_bytes(self) -> int:
@@ -96,8 +99,12 @@ class Copy:
 
 @dataclass
 class Work:
-    """Of one core. `handoffs` counts the turns between the cube and the vector cores."""
+    """Of one core. `handoffs` counts the turns between the cube and the vector cores.
 
+    The copies in `once` come before the first tile, and serve them all.
+    """
+
+    once: list[Copy] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     instructions: float = 0
     vector_cycles: float = 0
@@ -189,6 +196,8 @@ class _Counter:
                 self._hand_over(Pipe.CUBE_STORE, Pipe.VECTOR_LOAD, value, _FLOAT_BYTES)
             case Load() if value.buffer.scope == "global":
                 self._copy(Pipe.VECTOR_LOAD, value, guards)
+                steps = [step for loop in self._block if (step := stride(value, loop))]
+                self._instructions(*_TRANSPOSING, names(value), steps != sorted(steps)[::-1])
             case Position():
                 self._instructions(3, 3, names(value))
             case Choice():
@@ -251,7 +260,11 @@ class _Counter:
         alignment = gcd(LINE_BYTES, *(weight * item_bytes for _, weight in starts.terms))
         cores = self._cores_on(pipe)
         rows, row = (ceil(rows / cores), row) if rows > 1 else (1, ceil(row / cores))
-        self.work.copies.append(Copy(pipe, self._times, rows, row * item_bytes, alignment))
+        copy = Copy(pipe, self._times, rows, row * item_bytes, alignment)
+        if pipe in (Pipe.VECTOR_LOAD, Pipe.CUBE_LOAD) and is_hoisted(access, guards, self._block):
+            self.work.once.append(replace(copy, times=1))
+        else:
+            self.work.copies.append(copy)
 
 
 def _buffers(value: Value) -> set[object]:
@@ -269,7 +282,7 @@ def _unmasked(loop: For, guards: tuple[Index, ...]) -> int:
 def memory_bytes(
     region: tuple[Node, ...], cached: Collection[str], l2_bytes: int
 ) -> tuple[int, int]:
-    """What a kernel reads from the device's memory and writes there. `cached` buffers are in the L2.
+    """What a kernel reads from the device's memory and writes there. The L2 has the `cached`.
 
     An element is fetched again if more than `l2_bytes` were touched since its last use.
     """

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil
 
-from ascend_measured.case import Case
 from measure.ascend.chips import CHIPS, ascend_target
 from nltsp.index import Index
 from nltsp.nest import For, Nest, Node, Store, touched, wrap
@@ -20,6 +19,8 @@ from nltsp.value import Buffer, Const, Value, apply, cast
 from tuner.rules.ascend import sketches
 from tuner.workloads.epilogue import times, wide
 from tuner.workloads.spec import parse_spec
+
+from .case import Case
 
 _ROW, _COLUMN = Index.of("s:r.1"), Index.of("s:c.1")
 _PROGRAM, _TURN, _STEP = map(Index.of, ("s:p.0", "s:t.0", "s:s.0"))

@@ -21,7 +21,6 @@ from statistics import median
 
 import numpy as np
 
-from ascend_measured.case import Case
 from measure.ascend.chips import ascend_target
 from measure.ascend.estimate import time_us
 from measure.ascend.source import launches
@@ -35,6 +34,8 @@ from tuner.rules.ascend import DTYPES, sketches
 from tuner.rules.ascend_parts import part_sketches
 from tuner.workloads.epilogue import times, wide
 from tuner.workloads.spec import parse_spec
+
+from .case import Case
 
 _WHEEL = "msopmodeling==1.0.9"
 # How many of a case's tilings are kept, for other rates may favour another.

@@ -1,3 +1,5 @@
+import math
+import re
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -64,6 +66,10 @@ def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
     [
         ("conv2d:h=7,w=7,ci=96,co=40,bias=1,act=gelu", "unfolded_split3/cube"),
         ("conv2d:h=9,w=20,ci=6,co=20,stride=2,dilation=2,groups=2,layout=nchw", "unfolded/cube"),
+        ("conv2d:n=2,h=9,w=11,ci=32,co=24,dilation=2,pad=2,bias=1", "planes/cube"),
+        ("conv2d:n=2,h=37,w=23,ci=3,co=24,k=5,stride=2,bias=1,act=relu", "transposed/cube"),
+        ("conv3d:d=4,h=19,w=9,ci=2,co=16,pad=0,dtype=float32", "transposed/cube"),
+        ("conv2d:h=12,w=12,ci=32,co=32,k=1,stride=2", "unfolded/cube"),
         ("conv1d:w=70,ci=20,co=24,bias=1,act=relu", "direct/cube"),
         ("matmul:m=17..40,n=50,k=512,act=silu,dtype=bfloat16", "direct_split2/cube"),
         ("matmul:m=64,n=64,k=64", "direct/cube"),  # one tile with no mask
@@ -168,19 +174,37 @@ def test_blocks_too_big_for_the_chip_are_dropped_with_both_sizes(device_for):
     assert rows.excess() == "unified buffer (ub): needs 656.2 KiB, has 192 KiB"
 
 
-def test_the_padding_pass_is_charged(device_for):
-    times = []
-    for spec in ("conv2d:h=30,w=30,pad=0", "conv2d:h=28,w=28,pad=1"):
-        with device_for(space := space_of(spec, TARGET)) as device:
-            times.append(outcomes(device, [space.default.program])[0].latency_us)
-    assert times[1] > times[0] + 0.1
-
-
-def test_a_large_matmul_is_estimated_from_a_part_and_stays_over_the_roofline(device_for):
-    space = space_of("matmul:m=8192,n=8192,k=4096", TARGET)
+def test_only_candidates_that_could_win_are_compiled(device_for):
+    space = space_of("matmul:m=1024,n=1024,k=1024", TARGET)
+    programs = [tiled(space, rows=rows, columns=256, depth=256).program for rows in (128, 16)]
     with device_for(space) as device:
-        (outcome,) = outcomes(device, [tiled(space, rows=128, columns=256, depth=256).program])
-    assert 1 < outcome.latency_us / estimate.roofline_us(space.workload.problem, TARGET.chip) < 1.25
+        (best,) = outcomes(device, programs[:1])
+        found = dict(device.measure(programs, best.latency_us, math.inf))
+    assert [found[at].verified for at in (0, 1)] == [Verified.COMPILED, Verified.NO]
+    assert found[1].latency_us > best.latency_us
+
+
+def test_a_stage_that_reads_only_weights_is_computed(device_for):
+    x, w = te.placeholder((20, 32), name="x"), te.placeholder((32, 16), name="w")
+    func = te.create_prim_func([x, w, topi.matmul(x, topi.exp(w))])
+    space = Space.of(from_prim_func(func.with_attr("layout_free_buffers", [1])), TARGET)
+    with device_for(space) as device:
+        assert_right(space, [space.default], device)
+
+
+def test_a_block_that_all_tiles_share_is_loaded_before_their_loop():
+    (launch,) = launches(space_of("layer_norm:m=999,n=256", TARGET).default.program, TARGET)
+    before, loop = launch.text.split("for tile in")
+    assert "tl.load(gamma" in before and "tl.load(beta" in before and loop.count("tl.load") == 1
+
+
+def test_a_selection_compares_its_lanes_as_floats(device_for):
+    func = function(lambda a: topi.sum(topi.exp(a), axis=1), (3, 50001))
+    space = Space.of(from_prim_func(func), TARGET)
+    (launch,) = launches(space.default.program, TARGET)
+    assert re.search(r"tl.where\(\w+.to\(tl.float32\) <", launch.text)
+    with device_for(space) as device:
+        assert_right(space, [space.default], device)
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,30 @@
 """Explicit GEMM: copy out what each output's window sees, so that the rest is a plain matmul.
 
 The rows of a block may then span the lines and images of a small map, at any stride or dilation.
+The forms differ in the order of the copy, which decides how long its runs in memory are.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from nltsp.algorithm import Algorithm, Stage
-from nltsp.value import Load, Value, loads, names, replace_loads, uncast
+from nltsp.algorithm import Algorithm, Axis, Stage
+from nltsp.value import ITEM_BYTES, Load, Value, loads, names, replace_loads, uncast
 from tuner.rules.patterns import data_and_weights, long_axes, only_in, own_padding, stride
 
+# A copy engine moves whole units of this, and is at its best with runs of `_LONG_BYTES`.
+_UNIT_BYTES, _LONG_BYTES = 32, 1024
 
-def unfolded(algorithm: Algorithm) -> Algorithm | None:
+
+def unfoldings(algorithm: Algorithm) -> Iterator[Algorithm]:
+    """The plain one first, if the algorithm has a product that reads through a window."""
     for stage in algorithm.stages:
         if stage.guards or not (operands := data_and_weights(stage, algorithm.constants)):
             continue
         data, weights = uncast(operands[0]), operands[1]
         is_reused = only_in(weights, data, long_axes(stage.axes))
         if isinstance(data, Load) and is_reused and _slides(stage, data):
-            return _unfold(algorithm, stage, data, weights)
-    return None
+            yield from _Product(algorithm, stage, data, weights).forms()
+            return
 
 
 def _slides(stage: Stage, data: Load) -> bool:
@@ -30,24 +36,76 @@ def _slides(stage: Stage, data: Load) -> bool:
     )
 
 
-def _unfold(algorithm: Algorithm, stage: Stage, data: Load, weight: Value) -> Algorithm:
-    reduce = tuple(sorted(stage.reduce, key=lambda axis: -stride(loads(weight)[0], axis)))
-    spatial = [axis for axis in stage.axes if axis.name in names(data)]
-    # The copy keeps the data's own innermost axis innermost.
-    if data.index[-1].names.isdisjoint(axis.name for axis in spatial):
-        order = (*spatial, *reduce)
-    else:
-        column = only_in(weight, data, stage.axes)[-1]
-        outer = [axis for axis in spatial if stage.axes.index(axis) < stage.axes.index(column)]
-        order = (*outer, *reduce, *(axis for axis in spatial if axis not in outer))
-    stages = list(algorithm.stages)
-    value: Value = data
-    padding = own_padding(algorithm, stage, data)
-    if padding and padding.buffer not in algorithm.outputs:
-        stages.remove(padding)
-        value = padding.inlined_into(data)
-    copy = Stage.of(f"{stage.name}_windows", order, value)
-    product = replace_loads(stage.value, data.buffer.name, lambda _: copy.write)
-    at = stages.index(stage)
-    stages[at : at + 1] = copy, replace(stage, value=product, reduce=reduce)
-    return replace(algorithm, name="unfolded", stages=tuple(stages))
+class _Product:
+    def __init__(self, algorithm: Algorithm, stage: Stage, data: Load, weight: Value) -> None:
+        self._algorithm, self._stage, self._data, self._weight = algorithm, stage, data, weight
+        self._reduce = tuple(sorted(stage.reduce, key=lambda axis: -stride(loads(weight)[0], axis)))
+        self._spatial = tuple(axis for axis in stage.axes if axis.name in names(data))
+        self._name = f"{stage.name}_windows"
+
+    def forms(self) -> Iterator[Algorithm]:
+        data, spatial, reduce = self._data, self._spatial, self._reduce
+        if not data.index[-1].names.isdisjoint(axis.name for axis in spatial):
+            # The copy keeps the data's own innermost axis innermost.
+            column = only_in(self._weight, data, self._stage.axes)[-1]
+            outer = self._stage.axes[: self._stage.axes.index(column)]
+            before = [axis for axis in spatial if axis in outer]
+            yield self._in_order("unfolded", *before, *reduce, *spatial[len(before) :])
+            return
+        yield self._in_order("unfolded", *spatial, *reduce)
+        channels = [axis for axis in reduce if axis.name in data.index[-1].names]
+        taps = [axis for axis in reduce if axis not in channels]
+        pixel_bytes = int(data.buffer.shape[-1]) * ITEM_BYTES[data.dtype]
+        if pixel_bytes % _UNIT_BYTES:
+            yield from self._transposed()
+        elif long_axes(taps) and pixel_bytes < _LONG_BYTES:
+            yield self._in_order("planes", *taps, *spatial, *channels)
+
+    def _in_order(self, name: str, *order: Axis) -> Algorithm:
+        copy = Stage.of(self._name, order, self._padded(self._data))
+        value = replace_loads(self._stage.value, self._data.buffer.name, lambda _: copy.write)
+        return self._with(name, replace(self._stage, value=value, reduce=self._reduce), copy)
+
+    def _transposed(self) -> Iterator[Algorithm]:
+        """For a few channels, whose pixels are too short to copy. The image is turned on its side.
+
+        Only the taps down its columns are unfolded. A window is then adjacent rows of the copy,
+        each as long as the output is high, and the weights are put in the same order.
+        """
+        data, weight = self._data, uncast(self._weight)
+        pairs = [
+            (at, axis, tap)
+            for at, index in enumerate(data.index)
+            for axis in long_axes(self._spatial)
+            for tap in self._reduce
+            if index.names == {axis.name, tap.name}
+        ]
+        if len(pairs) < 2 or not isinstance(weight, Load):
+            return
+        down, height, tap = pairs[-2]
+        kept = [at for at in range(len(data.index)) if at != down]
+        whole = {at: Axis(f"i{at}", int(data.buffer.shape[at])) for at in kept}
+        source = (whole[at].var if at in whole else index for at, index in enumerate(data.index))
+        order = (*whole.values(), tap, height)
+        copy = Stage.of(self._name, order, self._padded(data.buffer.at(*source)))
+        reduce = (*(axis for axis in self._reduce if axis != tap), tap)
+        columns = tuple(axis for axis in self._stage.axes if axis.name in names(weight))
+        weights = Stage.of(f"{self._stage.name}_weights", (*reduce, *columns), weight)
+        window = copy.buffer.at(*(data.index[at] for at in kept), tap.var, height.var)
+        value = replace_loads(self._stage.value, data.buffer.name, lambda _: window)
+        value = replace_loads(value, weight.buffer.name, lambda _: weights.write)
+        product = replace(self._stage, value=value, reduce=reduce)
+        yield self._with("transposed", product, copy, weights)
+
+    @property
+    def _padding(self) -> Stage | None:
+        padding = own_padding(self._algorithm, self._stage, self._data)
+        return padding if padding and padding.buffer not in self._algorithm.outputs else None
+
+    def _padded(self, load: Load) -> Value:
+        return self._padding.inlined_into(load) if self._padding else load
+
+    def _with(self, name: str, product: Stage, *copies: Stage) -> Algorithm:
+        others = tuple(stage for stage in self._algorithm.stages if stage != self._padding)
+        algorithm = replace(self._algorithm, stages=others, kept=frozenset(c.name for c in copies))
+        return algorithm.replacing(self._stage, *copies, product, name=name)

@@ -10,6 +10,7 @@ mask and so needs the data to start at the block's first row.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 
 from measure.ascend.functions import LOGIC, OPERATIONS
@@ -22,7 +23,7 @@ from nltsp.target import Target
 from nltsp.tree import Kind
 from nltsp.value import Apply, Choice, Position, loads, names, positions, walk
 from tuner.algorithms.split_depth import split_depths
-from tuner.algorithms.unfold import unfolded
+from tuner.algorithms.unfold import unfoldings
 from tuner.rules.ascend_axes import FRACTAL, Run, Shape
 from tuner.rules.ascend_buffers import buffer_limits
 from tuner.rules.draft import Draft, divisors, even_sizes, ladder
@@ -42,10 +43,12 @@ _L2_SHARE_BYTES = 32 << 20
 def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iterator[Sketch]:
     """The compiler's options are decisions only `on_device`: only a device shows what they do."""
     _check(direct)
-    plain = [direct, *filter(None, [unfolded(direct)])]
+    # A call has only its arguments, so what reads only weights is computed in each call too.
+    plain = [replace(each, constants=frozenset()) for each in (direct, *unfoldings(direct))]
+    direct = plain[0]
     # Where some form of a product fits the cube, those that do not are of no use.
     on_cube = [algorithm for algorithm in plain if _uses_cube(algorithm)]
-    split = [each for algorithm in on_cube for each in split_depths(algorithm, target.cores)]
+    split = [each for algorithm in on_cube[:2] for each in split_depths(algorithm, target.cores)]
     if _is_row_wise(direct):
         yield _Rules(direct, target, on_device).fused()
     for algorithm in [*on_cube, *filter(_uses_cube, split)] or [direct]:
@@ -247,6 +250,8 @@ class _Rules:
         if row != column:
             heights = {*ladder(_MAX_VECTOR_ROWS), *divisors(row.extent, _MAX_VECTOR_ROWS)}
             heights = {-(-row.extent // -(-row.extent // height)) for height in heights}
+            if 1 in row.strides:  # It is read along memory, and then transposed.
+                heights |= {size for size in column_sizes(row.extent) if size <= _MAX_VECTOR_ROWS}
             tiles = prod(run.extent for run in shape.spatial) // row.extent // start
             default = min(_VECTOR_BLOCK // start, row.extent * max(tiles, 1) // self.target.cores)
             height = draft.hole(name, "rows", heights, default)

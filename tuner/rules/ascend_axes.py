@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 from nltsp.algorithm import Algorithm, Axis
 from nltsp.index import Index
@@ -47,6 +48,11 @@ class Shape:
         }
         merges: list[Merge] = []
 
+        def shorter(run: Run) -> set[str]:
+            """In a copy of windows, outer taps may stay in the bounds of a line that is merged."""
+            outer = takewhile(lambda axis: axis.name != run.name, stage.axes)
+            return {a.name for a in outer if stage.name in algorithm.kept and a.extent < run.extent}
+
         def runs(axes: tuple[Axis, ...]) -> list[Run]:
             units, found = list[Run](), list[Run]()
             for axis in axes:
@@ -54,7 +60,7 @@ class Shape:
                 own = frozenset(guard for guard in guards if axis.name in guard.names)
                 run = Run(axis.name, axis.extent, strides, own)
                 outer = found[-1] if found and merging and axis.extent > 1 else None
-                if outer and outer.name not in varying and _runs_on(outer, run):
+                if outer and outer.name not in varying and _runs_on(outer, run, shorter(outer)):
                     merges.append(Merge(stage.name, outer.name, run.name))
                     name, extent = f"{outer.name}_{run.name}", outer.extent * run.extent
                     found[-1] = Run(name, extent, strides, outer.guards)
@@ -77,7 +83,11 @@ class Shape:
         depths = [run for run in self.reduce if run.strides[1] and run.strides[2]]
         if not (all(sides) and depths):
             return None
-        (left, right), depth = (side[-1] for side in sides), depths[-1]
+        depth = depths[-1]
+        left, right = (
+            side[-1] if depth.strides[own] == 1 else _along_memory(side, own)
+            for own, side in enumerate(sides, 1)
+        )
         if any(
             not side.is_ranged or not depth.is_ranged or side.guards & depth.guards
             for side in (left, right)
@@ -97,6 +107,11 @@ class Shape:
         return row, depth, column
 
 
+def _along_memory(runs: list[Run], access: int) -> Run:
+    """The last along which that access has the stride 1, or else the last."""
+    return [runs[-1], *(run for run in runs if run.strides[access] == 1 < run.extent)][-1]
+
+
 def _accesses(fused: Fused) -> list[Load]:
     """What the stage and its epilogue touch, in terms of the stage's own axes."""
     stage, found = fused.stage, loads(fused.stage.value)
@@ -108,7 +123,8 @@ def _accesses(fused: Fused) -> list[Load]:
     return [write, *found]
 
 
-def _runs_on(outer: Run, inner: Run) -> bool:
+def _runs_on(outer: Run, inner: Run, taps: set[str]) -> bool:
     straight = all(a == b * inner.extent for a, b in zip(outer.strides, inner.strides, strict=True))
-    plain = all(len(guard.names) == 1 and abs(guard.terms[0][1]) == 1 for guard in outer.guards)
+    own = [guard.substitute(dict.fromkeys(taps, 0)) for guard in outer.guards]
+    plain = all(len(guard.names) == 1 and abs(guard.terms[0][1]) == 1 for guard in own)
     return straight and plain and outer.is_ranged and not inner.guards

@@ -141,6 +141,8 @@ def _should_inline(
 ) -> bool:
     if stage.reduce or not stage.is_dense or stage.buffer in algorithm.outputs:
         return False
+    if stage.name in algorithm.kept:
+        return False
     if chooses(stage):
         return inline_padding and is_padded(stage.value)
     readers = algorithm.consumers(stage)
