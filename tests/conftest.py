@@ -89,6 +89,14 @@ def ascend_tools():
         pytest.skip(str(error))
 
 
+@pytest.fixture(scope="module")
+def cheap_launches():
+    """So that fusing pays even on the tiny tensors of a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tuner.fusion.judging.costs.KERNEL_CALL_US", 10.0)
+        yield
+
+
 @pytest.fixture
 def npu_python(ascend_tools, tmp_path):
     """A user's own Python: torch, the vendor's interpreter, no nltsp, and a stand-in NPU."""

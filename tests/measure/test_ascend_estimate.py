@@ -1,4 +1,4 @@
-from pathlib import Path
+import json
 from statistics import median
 
 import pytest
@@ -8,16 +8,16 @@ from measure.ascend.chips import CHIPS, ascend_target
 from measure.ascend.source import launches
 from measure.ascend.work import Pipe
 from nltsp.outcome import Source
+from nltsp.record import Record
 from nltsp.sketch import Candidate
 from nltsp.tasks import tasks_of
 from scripts.ascend_measured import triton_kernels
 from tests.support.programs import space_of
+from tests.support.records import timed
 from tuner.history import History
-from tuner.manifest import Manifest
-from tuner.space import Space
 from tuner.workloads.spec import parse_spec
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+ESTIMATED = Source.ESTIMATED
 
 
 def kernels(spec, sketch="direct", chip="910B4-1", **sizes):
@@ -87,13 +87,12 @@ def test_the_copies_are_those_that_the_compiler_makes():
     assert pipes("layer_norm") == ([Pipe.VECTOR_LOAD, Pipe.VECTOR_STORE], 0)
 
 
-def test_an_estimate_of_format_1_is_made_again_and_not_compared_with_todays():
-    old = Manifest.read(SAMPLES / "kernel-1-ascend").record
-    target = ascend_target(old.target.chip)
-    space = Space.of(parse_spec(old.workload), target, on_device=False)
-    history = History(space, Source.ESTIMATED, [], [old])
-    (best,) = history.best(1)
-    assert best.decisions == old.decisions
-    assert history.best_us == estimate.time_us(launches(best.program, target), target.chip)
-    assert history.best_us != old.latency_us
-    assert len(tasks_of([old, history.record_of(best)])) == 2
+def test_an_earlier_estimate_is_made_again_and_not_compared_with_todays():
+    space = space_of("matmul", target := ascend_target())
+    trial = History(space, ESTIMATED, []).record(space.default, timed(0.5, source=ESTIMATED))
+    fields = json.loads(trial.to_json())
+    del fields["estimator"]  # as the first release wrote it
+    history = History(space, ESTIMATED, [], [old := Record.of(fields)])
+    assert history.best(1) == [space.default]
+    assert history.best_us == estimate.time_us(launches(space.default.program, target), target.chip)
+    assert len(tasks_of([old, history.record_of(space.default)])) == 2

@@ -21,9 +21,10 @@ from tests.support.chat_server import chat_server
 from tests.support.runs import ROOT, command_here, environment, records
 from tuner import fuse
 from tuner.fusion import session
+from tuner.fusion.judging.costs import KERNEL_CALL_US
 from tuner.fusion.kernels.formulas import FORMULAS
 
-pytestmark = pytest.mark.usefixtures("warm_workers")
+pytestmark = pytest.mark.usefixtures("warm_workers", "cheap_launches")
 
 BLOCKS = ROOT / "scripts" / "training_blocks.py"
 
@@ -111,6 +112,16 @@ def test_what_has_another_shape_on_an_npu_is_passed_on_as_it_comes(quickly):
     text = Path(data["package"], "steps.py").read_text()
     assert data["rehearsed"] and " = made[1]\n" in text and "torch.int64" not in text
     assert "only for SGD, Adam and AdamW" in data["intents"][-1]["reason"]
+
+
+@pytest.mark.parametrize(("rows", "is_kept"), [(2, False), (8192, True)])
+def test_two_operators_become_a_kernel_only_if_that_repays_its_launch(
+    rows, is_kept, quickly, monkeypatch
+):
+    monkeypatch.setattr("tuner.fusion.judging.costs.KERNEL_CALL_US", KERNEL_CALL_US)
+    model = nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.Linear(512, 1, bias=False))
+    data = quickly(model, (torch.randn(rows, 512),))
+    assert any(attempt["kept"] for attempt in attempts(data, "tanh")) == is_kept
 
 
 def test_a_wrong_rewrite_is_dropped_and_its_neighbours_are_kept(quickly, monkeypatch):

@@ -16,7 +16,7 @@ from tuner.fusion import session
 from tuner.fusion.judging.checking import OnTheCpu
 from tuner.fusion.standalone import operators
 
-pytestmark = pytest.mark.usefixtures("warm_workers")
+pytestmark = pytest.mark.usefixtures("warm_workers", "cheap_launches")
 
 
 def exported(made, folder, patch):

@@ -131,7 +131,7 @@ def classifier():
 
 
 @pytest.fixture(scope="module")
-def package(ascend_tools, warm_workers, tmp_path_factory):
+def package(ascend_tools, cheap_launches, warm_workers, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         yield exported(classifier(), tmp_path_factory.mktemp("classifier"), patch)[0]
 
