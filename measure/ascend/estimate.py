@@ -137,8 +137,8 @@ def _overlapped(times: Sequence[float], exposed: float) -> float:
 
 
 def _memory_us(read_bytes: int, written_bytes: int, chip: Chip, rates: Rates) -> float:
-    written_bytes = max(written_bytes - rates.absorbed_mib * 2**20, 0)
-    weighted = read_bytes / rates.read_share + written_bytes / rates.write_share
+    reaching = max(written_bytes - rates.absorbed_mib * 2**20, 0)
+    weighted = read_bytes / rates.read_share + reaching / rates.write_share
     return weighted / chip.memory_gb_per_s / 1e3
 
 

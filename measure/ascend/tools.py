@@ -53,7 +53,7 @@ def announcement() -> str | None:
         return None
     return (
         f"Installing the vendor's Ascend tools, once, into {tools.folder} "
-        f"(325 MB to download, 1.3 GB on disk): {' '.join(PINS)}"
+        f"(225 MB to download, 800 MB on disk): {' '.join(PINS)}"
     )
 
 
@@ -72,7 +72,7 @@ def install() -> Tools:
     except OSError as error:
         raise ToolsUnavailableError(
             f"The vendor's tools cannot be installed in {tools.folder.parent}: {error.strerror}. "
-            "Set XDG_CACHE_HOME to a folder with 1.3 GB free."
+            "Set XDG_CACHE_HOME to a folder with 800 MB free."
         ) from error
     return tools
 

@@ -16,7 +16,7 @@ from nltsp.nest import For, Nest, Node, Store, touched, wrap
 from nltsp.sketch import Candidate
 from nltsp.tree import Kind
 from nltsp.value import Buffer, Const, Value, apply, cast
-from tuner.rules.ascend import sketches
+from tuner.space import Space
 from tuner.workloads.epilogue import times, wide
 from tuner.workloads.spec import parse_spec
 
@@ -186,8 +186,9 @@ def cases() -> Iterator[Case]:
             warm = size_bytes <= CHIPS["910B4"].l2_mib << 20
             yield Case("Triton reductions", shape, "910B4", measured_us, [nest], warm, grid)
     for name, measured_us in _BY_ROWS.items():
-        algorithm = parse_spec(f"{name}:m=8192,n=2048", "float32").algorithm
-        program = Candidate(next(sketches(algorithm, ascend_target("910B3"))), (1,)).program
+        workload = parse_spec(f"{name}:m=8192,n=2048", "float32")
+        fused = Space.of(workload, ascend_target("910B3"), on_device=False).sketches[0]
+        assert isinstance(program := Candidate(fused, (1,)).program, Nest)
         yield Case(
             "Triton, a program for each row", name, "910B3", measured_us, [program], grid=8192
         )
