@@ -188,7 +188,8 @@ def cases() -> Iterator[Case]:
     for name, measured_us in _BY_ROWS.items():
         workload = parse_spec(f"{name}:m=8192,n=2048", "float32")
         fused = Space.of(workload, ascend_target("910B3"), on_device=False).sketches[0]
-        assert isinstance(program := Candidate(fused, (1,)).program, Nest)
+        program = Candidate(fused, (1,)).program
+        assert isinstance(program, Nest)
         yield Case(
             "Triton, a program for each row", name, "910B3", measured_us, [program], grid=8192
         )
