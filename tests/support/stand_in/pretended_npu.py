@@ -90,5 +90,6 @@ def install(module):
     module.is_initialized, module._is_in_bad_fork = lambda: True, lambda: False
     module.manual_seed_all = lambda seed: None
     _setup_privateuseone_for_python_backend("npu", module)
-    torch.Tensor.npu = lambda self: self.to(torch.device("npu", module.current_device()))
+    torch.Tensor.npu = lambda self, _=None: self.to(torch.device("npu", module.current_device()))
+    torch.autograd.set_multithreading_enabled(False)
     _Factories().__enter__()
