@@ -104,6 +104,7 @@ def _network(
     network = NetworkRun.of(path, arguments.target, arguments.input_shape, None, **given)
     options, interrupted = network.options, False
     errors.print(display.heading(network.about, options))
+    budget.start += options.devices.first_kernel_s if options.devices else 0
     if options.target.kind == "cpu":
         with display.progress(errors) as observer:
             tuned, facts, peer_us = network.tune(budget, observer)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from measure.ascend import installation
 from nltsp.errors import InputError
 from nltsp.terminal import WarningPrinter, carry_out, console, new_parser
 from tuner.tune import add_shared_options
@@ -57,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace, start: float) -> int:
     if not arguments.function:
         raise InputError("the model is missing. Give package.module:make_model, or see --help.")
+    try:
+        import torch  # noqa: F401
+    except RuntimeError as error:  # It loads torch_npu, where that is installed.
+        raise InputError(f"torch cannot be imported: {installation.explained(error)}") from error
     from tuner import display
     from tuner.command import install_tools
     from tuner.fusion import api, summary
@@ -83,6 +88,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
         errors.print(f"Fusing {title} for {options.target}{versions}, into {options.out}")
         if arguments.install and not options.devices:
             budget.start += install_tools(errors)
+        budget.start += options.devices.first_kernel_s if options.devices else 0
         data = api.run(title, step, options, budget, advisor, told)
     if arguments.json:
         print(json.dumps(data))

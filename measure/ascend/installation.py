@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import shutil
+import traceback
 from importlib import metadata
 from pathlib import Path
 
@@ -57,9 +58,9 @@ def lacking() -> str:
     return ""
 
 
-def explained(said: str) -> str:
+def explained(error: BaseException | str) -> str:
     """An error's telling line, and the remedy."""
-    lines = [line.strip() for line in said.splitlines() if line.strip()]
+    lines = [line.strip() for line in _said(error).splitlines() if line.strip()]
     telling = [line for line in lines if re.search(r"\berror: \S", line)] or lines
     cause, remedy = telling[0], _OTHERWISE
     for pattern, advice in _REMEDIES.items():
@@ -69,6 +70,13 @@ def explained(said: str) -> str:
     if not re.search(r"\btorch(_npu)?'|\.so\b", cause) and (other := _other_triton()):
         remedy = f"{other}. Run {_INSTALL} last."
     return f"{cause[:400].rstrip('.')}. {remedy}"
+
+
+def _said(error: BaseException | str | None) -> str:
+    """The messages of an error and of its causes, the first cause first."""
+    if not isinstance(error, BaseException):
+        return error or ""
+    return _said(error.__cause__) + "".join(traceback.format_exception_only(error))
 
 
 def _other_triton() -> str:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import traceback
 from typing import Any
 
 from measure.ascend import installation
@@ -52,7 +51,7 @@ class Probe:
             count, self._source = torch.npu.device_count(), source_of_times(torch)
             names = [torch.npu.get_device_properties(at).name for at in range(count)]
         except Exception as error:
-            raise InputError(installation.explained(_said(error))) from error
+            raise InputError(installation.explained(error)) from error
         return names, self._source.value
 
     def first_kernel(self) -> int:
@@ -65,7 +64,7 @@ class Probe:
         try:
             fault, cores = self._fault(is_real), self._cores() if is_real else 0
         except Exception as error:
-            raise InputError(installation.explained(_said(error))) from error
+            raise InputError(installation.explained(error)) from error
         if fault:
             raise InputError(fault)
         return cores
@@ -103,9 +102,3 @@ class Probe:
         """Triton knows them under every torch_npu, and heeds NPU_DEVICE_LIMIT."""
         utilities = importlib.import_module("triton.runtime").driver.active.utils
         return int(utilities.get_device_properties(self._torch.npu.current_device())["num_aicore"])
-
-
-def _said(error: BaseException) -> str:
-    """The messages of an error and of its causes, the first cause first."""
-    earlier = _said(error.__cause__) if error.__cause__ else ""
-    return earlier + "".join(traceback.format_exception_only(error))

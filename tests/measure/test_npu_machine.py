@@ -22,7 +22,7 @@ from measure.sources import source_of
 from nltsp import InputError, TuningError
 from nltsp.outcome import Source, Status
 from tests.support.programs import space_of
-from tests.support.runs import SAMPLES, command_here, environment, records
+from tests.support.runs import ROOT, SAMPLES, command_here, environment, records
 from tuner.targets import open_workers
 
 SPEC = "matmul:m=4,n=8,k=8"
@@ -56,6 +56,7 @@ def test_an_a3_is_tuned_for_its_own_cores_and_its_kernel_checks_itself(npu_machi
     assert status == 1 and re.search("WRONG, .* [67] of 64 more launches differ", said), said
 
 
+@pytest.mark.slow
 def test_a_call_takes_any_layout_on_any_npu(npu_machine):
     tuner.autotune(SPEC, "ascend", trials=0, out="run", store=None, bundle="unused.zip")
     use = """
@@ -97,6 +98,7 @@ def test_a_finalist_must_be_right_each_time(faults, status, reason, npu_machine,
     assert often.status is status and reason in often.reason
 
 
+@pytest.mark.slow
 def test_a_winner_is_checked_over_many_launches_with_no_time_left(npu_machine, monkeypatch):
     monkeypatch.setenv("STAND_IN_TRITON", '{"loses": "tl.dot", "after": 25}')
     with pytest.raises(TuningError, match=r"launches .* differ"):
@@ -143,6 +145,14 @@ def test_a_bundle_the_doctor_and_fusing_name_a_broken_installation(npu_machine, 
     carry_code(code := Path("code").absolute())
     check, _ = devices.accelerator("ascend", str(npu_machine), code)
     assert "torch_npu 2.7.1" in check.found and "each launch waits for the NPU" in check.remedy
+
+
+def test_fusing_names_a_torch_npu_that_cannot_load():
+    entry = "torch_npu-2.7.1.dist-info"
+    shutil.copytree(ROOT / "tests" / "support" / "stand_in" / entry, Path("site", entry))
+    Path("site", "torch_npu.py").write_text("raise ImportError('libhccl.so: no such file')")
+    status, said = run(sys.executable, "-m", "tuner.fuse", "a.py:b", PYTHONPATH=f"site:{ROOT}")
+    assert status == 2 and "source set_env.sh" in said and "Traceback" not in said
 
 
 @pytest.mark.parametrize(

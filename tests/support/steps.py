@@ -62,3 +62,8 @@ def gated():
 def chain():
     model = nn.Sequential(nn.Conv1d(2, 3, 1, bias=False), nn.GELU(), nn.Tanh(), nn.Sigmoid())
     return model, (torch.randn(2, 2, 9),)
+
+
+def squashed():
+    model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Sigmoid(), nn.Tanh())
+    return model, (torch.randn(1, 1, 5),), torch.sum, torch.optim.SGD(model.parameters(), 0.1, 0.9)

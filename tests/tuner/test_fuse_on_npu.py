@@ -9,6 +9,8 @@ from torch import nn
 
 import tuner
 from nltsp import TuningError
+from tests.support import steps
+from tests.tuner.test_fuse import assert_trains_as_eager
 from tuner.fusion import session
 from tuner.fusion.judging.on_npu import OnNpu
 
@@ -70,3 +72,9 @@ def test_a_kernel_that_fails_only_after_the_race_is_left_out(fused, monkeypatch,
     _, kernels = fused(*small())
     assert "tl.erf" not in kernels and "def part_" in kernels
     assert "failed its last check" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_package_trains_as_eager_does_on_the_npu(fused, npu_machine):
+    fused(*steps.squashed())
+    assert_trains_as_eager(npu_machine, f"{steps.__file__}:squashed", 2)
