@@ -3,14 +3,21 @@
 import math
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from measure.conveyor import Call, Conveyor, finished
+from measure.device import WorksAhead
 from measure.pool import Failure, Pool, Recipe
-from nltsp.outcome import Status
+from measure.remote_device import RemoteDevice
+from nltsp.outcome import Outcome, Source, Status
+from scripts.sampling import drawn
+from tests.support.gpus import gpu_space
 
 HANDLER = """
 import os, pathlib, time
@@ -94,3 +101,22 @@ def test_each_device_has_its_number_and_closing_ends_calls_that_hang():
         conveyor.submit(call("hold"))
         holding(conveyor, 1)
     assert threading.active_count() == before
+
+
+def test_a_gpu_goes_on_with_its_trials_while_the_search_thinks():
+    space, begun = gpu_space("softmax:m=4,n=64"), []
+    workers = SimpleNamespace(
+        devices=SimpleNamespace(source=Source.MEASURED),
+        batch_size=2,
+        backlog=2,
+        begin=lambda job, source: begun.append(Future()) or begun[-1],
+        outcome=lambda time_us: Outcome(Status.OK, Source.MEASURED, (time_us,)),
+    )
+    device = RemoteDevice(space.workload.problem, space.target, workers, Path(), 0)
+    kept, dropped, new = (c.program for c in drawn(space, 3, np.random.default_rng(0)))
+    device.measure([kept, dropped], None, math.inf)
+    begun[0].set_result(5.0)
+    outcomes = device.measure([new, kept], 9.0, time.monotonic() + 60)
+    assert isinstance(device, WorksAhead) and [f.cancelled() for f in begun] == [False, True, False]
+    assert next(outcomes) == (1, workers.outcome(5.0))
+    assert not [*device.measure([new], 5.0, 0)] and begun[2].cancelled()
