@@ -21,7 +21,7 @@ from nltsp.outcome import Source, Status
 if TYPE_CHECKING:
     from measure.gpu.compilers import Compiler
 
-_PROBE_TIMEOUT_S = 600.0
+_PROBE_TIMEOUT_S = 300.0
 
 
 @dataclass(frozen=True)

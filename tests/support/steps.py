@@ -66,4 +66,4 @@ def chain():
 
 def squashed():
     model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.Sigmoid(), nn.Tanh())
-    return model, (torch.randn(1, 1, 5),), torch.sum, torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    return model, (torch.randn(1, 1, 5),), torch.sum
