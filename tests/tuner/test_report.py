@@ -80,6 +80,6 @@ def test_a_fused_steps_report(shown, ascend_tools):
     tuner.fuse_step(model, inputs, out="run", store=None, trials=1)
     page = shown("run")
     assert page.title() == f"{NAME} on ascend:910B4-1"
-    assert "estimated with 10 µs a launch" in page.inner_text("#summary")
+    assert "estimated with the host's launches" in page.inner_text("#summary")
     cells = page.locator("#intents tr").nth(1).locator("td").all_inner_texts()
     assert "gelu, tanh, sigmoid" in cells[1] and "kernel 1: " in cells[2] and cells[3] == "kept"
