@@ -39,7 +39,12 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--out", metavar="DIR", help="folder for the package and the records (default: under runs/)"
     )
-    add("--trials", type=int, metavar="N", help="tilings to time for each kernel (default: 4)")
+    add(
+        "--trials",
+        type=int,
+        metavar="N",
+        help="tilings to time for each kernel (default: 4 on an NPU, else 32)",
+    )
     add(
         "--time", type=float, metavar="SECONDS", help="after this, take the first tiling that works"
     )
@@ -69,11 +74,11 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
     errors, (home, function) = console(stderr=True), split_name(arguments.function)
     logging.getLogger().addHandler(WarningPrinter(errors))
-    budget = api.budget_for(arguments.time, arguments.trials)
     title = f"{Path(home).name}:{function}"
     options = api.options_for(
         title, arguments.target, **{n: getattr(arguments, n) for n in _OPTIONS}
     )
+    budget = api.budget_for(arguments.time, arguments.trials, options)
     advisor, budget.start = api.advisor_for(arguments.advisor, arguments.advisor_model), start
 
     def told(intent: Any) -> None:

@@ -408,7 +408,7 @@ def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:
     """Whether all tiles and steps load the same block. The compiler would not move it out."""
     masking = [guard for guard in guards if _masks(guard, load, block)]
     lanes = {loop.var for loop in block}
-    return all(index.names <= lanes and index.names for index in (load.address, *masking))
+    return load.address.names <= lanes and all(g.names and g.names <= lanes for g in masking)
 
 
 def _is_global(value: Value) -> TypeGuard[Load]:

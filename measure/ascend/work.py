@@ -262,7 +262,8 @@ class _Counter:
         rows, row = (ceil(rows / cores), row) if rows > 1 else (1, ceil(row / cores))
         copy = Copy(pipe, self._times, rows, row * item_bytes, alignment)
         if pipe in (Pipe.VECTOR_LOAD, Pipe.CUBE_LOAD) and is_hoisted(access, guards, self._block):
-            self.work.once.append(replace(copy, times=1))
+            if own:  # A single number may even come with the launch.
+                self.work.once.append(replace(copy, times=1))
         else:
             self.work.copies.append(copy)
 

@@ -112,6 +112,7 @@ KINDS = {
     "a sum of one row": lambda d: d.floats(1, 7).expand(100, 7).sum(0),
     "rows and their sum": lambda d: [y := d.floats(67, 41).softmax(-1), y.sum(0)],
     "long rows": lambda d: d.floats(2, 50_021).log_softmax(-1),
+    "a sum of short runs": lambda d: (d.floats(2, 45, 390) * d.floats(45, 1)).sum(),
     "truths and positions": lambda d: (d.floats(41, 67).t().tril() > 0.7) & d.truths(41),
     "a ragged product": lambda d: (d.floats(39, 67).t() @ d.floats(130, 39).t()).relu(),
 }

@@ -22,7 +22,8 @@ from tuner.targets import resolve_target
 
 logger = logging.getLogger(__name__)
 
-_TRIALS = 4
+# An estimate takes a few milliseconds, and a trial on an NPU several seconds.
+_MEASURED_TRIALS, _ESTIMATED_TRIALS = 4, 32
 
 
 def fuse_step(
@@ -63,17 +64,18 @@ def fuse_step(
         nltsp.InputError: for a wrong call, or a step that cannot be recorded.
         nltsp.TuningError: if no package could be had.
     """
-    budget, step = budget_for(time, trials), Model.of(module, inputs, loss, optimizer)
     given = {"seed": seed, "out": out, "store": store, "model": model, "timeout": timeout}
     options = options_for(type(module).__name__, target, device_python=device_python, **given)
+    budget, step = budget_for(time, trials, options), Model.of(module, inputs, loss, optimizer)
     options = options if out is not None else in_a_free_folder(options, step)
     return run(type(module).__name__, step, options, budget, advisor_for(advisor, advisor_model))
 
 
-def budget_for(time: float | None, trials: int | None) -> Budget:
+def budget_for(time: float | None, trials: int | None, options: Options) -> Budget:
     check_number("time", time, 0.001, whole=False)
     check_number("trials", trials, 0, whole=True)
-    return Budget(time or math.inf, _TRIALS if trials is None else trials)
+    default = _MEASURED_TRIALS if options.devices else _ESTIMATED_TRIALS
+    return Budget(time or math.inf, default if trials is None else trials)
 
 
 def options_for(name: str, target: Any, **given: Any) -> Options:

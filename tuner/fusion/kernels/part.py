@@ -14,6 +14,8 @@ from nltsp.value import ITEM_BYTES
 # The axis of a product's sum, and the number of the program that takes a partial sum.
 DEPTH, PROGRAM = "k", "p"
 REDUCING = {"sum": "add", "amax": "max", "amin": "min"}
+# So many elements of half precision fill a line of the L2.
+_SHORT_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,11 @@ class Part:
 
     @property
     def shared(self) -> str:
-        """The axis that the programs share out."""
-        return max(sorted(self.summed - self.inner), key=self.extents.__getitem__)
+        """The axis that the programs share out: the longest, unless that cuts runs too short."""
+        names = sorted(self.summed - self.inner)
+        runs = {name for x in self.loads for name, step in strides(x.address) if step == 1}
+        least = {name: self.programs * (_SHORT_RUN if name in runs else 0.5) for name in names}
+        return max(names, key=lambda name: (self.extents[name] >= least[name], self.extents[name]))
 
     def count(self, access: Access) -> int:
         return prod(self.extents[name] for name in access.address.names)

@@ -28,7 +28,7 @@ from tuner.request import Options
 from tuner.rules.ascend_parts import part_sketches, unified_bytes
 from tuner.space import Sketches
 
-_ROUND = 4
+_ROUND, _ROUND_OF_ESTIMATES = 4, 32
 # The first tiling that works will do for a part that takes less time than a launch.
 _SHORT_US = 4.0
 _MAX_FAILURES = 6
@@ -84,7 +84,7 @@ class _Task:
             self.space = replace(self.space, sketches=tuple(sketches))
             self._evolution = Evolution(sketches, self._ranker, self._rng)
 
-    def proposals(self, trials: float) -> list[Candidate]:
+    def proposals(self, trials: float, at_once: int) -> list[Candidate]:
         history, default = self.history, self.space.default
         if self.legal or len(self.failures) >= _MAX_FAILURES or default.excess():
             return []
@@ -95,7 +95,7 @@ class _Task:
             return []
         if len(history.new) >= _ROUND:
             self._ranker.model.update(history.records)
-        return self._evolution.finalists(int(min(max(left, 1), _ROUND)), history)
+        return self._evolution.finalists(int(min(max(left, 1), at_once)), history)
 
 
 class Tilings:
@@ -143,9 +143,12 @@ class Tilings:
 
     def _search(self, tasks: list[_Task]) -> None:
         budget = self._budget
+        at_once = _ROUND_OF_ESTIMATES if self._timer.source is Source.ESTIMATED else _ROUND
         while True:
             trials = budget.trials if time.monotonic() < budget.end else 0
-            if not (proposed := [(task, c) for task in tasks for c in task.proposals(trials)]):
+            if not (
+                proposed := [(task, c) for task in tasks for c in task.proposals(trials, at_once)]
+            ):
                 return
             for at, outcome in self._timer.time([(t.space.part, _nest(c)) for t, c in proposed]):
                 proposed[at][0].add(proposed[at][1], outcome)
