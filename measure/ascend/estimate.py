@@ -41,23 +41,23 @@ class Rates:
     """The figures that no data sheet gives. They are fitted to measurements."""
 
     # A launch on the device: for the kernel, for each program, and more for one with cold caches.
-    launch_us: float = 1.1
-    program_us: float = 0.041
+    launch_us: float = 1.0
+    program_us: float = 0.042
     cold_program_us: float = 0.1
     # What is reached of the memory's nominal rate. The L2 absorbs the last that is written.
-    read_share: float = 0.97
-    write_share: float = 0.89
+    read_share: float = 0.98
+    write_share: float = 0.85
     absorbed_mib: float = 4.0
     # What one core reaches of its rate from the L2, if the data comes from memory.
-    cold_share: float = 0.56
+    cold_share: float = 0.53
     # A copy's start-up. Each row costs this share of the L2's lines that it touches, at the least.
     copy_cycles: float = 150.0
     line_share: float = 0.8
-    ragged_row_cycles: float = 46.0
+    ragged_row_cycles: float = 45.0
     # Of pipes that overlap, the busiest counts in full and the others by a share: those of a vector
     # core, those of a cube core, and the cores beside the memory.
     exposed_share: float = 0.23
-    cube_exposed_share: float = 0.095
+    cube_exposed_share: float = 0.094
     contended_share: float = 0.11
 
 

@@ -107,9 +107,12 @@ def _add_and_rms_norm(shapes: Shapes, dtype: str, chip: str) -> list[Nest]:
 
 
 def _tuned(define: Callable[[Shapes, str], Algorithm]) -> Callable[[Shapes, str, str], list[Nest]]:
-    return lambda shapes, dtype, chip: _fastest(
-        [*sketches(define(shapes, dtype), ascend_target(chip))], chip
-    )
+    def programs(shapes: Shapes, dtype: str, chip: str) -> list[Nest]:
+        """Each of the vendor's operators is one kernel, with no pass that copies its operands."""
+        found = sketches(define(shapes, dtype), ascend_target(chip))
+        return _fastest([sketch for sketch in found if sketch.family != "aligned"], chip)
+
+    return programs
 
 
 _OPERATORS = {

@@ -70,6 +70,7 @@ def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
         ("conv2d:n=2,h=37,w=23,ci=3,co=24,k=5,stride=2,bias=1,act=relu", "transposed/cube"),
         ("conv3d:d=4,h=19,w=9,ci=2,co=16,pad=0,dtype=float32", "transposed/cube"),
         ("conv2d:h=12,w=12,ci=32,co=32,k=1,stride=2", "unfolded/cube"),
+        ("matmul:m=300,n=270,k=301,bias=1", "aligned/cube"),
         ("conv1d:w=70,ci=20,co=24,bias=1,act=relu", "direct/cube"),
         ("matmul:m=17..40,n=50,k=512,act=silu,dtype=bfloat16", "direct_split2/cube"),
         ("matmul:m=64,n=64,k=64", "direct/cube"),  # one tile with no mask

@@ -14,6 +14,7 @@ from dataclasses import replace
 from math import prod
 
 from measure.ascend.functions import LOGIC, OPERATIONS
+from measure.ascend.work import LINE_BYTES
 from nltsp.algorithm import Algorithm, Stage
 from nltsp.errors import InputError
 from nltsp.index import Call, Index
@@ -22,6 +23,7 @@ from nltsp.steps import CacheWrite, ComputeAt, Option, Pack
 from nltsp.target import Target
 from nltsp.tree import Kind
 from nltsp.value import Apply, Choice, Position, loads, names, positions, walk
+from tuner.algorithms.align import aligned
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
 from tuner.rules.ascend_axes import FRACTAL, Run, Shape
@@ -49,9 +51,10 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
     # Where some form of a product fits the cube, those that do not are of no use.
     on_cube = [algorithm for algorithm in plain if _uses_cube(algorithm)]
     split = [each for algorithm in on_cube[:2] for each in split_depths(algorithm, target.cores)]
+    padded = filter(None, [aligned(each, LINE_BYTES) for each in on_cube if each is direct])
     if _is_row_wise(direct):
         yield _Rules(direct, target, on_device).fused()
-    for algorithm in [*on_cube, *filter(_uses_cube, split)] or [direct]:
+    for algorithm in [*on_cube, *filter(_uses_cube, [*split, *padded])] or [direct]:
         yield _Rules(algorithm, target, on_device).separate()
 
 

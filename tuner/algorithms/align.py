@@ -1,0 +1,44 @@
+"""Copy a product's operands so that each of their rows starts on a line of the L2.
+
+The cube loads every row many times, and pays each time for a row that straddles lines.
+"""
+
+from dataclasses import replace
+
+from nltsp.algorithm import Algorithm, Axis, Stage
+from nltsp.value import ITEM_BYTES, Buffer, Load, replace_loads, uncast
+from tuner.rules.patterns import factors, iterations
+
+# An element must be used this often to repay its copy.
+_MIN_USES = 256
+
+
+def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
+    products = [stage for stage in algorithm.stages if factors(stage)]
+    if len(products) != 1:
+        return None
+    (product,), copies = products, list[Stage]()
+    value = product.value
+    for buffer in dict.fromkeys(
+        x.buffer for x in map(uncast, factors(product)) if isinstance(x, Load)
+    ):
+        is_reused = iterations(product) >= _MIN_USES * int(buffer.size)
+        is_given = buffer in algorithm.inputs and buffer.name not in algorithm.varying
+        if is_given and is_reused and (copy := _copy(buffer, line_bytes)):
+            copies.append(copy)
+            value = replace_loads(value, buffer.name, lambda x, to=copy.buffer: Load(to, x.index))  # type: ignore[misc]
+    if not copies:
+        return None
+    return algorithm.replacing(product, *copies, replace(product, value=value), name="aligned")
+
+
+def _copy(buffer: Buffer, line_bytes: int) -> Stage | None:
+    """The end of each longer row is never written, and never read."""
+    *rows, length = map(int, buffer.shape)
+    line = line_bytes // ITEM_BYTES[buffer.dtype]
+    if length < line or length % line == 0 or length == int(buffer.size):
+        return None
+    whole = tuple(Axis(f"i{at}", extent) for at, extent in enumerate((*rows, length)))
+    index = [axis.var for axis in whole]
+    longer = Buffer.of(f"{buffer.name}_aligned", buffer.dtype, *rows, length + -length % line)
+    return Stage(longer.at(*index), whole, buffer.at(*index))
