@@ -180,7 +180,8 @@ def collect_all(arguments: argparse.Namespace, site: Site | None) -> None:
             machine = site.target if site else resolve_target(target)
             found = [*collect(Space.of(workload, machine, on_device=False), site)]
         for records, path in zip(found, paths, strict=True):
-            write(records, path)
+            if records:  # A search may use up a small space.
+                write(records, path)
         valid = sum(bool(record.latency_us) for records in found for record in records)
         print(f"{network} {spec}: {valid} in {time.monotonic() - start:.0f} s", flush=True)
 
