@@ -14,6 +14,15 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
+from measure.ascend.blocks import (
+    BLOCK_KINDS,
+    Block,
+    cube_dtype,
+    dimensions_of,
+    is_hoisted,
+    is_masking,
+    stride,
+)
 from measure.ascend.functions import (
     LOGIC,
     OPERATIONS,
@@ -30,7 +39,6 @@ from nltsp.nest import For, Nest, Node, Store, adjacent, may_fail, stores, touch
 from nltsp.plan import identity
 from nltsp.tree import Kind
 from nltsp.value import (
-    ITEM_BYTES,
     Apply,
     Buffer,
     Choice,
@@ -44,7 +52,6 @@ from nltsp.value import (
     walk,
 )
 
-BLOCK_KINDS = (Kind.VECTOR, Kind.TENSOR)
 # The name of the size that a call gives, where one is not fixed.
 VARYING = "m"
 _RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", VARYING}
@@ -55,8 +62,6 @@ _RESERVED |= {"self", "grid", "warmup", "stream", "device", "debug", "multibuffe
 
 # The compiler refuses a negative offset that it can see, so this is added to one.
 _HIDDEN_ZERO = "tl.program_id(0) // tl.num_programs(0)"
-
-Block = list[For]
 
 
 def identifier(name: str) -> str:
@@ -169,7 +174,7 @@ class Printer:
 
     def _carry(self, total: Load, block: Block) -> None:
         """A sum that a loop adds to needs its variable before the loop."""
-        start, shape = self._held[total.buffer.name].text, _shape(_dimensions(total, block))
+        start, shape = self._held[total.buffer.name].text, _shape(dimensions_of(total, block))
         self._hold(total.buffer, f"tl.full({shape}, {start}, tl.float32)" if shape else start)
 
     def _hold(self, buffer: Buffer, text: str, dtype: str = "float32") -> None:
@@ -205,14 +210,14 @@ class Printer:
     def _reduce(self, block: Block, store: Store) -> None:
         assert store.combine
         value, neutral = store.value, identity(store.combine, "float32").number
-        kept = _dimensions(store.write, block)
+        kept = dimensions_of(store.write, block)
         factors = value.args if isinstance(value, Apply) and value.op == "mul" else (value,)
         direct = [x for x in map(uncast, factors) if _is_global(x)]
         # Which elements must count for nothing: tails of the reduction, and skipped padding.
         skipped = tuple(g for g in store.guards if not self._is_idle(g, kept, direct))
         # A masked factor is zero, and so is its product with any element of the same sum.
         masked = all(
-            any(_masks(guard, x, block) for x in direct)
+            any(is_masking(guard, x, block) for x in direct)
             and all(guard.names & x.address.names for x in direct)
             for guard in skipped
         )
@@ -240,7 +245,7 @@ class Printer:
             return False
         *_, (path, last) = stores(self._region)
         is_tail = guard in last.guards or not guard.names <= {loop.var for loop in path}
-        return is_tail or any(_masks(guard, factor, kept) for factor in factors)
+        return is_tail or any(is_masking(guard, factor, kept) for factor in factors)
 
     def _store(self, block: Block, store: Store) -> None:
         text, dtype = self._exact(store.value, block, store.guards)
@@ -279,7 +284,7 @@ class Printer:
                 return f"(({self._offsets(index, block)}) * 1.0)", "float32"
             case Load() if value.buffer.scope != "global":
                 held = self._held[value.buffer.name]
-                return _aligned(held.text, _dimensions(value, block), block), held.dtype
+                return _aligned(held.text, dimensions_of(value, block), block), held.dtype
             case Load() if value.buffer.name in self._numbers:
                 return identifier(value.buffer.name), "float32"
             case Load():
@@ -304,7 +309,7 @@ class Printer:
             _is_global(load)
             and isinstance(otherwise, Const)
             and (load.dtype == choice.dtype or otherwise.number in (0, math.inf, -math.inf))
-            and all(_masks(guard, load, block) for guard in choice.guards)
+            and all(is_masking(guard, load, block) for guard in choice.guards)
         ):
             return self._exact(choice.then, block, inside, otherwise.number)
         then = self._wide(self._fenced(choice.then, choice.guards, block), block, inside)
@@ -317,7 +322,7 @@ class Printer:
         def change(node: Value) -> Value:
             if not _is_global(node):
                 return node
-            loose = {name for g in guards if not _masks(g, node, block) for name in g.names}
+            loose = {name for g in guards if not is_masking(g, node, block) for name in g.names}
             ranges = zip(node.index, node.buffer.shape, strict=True)
             edges = [edge for at, n in ranges if at.names & loose for edge in (at, n - 1 - at)]
             needed = may_fail(tuple(edges), self._extents)
@@ -331,7 +336,7 @@ class Printer:
 
     def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
         own = self._order(load, block)
-        needed = tuple(guard for guard in guards if _masks(guard, load, block))
+        needed = tuple(guard for guard in guards if is_masking(guard, load, block))
         mask = self._mask(needed + self._bound(load), own)
         pointer, buffer = self._pointer(load, own), identifier(load.buffer.name)
         text = f"tl.load({pointer}{f', {mask}, {number(other)}' * bool(mask)})"
@@ -367,7 +372,7 @@ class Printer:
         rest, terms = index, []
         for loop in (loop for loop in block if loop.var in index.names):
             rest -= rest.part({loop.var})
-            step = _step(index, loop)
+            step = index.step(loop.var)
             terms.append(self._lanes(loop, block) + (f" * {step}" if step != 1 else ""))
         start = str(rest.substitute(self._names))
         if not rest.names and rest.offset < 0:
@@ -393,24 +398,6 @@ def tiles_along(loop: For, region: tuple[Node, ...], varying: Container[str]) ->
     return loop.extent
 
 
-def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> str:
-    """The cube takes one type. It is the narrower one only if the other operand is the program's
-    own float32 result, as attention's weights are, and the outputs are that narrow anyway.
-    """
-    operands = [load.buffer for load in loads(dot.value)]
-    narrow, wide = sorted(operands, key=lambda buffer: ITEM_BYTES[buffer.dtype])
-    origin = next(loads(s.value)[0].buffer for _, s in stores(region) if s.write.buffer == wide)
-    rounds = origin not in program.inputs and all(b.dtype == narrow.dtype for b in program.outputs)
-    return narrow.dtype if narrow.dtype == wide.dtype or rounds else "float32"
-
-
-def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:
-    """Whether all tiles and steps load the same block. The compiler would not move it out."""
-    masking = [guard for guard in guards if _masks(guard, load, block)]
-    lanes = {loop.var for loop in block}
-    return load.address.names <= lanes and all(g.names and g.names <= lanes for g in masking)
-
-
 def _is_global(value: Value) -> TypeGuard[Load]:
     return isinstance(value, Load) and value.buffer.scope == "global"
 
@@ -418,29 +405,6 @@ def _is_global(value: Value) -> TypeGuard[Load]:
 def _is_constant(value: Value) -> bool:
     """Whether it prints as a number of Python's, which has no type to convert."""
     return all(isinstance(node, Const | Apply) for node in walk(value))
-
-
-def _masks(guard: Index, load: Load, block: Block) -> bool:
-    """Whether the guard is part of the load's mask, which has only the load's own lanes.
-
-    A guard on other axes too is there only if the array's own edges would be no range of a lane.
-    """
-    lanes, lacking = {loop.var for loop in block}, guard.names - load.address.names
-    is_skewed = any(len(at.names & lanes) > 1 for at in load.index)
-    return not lacking or (is_skewed and lacking.isdisjoint(lanes))
-
-
-def stride(load: Load, loop: For) -> int:
-    return _step(load.address, loop)
-
-
-def _step(index: Index, loop: For) -> int:
-    return index.step(loop.var)
-
-
-def _dimensions(load: Load, block: Block) -> Block:
-    """The loops along a private buffer's dimensions, in its own order."""
-    return [loop for index in load.index for loop in block if loop.var in index.names]
 
 
 def _shape(block: Block) -> tuple[int, ...]:

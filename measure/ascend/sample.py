@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from measure.arrays import Array
-from measure.ascend.printer import BLOCK_KINDS
+from measure.ascend.blocks import BLOCK_KINDS
 from measure.ascend.source import Launch
 from nltsp.index import Factor, Index, Number
 from nltsp.nest import For, adjacent, stores

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import ceil, gcd, log2, prod
 
+from measure.ascend.blocks import BLOCK_KINDS, cube_dtype, is_hoisted, stride
 from measure.ascend.chips import FRACTAL, VECTOR_CORES_PER_CUBE
 from measure.ascend.functions import LOGIC, without_logic
-from measure.ascend.printer import BLOCK_KINDS, cube_dtype, is_hoisted, stride
 from nltsp.index import Index
 from nltsp.nest import For, Nest, Node, Store, stores
 from nltsp.tree import Kind

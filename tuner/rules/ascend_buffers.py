@@ -6,8 +6,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from measure.ascend.blocks import BLOCK_KINDS, cube_dtype
 from measure.ascend.chips import VECTOR_CORES_PER_CUBE
-from measure.ascend.printer import BLOCK_KINDS, cube_dtype
 from nltsp.index import Index, product
 from nltsp.nest import For, Nest, Node, Store, regions, stores
 from nltsp.sketch import Limit
