@@ -32,6 +32,13 @@ DEVICE u32 pair(const u32 *words, int low, int high) {
   return PICK(words[low / 2], low % 2, words[high / 2], high % 2);
 }
 
+// Kahan's summation: what rounding loses joins the next term. An infinite sum has lost nothing.
+DEVICE void add_term(f32 *sum, f32 *lost, f32 term) {
+  f32 whole = term + *lost, next = *sum + whole;
+  *lost = next - next == 0 ? whole - (next - *sum) : 0;
+  *sum = next;
+}
+
 // A NaN on either side is the result.
 DEVICE f32 max_f32(f32 a, f32 b) { return a > b || a != a ? a : b; }
 DEVICE f32 min_f32(f32 a, f32 b) { return a < b || a != a ? a : b; }

@@ -33,6 +33,8 @@ ASSEMBLIES = {"cuda": "kernel.ptx", "rocm": "kernel.s"}
 # A public compiler knows no DCU. It can show that the source compiles for this, their ancestor.
 DCUS, DCU_STAND_IN = ("gfx926", "gfx928"), "gfx906"
 _TIMEOUT_S = 120.0
+# CUDA's sine and cosine keep a stack frame, which they use only for very large arguments.
+_TABLE_OF_THE_SINE = "__cudart_i2opi_f"
 _HOMES = {
     "cuda": {"CUDA_HOME": "/usr/local/cuda", "CUDA_PATH": "/opt/cuda"},
     "rocm": {"ROCM_PATH": "/opt/rocm", "DTKROOT": "/opt/dtk"},
@@ -113,7 +115,9 @@ class Compiler:
             return max(int(n) for pattern in patterns for n in ["0", *re.findall(pattern, report)])
 
         registers = most(r"Used (\d+) registers", r"\.vgpr_count: +(\d+)")
-        spills = r"(\d+) bytes (?:stack frame|spill)", r"private_segment_fixed_size: +(\d+)"
+        spills = [r"(\d+) bytes spill", r"private_segment_fixed_size: +(\d+)"]
+        if _TABLE_OF_THE_SINE not in assembly:
+            spills.append(r"(\d+) bytes stack frame")
         if spilled := most(*spills):
             return Failure(
                 Status.ILLEGAL, f"registers: needs {spilled} bytes more than {registers}"

@@ -5,6 +5,7 @@ Its times say nothing of a GPU. Bundles carry this module, so it keeps to Python
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import time
 import warnings
@@ -19,8 +20,20 @@ from measure.gpu.checking import INSIDE, Around, Checker
 from measure.gpu.launches import Launches
 from nltsp.outcome import Source, Status
 
+# PoCL keeps the private arrays of a whole block on one thread's stack: 12 KiB or more for each.
+_STACK_BYTES = 64 << 20
+
+
+def enlarge_stacks() -> None:
+    """For the threads that start from now on. PoCL starts its own when it first lists devices."""
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_long * 32)()
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
+    libc.pthread_setattr_default_np(attributes)
+
 
 def _cpu(cl: Any) -> Any:
+    enlarge_stacks()
     found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     return max(found, key=lambda device: bool(device.type & cl.device_type.CPU))
 
@@ -38,7 +51,7 @@ class Worker(Checker):
         super().__init__()
         self._cl = cl = importlib.import_module("pyopencl")
         self._context = cl.Context([_cpu(cl)])
-        self._queue = cl.CommandQueue(self._context)
+        self._queue, self._options = cl.CommandQueue(self._context), self.builds[0]
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """PoCL's optimiser may take one thread's guard for the whole block's, after a loop with

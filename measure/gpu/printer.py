@@ -13,7 +13,7 @@ from measure.gpu.chips import Chip, figures_of
 from measure.gpu.launches import Launch, Launches
 from measure.gpu.statements import Lines, Statements, block, repeated, when
 from measure.gpu.values import ARRAY_TYPES, Scope, c_name, counter
-from measure.verify import Problem
+from measure.verify import ERROR_LIMITS, Problem, error_limit
 from nltsp.index import Index, product
 from nltsp.nest import For, Nest, Node, Store, adjacent, regions, stores, touched
 from nltsp.target import Target
@@ -22,13 +22,17 @@ from nltsp.value import Buffer
 
 _ALIGNMENT = 128
 _EXCHANGE_BYTES = 128
+# Each addition in float32 may lose this share of the sum. With equal terms, the losses add up.
+_ROUNDING = 2**-24
 # A statement's own loops, with the scope that has its threads.
 Chain = tuple[Scope, list[For], Store]
 
 
 def module_text(program: Nest, problem: Problem, target: Target, about: Sequence[str] = ()) -> str:
     chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
-    kernels = [_Kernel(region, chip, options) for region in regions(program.body)]
+    limit = min(error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs)
+    plain_terms = int(max(limit, ERROR_LIMITS["float32"]) / _ROUNDING)
+    kernels = [_Kernel(region, chip, options, plain_terms) for region in regions(program.body)]
     printed = [kernel.printed(f"nltsp_{at}") for at, kernel in enumerate(kernels)]
     given = {tensor.name for tensor in problem.inputs + problem.outputs}
     used = [b for b in touched(program.body).values() if b.scope == "global"]
@@ -42,9 +46,11 @@ def module_text(program: Nest, problem: Problem, target: Target, about: Sequence
 
 
 class _Kernel:
-    def __init__(self, nodes: tuple[Node, ...], chip: Chip, options: Mapping[str, int]) -> None:
+    def __init__(
+        self, nodes: tuple[Node, ...], chip: Chip, options: Mapping[str, int], plain_terms: int
+    ) -> None:
         self._nodes, self._options = nodes, options
-        self._statements = Statements(chip.halves, chip.lanes)
+        self._statements = Statements(chip.halves, chip.lanes, plain_terms)
         # What each thread works out once, at the start: names by their definitions.
         self._places: dict[tuple[str, str], str] = {}
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product as combinations
+from math import prod
 
 from measure.gpu.chips import VECTOR_BYTES
 from measure.gpu.indices import is_uniform, is_vector
@@ -34,22 +35,29 @@ def offset(load: Load) -> Index:
 
 
 class Statements:
-    """`instruction` is the macro that multiplies halves. `lanes` are those of a warp."""
+    """`instruction` is the macro that multiplies halves. `lanes` are those of a warp.
 
-    def __init__(self, instruction: str, lanes: int) -> None:
-        self._instruction, self._lanes = instruction, lanes
+    A thread's sum of more than `plain_terms` floats is compensated for its rounding.
+    """
+
+    def __init__(self, instruction: str, lanes: int, plain_terms: int) -> None:
+        self._instruction, self._lanes, self._plain_terms = instruction, lanes, plain_terms
+        self._compensated: list[Buffer] = []
         # The local buffers so far, and whether each holds halves in pairs.
         self._packed: dict[Buffer, bool] = {}
         self.exchanges = False
 
     def declarations(self) -> Lines:
-        return [self._declared(buffer, packed) for buffer, packed in self._packed.items()]
+        lost = [f"f32 {c_name(b.name)}_lost[{b.shape[1]}] = {{0}};" for b in self._compensated]
+        return [self._declared(buffer, packed) for buffer, packed in self._packed.items()] + lost
 
     def of(self, scope: Scope, loops: list[For], store: Store, copies: bool = False) -> Lines:
         """With `copies`, the statement only starts a copy. Then `can_copy` must hold."""
         if loops and loops[0].kind is Kind.TENSOR:
             multiplies = isinstance(store.value, Apply)
             return (self._multiply if multiplies else self._combine)(scope, loops, store)
+        if store.write.buffer not in self._compensated and self._is_long_sum(loops, store):
+            self._compensated.append(store.write.buffer)
         own = {loop.var for loop in loops}
         if ready := tuple(guard for guard in store.guards if guard.names.isdisjoint(own)):
             rest = replace(store, guards=tuple(g for g in store.guards if g not in ready))
@@ -75,6 +83,13 @@ class Statements:
         if not loops or (lane := loops[-1]).kind is not Kind.VECTOR:
             return ITEM_BYTES[source[1].dtype] >= _WORD_BYTES
         return _width(scope, lane, store) == int(lane.extent) and _is_whole(scope, lane, *source)
+
+    def _is_long_sum(self, loops: list[For], store: Store) -> bool:
+        terms = prod(int(e.extent) for e in loops if e.var not in offset(store.write).names)
+        return (store.combine, store.write.dtype) == (
+            "add",
+            "float32",
+        ) and terms > self._plain_terms
 
     def _copy(self, scope: Scope, store: Store, width: int) -> Lines:
         guards, load = _plain_copy(store.value) or ((), store.write)
@@ -196,6 +211,10 @@ class Statements:
         write = store.write
         if write.buffer.scope == "local" and not write.buffer.name.startswith("vector."):
             self._packed.setdefault(write.buffer, False)
+        if store.combine and write.buffer in self._compensated:
+            name, at = c_name(write.buffer.name), scope.index(offset(write))
+            term = scope.value(store.value, lambda load: self._element(scope, load))
+            return f"add_term(&{name}[{at}], &{name}_lost[{at}], {term});"
         value = scope.value(store.stored, lambda load: self._element(scope, load))
         if self._is_packed(write.buffer):
             return f"set_half({c_name(write.buffer.name)}, {scope.index(offset(write))}, {value});"

@@ -26,7 +26,7 @@ THOROUGH = [
 ]
 # Sketches and epilogues that a draw may miss.
 _RARE = [
-    "softmax:m=2,n=16411",
+    "softmax:m=2,n=30011",
     "layer_norm:m=3,n=16500",
     "matmul:m=3,n=72,k=2000,bias=1,act=gelu",
     "batch_matmul:b=3,m=40,n=56,k=72,bias=1,act=silu",

@@ -1,15 +1,19 @@
 """GPU kernels run through OpenCL, and are compiled by the vendors' compilers."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from tvm import te, topi
 
+from measure.gpu.checking import INSIDE, MARGIN_BYTES
 from measure.gpu.chips import gpu_target
 from measure.gpu.compilers import Built
 from measure.gpu.launches import Launches
+from measure.job import add_harder, write_job
 from measure.sources import source_of
 from nltsp.errors import InputError
 from nltsp.models.model import RandomModel
@@ -20,7 +24,7 @@ from tests.support import programs
 from tests.support.functions import function
 from tests.support.gpus import candidate_with, gpu_space, run_all, source, target_of
 from tests.support.programs import random_candidates
-from tests.support.runs import MadeUpDevice, search
+from tests.support.runs import MadeUpDevice, environment, search
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
 from tuner.workloads.spec import OPERATORS
@@ -118,6 +122,48 @@ def test_reductions_and_elementwise_programs(func, opencl):
     )
 
 
+@pytest.mark.parametrize(
+    ("spec", "sketch", "decisions"),
+    [
+        ("softmax:m=2,n=30011", "direct/points", {}),
+        ("layer_norm:m=1,n=262144", "direct/rows", {"team": 4, "rows": 16, "vector": 1}),
+    ],
+)
+def test_one_threads_long_sum_keeps_to_the_error_limit(spec, sketch, decisions, opencl):
+    space, job = gpu_space(spec), Path("job").absolute()
+    (chosen,) = (candidate_with(e, **decisions) for e in space.sketches if e.name == sketch)
+    add_harder(write_job(space.workload.problem, job, 0), job)
+    outcome = opencl.measure(str(job), source(space, chosen), 0)
+    assert outcome["status"] == "ok" and outcome["max_error"] < 1e-6, outcome
+
+
+def test_a_long_sum_keeps_an_infinity(opencl):
+    space = Space.of(
+        from_prim_func(function(lambda x: topi.sum(x, 1), (2, 2000))), target_of("sm_80")
+    )
+    text = source(space, space.sketches[-1].default)
+    x, y = np.ones((2, 2000), "f4"), np.zeros(2, "f4")
+    x[0, 5], table = np.inf, Launches.of(text)
+    fenced = [np.pad(array.reshape(-1).view("u1"), MARGIN_BYTES) for array in (x, y)]
+    opencl.bind(
+        text, {t.name: a for t, a in zip(table.inputs + table.outputs, fenced, strict=True)}
+    )()
+    assert "add_term(&" in text and fenced[1][INSIDE].view("f4").tolist() == [np.inf, 2000]
+
+
+def test_a_block_of_the_most_threads_fits_opencls_stack(opencl):
+    space, job = gpu_space("layer_norm:m=20,n=1024"), Path("job").absolute()
+    write_job(space.workload.problem, job, 0)
+    largest = source(space, candidate_with(space.sketches[0], team=64, rows=16))
+    program = (
+        "import sys; from measure.gpu.opencl import Worker; Worker.builds = Worker.builds[1:]\n"
+    )
+    program += "print(Worker(0).measure(sys.argv[1], sys.stdin.read(), 0)['status'])"
+    words = [sys.executable, "-c", program, job]
+    done = subprocess.run(words, input=largest, capture_output=True, text=True, env=environment())
+    assert done.stdout == "ok\n", done.stderr
+
+
 def test_a_block_whose_last_warp_stores_nothing_is_not_taken_for_wrong(opencl):
     space = programs.space_of("conv2d:h=6,w=6,ci=8,co=16", gpu_target("cuda", "sm_86", "x", 20))
     assert_right(type(opencl)(0), space, [space.default])
@@ -207,6 +253,11 @@ def test_a_kernel_that_spills_is_illegal(chip, gpu_compiler):
         f"{start}KERNEL({body.replace('const int', indexed, 1)}", Path("built")
     )
     assert failure.status is Status.ILLEGAL and "registers: needs" in failure.reason
+
+
+def test_the_stack_frame_of_a_sine_is_no_spill(gpu_compiler):
+    space = Space.of(from_prim_func(function(topi.sin, (64, 64))), target_of("sm_90"))
+    assert isinstance(gpu_compiler("sm_90").build(source(space, space.default), Path()), Built)
 
 
 @pytest.mark.scenario("Device limits")
