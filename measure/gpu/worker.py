@@ -29,8 +29,14 @@ from nltsp.errors import TuningError
 from nltsp.outcome import Source
 
 _FLUSH_BYTES = 512 << 20  # more than any L2
-# Flushes that are queued first, so that the GPU never waits for the host between two events.
-_HEAD_START = 30
+# Flushes that are queued first, so that the GPU does not wait for the host between two events:
+# at the first try, and at a second if the host fell behind all the same.
+_HEAD_STARTS = (8, 64)
+# These make the host wait for the GPU after each launch or each allocation.
+_DISTURBING = (
+    "CUDA_LAUNCH_BLOCKING HIP_LAUNCH_BLOCKING AMD_SERIALIZE_KERNEL AMD_SERIALIZE_COPY "
+    "PYTORCH_NO_CUDA_MEMORY_CACHING PYTORCH_NO_HIP_MEMORY_CACHING"
+)
 
 
 def _module_of(source: str) -> Module:
@@ -45,6 +51,8 @@ class Worker(Checker):
 
     def __init__(self, number: int) -> None:
         super().__init__()
+        for name in _DISTURBING.split():
+            os.environ.pop(name, None)
         os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")  # Else torch copies to NCHW.
         self._torch = torch = importlib.import_module("torch")
         torch.cuda.set_device(number)
@@ -72,9 +80,26 @@ class Worker(Checker):
         self._torch.cuda.synchronize()
 
     def times_us(self, call: Callable[[], object], count: int, around: Around) -> list[float]:
-        """Each call lies between two events, after a flush of the L2."""
-        pairs = [[self._torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(count)]
-        for _ in range(_HEAD_START):
+        """Each call lies between two events, after a flush of the L2.
+
+        If the GPU passes the first before the second is queued, the time may include the host's
+        delay. It then counts only if there is no other, as when the call itself waits for the GPU.
+        """
+        prompt = []
+        for head_start in _HEAD_STARTS:
+            timed = self._timed(call, count, around, head_start)
+            prompt += [time_us for time_us, is_late in timed if not is_late]
+            if 2 * len(prompt) > count:
+                break
+        return prompt[:count] or [time_us for time_us, _ in timed]
+
+    def _timed(
+        self, call: Callable[[], object], count: int, around: Around, head_start: int
+    ) -> list[tuple[float, bool]]:
+        """Each call's time, and whether the host was late with it."""
+        cuda, timed = self._torch.cuda, []
+        pairs = [[cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(count)]
+        for _ in range(head_start):
             self._flush.zero_()
         for start, end in pairs:
             with around():
@@ -82,8 +107,9 @@ class Worker(Checker):
                 start.record()
                 call()
                 end.record()
+                timed.append((start, end, start.query()))
         self.finish()
-        return [1e3 * start.elapsed_time(end) for start, end in pairs]
+        return [(1e3 * start.elapsed_time(end), is_late) for start, end, is_late in timed]
 
     def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
         """Outputs that are plainly right stay on the GPU. The host judges all others."""

@@ -105,3 +105,24 @@ def test_a_right_output_stays_on_the_gpu_and_the_host_judges_the_others(gpu_pyth
     for outcome, expected in zip(outcomes, on_host, strict=False):
         assert outcome["max_error"] == pytest.approx(expected["max_error"], abs=1e-6)
     assert "launches gave another" in outcomes[2]["reason"] and "unwritten" in outcomes[3]["reason"]
+
+
+STALLING = """
+import json, os
+from contextlib import nullcontext
+from sitecustomize import stall
+from measure.gpu.worker import Worker
+
+worker = Worker(0)
+for count, stalls in (15, [0, 1]), (1, [0]), (3, range(6)):
+    numbers = iter(range(99))
+    times = worker.times_us(lambda: next(numbers) in stalls and stall(0.2), count, nullcontext)
+    print(json.dumps([len(times), sum(each > 2e5 for each in times)]))
+print(json.dumps(os.environ.get("CUDA_LAUNCH_BLOCKING")))
+"""
+
+
+def test_a_delay_of_the_host_is_not_taken_for_the_gpus_time(gpu_python):
+    variables = environment(CUDA_LAUNCH_BLOCKING="1")
+    said = subprocess.check_output([gpu_python, "-c", STALLING], text=True, env=variables)
+    assert [*map(json.loads, said.splitlines())] == [[13, 0], [1, 0], [3, 3], None]

@@ -31,6 +31,7 @@ def on_load(image):
 
     content, source = loaded.binary.read_bytes(), loaded.binary.with_name("kernel.cu").read_text()
     assert ctypes.string_at(image, len(content)) == content
+    opencl.enlarge_stacks()
     loaded.opencl = loaded.opencl or cl.CommandQueue(cl.create_some_context(False))
     header = Path(opencl.__file__).with_name("opencl.h").read_text()
     loaded.program = cl.Program(loaded.opencl.context, header + source)
@@ -68,12 +69,21 @@ for name in ("on_load", "on_launch"):
     ctypes.c_void_p.in_dll(driver, name).value = hook.value
 
 
+def stall(seconds):
+    time.sleep(seconds)
+    loaded.finished = time.perf_counter()
+
+
 class Event:
     def __init__(self, enable_timing):
         assert enable_timing
 
     def record(self):
         self.at = time.perf_counter()
+
+    def query(self):
+        """The GPU is behind the host, until the host waits or `stall`s."""
+        return self.at <= loaded.finished
 
     def elapsed_time(self, end):
         assert end.at <= loaded.finished, "an event is not complete until it is waited for"
