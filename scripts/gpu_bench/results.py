@@ -86,7 +86,7 @@ class Results:
         line = json.dumps({"workload": spec, "reason": reason, **details})
         with self.lock:
             self._unsaved[FAILURES].append(line)
-            self.failures[" ".join(reason.split())[:240]].append(spec)
+            self.failures[" ".join(reason.split())].append(spec)
 
     def save(self) -> None:
         """Each file gains a whole gzip member in one write, so a kill leaves it readable."""

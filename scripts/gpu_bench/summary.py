@@ -10,6 +10,8 @@ from nltsp.outcome import Status
 from tuner.workloads.spec import keys_of, parse_spec
 
 _MAX_NOTES, _MAX_CAUSES, _MAX_WIDTH = 12, 8, 300
+_CAUSE_WIDTH = 160  # what comes later does not tell causes apart
+_FAILURES_WIDTH = 2000  # of all causes together, so that a single one shows with its remedy
 
 
 def summary(results: Results) -> str:
@@ -95,11 +97,11 @@ def _records(results: Results) -> Iterator[str]:
 
 def _failures(results: Results) -> Iterator[str]:
     """Causes that differ only in their numbers count as one."""
-    counts, examples = Counter[str](), dict[str, str]()
+    counts, examples = Counter[str](), dict[str, tuple[str, str]]()
     for reason, specs in results.failures.items():
-        counts[cause := re.sub(r"\d[\d.e+-]*", "", reason)] += len(specs)
-        examples.setdefault(cause, f"{reason} ({specs[0]})")
+        counts[cause := re.sub(r"\d[\d.e+-]*", "", reason)[:_CAUSE_WIDTH]] += len(specs)
+        examples.setdefault(cause, (reason, specs[0]))
     yield from ["", f"## {counts.total()} failures" + f", all in {FAILURES}" * bool(counts), ""]
-    yield from (
-        f"- {count} × {examples[cause]}" for cause, count in counts.most_common(_MAX_CAUSES)
-    )
+    for cause, count in (shown := counts.most_common(_MAX_CAUSES)):
+        reason, spec = examples[cause]
+        yield f"- {count} × {reason[: _FAILURES_WIDTH // len(shown)]} ({spec})"

@@ -104,6 +104,12 @@ def test_any_number_of_failures_leaves_the_files_and_the_summary_small(bench, mo
     assert len(bench("summary").summary(results)) < 8000
 
 
+def test_the_remedy_at_the_end_of_a_long_failure_is_shown(bench):
+    results = bench("results").Results(Path())
+    results.add_failure("the run", "nvcc failed: " + "an error " * 80 + "Install g++.")
+    assert "Install g++. (the run)" in bench("summary").summary(results)
+
+
 @pytest.mark.slow
 def test_it_checks_races_and_collects_without_tvm_and_outlives_failures(gpu_python):
     process = command(gpu_python, "--trials", "4")
