@@ -1,6 +1,6 @@
-"""Tune for Ascend with the vendor's tools in place of an NPU. Every time here is an estimate.
+"""Tune for Ascend with no NPU. Every time here is an estimate.
 
-    python scripts/bench_ascend.py kernels [--trials 40] [SPEC ...]
+    python scripts/bench_ascend.py kernels [--trials 64] [SPEC ...]
     python scripts/bench_ascend.py buffers [--count 500]
 
 `kernels` sets each winner beside the chip's roofline, and beside the tiling of a hand-written
@@ -22,12 +22,15 @@ from tables import header, row
 
 import tuner
 from measure.ascend import tools
+from measure.ascend.chips import CHIPS
 from measure.ascend.device import EstimatedDevice
-from measure.ascend.estimate import roofline_us
-from nltsp.nest import Nest
+from measure.ascend.estimate import kernels_of, roofline_us
+from measure.ascend.source import launches
+from nltsp.nest import Nest, stores
 from nltsp.outcome import Outcome, Status
-from nltsp.sketch import Candidate
-from nltsp.steps import Pack
+from nltsp.record import Record
+from nltsp.sketch import Candidate, NestSketch
+from nltsp.tree import Kind
 from tuner.manifest import Manifest
 from tuner.space import Space
 from tuner.targets import resolve_target
@@ -98,7 +101,9 @@ def hand_written(space: Space, rows: int = 128) -> Candidate:
     """Any pass beside the cube's keeps its default."""
     sketch = space.sketches[0]
     names = {hole.name: hole.name.partition(".") for hole in sketch.holes}
-    cubes = {s.stage for s in getattr(sketch, "steps", ()) if isinstance(s, Pack)}
+    assert isinstance(sketch, NestSketch)
+    loops = (loop for path, _ in stores(sketch.nest.body) for loop in path)
+    cubes = {loop.var.partition(":")[0] for loop in loops if loop.kind is Kind.TENSOR}
     block = {"rows": rows, "columns": 256, "depth": 256}
     wanted = {n: block.get(hole) for n, (stage, _, hole) in names.items() if stage in cubes}
     if sketch.name.endswith("fused"):
@@ -111,15 +116,25 @@ def hand_written(space: Space, rows: int = 128) -> Candidate:
     return hand_written(space, rows // 2) if candidate.excess() else candidate
 
 
+def shortest_runs(space: Space, record: Record) -> str:
+    """The copy whose runs in memory are shortest, as their number and their bytes."""
+    winner, target = space.rebuild(record), space.target
+    assert winner and isinstance(winner.program, Nest)
+    found = kernels_of(launches(winner.program, target), CHIPS[target.chip])
+    copy = min((c for each in found for c in each.work.copies), key=lambda c: c.row_bytes)
+    return f"{copy.rows} × {copy.row_bytes:,}"
+
+
 def kernels(arguments: argparse.Namespace) -> None:
-    header("workload", "winner", "µs", "roofline, µs", "of it", "fixed tiling, µs", "× fixed")
+    names = "µs", "roofline, µs", "of it", "fixed tiling, µs", "× fixed", "shortest runs"
+    header("workload", "winner", *names)
     gains = []
     for spec in arguments.specs or SUITE:
         with tempfile.TemporaryDirectory() as out:
             kernel = tuner.autotune(
                 spec, arguments.target, trials=arguments.trials, out=out, store=None
             )
-            sketch = Manifest.read(Path(out)).record.sketch
+            record = Manifest.read(Path(out)).record
         with opened(spec, arguments.target) as (space, device):
             (fixed,) = appraised(device, [hand_written(space)])
         assert kernel.verified == "interpreter" and kernel.latency_us, spec
@@ -127,7 +142,7 @@ def kernels(arguments: argparse.Namespace) -> None:
         ours, roof = kernel.latency_us, roofline_us(space.workload.problem, space.target.chip)
         gains.append(fixed.latency_us / ours)
         figures = f"{ours:.1f}", f"{roof:.1f}", f"{roof / ours:.0%}", f"{fixed.latency_us:.1f}"
-        row(spec, sketch, *figures, f"{gains[-1]:.2f}")
+        row(spec, record.sketch, *figures, f"{gains[-1]:.2f}", shortest_runs(space, record))
     print(f"\nEstimated. Geometric mean: {geometric_mean(gains):.2f}× the fixed tiling.")
     print("Every winner agrees with numpy in the interpreter; in bfloat16, as a float32 twin.")
 
@@ -174,7 +189,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("specs", nargs="*", metavar="SPEC")
     parser.add_argument("--target", default="ascend")
-    parser.add_argument("--trials", type=int, default=40)
+    parser.add_argument("--trials", type=int, default=64)
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_intermixed_args()
