@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from measure.carried import carry_code
 from measure.gpu.checking import Checker
 from measure.gpu.opencl import Worker
 from measure.job import write_job
@@ -96,6 +97,7 @@ def test_a_right_output_stays_on_the_gpu_and_the_host_judges_the_others(gpu_pyth
         calls.append((str(job), source(space, space.default)))
     job, right = calls[0]
     calls += [(job, f"{right}// It misses one launch of {n}.") for n in (10, 1)]
+    carry_code(Path())  # A worker compiles into a folder beside its code.
     words, given = [gpu_python, "-c", ON_THE_GPU], json.dumps(calls)
     done = subprocess.run(words, input=given, capture_output=True, text=True, env=environment())
     assert done.returncode == 0, done.stderr
