@@ -12,22 +12,22 @@ from nltsp.value import ITEM_BYTES, Load, Value, loads, names, replace_loads, un
 from tuner.rules.patterns import data_and_weights, long_axes, only_in, own_padding, stride
 
 # A copy engine moves whole units of this, and is at its best with runs of `_LONG_BYTES`.
-_UNIT_BYTES, _LONG_BYTES = 32, 1024
+UNIT_BYTES, _LONG_BYTES = 32, 1024
 
 
 def unfoldings(algorithm: Algorithm) -> Iterator[Algorithm]:
     """The plain one first, if the algorithm has a product that reads through a window."""
     for stage in algorithm.stages:
-        if stage.guards or not (operands := data_and_weights(stage, algorithm.constants)):
+        if stage.guards or not (operands := data_and_weights(stage, algorithm.constant_buffers)):
             continue
         data, weights = uncast(operands[0]), operands[1]
         is_reused = only_in(weights, data, long_axes(stage.axes))
-        if isinstance(data, Load) and is_reused and _slides(stage, data):
+        if isinstance(data, Load) and is_reused and slides(stage, data):
             yield from _Product(algorithm, stage, data, weights).forms()
             return
 
 
-def _slides(stage: Stage, data: Load) -> bool:
+def slides(stage: Stage, data: Load) -> bool:
     """Whether the data is read through a window, or with gaps."""
     used = {axis.name for axis in long_axes(stage.axes + stage.reduce)}
     return data.address.is_affine and any(
@@ -39,24 +39,30 @@ def _slides(stage: Stage, data: Load) -> bool:
 class _Product:
     def __init__(self, algorithm: Algorithm, stage: Stage, data: Load, weight: Value) -> None:
         self._algorithm, self._stage, self._data, self._weight = algorithm, stage, data, weight
-        self._reduce = tuple(sorted(stage.reduce, key=lambda axis: -stride(loads(weight)[0], axis)))
         self._spatial = tuple(axis for axis in stage.axes if axis.name in names(data))
+        self._is_planar = not data.index[-1].names.isdisjoint(axis.name for axis in self._spatial)
+        last = frozenset() if self._is_planar else data.index[-1].names
+        self._reduce = tuple(
+            sorted(stage.reduce, key=lambda a: (a.name in last, -stride(loads(weight)[0], a)))
+        )
         self._name = f"{stage.name}_windows"
 
     def forms(self) -> Iterator[Algorithm]:
         data, spatial, reduce = self._data, self._spatial, self._reduce
-        if not data.index[-1].names.isdisjoint(axis.name for axis in spatial):
+        if self._is_planar:
             # The copy keeps the data's own innermost axis innermost.
             column = only_in(self._weight, data, self._stage.axes)[-1]
             outer = self._stage.axes[: self._stage.axes.index(column)]
             before = [axis for axis in spatial if axis in outer]
             yield self._in_order("unfolded", *before, *reduce, *spatial[len(before) :])
+            if column == long_axes(self._stage.axes)[-1]:
+                yield from self._transposed()
             return
         yield self._in_order("unfolded", *spatial, *reduce)
         channels = [axis for axis in reduce if axis.name in data.index[-1].names]
         taps = [axis for axis in reduce if axis not in channels]
         pixel_bytes = int(data.buffer.shape[-1]) * ITEM_BYTES[data.dtype]
-        if pixel_bytes % _UNIT_BYTES:
+        if pixel_bytes % UNIT_BYTES:
             yield from self._transposed()
         elif long_axes(taps) and pixel_bytes < _LONG_BYTES:
             yield self._in_order("planes", *taps, *spatial, *channels)
@@ -107,5 +113,6 @@ class _Product:
 
     def _with(self, name: str, product: Stage, *copies: Stage) -> Algorithm:
         others = tuple(stage for stage in self._algorithm.stages if stage != self._padding)
-        algorithm = replace(self._algorithm, stages=others, kept=frozenset(c.name for c in copies))
+        kept = self._algorithm.kept | {copy.name for copy in copies}
+        algorithm = replace(self._algorithm, stages=others, kept=kept)
         return algorithm.replacing(self._stage, *copies, product, name=name)

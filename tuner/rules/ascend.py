@@ -24,6 +24,7 @@ from nltsp.target import Target
 from nltsp.tree import Kind
 from nltsp.value import Apply, Choice, Position, loads, names, positions, walk
 from tuner.algorithms.align import aligned
+from tuner.algorithms.channels_last import channels_last
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
 from tuner.rules.ascend_axes import FRACTAL, Run, Shape
@@ -47,6 +48,7 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
     _check(direct)
     # A call has only its arguments, so what reads only weights is computed in each call too.
     plain = [replace(each, constants=frozenset()) for each in (direct, *unfoldings(direct))]
+    turned = [replace(each, constants=frozenset()) for each in _with_channels_last(direct)]
     direct = plain[0]
     # Where some form of a product fits the cube, those that do not are of no use.
     on_cube = [algorithm for algorithm in plain if _uses_cube(algorithm)]
@@ -56,6 +58,14 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
         yield _Rules(direct, target, on_device).fused()
     for algorithm in [*on_cube, *filter(_uses_cube, [*split, *padded])] or [direct]:
         yield _Rules(algorithm, target, on_device).separate()
+    for algorithm in [*filter(_uses_cube, turned)] or turned[:1]:
+        yield _Rules(algorithm, target, on_device).separate()
+
+
+def _with_channels_last(direct: Algorithm) -> Iterator[Algorithm]:
+    if turned := channels_last(direct):
+        yield turned
+        yield from (replace(a, name=f"{turned.name}_{a.name}") for a in unfoldings(turned))
 
 
 def _check(algorithm: Algorithm) -> None:
@@ -248,7 +258,10 @@ class _Rules:
         if not (row.is_ranged and column.is_ranged):
             raise _refusal(f"{name} chooses along its rows by a quotient or a remainder")
         sizes = column_sizes(column.extent)
-        start = max(size for size in sizes if size <= max(_VECTOR_BLOCK, sizes[0]))
+        # A block that is transposed lies along memory on both of its sides.
+        turns = any(a == 1 < b for a, b in zip(row.strides, column.strides, strict=True))
+        least = min(row.extent, _MIN_ROW_ELEMENTS) if turns else 1
+        start = max(size for size in sizes if size <= max(_VECTOR_BLOCK // least, sizes[0]))
         parts = {column: draft.split(name, column.name, draft.hole(name, "columns", sizes, start))}
         if row != column:
             heights = {*ladder(_MAX_VECTOR_ROWS), *divisors(row.extent, _MAX_VECTOR_ROWS)}
@@ -257,7 +270,7 @@ class _Rules:
                 heights |= {size for size in column_sizes(row.extent) if size <= _MAX_VECTOR_ROWS}
             tiles = prod(run.extent for run in shape.spatial) // row.extent // start
             default = min(_VECTOR_BLOCK // start, row.extent * max(tiles, 1) // self.target.cores)
-            height = draft.hole(name, "rows", heights, default)
+            height = draft.hole(name, "rows", heights, max(default, least))
             parts = {row: draft.split(name, row.name, height), **parts}
         outer, steps = (
             [parts[run][0] if run in parts else run.name for run in runs]

@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from measure.ascend.blocks import BLOCK_KINDS, cube_dtype
+from measure.ascend.blocks import BLOCK_KINDS, cube_dtype, stride
 from measure.ascend.chips import VECTOR_CORES_PER_CUBE
 from nltsp.index import Index, product
 from nltsp.nest import For, Nest, Node, Store, regions, stores
@@ -14,6 +14,7 @@ from nltsp.sketch import Limit
 from nltsp.target import Target
 from nltsp.tree import Kind
 from nltsp.value import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, names, uncast
+from tuner.algorithms.unfold import UNIT_BYTES
 
 _FLOAT_BYTES = 4
 _UNIFIED = "unified buffer (ub)"
@@ -120,7 +121,7 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
         for load in (load for load in loads(value) if load.buffer.scope == "global"):
             own = product(loop.extent for loop in block if loop.var in load.address.names)
             widened = _FLOAT_BYTES * (load.dtype != "float32" and not _spans(load, block))
-            loaded.setdefault(load.buffer.name, own * (copies * ITEM_BYTES[load.dtype] + widened))
+            loaded.setdefault(load.buffer.name, copies * _loaded_bytes(load, block) + own * widened)
             whole += [load] * _spans(load, block)
         needed, blocks = sum(loaded.values(), Index()), _alive(value, block)
         # Arithmetic on float32 happens in place, in the block that was loaded.
@@ -134,11 +135,27 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
             # A reduction along rows takes half a block more, unless a spent block can serve.
             needed += size * (_FLOAT_BYTES * blocks + 2 * (is_fused or in_place or not steps))
         elif not isinstance(uncast(value), Apply) and whole and value.dtype == whole[0].dtype:
-            pass  # A copy is stored from where it was loaded.
+            # A copy is stored from where it was loaded, unless it is transposed.
+            needed *= 1 + _is_transposed(whole[0], block)
         elif store.write.buffer.scope == "global":
             stored = 0 if in_place and loaded else ITEM_BYTES[store.write.dtype]
             needed += size * (copies * stored + _FLOAT_BYTES * (blocks + sums_blocks - in_place))
         yield needed
+
+
+def _loaded_bytes(load: Load, block: list[For]) -> Index:
+    """Each run of a block starts on a unit of the buffer, even a run of one element."""
+    own = [loop for loop in block if loop.var in load.address.names]
+    item_bytes = ITEM_BYTES[load.dtype]
+    if _is_transposed(load, block):
+        unit = UNIT_BYTES // item_bytes
+        return product(loop.extent.ceil_div(unit) * unit for loop in own) * item_bytes
+    is_gathered = own and all(stride(load, loop) > 1 for loop in own)
+    return product(loop.extent for loop in own) * (UNIT_BYTES if is_gathered else item_bytes)
+
+
+def _is_transposed(load: Load, block: list[For]) -> bool:
+    return len(block) > 1 and stride(load, block[-2]) == 1 < stride(load, block[-1])
 
 
 def _spans(load: Load, block: list[For]) -> bool:

@@ -1,0 +1,106 @@
+"""Slide a window over copies that have their channels last, where the arguments have them first.
+
+Along a line of such an image, a window takes a few bytes at a time, and a stride single elements.
+Whole planes are transposed far faster than those are gathered.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from math import prod
+
+from nltsp.algorithm import Algorithm, Axis, Stage
+from nltsp.index import Index
+from nltsp.value import ITEM_BYTES, Buffer, Load, Value, loads, names, replace_loads, uncast
+from tuner.algorithms.unfold import UNIT_BYTES, slides
+from tuner.rules.patterns import data_and_weights, long_axes, own_padding, stride
+
+
+def channels_last(algorithm: Algorithm) -> Algorithm | None:
+    """For the first convolution or pooling whose window slides along memory."""
+    for stage in algorithm.stages:
+        operands = [*map(uncast, data_and_weights(stage, algorithm.constants) or [stage.value])]
+        plain = [operand for operand in operands if isinstance(operand, Load)]
+        if not (stage.reduce and stage.is_dense and not stage.guards and plain == operands):
+            continue
+        data, *weights = plain
+        moving = {axis.name for axis in stage.axes}.difference(*map(names, weights))
+        image = _image(data, moving)
+        # In pooling, the images of a batch count as more channels.
+        channels = names(plain[-1]).difference(*(index.names for index in image))
+        if image and slides(stage, data) and channels & names(data):
+            return _turned(algorithm, stage, plain, channels, len(image))
+    return None
+
+
+def _image(data: Load, moving: set[str]) -> tuple[Index, ...]:
+    """The indices from the first that a window slides along, if only pixels come after it."""
+    for at, index in enumerate(data.index):
+        if index.names & moving and (len(index.names) > 1 or any(w > 1 for _, w in index.terms)):
+            return data.index[at:] if all(x.names & moving for x in data.index[at:]) else ()
+    return ()
+
+
+def _turned(
+    algorithm: Algorithm, stage: Stage, operands: list[Load], channels: frozenset[str], rank: int
+) -> Algorithm | None:
+    data, *weights = operands
+    stages, copies, value = [*algorithm.stages], list[Stage](), stage.value
+    axes, reduce = (_last(each, channels) for each in (stage.axes, stage.reduce))
+    order = _dimensions(data, channels)
+    pixel = [n for n, at in zip(data.buffer.shape, data.index, strict=True) if at.names & channels]
+    is_short = prod(map(int, pixel)) * ITEM_BYTES[data.dtype] < UNIT_BYTES
+    # An image of a few channels is better turned on its side, which one of the unfoldings does.
+    if not (weights and is_short and rank > 1):
+        padding = own_padding(algorithm, stage, data)
+        source = loads(padding.value)[0] if padding else data
+        if padding and _is_movable(padding, algorithm, len(source.index)):
+            copies.append(_copy(source.buffer, order))
+            padded = _reading(padding.value, source.buffer, copies[0], order)
+            last = Stage.of(padding.name, tuple(padding.axes[at] for at in order), padded)
+            stages[stages.index(padding)] = last
+        else:
+            copies.append(last := _copy(data.buffer, order))
+        value = _reading(value, data.buffer, last, order)
+        for weight, column in zip(weights, long_axes(axes)[-1:], strict=False):
+            if stride(weight, column) > 1:
+                order = _dimensions(weight, frozenset([column.name]))
+                copies.append(_copy(weight.buffer, order))
+                value = _reading(value, weight.buffer, copies[-1], order)
+    sums = [replace(stage, value=value, reduce=reduce)]
+    if long_axes(axes) != long_axes(stage.axes):
+        turned = replace(Stage.of(f"{stage.name}_last", axes, value, reduce), combine=stage.combine)
+        sums = [turned, Stage(stage.write, stage.axes, turned.write)]
+    elif not copies:
+        return None
+    at = stages.index(stage)
+    stages[at : at + 1] = sums
+    for copy in copies:
+        stages.insert(next(at for at, each in enumerate(stages) if copy.name in each.reads), copy)
+    kept = frozenset(copy.name for copy in copies)
+    return replace(algorithm, name="channels_last", stages=tuple(stages), kept=kept)
+
+
+def _is_movable(padding: Stage, algorithm: Algorithm, rank: int) -> bool:
+    """Whether it may pad the copy instead. Planes are then whole as they are transposed."""
+    return (
+        padding.is_dense and len(padding.axes) == rank and padding.buffer not in algorithm.outputs
+    )
+
+
+def _last(axes: tuple[Axis, ...], chosen: Container[str]) -> tuple[Axis, ...]:
+    return tuple(sorted(axes, key=lambda axis: axis.name in chosen))
+
+
+def _dimensions(load: Load, last: frozenset[str]) -> list[int]:
+    """Their order, with those at the end that one of these axes indexes."""
+    return sorted(range(len(load.index)), key=lambda at: bool(load.index[at].names & last))
+
+
+def _copy(buffer: Buffer, order: Sequence[int]) -> Stage:
+    whole = [Axis(f"i{at}", int(extent)) for at, extent in enumerate(buffer.shape)]
+    element = buffer.at(*(axis.var for axis in whole))
+    return Stage.of(f"{buffer.name}_last", tuple(whole[at] for at in order), element)
+
+
+def _reading(value: Value, buffer: Buffer, copy: Stage, order: Sequence[int]) -> Value:
+    return replace_loads(value, buffer.name, lambda x: copy.buffer.at(*(x.index[d] for d in order)))
