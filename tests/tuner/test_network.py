@@ -27,6 +27,7 @@ from tests.support.runs import (
     records,
     report_here,
 )
+from tuner.budget import Budget
 from tuner.importers import onnx_runtime
 from tuner.space import Space
 
@@ -246,3 +247,10 @@ def test_the_sample_of_a_list_of_tasks_is_still_known():
         tuner.load("run")
     with pytest.raises(InputError, match="holds another network"):
         tuner.autotune(saved(model_of(DENSE, w=(6, 5))), "rocm", out="run", store=None)
+
+
+def test_the_last_task_gets_a_kernel_when_the_others_have_spent_the_time(ascend_tools, monkeypatch):
+    monkeypatch.setattr(Budget, "share", lambda b, _: Budget(60, b.trials, b.start - 90))
+    model = model_of("(float[16,32] x) => (float[16,16] y) { y = MatMul(x, w) }", w=(32, 16))
+    (kernel,) = tuner.autotune(saved(model), "ascend", time=60, out="run", store=None).values()
+    assert kernel.source == "estimated"

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,7 +61,7 @@ def tune_each(
         workload = _as_an_operator(workload, part)
         task = TaskKernel(workload, _folder_for(workload, at, options.out / "tasks"))
         share.trials = min(share.trials, max(budget.trials - budget.used_trials - len(waiting), 1))
-        if share.seconds < _LEAST_S:
+        if share.end - time.monotonic() < _LEAST_S:
             share.trials = 0
         done[at] = task = _tuned(task, options, share)
         budget.used_trials += share.used_trials
