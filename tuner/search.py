@@ -47,7 +47,8 @@ class Search:
         self._history, self._budget, self._on_trial = history, budget, on_trial
         cold = isinstance(own := space.workload.algorithm, Algorithm) and own.cold
         self._evolution = Evolution(space.sketches, ranker, np.random.default_rng(seed), cold)
-        self._hints: list[Candidate] = []
+        # The model may never have seen the kind of sketch that is best.
+        self._hints = [each for each in space.by_estimate()[:1] if each.key != space.default.key]
         self._under_way: list[Candidate] = []
 
     def start_from(self, similar: Sequence[Sequence[Record]]) -> None:
@@ -192,8 +193,11 @@ class Search:
             return best
         if self._budget.trials:
             return []
-        count = self._device.batch_size if self._device.source is Source.PREDICTED else 1
+        source = self._device.source
+        count = self._device.batch_size if source in (Source.PREDICTED, Source.ESTIMATED) else 1
         # With no trial to put it right, the model gets a longer look.
         for _ in range(_LOOKS if not self._history.new else 1):
             found = self._evolution.finalists(count, self._history)
+        if source is Source.ESTIMATED:
+            return [c for c in self._space.by_estimate(found) if c.key not in self._history.tried]
         return found

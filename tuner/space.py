@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from measure.ascend import estimate
+from measure.ascend.source import launches
 from measure.cpu.interface import Interface
 from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError
@@ -80,6 +83,18 @@ class Space(Sketches):
     @property
     def spec(self) -> str:
         return self.workload.spec
+
+    def by_estimate(self, guesses: Sequence[Candidate] = ()) -> list[Candidate]:
+        """These and each sketch's default, the fastest first. Only Ascend has an estimate."""
+        if self.target.kind != "ascend":
+            return []
+        every = {each.key: each for each in (*guesses, *(s.default for s in self.sketches))}
+        timed = [
+            (estimate.time_us(launches(each.program, self.target), self.target.chip), each)
+            for each in every.values()
+            if not each.excess() and isinstance(each.program, Nest)
+        ]
+        return [each for _, each in sorted(timed, key=lambda pair: pair[0])]
 
 
 def _fallback(function: Irregular, flops: int, target: Target) -> tuple[Sketch, ...]:
