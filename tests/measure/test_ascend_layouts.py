@@ -79,6 +79,11 @@ def test_channels_first_cost_only_their_transpositions(spec):
     assert best_default_us(first) < 3 * best_default_us(last)
 
 
+def test_a_vocabulary_of_an_odd_size_is_aligned_for_a_short_prompt():
+    space = space_of("matmul:m=128,n=50257,k=768", TARGET)
+    assert space.by_estimate()[0].sketch.name == "aligned/cube"
+
+
 def test_a_networks_first_layer_is_turned_on_its_side(ascend):
     """It reads planes, and writes pixels."""
     x, w = te.placeholder((3, 11, 9), name="x"), te.placeholder((3, 3, 3, 8), name="w")

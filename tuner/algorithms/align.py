@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from nltsp.algorithm import Algorithm, Axis, Stage
 from nltsp.value import ITEM_BYTES, Buffer, Load, replace_loads, uncast
+from tuner.algorithms.unfold import UNIT_BYTES
 from tuner.rules.patterns import factors, iterations
 
-# An element must be used this often to repay its copy.
-_MIN_USES = 256
+# An element must be used this often to repay its copy, and less often if its row must be shifted.
+_MIN_USES, _MIN_RAGGED_USES = 256, 32
 
 
 def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
@@ -22,7 +23,9 @@ def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
     for buffer in dict.fromkeys(
         x.buffer for x in map(uncast, factors(product)) if isinstance(x, Load)
     ):
-        is_reused = iterations(product) >= _MIN_USES * int(buffer.size)
+        is_ragged = int(buffer.shape[-1]) * ITEM_BYTES[buffer.dtype] % UNIT_BYTES
+        uses = iterations(product) // int(buffer.size)
+        is_reused = uses >= (_MIN_RAGGED_USES if is_ragged else _MIN_USES)
         is_given = buffer in algorithm.inputs and buffer.name not in algorithm.varying
         if is_given and is_reused and (copy := _copy(buffer, line_bytes)):
             copies.append(copy)
