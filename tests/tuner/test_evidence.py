@@ -211,3 +211,12 @@ def test_a_deep_residual_stream_aligns_quickly():
     found = align(nodes, Evidence(tuple(nodes), kernels))
     assert time.process_time() - start < 5
     assert [found[at] for at in norms] == list(range(depth))
+
+
+def test_a_model_that_reads_values_only_when_it_is_not_compiled_has_evidence():
+    def loss(x):
+        is_plain = not torch.compiler.is_compiling() and bool((x > 0).all())
+        return (x if is_plain else x.relu()).square().sum()
+
+    assert gpu_evidence(loss, [torch.ones(8, 8, requires_grad=True)]).kernels
+    assert not torch.compiler.is_compiling()

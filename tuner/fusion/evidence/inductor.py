@@ -120,7 +120,9 @@ def _trace(
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     def loss(*values: torch.Tensor) -> torch.Tensor:
-        with _ReadOnlyConstants():  # type: ignore[no-untyped-call]
+        # Told that they are compiled, Hugging Face's models do not look at their masks' values.
+        compiling = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        with compiling, _ReadOnlyConstants():  # type: ignore[no-untyped-call]
             return function(*values)
 
     def no_backward(gm: fx.GraphModule, example_inputs: object) -> Any:
