@@ -85,11 +85,12 @@ def test_a_vocabulary_of_an_odd_size_is_aligned_for_a_short_prompt():
 
 
 def test_a_networks_first_layer_is_turned_on_its_side(ascend):
-    """It reads planes, and writes pixels."""
+    """It reads planes, and writes pixels. Its axes are numbered, as the copy's own are."""
     x, w = te.placeholder((3, 11, 9), name="x"), te.placeholder((3, 3, 3, 8), name="w")
     c, i, j = (te.reduce_axis((0, 3), name) for name in "cij")
     y = te.compute(
-        (5, 4, 8), lambda h, v, o: te.sum(x[c, 2 * h + i, 2 * v + j] * w[c, i, j, o], (c, i, j))
+        (5, 4, 8),
+        lambda i0, i1, i2: te.sum(x[c, 2 * i0 + i, 2 * i1 + j] * w[c, i, j, i2], (c, i, j)),
     )
     workload = from_prim_func(te.create_prim_func([x, w, y]).with_attr("layout_free_buffers", [1]))
     names = [sketch.name for sketch in Space.of(workload, TARGET).sketches]

@@ -90,7 +90,10 @@ class _Product:
             return
         down, height, tap = pairs[-2]
         kept = [at for at in range(len(data.index)) if at != down]
-        whole = {at: Axis(f"i{at}", int(data.buffer.shape[at])) for at in kept}
+        # The copy has the tap and the height as axes too, under their own names.
+        taken = {tap.name, height.name}
+        stem = next(s for s in "ijk" if taken.isdisjoint(f"{s}{at}" for at in kept))
+        whole = {at: Axis(f"{stem}{at}", int(data.buffer.shape[at])) for at in kept}
         source = (whole[at].var if at in whole else index for at, index in enumerate(data.index))
         order = (*whole.values(), tap, height)
         copy = Stage.of(self._name, order, self._padded(data.buffer.at(*source)))
