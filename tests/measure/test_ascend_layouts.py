@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
-from tvm import te
+from tvm import te, topi
 
 import tuner
 from measure.ascend import estimate
@@ -15,6 +15,7 @@ from measure.ascend.source import launches
 from nltsp.outcome import Status
 from nltsp.sketch import Candidate
 from tests.support.accelerators import Ascend, assert_gives
+from tests.support.functions import function
 from tests.support.programs import outcomes, space_of
 from tuner.space import Space
 from tuner.workloads.prim_func import from_prim_func
@@ -77,6 +78,15 @@ def best_default_us(space):
 def test_channels_first_cost_only_their_transpositions(spec):
     first, last = (space_of(spec + layout, TARGET) for layout in (",layout=nchw", ""))
     assert best_default_us(first) < 3 * best_default_us(last)
+
+
+@pytest.mark.parametrize(("own", "in_numpy"), [(topi.sum, np.sum), (topi.max, np.max)])
+def test_a_reduction_down_columns_takes_many_rows_at_once(own, in_numpy, ascend):
+    workload = from_prim_func(function(lambda x: own(x, (1, 2)), (2, 13, 11, 70)))
+    assert Space.of(workload, TARGET, on_device=False).by_estimate()[0].sketch.name == "direct/tall"
+    x = -np.random.default_rng(0).random((2, 13, 11, 70), "f4")
+    x[0, 0, 0, 0], x[1, -1, -1, -1], x[1, 0, 0, 5] = np.nan, np.inf, -np.inf
+    assert_gives(ascend, workload.algorithm, [x], [in_numpy(x, (1, 2))], np.random.default_rng(0))
 
 
 def test_a_vocabulary_of_an_odd_size_is_aligned_for_a_short_prompt():

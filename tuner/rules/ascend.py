@@ -36,6 +36,7 @@ DTYPES = ("float16", "bfloat16", "float32")
 # A copy pays for each of its rows, so no long axis is cut into shorter ones than this.
 _MIN_ROW_ELEMENTS = 64
 _MAX_CUBE_SIDE = 1024
+_MIN_TALL_ROWS = 32
 _MAX_VECTOR_ROWS, _MAX_VECTOR_COLUMNS = 256, 1 << 15
 # What a person starts from: a block of this many elements fits the vector cores for most formulas.
 _VECTOR_BLOCK = 4096
@@ -58,6 +59,8 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
         yield _Rules(direct, target, on_device).fused()
     for algorithm in [*on_cube, *filter(_uses_cube, [*split, *padded])] or [direct]:
         yield _Rules(algorithm, target, on_device).separate()
+    if not on_cube and (rules := _Rules(direct, target, on_device)).has_tall_sums:
+        yield rules.separate(tall=True)
     for algorithm in [*filter(_uses_cube, turned)] or turned[:1]:
         yield _Rules(algorithm, target, on_device).separate()
 
@@ -156,15 +159,20 @@ class _Rules:
         self.draft = Draft(algorithm, first)
         self.algorithm, self.target, self.on_device = algorithm, target, on_device
 
-    def separate(self) -> Sketch:
+    @property
+    def has_tall_sums(self) -> bool:
+        return any(_tall_sum(Shape.of(fused, self.algorithm)) for fused in self.stages)
+
+    def separate(self, tall: bool = False) -> Sketch:
+        """With `tall`, a block spans many steps of a long reduction down the columns."""
         for fused in self.stages:
             shape = Shape.of(fused, self.algorithm)
             self.draft.steps += shape.merges
             if axes := shape.cube_axes():
                 self._cube(fused.stage, shape, *axes)
             else:
-                self._vector(fused.stage, shape)
-        return self._finish("cube" if _uses_cube(self.algorithm) else "vector")
+                self._vector(fused.stage, shape, _tall_sum(shape) if tall else None)
+        return self._finish("cube" if _uses_cube(self.algorithm) else "tall" if tall else "vector")
 
     def fused(self) -> Sketch:
         """A tile is some whole rows, and stays on the chip through all the stages."""
@@ -244,12 +252,14 @@ class _Rules:
         self.draft.limits.append(Limit("tiles past the last group", left_over, 0, False))
         return [group]
 
-    def _vector(self, stage: Stage, shape: Shape) -> None:
+    def _vector(self, stage: Stage, shape: Shape, down: Run | None) -> None:
         draft, name = self.draft, stage.name
         *others, column = shape.spatial
         along = [run for run in shape.reduce[-1:] if run.extent > 1 and not run.guards]
         pairs = zip(along[0].strides, column.strides, strict=True) if along else ()
-        if any(own == 1 and (other != 1 or column.extent == 1) for own, other in pairs):
+        if down:
+            row = down
+        elif any(own == 1 and (other != 1 or column.extent == 1) for own, other in pairs):
             # The reduction itself runs along memory, so it takes the place of the columns.
             row, column = column, along[0]
         else:
@@ -269,7 +279,8 @@ class _Rules:
             if 1 in row.strides:  # It is read along memory, and then transposed.
                 heights |= {size for size in column_sizes(row.extent) if size <= _MAX_VECTOR_ROWS}
             tiles = prod(run.extent for run in shape.spatial) // row.extent // start
-            default = min(_VECTOR_BLOCK // start, row.extent * max(tiles, 1) // self.target.cores)
+            share = row.extent if down else row.extent * max(tiles, 1) // self.target.cores
+            default = min(_VECTOR_BLOCK // start, share)
             height = draft.hole(name, "rows", heights, max(default, least))
             parts = {row: draft.split(name, row.name, height), **parts}
         outer, steps = (
@@ -279,6 +290,16 @@ class _Rules:
         block = [inner for _, inner in parts.values()]
         draft.arrange(name, (Kind.PARALLEL, outer), (Kind.SERIAL, steps), (Kind.VECTOR, block))
         draft.steps += [CacheWrite(name, loop) for loop in steps[:1]]
+
+
+def _tall_sum(shape: Shape) -> Run | None:
+    """A long reduction across memory, as in global pooling. Row by row, its copies are tiny."""
+    if not shape.reduce or any(run.guards for run in shape.spatial + shape.reduce):
+        return None
+    down, column = shape.reduce[-1], shape.spatial[-1]
+    pairs = zip(down.strides, column.strides, strict=True)
+    is_across = column.extent > 1 and any(own > 1 and other == 1 for own, other in pairs)
+    return down if is_across and down.extent >= _MIN_TALL_ROWS else None
 
 
 def cube_sides(extent: int, along_memory: bool) -> list[int]:
