@@ -57,8 +57,12 @@ def assert_right(space, candidates, device):
 def test_random_kernels_are_legal_and_agree_with_numpy(name, device_for):
     rng = np.random.default_rng([0, *name.encode()])
     space = space_of(random_spec_of(name, rng, DTYPES), TARGET)
+    drawn = random_candidates(space, rng, 3 * len(space.sketches))
+    # A copy in thousands of tiny tiles would take the interpreter minutes.
+    quick = [c for c in drawn if sum(k.tiles for k in launches(c.program, TARGET)) < 5000]
+    assert quick
     with device_for(space) as device:
-        assert_right(space, random_candidates(space, rng, min(len(space.sketches), 3)), device)
+        assert_right(space, quick[: min(len(space.sketches), 3)], device)
 
 
 @pytest.mark.parametrize(
