@@ -67,10 +67,10 @@ def counted(prefix: str, folder: Path, more: list[str]) -> None:
             *fall(data, "bytes_{}", 1e6),
             round(data["seconds"]),
         )
-    header("block", "µs, launches free", "×", "µs, 10 a launch", "×", "ceiling")
+    header("block", "µs on the device", "×", "µs with the host", "×", "ceiling")
     gains = []
     for title, data in found.items():
-        ceiling = data["products_us"] and f"{data['step_before_us'] / data['products_us']:.2f}"
+        ceiling = data["products_us"] and f"{data['kernels_before_us'] / data['products_us']:.2f}"
         cells = [*fall(data, "kernels_{}_us"), *fall(data, "step_{}_us"), ceiling or ""]
         gains.append([float(cell) for cell in (cells[1], *cells[3:]) if cell])
         row(title, *cells)
