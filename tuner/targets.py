@@ -99,6 +99,11 @@ def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devic
             raise
         logger.warning("Nothing will be measured. %s Or name another with --device-python.", error)
         return target, None
+    if str(asked).count(":") == 2 and found.chip == target.chip and found.cores != target.cores:
+        raise InputError(
+            f"the target has {target.cores} cores, and the devices have {found.cores}. "
+            f"Use --target {found}, which detects them."
+        )
     if ":" not in str(asked) or found.chip == target.chip:
         devices.check()
         return found, devices

@@ -1,8 +1,9 @@
 """The Ascend chips of the A2 and A3 series. Cores, clocks and L2 are from CANN's files."""
 
+import re
 from dataclasses import dataclass
 
-from nltsp.errors import unknown
+from nltsp.errors import InputError, unknown
 from nltsp.target import Memory, Target
 
 # The one that most public measurements were taken on.
@@ -46,9 +47,24 @@ def cores_of(target: Target, on_cube: bool = False) -> int:
     return target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)
 
 
+def _chip_name(typed: str) -> str:
+    """The vendor's tools and papers write a chip's name with and without its separators."""
+    names = {re.sub("[-_]", "", name): name for name in CHIPS}
+    bare = re.sub("^ASCEND|[-_]", "", typed.upper())
+    if bare in names:
+        return names[bare]
+    if bare in ("910C", "A3"):
+        a3 = ", ".join(name for name in CHIPS if "_" in name)
+        raise InputError(f"{bare} is a family of chips. Name one of them: {a3}.")
+    if re.fullmatch("310.*|910(A|PRO.|PREMIUM.)?|9(10)?95.*|950.*", bare):
+        raise InputError(
+            f"there are no rules for the Ascend {bare:.20}, which is not an A2 or A3 chip. "
+            f"Choose from: {', '.join(CHIPS)}."
+        )
+    raise unknown("Ascend chip", bare, CHIPS)
+
+
 def ascend_target(chip: str | None = None) -> Target:
-    name = (chip or DEFAULT_CHIP).upper().removeprefix("ASCEND")
-    if name not in CHIPS:
-        raise unknown("Ascend chip", name, CHIPS)
+    name = _chip_name(chip or DEFAULT_CHIP)
     cores, clock_ghz = CHIPS[name].cube_cores, CHIPS[name].clock_ghz
     return Target("ascend", name, f"Ascend{name}", cores, 256, 1, clock_ghz, (L0, L1, L0C, UB))

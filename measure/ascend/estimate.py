@@ -148,7 +148,7 @@ def streaming_us(read_bytes: int, written_bytes: int, chip: str) -> float:
 
 
 def roofline_us(problem: Problem, chip: str) -> float:
-    """No kernel is faster than the cubes' peak, or than moving each argument once."""
+    """The time at the cubes' peak, or to move each whole argument once, whichever is longer."""
     cubes_us = product_us(problem.flops, problem.inputs[0].item_bytes, chip)
     return max(cubes_us, problem.size_bytes / CHIPS[chip].memory_gb_per_s / 1e3)
 

@@ -93,6 +93,7 @@ def test_a_poisoned_worker_and_a_hung_one_are_replaced(npu_python, monkeypatch):
         ({"device_python": sys.executable}, "", "No module named 'torch_npu'.*set_env.sh"),
         ({}, "", "sees no NPU"),
         ({"target": "ascend:910B1"}, "Ascend910B3", "Use --target ascend:910B3"),
+        ({"target": "ascend:910B3:10"}, "Ascend910B3", "has 10 cores, and the devices have 20"),
         ({"target": "cpu"}, "", "--device-python does not go with the CPU"),
     ],
 )

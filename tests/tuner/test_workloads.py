@@ -71,6 +71,8 @@ def test_a_wrong_spec_is_refused_with_its_cause(spec, message):
         ("acsend", "Did you mean 'ascend'?"),
         ("cpu:avx521", "Did you mean 'avx512'?"),
         ("ascend:901B1", "Did you mean '910B1'?"),
+        ("ascend:910C", "Name one of them: 910_9362"),
+        ("ascend:310P3", "no rules for the Ascend 310P3"),
         (7, "must be a name"),
     ],
 )
@@ -81,6 +83,8 @@ def test_a_wrong_target_is_refused(target, message):
 
 def test_a_target_is_read_in_any_case():
     assert str(resolve_target(" Ascend : 910b1")) == "ascend:910B1"
+    typed = [resolve_target(f"ascend:{name}").chip for name in ("910b4_1", "Ascend-910-9382")]
+    assert typed == ["910B4-1", "910_9382"]
 
 
 @pytest.mark.scenario("Incomplete target")
