@@ -14,11 +14,13 @@ import pytest
 from measure.ascend import tools
 from measure.gpu.compilers import Compiler, CompilerMissingError
 from measure.gpu.opencl import Worker as OpenClWorker
+from tests.support.golden import Golden
 from tests.support.warm import WarmPools
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also slow tests, and all of each sweep")
+    parser.addoption("--update-golden", action="store_true", help="write tests/golden anew")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,6 +35,11 @@ def pytest_collection_modifyitems(config, items):
     ]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def golden(request):
+    return Golden(request.config.getoption("--update-golden"))
 
 
 @pytest.fixture(autouse=True)
