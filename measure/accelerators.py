@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from measure.ascend.chips import ascend_target
-from measure.discovery import Devices
-from measure.gpu.chips import CHIPS, gpu_target, has_rules
+from measure.workers.discovery import Devices
 from nltsp.errors import InputError
-from nltsp.target import Target
+from nltsp.ir.chips.ascend import ascend_target
+from nltsp.ir.chips.gpu import CHIPS, gpu_target, has_rules
+from nltsp.ir.target import Target
 
 
 def named_target(kind: str, chip: str | None) -> Target:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
-from measure.cpu.interface import Interface
-from measure.verify import Problem
+from measure.checks.verify import Problem
 from nltsp.errors import TuningError
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source
-from nltsp.program import Program
-from nltsp.target import Target
+from nltsp.runtime.cpu.interface import Interface
 
 # The kinds of program that a device can build.
 _Program = TypeVar("_Program", contravariant=True)
@@ -85,7 +85,7 @@ class WorksAhead(Protocol):
     def backlog(self) -> int: ...
 
 
-class Bench(Protocol):
+class DeviceGroup(Protocol):
     """Devices for the problems of one run. Closing one of them closes all."""
 
     def device(self, number: int) -> Device[Any]: ...
@@ -93,7 +93,7 @@ class Bench(Protocol):
     def close(self) -> None: ...
 
 
-class Site(Protocol):
+class RemoteBackend(Protocol):
     """Devices on other machines, all of one `target`. `about` says how many, and where."""
 
     target: Target
@@ -106,5 +106,5 @@ class Site(Protocol):
         seed: int,
         timeout_s: float | None,
         cold_bytes: int = 0,
-    ) -> Bench:
+    ) -> DeviceGroup:
         """The arguments are those of `CpuWorkers`."""

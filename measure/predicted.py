@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from measure.verify import Problem
-from nltsp.nest import Nest
+from measure.checks.verify import Problem
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source, Status
-from nltsp.target import Target
 
 
 class PredictedDevice:

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from measure.bundle import Bundle, Entry, identity, results_path
-from measure.discovery import Devices
-from measure.remote import MANY_LAUNCHES, Workers
-from measure.scratch import scratch_folder
+from measure.workers.bundle import Bundle, Entry, identity, results_path
+from measure.workers.discovery import Devices
+from measure.workers.remote import MANY_LAUNCHES, Workers
 from nltsp.codec import encode
 from nltsp.errors import InputError, TuningError, check_number
 from nltsp.lines import append_lines, lines_of
 from nltsp.outcome import Source, Status
+from nltsp.scratch import scratch_folder
 from nltsp.terminal import carry_out, new_parser
 
 _SETTLED = (Status.OK, Status.WRONG, Status.ILLEGAL)

@@ -1,10 +1,10 @@
 """The source that a worker on a device is given for a program."""
 
-from measure.ascend import source as for_ascend
-from measure.gpu import printer as for_gpus
-from measure.verify import Problem
-from nltsp.nest import Nest
-from nltsp.target import Target
+from measure.checks.verify import Problem
+from nltsp.codegen.gpu import printer as for_gpus
+from nltsp.codegen.triton import source as for_ascend
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
 
 
 def source_of(program: Nest, problem: Problem, target: Target) -> str:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from nltsp.errors import InputError, NltspError, TuningError
 
 if TYPE_CHECKING:
-    from nltsp.plug_in import MetaScheduleModel
-    from nltsp.scorer import Scorer
+    from nltsp.cost.plug_in import MetaScheduleModel
+    from nltsp.cost.scorer import Scorer
 
 __all__ = ["InputError", "MetaScheduleModel", "NltspError", "Scorer", "TuningError"]
 
-_HOMES = {"MetaScheduleModel": "nltsp.plug_in", "Scorer": "nltsp.scorer"}
+_HOMES = {"MetaScheduleModel": "nltsp.cost.plug_in", "Scorer": "nltsp.cost.scorer"}
 
 
 def __getattr__(name: str) -> Any:

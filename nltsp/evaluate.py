@@ -5,8 +5,8 @@ import json
 import sys
 from collections.abc import Sequence
 
-from nltsp import offline
-from nltsp.models.files import models_named, resolve
+from nltsp.cost.models.files import models_named, resolve
+from nltsp.records import offline
 from nltsp.terminal import carry_out, new_parser
 
 _EPILOG = """\
@@ -29,7 +29,7 @@ def _run(arguments: argparse.Namespace) -> int:
     figures = offline.report(tasks, rankings, tally)
     print(json.dumps(figures) if arguments.json else offline.figures_text(figures))
     if arguments.plot:
-        from nltsp.plot import plot
+        from nltsp.records.plot import plot
 
         plot(rankings, bool(figures["estimated"]), arguments.plot)
     return 0

@@ -41,6 +41,14 @@ class Verified(_Word):
 
 
 @dataclass(frozen=True)
+class Failure:
+    """What a build or a call gives in place of its result."""
+
+    status: Status
+    reason: str
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What became of a program. A failure has a `reason`, and no times.
 

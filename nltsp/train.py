@@ -6,10 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from nltsp import offline
-from nltsp.errors import InputError, unknown
-from nltsp.files import user_path
-from nltsp.models.files import (
+from nltsp.cost.models.files import (
     KINDS,
     check_replaceable,
     load_model,
@@ -18,8 +15,11 @@ from nltsp.models.files import (
     resolve,
     save_as_asked,
 )
-from nltsp.models.model import Model
-from nltsp.target import Target
+from nltsp.cost.models.model import CostModel
+from nltsp.errors import InputError, unknown
+from nltsp.files import user_path
+from nltsp.ir.target import Target
+from nltsp.records import offline
 from nltsp.terminal import carry_out, console, new_parser
 
 _EPILOG = """\
@@ -45,9 +45,9 @@ def _run(arguments: argparse.Namespace) -> int:
             "the records are of several kinds of target, and each has its own pretrained model. "
             "Give those of one kind, or leave --model out."
         )
-    from nltsp.splits import Split  # scikit-learn takes a second to import.
+    from nltsp.records.splits import HeldOutSplit  # scikit-learn takes a second to import.
 
-    split, status = Split.of(tasks, model, arguments.seed), 0
+    split, status = HeldOutSplit.of(tasks, model, arguments.seed), 0
     before = model.tau(split.validation)
     try:
         with offline.progress() as show:
@@ -77,13 +77,13 @@ def _run(arguments: argparse.Namespace) -> int:
         print(f"On {figures['records']:,} held-out records {how}, which also chose the epoch:")
         print(f"{offline.figures_text(figures)}\nThe model is in {arguments.out}")
     if arguments.plot:
-        from nltsp.plot import plot
+        from nltsp.records.plot import plot
 
         plot(rankings, bool(figures["estimated"]), arguments.plot)
     return status
 
 
-def _first_models(arguments: argparse.Namespace) -> Callable[[Target], Model]:
+def _first_models(arguments: argparse.Namespace) -> Callable[[Target], CostModel]:
     kind, seed = arguments.kind and arguments.kind.strip().lower(), arguments.seed
     if kind and kind not in KINDS:
         raise unknown("kind", arguments.kind, KINDS)

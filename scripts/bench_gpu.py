@@ -18,11 +18,10 @@ from pathlib import Path
 
 def main() -> None:
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-    from gpu_bench.compiling import compile_
-    from gpu_bench.run import kernels
-
-    from measure.gpu.chips import CHIPS
+    from nltsp.ir.chips.gpu import CHIPS
     from nltsp.terminal import carry_out
+    from scripts.bench.gpu.compiling import compile_
+    from scripts.bench.gpu.run import kernels
 
     parts = {"kernels": kernels, "compile": compile_}
     parser = argparse.ArgumentParser(

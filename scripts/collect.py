@@ -26,31 +26,32 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-import metaschedule_peer
-import metaschedule_survey
-import networks
 import numpy as np
-from sampling import drawn, write
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # It is run by its path.
 
 from measure.ascend import tools
-from measure.cluster.device import CpuFarmDevice
-from measure.cpu.chips import CHIPS, runnable_chips
+from measure.cluster.device import CpuClusterDevice
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
-from measure.device import Site
-from measure.scratch import scratch_folder
+from measure.device import RemoteBackend
+from nltsp.cost.models.files import new_model
 from nltsp.errors import InputError
-from nltsp.logs.reading import Tally, read_records
-from nltsp.models.files import new_model
-from nltsp.record import Record
+from nltsp.ir.chips.cpu import CHIPS, runnable_chips
+from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.record import Record
+from nltsp.scratch import scratch_folder
 from nltsp.terminal import carry_out
-from tuner.budget import Budget
-from tuner.history import History
-from tuner.ranking import Ranker
-from tuner.search import Search
-from tuner.sites import with_site
-from tuner.space import Space
-from tuner.targets import DEFAULT_DTYPES, open_device, resolve_target
+from scripts.bench.metaschedule import peer
+from scripts.data import metaschedule_survey, networks
+from scripts.data.sampling import drawn, write
+from tuner.backends.sites import with_site
+from tuner.backends.space import Space
+from tuner.backends.targets import DEFAULT_DTYPES, open_device, resolve_target
+from tuner.search.budget import Budget
+from tuner.search.history import History
+from tuner.search.ranking import Ranker
+from tuner.search.search import Search
 from tuner.workloads.spec import parse_spec
 
 DATASETS = Path(__file__).parents[1] / "datasets"
@@ -59,7 +60,7 @@ _EACH_HALF = {"cpu": 104, "ascend": 64}
 _ROUNDS = 12
 
 
-def collect(space: Space, site: Site | None = None) -> tuple[list[Record], list[Record]]:
+def collect(space: Space, site: RemoteBackend | None = None) -> tuple[list[Record], list[Record]]:
     target, count = space.target, _EACH_HALF[space.target.kind]
     problem, seed = space.workload.problem, zlib.crc32(space.workload.spec.encode())
     with (
@@ -78,7 +79,7 @@ def collect(space: Space, site: Site | None = None) -> tuple[list[Record], list[
         searched = history.records
         lots = drawn(space, 2 * count, np.random.default_rng(seed))
         lots = [each for each in lots if each.key not in history.tried][:count]
-        if isinstance(device, CpuDevice | CpuFarmDevice):
+        if isinstance(device, CpuDevice | CpuClusterDevice):
             again = [*history.best(count), *lots]
             outcomes = device.survey([each.program for each in again], _ROUNDS, seed)
             records = list(map(history.record, again, outcomes))
@@ -124,7 +125,7 @@ def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:
     ]
     found = [each for row in itertools.zip_longest(*columns) for each in row if each]
     if kind == "metaschedule":
-        found = [e for e in found if e[2].partition(":")[0] in metaschedule_peer.OPERATORS]
+        found = [e for e in found if e[2].partition(":")[0] in peer.OPERATORS]
     yield from found if kind != "ascend" else [e for e in found if "transpose" not in e[2]]
 
 
@@ -156,7 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def collect_all(arguments: argparse.Namespace, site: Site | None) -> None:
+def collect_all(arguments: argparse.Namespace, site: RemoteBackend | None) -> None:
     kind, end = arguments.kind, time.monotonic() + 60 * arguments.minutes
     if kind == "ascend":
         tools.find()

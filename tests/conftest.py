@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from measure.ascend import tools
-from measure.gpu.compilers import Compiler, CompilerMissingError
-from measure.gpu.opencl import Worker as OpenClWorker
+from measure.gpu.opencl import OpenClWorker
+from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
 from tests.support.golden import Golden
 from tests.support.warm import WarmPools
 
@@ -100,7 +100,7 @@ def ascend_tools():
 def cheap_launches():
     """So that fusing pays even on the tiny tensors of a test."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tuner.fusion.judging.costs.KERNEL_CALL_US", 10.0)
+        patch.setattr("tuner.training.judging.costs.KERNEL_CALL_US", 10.0)
         yield
 
 
@@ -145,7 +145,7 @@ def opencl():
 def gpu_compiler():
     def find(chip):
         try:
-            return Compiler.find(chip, links=True)
+            return GpuCompiler.find(chip, links=True)
         except CompilerMissingError as error:
             pytest.skip(str(error))
 

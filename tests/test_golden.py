@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from measure.accelerators import named_target
-from measure.cpu import tir
-from measure.cpu.interface import arguments
-from measure.gpu import printer
 from measure.sources import source_of
 from nltsp.codec import encode
+from nltsp.codegen.cpu import tir
+from nltsp.codegen.gpu import printer
 from nltsp.errors import InputError
-from nltsp.sketch import Candidate
-from scripts.sampling import population
+from nltsp.runtime.cpu.interface import arguments
+from nltsp.schedule.sketch import Candidate
+from scripts.data.sampling import population
 from tests.support.golden import digest
 from tests.support.programs import AVX2, space_of
 from tuner.workloads.spec import OPERATORS

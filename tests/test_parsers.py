@@ -13,30 +13,30 @@ import numpy as np
 import pytest
 
 import tuner
-from measure.bundle import Bundle, identity
-from measure.gpu.launches import Launches
+from measure.workers.bundle import Bundle, identity
 from nltsp import InputError
-from nltsp.apart import map_apart
-from nltsp.batch import TreeList
 from nltsp.codec import MAX_DEPTH, parse_json
+from nltsp.cost.models.files import PRETRAINED, load_model
 from nltsp.errors import check_number
 from nltsp.files import MAX_MEMBERS
-from nltsp.log import RecordLog
-from nltsp.models.files import PRETRAINED, load_model
 from nltsp.outcome import Source
-from nltsp.tree import Setting
+from nltsp.records.log import RecordLog
+from nltsp.records.logs.apart import map_apart
+from nltsp.runtime.gpu.launches import Launches
+from nltsp.schedule.batch import TreeList
+from nltsp.schedule.tree import Setting
 from tests.support import logs
 from tests.support.fuzzing.parsers import PARSERS, Fuzzer
 from tests.support.programs import space_of
 from tests.support.records import some_records, timed
 from tests.support.runs import SAMPLES
-from tuner import store
-from tuner.fusion.package import check_folder
+from tuner.artifacts.network_files import exported
+from tuner.backends.targets import resolve_target
+from tuner.graph.memory.goal import parse_size
 from tuner.importers.original import parse_shapes
-from tuner.memory.goal import parse_size
-from tuner.network.files import exported
-from tuner.request import network_file
-from tuner.targets import resolve_target
+from tuner.search import store
+from tuner.session.options import network_file
+from tuner.training.writing.package import check_folder
 
 LOG = RecordLog(Path("records.jsonl"))
 # Fewer of those that take a tenth of a second.
@@ -128,7 +128,7 @@ def test_a_crash_or_a_hang_costs_only_its_item(monkeypatch):
             pass
         return 10 // number
 
-    monkeypatch.setattr("nltsp.apart.MAX_CPU_S", 0.5)
+    monkeypatch.setattr("nltsp.records.logs.apart.MAX_CPU_S", 0.5)
     by_zero, crashed, hung, *rest = map_apart(tenth, range(6), 2)
     assert "division" in str(by_zero) and "crashes" in str(crashed) and "0.5 s" in str(hung)
     assert rest == [3, 2, 2]

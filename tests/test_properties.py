@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from measure.ascend.chips import ascend_target
-from measure.cpu.chips import cpu_target
-from measure.cpu.tir import module
-from nltsp.features import extract
-from nltsp.nest import Nest
+from nltsp.codegen.cpu.tir import module
+from nltsp.cost.features import extract
+from nltsp.cost.paths import paths_of_batch, paths_of_trees
+from nltsp.cost.tir_reader import read_tree
+from nltsp.ir.chips.ascend import ascend_target
+from nltsp.ir.chips.cpu import cpu_target
+from nltsp.ir.nest import Nest
 from nltsp.outcome import Status
-from nltsp.paths import paths_of_batch, paths_of_trees
-from nltsp.sketch import Candidate
-from nltsp.tir_reader import read_tree
-from scripts.sampling import population, random_spec_of
+from nltsp.schedule.sketch import Candidate
+from scripts.data.sampling import population, random_spec_of
 from tests.support import programs
 from tests.support.gpus import target_of
 from tests.support.programs import AVX2, random_candidates, random_spec, space_of
@@ -85,7 +85,7 @@ def test_both_hold_for_every_operator(name, compiler):
 @pytest.mark.parametrize("seed", range(12))
 def test_features_are_the_same_from_a_batch_and_from_stored_trees(seed, monkeypatch):
     if seed % 3:
-        monkeypatch.setattr("nltsp.paths._FEW", 0)
+        monkeypatch.setattr("nltsp.cost.paths._FEW", 0)
     rng = np.random.default_rng(seed)
     target = ascend_target() if seed % 4 == 0 else AVX2
     space = space_of(random_spec(rng, ["float16"] if seed % 4 == 0 else ["float32"]), target)

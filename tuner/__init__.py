@@ -7,22 +7,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tuner.api import autotune
-    from tuner.fusion.api import fuse_step
-    from tuner.kernel import Kernel
-    from tuner.loading import load
-    from tuner.network.network import Network
-    from tuner.tune_pass import TunePass
+    from tuner.artifacts.kernel import Kernel
+    from tuner.artifacts.loading import load
+    from tuner.artifacts.network import Network
+    from tuner.integrations.relax.tune_pass import TunePass
+    from tuner.session.api import autotune
+    from tuner.training.api import fuse_step
 
 __all__ = ["Kernel", "Network", "TunePass", "autotune", "fuse_step", "load"]
 
 _HOMES = {
-    "Kernel": "tuner.kernel",
-    "Network": "tuner.network.network",
-    "TunePass": "tuner.tune_pass",
-    "autotune": "tuner.api",
-    "fuse_step": "tuner.fusion.api",
-    "load": "tuner.loading",
+    "Kernel": "tuner.artifacts.kernel",
+    "Network": "tuner.artifacts.network",
+    "TunePass": "tuner.integrations.relax.tune_pass",
+    "autotune": "tuner.session.api",
+    "fuse_step": "tuner.training.api",
+    "load": "tuner.artifacts.loading",
 }
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from measure.ascend import installation
+from measure.ascend.npu import installation
 from nltsp.errors import InputError
 from nltsp.terminal import WarningPrinter, carry_out, console, new_parser
 from tuner.tune import add_shared_options
@@ -67,10 +67,10 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
         import torch  # noqa: F401
     except RuntimeError as error:  # It loads torch_npu, where that is installed.
         raise InputError(f"torch cannot be imported: {installation.explained(error)}") from error
-    from tuner import display
-    from tuner.command import install_tools
-    from tuner.fusion import api, summary
-    from tuner.fusion.recording.model import Model, split_name
+    from tuner.report import terminal
+    from tuner.session.command import install_tools
+    from tuner.training import api, summary
+    from tuner.training.recording.model import TrainingModel, split_name
 
     errors, (home, function) = console(stderr=True), split_name(arguments.function)
     logging.getLogger().addHandler(WarningPrinter(errors))
@@ -87,7 +87,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
     # What the user's code prints must not come between a script and its JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        step = Model.made_by(arguments.function)
+        step = TrainingModel.made_by(arguments.function)
         options = options if arguments.out else api.in_a_free_folder(options, step)
         versions = f" ({options.devices.versions})" if options.devices else ""
         errors.print(f"Fusing {title} for {options.target}{versions}, into {options.out}")
@@ -98,7 +98,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
     if arguments.json:
         print(json.dumps(data))
     else:
-        console().print(f"\n{display.table(summary.rows(data), data['report'])}")
+        console().print(f"\n{terminal.table(summary.rows(data), data['report'])}")
     return 0
 
 

@@ -151,7 +151,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
         raise InputError("--workload is missing. Try --workload conv2d, or see --help.")
     arguments.workload = " ".join(arguments.workload)
     arguments.max_memory = arguments.max_memory and " ".join(arguments.max_memory)
-    from tuner.command import run
+    from tuner.session.command import run
 
     return run(arguments, start)
 

@@ -1,1 +1,1 @@
-"""The Ascend NPU: programs become Triton-Ascend source, judged by the vendor's tools."""
+"""Judge programs for Ascend: on an NPU, or by the vendor's tools and an estimate."""

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from measure.ascend import estimate
-from measure.ascend.interpreter import Interpreter
-from measure.ascend.source import IMPORTS, Launch, launches
+from measure.ascend.interpreter import InterpreterCheck
 from measure.ascend.tools import Tools
-from measure.cpus import available_cpus
-from measure.pool import Failure, Pool, Recipe
+from measure.checks.verify import Problem
 from measure.predicted import PredictedDevice
-from measure.verify import Problem
-from nltsp.nest import Nest
-from nltsp.outcome import Outcome, Source, Status, Verified
-from nltsp.target import Target
+from measure.workers.pool import Pool, WorkerSpec
+from nltsp.codegen.triton.source import IMPORTS, TritonKernel, launches
+from nltsp.cpus import available_cpus
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+from nltsp.outcome import Failure, Outcome, Source, Status, Verified
 
 _MAX_WORKERS = 8
 TIMEOUT_S = 60.0
@@ -44,7 +44,9 @@ class EstimatedDevice(PredictedDevice):
         self.batch_size = max(8, 2 * min(available_cpus(), _MAX_WORKERS))
         self._compilers = compilers(tools, target, folder)
         self._interpreters = interpreters(tools, folder, problem.size_bytes)
-        self._interpreter = Interpreter(self._interpreters, problem, folder, seed, self._timeout_s)
+        self._interpreter = InterpreterCheck(
+            self._interpreters, problem, folder, seed, self._timeout_s
+        )
         self._estimates: dict[Nest, Outcome] = {}
 
     def measure(
@@ -98,18 +100,18 @@ class EstimatedDevice(PredictedDevice):
 
 
 def compilers(tools: Tools, target: Target, folder: Path) -> Pool:
-    recipe = _recipe(tools, "Compiler", target.chip)
+    recipe = _recipe(tools, "VendorCompiler", target.chip)
     return Pool(recipe, min(available_cpus(), _MAX_WORKERS), folder)
 
 
 def interpreters(tools: Tools, folder: Path, arrays_bytes: int) -> Pool:
-    recipe = replace(_recipe(tools, "Interpreter"), environment={"TRITON_INTERPRET": "1"})
+    recipe = replace(_recipe(tools, "VendorInterpreter"), environment={"TRITON_INTERPRET": "1"})
     memory_bytes = recipe.memory_bytes + 4 * arrays_bytes
     return Pool(replace(recipe, raises=Status.RUN_ERROR, memory_bytes=memory_bytes), 1, folder)
 
 
-def _recipe(tools: Tools, handler: str, *arguments: str) -> Recipe:
-    return Recipe(
+def _recipe(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
+    return WorkerSpec(
         f"{Path(__file__).with_name('vendor.py')}:{handler}",
         (str(tools.folder), *arguments),
         Status.BUILD_ERROR,
@@ -119,6 +121,6 @@ def _recipe(tools: Tools, handler: str, *arguments: str) -> Recipe:
     )
 
 
-def _kernel(launch: Launch) -> tuple[str, tuple[str, ...], bool]:
+def _kernel(launch: TritonKernel) -> tuple[str, tuple[str, ...], bool]:
     types = [buffer.dtype for buffer in launch.arguments] + ["size"] * launch.varying
     return f"{IMPORTS}\n{launch.text}", tuple(types), bool(launch.options.get("multibuffer", True))

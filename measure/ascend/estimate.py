@@ -1,8 +1,8 @@
 """Estimate a program's time on an Ascend chip, from the work of its tiles.
 
 The time is that of a call inside a model: its arguments come from the device's memory, and only
-what its own kernels hand each other stays in the L2. `scripts/bench_estimates.py` fits `Rates` to
-public measurements, and checks them against others.
+what its own kernels hand each other stays in the L2. `scripts/bench/ascend/estimates.py` fits
+`Rates` to public measurements, and checks them against others.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
-from measure.ascend.chips import CHIPS, FRACTAL, L0C, L1, UB, Chip
-from measure.ascend.source import Launch
-from measure.ascend.work import LINE_BYTES, Copy, Pipe, Work, memory_bytes, work_of
-from measure.verify import Problem
-from nltsp.nest import touched
+from measure.ascend.work import LINE_BYTES, Copy, Pipe, TileWork, memory_bytes, work_of
+from measure.checks.verify import Problem
+from nltsp.codegen.triton.source import TritonKernel
+from nltsp.ir.chips.ascend import CHIPS, FRACTAL, L0C, L1, UB, AscendChip
+from nltsp.ir.nest import touched
 
 # Records name this, so that estimates by other formulas or rates are not compared with today's.
 VERSION = 1
@@ -68,7 +68,7 @@ RATES = Rates()
 class KernelWork:
     """`programs` share `tiles`. Each tile is `work`, in `steps` that can overlap."""
 
-    work: Work
+    work: TileWork
     programs: int
     tiles: int
     steps: int
@@ -77,7 +77,7 @@ class KernelWork:
     options: Mapping[str, object]
 
 
-def kernels_of(launches: Sequence[Launch], chip: Chip) -> list[KernelWork]:
+def kernels_of(launches: Sequence[TritonKernel], chip: AscendChip) -> list[KernelWork]:
     """A program's kernels. Each finds in the L2 its scratch, and what an earlier one has read."""
     program, found = launches[0].program, []
     cached = touched(program.body).keys() - {b.name for b in program.inputs + program.outputs}
@@ -91,12 +91,12 @@ def kernels_of(launches: Sequence[Launch], chip: Chip) -> list[KernelWork]:
     return found
 
 
-def time_us(launches: Sequence[Launch], chip: str) -> float:
+def time_us(launches: Sequence[TritonKernel], chip: str) -> float:
     kernels = kernels_of(launches, CHIPS[chip])
     return round(sum(kernel_us(kernel, CHIPS[chip]) for kernel in kernels), 4)
 
 
-def kernel_us(kernel: KernelWork, chip: Chip, rates: Rates = RATES) -> float:
+def kernel_us(kernel: KernelWork, chip: AscendChip, rates: Rates = RATES) -> float:
     """The busiest core's time or the memory's, whichever is longer, after the launch."""
     work, rounds = kernel.work, ceil(kernel.tiles / kernel.programs)
     copied = kernel.tiles * sum(copy.times * copy.size_bytes for copy in work.copies)
@@ -136,7 +136,7 @@ def _overlapped(times: Sequence[float], exposed: float) -> float:
     return max(times) + exposed * (sum(times) - max(times))
 
 
-def _memory_us(read_bytes: int, written_bytes: int, chip: Chip, rates: Rates) -> float:
+def _memory_us(read_bytes: int, written_bytes: int, chip: AscendChip, rates: Rates) -> float:
     reaching = max(written_bytes - rates.absorbed_mib * 2**20, 0)
     weighted = read_bytes / rates.read_share + reaching / rates.write_share
     return weighted / chip.memory_gb_per_s / 1e3

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from measure.arrays import Array, Tensor
-from measure.ascend.sample import Sample, sample
-from measure.ascend.source import IMPORTS, Launch
-from measure.compare import Expected, Tolerance, poison
-from measure.inputs import Kind, nudged
-from measure.pool import Failure, Pool
-from measure.verify import Problem, Reference, error_limit, fill_inputs, harder_kinds, worst
-from nltsp.outcome import Status
+from measure.ascend.sample import TileSample, sample
+from measure.checks.compare import Expected, Tolerance, poison
+from measure.checks.inputs import InputKind, nudged
+from measure.checks.verify import Problem, Reference, error_limit, fill_inputs, harder_kinds, worst
+from measure.workers.pool import Pool
+from nltsp.codegen.triton.source import IMPORTS, TritonKernel
+from nltsp.outcome import Failure, Status
+from nltsp.runtime.arrays import Array, Tensor
 
 _CHECKED_ROWS = 256
 
 
-class Interpreter:
+class InterpreterCheck:
     """It holds bfloat16 as integers and multiplies those, so it runs a float32 twin instead."""
 
     def __init__(
@@ -28,14 +28,14 @@ class Interpreter:
         self._seed, self._timeout_s = seed, timeout_s
         self._typical: list[float] = []
 
-    def check(self, launches: list[Launch], steps: int) -> float | Failure:
+    def check(self, launches: list[TritonKernel], steps: int) -> float | Failure:
         """The error on noise, over all tiles or over as many as about `steps` steps allow.
 
         A varying size is also tried short of its bound, where it ends inside a tile. The harder
         kinds of input share as many steps again.
         """
         problem, errors = self._problem, list[float]()
-        first = Kind.POSITIVE if problem.positive else Kind.NOISE
+        first = InputKind.POSITIVE if problem.positive else InputKind.NOISE
         bound = problem.outputs[0].shape[0] if launches[-1].varying else 0
         sizes = sorted({bound, max(bound - 5, 1)}) if bound else [0]
         harder = harder_kinds(problem, first)
@@ -50,7 +50,12 @@ class Interpreter:
         return max(errors)
 
     def _run(
-        self, launches: list[Launch], part: Sample | None, size: int, kind: Kind, is_first: bool
+        self,
+        launches: list[TritonKernel],
+        part: TileSample | None,
+        size: int,
+        kind: InputKind,
+        is_first: bool,
     ) -> float | Failure:
         problem = self._problem
         tensors = {b.name: Tensor.of(b) for launch in launches for b in launch.arguments}
@@ -93,7 +98,7 @@ class Interpreter:
 
 
 def _compared(
-    problem: Problem, outputs: list[Array], part: Sample | None, size: int | None
+    problem: Problem, outputs: list[Array], part: TileSample | None, size: int | None
 ) -> tuple[list[Array], Callable[[Reference, list[Array]], list[Expected]]]:
     """What has been written of the outputs, and a function that gives the same of a reference."""
     if part is None and size is None:
@@ -114,7 +119,7 @@ def _compared(
     ]
 
 
-def twin_source(launches: Iterable[Launch], *dtypes: str) -> str:
+def twin_source(launches: Iterable[TritonKernel], *dtypes: str) -> str:
     """The module of these kernels, with float32 in the place of `dtypes`."""
     source = "\n\n".join([IMPORTS, *(launch.text for launch in launches)])
     for dtype in dtypes:

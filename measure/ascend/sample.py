@@ -9,26 +9,25 @@ from math import prod
 
 import numpy as np
 
-from measure.arrays import Array
-from measure.ascend.blocks import BLOCK_KINDS
-from measure.ascend.source import Launch
-from nltsp.index import Factor, Index, Number
-from nltsp.nest import For, adjacent, stores
-from nltsp.tree import Kind
-from nltsp.value import Load, loads
+from nltsp.codegen.triton.blocks import BLOCK_KINDS
+from nltsp.codegen.triton.source import TritonKernel
+from nltsp.ir.expression import Load, loads
+from nltsp.ir.index import Factor, Index, Number
+from nltsp.ir.nest import For, LoopKind, adjacent, stores
+from nltsp.runtime.arrays import Array
 
 _CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
-class Sample:
+class TileSample:
     """The tiles to run of each launch, and the addresses in the output that must then be right."""
 
     tiles: list[list[int]]
     written: Array
 
 
-def sample(launches: Sequence[Launch], steps: int) -> Sample | None:
+def sample(launches: Sequence[TritonKernel], steps: int) -> TileSample | None:
     """The first and last tiles of the last kernel, and those that they depend on. None for all.
 
     `steps` is about how many steps on a small block there is time for.
@@ -50,7 +49,7 @@ def sample(launches: Sequence[Launch], steps: int) -> Sample | None:
         for index in (result.write.address, *_inside(result.write))
     )
     inside = np.all([np.broadcast_to(margin, addresses.shape) >= 0 for margin in margins], axis=0)
-    return Sample(tiles, addresses[inside])
+    return TileSample(tiles, addresses[inside])
 
 
 def _inside(access: Load) -> list[Index]:
@@ -58,7 +57,7 @@ def _inside(access: Load) -> list[Index]:
     return [size - 1 - at for at, size in zip(access.index, access.buffer.shape, strict=True)]
 
 
-def steps_of(launch: Launch) -> int:
+def steps_of(launch: TritonKernel) -> int:
     """What a tile costs the interpreter: more with each statement, and with a large block."""
     found = list(stores(launch.region))
     path = found[-1][0]
@@ -67,9 +66,9 @@ def steps_of(launch: Launch) -> int:
     return launch.steps * (1 + largest // 8192) * (1 + len(found) // 6)
 
 
-def _values(launch: Launch, path: tuple[For, ...], index: Index, tiles: Array) -> Array:
+def _values(launch: TritonKernel, path: tuple[For, ...], index: Index, tiles: Array) -> Array:
     """[tiles, iterations]: an index over the statement's loops within each tile."""
-    outer = adjacent(launch.region, Kind.PARALLEL)[0]
+    outer = adjacent(launch.region, LoopKind.PARALLEL)[0]
     inner = path[len(outer) :]
     place = np.unravel_index(tiles, [int(loop.extent) for loop in outer]) if outer else ()
     grid = np.indices([int(loop.extent) for loop in inner]).reshape(
@@ -81,21 +80,21 @@ def _values(launch: Launch, path: tuple[For, ...], index: Index, tiles: Array) -
 
 
 def _mark_reads(
-    launch: Launch, tiles: list[int], earlier: list[Launch], needed: dict[str, Array]
+    launch: TritonKernel, tiles: list[int], earlier: list[TritonKernel], needed: dict[str, Array]
 ) -> None:
     made = {list(stores(each.region))[-1][1].write.buffer.name for each in earlier}
     for path, store in stores(launch.region):
         for load in (load for load in loads(store.value) if load.buffer.name in made):
             marks = needed.setdefault(load.buffer.name, np.zeros(int(load.buffer.size), bool))
             moving = tuple(
-                f for f in path if f.kind is Kind.PARALLEL or f.var in load.address.names
+                f for f in path if f.kind is LoopKind.PARALLEL or f.var in load.address.names
             )
             for tile in tiles:
                 addresses = _values(launch, moving, load.address, np.array([tile]))
                 marks[addresses.clip(0, len(marks) - 1)] = True
 
 
-def _writers(launch: Launch, needed: dict[str, Array]) -> list[int]:
+def _writers(launch: TritonKernel, needed: dict[str, Array]) -> list[int]:
     """The tiles that write anything needed."""
     path, store = list(stores(launch.region))[-1]
     if (marks := needed.get(store.write.buffer.name)) is None:

@@ -36,7 +36,7 @@ class ToolError(Exception):
     """A vendor tool failed for a reason other than the kernel's size."""
 
 
-class Compiler:
+class VendorCompiler:
     """Scratch files go into the current directory, so workers must not share one."""
 
     def __init__(self, tools: str, chip: str) -> None:
@@ -60,7 +60,7 @@ class Compiler:
         return _overflow(self._tools, linalg, self._chip, multibuffer)
 
 
-class Interpreter:
+class VendorInterpreter:
     """Its worker must be started with TRITON_INTERPRET=1."""
 
     def __init__(self, tools: str) -> None:

@@ -12,18 +12,15 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import ceil, gcd, log2, prod
 
-from measure.ascend.blocks import BLOCK_KINDS, cube_dtype, is_hoisted, stride
-from measure.ascend.chips import FRACTAL, VECTOR_CORES_PER_CUBE
-from measure.ascend.functions import LOGIC, without_logic
-from nltsp.index import Index
-from nltsp.nest import For, Nest, Node, Store, stores
-from nltsp.tree import Kind
-from nltsp.value import (
+from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_hoisted, stride
+from nltsp.codegen.triton.functions import LOGIC, without_logic
+from nltsp.ir.chips.ascend import FRACTAL, VECTOR_CORES_PER_CUBE
+from nltsp.ir.expression import (
     ITEM_BYTES,
     Apply,
-    Choice,
+    IndexValue,
     Load,
-    Position,
+    Select,
     Value,
     loads,
     names,
@@ -31,6 +28,8 @@ from nltsp.value import (
     substitute,
     uncast,
 )
+from nltsp.ir.index import Index
+from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
 
 LINE_BYTES = 512
 # A row of a block starts at a multiple of this on the chip.
@@ -98,7 +97,7 @@ class Copy:
 
 
 @dataclass
-class Work:
+class TileWork:
     """Of one core. `handoffs` counts the turns between the cube and the vector cores.
 
     The copies in `once` come before the first tile, and serve them all.
@@ -113,7 +112,7 @@ class Work:
     handoffs: int = 0
 
 
-def work_of(region: tuple[Node, ...], program: Nest) -> Work:
+def work_of(region: tuple[Node, ...], program: Nest) -> TileWork:
     counter = _Counter(region, program)
     for path, store in stores(region):
         counter.statement(path, store)
@@ -122,8 +121,8 @@ def work_of(region: tuple[Node, ...], program: Nest) -> Work:
 
 class _Counter:
     def __init__(self, region: tuple[Node, ...], program: Nest) -> None:
-        self.work, self._region, self._program = Work(), region, program
-        self._on_cube = any(f.kind is Kind.TENSOR for path, _ in stores(region) for f in path)
+        self.work, self._region, self._program = TileWork(), region, program
+        self._on_cube = any(f.kind is LoopKind.TENSOR for path, _ in stores(region) for f in path)
         self._sharing = VECTOR_CORES_PER_CUBE if self._on_cube else 1
         self._in_accumulators, self._done = set[str](), set[tuple[Value, ...]]()
         self._block: list[For] = []
@@ -131,9 +130,9 @@ class _Counter:
 
     def statement(self, path: tuple[For, ...], store: Store) -> None:
         self._block = [loop for loop in path if loop.kind in BLOCK_KINDS]
-        self._steps = [loop for loop in path if loop.kind is Kind.SERIAL]
+        self._steps = [loop for loop in path if loop.kind is LoopKind.SERIAL]
         write, value = store.write, store.value
-        if store.combine and self._block and self._block[0].kind is Kind.TENSOR:
+        if store.combine and self._block and self._block[0].kind is LoopKind.TENSOR:
             self._product(store)
         elif write.buffer.scope == "shared":
             self._operand(store)
@@ -198,9 +197,9 @@ class _Counter:
                 self._copy(Pipe.VECTOR_LOAD, value, guards)
                 steps = [step for loop in self._block if (step := stride(value, loop))]
                 self._instructions(*_TRANSPOSING, names(value), steps != sorted(steps)[::-1])
-            case Position():
+            case IndexValue():
                 self._instructions(3, 3, names(value))
-            case Choice():
+            case Select():
                 self._value(value.then, guards + value.guards)
                 self._value(value.otherwise, guards)
                 # Padding fills the block before the load. Any other choice is a selection.

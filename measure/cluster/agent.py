@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from measure.cluster.hardware import Hardware, Wish, survey
+from measure.cluster.hardware import NodeHardware, Wish, survey
 from measure.cluster.workshops import (
     AcceleratorTiming,
     CpuBuilding,
     CpuTiming,
     GpuBuilding,
     Order,
-    Workshop,
+    Worker,
 )
 from measure.cpu.workers import Builders
-from measure.gpu.compilers import Compiler, CompilerMissingError
-from measure.scratch import scratch_folder
+from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
+from nltsp.scratch import scratch_folder
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Lease:
     device: str = ""
 
 
-class Agent:
+class NodeAgent:
     """An actor that holds no resources, so that its workers stay warm while others use the node.
 
     Its methods run in threads. A workshop has only one at a time, for Ray leases a device once.
@@ -39,10 +39,10 @@ class Agent:
 
     def __init__(self) -> None:
         self._leases: dict[str, _Lease] = {}
-        self._workshops: dict[str, Workshop] = {}
+        self._workshops: dict[str, Worker] = {}
         self._kept = ExitStack()
 
-    def survey(self, wish: Wish, count: int) -> Hardware:
+    def survey(self, wish: Wish, count: int) -> NodeHardware:
         self._hardware = survey(wish, count)
         return self._hardware
 
@@ -53,7 +53,7 @@ class Agent:
         self._folder = self._kept.enter_context(scratch_folder())
         try:
             return order.target.kind != "ascend" and bool(
-                order.target.kind == "cpu" or Compiler.find(order.target.chip, links=True)
+                order.target.kind == "cpu" or GpuCompiler.find(order.target.chip, links=True)
             )
         except CompilerMissingError:
             return False
@@ -82,7 +82,7 @@ class Agent:
             workshops[device] = self._kept.enter_context(closing(workshop))
         return getattr(workshops[device], method)(*arguments)
 
-    def workshop(self, order: Order, folder: Path, device: str) -> Workshop:
+    def workshop(self, order: Order, folder: Path, device: str) -> Worker:
         if device:
             assert self._hardware.devices
             return AcceleratorTiming(order, folder, self._hardware.devices, device)

@@ -4,32 +4,36 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from measure.cluster.farm import Farm, Work
+from measure.cluster.farm import Dispatcher, WorkItem
 from measure.cpu.device import CpuDevice
-from measure.cpu.interface import Interface
 from measure.device import PeerTimes
-from measure.pool import Failure
-from measure.remote_device import closing_seconds
-from nltsp.outcome import Outcome, Source
-from nltsp.program import Program
-from nltsp.target import Target
+from measure.workers.remote_device import closing_seconds
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
+from nltsp.outcome import Failure, Outcome, Source
+from nltsp.runtime.cpu.interface import Interface
 
 _MIN_BATCH, _MAX_BATCH = 12, 512
 _KEPT_PARCELS = 64
 
 
-class FarmDevice:
+class ClusterDevice:
     """It measures the problem of this `number`. Finalists meet on one device."""
 
     may_abandon = False
 
     def __init__(
-        self, farm: Farm, number: int, target: Target, source: Source, close: Callable[[], None]
+        self,
+        farm: Dispatcher,
+        number: int,
+        target: Target,
+        source: Source,
+        close: Callable[[], None],
     ) -> None:
         self._farm, self._number, self._target = farm, number, target
         self.source, self.close = source, close
-        self._under_way: dict[Program, Work] = {}
-        self._fastest: dict[Program, Work] = {}
+        self._under_way: dict[Program, WorkItem] = {}
+        self._fastest: dict[Program, WorkItem] = {}
 
     @property
     def batch_size(self) -> int:
@@ -42,9 +46,9 @@ class FarmDevice:
     def measure(
         self, programs: Sequence[Program], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
-        before, self._under_way, positions = self._under_way, {}, dict[Work, int]()
+        before, self._under_way, positions = self._under_way, {}, dict[WorkItem, int]()
         for at, program in enumerate(programs):
-            work = before.pop(program, None) or Work(self._number, program)
+            work = before.pop(program, None) or WorkItem(self._number, program)
             self._under_way[program], positions[work] = work, at
         self._farm.withdraw(before.values())
         if best_us:
@@ -62,7 +66,9 @@ class FarmDevice:
         found: PeerTimes | None = self._errand("peer_us", operators)
         return found
 
-    def _outcomes(self, waiting: dict[Work, int], deadline: float) -> Iterator[tuple[int, Outcome]]:
+    def _outcomes(
+        self, waiting: dict[WorkItem, int], deadline: float
+    ) -> Iterator[tuple[int, Outcome]]:
         while waiting and (done := self._farm.wait(waiting, self._patience(deadline))):
             for work in done:
                 assert work.program is not None
@@ -79,7 +85,7 @@ class FarmDevice:
         """The first time is waited for past any deadline but 0: a queue can outlast a budget."""
         return deadline if deadline == 0 or self._number in self._farm.best_us else math.inf
 
-    def _keep(self, program: Program, work: Work) -> None:
+    def _keep(self, program: Program, work: WorkItem) -> None:
         self._fastest[program] = work
         if len(self._fastest) > 2 * _KEPT_PARCELS:
             ranked = sorted(self._fastest.items(), key=lambda item: item[1].result.latency_us)
@@ -90,12 +96,12 @@ class FarmDevice:
 
     def _errand(self, method: str, *arguments: Any) -> Any:
         self.measure([], None, 0)
-        self._farm.submit([work := Work(self._number, method=method, arguments=arguments)])
+        self._farm.submit([work := WorkItem(self._number, method=method, arguments=arguments)])
         self._farm.wait([work], math.inf)
         return work.result
 
 
-class CpuFarmDevice(FarmDevice):
+class CpuClusterDevice(ClusterDevice):
     _winner: tuple[bytes, Interface]
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:

@@ -12,10 +12,9 @@ from typing import Any, Protocol
 
 from measure.cluster.hardware import own_cores
 from measure.cluster.turns import Claim, Turns
-from measure.pool import Failure
 from nltsp.errors import TuningError
-from nltsp.outcome import Status
-from nltsp.program import Program
+from nltsp.ir.program import Program
+from nltsp.outcome import Failure, Status
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +33,11 @@ _BUILD, _MEASURE, _ERRAND = "build", "measure", "errand"
 Call = Callable[..., Any]
 
 
-class StationLostError(Exception):
+class SlotLostError(Exception):
     """Its node or its agent has gone. A station that cannot work raises `TuningError` instead."""
 
 
-class Station(Protocol):
+class DeviceSlot(Protocol):
     """It `builds` so many programs at once, or `times` them, or both. It runs on `cores`."""
 
     name: str
@@ -55,7 +54,7 @@ class Station(Protocol):
 
 
 @dataclass(eq=False)
-class Work:
+class WorkItem:
     """A trial of a `program`, or else one call of a `method`. It `is_done` once it has a result."""
 
     number: int
@@ -70,16 +69,20 @@ class Work:
     failed_on: set[object] = field(default_factory=set)
 
 
-class Farm:
+class Dispatcher:
     """The caller's own thread counts as a load on this machine, unless it waits here."""
 
     def __init__(self) -> None:
         self.best_us: dict[int, float] = {}
-        self._stations: list[Station] = []
-        self._asked_at: dict[Station, float] = {}
+        self._stations: list[DeviceSlot] = []
+        self._asked_at: dict[DeviceSlot, float] = {}
         # The names of stations that could not work, and the stations that have started.
-        self._faulty, self._started = set[str](), set[Station]()
-        self._unbuilt, self._built, self._errands = deque[Work](), deque[Work](), deque[Work]()
+        self._faulty, self._started = set[str](), set[DeviceSlot]()
+        self._unbuilt, self._built, self._errands = (
+            deque[WorkItem](),
+            deque[WorkItem](),
+            deque[WorkItem](),
+        )
         lock = threading.RLock()
         self._queued, self._finished = threading.Condition(lock), threading.Condition(lock)
         self._turns, self._own = Turns(), Claim(own_cores())
@@ -95,12 +98,12 @@ class Farm:
             timing = sum(station.times for station in self._stations)
             return timing + min(sum(station.builds for station in self._stations), 8 * timing)
 
-    def add(self, station: Station, on_loss: Callable[[str], None]) -> None:
+    def add(self, station: DeviceSlot, on_loss: Callable[[str], None]) -> None:
         with self._queued:
             self._stations.append(station)
         threading.Thread(target=self._serve, args=(station, on_loss), daemon=True).start()
 
-    def submit(self, works: Iterable[Work]) -> None:
+    def submit(self, works: Iterable[WorkItem]) -> None:
         with self._queued:
             self._served_at = time.monotonic() if self._is_idle() else self._served_at
             for work in works:
@@ -108,7 +111,7 @@ class Farm:
                 self._queue_of(work).append(work)
             self._queued.notify_all()
 
-    def withdraw(self, works: Iterable[Work]) -> None:
+    def withdraw(self, works: Iterable[WorkItem]) -> None:
         with self._queued:
             for work in works:
                 work.is_wanted = False
@@ -117,7 +120,7 @@ class Farm:
                 queue.clear()
                 queue.extend(wanted)
 
-    def wait(self, works: Iterable[Work], deadline: float) -> list[Work]:
+    def wait(self, works: Iterable[WorkItem], deadline: float) -> list[WorkItem]:
         """Those that are done, as soon as any is. None, if the deadline comes first."""
         if done := [work for work in works if work.is_done]:
             return done
@@ -157,7 +160,7 @@ class Farm:
             self._has_told = True
             logger.warning("Waiting for the cluster to free a node. See `ray status`.")
 
-    def _serve(self, station: Station, on_loss: Callable[[str], None]) -> None:
+    def _serve(self, station: DeviceSlot, on_loss: Callable[[str], None]) -> None:
         slice_s, linger_s = _NODE_S if station.builds else _DEVICE_S
         try:
             is_busy = True
@@ -181,19 +184,19 @@ class Farm:
                 self._stations.remove(station)
                 self._started.discard(station)
                 self._asked_at.pop(station, None)
-                if not isinstance(error, StationLostError):
+                if not isinstance(error, SlotLostError):
                     self._faulty.add(station.name)
                     self._fault = f"{station.name}: {error}"
                 self._queued.notify_all()
             if not self._ended:
                 on_loss(str(error))
 
-    def _await_work(self, station: Station, seconds: float | None) -> bool:
+    def _await_work(self, station: DeviceSlot, seconds: float | None) -> bool:
         with self._queued:
             self._queued.wait_for(lambda: self._ended or self._next(station)[1], seconds)
             return bool(self._next(station)[1]) and not self._ended
 
-    def _next(self, station: Station) -> tuple[str, deque[Work]]:
+    def _next(self, station: DeviceSlot) -> tuple[str, deque[WorkItem]]:
         if station.times and (self._errands or self._built):
             return (_ERRAND, self._errands) if self._errands else (_MEASURE, self._built)
         if station.builds:
@@ -203,11 +206,11 @@ class Farm:
         is_helped = any(each.builds and each not in blocked for each in self._stations)
         return _MEASURE, deque() if is_helped else self._unbuilt
 
-    def _blocked(self) -> set[Station]:
+    def _blocked(self) -> set[DeviceSlot]:
         long_ago = time.monotonic() - _BLOCKED_S
         return {each for each, at in self._asked_at.items() if each.builds and at < long_ago}
 
-    def _take(self, station: Station) -> tuple[str, list[Work]]:
+    def _take(self, station: DeviceSlot) -> tuple[str, list[WorkItem]]:
         """A fair share of one problem's programs. One that was on a lost station goes alone."""
         job, queue = self._next(station)
         peers = sum(bool(s.builds) if job == _BUILD else s.times for s in self._stations)
@@ -220,7 +223,7 @@ class Farm:
             works.append(queue.popleft())
         return job, works
 
-    def _work(self, station: Station, call: Call) -> None:
+    def _work(self, station: DeviceSlot, call: Call) -> None:
         with self._queued:
             job, works = self._take(station)
             self._held += 1
@@ -236,7 +239,7 @@ class Farm:
             with self._queued:
                 self._held -= 1
 
-    def _results(self, call: Call, job: str, works: list[Work]) -> list[Any]:
+    def _results(self, call: Call, job: str, works: list[WorkItem]) -> list[Any]:
         first, programs, start = works[0], [work.program for work in works], time.monotonic()
         if job == _ERRAND:
             return [call(first.method, first.number, *first.arguments)]
@@ -247,7 +250,7 @@ class Farm:
         self._trial_s = (time.monotonic() - start) / len(works)
         return results
 
-    def _finish(self, job: str, works: list[Work], results: list[Any]) -> None:
+    def _finish(self, job: str, works: list[WorkItem], results: list[Any]) -> None:
         with self._queued:
             for work, result in zip(works, results, strict=True):
                 if job == _BUILD and not isinstance(result, Failure):
@@ -263,7 +266,7 @@ class Farm:
                 work.result, work.is_done = result, True
             self._finished.notify_all()
 
-    def _give_back(self, works: list[Work], station: Station, error: Exception) -> None:
+    def _give_back(self, works: list[WorkItem], station: DeviceSlot, error: Exception) -> None:
         with self._queued:
             for work in reversed(works):
                 work.failed_on.add(station.node)
@@ -279,7 +282,7 @@ class Farm:
                     work.result, work.is_done = Failure(Status.RUN_ERROR, reason), True
             self._finished.notify_all()
 
-    def _queue_of(self, work: Work) -> deque[Work]:
+    def _queue_of(self, work: WorkItem) -> deque[WorkItem]:
         return self._errands if work.method else self._built if work.parcel else self._unbuilt
 
     def _is_idle(self) -> bool:

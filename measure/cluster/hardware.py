@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from measure.accelerators import target_of
-from measure.carried import carry_code
-from measure.cpu.chips import cpu_target, is_here, system_file
-from measure.discovery import Devices
-from measure.routes import ROUTES
-from measure.scratch import scratch_folder
+from measure.workers.carried import carry_code
+from measure.workers.discovery import Devices
+from measure.workers.routes import ROUTES
 from nltsp.errors import InputError
-from nltsp.target import Target
+from nltsp.ir.chips.cpu import cpu_target, is_here, system_file
+from nltsp.ir.target import Target
+from nltsp.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Hardware:
+class NodeHardware:
     """One node's. It has `count` devices of the `target`, or else a `reason` why none.
 
     `cores` name its CPUs in a way that tells two nodes on one machine from two machines.
@@ -57,9 +57,9 @@ def own_cores() -> frozenset[str]:
     return frozenset(f"{machine}/{cpu}" for cpu in cpus)
 
 
-def survey(wish: Wish, count: int) -> Hardware:
+def survey(wish: Wish, count: int) -> NodeHardware:
     """Of this node, to which Ray gives `count` CPUs, GPUs or NPUs, as the wish is for."""
-    bare = Hardware(socket.gethostname(), release(), platform.machine(), own_cores())
+    bare = NodeHardware(socket.gethostname(), release(), platform.machine(), own_cores())
     try:
         if not count:
             raise InputError(f"Ray gives it no {resource_of(wish.kind)}.")
@@ -87,9 +87,9 @@ def described(target: Target) -> str:
     return f"{target}, {target.device}" + f", {target.cores} cores" * (target.kind == "cpu")
 
 
-def chosen_group(nodes: Sequence[Hardware], wish: Wish, chip: str | None) -> Hardware | str:
+def chosen_group(nodes: Sequence[NodeHardware], wish: Wish, chip: str | None) -> NodeHardware | str:
     """A node of the group that is like this machine, or else of the largest. Or why none."""
-    sizes, first = Counter[Target](), dict[Target, Hardware]()
+    sizes, first = Counter[Target](), dict[Target, NodeHardware]()
     for node in nodes:
         if node.target:
             like = next((t for t in first if t.identity == node.target.identity), node.target)

@@ -8,8 +8,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from measure.cluster import rays
-from measure.cluster.farm import PATIENCE_S, StationLostError
-from measure.cluster.hardware import Hardware, Wish, release, resource_of
+from measure.cluster.farm import PATIENCE_S, SlotLostError
+from measure.cluster.hardware import NodeHardware, Wish, release, resource_of
 from nltsp.errors import TuningError
 
 logger = logging.getLogger(__name__)
@@ -20,13 +20,13 @@ _STRAGGLING_S, _SURVEY_S = 20.0, 360.0
 _CLEAR_S = 2.0
 
 
-class Node:
+class ClusterNode:
     """`hardware` is known once its agent has started, unless it `is_unheard`: lost before that."""
 
     def __init__(self, wish: Wish, agent: type, key: str, name: str, has: Mapping[str, float]):
         self.name, self.cpus = name, has.get("CPU", 0)
         count = int(has.get(resource_of(wish.kind), 0))
-        self.hardware, self.lost, self.is_unheard = Future[Hardware](), "", False
+        self.hardware, self.lost, self.is_unheard = Future[NodeHardware](), "", False
         self.remote = rays.Remote(agent, key, threads=8 + 4 * count)
         threading.Thread(target=self._survey, args=(wish, count), daemon=True).start()
 
@@ -35,7 +35,7 @@ class Node:
         self.remote.end()
 
     def clear(self) -> None:
-        with suppress(StationLostError, TuningError):
+        with suppress(SlotLostError, TuningError):
             self.remote.call("clear", seconds=_CLEAR_S)
         self.remote.end()
         self.remote.settle()
@@ -46,10 +46,10 @@ class Node:
             if found.release != release():
                 raise TuningError(f"it has {found.release}. Install {release()} there.")
             self.hardware.set_result(found)
-        except (StationLostError, TuningError) as error:
-            self.is_unheard = isinstance(error, StationLostError)
+        except (SlotLostError, TuningError) as error:
+            self.is_unheard = isinstance(error, SlotLostError)
             self.lose(str(error))
-            self.hardware.set_result(Hardware(self.name, "", "", frozenset(), reason=self.lost))
+            self.hardware.set_result(NodeHardware(self.name, "", "", frozenset(), reason=self.lost))
 
 
 class Nodes:
@@ -57,11 +57,11 @@ class Nodes:
 
     def __init__(self, wish: Wish, agent: type) -> None:
         self._wish, self._agent = wish, agent
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, ClusterNode] = {}
         self._retries: dict[str, tuple[float, float]] = {}
         self._is_closed, self._lock = False, threading.Lock()
 
-    def look(self) -> dict[str, Node]:
+    def look(self) -> dict[str, ClusterNode]:
         """By Ray's id. A new node gets an agent, and so, after a pause, does one that lost its."""
         alive, now = rays.nodes(), time.monotonic()
         with self._lock:
@@ -78,13 +78,13 @@ class Nodes:
             for key, (name, has) in alive.items():
                 is_useful = has.get("CPU") or has.get(resource_of(self._wish.kind))
                 if key not in self._nodes and is_useful and now >= self._retries.get(key, (0,))[0]:
-                    with suppress(StationLostError, TuningError):
-                        self._nodes[key] = Node(self._wish, self._agent, key, name, has)
+                    with suppress(SlotLostError, TuningError):
+                        self._nodes[key] = ClusterNode(self._wish, self._agent, key, name, has)
             return dict(self._nodes)
 
-    def survey(self, will_do: Callable[[list[Hardware]], bool]) -> list[Hardware]:
+    def survey(self, will_do: Callable[[list[NodeHardware]], bool]) -> list[NodeHardware]:
         """What they have. While that will not do, an unheard node is awaited, or its successor."""
-        start, asked = time.monotonic(), dict[str, Node]()
+        start, asked = time.monotonic(), dict[str, ClusterNode]()
         while True:
             waited_s = time.monotonic() - start
             if is_patient := waited_s < PATIENCE_S:

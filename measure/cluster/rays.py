@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from unittest import mock
 from urllib.parse import urlsplit
 
-from measure.cluster.farm import Call, StationLostError
+from measure.cluster.farm import Call, SlotLostError
 from nltsp.errors import InputError, NltspError, TuningError
 
 try:
@@ -169,7 +169,7 @@ def nodes() -> dict[str, tuple[str, Mapping[str, float]]]:
 
 
 class Remote:
-    """An `Agent` on one node. Its calls raise `StationLostError` once it or the node has gone."""
+    """An `Agent` on one node. Its calls raise `SlotLostError` once it or the node has gone."""
 
     def __init__(self, agent: type, node: str, threads: int) -> None:
         self._here = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -185,7 +185,7 @@ class Remote:
             end = seconds and time.monotonic() + seconds
             while not wait([answer], _POLL_S).done:
                 if self.is_ended or (end and time.monotonic() > end):
-                    raise StationLostError("it does not answer")
+                    raise SlotLostError("it does not answer")
             return answer.result()
 
     @contextmanager
@@ -206,16 +206,16 @@ class Remote:
             packed = pickle.dumps(arguments)  # Ray's own picklers ask Python about each object.
             result = None if ended.done() else self.call("call", token, packed)
             if ended.done():
-                raise StationLostError("its lease ended")
+                raise SlotLostError("its lease ended")
             return result
 
         try:
             while not self.call("granted", token, _POLL_S):
                 if ended.done() or is_over():
-                    raise StationLostError("its lease ended")
+                    raise SlotLostError("its lease ended")
             yield call
         finally:
-            with suppress(StationLostError, TuningError), _translated():
+            with suppress(SlotLostError, TuningError), _translated():
                 self._submit(self._actor.release, token)
 
     def end(self) -> None:
@@ -234,7 +234,7 @@ class Remote:
     def _submit(self, function: Any, *arguments: Any) -> Future[Any]:
         with self._lock:
             if self.is_ended:
-                raise StationLostError("it has left")
+                raise SlotLostError("it has left")
             self._pending = {each for each in self._pending if not each.done()}
             self._pending.add(sent := Future[None]())
         try:
@@ -250,7 +250,7 @@ class Remote:
 def _translated() -> Iterator[None]:
     try:
         yield
-    except StationLostError:
+    except SlotLostError:
         raise
     except ray.exceptions.RayTaskError as error:
         cause = error.cause
@@ -261,9 +261,9 @@ def _translated() -> Iterator[None]:
         if "raised in its creation task" in str(error):
             raise TuningError(f"nltsp cannot start there ({_gist(error)})") from error
         if isinstance(error, ray.exceptions.RayActorError):
-            raise StationLostError("its agent has gone") from error
+            raise SlotLostError("its agent has gone") from error
         has_left = isinstance(error, ray.exceptions.ActorUnschedulableError)
-        raise StationLostError("it has left" if has_left else _gist(error)) from error
+        raise SlotLostError("it has left" if has_left else _gist(error)) from error
 
 
 def _lease_task() -> Any:

@@ -13,18 +13,18 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from measure.accelerators import named_target
+from measure.checks.verify import Problem
 from measure.cluster import rays
-from measure.cluster.agent import Agent
-from measure.cluster.device import CpuFarmDevice, FarmDevice
-from measure.cluster.farm import Call, Farm, StationLostError
-from measure.cluster.hardware import Hardware, Wish, chosen_group, described, resource_of
-from measure.cluster.nodes import LOOK_S, Node, Nodes
+from measure.cluster.agent import NodeAgent
+from measure.cluster.device import ClusterDevice, CpuClusterDevice
+from measure.cluster.farm import Call, Dispatcher, SlotLostError
+from measure.cluster.hardware import NodeHardware, Wish, chosen_group, described, resource_of
+from measure.cluster.nodes import LOOK_S, ClusterNode, Nodes
 from measure.cluster.workshops import Order
-from measure.cpu.chips import CHIPS
 from measure.cpu.workers import MAX_BUILDERS
-from measure.remote import MAX_COMPILERS
-from measure.verify import Problem
+from measure.workers.remote import MAX_COMPILERS
 from nltsp.errors import InputError, TuningError, unknown
+from nltsp.ir.chips.cpu import CHIPS
 from nltsp.outcome import Source
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ _LEAVE_S = 4.0
 
 
 @contextmanager
-def open_cluster(address: object, wish: Wish, agent: type = Agent) -> Iterator[Cluster]:
+def open_cluster(address: object, wish: Wish, agent: type = NodeAgent) -> Iterator[Cluster]:
     address = _checked(address)
     if wish.kind == "cpu" and wish.chip and wish.chip not in CHIPS:
         raise unknown("CPU chip", wish.chip, CHIPS)
@@ -69,27 +69,27 @@ class _Station:
     builds: int
     times: bool
     cores: frozenset[str]
-    node: Node
+    node: ClusterNode
     resource: str
-    bench: _Bench
+    bench: _ClusterDevices
 
     def hold(self) -> AbstractContextManager[Call]:
         amount = 1 if self.resource != "CPU" else self.node.cpus if self.times else self.builds
         return self.node.remote.leased(self.resource, amount, lambda: self.bench.is_over)
 
 
-class _Bench:
-    def __init__(self, order: Order, like: Hardware) -> None:
-        self.farm, self.is_over = Farm(), False
-        self._order, self._like, self._nodes = order, like, set[Node]()
+class _ClusterDevices:
+    def __init__(self, order: Order, like: NodeHardware) -> None:
+        self.farm, self.is_over = Dispatcher(), False
+        self._order, self._like, self._nodes = order, like, set[ClusterNode]()
 
-    def device(self, number: int) -> FarmDevice:
+    def device(self, number: int) -> ClusterDevice:
         target, devices = self._order.target, self._like.devices
-        kind = CpuFarmDevice if target.kind == "cpu" else FarmDevice
+        kind = CpuClusterDevice if target.kind == "cpu" else ClusterDevice
         source = devices.source if devices else Source.MEASURED
         return kind(self.farm, number, target, source, self.close)
 
-    def employ(self, node: Node) -> None:
+    def employ(self, node: ClusterNode) -> None:
         if node not in self._nodes and node.hardware.done() and not node.lost:
             self._nodes = {each for each in self._nodes if not each.lost} | {node}
             threading.Thread(target=self._add_stations, args=(node,), daemon=True).start()
@@ -98,12 +98,12 @@ class _Bench:
         self.is_over = True
         self.farm.end()
 
-    def _add_stations(self, node: Node) -> None:
+    def _add_stations(self, node: ClusterNode) -> None:
         target, hardware = self._order.target, node.hardware.result()
         times = bool(hardware.target and hardware.target.identity == target.identity)
         try:
             can_build = node.remote.call("take", self._order, times)
-        except (StationLostError, TuningError) as error:
+        except (SlotLostError, TuningError) as error:
             node.lose(str(error))
             return
         on_cpu = target.kind == "cpu"
@@ -126,13 +126,13 @@ class Cluster:
 
     def __init__(self, wish: Wish, agent: type) -> None:
         self._wish, self._nodes = wish, Nodes(wish, agent)
-        self._bench: _Bench | None = None
+        self._bench: _ClusterDevices | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def choose_group(self, chip: str | None, address: str) -> None:
         choose = functools.partial(chosen_group, wish=self._wish, chip=chip)
-        found = self._nodes.survey(lambda so_far: isinstance(choose(so_far), Hardware))
+        found = self._nodes.survey(lambda so_far: isinstance(choose(so_far), NodeHardware))
         if isinstance(like := choose(found), str):
             raise InputError(f"the cluster at {address} is of no use: {like}")
         assert like.target
@@ -157,9 +157,9 @@ class Cluster:
         seed: int,
         timeout_s: float | None,
         cold_bytes: int = 0,
-    ) -> _Bench:
+    ) -> _ClusterDevices:
         order = Order(problems, self.target, seed, timeout_s, cold_bytes)
-        self._bench = bench = _Bench(order, self._like)
+        self._bench = bench = _ClusterDevices(order, self._like)
         self._employ()
         return bench
 

@@ -7,23 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from measure.carried import carry_code
+from measure.checks.verify import Problem
 from measure.cpu.device import CpuDevice
-from measure.cpu.interface import Interface
-from measure.cpu.run import Built
+from measure.cpu.run import BuiltLibrary
 from measure.cpu.workers import Builders, CpuWorkers
 from measure.device import PeerTimes
-from measure.discovery import Devices
-from measure.gpu.compilers import Compiler
-from measure.pool import Failure
-from measure.remote import Workers, device_pools
-from measure.remote_device import RemoteDevice
 from measure.sources import source_of
-from measure.verify import Problem
-from nltsp.nest import Nest
-from nltsp.outcome import Outcome
-from nltsp.program import Program
-from nltsp.target import Target
+from measure.workers.carried import carry_code
+from measure.workers.discovery import Devices
+from measure.workers.remote import Workers, device_pools
+from measure.workers.remote_device import RemoteDevice
+from nltsp.ir.nest import Nest
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
+from nltsp.outcome import Failure, Outcome
+from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.gpu.compilers import GpuCompiler
 
 Library = tuple[bytes, Interface]
 
@@ -39,7 +38,7 @@ class Order:
     cold_bytes: int
 
 
-class Workshop:
+class Worker:
     """One that builds turns programs into parcels. One that times takes them, or None for each."""
 
     def start(self) -> None:
@@ -49,7 +48,7 @@ class Workshop:
         pass
 
 
-class CpuBuilding(Workshop):
+class CpuBuilding(Worker):
     def __init__(self, builders: Builders) -> None:
         self._builders = builders
 
@@ -64,7 +63,7 @@ class CpuBuilding(Workshop):
         self._builders.close()
 
 
-def _packed(built: Built | Failure) -> Library | Failure:
+def _packed(built: BuiltLibrary | Failure) -> Library | Failure:
     if isinstance(built, Failure):
         return built
     content = built.library.read_bytes()
@@ -122,10 +121,10 @@ class CpuTiming(CpuBuilding):
         device.forget()
 
 
-class GpuBuilding(Workshop):
+class GpuBuilding(Worker):
     def __init__(self, order: Order, folder: Path) -> None:
         self._order, self._folder = order, folder
-        self._compiler = Compiler.find(order.target.chip, links=True)
+        self._compiler = GpuCompiler.find(order.target.chip, links=True)
 
     def build(self, number: int, programs: Sequence[Nest]) -> list[Any]:
         problem, compiler = self._order.problems[number], self._compiler
@@ -137,7 +136,7 @@ class GpuBuilding(Workshop):
         ]
 
 
-class AcceleratorTiming(Workshop):
+class AcceleratorTiming(Worker):
     """On the one GPU or NPU that has the `name` in the vendor's variable."""
 
     def __init__(self, order: Order, folder: Path, devices: Devices, name: str) -> None:

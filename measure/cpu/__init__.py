@@ -1,1 +1,1 @@
-"""The CPU: programs become TIR, then shared libraries that need neither TVM nor torch."""
+"""Build, verify and time programs on this CPU."""

@@ -11,21 +11,21 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from measure.cpu import bfloat16, tir, tir_program
-from measure.cpu.chips import CHIPS
-from measure.cpu.interface import Compiled, Interface, Piece, arguments
-from measure.cpu.parallel import in_spans
-from measure.cpu.toolchain import Runtime, entries
-from nltsp.nest import Node, regions
-from nltsp.program import Program, TirProgram
-from nltsp.tir_nodes import Tir
+from nltsp.codegen.cpu import bfloat16, tir, tir_program
+from nltsp.codegen.cpu.parallel import in_spans
+from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.chips.cpu import CHIPS
+from nltsp.ir.nest import Node, regions
+from nltsp.ir.program import Program, TirProgram
+from nltsp.runtime.cpu.interface import Compiled, Interface, ObjectFile, arguments
+from nltsp.runtime.cpu.toolchain import Runtime, entries
 
 _OPT_LEVEL = 2  # Level 3 takes longer to build, and runs no faster.
 # Up to here, unoptimised packing costs a trial less time than optimising it would.
 _SMALL_SETUP_ELEMENTS = 1 << 20
 
 
-class Builder:
+class CpuBuilder:
     def __init__(self, chip: str, runtime: Runtime, folder: Path) -> None:
         self._cpu, self._runtime, self._folder = CHIPS[chip].llvm_cpu, runtime, folder
 
@@ -56,18 +56,18 @@ class Builder:
             path = self._path(program.function_json)
             function, interface = tir_program.lower(program, path.stem)
             self._keep(path, lambda: function, _OPT_LEVEL)
-            return Compiled(interface, (), (Piece(path, interface.run),))
+            return Compiled(interface, (), (ObjectFile(path, interface.run),))
         setup = tuple(self._stage(region, rough=not final) for region in regions(program.setup))
         run = tuple(self._stage(region, rough=False) for region in regions(program.body))
         return Compiled(Interface.of(program), setup, run)
 
-    def _stage(self, region: tuple[Node, ...], rough: bool) -> Piece:
+    def _stage(self, region: tuple[Node, ...], rough: bool) -> ObjectFile:
         buffers = arguments(region)
         small = sum(int(buffer.size) for buffer in buffers) <= _SMALL_SETUP_ELEMENTS
         opt_level = 0 if rough and small else _OPT_LEVEL
         path = self._path(repr((region, opt_level)))
         self._keep(path, lambda: stage_function(path.stem, region), opt_level)
-        return Piece(path, tuple(buffer.name for buffer in buffers))
+        return ObjectFile(path, tuple(buffer.name for buffer in buffers))
 
     def _path(self, definition: str) -> Path:
         return self._folder / f"stage_{hashlib.sha256(definition.encode()).hexdigest()[:24]}.o"

@@ -5,14 +5,13 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from measure.cpu.interface import Interface
-from measure.cpu.run import Built
+from measure.checks.verify import KINDS
+from measure.cpu.run import BuiltLibrary
 from measure.cpu.workers import CpuWorkers
-from measure.pool import Failure
-from measure.verify import KINDS
 from nltsp.errors import TuningError
-from nltsp.outcome import Outcome, Source
-from nltsp.program import Program
+from nltsp.ir.program import Program
+from nltsp.outcome import Failure, Outcome, Source
+from nltsp.runtime.cpu.interface import Interface
 
 # Late trials seldom gain, while many finalists tie, so the race between those gets a fair share.
 _CLOSING_S, _CLOSING_SHARE, _MAX_CLOSING_S = 1.2, 0.12, 8.0
@@ -38,7 +37,7 @@ class CpuDevice:
         self._workers, self._number, problem = workers, number, workers.problems[number]
         self._builders = workers.builders
         self._run_timeout_s = workers.timeout_s or math.ceil(10 + problem.flops / 2e9)
-        self._built: dict[Program, Built] = {}
+        self._built: dict[Program, BuiltLibrary] = {}
         self._trials: dict[Program, Outcome] = {}
         self._large = problem.flops > _LARGE_FLOPS or problem.size_bytes > _LARGE_BYTES
         self._run = functools.partial(workers.runner.call, "call", number)
@@ -140,7 +139,7 @@ class CpuDevice:
 
     def adopt(self, program: Program, library: bytes, interface: Interface) -> None:
         """A trial's library that was built elsewhere."""
-        self._built[program] = built = Built(self._builders.new_path(), interface)
+        self._built[program] = built = BuiltLibrary(self._builders.new_path(), interface)
         built.library.write_bytes(library)
 
     def forget(self) -> None:

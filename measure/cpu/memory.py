@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from measure.arrays import Array, Tensor, numpy_dtype
-from measure.inputs import Kind, fill
+from measure.checks.inputs import InputKind, fill
+from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
 
 _HUGE_PAGE_THRESHOLD = 4 << 20
 _KEPT_BYTES = 256 << 20
@@ -59,7 +59,7 @@ class Ring:
 
     def __init__(self, size_bytes: int) -> None:
         self._values = Tensor("ring", "float32", (-(-size_bytes // 4),)).empty()
-        fill(self._values, Kind.NOISE, np.random.default_rng(0))
+        fill(self._values, InputKind.NOISE, np.random.default_rng(0))
         self._start, self._size, self._next = self._values.ctypes.data, size_bytes, 0
 
     def place(self, array: Array) -> int:

@@ -10,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from measure.arrays import Array
-from measure.compare import poison
-from measure.cpu.call import Callee
-from measure.cpu.handle import Handle
-from measure.cpu.interface import Interface
-from measure.cpu.library import Library
+from measure.checks.compare import poison
+from measure.checks.verify import Case, Problem
 from measure.cpu.memory import Ring, Spares, fenced, protect
 from measure.timing import Call, race_us, sample_us, samples_us, survey_us
-from measure.verify import Case, Problem
 from nltsp.outcome import Outcome, Source, Status, Verified
+from nltsp.runtime.arrays import Array
+from nltsp.runtime.cpu.call import Callee
+from nltsp.runtime.cpu.handle import Handle
+from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.cpu.library import Library
 
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
 _WARM_UP_S = 0.003
@@ -33,7 +33,7 @@ FINAL_SAMPLES = 30
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltLibrary:
     library: Path
     interface: Interface
     final: bool = False
@@ -51,10 +51,10 @@ class Runners:
         ring = Ring(cold_bytes) if cold_bytes else None
         self._problems, self._shared = problems, (seed, Spares(), ring)
         # With one problem, a fault of its reference is the whole run's, and shows at once.
-        self._kept = {0: Runner(problems[0], *self._shared)} if len(problems) == 1 else {}
+        self._kept = {0: CpuRunner(problems[0], *self._shared)} if len(problems) == 1 else {}
 
     def call(self, number: int, method: str, *arguments: Any) -> Any:
-        runner = self._kept.pop(number, None) or Runner(self._problems[number], *self._shared)
+        runner = self._kept.pop(number, None) or CpuRunner(self._problems[number], *self._shared)
         # A reference in float64 may take twice the room of the arrays.
         while 3 * sum(self._problems[at].size_bytes for at in self._kept) > CACHED_BYTES:
             del self._kept[next(iter(self._kept))]
@@ -62,7 +62,7 @@ class Runners:
         return getattr(runner, method)(*arguments)
 
 
-class Runner:
+class CpuRunner:
     """Holds one workload's arrays and reference for all of its candidates."""
 
     def __init__(self, problem: Problem, seed: int, spares: Spares, ring: Ring | None) -> None:
@@ -74,7 +74,7 @@ class Runner:
         self._case = Case.first(problem, inputs, seed, alone=problem.as_written is not None)
         self._allow(mmap.PROT_READ)
 
-    def measure(self, built: Built, best_us: float | None) -> Outcome:
+    def measure(self, built: BuiltLibrary, best_us: float | None) -> Outcome:
         with self._loaded(built) as library:
             call = self._raw_call(library)
             first_us, outcome = self._verify(call)
@@ -84,7 +84,7 @@ class Runner:
             times = trial_us(partial(samples_us, call), first_us, best_us)
             return replace(outcome, times_us=rounded(times))
 
-    def compare(self, finalists: Sequence[Built], seconds: float) -> list[Outcome]:
+    def compare(self, finalists: Sequence[BuiltLibrary], seconds: float) -> list[Outcome]:
         """Verify each again, and race those that pass, called as a user calls them.
 
         Only as many take part as time and memory allow, so the list may be shorter.
@@ -118,7 +118,7 @@ class Runner:
             outcomes[at] = replace(outcomes[at], times_us=rounded(samples))
         return outcomes
 
-    def check(self, built: Built) -> Outcome | None:
+    def check(self, built: BuiltLibrary) -> Outcome | None:
         """Its failure on one of the harder kinds of input, if it has any."""
         outputs = [self._arrays[tensor.name] for tensor in self._problem.outputs]
 
@@ -139,7 +139,7 @@ class Runner:
         for array in self._case.inputs:
             protect(array.ctypes.data, array.nbytes, access)
 
-    def survey(self, programs: Sequence[Built], rounds: int, seed: int) -> list[Outcome]:
+    def survey(self, programs: Sequence[BuiltLibrary], rounds: int, seed: int) -> list[Outcome]:
         """Verify each, and then time those that pass as `survey_us` does."""
         with ExitStack() as stack:
             libraries = [stack.enter_context(self._loaded(built)) for built in programs]
@@ -152,7 +152,7 @@ class Runner:
         return outcomes
 
     @contextmanager
-    def _loaded(self, built: Built) -> Iterator[Library]:
+    def _loaded(self, built: BuiltLibrary) -> Iterator[Library]:
         yield Library(Handle(built.library), built.interface)
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import psutil
 
-from measure.cpu.chips import pinning
-from measure.cpu.interface import Compiled
-from measure.cpu.run import CACHED_BYTES, Built
-from measure.cpu.toolchain import Runtime, Toolchain
-from measure.cpus import available_cpus
-from measure.pool import GROWTH_BYTES, Failure, Pool, Recipe
-from measure.verify import Problem
+from measure.checks.verify import Problem
+from measure.cpu.run import CACHED_BYTES, BuiltLibrary
+from measure.workers.pool import GROWTH_BYTES, Pool, WorkerSpec
+from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
-from nltsp.outcome import Status
-from nltsp.program import Program
-from nltsp.target import Target
+from nltsp.ir.chips.cpu import pinning
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
+from nltsp.outcome import Failure, Status
+from nltsp.runtime.cpu.interface import Compiled
+from nltsp.runtime.cpu.toolchain import Runtime, Toolchain
 
 MAX_BUILDERS = 8
 _BUILD_TIMEOUT_S = 30.0
@@ -36,18 +36,23 @@ class Builders:
         self._compiled: dict[Program, Compiled] = {}
         self._libraries = 0
         arguments = (chip, self.runtime, folder)
-        recipe = Recipe(
-            "measure.cpu.build:Builder", arguments, Status.BUILD_ERROR, blocked=_UNWANTED
+        recipe = WorkerSpec(
+            "measure.cpu.build:CpuBuilder", arguments, Status.BUILD_ERROR, blocked=_UNWANTED
         )
         self._pool = Pool(recipe, self.count, folder)
 
     def build(
         self, programs: Sequence[Program], final: bool, deadline: float = math.inf
-    ) -> Iterator[tuple[int, Built | Failure]]:
+    ) -> Iterator[tuple[int, BuiltLibrary | Failure]]:
         """By position, as they finish. See `Builder.build`."""
         calls = [(program, self.new_path(), final) for program in programs]
         for at, result in self._pool.map("build", calls, self._timeout_s, deadline):
-            yield at, result if isinstance(result, Failure) else Built(calls[at][1], result, final)
+            yield (
+                at,
+                result
+                if isinstance(result, Failure)
+                else BuiltLibrary(calls[at][1], result, final),
+            )
 
     def compiled(self, programs: Sequence[Program]) -> list[Compiled]:
         """Their object files. Those of a program that has had a trial are there already."""
@@ -89,7 +94,7 @@ class CpuWorkers:
     ) -> None:
         self.problems, self.timeout_s = problems, timeout_s
         self.builders = Builders(target.chip, folder, timeout_s)
-        running = Recipe(
+        running = WorkerSpec(
             "measure.cpu.run:Runners",
             (problems, self.builders.runtime.library, target.cores, seed, cold_bytes),
             memory_bytes=psutil.virtual_memory().available,

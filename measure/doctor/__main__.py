@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from measure.doctor.examination import Examination, examine
-from measure.scratch import scratch_folder
+from nltsp.scratch import scratch_folder
 from nltsp.terminal import carry_out, new_parser
 
 _EPILOG = """\

@@ -6,10 +6,10 @@ import subprocess
 from pathlib import Path
 
 from measure.ascend import tools
-from measure.cpu.toolchain import Runtime, Toolchain
 from measure.doctor.check import Check
-from measure.gpu.chips import DEFAULT_CHIPS
 from nltsp.errors import TuningError
+from nltsp.ir.chips.gpu import DEFAULT_CHIPS
+from nltsp.runtime.cpu.toolchain import Runtime, Toolchain
 
 
 def host(folder: Path) -> tuple[Check, Runtime | None]:
@@ -21,11 +21,11 @@ def host(folder: Path) -> tuple[Check, Runtime | None]:
 
 
 def for_gpu(kind: str, chip_here: str | None) -> Check:
-    from measure.gpu.compilers import Compiler, CompilerMissingError  # It needs numpy.
+    from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler  # It needs numpy.
 
     name = "nvcc" if kind == "cuda" else "clang for ROCm"
     try:
-        found = Compiler.find(chip_here or DEFAULT_CHIPS[kind], links=bool(chip_here))
+        found = GpuCompiler.find(chip_here or DEFAULT_CHIPS[kind], links=bool(chip_here))
     except CompilerMissingError as error:
         return Check(name, "none", str(error))
     return Check(name, f"{_named(found.program)}, for {found.chip}")

@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 
 from measure.accelerators import target_of
-from measure.cpu.chips import cpu_target
-from measure.cpus import available_cpus
-from measure.discovery import Devices
 from measure.doctor.check import Check
-from measure.gpu.chips import gpu_target
-from measure.routes import ROUTES
+from measure.workers.discovery import Devices
+from measure.workers.routes import ROUTES
+from nltsp.cpus import available_cpus
 from nltsp.errors import InputError, byte_size
+from nltsp.ir.chips.cpu import cpu_target
+from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Source
 
 

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure.carried import carry_code
-from measure.cpu.toolchain import Runtime
 from measure.doctor import compilers, devices
 from measure.doctor.check import Check
 from measure.doctor.versions import versions
+from measure.workers.carried import carry_code
 from nltsp.errors import NltspError
+from nltsp.runtime.cpu.toolchain import Runtime
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,23 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from measure.cpu.chips import cpu_target, pinning, system_file
-from measure.cpu.handle import Handle
 from measure.cpu.run import CLOSE_LOOK
-from measure.cpu.toolchain import Runtime
-from measure.cpus import available_cpus
 from measure.doctor.check import Check
-from measure.pool import Failure, Pool, Recipe
 from measure.timing import sample_us, samples_us
+from measure.workers.pool import Pool, WorkerSpec
+from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
+from nltsp.ir.chips.cpu import cpu_target, pinning, system_file
+from nltsp.outcome import Failure
+from nltsp.runtime.cpu.handle import Handle
+from nltsp.runtime.cpu.toolchain import Runtime
 
 _TRIALS, _WARM_UP_S, _LOAD_S = 50, 0.1, 0.25
 _QUIET, _NOISY = 3, 10  # percent
 _BUSY_CPUS = 0.25
 
 
-class Timer:
+class NoiseTimer:
     """A worker, because the runtime reads from the environment whether to pin its threads."""
 
     def trials_us(self, library: str, threads: int) -> list[float]:
@@ -39,7 +40,9 @@ def timing(runtime: Runtime, folder: Path) -> tuple[list[Check], float]:
     target, library = cpu_target(), folder / "steady.so"
     runtime.link([Path(__file__).with_name("steady.c")], library, standalone=True)
     causes = list(_causes())
-    with closing(Pool(Recipe(f"{__name__}:Timer", environment=pinning(target)), 1, folder)) as pool:
+    with closing(
+        Pool(WorkerSpec(f"{__name__}:NoiseTimer", environment=pinning(target)), 1, folder)
+    ) as pool:
         trials = pool.call("trials_us", str(library), target.cores, timeout_s=60)
     if isinstance(trials, Failure):
         raise TuningError(f"A small kernel could not be run: {trials.reason}")

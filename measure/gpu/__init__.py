@@ -1,1 +1,1 @@
-"""NVIDIA's and AMD's GPUs, and DCUs."""
+"""Judge programs for NVIDIA's and AMD's GPUs, and for DCUs."""

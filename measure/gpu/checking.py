@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from measure.arrays import Array, Tensor
-from measure.compare import POISON_BYTE
-from measure.gpu.launches import Launches
-from measure.job import Job, cases_of
+from measure.checks.compare import POISON_BYTE
+from measure.workers.job import Job, cases_of
 from nltsp.codec import encode
 from nltsp.outcome import Outcome, Source, Status, Verified
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.gpu.launches import Launches
 
 # On either side of each array. Its bytes are NaNs, so a stray read shows as a stray write does.
 MARGIN_BYTES, _MARK = 4096, 0xFF
@@ -51,7 +51,7 @@ class Loaded:
         return sum(tensor.size_bytes for tensor in self.job.inputs + self.job.outputs)
 
 
-class Checker(ABC):
+class GpuChecker(ABC):
     """Its methods take and return builtins. A fault raises, and the process is then of no use.
 
     The device's arrays hold bytes, and are sliced, assigned and compared as numpy's are.

@@ -7,21 +7,20 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from measure.carried import carry_code
-from measure.cpus import available_cpus
-from measure.discovery import Devices
-from measure.gpu.compilers import Built, Compiler
-from measure.gpu.printer import module_text
-from measure.job import harder_failure, write_job
-from measure.pool import Failure
+from measure.checks.verify import KINDS, Case, Problem
 from measure.predicted import PredictedDevice
-from measure.remote import Workers
-from measure.routes import ROUTES
-from measure.verify import KINDS, Case, Problem
+from measure.workers.carried import carry_code
+from measure.workers.discovery import Devices
+from measure.workers.job import harder_failure, write_job
+from measure.workers.remote import Workers
+from measure.workers.routes import ROUTES
+from nltsp.codegen.gpu.printer import module_text
+from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
-from nltsp.nest import Nest
-from nltsp.outcome import Outcome, Source, Status, Verified
-from nltsp.target import Target
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+from nltsp.outcome import Failure, Outcome, Source, Status, Verified
+from nltsp.runtime.gpu.compilers import GpuBinary, GpuCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class CompiledDevice(PredictedDevice):
     """Of the model's first choices, the first that compiles, does not spill and is right."""
 
     def __init__(
-        self, problem: Problem, target: Target, compiler: Compiler, folder: Path, seed: int
+        self, problem: Problem, target: Target, compiler: GpuCompiler, folder: Path, seed: int
     ) -> None:
         super().__init__(problem, target)
         self._compiler, self._folder, self._seed = compiler, folder, seed
@@ -58,7 +57,7 @@ class CompiledDevice(PredictedDevice):
 
     def assembly(self, program: Nest) -> str:
         built = self._compiler.build(self._source(program), self._folder)
-        assert isinstance(built, Built)
+        assert isinstance(built, GpuBinary)
         return built.assembly
 
     def _source(self, program: Nest) -> str:

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from measure.arrays import Array
-from measure.gpu.checking import INSIDE, Around, Checker
-from measure.gpu.launches import Launches
+from measure.gpu.checking import INSIDE, Around, GpuChecker
 from nltsp.outcome import Source, Status
+from nltsp.runtime.arrays import Array
+from nltsp.runtime.gpu.launches import Launches
 
 # PoCL keeps the private arrays of a whole block on one thread's stack: 12 KiB or more for each.
 _STACK_BYTES = 64 << 20
@@ -38,12 +38,12 @@ def _cpu(cl: Any) -> Any:
     return max(found, key=lambda device: bool(device.type & cl.device_type.CPU))
 
 
-class Probe:
+class OpenClProbe:
     def devices(self) -> tuple[list[str], str]:
         return [_cpu(importlib.import_module("pyopencl")).name], Source.INTERPRETED.value
 
 
-class Worker(Checker):
+class OpenClWorker(GpuChecker):
     source = Source.INTERPRETED
     builds: tuple[str, ...] = ("-w", "-w -cl-opt-disable")
 

@@ -13,16 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from measure.arrays import Tensor
-from measure.carried import BUILT
 from measure.gpu.checking import MARGIN_BYTES
-from measure.gpu.compilers import Compiler, CompilerMissingError, for_the_device
-from measure.gpu.driver import chip_of, torch_with_gpus
-from measure.gpu.launches import Launch, Launches
-from measure.gpu.worker import Worker
-from measure.pool import Failure
+from measure.gpu.worker import GpuWorker
+from measure.workers.carried import BUILT
+from nltsp.codegen.gpu.headers import headers
 from nltsp.errors import InputError, TuningError
-from nltsp.outcome import Source
+from nltsp.outcome import Failure, Source
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler, for_the_device
+from nltsp.runtime.gpu.driver import chip_of, torch_with_gpus
+from nltsp.runtime.gpu.launches import Launch, Launches
 
 _THREADS = 64
 _TINY = f"""KERNEL({_THREADS}) tiny(GLOBAL const f32 *x, GLOBAL f32 *y) {{
@@ -40,7 +40,7 @@ _LOADING = {
 }
 
 
-class Probe:
+class GpuProbe:
     def devices(self, kind: str) -> tuple[list[str], str, str, int]:
         """The name of each GPU, the source of its times, and the first one's chip and cores."""
         self._torch, self._kind = torch_with_gpus(kind), kind
@@ -54,7 +54,7 @@ class Probe:
         with suppress(OSError):
             found["driver"] = _version_in(Path("/proc/driver/nvidia/version").read_text())
         with suppress(OSError, CompilerMissingError):
-            program = Compiler.find(self._chip, links=True).program
+            program = GpuCompiler.find(self._chip, links=True).program
             said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
             found["nvcc" if self._kind == "cuda" else "clang"] = _version_in(said)
         return found | {"torch": str(self._torch.__version__), "Python": platform.python_version()}
@@ -68,7 +68,7 @@ class Probe:
         if isinstance(built, Failure):
             raise InputError(f"{' '.join(built.reason.split())[:500]}. {_COMPILING[self._kind]}")
         try:
-            worker = Worker(0)
+            worker = GpuWorker(0)
             self._torch.cuda.synchronize()
         except RuntimeError as error:
             raise InputError(
@@ -85,11 +85,11 @@ def tiny_source(kind: str, chip: str) -> str:
     """With the headers that every kernel has."""
     x, y = (Tensor(name, "float32", (_THREADS,)) for name in "xy")
     table = Launches(chip, (x,), (y,), (), (Launch("tiny", 1, _THREADS, 0, ("x", "y")),))
-    own, common = (Path(__file__).with_name(f"{name}.h").read_text() for name in (kind, "common"))
+    own, common = headers(kind)
     return "\n".join([table.comment(), "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])
 
 
-def _run_tiny(worker: Worker, source: str) -> None:
+def _run_tiny(worker: GpuWorker, source: str) -> None:
     x = np.arange(_THREADS, dtype=np.float32)
     arrays = {name: worker.upload(np.pad(x.view(np.uint8), MARGIN_BYTES)) for name in "xy"}
     call = worker.bind(source, arrays)

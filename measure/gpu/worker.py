@@ -16,17 +16,23 @@ from typing import Any
 
 import numpy as np
 
-from measure.arrays import Array, Tensor
-from measure.carried import BUILT
-from measure.compare import poison
-from measure.gpu import compilers
-from measure.gpu.checking import INSIDE, LAUNCHES_IN_A_SAMPLE, MARGIN_BYTES, Around, Checker, Loaded
-from measure.gpu.driver import Module
-from measure.gpu.launches import Launches
-from measure.pool import Failure
-from measure.verify import worst
+from measure.checks.compare import poison
+from measure.checks.verify import worst
+from measure.gpu.checking import (
+    INSIDE,
+    LAUNCHES_IN_A_SAMPLE,
+    MARGIN_BYTES,
+    Around,
+    GpuChecker,
+    Loaded,
+)
+from measure.workers.carried import BUILT
 from nltsp.errors import TuningError
-from nltsp.outcome import Source
+from nltsp.outcome import Failure, Source
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.gpu import compilers
+from nltsp.runtime.gpu.driver import Module
+from nltsp.runtime.gpu.launches import Launches
 
 _FLUSH_BYTES = 512 << 20  # more than any L2
 # Flushes that are queued first, so that the GPU does not wait for the host between two events:
@@ -46,7 +52,7 @@ def _module_of(source: str) -> Module:
     return Module(Launches.of(source), built.binary)
 
 
-class Worker(Checker):
+class GpuWorker(GpuChecker):
     source = Source.MEASURED
 
     def __init__(self, number: int) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure.cpu.toolchain import Runtime, Toolchain
-from measure.rpc.hardware import FILES, Hardware, architecture_of
+from measure.rpc.hardware import FILES, BoardHardware, architecture_of
 from measure.rpc.session import RemoteError, Session
 from measure.rpc.tracker import Address
-from measure.scratch import scratch_folder
 from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status
+from nltsp.runtime.cpu.toolchain import Runtime, Toolchain
+from nltsp.scratch import scratch_folder
 
 _POLL_MS = 100
 _PIECE_BYTES = 1 << 20
@@ -31,7 +31,7 @@ class UnwantedError(Exception):
 
 
 @dataclass(frozen=True)
-class Agent:
+class BoardAgent:
     """`library` is `agent.c`, and `runtime` needs of a board all that a kernel does."""
 
     architecture: str
@@ -40,7 +40,7 @@ class Agent:
     runtime: bytes
 
     @staticmethod
-    def compile(server: bytes) -> "Agent":
+    def compile(server: bytes) -> "BoardAgent":
         """For what the `server`'s own program is: a 64-bit CPU may run a 32-bit system."""
         if not (architecture := architecture_of(server)):
             raise InputError(
@@ -56,7 +56,7 @@ class Agent:
             raise InputError(
                 f"{toolchain.command[0]} does not compile for {architecture}. {toolchain.remedy}"
             )
-        return Agent(architecture, toolchain, *contents)
+        return BoardAgent(architecture, toolchain, *contents)
 
 
 class Board:
@@ -66,13 +66,13 @@ class Board:
     """
 
     def __init__(
-        self, address: Address, session: Session, agent: Agent, wanted: Callable[[], bool]
+        self, address: Address, session: Session, agent: BoardAgent, wanted: Callable[[], bool]
     ) -> None:
         self.address, self._session, self._wanted, self._uploads = address, session, wanted, 0
         session.load("agent.so", agent.library, "shield", "files", "start", "exchange")
         session.call("shield")
         self._folder = session.call("workpath", ".")
-        self.hardware = Hardware.of(agent.architecture, self._files(FILES))
+        self.hardware = BoardHardware.of(agent.architecture, self._files(FILES))
 
     def free_bytes(self) -> float:
         found = re.search(

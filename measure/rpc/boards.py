@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 
 from measure.device import DeviceLostError
-from measure.rpc.board import Agent, Board, UnwantedError
-from measure.rpc.hardware import Hardware
+from measure.rpc.board import Board, BoardAgent, UnwantedError
+from measure.rpc.hardware import BoardHardware
 from measure.rpc.session import RemoteError, Session
 from measure.rpc.tracker import Address, Tracker
 from nltsp.errors import InputError, unknown
@@ -135,11 +135,11 @@ class Boards:
             "its RPC server again, at an address that this machine can reach."
         )
 
-    def _examine(self) -> tuple[Agent, Hardware, float]:
+    def _examine(self) -> tuple[BoardAgent, BoardHardware, float]:
         address, session = next(self._sessions(lambda: True))
         with closing(session):
             try:
-                agent = Agent.compile(session.call("download", "/proc/self/exe"))
+                agent = BoardAgent.compile(session.call("download", "/proc/self/exe"))
                 session.load("runtime.so", agent.runtime)
                 board = Board(address, session, agent, lambda: True)
                 return agent, board.hardware, board.free_bytes()

@@ -8,17 +8,19 @@ from contextlib import closing, suppress
 
 from measure.rpc.board import UnwantedError
 from measure.rpc.boards import MAX_LOSSES, Boards
-from measure.rpc.run import Job, Runner, Standalone
+from measure.rpc.run import BoardJob, BoardRunner, Standalone
 from nltsp.outcome import Outcome
 
 _POLL_S = 0.05
 _GOODBYE_S = 1.0
 
 
-class Crew:
+class BoardPool:
     """A board is borrowed once there is work for it, and kept until the round is closed."""
 
-    def __init__(self, boards: Boards, job: Job, best_us: float | None, deadline: float) -> None:
+    def __init__(
+        self, boards: Boards, job: BoardJob, best_us: float | None, deadline: float
+    ) -> None:
         self._boards, self._job, self._best_us, self._deadline = boards, job, best_us, deadline
         # With each library, how many boards have gone away while they had it.
         self._waiting = queue.Queue[tuple[int, Standalone, int]]()
@@ -61,7 +63,7 @@ class Crew:
             while True:
                 with closing(self._boards.borrow(self._is_wanted)) as board:
                     try:
-                        self._serve(Runner(board, self._job))
+                        self._serve(BoardRunner(board, self._job))
                     except OSError as error:
                         self._boards.leave_out(board.address, error)
         except UnwantedError:
@@ -69,7 +71,7 @@ class Crew:
         except Exception as error:
             self._finished.put(error)
 
-    def _serve(self, runner: Runner) -> None:
+    def _serve(self, runner: BoardRunner) -> None:
         while self._is_wanted():
             with suppress(queue.Empty):
                 position, library, losses = self._waiting.get(timeout=_POLL_S)

@@ -10,16 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from measure.cpu.device import CpuDevice
-from measure.cpu.interface import Interface
 from measure.cpu.workers import Builders
 from measure.device import DeviceLostError
-from measure.pool import Failure
 from measure.rpc.board import UnwantedError
 from measure.rpc.boards import MAX_LOSSES, Boards
-from measure.rpc.crew import Crew
-from measure.rpc.run import Job, Runner, Standalone
-from nltsp.outcome import Outcome, Source
-from nltsp.program import Program
+from measure.rpc.crew import BoardPool
+from measure.rpc.run import BoardJob, BoardRunner, Standalone
+from nltsp.ir.program import Program
+from nltsp.outcome import Failure, Outcome, Source
+from nltsp.runtime.cpu.interface import Interface
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class BoardDevice:
     may_abandon = True
     closing_seconds = staticmethod(CpuDevice.closing_seconds)
 
-    def __init__(self, boards: Boards, builders: Builders, job: Job) -> None:
+    def __init__(self, boards: Boards, builders: Builders, job: BoardJob) -> None:
         self._boards, self._builders, self._job = boards, builders, job
         self._built: dict[Program, Standalone] = {}
         self._trials: dict[Program, Outcome] = {}
@@ -48,7 +47,7 @@ class BoardDevice:
         deadline = deadline if best_us else math.inf
         self._boards.recount()
         try:
-            with closing(Crew(self._boards, self._job, best_us, deadline)) as crew:
+            with closing(BoardPool(self._boards, self._job, best_us, deadline)) as crew:
                 for at, built in self._build(programs, deadline):
                     if isinstance(built, Outcome):
                         yield at, built
@@ -136,7 +135,7 @@ class BoardDevice:
             with closing(self._boards.borrow(is_wanted)) as board:
                 end = math.inf
                 try:
-                    return Runner(board, self._job).final(libraries, seconds)
+                    return BoardRunner(board, self._job).final(libraries, seconds)
                 except OSError as error:
                     self._boards.leave_out(board.address, error)
         raise self._boards.breaking_off()

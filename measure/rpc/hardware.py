@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from measure.cpu.chips import CHIPS, CPU_FILES, Machine, caches, model_of
+from nltsp.ir.chips.cpu import CHIPS, CPU_FILES, Machine, caches, model_of
 
 _SYSTEM_ON_CHIP = "/sys/firmware/devicetree/base/compatible"
 _OF_A_CPU = (
@@ -18,14 +18,14 @@ _BIG = 0.6
 
 
 @dataclass(frozen=True)
-class Hardware:
+class BoardHardware:
     """Boards that are equal in this have times that can be compared."""
 
     machine: Machine
     big_cpus: tuple[int, ...]
 
     @staticmethod
-    def of(architecture: str, files: Mapping[str, str]) -> "Hardware":
+    def of(architecture: str, files: Mapping[str, str]) -> "BoardHardware":
         def read(path: str) -> str:
             return files.get(path, "").strip()
 
@@ -42,7 +42,9 @@ class Hardware:
         names = [architecture, model_of(info), *read(_SYSTEM_ON_CHIP).split()[-1:]]
         model = " / ".join(filter(None, [*names, f"{megahertz} MHz" if megahertz else ""]))
         features = _features(architecture, info)
-        return Hardware(Machine(model, features, len(cpus), len(cores), caches(read, big[0])), big)
+        return BoardHardware(
+            Machine(model, features, len(cpus), len(cores), caches(read, big[0])), big
+        )
 
     def __str__(self) -> str:
         return f"{self.machine.model}, CPUs: {self.machine.cpus}"

@@ -11,13 +11,13 @@ from functools import partial
 
 import numpy as np
 
-from measure.arrays import Array, Tensor, numpy_dtype
-from measure.cpu.interface import Interface
+from measure.checks.verify import Case, Problem
 from measure.cpu.run import FINAL_SAMPLES, NUMPY_OFFSET, outcome_of, rounded, trial_us
 from measure.rpc.board import Board, KernelError
 from measure.timing import COLD_US, TURN_S, race_us
-from measure.verify import Case, Problem
 from nltsp.outcome import Outcome, Status
+from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.runtime.cpu.interface import Interface
 
 _SETUP_S = 60.0
 
@@ -31,7 +31,7 @@ class Standalone:
 
 
 @dataclass(frozen=True)
-class Job:
+class BoardJob:
     """What every candidate of a problem runs on, and within how long."""
 
     problem: Problem
@@ -40,9 +40,9 @@ class Job:
     timeout_s: float
 
     @staticmethod
-    def of(problem: Problem, threads: int, seed: int, timeout_s: float | None) -> "Job":
+    def of(problem: Problem, threads: int, seed: int, timeout_s: float | None) -> "BoardJob":
         case = Case.first(problem, [tensor.empty() for tensor in problem.inputs], seed)
-        return Job(problem, case, threads, timeout_s or math.ceil(10 + problem.flops / 5e8))
+        return BoardJob(problem, case, threads, timeout_s or math.ceil(10 + problem.flops / 5e8))
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class _Loaded:
     first_us: float
 
 
-class Runner:
-    def __init__(self, board: Board, job: Job) -> None:
+class BoardRunner:
+    def __init__(self, board: Board, job: BoardJob) -> None:
         self._board, self._job, self._problem = board, job, job.problem
         given = job.problem.inputs + job.problem.outputs
         self._given = {tensor.name: at for at, tensor in enumerate(given)}

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from measure.checks.verify import Problem
 from measure.cpu.workers import Builders
 from measure.rpc.boards import Boards
 from measure.rpc.device import BoardDevice
-from measure.rpc.run import Job
+from measure.rpc.run import BoardJob
 from measure.rpc.tracker import parse
-from measure.verify import Problem
 from nltsp.errors import InputError, byte_size
 
 
-class BoardSite:
+class BoardBackend:
     """It holds no board and no connection between rounds, so there is nothing to close."""
 
     def __init__(self, address: object, chip: str | None, threads: int | None) -> None:
@@ -28,24 +28,24 @@ class BoardSite:
         seed: int,
         timeout_s: float | None,
         cold_bytes: int = 0,
-    ) -> "_Bench":
+    ) -> "_BoardDevices":
         boards, target = self._boards, self.target
         if (size_bytes := max(problem.size_bytes for problem in problems)) > boards.free_bytes:
             raise InputError(
                 f"the tensors take {byte_size(size_bytes)}, and the board has "
                 f"{byte_size(boards.free_bytes)} free. Tune a smaller size."
             )
-        jobs = [Job.of(problem, target.cores, seed, timeout_s) for problem in problems]
-        return _Bench(
+        jobs = [BoardJob.of(problem, target.cores, seed, timeout_s) for problem in problems]
+        return _BoardDevices(
             boards, Builders(target.chip, folder, timeout_s, boards.agent.toolchain), jobs
         )
 
 
 @dataclass(frozen=True)
-class _Bench:
+class _BoardDevices:
     boards: Boards
     builders: Builders
-    jobs: Sequence[Job]
+    jobs: Sequence[BoardJob]
 
     def device(self, number: int) -> BoardDevice:
         return BoardDevice(self.boards, self.builders, self.jobs[number])

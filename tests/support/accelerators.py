@@ -4,22 +4,22 @@ from pathlib import Path
 
 import numpy as np
 
-from measure.arrays import Tensor
-from measure.ascend.chips import ascend_target
 from measure.ascend.interpreter import twin_source
-from measure.ascend.source import launches
+from measure.checks.verify import Problem
 from measure.gpu.checking import MARGIN_BYTES
-from measure.gpu.launches import Launches
-from measure.gpu.printer import module_text
-from measure.pool import Failure
-from measure.verify import Problem
+from nltsp.codegen.gpu.printer import module_text
+from nltsp.codegen.triton.source import launches
 from nltsp.errors import InputError
-from nltsp.sketch import Candidate
-from scripts.sampling import population
+from nltsp.ir.chips.ascend import ascend_target
+from nltsp.outcome import Failure
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.gpu.launches import Launches
+from nltsp.schedule.sketch import Candidate
+from scripts.data.sampling import population
 from tests.support.gpus import target_of
 from tests.support.random_stages import RandomAlgorithm
-from tuner.rules import ascend
-from tuner.rules.gpu.sketches import sketches as gpu_sketches
+from tuner.backends.ascend import rules
+from tuner.backends.gpu.sketches import sketches as gpu_sketches
 
 # What an element holds until it is written.
 UNWRITTEN = 77
@@ -39,7 +39,7 @@ class Ascend:
         self._interpreters = interpreters
 
     def programs(self, algorithm, rng=None):
-        return [*programs_of(ascend.sketches(algorithm, self.target), rng)]
+        return [*programs_of(rules.sketches(algorithm, self.target), rng)]
 
     def run(self, program, inputs):
         found = launches(program, self.target)

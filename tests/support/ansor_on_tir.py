@@ -6,7 +6,7 @@ from math import prod
 
 from tvm import s_tir, te
 
-from nltsp.tir_reader import read_tree
+from nltsp.cost.tir_reader import read_tree
 
 MARKS = {1: "unroll", 2: "vectorize", 3: "parallel"}
 AXES = {4: "vthread.x", 5: "blockIdx.x", 6: "threadIdx.x"}

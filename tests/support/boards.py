@@ -14,11 +14,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from measure.cpu.toolchain import Toolchain
-from measure.pool import Failure, Pool, Recipe
 from measure.rpc.board import KernelError
-from measure.rpc.hardware import Hardware
-from nltsp.outcome import Status
+from measure.rpc.hardware import BoardHardware
+from measure.workers.pool import Pool, WorkerSpec
+from nltsp.outcome import Failure, Status
+from nltsp.runtime.cpu.toolchain import Toolchain
 from tests.support.namespace import Namespace
 from tests.support.runs import ROOT
 from tests.support.warm import WarmPools
@@ -61,7 +61,7 @@ class Farm(Namespace):
             env=os.environ | {"TMPDIR": str(folder)},
         )
         python = *self.prefix, sys.executable, "-P"
-        recipe = Recipe(f"{__name__}:Inside", (folder,), python=python, growth_bytes=2 << 30)
+        recipe = WorkerSpec(f"{__name__}:Inside", (folder,), python=python, growth_bytes=2 << 30)
         self._inside, self._port = Pool(recipe, 1, folder), 9190
 
     def tracker(self, *boards, host="127.0.0.1"):
@@ -126,7 +126,7 @@ def switch_off(pid, how=signal.SIGKILL):
 class EmulatedBoard:
     """Stands in for `Board`, with the agent's child under qemu and no TVM in between."""
 
-    hardware = Hardware.of("aarch64", {"/proc/self/status": "Cpus_allowed_list: 0-7"})
+    hardware = BoardHardware.of("aarch64", {"/proc/self/status": "Cpus_allowed_list: 0-7"})
 
     def __init__(self, folder):
         self.toolchain = Toolchain.for_board("aarch64")

@@ -4,8 +4,8 @@ from unittest import mock
 
 import torch
 
-from measure.cpu.call import Call
-from tuner.torch_backend import building, racing
+from nltsp.runtime.cpu.call import BoundKernel
+from tuner.integrations.torch_compile import building, racing
 
 
 def compiled(function, dynamic=None, **options):
@@ -15,7 +15,9 @@ def compiled(function, dynamic=None, **options):
 
 def kernel_calls(function, *inputs):
     """The results, and how many tuned pieces gave them. Call it once first, to tune."""
-    with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as run:
+    with mock.patch.object(
+        BoundKernel, "__call__", autospec=True, side_effect=BoundKernel.__call__
+    ) as run:
         return function(*inputs), run.call_count
 
 

@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from measure.gpu.chips import CHIPS, gpu_target
-from measure.job import write_job
 from measure.sources import source_of
+from measure.workers.job import write_job
 from nltsp.codec import decode
+from nltsp.ir.chips.gpu import CHIPS, gpu_target
 from nltsp.outcome import Outcome
-from nltsp.sketch import Candidate
+from nltsp.schedule.sketch import Candidate
 from tests.support.programs import space_of
 
 

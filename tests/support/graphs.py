@@ -6,15 +6,15 @@ from itertools import count
 
 import numpy as np
 
-from measure.cpu.build import Builder
-from measure.cpu.toolchain import Runtime
+from measure.cpu.build import CpuBuilder
 from nltsp import InputError
+from nltsp.runtime.cpu.toolchain import Runtime
+from tuner.backends.space import Space
+from tuner.backends.targets import resolve_target
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Opaque
 from tuner.graph.layers import layers_of
-from tuner.space import Space
-from tuner.targets import resolve_target
 from tuner.workloads.workload import Irregular
 
 
@@ -55,7 +55,7 @@ class Compiler:
     def __init__(self, folder):
         self._folder, self._target = folder, resolve_target("cpu", 1)
         self._runtime, self._numbers = Runtime.compile(folder), count()
-        self._builder = Builder(self._target.chip, self._runtime, folder)
+        self._builder = CpuBuilder(self._target.chip, self._runtime, folder)
         self._loaded = ctypes.CDLL(str(self._runtime.library))
         self._kernels = {}
 

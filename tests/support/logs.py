@@ -9,8 +9,8 @@ import tvm
 from tvm import s_tir, topi
 from tvm.s_tir import meta_schedule
 
-from nltsp.logs.reading import Tally, read_records
-from nltsp.tir_reader import read_tree
+from nltsp.cost.tir_reader import read_tree
+from nltsp.records.logs.reading import Tally, read_records
 from tests.support.functions import function
 from tests.support.runs import ROOT
 

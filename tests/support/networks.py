@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from measure.arrays import numpy_dtype
+from nltsp.runtime.arrays import numpy_dtype
 from tests.support.runs import normal
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Opaque
 from tuner.importers.files import read_network
-from tuner.memory.layout import Layout
-from tuner.network.part import Part
+from tuner.session.memory.layout import ArenaLayout
+from tuner.session.network.part import Subgraph
 from tuner.workloads.workload import Irregular
 
 
@@ -53,7 +53,7 @@ def residual_block():
 
 
 def part_of(path, input_shape=None):
-    return Part.of(read_network(Path(path), input_shape, None, 0, 1))
+    return Subgraph.of(read_network(Path(path), input_shape, None, 0, 1))
 
 
 def random_network(seed):
@@ -105,7 +105,7 @@ def random_network(seed):
 
 def assert_layers_are_right(part, limit=1e-5):
     """They run in the memory that is planned for them, which starts as NaNs."""
-    layout = Layout(part, [0] * len(part.layers))
+    layout = ArenaLayout(part, [0] * len(part.layers))
     outputs = [tensor.empty() for tensor in part.outputs.values()]
     blocks = [None, np.empty(layout.arena_bytes, "uint8"), *map(np.copy, part.examples), *outputs]
     for block in (blocks[1], *outputs):

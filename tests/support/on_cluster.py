@@ -4,7 +4,6 @@ import json  # noqa: F401
 import math
 import os
 import socket
-import sys
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -17,12 +16,12 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from measure.cluster import rays
-from measure.cluster.agent import Agent
+from measure.cluster.agent import NodeAgent
 from measure.cluster.hardware import Wish
 from measure.cluster.site import open_cluster
 from nltsp.errors import InputError
-from scripts import faults
-from scripts.local_cluster import ADDRESS
+from scripts.soak import faults
+from scripts.soak.local_cluster import ADDRESS
 from tests.support.programs import outcomes, space_of
 
 
@@ -44,7 +43,7 @@ class Occupant:
 
 
 def faults_and_a_queue():
-    class Pretender(Agent):
+    class Pretender(NodeAgent):
         def survey(self, wish, count):
             found = super().survey(wish, count)
             name = os.environ.get("PRETEND_TO_BE", found.target.device)
@@ -98,14 +97,14 @@ def faults_and_a_queue():
 def losses_at_the_start():
     """The first agent waits to be killed with its node, and the second dies by itself."""
 
-    class Doomed(Agent):
+    class Doomed(NodeAgent):
         def survey(self, wish, count):
             with asked.open("a") as file:
                 file.write("x")
             time.sleep(300 * (len(asked.read_text()) == 1))
             return os._exit(1) if len(asked.read_text()) == 2 else super().survey(wish, count)
 
-    class Broken(Agent):
+    class Broken(NodeAgent):
         def __init__(self):
             raise OSError("libtvm.so is damaged")
 
@@ -122,9 +121,7 @@ def network_and_dataset():
     import torch
 
     import tuner
-
-    sys.path.append(str(Path(faults.__file__).parent))
-    import collect
+    from scripts import collect
 
     model = torch.nn.Sequential(
         torch.nn.Conv2d(8, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 8, 1)

@@ -16,11 +16,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from measure.arrays import numpy_dtype
 from nltsp import InputError
+from nltsp.runtime.arrays import numpy_dtype
 from tests.support.graphs import Compiler
 from tuner.importers.files import read_network
-from tuner.importers.onnx_runtime import evaluator
+from tuner.importers.onnx.evaluators import evaluator
 
 # The tests give these operands as inputs, where real models have constants.
 _SHAPE_LIKE = {

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from math import inf
 
-from nltsp.algorithm import Stage
-from nltsp.nest import For, Nest
-from nltsp.value import Apply, Choice, Const, Load, apply, cast, names, rewrite
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import Apply, Const, Load, Select, apply, cast, names, rewrite
+from nltsp.ir.nest import For, Nest
 
 
 def in_graph(change):
@@ -72,14 +72,14 @@ def rounding_away_from_zero(node):
 
 
 def padding_one_too_wide(node):
-    if not isinstance(node, Choice):
+    if not isinstance(node, Select):
         return node
     return replace(node, guards=(node.guards[0] - 1, *node.guards[1:]))
 
 
 def dropped_guard(node):
     """One on an axis that the address lacks, so that nothing is read outside an array."""
-    if not isinstance(node, Choice):
+    if not isinstance(node, Select):
         return node
     needed = tuple(guard for guard in node.guards if guard.names & names(node.then))
     return replace(node, guards=needed) if needed else node.then

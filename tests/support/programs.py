@@ -6,15 +6,15 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from measure.cpu.chips import runnable_chips
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
 from nltsp.errors import InputError
-from nltsp.index import Index
-from nltsp.sketch import Candidate, Limit
-from nltsp.target import Memory, Target
-from scripts.sampling import population
-from tuner.space import Space
+from nltsp.ir.chips.cpu import runnable_chips
+from nltsp.ir.index import Index
+from nltsp.ir.target import Memory, Target
+from nltsp.schedule.sketch import Candidate, Limit
+from scripts.data.sampling import population
+from tuner.backends.space import Space
 from tuner.workloads.spec import parse_spec
 
 # For tests that build nothing, and so must not depend on the machine.

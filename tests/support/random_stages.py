@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.index import Index
-from nltsp.value import Buffer, Choice, Const, Value, apply, cast
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import Buffer, Const, Select, Value, apply, cast
+from nltsp.ir.index import Index
 
 _SIZES = (1, 2, 3, 5, 8, 17, 24, 70)
 _UNARY = {"exp": np.exp, "fabs": np.abs, "tanh": np.tanh}
@@ -79,7 +79,7 @@ class RandomAlgorithm:
         load, array = source.value.buffer.at(*index or [0]), source.array[tuple(places)]
         if guards:
             outside = self._pick([0, 0, 0, 1.5, -2])
-            load = Choice(tuple(guards), load, Const(outside, load.dtype))
+            load = Select(tuple(guards), load, Const(outside, load.dtype))
             array = np.where(holds, array, outside)
         return Known(cast(load, "float32"), array)
 
@@ -105,7 +105,7 @@ class RandomAlgorithm:
         if kind == "exp":
             value, array = apply("exp", cast(value, "float32")), np.exp(array)
         elif kind == "pad":
-            value, array[0] = Choice((axes[0].var - 1,), value, Const(0.5, self._dtype)), 0.5
+            value, array[0] = Select((axes[0].var - 1,), value, Const(0.5, self._dtype)), 0.5
         if kind != "input":
             self._stages.append(Stage.of(f"{name}_{kind}", axes, value))
             value = self._stages[-1].write

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tuner.fusion.kernels.evaluation import evaluate
-from tuner.fusion.kernels.lowering import lower
-from tuner.fusion.kernels.primitives import Decomposer
-from tuner.fusion.ops import needed_for, views_in, with_views
-from tuner.fusion.recording.capture import capture
-from tuner.fusion.recording.model import Model
-from tuner.fusion.recording.recorder import Recorder, operator, without_data
-from tuner.fusion.standalone import operators
-from tuner.rules.ascend_parts import buffers_of
+from tuner.training.kernels.evaluation import evaluate
+from tuner.training.kernels.lowering import lower
+from tuner.training.kernels.primitives import Decomposer
+from tuner.training.kernels.sketches import buffers_of
+from tuner.training.ops import needed_for, views_in, with_views
+from tuner.training.recording.capture import capture
+from tuner.training.recording.model import TrainingModel
+from tuner.training.recording.recorder import Recorder, operator, without_data
+from tuner.training.standalone import operators
 
 CORES = 40
 _SIZES = (1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 31, 39, 40, 41, 65, 67, 96, 130, 200, 331)
@@ -248,7 +248,9 @@ class Passes:
 
     def __init__(self, step):
         self._step, self._free = step, itertools.count()
-        self._traced = capture(Model(step, (), operators.mean_square, (), None), self._free)[1]
+        self._traced = capture(
+            TrainingModel(step, (), operators.mean_square, (), None), self._free
+        )[1]
         self._decomposer, self.graph = Decomposer(self._free), self._traced.graph
         generator = torch.Generator().manual_seed(step.seed)
         self._tangents = [torch.randn(v.shape, generator=generator) for v in self.graph.outputs]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from nltsp.outcome import Outcome, Source, Status, Verified
 from tests.support.programs import space_of
-from tuner.history import History
+from tuner.search.history import History
 
 
 def timed(*times_us, source=Source.MEASURED):

@@ -13,15 +13,15 @@ from unittest import mock
 
 import numpy as np
 
-from nltsp.log import RecordLog
-from nltsp.models.ours import NltspModel
-from nltsp.nest import stores
+from nltsp.cost.models.ours import NltspModel
+from nltsp.ir.nest import stores
 from nltsp.outcome import Outcome, Source, Status, Verified
+from nltsp.records.log import RecordLog
 from tuner import tune
-from tuner.budget import Budget
-from tuner.history import History
-from tuner.ranking import Ranker
-from tuner.search import Search
+from tuner.search.budget import Budget
+from tuner.search.history import History
+from tuner.search.ranking import Ranker
+from tuner.search.search import Search
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests" / "samples"

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from measure.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import Launches
 
 # Each array has its exact size, and each vector its alignment. `met` sums up the barriers, shuffles
 # and matrix instructions that a thread has reached.

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from measure.cpu.toolchain import Runtime
-from measure.pool import Pool
+from measure.workers.pool import Pool
+from nltsp.runtime.cpu.toolchain import Runtime
 
 
 class KeptPool(Pool):
@@ -19,13 +19,13 @@ class WarmPools:
 
     def __call__(self, recipe, size, folder):
         role = recipe.handler.rpartition(":")[2]
-        if role not in ("Builder", "Compiler", "Interpreter"):
+        if role not in ("CpuBuilder", "VendorCompiler", "VendorInterpreter"):
             return Pool(recipe, size, folder)
         # A builder's other arguments are files of the device, which go when the device does.
-        key = role, recipe.arguments[0] if role == "Builder" else recipe.arguments
+        key = role, recipe.arguments[0] if role == "CpuBuilder" else recipe.arguments
         if key not in self.kept:
             home = self.new_folder()
-            if role == "Builder":
+            if role == "CpuBuilder":
                 recipe = replace(recipe, arguments=(key[1], Runtime.compile(home), home))
             self.kept[key] = KeptPool(recipe, size, home)
         return self.kept[key]

@@ -5,10 +5,10 @@ The cube loads every row many times, and pays each time for a row that straddles
 
 from dataclasses import replace
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.value import ITEM_BYTES, Buffer, Load, replace_loads, uncast
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import ITEM_BYTES, Buffer, Load, replace_loads, uncast
+from nltsp.schedule.patterns import factors, iterations
 from tuner.algorithms.unfold import UNIT_BYTES
-from tuner.rules.patterns import factors, iterations
 
 # An element must be used this often to repay its copy, and less often if its row must be shifted.
 _MIN_USES, _MIN_RAGGED_USES = 256, 32

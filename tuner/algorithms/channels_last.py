@@ -8,11 +8,11 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from math import prod
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.index import Index
-from nltsp.value import ITEM_BYTES, Buffer, Load, Value, loads, names, replace_loads, uncast
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import ITEM_BYTES, Buffer, Load, Value, loads, names, replace_loads, uncast
+from nltsp.ir.index import Index
+from nltsp.schedule.patterns import data_and_weights, long_axes, own_padding, stride
 from tuner.algorithms.unfold import UNIT_BYTES, slides
-from tuner.rules.patterns import data_and_weights, long_axes, own_padding, stride
 
 
 def channels_last(algorithm: Algorithm) -> Algorithm | None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.value import substitute, substitute_load
-from tuner.rules.patterns import factors, gathers, is_weight, long_axes, only_in
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import substitute, substitute_load
+from nltsp.schedule.patterns import factors, gathers, is_weight, long_axes, only_in
 
 
 def weights_last(algorithm: Algorithm) -> Iterator[Algorithm]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.value import substitute
-from tuner.rules.patterns import factors
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import substitute
+from nltsp.schedule.patterns import factors
 
 _MAX_PARTS = 9
 _MIN_DEPTH = 256

@@ -7,11 +7,11 @@ too small to share out, there are partial results for each core too.
 from dataclasses import replace
 from math import prod
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.index import Index
-from nltsp.target import Target
-from nltsp.value import ITEM_BYTES, loads, names, substitute
-from tuner.rules.patterns import factors, is_weight, long_axes, only_in, stride
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import ITEM_BYTES, loads, names, substitute
+from nltsp.ir.index import Index
+from nltsp.ir.target import Target
+from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in, stride
 
 _VECTORS = 2
 _MIN_STEPS_FOR_A_CORE = 256

@@ -7,9 +7,9 @@ The forms differ in the order of the copy, which decides how long its runs in me
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.value import ITEM_BYTES, Load, Value, loads, names, replace_loads, uncast
-from tuner.rules.patterns import data_and_weights, long_axes, only_in, own_padding, stride
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import ITEM_BYTES, Load, Value, loads, names, replace_loads, uncast
+from nltsp.schedule.patterns import data_and_weights, long_axes, only_in, own_padding, stride
 
 # A copy engine moves whole units of this, and is at its best with runs of `_LONG_BYTES`.
 UNIT_BYTES, _LONG_BYTES = 32, 1024

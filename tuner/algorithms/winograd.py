@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import prod
 
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.index import Index
-from nltsp.value import Choice, Const, Load, Value, apply, cast, names, substitute, uncast
-from tuner.rules.patterns import data_and_weights, only_in, own_padding
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import Const, Load, Select, Value, apply, cast, names, substitute, uncast
+from nltsp.ir.index import Index
+from nltsp.schedule.patterns import data_and_weights, only_in, own_padding
 
 _TAPS = 3
 # By the size of a tile, its algorithm's name.
@@ -181,8 +181,8 @@ def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
 
 def _within(bounds: tuple[Index, ...], value: Value) -> Value:
     """`value` inside the bounds. Outside them it is finite, and no kept output depends on it."""
-    if not isinstance(value, Choice):
-        return Choice(bounds, value, Const(0, value.dtype))
+    if not isinstance(value, Select):
+        return Select(bounds, value, Const(0, value.dtype))
     looser = [
         b for b in bounds if any(not (b - g).names and (b - g).offset >= 0 for g in value.guards)
     ]
@@ -215,7 +215,7 @@ def _times(matrix: Matrix, axis: Axis, element: Callable[[int], Value]) -> Value
 
     *others, result = map(row_sum, matrix)
     for number, value in reversed(list(enumerate(others))):
-        result = Choice((number - axis.var,), value, result)
+        result = Select((number - axis.var,), value, result)
     return result
 
 

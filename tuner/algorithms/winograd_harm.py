@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from measure.arrays import Array
-from measure.compare import Expected, max_error
-from measure.filters import hand_made
-from measure.inputs import FLOAT_KINDS, fill
-from measure.verify import ERROR_LIMITS
+from measure.checks.compare import Expected, max_error
+from measure.checks.filters import hand_made
+from measure.checks.inputs import FLOAT_KINDS, fill
+from measure.checks.verify import ERROR_LIMITS
+from nltsp.runtime.arrays import Array
 from tuner.algorithms import winograd
 
 # A patch of this side is whole tiles of every size.

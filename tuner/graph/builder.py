@@ -5,10 +5,10 @@ from itertools import count
 
 import numpy as np
 
-from measure.arrays import Array
-from nltsp.algorithm import Stage
 from nltsp.errors import InputError
-from nltsp.value import ITEM_BYTES, Buffer
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import ITEM_BYTES, Buffer
+from nltsp.runtime.arrays import Array
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, written
@@ -35,7 +35,7 @@ def checked_dtype(dtype: str) -> str:
     return dtype
 
 
-class Builder:
+class GraphBuilder:
     """`label` is the user's name for the operator that is being read.
 
     `table_sizes` are the extents that integers from the data have indexed so far.

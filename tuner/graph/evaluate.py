@@ -8,13 +8,13 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from measure.arrays import Array, numpy_dtype
-from measure.compare import Expected
-from measure.verify import ERROR_LIMITS
-from nltsp.algorithm import Algorithm, Stage
-from nltsp.index import Factor, Index, Number
-from nltsp.value import Apply, Choice, Const, Load, Position, Value, names
-from tuner.rules.patterns import factors
+from measure.checks.compare import Expected
+from measure.checks.verify import ERROR_LIMITS
+from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, names
+from nltsp.ir.index import Factor, Index, Number
+from nltsp.runtime.arrays import Array, numpy_dtype
+from nltsp.schedule.patterns import factors
 
 _CHUNK_ELEMENTS = 1 << 23
 
@@ -121,9 +121,9 @@ class _Grid:
                 found = np.asarray(value.number).astype(numpy_dtype(value.dtype))
             case Load():
                 found = self._load(value)
-            case Position():
+            case IndexValue():
                 found = self._index(value.index)
-            case Choice():
+            case Select():
                 found = self.value(value.then)
                 for guard in value.guards:
                     found = np.where(self._index(guard) >= 0, found, self.value(value.otherwise))

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from measure.arrays import Array
-from nltsp.algorithm import Stage
-from nltsp.value import Buffer
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import Buffer
+from nltsp.runtime.arrays import Array
 from tuner.workloads.workload import Irregular
 
 

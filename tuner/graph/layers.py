@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from measure.arrays import Array, Tensor
-from measure.verify import ERROR_LIMITS, Problem
-from nltsp.algorithm import Algorithm, Stage
-from nltsp.value import Apply, Buffer, Load, loads, may_trap, names, walk
+from measure.checks.verify import ERROR_LIMITS, Problem
+from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.expression import Apply, Buffer, Load, loads, may_trap, names, walk
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.schedule.patterns import factors, is_padded, operations
 from tuner.graph.evaluate import AlgorithmReference
-from tuner.graph.fusion import Group, groups_of, is_heavy
 from tuner.graph.graph import Graph, Opaque
-from tuner.graph.passes import after_passes
+from tuner.graph.passes.fusion import Group, groups_of, is_heavy
+from tuner.graph.passes.sequence import after_passes
+from tuner.graph.passes.weights import folded
 from tuner.graph.views import change_loads, renamed
-from tuner.graph.weights import folded
-from tuner.rules.patterns import factors, is_padded, operations
-from tuner.workloads.unscheduled import UnscheduledReference
+from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Workload
 
 # The algorithm of a copy or a fill between bands. It runs as plain loops, which become memcpy.

@@ -6,15 +6,15 @@ from functools import lru_cache
 import tvm
 from tvm import tirx
 
-from measure.arrays import Array, Tensor
-from measure.cpu import strays
-from measure.cpu.tir_program import without_blocks
-from nltsp.program import TirProgram
-from nltsp.tir_nodes import Tir
+from nltsp.codegen.cpu import strays
+from nltsp.codegen.cpu.tir_program import without_blocks
+from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.program import TirProgram
+from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.graph import Opaque
-from tuner.workloads.indices import with_marked_indices
-from tuner.workloads.irregular import Survey
-from tuner.workloads.wide_sums import with_wide_sums
+from tuner.workloads.tir.indices import with_marked_indices
+from tuner.workloads.tir.irregular import Survey
+from tuner.workloads.tir.wide_sums import with_wide_sums
 from tuner.workloads.workload import Irregular
 
 

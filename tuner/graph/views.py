@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
-from nltsp.algorithm import Axis, Stage
-from nltsp.index import Call, Factor, Index, Number
-from nltsp.value import Buffer, Load, Value, loads, rewrite, substitute
+from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.expression import Buffer, Load, Value, loads, rewrite, substitute
+from nltsp.ir.index import Factor, Index, IndexCall, Number
 
 Extents = Mapping[str, int]
 _MAX_POINTS = 1 << 25
@@ -159,7 +159,7 @@ def undivided(stage: Stage) -> Stage:
 
 
 def _divided(index: Index) -> Iterator[tuple[Index, int]]:
-    for call in (f for monomial, _ in index.terms for f in monomial if isinstance(f, Call)):
+    for call in (f for monomial, _ in index.terms for f in monomial if isinstance(f, IndexCall)):
         yield from _divided(call.left)
         if call.op != "min":
             yield call.left, int(call.right)

@@ -1,1 +1,1 @@
-"""Read users' networks. TVM's importers make Relax of them, and its private parts stay here."""
+"""Read users' networks from ONNX, ATen and Relax."""

@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from measure.arrays import Array, Tensor
 from nltsp.errors import InputError
+from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
 from tuner.importers.archive import load

@@ -8,7 +8,7 @@ from typing import Any
 from nltsp.errors import InputError
 from tuner.importers.original import Original, parse_shapes
 
-_READERS = {".onnx": "onnx_file", ".pt2": "exported"}
+_READERS = {".onnx": "onnx.file", ".pt2": "exported"}
 
 
 def check_file(path: Path) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from measure.arrays import Array, Tensor
-from measure.cpu.operands import given_examples
-from measure.inputs import Kind, fill, is_float
-from nltsp.algorithm import Stage
+from measure.checks.inputs import InputKind, fill, is_float
 from nltsp.errors import InputError, NltspError, unknown
+from nltsp.ir.algorithm import Stage
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.cpu.operands import given_examples
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
 
@@ -100,7 +100,7 @@ def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
     for first, step in ((1, 0), (2, 1), (0, 0)):
         arrays = [np.full_like(array, first + step * at) for at, array in enumerate(examples)]
         for array in filter(is_float, arrays):
-            fill(array, Kind.POSITIVE, rng)
+            fill(array, InputKind.POSITIVE, rng)
         yield arrays
 
 
@@ -115,7 +115,7 @@ def examples_for(
         if array.dtype.kind in "iub":
             array.fill(1)
         else:
-            fill(array, Kind.NOISE, rng)
+            fill(array, InputKind.NOISE, rng)
     return arrays
 
 

@@ -1,1 +1,1 @@
-"""`report.html`: one page about a run, which needs nothing else to be shown."""
+"""What a person sees of a run: the terminal's summary, and `report.html`."""

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nltsp.record import Record
-from nltsp.target import Target
-from tuner.history import History
+from nltsp.ir.target import Target
+from nltsp.records.record import Record
+from tuner.search.history import History
 from tuner.workloads.workload import Workload
 
 Rows = Sequence[tuple[str, str]]

@@ -11,10 +11,10 @@ from typing import Any
 
 import jinja2
 
+from nltsp.cost.prior import ceilings
 from nltsp.files import replacing
 from nltsp.outcome import Source, Status
-from nltsp.prior import ceilings
-from nltsp.record import Record
+from nltsp.records.record import Record
 from tuner.report import chart
 from tuner.report.chart import Chart, Point, figure
 from tuner.report.facts import Facts, MemoryFacts, TaskFacts

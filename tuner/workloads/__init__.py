@@ -1,1 +1,1 @@
-"""What can be tuned. Adding an operator is one file here, and a line in `spec.py`."""
+"""What can be tuned: the named operators, and `PrimFunc`s."""

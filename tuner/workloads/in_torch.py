@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from string import ascii_letters
 from typing import Any
 
-from measure.ascend.printer import identifier
-from nltsp.algorithm import Algorithm, Axis, Stage
-from nltsp.index import Index
-from nltsp.value import Apply, Choice, Const, Load, Value, uncast
-from tuner.rules.patterns import factors, stride
+from nltsp.codegen.triton.printer import identifier
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import Apply, Const, Load, Select, Value, uncast
+from nltsp.ir.index import Index
+from nltsp.schedule.patterns import factors, stride
 
 _FUNCTIONS = {"max": "maximum", "min": "minimum", "fabs": "abs"}
 _REDUCTIONS = {"add": "sum", "max": "amax", "min": "amin"}
@@ -84,7 +84,7 @@ def _stage(stage: Stage, beside: str) -> str:
                 return f"{beside}.new_tensor(float('{number}'))"
             case Load() as load:
                 return _view(load, axes)
-            case Choice(guards=guards, then=Load() as load, otherwise=otherwise):
+            case Select(guards=guards, then=Load() as load, otherwise=otherwise):
                 inside = " & ".join(f"({grid(guard)} >= 0)" for guard in guards)
                 at = f"{grid(load.address)}.clamp(0, {int(load.buffer.size) - 1})"
                 element = f"{identifier(load.buffer.name)}.take({at})"

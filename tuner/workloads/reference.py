@@ -6,9 +6,9 @@ from math import isqrt
 
 import numpy as np
 
-from measure.arrays import Array, Tensor
-from measure.compare import Expected
-from measure.verify import Problem
+from measure.checks.compare import Expected
+from measure.checks.verify import Problem
+from nltsp.runtime.arrays import Array, Tensor
 
 # About a third of a second of float64 arithmetic, and 32 MiB of results.
 _REFERENCE_FLOPS = 10**10

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from dataclasses import replace
 
-from nltsp.algorithm import Algorithm
 from nltsp.errors import InputError, byte_size, unknown
-from tuner.workloads import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
+from nltsp.ir.algorithm import Algorithm
+from tuner.workloads.operators import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
 from tuner.workloads.workload import Operator, Workload, needed_bytes
 
 OPERATORS = {

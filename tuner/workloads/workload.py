@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from measure.verify import Problem
-from nltsp.algorithm import Algorithm
-from nltsp.program import Signature
-from nltsp.value import Buffer
+from measure.checks.verify import Problem
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.expression import Buffer
+from nltsp.ir.program import Signature
 from tuner.workloads.in_torch import InTorch
 
 Definition = tuple[Algorithm, Problem, InTorch]

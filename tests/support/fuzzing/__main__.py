@@ -16,7 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from measure.pool import Failure, Pool, Recipe
+from measure.workers.pool import Pool, WorkerSpec
+from nltsp.outcome import Failure
 from tests.support.fuzzing.parsers import MORE_PARSERS, PARSERS, Fuzzer
 from tests.support.runs import ROOT
 
@@ -77,7 +78,7 @@ def main():
     parser.add_argument("--inputs", type=int, default=1000, help="for each parser")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     given = parser.parse_args()
-    recipe = Recipe("tests.support.fuzzing.__main__:Worker", growth_bytes=1 << 30)
+    recipe = WorkerSpec("tests.support.fuzzing.__main__:Worker", growth_bytes=1 << 30)
     with tempfile.TemporaryDirectory() as folder, closing(Pool(recipe, 1, Path(folder))) as pool:
         pool.wait_until_ready()
         return int(sum(fuzz(pool, each, given.first, given.inputs) for each in given.parsers) > 0)

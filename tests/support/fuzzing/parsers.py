@@ -22,36 +22,36 @@ import numpy as np
 
 import tuner
 from measure import run
-from measure.bundle import results_path
-from measure.discovery import Devices
-from measure.gpu.launches import Launches
 from measure.rpc import tracker
+from measure.workers.bundle import results_path
+from measure.workers.discovery import Devices
 from nltsp import Scorer
 from nltsp.codec import encode
+from nltsp.cost.metrics import summary
+from nltsp.cost.models.files import PRETRAINED, load_model
 from nltsp.errors import InputError
-from nltsp.log import RecordLog
-from nltsp.logs.reading import Tally, read_records
-from nltsp.metrics import summary
-from nltsp.models.files import PRETRAINED, load_model
 from nltsp.outcome import Source
-from nltsp.record import Record
-from nltsp.tasks import tasks_of
+from nltsp.records.log import RecordLog
+from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.record import Record
+from nltsp.records.tasks import learn, tasks_of
+from nltsp.runtime.gpu.launches import Launches
 from tests.support import logs
 from tests.support.fuzzing.mutations import Mutator
 from tests.support.programs import space_of
 from tests.support.records import record_of, some_records, timed
 from tests.support.runs import ROOT, SAMPLES
-from tuner import store
-from tuner.history import History
+from tuner.artifacts.manifest import Manifest
+from tuner.artifacts.network_files import read_listing
+from tuner.backends.space import Space
+from tuner.backends.targets import DEFAULT_DTYPES, resolve_target
+from tuner.graph.memory.goal import parse_size
 from tuner.importers.original import fixed_shapes, parse_shapes
-from tuner.manifest import Manifest
-from tuner.memory.goal import parse_size
-from tuner.network.files import read_listing
-from tuner.network.folder import open_folder
-from tuner.network.identity import NetworkFile
-from tuner.request import network_file
-from tuner.space import Space
-from tuner.targets import DEFAULT_DTYPES, resolve_target
+from tuner.search import store
+from tuner.search.history import History
+from tuner.session.network.folder import open_folder
+from tuner.session.network.identity import NetworkFile
+from tuner.session.options import network_file
 from tuner.workloads.spec import OPERATORS, parse_spec
 
 PARSERS = (
@@ -240,7 +240,7 @@ class Fuzzer:
 
     def _learn(self, records, model, adapts=False):
         if adapts:
-            model.update(records)
+            learn(model, records)
         rankings = [model.ranking(model.examples(task)) for task in tasks_of(records)]
         assert all(np.isfinite(each.scores).all() for each in rankings)
         json.dumps(rankings and summary(rankings), allow_nan=False)

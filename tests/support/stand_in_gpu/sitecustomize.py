@@ -27,7 +27,7 @@ def on_load(image):
     import pyopencl as cl
 
     from measure.gpu import opencl
-    from measure.gpu.launches import Launches
+    from nltsp.runtime.gpu.launches import Launches
 
     content, source = loaded.binary.read_bytes(), loaded.binary.with_name("kernel.cu").read_text()
     assert ctypes.string_at(image, len(content)) == content

@@ -19,7 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tuner.graph.builder import UnsupportedError
-from tuner.ops.term import Term
+from tuner.graph.ops.term import Term
 
 # On some of PyTorch's own samples, their decompositions do not give what their kernels do.
 _UNFAITHFUL = frozenset(

@@ -7,11 +7,11 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from measure.arrays import Array
+from nltsp.runtime.arrays import Array
+from tuner.graph.ops.term import Term
 from tuner.importers.aten.reader import Reader
 from tuner.importers.aten.tensors import array_of, memory_order, tensor_of
 from tuner.importers.original import Original
-from tuner.ops.term import Term
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -7,14 +7,14 @@ from operator import mul
 
 import numpy as np
 
-from nltsp.index import Index
-from nltsp.plan import identity
+from nltsp.ir.index import Index
+from nltsp.schedule.stage_loops import identity
 from tuner.graph.builder import UnsupportedError
-from tuner.importers.aten.rule import Rule, Traced, with_an_axis
-from tuner.ops import arithmetic, lookups, shapes
-from tuner.ops.reductions import require
-from tuner.ops.shapes import axis_of, reshape, sliced, transpose, with_extent
-from tuner.ops.term import Operand, Place, Term, common_shape, counting, where
+from tuner.graph.ops import arithmetic, lookups, shapes
+from tuner.graph.ops.reductions import require
+from tuner.graph.ops.shapes import axis_of, reshape, sliced, transpose, with_extent
+from tuner.graph.ops.term import Operand, Place, Term, common_shape, counting, where
+from tuner.importers.aten.rule import Rule, TracedOperator, with_an_axis
 
 _SAME_ORDER = (
     "view.default _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten.using_ints "
@@ -24,7 +24,7 @@ _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
 _COMBINES |= {"add": "add", "amax": "max", "amin": "min"}
 
 
-def _swapped(out: Traced, x: Term, first: int = 0, second: int = -1) -> Term:
+def _swapped(out: TracedOperator, x: Term, first: int = 0, second: int = -1) -> Term:
     x = with_an_axis(x)
     order = [*range(x.rank)]
     order[first], order[second] = order[second], order[first]
@@ -50,23 +50,23 @@ def _with_rows(x: Term, rows: range, dim: int, new: Term) -> Term:
     return shapes.concat([sliced(x, dim, before), new, sliced(x, dim, after)], dim)
 
 
-def _split(out: Traced, x: Term, size: int, dim: int) -> list[Term]:
+def _split(out: TracedOperator, x: Term, size: int, dim: int) -> list[Term]:
     rows = range(x.shape[dim])
     return [sliced(x, dim, rows[at : at + size]) for at in rows[:: size or 1]] or [x]
 
 
-def _cat(out: Traced, parts: Sequence[Term], dim: int) -> Term:
+def _cat(out: TracedOperator, parts: Sequence[Term], dim: int) -> Term:
     return shapes.concat([part.cast(out.dtype).stored for part in parts if part.size], dim)
 
 
 def _strided(
-    out: Traced, storage: Term, size: Sequence[int], stride: Sequence[int], at: int
+    out: TracedOperator, storage: Term, size: Sequence[int], stride: Sequence[int], at: int
 ) -> Term:
     """The reader gives it the whole storage."""
     return storage.viewed(size, lambda p: [sum(map(mul, p, stride), Index.of(at))])
 
 
-def _diagonal(out: Traced, x: Term, offset: int, first: int, second: int) -> Term:
+def _diagonal(out: TracedOperator, x: Term, offset: int, first: int, second: int) -> Term:
     starts = {axis_of(x, first): max(-offset, 0), axis_of(x, second): max(offset, 0)}
 
     def source(place: Place) -> Place:
@@ -80,7 +80,7 @@ def _pairs(pads: Sequence[int]) -> list[tuple[int, int]]:
     return [*zip(pads[::2], pads[1::2], strict=True)][::-1]
 
 
-def _extended(out: Traced, x: Term, pads: Sequence[int], mode: str) -> Term:
+def _extended(out: TracedOperator, x: Term, pads: Sequence[int], mode: str) -> Term:
     return lookups.extended(x, _pairs(pads), mode)
 
 
@@ -95,13 +95,13 @@ def _indexed(x: Term, indices: Sequence[Term | None]) -> tuple[list[int], int, l
     return axes + [axis for axis in range(x.rank) if axis not in axes], 0, given
 
 
-def _index(out: Traced, x: Term, indices: Sequence[Term | None]) -> Term:
+def _index(out: TracedOperator, x: Term, indices: Sequence[Term | None]) -> Term:
     order, first, given = _indexed(x, indices)
     return lookups.take_at(transpose(x, order), first, given, wraps=True)
 
 
 def _index_put(
-    out: Traced, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
+    out: TracedOperator, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
 ) -> Term:
     values, (*skipped, mask) = values.cast(x.dtype), indices
     if mask is not None and mask.dtype == "bool" and not any(skipped) and values.size == 1:
@@ -120,7 +120,13 @@ def _index_put(
 
 
 def _index_write(
-    out: Traced, x: Term, dim: int, index: Term, source: Term, combine: str, alpha: float = 1
+    out: TracedOperator,
+    x: Term,
+    dim: int,
+    index: Term,
+    source: Term,
+    combine: str,
+    alpha: float = 1,
 ) -> Term:
     x, index = with_an_axis(x), with_an_axis(index)
     dim = axis_of(x, dim)
@@ -131,7 +137,7 @@ def _index_write(
 
 
 def _scatter(
-    out: Traced,
+    out: TracedOperator,
     x: Term,
     dim: int,
     index: Term,
@@ -164,7 +170,7 @@ def _scatter(
     return result / divisor if x.is_float else arithmetic.quotient(result, divisor, floors=True)
 
 
-def _masked_scatter(out: Traced, x: Term, mask: Term, source: Term) -> Term:
+def _masked_scatter(out: TracedOperator, x: Term, mask: Term, source: Term) -> Term:
     picks = reshape(mask.broadcast(out.shape).cast("int64"), [prod(out.shape)])
     rows = arithmetic.maximum(lookups.scan(picks, 0, "add") - 1, 0)
     if not source.size:
@@ -174,7 +180,7 @@ def _masked_scatter(out: Traced, x: Term, mask: Term, source: Term) -> Term:
     return where(mask, reshape(taken, out.shape), x)
 
 
-def _one_hot(out: Traced, x: Term, classes: int) -> Term:
+def _one_hot(out: TracedOperator, x: Term, classes: int) -> Term:
     lookups.check_indices(x, classes, wraps=False)
     return shapes.unsqueeze(x, [-1]).equals(counting(x.builder, [classes], 0))
 

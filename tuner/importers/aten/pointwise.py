@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tuner.graph.builder import UnsupportedError
-from tuner.importers.aten.rule import Rule, Traced
+from tuner.graph.ops import arithmetic
+from tuner.graph.ops.arithmetic import clamp, is_nan, maximum, minimum
+from tuner.graph.ops.term import Operand, Term, aligned, full, mapped, where
+from tuner.importers.aten.rule import Rule, TracedOperator
 from tuner.importers.aten.tensors import dtype_name
-from tuner.ops import arithmetic
-from tuner.ops.arithmetic import clamp, is_nan, maximum, minimum
-from tuner.ops.term import Operand, Term, aligned, full, mapped, where
 
 _OF_FLOATS = (
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sigmoid erf erfc lgamma copysign hypot "
@@ -30,14 +30,14 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
 def _promoted(function: Callable[..., Term], operands: int) -> Rule:
     """So many of the first arguments come in the result's type. The others are settings."""
 
-    def rule(out: Traced, *args: Any, **settings: Any) -> Term:
+    def rule(out: TracedOperator, *args: Any, **settings: Any) -> Term:
         given = (None if x is None else out.operand(x) for x in args[:operands])
         return function(*given, *args[operands:], **settings)
 
     return rule
 
 
-def _common(out: Traced, *operands: Operand) -> list[Term]:
+def _common(out: TracedOperator, *operands: Operand) -> list[Term]:
     """In the type that they are compared in."""
     likes: list[Any] = [
         torch.empty([1] * x.rank, dtype=getattr(torch, x.dtype), device="meta")
@@ -70,7 +70,7 @@ def _subtract(a: Term, b: Term, alpha: float = 1) -> Term:
     return a - (b if alpha == 1 else b * alpha)
 
 
-def _divide(out: Traced, a: Term, b: Operand, rounding_mode: str | None = None) -> Term:
+def _divide(out: TracedOperator, a: Term, b: Operand, rounding_mode: str | None = None) -> Term:
     is_scalar = not isinstance(b, Term) or not b.rank
     a, b = out.operand(a), out.operand(b)
     if rounding_mode is None:
@@ -80,12 +80,12 @@ def _divide(out: Traced, a: Term, b: Operand, rounding_mode: str | None = None) 
     return arithmetic.quotient(a, b, floors=rounding_mode == "floor")
 
 
-def _remainder(out: Traced, a: Operand, b: Operand, floors: bool) -> Term:
+def _remainder(out: TracedOperator, a: Operand, b: Operand, floors: bool) -> Term:
     a, b = _common(out, a, b)
     return arithmetic.remainder(a, b, floors)
 
 
-def _power(out: Traced, base: Operand, exponent: Operand) -> Term:
+def _power(out: TracedOperator, base: Operand, exponent: Operand) -> Term:
     base = out.operand(base)
     if base.dtype == "bool":
         return base | ~out.operand(exponent)
@@ -109,7 +109,7 @@ def _sign(x: Term) -> Term:
     return where(is_nan(x), 0, arithmetic.sign(x))
 
 
-def _signbit(out: Traced, x: Term) -> Term:
+def _signbit(out: TracedOperator, x: Term) -> Term:
     if x.is_float:
         return mapped("copysign", x.wide.filled(1), x.wide) < 0
     return x.cast("int64") < 0 if arithmetic.is_signed(x) else x.cast("bool").filled(False)
@@ -139,11 +139,11 @@ def _dropout(x: Term, share: float, training: bool) -> Term:
     return x * 0 if training and share else x
 
 
-def _select(out: Traced, condition: Term, *sides: Operand) -> Term:
+def _select(out: TracedOperator, condition: Term, *sides: Operand) -> Term:
     return where(condition, *(out.operand(x).cast(out.dtype) for x in sides))
 
 
-def _fill(out: Traced, x: Term, value: Operand, *_: Any) -> Term:
+def _fill(out: TracedOperator, x: Term, value: Operand, *_: Any) -> Term:
     filling = value if isinstance(value, Term) else out.operand(value)
     return filling.cast(out.dtype).broadcast(out.shape)
 

@@ -11,14 +11,14 @@ import torch
 from torch import fx
 
 from nltsp.errors import InputError
-from tuner.graph.builder import Builder, UnsupportedError, checked_dtype
+from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
+from tuner.graph.ops.shapes import reshape, transpose
+from tuner.graph.ops.term import Term, constant, full
 from tuner.importers.aten import moving, pointwise, reducing, spatial
 from tuner.importers.aten.decompositions import decomposition, operands_of
-from tuner.importers.aten.rule import Rule, Traced
+from tuner.importers.aten.rule import Rule, TracedOperator
 from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
-from tuner.ops.shapes import reshape, transpose
-from tuner.ops.term import Term, constant, full
 
 _RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
 # They look at their tensor's type and shape alone, or assert what the trace has settled.
@@ -87,7 +87,7 @@ class Reader:
     """Once it has read a graph, `meanings` has what each node stands for."""
 
     def __init__(self) -> None:
-        self.builder, self.meanings = Builder(), dict[fx.Node, Meaning]()
+        self.builder, self.meanings = GraphBuilder(), dict[fx.Node, Meaning]()
         # By a constant's identity, which the tensor itself holds on to.
         self._constants = dict[int, tuple[torch.Tensor, Term]]()
 
@@ -158,7 +158,7 @@ class Reader:
             results = [full(self.builder, shape, 0, dtype) for dtype, shape in kinds]
         elif rule := _rule(target):
             args, kwargs = self._terms(_complete(target, args, kwargs))
-            out = Traced(self.builder, target, *(kinds[0] if kinds else ("", ())))
+            out = TracedOperator(self.builder, target, *(kinds[0] if kinds else ("", ())))
             results = rule(out, *args, **kwargs)
         elif around.count(target) == _MAX_RECURSION:
             raise UnsupportedError(

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from tuner.graph.builder import UnsupportedError
-from tuner.importers.aten.rule import Rule, Traced, with_an_axis
-from tuner.ops import lookups, reductions
-from tuner.ops.shapes import along, reshape
-from tuner.ops.term import Term, mapped
+from tuner.graph.ops import lookups, reductions
+from tuner.graph.ops.shapes import along, reshape
+from tuner.graph.ops.term import Term, mapped
+from tuner.importers.aten.rule import Rule, TracedOperator, with_an_axis
 
 Dims = int | Sequence[int] | None
 
@@ -19,49 +19,49 @@ def _along(x: Term, dims: Dims) -> tuple[Term, Sequence[int]]:
     return x, [dims] if isinstance(dims, int) else dims or range(x.rank)
 
 
-def _summed(out: Traced, x: Term) -> Term:
+def _summed(out: TracedOperator, x: Term) -> Term:
     """As it is summed or multiplied. The sum of booleans tells whether there is any."""
     return x.cast(out.dtype).cast("int64") if out.dtype == "bool" else x.cast(out.dtype).wide
 
 
-def _sum(out: Traced, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
+def _sum(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
     return reductions.total(*_along(_summed(out, x), dims))
 
 
-def _mean(out: Traced, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
+def _mean(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
     return reductions.mean(*_along(x.cast(out.operand(0).dtype), dims))
 
 
-def _product(out: Traced, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
+def _product(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
     return lookups.product(*_along(_summed(out, x), dims))
 
 
-def _scan(out: Traced, x: Term, dim: int, combine: str, **_: Any) -> Term:
+def _scan(out: TracedOperator, x: Term, dim: int, combine: str, **_: Any) -> Term:
     """PyTorch keeps the running value of float32 in float64."""
     x = _summed(out, with_an_axis(x))
     return lookups.scan(x.cast("float64") if out.dtype == "float32" else x, dim, combine)
 
 
-def _peak(out: Traced, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
+def _peak(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
     return reductions.peak(*_along(x, dims), combine)
 
 
-def _peak_index(out: Traced, x: Term, dim: int | None, *_: Any, combine: str) -> Term:
+def _peak_index(out: TracedOperator, x: Term, dim: int | None, *_: Any, combine: str) -> Term:
     x = reshape(x, [x.size]) if dim is None else with_an_axis(x)
     return reductions.peak_index(x, dim or 0, combine)
 
 
-def _peak_and_index(out: Traced, x: Term, dim: int, *_: Any, combine: str) -> list[Term]:
+def _peak_and_index(out: TracedOperator, x: Term, dim: int, *_: Any, combine: str) -> list[Term]:
     return [each(out, x, dim, combine=combine) for each in (_peak, _peak_index)]
 
 
-def _truth(out: Traced, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
+def _truth(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
     """Here an empty list of dimensions stands for none."""
     return x.cast("bool") if dims == [] else _peak(out, x.cast("bool"), dims, combine=combine)
 
 
 def _spread(
-    out: Traced, x: Term, dims: Dims, correction: float | None, root: bool, **_: Any
+    out: TracedOperator, x: Term, dims: Dims, correction: float | None, root: bool, **_: Any
 ) -> list[Term]:
     """The variance or its root, and the mean. A root may fit where its square overflows."""
     x, axes = _along(x.cast("float64") if root and x.dtype != "float16" else x, dims)
@@ -75,14 +75,19 @@ def _affine(x: Term, scale: Term | None, shift: Term | None) -> Term:
 
 
 def _layer_norm(
-    out: Traced, x: Term, shape: Sequence[int], scale: Term | None, shift: Term | None, eps: float
+    out: TracedOperator,
+    x: Term,
+    shape: Sequence[int],
+    scale: Term | None,
+    shift: Term | None,
+    eps: float,
 ) -> list[Term]:
     plain, *statistics = reductions.normalised(x, range(-len(shape), 0), eps)
     return [_affine(plain, scale, shift), *statistics]
 
 
 def _group_norm(
-    out: Traced, x: Term, scale: Term | None, shift: Term | None, *sizes: Any
+    out: TracedOperator, x: Term, scale: Term | None, shift: Term | None, *sizes: Any
 ) -> list[Term]:
     batch, channels, _, groups, eps = sizes
     x = reshape(x, (batch, groups, channels // groups, *x.shape[2:]))
@@ -91,7 +96,7 @@ def _group_norm(
     return [_affine(plain, *(t and reshape(t, own) for t in (scale, shift))), *statistics]
 
 
-def _batch_norm(out: Traced, x: Term, *args: Any) -> list[Term | None]:
+def _batch_norm(out: TracedOperator, x: Term, *args: Any) -> list[Term | None]:
     """By the running statistics."""
     *tensors, _, eps = args
     x = x.wide
@@ -101,14 +106,14 @@ def _batch_norm(out: Traced, x: Term, *args: Any) -> list[Term | None]:
 
 
 def _own_batch_norm(
-    out: Traced, x: Term, scale: Term | None, shift: Term | None, *args: Any
+    out: TracedOperator, x: Term, scale: Term | None, shift: Term | None, *args: Any
 ) -> list[Term]:
     """By those of the batch."""
     plain, *statistics = reductions.normalised(x, [0, *range(2, x.rank)], args[-1])
     return [_affine(plain, *(t and along(t, 1, x.rank) for t in (scale, shift))), *statistics]
 
 
-def _any_batch_norm(out: Traced, x: Term, *args: Any) -> Sequence[Term | None]:
+def _any_batch_norm(out: TracedOperator, x: Term, *args: Any) -> Sequence[Term | None]:
     scale, shift, centre, variance, training, momentum, eps = args
     if not training:
         return _batch_norm(out, x, scale, shift, centre, variance, momentum, eps)
@@ -117,12 +122,12 @@ def _any_batch_norm(out: Traced, x: Term, *args: Any) -> Sequence[Term | None]:
     return _own_batch_norm(out, x, scale, shift, eps)
 
 
-def _softmax(out: Traced, x: Term, dim: int, *_: Any, safe: bool = False) -> Term:
+def _softmax(out: TracedOperator, x: Term, dim: int, *_: Any, safe: bool = False) -> Term:
     return reductions.softmax(with_an_axis(x).cast(out.dtype), dim, masked_rows_are_zero=safe)
 
 
 def _binary_cross_entropy(
-    out: Traced, x: Term, target: Term, weight: Term | None, reduction: int
+    out: TracedOperator, x: Term, target: Term, weight: Term | None, reduction: int
 ) -> Term:
     """PyTorch's decomposition would take any number for a probability."""
     x, target = x.wide, target.wide
@@ -137,7 +142,7 @@ def _binary_cross_entropy(
     )
 
 
-def _assert(out: Traced, x: Term, *_: Any) -> None:
+def _assert(out: TracedOperator, x: Term, *_: Any) -> None:
     reductions.require(x.cast("bool"), "a value that it asserts against")
 
 

@@ -4,22 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nltsp.value import accumulator_dtype
-from tuner.graph.builder import Builder
-from tuner.ops.shapes import reshape
-from tuner.ops.term import Operand, Term, full
+from nltsp.ir.expression import accumulator_dtype
+from tuner.graph.builder import GraphBuilder
+from tuner.graph.ops.shapes import reshape
+from tuner.graph.ops.term import Operand, Term, full
 
-# It takes a `Traced`, and then the operator's arguments, with the defaults filled in and a `Term`
-# for each tensor. It gives a term or several, which the reader casts and reshapes to what was
+# It takes a `TracedOperator`, and then the operator's arguments, with the defaults filled in and a
+# `Term` for each tensor. It gives a term or several, which the reader casts and reshapes to what was
 # traced. None among several is a result that it cannot give.
 Rule = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedOperator:
     """An operator, and its first result as PyTorch has it."""
 
-    builder: Builder
+    builder: GraphBuilder
     operator: Any
     dtype: str
     shape: tuple[int, ...]

@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from measure.arrays import Array
+from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
-from tuner.importers.aten.rule import Rule, Traced
-from tuner.ops import arithmetic, lookups, products, reductions, sampling, windows
-from tuner.ops.shapes import along, repeat, reshape, transpose
-from tuner.ops.term import Term, where
-from tuner.ops.windows import Window
+from tuner.graph.ops import arithmetic, lookups, products, reductions, sampling, windows
+from tuner.graph.ops.shapes import along, repeat, reshape, transpose
+from tuner.graph.ops.term import Term, where
+from tuner.graph.ops.windows import Window
+from tuner.importers.aten.rule import Rule, TracedOperator
 
 Sizes = Sequence[int]
 
 
-def _product_and_sum(out: Traced, term: Term, a: Term, b: Term, beta: float, alpha: float) -> Term:
+def _product_and_sum(
+    out: TracedOperator, term: Term, a: Term, b: Term, beta: float, alpha: float
+) -> Term:
     """With a `beta` of zero, not even a NaN in the term counts."""
     result = products.matmul(a, b)
     result = result if alpha == 1 else result * alpha
@@ -26,13 +28,19 @@ def _product_and_sum(out: Traced, term: Term, a: Term, b: Term, beta: float, alp
     return result + (term if beta == 1 else term * beta) if beta else result
 
 
-def _products_and_sum(out: Traced, term: Term, a: Term, b: Term, **factors: float) -> Term:
+def _products_and_sum(out: TracedOperator, term: Term, a: Term, b: Term, **factors: float) -> Term:
     rows = reshape(transpose(a, (1, 0, 2)), (a.shape[1], a.shape[0] * a.shape[2]))
     return _product_and_sum(out, term, rows, reshape(b, (rows.shape[1], b.shape[2])), **factors)
 
 
 def _attention(
-    out: Traced, query: Term, key: Term, value: Term, mask: Term | None, *args: Any, **named: Any
+    out: TracedOperator,
+    query: Term,
+    key: Term,
+    value: Term,
+    mask: Term | None,
+    *args: Any,
+    **named: Any,
 ) -> list[Term | None]:
     dropout, is_causal = args
     if dropout:
@@ -64,7 +72,9 @@ def _window(rank: int, sizes: Sizes, strides: Sizes, pads: Sizes, dilations: Siz
     return Window(each[0], each[1], each[2], tuple((amount, amount) for amount in each[3]))
 
 
-def _convolution(out: Traced, x: Term, filters: Term, bias: Term | None, *args: Any) -> Term:
+def _convolution(
+    out: TracedOperator, x: Term, filters: Term, bias: Term | None, *args: Any
+) -> Term:
     strides, pads, dilations, transposed, more, groups = args
     window = _window(rank := x.rank - 2, filters.shape[2:], strides, pads, dilations)
     if transposed:
@@ -75,13 +85,13 @@ def _convolution(out: Traced, x: Term, filters: Term, bias: Term | None, *args: 
     return result if bias is None else result + along(bias, 1, x.rank).cast(result.dtype)
 
 
-def _max_pool(out: Traced, x: Term, *args: Any, rank: int) -> list[Term]:
+def _max_pool(out: TracedOperator, x: Term, *args: Any, rank: int) -> list[Term]:
     window = _window(rank, *args[:4])
     peaks = windows.max_pool(x, window, out.shape[-rank:])
     return [peaks, windows.max_pool_places(x, window, peaks)]
 
 
-def _average_pool(out: Traced, x: Term, *args: Any, rank: int) -> Term:
+def _average_pool(out: TracedOperator, x: Term, *args: Any, rank: int) -> Term:
     (sizes, strides, pads, _, with_pads), divisor = args[:5], args[5] if args[5:] else 0
     window, counts = _window(rank, sizes, strides, pads, [1]), out.shape[-rank:]
     if x.is_float and not divisor:
@@ -94,7 +104,9 @@ def _average_pool(out: Traced, x: Term, *args: Any, rank: int) -> Term:
     return arithmetic.quotient(sums, by, floors=False)
 
 
-def _adaptive_pool(out: Traced, x: Term, _: Sizes, rank: int, averages: bool) -> list[Term | None]:
+def _adaptive_pool(
+    out: TracedOperator, x: Term, _: Sizes, rank: int, averages: bool
+) -> list[Term | None]:
     extents, counts = x.shape[-rank:], out.shape[-rank:]
     if not any(extent % count for extent, count in zip(extents, counts, strict=True)):
         sizes = [extent // count for extent, count in zip(extents, counts, strict=True)]
@@ -125,12 +137,14 @@ def _taps(each: Sequence[Array]) -> tuple[Array, Array]:
     return rows, np.where(taps < counts - 1, 1, 1 / (len(taps) - counts + 1))
 
 
-def _grid_sample(out: Traced, x: Term, grid: Term, mode: int, padding: int, corners: bool) -> Term:
+def _grid_sample(
+    out: TracedOperator, x: Term, grid: Term, mode: int, padding: int, corners: bool
+) -> Term:
     names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
     return sampling.grid_sample(x, grid, *names, corners)
 
 
-def _upsample(out: Traced, x: Term, *args: Any) -> Term:
+def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
     """An axis at a time, by the rows and the weights that PyTorch's own kernel is seen to use."""
     copies = "nearest" in out.operator.__name__
     if not (copies or x.is_float):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from measure.arrays import Array, numpy_dtype
+from nltsp.runtime.arrays import Array, numpy_dtype
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,1 @@
+"""Check a kernel's outputs against a reference, on several kinds of input."""

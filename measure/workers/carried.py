@@ -1,0 +1,53 @@
+"""The code that workers under another Python see, and that bundles carry, this module among it.
+
+All of it keeps to numpy and Python 3.10.
+"""
+
+import pkgutil
+import shutil
+from pathlib import Path
+
+from measure.workers.pool import WorkerSpec
+from nltsp.files import user_path
+
+_CARRIED = {
+    "nltsp": "__init__ codec cpus errors files lines outcome scratch terminal",
+    "nltsp/ir": "__init__ expression index",
+    "nltsp/runtime": "__init__ arrays",
+    "nltsp/runtime/gpu": "__init__ compilers driver launches",
+    "nltsp/codegen": "__init__",
+    "nltsp/codegen/gpu": "__init__ common.h cuda.h headers rocm.h",
+    "nltsp/codegen/triton": "__init__ launcher",
+    "measure": "__init__ run",
+    "measure/checks": "__init__ compare inputs verify",
+    "measure/workers": "__init__ bundle carried conveyor discovery job pool remote routes serve",
+    "measure/ascend": "__init__",
+    "measure/ascend/npu": "__init__ events installation probe repeats worker",
+    "measure/gpu": "__init__ checking opencl opencl.h probe worker",
+}
+# GPU kernels are compiled into this folder of the carried code, where the workers find them.
+BUILT = "built"
+
+
+def carry_code(folder: Path) -> None:
+    """Copy what workers and a bundle's runner need. Our own packages must not hide the user's."""
+    for package, modules in _CARRIED.items():
+        (folder / package).mkdir(parents=True, exist_ok=True)
+        for file in (name if "." in name else f"{name}.py" for name in modules.split()):
+            top, _, below = package.partition("/")
+            content = pkgutil.get_data(top, str(Path(below, file)))  # It may lie in a bundle.
+            assert content is not None
+            (folder / package / file).write_bytes(content)
+
+
+def recipe_under(python: str, handler: str, code: Path) -> WorkerSpec:
+    """A worker starts in a folder of its own, so a relative path to its Python would be lost."""
+    found = str(user_path(shutil.which(python) or python).absolute())
+    # The vendor's runtime maps the device's memory, so a process's size says nothing.
+    return WorkerSpec(
+        handler,
+        memory_bytes=1 << 62,
+        python=(found,),
+        path=(str(code),),
+        program=code / "measure" / "workers" / "serve.py",
+    )

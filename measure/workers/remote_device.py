@@ -1,0 +1,121 @@
+"""Real NPUs or GPUs as a device, through workers under the user's own Python."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from measure.checks.verify import Problem
+from measure.device import PeerTimes
+from measure.sources import source_of
+from measure.workers.conveyor import finished
+from measure.workers.job import harder_failure, write_job
+from measure.workers.remote import FEW_LAUNCHES, MANY_LAUNCHES, Workers
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+from nltsp.outcome import Outcome, Status
+
+_FINALISTS, _FINAL_SAMPLES = 6, 15
+# Only a trial within this factor of the best is remembered.
+_CONTENDING = 1.1
+
+
+def closing_seconds(target: Target, best_us: float, budget_s: float) -> float:
+    """For the trials that are under way at the deadline, and then for the finalists."""
+    return min((4 if target.is_gpu else 10) + 2e-4 * best_us, 0.25 * budget_s)
+
+
+class RemoteDevice:
+    """The workers are its caller's, and go on to the next problem. On GPUs it works ahead."""
+
+    may_abandon = False
+
+    def __init__(
+        self, problem: Problem, target: Target, workers: Workers, folder: Path, seed: int
+    ) -> None:
+        self._problem, self._target, self._workers = problem, target, workers
+        self.source, self.batch_size = workers.devices.source, workers.batch_size
+        self._job, self._trials = folder / "job", dict[Nest, Outcome]()
+        self.backlog, self._has_tried = workers.backlog, False
+        self._under_way: dict[Nest, Future[Any]] = {}
+        self._first = write_job(problem, self._job, seed)
+
+    def measure(
+        self, programs: Sequence[Nest], best_us: float | None, deadline: float
+    ) -> Iterator[tuple[int, Outcome]]:
+        """The first trial is waited for: a worker's cold start can outlast a short budget."""
+        before, self._under_way, positions = self._under_way, {}, dict[Future[Any], int]()
+        is_first = not (self._has_tried or best_us) and deadline > 0
+        for at, program in enumerate(programs):
+            future = before.pop(program, None)
+            if future is None and (is_first or time.monotonic() < deadline):
+                future = self._workers.begin(self._job, self._source(program))
+            if future:
+                self._under_way[program], positions[future] = future, at
+        for future in before.values():
+            future.cancel()
+        return self._outcomes(programs, positions, best_us or math.inf, deadline, is_first)
+
+    def _outcomes(
+        self,
+        programs: Sequence[Nest],
+        positions: dict[Future[Any], int],
+        best_us: float,
+        deadline: float,
+        is_first: bool,
+    ) -> Iterator[tuple[int, Outcome]]:
+        if is_first:
+            wait(positions, return_when=FIRST_COMPLETED)
+        for at, result in finished(positions, deadline):
+            self._has_tried, outcome = True, self._workers.outcome(result)
+            self._under_way.pop(programs[at], None)
+            if (latency_us := outcome.latency_us) and latency_us <= _CONTENDING * best_us:
+                self._trials[programs[at]], best_us = outcome, min(latency_us, best_us)
+            yield at, outcome
+        self.close()
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        return closing_seconds(self._target, best_us, budget_s)
+
+    def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
+        """With no time left, the time of a trial of this run stands.
+
+        The winner is always checked over many launches, and on the harder kinds of input.
+        """
+        self.close()
+        tried = finalists[0] in self._trials
+        deadline = time.monotonic() + seconds if tried else math.inf
+        sources = [*map(self._source, finalists[:_FINALISTS])]
+        found = dict(
+            self._workers.measure(self._job, sources, _FINAL_SAMPLES, deadline, MANY_LAUNCHES)
+        )
+        if not found:
+            checked = self._check(sources[0], self._job, MANY_LAUNCHES)
+            found = {0: self._trials[finalists[0]] if checked.status is Status.OK else checked}
+        timed = sorted((o.latency_us, at) for at, o in found.items() if o.latency_us)
+        outcomes = {at: outcome for at, outcome in found.items() if not outcome.latency_us}
+        for _, at in timed:
+            failure = harder_failure(self._first, self._job, partial(self._check, sources[at]))
+            outcomes[at] = failure or found[at]
+            if failure is None:
+                break
+        return outcomes
+
+    def _check(self, source: str, job: Path, launches: int = FEW_LAUNCHES) -> Outcome:
+        ((_, outcome),) = self._workers.measure(job, [source], samples=0, launches=launches)
+        return outcome
+
+    def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
+        times = self._workers.peer_us(self._job, operators, _FINAL_SAMPLES)
+        return PeerTimes(*times) if times else None
+
+    def close(self) -> None:
+        """It drops the trials that have not begun."""
+        while self._under_way:
+            self._under_way.popitem()[1].cancel()
+
+    def _source(self, program: Nest) -> str:
+        return source_of(program, self._problem, self._target)

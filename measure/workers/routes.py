@@ -1,0 +1,63 @@
+"""The kinds of device that run source code. Bundles carry this module."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one kind of device is reached: its worker's and probe's classes, and words.
+
+    Any of `files` under /dev shows that a machine has such a device. `variable` chooses them.
+    """
+
+    worker: str
+    probe: str
+    noun: str
+    needs: str
+    choosing: str = ""
+    probe_arguments: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    variable: str = ""
+
+    def is_present(self) -> bool:
+        return any(any(Path("/dev").glob(name)) for name in self.files)
+
+
+ROUTES = {
+    "ascend": Route(
+        "measure.ascend.npu.worker:NpuWorker",
+        "measure.ascend.npu.probe:NpuProbe",
+        "NPU",
+        "CANN's environment (source set_env.sh), torch_npu and triton-ascend",
+        "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
+        files=("davinci[0-9]*",),
+        variable="ASCEND_RT_VISIBLE_DEVICES",
+    ),
+    "cuda": Route(
+        "measure.gpu.worker:GpuWorker",
+        "measure.gpu.probe:GpuProbe",
+        "GPU",
+        "NVIDIA's driver (see `nvidia-smi`), and a torch that is built for CUDA",
+        "Choose them with CUDA_VISIBLE_DEVICES.",
+        ("cuda",),
+        ("nvidia[0-9]*", "dxg"),
+        "CUDA_VISIBLE_DEVICES",
+    ),
+    "rocm": Route(
+        "measure.gpu.worker:GpuWorker",
+        "measure.gpu.probe:GpuProbe",
+        "GPU",
+        "AMD's driver (see `rocminfo`), and a torch that is built for ROCm",
+        "Choose them with HIP_VISIBLE_DEVICES.",
+        ("rocm",),
+        ("kfd",),
+        "HIP_VISIBLE_DEVICES",
+    ),
+    "opencl": Route(
+        "measure.gpu.opencl:OpenClWorker",
+        "measure.gpu.opencl:OpenClProbe",
+        "OpenCL device",
+        "pyopencl, and a driver: pip install pyopencl; apt install pocl-opencl-icd",
+    ),
+}

@@ -1,0 +1,1 @@
+"""Write a program as source: TIR for CPUs, C for GPUs, and Triton for Ascend."""

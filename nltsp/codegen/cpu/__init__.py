@@ -1,0 +1,1 @@
+"""Write a program as TIR, which TVM compiles for a CPU."""

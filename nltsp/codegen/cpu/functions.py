@@ -1,0 +1,127 @@
+"""float32 functions as plain arithmetic, which vectorises. LLVM calls libm for each lane.
+
+They are good to a few units in the last place. Results too small to be normal numbers are zero.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from nltsp.codegen.tir_nodes import Tir
+
+# ln 2 in two parts. The first has so few bits that its multiples are exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Added to a small float32, it leaves the nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+# Abramowitz and Stegun, formula 7.1.26: erf to within 1.5e-7.
+_ERF_SCALE = 0.3275911
+_ERF_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# Below this the formulas with exp cancel, and a few terms of Taylor's series are exact enough.
+_SMALL = 0.25
+# The least normal float32, and the bits of √½.
+_TINY, _ROOT_HALF_BITS = 2.0**-126, 0x3F3504F3
+
+# It gives a variable for a value, which is then computed once however often it is used.
+Let = Callable[[Tir], Tir]
+
+
+def _number(value: float) -> Tir:
+    return tirx.FloatImm("float32", value)
+
+
+def is_a_number(x: Tir) -> Tir:
+    """TVM would not vectorise `isnan`, and would take `x == x` for true."""
+    return tirx.GE(x, tirx.const(-math.inf, str(x.ty.dtype)))
+
+
+def _polynomial(x: Tir, terms: Sequence[float]) -> Tir:
+    result = _number(terms[-1])
+    for term in reversed(terms[:-1]):
+        result = result * x + _number(term)
+    return result
+
+
+def _exp(x: Tir, let: Let) -> Tir:
+    """2^n times e^r, with r within half of ln 2. The comparisons let a NaN through."""
+    x = let(tirx.Select(x > 89.0, _number(89), x))
+    rounded = let(x * (1 / math.log(2)) + _ROUNDER)
+    # The scale is 2^(n - 1), since 2^128 is no float32, and the series is doubled.
+    scale = tirx.reinterpret("float32", (tirx.reinterpret("int32", rounded) + 126) << 23)
+    n = let(rounded - _ROUNDER)
+    rest = let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+    series = _polynomial(rest, [2 / math.factorial(k) for k in range(7)])
+    return tirx.Select(x < -86.6, _number(0), series * scale)
+
+
+def _sigmoid(x: Tir, let: Let) -> Tir:
+    return _number(1) / (_exp(let(-x), let) + 1.0)
+
+
+def _odd(x: Tir, size: Tir, series: Sequence[float], far: Tir, let: Let) -> Tir:
+    """An odd function: x times a `series` in x² near zero, and elsewhere ±`far`. `size` is |x|."""
+    near = x * _polynomial(let(x * x), series)
+    return tirx.Select(size < _SMALL, near, tirx.Select(x < 0.0, -far, far))
+
+
+def _tanh(x: Tir, let: Let) -> Tir:
+    size = let(tirx.abs(x))
+    far = let(_number(1) - _number(2) / (_exp(let(size + size), let) + 1.0))
+    return _odd(x, size, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), far, let)
+
+
+def _erf(x: Tir, let: Let) -> Tir:
+    size = let(tirx.abs(x))
+    t = let(_number(1) / (size * _ERF_SCALE + 1.0))
+    far = let(_number(1) - _polynomial(t, _ERF_TERMS) * _exp(let(-size * size), let))
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(4)
+    ]
+    return _odd(x, size, series, far, let)
+
+
+def _expm1(x: Tir, let: Let) -> Tir:
+    series = x * _polynomial(x, [1 / math.factorial(k) for k in range(1, 8)])
+    return tirx.Select(tirx.abs(x) < _SMALL, series, _exp(x, let) - 1.0)
+
+
+def _log(x: Tir, let: Let) -> Tir:
+    """n ln 2 + log m, with m within a factor of √2 of 1. That log is 2 atanh((m-1) / (m+1))."""
+    normal = tirx.abs(tirx.Select(x < _TINY, x * 2.0**23, x))
+    bits = let(tirx.reinterpret("int32", normal) - _ROOT_HALF_BITS)
+    n = let((bits >> 23).astype("float32") - tirx.Select(x < _TINY, _number(23), _number(0)))
+    m = let(tirx.reinterpret("float32", (bits & 0x7FFFFF) + _ROOT_HALF_BITS))
+    ratio = let((m - 1.0) / (m + 1.0))
+    series = ratio * _polynomial(let(ratio * ratio), [2 / k for k in (1, 3, 5, 7, 9)])
+    inside = tirx.Select(x < math.inf, n * _LN2_HIGH + (n * _LN2_LOW + series), x)
+    edge = tirx.Select(tirx.EQ(x, _number(0)), _number(-math.inf), _number(math.nan))
+    return tirx.Select(x > 0.0, inside, edge)
+
+
+def _log1p(x: Tir, let: Let) -> Tir:
+    """The quotient makes up for what was lost in rounding 1 + x."""
+    whole = let(x + 1.0)
+    same = tirx.Or(tirx.EQ(whole, _number(1)), tirx.EQ(x, _number(math.inf)))
+    return tirx.Select(same, x, _log(whole, let) * (x / (whole - 1.0)))
+
+
+_FUNCTIONS = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "erf": _erf,
+}
+
+
+def expand(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir | None:
+    """The arithmetic for `op(*args)`, or None if there is none."""
+    if op == "pow" and isinstance(args[1], tirx.FloatImm) and args[1].value in (2, 3, 4):
+        base = let(args[0])
+        return math.prod([base] * int(args[1].value - 1), start=base)
+    if op not in _FUNCTIONS or dtype not in ("float32", "float16"):
+        return None
+    return _FUNCTIONS[op](let(args[0].astype("float32")), let).astype(dtype)

@@ -1,0 +1,164 @@
+"""Take a program's guards out of its inner loops.
+
+A guard is hoisted to just inside the last loop that it depends on. One that depends on the
+unrolled or vector loops of a tile cannot be, so the tile gets a version for each edge, in which
+the guard is a constant that the compiler folds. This one mechanism peels the tails of tiles that
+do not divide their axis, and skips the padding of a convolution.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nltsp.ir.expression import Const, Select, Value, rewrite
+from nltsp.ir.index import Factor, Index, Number
+from nltsp.ir.nest import For, LoopKind, Node, Store, adjacent, may_fail
+
+# Past these a guard stays where it is, and is tested as the program runs.
+_MAX_VERSIONS = 8
+_MAX_ITERATIONS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A loop. Its own `body` is not used."""
+
+    loop: For
+    body: tuple[Resolved, ...]
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Run the first branch none of whose guards is negative, if there is one."""
+
+    branches: tuple[tuple[tuple[Index, ...], Resolved], ...]
+
+
+Resolved = Store | Repeat | Cases
+
+
+def resolve(nodes: tuple[Node, ...], extents: dict[str, Index]) -> tuple[Resolved, ...]:
+    """The same program with no guard left on a `Store`. `extents` are of the loops around it."""
+    resolved: list[Resolved] = []
+    for node in nodes:
+        loops, (first, *others) = adjacent((node,), *LoopKind)
+        if isinstance(first, Store) and not others:
+            inside = extents | {loop.var: loop.extent for loop in loops}
+            stores = _unmasked(_by_vectors(first, loops), loops)
+            resolved += [_chain(loops, store, inside) for store in stores]
+        else:
+            assert isinstance(node, For)
+            resolved.append(Repeat(node, resolve(node.body, extents | {node.var: node.extent})))
+    return tuple(resolved)
+
+
+def _by_vectors(store: Store, loops: list[For]) -> Store:
+    """A choice that turns only between two vectors, as a concatenation's may, looks at one lane."""
+    if not loops or loops[-1].kind is not LoopKind.VECTOR:
+        return store
+    lane, lanes = loops[-1].var, int(loops[-1].extent)
+
+    def whole(guard: Index) -> Index:
+        for sign in (1, -1):
+            rest = guard - Index.of(lane) * sign
+            weights = [weight for _, weight in (rest + (sign < 0)).terms]
+            if lane not in rest.names and not any(weight % lanes for weight in weights):
+                return rest
+        return guard
+
+    def choose(value: Value) -> Value:
+        if isinstance(value, Select) and not isinstance(value.otherwise, Const):
+            return replace(value, guards=tuple(map(whole, value.guards)))
+        return value
+
+    return replace(store, value=rewrite(store.value, choose))
+
+
+def _unmasked(store: Store, loops: list[For]) -> list[Store]:
+    """A copy padded within a vector would go lane by lane. A fill and a narrower copy do not."""
+    value, lanes = store.value, {loop.var for loop in loops if loop.kind is LoopKind.VECTOR}
+    if store.combine or not (isinstance(value, Select) and isinstance(value.otherwise, Const)):
+        return [store]
+    if all(guard.names.isdisjoint(lanes) for guard in value.guards):
+        return [store]
+    copy = replace(store, value=value.then, guards=store.guards + value.guards)
+    return [replace(store, value=value.otherwise), copy]
+
+
+def _chain(loops: list[For], store: Store, extents: dict[str, Index]) -> Resolved:
+    """Resolve loops that hold one statement."""
+    inner = {loop.var for loop in loops}
+    if ready := tuple(guard for guard in store.guards if guard.names.isdisjoint(inner)):
+        return Cases(((ready, _chain(loops, _swap(store, ready, ()), extents)),))
+    if not loops:
+        return store
+    tile = {loop.var for loop in loops if loop.kind in (LoopKind.UNROLL, LoopKind.VECTOR)}
+    for group in _groups(store.guards, tile):
+        outer = frozenset().union(*(guard.names for guard in group)) - tile
+        if outer and outer.isdisjoint(inner) and (versions := _versions(group, tile, extents)):
+            edges = [(when, _swap(store, group, left)) for when, left in versions]
+            return Cases(tuple((when, _chain(loops, edge, extents)) for when, edge in edges))
+    if loops[0].kind is LoopKind.VECTOR and store.guards and len(loops) == 1:
+        return _some_lanes(loops[0], store)
+    return Repeat(loops[0], (_chain(loops[1:], store, extents),))
+
+
+def _swap(store: Store, old: tuple[Index, ...], new: tuple[Index, ...]) -> Store:
+    return replace(store, guards=tuple(g for g in store.guards if g not in old) + new)
+
+
+def _groups(guards: tuple[Index, ...], tile: set[str]) -> list[tuple[Index, ...]]:
+    """The tile's guards, with those that share an outer loop together."""
+    groups: list[tuple[Index, ...]] = []
+    for guard in guards:
+        if not guard.names.isdisjoint(tile) and guard.part(tile).names <= tile:
+            linked = [g for g in groups if any(other.names & guard.names - tile for other in g)]
+            groups = [group for group in groups if group not in linked]
+            groups.append((*(other for group in linked for other in group), guard))
+    return groups
+
+
+def _versions(
+    guards: tuple[Index, ...], tile: set[str], extents: dict[str, Index]
+) -> list[tuple[tuple[Index, ...], tuple[Index, ...]]]:
+    """For each kind of tile that occurs: when it does, and what is left of the guards in it."""
+    inner = [guard.part(tile) for guard in guards]
+    outer = [guard - part for guard, part in zip(guards, inner, strict=True)]
+    names = sorted(frozenset().union(*(part.names for part in outer)))
+    shape = [int(extents[name]) for name in names]
+    if np.prod(shape, dtype=float) > _MAX_ITERATIONS:
+        return []
+    grid: dict[Factor, Number] = dict(zip(names, np.indices(shape, sparse=True), strict=True))
+    # From `clean` up a guard holds all over the tile; below `empty`, nowhere in it.
+    clean, empty = np.array([[-int(end) for end in part.bounds(extents)] for part in inner]).T
+    margins = np.stack([np.broadcast_to(part.evaluate(grid), shape).ravel() for part in outer], 1)
+    margins = np.minimum(margins, clean)
+    edges = margins[(margins != clean).any(axis=1) & (margins >= empty).all(axis=1)]
+    kinds = [clean] * bool((margins == clean).all(axis=1).any()) + [*np.unique(edges, axis=0)]
+    if len(kinds) > _MAX_VERSIONS:
+        return []
+    versions = []
+    for kind in kinds:
+        when, left = list[Index](), list[Index]()
+        for start, part, margin, whole in zip(outer, inner, kind.tolist(), clean, strict=True):
+            when += [start - margin] if margin == whole else [start - margin, margin - start]
+            left += [] if margin == whole else [part + margin]
+        versions.append((may_fail(tuple(when), extents) or (Index(),), tuple(left)))
+    return versions
+
+
+def _some_lanes(loop: For, store: Store) -> Resolved:
+    """A vector loop whose guards leave a run of its lanes becomes a narrower vector loop."""
+    plain = replace(store, guards=())
+    if all(guard.names == {loop.var} for guard in store.guards):
+        lanes: dict[Factor, Number] = {loop.var: np.arange(int(loop.extent))}
+        live = np.flatnonzero(np.min([guard.evaluate(lanes) for guard in store.guards], 0) >= 0)
+        if len(live) and live[-1] - live[0] == len(live) - 1:
+            shifted = plain.substitute({loop.var: Index.of(loop.var) + int(live[0])})
+            kind = LoopKind.VECTOR if len(live) > 1 else LoopKind.SERIAL
+            narrow = Repeat(For(loop.var, Index.of(len(live)), kind), (shifted,))
+            # The whole vector comes first, never taken, for the tree is read from first branches.
+            return Cases((((Index.of(-1),), Repeat(loop, (plain,))), ((Index(),), narrow)))
+    return Repeat(loop, (Cases(((store.guards, plain),)),))

@@ -1,0 +1,96 @@
+"""Write each operation on data as TIR that means what `nltsp.ir.expression.Apply` says.
+
+TVM's own nodes lose a NaN in a maximum, tell LLVM that integers never overflow, and replace some
+functions by formulas that cancel or overflow.
+"""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from nltsp.codegen.cpu import bfloat16, functions
+from nltsp.codegen.cpu.functions import Let
+from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.expression import Apply, Const
+
+_NODES = {
+    name.lower(): getattr(tirx, name)
+    for group in (
+        "Add Sub Mul Div Mod FloorDiv FloorMod",
+        "Min Max LT LE GT GE EQ NE And Or Not Select",
+        "LShift RShift BitwiseAnd BitwiseOr BitwiseXor",
+    )
+    for name in group.split()
+}
+# TVM writes these for booleans as if those were floats.
+_ORDERING = ("min", "max", "lt", "le", "gt", "ge", "eq", "ne")
+# By an operation, its name in C's library.
+_OF_C = {
+    "mod": "fmod",
+    **{name: name for name in ("tan", "asin", "acos", "atan", "atan2", "hypot", "copysign")},
+    **{name: name for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
+    **{name: name for name in ("expm1", "log1p", "erf", "erfc", "lgamma")},
+}
+# Each holds any sum or difference of two. LLVM computes in the narrow type all the same.
+_WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
+
+
+def plain(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
+    """As TVM's pipelines and readers expect it."""
+    if op == "cast":
+        return tirx.Cast(dtype, args[0])
+    if op == "reinterpret":
+        return tirx.reinterpret(dtype, args[0])
+    if op in _NODES:
+        return _NODES[op](*args)
+    return getattr(tirx, {"fabs": "abs"}.get(op, op))(*args)
+
+
+def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
+    """To be compiled. Common functions, such as exp, are written out as arithmetic."""
+    if op == bfloat16.ROUNDING:
+        return bfloat16.rounded(args[0], let)
+    if op in ("add", "sub", "mul") and dtype in _WIDER:
+        wider = "u" * (op == "mul" and dtype.startswith("u")) + _WIDER[dtype]
+        return tirx.Cast(dtype, _NODES[op](*(tirx.Cast(wider, arg) for arg in args)))
+    if op in _ORDERING and str(args[0].ty.dtype) == "bool":
+        return _NODES[op](*(arg.astype("uint8") for arg in args)).astype(dtype)
+    if "float" not in str(args[0].ty.dtype):
+        return plain(op, dtype, args)
+    if op in ("max", "min"):
+        return _extreme(tirx.GT if op == "max" else tirx.LT, let, *args)
+    if op in ("rsqrt", "nearbyint"):  # TVM would not vectorise a statement that has them.
+        return tirx.const(1, dtype) / tirx.sqrt(*args) if op == "rsqrt" else tirx.round(*args)
+    if op == "ne":
+        return tirx.Not(tirx.EQ(*args))
+    if (written := functions.expand(op, dtype, args, let)) is not None:
+        return written
+    if op in _OF_C:
+        own, suffix = ("float64", "") if dtype == "float64" else ("float32", "f")
+        call = tirx.call_pure_extern(own, _OF_C[op] + suffix, *(arg.astype(own) for arg in args))
+        return call.astype(dtype)
+    return plain(op, dtype, args)
+
+
+def may_cancel(value: Apply) -> bool:
+    """Whether it may take a product from its equal. A fused multiply-add would round only one."""
+    products = [x for x in value.args if isinstance(x, Apply) and x.op == "mul"]
+    sizes = [{abs(x.number) for x in each.args if isinstance(x, Const)} for each in products]
+    are_alike = len(sizes) == 2 and sizes[0] == sizes[1]
+    if value.op == "sub":
+        return "float" in value.dtype and (are_alike or not all(sizes))
+    return value.op == "add" and "float" in value.dtype and are_alike and not sizes[0]
+
+
+def rounded(value: Tir) -> Tir:
+    """LLVM fuses no operation with one beyond this fence."""
+    return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
+
+
+def _extreme(beats: Tir, let: Let, a: Tir, b: Tir) -> Tir:
+    """A comparison with a NaN fails, so beside a number this is a single instruction."""
+    for number, other in ((a, b), (b, a)):
+        if isinstance(number, tirx.FloatImm) and number.value == number.value:
+            return tirx.Select(beats(number, x := let(other)), number, x)
+    a, b = let(a), let(b)
+    return tirx.Select(functions.is_a_number(b), tirx.Select(beats(b, a), b, a), b)

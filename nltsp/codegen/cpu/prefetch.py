@@ -1,0 +1,28 @@
+"""Where a tile's prefetches go: once, ahead of the tile, and one for each cache line."""
+
+from nltsp.codegen.cpu.guards import Cases, Repeat, Resolved
+from nltsp.ir.expression import ITEM_BYTES, loads
+from nltsp.ir.index import Index
+from nltsp.ir.nest import LoopKind, Store
+
+_CACHE_LINE = 64
+
+
+def lines_ahead(node: Resolved) -> list[tuple[str, Index]]:
+    """If the node is a tile whose statement prefetches: a buffer and an address for each line."""
+    tile: dict[str, Index] = {}
+    while not isinstance(node, Store):
+        if isinstance(node, Cases) and tile:
+            node = node.branches[0][1]
+        elif isinstance(node, Repeat) and node.loop.kind in (LoopKind.UNROLL, LoopKind.VECTOR):
+            tile[node.loop.var], node = node.loop.extent, node.body[0]
+        else:
+            return []
+    if node.prefetch is None:
+        return []
+    load = next(load for load in loads(node.value) if load.buffer.name == node.prefetch.buffer)
+    first, last = load.address.bounds(tile)
+    item_bytes = ITEM_BYTES[load.dtype]
+    start = first + int(node.prefetch.ahead_bytes) // item_bytes
+    offsets = range(0, int(last - first) + 1, _CACHE_LINE // item_bytes)
+    return [(load.buffer.name, start + offset) for offset in offsets]

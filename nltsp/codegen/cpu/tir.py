@@ -1,0 +1,278 @@
+"""Write a program as TIR.
+
+The nest is written directly, where replaying its steps on `s_tir.Schedule` would need
+TVM's whole lowering pipeline afterwards, and could not peel a tile's edges.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import starmap
+
+import tvm
+from tvm import tirx
+
+from nltsp.codegen.cpu import operations
+from nltsp.codegen.cpu.functions import Let
+from nltsp.codegen.cpu.guards import Cases, Resolved, resolve
+from nltsp.codegen.cpu.prefetch import lines_ahead
+from nltsp.codegen.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
+from nltsp.ir.expression import (
+    ITEM_BYTES,
+    Apply,
+    Buffer,
+    Const,
+    IndexValue,
+    Load,
+    Select,
+    Value,
+    may_trap,
+)
+from nltsp.ir.index import Factor, Index
+from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, regions, touched
+
+_INDEX = "int64"
+_FOR_KINDS = {
+    LoopKind.PARALLEL: tirx.ForKind.PARALLEL,
+    LoopKind.UNROLL: tirx.ForKind.UNROLLED,
+    LoopKind.VECTOR: tirx.ForKind.VECTORIZED,
+}
+_CALLS = {"//": tirx.FloorDiv, "%": tirx.FloorMod, "min": tirx.Min}
+
+
+def module(program: Nest, shapes: Sequence[Sequence[int]], expands: bool = False) -> Tir:
+    """An `IRModule` for TVM's own pipelines, whose `main` takes inputs and outputs of `shapes`."""
+    arguments = program.inputs + program.outputs
+    params = [_declare(buffer, shape) for buffer, shape in zip(arguments, shapes, strict=True)]
+    body = _body(program.setup + program.body, arguments, [param.data for param in params], expands)
+    attributes = {"global_symbol": "main", "tirx.noalias": True, "tirx.is_scheduled": True}
+    return tvm.IRModule({"main": tirx.PrimFunc(params, body).with_attr(attributes)})
+
+
+def c_function(name: str, nodes: tuple[Node, ...], arguments: Sequence[Buffer]) -> Tir:
+    """A `PrimFunc` for `int name(T *, ...)`, with a pointer for each of `arguments`."""
+    params = [pointer(buffer.name, buffer.dtype) for buffer in arguments]
+    return with_c_linkage(name, params, [_body(nodes, arguments, params, expands=True)])
+
+
+def c_caller(
+    name: str, arguments: Sequence[str], calls: Sequence[tuple[str, Sequence[str]]]
+) -> Tir:
+    """The same for a function that only calls others, each with some of its arguments."""
+    params = {each: pointer(each, "uint8") for each in arguments}
+    body = [
+        tirx.Evaluate(tirx.call_extern("int32", callee, *map(params.__getitem__, names)))
+        for callee, names in calls
+    ]
+    return with_c_linkage(name, list(params.values()), body)
+
+
+def pointer(name: str, dtype: str) -> Tir:
+    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype)))
+
+
+def with_c_linkage(name: str, params: list[Tir], statements: list[Tir]) -> Tir:
+    body = _sequence([*statements, tirx.Return(tirx.IntImm("int32", 0))])
+    func = tirx.PrimFunc(params, body, ret_type=tvm.ir.PrimType("int32"))
+    return func.with_attr({"global_symbol": name, "tirx.noalias": True})
+
+
+def _body(
+    nodes: tuple[Node, ...], arguments: Sequence[Buffer], pointers: list[Tir], expands: bool
+) -> Tir:
+    used = touched(nodes)
+    writer = _TirWriter(
+        {name: _declare(buffer, [int(buffer.size)]) for name, buffer in used.items()}, expands
+    )
+    given = {buffer.name: address for buffer, address in zip(arguments, pointers, strict=True)}
+    statements = [
+        tirx.DeclBuffer(flat, data=given[name]) if name in given else tirx.AllocBuffer(flat)
+        for name, flat in writer.buffers.items()
+        if used[name].scope == "global"
+    ]
+    return _sequence(statements + [writer.region(region) for region in regions(nodes)])
+
+
+def _declare(buffer: Buffer, shape: Sequence[int]) -> Tir:
+    # Callers' arrays are aligned to their element only, so nothing more may be assumed of them.
+    alignment = ITEM_BYTES[buffer.dtype] if buffer.scope == "global" else 64
+    extents = [_integer(extent) for extent in shape]
+    return tirx.decl_buffer(
+        extents,
+        buffer.dtype,
+        buffer.name,
+        scope=buffer.scope,
+        data_alignment=alignment,
+        layout=None,
+    )
+
+
+def _integer(number: int) -> Tir:
+    return tirx.IntImm(_INDEX, number)
+
+
+def _sequence(statements: list[Tir]) -> Tir:
+    flat = [part for s in statements for part in (s.seq if isinstance(s, tirx.SeqStmt) else [s])]
+    return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
+
+
+class _TirWriter:
+    """With `expands`, operations are `exact`, and what a value repeats is computed once."""
+
+    def __init__(self, buffers: dict[str, Tir], expands: bool) -> None:
+        self.buffers, self.expands = buffers, expands
+        self.variables: dict[str, Tir] = {}
+        self._temporaries: list[Tir] = []
+        self._lane, self._lanes = _integer(0), 1
+
+    def region(self, nodes: tuple[Node, ...]) -> Tir:
+        """A top-level stage, with its parallel loops fused and its private buffers inside them."""
+        if isinstance(first := nodes[0], When):
+            return tirx.IfThenElse(self._side(first.condition), self.region(first.body), None)
+        parallel, inner = adjacent(nodes, LoopKind.PARALLEL)
+        body = resolve(inner, {loop.var: loop.extent for loop in parallel})
+        private = [name for name, buffer in touched(nodes).items() if buffer.scope != "global"]
+        task, tasks, statements = tirx.Var("task", _INDEX), 1, list[Tir]()
+        for loop in reversed(parallel):
+            value = task // tasks % int(loop.extent)
+            statements.insert(0, tirx.Bind(self._variable(loop.var, loop.name), value))
+            tasks *= int(loop.extent)
+        statements += [tirx.AllocBuffer(self.buffers[name]) for name in private]
+        self._temporaries, work = [], list[Tir]()
+        work += map(self._statement, body)
+        inside = _sequence([*statements, *map(tirx.AllocBuffer, self._temporaries), *work])
+        if not parallel:
+            return inside
+        return tirx.For(task, _integer(0), _integer(tasks), tirx.ForKind.PARALLEL, inside)
+
+    def _variable(self, var: str, name: str) -> Tir:
+        self.variables[var] = tirx.Var(re.sub(r"\W", "_", name), _INDEX)
+        return self.variables[var]
+
+    def _prefetch(self, buffer: str, address: Index) -> Tir:
+        """For reading, into every level. Past the buffer's end it does no harm."""
+        place = tirx.address_of(tirx.BufferLoad(self.buffers[buffer], [self._index(address)]))
+        return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", place, 0, 3, 1))
+
+    def _statement(self, node: Resolved, prefetched: bool = False) -> Tir:
+        if not prefetched and (lines := lines_ahead(node)):
+            return _sequence([*starmap(self._prefetch, lines), self._statement(node, True)])
+        if isinstance(node, Store):
+            return self._store(node)
+        if isinstance(node, Cases):
+            chain = None
+            for guards, branch in reversed(node.branches):
+                chain = tirx.IfThenElse(
+                    self._condition(guards), self._statement(branch, prefetched), chain
+                )
+            return chain
+        loop = node.loop
+        var = self._variable(loop.var, loop.name)
+        outer = self._lane, self._lanes
+        self._lane, self._lanes = (var, int(loop.extent)) if loop.kind is LoopKind.VECTOR else outer
+        body = _sequence([self._statement(child, prefetched) for child in node.body])
+        self._lane, self._lanes = outer
+        kind = _FOR_KINDS.get(loop.kind, tirx.ForKind.SERIAL)
+        notes: dict[str, object] = {TENSOR_ANNOTATION: 1} if loop.kind is LoopKind.TENSOR else {}
+        notes |= {BINDING_ANNOTATION: loop.binding} if loop.binding else {}
+        return tirx.For(var, _integer(0), _integer(int(loop.extent)), kind, body, annotations=notes)
+
+    def _condition(self, guards: tuple[Index, ...]) -> Tir:
+        return functools.reduce(tirx.And, [tirx.GE(self._index(g), _integer(0)) for g in guards])
+
+    def _index(self, index: Index) -> Tir:
+        terms = []
+        for monomial, weight in index.terms:
+            factors = [self._factor(factor) for factor in monomial]
+            factors += [_integer(weight)] if weight != 1 or not factors else []
+            terms.append(functools.reduce(tirx.Mul, factors))
+        return functools.reduce(tirx.Add, terms) if terms else _integer(0)
+
+    def _factor(self, factor: Factor) -> Tir:
+        if isinstance(factor, str):
+            return self.variables[factor]
+        return _CALLS[factor.op](self._index(factor.left), self._index(factor.right))
+
+    def _store(self, store: Store) -> Tir:
+        """What is used twice goes through a buffer, which LLVM keeps in a register.
+
+        TVM writes a `Let`'s value out again at each use, which takes exponential time.
+        """
+        statements = list[Tir]()
+
+        def kept(value: Tir) -> Tir:
+            own = Buffer(f"t{len(self._temporaries)}", str(value.ty.dtype), (), "local")
+            self._temporaries.append(buffer := _declare(own, [self._lanes]))
+            statements.append(tirx.BufferStore(buffer, value, [self._lane]))
+            return tirx.BufferLoad(buffer, [self._lane])
+
+        value, address = self._value(store.stored, kept), self._index(store.write.address)
+        last = tirx.BufferStore(self.buffers[store.write.buffer.name], value, [address])
+        return _sequence([*statements, last])
+
+    def _side(self, value: Value) -> Tir:
+        """One that may not be evaluated, and so can have no statements before it."""
+        bindings = list[tuple[Tir, Tir]]()
+
+        def bound(part: Tir) -> Tir:
+            bindings.append((var := tirx.Var("t", str(part.ty.dtype)), part))
+            return var
+
+        whole = self._value(value, bound)
+        for var, part in reversed(bindings):
+            whole = tirx.Let(var, part, whole)
+        return whole
+
+    def _value(self, whole: Value, let: Let) -> Tir:
+        repeated, known = _repeated(whole) if self.expands else set(), dict[Value, Tir]()
+
+        def written(value: Value) -> Tir:
+            match value:
+                case Const():
+                    return tirx.const(value.number, value.dtype)
+                case Load():
+                    address = self._index(value.address)
+                    return tirx.BufferLoad(self.buffers[value.buffer.name], [address])
+                case IndexValue():
+                    return tirx.Cast(value.dtype, self._index(value.index))
+                case Select():
+                    return branch(self._condition(value.guards), value.then, value.otherwise)
+                case Apply() if _branches(value):
+                    return branch(written(value.args[0]), *value.args[1:])
+                case Apply() if not self.expands:
+                    return operations.plain(value.op, value.dtype, [*map(written, value.args)])
+                case Apply() if repeated and value in repeated:
+                    if value not in known:
+                        known[value] = let(exact(value))
+                    return known[value]
+                case Apply():
+                    return exact(value)
+
+        def exact(value: Apply) -> Tir:
+            operands = [*map(written, value.args)]
+            if operations.may_cancel(value):
+                operands = [*map(operations.rounded, operands)]
+            return operations.exact(value.op, value.dtype, operands, let)
+
+        def branch(condition: Tir, *sides: Value) -> Tir:
+            arguments = condition, *map(self._side, sides)
+            return tirx.call_intrin(sides[0].dtype, "prim.if_then_else", *arguments)
+
+        return written(whole)
+
+
+def _branches(value: Apply) -> bool:
+    return value.op == "select" and may_trap(value)
+
+
+def _repeated(value: Value) -> set[Value]:
+    """The operations on numbers that it is sure to compute more than once."""
+    counts, waiting = Counter[Value](), [value]
+    while waiting:
+        if isinstance(node := waiting.pop(), Apply) and not _branches(node):
+            counts[node] += node.dtype != "bool"
+            waiting += node.args if counts[node] < 2 else ()
+    return {node for node, count in counts.items() if count > 1}

@@ -1,0 +1,1 @@
+"""Print a program as C, which a header of macros makes CUDA, HIP or OpenCL."""

@@ -1,0 +1,57 @@
+"""What can be known of an index from the extents of its loops."""
+
+from collections.abc import Mapping
+from math import gcd
+
+from nltsp.ir.index import Factor, Index, product
+
+Extents = Mapping[str, Index]
+
+
+def simplified(index: Index, extents: Extents) -> Index:
+    """With as little as can be under each `//` and `%`, and nothing there that can be negative."""
+
+    def factor(each: Factor) -> Index:
+        if isinstance(each, str):
+            return Index.of(each)
+        left, right = simplified(each.left, extents), simplified(each.right, extents)
+        if each.op == "min":
+            return left.min(right)
+        return _divided(left, int(right), extents)[each.op == "%"]
+
+    if index.is_affine:
+        return index
+    terms = (product(map(factor, monomial)) * weight for monomial, weight in index.terms)
+    return sum(terms, Index())
+
+
+def _divided(index: Index, divisor: int, extents: Extents) -> tuple[Index, Index]:
+    whole, rest = _apart(index, divisor)
+    least, most = map(int, rest.bounds(extents))
+    whole, rest = whole + least // divisor, rest - least // divisor * divisor
+    if least // divisor == most // divisor:
+        return whole, rest
+    for unit in sorted({gcd(divisor, weight) for _, weight in rest.terms} - {1, divisor})[::-1]:
+        units, small = _apart(rest, unit)
+        if all(0 <= int(end) < unit for end in small.bounds(extents)):
+            quotient, remainder = _divided(units, divisor // unit, extents)
+            return whole + quotient, remainder * unit + small
+    return whole + rest // divisor, rest % divisor
+
+
+def _apart(index: Index, unit: int) -> tuple[Index, Index]:
+    """How many whole units it plainly has, and what is left."""
+    terms = [(m, w // unit) for m, w in index.terms if not (m and w % unit) and w // unit]
+    return Index(tuple(terms)), index - Index(tuple(terms)) * unit
+
+
+def is_vector(address: Index, lane: str, extents: Extents) -> bool:
+    """Whether the loop `lane` runs over one aligned vector."""
+    start = simplified(address, extents) - Index.of(lane)
+    return lane not in start.names and all(w % int(extents[lane]) == 0 for _, w in start.terms)
+
+
+def is_uniform(guard: Index, lane: str, extents: Extents) -> bool:
+    """Whether it holds for all of the loop `lane`, or for none of it."""
+    plain = simplified(guard, extents)
+    return lane not in plain.names or any(is_vector(g, lane, extents) for g in (plain, -plain - 1))

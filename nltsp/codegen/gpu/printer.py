@@ -1,0 +1,170 @@
+"""A program as source: a kernel for each top-level stage, and a table of how to launch them.
+
+The kernels are the same text for CUDA, HIP and OpenCL. Each of those has a header of macros.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+
+from measure.checks.verify import ERROR_LIMITS, Problem, error_limit
+from nltsp.codegen.gpu.headers import headers
+from nltsp.codegen.gpu.statements import Lines, Statements, block, repeated, when
+from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
+from nltsp.ir.chips.gpu import GpuChip, figures_of
+from nltsp.ir.expression import Buffer
+from nltsp.ir.index import Index, product
+from nltsp.ir.nest import (
+    BLOCKS,
+    THREADS,
+    For,
+    LoopKind,
+    Nest,
+    Node,
+    Store,
+    adjacent,
+    regions,
+    stores,
+    touched,
+)
+from nltsp.ir.target import Target
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.gpu.launches import Launch, Launches
+
+_ALIGNMENT = 128
+_EXCHANGE_BYTES = 128
+# Each addition in float32 may lose this share of the sum. With equal terms, the losses add up.
+_ROUNDING = 2**-24
+# A statement's own loops, with the scope that has its threads.
+Chain = tuple[Scope, list[For], Store]
+
+
+def module_text(program: Nest, problem: Problem, target: Target, about: Sequence[str] = ()) -> str:
+    chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
+    limit = min(error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs)
+    plain_terms = int(max(limit, ERROR_LIMITS["float32"]) / _ROUNDING)
+    kernels = [_Kernel(region, chip, options, plain_terms) for region in regions(program.body)]
+    printed = [kernel.printed(f"nltsp_{at}") for at, kernel in enumerate(kernels)]
+    given = {tensor.name for tensor in problem.inputs + problem.outputs}
+    used = [b for b in touched(program.body).values() if b.scope == "global"]
+    scratch = tuple(Tensor.of(buffer) for buffer in used if buffer.name not in given)
+    launches = tuple(launch for launch, _ in printed)
+    table = Launches(target.chip, problem.inputs, problem.outputs, scratch, launches)
+    own, common = headers(chip.kind)
+    parts = [*(f"// {line}".rstrip() for line in about), table.comment(), ""]
+    parts += ["#ifndef __OPENCL_VERSION__", f"{own}#endif", common]
+    return "\n".join(parts + [line for _, lines in printed for line in (*lines, "")])
+
+
+class _Kernel:
+    def __init__(
+        self, nodes: tuple[Node, ...], chip: GpuChip, options: Mapping[str, int], plain_terms: int
+    ) -> None:
+        self._nodes, self._options = nodes, options
+        self._statements = Statements(chip.halves, chip.lanes, plain_terms)
+        # What each thread works out once, at the start: names by their definitions.
+        self._places: dict[tuple[str, str], str] = {}
+
+    def printed(self, name: str) -> tuple[Launch, Lines]:
+        found = list(stores(self._nodes))
+        blocks, threads = ([f for f in found[0][0] if f.binding == b] for b in (BLOCKS, THREADS))
+        body = self._nodes
+        for loop in blocks:
+            assert isinstance(body[0], For) and body[0].var == loop.var
+            body = body[0].body
+        lines = self._body(self._bound(Scope((), {}), blocks, "BLOCK"), body)
+        buffers, head, size = touched(self._nodes).values(), Lines(), 0
+        shared = [
+            (c_name(b.name), b.dtype, int(b.size_bytes)) for b in buffers if b.scope == "shared"
+        ]
+        shared += [("exchange", "float32", _EXCHANGE_BYTES)] * self._statements.exchanges
+        for each, dtype, size_bytes in shared:
+            kind = f"SHARED {ARRAY_TYPES[dtype]} *"
+            head.append(f"{kind}const {each} = ({kind})(shared + {size});")
+            size += size_bytes + -size_bytes % _ALIGNMENT
+        head += [f"const int {each} = {text};" for (_, text), each in self._places.items()]
+        written = {store.write.buffer for _, store in found}
+        arrays = [buffer for buffer in buffers if buffer.scope == "global"]
+        parameters = ", ".join(
+            f"GLOBAL {'const ' * (b not in written)}{ARRAY_TYPES[b.dtype]} "
+            f"*__restrict {c_name(b.name)}"
+            for b in arrays
+        )
+        grid, team = (prod(int(loop.extent) for loop in loops) for loops in (blocks, threads))
+        lines = [f"BEGIN({team}, {size});", *head, *self._statements.declarations(), *lines]
+        launch = Launch(name, grid, team, size, tuple(buffer.name for buffer in arrays))
+        return launch, block(f"KERNEL({team}) {name}({parameters})", lines)
+
+    def _bound(self, scope: Scope, loops: list[For], number: str) -> Scope:
+        for at, loop in enumerate(loops):
+            inner = prod(int(each.extent) for each in loops[at + 1 :])
+            text = number + f" / {inner}u" * (inner > 1) + f" % {loop.extent}u" * (at > 0)
+            name = counter(loop)
+            name += "x" * sum(taken == name for taken, _ in self._places)
+            scope = scope.inside(loop, self._places.setdefault((counter(loop), text), name))
+        return scope
+
+    def _chain(self, scope: Scope, node: Node) -> Chain | None:
+        loops, (store, *others) = adjacent((node,), *LoopKind)
+        if others or not isinstance(store, Store):
+            return None
+        scope = self._bound(scope, [loop for loop in loops if loop.binding], "THREAD")
+        return scope, [loop for loop in loops if not loop.binding], store
+
+    def _body(self, scope: Scope, nodes: tuple[Node, ...], unrolling: str = "UNROLL") -> Lines:
+        lines = Lines()
+        for at, node in enumerate(nodes):
+            if chain := self._chain(scope, node):
+                lines += self._statements.of(*chain)
+                lines += ["BARRIER();"] * (_fills(node) and not _fills(nodes[at + 1]))
+                continue
+            assert isinstance(node, For)
+            if _fills(node.body[0]):
+                lines += self._pipeline(scope.inside(node), node)
+            else:
+                lines += repeated(node, self._body(scope.inside(node), node.body), unrolling)
+        return lines
+
+    def _pipeline(self, scope: Scope, loop: For) -> Lines:
+        """The loop's tiles are fetched some turns before they are used."""
+        fetch, put, copies = Lines(), Lines(), False
+        for chain in filter(None, (self._chain(scope, node) for node in filter(_fills, loop.body))):
+            if self._options["copies"] and self._statements.can_copy(*chain):
+                fetch, copies = fetch + self._statements.of(*chain, copies=True), True
+                continue
+            inside, loops, store = chain
+            shape = Index.of(1), product(each.extent for each in loops)
+            at = Index()
+            for each in loops:
+                at = at * each.extent + Index.of(each.var)
+            held = Buffer(f"{store.write.buffer.name}_next", store.write.dtype, shape, "local").at(
+                0, at
+            )
+            fetch += self._statements.of(inside, loops, replace(store, write=held))
+            put += self._statements.of(inside, loops, replace(store, value=held))
+        work = self._body(scope, tuple(node for node in loop.body if not _fills(node)), "STEPS")
+        ahead, name = max(self._options["stages"] - 1, 1), counter(loop)
+
+        def at_turn(later: int, lines: Lines) -> Lines:
+            lines = lines and [f"const int {name} = turn + {later};", *lines]
+            return lines and (
+                when(f"turn + {later} < {loop.extent}", lines) if later else block("", lines)
+            )
+
+        commit, barrier = ["COMMIT();"] * copies, ["BARRIER();"]
+        if self._options["stages"] == 1:
+            first, each_turn = (
+                fetch,
+                at_turn(0, put) + barrier + at_turn(1, fetch) + at_turn(0, work) + barrier,
+            )
+        else:
+            first, each_turn = fetch + put + commit, [f"WAIT({ahead - 1});"] * copies + barrier
+            each_turn += at_turn(ahead, fetch) + commit + at_turn(0, work) + at_turn(ahead, put)
+        head = f"ROLLED for (int turn = 0; turn < {loop.extent}; ++turn)"
+        return repeated(For(loop.var, Index.of(ahead), LoopKind.UNROLL), first) + block(
+            head, each_turn
+        )
+
+
+def _fills(node: Node) -> bool:
+    return all(store.write.buffer.scope == "shared" for _, store in stores((node,)))

@@ -1,0 +1,46 @@
+"""The blocks of an Ascend kernel, as its printer, its limits and its estimate all see them."""
+
+from nltsp.ir.expression import ITEM_BYTES, Load, loads
+from nltsp.ir.index import Index
+from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
+
+BLOCK_KINDS = (LoopKind.VECTOR, LoopKind.TENSOR)
+# The loops that are a block's dimensions.
+Block = list[For]
+
+
+def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> str:
+    """The cube takes one type. It is the narrower one only if the other operand is the program's
+    own float32 result, as attention's weights are, and the outputs are that narrow anyway.
+    """
+    operands = [load.buffer for load in loads(dot.value)]
+    narrow, wide = sorted(operands, key=lambda buffer: ITEM_BYTES[buffer.dtype])
+    origin = next(loads(s.value)[0].buffer for _, s in stores(region) if s.write.buffer == wide)
+    rounds = origin not in program.inputs and all(b.dtype == narrow.dtype for b in program.outputs)
+    return narrow.dtype if narrow.dtype == wide.dtype or rounds else "float32"
+
+
+def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:
+    """Whether all tiles and steps load the same block. The compiler would not move it out."""
+    masking = [guard for guard in guards if is_masking(guard, load, block)]
+    lanes = {loop.var for loop in block}
+    return load.address.names <= lanes and all(g.names and g.names <= lanes for g in masking)
+
+
+def is_masking(guard: Index, load: Load, block: Block) -> bool:
+    """Whether the guard is part of the load's mask, which has only the load's own lanes.
+
+    A guard on other axes too is there only if the array's own edges would be no range of a lane.
+    """
+    lanes, lacking = {loop.var for loop in block}, guard.names - load.address.names
+    is_skewed = any(len(at.names & lanes) > 1 for at in load.index)
+    return not lacking or (is_skewed and lacking.isdisjoint(lanes))
+
+
+def stride(load: Load, loop: For) -> int:
+    return load.address.step(loop.var)
+
+
+def dimensions_of(load: Load, block: Block) -> Block:
+    """The loops along a private buffer's dimensions, in its own order."""
+    return [loop for index in load.index for loop in block if loop.var in index.names]

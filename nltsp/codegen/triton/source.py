@@ -1,0 +1,163 @@
+"""Print a program as Triton-Ascend source: a kernel for each top-level stage, and a launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from measure.checks.verify import Problem
+from nltsp.codegen.triton import launcher
+from nltsp.codegen.triton.printer import VARYING, Printer, identifier, tiles_along
+from nltsp.ir.chips.ascend import cores_of
+from nltsp.ir.expression import Buffer
+from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, touched, wrap
+from nltsp.ir.target import Target
+from nltsp.runtime.arrays import Tensor
+
+IMPORTS = "import triton\nimport triton.language as tl"
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    """One kernel: `programs` share `tiles`, each of `steps` steps along a reduction.
+
+    A `varying` one takes the size of the call after its arrays. `options` are the compiler's, and
+    go to the launch as keywords.
+    """
+
+    function: str
+    text: str
+    arguments: tuple[Buffer, ...]
+    varying: bool
+    options: dict[str, bool | str]
+    on_cube: bool
+    programs: int
+    tiles: int
+    steps: int
+    region: tuple[Node, ...]
+    program: Nest
+
+    def at_size(self, size: int) -> TritonKernel:
+        """With the tiles that it has in a call of that size."""
+        parallel, body = adjacent(self.region, LoopKind.PARALLEL)
+        extents = [tiles_along(loop, self.region, self.program.varying) for loop in parallel]
+        counts = [extent.substitute({VARYING: size}) for extent in extents]
+        loops = [replace(loop, extent=n) for loop, n in zip(parallel, counts, strict=True)]
+        return replace(self, tiles=prod(map(int, counts)), region=wrap(loops, *body))
+
+
+def launches(program: Nest, target: Target, suffix: str = "") -> list[TritonKernel]:
+    found = []
+    for region in regions(program.body):
+        *_, (_, last) = stores(region)
+        function = f"{identifier(last.write.buffer.name)}_kernel{suffix}"
+        found.append(launch_of(region, program, target, function))
+    return found
+
+
+def launch_of(
+    region: tuple[Node, ...],
+    program: Nest,
+    target: Target,
+    function: str,
+    numbers: Container[str] = (),
+) -> TritonKernel:
+    statements, printer = list(stores(region)), Printer(region, program, numbers)
+    on_cube = any(loop.kind is LoopKind.TENSOR for path, _ in statements for loop in path)
+    options = _compiler_options(program, on_cube)
+    settings = f'(do_not_specialize=["{VARYING}"])' if printer.is_varying else ""
+    text = printer.text(function, f"@triton.jit{settings}")
+    tiles = prod(int(loop.extent) for loop in adjacent(region, LoopKind.PARALLEL)[0])
+    steps = max(prod(int(f.extent) for f in p if f.kind is LoopKind.SERIAL) for p, _ in statements)
+    cores = cores_of(target, on_cube)
+    work = on_cube, min(tiles, cores), tiles, steps, region, program
+    return TritonKernel(function, text, printer.arguments, printer.is_varying, options, *work)
+
+
+def _compiler_options(program: Nest, on_cube: bool) -> dict[str, bool | str]:
+    chosen = {name: bool(int(value)) for name, value in program.options}
+    options: dict[str, bool | str] = {n: v for n, v in chosen.items() if n == "multibuffer"}
+    if on_cube and chosen.get("unit_flag"):
+        options["unit_flag"] = True
+    if on_cube and chosen.get("l0c_multibuffer"):
+        options["limit_auto_multi_buffer_of_local_buffer"] = "no-limit"
+    return options
+
+
+def module_text(programs: Sequence[Nest], problem: Problem, target: Target) -> str:
+    """The kernels and `launch`. Several programs are the buckets of a varying size, in order."""
+    bounds = [_bound(program) for program in programs]
+    each = [
+        launches(program, target, f"_{bound}" if len(programs) > 1 else "")
+        for program, bound in zip(programs, bounds, strict=True)
+    ]
+    names = [identifier(tensor.name) for tensor in problem.inputs]
+    lines = [
+        f"def launch({', '.join(names)}):",
+        '    """Run on tensors that are on the NPU, and return the result."""',
+        *_checks(problem, programs[-1].varying, bounds[-1]),
+    ]
+    lines += [_allocation(tensor, programs[-1].varying, names[0]) for tensor in problem.outputs]
+    for at, (program, found) in enumerate(zip(programs, each, strict=True)):
+        calls = _calls(program, found, names[0])
+        if len(programs) > 1:
+            test = f"{'elif' if at else 'if'} {VARYING} <= {bounds[at]}"
+            lines.append(f"    {test if at + 1 < len(programs) else 'else'}:")
+            calls = [f"    {call}" for call in calls]
+        lines += calls
+    lines.append(f"    return {', '.join(identifier(tensor.name) for tensor in problem.outputs)}")
+    kernels = [launch.text for found in each for launch in found]
+    return "\n\n\n".join([launcher.IMPORTS, *kernels, launcher.HELPERS, "\n".join(lines)]) + "\n"
+
+
+def _bound(program: Nest) -> int:
+    return next((int(b.shape[0]) for b in program.inputs if b.name in program.varying), 0)
+
+
+def shape_text(tensor: Tensor, varying: Sequence[str], size: str = VARYING) -> str:
+    first = [size] if tensor.name in varying else []
+    sizes = [*first, *map(str, tensor.shape[len(first) :])]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+
+def _checks(problem: Problem, varying: Sequence[str], bound: int) -> list[str]:
+    lines = []
+    for name in [identifier(t.name) for t in problem.inputs if t.name in varying][:1]:
+        lines += [
+            f"    {VARYING} = len({name})",
+            f"    if not 1 <= {VARYING} <= {bound}:",
+            f'        raise ValueError(f"{name} must have 1 to {bound} rows, not {{{VARYING}}}")',
+        ]
+    for tensor in problem.inputs:
+        name, shape = identifier(tensor.name), shape_text(tensor, varying)
+        lines += [
+            f"    if {name}.shape != {shape} or {name}.dtype != torch.{tensor.dtype}:",
+            f'        raise ValueError("{name} must be {tensor.dtype} of shape {shape}")',
+        ]
+    names = [identifier(tensor.name) for tensor in problem.inputs]
+    return [
+        *lines,
+        f"    if on_another_npu({', '.join(names)}):",
+        f"        with torch.npu.device({names[0]}.device):",
+        f"            return launch({', '.join(names)})",
+        f"    {', '.join(names)} = {', '.join(f'plain({n})' for n in names)}",
+    ]
+
+
+def _allocation(tensor: Tensor, varying: Sequence[str], beside: str) -> str:
+    arguments = f'{shape_text(tensor, varying)}, "{tensor.dtype}", {beside}'
+    return f"    {identifier(tensor.name)} = empty({arguments})"
+
+
+def _calls(program: Nest, found: list[TritonKernel], beside: str) -> list[str]:
+    given = program.inputs + program.outputs
+    scratch = [b for b in touched(program.body).values() if b.scope == "global" and b not in given]
+    lines = [_allocation(Tensor.of(buffer), (), beside) for buffer in scratch]
+    for launch in found:
+        arguments = [identifier(b.name) for b in launch.arguments] + [VARYING] * launch.varying
+        arguments += [
+            f"{name}={value!r}".replace("'", '"') for name, value in launch.options.items()
+        ]
+        lines.append(f"    start({launch.function}, {launch.programs}, {', '.join(arguments)})")
+    return lines

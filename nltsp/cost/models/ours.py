@@ -1,0 +1,194 @@
+"""Our model: a small network that corrects the prior."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nltsp.cost.features import Features, feature_names
+from nltsp.cost.models.model import Arrays, Examples, Observer
+from nltsp.cost.models.neural import NeuralModel, TrainingSettings, sum_by_tree
+from nltsp.cost.models.ramps import Ramps
+from nltsp.cost.models.stopping import NOISE
+from nltsp.cost.paths import Floats
+
+_LOOP_WIDTH, _WIDTH, _INNER_LOOPS = 24, 64, 4
+_PIECES = 1, 6  # of a loop's feature, and of a statement's
+_MAX_RAMPS, _RAMP_ROWS = 1 << 14, 100_000
+_SHARPNESS = 16.0
+_DROPOUT = 0.1
+
+
+class RampLayer(nn.Linear):
+    """The first layer over some rows of features."""
+
+    def __init__(self, ramps: Ramps, names: list[str], width: int) -> None:
+        super().__init__(len(ramps), width)
+        self.ramps, self._columns = ramps, ramps.columns(names)
+
+    def read(self, rows: Floats) -> Tensor:
+        return self.forward(torch.from_numpy(self.ramps.of(rows.take(self._columns, axis=1))))
+
+
+class PriorCorrection(nn.Module):
+    """A statement is read with all the loops of its path summed, its innermost few one by one, and
+    a sum over the tree's other statements. That gives a factor each for the prior's time to compute
+    it and to move its data.
+
+    The last layer starts at zero, so an untrained network ranks exactly as the prior does. A GPU's
+    pipelined kernels have a last layer of their own, for other programs teach it wrong of them.
+    """
+
+    def __init__(self, of_loops: Ramps, of_statements: Ramps) -> None:
+        super().__init__()
+        self.loop = RampLayer(of_loops, feature_names()[0], _LOOP_WIDTH)
+        self.statement = RampLayer(of_statements, feature_names()[1], _WIDTH)
+        self.path = nn.Linear((1 + _INNER_LOOPS) * _LOOP_WIDTH, _WIDTH, bias=False)
+        self.context = nn.Linear(2 * _WIDTH, _WIDTH)
+        self.correction = nn.Linear(_WIDTH, 2, bias=False)
+        self.pipelined = nn.Linear(_WIDTH, 2, bias=False)
+        for layer in (self.correction, self.pipelined):
+            nn.init.zeros_(layer.weight)
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.correction.weight.any() or self.pipelined.weight.any())
+
+    def forward(self, features: Features, kept: Tensor | None = None) -> Tensor:
+        """The factors' logarithms. `kept` scales the hidden units, to drop some out."""
+        path = self.read_paths(self.loop.read(features.loops).relu(), features)
+        hidden = (path + self.statement.read(features.statements)).relu()
+        hidden = hidden if kept is None else hidden * kept
+        others = sum_by_tree(hidden, features).index_select(0, torch.from_numpy(features.owner))
+        hidden = hidden + self.context(torch.cat([hidden, (others - hidden) / 4], 1)).relu()
+        stages = torch.from_numpy(_column(features, "option.stages"))
+        return torch.where(stages[:, None] > 0, self.pipelined(hidden), self.correction(hidden))
+
+    def read_paths(self, loops: Tensor, features: Features) -> Tensor:
+        depth, back = features.depth, np.arange(1, _INNER_LOOPS + 1)
+        path = torch.from_numpy(np.repeat(np.arange(len(depth)), depth))
+        total = torch.zeros(len(depth), _LOOP_WIDTH).index_add(0, path, loops) / 3
+        places = np.where(back <= depth[:, None], np.cumsum(depth)[:, None] - back, len(loops))
+        padded = nn.functional.pad(loops, (0, 0, 0, 1))
+        inner = padded.index_select(0, torch.from_numpy(places.ravel())).view(len(depth), -1)
+        read: Tensor = self.path(torch.cat([total, inner], 1))
+        return read
+
+
+class NltspModel(NeuralModel):
+    kind = "nltsp"
+    recipe = TrainingSettings(
+        40,
+        8e-3,
+        0.95,
+        period=1,
+        weight_decay=1e-4,
+        beta2=0.99,
+        tasks=8,
+        records=32,
+        newest=0.15,
+        slack=NOISE,
+    )
+    pieces: ClassVar[tuple[int, int]] = _PIECES
+    # What a correction costs in training. It keeps the model near the prior where it knows little.
+    caution: ClassVar[float] = 0.1
+    network: PriorCorrection
+
+    def make_network(self, *ramps: Ramps) -> PriorCorrection:
+        return PriorCorrection(*(ramps or map(Ramps.unseen, feature_names())))
+
+    def scores(self, features: Features, logs: Tensor) -> Tensor:
+        """Minus the logarithm of the statements' corrected total."""
+        computing = features.prior_us * np.exp2(-4 * _column(features, "prior.memory"))
+        parts_us = torch.from_numpy(np.stack([computing, features.prior_us - computing], axis=1))
+        return -sum_by_tree((parts_us * logs.clamp(-8, 8).exp()).sum(1), features).log()
+
+    def forward(self, features: Features) -> Tensor:
+        return self.scores(features, self.network(features))
+
+    def in_training(self, features: Features, adapting: bool) -> tuple[Tensor, Tensor | float]:
+        if adapting:
+            return self.forward(features), 0
+        kept = self._rng.random((len(features.owner), _WIDTH), np.float32) > _DROPOUT
+        logs = self.network(features, torch.from_numpy(kept) / (1 - _DROPOUT))
+        return self.scores(features, logs), self.caution * logs.square().mean()
+
+    def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
+        """Pairwise and logistic, weighted toward the fast end as LambdaRank is.
+
+        The label of a pair is soft, by the ratio of its times, so that timing noise is not learned
+        as an order, and the difference of two scores comes to estimate that ratio's logarithm.
+        """
+        speed = latency_us.min() / latency_us
+        wanted = torch.sigmoid(_SHARPNESS * (speed.log()[:, None] - speed.log()))
+        weight = torch.maximum(speed[:, None], speed) ** 2
+        gaps = _SHARPNESS * (scores[:, None] - scores)
+        losses = nn.functional.binary_cross_entropy_with_logits(gaps, wanted, reduction="none")
+        return (losses * weight).sum() / weight.sum()
+
+    def predict(self, features: Features) -> Floats:
+        if self.network.is_trained:
+            return super().predict(features)
+        total = np.bincount(features.owner, features.prior_us, features.trees)
+        return -np.log(total, dtype=np.float32)
+
+    def fit(
+        self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
+    ) -> None:
+        """Afresh, the ramps are laid over the data. A feature that never varies gets no weight."""
+        if not self.network.is_trained:
+            samples = [self._sample(training, name) for name in ("loops", "statements")]
+            with self._seeded():
+                self._use(
+                    self.make_network(*map(Ramps.over, feature_names(), samples, self.pieces))
+                )
+            for layer, rows, names in zip(
+                self._layers().values(), samples, feature_names(), strict=True
+            ):
+                constant = np.ptp(rows, axis=0)[layer.ramps.columns(names)] == 0
+                layer.weight.data[:, torch.from_numpy(constant)] = 0
+        super().fit(training, validation, observer)
+
+    def state(self) -> Arrays:
+        return super().state() | {
+            f"{name}.{field.name}": getattr(layer.ramps, field.name)
+            for name, layer in self._layers().items()
+            for field in fields(Ramps)
+        }
+
+    def restore(self, state: Arrays) -> None:
+        """A feature that is newer than the state gets no weight."""
+        state, found = {"pipelined.weight": np.zeros((2, _WIDTH), np.float32), **state}, []
+        for name, today in zip(self._layers(), feature_names(), strict=True):
+            names, *numbers = (state.pop(f"{name}.{field.name}") for field in fields(Ramps))
+            stored = Ramps(
+                names, *(each.astype(np.float32).reshape(names.shape) for each in numbers)
+            )
+            narrow = (stored.high - stored.low < 1e-6).any()
+            if names.ndim != 1 or len(stored) > _MAX_RAMPS or narrow:
+                raise ValueError("its ramps are inconsistent")
+            newer = [Ramps.unseen([each]) for each in today if each not in names]
+            found.append(Ramps.joined([stored, *newer]))
+            more = len(found[-1]) - len(stored)
+            state[f"{name}.weight"] = np.pad(state[f"{name}.weight"], ((0, 0), (0, more)))
+        with self._seeded():
+            self.network = self.make_network(*found)
+        super().restore(state)
+        if not self.network.is_trained:
+            self._anchor = []
+
+    def _layers(self) -> dict[str, RampLayer]:
+        return {"loop": self.network.loop, "statement": self.network.statement}
+
+    def _sample(self, tasks: Sequence[Examples], name: str) -> Floats:
+        tables = [getattr(task.features, name) for task in tasks]
+        share = -(-_RAMP_ROWS // len(tables))
+        rows = np.concatenate([t[self._rng.permutation(len(t))[:share]] for t in tables])
+        return rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
+
+
+def _column(features: Features, name: str) -> Floats:
+    return features.statements[:, feature_names()[1].index(name)]

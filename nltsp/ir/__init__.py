@@ -1,0 +1,1 @@
+"""Programs as data: types, operators, indices, expressions, stages, nests and targets."""

@@ -1,0 +1,1 @@
+"""The figures of each chip that kernels are made for."""

@@ -1,0 +1,271 @@
+"""Integer expressions over loop variables and holes: extents, indices and guards.
+
+An `Index` is a polynomial in normal form, so equal expressions compare equal and the part that
+belongs to some loops can be taken out term by term. Division, remainder and minimum are opaque
+factors. Every name stands for an integer that is not negative.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+# An int, or an array of them with one entry for each candidate or iteration.
+Number = Any
+
+_OPERATIONS: dict[str, Callable[[Number, Number], Number]] = {
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": np.minimum,
+}
+
+
+@dataclass(frozen=True)
+class IndexCall:
+    """`left // right`, `left % right` or `min(left, right)`. A divisor is positive."""
+
+    op: str
+    left: Index
+    right: Index
+
+    @cached_property
+    def _text(self) -> str:
+        if self.op == "min":
+            return f"min({self.left}, {self.right})"
+        left, right = (s if s.is_atom else f"({s})" for s in (self.left, self.right))
+        return f"({left} {self.op} {right})"
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+Factor = str | IndexCall
+Monomial = tuple[Factor, ...]
+
+
+@dataclass(frozen=True)
+class Index:
+    """A sum of terms, each a product of factors and a coefficient that is not zero."""
+
+    terms: tuple[tuple[Monomial, int], ...] = ()
+
+    @staticmethod
+    def of(value: Index | int | str) -> Index:
+        """A constant, a variable by its name, or the index itself."""
+        if isinstance(value, Index):
+            return value
+        if isinstance(value, str):
+            return Index((((value,), 1),))
+        return Index((((), int(value)),) if value else ())
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The variables and holes that it mentions."""
+        return frozenset().union(*(_names(monomial) for monomial, _ in self.terms))
+
+    @property
+    def offset(self) -> int:
+        """The constant term."""
+        return next((weight for monomial, weight in self.terms if not monomial), 0)
+
+    @property
+    def is_atom(self) -> bool:
+        """Whether it prints without an operator outside parentheses."""
+        return not self.names or [(len(m), weight) for m, weight in self.terms] == [(1, 1)]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type[Index], tuple[object]]:
+        # Without what is cached: a string hashes differently in another process.
+        return Index, (self.terms,)
+
+    def __int__(self) -> int:
+        if self.names:
+            raise TypeError(f"{self} is not a constant")
+        return self.offset
+
+    def __add__(self, other: Index | int) -> Index:
+        return _collect(self.terms + Index.of(other).terms)
+
+    def __mul__(self, other: Index | int) -> Index:
+        if isinstance(other, int) or not other.names:
+            scale = int(other)
+            return Index(tuple((monomial, w * scale) for monomial, w in self.terms if scale))
+        return _collect(
+            (tuple(sorted(left + right, key=str)), a * b)
+            for left, a in self.terms
+            for right, b in other.terms
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return Index(tuple((monomial, -weight) for monomial, weight in self.terms))
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + -Index.of(other)
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: Index | int) -> Index:
+        return _call("//", self, Index.of(other))
+
+    def __mod__(self, other: Index | int) -> Index:
+        return _call("%", self, Index.of(other))
+
+    def ceil_div(self, other: Index | int) -> Index:
+        return (self + other - 1) // other
+
+    def min(self, other: Index | int) -> Index:
+        return _call("min", self, Index.of(other))
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether it has no opaque factor."""
+        return all(isinstance(factor, str) for monomial, _ in self.terms for factor in monomial)
+
+    def recombined(self) -> Index:
+        """The same value, with `n * (x // n) + x % n` put back together as `x`."""
+        for term in self.terms:
+            match term:
+                case (IndexCall("%", left, right),), weight:
+                    parts = Index((term,)) + left // right * right * weight
+                    if set(parts.terms) <= set(self.terms):
+                        return (self - parts + left * weight).recombined()
+        return self
+
+    def part(self, names: Container[str]) -> Index:
+        """The terms that mention any of `names`."""
+        return Index(tuple(t for t in self.terms if any(n in names for n in _names(t[0]))))
+
+    def step(self, name: str) -> int:
+        """How far it moves with each step of a variable that it is affine in."""
+        return int(self.part({name}).substitute({name: 1}))
+
+    def substitute(self, values: Mapping[str, Index | int]) -> Index:
+        relevant = tuple((name, values[name]) for name in self.names if name in values)
+        return _substitute(self, relevant) if relevant else self
+
+    def bounds(self, extents: Mapping[str, Index]) -> tuple[Index, Index]:
+        """Least and greatest value while each of the given loops runs from 0 to its extent.
+
+        They are safe, and exact where each loop occurs once. A term may hold one such loop.
+        """
+        return _bounds(self, tuple((name, extents[name]) for name in self.names if name in extents))
+
+    def evaluate(self, values: dict[Factor, Number]) -> Number:
+        """The value, by numpy's broadcasting. Opaque factors are remembered in `values`."""
+        total: Number = 0
+        for monomial, weight in self.terms:
+            term: Number = weight
+            for factor in monomial:
+                if isinstance(factor, str):
+                    value = values[factor]
+                elif (value := values.get(factor)) is None:
+                    operands = factor.left.evaluate(values), factor.right.evaluate(values)
+                    value = values[factor] = _OPERATIONS[factor.op](*operands)
+                term = term * value
+            total = total + term
+        return total
+
+    def __str__(self) -> str:
+        text = ""
+        for monomial, weight in self.terms:
+            factors = [*map(str, monomial)]
+            if abs(weight) != 1 or not factors:
+                factors.append(str(abs(weight)))
+            sign = (" - " if text else "-") if weight < 0 else (" + " if text else "")
+            text += sign + " * ".join(factors)
+        return text or "0"
+
+    __repr__ = __str__
+
+
+def product(indices: Iterable[Index]) -> Index:
+    result = None
+    for index in indices:
+        result = index if result is None else result * index
+    return Index.of(1) if result is None else result
+
+
+def _names(monomial: Monomial) -> frozenset[str]:
+    return frozenset().union(
+        *({f} if isinstance(f, str) else f.left.names | f.right.names for f in monomial)
+    )
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
+    weights: dict[Monomial, int] = {}
+    for monomial, weight in terms:
+        weights[monomial] = weights.get(monomial, 0) + weight
+    kept = [term for term in weights.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (not term[0], [*map(str, term[0])]))
+    return Index(tuple(kept))
+
+
+def _call(op: str, left: Index, right: Index) -> Index:
+    if not left.names and not right.names:
+        return Index.of(int(_OPERATIONS[op](left.offset, right.offset)))
+    if op == "min":
+        if not (difference := left - right).names:
+            return left if difference.offset <= 0 else right
+    elif not left.terms:
+        return left
+    elif right == Index.of(1):
+        return left if op == "//" else Index()
+    return Index((((IndexCall(op, left, right),), 1),))
+
+
+# A sketch's statements, its siblings and its candidates ask the same questions over and over.
+@lru_cache(maxsize=1 << 14)
+def _substitute(index: Index, pairs: tuple[tuple[str, Index | int], ...]) -> Index:
+    values = dict(pairs)
+
+    def replace(factor: Factor) -> Index:
+        if isinstance(factor, str):
+            return Index.of(values.get(factor, factor))
+        return _call(factor.op, factor.left.substitute(values), factor.right.substitute(values))
+
+    return _collect(
+        (factors, weight * inner)
+        for monomial, weight in index.terms
+        for factors, inner in product(map(replace, monomial)).terms
+    )
+
+
+@lru_cache(maxsize=1 << 12)
+def _bounds(index: Index, pairs: tuple[tuple[str, Index], ...]) -> tuple[Index, Index]:
+    low, high, extents = Index(), Index(), dict(pairs)
+    for monomial, weight in index.terms:
+        ranges = [_factor_bounds(factor, extents) for factor in monomial]
+        least, most = (product(r[end] for r in ranges) * weight for end in (0, 1))
+        low, high = (low + least, high + most) if weight > 0 else (low + most, high + least)
+    return low, high
+
+
+def _factor_bounds(factor: Factor, extents: Mapping[str, Index]) -> tuple[Index, Index]:
+    if _names((factor,)).isdisjoint(extents):
+        itself = Index((((factor,), 1),))
+        return itself, itself
+    if isinstance(factor, str):
+        return Index(), extents[factor] - 1
+    if factor.op == "%":
+        return Index(), factor.right - 1
+    left, right = factor.left.bounds(extents), factor.right.bounds(extents)
+    return _call(factor.op, left[0], right[0]), _call(factor.op, left[1], right[1])

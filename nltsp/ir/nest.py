@@ -1,0 +1,204 @@
+"""The loop nest that an algorithm's steps produce.
+
+With holes in its extents it stands for a whole sketch. With the holes filled it is the program
+that a device builds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
+from functools import cached_property
+from itertools import pairwise
+
+from nltsp.ir.expression import (
+    Buffer,
+    Load,
+    Select,
+    Value,
+    apply,
+    loads,
+    rewrite,
+    substitute,
+    substitute_all,
+    substitute_load,
+)
+from nltsp.ir.index import Index
+
+BLOCKS, THREADS = "blockIdx.x", "threadIdx.x"
+
+
+class LoopKind(StrEnum):
+    SERIAL = "for"
+    PARALLEL = "parallel"
+    UNROLL = "unroll"
+    VECTOR = "vector"
+    TENSOR = "tensor"  # one dimension of a block that a single instruction handles
+    THREAD = "thread"  # bound to a GPU's blocks or threads
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Ask the cache for a buffer that is read in order, so far ahead. Zero asks for nothing."""
+
+    buffer: str
+    ahead_bytes: Index
+
+
+@dataclass(frozen=True)
+class Store:
+    """`write = value`, or `write = combine(write, value)`, where no guard is negative."""
+
+    write: Load
+    value: Value
+    guards: tuple[Index, ...] = ()
+    combine: str | None = None
+    prefetch: Prefetch | None = None
+
+    @property
+    def stored(self) -> Value:
+        """All that stands on the right-hand side."""
+        return apply(self.combine, self.write, self.value) if self.combine else self.value
+
+    def substitute(self, values: dict[str, Index]) -> Store:
+        write, value = substitute_load(self.write, values), substitute(self.value, values)
+        prefetch = None
+        if self.prefetch and (ahead := self.prefetch.ahead_bytes.substitute(values)).terms:
+            prefetch = Prefetch(self.prefetch.buffer, ahead)
+        return Store(write, value, substitute_all(self.guards, values), self.combine, prefetch)
+
+
+@dataclass(frozen=True)
+class For:
+    """A loop from zero. `var` is `stage:name`, so that no loop hides another or a hole.
+
+    Loops of the kind `THREAD` with the same `binding` are fused into one.
+    """
+
+    var: str
+    extent: Index
+    kind: LoopKind = LoopKind.SERIAL
+    body: tuple[Node, ...] = ()
+    binding: str = field(default="", repr=False)  # The fingerprints of stored records lack it.
+
+    @property
+    def name(self) -> str:
+        return self.var.rpartition(":")[2]
+
+
+@dataclass(frozen=True)
+class When(For):
+    """A top-level loop of one iteration, which runs only if `condition` holds. For the CPU."""
+
+    condition: Value = field(kw_only=True)
+
+
+Node = For | Store
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`setup` reads constants only and runs once for each set of weights; `body` on every call.
+
+    `options` are for the device's own compiler. `varying` is as in the algorithm.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    setup: tuple[Node, ...]
+    body: tuple[Node, ...]
+    options: tuple[tuple[str, Index], ...] = ()
+    varying: tuple[str, ...] = ()
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.__reduce__())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type[Nest], tuple[object, ...]]:
+        return Nest, tuple(getattr(self, each.name) for each in fields(self))
+
+    def fill(self, decisions: Mapping[str, int]) -> Nest:
+        """The program for these decisions, less its unit loops and the guards that always hold."""
+        values = {name: Index.of(value) for name, value in decisions.items()}
+        setup, body = (_fill(nodes, values, {}) for nodes in (self.setup, self.body))
+        options = tuple((name, value.substitute(values)) for name, value in self.options)
+        return replace(self, setup=setup, body=body, options=options)
+
+
+def stores(nodes: tuple[Node, ...]) -> Iterator[tuple[tuple[For, ...], Store]]:
+    """Every statement in order, with the loops around it."""
+    for node in nodes:
+        if isinstance(node, Store):
+            yield (), node
+        else:
+            for path, store in stores(node.body):
+                yield (node, *path), store
+
+
+def touched(nodes: tuple[Node, ...]) -> dict[str, Buffer]:
+    """The buffers read or written, in the order of their first use."""
+    accesses = [load for _, store in stores(nodes) for load in (*loads(store.value), store.write)]
+    accesses += [load for node in nodes if isinstance(node, When) for load in loads(node.condition)]
+    return {load.buffer.name: load.buffer for load in accesses}
+
+
+def regions(nodes: tuple[Node, ...]) -> list[tuple[Node, ...]]:
+    """Top-level nodes, with those that share a private buffer together.
+
+    A stage is one node, unless all of its outer loops had the extent 1.
+    """
+    private = [{n for n, b in touched((node,)).items() if b.scope != "global"} for node in nodes]
+    ends = [
+        end
+        for end in range(1, len(nodes) + 1)
+        if set().union(*private[:end]).isdisjoint(set().union(*private[end:]))
+    ]
+    return [nodes[start:end] for start, end in pairwise([0, *ends])]
+
+
+def adjacent(body: tuple[Node, ...], *kinds: LoopKind) -> tuple[list[For], tuple[Node, ...]]:
+    """The perfectly nested loops of these kinds that `body` starts with, and what is in them."""
+    loops = []
+    while len(body) == 1 and isinstance(body[0], For) and body[0].kind in kinds:
+        loops.append(body[0])
+        body = body[0].body
+    return loops, body
+
+
+def wrap(loops: list[For], *body: Node) -> tuple[Node, ...]:
+    """`body` inside the given loops, outermost first."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
+def may_fail(guards: tuple[Index, ...], extents: Mapping[str, Index]) -> tuple[Index, ...]:
+    """The guards of a program that are not sure to hold on every iteration."""
+    return tuple(guard for guard in guards if int(guard.bounds(extents)[0]) < 0)
+
+
+def _fill(
+    nodes: tuple[Node, ...], values: dict[str, Index], extents: dict[str, Index]
+) -> tuple[Node, ...]:
+    def prune(value: Value) -> Value:
+        if not isinstance(value, Select):
+            return value
+        guards = may_fail(value.guards, extents)
+        return replace(value, guards=guards) if guards else value.then
+
+    filled: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Store):
+            store = node.substitute(values)
+            value, guards = rewrite(store.value, prune), may_fail(store.guards, extents)
+            filled.append(replace(store, value=value, guards=guards))
+        elif int(extent := node.extent.substitute(values)) == 1:
+            filled += _fill(node.body, values | {node.var: Index()}, extents)
+        else:
+            body = _fill(node.body, values, extents | {node.var: extent})
+            filled.append(replace(node, extent=extent, body=body))
+    return tuple(filled)

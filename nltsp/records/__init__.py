@@ -1,0 +1,1 @@
+"""Records of trials: ours, other tuners' logs, and offline training on both."""

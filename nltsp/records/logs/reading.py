@@ -1,0 +1,212 @@
+"""Read files and folders of records, whichever tuner wrote them, and count what is left out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from enum import Enum
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nltsp.codec import NewerFormatError
+from nltsp.errors import InputError
+from nltsp.lines import Line, lines_of
+from nltsp.outcome import Source
+from nltsp.records.logs.foreign import attempt
+from nltsp.records.logs.keys import Functions, UnknownKeyError
+from nltsp.records.record import Record
+
+# A line of a MetaSchedule database holds a whole module.
+_MAX_LINE_BYTES = 32 << 20
+_SNIFFED_LINES, _REPORTED, _AT_ONCE = 1000, 3, 1024
+_SUFFIXES = {".json", ".jsonl", ".log"}
+
+
+class _Kind(Enum):
+    OURS, ANSOR, TRACES, MODULES = range(4)
+
+
+@dataclass
+class Tally:
+    """`failed` records have no time. `unknown` counts Ansor's by the name in their key."""
+
+    valid: int = 0
+    failed: int = 0
+    damaged: int = 0
+    unknown: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        rest = {"failed": self.failed, "with an unknown key": self.unknown.total()}
+        rest["damaged"] = self.damaged
+        counts = [f"{count:,} {word}" for word, count in rest.items() if count]
+        return ", ".join([f"{self.valid:,} valid record{'s' * (self.valid != 1)}", *counts])
+
+    def warnings(self) -> list[str]:
+        keys = ", ".join(f"{name!r:.80} ({count})" for name, count in self.unknown.most_common(50))
+        more = f" and {len(self.unknown) - 50} more" * (len(self.unknown) > 50)
+        remedy = "Define a function of each name in a file, and pass it as --workloads."
+        unknown = [f"unknown Ansor keys, with their records: {keys}{more}. {remedy}"] * bool(keys)
+        return self.faults + unknown
+
+
+def read_records(
+    places: Iterable[Path], tally: Tally, workloads: Path | None = None
+) -> Iterator[Record]:
+    """The records that have a time, one by one. The rest are counted in `tally`.
+
+    A trial that two files hold, as a run's and the store's do, counts once. A network's `chosen`
+    records are no trials, and do not count.
+    """
+    files, functions, first_in = _logs_in(places, tally), Functions(workloads), dict[int, Path]()
+    for path, kind in files.items():
+        if kind is _Kind.MODULES:
+            continue
+        convert = _converter(path, kind, files, functions)
+        with closing(_lines(path)) as lines:
+            while some := list(islice(lines, _AT_ONCE)):
+                for line, result in zip(some, convert(some), strict=True):
+                    if isinstance(result, Record) and result.chosen:
+                        continue
+                    is_ours = isinstance(result, Record) and result.sketch
+                    if is_ours and first_in.setdefault(hash(repr(_trial(result))), path) != path:
+                        continue
+                    if record := _count(result, f"{path}, line {line.number},", tally):
+                        yield record
+
+
+def _trial(record: Any) -> tuple[Any, ...]:
+    return (
+        record.workload,
+        record.at,
+        record.sketch,
+        sorted(record.decisions.items()),
+        record.outcome,
+    )
+
+
+def _each(convert: Callable[[Any], Any]) -> Callable[[Iterable[Line]], Iterator[Any]]:
+    return lambda lines: (attempt(lambda line: convert(line.value()), each) for each in lines)
+
+
+def _count(result: Record | Exception | None, where: str, tally: Tally) -> Record | None:
+    if isinstance(result, NewerFormatError):
+        raise InputError(f"{where} {result}. Upgrade nltsp.")
+    if isinstance(result, UnknownKeyError):
+        tally.unknown[str(result)] += 1
+    elif isinstance(result, Exception):
+        tally.damaged += 1
+        if tally.damaged <= _REPORTED:
+            reason = " ".join(str(result).split())[:300]
+            plain = reason if isinstance(result, ValueError) else f"it is malformed ({reason})"
+            tally.faults.append(f"{where} is skipped: {plain}")
+    elif result and result.latency_us and result.outcome.source is not Source.INTERPRETED:
+        tally.valid += 1
+        return result
+    else:
+        tally.failed += 1
+    return None
+
+
+def _converter(
+    path: Path, kind: _Kind, files: dict[Path, _Kind], functions: Functions
+) -> Callable[[list[Line]], Iterator[Record | Exception | None]]:
+    """Other tuners' readers import TVM, which takes seconds."""
+    if kind is _Kind.ANSOR:
+        from nltsp.records.logs.ansor import AnsorReader
+
+        return _each(AnsorReader(functions).record)
+    if kind is _Kind.TRACES:
+        from nltsp.records.logs.metaschedule import Database
+
+        return Database(list(_lines(_modules_of(path, files)))).records
+    return _each(Record.of)
+
+
+def _modules_of(traces: Path, files: dict[Path, _Kind]) -> Path:
+    """The file of workloads that goes with a file of MetaSchedule's records."""
+    found = [path for path in sorted(traces.parent.iterdir()) if _sniff(path) is _Kind.MODULES]
+    found = found or [path for path, kind in files.items() if kind is _Kind.MODULES]
+    wanted = traces.name.replace("tuning_record", "workload").replace("record", "workload")
+    likeness = {path: SequenceMatcher(None, wanted, path.name).ratio() for path in found}
+    nearest = [path for path in found if likeness[path] == max(likeness.values())]
+    if len(nearest) != 1:
+        problem = "several files of workloads fit" if nearest else "its workloads are missing"
+        raise InputError(
+            f"{traces} holds MetaSchedule's records, but {problem}. "
+            "Put it in one folder with its database_workload.json."
+        )
+    return nearest[0]
+
+
+def _logs_in(places: Iterable[Path], tally: Tally) -> dict[Path, _Kind]:
+    """In a folder, a file that is no log is passed over. A file counts once."""
+    found: dict[Path, tuple[Path, _Kind]] = {}
+    for place in places:
+        if not place.exists():
+            raise InputError(f"{place} does not exist. Give a file or a folder of records.")
+        paths = sorted(place.rglob("*")) if place.is_dir() else [place]
+        logs, unreadable = [], []
+        for path in paths:
+            try:
+                if kind := _sniff(path, strict=path is place or bool(_SUFFIXES & {*path.suffixes})):
+                    logs.append((path, kind))
+                elif ".jsonl" in path.suffixes and path.is_file() and path.stat().st_size:
+                    tally.faults.append(f"{path} is skipped: it does not begin with records.")
+            except InputError as error:
+                unreadable.append(error)
+        if unreadable and not logs:
+            raise unreadable[0]
+        tally.faults += [f"a file is skipped: {error}" for error in unreadable]
+        if not logs:
+            raise InputError(
+                f"{place} holds no records. nltsp reads its own records.jsonl, MetaSchedule's "
+                "databases and Ansor's logs, each with one record on a line."
+            )
+        found |= {path.resolve(): (path, kind) for path, kind in logs}
+    if all(kind is _Kind.MODULES for _, kind in found.values()):
+        raise InputError(
+            f"{next(iter(found.values()))[0]} holds MetaSchedule's workloads, but no records. "
+            "Pass the folder that also holds database_tuning_record.json."
+        )
+    return dict(found.values())
+
+
+def _sniff(path: Path, strict: bool = False) -> _Kind | None:
+    if not path.is_file():
+        return None
+    try:
+        with closing(_lines(path)) as lines:
+            kinds = _each(_kind_of)(islice(lines, _SNIFFED_LINES))
+            return next((kind for kind in kinds if isinstance(kind, _Kind)), None)
+    except InputError:
+        if strict:
+            raise
+        return None
+
+
+def _kind_of(value: Any) -> _Kind | None:
+    match value:
+        case {"plan": _}:  # A network's manifest has an outcome too.
+            return None
+        case {"format": int() | float()} if {"outcome", "tree"} & value.keys():
+            return _Kind.OURS
+        case {"i": list(), "r": list()}:
+            return _Kind.ANSOR
+        case [int(), [list(), _, _, *_]]:
+            return _Kind.TRACES
+        case [str(), str()]:
+            return _Kind.MODULES
+    return None
+
+
+def _lines(path: Path) -> Generator[Line]:
+    try:
+        with path.open("rb") as file:
+            yield from lines_of(file, path, _MAX_LINE_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error

@@ -1,0 +1,1 @@
+"""Plans, and the calls that run them. This needs only numpy."""

@@ -1,0 +1,1 @@
+"""Link, load and call the shared libraries of CPU kernels."""

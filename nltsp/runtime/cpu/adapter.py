@@ -1,0 +1,55 @@
+"""Open a library that was exported with OpenMP for its runtime, as those of release 0.1.0 were."""
+
+import _ctypes
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from nltsp.errors import TuningError
+from nltsp.runtime.cpu.handle import Handle, is_forked
+from nltsp.runtime.cpu.toolchain import Runtime
+from nltsp.scratch import scratch_folder
+
+_MAX_ARGUMENTS = 64  # as in adapter.c
+
+
+class Adapter(Handle):
+    """A copy of `adapter.c`, through which the `old` library's functions are called."""
+
+    old: Handle
+
+    def address(self, name: str) -> int:
+        is_kernel = name.startswith(("nltsp_run", "nltsp_setup", "nltsp_steps"))
+        return self.old.address(name) if is_kernel else super().address(name)
+
+    def function(self, name: str, arity: int) -> Callable[..., int]:
+        if arity > _MAX_ARGUMENTS:
+            return super().function(name, arity)
+        call = super().function("nltsp_call", 2 + arity)
+        return functools.partial(call, self.address(name), arity)
+
+
+def adapted(old: Handle, threads: int) -> Handle:
+    """On our own threads if there is a C compiler for the adapter, and otherwise on OpenMP's."""
+    with suppress(OSError):  # OpenMP must outlive the library, because its threads do.
+        _ctypes.dlopen("libgomp.so.1", os.RTLD_NOLOAD)
+    if not (content := _compiled()):
+        old.threads = 1 if is_forked() else threads
+        return old
+    adapter = Adapter.of(content)
+    adapter.old, adapter.threads = old, threads
+    launch = ctypes.c_void_p.from_address(old.address("__TVMBackendParallelLaunch"))
+    launch.value = adapter.address("nltsp_launch")
+    return adapter
+
+
+@functools.cache
+def _compiled() -> bytes | None:
+    with suppress(TuningError), scratch_folder() as folder:
+        library = folder / "adapter.so"
+        Runtime.compile(folder).link([Path(__file__).with_name("adapter.c")], library, True)
+        return library.read_bytes()
+    return None

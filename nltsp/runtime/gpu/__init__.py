@@ -1,0 +1,1 @@
+"""Compile a GPU's source, and launch it through the driver."""

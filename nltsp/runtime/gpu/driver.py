@@ -1,0 +1,95 @@
+"""Load compiled kernels into a GPU's driver, and launch them on torch's tensors and stream.
+
+CUDA's driver and HIP's runtime have the same few calls. This has never run on a GPU.
+Bundles carry this module, so it keeps to numpy and Python 3.10.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import re
+import weakref
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_char_p, c_uint, c_void_p
+from pathlib import Path
+from typing import Any
+
+from nltsp.errors import TuningError
+from nltsp.runtime.gpu.launches import Launches
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # the number of that attribute of a function
+
+
+def torch_with_gpus(kind: str) -> Any:
+    vendor, build = ("NVIDIA", "cuda") if kind == "cuda" else ("AMD", "hip")
+    torch = importlib.import_module("torch")
+    if not getattr(torch.version, build):
+        raise TuningError(f"its torch, {torch.__version__}, is not built for {kind}")
+    if not torch.cuda.is_available():
+        raise TuningError(f"torch finds no GPU, or no driver of {vendor}'s that is new enough")
+    return torch
+
+
+def chip_of(properties: Any) -> str:
+    if (name := getattr(properties, "gcnArchName", "")).startswith("gfx"):
+        return str(name.partition(":")[0])
+    return f"sm_{properties.major}{properties.minor}"
+
+
+class Module:
+    """For the GPU that is torch's current one, which must have been used in this thread."""
+
+    def __init__(self, launches: Launches, binary: Path) -> None:
+        self._launches, self._is_cuda = launches.launches, launches.chip.startswith("sm_")
+        self._library = ctypes.CDLL("libcuda.so.1" if self._is_cuda else _hip_runtime())
+        module, self._functions = c_void_p(), [c_void_p() for _ in self._launches]
+        self._image, self._context = binary.read_bytes(), c_void_p()  # HIP may read it later.
+        try:
+            self._call("ModuleLoadData", byref(module), self._image)
+        except TuningError as error:
+            raise TuningError(f"{error}. Use a compiler no newer than the driver.") from error
+        if self._is_cuda:
+            self._call("CtxGetCurrent", byref(self._context))
+        weakref.finalize(self, self._function("ModuleUnload"), module).atexit = False
+        for launch, function in zip(self._launches, self._functions, strict=True):
+            self._call("ModuleGetFunction", byref(function), module, launch.kernel.encode())
+            if self._is_cuda:
+                size = launch.shared_bytes
+                self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, size)
+
+    def bound(self, addresses: Mapping[str, int], stream: int) -> Callable[[], None]:
+        calls, values = [], {name: c_void_p(address) for name, address in addresses.items()}
+        for launch, function in zip(self._launches, self._functions, strict=True):
+            places = [ctypes.pointer(values[name]) for name in launch.arguments]
+            pointers = (ctypes.POINTER(c_void_p) * len(places))(*places)
+            sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes * self._is_cuda
+            calls.append((function, *map(c_uint, sizes), c_void_p(stream), pointers, None))
+
+        def launch_all() -> None:
+            if self._is_cuda:  # A thread has none until it first calls the driver.
+                self._call("CtxSetCurrent", self._context)
+            for arguments in calls:
+                self._call("LaunchKernel" if self._is_cuda else "ModuleLaunchKernel", *arguments)
+
+        return launch_all
+
+    def _function(self, name: str) -> Any:
+        return getattr(self._library, ("cu" if self._is_cuda else "hip") + name)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := self._function(name)(*arguments):
+            text, describe = c_char_p(), self._function("GetErrorString")
+            if self._is_cuda:
+                describe(status, byref(text))
+            else:
+                describe.restype = c_char_p
+                text.value = describe(status)
+            said = (text.value or b"").decode(errors="replace")
+            raise TuningError(f"the GPU's driver failed in {name}, with status {status}: {said}")
+
+
+def _hip_runtime() -> str:
+    """The one that torch has loaded, for it brings its own. A DCU's has another name."""
+    found = re.search(r"/.*/lib(amdhip64|galaxyhip)\.so\S*", Path("/proc/self/maps").read_text())
+    return found[0] if found else "libamdhip64.so"

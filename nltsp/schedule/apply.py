@@ -1,0 +1,154 @@
+"""Apply steps to an algorithm. The extents are symbolic, so this happens once for each sketch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.expression import Buffer, Load, loads, replace_loads, substitute, substitute_load
+from nltsp.ir.index import Index, product
+from nltsp.ir.nest import For, Nest, Node
+from nltsp.schedule import steps
+from nltsp.schedule.stage_loops import StageLoops
+
+
+def schedule(algorithm: Algorithm, sequence: tuple[steps.Step, ...]) -> Nest:
+    state = _Schedule(algorithm)
+    for step in sequence:
+        state.apply(step)
+    return state.nest()
+
+
+class _Schedule:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self.algorithm = algorithm
+        taken = {each.name for each in algorithm.inputs} | {each.name for each in algorithm.stages}
+        self.plans = {stage.name: StageLoops(stage, taken) for stage in algorithm.stages}
+        self.options: dict[str, Index] = {}
+
+    def apply(self, step: steps.Step) -> None:
+        if isinstance(step, steps.Option):
+            self.options[step.name] = step.value
+            return
+        plan = self.plans[step.stage]
+        match step:
+            case steps.Inline():
+                self._inline(plan)
+            case steps.FuseConsumer():
+                self._fuse_consumer(plan, self.plans[step.consumer])
+            case steps.Split():
+                self._split(plan, step)
+            case steps.Merge():
+                plan.merge(step.outer, step.inner)
+            case steps.Reorder():
+                if sorted(step.loops) != sorted(loop.name for loop in plan.loops):
+                    raise ValueError(f"{step} does not name every loop once")
+                plan.loops = [plan.loops[plan.position(name)] for name in step.loops]
+            case steps.Annotate():
+                for position in map(plan.position, step.loops):
+                    plan.loops[position] = replace(plan.loops[position], kind=step.kind)
+            case steps.ComputeAt():
+                self._compute_at(plan, step)
+            case steps.CacheWrite():
+                plan.caches[step.above] = step.scope
+            case steps.Pack():
+                plan.packs.append(step)
+
+    def nest(self) -> Nest:
+        constant = self.algorithm.constant_buffers
+        setup: list[Node] = []
+        body: list[Node] = []
+
+        def lower(plan: StageLoops) -> tuple[Node, ...]:
+            guests = [p for p in self.plans.values() if p.host and p.host[0] is plan]
+            hosted = [(guest.host[1], lower(guest)) for guest in guests if guest.host]
+            packed, nodes = plan.lower(hosted)
+            setup.extend(packed)
+            return nodes
+
+        for name, plan in self.plans.items():
+            if plan.host is None:
+                nodes = lower(plan)
+                (setup if name in constant else body).extend(nodes)
+        algorithm, options = self.algorithm, tuple(self.options.items())
+        parts = tuple(setup), tuple(body), options, algorithm.varying
+        return Nest(algorithm.inputs, algorithm.outputs, *parts)
+
+    def _inline(self, plan: StageLoops) -> None:
+        del self.plans[plan.name]
+        for reader in self.plans.values():
+            reader.replace_loads(plan.name, lambda load: substitute(plan.value, plan.bind(load)))
+
+    def _fuse_consumer(self, plan: StageLoops, consumer: StageLoops) -> None:
+        here = consumer.bind(plan.write)
+        epilogue = substitute(consumer.value, here)
+        plan.result = replace_loads(epilogue, plan.write.buffer.name, lambda _: plan.result)
+        plan.write = substitute_load(consumer.write, here)
+        # The fused stage runs where the consumer did, when all its other operands are ready.
+        del self.plans[plan.name]
+        self.plans = {
+            (plan.name if p is consumer else name): (plan if p is consumer else p)
+            for name, p in self.plans.items()
+        }
+
+    def _split(self, plan: StageLoops, step: steps.Split) -> None:
+        position = plan.position(step.loop)
+        loop = plan.loops[position]
+        extents = (loop.extent.ceil_div(product(step.factors)), *step.factors)
+        parts = [For(f"{loop.var}.{level}", extent) for level, extent in enumerate(extents)]
+        whole = Index()
+        for part in parts:
+            whole = whole * part.extent + Index.of(part.var)
+        plan.loops[position : position + 1] = parts
+        if loop.var in plan.reducing:
+            plan.reducing |= {part.var for part in parts}
+        plan.substitute({loop.var: whole})
+        plan.guard(loop.extent - 1 - whole)
+
+    def _compute_at(self, plan: StageLoops, step: steps.ComputeAt) -> None:
+        host = self.plans[step.host]
+        plan.host = (host, step.loop)
+        buffer = plan.write.buffer
+        anchor = host.loops[host.position(step.loop)]
+        reads: list[tuple[Load, dict[str, Index]]] = []
+        for reader in self.plans.values():
+            for load in loads(reader.value) + loads(reader.result):
+                if load.buffer == buffer:
+                    path = reader.path()
+                    inner = path[path.index(anchor) + 1 :]
+                    reads.append((load, {loop.var: loop.extent for loop in inner}))
+        region = [_region(buffer, d, reads) for d in range(len(buffer.shape))]
+        origin, shape = (tuple(pair[side] for pair in region) for side in (0, 1))
+        part = Buffer(buffer.name, buffer.dtype, shape, step.scope)
+
+        def shifted(load: Load) -> Load:
+            return part.at(*(at - start for at, start in zip(load.index, origin, strict=True)))
+
+        for reader in self.plans.values():
+            reader.replace_loads(buffer.name, shifted)
+        # The loops of a dense stage match its dimensions, fused consumers included.
+        for position, (start, extent) in enumerate(zip(origin, shape, strict=True)):
+            loop = plan.loops[position]
+            plan.loops[position] = replace(loop, extent=extent)
+            absolute = start + Index.of(loop.var)
+            plan.substitute({loop.var: absolute})
+            plan.guard(absolute)
+            plan.guard(loop.extent - 1 - absolute)
+        plan.write = shifted(plan.write)
+
+
+def _region(
+    buffer: Buffer, dimension: int, reads: list[tuple[Load, dict[str, Index]]]
+) -> tuple[Index, Index]:
+    """Start and extent of what the reads cover of one dimension while their inner loops run."""
+    whole = Index(), buffer.shape[dimension]
+    ranges = [load.index[dimension].bounds(inner) for load, inner in reads]
+    start, end = ranges[0]
+    for low, high in ranges[1:]:
+        if (low - start).names or (high - end).names:
+            return whole
+        start, end = start.min(low), -(-end).min(-high)
+    extent = end - start + 1
+    if any(":" in name for name in extent.names) or not start.names:
+        return whole
+    return start, extent

@@ -1,0 +1,184 @@
+"""What rules ask about a stage. They look at its accesses, never at a name."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import prod
+
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import Apply, Const, Load, Select, Value, loads, names, uncast, walk
+from nltsp.schedule.steps import FuseConsumer, Inline, Step
+
+_MAX_SELECTOR_EXTENT = 8
+# Values are trees, so each stage that is put in another can multiply its size.
+_MAX_NODES = 256
+
+
+def long_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(axis for axis in axes if axis.extent > 1)
+
+
+def iterations(stage: Stage) -> int:
+    return prod(axis.extent for axis in stage.axes + stage.reduce)
+
+
+def operations(stage: Stage) -> int:
+    each = sum(isinstance(node, Apply) and node.op != "cast" for node in walk(stage.value))
+    return iterations(stage) * (each + bool(stage.reduce))
+
+
+def factors(stage: Stage) -> tuple[Value, ...]:
+    """The two operands, each an element or its padding, if the stage is a sum of products."""
+    value = stage.value
+    if stage.reduce and stage.combine == "add" and isinstance(value, Apply) and value.op == "mul":
+        plain = [isinstance(uncast(arg), Load) or is_padded(uncast(arg)) for arg in value.args]
+        return value.args if all(plain) else ()
+    return ()
+
+
+def is_weight(operand: Value, constants: Container[str]) -> bool:
+    """Whether one of a stage's `factors` is constant."""
+    return loads(operand)[0].buffer.name in constants
+
+
+def data_and_weights(stage: Stage, constants: Container[str]) -> tuple[Value, Value] | None:
+    """The `factors`, if just one of them is constant."""
+    operands = sorted(factors(stage), key=lambda operand: is_weight(operand, constants))
+    kinds = [is_weight(operand, constants) for operand in operands]
+    return (operands[0], operands[1]) if kinds == [False, True] else None
+
+
+def is_padded(value: Value) -> bool:
+    """Whether it is an element inside some bounds, and a constant outside them."""
+    return (
+        isinstance(value, Select)
+        and isinstance(value.then, Load)
+        and isinstance(value.otherwise, Const)
+    )
+
+
+def own_padding(algorithm: Algorithm, stage: Stage, load: Load) -> Stage | None:
+    """The stage that pads what the load reads, if no other stage reads that."""
+    producer = next((other for other in algorithm.stages if other.buffer == load.buffer), None)
+    is_own = producer and is_padded(producer.value) and algorithm.consumers(producer) == [stage]
+    return producer if is_own else None
+
+
+def chooses(stage: Stage) -> bool:
+    return any(isinstance(node, Select) for node in walk(stage.value))
+
+
+def gathers(stage: Stage) -> bool:
+    """Whether finding an element takes a division or a remainder."""
+    return not all(load.address.is_affine for load in (stage.write, *loads(stage.value)))
+
+
+def stride(load: Load, axis: Axis) -> int:
+    """How many elements an access moves with one step along the axis."""
+    start = dict.fromkeys(load.address.names, 0)
+    return int(load.address.substitute(start | {axis.name: 1}) - load.address.substitute(start))
+
+
+def only_in(operand: Value, other: Value, axes: tuple[Axis, ...]) -> list[Axis]:
+    """The axes along which `operand` moves and `other` stays, and so is reused."""
+    return [axis for axis in axes if axis.name in names(operand) - names(other)]
+
+
+def selectors(stage: Stage) -> list[Axis]:
+    """The short axes that choose between formulas. Unrolled, they cost nothing."""
+    choices = [n for n in walk(stage.value) if isinstance(n, Select) and loads(n.otherwise)]
+    chosen = {name for choice in choices for guard in choice.guards for name in guard.names}
+    return [a for a in stage.axes if a.name in chosen and a.extent <= _MAX_SELECTOR_EXTENT]
+
+
+@dataclass(frozen=True)
+class FusedStage:
+    """A stage after inlining, and the consumers that it applies as it stores its result."""
+
+    stage: Stage
+    epilogue: tuple[Stage, ...] = ()
+
+    @property
+    def result(self) -> Stage:
+        return (self.stage, *self.epilogue)[-1]
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return self.stage.reads.union(*(stage.reads for stage in self.epilogue))
+
+
+def fuse(
+    algorithm: Algorithm, inline_padding: bool, in_blocks: bool = False
+) -> tuple[list[Step], list[FusedStage]]:
+    """The steps that inline and fuse what is always better so, and the stages that are left.
+
+    On a device that computes `in_blocks`, a value that is broadcast is not computed over again.
+    """
+    steps: list[Step] = []
+    for name in [stage.name for stage in algorithm.stages]:
+        stage = next(stage for stage in algorithm.stages if stage.name == name)
+        if _should_inline(algorithm, stage, inline_padding, in_blocks):
+            steps.append(Inline(name))
+            others = [other for other in algorithm.stages if other is not stage]
+            inlined = (replace(other, value=stage.inlined_into(other.value)) for other in others)
+            algorithm = replace(algorithm, stages=tuple(inlined))
+    left: list[FusedStage] = []
+    for stage in algorithm.stages:
+        producer = next((f for f in left if _can_absorb(algorithm, f, stage)), None)
+        if producer is None:
+            left.append(FusedStage(stage))
+        else:
+            steps.append(FuseConsumer(producer.stage.name, stage.name))
+            left.remove(producer)
+            left.append(FusedStage(producer.stage, (*producer.epilogue, stage)))
+    return steps, left
+
+
+def _should_inline(
+    algorithm: Algorithm, stage: Stage, inline_padding: bool, in_blocks: bool
+) -> bool:
+    if stage.reduce or not stage.is_dense or stage.buffer in algorithm.outputs:
+        return False
+    if stage.name in algorithm.kept:
+        return False
+    if chooses(stage):
+        return inline_padding and is_padded(stage.value)
+    readers = algorithm.consumers(stage)
+    if any(_is_too_large(stage, reader) for reader in readers):
+        return False
+    if in_blocks and len(readers) == 1 and not readers[0].reduce:
+        return len({load for load in loads(readers[0].value) if load.buffer == stage.buffer}) == 1
+    uses = sum(
+        iterations(reader)
+        for reader in readers
+        for load in loads(reader.value)
+        if load.buffer == stage.buffer
+    )
+    return isinstance(uncast(stage.value), Load | Const) or uses <= iterations(stage)
+
+
+def _can_absorb(algorithm: Algorithm, producer: FusedStage, consumer: Stage) -> bool:
+    """Whether `consumer` alone reads the producer's result, and reads each element in place."""
+    buffer = producer.result.buffer
+    if consumer.reduce or not consumer.is_dense or buffer in algorithm.outputs:
+        return False
+    own = [load for load in loads(consumer.value) if load.buffer == buffer]
+    return (
+        algorithm.consumers(producer.result) == [consumer]
+        and producer.stage.name not in algorithm.constant_buffers
+        and buffer.shape == consumer.buffer.shape
+        and all(load.index == consumer.write.index for load in own)
+        and not chooses(consumer)
+        and not _is_too_large(producer.stage, *producer.epilogue, consumer)
+    )
+
+
+def _is_too_large(first: Stage, *chain: Stage) -> bool:
+    """Whether the last grows too much if each is computed in the next. A sum is only read."""
+    added = 0
+    for before, stage in pairwise((first, *chain)):
+        uses = sum(load.buffer.name == before.name for load in loads(stage.value))
+        added = 0 if before.reduce else uses * (len([*walk(before.value)]) + added - 1)
+    return added > _MAX_NODES

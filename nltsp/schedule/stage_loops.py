@@ -1,0 +1,233 @@
+"""One stage while it is being scheduled, and the loops and statements that it becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain, count
+
+import numpy as np
+
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import (
+    Apply,
+    Buffer,
+    Const,
+    Load,
+    Select,
+    Value,
+    loads,
+    names,
+    replace_loads,
+    rewrite,
+    substitute,
+    substitute_all,
+    substitute_load,
+    uncast,
+)
+from nltsp.ir.index import Index
+from nltsp.ir.nest import For, LoopKind, Node, Prefetch, Store, wrap
+from nltsp.schedule.steps import Pack
+
+# Stands for the stage's own result inside a fused epilogue. No buffer can have this name.
+_OWN = ":result"
+
+
+class StageLoops:
+    """A stage in terms of its present loops. `taken` holds the names of all buffers so far."""
+
+    def __init__(self, stage: Stage, taken: set[str]) -> None:
+        self._taken = taken
+        self.name = stage.name
+        self.combine = stage.combine
+        every = stage.axes + stage.reduce
+        self.loops = [For(f"{stage.name}:{axis.name}", Index.of(axis.extent)) for axis in every]
+        self.reducing = {loop.var for loop in self.loops[len(stage.axes) :]}
+        self.write, self.value, self.guards = stage.write, stage.value, stage.guards
+        self.result: Value = Buffer.of(_OWN, stage.value.dtype).at()
+        self.host: tuple[StageLoops, str] | None = None
+        self.caches: dict[str, str] = {}
+        self.packs: list[Pack] = []
+        self.substitute({loop.name: Index.of(loop.var) for loop in self.loops})
+
+    def position(self, name: str) -> int:
+        return [loop.name for loop in self.loops].index(name)
+
+    def path(self) -> list[For]:
+        """Its own loops, after those of the stages that it is computed in."""
+        if self.host is None:
+            return self.loops
+        host, loop = self.host
+        outer = host.path()
+        return outer[: len(outer) - len(host.loops) + host.position(loop) + 1] + self.loops
+
+    def bind(self, load: Load) -> dict[str, Index]:
+        """The iteration of this unscheduled, dense stage that writes what `load` reads."""
+        return {loop.var: at for loop, at in zip(self.loops, load.index, strict=True)}
+
+    def substitute(self, values: dict[str, Index]) -> None:
+        self.write = substitute_load(self.write, values)
+        self.value, self.result = substitute(self.value, values), substitute(self.result, values)
+        self.guards = substitute_all(self.guards, values)
+
+    def merge(self, outer_name: str, inner_name: str) -> None:
+        outer, inner = (self.loops[self.position(name)] for name in (outer_name, inner_name))
+        merged = For(f"{outer.var}_{inner.name}", outer.extent * inner.extent)
+        self.loops[self.position(inner_name)] = merged
+        self.loops.remove(outer)
+        if inner.var in self.reducing:
+            self.reducing.add(merged.var)
+        at = Index.of(merged.var)
+
+        def linear(guard: Index) -> Index:
+            """The same bound on the merged loop, with no division in it."""
+            if outer.var not in guard.names:
+                return guard
+            rest = guard.substitute({outer.var: 0}) * inner.extent
+            is_lower = guard.part({outer.var}) == Index.of(outer.var)
+            return at + rest if is_lower else rest + inner.extent - 1 - at
+
+        def change(node: Value) -> Value:
+            if isinstance(node, Select):
+                return replace(node, guards=tuple(map(linear, node.guards)))
+            return node
+
+        self.value, self.guards = rewrite(self.value, change), tuple(map(linear, self.guards))
+        self.substitute({outer.var: at // inner.extent, inner.var: at % inner.extent})
+
+    def replace_loads(self, name: str, change: Callable[[Load], Value]) -> None:
+        self.value = replace_loads(self.value, name, change)
+        self.result = replace_loads(self.result, name, change)
+
+    def guard(self, guard: Index) -> None:
+        """Skip the iterations where `guard` is negative, unless plainly there are none."""
+        least = guard.bounds({loop.var: loop.extent for loop in self.path()})[0]
+        if least.names or least.offset < 0:
+            self.guards += (guard,)
+
+    def lower(
+        self, hosted: list[tuple[str, tuple[Node, ...]]]
+    ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+        """What runs once to pack constants, and the stage with `hosted` nodes inside its loops."""
+        if not self.reducing:
+            return (), self._descend(0, hosted, self._finish(self.value), None)
+        value, setup, hosted = self.value, list[Node](), list(hosted)
+        packed, prefetch = set(), None
+        for pack in self.packs:
+            copy, value = self._pack(pack, value)
+            packed.add(name := loads(_operands(value)[pack.operand])[0].buffer.name)
+            prefetch = Prefetch(name, pack.ahead_bytes) if pack.ahead_bytes else prefetch
+            if pack.loop is None:
+                setup += copy
+            else:
+                hosted.append((pack.loop, copy))
+        update = Store(self.write, value, self.guards, self.combine, prefetch)
+        return tuple(setup), self._descend(0, hosted, self._skip_zeros(update, packed), None)
+
+    def _descend(
+        self,
+        depth: int,
+        hosted: list[tuple[str, tuple[Node, ...]]],
+        store: Store,
+        outer: Load | None,
+    ) -> tuple[Node, ...]:
+        """The loops from `depth` inwards. `outer` is the accumulator in force around them."""
+        if depth == len(self.loops):
+            return (replace(store, write=outer) if outer else store,)
+        loop = self.loops[depth]
+        tile = [inner for inner in self.loops[depth:] if inner.var not in self.reducing]
+        cache = outer
+        if loop.name in self.caches:
+            name = "acc" if self._is_last_cache(depth) else "partial"
+            cache = self._indexed_by(tile, name, store.value.dtype, self.caches[loop.name])
+        elif loop.var in self.reducing and outer is None:
+            raise ValueError(f"{self.name} has no cached write around its loop {loop.name}")
+        guests = [node for name, nodes in hosted if name == loop.name for node in nodes]
+        nested = replace(loop, body=(*guests, *self._descend(depth + 1, hosted, store, cache)))
+        if cache is None or cache is outer:
+            return (nested,)
+        first = Store(cache, outer or identity(self.combine, cache.dtype))
+        last = Store(outer, cache) if outer else self._finish(cache)
+        return (*wrap(tile, first), nested, *wrap(tile, last))
+
+    def _indexed_by(self, loops: list[For], name: str, dtype: str, scope: str) -> Load:
+        """A new buffer with one dimension for each loop, at the loops' present iteration."""
+        options = chain([name], (f"{name}{number}" for number in count(2)))
+        self._taken.add(name := next(free for free in options if free not in self._taken))
+        buffer = Buffer(name, dtype, tuple(loop.extent for loop in loops), scope)
+        return buffer.at(*(Index.of(loop.var) for loop in loops))
+
+    def _is_last_cache(self, depth: int) -> bool:
+        return all(loop.name not in self.caches for loop in self.loops[depth + 1 :])
+
+    def _finish(self, own: Value) -> Store:
+        """The statement that stores the stage's result, through any fused consumers."""
+        guards = tuple(guard for guard in self.guards if guard.names.isdisjoint(self.reducing))
+        return Store(self.write, replace_loads(self.result, _OWN, lambda _: own), guards)
+
+    def _pack(self, pack: Pack, value: Value) -> tuple[tuple[Node, ...], Value]:
+        """The copy that packs an operand, and `value` reading the packed buffer."""
+        operands = list(_operands(value))
+        source = uncast(operands[pack.operand])
+        inner = self.loops[self.position(pack.loop) + 1 :] if pack.loop else self.path()
+        loops = [loop for loop in inner if loop.var in names(source)]
+        name = f"{loads(source)[0].buffer.name}_packed"
+        place = self._indexed_by(loops, name, source.dtype, pack.scope)
+        unused = {loop.var for loop in self.path()} - names(source)
+        guards = tuple(guard for guard in self.guards if guard.names.isdisjoint(unused))
+        zero = Const(0, source.dtype)
+        if isinstance(source, Select) and source.otherwise == zero:
+            copied = Select(guards + source.guards, source.then, zero)
+        else:
+            copied = Select(guards, source, zero)
+        if pack.loop is None:
+            # Packing constants is not timed with the kernel, so it is kept cheap to compile.
+            loops = [
+                replace(p, kind=LoopKind.SERIAL) if p.kind is LoopKind.UNROLL else p for p in loops
+            ]
+        operands[pack.operand] = rewrite(operands[pack.operand], _replacer(source, place))
+        return wrap(loops, Store(place, copied)), Apply("mul", tuple(operands), value.dtype)
+
+    def _skip_zeros(self, update: Store, packed: set[str]) -> Store:
+        """Let a sum of products skip its operands' padding, and run on over packed zeros."""
+        value, guards = update.value, update.guards
+        if self.combine != "add" or not (isinstance(value, Apply) and value.op == "mul"):
+            return update
+        operands = list(value.args)
+        for position, operand in enumerate(operands):
+            padded = uncast(operand)
+            if isinstance(padded, Select) and padded.otherwise == Const(0, padded.dtype):
+                guards += padded.guards
+                operands[position] = rewrite(operand, _replacer(padded, padded.then))
+        unpacked = [o for o in value.args if not {x.buffer.name for x in loads(o)} <= packed]
+        for loop in self.loops:
+            only_packed = all(loop.var not in names(operand) for operand in unpacked)
+            if loop.kind in (LoopKind.VECTOR, LoopKind.TENSOR) and only_packed:
+                guards = tuple(_for_any_lane(guard, loop) for guard in guards)
+        return replace(update, value=replace(value, args=tuple(operands)), guards=guards)
+
+
+def _for_any_lane(guard: Index, lanes: For) -> Index:
+    """It holds for the first lane at an upper edge, and for the last at a lower one."""
+    first = guard.substitute({lanes.var: 0})
+    step = guard.substitute({lanes.var: 1}) - first
+    rises = not step.names and int(step) > 0
+    return guard.substitute({lanes.var: lanes.extent - 1}) if rises else first
+
+
+def _replacer(old: Value, new: Value) -> Callable[[Value], Value]:
+    return lambda node: new if node == old else node
+
+
+def _operands(value: Value) -> tuple[Value, ...]:
+    if not (isinstance(value, Apply) and value.op == "mul"):
+        raise ValueError("only the operands of a product can be packed")
+    return value.args
+
+
+def identity(combine: str, dtype: str) -> Const:
+    if combine == "add":
+        return Const(0, dtype)
+    if "int" in dtype:
+        return Const(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max, dtype)
+    return Const(-np.inf if combine == "max" else np.inf, dtype)

@@ -1,0 +1,1 @@
+"""Benchmarks, datasets and soaks. Run them from the root: `python -m scripts.bench.command`."""

@@ -1,0 +1,73 @@
+"""The kinds of kernel: which to check, and which to keep away from because they fault."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nltsp.cost.models.model import CostModel
+from nltsp.outcome import Status
+from nltsp.schedule.batch import Ints
+from nltsp.schedule.sketch import Candidate, Sketch
+from scripts.data.sampling import population
+from tuner.backends.space import Space
+from tuner.search.ranking import Ranked, Ranker
+from tuner.workloads.spec import keys_of
+
+# Each of these costs a new worker, which takes as long as hundreds of trials.
+FAULTS = (Status.RUN_ERROR, Status.CRASH, Status.TIMEOUT, Status.OUT_OF_MEMORY)
+MAX_FAULTS = 2  # of one workload
+_COPIES, _PIPELINE = "pipeline.copies", "pipeline."
+_OF_A_SKETCH = 3
+
+
+@dataclass(frozen=True, order=True)
+class KernelKind:
+    """With `copies`, chunks go to shared memory by `cp.async`."""
+
+    sketch: str
+    dtype: str
+    copies: bool
+
+    @staticmethod
+    def of(spec: str, sketch: str, decisions: Mapping[str, int]) -> "KernelKind":
+        return KernelKind(sketch, keys_of(spec)[1]["dtype"], decisions.get(_COPIES, 1) > 1)
+
+    def __str__(self) -> str:
+        return f"{self.sketch}{' with cp.async' * self.copies} in {self.dtype}"
+
+
+def is_among(kinds: Container[KernelKind], spec: str, candidate: Candidate) -> bool:
+    return KernelKind.of(spec, candidate.sketch.name, candidate.decisions) in kinds
+
+
+class WaryRanker(Ranker):
+    """It leaves out the kinds that are shunned."""
+
+    def __init__(self, model: CostModel, space: Space, shunned: Container[KernelKind]) -> None:
+        super().__init__(model, space.target)
+        self._spec, self._shunned = space.spec, shunned
+
+    def rank(self, sketch: Sketch, population: Ints) -> Ranked:
+        names = [hole.name for hole in sketch.holes]
+        copies = population[:, names.index(_COPIES)] if _COPIES in names else 1
+        kept = np.ones(len(population), np.bool_)
+        for value in (1, 2):
+            if KernelKind.of(self._spec, sketch.name, {_COPIES: value}) in self._shunned:
+                kept &= copies != value
+        return super().rank(sketch, population[kept])
+
+
+def pipeline_of(decisions: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(value for name, value in decisions.items() if name.startswith(_PIPELINE))
+
+
+def specimens(space: Space, thorough: bool, rng: np.random.Generator) -> list[Candidate]:
+    """A few of each sketch by lot, with unlike pipelines. If `thorough`, with every pipeline."""
+    found: dict[int, Candidate] = {}
+    for sketch in space.sketches:
+        lots = [Candidate(sketch, tuple(row)) for row in population(sketch, rng, 400).tolist()]
+        unlike = [*{pipeline_of(each.decisions) or each.values: each for each in lots}.values()]
+        has_pipeline = bool(pipeline_of(sketch.default.decisions))
+        found |= {c.key: c for c in unlike[: None if thorough and has_pipeline else _OF_A_SKETCH]}
+    return [*found.values()]

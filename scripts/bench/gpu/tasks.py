@@ -1,0 +1,149 @@
+"""The work on one workload: to check its kernels, to race it, or to collect its records."""
+
+import re
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import numpy as np
+
+from measure.device import Device
+from measure.sources import source_of
+from measure.workers.job import add_harder, write_job
+from measure.workers.remote import MANY_LAUNCHES, Workers
+from measure.workers.remote_device import RemoteDevice
+from nltsp.cost.models.files import open_model
+from nltsp.errors import TuningError
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+from nltsp.outcome import Outcome, Status
+from nltsp.schedule.sketch import Candidate
+from scripts.bench.gpu.kinds import (
+    FAULTS,
+    MAX_FAULTS,
+    KernelKind,
+    WaryRanker,
+    is_among,
+    pipeline_of,
+    specimens,
+)
+from scripts.bench.gpu.results import Race, Results, Verdict
+from scripts.bench.gpu.workloads import HELD_OUT
+from scripts.data.sampling import drawn
+from tuner.backends.space import Space
+from tuner.search.budget import Budget
+from tuner.search.history import History
+from tuner.search.search import Search
+from tuner.session.baseline import baseline_on_gpu
+from tuner.workloads.spec import parse_spec
+
+_FINALS_S = 5.0
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What a task works with. Its temporary files go under `scratch`."""
+
+    target: Target
+    workers: Workers
+    results: Results
+    scratch: Path
+    seed: int
+
+    def rng(self, spec: str) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(spec.encode())])
+
+    def allowed(self, space: Space, candidates: list[Candidate]) -> list[Candidate]:
+        shunned = self.results.shunned()
+        return [each for each in candidates if not is_among(shunned, space.spec, each)]
+
+
+class _Ledger(History):
+    """A history that hands each outcome to the results, and gives up where kernels fault.
+
+    With no `split`, the outcomes are checks. Otherwise those of the `lots` are the random half.
+    """
+
+    def __init__(self, rig: Rig, space: Space, split: str = "", lots: Sequence[Candidate] = ()):
+        super().__init__(space, rig.workers.devices.source, [])
+        self.space, self._results, self._split, self._faults = space, rig.results, split, 0
+        self._lots = {each.key for each in lots}
+
+    def source(self, candidate: Candidate) -> str:
+        assert isinstance(candidate.program, Nest)
+        return source_of(candidate.program, self.space.workload.problem, self.space.target)
+
+    def add(self, candidate: Candidate, outcome: Outcome) -> None:
+        super().add(candidate, outcome)
+        record = self.records[-1]
+        spec, sketch, decisions = record.workload, record.sketch, record.decisions
+        kind = KernelKind.of(spec, sketch, decisions)
+        verdict = Verdict(kind, spec, pipeline_of(decisions), outcome.status)
+        if self._split:
+            device = "-".join(re.findall("[a-z0-9]+", record.target.device.lower()))
+            half = "random" if candidate.key in self._lots else "searched"
+            line = replace(record, at=round(record.at)).to_json()
+            self._results.add_trial(verdict, Path(self._split, f"{device}.{half}.jsonl.gz"), line)
+        else:
+            self._results.add_check(verdict)
+        # A kernel that spills its registers is refused as it should be.
+        if outcome.status not in (Status.OK, Status.ILLEGAL):
+            details = {"sketch": sketch, "decisions": decisions, "source": self.source(candidate)}
+            self._results.add_failure(spec, f"{outcome.status}: {outcome.reason}", **details)
+        self._faults += outcome.status in FAULTS
+        if self._faults == MAX_FAULTS:
+            raise TuningError(f"it was given up after {MAX_FAULTS} faults")
+
+
+def check(rig: Rig, spec: str, deadline: float, thorough: bool) -> None:
+    """On every kind of input, and over many launches. Nothing is timed."""
+    ledger = _Ledger(rig, space := Space.of(parse_spec(spec), rig.target))
+    candidates = rig.allowed(space, specimens(space, thorough, rig.rng(spec)))
+    with TemporaryDirectory(dir=rig.scratch) as folder:
+        add_harder(write_job(space.workload.problem, job := Path(folder, "job"), rig.seed), job)
+        sources = [*map(ledger.source, candidates)]
+        with closing(rig.workers.measure(job, sources, 0, deadline, MANY_LAUNCHES)) as outcomes:
+            for at, outcome in outcomes:
+                ledger.add(candidates[at], outcome)
+
+
+def race(rig: Rig, spec: str, end: float, seconds: float, trials: float) -> None:
+    """Tune it as a user would, and time torch's operator."""
+    workload, budget = parse_spec(spec), Budget(min(seconds, end - time.monotonic()), trials)
+    budget.reserve_s = min(_FINALS_S, budget.seconds / 4)
+    ledger = _Ledger(rig, Space.of(workload, rig.target), HELD_OUT)
+    with _searching(rig, ledger, budget) as (search, device):
+        stopped = search.run()
+        if (chosen := search.choose(_FINALS_S)) is None:
+            raise TuningError(f"no candidate worked: {stopped}")
+        (winner, outcome), peer = chosen, baseline_on_gpu(device, workload)
+    trial_us = ledger.record_of(winner).latency_us
+    assert trial_us
+    figures = workload.problem.flops, budget.used_trials, winner.sketch.name
+    rig.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer))
+
+
+def collect(rig: Rig, spec: str, end: float, split: str, trials: int) -> None:
+    """Half are drawn at random, and a search that learns from those finds the other half."""
+    space, budget = Space.of(parse_spec(spec), rig.target), Budget(end - time.monotonic(), trials)
+    lots = rig.allowed(space, drawn(space, trials // 2, rig.rng(spec)))
+    with _searching(rig, _Ledger(rig, space, split, lots), budget) as (search, device):
+        search.measure(lots, budget.deadline, device.backlog)
+        search.run()
+
+
+@contextmanager
+def _searching(rig: Rig, ledger: _Ledger, budget: Budget) -> Iterator[tuple[Search, RemoteDevice]]:
+    space, shunned = ledger.space, rig.results.shunned()
+    if is_among(shunned, space.spec, space.default):
+        ledger.tried.add(space.default.key)
+    ranker = WaryRanker(open_model("pretrained", rig.target, rig.seed), space, shunned)
+    with TemporaryDirectory(dir=rig.scratch) as folder:
+        settings = rig.target, rig.workers, Path(folder), rig.seed
+        with closing(RemoteDevice(space.workload.problem, *settings)) as device:
+            yield Search(space, ranker, cast(Device[Any], device), ledger, budget, rig.seed), device

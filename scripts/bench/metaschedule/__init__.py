@@ -1,0 +1,1 @@
+"""MetaSchedule as a peer."""

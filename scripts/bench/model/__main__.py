@@ -1,0 +1,53 @@
+"""Measure the cost model, as the mean and the standard deviation of three seeds.
+
+    python -m scripts.bench.model --public-logs DIR [PART ...]
+
+    cpu       ranking the held-out networks of datasets/cpu, beside the rivals
+    a100      the same on four folds of the public A100 set
+    ablation  what each part of our model is worth
+    scoring   candidates a second, beside MetaSchedule
+    search    a quarter of the trials against --model random, and --trials 0
+    plug-in   stock MetaSchedule with its model, and with ours
+    logs      every public log is read
+    memory    training on 200,000 records
+
+All of them take about four hours on two cores. Run it again, and it goes on where it stopped; after
+a change, empty --keep. Run nothing else beside scoring, search and plug-in.
+"""
+
+import argparse
+
+from scripts.bench.model import ablation, logs, plug_in, ranking, scoring, search
+from scripts.data import public_logs
+
+_PARTS = {
+    "cpu": ranking.cpu,
+    "a100": ranking.a100,
+    "ablation": ablation.ablation,
+    "scoring": scoring.scoring,
+    "search": search.search,
+    "plug-in": plug_in.plug_in,
+    "logs": logs.logs,
+    "memory": logs.memory,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument(
+        "--only", default="", metavar="WORD", help="the models or logs with it in their name"
+    )
+    public_logs.add_options(parser)
+    arguments = parser.parse_intermixed_args()
+    arguments.keep = arguments.keep.absolute()
+    if unknown := set(arguments.parts) - set(_PARTS):
+        parser.error(f"there is no part {unknown.pop()}. Choose from {', '.join(_PARTS)}.")
+    for name in arguments.parts or _PARTS:
+        _PARTS[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

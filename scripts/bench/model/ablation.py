@@ -1,0 +1,93 @@
+"""Our model less one part at a time, on three folds of the CPU set's training networks."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nltsp.cost.features import Features, feature_names
+from nltsp.cost.models.neural import sum_by_tree
+from nltsp.cost.models.ours import NltspModel, PriorCorrection
+from nltsp.cost.models.ramps import Ramps
+from nltsp.cost.paths import Floats, Paths
+from nltsp.ir.target import Target
+from scripts.bench.model import sets
+from scripts.bench.model.figures import SEEDS, spread
+from scripts.bench.model.ranking import FIGURES, Maker, figures, scored
+from scripts.bench.tables import header, row
+
+
+class _Blind(NltspModel):
+    """It sees zeros for the features whose names start so."""
+
+    def __init__(self, seed: int, *hidden: str) -> None:
+        super().__init__(seed)
+        self._seen = [[not n.startswith(hidden) for n in names] for names in feature_names()]
+
+    def features(self, groups: Sequence[Paths], trees: int, target: Target) -> Features:
+        whole, (of_loops, of_statements) = super().features(groups, trees, target), self._seen
+        return replace(
+            whole, loops=whole.loops * of_loops, statements=whole.statements * of_statements
+        )
+
+
+class _WithoutPrior(_Blind):
+    caution = 0
+
+    def scores(self, features: Features, logs: Tensor) -> Tensor:
+        return sum_by_tree(logs.sum(1), features)
+
+
+class _Straight(NltspModel):
+    pieces = 1, 1
+
+
+class _Bold(NltspModel):
+    caution = 0
+
+
+class _Recurrent(PriorCorrection):
+    def __init__(self, *ramps: Ramps) -> None:
+        super().__init__(*ramps)
+        self.lstm = nn.LSTM(self.loop.out_features, 32)
+        self.path = nn.Linear(32, self.path.out_features, bias=False)
+
+    def read_paths(self, loops: Tensor, features: Features) -> Tensor:
+        depth = torch.from_numpy(np.maximum(features.depth, 1))
+        live = torch.arange(int(depth.max())) < torch.from_numpy(features.depth)[:, None]
+        padded = torch.zeros(*live.shape, loops.shape[1]).index_put((live,), loops)
+        states = self.lstm(padded.transpose(0, 1).contiguous())[0]
+        read: Tensor = self.path(states[depth - 1, torch.arange(len(depth))])
+        return read
+
+
+class _WithLstm(NltspModel):
+    def make_network(self, *ramps: Ramps) -> PriorCorrection:
+        return _Recurrent(*(ramps or map(Ramps.unseen, feature_names())))
+
+
+_VARIANTS: dict[str, Maker] = {
+    "an LSTM reads the paths": _WithLstm,
+    "a feature has one ramp": _Straight,
+    "corrections cost nothing": _Bold,
+    "there is no prior": lambda seed: _WithoutPrior(seed, "prior."),
+    "it sees no strides or footprints": lambda s: _Blind(s, "stride.", "footprint.", "cache."),
+}
+
+
+def ablation(arguments: argparse.Namespace) -> None:
+    """Each fold has a seed of its own, and a variant is compared with the whole fold by fold."""
+    folds = sets.folds(sets.cpu(arguments.keep, "training"), len(SEEDS), seed=0)
+
+    def of(name: str, make: Maker) -> Floats:
+        keep = arguments.keep / "ablation"
+        return figures([scored(name, make, [folds[s]], s, keep) for s in SEEDS])
+
+    header("our model", *FIGURES.values())
+    whole = of("whole", NltspModel)
+    row("whole", *map(spread, whole))
+    for name, make in _VARIANTS.items():
+        row(f"the change if {name}", *map(spread, of(name, make) - whole))

@@ -1,0 +1,43 @@
+"""The public logs of github.com/lac-dcc/bennu, which the project does not hold.
+
+`datasets/README.md` says which files these are.
+"""
+
+import argparse
+from pathlib import Path
+
+from nltsp.cost.tasks import TimedTrees
+from nltsp.files import replacing
+from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.tasks import tasks_of
+
+A100 = "metaschedule/a100-resnet34"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add, root = parser.add_argument, Path(__file__).parents[2]
+    add("--public-logs", type=Path, default=root / "public-logs", metavar="DIR")
+    add(
+        "--keep",
+        type=Path,
+        default=root / "runs" / "model",
+        metavar="DIR",
+        help="keeps what took long, and uses what it holds (default: runs/model)",
+    )
+
+
+def tasks(arguments: argparse.Namespace, name: str) -> list[TimedTrees]:
+    """Of a file or folder among the logs. Replaying takes minutes, so its records are kept."""
+    logs, kept = arguments.public_logs, arguments.keep / f"{Path(name).name}.jsonl"
+    if not kept.exists():
+        if not (logs / name).exists():
+            raise SystemExit(f"{logs / name} is missing. See datasets/README.md for --public-logs.")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(kept) as draft, draft.open("w") as file:
+            for record in read_records([logs / name], Tally(), logs / "ansor_workloads.py"):
+                print(record.to_json(), file=file)
+    return tasks_in(kept)
+
+
+def tasks_in(*places: Path) -> list[TimedTrees]:
+    return tasks_of(read_records(places, Tally()))

@@ -1,0 +1,115 @@
+"""In a network, Winograd is kept for trained filters and used nowhere that it would do harm."""
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from torch.nn.functional import conv2d
+from tvm import relax
+
+import tuner
+from tests.support.networks import model_of, part_of, saved
+from tests.support.runs import normal, records
+from tuner.search.search import Search
+from tuner.session.winograd.summation import harmful_algorithms
+
+pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
+
+TRAINED = normal(16, 16, 3, 3) / 12
+LAPLACIAN = np.multiply.outer(np.eye(16), [[0, 1, 0], [1, -4, 1], [0, 1, 0]]).astype("float32")
+
+
+def network(rest="y = Identity(c)", output="float", w=TRAINED, name="net.onnx", **weights):
+    text = f"(float[1,16,18,18] x) => ({output}[] y) {{ c = Conv<pads=[1,1,1,1]>(x, w) {rest} }}"
+    return saved(model_of(text, w=w, **weights), name)
+
+
+def right(x, w):
+    return conv2d(torch.from_numpy(x).double(), torch.from_numpy(w).double(), padding=1).numpy()
+
+
+def has_winograd(folder):
+    chosen = {record.workload: record.sketch for record in records(folder) if record.chosen}
+    return any(sketch.startswith("winograd") for sketch in chosen.values())
+
+
+@pytest.fixture
+def keen_on_winograd(monkeypatch):
+    """Where it is allowed, it is the first guess."""
+    guesses = Search.guesses
+
+    def first(search, count):
+        found = [s.default for s in search._space.sketches if s.family == "winograd4"]
+        return found[:1] or guesses(search, count)
+
+    monkeypatch.setattr(Search, "guesses", first)
+
+
+@pytest.mark.parametrize(
+    ("rest", "output", "is_barred"),
+    [
+        ("y = Relu(c)", "float", False),
+        ("a = LeakyRelu(c) b = Elu(a) y = HardSwish(b)", "float", False),
+        (
+            "a = GlobalAveragePool(c) b = Flatten(a) d = MatMul(b, v) y = ArgMax<axis=1>(d)",
+            "int64",
+            False,
+        ),
+        ("y = Greater(c, zero)", "bool", True),
+        ("a = Sigmoid(c) b = MaxPool<kernel_shape=[2,2]>(a) y = Round(b)", "float", True),
+        ("a = Relu(c) y = Cast<to=6>(a)", "int32", True),
+        ("a = Less(c, zero) y = Where(a, zero, x)", "float", True),
+        ("y = Sign(c)", "float", True),
+    ],
+)
+def test_it_is_barred_where_its_result_is_compared_or_rounded(rest, output, is_barred):
+    part = part_of(network(rest, output, zero=np.float32(0), v=(16, 10)))
+    assert any(harmful_algorithms([part]).values()) == is_barred
+
+
+def test_it_is_barred_for_random_filters_that_cancel_an_offset():
+    part = part_of(network(w=TRAINED - TRAINED.mean((1, 2, 3), keepdims=True)))
+    assert {"winograd4", "winograd6"} <= set().union(*harmful_algorithms([part]).values())
+
+
+def test_a_stored_choice_serves_trained_filters_only_and_spreads_no_nan(keen_on_winograd):
+    def tuned(w, out, trials):
+        return tuner.autotune(network(w=w, name=f"{out}.onnx"), trials=trials, out=out, store="s")
+
+    trained, x = tuned(TRAINED, "trained", 1), normal(1, 16, 18, 18)
+    assert has_winograd("trained")
+    for value in (np.nan, np.inf, -1e9):
+        x[0, 3, 5, 6] = value
+        np.testing.assert_allclose(trained(x), right(x, TRAINED), rtol=1e-5, atol=1e-4)
+    ramp = np.add.outer(np.arange(18) * 7.3, np.arange(18) * 5.1).astype("float32")
+    image = np.tile(ramp, (1, 16, 1, 1))
+    inside = (tuned(LAPLACIAN, "edges", 0)(image) - right(image, LAPLACIAN))[..., 1:-1, 1:-1]
+    assert np.abs(inside).max() < 2e-4 and not has_winograd("edges")
+    tuned(TRAINED[::-1].copy(), "again", 0)
+    assert has_winograd("again")
+
+
+def test_exact_zeros_that_a_later_layer_compares_bring_back_plain_summation(keen_on_winograd):
+    rest = "a = Relu(c) b = Conv(a, v) y = Greater(b, zero)"
+    path = network(rest, "bool", np.abs(TRAINED), zero=np.float32(0), v=np.abs(normal(4, 16, 1, 1)))
+    x = np.zeros((1, 16, 18, 18), "float32")
+    x[0, 2, 5, 5] = x[0, 7, 12, 9] = 1
+    assert tuner.autotune(path, trials=0, out="run", store=None)(x).sum() == 4 * 2 * 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"max_memory": "4MiB"}])
+def test_a_relax_module_spreads_no_nan(keen_on_winograd, options):
+    given, builder = (
+        relax.Var("x", relax.TensorType((1, 16, 18, 18), "float32")),
+        relax.BlockBuilder(),
+    )
+    with builder.function("main", [given]):
+        convolved = relax.op.nn.conv2d(given, relax.const(TRAINED), padding=1)
+        builder.emit_func_output(builder.emit(convolved))
+    module = tuner.TunePass(trials=1, out="run", store=None, **options)(builder.get())
+    assert has_winograd("run")
+    (x := normal(1, 16, 18, 18))[0, 3, 5, 6] = np.nan
+    machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+    result = machine["main"](tvm.runtime.tensor(x)).numpy()
+    np.testing.assert_allclose(result, right(x, TRAINED), atol=1e-4)

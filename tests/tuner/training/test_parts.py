@@ -1,0 +1,185 @@
+"""Parts against eager PyTorch, and their kernels against the parts."""
+
+import math
+import random
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from measure.ascend.sample import steps_of
+from nltsp.codegen.triton.source import launch_of
+from nltsp.ir.chips.ascend import ascend_target
+from nltsp.outcome import Status
+from nltsp.schedule.sketch import Candidate
+from tests.support.random_steps import (
+    Passes,
+    Step,
+    forward_parts,
+    interpreted_as_evaluated,
+    random_step,
+)
+from tuner.training.judging.vendor_tools import VendorTools
+from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.sketches import part_sketches
+
+TARGET = ascend_target()
+INTERPRETED_STEPS = 700
+
+
+@pytest.fixture(scope="module")
+def vendor(ascend_tools, warm_workers, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "tuner.training.judging.vendor_tools._INTERPRETED_STEPS", 4 * INTERPRETED_STEPS
+        )
+        tools = VendorTools(ascend_tools, TARGET, tmp_path_factory.mktemp("parts"), None)
+        with closing(tools):
+            yield tools
+
+
+def parts_in(calls):
+    return [call.plain for call in calls if isinstance(call, FusedKernel)]
+
+
+def candidates(part, rng):
+    """Of each sketch: the default, a random one, and one with its first hole at its least."""
+    for sketch in part_sketches(part, TARGET):
+        drawn = tuple(rng.choice(hole.choices) for hole in sketch.holes)
+        least = (*(hole.choices[0] for hole in sketch.holes[:1]), *sketch.default.values[1:])
+        for values in dict.fromkeys([sketch.default.values, drawn, least]):
+            if not Candidate(sketch, values).excess():
+                yield Candidate(sketch, values)
+
+
+def check_kernel(vendor, part, candidate):
+    program = candidate.program
+    launch = launch_of(program.body, program, TARGET, "part")
+    ((_, outcome),) = vendor.time([(part, program)])
+    assert outcome.status is Status.OK, outcome.reason
+    (refusal,) = vendor.refusals([program])
+    assert not refusal or "overflow" in refusal.reason or "multibuffering" in refusal.reason
+    if launch.tiles * steps_of(launch) <= INTERPRETED_STEPS:
+        interpreted_as_evaluated(vendor, part, launch)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(75))
+def test_the_parts_of_a_random_step_compute_what_eager_does(seed):
+    passes, rng = Passes(random_step(seed)), random.Random(seed)
+    passes.check(passes.calls())
+    passes.check(passes.calls(cuts=[op for op in passes.graph.ops if rng.random() < 0.15]))
+    passes.check(apart := passes.calls(sums_apart=True))
+    for part in (part for part in parts_in(apart) if not part.depth):
+        assert not part_sketches(part, TARGET)[0].default.excess()
+
+
+CORNERS = {
+    "all targets ignored": lambda d: [
+        functional.cross_entropy(d.floats(5, 7), d.integers(1, 5), ignore_index=0, reduction=how)
+        for how in ("mean", "sum", "none")
+    ],
+    "masked classes": lambda d: functional.cross_entropy(
+        d.floats(5, 7).masked_fill(torch.arange(7) > 3, -math.inf), d.integers(4, 5), d.positives(7)
+    ),
+    "masked rows": lambda d: d.floats(9, 7).masked_fill(d.truths(9, 1), -math.inf).softmax(-1),
+    "far from zero": lambda d: [
+        *torch.var_mean(d.floats(5, 7, 3) + 100, (0, 2)),
+        d.floats(7).std(),
+    ],
+    "near zero": lambda d: (d.floats(5, 7) * 1e-4).log1p() * 1e4,
+    "scaled products": lambda d: torch.baddbmm(
+        d.floats(7), d.floats(2, 5, 3), d.floats(2, 3, 7), beta=0.5, alpha=2
+    ),
+    "one-sided clamps": lambda d: d.floats(5, 7).clamp_max(0.2) + d.floats(7).clamp_min(0.1),
+    "a number as truth": lambda d: d.floats(7) * torch.full((7,), 2, dtype=torch.bool),
+    "a truncated range": lambda d: d.floats(7) * torch.arange(0.5, 7.5, dtype=torch.int64),
+    "rows against columns": lambda d: (x := d.floats(80, 80)).softmax(0) * x.softmax(1) - x.sum(1),
+    "a join inside a row": lambda d: torch.cat([d.floats(21), d.floats(19)]).view(5, 8).softmax(0),
+    "a product used twice": lambda d: (x := d.floats(16, 20) @ d.floats(20, 16)) + x.t(),
+}
+
+
+@pytest.mark.parametrize("function", CORNERS.values(), ids=CORNERS)
+def test_corners_of_the_formulas(function):
+    passes = Passes(Step(function))
+    passes.check(passes.calls())
+
+
+KINDS = {
+    "a fill": lambda d: [torch.zeros(12), torch.ones(()), torch.ones(3, 100).sum(1)],
+    "empty shares": lambda d: (d.floats(3, 36, 6)[:, 1:] + 1).sum((0, 1)),
+    "a sum of one row": lambda d: d.floats(1, 7).expand(100, 7).sum(0),
+    "rows and their sum": lambda d: [y := d.floats(67, 41).softmax(-1), y.sum(0)],
+    "long rows": lambda d: d.floats(2, 50_021).log_softmax(-1),
+    "a sum of short runs": lambda d: (d.floats(2, 45, 390) * d.floats(45, 1)).sum(),
+    "truths and positions": lambda d: (d.floats(41, 67).t().tril() > 0.7) & d.truths(41),
+    "a ragged product": lambda d: (d.floats(39, 67).t() @ d.floats(130, 39).t()).relu(),
+}
+
+
+@pytest.mark.parametrize("function", KINDS.values(), ids=KINDS)
+def test_each_kind_of_part_has_kernels_that_write_what_it_computes(vendor, function):
+    for part in forward_parts(function):
+        found = [*candidates(part, random.Random(0))]
+        assert found
+        for candidate in found:
+            check_kernel(vendor, part, candidate)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_the_kernels_of_a_random_step_write_what_its_parts_compute(vendor, seed):
+    parts, rng = parts_in(Passes(random_step(seed)).calls()), random.Random(seed)
+    for part in rng.sample(parts, min(len(parts), 2)):
+        for candidate in candidates(part, rng):
+            check_kernel(vendor, part, candidate)
+
+
+def test_the_cube_gets_no_operand_that_is_the_same_all_along_the_sum():
+    (part,) = forward_parts(lambda d: d.floats(20, 1).expand(20, 16) @ d.floats(16, 32))
+    assert not part_sketches(part, TARGET)
+
+
+GOLDEN = """\
+@triton.jit
+def part(x0, y1, y2):
+    a0 = tl.arange(0, 24)
+    a1 = tl.arange(0, 5)
+    for tile in range(tl.program_id(0), 40, tl.num_programs(0)):
+        p = tile
+        x0_block = tl.load(x0 + (p * 120) + a1[:, None] * 24 + a0[None, :])
+        v1 = tl.max(x0_block, 1, propagate_nan=True)
+        v4 = tl.exp(x0_block - v1[:, None])
+        v5 = tl.sum(v4, 1)
+        v6 = 1.0 / v5
+        v7 = v4 * v6[:, None]
+        tl.store(y1 + (p * 120) + a1[:, None] * 24 + a0[None, :], v7)
+        sum1 = tl.sum(v7, 0)
+        tl.store(y2 + (p * 24) + a0, sum1)"""
+
+
+def test_a_part_prints_as_triton():
+    part, _ = forward_parts(lambda d: [y := d.floats(200, 24).softmax(-1), y.sum(0)])
+    program = part_sketches(part, TARGET)[0].default.program
+    assert launch_of(program.body, program, TARGET, "part").text == GOLDEN
+
+
+def estimate_us(vendor, part):
+    """With tiles of four rows."""
+    sketch = part_sketches(part, TARGET)[0]
+    holes = [replace(h, default=4) if h.name.endswith("rows") else h for h in sketch.holes]
+    ((_, outcome),) = vendor.time([(part, replace(sketch, holes=tuple(holes)).default.program)])
+    return outcome.times_us[0]
+
+
+def test_an_estimate_grows_with_the_arithmetic_and_with_a_sum_across_rows(vendor):
+    def time_us(function):
+        step = lambda d: function(d.floats(1280, 512) * d.floats(512))  # noqa: E731
+        return estimate_us(vendor, forward_parts(step)[0])
+
+    assert time_us(lambda x: x) < time_us(torch.exp) < time_us(lambda x: x.exp().erf())
+    assert time_us(lambda x: x.sum(0)) < time_us(lambda x: x.exp().sum(0))
+    assert time_us(torch.exp) < time_us(lambda x: [x.exp(), x.exp().sum(0)])

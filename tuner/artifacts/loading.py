@@ -1,0 +1,21 @@
+"""Open what a tuning run left. This needs only numpy."""
+
+import os
+from typing import Any
+
+from nltsp.errors import check_number
+from nltsp.files import user_path
+from tuner.artifacts.kernel import Kernel
+from tuner.artifacts.network_files import holds_network, open_network
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Any:
+    """The `Kernel` or `Network` in the folder `path`, or in the folder of that file.
+
+    On the CPU it runs on so many `threads`: by default, as many as it was tuned for.
+    It is code, so load only folders that you trust.
+    """
+    check_number("threads", threads, 1, whole=True)
+    place = user_path(path)
+    folder = place.parent if place.is_file() else place
+    return open_network(folder, threads) if holds_network(folder) else Kernel(folder, None, threads)

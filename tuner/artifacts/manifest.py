@@ -1,0 +1,158 @@
+"""`kernel.json`: what an exported kernel is, and how to call it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
+from nltsp.errors import InputError
+from nltsp.files import read_up_to
+from nltsp.records.record import Record
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.cpu.interface import Interface
+from tuner.artifacts.exports import has_current, open_current
+
+KERNEL_FORMAT = 2
+MANIFEST, WINOGRAD_LIBRARY = "kernel.json", "kernel_winograd.so"
+# The scratch array of Winograd's library that gets the sum of the inputs' squares.
+SQUARES = "nltsp_squares"
+MAX_MANIFEST_BYTES = 64 << 20
+
+
+class _Checked(Protocol):
+    def check(self) -> None:
+        """Raise `ValueError` if what was read does not hold together."""
+
+
+_T = TypeVar("_T", bound=_Checked)
+
+
+@dataclass(frozen=True)
+class Filters:
+    """A convolution's filters as a view of an `input`, in elements, and the type that sums them.
+
+    The dimensions are the window's, then those of `depth` input channels, then the outputs'.
+    """
+
+    input: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    depth: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """The library of a winner that sums by Winograd. `plain` is the record of the other library."""
+
+    sha256: str
+    interface: Interface
+    filters: Filters
+    plain: Record
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`record` is the winner's, with its final time. `constants` names the inputs to prepare.
+
+    `file` lies beside the manifest. A library has an `interface`; source code has none. A call
+    with other arrays than the library's would corrupt memory, so `call_crc32` covers them.
+    Where the winner sums by `winograd`, `file` is a plain kernel, which suits any weights.
+    """
+
+    record: Record
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    constants: tuple[str, ...]
+    file: str
+    sha256: str
+    interface: Interface | None = None
+    winograd: Winograd | None = None
+    call_crc32: int = 0
+
+    def check(self) -> None:
+        self.record.target.check()
+        if not self.file.isprintable() or "/" in self.file or len(self.file) > 100:
+            raise ValueError(f"its file, {self.file!r:.40}, does not lie beside it")
+        is_library = self.record.target.kind == "cpu"
+        if is_library != bool(self.interface) or self.call_crc32 != self._call_crc32():
+            raise ValueError("its arrays are not those that the kernel was built for")
+
+    def _call_crc32(self) -> int:
+        if not (called := self.interface):
+            return 0
+        groups = self.inputs, self.outputs, called.packed, called.scratch
+        arrays = [[(each.name, each.dtype, each.shape) for each in group] for group in groups]
+        covered = [arrays, self.constants, called.setup, called.run]
+        if other := self.winograd:
+            covered += [self.record.sketch, encode(other.interface), encode(other.filters)]
+        return zlib.crc32(json.dumps(covered).encode())
+
+    def write(self, draft: Path) -> None:
+        sealed = replace(self, call_crc32=self._call_crc32())
+        text = json.dumps({"format": KERNEL_FORMAT} | encode(sealed), allow_nan=False)
+        (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+    def contents(self, folder: Path) -> dict[str, bytes]:
+        """The kernel's files by name. A library called through another's interface would crash."""
+        sums = {self.file: self.sha256}
+        sums |= {WINOGRAD_LIBRARY: self.winograd.sha256} if self.winograd else {}
+        found, remedy = {}, _remedy(folder)
+        for name, sha256 in sums.items():
+            try:
+                with open_current(folder, name) as file:
+                    found[name] = file.read()
+            except OSError as error:
+                raise InputError(
+                    f"cannot read {folder / name}: {error.strerror}. {remedy}"
+                ) from error
+            if self.interface and digest(found[name]) != sha256:
+                raise InputError(
+                    f"{folder / name} is damaged, or is not the one that {MANIFEST} describes. "
+                    f"{remedy}"
+                )
+        return found
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return has_current(folder, MANIFEST)
+
+    @staticmethod
+    def read(folder: Path) -> Manifest:
+        if not Manifest.exists(folder):
+            raise InputError(
+                f"{folder} holds no tuned kernel: it has no {MANIFEST}. "
+                "Give the --out folder of a finished run."
+            )
+        return read_versioned(Manifest, folder / MANIFEST, "kernel", KERNEL_FORMAT, _remedy(folder))
+
+
+class NewerKernelError(InputError):
+    """A later release wrote the kernel or network, so it is neither loaded nor overwritten."""
+
+
+def read_versioned(kind: type[_T], path: Path, noun: str, newest: int, remedy: str) -> _T:
+    try:
+        with open_current(path.parent, path.name) as file:
+            data = parse_json(read_up_to(file, MAX_MANIFEST_BYTES))
+        check_format(data, noun, newest)
+        (found := decode(kind, data)).check()
+    except NewerFormatError as error:
+        raise NewerKernelError(f"{path} {error}. Upgrade nltsp.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}. {remedy}") from error
+    return found
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _remedy(folder: Path) -> str:
+    return f"Tune again with --out {folder} --trials 0 to write it afresh from the records."

@@ -1,0 +1,61 @@
+"""A tuned network, as users call it."""
+
+from pathlib import Path
+from typing import Any
+
+from nltsp.outcome import Outcome
+from nltsp.runtime.cpu.steps import Steps
+from tuner.artifacts.gradients import refusing_gradients
+
+
+class Network:
+    """A tuned network. Get one from `tuner.autotune` or `tuner.load`.
+
+    `network(*inputs)` takes numpy arrays or torch tensors, and returns a fresh output of the same
+    kind, or a tuple if there are several. `out=` reuses buffers. Calls are safe from several
+    threads.
+    """
+
+    def __init__(self, steps: Steps, outcome: Outcome, path: Path) -> None:
+        self._plan, self._outcome, self._path = steps.plan, outcome, path
+        self._call = refusing_gradients(steps.call)
+        self._peak_bytes = steps.plan.peak_bytes(steps.threads)
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        return self._call(*inputs, out=out)
+
+    @property
+    def inputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """By name and in order, each one's dtype and shape."""
+        return {tensor.name: (tensor.dtype, tensor.shape) for tensor in self._plan.inputs}
+
+    @property
+    def outputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The same."""
+        return {tensor.name: (tensor.dtype, tensor.shape) for tensor in self._plan.outputs}
+
+    @property
+    def latency_us(self) -> float | None:
+        """The time of a call, as it was measured after tuning."""
+        return self._outcome.latency_us
+
+    @property
+    def source(self) -> str:
+        return self._outcome.source.value
+
+    @property
+    def verified(self) -> str:
+        return self._outcome.verified.value
+
+    @property
+    def peak_bytes(self) -> int:
+        """What a call needs for activations, its outputs among them, and for scratch."""
+        return self._peak_bytes
+
+    @property
+    def path(self) -> Path:
+        """The exported library."""
+        return self._path
+
+    def __repr__(self) -> str:
+        return f"<Network of {len(self._plan.steps)} layers: {self.latency_us:.4g} us measured>"

@@ -1,0 +1,204 @@
+"""An exported network: `network.json`, and the library and the weights that it describes."""
+
+import itertools
+import json
+import logging
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from nltsp.codec import encode
+from nltsp.errors import InputError
+from nltsp.ir.target import Target
+from nltsp.outcome import Outcome
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.cpu.library import open_library
+from nltsp.runtime.cpu.steps import Plan, Steps
+from tuner.artifacts.exports import current, has_current, open_current, read_whole, retire
+from tuner.artifacts.manifest import NewerKernelError, digest, read_versioned
+from tuner.artifacts.network import Network
+
+logger = logging.getLogger(__name__)
+
+NETWORK_FORMAT = 2
+DESCRIPTION, LIBRARY, WEIGHTS, TASKS = "network.json", "network.so", "weights.bin", "tasks.json"
+TASK_WEIGHTS = "weights.npz"
+_CHUNK_BYTES = 1 << 20
+_REMEDY = "Copy the folder again, or tune again with this --out and --trials 0 to write it afresh."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The user's file that an export was made from. Format 1 has none.
+
+    `places` are hashes of its path, from the export's folder and from the root, so that a folder
+    which is handed on tells nothing of its maker's disk. `weights` is a hash of its weights.
+    """
+
+    name: str
+    places: tuple[str, ...]
+    weights: str
+
+
+@dataclass(frozen=True)
+class Description:
+    """`layers` is a fingerprint of what it computes, whatever its weights. `sha256` covers the
+    library and the plan, for a library that is called by another's plan would corrupt memory."""
+
+    layers: str
+    target: Target
+    outcome: Outcome
+    plan: Plan
+    sha256: str
+    weights_bytes: int
+    weights_crc32: int
+    origin: Origin | None = None
+    weights_file: str = WEIGHTS
+
+    def check(self) -> None:
+        """What the checksums do not cover."""
+        self.target.check()
+        if not self.outcome.latency_us or self.plan.stack_bytes < 0:
+            raise ValueError("its time or its stack is impossible")
+        if not re.fullmatch(r"weights(_[0-9]{1,9})?\.bin", self.weights_file):
+            raise ValueError(f"its weights cannot be in {self.weights_file!r:.40}")
+        names = [tensor.name for tensor in self.plan.inputs + self.plan.outputs]
+        if len({*names}) < len(names):
+            raise ValueError("two of its arrays have one name")
+
+
+@dataclass(frozen=True)
+class ListedTask:
+    workload: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """All that is read of `tasks.json`. The rest is for the user."""
+
+    layers: str
+    tasks: tuple[ListedTask, ...] = ()
+    origin: Origin | None = None
+
+    def check(self) -> None:
+        pass
+
+
+def holds_network(folder: Path) -> bool:
+    return has_current(folder, DESCRIPTION) or has_current(folder, TASKS)
+
+
+def read_description(folder: Path) -> Description:
+    return read_versioned(Description, folder / DESCRIPTION, "network", NETWORK_FORMAT, _REMEDY)
+
+
+def read_listing(folder: Path) -> Listing:
+    return read_versioned(Listing, folder / TASKS, "network", NETWORK_FORMAT, _REMEDY)
+
+
+def exported(folder: Path) -> Description | Listing | None:
+    """What is said of the network that is there, if that can be read."""
+    try:
+        return read_listing(folder) if has_current(folder, TASKS) else read_description(folder)
+    except NewerKernelError:
+        raise
+    except InputError:
+        return None
+
+
+def write_network(
+    draft: Path,
+    folder: Path,
+    layers: str,
+    origin: Origin,
+    target: Target,
+    outcome: Outcome,
+    steps: Steps,
+    library: bytes,
+) -> None:
+    """Write into the `draft` of an export to `folder`."""
+    sums = steps.weights.size, zlib.crc32(steps.weights.data)
+    name = _name_for_weights(draft, folder, sums)
+    sha256 = _digest(library, steps.plan)
+    description = Description(layers, target, outcome, steps.plan, sha256, *sums, origin, name)
+    text = json.dumps({"format": NETWORK_FORMAT} | encode(description), allow_nan=False) + "\n"
+    (draft / name).write_bytes(steps.weights.data)
+    (draft / LIBRARY).write_bytes(library)
+    (draft / DESCRIPTION).write_text(text, encoding="utf-8")
+
+
+def _name_for_weights(draft: Path, folder: Path, sums: tuple[int, int]) -> str:
+    """Only its checksum shows that a file of weights is ours, so any other keeps its place."""
+    last, there = None, exported(folder)
+    if isinstance(there, Description):
+        is_ours = _has(folder / there.weights_file, there.weights_bytes, there.weights_crc32)
+        last = there.weights_file if is_ours else None
+    names = itertools.chain([WEIGHTS], (f"weights_{number}.bin" for number in itertools.count(2)))
+    name = next(
+        n for n in names if n == last or not os.path.lexists(folder / n) or _has(folder / n, *sums)
+    )
+    if last and last != name:
+        retire(draft, [last])
+    if name != WEIGHTS:
+        message = "%s is damaged or is not from a tuning run. It stays, and the weights are in %s."
+        logger.warning(message, folder / WEIGHTS, name)
+    return name
+
+
+def _has(path: Path, size_bytes: int, crc32: int) -> bool:
+    if not path.is_file() or path.stat().st_size != size_bytes:
+        return False
+    found = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            found = zlib.crc32(chunk, found)
+    return found == crc32
+
+
+def open_network(folder: Path, threads: int | None) -> Network:
+    if not has_current(folder, DESCRIPTION):
+        raise InputError(
+            f"{folder} holds a kernel for each task of a network, and no whole network. "
+            f"Load one of the folders that {TASKS} lists."
+        )
+    description, library, weights = read_whole(folder, DESCRIPTION, lambda: _read(folder))
+    steps = Steps(open_library(library, description.target, threads), description.plan, weights)
+    return Network(steps, description.outcome, current(folder.absolute(), LIBRARY))
+
+
+def _read(folder: Path) -> tuple[Description, bytes, Array]:
+    description = read_description(folder)
+    try:
+        with open_current(folder, LIBRARY) as file:
+            library, weights = file.read(), _weights(folder, description)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}. {_REMEDY}") from error
+    if _digest(library, description.plan) != description.sha256:
+        raise _damaged(folder / LIBRARY)
+    return description, library, weights
+
+
+def _weights(folder: Path, description: Description) -> Array:
+    """They are read and not mapped, so that they lie in huge pages and outlast a retune."""
+    with open_current(folder, description.weights_file) as file:
+        if os.fstat(file.fileno()).st_size == description.weights_bytes:
+            weights = Tensor(WEIGHTS, "uint8", (description.weights_bytes,)).empty()
+            file.readinto(weights.data)
+            if zlib.crc32(weights.data) == description.weights_crc32:
+                return weights
+    raise _damaged(folder / description.weights_file)
+
+
+def _digest(library: bytes, plan: Plan) -> str:
+    shapes = [[tensor.dtype, tensor.shape] for tensor in plan.inputs + plan.outputs]
+    calls = [[step.kernel, step.arguments] for step in plan.steps]
+    numbers = [shapes, calls, plan.arena_bytes, sorted(plan.checks.values())]
+    return digest(library + json.dumps(numbers).encode())
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged, or is not the one that {DESCRIPTION} describes. {_REMEDY}"
+    )

@@ -1,0 +1,1 @@
+"""Exported kernels that sum by Winograd's algorithm."""

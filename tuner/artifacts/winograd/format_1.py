@@ -1,0 +1,70 @@
+"""A kernel of format 1 that sums by Winograd. It has no plain kernel, so numpy stands in."""
+
+import functools
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from measure.checks.filters import hand_made
+from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm
+from nltsp.runtime.arrays import Array
+from nltsp.runtime.cpu.call import Callee
+from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.cpu.library import Library
+from tuner.artifacts.manifest import Manifest
+from tuner.artifacts.winograd.blas import NO_FORK
+from tuner.artifacts.winograd.summation import Chooser, array_at, filters_of, is_harmless
+from tuner.workloads.spec import OPERATORS, parse_spec
+from tuner.workloads.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+
+def with_a_stand_in(manifest: Manifest, library: Library, folder: Path) -> Chooser:
+    spec, family = manifest.record.workload, manifest.record.sketch.partition("/")[0]
+    workload = parse_spec(spec) if spec.partition(":")[0] in OPERATORS else None
+    direct = workload and workload.algorithm
+    filters = filters_of(direct) if isinstance(direct, Algorithm) else None
+    suits = functools.partial(is_harmless, family, filters) if filters else _look_trained
+    stand_in = _InNumpy(manifest, library, workload, folder)
+    return Chooser(manifest, library, Callee(stand_in, manifest.inputs, manifest.outputs), suits)
+
+
+def _look_trained(weights: dict[str, Array]) -> bool:
+    """Of a `PrimFunc`, which is not stored, the layout of the filters is unknown."""
+    filters = [array for array in weights.values() if array.ndim > 2]
+    return all(np.isfinite(each).all() and not hand_made(each) for each in filters)
+
+
+class _InNumpy:
+    """It runs as a library does, and computes the workload's reference."""
+
+    def __init__(
+        self, manifest: Manifest, library: Library, workload: Workload | None, folder: Path
+    ) -> None:
+        self._tensors, self._workload = manifest.inputs + manifest.outputs, workload
+        self.handle, self._has_warned = library.handle, False
+        self._fault = (
+            f"the kernel in {folder} sums only by Winograd, which is not accurate enough for these "
+            "weights, or for inputs that are huge or NaN. Tune again with that --out and "
+            "--trials 0, which adds a plain kernel."
+        )
+        self.interface = Interface((), tuple(tensor.name for tensor in self._tensors), (), ())
+
+    def pack(self, arrays: object) -> None:
+        pass
+
+    def run(self, *addresses: int) -> None:
+        if self._workload is None:
+            raise InputError(self._fault)
+        if not self._has_warned:
+            logger.warning("%s Until then numpy computes such calls, slowly.", self._fault)
+            self._has_warned = True
+        *inputs, output = map(array_at, addresses, self._tensors)
+        reference = self._workload.problem.reference
+        rows = np.moveaxis(output, reference.axis, -1)
+        with NO_FORK, np.errstate(all="ignore"):
+            (expected,) = reference(inputs, np.arange(rows.size // rows.shape[-1]))
+            rows[...] = expected.values.reshape(rows.shape)

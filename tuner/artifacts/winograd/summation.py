@@ -1,0 +1,140 @@
+"""A kernel for the CPU that sums by Winograd where that does no harm, and otherwise plainly."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.expression import Load, uncast
+from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.runtime.cpu.call import Callee
+from nltsp.runtime.cpu.library import Library
+from tuner.algorithms import winograd
+from tuner.algorithms.winograd_harm import harmful
+from tuner.artifacts.manifest import SQUARES, Filters, Manifest
+from tuner.artifacts.winograd.blas import NO_FORK
+
+Call = Callable[..., Any]
+# Judging costs as much as some tens of calls. So of the weights that come with calls, the first few
+# sets are judged, and then one for every so many calls. The rest are summed plainly.
+_FIRST_SETS, _CALLS_FOR_A_SET = 32, 400
+_MAX_SETS, _MAX_KEPT_BYTES, _PROBED = 64, 256 << 20, 16
+# A mask's -1e9 is past this, and Winograd's rounding of it would drown its whole tile.
+MAX_SQUARES = 5e8**2
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+def filters_of(direct: Algorithm) -> Filters | None:
+    """Where the filters lie among the weights, if Winograd applies and they lie evenly."""
+    if (found := winograd.filters(direct)) is None:
+        return None
+    table, depth = found
+    if not isinstance(load := uncast(table.value), Load) or not load.address.is_affine:
+        return None
+    shape, strides = zip(*((a.extent, load.address.step(a.name)) for a in table.axes), strict=True)
+    return Filters(load.buffer.name, load.address.offset, shape, strides, depth, table.value.dtype)
+
+
+def is_harmless(algorithm: str, filters: Filters, weights: dict[str, Array]) -> bool:
+    array = weights[filters.input]
+    strides = [stride * array.itemsize for stride in filters.strides]
+    raw = array.reshape(-1).view(np.uint8)
+    view = np.ndarray(filters.shape, array.dtype, raw, filters.offset * array.itemsize, strides)
+    taps = view.astype(filters.dtype).reshape(3, 3, filters.depth, -1)
+    with NO_FORK:
+        return not harmful(taps, [algorithm])
+
+
+class Chooser:
+    """It is used as a `Callee`, and `suits` says whether these weights may go to Winograd."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        fast: Library,
+        plain: Callee,
+        suits: Callable[[dict[str, Array]], bool],
+    ) -> None:
+        self._plain, self._suits, self._plainly = plain, suits, plain.unbound()
+        guarded = _Guarded(manifest, fast, self._plainly)
+        self._fast = Callee(guarded, manifest.inputs, manifest.outputs)
+        self._weights = {
+            at: operand
+            for at, operand in enumerate(plain.inputs)
+            if operand.tensor.name in manifest.constants
+        }
+        self._free = [at for at in range(len(plain.inputs)) if at not in self._weights]
+        kept = [*fast.interface.packed, *[each.tensor for each in self._weights.values()] * 2]
+        self._most = min(_MAX_SETS, _MAX_KEPT_BYTES // sum(t.size_bytes for t in kept)) or 1
+        self._known: dict[bytes, tuple[list[Array], Call]] = {}
+        self._credit = _FIRST_SETS * _CALLS_FOR_A_SET
+
+    def bind(self, values: dict[str, Any]) -> Call:
+        weights = {o.tensor.name: o.dense(values[o.tensor.name]) for o in self._weights.values()}
+        return (self._fast if self._suits(weights) else self._plain).bind(weights)
+
+    def unbound(self) -> Call:
+        return self._call
+
+    def _call(self, *inputs: Any, out: Any = None) -> Any:
+        """Weights that were seen before are compared with a copy, which costs less than packing."""
+        if len(inputs) != len(self._plain.inputs):
+            return self._plainly(*inputs, out=out)  # It names the fault.
+        arrays = [operand.dense(inputs[at]) for at, operand in self._weights.items()]
+        probe = b"".join(a.reshape(-1)[:: a.size // _PROBED + 1].tobytes() for a in arrays)
+        copies, call = self._known.get(probe, ((), None))
+        self._credit += self._credit < _FIRST_SETS * _CALLS_FOR_A_SET
+        if call is None or not all(map(_are_equal, arrays, copies)):
+            if self._credit < _CALLS_FOR_A_SET:
+                return self._plainly(*inputs, out=out)
+            self._credit -= _CALLS_FOR_A_SET
+            copies = [array.copy() for array in arrays]
+            names = (operand.tensor.name for operand in self._weights.values())
+            call = self.bind(dict(zip(names, copies, strict=True)))
+            # Other threads may be reading the table, so it is replaced and not changed.
+            self._known = dict([*self._known.items(), (probe, (copies, call))][-self._most :])
+        return call(*map(inputs.__getitem__, self._free), out=out)
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    return not _memcmp(first.ctypes.data, second.ctypes.data, first.nbytes)
+
+
+class _Guarded:
+    """Winograd's library. After a call with a NaN or a huge input, it calls `plainly` too."""
+
+    def __init__(self, manifest: Manifest, library: Library, plainly: Call) -> None:
+        self.handle, self.pack, self._run = library.handle, library.pack, library.run
+        self._plainly, own = plainly, library.interface.run
+        self._inputs, self._outputs, self._count = manifest.inputs, manifest.outputs, len(own)
+        self._data = [tensor for tensor in manifest.inputs if tensor.name not in manifest.constants]
+        self._squares = own.index(SQUARES) if SQUARES in own else None
+        names = dict.fromkeys([*own, *(tensor.name for tensor in manifest.inputs)])
+        self.interface = replace(library.interface, run=(*names,))
+
+    def run(self, *addresses: int) -> None:
+        self._run(*addresses[: self._count])
+        if self._squares is None:  # A library of format 1 keeps no watch.
+            flat = (array.reshape(-1) for array in self._arrays(self._data, addresses))
+            squares = sum(float(np.einsum("i,i", each, each)) for each in flat)  # without BLAS
+        else:
+            squares = ctypes.c_float.from_address(addresses[self._squares]).value
+        if not squares < MAX_SQUARES:
+            outputs = self._arrays(self._outputs, addresses)
+            out = outputs if len(outputs) > 1 else outputs[0]
+            self._plainly(*self._arrays(self._inputs, addresses), out=out)
+
+    def _arrays(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> list[Array]:
+        return [array_at(addresses[self.interface.run.index(t.name)], t) for t in tensors]
+
+
+def array_at(address: int, tensor: Tensor) -> Array:
+    memory = memoryview((ctypes.c_char * tensor.size_bytes).from_address(address))
+    return np.frombuffer(memory, numpy_dtype(tensor.dtype)).reshape(tensor.shape)

@@ -1,0 +1,130 @@
+"""The axes of a stage as Ascend's rules see them: merged wherever memory runs straight on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from nltsp.ir.algorithm import Algorithm, Axis
+from nltsp.ir.expression import Load, Select, loads, names, substitute, substitute_load, walk
+from nltsp.ir.index import Index
+from nltsp.schedule.patterns import FusedStage, factors, stride
+from nltsp.schedule.steps import Merge
+
+FRACTAL = 16
+
+
+@dataclass(frozen=True)
+class MergedAxis:
+    """One loop after merging. `strides` has the write's, then one for each load of the stage."""
+
+    name: str
+    extent: int
+    strides: tuple[int, ...]
+    guards: frozenset[Index]
+
+    @property
+    def is_ranged(self) -> bool:
+        """Whether each of its guards holds on one range of it, as a block's mask must."""
+        return all(guard.is_affine for guard in self.guards)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The first `factors` loads are the operands of a sum of products, if the stage is one."""
+
+    spatial: list[MergedAxis]
+    reduce: list[MergedAxis]
+    merges: list[Merge]
+    factors: int
+
+    @staticmethod
+    def of(fused: FusedStage, algorithm: Algorithm, merging: bool = True) -> Shape:
+        stage, accesses = fused.stage, _accesses(fused)
+        choices = [node for node in walk(stage.value) if isinstance(node, Select)]
+        guards = [*stage.guards, *(guard for choice in choices for guard in choice.guards)]
+        varying = {
+            n for a in accesses if a.buffer.name in algorithm.varying for n in a.index[0].names
+        }
+        merges: list[Merge] = []
+
+        def shorter(run: MergedAxis) -> set[str]:
+            """In a copy of windows, outer taps may stay in the bounds of a line that is merged."""
+            outer = takewhile(lambda axis: axis.name != run.name, stage.axes)
+            return {a.name for a in outer if stage.name in algorithm.kept and a.extent < run.extent}
+
+        def runs(axes: tuple[Axis, ...]) -> list[MergedAxis]:
+            units, found = list[MergedAxis](), list[MergedAxis]()
+            for axis in axes:
+                strides = tuple(stride(access, axis) for access in accesses)
+                own = frozenset(guard for guard in guards if axis.name in guard.names)
+                run = MergedAxis(axis.name, axis.extent, strides, own)
+                outer = found[-1] if found and merging and axis.extent > 1 else None
+                if outer and outer.name not in varying and _runs_on(outer, run, shorter(outer)):
+                    merges.append(Merge(stage.name, outer.name, run.name))
+                    name, extent = f"{outer.name}_{run.name}", outer.extent * run.extent
+                    found[-1] = MergedAxis(name, extent, strides, outer.guards)
+                else:
+                    (found if axis.extent > 1 else units).append(run)
+            return units + found
+
+        # The cube's operands are padded by their loads' masks alone.
+        masked = all(names(each) == loads(each)[0].address.names for each in factors(stage))
+        return Shape(runs(stage.axes), runs(stage.reduce), merges, len(factors(stage)) * masked)
+
+    def cube_axes(self) -> tuple[MergedAxis, MergedAxis, MergedAxis] | None:
+        """Rows, depth and columns, if it is a matrix product whose blocks can be copied whole."""
+        if not self.factors:
+            return None
+        sides = [
+            [run for run in self.spatial if run.strides[own] and not run.strides[other]]
+            for own, other in ((1, 2), (2, 1))
+        ]
+        depths = [run for run in self.reduce if run.strides[1] and run.strides[2]]
+        if not (all(sides) and depths):
+            return None
+        depth = depths[-1]
+        left, right = (
+            side[-1] if depth.strides[own] == 1 else _along_memory(side, own)
+            for own, side in enumerate(sides, 1)
+        )
+        if any(
+            not side.is_ranged or not depth.is_ranged or side.guards & depth.guards
+            for side in (left, right)
+        ):
+            return None
+        if 1 in (left.extent, right.extent) and depth.extent < FRACTAL:
+            return None  # Next to none of the cube would be used, as in a depthwise convolution.
+        row, column = sorted((left, right), key=lambda run: (run.extent > 1, -run.strides[0]))
+        if row.extent == 1 < column.extent and column.strides[0] != 1:
+            return None
+        if column.extent > 1 and self.spatial[-1] != column:
+            return None
+        for operand, side in ((1, left), (2, right)):
+            moving = [run.strides[operand] for run in (side, depth) if run.extent > 1]
+            if moving and min(moving) != 1 and len(moving) == 2:
+                return None
+        return row, depth, column
+
+
+def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:
+    """The last along which that access has the stride 1, or else the last."""
+    return [runs[-1], *(run for run in runs if run.strides[access] == 1 < run.extent)][-1]
+
+
+def _accesses(fused: FusedStage) -> list[Load]:
+    """What the stage and its epilogue touch, in terms of the stage's own axes."""
+    stage, found = fused.stage, loads(fused.stage.value)
+    write = stage.write
+    for consumer in fused.epilogue:
+        here = {axis.name: at for axis, at in zip(consumer.axes, write.index, strict=True)}
+        found += [x for x in loads(substitute(consumer.value, here)) if x.buffer != write.buffer]
+        write = substitute_load(consumer.write, here)
+    return [write, *found]
+
+
+def _runs_on(outer: MergedAxis, inner: MergedAxis, taps: set[str]) -> bool:
+    straight = all(a == b * inner.extent for a, b in zip(outer.strides, inner.strides, strict=True))
+    own = [guard.substitute(dict.fromkeys(taps, 0)) for guard in outer.guards]
+    plain = all(len(guard.names) == 1 and abs(guard.terms[0][1]) == 1 for guard in own)
+    return straight and plain and outer.is_ranged and not inner.guards

@@ -1,0 +1,178 @@
+"""What a sketch needs of the chip's buffers, as the vendor's compiler allots them.
+
+`scripts/bench/ascend/kernels.py buffers` shows how well the two agree.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, stride
+from nltsp.ir.chips.ascend import VECTOR_CORES_PER_CUBE
+from nltsp.ir.expression import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, names, uncast
+from nltsp.ir.index import Index, product
+from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, regions, stores
+from nltsp.ir.target import Target
+from nltsp.schedule.sketch import Limit
+from tuner.algorithms.unfold import UNIT_BYTES
+
+_FLOAT_BYTES = 4
+_UNIFIED = "unified buffer (ub)"
+# The blocks that the compiler's own expansion of a function keeps alive beside its argument's.
+_TEMPORARIES = {"erf": 2, "tanh": 2, "expm1": 2, "log1p": 2}
+
+
+def buffer_limits(nest: Nest, target: Target) -> Iterator[Limit]:
+    for region in regions(nest.body):
+        yield from (on_cube := [*cube_limits(replace(nest, body=region), target)])
+        needs = _beside_the_cube(region) if on_cube else _on_vector_cores(region, _copies(nest))
+        yield from (Limit(_UNIFIED, needed, target.memory("UB").size_bytes) for needed in needs)
+
+
+def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
+    copies, twice = _copies(nest), dict(nest.options).get("l0c_multibuffer", Index())
+    for dot in (
+        s
+        for path, s in stores(nest.body)
+        if s.combine and path and path[-1].kind is LoopKind.TENSOR
+    ):
+        size = dot.write.buffer.size_bytes * (1 + twice * (copies - 1))
+        yield Limit("L0C (cc)", size, target.memory("L0C").size_bytes)
+        operands = [load.buffer for load in loads(dot.value)]
+        item_bytes = ITEM_BYTES[cube_dtype(dot, nest.body, nest)]
+        staged = sum((buffer.size for buffer in operands), Index()) * item_bytes
+        yield Limit("L1 (cbuf)", staged * copies, target.memory("L1").size_bytes)
+
+
+def part_limit(nest: Nest, target: Target) -> Limit:
+    """For a part of a fused step, whose statements hand many blocks on to each other.
+
+    Beside the cube, the compiler gets by with about half of each vector core's share.
+    """
+    found = [(b, s) for b, s in _statements(nest.body) if s.write.buffer.scope != "shared"]
+    beside_the_cube = any(loop.kind is LoopKind.TENSOR for block, _ in found for loop in block)
+    found = [(block, s) for block, s in found if not (beside_the_cube and s.combine)]
+    last = {load.buffer: at for at, (_, s) in enumerate(found) for load in loads(s.value)}
+    looped = {
+        s.write.buffer for p, s in stores(nest.body) if any(f.kind is LoopKind.SERIAL for f in p)
+    }
+    moved, needs, alive = Index(), [Index()], dict[Buffer, Index]()
+    for at, (block, store) in enumerate(found):
+        size, buffer = product(loop.extent for loop in block), store.write.buffer
+        for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
+            moved += (
+                size
+                * ITEM_BYTES[access.dtype]
+                * (1 + (not beside_the_cube and (not looped or buffer in looped)))
+            )
+        during = sum(
+            alive.values(), size * max(_alive(store.value, block) - 1, bool(store.combine))
+        )
+        if buffer.scope != "global":
+            alive[buffer] = buffer.size
+        # What a loop's steps all read, or add to, stays to its end.
+        alive = {
+            b: n for b, n in alive.items() if last.get(b, 0) > at or (looped and b not in looped)
+        }
+        needs += [during, sum(alive.values(), Index())]
+    most = _greatest([*dict.fromkeys(needs)])
+    needed = (moved + most * _FLOAT_BYTES) // (2 * VECTOR_CORES_PER_CUBE if beside_the_cube else 1)
+    return Limit(_UNIFIED, needed, target.memory("UB").size_bytes)
+
+
+def _greatest(sizes: list[Index]) -> Index:
+    """By halves, for a chain would nest as deep as the part has statements."""
+    if len(sizes) == 1:
+        return sizes[0]
+    half = len(sizes) // 2
+    return -(-_greatest(sizes[:half])).min(-_greatest(sizes[half:]))
+
+
+def _copies(nest: Nest) -> Index:
+    """With multibuffering, one copy of a block is loaded while another is worked on."""
+    return 1 + dict(nest.options).get("multibuffer", Index.of(1))
+
+
+def _statements(region: tuple[Node, ...]) -> Iterator[tuple[list[For], Store]]:
+    """Each that computes, with the loops of its block."""
+    for path, store in stores(region):
+        if not isinstance(store.value, Const):
+            yield [f for f in path if f.kind in BLOCK_KINDS and f.extent != Index.of(1)], store
+
+
+def _beside_the_cube(region: tuple[Node, ...]) -> Iterator[Index]:
+    """The vector cores of a cube share a block's rows, and keep one copy of everything."""
+    for block, store in _statements(region):
+        on_cube = block and block[0].kind is LoopKind.TENSOR
+        if block and not (on_cube and (store.combine or store.write.buffer.scope == "shared")):
+            each = _FLOAT_BYTES * _alive(store.value, block) + 2 * bool(store.combine)
+            yield product(loop.extent for loop in block) * each // VECTOR_CORES_PER_CUBE
+
+
+def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]:
+    """The need at each statement. A block of a narrow type has a float32 copy to compute on."""
+    statements = list(_statements(region))
+    is_fused = len(statements) > 2
+    steps = any(
+        f.kind is LoopKind.SERIAL and f.extent != Index.of(1) for p, _ in stores(region) for f in p
+    )
+    sums_blocks = any(s.combine and _spans(s.write, block) for block, s in statements)
+    loaded: dict[str, Index] = {}
+    for block, store in statements:
+        size, value = product(loop.extent for loop in block), store.value
+        loaded = loaded if is_fused else {}
+        whole = []
+        for load in (load for load in loads(value) if load.buffer.scope == "global"):
+            own = product(loop.extent for loop in block if loop.var in load.address.names)
+            widened = _FLOAT_BYTES * (load.dtype != "float32" and not _spans(load, block))
+            loaded.setdefault(load.buffer.name, copies * _loaded_bytes(load, block) + own * widened)
+            whole += [load] * _spans(load, block)
+        needed, blocks = sum(loaded.values(), Index()), _alive(value, block)
+        # Arithmetic on float32 happens in place, in the block that was loaded.
+        in_place = store.write.dtype == "float32" and all(
+            load.dtype == "float32" for _, s in statements for load in loads(s.value)
+        )
+        if store.combine and sums_blocks:
+            needed += size * _FLOAT_BYTES * (2 + blocks)  # the sum, and the zeros it starts from
+        elif store.combine:
+            blocks += (is_fused and isinstance(uncast(value), Apply)) - in_place
+            # A reduction along rows takes half a block more, unless a spent block can serve.
+            needed += size * (_FLOAT_BYTES * blocks + 2 * (is_fused or in_place or not steps))
+        elif not isinstance(uncast(value), Apply) and whole and value.dtype == whole[0].dtype:
+            # A copy is stored from where it was loaded, unless it is transposed.
+            needed *= 1 + _is_transposed(whole[0], block)
+        elif store.write.buffer.scope == "global":
+            stored = 0 if in_place and loaded else ITEM_BYTES[store.write.dtype]
+            needed += size * (copies * stored + _FLOAT_BYTES * (blocks + sums_blocks - in_place))
+        yield needed
+
+
+def _loaded_bytes(load: Load, block: list[For]) -> Index:
+    """Each run of a block starts on a unit of the buffer, even a run of one element."""
+    own = [loop for loop in block if loop.var in load.address.names]
+    item_bytes = ITEM_BYTES[load.dtype]
+    if _is_transposed(load, block):
+        unit = UNIT_BYTES // item_bytes
+        return product(loop.extent.ceil_div(unit) * unit for loop in own) * item_bytes
+    is_gathered = own and all(stride(load, loop) > 1 for loop in own)
+    return product(loop.extent for loop in own) * (UNIT_BYTES if is_gathered else item_bytes)
+
+
+def _is_transposed(load: Load, block: list[For]) -> bool:
+    return len(block) > 1 and stride(load, block[-2]) == 1 < stride(load, block[-1])
+
+
+def _spans(load: Load, block: list[For]) -> bool:
+    return all(loop.var in load.address.names for loop in block)
+
+
+def _alive(value: Value, block: list[For]) -> int:
+    """How many blocks it takes to compute the value, if a result may replace its operand."""
+    value = uncast(value)
+    if not all(loop.var in names(value) for loop in block):
+        return 0
+    if not isinstance(value, Apply):
+        return 1
+    first, *others = sorted((_alive(arg, block) for arg in value.args), reverse=True)
+    # A block that both operands need stays alive while the harder one is computed.
+    shared = len(set(value.args)) > 1 and any(others)
+    return max(first + shared, 1) + _TEMPORARIES.get(value.op, 0)

@@ -1,0 +1,325 @@
+"""Sketches for Ascend.
+
+Each stage is a kernel whose programs share out tiles. A matrix product runs on the cube cores, in
+blocks of rows by depth by columns, and any other stage on the vector cores, in blocks of rows by
+columns. Where all stages keep to their own rows, as in a norm or in attention, they can also be
+one kernel.
+
+The cube's operands are padded by a pass of their own, because it takes a block's size from a load's
+mask and so needs the data to start at the block's first row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+
+from measure.ascend.work import LINE_BYTES
+from nltsp.codegen.triton.functions import LOGIC, OPERATIONS
+from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.expression import Apply, IndexValue, Select, loads, names, positions, walk
+from nltsp.ir.index import Index, IndexCall
+from nltsp.ir.nest import LoopKind
+from nltsp.ir.target import Target
+from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
+from nltsp.schedule.patterns import FusedStage, chooses, fuse, is_padded
+from nltsp.schedule.sketch import Limit, Sketch
+from nltsp.schedule.steps import CacheWrite, ComputeAt, Option, Pack
+from tuner.algorithms.align import aligned
+from tuner.algorithms.channels_last import channels_last
+from tuner.algorithms.split_depth import split_depths
+from tuner.algorithms.unfold import unfoldings
+from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape
+from tuner.backends.ascend.buffers import buffer_limits
+
+DTYPES = ("float16", "bfloat16", "float32")
+# A copy pays for each of its rows, so no long axis is cut into shorter ones than this.
+_MIN_ROW_ELEMENTS = 64
+_MAX_CUBE_SIDE = 1024
+_MIN_TALL_ROWS = 32
+_MAX_VECTOR_ROWS, _MAX_VECTOR_COLUMNS = 256, 1 << 15
+# What a person starts from: a block of this many elements fits the vector cores for most formulas.
+_VECTOR_BLOCK = 4096
+# Operands past this may not stay in the L2 that all cores share, so the order of tiles matters.
+_L2_SHARE_BYTES = 32 << 20
+
+
+def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iterator[Sketch]:
+    """The compiler's options are decisions only `on_device`: only a device shows what they do."""
+    _check(direct)
+    # A call has only its arguments, so what reads only weights is computed in each call too.
+    plain = [replace(each, constants=frozenset()) for each in (direct, *unfoldings(direct))]
+    turned = [replace(each, constants=frozenset()) for each in _with_channels_last(direct)]
+    direct = plain[0]
+    # Where some form of a product fits the cube, those that do not are of no use.
+    on_cube = [algorithm for algorithm in plain if _uses_cube(algorithm)]
+    split = [each for algorithm in on_cube[:2] for each in split_depths(algorithm, target.cores)]
+    padded = filter(None, [aligned(each, LINE_BYTES) for each in on_cube if each is direct])
+    if _is_row_wise(direct):
+        yield _AscendRules(direct, target, on_device).fused()
+    for algorithm in [*on_cube, *filter(_uses_cube, [*split, *padded])] or [direct]:
+        yield _AscendRules(algorithm, target, on_device).separate()
+    if not on_cube and (rules := _AscendRules(direct, target, on_device)).has_tall_sums:
+        yield rules.separate(tall=True)
+    for algorithm in [*filter(_uses_cube, turned)] or turned[:1]:
+        yield _AscendRules(algorithm, target, on_device).separate()
+
+
+def _with_channels_last(direct: Algorithm) -> Iterator[Algorithm]:
+    if turned := channels_last(direct):
+        yield turned
+        yield from (replace(a, name=f"{turned.name}_{a.name}") for a in unfoldings(turned))
+
+
+def _check(algorithm: Algorithm) -> None:
+    buffers = (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages))
+    for buffer in buffers:
+        if buffer.dtype not in DTYPES:
+            raise InputError(
+                f"dtype={buffer.dtype} cannot be tuned for Ascend. Use dtype={'|'.join(DTYPES)}."
+            )
+        if int(buffer.size) >= 2**31:
+            raise InputError(
+                f"{buffer.name} has {buffer.size} elements, and Ascend kernels address up to 2^31. "
+                "Tune a smaller size."
+            )
+    for stage in algorithm.stages:
+        if reason := _obstacle(stage):
+            raise _refusal(reason)
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(f"this cannot be tuned for Ascend: {reason}. Use --target cpu.")
+
+
+def _obstacle(stage: Stage) -> str | None:
+    for node in walk(stage.value):
+        if isinstance(node, Apply) and node.op not in (*OPERATIONS, *LOGIC, "cast"):
+            return f"{stage.name} computes `{node.op}`"
+        if isinstance(node, IndexValue):
+            return f"{stage.name} uses an index as a value"
+        if node.dtype not in (*DTYPES, "bool"):
+            return f"{stage.name} computes in {node.dtype}"
+        if isinstance(node, Select) and not is_padded(node):
+            return f"{stage.name} chooses between formulas"
+    if not stage.is_dense or not all(load.address.is_affine for load in loads(stage.value)):
+        return f"{stage.name} is indexed by a quotient or a remainder"
+    if any(weight < 0 for x in loads(stage.value) for axes, weight in x.address.terms if axes):
+        return f"{stage.name} reads backwards"
+    extents = {axis.name: Index.of(axis.extent) for axis in stage.axes + stage.reduce}
+    if any(_divides_negatives(guard, extents) for guard in positions(stage.value)):
+        return f"{stage.name} chooses by a quotient or a remainder of a negative number"
+    return None
+
+
+def _divides_negatives(index: Index, extents: dict[str, Index]) -> bool:
+    """Triton rounds such a quotient toward zero, and an index rounds it down."""
+    calls = [each for factors, _ in index.terms for each in factors if isinstance(each, IndexCall)]
+    return any(
+        (call.op != "min" and int(call.left.bounds(extents)[0]) < 0)
+        or any(_divides_negatives(side, extents) for side in (call.left, call.right))
+        for call in calls
+    )
+
+
+def _uses_cube(algorithm: Algorithm) -> bool:
+    return any(
+        Shape.of(fused, algorithm).cube_axes()
+        for fused in fuse(algorithm, False, in_blocks=True)[1]
+    )
+
+
+def _is_row_wise(algorithm: Algorithm) -> bool:
+    """Whether there are several stages, and each row of the result needs only their same row."""
+    *before, last = stages = fuse(algorithm, False, in_blocks=True)[1]
+    rows = [axis.extent for axis in last.stage.axes[:-1]]
+    own = {fused.result.name for fused in before}
+    if not (before and rows) or own & {buffer.name for buffer in algorithm.outputs}:
+        return False
+    for stage in (each for fused in stages for each in (fused.stage, *fused.epilogue)):
+        lead, rest = stage.axes[: len(rows)], stage.axes[len(rows) :]
+        free = {axis.var for axis in rest + stage.reduce if axis.extent > 1}
+        reads = [load for load in loads(stage.value) if load.buffer.name in own]
+        if (
+            [axis.extent for axis in lead] != rows
+            or max(len(rest), len(stage.reduce)) > 1
+            or len(free) < len(rest + stage.reduce)
+            or chooses(stage)
+            or any(axis.name not in names(stage.value) for axis in stage.reduce)
+            or any(x.index[: len(rows)] != tuple(axis.var for axis in lead) for x in reads)
+            or any(not free >= set(x.index[len(rows) :]) for x in reads)
+        ):
+            return False
+    return True
+
+
+class _AscendRules:
+    def __init__(self, algorithm: Algorithm, target: Target, on_device: bool) -> None:
+        first, self.stages = fuse(algorithm, not _uses_cube(algorithm), in_blocks=True)
+        self.draft = Draft(algorithm, first)
+        self.algorithm, self.target, self.on_device = algorithm, target, on_device
+
+    @property
+    def has_tall_sums(self) -> bool:
+        return any(_tall_sum(Shape.of(fused, self.algorithm)) for fused in self.stages)
+
+    def separate(self, tall: bool = False) -> Sketch:
+        """With `tall`, a block spans many steps of a long reduction down the columns."""
+        for fused in self.stages:
+            shape = Shape.of(fused, self.algorithm)
+            self.draft.steps += shape.merges
+            if axes := shape.cube_axes():
+                self._cube(fused.stage, shape, *axes)
+            else:
+                self._vector(fused.stage, shape, _tall_sum(shape) if tall else None)
+        return self._finish("cube" if _uses_cube(self.algorithm) else "tall" if tall else "vector")
+
+    def fused(self) -> Sketch:
+        """A tile is some whole rows, and stays on the chip through all the stages."""
+        draft, last = self.draft, self.stages[-1].stage
+        *outer, row, column = last.axes
+        widest = max(
+            a.extent
+            for f in self.stages
+            for a in (*f.stage.axes[-1:], *f.stage.reduce)
+            if a.name != row.name
+        )
+        if _uses_cube(self.algorithm):
+            height = self._side(last, "rows", row.extent, 64)
+        else:
+            sizes = even_sizes(row.extent, _MAX_VECTOR_ROWS)
+            height = draft.hole(last.name, "rows", sizes, _VECTOR_BLOCK // widest)
+        tiles, inner = draft.split(last.name, row.name, height)
+        self._whole_rows(
+            self.stages[-1], [*(axis.name for axis in outer), tiles], [inner], column.name
+        )
+        for fused in reversed(self.stages[:-1]):
+            own = [axis.name for axis in fused.stage.axes]
+            draft.steps.append(ComputeAt(fused.stage.name, last.name, tiles))
+            self._whole_rows(fused, [], own[: len(outer) + 1], *own[len(outer) + 1 :])
+        return self._finish("fused")
+
+    def _whole_rows(
+        self, fused: FusedStage, tiles: list[str], rows: list[str], *columns: str
+    ) -> None:
+        stage, draft = fused.stage, self.draft
+        on_cube = bool(Shape.of(fused, self.algorithm, merging=False).cube_axes())
+        parts = [draft.split(stage.name, axis.name, axis.extent) for axis in stage.reduce]
+        once, depth = ([part[level] for part in parts] for level in (0, 1))
+        block = [*rows, *depth, *columns] if on_cube else [*rows, *columns, *depth]
+        kind = LoopKind.TENSOR if on_cube else LoopKind.VECTOR
+        draft.arrange(
+            stage.name, (LoopKind.PARALLEL, tiles), (LoopKind.SERIAL, once), (kind, block)
+        )
+        draft.steps += [CacheWrite(stage.name, loop) for loop in once]
+        draft.steps += [Pack(stage.name, at, once[0], "shared") for at in (0, 1) if on_cube]
+
+    def _finish(self, word: str) -> Sketch:
+        draft, flags = self.draft, {"multibuffer": 2}
+        if word == "cube":
+            flags |= {"l0c_multibuffer": 1, "unit_flag": 1}
+        for name, default in flags.items() if self.on_device else ():
+            draft.steps.append(Option(name, draft.hole("compiler", name, (1, 2), default) - 1))
+        sketch = draft.finish(word)
+        return sketch.limited(*buffer_limits(sketch.nest, self.target))
+
+    def _side(self, stage: Stage, hole: str, extent: int, default: int) -> Index:
+        return self.draft.hole(stage.name, hole, cube_sides(extent, hole != "rows"), default)
+
+    def _cube(
+        self, stage: Stage, shape: Shape, row: MergedAxis, depth: MergedAxis, column: MergedAxis
+    ) -> None:
+        draft, name = self.draft, stage.name
+        height = self._side(stage, "rows", row.extent, 128)
+        width = self._side(stage, "columns", column.extent, 128)
+        length = self._side(stage, "depth", depth.extent, 128)
+        group = self._group(stage, row, height)
+        *rows, block_rows = draft.split(name, row.name, *group, height)
+        columns, block_columns = draft.split(name, column.name, width)
+        chunks, block_depth = draft.split(name, depth.name, length)
+        others = [run.name for run in shape.spatial if run not in (row, column)]
+        steps = [*(run.name for run in shape.reduce if run != depth), chunks]
+        draft.arrange(
+            name,
+            (LoopKind.PARALLEL, [*others, rows[0], columns, *rows[1:]]),
+            (LoopKind.SERIAL, steps),
+            (LoopKind.TENSOR, [block_rows, block_depth, block_columns]),
+        )
+        draft.steps.append(CacheWrite(name, steps[0]))
+        draft.steps += [Pack(name, operand, chunks, "shared") for operand in (0, 1)]
+
+    def _group(self, stage: Stage, row: MergedAxis, height: Index) -> list[Index]:
+        """Tiles that run at the same time then lie in a few rows, and share their operands."""
+        operands = sum(int(load.buffer.size_bytes) for load in loads(stage.value))
+        if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or self.algorithm.varying:
+            return []
+        group = self.draft.hole(stage.name, "group", (1, 2, 4, 8), 4)
+        left_over = Index.of(row.extent).ceil_div(height) % group
+        self.draft.limits.append(Limit("tiles past the last group", left_over, 0, False))
+        return [group]
+
+    def _vector(self, stage: Stage, shape: Shape, down: MergedAxis | None) -> None:
+        draft, name = self.draft, stage.name
+        *others, column = shape.spatial
+        along = [run for run in shape.reduce[-1:] if run.extent > 1 and not run.guards]
+        pairs = zip(along[0].strides, column.strides, strict=True) if along else ()
+        if down:
+            row = down
+        elif any(own == 1 and (other != 1 or column.extent == 1) for own, other in pairs):
+            # The reduction itself runs along memory, so it takes the place of the columns.
+            row, column = column, along[0]
+        else:
+            free = [r for r in others if r.is_ranged and r.guards.isdisjoint(column.guards)]
+            row = max(reversed(free), key=lambda run: run.extent, default=column)
+        if not (row.is_ranged and column.is_ranged):
+            raise _refusal(f"{name} chooses along its rows by a quotient or a remainder")
+        sizes = column_sizes(column.extent)
+        # A block that is transposed lies along memory on both of its sides.
+        turns = any(a == 1 < b for a, b in zip(row.strides, column.strides, strict=True))
+        least = min(row.extent, _MIN_ROW_ELEMENTS) if turns else 1
+        start = max(size for size in sizes if size <= max(_VECTOR_BLOCK // least, sizes[0]))
+        parts = {column: draft.split(name, column.name, draft.hole(name, "columns", sizes, start))}
+        if row != column:
+            heights = {*ladder(_MAX_VECTOR_ROWS), *divisors(row.extent, _MAX_VECTOR_ROWS)}
+            heights = {-(-row.extent // -(-row.extent // height)) for height in heights}
+            if 1 in row.strides:  # It is read along memory, and then transposed.
+                heights |= {size for size in column_sizes(row.extent) if size <= _MAX_VECTOR_ROWS}
+            tiles = prod(run.extent for run in shape.spatial) // row.extent // start
+            share = row.extent if down else row.extent * max(tiles, 1) // self.target.cores
+            default = min(_VECTOR_BLOCK // start, share)
+            height = draft.hole(name, "rows", heights, max(default, least))
+            parts = {row: draft.split(name, row.name, height), **parts}
+        outer, steps = (
+            [parts[run][0] if run in parts else run.name for run in runs]
+            for runs in (shape.spatial, shape.reduce)
+        )
+        block = [inner for _, inner in parts.values()]
+        draft.arrange(
+            name, (LoopKind.PARALLEL, outer), (LoopKind.SERIAL, steps), (LoopKind.VECTOR, block)
+        )
+        draft.steps += [CacheWrite(name, loop) for loop in steps[:1]]
+
+
+def _tall_sum(shape: Shape) -> MergedAxis | None:
+    """A long reduction across memory, as in global pooling. Row by row, its copies are tiny."""
+    if not shape.reduce or any(run.guards for run in shape.spatial + shape.reduce):
+        return None
+    down, column = shape.reduce[-1], shape.spatial[-1]
+    pairs = zip(down.strides, column.strides, strict=True)
+    is_across = column.extent > 1 and any(own > 1 and other == 1 for own, other in pairs)
+    return down if is_across and down.extent >= _MIN_TALL_ROWS else None
+
+
+def cube_sides(extent: int, along_memory: bool) -> list[int]:
+    """The sizes of one side of a block: whole fractals, and no short rows of a long axis."""
+    fractals, least = -(-extent // FRACTAL), _MIN_ROW_ELEMENTS if along_memory else FRACTAL
+    sizes = [FRACTAL * size for size in even_sizes(fractals, _MAX_CUBE_SIDE // FRACTAL)]
+    return [size for size in sizes if size >= min(least, sizes[-1])]
+
+
+def column_sizes(extent: int) -> list[int]:
+    """The whole axis, and even shares of it in whole rows of the memory system."""
+    units = -(-extent // _MIN_ROW_ELEMENTS)
+    shares = {-(-units // -(-units // size)) for size in ladder(units)}
+    sizes = {min(size * _MIN_ROW_ELEMENTS, extent) for size in shares}
+    return sorted(size for size in sizes if size <= _MAX_VECTOR_COLUMNS)

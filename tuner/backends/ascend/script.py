@@ -1,0 +1,167 @@
+"""An exported kernel: its source, and what makes the file a torch operator and its own test."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from measure.ascend.npu import events, repeats
+from measure.checks.verify import ERROR_LIMITS, Problem
+from measure.workers.remote import MANY_LAUNCHES
+from nltsp.codegen.triton.printer import VARYING, identifier
+from nltsp.codegen.triton.source import module_text, shape_text
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+
+MARK = "written by nltsp"
+_COPIED = repeats.marked_launch, repeats.differing, events.device_times_us, events.wall_time_us
+_HEADER = '''"""Triton-Ascend kernels for the {device}, {mark}.
+
+{about}
+
+Call `launch`, or the torch operator that `register` returns. Run as a script on an NPU, the file
+checks itself over many launches, and times itself beside torch_npu.
+"""
+
+import functools
+import inspect
+import math
+import os
+import statistics
+import time
+
+if __name__ == "__main__":  # These would make the check or the times untrue.
+    for variable in """
+{disturbing}
+    """.split():
+        os.environ.pop(variable, None)
+
+'''
+_REST = '''
+
+def without_a_gradient(plain):
+    """A backward pass through a result raises, where it would take the result for a constant."""
+
+    @functools.wraps(plain)
+    def call(*inputs, **named):
+        inputs = inspect.signature(plain).bind(*inputs, **named).args if named else inputs
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+            return plain(*inputs)
+
+        class Kernel(torch.autograd.Function):
+            forward = staticmethod(lambda context, *inputs: plain(*inputs))
+
+            @staticmethod
+            def backward(context, *gradients):
+                raise RuntimeError("this kernel has no gradient: detach its inputs")
+
+        return Kernel.apply(*inputs)
+
+    return call
+
+
+launch = without_a_gradient(launch)
+
+
+def register(name="nltsp::{name}"):
+    """Make `launch` a torch operator, which torch.compile can trace. It has no gradient."""
+    custom = torch.library.custom_op(name, launch, mutates_args=(), schema="{schema}")
+
+    @custom.register_fake
+    def _({names}):
+        {fake}
+
+    return custom
+
+
+{operator}
+
+
+MARGIN_BYTES = {margin}
+
+
+{copies}
+
+def main():
+    import torch_npu  # noqa: F401
+
+    torch.manual_seed(0)
+    right = True
+    for {cases}:
+        inputs = [{inputs}]
+        expected = operator(*(each.float() for each in inputs))()
+        inputs = [each.npu() for each in inputs]
+        results, arrays = marked_launch(globals(), inputs)
+        pairs = zip(results, expected if isinstance(expected, tuple) else (expected,))
+        errors = [float((a.cpu().float() - b).abs().max() / b.abs().max()) for a, b in pairs]
+        repeats = 1 if INTERPRETED else {repeats}
+        others = differing(globals(), inputs, arrays, repeats)
+        calls = functools.partial(launch, *inputs), operator(*inputs)
+        ours, theirs = (statistics.median(device_times_us(call, 9)) for call in calls)
+        walls = [wall_time_us(call) for call in calls]
+        others += differing(globals(), inputs, arrays, repeats)
+        right &= (agrees := not others and all(error <= {limit:g} for error in errors))
+        print(
+            f"{label}{{'right' if agrees else 'WRONG'}}, error {{max(errors):.1e}}; "
+            f"{{others}} of {{2 * repeats}} more launches differ\\n"
+            f"  on the device: {{ours:.1f}} us, and torch_npu {{theirs:.1f}} us: "
+            f"{{theirs / ours:.2f}} times as fast\\n"
+            f"  a call from Python: {{walls[0]:.1f}} us, and torch_npu {{walls[1]:.1f}} us: "
+            f"{{walls[1] / walls[0]:.2f}} times as fast"
+        )
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
+'''
+
+
+def script_text(
+    programs: Sequence[Nest],
+    problem: Problem,
+    target: Target,
+    name: str,
+    about: Sequence[str],
+    operator: str,
+) -> str:
+    """`about` are lines for the docstring, and `operator` is the workload's source in torch."""
+    names, varying = [identifier(tensor.name) for tensor in problem.inputs], problem.varying
+    results = ", ".join(["Tensor"] * len(problem.outputs))
+    rows = f"{names[0]}.shape[0]"
+    fakes = [
+        f"{names[0]}.new_empty({shape_text(t, varying, rows)}, dtype=torch.{t.dtype})"
+        for t in problem.outputs
+    ]
+    draw = "torch.rand({}).mul(0.8).add(0.1)" if problem.positive else "torch.randn({})"
+    inputs = [f"{draw.format(shape_text(t, varying))}.to(torch.{t.dtype})" for t in problem.inputs]
+    bounds = [int(program.outputs[0].shape[0]) for program in programs] if varying else []
+    bounds = sorted({*bounds, *(max(bound - 5, 1) for bound in bounds), *[1] * bool(bounds)})
+    dtypes = [problem.precision, *(tensor.dtype for tensor in problem.outputs)]
+    rest = _REST.format(
+        name=re.sub(r"\W", "_", name),
+        schema=f"({', '.join(f'Tensor {each}' for each in names)}) -> "
+        + (f"({results})" if len(fakes) > 1 else results),
+        names=", ".join(names),
+        fake=f"return {', '.join(fakes)}",
+        operator=operator,
+        margin=repeats.MARGIN_BYTES,
+        copies="\n\n".join(map(_plain, _COPIED)),
+        repeats=MANY_LAUNCHES // 2,
+        cases=f"{VARYING} in {bounds}" if varying else "_ in range(1)",
+        inputs="".join(f"\n            {each}," for each in inputs) + "\n        ",
+        limit=max(map(ERROR_LIMITS.__getitem__, dtypes)),
+        label=f"{VARYING}={{{VARYING}}}: " if varying else "",
+    )
+    disturbing = textwrap.indent(textwrap.fill(events.DISTURBING, 90), " " * 8)
+    header = _HEADER.format(
+        device=target.device, mark=MARK, about="\n".join(about), disturbing=disturbing
+    )
+    return header + module_text(programs, problem, target).removeprefix("import os\n\n") + rest
+
+
+def _plain(function: Any) -> str:
+    """Its source, without what only a type checker reads, and what the file has imported."""
+    text = re.sub(r"    import torch\n(\n(?!    def))?", "", inspect.getsource(function))
+    return re.sub(r"  # type: .*|: Callable\[\[\], object\]|(:| ->) Any", "", text)

@@ -1,0 +1,326 @@
+"""Sketches for CPUs.
+
+A reduction gets Ansor's multi-level tiling, from the outside in: parallel blocks, perhaps a block
+of the reduction, the tiles of one block, the reduction, and a tile of rows by vectors that stays
+in registers. Any other stage is vectorised along its last axis.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product as combinations
+from itertools import starmap
+from math import prod
+
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import ITEM_BYTES, Load, Value, loads, names, uncast, walk
+from nltsp.ir.index import Index
+from nltsp.ir.nest import LoopKind
+from nltsp.ir.target import Target
+from nltsp.runtime.cpu.interface import private_bytes
+from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
+from nltsp.schedule.patterns import (
+    FusedStage,
+    factors,
+    fuse,
+    gathers,
+    is_padded,
+    is_weight,
+    iterations,
+    long_axes,
+    selectors,
+)
+from nltsp.schedule.sketch import Limit, Sketch
+from nltsp.schedule.steps import CacheWrite, ComputeAt, Pack
+
+# Private buffers live on the stack, and a thread may have no more than 2 MiB of that.
+STACK_BYTES = 1 << 20
+# Below this many iterations a stage is over before other threads would have woken.
+_PARALLEL_ITERATIONS = 1 << 14
+_MAX_VECTORS = 8
+_MAX_TILES_IN_BLOCK = 64
+
+# Where a stage is computed: inside this loop of that stage.
+Place = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Style:
+    """The choices that change a tree's shape, each made once for the whole sketch.
+
+    `producers` are computed at the `root`, `fused` into the last stage's parallel loop, or, if
+    they only pad, `inline`. `outer` says whether blocks of `rows` or of `columns` come first.
+    `packs` says which input is copied into panels as it is used: the `columns`, `rows`, or neither.
+    """
+
+    producers: str
+    outer: str
+    blocks_reduction: bool
+    packs: str
+
+
+def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
+    """The first is the plainest, and its defaults are the schedule that tuning has to beat."""
+    constant = algorithm.constant_buffers
+    *before, last = (f for f in fuse(algorithm, False)[1] if f.stage.name not in constant)
+    reductions = [fused.stage for fused in (*before, last) if fused.stage.reduce]
+    producers = ["root"]
+    # What a tile of gathered rows reads is no rectangle, and its edges are not few.
+    if before and not any(map(gathers, reductions)):
+        producers += ["inline"] * any(is_padded(fused.stage.value) for fused in before)
+        movable = all(f.stage.is_dense and f.result.buffer not in algorithm.outputs for f in before)
+        producers += ["fused"] * (movable and len(long_axes(last.stage.axes)) > 1)
+    orders = ["columns", "rows"] if reductions else [""]
+    blocking = [False] + [True] * any(_reduction_blocks(stage, target) for stage in reductions)
+    packing = [""] + [
+        side
+        for side in ("columns", "rows")
+        if any(_packable(s, algorithm, side) for s in reductions)
+    ]
+    for style in starmap(Style, combinations(producers, orders, blocking, packing)):
+        # Fused into another stage's block, a reduction has just that block's rows to tile.
+        guest = style.producers == "fused" and not last.stage.reduce
+        if guest and (style.outer != orders[-1] or style.blocks_reduction):
+            continue
+        if style.packs != "rows" or (style.blocks_reduction and not before):
+            yield _CpuRules(algorithm, target, style).sketch()
+
+
+class _CpuRules:
+    def __init__(self, algorithm: Algorithm, target: Target, style: Style) -> None:
+        first, self.stages = fuse(algorithm, inline_padding=style.producers == "inline")
+        self.draft = Draft(algorithm, first)
+        self.algorithm, self.target, self.style = algorithm, target, style
+
+    def sketch(self) -> Sketch:
+        """Schedule consumers before their producers, which need to know what is read where."""
+        style, constant = self.style, self.algorithm.constant_buffers
+        block: Place | None = None
+        inner: dict[str, Place] = {}
+        for fused in reversed(self.stages):
+            stage = fused.stage
+            place = inner.get(stage.name) or (None if stage.name in constant else block)
+            if place:
+                self.draft.steps.append(ComputeAt(stage.name, *place))
+            hosts = style.producers == "fused" and fused is self.stages[-1]
+            large = place is None and iterations(stage) >= _PARALLEL_ITERATIONS
+            outer = LoopKind.PARALLEL if large and self.target.cores > 1 else LoopKind.SERIAL
+            if stage.reduce:
+                last = self._tile(stage, outer, whole=place is None)
+            else:
+                last = self._vectorise(fused, outer, hosts, inner)
+            block = (stage.name, last) if hosts else block
+        words = (
+            style.producers,
+            style.outer,
+            "blocked" * style.blocks_reduction,
+            style.packs and f"packed_{style.packs}",
+        )
+        sketch = self.draft.finish(*words)
+        return sketch.limited(Limit("stack", private_bytes(sketch.nest.body), STACK_BYTES))
+
+    def _vectorise(
+        self, fused: FusedStage, kind: LoopKind, hosts: bool, inner: dict[str, Place]
+    ) -> str:
+        """Returns the loop that producers are fused into, and adds the stage's own to `inner`."""
+        stage, draft = fused.stage, self.draft
+        unrolled = selectors(stage)
+        first_half, window = self._first_half(stage)
+        window = [axis for axis in window if axis not in unrolled]
+        free = [axis for axis in stage.axes if axis not in unrolled + window]
+        loops = {axis.name: axis.extent for axis in free}
+        lanes: list[str] = []
+        if long := long_axes(free):
+            width = min(_lanes(stage, self.target), loops.pop(long[-1].name))
+            vectors, *lanes = draft.split(stage.name, long[-1].name, width)
+            loops[vectors] = -(-long[-1].extent // width)
+        order = list(loops)
+        if hosts and len(long) > 1:
+            at = order.index(long[0].name)
+            order[at : at + 1] = draft.split(stage.name, long[0].name, self._block(stage, long[0]))
+            shared = at + 1
+        else:
+            enough = 16 * self.target.cores
+            shared = next(
+                (n for n in range(len(order)) if prod(map(loops.__getitem__, order[:n])) >= enough),
+                len(order),
+            )
+        draft.arrange(
+            stage.name,
+            (kind, order[:shared]),
+            (LoopKind.SERIAL, order[shared:] + [axis.name for axis in window]),
+            (LoopKind.UNROLL, [axis.name for axis in unrolled]),
+            (LoopKind.VECTOR, lanes),
+        )
+        if first_half and order:
+            inner[first_half.name] = (stage.name, order[-1])
+        return order[shared - 1] if order else ""
+
+    def _first_half(self, stage: Stage) -> tuple[Stage | None, list[Axis]]:
+        """If the stage ends a separable transform: the stage that begins it, and its axis."""
+        for producer in self.stages:
+            first = producer.stage
+            alone = [f.stage for f in self.stages if producer.result.name in f.reads] == [stage]
+            if (
+                alone
+                and first.is_dense
+                and selectors(first)
+                and selectors(stage)
+                and not producer.epilogue
+            ):
+                read = next(load for load in loads(stage.value) if load.buffer == first.buffer)
+                used = {
+                    name
+                    for axis in selectors(first)
+                    for name in read.index[first.axes.index(axis)].names
+                }
+                return first, [axis for axis in stage.axes if axis.name in used]
+        return None, []
+
+    def _block(self, stage: Stage, axis: Axis) -> Index:
+        """How much of the axis is computed at a time: whole register tiles, if there are any."""
+        tiled = [f.stage for f in self.stages if f.stage.reduce and _tile_axes(f.stage)[1]]
+        unit = self._rows(tiled[0]) if tiled else Index.of(1)
+        return unit * self.draft.hole(
+            stage.name, "block", ladder(min(axis.extent, _MAX_TILES_IN_BLOCK)), 2
+        )
+
+    def _rows(self, stage: Stage) -> Index:
+        sizes = even_sizes(_tile_axes(stage)[1][-1].extent, self.target.registers - 2)
+        return self.draft.hole(stage.name, "rows", sizes, 4)
+
+    def _tile(self, stage: Stage, kind: LoopKind, whole: bool) -> str:
+        """Tile a reduction, in blocks if it is `whole`. Returns its last parallel loop."""
+        draft, name, target = self.draft, stage.name, self.target
+        column, row_axes = _tile_axes(stage)
+
+        def tiles_in_block(hole: str, tiles: Index, most: int) -> Index:
+            if not whole:
+                return tiles
+            wanted = draft.hole(name, hole, ladder(min(most, _MAX_TILES_IN_BLOCK)), 1)
+            return tiles.ceil_div(tiles.ceil_div(wanted))
+
+        # Each axis becomes a loop over blocks, one over the tiles of a block, and the tile's own.
+        columns: list[list[str]] = []
+        rows: list[list[str]] = []
+        vectors = height = Index.of(1)
+        if column:
+            lanes = min(_lanes(stage, target), 1 << (column.extent - 1).bit_length())
+            most = -(-column.extent // lanes)
+            vectors = draft.hole(name, "vectors", even_sizes(most, _MAX_VECTORS), 2)
+            across = tiles_in_block("column_tiles", Index.of(most).ceil_div(vectors), most)
+            columns.append(draft.split(name, column.name, across, vectors, lanes))
+        if whole:
+            for axis in row_axes[-2:-1]:
+                down = tiles_in_block("lines", Index.of(axis.extent), axis.extent)
+                rows.append(draft.split(name, axis.name, down))
+        for axis in row_axes[-1:]:
+            height = self._rows(stage)
+            if whole:
+                along = tiles_in_block(
+                    "row_tiles", Index.of(axis.extent).ceil_div(height), axis.extent
+                )
+                rows.append(draft.split(name, axis.name, along, height))
+            else:
+                rows.append(["", *draft.split(name, axis.name, height)])
+        # The value to broadcast is not counted: one spill can cost less than a smaller tile.
+        draft.limits.append(Limit("registers", height * vectors + vectors, target.registers, False))
+
+        split = {loops[1].rpartition(".")[0] for loops in rows + columns}
+        untiled = [axis for axis in stage.axes if axis.name not in split]
+        batch = [axis.name for axis in untiled if axis not in row_axes]
+        row_blocks = [axis.name for axis in untiled if axis in row_axes] + [
+            r[0] for r in rows if r[0]
+        ]
+        column_blocks = [loops[0] for loops in columns]
+        row_tiles, column_tiles = ([loops[1] for loops in each] for each in (rows, columns))
+        if self.style.outer == "rows":
+            blocks, tiles = batch + row_blocks + column_blocks, column_tiles + row_tiles
+        else:
+            blocks, tiles = batch + column_blocks + row_blocks, row_tiles + column_tiles
+        chunks, steps, unrolled = self._split_reduction(stage, whole)
+        draft.arrange(
+            name,
+            (kind, blocks),
+            (LoopKind.SERIAL, chunks + tiles + steps),
+            (LoopKind.UNROLL, unrolled + [loops[2] for loops in rows[-1:] + columns]),
+            (LoopKind.VECTOR, [loops[3] for loops in columns]),
+        )
+        draft.steps += [CacheWrite(name, loop) for loop in chunks + steps[:1]]
+        for position, operand in enumerate(factors(stage)):
+            if is_weight(operand, self.algorithm.constant_buffers):
+                draft.steps.append(Pack(name, position, ahead_bytes=self._ahead(stage, operand)))
+        for position in _packable(stage, self.algorithm, self.style.packs):
+            # A panel is packed inside its own loop over tiles, if that is the outer of the two.
+            own = column_tiles if self.style.packs == "columns" else row_tiles
+            around = blocks + chunks + (own if tiles[: len(own)] == own else [])
+            draft.steps += [Pack(name, position, loop, "local") for loop in around[-1:]]
+        return blocks[-1] if blocks else ""
+
+    def _ahead(self, stage: Stage, weights: Value) -> Index | None:
+        """Weights that are not in the L2 stream in faster if prefetched. The hole is 1 for no."""
+        cache = self.target.memory("L1" if self.algorithm.cold else "L2")
+        if int(loads(weights)[0].buffer.size_bytes) <= cache.size_bytes:
+            return None
+        wanted = self.draft.hole(stage.name, "prefetch", (1, 2), 2) - 1
+        return wanted * (self.target.memory("L1").size_bytes // 4)
+
+    def _split_reduction(self, stage: Stage, whole: bool) -> tuple[list[str], list[str], list[str]]:
+        """The reduction's loops: those outside the tiles, those around one, and those unrolled."""
+        axis = (long_axes(stage.reduce) or stage.reduce)[-1]
+        others = [other.name for other in stage.reduce if other != axis]
+        unroll = self.draft.hole(stage.name, "unroll", divisors(axis.extent, 4), 1)
+        sizes = _reduction_blocks(stage, self.target)
+        if not (self.style.blocks_reduction and whole and sizes):
+            outer, inner = self.draft.split(stage.name, axis.name, unroll)
+            return [], [*others, outer], [inner]
+        depth = self.draft.hole(stage.name, "depth", sizes, 64)
+        self.draft.limits.append(
+            Limit("unrolled steps past a block's end", depth % unroll, 0, False)
+        )
+        chunk, outer, inner = self.draft.split(
+            stage.name, axis.name, depth.ceil_div(unroll), unroll
+        )
+        return [chunk], [*others, outer], [inner]
+
+
+def _lanes(stage: Stage, target: Target) -> int:
+    widest = max(ITEM_BYTES[node.dtype] for node in walk(stage.value))
+    return target.vector_bytes // widest
+
+
+def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:
+    """The axis to vectorise, and those along which one of its vectors is used again."""
+    if not long_axes(stage.axes):
+        return None, []
+    *axes, column = long_axes(stage.axes)
+    vectors = [names(load) for load in loads(stage.value) if column.name in names(load)]
+    reusing = [axis for axis in axes if any(axis.name not in moving for moving in vectors)]
+    # Without reuse, a tile of rows still gives independent sums to hide latency behind.
+    return column, reusing or axes[-1:]
+
+
+def _reduction_blocks(stage: Stage, target: Target) -> list[int]:
+    """Sizes for a block of the reduction, if two vectors along all of it would crowd the L1."""
+    depth = prod(axis.extent for axis in stage.reduce)
+    if (
+        not long_axes(stage.axes)
+        or 2 * depth * target.vector_bytes <= target.memory("L1").size_bytes
+    ):
+        return []
+    extent = long_axes(stage.reduce)[-1].extent
+    return [size for size in divisors(extent, min(extent - 1, 1024)) if size * depth >= 64 * extent]
+
+
+def _packable(stage: Stage, algorithm: Algorithm, side: str) -> list[int]:
+    """The operand of a sum of products, if any, that varies and gives just that side of a tile."""
+    column, rows = _tile_axes(stage)
+    if not (column and rows and side):
+        return []
+    own, other = (column, rows[-1]) if side == "columns" else (rows[-1], column)
+    return [
+        position
+        for position, load in enumerate(map(uncast, factors(stage)))
+        if isinstance(load, Load)
+        and load.buffer.name not in algorithm.constant_buffers
+        and names(load) & {own.name, other.name} == {own.name}
+    ]

@@ -1,0 +1,53 @@
+"""How a warp multiplies: which lane holds what, for each instruction.
+
+The order of the depth within an instruction is free, if both operands agree on it, and so is which
+row or column of the tile each of its own stands for. The rules use both, so that a lane reads and
+writes whole vectors, whichever way an operand lies, with no help from the other lanes.
+"""
+
+from dataclasses import dataclass
+
+from nltsp.ir.chips.gpu import GpuChip
+from nltsp.ir.index import Index
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Pairs are for rows and for columns.
+
+    The results lie over `lanes`, the columns' fastest, and each lane has `results`. An operand's
+    depth is shared out among `depth_lanes`, which hold `depth` elements each. An instruction takes
+    `row_tiles` of the rows' tiles at once.
+
+    `skews` are the bytes of one row of shared memory that lanes read in one go: where the row runs
+    along a side of the product, and where it runs along the depth.
+    """
+
+    name: str
+    dtype: str
+    lanes: tuple[int, int]
+    results: tuple[int, int] = (1, 1)
+    depth_lanes: int = 1
+    depth: int = 1
+    row_tiles: int = 1
+    skews: tuple[int, int] = (0, 16)
+
+    def side(self, which: int) -> int:
+        """How many rows, or columns, a tile has."""
+        return self.lanes[which] * self.results[which]
+
+    def holder(self, side: Index, part: Index) -> Index:
+        """The lane that holds a part of the depth of one row or column."""
+        return side * 4 + part if self.name == "MMA" else part * 16 + side
+
+
+def instruction(chip: GpuChip, of_halves: bool) -> Instruction:
+    plain = chip.lanes // 8, 8
+    if not of_halves:
+        return Instruction("FMA", "float32", plain)
+    return {
+        # mma.sync.m16n8k16, v_mfma_f32_16x16x16f16 and v_dot2_f32_f16
+        "MMA": Instruction("MMA", "float16", (8, 4), (1, 2), 4, 4, row_tiles=2, skews=(32, 64)),
+        "MFMA": Instruction("MFMA", "float16", (4, 16), (4, 1), 4, 4, skews=(64, 32)),
+        "DOT2": Instruction("DOT2", "float16", plain, depth=2),
+    }[chip.halves]

@@ -1,0 +1,100 @@
+"""A sum of products, seen as a batch of matrix products: implicit GEMM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import inf
+
+from nltsp.codegen.gpu.indices import is_uniform, is_vector
+from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.chips.gpu import VECTOR_BYTES
+from nltsp.ir.expression import ITEM_BYTES, Const, Select, Value, cast, loads, substitute, uncast
+from nltsp.ir.index import Index, product
+from nltsp.schedule.patterns import factors, only_in, stride
+from tuner.backends.gpu.work import Sizes, coordinates, powers, sizes_of, within
+
+
+@dataclass(frozen=True)
+class MatrixOperand:
+    """`side` has the axes that only it moves along. In memory it runs along them, or the depth."""
+
+    value: Value
+    side: Sizes
+    along_depth: bool
+
+    @property
+    def extent(self) -> int:
+        return int(product(self.side.values()))
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """The operands give the rows, and then the columns, along which the result runs in memory."""
+
+    operands: tuple[MatrixOperand, MatrixOperand]
+    batch: Sizes
+    depth: Sizes
+
+    @staticmethod
+    def of(stage: Stage) -> Matrices | None:
+        """None also where the result runs along an axis of the batch, as a depthwise one does."""
+        pair, depth_names = factors(stage), {axis.name for axis in stage.reduce}
+        long = tuple(axis for axis in stage.axes if axis.extent > 1)
+        if not (pair and long) or any(guard.names & depth_names for guard in stage.guards):
+            return None
+        if only_in(pair[0], pair[1], long[-1:]):
+            pair = pair[::-1]
+        sides = only_in(pair[0], pair[1], long), only_in(pair[1], pair[0], long)
+        values = stage.value, *map(uncast, pair)
+        if long[-1] not in sides[1] or not all("float" in each.dtype for each in values):
+            return None
+
+        def step(value: Value, axis: Axis) -> float:
+            return abs(stride(loads(value)[0], axis)) or inf if axis.extent > 1 else inf
+
+        depth = sorted(stage.reduce, key=lambda axis: -min(step(each, axis) for each in pair))
+        left, right = (
+            MatrixOperand(v, sizes_of(side), not side or step(v, depth[-1]) <= step(v, side[-1]))
+            for v, side in zip(pair, sides, strict=True)
+        )
+        batch = [axis for axis in stage.axes if axis not in sides[0] + sides[1]]
+        return Matrices((left, right), sizes_of(batch), sizes_of(depth))
+
+    @property
+    def length(self) -> int:
+        return int(product(self.depth.values()))
+
+    @property
+    def of_halves(self) -> bool:
+        """A cast to float16 on the way would round, and is kept."""
+        return all(_unwidened(each.value).dtype == "float16" for each in self.operands)
+
+    def element(self, operand: MatrixOperand, side: Index, depth: Index, dtype: str) -> Select:
+        """It is zero past the matrix's edges."""
+        at = coordinates(side, operand.side) | coordinates(depth, self.depth)
+        value, zero = substitute(cast(_unwidened(operand.value), dtype), at), Const(0, dtype)
+        guards = within(side, operand.side), within(depth, self.depth)
+        if isinstance(value, Select) and value.otherwise == zero:
+            return replace(value, guards=guards + value.guards)
+        return Select(guards, value, zero)
+
+    def vector(self, operand: MatrixOperand, dtype: str) -> int:
+        """How many of its elements can always be loaded as one."""
+        extents = {":across": Index.of(1 << 30), ":start": Index.of(1 << 30), **self.batch}
+        units = {name: Index() for name, extent in self.batch.items() if int(extent) == 1}
+        for width in reversed(powers(1, VECTOR_BYTES // ITEM_BYTES[dtype])):
+            extents[":lane"] = Index.of(width)
+            along, across = Index.of(":start") * width + Index.of(":lane"), Index.of(":across")
+            side, depth = (across, along) if operand.along_depth else (along, across)
+            element = substitute(self.element(operand, side, depth, dtype), units)
+            assert isinstance(element, Select)
+            if is_vector(loads(element)[0].address, ":lane", extents) and all(
+                is_uniform(guard, ":lane", extents) for guard in element.guards
+            ):
+                return width
+        return 1
+
+
+def _unwidened(value: Value) -> Value:
+    inner = uncast(value)
+    return inner if value == cast(inner, "float32") else value

@@ -1,0 +1,135 @@
+"""Choose a kind of kernel for each stage, and put the kernels together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nltsp.codegen.gpu.values import ARRAY_TYPES, obstacle
+from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.chips.gpu import GpuChip, figures_of
+from nltsp.ir.index import Index
+from nltsp.ir.nest import Nest, Node
+from nltsp.ir.target import Target
+from nltsp.schedule.batch import Ints, TreeBatch
+from nltsp.schedule.draft import Draft
+from nltsp.schedule.patterns import FusedStage, fuse
+from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
+from tuner.algorithms.split_reduction import in_parts
+from tuner.backends.gpu import points, rows
+from tuner.backends.gpu.banks import Conflicts
+from tuner.backends.gpu.matrices import Matrices
+from tuner.backends.gpu.product import Pipeline, Product, most_parts
+from tuner.backends.gpu.work import GpuStage
+
+_MAX_ELEMENTS = 1 << 30
+# A product with a shorter side may do better untiled. One of a vector needs this depth to be tiled.
+_NARROW, _SHALLOW = 16, 64
+
+
+@dataclass(frozen=True, eq=False)
+class GpuSketch(NestSketch):
+    """Its reads of shared memory have no conflict, and its writes no more than are `tolerated`."""
+
+    tolerated: int
+    chip: GpuChip
+
+    @property
+    def generation(self) -> int:
+        return 1600
+
+    def legal(self, population: Ints) -> NDArray[np.bool_]:
+        mask = super().legal(population)
+        reads, writes = self.conflicts(population[mask])
+        mask[mask] = (reads == 0) & (writes <= self.tolerated)
+        return mask
+
+    def trees(self, population: Ints) -> TreeBatch:
+        batch, counts = super().trees(population), np.maximum(*self.conflicts(population))
+        return (
+            replace(batch, options=batch.options | {"bank_conflicts": counts})
+            if batch.options
+            else batch
+        )
+
+    def excess(self, candidate: Candidate) -> str | None:
+        if (reason := super().excess(candidate)) or self.legal(candidate.population)[0]:
+            return reason
+        return f"bank conflicts: has {np.maximum(*self.conflicts(candidate.population))[0]} at once"
+
+    def conflicts(self, population: Ints) -> tuple[Ints, Ints]:
+        return self._conflicts.of(self._values(population), len(population))
+
+    @cached_property
+    def _conflicts(self) -> Conflicts:
+        return Conflicts(self.nest, self.chip.kind == "rocm")
+
+
+def sketches(direct: Algorithm, target: Target, on_device: bool) -> Iterator[Sketch]:
+    """Only `on_device`, where a measurement can overrule it, may filling a tile have a conflict."""
+    _check(direct, target)
+    chip, stages = figures_of(target.chip), fuse(direct, True)[1]
+    products = [(GpuStage.of(each), found) for each in stages if (found := _matrices(each))]
+    styles = [(direct, "tiled")] * bool(products)
+    styles += [(direct, "split")] * any(most_parts(*each, chip) > 1 for each in products)
+    if not products or any(o.extent < _NARROW for _, each in products for o in each.operands):
+        for algorithm in filter(None, [in_parts(direct, chip.cores), direct]):
+            stages = fuse(algorithm, True)[1]
+            styles += [(algorithm, "rows")] * any(rows.group([each]) for each in stages)
+            styles += [(algorithm, "points")]
+    for algorithm, style in styles:
+        yield _sketch(algorithm, chip, style, tolerated=int(on_device))
+
+
+def _check(algorithm: Algorithm, target: Target) -> None:
+    for buffer in (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages)):
+        if buffer.dtype not in ARRAY_TYPES:
+            raise InputError(
+                f"dtype={buffer.dtype} cannot be tuned for {target.kind}. "
+                f"Use dtype={'|'.join(ARRAY_TYPES)}."
+            )
+        if int(buffer.size) > _MAX_ELEMENTS:
+            raise InputError(
+                f"{buffer.name} has {buffer.size} elements, and GPU kernels address up to 2^30. "
+                "Tune a smaller size."
+            )
+    for stage in algorithm.stages:
+        if reason := obstacle(stage.value, target.kind):
+            raise InputError(
+                f"this cannot be tuned for {target.kind}: {stage.name} {reason}. Use --target cpu."
+            )
+
+
+def _matrices(fused: FusedStage) -> Matrices | None:
+    found = Matrices.of(fused.stage)
+    of_a_vector = found and min(operand.extent for operand in found.operands) == 1
+    return None if found and of_a_vector and found.length < _SHALLOW else found
+
+
+def _sketch(algorithm: Algorithm, chip: GpuChip, style: str, tolerated: int) -> Sketch:
+    draft, left = Draft(algorithm, ()), fuse(algorithm, True)[1]
+    pipeline = Pipeline.of(draft, chip) if style in ("tiled", "split") else None
+    body, resident = list[Node](), list[Index]()
+    while left:
+        work, count = GpuStage.of(left[0]), 1
+        if pipeline and (matrices := _matrices(left[0])):
+            tiled = Product(draft, work, matrices, chip, pipeline)
+            body += tiled.kernels(splits=style == "split")
+            resident.append(tiled.resident)
+        elif style != "points" and (members := rows.group(left)):
+            count = len(members)
+            wanted = {b.name for b in algorithm.outputs}.union(*(f.reads for f in left[count:]))
+            body += rows.kernel(draft, members, wanted)
+        else:
+            body += points.kernel(draft, work)
+        left = left[count:]
+    options: dict[str, Index] = {}
+    if pipeline:
+        options = {"stages": pipeline.stages, "copies": pipeline.copies}
+        options["resident"] = reduce(Index.min, resident)
+    nest = Nest(algorithm.inputs, algorithm.outputs, (), tuple(body), tuple(options.items()))
+    name, limits = draft.name(style), tuple(draft.limits)
+    return GpuSketch(name, draft.holes, algorithm, nest, limits, tolerated, chip)

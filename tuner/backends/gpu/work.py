@@ -1,0 +1,120 @@
+"""What the rules for GPUs share: a stage as they see it, and the loops that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from nltsp.ir.algorithm import Axis
+from nltsp.ir.chips.gpu import VECTOR_BYTES
+from nltsp.ir.expression import (
+    ITEM_BYTES,
+    Buffer,
+    Load,
+    Value,
+    loads,
+    replace_loads,
+    substitute,
+    substitute_load,
+)
+from nltsp.ir.index import Index, product
+from nltsp.ir.nest import BLOCKS, THREADS, For, LoopKind, Store
+from nltsp.schedule.patterns import FusedStage
+
+# Axes by name, outermost first.
+Sizes = Mapping[str, Index]
+
+
+@dataclass(frozen=True)
+class GpuStage:
+    """A stage. `finish` gives the statement that stores its result, through any epilogue."""
+
+    name: str
+    axes: Sizes
+    reduce: Sizes
+    value: Value
+    combine: str
+    guards: tuple[Index, ...]
+    finish: Callable[[Value], Store]
+
+    @staticmethod
+    def of(fused: FusedStage) -> GpuStage:
+        stage, reduce = fused.stage, sizes_of(fused.stage.reduce)
+
+        def finish(own: Value) -> Store:
+            write = stage.write
+            for consumer in fused.epilogue:
+                here = {a.name: at for a, at in zip(consumer.axes, write.index, strict=True)}
+                own = _with(substitute(consumer.value, here), write.buffer, own)
+                write = substitute_load(consumer.write, here)
+            return Store(write, own, tuple(g for g in stage.guards if g.names.isdisjoint(reduce)))
+
+        axes = sizes_of(stage.axes)
+        return GpuStage(stage.name, axes, reduce, stage.value, stage.combine, stage.guards, finish)
+
+    @property
+    def vector_sizes(self) -> list[int]:
+        """In elements, up to a whole vector of the narrowest type that it moves."""
+        store = self.finish(self.value)
+        narrowest = min(ITEM_BYTES[each.dtype] for each in (store.write, *loads(store.value)))
+        return powers(1, VECTOR_BYTES // narrowest)
+
+
+def _with(value: Value, buffer: Buffer, own: Value) -> Value:
+    return replace_loads(value, buffer.name, lambda _: own)
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Makes the loops and the private buffers of one stage."""
+
+    stage: str
+
+    def of(self, name: str, extent: Index | int, kind: LoopKind = LoopKind.UNROLL) -> For:
+        return For(f"{self.stage}:{name}", Index.of(extent), kind)
+
+    def blocks(self, name: str, extent: Index | int) -> For:
+        return For(f"{self.stage}:{name}", Index.of(extent), LoopKind.THREAD, binding=BLOCKS)
+
+    def threads(self, name: str, extent: Index | int) -> For:
+        return For(f"{self.stage}:{name}", Index.of(extent), LoopKind.THREAD, binding=THREADS)
+
+    def registers(self, name: str, dtype: str, threads: list[For], *own: For) -> Load:
+        """A new local buffer, at the present iteration of these loops."""
+        buffer = Buffer(f"{self.stage}.{name}", dtype, (span(threads), span(own)), "local")
+        return buffer.at(fused(*threads), fused(*own))
+
+
+def sizes_of(axes: Iterable[Axis]) -> dict[str, Index]:
+    return {axis.name: Index.of(axis.extent) for axis in axes}
+
+
+def span(loops: Iterable[For]) -> Index:
+    return product(loop.extent for loop in loops)
+
+
+def fused(*loops: For) -> Index:
+    """The count of iterations so far, of loops that are given outermost first."""
+    flat = Index()
+    for loop in loops:
+        flat = flat * loop.extent + Index.of(loop.var)
+    return flat
+
+
+def coordinates(flat: Index, sizes: Sizes) -> dict[str, Index]:
+    """Where a count of points has got to. Past the last point, the outermost axis runs on."""
+    found = dict.fromkeys(sizes, Index())
+    long = [name for name, extent in sizes.items() if extent != Index.of(1)]
+    for name in long[:0:-1]:
+        flat, found[name] = flat // sizes[name], flat % sizes[name]
+    return found | dict.fromkeys(long[:1], flat)
+
+
+def within(flat: Index, sizes: Sizes) -> Index:
+    """The guard that a count has not passed the last point."""
+    return product(sizes.values()) - 1 - flat
+
+
+def powers(least: int, most: int) -> list[int]:
+    """The powers of two from `least` on, to the first that reaches `most`."""
+    return [least << at for at in range((-(-most // least) - 1).bit_length() + 1)]

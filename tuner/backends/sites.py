@@ -1,0 +1,40 @@
+"""Reach the devices on other machines that a user names."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from nltsp.errors import InputError
+from tuner.backends.targets import parse_target
+
+
+@contextmanager
+def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The options, with a `site` in place of those that say where it is."""
+    rest = dict(options)
+    cluster, device, rpc = (rest.pop(key, None) for key in ("cluster", "cluster_device", "rpc"))
+    python = rest.get("device_python")
+    if device is not None and cluster is None:
+        raise InputError("--cluster-device chooses among a cluster's nodes. Add --cluster.")
+    places = {"--cluster": cluster, "--rpc": rpc, "--bundle": rest.get("bundle")}
+    if len(named := [option for option, value in places.items() if value is not None]) > 1:
+        raise InputError(f"{named[0]} does not go with {named[1]}. Leave one of them out.")
+    kind, chip, threads = parse_target(target, rest.get("threads"))
+    if cluster is not None:
+        from measure.cluster.hardware import Wish
+        from measure.cluster.site import open_cluster
+
+        wish = Wish(kind, chip, threads, device, python and str(python))
+        with open_cluster(cluster, wish) as site:
+            yield rest | {"site": site}
+    elif rpc is not None:
+        from measure.rpc.site import BoardBackend
+
+        if kind != "cpu" or python is not None:
+            other = "--device-python" if kind == "cpu" else f"--target {kind}"
+            raise InputError(
+                f"--rpc tunes a board's CPU, and does not go with {other}. Leave it out."
+            )
+        yield rest | {"site": BoardBackend(rpc, chip, threads)}
+    else:
+        yield rest

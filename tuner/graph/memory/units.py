@@ -1,0 +1,94 @@
+"""What is known of a group of stages before it has a kernel: its buffers, and roughly its time."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from nltsp.cost.prior import ceilings
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import ITEM_BYTES, Load, loads
+from nltsp.ir.target import Target
+from nltsp.schedule.patterns import chooses, is_padded, operations
+from tuner.graph.graph import Opaque, written
+from tuner.graph.memory.flow import LayerUse
+from tuner.graph.passes.bands import Span, spans_of
+from tuner.graph.passes.fusion import Group, is_heavy
+from tuner.graph.views import in_place, is_affine, shape_of
+
+# To wake the threads and wait for the last.
+CALL_US = 4.0
+# On a stage that gathers, or whose vectors run along a sliding window.
+_AWKWARD = 2
+
+
+def nodes_of(group: Group | Opaque) -> tuple[Stage | Opaque, ...]:
+    return (group,) if isinstance(group, Opaque) else group
+
+
+class Unit:
+    """`work_us` grows with its rows, and `weights_us` is paid by each call."""
+
+    def __init__(self, group: Group | Opaque, constants: frozenset[str], target: Target) -> None:
+        self.group, self._constants, self._cores = group, constants, target.cores
+        self.sizes = {b.name: int(b.size_bytes) for b in written(nodes_of(group)[-1])}
+        stages = () if isinstance(group, Opaque) else group
+        seen = group.inputs if isinstance(group, Opaque) else ()
+        seen += tuple(load.buffer for stage in stages for load in loads(stage.value))
+        read = {b.name: int(b.size_bytes) for b in seen}
+        for stage in stages:
+            read.pop(stage.name, None)
+        self._reads = frozenset(read.keys() - constants)
+        flops_a_us, self.bytes_a_us = ceilings(target, ITEM_BYTES["float32"])
+        moved = sum(self.sizes.values()) + sum(read[name] for name in self._reads)
+        flops = sum(operations(stage) * _AWKWARD ** _is_awkward(stage) for stage in stages)
+        self.work_us = flops / flops_a_us + moved / self.bytes_a_us
+        self.weights_us = sum(read[name] for name in read.keys() & constants) / self.bytes_a_us
+        self.time_us = self.work_us + self.weights_us + CALL_US
+
+    @cached_property
+    def call(self) -> LayerUse:
+        if isinstance(self.group, Opaque):
+            return LayerUse(self._reads, tuple(self.sizes))
+        return LayerUse(
+            self._reads, tuple(self.sizes), self._scratch(self.group), self._spare(self.group)
+        )
+
+    @cached_property
+    def cuts(self) -> list[dict[str, Span]]:
+        """Its spans, for each dimension along which it can be computed in bands."""
+        if isinstance(group := self.group, Opaque):
+            return []
+        long = [at for at, extent in enumerate(shape_of(group[-1].buffer)) if extent > 1]
+        return [*filter(None, (spans_of(group, at, self._constants) for at in long))]
+
+    def _scratch(self, group: Group) -> int:
+        """Padding can be inlined and a sum stays in registers. Of the rest, a core needs a row."""
+        inner = [s for s in group[:-1] if not is_heavy(s) and not is_padded(s.value)]
+        size_bytes = sum(int(stage.buffer.size_bytes) for stage in inner)
+        if not (size_bytes and self.cuts) or (own := self.cuts[0][group[-1].name]).slabs > 1:
+            return size_bytes
+        return size_bytes * min(self._cores, own.extent) // own.extent
+
+    def _spare(self, group: Group) -> frozenset[str]:
+        """The inputs of which each element is read only as the result's own one is written."""
+        *before, last = group
+        if last.reduce or chooses(last):
+            return frozenset()
+        others = {
+            load.buffer.name
+            for load in loads(last.value)
+            if not in_place(load, last) or ITEM_BYTES[load.dtype] != ITEM_BYTES[last.buffer.dtype]
+        }
+        return (last.reads & self._reads).difference(others, *(stage.reads for stage in before))
+
+
+def _is_awkward(stage: Stage) -> bool:
+    long = [axis.name for axis in stage.axes if axis.extent > 1]
+    if not (long and is_heavy(stage)):
+        return not is_affine(stage.value)
+    reducing = {axis.name for axis in stage.reduce}
+
+    def slides(load: Load) -> bool:
+        return any(long[-1] in index.names and index.names & reducing for index in load.index)
+
+    return not is_affine(stage.value) or any(map(slides, loads(stage.value)))

@@ -1,0 +1,201 @@
+"""Operators that find elements by indices, or that run along an axis in order.
+
+An index outside its axis fails the call. If it `wraps`, a negative one counts from the end.
+`combine` is set, add, mul, max or min.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from math import prod
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from nltsp.runtime.arrays import Array
+from tuner.graph.builder import UnsupportedError
+from tuner.graph.graph import Opaque
+from tuner.graph.ops import loops
+from tuner.graph.ops.reductions import require
+from tuner.graph.ops.shapes import (
+    axis_of,
+    concat,
+    repeat,
+    reshape,
+    sliced,
+    stepped,
+    transpose,
+    with_extent,
+)
+from tuner.graph.ops.term import Shape, Term, counting, full, where
+from tuner.workloads.workload import Irregular
+
+# Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
+_MAX_RUNS = 3
+
+
+def _around(x: Term, axis: int) -> loops.Shape:
+    return prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
+
+
+def called(function: Irregular, shape: Shape, *operands: Term) -> Term:
+    builder, signature = operands[0].builder, function.signature
+    inputs = tuple(
+        replace(own, name=x.buffer.name) for own, x in zip(signature.inputs, operands, strict=True)
+    )
+    output = replace(signature.outputs[0], name=builder.name())
+    return reshape(Term.of(builder, *builder.add(Opaque(function, inputs, (output,)))), shape)
+
+
+def check_indices(indices: Term, extent: int, wraps: bool) -> None:
+    if indices.is_float or indices.dtype == "bool":
+        raise UnsupportedError(f"an index is {indices.dtype}")
+    low, index = -extent * wraps, indices.cast("int64")
+    require((index >= low) & (index < extent), f"an index outside {low} to {extent - 1}")
+    if indices.array is None:
+        indices.builder.table_sizes.add(extent)
+
+
+def _checked(indices: Term, extent: int, wraps: bool) -> Term:
+    """As int64, counted from the start."""
+    check_indices(indices := indices.stored, extent, wraps)
+    index = indices.cast("int64")
+    return where(index < 0, index + extent, index) if wraps else index
+
+
+def take(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
+    """As numpy's: the axes of `indices` stand in the place of that one."""
+    axis = axis_of(x, axis)
+    check_indices(indices := indices.stored, x.shape[axis], wraps)
+    return taken(x, axis, indices)
+
+
+def taken(x: Term, axis: int, indices: Term) -> Term:
+    """The same, for indices that are sure to be in range."""
+    shape, known = with_extent(x.shape, axis, *indices.shape), indices.array
+    if not prod(shape) or not x.size:
+        return full(x.builder, shape, 0, x.dtype)
+    if known is not None:
+        rows = known.reshape(-1).astype(np.int64) % x.shape[axis]
+        if (data := x.array) is not None:
+            return x.constant(data.take(rows, axis).reshape(shape))
+        if view := _as_view(x, axis, rows):
+            return reshape(view, shape)
+    function = loops.take(x.dtype, _around(x, axis), indices.dtype, indices.size)
+    return called(function, shape, x, indices)
+
+
+def _as_view(x: Term, axis: int, rows: Array) -> Term | None:
+    times = len(rows) // x.shape[axis]
+    if times > 1 and np.array_equal(rows, np.arange(x.shape[axis]).repeat(times)):
+        return repeat(x, axis, times)
+    x, runs = x.stored, list[Term]()
+    while len(rows) and len(runs) < _MAX_RUNS:
+        steps = np.diff(rows)
+        step = int(steps[0]) if len(steps) else 1
+        count = 1 + int(np.argmin([*(steps == step), False]))
+        runs.append(stepped(x, axis, int(rows[0]), step, count))
+        rows = rows[count:]
+    return None if len(rows) else concat(runs, axis)
+
+
+def _merged(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> tuple[Term, Term]:
+    """With the indexed axes as one, and the index into that."""
+    extents = x.shape[axis : axis + len(indices)]
+    flat, *others = (_checked(i, n, wraps) for i, n in zip(indices, extents, strict=True))
+    for index, extent in zip(others, extents[1:], strict=True):
+        flat = flat * extent + index
+    return reshape(x, (*x.shape[:axis], prod(extents), *x.shape[axis + len(indices) :])), flat
+
+
+def take_at(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> Term:
+    """With one of `indices` for each axis from that one on. They broadcast, as numpy's do."""
+    if len(indices) == 1:
+        return take(x, axis, indices[0], wraps)
+    merged, flat = _merged(x, axis, indices, wraps)
+    return taken(merged, axis, flat)
+
+
+def put_at(
+    x: Term, axis: int, indices: Sequence[Term], updates: Term, combine: str, wraps: bool
+) -> Term:
+    """A copy, with `updates` where `take_at` would read. Of two that are set, the later stays."""
+    merged, flat = _merged(x, axis, indices, wraps)
+    return reshape(_put(merged, axis, flat, updates, combine), x.shape)
+
+
+def _put(x: Term, axis: int, indices: Term, updates: Term, combine: str) -> Term:
+    updates = updates.broadcast(with_extent(x.shape, axis, *indices.shape))
+    if not updates.size or not x.size:
+        return x
+    if combine != "set":
+        x, updates = (t.cast("int32") if t.dtype == "bool" else t.wide for t in (x, updates))
+    function = loops.put(x.dtype, _around(x, axis), indices.dtype, indices.size, combine)
+    return called(function, x.shape, x, indices, updates)
+
+
+def _offsets(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
+    """Where each index leads in the flat tensor, if it keeps its own place on the other axes."""
+    if indices.rank != x.rank:
+        raise UnsupportedError(f"indices of the shape {indices.shape} do not fit {x.shape}")
+    axis, places = axis_of(x, axis), [counting(x.builder, indices.shape, a) for a in range(x.rank)]
+    places[axis] = _checked(indices, x.shape[axis], wraps)
+    return reduce(add, (at * prod(x.shape[a + 1 :]) for a, at in enumerate(places)))
+
+
+def take_along(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
+    """PyTorch's gather, and ONNX's GatherElements."""
+    return taken(reshape(x, [x.size]), 0, _offsets(x, axis, indices, wraps))
+
+
+def put_along(x: Term, axis: int, indices: Term, updates: Term, combine: str, wraps: bool) -> Term:
+    """PyTorch's scatter, and ONNX's ScatterElements."""
+    flat = _put(reshape(x, [x.size]), 0, _offsets(x, axis, indices, wraps), updates, combine)
+    return reshape(flat, x.shape)
+
+
+def scan(x: Term, axis: int, combine: str) -> Term:
+    """Each row combined with all before it."""
+    x, axis = x.wide, axis_of(x, axis)
+    if not x.size or x.shape[axis] == 1:
+        return x
+    return called(loops.scan(x.dtype, _around(x, axis), combine), x.shape, x)
+
+
+def product(x: Term, axes: Iterable[int]) -> Term:
+    """Over these axes, which it drops."""
+    axes = sorted({axis_of(x, axis) for axis in axes})
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    shape = [x.shape[axis] for axis in others]
+    if not x.size:
+        return full(x.builder, shape, 1, x.wide.dtype)
+    rows = reshape(transpose(x, axes + others), (x.size // prod(shape), *shape))
+    return reshape(sliced(scan(rows, 0, "mul"), 0, range(rows.shape[0])[-1:]), shape)
+
+
+def extended(x: Term, pads: Sequence[tuple[int, int]], mode: Any) -> Term:
+    """As `shapes.pad`, with the tensor's own elements, by numpy's `mode`: edge, reflect or wrap."""
+    for axis, (before, after) in enumerate(pads, x.rank - len(pads)):
+        if before or after:
+            rows = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)
+            x = taken(x, axis, x.constant(rows[max(-before, 0) : len(rows) + min(after, 0)]))
+    return x
+
+
+def resampled(
+    x: Term, axis: int, rows: Array, weights: Array | None = None, skips_zeros: bool = True
+) -> Term:
+    """Each new row is a weighted sum of old ones. `rows` and `weights` are taps × new rows.
+
+    Without weights there is one tap, which is copied. If it `skips_zeros`, a weight of 0 takes
+    no NaN.
+    """
+    if weights is None:
+        return taken(x, axis, x.constant(rows[0]))
+    x, shape = x.wide, with_extent(x.shape, axis, rows.shape[1])
+    if not x.size or not prod(shape):
+        return full(x.builder, shape, 0, x.dtype)
+    function = loops.resample(x.dtype, _around(x, axis), len(rows), rows.shape[1], skips_zeros)
+    tables = rows.astype(np.int64), weights.astype(x.dtype)
+    return called(function, shape, x, *map(x.constant, tables))

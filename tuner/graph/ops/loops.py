@@ -1,0 +1,134 @@
+"""Functions that stages cannot express, as plain loops: take, put, scan and resample.
+
+Each sees its data as outer × rows × inner. An index counts from the end if it is negative, and is
+kept inside the rows, so that a call which is about to fail its check touches nothing else.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from tvm import tirx
+
+from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.expression import Buffer
+from nltsp.ir.program import Signature
+from tuner.graph.views import shape_of
+from tuner.workloads.workload import Irregular
+
+Shape = tuple[int, int, int]
+
+
+def integer(number: int) -> Tir:
+    return tirx.IntImm("int64", number)
+
+
+def nested(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
+    variables = [tirx.Var(f"i{at}", "int64") for at in range(len(extents))]
+    nest = body(*variables)
+    for variable, extent in zip(variables[::-1], extents[::-1], strict=True):
+        nest = tirx.For(variable, integer(0), integer(extent), tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+def function_of(
+    reason: str, inputs: list[Buffer], output: Buffer, body: Callable[..., Tir]
+) -> Irregular:
+    params = [
+        tirx.decl_buffer([*map(integer, shape_of(b))], b.dtype, b.name, layout=None)
+        for b in (*inputs, output)
+    ]
+    attributes = {"global_symbol": "main", "tirx.noalias": True}
+    func = tirx.PrimFunc(params, body(*params)).with_attr(attributes)
+    signature = Signature(tuple(inputs), (output,), tuple(range(len(inputs))), (len(inputs),))
+    return Irregular(func, signature, reason, frozenset())
+
+
+def row_at(indices: Tir, at: Tir, rows: int) -> Tir:
+    index = tirx.BufferLoad(indices, [at]).astype("int64")
+    index = tirx.Select(index < 0, index + integer(rows), index)
+    return tirx.Max(tirx.Min(index, integer(rows - 1)), integer(0))
+
+
+def combined(combine: str, old: Tir, new: Tir, dtype: str) -> Tir:
+    if combine in ("max", "min"):
+        wins = new > old if combine == "max" else new < old
+        return tirx.Select(tirx.Or(wins, tirx.isnan(new)) if "float" in dtype else wins, new, old)
+    return new if combine == "set" else {"add": tirx.Add, "mul": tirx.Mul}[combine](old, new)
+
+
+@lru_cache(maxsize=256)
+def take(dtype: str, shape: Shape, index_dtype: str, count: int) -> Irregular:
+    outer, rows, inner = shape
+
+    def body(x: Tir, indices: Tir, y: Tir) -> Tir:
+        def copy(o: Tir, k: Tir, i: Tir) -> Tir:
+            return tirx.BufferStore(
+                y, tirx.BufferLoad(x, [o, row_at(indices, k, rows), i]), [o, k, i]
+            )
+
+        return nested((outer, count, inner), copy)
+
+    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
+    return function_of("it is a lookup", inputs, Buffer.of("y", dtype, outer, count, inner), body)
+
+
+@lru_cache(maxsize=256)
+def put(dtype: str, shape: Shape, index_dtype: str, count: int, combine: str) -> Irregular:
+    """The updates are applied in their order, to a copy of the data."""
+    outer, rows, inner = shape
+
+    def body(x: Tir, indices: Tir, updates: Tir, y: Tir) -> Tir:
+        def update(o: Tir, k: Tir, i: Tir) -> Tir:
+            place = [o, row_at(indices, k, rows), i]
+            old, new = tirx.BufferLoad(y, place), tirx.BufferLoad(updates, [o, k, i])
+            return tirx.BufferStore(y, combined(combine, old, new, dtype), place)
+
+        copy = nested(shape, lambda *at: tirx.BufferStore(y, tirx.BufferLoad(x, at), at))
+        return tirx.SeqStmt([copy, nested((outer, count, inner), update)])
+
+    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
+    inputs.append(Buffer.of("updates", dtype, outer, count, inner))
+    return function_of("it is a scatter", inputs, Buffer.of("y", dtype, *shape), body)
+
+
+@lru_cache(maxsize=256)
+def scan(dtype: str, shape: Shape, combine: str) -> Irregular:
+    outer, rows, inner = shape
+
+    def body(x: Tir, y: Tir) -> Tir:
+        def first(o: Tir, i: Tir) -> Tir:
+            return tirx.BufferStore(y, tirx.BufferLoad(x, [o, integer(0), i]), [o, integer(0), i])
+
+        def step(o: Tir, k: Tir, i: Tir) -> Tir:
+            old, new = tirx.BufferLoad(y, [o, k, i]), tirx.BufferLoad(x, [o, k + 1, i])
+            return tirx.BufferStore(y, combined(combine, old, new, dtype), [o, k + 1, i])
+
+        return tirx.SeqStmt([nested((outer, inner), first), nested((outer, rows - 1, inner), step)])
+
+    x, y = (Buffer.of(name, dtype, *shape) for name in "xy")
+    return function_of("it is a scan", [x], y, body)
+
+
+@lru_cache(maxsize=256)
+def resample(dtype: str, shape: Shape, taps: int, count: int, skips_zeros: bool) -> Irregular:
+    """Each of `count` new rows is a weighted sum of so many old ones."""
+    (outer, rows, inner), zero = shape, tirx.const(0, dtype)
+
+    def body(x: Tir, indices: Tir, weights: Tir, y: Tir) -> Tir:
+        def mix(o: Tir, k: Tir, i: Tir) -> Tir:
+            def term(at: Tir) -> Tir:
+                old = tirx.BufferLoad(x, [o, row_at(indices, at, rows), i])
+                weight = tirx.BufferLoad(weights, [at])
+                is_unused = tirx.EQ(weight, zero) if skips_zeros else tirx.const(False)
+                return tirx.Select(is_unused, zero, old * weight)
+
+            terms = [term(k + tap * count) for tap in range(taps)]
+            while terms[1:]:
+                terms = [*terms[2:], terms[0] + terms[1]]
+            return tirx.BufferStore(y, terms[0], [o, k, i])
+
+        return nested((outer, count, inner), mix)
+
+    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", "int64", taps * count)]
+    inputs.append(Buffer.of("weights", dtype, taps * count))
+    return function_of("it resamples", inputs, Buffer.of("y", dtype, outer, count, inner), body)

@@ -1,0 +1,153 @@
+"""Operators that reduce along axes, and the norms that are made of them.
+
+With `keep`, a reduced axis stays, with the extent 1. A maximum or minimum of any NaN is NaN.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from math import inf, isqrt, prod
+
+from nltsp.ir.algorithm import Axis, Stage
+from nltsp.schedule.stage_loops import identity
+from tuner.graph.builder import UnsupportedError
+from tuner.graph.ops.shapes import axis_of, pad, reshape, with_extent
+from tuner.graph.ops.term import Term, counting, full, mapped, where
+from tuner.graph.views import dense_axes, position, renamed
+
+# Rounding builds up in a running total, so a longer sum is a sum of partial sums.
+_MAX_TERMS = 4096
+# An infinite offset would turn an infinite mean into a NaN.
+_MAX_OFFSET = 1e30
+
+
+def _axes(x: Term, axes: Iterable[int]) -> list[int]:
+    return sorted({axis_of(x, axis) for axis in axes})
+
+
+def reduce(x: Term, axes: Iterable[int], combine: str, keep: bool = False) -> Term:
+    """As one stage, in the tensor's own type. `combine` is add, max or min."""
+    if x.dtype == "bool":
+        return reduce(x.cast("uint8"), axes, combine, keep).cast("bool")
+    axes = _axes(x, axes)
+    left = [n for at, n in enumerate(x.shape) if at not in axes]
+    shape = [1 if at in axes else n for at, n in enumerate(x.shape)] if keep else left
+    if not x.size:
+        return full(x.builder, shape, identity(combine, x.dtype).number, x.dtype)
+    outer, inner = dense_axes(shape), tuple(Axis(f"k{at}", x.shape[at]) for at in axes)
+    kept = iter(i for at, i in enumerate(position(outer)) if not keep or at not in axes)
+    reduced = iter(position(inner))
+    value = x.element([next(reduced if at in axes else kept) for at in range(x.rank)])
+    stage = replace(Stage.of(x.builder.name(), outer, value, inner), combine=combine)
+    return Term.of(x.builder, x.builder.add(renamed(stage))[0])
+
+
+def total(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
+    """The sum."""
+    x, axes = x.wide, _axes(x, axes)
+    while x.is_float and x.size and prod(x.shape[at] for at in axes) > _MAX_TERMS:
+        x = _partly_summed(x, [at for at in axes if x.shape[at] > 1])
+    return reduce(x, axes, "add", keep)
+
+
+def _partly_summed(x: Term, axes: list[int]) -> Term:
+    """Over the last of the axes, or over blocks of the very last."""
+    last, extent = axes[-1], x.shape[axes[-1]]
+    if extent <= _MAX_TERMS:
+        while prod(x.shape[at] for at in axes) > _MAX_TERMS:
+            axes = axes[1:]
+        return reduce(x, axes, "add", keep=True)
+    sizes = range(_MAX_TERMS, isqrt(_MAX_TERMS), -1)
+    even = [size for size in sizes if extent % size == 0]
+    block = max(even, key=lambda size: min(size & -size, 64), default=_MAX_TERMS)
+    if extent % block:
+        x = pad(x.stored, [(0, -extent % block), *[(0, 0)] * (x.rank - 1 - last)]).stored
+    blocks = x.viewed(
+        with_extent(x.shape, last, x.shape[last] // block, block),
+        lambda p: [*p[:last], p[last] * block + p[last + 1], *p[last + 2 :]],
+    )
+    return reduce(blocks, [last + 1], "add")
+
+
+def count_of(x: Term, axes: Iterable[int]) -> int:
+    """How many elements each result is made from."""
+    return prod(x.shape[at] for at in _axes(x, axes))
+
+
+def mean(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
+    """Of floats."""
+    axes = _axes(x, axes)
+    return total(x, axes, keep) / count_of(x, axes)
+
+
+def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, Term]:
+    """The mean and the variance, with the axes kept. Only differences are summed, so an offset
+    costs no precision."""
+    x, axes = x.stored.wide, _axes(x, axes)
+    shape = [1 if at in axes else extent for at, extent in enumerate(x.shape)]
+    first = x.viewed(shape, lambda place: place) if x.size else full(x.builder, shape, 0, x.dtype)
+    first = mapped("min", mapped("max", first, -_MAX_OFFSET), _MAX_OFFSET)
+    centre = (first + mean(x - first, axes, keep=True)).stored
+    squares = total((x - centre) * (x - centre), axes, keep=True)
+    return centre, squares / max(count_of(x, axes) - correction, 0)
+
+
+def normalised(x: Term, axes: Iterable[int], epsilon: float) -> tuple[Term, Term, Term]:
+    """With a mean of 0 and a variance of 1. Also its mean, and the factor that it took."""
+    x = x.stored
+    centre, variance = moments(x, axes)
+    factor = mapped("rsqrt", variance + epsilon).stored
+    return (x.wide - centre) * factor, centre, factor
+
+
+def peak(x: Term, axes: Iterable[int], combine: str = "max", keep: bool = False) -> Term:
+    """The maximum or the minimum."""
+    return reduce(x.wide, axes, combine, keep)
+
+
+def peak_index(x: Term, axis: int, combine: str, keep: bool = False, last: bool = False) -> Term:
+    """Where the first or the `last` maximum or minimum is, as int64. A NaN counts as that."""
+    x, axis = x.stored.wide, axis_of(x, axis)
+    if not x.shape[axis]:
+        raise UnsupportedError("an empty axis has no greatest or least element")
+    found = x.equals(peak(x, [axis], combine, keep=True))
+    found = found | ~x.equals(x) if x.is_float else found
+    rows = counting(x.builder, x.shape, axis, "int32" if x.shape[axis] < 2**31 else "int64")
+    marked = where(found, rows, 0 if last else x.shape[axis] - 1)
+    return reduce(marked, [axis], "max" if last else "min", keep).cast("int64")
+
+
+def softmax(x: Term, axis: int, masked_rows_are_zero: bool = False) -> Term:
+    """A row that is all -inf gives NaNs, or zeros."""
+    x = x.stored.wide
+    top = peak(x, [axis], keep=True)
+    if masked_rows_are_zero:
+        top = where(top.equals(-inf), 0, top).stored
+    powers = mapped("exp", x - top).stored
+    whole = total(powers, [axis], keep=True)
+    if masked_rows_are_zero:
+        whole = where(whole.equals(0), 1, whole)
+    return powers * (1 / whole).stored
+
+
+def log_softmax(x: Term, axis: int) -> Term:
+    x = x.stored.wide
+    shifted = x - peak(x, [axis], keep=True)
+    # The 1 that the maximum adds is left out, or it would round away the rest of a small sum.
+    rest = total(where(shifted.equals(0), 0, mapped("exp", shifted)), [axis], keep=True)
+    ties = total(shifted.equals(0).cast(x.dtype), [axis], keep=True) - 1
+    return shifted - mapped("log1p", rest + ties).stored
+
+
+def log_sum_exp(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
+    x, axes = x.stored.wide, _axes(x, axes)
+    top = peak(x, axes, keep=True)
+    top = where(mapped("fabs", top).equals(inf), 0, top).stored
+    whole = total(mapped("exp", x - top), axes, keep)
+    return mapped("log", whole) + reshape(top, whole.shape)
+
+
+def require(holds: Term, fault: str) -> None:
+    """A call of the graph fails unless it holds everywhere. `fault` is what the operator got."""
+    flag = reduce((~holds).cast("int32"), range(holds.rank), "max")
+    if holds.size:
+        holds.builder.check(flag.buffer, fault)

@@ -1,0 +1,251 @@
+"""A tensor as a formula for its elements, and elementwise arithmetic on such formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import (
+    Apply,
+    Buffer,
+    Const,
+    IndexValue,
+    Value,
+    accumulator_dtype,
+    cast,
+    loads,
+)
+from nltsp.ir.index import Index
+from nltsp.runtime.arrays import Array, numpy_dtype
+from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
+from tuner.graph.views import dense_axes, position, renamed, shape_of
+
+Place = Sequence[Index]
+Shape = Sequence[int]
+_TESTS = frozenset(["lt", "le", "gt", "ge", "eq", "ne"])
+_HALVES = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`element` gives the value at a place. `held` is the buffer that has just these, if any.
+
+    A formula is computed anew wherever it is used. `stored` makes it a stage, which is computed
+    once unless a pass finds better, and a reader does that to each operator's result.
+    """
+
+    builder: GraphBuilder
+    shape: tuple[int, ...]
+    dtype: str
+    element: Callable[[Place], Value]
+    held: Buffer | None = None
+
+    @staticmethod
+    def of(builder: GraphBuilder, buffer: Buffer) -> Term:
+        shape, array = shape_of(buffer), builder.constants.get(buffer.name)
+        if array is not None and array.size == 1:
+            return replace(full(builder, shape, array.item(), buffer.dtype), held=buffer)
+        return Term(builder, shape, buffer.dtype, lambda place: buffer.at(*place), buffer)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @cached_property
+    def buffer(self) -> Buffer:
+        if self.held:
+            return self.held
+        if not self.size:
+            return self.builder.constant(np.empty(self.shape, numpy_dtype(self.dtype)))
+        axes = dense_axes(self.shape)
+        stage = Stage.of(self.builder.name(), axes, self.element(position(axes)))
+        return self.builder.add(renamed(stage))[0]
+
+    @property
+    def stored(self) -> Term:
+        return self if self.held else Term.of(self.builder, self.buffer)
+
+    @property
+    def array(self) -> Array | None:
+        """Its elements, if they follow from constants alone."""
+        known = self.builder.constants
+        read = loads(self.element(position(dense_axes(self.shape)))) if self.size else []
+        if any(load.buffer.name not in known for load in read):
+            return None
+        return known[self.buffer.name].reshape(self.shape)
+
+    def viewed(self, shape: Shape, source: Callable[[Place], Place]) -> Term:
+        """The tensor of that shape which has, at each place, the element at `source(place)`."""
+
+        def element(place: Place) -> Value:
+            pairs = zip(source(place), self.shape, strict=True)
+            return self.element([Index.of(index) * (extent > 1) for index, extent in pairs])
+
+        return Term(self.builder, tuple(shape), self.dtype, element)
+
+    def broadcast(self, shape: Shape) -> Term:
+        if tuple(shape) == self.shape:
+            return self
+        if common_shape(self.shape, shape) != tuple(shape):
+            raise UnsupportedError(f"the shape {self.shape} does not broadcast to {tuple(shape)}")
+        return self.viewed(shape, lambda place: place[len(place) - self.rank :])
+
+    def cast(self, dtype: str) -> Term:
+        """As in C, but whatever is not zero is true, and short integers wrap."""
+        if dtype == self.dtype:
+            return self
+        if dtype == "bool":
+            return mapped("ne", self.wide, 0)
+        x = self
+        if x.dtype != "float32" != dtype and (x.dtype in _HALVES or dtype in _HALVES):
+            return x.cast("float32").cast(dtype)
+        if x.is_float and dtype in ("int8", "int16", "uint8", "uint16", "uint32"):
+            x = x.cast("int64" if dtype == "uint32" else "int32")
+        return Term(x.builder, x.shape, checked_dtype(dtype), lambda p: cast(x.element(p), dtype))
+
+    @property
+    def wide(self) -> Term:
+        """In float32 if it is in half precision, which is only for storing."""
+        return self.cast(accumulator_dtype(self.dtype))
+
+    def constant(self, array: Array) -> Term:
+        """Another tensor of the same graph."""
+        return constant(self.builder, array)
+
+    def filled(self, number: float) -> Term:
+        return full(self.builder, self.shape, number, self.dtype)
+
+    def __add__(self, other: Operand) -> Term:
+        return mapped("add", self, other)
+
+    def __radd__(self, other: float) -> Term:
+        return mapped("add", other, self)
+
+    def __sub__(self, other: Operand) -> Term:
+        return mapped("sub", self, other)
+
+    def __rsub__(self, other: float) -> Term:
+        return mapped("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Term:
+        return mapped("mul", self, other)
+
+    def __rmul__(self, other: float) -> Term:
+        return mapped("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Term:
+        """Of floats. `arithmetic.quotient` divides integers."""
+        return mapped("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Term:
+        return mapped("div", other, self)
+
+    def __neg__(self) -> Term:
+        return self * -1 if self.is_float else 0 - self
+
+    def __lt__(self, other: Operand) -> Term:
+        return mapped("lt", self, other)
+
+    def __le__(self, other: Operand) -> Term:
+        return mapped("le", self, other)
+
+    def __gt__(self, other: Operand) -> Term:
+        return mapped("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Term:
+        return mapped("ge", self, other)
+
+    def equals(self, other: Operand) -> Term:
+        return mapped("eq", self, other)
+
+    def __and__(self, other: Operand) -> Term:
+        return mapped("and" if self.dtype == "bool" else "bitwiseand", self, other)
+
+    def __or__(self, other: Operand) -> Term:
+        return mapped("or" if self.dtype == "bool" else "bitwiseor", self, other)
+
+    def __xor__(self, other: Operand) -> Term:
+        return mapped("ne" if self.dtype == "bool" else "bitwisexor", self, other)
+
+    def __invert__(self) -> Term:
+        return mapped("not", self) if self.dtype == "bool" else self ^ -1
+
+
+Operand = Term | float
+
+
+def constant(builder: GraphBuilder, array: Array) -> Term:
+    return Term.of(builder, builder.constant(np.asarray(array)))
+
+
+def number_of(number: float, dtype: str) -> Const:
+    """Rounded or wrapped to the type."""
+    if "int" in dtype and isinstance(number, int):
+        return Const(np.array(number % 2**64, np.uint64).astype(dtype).item(), dtype)
+    with np.errstate(all="ignore"):
+        return Const(np.array(number, np.float64).astype(numpy_dtype(dtype)).item(), dtype)
+
+
+def full(builder: GraphBuilder, shape: Shape, number: float, dtype: str) -> Term:
+    value = number_of(number, checked_dtype(dtype))
+    return Term(builder, tuple(shape), dtype, lambda _: value)
+
+
+def counting(builder: GraphBuilder, shape: Shape, axis: int, dtype: str = "int64") -> Term:
+    """Each element is its own index along the axis."""
+    return Term(builder, tuple(shape), dtype, lambda place: IndexValue(place[axis], dtype))
+
+
+def common_shape(*shapes: Shape) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*map(tuple, shapes))
+    except ValueError:
+        raise UnsupportedError(f"the shapes {shapes} do not broadcast") from None
+
+
+def aligned(*operands: Operand) -> list[Term]:
+    """In one shape. A number gets the type of the tensors, which must all have the same."""
+    first, *others = (each for each in operands if isinstance(each, Term))
+    if strange := {each.dtype for each in others} - {first.dtype}:
+        raise UnsupportedError(f"it mixes {first.dtype} and {strange.pop()}")
+    shape = common_shape(first.shape, *(each.shape for each in others))
+    return [
+        x.broadcast(shape) if isinstance(x, Term) else full(first.builder, shape, x, first.dtype)
+        for x in operands
+    ]
+
+
+def mapped(op: str, *operands: Operand) -> Term:
+    """One of the operations of `nltsp.ir.expression.Apply`, on each element."""
+    terms = aligned(*operands)
+    dtype = "bool" if op in _TESTS else terms[0].dtype
+
+    def element(place: Place) -> Value:
+        return Apply(op, tuple(term.element(place) for term in terms), dtype)
+
+    return Term(terms[0].builder, terms[0].shape, dtype, element)
+
+
+def where(condition: Term, then: Operand, otherwise: Operand) -> Term:
+    """At least one side is a tensor."""
+    sides = aligned(then, otherwise)
+    shape, dtype = common_shape(condition.shape, sides[0].shape), sides[0].dtype
+    terms = [term.broadcast(shape) for term in (condition.cast("bool"), *sides)]
+
+    def element(place: Place) -> Value:
+        return Apply("select", tuple(term.element(place) for term in terms), dtype)
+
+    return Term(condition.builder, shape, dtype, element)

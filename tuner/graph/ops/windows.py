@@ -1,0 +1,112 @@
+"""A window that slides over a tensor's last axes, and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce as folded
+from math import prod
+
+import numpy as np
+
+from nltsp.ir.index import Index
+from nltsp.runtime.arrays import Array
+from nltsp.schedule.stage_loops import identity
+from tuner.graph.builder import UnsupportedError
+from tuner.graph.ops.reductions import reduce, total
+from tuner.graph.ops.shapes import pad, reshape
+from tuner.graph.ops.term import Place, Term, counting, where
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has an entry for each axis. `pads` are what goes before and after."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[int, int], ...]
+
+    @property
+    def spans(self) -> list[int]:
+        return [(n - 1) * gap + 1 for n, gap in zip(self.sizes, self.dilations, strict=True)]
+
+    def counts(self, extents: Sequence[int]) -> list[int]:
+        """At how many places it stops along each axis."""
+        each = zip(extents, self.pads, self.spans, self.strides, strict=True)
+        counts = [(n + sum(pair) - span) // stride + 1 for n, pair, span, stride in each]
+        if min(counts) < 1:
+            raise UnsupportedError(f"a window of {self.spans} does not fit in {[*extents]}")
+        return counts
+
+    def reaching(self, counts: Sequence[int], extents: Sequence[int]) -> Window:
+        """Padded at the end, if need be, to stop at so many places. That is `ceil_mode`."""
+        each = zip(counts, extents, self.pads, self.spans, self.strides, strict=True)
+        pads = tuple(
+            (before, max(after, (count - 1) * stride + span - before - extent))
+            for count, extent, (before, after), span, stride in each
+        )
+        return replace(self, pads=pads)
+
+    def place(self, stop: Place, tap: Place) -> list[Index]:
+        """In the padded tensor."""
+        each = zip(stop, self.strides, tap, self.dilations, strict=True)
+        return [at * stride + k * gap for at, stride, k, gap in each]
+
+    def over(self, x: Term, fill: float, counts: Sequence[int]) -> Term:
+        """What it sees at so many stops: the other axes, then the stops, then the taps.
+
+        Taps that lie past the data at every stop are left out, for some windows dwarf their maps.
+        """
+        lead = x.rank - len(self.sizes)
+        each = zip(self.sizes, x.shape[lead:], self.pads, self.dilations, strict=True)
+        sizes = [max(min(size, (n + pair[0] - 1) // gap + 1), 1) for size, n, pair, gap in each]
+        short = replace(self, sizes=tuple(sizes)).reaching(counts, x.shape[lead:])
+        padded = pad(x.stored, short.pads, fill).stored
+        return padded.viewed(
+            (*x.shape[:lead], *counts, *sizes),
+            lambda p: [*p[:lead], *self.place(p[lead : x.rank], p[x.rank :])],
+        )
+
+    @property
+    def taps(self) -> range:
+        """The axes of the taps in what `over` gives."""
+        return range(-len(self.sizes), 0)
+
+    def covered(self, extents: Sequence[int], counts: Sequence[int], with_pads: bool) -> Array:
+        """At each stop, how many taps lie on the data, or on that and its `pads`."""
+        each = []
+        for at, (extent, count) in enumerate(zip(extents, counts, strict=True)):
+            (before, after), taps = self.pads[at], np.arange(self.sizes[at]) * self.dilations[at]
+            places = np.arange(count)[:, None] * self.strides[at] + taps - before
+            inside = (places >= -before * with_pads) & (places < extent + after * with_pads)
+            each.append(inside.sum(1))
+        return np.asarray(folded(np.multiply.outer, each))
+
+
+def max_pool(x: Term, window: Window, counts: Sequence[int]) -> Term:
+    seen = window.over(x, identity("max", x.dtype).number, counts)
+    return reduce(seen.wide, window.taps, "max")
+
+
+def max_pool_places(x: Term, window: Window, peaks: Term) -> Term:
+    """Where in the pooled axes, taken as one, each first maximum is, or else the last NaN."""
+    extents, counts = (each.shape[-len(window.sizes) :] for each in (x, peaks))
+    numbers = reshape(counting(x.builder, [size := prod(extents)], 0), extents)
+    places, seen = window.over(numbers, size, counts), window.over(x, 0, counts).wide
+    top = reshape(peaks, (*peaks.shape, *[1] * len(counts))).wide
+    rank = where(seen.equals(top), places, where(seen.equals(seen), size, -1 - places))
+    first = reduce(rank, window.taps, "min")
+    return where(first < 0, -1 - first, first)
+
+
+def sum_pool(x: Term, window: Window, counts: Sequence[int]) -> Term:
+    return total(window.over(x, 0, counts), window.taps)
+
+
+def average_pool(x: Term, window: Window, counts: Sequence[int], with_pads: bool) -> Term:
+    """Of floats. `with_pads`, the padding counts as zeros that are part of the mean."""
+    sums = sum_pool(x, window, counts)
+    covered = window.covered(x.shape[-len(counts) :], counts, with_pads).astype(sums.dtype)
+    is_even = (covered == covered.flat[0]).all()
+    return sums / (covered.flat[0].item() if is_even else x.constant(covered))

@@ -1,0 +1,128 @@
+"""What a band of rows of a group's result needs, and the group that computes just that band.
+
+Any dimension can be the rows. Every band is computed by the same stages, which have no padding
+along the rows: what lies outside a buffer must be filled in before them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.expression import (
+    Buffer,
+    Const,
+    Load,
+    Select,
+    Value,
+    loads,
+    may_trap,
+    positions,
+    substitute,
+)
+from nltsp.ir.index import Index
+from tuner.graph.passes.fusion import Group
+from tuner.graph.views import change_loads, edges, ranges_of, shape_of
+
+
+@dataclass(frozen=True)
+class Span:
+    """The result's row `r` needs the buffer's from `r * stride + low` to `r * stride + high`.
+
+    `fill` stands for the rows outside it, if they are padding.
+    """
+
+    buffer: Buffer
+    dimension: int
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    fill: float | None = None
+
+    @cached_property
+    def slabs(self) -> int:
+        """How many separate runs of memory a band is."""
+        return prod(shape_of(self.buffer)[: self.dimension])
+
+    @cached_property
+    def extent(self) -> int:
+        return int(self.buffer.shape[self.dimension])
+
+    @cached_property
+    def row_size(self) -> int:
+        return prod(shape_of(self.buffer)[self.dimension + 1 :])
+
+    def rows(self, count: int) -> int:
+        return (count - 1) * self.stride + self.high - self.low + 1
+
+
+def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[str, Span] | None:
+    """By buffer, less those that each band reads whole. None if the group cannot be cut there."""
+    spans, whole = {group[-1].name: Span(group[-1].buffer, dimension)}, set[str]()
+    for stage in reversed(group):
+        if (own := spans.get(stage.name)) is None or own.buffer != stage.buffer:
+            return None
+        axis = stage.axes[own.dimension]
+        value, fill = _unpadded(stage.value, axis)
+        if may_trap(value) or any(axis.name in index.names for index in positions(value)):
+            return None
+        for load in loads(value):
+            moving = [at for at, index in enumerate(load.index) if axis.name in index.names]
+            if not moving:
+                whole.add(load.buffer.name)
+                continue
+            index, name = load.index[moving[0]], load.buffer.name
+            if moving[1:] or name in constants or not index.is_affine:
+                return None
+            step = index.step(axis.name)
+            low, high = map(int, index.substitute({axis.name: 0}).bounds(ranges_of(stage)))
+            ends = own.low * step + low, own.high * step + high
+            span = Span(load.buffer, moving[0], own.stride * step, *ends, fill)
+            if step < 1 or (both := _joined(span, spans.get(name, span))) is None:
+                return None
+            spans[name] = both
+    return spans if whole.isdisjoint(spans) else None
+
+
+def band_of(group: Group, spans: Mapping[str, Span], rows: int) -> Group:
+    """Each buffer that has a span is now only the rows that the band needs."""
+
+    def within(load: Load) -> Load:
+        if (span := spans.get(load.buffer.name)) is None:
+            return load
+        shape, index = [*load.buffer.shape], [*load.index]
+        shape[span.dimension] = Index.of(span.rows(rows))
+        index[span.dimension] -= span.low
+        return replace(load.buffer, shape=tuple(shape)).at(*index)
+
+    def cut(stage: Stage) -> Stage:
+        span = spans[stage.name]
+        axis = stage.axes[span.dimension]
+        value = substitute(_unpadded(stage.value, axis)[0], {axis.name: axis.var + span.low})
+        axes = tuple(Axis(a.name, span.rows(rows)) if a == axis else a for a in stage.axes)
+        band = Stage.of(stage.name, axes, change_loads(value, within), stage.reduce)
+        return replace(band, combine=stage.combine)
+
+    return tuple(map(cut, group))
+
+
+def _unpadded(value: Value, axis: Axis) -> tuple[Value, float | None]:
+    """Less the guards that only keep the axis inside a buffer, and what stood for the outside."""
+    match value:
+        case Select(guards, Load() as load, Const(fill)):
+            own = {edge for edge in edges(load) if axis.name in edge.names}
+            if (left := tuple(guard for guard in guards if guard not in own)) != guards:
+                return replace(value, guards=left) if left else value.then, fill
+    return value, None
+
+
+def _joined(one: Span, other: Span) -> Span | None:
+    fills = {one.fill, other.fill} - {None}
+    alike = replace(one, low=other.low, high=other.high, fill=other.fill) == other
+    if not alike or len(fills) > 1:
+        return None
+    low, high = min(one.low, other.low), max(one.high, other.high)
+    return replace(one, low=low, high=high, fill=next(iter(fills), None))

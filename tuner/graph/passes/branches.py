@@ -1,0 +1,81 @@
+"""Passes on the places where a graph branches: join the branches, or part them sooner."""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import accumulate
+
+from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.expression import Select, Value, apply, loads, names, replace_loads, substitute
+from nltsp.schedule.patterns import data_and_weights, long_axes, only_in
+from tuner.graph.graph import Graph, Node
+from tuner.graph.views import named, position
+
+_MAX_COPIES = 4
+
+
+def combined(graph: Graph) -> Graph:
+    """Products of the same data with other weights become one wide product, and slices of that.
+
+    The wide weights are a stage, which is left for folding.
+    """
+    alike = defaultdict[tuple[Value, str, object], list[tuple[Stage, Value]]](list)
+    for stage in graph.nodes:
+        if isinstance(stage, Stage) and (operands := data_and_weights(stage, graph.constants)):
+            data, weights = operands
+            if len(own := only_in(weights, data, long_axes(stage.axes))) == 1:
+                others = tuple(axis.name if axis in own else axis for axis in stage.axes)
+                key = data, own[0].name, (others, stage.reduce, names(weights))
+                alike[key].append((stage, weights))
+    changes: dict[Node, list[Stage]] = {}
+    for (data, name, _), members in alike.items():
+        if len(members) > 1:
+            changes |= _joined(data, name, members)
+    return graph.having(new for node in graph.nodes for new in changes.get(node, [node]))
+
+
+def _joined(data: Value, name: str, members: list[tuple[Stage, Value]]) -> dict[Node, list[Stage]]:
+    first, used = members[0][0], names(members[0][1])
+    widths = [axis.extent for stage, _ in members for axis in stage.axes if axis.name == name]
+    *starts, total = accumulate(widths, initial=0)
+    wide, value = Axis(name, total), None
+    for start, (_, own) in zip(starts, members, strict=True):
+        own = substitute(own, {name: wide.var - start})
+        value = Select((wide.var - start,), own, value) if value else own
+    assert value
+    axes = tuple(wide if axis.name == name else axis for axis in first.axes)
+    spanned = tuple(axis for axis in first.reduce + axes if axis.name in used)
+    weights = Stage.of(f"{first.name}.weights", spanned, value)
+    product = Stage.of(f"{first.name}.wide", axes, apply("mul", data, weights.write), first.reduce)
+    whole = product.buffer.at(*position(axes))
+    changes: dict[Node, list[Stage]] = {
+        stage: [Stage(stage.write, stage.axes, substitute(whole, {name: wide.var + start}))]
+        for start, (stage, _) in zip(starts, members, strict=True)
+    }
+    changes[first][:0] = [weights, product]
+    return changes
+
+
+def recomputed(graph: Graph) -> Graph:
+    """Each reader of a cheap stage gets a copy of it, so that only what it reads need stay live."""
+    nodes: list[list[Node]] = [[node] for node in graph.nodes]
+    readers = graph.readers()
+    sums = {node.name for node in graph.nodes if isinstance(node, Stage) and node.reduce}
+    for at, stage in enumerate(graph.nodes):
+        if not isinstance(stage, Stage) or stage.reduce or stage.name in graph.results:
+            continue
+        sizes = {load.buffer.name: int(load.buffer.size_bytes) for load in loads(stage.value)}
+        read_bytes = sum(size for name, size in sizes.items() if name not in graph.constants)
+        # After a sum it costs nothing where it is, as that one's epilogue.
+        if read_bytes > int(stage.buffer.size_bytes) or sums & stage.reads or nodes[at] != [stage]:
+            continue
+        later = sorted(readers[stage.name])[1:]
+        for number, each in enumerate(later if len(later) < _MAX_COPIES else ()):
+            if isinstance(reader := nodes[each][-1], Stage):
+                name = graph.unused(f"{stage.name}.again{number}")
+                copy = replace(stage, write=named(stage.write, name))
+                nodes[each][-1:] = copy, _reading(reader, stage.name, name)
+    return graph.having(node for some in nodes for node in some)
+
+
+def _reading(stage: Stage, old: str, new: str) -> Stage:
+    return replace(stage, value=replace_loads(stage.value, old, lambda load: named(load, new)))

@@ -1,0 +1,168 @@
+"""Gather stages into groups, each of which becomes one kernel with one result.
+
+A product or a window takes the padding before it, and the elementwise work after it. The other
+reductions and elementwise stages, as of a norm or a softmax, stay together.
+"""
+
+from dataclasses import replace
+
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import Load, Select, Value, loads, replace_loads, walk
+from nltsp.ir.index import Index
+from nltsp.schedule.patterns import chooses, factors, is_padded, iterations, stride
+from tuner.graph.graph import Graph, Node, Opaque
+from tuner.graph.views import (
+    extents_of,
+    in_place,
+    inlined,
+    is_affine,
+    over,
+    position,
+    renamed,
+    reshaped,
+)
+
+DEPTH = 8
+_MAX_NODES, _MAX_OPERANDS, _MAX_LANES = 160, 12, 16
+
+Group = tuple[Stage, ...]
+
+
+def is_heavy(stage: Stage) -> bool:
+    """Whether it is a sum of products of two arrays, or slides a window."""
+    reducing = {axis.name for axis in stage.reduce}
+    indices = [index.names for load in loads(stage.value) for index in load.index]
+    slides = any(used & reducing and used - reducing for used in indices)
+    return slides or (bool(factors(stage)) and len(set(loads(stage.value))) == 2)
+
+
+def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
+    """In an order that can run, and of at most `depth` stages each.
+
+    Within a group, a buffer is seen in its own shape.
+    """
+    nodes, readers = list(graph.nodes), graph.readers()
+    leader = list(range(len(nodes)))  # The position of the last stage of each one's group.
+    heavy: set[int] = set()
+    stages = [at for at, node in enumerate(nodes) if isinstance(node, Stage)][::-1]
+
+    def stage_at(at: int) -> Stage:
+        stage = nodes[at]
+        assert isinstance(stage, Stage)
+        return stage
+
+    def own_readers(at: int) -> list[int]:
+        """None, unless they are all stages and nothing else needs the result."""
+        found = readers[name := stage_at(at).name]
+        plain = name not in graph.results and all(isinstance(nodes[r], Stage) for r in found)
+        return sorted(found) * plain
+
+    for at in (at for at in stages if is_heavy(stage_at(at))):
+        after = own_readers(at)
+        free = len(after) == 1 and after[0] not in heavy and depth > 1
+        if free and (pair := _as_epilogue(stage_at(at), stage_at(after[0]))):
+            (nodes[at], nodes[after[0]]), leader[at] = pair, after[0]
+        heavy |= {at, leader[at]}
+    for at in (at for at in stages if at not in heavy):
+        stage, after = stage_at(at), own_readers(at)
+        if len({leader[each] for each in after}) != 1 or leader.count(leader[after[0]]) >= depth:
+            continue
+        if after[0] in heavy:
+            joins = _is_padding(stage) and len(after) == 1 and bool(stage_at(after[0]).reduce)
+        else:
+            joins = not any(chooses(stage_at(each)) for each in (at, *after))
+        seen = {each: seeing(stage, stage_at(each)) for each in after} if joins else {}
+        if seen and all(is_affine(reader.value) for reader in seen.values()):
+            leader[at] = leader[after[0]]
+            for each, reader in seen.items():
+                nodes[each] = reader
+    members: dict[int, list[int]] = {}
+    for at, last in enumerate(leader):
+        members.setdefault(last, []).append(at)
+    return [
+        node if isinstance(node := nodes[last], Opaque) else tuple(map(stage_at, members[last]))
+        for last in sorted(members)
+    ]
+
+
+def _is_padding(stage: Stage) -> bool:
+    return not stage.reduce and is_padded(stage.value)
+
+
+def _joins_vectors(stage: Stage) -> bool:
+    """Whether it only concatenates, and never within a vector."""
+    value, last = stage.value, stage.axes[-1].name if stage.axes else ""
+    while isinstance(value, Select) and isinstance(value.then, Load):
+        guards, value = [guard for guard in value.guards if last in guard.names], value.otherwise
+        if any((guard - Index.of(last)).names or guard.offset % _MAX_LANES for guard in guards):
+            return False
+    return isinstance(value, Load)
+
+
+def seeing(producer: Stage, reader: Stage) -> Stage:
+    """The reader, with the producer's buffer in its own shape."""
+
+    def own(load: Load) -> Value:
+        return reshaped(load, producer.buffer, extents_of(reader))
+
+    return replace(reader, value=replace_loads(reader.value, producer.name, own))
+
+
+def inline(graph: Graph) -> Graph:
+    """Compute each elementwise stage in the one elementwise stage that reads it."""
+    nodes: list[Node] = list(graph.nodes)
+    readers = graph.readers()
+    # Nothing goes into a stage that has taken in a concatenation, so those come last.
+    late = [isinstance(node, Stage) and chooses(node) for node in nodes]
+    for at in sorted(range(len(nodes)), key=lambda at: (late[at], -at)):
+        stage = nodes[at]
+        if isinstance(stage, Opaque) or stage.reduce or stage.name in graph.results:
+            continue
+        only, *others = readers[stage.name]
+        if not others and isinstance(host := nodes[only], Stage) and (both := _into(stage, host)):
+            nodes[only] = both
+            for name in stage.reads:
+                readers[name] = readers[name] - {at} | {only}
+    return graph.having(nodes)
+
+
+def _into(stage: Stage, host: Stage) -> Stage | None:
+    load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
+    if others or host.reduce or chooses(host) or iterations(host) > iterations(stage):
+        return None
+    copies = host.value == load and _is_padding(stage)
+    if chooses(stage) and not (
+        copies or (_joins_vectors(stage) and loads(host.value).count(load) == 1)
+    ):
+        return None
+    if (value := inlined(stage, load, extents_of(host))) is None:
+        return None
+    both = replace(host, value=replace_loads(host.value, stage.name, lambda _: value))
+    # Of a concatenation's operands, only one is read at a time.
+    operands = len((host if chooses(stage) else both).reads)
+    small = len([*walk(both.value)]) <= _MAX_NODES and operands <= _MAX_OPERANDS
+    return both if small else None
+
+
+def _as_epilogue(anchor: Stage, after: Stage) -> tuple[Stage, Stage] | None:
+    """Both over the same axes, if `after` reads each of the anchor's results once."""
+    load, *others = {load for load in loads(after.value) if load.buffer.name == anchor.name}
+    if others or after.reduce or chooses(after):
+        return None
+    if not in_place(load, after):
+        # The anchor stores in the order in which it is read, if its vectors stay whole.
+        own = reshaped(load, anchor.buffer, extents_of(after))
+        long = {i: axis for i, axis in zip(own.index, anchor.axes, strict=True) if axis.extent > 1}
+        order = [long.get(axis.var) for axis in after.axes if axis.extent > 1]
+        axes = tuple(filter(None, order))
+        if len(axes) != len(order) or iterations(after) != int(anchor.buffer.size) or not axes:
+            return None
+        if len(axes) != len(long) or stride(anchor.write, axes[-1]) != 1:
+            return None
+        anchor = renamed(over(anchor, axes, {}))
+    at = reshaped(anchor.buffer.at(*position(anchor.axes)), after.buffer, extents_of(anchor)).index
+    values = {axis.name: index for axis, index in zip(after.axes, at, strict=True)}
+    moved = over(after, anchor.axes, values)
+    result = anchor.buffer.at(*position(anchor.axes))
+    moved = replace(moved, value=replace_loads(moved.value, anchor.name, lambda _: result))
+    return (anchor, moved) if is_affine(moved.value) else None

@@ -1,0 +1,142 @@
+"""Do ahead of time all that a group of stages computes from constants alone.
+
+After a sum of products, a batch norm's arithmetic becomes one factor and one term, and the factor
+goes into the weights. Elsewhere the order of operations stays, for data that is exact would round
+or cancel in another.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.expression import (
+    Apply,
+    Const,
+    Load,
+    Select,
+    Value,
+    apply,
+    loads,
+    names,
+    rewrite,
+    walk,
+)
+from nltsp.runtime.arrays import Array
+from nltsp.schedule.patterns import factors
+from tuner.graph.evaluate import evaluate
+
+# A table this small may be larger than the constants that it is computed from.
+_SMALL_ELEMENTS = 1 << 14
+# A larger term may cancel against the scaled sum, which would show that one's rounding.
+_MAX_SHIFT = 256
+
+
+def folded(
+    group: tuple[Stage, ...], constants: Mapping[str, Array]
+) -> tuple[list[Stage], dict[str, Array]]:
+    """The stages, and the constants that they now read, in the order of the axes that read them."""
+    folder = _Folder(constants, {stage.name for stage in group if factors(stage)}, group[-1].axes)
+    stages = [*group]
+    if len(stages) > 1 and factors(stages[-2]):
+        stages[-1] = replace(stages[-1], value=folder.collected(stages[-1].value))
+        stages[-2:] = folder.scaled(*stages[-2:])
+    return [replace(s, value=folder.hoisted(s.value, s)) for s in stages], folder.arrays
+
+
+class _Folder:
+    """`axes` are those of the stage that reads the `sums`."""
+
+    def __init__(
+        self, constants: Mapping[str, Array], sums: Container[str], axes: tuple[Axis, ...]
+    ) -> None:
+        self._constants, self._sums, self._axes = constants, sums, axes
+        self._found: dict[Stage, Value] = {}
+        self.arrays: dict[str, Array] = {}
+
+    def _is_constant(self, value: Value) -> bool:
+        return all(load.buffer.name in self._constants for load in loads(value))
+
+    def _is_below(self, value: Value, limit: float = np.inf) -> bool:
+        axes = tuple(axis for axis in self._axes if axis.name in names(value))
+        return bool((abs(evaluate(Stage.of("table", axes, value), self._constants)) < limit).all())
+
+    def _is_tame(self, scale: Value, shift: Value | None) -> bool:
+        return self._is_below(scale) and (shift is None or self._is_below(shift, _MAX_SHIFT))
+
+    def collected(self, value: Value) -> Value:
+        """Each run of arithmetic with constants that scales a sum by an array, as `x * a + b`."""
+        if not isinstance(value, Apply):
+            return value
+        x, scale, shift = self._line(value)
+        is_sum = isinstance(x, Load) and x.buffer.name in self._sums
+        if scale is None or not (is_sum and loads(scale) and self._is_tame(scale, shift)):
+            return replace(value, args=tuple(map(self.collected, value.args)))
+        scaled = apply("mul", self.collected(x), scale)
+        return scaled if shift is None else apply("add", scaled, shift)
+
+    def _line(self, value: Value) -> tuple[Value, Value | None, Value | None]:
+        """`x`, `a` and `b`. None is no factor, or no term."""
+        if not isinstance(value, Apply) or value.dtype not in ("float32", "float64"):
+            return value, None, None
+        op, known = value.op, [*map(self._is_constant, value.args)]
+        turned = known == [True, False] and op in ("add", "mul")
+        if not turned and (known != [False, True] or op not in ("add", "sub", "mul", "div")):
+            return value, None, None
+        inner, constant = value.args[::-1] if turned else value.args
+        x, scale, shift = self._line(inner)
+        if op in ("add", "sub"):
+            return x, scale, apply(op, shift or Const(0, value.dtype), constant)
+        scale = apply(op, scale or Const(1, value.dtype), constant)
+        return x, scale, shift and apply(op, shift, constant)
+
+    def scaled(self, product: Stage, epilogue: Stage) -> tuple[Stage, Stage]:
+        """The epilogue's factor goes into the weights, if every use of the sum has it."""
+        data, weights = sorted(factors(product), key=self._is_constant)
+        own = [load for load in loads(epilogue.value) if load.buffer.name == product.name]
+        uses = [
+            node
+            for node in walk(epilogue.value)
+            if isinstance(node, Apply) and node.op == "mul" and node.args[0] in own
+        ]
+        if len(uses) != len(own) or len(set(uses)) != 1 or product.axes != epilogue.axes:
+            return product, epilogue
+        scale = uses[0].args[1]
+        if not self._is_constant(apply("mul", weights, scale)) or names(scale) - names(weights):
+            return product, epilogue
+        if not self._is_below(scale):
+            return product, epilogue
+        plain = rewrite(epilogue.value, lambda node: own[0] if node == uses[0] else node)
+        value = apply("mul", data, apply("mul", weights, scale))
+        return replace(product, value=value), replace(epilogue, value=plain)
+
+    def hoisted(self, value: Value, stage: Stage) -> Value:
+        """Each largest constant part becomes a number, or a load of an array of its own."""
+        if isinstance(value, Const):
+            return value
+        if self._is_constant(value):
+            axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(value))
+            sizes = [int(load.buffer.size) for load in loads(value)]
+            if prod(axis.extent for axis in axes) <= max([_SMALL_ELEMENTS, *sizes]):
+                return self._table(Stage.of("table", axes, value))
+        if isinstance(value, Apply):
+            return replace(value, args=tuple(self.hoisted(arg, stage) for arg in value.args))
+        if isinstance(value, Select):
+            return Select(
+                value.guards, *(self.hoisted(v, stage) for v in (value.then, value.otherwise))
+            )
+        if isinstance(value, Load) and self._is_constant(value):
+            self.arrays[value.buffer.name] = self._constants[value.buffer.name]
+        return value
+
+    def _table(self, table: Stage) -> Value:
+        if table not in self._found:
+            array, name = evaluate(table, self._constants), f".table{len(self._found)}"
+            if table.axes:
+                self.arrays[name] = array
+                self._found[table] = Stage.of(name, table.axes, table.value).write
+            else:
+                self._found[table] = Const(array.item(), table.value.dtype)
+        return self._found[table]

@@ -1,0 +1,93 @@
+"""ONNX Runtime and ONNX's own evaluator, which are what an ONNX file is compared with."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nltsp.runtime.arrays import Array
+
+# The format's version changes no meaning, and ONNX Runtime refuses one that it does not know.
+IR_VERSION = 10
+# ONNX Runtime exchanges no others with numpy.
+_TYPES_OF_NUMPY = r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)"
+# It takes the inputs by name, and gives all the outputs.
+Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
+
+
+def _runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or it reports to its maker.
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)  # Some kernels warn past a session's own logger.
+
+    return onnxruntime
+
+
+def _options(threads: int) -> Any:
+    options = _runtime().SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    return options
+
+
+def _session(path: Path | bytes, options: Any) -> Any:
+    # Its fallback would print a banner, and try the same provider again.
+    return _runtime().InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+def session(path: Path, threads: int) -> Any:
+    """As users run it, with all its rewrites of the graph."""
+    return _session(path, _options(threads))
+
+
+def literal(path: Path | bytes, threads: int) -> Engine | None:
+    """ONNX Runtime with no rewrites, so that each node runs as written. None if it cannot."""
+    options = _options(threads)
+    options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        loaded = _session(path, options)
+    except Exception:  # Its errors have no common base.
+        return None
+    types = [each.type for each in (*loaded.get_inputs(), *loaded.get_outputs())]
+    if not all(re.fullmatch(_TYPES_OF_NUMPY, each) for each in types):
+        return None
+    return lambda feeds: list(loaded.run(None, feeds))
+
+
+def evaluator(model: onnx.ModelProto) -> Engine:
+    """It has every operator and type, and is slow."""
+    from onnx.reference import ReferenceEvaluator  # It is slow to import, and seldom needed.
+
+    with warnings.catch_warnings(action="ignore"):
+        loaded = ReferenceEvaluator(model)
+
+    def run(feeds: Mapping[str, Array]) -> list[Array]:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            return [*map(np.asarray, loaded.run(None, dict(feeds)))]
+
+    return run
+
+
+def node_results(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> list[Array]:
+    """Of one node on constants, or none if it cannot be run."""
+    weights = [onnx.numpy_helper.from_array(array, name) for name, array in inputs.items()]
+    wanted = [onnx.ValueInfoProto(name=name) for name in node.output]
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], "node", [], wanted, weights),
+        ir_version=IR_VERSION,
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
+    )
+    with suppress(Exception):  # Both raise whatever comes.
+        if engine := literal(model.SerializeToString(), 1):
+            return [*engine({})]
+        # The evaluator gives the scalars that a loop gathers an axis too many.
+        if node.op_type != "Loop":
+            return [*evaluator(model)({})]
+    return []

@@ -1,0 +1,98 @@
+"""One use of an operator, as the function that reads it sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nltsp.runtime.arrays import Array
+from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
+from tuner.graph.ops.shapes import axis_of
+from tuner.graph.ops.term import Term, constant
+
+# A tensor, a sequence of tensors as a tuple, or None for an optional that is left out.
+Value = Any
+
+
+@dataclass(frozen=True)
+class OnnxNode:
+    """`named` has the attributes and the inputs, by their names in the specification.
+
+    So an operand is found alike in the opsets where it is an attribute, and where it is an input.
+    `version` is the opset in which the operator last changed. `outputs` is how many it has here.
+    """
+
+    builder: GraphBuilder
+    version: int
+    inputs: Sequence[Value]
+    named: Mapping[str, Any]
+    outputs: int
+
+    @property
+    def x(self) -> Term:
+        """The first input."""
+        return self.tensor(0)
+
+    def tensor(self, at: int) -> Term:
+        if not isinstance(value := self.inputs[at], Term):
+            raise UnsupportedError(f"its input {at} is no tensor")
+        return value
+
+    def optional(self, at: int) -> Term | None:
+        return self.tensor(at) if at < len(self.inputs) and self.inputs[at] is not None else None
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := self.get(name)) is None:
+            raise UnsupportedError(f"it lacks its {name!r}")
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute, or an input that must be a constant, as a number or as lists of them."""
+        value = self.named.get(name)
+        if not isinstance(value, Term):
+            return default if value is None else value
+        if (array := value.array) is None:
+            raise UnsupportedError(f"its {name!r} depends on the inputs, and must be a constant")
+        return array.tolist()
+
+    def numbers(self, name: str) -> list[Any]:
+        """As a flat list, which is empty if they are left out."""
+        return [*np.ravel(self.get(name, [])).tolist()]
+
+    def number(self, name: str, default: float | None = None) -> Any:
+        """Exporters write one number both as a scalar and as a vector."""
+        return np.asarray(self[name] if default is None else self.get(name, default)).item()
+
+    def choice(self, name: str, *known: str) -> str:
+        if (value := str(self[name])) not in known:
+            raise UnsupportedError(f"its {name} {value!r:.40} is none of {', '.join(known)}")
+        return value
+
+    @property
+    def axis(self) -> int:
+        """Of the first input, counted from the start."""
+        return axis_of(self.x, self.number("axis"))
+
+    def constant(self, array: Array) -> Term:
+        return constant(self.builder, array)
+
+
+# It gives its one output, or a list of them. They are rounded to the outputs' types afterwards.
+Reader = Callable[[OnnxNode], Value]
+
+
+def name_of(element_type: int) -> str:
+    """The name of one of ONNX's types."""
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        return "no tensor"
+    name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+    return "string" if name == "object" else name
+
+
+def dtype_of(element_type: int) -> str:
+    """The same, if stages have the type."""
+    return checked_dtype(name_of(element_type))

@@ -1,0 +1,138 @@
+"""Resize and Upsample, one axis after another.
+
+Coordinates are computed in float32, as ONNX Runtime does. The specification names no precision,
+and it decides which neighbour is the nearest where two are almost equally near.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nltsp.runtime.arrays import Array
+from tuner.graph.builder import UnsupportedError
+from tuner.graph.ops.lookups import resampled
+from tuner.graph.ops.shapes import along, axis_of, transpose
+from tuner.graph.ops.term import Term, where
+from tuner.importers.onnx.node import OnnxNode, Reader
+
+_MIN_CHANNELS = 8
+# A place that is this near the middle between two rows is taken to be there.
+_TIE = 1e-6
+_COORDINATES = (
+    "asymmetric",
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "tf_crop_and_resize",
+)
+
+
+@dataclass(frozen=True)
+class _AxisResize:
+    """What becomes of one axis. `crop` is the part of it that is used, from 0 to 1."""
+
+    old: int
+    new: int
+    scale: np.float32
+    crop: Array
+
+    def places(self, coordinates: str) -> Array:
+        """Where each new row lies among the old ones."""
+        rows, last, (start, end) = np.arange(self.new, dtype=np.float32), self.old - 1, self.crop
+        centred = (rows + 0.5) / self.scale
+        match coordinates:
+            case "asymmetric":
+                return rows / self.scale
+            case "tf_half_pixel_for_nn":
+                return centred
+            case "half_pixel_symmetric":
+                return self.old / 2 * (1 - self.new / (self.scale * self.old)) + centred - 0.5
+            case "tf_crop_and_resize" if self.new == 1:
+                return np.asarray(rows + (start + end) * last / 2)
+            case "tf_crop_and_resize":
+                return np.asarray(start * last + rows * (end - start) * last / (self.new - 1))
+            case "align_corners" | "pytorch_half_pixel" if self.new == 1:
+                return rows
+            case "align_corners":
+                return rows * last / (self.new - 1)
+        return centred - 0.5
+
+
+def _stretches(node: OnnxNode, crops: bool) -> dict[int, _AxisResize]:
+    x = node.x
+    axes = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
+    old = np.array([x.shape[axis] for axis in axes], np.float32)
+    roi = node.numbers("roi") if crops else []
+    crop = np.array(roi or [0] * len(axes) + [1] * len(axes), np.float32).reshape(2, -1).T
+    if sizes := node.numbers("sizes"):
+        scales = np.array(sizes, np.float32) / old
+        if (policy := node.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            scales[:] = scales.min() if policy == "not_larger" else scales.max()
+            sizes = [*np.floor(old * scales + 0.5)]
+    else:
+        scales = np.array(node["scales"], np.float32)
+        sizes = [*(old * scales)]
+    each = zip(axes, sizes, scales, crop, strict=True)
+    return {at: _AxisResize(x.shape[at], int(size), scale, part) for at, size, scale, part in each}
+
+
+def _nearest(node: OnnxNode, places: Array, stretch: _AxisResize) -> Array:
+    if node.version < 11:
+        return np.ceil(places) if stretch.scale < 1 else np.floor(places)
+    mode = node.choice("nearest_mode", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    wide, half = places.astype(np.float64), (0.5 + _TIE) * mode.startswith("round")
+    return np.ceil(wide - half) if mode in ("ceil", "round_prefer_floor") else np.floor(wide + half)
+
+
+def _taps(node: OnnxNode, places: Array, stretch: _AxisResize) -> tuple[Array, Array]:
+    """The old rows around each place, which may lie outside, and their weights."""
+    is_cubic, places = node["mode"] == "cubic", places.astype(np.float64)
+    narrowing = min(float(stretch.scale), 1) if node.get("antialias") else 1
+    reach = int(np.ceil((2 if is_cubic else 1) / narrowing))
+    rows = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
+    far = np.abs(rows - places) * narrowing
+    if is_cubic:
+        a = node["cubic_coeff_a"]
+        inner, outer = ((a + 2) * far - (a + 3)) * far**2 + 1, a * (far - 1) * (far - 2) ** 2
+        weights = np.where(far <= 1, inner, outer * (far < 2))
+    else:
+        weights = np.maximum(1 - far, 0)
+    if node.get("exclude_outside"):
+        weights = weights * ((rows >= 0) & (rows < stretch.old))
+    sums = weights.sum(0)
+    return rows, weights / np.where(sums, sums, 1)
+
+
+def _resize(node: OnnxNode) -> Term:
+    """Before opset 11 there is no choice of coordinates."""
+    x, mode = node.x, node.choice("mode", "nearest", "linear", "bilinear", "cubic")
+    coordinates = "asymmetric"
+    if node.version >= 11:
+        coordinates = node.choice("coordinate_transformation_mode", *_COORDINATES)
+    if mode != "nearest" and not x.is_float:
+        raise UnsupportedError("ONNX does not say how interpolated integers are rounded")
+    crops, outside = coordinates == "tf_crop_and_resize", list[Term]()
+    # With many channels last, each step moves whole vectors, and a convolution has them there.
+    has_channels = x.rank > 2 and x.shape[1] >= _MIN_CHANNELS
+    order = [0, *range(2, x.rank), 1] if has_channels else [*range(x.rank)]
+    x = transpose(x, order)
+    for axis, stretch in _stretches(node, crops).items():
+        if stretch.scale == 1 and stretch.crop.tolist() == [0, 1]:
+            continue
+        places, last = stretch.places(coordinates), stretch.old - 1
+        if mode == "nearest":
+            rows, weights = _nearest(node, places, stretch)[None], None
+        else:
+            rows, weights = _taps(node, places, stretch)
+        x = resampled(x, order.index(axis), rows.clip(0, last).astype(np.int64), weights)
+        if crops and (missed := (places < 0) | (places > last)).any():
+            outside.append(along(node.constant(missed), axis, x.rank))
+    x = transpose(x, [order.index(axis) for axis in range(x.rank)])
+    for missing in outside:
+        x = where(missing, node["extrapolation_value"], x)
+    return x
+
+
+READERS: dict[str, Reader] = {"Resize": _resize, "Upsample": _resize}

@@ -1,0 +1,117 @@
+"""Run the user's ONNX model, for our network to be compared with."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from nltsp.errors import InputError
+from nltsp.ir.expression import Buffer, accumulator_dtype
+from nltsp.runtime.arrays import Array
+from nltsp.scratch import naming_a_full_disk, scratch_folder
+from tuner.graph.views import shape_of
+from tuner.importers.onnx import evaluators, variants
+from tuner.importers.onnx.definitions import opset_of
+from tuner.importers.onnx.evaluators import Engine
+from tuner.importers.onnx.reader import Reading
+
+_RUNTIME, _EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
+
+
+class OnnxOriginal:
+    """ONNX Runtime runs it if it has all the kernels, and ONNX's own evaluator if not.
+
+    The weights move from `model` to a scratch file, which lasts as long as this object and which
+    all variants of the model share.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        model: onnx.ModelProto,
+        reading: Reading,
+        examples: Sequence[Array],
+        threads: int,
+    ) -> None:
+        self._path, self._held, self._threads = path, reading.held, threads
+        self._inputs = [each.name for each in model.graph.input]
+        self._folder = (stack := ExitStack()).enter_context(scratch_folder())
+        weakref.finalize(self, stack.close)
+        with naming_a_full_disk():
+            onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
+        dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
+        self._checked = variants.keeping_nans(model, dtypes)
+        # From this opset on, ONNX Runtime has only a formula for it that overflows.
+        overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
+        self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)
+        self._engine, self.peer = self._loaded(self._checked)
+        if self.peer == _RUNTIME and not self._gives(reading.graph.outputs, examples):
+            runtime, self._tries_runtime = self._engine, False
+            self._engine, self.peer = self._loaded(self._checked)
+            if not self._gives(reading.graph.outputs, examples):
+                self._engine, self.peer, self._tries_runtime = runtime, _RUNTIME, True
+
+    @property
+    def has_halves(self) -> bool:
+        return any(accumulator_dtype(b.dtype) != b.dtype for b in self._held.values())
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        return self._results(self._engine, inputs)
+
+    def timed(self, *inputs: Array) -> Sequence[Array]:
+        return self._results(self._optimised, inputs)
+
+    def wide(self, *inputs: Array) -> Sequence[Array]:
+        widened = [x.astype(accumulator_dtype(x.dtype.name), copy=False) for x in inputs]
+        return self._results(self._wide, widened)
+
+    def inner(self, *inputs: Array) -> dict[str, Array]:
+        """Of the values that share a buffer, as a reshape's do, the first stands for it."""
+        names = {buffer.name: name for name, buffer in reversed([*self._held.items()])}
+        engine, _ = self._loaded(variants.giving(self._checked, names.values()))
+        return dict(zip(names, self._results(engine, inputs), strict=True))
+
+    @cached_property
+    def _optimised(self) -> Engine:
+        if self.peer != _RUNTIME:
+            return self._engine
+        session = self._blaming(evaluators.session, self._folder / "model.onnx", self._threads)
+        return lambda feeds: list(session.run(None, feeds))
+
+    @cached_property
+    def _wide(self) -> Engine:
+        return self._loaded(variants.widened(self._checked))[0]
+
+    def _loaded(self, model: onnx.ModelProto) -> tuple[Engine, str]:
+        with naming_a_full_disk():
+            onnx.save(model, path := self._folder / "variant.onnx")
+        if self._tries_runtime and (engine := evaluators.literal(path, self._threads)):
+            return engine, _RUNTIME
+        return self._blaming(evaluators.evaluator, onnx.load(path)), _EVALUATOR
+
+    def _gives(self, outputs: Sequence[Buffer], examples: Sequence[Array]) -> bool:
+        """Whether it runs, to these shapes. A failure may be the inputs', so others are tried."""
+        for inputs in (examples, map(np.ones_like, examples), map(np.zeros_like, examples)):
+            with suppress(InputError):
+                shapes = [result.shape for result in self.run(*inputs)]
+                return shapes == [*map(shape_of, outputs)]
+        return False
+
+    def _results(self, engine: Engine, inputs: Sequence[Array]) -> list[Array]:
+        return [
+            *self._blaming(engine, dict(zip(self._inputs, map(np.asarray, inputs), strict=True)))
+        ]
+
+    def _blaming(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:  # Neither has a common base for its errors.
+            raise InputError(
+                f"the original of {self._path} fails: {error!s:.500}\n"
+                "Pass inputs= with examples that it takes, or check --input-shape."
+            ) from error

@@ -1,0 +1,256 @@
+"""Walk a model's nodes, and those of its functions and of the branches that it takes."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from nltsp.ir.expression import ITEM_BYTES, Buffer
+from nltsp.runtime.arrays import Array, Tensor
+from tuner.graph.builder import AlwaysFailsError, GraphBuilder, UnsupportedError, checked_dtype
+from tuner.graph.graph import Graph
+from tuner.graph.ops.term import Term, constant
+from tuner.importers.onnx import definitions, evaluators, quantization
+from tuner.importers.onnx.definitions import (
+    Attributes,
+    opset_of,
+    plain,
+    schema_of,
+    with_nested,
+)
+from tuner.importers.onnx.node import OnnxNode, Value
+from tuner.importers.onnx.operators import (
+    elementwise,
+    lookups,
+    products,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    windows,
+)
+from tuner.importers.onnx.refusals import Refusal, Unread, is_random, reason_for
+
+_READERS = ChainMap(
+    *(m.READERS for m in (elementwise, lookups, products, quantization, reductions)),
+    *(m.READERS for m in (resize, sampling, sequences, shapes, windows)),
+)
+# Exporters repeat small constants, and nodes on equal ones are to be known as equal.
+_MAX_SHARED_SIZE = 16
+_MAX_DEPTH = 50
+# What reading raises where a file breaks the specification.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`held` has the buffer of each of the main graph's results that is no constant, by name."""
+
+    graph: Graph
+    held: Mapping[str, Buffer]
+    table_sizes: frozenset[int]
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """`attributes` are those of the function that the nodes are in, and `depth` counts the calls.
+
+    A constant of a type that stages lack is an array among the `values`, until it is converted.
+    """
+
+    values: ChainMap[str, Value]
+    opset: int
+    attributes: Attributes
+    depth: int = 0
+
+
+def read_graph(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> Reading | Unread:
+    builder = GraphBuilder()
+    terms = {t.name: Term.of(builder, builder.input(t.dtype, t.shape)) for t in inputs}
+    scope = _Scope(ChainMap({}, terms), opset_of(model.opset_import), {})
+    with np.errstate(all="ignore"):
+        results = _OnnxReader(builder, model.functions).graph(model.graph, scope)
+    pairs = zip(results, model.graph.output, strict=True)
+    if unread := Unread.among(_output(value, output.name) for value, output in pairs):
+        return unread
+    graph = builder.finish(result.buffer for result in results)
+    values = scope.values.maps[0].items()
+    held = {name: x.buffer for name, x in values if isinstance(x, Term) and x.array is None}
+    return Reading(graph, held, frozenset(builder.table_sizes))
+
+
+def _output(value: Value, name: str) -> Value:
+    if isinstance(value, Unread) or (isinstance(value, Term) and value.size):
+        return value
+    reason = "it is an empty tensor" if isinstance(value, Term) else "it is no tensor"
+    if isinstance(value, np.ndarray):
+        reason = f"its type is {value.dtype.name}"
+    return Unread((Refusal("the output", name, reason),))
+
+
+class _OnnxReader:
+    def __init__(self, builder: GraphBuilder, functions: Iterable[onnx.FunctionProto]) -> None:
+        self._builder = builder
+        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._done = dict[Hashable, tuple[Sequence[Value], Sequence[Value]]]()
+
+    def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
+        for name, tensor in definitions.weights_of(graph).items():
+            try:
+                scope.values[name] = self._constant(definitions.array_of(tensor))
+            except _MALFORMED:
+                scope.values[name] = Unread((Refusal("the weight", name, "its data is damaged"),))
+        return self._nodes(graph.node, [output.name for output in graph.output], scope)
+
+    def _constant(self, array: Array) -> Value:
+        return constant(self._builder, array) if array.dtype.name in ITEM_BYTES else array
+
+    def _nodes(
+        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: _Scope
+    ) -> list[Value]:
+        for node in nodes:
+            if not scope.depth:
+                self._builder.label = node.name or next(iter(node.output), "")
+            pairs = zip(node.output, self._node(_resolved(node, scope), scope), strict=False)
+            scope.values.update((name, value) for name, value in pairs if name)
+        return [_value(name, scope) for name in outputs]
+
+    def _node(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
+        """A node that cannot be read spoils only what depends on it, so that all such are found."""
+        inputs = [_value(name, scope) if name else None for name in node.input]
+        unread = Unread.among(inputs)
+        try:
+            if unread and (self._is_known(node, scope) or node.op_type == "If"):
+                return [unread] * len(node.output)
+            return self._shared(node, inputs, scope)
+        except UnsupportedError as error:
+            if not isinstance(error, AlwaysFailsError) and (folded := self._folded(node, scope)):
+                return folded
+            reason = str(error)
+        except MemoryError:
+            reason = "its result does not fit in memory"
+        except _MALFORMED as error:
+            reason = f"its inputs or attributes are not valid ({error!s:.100})"
+        name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        own = Unread((Refusal(name, self._builder.label, reason),))
+        return [Unread.among([unread, own])] * len(node.output)
+
+    def _is_known(self, node: onnx.NodeProto, scope: _Scope) -> bool:
+        if (node.domain, node.op_type, node.overload) in self._functions:
+            return True
+        schema = schema_of(node, scope.opset)
+        return schema is not None and (node.op_type in _READERS or _expands(schema))
+
+    def _shared(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> Sequence[Value]:
+        """Of nodes that compute the same, the first stands for all."""
+        if any(a.type in (a.GRAPH, a.TENSOR) for a in node.attribute):
+            return self._read(node, inputs, scope)
+        attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+        operator = node.domain, node.op_type, node.overload, scope.opset, attributes
+        key = operator, tuple(map(bool, node.output)), *map(self._identity, inputs)
+        if key not in self._done:
+            self._done[key] = self._read(node, inputs, scope), inputs
+        return self._done[key][0]
+
+    def _identity(self, value: Value) -> Hashable:
+        if not isinstance(value, Term):
+            return id(value)
+        if value.size <= _MAX_SHARED_SIZE and (array := value.array) is not None:
+            return value.dtype, value.shape, array.tobytes()
+        return value.buffer
+
+    def _read(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> Sequence[Value]:
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+            return self._call(function, node, inputs, defaults, scope)
+        schema = schema_of(node, scope.opset)
+        if schema and node.op_type == "Constant":
+            return [self._constant(definitions.constant_of(node.attribute[0]))]
+        if not schema or not (node.op_type == "If" or self._is_known(node, scope)):
+            raise UnsupportedError(reason_for(node, scope.opset))
+        for value in (value for value in inputs if isinstance(value, np.ndarray)):
+            checked_dtype("string" if value.dtype.kind == "O" else value.dtype.name)
+        defaults = definitions.defaults_of(schema)
+        attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
+        named = {name: plain(attribute) for name, attribute in attributes.items()}
+        named |= {formal.name: x for formal, x in zip(schema.inputs, inputs, strict=False)}
+        count = max((at + 1 for at, name in enumerate(node.output) if name), default=1)
+        call = OnnxNode(self._builder, schema.since_version, inputs, named, count)
+        if node.op_type == "If":
+            branch = call["then_branch" if call.number("cond") else "else_branch"]
+            return self.graph(branch, replace(scope, values=scope.values.new_child()))
+        if node.op_type not in _READERS:
+            body = definitions.body_of(schema, scope.opset, node, inputs)
+            results = self._call(body, node, inputs, defaults, scope)
+            if unread := Unread.among(results):
+                raise UnsupportedError(unread.faults[0].reason)
+            return results
+        given = _READERS[node.op_type](call)
+        results = given if isinstance(given, list) else [given]
+        if len(results) < count:
+            raise UnsupportedError(f"only {len(results)} of its outputs can be computed")
+        typed = zip(results, definitions.result_dtypes(schema, inputs, count), strict=False)
+        return [x.cast(dtype or x.dtype).stored if isinstance(x, Term) else x for x, dtype in typed]
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: list[Value],
+        defaults: Attributes,
+        scope: _Scope,
+    ) -> list[Value]:
+        if scope.depth > _MAX_DEPTH:
+            raise UnsupportedError("its function calls itself")
+        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        attributes = {**defaults, **{attribute.name: attribute for attribute in node.attribute}}
+        opset = opset_of(function.opset_import, scope.opset)
+        inner = _Scope(ChainMap(values), opset, attributes, scope.depth + 1)
+        pairs = zip(function.output, node.output, strict=False)
+        return self._nodes(function.node, [own if name else "" for own, name in pairs], inner)
+
+    def _folded(self, node: onnx.NodeProto, scope: _Scope) -> list[Value]:
+        """Any standard operator will do on constants, for the original computes it. Else none."""
+        names = {name for each in with_nested(node) for name in each.input if name in scope.values}
+        values = {name: scope.values[name] for name in names}
+        arrays: dict[str, Value] = {
+            name: x.array if isinstance(x, Term) else x for name, x in values.items()
+        }
+        schemas = [schema_of(each, scope.opset) for each in with_nested(node)]
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            return []
+        if not all(schema and not is_random(schema.name) for schema in schemas):
+            return []
+        results = evaluators.node_results(node, scope.opset, arrays)
+        return [*map(self._constant, results)]
+
+
+def _expands(schema: onnx.defs.OpSchema) -> bool:
+    return definitions.has_body(schema) and not is_random(schema.name)
+
+
+def _value(name: str, scope: _Scope) -> Value:
+    if name and name not in scope.values:
+        return Unread((Refusal("the value", name, "no node computes it"),))
+    return scope.values.get(name)
+
+
+def _resolved(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
+    """A node of a function, with the attributes and the optional inputs that this call gives it."""
+    if not scope.depth:
+        return node
+    own = onnx.NodeProto()
+    own.CopyFrom(node)
+    own.input[:] = [name if _value(name, scope) is not None else "" for name in node.input]
+    del own.attribute[:]
+    for attribute in node.attribute:
+        reference = attribute.ref_attr_name
+        if source := scope.attributes.get(reference) if reference else attribute:
+            own.attribute.append(source)
+            own.attribute[-1].name = attribute.name
+    return own

@@ -1,0 +1,70 @@
+"""Why a node cannot be read, and one message for all such nodes of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from nltsp.errors import InputError
+from tuner.importers.onnx.definitions import STANDARD
+from tuner.importers.onnx.node import Value
+
+_MAX_LISTED = 20
+_REASONS = {
+    "it draws random numbers": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform "
+    "RandomUniformLike",
+    "the shape of its result depends on the data": "ImageDecoder NonMaxSuppression NonZero Unique",
+    "it is a loop": "Loop Scan",
+    "it is a recurrent layer": "GRU LSTM RNN",
+    "it sorts": "TopK",
+}
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`what` is an operator's type, `label` the node's name, and `reason` a clause."""
+
+    what: str
+    label: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unread:
+    """It stands for a value that depends on these nodes: the first of each type and reason."""
+
+    faults: tuple[Refusal, ...]
+
+    @staticmethod
+    def among(values: Iterable[Value]) -> Unread | None:
+        first = dict[tuple[str, str], Refusal]()
+        for value in values:
+            for fault in value.faults if isinstance(value, Unread) else ():
+                first.setdefault((fault.what, fault.reason), fault)
+        return Unread(tuple(first.values())) if first else None
+
+    def refusal(self, path: Path) -> InputError:
+        lines = [f"  {f.what:.100} {f.label!r:.100}: {f.reason:.300}\n" for f in self.faults]
+        more = f"  and {len(lines) - _MAX_LISTED} more\n" * (len(lines) > _MAX_LISTED)
+        return InputError(
+            f"{path} has parts that are not supported:\n{''.join(lines[:_MAX_LISTED])}{more}"
+            "Export the network without them or as .pt2, or use torch.compile(backend='nltsp'), "
+            "which leaves them to PyTorch."
+        )
+
+
+def is_random(operator: str) -> bool:
+    return operator in ("Dropout", *_REASONS["it draws random numbers"].split())
+
+
+def reason_for(node: onnx.NodeProto, opset: int) -> str:
+    """Why its operator is not read at all."""
+    if node.domain not in STANDARD or not onnx.defs.has(node.op_type):
+        return "it is not one of ONNX's standard operators"
+    if not onnx.defs.has(node.op_type, opset):
+        return f"it is not in the file's opset, {opset}"
+    found = (reason for reason, names in _REASONS.items() if node.op_type in names.split())
+    return next(found, "this operator cannot be tuned yet")

@@ -1,0 +1,1 @@
+"""Read a Relax module as a graph."""

@@ -1,0 +1,114 @@
+"""A stretch of Relax as an original, whose reference is what TVM builds from it untuned."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm_ffi import structural_map
+
+from nltsp.codegen.tir_nodes import Tir
+from nltsp.errors import InputError
+from nltsp.ir.expression import Buffer, accumulator_dtype
+from nltsp.runtime.arrays import Array, Tensor
+from tuner.importers.original import Original, examples_for
+from tuner.importers.relax.lowering import Lowering, array_of
+
+
+def original_of(
+    module: Tir,
+    lowering: Lowering,
+    bindings: Sequence[Tir],
+    inputs: Sequence[Tir],
+    outputs: Sequence[Tir],
+    seed: int,
+) -> Original:
+    """The `lowering` has read the bindings. They read the variables `inputs`."""
+    graph, names = lowering.finish(outputs), dict[str, Tir]()
+    for binding in bindings:
+        if isinstance(meaning := lowering.meanings[binding.var], Buffer):
+            names.setdefault(meaning.name, binding.var)
+    run, wide, steps = (
+        _Untuned(module, bindings, inputs, results, widens)
+        for results, widens in ((outputs, False), (outputs, True), ([*names.values()], False))
+    )
+
+    def inner(*arrays: Array) -> dict[str, Array]:
+        return dict(zip(names, steps(*arrays), strict=True))
+
+    own = [tuple(buffer.name for buffer in each) for each in (graph.inputs, graph.outputs)]
+    examples = examples_for([*map(Tensor.of, graph.inputs)], None, seed)
+    sizes = frozenset(lowering.builder.table_sizes)
+    has_halves = any("float16" in str(each.ty) for each in (*inputs, *names.values()))
+    return Original(
+        graph, own[0], own[1], examples, run, "", inner, wide if has_halves else None, sizes
+    )
+
+
+class _Untuned:
+    """It is built when it is first called. If it `widens`, it has float32 for half precision."""
+
+    def __init__(
+        self,
+        module: Tir,
+        bindings: Sequence[Tir],
+        inputs: Sequence[Tir],
+        results: Sequence[Tir],
+        widens: bool,
+    ) -> None:
+        self._module, self._bindings, self._inputs = module, bindings, inputs
+        self._results, self._widens = results, widens
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        function, constants = self._built
+        given = (
+            x.astype(accumulator_dtype(x.dtype.name)) if self._widens else x
+            for x in (*arrays, *constants)
+        )
+        return _arrays(function(*map(tvm.runtime.tensor, given)))
+
+    @cached_property
+    def _built(self) -> tuple[Tir, list[Array]]:
+        """Constants of half precision become parameters, whose type is a mere word."""
+        fresh = {variable: relax.Var("x", variable.ty) for variable in self._inputs}
+        params, constants, body = [*fresh.values()], list[Array](), []
+
+        def parameter(constant: Tir) -> Tir:
+            if not (self._widens and "float16" in str(constant.ty)):
+                return constant
+            constants.append(array_of(constant.value))
+            params.append(relax.Var("w", constant.ty))
+            return params[-1]
+
+        for binding in self._bindings:
+            changes = [(tvm.ir.Var, lambda v: fresh.get(v, v)), (tvm.ir.GenericConst, parameter)]
+            value = structural_map(binding.value, changes)
+            fresh[binding.var] = relax.Var("t", binding.var.ty)
+            body.append(relax.VarBinding(fresh[binding.var], value))
+        results = relax.Tuple([fresh[variable] for variable in self._results])
+        whole = relax.SeqExpr([relax.BindingBlock(body)], results)
+        function = relax.Function(params, whole, relax.TupleType([v.ty for v in self._results]))
+        try:
+            module = tvm.IRModule(
+                {v: f.without_attr("global_symbol") for v, f in self._module.functions_items()}
+            )
+            module["nltsp_untuned"] = function.with_attr("global_symbol", "nltsp_untuned")
+            module = relax.transform.DeadCodeElimination()(relax.transform.Normalize()(module))
+            if self._widens:
+                text = tvm.ir.save_json(module)
+                module = tvm.ir.load_json(re.sub(r'(": ?")b?float16"', r'\1float32"', text))
+            built = tvm.compile(module, "llvm")
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise InputError(
+                f"TVM cannot build the module as it is, which the tuned one is checked against: "
+                f"{error!s:.300}\nPass a module that tvm.compile takes."
+            ) from error
+        return relax.VirtualMachine(built, tvm.cpu())["nltsp_untuned"], constants
+
+
+def _arrays(results: Tir) -> list[Array]:
+    if isinstance(results, tvm.runtime.Tensor):
+        return [np.array(array_of(results))]
+    return [array for each in results for array in _arrays(each)]

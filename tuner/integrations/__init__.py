@@ -1,0 +1,1 @@
+"""The tuner inside other programs: `torch.compile` and TVM's pipelines."""

@@ -1,0 +1,1 @@
+"""The tuner as a pass in TVM's pipelines."""

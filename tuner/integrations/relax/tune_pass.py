@@ -1,0 +1,185 @@
+"""`TunePass`: tune a Relax module, and put the kernels in it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from nltsp.codegen.tir_nodes import Tir, is_number
+from nltsp.errors import InputError
+from tuner.backends.targets import resolve_target
+from tuner.graph.builder import UnsupportedError
+from tuner.importers.relax.bindings import original_of
+from tuner.importers.relax.lowering import Lowering, bindings_of, tensor_of
+from tuner.integrations.relax.calls import Emitter
+from tuner.session.network.part import Subgraph
+from tuner.session.network.run import tune_in_memory
+from tuner.session.options import PathLike, budget_of, options_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Bindings in a row, as one part. `inputs` come from before, and `outputs` are used after."""
+
+    bindings: Sequence[Tir]
+    inputs: Sequence[Tir]
+    outputs: Sequence[Tir]
+    part: Subgraph
+
+
+@tvm.transform.module_pass(opt_level=0, name="nltsp.TunePass")
+class TunePass:
+    """A module pass. The arguments are those of `tuner.autotune`, and the target is a CPU.
+
+    With `trials=0` it searches nothing, and applies the records of `out` and `store`. Functions
+    keep their signatures. After a call, `skipped` lists what was not tuned, and why. With a goal
+    for memory, `peak_bytes` is the most that any tuned stretch of calls needs.
+    """
+
+    def __init__(
+        self,
+        target: Any = "cpu",
+        *,
+        time: float | None = None,
+        trials: int | None = None,
+        threads: int | None = None,
+        seed: int = 0,
+        out: PathLike | None = None,
+        store: PathLike | None = "default",
+        model: PathLike | None = None,
+        winograd: bool = True,
+        timeout: float | None = None,
+        objective: str = "latency",
+        max_memory: int | str | None = None,
+    ) -> None:
+        self._budget = partial(budget_of, time, trials, is_network=True)
+        self._has_out = out is not None
+        self._budget()
+        if (kind := resolve_target(target).kind) != "cpu":
+            raise InputError(
+                f"TunePass tunes for the CPU only. For {kind}, tune an .onnx or .pt2 file."
+            )
+        self._options = options_of(
+            "",
+            target,
+            threads=threads,
+            seed=seed,
+            out=out,
+            store=store,
+            model=model,
+            winograd=winograd,
+            timeout=timeout,
+            objective=objective,
+            max_memory=max_memory,
+        )
+        self.skipped: list[str] = []
+        self.peak_bytes = 0
+
+    def transform_module(self, module: Tir, context: Tir) -> Tir:
+        budget, skipped = self._budget(), list[str]()
+        functions = {
+            name: function
+            for name, function in module.functions_items()
+            if isinstance(function, relax.Function) and not _is_a_kernel(function)
+        }
+        stretches = {
+            name: [*_stretches(module, name.name_hint, function, skipped, self._options.seed)]
+            for name, function in functions.items()
+        }
+        self.skipped, self.peak_bytes = skipped, 0
+        if parts := [each.part for found in stretches.values() for each in found]:
+            tuned = tune_in_memory(
+                "relax", parts, self._options, self._has_out, budget, skipped, True
+            )
+            self.skipped = skipped + [
+                f"{t.workload.label}: {t.untuned}" for t in tuned.tasks if t.untuned
+            ]
+            self.peak_bytes = tuned.assembly.peak_bytes(self._options.target.cores)
+            emitter = Emitter(module, parts, tuned)
+            for name, function in functions.items():
+                emitter.builder.update_func(name, _rewritten(function, stretches[name], emitter))
+            module = relax.transform.DeadCodeElimination()(emitter.builder.finalize())
+        for line in self.skipped:
+            logger.warning("not tuned: %s", line)
+        return module
+
+
+def _is_a_kernel(function: Tir) -> bool:
+    """One that is fused, or left to other code, is read where it is called."""
+    return any(key in (function.attrs or {}) for key in ("Primitive", "Codegen", "Composite"))
+
+
+def _stretches(
+    module: Tir, name: str, function: Tir, skipped: list[str], seed: int
+) -> Iterator[_Stretch]:
+    """None crosses the end of a block."""
+    for block in function.body.blocks:
+        lowering, taken, inputs = Lowering(module), list[Tir](), list[Tir]()
+        for binding in [*block.bindings, None]:
+            if binding is not None:
+                needed = [
+                    v for v in relax.analysis.free_vars(binding.value) if v not in lowering.meanings
+                ]
+                try:
+                    if not isinstance(binding, relax.VarBinding):
+                        raise UnsupportedError("it matches a shape as it runs")
+                    for variable in needed:
+                        tensor_of("", variable)
+                    lowering.inputs(needed)
+                    inputs += needed
+                    lowering.bind(binding, binding.var.name)
+                    if not _holds_tensors(binding.var.ty):
+                        raise UnsupportedError("its result is no tensor of a fixed shape")
+                    taken.append(binding)
+                    continue
+                except UnsupportedError as reason:
+                    if isinstance(binding.value, tvm.ir.Call | relax.If):
+                        what = getattr(getattr(binding.value, "op", None), "name", "a call")
+                        skipped.append(f"{binding.var.name} in {name} ({what}): {reason}")
+            if any(isinstance(each.value, tvm.ir.Call) for each in taken):
+                yield from _finished(module, function, lowering, taken, inputs, seed)
+            lowering, taken, inputs = Lowering(module), [], []
+
+
+def _holds_tensors(kind: Tir) -> bool:
+    if isinstance(kind, relax.TupleType):
+        return all(map(_holds_tensors, kind.fields))
+    sizes = getattr(getattr(kind, "shape", None), "values", None)
+    return sizes is not None and all(is_number(size) and int(size) for size in sizes)
+
+
+def _finished(
+    module: Tir, function: Tir, lowering: Lowering, taken: list[Tir], inputs: list[Tir], seed: int
+) -> Iterator[_Stretch]:
+    own = {binding.var for binding in taken}
+    later = [b.value for b in bindings_of(function) if b.var not in own] + [function.body.body]
+    used = {variable for value in later for variable in relax.analysis.free_vars(value)}
+    if outputs := [binding.var for binding in taken if binding.var in used]:
+        original = original_of(module, lowering, taken, inputs, outputs, seed)
+        yield _Stretch(taken, inputs, outputs, Subgraph.of(original))
+
+
+def _rewritten(function: Tir, stretches: Sequence[_Stretch], emitter: Emitter) -> Tir:
+    """A variable that is used outside its stretch is bound again, so nothing else changes."""
+    last = {each.bindings[-1].var: each for each in stretches}
+    replaced = {binding.var for each in stretches for binding in each.bindings}
+    blocks = []
+    for block in function.body.blocks:
+        bindings, local = [], isinstance(block, relax.DataflowBlock)
+        for binding in block.bindings:
+            if stretch := last.get(binding.var):
+                bindings += emitter.bindings(stretch.part, stretch.inputs, stretch.outputs, local)
+            elif binding.var not in replaced:
+                bindings.append(binding)
+        blocks.append(type(block)(bindings))
+    body = relax.SeqExpr(blocks, function.body.body)
+    same = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    return emitter.builder.normalize(same)

@@ -1,0 +1,229 @@
+"""Tune a graph for one set of sizes and weights, and keep what beats eager PyTorch."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from nltsp.errors import InputError
+from tuner.integrations.torch_compile import racing
+from tuner.integrations.torch_compile.gradients import Gradients
+from tuner.integrations.torch_compile.kernels import PieceExample, copy_of
+from tuner.integrations.torch_compile.pieces import Call, Piece, Pieces
+from tuner.integrations.torch_compile.settings import Settings
+from tuner.integrations.torch_compile.tracing import (
+    LeftError,
+    is_differentiated,
+    is_foreign,
+    is_held,
+    layout_of,
+    returns_an_input,
+    storages_of,
+    traced,
+    written_inputs,
+)
+from tuner.integrations.torch_compile.watch import WeightWatch
+from tuner.integrations.torch_compile.weights import packed_inputs
+from tuner.session.network.part import Subgraph
+from tuner.session.network.run import tune_in_memory
+from tuner.session.network.session import Tuned
+
+logger = logging.getLogger("tuner")
+
+_LEFT = "runs in eager PyTorch"
+
+
+class ExampleError(Exception):
+    """Eager PyTorch itself raises for these inputs, so they are no example to tune on."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """`run` is right for as long as the `watch` sees no change."""
+
+    run: Call
+    watch: WeightWatch
+
+
+class GraphTuner:
+    """A graph at one set of sizes. It holds no weights, and can build for any.
+
+    `weights` has the positions of the inputs that a build may keep copies of.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        settings: Settings,
+        on_backward: Callable[[], None],
+    ) -> None:
+        self._graph, self._settings, self._on_backward = graph, settings, on_backward
+        module, self._said = traced(graph, inputs), set[str]()
+        self._written, self._learns = written_inputs(module), is_differentiated(graph)
+        self._has_foreign = any(map(is_foreign, module.graph.nodes))
+        # The ATen graph does not show where gradients were switched off.
+        self._is_recorded = self._learns or (
+            torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+        )
+        if self._learns and not torch.is_grad_enabled():
+            raise LeftError("it switches gradients on")
+        if self._learns and self._written:
+            raise LeftError(
+                "it needs gradients, and writes to an input or a buffer, as a cache or a batch "
+                "norm in training does. For inference, use torch.no_grad()"
+            )
+        if self._is_recorded and returns_an_input(module):
+            raise LeftError("gradients are on, and it returns an input or a view of one")
+        held = [at for at, n in enumerate(graph.graph.find_nodes(op="placeholder")) if is_held(n)]
+        packed = packed_inputs(module, inputs, held, settings.is_frozen)
+        nodes = module.graph.find_nodes(op="placeholder")
+        self._positions = {node: at for at, node in enumerate(nodes)}
+        self._pieces = Pieces(module, [nodes[at] for at in packed])
+        own = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) and x.is_cpu]
+        self._storages = storages_of(*(nodes[at] for at in own))
+        self.parameters = [at for at in own if self._learns or at in packed]
+        self.weights = sorted({*packed, *self.parameters})
+
+    def watch(self, inputs: Sequence[Any], positions: Iterable[int]) -> WeightWatch:
+        trusted = self.parameters if self._settings.is_frozen else ()
+        return WeightWatch(
+            inputs, sorted({*positions}.difference(trusted)), self._settings.options.target
+        )
+
+    def build(self, inputs: Sequence[Any], searches: bool) -> Build:
+        """It changes neither the inputs nor the state of random numbers."""
+        settings, budget = self._settings, self._settings.budget(searches)
+        options, builds = settings.options, list[Build]()
+
+        def race(tuned: Tuned) -> list[str]:
+            pairs = zip(parts, tuned.assembly.steps, strict=True)
+            calls, losses = self._winners({s: s.tuned(steps.call) for s, steps in pairs}, inputs)
+            if calls:
+                build = self._joined(calls, gradients, inputs)
+                if loss := self._loss(build, inputs):
+                    losses.append(f"the whole graph: {loss}")
+                if options.memory or not loss:
+                    builds.append(build)
+            self._say("kept for the memory goal" if options.memory else _LEFT, losses)
+            return losses
+
+        with torch.random.fork_rng(devices=[]):
+            samples = self._samples(inputs)
+            gradients = Gradients(self._graph, inputs, self._on_backward) if self._learns else None
+        parts, left = self._parts(samples)
+        self._say(_LEFT, left)
+        if not parts:
+            raise LeftError("nothing in it can be tuned")
+        found = [*parts.values()]
+        tune_in_memory("torch", found, options, settings.has_out, budget, left, False, race)
+        if not builds:
+            raise LeftError("PyTorch is faster")
+        return builds[0]
+
+    def _samples(self, inputs: Sequence[Any]) -> list[PieceExample]:
+        """Run the graph as eager does, and in pieces. The results must lie alike in memory."""
+        if not self._pieces.found:
+            return []
+        given = self._spared(inputs)
+        try:
+            right = layout_of([*given, *self._graph.forward(*given)])
+        except Exception as error:  # It is for the caller, who will get it from a call of its own.
+            raise ExampleError from error
+        samples = [PieceExample(piece, self._pieces) for piece in self._pieces.found]
+        given = self._spared(inputs)
+        try:
+            with torch.no_grad():
+                results = self._pieces.joined({s.piece: s.record for s in samples})(*given)
+        except RuntimeError as error:  # A view relies on strides that the trace only guessed.
+            raise LeftError(f"its trace does not run ({error!s:.200})") from error
+        if layout_of([*given, *results]) != right:
+            raise LeftError("its trace gives results of other strides than PyTorch's")
+        return samples
+
+    def _spared(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs, with copies of those that the graph writes to."""
+        return [copy_of(x) if at in self._written else x for at, x in enumerate(inputs)]
+
+    def _weights_of(self, pieces: Iterable[Piece]) -> list[int]:
+        return [self._positions[node] for piece in pieces for node in piece.weights]
+
+    def _parts(
+        self, samples: Sequence[PieceExample]
+    ) -> tuple[dict[PieceExample, Subgraph], list[str]]:
+        """The pieces that can be read, and all that is left to PyTorch, with the reasons."""
+        parts, left = dict[PieceExample, Subgraph](), [*self._pieces.left]
+        for sample in samples:
+            try:
+                with torch.no_grad():
+                    parts[sample] = sample.part(self._storages)
+            except InputError as error:
+                reason = str(error).partition("\n")[0].partition(". ")[0]
+                left.append(f"{sample.piece.label}: {reason}")
+        return parts, [*dict.fromkeys(left)]
+
+    def _winners(
+        self, calls: Mapping[PieceExample, Call], inputs: Sequence[Any]
+    ) -> tuple[dict[Piece, Call], list[str]]:
+        """The calls to keep, and a line for each that is slower than PyTorch."""
+        kept, losses = dict[Piece, Call](), list[str]()
+        for sample, call in calls.items():
+            watch = self.watch(inputs, self._weights_of([sample.piece]))
+            ours = partial(_watched, watch, inputs, call, sample.given)
+            with torch.no_grad():
+                if loss := racing.loss(ours, partial(sample.eager, *sample.given)):
+                    losses.append(f"{sample.piece.label}: {loss}")
+            if self._settings.options.memory or not loss:
+                kept[sample.piece] = call
+        return kept, losses
+
+    def _joined(
+        self, calls: Mapping[Piece, Call], gradients: Gradients | None, inputs: Sequence[Any]
+    ) -> Build:
+        run = self._pieces.joined(calls)
+        run = partial(_unrecorded, run) if self._is_recorded else run
+        if gradients is None:
+            return Build(run, self.watch(inputs, self._weights_of(calls)))
+        trusted = self.parameters if self._settings.is_frozen else ()
+        copies = {at: inputs[at].detach().clone() for at in self.weights if at not in trusted}
+        return Build(
+            lambda *given: gradients.attached(
+                run(*given), given, copies | {at: given[at] for at in trusted}
+            ),
+            self.watch(inputs, self.weights),
+        )
+
+    def _loss(self, build: Build, inputs: Sequence[Any]) -> str:
+        """Of the whole graph. A call that changes a state is given the same state each time.
+
+        A foreign operator, such as a collective, must not run as often as the clock may say.
+        """
+        if self._has_foreign:
+            return ""
+        with torch.random.fork_rng(devices=[]):
+            return racing.loss(
+                lambda: _watched(build.watch, inputs, build.run, self._spared(inputs)),
+                lambda: self._graph.forward(*self._spared(inputs)),
+            )
+
+    def _say(self, heading: str, lines: Sequence[str]) -> None:
+        """Each line is said once, however often the graph is built."""
+        for line in lines:
+            if line not in self._said:
+                self._said.add(line)
+                logger.warning("%s: %s", heading, line)
+
+
+def _watched(watch: WeightWatch, inputs: Sequence[Any], call: Call, given: Sequence[Any]) -> None:
+    watch.changed(inputs)
+    call(*given)
+
+
+def _unrecorded(run: Call, *inputs: Any) -> list[Any]:
+    """A view that is made without gradients cannot be written with them, unless it is detached."""
+    with torch.no_grad():
+        return [y.detach() if isinstance(y, Tensor) else y for y in run(*inputs)]

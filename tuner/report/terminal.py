@@ -1,0 +1,228 @@
+"""What a person sees of a run: progress on standard error, then a summary or one JSON object."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from measure.workers.bundle import results_path
+from measure.workers.routes import ROUTES
+from nltsp.outcome import Source
+from nltsp.records.record import Record
+from tuner.report.chart import figure
+from tuner.report.facts import Facts, Rows, TaskFacts
+from tuner.search.budget import Budget
+from tuner.session.baseline import Baseline
+from tuner.session.finding import SearchResult
+from tuner.session.folder import checks, shown, twin_note
+from tuner.session.options import Options, Request
+from tuner.session.run import Observer, Result, failures
+from tuner.workloads.workload import Workload
+
+_LINE_EVERY_S = 5.0
+_SOURCES = {
+    Source.MEASURED: "measured",
+    Source.ESTIMATED: "estimated, not measured",
+}
+_LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
+
+
+def heading(what: str, options: Options, by_bundle: bool = False) -> str:
+    target = options.target
+    threads = f", {counted(target.cores, 'thread')}" * (target.kind == "cpu")
+    if options.site:
+        return f"Tuning {what} on {target}{threads}, {options.site.about}"
+    if threads:
+        return f"Tuning {what} on {target}{threads}"
+    noun = ROUTES[target.kind].noun
+    if options.devices:
+        count, versions = counted(options.devices.count, noun), options.devices.versions
+        return f"Tuning {what} on {target}, {count} ({versions})"
+    how = "through a bundle" if by_bundle else f"with no {noun}, so no time is measured"
+    return f"Tuning {what} for {target}, {how}"
+
+
+@contextmanager
+def progress(errors: Console) -> Iterator[Observer]:
+    """A live bar on a terminal. Elsewhere a plain line for each real gain, and now and then."""
+
+    def status(budget: Budget, best_us: float | None, source: Source, flops: int) -> str:
+        best = f", best {speed(best_us, flops)} {source}" if best_us else ""
+        return counted(budget.used_trials, "trial") + best
+
+    if errors.is_terminal:
+        columns = BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        # It is redrawn between trials only: a thread that drew it would disturb the timing.
+        with Progress(*columns, console=errors, transient=True, auto_refresh=False) as bar:
+            task = bar.add_task("starting", total=1)
+            yield lambda budget, *best: bar.update(
+                task, completed=budget.progress, description=status(budget, *best), refresh=True
+            )
+        return
+    shown_at, shown_us = time.monotonic(), float("inf")
+
+    def line(budget: Budget, best_us: float | None, source: Source, flops: int) -> None:
+        nonlocal shown_at, shown_us
+        if (best_us or shown_us) < 0.97 * shown_us or time.monotonic() > shown_at + _LINE_EVERY_S:
+            shown_at, shown_us = time.monotonic(), best_us or shown_us
+            errors.print(
+                f"{shown_at - budget.start:5.1f} s  {status(budget, best_us, source, flops)}"
+            )
+
+    yield line
+
+
+def facts(request: Request, result: Result, baseline: Baseline | None, budget: Budget) -> Facts:
+    seconds, outcome = time.monotonic() - budget.start, result.record.outcome
+    decisions = ", ".join(f"{name}={value}" for name, value in result.record.decisions.items())
+    rows = [("winner", f"{result.record.sketch}" + (f" ({decisions})" if decisions else ""))]
+    if result.findings[-1].is_default and result.trials > 1:
+        rows.append(("", "This is the default schedule: nothing that was tried beat it."))
+    error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
+    work = f"{counted(result.trials, 'trial')} of {result.scored:,} scored"
+    ending = f"; {stopped}" if result.trials and (stopped := result.findings[-1].stopped) else ""
+    rows += [
+        *_time_rows(request, result, baseline),
+        ("verified", checks(request, outcome) + error),
+        ("search", f"{work}, in {seconds:.1f} s{ending}"),
+        failure_row(result.records),
+        *_file_rows(request, result),
+    ]
+    peers = {
+        "PyTorch on this CPU": baseline and baseline.latency_us,
+        "PyTorch on this GPU": (peer := result.findings[-1].peer) and peer.exact_us,
+        "PyTorch on this GPU, with TF32 as it comes": peer and peer.usual_us,
+    }
+    workloads = request.workload.buckets or (request.workload,)
+    tasks = [*map(task_facts, range(len(workloads)), workloads, result.findings)]
+    known = {name: us for name, us in peers.items() if us}
+    return Facts(request.workload.spec, request.target, rows, tasks, budget.started, known)
+
+
+def _time_rows(
+    request: Request, result: Result, baseline: Baseline | None
+) -> Iterator[tuple[str, str]]:
+    outcome, flops = result.record.outcome, request.workload.problem.flops
+    if outcome.latency_us:
+        yield "time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"
+        if outcome.wall_us:
+            yield "call", f"{figure(outcome.wall_us)} µs of wall time from Python, with the launch"
+    else:
+        yield "time", "unknown: the kernel is predicted, ranked by the cost model only"
+        if request.target.kind == "rocm" and request.model == "pretrained":
+            yield "", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."
+    if (plain := result.findings[-1].plain) and (plain_us := plain.record.latency_us):
+        yield "", "That is Winograd's, which a call uses where it does the weights no harm."
+        yield "plain", f"{speed(plain_us, flops)}, by {plain.record.sketch}, for any other weights"
+    if (peer := result.findings[-1].peer) and outcome.latency_us:
+        where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
+        yield (
+            "PyTorch",
+            f"{speed(peer.exact_us, flops)}, {where}" + ", TF32 off" * bool(peer.usual_us),
+        )
+        yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer.exact_us)
+        if peer.usual_us:
+            yield "", f"{speed(peer.usual_us, flops)} as it comes, which lets convolutions use TF32"
+    for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
+        if latency_us := shown(finding.best[0][1].outcome).latency_us:
+            sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
+            yield "", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"
+    if baseline:
+        yield "PyTorch", f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU"
+        if baseline.kernel_us:
+            yield (
+                "in turns",
+                verdict("the kernel", baseline.kernel_us, "PyTorch", baseline.latency_us),
+            )
+
+
+def verdict(ours: str, ours_us: float, theirs: str, theirs_us: float) -> str:
+    """Which of two is faster, with the two times that the factor comes from."""
+    if theirs_us < ours_us:
+        times = f"{figure(theirs_us)} µs against {figure(ours_us)} µs for {ours}"
+        return f"{theirs} is faster: {times}, or {ours_us / theirs_us:.2f}× as fast"
+    times = f"{figure(ours_us)} µs against {figure(theirs_us)} µs"
+    return f"{ours} takes {times}, and is {theirs_us / ours_us:.2f}× as fast as {theirs}"
+
+
+def _file_rows(request: Request, result: Result) -> Iterator[tuple[str, str]]:
+    yield "kernel", (path := str(result.kernels[0]))
+    if others := ", ".join(each.name for each in result.kernels[1:]):
+        yield "", f"and the runners-up: {others}"
+    if result.bundle:
+        results = results_path(result.bundle).name
+        yield "bundle", f"Run it where the device is: python {shlex.quote(str(result.bundle))}"
+        yield "", f"Then copy {results} into {request.out}, and run this again."
+    if request.target.kind == "ascend":
+        yield "load it", f"launch = runpy.run_path({path!r})['launch']  # on the NPU"
+    else:
+        yield "load it", f"kernel = tuner.load({str(request.out)!r})"
+
+
+def task_facts(at: int, workload: Workload, finding: SearchResult) -> TaskFacts:
+    winner = finding.best[0][1]
+    layer = at, workload.spec, shown(winner.outcome).latency_us
+    return TaskFacts(workload, [layer], finding.history, winner)
+
+
+def table(rows: Rows, report: Path | None) -> str:
+    every = [*rows, *[("report", str(report))] * bool(report)]
+    return "\n".join(f"{label:<8} {text}" for label, text in every)
+
+
+def failure_row(records: list[Record]) -> tuple[str, str]:
+    causes = [f"{number} {cause}" for cause, number in failures(records).most_common()]
+    return "failed", ", ".join(causes) or "none"
+
+
+def as_json(
+    request: Request, result: Result, baseline: Baseline | None, seconds: float
+) -> dict[str, Any]:
+    outcome, causes = result.record.outcome, failures(result.records)
+    latency_us, plain = outcome.latency_us, result.findings[-1].plain
+    return {
+        "workload": request.workload.spec,
+        "target": str(request.target),
+        "source": outcome.source,
+        "verified": outcome.verified,
+        "verified_as_float32": bool(twin_note(request, outcome)),
+        "latency_us": latency_us,
+        "wall_us": outcome.wall_us,
+        "gflops": latency_us and round(request.workload.problem.flops / latency_us / 1e3, 3),
+        "plain_latency_us": plain and plain.record.latency_us,
+        "max_error": outcome.max_error,
+        "torch_cpu_latency_us": baseline and round(baseline.latency_us, 3),
+        "torch_gpu_latency_us": (peer := result.findings[-1].peer) and peer.exact_us,
+        "torch_gpu_default_latency_us": peer and (peer.usual_us or peer.exact_us),
+        "sketch": result.record.sketch,
+        "decisions": result.record.decisions,
+        "trials": result.trials,
+        "failed": causes.total(),
+        "failures": dict(causes),
+        "seconds": round(seconds, 3),
+        "scored": result.scored,
+        "scoring_seconds": round(result.scoring_seconds, 4),
+        "kernel": str(result.kernels[0].absolute()),
+        "runners_up": [str(path.absolute()) for path in result.kernels[1:]],
+        "buckets": {
+            bucket.spec: shown(finding.best[0][1].outcome).latency_us
+            for bucket, finding in zip(request.workload.buckets, result.findings, strict=False)
+        },
+        "bundle": result.bundle and str(result.bundle.absolute()),
+    }
+
+
+def speed(latency_us: float, flops: int) -> str:
+    return f"{figure(latency_us)} µs ({figure(flops / latency_us / 1e3)} GFLOPS)"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,1 +1,0 @@
-"""Rules that derive sketches from access patterns: one file for each kind of target."""

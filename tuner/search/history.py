@@ -1,0 +1,151 @@
+"""All that is known of one workload on one target, from this run and from earlier ones."""
+
+from __future__ import annotations
+
+import copy
+import heapq
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nltsp.outcome import Outcome, Source, Status
+from nltsp.records.log import RecordLog, append_to_each
+from nltsp.records.record import Record
+from nltsp.schedule.sketch import Candidate, evaluate_together
+from tuner.backends.space import Sketches
+from tuner.search.stale_estimates import estimator_of, refreshed
+
+logger = logging.getLogger(__name__)
+
+# Any other failure of a program that has worked came from the machine, and may have passed.
+_LASTING = (Status.WRONG, Status.CRASH, Status.ILLEGAL)
+# A program that is slower than the best by more than this factor is seldom needed again.
+_WORTH_KEEPING = 1.1
+
+
+class History:
+    """Only records of the same workload, target and `source` count. New ones go to every log.
+
+    The earlier ones are the logs', unless they are given as `found`. `chosen` is what a network
+    last took. `predictions` has the model's score and the time of each new pick of its own.
+    """
+
+    def __init__(
+        self,
+        space: Sketches,
+        source: Source,
+        logs: Sequence[RecordLog],
+        found: Sequence[Record] | None = None,
+    ) -> None:
+        self._space, self._logs = space, logs
+        self.records: list[Record] = []
+        self.tried: set[int] = set()
+        self.chosen: tuple[Candidate, Record] | None = None
+        self.predictions: list[tuple[float, float]] = []
+        self._timed: dict[int, tuple[float, Candidate, Record]] = {}
+        self._broken: set[int] = set()
+        self._whole: History | None = None
+        self.best_us: float | None = None
+        task = space.spec, space.target.identity, source
+        found = _read(logs, space) if found is None else found
+        ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
+        ours = [*filter(None, (refreshed(record, space) for record in ours))]
+        worked = any(record.latency_us for record in ours)
+        trials = []
+        for record in {(r.at, r.sketch, *sorted(r.decisions.items())): r for r in ours}.values():
+            if record.chosen:
+                continue
+            # Where nothing ever worked, the cause was outside the candidates, and may be mended.
+            # A prediction leaves no record of working.
+            holds = worked or (source is Source.PREDICTED and record.outcome.status in _LASTING)
+            trials.append((record, space.rebuild(record) if holds else None))
+        evaluate_together((candidate for _, candidate in trials if candidate), with_trees=False)
+        for record, candidate in trials:
+            self._note(record, candidate, earlier=True)
+        self._earlier = len(self.records)
+        for record in sorted((r for r in ours if r.chosen), key=lambda r: r.at)[-1:]:
+            if (candidate := space.rebuild(record)) and candidate.key not in self._broken:
+                self.chosen = candidate, record
+
+    def within(self, space: Sketches) -> History:
+        """What is known of some of the sketches. What is added to that is added here too."""
+        part = copy.copy(self)
+        part._space, part._whole, part._earlier = space, self, len(self.records)
+        part.records, part.tried, part._broken = [*self.records], {*self.tried}, {*self._broken}
+        part._timed = {key: e for key, e in self._timed.items() if e[1].sketch in space.sketches}
+        part._find_best()
+        return part
+
+    @property
+    def new(self) -> list[Record]:
+        return self.records[self._earlier :]
+
+    @property
+    def default_us(self) -> float | None:
+        default = self._space.default
+        return None if default.excess() else self._timed.get(default.key, [None])[0]
+
+    def best(self, count: int, within: float = math.inf) -> list[Candidate]:
+        """The fastest that can be rebuilt and have never failed. The earlier wins a tie."""
+        ranked = heapq.nsmallest(count, self._timed.values(), key=lambda entry: entry[0])
+        return [candidate for time_us, candidate, _ in ranked if time_us <= within * ranked[0][0]]
+
+    def record(self, candidate: Candidate, outcome: Outcome) -> Record:
+        space, sketch = self._space, candidate.sketch
+        program = sketch.name, sketch.fingerprint, candidate.decisions, candidate.tree
+        record = Record(space.spec, space.target, *program, outcome, round(time.time(), 3))
+        return replace(record, estimator=estimator_of(outcome.source))
+
+    def record_of(self, candidate: Candidate) -> Record:
+        """The trial of one of the `best`."""
+        _, _, record = self._timed[candidate.key]
+        return record
+
+    def add(self, candidate: Candidate, outcome: Outcome) -> None:
+        record = self.record(candidate, outcome)
+        append_to_each(self._logs, [record])
+        for history in filter(None, (self, self._whole)):
+            history._note(record, candidate)
+        if candidate.score is not None and record.latency_us:
+            self.predictions.append((candidate.score, record.latency_us))
+
+    def choose(self, candidate: Candidate, outcome: Outcome, everywhere: bool) -> None:
+        """A choice that was made for a limit on memory stays in the first log, the run's own."""
+        self.chosen = candidate, replace(self.record(candidate, outcome), chosen=True)
+        append_to_each(self._logs if everywhere else self._logs[:1], [self.chosen[1]])
+
+    def _note(self, record: Record, candidate: Candidate | None, earlier: bool = False) -> None:
+        self.records.append(record)
+        if candidate is None:
+            return
+        self.tried.add(candidate.key)
+        if record.outcome.status is not Status.OK and (
+            not earlier or record.outcome.status in _LASTING
+        ):
+            self._broken.add(candidate.key)
+            if self._timed.pop(candidate.key, None):
+                self._find_best()
+        elif record.latency_us is not None and candidate.key not in self._broken:
+            key, latency_us = candidate.key, record.latency_us
+            is_new, self.best_us = key not in self._timed, min(latency_us, self.best_us or math.inf)
+            if latency_us > _WORTH_KEEPING * self.best_us:
+                candidate.forget_program()
+            self._timed[key] = latency_us, candidate, record
+            if not is_new:
+                self._find_best()
+
+    def _find_best(self) -> None:
+        self.best_us = min((latency_us for latency_us, _, _ in self._timed.values()), default=None)
+
+
+def _read(logs: Sequence[RecordLog], space: Sketches) -> list[Record]:
+    """With a warning if the run's own log, the first, has the workload on other targets only."""
+    found = logs[0].useful() if logs else []
+    targets = [record.target for record in found if record.workload == space.spec]
+    if targets and space.target.identity not in {target.identity for target in targets}:
+        ours, other = (f"{t} ({t.device}, cores={t.cores})" for t in (space.target, targets[0]))
+        message = "%s has no record for %s. Those for %s are kept, and not used."
+        logger.warning(message, logs[0].path, ours, other)
+    return found + [record for log in logs[1:] for record in log.useful()]

@@ -1,0 +1,1 @@
+"""Check a tuned network against its original."""

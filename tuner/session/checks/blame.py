@@ -1,0 +1,193 @@
+"""Run a network one layer at a time, to find the first that differs from the original.
+
+Each layer whose result the original also has is compared with that, and the next layers then read
+the original's. So a layer answers for its own error, and for none that it was handed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, permutations
+
+import numpy as np
+
+from measure.checks.compare import Expected, Tolerance, max_error
+from measure.checks.inputs import is_float, nudged
+from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.runtime.cpu.steps import ARENA
+from tuner.graph.evaluate import AlgorithmReference, evaluate
+from tuner.graph.layers import Layer, is_move
+from tuner.session.checks.flow import ValueFlow, jumps
+from tuner.session.network.assembly import Assembly
+from tuner.session.network.part import Subgraph
+
+_MAX_ORDERS = 720
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`is_kernel` if the layer's kernel does not compute what the layer says."""
+
+    position: int
+    layer: Layer
+    error: float
+    is_kernel: bool
+
+
+class Walk:
+    """`known` has the original's values by the name of a buffer. `limit` is on a float's error."""
+
+    def __init__(
+        self,
+        part: Subgraph,
+        assembly: Assembly,
+        number: int,
+        known: Mapping[str, Array],
+        limit: float,
+    ) -> None:
+        self._part, self._known, self._limit, self._load = part, known, limit, assembly.load
+        self._steps, self._layout = assembly.steps[number], assembly.layouts[number]
+        self._last = {name: at for at, k in enumerate(part.layers) for name in _written(k)}
+
+    def first_difference(self, inputs: Sequence[Array], asks_kernels: bool) -> Difference | None:
+        """If it `asks_kernels`, a layer that the original has nothing for is checked by itself."""
+        part, plan = self._part, self._steps.plan
+        arena = Tensor("arena", "uint8", (plan.arena_bytes,)).empty()
+        outputs = [tensor.empty() for tensor in part.outputs.values()]
+        blocks = [arena, *(np.array(array, order="C") for array in inputs), *outputs]
+        exact = set(part.inputs)
+        for at, layer in enumerate(part.layers):
+            alone = replace(plan, steps=plan.steps[at : at + 1], checks={})
+            self._load(alone, self._steps.weights).run(*(block.ctypes.data for block in blocks))
+            problem = layer.task.problem
+            given = [self._array(layer, tensor, blocks) for tensor in problem.inputs]
+            results = [self._array(layer, tensor, blocks) for tensor in problem.outputs]
+            reads = {layer.buffers[t.name] for t in problem.inputs if t.name in layer.buffers}
+            judge = _Judge(layer, given, results, self._limit, reads <= exact)
+            for position, name in enumerate(_written(layer)):
+                whole = dict(zip(part.outputs, outputs, strict=True)).get(name, results[position])
+                is_whole = name in part.outputs or not layer.offsets
+                right = self._like(name, whole) if is_whole and self._last[name] == at else None
+                if right is None:
+                    error = judge.kernels_error() if asks_kernels else 0
+                elif not (error := judge.error(position, whole, right)):
+                    whole[...] = right
+                    exact.add(name)
+                if error:
+                    return Difference(at, layer, error, judge.blames_kernel())
+        return None
+
+    def _array(self, layer: Layer, tensor: Tensor, blocks: Sequence[Array]) -> Array:
+        if tensor.name in layer.weights:
+            return layer.weights[tensor.name].reshape(tensor.shape)
+        place = self._layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
+        raw = blocks[place.array - ARENA].reshape(-1).view(np.uint8)
+        return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), raw, place.offset)
+
+    def _like(self, name: str, ours: Array) -> Array | None:
+        """The original's values of a buffer, in our order of its dimensions."""
+        stem, _, suffix = name.partition(".")
+        theirs = self._known.get(stem) if suffix.rstrip("_") in ("", "laid") else None
+        if theirs is None or theirs.size != ours.size or is_float(theirs) != is_float(ours):
+            return None
+        return _reordered(theirs, ours, self._limit) if suffix else theirs.reshape(ours.shape)
+
+
+def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
+    """The transposition that agrees with ours. Failing that, the values are paired by rank."""
+    theirs, shape = np.squeeze(theirs), np.squeeze(ours).shape
+    for order in islice(permutations(range(theirs.ndim)), _MAX_ORDERS):
+        view = theirs.transpose(order)
+        if view.shape == shape and max_error(ours, Expected(view)) <= limit:
+            return view.reshape(ours.shape)
+    to, source = (np.argsort(array.astype(np.float64), axis=None) for array in (ours, theirs))
+    paired = np.empty(ours.size, theirs.dtype)
+    paired[to] = theirs.reshape(-1)[source]
+    return paired.reshape(ours.shape)
+
+
+def _close(ours: Array, right: Array, limit: float) -> Array:
+    a, b = ours.astype(np.float64), right.astype(np.float64)
+    return np.isclose(a, b, limit, limit * Expected(b).typical, equal_nan=True)
+
+
+def share_that_differs(results: Sequence[Array], right: Sequence[Array], limit: float) -> float:
+    """Of the elements of the output that differs most, less one."""
+    return max(
+        (np.count_nonzero(~_close(a, b, limit) if is_float(a) else a != b) - 1) / max(a.size, 1)
+        for a, b in zip(results, right, strict=True)
+    )
+
+
+def _written(layer: Layer) -> list[str]:
+    return [layer.buffers[tensor.name] for tensor in layer.task.problem.outputs]
+
+
+class _Judge:
+    """Of one run of a layer. An error that is within the limit counts as 0.
+
+    If its inputs `are_exact`, they are the original's very own, and so are its ties.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        given: Sequence[Array],
+        results: Sequence[Array],
+        limit: float,
+        are_exact: bool,
+    ) -> None:
+        self._layer, self._given, self._results = layer, given, results
+        self._limit, self._are_exact = limit, are_exact
+
+    def error(self, position: int, ours: Array, right: Array) -> float:
+        """Against the original, with slack for how far rounding moves the layer's definition."""
+        expected = Expected(right)
+        if max_error(ours, expected) <= self._limit:
+            return 0
+        if ours.size == self._results[position].size:
+            tolerance = self._tolerance()
+            while tolerance.widen():
+                expected = replace(expected, slack=tolerance.expected[position].slack)
+                if max_error(ours, expected) <= self._limit:
+                    return 0
+        return max_error(ours, expected)
+
+    def kernels_error(self) -> float:
+        if is_move(self._layer.task):
+            return 0
+        error = max(self._tolerance().errors(self._results))
+        return error if error > self._limit else 0
+
+    def blames_kernel(self) -> bool:
+        """Not if the layer's own formula loses as much in numpy, in the same types."""
+        algorithm = self._layer.task.algorithm
+        if not self.kernels_error():
+            return False
+        if not isinstance(algorithm, Algorithm):
+            return True
+        written = [each.values for each in AlgorithmReference(algorithm, wide=False)(self._given)]
+        return max(self._tolerance().errors(written)) <= self._limit
+
+    def _jumps_on_exact_values(self) -> bool:
+        """Whether it compares or rounds, and nothing has been rounded by then on these inputs."""
+        flow, algorithm = ValueFlow([self._layer]), self._layer.task.algorithm
+        if not (flow.has_near_ties and isinstance(algorithm, Algorithm)):
+            return flow.has_jumps and not flow.has_near_ties
+        if len(algorithm.stages) > 1 or (stage := algorithm.stages[0]).reduce:
+            return False
+        arrays = {b.name: array for b, array in zip(algorithm.inputs, self._given, strict=True)}
+        edges = [Stage.of("edge", stage.axes, operand) for operand in jumps(stage.value)]
+        return all(np.array_equal(evaluate(e, arrays), evaluate(e, arrays, True)) for e in edges)
+
+    def _tolerance(self) -> Tolerance:
+        reference = self._layer.task.problem.reference
+        keeps_ties = self._are_exact and self._jumps_on_exact_values()
+
+        def moved(number: int) -> list[Array] | None:
+            inputs = None if keeps_ties else nudged(self._given, number)
+            return inputs and [each.values for each in reference(inputs)]
+
+        return Tolerance(reference(self._given), [self._limit] * len(self._results), moved)

@@ -1,0 +1,200 @@
+"""The inputs that a network is checked on, with what the original gives for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from measure.checks.inputs import (
+    FLOAT_KINDS,
+    ZERO_KINDS,
+    InputKind,
+    Span,
+    fill,
+    is_float,
+    whole_span,
+)
+from nltsp.errors import InputError
+from nltsp.runtime.arrays import Array
+from tuner.session.checks.flow import Uses, ValueFlow
+from tuner.session.network.part import Subgraph
+
+Run = Callable[..., Sequence[Array]]
+_Result = TypeVar("_Result")
+
+EXAMPLES = "the example input"
+_SAFE_SPANS = ((0, 7), (1, 7), (0, 1), (1, 1))
+# An integer that becomes a float is a count or a position, and a float must hold its products.
+_AS_FLOAT, _AS_HALF = 1023, 255
+# What an original that is not exact at the extremes may still be given.
+_WITH_ARITHMETIC = 2**15 - 1
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "floordiv", "floormod", "max", "min"})
+_GROWTH = frozenset({"power", "pow", "lshift", "rshift", "opaque"})
+_FEW_ELEMENTS, _MORE_DRAWS = 256, 6
+
+
+@dataclass(frozen=True)
+class CheckInput:
+    """`about` names it in a message. `right` is None where the original refuses it."""
+
+    about: str
+    kind: InputKind | None
+    inputs: Sequence[Array]
+    right: Sequence[Array] | None
+
+
+def attempt(run: Callable[..., _Result], inputs: Sequence[Array]) -> _Result | None:
+    """The original's results, or None if it does not take these inputs, which are ours."""
+    try:
+        with np.errstate(all="ignore"):
+            return run(*inputs)
+    except Exception:  # It raises whatever its framework does.
+        return None
+
+
+class CheckInputs:
+    """`ours` is the tuned network. It is asked first about an index, which it always bounds."""
+
+    def __init__(self, part: Subgraph, flow: ValueFlow, ours: Run, seed: int) -> None:
+        self._part, self._flow, self._ours, self._seed = part, flow, ours, seed
+        pairs = zip(part.inputs, part.original.input_names, strict=True)
+        free = {
+            at: own for at, (own, name) in enumerate(pairs) if name not in part.original.weights
+        }
+        self._floats = [at for at in free if is_float(part.examples[at])]
+        self._uses = {at: flow.uses_of(free[at]) for at in free if at not in self._floats}
+        self._spans = {at: self._valid_span(at, uses) for at, uses in self._uses.items()}
+
+    def __iter__(self) -> Iterator[CheckInput]:
+        part = self._part
+        yield CheckInput(EXAMPLES, None, part.examples, part.expected)
+        has_nans = _nans(part.expected) > 0
+        for number, kind in enumerate(self._kinds()):
+            inputs = self._drawn(kind, number)
+            if (right := self._right(inputs)) is not None:
+                has_nans |= kind is InputKind.NOISE and _nans(right) > 0
+                yield CheckInput(kind.value, kind, inputs, right)
+        # A logarithm or a root may be defined on one side of zero only.
+        for sign, about in ((1, "positive input"), (-1, "negative input")) if has_nans else ():
+            inputs = self._drawn(InputKind.POSITIVE, 0)
+            for at in self._floats:
+                inputs[at] *= inputs[at].dtype.type(sign)
+            if (right := self._right(inputs)) is not None:
+                yield CheckInput(about, InputKind.POSITIVE, inputs, right)
+        yield from self._outside()
+
+    def _kinds(self) -> list[InputKind]:
+        kinds = [*FLOAT_KINDS, *[InputKind.SPECIAL] * self._part.original.exact_at_extremes]
+        if not self._floats:
+            kinds = [InputKind.WIDE, InputKind.TIES, InputKind.SPARSE, InputKind.MASK] * bool(
+                self._spans
+            )
+        else:
+            kinds = [kind for kind in kinds if kind not in self._flow.kinds_to_avoid]
+        # An index or a truth value says little, so there are more draws.
+        is_terse = any(not is_float(y) and y.size < _FEW_ELEMENTS for y in self._part.expected)
+        return kinds + kinds[:1] * _MORE_DRAWS * is_terse
+
+    def _drawn(self, kind: InputKind, number: int) -> list[Array]:
+        inputs, rng = [*self._part.examples], np.random.default_rng([self._seed, number, 1])
+        for at in self._floats:
+            inputs[at] = np.empty(inputs[at].shape, inputs[at].dtype)
+            fill(inputs[at], kind, rng)
+        has_ties = kind in ZERO_KINDS
+        for at, span in self._spans.items():
+            if span:
+                inputs[at] = np.empty(inputs[at].shape, inputs[at].dtype)
+                # Two values have no sizes to spread over, and most of a mask is set.
+                usual = InputKind.MASK if span == (0, 1) else InputKind.WIDE
+                fill(inputs[at], kind if has_ties else usual, rng, span)
+        return inputs
+
+    def _right(self, inputs: Sequence[Array]) -> Sequence[Array] | None:
+        is_outside = self._part.checks and self._refuses(inputs)
+        return None if is_outside else attempt(self._part.original.run, inputs)
+
+    def _refuses(self, inputs: Sequence[Array]) -> bool:
+        try:
+            self._ours(*inputs)
+        except InputError:
+            return True
+        return False
+
+    def _is_index(self, uses: Uses) -> bool:
+        return not uses.reaches.isdisjoint(self._part.checks)
+
+    def _valid_span(self, at: int, uses: Uses) -> Span | None:
+        """The widest on which the network works. With none, the input keeps its example."""
+        part, rng = self._part, np.random.default_rng(self._seed)
+
+        def works(span: Span) -> bool:
+            inputs = [*part.examples]
+            inputs[at] = np.empty(inputs[at].shape, inputs[at].dtype)
+            fill(inputs[at], InputKind.WIDE, rng, span)
+            # Both ends must work wherever they stand, even in an array of one element.
+            tries = [np.full_like(inputs[at], end) for end in span if inputs[at].size < 4]
+            for array in [inputs[at], *tries]:
+                right = self._right([*inputs[:at], array, *inputs[at + 1 :]])
+                if right is None or (uses.becomes_float and _nans(right) > _nans(part.expected)):
+                    return False
+            return True
+
+        low, high = self._bounds(at, uses)
+        sizes = sorted(part.original.table_sizes or (1 << 15, 1 << 9), reverse=True)
+        tables = [(0, size - 1) for size in [*sizes, *(size // 2 for size in sizes)]]
+        spans = [(low, high), (0, high), *tables * self._is_index(uses), *_SAFE_SPANS]
+        inside = [(max(first, low), min(last, high)) for first, last in spans]
+        found = next((s for s in dict.fromkeys(inside) if s[0] <= s[1] and works(s)), None)
+        if found in tables and found and low < -found[1]:
+            # An index may count from the end too.
+            return both if works(both := (-found[1] - 1, found[1])) else found
+        return found
+
+    def _bounds(self, at: int, uses: Uses) -> Span:
+        """What is safe to try, and has one right result."""
+        original, example = self._part.original, self._part.examples[at]
+        low, high = whole_span(example.dtype)
+        if "mask" in original.input_names[at].lower() and np.isin(example, (0, 1)).all():
+            low, high = 0, 1
+        most = [high + 1]
+        if uses.becomes_float and self._part.is_half:
+            most.append(_AS_HALF)
+        elif uses.becomes_float and example.itemsize > 2:
+            most.append(_AS_FLOAT)
+        if self._is_index(uses) and "opaque" in uses.operations and original.table_sizes:
+            if not original.exact_at_extremes:
+                most.append(2**31 - 1)
+        elif "opaque" in uses.operations and original.table_sizes and not self._part.checks:
+            low, high = 0, min(high, min(original.table_sizes) - 1)
+        elif not original.exact_at_extremes:
+            most += [_WITH_ARITHMETIC] * bool(uses.operations & _ARITHMETIC)
+            if uses.operations & _GROWTH:
+                low, high = 0, 1
+        if "divisor" in uses.operations:
+            low = 1
+        elif self._flow.divides_integers and low:
+            low += 1  # The least integer over -1 stops the process.
+        return max(low, -min(most)), min(high, *most)
+
+    def _outside(self) -> Iterator[CheckInput]:
+        """Indices past a table's end, or right in their low 32 bits, that we take."""
+        part = self._part
+        for at, span in self._spans.items():
+            if not span or not self._is_index(self._uses[at]):
+                continue
+            example, arrays = part.examples[at], []
+            if span[1] + 1 in part.original.table_sizes and span[1] < whole_span(example.dtype)[1]:
+                arrays.append(np.full_like(example, span[1] + 1))
+            if example.itemsize == 8 and "divisor" not in self._uses[at].operations:
+                arrays.append(np.asarray(example + 2**32))
+            for array in arrays:
+                inputs = [*part.examples[:at], array, *part.examples[at + 1 :]]
+                if not self._refuses(inputs) and attempt(part.original.run, inputs) is None:
+                    yield CheckInput(f"the index {array.flat[0]}", None, inputs, None)
+
+
+def _nans(results: Sequence[Array]) -> int:
+    return sum(int(np.count_nonzero(array != array)) for array in results)

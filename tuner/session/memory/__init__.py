@@ -1,0 +1,1 @@
+"""Keep a network within a limit on its memory."""

@@ -1,0 +1,136 @@
+"""A network's folder: check that it is ours to write in, and export to it."""
+
+import filecmp
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from nltsp.errors import InputError, TuningError
+from nltsp.records.log import RecordLog
+from tuner.artifacts import network_files
+from tuner.artifacts.exports import exporting
+from tuner.artifacts.manifest import Manifest, digest
+from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records
+from tuner.session.folder import check_model, checking, keep_model, make_logs
+from tuner.session.network.identity import NetworkFile, reported_file, resembles
+from tuner.session.network.part import Subgraph, fingerprint, workloads_of
+from tuner.session.network.session import Tuned
+from tuner.session.options import Options
+
+logger = logging.getLogger(__name__)
+
+_WHOLE, _BY_TASK = (
+    (network_files.DESCRIPTION, network_files.LIBRARY),
+    (network_files.TASKS, network_files.TASK_WEIGHTS),
+)
+
+
+def with_default_folder(
+    options: Options, label: str, parts: Sequence[Subgraph], file: NetworkFile | None = None
+) -> Options:
+    """Each file has its own, even where two have one name and the same layers."""
+    target, runs = options.target, Path("runs")
+    ending = f"{target.kind}-{target.chip}" + "-small" * bool(options.memory)
+    mark = fingerprint(parts)[:6]
+    if file is None:
+        return replace(options, out=runs / f"{label}-{mark}-{ending}")
+    for folder in sorted(runs.glob(f"{label}-??????-{ending}")):
+        if _is_earlier_run(folder, parts[0], file):
+            return replace(options, out=folder)
+    return replace(options, out=runs / f"{label}-{mark}-{file.origin(runs).places[0][:6]}-{ending}")
+
+
+def _is_earlier_run(folder: Path, part: Subgraph, file: NetworkFile) -> bool:
+    """Whether a default folder of format 1, whose name has only the layers, is this file's."""
+    if (there := network_files.exported(folder)) is None:
+        return False
+    if there.origin:
+        return there.layers == file.layers and file.is_at(there.origin, folder)
+    return reported_file(folder) == file.path and resembles(folder, part)
+
+
+def open_folder(
+    options: Options, parts: Sequence[Subgraph], file: NetworkFile | None = None
+) -> RecordLog:
+    """Returns its log. Parts that come from no `file` leave only records and a report."""
+    with checking(options.out):
+        _check_folder(options, parts, file)
+    return make_logs(options, [workload.spec for workload, _ in workloads_of(parts)][:1])[0]
+
+
+def _check_folder(options: Options, parts: Sequence[Subgraph], file: NetworkFile | None) -> None:
+    """Never overwrite a user's file, or another network or kernel."""
+    out, whole = options.out, options.target.kind == "cpu"
+    if Manifest.exists(out):
+        raise InputError(f"{out} holds an operator's kernel. Pass another --out.")
+    there, names = network_files.exported(out), _WHOLE if whole else _BY_TASK
+    check_ours(out, [network_files.DESCRIPTION, network_files.TASKS, *names * bool(file)])
+    is_other = network_files.holds_network(out) and not (file and (out / names[0]).exists())
+    if file and there and not is_other:
+        is_other = there.layers != file.layers and bool(
+            there.origin or not resembles(out, parts[0])
+        )
+    if is_other:
+        raise InputError(
+            f"{out} holds another network, or one for other sizes or another target. "
+            "Pass another --out."
+        )
+    if file is None:
+        return
+    check_model(out, is_run=bool(there))
+    if whole and (out / network_files.WEIGHTS).exists() and not (there or has_records(out)):
+        raise foreign(out / network_files.WEIGHTS)
+    if there and (name := _other_file(out, there.origin, file)):
+        raise InputError(
+            f"{out} holds the export of another model, from another file named {name!r:.100}. "
+            f"Pass another --out. To reuse the tuning, copy {RECORDS} there."
+        )
+
+
+def _other_file(out: Path, origin: network_files.Origin | None, file: NetworkFile) -> str:
+    """The name of the file that the folder's export is of, if that is known to be another."""
+    if origin:
+        return "" if file.made(origin, out) else origin.name
+    reported = reported_file(out)
+    return reported.name if reported and not filecmp.cmp(reported, file.path, False) else ""
+
+
+def export(options: Options, tuned: Tuned, file: NetworkFile) -> None:
+    (steps,), out = tuned.assembly.steps, options.out
+    with writing(options, tuned.parts, file) as draft:
+        about = file.layers, file.origin(out), options.target, tuned.outcome
+        network_files.write_network(draft, out, *about, steps, tuned.assembly.library)
+        keep_model(tuned.ranker.model, out, draft)
+
+
+@contextmanager
+def writing(options: Options, parts: Sequence[Subgraph], file: NetworkFile) -> Iterator[Path]:
+    """The draft of an export. The folder is checked again, because it may have changed."""
+    try:
+        with exporting(options.out) as draft:
+            _check_folder(options, parts, file)
+            _keep_format_1(options.out)
+            yield draft
+    except OSError as error:
+        raise TuningError(
+            f"cannot write the network in {options.out}: {error.strerror}. The records are safe; "
+            "make room, and run again with --trials 0."
+        ) from error
+
+
+def _keep_format_1(out: Path) -> None:
+    """Copy an export of format 1 aside, because nothing proves that it is of the same model."""
+    if (there := network_files.exported(out)) is None or there.origin:
+        return
+    names = (
+        (*_WHOLE, network_files.WEIGHTS)
+        if isinstance(there, network_files.Description)
+        else _BY_TASK
+    )
+    (kept := out / f"previous-{digest((out / names[0]).read_bytes())[:6]}").mkdir(exist_ok=True)
+    for name in filter(lambda name: (out / name).exists(), names):
+        shutil.copy(out / name, kept)
+    logger.warning("The export of an earlier release is kept in %s, which you may delete.", kept)

@@ -1,0 +1,87 @@
+"""Whether the export in a folder is of the network that is being tuned, or of another."""
+
+from __future__ import annotations
+
+import hashlib
+import html
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from nltsp.records.log import RecordLog
+from tuner.artifacts.manifest import digest
+from tuner.artifacts.network_files import TASKS, Origin, read_description, read_listing
+from tuner.artifacts.ownership import RECORDS
+from tuner.report.page import NAME as REPORT
+from tuner.session.network.part import Subgraph, fingerprint
+
+_PRODUCT = re.compile(r"layer\.(?:matmul|conv|depthwise):(.*?),id=")
+
+
+@dataclass(frozen=True)
+class NetworkFile:
+    """A user's file as it was read: where it is, and fingerprints of its layers and weights."""
+
+    path: Path
+    layers: str
+    weights: str
+
+    @staticmethod
+    def of(path: Path, part: Subgraph) -> NetworkFile:
+        arrays = {id(array): array for layer in part.layers for array in layer.weights.values()}
+        weights = hashlib.sha256(" ".join(part.specs).encode())
+        for array in arrays.values():
+            weights.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return NetworkFile(path.resolve(), fingerprint([part]), weights.hexdigest()[:16])
+
+    def origin(self, folder: Path) -> Origin:
+        relative = os.path.relpath(self.path, folder.resolve())
+        places = tuple(digest(os.fsencode(each))[:16] for each in (relative, self.path))
+        return Origin(self.path.name, places, self.weights)
+
+    def is_at(self, origin: Origin, folder: Path) -> bool:
+        return bool({*origin.places} & {*self.origin(folder).places})
+
+    def made(self, origin: Origin, folder: Path) -> bool:
+        """Whether it is the file of that origin, perhaps retrained, or has the same weights."""
+        return self.is_at(origin, folder) or origin.weights == self.weights
+
+
+def reported_file(folder: Path) -> Path | None:
+    """The file that a run of format 1 tuned, if it is still there. Only its report names it."""
+    with suppress(OSError, ValueError):
+        report = (folder / REPORT).read_text(encoding="utf-8")
+        title = re.search(r"<title>(.*) on \w+:[\w-]+</title>", report)
+        if title and (path := Path(html.unescape(title[1]))).is_file():
+            return path.resolve()
+    return None
+
+
+def resembles(folder: Path, part: Subgraph) -> bool:
+    """Whether an export of format 1 has these arrays, and any product of the same size.
+
+    Its fingerprint tells nothing, because files were read into other layers then.
+    """
+    if (folder / TASKS).exists():
+        specs = [task.workload for task in read_listing(folder).tasks]
+    else:
+        plan = read_description(folder).plan
+        pairs = (plan.inputs, part.inputs.values()), (plan.outputs, part.outputs.values())
+        for theirs, ours in pairs:
+            if [(t.dtype, t.shape) for t in theirs] != [(t.dtype, t.shape) for t in ours]:
+                return False
+        specs = [record.workload for record in RecordLog(folder / RECORDS).useful()]
+    before, now = _products(specs), _products(part.specs)
+    return not before or bool(before & now)
+
+
+def _products(specs: Iterable[str]) -> set[int]:
+    """How many multiplications each product has."""
+    found = filter(None, map(_PRODUCT.match, set(specs)))
+    return {prod(map(int, re.findall(r"=(\d{1,10})", each[1]))) for each in found}

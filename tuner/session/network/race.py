@@ -1,0 +1,70 @@
+"""Choose among each task's finalists by their times inside the network.
+
+A trial's time is only as true as the machine was steady. So whole networks take turns: the one of
+the winners so far, and one with a challenger in every task. A task's layers are compared within a
+turn.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from nltsp.ir.program import Program
+from nltsp.runtime.arrays import Array
+from nltsp.schedule.sketch import Candidate
+from tuner.session.network.assembly import Assembly
+from tuner.session.network.part import Subgraph
+from tuner.session.network.task import Task
+
+_MIN_TURNS = 4
+_FINAL_HEATS, _FINAL_WEIGHT = 2, 2
+
+Assembler = Callable[[Mapping[str, Program]], Assembly]
+
+
+def layer_times_us(parts: Sequence[Subgraph], assembly: Assembly, runs: int = 1) -> Array:
+    """By run, and by layer of all the parts."""
+    pairs = zip(parts, assembly.steps, strict=True)
+    return np.hstack([steps.times_us(part.examples, runs) for part, steps in pairs])
+
+
+def race(
+    parts: Sequence[Subgraph], tasks: Sequence[Task], assemble: Assembler, heat_s: float, end: float
+) -> None:
+    """Sets the tasks' winners. The shortest heat takes `heat_s`, and all are over by `end`."""
+    finalists = {task: found for task in tasks if len(found := task.finalists()) > 1}
+    fitting = int((end - time.monotonic()) / heat_s) - 1
+    if not finalists or fitting < 1:
+        return
+    finals = min(_FINAL_HEATS, fitting // 3)
+    heats = min(max(map(len, finalists.values())) - 1, fitting - finals * _FINAL_WEIGHT)
+    programs = {task.workload.spec: task.program for task in tasks}
+    specs = np.array([layer.task.spec for part in parts for layer in part.layers])
+    holder = assemble(programs)
+    # For each finalist, the logarithm of its time over the holder's, in each turn.
+    behind = {task: {found[0]: [0.0]} for task, found in finalists.items()}
+
+    def heat(challengers: Mapping[Task, Candidate], seconds: float) -> None:
+        stop, turns = time.monotonic() + seconds, 0
+        rival = assemble(programs | {t.workload.spec: c.program for t, c in challengers.items()})
+        while turns < _MIN_TURNS or time.monotonic() < stop:
+            (theirs,), (ours,) = (layer_times_us(parts, each) for each in (holder, rival))
+            for task, challenger in challengers.items():
+                own = specs == task.workload.spec
+                gap = np.log(ours[own].sum() / theirs[own].sum())
+                behind[task].setdefault(challenger, []).append(gap)
+            turns += 1
+
+    def ranked(task: Task) -> list[Candidate]:
+        return sorted(behind[task], key=lambda candidate: float(np.median(behind[task][candidate])))
+
+    for at in range(1, heats + 1):
+        share = (end - time.monotonic()) / (heats + 1 - at + finals * _FINAL_WEIGHT)
+        heat({task: found[at] for task, found in finalists.items() if at < len(found)}, share)
+    others = {t: [c for c in ranked(t) if c is not found[0]] for t, found in finalists.items()}
+    for at in range(min(finals, heats)):
+        share = (end - time.monotonic()) / (finals - at)
+        heat({task: found[at] for task, found in others.items() if at < len(found)}, share)
+    for task in finalists:
+        task.winner = ranked(task)[0]

@@ -1,0 +1,1 @@
+"""Use Winograd's algorithm only where its rounding does no harm."""

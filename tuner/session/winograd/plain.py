@@ -1,0 +1,72 @@
+"""Find the plain kernel that an operator's export has beside a winner that is Winograd's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from measure.device import Device, Links
+from nltsp.outcome import Status
+from tuner.backends.space import Space
+from tuner.search.budget import Budget
+from tuner.search.history import History
+from tuner.search.ranking import Ranker
+from tuner.search.search import Search
+from tuner.session.finding import PlainKernel
+from tuner.session.winograd.watching import is_winograd, without_winograd
+
+# One part in so many of the budget is for it, unless that is too short for a round.
+_PARTS, _ROUND_S = 10, 1.5
+# With fewer trials than the first, the model's choice is raced too. The second is enough of them.
+_FEW, _MANY = 4, 96
+# To time it at the end, and to build and check it too.
+_TIMING_S, _CLOSING_S = 0.2, 1.0
+
+
+@dataclass(frozen=True)
+class PlainSearch:
+    """`space` and `history` are those of the whole search, whose trials these are too."""
+
+    space: Space
+    ranker: Ranker
+    device: Device[Any]
+    history: History
+    seed: int
+
+    @property
+    def is_needed(self) -> bool:
+        return any(map(is_winograd, self.space.sketches))
+
+    def run(self, budget: Budget, on_trial: Callable[[], None]) -> None:
+        def count() -> None:
+            budget.used_trials += 1
+            on_trial()
+
+        share, known = budget.share(_PARTS), self._known()
+        if share.seconds >= _ROUND_S and len(known.best(_MANY)) < _MANY:
+            self._search(known, share, count).run()
+
+    def closing_seconds(self, best_us: float) -> float:
+        """How long `kernel` will take, if the best so far wins."""
+        leads = self.is_needed and any(is_winograd(each.sketch) for each in self.history.best(1))
+        return _CLOSING_S + 8e-6 * best_us if leads else 0.0
+
+    def kernel(self) -> PlainKernel | None:
+        """The fastest that works."""
+        assert isinstance(self.device, Links)
+        search, chosen = self._search(known := self._known(), Budget(trials=0), lambda: None), None
+        if 0 < len(timed := known.best(_FEW)) < _FEW:
+            finalists = [*timed, *search.guesses(1)]
+            outcomes = self.device.choose([each.program for each in finalists], _TIMING_S)
+            right = (at for at, outcome in outcomes.items() if outcome.status is Status.OK)
+            chosen = next(((finalists[at], outcomes[at]) for at in right), None)
+        if (chosen := chosen or search.choose(_TIMING_S)) is None:
+            return None
+        library = self.device.library(chosen[0].program)
+        return PlainKernel(chosen[0], self.history.record(*chosen), library)
+
+    def _known(self) -> History:
+        return self.history.within(without_winograd(self.space))
+
+    def _search(self, known: History, budget: Budget, on_trial: Callable[[], None]) -> Search:
+        space = without_winograd(self.space)
+        return Search(space, self.ranker, self.device, known, budget, self.seed, on_trial)

@@ -1,0 +1,128 @@
+"""Winograd in an operator's search: where it may be used, and the watch on its inputs.
+
+Winograd spreads a NaN or an infinity over a whole tile. So an operator's Winograd programs also sum
+the squares of their inputs, and a call whose sum is NaN or huge is made again by the plain kernel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.expression import Buffer, Const, Load, apply, cast
+from nltsp.ir.index import Index
+from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
+from nltsp.ir.target import Target
+from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
+from tuner.algorithms import winograd
+from tuner.artifacts.manifest import SQUARES
+from tuner.artifacts.winograd.summation import filters_of
+from tuner.backends.space import Space
+from tuner.workloads.workload import Workload
+
+_DTYPE, _ZERO = "float32", Const(0, "float32")
+# Sums that are under way at once, to hide the latency of an addition.
+_VECTORS = 8
+# Fewer elements than this are read sooner than threads are woken.
+_PARALLEL_FROM = 1 << 15
+
+
+def may_use_winograd(workload: Workload) -> bool:
+    """Whether a loaded kernel can judge its weights, and no result is compared or rounded."""
+    if not isinstance(workload.algorithm, Algorithm) or not filters_of(workload.algorithm):
+        return False
+    if workload.in_torch:  # No named operator compares or rounds.
+        return True
+    # These import TVM, which a named operator has no need of.
+    from tuner.graph.layers import Layer
+    from tuner.session.checks.flow import ValueFlow
+
+    return not ValueFlow([Layer("", workload, {}, {})]).compared_sums
+
+
+def is_winograd(sketch: Sketch) -> bool:
+    return sketch.family in winograd.NAMES.values()
+
+
+def without_winograd(space: Space) -> Space:
+    return replace(space, sketches=tuple(s for s in space.sketches if not is_winograd(s)))
+
+
+def watched(space: Space, then: tuple[Node, ...] = ()) -> Space:
+    """The same space, with the same records, whose Winograd programs fill `SQUARES` too.
+
+    They end with the nodes in `then`.
+    """
+
+    def with_a_watch(sketch: Sketch) -> Sketch:
+        if not (is_winograd(sketch) and isinstance(sketch, NestSketch)):
+            return sketch
+        parts = sketch.name, sketch.holes, sketch.algorithm, sketch.nest, sketch.limits
+        before, after = _watch(sketch.algorithm, space.target)
+        return _Watched(*parts, before, after + then)
+
+    return replace(space, sketches=tuple(map(with_a_watch, space.sketches)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Watched(NestSketch):
+    before: tuple[Node, ...]
+    after: tuple[Node, ...]
+
+    @property
+    def whole(self) -> Nest:
+        return self._around(self.nest)
+
+    def program(self, candidate: Candidate) -> Nest:
+        return self._around(super().program(candidate))
+
+    def _around(self, program: Nest) -> Nest:
+        return replace(program, body=(*self.before, *program.body, *self.after))
+
+
+def _watch(algorithm: Algorithm, target: Target) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """What runs before the kernel, and so brings its inputs into the caches, and after it."""
+    total = Buffer.of(SQUARES, _DTYPE, 1).at(0)
+    last = max(at for at, stage in enumerate(algorithm.stages) if stage.reduce)
+    summed = {name for stage in algorithm.stages[:last] for name in stage.reads}
+    inputs = [b for b in algorithm.inputs if b.name in summed - algorithm.constants]
+    # A stage ahead of the convolution can make a NaN of finite inputs.
+    is_first = algorithm.stages[0].name in algorithm.constant_buffers
+    before, after = (
+        [node for b in buffers if "float" in b.dtype for node in _squares(b, total, target)]
+        for buffers in (inputs, () if is_first else algorithm.outputs)
+    )
+    filled = Nest((), (), (Store(total, _ZERO), *before), tuple(after)).fill({})
+    return filled.setup, filled.body
+
+
+def _squares(buffer: Buffer, total: Load, target: Target) -> tuple[Node, ...]:
+    """Add its squares to `total`, in a share for each core. The last two shares may overlap."""
+    size, name = int(buffer.size), f"{SQUARES}_{buffer.name}"
+    lanes, vectors = target.vector_bytes // 4, _VECTORS
+    lanes, vectors = (lanes, vectors) if size >= lanes * vectors else (1, 1)
+    cores, width = target.cores if size >= _PARALLEL_FROM else 1, lanes * vectors
+    steps = min(-(-size // (cores * width)), size // width)
+    shares = -(-size // (steps * width))
+
+    def loop(word: str, extent: int, kind: LoopKind = LoopKind.SERIAL) -> tuple[For, Index]:
+        return For(f"{name}:{word}", Index.of(extent), kind), Index.of(f"{name}:{word}")
+
+    share, s = loop("share", shares, LoopKind.PARALLEL if cores > 1 else LoopKind.SERIAL)
+    step, k = loop("step", steps)
+    (vector, v), (lane, j) = (
+        loop("vector", vectors, LoopKind.UNROLL),
+        loop("lane", lanes, LoopKind.VECTOR),
+    )
+    at = (s * (steps * width)).min(size - steps * width) + k * width + v * lanes + j
+    element = cast(buffer.at(*[0] * (len(buffer.shape) - 1), at), _DTYPE)
+    sums = replace(Buffer.of(f"{name}_lanes", _DTYPE, width), scope="local")
+    own, part = sums.at(v * lanes + j), Buffer.of(name, _DTYPE, shares, lanes).at(s, j)
+    each = (
+        *wrap([vector, lane], Store(own, _ZERO)),
+        *wrap([step, vector, lane], Store(own, apply("mul", element, element), combine="add")),
+        *wrap([lane], Store(part, _ZERO)),
+        *wrap([vector, lane], Store(part, own, combine="add")),
+    )
+    last = [replace(share, kind=LoopKind.SERIAL), replace(lane, kind=LoopKind.SERIAL)]
+    return *wrap([share], *each), *wrap(last, Store(total, part, combine="add"))

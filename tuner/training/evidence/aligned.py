@@ -1,0 +1,70 @@
+"""Ask the GPU compiler what it would fuse, and find each of our operators in its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.training.evidence.alignment import align
+from tuner.training.evidence.flow import FlowNode, GpuKernel, Role, role_of
+from tuner.training.evidence.inductor import gpu_evidence
+from tuner.training.kernels.primitives import Decomposer
+from tuner.training.ops import Op, Phase
+from tuner.training.recording.capture import CapturedStep, attributes_kept
+from tuner.training.recording.model import TrainingModel
+from tuner.training.standalone.forms import classes_in, flattened, rebuilt
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """`places` has, for an operator, the position of the kernel that does its work on a GPU."""
+
+    kernels: Sequence[GpuKernel]
+    places: dict[Op, int]
+
+
+def aligned(
+    model: TrainingModel, step: CapturedStep, module: CapturedStep, decomposer: Decomposer
+) -> Aligned:
+    """Raises `TuningError` if TorchInductor cannot compile the step."""
+    given, examples, root = (*model.inputs, *model.targets), list[Tensor](), model.with_loss
+    form, classes = flattened(given, examples), classes_in(given)
+    named = dict(root.named_parameters()) | dict(root.named_buffers())
+
+    def function(*tensors: Tensor) -> Any:
+        state = dict(zip(named, tensors[len(examples) :], strict=True))
+        return torch.func.functional_call(
+            root, state, rebuilt(form, iter(tensors), classes.__getitem__)
+        )
+
+    with attributes_kept(root):
+        evidence = gpu_evidence(function, tensors := [*examples, *named.values()])
+    known = {id(tensor): at for at, tensor in enumerate(tensors)}
+    sources = [*range(len(examples)), *(known.get(id(tensor)) for tensor in step.tensors)]
+    pairs = zip(step.graph.inputs, sources, strict=True)
+    makers = {view.buffer: at for view, at in pairs if at is not None}
+    nodes = [FlowNode(Role.INPUT, False, (), tensor.numel(), False) for tensor in tensors]
+    for op in step.graph.ops:
+        reads = tuple(makers[buffer] for buffer in op.reads if buffer in makers)
+        makers |= dict.fromkeys(op.writes, len(nodes))
+        nodes.append(_node(op, reads, decomposer))
+    found = zip(step.graph.ops, align(nodes, evidence)[len(tensors) :], strict=True)
+    places = {op: at for op, at in found if at is not None}
+    # The module's own operators are the step's, without those of the loss in their middle.
+    for phase, order in ((Phase.FORWARD, 1), (Phase.BACKWARD, -1)):
+        ours, theirs = (
+            [op for op in t.graph.ops if op.phase is phase][::order] for t in (module, step)
+        )
+        places |= {a: places[b] for a, b in zip(ours, theirs, strict=False) if b in places}
+    return Aligned(evidence.kernels, places)
+
+
+def _node(op: Op, reads: tuple[int, ...], decomposer: Decomposer) -> FlowNode:
+    is_plain = not op.is_product and not decomposer.obstacle(op)
+    reduces = is_plain and decomposer.reduces(op)
+    elements = max(view.size for view in (op.operands if reduces or not op.made else op.made))
+    return FlowNode(role_of(op.word), op.phase is Phase.BACKWARD, reads, elements, reduces)

@@ -1,0 +1,157 @@
+"""Check a rewrite on the CPU, at its real size and in float32.
+
+Its parts are computed from their terms and compared with eager's operators, which in a backward
+pass are autograd's. Each kernel also runs in the vendor's interpreter, against its part.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from nltsp.codegen.triton.source import TritonKernel
+from nltsp.errors import byte_size
+from tuner.training.calls import Call
+from tuner.training.judging.vendor_tools import VendorTools, flat_of
+from tuner.training.kernels.evaluation import evaluate
+from tuner.training.kernels.part import FusedKernel
+from tuner.training.ops import View, integer_bound
+from tuner.training.rewrite import Rewrite
+from tuner.training.standalone import operators
+from tuner.training.standalone.samples import ILL_CONDITIONED, compared, poisoned, sample
+from tuner.training.writing.printing import Function, Kernels, PrintedKernel, Programs
+
+_LIMIT = 2e-4
+# The tensors that eager's operators have between them at a time, roughly.
+_TEMPORARIES = 3
+
+
+class WrongError(Exception):
+    def __init__(self, reason: str, share: float = 1.0) -> None:
+        super().__init__(reason)
+        self.share = share
+
+
+class OnTheCpu:
+    """Stands in for a package's kernels. `after` is told of each part that it computes."""
+
+    def __init__(self, kernels: Kernels, after: Callable[..., None] | None = None) -> None:
+        self._kernels, self._after = kernels, after
+
+    def __getattr__(self, name: str) -> dict[tuple[int], Callable[..., None]]:
+        for kernel in (each for each in self._kernels.kernels.values() if each.name == name):
+            return {(kernel.programs,): functools.partial(self._run, kernel)}
+        raise AttributeError(name)
+
+    def _run(self, kernel: PrintedKernel, *arguments: Any) -> None:
+        given = [
+            float(a) if t == "number" else a for a, t in zip(arguments, kernel.types, strict=True)
+        ]
+        for (part, launch), places in zip(kernel.parts, kernel.places, strict=True):
+            evaluate(part, arrays := [given[at] for at in places])
+            if self._after:
+                self._after(part, launch, arrays)
+
+
+class RewriteChecker:
+    """Without `tools`, the kernels themselves are left to a device."""
+
+    def __init__(self, programs: Programs, tools: VendorTools | None, seed: int) -> None:
+        self._programs, self._tools, self._seed = programs, tools, seed
+        self._verdicts: dict[str, str] = {}
+
+    def complaint(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:
+        """Why it is wrong, if it is."""
+        if (key := rewrite.key) not in self._verdicts:
+            try:
+                self._check(rewrite, numbers)
+                self._verdicts[key] = ""
+            except WrongError as error:
+                self._verdicts[key] = str(error)
+            except (RuntimeError, IndexError, OSError) as error:
+                self._verdicts[key] = f"it cannot be checked on the CPU: {error}".splitlines()[0]
+        return self._verdicts[key]
+
+    def _check(self, rewrite: Rewrite, numbers: Collection[int]) -> None:
+        """Inputs of both signs reach all branches. But a root then leaves much unchecked, and a
+        divisor comes so near to zero, at a few places, that rounding shows.
+        """
+        sizes = [rewrite.layouts[b].size for b in (*rewrite.inputs, *rewrite.wanted * 2)]
+        needed_bytes = 4 * (sum(sizes) + _TEMPORARIES * max(sizes))
+        if needed_bytes > psutil.virtual_memory().available:
+            raise WrongError(
+                f"checking it takes {byte_size(needed_bytes)}, and less memory is free"
+            )
+        try:
+            if self._compare(rewrite, numbers, positive=False) == 1:
+                return
+        except WrongError as error:
+            if error.share > ILL_CONDITIONED:
+                raise
+        if self._compare(rewrite, numbers, positive=True) < 0.25:
+            raise WrongError("eager's results are mostly not finite, so it cannot be checked")
+
+    def _compare(self, rewrite: Rewrite, numbers: Collection[int], positive: bool) -> float:
+        """Returns the least share of a result of eager's that is finite."""
+        kernels, inputs = Kernels(self._programs, numbers), self.inputs(rewrite, positive)
+        results = [rewrite.layouts[buffer] for buffer in rewrite.wanted]
+        expected = run(rewrite, rewrite.ops, inputs, kernels)
+        after = self._interpret if self._tools else None
+        ours = run(rewrite, rewrite.launches, inputs, kernels, after)
+        least = 1.0
+        for view, got, right in zip(results, ours, expected, strict=True):
+            if (found := compared(flat_of(got), flat_of(right), _LIMIT)).reason:
+                raise WrongError(f"its {view} {found.reason}", found.wrong)
+            least = min(least, found.known)
+        return least
+
+    def inputs(self, rewrite: Rewrite, positive: bool) -> list[Tensor]:
+        views = [rewrite.layouts[buffer] for buffer in rewrite.inputs]
+        bound = integer_bound(rewrite.ops)
+        generator = torch.Generator().manual_seed(self._seed)
+        return [sample(v.shape, v.strides, _wide(v), generator, bound, positive) for v in views]
+
+    def _interpret(self, part: FusedKernel, launch: TritonKernel, arrays: Sequence[Any]) -> None:
+        assert self._tools
+        if isinstance(found := self._tools.interpret(part, launch, arrays), str):
+            raise WrongError(f"the interpreter stopped: {found}")
+        written, is_whole = found
+        for at, (places, values) in written.items():
+            own = [write.access for write in part.writes if write.access.buffer == at]
+            size = sum(part.count(access) for access in own)
+            if len(places) > size or (is_whole and len(places) < size):
+                raise WrongError(f"its kernel writes {len(places)} elements, and not {size}")
+            right = flat_of(arrays[at])[torch.tensor(places)]
+            if (
+                seen := compared(torch.from_numpy(values), right, _LIMIT, flat_of(arrays[at]))
+            ).reason:
+                raise WrongError(
+                    f"in the interpreter, what its kernel writes {seen.reason}", seen.wrong
+                )
+
+
+def run(
+    rewrite: Rewrite,
+    calls: Sequence[Call],
+    inputs: Sequence[Tensor],
+    kernels: Kernels,
+    after: Callable[..., None] | None = None,
+) -> Any:
+    """The rewrite's wanted buffers, by the very text that a package would have for these calls."""
+    results = [rewrite.layouts[buffer] for buffer in rewrite.wanted]
+    function = Function(rewrite.layouts, kernels, wide=True)
+    text = function.text("step", rewrite.inputs, calls, results, rewrite.wanted)
+    scope: dict[str, Any] = vars(operators) | {"operators": operators, "aten": torch.ops.aten}
+    scope |= {"kernels": OnTheCpu(kernels, after), "empty": poisoned}
+    exec(text, scope)
+    with torch.no_grad():
+        return scope["step"](torch.device("cpu"), *inputs)
+
+
+def _wide(view: View) -> torch.dtype:
+    return getattr(torch, "float32" if "float" in view.dtype else view.dtype)  # type: ignore[no-any-return]

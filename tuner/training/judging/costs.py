@@ -1,0 +1,222 @@
+"""What calls cost: launches, bytes through device memory, and estimated time.
+
+A vendor's operator is priced as our own tuned kernel for that one operator would be, in one launch.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, replace
+from math import prod
+
+from measure.ascend.estimate import product_us, start_us, streaming_us
+from nltsp.ir.chips.ascend import cores_of
+from nltsp.ir.expression import ITEM_BYTES, loads
+from nltsp.ir.nest import LoopKind, adjacent, stores
+from tuner.training.calls import Call, Native, PackedLaunch
+from tuner.training.kernels.lowering import lower
+from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.primitives import Decomposer
+from tuner.training.kernels.tiling import Tilings
+from tuner.training.ops import Op, Phase, View, views_in
+from tuner.training.recording.recorder import named_arguments
+from tuner.training.recording.update import RecordedUpdate
+
+# The host's time to queue one of the vendor's operators, and a Triton kernel. On a 910B2's host,
+# `torch.add` took 12.1 µs and Triton's C launcher 23.7. The rest is assumed for Triton's Python.
+OPERATOR_CALL_US, KERNEL_CALL_US = 12.0, 35.0
+# These read no more of an operand than they pick from it.
+_GATHERS = ("embedding", "index", "gather", "index_select", "nll_loss_forward")
+# What `standalone.operators` needs in place of the vendor's one operator.
+_DETOURS = {"operators.masked": 2, "operators.batch_norm": 3, "operators.batch_norm_backward": 2}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`launches` and `moved_bytes` leave out the `products`, and the times do not.
+
+    The device starts each kernel and then works on it. Meanwhile the host queues the next.
+    """
+
+    launches: int = 0
+    products: int = 0
+    moved_bytes: int = 0
+    work_us: float = 0.0
+    start_us: float = 0.0
+    host_us: float = 0.0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def device_us(self) -> float:
+        return self.start_us + self.work_us
+
+    @property
+    def step_us(self) -> float:
+        """If these calls are a whole step, repeated with nothing that waits for the device."""
+        return max(self.device_us, self.host_us)
+
+    @property
+    def both_us(self) -> float:
+        """For a choice within a step, where either the host or the device may be the slower."""
+        return self.device_us + self.host_us
+
+    def in_launches(self, count: int) -> Cost:
+        """The same work, if it shares launches so that it needs only `count` of its own."""
+        share = count / max(self.launches + self.products, 1)
+        return replace(self, start_us=self.start_us * share, host_us=self.host_us * share)
+
+
+class Costs:
+    """Unless `timed`, the device's times are 0."""
+
+    def __init__(self, tilings: Tilings, decomposer: Decomposer, timed: bool) -> None:
+        self._tilings, self._decomposer, self._timed = tilings, decomposer, timed
+        self._target, self._parts = tilings.target, dict[Op, list[list[FusedKernel]]]()
+        self._cores = cores_of(self._target)
+
+    def prepare(self, ops: Iterable[Op]) -> None:
+        """Tune the kernels that stand for these operators."""
+        if self._timed:
+            parts = (part for op in ops for each in self._stand_ins(op) for part in each)
+            self._tilings.tune(parts, legally=False)
+
+    def eager(self, ops: Iterable[Op]) -> Cost:
+        """As eager PyTorch runs them on an NPU, where dropout's mask has a bit for an element."""
+        return sum((self._operator(op, packed=True) for op in ops if op.eager), Cost())
+
+    def eager_update(self, update: RecordedUpdate) -> Cost:
+        """One launch of a `foreach` operator serves many tensors."""
+        merged = self.eager(update.eager).in_launches(update.launches)
+        return replace(merged, launches=update.launches)
+
+    def of(self, calls: Iterable[Call]) -> Cost:
+        """As the package runs them."""
+        total = Cost()
+        for call in calls:
+            if isinstance(call, Op):
+                total = sum(
+                    [self._operator(call, packed=False)] * _DETOURS.get(call.name, 1), total
+                )
+            elif isinstance(call, Native):
+                total += replace(self._pack(call.otherwise), host_us=OPERATOR_CALL_US)
+            else:
+                total += self._pack(call)
+        return total
+
+    def _operator(self, op: Op, packed: bool) -> Cost:
+        if op.is_product:
+            return Cost(0, 1, 0, *self._product_us(op), OPERATOR_CALL_US)
+        if "empty" in op.word:
+            return Cost()
+        read = op.operands
+        if op.word not in _GATHERS and not self._decomposer.obstacle(op):
+            used = views_in([each.operands for each in self._decomposer.primitives(op)])
+            buffers = {view.buffer for view in used}
+            read = [view for view in read if view.buffer in buffers]
+        changed = dict(op.changes)
+        written = [*filter(None, op.results), *(v for v in op.operands if v.buffer in changed)]
+        sizes = [view.size_bytes for view in set(read)]
+        if op.word in _GATHERS:
+            sizes = [min(size, max(min(sizes), written[0].size_bytes)) for size in sizes]
+        moved = whole = sum(sizes) + sum(view.size_bytes for view in written)
+        if packed and op.name in ("operators.draw", "operators.masked"):
+            moved -= sum(v.size_bytes for v in (*read, *written) if v.dtype == "bool") * 7 // 8
+        work_us, starting_us = self._operator_us(op, sum(sizes), whole - sum(sizes))
+        return Cost(1, 0, moved, work_us * moved / max(whole, 1), starting_us, OPERATOR_CALL_US)
+
+    def _pack(self, pack: PackedLaunch) -> Cost:
+        moved = sum(map(self._moved_bytes, pack.parts))
+        return Cost(
+            not pack.is_product, pack.is_product, moved, *self._parts_us(pack.parts), KERNEL_CALL_US
+        )
+
+    def _parts_us(self, parts: Sequence[FusedKernel]) -> tuple[float, float]:
+        """The work of parts that share a launch, and its start. Each was timed with its own."""
+        if not self._timed:
+            return 0.0, 0.0
+        starts = [start_us(self._programs(part)) for part in parts]
+        return sum(self._tilings.time_us(part) or 0 for part in parts) - sum(starts), max(starts)
+
+    def _programs(self, part: FusedKernel) -> int:
+        loops, _ = adjacent(self._tilings.program(part).body, LoopKind.PARALLEL)
+        return min(prod(int(f.extent) for f in loops), cores_of(self._target, bool(part.depth)))
+
+    def _moved_bytes(self, part: FusedKernel) -> int:
+        """Each pass loads anew. A product's own operands and result do not count."""
+        statements = stores(self._tilings.program(part).body)
+        times = Counter(load.buffer.name for _, store in statements for load in loads(store.value))
+        places = Counter(access.buffer for access in part.plain.loads)
+        own = {part.terms[at].access for t in part.terms if t.kind == "dot" for at in t.args}
+        moved = [part.size_bytes(write.access) for write in part.writes][bool(part.depth) :]
+        for access, plain in zip(part.loads, part.plain.loads, strict=True):
+            passes = times[f"x{plain.buffer}"] / places[plain.buffer]
+            moved.append(int(part.size_bytes(access) * passes) * (access not in own))
+        return sum(moved)
+
+    def _product_us(self, op: Op) -> tuple[float, float]:
+        item_bytes, chip = ITEM_BYTES.get(op.made[0].dtype, 8), self._target.chip
+        sizes = (sum(view.size_bytes for view in each) for each in (op.operands, op.made))
+        work_us, starting_us = self._operator_us(op, *sizes)
+        return max(work_us, product_us(flops_of(op), item_bytes, chip) * self._timed), starting_us
+
+    def _operator_us(self, op: Op, read_bytes: int, written_bytes: int) -> tuple[float, float]:
+        """Its work and its start. One that we have no kernel for only moves its bytes."""
+        if not self._timed:
+            return 0.0, 0.0
+        parts = [part for each in self._stand_ins(op) for part in each]
+        if parts and all(map(self._tilings.time_us, parts)):
+            return self._parts_us(parts)
+        return streaming_us(read_bytes, written_bytes, self._target.chip), start_us(self._cores)
+
+    def _stand_ins(self, op: Op) -> list[list[FusedKernel]]:
+        if op not in self._parts:
+            decomposer, is_own = self._decomposer, not op.is_product
+            ops = [op] if is_own else [_matmul(op, sizes, decomposer) for sizes in _sizes(op)]
+            self._parts[op] = [
+                lower(decomposer.primitives(o), o.writes, self._cores, decomposer.numbers).parts
+                for o in ops
+                if o.word not in _GATHERS and not decomposer.obstacle(o)
+            ]
+        return self._parts[op]
+
+
+def flops_of(op: Op) -> int:
+    return 2 * sum(map(prod, _sizes(op))) if op.is_product else 0
+
+
+def _sizes(op: Op) -> list[Sequence[int]]:
+    """Batch, rows, columns and depth of each matmul that a product comes to."""
+    if "mm" in op.word:
+        *batch, rows, columns = op.made[0].shape
+        return [(prod(batch), rows, columns, op.operands[-1].shape[-2])]
+    if op.word.startswith("convolution"):
+        given = named_arguments(op)
+        result = given.get("grad_output") or op.made[0]
+        weight = given["weight"]
+        groups = given["groups"]
+        each = given["input"] if given["transposed"] else result
+        sizes = (
+            groups,
+            each.size // each.shape[1],
+            weight.shape[0] // groups,
+            prod(weight.shape[1:]),
+        )
+        return [sizes] * sum(given.get("output_mask", [True])[:2])
+    if not op.name.startswith("operators.attention"):
+        return []
+    q, k, v = op.operands[:3] if op.word == "attention" else op.made
+    *batch, rows, depth = q.shape
+    scores = (prod(batch), rows, k.shape[-2], depth)
+    values = (prod(batch), rows, *v.shape[-1:-3:-1])
+    # The gradient computes the scores again.
+    return [scores, values] if op.word == "attention" else [scores] * 2 + [values] * 3
+
+
+def _matmul(like: Op, sizes: Sequence[int], decomposer: Decomposer) -> Op:
+    batch, m, n, k = sizes
+    shapes, dtype = [(batch, m, k), (batch, k, n), (batch, m, n)], like.made[0].dtype
+    *operands, result = (View.dense(next(decomposer.numbers), dtype, shape) for shape in shapes)
+    return Op("aten.bmm.default", tuple(operands), {}, (result,), Phase.FORWARD)

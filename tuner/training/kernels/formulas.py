@@ -1,0 +1,248 @@
+"""Operators in terms of simpler ones, where PyTorch has no formula or one that suits no kernel.
+
+A kernel has no gathers, and each operation on a block takes as long as loading half of it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.training.standalone import operators
+
+_GELU_TANH = math.sqrt(2 / math.pi)
+
+
+class UnfusibleError(Exception):
+    """No kernel can compute an operator. The message says why."""
+
+
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    total = x.float().sum(dim, keepdim)
+    return total * (total.numel() / x.numel())
+
+
+def _element(x: Tensor, dims: Sequence[int], share: float) -> Tensor:
+    """For each sum over the dims, the element that lies this far along all of them."""
+    for dim in dims:
+        x = x.narrow(dim, int(x.shape[dim] * share), 1)
+    return x.float()
+
+
+def _row_mean(x: Tensor, dims: list[int]) -> Tensor:
+    """A sum of float32 has no digits to spare, so it is of distances from the first element."""
+    if x.dtype != torch.float32:
+        return x.float().mean(dims, True)
+    first = _element(x, dims, 0)
+    return first + (x - first).mean(dims, True)
+
+
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """Rows stay on the chip for a second look. Other sums are taken at once, of values near 0."""
+    dims = sorted(d % x.dim() for d in dim or range(x.dim()))
+    count = math.prod(x.shape[d] for d in dims)
+    if dims[0] > 0 and dims == [*range(dims[0], x.dim())]:
+        mean = _row_mean(x, dims)
+        variance = (x.float() - mean).square().mean(dims, True)
+    else:
+        # An outlier in the place of a typical value would make the variance cancel.
+        a, b, c = (_element(x, dims, share) for share in (0.3, 0.5, 0.7))
+        median = torch.maximum(torch.minimum(a, b), torch.minimum(torch.maximum(a, b), c))
+        shift = (near := x.float() - median).mean(dims, True)
+        mean = median + shift
+        variance = (near.square().mean(dims, True) - shift * shift).relu()
+    if count <= (correction := 1 if correction is None else correction):
+        raise UnfusibleError("it has too few values for a variance")
+    both = variance * (count / (count - correction)), mean
+    return both if keepdim else [each.squeeze(dims) for each in both]
+
+
+def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    dims = [*range(-len(shape), 0)]
+    mean, x = _row_mean(x, dims), x.float()
+    rstd = torch.rsqrt((x - mean).square().mean(dims, True) + eps)
+    return _affine((x - mean) * rstd, weight, bias), mean, rstd
+
+
+def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
+    mean, rstd, weight, _, _ = rest
+    dims, unit, grad = [*range(-len(shape), 0)], (x - mean) * rstd, grad.float()
+    scaled = _affine(grad, weight, None)
+    to_x = (scaled - scaled.mean(dims, True) - unit * (scaled * unit).mean(dims, True)) * rstd
+    return to_x, (grad * unit).sum_to_size(shape), grad.sum_to_size(shape)
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    *running, training, momentum, eps = rest
+    mean, variance = running
+    if training:
+        variance, mean = _var_mean(x, [0, *range(2, x.dim())], correction=0)
+        count = x.numel() / x.shape[1]
+        running = [
+            None if old is None else old * (1 - momentum) + new * momentum
+            for old, new in zip(running, (mean, variance * (count / (count - 1))), strict=True)
+        ]
+    invstd = torch.rsqrt(variance.float() + eps)
+    scale = _affine(invstd, weight, None)
+    y = _affine(x.float() - _channels(mean, x), _channels(scale, x), _channels(bias, x))
+    return y, mean, invstd, *running
+
+
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *rest: Any) -> Any:
+    mean, invstd, training, _ = rest
+    dims, share = [0, *range(2, x.dim())], x.shape[1] / x.numel()
+    centred, grad = x.float() - _channels(mean, x), grad.float()
+    to_bias, to_weight = grad.sum(dims), (grad * centred).sum(dims) * invstd
+    if training:
+        slope = _channels(to_weight * invstd * share, x)
+        grad = grad - _channels(to_bias * share, x) - centred * slope
+    return grad * _channels(_affine(invstd, weight, None), x), to_weight, to_bias
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _channels(values: Any, x: Tensor) -> Any:
+    return None if values is None else values.reshape(-1, *[1] * (x.dim() - 2))
+
+
+def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return torch.sigmoid(x * (x * x * (2 * _GELU_TANH * 0.044715) + 2 * _GELU_TANH))
+    return torch.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+
+
+def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    gate = _gelu_gate(x := x.float(), approximate)
+    if approximate == "tanh":
+        slope = (gate - gate * gate) * (x * x * (6 * _GELU_TANH * 0.044715) + 2 * _GELU_TANH)
+    else:
+        slope = torch.exp(x * x * -0.5) * (_GELU_TANH / 2)
+    return grad * (gate + x * slope)
+
+
+def _picked(x: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[Tensor, Tensor]:
+    """Where each row's class is, and the row's weight."""
+    hit = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
+    counts = (target != ignored).float()
+    return hit, counts if weight is None else counts * torch.where(hit, weight.float(), 0).sum(-1)
+
+
+def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
+    hit, weights = _picked(x, target, weight, ignored)
+    losses = torch.where(target != ignored, torch.where(hit, x.float(), 0).sum(-1) * -weights, 0)
+    if reduction == 0 and x.dim() > 1:
+        return losses, x.new_zeros(())
+    return losses.sum() / (weights.sum() if reduction == 1 else 1), weights.sum()
+
+
+def _nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> Tensor:
+    weight, reduction, ignored, total = rest
+    hit, weights = _picked(x, target, weight, ignored)
+    scale = weights * (grad.float() / total if reduction == 1 else grad.float())
+    return torch.where(hit, torch.where(target != ignored, -scale, 0).unsqueeze(-1), 0)
+
+
+def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) -> Tensor:
+    start, _, step = slice(*bounds).indices(sizes[dim])
+    dim, count = dim % len(sizes), grad.shape[dim]
+    if step > 1:
+        if count * step != sizes[dim] or start >= step:
+            raise UnfusibleError("its steps do not divide the size")
+        return _padded(grad.unsqueeze(dim + 1), dim + 1, start, step).flatten(dim, dim + 1)
+    return _padded(grad, dim, start, sizes[dim])
+
+
+def _padded(x: Tensor, dim: int, start: int, size: int) -> Tensor:
+    sizes = start, size - start - x.shape[dim]
+    before, after = (x.new_zeros(*x.shape[:dim], n, *x.shape[dim + 1 :]) for n in sizes)
+    return torch.cat([each for each in (before, x, after) if each.shape[dim]], dim)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    x = x.float()
+    if exponent < 0:
+        return x.rsqrt() if exponent == -0.5 else 1 / _power(x, -exponent)
+    if exponent in (0, 0.5, 1):
+        return x.sqrt() if exponent == 0.5 else x if exponent else torch.ones_like(x)
+    if exponent % 0.5 or exponent > 8:
+        raise UnfusibleError(f"there is no power of {exponent:g} in a kernel")
+    return x * _power(x, exponent - 1)
+
+
+def _lerp(x: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """It starts from the nearer end, so a weight of 1 gives that end exactly."""
+    gap, share = end.float() - x, weight.float() if isinstance(weight, Tensor) else weight
+    forms: tuple[Tensor, Tensor] = x + gap * share, end - gap * (1 - share)
+    if isinstance(share, Tensor):
+        return torch.where(share.abs() < 0.5, *forms)
+    return forms[abs(share) >= 0.5]
+
+
+def _triangle(x: Tensor, diagonal: int, is_upper: bool) -> Tensor:
+    rows, columns = (torch.arange(n, device=x.device).float() for n in x.shape[-2:])
+    beyond = columns - (rows + diagonal).unsqueeze(-1)
+    return torch.where(beyond >= 0 if is_upper else beyond <= 0, x, x.new_zeros(()))
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([each.unsqueeze(dim) for each in tensors], dim)
+
+
+def _product_plus(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = (torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)).float() * alpha
+    return product + bias.float() * beta if beta else product
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    low, high = (x.new_full((), n) if isinstance(n, int | float) else n for n in (min, max))
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
+
+
+# By an operator's name, without its overload unless that matters.
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "addcdiv": lambda x, a, b, value=1: x + a.float() / b * value,
+    "addcmul": lambda x, a, b, value=1: x + a.float() * b * value,
+    "addmm": _product_plus,
+    "baddbmm": _product_plus,
+    "batch_norm": _batch_norm,
+    "batch_norm_backward": _batch_norm_backward,
+    "clamp": _clamp,
+    "clamp_max": lambda x, most: _clamp(x, max=most),
+    "clamp_min": _clamp,
+    "gelu": lambda x, approximate="none": x * _gelu_gate(x.float(), approximate),
+    "gelu_backward": _gelu_backward,
+    "lerp": _lerp,
+    "masked": lambda x, mask, scale: x.float() * mask * scale,
+    "mean": _mean,
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "nll_loss_backward": _nll_loss_backward,
+    "nll_loss_forward": _nll_loss,
+    "pow.Tensor_Scalar": _power,
+    "relu": lambda x: _clamp(x, 0),
+    "rms_norm": operators.rms_norm,
+    "rms_norm_backward": operators.rms_norm_backward,
+    "select_backward": lambda grad, sizes, dim, at: _padded(
+        grad.unsqueeze(dim), dim % len(sizes), at % sizes[dim], sizes[dim]
+    ),
+    "sgn": lambda x: (x > 0).float() - (x < 0).float(),
+    "slice_backward": _slice_backward,
+    "stack": _stack,
+    "std.correction": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0].sqrt(),
+    "tril": lambda x, diagonal=0: _triangle(x, diagonal, False),
+    "triu": lambda x, diagonal=0: _triangle(x, diagonal, True),
+    "var.correction": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
+    "var_mean.correction": _var_mean,
+    "_softmax": lambda x, dim, _: (
+        (e := (x.float() - x.amax(dim, True)).exp()) * (1 / e.sum(dim, True))
+    ),
+    "_softmax_backward_data": lambda grad, y, dim, _: (
+        (grad - (grad.float() * y).sum(dim, True)) * y
+    ),
+}

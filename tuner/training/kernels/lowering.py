@@ -1,0 +1,306 @@
+"""From primitives to parts.
+
+Each buffer that is wanted is written as a formula of the buffers that are there, with all between
+them inlined. Its axes are split wherever a view needs that, and cut where two tensors are joined.
+What cannot be inlined gets a buffer, and an earlier part. Formulas that share data are then merged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from math import prod
+
+from nltsp.ir.index import Index
+from tuner.training.kernels.merging import PartFormula, merged
+from tuner.training.kernels.part import (
+    DEPTH,
+    PROGRAM,
+    REDUCING,
+    FusedKernel,
+    PartAccess,
+    PartTerm,
+    Write,
+    strides,
+)
+from tuner.training.kernels.primitives import Operand, Primitive
+from tuner.training.kernels.terms import Terms
+from tuner.training.ops import View, views_in
+
+# One core sums this many rows, or a run of this many elements, sooner than a second launch.
+_FEW_ROWS, _SHORT_RUN = 64, 1 << 15
+# With this many sums for each core, sharing out the sums themselves keeps all cores busy.
+_SUMS_OF_A_CORE = 1024
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A stage's parts read only what earlier stages made. `layouts` has all that they write."""
+
+    stages: list[list[FusedKernel]]
+    layouts: dict[int, View]
+
+    @property
+    def parts(self) -> list[FusedKernel]:
+        return [part for stage in self.stages for part in stage]
+
+
+def lower(
+    primitives: Sequence[Primitive],
+    wanted: Collection[int],
+    cores: int,
+    free: Iterator[int],
+    sums_apart: bool = False,
+) -> Lowered:
+    """With `sums_apart`, sums over rows get parts of their own, which needs less of the chip."""
+    makers = {p.result.buffer: p for each in primitives for p in _staged(each, cores, free)}
+    stored = {buffer for buffer, each in makers.items() if each.kind == "partial"}
+    while True:
+        try:
+            formulas = _formulas(makers, stored, wanted, sums_apart)
+            break
+        except _NeedsBufferError as needed:
+            stored.add(needed.buffer)
+    depths: dict[int, int] = {}
+    for buffer in (each for each in makers if each in formulas):
+        read = (depths.get(b, -1) for formula in formulas[buffer] for b in formula.part.reads)
+        depths[buffer] = 1 + max(read, default=-1)
+    stages = [
+        merged([f for b, own in depths.items() if own == depth for f in formulas[b]], sums_apart)
+        for depth in sorted(set(depths.values()))
+    ]
+    return Lowered(stages, {buffer: makers[buffer].result for buffer in depths})
+
+
+def _staged(primitive: Primitive, cores: int, free: Iterator[int]) -> list[Primitive]:
+    """A sum with too few results to share out is first taken in a part for each core."""
+    if primitive.kind != "sum":
+        return [primitive]
+    (x,), result = views_in(primitive.operands), primitive.result
+    count, moving = x.size // result.size, [d for d, n in enumerate(x.shape) if n > 1]
+    if min(moving, key=lambda d: x.strides[d] or x.size) in primitive.dims:
+        if result.size >= cores or count <= _SHORT_RUN:
+            return [primitive]
+    elif count <= _FEW_ROWS or result.size >= cores * _SUMS_OF_A_CORE:
+        return [primitive]
+    shape, steps = (cores, *result.shape), (result.size, *result.strides)
+    shares = View(next(free), "float32", shape, steps)
+    total = replace(result, shape=(1, *result.shape), strides=steps)
+    return [
+        Primitive("partial", (x,), shares, primitive.dims),
+        Primitive("sum", (shares,), total, (0,)),
+    ]
+
+
+def _formulas(
+    makers: Mapping[int, Primitive], stored: set[int], wanted: Collection[int], sums_apart: bool
+) -> dict[int, list[PartFormula]]:
+    found, waiting = dict[int, list[PartFormula]](), list(wanted)
+    inlined = {buffer: each for buffer, each in makers.items() if buffer not in stored}
+    while waiting:
+        if (buffer := waiting.pop()) in makers and buffer not in found:
+            found[buffer] = list(_pieces(makers[buffer], inlined, sums_apart))
+            waiting += [each for formula in found[buffer] for each in formula.part.reads]
+    return found
+
+
+def _pieces(
+    root: Primitive, inlined: Mapping[int, Primitive], sums_apart: bool
+) -> Iterator[PartFormula]:
+    shape = next(views_in(root.operands)).shape if root.kind == "partial" else root.result.shape
+    extents = {f"a{at}": n for at, n in enumerate(shape) if n > 1}
+    index = tuple(Index.of(f"a{at}" if n > 1 else 0) for at, n in enumerate(shape))
+    waiting = [_Space(extents, index)]
+    while waiting:
+        try:
+            yield _Inliner(waiting.pop(), root, inlined, sums_apart).formula()
+        except _NeedsSpacesError as needed:
+            waiting += needed.spaces[::-1]
+
+
+class _NeedsBufferError(Exception):
+    def __init__(self, buffer: int) -> None:
+        self.buffer = buffer
+
+
+class _NeedsSpacesError(Exception):
+    """The formula is to be begun again, on each of these."""
+
+    def __init__(self, *spaces: _Space) -> None:
+        self.spaces = spaces
+
+
+@dataclass(frozen=True)
+class _Space:
+    """`index` is the root's. `inner` counts through the axes that reductions run over."""
+
+    extents: dict[str, int]
+    index: tuple[Index, ...]
+    inner: Index = field(default_factory=Index)
+
+    def with_axis(self, name: str, value: Index, **extents: int) -> _Space:
+        value = value.substitute({each: 0 for each, n in extents.items() if n == 1})
+        kept = {each: n for each, n in self.extents.items() if each != name}
+        index = tuple(each.substitute({name: value}) for each in self.index)
+        new = {each: n for each, n in extents.items() if n > 1}
+        return _Space(kept | new, index, self.inner.substitute({name: value}))
+
+    def span(self, index: Index) -> int:
+        return sum(step * (self.extents[name] - 1) for name, step in strides(index))
+
+
+class _Inliner:
+    def __init__(
+        self, space: _Space, root: Primitive, inlined: Mapping[int, Primitive], sums_apart: bool
+    ) -> None:
+        self._space, self._root, self._inlined, self._terms = space, root, inlined, Terms()
+        self._seen: dict[tuple[int, Index], int] = {}
+        self._depth, self._is_partial, self._sums_apart = 0, root.kind == "partial", sums_apart
+        dims = root.dims if self._is_partial else ()
+        self._summed = frozenset(name for dim in dims for name in space.index[dim].names)
+
+    def formula(self) -> PartFormula:
+        space, root, index = self._space, self._root, self._space.index
+        if self._is_partial:
+            term = self._value(root.operands[0], index)
+            index = (
+                Index.of(PROGRAM),
+                *(Index() if d in root.dims else i for d, i in enumerate(index)),
+            )
+        else:
+            term = self._computed(root, index)
+        address, terms = _address(root.result, index), Terms()
+        (term,) = terms.take(self._terms.terms, [term])
+        write = Write(
+            term, PartAccess(root.result.buffer, root.result.dtype, address), self._is_partial
+        )
+        sets = (
+            space.inner.names,
+            self._summed,
+            self._depth,
+            self._is_partial and root.result.shape[0],
+        )
+        part = FusedKernel(tuple(space.extents.items()), tuple(terms.terms), (write,), *sets)
+        return PartFormula(part, (*self._seen, (root.result.buffer, address)))
+
+    def _value(self, operand: Operand, index: Sequence[Index]) -> int:
+        if not isinstance(operand, View):
+            return self._terms.number(operand)
+        key = operand.buffer, _address(operand, index)
+        if key not in self._seen:
+            if maker := self._inlined.get(operand.buffer):
+                term = self._computed(maker, self._index(maker.result, key[1]))
+            else:
+                term = self._terms.add(
+                    PartTerm("load", access=PartAccess(key[0], operand.dtype, key[1]))
+                )
+            self._seen[key] = term
+        return self._seen[key]
+
+    def _computed(self, primitive: Primitive, index: Sequence[Index]) -> int:
+        kind, terms = primitive.kind, self._terms
+        if kind in REDUCING:
+            return self._reduced(primitive, index)
+        if kind == "cat":
+            return self._joined(primitive, index)
+        if kind == "dot":
+            return self._multiplied(primitive, index)
+        args = [self._value(operand, index) for operand in primitive.operands]
+        if kind == "iota":
+            (at,) = index
+            position = (
+                terms.add(PartTerm("iota", index=at)) if at.names else terms.number(at.offset)
+            )
+            return terms.apply("add", args[0], terms.apply("mul", position, args[1]))
+        is_truth = all(isinstance(x, View) and x.dtype == "bool" for x in primitive.operands)
+        if kind == "copy" and primitive.result.dtype == "bool" and not is_truth:
+            return terms.apply("ne", args[0], terms.number(0))
+        return terms.apply(kind, *args)
+
+    def _reduced(self, primitive: Primitive, index: Sequence[Index]) -> int:
+        space, (x,), buffer = self._space, views_in(primitive.operands), primitive.result.buffer
+        dims = sorted(primitive.dims, key=lambda dim: -x.strides[dim])
+        run = View.dense(buffer, x.dtype, [x.shape[dim] for dim in dims])
+        free = [name for name in space.extents if all(name not in each.names for each in index)]
+        if self._is_partial and (self._sums_apart or self._summed <= set(free) or len(free) > 1):
+            raise _NeedsBufferError(buffer)
+        if not free and not space.inner.names and not self._is_partial:
+            raise _NeedsSpacesError(
+                _Space(space.extents | {"r": run.size}, space.index, Index.of("r"))
+            )
+        if self._depth or prod(space.extents[name] for name in free) != run.size:
+            raise _NeedsBufferError(buffer)
+        if not space.inner.names:
+            order = dict(strides(_address(self._domain(), space.index)))
+            free.sort(key=lambda name: -order[name])
+            flat = View.dense(0, "", [space.extents[name] for name in free])
+            raise _NeedsSpacesError(replace(space, inner=_address(flat, [*map(Index.of, free)])))
+        if set(free) != space.inner.names:
+            raise _NeedsBufferError(buffer)
+        inside = dict(zip(dims, self._index(run, space.inner), strict=True))
+        term = self._value(x, [inside.get(dim, each) for dim, each in enumerate(index)])
+        return self._terms.add(PartTerm(primitive.kind, (term,)))
+
+    def _domain(self) -> View:
+        return next(views_in(self._root.operands)) if self._is_partial else self._root.result
+
+    def _joined(self, primitive: Primitive, index: Sequence[Index]) -> int:
+        (dim,), space, joined = primitive.dims, self._space, list(views_in(primitive.operands))
+        at, ends = index[dim], accumulate(each.shape[dim] for each in joined)
+        x, end = next((x, end) for x, end in zip(joined, ends, strict=True) if at.offset < end)
+        if at.offset + space.span(at) < end:
+            return self._value(x, [*index[:dim], at - (end - x.shape[dim]), *index[dim + 1 :]])
+        name, step = max(strides(at), key=lambda pair: pair[1])
+        if name in space.inner.names | self._summed:
+            raise _NeedsBufferError(primitive.result.buffer)
+        cut, axis = max((end - at.offset) // step, 1), Index.of(name)
+        cut = min(cut, space.extents[name] - 1)
+        rest = space.with_axis(name, axis + cut, **{name: space.extents[name] - cut})
+        raise _NeedsSpacesError(space.with_axis(name, axis, **{name: cut}), rest)
+
+    def _multiplied(self, primitive: Primitive, index: Sequence[Index]) -> int:
+        (a, b), (*batch, row, column), k = views_in(primitive.operands), index, Index.of(DEPTH)
+        for view in (view for view in (a, b) if view.buffer in self._inlined):
+            raise _NeedsBufferError(view.buffer)
+        if self._is_partial:  # Its tiles are no matmul's, so it gets them from memory.
+            raise _NeedsBufferError(self._domain().buffer)
+        spans = {name for each in index for name in each.names} == self._space.extents.keys()
+        is_alone = not (self._depth or self._space.inner.names)
+        if primitive is not self._root and not (spans and is_alone and row.names and column.names):
+            raise _NeedsBufferError(primitive.result.buffer)
+        self._depth = a.shape[-1]
+        args = self._value(a, [*batch, row, k]), self._value(b, [*batch, k, column])
+        return self._terms.add(PartTerm("dot", args))
+
+    def _index(self, layout: View, address: Index) -> list[Index]:
+        """The place of an address in a dense layout. Each axis must keep to one of its dims."""
+        space, shape, steps = self._space, layout.shape, layout.strides
+        dims = sorted((d for d, n in enumerate(shape) if n > 1), key=lambda dim: -steps[dim])
+        index, rest = [Index()] * len(shape), address.offset
+        for dim in dims:
+            index[dim], rest = Index.of(rest // steps[dim]), rest % steps[dim]
+        for name, stride in strides(address):
+            dim = next(dim for dim in dims if steps[dim] <= stride)
+            step, extent = stride // steps[dim], space.extents[name]
+            overflows = step * (extent - 1) >= shape[dim]
+            if stride % steps[dim] or (
+                overflows and (shape[dim] % step or extent * step % shape[dim])
+            ):
+                raise _NeedsBufferError(layout.buffer)
+            if overflows:
+                fits, (outer, inner) = shape[dim] // step, (f"{name}o", f"{name}i")
+                whole = Index.of(outer) * fits + Index.of(inner)
+                raise _NeedsSpacesError(
+                    space.with_axis(name, whole, **{outer: extent // fits, inner: fits})
+                )
+            index[dim] += Index.of(name) * step
+        if any(each.offset + space.span(each) >= n for each, n in zip(index, shape, strict=True)):
+            raise _NeedsBufferError(layout.buffer)
+        return index
+
+
+def _address(view: View, index: Sequence[Index]) -> Index:
+    return sum(
+        (at * step for at, step in zip(index, view.strides, strict=True)), Index.of(view.offset)
+    )

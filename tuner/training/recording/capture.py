@@ -1,0 +1,311 @@
+"""Record a module's and a loss's forward and backward passes, without computing anything."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from nltsp.errors import InputError, NltspError
+from tuner.training.ops import HANDLE, Op, OpGraph, Phase, View, needed_for, with_views
+from tuner.training.recording.composites import composites
+from tuner.training.recording.model import TrainingModel, place
+from tuner.training.recording.recorder import (
+    NEEDS_VALUES,
+    Recorder,
+    empty_as,
+    has_no_data,
+    overriding,
+    rounded,
+    without_data,
+)
+from tuner.training.recording.watching import PythonWatch
+from tuner.training.standalone.binding import WithLoss
+from tuner.training.standalone.forms import classes_in, flattened, rebuilt
+from tuner.training.standalone.operators import lie_alike
+from tuner.training.standalone.state import Fact, path_of, values_of
+
+logger = logging.getLogger(__name__)
+
+_MAX_OPERATORS = 50_000
+_NO_STEP = "nothing that the loss depends on requires a gradient. Unfreeze some parameters."
+# All but the first result of these has another shape or type on an NPU.
+_WITH_HANDLES = {"max_pool2d_with_indices", "max_pool3d_with_indices", "log_sigmoid_forward"}
+_WITH_HANDLES |= {"_ctc_loss", "_embedding_bag", "native_dropout"}
+_FOR_HUGGING_FACE = " A Hugging Face model needs use_cache=False and attn_implementation='eager'."
+
+
+@dataclass
+class CapturedStep:
+    """A graph, and what ties it to the callable: see `standalone.binding.Steps`.
+
+    `tensors` are the real ones behind the inputs that are not arguments.
+    """
+
+    name: str
+    graph: OpGraph
+    arguments: Any
+    results: Any
+    homes: dict[str, str]
+    differentiable: list[bool]
+    facts: list[Fact] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    learns: list[bool] = field(default_factory=list)
+
+
+def capture(model: TrainingModel, numbers: Iterator[int]) -> tuple[CapturedStep, CapturedStep]:
+    """The module with its loss, and the module alone."""
+    with (
+        without_data(),
+        torch.enable_grad(),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+    ):
+        module = _Trace("module", model.module, model.inputs, numbers)
+        if not any(module.traced.differentiable):
+            raise InputError(_NO_STEP)
+        # By itself the loss only shows which of the outputs get a gradient.
+        alone = WithLoss(torch.nn.Identity(), model.loss, 1)
+        loss = _Trace("loss", alone, (module.result, *model.targets), numbers)
+        if not isinstance(loss.result, Tensor) or loss.result.numel() != 1:
+            raise InputError("the loss must give one number, as a tensor. Add .mean() to it.")
+        if not loss.result.requires_grad:
+            raise InputError(_NO_STEP)
+        loss.backward([True])
+        step = _Trace("step", model.with_loss, (*model.inputs, *model.targets), numbers)
+        for each in (module, loss):
+            each.check_unchanged()
+        step.backward([True])
+        module.backward([each is not None for each in loss.traced.graph.gradients])
+    for view in step.traced.graph.inputs[::-1][: len(step.traced.tensors) - len(step.traced.held)]:
+        logger.warning(
+            "The step reads a %s that is none of the module's attributes, so the package gets a "
+            "copy of today's values. If they change, make it a buffer or an argument.",
+            view,
+        )
+    return step.traced, module.traced
+
+
+class _Trace:
+    def __init__(
+        self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]
+    ) -> None:
+        self._name, self._recorder, self._outputs = name, Recorder(numbers), list[Tensor]()
+        recorder, examples, self._root, self._watch = (
+            self._recorder,
+            list[Tensor](),
+            root,
+            PythonWatch(),
+        )
+        form, classes = self._flattened(tuple(args), examples, "takes")
+        self._arguments = [empty_as(t).requires_grad_(t.requires_grad) for t in examples]
+        inputs = [*map(recorder.declare, self._arguments)]
+        given = rebuilt(form, iter(self._arguments), classes.__getitem__)
+        with self._recording(), attributes_kept(root) as changed:
+            self.result = root.forward(*given)
+            results, classes = self._flattened(self.result, self._outputs, "returns")
+            outputs = [self._settled(each, each) for each in self._outputs]
+        self._facts, values = self._watch.facts(root)
+        self._reached = {id(value): value for value in values}
+        changed += [path_of(self._facts, at) for at, each in enumerate(values) if has_no_data(each)]
+        if changed:
+            raise self._side_effect(f"sets `{changed[0]}` as it runs")
+        homes = {word: each.__module__ for word, each in classes.items()}
+        marks = [each.requires_grad for each in self._outputs]
+        self.traced = CapturedStep(name, OpGraph(inputs, outputs), form, results, homes, marks)
+
+    def check_unchanged(self) -> None:
+        """After it has run once more."""
+        if isinstance(change := values_of(self._root, self._facts), str):
+            raise self._side_effect(f"changes something as it runs ({change})")
+
+    def _side_effect(self, what: str) -> InputError:
+        return InputError(
+            f"the {self._name} {what}, which a fused step would not. If it is a cache, call the "
+            "module once beforehand. Otherwise return the value, or change a buffer in place."
+        )
+
+    def backward(self, used: Sequence[bool]) -> None:
+        recorder, traced, graph = self._recorder, self.traced, self.traced.graph
+        met = self._met()
+        sources = [*self._arguments, *(tensor for tensor, _ in met)]
+        graph.inputs += [view for _, view in met]
+        now = [*map(recorder.whole, sources)]
+        graph.changed = {at: new for at, new in enumerate(now) if new != graph.inputs[at]}
+        tangents = [empty_as(t) if u else None for t, u in zip(self._outputs, used, strict=False)]
+        graph.tangents = [None if each is None else recorder.declare(each) for each in tangents]
+        pairs = [(y, t) for y, t in zip(self._outputs, tangents, strict=True) if t is not None]
+        learning, recorder.phase = [each for each in sources if each.requires_grad], Phase.BACKWARD
+        with self._recording():
+            outputs, incoming = [y for y, _ in pairs], [t for _, t in pairs]
+            found = iter(
+                torch.autograd.grad(outputs, learning, incoming, allow_unused=True) if pairs else ()
+            )
+            for source in sources:
+                grad = next(found, None) if source.requires_grad else None
+                graph.gradients.append(None if grad is None else self._gradient(grad, source))
+        # A backward pass may run code of its own, which reads more.
+        traced.facts, values = self._watch.facts(self._root)
+        places = {id(value): at for at, value in reversed([*enumerate(values)])}
+        traced.tensors = [tensor for tensor, _ in met]
+        traced.held = [places[id(each)] for each in traced.tensors if id(each) in self._reached]
+        if len(recorder.met) > len(met) or now != [*map(recorder.whole, sources)]:
+            raise InputError(
+                f"the {self._name}'s backward pass uses or changes tensors of its own, as a hook "
+                "or checkpointing may. Remove those."
+            )
+        if any(op.random and op.phase is Phase.BACKWARD for op in recorder.ops):
+            raise InputError(
+                f"the {self._name}'s backward pass draws random numbers, as dropout under "
+                "checkpointing does. Turn checkpointing off."
+            )
+        drawn = (buffer for op in recorder.ops if op.random for buffer in op.writes)
+        ops = [*map(_with_rounded_bound, needed_for({*graph.results, *drawn}, recorder.ops))]
+        graph.ops = _with_handles(ops, graph)
+        traced.learns = [each.requires_grad for each in sources]
+
+    def _met(self) -> list[tuple[Tensor, View]]:
+        """The real tensors that it read: those that have a path first."""
+        met = sorted(self._recorder.met, key=lambda pair: id(pair[0]) not in self._reached)
+        for tensor, view in (pair for pair in met if id(pair[0]) not in self._reached):
+            if tensor.requires_grad or self._recorder.whole(tensor) != view:
+                raise InputError(
+                    f"the {self._name} learns or changes a {view} that is none of its attributes. "
+                    "Make it a parameter or a buffer."
+                )
+        return met
+
+    def _gradient(self, grad: Tensor, source: Tensor) -> View:
+        """Autograd may take it for the `.grad`, which must then share no memory with another."""
+        view, graph = self._settled(grad, source), self.traced.graph
+        others = (v for v in graph.gradients if v and v.buffer == view.buffer)
+        if any(
+            v.offset < view.offset + view.size and view.offset < v.offset + v.size for v in others
+        ):
+            return self._settled(grad, source, anew=True)
+        return view
+
+    def _settled(self, tensor: Tensor, like: Tensor, anew: bool = False) -> View:
+        """It is copied unless it lies as the other does, as autograd would copy a gradient."""
+        with self._recorder.paused():
+            wanted = empty_as(like)
+        view = self._recorder.view(tensor)
+        if not anew and lie_alike(view.shape, view.strides, wanted.stride()):
+            return view
+        return self._recorder.view(self._recorder.copy(tensor, wanted, eager=anew))
+
+    def _flattened(self, value: Any, tensors: list[Tensor], verb: str) -> tuple[Any, Any]:
+        try:
+            form = flattened(value, tensors)
+        except TypeError as error:
+            raise InputError(
+                f"the {self._name} {verb} a {error}, which cannot be looked into. Keep to tensors, "
+                "numbers, tuples, lists, dicts and dataclasses."
+                + _FOR_HUGGING_FACE
+                * ("Cache" in str(error))
+            ) from error
+        return form, classes_in(value)
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            with (
+                _without_autocast(),
+                overriding(composites(self._recorder)),
+                self._watch.running(self._name),
+                self._recorder,
+            ):
+                yield
+        except NltspError:
+            raise
+        except NEEDS_VALUES as error:
+            raise InputError(
+                f"the {self._name} depends on the values in a tensor ({error.func}{place(error)}), "
+                "so its step is not the same each time. Use torch.where or a mask there."
+                + _FOR_HUGGING_FACE
+                * ("/transformers/" in place(error))
+            ) from error
+        except Exception as error:  # It is the user's code.
+            raise InputError(
+                f"the {self._name} failed on tensors without data{place(error)}: "
+                f"{type(error).__name__}: {error}. See that it runs on the example inputs."
+            ) from error
+        if len(self._recorder.ops) > _MAX_OPERATORS:
+            raise InputError(
+                f"the {self._name} has over {_MAX_OPERATORS:,} operators. Fuse a part."
+            )
+
+
+def _with_rounded_bound(op: Op) -> Op:
+    """Eager compares half precision with a number in that precision, and a kernel would not."""
+    match op.word, op.args:
+        case "lt" | "le" | "gt" | "ge" | "eq" | "ne", (View() as x, int() | float() as bound):
+            if x.dtype.endswith("float16"):
+                return replace(op, args=(x, rounded(bound, x.dtype)))
+    return op
+
+
+def _with_handles(ops: list[Op], graph: OpGraph) -> list[Op]:
+    """What only an operator's own gradient reads is passed on as the device makes it."""
+    read = graph.results.union(*(op.reads for op in ops if "_backward" not in op.word))
+    handles = {b for op in ops if op.word in _WITH_HANDLES for b in op.writes[1:]} - read
+
+    def marked(view: View) -> View:
+        return View.dense(view.buffer, HANDLE, ()) if view.buffer in handles else view
+
+    return [
+        replace(op, args=with_views(op.args, marked), results=with_views(op.results, marked))
+        for op in ops
+    ]
+
+
+def _without_autocast() -> Any:
+    """The CPU's would leave in half precision what the NPU's keeps in float32."""
+    original = torch.autocast.__init__
+
+    def refusing(
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *rest: Any,
+        **more: Any,
+    ) -> None:
+        if enabled:
+            raise InputError("autocast cannot be recorded. Cast the module and its inputs instead.")
+        original(self, device_type, dtype, enabled, *rest, **more)
+
+    return mock.patch.object(torch.autocast, "__init__", refusing)
+
+
+@contextmanager
+def attributes_kept(root: torch.nn.Module) -> Iterator[list[str]]:
+    """What is set in Python is put back, for a tensor without data must not stay there.
+
+    The list then has its names.
+    """
+    modules, changed = [*root.named_modules()], list[str]()
+    holders = [(n, held) for n, m in modules for held in (vars(m), m._buffers, m._parameters)]
+    copies = [dict(held) for _, held in holders]
+    try:
+        yield changed
+    finally:
+        for (name, held), old in zip(holders, copies, strict=True):
+            own = (key for key, value in held.items() if value is not old.get(key, held))
+            own = (key for key in own if not _is_same_list(held[key], old.get(key)))
+            changed += [f"{name}.{key}".removeprefix(".") for key in own]
+            held.clear()
+            held.update(old)
+
+
+def _is_same_list(value: Any, old: Any) -> bool:
+    """A recurrent layer lists its own weights afresh."""
+    return (
+        isinstance(value, list) and isinstance(old, list) and [*map(id, value)] == [*map(id, old)]
+    )

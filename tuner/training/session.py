@@ -1,0 +1,190 @@
+"""One run, from a model to its fused package."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from measure.ascend import tools
+from nltsp.errors import TuningError
+from nltsp.ir.chips.ascend import cores_of
+from nltsp.outcome import Source, Verified
+from nltsp.scratch import scratch_folder
+from tuner.backends.targets import open_workers
+from tuner.search.budget import Budget
+from tuner.session.folder import make_logs
+from tuner.session.options import Options
+from tuner.training.advisor import Advisor
+from tuner.training.evidence.aligned import Aligned, aligned
+from tuner.training.intents import FusionCandidate
+from tuner.training.judging.costs import Cost, Costs
+from tuner.training.judging.judge import Judge, PartRefusedError
+from tuner.training.judging.on_npu import OnNpu
+from tuner.training.judging.rehearsal import rehearse
+from tuner.training.judging.vendor_tools import VendorTools
+from tuner.training.kernels.primitives import Decomposer
+from tuner.training.kernels.tiling import Tilings
+from tuner.training.loop import FusionContext, fuse_graph
+from tuner.training.recording.capture import CapturedStep, capture
+from tuner.training.recording.model import TrainingModel
+from tuner.training.recording.update import RecordedUpdate, capture_update
+from tuner.training.update_loop import fuse_update
+from tuner.training.writing import package
+from tuner.training.writing.package import FusedStep
+from tuner.training.writing.printing import Kernels
+
+logger = logging.getLogger(__name__)
+
+_CHECKS = {
+    Verified.DEVICE: "Its kernels were checked on an NPU.",
+    Verified.INTERPRETER: "Its kernels were checked in the vendor's interpreter, and on no NPU.",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of the step with its loss. `costs` are eager's and ours.
+
+    `per_tensor` is how many more launches eager has if its optimizer takes one tensor at a time.
+    `products` are eager's matmuls and their like.
+    `wall_us` has eager's time and ours, if an NPU ran both.
+    """
+
+    package: Path
+    intents: list[FusionCandidate]
+    evidence: Aligned | None
+    costs: tuple[Cost, Cost]
+    per_tensor: int
+    products: Cost
+    wall_us: tuple[float, float] | None
+    source: Source
+    verified: Verified
+    is_rehearsed: bool
+    kernels: int
+
+
+def fuse(
+    model: TrainingModel,
+    options: Options,
+    budget: Budget,
+    advisor: Advisor | None,
+    told: Callable[[FusionCandidate], None] = lambda intent: None,
+) -> Findings:
+    package.check_folder(options.out, fingerprint := package.fingerprint_of(model.module))
+    numbers = itertools.count()
+    whole, module = capture(model, numbers)
+    pairs = zip(whole.tensors[::-1], whole.graph.gradients[::-1], strict=False)
+    update = capture_update(model.optimizer, [t for t, gradient in pairs if gradient], numbers)
+    make_logs(options, [])
+    with _device(options) as device:
+        decomposer, tilings = Decomposer(numbers), Tilings(options, budget, device)
+        try:
+            evidence = aligned(model, whole, module, decomposer)
+        except TuningError as error:
+            logger.warning("There is no evidence from the GPU compiler: %s", error)
+            evidence = None
+        costs = Costs(tilings, decomposer, timed=isinstance(device, VendorTools))
+        costs.prepare([*whole.graph.ops, *module.graph.ops, *update.eager])
+        judge = Judge(tilings, costs, device, options.seed)
+        cores = cores_of(options.target)
+        advice = functools.cache(advisor.propose) if advisor else None
+        means = FusionContext(
+            decomposer, judge, cores, evidence.places if evidence else {}, advice, told
+        )
+        step, intents, wall_us = _settled(whole, module, update, means, device, tilings)
+    verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
+    kernels = Kernels(tilings, update.numbers)
+    with package.drafting(options.out, fingerprint) as draft:
+        about = options.target.device, _CHECKS[verified], fingerprint
+        package.write_package(draft, step, kernels, *about)
+        is_rehearsed = rehearse(draft, step, kernels, model)
+    return Findings(
+        (options.out / package.NAME).absolute(),
+        intents,
+        evidence,
+        _costs(step, costs),
+        len(update.eager) - update.launches,
+        costs.eager(op for op in whole.graph.ops if op.is_product),
+        wall_us if device.source is Source.MEASURED else None,
+        Source.PREDICTED if device.source is Source.INTERPRETED else device.source,
+        verified,
+        is_rehearsed,
+        len(kernels.kernels),
+    )
+
+
+@contextmanager
+def _device(options: Options) -> Iterator[VendorTools | OnNpu]:
+    with (
+        scratch_folder() as folder,
+        open_workers(options.devices, options.timeout_s) as workers,
+    ):
+        if workers:
+            yield OnNpu(workers, options.target, folder)
+            return
+        try:
+            found = tools.find()
+        except tools.ToolsUnavailableError as error:
+            raise TuningError(f"with no NPU, nothing can check a kernel. {error}") from error
+        with closing(VendorTools(found, options.target, folder, options.timeout_s)) as device:
+            yield device
+
+
+def _settled(
+    whole: CapturedStep,
+    module: CapturedStep,
+    update: RecordedUpdate,
+    means: FusionContext,
+    device: VendorTools | OnNpu,
+    tilings: Tilings,
+) -> tuple[FusedStep, list[FusionCandidate], tuple[float, float] | None]:
+    """The step, planned again until all its launches hold. Known verdicts make that quick."""
+    judge, quietly = means.judge, replace(means, told=lambda intent: None)
+    while True:
+        try:
+            update_plan, update_intents = fuse_update(update, means)
+            plan, intents = fuse_graph(whole.graph, means)
+            alone, _ = fuse_graph(module.graph, quietly)  # All but its ends are known by now.
+            plan, alone = judge.launchable(plan), judge.launchable(alone)
+            step = FusedStep((whole, plan), (module, alone), (update, update_plan))
+            if not isinstance(device, OnNpu):
+                return step, intents + update_intents, None
+            wall_us = _race(step, device, tilings)
+            device.doubt_packs()
+            plans = (plan, ()), (alone, ()), (update_plan, update.numbers)
+            if all(judge.launchable(p, numbers).calls == p.calls for p, numbers in plans if p):
+                return step, intents + update_intents, wall_us
+        except PartRefusedError as error:
+            logger.warning("A kernel failed its last check, and is left out: %s", error)
+        means = quietly
+
+
+def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, float]:
+    """The whole step on the NPU. The module alone runs too, to show that each pack does."""
+    found = []
+    for _, plan in (step.module, step.step):
+        calls = [call for each in plan.calls.values() for call in each]
+        found.append(
+            device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
+        )
+    update, update_plan = step.update
+    found.append(device.race_update(update, update_plan, Kernels(tilings, update.numbers)))
+    if failure := next((each for each in found if isinstance(each, str)), None):
+        raise TuningError(f"the fused step failed on the NPU, so no package is written: {failure}")
+    return float(found[1][0]) + float(found[2][0]), float(found[1][1]) + float(found[2][1])
+
+
+def _costs(step: FusedStep, costs: Costs) -> tuple[Cost, Cost]:
+    (traced, plan), (update, update_plan) = step.step, step.update
+    seed = Cost(1)  # Autograd fills in the loss's own gradient.
+    eager_update = costs.eager_update(update)
+    after = seed if update_plan else seed + eager_update
+    for each in filter(None, (plan, update_plan)):
+        after += costs.of(call for calls in each.calls.values() for call in calls)
+        after = sum((Cost(1, 0, 2 * new.size_bytes) for _, new in each.copied_back), after)
+    return seed + costs.eager(traced.graph.ops) + eager_update, after

@@ -1,0 +1,1 @@
+"""Write a fused step as a Python package."""

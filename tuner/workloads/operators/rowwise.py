@@ -1,0 +1,160 @@
+"""Operators that normalise rows: softmax, layer norm, RMS norm, and attention."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
+from nltsp.ir.expression import Buffer, Const, Load, Value, apply, cast
+from nltsp.runtime.arrays import Array, Tensor
+from tuner.workloads.in_torch import InTorch
+from tuner.workloads.operators.epilogue import require_float, times, wide
+from tuner.workloads.operators.matmul import product_rows
+from tuner.workloads.reference import CHUNK_ELEMENTS, Rows, problem
+from tuner.workloads.workload import Definition, Operator
+
+_EPSILON, _RMS_EPSILON = 1e-5, 1e-6
+
+
+def _define(
+    inputs: tuple[Buffer, ...],
+    stages: list[Stage],
+    flops: int,
+    rows: Rows,
+    call: str,
+    constants: Sequence[Buffer] = (),
+    on_npu: str = "",
+) -> Definition:
+    require_float("this operator", inputs[0].dtype)
+    result, weights = stages[-1].buffer, frozenset(buffer.name for buffer in constants)
+    algorithm = Algorithm("direct", inputs, (result,), tuple(stages), weights)
+    in_torch = InTorch(tuple(buffer.name for buffer in inputs), call, on_npu=on_npu)
+    return algorithm, problem([*map(Tensor.of, inputs)], Tensor.of(result), flops, rows), in_torch
+
+
+def _exponentials(x: Value, outer: tuple[Axis, ...], along: Axis) -> tuple[list[Stage], Load, Load]:
+    """The stages of a softmax up to its last: then it is an exponential times its row's scale."""
+    peak = replace(Stage.of("peak", outer, x, (along,)), combine="max")
+    power = Stage.of("power", (*outer, along), apply("exp", apply("sub", x, peak.write)))
+    total = Stage.of("total", outer, power.write, (along,))
+    scale = Stage.of("scale", outer, apply("div", Const(1, x.dtype), total.write))
+    return [peak, power, total, scale], power.write, scale.write
+
+
+def _softmax_of(x: Array) -> Array:
+    power = np.exp(x - x.max(axis=1, keepdims=True))
+    return np.asarray(power / power.sum(axis=1, keepdims=True))
+
+
+def _softmax(m: int, n: int, dtype: str) -> Definition:
+    x, (row, column) = Buffer.of("x", dtype, m, n), axes(m=m, n=n)
+    stages, power, scale = _exponentials(wide(x.at(row.var, column.var)), (row,), column)
+    stages.append(Stage.of("y", (row, column), cast(times(power, scale), dtype)))
+    return _define((x,), stages, 5 * m * n, _softmax_rows, "x.softmax(-1)")
+
+
+def _softmax_rows(inputs: Sequence[Array], rows: Array) -> Array:
+    return _softmax_of(inputs[0][rows].astype(np.float64))
+
+
+def _layer_norm(m: int, n: int, dtype: str) -> Definition:
+    x = Buffer.of("x", dtype, m, n)
+    gamma = Buffer.of("gamma", dtype, n)
+    beta = Buffer.of("beta", dtype, n)
+    row, column = axes(m=m, n=n)
+    element = wide(x.at(row.var, column.var))
+    share, epsilon = Const(1 / n, element.dtype), Const(_EPSILON, element.dtype)
+    if element.dtype == dtype:
+        # The sum has no digits to spare, so it is of distances from the row's first element.
+        first = x.at(row.var, 0)
+        total = Stage.of("total", (row,), apply("sub", element, first), (column,))
+        mean = Stage.of("mean", (row,), apply("add", times(total.write, share), first))
+    else:
+        total = Stage.of("total", (row,), element, (column,))
+        mean = Stage.of("mean", (row,), times(total.write, share))
+    # The variance is taken about the mean: the mean of the squares would cancel badly.
+    centred = apply("sub", element, mean.write)
+    spread = Stage.of("spread", (row,), times(centred, centred), (column,))
+    scale = Stage.of(
+        "scale", (row,), apply("rsqrt", apply("add", times(spread.write, share), epsilon))
+    )
+    scaled = times(times(centred, scale.write), gamma.at(column.var))
+    y = Stage.of("y", (row, column), cast(apply("add", scaled, wide(beta.at(column.var))), dtype))
+
+    stages = [total, mean, spread, scale, y]
+    call = f"torch.layer_norm(x, [{n}], gamma, beta, {_EPSILON})"
+    return _define((x, gamma, beta), stages, 8 * m * n, _layer_norm_rows, call, (gamma, beta))
+
+
+def _layer_norm_rows(inputs: Sequence[Array], rows: Array) -> Array:
+    x, gamma, beta = (array.astype(np.float64) for array in (inputs[0][rows], *inputs[1:]))
+    deviation = np.sqrt(x.var(axis=1, keepdims=True) + _EPSILON)
+    return np.asarray((x - x.mean(axis=1, keepdims=True)) / deviation * gamma + beta)
+
+
+def _rms_norm(m: int, n: int, dtype: str) -> Definition:
+    x, gamma = Buffer.of("x", dtype, m, n), Buffer.of("gamma", dtype, n)
+    row, column = axes(m=m, n=n)
+    element = wide(x.at(row.var, column.var))
+    share, epsilon = Const(1 / n, element.dtype), Const(_RMS_EPSILON, element.dtype)
+    squares = Stage.of("squares", (row,), times(element, element), (column,))
+    mean = apply("add", times(squares.write, share), epsilon)
+    scale = Stage.of("scale", (row,), apply("rsqrt", mean))
+    scaled = times(times(element, scale.write), gamma.at(column.var))
+    y = Stage.of("y", (row, column), cast(scaled, dtype))
+
+    call = f"torch.rms_norm(x, [{n}], gamma, {_RMS_EPSILON})"
+    on_npu = f"torch_npu.npu_rms_norm(x, gamma, {_RMS_EPSILON})[0]"
+    return _define(
+        (x, gamma), [squares, scale, y], 4 * m * n, _rms_norm_rows, call, (gamma,), on_npu
+    )
+
+
+def _rms_norm_rows(inputs: Sequence[Array], rows: Array) -> Array:
+    x, gamma = inputs[0][rows].astype(np.float64), inputs[1].astype(np.float64)
+    return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + _RMS_EPSILON) * gamma)
+
+
+def _attention(b: int, m: int, n: int, d: int, dtype: str) -> Definition:
+    q, k, v = (
+        Buffer.of(name, dtype, b, length, d) for name, length in zip("qkv", (m, n, n), strict=True)
+    )
+    head, query, key, depth = axes(b=b, m=m, n=n, d=d)
+    product = times(q.at(head.var, query.var, depth.var), k.at(head.var, key.var, depth.var))
+    dots = Stage.of("dots", (head, query, key), product, (depth,))
+    scores = Stage.of("scores", dots.axes, times(dots.write, Const(d**-0.5, product.dtype)))
+    stages, power, scale = _exponentials(scores.write, (head, query), key)
+    mixed = Stage.of(
+        "mixed", (head, query, depth), times(power, v.at(head.var, key.var, depth.var)), (key,)
+    )
+    y = Stage.of("y", mixed.axes, cast(times(mixed.write, scale), dtype))
+
+    call = "torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]"
+    return _define(
+        (q, k, v), [dots, scores, *stages, mixed, y], 4 * b * m * n * d, _attention_rows, call
+    )
+
+
+def _attention_rows(inputs: Sequence[Array], rows: Array) -> Array:
+    q, k, v = inputs
+    result, step = np.zeros((len(rows), q.shape[2])), max(CHUNK_ELEMENTS // k.shape[1], 1)
+    for head in np.unique(heads := rows // q.shape[1]):
+        own = np.flatnonzero(heads == head)
+        for at in (own[start : start + step] for start in range(0, len(own), step)):
+            scores = product_rows([q, k.swapaxes(1, 2)], rows[at]) / np.sqrt(q.shape[2])
+            result[at] = _softmax_of(scores) @ v[head].astype(np.float64)
+    return result
+
+
+OPERATORS = (
+    Operator("softmax", {"m": 1536, "n": 128}, _softmax, "x [m,n]"),
+    Operator("layer_norm", {"m": 128, "n": 768}, _layer_norm, "x [m,n], gamma [n], beta [n]"),
+    Operator("rms_norm", {"m": 128, "n": 4096}, _rms_norm, "x [m,n], gamma [n]"),
+    Operator(
+        "attention",
+        {"b": 12, "m": 128, "n": 128, "d": 64},
+        _attention,
+        "q [b,m,d], k [b,n,d], v [b,n,d]",
+    ),
+)

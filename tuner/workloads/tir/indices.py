@@ -1,0 +1,72 @@
+"""Mark the indices that a `PrimFunc` takes from data, so that its kernel tests them."""
+
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.sym import Analyzer
+from tvm_ffi import structural_map
+
+from nltsp.codegen.cpu.strays import clamped, is_marked, marked
+from nltsp.codegen.tir_nodes import Tir, descendants, find, is_load
+from nltsp.errors import InputError
+from tuner.workloads.tir.irregular import Survey
+from tuner.workloads.tir.statements import fresh_name
+
+
+def with_marked_indices(func: Tir) -> Tir:
+    """An index that is sure to lie inside its array, as a clamped one is, stays as it is."""
+    analyzer, from_data = Analyzer(), set[Tir]()
+
+    def reads_data(node: Tir) -> bool:
+        return any(is_load(part) or part in from_data for part in descendants(node))
+
+    for loop in find(func.body, tirx.For):
+        analyzer.bind(loop.loop_var, tvm.ir.Range.from_min_extent(loop.min, loop.extent))
+    for axis in (axis for block in find(func.body, s_tir.SBlock) for axis in block.iter_vars):
+        analyzer.bind(axis.var, axis.dom)
+    for binding in find(func.body, tirx.Bind, tirx.Let):
+        analyzer.bind(binding.var, binding.value)
+        from_data.update([binding.var] * reads_data(binding.value))
+
+    def checked(buffer: Tir, indices: Any) -> list[Tir]:
+        found, name = [], fresh_name(buffer.name, set())
+        for index, extent in zip(indices, map(int, buffer.shape), strict=True):
+            bounds = analyzer.const_int_bound(index)
+            is_safe = not reads_data(index) or 0 <= bounds.min_value <= bounds.max_value < extent
+            found.append(index if is_safe else marked(index, extent, name))
+        return found
+
+    def region(node: Tir) -> Tir:
+        """A block's claim of what it reads decides what a producer computes for it."""
+        starts = checked(node.source, [each.min for each in node.region])
+        ranges = [
+            old if start.same_as(old.min) else _from(start, old.extent, size)
+            for start, old, size in zip(starts, node.region, node.source.shape, strict=True)
+        ]
+        return tirx.BufferRegion(node.source, ranges)
+
+    changes = [
+        (tvm.ir.TensorLoad, lambda n: tirx.BufferLoad(n.source, checked(n.source, n.indices))),
+        (
+            tirx.BufferStore,
+            lambda n: tirx.BufferStore(n.buffer, n.value, checked(n.buffer, n.indices)),
+        ),
+        (tvm.ir.TensorRegion, region),
+    ]
+    result = func.with_body(structural_map(func.body, changes))
+    matched = [each.source for each in find(result.body, s_tir.MatchBufferRegion)]
+    array = next((x.source.name for x in matched if any(is_marked(r.min) for r in x.region)), None)
+    if array := array or Survey(clamped(result)).unbounded():
+        raise InputError(
+            f"{array} is indexed by data in a block's axis or a matched buffer, where the index "
+            "cannot be tested. Write the index in the load or the store itself."
+        )
+    return result
+
+
+def _from(start: Tir, extent: Tir, size: Tir) -> Tir:
+    """One element at a marked index, or else the whole dimension."""
+    if isinstance(extent, tirx.IntImm) and int(extent) == 1:
+        return tvm.ir.Range.from_min_extent(start, tirx.IntImm(str(start.ty.dtype), 1))
+    return tvm.ir.Range(size)

@@ -1,0 +1,129 @@
+"""A user's own `PrimFunc` as a workload, with the unscheduled function as its reference."""
+
+import hashlib
+from math import isqrt, prod
+
+import tvm
+from tvm import tirx
+
+from measure.checks.inputs import LARGE_KINDS, ZERO_KINDS, InputKind
+from measure.checks.verify import ERROR_LIMITS, KINDS, Problem
+from nltsp.codegen.cpu.strays import clamped
+from nltsp.codegen.tir_nodes import Tir, find, reads_data
+from nltsp.cost.tir_reader import read_tree
+from nltsp.errors import InputError, byte_size
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.expression import may_trap
+from nltsp.ir.program import Signature
+from nltsp.runtime.arrays import Tensor
+from nltsp.schedule.patterns import operations
+from tuner.workloads.tir.indices import with_marked_indices
+from tuner.workloads.tir.irregular import Survey
+from tuner.workloads.tir.reader import check_static, constants, import_algorithm
+from tuner.workloads.tir.statements import IrregularError
+from tuner.workloads.tir.unscheduled import UnscheduledReference
+from tuner.workloads.tir.wide_sums import with_wide_sums
+from tuner.workloads.workload import Irregular, Workload, held_buffers, needed_bytes
+
+
+def from_prim_func(
+    func: Tir, memory_bytes: int | None = None, has_examples: bool = False
+) -> Workload:
+    """`func` may also be an `IRModule` that holds one `PrimFunc`."""
+    func = _checked(func)
+    definition: Algorithm | Irregular
+    try:
+        definition, signature = import_algorithm(func)
+        sizes = definition.inputs, definition.outputs, definition.stages
+        identity = repr((*sizes, sorted(definition.constants)))
+        flops = sum(map(operations, definition.stages))
+        positive = any(may_trap(stage.value) for stage in definition.stages)
+        func = with_wide_sums(func)
+    except IrregularError as reason:
+        tree, survey = read_tree(func), Survey(func)
+        signature = survey.signature()
+        identity, positive = func.script(show_meta=True), survey.divides_by_data()
+        flops = sum(
+            prod(tree.loops[at].extent for at in each.path) * sum(each.arithmetic)
+            for each in tree.statements
+        )
+        if not has_examples and (indexed := survey.unbounded()):
+            raise InputError(
+                f"{indexed} is indexed by data, so random inputs could stray outside it. "
+                "Pass inputs= with an example of each input."
+            ) from None
+        safe = with_marked_indices(with_wide_sums(func))
+        definition = Irregular(safe, signature, str(reason), constants(func, signature))
+        func = clamped(safe)
+    if not signature.outputs:
+        raise InputError(
+            "this PrimFunc writes none of its parameters, so there is nothing to tune."
+        )
+    if memory_bytes is not None and (needed := needed_bytes(definition)) > memory_bytes:
+        largest = Tensor.of(max(held_buffers(definition), key=lambda b: int(b.size)))
+        raise InputError(
+            f"{largest.name}={largest.shape}: the arrays need {byte_size(needed)}, and "
+            f"{byte_size(memory_bytes)} of memory is free. Tune a smaller size."
+        )
+    problem = Problem(
+        tuple(map(Tensor.of, signature.inputs)),
+        tuple(map(Tensor.of, signature.outputs)),
+        max(flops, 1),
+        UnscheduledReference.of(func, signature, flops, isinstance(definition, Irregular)),
+        positive=positive,
+        precision=_precision(func),
+        kinds=() if has_examples and isinstance(definition, Irregular) else _kinds(func),
+        integer_bound=_integer_bound(func, signature, flops),
+        as_written=UnscheduledReference.as_written(func, signature, flops),
+    )
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return Workload.of(
+        f"prim_func:{fingerprint}", f"prim_func-{fingerprint[:8]}", definition, problem
+    )
+
+
+def _checked(func: Tir) -> Tir:
+    if isinstance(func, tvm.IRModule) and len(func.functions) == 1:
+        (func,) = func.functions.values()
+    if not isinstance(func, tirx.PrimFunc):
+        raise InputError(
+            f"a {type(func).__name__} cannot be tuned. "
+            "Pass one PrimFunc, such as te.create_prim_func makes."
+        )
+    check_static(func)
+    return func.with_attr("global_symbol", "main")
+
+
+def _kinds(func: Tir) -> tuple[InputKind, ...]:
+    """What the function is sure to be defined on, and to end on."""
+    if find(func.body, tirx.While) or any(reads_data(f.extent) for f in find(func.body, tirx.For)):
+        return ()
+    casts = [(str(c.value.ty.dtype), str(c.ty.dtype)) for c in find(func.body, tirx.Cast)]
+    may_not_fit = any("float" in before and "int" in after for before, after in casts)
+    quotients = [node for node in find(func.body, tirx.Div) if reads_data(node.b)]
+    unfit = LARGE_KINDS + (ZERO_KINDS if quotients or find(func.body, tvm.ir.Call) else ())
+    return tuple(kind for kind in KINDS if not (may_not_fit and kind in unfit))
+
+
+def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
+    """TIR leaves open a wide integer's overflow and a long shift, and a divisor may wrap to 0."""
+    divisors = [n.b for n in find(func.body, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)]
+    computed = [
+        n
+        for b in divisors
+        if "int" in str(b.ty.dtype)
+        for n in find(b, tirx.Add, tirx.Sub, tirx.Mul)
+    ]
+    if any(map(reads_data, computed + [n.b for n in find(func.body, tirx.LShift, tirx.RShift)])):
+        return 7
+    is_wide = any(b.dtype in ("int32", "int64") for b in signature.inputs)
+    if not is_wide or not any(map(reads_data, find(func.body, tirx.Add, tirx.Sub, tirx.Mul))):
+        return None
+    return max(isqrt(2**31 // (flops // int(signature.outputs[0].size) + 1)), 7)
+
+
+def _precision(func: Tir) -> str:
+    """The narrowest float type that a result is rounded to."""
+    rounded = find(func.body, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Cast, tvm.ir.Call)
+    floats = ERROR_LIMITS.keys() & {str(getattr(node.ty, "dtype", "")) for node in rounded}
+    return max(floats, key=ERROR_LIMITS.__getitem__, default="float64")
