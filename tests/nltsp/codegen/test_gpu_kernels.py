@@ -159,7 +159,7 @@ def test_a_block_of_the_most_threads_fits_opencls_stack(opencl):
         "import sys; from measure.gpu.opencl import OpenClWorker\n"
         "OpenClWorker.builds = OpenClWorker.builds[1:]\n"
     )
-    program += "print(Worker(0).measure(sys.argv[1], sys.stdin.read(), 0)['status'])"
+    program += "print(OpenClWorker(0).measure(sys.argv[1], sys.stdin.read(), 0)['status'])"
     words = [sys.executable, "-c", program, job]
     done = subprocess.run(words, input=largest, capture_output=True, text=True, env=environment())
     assert done.stdout == "ok\n", done.stderr

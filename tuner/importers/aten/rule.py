@@ -10,8 +10,8 @@ from tuner.graph.ops.shapes import reshape
 from tuner.graph.ops.term import Operand, Term, full
 
 # It takes a `TracedOperator`, and then the operator's arguments, with the defaults filled in and a
-# `Term` for each tensor. It gives a term or several, which the reader casts and reshapes to what was
-# traced. None among several is a result that it cannot give.
+# `Term` for each tensor. It gives a term or several, which the reader casts and reshapes to what
+# was traced. None among several is a result that it cannot give.
 Rule = Callable[..., Any]
 
 
