@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
-from nltsp.records.record import Record
 from nltsp.runtime.cpu.interface import Interface
 from nltsp.schedule.sketch import Candidate, Sketch
 from tuner.algorithms import gemm, winograd
@@ -20,37 +18,10 @@ from tuner.algorithms.split_reduction import split_reductions
 from tuner.backends.ascend import rules
 from tuner.backends.cpu import rules as cpu
 from tuner.backends.gpu.sketches import sketches as gpu_sketches
+from tuner.backends.sketches import Sketches
 from tuner.workloads.workload import Irregular, Workload
 
 _LARGE_BYTES = 64 << 20
-
-
-class Sketches(ABC):
-    """The candidates for something that records name by its `spec`."""
-
-    target: Target
-    sketches: tuple[Sketch, ...]
-
-    @property
-    @abstractmethod
-    def spec(self) -> str: ...
-
-    @property
-    def default(self) -> Candidate:
-        """The schedule that a person would write first."""
-        return self.sketches[0].default
-
-    def rebuild(self, record: Record) -> Candidate | None:
-        """The record's very program, or None if today's rules no longer derive it."""
-        for sketch in self.sketches:
-            if sketch.name == record.sketch and sketch.fingerprint == record.fingerprint:
-                values = tuple(record.decisions.get(hole.name, 0) for hole in sketch.holes)
-                offered = all(
-                    v in hole.choices for v, hole in zip(values, sketch.holes, strict=True)
-                )
-                candidate = Candidate(sketch, values)
-                return candidate if offered and candidate.excess() is None else None
-        return None
 
 
 @dataclass(frozen=True)

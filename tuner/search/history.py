@@ -14,7 +14,7 @@ from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog, append_to_each
 from nltsp.records.record import Record
 from nltsp.schedule.sketch import Candidate, evaluate_together
-from tuner.backends.space import Sketches
+from tuner.backends.sketches import Sketches
 from tuner.search.stale_estimates import estimator_of, refreshed
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from nltsp.codegen.triton.source import launches
 from nltsp.ir.nest import Nest
 from nltsp.outcome import Source
 from nltsp.records.record import Record
-from tuner.backends.space import Sketches
+from tuner.backends.sketches import Sketches
 
 
 def estimator_of(source: Source) -> int:

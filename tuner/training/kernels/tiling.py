@@ -19,7 +19,7 @@ from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
 from nltsp.records.tasks import learn
 from nltsp.schedule.sketch import Candidate, Sketch
-from tuner.backends.space import Sketches
+from tuner.backends.sketches import Sketches
 from tuner.search.budget import Budget
 from tuner.search.evolution import Evolution
 from tuner.search.history import History
