@@ -16,7 +16,6 @@ from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_hoisted, str
 from nltsp.codegen.triton.functions import LOGIC, without_logic
 from nltsp.ir.chips.ascend import FRACTAL, VECTOR_CORES_PER_CUBE
 from nltsp.ir.expression import (
-    ITEM_BYTES,
     Apply,
     IndexValue,
     Load,
@@ -154,7 +153,7 @@ class _Counter:
         return isinstance(value, Load) and value.buffer.name in self._in_accumulators
 
     def _product(self, store: Store) -> None:
-        item_bytes = ITEM_BYTES[cube_dtype(store, self._region, self._program)]
+        item_bytes = cube_dtype(store, self._region, self._program).item_bytes
         rows, depth, columns = (FRACTAL * ceil(int(f.extent) / FRACTAL) for f in self._block)
         # A step in float32 is half as deep, and takes twice as long.
         cycles = rows * depth * columns / FRACTAL**3 * (item_bytes / 2) ** 2
@@ -172,7 +171,7 @@ class _Counter:
             return
         self._value(store.value, store.guards)
         self._instructions(1, 1, names(store.write), source.dtype != dtype)
-        self._hand_over(Pipe.VECTOR_STORE, Pipe.CUBE_LOAD, store.write, ITEM_BYTES[dtype])
+        self._hand_over(Pipe.VECTOR_STORE, Pipe.CUBE_LOAD, store.write, dtype.item_bytes)
 
     def _hand_over(self, out: Pipe, into: Pipe, block: Load, item_bytes: int) -> None:
         self.work.handoffs += 1
@@ -248,7 +247,7 @@ class _Counter:
         self.work.vector_cycles += self._times * cycles * repeats * is_needed
 
     def _copy(self, pipe: Pipe, access: Load, guards: tuple[Index, ...]) -> None:
-        item_bytes, row, rows, starts = ITEM_BYTES[access.dtype], 1, 1, access.address
+        item_bytes, row, rows, starts = access.dtype.item_bytes, 1, 1, access.address
         own = [loop for loop in self._block if loop.var in access.address.names]
         for loop in sorted(own, key=lambda loop: stride(access, loop)):
             is_padded = row > 1 and row * item_bytes % _ALIGNMENT_BYTES != 0
@@ -298,7 +297,7 @@ def memory_bytes(
         found: dict[str, dict[Index, int]] = {}
         for access, path in accesses:
             size = prod(n for var, n in path[depth:] if var in access.address.names)
-            size = min(size * ITEM_BYTES[access.dtype], int(access.buffer.size_bytes))
+            size = min(size * access.dtype.item_bytes, int(access.buffer.size_bytes))
             for at, (var, extent) in enumerate(path if weighted else ()):
                 if var not in access.address.names and sum(touched(at + 1).values()) > l2_bytes:
                     size *= extent

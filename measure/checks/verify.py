@@ -175,8 +175,8 @@ class Case:
 
 def harder_kinds(problem: Problem, first: InputKind) -> list[InputKind]:
     """Those that would give its inputs something new."""
-    floats = any(tensor.dtype in ERROR_LIMITS for tensor in problem.inputs)
-    integers = any("int" in tensor.dtype for tensor in problem.inputs)
+    floats = any(tensor.dtype.is_float for tensor in problem.inputs)
+    integers = any(tensor.dtype.is_integer for tensor in problem.inputs)
     idle = (
         {InputKind.OFFSET, InputKind.SMOOTH, InputKind.TIES, InputKind.SPECIAL}
         if not floats
@@ -192,10 +192,12 @@ def fill_inputs(
 ) -> None:
     """Weights stay as they were. So do later operands, where two large ones would overflow."""
     data = [tensor.name for tensor in problem.inputs if tensor.name not in problem.constants]
-    floats = [t.name for t in problem.inputs if t.name in data and t.dtype in ERROR_LIMITS]
+    floats = [t.name for t in problem.inputs if t.name in data and t.dtype.is_float]
     chosen = floats[:1] if kind in (InputKind.OFFSET, InputKind.SMOOTH, InputKind.SPECIAL) else data
     if kind in (InputKind.WIDE, InputKind.POSITIVE):
-        chosen = [t.name for t in problem.inputs if kind is InputKind.POSITIVE or "int" in t.dtype]
+        chosen = [
+            t.name for t in problem.inputs if kind is InputKind.POSITIVE or t.dtype.is_integer
+        ]
     for at, (tensor, array) in enumerate(zip(problem.inputs, arrays, strict=True)):
         own = kind if tensor.name in chosen else InputKind.NOISE
         if problem.examples and (is_first or tensor.name not in chosen):

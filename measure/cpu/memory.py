@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from measure.checks.inputs import InputKind, fill
-from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array, Tensor
 
 _HUGE_PAGE_THRESHOLD = 4 << 20
 _KEPT_BYTES = 256 << 20
@@ -27,7 +28,7 @@ def fenced(tensor: Tensor, offset: int = 0) -> Array:
     if size >= _HUGE_PAGE_THRESHOLD and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)  # as numpy does for a caller's arrays
-    array: Array = np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), memory, end - size)
+    array: Array = np.ndarray(tensor.shape, tensor.dtype.numpy, memory, end - size)
     for fence in (array.ctypes.data + size - end, array.ctypes.data + size):
         protect(fence, page, 0)
     return array
@@ -58,7 +59,7 @@ class Ring:
     """Stands for all of a network's weights. Read round and round, they are as cold as those."""
 
     def __init__(self, size_bytes: int) -> None:
-        self._values = Tensor("ring", "float32", (-(-size_bytes // 4),)).empty()
+        self._values = Tensor("ring", DType.FLOAT32, (-(-size_bytes // 4),)).empty()
         fill(self._values, InputKind.NOISE, np.random.default_rng(0))
         self._start, self._size, self._next = self._values.ctypes.data, size_bytes, 0
 

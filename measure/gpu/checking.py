@@ -195,7 +195,7 @@ class _Written:
 
     def _poison(self) -> None:
         for tensor in self._tensors:
-            self.fenced[tensor.name][INSIDE] = _MARK if "float" in tensor.dtype else POISON_BYTE
+            self.fenced[tensor.name][INSIDE] = _MARK if tensor.dtype.is_float else POISON_BYTE
 
 
 def _fenced(tensor: Tensor, values: Array) -> Array:

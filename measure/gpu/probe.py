@@ -18,6 +18,7 @@ from measure.gpu.worker import GpuWorker
 from measure.workers.carried import BUILT
 from nltsp.codegen.gpu.headers import headers
 from nltsp.errors import InputError, TuningError
+from nltsp.ir.dtype import DType
 from nltsp.outcome import Failure, Source
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler, for_the_device
@@ -83,7 +84,7 @@ class GpuProbe:
 
 def tiny_source(kind: str, chip: str) -> str:
     """With the headers that every kernel has."""
-    x, y = (Tensor(name, "float32", (_THREADS,)) for name in "xy")
+    x, y = (Tensor(name, DType.FLOAT32, (_THREADS,)) for name in "xy")
     table = Launches(chip, (x,), (y,), (), (Launch("tiny", 1, _THREADS, 0, ("x", "y")),))
     own, common = headers(kind)
     return "\n".join([table.comment(), "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])

@@ -157,7 +157,7 @@ class GpuWorker(GpuChecker):
         rows, axis, right, sizes = loaded.expected[at]
         output = torch.atleast_1d(self._typed(raw, tensor))
         poison(pattern := np.empty(1, tensor.dtype))
-        if (output.isnan() if "float" in tensor.dtype else output == pattern.item()).any():
+        if (output.isnan() if tensor.dtype.is_float else output == pattern.item()).any():
             return np.inf
         matrix = output.movedim(axis, -1).reshape(-1, output.shape[axis])
         return float(((matrix[rows].reshape(-1).double() - right).abs() / sizes).max())

@@ -16,7 +16,7 @@ from measure.cpu.run import FINAL_SAMPLES, NUMPY_OFFSET, outcome_of, rounded, tr
 from measure.rpc.board import Board, KernelError
 from measure.timing import COLD_US, TURN_S, race_us
 from nltsp.outcome import Outcome, Status
-from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.interface import Interface
 
 _SETUP_S = 60.0
@@ -176,7 +176,7 @@ class BoardRunner:
     def _outputs(self) -> list[Array]:
         def fetched(tensor: Tensor) -> Array:
             raw = self._board.ask(f"output {self._given[tensor.name]}", tensor.size_bytes, _SETUP_S)
-            return np.frombuffer(raw, numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+            return np.frombuffer(raw, tensor.dtype.numpy).reshape(tensor.shape)
 
         return [*map(fetched, self._problem.outputs)]
 
@@ -211,4 +211,4 @@ def _counted(numbers: Sequence[int]) -> str:
 
 def _poison(tensor: Tensor) -> int:
     """The byte that fills it as `poison` would. All ones is a NaN in every float type."""
-    return 0xFF if "float" in tensor.dtype else 0xA5
+    return 0xFF if tensor.dtype.is_float else 0xA5

@@ -7,6 +7,8 @@ import tvm
 from tvm import tirx
 from tvm_ffi import structural_walk
 
+from nltsp.ir.dtype import KERNEL_TYPES, DType
+
 # A node of TIR. TVM ships no types that a checker can use.
 Tir = Any
 
@@ -35,6 +37,26 @@ def operands(node: Tir) -> list[Tir]:
     if isinstance(node, tirx.Let):
         return [node.value, node.body]
     return [getattr(node, side) for side in ("a", "b") if hasattr(type(node), side)]
+
+
+def dtype_of(node: Tir) -> DType | None:
+    """The type of an expression, or None if it is one that no kernel of ours has."""
+    return KERNEL_TYPES.get(str(getattr(node.ty, "dtype", "")))
+
+
+def is_float(node: Tir) -> bool:
+    dtype = dtype_of(node)
+    return dtype is not None and dtype.is_float
+
+
+def is_integer(node: Tir) -> bool:
+    dtype = dtype_of(node)
+    return dtype is not None and dtype.is_integer
+
+
+def truncates(root: Tir) -> bool:
+    """Whether it casts a float to an integer anywhere."""
+    return any(is_float(cast.value) and is_integer(cast) for cast in find(root, tirx.Cast))
 
 
 def is_load(node: Tir) -> bool:

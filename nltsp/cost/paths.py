@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nltsp.ir.expression import ITEM_BYTES
+from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.nest import LoopKind
 from nltsp.schedule.batch import Ints, TreeBatch, Trees
 from nltsp.schedule.tree import KIND_CODES, SCOPES, Loop, Statement, Tree
@@ -257,7 +257,7 @@ def _constants(
         "level": [_level(loops[at]) for at in path],
         "unroll": [loops[at].unroll for at in path],
         "common": [at in common for at in path],
-        "item_bytes": [ITEM_BYTES.get(access.dtype, 1) for access in accesses],
+        "item_bytes": [KERNEL_TYPES.get(a.dtype, DType.UINT8).item_bytes for a in accesses],
         "count": [access.count for access in accesses],
         "scope_code": [_SCOPE_CODES[access.scope] for access in accesses],
         "arithmetic": statement.arithmetic,

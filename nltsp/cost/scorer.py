@@ -18,7 +18,7 @@ from nltsp.cost.tasks import TimedTrees
 from nltsp.cost.tvm_target import NEVER_US, describe, settings_of
 from nltsp.errors import InputError
 from nltsp.files import user_path
-from nltsp.ir.expression import ITEM_BYTES
+from nltsp.ir.dtype import KERNEL_TYPES
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.schedule.batch import TreeList
@@ -126,8 +126,8 @@ def _written(program: Mapping[str, Any]) -> Tree:
     tree = decode(Tree, json.loads(text, object_hook=checked))
     tree.check()
     for access in (access for statement in tree.statements for access in statement.accesses):
-        if access.dtype not in ITEM_BYTES:
-            raise ValueError(f"the dtype {access.dtype!r:.40} is none of {', '.join(ITEM_BYTES)}")
+        if access.dtype not in KERNEL_TYPES:
+            raise ValueError(f"the dtype {access.dtype!r:.40} is none of {', '.join(KERNEL_TYPES)}")
     for loop in tree.loops:
         if (loop.kind is LoopKind.THREAD) != loop.binding.startswith(_BINDINGS):
             raise ValueError("a thread loop, and no other, has a binding such as threadIdx.x")

@@ -6,30 +6,34 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 
-ITEM_BYTES = {
-    "bool": 1,
-    "bfloat16": 2,
-    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
-    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}
+
+class Typed:
+    """What has a `dtype`. A type's name, as read from a file or from TVM, does for the type."""
+
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        if type(self.dtype) is not DType:
+            object.__setattr__(self, "dtype", DType(self.dtype))
 
 
 @dataclass(frozen=True)
-class Buffer:
+class Buffer(Typed):
     """A dense, row-major array.
 
     `scope` is `global`, `shared` (one core's staging memory) or `local` (one thread's own).
     """
 
     name: str
-    dtype: str
+    dtype: DType
     shape: tuple[Index, ...]
     scope: str = "global"
 
     @staticmethod
-    def of(name: str, dtype: str, *shape: Index | int) -> Buffer:
+    def of(name: str, dtype: DType, *shape: Index | int) -> Buffer:
         return Buffer(name, dtype, tuple(map(Index.of, shape)))
 
     @property
@@ -38,16 +42,18 @@ class Buffer:
 
     @property
     def size_bytes(self) -> Index:
-        return self.size * ITEM_BYTES[self.dtype]
+        if self.dtype.bits < 8:
+            return (self.size * self.dtype.bits).ceil_div(8)
+        return self.size * self.dtype.item_bytes
 
     def at(self, *index: Index | int) -> Load:
         return Load(self, tuple(map(Index.of, index)))
 
 
 @dataclass(frozen=True)
-class Const:
+class Const(Typed):
     number: float
-    dtype: str
+    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Load:
     index: tuple[Index, ...]
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DType:
         return self.buffer.dtype
 
     @property
@@ -76,7 +82,7 @@ def _address(index: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
 
 
 @dataclass(frozen=True)
-class Apply:
+class Apply(Typed):
     """Arithmetic on data. `op` is TIR's name for it, in lower case: add, max, cast, exp.
 
     It means what it does in C, with IEEE floats, except that integers wrap, `max` and `min` give
@@ -85,7 +91,7 @@ class Apply:
 
     op: str
     args: tuple[Value, ...]
-    dtype: str
+    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -97,16 +103,16 @@ class Select:
     otherwise: Value
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DType:
         return self.then.dtype
 
 
 @dataclass(frozen=True)
-class IndexValue:
+class IndexValue(Typed):
     """An index as data."""
 
     index: Index
-    dtype: str
+    dtype: DType
 
 
 Value = Const | Load | Apply | Select | IndexValue
@@ -117,18 +123,13 @@ def apply(op: str, *args: Value) -> Apply:
     return Apply(op, args, args[0].dtype)
 
 
-def cast(value: Value, dtype: str) -> Value:
+def cast(value: Value, dtype: DType) -> Value:
     return value if value.dtype == dtype else Apply("cast", (value,), dtype)
 
 
 def uncast(value: Value) -> Value:
     """What is left under any outer casts."""
     return uncast(value.args[0]) if isinstance(value, Apply) and value.op == "cast" else value
-
-
-def accumulator_dtype(dtype: str) -> str:
-    """Sums of half-precision values are kept in float32."""
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 
 def walk(value: Value) -> Iterator[Value]:
@@ -150,7 +151,7 @@ def may_trap(value: Value) -> bool:
     """Whether it divides by an integer that could be zero."""
     divisions = ("div", "mod", "floordiv", "floormod")
     return any(
-        isinstance(n, Apply) and n.op in divisions and "int" in n.dtype and bool(loads(n.args[1]))
+        isinstance(n, Apply) and n.op in divisions and n.dtype.is_integer and bool(loads(n.args[1]))
         for n in walk(value)
     )
 

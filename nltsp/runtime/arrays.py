@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -11,17 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nltsp.ir.expression import ITEM_BYTES, Buffer
+from nltsp.ir.dtype import KERNEL_TYPES, DType
+from nltsp.ir.expression import Buffer, Typed
 
 Array = NDArray[Any]
 _CACHE_LINE = 64
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        # It teaches numpy the name, and takes a second to import.
-        importlib.import_module("ml_dtypes")
-    return np.dtype(name)
 
 
 def aligned_empty(
@@ -36,9 +29,9 @@ def aligned_empty(
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Tensor(Typed):
     name: str
-    dtype: str
+    dtype: DType
     shape: tuple[int, ...]
 
     @staticmethod
@@ -51,16 +44,16 @@ class Tensor:
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+        return self.dtype.item_bytes
 
     @property
     def size_bytes(self) -> int:
-        return self.size * self.item_bytes
+        return self.dtype.size_bytes(self.size)
 
     def check(self) -> None:
         """Raise `ValueError` if one that was read from a file cannot be an array."""
-        if self.dtype not in ITEM_BYTES or len(self.shape) > 64 or min(self.shape, default=0) < 0:
+        if self.dtype not in KERNEL_TYPES or len(self.shape) > 64 or min(self.shape, default=0) < 0:
             raise ValueError(f"its array {self.name!r:.40} has an impossible dtype or shape")
 
     def empty(self) -> Array:
-        return aligned_empty(self.shape, numpy_dtype(self.dtype), self.size_bytes)[0]
+        return aligned_empty(self.shape, self.dtype.numpy, self.size_bytes)[0]

@@ -9,6 +9,7 @@ from itertools import chain, count
 import numpy as np
 
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
     Buffer,
@@ -150,7 +151,7 @@ class StageLoops:
         last = Store(outer, cache) if outer else self._finish(cache)
         return (*wrap(tile, first), nested, *wrap(tile, last))
 
-    def _indexed_by(self, loops: list[For], name: str, dtype: str, scope: str) -> Load:
+    def _indexed_by(self, loops: list[For], name: str, dtype: DType, scope: str) -> Load:
         """A new buffer with one dimension for each loop, at the loops' present iteration."""
         options = chain([name], (f"{name}{number}" for number in count(2)))
         self._taken.add(name := next(free for free in options if free not in self._taken))
@@ -225,9 +226,9 @@ def _operands(value: Value) -> tuple[Value, ...]:
     return value.args
 
 
-def identity(combine: str, dtype: str) -> Const:
+def identity(combine: str, dtype: DType) -> Const:
     if combine == "add":
         return Const(0, dtype)
-    if "int" in dtype:
-        return Const(np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max, dtype)
+    if dtype.is_integer:
+        return Const(dtype.least if combine == "max" else dtype.most, dtype)
     return Const(-np.inf if combine == "max" else np.inf, dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from nltsp.runtime.arrays import numpy_dtype
+from nltsp.ir.dtype import DType
 from tests.support.runs import normal
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
@@ -115,7 +115,7 @@ def assert_layers_are_right(part, limit=1e-5):
         for tensor in (t for t in problem.inputs + problem.outputs if t.name in layer.buffers):
             at, offset = layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
             own[tensor.name] = np.ndarray(
-                tensor.shape, numpy_dtype(tensor.dtype), blocks[at], offset
+                tensor.shape, DType(tensor.dtype).numpy, blocks[at], offset
             )
         if isinstance(algorithm, Irregular):
             signature = algorithm.signature

@@ -17,7 +17,7 @@ import onnx
 from onnx import numpy_helper
 
 from nltsp import InputError
-from nltsp.runtime.arrays import numpy_dtype
+from nltsp.ir.dtype import DType
 from tests.support.graphs import Compiler
 from tuner.importers.files import read_network
 from tuner.importers.onnx.evaluators import evaluator
@@ -143,7 +143,7 @@ def _floats(x, kind, rng):
         "NaN": np.where(few, np.nan, noise),
         "infinite": np.where(few, np.copysign(np.inf, noise), noise),
     }
-    return np.asarray(drawn[kind]).astype(numpy_dtype(x.dtype.name))
+    return np.asarray(drawn[kind]).astype(DType(x.dtype.name).numpy)
 
 
 def _integers(x, kind, rng):

@@ -6,7 +6,7 @@ The cube loads every row many times, and pays each time for a row that straddles
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import ITEM_BYTES, Buffer, Load, replace_loads, uncast
+from nltsp.ir.expression import Buffer, Load, replace_loads, uncast
 from nltsp.schedule.patterns import factors, iterations
 from tuner.algorithms.unfold import UNIT_BYTES
 
@@ -23,7 +23,7 @@ def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
     for buffer in dict.fromkeys(
         x.buffer for x in map(uncast, factors(product)) if isinstance(x, Load)
     ):
-        is_ragged = int(buffer.shape[-1]) * ITEM_BYTES[buffer.dtype] % UNIT_BYTES
+        is_ragged = int(buffer.shape[-1]) * buffer.dtype.item_bytes % UNIT_BYTES
         uses = iterations(product) // int(buffer.size)
         is_reused = uses >= (_MIN_RAGGED_USES if is_ragged else _MIN_USES)
         is_given = buffer in algorithm.inputs and buffer.name not in algorithm.varying
@@ -38,7 +38,7 @@ def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
 def _copy(buffer: Buffer, line_bytes: int) -> Stage | None:
     """The end of each longer row is never written, and never read."""
     *rows, length = map(int, buffer.shape)
-    line = line_bytes // ITEM_BYTES[buffer.dtype]
+    line = line_bytes // buffer.dtype.item_bytes
     if length < line or length % line == 0 or length == int(buffer.size):
         return None
     whole = tuple(Axis(f"i{at}", extent) for at, extent in enumerate((*rows, length)))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import ITEM_BYTES, Buffer, Load, Value, loads, names, replace_loads, uncast
+from nltsp.ir.expression import Buffer, Load, Value, loads, names, replace_loads, uncast
 from nltsp.ir.index import Index
 from nltsp.schedule.patterns import data_and_weights, long_axes, own_padding, stride
 from tuner.algorithms.unfold import UNIT_BYTES, slides
@@ -48,7 +48,7 @@ def _turned(
     axes, reduce = (_last(each, channels) for each in (stage.axes, stage.reduce))
     order = _dimensions(data, channels)
     pixel = [n for n, at in zip(data.buffer.shape, data.index, strict=True) if at.names & channels]
-    is_short = prod(map(int, pixel)) * ITEM_BYTES[data.dtype] < UNIT_BYTES
+    is_short = prod(map(int, pixel)) * data.dtype.item_bytes < UNIT_BYTES
     # An image of a few channels is better turned on its side, which one of the unfoldings does.
     if not (weights and is_short and rank > 1):
         padding = own_padding(algorithm, stage, data)

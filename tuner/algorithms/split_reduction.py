@@ -8,7 +8,8 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import ITEM_BYTES, loads, names, substitute
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import loads, names, substitute
 from nltsp.ir.index import Index
 from nltsp.ir.target import Target
 from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in, stride
@@ -21,7 +22,7 @@ _THREADS_OF_A_CORE = 1024
 def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
     result = algorithm
     for stage in algorithm.stages:
-        lanes = target.vector_bytes // ITEM_BYTES[stage.value.dtype]
+        lanes = target.vector_bytes // stage.value.dtype.item_bytes
         if (axis := _contiguous_axis(stage, algorithm)) and axis.extent >= lanes:
             width = lanes * min(_VECTORS, axis.extent // lanes)
             result = result.replacing(
@@ -40,7 +41,7 @@ def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
         teams = any(stride(load, stage.reduce[-1]) == 1 for load in loads(stage.value))
         threads, least = (outputs * 256, 4096) if teams else (outputs, 32)
         parts = min(cores * _THREADS_OF_A_CORE // threads, length // least, axis.extent)
-        if parts >= 4 and stage.value.dtype != "float16":
+        if parts >= 4 and stage.value.dtype != DType.FLOAT16:
             step = Axis(axis.name, -(-axis.extent // parts))
             step = replace(step, extent=step.extent + -step.extent % 8 * (step.extent > 64))
             part = Axis(f"{axis.name}_part", -(-axis.extent // step.extent))

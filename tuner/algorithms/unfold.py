@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import ITEM_BYTES, Load, Value, loads, names, replace_loads, uncast
+from nltsp.ir.expression import Load, Value, loads, names, replace_loads, uncast
 from nltsp.schedule.patterns import data_and_weights, long_axes, only_in, own_padding, stride
 
 # A copy engine moves whole units of this, and is at its best with runs of `_LONG_BYTES`.
@@ -61,7 +61,7 @@ class _Product:
         yield self._in_order("unfolded", *spatial, *reduce)
         channels = [axis for axis in reduce if axis.name in data.index[-1].names]
         taps = [axis for axis in reduce if axis not in channels]
-        pixel_bytes = int(data.buffer.shape[-1]) * ITEM_BYTES[data.dtype]
+        pixel_bytes = int(data.buffer.shape[-1]) * data.dtype.item_bytes
         if pixel_bytes % UNIT_BYTES:
             yield from self._transposed()
         elif long_axes(taps) and pixel_bytes < _LONG_BYTES:

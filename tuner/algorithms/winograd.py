@@ -9,6 +9,7 @@ from fractions import Fraction
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Const, Load, Select, Value, apply, cast, names, substitute, uncast
 from nltsp.ir.index import Index
 from nltsp.schedule.patterns import data_and_weights, only_in, own_padding
@@ -88,7 +89,7 @@ class _Match:
 
 def _match(algorithm: Algorithm, stage: Stage) -> _Match | None:
     operands = data_and_weights(stage, algorithm.constants)
-    if not operands or stage.value.dtype not in ("float32", "float64"):
+    if not operands or stage.value.dtype not in (DType.FLOAT32, DType.FLOAT64):
         return None
     data, weight = operands
     if not isinstance(load := uncast(data), Load):

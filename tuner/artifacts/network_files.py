@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nltsp.codec import encode
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome
 from nltsp.runtime.arrays import Array, Tensor
@@ -184,7 +185,7 @@ def _weights(folder: Path, description: Description) -> Array:
     """They are read and not mapped, so that they lie in huge pages and outlast a retune."""
     with open_current(folder, description.weights_file) as file:
         if os.fstat(file.fileno()).st_size == description.weights_bytes:
-            weights = Tensor(WEIGHTS, "uint8", (description.weights_bytes,)).empty()
+            weights = Tensor(WEIGHTS, DType.UINT8, (description.weights_bytes,)).empty()
             file.readinto(weights.data)
             if zlib.crc32(weights.data) == description.weights_crc32:
                 return weights

@@ -7,7 +7,8 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import ITEM_BYTES, Buffer
+from nltsp.ir.dtype import KERNEL_TYPES, DType
+from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
@@ -29,10 +30,10 @@ class AlwaysFailsError(UnsupportedError):
     """An operator's constants fail its check, as an index out of range does."""
 
 
-def checked_dtype(dtype: str) -> str:
-    if dtype not in ITEM_BYTES:
-        raise UnsupportedError(f"the type {dtype} is none of {', '.join(ITEM_BYTES)}")
-    return dtype
+def checked_dtype(name: str) -> DType:
+    if name not in KERNEL_TYPES:
+        raise UnsupportedError(f"the type {name} is none of {', '.join(KERNEL_TYPES)}")
+    return KERNEL_TYPES[name]
 
 
 class GraphBuilder:
@@ -54,8 +55,8 @@ class GraphBuilder:
         self._labels[name := f"t{next(self._numbers)}"] = self.label
         return name
 
-    def input(self, dtype: str, shape: Iterable[int]) -> Buffer:
-        buffer = Buffer.of(self.name(), checked_dtype(dtype), *shape)
+    def input(self, dtype: DType, shape: Iterable[int]) -> Buffer:
+        buffer = Buffer.of(self.name(), dtype, *shape)
         self._inputs.append(buffer)
         return buffer
 

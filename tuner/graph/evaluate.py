@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from measure.checks.compare import Expected
-from measure.checks.verify import ERROR_LIMITS
 from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, names
 from nltsp.ir.index import Factor, Index, Number
-from nltsp.runtime.arrays import Array, numpy_dtype
+from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
 
 _CHUNK_ELEMENTS = 1 << 23
@@ -88,8 +88,8 @@ def _points(used: frozenset[str], ranges: Mapping[str, range]) -> int:
     return prod(len(ranges[name]) for name in used)
 
 
-def _dtype(name: str, wide: bool) -> np.dtype[np.generic]:
-    return numpy_dtype("float64" if wide and name in ERROR_LIMITS else name)
+def _dtype(dtype: DType, wide: bool) -> np.dtype[np.generic]:
+    return (DType.FLOAT64 if wide and dtype.is_float else dtype).numpy
 
 
 class _Grid:
@@ -118,7 +118,7 @@ class _Grid:
     def value(self, value: Value) -> Array:
         match value:
             case Const():
-                found = np.asarray(value.number).astype(numpy_dtype(value.dtype))
+                found = np.asarray(value.number).astype(value.dtype.numpy)
             case Load():
                 found = self._load(value)
             case IndexValue():

@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
@@ -31,7 +32,8 @@ def read(
     }
     fixed = fixed_shapes(declared, shapes)
     tensors = [
-        Tensor(name, dtype_name(value.dtype), fixed[name]) for name, value in flat.inputs.items()
+        Tensor(name, DType(dtype_name(value.dtype)), fixed[name])
+        for name, value in flat.inputs.items()
     ]
     saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     drawn = examples_for(tensors, given, seed)

@@ -85,7 +85,7 @@ class _Drawn(tuple[Array, ...]):
 def _fails_a_check(graph: Graph, examples: Sequence[Array]) -> bool:
     """Not every original raises on a divisor of zero. Checks that need floats are passed over."""
     nodes = replace(graph, outputs=()).having(graph.nodes).nodes
-    if not all(isinstance(node, Stage) and "float" not in node.buffer.dtype for node in nodes):
+    if not all(isinstance(node, Stage) and not node.buffer.dtype.is_float for node in nodes):
         return False
     arrays = {**graph.constants, **{b.name: x for b, x in zip(graph.inputs, examples, strict=True)}}
     for node in nodes:

@@ -39,7 +39,7 @@ def _is_wanted(request: Request) -> bool:
 
 def baseline_on_gpu(device: HasPeer, workload: Workload) -> PeerTimes | None:
     """PyTorch multiplies no integers there."""
-    if workload.in_torch is None or "int" in workload.problem.inputs[0].dtype:
+    if workload.in_torch is None or workload.problem.inputs[0].dtype.is_integer:
         return None
     return device.peer_us(workload.in_torch.in_each_layout())
 
@@ -50,13 +50,13 @@ def measure_baseline(request: Request) -> Baseline | None:
 
     workload, on_cpu = request.workload, request.target.kind == "cpu"
     dtype = workload.problem.inputs[0].dtype
-    if workload.in_torch is None or not _is_wanted(request) or "int" in dtype:
+    if workload.in_torch is None or not _is_wanted(request) or dtype.is_integer:
         return None
     arrays, rng = [tensor.empty() for tensor in workload.problem.inputs], np.random.default_rng(0)
     for array in arrays:
         fill(array, InputKind.NOISE, rng)
     # On most CPUs PyTorch has only a very slow path for half precision.
-    dtype = "float64" if dtype == "float64" else "float32"
+    dtype = dtype.accumulator
     calls = [workload.in_torch(*(torch.from_numpy(array.astype(dtype)) for array in arrays))]
     if on_cpu:
         torch.set_num_threads(request.target.cores)

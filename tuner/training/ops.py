@@ -13,7 +13,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from nltsp.ir.expression import ITEM_BYTES
+from nltsp.ir.dtype import KERNEL_TYPES, DType
 from tuner.training.evidence.flow import Role, role_of
 
 # The type of a result that only the operator's own gradient can read.
@@ -47,7 +47,9 @@ class View:
     def size_bytes(self) -> int:
         """Of its distinct elements."""
         distinct = prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
-        return distinct * (0 if self.dtype == HANDLE else ITEM_BYTES.get(self.dtype, 8))
+        return distinct * (
+            0 if self.dtype == HANDLE else KERNEL_TYPES.get(self.dtype, DType.INT64).item_bytes
+        )
 
     @property
     def is_dense(self) -> bool:

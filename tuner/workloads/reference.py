@@ -49,6 +49,6 @@ class _RowReference:
         share = min(_REFERENCE_FLOPS / self.flops, _REFERENCE_ELEMENTS / self.output.size)
         rows = sample_rows(total, share) if rows is None else rows
         values = self.compute(inputs, np.arange(total) if rows is None else rows)
-        if "int" in self.output.dtype:
+        if self.output.dtype.is_integer:
             values = values.astype(np.int64).astype(self.output.dtype)
         return [Expected(values, rows, self.axis)]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nltsp.errors import InputError, byte_size, unknown
 from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.dtype import DType
 from tuner.workloads.operators import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
 from tuner.workloads.workload import Operator, Workload, needed_bytes
 
@@ -112,7 +113,8 @@ def _define(
     changed += [key if word == "1" else word for key, word in chosen.items()]
     changed += [words["dtype"]] * (words["dtype"] != usual_dtype)
     label = "-".join([operator.name, *changed])
-    return Workload.of(f"{operator.name}:{pairs}", label, *operator.define(**sizes, **words))
+    definition = operator.define(**sizes, **words | {"dtype": DType(words["dtype"])})
+    return Workload.of(f"{operator.name}:{pairs}", label, *definition)
 
 
 def _in_buckets(

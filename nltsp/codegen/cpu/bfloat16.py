@@ -6,16 +6,16 @@ from tvm import tirx
 
 from nltsp.codegen.cpu.functions import Let, is_a_number
 from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Value, apply, cast, rewrite
 from nltsp.ir.nest import Node, Store
 
-_BFLOAT16 = "bfloat16"
 # It is one operation, since a value that used its operand several times would grow at each.
 ROUNDING = "to_bfloat16"
 
 
 def _stored(buffer: Buffer) -> Buffer:
-    return replace(buffer, dtype="uint16") if buffer.dtype == _BFLOAT16 else buffer
+    return replace(buffer, dtype=buffer.dtype.storage)
 
 
 def legalise(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -27,27 +27,31 @@ def legalise(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def _store(store: Store) -> Store:
-    if store.write.dtype != _BFLOAT16:
+    if store.write.dtype != DType.BFLOAT16:
         return replace(store, value=rewrite(store.value, _widen))
     write = replace(store.write, buffer=_stored(store.write.buffer))
     return Store(write, _narrow(rewrite(store.stored, _widen)), store.guards)
 
 
 def _widen(value: Value) -> Value:
-    if value.dtype != _BFLOAT16:
+    if value.dtype != DType.BFLOAT16:
         return value
     if isinstance(value, Load):
         return _from_bits(replace(value, buffer=_stored(value.buffer)))
     if isinstance(value, Apply) and value.op == "cast":
-        return _from_bits(_narrow(cast(value.args[0], "float32")))
+        return _from_bits(_narrow(cast(value.args[0], DType.FLOAT32)))
     return (
-        replace(value, dtype="float32") if isinstance(value, Const | Apply | IndexValue) else value
+        replace(value, dtype=DType.FLOAT32)
+        if isinstance(value, Const | Apply | IndexValue)
+        else value
     )
 
 
 def _from_bits(bits: Value) -> Value:
     return Apply(
-        "reinterpret", (apply("shift_left", cast(bits, "uint32"), Const(16, "uint32")),), "float32"
+        "reinterpret",
+        (apply("shift_left", cast(bits, DType.UINT32), Const(16, DType.UINT32)),),
+        DType.FLOAT32,
     )
 
 
@@ -55,7 +59,7 @@ def _narrow(value: Value) -> Value:
     match value:
         case Apply("reinterpret", (Apply("shift_left", (Apply("cast", (bits,)), Const(16))),)):
             return bits
-    return Apply(ROUNDING, (value,), "uint16")
+    return Apply(ROUNDING, (value,), DType.UINT16)
 
 
 def rounded(number: Tir, let: Let) -> Tir:

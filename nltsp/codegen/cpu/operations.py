@@ -10,7 +10,7 @@ from tvm import tirx
 
 from nltsp.codegen.cpu import bfloat16, functions
 from nltsp.codegen.cpu.functions import Let
-from nltsp.codegen.tir_nodes import Tir
+from nltsp.codegen.tir_nodes import Tir, is_float
 from nltsp.ir.expression import Apply, Const
 
 _NODES = {
@@ -55,7 +55,7 @@ def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
         return tirx.Cast(dtype, _NODES[op](*(tirx.Cast(wider, arg) for arg in args)))
     if op in _ORDERING and str(args[0].ty.dtype) == "bool":
         return _NODES[op](*(arg.astype("uint8") for arg in args)).astype(dtype)
-    if "float" not in str(args[0].ty.dtype):
+    if not is_float(args[0]):
         return plain(op, dtype, args)
     if op in ("max", "min"):
         return _extreme(tirx.GT if op == "max" else tirx.LT, let, *args)
@@ -78,8 +78,8 @@ def may_cancel(value: Apply) -> bool:
     sizes = [{abs(x.number) for x in each.args if isinstance(x, Const)} for each in products]
     are_alike = len(sizes) == 2 and sizes[0] == sizes[1]
     if value.op == "sub":
-        return "float" in value.dtype and (are_alike or not all(sizes))
-    return value.op == "add" and "float" in value.dtype and are_alike and not sizes[0]
+        return value.dtype.is_float and (are_alike or not all(sizes))
+    return value.op == "add" and value.dtype.is_float and are_alike and not sizes[0]
 
 
 def rounded(value: Tir) -> Tir:

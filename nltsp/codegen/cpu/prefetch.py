@@ -1,7 +1,7 @@
 """Where a tile's prefetches go: once, ahead of the tile, and one for each cache line."""
 
 from nltsp.codegen.cpu.guards import Cases, Repeat, Resolved
-from nltsp.ir.expression import ITEM_BYTES, loads
+from nltsp.ir.expression import loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind, Store
 
@@ -22,7 +22,7 @@ def lines_ahead(node: Resolved) -> list[tuple[str, Index]]:
         return []
     load = next(load for load in loads(node.value) if load.buffer.name == node.prefetch.buffer)
     first, last = load.address.bounds(tile)
-    item_bytes = ITEM_BYTES[load.dtype]
+    item_bytes = load.dtype.item_bytes
     start = first + int(node.prefetch.ahead_bytes) // item_bytes
     offsets = range(0, int(last - first) + 1, _CACHE_LINE // item_bytes)
     return [(load.buffer.name, start + offset) for offset in offsets]

@@ -20,8 +20,8 @@ from nltsp.codegen.cpu.functions import Let
 from nltsp.codegen.cpu.guards import Cases, Resolved, resolve
 from nltsp.codegen.cpu.prefetch import lines_ahead
 from nltsp.codegen.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
-    ITEM_BYTES,
     Apply,
     Buffer,
     Const,
@@ -98,7 +98,7 @@ def _body(
 
 def _declare(buffer: Buffer, shape: Sequence[int]) -> Tir:
     # Callers' arrays are aligned to their element only, so nothing more may be assumed of them.
-    alignment = ITEM_BYTES[buffer.dtype] if buffer.scope == "global" else 64
+    alignment = buffer.dtype.item_bytes if buffer.scope == "global" else 64
     extents = [_integer(extent) for extent in shape]
     return tirx.decl_buffer(
         extents,
@@ -204,7 +204,7 @@ class _TirWriter:
         statements = list[Tir]()
 
         def kept(value: Tir) -> Tir:
-            own = Buffer(f"t{len(self._temporaries)}", str(value.ty.dtype), (), "local")
+            own = Buffer(f"t{len(self._temporaries)}", DType(str(value.ty.dtype)), (), "local")
             self._temporaries.append(buffer := _declare(own, [self._lanes]))
             statements.append(tirx.BufferStore(buffer, value, [self._lane]))
             return tirx.BufferLoad(buffer, [self._lane])

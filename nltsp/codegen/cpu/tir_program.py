@@ -9,7 +9,7 @@ from tvm_ffi import structural_map
 from nltsp.codegen.cpu import operations, strays, tir
 from nltsp.codegen.tir_nodes import Tir, find, is_number, operation
 from nltsp.errors import byte_size
-from nltsp.ir.expression import ITEM_BYTES
+from nltsp.ir.dtype import DType
 from nltsp.ir.program import TirProgram
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.interface import STRAY_PREFIX, Interface
@@ -102,7 +102,7 @@ def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:
 
 
 def _keeping_nans(node: Tir) -> Tir:
-    if "float" not in (dtype := str(node.ty.dtype)):
+    if "float" not in (dtype := str(node.ty.dtype)):  # It may be a vector of floats.
         return node
     a, b = (tirx.Var(name, dtype) for name in "ab")
     extreme = operations.exact(operation(node), dtype, [a, b], let=lambda value: value)
@@ -120,8 +120,8 @@ def _c_call(function: str, *arguments: Tir) -> Tir:
     return tirx.Evaluate(tirx.call_extern("int64", function, *arguments))
 
 
-def _kind(buffer: Tir) -> tuple[str, tuple[int, ...]]:
-    return str(buffer.dtype), tuple(map(int, buffer.shape))
+def _kind(buffer: Tir) -> tuple[DType, tuple[int, ...]]:
+    return DType(str(buffer.dtype)), tuple(map(int, buffer.shape))
 
 
 def _scratch(body: Tir) -> list[Tir]:
@@ -129,7 +129,7 @@ def _scratch(body: Tir) -> list[Tir]:
 
     def allocated(node: Tir) -> dict[Tir, int]:
         found = [each.buffer for each in find(node, tirx.AllocBuffer)]
-        return {b: int(b.shape[0]) * ITEM_BYTES[str(b.dtype)] for b in found}
+        return {b: int(b.shape[0]) * DType(str(b.dtype)).item_bytes for b in found}
 
     loops = find(body, tirx.For)
     private = allocated([loop for loop in loops if loop.kind == tirx.ForKind.PARALLEL])

@@ -12,6 +12,7 @@ from nltsp.codegen.gpu.headers import headers
 from nltsp.codegen.gpu.statements import Lines, Statements, block, repeated, when
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
 from nltsp.ir.chips.gpu import GpuChip, figures_of
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import (
@@ -77,7 +78,7 @@ class _Kernel:
         shared = [
             (c_name(b.name), b.dtype, int(b.size_bytes)) for b in buffers if b.scope == "shared"
         ]
-        shared += [("exchange", "float32", _EXCHANGE_BYTES)] * self._statements.exchanges
+        shared += [("exchange", DType.FLOAT32, _EXCHANGE_BYTES)] * self._statements.exchanges
         for each, dtype, size_bytes in shared:
             kind = f"SHARED {ARRAY_TYPES[dtype]} *"
             head.append(f"{kind}const {each} = ({kind})(shared + {size});")

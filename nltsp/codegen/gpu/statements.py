@@ -7,7 +7,8 @@ from math import prod
 from nltsp.codegen.gpu.indices import is_uniform, is_vector
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
 from nltsp.ir.chips.gpu import VECTOR_BYTES
-from nltsp.ir.expression import ITEM_BYTES, Apply, Buffer, Const, Load, Select, Value, apply, loads
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Apply, Buffer, Const, Load, Select, Value, apply, loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Store
 
@@ -80,14 +81,14 @@ class Statements:
         if not (source := _plain_copy(store.value)):
             return False
         if not loops or (lane := loops[-1]).kind is not LoopKind.VECTOR:
-            return ITEM_BYTES[source[1].dtype] >= _WORD_BYTES
+            return source[1].dtype.item_bytes >= _WORD_BYTES
         return _width(scope, lane, store) == int(lane.extent) and _is_whole(scope, lane, *source)
 
     def _is_long_sum(self, loops: list[For], store: Store) -> bool:
         terms = prod(int(e.extent) for e in loops if e.var not in offset(store.write).names)
         return (store.combine, store.write.dtype) == (
             "add",
-            "float32",
+            DType.FLOAT32,
         ) and terms > self._plain_terms
 
     def _copy(self, scope: Scope, store: Store, width: int) -> Lines:
@@ -96,7 +97,7 @@ class Statements:
         source = f"{c_name(load.buffer.name)} + " + (
             f"(wanted ? {at} : 0)" if wanted else f"({at})"
         )
-        size = width * ITEM_BYTES[load.dtype]
+        size = width * load.dtype.item_bytes
         copy = f"COPY({size}, {self._pointer(scope, store.write)}, {source}, wanted);"
         return block("", [f"const bool wanted = {wanted or 'true'};", copy])
 
@@ -105,7 +106,7 @@ class Statements:
         write, source = store.write, None if store.combine else _plain_copy(store.value)
         is_local, first = write.buffer.scope == "local", store.substitute(start)
         if is_local:
-            self._packed.setdefault(write.buffer, write.dtype == "float16")
+            self._packed.setdefault(write.buffer, write.dtype == DType.FLOAT16)
         if source and all(
             is_vector(offset(x), lane.var, inside.extents) for x in (write, source[1])
         ):
@@ -116,9 +117,9 @@ class Statements:
                 return self._move(scope, "STORE", self._pointer(scope, load), first.write, width)
         lines, held = Lines(), dict[tuple[tuple[Index, ...], Load], Load]()
 
-        def temporary(name: str, dtype: str) -> Load:
+        def temporary(name: str, dtype: DType) -> Load:
             buffer = Buffer(f"vector.{name}", dtype, (Index.of(1), lane.extent), "local")
-            lines.append(self._declared(buffer, dtype == "float16"))
+            lines.append(self._declared(buffer, dtype == DType.FLOAT16))
             return buffer.at(0, Index.of(lane.var))
 
         def loaded(node: Value, guards: tuple[Index, ...]) -> Value:
@@ -147,12 +148,12 @@ class Statements:
     def _load(
         self, scope: Scope, to: str, guards: tuple[Index, ...], load: Load, width: int
     ) -> Lines:
-        wanted, words = scope.condition(guards), width * ITEM_BYTES[load.dtype] // _WORD_BYTES
+        wanted, words = scope.condition(guards), width * load.dtype.item_bytes // _WORD_BYTES
         moves = when(wanted, self._move(scope, "LOAD", to, load, width))
         return [f"CLEAR({words}, {to});"] * bool(wanted) + moves
 
     def _move(self, scope: Scope, macro: str, registers: str, memory: Load, width: int) -> Lines:
-        item, lines = ITEM_BYTES[memory.dtype], []
+        item, lines = memory.dtype.item_bytes, []
         word = "u32" if item < _WORD_BYTES else ARRAY_TYPES[memory.dtype]
         for at in range(0, width * item, VECTOR_BYTES):
             ends = registers, self._pointer(scope, memory)
@@ -187,7 +188,7 @@ class Statements:
     def _combine(self, scope: Scope, loops: list[For], store: Store) -> Lines:
         """Over a team of neighbouring threads. Each gets the result."""
         team, total = int(loops[0].extent), self._element(scope, store.write)
-        other = Buffer.of("other", "float32").at()
+        other = Buffer.of("other", DType.FLOAT32).at()
         texts = {store.write: total, other: "other"}
         both = scope.value(apply(store.combine or "", store.write, other), texts.__getitem__)
         lines = [f"{total} = {self._element(scope, loads(store.value)[0])};"]
@@ -228,7 +229,7 @@ class Statements:
         return f"{c_name(load.buffer.name)} + ({scope.index(at)})"
 
     def _is_packed(self, buffer: Buffer) -> bool:
-        return buffer.scope == "local" and self._packed.get(buffer, buffer.dtype == "float16")
+        return buffer.scope == "local" and self._packed.get(buffer, buffer.dtype == DType.FLOAT16)
 
     def _declared(self, buffer: Buffer, packed: bool) -> str:
         kind = "u32" if packed else ARRAY_TYPES[buffer.dtype]
@@ -268,7 +269,7 @@ def _width(scope: Scope, lane: For, store: Store) -> int:
         if all(is_uniform(guard, lane.var, extents) for guard in part.guards) and (
             write.buffer.scope == "local"
             or (
-                width * ITEM_BYTES[write.dtype] <= VECTOR_BYTES
+                width * write.dtype.item_bytes <= VECTOR_BYTES
                 and is_vector(part.write.address, lane.var, extents)
             )
         ):

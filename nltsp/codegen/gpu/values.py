@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from nltsp.codegen.gpu.indices import simplified
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, walk
 from nltsp.ir.index import Factor, Index, Monomial
 from nltsp.ir.nest import For, LoopKind, may_fail
 
-ARRAY_TYPES = {"float32": "f32", "float16": "f16", "int32": "i32"}
-_TYPES = ARRAY_TYPES | {"int64": "long", "bool": "bool"}
+ARRAY_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.INT32: "i32"}
+_TYPES = ARRAY_TYPES | {DType.INT64: "long", DType.BOOL: "bool"}
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&&", "or": "||"}
 _SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _IN_THE_LIBRARY = ("exp", "exp2", "log", "log2", "log10", "sqrt", "fabs", "floor", "ceil", "trunc")
@@ -39,7 +40,7 @@ _OF_FLOATS = {
 _OF_INTEGERS = _OF_ALL | {"max": "({0} > {1} ? {0} : {1})", "min": "({0} < {1} ? {0} : {1})"}
 _OF_INTEGERS |= {"bitwiseand": "({0} & {1})", "bitwiseor": "({0} | {1})", "mod": "({0} % {1})"}
 # C lets only unsigned arithmetic wrap.
-_UNSIGNED = {"int32": "u32", "int64": "unsigned long", "bool": "u32"}
+_UNSIGNED = {DType.INT32: "u32", DType.INT64: "unsigned long", DType.BOOL: "u32"}
 
 
 def obstacle(value: Value, kind: str) -> str | None:
@@ -56,7 +57,7 @@ def obstacle(value: Value, kind: str) -> str | None:
 
 def _form(node: Apply) -> str:
     """The operation as a format of C, or nothing if there is none."""
-    if "float" in node.args[-1].dtype:
+    if node.args[-1].dtype.is_float:
         return _OF_FLOATS.get(node.op, "")
     if node.op in ("add", "sub", "mul"):
         unsigned = _UNSIGNED[node.dtype]
@@ -104,7 +105,7 @@ class Scope:
             case Load():
                 return element(node)
             case IndexValue():
-                return _converted(f"({self.index(node.index)})", "int32", node.dtype)
+                return _converted(f"({self.index(node.index)})", DType.INT32, node.dtype)
             case Select():
                 then, otherwise = (self.value(v, element) for v in (node.then, node.otherwise))
                 wanted = self.condition(node.guards)
@@ -114,7 +115,7 @@ class Scope:
             case Apply():
                 args = [_widened(self.value(arg, element), arg.dtype) for arg in node.args]
                 text = _form(node).format(*args)
-                return f"to_half({text})" if node.dtype == "float16" else text
+                return f"to_half({text})" if node.dtype == DType.FLOAT16 else text
 
     def _sum(self, index: Index) -> str:
         """What changes least often comes first, so that the compiler keeps it. Constants end it."""
@@ -150,24 +151,24 @@ def counter(loop: For) -> str:
     return c_name(loop.name if "." in loop.name else f"{loop.name}.at")
 
 
-def _widened(text: str, dtype: str) -> str:
-    return f"from_half({text})" if dtype == "float16" else text
+def _widened(text: str, dtype: DType) -> str:
+    return f"from_half({text})" if dtype == DType.FLOAT16 else text
 
 
-def _converted(text: str, old: str, new: str) -> str:
-    if new == "float16":
+def _converted(text: str, old: DType, new: DType) -> str:
+    if new == DType.FLOAT16:
         return f"to_half({_widened(text, old)})"
-    is_exact = (old, new) == ("float16", "float32")
+    is_exact = (old, new) == (DType.FLOAT16, DType.FLOAT32)
     return _widened(text, old) if is_exact else f"({_TYPES[new]}){_widened(text, old)}"
 
 
 def _constant(node: Const) -> str:
-    if "float" not in node.dtype:
-        whole, suffix = int(node.number), "L" * (node.dtype == "int64")
+    if not node.dtype.is_float:
+        whole, suffix = int(node.number), "L" * (node.dtype == DType.INT64)
         # A minus sign is no part of a literal, so the least number of a type has none.
         return f"({whole + 1}{suffix} - 1)" if whole <= -(2**31) else f"({whole}{suffix})"
     with np.errstate(over="ignore"):
-        if node.dtype == "float16":
+        if node.dtype == DType.FLOAT16:
             return f"(f16){int(np.float16(node.number).view(np.uint16)):#x}"
         number = float(np.float32(node.number))
     if math.isfinite(number):

@@ -1,6 +1,7 @@
 """The blocks of an Ascend kernel, as its printer, its limits and its estimate all see them."""
 
-from nltsp.ir.expression import ITEM_BYTES, Load, loads
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Load, loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
 
@@ -9,15 +10,15 @@ BLOCK_KINDS = (LoopKind.VECTOR, LoopKind.TENSOR)
 Block = list[For]
 
 
-def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> str:
+def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> DType:
     """The cube takes one type. It is the narrower one only if the other operand is the program's
     own float32 result, as attention's weights are, and the outputs are that narrow anyway.
     """
     operands = [load.buffer for load in loads(dot.value)]
-    narrow, wide = sorted(operands, key=lambda buffer: ITEM_BYTES[buffer.dtype])
+    narrow, wide = sorted(operands, key=lambda buffer: buffer.dtype.item_bytes)
     origin = next(loads(s.value)[0].buffer for _, s in stores(region) if s.write.buffer == wide)
     rounds = origin not in program.inputs and all(b.dtype == narrow.dtype for b in program.outputs)
-    return narrow.dtype if narrow.dtype == wide.dtype or rounds else "float32"
+    return narrow.dtype if narrow.dtype == wide.dtype or rounds else DType.FLOAT32
 
 
 def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:

@@ -6,6 +6,7 @@ Only what the vendor's interpreter can run is here, because nothing else could b
 import math
 import re
 
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Const, Value
 
 _BUILT_IN = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sigmoid", "floor", "ceil")
@@ -47,13 +48,13 @@ COMPARISONS = {
     **{"gt": ("lt", -1, 1), "ge": ("le", -1, 1), "ne": ("eq", 1, -1)},
 }
 LOGIC = (*COMPARISONS, "select", "and", "or", "not")
-_ZERO, _ONE = Const(0, "float32"), Const(1, "float32")
+_ZERO, _ONE = Const(0, DType.FLOAT32), Const(1, DType.FLOAT32)
 
 
 def without_logic(node: Apply) -> Value:
     """One of `LOGIC`, or a cast to bool, as one of `OPERATIONS`. Truth is 1 or 0."""
     if node.op in ("and", "or"):
-        return Apply("mul" if node.op == "and" else "max", node.args, "float32")
+        return Apply("mul" if node.op == "and" else "max", node.args, DType.FLOAT32)
     if node.op == "select":
         return _selection(*node.args)
     return _selection(node.args[0] if node.op == "cast" else node, _ONE, _ZERO)
@@ -65,15 +66,15 @@ def _selection(truth: Value, then: Value, otherwise: Value) -> Value:
     if isinstance(truth, Apply) and truth.op in COMPARISONS:
         test, operands, outcomes = COMPARISONS[truth.op]
         args = *truth.args[::operands], *(then, otherwise)[::outcomes]
-        return Apply(f"select_{test}", args, "float32")
-    return Apply("select_eq", (truth, _ZERO, otherwise, then), "float32")
+        return Apply(f"select_{test}", args, DType.FLOAT32)
+    return Apply("select_eq", (truth, _ZERO, otherwise, then), DType.FLOAT32)
 
 
 def number(value: float) -> str:
     return str(float(value)) if math.isfinite(value) else f"float('{value}')"
 
 
-def converted(text: str, dtype: str, wanted: str) -> str:
+def converted(text: str, dtype: DType, wanted: str) -> str:
     return text if dtype == wanted else f"{text}.to(tl.{wanted})"
 
 

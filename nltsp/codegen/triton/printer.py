@@ -34,6 +34,7 @@ from nltsp.codegen.triton.functions import (
     without_logic,
 )
 from nltsp.codegen.triton.masks import range_mask
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
     Buffer,
@@ -74,7 +75,7 @@ class _Held:
     """A private buffer's variable, or the constant that it was set to and has no variable for."""
 
     text: str
-    dtype: str
+    dtype: DType
     constant: bool = False
 
 
@@ -176,7 +177,7 @@ class Printer:
         start, shape = self._held[total.buffer.name].text, _shape(dimensions_of(total, block))
         self._hold(total.buffer, f"tl.full({shape}, {start}, tl.float32)" if shape else start)
 
-    def _hold(self, buffer: Buffer, text: str, dtype: str = "float32") -> None:
+    def _hold(self, buffer: Buffer, text: str, dtype: DType = DType.FLOAT32) -> None:
         self._add(f"{identifier(buffer.name)} = {bare(text)}")
         self._held[buffer.name] = _Held(identifier(buffer.name), dtype)
 
@@ -189,7 +190,9 @@ class Printer:
         elif write.buffer.scope == "global":
             self._store(block, store)
         elif isinstance(value, Const):
-            self._held[write.buffer.name] = _Held(number(value.number), "float32", constant=True)
+            self._held[write.buffer.name] = _Held(
+                number(value.number), DType.FLOAT32, constant=True
+            )
         else:
             text, dtype = self._exact(value, block, store.guards)
             if text.isidentifier():
@@ -208,7 +211,7 @@ class Printer:
 
     def _reduce(self, block: Block, store: Store) -> None:
         assert store.combine
-        value, neutral = store.value, identity(store.combine, "float32").number
+        value, neutral = store.value, identity(store.combine, DType.FLOAT32).number
         kept = dimensions_of(store.write, block)
         factors = value.args if isinstance(value, Apply) and value.op == "mul" else (value,)
         direct = [x for x in map(uncast, factors) if _is_global(x)]
@@ -263,45 +266,45 @@ class Printer:
     def _wide(self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0) -> str:
         """The value in float32, with a dimension for each loop of the block."""
         text, dtype = self._exact(value, block, guards, other)
-        if dtype == "float32" or not (found := variable(text)):
-            return converted(text, dtype, "float32")
-        return self._bind(f"{found[0]}_f32", converted(found[0], dtype, "float32")) + found[1]
+        if dtype == DType.FLOAT32 or not (found := variable(text)):
+            return converted(text, dtype, DType.FLOAT32)
+        return self._bind(f"{found[0]}_f32", converted(found[0], dtype, DType.FLOAT32)) + found[1]
 
     def _exact(
         self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0
-    ) -> tuple[str, str]:
+    ) -> tuple[str, DType]:
         """The value and its type. Only a plain element, or a cast, has a narrow type.
 
         No load strays where a guard fails. A plain element that the guard masks is `other` there.
         """
         match value:
             case Const():
-                return number(value.number), "float32"
+                return number(value.number), DType.FLOAT32
             case Select():
                 return self._choice(value, block, guards)
             case IndexValue(index=index):
-                return f"(({self._offsets(index, block)}) * 1.0)", "float32"
+                return f"(({self._offsets(index, block)}) * 1.0)", DType.FLOAT32
             case Load() if value.buffer.scope != "global":
                 held = self._held[value.buffer.name]
                 return _aligned(held.text, dimensions_of(value, block), block), held.dtype
             case Load() if value.buffer.name in self._numbers:
-                return identifier(value.buffer.name), "float32"
+                return identifier(value.buffer.name), DType.FLOAT32
             case Load():
                 return self._load(value, block, guards, other), value.dtype
-            case Apply() if value.op in LOGIC or (value.op, value.dtype) == ("cast", "bool"):
+            case Apply() if value.op in LOGIC or (value.op, value.dtype) == ("cast", DType.BOOL):
                 return self._exact(without_logic(value), block, guards)
             case Apply(op="cast", args=(source,)):
                 text, dtype = self._exact(source, block, guards, other)
-                if value.dtype == "float32" or _is_constant(source):
+                if value.dtype == DType.FLOAT32 or _is_constant(source):
                     return text, dtype
                 return converted(text, dtype, value.dtype), value.dtype
             case Apply(op=op, args=args):
                 form, texts = OPERATIONS[op], [self._wide(arg, block, guards) for arg in args]
                 if "{0}" in form:  # It uses its operand several times.
                     texts = [t if variable(t) else self._bind("operand", bare(t)) for t in texts]
-                return form.format(*map(bare, texts) if "({})" in form else texts), "float32"
+                return form.format(*map(bare, texts) if "({})" in form else texts), DType.FLOAT32
 
-    def _choice(self, choice: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, str]:
+    def _choice(self, choice: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
         """Padding is a masked load where it can be, and a selection elsewhere."""
         load, otherwise, inside = uncast(choice.then), choice.otherwise, guards + choice.guards
         if (
@@ -313,7 +316,7 @@ class Printer:
             return self._exact(choice.then, block, inside, otherwise.number)
         then = self._wide(self._fenced(choice.then, choice.guards, block), block, inside)
         rest = self._wide(otherwise, block, guards)
-        return self._where(choice.guards, block, then, rest), "float32"
+        return self._where(choice.guards, block, then, rest), DType.FLOAT32
 
     def _fenced(self, value: Value, guards: tuple[Index, ...], block: Block) -> Value:
         """The value, with each load kept inside its array where a guard cannot mask the load."""

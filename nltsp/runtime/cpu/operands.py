@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from nltsp.errors import InputError
-from nltsp.runtime.arrays import Array, Tensor, aligned_empty, numpy_dtype
+from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array, Tensor, aligned_empty
 
 _view = c_char.from_buffer
 
@@ -26,7 +27,7 @@ class Operand:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.size_bytes = tensor, tensor.size_bytes
         self._shape, self._item_bytes = tensor.shape, tensor.item_bytes
-        self._dtype = numpy_dtype(tensor.dtype)
+        self._dtype = tensor.dtype.numpy
 
     def locate(self, value: Any) -> int:
         """The value's address if a kernel can use it as it is, and otherwise 0. This is hot."""
@@ -88,7 +89,7 @@ class Operand:
             )
         plain = value.detach().resolve_neg()
         if plain.dtype is torch.bfloat16:
-            return np.asarray(plain.view(torch.int16).numpy().view(numpy_dtype("bfloat16")))
+            return np.asarray(plain.view(torch.int16).numpy().view(DType.BFLOAT16.numpy))
         return np.asarray(plain.numpy())
 
 

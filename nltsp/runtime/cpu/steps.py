@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.handle import Handle
@@ -100,7 +101,7 @@ class _Walk:
             table += [number for place in step.arguments for number in place]
         self._table = _pointers([*table, 0])
         names = [tensor.name for tensor in plan.inputs + plan.outputs]
-        arena = Tensor("_" * (1 + max(map(len, names))), "uint8", (plan.arena_bytes,))
+        arena = Tensor("_" * (1 + max(map(len, names))), DType.UINT8, (plan.arena_bytes,))
         self.interface = Interface((), (arena.name, *names), (), (arena,))
 
     def run(self, arena: int, *arrays: int, ends_us: int = 0) -> None:

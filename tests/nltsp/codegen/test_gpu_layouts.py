@@ -9,7 +9,8 @@ import pytest
 
 from nltsp.codegen.gpu.headers import headers
 from nltsp.codegen.gpu.indices import simplified
-from nltsp.ir.expression import ITEM_BYTES, loads
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import THREADS, LoopKind, stores
 from nltsp.schedule.sketch import Candidate, NestSketch
@@ -93,7 +94,7 @@ def brute_force(path, load, is_amd_read=False):
     """Over every iteration and every warp, word by word."""
     threads = [loop for loop in path if loop.binding == THREADS]
     others = [f for f in path if f.var in load.address.names and f not in threads]
-    size = ITEM_BYTES[load.dtype] * (
+    size = DType(load.dtype).item_bytes * (
         int(others.pop().extent) if path[-1].kind is LoopKind.VECTOR else 1
     )
     grid = np.indices([int(loop.extent) for loop in threads]).reshape(len(threads), -1)
@@ -103,7 +104,7 @@ def brute_force(path, load, is_amd_read=False):
         at |= {
             loop.var: value for loop, value in zip(others + threads, [*steps, *grid], strict=True)
         }
-        starts = load.address.evaluate(at) * ITEM_BYTES[load.dtype] + 0 * grid[0]
+        starts = load.address.evaluate(at) * DType(load.dtype).item_bytes + 0 * grid[0]
         starts = starts.reshape(-1, 64)[:, AMD_ORDER] if is_amd_read and size == 16 else starts
         for served in starts.reshape(-1, together).tolist():
             banks = defaultdict(set)

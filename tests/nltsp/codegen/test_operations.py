@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nltsp.runtime.arrays import numpy_dtype
+from nltsp.ir.dtype import DType
 from tests.support.graphs import Compiler, in_numpy
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.ops import arithmetic, reductions
@@ -56,7 +56,7 @@ def test_a_nan_passes_through_maxima_and_differs_from_all(compiled, dtype):
 
     a, b = np.random.default_rng(0).choice([np.nan, -np.inf, -1, 0, 2], (2, 19, 3))
     right = [op(*pair) for op in (np.maximum, np.minimum) for pair in ((a, b), (a, 0), (0, a))]
-    arrays = [each.astype(numpy_dtype(dtype)) for each in (a, b)]
+    arrays = [each.astype(DType(dtype).numpy) for each in (a, b)]
     ours = compiled(graph_of(every, *arrays))(*arrays)
     for result, true in zip(ours, [*right, a.max(1), a != b, a != 0], strict=True):
         np.testing.assert_array_equal(result.astype("float64"), true)
@@ -87,7 +87,7 @@ def test_each_step_of_a_chain_in_bfloat16_is_rounded(compiled):
             x = (x.wide * 1.25).cast("bfloat16").stored
         return [x]
 
-    right = x = FLOATS[np.abs(FLOATS) > 1e-30].astype(numpy_dtype("bfloat16"))
+    right = x = FLOATS[np.abs(FLOATS) > 1e-30].astype(DType.BFLOAT16.numpy)
     with np.errstate(over="ignore"):
         for _ in range(40):
             right = (right.astype("float32") * 1.25).astype(x.dtype)

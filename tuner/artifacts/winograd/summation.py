@@ -11,7 +11,7 @@ import numpy as np
 
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.expression import Load, uncast
-from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library
 from tuner.algorithms import winograd
@@ -137,4 +137,4 @@ class _Guarded:
 
 def array_at(address: int, tensor: Tensor) -> Array:
     memory = memoryview((ctypes.c_char * tensor.size_bytes).from_address(address))
-    return np.frombuffer(memory, numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+    return np.frombuffer(memory, tensor.dtype.numpy).reshape(tensor.shape)

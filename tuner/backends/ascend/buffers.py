@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, stride
 from nltsp.ir.chips.ascend import VECTOR_CORES_PER_CUBE
-from nltsp.ir.expression import ITEM_BYTES, Apply, Buffer, Const, Load, Value, loads, names, uncast
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Apply, Buffer, Const, Load, Value, loads, names, uncast
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, regions, stores
 from nltsp.ir.target import Target
@@ -38,7 +39,7 @@ def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
         size = dot.write.buffer.size_bytes * (1 + twice * (copies - 1))
         yield Limit("L0C (cc)", size, target.memory("L0C").size_bytes)
         operands = [load.buffer for load in loads(dot.value)]
-        item_bytes = ITEM_BYTES[cube_dtype(dot, nest.body, nest)]
+        item_bytes = cube_dtype(dot, nest.body, nest).item_bytes
         staged = sum((buffer.size for buffer in operands), Index()) * item_bytes
         yield Limit("L1 (cbuf)", staged * copies, target.memory("L1").size_bytes)
 
@@ -61,7 +62,7 @@ def part_limit(nest: Nest, target: Target) -> Limit:
         for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
             moved += (
                 size
-                * ITEM_BYTES[access.dtype]
+                * access.dtype.item_bytes
                 * (1 + (not beside_the_cube and (not looped or buffer in looped)))
             )
         during = sum(
@@ -123,13 +124,13 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
         whole = []
         for load in (load for load in loads(value) if load.buffer.scope == "global"):
             own = product(loop.extent for loop in block if loop.var in load.address.names)
-            widened = _FLOAT_BYTES * (load.dtype != "float32" and not _spans(load, block))
+            widened = _FLOAT_BYTES * (load.dtype != DType.FLOAT32 and not _spans(load, block))
             loaded.setdefault(load.buffer.name, copies * _loaded_bytes(load, block) + own * widened)
             whole += [load] * _spans(load, block)
         needed, blocks = sum(loaded.values(), Index()), _alive(value, block)
         # Arithmetic on float32 happens in place, in the block that was loaded.
-        in_place = store.write.dtype == "float32" and all(
-            load.dtype == "float32" for _, s in statements for load in loads(s.value)
+        in_place = store.write.dtype == DType.FLOAT32 and all(
+            load.dtype == DType.FLOAT32 for _, s in statements for load in loads(s.value)
         )
         if store.combine and sums_blocks:
             needed += size * _FLOAT_BYTES * (2 + blocks)  # the sum, and the zeros it starts from
@@ -141,7 +142,7 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
             # A copy is stored from where it was loaded, unless it is transposed.
             needed *= 1 + _is_transposed(whole[0], block)
         elif store.write.buffer.scope == "global":
-            stored = 0 if in_place and loaded else ITEM_BYTES[store.write.dtype]
+            stored = 0 if in_place and loaded else store.write.dtype.item_bytes
             needed += size * (copies * stored + _FLOAT_BYTES * (blocks + sums_blocks - in_place))
         yield needed
 
@@ -149,7 +150,7 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
 def _loaded_bytes(load: Load, block: list[For]) -> Index:
     """Each run of a block starts on a unit of the buffer, even a run of one element."""
     own = [loop for loop in block if loop.var in load.address.names]
-    item_bytes = ITEM_BYTES[load.dtype]
+    item_bytes = load.dtype.item_bytes
     if _is_transposed(load, block):
         unit = UNIT_BYTES // item_bytes
         return product(loop.extent.ceil_div(unit) * unit for loop in own) * item_bytes

@@ -17,6 +17,7 @@ from measure.ascend.work import LINE_BYTES
 from nltsp.codegen.triton.functions import LOGIC, OPERATIONS
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, IndexValue, Select, loads, names, positions, walk
 from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
@@ -32,7 +33,7 @@ from tuner.algorithms.unfold import unfoldings
 from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape
 from tuner.backends.ascend.buffers import buffer_limits
 
-DTYPES = ("float16", "bfloat16", "float32")
+DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
 # A copy pays for each of its rows, so no long axis is cut into shorter ones than this.
 _MIN_ROW_ELEMENTS = 64
 _MAX_CUBE_SIDE = 1024
@@ -98,7 +99,7 @@ def _obstacle(stage: Stage) -> str | None:
             return f"{stage.name} computes `{node.op}`"
         if isinstance(node, IndexValue):
             return f"{stage.name} uses an index as a value"
-        if node.dtype not in (*DTYPES, "bool"):
+        if node.dtype not in (*DTYPES, DType.BOOL):
             return f"{stage.name} computes in {node.dtype}"
         if isinstance(node, Select) and not is_padded(node):
             return f"{stage.name} chooses between formulas"

@@ -12,7 +12,7 @@ from itertools import starmap
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import ITEM_BYTES, Load, Value, loads, names, uncast, walk
+from nltsp.ir.expression import Load, Value, loads, names, uncast, walk
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
@@ -284,7 +284,7 @@ class _CpuRules:
 
 
 def _lanes(stage: Stage, target: Target) -> int:
-    widest = max(ITEM_BYTES[node.dtype] for node in walk(stage.value))
+    widest = max(node.dtype.item_bytes for node in walk(stage.value))
     return target.vector_bytes // widest
 
 

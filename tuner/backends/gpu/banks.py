@@ -8,7 +8,7 @@ AMD serves 16-byte reads otherwise: lanes 0 to 3 with 20 to 23, 4 to 7 with 16 t
 import numpy as np
 
 from nltsp.ir.chips.gpu import VECTOR_BYTES
-from nltsp.ir.expression import ITEM_BYTES, Load, loads
+from nltsp.ir.expression import Load, loads
 from nltsp.ir.index import Factor, Index, Number, product
 from nltsp.ir.nest import THREADS, For, LoopKind, Nest, stores
 from nltsp.schedule.batch import Ints
@@ -45,9 +45,9 @@ class _SharedAccess:
         self._crosses = crosses
         self._threads = [loop for loop in path if loop.binding == THREADS]
         first = {loop.var: Index() for loop in path if loop.binding != THREADS}
-        self._address = load.address.substitute(first) * ITEM_BYTES[load.dtype]
+        self._address = load.address.substitute(first) * load.dtype.item_bytes
         lanes = product(loop.extent for loop in path if loop.kind is LoopKind.VECTOR)
-        self._bytes = lanes * ITEM_BYTES[load.dtype]
+        self._bytes = lanes * load.dtype.item_bytes
         names = self._address.names.union(
             self._bytes.names, *(t.extent.names for t in self._threads)
         )

@@ -8,6 +8,7 @@ writes whole vectors, whichever way an operand lies, with no help from the other
 from dataclasses import dataclass
 
 from nltsp.ir.chips.gpu import GpuChip
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 
 
@@ -24,7 +25,7 @@ class Instruction:
     """
 
     name: str
-    dtype: str
+    dtype: DType
     lanes: tuple[int, int]
     results: tuple[int, int] = (1, 1)
     depth_lanes: int = 1
@@ -44,10 +45,10 @@ class Instruction:
 def instruction(chip: GpuChip, of_halves: bool) -> Instruction:
     plain = chip.lanes // 8, 8
     if not of_halves:
-        return Instruction("FMA", "float32", plain)
+        return Instruction("FMA", DType.FLOAT32, plain)
     return {
         # mma.sync.m16n8k16, v_mfma_f32_16x16x16f16 and v_dot2_f32_f16
-        "MMA": Instruction("MMA", "float16", (8, 4), (1, 2), 4, 4, row_tiles=2, skews=(32, 64)),
-        "MFMA": Instruction("MFMA", "float16", (4, 16), (4, 1), 4, 4, skews=(64, 32)),
-        "DOT2": Instruction("DOT2", "float16", plain, depth=2),
+        "MMA": Instruction("MMA", DType.FLOAT16, (8, 4), (1, 2), 4, 4, row_tiles=2, skews=(32, 64)),
+        "MFMA": Instruction("MFMA", DType.FLOAT16, (4, 16), (4, 1), 4, 4, skews=(64, 32)),
+        "DOT2": Instruction("DOT2", DType.FLOAT16, plain, depth=2),
     }[chip.halves]

@@ -8,7 +8,8 @@ from math import inf
 from nltsp.codegen.gpu.indices import is_uniform, is_vector
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.chips.gpu import VECTOR_BYTES
-from nltsp.ir.expression import ITEM_BYTES, Const, Select, Value, cast, loads, substitute, uncast
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Const, Select, Value, cast, loads, substitute, uncast
 from nltsp.ir.index import Index, product
 from nltsp.schedule.patterns import factors, only_in, stride
 from tuner.backends.gpu.work import Sizes, coordinates, powers, sizes_of, within
@@ -46,7 +47,7 @@ class Matrices:
             pair = pair[::-1]
         sides = only_in(pair[0], pair[1], long), only_in(pair[1], pair[0], long)
         values = stage.value, *map(uncast, pair)
-        if long[-1] not in sides[1] or not all("float" in each.dtype for each in values):
+        if long[-1] not in sides[1] or not all(each.dtype.is_float for each in values):
             return None
 
         def step(value: Value, axis: Axis) -> float:
@@ -67,9 +68,9 @@ class Matrices:
     @property
     def of_halves(self) -> bool:
         """A cast to float16 on the way would round, and is kept."""
-        return all(_unwidened(each.value).dtype == "float16" for each in self.operands)
+        return all(_unwidened(each.value).dtype == DType.FLOAT16 for each in self.operands)
 
-    def element(self, operand: MatrixOperand, side: Index, depth: Index, dtype: str) -> Select:
+    def element(self, operand: MatrixOperand, side: Index, depth: Index, dtype: DType) -> Select:
         """It is zero past the matrix's edges."""
         at = coordinates(side, operand.side) | coordinates(depth, self.depth)
         value, zero = substitute(cast(_unwidened(operand.value), dtype), at), Const(0, dtype)
@@ -78,11 +79,11 @@ class Matrices:
             return replace(value, guards=guards + value.guards)
         return Select(guards, value, zero)
 
-    def vector(self, operand: MatrixOperand, dtype: str) -> int:
+    def vector(self, operand: MatrixOperand, dtype: DType) -> int:
         """How many of its elements can always be loaded as one."""
         extents = {":across": Index.of(1 << 30), ":start": Index.of(1 << 30), **self.batch}
         units = {name: Index() for name, extent in self.batch.items() if int(extent) == 1}
-        for width in reversed(powers(1, VECTOR_BYTES // ITEM_BYTES[dtype])):
+        for width in reversed(powers(1, VECTOR_BYTES // dtype.item_bytes)):
             extents[":lane"] = Index.of(width)
             along, across = Index.of(":start") * width + Index.of(":lane"), Index.of(":across")
             side, depth = (across, along) if operand.along_depth else (along, across)
@@ -97,4 +98,4 @@ class Matrices:
 
 def _unwidened(value: Value) -> Value:
     inner = uncast(value)
-    return inner if value == cast(inner, "float32") else value
+    return inner if value == cast(inner, DType.FLOAT32) else value

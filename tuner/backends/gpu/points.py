@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nltsp.ir.expression import Value, accumulator_dtype, cast, loads
+from nltsp.ir.expression import Value, cast, loads
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.schedule.draft import Draft, even_sizes
@@ -50,7 +50,7 @@ def kernel(draft: Draft, work: GpuStage) -> tuple[Node, ...]:
             "elements loaded at once", loaded, max(_MAX_LOADED, 9 * len(loads(work.value))), False
         )
     )
-    acc = make.registers("acc", accumulator_dtype(work.value.dtype), [thread], row, lane)
+    acc = make.registers("acc", work.value.dtype.accumulator, [thread], row, lane)
     update = Store(acc, cast(work.value, acc.dtype), work.guards, work.combine).substitute(
         at | {axis: fused(loop) for axis, loop in zip(work.reduce, steps, strict=True)}
     )

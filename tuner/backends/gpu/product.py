@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from nltsp.ir.chips.gpu import MAX_REGISTERS, REGISTERS_OF_A_CORE, VECTOR_BYTES, GpuChip
-from nltsp.ir.expression import ITEM_BYTES, Buffer, Const, Load, Select, apply, cast, uncast
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Buffer, Const, Load, Select, apply, cast, uncast
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import LoopKind, Node, Store, wrap
 from nltsp.schedule.draft import Draft, even_sizes, ladder
@@ -57,7 +58,7 @@ class Product:
         self._draft, self._work, self._matrices, self._chip = draft, work, matrices, chip
         self._make, self._pipeline = Loops(work.name), pipeline
         self._unit = unit = instruction(chip, matrices.of_halves)
-        item = ITEM_BYTES[unit.dtype]
+        item = unit.dtype.item_bytes
         sizes = [size // item for size in _CHUNK_BYTES[unit.name]]
         sizes = [size for size in sizes if size == sizes[0] or size < 2 * matrices.length]
         self._depth = draft.hole(work.name, "depth", sizes, 64 // item)
@@ -72,7 +73,9 @@ class Product:
         ]
         self._threads = self._warps + self._lanes
         results = product(side.tiles for side in self._sides) * unit.results[0] * unit.results[1]
-        self._acc = Buffer(f"{work.name}.acc", "float32", (span(self._threads), results), "local")
+        self._acc = Buffer(
+            f"{work.name}.acc", DType.FLOAT32, (span(self._threads), results), "local"
+        )
         self.resident = self._limit()
 
     def kernels(self, splits: bool) -> tuple[Node, ...]:
@@ -105,7 +108,7 @@ class Product:
         ]
         rest: tuple[Node, ...] = ()
         if most > 1:
-            partial = Buffer(f"{work.name}.parts", "float32", (parts, *work.axes.values()))
+            partial = Buffer(f"{work.name}.parts", DType.FLOAT32, (parts, *work.axes.values()))
             own = [Index.of(axis) for axis in work.axes]
             adding = replace(
                 work,
@@ -119,7 +122,7 @@ class Product:
                 work, finish=lambda acc: Store(partial.at(fused(part), *own), uncast(acc))
             )
         each = make.of("acc", self._acc.shape[1])
-        zero = Store(self._acc.at(fused(*self._threads), fused(each)), Const(0, "float32"))
+        zero = Store(self._acc.at(fused(*self._threads), fused(each)), Const(0, DType.FLOAT32))
         body = (
             *wrap([*self._threads, each], zero),
             *wrap([turn], *fills, *self._steps(fused(turn))),
@@ -129,7 +132,7 @@ class Product:
 
     def _side(self, which: int, word: str) -> Staged:
         unit, operand = self._unit, self._matrices.operands[which]
-        name, item = self._work.name, ITEM_BYTES[unit.dtype]
+        name, item = self._work.name, unit.dtype.item_bytes
         needed = -(-operand.extent // unit.side(which))
         most = min(needed, 64 // unit.side(which) if unit.depth_lanes > 1 else 16)
         grouped = which == 1 or not operand.along_depth
@@ -146,7 +149,7 @@ class Product:
         return Staged(self._make, self._matrices, unit, which, *sizes, *pipeline)
 
     def _limit(self) -> Index:
-        threads, item, unit = span(self._threads), ITEM_BYTES[self._unit.dtype], self._unit
+        threads, item, unit = span(self._threads), self._unit.dtype.item_bytes, self._unit
         registers = self._acc.shape[1] + _SPARE_REGISTERS
         for side in self._sides:
             source, words = uncast(side.operand.value), max(side.vector * item // 4, 1)
@@ -208,7 +211,7 @@ class Product:
                 )
             register = side.register(tiles[which], fused(outer[0], inner[4]))
             operands.append(
-                cast(side.fragments(span(self._threads)).at(holder, register), "float32")
+                cast(side.fragments(span(self._threads)).at(holder, register), DType.FLOAT32)
             )
         acc = self._result(tiles[0], fused(inner[1]), tiles[1], fused(inner[2]))
         return wrap(

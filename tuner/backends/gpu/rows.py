@@ -11,6 +11,7 @@ from math import prod
 from operator import mul
 
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Load, Value, cast, loads, rewrite
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
@@ -50,7 +51,7 @@ def _split(work: GpuStage, rows: int) -> tuple[Sizes, Sizes] | None:
 def _joins(each: FusedStage, rows: int, before: list[FusedStage]) -> bool:
     work = GpuStage.of(each)
     parts = _split(work, rows)
-    if not (parts and each.stage.is_dense and "float" in work.value.dtype):
+    if not (parts and each.stage.is_dense and work.value.dtype.is_float):
         return False
     if work.reduce and parts[1]:
         return False
@@ -113,12 +114,12 @@ class _RowRules:
             return [*wrap(loops, placed(store, within(column, along)))] * is_stored
         nodes, own = list[Node](), work.value
         if work.reduce:
-            acc, total = (make.registers(name, "float32", threads) for name in ("acc", "total"))
-            update = Store(acc, cast(own, "float32"), work.guards, work.combine)
+            acc, total = (make.registers(name, DType.FLOAT32, threads) for name in ("acc", "total"))
+            update = Store(acc, cast(own, DType.FLOAT32), work.guards, work.combine)
             other = make.of("k.3", threads[1].extent, LoopKind.TENSOR)
-            nodes += [*wrap(threads, Store(acc, identity(work.combine, "float32")))]
+            nodes += [*wrap(threads, Store(acc, identity(work.combine, DType.FLOAT32)))]
             nodes += wrap(loops, placed(update, within(column, along)))
-            nodes += wrap(threads, Store(total, identity(work.combine, "float32")))
+            nodes += wrap(threads, Store(total, identity(work.combine, DType.FLOAT32)))
             theirs = acc.buffer.at(fused(threads[0], other), 0)
             nodes += wrap([*threads, other], Store(total, theirs, combine=work.combine))
             own = cast(total, own.dtype)

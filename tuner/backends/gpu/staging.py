@@ -8,7 +8,7 @@ the last, by padding or by turning it around within 128 bytes, so that those lie
 from dataclasses import dataclass
 from functools import cached_property
 
-from nltsp.ir.expression import ITEM_BYTES, Buffer, Load, substitute
+from nltsp.ir.expression import Buffer, Load, substitute
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.schedule.sketch import Limit
@@ -128,7 +128,7 @@ class Staged:
 
     @property
     def _line(self) -> int:
-        return ALL_BANKS_BYTES // ITEM_BYTES[self.instruction.dtype]
+        return ALL_BANKS_BYTES // self.instruction.dtype.item_bytes
 
     @property
     def _segment(self) -> Index:
@@ -137,7 +137,7 @@ class Staged:
     @property
     def _skew(self) -> int:
         skew_bytes = self.instruction.skews[self.operand.along_depth]
-        return skew_bytes // ITEM_BYTES[self.instruction.dtype]
+        return skew_bytes // self.instruction.dtype.item_bytes
 
     def _at(self, turn: Index, row: Index, column: Index) -> Load:
         if self._skew:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from nltsp.ir.algorithm import Axis
 from nltsp.ir.chips.gpu import VECTOR_BYTES
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
-    ITEM_BYTES,
     Buffer,
     Load,
     Value,
@@ -56,7 +56,7 @@ class GpuStage:
     def vector_sizes(self) -> list[int]:
         """In elements, up to a whole vector of the narrowest type that it moves."""
         store = self.finish(self.value)
-        narrowest = min(ITEM_BYTES[each.dtype] for each in (store.write, *loads(store.value)))
+        narrowest = min(each.dtype.item_bytes for each in (store.write, *loads(store.value)))
         return powers(1, VECTOR_BYTES // narrowest)
 
 
@@ -79,7 +79,7 @@ class Loops:
     def threads(self, name: str, extent: Index | int) -> For:
         return For(f"{self.stage}:{name}", Index.of(extent), LoopKind.THREAD, binding=THREADS)
 
-    def registers(self, name: str, dtype: str, threads: list[For], *own: For) -> Load:
+    def registers(self, name: str, dtype: DType, threads: list[For], *own: For) -> Load:
         """A new local buffer, at the present iteration of these loops."""
         buffer = Buffer(f"{self.stage}.{name}", dtype, (span(threads), span(own)), "local")
         return buffer.at(fused(*threads), fused(*own))

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from nltsp.ir.expression import ITEM_BYTES, Buffer
+from nltsp.ir.expression import Buffer
 from tuner.graph.memory.flow import MemoryFlow
 from tuner.graph.memory.units import CALL_US, Unit
 from tuner.graph.passes.bands import Span
@@ -48,7 +48,7 @@ class BandWindow:
 
     @property
     def size_bytes(self) -> int:
-        return self.slabs * self.length * ITEM_BYTES[self.buffer.dtype]
+        return self.slabs * self.length * self.buffer.dtype.item_bytes
 
     def lies_within(self, band: int) -> bool:
         """Whether the whole buffer can stand for it, with no copy."""

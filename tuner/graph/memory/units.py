@@ -6,7 +6,8 @@ from functools import cached_property
 
 from nltsp.cost.prior import ceilings
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import ITEM_BYTES, Load, loads
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Load, loads
 from nltsp.ir.target import Target
 from nltsp.schedule.patterns import chooses, is_padded, operations
 from tuner.graph.graph import Opaque, written
@@ -38,7 +39,7 @@ class Unit:
         for stage in stages:
             read.pop(stage.name, None)
         self._reads = frozenset(read.keys() - constants)
-        flops_a_us, self.bytes_a_us = ceilings(target, ITEM_BYTES["float32"])
+        flops_a_us, self.bytes_a_us = ceilings(target, DType.FLOAT32.item_bytes)
         moved = sum(self.sizes.values()) + sum(read[name] for name in self._reads)
         flops = sum(operations(stage) * _AWKWARD ** _is_awkward(stage) for stage in stages)
         self.work_us = flops / flops_a_us + moved / self.bytes_a_us
@@ -77,7 +78,7 @@ class Unit:
         others = {
             load.buffer.name
             for load in loads(last.value)
-            if not in_place(load, last) or ITEM_BYTES[load.dtype] != ITEM_BYTES[last.buffer.dtype]
+            if not in_place(load, last) or load.dtype.item_bytes != last.buffer.dtype.item_bytes
         }
         return (last.reads & self._reads).difference(others, *(stage.reads for stage in before))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Stage, axes
-from nltsp.ir.expression import ITEM_BYTES, Buffer, Const, Value
+from nltsp.ir.expression import Buffer, Const, Value
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layers import MOVE, Layer, layer_of, task_of
 from tuner.graph.memory.arrangement import Arrangement
@@ -67,7 +67,7 @@ def _aimed(
     for own, name in layer.buffers.items():
         if window := windows.get(name):
             buffers[own], start = held[name]
-            offsets[own] = (window.starts[band] - start) * ITEM_BYTES[window.buffer.dtype]
+            offsets[own] = (window.starts[band] - start) * window.buffer.dtype.item_bytes
     return replace(layer, buffers=buffers, offsets=offsets)
 
 
@@ -111,5 +111,5 @@ def _move(window: BandWindow, count: int, ends: Mapping[str, tuple[str, int, int
     inputs = (at["x"].buffer,) if "x" in at else ()
     algorithm = Algorithm(MOVE, inputs, (at["y"].buffer,), (Stage(at["y"], loops, value),))
     buffers = {own: name for own, (name, _, _) in ends.items()}
-    offsets = {own: first * ITEM_BYTES[dtype] for own, (_, first, _) in ends.items()}
+    offsets = {own: first * dtype.item_bytes for own, (_, first, _) in ends.items()}
     return Layer("", task_of(algorithm), buffers, {}, offsets)

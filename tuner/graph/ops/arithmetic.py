@@ -7,21 +7,22 @@ from math import inf
 
 import numpy as np
 
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import require
 from tuner.graph.ops.term import Operand, Term, aligned, mapped, where
 
 
 def is_nan(x: Term) -> Term:
-    return ~x.wide.equals(x.wide) if x.is_float else x.cast("bool").filled(False)
+    return ~x.wide.equals(x.wide) if x.is_float else x.cast(DType.BOOL).filled(False)
 
 
 def is_inf(x: Term) -> Term:
-    return absolute(x.wide).equals(inf) if x.is_float else x.cast("bool").filled(False)
+    return absolute(x.wide).equals(inf) if x.is_float else x.cast(DType.BOOL).filled(False)
 
 
 def is_signed(x: Term) -> bool:
-    return x.is_float or x.dtype.startswith("int")
+    return x.dtype.is_signed
 
 
 def absolute(x: Term) -> Term:
@@ -32,19 +33,19 @@ def absolute(x: Term) -> Term:
 
 def sign(x: Term) -> Term:
     """-1, 0 or 1. A NaN stays one."""
-    if x.dtype == "bool":
+    if x.dtype == DType.BOOL:
         return x
     return where(x > 0, 1, where(x < 0, -1, x) if is_signed(x) else x)
 
 
 def maximum(a: Operand, b: Operand) -> Term:
     a, b = aligned(a, b)
-    return a | b if a.dtype == "bool" else mapped("max", a, b)
+    return a | b if a.dtype == DType.BOOL else mapped("max", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Term:
     a, b = aligned(a, b)
-    return a & b if a.dtype == "bool" else mapped("min", a, b)
+    return a & b if a.dtype == DType.BOOL else mapped("min", a, b)
 
 
 def clamp(x: Term, low: Operand | None, high: Operand | None) -> Term:
@@ -103,7 +104,7 @@ def power(base: Term, exponent: Term) -> Term:
 
 def shift(x: Term, by: Term, left: bool) -> Term:
     """A shift by less than none, or by the whole width or more, leaves no bit but the sign."""
-    last = np.iinfo(x.dtype).bits - 1
+    last = x.dtype.bits - 1
     inside = (by >= 0) & (by <= last)
     moved = mapped("lshift" if left else "rshift", x, where(inside, by, last))
     return moved if is_signed(x) and not left else where(inside, moved, 0)

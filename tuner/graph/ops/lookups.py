@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.graph import Opaque
@@ -49,9 +50,9 @@ def called(function: Irregular, shape: Shape, *operands: Term) -> Term:
 
 
 def check_indices(indices: Term, extent: int, wraps: bool) -> None:
-    if indices.is_float or indices.dtype == "bool":
+    if indices.is_float or indices.dtype == DType.BOOL:
         raise UnsupportedError(f"an index is {indices.dtype}")
-    low, index = -extent * wraps, indices.cast("int64")
+    low, index = -extent * wraps, indices.cast(DType.INT64)
     require((index >= low) & (index < extent), f"an index outside {low} to {extent - 1}")
     if indices.array is None:
         indices.builder.table_sizes.add(extent)
@@ -60,7 +61,7 @@ def check_indices(indices: Term, extent: int, wraps: bool) -> None:
 def _checked(indices: Term, extent: int, wraps: bool) -> Term:
     """As int64, counted from the start."""
     check_indices(indices := indices.stored, extent, wraps)
-    index = indices.cast("int64")
+    index = indices.cast(DType.INT64)
     return where(index < 0, index + extent, index) if wraps else index
 
 
@@ -130,7 +131,9 @@ def _put(x: Term, axis: int, indices: Term, updates: Term, combine: str) -> Term
     if not updates.size or not x.size:
         return x
     if combine != "set":
-        x, updates = (t.cast("int32") if t.dtype == "bool" else t.wide for t in (x, updates))
+        x, updates = (
+            t.cast(DType.INT32) if t.dtype == DType.BOOL else t.wide for t in (x, updates)
+        )
     function = loops.put(x.dtype, _around(x, axis), indices.dtype, indices.size, combine)
     return called(function, x.shape, x, indices, updates)
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 from tvm import tirx
 
 from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from nltsp.ir.program import Signature
 from tuner.graph.views import shape_of
@@ -49,15 +50,15 @@ def row_at(indices: Tir, at: Tir, rows: int) -> Tir:
     return tirx.Max(tirx.Min(index, integer(rows - 1)), integer(0))
 
 
-def combined(combine: str, old: Tir, new: Tir, dtype: str) -> Tir:
+def combined(combine: str, old: Tir, new: Tir, dtype: DType) -> Tir:
     if combine in ("max", "min"):
         wins = new > old if combine == "max" else new < old
-        return tirx.Select(tirx.Or(wins, tirx.isnan(new)) if "float" in dtype else wins, new, old)
+        return tirx.Select(tirx.Or(wins, tirx.isnan(new)) if dtype.is_float else wins, new, old)
     return new if combine == "set" else {"add": tirx.Add, "mul": tirx.Mul}[combine](old, new)
 
 
 @lru_cache(maxsize=256)
-def take(dtype: str, shape: Shape, index_dtype: str, count: int) -> Irregular:
+def take(dtype: DType, shape: Shape, index_dtype: DType, count: int) -> Irregular:
     outer, rows, inner = shape
 
     def body(x: Tir, indices: Tir, y: Tir) -> Tir:
@@ -73,7 +74,7 @@ def take(dtype: str, shape: Shape, index_dtype: str, count: int) -> Irregular:
 
 
 @lru_cache(maxsize=256)
-def put(dtype: str, shape: Shape, index_dtype: str, count: int, combine: str) -> Irregular:
+def put(dtype: DType, shape: Shape, index_dtype: DType, count: int, combine: str) -> Irregular:
     """The updates are applied in their order, to a copy of the data."""
     outer, rows, inner = shape
 
@@ -92,7 +93,7 @@ def put(dtype: str, shape: Shape, index_dtype: str, count: int, combine: str) ->
 
 
 @lru_cache(maxsize=256)
-def scan(dtype: str, shape: Shape, combine: str) -> Irregular:
+def scan(dtype: DType, shape: Shape, combine: str) -> Irregular:
     outer, rows, inner = shape
 
     def body(x: Tir, y: Tir) -> Tir:
@@ -110,7 +111,7 @@ def scan(dtype: str, shape: Shape, combine: str) -> Irregular:
 
 
 @lru_cache(maxsize=256)
-def resample(dtype: str, shape: Shape, taps: int, count: int, skips_zeros: bool) -> Irregular:
+def resample(dtype: DType, shape: Shape, taps: int, count: int, skips_zeros: bool) -> Irregular:
     """Each of `count` new rows is a weighted sum of so many old ones."""
     (outer, rows, inner), zero = shape, tirx.const(0, dtype)
 
@@ -129,6 +130,6 @@ def resample(dtype: str, shape: Shape, taps: int, count: int, skips_zeros: bool)
 
         return nested((outer, count, inner), mix)
 
-    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", "int64", taps * count)]
+    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", DType.INT64, taps * count)]
     inputs.append(Buffer.of("weights", dtype, taps * count))
     return function_of("it resamples", inputs, Buffer.of("y", dtype, outer, count, inner), body)

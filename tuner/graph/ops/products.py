@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Load
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import reduce, total
@@ -20,7 +21,7 @@ def factor(x: Term) -> Term:
         return buffer.at(*place)
 
     loaded = Term(x.builder, x.shape, x.dtype, element, buffer)
-    return loaded.cast("int32") if x.dtype == "bool" else loaded.wide
+    return loaded.cast(DType.INT32) if x.dtype == DType.BOOL else loaded.wide
 
 
 def matmul(a: Term, b: Term) -> Term:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from math import inf, isqrt, prod
 
 from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.dtype import DType
 from nltsp.schedule.stage_loops import identity
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.shapes import axis_of, pad, reshape, with_extent
@@ -26,8 +27,8 @@ def _axes(x: Term, axes: Iterable[int]) -> list[int]:
 
 def reduce(x: Term, axes: Iterable[int], combine: str, keep: bool = False) -> Term:
     """As one stage, in the tensor's own type. `combine` is add, max or min."""
-    if x.dtype == "bool":
-        return reduce(x.cast("uint8"), axes, combine, keep).cast("bool")
+    if x.dtype == DType.BOOL:
+        return reduce(x.cast(DType.UINT8), axes, combine, keep).cast(DType.BOOL)
     axes = _axes(x, axes)
     left = [n for at, n in enumerate(x.shape) if at not in axes]
     shape = [1 if at in axes else n for at, n in enumerate(x.shape)] if keep else left
@@ -111,9 +112,9 @@ def peak_index(x: Term, axis: int, combine: str, keep: bool = False, last: bool 
         raise UnsupportedError("an empty axis has no greatest or least element")
     found = x.equals(peak(x, [axis], combine, keep=True))
     found = found | ~x.equals(x) if x.is_float else found
-    rows = counting(x.builder, x.shape, axis, "int32" if x.shape[axis] < 2**31 else "int64")
+    rows = counting(x.builder, x.shape, axis, DType.INT32 if x.shape[axis] < 2**31 else DType.INT64)
     marked = where(found, rows, 0 if last else x.shape[axis] - 1)
-    return reduce(marked, [axis], "max" if last else "min", keep).cast("int64")
+    return reduce(marked, [axis], "max" if last else "min", keep).cast(DType.INT64)
 
 
 def softmax(x: Term, axis: int, masked_rows_are_zero: bool = False) -> Term:
@@ -148,6 +149,6 @@ def log_sum_exp(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
 
 def require(holds: Term, fault: str) -> None:
     """A call of the graph fails unless it holds everywhere. `fault` is what the operator got."""
-    flag = reduce((~holds).cast("int32"), range(holds.rank), "max")
+    flag = reduce((~holds).cast(DType.INT32), range(holds.rank), "max")
     if holds.size:
         holds.builder.check(flag.buffer, fault)

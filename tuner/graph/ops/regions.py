@@ -12,6 +12,7 @@ from math import inf
 from tvm import tirx
 
 from nltsp.codegen.tir_nodes import Tir
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from tuner.graph.ops.arithmetic import clamp, maximum, minimum
 from tuner.graph.ops.lookups import called, check_indices
@@ -69,7 +70,7 @@ def pooled(x: Term, boxes: Term, members: Term, pooling: Pooling) -> Term:
         _function(x.dtype, x.shape, count, pooling),
         (count, *pooling.bins, x.shape[3]),
     )
-    y = called(function, shape, x, down.table, across.table, members.cast("int64"))
+    y = called(function, shape, x, down.table, across.table, members.cast(DType.INT64))
     rows, columns = reshape(down.samples, (*shape[:2], 1, 1)), across.samples
     samples = rows * reshape(columns, (count, 1, shape[2], 1))
     y = y / maximum(samples, 1) if pooling.combine == "mean" else where(samples > 0, y, 0)
@@ -121,7 +122,7 @@ def _over_samples(
 
 
 @lru_cache(maxsize=256)
-def _function(dtype: str, shape: tuple[int, ...], count: int, pooling: Pooling) -> Irregular:
+def _function(dtype: DType, shape: tuple[int, ...], count: int, pooling: Pooling) -> Irregular:
     """A map is batch × height × width × channels, and the result is boxes × bins × channels."""
     batch, height, width, channels = shape
     combine, first = ("add", 0) if pooling.combine == "mean" else ("max", -inf)
@@ -165,6 +166,6 @@ def _function(dtype: str, shape: tuple[int, ...], count: int, pooling: Pooling) 
     inputs = [Buffer.of("x", dtype, *shape)]
     for name, bins in zip(("down", "across"), pooling.bins, strict=True):
         inputs.append(Buffer.of(name, dtype, count, bins, _FIELDS))
-    inputs.append(Buffer.of("members", "int64", count))
+    inputs.append(Buffer.of("members", DType.INT64, count))
     result = Buffer.of("y", dtype, count, *pooling.bins, channels)
     return function_of("it pools regions", inputs, result, body)

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from tuner.graph.ops.arithmetic import absolute, clamp
 from tuner.graph.ops.lookups import taken
@@ -20,10 +21,10 @@ def grid_sample(x: Term, grid: Term, mode: str, padding: str, corners: bool) -> 
     `corners`, ±1 are the centres of the outermost elements, and else their outer edges.
     """
     (batch, channels, *extents), taps, lead = x.shape, _TAPS[mode], grid.rank - 1
-    grid = grid.cast("float64") if x.dtype == "float64" else grid.wide
+    grid = grid.cast(DType.FLOAT64) if x.dtype == DType.FLOAT64 else grid.wide
     shape = (*grid.shape[:-1], *[taps] * len(extents))
     index, weight = counting(x.builder, shape, 0), full(x.builder, shape, 1, grid.dtype)
-    inside = full(x.builder, shape, True, "bool")
+    inside = full(x.builder, shape, True, DType.BOOL)
     for axis, extent in enumerate(extents):
         unit = _coordinate(grid, len(extents) - 1 - axis, shape) + 1
         place = unit / 2 * (extent - 1) if corners else (unit * extent - 1) / 2
@@ -36,7 +37,7 @@ def grid_sample(x: Term, grid: Term, mode: str, padding: str, corners: bool) -> 
         if mode == "cubic":
             row = _brought_in(row, extent, padding, corners)
         fits = (row >= 0) & (row <= extent - 1)
-        index, inside = index * extent + where(fits, row, 0).cast("int64"), inside & fits
+        index, inside = index * extent + where(fits, row, 0).cast(DType.INT64), inside & fits
     index = where(inside, index, -1).stored
     rows = reshape(transpose(x, [0, *range(2, x.rank), 1]), (batch * prod(extents), channels))
     seen = where(unsqueeze(index, [-1]) >= 0, taken(rows, 0, index).wide, 0)

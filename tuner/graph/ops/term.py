@@ -10,25 +10,24 @@ from math import prod
 import numpy as np
 
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
     Buffer,
     Const,
     IndexValue,
     Value,
-    accumulator_dtype,
     cast,
     loads,
 )
 from nltsp.ir.index import Index
-from nltsp.runtime.arrays import Array, numpy_dtype
-from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
+from nltsp.runtime.arrays import Array
+from tuner.graph.builder import GraphBuilder, UnsupportedError
 from tuner.graph.views import dense_axes, position, renamed, shape_of
 
 Place = Sequence[Index]
 Shape = Sequence[int]
 _TESTS = frozenset(["lt", "le", "gt", "ge", "eq", "ne"])
-_HALVES = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +40,7 @@ class Term:
 
     builder: GraphBuilder
     shape: tuple[int, ...]
-    dtype: str
+    dtype: DType
     element: Callable[[Place], Value]
     held: Buffer | None = None
 
@@ -62,14 +61,14 @@ class Term:
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.dtype
+        return self.dtype.is_float
 
     @cached_property
     def buffer(self) -> Buffer:
         if self.held:
             return self.held
         if not self.size:
-            return self.builder.constant(np.empty(self.shape, numpy_dtype(self.dtype)))
+            return self.builder.constant(np.empty(self.shape, self.dtype.numpy))
         axes = dense_axes(self.shape)
         stage = Stage.of(self.builder.name(), axes, self.element(position(axes)))
         return self.builder.add(renamed(stage))[0]
@@ -103,23 +102,23 @@ class Term:
             raise UnsupportedError(f"the shape {self.shape} does not broadcast to {tuple(shape)}")
         return self.viewed(shape, lambda place: place[len(place) - self.rank :])
 
-    def cast(self, dtype: str) -> Term:
+    def cast(self, dtype: DType) -> Term:
         """As in C, but whatever is not zero is true, and short integers wrap."""
         if dtype == self.dtype:
             return self
-        if dtype == "bool":
+        if dtype == DType.BOOL:
             return mapped("ne", self.wide, 0)
         x = self
-        if x.dtype != "float32" != dtype and (x.dtype in _HALVES or dtype in _HALVES):
-            return x.cast("float32").cast(dtype)
-        if x.is_float and dtype in ("int8", "int16", "uint8", "uint16", "uint32"):
-            x = x.cast("int64" if dtype == "uint32" else "int32")
-        return Term(x.builder, x.shape, checked_dtype(dtype), lambda p: cast(x.element(p), dtype))
+        if x.dtype != DType.FLOAT32 != dtype and (x.dtype.is_half or dtype.is_half):
+            return x.cast(DType.FLOAT32).cast(dtype)
+        if x.is_float and dtype.is_integer and (dtype.bits < 32 or dtype == DType.UINT32):
+            x = x.cast(DType.INT64 if dtype == DType.UINT32 else DType.INT32)
+        return Term(x.builder, x.shape, dtype, lambda p: cast(x.element(p), dtype))
 
     @property
     def wide(self) -> Term:
         """In float32 if it is in half precision, which is only for storing."""
-        return self.cast(accumulator_dtype(self.dtype))
+        return self.cast(self.dtype.accumulator)
 
     def constant(self, array: Array) -> Term:
         """Another tensor of the same graph."""
@@ -172,16 +171,16 @@ class Term:
         return mapped("eq", self, other)
 
     def __and__(self, other: Operand) -> Term:
-        return mapped("and" if self.dtype == "bool" else "bitwiseand", self, other)
+        return mapped("and" if self.dtype == DType.BOOL else "bitwiseand", self, other)
 
     def __or__(self, other: Operand) -> Term:
-        return mapped("or" if self.dtype == "bool" else "bitwiseor", self, other)
+        return mapped("or" if self.dtype == DType.BOOL else "bitwiseor", self, other)
 
     def __xor__(self, other: Operand) -> Term:
-        return mapped("ne" if self.dtype == "bool" else "bitwisexor", self, other)
+        return mapped("ne" if self.dtype == DType.BOOL else "bitwisexor", self, other)
 
     def __invert__(self) -> Term:
-        return mapped("not", self) if self.dtype == "bool" else self ^ -1
+        return mapped("not", self) if self.dtype == DType.BOOL else self ^ -1
 
 
 Operand = Term | float
@@ -191,20 +190,20 @@ def constant(builder: GraphBuilder, array: Array) -> Term:
     return Term.of(builder, builder.constant(np.asarray(array)))
 
 
-def number_of(number: float, dtype: str) -> Const:
+def number_of(number: float, dtype: DType) -> Const:
     """Rounded or wrapped to the type."""
-    if "int" in dtype and isinstance(number, int):
+    if dtype.is_integer and isinstance(number, int):
         return Const(np.array(number % 2**64, np.uint64).astype(dtype).item(), dtype)
     with np.errstate(all="ignore"):
-        return Const(np.array(number, np.float64).astype(numpy_dtype(dtype)).item(), dtype)
+        return Const(np.array(number, np.float64).astype(dtype.numpy).item(), dtype)
 
 
-def full(builder: GraphBuilder, shape: Shape, number: float, dtype: str) -> Term:
-    value = number_of(number, checked_dtype(dtype))
+def full(builder: GraphBuilder, shape: Shape, number: float, dtype: DType) -> Term:
+    value = number_of(number, dtype)
     return Term(builder, tuple(shape), dtype, lambda _: value)
 
 
-def counting(builder: GraphBuilder, shape: Shape, axis: int, dtype: str = "int64") -> Term:
+def counting(builder: GraphBuilder, shape: Shape, axis: int, dtype: DType = DType.INT64) -> Term:
     """Each element is its own index along the axis."""
     return Term(builder, tuple(shape), dtype, lambda place: IndexValue(place[axis], dtype))
 
@@ -231,7 +230,7 @@ def aligned(*operands: Operand) -> list[Term]:
 def mapped(op: str, *operands: Operand) -> Term:
     """One of the operations of `nltsp.ir.expression.Apply`, on each element."""
     terms = aligned(*operands)
-    dtype = "bool" if op in _TESTS else terms[0].dtype
+    dtype = DType.BOOL if op in _TESTS else terms[0].dtype
 
     def element(place: Place) -> Value:
         return Apply(op, tuple(term.element(place) for term in terms), dtype)
@@ -243,7 +242,7 @@ def where(condition: Term, then: Operand, otherwise: Operand) -> Term:
     """At least one side is a tensor."""
     sides = aligned(then, otherwise)
     shape, dtype = common_shape(condition.shape, sides[0].shape), sides[0].dtype
-    terms = [term.broadcast(shape) for term in (condition.cast("bool"), *sides)]
+    terms = [term.broadcast(shape) for term in (condition.cast(DType.BOOL), *sides)]
 
     def element(place: Place) -> Value:
         return Apply("select", tuple(term.element(place) for term in terms), dtype)

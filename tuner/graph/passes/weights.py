@@ -12,6 +12,7 @@ from math import prod
 import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
     Const,
@@ -79,7 +80,7 @@ class _Folder:
 
     def _line(self, value: Value) -> tuple[Value, Value | None, Value | None]:
         """`x`, `a` and `b`. None is no factor, or no term."""
-        if not isinstance(value, Apply) or value.dtype not in ("float32", "float64"):
+        if not isinstance(value, Apply) or value.dtype not in (DType.FLOAT32, DType.FLOAT64):
             return value, None, None
         op, known = value.op, [*map(self._is_constant, value.args)]
         turned = known == [True, False] and op in ("add", "mul")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Const, Load, Select, Value, substitute
 from nltsp.ir.index import Index
 from nltsp.schedule.patterns import factors, is_padded
@@ -60,6 +61,6 @@ def _bounds(index: Index, stage: Stage) -> list[int]:
 def _adds_nothing(fill: Value, combine: str) -> bool:
     if not isinstance(fill, Const):
         return False
-    if combine == "max" and fill.dtype == "float32":
+    if combine == "max" and fill.dtype == DType.FLOAT32:
         return fill.number <= float(np.finfo(np.float32).min)
     return fill == identity(combine, fill.dtype)

@@ -7,6 +7,7 @@ from operator import mul
 
 import numpy as np
 
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.schedule.stage_loops import identity
 from tuner.graph.builder import UnsupportedError
@@ -88,7 +89,7 @@ def _indexed(x: Term, indices: Sequence[Term | None]) -> tuple[list[int], int, l
     """An order of the axes in which the indexed ones are together, where they start, and those."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
-    if any(index.dtype in ("bool", "uint8") for index in given):
+    if any(index.dtype in (DType.BOOL, DType.UINT8) for index in given):
         raise UnsupportedError("how many elements a mask picks depends on the data")
     if axes[-1] - axes[0] == len(axes) - 1:
         return [*range(x.rank)], axes[0], given
@@ -104,11 +105,11 @@ def _index_put(
     out: TracedOperator, x: Term, indices: Sequence[Term | None], values: Term, accumulate: bool
 ) -> Term:
     values, (*skipped, mask) = values.cast(x.dtype), indices
-    if mask is not None and mask.dtype == "bool" and not any(skipped) and values.size == 1:
+    if mask is not None and mask.dtype == DType.BOOL and not any(skipped) and values.size == 1:
         after = [1] * (x.rank - len(skipped) - mask.rank)
         value = reshape(values, ())
         if accumulate:
-            value = x | value if x.dtype == "bool" else (x.wide + value.wide).cast(x.dtype)
+            value = x | value if x.dtype == DType.BOOL else (x.wide + value.wide).cast(x.dtype)
         return where(reshape(mask, (*mask.shape, *after)), value, x)
     order, first, given = _indexed(x, indices)
     turned, picked = transpose(x, order), common_shape(*(index.shape for index in given))
@@ -131,7 +132,7 @@ def _index_write(
     x, index = with_an_axis(x), with_an_axis(index)
     dim = axis_of(x, dim)
     if alpha != 1:
-        source = source & bool(alpha) if x.dtype == "bool" else source.wide * alpha
+        source = source & bool(alpha) if x.dtype == DType.BOOL else source.wide * alpha
     source = reshape(source.cast(x.dtype), with_extent(x.shape, dim, index.size))
     return lookups.put_at(x, dim, [index], source, combine, wraps=False)
 
@@ -159,19 +160,23 @@ def _scatter(
         source = own.filled(source)
     if not include_self:
         start = (
-            1 if combine == "mul" else identity(combine, x.dtype.replace("bool", "uint8")).number
+            1
+            if combine == "mul"
+            else identity(combine, DType.UINT8 if x.dtype == DType.BOOL else x.dtype).number
         )
         x = put(x, own.filled(start), "set")
     result = put(x, source, combine)
     if reduce != "mean":
         return result
-    counts = put(x.cast("int64").filled(int(include_self)), own.cast("int64").filled(1), "add")
+    counts = put(
+        x.cast(DType.INT64).filled(int(include_self)), own.cast(DType.INT64).filled(1), "add"
+    )
     divisor = arithmetic.maximum(counts, 1).cast(result.dtype)
     return result / divisor if x.is_float else arithmetic.quotient(result, divisor, floors=True)
 
 
 def _masked_scatter(out: TracedOperator, x: Term, mask: Term, source: Term) -> Term:
-    picks = reshape(mask.broadcast(out.shape).cast("int64"), [prod(out.shape)])
+    picks = reshape(mask.broadcast(out.shape).cast(DType.INT64), [prod(out.shape)])
     rows = arithmetic.maximum(lookups.scan(picks, 0, "add") - 1, 0)
     if not source.size:
         require(~mask, "a mask that picks more elements than its source has")

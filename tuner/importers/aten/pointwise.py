@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tuner.graph.builder import UnsupportedError
+from nltsp.ir.dtype import DType
+from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.graph.ops import arithmetic
 from tuner.graph.ops.arithmetic import clamp, is_nan, maximum, minimum
 from tuner.graph.ops.term import Operand, Term, aligned, full, mapped, where
@@ -45,7 +46,7 @@ def _common(out: TracedOperator, *operands: Operand) -> list[Term]:
         else x
         for x in operands
     ]
-    dtype = dtype_name(torch.result_type(*likes))
+    dtype = checked_dtype(dtype_name(torch.result_type(*likes)))
     typed = (
         x.cast(dtype) if isinstance(x, Term) else full(out.builder, (), x, dtype) for x in operands
     )
@@ -57,11 +58,11 @@ def _comparison(op: str) -> Rule:
 
 
 def _logical(function: Callable[..., Term]) -> Rule:
-    return lambda out, *operands: function(*(x.cast("bool") for x in operands))
+    return lambda out, *operands: function(*(x.cast(DType.BOOL) for x in operands))
 
 
 def _add(a: Term, b: Term, alpha: float = 1) -> Term:
-    if a.dtype == "bool":
+    if a.dtype == DType.BOOL:
         return a | (b & bool(alpha))
     return a + (b if alpha == 1 else b * alpha)
 
@@ -87,7 +88,7 @@ def _remainder(out: TracedOperator, a: Operand, b: Operand, floors: bool) -> Ter
 
 def _power(out: TracedOperator, base: Operand, exponent: Operand) -> Term:
     base = out.operand(base)
-    if base.dtype == "bool":
+    if base.dtype == DType.BOOL:
         return base | ~out.operand(exponent)
     if base.is_float and not isinstance(exponent, Term) and exponent in _POWERS:
         return _POWERS[exponent](base)
@@ -112,7 +113,7 @@ def _sign(x: Term) -> Term:
 def _signbit(out: TracedOperator, x: Term) -> Term:
     if x.is_float:
         return mapped("copysign", x.wide.filled(1), x.wide) < 0
-    return x.cast("int64") < 0 if arithmetic.is_signed(x) else x.cast("bool").filled(False)
+    return x.cast(DType.INT64) < 0 if arithmetic.is_signed(x) else x.cast(DType.BOOL).filled(False)
 
 
 def _ignoring_nans(extreme: Callable[[Term, Term], Term], a: Term, b: Term) -> Term:
@@ -149,7 +150,7 @@ def _fill(out: TracedOperator, x: Term, value: Operand, *_: Any) -> Term:
 
 
 def _shift(a: Term, b: Term, left: bool) -> Term:
-    if a.is_float or a.dtype == "bool":
+    if a.is_float or a.dtype == DType.BOOL:
         raise UnsupportedError(f"it shifts {a.dtype}")
     x, by = aligned(a, b)
     return arithmetic.shift(x, by, left)
@@ -187,7 +188,7 @@ _BINARY: dict[str, Callable[..., Term]] = {
     "add": _add,
     "sub": _subtract,
     "rsub": lambda a, b, alpha: _subtract(b, a, alpha),
-    "mul": lambda a, b: a & b if a.dtype == "bool" else a * b,
+    "mul": lambda a, b: a & b if a.dtype == DType.BOOL else a * b,
 }
 RULES: dict[str, Rule] = {
     **{name: _promoted(function, 1) for name, function in _UNARY.items()},

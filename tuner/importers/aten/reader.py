@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
 from tuner.graph.ops.shapes import reshape, transpose
@@ -289,7 +290,7 @@ def _layout(node: Any) -> tuple[Any, Any]:
     return _kind(_traced(node))[1], _traced(node).stride()
 
 
-def _kind(tensor: Any) -> tuple[str, tuple[int, ...]]:
+def _kind(tensor: Any) -> tuple[DType, tuple[int, ...]]:
     """Its type and shape."""
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError("it is no tensor")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import lookups, reductions
 from tuner.graph.ops.shapes import along, reshape
@@ -21,7 +22,9 @@ def _along(x: Term, dims: Dims) -> tuple[Term, Sequence[int]]:
 
 def _summed(out: TracedOperator, x: Term) -> Term:
     """As it is summed or multiplied. The sum of booleans tells whether there is any."""
-    return x.cast(out.dtype).cast("int64") if out.dtype == "bool" else x.cast(out.dtype).wide
+    return (
+        x.cast(out.dtype).cast(DType.INT64) if out.dtype == DType.BOOL else x.cast(out.dtype).wide
+    )
 
 
 def _sum(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, **__: Any) -> Term:
@@ -39,7 +42,7 @@ def _product(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, **__: Any
 def _scan(out: TracedOperator, x: Term, dim: int, combine: str, **_: Any) -> Term:
     """PyTorch keeps the running value of float32 in float64."""
     x = _summed(out, with_an_axis(x))
-    return lookups.scan(x.cast("float64") if out.dtype == "float32" else x, dim, combine)
+    return lookups.scan(x.cast(DType.FLOAT64) if out.dtype == DType.FLOAT32 else x, dim, combine)
 
 
 def _peak(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
@@ -57,14 +60,16 @@ def _peak_and_index(out: TracedOperator, x: Term, dim: int, *_: Any, combine: st
 
 def _truth(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
     """Here an empty list of dimensions stands for none."""
-    return x.cast("bool") if dims == [] else _peak(out, x.cast("bool"), dims, combine=combine)
+    return (
+        x.cast(DType.BOOL) if dims == [] else _peak(out, x.cast(DType.BOOL), dims, combine=combine)
+    )
 
 
 def _spread(
     out: TracedOperator, x: Term, dims: Dims, correction: float | None, root: bool, **_: Any
 ) -> list[Term]:
     """The variance or its root, and the mean. A root may fit where its square overflows."""
-    x, axes = _along(x.cast("float64") if root and x.dtype != "float16" else x, dims)
+    x, axes = _along(x.cast(DType.FLOAT64) if root and x.dtype != DType.FLOAT16 else x, dims)
     centre, variance = reductions.moments(x, axes, 1 if correction is None else correction)
     return [mapped("sqrt", variance) if root else variance, centre]
 
@@ -143,7 +148,7 @@ def _binary_cross_entropy(
 
 
 def _assert(out: TracedOperator, x: Term, *_: Any) -> None:
-    reductions.require(x.cast("bool"), "a value that it asserts against")
+    reductions.require(x.cast(DType.BOOL), "a value that it asserts against")
 
 
 RULES: dict[str, Rule] = {

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nltsp.ir.expression import accumulator_dtype
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.ops.shapes import reshape
 from tuner.graph.ops.term import Operand, Term, full
@@ -21,12 +21,12 @@ class TracedOperator:
 
     builder: GraphBuilder
     operator: Any
-    dtype: str
+    dtype: DType
     shape: tuple[int, ...]
 
     def operand(self, x: Operand) -> Term:
         """In the type that the result is computed in. A scalar is not rounded on the way."""
-        wide = accumulator_dtype(self.dtype)
+        wide = self.dtype.accumulator
         if not isinstance(x, Term):
             return full(self.builder, (), x, wide)
         return x.cast(self.dtype).wide if x.rank else x.cast(wide)

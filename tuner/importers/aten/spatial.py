@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic, lookups, products, reductions, sampling, windows
@@ -50,7 +51,7 @@ def _attention(
     scores = products.matmul(query, transpose(key, [*range(key.rank - 2), -1, -2])) * scale
     if is_causal:
         scores = where(scores.constant(np.tri(*scores.shape[-2:], dtype=np.bool_)), scores, -np.inf)
-    if mask and mask.dtype == "bool":
+    if mask and mask.dtype == DType.BOOL:
         mask = where(mask, mask.cast(scores.dtype).filled(0), -np.inf).stored
     scores = scores + mask.cast(scores.dtype) if mask else scores
     shares = reductions.softmax(scores, -1, masked_rows_are_zero=True)
@@ -154,7 +155,7 @@ def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
         # A comb of ones for each offset. Its teeth are too far apart for a result to see two.
         period = min(extent, 16 * -(-extent // count) + 16)
         combs = torch.arange(extent) % period == torch.arange(period)[:, None]
-        dtype = torch.float64 if x.dtype == "float64" else torch.float32
+        dtype = torch.float64 if x.dtype == DType.FLOAT64 else torch.float32
         probe = partial(_probed, out.operator, args, x.rank - 2, axis - 2)
         weights, spread = (probe(torch.where(combs, n, 0.0).to(dtype)) for n in (1, torch.nan))
         centres = probe(torch.arange(extent, dtype=dtype)[None]).astype(np.int64)

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from nltsp.runtime.arrays import Array, numpy_dtype
+from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -19,12 +20,12 @@ def array_of(tensor: torch.Tensor) -> Array:
     """A dense one, which shares the tensor's memory if it can."""
     dense = tensor.detach().resolve_neg().contiguous()
     if dense.dtype is torch.bfloat16:
-        return dense.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        return dense.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
     return dense.numpy()
 
 
 def tensor_of(array: Array) -> torch.Tensor:
     array = np.require(array, requirements="W")
-    if array.dtype == numpy_dtype("bfloat16"):
+    if array.dtype == DType.BFLOAT16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
 
-from nltsp.runtime.arrays import Array, numpy_dtype
+from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array
 from tuner.graph.ops.term import Term
 from tuner.importers.onnx.node import Value
 
@@ -94,11 +95,11 @@ def body_of(
 def _type_of(value: Value) -> onnx.TypeProto:
     if not isinstance(value, Term):
         return onnx.TypeProto()
-    element_type = helper.np_dtype_to_tensor_dtype(numpy_dtype(value.dtype))
+    element_type = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
     return helper.make_tensor_type_proto(element_type, value.shape)
 
 
-def result_dtypes(schema: defs.OpSchema, inputs: Sequence[Value], count: int) -> list[str | None]:
+def result_dtypes(schema: defs.OpSchema, inputs: Sequence[Value], count: int) -> list[DType | None]:
     """For each of so many outputs, the type of an input that the schema ties it to, if any."""
     pairs = zip(schema.inputs, inputs, strict=False)
     bound = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, Term)}

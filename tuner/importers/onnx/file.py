@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from nltsp.errors import InputError
-from nltsp.ir.expression import ITEM_BYTES
+from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.runtime.arrays import Tensor
 from tuner.importers.onnx.definitions import opset_of, weights_of, with_nested
 from tuner.importers.onnx.evaluators import IR_VERSION
@@ -133,8 +133,10 @@ def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
     types = {i.name: i.type.tensor_type for i in graph.input}
     dtypes = {name: name_of(kind.elem_type) for name, kind in types.items()}
     for name, dtype in dtypes.items():
-        if dtype not in ITEM_BYTES:
-            raise InputError(f"the input {name!r} is {dtype}. Use one of {', '.join(ITEM_BYTES)}.")
+        if dtype not in KERNEL_TYPES:
+            raise InputError(
+                f"the input {name!r} is {dtype}. Use one of {', '.join(KERNEL_TYPES)}."
+            )
     declared = {
         name: [d.dim_value if d.dim_value > 0 else d.dim_param for d in kind.shape.dim]
         if kind.HasField("shape")
@@ -153,4 +155,4 @@ def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
         kind.shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, shapes[name]).tensor_type.shape)
     # They were inferred for other sizes.
     graph.ClearField("value_info")
-    return [Tensor(name, dtypes[name], shapes[name]) for name in types]
+    return [Tensor(name, DType(dtypes[name]), shapes[name]) for name in types]

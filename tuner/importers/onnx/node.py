@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.ops.shapes import axis_of
@@ -93,6 +94,6 @@ def name_of(element_type: int) -> str:
     return "string" if name == "object" else name
 
 
-def dtype_of(element_type: int) -> str:
+def dtype_of(element_type: int) -> DType:
     """The same, if stages have the type."""
     return checked_dtype(name_of(element_type))

@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 
 from nltsp.errors import InputError
-from nltsp.ir.expression import Buffer, accumulator_dtype
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array
 from nltsp.scratch import naming_a_full_disk, scratch_folder
 from tuner.graph.views import shape_of
@@ -58,7 +59,7 @@ class OnnxOriginal:
 
     @property
     def has_halves(self) -> bool:
-        return any(accumulator_dtype(b.dtype) != b.dtype for b in self._held.values())
+        return any(b.dtype.is_half for b in self._held.values())
 
     def run(self, *inputs: Array) -> Sequence[Array]:
         return self._results(self._engine, inputs)
@@ -67,7 +68,7 @@ class OnnxOriginal:
         return self._results(self._optimised, inputs)
 
     def wide(self, *inputs: Array) -> Sequence[Array]:
-        widened = [x.astype(accumulator_dtype(x.dtype.name), copy=False) for x in inputs]
+        widened = [x.astype(DType(x.dtype.name).accumulator, copy=False) for x in inputs]
         return self._results(self._wide, widened)
 
     def inner(self, *inputs: Array) -> dict[str, Array]:

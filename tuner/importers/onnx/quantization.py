@@ -6,6 +6,7 @@ A network that multiplies quantized activations is refused as a whole.
 import numpy as np
 import onnx
 
+from nltsp.ir.dtype import DType
 from tuner.graph.ops.arithmetic import clamp, is_nan
 from tuner.graph.ops.products import matmul
 from tuner.graph.ops.shapes import along, repeat, reshape, sliced, unsqueeze
@@ -70,7 +71,7 @@ def _quantize(node: OnnxNode) -> Term:
     scale, zero = _spread(node, node.tensor(1)), node.optional(2)
     dtype = zero.dtype if zero else dtype_of(node.get("output_dtype") or onnx.TensorProto.UINT8)
     precision = dtype_of(node["precision"]) if node.get("precision") else scale.dtype
-    precision = precision if "float" in precision else "float64"
+    precision = precision if precision.is_float else DType.FLOAT64
     steps = (node.x.cast(precision).wide / scale.cast(precision).wide).cast(precision).wide
     whole = mapped("nearbyint", steps)
     if zero:
@@ -81,19 +82,19 @@ def _quantize(node: OnnxNode) -> Term:
 
 
 def _dequantize(node: OnnxNode) -> Term:
-    scale, steps = _spread(node, node.tensor(1)), node.x.cast("int32")
+    scale, steps = _spread(node, node.tensor(1)), node.x.cast(DType.INT32)
     if zero := node.optional(2):
-        steps = steps - _spread(node, zero).cast("int32")
+        steps = steps - _spread(node, zero).cast(DType.INT32)
     dtype = dtype_of(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
     return (steps.cast(scale.wide.dtype) * scale.wide).cast(dtype)
 
 
 def _integer_product(node: OnnxNode) -> Term:
-    a, b = (node.tensor(at).cast("int32") for at in (0, 1))
+    a, b = (node.tensor(at).cast(DType.INT32) for at in (0, 1))
     if zero := node.optional(2):
-        a = a - (unsqueeze(zero, [-1]) if zero.rank == 1 < zero.size else zero).cast("int32")
+        a = a - (unsqueeze(zero, [-1]) if zero.rank == 1 < zero.size else zero).cast(DType.INT32)
     if zero := node.optional(3):
-        b = b - zero.cast("int32")
+        b = b - zero.cast(DType.INT32)
     return matmul(a, b)
 
 

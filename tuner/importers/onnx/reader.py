@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from nltsp.ir.expression import ITEM_BYTES, Buffer
+from nltsp.ir.dtype import KERNEL_TYPES
+from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.builder import AlwaysFailsError, GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
@@ -108,7 +109,7 @@ class _OnnxReader:
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _constant(self, array: Array) -> Value:
-        return constant(self._builder, array) if array.dtype.name in ITEM_BYTES else array
+        return constant(self._builder, array) if array.dtype.name in KERNEL_TYPES else array
 
     def _nodes(
         self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: _Scope

@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from nltsp.ir.expression import accumulator_dtype
-from nltsp.runtime.arrays import numpy_dtype
+from nltsp.ir.dtype import DType
 from tuner.importers.onnx.definitions import opset_of
 
 _PEAKS, _FIRST_WITH_IS_NAN = ("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"), 9
@@ -62,7 +61,7 @@ def _widen_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
             _widen_graph(attribute.g)
 
 
-def keeping_nans(model: onnx.ModelProto, dtypes: Mapping[str, str]) -> onnx.ModelProto:
+def keeping_nans(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:
     """With a maximum or minimum of any NaN being NaN, and a maximum of only -inf being -inf.
 
     ONNX does not say, and what ONNX Runtime gives depends on where in a vector the NaN stands.
@@ -72,15 +71,15 @@ def keeping_nans(model: onnx.ModelProto, dtypes: Mapping[str, str]) -> onnx.Mode
         return model
     (copy := _copy(model)).graph.ClearField("node")
     for node in model.graph.node:
-        dtype = dtypes.get(node.output[0], "") if node.op_type in _PEAKS else ""
-        copy.graph.node.extend(_corrected(node, dtype) if "float" in dtype else [node])
+        dtype = dtypes.get(node.output[0]) if node.op_type in _PEAKS else None
+        copy.graph.node.extend(_corrected(node, dtype) if dtype and dtype.is_float else [node])
     return copy
 
 
-def _corrected(node: onnx.NodeProto, dtype: str) -> list[onnx.NodeProto]:
+def _corrected(node: onnx.NodeProto, dtype: DType) -> list[onnx.NodeProto]:
     """The same operator on a grade for each element says what must be added to its result."""
     nodes, y = list[onnx.NodeProto](), node.output[0]
-    wide = np.dtype(accumulator_dtype(dtype))
+    wide = np.dtype(dtype.accumulator)
 
     def add(operator: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(operator, inputs, [f"{y} {len(nodes)}"], **attributes))
@@ -105,7 +104,7 @@ def _corrected(node: onnx.NodeProto, dtype: str) -> list[onnx.NodeProto]:
         nan, terms = 2, [-np.inf, -0.0, np.nan]
     grades = add("Where", add("IsNaN", x), constant(nan, "f"), grades)
     grade = add("Cast", again(grades), to=TensorProto.INT64)
-    term = add("Gather", constant(terms, numpy_dtype(dtype)), grade)
+    term = add("Gather", constant(terms, dtype.numpy), grade)
     add("Add", again(node.input[0], *node.output[1:]), term)
     nodes[-1].output[0] = y
     return nodes

@@ -11,7 +11,8 @@ from tvm_ffi import structural_map
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
-from nltsp.ir.expression import Buffer, accumulator_dtype
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.importers.original import Original, examples_for
 from tuner.importers.relax.lowering import Lowering, array_of
@@ -64,7 +65,7 @@ class _Untuned:
     def __call__(self, *arrays: Array) -> list[Array]:
         function, constants = self._built
         given = (
-            x.astype(accumulator_dtype(x.dtype.name)) if self._widens else x
+            x.astype(DType(x.dtype.name).accumulator) if self._widens else x
             for x in (*arrays, *constants)
         )
         return _arrays(function(*map(tvm.runtime.tensor, given)))

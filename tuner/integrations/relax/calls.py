@@ -13,7 +13,7 @@ from tvm import relax, s_tir, tirx
 from nltsp.codegen.cpu import tir
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.program import TirProgram
-from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.interface import arguments
 from nltsp.runtime.cpu.steps import Step, Steps
 from tuner.graph.layers import Layer
@@ -103,7 +103,7 @@ class Emitter:
         tensors, found = {tensor.name: tensor for tensor in (*interface.packed, *plain)}, {}
         for name, place in zip(interface.run, step.arguments, strict=True):
             if tensor := tensors.get(name):
-                array = block[place.offset :][: tensor.size_bytes].view(numpy_dtype(tensor.dtype))
+                array = block[place.offset :][: tensor.size_bytes].view(tensor.dtype.numpy)
                 found[name] = relax.const(array.reshape(tensor.shape), tensor.dtype)
         return found
 

@@ -11,6 +11,7 @@ from tvm import tirx
 from measure.cpu.build import stage_function
 from nltsp.codegen.cpu import tir_program
 from nltsp.codegen.tir_nodes import Tir, find, raising_unless
+from nltsp.ir.dtype import DType
 from nltsp.ir.nest import regions
 from nltsp.ir.program import Program, TirProgram
 from nltsp.runtime.arrays import Tensor
@@ -23,7 +24,7 @@ from tuner.session.network.part import Subgraph
 def blocks_of(steps: Steps) -> list[Tensor]:
     """The weights and the arena. Neither is empty, for a tensor that is has no address."""
     sizes = {"weights": steps.weights.size, "arena": steps.plan.arena_bytes}
-    return [Tensor(name, "uint8", (max(size, 1),)) for name, size in sizes.items()]
+    return [Tensor(name, DType.UINT8, (max(size, 1),)) for name, size in sizes.items()]
 
 
 def assertion(flag: Tir, message: str) -> Tir:

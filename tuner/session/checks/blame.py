@@ -15,7 +15,8 @@ import numpy as np
 from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import is_float, nudged
 from nltsp.ir.algorithm import Algorithm, Stage
-from nltsp.runtime.arrays import Array, Tensor, numpy_dtype
+from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.steps import ARENA
 from tuner.graph.evaluate import AlgorithmReference, evaluate
 from tuner.graph.layers import Layer, is_move
@@ -54,7 +55,7 @@ class Walk:
     def first_difference(self, inputs: Sequence[Array], asks_kernels: bool) -> Difference | None:
         """If it `asks_kernels`, a layer that the original has nothing for is checked by itself."""
         part, plan = self._part, self._steps.plan
-        arena = Tensor("arena", "uint8", (plan.arena_bytes,)).empty()
+        arena = Tensor("arena", DType.UINT8, (plan.arena_bytes,)).empty()
         outputs = [tensor.empty() for tensor in part.outputs.values()]
         blocks = [arena, *(np.array(array, order="C") for array in inputs), *outputs]
         exact = set(part.inputs)
@@ -84,7 +85,7 @@ class Walk:
             return layer.weights[tensor.name].reshape(tensor.shape)
         place = self._layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
         raw = blocks[place.array - ARENA].reshape(-1).view(np.uint8)
-        return np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), raw, place.offset)
+        return np.ndarray(tensor.shape, tensor.dtype.numpy, raw, place.offset)
 
     def _like(self, name: str, ours: Array) -> Array | None:
         """The original's values of a buffer, in our order of its dimensions."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from measure.checks.inputs import LARGE_KINDS, ZERO_KINDS, InputKind
 from nltsp.ir.algorithm import Stage, axes
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
     Buffer,
@@ -23,7 +24,6 @@ from nltsp.ir.expression import (
     rewrite,
     walk,
 )
-from nltsp.runtime.arrays import numpy_dtype
 from nltsp.schedule.patterns import factors
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer
@@ -41,7 +41,7 @@ Key = str | tuple[int, str]
 
 
 def _is_float(value: Value | Buffer) -> bool:
-    return "float" in value.dtype
+    return value.dtype.is_float
 
 
 def jumps(value: Value) -> Iterator[Value]:
@@ -86,7 +86,7 @@ def _is_seamless(value: Apply) -> bool:
         for at, (k, new) in enumerate(own.items())
     }
     arrays |= {
-        new.buffer.name: np.ones(len(sweep), numpy_dtype(k.dtype))
+        new.buffer.name: np.ones(len(sweep), k.dtype.numpy)
         for k, new in own.items()
         if not _is_float(k)
     }
@@ -165,7 +165,7 @@ class ValueFlow:
     def _casts_to_integers(self) -> bool:
         """Whether a float becomes an integer, which it may not fit."""
         return any(
-            node.op == "cast" and _is_float(node.args[0]) and "int" in node.dtype
+            node.op == "cast" and _is_float(node.args[0]) and node.dtype.is_integer
             for step in self._steps
             for node in _operations(step)
         )
@@ -230,7 +230,7 @@ class ValueFlow:
                     operations.add(node.op)
                     operations.update(["power"] * (node.op == "mul" and len(places) == 2))
                     operations.update(["divisor"] * (node.op in _DIVISIONS and 1 in places))
-                is_cast = node.op == "cast" and node.args[0].dtype != "bool"
+                is_cast = node.op == "cast" and node.args[0].dtype != DType.BOOL
                 becomes_float |= bool(places) and is_cast and _is_float(node)
             if not step.gives_floats:
                 reached.update(step.writes)

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import zip_longest
 
 from measure.cpu.workers import Builders
+from nltsp.ir.dtype import DType
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Array, Tensor
@@ -88,7 +89,7 @@ def _weights(
     layers = {id(layer.weights): layer for layer in part.layers}
     kept = {key: _kept(layer, kernels[layer.task.spec][1]) for key, layer in layers.items()}
     size_bytes = sum(whole_lines(tensor.size_bytes) for each in kept.values() for tensor in each)
-    weights, used = Tensor("weights", "uint8", (size_bytes,)).empty(), 0
+    weights, used = Tensor("weights", DType.UINT8, (size_bytes,)).empty(), 0
     weights.fill(0)
     places = {key: dict[str, Place]() for key in layers}
     for key, layer in layers.items():

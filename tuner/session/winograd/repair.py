@@ -9,6 +9,7 @@ from dataclasses import replace
 from math import gcd
 
 from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Buffer, Const, loads, names, replace_loads, substitute
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, When, wrap
@@ -28,10 +29,10 @@ def with_a_repair(space: Space) -> Space:
         return space
     if (loops := _plain_loops(direct)) is None:
         return without_winograd(space)
-    squares = Buffer.of(SQUARES, "float32", 1).at(0)
-    is_huge = Apply("ge", (squares, Const(MAX_SQUARES, "float32")), "bool")
+    squares = Buffer.of(SQUARES, DType.FLOAT32, 1).at(0)
+    is_huge = Apply("ge", (squares, Const(MAX_SQUARES, DType.FLOAT32)), DType.BOOL)
     # TVM's simplifier would turn "not less" into "at least", which fails for a NaN.
-    is_odd = Apply("or", (Apply("isnan", (squares,), "bool"), is_huge), "bool")
+    is_odd = Apply("or", (Apply("isnan", (squares,), DType.BOOL), is_huge), DType.BOOL)
     repair = When(_NAME, Index.of(1), body=loops, condition=is_odd)
     return watched(space, (repair,))
 

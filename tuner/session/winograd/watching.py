@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, Load, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
@@ -20,7 +21,7 @@ from tuner.artifacts.winograd.summation import filters_of
 from tuner.backends.space import Space
 from tuner.workloads.workload import Workload
 
-_DTYPE, _ZERO = "float32", Const(0, "float32")
+_DTYPE, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
 # Sums that are under way at once, to hide the latency of an addition.
 _VECTORS = 8
 # Fewer elements than this are read sooner than threads are woken.
@@ -89,7 +90,7 @@ def _watch(algorithm: Algorithm, target: Target) -> tuple[tuple[Node, ...], tupl
     # A stage ahead of the convolution can make a NaN of finite inputs.
     is_first = algorithm.stages[0].name in algorithm.constant_buffers
     before, after = (
-        [node for b in buffers if "float" in b.dtype for node in _squares(b, total, target)]
+        [node for b in buffers if b.dtype.is_float for node in _squares(b, total, target)]
         for buffers in (inputs, () if is_first else algorithm.outputs)
     )
     filled = Nest((), (), (Store(total, _ZERO), *before), tuple(after)).fill({})

@@ -12,7 +12,8 @@ from math import prod
 
 from measure.ascend.estimate import product_us, start_us, streaming_us
 from nltsp.ir.chips.ascend import cores_of
-from nltsp.ir.expression import ITEM_BYTES, loads
+from nltsp.ir.dtype import KERNEL_TYPES, DType
+from nltsp.ir.expression import loads
 from nltsp.ir.nest import LoopKind, adjacent, stores
 from tuner.training.calls import Call, Native, PackedLaunch
 from tuner.training.kernels.lowering import lower
@@ -157,7 +158,10 @@ class Costs:
         return sum(moved)
 
     def _product_us(self, op: Op) -> tuple[float, float]:
-        item_bytes, chip = ITEM_BYTES.get(op.made[0].dtype, 8), self._target.chip
+        item_bytes, chip = (
+            KERNEL_TYPES.get(op.made[0].dtype, DType.INT64).item_bytes,
+            self._target.chip,
+        )
         sizes = (sum(view.size_bytes for view in each) for each in (op.operands, op.made))
         work_us, starting_us = self._operator_us(op, *sizes)
         return max(work_us, product_us(flops_of(op), item_bytes, chip) * self._timed), starting_us

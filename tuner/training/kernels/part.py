@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, prod
 
-from nltsp.ir.expression import ITEM_BYTES
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 
 # The axis of a product's sum, and the number of the program that takes a partial sum.
@@ -111,7 +111,7 @@ class FusedKernel:
         return prod(self.extents[name] for name in access.address.names)
 
     def size_bytes(self, access: PartAccess) -> int:
-        return self.count(access) * ITEM_BYTES[access.dtype]
+        return self.count(access) * DType(access.dtype).item_bytes
 
     def changed(
         self, change: Callable[[PartAccess], PartAccess], index: Callable[[Index], Index]

@@ -14,6 +14,7 @@ from math import inf, prod
 
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.chips.ascend import cores_of
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Value, loads, walk
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
@@ -32,7 +33,7 @@ from tuner.training.kernels.part import (
     strides,
 )
 
-_STAGE, _FLOAT = "part", "float32"
+_STAGE, _FLOAT = "part", DType.FLOAT32
 _MAX_ROWS, _MAX_COLUMNS = 256, 1 << 15
 _IDENTITIES = {"add": 0.0, "max": -inf, "min": inf}
 # A statement is for people to read, too.
@@ -77,7 +78,7 @@ def buffers_of(part: FusedKernel) -> dict[int, Buffer]:
         size = int(access.address.bounds(extents)[1]) + 1
         size = max(size, int(found[access.buffer].size)) if access.buffer in found else size
         name = f"{'y' if access.buffer in part.made else 'x'}{access.buffer}"
-        found[access.buffer] = Buffer.of(name, access.dtype.replace("bool", "int8"), size)
+        found[access.buffer] = Buffer.of(name, DType(access.dtype.replace("bool", "int8")), size)
     return found
 
 
@@ -288,7 +289,9 @@ class _NestWriter:
             assert access
             dims = [name for name in (row, DEPTH, column) if name in names]
             shape = tuple(self._tiles[name] for name in dims)
-            staged.append(Buffer(f"v{arg}", access.dtype, shape, "shared").at(*map(_lane, dims)))
+            staged.append(
+                Buffer(f"v{arg}", DType(access.dtype), shape, "shared").at(*map(_lane, dims))
+            )
             steps += self._store(staged[-1], self._element(access), names)
         step = Store(total, Apply("mul", tuple(staged), _FLOAT), combine="add")
         steps += wrap(self._lanes(frozenset(self._tiles)), step)

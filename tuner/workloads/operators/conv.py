@@ -10,6 +10,7 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
@@ -58,7 +59,7 @@ class Convolution:
         return self.layout.in_torch(("x", "w", *after.arguments), after.in_torch(call), weights)
 
 
-def convolution(*, n: int, ci: int, co: int, dtype: str, **keys: Any) -> Definition:
+def convolution(*, n: int, ci: int, co: int, dtype: DType, **keys: Any) -> Definition:
     after = Epilogue.of(keys["bias"], keys["act"], dtype)
     conv, sizes = Convolution.of(keys, after), {key: keys[key] for key in "dhw" if key in keys}
     window, groups, order = conv.window, conv.groups, conv.layout

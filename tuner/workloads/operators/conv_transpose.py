@@ -8,6 +8,7 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, Select
 from nltsp.ir.index import Index
 from nltsp.runtime.arrays import Array, Tensor
@@ -97,7 +98,7 @@ def _transposed(
     layout: str,
     bias: str,
     act: str,
-    dtype: str,
+    dtype: DType,
     **keys: int,
 ) -> Definition:
     order, after = ImageLayout(layout == "nchw"), Epilogue.of(bias, act, dtype)

@@ -8,21 +8,22 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Buffer, Const, Load, Value, accumulator_dtype, apply, cast
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Buffer, Const, Load, Value, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.reference import Rows
 
 OPTIONS = {"bias": ("0", "1"), "act": ("none", "relu", "gelu", "silu")}
 
 
-def require_float(what: str, dtype: str) -> None:
-    if "float" not in dtype:
+def require_float(what: str, dtype: DType) -> None:
+    if not dtype.is_float:
         raise InputError(f"dtype={dtype} is impossible with {what}. Use a float type.")
 
 
 def wide(value: Value) -> Value:
     """Half precision is computed in float32."""
-    return cast(value, accumulator_dtype(value.dtype))
+    return cast(value, value.dtype.accumulator)
 
 
 def times(left: Value, right: Value) -> Value:
@@ -35,17 +36,17 @@ class Epilogue:
 
     bias: bool
     act: str
-    dtype: str
+    dtype: DType
 
     @staticmethod
-    def of(bias: str, act: str, dtype: str) -> "Epilogue":
+    def of(bias: str, act: str, dtype: DType) -> "Epilogue":
         if act in ("gelu", "silu"):
             require_float(f"act={act}", dtype)
         return Epilogue(bias == "1", act, dtype)
 
     def name(self, total: str, result: str) -> str:
         """What to call the sum: it is the result itself, unless something follows it."""
-        plain = not self.bias and self.act == "none" and accumulator_dtype(self.dtype) == self.dtype
+        plain = not self.bias and self.act == "none" and not self.dtype.is_half
         return result if plain else total
 
     def inputs(self, columns: int) -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from nltsp.ir.algorithm import Algorithm, Stage, axes
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
@@ -14,9 +15,11 @@ from tuner.workloads.reference import CHUNK_ELEMENTS, problem
 from tuner.workloads.workload import Definition, Operator
 
 
-def _matmul(m: int, n: int, k: int, b: int | None = None, **options: str) -> Definition:
+def _matmul(
+    m: int, n: int, k: int, b: int | None = None, *, dtype: DType, **options: str
+) -> Definition:
     """With `b`, both operands have a batch, and neither is a constant."""
-    after, dtype = Epilogue.of(**options), options["dtype"]
+    after = Epilogue.of(dtype=dtype, **options)
     batch = () if b is None else axes(b=b)
     spatial, reduce = batch + axes(m=m, n=n), axes(k=k)
     *image, row, column, depth = (axis.var for axis in spatial + reduce)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
@@ -36,7 +37,7 @@ class _Pool:
 
 
 def _pool(
-    kind: str, *, n: int, h: int, w: int, c: int, layout: str, dtype: str, **keys: int
+    kind: str, *, n: int, h: int, w: int, c: int, layout: str, dtype: DType, **keys: int
 ) -> Definition:
     require_float("pooling", dtype)
     window, order = ImageWindow(**keys), ImageLayout(layout == "nchw")

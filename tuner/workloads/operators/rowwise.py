@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, Load, Value, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
@@ -47,7 +48,7 @@ def _softmax_of(x: Array) -> Array:
     return np.asarray(power / power.sum(axis=1, keepdims=True))
 
 
-def _softmax(m: int, n: int, dtype: str) -> Definition:
+def _softmax(m: int, n: int, dtype: DType) -> Definition:
     x, (row, column) = Buffer.of("x", dtype, m, n), axes(m=m, n=n)
     stages, power, scale = _exponentials(wide(x.at(row.var, column.var)), (row,), column)
     stages.append(Stage.of("y", (row, column), cast(times(power, scale), dtype)))
@@ -58,7 +59,7 @@ def _softmax_rows(inputs: Sequence[Array], rows: Array) -> Array:
     return _softmax_of(inputs[0][rows].astype(np.float64))
 
 
-def _layer_norm(m: int, n: int, dtype: str) -> Definition:
+def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
     x = Buffer.of("x", dtype, m, n)
     gamma = Buffer.of("gamma", dtype, n)
     beta = Buffer.of("beta", dtype, n)
@@ -93,7 +94,7 @@ def _layer_norm_rows(inputs: Sequence[Array], rows: Array) -> Array:
     return np.asarray((x - x.mean(axis=1, keepdims=True)) / deviation * gamma + beta)
 
 
-def _rms_norm(m: int, n: int, dtype: str) -> Definition:
+def _rms_norm(m: int, n: int, dtype: DType) -> Definition:
     x, gamma = Buffer.of("x", dtype, m, n), Buffer.of("gamma", dtype, n)
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
@@ -116,7 +117,7 @@ def _rms_norm_rows(inputs: Sequence[Array], rows: Array) -> Array:
     return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + _RMS_EPSILON) * gamma)
 
 
-def _attention(b: int, m: int, n: int, d: int, dtype: str) -> Definition:
+def _attention(b: int, m: int, n: int, d: int, dtype: DType) -> Definition:
     q, k, v = (
         Buffer.of(name, dtype, b, length, d) for name, length in zip("qkv", (m, n, n), strict=True)
     )

@@ -14,9 +14,19 @@ from tvm import tirx
 from tvm.sym import Analyzer
 
 from nltsp.codegen.cpu.tir_program import without_blocks
-from nltsp.codegen.tir_nodes import Tir, descendants, find, is_load, is_number, operands, operation
+from nltsp.codegen.tir_nodes import (
+    Tir,
+    descendants,
+    find,
+    is_integer,
+    is_load,
+    is_number,
+    operands,
+    operation,
+)
 from nltsp.cost.tir_reader import evaluate
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from nltsp.ir.program import Signature
 from tuner.workloads.tir.statements import fresh_name
@@ -65,7 +75,7 @@ class Survey:
                 cleared.append(at)
         inputs, outputs = (
             tuple(
-                Buffer.of(fresh_name(p.name, taken), str(p.dtype), *map(int, p.shape))
+                Buffer.of(fresh_name(p.name, taken), DType(str(p.dtype)), *map(int, p.shape))
                 for p in map(params.__getitem__, positions)
             )
             for positions in (reads, writes)
@@ -84,7 +94,7 @@ class Survey:
 
     def divides_by_data(self) -> bool:
         found = find(self._func.body, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
-        return any("int" in str(node.ty.dtype) and self._reads_data(node.b) for node in found)
+        return any(is_integer(node) and self._reads_data(node.b) for node in found)
 
     def _cover(self, stores: list[_TirAccess]) -> bool:
         """Whether the stores that do not depend on data reach every element between them."""

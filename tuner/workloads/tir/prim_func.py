@@ -9,7 +9,7 @@ from tvm import tirx
 from measure.checks.inputs import LARGE_KINDS, ZERO_KINDS, InputKind
 from measure.checks.verify import ERROR_LIMITS, KINDS, Problem
 from nltsp.codegen.cpu.strays import clamped
-from nltsp.codegen.tir_nodes import Tir, find, reads_data
+from nltsp.codegen.tir_nodes import Tir, dtype_of, find, is_float, is_integer, reads_data, truncates
 from nltsp.cost.tir_reader import read_tree
 from nltsp.errors import InputError, byte_size
 from nltsp.ir.algorithm import Algorithm
@@ -98,8 +98,7 @@ def _kinds(func: Tir) -> tuple[InputKind, ...]:
     """What the function is sure to be defined on, and to end on."""
     if find(func.body, tirx.While) or any(reads_data(f.extent) for f in find(func.body, tirx.For)):
         return ()
-    casts = [(str(c.value.ty.dtype), str(c.ty.dtype)) for c in find(func.body, tirx.Cast)]
-    may_not_fit = any("float" in before and "int" in after for before, after in casts)
+    may_not_fit = truncates(func.body)
     quotients = [node for node in find(func.body, tirx.Div) if reads_data(node.b)]
     unfit = LARGE_KINDS + (ZERO_KINDS if quotients or find(func.body, tvm.ir.Call) else ())
     return tuple(kind for kind in KINDS if not (may_not_fit and kind in unfit))
@@ -108,12 +107,7 @@ def _kinds(func: Tir) -> tuple[InputKind, ...]:
 def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
     """TIR leaves open a wide integer's overflow and a long shift, and a divisor may wrap to 0."""
     divisors = [n.b for n in find(func.body, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)]
-    computed = [
-        n
-        for b in divisors
-        if "int" in str(b.ty.dtype)
-        for n in find(b, tirx.Add, tirx.Sub, tirx.Mul)
-    ]
+    computed = [n for b in divisors if is_integer(b) for n in find(b, tirx.Add, tirx.Sub, tirx.Mul)]
     if any(map(reads_data, computed + [n.b for n in find(func.body, tirx.LShift, tirx.RShift)])):
         return 7
     is_wide = any(b.dtype in ("int32", "int64") for b in signature.inputs)
@@ -125,5 +119,5 @@ def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
 def _precision(func: Tir) -> str:
     """The narrowest float type that a result is rounded to."""
     rounded = find(func.body, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Cast, tvm.ir.Call)
-    floats = ERROR_LIMITS.keys() & {str(getattr(node.ty, "dtype", "")) for node in rounded}
+    floats = {str(dtype_of(node)) for node in rounded if is_float(node)}
     return max(floats, key=ERROR_LIMITS.__getitem__, default="float64")

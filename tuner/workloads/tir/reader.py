@@ -11,6 +11,7 @@ from tvm import tirx
 from nltsp.codegen.tir_nodes import (
     Tir,
     descendants,
+    dtype_of,
     is_load,
     is_number,
     operands,
@@ -19,8 +20,8 @@ from nltsp.codegen.tir_nodes import (
 )
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.expression import (
-    ITEM_BYTES,
     Apply,
     Buffer,
     Const,
@@ -28,7 +29,6 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
-    accumulator_dtype,
     apply,
     cast,
     substitute,
@@ -98,8 +98,8 @@ def _check_buffer(buffer: Tir) -> None:
             raise InputError(
                 f"dimension {at} of {buffer.name} is empty, so there is nothing to tune."
             )
-    if str(buffer.dtype) not in ITEM_BYTES:
-        raise InputError(f"{buffer.name} is {buffer.dtype}. Use one of {', '.join(ITEM_BYTES)}.")
+    if str(buffer.dtype) not in KERNEL_TYPES:
+        raise InputError(f"{buffer.name} is {buffer.dtype}. Use one of {', '.join(KERNEL_TYPES)}.")
     if len(buffer.strides):
         raise InputError(f"{buffer.name} has strides of its own. Declare it without them.")
 
@@ -128,7 +128,7 @@ class _Importer:
         terms = [term for term in operands(value) if not (own and term.same_as(own[0]))]
         if operation(value) not in _COMBINERS or len(own) != 1 or len(terms) != 1:
             raise IrregularError(f"{target.name} is reduced by something other than +, max or min")
-        combine, dtype = operation(value), str(target.dtype)
+        combine, dtype = operation(value), DType(str(target.dtype))
         term = (
             _widened(self._value(terms[0], scope))
             if combine == "add"
@@ -168,7 +168,7 @@ class _Importer:
 
     def _buffer(self, buffer: Tir) -> Buffer:
         return Buffer.of(
-            fresh_name(buffer.name, self._taken), str(buffer.dtype), *map(int, buffer.shape)
+            fresh_name(buffer.name, self._taken), DType(str(buffer.dtype)), *map(int, buffer.shape)
         )
 
     def _load(self, node: Tir, scope: TirScope) -> Load:
@@ -180,12 +180,14 @@ class _Importer:
         return Load(buffer, scope.indices(node.indices))
 
     def _value(self, node: Tir, scope: TirScope) -> Value:
+        if (dtype := dtype_of(node)) is None:
+            raise IrregularError(f"it computes in {node.ty}")
         if is_number(node):
-            return Const(node.value, str(node.ty.dtype))
+            return Const(node.value, dtype)
         if is_load(node):
             return self._load(node, scope)
         if isinstance(node, tvm.ir.Var):
-            return IndexValue(scope.index(node), str(node.ty.dtype))
+            return IndexValue(scope.index(node), dtype)
         op, args = operation(node), operands(node)
         if op == "select" and not reads_data(args[0]):
             then, otherwise = (self._value(arg, scope) for arg in args[1:])
@@ -193,10 +195,12 @@ class _Importer:
                 lambda rest, guards: Select(guards, then, rest), scope.cases(args[0]), otherwise
             )
         if op == "isnan":
-            return Apply("not", (Apply("eq", (self._value(args[0], scope),) * 2, "bool"),), "bool")
+            return Apply(
+                "not", (Apply("eq", (self._value(args[0], scope),) * 2, DType.BOOL),), DType.BOOL
+            )
         if op not in _OPERATIONS:
             raise IrregularError(f"it computes with {node}")
-        return Apply(op, tuple(self._value(arg, scope) for arg in args), str(node.ty.dtype))
+        return Apply(op, tuple(self._value(arg, scope) for arg in args), dtype)
 
 
 def _at_zero(value: Value, unit_axes: tuple[Axis, ...]) -> Value:
@@ -205,7 +209,7 @@ def _at_zero(value: Value, unit_axes: tuple[Axis, ...]) -> Value:
 
 def _widened(term: Value) -> Value:
     """A term of a sum, in the type that the sum is kept in."""
-    wide = accumulator_dtype(term.dtype)
+    wide = term.dtype.accumulator
     if isinstance(term, Apply) and term.op == "mul" and wide != term.dtype:
         return apply("mul", *(cast(factor, wide) for factor in term.args))
     return cast(term, wide)

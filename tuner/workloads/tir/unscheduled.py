@@ -14,8 +14,9 @@ from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
 from measure.checks.compare import Expected
-from nltsp.codegen.tir_nodes import Tir, find, operation
+from nltsp.codegen.tir_nodes import Tir, find, operation, truncates
 from nltsp.ir.chips.cpu import CHIPS, runnable_chips
+from nltsp.ir.dtype import DType
 from nltsp.ir.program import Signature
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.reference import sample_rows
@@ -39,10 +40,9 @@ class UnscheduledReference:
         They do too in half precision, if the kernel `keeps_types` and so rounds each step.
         """
         text: str = tvm.ir.save_json(func)
-        casts = [(str(c.value.ty.dtype), str(c.ty.dtype)) for c in find(func.body, tirx.Cast)]
         exact = (
-            any("float" not in buffer.dtype for buffer in signature.outputs)
-            or any("float" in before and "int" in after for before, after in casts)
+            any(not buffer.dtype.is_float for buffer in signature.outputs)
+            or truncates(func.body)
             or any(map(_EXACT.fullmatch, map(operation, find(func.body, tvm.ir.Call))))
             or (keeps_types and 'float16"' in text)
         )
@@ -106,7 +106,7 @@ def _compiled(function_json: str) -> Tir:
 
 def _argument(param: Tir, value: Array | int) -> tuple[Array | None, Tir]:
     """A tensor that holds the value, and the array that shares its memory, if one can."""
-    array = Tensor(param.name, str(param.dtype), tuple(map(int, param.shape))).empty()
+    array = Tensor(param.name, DType(str(param.dtype)), tuple(map(int, param.shape))).empty()
     array[...] = value
     if array.dtype.kind in "iuf":
         return array, tvm.runtime.from_dlpack(array)

@@ -6,7 +6,7 @@ from tvm_ffi import structural_map
 
 from nltsp.codegen.tir_nodes import Tir, find, is_load, operands, operation
 from nltsp.errors import InputError
-from nltsp.ir.expression import accumulator_dtype
+from nltsp.ir.dtype import KERNEL_TYPES
 from tuner.workloads.tir.irregular import Survey
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)
@@ -22,7 +22,8 @@ def with_wide_sums(func: Tir) -> Tir:
     twins = {
         store.buffer: _twin(store.buffer)
         for store in find(func.body, tirx.BufferStore)
-        if accumulator_dtype(str(store.buffer.dtype)) != str(store.buffer.dtype)
+        if (dtype := KERNEL_TYPES.get(str(store.buffer.dtype)))
+        and dtype.is_half
         and _updates(store.value, store.buffer, bound, False)
     }
     if not twins:

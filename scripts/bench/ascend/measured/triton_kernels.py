@@ -11,6 +11,7 @@ from dataclasses import replace
 from math import ceil
 
 from nltsp.ir.chips.ascend import CHIPS, ascend_target
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, Value, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, touched, wrap
@@ -23,7 +24,7 @@ from .case import Measurement
 
 _ROW, _COLUMN = Index.of("s:r.1"), Index.of("s:c.1")
 _PROGRAM, _TURN, _STEP = map(Index.of, ("s:p.0", "s:t.0", "s:s.0"))
-_ZERO = Const(0, "float32")
+_ZERO = Const(0, DType.FLOAT32)
 
 # The element of an array by its name, and of a row of weights.
 Formula = Callable[[Callable[[str], Value], Value], Value]
@@ -43,7 +44,7 @@ def _reduction(
     block: tuple[int, int],
     share: int = 0,
     *,
-    dtype: str = "float32",
+    dtype: DType = DType.FLOAT32,
     formula: Formula = lambda element, _: element("x"),
     also: tuple[Formula, ...] = (),
     down: bool = False,
@@ -66,8 +67,8 @@ def _reduction(
         return wide(Buffer.of(name, dtype, *shape).at(*index))
 
     weight = wide(Buffer.of("weights", dtype, shape[1]).at(index[1]))
-    total = replace(Buffer.of("total", "float32", block[kept]), scope="local").at(lanes[kept])
-    blocks = replace(Buffer.of("blocks", "float32", *block), scope="local").at(*lanes)
+    total = replace(Buffer.of("total", DType.FLOAT32, block[kept]), scope="local").at(lanes[kept])
+    blocks = replace(Buffer.of("blocks", DType.FLOAT32, *block), scope="local").at(*lanes)
     carried = total if each_step else blocks
     step = [
         Store(Buffer.of(f"y{n}", dtype, *shape).at(*index), cast(each(element, weight), dtype))
@@ -79,18 +80,20 @@ def _reduction(
     body += () if each_step else wrap(whole, Store(blocks, _ZERO))
     body += wrap(steps, *(node for store in step for node in wrap(whole, store)))
     body += () if each_step else wrap(whole, Store(total, blocks, combine="add"))
-    body += wrap([whole[kept]], Store(Buffer.of("out", "float32", shape[kept]).at(at[0]), total))
+    body += wrap(
+        [whole[kept]], Store(Buffer.of("out", DType.FLOAT32, shape[kept]).at(at[0]), total)
+    )
     turns = _loops(LoopKind.SERIAL, (_TURN, ceil(share / block[kept])))
     return _nest(wrap(_loops(LoopKind.PARALLEL, (_PROGRAM, grid)) + turns, *body)), grid
 
 
 def _whole(size: int, share: int, block: int) -> tuple[Nest, int]:
     """A float16 array's minimum. The programs' atomic updates are left out."""
-    return _reduction((ceil(size / share), share), (1, block), dtype="float16")
+    return _reduction((ceil(size / share), share), (1, block), dtype=DType.FLOAT16)
 
 
 def _sigmoid(element: Callable[[str], Value], weight: Value) -> Value:
-    value = apply("sigmoid", apply("add", times(element("x"), Const(2, "float32")), weight))
+    value = apply("sigmoid", apply("add", times(element("x"), Const(2, DType.FLOAT32)), weight))
     return apply("select_lt", value, _ZERO, _ZERO, value)
 
 
@@ -185,7 +188,7 @@ def cases() -> Iterator[Measurement]:
             warm = size_bytes <= CHIPS["910B4"].l2_mib << 20
             yield Measurement("Triton reductions", shape, "910B4", measured_us, [nest], warm, grid)
     for name, measured_us in _BY_ROWS.items():
-        workload = parse_spec(f"{name}:m=8192,n=2048", "float32")
+        workload = parse_spec(f"{name}:m=8192,n=2048", DType.FLOAT32)
         fused = Space.of(workload, ascend_target("910B3"), on_device=False).sketches[0]
         program = Candidate(fused, (1,)).program
         assert isinstance(program, Nest)

@@ -25,6 +25,7 @@ from measure.ascend.estimate import time_us
 from nltsp.codegen.triton.source import launches
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
 from nltsp.ir.chips.ascend import ascend_target
+from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, Value, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest
@@ -49,7 +50,7 @@ def _algorithm(inputs: list[Buffer], *stages: Stage) -> Algorithm:
     return Algorithm("direct", tuple(inputs), (stages[-1].buffer,), stages)
 
 
-def _elementwise(op: str, shapes: Shapes, dtype: str) -> Algorithm:
+def _elementwise(op: str, shapes: Shapes, dtype: DType) -> Algorithm:
     """With one shape, the other operand is a number."""
     whole = tuple(Axis(f"i{at}", n) for at, n in enumerate(np.broadcast_shapes(*shapes)))
     inputs = [Buffer.of(f"x{at}", dtype, *shape) for at, shape in enumerate(shapes)]
@@ -57,7 +58,7 @@ def _elementwise(op: str, shapes: Shapes, dtype: str) -> Algorithm:
     for buffer, shape in zip(inputs, shapes, strict=True):
         pairs = zip(whole[-len(shape) :], shape, strict=True)
         operands.append(wide(buffer.at(*(axis.var * (n > 1) for axis, n in pairs))))
-    value = apply(op, *[*operands, Const(2, "float32")][:2])
+    value = apply(op, *[*operands, Const(2, DType.FLOAT32)][:2])
     return _algorithm(inputs, Stage.of("y", whole, cast(value, dtype)))
 
 
@@ -65,13 +66,13 @@ def _rows(shape: list[int]) -> tuple[int, int]:
     return int(np.prod(shape[:-1])), shape[-1]
 
 
-def _named(operator: str, shapes: Shapes, dtype: str) -> Algorithm:
+def _named(operator: str, shapes: Shapes, dtype: DType) -> Algorithm:
     algorithm = parse_spec("{}:m={},n={}".format(operator, *_rows(shapes[0])), dtype).algorithm
     assert isinstance(algorithm, Algorithm)
     return algorithm
 
 
-def _swiglu(shapes: Shapes, dtype: str) -> Algorithm:
+def _swiglu(shapes: Shapes, dtype: DType) -> Algorithm:
     m, n = _rows(shapes[0])
     x, (row, column) = Buffer.of("x", dtype, m, n), axes(m=m, n=n // 2)
     gate, up = (wide(x.at(row.var, column.var + start)) for start in (0, n // 2))
@@ -79,7 +80,7 @@ def _swiglu(shapes: Shapes, dtype: str) -> Algorithm:
     return _algorithm([x], Stage.of("y", (row, column), cast(value, dtype)))
 
 
-def _product(shapes: Shapes, dtype: str) -> Algorithm:
+def _product(shapes: Shapes, dtype: DType) -> Algorithm:
     """A matmul's weights are [n, k], and a batched one's are [b, k, n]."""
     *batch, m, k = shapes[0]
     spatial = axes(**dict(zip("b", batch, strict=False)), m=m, n=shapes[1][-1 if batch else 0])
@@ -92,7 +93,7 @@ def _product(shapes: Shapes, dtype: str) -> Algorithm:
     return _algorithm([x, w, *bias], total, Stage.of("y", spatial, cast(value, dtype)))
 
 
-def _add_and_rms_norm(shapes: Shapes, dtype: str, chip: str) -> list[Nest]:
+def _add_and_rms_norm(shapes: Shapes, dtype: DType, chip: str) -> list[Nest]:
     """With two results, it is one kernel only as a part of a fused step."""
     (m, n), row, column = _rows(shapes[0]), Index.of("m"), Index.of("n")
     a, b, total, y = (PartAccess(at, dtype, row * n + column) for at in range(4))
@@ -106,8 +107,10 @@ def _add_and_rms_norm(shapes: Shapes, dtype: str, chip: str) -> list[Nest]:
     return _fastest([*part_sketches(part, ascend_target(chip))], chip)
 
 
-def _tuned(define: Callable[[Shapes, str], Algorithm]) -> Callable[[Shapes, str, str], list[Nest]]:
-    def programs(shapes: Shapes, dtype: str, chip: str) -> list[Nest]:
+def _tuned(
+    define: Callable[[Shapes, DType], Algorithm],
+) -> Callable[[Shapes, DType, str], list[Nest]]:
+    def programs(shapes: Shapes, dtype: DType, chip: str) -> list[Nest]:
         """Each of the vendor's operators is one kernel, with no pass that copies its operands."""
         found = sketches(define(shapes, dtype), ascend_target(chip))
         return _fastest([sketch for sketch in found if sketch.family != "aligned"], chip)
@@ -174,5 +177,5 @@ def cases() -> Iterator[Measurement]:
                 measured[row["inputs_shape"], dtype, chip].append(float(row["profiling_time"]))
         for (shapes, dtype, chip), times_us in measured.items():
             if dtype in DTYPES:
-                own = programs(ast.literal_eval(shapes), dtype, chip)
+                own = programs(ast.literal_eval(shapes), DType(dtype), chip)
                 yield Measurement(operator, f"{shapes} {dtype}", chip, median(times_us), own)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial, reduce
 from math import inf
 
-import ml_dtypes
 import numpy as np
 
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic
 from tuner.graph.ops.arithmetic import absolute, clamp, maximum, minimum, softplus
@@ -41,7 +41,7 @@ def _folded(function: Callable[[Term, Term], Term]) -> Reader:
 
 
 def _function(name: str, x: Term) -> Term:
-    return mapped(name, x if x.is_float else x.cast("float64"))
+    return mapped(name, x if x.is_float else x.cast(DType.FLOAT64))
 
 
 def _divide(a: Term, b: Term) -> Term:
@@ -60,7 +60,7 @@ def _power(base: Term, exponent: Term) -> Term:
     if base.is_float and (exponent.array is not None or exponent.dtype == base.dtype):
         return arithmetic.power(base, exponent.cast(base.dtype))
     if base.is_float or exponent.is_float:
-        return arithmetic.power(base.cast("float64"), exponent.cast("float64"))
+        return arithmetic.power(base.cast(DType.FLOAT64), exponent.cast(DType.FLOAT64))
     known = exponent.array
     if known is not None and known.size == 1 and known.item() >= 0:
         return arithmetic.power(base, exponent)
@@ -74,7 +74,7 @@ def _power(base: Term, exponent: Term) -> Term:
 
 
 def _is_inf(node: OnnxNode) -> Term:
-    x, none = node.x.wide, node.x.cast("bool").filled(False)
+    x, none = node.x.wide, node.x.cast(DType.BOOL).filled(False)
     ends = (("detect_negative", -inf), ("detect_positive", inf))
     found = [x.equals(end) for name, end in ends if node[name]]
     return reduce(operator.or_, found or [none])
@@ -84,7 +84,7 @@ def _clip(node: OnnxNode) -> Term:
     """A bound that is left out is the type's last finite number."""
     x, low, high = node.x, node.named.get("min"), node.named.get("max")
     if x.is_float:
-        most = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+        most = x.dtype.most
         low, high = -most if low is None else low, most if high is None else high
     return clamp(x.wide, *(end.wide if isinstance(end, Term) else end for end in (low, high)))
 
@@ -108,7 +108,7 @@ def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
 
 
 def _shrink(node: OnnxNode) -> Term:
-    x = node.x.wide if node.x.is_float else node.x.cast("float64")
+    x = node.x.wide if node.x.is_float else node.x.cast(DType.FLOAT64)
     limit, bias = node["lambd"], node["bias"]
     return where(x < -limit, x + bias, where(x > limit, x - bias, 0))
 
@@ -116,12 +116,12 @@ def _shrink(node: OnnxNode) -> Term:
 def _dropout(node: OnnxNode) -> list[Term]:
     if node.number("training_mode", 0) and node.number("ratio", 0.5):
         raise UnsupportedError("it draws random numbers in training mode")
-    return [node.x, (node.x if node.version < 10 else node.x.cast("bool")).filled(1)]
+    return [node.x, (node.x if node.version < 10 else node.x.cast(DType.BOOL)).filled(1)]
 
 
 def _bit_cast(node: OnnxNode) -> Term:
     x, dtype = node.x, dtype_of(node["to"])
-    if x.array is None and not (x.dtype == dtype or ("int" in x.dtype and "int" in dtype)):
+    if x.array is None and not (x.dtype == dtype or (x.dtype.is_integer and dtype.is_integer)):
         raise UnsupportedError(f"stages cannot see the bits of {x.dtype} as {dtype}")
     return x.cast(dtype) if x.array is None else node.constant(np.asarray(x.array).view(dtype))
 

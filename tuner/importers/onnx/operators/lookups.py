@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import lookups
 from tuner.graph.ops.arithmetic import quotient, remainder
@@ -26,7 +27,7 @@ def _scattered(node: OnnxNode, put: Callable[[Term, Term, str], Term]) -> Term:
         reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if reduction != "mean":
         return put(x, updates, "set" if reduction == "none" else reduction)
-    dtype = x.wide.dtype if x.is_float else "uint64" if x.dtype == "uint64" else "int64"
+    dtype = x.wide.dtype if x.is_float else DType.UINT64 if x.dtype == DType.UINT64 else DType.INT64
     x, updates = x.cast(dtype), updates.cast(dtype)
     sums, counts = put(x, updates, "add"), put(x.filled(1), updates.filled(1), "add")
     return sums / counts if x.is_float else quotient(sums, counts, floors=True)
@@ -36,7 +37,7 @@ def _scatter_nd(node: OnnxNode) -> Term:
     def put(x: Term, updates: Term, combine: str) -> Term:
         if places := _places(node):
             return lookups.put_at(x, 0, places, updates, combine, wraps=True)
-        first = full(node.builder, node.tensor(1).shape[:-1], 0, "int64")
+        first = full(node.builder, node.tensor(1).shape[:-1], 0, DType.INT64)
         whole = lookups.put_at(unsqueeze(x, [0]), 0, [first], updates, combine, wraps=True)
         return reshape(whole, x.shape)
 
@@ -70,7 +71,7 @@ def _tensor_scatter(node: OnnxNode) -> Term:
 
 def _one_hot(node: OnnxNode) -> Term:
     """An index out of range is no error here: it gives a row that is all off."""
-    depth, indices = int(node.number("depth")), unsqueeze(node.x, [node["axis"]]).cast("int64")
+    depth, indices = int(node.number("depth")), unsqueeze(node.x, [node["axis"]]).cast(DType.INT64)
     if node.version >= 11:
         indices = where(indices < 0, indices + depth, indices)
     classes = along(

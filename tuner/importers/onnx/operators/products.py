@@ -1,5 +1,6 @@
 """Products of matrices, and Einsum."""
 
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.products import einsum, matmul
 from tuner.graph.ops.shapes import transpose
@@ -15,7 +16,7 @@ def _gemm(node: OnnxNode) -> Term:
     alpha, beta, bias = node["alpha"], node["beta"], node.optional(2)
     y = matmul(_turned(node.x, node["transA"]), _turned(node.tensor(1), node["transB"]))
     if not y.is_float and (alpha % 1 or beta % 1):
-        y = y.cast("float64")
+        y = y.cast(DType.FLOAT64)
     y = y * alpha if alpha != 1 else y
     if bias is None or not beta:
         return y

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from nltsp.ir.dtype import DType
 from tuner.graph.ops import lookups, reductions, shapes
 from tuner.graph.ops.arithmetic import absolute, power, quotient
 from tuner.graph.ops.reductions import mean, moments, normalised, peak, peak_index, total
@@ -30,13 +31,13 @@ def _reducing(function: Reduction) -> Reader:
 
 
 def _real(x: Term) -> Term:
-    return x if x.is_float else x.cast("float64")
+    return x if x.is_float else x.cast(DType.FLOAT64)
 
 
 def _mean(x: Term, axes: Sequence[int]) -> Term:
     if x.is_float:
         return mean(x, axes)
-    sums = total(x.cast("uint64" if x.dtype == "uint64" else "int64"), axes)
+    sums = total(x.cast(DType.UINT64 if x.dtype == DType.UINT64 else DType.INT64), axes)
     return quotient(sums, sums.filled(reductions.count_of(x, axes) or 1), floors=False)
 
 

@@ -1,5 +1,6 @@
 """Operators that sample a map at places which come from data."""
 
+from nltsp.ir.dtype import DType
 from tuner.graph.ops.regions import Pooling, pooled
 from tuner.graph.ops.sampling import grid_sample
 from tuner.graph.ops.shapes import reshape, split
@@ -29,7 +30,7 @@ def _roi_align(node: OnnxNode) -> Term:
 def _max_roi_pool(node: OnnxNode) -> Term:
     (height, width), (samples, boxes) = node["pooled_shape"], split(node.tensor(1), 1, [1, 4])
     pooling = Pooling((height, width), node["spatial_scale"], "whole")
-    return pooled(node.x, boxes, reshape(samples, [samples.size]).cast("int64"), pooling)
+    return pooled(node.x, boxes, reshape(samples, [samples.size]).cast(DType.INT64), pooling)
 
 
 READERS: dict[str, Reader] = {

@@ -1,5 +1,6 @@
 """Sequences and optionals. They exist only while the graph is read."""
 
+from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.shapes import concat, reshape, unsqueeze, with_extent
 from tuner.graph.ops.term import Term, full
@@ -42,13 +43,13 @@ READERS: dict[str, Reader] = {
     "Optional": lambda n: n.inputs[0] if n.inputs else None,
     "OptionalGetElement": lambda n: n.inputs[0],
     "OptionalHasElement": lambda n: full(
-        n.builder, (), any(value is not None for value in n.inputs), "bool"
+        n.builder, (), any(value is not None for value in n.inputs), DType.BOOL
     ),
     "SequenceAt": lambda n: n.inputs[0][_position(n, len(n.inputs[0]) - 1)],
     "SequenceConstruct": lambda n: tuple(n.inputs),
     "SequenceEmpty": lambda _: (),
     "SequenceErase": _erase,
     "SequenceInsert": _insert,
-    "SequenceLength": lambda n: full(n.builder, (), len(n.inputs[0]), "int64"),
+    "SequenceLength": lambda n: full(n.builder, (), len(n.inputs[0]), DType.INT64),
     "SplitToSequence": _split,
 }

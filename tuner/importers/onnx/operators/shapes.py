@@ -5,7 +5,8 @@ from math import ceil, prod
 import numpy as np
 from onnx import numpy_helper
 
-from tuner.graph.builder import UnsupportedError
+from nltsp.ir.dtype import DType
+from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.graph.ops import shapes
 from tuner.graph.ops.lookups import extended
 from tuner.graph.ops.shapes import axis_of, reshape, transpose
@@ -72,7 +73,7 @@ def _pad(node: OnnxNode) -> Term:
         return extended(cut, [(max(before, 0), max(after, 0)) for before, after in pads], mode)
     if (fill := node.optional(2)) is None or fill.array is not None:
         return shapes.pad(x, pads, node.number("constant_value", node.get("value", 0)))
-    inside = shapes.pad(x.cast("bool").filled(True), pads)
+    inside = shapes.pad(x.cast(DType.BOOL).filled(True), pads)
     return where(inside.stored, shapes.pad(x, pads).stored, reshape(fill, ()))
 
 
@@ -114,7 +115,7 @@ def _eye_like(node: OnnxNode) -> Term:
 def _constant_of_shape(node: OnnxNode) -> Term:
     value = node.get("value")
     fill = numpy_helper.to_array(value) if value else np.zeros(1, np.float32)
-    return full(node.builder, node.numbers("input"), fill.item(), fill.dtype.name)
+    return full(node.builder, node.numbers("input"), fill.item(), checked_dtype(fill.dtype.name))
 
 
 def _range(node: OnnxNode) -> Term:
