@@ -41,6 +41,7 @@ PACKAGES = (
     Package(("psutil",), "psutil"),
     Package(("rich",), "rich"),
     Package(("jinja2",), "jinja2"),
+    Package(("matplotlib",), "matplotlib", "the report's charts"),
     Package(("ml_dtypes",), "ml_dtypes", "bfloat16"),
     Package(("xgboost-cpu", "xgboost"), "xgboost", "--kind xgboost"),
     Package(("onnx",), use=".onnx files"),

@@ -13,7 +13,7 @@ Rows = Sequence[tuple[str, str]]
 
 @dataclass(frozen=True)
 class TaskFacts:
-    """`layers` has the name of each layer that it is, with its position and its time if known."""
+    """One task of a run. `layers` has the position, name and time of each layer that uses it."""
 
     workload: Workload
     layers: Sequence[tuple[int, str, float | None]]
@@ -24,7 +24,7 @@ class TaskFacts:
 
 @dataclass(frozen=True)
 class MemoryFacts:
-    """Each step's time and its live bytes: `now`, and `before` any passes for memory."""
+    """The time and live bytes of each step, `now` and `before` the passes that save memory."""
 
     now: Sequence[tuple[float, int]]
     before: Sequence[tuple[float, int]]
@@ -32,7 +32,7 @@ class MemoryFacts:
 
 @dataclass(frozen=True)
 class Facts:
-    """`rows` are the summary's. `started` is in seconds since 1970. `peers_us` are by name."""
+    """A whole run. `rows` are its summary, and `started` is in seconds since 1970."""
 
     title: str
     target: Target

@@ -1,9 +1,9 @@
-"""Write the page."""
+"""Write `report.html`, one self-contained page about a run."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -15,8 +15,7 @@ from nltsp.cost.prior import ceilings
 from nltsp.files import replacing
 from nltsp.outcome import Source, Status
 from nltsp.records.record import Record
-from tuner.report import chart
-from tuner.report.chart import Chart, Point, figure
+from tuner.report.chart import Chart, Dot, Point, figure
 from tuner.report.facts import Facts, MemoryFacts, TaskFacts
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,24 @@ _MARK = b'<meta name="generator" content="nltsp">'
 _MAX_DOTS = 4000
 
 
+def load_drawing() -> Callable[[Chart], str] | None:
+    """Import matplotlib, and return the function that draws a chart, or None if that fails.
+
+    The import takes half a second, and several if matplotlib must first list the machine's fonts.
+    A session calls this while it waits for its workers to start, so that the report does not make
+    the run late. It must not run beside a kernel that is being timed.
+    """
+    try:
+        from tuner.report.drawing import svg
+    except (ImportError, OSError, ValueError) as error:
+        # A clone on a borrowed machine may lack matplotlib, and a wrong MPLBACKEND breaks it.
+        logger.info("The report has no charts, because matplotlib does not load: %s", error)
+        return None
+    return svg
+
+
 def write_report(folder: Path, facts: Facts) -> Path | None:
+    """Write the report of a tuning run. Returns its path, or None if it could not be written."""
     tasks, sources = facts.tasks, {t.winner.outcome.source for t in facts.tasks if t.winner}
     layers = sorted((*layer, at) for at, task in enumerate(tasks) for layer in task.layers)
     defaults = [_default_us(task) for task in tasks]
@@ -37,7 +53,7 @@ def write_report(folder: Path, facts: Facts) -> Path | None:
         title=f"{facts.title} on {facts.target}",
         rows=facts.rows,
         facts=facts,
-        frame=chart,
+        svg=load_drawing(),
         source="estimated" if Source.ESTIMATED in sources else "measured",
         layers=layers,
         defaults=defaults,
@@ -51,7 +67,7 @@ def write_report(folder: Path, facts: Facts) -> Path | None:
 
 
 def write_page(folder: Path, template: str, **context: Any) -> Path | None:
-    """A report that cannot be written is only warned of, for the kernel is there already."""
+    """Fill in a template. A failure to write is only a warning, because the kernel is saved."""
     path, loader = folder / NAME, jinja2.PackageLoader("tuner.report", ".")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     pages.filters["figure"] = figure
@@ -81,8 +97,8 @@ def _timed(task: TaskFacts) -> list[Record]:
 
 
 def _progress(facts: Facts) -> Chart:
-    """The sum over the layers of their best trials, from when each has one."""
-    found = Chart("seconds", "µs", (False, True))
+    """The chart of the layers' best times in sum, from when every layer has a time."""
+    dots, line = list[Dot](), list[Point]()
     trials = sorted(
         (r.at, r.latency_us or 0, at) for at, t in enumerate(facts.tasks) for r in _timed(t)
     )
@@ -90,43 +106,44 @@ def _progress(facts: Facts) -> Chart:
     for moment, latency_us, at in trials:
         seconds, best[at] = max(moment - facts.started, 0), min(best[at], latency_us)
         total = sum(us * len(facts.tasks[each].layers) for each, us in best.items())
-        if len(facts.tasks) == 1 and seconds and len(found.dots) < _MAX_DOTS:
-            found.dots.append(((seconds, latency_us), f"a trial of {figure(latency_us)} µs"))
+        if len(facts.tasks) == 1 and seconds and len(dots) < _MAX_DOTS:
+            dots.append(((seconds, latency_us), f"a trial of {figure(latency_us)} µs"))
         if not seconds:
-            found.line.clear()
+            line.clear()
         if total < math.inf:
-            found.line += [(seconds, us) for _, us in found.line[-1:]] + [(seconds, total)]
-    return found
+            line += [(seconds, us) for _, us in line[-1:]] + [(seconds, total)]
+    return Chart("seconds", "µs", (False, True), dots, line)
 
 
 def _roofline(facts: Facts) -> Chart:
-    found, sizes = Chart("flops for a byte", "GFLOPS", (True, True)), []
+    dots, line, sizes = list[Dot](), list[Point](), []
     for task in facts.tasks:
         problem, times = task.workload.problem, [us for _, _, us in task.layers if us]
         if times:
             point = problem.flops / problem.size_bytes, problem.flops / fmean(times) / 1e3
-            found.dots.append((point, f"{task.workload.label}: {figure(point[1])} GFLOPS"))
+            dots.append((point, f"{task.workload.label}: {figure(point[1])} GFLOPS"))
             sizes.append(problem.outputs[0].item_bytes)
     if sizes:
         flops, moved = (each / 1e3 for each in ceilings(facts.target, sizes[0]))
-        xs = [flops / moved, *(x for (x, _), _ in found.dots)]
-        found.line = [(x, min(flops, x * moved)) for x in (min(xs) / 2, xs[0], max(xs) * 2)]
-    return found
+        xs = [flops / moved, *(x for (x, _), _ in dots)]
+        line = [(x, min(flops, x * moved)) for x in (min(xs) / 2, xs[0], max(xs) * 2)]
+    return Chart("flops per byte", "GFLOPS", (True, True), dots, line)
 
 
 def _predictions(tasks: Sequence[TaskFacts]) -> Chart:
-    """Scores compare only within a task, so both sides are relative to the task's mean."""
-    found = Chart("predicted, ÷ the task's mean", "found, ÷ the task's mean", (True, True))
+    """The chart of predictions, relative to each task's mean because scores have no unit."""
+    dots = list[Dot]()
     for task in tasks:
         pairs = [(-s, math.log(us)) for s, us in task.history.predictions] if task.history else []
         if len(pairs) > 1:
             means = [*map(fmean, zip(*pairs, strict=True))]
             for pair in pairs[: _MAX_DOTS // len(tasks)]:
                 x, y = (math.exp(max(min(v - m, 9), -9)) for v, m in zip(pair, means, strict=True))
-                found.dots.append(((x, y), task.workload.label))
-    if xs := [x for (x, _), _ in found.dots]:
-        found.line = [(min(xs), min(xs)), (max(xs), max(xs))]
-    return found
+                dots.append(((x, y), task.workload.label))
+    xs = [x for (x, _), _ in dots]
+    line = [(min(xs), min(xs)), (max(xs), max(xs))] if xs else []
+    labels = "predicted time ÷ the task's mean", "trial's time ÷ the task's mean"
+    return Chart(*labels, (True, True), dots, line)
 
 
 def _memory(memory: MemoryFacts) -> Chart:
@@ -140,7 +157,7 @@ def _memory(memory: MemoryFacts) -> Chart:
 
 
 def _failures(tasks: Sequence[TaskFacts]) -> dict[str, list[str]]:
-    """The reasons, by cause."""
+    """The reason that each trial failed, by cause, with the commonest cause first."""
     found = defaultdict[str, list[str]](list)
     for record in (r for task in tasks if task.history for r in task.history.new):
         if record.outcome.status is not Status.OK:

@@ -267,6 +267,6 @@ def test_the_library_never_installs_the_ascend_tools(monkeypatch, tmp_path, capl
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     kernel = tuner.autotune("matmul", "ascend", store=None)
     assert (kernel.source, kernel.verified, kernel.latency_us) == ("predicted", "no", None)
-    assert "cost model only" in caplog.text and not (tmp_path / "cache").exists()
+    assert "cost model only" in caplog.text and not (tmp_path / "cache" / "nltsp").exists()
     with pytest.raises(NltspError, match="needs CANN, torch_npu and triton-ascend"):
         kernel(X, W)
