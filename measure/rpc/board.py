@@ -32,7 +32,7 @@ class UnwantedError(Exception):
 
 @dataclass(frozen=True)
 class BoardAgent:
-    """`library` is `agent.c`, and `runtime` needs of a board all that a kernel does."""
+    """`agent.c` compiled as `library`, and the kernels' `runtime`, to test that kernels load."""
 
     architecture: str
     toolchain: Toolchain
@@ -41,7 +41,7 @@ class BoardAgent:
 
     @staticmethod
     def compile(server: bytes) -> "BoardAgent":
-        """For what the `server`'s own program is: a 64-bit CPU may run a 32-bit system."""
+        """Compile to match the `server` program, because a 64-bit CPU may run a 32-bit system."""
         if not (architecture := architecture_of(server)):
             raise InputError(
                 "the board's RPC server is not a program for aarch64 or x86-64. "
@@ -60,7 +60,7 @@ class BoardAgent:
 
 
 class Board:
-    """Its methods raise `OSError` if the board is at fault, and never for a kernel's sake.
+    """A borrowed board. Its methods raise `OSError` for the board's faults, never a kernel's.
 
     Work is given up once it is no longer `wanted`.
     """
@@ -81,18 +81,18 @@ class Board:
         return int(found[1]) << 10 if found else float("inf")
 
     def upload(self, library: bytes) -> str:
-        """Its path. The loader would take a second library of the same name for the first."""
+        """Upload a library and return its path, which is new because the loader caches by name."""
         self._uploads += 1
         self._session.call("upload", path := f"./kernel{self._uploads}.so", library)
         return path
 
     def restart(self) -> None:
-        """A fresh process for kernels, in place of any other."""
+        """Start a fresh process for kernels, in place of any other."""
         if code := self._session.call("start", self._folder):
             raise RemoteError(f"it cannot start a process: {os.strerror(code)}")
 
     def ask(self, commands: str, answer_bytes: int, timeout_s: float, data: bytes = b"") -> bytes:
-        """Only time in which the board has nothing to say counts, so never the network's."""
+        """Send commands and return the answer. The network's time is not part of `timeout_s`."""
         unsent, parts, silent_ms = memoryview(f"{commands} ".encode() + data + b"done "), [], 0
         missing = answer_bytes + 1
         while missing:

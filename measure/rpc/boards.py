@@ -28,7 +28,7 @@ MAX_LOSSES = 3  # of a session, over one piece of work
 
 
 class Boards:
-    """The first board that comes free says what hardware counts. Others that differ are left out.
+    """The boards under one key, less those whose hardware differs from the first to come free.
 
     Several threads may borrow at once.
     """
@@ -62,13 +62,13 @@ class Boards:
         raise UnwantedError
 
     def leave_out(self, address: Address, why: OSError | str) -> None:
-        """Until a session with it shows otherwise."""
+        """Count a board as unusable, until a later session with it works."""
         if address not in self._unfit:
             logger.warning("The board at %s is left out: %s.", address, _cause(why))
         self._unfit[address] = _cause(why)
 
     def recount(self) -> None:
-        """Boards may join and leave. A tracker's fault shows when one is next borrowed."""
+        """Update `count`, because boards join and leave. `borrow` reports a tracker's fault."""
         with suppress(OSError):
             self.count = max(self._usable(), 1)
 
@@ -78,12 +78,12 @@ class Boards:
         )
 
     def _usable(self) -> int:
-        """How many there are to wait for."""
+        """The number of listed boards that are not left out."""
         with closing(Tracker(self.tracker)) as tracker:
             return len(tracker.boards().get(self.key, set()) - set(self._unfit))
 
     def _sessions(self, wanted: Callable[[], bool]) -> Iterator[tuple[Address, Session]]:
-        """One for each of our turns, until none is `wanted`."""
+        """A session for each of our turns in the queue, until no board is `wanted`."""
         start = last_hope = time.monotonic()
 
         def keeps_waiting() -> bool:
@@ -154,7 +154,7 @@ class Boards:
 
 
 def _first_listing(address: Address, key: str) -> set[Address]:
-    """In a thread, for nothing else limits how long a host's name takes to look up."""
+    """The boards under the key, asked for in a thread because a name's look-up has no timeout."""
     answer = Future[dict[str, set[Address]]]()
 
     def ask() -> None:

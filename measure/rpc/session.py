@@ -1,7 +1,13 @@
 """A session with TVM's RPC server: the few messages of its protocol that a board needs.
 
-TVM's own client has no timeouts and cannot be interrupted, so a board that lost its power would
-hang the run. Here every fault of the connection is an `OSError`.
+Every fault of the connection is an `OSError`, and no call waits for more than 20 s.
+
+`tvm.rpc.connect` is not used because it has no timeout, so a board that loses its power blocks the
+calling thread for ever. Even releasing one of its functions waits for the board. Only killing a
+worker process would end that wait, and each board would need a worker of its own, with about 2 s
+of CPU and 180 MiB to import TVM, on the machine that compiles for all the boards. The code to keep
+those workers would be nearly as long as this module. TVM's version is pinned, and the tests talk
+to its real server, so a change in the protocol cannot go unseen.
 """
 
 import socket
@@ -45,7 +51,7 @@ def receive_int(connection: socket.socket, size: int = 4) -> int:
 
 
 class Session:
-    """The server serves nobody else until it is closed."""
+    """A connection to one board's server, which serves nobody else until it is closed."""
 
     def __init__(self, host: str, port: int, match_key: str) -> None:
         self._socket = socket.create_connection((host, port), _CONNECT_S)
@@ -64,7 +70,7 @@ class Session:
             raise
 
     def call(self, name: str, *arguments: int | str | bytes | _Module) -> Any:
-        """A function of a loaded library, or else the server's own `tvm.rpc.server.NAME`."""
+        """Call a function of a loaded library, or else the server's `tvm.rpc.server.NAME`."""
         if name not in self._functions:
             found = self._ask(_GET_FUNCTION, _packed([f"tvm.rpc.server.{name}"]))
             if not found:
@@ -84,7 +90,7 @@ class Session:
             self._socket.send(_sized(struct.pack("<i", _SHUTDOWN)))
 
     def _ask(self, code: int, body: bytes) -> Any:
-        """The reply's last value."""
+        """Send a request, and return the last value of its reply."""
         self._socket.sendall(_sized(struct.pack("<i", code) + body))
         reply, value = receive(self._socket, receive_int(self._socket, 8)), None
         try:
@@ -116,7 +122,7 @@ def _packed(values: Any) -> bytes:
 
 
 def _value(reply: bytes, at: int) -> tuple[Any, int]:
-    """The value that starts there, and where the next does."""
+    """The value at offset `at` of a reply, and the offset of the next value."""
     (kind,) = struct.unpack_from("<i", reply, at)
     if kind == _NONE:
         return None, at + 4

@@ -1,7 +1,10 @@
 """TVM's RPC tracker, which lists boards and queues those who want one.
 
-TVM's own client tries for a minute to connect, and cannot leave the queue. Here every fault of the
-connection is an `OSError`.
+Every fault of the connection is an `OSError`.
+
+`tvm.rpc.connect_tracker` is not used because its `request` queues and connects in one call. It does
+not say which board it got, so a board that is broken or of other hardware could be neither named
+nor left out. It also cannot leave the queue, and it tries for a minute to reach a wrong address.
 """
 
 import json
@@ -44,7 +47,7 @@ def parse(text: object) -> tuple[Address, str]:
 
 
 class Tracker:
-    """One connection."""
+    """A connection to a tracker."""
 
     def __init__(self, address: Address) -> None:
         self._socket = socket.create_connection((address.host, address.port), _ANSWER_S)
@@ -57,7 +60,7 @@ class Tracker:
             raise
 
     def boards(self) -> dict[str, set[Address]]:
-        """By key, both the free and the busy."""
+        """The addresses of the boards under each key, whether free or busy."""
         self._send(_SUMMARY)
         found = defaultdict[str, set[Address]](set)
         match self._answer():
@@ -72,7 +75,7 @@ class Tracker:
         self._send(_REQUEST, key, "nltsp", 1)
 
     def turn(self, seconds: float) -> tuple[Address, str] | None:
-        """A board and the word that lets us in, if our turn comes within `seconds`."""
+        """A board's address and the key to its session, if our turn comes within `seconds`."""
         if not select.select([self._socket], [], [], seconds)[0]:
             return None
         match self._answer():
@@ -81,7 +84,7 @@ class Tracker:
         raise ConnectionError("it named no board")
 
     def leave(self) -> tuple[Address, str] | None:
-        """The queue. A turn that came first must be taken, or its board idles for 8 s."""
+        """Leave the queue. A turn that came meanwhile must be taken, or its board idles for 8 s."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
             return self.turn(_ANSWER_S)
