@@ -92,7 +92,7 @@ def _finished(results: Path, source: Source) -> set[str]:
     _append(results, "")
     done = set()
     with results.open("rb") as file:
-        for line in lines_of(file, results):
+        for line in lines_of(file):
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 outcome = (record := line.value())["outcome"]
                 if outcome["source"] == source and outcome["status"] in _SETTLED:

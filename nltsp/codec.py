@@ -1,4 +1,4 @@
-"""JSON that may be damaged, and frozen dataclasses to it and back, checked by their annotations."""
+"""Parse JSON that may be damaged, and convert frozen dataclasses to JSON and back."""
 
 import dataclasses
 import enum
@@ -18,7 +18,7 @@ class NewerFormatError(ValueError):
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises `ValueError` with the reason. What it returns is safe to walk by recursion."""
+    """A JSON value shallow enough to walk by recursion. Raises `ValueError` with the reason."""
     too_deep = f"it is nested more than {MAX_DEPTH} deep"
     try:
         value = json.loads(text)
@@ -52,7 +52,7 @@ def _is_whole(data: Any) -> bool:
 
 
 def encode(value: Any) -> Any:
-    """Fields that have their default value are left out."""
+    """A dataclass or tuple as JSON values, without the fields that have their default."""
     if isinstance(value, tuple):
         return [item if type(item) is int else encode(item) for item in value]
     if (defaults := _defaults(typing.cast(Any, type(value)))) is None:
@@ -72,13 +72,13 @@ def _defaults(kind: type) -> list[tuple[str, Any]] | None:
 
 
 def decode(kind: type[T], data: Any, where: str = "") -> T:
-    """Raises `ValueError`, naming the field, if `data` is not a `kind`. Extra keys are ignored."""
+    """A `kind` from JSON values, ignoring extra keys. Raises `ValueError` naming a bad field."""
     return typing.cast(T, _decoder(typing.cast(Any, kind), where or kind.__name__.lower())(data))
 
 
 @functools.cache
 def _decoder(kind: Any, where: str) -> Callable[[Any], Any]:
-    """The annotations are gone through once, and not for each of a file's million values."""
+    """The function that decodes a type, cached because a file may hold a million values."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         inner = _decoder(arguments[0], where)

@@ -38,7 +38,7 @@ def byte_size(count: float) -> str:
 
 
 def check_number(name: str, value: Any, least: float, whole: bool) -> None:
-    """None passes. A number that is not whole is one of seconds."""
+    """Raise `InputError` unless the value is None, or a count or seconds from `least` up."""
     kind: Any = numbers.Integral if whole else numbers.Real
     if value is not None and (
         isinstance(value, bool) or not isinstance(value, kind) or not least <= value < 2**63

@@ -19,7 +19,7 @@ MAX_MEMBERS = 10_000
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """With `~` expanded as a shell does it. Whether it exists can then be asked safely."""
+    """The path with `~` expanded. Raises `InputError` if the system cannot even look it up."""
     try:
         path = Path(os.path.expanduser(given))  # noqa: PTH111  pathlib's raises for an unknown user.
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -59,7 +59,7 @@ def locked(path: Path, waits: bool = True) -> Iterator[None]:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB * (not waits))
+            fcntl.flock(descriptor, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _is_at(descriptor, path):  # Or else the last holder has removed it.
                 try:
                     yield
@@ -97,7 +97,7 @@ def read_up_to(file: IO[bytes], most_bytes: int) -> bytes:
 
 @contextmanager
 def reading_zip(path: Path, most_bytes: int) -> Iterator[zipfile.ZipFile]:
-    """Whatever goes wrong while it is read becomes a `ValueError` with the reason."""
+    """Open a zip. Whatever goes wrong while it is read becomes a `ValueError` with the reason."""
     try:
         with zipfile.ZipFile(path) as archive:
             if len(archive.infolist()) > MAX_MEMBERS:
@@ -113,7 +113,7 @@ def reading_zip(path: Path, most_bytes: int) -> Iterator[zipfile.ZipFile]:
 
 
 def zip_members(path: Path) -> set[str]:
-    """Their names. A file that is no zip has none."""
+    """The names of a zip's members, or none if the file is no zip."""
     with suppress(ValueError), reading_zip(path, sys.maxsize) as archive:
         return set(archive.namelist())
     return set()

@@ -33,7 +33,7 @@ def carry_out(
     action: Callable[[argparse.Namespace], int],
     interrupted: str = "interrupted",
 ) -> int:
-    """Returns the exit status."""
+    """Run a command's `action`, print any error with no traceback, and return the exit status."""
     arguments, extra = parser.parse_known_intermixed_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -54,7 +54,7 @@ def carry_out(
 
 
 def console(stderr: bool = False) -> Console:
-    """Users' paths and names are printed as they are, never read as markup."""
+    """A console that prints users' paths and names as they are, and never as markup."""
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -66,7 +66,7 @@ class WarningPrinter(logging.Handler):
         self._errors, self._last = errors, ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Each task of a network may have the same to say."""
+        """Print a warning unless it repeats the last, as it may for each task of a network."""
         if (message := record.getMessage()) != self._last:
             self._errors.print(f"warning: {message}", style="yellow")
         self._last = message

@@ -67,7 +67,8 @@ def test_json_may_be_nested_up_to_the_limit():
 
 def test_records_that_cat_ran_together_are_all_read(caplog):
     first, second, third = lines(3)
-    LOG.path.write_bytes(first + b"\xef\xbb\xbf" + second + b"\n" + first[:99] + third)
+    mark = b"\xef\xbb\xbf"
+    LOG.path.write_bytes(mark + first + mark + second + b"\n" + first[:99] + third)
     assert LOG.read() == some_records(3)
     assert caplog.text.count("is skipped") == 1 and "line 2" in caplog.text
 

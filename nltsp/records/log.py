@@ -35,7 +35,7 @@ class RecordLog:
         try:
             with self.path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
-                for line in select(lines_of(file, self.path)):
+                for line in select(lines_of(file)):
                     try:
                         records.append(Record.of(line.value()))
                     except NewerFormatError as error:

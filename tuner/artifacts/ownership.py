@@ -29,7 +29,10 @@ def check_ours(folder: Path, names: Iterable[str]) -> None:
 
 
 def foreign(path: Path) -> InputError:
-    return InputError(f"{path} is not from a tuning run. Move it, or pass another --out.")
+    other_cause = ", or is no longer in UTF-8" if path.name == RECORDS else ""
+    return InputError(
+        f"{path} is not from a tuning run{other_cause}. Move it, or pass another --out."
+    )
 
 
 def is_ours(path: Path) -> bool:
@@ -50,7 +53,7 @@ def _is_log(path: Path) -> bool:
     if (start := _start(path, len(_RECORD_START))) and _RECORD_START.startswith(start):
         return True
     with path.open("rb") as file:
-        lines = islice(lines_of(file, path), _SNIFFED_LINES)
+        lines = islice(lines_of(file), _SNIFFED_LINES)
         return any(line.mentions(b'"workload"') and line.mentions(b'"sketch"') for line in lines)
 
 

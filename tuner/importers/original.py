@@ -132,15 +132,17 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shape
             )
         text = "=".join(part.strip() for part in unicodedata.normalize("NFKC", text).split("="))
         first, *rest = re.split(r"(?<![^\s,;=])([^\s,;=]+)=", text)
-        pairs = [("", first)] * bool(first.strip()) + [*zip(rest[::2], rest[1::2], strict=True)]
+        pairs = [("", first)] if first.strip() else []
+        pairs += zip(rest[::2], rest[1::2], strict=True)
     shapes: dict[str, tuple[int, ...]] = {}
     for name, sizes in pairs:
         words = [word for word in re.split(r"[\s,;xX×*()\[\]]+", sizes) if word]
         if not words or not all(
             re.fullmatch("[0-9]{1,10}", w) and 0 < int(w) <= _MAX_SIZE for w in words
         ):
+            named = f"{name}=" if name else ""
             raise InputError(
-                f"--input-shape {name}{'=' * bool(name)}{sizes.strip():.100} is impossible. Give "
+                f"--input-shape {named}{sizes.strip():.100} is impossible. Give "
                 "positive whole numbers, as in x=1,3,224,224 for an input, or batch=1 for a "
                 "dimension."
             )

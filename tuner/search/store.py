@@ -50,7 +50,7 @@ def similar(store: Path | None, space: Space, source: Source) -> list[list[Recor
 
 def _spec_in(path: Path) -> str:
     with suppress(OSError, InputError), path.open("rb") as file:
-        for line in lines_of(file, path):
+        for line in lines_of(file):
             with suppress(ValueError, LookupError, TypeError):
                 return str(line.value()["workload"])
     return ""

@@ -1,4 +1,4 @@
-"""What a run tells of itself: its JSON, its summary and its report."""
+"""The JSON, the summary and the report of a fused training step."""
 
 from __future__ import annotations
 
@@ -56,9 +56,8 @@ def rows(data: dict[str, Any]) -> list[tuple[str, str]]:
     def microseconds(time_us: float) -> str:
         return f"{figure(time_us)} µs"
 
-    gpu = f"; TorchInductor has {data['launches_inductor']} on a GPU" * bool(
-        data["launches_inductor"]
-    )
+    inductor = data["launches_inductor"]
+    gpu = f"; TorchInductor has {inductor} on a GPU" if inductor else ""
     found = [
         ("launches", f"{fall('launches_{}', str)}, outside matmuls and convolutions{gpu}"),
         ("bytes", fall("bytes_{}", byte_size)),
@@ -72,7 +71,7 @@ def rows(data: dict[str, Any]) -> list[tuple[str, str]]:
         found.append(("step", f"{fall('step_{}_us', microseconds)}, measured"))
     counts = Counter(intent["outcome"] for intent in data["intents"])
     where = "on the NPU" if data["verified"] == "device" else "in the vendor's interpreter"
-    whole = ", and the whole step on the CPU" * data["rehearsed"]
+    whole = ", and the whole step on the CPU" if data["rehearsed"] else ""
     return [
         *found,
         ("intents", ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())),
@@ -95,7 +94,7 @@ def outcome(intent: FusionCandidate) -> str:
 
 def operators(ops: Sequence[Op]) -> str:
     counts = Counter(op.word.strip("_") for op in ops)
-    return ", ".join(word + f" ×{count}" * (count > 1) for word, count in counts.items())
+    return ", ".join(f"{word} ×{count}" if count > 1 else word for word, count in counts.items())
 
 
 def _intent(intent: FusionCandidate, findings: Findings) -> dict[str, Any]:

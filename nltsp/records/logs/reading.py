@@ -156,7 +156,9 @@ def _logs_in(places: Iterable[Path], tally: Tally) -> dict[Path, _Kind]:
                 if kind := _sniff(path, strict=path is place or bool(_SUFFIXES & {*path.suffixes})):
                     logs.append((path, kind))
                 elif ".jsonl" in path.suffixes and path.is_file() and path.stat().st_size:
-                    tally.faults.append(f"{path} is skipped: it does not begin with records.")
+                    tally.faults.append(
+                        f"{path} is skipped: it does not begin with records in UTF-8."
+                    )
             except InputError as error:
                 unreadable.append(error)
         if unreadable and not logs:
@@ -165,7 +167,7 @@ def _logs_in(places: Iterable[Path], tally: Tally) -> dict[Path, _Kind]:
         if not logs:
             raise InputError(
                 f"{place} holds no records. nltsp reads its own records.jsonl, MetaSchedule's "
-                "databases and Ansor's logs, each with one record on a line."
+                "databases and Ansor's logs, each in UTF-8 with one record on a line."
             )
         found |= {path.resolve(): (path, kind) for path, kind in logs}
     if all(kind is _Kind.MODULES for _, kind in found.values()):
@@ -207,6 +209,6 @@ def _kind_of(value: Any) -> _Kind | None:
 def _lines(path: Path) -> Generator[Line]:
     try:
         with path.open("rb") as file:
-            yield from lines_of(file, path, _MAX_LINE_BYTES)
+            yield from lines_of(file, _MAX_LINE_BYTES)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error

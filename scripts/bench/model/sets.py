@@ -94,7 +94,7 @@ def a100(arguments: argparse.Namespace) -> list[Sample]:
 
 def _lines(path: Path) -> list[Line]:
     with path.open("rb") as file:
-        return [*lines_of(file, path, 1 << 30)]
+        return [*lines_of(file, 1 << 30)]
 
 
 def folds(samples: list[Sample], count: int, seed: int) -> list[Fold]:

@@ -142,7 +142,8 @@ def test_a_trial_in_two_files_counts_once_and_other_files_are_passed_over(run, c
     Path("runs/c.jsonl").write_text("torn")
     assert evaluate.main(["runs", "--json"]) == 0
     said = capsys.readouterr()
-    assert json.loads(said.out)["records"] == 9 and said.err.count("is skipped") == 2
+    assert json.loads(said.out)["records"] == 9 and said.err.count("is skipped") == 1
+    assert "c.jsonl is skipped" in said.err
 
 
 def test_of_a_networks_folder_only_the_trials_are_read(capsys):

@@ -9,9 +9,11 @@ from nltsp.errors import InputError, TuningError
 from nltsp.lines import MAX_LINE_BYTES
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog
+from nltsp.records.logs.reading import Tally, read_records
 from nltsp.records.record import Record
 from tests.support.records import some_records, timed
 from tests.support.runs import ROOT, SAMPLES, environment
+from tuner.artifacts.ownership import check_ours
 
 LOG = RecordLog(Path("records.jsonl"))
 
@@ -87,8 +89,11 @@ def test_a_file_saved_by_an_editor_reads_the_same(caplog):
     LOG.path.write_bytes(b"\xef\xbb\xbf" + b" \r\n\r\n".join(lines(3)) + b"\r\n")
     assert LOG.read() == some_records(3) and not caplog.text
     LOG.path.write_text(lines(1)[0].decode(), encoding="utf-16")
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        LOG.read()
+    assert not LOG.read() and "Save the file as UTF-8" in caplog.text
+    with pytest.raises(InputError, match="in UTF-8"):
+        [*read_records([LOG.path], Tally())]
+    with pytest.raises(InputError, match="no longer in UTF-8"):
+        check_ours(Path(), [LOG.path.name])
 
 
 def test_lines_too_long_or_too_deep_are_skipped(caplog):
