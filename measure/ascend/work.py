@@ -29,6 +29,7 @@ from nltsp.ir.expression import (
 )
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
+from nltsp.ir.operators import OPERATIONS, InTriton
 
 LINE_BYTES = 512
 # A row of a block starts at a multiple of this on the chip.
@@ -36,20 +37,6 @@ _ALIGNMENT_BYTES = 32
 _FLOAT_BYTES, _LANES = 4, 64
 # From L1 to the cube's two inputs, in a cycle.
 _LEFT_BYTES, _RIGHT_BYTES = 256, 128
-# The instructions that the compiler expands a function to, and their cycles for each 64 elements.
-# Any other takes one instruction: a cycle with one block as its operand, and two with two.
-_EXPANSIONS = {
-    **dict.fromkeys(["exp", "log", "sqrt"], (1, 2)),
-    **dict.fromkeys(["exp2", "log2", "log10"], (2, 3)),
-    **dict.fromkeys(["select_lt", "select_le", "select_eq"], (2, 4)),
-    "div": (1, 4),
-    "rsqrt": (3, 7),
-    "sigmoid": (5, 9),
-    "erf": (25, 37),
-    "tanh": (15, 24),
-    "expm1": (10, 15),
-    "log1p": (12, 18),
-}
 # This is assumed for a block that is loaded in the other order.
 _TRANSPOSING = (2, 4)
 # To sum the 64 elements that are left of a row.
@@ -214,7 +201,8 @@ class _Counter:
     def _operation(self, value: Apply) -> None:
         own, vars_ = names(value), {loop.var for loop in self._block}
         blocks = [arg for arg in value.args if names(arg) & vars_]
-        self._instructions(*_EXPANSIONS.get(value.op, (1, max(len(blocks), 1))), own)
+        expansion = OPERATIONS[value.op].triton or InTriton("")
+        self._instructions(expansion.instructions, expansion.cycles or max(len(blocks), 1), own)
         for arg in value.args:
             is_narrow = value.op != "cast" and isinstance(arg, Load) and arg.dtype != "float32"
             if is_narrow and (key := (arg, arg)) not in self._done:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -25,6 +24,7 @@ from nltsp.codegen.tir_nodes import (
 from nltsp.errors import InputError
 from nltsp.ir.index import Number
 from nltsp.ir.nest import LoopKind
+from nltsp.ir.operators import OPERATIONS, TypeRule
 from nltsp.schedule.tree import Access, Arithmetic, Loop, Statement, Tree
 
 _KINDS = (
@@ -35,19 +35,13 @@ _KINDS = (
     LoopKind.THREAD,
 )  # as tirx.ForKind
 _PACKS_WEIGHTS = "meta_schedule.layout_rewrite_preproc"  # Such a block is run once, and not timed.
+_OF_FLOATS = (TypeRule.FLOATS, TypeRule.FLOAT_TEST)
 _INTEGER_OPS: dict[str, Callable[..., Number]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "lshift", "rshift")},
-    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{name: row.numpy for name, row in OPERATIONS.items() if row.rule not in _OF_FLOATS},
+    # An index is never negative where it counts, and a divisor of zero must not stop the reader.
     **dict.fromkeys(["floordiv", "div"], lambda a, b: a // np.maximum(b, 1)),
     **dict.fromkeys(["floormod", "mod"], lambda a, b: a % np.maximum(b, 1)),
-    **dict.fromkeys(["cast", "likely", "broadcast"], lambda a: a),
-    **dict.fromkeys(["and", "bitwiseand"], operator.and_),
-    **dict.fromkeys(["or", "bitwiseor"], operator.or_),
-    "bitwisexor": operator.xor,
-    "not": np.logical_not,
-    "min": np.minimum,
-    "max": np.maximum,
-    "select": np.where,
+    **dict.fromkeys(["likely", "broadcast"], lambda a: a),
 }
 
 

@@ -1,13 +1,26 @@
-"""Buffers, and the expressions that a statement computes from them."""
+"""Buffers, and the expressions that a statement computes from them.
+
+An expression is a graph with no cycles, in which equal nodes are one node. Whatever goes through
+an expression here visits each node once, and does not recurse.
+"""
 
 from __future__ import annotations
 
+import math
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any, TypeVar
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
+from nltsp.ir.operators import OPERATIONS, Trait, having
+
+T = TypeVar("T")
+_DIVISIONS = having(Trait.DIVIDES)
+_MAX_SPELT_OUT = 2048
 
 
 class Typed:
@@ -52,8 +65,24 @@ class Buffer(Typed):
 
 @dataclass(frozen=True)
 class Const(Typed):
+    """Two are equal if they act alike. So a NaN equals a NaN, and -0.0 differs from 0.0."""
+
     number: float
     dtype: DType
+
+    operands = ()
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        if math.isnan(self.number):
+            return (self.dtype,)
+        return self.dtype, self.number, math.copysign(1, self.number)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 @dataclass(frozen=True)
@@ -62,6 +91,11 @@ class Load:
 
     buffer: Buffer
     index: tuple[Index, ...]
+
+    operands = ()
+
+    def __hash__(self) -> int:
+        return hash((self.buffer.name, self.index))
 
     @property
     def dtype(self) -> DType:
@@ -81,30 +115,103 @@ def _address(index: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
     return flat.recombined()
 
 
-@dataclass(frozen=True)
-class Apply(Typed):
-    """Arithmetic on data. `op` is TIR's name for it, in lower case: add, max, cast, exp.
+class _Compound:
+    """A node with `operands`. `label` is all else that tells it from others of its class."""
 
-    It means what it does in C, with IEEE floats, except that integers wrap, `max` and `min` give
-    NaN if either operand is one, `round` goes to the even neighbour, and `mod` takes floats too.
-    """
+    operands: tuple[Value, ...]
+    label: tuple[Any, ...]
+    _hash: int
+
+    def _seal(self, label: tuple[Any, ...], operands: tuple[Value, ...]) -> None:
+        vars(self).update(label=label, operands=operands, _hash=hash((label, operands)))
+
+    @staticmethod
+    def of(label: tuple[Any, ...], operands: tuple[Value, ...]) -> Value:
+        raise NotImplementedError
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        waiting: list[tuple[Any, Any]] = [(self, other)]
+        seen = set[tuple[int, int]]()
+        while waiting:
+            a, b = waiting.pop()
+            if a is b or (id(a), id(b)) in seen:
+                continue
+            seen.add((id(a), id(b)))
+            if not isinstance(a, _Compound):
+                if a != b:
+                    return False
+            elif type(a) is not type(b) or (a._hash, a.label) != (b._hash, b.label):
+                return False
+            else:
+                waiting += zip(a.operands, b.operands, strict=True)
+        return True
+
+    def _listing(self: Any) -> list[Any]:
+        return [
+            (type(node), node.label, places) if isinstance(node, _Compound) else node
+            for node, places in numbered(self)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Flat, because pickle recurses. The hash is left out, because each process has its own.
+        return _from_listing, (self._listing(),)
+
+    def __repr__(self) -> str:
+        rows = (row[1:] if isinstance(row, tuple) else row for row in self._listing())
+        return f"{type(self).__name__}{[*rows]}"
+
+
+def _from_listing(rows: list[Any]) -> Value:
+    nodes = list[Value]()
+    for row in rows:
+        if isinstance(row, tuple):
+            kind, label, places = row
+            nodes.append(kind.of(label, tuple(nodes[at] for at in places)))
+        else:
+            nodes.append(row)
+    return nodes[-1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(_Compound, Typed):
+    """Arithmetic on data. `op` names a row of `nltsp.ir.operators.OPERATIONS`."""
 
     op: str
     args: tuple[Value, ...]
     dtype: DType
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._seal((self.op, self.dtype), self.args)
 
-@dataclass(frozen=True)
-class Select:
+    @staticmethod
+    def of(label: tuple[Any, ...], operands: tuple[Value, ...]) -> Value:
+        return Apply(label[0], operands, label[1])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(_Compound):
     """`then` where every guard is at least zero, else `otherwise`. Only one side is evaluated."""
 
     guards: tuple[Index, ...]
     then: Value
     otherwise: Value
 
+    def __post_init__(self) -> None:
+        self._seal(self.guards, (self.then, self.otherwise))
+        vars(self)["_dtype"] = self.then.dtype
+
+    @staticmethod
+    def of(label: tuple[Any, ...], operands: tuple[Value, ...]) -> Value:
+        return Select(label, *operands)
+
     @property
     def dtype(self) -> DType:
-        return self.then.dtype
+        dtype: DType = vars(self)["_dtype"]
+        return dtype
 
 
 @dataclass(frozen=True)
@@ -114,13 +221,15 @@ class IndexValue(Typed):
     index: Index
     dtype: DType
 
+    operands = ()
+
 
 Value = Const | Load | Apply | Select | IndexValue
 
 
 def apply(op: str, *args: Value) -> Apply:
-    """An operation whose result has the type of its operands."""
-    return Apply(op, args, args[0].dtype)
+    """An operation, whose result has the type that its rule gives."""
+    return Apply(op, args, OPERATIONS[op].rule.result([arg.dtype for arg in args]))
 
 
 def cast(value: Value, dtype: DType) -> Value:
@@ -129,52 +238,132 @@ def cast(value: Value, dtype: DType) -> Value:
 
 def uncast(value: Value) -> Value:
     """What is left under any outer casts."""
-    return uncast(value.args[0]) if isinstance(value, Apply) and value.op == "cast" else value
+    while isinstance(value, Apply) and value.op == "cast":
+        value = value.args[0]
+    return value
 
 
-def walk(value: Value) -> Iterator[Value]:
-    """Every node, parents first."""
-    yield value
-    if isinstance(value, Apply):
-        for arg in value.args:
-            yield from walk(arg)
-    elif isinstance(value, Select):
-        yield from walk(value.then)
-        yield from walk(value.otherwise)
+def walk(value: Value) -> list[Value]:
+    """Every node once, in the order in which a reader of the formula first meets them."""
+    if not value.operands:
+        return [value]
+    found, waiting = dict[Value, None](), [value]
+    while waiting:
+        count, node = len(found), waiting.pop()
+        found[node] = None
+        if len(found) > count:
+            waiting += reversed(node.operands)
+    return [*found]
+
+
+def operands_first(value: Value, stop: Callable[[Value], bool] | None = None) -> list[Value]:
+    """Every node once, after its operands. It does not go into a node at which it must `stop`."""
+    found, seen, waiting = list[Value](), set[Value](), [(value, False)]
+    while waiting:
+        node, is_ready = waiting.pop()
+        if is_ready:
+            found.append(node)
+        elif node not in seen:
+            seen.add(node)
+            waiting.append((node, True))
+            if not (stop and stop(node)):
+                waiting += [(operand, False) for operand in reversed(node.operands)]
+    return found
+
+
+def numbered(value: Value) -> Iterator[tuple[Value, tuple[int, ...]]]:
+    """Every node, operands first, with the positions that its operands have in that order."""
+    places = dict[Value, int]()
+    for node in operands_first(value):
+        yield node, tuple(places[operand] for operand in node.operands)
+        places[node] = len(places)
+
+
+def fold(value: Value, compute: Callable[[Value, list[T]], T]) -> T:
+    """Compute a result for each node from those of its operands. Each goes after its last use."""
+    nodes, results = operands_first(value), dict[Value, T]()
+    uses = Counter(operand for node in nodes for operand in node.operands)
+    for node in nodes:
+        results[node] = compute(node, [results[operand] for operand in node.operands])
+        for operand in node.operands:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del results[operand]
+    return results[value]
+
+
+def spelt_out(value: Value, first_branches: bool = False) -> list[Value] | None:
+    """The nodes of the formula written out in full, repeats and all, or None if that is long.
+
+    With `first_branches`, the `otherwise` of each `Select` is left out.
+    """
+    found, waiting = list[Value](), [value]
+    while waiting and len(found) < _MAX_SPELT_OUT:
+        found.append(node := waiting.pop())
+        waiting += [node.then] if first_branches and type(node) is Select else node.operands[::-1]
+    return None if waiting else found
+
+
+def occurrences(value: Value, first_branches: bool = False) -> list[Value]:
+    """The nodes as costs count them: once for each use, which is what the models were trained on.
+
+    In a formula that is too long to spell out, each node counts once, as it is computed once.
+    """
+    return spelt_out(value, first_branches) or walk(value)
 
 
 def loads(value: Value) -> list[Load]:
+    """The distinct elements that it reads."""
     return [node for node in walk(value) if isinstance(node, Load)]
+
+
+def load_occurrences(value: Value) -> list[Load]:
+    return [node for node in occurrences(value) if isinstance(node, Load)]
 
 
 def may_trap(value: Value) -> bool:
     """Whether it divides by an integer that could be zero."""
-    divisions = ("div", "mod", "floordiv", "floormod")
     return any(
-        isinstance(n, Apply) and n.op in divisions and n.dtype.is_integer and bool(loads(n.args[1]))
+        isinstance(n, Apply) and n.op in _DIVISIONS and n.dtype.is_integer and loads(n.args[1])
         for n in walk(value)
     )
 
 
 def positions(value: Value) -> list[Index]:
     """The indices that it depends on, other than to find an element."""
-    guards = [guard for node in walk(value) if isinstance(node, Select) for guard in node.guards]
-    return guards + [node.index for node in walk(value) if isinstance(node, IndexValue)]
+    nodes = walk(value)
+    guards = [guard for node in nodes if isinstance(node, Select) for guard in node.guards]
+    return guards + [node.index for node in nodes if isinstance(node, IndexValue)]
 
 
 def names(value: Value) -> frozenset[str]:
     """The variables that the value depends on."""
-    indices = [index for load in loads(value) for index in load.index] + positions(value)
+    indices = list[Index]()
+    for node in walk(value):
+        if isinstance(node, Load):
+            indices += node.index
+        elif isinstance(node, Select):
+            indices += node.guards
+        elif isinstance(node, IndexValue):
+            indices.append(node.index)
     return frozenset().union(*(index.names for index in indices))
 
 
-def rewrite(value: Value, change: Callable[[Value], Value]) -> Value:
-    """Apply `change` to every node, children first."""
-    if isinstance(value, Apply):
-        value = Apply(value.op, tuple(rewrite(arg, change) for arg in value.args), value.dtype)
-    elif isinstance(value, Select):
-        value = Select(value.guards, rewrite(value.then, change), rewrite(value.otherwise, change))
-    return change(value)
+def rewrite(
+    value: Value, change: Callable[[Value], Value], stop: Callable[[Value], bool] | None = None
+) -> Value:
+    """Apply `change` once to every node, operands first. `stop` is as in `operands_first`."""
+    if not value.operands:
+        return change(value)
+    changed = dict[Value, Value]()
+    for node in operands_first(value, stop):
+        new = node
+        if isinstance(node, _Compound) and not (stop and stop(node)):
+            operands = tuple([changed[operand] for operand in node.operands])
+            if any(map(operator.is_not, operands, node.operands)):
+                new = node.of(node.label, operands)
+        changed[node] = change(new)
+    return changed[value]
 
 
 def replace_loads(value: Value, name: str, change: Callable[[Load], Value]) -> Value:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nltsp.ir.expression import Apply, Const, Load, Select, Value
+from nltsp.ir.expression import Apply, Const, Load, Select, occurrences
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, Nest, Store, stores
 from nltsp.schedule.tree import KIND_CODES, Access, Arithmetic, Loop, Setting, Statement, Tree
@@ -160,7 +159,7 @@ class TreeFormula:
         self, path: tuple[For, ...], store: Store
     ) -> tuple[Statement, Ints, Ints, Ints, Ints]:
         """A template, its accesses' strides and sizes, each guard's least value, any prefetch."""
-        nodes = list(_first_branches(store.stored))
+        nodes = occurrences(store.stored, first_branches=True)
         reads: dict[str, list[Load]] = {}
         for node in nodes:
             if isinstance(node, Load):
@@ -181,15 +180,6 @@ class TreeFormula:
         ahead = store.prefetch.ahead_bytes if store.prefetch else Index()
         sizes, place = [group[0].buffer.size for group in groups], self._place
         return template, place(strides), place(sizes), place(margins), place([ahead])
-
-
-def _first_branches(value: Value) -> Iterator[Value]:
-    yield value
-    if isinstance(value, Apply):
-        for arg in value.args:
-            yield from _first_branches(arg)
-    elif isinstance(value, Select):
-        yield from _first_branches(value.then)
 
 
 def _strides(address: Index, path: tuple[For, ...]) -> list[Index]:

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Apply, Const, Load, Select, Value, loads, names, uncast, walk
+from nltsp.ir.expression import (
+    Apply,
+    Const,
+    Load,
+    Select,
+    Value,
+    load_occurrences,
+    loads,
+    names,
+    occurrences,
+    uncast,
+    walk,
+)
 from nltsp.schedule.steps import FuseConsumer, Inline, Step
 
 _MAX_SELECTOR_EXTENT = 8
-# Values are trees, so each stage that is put in another can multiply its size.
+# Of what is put into one statement. Beyond this, it is slow to compile and short of registers.
 _MAX_NODES = 256
 
 
@@ -25,7 +36,7 @@ def iterations(stage: Stage) -> int:
 
 
 def operations(stage: Stage) -> int:
-    each = sum(isinstance(node, Apply) and node.op != "cast" for node in walk(stage.value))
+    each = sum(isinstance(node, Apply) and node.op != "cast" for node in occurrences(stage.value))
     return iterations(stage) * (each + bool(stage.reduce))
 
 
@@ -146,14 +157,14 @@ def _should_inline(
     if chooses(stage):
         return inline_padding and is_padded(stage.value)
     readers = algorithm.consumers(stage)
-    if any(_is_too_large(stage, reader) for reader in readers):
+    if _is_too_large(stage):
         return False
     if in_blocks and len(readers) == 1 and not readers[0].reduce:
         return len({load for load in loads(readers[0].value) if load.buffer == stage.buffer}) == 1
     uses = sum(
         iterations(reader)
         for reader in readers
-        for load in loads(reader.value)
+        for load in load_occurrences(reader.value)
         if load.buffer == stage.buffer
     )
     return isinstance(uncast(stage.value), Load | Const) or uses <= iterations(stage)
@@ -171,14 +182,10 @@ def _can_absorb(algorithm: Algorithm, producer: FusedStage, consumer: Stage) -> 
         and buffer.shape == consumer.buffer.shape
         and all(load.index == consumer.write.index for load in own)
         and not chooses(consumer)
-        and not _is_too_large(producer.stage, *producer.epilogue, consumer)
+        and not _is_too_large(producer.stage, *producer.epilogue)
     )
 
 
-def _is_too_large(first: Stage, *chain: Stage) -> bool:
-    """Whether the last grows too much if each is computed in the next. A sum is only read."""
-    added = 0
-    for before, stage in pairwise((first, *chain)):
-        uses = sum(load.buffer.name == before.name for load in loads(stage.value))
-        added = 0 if before.reduce else uses * (len([*walk(before.value)]) + added - 1)
-    return added > _MAX_NODES
+def _is_too_large(*stages: Stage) -> bool:
+    """Whether these are too much to compute inside another stage. A sum is only read."""
+    return sum(len(walk(stage.value)) - 1 for stage in stages if not stage.reduce) > _MAX_NODES

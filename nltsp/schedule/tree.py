@@ -24,6 +24,7 @@ from math import prod
 from typing import NamedTuple
 
 from nltsp.ir.nest import LoopKind
+from nltsp.ir.operators import OPERATIONS
 
 SCOPES = ("global", "shared", "local")
 # Of a tree that is read. Beyond these its features would fill the memory, or overflow float32.
@@ -68,18 +69,9 @@ class Arithmetic(NamedTuple):
 
     @staticmethod
     def of(ops: Iterable[str]) -> Arithmetic:
-        return Arithmetic(**Counter(_CLASSES.get(op, "functions") for op in ops))
-
-
-_CLASSES = {
-    **dict.fromkeys(["add", "sub"], "adds"),
-    "mul": "multiplies",
-    **dict.fromkeys(["div", "mod", "floordiv", "floormod"], "divides"),
-    **dict.fromkeys(["min", "max", "cast", "select", "fabs", "and", "or", "not"], "simple"),
-    **dict.fromkeys(["lt", "le", "gt", "ge", "eq", "ne"], "simple"),
-    **dict.fromkeys(["select_lt", "select_le", "select_eq"], "simple"),
-    **dict.fromkeys(["lshift", "rshift", "bitwiseand", "bitwiseor", "bitwisexor"], "simple"),
-}
+        """Other tuners' programs may call functions that we do not know."""
+        costs = (OPERATIONS[op].cost if op in OPERATIONS else "functions" for op in ops)
+        return Arithmetic(**Counter(costs))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.expression import Buffer
+from nltsp.ir.validate import stage_faults
 from nltsp.runtime.arrays import Array
 from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
@@ -68,6 +69,8 @@ class GraphBuilder:
     def add(self, node: Node) -> tuple[Buffer, ...]:
         """Returns what it writes."""
         if any(name not in self.constants for name in node.reads):
+            if isinstance(node, Stage) and (fault := next(stage_faults(node), None)):
+                raise UnsupportedError(fault)
             self._nodes.append(node)
         elif isinstance(node, Stage):
             self.constants[node.name] = evaluate(node, self.constants)

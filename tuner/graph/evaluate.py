@@ -1,8 +1,7 @@
 """Compute stages in numpy, as they are written. It folds constants, and is a layer's reference."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,57 +10,13 @@ from numpy.lib.stride_tricks import as_strided
 from measure.checks.compare import Expected
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, names
+from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, fold, names
 from nltsp.ir.index import Factor, Index, Number
+from nltsp.ir.operators import COMBINERS, OPERATIONS
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
 
 _CHUNK_ELEMENTS = 1 << 23
-
-
-def _special(name: str, x: Array) -> Array:
-    from scipy import special  # Few workers need it, and it is slow to import.
-
-    return np.asarray(getattr(special, name)(x))
-
-
-def _divide(a: Array, b: Array) -> Array:
-    return np.asarray((a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b)
-
-
-# Any other operation is numpy's function of the same name.
-_OPERATIONS: dict[str, Callable[..., Array]] = {
-    "cast": lambda x: x,
-    "div": _divide,
-    "erf": partial(_special, "erf"),
-    "erfc": partial(_special, "erfc"),
-    "lgamma": lambda x: np.where(np.isinf(x), np.inf, _special("gammaln", x)),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
-}
-_NUMPY_NAMES = {
-    "sub": "subtract",
-    "mul": "multiply",
-    "mod": "fmod",
-    "floordiv": "floor_divide",
-    "floormod": "mod",
-    "min": "minimum",
-    "max": "maximum",
-    "select": "where",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "eq": "equal",
-    "ne": "not_equal",
-    "pow": "power",
-    "nearbyint": "rint",
-    "round": "rint",
-    "lshift": "left_shift",
-    "rshift": "right_shift",
-    **{name: f"logical_{name}" for name in ("and", "or", "not")},
-    **{f"bitwise{name}": f"bitwise_{name}" for name in ("and", "or", "xor")},
-}
 
 
 def evaluate(stage: Stage, arrays: Mapping[str, Array], wide: bool = False) -> Array:
@@ -112,10 +67,13 @@ class _Grid:
             total = np.einsum(a, i, b, j, left, optimize=True)
             return np.reshape(total, [self._shape[at] if at in left else 1 for at in range(kept)])
         whole = np.broadcast_to(self.value(stage.value), self._shape)
-        combine = getattr(np, _NUMPY_NAMES.get(stage.combine, stage.combine))
+        combine = COMBINERS[stage.combine].numpy
         return np.asarray(combine.reduce(whole, tuple(every[kept:]))) if stage.reduce else whole
 
     def value(self, value: Value) -> Array:
+        return fold(value, self._node)
+
+    def _node(self, value: Value, operands: list[Array]) -> Array:
         match value:
             case Const():
                 found = np.asarray(value.number).astype(value.dtype.numpy)
@@ -124,12 +82,11 @@ class _Grid:
             case IndexValue():
                 found = self._index(value.index)
             case Select():
-                found = self.value(value.then)
+                found, otherwise = operands
                 for guard in value.guards:
-                    found = np.where(self._index(guard) >= 0, found, self.value(value.otherwise))
+                    found = np.where(self._index(guard) >= 0, found, otherwise)
             case Apply():
-                name = _NUMPY_NAMES.get(value.op, value.op)
-                found = (_OPERATIONS.get(name) or getattr(np, name))(*map(self.value, value.args))
+                found = OPERATIONS[value.op].numpy(*operands)
         typed = np.asarray(found).astype(_dtype(value.dtype, self._wide), copy=False)
         return typed.reshape(typed.shape or [1] * len(self._shape))
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from string import ascii_letters
 from typing import Any
 
+from nltsp.codegen.sharing import shared
 from nltsp.codegen.triton.printer import identifier
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Apply, Const, Load, Select, Value, uncast
+from nltsp.ir.expression import Apply, Const, Load, Select, Value
 from nltsp.ir.index import Index
+from nltsp.ir.operators import COMBINERS, OPERATIONS
 from nltsp.schedule.patterns import factors, stride
-
-_FUNCTIONS = {"max": "maximum", "min": "minimum", "fabs": "abs"}
-_REDUCTIONS = {"add": "sum", "max": "amax", "min": "amin"}
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,12 @@ class InTorch:
 def stage_by_stage(algorithm: Algorithm) -> InTorch:
     """For a function that has no name, and that Ascend's rules take: a torch call for each step."""
     names = tuple(identifier(buffer.name) for buffer in algorithm.inputs)
-    lines = [f"{identifier(stage.name)} = {_stage(stage, names[0])}" for stage in algorithm.stages]
+    lines = [line for stage in algorithm.stages for line in _stage(stage, names[0])]
     lines.append(f"return {', '.join(identifier(buffer.name) for buffer in algorithm.outputs)}")
     return InTorch(names, "step()", ("def step():", *(f"    {line}" for line in lines), ""))
 
 
-def _stage(stage: Stage, beside: str) -> str:
+def _stage(stage: Stage, beside: str) -> list[str]:
     axes, shape = stage.axes + stage.reduce, tuple(axis.extent for axis in stage.axes)
 
     def grid(index: Index) -> str:
@@ -79,7 +78,11 @@ def _stage(stage: Stage, beside: str) -> str:
         return f"({' + '.join(terms)})"
 
     def text(value: Value) -> str:
-        match uncast(value):
+        match value:
+            case _ if value in known:
+                return known[value]
+            case Apply(op="cast", args=(source,)):
+                return text(source)
             case Const(number=number):
                 return f"{beside}.new_tensor(float('{number}'))"
             case Load() as load:
@@ -90,19 +93,23 @@ def _stage(stage: Stage, beside: str) -> str:
                 element = f"{identifier(load.buffer.name)}.take({at})"
                 return f"torch.where({inside}, {element}, {text(otherwise)})"
             case Apply(op=op, args=args):
-                return f"torch.{_FUNCTIONS.get(op, op)}({', '.join(map(text, args))})"
+                return OPERATIONS[op].torch.format(*map(text, args))
         raise ValueError(f"{stage.name} has no form in torch")
 
+    known, lines = dict[Value, str](), list[str]()
+    for node in shared(stage.value, ()):
+        lines.append(f"_shared{len(known)}_ = {text(node)}")
+        known[node] = f"_shared{len(known)}_"
     if operands := factors(stage):
         every = ascii_letters[: len(axes)]
         formula = f"{every},{every}->{every[: len(shape)]}"
         whole = f"torch.einsum({formula!r}, {', '.join(map(text, operands))})"
     elif stage.reduce:
-        reduced = f"{_REDUCTIONS[stage.combine]}({tuple(range(len(shape), len(axes)))})"
+        reduced = f"{COMBINERS[stage.combine].torch}({tuple(range(len(shape), len(axes)))})"
         whole = f"{text(stage.value)}.expand({[axis.extent for axis in axes]}).{reduced}"
     else:
         whole = text(stage.value)
-    return f"{whole}.expand({shape}).contiguous()"
+    return [*lines, f"{identifier(stage.name)} = {whole}.expand({shape}).contiguous()"]
 
 
 def _view(load: Load, axes: tuple[Axis, ...]) -> str:

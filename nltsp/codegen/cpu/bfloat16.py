@@ -7,11 +7,11 @@ from tvm import tirx
 from nltsp.codegen.cpu.functions import Let, is_a_number
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Value, apply, cast, rewrite
+from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Value, cast, rewrite
 from nltsp.ir.nest import Node, Store
 
-# It is one operation, since a value that used its operand several times would grow at each.
-ROUNDING = "to_bfloat16"
+# The two operations that only a legalised program has.
+ROUNDING, WIDENING = "to_bfloat16", "from_bfloat16"
 
 
 def _stored(buffer: Buffer) -> Buffer:
@@ -48,18 +48,18 @@ def _widen(value: Value) -> Value:
 
 
 def _from_bits(bits: Value) -> Value:
-    return Apply(
-        "reinterpret",
-        (apply("shift_left", cast(bits, DType.UINT32), Const(16, DType.UINT32)),),
-        DType.FLOAT32,
-    )
+    return Apply(WIDENING, (bits,), DType.FLOAT32)
 
 
 def _narrow(value: Value) -> Value:
-    match value:
-        case Apply("reinterpret", (Apply("shift_left", (Apply("cast", (bits,)), Const(16))),)):
-            return bits
-    return Apply(ROUNDING, (value,), DType.UINT16)
+    if isinstance(value, Apply) and value.op == WIDENING:
+        return value.args[0]
+    return Apply(ROUNDING, (value,), DType.BFLOAT16.storage)
+
+
+def widened(bits: Tir) -> Tir:
+    """The `WIDENING` of 16 bits: the float32 whose upper half they are."""
+    return tirx.reinterpret("float32", bits.astype("uint32") << tirx.const(16, "uint32"))
 
 
 def rounded(number: Tir, let: Let) -> Tir:

@@ -1,4 +1,4 @@
-"""Write each operation on data as TIR that means what `nltsp.ir.expression.Apply` says.
+"""Write each operation on data as TIR that means what `nltsp.ir.operators` says.
 
 TVM's own nodes lose a NaN in a maximum, tell LLVM that integers never overflow, and replace some
 functions by formulas that cancel or overflow.
@@ -12,49 +12,31 @@ from nltsp.codegen.cpu import bfloat16, functions
 from nltsp.codegen.cpu.functions import Let
 from nltsp.codegen.tir_nodes import Tir, is_float
 from nltsp.ir.expression import Apply, Const
+from nltsp.ir.operators import OPERATIONS, TypeRule, having
 
-_NODES = {
-    name.lower(): getattr(tirx, name)
-    for group in (
-        "Add Sub Mul Div Mod FloorDiv FloorMod",
-        "Min Max LT LE GT GE EQ NE And Or Not Select",
-        "LShift RShift BitwiseAnd BitwiseOr BitwiseXor",
-    )
-    for name in group.split()
-}
 # TVM writes these for booleans as if those were floats.
-_ORDERING = ("min", "max", "lt", "le", "gt", "ge", "eq", "ne")
-# By an operation, its name in C's library.
-_OF_C = {
-    "mod": "fmod",
-    **{name: name for name in ("tan", "asin", "acos", "atan", "atan2", "hypot", "copysign")},
-    **{name: name for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
-    **{name: name for name in ("expm1", "log1p", "erf", "erfc", "lgamma")},
-}
+_ORDERING = having(TypeRule.COMPARISON) | {"min", "max"}
 # Each holds any sum or difference of two. LLVM computes in the narrow type all the same.
 _WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
 
 
 def plain(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
     """As TVM's pipelines and readers expect it."""
-    if op == "cast":
-        return tirx.Cast(dtype, args[0])
-    if op == "reinterpret":
-        return tirx.reinterpret(dtype, args[0])
-    if op in _NODES:
-        return _NODES[op](*args)
-    return getattr(tirx, {"fabs": "abs"}.get(op, op))(*args)
+    make = getattr(tirx, OPERATIONS[op].tir)
+    return make(dtype, *args) if op == "cast" else make(*args)
 
 
 def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
     """To be compiled. Common functions, such as exp, are written out as arithmetic."""
     if op == bfloat16.ROUNDING:
         return bfloat16.rounded(args[0], let)
+    if op == bfloat16.WIDENING:
+        return bfloat16.widened(args[0])
     if op in ("add", "sub", "mul") and dtype in _WIDER:
         wider = "u" * (op == "mul" and dtype.startswith("u")) + _WIDER[dtype]
-        return tirx.Cast(dtype, _NODES[op](*(tirx.Cast(wider, arg) for arg in args)))
+        return tirx.Cast(dtype, plain(op, wider, [tirx.Cast(wider, arg) for arg in args]))
     if op in _ORDERING and str(args[0].ty.dtype) == "bool":
-        return _NODES[op](*(arg.astype("uint8") for arg in args)).astype(dtype)
+        return plain(op, dtype, [arg.astype("uint8") for arg in args]).astype(dtype)
     if not is_float(args[0]):
         return plain(op, dtype, args)
     if op in ("max", "min"):
@@ -65,9 +47,9 @@ def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
         return tirx.Not(tirx.EQ(*args))
     if (written := functions.expand(op, dtype, args, let)) is not None:
         return written
-    if op in _OF_C:
+    if libm := OPERATIONS[op].libm:
         own, suffix = ("float64", "") if dtype == "float64" else ("float32", "f")
-        call = tirx.call_pure_extern(own, _OF_C[op] + suffix, *(arg.astype(own) for arg in args))
+        call = tirx.call_pure_extern(own, libm + suffix, *(arg.astype(own) for arg in args))
         return call.astype(dtype)
     return plain(op, dtype, args)
 

@@ -8,17 +8,16 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import starmap
 
 import tvm
 from tvm import tirx
 
 from nltsp.codegen.cpu import operations
-from nltsp.codegen.cpu.functions import Let
 from nltsp.codegen.cpu.guards import Cases, Resolved, resolve
 from nltsp.codegen.cpu.prefetch import lines_ahead
+from nltsp.codegen.sharing import shared, sides
 from nltsp.codegen.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
@@ -29,7 +28,7 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
-    may_trap,
+    spelt_out,
 )
 from nltsp.ir.index import Factor, Index
 from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, regions, touched
@@ -120,7 +119,10 @@ def _sequence(statements: list[Tir]) -> Tir:
 
 
 class _TirWriter:
-    """With `expands`, operations are `exact`, and what a value repeats is computed once."""
+    """With `expands`, operations are `exact`, and what a value repeats is computed once.
+
+    Without it, a value is one expression as TVM's readers expect, unless that would be very long.
+    """
 
     def __init__(self, buffers: dict[str, Tir], expands: bool) -> None:
         self.buffers, self.expands = buffers, expands
@@ -131,7 +133,10 @@ class _TirWriter:
     def region(self, nodes: tuple[Node, ...]) -> Tir:
         """A top-level stage, with its parallel loops fused and its private buffers inside them."""
         if isinstance(first := nodes[0], When):
-            return tirx.IfThenElse(self._side(first.condition), self.region(first.body), None)
+            before = list[Tir]()
+            condition = self._value(first.condition, {}, before)
+            assert not before, "a condition has no region to keep temporaries in"
+            return tirx.IfThenElse(condition, self.region(first.body), None)
         parallel, inner = adjacent(nodes, LoopKind.PARALLEL)
         body = resolve(inner, {loop.var: loop.extent for loop in parallel})
         private = [name for name, buffer in touched(nodes).items() if buffer.scope != "global"]
@@ -197,40 +202,40 @@ class _TirWriter:
         return _CALLS[factor.op](self._index(factor.left), self._index(factor.right))
 
     def _store(self, store: Store) -> Tir:
-        """What is used twice goes through a buffer, which LLVM keeps in a register.
-
-        TVM writes a `Let`'s value out again at each use, which takes exponential time.
-        """
         statements = list[Tir]()
-
-        def kept(value: Tir) -> Tir:
-            own = Buffer(f"t{len(self._temporaries)}", DType(str(value.ty.dtype)), (), "local")
-            self._temporaries.append(buffer := _declare(own, [self._lanes]))
-            statements.append(tirx.BufferStore(buffer, value, [self._lane]))
-            return tirx.BufferLoad(buffer, [self._lane])
-
-        value, address = self._value(store.stored, kept), self._index(store.write.address)
+        value, address = self._value(store.stored, {}, statements), self._index(store.write.address)
         last = tirx.BufferStore(self.buffers[store.write.buffer.name], value, [address])
         return _sequence([*statements, last])
 
-    def _side(self, value: Value) -> Tir:
-        """One that may not be evaluated, and so can have no statements before it."""
-        bindings = list[tuple[Tir, Tir]]()
+    def _temporary(self, value: Tir) -> tuple[Callable[[Tir], Tir], Tir]:
+        """How to store a value like this one for later use, and the expression that then gets it.
 
-        def bound(part: Tir) -> Tir:
-            bindings.append((var := tirx.Var("t", str(part.ty.dtype)), part))
-            return var
+        It is a buffer, which LLVM keeps in a register. TVM would write the value of a `Let` out
+        again at each use, which takes exponential time.
+        """
+        is_bool = (dtype := DType(str(value.ty.dtype))) is DType.BOOL
+        own = Buffer(f"t{len(self._temporaries)}", DType.UINT8 if is_bool else dtype, (), "local")
+        self._temporaries.append(buffer := _declare(own, [self._lanes]))
+        load = tirx.BufferLoad(buffer, [self._lane])
 
-        whole = self._value(value, bound)
-        for var, part in reversed(bindings):
-            whole = tirx.Let(var, part, whole)
-        return whole
+        def keep(new: Tir) -> Tir:
+            return tirx.BufferStore(buffer, new.astype("uint8") if is_bool else new, [self._lane])
 
-    def _value(self, whole: Value, let: Let) -> Tir:
-        repeated, known = _repeated(whole) if self.expands else set(), dict[Value, Tir]()
+        return keep, tirx.NE(load, tirx.const(0, "uint8")) if is_bool else load
+
+    def _value(self, whole: Value, outside: dict[Value, Tir], statements: list[Tir]) -> Tir:
+        """What must run first goes into `statements`. The nodes `outside` are computed already."""
+        known = dict(outside)
+
+        def let(value: Tir) -> Tir:
+            keep, kept = self._temporary(value)
+            statements.append(keep(value))
+            return kept
 
         def written(value: Value) -> Tir:
             match value:
+                case _ if known and value in known:
+                    return known[value]
                 case Const():
                     return tirx.const(value.number, value.dtype)
                 case Load():
@@ -240,39 +245,27 @@ class _TirWriter:
                     return tirx.Cast(value.dtype, self._index(value.index))
                 case Select():
                     return branch(self._condition(value.guards), value.then, value.otherwise)
-                case Apply() if _branches(value):
-                    return branch(written(value.args[0]), *value.args[1:])
+                case Apply() if either := sides(value):
+                    return branch(written(value.args[0]), *either)
                 case Apply() if not self.expands:
                     return operations.plain(value.op, value.dtype, [*map(written, value.args)])
-                case Apply() if repeated and value in repeated:
-                    if value not in known:
-                        known[value] = let(exact(value))
-                    return known[value]
                 case Apply():
-                    return exact(value)
+                    operands = [*map(written, value.args)]
+                    if operations.may_cancel(value):
+                        operands = [*map(operations.rounded, operands)]
+                    return operations.exact(value.op, value.dtype, operands, let)
 
-        def exact(value: Apply) -> Tir:
-            operands = [*map(written, value.args)]
-            if operations.may_cancel(value):
-                operands = [*map(operations.rounded, operands)]
-            return operations.exact(value.op, value.dtype, operands, let)
+        def branch(condition: Tir, then: Value, otherwise: Value) -> Tir:
+            first, second = list[Tir](), list[Tir]()
+            a, b = self._value(then, known, first), self._value(otherwise, known, second)
+            if not (first or second):
+                return tirx.call_intrin(then.dtype, "prim.if_then_else", condition, a, b)
+            keep, kept = self._temporary(a)
+            both = _sequence([*first, keep(a)]), _sequence([*second, keep(b)])
+            statements.append(tirx.IfThenElse(condition, *both))
+            return kept
 
-        def branch(condition: Tir, *sides: Value) -> Tir:
-            arguments = condition, *map(self._side, sides)
-            return tirx.call_intrin(sides[0].dtype, "prim.if_then_else", *arguments)
-
+        if whole.operands and (self.expands or not spelt_out(whole)):
+            for node in shared(whole, known):
+                known[node] = let(written(node))
         return written(whole)
-
-
-def _branches(value: Apply) -> bool:
-    return value.op == "select" and may_trap(value)
-
-
-def _repeated(value: Value) -> set[Value]:
-    """The operations on numbers that it is sure to compute more than once."""
-    counts, waiting = Counter[Value](), [value]
-    while waiting:
-        if isinstance(node := waiting.pop(), Apply) and not _branches(node):
-            counts[node] += node.dtype != "bool"
-            waiting += node.args if counts[node] < 2 else ()
-    return {node for node, count in counts.items() if count > 1}

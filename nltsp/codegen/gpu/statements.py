@@ -8,7 +8,7 @@ from nltsp.codegen.gpu.indices import is_uniform, is_vector
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, Load, Select, Value, apply, loads
+from nltsp.ir.expression import Apply, Buffer, Const, Load, Select, Value, apply, loads, rewrite
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Store
 
@@ -63,7 +63,7 @@ class Statements:
             rest = replace(store, guards=tuple(g for g in store.guards if g not in ready))
             return when(scope.condition(ready), self.of(scope, loops, rest, copies))
         if not loops:
-            return self._copy(scope, store, 1) if copies else [self._assignment(scope, store)]
+            return self._copy(scope, store, 1) if copies else self._assignment(scope, store)
         loop, *inner = loops
         if loop.kind is not LoopKind.VECTOR:
             return repeated(loop, self.of(scope.inside(loop), inner, store, copies))
@@ -122,12 +122,13 @@ class Statements:
             lines.append(self._declared(buffer, dtype == DType.FLOAT16))
             return buffer.at(0, Index.of(lane.var))
 
-        def loaded(node: Value, guards: tuple[Index, ...]) -> Value:
+        def loaded(value: Value, guards: tuple[Index, ...]) -> Value:
             """With each load that can be made for all lanes at once made before them."""
+            return rewrite(value, lambda node: at_once(node, guards), stop=_chooses)
+
+        def at_once(node: Value, guards: tuple[Index, ...]) -> Value:
             if isinstance(node, Select):
                 return replace(node, then=loaded(node.then, guards + node.guards))
-            if isinstance(node, Apply) and node.op != "select":
-                return replace(node, args=tuple(loaded(arg, guards) for arg in node.args))
             if not isinstance(node, Load) or node.buffer.scope == "local":
                 return node
             if (guards, node) not in held and _is_whole(inside, lane, guards, node):
@@ -140,7 +141,7 @@ class Statements:
 
         value = loaded(store.value, ())
         place = write if is_local else temporary("out", write.dtype)
-        lines += repeated(lane, [self._assignment(inside, Store(place, value, (), store.combine))])
+        lines += repeated(lane, self._assignment(inside, Store(place, value, (), store.combine)))
         if not is_local:
             lines += self._move(scope, "STORE", c_name(place.buffer.name), first.write, width)
         return block("", lines)
@@ -190,7 +191,7 @@ class Statements:
         team, total = int(loops[0].extent), self._element(scope, store.write)
         other = Buffer.of("other", DType.FLOAT32).at()
         texts = {store.write: total, other: "other"}
-        both = scope.value(apply(store.combine or "", store.write, other), texts.__getitem__)
+        _, both = scope.value(apply(store.combine or "", store.write, other), texts.__getitem__)
         lines = [f"{total} = {self._element(scope, loads(store.value)[0])};"]
         head = f"UNROLL for (int apart = 1; apart < {min(team, self._lanes)}; apart *= 2)"
         lines += block(head, [f"const f32 other = SHUFFLE({total}, apart);", f"{total} = {both};"])
@@ -207,18 +208,21 @@ class Statements:
             lines += ["BARRIER();"]
         return lines
 
-    def _assignment(self, scope: Scope, store: Store) -> str:
+    def _assignment(self, scope: Scope, store: Store) -> Lines:
         write = store.write
         if write.buffer.scope == "local" and not write.buffer.name.startswith("vector."):
             self._packed.setdefault(write.buffer, False)
-        if store.combine and write.buffer in self._compensated:
-            name, at = c_name(write.buffer.name), scope.index(offset(write))
-            term = scope.value(store.value, lambda load: self._element(scope, load))
-            return f"add_term(&{name}[{at}], &{name}_lost[{at}], {term});"
-        value = scope.value(store.stored, lambda load: self._element(scope, load))
-        if self._is_packed(write.buffer):
-            return f"set_half({c_name(write.buffer.name)}, {scope.index(offset(write))}, {value});"
-        return f"{self._element(scope, write)} = {value};"
+        name, at = c_name(write.buffer.name), scope.index(offset(write))
+        compensates = store.combine and write.buffer in self._compensated
+        whole = store.value if compensates else store.stored
+        before, value = scope.value(whole, lambda load: self._element(scope, load))
+        if compensates:
+            last = f"add_term(&{name}[{at}], &{name}_lost[{at}], {value});"
+        elif self._is_packed(write.buffer):
+            last = f"set_half({name}, {at}, {value});"
+        else:
+            last = f"{self._element(scope, write)} = {value};"
+        return block("", [*before, last]) if before else [last]
 
     def _element(self, scope: Scope, load: Load) -> str:
         name, at = c_name(load.buffer.name), scope.index(offset(load))
@@ -234,6 +238,10 @@ class Statements:
     def _declared(self, buffer: Buffer, packed: bool) -> str:
         kind = "u32" if packed else ARRAY_TYPES[buffer.dtype]
         return f"{kind} {c_name(buffer.name)}[{-(-int(buffer.shape[1]) // (1 + packed))}];"
+
+
+def _chooses(node: Value) -> bool:
+    return isinstance(node, Select) or (isinstance(node, Apply) and node.op == "select")
 
 
 def _plain_copy(value: Value) -> tuple[tuple[Index, ...], Load] | None:

@@ -1,44 +1,22 @@
 """Indices, guards and values as expressions of C. A float16 is its bits, computed in float32."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
 from nltsp.codegen.gpu.indices import simplified
+from nltsp.codegen.sharing import shared, sides
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, walk
 from nltsp.ir.index import Factor, Index, Monomial
 from nltsp.ir.nest import For, LoopKind, may_fail
+from nltsp.ir.operators import OPERATIONS, Trait, having
 
 ARRAY_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.INT32: "i32"}
 _TYPES = ARRAY_TYPES | {DType.INT64: "long", DType.BOOL: "bool"}
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&&", "or": "||"}
-_SIGNS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_IN_THE_LIBRARY = ("exp", "exp2", "log", "log2", "log10", "sqrt", "fabs", "floor", "ceil", "trunc")
-_IN_OUR_HEADER = ("rsqrt", "sigmoid", "tanh", "erf", "expm1", "log1p")
-# AMD's compiler has these only in a library, and a kernel includes nothing.
-_ONLY_IN_CUDA = {
-    **{op: f"MATH({op})({{0}})" for op in ("sin", "cos", "tan", "asin", "acos", "atan")},
-    **{op: f"MATH({op})({{0}})" for op in ("sinh", "cosh", "asinh", "acosh", "atanh")},
-    **{op: f"MATH({op})({{0}})" for op in ("erfc", "lgamma")},
-    **{op: f"MATH({op})({{0}}, {{1}})" for op in ("pow", "atan2", "hypot")},
-    "mod": "MATH(fmod)({0}, {1})",
-}
-_OF_ALL = {op: f"({{0}} {sign} {{1}})" for op, sign in _SIGNS.items()}
-_OF_ALL |= {"not": "!{0}", "select": "({0} ? {1} : {2})"}
-_OF_FLOATS = {
-    **_OF_ALL,
-    **_ONLY_IN_CUDA,
-    **{op: f"MATH({op})({{0}})" for op in _IN_THE_LIBRARY},
-    **{op: f"{op}_f32({{0}})" for op in _IN_OUR_HEADER},
-    **{op: f"{op}_f32({{0}}, {{1}})" for op in ("max", "min")},
-    **dict.fromkeys(["round", "nearbyint"], "MATH(rint)({0})"),
-    "copysign": "MATH(copysign)({0}, {1})",
-}
-_OF_INTEGERS = _OF_ALL | {"max": "({0} > {1} ? {0} : {1})", "min": "({0} < {1} ? {0} : {1})"}
-_OF_INTEGERS |= {"bitwiseand": "({0} & {1})", "bitwiseor": "({0} | {1})", "mod": "({0} % {1})"}
 # C lets only unsigned arithmetic wrap.
 _UNSIGNED = {DType.INT32: "u32", DType.INT64: "unsigned long", DType.BOOL: "u32"}
 
@@ -49,20 +27,22 @@ def obstacle(value: Value, kind: str) -> str | None:
         if node.dtype not in _TYPES:
             return f"computes in {node.dtype}"
         if isinstance(node, Apply) and node.op != "cast":
-            form = _form(node)
-            if not form or (kind != "cuda" and form in _ONLY_IN_CUDA.values()):
+            needs_cuda = node.dtype.is_float and node.op in having(Trait.ONLY_IN_CUDA)
+            if not _form(node) or (needs_cuda and kind != "cuda"):
                 return f"computes `{node.op}`"
     return None
 
 
 def _form(node: Apply) -> str:
     """The operation as a format of C, or nothing if there is none."""
+    if (row := OPERATIONS.get(node.op)) is None:
+        return ""
     if node.args[-1].dtype.is_float:
-        return _OF_FLOATS.get(node.op, "")
+        return row.gpu_floats
     if node.op in ("add", "sub", "mul"):
-        unsigned = _UNSIGNED[node.dtype]
-        return f"({_TYPES[node.dtype]})(({unsigned}){{0}} {_SIGNS[node.op]} ({unsigned}){{1}})"
-    return _OF_INTEGERS.get(node.op, "")
+        operands = (f"({_UNSIGNED[node.dtype]}){{{at}}}" for at in (0, 1))
+        return f"({_TYPES[node.dtype]}){row.gpu_integers.format(*operands)}"
+    return row.gpu_integers
 
 
 @dataclass(frozen=True)
@@ -98,24 +78,10 @@ class Scope:
                 tests.append(f"{self._sum(guard)} >= 0")
         return " && ".join(tests)
 
-    def value(self, node: Value, element: Callable[[Load], str]) -> str:
-        match node:
-            case Const():
-                return _constant(node)
-            case Load():
-                return element(node)
-            case IndexValue():
-                return _converted(f"({self.index(node.index)})", DType.INT32, node.dtype)
-            case Select():
-                then, otherwise = (self.value(v, element) for v in (node.then, node.otherwise))
-                wanted = self.condition(node.guards)
-                return f"({wanted} ? {then} : {otherwise})" if wanted else then
-            case Apply(op="cast", args=(source,)):
-                return _converted(self.value(source, element), source.dtype, node.dtype)
-            case Apply():
-                args = [_widened(self.value(arg, element), arg.dtype) for arg in node.args]
-                text = _form(node).format(*args)
-                return f"to_half({text})" if node.dtype == DType.FLOAT16 else text
+    def value(self, whole: Value, element: Callable[[Load], str]) -> tuple[list[str], str]:
+        """The statements that must come first, in a block of their own, and the expression."""
+        lines = list[str]()
+        return lines, _ValuePrinter(self, element, lines, {}, count()).whole(whole)
 
     def _sum(self, index: Index) -> str:
         """What changes least often comes first, so that the compiler keeps it. Constants end it."""
@@ -137,8 +103,67 @@ class Scope:
             return self.names[factor]
         left, right = self._sum(factor.left), self._sum(factor.right)
         if factor.op == "min":
-            return _OF_INTEGERS["min"].format(left, right)
+            return OPERATIONS["min"].gpu_integers.format(left, right)
         return f"(int)(({left}) {factor.op[0]} {right}u)"
+
+
+@dataclass(frozen=True)
+class _ValuePrinter:
+    """`known` has the variables of the nodes that `lines`, or the lines around them, compute."""
+
+    scope: Scope
+    element: Callable[[Load], str]
+    lines: list[str]
+    known: dict[Value, str]
+    numbers: Iterator[int]
+
+    def whole(self, value: Value) -> str:
+        for node in shared(value, self.known):
+            self._variable(node)
+        return self._text(value)
+
+    def _variable(self, node: Value) -> str:
+        if node.operands and node not in self.known:
+            text = self._text(node)
+            self.known[node] = name = f"kept{next(self.numbers)}"
+            self.lines.append(f"const {_TYPES[node.dtype]} {name} = {text};")
+        return self._text(node)
+
+    def _text(self, node: Value) -> str:
+        match node:
+            case _ if node in self.known:
+                return self.known[node]
+            case Const():
+                return _constant(node)
+            case Load():
+                return self.element(node)
+            case IndexValue():
+                return _converted(f"({self.scope.index(node.index)})", DType.INT32, node.dtype)
+            case Select():
+                wanted = self.scope.condition(node.guards)
+                return self._branch(wanted, *node.operands) if wanted else self.whole(node.then)
+            case Apply() if either := sides(node):
+                return self._branch(self._text(node.args[0]), *either)
+            case Apply(op="cast", args=(source,)):
+                return _converted(self._text(source), source.dtype, node.dtype)
+            case Apply():
+                form = _form(node)
+                printed = self._variable if form.count("{0}") > 1 else self._text
+                text = form.format(*(_widened(printed(arg), arg.dtype) for arg in node.args))
+                return f"to_half({text})" if node.dtype == DType.FLOAT16 else text
+
+    def _branch(self, condition: str, *either: Value) -> str:
+        first, second = (replace(self, lines=[], known=dict(self.known)) for _ in either)
+        then, otherwise = first.whole(either[0]), second.whole(either[1])
+        if not (first.lines or second.lines):
+            return f"({condition} ? {then} : {otherwise})"
+        name = f"kept{next(self.numbers)}"
+        self.lines.extend([f"{_TYPES[either[0].dtype]} {name};", f"if ({condition}) {{"])
+        self.lines.extend(f"  {line}" for line in (*first.lines, f"{name} = {then};"))
+        self.lines.append("} else {")
+        self.lines.extend(f"  {line}" for line in (*second.lines, f"{name} = {otherwise};"))
+        self.lines.append("}")
+        return name
 
 
 def c_name(name: str) -> str:

@@ -1,47 +1,12 @@
-"""Operations on float32 blocks, as Triton-Ascend spells them.
-
-Only what the vendor's interpreter can run is here, because nothing else could be checked.
-"""
+"""Operations on float32 blocks, as Triton-Ascend spells them."""
 
 import math
 import re
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Const, Value
+from nltsp.ir.operators import OPERATIONS
 
-_BUILT_IN = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "erf", "sigmoid", "floor", "ceil")
-# The usual formulas of these cancel near zero. Within a radius, each is its operand times a series.
-_NEAR_ZERO = {
-    "tanh": (0.06, "{0} * {0} * -0.33333334 + 1", "2 * tl.sigmoid(2 * {0}) - 1"),
-    "expm1": (0.03, "({0} * 0.16666667 + 0.5) * {0} + 1", "tl.exp({0}) - 1"),
-    "log1p": (0.04, "(({0} * -0.25 + 0.33333334) * {0} - 0.5) * {0} + 1", "tl.log({0} + 1)"),
-}
-OPERATIONS = {
-    "add": "({} + {})",
-    "sub": "({} - {})",
-    "mul": "({} * {})",
-    "div": "({} / {})",
-    # By default these skip a NaN, which takes seven instructions in place of one.
-    "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
-    "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
-    "fabs": "tl.abs({})",
-    **{name: f"tl.{name}({{}})" for name in _BUILT_IN},
-    "log10": f"(tl.log({{}}) * {1 / math.log(10)})",
-    **{
-        name: f"(tl.where(tl.abs({{0}}) < {radius}, {{0}} * ({series}), {elsewhere}))"
-        for name, (radius, series, elsewhere) in _NEAR_ZERO.items()
-    },
-    **{
-        f"select_{name}": f"(tl.where({{}} {sign} {{}}, {{}}, {{}}))"
-        for name, sign in (("lt", "<"), ("le", "<="), ("eq", "=="))
-    },
-}
-# Of a block and a dimension. `tl.min` always skips a NaN, and `tl.max` does by default.
-REDUCTIONS = {
-    "add": "tl.sum({}, {})",
-    "max": "tl.max({}, {}, propagate_nan=True)",
-    "min": "(tl.max(({}) * -1.0, {}, propagate_nan=True) * -1.0)",
-}
 # As `select_` of what, and whether the operands or the outcomes change places.
 COMPARISONS = {
     **{name: (name, 1, 1) for name in ("lt", "le", "eq")},
@@ -51,8 +16,19 @@ LOGIC = (*COMPARISONS, "select", "and", "or", "not")
 _ZERO, _ONE = Const(0, DType.FLOAT32), Const(1, DType.FLOAT32)
 
 
+def is_printable(op: str) -> bool:
+    return op in (*LOGIC, "cast") or (op in OPERATIONS and OPERATIONS[op].triton is not None)
+
+
+def form_of(op: str) -> str:
+    """The format of an operation that is not one of `LOGIC`."""
+    spelling = OPERATIONS[op].triton
+    assert spelling, f"the rules refuse `{op}`"
+    return spelling.form
+
+
 def without_logic(node: Apply) -> Value:
-    """One of `LOGIC`, or a cast to bool, as one of `OPERATIONS`. Truth is 1 or 0."""
+    """One of `LOGIC`, or a cast to bool, as an operation that has a format. Truth is 1 or 0."""
     if node.op in ("and", "or"):
         return Apply("mul" if node.op == "and" else "max", node.args, DType.FLOAT32)
     if node.op == "select":

@@ -14,6 +14,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
+from nltsp.codegen.sharing import shared
 from nltsp.codegen.triton.blocks import (
     BLOCK_KINDS,
     Block,
@@ -24,11 +25,11 @@ from nltsp.codegen.triton.blocks import (
     stride,
 )
 from nltsp.codegen.triton.functions import (
+    COMPARISONS,
     LOGIC,
-    OPERATIONS,
-    REDUCTIONS,
     bare,
     converted,
+    form_of,
     number,
     variable,
     without_logic,
@@ -50,6 +51,7 @@ from nltsp.ir.expression import (
 )
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, adjacent, may_fail, stores, touched
+from nltsp.ir.operators import COMBINERS
 from nltsp.schedule.stage_loops import identity
 
 # The name of the size that a call gives, where one is not fixed.
@@ -100,6 +102,8 @@ class Printer:
         self._held: dict[str, _Held] = {}
         self._known: dict[str, str] = {}
         self._hoisted: dict[str, str] = {}
+        # The variables of the present statement's shared nodes, and their types.
+        self._computed: dict[Value, tuple[str, DType]] = {}
 
     @property
     def is_varying(self) -> bool:
@@ -182,7 +186,9 @@ class Printer:
         self._held[buffer.name] = _Held(identifier(buffer.name), dtype)
 
     def _statement(self, block: Block, store: Store) -> None:
-        write, value = store.write, store.value
+        write, value, self._computed = store.write, store.value, {}
+        if not store.combine:
+            self._share(value, block, store.guards)
         if store.combine and block and block[0].kind is LoopKind.TENSOR:
             self._dot(block, store)
         elif store.combine:
@@ -225,15 +231,16 @@ class Printer:
         )
         by_loads = masked and len(direct) == len(factors) and (len(direct) == 1 or not neutral)
         value = self._fenced(value, skipped, block)
+        self._share(value, block, store.guards)
         text = self._wide(value, block, store.guards, neutral if by_loads else 0.0)
         if skipped and not by_loads:
             text = self._where(skipped, block, text, number(neutral))
         for position in reversed(range(len(block))):
             if block[position] not in kept:
-                text = REDUCTIONS[store.combine].format(bare(text), position)
+                text = COMBINERS[store.combine].triton.format(bare(text), position)
         total = self._held[store.write.buffer.name]
         if not total.constant:
-            text = OPERATIONS[store.combine].format(total.text, text)
+            text = form_of(store.combine).format(total.text, text)
         self._hold(store.write.buffer, text)
 
     def _is_idle(self, guard: Index, kept: Block, factors: list[Load]) -> bool:
@@ -278,6 +285,8 @@ class Printer:
         No load strays where a guard fails. A plain element that the guard masks is `other` there.
         """
         match value:
+            case _ if value in self._computed:
+                return self._computed[value]
             case Const():
                 return number(value.number), DType.FLOAT32
             case Select():
@@ -299,7 +308,7 @@ class Printer:
                     return text, dtype
                 return converted(text, dtype, value.dtype), value.dtype
             case Apply(op=op, args=args):
-                form, texts = OPERATIONS[op], [self._wide(arg, block, guards) for arg in args]
+                form, texts = form_of(op), [self._wide(arg, block, guards) for arg in args]
                 if "{0}" in form:  # It uses its operand several times.
                     texts = [t if variable(t) else self._bind("operand", bare(t)) for t in texts]
                 return form.format(*map(bare, texts) if "({})" in form else texts), DType.FLOAT32
@@ -314,9 +323,30 @@ class Printer:
             and all(is_masking(guard, load, block) for guard in choice.guards)
         ):
             return self._exact(choice.then, block, inside, otherwise.number)
-        then = self._wide(self._fenced(choice.then, choice.guards, block), block, inside)
-        rest = self._wide(otherwise, block, guards)
+        then = self._side(self._fenced(choice.then, choice.guards, block), block, inside)
+        rest = self._side(otherwise, block, guards)
         return self._where(choice.guards, block, then, rest), DType.FLOAT32
+
+    def _side(self, value: Value, block: Block, guards: tuple[Index, ...]) -> str:
+        """One side of a selection. Its loads have their own masks, so it keeps its variables."""
+        outside = dict(self._computed)
+        self._share(value, block, guards)
+        text, self._computed = self._wide(value, block, guards), outside
+        return text
+
+    def _share(self, value: Value, block: Block, guards: tuple[Index, ...]) -> None:
+        """Put in variables what the value repeats. A loaded block has a variable anyway."""
+        waiting = shared(value, self._computed)[::-1]
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, Apply) and node.op in (*COMPARISONS, "not"):
+                waiting += node.args  # Each selection that uses it compares them itself.
+            elif uncast(node).operands and node not in self._computed and not _is_constant(node):
+                text, dtype = self._exact(node, block, guards)
+                if not variable(text):
+                    self._add(f"{(name := self._fresh('kept'))} = {bare(text)}")
+                    text = name
+                self._computed[node] = text, dtype
 
     def _fenced(self, value: Value, guards: tuple[Index, ...], block: Block) -> Value:
         """The value, with each load kept inside its array where a guard cannot mask the load."""

@@ -212,3 +212,25 @@ def test_a_workload_does_as_pytorch_does_on_hard_inputs(device, spec):
     inputs, algorithm = draw(), parse_spec(spec, "float32").algorithm
     expected = operator(*(each.double() for each in inputs)).numpy()
     assert_gives(device, algorithm, [x.numpy() for x in inputs], [expected], None, 2e-3, 2e-3)
+
+
+def test_a_long_chain_of_activations_is_printed_step_by_step(device):
+    def chain(x):
+        for _ in range(60):
+            x = apply("mul", x, apply("sigmoid", x))
+        return x
+
+    x = np.linspace(-3, 30, 64, dtype="f4")
+    right = torch.from_numpy(x)
+    for _ in range(60):
+        right = functional.silu(right)
+    assert_gives(device, elementwise([chain], x), [x], [right.numpy()], rtol=1e-3)
+
+
+def test_one_side_of_a_selection_shares_its_own_nodes_on_a_gpu(gpu):
+    x, (i,) = Buffer.of("x", "float32", 8), axes(i=40)
+    power = apply("exp", x.at(i.var - 32))
+    value = Select((i.var - 32,), apply("mul", power, power), Const(1, "float32"))
+    values = np.linspace(-1, 1, 8, dtype="f4")
+    right = np.concatenate([np.ones(32), np.exp(2 * values)])
+    assert_gives(gpu, algorithm_of([x], Stage.of("y", (i,), value)), [values], [right])

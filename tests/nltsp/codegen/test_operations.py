@@ -6,6 +6,7 @@ import pytest
 from nltsp.ir.dtype import DType
 from tests.support.graphs import Compiler, in_numpy
 from tuner.graph.builder import GraphBuilder
+from tuner.graph.layers import layers_of
 from tuner.graph.ops import arithmetic, reductions
 from tuner.graph.ops.term import Term, mapped, where
 
@@ -52,7 +53,7 @@ def test_halves_round_to_even_as_constants_too():
 def test_a_nan_passes_through_maxima_and_differs_from_all(compiled, dtype):
     def every(a, b):
         extremes = [mapped(op, *pair) for op in ("max", "min") for pair in ((a, b), (a, 0), (0, a))]
-        return [*extremes, reductions.reduce(a, [1], "max"), mapped("ne", a, b), a.cast("bool")]
+        return [*extremes, reductions.reduce(a, [1], "max"), mapped("ne", a, b), a.cast(DType.BOOL)]
 
     a, b = np.random.default_rng(0).choice([np.nan, -np.inf, -1, 0, 2], (2, 19, 3))
     right = [op(*pair) for op in (np.maximum, np.minimum) for pair in ((a, b), (a, 0), (0, a))]
@@ -66,7 +67,7 @@ def test_a_nan_passes_through_maxima_and_differs_from_all(compiled, dtype):
 def test_integers_wrap_and_no_division_traps(compiled, dtype):
     def every(a, b):
         divided = [f(a, b, True) for f in (arithmetic.quotient, arithmetic.remainder)]
-        return [a + b > a, (a * b).cast("int64"), where(a - b < a, a, b), *divided]
+        return [a + b > a, (a * b).cast(DType.INT64), where(a - b < a, a, b), *divided]
 
     ends = np.iinfo(dtype)
     edges = np.array([ends.min, ends.min + 1, ends.max, 1, 2, 7], dtype)
@@ -84,7 +85,7 @@ def test_integers_wrap_and_no_division_traps(compiled, dtype):
 def test_each_step_of_a_chain_in_bfloat16_is_rounded(compiled):
     def chain(x):
         for _ in range(40):
-            x = (x.wide * 1.25).cast("bfloat16").stored
+            x = (x.wide * 1.25).cast(DType.BFLOAT16).stored
         return [x]
 
     right = x = FLOATS[np.abs(FLOATS) > 1e-30].astype(DType.BFLOAT16.numpy)
@@ -107,3 +108,21 @@ def test_a_long_sum_does_not_stall(compiled):
     x = np.full((2, 300_007), 200.1, "float32")
     (means,) = compiled(graph_of(lambda x: [reductions.mean(x, [1])], x))(x)
     np.testing.assert_allclose(means, 200.1, 5e-5)
+
+
+def test_a_long_chain_of_activations_is_one_kernel(compiled):
+    def chain(x):
+        for _ in range(60):
+            x = (x * mapped("sigmoid", x)).stored
+        return [x]
+
+    def flips(x):
+        truth = x > 1
+        for at in range(20):
+            truth = ((truth & (x > at)) | (~truth & (x < at))).stored
+        return [where(truth, x, 0)]
+
+    x = np.linspace(-3, 30, 37, dtype="f4")
+    for graph in (graph_of(chain, x), graph_of(flips, x)):
+        assert len(layers_of(graph)) <= 2
+        np.testing.assert_allclose(compiled(graph)(x)[0], in_numpy(graph)(x)[0], 1e-4)

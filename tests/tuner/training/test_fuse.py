@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 
 import tuner
 from nltsp import InputError, TuningError
-from nltsp.codegen.triton.printer import OPERATIONS
+from nltsp.ir.operators import OPERATIONS
 from tests.support import steps
 from tests.support.chat_server import chat_server
 from tests.support.runs import ROOT, command_here, environment, records
@@ -127,7 +128,9 @@ def test_two_operators_become_a_kernel_only_if_that_repays_its_launch(
 def test_a_wrong_rewrite_is_dropped_and_its_neighbours_are_kept(quickly, monkeypatch):
     right = FORMULAS["gelu_backward"]
     monkeypatch.setitem(FORMULAS, "gelu_backward", lambda *a, **k: right(*a, **k) * 1.01)
-    monkeypatch.setitem(OPERATIONS, "erf", "tl.sigmoid({})")
+    erf = OPERATIONS["erf"]
+    wrong = replace(erf.triton, form="tl.sigmoid({})")
+    monkeypatch.setitem(OPERATIONS, "erf", replace(erf, triton=wrong))
     data = quickly(*steps.chain())
     assert not any(attempt["kept"] for attempt in attempts(data, "gelu"))
     reasons = [attempt["reason"] for attempt in attempts(data, "gelu")]
@@ -137,7 +140,7 @@ def test_a_wrong_rewrite_is_dropped_and_its_neighbours_are_kept(quickly, monkeyp
     assert any(attempt["kept"] for attempt in attempts(data, "sigmoid_backward"))
     assert "aten.gelu_backward.default(" in Path(data["package"], "steps.py").read_text()
     assert data["rehearsed"]
-    monkeypatch.setitem(OPERATIONS, "erf", "tl.erf({})")
+    monkeypatch.setitem(OPERATIONS, "erf", erf)
     reasons = [attempt["reason"] for attempt in attempts(quickly(*steps.chain()), "gelu_backward")]
     assert any(each.startswith("its float32[2,3,9] is off by") for each in reasons)
 

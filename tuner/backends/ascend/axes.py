@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from nltsp.ir.algorithm import Algorithm, Axis
-from nltsp.ir.expression import Load, Select, loads, names, substitute, substitute_load, walk
+from nltsp.ir.expression import (
+    Load,
+    Select,
+    load_occurrences,
+    loads,
+    names,
+    substitute,
+    substitute_load,
+    walk,
+)
 from nltsp.ir.index import Index
 from nltsp.schedule.patterns import FusedStage, factors, stride
 from nltsp.schedule.steps import Merge
@@ -114,11 +123,15 @@ def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:
 
 def _accesses(fused: FusedStage) -> list[Load]:
     """What the stage and its epilogue touch, in terms of the stage's own axes."""
-    stage, found = fused.stage, loads(fused.stage.value)
+    stage, found = fused.stage, load_occurrences(fused.stage.value)
     write = stage.write
     for consumer in fused.epilogue:
         here = {axis.name: at for axis, at in zip(consumer.axes, write.index, strict=True)}
-        found += [x for x in loads(substitute(consumer.value, here)) if x.buffer != write.buffer]
+        found += [
+            x
+            for x in load_occurrences(substitute(consumer.value, here))
+            if x.buffer != write.buffer
+        ]
         write = substitute_load(consumer.write, here)
     return [write, *found]
 

@@ -9,17 +9,27 @@ from dataclasses import replace
 from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, stride
 from nltsp.ir.chips.ascend import VECTOR_CORES_PER_CUBE
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, Load, Value, loads, names, uncast
+from nltsp.ir.expression import (
+    Apply,
+    Buffer,
+    Const,
+    Load,
+    Value,
+    fold,
+    load_occurrences,
+    loads,
+    names,
+    uncast,
+)
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, regions, stores
+from nltsp.ir.operators import OPERATIONS
 from nltsp.ir.target import Target
 from nltsp.schedule.sketch import Limit
 from tuner.algorithms.unfold import UNIT_BYTES
 
 _FLOAT_BYTES = 4
 _UNIFIED = "unified buffer (ub)"
-# The blocks that the compiler's own expansion of a function keeps alive beside its argument's.
-_TEMPORARIES = {"erf": 2, "tanh": 2, "expm1": 2, "log1p": 2}
 
 
 def buffer_limits(nest: Nest, target: Target) -> Iterator[Limit]:
@@ -59,7 +69,9 @@ def part_limit(nest: Nest, target: Target) -> Limit:
     moved, needs, alive = Index(), [Index()], dict[Buffer, Index]()
     for at, (block, store) in enumerate(found):
         size, buffer = product(loop.extent for loop in block), store.write.buffer
-        for access in (a for a in (store.write, *loads(store.value)) if a.buffer.scope == "global"):
+        for access in (
+            a for a in (store.write, *load_occurrences(store.value)) if a.buffer.scope == "global"
+        ):
             moved += (
                 size
                 * access.dtype.item_bytes
@@ -168,12 +180,19 @@ def _spans(load: Load, block: list[For]) -> bool:
 
 def _alive(value: Value, block: list[For]) -> int:
     """How many blocks it takes to compute the value, if a result may replace its operand."""
-    value = uncast(value)
-    if not all(loop.var in names(value) for loop in block):
-        return 0
-    if not isinstance(value, Apply):
-        return 1
-    first, *others = sorted((_alive(arg, block) for arg in value.args), reverse=True)
-    # A block that both operands need stays alive while the harder one is computed.
-    shared = len(set(value.args)) > 1 and any(others)
-    return max(first + shared, 1) + _TEMPORARIES.get(value.op, 0)
+    lanes = {loop.var for loop in block}
+
+    def blocks(node: Value, operands: list[int]) -> int:
+        if isinstance(node, Apply) and node.op == "cast":
+            return operands[0]
+        if not lanes <= names(node):
+            return 0
+        if not isinstance(node, Apply):
+            return 1
+        first, *others = sorted(operands, reverse=True)
+        # A block that both operands need stays alive while the harder one is computed.
+        shared = len(set(node.args)) > 1 and any(others)
+        expansion = OPERATIONS[node.op].triton
+        return max(first + shared, 1) + (expansion.temporaries if expansion else 0)
+
+    return fold(value, blocks)

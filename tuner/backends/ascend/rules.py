@@ -14,11 +14,20 @@ from dataclasses import replace
 from math import prod
 
 from measure.ascend.work import LINE_BYTES
-from nltsp.codegen.triton.functions import LOGIC, OPERATIONS
+from nltsp.codegen.triton.functions import is_printable
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, IndexValue, Select, loads, names, positions, walk
+from nltsp.ir.expression import (
+    Apply,
+    IndexValue,
+    Select,
+    load_occurrences,
+    loads,
+    names,
+    positions,
+    walk,
+)
 from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
@@ -95,7 +104,7 @@ def _refusal(reason: str) -> InputError:
 
 def _obstacle(stage: Stage) -> str | None:
     for node in walk(stage.value):
-        if isinstance(node, Apply) and node.op not in (*OPERATIONS, *LOGIC, "cast"):
+        if isinstance(node, Apply) and not is_printable(node.op):
             return f"{stage.name} computes `{node.op}`"
         if isinstance(node, IndexValue):
             return f"{stage.name} uses an index as a value"
@@ -251,7 +260,7 @@ class _AscendRules:
 
     def _group(self, stage: Stage, row: MergedAxis, height: Index) -> list[Index]:
         """Tiles that run at the same time then lie in a few rows, and share their operands."""
-        operands = sum(int(load.buffer.size_bytes) for load in loads(stage.value))
+        operands = sum(int(load.buffer.size_bytes) for load in load_occurrences(stage.value))
         if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or self.algorithm.varying:
             return []
         group = self.draft.hole(stage.name, "group", (1, 2, 4, 8), 4)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nltsp.ir.expression import Value, cast, loads
+from nltsp.ir.expression import Value, cast, load_occurrences
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.schedule.draft import Draft, even_sizes
@@ -44,10 +44,13 @@ def kernel(draft: Draft, work: GpuStage) -> tuple[Node, ...]:
     unrolled = product(
         loop.extent for loop in (*steps, row, lane) if loop.kind is not LoopKind.SERIAL
     )
-    loaded = unrolled * len(loads(work.value))
+    loaded = unrolled * len(load_occurrences(work.value))
     draft.limits.append(
         Limit(
-            "elements loaded at once", loaded, max(_MAX_LOADED, 9 * len(loads(work.value))), False
+            "elements loaded at once",
+            loaded,
+            max(_MAX_LOADED, 9 * len(load_occurrences(work.value))),
+            False,
         )
     )
     acc = make.registers("acc", work.value.dtype.accumulator, [thread], row, lane)

@@ -21,13 +21,13 @@ from nltsp.ir.expression import (
     loads,
 )
 from nltsp.ir.index import Index
+from nltsp.ir.operators import OPERATIONS
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import GraphBuilder, UnsupportedError
 from tuner.graph.views import dense_axes, position, renamed, shape_of
 
 Place = Sequence[Index]
 Shape = Sequence[int]
-_TESTS = frozenset(["lt", "le", "gt", "ge", "eq", "ne"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,9 +228,9 @@ def aligned(*operands: Operand) -> list[Term]:
 
 
 def mapped(op: str, *operands: Operand) -> Term:
-    """One of the operations of `nltsp.ir.expression.Apply`, on each element."""
+    """One of the `OPERATIONS`, on each element."""
     terms = aligned(*operands)
-    dtype = DType.BOOL if op in _TESTS else terms[0].dtype
+    dtype = OPERATIONS[op].rule.result([term.dtype for term in terms])
 
     def element(place: Place) -> Value:
         return Apply(op, tuple(term.element(place) for term in terms), dtype)

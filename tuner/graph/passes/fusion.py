@@ -7,7 +7,7 @@ reductions and elementwise stages, as of a norm or a softmax, stay together.
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import Load, Select, Value, loads, replace_loads, walk
+from nltsp.ir.expression import Load, Select, Value, load_occurrences, loads, replace_loads, walk
 from nltsp.ir.index import Index
 from nltsp.schedule.patterns import chooses, factors, is_padded, iterations, stride
 from tuner.graph.graph import Graph, Node, Opaque
@@ -33,7 +33,7 @@ def is_heavy(stage: Stage) -> bool:
     reducing = {axis.name for axis in stage.reduce}
     indices = [index.names for load in loads(stage.value) for index in load.index]
     slides = any(used & reducing and used - reducing for used in indices)
-    return slides or (bool(factors(stage)) and len(set(loads(stage.value))) == 2)
+    return slides or (bool(factors(stage)) and len(loads(stage.value)) == 2)
 
 
 def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
@@ -132,7 +132,7 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
         return None
     copies = host.value == load and _is_padding(stage)
     if chooses(stage) and not (
-        copies or (_joins_vectors(stage) and loads(host.value).count(load) == 1)
+        copies or (_joins_vectors(stage) and load_occurrences(host.value).count(load) == 1)
     ):
         return None
     if (value := inlined(stage, load, extents_of(host))) is None:
@@ -140,7 +140,7 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
     both = replace(host, value=replace_loads(host.value, stage.name, lambda _: value))
     # Of a concatenation's operands, only one is read at a time.
     operands = len((host if chooses(stage) else both).reads)
-    small = len([*walk(both.value)]) <= _MAX_NODES and operands <= _MAX_OPERANDS
+    small = len(walk(both.value)) <= _MAX_NODES and operands <= _MAX_OPERANDS
     return both if small else None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Buffer, Load, Value, loads, names, uncast
+from nltsp.ir.expression import Buffer, Load, Value, load_occurrences, loads, names, uncast
 from nltsp.schedule.patterns import factors, is_weight, long_axes, stride
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (
@@ -71,7 +71,9 @@ def _through(stage: Stage, views: dict[str, Stage]) -> Stage:
 
 def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
     """The stage with its axes in their best order, and then a view of it in the old one."""
-    varying = [load for load in loads(stage.value) if load.buffer.name not in graph.constants]
+    varying = [
+        load for load in load_occurrences(stage.value) if load.buffer.name not in graph.constants
+    ]
     if not varying or not is_affine(stage.value):
         yield stage
         return

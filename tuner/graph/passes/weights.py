@@ -69,14 +69,20 @@ class _Folder:
 
     def collected(self, value: Value) -> Value:
         """Each run of arithmetic with constants that scales a sum by an array, as `x * a + b`."""
-        if not isinstance(value, Apply):
-            return value
-        x, scale, shift = self._line(value)
-        is_sum = isinstance(x, Load) and x.buffer.name in self._sums
-        if scale is None or not (is_sum and loads(scale) and self._is_tame(scale, shift)):
-            return replace(value, args=tuple(map(self.collected, value.args)))
-        scaled = apply("mul", self.collected(x), scale)
-        return scaled if shift is None else apply("add", scaled, shift)
+
+        def collected(node: Value) -> Value | None:
+            x, scale, shift = self._line(node)
+            is_sum = isinstance(x, Load) and x.buffer.name in self._sums
+            if scale is None or not (is_sum and loads(scale) and self._is_tame(scale, shift)):
+                return None
+            scaled = apply("mul", x, scale)
+            return scaled if shift is None else apply("add", scaled, shift)
+
+        def ends(node: Value) -> bool:
+            return isinstance(node, Select) or node in runs
+
+        runs = {node: found for node in walk(value) if (found := collected(node))}
+        return rewrite(value, lambda node: runs.get(node, node), stop=ends)
 
     def _line(self, value: Value) -> tuple[Value, Value | None, Value | None]:
         """`x`, `a` and `b`. None is no factor, or no term."""
@@ -97,12 +103,10 @@ class _Folder:
         """The epilogue's factor goes into the weights, if every use of the sum has it."""
         data, weights = sorted(factors(product), key=self._is_constant)
         own = [load for load in loads(epilogue.value) if load.buffer.name == product.name]
-        uses = [
-            node
-            for node in walk(epilogue.value)
-            if isinstance(node, Apply) and node.op == "mul" and node.args[0] in own
-        ]
-        if len(uses) != len(own) or len(set(uses)) != 1 or product.axes != epilogue.axes:
+        uses = [node for node in walk(epilogue.value) if any(x in own for x in node.operands)]
+        if len(uses) != 1 or product.axes != epilogue.axes or not isinstance(uses[0], Apply):
+            return product, epilogue
+        if uses[0].op != "mul" or [uses[0].args[0]] != own:
             return product, epilogue
         scale = uses[0].args[1]
         if not self._is_constant(apply("mul", weights, scale)) or names(scale) - names(weights):
@@ -115,22 +119,25 @@ class _Folder:
 
     def hoisted(self, value: Value, stage: Stage) -> Value:
         """Each largest constant part becomes a number, or a load of an array of its own."""
-        if isinstance(value, Const):
-            return value
-        if self._is_constant(value):
-            axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(value))
-            sizes = [int(load.buffer.size) for load in loads(value)]
-            if prod(axis.extent for axis in axes) <= max([_SMALL_ELEMENTS, *sizes]):
-                return self._table(Stage.of("table", axes, value))
-        if isinstance(value, Apply):
-            return replace(value, args=tuple(self.hoisted(arg, stage) for arg in value.args))
-        if isinstance(value, Select):
-            return Select(
-                value.guards, *(self.hoisted(v, stage) for v in (value.then, value.otherwise))
-            )
-        if isinstance(value, Load) and self._is_constant(value):
-            self.arrays[value.buffer.name] = self._constants[value.buffer.name]
-        return value
+
+        def table(node: Value) -> Stage | None:
+            if isinstance(node, Const) or not self._is_constant(node):
+                return None
+            axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(node))
+            sizes = [int(load.buffer.size) for load in loads(node)]
+            fits = prod(axis.extent for axis in axes) <= max([_SMALL_ELEMENTS, *sizes])
+            return Stage.of("table", axes, node) if fits else None
+
+        tables = {node: found for node in walk(value) if (found := table(node))}
+
+        def change(node: Value) -> Value:
+            if node in tables:
+                return self._table(tables[node])
+            if isinstance(node, Load) and self._is_constant(node):
+                self.arrays[node.buffer.name] = self._constants[node.buffer.name]
+            return node
+
+        return rewrite(value, change, stop=tables.__contains__)
 
     def _table(self, table: Stage) -> Value:
         if table not in self._found:

@@ -17,24 +17,21 @@ from nltsp.ir.expression import (
     Buffer,
     Const,
     Load,
-    Select,
     Value,
+    fold,
     loads,
     positions,
     rewrite,
     walk,
 )
+from nltsp.ir.operators import Trait, TypeRule, having
 from nltsp.schedule.patterns import factors
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer
 from tuner.workloads.workload import Irregular
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_DIVISIONS = ("div", "mod", "floordiv", "floormod")
-_ROUNDINGS = ("floor", "ceil", "round", "trunc", "nearbyint", "fmod", *_DIVISIONS[1:])
-_POLES = ("log", "log2", "log10", "rsqrt", "pow")
-# These only choose among their operands, or change a sign.
-_CHOICES = ("max", "min", "select", "abs", "fabs")
+_COMPARISONS, _DIVISIONS = having(TypeRule.COMPARISON), having(Trait.DIVIDES)
+_ROUNDINGS, _POLES, _CHOICES = map(having, (Trait.STEPS, Trait.HAS_POLE, Trait.CHOOSES))
 
 # A buffer of the graph by its name, or one that is a layer's own with the layer's position.
 Key = str | tuple[int, str]
@@ -44,19 +41,20 @@ def _is_float(value: Value | Buffer) -> bool:
     return value.dtype.is_float
 
 
-def jumps(value: Value) -> Iterator[Value]:
+def jumps(value: Value) -> list[Value]:
     """The floats in which a slight change can change the value by much.
 
     A choice between formulas that meet at the edge, as in a leaky ReLU, has none.
     """
-    if isinstance(value, Select):
-        yield from jumps(value.then)
-        yield from jumps(value.otherwise)
-    elif isinstance(value, Apply):
-        if _is_step(value):
-            yield from value.args
-        for operand in value.args[1:] if _is_seamless(value) else value.args:
-            yield from jumps(operand)
+
+    def found(node: Value, below: list[list[Value]]) -> list[Value]:
+        if isinstance(node, Apply) and _is_step(node):
+            below = [[*node.args], *below]
+        elif isinstance(node, Apply) and _is_seamless(node, below[0]):
+            below = below[1:]
+        return [*dict.fromkeys(each for group in below for each in group)]
+
+    return fold(value, found)
 
 
 def _is_step(value: Apply) -> bool:
@@ -68,18 +66,21 @@ def _is_step(value: Apply) -> bool:
     return value.op in _ROUNDINGS or (value.op == "cast" and not _is_float(value))
 
 
-def _is_seamless(value: Apply) -> bool:
-    """Sweep one operand of a select's condition, and see if its sides agree wherever that turns."""
+def _is_seamless(value: Apply, edges: list[Value]) -> bool:
+    """Sweep one operand of a select's condition, and see if its sides agree wherever that turns.
+
+    `edges` are the `jumps` of the condition.
+    """
     if value.op != "select" or not _is_float(value) or positions(value):
         return False
-    if not (swept := next((k for each in jumps(value.args[0]) for k in loads(each)), None)):
+    if not (swept := next((k for each in edges for k in loads(each)), None)):
         return False
     positive = np.geomspace(1e-6, 1e6, 4000)
     sweep = np.concatenate([-positive[::-1], [0], positive])
     (axis,) = axes(i=len(sweep))
     own = {
         k: Buffer.of(f"x{at}", k.dtype, len(sweep)).at(axis.var)
-        for at, k in enumerate(dict.fromkeys(loads(value)))
+        for at, k in enumerate(loads(value))
     }
     arrays = {
         new.buffer.name: sweep if k == swept else np.full(len(sweep), 1.3 + 0.4 * at)
@@ -108,7 +109,7 @@ def _is_seamless(value: Apply) -> bool:
 def _rounds(value: Value) -> bool:
     """Whether it makes a float that was not among its operands."""
     return any(
-        isinstance(node, Apply) and _is_float(node) and node.op not in _CHOICES + _ROUNDINGS
+        isinstance(node, Apply) and _is_float(node) and node.op not in _CHOICES | _ROUNDINGS
         for node in walk(value)
         if not (isinstance(node, Apply) and node.op == "cast")
     )

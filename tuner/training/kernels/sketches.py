@@ -15,7 +15,16 @@ from math import inf, prod
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Value, loads, walk
+from nltsp.ir.expression import (
+    Apply,
+    Buffer,
+    Const,
+    IndexValue,
+    Load,
+    Value,
+    loads,
+    occurrences,
+)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.target import Target
@@ -259,7 +268,7 @@ class _NestWriter:
                     if term.access
                     else IndexValue(self._placed(term.index), _FLOAT)
                 )
-            elif self._uses[at] == 1 and names == within and len([*walk(value)]) < _MAX_NODES:
+            elif self._uses[at] == 1 and names == within and len(occurrences(value)) < _MAX_NODES:
                 return value
             self._held[at] = held = self._variable(f"v{at}", names)
             self._scope(names).extend(self._store(held, value, names))

@@ -34,7 +34,9 @@ from nltsp.ir.expression import (
     substitute,
 )
 from nltsp.ir.index import Index
+from nltsp.ir.operators import COMBINERS, OPERATIONS, Trait
 from nltsp.ir.program import Signature
+from nltsp.ir.validate import algorithm_faults
 from tuner.workloads.tir.statements import (
     IrregularError,
     TirScope,
@@ -43,14 +45,6 @@ from tuner.workloads.tir.statements import (
     statements_of,
     with_inits,
 )
-
-_ARITHMETIC = (
-    "add sub mul div mod floordiv floormod min max cast select lt le gt ge eq ne and or not"
-)
-_FUNCTIONS = "exp exp2 log log2 log1p sqrt rsqrt tanh sigmoid erf pow fabs floor ceil round sin cos"
-_FUNCTIONS += " nearbyint trunc lshift rshift bitwiseand bitwiseor bitwisexor"
-_OPERATIONS = frozenset(f"{_ARITHMETIC} {_FUNCTIONS}".split())
-_COMBINERS = ("add", "max", "min")
 
 
 def import_algorithm(func: Tir) -> tuple[Algorithm, Signature]:
@@ -67,7 +61,10 @@ def import_algorithm(func: Tir) -> tuple[Algorithm, Signature]:
     given = tuple(importer.given[params[at]] for at in inputs)
     written = tuple(importer.written[params[at]] for at in outputs)
     signature = Signature(given, written, tuple(inputs), tuple(outputs))
-    return Algorithm("direct", given, written, tuple(stages), constants(func, signature)), signature
+    algorithm = Algorithm("direct", given, written, tuple(stages), constants(func, signature))
+    if fault := next(algorithm_faults(algorithm), None):
+        raise IrregularError(fault)
+    return algorithm, signature
 
 
 def constants(func: Tir, signature: Signature) -> frozenset[str]:
@@ -126,7 +123,7 @@ class _Importer:
             self._emit(target, spatial, _at_zero(self._value(value, scope), reduce))
             return
         terms = [term for term in operands(value) if not (own and term.same_as(own[0]))]
-        if operation(value) not in _COMBINERS or len(own) != 1 or len(terms) != 1:
+        if operation(value) not in COMBINERS or len(own) != 1 or len(terms) != 1:
             raise IrregularError(f"{target.name} is reduced by something other than +, max or min")
         combine, dtype = operation(value), DType(str(target.dtype))
         term = (
@@ -195,10 +192,9 @@ class _Importer:
                 lambda rest, guards: Select(guards, then, rest), scope.cases(args[0]), otherwise
             )
         if op == "isnan":
-            return Apply(
-                "not", (Apply("eq", (self._value(args[0], scope),) * 2, DType.BOOL),), DType.BOOL
-            )
-        if op not in _OPERATIONS:
+            x = self._value(args[0], scope)
+            return apply("not", apply("eq", x, x))
+        if op not in OPERATIONS or Trait.LEFT_TO_TVM in OPERATIONS[op].traits:
             raise IrregularError(f"it computes with {node}")
         return Apply(op, tuple(self._value(arg, scope) for arg in args), dtype)
 

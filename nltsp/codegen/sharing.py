@@ -1,0 +1,43 @@
+"""Which parts of an expression a printer computes once, into variables, ahead of the rest."""
+
+from collections import Counter
+from collections.abc import Container
+
+from nltsp.ir.expression import Apply, Select, Value, may_trap, operands_first
+
+# Python, C's compilers and our own printers all recurse into nested expressions.
+_MAX_NESTING = 48
+
+
+def sides(node: Value) -> tuple[Value, ...]:
+    """The two operands of which only one may be evaluated, or none if all of them may be."""
+    if isinstance(node, Select):
+        return node.operands
+    if isinstance(node, Apply) and node.op == "select" and may_trap(node):
+        return node.args[1:]
+    return ()
+
+
+def shared(whole: Value, known: Container[Value]) -> list[Value]:
+    """The nodes that need variables, operands first: those that repeat or that nest too deep.
+
+    Each is sure to be evaluated, so none comes from only one of two `sides`. A printer asks again
+    inside each side. The `known` nodes have variables already. A padded element gets none,
+    because it costs no more than a load.
+    """
+    nodes = [n for n in operands_first(whole, known.__contains__) if n.operands and n not in known]
+    uses = Counter(operand for node in nodes for operand in node.operands)
+    # For each node, a bit for every node that is evaluated whenever it is.
+    needs, nesting, wanted = dict[Value, int](), dict[Value, int](), list[tuple[int, Value]]()
+    for at, node in enumerate(nodes):
+        either = sides(node)
+        bits = needs.get(either[0], 0) & needs.get(either[1], 0) if either else 0
+        for operand in node.operands[: len(node.operands) - len(either)]:
+            bits |= needs.get(operand, 0)
+        needs[node] = bits | 1 << at
+        nesting[node] = 1 + max(nesting.get(operand, 0) for operand in node.operands)
+        is_element = isinstance(node, Select) and not any(x.operands for x in node.operands)
+        if (uses[node] > 1 and not is_element) or nesting[node] > _MAX_NESTING:
+            wanted.append((at, node))
+            nesting[node] = 0
+    return [node for at, node in wanted if needs[whole] >> at & 1 and node is not whole]
