@@ -1,4 +1,5 @@
 import compileall
+import os
 import shlex
 import shutil
 import subprocess
@@ -19,8 +20,15 @@ from tests.support.warm import WarmPools
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also slow tests, and all of each sweep")
+    parser.addoption(
+        "--all", action="store_true", help="also slow tests, whole sweeps and more examples"
+    )
     parser.addoption("--update-golden", action="store_true", help="write tests/golden anew")
+
+
+def pytest_configure(config):
+    # `examples` decorates tests as they are imported, when it cannot see pytest's options.
+    os.environ["NLTSP_TEST_ALL"] = "1" if config.getoption("--all") else ""
 
 
 def pytest_collection_modifyitems(config, items):

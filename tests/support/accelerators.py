@@ -1,8 +1,11 @@
 """Run an algorithm's kernels on given arrays: in Ascend's interpreter, or through OpenCL."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from hypothesis import given, note
+from hypothesis import strategies as st
 
 from measure.ascend.interpreter import twin_source
 from measure.checks.verify import Problem
@@ -16,6 +19,7 @@ from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu.launches import Launches
 from nltsp.schedule.sketch import Candidate
 from scripts.data.sampling import population
+from tests.support.generated import examples, generators
 from tests.support.gpus import target_of
 from tests.support.random_stages import RandomAlgorithm
 from tuner.backends.ascend import rules
@@ -100,13 +104,19 @@ def assert_gives(device, algorithm, inputs, expected, rng=None, rtol=1e-5, atol=
             )
 
 
-def check_random_stages(device, seeds):
-    refused = 0
-    for seed in seeds:
-        made, rng = RandomAlgorithm(seed), np.random.default_rng(seed)
+def check_random_stages(device, usually, with_all):
+    outcomes = Counter()
+
+    @examples(usually, with_all)
+    @given(st.composite(lambda draw: RandomAlgorithm(draw))(), generators)
+    def check(made, rng):
+        note(made.algorithm)
         try:
             assert_gives(device, made.algorithm, made.inputs, [made.expected], rng, 1e-4, 1e-4)
+            outcomes["right"] += 1
         except InputError as error:
             assert "by a quotient or a remainder" in str(error)
-            refused += 1
-    assert refused < len(seeds) / 2
+            outcomes["refused"] += 1
+
+    check()
+    assert outcomes["refused"] < outcomes["right"]

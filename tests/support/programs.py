@@ -1,4 +1,4 @@
-"""Random workloads and candidates, and this CPU to run them on."""
+"""Spaces and random candidates, and this CPU to run them on."""
 
 import math
 import tempfile
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
-from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import runnable_chips
 from nltsp.ir.index import Index
 from nltsp.ir.target import Memory, Target
@@ -38,39 +37,6 @@ def space_of(spec, target=AVX2, **options):
 def all_illegal(space):
     never = Limit("L1", Index.of(2048), 1024)
     return replace(space, sketches=tuple(sketch.limited(never) for sketch in space.sketches))
-
-
-def random_spec(rng, dtypes=("float32",) * 6 + ("float16", "bfloat16", "float64", "int32")):
-    def size(*options):
-        return int(rng.choice(options))
-
-    while True:
-        kind, dtype = rng.random(), rng.choice(dtypes)
-        options = f"bias={size(0, 0, 1)},act={rng.choice(['none'] * 3 + ['relu'])}"
-        if kind < 0.3:
-            keys = (
-                f"m={size(1, 5, 17, 64, 97)},n={size(1, 3, 16, 50, 131)},k={size(1, 7, 48, 1030)}"
-            )
-            spec = f"matmul:{keys}" if kind < 0.15 else f"batch_matmul:b={size(1, 3)},{keys}"
-        elif kind < 0.55:
-            spec = (
-                f"conv2d:n={size(1, 2)},h={size(3, 7, 12)},w={size(3, 9, 23)},"
-                f"ci={size(16, 22, 96)},co={size(16, 38, 80)},"
-                f"pad={size(0, 1, 1, 2)},groups={size(1, 1, 2)}"
-            )
-        else:
-            groups = size(1, 1, 1, 3, 20)
-            spec = (
-                f"conv2d:n={size(1, 2)},h={size(1, 5, 14)},w={size(1, 7, 31)},"
-                f"ci={groups * size(1, 3, 8)},co={groups * size(1, 2, 19)},"
-                f"k={size(1, 2, 3, 5)},stride={size(1, 1, 2, 3)},"
-                f"pad={size(0, 1, 2, 4)},dilation={size(1, 1, 2)},groups={groups}"
-            )
-        try:
-            parse_spec(spec := f"{spec},{options},dtype={dtype}")
-            return spec
-        except InputError:
-            continue
 
 
 def random_chip(rng):

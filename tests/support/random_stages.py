@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from hypothesis import strategies as st
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.expression import Buffer, Const, Select, Value, apply, cast
 from nltsp.ir.index import Index
+from tests.support.generated import generators
 
 _SIZES = (1, 2, 3, 5, 8, 17, 24, 70)
 _UNARY = {"exp": np.exp, "fabs": np.abs, "tanh": np.tanh}
@@ -23,10 +25,10 @@ class Known:
 
 
 class RandomAlgorithm:
-    """`algorithm` gives `expected` for the arrays in `inputs`."""
+    """`algorithm` gives `expected` for the arrays in `inputs`. `draw` is Hypothesis's."""
 
-    def __init__(self, seed):
-        self._rng = rng = np.random.default_rng(seed)
+    def __init__(self, draw):
+        self._draw, self._rng = draw, draw(generators)
         self._dtype = self._pick(["float32", "float32", "float16"])
         self._buffers, self._stages, self.inputs = [], [], []
         sizes = [71] * 3
@@ -35,7 +37,7 @@ class RandomAlgorithm:
         self._axes = tuple(map(Axis, "ijk", sizes))
         self._grid = dict(zip("ijk", np.indices(sizes), strict=False))
         combine = self._pick(["", "", "add", "add", "max", "min"]) if len(sizes) > 1 else ""
-        if combine == "add" and len(sizes) == 3 and rng.random() < 0.7:
+        if combine == "add" and len(sizes) == 3 and self._chance(7):
             i, j, k = self._axes
             last = self._both("mul", self._element([i, k]), self._element([k, j]))
         else:
@@ -47,13 +49,17 @@ class RandomAlgorithm:
         self.expected = _COMBINERS[combine](last.array, -1) if combine else last.array
 
     def _pick(self, options):
-        return options[self._rng.integers(len(options))]
+        return self._draw(st.sampled_from(options))
+
+    def _chance(self, tenths):
+        """True so many times in ten. It shrinks toward False."""
+        return self._pick(range(10)) >= 10 - tenths
 
     def _formula(self, depth):
-        if not depth or (kind := self._rng.random()) < 0.3:
-            own = [axis for axis in self._axes if self._rng.random() < 0.7]
+        if not depth or not self._chance(7):
+            own = [axis for axis in self._axes if self._chance(7)]
             return self._element(own[:: self._pick([1, 1, 1, -1])])
-        if kind < 0.45:
+        if not self._chance(8):
             op, x = self._pick([*_UNARY]), self._formula(0)
             return Known(apply(op, x.value), _UNARY[op](x.array))
         return self._both(self._pick([*_BINARY]), *(self._formula(depth - 1) for _ in range(2)))
@@ -64,7 +70,7 @@ class RandomAlgorithm:
     def _element(self, axes):
         """Of a new array, which is only as large as the guards around the load need."""
         index = [axis.var * self._pick([1, 1, 1, 2]) - self._pick([0, 0, 1, 3]) for axis in axes]
-        if index and self._rng.random() < 0.2:
+        if index and self._chance(2):
             index[-1] += self._pick(self._axes).var
         index = [at - at.offset if self._at(at).max() < 0 else at for at in index]
         guards = [at for at in index if at.offset < 0]
@@ -85,7 +91,7 @@ class RandomAlgorithm:
 
     def _guard(self):
         axis, other = self._pick(self._axes), self._pick(self._axes)
-        bound = int(self._rng.integers(axis.extent))
+        bound = self._pick(range(axis.extent))
         simple = [bound - axis.var, axis.var - bound] * 2
         return self._pick(
             [*simple, bound - axis.var - other.var, axis.var - other.var, -(axis.var % 2)]

@@ -62,14 +62,12 @@ def test_a_guard_holds_on_an_axis_that_the_load_lacks(device):
     assert_gives(device, algorithm_of([x], stage), [values], [values * (np.c_[:10] < 4)])
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)])
-def test_random_guarded_stages_agree_with_numpy_on_ascend(ascend, seeds):
-    check_random_stages(ascend, seeds)
+def test_random_guarded_stages_agree_with_numpy_on_ascend(ascend):
+    check_random_stages(ascend, 60, with_all=600)
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)])
-def test_random_guarded_stages_agree_with_numpy_on_a_gpu(gpu, seeds):
-    check_random_stages(gpu, seeds)
+def test_random_guarded_stages_agree_with_numpy_on_a_gpu(gpu):
+    check_random_stages(gpu, 8, with_all=100)
 
 
 def in_torch(name, *arrays):

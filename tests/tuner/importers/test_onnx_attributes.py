@@ -3,8 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from tests.support.generated import examples, generators
 from tests.support.graphs import in_numpy
 from tests.support.networks import saved
 from tests.support.onnx_nodes import difference
@@ -12,17 +15,22 @@ from tuner.importers.files import read_network
 
 
 class Draw:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
+    """Attributes and sizes come from Hypothesis, and shrink. Arrays are noise."""
+
+    def __init__(self, draw):
+        self._draw, self._rng = draw, draw(generators)
 
     def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
+        return self._draw(st.sampled_from(choices))
 
     def sizes(self, count, low, high):
-        return self.rng.integers(low, high + 1, count).tolist()
+        return [self.pick(*range(low, high + 1)) for _ in range(count)]
+
+    def shuffled(self, letters):
+        return "".join(self._draw(st.permutations(letters)))
 
     def noise(self, *shape):
-        return self.rng.standard_normal(shape).astype("float32")
+        return self._rng.standard_normal(shape).astype("float32")
 
 
 def resize(d):
@@ -59,7 +67,7 @@ def _window(d, rank, dilates):
     if d.pick(0, 0, 1):
         attributes["strides"] = np.minimum(attributes["strides"], sizes).tolist()
         return attributes | {"auto_pad": d.pick("VALID", "SAME_UPPER", "SAME_LOWER")}
-    attributes["pads"] = [int(d.rng.integers(size)) for size in sizes * 2]
+    attributes["pads"] = [d.pick(*range(size)) for size in sizes * 2]
     return attributes | ({"dilations": d.sizes(rank, 1, 2)} if dilates else {})
 
 
@@ -83,7 +91,7 @@ def convolution(d):
     x = d.noise(2, 4, *d.sizes(rank, 7, 9))
     channels = (6, 4 // groups) if name == "Conv" else (4, 6 // groups)
     if name == "ConvTranspose" and "pads" in attributes:
-        attributes["output_padding"] = [int(d.rng.integers(n)) for n in attributes["strides"]]
+        attributes["output_padding"] = [d.pick(*range(n)) for n in attributes["strides"]]
     inputs = [x, d.noise(*channels, *attributes["kernel_shape"]), d.noise(6)]
     return name, d.pick(7, 11, 22), inputs[: d.pick(2, 3)], attributes
 
@@ -144,10 +152,8 @@ def regions(d):
 
 def einsum(d):
     extents = dict(zip("abcd", d.sizes(4, 1, 4), strict=True))
-    terms = [
-        "".join(d.rng.permutation([*"abcd"])[: d.pick(1, 2, 3)]) for _ in range(d.pick(1, 2, 3))
-    ]
-    result = "".join(d.rng.permutation(sorted({*"".join(terms)}))[: d.pick(0, 1, 2, 3)])
+    terms = [d.shuffled("abcd")[: d.pick(1, 2, 3)] for _ in range(d.pick(1, 2, 3))]
+    result = d.shuffled(sorted({*"".join(terms)}))[: d.pick(0, 1, 2, 3)]
     dots = d.pick("", "...")
     equation = ",".join(dots + term for term in terms) + d.pick("", f"->{dots}{result}")
     inputs = [d.noise(*[2] * bool(dots), *map(extents.get, term)) for term in terms]
@@ -159,8 +165,8 @@ KINDS = [resize, pool, convolution, slicing, padding, reduction, rows, sampling,
 ALL_ARE_DATA = ("GridSample", "RoiAlign", "MaxRoiPool", "Einsum")
 
 
-def model_and_inputs(kind, seed):
-    name, opset, arrays, attributes = kind(Draw(seed))
+def model_and_inputs(kind, draw):
+    name, opset, arrays, attributes = kind(draw)
     named = {f"x{at}": np.asarray(array) for at, array in enumerate(arrays)}
     data = [*named][: None if name in ALL_ARE_DATA else 1]
     outputs = [f"y{at}" for at in range(attributes.pop("outputs", 1))]
@@ -177,12 +183,10 @@ def model_and_inputs(kind, seed):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "seeds", [range(5), pytest.param(range(5, 80), marks=pytest.mark.slow)], ids=["few", "many"]
-)
-def test_random_attributes(kind, seeds):
-    for seed in seeds:
-        model, inputs = model_and_inputs(kind, seed)
-        original = read_network(saved(model), None, inputs, 0, 1)
-        found = difference(in_numpy(original.graph)(*inputs), original.run(*inputs))
-        assert not found, onnx.printer.to_text(model.graph)[:800]
+@examples(5, with_all=80)
+@given(st.data())
+def test_random_attributes(kind, data):
+    model, inputs = model_and_inputs(kind, Draw(data.draw))
+    original = read_network(saved(model), None, inputs, 0, 1)
+    found = difference(in_numpy(original.graph)(*inputs), original.run(*inputs))
+    assert not found, onnx.printer.to_text(model.graph)[:800]
