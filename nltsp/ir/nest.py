@@ -80,7 +80,7 @@ class For:
     extent: Index
     kind: LoopKind = LoopKind.SERIAL
     body: tuple[Node, ...] = ()
-    binding: str = field(default="", repr=False)  # The fingerprints of stored records lack it.
+    binding: str = ""
 
     @property
     def name(self) -> str:

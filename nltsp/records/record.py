@@ -18,8 +18,9 @@ RECORD_FORMAT = 1
 class Record:
     """`workload` is a SPEC with every key, or a `PrimFunc`'s fingerprint.
 
-    `sketch` and `decisions` rebuild the program for as long as the sketch of that name still has
-    this `fingerprint`. `tree` trains a model either way. `at` is in seconds since 1970.
+    `sketch` and `decisions` rebuild the program for as long as the sketch of that name has this
+    `fingerprint`, or gives this `tree`. The tree trains a model either way.
+    `at` is in seconds since 1970.
     A `chosen` one is no trial: it says that a network took this program, and its time there.
     Estimates can be compared only if they have the same version of the `estimator`.
     """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from nltsp.errors import byte_size
 from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.fingerprint import of_nest
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import Nest
 from nltsp.ir.program import Program
@@ -81,10 +81,10 @@ class Sketch(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the same decisions would give another program."""
-        return hashlib.sha256(self._definition().encode()).hexdigest()[:16]
+        return self._fingerprint()
 
     @abstractmethod
-    def _definition(self) -> str: ...
+    def _fingerprint(self) -> str: ...
 
     @abstractmethod
     def legal(self, population: Ints) -> NDArray[np.bool_]: ...
@@ -108,8 +108,8 @@ class NestSketch(Sketch):
     nest: Nest
     limits: tuple[Limit, ...]
 
-    def _definition(self) -> str:
-        return repr(self.nest)
+    def _fingerprint(self) -> str:
+        return of_nest(self.nest)
 
     @property
     def whole(self) -> Nest:

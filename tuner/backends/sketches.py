@@ -1,10 +1,15 @@
 """The sketches of one task, and the candidates that its records stand for."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
+from nltsp.ir import fingerprint
 from nltsp.ir.target import Target
 from nltsp.records.record import Record
-from nltsp.schedule.sketch import Candidate, Sketch
+from nltsp.schedule.sketch import Candidate, Hole, Sketch, evaluate_together
+
+_ID = re.compile(r"(?<=[:,]id=)[^,]*")
 
 
 class Sketches(ABC):
@@ -23,13 +28,73 @@ class Sketches(ABC):
         return self.sketches[0].default
 
     def rebuild(self, record: Record) -> Candidate | None:
-        """The record's very program, or None if today's rules no longer derive it."""
-        for sketch in self.sketches:
-            if sketch.name == record.sketch and sketch.fingerprint == record.fingerprint:
-                values = tuple(record.decisions.get(hole.name, 0) for hole in sketch.holes)
-                offered = all(
-                    v in hole.choices for v, hole in zip(values, sketch.holes, strict=True)
-                )
-                candidate = Candidate(sketch, values)
-                return candidate if offered and candidate.excess() is None else None
-        return None
+        """The program that the record's time is of, or None if today's rules no longer derive it.
+
+        If the fingerprint has changed, it is the program that has the record's very loop tree.
+        The time then still ranks it, but it must be verified again: see `is_carried_over`.
+        """
+        return self.rebuild_each([record])[0]
+
+    def rebuild_each(self, records: Sequence[Record]) -> list[Candidate | None]:
+        """`rebuild` for many records, whose trees are worked out together."""
+        pairs = [(record, self._readings(record)) for record in records]
+        evaluate_together(c for r, found in pairs for c in found if is_carried_over(r, c))
+        return [
+            next((c for c in found if not is_carried_over(r, c) or c.tree == r.tree), None)
+            for r, found in pairs
+        ]
+
+    def nearest(self, record: Record) -> Candidate | None:
+        """The legal candidate that comes nearest to the record's decisions. No time is known."""
+        sketch = self._sketch_of(record)
+        candidate = carried_over(record.decisions, sketch) if sketch else None
+        return candidate if candidate and not candidate.excess() else None
+
+    def _readings(self, record: Record) -> list[Candidate]:
+        """The legal candidates that have the record's decisions.
+
+        A hole that is newer than the record may be at its default, or switched off.
+        """
+        if (sketch := self._sketch_of(record)) is None:
+            return []
+        unknown = [{}] if sketch.fingerprint == record.fingerprint else _guesses(sketch)
+        found = []
+        for guess in unknown:
+            decisions = guess | record.decisions
+            if all(decisions.get(hole.name) in hole.choices for hole in sketch.holes):
+                found.append(Candidate(sketch, tuple(decisions[h.name] for h in sketch.holes)))
+        return [each for each in dict.fromkeys(found) if each.excess() is None]
+
+    def _sketch_of(self, record: Record) -> Sketch | None:
+        named = [sketch for sketch in self.sketches if sketch.name == record.sketch]
+        return min(named, key=lambda each: each.fingerprint != record.fingerprint, default=None)
+
+
+def _guesses(sketch: Sketch) -> list[dict[str, int]]:
+    return [sketch.default.decisions, {hole.name: hole.choices[0] for hole in sketch.holes}]
+
+
+def is_carried_over(record: Record, candidate: Candidate) -> bool:
+    """Whether the record was made by other rules, so that its verdict may not hold any more."""
+    return record.fingerprint != candidate.sketch.fingerprint
+
+
+def carried_over(decisions: Mapping[str, int], sketch: Sketch) -> Candidate:
+    """The sketch's nearest choices to decisions that were made for another."""
+
+    def nearest(hole: Hole) -> int:
+        wanted = decisions.get(hole.name, hole.default)
+        return min(hole.choices, key=lambda choice: abs(choice - wanted))
+
+    return Candidate(sketch, tuple(map(nearest, sketch.holes)))
+
+
+def without_id(spec: str) -> str:
+    """What a network's task is called apart from its fingerprint. Any other SPEC stays whole."""
+    return _ID.sub("", spec)
+
+
+def was_renamed(spec: str) -> bool:
+    """Whether it is a network's task under a name that this release no longer gives."""
+    found = _ID.search(spec)
+    return found is not None and not fingerprint.is_current(found[0])

@@ -1,11 +1,11 @@
 """A graph as layers: calls of tasks. Layers that compute alike share one task, in any network."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
 from measure.checks.verify import ERROR_LIMITS, Problem
+from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.expression import Apply, Buffer, Load, loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
@@ -112,7 +112,7 @@ def task_of(algorithm: Algorithm) -> Workload:
         cold=algorithm.cold,
     )
     sizes = ",".join(f"{axis.name}={axis.extent}" for axis in main.axes + main.reduce)
-    identity = _fingerprint(repr((algorithm.inputs, stages)))
+    identity = fingerprint.of_stages(algorithm.inputs, stages)
     role = MOVE if algorithm.name == MOVE else _role(main)
     spec = f"layer.{role}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
     shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))
@@ -132,12 +132,7 @@ def _call(call: Opaque, graph: Graph) -> Layer:
     problem = Problem(
         inputs, outputs, flops, UnscheduledReference.of(function.func, signature, flops, True)
     )
-    spec = f"layer.opaque:id={_fingerprint(function.func.script(show_meta=True))}"
+    spec = f"layer.opaque:id={fingerprint.of_data(function.func.script(show_meta=True))}"
     label = f"opaque {'×'.join(map(str, outputs[0].shape)) or 1}"
     task = Workload(spec, label, function, problem, None)
     return Layer(graph.label(call.outputs[0].name), task, buffers, weights)
-
-
-def _fingerprint(text: str) -> str:
-    """It starts with a letter, so that the store never takes it for a size."""
-    return "h" + hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,10 +1,11 @@
 """Coordinate descent on the device: try the near neighbours of what measured best."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from nltsp.schedule.sketch import Candidate, Hole, Sketch
+from nltsp.schedule.sketch import Candidate, Sketch
+from tuner.backends.sketches import carried_over
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 
@@ -46,13 +47,3 @@ def _steps(centre: Candidate) -> np.ndarray:
 
 def _is_sibling(sketch: Sketch, other: Sketch) -> bool:
     return sketch is not other and sketch.family == other.family
-
-
-def carried_over(decisions: Mapping[str, int], sketch: Sketch) -> Candidate:
-    """The sketch's nearest choices to decisions that were made for another."""
-
-    def nearest(hole: Hole) -> int:
-        wanted = decisions.get(hole.name, hole.default)
-        return min(hole.choices, key=lambda choice: abs(choice - wanted))
-
-    return Candidate(sketch, tuple(map(nearest, sketch.holes)))

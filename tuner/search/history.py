@@ -10,11 +10,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nltsp.outcome import Outcome, Source, Status
+from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.records.log import RecordLog, append_to_each
 from nltsp.records.record import Record
 from nltsp.schedule.sketch import Candidate, evaluate_together
-from tuner.backends.sketches import Sketches
+from tuner.backends.sketches import Sketches, is_carried_over, was_renamed, without_id
 from tuner.search.stale_estimates import estimator_of, refreshed
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,9 @@ class History:
 
     The earlier ones are the logs', unless they are given as `found`. `chosen` is what a network
     last took. `predictions` has the model's score and the time of each new pick of its own.
+
+    A record under another fingerprint, or under a task's former name, counts if its decisions give
+    the loop tree that it stored. A winner that gives another tree is only one of the `hints`.
     """
 
     def __init__(
@@ -48,26 +51,51 @@ class History:
         self._broken: set[int] = set()
         self._whole: History | None = None
         self.best_us: float | None = None
-        task = space.spec, space.target.identity, source
         found = _read(logs, space) if found is None else found
-        ours = [r for r in found if (r.workload, r.target.identity, r.outcome.source) == task]
-        ours = [*filter(None, (refreshed(record, space) for record in ours))]
+        task = without_id(space.spec), space.target.identity, source
+        akin = [
+            r
+            for r in found
+            if (without_id(r.workload), r.target.identity, r.outcome.source) == task
+        ]
+        named = [r for r in akin if r.workload == space.spec]
+        renamed = [r for r in akin if r.workload != space.spec and was_renamed(r.workload)]
+        pairs = zip(renamed, space.rebuild_each(renamed), strict=True)
+        ours = [replace(record, workload=space.spec) for record, known in pairs if known] + named
+        self._load([*filter(None, (refreshed(record, space) for record in ours))], source)
+        self._hint = _hint(named, space) if any(r.latency_us for r in named) else _hint(akin, space)
+
+    def _load(self, ours: list[Record], source: Source) -> None:
         worked = any(record.latency_us for record in ours)
-        trials = []
-        for record in {(r.at, r.sketch, *sorted(r.decisions.items())): r for r in ours}.values():
-            if record.chosen:
-                continue
+        distinct = {(r.at, r.sketch, *sorted(r.decisions.items())): r for r in ours}.values()
+        trials = [record for record in distinct if not record.chosen]
+        rebuilt = [
             # Where nothing ever worked, the cause was outside the candidates, and may be mended.
             # A prediction leaves no record of working.
-            holds = worked or (source is Source.PREDICTED and record.outcome.status in _LASTING)
-            trials.append((record, space.rebuild(record) if holds else None))
-        evaluate_together((candidate for _, candidate in trials if candidate), with_trees=False)
-        for record, candidate in trials:
-            self._note(record, candidate, earlier=True)
+            candidate if worked or (source is Source.PREDICTED and status in _LASTING) else None
+            for candidate, status in zip(
+                self._space.rebuild_each(trials), (r.outcome.status for r in trials), strict=True
+            )
+        ]
+        evaluate_together(filter(None, rebuilt), with_trees=False)
+        for record, candidate in zip(trials, rebuilt, strict=True):
+            self._note(_as_it_holds(record, candidate), candidate, earlier=True)
         self._earlier = len(self.records)
         for record in sorted((r for r in ours if r.chosen), key=lambda r: r.at)[-1:]:
-            if (candidate := space.rebuild(record)) and candidate.key not in self._broken:
-                self.chosen = candidate, record
+            if (candidate := self._space.rebuild(record)) and candidate.key not in self._broken:
+                self.chosen = candidate, _as_it_holds(record, candidate)
+
+    @property
+    def hints(self) -> list[Candidate]:
+        """What comes nearest to an earlier winner that cannot be rebuilt, until it is tried."""
+        hint = self._hint
+        is_offered = hint and hint.sketch in self._space.sketches
+        return [hint] if hint and is_offered and hint.key not in self.tried else []
+
+    @property
+    def unverified(self) -> list[Candidate]:
+        """The fastest program, if only other rules' form of it was ever run."""
+        return [each for each in self.best(1) if is_carried_over(self.record_of(each), each)]
 
     def within(self, space: Sketches) -> History:
         """What is known of some of the sketches. What is added to that is added here too."""
@@ -138,6 +166,22 @@ class History:
 
     def _find_best(self) -> None:
         self.best_us = min((latency_us for latency_us, _, _ in self._timed.values()), default=None)
+
+
+def _as_it_holds(record: Record, candidate: Candidate | None) -> Record:
+    """A record that is carried over keeps its time, but nobody has verified today's program."""
+    if candidate is None or not is_carried_over(record, candidate):
+        return record
+    return replace(record, outcome=replace(record.outcome, verified=Verified.NO, max_error=None))
+
+
+def _hint(records: list[Record], space: Sketches) -> Candidate | None:
+    """From the winner: the last that a network chose, or else the fastest of the last estimator."""
+    timed = [record for record in records if record.latency_us]
+    timed.sort(key=lambda r: (not r.chosen, -r.estimator, -r.at if r.chosen else r.latency_us))
+    if not timed or (timed[0].workload == space.spec and space.rebuild(timed[0])):
+        return None
+    return space.nearest(timed[0])
 
 
 def _read(logs: Sequence[RecordLog], space: Sketches) -> list[Record]:

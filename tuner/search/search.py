@@ -12,9 +12,10 @@ from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
 from nltsp.records.tasks import learn, tasks_of
 from nltsp.schedule.sketch import Candidate, evaluate_together
+from tuner.backends.sketches import carried_over
 from tuner.backends.space import Space
 from tuner.search.budget import Budget
-from tuner.search.descent import carried_over, neighbours
+from tuner.search.descent import neighbours
 from tuner.search.evolution import Evolution
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
@@ -168,6 +169,7 @@ class Search:
         if default.key not in history.tried and not default.excess():
             return [default]
         first = [hint for hint in self._hints if hint.key not in history.tried][: count // 2]
+        first = history.hints + first
         if self._budget.progress > _DESCENT_FROM:
             first += neighbours(self._space.sketches, self._ranker, history, count)
         if len(first) < count // 2 + 1:
@@ -189,7 +191,7 @@ class Search:
         self._on_trial()
 
     def _finalists(self) -> list[Candidate]:
-        if best := self._history.best(_FINALISTS, within=_CONTENDING):
+        if best := self._history.best(_FINALISTS, within=_CONTENDING) + self._history.hints:
             return best
         if self._budget.trials:
             return []

@@ -11,6 +11,7 @@ from nltsp.lines import lines_of
 from nltsp.outcome import Source
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
+from tuner.backends.sketches import was_renamed, without_id
 from tuner.backends.space import Space
 from tuner.workloads.spec import keys_of
 
@@ -45,6 +46,16 @@ def similar(store: Path | None, space: Space, source: Source) -> list[list[Recor
             found += [timed[:: math.ceil(len(timed) / _RECORDS_OF_EACH)]] if timed else []
         if len(found) == _SIMILAR:
             break
+    return found
+
+
+def under_former_names(store: Path | None, spec: str) -> list[Record]:
+    """The records that an earlier release may have stored for this task of a network."""
+    found = list[Record]()
+    for path in sorted(store.glob("*.jsonl")) if store else ():
+        if was_renamed(theirs := _spec_in(path)) and without_id(theirs) == without_id(spec):
+            with suppress(InputError):
+                found += RecordLog(path).useful()
     return found
 
 

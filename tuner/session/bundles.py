@@ -117,9 +117,8 @@ def _finding(
                 failed[-1].reason,
             )
         guess = Outcome(Status.OK, Source.PREDICTED)
-        best = [
-            (c, history.record(c, guess)) for c in evolution.finalists(len(SOURCE_FILES), history)
-        ]
+        guesses = dict.fromkeys(history.hints + evolution.finalists(len(SOURCE_FILES), history))
+        best = [(each, history.record(each, guess)) for each in guesses][: len(SOURCE_FILES)]
     if not best:
         raise TuningError(f"no candidate fits {space.target} and works. Tune a smaller size.")
     return SearchResult(best, False, "", history, ranker)
@@ -134,7 +133,8 @@ def _next_round(
     count: int,
 ) -> list[Candidate]:
     first = [space.default, *_best_estimated(space, logs, count // 4)]
-    found = [c for c in first if c.key not in history.tried and not c.excess()]
+    found = history.unverified + history.hints
+    found += [c for c in first if c.key not in history.tried and not c.excess()]
     found += neighbours(space.sketches, ranker, history, count // 3)
     found += evolution.finalists(count, history)
     return list({candidate.key: candidate for candidate in found}.values())[:count]

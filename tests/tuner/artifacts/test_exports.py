@@ -229,11 +229,11 @@ def test_the_kernels_of_a_folder_are_taken_over_by_tasks_with_other_names():
     path, options = dense("model.onnx", CATS), QUICK | {"out": "run", "trials": 4}
     tuner.autotune(path, **options)
     log, described = Path("run/records.jsonl"), json.loads(Path("run/network.json").read_text())
-    log.write_text(log.read_text().replace("id=h", "id=h0"))
+    log.write_text(log.read_text().replace("id=v2-", "id=h"))
     del described["origin"]
     Path("run/network.json").write_text(json.dumps(described | {"format": 1, "layers": "0"}))
     earlier = records("run")
-    tuner.autotune(path, **options | {"trials": 1, "seed": 5})
+    tuner.autotune(path, **options | {"trials": 0, "seed": 5})
     first = records("run")[len(earlier)]
     assert first.workload != earlier[-1].workload and earlier[-1].chosen
     assert first.tree == earlier[-1].tree

@@ -175,6 +175,7 @@ def test_after_the_rules_change_the_kernel_runs_but_is_not_rebuilt(folder):
     def change(manifest):
         record = manifest["winograd"]["plain"] if "winograd" in manifest else manifest["record"]
         record.update(fingerprint="0" * 16)
+        record["tree"]["loops"][0]["extent"] += 1
 
     kernel = tuner.load(edited(folder, change))
     assert_right(kernel(X, W))

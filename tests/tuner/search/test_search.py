@@ -193,7 +193,12 @@ def test_where_large_tiles_do_not_fit_smaller_ones_are_tried(spec, target):
 
 
 @pytest.mark.parametrize(
-    "change", [{"fingerprint": "0" * 16}, {"sketch": "gone"}, {"decisions": {"out.rows": 4}}]
+    "change",
+    [
+        {"fingerprint": "0" * 16, "tree": space_of("softmax").default.tree},
+        {"sketch": "gone"},
+        {"decisions": {"out.rows": 4}},
+    ],
 )
 def test_a_record_of_other_rules_still_trains_but_is_never_rebuilt(change):
     LOG.append([record_of(SPACE, SPACE.default, timed(1.0), **change)])

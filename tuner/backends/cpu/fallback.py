@@ -21,6 +21,7 @@ from nltsp.codegen.tir_nodes import Tir, find
 from nltsp.cost.tir_reader import read_tree
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import CHIPS
+from nltsp.ir.fingerprint import of_data
 from nltsp.ir.program import TirProgram
 from nltsp.ir.target import Target
 from nltsp.schedule.batch import Ints, TreeList
@@ -130,8 +131,8 @@ class TraceSketch(Sketch):
     def sweep(self) -> int:
         return 3 * self.generation
 
-    def _definition(self) -> str:
-        return repr((tvm.__version__, self.trace.as_json()[0]))
+    def _fingerprint(self) -> str:
+        return of_data([tvm.__version__, str(self.trace.as_json()[0])])
 
     def legal(self, population: Ints) -> NDArray[np.bool_]:
         return np.array([self._tree(tuple(row)) is not None for row in population.tolist()], bool)

@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from nltsp.codec import encode
 from nltsp.errors import InputError, NltspError, TuningError
 from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import NETWORK_FORMAT, TASK_WEIGHTS, TASKS
+from tuner.artifacts.ownership import RECORDS
+from tuner.backends.sketches import was_renamed
 from tuner.backends.space import Space
 from tuner.graph.evaluate import AlgorithmReference
 from tuner.search.budget import Budget
@@ -92,11 +96,19 @@ def _as_an_operator(workload: Workload, part: Subgraph) -> Workload:
 
 
 def _folder_for(workload: Workload, at: int, tasks: Path) -> Path:
-    """An earlier release may have read the same file into another task of the same name."""
+    """An earlier release may have read the same file into another task of the same name.
+
+    That export stays, and the new folder starts with a copy of its records.
+    """
     name = re.sub(r"\W+", "-", f"{at:02} {workload.label}".replace("×", "x"))
-    if (there := exported_record(tasks / name)) and there.workload != workload.spec:
-        name += f"-{digest(workload.spec.encode())[:6]}"
-    return tasks / name
+    if not (there := exported_record(tasks / name)) or there.workload == workload.spec:
+        return tasks / name
+    folder, records = tasks / f"{name}-{digest(workload.spec.encode())[:6]}", tasks / name / RECORDS
+    if was_renamed(there.workload) and not folder.exists():
+        with suppress(OSError):  # Tuning then says why the folder cannot be written.
+            folder.mkdir()
+            shutil.copy(records, folder)
+    return folder
 
 
 def _tuned(task: TaskKernel, options: Options, budget: Budget) -> TaskKernel:

@@ -15,12 +15,12 @@ from nltsp.schedule.apply import schedule
 from nltsp.schedule.sketch import Candidate
 from nltsp.schedule.steps import CacheWrite
 from tuner.algorithms import winograd
+from tuner.backends.sketches import carried_over, is_carried_over, without_id
 from tuner.backends.space import Space
 from tuner.graph import opaque
 from tuner.graph.layers import is_move
 from tuner.search import store
 from tuner.search.budget import Budget
-from tuner.search.descent import carried_over
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.search.search import Search
@@ -79,6 +79,7 @@ class Task:
         self._barred, self._spent = barred, list[Record]()
         self.twins: list[Task] = [self]
         self._likeness: object = None
+        self._verdicts: dict[int, Outcome] = {}
         self.gains, self.seconds, self._fault = list[float](), 0.0, ""
 
     def start(self, trials: int, others: Sequence["Task"]) -> None:
@@ -89,7 +90,11 @@ class Task:
         if self.is_plain:
             return
         logs = [shared.log, *[RecordLog(store.log_path(s, spec)) for s in [options.store] if s]]
-        found = [*shared.earlier.get(spec, ()), *(r for log in logs[1:] for r in log.useful())]
+        akin = [name for name in shared.earlier if without_id(name) == without_id(spec)]
+        found = [record for name in akin for record in shared.earlier[name]]
+        stored = [record for log in logs[1:] for record in log.useful()]
+        is_known = any(record.target.identity == options.target.identity for record in stored)
+        found += stored if is_known else store.under_former_names(options.store, spec)
         found += self._spent
         space = Space.of(self.workload, options.target, options.winograd)
         allowed = tuple(sketch for sketch in space.sketches if sketch.family not in self._barred)
@@ -232,11 +237,28 @@ class Task:
 
     def _follow_history(self) -> bool:
         assert self.history
-        if self.history.chosen and not self.records:
-            self.winner, self.outcome = self.history.chosen[0], self.history.chosen[1].outcome
-        elif best := self.history.best(1):
-            self.winner, self.outcome = best[0], self.history.record_of(best[0]).outcome
+        while known := self._best_known(self.history):
+            candidate, record = known
+            if not is_carried_over(record, candidate):
+                self.winner, self.outcome = candidate, record.outcome
+                break
+            if (outcome := self._verdict(candidate)).status is Status.OK:
+                self.winner, self.outcome = candidate, outcome
+                break
+            self.history.add(candidate, outcome)
         return self.winner is not None
+
+    def _best_known(self, history: History) -> tuple[Candidate, Record] | None:
+        if history.chosen and not self.records:
+            return history.chosen
+        return next(((best, history.record_of(best)) for best in history.best(1)), None)
+
+    def _verdict(self, candidate: Candidate) -> Outcome:
+        """Verify and time a winner that was carried over, once. That is no trial."""
+        if candidate.key not in self._verdicts:
+            ((_, outcome),) = self._device.measure([candidate.program], None, math.inf)
+            self._verdicts[candidate.key] = outcome
+        return self._verdicts[candidate.key]
 
     def _borrowed(self, twin: "Task") -> list[Candidate]:
         """The twin's winner, unless that has been tried here."""
@@ -246,20 +268,6 @@ class Task:
         own = carried_over(twin.winner.decisions, sketch)
         return [] if own.excess() or own.key in self.history.tried else [own]
 
-    def _inherited(self) -> list[Candidate]:
-        """The folder's best for these sizes, which an earlier release may have named otherwise."""
-        sizes, target = self.workload.spec.partition("id=")[0] + "id=", self._space.target.identity
-        sketches = {sketch.name: sketch for sketch in self._space.sketches}
-        found = [
-            record
-            for spec, records in self._shared.earlier.items()
-            for record in (records if spec.startswith(sizes) else ())
-            if record.latency_us and record.sketch in sketches and record.target.identity == target
-        ]
-        found.sort(key=lambda r: (not r.chosen, -r.at if r.chosen else r.latency_us))
-        own = [carried_over(record.decisions, sketches[record.sketch]) for record in found[:1]]
-        return [candidate for candidate in own if not candidate.excess()]
-
     def _try(self, candidates: list[Candidate]) -> None:
         if candidates:
             self._search.measure(candidates, self._shared.budget.deadline)
@@ -268,7 +276,7 @@ class Task:
     def _guess(self, history: History, trials: int) -> None:
         """Beyond the trials, a candidate is still checked, but not counted or recorded."""
         default, late = self._space.default, time.monotonic() > self._shared.budget.deadline
-        guesses = self._borrowed(self.twins[0]) or self._inherited()
+        guesses = self._borrowed(self.twins[0]) or history.hints
         guesses = guesses or ([] if late else self._search.guesses(_GUESSES))
         ordered = [*guesses[:1], *[default] * (not default.excess()), *guesses[1:]]
         candidates = [

@@ -19,6 +19,7 @@ from nltsp.runtime.arrays import Tensor
 from nltsp.schedule.patterns import operations
 from tuner.workloads.tir.indices import with_marked_indices
 from tuner.workloads.tir.irregular import Survey
+from tuner.workloads.tir.naming import naming_text
 from tuner.workloads.tir.reader import check_static, constants, import_algorithm
 from tuner.workloads.tir.statements import IrregularError
 from tuner.workloads.tir.unscheduled import UnscheduledReference
@@ -34,8 +35,7 @@ def from_prim_func(
     definition: Algorithm | Irregular
     try:
         definition, signature = import_algorithm(func)
-        sizes = definition.inputs, definition.outputs, definition.stages
-        identity = repr((*sizes, sorted(definition.constants)))
+        identity = naming_text(definition)
         flops = sum(map(operations, definition.stages))
         positive = any(may_trap(stage.value) for stage in definition.stages)
         func = with_wide_sums(func)

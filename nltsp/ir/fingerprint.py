@@ -1,0 +1,95 @@
+"""Short names for nests and stages, which stored records use to say what they are about.
+
+What goes into a name is spelt out here, so a new field elsewhere changes none. If such a field
+changes what a program does, add it here for the programs that use it, and all others keep their
+names. Raise `VERSION` only if names change for programs that did not.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Select, Value, numbered
+from nltsp.ir.index import Factor, Index
+from nltsp.ir.nest import Nest, Node, Store, When
+
+# Version 1, which release 0.1.0 wrote, was a bare hash.
+VERSION = 2
+# It starts with a letter, so that the store never takes a task's name for a size.
+_PREFIX = f"v{VERSION}-"
+
+
+def of_nest(nest: Nest) -> str:
+    arrays = [[*map(_buffer, each)] for each in (nest.inputs, nest.outputs)]
+    options = [[name, _index(value)] for name, value in nest.options]
+    parts = [[*map(_node, each)] for each in (nest.setup, nest.body)]
+    return of_data([arrays, parts, options, nest.varying])
+
+
+def of_stages(inputs: Iterable[Buffer], stages: Iterable[Stage]) -> str:
+    return of_data([[*map(_buffer, inputs)], [*map(_stage, stages)]])
+
+
+def of_data(data: object) -> str:
+    """The fingerprint of anything that JSON can hold."""
+    return _PREFIX + hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
+
+
+def is_current(fingerprint: str) -> bool:
+    """Whether it is of this version, so that another of this version means another thing."""
+    return fingerprint.startswith(_PREFIX)
+
+
+def _stage(stage: Stage) -> object:
+    axes = [[[axis.name, axis.extent] for axis in each] for each in (stage.axes, stage.reduce)]
+    combine = stage.combine if stage.reduce else None
+    return [axes, _node(Store(stage.write, stage.value, stage.guards, combine))]
+
+
+def _node(node: Node) -> object:
+    if isinstance(node, Store):
+        ahead = node.prefetch and [node.prefetch.buffer, _index(node.prefetch.ahead_bytes)]
+        values = _value(node.write), _value(node.value)
+        return ["store", *values, _indices(node.guards), node.combine, ahead]
+    head = [node.kind.value, node.var, _index(node.extent), node.binding]
+    if isinstance(node, When):
+        head.append(_value(node.condition))
+    return [*head, [*map(_node, node.body)]]
+
+
+def _value(value: Value) -> object:
+    return [[*_label(node), *operands] for node, operands in numbered(value)]
+
+
+def _label(node: Value) -> list[object]:
+    match node:
+        case Const():
+            number = float(node.number).hex() if node.dtype.is_float else int(node.number)
+            return ["const", node.dtype, number]
+        case Load():
+            return ["load", _buffer(node.buffer), _indices(node.index)]
+        case IndexValue():
+            return ["index", node.dtype, _index(node.index)]
+        case Select():
+            return ["where", _indices(node.guards)]
+        case Apply():
+            return ["apply", node.op, node.dtype]
+
+
+def _buffer(buffer: Buffer) -> object:
+    return [buffer.name, buffer.dtype, _indices(buffer.shape), buffer.scope]
+
+
+def _indices(indices: Iterable[Index]) -> object:
+    return [*map(_index, indices)]
+
+
+def _index(index: Index) -> object:
+    return [[int(weight), *map(_factor, monomial)] for monomial, weight in index.terms]
+
+
+def _factor(factor: Factor) -> object:
+    if isinstance(factor, str):
+        return factor
+    return [factor.op, _index(factor.left), _index(factor.right)]
