@@ -14,6 +14,7 @@ from pathlib import Path
 from measure.workers.bundle import Bundle, Entry, identity, results_path
 from measure.workers.discovery import Devices
 from measure.workers.remote import MANY_LAUNCHES, Workers
+from measure.workers.routes import ROUTES
 from nltsp.codec import encode
 from nltsp.errors import InputError, TuningError, check_number
 from nltsp.lines import append_lines, lines_of
@@ -32,8 +33,10 @@ def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl:
     """Returns whether any candidate worked, or none was left to measure."""
     with scratch_folder() as folder:
         bundle = Bundle.extract(path, folder)
-        if opencl and bundle.kind == "ascend":
-            raise InputError(f"{path} is for an NPU, whose source is not OpenCL. Drop --opencl.")
+        if opencl and not (route := ROUTES[bundle.kind]).runs_in_opencl:
+            raise InputError(
+                f"{path} is for an {route.noun}, whose source is not OpenCL. Drop --opencl."
+            )
         devices = Devices.find(python, "opencl" if opencl else bundle.kind, folder)
         if not opencl and (found := devices.chip or devices.name) != bundle.device:
             raise InputError(
@@ -54,17 +57,12 @@ def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl:
 
 
 def _about_cores(bundle: Bundle, devices: Devices) -> str:
-    """An NPU's kernels are right on any number of cores, and fastest on the one they are for."""
-    if bundle.kind != "ascend" or not (bundle.entries and devices.cores):
+    """A note, if the device has other cores than the kernels are for, and that slows them."""
+    target = json.loads(bundle.entries[0].record)["target"] if bundle.entries else None
+    if not (devices.cores and isinstance(target, dict)) or target.get("cores") == devices.cores:
         return ""
-    target, chip = json.loads(bundle.entries[0].record)["target"], devices.name[len("Ascend") :]
-    if not isinstance(target, dict) or target.get("cores") == devices.cores:
-        return ""
-    return (
-        f"The candidates are for {target.get('cores')} cube cores, and this NPU has "
-        f"{devices.cores}. They are measured all the same. For kernels that suit it, make a bundle "
-        f"with --target ascend:{chip}:{devices.cores} and a new --out."
-    )
+    figures = {"wanted": target.get("cores"), "chip": target.get("chip"), "cores": devices.cores}
+    return ROUTES[bundle.kind].other_cores.format(**figures)
 
 
 def _measure(left: list[Entry], workers: Workers, folder: Path, results: Path) -> bool:

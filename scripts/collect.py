@@ -45,9 +45,10 @@ from nltsp.terminal import carry_out
 from scripts.bench.metaschedule import peer
 from scripts.data import metaschedule_survey, networks
 from scripts.data.sampling import drawn, write
+from tuner.backends.kinds import backend_of
 from tuner.backends.sites import with_site
 from tuner.backends.space import Space
-from tuner.backends.targets import DEFAULT_DTYPES, open_device, resolve_target
+from tuner.backends.targets import open_device, resolve_target
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
@@ -168,7 +169,7 @@ def collect_all(arguments: argparse.Namespace, site: RemoteBackend | None) -> No
         layers(kind, arguments.machine), turns, strict=False
     ):
         workload, start = (
-            parse_spec(spec, DEFAULT_DTYPES[target.partition(":")[0]]),
+            parse_spec(spec, backend_of(target.partition(":")[0]).default_dtype),
             time.monotonic(),
         )
         parts = [kind] if kind == "metaschedule" else HALVES

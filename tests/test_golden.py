@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from measure.accelerators import named_target
 from measure.sources import source_of
 from nltsp.codec import encode
 from nltsp.codegen.cpu import tir
@@ -18,13 +17,14 @@ from nltsp.schedule.sketch import Candidate
 from scripts.data.sampling import population
 from tests.support.golden import digest
 from tests.support.programs import AVX2, space_of
+from tuner.backends.targets import resolve_target
 from tuner.workloads.spec import OPERATORS
 
 TARGETS = {
     "cpu": AVX2,
-    "cuda": named_target("cuda", "sm_80"),
-    "rocm": named_target("rocm", "gfx90a"),
-    "ascend": named_target("ascend", "910B3"),
+    "cuda": resolve_target("cuda:sm_80"),
+    "rocm": resolve_target("rocm:gfx90a"),
+    "ascend": resolve_target("ascend:910B3"),
 }
 CONVOLUTION = "conv2d:h=9,w=9,ci=16,co=32,bias=1,act=relu"
 # Each of these is kept in full, with its default schedule.

@@ -91,8 +91,8 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
         options = options if arguments.out else api.in_a_free_folder(options, step)
         versions = f" ({options.devices.versions})" if options.devices else ""
         errors.print(f"Fusing {title} for {options.target}{versions}, into {options.out}")
-        if arguments.install and not options.devices:
-            budget.start += install_tools(errors)
+        if (installer := options.backend.installer) and arguments.install and not options.devices:
+            budget.start += install_tools(installer, errors)
         budget.start += options.devices.first_kernel_s if options.devices else 0
         data = api.run(title, step, options, budget, advisor, told)
     if arguments.json:

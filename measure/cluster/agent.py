@@ -9,16 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from measure.cluster.hardware import NodeHardware, Wish, survey
-from measure.cluster.workshops import (
-    AcceleratorTiming,
-    CpuBuilding,
-    CpuTiming,
-    GpuBuilding,
-    Order,
-    Worker,
-)
-from measure.cpu.workers import Builders
-from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
+from measure.cluster.workshops import AcceleratorTiming
+from measure.kinds import device_kind
+from measure.workshop import Order, Worker
 from nltsp.scratch import scratch_folder
 
 
@@ -51,12 +44,7 @@ class NodeAgent:
         self.clear()
         self._order, self._times = order, times
         self._folder = self._kept.enter_context(scratch_folder())
-        try:
-            return order.target.kind != "ascend" and bool(
-                order.target.kind == "cpu" or GpuCompiler.find(order.target.chip, links=True)
-            )
-        except CompilerMissingError:
-            return False
+        return device_kind(order.target.kind).can_build(order.target)
 
     def hold(self, token: str, device: str) -> None:
         """For the task that has the resources. It returns when the tuner lets go."""
@@ -86,11 +74,7 @@ class NodeAgent:
         if device:
             assert self._hardware.devices
             return AcceleratorTiming(order, folder, self._hardware.devices, device)
-        if order.target.is_gpu:
-            return GpuBuilding(order, folder)
-        if self._times:
-            return CpuTiming(order, folder)
-        return CpuBuilding(Builders(order.target.chip, folder, order.timeout_s))
+        return device_kind(order.target.kind).workshop(order, folder, self._times)
 
     def clear(self) -> None:
         self._workshops = {}

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from measure.cluster.farm import Dispatcher, WorkItem
-from measure.cpu.device import CpuDevice
 from measure.device import PeerTimes
-from measure.workers.remote_device import closing_seconds
+from measure.kinds import device_kind
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source
@@ -57,7 +56,7 @@ class ClusterDevice:
         return self._outcomes(positions, deadline)
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
-        return closing_seconds(self._target, best_us, budget_s)
+        return device_kind(self._target.kind).closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         return dict(self._errand("choose", finalists, self._parcels(finalists), seconds))
@@ -103,9 +102,6 @@ class ClusterDevice:
 
 class CpuClusterDevice(ClusterDevice):
     _winner: tuple[bytes, Interface]
-
-    def closing_seconds(self, best_us: float, budget_s: float) -> float:
-        return CpuDevice.closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         # A slow kernel leaves time for few rivals.

@@ -3,20 +3,16 @@
 import os
 import platform
 import socket
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
-from measure.accelerators import target_of
-from measure.workers.carried import carry_code
+from measure.kinds import device_kind
 from measure.workers.discovery import Devices
-from measure.workers.routes import ROUTES
 from nltsp.errors import InputError
-from nltsp.ir.chips.cpu import cpu_target, is_here, system_file
+from nltsp.ir.chips.cpu import system_file
 from nltsp.ir.target import Target
-from nltsp.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -63,28 +59,20 @@ def survey(wish: Wish, count: int) -> NodeHardware:
     try:
         if not count:
             raise InputError(f"Ray gives it no {resource_of(wish.kind)}.")
-        if wish.kind == "cpu":
-            target = cpu_target(wish.chip, wish.threads)
-            if (wish.threads or 0) > count:
-                raise InputError(f"Ray gives it fewer than {wish.threads} CPUs.")
-            return replace(bare, target=replace(target, cores=min(target.cores, count)), count=1)
-        with scratch_folder() as folder:
-            carry_code(folder)
-            devices = Devices.find(wish.python or sys.executable, wish.kind, folder)
-        target = target_of(devices)
-        devices.check()
-        return replace(bare, target=target, count=count, devices=devices)
+        target, devices = device_kind(wish.kind).survey(wish.chip, wish.threads, wish.python, count)
+        # All of a node's CPUs are one device.
+        return replace(bare, target=target, count=count if devices else 1, devices=devices)
     except InputError as error:
         return replace(bare, reason=str(error))
 
 
 def resource_of(kind: str) -> str:
     """Ray's name for it."""
-    return "CPU" if kind == "cpu" else ROUTES[kind].noun
+    return device_kind(kind).noun
 
 
 def described(target: Target) -> str:
-    return f"{target}, {target.device}" + f", {target.cores} cores" * (target.kind == "cpu")
+    return device_kind(target.kind).described(target)
 
 
 def chosen_group(nodes: Sequence[NodeHardware], wish: Wish, chip: str | None) -> NodeHardware | str:
@@ -98,14 +86,11 @@ def chosen_group(nodes: Sequence[NodeHardware], wish: Wish, chip: str | None) ->
     wanted = " ".join((wish.device or "").lower().split())
     fitting = [t for t in sizes if chip in (None, t.chip) and wanted in described(t).lower()]
     if fitting:
-        return first[max(fitting, key=lambda t: (_is_own(t), sizes[t], t.cores, described(t)))]
+        is_here = device_kind(wish.kind).is_here
+        return first[max(fitting, key=lambda t: (is_here(t), sizes[t], t.cores, described(t)))]
     groups = "".join(f"\n  {count} × {described(target)}" for target, count in sizes.items())
     if groups:
         return f"none of its devices fits --target and --cluster-device. It has:{groups}"
     reasons = {node.reason: node.host for node in nodes}
     said = "".join(f"\n  {host}: {reason}" for reason, host in reasons.items())
     return f"none of its nodes can measure for {wish.kind}. Add one with `ray start`.{said}"
-
-
-def _is_own(target: Target) -> bool:
-    return target.kind == "cpu" and is_here(target)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from measure.accelerators import named_target
 from measure.checks.verify import Problem
 from measure.cluster import rays
 from measure.cluster.agent import NodeAgent
@@ -20,11 +19,9 @@ from measure.cluster.device import ClusterDevice, CpuClusterDevice
 from measure.cluster.farm import Call, Dispatcher, SlotLostError
 from measure.cluster.hardware import NodeHardware, Wish, chosen_group, described, resource_of
 from measure.cluster.nodes import LOOK_S, ClusterNode, Nodes
-from measure.cluster.workshops import Order
-from measure.cpu.workers import MAX_BUILDERS
-from measure.workers.remote import MAX_COMPILERS
-from nltsp.errors import InputError, TuningError, unknown
-from nltsp.ir.chips.cpu import CHIPS
+from measure.kinds import device_kind
+from measure.workshop import Order
+from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Source
 
 logger = logging.getLogger(__name__)
@@ -35,11 +32,8 @@ _LEAVE_S = 4.0
 @contextmanager
 def open_cluster(address: object, wish: Wish, agent: type = NodeAgent) -> Iterator[Cluster]:
     address = _checked(address)
-    if wish.kind == "cpu" and wish.chip and wish.chip not in CHIPS:
-        raise unknown("CPU chip", wish.chip, CHIPS)
-    chip = wish.chip and (
-        wish.chip if wish.kind == "cpu" else named_target(wish.kind, wish.chip).chip
-    )
+    kind = device_kind(wish.kind)
+    chip = wish.chip and kind.chip_named(wish.chip)
     with rays.connected(address), closing(Cluster(wish, agent)) as cluster:
         cluster.choose_group(chip, address)
         yield cluster
@@ -82,10 +76,13 @@ class _ClusterDevices:
     def __init__(self, order: Order, like: NodeHardware) -> None:
         self.farm, self.is_over = Dispatcher(), False
         self._order, self._like, self._nodes = order, like, set[ClusterNode]()
+        self._kind = device_kind(order.target.kind)
+        # Whether the CPUs that build a kernel may also time it.
+        self._times_on_cpus = self._kind.noun == "CPU"
 
     def device(self, number: int) -> ClusterDevice:
         target, devices = self._order.target, self._like.devices
-        kind = CpuClusterDevice if target.kind == "cpu" else ClusterDevice
+        kind = CpuClusterDevice if self._times_on_cpus else ClusterDevice
         source = devices.source if devices else Source.MEASURED
         return kind(self.farm, number, target, source, self.close)
 
@@ -106,10 +103,10 @@ class _ClusterDevices:
         except (SlotLostError, TuningError) as error:
             node.lose(str(error))
             return
-        on_cpu = target.kind == "cpu"
+        on_cpu = self._times_on_cpus
         can_build &= not on_cpu or hardware.machine == self._like.machine
         stations = []
-        if can_build and (builds := min(int(node.cpus), MAX_BUILDERS if on_cpu else MAX_COMPILERS)):
+        if can_build and (builds := min(int(node.cpus), self._kind.max_builders)):
             stations.append(
                 _Station(node.name, builds, times and on_cpu, hardware.cores, node, "CPU", self)
             )

@@ -3,14 +3,12 @@
 import sys
 from pathlib import Path
 
-from measure.accelerators import target_of
 from measure.doctor.check import Check
+from measure.kinds import accelerator_of
 from measure.workers.discovery import Devices
-from measure.workers.routes import ROUTES
 from nltsp.cpus import available_cpus
 from nltsp.errors import InputError, byte_size
 from nltsp.ir.chips.cpu import cpu_target
-from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Source
 
 
@@ -29,8 +27,9 @@ def cpu() -> Check:
 
 
 def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str | None]:
-    """And a GPU's chip. `code` holds the carried code."""
-    route = ROUTES[kind]
+    """The check of one kind of accelerator, and a GPU's chip. `code` holds the carried code."""
+    sought = accelerator_of(kind)
+    route = sought.route
     if not python and not route.is_present():
         remedy = (
             "Kernels can be made without one, but not timed. That takes a --bundle, or a "
@@ -43,10 +42,7 @@ def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str |
         return Check(kind, f"no usable {route.noun}", str(error)), None
     found = f"{devices.count} × {devices.name}"
     try:
-        if devices.chip:
-            target = gpu_target(kind, devices.chip, devices.name, devices.cores)
-        else:
-            target = target_of(devices)
+        target = sought.target_of(devices)
     except InputError as error:
         return Check(kind, found, f"There are no rules for it: {error}"), None
     found += f"; {target}, {target.cores} cores; {devices.versions}"

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure.doctor import compilers, devices
 from measure.doctor.check import Check
 from measure.doctor.versions import versions
 from measure.workers.carried import carry_code
@@ -26,18 +25,21 @@ def examine(python: str | None, folder: Path) -> Examination:
     """`python` is the one that reaches the GPUs or NPUs, if it is not this one."""
     packages = versions()
     if any(check.blocks and check.name in ("numpy", "psutil") for check in packages):
-        return Examination({"versions": packages})  # The other checks need these two.
+        return Examination({"versions": packages})
+    # The other checks need those two packages.
+    from measure.doctor import compilers, devices
+    from measure.kinds import ACCELERATORS
+
     carry_code(folder)
     with ThreadPoolExecutor() as pool:
         opencl = pool.submit(devices.opencl, folder)
-        kinds = "cuda", "rocm", "ascend"
-        probes = pool.map(lambda kind: devices.accelerator(kind, python, folder), kinds)
+        probes = pool.map(lambda kind: devices.accelerator(kind, python, folder), ACCELERATORS)
         cpu, (cc, runtime) = devices.cpu(), compilers.host(folder)
         accelerators, chips = zip(*probes, strict=True)
-        for_gpus = pool.map(compilers.for_gpu, kinds[:2], chips)
+        tools = pool.map(compilers.for_accelerator, ACCELERATORS, chips)
         sections = {
             "devices": [cpu, *accelerators, opencl.result()],
-            "compilers": [cc, *for_gpus, compilers.for_ascend(), compilers.for_boards()],
+            "compilers": [cc, *tools, compilers.for_boards()],
             "versions": packages,
         }
     sections["timing"], percent = _timing(None if cpu.blocks else runtime, folder)

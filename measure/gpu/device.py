@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from measure.checks.verify import KINDS, Case, Problem
+from measure.gpu.source import gpu_source
 from measure.predicted import PredictedDevice
 from measure.workers.carried import carry_code
 from measure.workers.discovery import Devices
 from measure.workers.job import harder_failure, write_job
 from measure.workers.remote import Workers
 from measure.workers.routes import ROUTES
-from nltsp.codegen.gpu.printer import module_text
 from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
 from nltsp.ir.nest import Nest
@@ -61,7 +61,7 @@ class CompiledDevice(PredictedDevice):
         return built.assembly
 
     def _source(self, program: Nest) -> str:
-        return module_text(program, self._problem, self._target)
+        return gpu_source(program, self._problem, self._target)
 
     def _check(self, source: str, seconds: float) -> Outcome | None:
         """None if there is no verdict: no OpenCL, or not the time."""

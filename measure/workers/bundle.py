@@ -7,7 +7,7 @@ Bundles carry this module, so it keeps to the standard library of Python 3.10.
 from __future__ import annotations
 
 import json
-import re
+import pkgutil
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,6 @@ from typing import Any
 from measure.workers.carried import carry_code
 from measure.workers.routes import ROUTES
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
-from nltsp.codegen.triton import launcher
 from nltsp.errors import InputError
 from nltsp.files import read_up_to, reading_zip, replacing, zip_members
 
@@ -74,8 +73,9 @@ class Bundle:
                 "Copy it again, as a binary file, from where `tuner.tune --bundle` wrote it."
             ) from error
         carry_code(folder)
-        if data["format"] == 1 and bundle.kind == "ascend":
-            entries = (replace(e, source=_with_keywords(e.source)) for e in bundle.entries)
+        if data["format"] == 1 and (name := ROUTES[bundle.kind].format_1):
+            upgraded = pkgutil.resolve_name(name)
+            entries = (replace(e, source=upgraded(e.source)) for e in bundle.entries)
             return replace(bundle, entries=tuple(entries))
         return bundle
 
@@ -88,16 +88,6 @@ class Bundle:
             record = parse_json(entry.record)
             if not isinstance(record, dict) or {*_IDENTITY, "sketch"} - record.keys():
                 raise ValueError("a candidate's record is incomplete")
-
-
-def _with_keywords(source: str) -> str:
-    """Format 1 gave the compiler's options to `triton.jit`, which only release 3.2.0 takes."""
-    decorated = r"@triton\.jit\(options=(\{.*\})(?:, )?(.*\)\ndef (\w+))"
-    for options, _, kernel in re.findall(decorated, source):
-        started = rf"start({kernel}, \1, \2, **{options})"
-        source = re.sub(rf"\b{kernel}\[\((\d+),\)\]\((.*)\)", started, source)
-    source = re.sub(decorated, r"@triton.jit(\2", source)
-    return f"import os\n{source}\n\n{launcher.START}\n"
 
 
 def identity(record: Any) -> str:

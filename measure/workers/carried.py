@@ -22,7 +22,7 @@ _CARRIED = {
     "measure/checks": "__init__ compare inputs verify",
     "measure/workers": "__init__ bundle carried conveyor discovery job pool remote routes serve",
     "measure/ascend": "__init__",
-    "measure/ascend/npu": "__init__ events installation probe repeats worker",
+    "measure/ascend/npu": "__init__ events format_1 installation probe repeats worker",
     "measure/gpu": "__init__ checking opencl opencl.h probe worker",
 }
 # GPU kernels are compiled into this folder of the carried code, where the workers find them.

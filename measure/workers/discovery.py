@@ -49,7 +49,7 @@ class Devices:
         try:
             with closing(Pool(recipe, 1, code)) as probe:
                 devices = _listed(probe, python, kind)
-                return devices if kind == "opencl" else _tried(probe, devices)
+                return _tried(probe, devices) if ROUTES[kind].tries_a_kernel else devices
         except (OSError, TuningError) as error:
             raise InputError(
                 f"{python} cannot run a worker: {error}. Name a Python 3.10 or later with numpy."

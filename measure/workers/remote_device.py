@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from measure.checks.verify import Problem
 from measure.device import PeerTimes
-from measure.sources import source_of
 from measure.workers.conveyor import finished
 from measure.workers.job import harder_failure, write_job
 from measure.workers.remote import FEW_LAUNCHES, MANY_LAUNCHES, Workers
@@ -23,9 +22,12 @@ _FINALISTS, _FINAL_SAMPLES = 6, 15
 _CONTENDING = 1.1
 
 
-def closing_seconds(target: Target, best_us: float, budget_s: float) -> float:
-    """For the trials that are under way at the deadline, and then for the finalists."""
-    return min((4 if target.is_gpu else 10) + 2e-4 * best_us, 0.25 * budget_s)
+class TakesSource(Protocol):
+    """What a `RemoteDevice` needs to know of its kind of device."""
+
+    def source(self, program: Nest, problem: Problem, target: Target) -> str: ...
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float: ...
 
 
 class RemoteDevice:
@@ -34,9 +36,15 @@ class RemoteDevice:
     may_abandon = False
 
     def __init__(
-        self, problem: Problem, target: Target, workers: Workers, folder: Path, seed: int
+        self,
+        kind: TakesSource,
+        problem: Problem,
+        target: Target,
+        workers: Workers,
+        folder: Path,
+        seed: int,
     ) -> None:
-        self._problem, self._target, self._workers = problem, target, workers
+        self._kind, self._problem, self._target, self._workers = kind, problem, target, workers
         self.source, self.batch_size = workers.devices.source, workers.batch_size
         self._job, self._trials = folder / "job", dict[Nest, Outcome]()
         self.backlog, self._has_tried = workers.backlog, False
@@ -78,7 +86,7 @@ class RemoteDevice:
         self.close()
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
-        return closing_seconds(self._target, best_us, budget_s)
+        return self._kind.closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
         """With no time left, the time of a trial of this run stands.
@@ -118,4 +126,4 @@ class RemoteDevice:
             self._under_way.popitem()[1].cancel()
 
     def _source(self, program: Nest) -> str:
-        return source_of(program, self._problem, self._target)
+        return self._kind.source(program, self._problem, self._target)

@@ -9,6 +9,10 @@ class Route:
     """How one kind of device is reached: its worker's and probe's classes, and words.
 
     Any of `files` under /dev shows that a machine has such a device. `variable` chooses them.
+    A Python without the `package` is known not to reach one. Its probe `tries_a_kernel`.
+
+    For bundles: whether OpenCL can check the source, what to say if the device has `other_cores`
+    than the candidates are for, and the function that brings source of `format_1` up to date.
     """
 
     worker: str
@@ -19,6 +23,11 @@ class Route:
     probe_arguments: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     variable: str = ""
+    package: str = ""
+    tries_a_kernel: bool = True
+    runs_in_opencl: bool = False
+    other_cores: str = ""
+    format_1: str = ""
 
     def is_present(self) -> bool:
         return any(any(Path("/dev").glob(name)) for name in self.files)
@@ -33,6 +42,11 @@ ROUTES = {
         "Check `npu-smi info`, and choose them with ASCEND_RT_VISIBLE_DEVICES.",
         files=("davinci[0-9]*",),
         variable="ASCEND_RT_VISIBLE_DEVICES",
+        package="torch_npu",
+        other_cores="The candidates are for {wanted} cube cores, and this NPU has {cores}. They "
+        "are measured all the same. For kernels that suit it, make a bundle with "
+        "--target ascend:{chip}:{cores} and a new --out.",
+        format_1="measure.ascend.npu.format_1:with_keywords",
     ),
     "cuda": Route(
         "measure.gpu.worker:GpuWorker",
@@ -43,6 +57,7 @@ ROUTES = {
         ("cuda",),
         ("nvidia[0-9]*", "dxg"),
         "CUDA_VISIBLE_DEVICES",
+        runs_in_opencl=True,
     ),
     "rocm": Route(
         "measure.gpu.worker:GpuWorker",
@@ -53,11 +68,13 @@ ROUTES = {
         ("rocm",),
         ("kfd",),
         "HIP_VISIBLE_DEVICES",
+        runs_in_opencl=True,
     ),
     "opencl": Route(
         "measure.gpu.opencl:OpenClWorker",
         "measure.gpu.opencl:OpenClProbe",
         "OpenCL device",
         "pyopencl, and a driver: pip install pyopencl; apt install pocl-opencl-icd",
+        tries_a_kernel=False,
     ),
 }

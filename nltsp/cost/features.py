@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from nltsp.cost.llvm import is_ragged
 from nltsp.cost.paths import OPTIONS, Floats, Level, Mask, Paths, paths_of_trees
-from nltsp.cost.prior import Roofline, roofline
+from nltsp.cost.priors.kinds import kind_columns, prior_of
+from nltsp.cost.priors.llvm import is_ragged
+from nltsp.cost.priors.prior import Roofline
 from nltsp.ir.nest import LoopKind
-from nltsp.ir.target import KINDS, Memory, Target
+from nltsp.ir.target import Memory, Target
 from nltsp.schedule.batch import Ints
 from nltsp.schedule.tree import Access, Arithmetic, Statement, Tree
 
@@ -72,7 +73,7 @@ def _ranges(starts: Ints, counts: Ints) -> Ints:
 def extract(groups: Sequence[Paths], trees: int, target: Target) -> Features:
     loops, statements, prior_us, staged = [], [], [], []
     for paths in groups:
-        bound = roofline(paths, target)
+        bound = prior_of(target.kind).roofline(paths, target)
         loops.append(rows_of(_loop_columns(paths, target), paths.extent > 1))
         columns = _statement_columns(paths, bound, target) | dict.fromkeys(_OF_THE_TREE, 0)
         statements.append(_table(columns, paths.owner.shape).T)
@@ -106,7 +107,8 @@ def feature_names() -> tuple[list[str], list[str]]:
     statement = Statement((), (Access("", "float32", "global", 1, ()),), Arithmetic())
     (paths,) = paths_of_trees([Tree((), (statement,))])
     target = Target("cpu", "", "", 1, 1, 1, 1, (Memory("", 1, 1),) * 2)
-    of_statements = _statement_columns(paths, roofline(paths, target), target)
+    bound = prior_of(target.kind).roofline(paths, target)
+    of_statements = _statement_columns(paths, bound, target)
     return [*_loop_columns(paths, target)], [*of_statements, *_OF_THE_TREE]
 
 
@@ -208,7 +210,7 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "prior.imbalance": 4 * _log(bound.imbalance),
         "target.cores": np.log2(target.cores) / 4,
         "target.vector": np.log2(target.vector_bytes) / 8,
-        **{f"target.{kind}": target.kind == kind for kind in KINDS},
+        **kind_columns(target.kind),
         **_by_access(
             paths,
             {

@@ -1,10 +1,9 @@
 """What a program is computed on, described in numbers that rules and the model can use."""
 
+import re
 from dataclasses import dataclass
 
-# Those that the prior looks up by name.
-KINDS = ("cpu", "cuda", "rocm", "ascend")
-_MEMORIES = {"ascend": {"L0", "L1", "L0C", "UB"}}
+from nltsp.ir.chips.kinds import NEEDED_MEMORIES
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Target:
     """`chip` selects the instructions; `device` is the model of the part that runs them.
 
     `cores` is how many a kernel may use. `clock_ghz` is nominal, and only scales the prior.
+    `features` names instructions that the device has beyond those that its `chip` implies.
     """
 
     kind: str
@@ -31,6 +31,7 @@ class Target:
     registers: int
     clock_ghz: float
     memories: tuple[Memory, ...]
+    features: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.chip}"
@@ -41,20 +42,24 @@ class Target:
         numbers += [memory.fill_bytes_per_cycle for memory in self.memories]
         plausible = all(1e-3 <= number <= 1e6 for number in numbers)
         plausible &= all(memory.size_bytes > 0 for memory in self.memories)
-        lacking = _MEMORIES.get(self.kind, set()) - {memory.name for memory in self.memories}
-        if self.kind not in KINDS:
-            raise ValueError(f"its target's kind, {self.kind!r:.40}, is none of {', '.join(KINDS)}")
+        lacking = NEEDED_MEMORIES.get(self.kind, set()) - {memory.name for memory in self.memories}
+        if not re.fullmatch("[a-z][a-z0-9_]{0,39}", self.kind):
+            raise ValueError(f"its target's kind, {self.kind!r:.40}, is not a name in lower case")
         if not plausible or not 2 <= len(self.memories) <= 16 or lacking:
             raise ValueError("its target is inconsistent")
 
     @property
-    def is_gpu(self) -> bool:
-        return self.kind in ("cuda", "rocm")
+    def names_its_part(self) -> bool:
+        """Whether `device` says more than `chip`. One chip may come in parts of unlike speeds."""
+        return self.device != self.chip
 
     def memory(self, name: str) -> Memory:
         return next(memory for memory in self.memories if memory.name == name)
 
     @property
     def identity(self) -> tuple[str, str, str, int]:
-        """Times can be compared only between targets that agree in this."""
+        """What two targets must agree in for their times to be compared.
+
+        `features` is left out, because it follows from `device`, and older records lack it.
+        """
         return self.kind, self.chip, self.device, self.cores

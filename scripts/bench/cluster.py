@@ -22,7 +22,7 @@ import psutil
 
 from measure.cluster.agent import NodeAgent
 from measure.cluster.hardware import NodeHardware, Wish, release
-from measure.cluster.workshops import Order, Worker
+from measure.workshop import Order, Worker
 from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Outcome, Source, Status
 from scripts.bench.tables import header, row

@@ -37,6 +37,7 @@ from nltsp.errors import InputError
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.chips.cpu import cpu_target, runnable_chips
 from nltsp.ir.chips.gpu import CHIPS, gpu_target
+from nltsp.ir.chips.kinds import KINDS
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source, Status
@@ -45,7 +46,6 @@ from scripts.bench import tables
 from scripts.data.sampling import drawn, random_spec_of
 from tuner.backends.ascend import rules
 from tuner.backends.space import Space
-from tuner.backends.targets import DEFAULT_DTYPES
 from tuner.workloads.spec import DTYPES, OPERATORS, parse_spec
 from tuner.workloads.workload import Workload
 
@@ -176,7 +176,7 @@ def main() -> int:
     )
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--target", choices=DEFAULT_DTYPES, default="cpu")
+    parser.add_argument("--target", choices=KINDS, default="cpu")
     parser.add_argument("--only", type=int, nargs="+", metavar="CASE", help="repeat these alone")
     arguments = parser.parse_args()
     kind, seed, only = arguments.target, arguments.seed, arguments.only

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from measure.ascend.interpreter import twin_source
 from measure.checks.verify import Problem
 from measure.gpu.checking import MARGIN_BYTES
-from nltsp.codegen.gpu.printer import module_text
+from measure.sources import source_of
 from nltsp.codegen.triton.source import launches
 from nltsp.errors import InputError
 from nltsp.ir.chips.ascend import ascend_target
@@ -74,7 +74,7 @@ class Gpu:
 
     def source(self, program):
         ends = ((*map(Tensor.of, each),) for each in (program.inputs, program.outputs))
-        return module_text(program, Problem(*ends, 1, None), self.target)
+        return source_of(program, Problem(*ends, 1, None), self.target)
 
     def run(self, program, inputs):
         worker, table = self._opencl, Launches.of(source := self.source(program))

@@ -16,11 +16,12 @@ from nltsp.records.record import Record
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.interface import Interface
 from tuner.artifacts.exports import has_current, open_current
+from tuner.backends.backend import Backend
+from tuner.backends.exported import WINOGRAD_LIBRARY, Winograd
+from tuner.backends.kinds import backend_of
 
 KERNEL_FORMAT = 2
-MANIFEST, WINOGRAD_LIBRARY = "kernel.json", "kernel_winograd.so"
-# The scratch array of Winograd's library that gets the sum of the inputs' squares.
-SQUARES = "nltsp_squares"
+MANIFEST = "kernel.json"
 MAX_MANIFEST_BYTES = 64 << 20
 
 
@@ -30,31 +31,6 @@ class _Checked(Protocol):
 
 
 _T = TypeVar("_T", bound=_Checked)
-
-
-@dataclass(frozen=True)
-class Filters:
-    """A convolution's filters as a view of an `input`, in elements, and the type that sums them.
-
-    The dimensions are the window's, then those of `depth` input channels, then the outputs'.
-    """
-
-    input: str
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    depth: int
-    dtype: str
-
-
-@dataclass(frozen=True)
-class Winograd:
-    """The library of a winner that sums by Winograd. `plain` is the record of the other library."""
-
-    sha256: str
-    interface: Interface
-    filters: Filters
-    plain: Record
 
 
 @dataclass(frozen=True)
@@ -80,8 +56,7 @@ class Manifest:
         self.record.target.check()
         if not self.file.isprintable() or "/" in self.file or len(self.file) > 100:
             raise ValueError(f"its file, {self.file!r:.40}, does not lie beside it")
-        is_library = self.record.target.kind == "cpu"
-        if is_library != bool(self.interface) or self.call_crc32 != self._call_crc32():
+        if self.call_crc32 != self._call_crc32():
             raise ValueError("its arrays are not those that the kernel was built for")
 
     def _call_crc32(self) -> int:
@@ -118,6 +93,19 @@ class Manifest:
                     f"{remedy}"
                 )
         return found
+
+    def backend(self, folder: Path) -> Backend:
+        """The backend that wrote the kernel in this folder, and so can load it."""
+        try:
+            backend = backend_of(self.record.target.kind)
+        except InputError as error:
+            raise InputError(f"cannot load the kernel in {folder}: {error}") from error
+        if self.file != backend.kernel_files[0]:
+            raise InputError(
+                f"cannot read {folder / MANIFEST}: its file, {self.file!r:.40}, is not a kernel "
+                f"for {backend.kind}. {_remedy(folder)}"
+            )
+        return backend
 
     @staticmethod
     def exists(folder: Path) -> bool:

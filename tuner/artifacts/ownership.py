@@ -13,7 +13,7 @@ from nltsp.errors import InputError
 from nltsp.files import read_up_to, zip_members
 from nltsp.lines import lines_of
 from tuner.artifacts.manifest import MAX_MANIFEST_BYTES
-from tuner.backends.ascend.script import MARK
+from tuner.backends.exported import MARK
 
 RECORDS = "records.jsonl"
 _SNIFFED_LINES = 1000
@@ -37,7 +37,8 @@ def foreign(path: Path) -> InputError:
 
 def is_ours(path: Path) -> bool:
     """By what it holds. A crash can leave one of our files empty, and nothing is lost with it."""
-    return path.is_file() and (not path.stat().st_size or _TESTS[path.suffix](path))
+    test = _TESTS.get(path.suffix, _is_source)
+    return path.is_file() and (not path.stat().st_size or test(path))
 
 
 def has_records(folder: Path) -> bool:
@@ -91,6 +92,5 @@ _TESTS: dict[str, Callable[[Path], bool]] = {
     ".so": _is_library,
     ".npz": _is_weights,
     ".zip": is_bundle,
-    **dict.fromkeys((".py", ".cu", ".hip"), _is_source),
     **dict.fromkeys((".ptx", ".s"), _is_assembly),
 }

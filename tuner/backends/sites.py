@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nltsp.errors import InputError
+from tuner.backends.kinds import backend_of
 from tuner.backends.targets import parse_target
 
 
@@ -28,13 +29,10 @@ def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any
         with open_cluster(cluster, wish) as site:
             yield rest | {"site": site}
     elif rpc is not None:
-        from measure.rpc.site import BoardBackend
-
-        if kind != "cpu" or python is not None:
-            other = "--device-python" if kind == "cpu" else f"--target {kind}"
+        if python is not None and backend_of(kind).accelerator is None:
             raise InputError(
-                f"--rpc tunes a board's CPU, and does not go with {other}. Leave it out."
+                "--rpc tunes a board's CPU, and does not go with --device-python. Leave it out."
             )
-        yield rest | {"site": BoardBackend(rpc, chip, threads)}
+        yield rest | {"site": backend_of(kind).boards(rpc, chip, threads)}
     else:
         yield rest

@@ -2,100 +2,61 @@
 
 import importlib.util
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from measure.accelerators import named_target, target_of
-from measure.ascend import tools
-from measure.ascend.device import EstimatedDevice
 from measure.checks.verify import Problem
-from measure.cpu.device import CpuDevice
-from measure.cpu.workers import CpuWorkers
 from measure.device import Device
-from measure.gpu.device import CompiledDevice
-from measure.predicted import PredictedDevice
+from measure.device_kind import Accelerator
 from measure.workers.carried import carry_code
 from measure.workers.discovery import Devices
 from measure.workers.remote import Workers
-from measure.workers.remote_device import RemoteDevice
-from measure.workers.routes import ROUTES
-from nltsp.errors import InputError, check_number, unknown
-from nltsp.ir.chips.cpu import CHIPS, cpu_target
+from nltsp.errors import InputError, check_number
 from nltsp.ir.target import Target
-from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
 from nltsp.scratch import scratch_folder
+from tuner.backends.backend import DeviceSettings
+from tuner.backends.kinds import backend_of
 
 logger = logging.getLogger(__name__)
-
-DEFAULT_DTYPES = {"cpu": "float32", "cuda": "float32", "rocm": "float32", "ascend": "float16"}
-# The LLVM feature that marks each of our chips.
-_LLVM_FEATURES = {"avx512": "avx512bw", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
 
 
 def resolve_target(target: Any, threads: int | None = None) -> Target:
     """What `target` leaves open is detected on this machine, or else has its default."""
     kind, chip, threads = parse_target(target, threads)
-    return cpu_target(chip, threads) if kind == "cpu" else named_target(kind, chip)
+    return backend_of(kind).target(chip, threads)
 
 
 def parse_target(target: Any, threads: int | None = None) -> tuple[str, str | None, int | None]:
     """The kind, chip and threads of `kind` or `kind:chip`, or of a `tvm.target.Target`."""
     check_number("threads", threads, 1, whole=True)
-    if not isinstance(target, str):
-        return _from_tvm(target, threads)
-    kind, _, chip = "".join(target.lower().split()).partition(":")
-    if kind in ("cpu", "llvm"):
-        return "cpu", chip.replace("-", "") or None, threads
-    if kind not in DEFAULT_DTYPES:
-        raise unknown("target", kind, DEFAULT_DTYPES)
-    if threads is not None:
-        raise InputError(f"threads applies to the CPU only. Leave it out for {kind}.")
-    return kind, chip or None, None
-
-
-def _from_tvm(target: Any, threads: int | None) -> tuple[str, str | None, int | None]:
-    if not hasattr(target, "kind") or not hasattr(target, "attrs"):
+    if isinstance(target, str):
+        kind, _, typed = "".join(target.lower().split()).partition(":")
+        backend, chip = backend_of(kind), typed or None
+    elif hasattr(target, "kind") and hasattr(target, "attrs"):
+        backend = backend_of(target.kind.name)
+        chip, cores = backend.from_tvm(target)
+        threads = threads or cores
+    else:
         raise InputError(
             f"target must be a name such as 'cpu', or a tvm.target.Target, not {target!r}."
         )
-    if target.kind.name != "llvm":
-        chip = target.attrs.get("arch", target.attrs.get("mcpu", ""))
-        return parse_target(f"{target.kind.name}:{chip}", threads)
-    from tvm.target.codegen import target_has_features
-
-    chip = None
-    if {"mcpu", "mattr"} & set(target.attrs):
-        chip = next((c for c in CHIPS if target_has_features(_LLVM_FEATURES[c], target)), None)
-        if chip is None:
-            raise InputError(
-                f"{target} has none of the vector units {', '.join(CHIPS)}. Set a newer mcpu."
-            )
-    cores = int(target.attrs.get("num-cores", 0))
-    return "cpu", chip, threads or (cores if cores > 0 else None)
+    if threads is not None and not backend.has_threads:
+        raise InputError(f"threads applies to the CPU only. Leave it out for {backend.kind}.")
+    return backend.kind, chip, threads
 
 
 def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devices | None]:
-    """The NPUs or GPUs of that Python, or of this one if it has any, and their target."""
-    present = ROUTES[target.kind].is_present()
-    if python is None and not (
-        present and (target.is_gpu or importlib.util.find_spec("torch_npu"))
-    ):
-        if present:
-            logger.warning(
-                "This machine has an NPU, but this Python has no torch_npu, so nothing will be "
-                "measured. Name one that has it with --device-python."
-            )
+    """The accelerators of that Python, or of this one if it has any, and their target."""
+    accelerator = backend_of(target.kind).accelerator
+    if accelerator is None or (python is None and not _may_reach(accelerator)):
         return target, None
     try:
-        with scratch_folder() as folder:
-            carry_code(folder)
-            devices = Devices.find(str(python or sys.executable), target.kind, folder)
-        found = target_of(devices)
+        found, devices = accelerator.find(python and str(python))
     except InputError as error:
-        if python or not target.is_gpu:
+        # A Python that the user has named, or that has the vendor's package, is meant to work.
+        if python or accelerator.route.package:
             raise
         logger.warning("Nothing will be measured. %s Or name another with --device-python.", error)
         return target, None
@@ -109,8 +70,23 @@ def with_devices(asked: Any, target: Target, python: Any) -> tuple[Target, Devic
         return found, devices
     if python is None:
         return target, None
-    noun = ROUTES[target.kind].noun
+    noun = accelerator.noun
     raise InputError(f"the target is {target}, and the {noun}s are {found}. Use --target {found}.")
+
+
+def _may_reach(accelerator: Accelerator) -> bool:
+    """Whether this machine has such a device, and this Python any package that it needs."""
+    if not (route := accelerator.route).is_present():
+        return False
+    if route.package and not importlib.util.find_spec(route.package):
+        logger.warning(
+            "This machine has an %s, but this Python has no %s, so nothing will be measured. "
+            "Name one that has it with --device-python.",
+            route.noun,
+            route.package,
+        )
+        return False
+    return True
 
 
 @contextmanager
@@ -133,18 +109,5 @@ def open_device(
     timeout_s: float | None,
 ) -> Device[Any]:
     """Its workers start at once, and keep their files in `folder`."""
-    if target.kind == "cpu":
-        return CpuDevice(CpuWorkers([problem], target, folder, seed, timeout_s))
-    if workers:
-        return RemoteDevice(problem, target, workers, folder, seed)
-    try:
-        if target.is_gpu:
-            return CompiledDevice(
-                problem, target, GpuCompiler.find(target.chip, False), folder, seed
-            )
-        return EstimatedDevice(problem, target, tools.find(), folder, seed, timeout_s)
-    except (tools.ToolsUnavailableError, CompilerMissingError) as error:
-        logger.warning(
-            "The kernel will be ranked by the cost model only, and not verified. %s", error
-        )
-        return PredictedDevice(problem, target)
+    settings = DeviceSettings(folder, seed, timeout_s, workers)
+    return backend_of(target.kind).device(problem, target, settings)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from nltsp.cost.prior import ceilings
+from nltsp.cost.priors.kinds import prior_of
 from nltsp.files import replacing
 from nltsp.outcome import Source, Status
 from nltsp.records.record import Record
@@ -124,7 +124,9 @@ def _roofline(facts: Facts) -> Chart:
             dots.append((point, f"{task.workload.label}: {figure(point[1])} GFLOPS"))
             sizes.append(problem.outputs[0].item_bytes)
     if sizes:
-        flops, moved = (each / 1e3 for each in ceilings(facts.target, sizes[0]))
+        flops, moved = (
+            each / 1e3 for each in prior_of(facts.target.kind).ceilings(facts.target, sizes[0])
+        )
         xs = [flops / moved, *(x for (x, _), _ in dots)]
         line = [(x, min(flops, x * moved)) for x in (min(xs) / 2, xs[0], max(xs) * 2)]
     return Chart("flops per byte", "GFLOPS", (True, True), dots, line)

@@ -14,7 +14,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from measure.workers.bundle import results_path
-from measure.workers.routes import ROUTES
 from nltsp.outcome import Source
 from nltsp.records.record import Record
 from tuner.report.chart import figure
@@ -22,7 +21,7 @@ from tuner.report.facts import Facts, Rows, TaskFacts
 from tuner.search.budget import Budget
 from tuner.session.baseline import Baseline
 from tuner.session.finding import SearchResult
-from tuner.session.folder import checks, shown, twin_note
+from tuner.session.folder import shown
 from tuner.session.options import Options, Request
 from tuner.session.run import Observer, Result, failures
 from tuner.workloads.workload import Workload
@@ -32,17 +31,16 @@ _SOURCES = {
     Source.MEASURED: "measured",
     Source.ESTIMATED: "estimated, not measured",
 }
-_LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
 
 
 def heading(what: str, options: Options, by_bundle: bool = False) -> str:
-    target = options.target
-    threads = f", {counted(target.cores, 'thread')}" * (target.kind == "cpu")
+    target, backend = options.target, options.backend
+    threads = f", {counted(target.cores, 'thread')}" if backend.has_threads else ""
     if options.site:
         return f"Tuning {what} on {target}{threads}, {options.site.about}"
-    if threads:
+    if backend.accelerator is None:
         return f"Tuning {what} on {target}{threads}"
-    noun = ROUTES[target.kind].noun
+    noun = backend.accelerator.noun
     if options.devices:
         count, versions = counted(options.devices.count, noun), options.devices.versions
         return f"Tuning {what} on {target}, {count} ({versions})"
@@ -89,9 +87,10 @@ def facts(request: Request, result: Result, baseline: Baseline | None, budget: B
     error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
     work = f"{counted(result.trials, 'trial')} of {result.scored:,} scored"
     ending = f"; {stopped}" if result.trials and (stopped := result.findings[-1].stopped) else ""
+    checks = request.backend.checks(request.workload.problem, request.target, outcome)
     rows += [
         *_time_rows(request, result, baseline),
-        ("verified", checks(request, outcome) + error),
+        ("verified", checks + error),
         ("search", f"{work}, in {seconds:.1f} s{ending}"),
         failure_row(result.records),
         *_file_rows(request, result),
@@ -117,13 +116,13 @@ def _time_rows(
             yield "call", f"{figure(outcome.wall_us)} µs of wall time from Python, with the launch"
     else:
         yield "time", "unknown: the kernel is predicted, ranked by the cost model only"
-        if request.target.kind == "rocm" and request.model == "pretrained":
-            yield "", "It has no records of AMD's GPUs: only its prior, and NVIDIA's."
+        if request.backend.model_note and request.model == "pretrained":
+            yield "", request.backend.model_note
     if (plain := result.findings[-1].plain) and (plain_us := plain.record.latency_us):
         yield "", "That is Winograd's, which a call uses where it does the weights no harm."
         yield "plain", f"{speed(plain_us, flops)}, by {plain.record.sketch}, for any other weights"
-    if (peer := result.findings[-1].peer) and outcome.latency_us:
-        where = f"with {_LIBRARIES[request.target.kind]} on this GPU"
+    if (peer := result.findings[-1].peer) and request.backend.peer and outcome.latency_us:
+        where = f"with {request.backend.peer.libraries} on this GPU"
         yield (
             "PyTorch",
             f"{speed(peer.exact_us, flops)}, {where}" + ", TF32 off" * bool(peer.usual_us),
@@ -154,17 +153,14 @@ def verdict(ours: str, ours_us: float, theirs: str, theirs_us: float) -> str:
 
 
 def _file_rows(request: Request, result: Result) -> Iterator[tuple[str, str]]:
-    yield "kernel", (path := str(result.kernels[0]))
+    yield "kernel", str(result.kernels[0])
     if others := ", ".join(each.name for each in result.kernels[1:]):
         yield "", f"and the runners-up: {others}"
     if result.bundle:
         results = results_path(result.bundle).name
         yield "bundle", f"Run it where the device is: python {shlex.quote(str(result.bundle))}"
         yield "", f"Then copy {results} into {request.out}, and run this again."
-    if request.target.kind == "ascend":
-        yield "load it", f"launch = runpy.run_path({path!r})['launch']  # on the NPU"
-    else:
-        yield "load it", f"kernel = tuner.load({str(request.out)!r})"
+    yield "load it", request.backend.how_to_load(request.out, result.kernels[0])
 
 
 def task_facts(at: int, workload: Workload, finding: SearchResult) -> TaskFacts:
@@ -193,7 +189,9 @@ def as_json(
         "target": str(request.target),
         "source": outcome.source,
         "verified": outcome.verified,
-        "verified_as_float32": bool(twin_note(request, outcome)),
+        "verified_as_float32": request.backend.is_checked_as_float32(
+            request.workload.problem, outcome
+        ),
         "latency_us": latency_us,
         "wall_us": outcome.wall_us,
         "gflops": latency_us and round(request.workload.problem.flops / latency_us / 1e3, 3),

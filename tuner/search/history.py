@@ -124,7 +124,7 @@ class History:
         space, sketch = self._space, candidate.sketch
         program = sketch.name, sketch.fingerprint, candidate.decisions, candidate.tree
         record = Record(space.spec, space.target, *program, outcome, round(time.time(), 3))
-        return replace(record, estimator=estimator_of(outcome.source))
+        return replace(record, estimator=estimator_of(outcome.source, space.target))
 
     def record_of(self, candidate: Candidate) -> Record:
         """The trial of one of the `best`."""

@@ -200,6 +200,6 @@ class Search:
         # With no trial to put it right, the model gets a longer look.
         for _ in range(_LOOKS if not self._history.new else 1):
             found = self._evolution.finalists(count, self._history)
-        if source is Source.ESTIMATED:
-            return [c for c in self._space.by_estimate(found) if c.key not in self._history.tried]
+        if source is Source.ESTIMATED and (ranked := self._space.by_estimate(found)):
+            return [c for c in ranked if c.key not in self._history.tried]
         return found

@@ -119,7 +119,7 @@ def _network(
 
     run = NetworkRun.of(path, target, input_shape, inputs, **options)
     out = run.options.out
-    if run.options.target.kind != "cpu":
+    if run.options.backend.linker is None:
         kernels = tune_each(run.part, run.file, run.options, budget)
         write_report(out, of_kernels(run.title, run.part, run.options, kernels, budget)[0])
         return {each.workload.spec: Kernel(each.folder) for each in kernels if each.result}

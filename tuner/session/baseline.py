@@ -1,4 +1,4 @@
-"""Time PyTorch's own operator on this CPU or on a GPU, to put a kernel's time in perspective."""
+"""Time PyTorch's own operator on this CPU, to put a kernel's time in perspective."""
 
 from dataclasses import dataclass
 from statistics import median
@@ -6,11 +6,9 @@ from statistics import median
 import numpy as np
 
 from measure.checks.inputs import InputKind, fill
-from measure.device import HasPeer, PeerTimes
 from measure.timing import in_turns
 from tuner.artifacts.kernel import Kernel
 from tuner.session.options import Request
-from tuner.workloads.workload import Workload
 
 _SECONDS = 0.4
 # Past this, one call of PyTorch's could take a sizeable part of the budget.
@@ -33,22 +31,15 @@ def seconds_needed(request: Request, best_us: float) -> float:
 
 
 def _is_wanted(request: Request) -> bool:
-    is_elsewhere = request.target.is_gpu or request.site
+    is_elsewhere = request.backend.peer or request.site
     return request.workload.problem.flops <= _MAX_FLOPS and not is_elsewhere
-
-
-def baseline_on_gpu(device: HasPeer, workload: Workload) -> PeerTimes | None:
-    """PyTorch multiplies no integers there."""
-    if workload.in_torch is None or workload.problem.inputs[0].dtype.is_integer:
-        return None
-    return device.peer_us(workload.in_torch.in_each_layout())
 
 
 def measure_baseline(request: Request) -> Baseline | None:
     """This sets torch's thread count, so it is for commands only."""
     import torch
 
-    workload, on_cpu = request.workload, request.target.kind == "cpu"
+    workload = request.workload
     dtype = workload.problem.inputs[0].dtype
     if workload.in_torch is None or not _is_wanted(request) or dtype.is_integer:
         return None
@@ -58,7 +49,7 @@ def measure_baseline(request: Request) -> Baseline | None:
     # On most CPUs PyTorch has only a very slow path for half precision.
     dtype = dtype.accumulator
     calls = [workload.in_torch(*(torch.from_numpy(array.astype(dtype)) for array in arrays))]
-    if on_cpu:
+    if request.backend.has_threads:
         torch.set_num_threads(request.target.cores)
         free = len(arrays) - len(workload.algorithm.constants)
         run = Kernel(request.out).prepare(*arrays[free:])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from measure.sources import source_of
+from measure.device_kind import Accelerator
 from measure.workers.bundle import RESULTS_SUFFIX, Bundle, Entry, results_path
 from measure.workers.job import add_harder, write_job
 from nltsp.cost.models.model import CostModel
@@ -29,7 +29,6 @@ from tuner.search.evolution import Evolution
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.session.finding import SearchResult
-from tuner.session.folder import SOURCE_FILES
 from tuner.session.options import Request
 
 logger = logging.getLogger(__name__)
@@ -49,8 +48,10 @@ def take_results(request: Request, logs: list[RecordLog]) -> list[Record]:
     specs = {each.spec for each in request.workload.buckets or [request.workload]}
     found = {record.to_json(): record for path in paths for record in RecordLog(path).read()}
     new = [r for text, r in found.items() if text not in known and r.workload in specs]
-    for log in logs if new else ():
-        log.append(new)
+    # Records that name only a GPU's chip say too little for the store, the second log.
+    for log, records in zip(logs, (new, [r for r in new if r.target.names_its_part]), strict=False):
+        if records:
+            log.append(records)
     return new
 
 
@@ -66,6 +67,9 @@ def exchange(
     request: Request, logs: list[RecordLog], model: CostModel, trials: float
 ) -> tuple[list[SearchResult], Path | None]:
     """The best that is known, and a bundle of what to try next, if anything is left to try."""
+    accelerator, kept = request.backend.accelerator, len(request.backend.kernel_files)
+    assert accelerator
+    logs = logs if request.target.names_its_part else logs[:1]
     workloads = request.workload.buckets or (request.workload,)
     count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(workloads))
     source = device_source(request, logs[0]) or Source.MEASURED
@@ -77,18 +81,20 @@ def exchange(
             # Even where nothing has worked, what the device found wrong is not offered again.
             wrong = [space.rebuild(r) for r in history.records if r.outcome.status is Status.WRONG]
             history.tried |= {candidate.key for candidate in wrong if candidate}
-            only_checked = request.target.is_gpu and source is Source.INTERPRETED
+            only_checked = accelerator.route.runs_in_opencl and source is Source.INTERPRETED
             for _ in range(0 if only_checked else _UPDATES):
                 learn(model, history.records)
             evolution = Evolution(space.sketches, ranker, np.random.default_rng(request.seed))
             best = history.best(len(history.records))
             if only_checked:  # OpenCL's times say nothing of a GPU's.
                 best.sort(key=lambda each: -ranker.rank(each.sketch, each.population).scores[0])
-            findings.append(_finding(best, space, history, evolution, ranker))
+            findings.append(_finding(best, kept, space, history, evolution, ranker))
             if candidates := _next_round(space, history, evolution, ranker, logs, count):
                 job = Path(scratch, f"job{at}")
                 add_harder(write_job(workload.problem, job, request.seed), job)
-                entries += [_entry(f"job{at}", space, history, each) for each in candidates]
+                entries += [
+                    _entry(f"job{at}", accelerator, space, history, each) for each in candidates
+                ]
         if not entries:
             return findings, None
         path = request.bundle or request.out / _BUNDLE
@@ -104,10 +110,15 @@ def exchange(
 
 
 def _finding(
-    ranked: list[Candidate], space: Space, history: History, evolution: Evolution, ranker: Ranker
+    ranked: list[Candidate],
+    count: int,
+    space: Space,
+    history: History,
+    evolution: Evolution,
+    ranker: Ranker,
 ) -> SearchResult:
     """The best that were measured or, before any were, the model's own choices."""
-    best = [(each, history.record_of(each)) for each in ranked[: len(SOURCE_FILES)]]
+    best = [(each, history.record_of(each)) for each in ranked[:count]]
     if not best:
         if failed := [r.outcome for r in history.records if r.outcome.reason]:
             logger.warning(
@@ -117,8 +128,8 @@ def _finding(
                 failed[-1].reason,
             )
         guess = Outcome(Status.OK, Source.PREDICTED)
-        guesses = dict.fromkeys(history.hints + evolution.finalists(len(SOURCE_FILES), history))
-        best = [(each, history.record(each, guess)) for each in guesses][: len(SOURCE_FILES)]
+        guesses = dict.fromkeys(history.hints + evolution.finalists(count, history))
+        best = [(each, history.record(each, guess)) for each in guesses][:count]
     if not best:
         raise TuningError(f"no candidate fits {space.target} and works. Tune a smaller size.")
     return SearchResult(best, False, "", history, ranker)
@@ -151,9 +162,11 @@ def _best_estimated(space: Space, logs: list[RecordLog], count: int) -> Iterator
         yield Candidate(sketch, tuple((sketch.default.decisions | best.decisions).values()))
 
 
-def _entry(job: str, space: Space, history: History, candidate: Candidate) -> Entry:
+def _entry(
+    job: str, accelerator: Accelerator, space: Space, history: History, candidate: Candidate
+) -> Entry:
     assert isinstance(candidate.program, Nest)
     record = json.loads(history.record(candidate, Outcome(Status.OK, Source.PREDICTED)).to_json())
     del record["outcome"], record["at"]
-    source = source_of(candidate.program, space.workload.problem, space.target)
+    source = accelerator.source(candidate.program, space.workload.problem, space.target)
     return Entry(job, source, json.dumps(record))

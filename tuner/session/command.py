@@ -9,8 +9,9 @@ from typing import Any
 
 from rich.console import Console
 
-from measure.ascend import tools
+from nltsp.errors import NltspError
 from nltsp.terminal import WarningPrinter, console
+from tuner.backends.roles import Installer
 from tuner.backends.sites import with_site
 from tuner.backends.space import Space
 from tuner.report import terminal
@@ -63,14 +64,11 @@ def _operator(
     errors.print(
         terminal.heading(request.workload.spec, request, by_bundle := goes_by_bundle(request))
     )
-    if (
-        request.target.kind == "ascend"
-        and arguments.install
-        and not (request.has_devices or by_bundle)
-    ):
+    installer = request.backend.installer
+    if installer and arguments.install and not (request.has_devices or by_bundle):
         # A workload that the rules refuse is refused before anything is downloaded.
         Space.of(request.workload, request.target)
-        budget.start += install_tools(errors)
+        budget.start += install_tools(installer, errors)
     # On a cold cache it builds Triton's launcher, which could take all of the budget.
     budget.start += request.devices.first_kernel_s if request.devices else 0
     with terminal.progress(errors) as observer:
@@ -106,7 +104,7 @@ def _network(
     options, interrupted = network.options, False
     errors.print(terminal.heading(network.about, options))
     budget.start += options.devices.first_kernel_s if options.devices else 0
-    if options.target.kind == "cpu":
+    if options.backend.linker:
         with terminal.progress(errors) as observer:
             tuned, facts, peer_us = network.tune(budget, observer)
         data, interrupted = (
@@ -114,8 +112,9 @@ def _network(
             tuned.stopped == INTERRUPTED,
         )
     else:
-        if options.target.kind == "ascend" and arguments.install and not options.has_devices:
-            budget.start += install_tools(errors)
+        installer = options.backend.installer
+        if installer and arguments.install and not options.has_devices:
+            budget.start += install_tools(installer, errors)
         kernels = tune_each(network.part, network.file, options, budget, told)
         facts, data = shown.of_kernels(network.title, network.part, options, kernels, budget)
     _conclude(arguments, options.out, facts, data)
@@ -132,17 +131,17 @@ def _conclude(
         console().print(f"{above}\n{terminal.table(facts.rows, report)}")
 
 
-def install_tools(errors: Console) -> float:
+def install_tools(installer: Installer, errors: Console) -> float:
     """Returns the seconds that it took, which happen once and do not count toward `--time`."""
     start = time.monotonic()
     try:
-        message = tools.announcement()
-    except tools.ToolsUnavailableError:
+        message = installer.announcement()
+    except NltspError:
         return 0.0  # The run says why, when it looks for them.
     if message:
         errors.print(message)
         try:
-            tools.install()
-        except tools.ToolsUnavailableError as error:
+            installer.install()
+        except NltspError as error:
             errors.print(f"warning: {error}", style="yellow")
     return time.monotonic() - start

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from measure.device import PeerTimes
 from nltsp.records.record import Record
-from nltsp.runtime.cpu.interface import Interface
 from nltsp.schedule.sketch import Candidate
+from tuner.backends.exported import Built
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 
@@ -16,15 +16,14 @@ class PlainKernel:
 
     candidate: Candidate
     record: Record
-    library: tuple[bytes, Interface]
+    built: Built | None
 
 
 @dataclass(frozen=True)
 class SearchResult:
     """`best` starts with the winner. Each has the record of its last check.
 
-    A winner for the CPU comes with its `library`. One for a
-    GPU may come with its `assembly`, and with the times of torch's operator there.
+    `built` is what the backend's export needs of the device. `peer` has PyTorch's times there.
     """
 
     best: list[tuple[Candidate, Record]]
@@ -32,7 +31,6 @@ class SearchResult:
     stopped: str
     history: History
     ranker: Ranker
-    library: tuple[bytes, Interface] | None = None
-    assembly: str = ""
+    built: Built | None = None
     peer: PeerTimes | None = None
     plain: PlainKernel | None = None

@@ -7,50 +7,29 @@ from dataclasses import replace
 from pathlib import Path
 
 from measure.workers.bundle import is_bundle
-from nltsp.codegen.gpu.printer import module_text
 from nltsp.cost.models.files import KINDS, is_model, save_model
 from nltsp.cost.models.model import CostModel
 from nltsp.errors import InputError, TuningError
-from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.nest import Nest
 from nltsp.outcome import Outcome, Source, Verified
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
-from nltsp.runtime.gpu.compilers import ASSEMBLIES, DCU_STAND_IN, DCUS, SOURCES, assembly_of
 from tuner.artifacts.exports import exporting, retire, settled
 from tuner.artifacts.manifest import (
     MANIFEST,
-    WINOGRAD_LIBRARY,
     Manifest,
     NewerKernelError,
-    Winograd,
     digest,
 )
 from tuner.artifacts.network_files import holds_network
 from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records, is_ours
-from tuner.artifacts.winograd.summation import filters_of
-from tuner.backends.ascend.script import MARK, script_text
+from tuner.backends.exported import Finalist, Winners
 from tuner.search.store import log_path
 from tuner.session.finding import SearchResult
 from tuner.session.options import Options, Request
-from tuner.workloads.in_torch import stage_by_stage
 
 logger = logging.getLogger(__name__)
 
-LIBRARY, MODEL = "kernel.so", "model.npz"
-# The winner, and then the runners-up: an estimate can be wrong about their order.
-SOURCE_FILES = ("kernel.py", *(f"kernel_{rank}.py" for rank in range(2, 6)))
-_OWN_FILES: dict[str, tuple[str, ...]] = {
-    "cpu": (LIBRARY, WINOGRAD_LIBRARY),
-    "ascend": SOURCE_FILES,
-    **{kind: (SOURCES[kind], ASSEMBLIES[kind]) for kind in SOURCES},
-}
-_CHECKS = {
-    Verified.DEVICE: "checked on the device",
-    Verified.INTERPRETER: "checked in the vendor's interpreter",
-    Verified.COMPILED: "compiled, but not checked",
-    Verified.NO: "neither compiled nor checked",
-}
+MODEL = "model.npz"
 
 
 def open_logs(request: Request) -> list[RecordLog]:
@@ -97,8 +76,8 @@ def _check_folder(request: Request) -> None:
         raise InputError(f"{request.out} holds a network. Pass another --out.")
     if request.bundle and request.bundle.exists() and not is_bundle(request.bundle):
         raise InputError(f"{request.bundle} is not a bundle. Move it, or pass another --bundle.")
-    there = exported_record(request.out)
-    check_ours(request.out, [MANIFEST, *_OWN_FILES[request.target.kind]])
+    there, backend = exported_record(request.out), request.backend
+    check_ours(request.out, [MANIFEST, *backend.kernel_files, *backend.other_files])
     check_model(request.out, is_run=bool(there))
     if there is None:
         return
@@ -107,10 +86,11 @@ def _check_folder(request: Request) -> None:
             f"{request.out} holds the kernel of {there.workload} on {there.target}. "
             "Pass another --out."
         )
-    measured = there.outcome.source is Source.MEASURED and there.target.kind != "cpu"
+    # An accelerator may not be at hand again, so what was measured on one is not replaced.
+    measured = there.outcome.source is Source.MEASURED and backend.accelerator
     if measured and there.target != request.target:
         if str(there.target) == str(request.target):
-            how = "a bundle's GPU" if there.target.device == there.target.chip else "a device here"
+            how = "a device here" if there.target.names_its_part else "a bundle's GPU"
             raise InputError(
                 f"{request.out} holds a kernel that was measured on {how} ({there.target.device}), "
                 "and this run would use another. Go on as that run did, or pass another --out."
@@ -143,7 +123,7 @@ def kept_export(request: Request, findings: list[SearchResult]) -> tuple[Record,
         return None
     with contextlib.suppress(InputError):
         there = Manifest.read(request.out).record
-        files = [request.out / name for name in SOURCE_FILES]
+        files = [request.out / name for name in request.backend.kernel_files]
         if there.latency_us and there.target == request.target and files[0].exists():
             return there, [path for path in files if path.exists()]
     return None
@@ -156,22 +136,8 @@ def export(request: Request, findings: list[SearchResult]) -> tuple[Record, list
     # The file is only as sure as its least sure bucket.
     outcomes = [shown(finding.best[0][1].outcome) for finding in reversed(findings)]
     record = replace(record, outcome=max(outcomes, key=lambda o: [*Verified].index(o.verified)))
-    winograd = None
-    if last.library and last.plain:
-        direct = request.workload.algorithm
-        filters = filters_of(direct) if isinstance(direct, Algorithm) else None
-        assert filters
-        (content, interface), (fast, called) = last.plain.library, last.library
-        files = {LIBRARY: content, WINOGRAD_LIBRARY: fast}
-        winograd = Winograd(digest(fast), called, filters, last.plain.record)
-    elif last.library:
-        files, interface = {LIBRARY: last.library[0]}, last.library[1]
-    elif request.target.is_gpu:
-        files, interface = _gpu_files(request, last), None
-    else:
-        names = SOURCE_FILES[: max(len(finding.best) for finding in findings)]
-        files = {name: _script(request, findings, rank).encode() for rank, name in enumerate(names)}
-        interface = None
+    backend = request.backend
+    files, interface, winograd = backend.export(_winners(request, findings))
     first = next(iter(files))
     arrays = problem.inputs, problem.outputs, problem.constants
     try:
@@ -180,7 +146,7 @@ def export(request: Request, findings: list[SearchResult]) -> tuple[Record, list
             Manifest(record, *arrays, first, digest(files[first]), interface, winograd).write(draft)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
-            others = {*_OWN_FILES[request.target.kind]} - {*files}
+            others = {*backend.kernel_files, *backend.other_files} - {*files}
             retire(draft, [name for name in others if is_ours(request.out / name)])
             keep_model(last.ranker.model, request.out, draft)
     except OSError as error:
@@ -188,7 +154,24 @@ def export(request: Request, findings: list[SearchResult]) -> tuple[Record, list
             f"cannot write the kernel in {request.out}: {error.strerror}. The records are safe; "
             "make room, and run again with --trials 0."
         ) from error
-    return record, [request.out / name for name in files if name == first or name in SOURCE_FILES]
+    return record, [request.out / name for name in files if name in backend.kernel_files]
+
+
+def _winners(request: Request, findings: list[SearchResult]) -> Winners:
+    by_bucket = [
+        [
+            Finalist(
+                candidate.program,
+                replace(record, outcome=shown(record.outcome)),
+                None if rank else finding.built,
+            )
+            for rank, (candidate, record) in enumerate(finding.best)
+        ]
+        for finding in findings
+    ]
+    plain = findings[-1].plain
+    beside = Finalist(plain.candidate.program, plain.record, plain.built) if plain else None
+    return Winners(request.workload, request.target, by_bucket, beside)
 
 
 def keep_model(model: CostModel, folder: Path, draft: Path) -> None:
@@ -203,51 +186,3 @@ def shown(outcome: Outcome) -> Outcome:
     if outcome.source is not Source.INTERPRETED:
         return outcome
     return replace(outcome, source=Source.PREDICTED, times_us=())
-
-
-def twin_note(request: Request, outcome: Outcome) -> str:
-    """The vendor's interpreter cannot multiply bfloat16."""
-    narrow = request.workload.problem.has_bfloat16
-    return ", as a float32 twin" * (narrow and outcome.source is Source.ESTIMATED)
-
-
-def checks(request: Request, outcome: Outcome) -> str:
-    """How far a kernel was verified, in words."""
-    text = _CHECKS[outcome.verified] + twin_note(request, outcome)
-    if request.target.is_gpu and outcome.verified is Verified.INTERPRETER:
-        text = "checked through OpenCL on a CPU, with a warp's instructions emulated"
-    if request.target.chip in DCUS and outcome.verified not in (Verified.DEVICE, Verified.NO):
-        text += f"; a public compiler takes it for a {DCU_STAND_IN}"
-    return text
-
-
-def _about(request: Request, record: Record) -> list[str]:
-    outcome = shown(record.outcome)
-    time = f"{outcome.latency_us:.4g} us, " if outcome.latency_us else ""
-    time += f"{outcome.wall_us:.4g} us for a call from Python, " if outcome.wall_us else ""
-    return [
-        record.workload,
-        f"    {record.sketch}: {time}{outcome.source}; {checks(request, outcome)}",
-    ]
-
-
-def _gpu_files(request: Request, finding: SearchResult) -> dict[str, bytes]:
-    (winner, record), target = finding.best[0], request.target
-    assert isinstance(winner.program, Nest)
-    about = [f"Kernels for {target}, {MARK}.", *_about(request, record), ""]
-    source = module_text(winner.program, request.workload.problem, target, about)
-    files = {SOURCES[target.kind]: source}
-    files[ASSEMBLIES[target.kind]] = finding.assembly or assembly_of(source)
-    return {name: text.encode() for name, text in files.items() if text}
-
-
-def _script(request: Request, findings: list[SearchResult], rank: int) -> str:
-    workload, about, programs = request.workload, [], []
-    for finding in findings:
-        candidate, record = finding.best[min(rank, len(finding.best) - 1)]
-        about += _about(request, record)
-        assert isinstance(candidate.program, Nest)
-        programs.append(candidate.program)
-    assert isinstance(workload.algorithm, Algorithm)
-    operator = (workload.in_torch or stage_by_stage(workload.algorithm)).source()
-    return script_text(programs, workload.problem, request.target, workload.label, about, operator)

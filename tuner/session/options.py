@@ -19,7 +19,9 @@ from nltsp.errors import InputError, check_number
 from nltsp.files import cache_folder, user_path
 from nltsp.ir.target import Target
 from nltsp.runtime.cpu.operands import given_examples
-from tuner.backends.targets import DEFAULT_DTYPES, parse_target, resolve_target, with_devices
+from tuner.backends.backend import Backend
+from tuner.backends.kinds import backend_of
+from tuner.backends.targets import parse_target, resolve_target, with_devices
 from tuner.graph.memory.goal import Goal
 from tuner.search.budget import Budget
 from tuner.workloads.spec import parse_spec
@@ -46,6 +48,10 @@ class Options:
     bundle: Path | None = None
     memory: Goal | None = None
     site: RemoteBackend | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.target.kind)
 
     @property
     def has_devices(self) -> bool:
@@ -98,13 +104,14 @@ def options_of(
     check_number("seed", seed, 0, whole=True)
     check_number("timeout", timeout, 0.001, whole=False)
     machine, devices = site.target if site else resolve_target(target, threads), None
+    backend = backend_of(machine.kind)
     for option, value in (("--device-python", device_python), ("--bundle", bundle)):
-        if value is not None and (machine.kind == "cpu" or (device_python and bundle)):
-            other = "the CPU" if machine.kind == "cpu" else "--bundle"
+        if value is not None and (backend.accelerator is None or (device_python and bundle)):
+            other = "--bundle" if backend.accelerator else f"the {machine.kind.upper()} target"
             raise InputError(f"{option} does not go with {other}. Leave one of them out.")
-    if (memory := Goal.of(objective, max_memory)) and machine.kind != "cpu":
+    if (memory := Goal.of(objective, max_memory)) and backend.linker is None:
         raise InputError(_FOR_NETWORKS)
-    if machine.kind != "cpu" and bundle is None and site is None:
+    if bundle is None and site is None:
         machine, devices = with_devices(target, machine, device_python)
     folder = Path("runs", f"{label}-{machine.kind}-{machine.chip}") if out is None else Path(out)
     return Options(
@@ -144,7 +151,7 @@ def budget_of(time: float | None, trials: int | None, is_network: bool = False) 
 def _workload(workload: Any, kind: str, has_examples: bool) -> Workload:
     memory_bytes = psutil.virtual_memory().available
     if isinstance(workload, str):
-        return parse_spec(workload, DEFAULT_DTYPES[kind], memory_bytes)
+        return parse_spec(workload, backend_of(kind).default_dtype, memory_bytes)
     if type(workload).__module__.partition(".")[0] != "tvm":
         what = getattr(workload, "__qualname__", type(workload).__name__)
         raise InputError(

@@ -13,14 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from measure.checks.verify import Problem
-from measure.device import Device, DeviceLostError, HasPeer, Links
-from measure.gpu.device import CompiledDevice
+from measure.device import Device, DeviceLostError
 from measure.workers.bundle import RESULTS_SUFFIX
 from measure.workers.remote import Workers
 from nltsp.cost.models.files import open_model
 from nltsp.cost.models.model import CostModel
 from nltsp.errors import TuningError
-from nltsp.ir.nest import Nest
 from nltsp.outcome import Source, Status
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
@@ -34,12 +32,11 @@ from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.search.search import Search
 from tuner.session import bundles
-from tuner.session.baseline import baseline_on_gpu
 from tuner.session.finding import SearchResult
-from tuner.session.folder import SOURCE_FILES, export, kept_export, open_logs
+from tuner.session.folder import export, kept_export, open_logs
 from tuner.session.options import Request
 from tuner.session.winograd.plain import PlainSearch
-from tuner.session.winograd.watching import is_winograd, may_use_winograd, watched
+from tuner.session.winograd.watching import is_winograd, may_use_winograd, watched, without_winograd
 from tuner.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -94,11 +91,9 @@ def tune(
     """
     logs = open_logs(request)
     model = functools.cache(lambda: open_model(request.model, request.target, request.seed))
-    # A bundle's records name only a GPU's chip, which is too little for the store.
-    of_bundles = logs[:1] if request.target.is_gpu else logs
-    taken = [] if request.target.kind == "cpu" else bundles.take_results(request, of_bundles)
+    taken = bundles.take_results(request, logs) if request.backend.accelerator else []
     if goes_by_bundle(request):
-        findings, bundle = bundles.exchange(request, of_bundles, model(), budget.trials)
+        findings, bundle = bundles.exchange(request, logs, model(), budget.trials)
         record, kernels = kept_export(request, findings) or export(request, findings)
         return Result(record, findings, kernels, taken, len(taken), bundle)
     workloads, findings = request.workload.buckets or (request.workload,), []
@@ -119,7 +114,7 @@ def tune(
 
 def goes_by_bundle(request: Request) -> bool:
     """A folder that a device's results have reached never goes back to estimates."""
-    if request.bundle or request.has_devices or request.target.kind == "cpu":
+    if request.bundle or request.has_devices or request.backend.accelerator is None:
         return request.bundle is not None
     files = [request.out / "records.jsonl", *request.out.glob(f"*{RESULTS_SUFFIX}")]
     return any(bundles.device_source(request, RecordLog(path)) for path in files)
@@ -135,14 +130,15 @@ def _search(
     observer: Observer | None,
     epilogue_s: Callable[[float], float],
 ) -> SearchResult:
-    target, is_new = request.target, not logs[0].path.stat().st_size
+    target, backend, is_new = request.target, request.backend, not logs[0].path.stat().st_size
     with (
         scratch_folder() as scratch,
         closing(_open(request, workload.problem, workers, scratch)) as device,
     ):
         # The workers are starting meanwhile.
-        use_winograd = request.winograd and target.kind == "cpu" and may_use_winograd(workload)
-        space = watched(Space.of(workload, target, use_winograd, on_device=request.has_devices))
+        space = Space.of(workload, target, request.winograd, on_device=request.has_devices)
+        if any(map(is_winograd, space.sketches)):
+            space = watched(space) if may_use_winograd(workload) else without_winograd(space)
         history, ranker = History(space, device.source, logs), Ranker(model(), target)
         beside = PlainSearch(space, ranker, device, history, request.seed)
         # The same folder again resumes. A new one gets what the store has, if that is enough.
@@ -179,26 +175,19 @@ def _search(
             raise TuningError(_why_nothing(space, history.new, stopped))
         if history.new and not hurried:
             learn(ranker.model, history.records)  # For the model that is saved.
-        best, library, assembly, peer, plain = [chosen], None, "", None, None
-        if isinstance(device, Links):
-            library = device.library(chosen[0].program)
-            if is_winograd(chosen[0].sketch) and not (plain := beside.kernel()):
-                raise TuningError(_why_nothing(space, history.new, stopped))
-        elif isinstance(device, CompiledDevice) and isinstance(chosen[0].program, Nest):
-            assembly = device.assembly(chosen[0].program)
-        elif target.is_gpu:
-            if isinstance(device, HasPeer) and not hurried:
-                peer = baseline_on_gpu(device, workload)
-        elif not hurried:
+        best, built, peer, plain = [chosen], backend.built(device, chosen[0].program), None, None
+        if is_winograd(chosen[0].sketch) and not (plain := beside.kernel()):
+            raise TuningError(_why_nothing(space, history.new, stopped))
+        if backend.peer and not hurried:
+            peer = backend.peer.times(device, workload)
+        if (others := len(backend.kernel_files) - 1) and not hurried:
             try:
-                best += search.runners_up(chosen[0], len(SOURCE_FILES) - 1)
+                best += search.runners_up(chosen[0], others)
             except KeyboardInterrupt:
                 stopped = INTERRUPTED
     is_default = not space.default.excess() and chosen[0].key == space.default.key
     recorded = [(candidate, history.record(candidate, outcome)) for candidate, outcome in best]
-    return SearchResult(
-        recorded, is_default, stopped, history, ranker, library, assembly, peer, plain
-    )
+    return SearchResult(recorded, is_default, stopped, history, ranker, built, peer, plain)
 
 
 def _until_stopped(run: Callable[[], str], history: History) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
-from measure.checks.verify import ERROR_LIMITS, Problem, error_limit
 from nltsp.codegen.gpu.headers import headers
 from nltsp.codegen.gpu.statements import Lines, Statements, block, repeated, when
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
@@ -40,17 +39,24 @@ _ROUNDING = 2**-24
 Chain = tuple[Scope, list[For], Store]
 
 
-def module_text(program: Nest, problem: Problem, target: Target, about: Sequence[str] = ()) -> str:
+def module_text(
+    program: Nest,
+    inputs: tuple[Tensor, ...],
+    outputs: tuple[Tensor, ...],
+    target: Target,
+    tolerance: float,
+    about: Sequence[str] = (),
+) -> str:
+    """The source, for callers who pass these arrays. Long sums keep their error in `tolerance`."""
     chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
-    limit = min(error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs)
-    plain_terms = int(max(limit, ERROR_LIMITS["float32"]) / _ROUNDING)
+    plain_terms = int(tolerance / _ROUNDING)
     kernels = [_Kernel(region, chip, options, plain_terms) for region in regions(program.body)]
     printed = [kernel.printed(f"nltsp_{at}") for at, kernel in enumerate(kernels)]
-    given = {tensor.name for tensor in problem.inputs + problem.outputs}
+    given = {tensor.name for tensor in inputs + outputs}
     used = [b for b in touched(program.body).values() if b.scope == "global"]
     scratch = tuple(Tensor.of(buffer) for buffer in used if buffer.name not in given)
     launches = tuple(launch for launch, _ in printed)
-    table = Launches(target.chip, problem.inputs, problem.outputs, scratch, launches)
+    table = Launches(target.chip, inputs, outputs, scratch, launches)
     own, common = headers(chip.kind)
     parts = [*(f"// {line}".rstrip() for line in about), table.comment(), ""]
     parts += ["#ifndef __OPENCL_VERSION__", f"{own}#endif", common]

@@ -6,7 +6,6 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from measure.checks.verify import Problem
 from nltsp.codegen.triton import launcher
 from nltsp.codegen.triton.printer import VARYING, Printer, identifier, tiles_along
 from nltsp.ir.chips.ascend import cores_of
@@ -85,20 +84,22 @@ def _compiler_options(program: Nest, on_cube: bool) -> dict[str, bool | str]:
     return options
 
 
-def module_text(programs: Sequence[Nest], problem: Problem, target: Target) -> str:
+def module_text(
+    programs: Sequence[Nest], inputs: Sequence[Tensor], outputs: Sequence[Tensor], target: Target
+) -> str:
     """The kernels and `launch`. Several programs are the buckets of a varying size, in order."""
     bounds = [_bound(program) for program in programs]
     each = [
         launches(program, target, f"_{bound}" if len(programs) > 1 else "")
         for program, bound in zip(programs, bounds, strict=True)
     ]
-    names = [identifier(tensor.name) for tensor in problem.inputs]
+    names = [identifier(tensor.name) for tensor in inputs]
     lines = [
         f"def launch({', '.join(names)}):",
         '    """Run on tensors that are on the NPU, and return the result."""',
-        *_checks(problem, programs[-1].varying, bounds[-1]),
+        *_checks(inputs, programs[-1].varying, bounds[-1]),
     ]
-    lines += [_allocation(tensor, programs[-1].varying, names[0]) for tensor in problem.outputs]
+    lines += [_allocation(tensor, programs[-1].varying, names[0]) for tensor in outputs]
     for at, (program, found) in enumerate(zip(programs, each, strict=True)):
         calls = _calls(program, found, names[0])
         if len(programs) > 1:
@@ -106,7 +107,7 @@ def module_text(programs: Sequence[Nest], problem: Problem, target: Target) -> s
             lines.append(f"    {test if at + 1 < len(programs) else 'else'}:")
             calls = [f"    {call}" for call in calls]
         lines += calls
-    lines.append(f"    return {', '.join(identifier(tensor.name) for tensor in problem.outputs)}")
+    lines.append(f"    return {', '.join(identifier(tensor.name) for tensor in outputs)}")
     kernels = [launch.text for found in each for launch in found]
     return "\n\n\n".join([launcher.IMPORTS, *kernels, launcher.HELPERS, "\n".join(lines)]) + "\n"
 
@@ -121,21 +122,21 @@ def shape_text(tensor: Tensor, varying: Sequence[str], size: str = VARYING) -> s
     return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
 
-def _checks(problem: Problem, varying: Sequence[str], bound: int) -> list[str]:
+def _checks(inputs: Sequence[Tensor], varying: Sequence[str], bound: int) -> list[str]:
     lines = []
-    for name in [identifier(t.name) for t in problem.inputs if t.name in varying][:1]:
+    for name in [identifier(t.name) for t in inputs if t.name in varying][:1]:
         lines += [
             f"    {VARYING} = len({name})",
             f"    if not 1 <= {VARYING} <= {bound}:",
             f'        raise ValueError(f"{name} must have 1 to {bound} rows, not {{{VARYING}}}")',
         ]
-    for tensor in problem.inputs:
+    for tensor in inputs:
         name, shape = identifier(tensor.name), shape_text(tensor, varying)
         lines += [
             f"    if {name}.shape != {shape} or {name}.dtype != torch.{tensor.dtype}:",
             f'        raise ValueError("{name} must be {tensor.dtype} of shape {shape}")',
         ]
-    names = [identifier(tensor.name) for tensor in problem.inputs]
+    names = [identifier(tensor.name) for tensor in inputs]
     return [
         *lines,
         f"    if on_another_npu({', '.join(names)}):",

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nltsp.codec import NewerFormatError, check_format
 from nltsp.cost.models.model import CostModel, RandomModel
+from nltsp.cost.priors.kinds import prior_of
 from nltsp.errors import InputError, TuningError, unknown
 from nltsp.files import reading_zip, replacing, user_path, zip_members
 from nltsp.ir.target import Target
@@ -50,9 +51,8 @@ def models_named(name: str | Path, seed: int) -> Callable[[Target], CostModel]:
     if not 0 <= seed < 1 << 32:
         raise InputError(f"seed={seed} is impossible. Give a whole number from 0 up.")
     if name == "pretrained":
-        load = functools.cache(lambda kind: load_model(PRETRAINED / f"{kind}.npz", seed))
-        # There are no records of AMD's GPUs, so they get what was learned of NVIDIA's.
-        return lambda target: load("cuda" if target.kind == "rocm" else target.kind)
+        load = functools.cache(functools.partial(_pretrained, seed=seed))
+        return lambda target: load(prior_of(target.kind).pretrained)
     if isinstance(name, Path):
         model = load_model(name, seed)
     else:
@@ -71,6 +71,11 @@ def models_named(name: str | Path, seed: int) -> Callable[[Target], CostModel]:
         return model
 
     return for_target
+
+
+def _pretrained(name: str | None, seed: int) -> CostModel:
+    """The shipped model of that name. With none, an untrained one, which starts as the prior."""
+    return load_model(PRETRAINED / f"{name}.npz", seed) if name else new_model("nltsp", seed)
 
 
 def open_model(name: str | Path, target: Target, seed: int) -> CostModel:

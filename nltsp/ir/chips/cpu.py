@@ -52,9 +52,7 @@ class Machine:
         runnable = [name for name in CHIPS if self.features.issuperset(CHIPS[name].features)]
         if not runnable:
             raise InputError(f"no CPU target fits {self.model}. Tune on x86-64 or 64-bit Arm.")
-        chip = chip or runnable[0]
-        if chip not in CHIPS:
-            raise unknown("CPU chip", chip, CHIPS)
+        chip = chip_named(chip) if chip else runnable[0]
         facts = CHIPS[chip]
         if lacking := [feature for feature in facts.features if feature not in self.features]:
             raise InputError(
@@ -68,6 +66,13 @@ class Machine:
             )
         numbers = threads or self.cores, facts.vector_bytes, facts.registers, 3.0
         return Target("cpu", chip, self.model, *numbers, self.memories)
+
+
+def chip_named(typed: str) -> str:
+    """The chip that a user has typed, such as `avx-512`."""
+    if (chip := typed.replace("-", "")) not in CHIPS:
+        raise unknown("CPU chip", chip, CHIPS)
+    return chip
 
 
 def missing_features(chip: str) -> list[str]:

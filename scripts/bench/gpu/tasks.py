@@ -13,6 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from measure.device import Device
+from measure.kinds import accelerator_of
 from measure.sources import source_of
 from measure.workers.job import add_harder, write_job
 from measure.workers.remote import MANY_LAUNCHES, Workers
@@ -35,11 +36,11 @@ from scripts.bench.gpu.kinds import (
 from scripts.bench.gpu.results import Race, Results, Verdict
 from scripts.bench.gpu.workloads import HELD_OUT
 from scripts.data.sampling import drawn
+from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.search import Search
-from tuner.session.baseline import baseline_on_gpu
 from tuner.workloads.spec import parse_spec
 
 _FINALS_S = 5.0
@@ -121,7 +122,8 @@ def race(rig: Rig, spec: str, end: float, seconds: float, trials: float) -> None
         stopped = search.run()
         if (chosen := search.choose(_FINALS_S)) is None:
             raise TuningError(f"no candidate worked: {stopped}")
-        (winner, outcome), peer = chosen, baseline_on_gpu(device, workload)
+        in_torch = backend_of(rig.target.kind).peer
+        (winner, outcome), peer = chosen, in_torch.times(device, workload) if in_torch else None
     trial_us = ledger.record_of(winner).latency_us
     assert trial_us
     figures = workload.problem.flops, budget.used_trials, winner.sketch.name
@@ -145,5 +147,6 @@ def _searching(rig: Rig, ledger: _Ledger, budget: Budget) -> Iterator[tuple[Sear
     ranker = WaryRanker(open_model("pretrained", rig.target, rig.seed), space, shunned)
     with TemporaryDirectory(dir=rig.scratch) as folder:
         settings = rig.target, rig.workers, Path(folder), rig.seed
-        with closing(RemoteDevice(space.workload.problem, *settings)) as device:
+        kind = accelerator_of(rig.target.kind)
+        with closing(RemoteDevice(kind, space.workload.problem, *settings)) as device:
             yield Search(space, ranker, cast(Device[Any], device), ledger, budget, rig.seed), device

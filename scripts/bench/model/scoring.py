@@ -81,10 +81,10 @@ def _population(sketch: Sketch, rng: np.random.Generator) -> Ints:
 
 def _theirs(workload: Workload, target: Target, seed: int) -> dict[str, Work]:
     peer.skip_intrinsics()
-    rules = "cuda" if target.is_gpu else "from-target"
+    rules = "cuda" if target.kind == "cuda" else "from-target"
     context = meta_schedule.TuneContext(
         peer.function(workload),
-        target=tvm.target.Target(_A100) if target.is_gpu else peer.target(),
+        target=tvm.target.Target(_A100) if target.kind == "cuda" else peer.target(),
         space_generator=meta_schedule.space_generator.PostOrderApply(None, rules, rules, rules),
         search_strategy="replay-trace",
         rand_state=seed + 1,

@@ -14,6 +14,7 @@ import pytest
 from tvm import te, topi
 
 import tuner
+from measure.kinds import accelerator_of
 from measure.workers.discovery import Devices
 from measure.workers.remote_device import RemoteDevice
 from nltsp import InputError
@@ -36,7 +37,14 @@ def run(*words, **more):
 def device(space, python, timeout_s=None):
     devices = Devices(str(python), "ascend", TARGET.device, 1, Source.INTERPRETED)
     with open_workers(devices, timeout_s) as workers:
-        yield RemoteDevice(space.workload.problem, TARGET, workers, Path("device").absolute(), 0)
+        yield RemoteDevice(
+            accelerator_of("ascend"),
+            space.workload.problem,
+            TARGET,
+            workers,
+            Path("device").absolute(),
+            0,
+        )
 
 
 def workers():

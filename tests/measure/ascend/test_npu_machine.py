@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import tuner
-from measure.accelerators import named_target
 from measure.ascend.npu import installation
 from measure.doctor import devices
 from measure.sources import source_of
@@ -23,10 +22,10 @@ from nltsp import InputError, TuningError
 from nltsp.outcome import Source, Status
 from tests.support.programs import space_of
 from tests.support.runs import ROOT, SAMPLES, command_here, environment, records
-from tuner.backends.targets import open_workers
+from tuner.backends.targets import open_workers, resolve_target
 
 SPEC = "matmul:m=4,n=8,k=8"
-TARGET = named_target("ascend", "910B3")
+TARGET = resolve_target("ascend:910B3")
 
 
 def run(*words, **variables):
@@ -46,7 +45,7 @@ def test_an_a3_is_tuned_for_its_own_cores_and_its_kernel_checks_itself(npu_machi
     assert "1 NPU (triton-ascend 3.2.0, torch_npu 2.7.1, torch 2." in done.stderr
     assert "4,000 µs" in done.stdout and "call     5,000 µs of wall time" in done.stdout
     assert "5,000 µs of wall time" in Path("run/report.html").read_text()
-    assert [r.target for r in records("run")] == [named_target("ascend", "910_9382:12")]
+    assert [r.target for r in records("run")] == [resolve_target("ascend:910_9382:12")]
     assert records("run")[0].target.cores == 12
 
     status, said = run(npu_machine, "run/kernel.py")
@@ -193,4 +192,4 @@ def test_versions_and_an_overwritten_triton_are_read_from_files(monkeypatch, tmp
 
 def test_cores_that_are_no_number_are_refused():
     with pytest.raises(InputError, match="not a number of cube cores"):
-        named_target("ascend", "910B3:0")
+        resolve_target("ascend:910B3:0")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from measure.device import WorksAhead
+from measure.kinds import accelerator_of
 from measure.workers.conveyor import Conveyor, DeviceCall, finished
 from measure.workers.pool import Pool, WorkerSpec
 from measure.workers.remote_device import RemoteDevice
@@ -112,7 +113,9 @@ def test_a_gpu_goes_on_with_its_trials_while_the_search_thinks():
         begin=lambda job, source: begun.append(Future()) or begun[-1],
         outcome=lambda time_us: Outcome(Status.OK, Source.MEASURED, (time_us,)),
     )
-    device = RemoteDevice(space.workload.problem, space.target, workers, Path(), 0)
+    device = RemoteDevice(
+        accelerator_of(space.target.kind), space.workload.problem, space.target, workers, Path(), 0
+    )
     kept, dropped, new = (c.program for c in drawn(space, 3, np.random.default_rng(0)))
     device.measure([kept, dropped], None, math.inf)
     begun[0].set_result(5.0)

@@ -43,8 +43,9 @@ from tests.support.records import record_of, some_records, timed
 from tests.support.runs import ROOT, SAMPLES
 from tuner.artifacts.manifest import Manifest
 from tuner.artifacts.network_files import read_listing
+from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
-from tuner.backends.targets import DEFAULT_DTYPES, resolve_target
+from tuner.backends.targets import resolve_target
 from tuner.graph.memory.goal import parse_size
 from tuner.importers.original import fixed_shapes, parse_shapes
 from tuner.search import store
@@ -93,7 +94,7 @@ class Fuzzer:
     def space(self):
         """What is derived from a SPEC must make a record that reads back."""
         target = resolve_target(self.rng.choice(_TARGETS))
-        if not (workload := self.spec(DEFAULT_DTYPES[target.kind])):
+        if not (workload := self.spec(backend_of(target.kind).default_dtype)):
             return False
         space = Space.of(workload, target)
         record = record_of(space, space.default, timed(1.0))

@@ -158,7 +158,7 @@ def test_a_gpus_tasks_share_the_trials_and_any_with_none_is_listed(trials, monke
             return super().measure(programs, best_us, deadline)
 
     monkeypatch.setattr("tuner.session.run.open_device", lambda *_: Batched(lambda _: 9.0))
-    monkeypatch.setattr("tuner.session.folder.assembly_of", lambda source: "")
+    monkeypatch.setattr("tuner.backends.gpu.backend.assembly_of", lambda source: "")
     widths = [2048, 2048, *range(1, 10)]
     layers = " ".join(f"v{at + 1} = MatMul(v{at}, w{at})" for at in range(10))
     weights = {f"w{at}": shape for at, shape in enumerate(pairwise(widths))}

@@ -12,7 +12,7 @@ from nltsp.ir.chips.cpu import runnable_chips
 from nltsp.records.log import RecordLog
 from tests.support.records import record_of, timed
 from tests.support.runs import SAMPLES, MadeUpDevice, command_here, normal, python, records
-from tuner.artifacts.winograd import summation
+from tuner.backends.cpu.winograd import summation
 from tuner.backends.space import Space
 from tuner.session.options import request_of
 from tuner.session.winograd.watching import may_use_winograd

@@ -13,8 +13,8 @@ from nltsp.codegen.triton.printer import VARYING, identifier
 from nltsp.codegen.triton.source import module_text, shape_text
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
+from tuner.backends.exported import MARK
 
-MARK = "written by nltsp"
 _COPIED = repeats.marked_launch, repeats.differing, events.device_times_us, events.wall_time_us
 _HEADER = '''"""Triton-Ascend kernels for the {device}, {mark}.
 
@@ -158,7 +158,8 @@ def script_text(
     header = _HEADER.format(
         device=target.device, mark=MARK, about="\n".join(about), disturbing=disturbing
     )
-    return header + module_text(programs, problem, target).removeprefix("import os\n\n") + rest
+    kernels = module_text(programs, problem.inputs, problem.outputs, target)
+    return header + kernels.removeprefix("import os\n\n") + rest
 
 
 def _plain(function: Any) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from nltsp.cost.prior import ceilings
+from nltsp.cost.priors.kinds import prior_of
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Load, loads
@@ -39,7 +39,9 @@ class Unit:
         for stage in stages:
             read.pop(stage.name, None)
         self._reads = frozenset(read.keys() - constants)
-        flops_a_us, self.bytes_a_us = ceilings(target, DType.FLOAT32.item_bytes)
+        flops_a_us, self.bytes_a_us = prior_of(target.kind).ceilings(
+            target, DType.FLOAT32.item_bytes
+        )
         moved = sum(self.sizes.values()) + sum(read[name] for name in self._reads)
         flops = sum(operations(stage) * _AWKWARD ** _is_awkward(stage) for stage in stages)
         self.work_us = flops / flops_a_us + moved / self.bytes_a_us

@@ -13,6 +13,7 @@ from tvm import relax
 
 from nltsp.codegen.tir_nodes import Tir, is_number
 from nltsp.errors import InputError
+from tuner.backends.kinds import backend_of
 from tuner.backends.targets import resolve_target
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.relax.bindings import original_of
@@ -63,7 +64,7 @@ class TunePass:
         self._budget = partial(budget_of, time, trials, is_network=True)
         self._has_out = out is not None
         self._budget()
-        if (kind := resolve_target(target).kind) != "cpu":
+        if backend_of(kind := resolve_target(target).kind).linker is None:
             raise InputError(
                 f"TunePass tunes for the CPU only. For {kind}, tune an .onnx or .pt2 file."
             )

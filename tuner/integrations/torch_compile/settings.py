@@ -49,7 +49,7 @@ class Settings:
         budget_of(*limits)
         if not isinstance(freeze, bool):
             raise InputError(f"the option freeze is {freeze!r:.100}. Give True or False.")
-        if (checked := options_of("", **given)).target.kind != "cpu":
+        if (checked := options_of("", **given)).backend.linker is None:
             raise InputError("this backend tunes for the CPU only. Leave the option target out.")
         return Settings(checked, bool(given.get("out")), freeze, *limits)
 

@@ -63,7 +63,7 @@ def open_folder(
 
 def _check_folder(options: Options, parts: Sequence[Subgraph], file: NetworkFile | None) -> None:
     """Never overwrite a user's file, or another network or kernel."""
-    out, whole = options.out, options.target.kind == "cpu"
+    out, whole = options.out, options.backend.linker is not None
     if Manifest.exists(out):
         raise InputError(f"{out} holds an operator's kernel. Pass another --out.")
     there, names = network_files.exported(out), _WHOLE if whole else _BY_TASK

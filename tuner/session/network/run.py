@@ -10,8 +10,6 @@ from statistics import median
 from typing import Any
 
 from measure.timing import sample_us, samples_us
-from nltsp.errors import InputError
-from nltsp.ir.chips.cpu import is_here
 from nltsp.records.log import RecordLog
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
@@ -51,12 +49,9 @@ class NetworkRun:
     ) -> "NetworkRun":
         check_file(path)
         options = options_of("", target, **given)
-        if options.site and options.target.kind == "cpu" and not is_here(options.target):
-            raise InputError(
-                "a network's layers are chosen, and the whole is checked, on this machine, which "
-                f"is unlike those that measure ({options.target.device}). Run this on one of them."
-            )
-        threads = options.target.cores if options.target.kind == "cpu" else 0
+        if options.site and (linker := options.backend.linker):
+            linker.check_runs_here(options.target)
+        threads = options.target.cores if options.backend.has_threads else 0
         part = Subgraph.of(
             original := read_network(path, input_shape, inputs, options.seed, threads)
         )
@@ -78,7 +73,7 @@ class NetworkRun:
     def tune(
         self, budget: Budget, observer: Observer | None = None
     ) -> tuple[Tuned, Facts, float | None]:
-        """For the CPU. It exports the network, and returns the original's time too."""
+        """Tune and export the whole network. Returns the original's time too."""
 
         def epilogue_s(latency_us: float) -> float:
             comparing_s = 2 * _TURNS * (_TURN_S + 4e-6 * latency_us)

@@ -3,25 +3,18 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 import numpy as np
 
-from measure.checks.verify import Problem
-from measure.cpu.device import CpuDevice
-from measure.cpu.workers import Builders, CpuWorkers
-from measure.device import Device
 from measure.timing import samples_us
 from nltsp.cost.models.files import open_model
 from nltsp.errors import TuningError
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
-from nltsp.scratch import scratch_folder
 from tuner.search import scheduler
 from tuner.search.budget import Budget
 from tuner.search.ranking import Ranker
@@ -89,7 +82,10 @@ def tune_parts(
             best_us = sum(t.count * t.best_us for t in tasks) if whole else None
             observer(budget, best_us, Source.MEASURED, flops)
 
-    with _harness(problems, options, cold_bytes) as (device_of, builders):
+    linker = options.backend.linker
+    assert linker
+    settings = target, options.site, options.seed, options.timeout_s, cold_bytes
+    with linker.harness(problems, *settings) as (device_of, builders):
         ranker = Ranker(open_model(options.model, target, options.seed), target)
         earlier = defaultdict[str, list[Record]](list)
         for record in log.useful():
@@ -139,25 +135,6 @@ def tune_parts(
     remember = stopped != INTERRUPTED
     records = [task.finish(median(by_task[task.workload.spec]), remember) for task in tasks]
     return Tuned(parts, tasks, records, assembly, outcome, layers_us, ranker, stopped, resumes)
-
-
-@contextmanager
-def _harness(
-    problems: Sequence[Problem], options: Options, cold_bytes: int
-) -> Iterator[tuple[Callable[[int], Device[Any]], Builders]]:
-    """Each problem's device, and the builders of the whole network, which runs here."""
-    with scratch_folder() as scratch:
-        settings = scratch, options.seed, options.timeout_s, cold_bytes
-        if options.site is None:
-            with closing(CpuWorkers(problems, options.target, *settings)) as workers:
-                yield functools.partial(CpuDevice, workers), workers.builders
-            return
-        (home := scratch / "here").mkdir()
-        with (
-            closing(options.site.open(problems, *settings)) as bench,
-            closing(Builders(options.target.chip, home, options.timeout_s)) as builders,
-        ):
-            yield bench.device, builders
 
 
 def _checked(

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from measure.device import Device, Links
+from measure.device import Device
 from nltsp.outcome import Status
+from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
 from tuner.search.budget import Budget
 from tuner.search.history import History
@@ -52,7 +53,6 @@ class PlainSearch:
 
     def kernel(self) -> PlainKernel | None:
         """The fastest that works."""
-        assert isinstance(self.device, Links)
         search, chosen = self._search(known := self._known(), Budget(trials=0), lambda: None), None
         if 0 < len(timed := known.best(_FEW)) < _FEW:
             finalists = [*timed, *search.guesses(1)]
@@ -61,8 +61,8 @@ class PlainSearch:
             chosen = next(((finalists[at], outcomes[at]) for at in right), None)
         if (chosen := chosen or search.choose(_TIMING_S)) is None:
             return None
-        library = self.device.library(chosen[0].program)
-        return PlainKernel(chosen[0], self.history.record(*chosen), library)
+        built = backend_of(self.space.target.kind).built(self.device, chosen[0].program)
+        return PlainKernel(chosen[0], self.history.record(*chosen), built)
 
     def _known(self) -> History:
         return self.history.within(without_winograd(self.space))

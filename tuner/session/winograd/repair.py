@@ -14,8 +14,7 @@ from nltsp.ir.expression import Apply, Buffer, Const, loads, names, replace_load
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, When, wrap
 from nltsp.schedule.patterns import data_and_weights
-from tuner.artifacts.manifest import SQUARES
-from tuner.artifacts.winograd.summation import MAX_SQUARES
+from tuner.backends.cpu.winograd.summation import MAX_SQUARES, SQUARES
 from tuner.backends.space import Space
 from tuner.session.winograd.watching import is_winograd, watched, without_winograd
 

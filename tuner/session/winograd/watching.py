@@ -16,8 +16,7 @@ from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.target import Target
 from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.algorithms import winograd
-from tuner.artifacts.manifest import SQUARES
-from tuner.artifacts.winograd.summation import filters_of
+from tuner.backends.cpu.winograd.summation import SQUARES, filters_of
 from tuner.backends.space import Space
 from tuner.workloads.workload import Workload
 

@@ -16,10 +16,11 @@ from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library
 from tuner.algorithms import winograd
 from tuner.algorithms.winograd_harm import harmful
-from tuner.artifacts.manifest import SQUARES, Filters, Manifest
-from tuner.artifacts.winograd.blas import NO_FORK
+from tuner.backends.cpu.winograd.blas import NO_FORK
+from tuner.backends.exported import Call, Filters, StoredKernel
 
-Call = Callable[..., Any]
+# The scratch array of Winograd's library that gets the sum of the inputs' squares.
+SQUARES = "nltsp_squares"
 # Judging costs as much as some tens of calls. So of the weights that come with calls, the first few
 # sets are judged, and then one for every so many calls. The rest are summed plainly.
 _FIRST_SETS, _CALLS_FOR_A_SET = 32, 400
@@ -57,18 +58,18 @@ class Chooser:
 
     def __init__(
         self,
-        manifest: Manifest,
+        stored: StoredKernel,
         fast: Library,
         plain: Callee,
         suits: Callable[[dict[str, Array]], bool],
     ) -> None:
         self._plain, self._suits, self._plainly = plain, suits, plain.unbound()
-        guarded = _Guarded(manifest, fast, self._plainly)
-        self._fast = Callee(guarded, manifest.inputs, manifest.outputs)
+        guarded = _Guarded(stored, fast, self._plainly)
+        self._fast = Callee(guarded, stored.inputs, stored.outputs)
         self._weights = {
             at: operand
             for at, operand in enumerate(plain.inputs)
-            if operand.tensor.name in manifest.constants
+            if operand.tensor.name in stored.constants
         }
         self._free = [at for at in range(len(plain.inputs)) if at not in self._weights]
         kept = [*fast.interface.packed, *[each.tensor for each in self._weights.values()] * 2]
@@ -110,13 +111,13 @@ def _are_equal(first: Array, second: Array) -> bool:
 class _Guarded:
     """Winograd's library. After a call with a NaN or a huge input, it calls `plainly` too."""
 
-    def __init__(self, manifest: Manifest, library: Library, plainly: Call) -> None:
+    def __init__(self, stored: StoredKernel, library: Library, plainly: Call) -> None:
         self.handle, self.pack, self._run = library.handle, library.pack, library.run
         self._plainly, own = plainly, library.interface.run
-        self._inputs, self._outputs, self._count = manifest.inputs, manifest.outputs, len(own)
-        self._data = [tensor for tensor in manifest.inputs if tensor.name not in manifest.constants]
+        self._inputs, self._outputs, self._count = stored.inputs, stored.outputs, len(own)
+        self._data = [tensor for tensor in stored.inputs if tensor.name not in stored.constants]
         self._squares = own.index(SQUARES) if SQUARES in own else None
-        names = dict.fromkeys([*own, *(tensor.name for tensor in manifest.inputs)])
+        names = dict.fromkeys([*own, *(tensor.name for tensor in stored.inputs)])
         self.interface = replace(library.interface, run=(*names,))
 
     def run(self, *addresses: int) -> None:

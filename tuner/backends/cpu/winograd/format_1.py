@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from pathlib import Path
 
 import numpy as np
 
@@ -13,23 +12,23 @@ from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.interface import Interface
 from nltsp.runtime.cpu.library import Library
-from tuner.artifacts.manifest import Manifest
-from tuner.artifacts.winograd.blas import NO_FORK
-from tuner.artifacts.winograd.summation import Chooser, array_at, filters_of, is_harmless
+from tuner.backends.cpu.winograd.blas import NO_FORK
+from tuner.backends.cpu.winograd.summation import Chooser, array_at, filters_of, is_harmless
+from tuner.backends.exported import StoredKernel
 from tuner.workloads.spec import OPERATORS, parse_spec
 from tuner.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 
 
-def with_a_stand_in(manifest: Manifest, library: Library, folder: Path) -> Chooser:
-    spec, family = manifest.record.workload, manifest.record.sketch.partition("/")[0]
+def with_a_stand_in(stored: StoredKernel, library: Library) -> Chooser:
+    spec, family = stored.record.workload, stored.record.sketch.partition("/")[0]
     workload = parse_spec(spec) if spec.partition(":")[0] in OPERATORS else None
     direct = workload and workload.algorithm
     filters = filters_of(direct) if isinstance(direct, Algorithm) else None
     suits = functools.partial(is_harmless, family, filters) if filters else _look_trained
-    stand_in = _InNumpy(manifest, library, workload, folder)
-    return Chooser(manifest, library, Callee(stand_in, manifest.inputs, manifest.outputs), suits)
+    stand_in = _InNumpy(stored, library, workload)
+    return Chooser(stored, library, Callee(stand_in, stored.inputs, stored.outputs), suits)
 
 
 def _look_trained(weights: dict[str, Array]) -> bool:
@@ -41,15 +40,13 @@ def _look_trained(weights: dict[str, Array]) -> bool:
 class _InNumpy:
     """It runs as a library does, and computes the workload's reference."""
 
-    def __init__(
-        self, manifest: Manifest, library: Library, workload: Workload | None, folder: Path
-    ) -> None:
-        self._tensors, self._workload = manifest.inputs + manifest.outputs, workload
+    def __init__(self, stored: StoredKernel, library: Library, workload: Workload | None) -> None:
+        self._tensors, self._workload = stored.inputs + stored.outputs, workload
         self.handle, self._has_warned = library.handle, False
         self._fault = (
-            f"the kernel in {folder} sums only by Winograd, which is not accurate enough for these "
-            "weights, or for inputs that are huge or NaN. Tune again with that --out and "
-            "--trials 0, which adds a plain kernel."
+            f"the kernel in {stored.folder} sums only by Winograd, which is not accurate enough "
+            "for these weights, or for inputs that are huge or NaN. Tune again with that --out "
+            "and --trials 0, which adds a plain kernel."
         )
         self.interface = Interface((), tuple(tensor.name for tensor in self._tensors), (), ())
 

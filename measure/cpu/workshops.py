@@ -1,0 +1,90 @@
+"""Build and time CPU kernels on a cluster's node."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from measure.cpu.device import CpuDevice
+from measure.cpu.run import BuiltLibrary
+from measure.cpu.workers import Builders, CpuWorkers
+from measure.workshop import Order, Worker, in_order
+from nltsp.ir.program import Program
+from nltsp.outcome import Failure, Outcome
+from nltsp.runtime.cpu.interface import Interface
+
+Library = tuple[bytes, Interface]
+
+
+class CpuBuilding(Worker):
+    def __init__(self, builders: Builders) -> None:
+        self._builders = builders
+
+    def start(self) -> None:
+        self._builders.wait_until_ready()
+
+    def build(self, number: int, programs: Sequence[Program]) -> list[Library | Failure]:
+        found = dict(self._builders.build(programs, final=False))
+        return [_packed(found[at]) for at in range(len(programs))]
+
+    def close(self) -> None:
+        self._builders.close()
+
+
+def _packed(built: BuiltLibrary | Failure) -> Library | Failure:
+    if isinstance(built, Failure):
+        return built
+    content = built.library.read_bytes()
+    built.library.unlink()
+    return content, built.interface
+
+
+class CpuTiming(CpuBuilding):
+    def __init__(self, order: Order, folder: Path) -> None:
+        settings = order.seed, order.timeout_s, order.cold_bytes
+        self._workers = CpuWorkers(order.problems, order.target, folder, *settings)
+        super().__init__(self._workers.builders)
+
+    def start(self) -> None:
+        super().start()
+        self._workers.runner.wait_until_ready()
+
+    def measure(
+        self,
+        number: int,
+        programs: Sequence[Program],
+        parcels: Sequence[Any],
+        best_us: float | None,
+    ) -> list[Outcome]:
+        with self._device(number, programs, parcels) as device:
+            return in_order(device.measure(programs, best_us, math.inf))
+
+    def race(
+        self, number: int, finalists: Sequence[Program], parcels: Sequence[Any], seconds: float
+    ) -> tuple[dict[int, Outcome], Library | None]:
+        """What `choose` gives, and the winner's library."""
+        with self._device(number, finalists, parcels) as device:
+            outcomes = device.choose(finalists, seconds)
+            winners = [finalists[at] for at, outcome in outcomes.items() if outcome.latency_us]
+            return outcomes, device.library(winners[0]) if winners else None
+
+    def survey(
+        self, number: int, programs: Sequence[Program], rounds: int, seed: int
+    ) -> list[Outcome]:
+        with self._device(number, [], []) as device:
+            return device.survey(programs, rounds, seed)
+
+    def close(self) -> None:
+        self._workers.close()
+
+    @contextmanager
+    def _device(
+        self, number: int, programs: Sequence[Program], parcels: Sequence[Library | None]
+    ) -> Iterator[CpuDevice]:
+        device = CpuDevice(self._workers, number)
+        for program, parcel in zip(programs, parcels, strict=True):
+            if parcel:
+                device.adopt(program, *parcel)
+        yield device
+        device.forget()

@@ -1,0 +1,140 @@
+"""What each kind of device provides to the tuner, the cluster and the doctor."""
+
+import logging
+import sys
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from measure.checks.verify import Problem
+from measure.device import Device
+from measure.predicted import PredictedDevice
+from measure.workers.carried import carry_code
+from measure.workers.discovery import Devices
+from measure.workers.remote import MAX_COMPILERS, Workers
+from measure.workers.remote_device import RemoteDevice
+from measure.workers.routes import ROUTES
+from measure.workshop import Order, Worker
+from nltsp.errors import NltspError
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+from nltsp.scratch import scratch_folder
+
+logger = logging.getLogger(__name__)
+
+
+class DeviceKind(ABC):
+    """`noun` is what messages and Ray call such a device. A node runs up to `max_builders`."""
+
+    noun: str
+    max_builders: int
+
+    @abstractmethod
+    def chip_named(self, typed: str) -> str:
+        """The chip that a user has typed, whether or not this machine has one."""
+
+    @abstractmethod
+    def survey(
+        self, chip: str | None, threads: int | None, python: str | None, count: int
+    ) -> tuple[Target, Devices | None]:
+        """What a node has, to which Ray gives `count` of these. Raises `InputError` if unusable."""
+
+    @abstractmethod
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        """How long a device needs to choose the winner, in a run of `budget_s` seconds."""
+
+    def can_build(self, target: Target) -> bool:
+        """Whether this machine's CPUs can build kernels for a device elsewhere."""
+        return False
+
+    def workshop(self, order: Order, folder: Path, times: bool) -> Worker:
+        """The work of a node's CPUs, if it `can_build`. `times` says that it has the target."""
+        raise NotImplementedError
+
+    def described(self, target: Target) -> str:
+        """What tells a group of a cluster's devices from the others."""
+        return f"{target}, {target.device}"
+
+    def is_here(self, target: Target) -> bool:
+        """Whether this process itself runs kernels at that target's speed."""
+        return False
+
+
+class Accelerator(DeviceKind):
+    """A device that runs source code, through workers under the user's own Python.
+
+    Its vendor's tools are called `tools_name`, and looking for them may raise `tools_error`.
+    Choosing a winner takes `closing_s`, with the trials that are under way at the deadline.
+    """
+
+    max_builders = MAX_COMPILERS
+    tools_name: str
+    tools_error: type[NltspError]
+    closing_s: float
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.route, self.noun = kind, ROUTES[kind], ROUTES[kind].noun
+
+    @abstractmethod
+    def named_target(self, chip: str | None) -> Target:
+        """The target of what a user has typed after the colon, or of the default chip."""
+
+    @abstractmethod
+    def target_of(self, devices: Devices) -> Target:
+        """The target of real devices. Raises `InputError` if there are no rules for them."""
+
+    @abstractmethod
+    def source(self, program: Nest, problem: Problem, target: Target) -> str:
+        """The source that a worker is given for a program."""
+
+    @abstractmethod
+    def stand_in(
+        self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
+    ) -> Device[Any]:
+        """What judges programs with the vendor's tools, where there is no real device."""
+
+    @abstractmethod
+    def found_tools(self, chip_here: str | None) -> str:
+        """Where the vendor's tools are, for the doctor."""
+
+    def find(self, python: str | None) -> tuple[Target, Devices]:
+        """The devices of that Python or of this one, if they have rules and a compiler here."""
+        with scratch_folder() as folder:
+            carry_code(folder)
+            devices = Devices.find(python or sys.executable, self.kind, folder)
+        target = self.target_of(devices)
+        devices.compiler()
+        return target, devices
+
+    def open_device(
+        self,
+        problem: Problem,
+        target: Target,
+        workers: Workers | None,
+        folder: Path,
+        seed: int,
+        timeout_s: float | None,
+    ) -> Device[Any]:
+        """The real devices behind `workers`, or else the best stand-in that this machine has."""
+        if workers:
+            return RemoteDevice(self, problem, target, workers, folder, seed)
+        try:
+            return self.stand_in(problem, target, folder, seed, timeout_s)
+        except self.tools_error as error:
+            logger.warning(
+                "The kernel will be ranked by the cost model only, and not verified. %s", error
+            )
+            return PredictedDevice(problem, target)
+
+    def chip_named(self, typed: str) -> str:
+        return self.named_target(typed).chip
+
+    def survey(
+        self, chip: str | None, threads: int | None, python: str | None, count: int
+    ) -> tuple[Target, Devices | None]:
+        target, devices = self.find(python)
+        devices.check()
+        return target, devices
+
+    def closing_seconds(self, best_us: float, budget_s: float) -> float:
+        return min(self.closing_s + 2e-4 * best_us, 0.25 * budget_s)

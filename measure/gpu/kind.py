@@ -1,0 +1,60 @@
+"""NVIDIA's or AMD's GPUs as a kind of device."""
+
+from pathlib import Path
+
+from measure.checks.verify import Problem
+from measure.device_kind import Accelerator
+from measure.gpu.device import CompiledDevice
+from measure.gpu.source import gpu_source
+from measure.gpu.workshops import GpuBuilding
+from measure.versions import version_and_path
+from measure.workers.discovery import Devices
+from measure.workshop import Order, Worker
+from nltsp.errors import InputError
+from nltsp.ir.chips.gpu import CHIPS, DEFAULT_CHIPS, gpu_target, has_rules
+from nltsp.ir.nest import Nest
+from nltsp.ir.target import Target
+from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
+
+_COMPILERS = {"cuda": "nvcc", "rocm": "clang for ROCm"}
+
+
+class GpuKind(Accelerator):
+    tools_error, closing_s = CompilerMissingError, 4
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind)
+        self.tools_name = _COMPILERS[kind]
+
+    def named_target(self, chip: str | None) -> Target:
+        return gpu_target(self.kind, chip)
+
+    def target_of(self, devices: Devices) -> Target:
+        if not has_rules(devices.chip):
+            raise InputError(
+                f"The GPU here is a {devices.name} ({devices.chip}), for which there are no "
+                f"rules. Use one of {', '.join(c for c in CHIPS if c[0] == devices.chip[0])}."
+            )
+        return gpu_target(self.kind, devices.chip, devices.name, devices.cores)
+
+    def source(self, program: Nest, problem: Problem, target: Target) -> str:
+        return gpu_source(program, problem, target)
+
+    def stand_in(
+        self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
+    ) -> CompiledDevice:
+        return CompiledDevice(problem, target, GpuCompiler.find(target.chip, False), folder, seed)
+
+    def found_tools(self, chip_here: str | None) -> str:
+        found = GpuCompiler.find(chip_here or DEFAULT_CHIPS[self.kind], links=bool(chip_here))
+        return f"{version_and_path(found.program)}, for {found.chip}"
+
+    def can_build(self, target: Target) -> bool:
+        try:
+            GpuCompiler.find(target.chip, links=True)
+        except CompilerMissingError:
+            return False
+        return True
+
+    def workshop(self, order: Order, folder: Path, times: bool) -> Worker:
+        return GpuBuilding(order, folder)

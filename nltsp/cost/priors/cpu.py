@@ -1,0 +1,81 @@
+"""The prior of cores with vector registers and caches."""
+
+import numpy as np
+
+from nltsp.cost.paths import Floats, Paths
+from nltsp.cost.priors.llvm import Body, is_ragged, vector_loops
+from nltsp.cost.priors.prior import Prior, Roofline, overlapped
+from nltsp.ir.nest import LoopKind
+from nltsp.ir.target import Target
+
+# Common to the out-of-order cores of the last decade.
+_VECTOR_PORTS = 2
+_LOAD_PORTS = 2
+_FMA_LATENCY = 4
+_LOOP_EXIT_CYCLES = 4
+_FORK_US = 1.0
+_RAGGED = 3
+# Divisions and library functions, in multiply-adds.
+_DIVIDE, _FUNCTION = 6, 20
+
+
+class CpuPrior(Prior):
+    """It reads only a target's numbers, so it also serves a kind that has no prior of its own."""
+
+    def __init__(self, pretrained: str | None = None) -> None:
+        self.pretrained = pretrained
+
+    def roofline(self, paths: Paths, target: Target) -> Roofline:
+        compute, memory = _cycles(paths, target)
+        tasks = paths.span(paths.kind(LoopKind.PARALLEL, LoopKind.THREAD))
+        share = np.ceil(tasks / target.cores) / tasks
+        cycles = overlapped(compute, memory) * share
+        latency_us = cycles / (1e3 * target.clock_ghz) + _FORK_US * np.where(tasks > 1, 1, 0.01)
+        return Roofline(latency_us.astype(np.float32), compute, memory, share * target.cores)
+
+    def multiply_adds(self, target: Target, item_bytes: int) -> float:
+        return _VECTOR_PORTS * target.vector_bytes / item_bytes
+
+
+def _cycles(paths: Paths, target: Target) -> tuple[Floats, Floats]:
+    """The cycles of one core for computing, and for filling its caches."""
+    vector = vector_loops(paths)
+    body = Body.of(paths, target, vector)
+    in_tile = vector | body.unrolled
+    lanes, tile = paths.span(vector), paths.span(in_tile)
+    pieces = np.ceil(lanes * paths.item_bytes / target.vector_bytes)
+    adds, multiplies, divides, simple, functions = paths.arithmetic
+    work = np.maximum(adds, multiplies) + simple + _DIVIDE * divides + _FUNCTION * functions
+    arithmetic = tile / lanes * pieces[0] * work / _VECTOR_PORTS
+
+    # Within a tile each element is moved once, a whole vector at a time where it is contiguous.
+    moving = (paths.stride > 0) & (paths.extent > 1)
+    elements = np.where(moving & in_tile, paths.extent, 1).prod(axis=1)
+    contiguous = (moving & vector & (paths.stride == 1)).any(axis=1)
+    moves = np.where(contiguous, elements / lanes * pieces, elements) * paths.count
+    resident = paths.scope("local") & (elements >= paths.size)
+    resident &= paths.size * paths.item_bytes <= target.registers * target.vector_bytes
+    resident[0] |= body.promoted
+    held = moves[0] * resident[0] * paths.accumulates
+    # Beside its accumulators a tile holds one step's vectors of an operand, and one more value.
+    steps = np.where(moving & in_tile & ~moving[0], paths.extent, 1).prod(axis=1)
+    operand = np.where(contiguous, moves / steps, held).min(axis=0)
+    spilled = np.maximum(held + np.minimum(operand, held) + 1 - target.registers, 0)
+    moves = np.where(resident, 0, moves)
+    transfers = np.maximum(moves.sum(axis=0) / _LOAD_PORTS, moves[0])
+    chain = _FMA_LATENCY * paths.accumulates * tile / elements[0] * body.exposed
+    issue = np.maximum(overlapped(arithmetic, transfers), chain) + 0.3 + body.cycles
+    issue *= (1 + 0.05 * spilled) * body.slower * np.where(is_ragged(paths), _RAGGED, 1)
+
+    serial = ~in_tile & (paths.extent > 1)
+    exits = np.where(serial, paths.outer[:-1], 0).sum(axis=0) * _LOOP_EXIT_CYCLES
+    compute = issue * paths.outer[-1] / tile + exits
+
+    # What one iteration of a loop touches stays cached for the next iteration if it fits.
+    traffic = paths.footprint_bytes * paths.outer
+    memory = np.zeros_like(compute)
+    for cache in target.memories:
+        fits = paths.footprint_bytes[1:] <= 0.75 * cache.size_bytes
+        filled = np.where(fits, traffic[:-1], traffic[-1]).min(axis=0, initial=np.inf)
+        memory += np.minimum(filled, traffic[-1]) / cache.fill_bytes_per_cycle
+    return compute * (1 + 0.02 * paths.prefetches), memory * (1 - 0.3 * paths.prefetches)

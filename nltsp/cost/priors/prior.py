@@ -1,0 +1,52 @@
+"""What the prior of a kind of target provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from nltsp.cost.paths import Floats, Paths
+from nltsp.ir.target import Memory, Target
+
+# What an accelerator takes to start a kernel.
+LAUNCH_US = 2.0
+# The share of a resource's time that shows even while another resource is the bound.
+_EXPOSED = 0.15
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """For each path: the time, the cycles of one core that bound it, and the cores' idleness."""
+
+    latency_us: Floats
+    compute_cycles: Floats
+    memory_cycles: Floats
+    imbalance: Floats
+
+
+class Prior(ABC):
+    """`pretrained` names the shipped model that was trained on top of this prior, if one was."""
+
+    pretrained: str | None = None
+
+    @abstractmethod
+    def roofline(self, paths: Paths, target: Target) -> Roofline: ...
+
+    @abstractmethod
+    def multiply_adds(self, target: Target, item_bytes: int) -> float:
+        """The most multiply-adds that one core does in a cycle."""
+
+    def outer_memory(self, target: Target) -> Memory:
+        """The memory through which all of a core's operands pass first."""
+        return target.memories[-1]
+
+    def ceilings(self, target: Target, item_bytes: int) -> tuple[float, float]:
+        """Nominal flops and bytes in a microsecond, with all cores at work."""
+        cycles = 1e3 * target.clock_ghz * target.cores
+        flops = 2 * self.multiply_adds(target, item_bytes) * cycles
+        return flops, self.outer_memory(target).fill_bytes_per_cycle * cycles
+
+
+def overlapped(first: Floats, second: Floats) -> Floats:
+    """The cycles of two resources that work at the same time."""
+    return np.maximum(first, second) + _EXPOSED * np.minimum(first, second)

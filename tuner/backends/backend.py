@@ -1,0 +1,182 @@
+"""`Backend`: all that the tuner needs to know of one kind of target.
+
+`tuner.load` imports this and one backend's own module, and must stay quick. So those modules import
+their rules and their devices only in the methods that use them.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nltsp.errors import InputError
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
+from nltsp.outcome import Outcome, Verified
+from nltsp.records.record import Record
+from tuner.backends.exported import Built, Export, LoadedKernel, StoredKernel, Winners
+
+if TYPE_CHECKING:
+    from measure.checks.verify import Problem
+    from measure.device import Device, RemoteBackend
+    from measure.device_kind import Accelerator
+    from measure.workers.remote import Workers
+    from nltsp.ir.algorithm import Algorithm
+    from nltsp.schedule.sketch import Sketch
+    from tuner.backends.roles import Formulas, Installer, Linker, Peer
+    from tuner.workloads.workload import Irregular
+
+_CHECKS = {
+    Verified.DEVICE: "checked on the device",
+    Verified.INTERPRETER: "checked in the vendor's interpreter",
+    Verified.COMPILED: "compiled, but not checked",
+    Verified.NO: "neither compiled nor checked",
+}
+
+
+class RuleOptions(NamedTuple):
+    """Whether rules may sum by `winograd`, and whether candidates will be timed `on_device`."""
+
+    winograd: bool
+    on_device: bool
+
+
+class DeviceSettings(NamedTuple):
+    """A device keeps its files in `folder`. `workers` reach real accelerators, if there are any."""
+
+    folder: Path
+    seed: int
+    timeout_s: float | None
+    workers: Workers | None
+
+
+class Backend(ABC):
+    """One kind of target. A new one sets `kernel_files`, and writes the five abstract methods.
+
+    It keeps no state. Its prior is looked up by `nltsp.cost.priors.kinds`, which has a default.
+    """
+
+    # The names of the winner's file, and of as many runners-up as are worth exporting.
+    kernel_files: tuple[str, ...]
+    # The names of all other files that an export may have.
+    other_files: tuple[str, ...] = ()
+    default_dtype = "float32"
+    # Whether a kernel runs on this process's threads, of which a target has `cores`.
+    has_threads = False
+    # Whether a size may be a range, which is tuned in buckets.
+    takes_ranges = False
+    # What a user should know when the pretrained model alone has chosen a kernel.
+    model_note = ""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    @abstractmethod
+    def target(self, chip: str | None, threads: int | None) -> Target:
+        """The target of the chip that a user has typed, or of the default one."""
+
+    @abstractmethod
+    def sketches(
+        self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
+    ) -> Iterable[Sketch]:
+        """Apply the rules. The first sketch's default is the schedule that tuning has to beat."""
+
+    @abstractmethod
+    def device(self, problem: Problem, target: Target, settings: DeviceSettings) -> Device[Any]:
+        """What builds, checks and times this problem's programs. Its caller closes it."""
+
+    @abstractmethod
+    def export(self, winners: Winners) -> Export:
+        """Generate the files that the session writes to the run's folder."""
+
+    @abstractmethod
+    def load(self, stored: StoredKernel) -> LoadedKernel:
+        """Make an export callable. What needs a device should wait for the first call."""
+
+    @property
+    def accelerator(self) -> Accelerator | None:
+        """The way to devices under another Python, and through bundles."""
+        return None
+
+    @property
+    def formulas(self) -> Formulas | None:
+        return None
+
+    @property
+    def peer(self) -> Peer | None:
+        return None
+
+    @property
+    def installer(self) -> Installer | None:
+        return None
+
+    @property
+    def linker(self) -> Linker | None:
+        """Without one, each of a network's tasks gets a kernel of its own."""
+        return None
+
+    def intrinsics(self, target: Target) -> tuple[str, ...]:
+        """The names of the instructions that multiply a whole block, which rules may use here."""
+        return ()
+
+    def irregular_sketches(
+        self, function: Irregular, problem: Problem, target: Target
+    ) -> Iterable[Sketch]:
+        """The sketches of a `PrimFunc` that is no `Algorithm`."""
+        raise InputError(
+            f"this PrimFunc cannot be tuned for {self.kind}: {function.reason}. Use the CPU."
+        )
+
+    def from_tvm(self, target: Any) -> tuple[str | None, int | None]:
+        """The chip and the threads that a `tvm.target.Target` names."""
+        return str(target.attrs.get("arch", target.attrs.get("mcpu", ""))).lower() or None, None
+
+    def boards(self, address: object, chip: str | None, threads: int | None) -> RemoteBackend:
+        """The boards behind a TVM RPC tracker."""
+        raise InputError(
+            f"--rpc tunes a board's CPU, and does not go with --target {self.kind}. Leave it out."
+        )
+
+    def built(self, device: Device[Any], program: Program) -> Built | None:
+        """What `export` needs of the device that has chosen a program, before that is closed."""
+        return None
+
+    def is_checked_as_float32(self, problem: Problem, outcome: Outcome) -> bool:
+        """Whether the check ran a twin of the kernel in float32, and not the kernel itself."""
+        return False
+
+    def checks(self, problem: Problem, target: Target, outcome: Outcome) -> str:
+        """How far a kernel was verified, in words."""
+        twin = ", as a float32 twin" if self.is_checked_as_float32(problem, outcome) else ""
+        return _CHECKS[outcome.verified] + twin
+
+    def about(self, problem: Problem, record: Record) -> list[str]:
+        """Lines on a kernel, for a comment at the top of its source."""
+        outcome = record.outcome
+        time = f"{outcome.latency_us:.4g} us, " if outcome.latency_us else ""
+        time += f"{outcome.wall_us:.4g} us for a call from Python, " if outcome.wall_us else ""
+        checks = self.checks(problem, record.target, outcome)
+        return [record.workload, f"    {record.sketch}: {time}{outcome.source}; {checks}"]
+
+    def how_to_load(self, folder: Path, kernel: Path) -> str:
+        """A line of Python for the summary."""
+        return f"kernel = tuner.load({str(folder)!r})"
+
+
+class AcceleratorBackend(Backend):
+    """A backend whose targets and devices come from one of `measure.kinds.ACCELERATORS`."""
+
+    @property
+    def accelerator(self) -> Accelerator:
+        from measure.kinds import accelerator_of
+
+        return accelerator_of(self.kind)
+
+    def target(self, chip: str | None, threads: int | None) -> Target:
+        return self.accelerator.named_target(chip)
+
+    def device(self, problem: Problem, target: Target, settings: DeviceSettings) -> Device[Any]:
+        folder, seed, timeout_s, workers = settings
+        return self.accelerator.open_device(problem, target, workers, folder, seed, timeout_s)

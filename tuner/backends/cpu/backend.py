@@ -1,0 +1,134 @@
+"""The CPU's backend: kernels are libraries, built through TVM and called with numpy alone."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.chips.cpu import CHIPS, cpu_target
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
+from nltsp.runtime.cpu.call import Callee
+from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.cpu.library import Library, open_library
+from tuner.algorithms import winograd
+from tuner.backends.backend import Backend, DeviceSettings, RuleOptions
+from tuner.backends.cpu.winograd.summation import Chooser, filters_of, is_harmless
+from tuner.backends.exported import (
+    LIBRARY,
+    WINOGRAD_LIBRARY,
+    Built,
+    Export,
+    LoadedKernel,
+    StoredKernel,
+    Winners,
+    Winograd,
+)
+
+if TYPE_CHECKING:
+    from measure.checks.verify import Problem
+    from measure.device import Device, RemoteBackend
+    from nltsp.schedule.sketch import Sketch
+    from tuner.backends.roles import Linker
+    from tuner.workloads.workload import Irregular
+
+# The LLVM feature that marks each of our chips.
+_LLVM_FEATURES = {"avx512": "avx512bw", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
+
+
+class CpuBackend(Backend):
+    kernel_files, other_files = (LIBRARY,), (WINOGRAD_LIBRARY,)
+    has_threads = True
+
+    def target(self, chip: str | None, threads: int | None) -> Target:
+        return cpu_target(chip, threads)
+
+    def from_tvm(self, target: Any) -> tuple[str | None, int | None]:
+        from tvm.target.codegen import target_has_features
+
+        chip = None
+        if {"mcpu", "mattr"} & set(target.attrs):
+            chip = next((c for c in CHIPS if target_has_features(_LLVM_FEATURES[c], target)), None)
+            if chip is None:
+                raise InputError(
+                    f"{target} has none of the vector units {', '.join(CHIPS)}. Set a newer mcpu."
+                )
+        cores = int(target.attrs.get("num-cores", 0))
+        return chip, cores if cores > 0 else None
+
+    def sketches(
+        self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
+    ) -> Iterable[Sketch]:
+        from tuner.backends.cpu.space import sketches
+
+        return sketches(algorithm, target, options.winograd, problem.size_bytes)
+
+    def irregular_sketches(
+        self, function: Irregular, problem: Problem, target: Target
+    ) -> Iterable[Sketch]:
+        from tuner.backends.cpu import fallback
+
+        return fallback.sketches(function, problem.flops, target)
+
+    def device(self, problem: Problem, target: Target, settings: DeviceSettings) -> Device[Any]:
+        from measure.cpu.device import CpuDevice
+        from measure.cpu.workers import CpuWorkers
+
+        folder, seed, timeout_s, _ = settings
+        return CpuDevice(CpuWorkers([problem], target, folder, seed, timeout_s))
+
+    def boards(self, address: object, chip: str | None, threads: int | None) -> RemoteBackend:
+        from measure.rpc.site import BoardBackend
+
+        return BoardBackend(address, chip, threads)
+
+    @property
+    def linker(self) -> Linker:
+        from tuner.backends.cpu.linker import CpuLinker
+
+        return CpuLinker()
+
+    def built(self, device: Device[Any], program: Program) -> Built:
+        from measure.device import Links
+
+        assert isinstance(device, Links)
+        return Built(*device.library(program))
+
+    def export(self, winners: Winners) -> Export:
+        """Where the winner sums by Winograd, the first file is the plain kernel's."""
+        fast, plain, direct = winners.best.built, winners.plain, winners.workload.algorithm
+        assert fast and fast.interface
+        if plain is None:
+            return Export({LIBRARY: fast.content}, fast.interface)
+        filters = filters_of(direct) if isinstance(direct, Algorithm) else None
+        assert plain.built and filters
+        sha256 = hashlib.sha256(fast.content).hexdigest()
+        files = {LIBRARY: plain.built.content, WINOGRAD_LIBRARY: fast.content}
+        other = Winograd(sha256, fast.interface, filters, plain.record)
+        return Export(files, plain.built.interface, other)
+
+    def load(self, stored: StoredKernel) -> LoadedKernel:
+        def opened(name: str, interface: Interface) -> Library:
+            handle = open_library(stored.contents[name], stored.record.target, stored.threads)
+            return Library(handle, interface)
+
+        if stored.interface is None:
+            raise InputError(
+                f"nothing in {stored.folder} says how to call {LIBRARY}. "
+                "Tune again with that --out and --trials 0."
+            )
+        library, family = opened(LIBRARY, stored.interface), stored.record.sketch.partition("/")[0]
+        callee = Callee(library, stored.inputs, stored.outputs)
+        if other := stored.winograd:
+            suits = functools.partial(is_harmless, family, other.filters)
+            return Chooser(stored, opened(WINOGRAD_LIBRARY, other.interface), callee, suits)
+        if family in winograd.NAMES.values():
+            # It imports every workload.
+            from tuner.backends.cpu.winograd.format_1 import with_a_stand_in
+
+            return with_a_stand_in(stored, library)
+        return callee

@@ -1,0 +1,167 @@
+"""The plain data that passes between a backend and a run's folder, and the calls on a kernel.
+
+`tuner.load` imports this, so it needs only numpy.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from nltsp.errors import InputError
+from nltsp.ir.program import Program
+from nltsp.ir.target import Target
+from nltsp.records.record import Record
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.cpu.interface import Interface
+
+if TYPE_CHECKING:
+    from tuner.workloads.workload import Workload
+
+# A file of source has this in its first 200 bytes, so that a later run knows it may replace it.
+MARK = "written by nltsp"
+LIBRARY, WINOGRAD_LIBRARY = "kernel.so", "kernel_winograd.so"
+
+Call = Callable[..., Any]
+
+
+class Built(NamedTuple):
+    """What a device has made of a program: a library with its `interface`, or assembly."""
+
+    content: bytes
+    interface: Interface | None = None
+
+
+class Finalist(NamedTuple):
+    """A program to export, and the record of its last check."""
+
+    program: Program
+    record: Record
+    built: Built | None = None
+
+
+class Winners(NamedTuple):
+    """The finalists of each of a workload's buckets, best first. One size is one bucket.
+
+    Beside a winner that sums by Winograd stands the fastest `plain` kernel.
+    """
+
+    workload: Workload
+    target: Target
+    by_bucket: Sequence[Sequence[Finalist]]
+    plain: Finalist | None = None
+
+    @property
+    def best(self) -> Finalist:
+        return self.by_bucket[-1][0]
+
+
+@dataclass(frozen=True)
+class Filters:
+    """A convolution's filters as a view of an `input`, in elements, and the type that sums them.
+
+    The dimensions are the window's, then those of `depth` input channels, then the outputs'.
+    """
+
+    input: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    depth: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """The library of a winner that sums by Winograd. `plain` is the record of the other library."""
+
+    sha256: str
+    interface: Interface
+    filters: Filters
+    plain: Record
+
+
+class Export(NamedTuple):
+    """A kernel's files by name, the winner's first. The rest is kept in the manifest."""
+
+    files: Mapping[str, bytes]
+    interface: Interface | None = None
+    winograd: Winograd | None = None
+
+
+class StoredKernel(NamedTuple):
+    """An export as it is read back. `path` is the winner's file, and `contents` has it by name.
+
+    `constants` names the inputs that are weights. `threads` is what the user asked to run on.
+    """
+
+    record: Record
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    constants: tuple[str, ...]
+    folder: Path
+    path: Path
+    contents: Mapping[str, bytes]
+    interface: Interface | None
+    winograd: Winograd | None
+    threads: int | None
+
+    @property
+    def source(self) -> str:
+        """The text of the winner's file."""
+        return self.contents[self.path.name].decode(errors="replace")
+
+
+class LoadedKernel(Protocol):
+    """Its calls take the inputs in order, and the keyword `out`."""
+
+    def unbound(self) -> Call:
+        """A call on all the inputs."""
+
+    def bind(self, values: dict[str, Any]) -> Call:
+        """A call on the other inputs, with these fixed by name."""
+
+
+class SourceKernel(ABC):
+    """A loaded kernel that is one function of all its inputs. A subclass needs only `run`."""
+
+    def __init__(self, stored: StoredKernel) -> None:
+        self.stored, self._names = stored, [tensor.name for tensor in stored.inputs]
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Any], out: Any) -> Any:
+        """The result, which is written into `out` unless that is None."""
+
+    def kept(self, tensor: Tensor, value: Any) -> Any:
+        """An input that is fixed, in the form in which `run` takes it soonest."""
+        return value
+
+    def unbound(self) -> Call:
+        def call(*inputs: Any, out: Any = None) -> Any:
+            by_name("the kernel", self._names, inputs)
+            return self.run(inputs, out)
+
+        return call
+
+    def bind(self, values: dict[str, Any]) -> Call:
+        given = (tensor for tensor in self.stored.inputs if tensor.name in values)
+        fixed = {tensor.name: self.kept(tensor, values[tensor.name]) for tensor in given}
+        free = [name for name in self._names if name not in fixed]
+
+        def call(*inputs: Any, out: Any = None) -> Any:
+            every = fixed | by_name("this call", free, inputs)
+            return self.run([every[name] for name in self._names], out)
+
+        return call
+
+
+def by_name(what: str, names: list[str], values: tuple[Any, ...]) -> dict[str, Any]:
+    """The values that a user has passed to `what`, once they are counted."""
+    if len(values) != len(names):
+        raise InputError(
+            f"{what} takes {len(names)} inputs ({', '.join(names)}), not {len(values)}."
+        )
+    return dict(zip(names, values, strict=True))
