@@ -122,5 +122,6 @@ def _recipe(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
 
 
 def _kernel(launch: TritonKernel) -> tuple[str, tuple[str, ...], bool]:
-    types = [buffer.dtype for buffer in launch.arguments] + ["size"] * launch.varying
+    # The vendor's worker cannot import nltsp, so it gets the names of the types.
+    types = [str(buffer.dtype) for buffer in launch.arguments] + ["size"] * launch.varying
     return f"{IMPORTS}\n{launch.text}", tuple(types), bool(launch.options.get("multibuffer", True))
