@@ -42,7 +42,9 @@ class VendorTools:
 
     def refusals(self, programs: Sequence[Nest]) -> list[Outcome | None]:
         launches = [launch_of(each.body, each, self._target, "part") for each in programs]
-        return self._compiled([(k.text, tuple(b.dtype for b in k.arguments)) for k in launches])
+        return self._compiled(
+            [(k.text, tuple(str(b.dtype) for b in k.arguments)) for k in launches]
+        )
 
     def pack_refusals(self, kernels: Sequence[PrintedKernel]) -> list[Outcome | None]:
         """As they are launched: with all their parts, and their numbers by value."""

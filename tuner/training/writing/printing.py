@@ -82,7 +82,7 @@ class Kernels:
         parts = tuple((part.plain, self._launch(part)) for part in pack.parts)
         each = [[in_place.get(b, b) for b in part.buffers] for part in pack.parts]
         ordered = [
-            (own[at], launch.arguments[n].dtype)
+            (own[at], str(launch.arguments[n].dtype))
             for own, (_, launch) in zip(each, parts, strict=True)
             for n, at in enumerate(argument_order(launch))
         ]
