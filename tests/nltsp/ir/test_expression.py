@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from measure.accelerators import named_target
 from nltsp.codegen.sharing import shared
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
@@ -24,6 +23,7 @@ from nltsp.ir.expression import (
 from nltsp.ir.index import Index
 from nltsp.ir.validate import algorithm_faults, nest_faults, stage_faults
 from tests.support.programs import AVX2, space_of
+from tuner.backends.targets import resolve_target
 from tuner.graph.evaluate import evaluate
 from tuner.workloads.in_torch import stage_by_stage
 from tuner.workloads.spec import OPERATORS
@@ -110,7 +110,7 @@ def test_the_validator_finds_the_faults_of_a_nest():
 
 @pytest.mark.parametrize("chip", ["", "cuda:sm_80", "ascend:910B3"])
 def test_every_sketch_is_valid(chip):
-    target = named_target(*chip.split(":")) if chip else AVX2
+    target = resolve_target(chip) if chip else AVX2
     for spec in [*OPERATORS, "matmul:dtype=float16,bias=1,act=gelu"]:
         try:
             sketches = space_of(spec, target).sketches
