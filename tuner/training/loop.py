@@ -87,7 +87,7 @@ class _Loop:
         if not (ops := self._needed(ops)):
             return
         tried = [self._weigh(intent, ops, "one launch")]
-        if "needs" in tried[0][0].refusal and any(p.summed for p in tried[0][1].lowered.parts):
+        if tried[0][0].fused_us is None and any(p.summed for p in tried[0][1].lowered.parts):
             tried.append(self._weigh(intent, ops, "sums over rows apart", sums_apart=True))
         if is_whole and (products := self._absorbable(intent, ops)):
             tried.append(self._weigh(intent, products + ops, "as matmul epilogues"))

@@ -48,6 +48,7 @@ _IDENTITIES = {"add": 0.0, "max": -inf, "min": inf}
 # A statement is for people to read, too.
 _MAX_NODES = 9
 _NEARLY = 1.5
+_LEAST_RUN_BYTES, _LARGE_BYTES = 128, 1 << 20
 # What a person starts from: a block that fills the cube's accumulators.
 _ACCUMULATORS, _CUBE_SIDE = 128 * 256, 256
 
@@ -61,6 +62,8 @@ def part_sketches(
     cautious, so the compiler is left to judge a least tiling that nearly fits.
     """
     size_bytes, found = most_bytes or target.memory("UB").size_bytes, list[NestSketch]()
+    if _cuts_runs_short(part):
+        return []
     for block in _cube_blocks(part) if part.depth else _vector_blocks(part):
         own = [_NestWriter(part, target, block, False).sketch(size_bytes)] * (
             part.inner <= set(block)
@@ -99,6 +102,19 @@ def _along_memory(part: FusedKernel) -> Counter[str]:
         if steps and DEPTH not in steps:
             found[min(steps, key=steps.__getitem__)] += part.size_bytes(access)
     return found
+
+
+def _cuts_runs_short(part: FusedKernel) -> bool:
+    """Whether the programs' shares would cut a large operand's runs in memory to a few bytes."""
+    if not part.summed:
+        return False
+    share = share_of(part.extents[part.shared], part.programs)
+    return any(
+        (part.shared, 1) in strides(access.address)
+        and share * DType(access.dtype).item_bytes < _LEAST_RUN_BYTES
+        and part.size_bytes(access) >= _LARGE_BYTES
+        for access in part.accesses
+    )
 
 
 def _vector_blocks(part: FusedKernel) -> list[tuple[str, ...]]:
