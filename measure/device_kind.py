@@ -8,13 +8,13 @@ from typing import Any
 
 from measure.checks.verify import Problem
 from measure.device import Device
+from measure.node_worker import NodeWorker, RunSpec
 from measure.predicted import PredictedDevice
 from measure.workers.carried import carry_code
 from measure.workers.discovery import Devices
 from measure.workers.remote import MAX_COMPILERS, Workers
 from measure.workers.remote_device import RemoteDevice
 from measure.workers.routes import ROUTES
-from measure.workshop import Order, Worker
 from nltsp.errors import NltspError
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
@@ -47,7 +47,7 @@ class DeviceKind(ABC):
         """Whether this machine's CPUs can build kernels for a device elsewhere."""
         return False
 
-    def workshop(self, order: Order, folder: Path, times: bool) -> Worker:
+    def node_worker(self, spec: RunSpec, folder: Path, times: bool) -> NodeWorker:
         """The work of a node's CPUs, if it `can_build`. `times` says that it has the target."""
         raise NotImplementedError
 

@@ -21,12 +21,12 @@ best-ranked records. Kendall's tau is the mean over tasks."""
 def _run(arguments: argparse.Namespace) -> int:
     offline.check_common(arguments)
     model_for = models_named(resolve(arguments.model), arguments.seed)
-    tasks, tally = offline.read_tasks(arguments)
+    tasks, counts = offline.read_tasks(arguments)
     rankings = []
     for task in tasks:
         model = model_for(task.target)
         rankings.append(model.ranking(model.examples(task)))
-    figures = offline.report(tasks, rankings, tally)
+    figures = offline.report(tasks, rankings, counts)
     print(json.dumps(figures) if arguments.json else offline.figures_text(figures))
     if arguments.plot:
         from nltsp.records.plot import plot

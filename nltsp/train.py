@@ -38,7 +38,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.plot and arguments.plot.resolve() == arguments.out.resolve():
         raise InputError("--plot would overwrite --out. Give two names.")
     model_for = _first_models(arguments)
-    tasks, tally = offline.read_tasks(arguments)
+    tasks, counts = offline.read_tasks(arguments)
     model, *others = {model_for(task.target) for task in tasks}
     if others:
         raise InputError(
@@ -65,7 +65,7 @@ def _run(arguments: argparse.Namespace) -> int:
         console(stderr=True).print(warning, style="yellow")
     save_as_asked(model, arguments.out)
     rankings = [model.ranking(each) for each in split.validation]
-    figures = offline.report(tasks, rankings, tally)
+    figures = offline.report(tasks, rankings, counts)
     held = {"validation_records": figures["records"], "validation_tasks": figures["tasks"]}
     if arguments.json:
         whole = {"records": sum(map(len, tasks)), "tasks": len(tasks)}

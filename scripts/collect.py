@@ -38,7 +38,7 @@ from measure.device import RemoteBackend
 from nltsp.cost.models.files import new_model
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import CHIPS, runnable_chips
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from nltsp.scratch import scratch_folder
 from nltsp.terminal import carry_out
@@ -61,14 +61,14 @@ _EACH_HALF = {"cpu": 104, "ascend": 64}
 _ROUNDS = 12
 
 
-def collect(space: Space, site: RemoteBackend | None = None) -> tuple[list[Record], list[Record]]:
+def collect(space: Space, remote: RemoteBackend | None = None) -> tuple[list[Record], list[Record]]:
     target, count = space.target, _EACH_HALF[space.target.kind]
     problem, seed = space.workload.problem, zlib.crc32(space.workload.spec.encode())
     with (
         scratch_folder() as folder,
         closing(
-            site.open([problem], folder, 0, None).device(0)
-            if site
+            remote.open([problem], folder, 0, None).device(0)
+            if remote
             else open_device(problem, target, None, folder, 0, None)
         ) as device,
     ):
@@ -98,7 +98,7 @@ def repeat(machine: str) -> None:
     known = json.loads(path.read_text()) if path.exists() else {}
     for searched in sorted(DATASETS.glob(f"cpu/held-out/{machine}/*/*.searched.jsonl.gz")):
         paths = [searched.with_name(searched.name.replace(HALVES[1], half)) for half in HALVES]
-        records = [*read_records(paths, Tally())]
+        records = [*read_records(paths, RecordCounts())]
         workload, target = parse_spec(records[0].workload), records[0].target
         if workload.spec in known:
             continue
@@ -158,7 +158,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def collect_all(arguments: argparse.Namespace, site: RemoteBackend | None) -> None:
+def collect_all(arguments: argparse.Namespace, remote: RemoteBackend | None) -> None:
     kind, end = arguments.kind, time.monotonic() + 60 * arguments.minutes
     if kind == "ascend":
         tools.find()
@@ -179,8 +179,8 @@ def collect_all(arguments: argparse.Namespace, site: RemoteBackend | None) -> No
         if kind == "metaschedule":
             found = [metaschedule_survey.survey(workload, zlib.crc32(workload.spec.encode()))]
         else:
-            machine = site.target if site else resolve_target(target)
-            found = [*collect(Space.of(workload, machine, on_device=False), site)]
+            machine = remote.target if remote else resolve_target(target)
+            found = [*collect(Space.of(workload, machine, on_device=False), remote)]
         for records, path in zip(found, paths, strict=True):
             if records:  # A search may use up a small space.
                 write(records, path)

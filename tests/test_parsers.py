@@ -21,7 +21,7 @@ from nltsp.errors import check_number
 from nltsp.files import MAX_MEMBERS
 from nltsp.outcome import Source
 from nltsp.records.log import RecordLog
-from nltsp.records.logs.apart import map_apart
+from nltsp.records.logs.forked import map_forked
 from nltsp.runtime.gpu.launches import Launches
 from nltsp.schedule.batch import TreeList
 from nltsp.schedule.tree import Setting
@@ -129,8 +129,8 @@ def test_a_crash_or_a_hang_costs_only_its_item(monkeypatch):
             pass
         return 10 // number
 
-    monkeypatch.setattr("nltsp.records.logs.apart.MAX_CPU_S", 0.5)
-    by_zero, crashed, hung, *rest = map_apart(tenth, range(6), 2)
+    monkeypatch.setattr("nltsp.records.logs.forked.MAX_CPU_S", 0.5)
+    by_zero, crashed, hung, *rest = map_forked(tenth, range(6), 2)
     assert "division" in str(by_zero) and "crashes" in str(crashed) and "0.5 s" in str(hung)
     assert rest == [3, 2, 2]
 
@@ -139,16 +139,18 @@ def test_an_ansor_record_past_a_limit_is_skipped():
     long, wide = [["AN", 2, 0, 3]] * 1001, [["SP", 2, 0, 0, [1] * 100_000, 1]]
     every = [logs.ansor_line(logs.DENSE, steps) for steps in (long, wide, logs.tiled(4))]
     Path("log.json").write_text("".join(every))
-    _, tally = logs.read("log.json", workloads=logs.functions())
-    assert tally.valid == 1 and "1,000 steps" in tally.faults[0] and "256 loops" in tally.faults[1]
+    _, counts = logs.read("log.json", workloads=logs.functions())
+    assert (
+        counts.valid == 1 and "1,000 steps" in counts.faults[0] and "256 loops" in counts.faults[1]
+    )
 
 
 def test_a_trace_is_not_replayed_on_a_workload_of_other_shapes():
     logs.database()
     path = Path("db/database_workload.json")
     path.write_text(f"# a note\n{path.read_text()}")
-    records, tally = logs.read("db")
-    assert not records and "its workload has other shapes" in tally.faults[1]
+    records, counts = logs.read("db")
+    assert not records and "its workload has other shapes" in counts.faults[1]
 
 
 def test_a_trace_that_crashes_tvm_is_one_damaged_line():
@@ -156,8 +158,8 @@ def test_a_trace_that_crashes_tvm_is_one_damaged_line():
     bad = json.loads(path.read_text().splitlines()[0])
     next(each for each in bad[1][0][0] if each[0] == "GetChildBlocks")[1] = [None]
     path.write_text(f"{json.dumps(bad)}\n{path.read_text()}")
-    records, tally = logs.read("db")
-    assert [record.tree for record in records] == trees and "crashes" in tally.faults[0]
+    records, counts = logs.read("db")
+    assert [record.tree for record in records] == trees and "crashes" in counts.faults[0]
 
 
 @pytest.mark.parametrize(

@@ -100,17 +100,17 @@ class EstimatedDevice(PredictedDevice):
 
 
 def compilers(tools: Tools, target: Target, folder: Path) -> Pool:
-    recipe = _recipe(tools, "VendorCompiler", target.chip)
-    return Pool(recipe, min(available_cpus(), _MAX_WORKERS), folder)
+    spec = _spec(tools, "VendorCompiler", target.chip)
+    return Pool(spec, min(available_cpus(), _MAX_WORKERS), folder)
 
 
 def interpreters(tools: Tools, folder: Path, arrays_bytes: int) -> Pool:
-    recipe = replace(_recipe(tools, "VendorInterpreter"), environment={"TRITON_INTERPRET": "1"})
-    memory_bytes = recipe.memory_bytes + 4 * arrays_bytes
-    return Pool(replace(recipe, raises=Status.RUN_ERROR, memory_bytes=memory_bytes), 1, folder)
+    spec = replace(_spec(tools, "VendorInterpreter"), environment={"TRITON_INTERPRET": "1"})
+    memory_bytes = spec.memory_bytes + 4 * arrays_bytes
+    return Pool(replace(spec, raises=Status.RUN_ERROR, memory_bytes=memory_bytes), 1, folder)
 
 
-def _recipe(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
+def _spec(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
     return WorkerSpec(
         f"{Path(__file__).with_name('vendor.py')}:{handler}",
         (str(tools.folder), *arguments),

@@ -1,4 +1,4 @@
-"""What runs on a node for one tuner: its workshops, and the leases under which they are used."""
+"""What runs on a node for one tuner: its workers, and the leases under which they are used."""
 
 import pickle
 import tempfile
@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from measure.cluster.hardware import NodeHardware, Wish, survey
-from measure.cluster.workshops import AcceleratorTiming
+from measure.cluster.accelerator import AcceleratorTiming
+from measure.cluster.hardware import HardwareRequest, NodeHardware, survey
 from measure.kinds import device_kind
-from measure.workshop import Order, Worker
+from measure.node_worker import NodeWorker, RunSpec
 from nltsp.scratch import scratch_folder
 
 
@@ -27,24 +27,24 @@ class _Lease:
 class NodeAgent:
     """An actor that holds no resources, so that its workers stay warm while others use the node.
 
-    Its methods run in threads. A workshop has only one at a time, for Ray leases a device once.
+    Its methods run in threads. A node_worker has only one at a time, for Ray leases a device once.
     """
 
     def __init__(self) -> None:
         self._leases: dict[str, _Lease] = {}
-        self._workshops: dict[str, Worker] = {}
+        self._workers: dict[str, NodeWorker] = {}
         self._kept = ExitStack()
 
-    def survey(self, wish: Wish, count: int) -> NodeHardware:
-        self._hardware = survey(wish, count)
+    def survey(self, request: HardwareRequest, count: int) -> NodeHardware:
+        self._hardware = survey(request, count)
         return self._hardware
 
-    def take(self, order: Order, times: bool) -> bool:
-        """Serve this order from now on. Returns whether it can build for it."""
+    def take(self, spec: RunSpec, times: bool) -> bool:
+        """Serve this spec from now on. Returns whether it can build for it."""
         self.clear()
-        self._order, self._times = order, times
+        self._spec, self._times = spec, times
         self._folder = self._kept.enter_context(scratch_folder())
-        return device_kind(order.target.kind).can_build(order.target)
+        return device_kind(spec.target.kind).can_build(spec.target)
 
     def hold(self, token: str, device: str) -> None:
         """For the task that has the resources. It returns when the tuner lets go."""
@@ -61,23 +61,23 @@ class NodeAgent:
         self._lease(token).released.set()
 
     def call(self, token: str, packed: bytes) -> Any:
-        """A workshop's method and its arguments come pickled."""
+        """A node_worker's method and its arguments come pickled."""
         method, *arguments = pickle.loads(packed)
-        device, workshops = self._leases[token].device, self._workshops
-        if device not in workshops:
+        device, workers = self._leases[token].device, self._workers
+        if device not in workers:
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-            workshop = self.workshop(self._order, folder, device)
-            workshops[device] = self._kept.enter_context(closing(workshop))
-        return getattr(workshops[device], method)(*arguments)
+            node_worker = self.node_worker(self._spec, folder, device)
+            workers[device] = self._kept.enter_context(closing(node_worker))
+        return getattr(workers[device], method)(*arguments)
 
-    def workshop(self, order: Order, folder: Path, device: str) -> Worker:
+    def node_worker(self, spec: RunSpec, folder: Path, device: str) -> NodeWorker:
         if device:
             assert self._hardware.devices
-            return AcceleratorTiming(order, folder, self._hardware.devices, device)
-        return device_kind(order.target.kind).workshop(order, folder, self._times)
+            return AcceleratorTiming(spec, folder, self._hardware.devices, device)
+        return device_kind(spec.target.kind).node_worker(spec, folder, self._times)
 
     def clear(self) -> None:
-        self._workshops = {}
+        self._workers = {}
         self._kept.close()
 
     def _lease(self, token: str) -> _Lease:

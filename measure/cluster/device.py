@@ -1,10 +1,10 @@
-"""A farm's devices as one, for the search."""
+"""A dispatcher's devices as one, for the search."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from measure.cluster.farm import Dispatcher, WorkItem
+from measure.cluster.dispatcher import Dispatcher, WorkItem
 from measure.device import PeerTimes
 from measure.kinds import device_kind
 from nltsp.ir.program import Program
@@ -13,7 +13,7 @@ from nltsp.outcome import Failure, Outcome, Source
 from nltsp.runtime.cpu.interface import Interface
 
 _MIN_BATCH, _MAX_BATCH = 12, 512
-_KEPT_PARCELS = 64
+_KEPT_BINARIES = 64
 
 
 class ClusterDevice:
@@ -23,24 +23,24 @@ class ClusterDevice:
 
     def __init__(
         self,
-        farm: Dispatcher,
+        dispatcher: Dispatcher,
         number: int,
         target: Target,
         source: Source,
         close: Callable[[], None],
     ) -> None:
-        self._farm, self._number, self._target = farm, number, target
+        self._dispatcher, self._number, self._target = dispatcher, number, target
         self.source, self.close = source, close
         self._under_way: dict[Program, WorkItem] = {}
         self._fastest: dict[Program, WorkItem] = {}
 
     @property
     def batch_size(self) -> int:
-        return min(max(_MIN_BATCH, 2 * self._farm.width), _MAX_BATCH)
+        return min(max(_MIN_BATCH, 2 * self._dispatcher.width), _MAX_BATCH)
 
     @property
     def backlog(self) -> int:
-        return self._farm.width + self.batch_size
+        return self._dispatcher.width + self.batch_size
 
     def measure(
         self, programs: Sequence[Program], best_us: float | None, deadline: float
@@ -49,17 +49,17 @@ class ClusterDevice:
         for at, program in enumerate(programs):
             work = before.pop(program, None) or WorkItem(self._number, program)
             self._under_way[program], positions[work] = work, at
-        self._farm.withdraw(before.values())
+        self._dispatcher.withdraw(before.values())
         if best_us:
-            self._farm.best_us[self._number] = best_us
-        self._farm.submit([work for work in positions if not work.is_submitted])
+            self._dispatcher.best_us[self._number] = best_us
+        self._dispatcher.submit([work for work in positions if not work.is_submitted])
         return self._outcomes(positions, deadline)
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
         return device_kind(self._target.kind).closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
-        return dict(self._errand("choose", finalists, self._parcels(finalists), seconds))
+        return dict(self._errand("choose", finalists, self._binaries(finalists), seconds))
 
     def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
         found: PeerTimes | None = self._errand("peer_us", operators)
@@ -68,7 +68,7 @@ class ClusterDevice:
     def _outcomes(
         self, waiting: dict[WorkItem, int], deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
-        while waiting and (done := self._farm.wait(waiting, self._patience(deadline))):
+        while waiting and (done := self._dispatcher.wait(waiting, self._patience(deadline))):
             for work in done:
                 assert work.program is not None
                 self._under_way.pop(work.program, None)
@@ -77,26 +77,28 @@ class ClusterDevice:
                 elif outcome.latency_us:
                     self._keep(work.program, work)
                 yield waiting.pop(work), outcome
-        self._farm.withdraw(waiting)
+        self._dispatcher.withdraw(waiting)
         self._under_way = {}
 
     def _patience(self, deadline: float) -> float:
         """The first time is waited for past any deadline but 0: a queue can outlast a budget."""
-        return deadline if deadline == 0 or self._number in self._farm.best_us else math.inf
+        return deadline if deadline == 0 or self._number in self._dispatcher.best_us else math.inf
 
     def _keep(self, program: Program, work: WorkItem) -> None:
         self._fastest[program] = work
-        if len(self._fastest) > 2 * _KEPT_PARCELS:
+        if len(self._fastest) > 2 * _KEPT_BINARIES:
             ranked = sorted(self._fastest.items(), key=lambda item: item[1].result.latency_us)
-            self._fastest = dict(ranked[:_KEPT_PARCELS])
+            self._fastest = dict(ranked[:_KEPT_BINARIES])
 
-    def _parcels(self, programs: Sequence[Program]) -> list[Any]:
-        return [work and work.parcel for work in map(self._fastest.get, programs)]
+    def _binaries(self, programs: Sequence[Program]) -> list[Any]:
+        return [work and work.binary for work in map(self._fastest.get, programs)]
 
     def _errand(self, method: str, *arguments: Any) -> Any:
         self.measure([], None, 0)
-        self._farm.submit([work := WorkItem(self._number, method=method, arguments=arguments)])
-        self._farm.wait([work], math.inf)
+        self._dispatcher.submit(
+            [work := WorkItem(self._number, method=method, arguments=arguments)]
+        )
+        self._dispatcher.wait([work], math.inf)
         return work.result
 
 
@@ -105,9 +107,9 @@ class CpuClusterDevice(ClusterDevice):
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         # A slow kernel leaves time for few rivals.
-        runs = 1e6 * seconds / self._farm.best_us.get(self._number, 1)
+        runs = 1e6 * seconds / self._dispatcher.best_us.get(self._number, 1)
         finalists = finalists[: max(int(min(runs, 1e3)) - 2, 1)]
-        outcomes, self._winner = self._errand("race", finalists, self._parcels(finalists), seconds)
+        outcomes, self._winner = self._errand("race", finalists, self._binaries(finalists), seconds)
         return dict(outcomes)
 
     def library(self, program: Program) -> tuple[bytes, Interface]:

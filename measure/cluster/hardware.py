@@ -16,7 +16,7 @@ from nltsp.ir.target import Target
 
 
 @dataclass(frozen=True)
-class Wish:
+class HardwareRequest:
     """What the user asked for. `device` is a part of a group's description."""
 
     kind: str
@@ -53,13 +53,15 @@ def own_cores() -> frozenset[str]:
     return frozenset(f"{machine}/{cpu}" for cpu in cpus)
 
 
-def survey(wish: Wish, count: int) -> NodeHardware:
-    """Of this node, to which Ray gives `count` CPUs, GPUs or NPUs, as the wish is for."""
+def survey(request: HardwareRequest, count: int) -> NodeHardware:
+    """Of this node, to which Ray gives `count` CPUs, GPUs or NPUs, as the request is for."""
     bare = NodeHardware(socket.gethostname(), release(), platform.machine(), own_cores())
     try:
         if not count:
-            raise InputError(f"Ray gives it no {resource_of(wish.kind)}.")
-        target, devices = device_kind(wish.kind).survey(wish.chip, wish.threads, wish.python, count)
+            raise InputError(f"Ray gives it no {resource_of(request.kind)}.")
+        target, devices = device_kind(request.kind).survey(
+            request.chip, request.threads, request.python, count
+        )
         # All of a node's CPUs are one device.
         return replace(bare, target=target, count=count if devices else 1, devices=devices)
     except InputError as error:
@@ -75,7 +77,9 @@ def described(target: Target) -> str:
     return device_kind(target.kind).described(target)
 
 
-def chosen_group(nodes: Sequence[NodeHardware], wish: Wish, chip: str | None) -> NodeHardware | str:
+def chosen_group(
+    nodes: Sequence[NodeHardware], request: HardwareRequest, chip: str | None
+) -> NodeHardware | str:
     """A node of the group that is like this machine, or else of the largest. Or why none."""
     sizes, first = Counter[Target](), dict[Target, NodeHardware]()
     for node in nodes:
@@ -83,14 +87,14 @@ def chosen_group(nodes: Sequence[NodeHardware], wish: Wish, chip: str | None) ->
             like = next((t for t in first if t.identity == node.target.identity), node.target)
             sizes[like] += node.count
             first.setdefault(like, node)
-    wanted = " ".join((wish.device or "").lower().split())
+    wanted = " ".join((request.device or "").lower().split())
     fitting = [t for t in sizes if chip in (None, t.chip) and wanted in described(t).lower()]
     if fitting:
-        is_here = device_kind(wish.kind).is_here
+        is_here = device_kind(request.kind).is_here
         return first[max(fitting, key=lambda t: (is_here(t), sizes[t], t.cores, described(t)))]
     groups = "".join(f"\n  {count} × {described(target)}" for target, count in sizes.items())
     if groups:
         return f"none of its devices fits --target and --cluster-device. It has:{groups}"
     reasons = {node.reason: node.host for node in nodes}
     said = "".join(f"\n  {host}: {reason}" for reason, host in reasons.items())
-    return f"none of its nodes can measure for {wish.kind}. Add one with `ray start`.{said}"
+    return f"none of its nodes can measure for {request.kind}. Add one with `ray start`.{said}"

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from measure.cluster import rays
-from measure.cluster.farm import PATIENCE_S, SlotLostError
-from measure.cluster.hardware import NodeHardware, Wish, release, resource_of
+from measure.cluster import ray_calls
+from measure.cluster.dispatcher import PATIENCE_S, SlotLostError
+from measure.cluster.hardware import HardwareRequest, NodeHardware, release, resource_of
 from nltsp.errors import TuningError
 
 logger = logging.getLogger(__name__)
@@ -23,12 +23,14 @@ _CLEAR_S = 2.0
 class ClusterNode:
     """`hardware` is known once its agent has started, unless it `is_unheard`: lost before that."""
 
-    def __init__(self, wish: Wish, agent: type, key: str, name: str, has: Mapping[str, float]):
+    def __init__(
+        self, request: HardwareRequest, agent: type, key: str, name: str, has: Mapping[str, float]
+    ):
         self.name, self.cpus = name, has.get("CPU", 0)
-        count = int(has.get(resource_of(wish.kind), 0))
+        count = int(has.get(resource_of(request.kind), 0))
         self.hardware, self.lost, self.is_unheard = Future[NodeHardware](), "", False
-        self.remote = rays.Remote(agent, key, threads=8 + 4 * count)
-        threading.Thread(target=self._survey, args=(wish, count), daemon=True).start()
+        self.remote = ray_calls.RemoteAgent(agent, key, threads=8 + 4 * count)
+        threading.Thread(target=self._survey, args=(request, count), daemon=True).start()
 
     def lose(self, reason: str) -> None:
         self.lost = self.lost or reason
@@ -40,9 +42,9 @@ class ClusterNode:
         self.remote.end()
         self.remote.settle()
 
-    def _survey(self, wish: Wish, count: int) -> None:
+    def _survey(self, request: HardwareRequest, count: int) -> None:
         try:
-            found = self.remote.call("survey", wish, count, seconds=_SURVEY_S)
+            found = self.remote.call("survey", request, count, seconds=_SURVEY_S)
             if found.release != release():
                 raise TuningError(f"it has {found.release}. Install {release()} there.")
             self.hardware.set_result(found)
@@ -53,17 +55,17 @@ class ClusterNode:
 
 
 class Nodes:
-    """Those that have CPUs, or the devices that are wished for."""
+    """Those that have CPUs, or the devices that are requested for."""
 
-    def __init__(self, wish: Wish, agent: type) -> None:
-        self._wish, self._agent = wish, agent
+    def __init__(self, request: HardwareRequest, agent: type) -> None:
+        self._request, self._agent = request, agent
         self._nodes: dict[str, ClusterNode] = {}
         self._retries: dict[str, tuple[float, float]] = {}
         self._is_closed, self._lock = False, threading.Lock()
 
     def look(self) -> dict[str, ClusterNode]:
         """By Ray's id. A new node gets an agent, and so, after a pause, does one that lost its."""
-        alive, now = rays.nodes(), time.monotonic()
+        alive, now = ray_calls.nodes(), time.monotonic()
         with self._lock:
             if self._is_closed:
                 return {}
@@ -76,10 +78,10 @@ class Nodes:
                     self._retries[key] = now + pause, pause
             self._retries = {key: each for key, each in self._retries.items() if key in alive}
             for key, (name, has) in alive.items():
-                is_useful = has.get("CPU") or has.get(resource_of(self._wish.kind))
+                is_useful = has.get("CPU") or has.get(resource_of(self._request.kind))
                 if key not in self._nodes and is_useful and now >= self._retries.get(key, (0,))[0]:
                     with suppress(SlotLostError, TuningError):
-                        self._nodes[key] = ClusterNode(self._wish, self._agent, key, name, has)
+                        self._nodes[key] = ClusterNode(self._request, self._agent, key, name, has)
             return dict(self._nodes)
 
     def survey(self, will_do: Callable[[list[NodeHardware]], bool]) -> list[NodeHardware]:

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from measure.cpu.device import CpuDevice
+from measure.cpu.node_worker import CpuBuilding, CpuTiming
 from measure.cpu.workers import MAX_BUILDERS, Builders
-from measure.cpu.workshops import CpuBuilding, CpuTiming
 from measure.device_kind import DeviceKind
-from measure.workshop import Order, Worker
+from measure.node_worker import NodeWorker, RunSpec
 from nltsp.errors import InputError
 from nltsp.ir.chips import cpu
 from nltsp.ir.target import Target
@@ -33,10 +33,10 @@ class CpuKind(DeviceKind):
     def can_build(self, target: Target) -> bool:
         return True
 
-    def workshop(self, order: Order, folder: Path, times: bool) -> Worker:
+    def node_worker(self, spec: RunSpec, folder: Path, times: bool) -> NodeWorker:
         if times:
-            return CpuTiming(order, folder)
-        return CpuBuilding(Builders(order.target.chip, folder, order.timeout_s))
+            return CpuTiming(spec, folder)
+        return CpuBuilding(Builders(spec.target.chip, folder, spec.timeout_s))
 
     def described(self, target: Target) -> str:
         return f"{super().described(target)}, {target.cores} cores"

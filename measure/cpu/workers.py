@@ -36,10 +36,10 @@ class Builders:
         self._compiled: dict[Program, Compiled] = {}
         self._libraries = 0
         arguments = (chip, self.runtime, folder)
-        recipe = WorkerSpec(
+        spec = WorkerSpec(
             "measure.cpu.build:CpuBuilder", arguments, Status.BUILD_ERROR, blocked=_UNWANTED
         )
-        self._pool = Pool(recipe, self.count, folder)
+        self._pool = Pool(spec, self.count, folder)
 
     def build(
         self, programs: Sequence[Program], final: bool, deadline: float = math.inf

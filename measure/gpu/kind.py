@@ -5,11 +5,11 @@ from pathlib import Path
 from measure.checks.verify import Problem
 from measure.device_kind import Accelerator
 from measure.gpu.device import CompiledDevice
+from measure.gpu.node_worker import GpuBuilding
 from measure.gpu.source import gpu_source
-from measure.gpu.workshops import GpuBuilding
+from measure.node_worker import NodeWorker, RunSpec
 from measure.versions import version_and_path
 from measure.workers.discovery import Devices
-from measure.workshop import Order, Worker
 from nltsp.errors import InputError
 from nltsp.ir.chips.gpu import CHIPS, DEFAULT_CHIPS, gpu_target, has_rules
 from nltsp.ir.nest import Nest
@@ -56,5 +56,5 @@ class GpuKind(Accelerator):
             return False
         return True
 
-    def workshop(self, order: Order, folder: Path, times: bool) -> Worker:
-        return GpuBuilding(order, folder)
+    def node_worker(self, spec: RunSpec, folder: Path, times: bool) -> NodeWorker:
+        return GpuBuilding(spec, folder)

@@ -14,7 +14,7 @@ from measure.cpu.workers import Builders
 from measure.device import DeviceLostError
 from measure.rpc.board import UnwantedError
 from measure.rpc.boards import MAX_LOSSES, Boards
-from measure.rpc.crew import BoardPool
+from measure.rpc.pool import BoardPool
 from measure.rpc.run import BoardJob, BoardRunner, Standalone
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome, Source
@@ -47,14 +47,14 @@ class BoardDevice:
         deadline = deadline if best_us else math.inf
         self._boards.recount()
         try:
-            with closing(BoardPool(self._boards, self._job, best_us, deadline)) as crew:
+            with closing(BoardPool(self._boards, self._job, best_us, deadline)) as pool:
                 for at, built in self._build(programs, deadline):
                     if isinstance(built, Outcome):
                         yield at, built
                     else:
-                        crew.add(at, built)
-                    yield from self._noted(programs, crew.finished(wait=False))
-                yield from self._noted(programs, crew.finished(wait=True))
+                        pool.add(at, built)
+                    yield from self._noted(programs, pool.finished(wait=False))
+                yield from self._noted(programs, pool.finished(wait=True))
         except DeviceLostError as error:
             self._lost = error
             raise

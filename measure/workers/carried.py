@@ -20,7 +20,9 @@ _CARRIED = {
     "nltsp/codegen/triton": "__init__ launcher",
     "measure": "__init__ run",
     "measure/checks": "__init__ compare inputs verify",
-    "measure/workers": "__init__ bundle carried conveyor discovery job pool remote routes serve",
+    "measure/workers": (
+        "__init__ bundle carried device_queue discovery job pool remote routes serve"
+    ),
     "measure/ascend": "__init__",
     "measure/ascend/npu": "__init__ events format_1 installation probe repeats worker",
     "measure/gpu": "__init__ checking opencl opencl.h probe worker",
@@ -40,7 +42,7 @@ def carry_code(folder: Path) -> None:
             (folder / package / file).write_bytes(content)
 
 
-def recipe_under(python: str, handler: str, code: Path) -> WorkerSpec:
+def spec_under(python: str, handler: str, code: Path) -> WorkerSpec:
     """A worker starts in a folder of its own, so a relative path to its Python would be lost."""
     found = str(user_path(shutil.which(python) or python).absolute())
     # The vendor's runtime maps the device's memory, so a process's size says nothing.

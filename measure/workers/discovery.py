@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from measure.workers.carried import recipe_under
+from measure.workers.carried import spec_under
 from measure.workers.pool import Pool
 from measure.workers.routes import ROUTES
 from nltsp.errors import InputError, TuningError
@@ -45,9 +45,9 @@ class Devices:
     @staticmethod
     def find(python: str, kind: str, code: Path) -> Devices:
         """`code` holds the carried code."""
-        recipe = recipe_under(python, ROUTES[kind].probe, code)
+        spec = spec_under(python, ROUTES[kind].probe, code)
         try:
-            with closing(Pool(recipe, 1, code)) as probe:
+            with closing(Pool(spec, 1, code)) as probe:
                 devices = _listed(probe, python, kind)
                 return _tried(probe, devices) if ROUTES[kind].tries_a_kernel else devices
         except (OSError, TuningError) as error:

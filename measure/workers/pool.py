@@ -67,9 +67,9 @@ class Pool:
     They are numbered from `first`.
     """
 
-    def __init__(self, recipe: WorkerSpec, size: int, folder: Path, first: int = 0) -> None:
-        self._recipe, self._folder, self._is_interrupted = recipe, folder, False
-        self._workers = [_Worker(recipe, folder, first + number) for number in range(size)]
+    def __init__(self, spec: WorkerSpec, size: int, folder: Path, first: int = 0) -> None:
+        self._spec, self._folder, self._is_interrupted = spec, folder, False
+        self._workers = [_Worker(spec, folder, first + number) for number in range(size)]
 
     def map(
         self,
@@ -87,7 +87,7 @@ class Pool:
         when the disk is full for a moment.
         """
         waiting, retried = deque(enumerate(calls)), set[int]()
-        end = math.inf if self._recipe.device else deadline + _OVERRUN_S
+        end = math.inf if self._spec.device else deadline + _OVERRUN_S
         try:
             while self._has_until(end):
                 if time.monotonic() >= deadline:
@@ -153,29 +153,27 @@ class Pool:
         if worker.alive:
             return worker
         shutil.rmtree(worker.home, ignore_errors=True)
-        return _Worker(self._recipe, self._folder, worker.number, worker.killed_starts)
+        return _Worker(self._spec, self._folder, worker.number, worker.killed_starts)
 
 
 class _Worker:
-    def __init__(
-        self, recipe: WorkerSpec, folder: Path, number: int, killed_starts: int = 0
-    ) -> None:
-        self._recipe, self.number, self.killed_starts = recipe, number, killed_starts
-        arguments = pickle.dumps(recipe.arguments + (number,) * recipe.device)
+    def __init__(self, spec: WorkerSpec, folder: Path, number: int, killed_starts: int = 0) -> None:
+        self._spec, self.number, self.killed_starts = spec, number, killed_starts
+        arguments = pickle.dumps(spec.arguments + (number,) * spec.device)
         self.home = home = Path(tempfile.mkdtemp(prefix="worker-", dir=folder))
         self._log = home / "output.txt"
         self.connection: Connection
         self.connection, theirs = Pipe()
-        program = recipe.program
+        program = spec.program
         with theirs, self._log.open("wb") as log:
             # In a session of its own, it sees no Ctrl-C, and its children can be ended with it.
             self.process = subprocess.Popen(
-                [*recipe.python, program, str(theirs.fileno()), str(os.getpid())],
+                [*spec.python, program, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 cwd=home,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **recipe.environment},
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **spec.environment},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -183,7 +181,7 @@ class _Worker:
         self.call: int | None = None
         self._settled_bytes: int | None = None
         self._request(
-            (list(recipe.path), list(recipe.blocked), recipe.handler, arguments), _START_TIMEOUT_S
+            (list(spec.path), list(spec.blocked), spec.handler, arguments), _START_TIMEOUT_S
         )
 
     def send(
@@ -203,7 +201,7 @@ class _Worker:
         self.killed_starts = (self.killed_starts + 1) * self.was_killed
         if isinstance(result, Failure) and not 0 < self.killed_starts < _MAX_KILLED_STARTS:
             self.stop()
-            raise TuningError(f"the worker {self._recipe.handler} could not start: {result.reason}")
+            raise TuningError(f"the worker {self._spec.handler} could not start: {result.reason}")
         return None
 
     def stop(self) -> None:
@@ -228,15 +226,15 @@ class _Worker:
         if self.call is not None:
             resident = self._resident_bytes()
             self._settled_bytes = self._settled_bytes or resident
-            growth = _GROWTH_ON_A_DEVICE if self._recipe.device else self._recipe.growth_bytes
+            growth = _GROWTH_ON_A_DEVICE if self._spec.device else self._spec.growth_bytes
             if resident > self._settled_bytes + growth:
                 self.stop()
         if succeeded:
             return result
-        if self._recipe.device:
+        if self._spec.device:
             self.stop()  # After a fault, a device fails all that the same process asks of it.
         exhausted = "MemoryError" in result[:24] or "out of memory" in result[:80]
-        status = Status.OUT_OF_MEMORY if exhausted else self._recipe.raises
+        status = Status.OUT_OF_MEMORY if exhausted else self._spec.raises
         return Failure(status, result.strip()[:1000])
 
     def _check_limits(self) -> Failure | None:
@@ -245,9 +243,9 @@ class _Worker:
             return Failure(
                 Status.TIMEOUT, f"no result in {self._timeout_s:g} s; raise --timeout to allow more"
             )
-        if (resident := self._resident_bytes()) > self._recipe.memory_bytes:
+        if (resident := self._resident_bytes()) > self._spec.memory_bytes:
             self.stop()
-            limit = byte_size(self._recipe.memory_bytes)
+            limit = byte_size(self._spec.memory_bytes)
             return Failure(
                 Status.OUT_OF_MEMORY,
                 f"it took {byte_size(resident)} of memory; the limit is {limit}",

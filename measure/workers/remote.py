@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from measure.workers.carried import BUILT, recipe_under
-from measure.workers.conveyor import Conveyor, DeviceCall, finished
+from measure.workers.carried import BUILT, spec_under
+from measure.workers.device_queue import DeviceCall, DeviceQueue, finished
 from measure.workers.discovery import Devices
 from measure.workers.pool import Pool
 from measure.workers.routes import ROUTES
@@ -39,10 +39,10 @@ FEW_LAUNCHES, MANY_LAUNCHES = 2, 64
 
 def device_pools(devices: Devices, code: Path, visible: str = "") -> list[Pool]:
     """A worker on each device, or on each that is `visible`."""
-    recipe = recipe_under(devices.python, ROUTES[devices.kind].worker, code)
+    spec = spec_under(devices.python, ROUTES[devices.kind].worker, code)
     chosen = {ROUTES[devices.kind].variable: visible} if visible else {}
-    recipe = replace(recipe, device=True, environment=chosen)
-    return [Pool(recipe, 1, code, number) for number in range(devices.count)]
+    spec = replace(spec, device=True, environment=chosen)
+    return [Pool(spec, 1, code, number) for number in range(devices.count)]
 
 
 class Workers:
@@ -67,7 +67,7 @@ class Workers:
         compilers *= bool(self._compiler)
         self.batch_size = max(6, 2 * devices.count, compilers)
         self.backlog = self.batch_size + devices.count if compilers else 0
-        self._conveyor = Conveyor(pools or device_pools(devices, code), compilers)
+        self._device_queue = DeviceQueue(pools or device_pools(devices, code), compilers)
 
     def measure(
         self,
@@ -83,7 +83,7 @@ class Workers:
 
     def begin(self, job: Path, source: str) -> Future[Any]:
         """A trial that goes on by itself, behind all that is waited for."""
-        return self._conveyor.submit(self._measuring(job, source, _SAMPLES, FEW_LAUNCHES), True)
+        return self._device_queue.submit(self._measuring(job, source, _SAMPLES, FEW_LAUNCHES), True)
 
     def outcome(self, result: Any) -> Outcome:
         """Of a trial's result."""
@@ -92,9 +92,9 @@ class Workers:
         return decode(Outcome, result)
 
     @contextmanager
-    def adopted(self, parcels: Sequence[tuple[str, dict[str, bytes]]]) -> Iterator[None]:
+    def adopted(self, binaries: Sequence[tuple[str, dict[str, bytes]]]) -> Iterator[None]:
         """Meanwhile these sources need no compiling: each comes with what `Compiler.taken` gave."""
-        for source, files in parcels:
+        for source, files in binaries:
             assert self._compiler
             self._compiler.put(source, files, self._built)
         yield
@@ -103,7 +103,7 @@ class Workers:
     def peer_us(self, job: Path, operators: Sequence[str], samples: int) -> list[float]:
         """What a GPU worker's `peer` gives, or nothing. Its libraries can take long to load."""
         call = DeviceCall("peer", (str(job), operators, samples), max(self._timeout_s, TIMEOUT_S))
-        if isinstance(result := self._conveyor.submit(call).result(), Failure):
+        if isinstance(result := self._device_queue.submit(call).result(), Failure):
             logger.warning("PyTorch's operator could not be timed: %s", result.reason)
             return []
         return list(result)
@@ -122,7 +122,7 @@ class Workers:
         return self._results(calls, math.inf)
 
     def close(self) -> None:
-        self._conveyor.close()
+        self._device_queue.close()
 
     def _measuring(self, job: Path, source: str, samples: int, launches: int) -> DeviceCall:
         build = partial(self._compiler.build, source, self._built) if self._compiler else None
@@ -131,7 +131,7 @@ class Workers:
     def _results(self, calls: Sequence[DeviceCall], deadline: float) -> Iterator[tuple[int, Any]]:
         if time.monotonic() >= deadline:
             return
-        positions = {self._conveyor.submit(call): at for at, call in enumerate(calls)}
+        positions = {self._device_queue.submit(call): at for at, call in enumerate(calls)}
         try:
             yield from finished(positions, deadline)
         finally:

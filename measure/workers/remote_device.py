@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from measure.checks.verify import Problem
 from measure.device import PeerTimes
-from measure.workers.conveyor import finished
+from measure.workers.device_queue import finished
 from measure.workers.job import harder_failure, write_job
 from measure.workers.remote import FEW_LAUNCHES, MANY_LAUNCHES, Workers
 from nltsp.ir.nest import Nest

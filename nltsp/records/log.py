@@ -10,8 +10,8 @@ from pathlib import Path
 from nltsp.codec import NewerFormatError
 from nltsp.errors import InputError, TuningError
 from nltsp.lines import Line, append_lines, lines_of
+from nltsp.records.prefilter import useful_lines
 from nltsp.records.record import Record
-from nltsp.records.skimming import useful_lines
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from nltsp.cost.tasks import TimedTrees
 from nltsp.errors import InputError
 from nltsp.files import user_path
 from nltsp.outcome import Source
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from nltsp.records.tasks import tasks_of
 from nltsp.terminal import console
@@ -84,35 +84,39 @@ def progress() -> Iterator[Callable[[str], None]]:
     yield line
 
 
-def read_tasks(arguments: argparse.Namespace) -> tuple[list[TimedTrees], Tally]:
-    tally, errors = Tally(), console(stderr=True)
+def read_tasks(arguments: argparse.Namespace) -> tuple[list[TimedTrees], RecordCounts]:
+    counts, errors = RecordCounts(), console(stderr=True)
     with progress() as show:
 
         def watched() -> Iterator[Record]:
-            for record in read_records(arguments.records, tally, arguments.workloads):
-                if tally.valid % 50 == 0:
-                    show(f"reading: {tally}")
+            for record in read_records(arguments.records, counts, arguments.workloads):
+                if counts.valid % 50 == 0:
+                    show(f"reading: {counts}")
                 yield record
 
         tasks = tasks_of(watched())
-    for warning in tally.warnings():
+    for warning in counts.warnings():
         errors.print(f"warning: {warning}", style="yellow")
     if not tasks:
-        remedy = "Pass --workloads." if tally.unknown else "Give records that have times."
-        raise InputError(f"there is no valid record: {tally}. {remedy}")
+        remedy = "Pass --workloads." if counts.unknown else "Give records that have times."
+        raise InputError(f"there is no valid record: {counts}. {remedy}")
     measured = {task.target.kind for task in tasks if task.source is Source.MEASURED}
     kept = [t for t in tasks if t.source is Source.MEASURED or t.target.kind not in measured]
-    errors.print(f"{tally}, in {len(tasks)} task{'s' * (len(tasks) > 1)}")
-    if left_out := tally.valid - sum(map(len, kept)):
+    errors.print(f"{counts}, in {len(tasks)} task{'s' * (len(tasks) > 1)}")
+    if left_out := counts.valid - sum(map(len, kept)):
         errors.print(f"{left_out:,} estimates are left out, for there are measurements")
-    return kept, tally
+    return kept, counts
 
 
 def report(
-    tasks: Sequence[TimedTrees], rankings: Sequence[Ranking], tally: Tally
+    tasks: Sequence[TimedTrees], rankings: Sequence[Ranking], counts: RecordCounts
 ) -> dict[str, float | None]:
     estimated = sum(len(task) for task in tasks if task.source is Source.ESTIMATED)
-    left_out = {"failed": tally.failed, "unknown": tally.unknown.total(), "damaged": tally.damaged}
+    left_out = {
+        "failed": counts.failed,
+        "unknown": counts.unknown.total(),
+        "damaged": counts.damaged,
+    }
     return summary(rankings) | {"estimated": estimated} | left_out
 
 

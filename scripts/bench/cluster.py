@@ -21,8 +21,8 @@ from typing import Any
 import psutil
 
 from measure.cluster.agent import NodeAgent
-from measure.cluster.hardware import NodeHardware, Wish, release
-from measure.workshop import Order, Worker
+from measure.cluster.hardware import HardwareRequest, NodeHardware, release
+from measure.node_worker import NodeWorker, RunSpec
 from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Outcome, Source, Status
 from scripts.bench.tables import header, row
@@ -33,11 +33,11 @@ _SPEC = "conv2d:n=8,h=28,w=28,ci=128,co=128,dtype=float16"
 _PATIENCE_S = 600.0
 
 
-class Sleeping(Worker):
+class Sleeping(NodeWorker):
     """It notes when it slept, in a file of its own."""
 
-    def __init__(self, order: Order, device: str) -> None:
-        self._seconds = order.timeout_s or 0
+    def __init__(self, spec: RunSpec, device: str) -> None:
+        self._seconds = spec.timeout_s or 0
         self._diary = Path(os.environ["DIARIES"], f"{os.getpid()}-{device}").open("a", 1)  # noqa: SIM115
 
     def measure(self, number: int, programs: Sequence[Any], *rest: Any) -> list[Outcome]:
@@ -48,19 +48,19 @@ class Sleeping(Worker):
 
 
 class SleepingAgent(NodeAgent):
-    def survey(self, wish: Wish, count: int) -> NodeHardware:
+    def survey(self, request: HardwareRequest, count: int) -> NodeHardware:
         return NodeHardware("here", release(), "", frozenset(), _TARGET, count)
 
-    def take(self, order: Order, times: bool) -> bool:
-        super().take(order, times)
+    def take(self, spec: RunSpec, times: bool) -> bool:
+        super().take(spec, times)
         return False
 
-    def workshop(self, order: Order, folder: Path, device: str) -> Worker:
-        return Sleeping(order, device)
+    def node_worker(self, spec: RunSpec, folder: Path, device: str) -> NodeWorker:
+        return Sleeping(spec, device)
 
 
 def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries: Path) -> None:
-    from measure.cluster.site import open_cluster
+    from measure.cluster.backend import open_cluster
     from nltsp.cost.models.files import open_model
     from nltsp.records.log import RecordLog
     from tuner.backends.space import Space
@@ -74,10 +74,10 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
     ranker = Ranker(open_model("pretrained", _TARGET, 0), _TARGET)
     with (
         tempfile.TemporaryDirectory() as folder,
-        open_cluster(address, Wish("cuda"), SleepingAgent) as site,
+        open_cluster(address, HardwareRequest("cuda"), SleepingAgent) as remote,
     ):
         logs = [RecordLog(Path(folder, name)) for name in ("records.jsonl", "store.jsonl")]
-        with closing(site.open([space.workload.problem], Path(folder), 0, trial_s)) as bench:
+        with closing(remote.open([space.workload.problem], Path(folder), 0, trial_s)) as group:
             history, budget = History(space, Source.MEASURED, logs), Budget(_PATIENCE_S)
             opened, marks = time.time(), list[tuple[float, float, int]]()
 
@@ -87,7 +87,7 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
                         budget.start, budget.seconds = time.monotonic(), seconds
                     marks.append((time.time(), time.process_time(), own.memory_info().rss))
 
-            stopped = Search(space, ranker, bench.device(0), history, budget, 0, on_trial).run()
+            stopped = Search(space, ranker, group.device(0), history, budget, 0, on_trial).run()
     if not marks or stopped != "the time is up":
         raise SystemExit(f"Not every device worked to the end: {stopped}")
     (start, cpu_s, size), end = marks[0], marks[0][0] + seconds

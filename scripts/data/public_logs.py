@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nltsp.cost.tasks import TimedTrees
 from nltsp.files import replacing
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.tasks import tasks_of
 
 A100 = "metaschedule/a100-resnet34"
@@ -34,10 +34,10 @@ def tasks(arguments: argparse.Namespace, name: str) -> list[TimedTrees]:
             raise SystemExit(f"{logs / name} is missing. See datasets/README.md for --public-logs.")
         kept.parent.mkdir(parents=True, exist_ok=True)
         with replacing(kept) as draft, draft.open("w") as file:
-            for record in read_records([logs / name], Tally(), logs / "ansor_workloads.py"):
+            for record in read_records([logs / name], RecordCounts(), logs / "ansor_workloads.py"):
                 print(record.to_json(), file=file)
     return tasks_in(kept)
 
 
 def tasks_in(*places: Path) -> list[TimedTrees]:
-    return tasks_of(read_records(places, Tally()))
+    return tasks_of(read_records(places, RecordCounts()))

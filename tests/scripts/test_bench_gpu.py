@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from nltsp.outcome import Status
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from tests.support.gpus import gpu_space, target_of
 from tests.support.runs import ROOT, environment
 from tuner.workloads.spec import OPERATORS, keys_of, parse_spec
@@ -47,8 +47,8 @@ def command(gpu_python, *options):
 
 
 def timed(folder):
-    found = [*read_records([Path(folder)], tally := Tally())]
-    assert not tally.damaged
+    found = [*read_records([Path(folder)], counts := RecordCounts())]
+    assert not counts.damaged
     return found
 
 

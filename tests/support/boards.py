@@ -61,8 +61,8 @@ class Farm(Namespace):
             env=os.environ | {"TMPDIR": str(folder)},
         )
         python = *self.prefix, sys.executable, "-P"
-        recipe = WorkerSpec(f"{__name__}:Inside", (folder,), python=python, growth_bytes=2 << 30)
-        self._inside, self._port = Pool(recipe, 1, folder), 9190
+        spec = WorkerSpec(f"{__name__}:Inside", (folder,), python=python, growth_bytes=2 << 30)
+        self._inside, self._port = Pool(spec, 1, folder), 9190
 
     def tracker(self, *boards, host="127.0.0.1"):
         """A new one, with a board `b` on each of so many CPUs, or on all for None.

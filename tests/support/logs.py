@@ -10,7 +10,7 @@ from tvm import s_tir, topi
 from tvm.s_tir import meta_schedule
 
 from nltsp.cost.tir_reader import read_tree
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from tests.support.functions import function
 from tests.support.runs import ROOT
 
@@ -111,5 +111,5 @@ def database():
 
 
 def read(*places, workloads=None):
-    tally = Tally()
-    return list(read_records(map(Path, places), tally, workloads)), tally
+    counts = RecordCounts()
+    return list(read_records(map(Path, places), counts, workloads)), counts

@@ -15,10 +15,10 @@ import pytest
 import ray
 from ray._private.state import available_resources_per_node
 
-from measure.cluster import rays
+from measure.cluster import ray_calls
 from measure.cluster.agent import NodeAgent
-from measure.cluster.hardware import Wish
-from measure.cluster.site import open_cluster
+from measure.cluster.backend import open_cluster
+from measure.cluster.hardware import HardwareRequest
 from nltsp.errors import InputError
 from scripts.soak import faults
 from scripts.soak.local_cluster import ADDRESS
@@ -28,9 +28,9 @@ from tests.support.programs import outcomes, space_of
 def unreachable(address):
     with (
         socket.create_server(("127.0.0.1", 10001)),
-        mock.patch("measure.cluster.rays._REACH_S", 1),
+        mock.patch("measure.cluster.ray_calls._REACH_S", 1),
         pytest.raises(InputError) as refusal,
-        open_cluster(address, Wish("cpu")),
+        open_cluster(address, HardwareRequest("cpu")),
     ):
         pass
     return str(refusal.value)
@@ -44,8 +44,8 @@ class Occupant:
 
 def faults_and_a_queue():
     class Pretender(NodeAgent):
-        def survey(self, wish, count):
-            found = super().survey(wish, count)
+        def survey(self, request, count):
+            found = super().survey(request, count)
             name = os.environ.get("PRETEND_TO_BE", found.target.device)
             return replace(found, target=replace(found.target, device=name))
 
@@ -58,16 +58,16 @@ def faults_and_a_queue():
             return results
 
     free = Path("free").absolute()
-    rays._join(ADDRESS)
-    wish = Wish("cpu", device="Z80")
-    with pytest.raises(InputError) as refusal, open_cluster("auto", wish, Pretender):
+    ray_calls._join(ADDRESS)
+    request = HardwareRequest("cpu", device="Z80")
+    with pytest.raises(InputError) as refusal, open_cluster("auto", request, Pretender):
         pass
-    with open_cluster("auto", Wish("cpu"), Pretender) as site:
-        space = space_of("matmul:m=40,n=48,k=64", site.target)
+    with open_cluster("auto", HardwareRequest("cpu"), Pretender) as remote:
+        space = space_of("matmul:m=40,n=48,k=64", remote.target)
         good = space.default.program
-        with closing(site.open([space.workload.problem], Path(), 0, timeout_s=2)) as bench:
+        with closing(remote.open([space.workload.problem], Path(), 0, timeout_s=2)) as group:
             device, planted = (
-                bench.device(0),
+                group.device(0),
                 [faults.wrong, faults.unbuildable, faults.overrunning],
             )
             found = outcomes(device, [good, *(fault(good) for fault in planted)])
@@ -80,7 +80,7 @@ def faults_and_a_queue():
             early = [work for work in device._under_way.values() if work.is_done]
             del occupants
             late = [str(outcome.status) for _, outcome in queued]
-            while len(stations := [*bench.farm._stations]) < 2:
+            while len(slots := [*group.dispatcher._slots]) < 2:
                 time.sleep(0.1)
     assert ray.is_initialized()
     return {
@@ -90,7 +90,7 @@ def faults_and_a_queue():
         "cpus free in a timing": float(free.read_text()),
         "while another holds it": early,
         "once it is free": late,
-        "builders and timers": [sum(s.builds for s in stations), sum(s.times for s in stations)],
+        "builders and timers": [sum(s.builds for s in slots), sum(s.times for s in slots)],
     }
 
 
@@ -98,21 +98,21 @@ def losses_at_the_start():
     """The first agent waits to be killed with its node, and the second dies by itself."""
 
     class Doomed(NodeAgent):
-        def survey(self, wish, count):
+        def survey(self, request, count):
             with asked.open("a") as file:
                 file.write("x")
             time.sleep(300 * (len(asked.read_text()) == 1))
-            return os._exit(1) if len(asked.read_text()) == 2 else super().survey(wish, count)
+            return os._exit(1) if len(asked.read_text()) == 2 else super().survey(request, count)
 
     class Broken(NodeAgent):
         def __init__(self):
             raise OSError("libtvm.so is damaged")
 
     asked = Path("asked").absolute()
-    rays._join(ADDRESS)
-    with open_cluster("auto", Wish("cpu"), Doomed) as site:
-        about = site.about
-    with pytest.raises(InputError) as refusal, open_cluster("auto", Wish("cpu"), Broken):
+    ray_calls._join(ADDRESS)
+    with open_cluster("auto", HardwareRequest("cpu"), Doomed) as remote:
+        about = remote.about
+    with pytest.raises(InputError) as refusal, open_cluster("auto", HardwareRequest("cpu"), Broken):
         pass
     return {"about": about, "asked": len(asked.read_text()), "refusal": str(refusal.value)}
 
@@ -128,7 +128,10 @@ def network_and_dataset():
     )
     torch.export.save(torch.export.export(model.eval(), (x := torch.randn(1, 8, 12, 12),)), "m.pt2")
     network = tuner.autotune("m.pt2", cluster="auto", trials=12, store=None)
-    with open_cluster("auto", Wish("cpu")) as site, mock.patch.dict(collect._EACH_HALF, cpu=4):
-        halves = collect.collect(space_of("matmul:m=40,n=48,k=64", site.target), site)
+    with (
+        open_cluster("auto", HardwareRequest("cpu")) as remote,
+        mock.patch.dict(collect._EACH_HALF, cpu=4),
+    ):
+        halves = collect.collect(space_of("matmul:m=40,n=48,k=64", remote.target), remote)
     error = float(np.abs(network(x.numpy()) - model(x).detach().numpy()).max())
     return {"error": error, "halves": [sum(bool(r.latency_us) for r in each) for each in halves]}

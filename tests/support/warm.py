@@ -17,17 +17,17 @@ class WarmPools:
     def __init__(self, new_folder):
         self.new_folder, self.kept = new_folder, {}
 
-    def __call__(self, recipe, size, folder):
-        role = recipe.handler.rpartition(":")[2]
+    def __call__(self, spec, size, folder):
+        role = spec.handler.rpartition(":")[2]
         if role not in ("CpuBuilder", "VendorCompiler", "VendorInterpreter"):
-            return Pool(recipe, size, folder)
+            return Pool(spec, size, folder)
         # A builder's other arguments are files of the device, which go when the device does.
-        key = role, recipe.arguments[0] if role == "CpuBuilder" else recipe.arguments
+        key = role, spec.arguments[0] if role == "CpuBuilder" else spec.arguments
         if key not in self.kept:
             home = self.new_folder()
             if role == "CpuBuilder":
-                recipe = replace(recipe, arguments=(key[1], Runtime.compile(home), home))
-            self.kept[key] = KeptPool(recipe, size, home)
+                spec = replace(spec, arguments=(key[1], Runtime.compile(home), home))
+            self.kept[key] = KeptPool(spec, size, home)
         return self.kept[key]
 
     def close(self):

@@ -22,10 +22,10 @@ def with_site(target: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any
         raise InputError(f"{named[0]} does not go with {named[1]}. Leave one of them out.")
     kind, chip, threads = parse_target(target, rest.get("threads"))
     if cluster is not None:
-        from measure.cluster.hardware import Wish
-        from measure.cluster.site import open_cluster
+        from measure.cluster.backend import open_cluster
+        from measure.cluster.hardware import HardwareRequest
 
-        wish = Wish(kind, chip, threads, device, python and str(python))
+        wish = HardwareRequest(kind, chip, threads, device, python and str(python))
         with open_cluster(cluster, wish) as site:
             yield rest | {"site": site}
     elif rpc is not None:

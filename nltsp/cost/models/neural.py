@@ -49,7 +49,7 @@ class TrainingSettings:
 
 
 class NeuralModel(CostModel):
-    recipe: ClassVar[TrainingSettings]
+    settings: ClassVar[TrainingSettings]
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
@@ -81,22 +81,22 @@ class NeuralModel(CostModel):
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
-        recipe, sizes = self.recipe, np.array([len(each) for each in training])
-        steps = max(sizes.sum() // (recipe.records * recipe.tasks), _MIN_STEPS_IN_AN_EPOCH)
+        settings, sizes = self.settings, np.array([len(each) for each in training])
+        steps = max(sizes.sum() // (settings.records * settings.tasks), _MIN_STEPS_IN_AN_EPOCH)
         chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
-        rate = recipe.learning_rate * (_GENTLY if self._anchor else 1)
-        stopping, state = Stopping(self.tau(validation), _PATIENCE, recipe.slack), self.state()
+        rate = settings.learning_rate * (_GENTLY if self._anchor else 1)
+        stopping, state = Stopping(self.tau(validation), _PATIENCE, settings.slack), self.state()
         mean = [weight.detach().clone() for weight in self._weights]
         try:
-            for epoch in range(1, recipe.epochs + 1):
+            for epoch in range(1, settings.epochs + 1):
                 with own_settings(min(torch.get_num_threads(), _MAX_THREADS)):
-                    for drawn in self._rng.choice(len(sizes), (steps, recipe.tasks), p=chances):
+                    for drawn in self._rng.choice(len(sizes), (steps, settings.tasks), p=chances):
                         self._step([training[at] for at in drawn], rate, adapting=False)
-                rate *= 1 if epoch % recipe.period else recipe.decay
-                with self._averaged(mean, max(1 / epoch, recipe.newest)):
+                rate *= 1 if epoch % settings.period else settings.decay
+                with self._averaged(mean, max(1 / epoch, settings.newest)):
                     if stopping.keeps(tau := self.tau(validation)):
                         state = self.state()
-                observer(epoch, recipe.epochs, tau)
+                observer(epoch, settings.epochs, tau)
                 if stopping.due:
                     break
         finally:
@@ -148,7 +148,7 @@ class NeuralModel(CostModel):
         self._steps = [torch.tensor(0.0) for _ in self._weights]
 
     def _step(self, tasks: Sequence[Examples], rate: float, adapting: bool) -> None:
-        count = _RECORDS_TO_ADAPT if adapting else self.recipe.records
+        count = _RECORDS_TO_ADAPT if adapting else self.settings.records
         parts = [task.take(self._rng.permutation(len(task))[:count]) for task in tasks]
         scores, penalty = self.in_training(Features.joined([p.features for p in parts]), adapting)
         losses = [
@@ -163,14 +163,14 @@ class NeuralModel(CostModel):
                 gradients,
                 self._moments[0],
                 self._moments[1],
-                self._moments[2] if self.recipe.amsgrad else [],
+                self._moments[2] if self.settings.amsgrad else [],
                 self._steps,
                 foreach=True,
-                amsgrad=self.recipe.amsgrad,
+                amsgrad=self.settings.amsgrad,
                 beta1=0.9,
-                beta2=self.recipe.beta2,
+                beta2=self.settings.beta2,
                 lr=rate,
-                weight_decay=0 if adapting else self.recipe.weight_decay,
+                weight_decay=0 if adapting else self.settings.weight_decay,
                 eps=1e-8,
                 maximize=False,
             )

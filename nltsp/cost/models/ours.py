@@ -80,7 +80,7 @@ class PriorCorrection(nn.Module):
 
 class NltspModel(NeuralModel):
     kind = "nltsp"
-    recipe = TrainingSettings(
+    settings = TrainingSettings(
         40,
         8e-3,
         0.95,

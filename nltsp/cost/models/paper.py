@@ -98,7 +98,7 @@ class PaperNetwork(nn.Module):
 
 class PaperModel(NeuralModel):
     kind = "paper"
-    recipe = TrainingSettings(
+    settings = TrainingSettings(
         50, 2e-3, decay=0.8, period=10, weight_decay=1e-6, beta2=0.999, amsgrad=True
     )
 

@@ -16,8 +16,8 @@ from nltsp.cost.tir_reader import read_tree
 from nltsp.cost.tvm_target import describe, times_us
 from nltsp.lines import Line
 from nltsp.records.logs import old_graph
-from nltsp.records.logs.apart import map_apart
 from nltsp.records.logs.foreign import attempt, foreign_record
+from nltsp.records.logs.forked import map_forked
 from nltsp.records.record import Record
 from nltsp.schedule.tree import Tree
 
@@ -37,7 +37,7 @@ class Database:
         if any(line.mentions(b'"Tensorize"') for line in lines):
             importlib.import_module("tvm.s_tir.tensor_intrin")  # It takes a minute.
         processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
-        for found in map_apart(self._replayed, lines, processes):
+        for found in map_forked(self._replayed, lines, processes):
             yield attempt(_record, found) if isinstance(found, tuple) else found
 
     def _replayed(self, line: Line) -> tuple[str, Any, Tree, tuple[float, ...]] | None:

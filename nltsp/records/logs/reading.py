@@ -31,7 +31,7 @@ class _Kind(Enum):
 
 
 @dataclass
-class Tally:
+class RecordCounts:
     """`failed` records have no time. `unknown` counts Ansor's by the name in their key."""
 
     valid: int = 0
@@ -43,8 +43,8 @@ class Tally:
     def __str__(self) -> str:
         rest = {"failed": self.failed, "with an unknown key": self.unknown.total()}
         rest["damaged"] = self.damaged
-        counts = [f"{count:,} {word}" for word, count in rest.items() if count]
-        return ", ".join([f"{self.valid:,} valid record{'s' * (self.valid != 1)}", *counts])
+        parts = [f"{count:,} {word}" for word, count in rest.items() if count]
+        return ", ".join([f"{self.valid:,} valid record{'s' * (self.valid != 1)}", *parts])
 
     def warnings(self) -> list[str]:
         keys = ", ".join(f"{name!r:.80} ({count})" for name, count in self.unknown.most_common(50))
@@ -55,14 +55,14 @@ class Tally:
 
 
 def read_records(
-    places: Iterable[Path], tally: Tally, workloads: Path | None = None
+    places: Iterable[Path], counts: RecordCounts, workloads: Path | None = None
 ) -> Iterator[Record]:
-    """The records that have a time, one by one. The rest are counted in `tally`.
+    """The records that have a time, one by one. The rest are counted in `counts`.
 
     A trial that two files hold, as a run's and the store's do, counts once. A network's `chosen`
     records are no trials, and do not count.
     """
-    files, functions, first_in = _logs_in(places, tally), Functions(workloads), dict[int, Path]()
+    files, functions, first_in = _logs_in(places, counts), Functions(workloads), dict[int, Path]()
     for path, kind in files.items():
         if kind is _Kind.MODULES:
             continue
@@ -75,7 +75,7 @@ def read_records(
                     is_ours = isinstance(result, Record) and result.sketch
                     if is_ours and first_in.setdefault(hash(repr(_trial(result))), path) != path:
                         continue
-                    if record := _count(result, f"{path}, line {line.number},", tally):
+                    if record := _count(result, f"{path}, line {line.number},", counts):
                         yield record
 
 
@@ -93,22 +93,22 @@ def _each(convert: Callable[[Any], Any]) -> Callable[[Iterable[Line]], Iterator[
     return lambda lines: (attempt(lambda line: convert(line.value()), each) for each in lines)
 
 
-def _count(result: Record | Exception | None, where: str, tally: Tally) -> Record | None:
+def _count(result: Record | Exception | None, where: str, counts: RecordCounts) -> Record | None:
     if isinstance(result, NewerFormatError):
         raise InputError(f"{where} {result}. Upgrade nltsp.")
     if isinstance(result, UnknownKeyError):
-        tally.unknown[str(result)] += 1
+        counts.unknown[str(result)] += 1
     elif isinstance(result, Exception):
-        tally.damaged += 1
-        if tally.damaged <= _REPORTED:
+        counts.damaged += 1
+        if counts.damaged <= _REPORTED:
             reason = " ".join(str(result).split())[:300]
             plain = reason if isinstance(result, ValueError) else f"it is malformed ({reason})"
-            tally.faults.append(f"{where} is skipped: {plain}")
+            counts.faults.append(f"{where} is skipped: {plain}")
     elif result and result.latency_us and result.outcome.source is not Source.INTERPRETED:
-        tally.valid += 1
+        counts.valid += 1
         return result
     else:
-        tally.failed += 1
+        counts.failed += 1
     return None
 
 
@@ -143,7 +143,7 @@ def _modules_of(traces: Path, files: dict[Path, _Kind]) -> Path:
     return nearest[0]
 
 
-def _logs_in(places: Iterable[Path], tally: Tally) -> dict[Path, _Kind]:
+def _logs_in(places: Iterable[Path], counts: RecordCounts) -> dict[Path, _Kind]:
     """In a folder, a file that is no log is passed over. A file counts once."""
     found: dict[Path, tuple[Path, _Kind]] = {}
     for place in places:
@@ -156,14 +156,14 @@ def _logs_in(places: Iterable[Path], tally: Tally) -> dict[Path, _Kind]:
                 if kind := _sniff(path, strict=path is place or bool(_SUFFIXES & {*path.suffixes})):
                     logs.append((path, kind))
                 elif ".jsonl" in path.suffixes and path.is_file() and path.stat().st_size:
-                    tally.faults.append(
+                    counts.faults.append(
                         f"{path} is skipped: it does not begin with records in UTF-8."
                     )
             except InputError as error:
                 unreadable.append(error)
         if unreadable and not logs:
             raise unreadable[0]
-        tally.faults += [f"a file is skipped: {error}" for error in unreadable]
+        counts.faults += [f"a file is skipped: {error}" for error in unreadable]
         if not logs:
             raise InputError(
                 f"{place} holds no records. nltsp reads its own records.jsonl, MetaSchedule's "

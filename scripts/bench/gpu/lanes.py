@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from measure.workers.carried import carry_code
-from measure.workers.conveyor import Conveyor, DeviceCall
+from measure.workers.device_queue import DeviceCall, DeviceQueue
 from measure.workers.discovery import Devices
 from measure.workers.pool import Pool, WorkerSpec
 from measure.workers.remote import Workers, device_pools
@@ -25,7 +25,7 @@ from nltsp.cost.models.files import open_model
 from nltsp.cpus import available_cpus
 from nltsp.ir.target import Target
 from scripts.bench.gpu.results import Results
-from scripts.bench.gpu.tasks import Rig
+from scripts.bench.gpu.tasks import TaskContext
 
 _TIMEOUT_S, _MEMORY_BYTES = 30.0, 16 << 30
 
@@ -38,11 +38,11 @@ class _Parent(BaseManager):
 class _Turns:
     """To a lane, the parent's workers look like a pool that it neither starts nor ends."""
 
-    def __init__(self, conveyor: Conveyor) -> None:
-        self._conveyor = conveyor
+    def __init__(self, device_queue: DeviceQueue) -> None:
+        self._device_queue = device_queue
 
     def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
-        return self._conveyor.submit(DeviceCall(method, arguments, timeout_s)).result()
+        return self._device_queue.submit(DeviceCall(method, arguments, timeout_s)).result()
 
     def wait_until_ready(self) -> None:
         pass
@@ -54,20 +54,20 @@ def open_lanes(
 ) -> Iterator[Pool]:
     """Each worker of the pool is a `Lane`."""
     carry_code(folder)
-    with closing(Conveyor(device_pools(devices, folder), builders=0)) as conveyor:
+    with closing(DeviceQueue(device_pools(devices, folder), builders=0)) as device_queue:
         _Parent.register("results", lambda: results)
-        _Parent.register("turns", lambda: _Turns(conveyor))
+        _Parent.register("turns", lambda: _Turns(device_queue))
         server = _Parent(authkey=(key := os.urandom(32))).get_server()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         compilers = max(available_cpus() // count, 1)
         arguments = server.address, key, target, devices, folder, seed, compilers
-        recipe = WorkerSpec(
+        worker_spec = WorkerSpec(
             f"{__name__}:Lane",
             arguments,
             memory_bytes=_MEMORY_BYTES,
             growth_bytes=_MEMORY_BYTES // 2,
         )
-        with closing(Pool(recipe, count, folder)) as lanes:
+        with closing(Pool(worker_spec, count, folder)) as lanes:
             yield lanes
 
 
@@ -86,15 +86,15 @@ class Lane:
         _Parent.register("turns")
         (parent := _Parent(address, key)).connect()
         workers = Workers(devices, folder, _TIMEOUT_S, [parent.turns()] * devices.count, compilers)
-        self._rig = Rig(target, workers, parent.results(), folder, seed)
-        logging.getLogger().addHandler(Noting(self._rig.results))
+        self._context = TaskContext(target, workers, parent.results(), folder, seed)
+        logging.getLogger().addHandler(Noting(self._context.results))
         open_model("pretrained", target, seed)  # torch is imported while the GPU's worker starts.
 
     def run(self, task: Callable[..., None], spec: str, deadline: float, *arguments: Any) -> bool:
         """Returns whether there was time to begin it."""
         if is_in_time := time.monotonic() < deadline:
-            with guarded(self._rig.results, spec):
-                task(self._rig, spec, deadline, *arguments)
+            with guarded(self._context.results, spec):
+                task(self._context, spec, deadline, *arguments)
         return is_in_time
 
 

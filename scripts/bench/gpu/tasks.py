@@ -47,7 +47,7 @@ _FINALS_S = 5.0
 
 
 @dataclass(frozen=True)
-class Rig:
+class TaskContext:
     """What a task works with. Its temporary files go under `scratch`."""
 
     target: Target
@@ -70,9 +70,11 @@ class _Ledger(History):
     With no `split`, the outcomes are checks. Otherwise those of the `lots` are the random half.
     """
 
-    def __init__(self, rig: Rig, space: Space, split: str = "", lots: Sequence[Candidate] = ()):
-        super().__init__(space, rig.workers.devices.source, [])
-        self.space, self._results, self._split, self._faults = space, rig.results, split, 0
+    def __init__(
+        self, context: TaskContext, space: Space, split: str = "", lots: Sequence[Candidate] = ()
+    ):
+        super().__init__(space, context.workers.devices.source, [])
+        self.space, self._results, self._split, self._faults = space, context.results, split, 0
         self._lots = {each.key for each in lots}
 
     def source(self, candidate: Candidate) -> str:
@@ -101,52 +103,60 @@ class _Ledger(History):
             raise TuningError(f"it was given up after {MAX_FAULTS} faults")
 
 
-def check(rig: Rig, spec: str, deadline: float, thorough: bool) -> None:
+def check(context: TaskContext, spec: str, deadline: float, thorough: bool) -> None:
     """On every kind of input, and over many launches. Nothing is timed."""
-    ledger = _Ledger(rig, space := Space.of(parse_spec(spec), rig.target))
-    candidates = rig.allowed(space, specimens(space, thorough, rig.rng(spec)))
-    with TemporaryDirectory(dir=rig.scratch) as folder:
-        add_harder(write_job(space.workload.problem, job := Path(folder, "job"), rig.seed), job)
+    ledger = _Ledger(context, space := Space.of(parse_spec(spec), context.target))
+    candidates = context.allowed(space, specimens(space, thorough, context.rng(spec)))
+    with TemporaryDirectory(dir=context.scratch) as folder:
+        add_harder(write_job(space.workload.problem, job := Path(folder, "job"), context.seed), job)
         sources = [*map(ledger.source, candidates)]
-        with closing(rig.workers.measure(job, sources, 0, deadline, MANY_LAUNCHES)) as outcomes:
+        with closing(context.workers.measure(job, sources, 0, deadline, MANY_LAUNCHES)) as outcomes:
             for at, outcome in outcomes:
                 ledger.add(candidates[at], outcome)
 
 
-def race(rig: Rig, spec: str, end: float, seconds: float, trials: float) -> None:
+def race(context: TaskContext, spec: str, end: float, seconds: float, trials: float) -> None:
     """Tune it as a user would, and time torch's operator."""
     workload, budget = parse_spec(spec), Budget(min(seconds, end - time.monotonic()), trials)
     budget.reserve_s = min(_FINALS_S, budget.seconds / 4)
-    ledger = _Ledger(rig, Space.of(workload, rig.target), HELD_OUT)
-    with _searching(rig, ledger, budget) as (search, device):
+    ledger = _Ledger(context, Space.of(workload, context.target), HELD_OUT)
+    with _searching(context, ledger, budget) as (search, device):
         stopped = search.run()
         if (chosen := search.choose(_FINALS_S)) is None:
             raise TuningError(f"no candidate worked: {stopped}")
-        in_torch = backend_of(rig.target.kind).peer
+        in_torch = backend_of(context.target.kind).peer
         (winner, outcome), peer = chosen, in_torch.times(device, workload) if in_torch else None
     trial_us = ledger.record_of(winner).latency_us
     assert trial_us
     figures = workload.problem.flops, budget.used_trials, winner.sketch.name
-    rig.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer))
+    context.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer))
 
 
-def collect(rig: Rig, spec: str, end: float, split: str, trials: int) -> None:
+def collect(context: TaskContext, spec: str, end: float, split: str, trials: int) -> None:
     """Half are drawn at random, and a search that learns from those finds the other half."""
-    space, budget = Space.of(parse_spec(spec), rig.target), Budget(end - time.monotonic(), trials)
-    lots = rig.allowed(space, drawn(space, trials // 2, rig.rng(spec)))
-    with _searching(rig, _Ledger(rig, space, split, lots), budget) as (search, device):
+    space, budget = (
+        Space.of(parse_spec(spec), context.target),
+        Budget(end - time.monotonic(), trials),
+    )
+    lots = context.allowed(space, drawn(space, trials // 2, context.rng(spec)))
+    with _searching(context, _Ledger(context, space, split, lots), budget) as (search, device):
         search.measure(lots, budget.deadline, device.backlog)
         search.run()
 
 
 @contextmanager
-def _searching(rig: Rig, ledger: _Ledger, budget: Budget) -> Iterator[tuple[Search, RemoteDevice]]:
-    space, shunned = ledger.space, rig.results.shunned()
+def _searching(
+    context: TaskContext, ledger: _Ledger, budget: Budget
+) -> Iterator[tuple[Search, RemoteDevice]]:
+    space, shunned = ledger.space, context.results.shunned()
     if is_among(shunned, space.spec, space.default):
         ledger.tried.add(space.default.key)
-    ranker = WaryRanker(open_model("pretrained", rig.target, rig.seed), space, shunned)
-    with TemporaryDirectory(dir=rig.scratch) as folder:
-        settings = rig.target, rig.workers, Path(folder), rig.seed
-        kind = accelerator_of(rig.target.kind)
+    ranker = WaryRanker(open_model("pretrained", context.target, context.seed), space, shunned)
+    with TemporaryDirectory(dir=context.scratch) as folder:
+        settings = context.target, context.workers, Path(folder), context.seed
+        kind = accelerator_of(context.target.kind)
         with closing(RemoteDevice(kind, space.workload.problem, *settings)) as device:
-            yield Search(space, ranker, cast(Device[Any], device), ledger, budget, rig.seed), device
+            yield (
+                Search(space, ranker, cast(Device[Any], device), ledger, budget, context.seed),
+                device,
+            )

@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from scripts.bench.tables import header, row
 from scripts.collect import DATASETS
 
@@ -21,15 +21,15 @@ def logs(arguments: argparse.Namespace) -> None:
     folder = arguments.public_logs
     header("log", "what was read", "seconds")
     for place in sorted(each for each in folder.glob("*/*") if arguments.only in each.name):
-        tally, start = Tally(), time.monotonic()
-        for _ in read_records([place], tally, folder / "ansor_workloads.py"):
+        counts, start = RecordCounts(), time.monotonic()
+        for _ in read_records([place], counts, folder / "ansor_workloads.py"):
             pass
-        row(place.relative_to(folder), tally, f"{time.monotonic() - start:.0f}")
+        row(place.relative_to(folder), counts, f"{time.monotonic() - start:.0f}")
 
 
 def memory(_: argparse.Namespace) -> None:
     """On copies of the CPU set under other names. Training is stopped after its first epoch."""
-    records = [*read_records([DATASETS / "cpu"], Tally())]
+    records = [*read_records([DATASETS / "cpu"], RecordCounts())]
     lines = (
         replace(record, workload=f"{record.workload},copy={copy}").to_json() + "\n"
         for copy in itertools.count()

@@ -18,7 +18,7 @@ from nltsp.cost.tvm_target import times_us
 from nltsp.ir.nest import Nest
 from nltsp.lines import Line, lines_of
 from nltsp.records.logs.metaschedule import Database
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from nltsp.records.tasks import tasks_of
 from scripts.bench.metaschedule import peer
@@ -49,7 +49,7 @@ def cpu(keep: Path, split: str) -> list[Sample]:
     for path in sorted((DATASETS / "cpu" / split).glob(f"*/*/*.{HALVES[0]}.jsonl.gz")):
         machine, network = path.parts[-3:-1]
         paths = [path.with_name(path.name.replace(HALVES[0], half)) for half in HALVES]
-        drawn, searched = ([*read_records([each], Tally())] for each in paths)
+        drawn, searched = ([*read_records([each], RecordCounts())] for each in paths)
         stores = functools.partial(
             per_store.features,
             functools.partial(_schedules, paths),
@@ -63,7 +63,7 @@ def cpu(keep: Path, split: str) -> list[Sample]:
 
 def _schedules(paths: list[Path]) -> Iterator[Any]:
     """Of what is timed, so without the packing of weights."""
-    records: list[Record] = [*read_records(paths, Tally())]
+    records: list[Record] = [*read_records(paths, RecordCounts())]
     space = Space.of(parse_spec(records[0].workload), records[0].target)
     for candidate in map(space.rebuild, records):
         if not (candidate and isinstance(nest := candidate.program, Nest)):

@@ -44,10 +44,10 @@ def measured_bytes(which: str | Path, path: Path) -> int:
     arguments = (which.absolute() if isinstance(which, Path) else which, path.absolute())
     # `malloc_trim` leaves the free top of any heap but the main one resident.
     one_heap = {"MALLOC_ARENA_MAX": "1"}
-    recipe = WorkerSpec(
+    spec = WorkerSpec(
         "scripts.bench.networks.memory_peers:FirstCall", arguments, environment=one_heap, **limits
     )
-    with tempfile.TemporaryDirectory() as folder, closing(Pool(recipe, 1, Path(folder))) as pool:
+    with tempfile.TemporaryDirectory() as folder, closing(Pool(spec, 1, Path(folder))) as pool:
         if isinstance(result := pool.call("growth_bytes", timeout_s=1200), Failure):
             raise SystemExit(f"{which} failed: {result.reason}")
     return int(result)

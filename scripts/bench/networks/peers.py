@@ -83,13 +83,13 @@ def in_turns(
         for name, which in runtimes.items():
             # Without its telemetry package, OpenVINO reports to nobody.
             limits: Any = {"memory_bytes": 1 << 34, "growth_bytes": 1 << 34}
-            recipe = WorkerSpec(
+            spec = WorkerSpec(
                 "scripts.bench.networks.peers:PeerRuntime",
                 (which, path),
                 blocked=("openvino_telemetry",),
                 **limits,
             )
-            pools[name] = stack.enter_context(closing(Pool(recipe, 1, path.parent)))
+            pools[name] = stack.enter_context(closing(Pool(spec, 1, path.parent)))
         outputs = {name: call(name, "result") for name in runtimes}
         times = np.array([[call(name, "turn_us") for name in runtimes] for _ in range(turns)])
     return dict(zip(runtimes, times.T, strict=True)), outputs

@@ -15,7 +15,7 @@ import pytest
 
 import nltsp
 import tuner
-from measure.cluster import rays
+from measure.cluster import ray_calls
 from scripts.soak.local_cluster import ADDRESS, LocalCluster
 from tests.support.namespace import Namespace
 from tests.support.runs import COMMAND, environment, normal, records
@@ -139,12 +139,12 @@ def test_a_wrong_call(options, message):
 
 def test_a_head_that_fails_to_start_a_server_is_asked_again(caplog):
     failure = ConnectionAbortedError("Initialization failure from server")
-    with mock.patch("measure.cluster.rays.ray") as ray:
+    with mock.patch("measure.cluster.ray_calls.ray") as ray:
         ray.init.side_effect = [failure, None, *[failure] * 4]
-        rays._join(ADDRESS)
+        ray_calls._join(ADDRESS)
         assert ray.init.call_count == 2 and "GRPC_ENABLE_FORK_SUPPORT=0" in caplog.text
         with pytest.raises(nltsp.TuningError, match="cannot join"):
-            rays._join(ADDRESS)
+            ray_calls._join(ADDRESS)
 
 
 def test_what_ray_says_as_we_come_and_go_stays_out_of_the_results(capsys):
@@ -156,9 +156,9 @@ def test_what_ray_says_as_we_come_and_go_stays_out_of_the_results(capsys):
         LogstreamClient.stdstream(None, level=-1, msg="A node has died")
 
     with (
-        mock.patch("measure.cluster.rays._reach"),
+        mock.patch("measure.cluster.ray_calls._reach"),
         mock.patch.multiple("ray", init=speak, shutdown=speak),
-        rays.connected(ADDRESS),
+        ray_calls.connected(ADDRESS),
     ):
         speak()
     assert capsys.readouterr() == ("", "")

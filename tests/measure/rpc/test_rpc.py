@@ -23,11 +23,11 @@ import pytest
 
 import tuner
 from measure.cpu.workers import Builders
+from measure.rpc.backend import BoardBackend
 from measure.rpc.board import BoardAgent, UnwantedError
 from measure.rpc.boards import Boards
 from measure.rpc.hardware import BoardHardware, architecture_of
 from measure.rpc.run import BoardJob, BoardRunner, Standalone
-from measure.rpc.site import BoardBackend
 from measure.rpc.tracker import Address, Tracker, parse
 from nltsp.cpus import available_cpus
 from nltsp.errors import InputError, NltspError
@@ -56,13 +56,13 @@ def farm(tmp_path_factory):
 
 @contextmanager
 def device_at(rpc, timeout_s=None):
-    site = BoardBackend(rpc, None, 1)
-    space = space_of(SPEC, site.target)
+    remote = BoardBackend(rpc, None, 1)
+    space = space_of(SPEC, remote.target)
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(site.open([space.workload.problem], Path(folder), 0, timeout_s)) as bench,
+        closing(remote.open([space.workload.problem], Path(folder), 0, timeout_s)) as group,
     ):
-        yield bench.device(0), space
+        yield group.device(0), space
 
 
 def some_programs(space, count):

@@ -7,7 +7,7 @@ import pytest
 
 import tuner
 from nltsp.cost.models.files import PRETRAINED, open_model
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.tasks import tasks_of
 from scripts.data.sampling import population
 from tests.support.gpus import gpu_space
@@ -15,7 +15,7 @@ from tests.support.runs import ROOT
 
 
 def held_out(pattern):
-    return tasks_of(read_records(sorted((ROOT / "datasets").glob(pattern)), Tally()))
+    return tasks_of(read_records(sorted((ROOT / "datasets").glob(pattern)), RecordCounts()))
 
 
 def tau(model, tasks):

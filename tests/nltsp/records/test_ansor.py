@@ -24,8 +24,8 @@ from tests.support.logs import (
 
 def tree(key, steps):
     Path("log.json").write_text(ansor_line(key, steps))
-    records, tally = read("log.json", workloads=functions())
-    assert records, tally.faults
+    records, counts = read("log.json", workloads=functions())
+    assert records, counts.faults
     return records[0].tree
 
 
@@ -53,18 +53,18 @@ def test_a_factored_reduction_gets_a_stage_of_partial_sums():
 def test_unknown_keys_are_named_and_counted_and_nothing_in_a_log_is_run():
     keys = [DENSE, ["system", "touch ran"], ["te"], ["a1b2", 3], ["a1b2", 4]]
     Path("log.json").write_text("".join(ansor_line(key, tiled(4)) for key in keys))
-    (record,), tally = read("log.json", workloads=functions())
-    assert tally.unknown == {"system": 1, "te": 1, "a1b2": 2} and not Path("ran").exists()
-    assert "'a1b2' (2)" in tally.warnings()[0] and "--workloads" in tally.warnings()[0]
+    (record,), counts = read("log.json", workloads=functions())
+    assert counts.unknown == {"system": 1, "te": 1, "a1b2": 2} and not Path("ran").exists()
+    assert "'a1b2' (2)" in counts.warnings()[0] and "--workloads" in counts.warnings()[0]
     assert (record.latency_us, str(record.target), record.target.cores) == (1000, "cpu:avx2", 4)
 
 
 def test_steps_that_do_not_fit_the_function_are_refused():
     lines = [ansor_line(DENSE, [step]) for step in (["SP", 2, 0, 99, [3], 1], ["CI", 7])]
     Path("log.json").write_text("".join([*lines, ansor_line(DENSE[:2], [])]))
-    records, tally = read("log.json", workloads=functions())
-    assert not records and all("does not fit the computation" in each for each in tally.faults[:2])
-    assert "dense in --workloads fails on [24]: TypeError" in tally.faults[2]
+    records, counts = read("log.json", workloads=functions())
+    assert not records and all("does not fit the computation" in each for each in counts.faults[:2])
+    assert "dense in --workloads fails on [24]: TypeError" in counts.faults[2]
 
 
 def test_a_file_of_functions_for_the_old_tvm_gets_the_remedy():

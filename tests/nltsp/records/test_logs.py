@@ -25,8 +25,8 @@ RECORDS, WORKLOADS = Path("db/database_tuning_record.json"), Path("db/database_w
 def test_a_database_of_todays_tvm():
     trees = database()
     for place in ("db", RECORDS):
-        records, tally = read(place)
-        assert [record.tree for record in records] == trees and tally.failed == 2
+        records, counts = read(place)
+        assert [record.tree for record in records] == trees and counts.failed == 2
     assert [record.latency_us for record in records] == [2000, 2000]
     assert len({record.workload for record in records}) == 2
     assert (str(records[0].target), records[0].target.cores) == ("cpu:avx512", 6)
@@ -72,9 +72,9 @@ def test_damage_is_counted_and_the_rest_is_read():
     ours = Path("db/ours.jsonl")
     Path("db/cut.gz").write_bytes(gzip.compress(ours.read_bytes())[:-6])
     ours.unlink()
-    _, tally = read("db", workloads=functions())
-    assert str(tally) == "6 valid records, 3 failed, 4 damaged"
-    assert "ansor.log, line 4, is skipped: it is not JSON" in tally.faults[0]
+    _, counts = read("db", workloads=functions())
+    assert str(counts) == "6 valid records, 3 failed, 4 damaged"
+    assert "ansor.log, line 4, is skipped: it is not JSON" in counts.faults[0]
 
 
 @pytest.mark.parametrize(("place", "message"), [(".", "holds no records"), ("x", "does not exist")])
@@ -85,13 +85,13 @@ def test_a_place_with_no_log(place, message):
 
 @needs_public_logs
 def test_public_databases_of_old_versions():
-    records, tally = read(PUBLIC / "metaschedule" / "cpu-reduce")
-    assert str(tally) == "60 valid records" and records[0].target.cores == 8
+    records, counts = read(PUBLIC / "metaschedule" / "cpu-reduce")
+    assert str(counts) == "60 valid records" and records[0].target.cores == 8
     folder = PUBLIC / "metaschedule" / "a100-resnet34"
     shutil.copy(folder / "database_workload.json.gz", ".")
     with gzip.open(folder / "database_tuning_record.json.gz") as file:
         Path("some.json").write_bytes(b"".join(islice(file, 0, None, 250)))
-    records, tally = read("some.json")
-    assert tally.valid > 50 and not tally.damaged
+    records, counts = read("some.json")
+    assert counts.valid > 50 and not counts.damaged
     assert {str(record.target) for record in records} == {"cuda:sm_80"}
     assert all(any(loop.binding == "threadIdx.x" for loop in r.tree.loops) for r in records)

@@ -9,7 +9,7 @@ from nltsp.errors import InputError, TuningError
 from nltsp.lines import MAX_LINE_BYTES
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from tests.support.records import some_records, timed
 from tests.support.runs import ROOT, SAMPLES, environment
@@ -91,7 +91,7 @@ def test_a_file_saved_by_an_editor_reads_the_same(caplog):
     LOG.path.write_text(lines(1)[0].decode(), encoding="utf-16")
     assert not LOG.read() and "Save the file as UTF-8" in caplog.text
     with pytest.raises(InputError, match="in UTF-8"):
-        [*read_records([LOG.path], Tally())]
+        [*read_records([LOG.path], RecordCounts())]
     with pytest.raises(InputError, match="no longer in UTF-8"):
         check_ours(Path(), [LOG.path.name])
 

@@ -13,7 +13,7 @@ from measure.workers.bundle import identity
 from nltsp.ir.chips.cpu import runnable_chips
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from tests.support.records import some_records, timed
 from tests.support.runs import SAMPLES, normal
@@ -44,7 +44,7 @@ def test_records_that_were_saved_again_are_the_same(saved, caplog):
     LOG.append(records[:1])
     assert LOG.read() == LOG.useful() == [*records, records[0]]
     assert {type(value) for value in LOG.read()[0].decisions.values()} == {int}
-    assert len([*read_records([LOG.path], Tally())]) == 3 and not caplog.text
+    assert len([*read_records([LOG.path], RecordCounts())]) == 3 and not caplog.text
     text = records[0].to_json()
     assert identity(json.loads(saved(text))) == identity(json.loads(text))
 

@@ -78,8 +78,8 @@ def main():
     parser.add_argument("--inputs", type=int, default=1000, help="for each parser")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     given = parser.parse_args()
-    recipe = WorkerSpec("tests.support.fuzzing.__main__:Worker", growth_bytes=1 << 30)
-    with tempfile.TemporaryDirectory() as folder, closing(Pool(recipe, 1, Path(folder))) as pool:
+    spec = WorkerSpec("tests.support.fuzzing.__main__:Worker", growth_bytes=1 << 30)
+    with tempfile.TemporaryDirectory() as folder, closing(Pool(spec, 1, Path(folder))) as pool:
         pool.wait_until_ready()
         return int(sum(fuzz(pool, each, given.first, given.inputs) for each in given.parsers) > 0)
 

@@ -32,7 +32,7 @@ from nltsp.cost.models.files import PRETRAINED, load_model
 from nltsp.errors import InputError
 from nltsp.outcome import Source
 from nltsp.records.log import RecordLog
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from nltsp.records.tasks import learn, tasks_of
 from nltsp.runtime.gpu.launches import Launches
@@ -110,7 +110,7 @@ class Fuzzer:
 
     def cluster(self):
         """As text only: nothing is reached."""
-        from measure.cluster.site import _checked
+        from measure.cluster.backend import _checked
 
         address = _checked(self._text(["ray://127.0.0.1:10001", "ray://[::1]:10001", "auto"]))
         assert address == "auto" or (urlsplit(address).hostname and urlsplit(address).port)
@@ -232,12 +232,12 @@ class Fuzzer:
         self._write(name, self.mutator.document(Path("case", name).read_bytes()))
 
     def _train(self, workloads=None):
-        records = [*read_records([Path("case")], tally := Tally(), workloads)]
-        " ".join(tally.warnings()).encode()
+        records = [*read_records([Path("case")], counts := RecordCounts(), workloads)]
+        " ".join(counts.warnings()).encode()
         if records:
             adapts = self.rng.random() < 0.1
             self._learn(records, self._pretrained("cpu", adapts), adapts)
-        return not tally.damaged
+        return not counts.damaged
 
     def _learn(self, records, model, adapts=False):
         if adapts:

@@ -8,7 +8,7 @@ from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.nest import Nest
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog
-from nltsp.records.logs.reading import Tally, read_records
+from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.runtime.cpu.interface import Interface
 from tests.support.gpus import target_of
 from tests.support.programs import AVX2, all_illegal, space_of
@@ -174,7 +174,10 @@ def test_merged_files_keep_the_records_of_each_target():
         RecordLog(path).append([record_of(space, SPACE.default, timed(time_us), at=1.0)])
     LOG.path.write_bytes(b"".join(path.read_bytes() for path in paths))
     assert [History(each, Source.MEASURED, [LOG]).best_us for each in (wider, SPACE)] == [1, 3]
-    assert [record.latency_us for record in read_records([*paths, LOG.path], Tally())] == [1, 3]
+    assert [record.latency_us for record in read_records([*paths, LOG.path], RecordCounts())] == [
+        1,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(

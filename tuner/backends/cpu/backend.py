@@ -82,7 +82,7 @@ class CpuBackend(Backend):
         return CpuDevice(CpuWorkers([problem], target, folder, seed, timeout_s))
 
     def boards(self, address: object, chip: str | None, threads: int | None) -> RemoteBackend:
-        from measure.rpc.site import BoardBackend
+        from measure.rpc.backend import BoardBackend
 
         return BoardBackend(address, chip, threads)
 

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
-def map_apart(
+def map_forked(
     function: Callable[[_T], _R], items: Sequence[_T], processes: int = 1
 ) -> Generator[_R | Exception]:
     """In order, each one's result or its error. A crash costs only the item that caused it."""

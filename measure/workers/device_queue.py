@@ -43,7 +43,7 @@ class _Item:
     future: Future[Any] = field(default_factory=Future, compare=False)
 
 
-class Conveyor:
+class DeviceQueue:
     """Each pool has one worker, so a device runs one call at a time. Any thread may submit."""
 
     def __init__(self, pools: Sequence[Pool], builders: int) -> None:

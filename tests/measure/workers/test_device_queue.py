@@ -13,7 +13,7 @@ import pytest
 
 from measure.device import WorksAhead
 from measure.kinds import accelerator_of
-from measure.workers.conveyor import Conveyor, DeviceCall, finished
+from measure.workers.device_queue import DeviceCall, DeviceQueue, finished
 from measure.workers.pool import Pool, WorkerSpec
 from measure.workers.remote_device import RemoteDevice
 from nltsp.outcome import Failure, Outcome, Source, Status
@@ -42,19 +42,19 @@ class Worker:
 """
 
 
-def conveyor_of(devices=1, builders=2):
+def device_queue_of(devices=1, builders=2):
     (path := Path("handler.py").absolute()).write_text(HANDLER)
-    recipe = WorkerSpec(f"{path}:Worker", (str(path.parent),), device=True)
-    pools = [Pool(recipe, 1, path.parent, number) for number in range(devices)]
-    return closing(Conveyor(pools, builders))
+    spec = WorkerSpec(f"{path}:Worker", (str(path.parent),), device=True)
+    pools = [Pool(spec, 1, path.parent, number) for number in range(devices)]
+    return closing(DeviceQueue(pools, builders))
 
 
 def call(method, build=None):
     return DeviceCall(method, (), 60, build)
 
 
-def holding(conveyor, number=0):
-    future = conveyor.submit(call("hold"))
+def holding(device_queue, number=0):
+    future = device_queue.submit(call("hold"))
     while not Path(f"holding{number}").exists():
         time.sleep(0.01)
     return future
@@ -62,45 +62,45 @@ def holding(conveyor, number=0):
 
 def test_the_device_works_while_others_are_compiled_together():
     together = threading.Barrier(3, timeout=60)
-    with conveyor_of() as conveyor:
-        compiling = [conveyor.submit(call("count", together.wait)) for _ in range(2)]
-        assert conveyor.submit(call("count")).result() == 1
+    with device_queue_of() as device_queue:
+        compiling = [device_queue.submit(call("count", together.wait)) for _ in range(2)]
+        assert device_queue.submit(call("count")).result() == 1
         together.wait()
         assert sorted(each.result() for each in compiling) == [2, 3]
 
 
 def test_what_is_waited_for_goes_first_and_what_is_cancelled_never_runs():
-    with conveyor_of() as conveyor:
-        holding(conveyor)
-        dropped, ahead = (conveyor.submit(call("count"), ahead=True) for _ in range(2))
-        awaited = conveyor.submit(call("count"))
+    with device_queue_of() as device_queue:
+        holding(device_queue)
+        dropped, ahead = (device_queue.submit(call("count"), ahead=True) for _ in range(2))
+        awaited = device_queue.submit(call("count"))
         assert dropped.cancel()
         Path("go").touch()
         assert (awaited.result(), ahead.result()) == (1, 2)
 
 
 def test_at_the_deadline_only_what_has_begun_is_finished():
-    with conveyor_of() as conveyor:
-        positions = {holding(conveyor): 0, (late := conveyor.submit(call("count"))): 1}
+    with device_queue_of() as device_queue:
+        positions = {holding(device_queue): 0, (late := device_queue.submit(call("count"))): 1}
         late.add_done_callback(lambda _: Path("go").touch())
         assert [*finished(positions, time.monotonic())] == [(0, 0)]
 
 
 def test_failures_cost_only_their_own_calls():
     refusal = Failure(Status.BUILD_ERROR, "refused")
-    with conveyor_of() as conveyor:
+    with device_queue_of() as device_queue:
         calls = call("die"), call("count", lambda: refusal), call("count")
-        found = dict(finished({conveyor.submit(c): at for at, c in enumerate(calls)}, math.inf))
+        found = dict(finished({device_queue.submit(c): at for at, c in enumerate(calls)}, math.inf))
         assert (found[0].status, found[1], found[2]) == (Status.CRASH, refusal, 1)
         with pytest.raises(ZeroDivisionError):
-            conveyor.submit(call("count", lambda: 1 / 0)).result()
+            device_queue.submit(call("count", lambda: 1 / 0)).result()
 
 
 def test_each_device_has_its_number_and_closing_ends_calls_that_hang():
     before = threading.active_count()
-    with conveyor_of(devices=2) as conveyor:
-        conveyor.submit(call("hold"))
-        holding(conveyor, 1)
+    with device_queue_of(devices=2) as device_queue:
+        device_queue.submit(call("hold"))
+        holding(device_queue, 1)
     assert threading.active_count() == before
 
 

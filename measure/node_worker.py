@@ -9,7 +9,7 @@ from nltsp.outcome import Outcome
 
 
 @dataclass(frozen=True)
-class Order:
+class RunSpec:
     """All that a node must know of a run. The fields are the arguments of `CpuWorkers`."""
 
     problems: Sequence[Problem]
@@ -19,8 +19,8 @@ class Order:
     cold_bytes: int
 
 
-class Worker:
-    """One that builds turns programs into parcels. One that times takes them, or None for each."""
+class NodeWorker:
+    """One that builds turns programs into binaries. One that times takes them, or None for each."""
 
     def start(self) -> None:
         """Return once its workers are warm."""

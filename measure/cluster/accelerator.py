@@ -8,34 +8,34 @@ from typing import Any
 
 from measure.device import PeerTimes
 from measure.kinds import accelerator_of
+from measure.node_worker import NodeWorker, RunSpec, in_order
 from measure.workers.carried import carry_code
 from measure.workers.discovery import Devices
 from measure.workers.remote import Workers, device_pools
 from measure.workers.remote_device import RemoteDevice
-from measure.workshop import Order, Worker, in_order
 from nltsp.ir.nest import Nest
 from nltsp.outcome import Outcome
 
 
-class AcceleratorTiming(Worker):
+class AcceleratorTiming(NodeWorker):
     """On the one GPU or NPU that has the `name` in the vendor's variable."""
 
-    def __init__(self, order: Order, folder: Path, devices: Devices, name: str) -> None:
+    def __init__(self, spec: RunSpec, folder: Path, devices: Devices, name: str) -> None:
         carry_code(folder)
-        self._order, self._folder, self._devices = order, folder, dict[int, RemoteDevice]()
+        self._spec, self._folder, self._devices = spec, folder, dict[int, RemoteDevice]()
         one = replace(devices, count=1)
-        self._workers = Workers(one, folder, order.timeout_s, device_pools(one, folder, name))
+        self._workers = Workers(one, folder, spec.timeout_s, device_pools(one, folder, name))
 
     def measure(
-        self, number: int, programs: Sequence[Nest], parcels: Sequence[Any], best_us: float | None
+        self, number: int, programs: Sequence[Nest], binaries: Sequence[Any], best_us: float | None
     ) -> list[Outcome]:
-        with self._workers.adopted([*filter(None, parcels)]):
+        with self._workers.adopted([*filter(None, binaries)]):
             return in_order(self._device(number).measure(programs, best_us, math.inf))
 
     def choose(
-        self, number: int, finalists: Sequence[Nest], parcels: Sequence[Any], seconds: float
+        self, number: int, finalists: Sequence[Nest], binaries: Sequence[Any], seconds: float
     ) -> dict[int, Outcome]:
-        with self._workers.adopted([*filter(None, parcels)]):
+        with self._workers.adopted([*filter(None, binaries)]):
             return self._device(number).choose(finalists, seconds)
 
     def peer_us(self, number: int, operators: Sequence[str]) -> PeerTimes | None:
@@ -46,8 +46,8 @@ class AcceleratorTiming(Worker):
 
     def _device(self, number: int) -> RemoteDevice:
         if number not in self._devices:
-            order, folder = self._order, self._folder / str(number)
-            settings = order.target, self._workers, folder, order.seed
-            accelerator = accelerator_of(order.target.kind)
-            self._devices[number] = RemoteDevice(accelerator, order.problems[number], *settings)
+            spec, folder = self._spec, self._folder / str(number)
+            settings = spec.target, self._workers, folder, spec.seed
+            accelerator = accelerator_of(spec.target.kind)
+            self._devices[number] = RemoteDevice(accelerator, spec.problems[number], *settings)
         return self._devices[number]

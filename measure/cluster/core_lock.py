@@ -9,21 +9,21 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, eq=False)
-class Claim:
+class CoreClaim:
     cores: frozenset[str]
     alone: bool = False
 
-    def hinders(self, other: "Claim") -> bool:
+    def hinders(self, other: "CoreClaim") -> bool:
         return (self.alone or other.alone) and not self.cores.isdisjoint(other.cores)
 
 
-class Turns:
+class CoreLock:
     """Claims that hinder each other are served in the order in which they came."""
 
     def __init__(self) -> None:
-        self._claims, self._changed = list[Claim](), threading.Condition()
+        self._claims, self._changed = list[CoreClaim](), threading.Condition()
 
-    def enter(self, claim: Claim, deadline: float = math.inf) -> None:
+    def enter(self, claim: CoreClaim, deadline: float = math.inf) -> None:
         """At the deadline it goes on, turn or no turn."""
 
         def is_next() -> bool:
@@ -35,13 +35,13 @@ class Turns:
             left = None if math.isinf(deadline) else deadline - time.monotonic()
             self._changed.wait_for(is_next, left)
 
-    def leave(self, claim: Claim) -> None:
+    def leave(self, claim: CoreClaim) -> None:
         with self._changed:
             self._claims = [each for each in self._claims if each is not claim]
             self._changed.notify_all()
 
     @contextmanager
-    def taken(self, claim: Claim) -> Iterator[None]:
+    def taken(self, claim: CoreClaim) -> Iterator[None]:
         try:
             self.enter(claim)
             yield

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from unittest import mock
 from urllib.parse import urlsplit
 
-from measure.cluster.farm import Call, SlotLostError
+from measure.cluster.dispatcher import Call, SlotLostError
 from nltsp.errors import InputError, NltspError, TuningError
 
 try:
@@ -168,7 +168,7 @@ def nodes() -> dict[str, tuple[str, Mapping[str, float]]]:
     return {each["NodeID"]: (each["NodeManagerAddress"], each["Resources"]) for each in found}
 
 
-class Remote:
+class RemoteAgent:
     """An `Agent` on one node. Its calls raise `SlotLostError` once it or the node has gone."""
 
     def __init__(self, agent: type, node: str, threads: int) -> None:

@@ -1,4 +1,4 @@
-"""A Ray cluster as a site: the group of nodes that measures, and their stations for each run."""
+"""A Ray cluster as a site: the group of nodes that measures, and their slots for each run."""
 
 from __future__ import annotations
 
@@ -13,14 +13,20 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from measure.checks.verify import Problem
-from measure.cluster import rays
+from measure.cluster import ray_calls
 from measure.cluster.agent import NodeAgent
 from measure.cluster.device import ClusterDevice, CpuClusterDevice
-from measure.cluster.farm import Call, Dispatcher, SlotLostError
-from measure.cluster.hardware import NodeHardware, Wish, chosen_group, described, resource_of
+from measure.cluster.dispatcher import Call, Dispatcher, SlotLostError
+from measure.cluster.hardware import (
+    HardwareRequest,
+    NodeHardware,
+    chosen_group,
+    described,
+    resource_of,
+)
 from measure.cluster.nodes import LOOK_S, ClusterNode, Nodes
 from measure.kinds import device_kind
-from measure.workshop import Order
+from measure.node_worker import RunSpec
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Source
 
@@ -30,11 +36,13 @@ _LEAVE_S = 4.0
 
 
 @contextmanager
-def open_cluster(address: object, wish: Wish, agent: type = NodeAgent) -> Iterator[Cluster]:
+def open_cluster(
+    address: object, request: HardwareRequest, agent: type = NodeAgent
+) -> Iterator[Cluster]:
     address = _checked(address)
-    kind = device_kind(wish.kind)
-    chip = wish.chip and kind.chip_named(wish.chip)
-    with rays.connected(address), closing(Cluster(wish, agent)) as cluster:
+    kind = device_kind(request.kind)
+    chip = request.chip and kind.chip_named(request.chip)
+    with ray_calls.connected(address), closing(Cluster(request, agent)) as cluster:
         cluster.choose_group(chip, address)
         yield cluster
 
@@ -48,87 +56,87 @@ def _checked(given: object) -> str:
         if (
             found
             and urlsplit(f"//{found[1]}").hostname
-            and 0 < (port := int(found[2] or rays.CLIENT_PORT)) < 1 << 16
+            and 0 < (port := int(found[2] or ray_calls.CLIENT_PORT)) < 1 << 16
         ):
             return f"ray://{found[1]}:{port}"
     raise InputError(
-        f"--cluster {address!r:.100} is no address. Pass ray://HOST:{rays.CLIENT_PORT}, "
+        f"--cluster {address!r:.100} is no address. Pass ray://HOST:{ray_calls.CLIENT_PORT}, "
         "or auto on a machine of the cluster."
     )
 
 
 @dataclass(eq=False)
-class _Station:
+class _NodeSlot:
     name: str
     builds: int
     times: bool
     cores: frozenset[str]
     node: ClusterNode
     resource: str
-    bench: _ClusterDevices
+    group: _ClusterDevices
 
     def hold(self) -> AbstractContextManager[Call]:
         amount = 1 if self.resource != "CPU" else self.node.cpus if self.times else self.builds
-        return self.node.remote.leased(self.resource, amount, lambda: self.bench.is_over)
+        return self.node.remote.leased(self.resource, amount, lambda: self.group.is_over)
 
 
 class _ClusterDevices:
-    def __init__(self, order: Order, like: NodeHardware) -> None:
-        self.farm, self.is_over = Dispatcher(), False
-        self._order, self._like, self._nodes = order, like, set[ClusterNode]()
-        self._kind = device_kind(order.target.kind)
+    def __init__(self, spec: RunSpec, like: NodeHardware) -> None:
+        self.dispatcher, self.is_over = Dispatcher(), False
+        self._spec, self._like, self._nodes = spec, like, set[ClusterNode]()
+        self._kind = device_kind(spec.target.kind)
         # Whether the CPUs that build a kernel may also time it.
         self._times_on_cpus = self._kind.noun == "CPU"
 
     def device(self, number: int) -> ClusterDevice:
-        target, devices = self._order.target, self._like.devices
+        target, devices = self._spec.target, self._like.devices
         kind = CpuClusterDevice if self._times_on_cpus else ClusterDevice
         source = devices.source if devices else Source.MEASURED
-        return kind(self.farm, number, target, source, self.close)
+        return kind(self.dispatcher, number, target, source, self.close)
 
     def employ(self, node: ClusterNode) -> None:
         if node not in self._nodes and node.hardware.done() and not node.lost:
             self._nodes = {each for each in self._nodes if not each.lost} | {node}
-            threading.Thread(target=self._add_stations, args=(node,), daemon=True).start()
+            threading.Thread(target=self._add_slots, args=(node,), daemon=True).start()
 
     def close(self) -> None:
         self.is_over = True
-        self.farm.end()
+        self.dispatcher.end()
 
-    def _add_stations(self, node: ClusterNode) -> None:
-        target, hardware = self._order.target, node.hardware.result()
+    def _add_slots(self, node: ClusterNode) -> None:
+        target, hardware = self._spec.target, node.hardware.result()
         times = bool(hardware.target and hardware.target.identity == target.identity)
         try:
-            can_build = node.remote.call("take", self._order, times)
+            can_build = node.remote.call("take", self._spec, times)
         except (SlotLostError, TuningError) as error:
             node.lose(str(error))
             return
         on_cpu = self._times_on_cpus
         can_build &= not on_cpu or hardware.machine == self._like.machine
-        stations = []
+        slots = []
         if can_build and (builds := min(int(node.cpus), self._kind.max_builders)):
-            stations.append(
-                _Station(node.name, builds, times and on_cpu, hardware.cores, node, "CPU", self)
+            slots.append(
+                _NodeSlot(node.name, builds, times and on_cpu, hardware.cores, node, "CPU", self)
             )
         if times and not on_cpu:
             resource = resource_of(target.kind)
             for _ in range(hardware.count):
-                stations.append(_Station(node.name, 0, True, frozenset(), node, resource, self))
-        for station in stations:
-            self.farm.add(station, node.lose)
+                slots.append(_NodeSlot(node.name, 0, True, frozenset(), node, resource, self))
+        for slot in slots:
+            self.dispatcher.add(slot, node.lose)
 
 
 class Cluster:
     """A thread puts nodes to work as they appear."""
 
-    def __init__(self, wish: Wish, agent: type) -> None:
-        self._wish, self._nodes = wish, Nodes(wish, agent)
-        self._bench: _ClusterDevices | None = None
+    def __init__(self, request: HardwareRequest, agent: type) -> None:
+        self._request, self._nodes = request, Nodes(request, agent)
+        self._group: _ClusterDevices | None = None
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
 
     def choose_group(self, chip: str | None, address: str) -> None:
-        choose = functools.partial(chosen_group, wish=self._wish, chip=chip)
+        choose = functools.partial(chosen_group, request=self._request, chip=chip)
         found = self._nodes.survey(lambda so_far: isinstance(choose(so_far), NodeHardware))
         if isinstance(like := choose(found), str):
             raise InputError(f"the cluster at {address} is of no use: {like}")
@@ -139,7 +147,7 @@ class Cluster:
         self.about = f"{count} × {self.target.device} in the cluster"
         self.about += f" ({like.devices.versions})" if like.devices else ""
         others = {described(t) for t, _ in targets if t.identity != self.target.identity}
-        if others and not self._wish.device:
+        if others and not self._request.device:
             logger.warning(
                 "The cluster's other devices time nothing in this run: %s. "
                 "Choose among them with --cluster-device.",
@@ -155,10 +163,10 @@ class Cluster:
         timeout_s: float | None,
         cold_bytes: int = 0,
     ) -> _ClusterDevices:
-        order = Order(problems, self.target, seed, timeout_s, cold_bytes)
-        self._bench = bench = _ClusterDevices(order, self._like)
+        spec = RunSpec(problems, self.target, seed, timeout_s, cold_bytes)
+        self._group = group = _ClusterDevices(spec, self._like)
         self._employ()
-        return bench
+        return group
 
     def close(self) -> None:
         self._closed.set()
@@ -171,12 +179,12 @@ class Cluster:
             try:
                 self._employ()
             except TuningError as error:
-                if self._bench:
-                    self._bench.farm.end(str(error))
+                if self._group:
+                    self._group.dispatcher.end(str(error))
 
     def _employ(self) -> None:
         nodes = self._nodes.look()
         with self._lock:
-            if self._bench and not self._bench.is_over:
+            if self._group and not self._group.is_over:
                 for node in nodes.values():
-                    self._bench.employ(node)
+                    self._group.employ(node)

@@ -1,4 +1,4 @@
-"""Queues of work, and a thread for each station that serves them. Nothing here knows of Ray."""
+"""Queues of work, and a thread for each slot that serves them. Nothing here knows of Ray."""
 
 import logging
 import math
@@ -10,15 +10,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from measure.cluster.core_lock import CoreClaim, CoreLock
 from measure.cluster.hardware import own_cores
-from measure.cluster.turns import Claim, Turns
 from nltsp.errors import TuningError
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Status
 
 logger = logging.getLogger(__name__)
 
-# How long a station is held before others get their turn, and how long it waits for more work.
+# How long a slot is held before others get their turn, and how long it waits for more work.
 # Ray ends the idle processes of leases that outnumber its CPUs, so devices are let go less often.
 _NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 10.0)
 # Short trials travel together, up to this much work.
@@ -34,7 +34,7 @@ Call = Callable[..., Any]
 
 
 class SlotLostError(Exception):
-    """Its node or its agent has gone. A station that cannot work raises `TuningError` instead."""
+    """Its node or its agent has gone. A slot that cannot work raises `TuningError` instead."""
 
 
 class DeviceSlot(Protocol):
@@ -47,7 +47,7 @@ class DeviceSlot(Protocol):
 
     @property
     def node(self) -> object:
-        """Stations of one node fail together."""
+        """Slots of one node fail together."""
 
     def hold(self) -> AbstractContextManager[Call]:
         """Wait until it is ours alone. The call is to the methods of a `Workshop`."""
@@ -61,7 +61,7 @@ class WorkItem:
     program: Program | None = None
     method: str = ""
     arguments: tuple[Any, ...] = ()
-    parcel: Any = None
+    binary: Any = None
     result: Any = None
     is_submitted: bool = False
     is_done: bool = False
@@ -74,9 +74,9 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.best_us: dict[int, float] = {}
-        self._stations: list[DeviceSlot] = []
+        self._slots: list[DeviceSlot] = []
         self._asked_at: dict[DeviceSlot, float] = {}
-        # The names of stations that could not work, and the stations that have started.
+        # The names of slots that could not work, and the slots that have started.
         self._faulty, self._started = set[str](), set[DeviceSlot]()
         self._unbuilt, self._built, self._errands = (
             deque[WorkItem](),
@@ -85,23 +85,23 @@ class Dispatcher:
         )
         lock = threading.RLock()
         self._queued, self._finished = threading.Condition(lock), threading.Condition(lock)
-        self._turns, self._own = Turns(), Claim(own_cores())
-        self._turns.enter(self._own)
+        self._lock, self._own = CoreLock(), CoreClaim(own_cores())
+        self._lock.enter(self._own)
         self._trial_s, self._held = math.inf, 0
         self._served_at = self._staffed_at = time.monotonic()
         self._fault, self._ended, self._has_worked, self._has_told = "", "", False, False
 
     @property
     def width(self) -> int:
-        """How many programs its stations take at once."""
+        """How many programs its slots take at once."""
         with self._queued:
-            timing = sum(station.times for station in self._stations)
-            return timing + min(sum(station.builds for station in self._stations), 8 * timing)
+            timing = sum(slot.times for slot in self._slots)
+            return timing + min(sum(slot.builds for slot in self._slots), 8 * timing)
 
-    def add(self, station: DeviceSlot, on_loss: Callable[[str], None]) -> None:
+    def add(self, slot: DeviceSlot, on_loss: Callable[[str], None]) -> None:
         with self._queued:
-            self._stations.append(station)
-        threading.Thread(target=self._serve, args=(station, on_loss), daemon=True).start()
+            self._slots.append(slot)
+        threading.Thread(target=self._serve, args=(slot, on_loss), daemon=True).start()
 
     def submit(self, works: Iterable[WorkItem]) -> None:
         with self._queued:
@@ -124,7 +124,7 @@ class Dispatcher:
         """Those that are done, as soon as any is. None, if the deadline comes first."""
         if done := [work for work in works if work.is_done]:
             return done
-        self._turns.leave(self._own)
+        self._lock.leave(self._own)
         with self._finished:
             while not (done := [work for work in works if work.is_done]):
                 if (left := deadline - time.monotonic()) <= 0:
@@ -133,7 +133,7 @@ class Dispatcher:
                 if self._blocked():
                     self._queued.notify_all()
                 self._finished.wait(min(left, 1))
-        self._turns.enter(self._own, deadline)
+        self._lock.enter(self._own, deadline)
         return done
 
     def end(self, reason: str = "the run is over") -> None:
@@ -141,10 +141,10 @@ class Dispatcher:
         with self._queued:
             self._ended = self._ended or reason
             self._queued.notify_all()
-        self._turns.leave(self._own)
+        self._lock.leave(self._own)
 
     def _check(self) -> None:
-        now, timers = time.monotonic(), [station for station in self._stations if station.times]
+        now, timers = time.monotonic(), [slot for slot in self._slots if slot.times]
         # A node that could not work comes back again and again. It counts once it has started.
         if any(each in self._started or each.name not in self._faulty for each in timers):
             self._staffed_at = now
@@ -160,61 +160,59 @@ class Dispatcher:
             self._has_told = True
             logger.warning("Waiting for the cluster to free a node. See `ray status`.")
 
-    def _serve(self, station: DeviceSlot, on_loss: Callable[[str], None]) -> None:
-        slice_s, linger_s = _NODE_S if station.builds else _DEVICE_S
+    def _serve(self, slot: DeviceSlot, on_loss: Callable[[str], None]) -> None:
+        slice_s, linger_s = _NODE_S if slot.builds else _DEVICE_S
         try:
             is_busy = True
-            while (is_busy and not self._ended) or self._await_work(station, None):
+            while (is_busy and not self._ended) or self._await_work(slot, None):
                 with self._queued:
-                    self._asked_at[station] = time.monotonic()
-                with station.hold() as call:
+                    self._asked_at[slot] = time.monotonic()
+                with slot.hold() as call:
                     with self._queued:
-                        del self._asked_at[station]
-                    if station not in self._started:
-                        with self._turns.taken(Claim(station.cores)):
+                        del self._asked_at[slot]
+                    if slot not in self._started:
+                        with self._lock.taken(CoreClaim(slot.cores)):
                             call("start")
-                        self._started.add(station)
+                        self._started.add(slot)
                     end = time.monotonic() + slice_s
-                    while (
-                        is_busy := self._await_work(station, linger_s)
-                    ) and time.monotonic() < end:
-                        self._work(station, call)
+                    while (is_busy := self._await_work(slot, linger_s)) and time.monotonic() < end:
+                        self._work(slot, call)
         except Exception as error:  # Whatever befalls one node, the others go on.
             with self._queued:
-                self._stations.remove(station)
-                self._started.discard(station)
-                self._asked_at.pop(station, None)
+                self._slots.remove(slot)
+                self._started.discard(slot)
+                self._asked_at.pop(slot, None)
                 if not isinstance(error, SlotLostError):
-                    self._faulty.add(station.name)
-                    self._fault = f"{station.name}: {error}"
+                    self._faulty.add(slot.name)
+                    self._fault = f"{slot.name}: {error}"
                 self._queued.notify_all()
             if not self._ended:
                 on_loss(str(error))
 
-    def _await_work(self, station: DeviceSlot, seconds: float | None) -> bool:
+    def _await_work(self, slot: DeviceSlot, seconds: float | None) -> bool:
         with self._queued:
-            self._queued.wait_for(lambda: self._ended or self._next(station)[1], seconds)
-            return bool(self._next(station)[1]) and not self._ended
+            self._queued.wait_for(lambda: self._ended or self._next(slot)[1], seconds)
+            return bool(self._next(slot)[1]) and not self._ended
 
-    def _next(self, station: DeviceSlot) -> tuple[str, deque[WorkItem]]:
-        if station.times and (self._errands or self._built):
+    def _next(self, slot: DeviceSlot) -> tuple[str, deque[WorkItem]]:
+        if slot.times and (self._errands or self._built):
             return (_ERRAND, self._errands) if self._errands else (_MEASURE, self._built)
-        if station.builds:
+        if slot.builds:
             return _BUILD, self._unbuilt
         # A device builds for itself where nothing else does.
         blocked = self._blocked()
-        is_helped = any(each.builds and each not in blocked for each in self._stations)
+        is_helped = any(each.builds and each not in blocked for each in self._slots)
         return _MEASURE, deque() if is_helped else self._unbuilt
 
     def _blocked(self) -> set[DeviceSlot]:
         long_ago = time.monotonic() - _BLOCKED_S
         return {each for each, at in self._asked_at.items() if each.builds and at < long_ago}
 
-    def _take(self, station: DeviceSlot) -> tuple[str, list[WorkItem]]:
-        """A fair share of one problem's programs. One that was on a lost station goes alone."""
-        job, queue = self._next(station)
-        peers = sum(bool(s.builds) if job == _BUILD else s.times for s in self._stations)
-        most = {_BUILD: 2 * station.builds, _MEASURE: _CALL_S / self._trial_s, _ERRAND: 1}[job]
+    def _take(self, slot: DeviceSlot) -> tuple[str, list[WorkItem]]:
+        """A fair share of one problem's programs. One that was on a lost slot goes alone."""
+        job, queue = self._next(slot)
+        peers = sum(bool(s.builds) if job == _BUILD else s.times for s in self._slots)
+        most = {_BUILD: 2 * slot.builds, _MEASURE: _CALL_S / self._trial_s, _ERRAND: 1}[job]
         most = min(most, _MAX_TOGETHER, math.ceil(len(queue) / peers))
         works = [queue.popleft()] if queue else []
         while queue and len(works) + 1 <= most and queue[0].number == works[0].number:
@@ -223,17 +221,17 @@ class Dispatcher:
             works.append(queue.popleft())
         return job, works
 
-    def _work(self, station: DeviceSlot, call: Call) -> None:
+    def _work(self, slot: DeviceSlot, call: Call) -> None:
         with self._queued:
-            job, works = self._take(station)
+            job, works = self._take(slot)
             self._held += 1
         try:
             if works:
-                with self._turns.taken(Claim(station.cores, job != _BUILD and station.times)):
+                with self._lock.taken(CoreClaim(slot.cores, job != _BUILD and slot.times)):
                     results = self._results(call, job, works)
                 self._finish(job, works, results)
         except Exception as error:
-            self._give_back(works, station, error)
+            self._give_back(works, slot, error)
             raise
         finally:
             with self._queued:
@@ -245,8 +243,8 @@ class Dispatcher:
             return [call(first.method, first.number, *first.arguments)]
         if job == _BUILD:
             return list(call(job, first.number, programs))
-        parcels, best_us = [work.parcel for work in works], self.best_us.get(first.number)
-        results = list(call(job, first.number, programs, parcels, best_us))
+        binaries, best_us = [work.binary for work in works], self.best_us.get(first.number)
+        results = list(call(job, first.number, programs, binaries, best_us))
         self._trial_s = (time.monotonic() - start) / len(works)
         return results
 
@@ -254,7 +252,7 @@ class Dispatcher:
         with self._queued:
             for work, result in zip(works, results, strict=True):
                 if job == _BUILD and not isinstance(result, Failure):
-                    work.parcel = result
+                    work.binary = result
                     if work.is_wanted:
                         self._built.append(work)
                         self._queued.notify_all()
@@ -266,10 +264,10 @@ class Dispatcher:
                 work.result, work.is_done = result, True
             self._finished.notify_all()
 
-    def _give_back(self, works: list[WorkItem], station: DeviceSlot, error: Exception) -> None:
+    def _give_back(self, works: list[WorkItem], slot: DeviceSlot, error: Exception) -> None:
         with self._queued:
             for work in reversed(works):
-                work.failed_on.add(station.node)
+                work.failed_on.add(slot.node)
                 reason = (
                     f"{len(work.failed_on)} nodes failed on the same work, the last with: {error}"
                 )
@@ -283,7 +281,7 @@ class Dispatcher:
             self._finished.notify_all()
 
     def _queue_of(self, work: WorkItem) -> deque[WorkItem]:
-        return self._errands if work.method else self._built if work.parcel else self._unbuilt
+        return self._errands if work.method else self._built if work.binary else self._unbuilt
 
     def _is_idle(self) -> bool:
         return not (self._unbuilt or self._built or self._errands or self._held)

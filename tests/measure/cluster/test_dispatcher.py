@@ -1,4 +1,4 @@
-"""The cluster's queues, on stations that only pretend."""
+"""The cluster's queues, on slots that only pretend."""
 
 import math
 import threading
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from measure.cluster.core_lock import CoreClaim, CoreLock
 from measure.cluster.device import ClusterDevice
-from measure.cluster.farm import Dispatcher, SlotLostError
-from measure.cluster.turns import Claim, Turns
+from measure.cluster.dispatcher import Dispatcher, SlotLostError
 from nltsp.cost.models.model import RandomModel
 from nltsp.errors import TuningError
 from nltsp.ir.chips.gpu import gpu_target
@@ -25,14 +25,14 @@ TARGET, GOOD = gpu_target("cuda", "sm_80"), Outcome(Status.OK, Source.MEASURED, 
 
 
 @dataclass(eq=False)
-class Station:
+class FakeSlot:
     node: str
     error: Exception | None = None
     builds: int = 0
     times: bool = True
     is_free: threading.Event | None = None
     measured: list = field(default_factory=list)
-    name, cores = "a station", frozenset()
+    name, cores = "a slot", frozenset()
 
     @contextmanager
     def hold(self):
@@ -50,71 +50,71 @@ class Station:
 
 
 @pytest.fixture
-def farm():
+def dispatcher():
     yield (made := Dispatcher())
     made.end()
 
 
-def device_on(farm, *stations, on_loss=lambda reason: None):
-    for station in stations:
-        farm.add(station, on_loss)
-    return ClusterDevice(farm, 0, TARGET, Source.MEASURED, farm.end)
+def device_on(dispatcher, *slots, on_loss=lambda reason: None):
+    for slot in slots:
+        dispatcher.add(slot, on_loss)
+    return ClusterDevice(dispatcher, 0, TARGET, Source.MEASURED, dispatcher.end)
 
 
-def test_one_lost_node_with_many_devices_is_not_blamed_on_the_candidate(farm):
+def test_one_lost_node_with_many_devices_is_not_blamed_on_the_candidate(dispatcher):
     losses = []
 
     def on_loss(reason):
         losses.append(reason)
         if len(losses) == 4:
-            farm.add(Station("b"), on_loss)
+            dispatcher.add(FakeSlot("b"), on_loss)
 
-    dead = [Station("a", SlotLostError("gone")) for _ in range(4)]
-    assert outcomes(device_on(farm, *dead, on_loss=on_loss), ["program"]) == [GOOD]
+    dead = [FakeSlot("a", SlotLostError("gone")) for _ in range(4)]
+    assert outcomes(device_on(dispatcher, *dead, on_loss=on_loss), ["program"]) == [GOOD]
 
 
 @pytest.mark.parametrize("error", [SlotLostError("it went"), TuningError("it went")])
-def test_work_that_fails_on_three_nodes_is_given_up(error, farm):
-    device = device_on(farm, *(Station(node, error) for node in "abcdef"))
+def test_work_that_fails_on_three_nodes_is_given_up(error, dispatcher):
+    device = device_on(dispatcher, *(FakeSlot(node, error) for node in "abcdef"))
     (outcome,) = outcomes(device, ["program"])
     assert outcome.status is Status.RUN_ERROR and "3 nodes failed" in outcome.reason
     with pytest.raises(TuningError, match=r"3 nodes failed .* it went"):
         device.choose(["program"], 1)
 
 
-def test_a_node_that_keeps_coming_back_unable_to_start_ends_the_run(farm, monkeypatch):
-    class Unable(Station):
+def test_a_node_that_keeps_coming_back_unable_to_start_ends_the_run(dispatcher, monkeypatch):
+    class Unable(FakeSlot):
         def call(self, method, *arguments):
             time.sleep(0.05)
             raise TuningError("the disk is full")
 
     def on_loss(reason):
-        farm.add(Unable("a"), on_loss)
+        dispatcher.add(Unable("a"), on_loss)
 
-    device = device_on(farm, first := Station("a"), on_loss=on_loss)
+    device = device_on(dispatcher, first := FakeSlot("a"), on_loss=on_loss)
     assert outcomes(device, ["program"]) == [GOOD]
-    monkeypatch.setattr("measure.cluster.farm.PATIENCE_S", 0.2)
+    monkeypatch.setattr("measure.cluster.dispatcher.PATIENCE_S", 0.2)
     first.error = TuningError("the disk is full")
     with pytest.raises(TuningError, match=r"no device to measure on: .* disk is full"):
         outcomes(device, ["another"])
 
 
-def test_the_first_time_is_waited_for_past_the_deadline(farm):
-    device = device_on(farm, Station("a", is_free=(free := threading.Event())))
+def test_the_first_time_is_waited_for_past_the_deadline(dispatcher):
+    device = device_on(dispatcher, FakeSlot("a", is_free=(free := threading.Event())))
     threading.Timer(0.2, free.set).start()
     assert [*device.measure(["program"], None, time.monotonic())] == [(0, GOOD)]
 
 
-def test_a_device_builds_for_itself_while_the_builders_are_taken(farm, monkeypatch):
-    monkeypatch.setattr("measure.cluster.farm._BLOCKED_S", 0.1)
-    builder = Station("a", builds=4, times=False, is_free=threading.Event())
-    assert outcomes(device_on(farm, builder, Station("a")), ["program"]) == [GOOD]
+def test_a_device_builds_for_itself_while_the_builders_are_taken(dispatcher, monkeypatch):
+    monkeypatch.setattr("measure.cluster.dispatcher._BLOCKED_S", 0.1)
+    builder = FakeSlot("a", builds=4, times=False, is_free=threading.Event())
+    assert outcomes(device_on(dispatcher, builder, FakeSlot("a")), ["program"]) == [GOOD]
     builder.is_free.set()
 
 
-def test_ctrl_c_keeps_the_trials_that_have_finished(farm):
-    space, station = space_of("softmax", TARGET, on_device=True), Station("a")
-    history, device = History(space, Source.MEASURED, []), device_on(farm, station)
+def test_ctrl_c_keeps_the_trials_that_have_finished(dispatcher):
+    space, slot = space_of("softmax", TARGET, on_device=True), FakeSlot("a")
+    history, device = History(space, Source.MEASURED, []), device_on(dispatcher, slot)
 
     def on_trial():
         if len(history.records) == 2:
@@ -125,12 +125,12 @@ def test_ctrl_c_keeps_the_trials_that_have_finished(farm):
     ranker = Ranker(RandomModel(0), TARGET)
     with pytest.raises(KeyboardInterrupt):
         Search(space, ranker, device, history, Budget(trials=40), 0, on_trial).run()
-    assert len(history.records) == len(station.measured) == len(set(station.measured)) > 2
+    assert len(history.records) == len(slot.measured) == len(set(slot.measured)) > 2
 
 
 def test_a_claim_that_is_withdrawn_stops_waiting():
-    turns, first, second = Turns(), Claim(frozenset("a"), True), Claim(frozenset("a"))
-    turns.enter(first)
-    threading.Timer(0.2, turns.leave, [second]).start()
-    turns.enter(second, math.inf)
-    assert turns._claims == [first]
+    lock, first, second = CoreLock(), CoreClaim(frozenset("a"), True), CoreClaim(frozenset("a"))
+    lock.enter(first)
+    threading.Timer(0.2, lock.leave, [second]).start()
+    lock.enter(second, math.inf)
+    assert lock._claims == [first]

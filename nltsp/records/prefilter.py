@@ -20,7 +20,7 @@ _Numbered = tuple[int, Line]
 _Programs = dict[Hashable, tuple[float, _Numbered]]
 
 
-class _Gist(NamedTuple):
+class _LineSummary(NamedTuple):
     """A record's task is its workload, target and source. A failure's `time_us` is 0."""
 
     task: Hashable
@@ -37,7 +37,7 @@ def useful_lines(lines: Iterable[Line]) -> list[Line]:
     untimed = defaultdict[Hashable, deque[_Numbered]](lambda: deque(maxlen=_OF_A_SKETCH))
     timed = defaultdict[Hashable, _Programs](dict)
     for numbered in enumerate(lines):
-        task, sketch, decisions, time_us, chosen = _gist(numbered[1])
+        task, sketch, decisions, time_us, chosen = _summary(numbered[1])
         counts[task] += 1
         latest[task].append(numbered)
         if chosen or not time_us:
@@ -57,20 +57,20 @@ def _fastest(programs: _Programs) -> _Programs:
     return dict(heapq.nsmallest(_OF_A_SKETCH, programs.items(), key=lambda item: item[1][0]))
 
 
-def _gist(line: Line) -> _Gist:
+def _summary(line: Line) -> _LineSummary:
     """Most of a line is its tree, which is skipped where the line is spelt as we write it."""
     text = line.content
     try:
         if (head := _HEAD.match(text)) and (tail := _TAIL.match(text, text.rfind(b'"outcome":'))):
             times, chosen = (tail[2] or b"0").split(b","), text.endswith(b'"chosen":true}')
-            return _Gist((head[1], tail[1]), head[2], head[3], _middle(times), chosen)
+            return _LineSummary((head[1], tail[1]), head[2], head[3], _middle(times), chosen)
         record = line.value()
         outcome, program = record["outcome"], (record["fingerprint"], record["decisions"])
         task = record["format"], record["workload"], record["target"], outcome["source"]
         time_us, chosen = _middle(outcome.get("times_us") or [0]), bool(record.get("chosen"))
-        return _Gist(repr(task), repr(program[0]), repr(program[1]), time_us, chosen)
+        return _LineSummary(repr(task), repr(program[0]), repr(program[1]), time_us, chosen)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        return _Gist(None, None, None, 0, False)  # Its reader says what is wrong with it.
+        return _LineSummary(None, None, None, 0, False)  # Its reader says what is wrong with it.
 
 
 def _middle(times: Iterable[bytes | float]) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from measure.cpu.device import CpuDevice
 from measure.cpu.run import BuiltLibrary
 from measure.cpu.workers import Builders, CpuWorkers
-from measure.workshop import Order, Worker, in_order
+from measure.node_worker import NodeWorker, RunSpec, in_order
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome
 from nltsp.runtime.cpu.interface import Interface
@@ -17,7 +17,7 @@ from nltsp.runtime.cpu.interface import Interface
 Library = tuple[bytes, Interface]
 
 
-class CpuBuilding(Worker):
+class CpuBuilding(NodeWorker):
     def __init__(self, builders: Builders) -> None:
         self._builders = builders
 
@@ -41,9 +41,9 @@ def _packed(built: BuiltLibrary | Failure) -> Library | Failure:
 
 
 class CpuTiming(CpuBuilding):
-    def __init__(self, order: Order, folder: Path) -> None:
-        settings = order.seed, order.timeout_s, order.cold_bytes
-        self._workers = CpuWorkers(order.problems, order.target, folder, *settings)
+    def __init__(self, spec: RunSpec, folder: Path) -> None:
+        settings = spec.seed, spec.timeout_s, spec.cold_bytes
+        self._workers = CpuWorkers(spec.problems, spec.target, folder, *settings)
         super().__init__(self._workers.builders)
 
     def start(self) -> None:
@@ -54,17 +54,17 @@ class CpuTiming(CpuBuilding):
         self,
         number: int,
         programs: Sequence[Program],
-        parcels: Sequence[Any],
+        binaries: Sequence[Any],
         best_us: float | None,
     ) -> list[Outcome]:
-        with self._device(number, programs, parcels) as device:
+        with self._device(number, programs, binaries) as device:
             return in_order(device.measure(programs, best_us, math.inf))
 
     def race(
-        self, number: int, finalists: Sequence[Program], parcels: Sequence[Any], seconds: float
+        self, number: int, finalists: Sequence[Program], binaries: Sequence[Any], seconds: float
     ) -> tuple[dict[int, Outcome], Library | None]:
         """What `choose` gives, and the winner's library."""
-        with self._device(number, finalists, parcels) as device:
+        with self._device(number, finalists, binaries) as device:
             outcomes = device.choose(finalists, seconds)
             winners = [finalists[at] for at, outcome in outcomes.items() if outcome.latency_us]
             return outcomes, device.library(winners[0]) if winners else None
@@ -80,11 +80,11 @@ class CpuTiming(CpuBuilding):
 
     @contextmanager
     def _device(
-        self, number: int, programs: Sequence[Program], parcels: Sequence[Library | None]
+        self, number: int, programs: Sequence[Program], binaries: Sequence[Library | None]
     ) -> Iterator[CpuDevice]:
         device = CpuDevice(self._workers, number)
-        for program, parcel in zip(programs, parcels, strict=True):
-            if parcel:
-                device.adopt(program, *parcel)
+        for program, binary in zip(programs, binaries, strict=True):
+            if binary:
+                device.adopt(program, *binary)
         yield device
         device.forget()
