@@ -7,52 +7,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nltsp.codegen.cpu.tir import module
 from nltsp.cost.features import extract
 from nltsp.cost.paths import paths_of_batch, paths_of_trees
-from nltsp.cost.tir_reader import read_tree
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.chips.cpu import cpu_target, runnable_chips
-from nltsp.ir.nest import Nest
-from nltsp.outcome import Status
-from nltsp.schedule.sketch import Candidate
 from scripts.data.sampling import population, random_spec_of
 from tests.support import programs
 from tests.support.generated import examples, generators, specs
 from tests.support.gpus import target_of
-from tests.support.programs import AVX2, random_candidates, space_of
+from tests.support.programs import (
+    AVX2,
+    assert_kernels_are_right,
+    assert_trees_agree,
+    random_candidates,
+    space_of,
+)
 from tuner.workloads.spec import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
 AVX512 = replace(AVX2, chip="avx512", vector_bytes=64, registers=32)
-
-
-def tree_from_tir(program):
-    buffers = program.inputs + program.outputs
-    timed_part = Nest(program.inputs, program.outputs, (), program.body)
-    return read_tree(module(timed_part, [tuple(map(int, buffer.shape)) for buffer in buffers]))
-
-
-def assert_trees_agree(space, rng):
-    for sketch in space.sketches:
-        rows = population(sketch, rng, 2)
-        batch = sketch.trees(rows)
-        for at, row in enumerate(rows.tolist()):
-            program = Candidate(sketch, tuple(row)).program
-            where = space.workload.spec, sketch.name, row
-            assert replace(batch[at], options=()) == tree_from_tir(program), where
-            stated = {o.name: o.value for o in batch[at].options if o.name != "bank_conflicts"}
-            assert stated == {name: int(value) for name, value in program.options}, where
-
-
-def assert_kernels_are_right(space, rng, count):
-    candidates = {c.program: c for c in [space.default, *random_candidates(space, rng, count)]}
-    with programs.cpu_device(space.workload, space.target) as device:
-        outcomes = programs.outcomes(device, list(candidates))
-    pairs = zip(candidates.values(), outcomes, strict=True)
-    failed = [(c.sketch.name, c.values, o.reason) for c, o in pairs if o.status is not Status.OK]
-    assert not failed, (space.workload.spec, space.target.chip)
 
 
 @pytest.mark.parametrize("target", [AVX2, AVX512, ascend_target()], ids=str)
@@ -118,15 +92,9 @@ def assert_keys_tell_trees_apart(candidates):
 @examples(6, with_all=30)
 @given(specs(), generators)
 def test_keys_are_equal_just_where_trees_are(spec, rng):
-    candidates = random_candidates(space_of(spec), rng, 150)
-    # Winograd's fused sketches are taken apart from the rest until the next test passes.
-    for is_fused in (False, True):
-        assert_keys_tell_trees_apart(
-            c for c in candidates if ("/fused/" in c.sketch.name) == is_fused
-        )
+    assert_keys_tell_trees_apart(random_candidates(space_of(spec), rng, 150))
 
 
-@pytest.mark.xfail(strict=True, reason="`TreeBatch.keys` leaves out the scope of each buffer")
 def test_keys_tell_a_local_buffer_from_a_global_one():
     space = space_of("conv2d:h=7,w=3,ci=16,co=16,pad=0")
     assert_keys_tell_trees_apart(random_candidates(space, np.random.default_rng(0), 150))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from math import prod
 
 import numpy as np
 import tvm
 from tvm import s_tir, tirx
+from tvm_ffi import structural_hash
 
 from nltsp.codegen.tir_nodes import (
     BINDING_ANNOTATION,
@@ -95,11 +97,16 @@ class _TirReader:
         self.stores: list[_Store] = []
         self.bindings: dict[Tir, Tir] = {}
         self.prefetched = False
+        self.also_written: list[Tir] = []  # by statements with several results
 
     def visit(self, node: Tir, path: tuple[_For, ...], guarded: bool) -> None:
         if isinstance(node, tirx.SeqStmt):
-            for child in node.seq:
-                self.visit(child, path, guarded)
+            for are_together, run in groupby(node.seq, _stores_a_variable):
+                if len(children := list(run)) > 1 and are_together:
+                    self._store(children, path, guarded)
+                else:
+                    for child in children:
+                        self.visit(child, path, guarded)
         elif isinstance(node, tirx.For):
             self.visit(node.body, (*path, self._loop(node, path)), guarded)
         elif isinstance(node, tirx.Bind):
@@ -111,7 +118,7 @@ class _TirReader:
             if node.else_case is not None and reads_data(node.condition):
                 self.visit(node.else_case, path, guarded=True)
         elif isinstance(node, tirx.BufferStore):
-            self._store(node, path, guarded)
+            self._store([node], path, guarded)
         elif isinstance(node, tirx.AttrStmt):
             if node.attr_key in ("thread_extent", "virtual_thread"):
                 loop = Loop(
@@ -125,7 +132,7 @@ class _TirReader:
             raise _unfixed(f"`while {node.condition}`")
 
     def tree(self) -> Tree:
-        writers = Counter(store.write.buffer for store in self.stores)
+        writers = Counter([store.write.buffer for store in self.stores] + self.also_written)
         loops: list[Loop] = []
         slots: dict[_For, range] = {}
         statements = []
@@ -185,21 +192,28 @@ class _TirReader:
             ops = ["add", "mul"] if len(reads) > 2 else []
             self.stores.append(_Store(path, write, reads, ops, guarded, False, self.bindings))
 
-    def _store(self, node: Tir, path: tuple[_For, ...], guarded: bool) -> None:
-        loads, ops, chooses = formula_of(node.value, self.bindings)
-        reads, guarded = (
-            [_Use(load.source, list(load.indices)) for load in loads],
-            guarded or chooses,
-        )
-        write = _Use(node.buffer, list(node.indices))
+    def _store(self, nodes: list[Tir], path: tuple[_For, ...], guarded: bool) -> None:
+        """Several stores are of results that were computed together."""
+        parts = [part for node in nodes for part in _first_branches(node.value, self.bindings)]
+        if len(nodes) > 1:
+            parts = [*{structural_hash(part): part for part in parts}.values()]
+        loads, ops, chooses = _counted(parts)
+        write, *more = (_Use(node.buffer, list(node.indices)) for node in nodes)
+        reads = [_Use(load.source, list(load.indices)) for load in loads] + more
+        guarded |= chooses
+        self.also_written += [use.buffer for use in more]
         self.stores.append(_Store(path, write, reads, ops, guarded, self.prefetched, self.bindings))
         self.prefetched = False
 
 
 def formula_of(value: Tir, bindings: dict[Tir, Tir]) -> tuple[list[Tir], list[str], bool]:
     """The loads and operations that a tree shows of a value, and whether it chooses by index."""
+    return _counted(_first_branches(value, bindings))
+
+
+def _counted(parts: Iterable[Tir]) -> tuple[list[Tir], list[str], bool]:
     loads, ops, chooses = [], [], False
-    for part in _first_branches(value, bindings):
+    for part in parts:
         if is_load(part):
             loads.append(part)
         elif _is_choice(part):
@@ -207,6 +221,10 @@ def formula_of(value: Tir, bindings: dict[Tir, Tir]) -> tuple[list[Tir], list[st
         elif operands(part) and operation(part) != "broadcast":
             ops.append(operation(part))
     return loads, ops, chooses
+
+
+def _stores_a_variable(node: Tir) -> bool:
+    return isinstance(node, tirx.BufferStore) and isinstance(node.value, tvm.ir.Var)
 
 
 def _unfixed(loop: str) -> InputError:

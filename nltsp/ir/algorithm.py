@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from math import inf
 
-from nltsp.ir.expression import Buffer, Load, Value, loads, replace_loads, substitute
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import (
+    Buffer,
+    Const,
+    Load,
+    Value,
+    accesses,
+    apart,
+    apply,
+    gathers,
+    replace_loads,
+    rewrite,
+    substitute,
+    together,
+)
 from nltsp.ir.index import Index
+
+State = Sequence[Value]
 
 
 @dataclass(frozen=True)
@@ -23,25 +41,102 @@ def axes(**extents: int) -> tuple[Axis, ...]:
     return tuple(Axis(name, extent) for name, extent in extents.items())
 
 
+def identity(combine: str, dtype: DType) -> Const:
+    """What one of the `COMBINERS` starts from."""
+    if combine == "add":
+        return Const(0, dtype)
+    if dtype.is_integer:
+        return Const(dtype.least if combine == "max" else dtype.most, dtype)
+    return Const(-inf if combine == "max" else inf, dtype)
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """How a reduction carries a tuple of values, its state. Each point gives a state of its own.
+
+    `step` merges the `old` state and a `new` one. Schedules merge in any order and grouping, so up
+    to rounding it must be associative and commutative, and `start` must change no state.
+    `result` is what the stage stores, in terms of the `old` state after the last step.
+    """
+
+    start: tuple[Const, ...]
+    step: Value
+    result: Value
+
+    @staticmethod
+    def of(
+        start: Sequence[Const],
+        step: Callable[[State, State], Sequence[Value]],
+        result: Callable[[State], Sequence[Value]] = tuple,
+    ) -> Reducer:
+        old, new = _placeholders("old", start), _placeholders("new", start)
+        return Reducer(tuple(start), together(step(old, new)), together(result(old)))
+
+    @property
+    def old(self) -> tuple[Load, ...]:
+        return _placeholders("old", self.start)
+
+    @property
+    def new(self) -> tuple[Load, ...]:
+        return _placeholders("new", self.start)
+
+    @property
+    def unfinished(self) -> Reducer:
+        """The same, but it stores its whole state, which another reduction can go on from."""
+        return replace(self, result=together(self.old))
+
+    def merged(self, old: State, new: State) -> Value:
+        return _filled(self.step, (*self.old, *self.new), (*old, *new))
+
+    def finished(self, state: State) -> Value:
+        return _filled(self.result, self.old, state)
+
+
+def _placeholders(word: str, like: State) -> tuple[Load, ...]:
+    """No real buffer has a colon in its name."""
+    return tuple(Buffer.of(f":{word}{at}", each.dtype).at() for at, each in enumerate(like))
+
+
+def _filled(formula: Value, placeholders: State, values: State) -> Value:
+    given = dict(zip(placeholders, values, strict=True))
+    return rewrite(formula, lambda node: given.get(node, node))
+
+
 @dataclass(frozen=True)
 class Stage:
     """For every point of `axes` where no guard is negative, `write = value`.
 
-    With `reduce` axes, the values over them are combined by `combine`: add, max or min.
+    With `reduce` axes, the values over them are combined by `combine`: add, max, min or a
+    `Reducer`. The value may be `Several`. Results after the first go to `more_writes`.
     """
 
     write: Load
     axes: tuple[Axis, ...]
     value: Value
     reduce: tuple[Axis, ...] = ()
-    combine: str = "add"
+    combine: str | Reducer = "add"
     guards: tuple[Index, ...] = ()
+    more_writes: tuple[Load, ...] = ()
 
     @staticmethod
-    def of(name: str, axes: tuple[Axis, ...], value: Value, reduce: tuple[Axis, ...] = ()) -> Stage:
-        """The stage that fills a new buffer of the axes' shape."""
-        buffer = Buffer.of(name, value.dtype, *(axis.extent for axis in axes))
-        return Stage(buffer.at(*(axis.var for axis in axes)), axes, value, reduce)
+    def of(
+        name: str,
+        axes: tuple[Axis, ...],
+        value: Value,
+        reduce: tuple[Axis, ...] = (),
+        combine: str | Reducer = "add",
+    ) -> Stage:
+        """The stage that fills new buffers of the axes' shape: `name`, then `name_1` and so on."""
+        shape = tuple(Index.of(axis.extent) for axis in axes)
+        first, *more = (
+            Buffer(f"{name}_{at}" if at else name, each.dtype, shape).at(*(a.var for a in axes))
+            for at, each in enumerate(apart(value if isinstance(combine, str) else combine.result))
+        )
+        return Stage(first, axes, value, reduce, combine, more_writes=tuple(more))
+
+    @property
+    def writes(self) -> tuple[Load, ...]:
+        return self.write, *self.more_writes
 
     @property
     def buffer(self) -> Buffer:
@@ -52,18 +147,37 @@ class Stage:
         return self.buffer.name
 
     @property
+    def operation(self) -> str | None:
+        """`combine`, if the stage is plain: it has one result, and no `Reducer`."""
+        return None if self.more_writes or isinstance(self.combine, Reducer) else self.combine
+
+    @property
+    def reducer(self) -> Reducer:
+        """`combine` as a `Reducer`. An operation's name combines each of the values by itself."""
+        if isinstance(op := self.combine, Reducer):
+            return op
+        start = [identity(op, each.dtype) for each in apart(self.value)]
+        return Reducer.of(start, lambda old, new: [*map(partial(apply, op), old, new)])
+
+    @property
     def is_dense(self) -> bool:
-        """Whether its axes are its buffer's dimensions, so that it can be inlined or moved."""
-        own = Stage.of(self.name, self.axes, self.write).write
+        """Whether its axes are its buffers' dimensions, so that it can be inlined or moved."""
+        own = (Stage.of(write.buffer.name, self.axes, write).write for write in self.writes)
         reducing = {axis.name for axis in self.reduce}
-        return self.write == own and all(guard.names & reducing for guard in self.guards)
+        return self.writes == tuple(own) and all(guard.names & reducing for guard in self.guards)
 
     @cached_property
     def reads(self) -> frozenset[str]:
-        return frozenset(load.buffer.name for load in loads(self.value))
+        return frozenset(load.buffer.name for load in accesses(self.value))
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        """Those of `reads` that it gathers from."""
+        return frozenset(gather.place.buffer.name for gather in gathers(self.value))
 
     def inlined_into(self, value: Value) -> Value:
         """`value`, computing this stage wherever it loads the stage's buffer."""
+        assert not self.more_writes, "several results would be computed once for each"
         own = [axis.name for axis in self.axes]
         return replace_loads(
             value,
@@ -95,13 +209,23 @@ class Algorithm:
         return replace(self, name=name, stages=(*self.stages[:at], *new, *self.stages[at + 1 :]))
 
     def consumers(self, stage: Stage) -> list[Stage]:
-        return [other for other in self.stages if stage.name in other.reads]
+        written = {write.buffer.name for write in stage.writes}
+        return [other for other in self.stages if not written.isdisjoint(other.reads)]
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        """The buffers that are gathered from. Any of their elements may be read."""
+        return frozenset().union(*(stage.tables for stage in self.stages))
+
+    def is_output(self, stage: Stage) -> bool:
+        """Whether any of the stage's results is one of the outputs."""
+        return any(write.buffer in self.outputs for write in stage.writes)
 
     @property
     def constant_buffers(self) -> frozenset[str]:
         """The weights, and the results of stages that read nothing else."""
         known = set(self.constants)
         for stage in self.stages:
-            if stage.reads and stage.reads <= known and stage.buffer not in self.outputs:
-                known.add(stage.name)
+            if stage.reads and stage.reads <= known and not self.is_output(stage):
+                known.update(write.buffer.name for write in stage.writes)
         return frozenset(known)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -224,7 +224,68 @@ class IndexValue(Typed):
     operands = ()
 
 
-Value = Const | Load | Apply | Select | IndexValue
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(_Compound):
+    """An element whose index along one `dimension` is the data `row`. `place` has 0 there.
+
+    A negative row counts from the end. A row outside the dimension reads the nearest one inside.
+    `place` is no operand, because its buffer must stay whole and in its order: see `accesses`.
+    """
+
+    place: Load
+    dimension: int
+    row: Value
+
+    def __post_init__(self) -> None:
+        self._seal((self.place, self.dimension), (self.row,))
+
+    @staticmethod
+    def of(label: tuple[Any, ...], operands: tuple[Value, ...]) -> Value:
+        return Gather(label[0], label[1], *operands)
+
+    @property
+    def dtype(self) -> DType:
+        return self.place.dtype
+
+    @property
+    def rows(self) -> Index:
+        return self.place.buffer.shape[self.dimension]
+
+    @property
+    def row_size(self) -> Index:
+        return product(self.place.buffer.shape[self.dimension + 1 :])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Several(_Compound):
+    """Values that are computed together, and may share nodes. It is only ever a whole formula."""
+
+    values: tuple[Value, ...]
+
+    def __post_init__(self) -> None:
+        self._seal((), self.values)
+
+    @staticmethod
+    def of(label: tuple[Any, ...], operands: tuple[Value, ...]) -> Value:
+        return Several(operands)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the first value."""
+        return self.values[0].dtype
+
+
+Value = Const | Load | Apply | Select | IndexValue | Gather | Several
+
+
+def together(values: Sequence[Value]) -> Value:
+    """One formula for all the values. A single value is its own."""
+    return values[0] if len(values) == 1 else Several(tuple(values))
+
+
+def apart(value: Value) -> tuple[Value, ...]:
+    """The values that were put `together`."""
+    return value.values if isinstance(value, Several) else (value,)
 
 
 def apply(op: str, *args: Value) -> Apply:
@@ -308,13 +369,26 @@ def occurrences(value: Value, first_branches: bool = False) -> list[Value]:
     """The nodes as costs count them: once for each use, which is what the models were trained on.
 
     In a formula that is too long to spell out, each node counts once, as it is computed once.
+    So it does among `Several` values, which exist to share their nodes.
     """
+    if isinstance(value, Several):
+        return walk(value)
     return spelt_out(value, first_branches) or walk(value)
 
 
 def loads(value: Value) -> list[Load]:
-    """The distinct elements that it reads."""
+    """The distinct elements that it reads at indices alone."""
     return [node for node in walk(value) if isinstance(node, Load)]
+
+
+def gathers(value: Value) -> list[Gather]:
+    return [node for node in walk(value) if isinstance(node, Gather)]
+
+
+def accesses(value: Value) -> list[Load]:
+    """Its `loads`, and the places of its `gathers`. These name every buffer that it reads."""
+    nodes = (node.place if isinstance(node, Gather) else node for node in walk(value))
+    return [node for node in nodes if isinstance(node, Load)]
 
 
 def load_occurrences(value: Value) -> list[Load]:
@@ -346,6 +420,8 @@ def names(value: Value) -> frozenset[str]:
             indices += node.guards
         elif isinstance(node, IndexValue):
             indices.append(node.index)
+        elif isinstance(node, Gather):
+            indices += node.place.index
     return frozenset().union(*(index.names for index in indices))
 
 
@@ -390,6 +466,8 @@ def substitute(value: Value, values: dict[str, Index]) -> Value:
             return replace(node, index=node.index.substitute(values))
         if isinstance(node, Select):
             return replace(node, guards=substitute_all(node.guards, values))
+        if isinstance(node, Gather):
+            return replace(node, place=substitute_load(node.place, values))
         return node
 
     return rewrite(value, change)

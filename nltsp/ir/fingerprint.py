@@ -8,9 +8,21 @@ names. Raise `VERSION` only if names change for programs that did not.
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 
-from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Select, Value, numbered
+from nltsp.ir.algorithm import Reducer, Stage
+from nltsp.ir.expression import (
+    Apply,
+    Buffer,
+    Const,
+    Gather,
+    IndexValue,
+    Load,
+    Select,
+    Several,
+    Value,
+    numbered,
+)
 from nltsp.ir.index import Factor, Index
 from nltsp.ir.nest import Nest, Node, Store, When
 
@@ -43,14 +55,16 @@ def is_current(fingerprint: str) -> bool:
 
 def _stage(stage: Stage) -> object:
     axes = [[[axis.name, axis.extent] for axis in each] for each in (stage.axes, stage.reduce)]
-    combine = stage.combine if stage.reduce else None
-    return [axes, _node(Store(stage.write, stage.value, stage.guards, combine))]
+    store, combine = Store.of(stage.writes, stage.value, stage.guards), stage.combine
+    if isinstance(combine, Reducer):
+        return [axes, _node(store), [*map(_value, (*combine.start, combine.step, combine.result))]]
+    return [axes, _node(replace(store, combine=combine if stage.reduce else None))]
 
 
 def _node(node: Node) -> object:
     if isinstance(node, Store):
         ahead = node.prefetch and [node.prefetch.buffer, _index(node.prefetch.ahead_bytes)]
-        values = _value(node.write), _value(node.value)
+        values = map(_value, (*node.writes, node.value))
         return ["store", *values, _indices(node.guards), node.combine, ahead]
     head = [node.kind.value, node.var, _index(node.extent), node.binding]
     if isinstance(node, When):
@@ -75,6 +89,10 @@ def _label(node: Value) -> list[object]:
             return ["where", _indices(node.guards)]
         case Apply():
             return ["apply", node.op, node.dtype]
+        case Gather():
+            return ["gather", _label(node.place), node.dimension]
+        case Several():
+            return ["several"]
 
 
 def _buffer(buffer: Buffer) -> object:

@@ -6,7 +6,7 @@ that a device builds.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from functools import cached_property
@@ -17,6 +17,7 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
+    accesses,
     apply,
     loads,
     rewrite,
@@ -48,13 +49,26 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Store:
-    """`write = value`, or `write = combine(write, value)`, where no guard is negative."""
+    """`write = value`, or `write = combine(write, value)`, where no guard is negative.
+
+    With `more_writes` it has no `combine`, and `Several` values. All of them are computed before
+    any is stored, so each may read what the others overwrite.
+    """
 
     write: Load
     value: Value
     guards: tuple[Index, ...] = ()
     combine: str | None = None
     prefetch: Prefetch | None = None
+    more_writes: tuple[Load, ...] = ()
+
+    @staticmethod
+    def of(writes: Sequence[Load], value: Value, guards: tuple[Index, ...] = ()) -> Store:
+        return Store(writes[0], value, guards, more_writes=tuple(writes[1:]))
+
+    @property
+    def writes(self) -> tuple[Load, ...]:
+        return self.write, *self.more_writes
 
     @property
     def stored(self) -> Value:
@@ -66,7 +80,9 @@ class Store:
         prefetch = None
         if self.prefetch and (ahead := self.prefetch.ahead_bytes.substitute(values)).terms:
             prefetch = Prefetch(self.prefetch.buffer, ahead)
-        return Store(write, value, substitute_all(self.guards, values), self.combine, prefetch)
+        more = tuple(substitute_load(each, values) for each in self.more_writes)
+        guards = substitute_all(self.guards, values)
+        return Store(write, value, guards, self.combine, prefetch, more)
 
 
 @dataclass(frozen=True)
@@ -141,9 +157,9 @@ def stores(nodes: tuple[Node, ...]) -> Iterator[tuple[tuple[For, ...], Store]]:
 
 def touched(nodes: tuple[Node, ...]) -> dict[str, Buffer]:
     """The buffers read or written, in the order of their first use."""
-    accesses = [load for _, store in stores(nodes) for load in (*loads(store.value), store.write)]
-    accesses += [load for node in nodes if isinstance(node, When) for load in loads(node.condition)]
-    return {load.buffer.name: load.buffer for load in accesses}
+    used = [load for _, store in stores(nodes) for load in (*accesses(store.value), *store.writes)]
+    used += [load for node in nodes if isinstance(node, When) for load in loads(node.condition)]
+    return {load.buffer.name: load.buffer for load in used}
 
 
 def regions(nodes: tuple[Node, ...]) -> list[tuple[Node, ...]]:

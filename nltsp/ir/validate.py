@@ -1,9 +1,23 @@
 """Find what is wrong with a stage, an algorithm or a nest. Each fault is given as a clause."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from nltsp.ir.algorithm import Algorithm, Stage
-from nltsp.ir.expression import Apply, Buffer, Load, Select, Value, loads, names, walk
+from nltsp.ir.algorithm import Algorithm, Reducer, Stage
+from nltsp.ir.expression import (
+    Apply,
+    Buffer,
+    Gather,
+    Load,
+    Select,
+    Several,
+    Value,
+    accesses,
+    apart,
+    names,
+    together,
+    walk,
+)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest, Node, Store, When
 from nltsp.ir.operators import COMBINERS, OPERATIONS, TypeRule
@@ -18,6 +32,10 @@ def value_faults(value: Value) -> Iterator[str]:
             yield f"it selects between {node.then.dtype} and {node.otherwise.dtype}"
         elif isinstance(node, Load) and len(node.index) != (rank := len(node.buffer.shape)):
             yield f"{node.buffer.name} has {rank} dimensions, and gets {len(node.index)} indices"
+        elif isinstance(node, Gather):
+            yield from _gather_faults(node)
+        elif isinstance(node, Several) and node is not value:
+            yield "several values stand where one is needed"
 
 
 def stage_faults(stage: Stage) -> Iterator[str]:
@@ -25,9 +43,16 @@ def stage_faults(stage: Stage) -> Iterator[str]:
     axes = [axis.name for axis in stage.axes + stage.reduce]
     if len(set(axes)) < len(axes):
         yield f"two axes of {stage.name} have one name"
-    store = Store(stage.write, stage.value, stage.guards, stage.combine)
+    store = Store.of(stage.writes, stage.value, stage.guards)
+    if isinstance(reducer := stage.combine, Reducer):
+        if faults := [*_reducer_faults(reducer, stage)]:
+            yield from faults
+            return
+        store = replace(store, value=reducer.finished(apart(stage.value)))
+    elif stage.combine not in COMBINERS:
+        yield f"`{stage.combine}` cannot reduce"
     yield from _store_faults(store, frozenset(axes))
-    if not names(stage.write).isdisjoint(axis.name for axis in stage.reduce):
+    if not names(together(stage.writes)).isdisjoint(axis.name for axis in stage.reduce):
         yield f"{stage.name} is written along an axis that it reduces"
 
 
@@ -36,7 +61,7 @@ def algorithm_faults(algorithm: Algorithm) -> Iterator[str]:
     for stage in algorithm.stages:
         yield from stage_faults(stage)
         yield from _read_faults(stage.value, written)
-        written[stage.name] = stage.buffer
+        written |= {write.buffer.name: write.buffer for write in stage.writes}
     yield from _output_faults(algorithm.outputs, written)
 
 
@@ -50,7 +75,7 @@ def nest_faults(nest: Nest, holes: Iterable[str] = ()) -> Iterator[str]:
                 yield from _store_faults(node, bound)
                 yield from _read_faults(node.write if node.combine else node.value, written)
                 yield from _read_faults(node.value, written) if node.combine else ()
-                written[node.write.buffer.name] = node.write.buffer
+                written.update((write.buffer.name, write.buffer) for write in node.writes)
                 continue
             if isinstance(node, When):
                 yield from value_faults(node.condition)
@@ -76,16 +101,44 @@ def _operation_faults(node: Apply) -> Iterator[str]:
         yield f"`{node.op}` gives {row.rule.result(given)}, and not {node.dtype}"
 
 
+def _gather_faults(node: Gather) -> Iterator[str]:
+    name = node.place.buffer.name
+    yield from value_faults(node.place)
+    if not 0 <= node.dimension < len(node.place.index) or node.place.index[node.dimension].terms:
+        yield f"{name} has no dimension {node.dimension} that is left to a row"
+    if not node.row.dtype.is_integer:
+        yield f"a row of {name} is {node.row.dtype}"
+
+
+def _reducer_faults(reducer: Reducer, stage: Stage) -> Iterator[str]:
+    if not stage.reduce:
+        yield f"{stage.name} has a combining step, and no axis to reduce"
+    carried = ", ".join(each.dtype for each in reducer.start)
+    for source, value in (("each point", stage.value), ("its step", reducer.step)):
+        yield from value_faults(value)
+        if (given := ", ".join(each.dtype for each in apart(value))) != carried:
+            yield f"{stage.name} carries ({carried}), and {source} gives ({given})"
+    yield from _unbound(names(stage.value), frozenset(a.name for a in stage.axes + stage.reduce))
+    for formula, own in ((reducer.step, reducer.old + reducer.new), (reducer.result, reducer.old)):
+        if names(formula) or not set(accesses(formula)) <= set(own):
+            yield f"the combining step of {stage.name} depends on more than its states"
+
+
 def _store_faults(store: Store, bound: frozenset[str]) -> Iterator[str]:
-    write, value = store.write, store.value
-    yield from value_faults(write)
-    yield from value_faults(value)
-    if value.dtype != write.dtype:
-        yield f"{write.buffer.name} is {write.dtype}, and gets {value.dtype}"
-    if store.combine and store.combine not in COMBINERS:
+    writes, values = together(store.writes), apart(store.value)
+    yield from value_faults(writes)
+    yield from value_faults(store.value)
+    if len(values) != len(store.writes):
+        yield f"{len(values)} values are stored in {len(store.writes)} places"
+    if len(set(store.writes)) < len(store.writes):
+        yield "two values are stored in one place"
+    for write, value in zip(store.writes, values, strict=False):
+        if value.dtype != write.dtype:
+            yield f"{write.buffer.name} is {write.dtype}, and gets {value.dtype}"
+    if store.combine and (store.combine not in COMBINERS or store.more_writes):
         yield f"`{store.combine}` cannot reduce"
-    others: tuple[Index, ...] = (*store.guards, *write.buffer.shape)
-    yield from _unbound(names(write).union(names(value), *(each.names for each in others)), bound)
+    others: list[Index] = [*store.guards, *(n for each in store.writes for n in each.buffer.shape)]
+    yield from _unbound(names(writes).union(names(store.value), *(n.names for n in others)), bound)
 
 
 def _unbound(used: frozenset[str], bound: frozenset[str]) -> Iterator[str]:
@@ -93,7 +146,7 @@ def _unbound(used: frozenset[str], bound: frozenset[str]) -> Iterator[str]:
 
 
 def _read_faults(value: Value, written: dict[str, Buffer]) -> Iterator[str]:
-    for buffer in (load.buffer for load in loads(value)):
+    for buffer in (load.buffer for load in accesses(value)):
         if buffer.name not in written:
             yield f"{buffer.name} is read before it is written"
         elif buffer.dtype != written[buffer.name].dtype:

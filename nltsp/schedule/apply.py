@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import Buffer, Load, loads, replace_loads, substitute, substitute_load
+from nltsp.ir.expression import (
+    Buffer,
+    Load,
+    Value,
+    apart,
+    loads,
+    rewrite,
+    substitute,
+    substitute_load,
+)
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, Nest, Node
 from nltsp.schedule import steps
@@ -22,7 +32,8 @@ def schedule(algorithm: Algorithm, sequence: tuple[steps.Step, ...]) -> Nest:
 class _Schedule:
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
-        taken = {each.name for each in algorithm.inputs} | {each.name for each in algorithm.stages}
+        taken = {each.name for each in algorithm.inputs}
+        taken |= {write.buffer.name for stage in algorithm.stages for write in stage.writes}
         self.plans = {stage.name: StageLoops(stage, taken) for stage in algorithm.stages}
         self.options: dict[str, Index] = {}
 
@@ -31,6 +42,10 @@ class _Schedule:
             self.options[step.name] = step.value
             return
         plan = self.plans[step.stage]
+        if isinstance(step, steps.Inline | steps.FuseConsumer | steps.ComputeAt):
+            tables = self.algorithm.tables
+            if any(write.buffer.name in tables for write in plan.writes):
+                raise ValueError(f"{step} would take away a buffer that is gathered from")
         match step:
             case steps.Inline():
                 self._inline(plan)
@@ -76,14 +91,18 @@ class _Schedule:
 
     def _inline(self, plan: StageLoops) -> None:
         del self.plans[plan.name]
-        for reader in self.plans.values():
-            reader.replace_loads(plan.name, lambda load: substitute(plan.value, plan.bind(load)))
+        for write, value in zip(plan.writes, apart(plan.value), strict=True):
+            for reader in self.plans.values():
+                reader.replace_loads(write.buffer.name, partial(_computed_at, plan, value))
 
     def _fuse_consumer(self, plan: StageLoops, consumer: StageLoops) -> None:
-        here = consumer.bind(plan.write)
-        epilogue = substitute(consumer.value, here)
-        plan.result = replace_loads(epilogue, plan.write.buffer.name, lambda _: plan.result)
-        plan.write = substitute_load(consumer.write, here)
+        here = consumer.bind(plan.writes[0])
+        own = {w.buffer.name: v for w, v in zip(plan.writes, apart(plan.result), strict=True)}
+        plan.result = rewrite(
+            substitute(consumer.value, here),
+            lambda node: own.get(node.buffer.name, node) if isinstance(node, Load) else node,
+        )
+        plan.writes = tuple(substitute_load(write, here) for write in consumer.writes)
         # The fused stage runs where the consumer did, when all its other operands are ready.
         del self.plans[plan.name]
         self.plans = {
@@ -108,24 +127,25 @@ class _Schedule:
     def _compute_at(self, plan: StageLoops, step: steps.ComputeAt) -> None:
         host = self.plans[step.host]
         plan.host = (host, step.loop)
-        buffer = plan.write.buffer
+        buffers = [write.buffer for write in plan.writes]
         anchor = host.loops[host.position(step.loop)]
         reads: list[tuple[Load, dict[str, Index]]] = []
         for reader in self.plans.values():
             for load in loads(reader.value) + loads(reader.result):
-                if load.buffer == buffer:
+                if load.buffer in buffers:
                     path = reader.path()
                     inner = path[path.index(anchor) + 1 :]
                     reads.append((load, {loop.var: loop.extent for loop in inner}))
-        region = [_region(buffer, d, reads) for d in range(len(buffer.shape))]
+        region = [_region(buffers[0], d, reads) for d in range(len(buffers[0].shape))]
         origin, shape = (tuple(pair[side] for pair in region) for side in (0, 1))
-        part = Buffer(buffer.name, buffer.dtype, shape, step.scope)
 
         def shifted(load: Load) -> Load:
+            part = replace(load.buffer, shape=shape, scope=step.scope)
             return part.at(*(at - start for at, start in zip(load.index, origin, strict=True)))
 
         for reader in self.plans.values():
-            reader.replace_loads(buffer.name, shifted)
+            for buffer in buffers:
+                reader.replace_loads(buffer.name, shifted)
         # The loops of a dense stage match its dimensions, fused consumers included.
         for position, (start, extent) in enumerate(zip(origin, shape, strict=True)):
             loop = plan.loops[position]
@@ -134,7 +154,11 @@ class _Schedule:
             plan.substitute({loop.var: absolute})
             plan.guard(absolute)
             plan.guard(loop.extent - 1 - absolute)
-        plan.write = shifted(plan.write)
+        plan.writes = tuple(map(shifted, plan.writes))
+
+
+def _computed_at(plan: StageLoops, value: Value, load: Load) -> Value:
+    return substitute(value, plan.bind(load))
 
 
 def _region(

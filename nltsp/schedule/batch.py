@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from nltsp.ir.expression import Apply, Const, Load, Select, occurrences
+from nltsp.ir.expression import Apply, Const, Gather, Load, Select, apart, occurrences
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, Nest, Store, stores
 from nltsp.schedule.tree import KIND_CODES, Access, Arithmetic, Loop, Setting, Statement, Tree
@@ -79,7 +79,7 @@ class TreeBatch:
         for values in self.options.values():
             key = key * multiplier + values + 1
         for batch in self.statements:
-            names = " ".join(access.buffer for access in batch.template.accesses)
+            names = " ".join(a.buffer + a.scope for a in batch.template.accesses)
             key = (
                 key * multiplier + zlib.crc32(names.encode()) + batch.guarded + 2 * batch.prefetches
             )
@@ -121,13 +121,14 @@ class TreeFormula:
 
     def __init__(self, nest: Nest) -> None:
         found = list(stores(nest.body))
-        writers = Counter(store.write.buffer.name for _, store in found)
+        writers = Counter(write.buffer.name for _, store in found for write in store.writes)
         self._slots: dict[int, tuple[int, For]] = {}
         self._rows: dict[Index, int] = {}  # Many numbers are the same, and are computed once.
         self._statements = [
             self._statement(path, store)
             for path, store in found
-            if not (isinstance(store.value, Const) and writers[store.write.buffer.name] > 1)
+            if writers[store.write.buffer.name] == 1
+            or not all(isinstance(value, Const) for value in apart(store.value))
         ]
         self._options = {name: self._place([value])[0] for name, value in nest.options}
         self._loops = tuple(Loop(f.name, 0, f.kind, f.binding) for _, f in self._slots.values())
@@ -162,8 +163,10 @@ class TreeFormula:
         nodes = occurrences(store.stored, first_branches=True)
         reads: dict[str, list[Load]] = {}
         for node in nodes:
-            if isinstance(node, Load):
-                reads.setdefault(node.buffer.name, []).append(node)
+            if isinstance(load := node.place if isinstance(node, Gather) else node, Load):
+                reads.setdefault(load.buffer.name, []).append(load)
+        for write in store.more_writes:
+            reads.setdefault(write.buffer.name, []).append(write)
         groups = [[store.write], *reads.values()]
         template = Statement(
             tuple(self._slots.setdefault(id(f), (len(self._slots), f))[0] for f in path),

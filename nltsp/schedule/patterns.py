@@ -81,7 +81,7 @@ def chooses(stage: Stage) -> bool:
     return any(isinstance(node, Select) for node in walk(stage.value))
 
 
-def gathers(stage: Stage) -> bool:
+def divides_indices(stage: Stage) -> bool:
     """Whether finding an element takes a division or a remainder."""
     return not all(load.address.is_affine for load in (stage.write, *loads(stage.value)))
 
@@ -147,12 +147,22 @@ def fuse(
     return steps, left
 
 
+def is_movable(algorithm: Algorithm, stage: Stage) -> bool:
+    """Whether its results can be computed piece by piece, where they are read."""
+    return stage.is_dense and not _is_needed_whole(algorithm, stage)
+
+
+def _is_needed_whole(algorithm: Algorithm, stage: Stage) -> bool:
+    is_table = any(write.buffer.name in algorithm.tables for write in stage.writes)
+    return is_table or algorithm.is_output(stage)
+
+
 def _should_inline(
     algorithm: Algorithm, stage: Stage, inline_padding: bool, in_blocks: bool
 ) -> bool:
-    if stage.reduce or not stage.is_dense or stage.buffer in algorithm.outputs:
+    if stage.reduce or not is_movable(algorithm, stage):
         return False
-    if stage.name in algorithm.kept:
+    if stage.name in algorithm.kept or stage.more_writes:
         return False
     if chooses(stage):
         return inline_padding and is_padded(stage.value)
@@ -172,14 +182,14 @@ def _should_inline(
 
 def _can_absorb(algorithm: Algorithm, producer: FusedStage, consumer: Stage) -> bool:
     """Whether `consumer` alone reads the producer's result, and reads each element in place."""
-    buffer = producer.result.buffer
-    if consumer.reduce or not consumer.is_dense or buffer in algorithm.outputs:
+    buffers = [write.buffer for write in producer.result.writes]
+    if consumer.reduce or not consumer.is_dense or _is_needed_whole(algorithm, producer.result):
         return False
-    own = [load for load in loads(consumer.value) if load.buffer == buffer]
+    own = [load for load in loads(consumer.value) if load.buffer in buffers]
     return (
         algorithm.consumers(producer.result) == [consumer]
         and producer.stage.name not in algorithm.constant_buffers
-        and buffer.shape == consumer.buffer.shape
+        and buffers[0].shape == consumer.buffer.shape
         and all(load.index == consumer.write.index for load in own)
         and not chooses(consumer)
         and not _is_too_large(producer.stage, *producer.epilogue)

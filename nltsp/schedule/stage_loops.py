@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, count
 
-import numpy as np
-
-from nltsp.ir.algorithm import Stage
+from nltsp.ir.algorithm import Stage, State
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
@@ -17,6 +15,7 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
+    apart,
     loads,
     names,
     replace_loads,
@@ -24,28 +23,31 @@ from nltsp.ir.expression import (
     substitute,
     substitute_all,
     substitute_load,
+    together,
     uncast,
 )
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Node, Prefetch, Store, wrap
 from nltsp.schedule.steps import Pack
 
-# Stands for the stage's own result inside a fused epilogue. No buffer can have this name.
-_OWN = ":result"
-
 
 class StageLoops:
-    """A stage in terms of its present loops. `taken` holds the names of all buffers so far."""
+    """A stage in terms of its present loops. `taken` holds the names of all buffers so far.
+
+    `result` is what it stores, after any fused consumers, in terms of its reducer's old state.
+    """
 
     def __init__(self, stage: Stage, taken: set[str]) -> None:
         self._taken = taken
         self.name = stage.name
-        self.combine = stage.combine
+        self._reducer = stage.reducer
+        # Printers have their own ways with a plain sum, maximum or minimum, so it keeps its name.
+        self._combine = stage.operation
         every = stage.axes + stage.reduce
         self.loops = [For(f"{stage.name}:{axis.name}", Index.of(axis.extent)) for axis in every]
         self.reducing = {loop.var for loop in self.loops[len(stage.axes) :]}
-        self.write, self.value, self.guards = stage.write, stage.value, stage.guards
-        self.result: Value = Buffer.of(_OWN, stage.value.dtype).at()
+        self.writes, self.value, self.guards = stage.writes, stage.value, stage.guards
+        self.result = self._reducer.result
         self.host: tuple[StageLoops, str] | None = None
         self.caches: dict[str, str] = {}
         self.packs: list[Pack] = []
@@ -67,7 +69,7 @@ class StageLoops:
         return {loop.var: at for loop, at in zip(self.loops, load.index, strict=True)}
 
     def substitute(self, values: dict[str, Index]) -> None:
-        self.write = substitute_load(self.write, values)
+        self.writes = tuple(substitute_load(write, values) for write in self.writes)
         self.value, self.result = substitute(self.value, values), substitute(self.result, values)
         self.guards = substitute_all(self.guards, values)
 
@@ -111,7 +113,7 @@ class StageLoops:
     ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
         """What runs once to pack constants, and the stage with `hosted` nodes inside its loops."""
         if not self.reducing:
-            return (), self._descend(0, hosted, self._finish(self.value), None)
+            return (), self._descend(0, hosted, self._finish(apart(self.value)), ())
         value, setup, hosted = self.value, list[Node](), list(hosted)
         packed, prefetch = set(), None
         for pack in self.packs:
@@ -122,34 +124,42 @@ class StageLoops:
                 setup += copy
             else:
                 hosted.append((pack.loop, copy))
-        update = Store(self.write, value, self.guards, self.combine, prefetch)
-        return tuple(setup), self._descend(0, hosted, self._skip_zeros(update, packed), None)
+        update = Store(self.writes[0], value, self.guards, self._combine, prefetch)
+        return tuple(setup), self._descend(0, hosted, self._skip_zeros(update, packed), ())
 
     def _descend(
         self,
         depth: int,
         hosted: list[tuple[str, tuple[Node, ...]]],
         store: Store,
-        outer: Load | None,
+        outer: tuple[Load, ...],
     ) -> tuple[Node, ...]:
-        """The loops from `depth` inwards. `outer` is the accumulator in force around them."""
+        """The loops from `depth` inwards. `outer` are the accumulators in force around them."""
         if depth == len(self.loops):
-            return (replace(store, write=outer) if outer else store,)
+            return (self._accumulate(store, outer) if outer else store,)
         loop = self.loops[depth]
         tile = [inner for inner in self.loops[depth:] if inner.var not in self.reducing]
         cache = outer
         if loop.name in self.caches:
             name = "acc" if self._is_last_cache(depth) else "partial"
-            cache = self._indexed_by(tile, name, store.value.dtype, self.caches[loop.name])
-        elif loop.var in self.reducing and outer is None:
+            scope, start = self.caches[loop.name], self._reducer.start
+            cache = tuple(self._indexed_by(tile, name, each.dtype, scope) for each in start)
+        elif loop.var in self.reducing and not outer:
             raise ValueError(f"{self.name} has no cached write around its loop {loop.name}")
         guests = [node for name, nodes in hosted if name == loop.name for node in nodes]
         nested = replace(loop, body=(*guests, *self._descend(depth + 1, hosted, store, cache)))
-        if cache is None or cache is outer:
+        if cache is outer:
             return (nested,)
-        first = Store(cache, outer or identity(self.combine, cache.dtype))
-        last = Store(outer, cache) if outer else self._finish(cache)
+        first = Store.of(cache, together(outer or self._reducer.start))
+        last = Store.of(outer, together(cache)) if outer else self._finish(cache)
         return (*wrap(tile, first), nested, *wrap(tile, last))
+
+    def _accumulate(self, point: Store, accumulators: tuple[Load, ...]) -> Store:
+        """The statement that merges the value of `point` into the accumulators."""
+        if point.combine:
+            return replace(point, write=accumulators[0])
+        merged = self._reducer.merged(accumulators, apart(point.value))
+        return Store.of(accumulators, merged, point.guards)
 
     def _indexed_by(self, loops: list[For], name: str, dtype: DType, scope: str) -> Load:
         """A new buffer with one dimension for each loop, at the loops' present iteration."""
@@ -161,10 +171,11 @@ class StageLoops:
     def _is_last_cache(self, depth: int) -> bool:
         return all(loop.name not in self.caches for loop in self.loops[depth + 1 :])
 
-    def _finish(self, own: Value) -> Store:
+    def _finish(self, state: State) -> Store:
         """The statement that stores the stage's result, through any fused consumers."""
         guards = tuple(guard for guard in self.guards if guard.names.isdisjoint(self.reducing))
-        return Store(self.write, replace_loads(self.result, _OWN, lambda _: own), guards)
+        result = replace(self._reducer, result=self.result).finished(state)
+        return Store.of(self.writes, result, guards)
 
     def _pack(self, pack: Pack, value: Value) -> tuple[tuple[Node, ...], Value]:
         """The copy that packs an operand, and `value` reading the packed buffer."""
@@ -192,7 +203,7 @@ class StageLoops:
     def _skip_zeros(self, update: Store, packed: set[str]) -> Store:
         """Let a sum of products skip its operands' padding, and run on over packed zeros."""
         value, guards = update.value, update.guards
-        if self.combine != "add" or not (isinstance(value, Apply) and value.op == "mul"):
+        if update.combine != "add" or not (isinstance(value, Apply) and value.op == "mul"):
             return update
         operands = list(value.args)
         for position, operand in enumerate(operands):
@@ -224,11 +235,3 @@ def _operands(value: Value) -> tuple[Value, ...]:
     if not (isinstance(value, Apply) and value.op == "mul"):
         raise ValueError("only the operands of a product can be packed")
     return value.args
-
-
-def identity(combine: str, dtype: DType) -> Const:
-    if combine == "add":
-        return Const(0, dtype)
-    if dtype.is_integer:
-        return Const(dtype.least if combine == "max" else dtype.most, dtype)
-    return Const(-np.inf if combine == "max" else np.inf, dtype)

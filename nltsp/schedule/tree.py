@@ -11,7 +11,9 @@ The canonical form, which `Tree.of` and the two readers keep to:
 - A stride is a loop's first step through memory, with every other loop at zero. That defines
   it for indices with division or remainder too.
 - A statement has one access for its write, then one for each buffer that it reads, with the
-  strides of the first such load.
+  strides of the first such load. An index that is data counts as zero.
+- Results that are stored together are one statement, in which each distinct load and operation
+  counts once. Its writes after the first count as further loads.
 """
 
 from __future__ import annotations

@@ -8,9 +8,13 @@ from pathlib import Path
 
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
+from nltsp.codegen.cpu.tir import module
+from nltsp.cost.tir_reader import read_tree
 from nltsp.ir.chips.cpu import runnable_chips
 from nltsp.ir.index import Index
+from nltsp.ir.nest import Nest
 from nltsp.ir.target import Memory, Target
+from nltsp.outcome import Status
 from nltsp.schedule.sketch import Candidate, Limit
 from scripts.data.sampling import population
 from tuner.backends.space import Space
@@ -64,3 +68,30 @@ def cpu_device(workload, target, timeout_s=None):
 def outcomes(device, programs):
     found = dict(device.measure(programs, None, math.inf))
     return [found[at] for at in range(len(programs))]
+
+
+def tree_from_tir(program):
+    buffers = program.inputs + program.outputs
+    timed_part = Nest(program.inputs, program.outputs, (), program.body)
+    return read_tree(module(timed_part, [tuple(map(int, buffer.shape)) for buffer in buffers]))
+
+
+def assert_trees_agree(space, rng):
+    for sketch in space.sketches:
+        rows = population(sketch, rng, 2)
+        batch = sketch.trees(rows)
+        for at, row in enumerate(rows.tolist()):
+            program = Candidate(sketch, tuple(row)).program
+            where = space.workload.spec, sketch.name, row
+            assert replace(batch[at], options=()) == tree_from_tir(program), where
+            stated = {o.name: o.value for o in batch[at].options if o.name != "bank_conflicts"}
+            assert stated == {name: int(value) for name, value in program.options}, where
+
+
+def assert_kernels_are_right(space, rng, count):
+    candidates = {c.program: c for c in [space.default, *random_candidates(space, rng, count)]}
+    with cpu_device(space.workload, space.target) as device:
+        found = outcomes(device, list(candidates))
+    pairs = zip(candidates.values(), found, strict=True)
+    failed = [(c.sketch.name, c.values, o.reason) for c, o in pairs if o.status is not Status.OK]
+    assert not failed, (space.workload.spec, space.target.chip)

@@ -6,7 +6,7 @@ from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.expression import substitute, substitute_load
-from nltsp.schedule.patterns import factors, gathers, is_weight, long_axes, only_in
+from nltsp.schedule.patterns import divides_indices, factors, is_weight, long_axes, only_in
 
 
 def weights_last(algorithm: Algorithm) -> Iterator[Algorithm]:
@@ -36,7 +36,7 @@ def merged_rows(algorithm: Algorithm) -> Algorithm | None:
             for one, other in (operands, operands[::-1]):
                 if len(rows := only_in(one, other, long)) > 1:
                     merged = _merge(stage, rows)
-                    kind = "gemm" if gathers(merged) else "matmul"
+                    kind = "gemm" if divides_indices(merged) else "matmul"
                     if kind == "matmul" or long[-1] in only_in(other, one, long):
                         name = kind if algorithm.name == "direct" else f"{algorithm.name}_{kind}"
                         return algorithm.replacing(stage, merged, name=name)

@@ -7,9 +7,9 @@ too small to share out, there are partial results for each core too.
 from dataclasses import replace
 from math import prod
 
-from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import loads, names, substitute
+from nltsp.ir.expression import loads, names, substitute, together
 from nltsp.ir.index import Index
 from nltsp.ir.target import Target
 from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in, stride
@@ -49,9 +49,9 @@ def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
             reduce = tuple(step if each == axis else each for each in stage.reduce)
             value = substitute(stage.value, {axis.name: whole})
             order = (*stage.axes, part) if teams else (part, *stage.axes)
-            partial = Stage.of(f"{stage.name}_parts", order, value, reduce)
-            partial = replace(partial, combine=stage.combine, guards=(axis.extent - 1 - whole,))
-            total = replace(stage, value=partial.write, reduce=(part,))
+            partial = Stage.of(f"{stage.name}_parts", order, value, reduce, _unfinished(stage))
+            partial = replace(partial, guards=(axis.extent - 1 - whole,))
+            total = replace(stage, value=together(partial.writes), reduce=(part,))
             result = result.replacing(stage, partial, total, name="parts")
     return None if result is algorithm else result
 
@@ -81,6 +81,12 @@ def _split(stage: Stage, axis: Axis, width: int, cores: int) -> tuple[Stage, Sta
     whole = (part.var * step.extent + step.var) * width + lane.var
     value = substitute(stage.value, {axis.name: whole})
     reduce = (*(other for other in stage.reduce if other != axis), step)
-    partial = Stage.of(f"{stage.name}_lanes", (part, *stage.axes, lane), value, reduce)
-    partial = replace(partial, combine=stage.combine, guards=(axis.extent - 1 - whole,))
-    return partial, replace(stage, value=partial.write, reduce=(part, lane))
+    axes = (part, *stage.axes, lane)
+    partial = Stage.of(f"{stage.name}_lanes", axes, value, reduce, _unfinished(stage))
+    partial = replace(partial, guards=(axis.extent - 1 - whole,))
+    return partial, replace(stage, value=together(partial.writes), reduce=(part, lane))
+
+
+def _unfinished(stage: Stage) -> str | Reducer:
+    """How a part of the stage's reduction combines, so that the parts can be merged in turn."""
+    return stage.combine.unfinished if isinstance(stage.combine, Reducer) else stage.combine

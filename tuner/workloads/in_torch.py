@@ -104,8 +104,8 @@ def _stage(stage: Stage, beside: str) -> list[str]:
         every = ascii_letters[: len(axes)]
         formula = f"{every},{every}->{every[: len(shape)]}"
         whole = f"torch.einsum({formula!r}, {', '.join(map(text, operands))})"
-    elif stage.reduce:
-        reduced = f"{COMBINERS[stage.combine].torch}({tuple(range(len(shape), len(axes)))})"
+    elif stage.reduce and stage.operation:
+        reduced = f"{COMBINERS[stage.operation].torch}({tuple(range(len(shape), len(axes)))})"
         whole = f"{text(stage.value)}.expand({[axis.extent for axis in axes]}).{reduced}"
     else:
         whole = text(stage.value)

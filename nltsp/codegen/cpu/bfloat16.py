@@ -7,15 +7,26 @@ from tvm import tirx
 from nltsp.codegen.cpu.functions import Let, is_a_number
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Value, cast, rewrite
+from nltsp.ir.expression import (
+    Apply,
+    Const,
+    Gather,
+    IndexValue,
+    Load,
+    Value,
+    apart,
+    cast,
+    rewrite,
+    together,
+)
 from nltsp.ir.nest import Node, Store
 
 # The two operations that only a legalised program has.
 ROUNDING, WIDENING = "to_bfloat16", "from_bfloat16"
 
 
-def _stored(buffer: Buffer) -> Buffer:
-    return replace(buffer, dtype=buffer.dtype.storage)
+def _as_bits(load: Load) -> Load:
+    return replace(load, buffer=replace(load.buffer, dtype=load.dtype.storage))
 
 
 def legalise(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -27,17 +38,20 @@ def legalise(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def _store(store: Store) -> Store:
-    if store.write.dtype != DType.BFLOAT16:
+    if all(write.dtype != DType.BFLOAT16 for write in store.writes):
         return replace(store, value=rewrite(store.value, _widen))
-    write = replace(store.write, buffer=_stored(store.write.buffer))
-    return Store(write, _narrow(rewrite(store.stored, _widen)), store.guards)
+    pairs = zip(store.writes, apart(rewrite(store.stored, _widen)), strict=True)
+    values = [_narrow(value) if write.dtype == DType.BFLOAT16 else value for write, value in pairs]
+    return Store.of([*map(_as_bits, store.writes)], together(values), store.guards)
 
 
 def _widen(value: Value) -> Value:
     if value.dtype != DType.BFLOAT16:
         return value
     if isinstance(value, Load):
-        return _from_bits(replace(value, buffer=_stored(value.buffer)))
+        return _from_bits(_as_bits(value))
+    if isinstance(value, Gather):
+        return _from_bits(replace(value, place=_as_bits(value.place)))
     if isinstance(value, Apply) and value.op == "cast":
         return _from_bits(_narrow(cast(value.args[0], DType.FLOAT32)))
     return (

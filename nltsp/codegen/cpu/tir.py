@@ -24,11 +24,15 @@ from nltsp.ir.expression import (
     Apply,
     Buffer,
     Const,
+    Gather,
     IndexValue,
     Load,
     Select,
     Value,
+    accesses,
+    apart,
     spelt_out,
+    uncast,
 )
 from nltsp.ir.index import Factor, Index
 from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, regions, touched
@@ -134,7 +138,7 @@ class _TirWriter:
         """A top-level stage, with its parallel loops fused and its private buffers inside them."""
         if isinstance(first := nodes[0], When):
             before = list[Tir]()
-            condition = self._value(first.condition, {}, before)
+            (condition,) = self._values(first.condition, {}, before)
             assert not before, "a condition has no region to keep temporaries in"
             return tirx.IfThenElse(condition, self.region(first.body), None)
         parallel, inner = adjacent(nodes, LoopKind.PARALLEL)
@@ -203,9 +207,28 @@ class _TirWriter:
 
     def _store(self, store: Store) -> Tir:
         statements = list[Tir]()
-        value, address = self._value(store.stored, {}, statements), self._index(store.write.address)
-        last = tirx.BufferStore(self.buffers[store.write.buffer.name], value, [address])
-        return _sequence([*statements, last])
+        values = self._values(store.stored, {}, statements)
+        if store.more_writes and accesses(store.value):
+            values = [self._computed_now(value, statements) for value in values]
+        for write, value in zip(store.writes, values, strict=True):
+            place = [self._index(write.address)]
+            statements.append(tirx.BufferStore(self.buffers[write.buffer.name], value, place))
+        return _sequence(statements)
+
+    def _computed_now(self, value: Tir, statements: list[Tir]) -> Tir:
+        """An expression that still gives this value after later stores."""
+        if self.expands:
+            keep, kept = self._temporary(value)
+            statements.append(keep(value))
+        else:
+            statements.append(tirx.Bind(kept := tirx.Var("result", value.ty.dtype), value))
+        return kept
+
+    def _gather(self, gather: Gather, row: Tir) -> Tir:
+        rows, row = _integer(int(gather.rows)), row.astype(_INDEX)
+        inside = tirx.Max(tirx.Min(tirx.Select(row < 0, row + rows, row), rows - 1), _integer(0))
+        address = inside * _integer(int(gather.row_size)) + self._index(gather.place.address)
+        return tirx.BufferLoad(self.buffers[gather.place.buffer.name], [address])
 
     def _temporary(self, value: Tir) -> tuple[Callable[[Tir], Tir], Tir]:
         """How to store a value like this one for later use, and the expression that then gets it.
@@ -223,8 +246,11 @@ class _TirWriter:
 
         return keep, tirx.NE(load, tirx.const(0, "uint8")) if is_bool else load
 
-    def _value(self, whole: Value, outside: dict[Value, Tir], statements: list[Tir]) -> Tir:
-        """What must run first goes into `statements`. The nodes `outside` are computed already."""
+    def _values(self, whole: Value, outside: dict[Value, Tir], statements: list[Tir]) -> list[Tir]:
+        """An expression for each of the values that are together in `whole`.
+
+        What must run first goes into `statements`. The nodes `outside` are computed already.
+        """
         known = dict(outside)
 
         def let(value: Tir) -> Tir:
@@ -243,6 +269,11 @@ class _TirWriter:
                     return tirx.BufferLoad(self.buffers[value.buffer.name], [address])
                 case IndexValue():
                     return tirx.Cast(value.dtype, self._index(value.index))
+                case Gather():
+                    # A temporary has lanes, so through one a row could not be read as a vector.
+                    is_plain = not (self.expands and uncast(value.row).operands)
+                    row = written(value.row)
+                    return self._gather(value, row if is_plain else let(row))
                 case Select():
                     return branch(self._condition(value.guards), value.then, value.otherwise)
                 case Apply() if either := sides(value):
@@ -257,7 +288,7 @@ class _TirWriter:
 
         def branch(condition: Tir, then: Value, otherwise: Value) -> Tir:
             first, second = list[Tir](), list[Tir]()
-            a, b = self._value(then, known, first), self._value(otherwise, known, second)
+            (a,), (b,) = self._values(then, known, first), self._values(otherwise, known, second)
             if not (first or second):
                 return tirx.call_intrin(then.dtype, "prim.if_then_else", condition, a, b)
             keep, kept = self._temporary(a)
@@ -268,4 +299,4 @@ class _TirWriter:
         if whole.operands and (self.expands or not spelt_out(whole)):
             for node in shared(whole, known):
                 known[node] = let(written(node))
-        return written(whole)
+        return [*map(written, apart(whole))]

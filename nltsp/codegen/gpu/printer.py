@@ -90,7 +90,7 @@ class _Kernel:
             head.append(f"{kind}const {each} = ({kind})(shared + {size});")
             size += size_bytes + -size_bytes % _ALIGNMENT
         head += [f"const int {each} = {text};" for (_, text), each in self._places.items()]
-        written = {store.write.buffer for _, store in found}
+        written = {write.buffer for _, store in found for write in store.writes}
         arrays = [buffer for buffer in buffers if buffer.scope == "global"]
         parameters = ", ".join(
             f"GLOBAL {'const ' * (b not in written)}{ARRAY_TYPES[b.dtype]} "

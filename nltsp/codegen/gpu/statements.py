@@ -191,7 +191,7 @@ class Statements:
         team, total = int(loops[0].extent), self._element(scope, store.write)
         other = Buffer.of("other", DType.FLOAT32).at()
         texts = {store.write: total, other: "other"}
-        _, both = scope.value(apply(store.combine or "", store.write, other), texts.__getitem__)
+        _, (both,) = scope.values(apply(store.combine or "", store.write, other), texts.__getitem__)
         lines = [f"{total} = {self._element(scope, loads(store.value)[0])};"]
         head = f"UNROLL for (int apart = 1; apart < {min(team, self._lanes)}; apart *= 2)"
         lines += block(head, [f"const f32 other = SHUFFLE({total}, apart);", f"{total} = {both};"])
@@ -209,20 +209,21 @@ class Statements:
         return lines
 
     def _assignment(self, scope: Scope, store: Store) -> Lines:
-        write = store.write
-        if write.buffer.scope == "local" and not write.buffer.name.startswith("vector."):
-            self._packed.setdefault(write.buffer, False)
-        name, at = c_name(write.buffer.name), scope.index(offset(write))
-        compensates = store.combine and write.buffer in self._compensated
+        for write in store.writes:
+            if write.buffer.scope == "local" and not write.buffer.name.startswith("vector."):
+                self._packed.setdefault(write.buffer, False)
+        compensates = store.combine and store.write.buffer in self._compensated
         whole = store.value if compensates else store.stored
-        before, value = scope.value(whole, lambda load: self._element(scope, load))
-        if compensates:
-            last = f"add_term(&{name}[{at}], &{name}_lost[{at}], {value});"
-        elif self._is_packed(write.buffer):
-            last = f"set_half({name}, {at}, {value});"
-        else:
-            last = f"{self._element(scope, write)} = {value};"
-        return block("", [*before, last]) if before else [last]
+        lines, values = scope.values(whole, lambda load: self._element(scope, load))
+        for write, value in zip(store.writes, values, strict=True):
+            name, at = c_name(write.buffer.name), scope.index(offset(write))
+            if compensates:
+                lines.append(f"add_term(&{name}[{at}], &{name}_lost[{at}], {value});")
+            elif self._is_packed(write.buffer):
+                lines.append(f"set_half({name}, {at}, {value});")
+            else:
+                lines.append(f"{self._element(scope, write)} = {value};")
+        return block("", lines) if len(lines) > 1 else lines
 
     def _element(self, scope: Scope, load: Load) -> str:
         name, at = c_name(load.buffer.name), scope.index(offset(load))
@@ -268,7 +269,7 @@ def _in_pieces(lane: For, store: Store, width: int) -> tuple[list[For], Store]:
 
 def _width(scope: Scope, lane: For, store: Store) -> int:
     """The most lanes that are always written together."""
-    width, write = int(lane.extent), store.write
+    width, write = 1 if store.more_writes else int(lane.extent), store.write
     while width > 1:
         loops, part = _in_pieces(lane, store, width)
         extents = scope.extents | {loop.var: loop.extent for loop in loops}

@@ -10,7 +10,7 @@ import numpy as np
 from nltsp.codegen.gpu.indices import simplified
 from nltsp.codegen.sharing import shared, sides
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Const, IndexValue, Load, Select, Value, walk
+from nltsp.ir.expression import Apply, Const, Gather, IndexValue, Load, Select, Several, Value, walk
 from nltsp.ir.index import Factor, Index, Monomial
 from nltsp.ir.nest import For, LoopKind, may_fail
 from nltsp.ir.operators import OPERATIONS, Trait, having
@@ -26,6 +26,8 @@ def obstacle(value: Value, kind: str) -> str | None:
     for node in walk(value):
         if node.dtype not in _TYPES:
             return f"computes in {node.dtype}"
+        if isinstance(node, Gather):
+            return "is a lookup"
         if isinstance(node, Apply) and node.op != "cast":
             needs_cuda = node.dtype.is_float and node.op in having(Trait.ONLY_IN_CUDA)
             if not _form(node) or (needs_cuda and kind != "cuda"):
@@ -78,10 +80,15 @@ class Scope:
                 tests.append(f"{self._sum(guard)} >= 0")
         return " && ".join(tests)
 
-    def value(self, whole: Value, element: Callable[[Load], str]) -> tuple[list[str], str]:
-        """The statements that must come first, in a block of their own, and the expression."""
-        lines = list[str]()
-        return lines, _ValuePrinter(self, element, lines, {}, count()).whole(whole)
+    def values(self, whole: Value, element: Callable[[Load], str]) -> tuple[list[str], list[str]]:
+        """The statements that must come first, in a block of their own, and each expression.
+
+        `Several` values are all in variables, so that storing one changes no other.
+        """
+        printer = _ValuePrinter(self, element, [], {}, count())
+        if not isinstance(whole, Several):
+            return printer.lines, [printer.whole(whole)]
+        return printer.lines, printer.several(whole)
 
     def _sum(self, index: Index) -> str:
         """What changes least often comes first, so that the compiler keeps it. Constants end it."""
@@ -122,12 +129,19 @@ class _ValuePrinter:
             self._variable(node)
         return self._text(value)
 
+    def several(self, value: Several) -> list[str]:
+        for node in shared(value, self.known):
+            self._variable(node)
+        return [self.known.get(node) or self._declare(node) for node in value.values]
+
     def _variable(self, node: Value) -> str:
-        if node.operands and node not in self.known:
-            text = self._text(node)
-            self.known[node] = name = f"kept{next(self.numbers)}"
-            self.lines.append(f"const {_TYPES[node.dtype]} {name} = {text};")
-        return self._text(node)
+        return self._declare(node) if node.operands and node not in self.known else self._text(node)
+
+    def _declare(self, node: Value) -> str:
+        text = self._text(node)
+        self.known[node] = name = f"kept{next(self.numbers)}"
+        self.lines.append(f"const {_TYPES[node.dtype]} {name} = {text};")
+        return name
 
     def _text(self, node: Value) -> str:
         match node:
@@ -151,6 +165,7 @@ class _ValuePrinter:
                 printed = self._variable if form.count("{0}") > 1 else self._text
                 text = form.format(*(_widened(printed(arg), arg.dtype) for arg in node.args))
                 return f"to_half({text})" if node.dtype == DType.FLOAT16 else text
+        raise ValueError(f"a {type(node).__name__} has no form in C")
 
     def _branch(self, condition: str, *either: Value) -> str:
         first, second = (replace(self, lines=[], known=dict(self.known)) for _ in either)

@@ -35,6 +35,7 @@ from nltsp.codegen.triton.functions import (
     without_logic,
 )
 from nltsp.codegen.triton.masks import range_mask
+from nltsp.ir.algorithm import identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
@@ -52,7 +53,6 @@ from nltsp.ir.expression import (
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, adjacent, may_fail, stores, touched
 from nltsp.ir.operators import COMBINERS
-from nltsp.schedule.stage_loops import identity
 
 # The name of the size that a call gives, where one is not fixed.
 VARYING = "m"
@@ -312,6 +312,7 @@ class Printer:
                 if "{0}" in form:  # It uses its operand several times.
                     texts = [t if variable(t) else self._bind("operand", bare(t)) for t in texts]
                 return form.format(*map(bare, texts) if "({})" in form else texts), DType.FLOAT32
+        raise ValueError(f"a {type(value).__name__} has no form in Triton")
 
     def _choice(self, choice: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
         """Padding is a masked load where it can be, and a selection elsewhere."""

@@ -103,6 +103,10 @@ def _refusal(reason: str) -> InputError:
 
 
 def _obstacle(stage: Stage) -> str | None:
+    if not stage.operation:
+        return f"{stage.name} carries several values"
+    if stage.tables:
+        return f"{stage.name} is a lookup"
     for node in walk(stage.value):
         if isinstance(node, Apply) and not is_printable(node.op):
             return f"{stage.name} computes `{node.op}`"

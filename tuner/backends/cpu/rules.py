@@ -12,7 +12,7 @@ from itertools import starmap
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Load, Value, loads, names, uncast, walk
+from nltsp.ir.expression import Load, Value, apart, loads, names, uncast, walk
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
@@ -20,9 +20,10 @@ from nltsp.runtime.cpu.interface import private_bytes
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.patterns import (
     FusedStage,
+    divides_indices,
     factors,
     fuse,
-    gathers,
+    is_movable,
     is_padded,
     is_weight,
     iterations,
@@ -65,9 +66,9 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
     reductions = [fused.stage for fused in (*before, last) if fused.stage.reduce]
     producers = ["root"]
     # What a tile of gathered rows reads is no rectangle, and its edges are not few.
-    if before and not any(map(gathers, reductions)):
+    if before and not any(map(divides_indices, reductions)):
         producers += ["inline"] * any(is_padded(fused.stage.value) for fused in before)
-        movable = all(f.stage.is_dense and f.result.buffer not in algorithm.outputs for f in before)
+        movable = all(f.stage.is_dense and is_movable(algorithm, f.result) for f in before)
         producers += ["fused"] * (movable and len(long_axes(last.stage.axes)) > 1)
     orders = ["columns", "rows"] if reductions else [""]
     blocking = [False] + [True] * any(_reduction_blocks(stage, target) for stage in reductions)
@@ -186,7 +187,7 @@ class _CpuRules:
 
     def _rows(self, stage: Stage) -> Index:
         sizes = even_sizes(_tile_axes(stage)[1][-1].extent, self.target.registers - 2)
-        return self.draft.hole(stage.name, "rows", sizes, 4)
+        return self.draft.hole(stage.name, "rows", sizes, max(4 // _carried(stage), 1))
 
     def _tile(self, stage: Stage, kind: LoopKind, whole: bool) -> str:
         """Tile a reduction, in blocks if it is `whole`. Returns its last parallel loop."""
@@ -223,7 +224,8 @@ class _CpuRules:
             else:
                 rows.append(["", *draft.split(name, axis.name, height)])
         # The value to broadcast is not counted: one spill can cost less than a smaller tile.
-        draft.limits.append(Limit("registers", height * vectors + vectors, target.registers, False))
+        held = height * vectors * _carried(stage) + vectors
+        draft.limits.append(Limit("registers", held, target.registers, False))
 
         split = {loops[1].rpartition(".")[0] for loops in rows + columns}
         untiled = [axis for axis in stage.axes if axis.name not in split]
@@ -286,6 +288,11 @@ class _CpuRules:
 def _lanes(stage: Stage, target: Target) -> int:
     widest = max(node.dtype.item_bytes for node in walk(stage.value))
     return target.vector_bytes // widest
+
+
+def _carried(stage: Stage) -> int:
+    """How many accumulators each result of a reduction takes."""
+    return len(apart(stage.value))
 
 
 def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from nltsp.ir.expression import Value, cast, load_occurrences
+from nltsp.ir.algorithm import identity
+from nltsp.ir.expression import Value, apart, cast, load_occurrences, together
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.schedule.draft import Draft, even_sizes
 from nltsp.schedule.sketch import Limit
-from nltsp.schedule.stage_loops import identity
 from tuner.backends.gpu.work import GpuStage, Loops, coordinates, fused, powers, within
 
 _MAX_ROWS = 8
@@ -53,15 +53,23 @@ def kernel(draft: Draft, work: GpuStage) -> tuple[Node, ...]:
             False,
         )
     )
-    acc = make.registers("acc", work.value.dtype.accumulator, [thread], row, lane)
-    update = Store(acc, cast(work.value, acc.dtype), work.guards, work.combine).substitute(
+    if work.combine:
+        acc = make.registers("acc", work.value.dtype.accumulator, [thread], row, lane)
+        first, state = Store(acc, identity(work.combine, acc.dtype)), cast(acc, work.value.dtype)
+        update = Store(acc, cast(work.value, acc.dtype), work.guards, work.combine)
+    else:
+        starts = enumerate(work.reducer.start)
+        held = [make.registers(f"acc{n}", each.dtype, [thread], row, lane) for n, each in starts]
+        first, state = Store.of(held, together(work.reducer.start)), together(held)
+        update = Store.of(held, work.reducer.merged(held, apart(work.value)), work.guards)
+    update = update.substitute(
         at | {axis: fused(loop) for axis, loop in zip(work.reduce, steps, strict=True)}
     )
     return wrap(
         [block],
-        *wrap([thread, row, lane], Store(acc, identity(work.combine, acc.dtype))),
+        *wrap([thread, row, lane], first),
         *wrap([thread, *steps, row, lane], replace(update, guards=guards + update.guards)),
-        *finish(cast(acc, work.value.dtype)),
+        *finish(state),
     )
 
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
-from nltsp.ir.algorithm import Stage
+from nltsp.ir.algorithm import Stage, identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Load, Value, cast, loads, rewrite
 from nltsp.ir.index import Index, product
@@ -18,7 +18,6 @@ from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.patterns import FusedStage, stride
 from nltsp.schedule.sketch import Limit
-from nltsp.schedule.stage_loops import identity
 from tuner.backends.gpu.work import GpuStage, Loops, Sizes, coordinates, fused, powers, within
 
 _MIN_LENGTH = 16
@@ -53,7 +52,7 @@ def _joins(each: FusedStage, rows: int, before: list[FusedStage]) -> bool:
     parts = _split(work, rows)
     if not (parts and each.stage.is_dense and work.value.dtype.is_float):
         return False
-    if work.reduce and parts[1]:
+    if (work.reduce and parts[1]) or not all(s.operation for s in (each.stage, *each.epilogue)):
         return False
     units = {name: 0 for name, size in {**work.axes, **work.reduce}.items() if int(size) == 1}
     row = fused(*map(For, parts[0], parts[0].values())).substitute(units)
@@ -113,7 +112,7 @@ class _RowRules:
             self._again.insert(0, replace(each.stage, write=store.write, value=store.value))
             return [*wrap(loops, placed(store, within(column, along)))] * is_stored
         nodes, own = list[Node](), work.value
-        if work.reduce:
+        if work.reduce and work.combine:
             acc, total = (make.registers(name, DType.FLOAT32, threads) for name in ("acc", "total"))
             update = Store(acc, cast(own, DType.FLOAT32), work.guards, work.combine)
             other = make.of("k.3", threads[1].extent, LoopKind.TENSOR)

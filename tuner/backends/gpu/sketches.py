@@ -11,6 +11,7 @@ from nltsp.codegen.gpu.values import ARRAY_TYPES, obstacle
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.chips.gpu import GpuChip, figures_of
+from nltsp.ir.expression import together
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest, Node
 from nltsp.ir.target import Target
@@ -85,7 +86,7 @@ def sketches(direct: Algorithm, target: Target, on_device: bool) -> Iterator[Ske
 
 
 def _check(algorithm: Algorithm, target: Target) -> None:
-    for buffer in (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages)):
+    for buffer in (*algorithm.inputs, *(w.buffer for s in algorithm.stages for w in s.writes)):
         if buffer.dtype not in ARRAY_TYPES:
             raise InputError(
                 f"dtype={buffer.dtype} cannot be tuned for {target.kind}. "
@@ -97,7 +98,8 @@ def _check(algorithm: Algorithm, target: Target) -> None:
                 "Tune a smaller size."
             )
     for stage in algorithm.stages:
-        if reason := obstacle(stage.value, target.kind):
+        formulas = [stage.value, stage.reducer.step] if not stage.operation else [stage.value]
+        if reason := obstacle(together(formulas), target.kind):
             raise InputError(
                 f"this cannot be tuned for {target.kind}: {stage.name} {reason}. Use --target cpu."
             )

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from nltsp.ir.algorithm import Axis
+from nltsp.ir.algorithm import Axis, Reducer
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Buffer,
     Load,
     Value,
+    apart,
     loads,
-    replace_loads,
+    rewrite,
     substitute,
     substitute_load,
 )
@@ -27,13 +28,17 @@ Sizes = Mapping[str, Index]
 
 @dataclass(frozen=True)
 class GpuStage:
-    """A stage. `finish` gives the statement that stores its result, through any epilogue."""
+    """A stage. `finish` gives the statement that stores its results, through any epilogue.
+
+    `combine` is the name of the `reducer`, if it has one.
+    """
 
     name: str
     axes: Sizes
     reduce: Sizes
     value: Value
-    combine: str
+    combine: str | None
+    reducer: Reducer
     guards: tuple[Index, ...]
     finish: Callable[[Value], Store]
 
@@ -41,27 +46,31 @@ class GpuStage:
     def of(fused: FusedStage) -> GpuStage:
         stage, reduce = fused.stage, sizes_of(fused.stage.reduce)
 
-        def finish(own: Value) -> Store:
-            write = stage.write
-            for consumer in fused.epilogue:
-                here = {a.name: at for a, at in zip(consumer.axes, write.index, strict=True)}
-                own = _with(substitute(consumer.value, here), write.buffer, own)
-                write = substitute_load(consumer.write, here)
-            return Store(write, own, tuple(g for g in stage.guards if g.names.isdisjoint(reduce)))
+        reducer = stage.reducer
 
-        axes = sizes_of(stage.axes)
-        return GpuStage(stage.name, axes, reduce, stage.value, stage.combine, stage.guards, finish)
+        def finish(state: Value) -> Store:
+            writes, own = stage.writes, reducer.finished(apart(state))
+            for consumer in fused.epilogue:
+                here = {a.name: at for a, at in zip(consumer.axes, writes[0].index, strict=True)}
+                own = _with(substitute(consumer.value, here), writes, own)
+                writes = tuple(substitute_load(write, here) for write in consumer.writes)
+            guards = tuple(guard for guard in stage.guards if guard.names.isdisjoint(reduce))
+            return Store.of(writes, own, guards)
+
+        sizes, combining = (sizes_of(stage.axes), reduce), (stage.operation, reducer)
+        return GpuStage(stage.name, *sizes, stage.value, *combining, stage.guards, finish)
 
     @property
     def vector_sizes(self) -> list[int]:
         """In elements, up to a whole vector of the narrowest type that it moves."""
         store = self.finish(self.value)
-        narrowest = min(each.dtype.item_bytes for each in (store.write, *loads(store.value)))
+        narrowest = min(each.dtype.item_bytes for each in (*store.writes, *loads(store.value)))
         return powers(1, VECTOR_BYTES // narrowest)
 
 
-def _with(value: Value, buffer: Buffer, own: Value) -> Value:
-    return replace_loads(value, buffer.name, lambda _: own)
+def _with(value: Value, writes: tuple[Load, ...], own: Value) -> Value:
+    given = {write.buffer.name: each for write, each in zip(writes, apart(own), strict=True)}
+    return rewrite(value, lambda n: given.get(n.buffer.name, n) if isinstance(n, Load) else n)
 
 
 @dataclass(frozen=True)

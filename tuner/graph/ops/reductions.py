@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from math import inf, isqrt, prod
 
-from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.algorithm import Axis, Stage, identity
 from nltsp.ir.dtype import DType
-from nltsp.schedule.stage_loops import identity
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.shapes import axis_of, pad, reshape, with_extent
 from tuner.graph.ops.term import Term, counting, full, mapped, where

@@ -9,9 +9,9 @@ from math import prod
 
 import numpy as np
 
+from nltsp.ir.algorithm import identity
 from nltsp.ir.index import Index
 from nltsp.runtime.arrays import Array
-from nltsp.schedule.stage_loops import identity
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import reduce, total
 from tuner.graph.ops.shapes import pad, reshape

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.algorithm import Axis, Stage, identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Const, Load, Select, Value, substitute
 from nltsp.ir.index import Index
 from nltsp.schedule.patterns import factors, is_padded
-from nltsp.schedule.stage_loops import identity
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import change_loads, extents_of, inlined, ranges_of, renamed
 
@@ -32,7 +31,7 @@ def trimmed(graph: Graph) -> Graph:
 
 def _unpadded(stage: Stage, load: Load, padded: Value | None) -> Stage | None:
     """None unless every window then lies wholly inside the data."""
-    if not isinstance(padded, Select) or not _adds_nothing(padded.otherwise, stage.combine):
+    if not isinstance(padded, Select) or not _adds_nothing(padded.otherwise, stage.operation):
         return None
     if not all(guard.is_affine for guard in padded.guards):
         return None
@@ -58,8 +57,8 @@ def _bounds(index: Index, stage: Stage) -> list[int]:
     return [*map(int, index.bounds(ranges_of(stage)))]
 
 
-def _adds_nothing(fill: Value, combine: str) -> bool:
-    if not isinstance(fill, Const):
+def _adds_nothing(fill: Value, combine: str | None) -> bool:
+    if not (combine and isinstance(fill, Const)):
         return False
     if combine == "max" and fill.dtype == DType.FLOAT32:
         return fill.number <= float(np.finfo(np.float32).min)

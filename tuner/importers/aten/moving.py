@@ -7,9 +7,9 @@ from operator import mul
 
 import numpy as np
 
+from nltsp.ir.algorithm import identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
-from nltsp.schedule.stage_loops import identity
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic, lookups, shapes
 from tuner.graph.ops.reductions import require

@@ -223,8 +223,8 @@ class ValueFlow:
                 continue
             if step.stage is None:
                 operations.add("opaque")
-            elif step.stage.reduce and not step.gives_floats:
-                operations.add(step.stage.combine)
+            elif step.stage.reduce and step.stage.operation and not step.gives_floats:
+                operations.add(step.stage.operation)
             for node in _operations(step):
                 places = [at for at, arg in enumerate(node.args) if _carries(arg, own)]
                 if places and not _is_float(node):

@@ -50,3 +50,4 @@ def _node(node: Value, operands: list[str]) -> str:
             return f"Choice(guards={node.guards}, then={operands[0]}, otherwise={operands[1]})"
         case Apply():
             return f"Apply(op={node.op!r}, args={_tuple(operands)}, dtype='{node.dtype}')"
+    raise ValueError(f"no PrimFunc is read as a {type(node).__name__}")
