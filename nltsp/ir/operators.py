@@ -112,6 +112,11 @@ def _special(name: str, x: Any) -> Any:
     return getattr(special, name)(x)
 
 
+def _sigmoid(x: Any) -> Any:
+    """No exponent here is positive, so nothing overflows."""
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+
+
 def _lgamma(x: Any) -> Any:
     return np.where(np.isinf(x), np.inf, _special("gammaln", x))
 
@@ -263,7 +268,7 @@ _ROWS = (
     _function("sqrt", triton=InTriton("tl.sqrt({})", 1, 2)),
     _function("rsqrt", numpy=lambda x: 1 / np.sqrt(x), gpu_floats="rsqrt_f32({0})",
               triton=InTriton("tl.rsqrt({})", 3, 7), traits=Trait.HAS_POLE),
-    _function("sigmoid", numpy=lambda x: np.exp(-np.logaddexp(0, -x)),
+    _function("sigmoid", numpy=_sigmoid,
               gpu_floats="sigmoid_f32({0})", triton=InTriton("tl.sigmoid({})", 5, 9)),
     _function("tanh", libm="tanh", gpu_floats="tanh_f32({0})",
               triton=_near_zero(0.06, "{0} * {0} * -0.33333334 + 1", "2 * tl.sigmoid(2 * {0}) - 1",

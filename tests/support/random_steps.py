@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tuner.training.kernels.evaluation import evaluate
+from tuner.training.judging.checking import compute
 from tuner.training.kernels.lowering import lower
 from tuner.training.kernels.primitives import Decomposer
-from tuner.training.kernels.sketches import buffers_of
 from tuner.training.ops import needed_for, views_in, with_views
 from tuner.training.recording.capture import capture
 from tuner.training.recording.model import TrainingModel
@@ -311,7 +310,7 @@ class Passes:
             tensor(view).copy_(values.detach())
         for call in calls:
             if not hasattr(call, "name"):
-                evaluate(call, [*map(array, call.buffers)])
+                compute(call, [*map(array, call.buffers)])
                 continue
             args, kwargs = with_views((call.args, dict(call.kwargs)), tensor)
             function = vars(operators).get(call.word) if "operators" in call.name else None
@@ -350,9 +349,9 @@ def poisoned(size, dtype):
 
 
 def interpreted_as_evaluated(vendor, part, launch):
-    """Its kernel writes what `evaluate` writes, and nothing else."""
+    """Its kernel writes what `compute` writes, and nothing else."""
     generator, arrays = torch.Generator().manual_seed(0), []
-    for number, buffer in buffers_of(part).items():
+    for number, buffer in part.arrays.items():
         size = int(buffer.size)
         if number in part.made:
             arrays.append(poisoned(size, buffer.dtype))
@@ -363,13 +362,11 @@ def interpreted_as_evaluated(vendor, part, launch):
             arrays.append(values.to(getattr(torch, buffer.dtype)))
     found = vendor.interpret(part, launch, arrays)
     assert not isinstance(found, str), found
-    evaluate(part, arrays)
+    compute(part, arrays)
     written, is_whole = found
     assert is_whole
     for at, (places, values) in written.items():
-        assert len(places) == sum(
-            part.count(w.access) for w in part.writes if w.access.buffer == at
-        )
+        assert len(places) == sum(map(part.group.count, part.accesses(at)))
         right = arrays[at][places.copy()]
         limit = 1e-3 * float(right.nan_to_num(0, 0, 0).abs().max()) + 1e-4
         ours = torch.from_numpy(values)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import substitute
+from nltsp.ir.algorithm import Algorithm, Axis
 from nltsp.schedule.patterns import factors
+from tuner.algorithms.split_k import split
 
 _MAX_PARTS = 9
 _MIN_DEPTH = 256
@@ -25,8 +25,7 @@ def split_depths(algorithm: Algorithm, cores: int) -> Iterator[Algorithm]:
     counts = [count for count in range(2, most + 1) if axis.extent % count == 0]
     for count in sorted({*counts[:1], *counts[len(counts) // 2 :][:1], *counts[-1:]}):
         part, rest = Axis(f"{axis.name}_part", count), Axis(axis.name, axis.extent // count)
-        value = substitute(stage.value, {axis.name: part.var * rest.extent + rest.var})
-        reduce = tuple(rest if each == axis else each for each in stage.reduce)
-        partial = Stage.of(f"{stage.name}_parts", (part, *stage.axes), value, reduce)
-        total = replace(stage, value=partial.write, reduce=(part,))
+        axes = (part, *stage.axes)
+        partial, total = split(stage, axis, (part, rest), f"{stage.name}_parts", axes)
+        partial = replace(partial, guards=())  # The parts divide the axis.
         yield algorithm.replacing(stage, partial, total, name=f"{algorithm.name}_split{count}")

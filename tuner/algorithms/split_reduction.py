@@ -7,12 +7,13 @@ too small to share out, there are partial results for each core too.
 from dataclasses import replace
 from math import prod
 
-from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import loads, names, substitute, together
+from nltsp.ir.expression import loads, names
 from nltsp.ir.index import Index
 from nltsp.ir.target import Target
 from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in, stride
+from tuner.algorithms.split_k import split
 
 _VECTORS = 2
 _MIN_STEPS_FOR_A_CORE = 256
@@ -26,7 +27,7 @@ def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
         if (axis := _contiguous_axis(stage, algorithm)) and axis.extent >= lanes:
             width = lanes * min(_VECTORS, axis.extent // lanes)
             result = result.replacing(
-                stage, *_split(stage, axis, width, target.cores), name="split"
+                stage, *_in_lanes(stage, axis, width, target.cores), name="split"
             )
     return None if result is algorithm else result
 
@@ -45,13 +46,8 @@ def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
             step = Axis(axis.name, -(-axis.extent // parts))
             step = replace(step, extent=step.extent + -step.extent % 8 * (step.extent > 64))
             part = Axis(f"{axis.name}_part", -(-axis.extent // step.extent))
-            whole = part.var * step.extent + step.var
-            reduce = tuple(step if each == axis else each for each in stage.reduce)
-            value = substitute(stage.value, {axis.name: whole})
             order = (*stage.axes, part) if teams else (part, *stage.axes)
-            partial = Stage.of(f"{stage.name}_parts", order, value, reduce, _unfinished(stage))
-            partial = replace(partial, guards=(axis.extent - 1 - whole,))
-            total = replace(stage, value=together(partial.writes), reduce=(part,))
+            partial, total = split(stage, axis, (part, step), f"{stage.name}_parts", order)
             result = result.replacing(stage, partial, total, name="parts")
     return None if result is algorithm else result
 
@@ -73,20 +69,11 @@ def _contiguous_axis(stage: Stage, algorithm: Algorithm) -> Axis | None:
     return None
 
 
-def _split(stage: Stage, axis: Axis, width: int, cores: int) -> tuple[Stage, Stage]:
+def _in_lanes(stage: Stage, axis: Axis, width: int, cores: int) -> tuple[Stage, Stage]:
     steps = -(-axis.extent // width)
     few = prod(each.extent for each in stage.axes) < cores
     part = Axis(f"{axis.name}_part", cores if few and steps >= cores * _MIN_STEPS_FOR_A_CORE else 1)
     step, lane = Axis(axis.name, -(-steps // part.extent)), Axis(f"{axis.name}_lane", width)
-    whole = (part.var * step.extent + step.var) * width + lane.var
-    value = substitute(stage.value, {axis.name: whole})
-    reduce = (*(other for other in stage.reduce if other != axis), step)
+    axis_last = replace(stage, reduce=(*(other for other in stage.reduce if other != axis), axis))
     axes = (part, *stage.axes, lane)
-    partial = Stage.of(f"{stage.name}_lanes", axes, value, reduce, _unfinished(stage))
-    partial = replace(partial, guards=(axis.extent - 1 - whole,))
-    return partial, replace(stage, value=together(partial.writes), reduce=(part, lane))
-
-
-def _unfinished(stage: Stage) -> str | Reducer:
-    """How a part of the stage's reduction combines, so that the parts can be merged in turn."""
-    return stage.combine.unfinished if isinstance(stage.combine, Reducer) else stage.combine
+    return split(axis_last, axis, (part, step, lane), f"{stage.name}_lanes", axes)

@@ -1,14 +1,18 @@
-"""Compute stages in numpy, as they are written. It folds constants, and is a layer's reference."""
+"""Compute stages in numpy, as they are written.
 
-from collections.abc import Mapping, Sequence
+It folds constants, and is the reference for a network's layers and for fused training kernels.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from measure.checks.compare import Expected
-from nltsp.ir.algorithm import Algorithm, Reducer, Stage
+from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
@@ -29,7 +33,8 @@ from nltsp.ir.operators import COMBINERS, OPERATIONS
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
 
-_CHUNK_ELEMENTS = 1 << 23
+# Arithmetic is fastest on arrays that stay in the caches, and BLAS on large ones.
+_CHUNK_ELEMENTS, _PRODUCT_CHUNK_ELEMENTS = 1 << 18, 1 << 23
 
 
 def evaluate(stage: Stage, arrays: Mapping[str, Array], wide: bool = False) -> Array:
@@ -42,52 +47,96 @@ def results(stage: Stage, arrays: Mapping[str, Array], wide: bool = False) -> di
 
     With `wide`, every float is a float64.
     """
-    ranges = {axis.name: range(axis.extent) for axis in stage.axes + stage.reduce}
+    return _results(stage, arrays, DType.FLOAT64 if wide else None)
+
+
+def run_algorithm(algorithm: Algorithm, arrays: Mapping[str, Array]) -> None:
+    """Fill in the outputs. `arrays` has those and the inputs, and all are dense.
+
+    Floats of half precision are computed as float32, and their arrays may be of either type.
+    An output's address must be affine. It may share an input's memory, as an update in place does.
+    """
+    known, outputs = dict(arrays), [arrays[buffer.name] for buffer in algorithm.outputs]
+    for name in (buffer.name for buffer in algorithm.inputs):
+        if any(np.may_share_memory(known[name], output) for output in outputs):
+            known[name] = known[name].copy()
+    for stage in algorithm.stages:
+        if algorithm.is_output(stage):
+            grid = _Grid(_ranges(stage.axes), known, None)
+            _fill([*map(grid.view, stage.writes)], stage, known, DType.FLOAT32)
+        else:
+            known |= _results(stage, known, DType.FLOAT32)
+
+
+def _results(stage: Stage, arrays: Mapping[str, Array], least: DType | None) -> dict[str, Array]:
     shape = [axis.extent for axis in stage.axes]
-    found = {w.buffer.name: np.empty(shape, _dtype(w.dtype, wide)) for w in stage.writes}
-    with np.errstate(all="ignore"):
-        for chunk in _chunks(stage, ranges):
-            place = tuple(slice(chunk[a.name].start, chunk[a.name].stop) for a in stage.axes)
-            parts = _Grid(chunk, arrays, wide).reduced(stage)
-            for whole, part in zip(found.values(), parts, strict=True):
-                whole[place] = part
+    found = {w.buffer.name: np.empty(shape, _dtype(w.dtype, least)) for w in stage.writes}
+    _fill([*found.values()], stage, arrays, least)
     return found
 
 
-def _chunks(stage: Stage, ranges: dict[str, range]) -> list[dict[str, range]]:
-    """The ranges, cut along one of the stage's axes so that no array is very large."""
-    largest = max(map(names, factors(stage) or [stage.value]), key=lambda u: _points(u, ranges))
-    if not (along := [axis for axis in stage.axes if axis.name in largest]):
-        return [ranges]
-    axis = max(along, key=lambda axis: axis.extent)
-    step = max(_CHUNK_ELEMENTS * axis.extent // _points(largest, ranges), 1)
-    starts = range(0, axis.extent, step)
-    return [ranges | {axis.name: ranges[axis.name][at : at + step]} for at in starts]
+def _fill(
+    written: list[Array], stage: Stage, arrays: Mapping[str, Array], least: DType | None
+) -> None:
+    """Compute the stage into arrays that have its axes. No float is narrower than `least`."""
+    with np.errstate(all="ignore"):
+        for chunk in _chunks(stage):
+            place = tuple(slice(chunk[a.name].start, chunk[a.name].stop) for a in stage.axes)
+            parts = _Grid(chunk, arrays, least).reduced(stage)
+            for whole, part in zip(written, parts, strict=True):
+                whole[place] = part
+
+
+def _chunks(stage: Stage) -> Iterator[dict[str, range]]:
+    """The ranges of all axes, with the stage's own cut so that no array is very large."""
+    ranges = _ranges(stage.axes + stage.reduce)
+    operands = factors(stage) if _is_product(stage) else ()
+    largest = max(map(names, operands or [stage.value]), key=lambda used: _points(used, ranges))
+    along = [axis for axis in stage.axes if axis.name in largest]
+    if operands:
+        along.sort(key=lambda axis: -axis.extent)
+    most = _PRODUCT_CHUNK_ELEMENTS if operands else _CHUNK_ELEMENTS
+    cuts, points = dict[str, list[range]](), _points(largest, ranges)
+    for axis in along:
+        if points > most:
+            step, whole = max(most * axis.extent // points, 1), ranges[axis.name]
+            cuts[axis.name] = [whole[at : at + step] for at in whole[::step]]
+            points = points // axis.extent * step
+    return (ranges | dict(zip(cuts, each, strict=True)) for each in product(*cuts.values()))
+
+
+def _is_product(stage: Stage) -> bool:
+    """Whether `einsum` can compute it."""
+    covers = names(stage.value) >= {axis.name for axis in stage.reduce}
+    return bool(factors(stage)) and covers and not stage.guards
+
+
+def _ranges(axes: Sequence[Axis]) -> dict[str, range]:
+    return {axis.name: range(axis.extent) for axis in axes}
 
 
 def _points(used: frozenset[str], ranges: Mapping[str, range]) -> int:
     return prod(len(ranges[name]) for name in used)
 
 
-def _dtype(dtype: DType, wide: bool) -> np.dtype[np.generic]:
-    return (DType.FLOAT64 if wide and dtype.is_float else dtype).numpy
+def _dtype(dtype: DType, least: DType | None) -> np.dtype[np.generic]:
+    return (least if least and dtype.is_float and dtype.bits < least.bits else dtype).numpy
 
 
 class _Grid:
     """Every array here has a dimension for each axis, of extent 1 if it does not vary along it."""
 
     def __init__(
-        self, ranges: Mapping[str, range], arrays: Mapping[str, Array], wide: bool
+        self, ranges: Mapping[str, range], arrays: Mapping[str, Array], least: DType | None
     ) -> None:
-        self._ranges, self._arrays, self._wide = ranges, arrays, wide
+        self._ranges, self._arrays, self._least = ranges, arrays, least
         self._shape = tuple(map(len, ranges.values()))
         self._at: dict[Factor, Number] = dict(zip(ranges, np.ix_(*ranges.values()), strict=True))
 
     def reduced(self, stage: Stage) -> list[Array]:
         every, kept = range(len(self._shape)), len(stage.axes)
-        covers = names(stage.value) >= {axis.name for axis in stage.reduce} and not stage.guards
-        if (operands := factors(stage)) and covers:
-            arrays = [self.values(operand)[0] for operand in operands]
+        if _is_product(stage):
+            arrays = [self.values(operand)[0] for operand in factors(stage)]
             labels = [[at for at in every if array.shape[at] > 1] for array in arrays]
             left = [at for at in range(kept) if at in labels[0] + labels[1]]
             (a, b), (i, j) = map(np.squeeze, arrays), labels
@@ -108,7 +157,7 @@ class _Grid:
 
         def computed(formula: Value, *given: Array) -> list[Array]:
             known = dict[Value, Array](zip(reducer.old + reducer.new, given, strict=False))
-            found = _Grid({}, {}, self._wide).values(formula, known)
+            found = _Grid({}, {}, self._least).values(formula, known)
             return [np.broadcast_to(each, given[0].shape) for each in found]
 
         while half := states[0].shape[-1] // 2:
@@ -144,7 +193,7 @@ class _Grid:
                 found = OPERATIONS[value.op].numpy(*operands)
             case Gather():
                 found = self._gather(value, operands[0].astype(np.int64))
-        typed = np.asarray(found).astype(_dtype(value.dtype, self._wide), copy=False)
+        typed = np.asarray(found).astype(_dtype(value.dtype, self._least), copy=False)
         return typed.reshape(typed.shape or [1] * len(self._shape))
 
     def _index(self, index: Index) -> Array:
@@ -157,17 +206,31 @@ class _Grid:
         return np.asarray(self._arrays[place.buffer.name].take(address, mode="clip"))
 
     def _load(self, load: Load) -> Array:
-        flat, address = self._arrays[load.buffer.name].reshape(-1), load.address
-        if address.is_affine:
-            steps = [address.step(n) for n in self._ranges]
-            start = int(address.substitute({n: each.start for n, each in self._ranges.items()}))
-            spans = [step * (size - 1) for step, size in zip(steps, self._shape, strict=True)]
-            low, high = (start + sum(end(span, 0) for span in spans) for end in (min, max))
-            if low >= 0 and high < flat.size:
-                shape = [size if s else 1 for s, size in zip(steps, self._shape, strict=True)]
-                return as_strided(flat[start:], shape, [step * flat.itemsize for step in steps])
+        if (view := self._strided(load)) is not None:
+            return view
         # What lies outside is under a guard.
-        return np.asarray(flat.take(self._index(address), mode="clip"))
+        flat = self._arrays[load.buffer.name].reshape(-1)
+        return np.asarray(flat.take(self._index(load.address), mode="clip"))
+
+    def view(self, write: Load) -> Array:
+        """The elements that a stage writes, in their own memory."""
+        view = self._strided(write)
+        assert view is not None, f"{write.buffer.name} is not written by strides, or is too short"
+        return view
+
+    def _strided(self, load: Load) -> Array | None:
+        """A view of the elements, if their address is affine and stays in the array."""
+        flat, address = self._arrays[load.buffer.name].reshape(-1), load.address
+        if not address.is_affine:
+            return None
+        steps = [address.step(n) for n in self._ranges]
+        start = int(address.substitute({n: each.start for n, each in self._ranges.items()}))
+        spans = [step * (size - 1) for step, size in zip(steps, self._shape, strict=True)]
+        low, high = (start + sum(end(span, 0) for span in spans) for end in (min, max))
+        if low < 0 or high >= flat.size:
+            return None
+        shape = [size if step else 1 for step, size in zip(steps, self._shape, strict=True)]
+        return as_strided(flat[start:], shape, [step * flat.itemsize for step in steps])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.ops import Op, OpGraph, Phase, View
 
 # No limit is documented. These take 1 KiB.
@@ -31,7 +31,7 @@ class PackedLaunch:
 
     @property
     def is_product(self) -> bool:
-        return bool(self.parts[0].depth)
+        return self.parts[0].is_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +97,9 @@ def _overwrites(call: Call, old: View, new: View) -> bool:
     if isinstance(call, Native):
         return False
     (part,) = call.parts
-    (address,) = (w.access.address for w in part.writes if w.access.buffer == new.buffer)
-    spans = address.names == dict(part.axes).keys() - part.inner and not part.depth
-    return spans and all(
-        each.address == address for each in part.loads if each.buffer == old.buffer
-    )
+    (write,), group = part.accesses(new.buffer), part.group
+    spans = write.address.names == {*group.axes} - group.inner and not part.is_product
+    return spans and all(load.address == write.address for load in part.accesses(old.buffer))
 
 
 def in_order(calls: Sequence[Call]) -> Iterator[Call]:

@@ -15,7 +15,7 @@ _MAX_OPERATORS, _MAX_RECOMPUTED = 96, 48
 # An operation on an element takes as long as moving about this many bytes. Half of that is charged,
 # for what is not saved also takes no memory.
 _OPERATION_BYTES = 0.5
-_OPERATIONS = {"copy": 0, "cat": 0, "div": 2, "sigmoid": 5, "erf": 4, "where": 2}
+_OPERATIONS = {"copy": 0, "cat": 0, "div": 2, "sigmoid": 5, "erf": 4, "select": 2}
 _OPERATIONS |= {"tanh": 14, "expm1": 10, "log1p": 12}
 
 

@@ -87,7 +87,7 @@ class _Loop:
         if not (ops := self._needed(ops)):
             return
         tried = [self._weigh(intent, ops, "one launch")]
-        if tried[0][0].fused_us is None and any(p.summed for p in tried[0][1].lowered.parts):
+        if tried[0][0].fused_us is None and any(p.group.summed for p in tried[0][1].lowered.parts):
             tried.append(self._weigh(intent, ops, "sums over rows apart", sums_apart=True))
         if is_whole and (products := self._absorbable(intent, ops)):
             tried.append(self._weigh(intent, products + ops, "as matmul epilogues"))
@@ -220,8 +220,8 @@ class _Loop:
         for stage in reversed(stages):
             needed = [part for part in stage if awaited & part.made]
             awaited.update(*(part.reads for part in needed))
-            count += any(not part.depth and fresh & part.reads for part in needed)
-            count += any(part.depth for part in stage)
+            count += any(not part.is_product and fresh & part.reads for part in needed)
+            count += any(part.is_product for part in stage)
         return max(count, 1)
 
     def _needed(self, ops: Sequence[Op]) -> list[Op]:

@@ -15,7 +15,7 @@ from nltsp import InputError
 from tests.support.random_steps import Passes, Step
 from tests.tuner.training.test_fused_package import exported
 from tuner.training.intents import intents_of
-from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.fused_kernel import FusedKernel
 
 NAN, INF = math.nan, math.inf
 HARD = [NAN, INF, -INF, 0, 0, 1, 1, -1, 0.5, 1e-8, -1e-8, 30, -30, 100, -100, 1e4]

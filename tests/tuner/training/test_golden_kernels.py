@@ -10,9 +10,9 @@ from torch.nn import functional
 from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.chips.ascend import ascend_target
 from tests.support.random_steps import CORES, Passes, Step, forward_parts
+from tuner.training.kernels.fused_kernel import part_sketches
 from tuner.training.kernels.lowering import lower
 from tuner.training.kernels.primitives import Decomposer
-from tuner.training.kernels.sketches import part_sketches
 from tuner.training.recording.update import capture_update
 
 TARGET = ascend_target()

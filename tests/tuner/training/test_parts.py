@@ -12,6 +12,7 @@ from torch.nn import functional
 from measure.ascend.sample import steps_of
 from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.chips.ascend import ascend_target
+from nltsp.ir.validate import algorithm_faults
 from nltsp.outcome import Status
 from nltsp.schedule.sketch import Candidate
 from tests.support.random_steps import (
@@ -22,8 +23,7 @@ from tests.support.random_steps import (
     random_step,
 )
 from tuner.training.judging.vendor_tools import VendorTools
-from tuner.training.kernels.part import FusedKernel
-from tuner.training.kernels.sketches import part_sketches
+from tuner.training.kernels.fused_kernel import FusedKernel, part_sketches
 
 TARGET = ascend_target()
 INTERPRETED_STEPS = 700
@@ -72,7 +72,7 @@ def test_the_parts_of_a_random_step_compute_what_eager_does(seed):
     passes.check(passes.calls())
     passes.check(passes.calls(cuts=[op for op in passes.graph.ops if rng.random() < 0.15]))
     passes.check(apart := passes.calls(sums_apart=True))
-    for part in (part for part in parts_in(apart) if not part.depth):
+    for part in (part for part in parts_in(apart) if not part.is_product):
         assert not part_sketches(part, TARGET)[0].default.excess()
 
 
@@ -89,6 +89,7 @@ CORNERS = {
         *torch.var_mean(d.floats(5, 7, 3) + 100, (0, 2)),
         d.floats(7).std(),
     ],
+    "other bases": lambda d: d.floats(5, 7).exp2() + d.positives(7).log2() * d.positives(7).log10(),
     "near zero": lambda d: (d.floats(5, 7) * 1e-4).log1p() * 1e4,
     "scaled products": lambda d: torch.baddbmm(
         d.floats(7), d.floats(2, 5, 3), d.floats(2, 3, 7), beta=0.5, alpha=2
@@ -143,6 +144,29 @@ def test_the_cube_gets_no_operand_that_is_the_same_all_along_the_sum():
     assert not part_sketches(part, TARGET)
 
 
+def test_a_kernel_is_a_valid_algorithm_whose_results_share_a_stage():
+    def step(d):
+        y = (d.floats(200, 24).softmax(-1) * d.floats(24)).half()
+        return [y, y > 0, y.float().sum(0), y.float().square().sum(0)]
+
+    algorithm = forward_parts(step)[0].algorithm
+    assert not [*algorithm_faults(algorithm)]
+    stages = [(stage.combine, len(stage.reduce), len(stage.writes)) for stage in algorithm.stages]
+    assert stages == [("max", 1, 1), ("add", 1, 1), ("add", 0, 2), ("add", 1, 2)]
+
+
+def test_a_fingerprint_is_of_what_a_kernel_computes_and_not_of_its_buffers():
+    def fingerprints(*scales):
+        return [
+            part.fingerprint
+            for part in forward_parts(lambda d: [d.floats(8, 5).exp() * n for n in scales])
+        ]
+
+    first, second, third = fingerprints(2, 2, 3)
+    assert first == second != third
+    assert fingerprints(3) == [third]
+
+
 GOLDEN = """\
 @triton.jit
 def part(x0, y1, y2):
@@ -151,13 +175,13 @@ def part(x0, y1, y2):
     for tile in range(tl.program_id(0), 40, tl.num_programs(0)):
         p = tile
         x0_block = tl.load(x0 + (p * 120) + a1[:, None] * 24 + a0[None, :])
-        v1 = tl.max(x0_block, 1, propagate_nan=True)
-        v4 = tl.exp(x0_block - v1[:, None])
-        v5 = tl.sum(v4, 1)
-        v6 = 1.0 / v5
-        v7 = v4 * v6[:, None]
-        tl.store(y1 + (p * 120) + a1[:, None] * 24 + a0[None, :], v7)
-        sum1 = tl.sum(v7, 0)
+        v2 = tl.max(x0_block, 1, propagate_nan=True)
+        v3 = tl.exp(x0_block - v2[:, None])
+        v4 = tl.sum(v3, 1)
+        v5 = 1.0 / v4
+        v6 = v3 * v5[:, None]
+        tl.store(y1 + (p * 120) + a1[:, None] * 24 + a0[None, :], v6)
+        sum1 = tl.sum(v6, 0)
         tl.store(y2 + (p * 24) + a0, sum1)"""
 
 

@@ -1,7 +1,7 @@
 """Check a rewrite on the CPU, at its real size and in float32.
 
-Its parts are computed from their terms and compared with eager's operators, which in a backward
-pass are autograd's. Each kernel also runs in the vendor's interpreter, against its part.
+Its kernels' stages are computed in numpy and compared with eager's operators, which in a backward
+pass are autograd's. Each kernel also runs in the vendor's interpreter, against its stages.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from torch import Tensor
 
 from nltsp.codegen.triton.source import TritonKernel
 from nltsp.errors import byte_size
+from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array
+from tuner.graph.evaluate import run_algorithm
 from tuner.training.calls import Call
 from tuner.training.judging.vendor_tools import VendorTools, flat_of
-from tuner.training.kernels.evaluation import evaluate
-from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.ops import View, integer_bound
 from tuner.training.rewrite import Rewrite
 from tuner.training.standalone import operators
@@ -53,7 +55,7 @@ class OnTheCpu:
             float(a) if t == "number" else a for a, t in zip(arguments, kernel.types, strict=True)
         ]
         for (part, launch), places in zip(kernel.parts, kernel.places, strict=True):
-            evaluate(part, arrays := [given[at] for at in places])
+            compute(part, arrays := [given[at] for at in places])
             if self._after:
                 self._after(part, launch, arrays)
 
@@ -122,8 +124,7 @@ class RewriteChecker:
             raise WrongError(f"the interpreter stopped: {found}")
         written, is_whole = found
         for at, (places, values) in written.items():
-            own = [write.access for write in part.writes if write.access.buffer == at]
-            size = sum(part.count(access) for access in own)
+            size = sum(map(part.group.count, part.accesses(at)))
             if len(places) > size or (is_whole and len(places) < size):
                 raise WrongError(f"its kernel writes {len(places)} elements, and not {size}")
             right = flat_of(arrays[at])[torch.tensor(places)]
@@ -155,3 +156,18 @@ def run(
 
 def _wide(view: View) -> torch.dtype:
     return getattr(torch, "float32" if "float" in view.dtype else view.dtype)  # type: ignore[no-any-return]
+
+
+def compute(kernel: FusedKernel, tensors: Sequence[Any]) -> None:
+    """Fill in what a kernel writes. `tensors` has a tensor or a number for each of its buffers."""
+    given = zip(kernel.arrays.values(), map(torch.as_tensor, tensors), strict=True)
+    arrays = {buffer.name: _memory_of(tensor) for buffer, tensor in given}
+    run_algorithm(kernel.algorithm, arrays)
+
+
+def _memory_of(tensor: Tensor) -> Array:
+    """A dense tensor's own memory, flat. The importers do the like, but they import TVM."""
+    flat = flat_of(tensor.detach())
+    if flat.dtype is torch.bfloat16:
+        return flat.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
+    return flat.numpy()

@@ -16,8 +16,8 @@ from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.expression import loads
 from nltsp.ir.nest import LoopKind, adjacent, stores
 from tuner.training.calls import Call, Native, PackedLaunch
+from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.kernels.lowering import lower
-from tuner.training.kernels.part import FusedKernel
 from tuner.training.kernels.primitives import Decomposer
 from tuner.training.kernels.tiling import Tilings
 from tuner.training.ops import Op, Phase, View, views_in
@@ -143,18 +143,20 @@ class Costs:
 
     def _programs(self, part: FusedKernel) -> int:
         loops, _ = adjacent(self._tilings.program(part).body, LoopKind.PARALLEL)
-        return min(prod(int(f.extent) for f in loops), cores_of(self._target, bool(part.depth)))
+        return min(prod(int(f.extent) for f in loops), cores_of(self._target, part.is_product))
 
     def _moved_bytes(self, part: FusedKernel) -> int:
         """Each pass loads anew. A product's own operands and result do not count."""
         statements = stores(self._tilings.program(part).body)
         times = Counter(load.buffer.name for _, store in statements for load in loads(store.value))
-        places = Counter(access.buffer for access in part.plain.loads)
-        own = {part.terms[at].access for t in part.terms if t.kind == "dot" for at in t.args}
-        moved = [part.size_bytes(write.access) for write in part.writes][bool(part.depth) :]
-        for access, plain in zip(part.loads, part.plain.loads, strict=True):
-            passes = times[f"x{plain.buffer}"] / places[plain.buffer]
-            moved.append(int(part.size_bytes(access) * passes) * (access not in own))
+        group = part.group
+        places = Counter(load.buffer.name for load in group.loads)
+        operands = loads(group.reductions[0].value) if part.is_product else []
+        results = group.results[1:] if part.is_product else group.results
+        moved = [group.size_bytes(result.write) for result in results]
+        for load in (load for load in group.loads if load not in operands):
+            passes = times[load.buffer.name] / places[load.buffer.name]
+            moved.append(int(group.size_bytes(load) * passes))
         return sum(moved)
 
     def _product_us(self, op: Op) -> tuple[float, float]:

@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nltsp.ir.expression import Const
 from tuner.training.ops import Op, View
 from tuner.training.rewrite import Rewrite
 from tuner.training.standalone.operators import lie_alike, rms_norm
@@ -58,7 +60,7 @@ def native_of(
     parts = rewrite.lowered.parts
     if (
         len(parts) != 1
-        or parts[0].depth
+        or parts[0].is_product
         or not 0 < len(views) <= 4
         or len({v.dtype for v in views}) > 1
     ):
@@ -85,7 +87,7 @@ def native_of(
 
 
 def _candidates(rewrite: Rewrite, views: list[View]) -> Iterator[tuple[_Operator, tuple[Any, ...]]]:
-    (part,) = rewrite.lowered.parts
+    (group,) = (part.group for part in rewrite.lowered.parts)
     rows = [view for view in views if view.size == max(v.size for v in views)]
     weights = [view for view in views if view not in rows]
     width = weights[0].size if weights else rows[0].shape[-1] if rows[0].shape else 0
@@ -97,14 +99,14 @@ def _candidates(rewrite: Rewrite, views: list[View]) -> Iterator[tuple[_Operator
         return
     matrices = [View.dense(v.buffer, v.dtype, (v.size // width, width)) for v in rows]
     vectors = [View.dense(view.buffer, view.dtype, (width,)) for view in weights]
-    small = [
-        float(f"{t.number:.6g}") for t in part.terms if t.kind == "number" and 0 < t.number < 0.01
-    ]
+    numbers = [node.number for node in group.nodes if isinstance(node, Const)]
+    small = [float(f"{number:.6g}") for number in numbers if 0 < number < 0.01]
     for operator in (o for o in _OPERATORS if (o.rows, o.weights) == (len(rows), len(weights))):
         if not weights:
-            halved = not width % 2 and not part.inner and 2 * part.size == rows[0].size
-            yield from [(operator, tuple(matrices))] * halved
-        for eps in (eps for eps in small if part.inner and operator.only_epsilon in (None, eps)):
+            size = prod(group.extents[name] for name in group.axes)
+            if not width % 2 and not group.inner and 2 * size == rows[0].size:
+                yield operator, tuple(matrices)
+        for eps in (eps for eps in small if group.inner and operator.only_epsilon in (None, eps)):
             yield from ((operator, (*matrices, *own, eps)) for own in permutations(vectors) if own)
 
 

@@ -16,8 +16,7 @@ from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Status
 from tuner.training.calls import Call, PackedLaunch, PassCalls, inputs_of
-from tuner.training.kernels.part import FusedKernel
-from tuner.training.kernels.sketches import buffers_of
+from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.ops import Op, Phase, View, integer_bound
 from tuner.training.recording.update import RecordedUpdate
 from tuner.training.rewrite import Rewrite
@@ -46,8 +45,7 @@ class OnNpu:
         folders = []
         for part, program in programs:
             own = {
-                b: View.dense(b, each.dtype, [int(each.size)])
-                for b, each in buffers_of(part).items()
+                b: View.dense(b, each.dtype, [int(each.size)]) for b, each in part.arrays.items()
             }
             kernels = Kernels(_One(self._target, program))
             folders.append(self._write({"fused": [PackedLaunch((part,))]}, own, kernels))

@@ -18,7 +18,7 @@ from nltsp.codegen.triton.source import IMPORTS, TritonKernel, launch_of
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source, Status
-from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.writing.printing import PrintedKernel, argument_order
 
 # What the interpreter gets through in about half a second.

@@ -1,8 +1,8 @@
-"""From primitives to parts.
+"""From primitives to fused kernels.
 
 Each buffer that is wanted is written as a formula of the buffers that are there, with all between
 them inlined. Its axes are split wherever a view needs that, and cut where two tensors are joined.
-What cannot be inlined gets a buffer, and an earlier part. Formulas that share data are then merged.
+What cannot be inlined gets a buffer, and an earlier kernel. Formulas that share data are merged.
 """
 
 from __future__ import annotations
@@ -12,20 +12,14 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
 
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Value
 from nltsp.ir.index import Index
-from tuner.training.kernels.merging import PartFormula, merged
-from tuner.training.kernels.part import (
-    DEPTH,
-    PROGRAM,
-    REDUCING,
-    FusedKernel,
-    PartAccess,
-    PartTerm,
-    Write,
-    strides,
-)
+from tuner.backends.ascend.fused.group import PROGRAM, strides
+from tuner.training.kernels.fused_kernel import FusedKernel, element
+from tuner.training.kernels.merging import KernelDraft, merged
 from tuner.training.kernels.primitives import Operand, Primitive
-from tuner.training.kernels.terms import Terms
+from tuner.training.kernels.values import DEPTH, StageBuilder
 from tuner.training.ops import View, views_in
 
 # One core sums this many rows, or a run of this many elements, sooner than a second launch.
@@ -64,10 +58,10 @@ def lower(
             stored.add(needed.buffer)
     depths: dict[int, int] = {}
     for buffer in (each for each in makers if each in formulas):
-        read = (depths.get(b, -1) for formula in formulas[buffer] for b in formula.part.reads)
+        read = (depths.get(b, -1) for formula in formulas[buffer] for b in formula.reads)
         depths[buffer] = 1 + max(read, default=-1)
     stages = [
-        merged([f for b, own in depths.items() if own == depth for f in formulas[b]], sums_apart)
+        merged([f for b in depths if depths[b] == depth for f in formulas[b]], cores, sums_apart)
         for depth in sorted(set(depths.values()))
     ]
     return Lowered(stages, {buffer: makers[buffer].result for buffer in depths})
@@ -75,7 +69,7 @@ def lower(
 
 def _staged(primitive: Primitive, cores: int, free: Iterator[int]) -> list[Primitive]:
     """A sum with too few results to share out is first taken in a part for each core."""
-    if primitive.kind != "sum":
+    if primitive.combine != "add":
         return [primitive]
     (x,), result = views_in(primitive.operands), primitive.result
     count, moving = x.size // result.size, [d for d, n in enumerate(x.shape) if n > 1]
@@ -85,29 +79,29 @@ def _staged(primitive: Primitive, cores: int, free: Iterator[int]) -> list[Primi
     elif count <= _FEW_ROWS or result.size >= cores * _SUMS_OF_A_CORE:
         return [primitive]
     shape, steps = (cores, *result.shape), (result.size, *result.strides)
-    shares = View(next(free), "float32", shape, steps)
+    shares = View(next(free), DType.FLOAT32, shape, steps)
     total = replace(result, shape=(1, *result.shape), strides=steps)
     return [
         Primitive("partial", (x,), shares, primitive.dims),
-        Primitive("sum", (shares,), total, (0,)),
+        Primitive("reduce", (shares,), total, (0,), "add"),
     ]
 
 
 def _formulas(
     makers: Mapping[int, Primitive], stored: set[int], wanted: Collection[int], sums_apart: bool
-) -> dict[int, list[PartFormula]]:
-    found, waiting = dict[int, list[PartFormula]](), list(wanted)
+) -> dict[int, list[KernelDraft]]:
+    found, waiting = dict[int, list[KernelDraft]](), list(wanted)
     inlined = {buffer: each for buffer, each in makers.items() if buffer not in stored}
     while waiting:
         if (buffer := waiting.pop()) in makers and buffer not in found:
             found[buffer] = list(_pieces(makers[buffer], inlined, sums_apart))
-            waiting += [each for formula in found[buffer] for each in formula.part.reads]
+            waiting += [each for formula in found[buffer] for each in formula.reads]
     return found
 
 
 def _pieces(
     root: Primitive, inlined: Mapping[int, Primitive], sums_apart: bool
-) -> Iterator[PartFormula]:
+) -> Iterator[KernelDraft]:
     shape = next(views_in(root.operands)).shape if root.kind == "partial" else root.result.shape
     extents = {f"a{at}": n for at, n in enumerate(shape) if n > 1}
     index = tuple(Index.of(f"a{at}" if n > 1 else 0) for at, n in enumerate(shape))
@@ -154,53 +148,43 @@ class _Inliner:
     def __init__(
         self, space: _Space, root: Primitive, inlined: Mapping[int, Primitive], sums_apart: bool
     ) -> None:
-        self._space, self._root, self._inlined, self._terms = space, root, inlined, Terms()
-        self._seen: dict[tuple[int, Index], int] = {}
-        self._depth, self._is_partial, self._sums_apart = 0, root.kind == "partial", sums_apart
+        self._space, self._root, self._inlined = space, root, inlined
+        self._builder = StageBuilder(space.extents)
+        self._seen: dict[tuple[int, Index], Value] = {}
+        self._is_partial, self._sums_apart = root.kind == "partial", sums_apart
         dims = root.dims if self._is_partial else ()
         self._summed = frozenset(name for dim in dims for name in space.index[dim].names)
 
-    def formula(self) -> PartFormula:
-        space, root, index = self._space, self._root, self._space.index
-        if self._is_partial:
-            term = self._value(root.operands[0], index)
-            index = (
-                Index.of(PROGRAM),
-                *(Index() if d in root.dims else i for d, i in enumerate(index)),
-            )
-        else:
-            term = self._computed(root, index)
-        address, terms = _address(root.result, index), Terms()
-        (term,) = terms.take(self._terms.terms, [term])
-        write = Write(
-            term, PartAccess(root.result.buffer, root.result.dtype, address), self._is_partial
-        )
-        sets = (
-            space.inner.names,
-            self._summed,
-            self._depth,
-            self._is_partial and root.result.shape[0],
-        )
-        part = FusedKernel(tuple(space.extents.items()), tuple(terms.terms), (write,), *sets)
-        return PartFormula(part, (*self._seen, (root.result.buffer, address)))
+    @property
+    def _has_product(self) -> bool:
+        return DEPTH in self._builder.extents
 
-    def _value(self, operand: Operand, index: Sequence[Index]) -> int:
+    def formula(self) -> KernelDraft:
+        root, index, builder = self._root, self._space.index, self._builder
+        if self._is_partial:
+            value = self._value(root.operands[0], index)
+            kept = (Index() if dim in root.dims else at for dim, at in enumerate(index))
+            index = (Index.of(PROGRAM), *kept)
+        else:
+            value = self._computed(root, index)
+        address = _address(root.result, index)
+        result = builder.result(element(root.result, address), value, self._summed)
+        return KernelDraft(builder.group([result]), (*self._seen, (root.result.buffer, address)))
+
+    def _value(self, operand: Operand, index: Sequence[Index]) -> Value:
         if not isinstance(operand, View):
-            return self._terms.number(operand)
-        key = operand.buffer, _address(operand, index)
-        if key not in self._seen:
+            return self._builder.number(operand)
+        address = _address(operand, index)
+        if (key := (operand.buffer, address)) not in self._seen:
             if maker := self._inlined.get(operand.buffer):
-                term = self._computed(maker, self._index(maker.result, key[1]))
+                self._seen[key] = self._computed(maker, self._index(maker.result, address))
             else:
-                term = self._terms.add(
-                    PartTerm("load", access=PartAccess(key[0], operand.dtype, key[1]))
-                )
-            self._seen[key] = term
+                self._seen[key] = self._builder.load(element(operand, address))
         return self._seen[key]
 
-    def _computed(self, primitive: Primitive, index: Sequence[Index]) -> int:
-        kind, terms = primitive.kind, self._terms
-        if kind in REDUCING:
+    def _computed(self, primitive: Primitive, index: Sequence[Index]) -> Value:
+        kind, builder = primitive.kind, self._builder
+        if kind == "reduce":
             return self._reduced(primitive, index)
         if kind == "cat":
             return self._joined(primitive, index)
@@ -208,17 +192,14 @@ class _Inliner:
             return self._multiplied(primitive, index)
         args = [self._value(operand, index) for operand in primitive.operands]
         if kind == "iota":
-            (at,) = index
-            position = (
-                terms.add(PartTerm("iota", index=at)) if at.names else terms.number(at.offset)
-            )
-            return terms.apply("add", args[0], terms.apply("mul", position, args[1]))
-        is_truth = all(isinstance(x, View) and x.dtype == "bool" for x in primitive.operands)
-        if kind == "copy" and primitive.result.dtype == "bool" and not is_truth:
-            return terms.apply("ne", args[0], terms.number(0))
-        return terms.apply(kind, *args)
+            (at,), (start, step) = index, args
+            return builder.apply("add", start, builder.apply("mul", builder.position(at), step))
+        is_truth = all(isinstance(x, View) and x.dtype == DType.BOOL for x in primitive.operands)
+        if kind == "copy" and primitive.result.dtype == DType.BOOL and not is_truth:
+            return builder.apply("ne", args[0], builder.number(0))
+        return builder.apply(kind, *args)
 
-    def _reduced(self, primitive: Primitive, index: Sequence[Index]) -> int:
+    def _reduced(self, primitive: Primitive, index: Sequence[Index]) -> Value:
         space, (x,), buffer = self._space, views_in(primitive.operands), primitive.result.buffer
         dims = sorted(primitive.dims, key=lambda dim: -x.strides[dim])
         run = View.dense(buffer, x.dtype, [x.shape[dim] for dim in dims])
@@ -229,7 +210,7 @@ class _Inliner:
             raise _NeedsSpacesError(
                 _Space(space.extents | {"r": run.size}, space.index, Index.of("r"))
             )
-        if self._depth or prod(space.extents[name] for name in free) != run.size:
+        if self._has_product or prod(space.extents[name] for name in free) != run.size:
             raise _NeedsBufferError(buffer)
         if not space.inner.names:
             order = dict(strides(_address(self._domain(), space.index)))
@@ -239,13 +220,13 @@ class _Inliner:
         if set(free) != space.inner.names:
             raise _NeedsBufferError(buffer)
         inside = dict(zip(dims, self._index(run, space.inner), strict=True))
-        term = self._value(x, [inside.get(dim, each) for dim, each in enumerate(index)])
-        return self._terms.add(PartTerm(primitive.kind, (term,)))
+        value = self._value(x, [inside.get(dim, each) for dim, each in enumerate(index)])
+        return self._builder.reduced(value, primitive.combine, space.inner.names)
 
     def _domain(self) -> View:
         return next(views_in(self._root.operands)) if self._is_partial else self._root.result
 
-    def _joined(self, primitive: Primitive, index: Sequence[Index]) -> int:
+    def _joined(self, primitive: Primitive, index: Sequence[Index]) -> Value:
         (dim,), space, joined = primitive.dims, self._space, list(views_in(primitive.operands))
         at, ends = index[dim], accumulate(each.shape[dim] for each in joined)
         x, end = next((x, end) for x, end in zip(joined, ends, strict=True) if at.offset < end)
@@ -259,19 +240,19 @@ class _Inliner:
         rest = space.with_axis(name, axis + cut, **{name: space.extents[name] - cut})
         raise _NeedsSpacesError(space.with_axis(name, axis, **{name: cut}), rest)
 
-    def _multiplied(self, primitive: Primitive, index: Sequence[Index]) -> int:
+    def _multiplied(self, primitive: Primitive, index: Sequence[Index]) -> Value:
         (a, b), (*batch, row, column), k = views_in(primitive.operands), index, Index.of(DEPTH)
         for view in (view for view in (a, b) if view.buffer in self._inlined):
             raise _NeedsBufferError(view.buffer)
         if self._is_partial:  # Its tiles are no matmul's, so it gets them from memory.
             raise _NeedsBufferError(self._domain().buffer)
         spans = {name for each in index for name in each.names} == self._space.extents.keys()
-        is_alone = not (self._depth or self._space.inner.names)
+        is_alone = not (self._has_product or self._space.inner.names)
         if primitive is not self._root and not (spans and is_alone and row.names and column.names):
             raise _NeedsBufferError(primitive.result.buffer)
-        self._depth = a.shape[-1]
+        self._builder.extents[DEPTH] = a.shape[-1]
         args = self._value(a, [*batch, row, k]), self._value(b, [*batch, k, column])
-        return self._terms.add(PartTerm("dot", args))
+        return self._builder.reduced(self._builder.apply("mul", *args), "add", frozenset({DEPTH}))
 
     def _index(self, layout: View, address: Index) -> list[Index]:
         """The place of an address in a dense layout. Each axis must keep to one of its dims."""

@@ -9,24 +9,28 @@ from typing import Any
 
 import torch
 
+from nltsp.codegen.triton.functions import is_printable
+from nltsp.ir.dtype import DType
+from nltsp.ir.operators import COMBINERS, Trait, TypeRule, having
 from tuner.training.kernels.formulas import FORMULAS, UnfusibleError
-from tuner.training.kernels.part import REDUCING
 from tuner.training.ops import Numbering, Op, View, needed_for, views_in, with_views
 from tuner.training.recording.recorder import Recorder, decomposition, named_arguments
 
-FLOATS = ("float16", "bfloat16", "float32")
-_INTEGERS = ("int8", "uint8", "int16", "int32", "int64")
+FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+_INTEGERS = (DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64)
 # Kernels hold all values as float32, which has each integer up to here.
 _EXACT = 1 << 24
 _DEPTH = 8
 _UNKNOWN = "kernels have arithmetic, reductions and joins, and it takes more than those"
-_FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid", "tanh", "expm1", "log1p")
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+# A function that jumps would show that a kernel does not round its operand as eager does.
+_FUNCTIONS = frozenset(filter(is_printable, having(TypeRule.FLOATS) - having(Trait.STEPS)))
+_COMPARISONS = having(TypeRule.COMPARISON)
+_COMBINES = {combiner.torch: name for name, combiner in COMBINERS.items()}
 _COPIES = ("copy", "clone", "_to_copy", "convert_element_type", "lift_fresh_copy")
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "fill": "value", "scalar_tensor": "s"}
 _ALIASES = {"maximum": "max", "minimum": "min", "abs": "fabs", "logical_and": "and"}
 _ALIASES |= {"logical_or": "or", "logical_not": "not", "bitwise_and": "and", "bitwise_or": "or"}
-_ALIASES |= {"bitwise_not": "not", "true_divide": "div"}
+_ALIASES |= {"bitwise_not": "not", "true_divide": "div", "where": "select"}
 
 Operand = View | float
 
@@ -35,14 +39,16 @@ Operand = View | float
 class Primitive:
     """Elementwise operands have the result's shape, and a reduction's result has all its dims.
 
-    `dims` are those that are reduced or joined along. A `partial` sum has one more dim, the first,
-    whose entries add up to the sum.
+    `kind` is an operation of `nltsp.ir.operators`, or one of `copy`, `neg`, `reciprocal`, `iota`,
+    `cat`, `dot`, `reduce` and `partial`. `dims` are those that are joined, or reduced by `combine`.
+    A `partial` sum has one more dim, the first, whose entries add up to the sum.
     """
 
     kind: str
     operands: tuple[Operand, ...]
     result: View
     dims: tuple[int, ...] = ()
+    combine: str = ""
 
 
 class Decomposer:
@@ -62,7 +68,7 @@ class Decomposer:
         return ""
 
     def reduces(self, op: Op) -> bool:
-        return any(each.kind in REDUCING for each in self.primitives(op))
+        return any(each.kind == "reduce" for each in self.primitives(op))
 
     def primitives(self, op: Op, depth: int = 0) -> list[Primitive]:
         if op in self._given:
@@ -182,9 +188,9 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
         if not op.args[0].size:
             raise UnfusibleError("it sums nothing")
         return [Primitive("dot", op.args[:2], result)]
-    if word in REDUCING and op.name.startswith("aten."):
+    if word in _COMBINES and op.name.startswith("aten."):
         _check_floats(result)
-        return [_reduction(word, op.args[0], given.get("dim"), result)]
+        return [_reduction(_COMBINES[word], op.args[0], given.get("dim"), result)]
     operands = list(op.args)
     if word in ("add", "sub", "rsub"):
         first, second, alpha = *operands[:2], given.get("alpha", 1)
@@ -197,7 +203,7 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
         return [_elementwise(word, operands, result)]
     if word in ("and", "or", "not") and result.dtype == "bool":
         return [_elementwise(word, operands, result)]
-    plain = word in ("mul", "neg", "reciprocal", "fabs", "where", *_FUNCTIONS)
+    plain = word in ("mul", "neg", "reciprocal", "select", *_FUNCTIONS)
     if (
         plain
         or op.word in ("maximum", "minimum")
@@ -210,19 +216,19 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
 def _check_comparison(word: str, operands: Sequence[Any]) -> None:
     """Eager compares in the operands' own type, where a kernel has unrounded float32."""
     dtypes = [view.dtype for view in views_in(operands)]
-    is_half = any(dtype.endswith("float16") for dtype in dtypes)
+    is_half = any(DType(dtype).is_half for dtype in dtypes)
     if len(dtypes) == 2 and (is_half or (word in ("eq", "ne") and {*dtypes} <= {*FLOATS})):
         raise UnfusibleError("it compares values that a kernel would not round alike")
     for number in (each for each in operands if isinstance(each, int | float)):
         if dtypes[0] not in _INTEGERS:
             continue
-        own = torch.iinfo(getattr(torch, dtypes[0]))
-        if abs(number) >= _EXACT or not own.min <= number <= own.max:
+        own = DType(dtypes[0])
+        if abs(number) >= _EXACT or not own.least <= number <= own.most:
             raise UnfusibleError("it compares integers that a kernel would not tell apart alike")
 
 
 def _elementwise(kind: str, args: Sequence[Any], result: View) -> Primitive:
-    if kind not in (*_COMPARISONS, "copy", "where", "and", "or", "not") or result.dtype != "bool":
+    if kind not in (*_COMPARISONS, "copy", "select", "and", "or", "not") or result.dtype != "bool":
         _check_floats(result)
     numbers = [each for each in args if not isinstance(each, View)]
     if any(isinstance(each, complex) for each in numbers):
@@ -242,7 +248,7 @@ def _broadcast(view: View, shape: tuple[int, ...]) -> View:
     return replace(view, shape=shape, strides=(*[0] * (len(shape) - len(own)), *own))
 
 
-def _reduction(kind: str, x: View, dim: Any, result: View) -> Primitive:
+def _reduction(combine: str, x: View, dim: Any, result: View) -> Primitive:
     if not x.size:
         raise UnfusibleError("it reduces nothing")
     rank = len(x.shape)
@@ -254,7 +260,9 @@ def _reduction(kind: str, x: View, dim: Any, result: View) -> Primitive:
         )
         result = replace(result, shape=shape, strides=strides)
     dims = tuple(d for d in dims if x.shape[d] > 1)
-    return Primitive(kind if dims else "copy", (x,), result, dims)
+    if not dims:
+        return Primitive("copy", (x,), result)
+    return Primitive("reduce", (x,), result, dims, combine)
 
 
 def _renumbered(

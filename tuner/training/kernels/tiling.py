@@ -19,6 +19,7 @@ from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
 from nltsp.records.tasks import learn
 from nltsp.schedule.sketch import Candidate, Sketch
+from tuner.backends.ascend.fused.sketches import unified_bytes
 from tuner.backends.sketches import Sketches
 from tuner.search.budget import Budget
 from tuner.search.evolution import Evolution
@@ -26,8 +27,7 @@ from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.session.folder import make_logs
 from tuner.session.options import Options
-from tuner.training.kernels.part import FusedKernel
-from tuner.training.kernels.sketches import part_sketches, unified_bytes
+from tuner.training.kernels.fused_kernel import FusedKernel, part_sketches
 
 _ROUND, _ROUND_OF_ESTIMATES = 4, 32
 # The first tiling that works will do for a part that takes less time than a launch.

@@ -15,7 +15,7 @@ from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.nest import LoopKind, Nest, adjacent
 from nltsp.ir.target import Target
 from tuner.training.calls import Call, Native, PackedLaunch
-from tuner.training.kernels.part import FusedKernel
+from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.ops import HANDLE, Op, View
 
 _OWN = {"aten.native_layer_norm_backward.default": "operators.native_layer_norm_backward"}

@@ -30,9 +30,8 @@ from nltsp.ir.expression import Buffer, Const, Value, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest
 from nltsp.schedule.sketch import Candidate, Sketch
+from tuner.backends.ascend.fused.sketches import fused_sketches
 from tuner.backends.ascend.rules import DTYPES, sketches
-from tuner.training.kernels.part import FusedKernel, PartAccess, PartTerm, Write
-from tuner.training.kernels.sketches import part_sketches
 from tuner.workloads.operators.epilogue import times, wide
 from tuner.workloads.spec import parse_spec
 
@@ -94,17 +93,20 @@ def _product(shapes: Shapes, dtype: DType) -> Algorithm:
 
 
 def _add_and_rms_norm(shapes: Shapes, dtype: DType, chip: str) -> list[Nest]:
-    """With two results, it is one kernel only as a part of a fused step."""
-    (m, n), row, column = _rows(shapes[0]), Index.of("m"), Index.of("n")
-    a, b, total, y = (PartAccess(at, dtype, row * n + column) for at in range(4))
-    terms = [PartTerm("load", access=each) for each in (a, b, PartAccess(4, dtype, column))]
-    terms += [PartTerm("number", number=1 / n), PartTerm("number", number=1e-6)]
-    formula = [("add", 0, 1), ("mul", 5, 5), ("sum", 6), ("mul", 7, 3), ("add", 8, 4), ("rsqrt", 9)]
-    formula += [("mul", 5, 10), ("mul", 11, 2)]
-    terms += [PartTerm(str(kind), tuple(args)) for kind, *args in formula]  # type: ignore[arg-type]
-    writes = Write(5, total), Write(12, y)
-    part = FusedKernel((("m", m), ("n", n)), tuple(terms), writes, inner=frozenset("n"))
-    return _fastest([*part_sketches(part, ascend_target(chip))], chip)
+    """With two results, it is one kernel only by the sketches that fused steps use."""
+    (m, n), single = _rows(shapes[0]), DType.FLOAT32
+    both = row, column = axes(m=m, n=n)
+    a, b = (Buffer.of(name, dtype, m, n) for name in "ab")
+    weight = Buffer.of("weight", dtype, n)
+    total = apply("add", *(wide(each.at(row.var, column.var)) for each in (a, b)))
+    squares = Stage.of("squares", (row,), apply("mul", total, total), (column,))
+    mean = apply("mul", squares.write, Const(1 / n, single))
+    unit = apply("mul", total, apply("rsqrt", apply("add", mean, Const(1e-6, single))))
+    y = apply("mul", unit, wide(weight.at(column.var)))
+    results = Stage.of("total", both, cast(total, dtype)), Stage.of("y", both, cast(y, dtype))
+    outputs = tuple(stage.buffer for stage in results)
+    algorithm = Algorithm("fused", (a, b, weight), outputs, (squares, *results))
+    return _fastest([*fused_sketches(algorithm, ascend_target(chip))], chip)
 
 
 def _tuned(

@@ -1,0 +1,48 @@
+"""The sketches of fused training kernels take any algorithm of the right form."""
+
+from dataclasses import replace
+
+import pytest
+
+from nltsp.codegen.triton.source import launch_of
+from nltsp.ir.algorithm import Algorithm, Stage, axes
+from nltsp.ir.chips.ascend import ascend_target
+from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Buffer, Const, Select, apply, cast
+from tuner.backends.ascend.fused.sketches import fused_sketches
+
+TARGET = ascend_target()
+ROW, COLUMN = BOTH = axes(m=80, n=64)
+X = Buffer.of("x", DType.FLOAT16, 80, 64)
+WIDE = cast(X.at(ROW.var, COLUMN.var), DType.FLOAT32)
+SQUARES = Stage.of("squares", (ROW,), apply("mul", WIDE, WIDE), (COLUMN,))
+
+
+def algorithm_of(value, *before):
+    result = Stage.of("y", BOTH, cast(value, DType.FLOAT16))
+    return Algorithm("norm", (X,), (result.buffer,), (*before, result))
+
+
+def test_a_norm_over_matrices_is_one_kernel_that_loads_its_input_once():
+    norm = algorithm_of(apply("mul", WIDE, apply("rsqrt", SQUARES.write)), SQUARES)
+    (sketch,) = fused_sketches(norm, TARGET)
+    program = sketch.default.program
+    text = launch_of(program.body, program, TARGET, "norm").text
+    assert [text.count(f"tl.{word}(") for word in ("load", "sum", "rsqrt", "store")] == [1] * 4
+
+
+COLUMNS = Stage.of("columns", (COLUMN,), WIDE, (ROW,))
+HALF = replace(SQUARES, reduce=axes(n=32))
+OTHER_FORMS = {
+    "another row's total": (SQUARES.buffer.at(0), SQUARES),
+    "sums both ways": (apply("add", SQUARES.write, COLUMNS.write), SQUARES, COLUMNS),
+    "one name for two extents": (HALF.write, HALF),
+    "padding": (Select((COLUMN.var - 1,), WIDE, Const(0, DType.FLOAT32)),),
+    "a remainder": (X.at(ROW.var, COLUMN.var % 8),),
+    "backwards": (X.at(ROW.var, 63 - COLUMN.var),),
+}
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS.values(), ids=OTHER_FORMS)
+def test_stages_that_are_not_one_loop_nest_have_no_sketch(form):
+    assert not fused_sketches(algorithm_of(*form), TARGET)
