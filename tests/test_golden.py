@@ -12,7 +12,7 @@ from nltsp.codec import encode
 from nltsp.codegen.cpu import tir
 from nltsp.codegen.gpu import printer
 from nltsp.errors import InputError
-from nltsp.runtime.cpu.interface import arguments
+from nltsp.runtime.planning import arguments
 from nltsp.schedule.sketch import Candidate
 from scripts.data.sampling import population
 from tests.support.golden import digest

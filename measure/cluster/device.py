@@ -10,7 +10,7 @@ from measure.kinds import device_kind
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.plan import Plan
 
 _MIN_BATCH, _MAX_BATCH = 12, 512
 _KEPT_BINARIES = 64
@@ -103,7 +103,7 @@ class ClusterDevice:
 
 
 class CpuClusterDevice(ClusterDevice):
-    _winner: tuple[bytes, Interface]
+    _winner: tuple[bytes, Plan]
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         # A slow kernel leaves time for few rivals.
@@ -112,7 +112,7 @@ class CpuClusterDevice(ClusterDevice):
         outcomes, self._winner = self._errand("race", finalists, self._binaries(finalists), seconds)
         return dict(outcomes)
 
-    def library(self, program: Program) -> tuple[bytes, Interface]:
+    def library(self, program: Program) -> tuple[bytes, Plan]:
         return self._winner
 
     def survey(self, programs: Sequence[Program], rounds: int, seed: int) -> list[Outcome]:

@@ -6,6 +6,7 @@ candidates differ from an earlier one in a single stage, and only that one is co
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -17,8 +18,10 @@ from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.chips.cpu import CHIPS
 from nltsp.ir.nest import Node, regions
 from nltsp.ir.program import Program, TirProgram
-from nltsp.runtime.cpu.interface import Compiled, Interface, ObjectFile, arguments
-from nltsp.runtime.cpu.toolchain import Runtime, entries
+from nltsp.runtime.cpu.linking import link, linked, objects_of
+from nltsp.runtime.cpu.toolchain import MAX_SPREAD, Runtime
+from nltsp.runtime.plan import Call, Plan
+from nltsp.runtime.planning import arguments, plan_of
 
 _OPT_LEVEL = 2  # Level 3 takes longer to build, and runs no faster.
 # Up to here, unoptimised packing costs a trial less time than optimising it would.
@@ -29,59 +32,54 @@ class CpuBuilder:
     def __init__(self, chip: str, runtime: Runtime, folder: Path) -> None:
         self._cpu, self._runtime, self._folder = CHIPS[chip].llvm_cpu, runtime, folder
 
-    def build(self, program: Program, library: Path, final: bool) -> Interface:
-        """Write a library with `nltsp_run` and, if the program packs constants, `nltsp_setup`.
+    def build(self, program: Program, library: Path, final: bool) -> Plan:
+        """Write a library, and give the plan by which to call it.
 
-        One that is not `final` has the same `nltsp_run`, but is good for a trial only.
+        One that is not `final` is good for a trial only. It holds nothing but the stages, because
+        the C compiler would take a third as long again for the function that calls them.
         """
-        compiled, callers, arities = self.compile(program, final), [], {}
-        interface = compiled.interface
-        for name, names, pieces in (
-            ("nltsp_setup", interface.setup, compiled.setup),
-            ("nltsp_run", interface.run, compiled.run),
-        ):
-            if calls := [(piece.path.stem, piece.arguments) for piece in pieces]:
-                callers.append(tir.c_caller(f"{name}_entered" if final else name, names, calls))
-                arities[name] = len(names)
-        self._write(callers, 0, Path("run.o"))
-        objects = dict.fromkeys(piece.path for piece in compiled.setup + compiled.run)
-        if final:
-            Path("entries.c").write_text(entries(arities))
-            objects[Path("entries.c")] = None
-        self._runtime.link([Path("run.o"), *objects], library, standalone=final)
-        return interface
+        plan = self.compile(program, final)
+        if final or any(len(call.arguments) > MAX_SPREAD for call in plan.setup + plan.calls):
+            link([plan], self._folder, self._runtime, library)
+            return linked(plan)
+        self._runtime.link(objects_of([plan], self._folder), library, standalone=False)
+        return plan
 
-    def compile(self, program: Program, final: bool = False) -> Compiled:
+    def compile(self, program: Program, final: bool = False) -> Plan:
+        """The program's plan, with an object file in the folder for each of its kernels."""
         if isinstance(program, TirProgram):
-            path = self._path(program.function_json)
-            function, interface = tir_program.lower(program, path.stem)
-            self._keep(path, lambda: function, _OPT_LEVEL)
-            return Compiled(interface, (), (ObjectFile(path, interface.run),))
-        setup = tuple(self._stage(region, rough=not final) for region in regions(program.setup))
-        run = tuple(self._stage(region, rough=False) for region in regions(program.body))
-        return Compiled(Interface.of(program), setup, run)
+            name = _name(program.function_json)
+            function, plan = tir_program.lower(program, name)
+            self._keep(name, lambda: function, _OPT_LEVEL)
+            return plan
+        plan = plan_of(program)
+        setup = zip(plan.setup, regions(program.setup), strict=True)
+        calls = zip(plan.calls, regions(program.body), strict=True)
+        return replace(
+            plan,
+            setup=tuple(self._stage(*pair, rough=not final) for pair in setup),
+            calls=tuple(self._stage(*pair, rough=False) for pair in calls),
+        )
 
-    def _stage(self, region: tuple[Node, ...], rough: bool) -> ObjectFile:
-        buffers = arguments(region)
-        small = sum(int(buffer.size) for buffer in buffers) <= _SMALL_SETUP_ELEMENTS
+    def _stage(self, call: Call, region: tuple[Node, ...], rough: bool) -> Call:
+        small = sum(int(buffer.size) for buffer in arguments(region)) <= _SMALL_SETUP_ELEMENTS
         opt_level = 0 if rough and small else _OPT_LEVEL
-        path = self._path(repr((region, opt_level)))
-        self._keep(path, lambda: stage_function(path.stem, region), opt_level)
-        return ObjectFile(path, tuple(buffer.name for buffer in buffers))
+        name = _name(repr((region, opt_level)))
+        self._keep(name, lambda: stage_function(name, region), opt_level)
+        return replace(call, kernel=name)
 
-    def _path(self, definition: str) -> Path:
-        return self._folder / f"stage_{hashlib.sha256(definition.encode()).hexdigest()[:24]}.o"
-
-    def _keep(self, path: Path, function: Callable[[], Tir], opt_level: int) -> None:
-        if not path.exists():
-            self._write([function()], opt_level, Path("stage.o"))
-            Path("stage.o").replace(path)
-
-    def _write(self, functions: Sequence[Tir], opt_level: int, path: Path) -> None:
+    def _keep(self, name: str, function: Callable[[], Tir], opt_level: int) -> None:
+        if (path := self._folder / f"{name}.o").exists():
+            return
         settings = {"kind": "llvm", "mcpu": self._cpu, "opt-level": opt_level}
         if triple := self._runtime.toolchain.triple:
             settings["mtriple"] = triple
-        generate(functions, tvm.target.Target(settings)).write_to_file(str(path))
+        generate([function()], tvm.target.Target(settings)).write_to_file("stage.o")
+        Path("stage.o").replace(path)
+
+
+def _name(definition: str) -> str:
+    return f"stage_{hashlib.sha256(definition.encode()).hexdigest()[:24]}"
 
 
 def stage_function(name: str, region: tuple[Node, ...]) -> Tir:

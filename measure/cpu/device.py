@@ -11,7 +11,7 @@ from measure.cpu.workers import CpuWorkers
 from nltsp.errors import TuningError
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome, Source
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.plan import Plan
 
 # Late trials seldom gain, while many finalists tie, so the race between those gets a fair share.
 _CLOSING_S, _CLOSING_SHARE, _MAX_CLOSING_S = 1.2, 0.12, 8.0
@@ -133,13 +133,13 @@ class CpuDevice:
         found |= dict(zip(order, results, strict=True))
         return [found[at] for at in range(len(programs))]
 
-    def library(self, program: Program) -> tuple[bytes, Interface]:
+    def library(self, program: Program) -> tuple[bytes, Plan]:
         built = self._built[program]
-        return built.library.read_bytes(), built.interface
+        return built.library.read_bytes(), built.plan
 
-    def adopt(self, program: Program, library: bytes, interface: Interface) -> None:
+    def adopt(self, program: Program, library: bytes, plan: Plan) -> None:
         """A trial's library that was built elsewhere."""
-        self._built[program] = built = BuiltLibrary(self._builders.new_path(), interface)
+        self._built[program] = built = BuiltLibrary(self._builders.new_path(), plan)
         built.library.write_bytes(library)
 
     def forget(self) -> None:

@@ -12,9 +12,9 @@ from measure.cpu.workers import Builders, CpuWorkers
 from measure.node_worker import NodeWorker, RunSpec, in_order
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.plan import Plan
 
-Library = tuple[bytes, Interface]
+Library = tuple[bytes, Plan]
 
 
 class CpuBuilding(NodeWorker):
@@ -37,7 +37,7 @@ def _packed(built: BuiltLibrary | Failure) -> Library | Failure:
         return built
     content = built.library.read_bytes()
     built.library.unlink()
-    return content, built.interface
+    return content, built.plan
 
 
 class CpuTiming(CpuBuilding):

@@ -18,8 +18,8 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.handle import Handle
-from nltsp.runtime.cpu.interface import Interface
-from nltsp.runtime.cpu.library import Library
+from nltsp.runtime.cpu.library import Addresses, Library
+from nltsp.runtime.plan import Plan, arrays_of, size_bytes
 
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
 _WARM_UP_S = 0.003
@@ -35,7 +35,7 @@ FINAL_SAMPLES = 30
 @dataclass(frozen=True)
 class BuiltLibrary:
     library: Path
-    interface: Interface
+    plan: Plan
     final: bool = False
 
 
@@ -49,7 +49,7 @@ class Runners:
         self._runtime = Handle(runtime, os.RTLD_GLOBAL)
         self._runtime.threads = threads
         ring = Ring(cold_bytes) if cold_bytes else None
-        self._problems, self._shared = problems, (seed, Spares(), ring)
+        self._problems, self._shared = problems, (seed, Spares(), ring, self._runtime)
         # With one problem, a fault of its reference is the whole run's, and shows at once.
         self._kept = {0: CpuRunner(problems[0], *self._shared)} if len(problems) == 1 else {}
 
@@ -65,8 +65,10 @@ class Runners:
 class CpuRunner:
     """Holds one workload's arrays and reference for all of its candidates."""
 
-    def __init__(self, problem: Problem, seed: int, spares: Spares, ring: Ring | None) -> None:
-        self._problem, self._spares = problem, spares
+    def __init__(
+        self, problem: Problem, seed: int, spares: Spares, ring: Ring | None, runtime: Handle
+    ) -> None:
+        self._problem, self._spares, self._runtime = problem, spares, runtime
         self._ring = ring if problem.cold else None
         self._arrays = {t.name: fenced(t, NUMPY_OFFSET) for t in problem.inputs}
         self._arrays |= {t.name: fenced(t) for t in problem.outputs}
@@ -93,9 +95,7 @@ class CpuRunner:
         with ExitStack() as stack:
             outcomes, calls = list[Outcome](), dict[int, Call]()
             for at, built in enumerate(finalists):
-                held_bytes += sum(
-                    t.size_bytes for t in built.interface.packed + built.interface.scratch
-                )
+                held_bytes += size_bytes(built.plan.own)
                 if at > 1 and (time.monotonic() > start + seconds / 4 or held_bytes > _RACE_BYTES):
                     break
                 library = stack.enter_context(self._loaded(built))
@@ -153,7 +153,8 @@ class CpuRunner:
 
     @contextmanager
     def _loaded(self, built: BuiltLibrary) -> Iterator[Library]:
-        yield Library(Handle(built.library), built.interface)
+        plan = replace(built.plan, inputs=self._problem.inputs, outputs=self._problem.outputs)
+        yield Library(Handle(built.library), plan, self._runtime)
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:
         own = self._own(library)
@@ -161,31 +162,31 @@ class CpuRunner:
             for array in own.values():
                 poison(array)
             library.pack(self._arrays | own)
-        return library.bound(self._arrays | own)
+        return library.bound(library.plan.calls, Addresses(self._arrays | own))
 
     def _cold_call(self, library: Library, ring: Ring) -> Call:
         """Each call finds its weights somewhere else. Its results mean nothing."""
-        interface, arrays = library.interface, self._arrays | self._own(library)
-        weights = {*self._problem.constants, *(tensor.name for tensor in interface.packed)}
-        addresses = [arrays[name].ctypes.data for name in interface.run]
-        moving = [(at, arrays[name]) for at, name in enumerate(interface.run) if name in weights]
+        plan, addresses = library.plan, Addresses(arrays := self._arrays | self._own(library))
+        weights = {*self._problem.constants, *(tensor.name for tensor in plan.weights)}
+        moving = [(addresses.slots[n], arrays[n]) for n in arrays_of(plan.calls) if n in weights]
+        table, run = addresses.table, library.bound(plan.calls, addresses)
 
-        def call(alive: object = arrays) -> None:
+        def call() -> None:
             for at, array in moving:
-                addresses[at] = ring.place(array)
-            library.run(*addresses)
+                table[at] = ring.place(array)
+            run()
 
         return call
 
     def _own(self, library: Library) -> dict[str, Array]:
-        interface = library.interface
-        return {t.name: self._spares.take(t) for t in interface.packed + interface.scratch}
+        """Each lies between fences of its own, which places in one arena would not have."""
+        return {tensor.name: self._spares.take(tensor) for tensor in library.plan.own}
 
     def _users_call(self, library: Library) -> Call:
         """What `kernel.prepare(w)` returns, with its checks and its fresh output."""
         problem = self._problem
         fixed = {name: self._arrays[name] for name in problem.constants}
-        run = Callee(library, problem.inputs, problem.outputs).bind(fixed)
+        run = Callee(library).bind(fixed)
         return partial(run, *(self._arrays[t.name] for t in problem.inputs if t.name not in fixed))
 
     def _verify(self, call: Call) -> tuple[float, Outcome]:

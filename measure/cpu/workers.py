@@ -15,8 +15,8 @@ from nltsp.ir.chips.cpu import pinning
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Status
-from nltsp.runtime.cpu.interface import Compiled
 from nltsp.runtime.cpu.toolchain import Runtime, Toolchain
+from nltsp.runtime.plan import Plan
 
 MAX_BUILDERS = 8
 _BUILD_TIMEOUT_S = 30.0
@@ -33,7 +33,7 @@ class Builders:
         self.folder, self.count = folder, min(available_cpus(), MAX_BUILDERS)
         self.runtime = Runtime.compile(folder, toolchain)
         self._timeout_s = max(timeout_s or 0, _BUILD_TIMEOUT_S)
-        self._compiled: dict[Program, Compiled] = {}
+        self._compiled: dict[Program, Plan] = {}
         self._libraries = 0
         arguments = (chip, self.runtime, folder)
         spec = WorkerSpec(
@@ -54,8 +54,8 @@ class Builders:
                 else BuiltLibrary(calls[at][1], result, final),
             )
 
-    def compiled(self, programs: Sequence[Program]) -> list[Compiled]:
-        """Their object files. Those of a program that has had a trial are there already."""
+    def compiled(self, programs: Sequence[Program]) -> list[Plan]:
+        """Their plans, whose object files are in the folder. A trial has left them there too."""
         new = [each for each in dict.fromkeys(programs) if each not in self._compiled]
         calls = [(program,) for program in new]
         for at, result in self._pool.map("compile", calls, self._timeout_s, math.inf):

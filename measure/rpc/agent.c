@@ -32,7 +32,8 @@ typedef struct {
 } Array;
 
 typedef struct {
-    void *code, *arguments[MAX_ARGUMENTS];
+    void (*code)(void **arguments);
+    void *arguments[MAX_ARGUMENTS];
 } Function;
 
 static Array arrays[MAX_ARRAYS];
@@ -96,19 +97,9 @@ static void add_function(void) {
     for (size_t at = 0; at < count; at++) function->arguments[at] = arrays[number()].start;
 }
 
-/* On both architectures the caller clears the stack, so surplus arguments do no harm. */
-#define FOUR(a) (a)[0], (a)[1], (a)[2], (a)[3]
-#define SIXTEEN(a) FOUR(a), FOUR(a + 4), FOUR(a + 8), FOUR(a + 12)
-static void call(const Function *function) {
-    void *const *a = function->arguments;
-    int (*code)(void *, ...) = function->code;
-    if (a[8]) code(SIXTEEN(a), SIXTEEN(a + 16), SIXTEEN(a + 32), SIXTEEN(a + 48));
-    else code(FOUR(a), FOUR(a + 4));
-}
-
 /* time FUNCTION MICROSECONDS COUNT: as `samples_us` in measure/timing.py, padded with zeros. */
 static void take_samples(void) {
-    const Function *function = &functions[number()];
+    Function *function = &functions[number()];
     double span_us = number();
     size_t count = number();
     double end = now_us() + span_us;
@@ -116,7 +107,7 @@ static void take_samples(void) {
         double start = now_us(), elapsed = 0, calls = 0;
         /* Some boards' clocks are slow to read, and tick more slowly than a small kernel runs. */
         for (long burst = 1; !at || start < end; burst += burst * (elapsed < 20)) {
-            for (long made = 0; made < burst; made++) call(function);
+            for (long made = 0; made < burst; made++) function->code(function->arguments);
             calls += burst;
             elapsed = now_us() - start;
             if (elapsed > 0 && elapsed >= span_us / count) break;

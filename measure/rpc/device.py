@@ -18,7 +18,7 @@ from measure.rpc.pool import BoardPool
 from measure.rpc.run import BoardJob, BoardRunner, Standalone
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome, Source
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ class BoardDevice:
                 logger.warning("The finalists' trials stand, with no race: %s", error)
         return standing
 
-    def library(self, program: Program) -> tuple[bytes, Interface]:
-        return self._built[program].content, self._built[program].interface
+    def library(self, program: Program) -> tuple[bytes, Plan]:
+        return self._built[program].content, self._built[program].plan
 
     def close(self) -> None:
         self._builders.close()
@@ -93,7 +93,7 @@ class BoardDevice:
             else:
                 content = built.library.read_bytes()
                 built.library.unlink()
-                yield at, Standalone(content, built.interface)
+                yield at, Standalone(content, built.plan)
 
     def _noted(
         self, programs: Sequence[Program], finished: Iterable[tuple[int, Standalone, Outcome]]

@@ -17,7 +17,7 @@ from measure.rpc.board import Board, KernelError
 from measure.timing import COLD_US, TURN_S, race_us
 from nltsp.outcome import Outcome, Status
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.plan import Plan, size_bytes
 
 _SETUP_S = 60.0
 
@@ -27,7 +27,7 @@ class Standalone:
     """A kernel's library, as it is exported."""
 
     content: bytes
-    interface: Interface
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class BoardJob:
 
 @dataclass(frozen=True)
 class _Loaded:
-    """`function` is the agent's number for its `nltsp_run`."""
+    """`function` is the agent's number for its plan's one call."""
 
     function: int
     first_us: float
@@ -119,8 +119,7 @@ class BoardRunner:
             self._clear()
             start, room_bytes = time.monotonic(), self._board.free_bytes() / 2
             for library in finalists:
-                own = library.interface.packed + library.interface.scratch
-                room_bytes -= sum(tensor.size_bytes for tensor in own)
+                room_bytes -= size_bytes(library.plan.own)
                 if len(kernels) > 1 and (room_bytes < 0 or time.monotonic() > start + seconds / 3):
                     break
                 kernels.append(self._load(library))
@@ -158,16 +157,15 @@ class BoardRunner:
 
     def _load(self, library: Standalone) -> _Loaded:
         """Pack its constants, and run it once on poisoned arrays."""
-        interface, path = library.interface, self._board.upload(library.content)
-        own = interface.packed + interface.scratch
+        plan, path = library.plan, self._board.upload(library.content)
+        own = plan.own
         numbers = self._given | {tensor.name: self._arrays + at for at, tensor in enumerate(own)}
         self._arrays += len(own)
         commands = [f"array {tensor.size_bytes} 0" for tensor in own]
         commands += [f"fill {numbers[t.name]} {_poison(t)}" for t in own + self._problem.outputs]
-        calls = [("nltsp_setup", interface.setup)] * bool(interface.setup)
-        for name, arguments in (calls := [*calls, ("nltsp_run", interface.run)]):
-            arrays = _counted([numbers[argument] for argument in arguments])
-            commands.append(f"function {path} {name} {self._job.threads} {arrays}")
+        for call in (calls := plan.setup + plan.calls):
+            arrays = _counted([numbers[place.array] for place in call.arguments])
+            commands.append(f"function {path} {call.kernel} {self._job.threads} {arrays}")
             commands.append(f"time {self._functions} 0 1")
             self._functions += 1
         first_us = self._times_us(commands, len(calls), self._job.timeout_s)[-1]

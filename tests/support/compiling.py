@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from nltsp.runtime.cpu.call import BoundKernel
+from nltsp.runtime.cpu.call import BoundPlan
 from tuner.integrations.torch_compile import building, racing
 
 
@@ -16,7 +16,7 @@ def compiled(function, dynamic=None, **options):
 def kernel_calls(function, *inputs):
     """The results, and how many tuned pieces gave them. Call it once first, to tune."""
     with mock.patch.object(
-        BoundKernel, "__call__", autospec=True, side_effect=BoundKernel.__call__
+        BoundPlan, "__call__", autospec=True, side_effect=BoundPlan.__call__
     ) as run:
         return function(*inputs), run.call_count
 

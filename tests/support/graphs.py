@@ -8,6 +8,7 @@ import numpy as np
 
 from measure.cpu.build import CpuBuilder
 from nltsp import InputError
+from nltsp.runtime.cpu.linking import objects_of
 from nltsp.runtime.cpu.toolchain import Runtime
 from tuner.backends.space import Space
 from tuner.backends.targets import resolve_target
@@ -66,7 +67,7 @@ class Compiler:
         with chdir(self._folder):
             built = {s: self._builder.compile(self._program(task)) for s, task in new.items()}
         if built:
-            objects = {piece.path for each in built.values() for piece in each.setup + each.run}
+            objects = objects_of([*built.values()], self._folder)
             path = self._folder / f"{next(self._numbers)}.so"
             # Loaded globally, the runtime would take the parallel loops of TVM's own libraries.
             self._runtime.link([*objects, self._runtime.library], path, standalone=False)
@@ -81,9 +82,7 @@ class Compiler:
 
     def _call(self, layer, own):
         library, built = self._kernels[layer.task.spec]
-        for tensor in layer.task.problem.outputs + built.interface.packed + built.interface.scratch:
+        for tensor in layer.task.problem.outputs + built.own:
             own[tensor.name] = tensor.empty()
-        for piece in built.setup + built.run:
-            library[piece.path.stem](
-                *(ctypes.c_void_p(own[n].ctypes.data) for n in piece.arguments)
-            )
+        for call in built.setup + built.calls:
+            library[call.kernel](*(ctypes.c_void_p(own[n].ctypes.data) for n, _ in call.arguments))

@@ -14,10 +14,9 @@ from nltsp.errors import InputError
 from nltsp.files import read_up_to
 from nltsp.records.record import Record
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.cpu.interface import Interface
 from tuner.artifacts.exports import has_current, open_current
 from tuner.backends.backend import Backend
-from tuner.backends.exported import WINOGRAD_LIBRARY, Winograd
+from tuner.backends.exported import WINOGRAD_LIBRARY, Interface, Winograd
 from tuner.backends.kinds import backend_of
 
 KERNEL_FORMAT = 2

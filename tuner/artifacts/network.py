@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nltsp.outcome import Outcome
-from nltsp.runtime.cpu.steps import Steps
+from nltsp.runtime.cpu.call import BoundPlan
 from tuner.artifacts.gradients import refusing_gradients
 
 
@@ -16,10 +16,10 @@ class Network:
     threads.
     """
 
-    def __init__(self, steps: Steps, outcome: Outcome, path: Path) -> None:
-        self._plan, self._outcome, self._path = steps.plan, outcome, path
-        self._call = refusing_gradients(steps.call)
-        self._peak_bytes = steps.plan.peak_bytes(steps.threads)
+    def __init__(self, network: BoundPlan, outcome: Outcome, path: Path) -> None:
+        self._plan, self._outcome, self._path = network.plan, outcome, path
+        self._call = refusing_gradients(network)
+        self._peak_bytes = network.plan.peak_bytes(network.library.handle.threads)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         return self._call(*inputs, out=out)
@@ -58,4 +58,4 @@ class Network:
         return self._path
 
     def __repr__(self) -> str:
-        return f"<Network of {len(self._plan.steps)} layers: {self.latency_us:.4g} us measured>"
+        return f"<Network of {len(self._plan.calls)} layers: {self.latency_us:.4g} us measured>"

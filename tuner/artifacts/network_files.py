@@ -15,11 +15,12 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.library import open_library
-from nltsp.runtime.cpu.steps import Plan, Steps
+from nltsp.runtime.cpu.call import BoundPlan, Callee
+from nltsp.runtime.cpu.library import Library, open_library
 from tuner.artifacts.exports import current, has_current, open_current, read_whole, retire
 from tuner.artifacts.manifest import NewerKernelError, digest, read_versioned
 from tuner.artifacts.network import Network
+from tuner.artifacts.stored_plan import StoredPlan
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Description:
     layers: str
     target: Target
     outcome: Outcome
-    plan: Plan
+    plan: StoredPlan
     sha256: str
     weights_bytes: int
     weights_crc32: int
@@ -116,16 +117,17 @@ def write_network(
     origin: Origin,
     target: Target,
     outcome: Outcome,
-    steps: Steps,
+    network: BoundPlan,
     library: bytes,
 ) -> None:
     """Write into the `draft` of an export to `folder`."""
-    sums = steps.weights.size, zlib.crc32(steps.weights.data)
+    (weights,), plan = network.kept.values(), StoredPlan.of(network.plan)
+    sums = weights.size, zlib.crc32(weights.data)
     name = _name_for_weights(draft, folder, sums)
-    sha256 = _digest(library, steps.plan)
-    description = Description(layers, target, outcome, steps.plan, sha256, *sums, origin, name)
+    sha256 = _digest(library, plan)
+    description = Description(layers, target, outcome, plan, sha256, *sums, origin, name)
     text = json.dumps({"format": NETWORK_FORMAT} | encode(description), allow_nan=False) + "\n"
-    (draft / name).write_bytes(steps.weights.data)
+    (draft / name).write_bytes(weights.data)
     (draft / LIBRARY).write_bytes(library)
     (draft / DESCRIPTION).write_text(text, encoding="utf-8")
 
@@ -165,8 +167,9 @@ def open_network(folder: Path, threads: int | None) -> Network:
             f"Load one of the folders that {TASKS} lists."
         )
     description, library, weights = read_whole(folder, DESCRIPTION, lambda: _read(folder))
-    steps = Steps(open_library(library, description.target, threads), description.plan, weights)
-    return Network(steps, description.outcome, current(folder.absolute(), LIBRARY))
+    handle = open_library(library, description.target, threads)
+    network = Callee(Library(handle, description.plan.plan(weights.size))).with_weights(weights)
+    return Network(network, description.outcome, current(folder.absolute(), LIBRARY))
 
 
 def _read(folder: Path) -> tuple[Description, bytes, Array]:
@@ -192,7 +195,7 @@ def _weights(folder: Path, description: Description) -> Array:
     raise _damaged(folder / description.weights_file)
 
 
-def _digest(library: bytes, plan: Plan) -> str:
+def _digest(library: bytes, plan: StoredPlan) -> str:
     shapes = [[tensor.dtype, tensor.shape] for tensor in plan.inputs + plan.outputs]
     calls = [[step.kernel, step.arguments] for step in plan.steps]
     numbers = [shapes, calls, plan.arena_bytes, sorted(plan.checks.values())]

@@ -16,7 +16,8 @@ from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.records.record import Record
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.cpu.linking import RUN, SETUP
+from nltsp.runtime.plan import Call, Plan, arrays_of, stray_checks
 
 if TYPE_CHECKING:
     from tuner.workloads.workload import Workload
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
 MARK = "written by nltsp"
 LIBRARY, WINOGRAD_LIBRARY = "kernel.so", "kernel_winograd.so"
 
-Call = Callable[..., Any]
+KernelCall = Callable[..., Any]
 
 
 class Built(NamedTuple):
-    """What a device has made of a program: a library with its `interface`, or assembly."""
+    """What a device has made of a program: a library with its `plan`, or assembly."""
 
     content: bytes
-    interface: Interface | None = None
+    plan: Plan | None = None
 
 
 class Finalist(NamedTuple):
@@ -57,6 +58,29 @@ class Winners(NamedTuple):
     @property
     def best(self) -> Finalist:
         return self.by_bucket[-1][0]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """A library's plan as `kernel.json` spells it: the arguments of its two C functions."""
+
+    setup: tuple[str, ...]
+    run: tuple[str, ...]
+    packed: tuple[Tensor, ...]
+    scratch: tuple[Tensor, ...]
+    stack_bytes: int = 0
+
+    @staticmethod
+    def of(plan: Plan) -> Interface:
+        setup, run = arrays_of(plan.setup), arrays_of(plan.calls)
+        return Interface(setup, run, plan.weights, plan.scratch, plan.stack_bytes)
+
+    def plan(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Plan:
+        setup = (Call.on(f"{SETUP}_0", self.setup),) if self.setup else ()
+        calls, checks = (Call.on(f"{RUN}_0", self.run),), stray_checks(self.scratch)
+        return Plan(
+            inputs, outputs, calls, self.packed, setup, self.scratch, checks, self.stack_bytes
+        )
 
 
 @dataclass(frozen=True)
@@ -118,10 +142,10 @@ class StoredKernel(NamedTuple):
 class LoadedKernel(Protocol):
     """Its calls take the inputs in order, and the keyword `out`."""
 
-    def unbound(self) -> Call:
+    def unbound(self) -> KernelCall:
         """A call on all the inputs."""
 
-    def bind(self, values: dict[str, Any]) -> Call:
+    def bind(self, values: dict[str, Any]) -> KernelCall:
         """A call on the other inputs, with these fixed by name."""
 
 
@@ -139,14 +163,14 @@ class SourceKernel(ABC):
         """An input that is fixed, in the form in which `run` takes it soonest."""
         return value
 
-    def unbound(self) -> Call:
+    def unbound(self) -> KernelCall:
         def call(*inputs: Any, out: Any = None) -> Any:
             by_name("the kernel", self._names, inputs)
             return self.run(inputs, out)
 
         return call
 
-    def bind(self, values: dict[str, Any]) -> Call:
+    def bind(self, values: dict[str, Any]) -> KernelCall:
         given = (tensor for tensor in self.stored.inputs if tensor.name in values)
         fixed = {tensor.name: self.kept(tensor, values[tensor.name]) for tensor in given}
         free = [name for name in self._names if name not in fixed]

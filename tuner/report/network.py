@@ -92,8 +92,7 @@ def _records(tuned: Tuned) -> list[Record]:
 
 
 def _memory(tuned: Tuned, options: Options) -> tuple[int, int]:
-    weights_bytes = sum(steps.weights.size for steps in tuned.assembly.steps)
-    return tuned.assembly.peak_bytes(options.target.cores), weights_bytes
+    return tuned.assembly.peak_bytes(options.target.cores), tuned.assembly.weights_bytes
 
 
 def as_json(

@@ -127,4 +127,4 @@ def _network(
     write_report(out, facts)
     if tuned.stopped == INTERRUPTED:
         raise KeyboardInterrupt
-    return Network(tuned.assembly.steps[0], tuned.outcome, out.absolute() / LIBRARY)
+    return Network(tuned.assembly.networks[0], tuned.outcome, out.absolute() / LIBRARY)

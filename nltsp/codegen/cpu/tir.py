@@ -61,18 +61,6 @@ def c_function(name: str, nodes: tuple[Node, ...], arguments: Sequence[Buffer]) 
     return with_c_linkage(name, params, [_body(nodes, arguments, params, expands=True)])
 
 
-def c_caller(
-    name: str, arguments: Sequence[str], calls: Sequence[tuple[str, Sequence[str]]]
-) -> Tir:
-    """The same for a function that only calls others, each with some of its arguments."""
-    params = {each: pointer(each, "uint8") for each in arguments}
-    body = [
-        tirx.Evaluate(tirx.call_extern("int32", callee, *map(params.__getitem__, names)))
-        for callee, names in calls
-    ]
-    return with_c_linkage(name, list(params.values()), body)
-
-
 def pointer(name: str, dtype: str) -> Tir:
     return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype)))
 

@@ -12,7 +12,7 @@ from nltsp.errors import byte_size
 from nltsp.ir.dtype import DType
 from nltsp.ir.program import TirProgram
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.cpu.interface import STRAY_PREFIX, Interface
+from nltsp.runtime.plan import STRAY_PREFIX, Call, Plan, stray_checks
 
 _STACK_BYTES = 1 << 20
 # A smaller array stays on the stack, where the compiler can keep it in registers.
@@ -35,7 +35,8 @@ def without_blocks(func: Tir, compact: bool = False) -> Tir:
     )
 
 
-def lower(program: TirProgram, name: str) -> tuple[Tir, Interface]:
+def lower(program: TirProgram, name: str) -> tuple[Tir, Plan]:
+    """The function of this name, and the plan of its one call."""
     signature, passes = program.signature, tirx.transform
     func, flags = _with_flags(tvm.ir.load_json(program.function_json))
     func = _apply(
@@ -87,8 +88,14 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Interface]:
 
     body = structural_map(func.body, [(tvm.ir.Call, address), (tirx.AllocBuffer, declare)])
     plain = tir.with_c_linkage(name, list(pointers.values()), [*first, body])
-    interface = Interface((), tuple(pointers), (), (*scratch.values(), *flags))
-    return _apply(plain, passes.BF16StorageLegalize()), interface
+    plan = Plan(
+        inputs=tuple(map(Tensor.of, signature.inputs)),
+        outputs=tuple(map(Tensor.of, signature.outputs)),
+        calls=(Call.on(name, pointers),),
+        scratch=(*scratch.values(), *flags),
+        checks=stray_checks(flags),
+    )
+    return _apply(plain, passes.BF16StorageLegalize()), plan
 
 
 def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:

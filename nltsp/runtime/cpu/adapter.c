@@ -4,8 +4,6 @@
 
 #include "runtime.h"
 
-enum { MAX_ARGUMENTS = 64 };
-
 typedef struct {
     Loop *loop;
     void *closure;
@@ -27,18 +25,13 @@ int nltsp_launch(Loop *loop, void *closure, int unused) {
     return __TVMBackendParallelLaunch(run_span, &(Even){loop, closure, tasks}, unused);
 }
 
-/* On Linux the caller clears the stack, so surplus arguments do no harm. */
-#define FOUR(a) (a)[0], (a)[1], (a)[2], (a)[3]
-#define SIXTEEN(a) FOUR(a), FOUR(a + 4), FOUR(a + 8), FOUR(a + 12)
-static void call(void **a) {
-    ((int (*)(void *, ...))a[MAX_ARGUMENTS])(SIXTEEN(a), SIXTEEN(a + 16), SIXTEEN(a + 32), SIXTEEN(a + 48));
-}
+static void call(void **given) { nltsp_spread(given[0], MAX_SPREAD, given + 1); }
 
 int nltsp_call(void *function, intptr_t count, ...) {
-    void *arguments[MAX_ARGUMENTS + 1] = {[MAX_ARGUMENTS] = function};
+    void *arguments[1 + MAX_SPREAD] = {function};
     va_list given;
     va_start(given, count);
-    for (int at = 0; at < count; at++) arguments[at] = va_arg(given, void *);
+    for (int at = 1; at <= count; at++) arguments[at] = va_arg(given, void *);
     va_end(given);
     nltsp_enter(call, arguments);
     return 0;

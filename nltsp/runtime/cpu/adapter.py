@@ -10,10 +10,8 @@ from pathlib import Path
 
 from nltsp.errors import TuningError
 from nltsp.runtime.cpu.handle import Handle, is_forked
-from nltsp.runtime.cpu.toolchain import Runtime
+from nltsp.runtime.cpu.toolchain import MAX_SPREAD, Runtime
 from nltsp.scratch import scratch_folder
-
-_MAX_ARGUMENTS = 64  # as in adapter.c
 
 
 class Adapter(Handle):
@@ -26,7 +24,7 @@ class Adapter(Handle):
         return self.old.address(name) if is_kernel else super().address(name)
 
     def function(self, name: str, arity: int) -> Callable[..., int]:
-        if arity > _MAX_ARGUMENTS:
+        if arity > MAX_SPREAD:
             return super().function(name, arity)
         call = super().function("nltsp_call", 2 + arity)
         return functools.partial(call, self.address(name), arity)

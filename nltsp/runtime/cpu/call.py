@@ -1,58 +1,49 @@
-"""Call a library on a user's arrays. This needs numpy, and neither TVM nor torch."""
+"""Run a plan on a user's arrays. This needs numpy, and neither TVM nor torch."""
 
+import ctypes
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.handle import Handle
-from nltsp.runtime.cpu.interface import STRAY_PREFIX, Interface
+from nltsp.runtime.cpu.library import Addresses, Library
 from nltsp.runtime.cpu.operands import Operand, is_torch
-
-
-class Runnable(Protocol):
-    """Its `run` takes addresses. If the interface has a setup, it is a whole `Library`."""
-
-    interface: Interface
-    handle: Handle
-
-    @property
-    def run(self) -> Callable[..., object]: ...
+from nltsp.runtime.plan import arrays_of
 
 
 class Callee:
-    """A library, and the arguments that its callers give and get."""
+    """A library as a function of arrays. The calls that it gives share each thread's scratch."""
 
-    def __init__(
-        self, library: Runnable, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        self.library: Any = library
-        self.interface = library.interface
-        self.inputs, self.outputs = [*map(Operand, inputs)], [*map(Operand, outputs)]
-        self._scratch = _Arrays(self.interface.scratch)
+    def __init__(self, library: Library) -> None:
+        self.library, self.plan = library, library.plan
+        self.inputs = [*map(Operand, self.plan.inputs)]
+        self.scratch = _Arrays(self.plan.scratch)
 
-    def bind(self, values: dict[str, Any]) -> "BoundKernel":
+    def bind(self, values: dict[str, Any]) -> "BoundPlan":
         """A call with the named inputs fixed, as they are now, and the constants packed."""
-        free = [operand for operand in self.inputs if operand.tensor.name not in values]
-        fixed = [operand for operand in self.inputs if operand not in free]
+        fixed = [operand for operand in self.inputs if operand.tensor.name in values]
         given = {o.tensor.name: o.dense(values[o.tensor.name]) for o in fixed}
-        kept = {tensor.name: tensor.empty() for tensor in self.interface.packed}
+        kept = {tensor.name: tensor.empty() for tensor in self.plan.weights}
         self.library.pack(given | kept)
-        for tensor in (o.tensor for o in fixed if o.tensor.name in self.interface.run):
+        used = arrays_of(self.plan.calls)
+        for tensor in (o.tensor for o in fixed if o.tensor.name in used):
             kept[tensor.name] = tensor.empty()
             kept[tensor.name][...] = given[tensor.name]
-        kept = {name: array for name, array in kept.items() if name in self.interface.run}
-        return BoundKernel(self, free, lambda: kept | self._scratch.arrays, packs=False)
+        free = [operand for operand in self.inputs if operand not in fixed]
+        return BoundPlan(self, free, {name: kept[name] for name in used if name in kept})
 
-    def unbound(self) -> "BoundKernel":
+    def with_weights(self, *weights: Array) -> "BoundPlan":
+        """A call on all the inputs, with weights that are packed already, as a network's are."""
+        names = [tensor.name for tensor in self.plan.weights]
+        return BoundPlan(self, self.inputs, dict(zip(names, weights, strict=True)))
+
+    def unbound(self) -> "BoundPlan":
         """A call on all the inputs, which packs the constants every time."""
-        packed = _Arrays(self.interface.packed)
-        packs = bool(self.interface.setup)
-        return BoundKernel(self, self.inputs, lambda: packed.arrays | self._scratch.arrays, packs)
+        return BoundPlan(self, self.inputs, None)
 
 
 class _Arrays(threading.local):
@@ -62,36 +53,39 @@ class _Arrays(threading.local):
         self.arrays = {tensor.name: tensor.empty() for tensor in tensors}
 
 
-class _Addresses(threading.local):
-    """One thread's table of addresses, with those of its own arrays filled in."""
+class _Runs(threading.local):
+    """Each thread's table of addresses, the run that reads it, and the flags of its checks."""
 
-    def __init__(self, names: list[str], own: Callable[[], dict[str, Array]]) -> None:
-        self._arrays = own()
-        self.strays = [(n, flag) for n, flag in self._arrays.items() if n.startswith(STRAY_PREFIX)]
-        self.table = [self._arrays[n].ctypes.data if n in self._arrays else 0 for n in names]
+    def __init__(self, callee: Callee, given: list[str], kept: Mapping[str, Array] | None) -> None:
+        plan, calls = callee.plan, callee.plan.calls
+        if kept is None:
+            kept, calls = {t.name: t.empty() for t in plan.weights}, plan.setup + calls
+        addresses = Addresses({**kept, **callee.scratch.arrays}, given)
+        flags = [(ctypes.c_int32.from_address(addresses.of(c.place)), c) for c in plan.checks]
+        self.own = addresses.table, callee.library.bound(calls, addresses), flags
 
 
-class BoundKernel:
-    """A kernel that still takes the `free` inputs. This is the hot path: every step counts."""
+class BoundPlan:
+    """An operator or a network that still takes the `free` inputs, and holds the `kept` arrays.
+
+    If `kept` is None, each call packs the weights first. This is the hot path: every step counts.
+    """
 
     def __init__(
-        self,
-        kernel: Callee,
-        free: list[Operand],
-        own: Callable[[], dict[str, Array]],
-        packs: bool,
+        self, callee: Callee, free: list[Operand], kept: Mapping[str, Array] | None
     ) -> None:
-        interface, self._library = kernel.interface, kernel.library
-        self._free, self._outputs = free, kernel.outputs
-        # The table starts with the free inputs, then the outputs.
-        given = [operand.tensor.name for operand in free + kernel.outputs]
-        names = list(dict.fromkeys([*given, *interface.run, *interface.setup]))
-        self._addresses = _Addresses(names, own)
-        self._setup = [names.index(name) for name in interface.setup] if packs else []
-        self._run = [names.index(name) for name in interface.run]
+        self.library, self.plan, self.kept = callee.library, callee.plan, kept or {}
+        self._free, self._outputs = free, [*map(Operand, self.plan.outputs)]
+        self._runs = _Runs(callee, [o.tensor.name for o in free + self._outputs], kept)
+
+    def arrays(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """All that one run on these dense inputs takes, by name, with new scratch and outputs."""
+        given = {o.tensor.name: array for o, array in zip(self._free, inputs, strict=True)}
+        fresh = {tensor.name: tensor.empty() for tensor in self.plan.scratch + self.plan.outputs}
+        return {**self.kept, **given, **fresh}
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        free, table = self._free, self._addresses.table
+        free, (table, run, flags) = self._free, self._runs.own
         if len(inputs) != len(free):
             names = ", ".join(operand.tensor.name for operand in free)
             raise InputError(f"this call takes {len(free)} inputs ({names}), not {len(inputs)}.")
@@ -103,7 +97,7 @@ class BoundKernel:
             table[at] = start
             at += 1
         for_torch = at > 0 and type(inputs[0]) is not np.ndarray and is_torch(inputs[0])
-        self._library.handle.share_torchs_threads(for_torch)
+        self.library.handle.share_torchs_threads(for_torch)
         if out is None:
             results, late = [], None
             for operand in self._outputs:
@@ -113,20 +107,15 @@ class BoundKernel:
             out = results[0] if len(results) == 1 else tuple(results)
         else:
             late = self._aim(out if len(self._outputs) > 1 else (out,), table, at)
-        if self._setup:
-            self._library.setup(*map(table.__getitem__, self._setup))
-        self._library.run(*map(table.__getitem__, self._run))
-        for name, flag in self._addresses.strays:
-            if flag[0]:
-                raise InputError(
-                    f"an index in these inputs lies outside {name.removeprefix(STRAY_PREFIX)}. "
-                    "Keep it from 0 to below that array's size, or clamp it in the function."
-                )
+        run()
+        for flag, check in flags:
+            if flag.value:
+                raise InputError(check.message)
         for array, result in late or ():
             array[...] = result
         return out
 
-    def _aim(self, out: Any, table: list[int], at: int) -> list[tuple[Array, Array]]:
+    def _aim(self, out: Any, table: Any, at: int) -> list[tuple[Array, Array]]:
         """Write straight into `out` where that is safe. Returns what is to be copied there."""
         if not isinstance(out, (list, tuple)) or len(out) != len(self._outputs):
             raise InputError(f"out must be a tuple of {len(self._outputs)} arrays.")

@@ -1,8 +1,10 @@
-"""A compiled program, loaded into this process."""
+"""A library in this process, and the plan by which its kernels are called."""
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from nltsp.cpus import available_cpus
 from nltsp.errors import InputError
@@ -11,9 +13,12 @@ from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.adapter import adapted
 from nltsp.runtime.cpu.handle import Handle
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.cpu.linking import RUN
+from nltsp.runtime.plan import Call, Place, Plan
 
 _NEEDS = "a TMPDIR from which programs may run, and perhaps a newer C library"
+
+Run = Callable[[], object]
 
 
 def open_library(content: bytes, target: Target, threads: int | None = None) -> Handle:
@@ -35,22 +40,75 @@ def open_library(content: bytes, target: Target, threads: int | None = None) -> 
     return handle
 
 
-class Library:
-    """Its functions take raw addresses, release the GIL, and check nothing."""
+class Addresses:
+    """A `table` of where arrays are, which a run reads. It keeps the `arrays` alive.
 
-    def __init__(self, handle: Handle, interface: Interface) -> None:
-        self.interface, self.handle = interface, handle
-        self.run = handle.function("nltsp_run", len(interface.run))
-        if interface.setup:
-            self.setup = handle.function("nltsp_setup", len(interface.setup))
+    It starts with a slot for each of the `unknown` arrays, to be filled in before each run.
+    """
+
+    def __init__(self, arrays: Mapping[str, Array], unknown: Sequence[str] = ()) -> None:
+        self.slots = {name: at for at, name in enumerate([*unknown, *arrays])}
+        self.table = _words([0] * len(unknown) + [array.ctypes.data for array in arrays.values()])
+        self.table.arrays = arrays  # type: ignore[attr-defined]
+
+    def of(self, place: Place) -> int:
+        return int(self.table[self.slots[place.array]]) + place.offset
+
+
+class Library:
+    """It runs calls on raw addresses, releases the GIL meanwhile, and checks nothing.
+
+    A trial's library holds only its stages, so the `runtime` that it shares makes the calls.
+    """
+
+    def __init__(self, handle: Handle, plan: Plan, runtime: Handle | None = None) -> None:
+        self.handle, self.plan = handle, plan
+        self._walk: Callable[..., int] | None = None
+        if runtime and not plan.calls[0].kernel.startswith(RUN):
+            self._walk = runtime.function("nltsp_stages", 3)
+        elif handle.has("nltsp_steps"):
+            self._walk = handle.function("nltsp_steps", 3)
+
+    def bound(self, calls: Sequence[Call], addresses: Addresses, ends_us: int = 0) -> Run:
+        """A run of these calls, with nothing in between. `ends_us` is as in walk.h."""
+        if self._walk is None:
+            return self._in_format_1(calls, addresses)
+        words: list[int] = []
+        for call in calls:
+            words += [self.handle.address(call.kernel), len(call.arguments)]
+            for array, offset in call.arguments:
+                words += [addresses.slots[array], offset]
+        table = _words([*words, 0])
+        table.kernels = self.handle  # type: ignore[attr-defined]
+        return functools.partial(self._walk, table, addresses.table, ends_us or None)
 
     def pack(self, arrays: Mapping[str, Array]) -> None:
-        """Fill the packed arrays from the constant inputs."""
-        if names := self.interface.setup:
-            self.setup(*(arrays[name].ctypes.data for name in names))
+        """Fill the weights from the constant inputs."""
+        if self.plan.setup:
+            self.bound(self.plan.setup, Addresses(arrays))()
 
-    def bound(self, arrays: Mapping[str, Array]) -> Callable[[], int]:
-        """A call on these arrays, with nothing in between."""
-        pointers = [arrays[name].ctypes.data_as(ctypes.c_void_p) for name in self.interface.run]
-        # Such a pointer keeps its array alive.
-        return functools.partial(self.run, *pointers)
+    def times_us(self, arrays: Mapping[str, Array], runs: int) -> Array:
+        """The time of each call, in so many runs. One more before them warms what stays warm."""
+        ends, rows = np.zeros(len(self.plan.calls) + 1), []
+        run = self.bound(self.plan.calls, Addresses(arrays), ends.ctypes.data)
+        for _ in range(runs + 1):
+            run()
+            rows.append(ends.copy())
+        return np.diff(rows[1:])
+
+    def _in_format_1(self, calls: Iterable[Call], addresses: Addresses) -> Run:
+        """A kernel of format 1 has only `nltsp_run` and `nltsp_setup`, so Python calls those."""
+        address_at, functions = addresses.table.__getitem__, []
+        for call in calls:
+            function = self.handle.function(call.kernel.removesuffix("_0"), len(call.arguments))
+            functions.append((function, [addresses.slots[array] for array, _ in call.arguments]))
+
+        def run() -> None:
+            for function, slots in functions:
+                function(*map(address_at, slots))
+
+        return run
+
+
+def _words(values: Sequence[int]) -> "ctypes.Array[ctypes.c_size_t]":
+    return (ctypes.c_size_t * len(values))(*values)

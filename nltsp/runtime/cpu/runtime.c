@@ -327,7 +327,7 @@ void nltsp_enter(Body *body, void **arguments) {
     nltsp_runtime_1->enter(body, arguments, threads, nltsp_openmp);
 }
 
-/* It enters too, because a trial's library has no entry of its own. */
+/* It enters too, because a stage may be called by itself. */
 static int launch(Loop *loop, void *closure, int unused) {
     (void)unused;
     nltsp_enter(nltsp_runtime_1->launch, (void *[]){(void *)loop, closure});
@@ -336,3 +336,5 @@ static int launch(Loop *loop, void *closure, int unused) {
 
 /* The code that TVM generates calls through this pointer. */
 int (*__TVMBackendParallelLaunch)(Loop *, void *, int) = launch;
+
+#include "walk.h"

@@ -6,6 +6,11 @@ typedef void Body(void **arguments);
  * `nltsp_threads` threads for its parallel loops. */
 __attribute__((visibility("hidden"))) void nltsp_enter(Body *body, void **arguments);
 
+/* Calls a function that takes `count` pointers one by one. `arguments` has room for MAX_SPREAD. */
+enum { MAX_SPREAD = 64 };
+__attribute__((visibility("hidden"))) void nltsp_spread(void *function, __INTPTR_TYPE__ count,
+                                                        void **arguments);
+
 extern int nltsp_threads;
 
 /* A parallel loop, as TVM compiles it: a function that runs task `task` of `group->tasks`. Ours

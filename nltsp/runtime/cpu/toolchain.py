@@ -5,7 +5,7 @@ import platform
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,8 @@ _REMEDY = (
     "Linking a kernel needs a C compiler. Install one (Debian and Ubuntu: "
     "apt install gcc; macOS: brew install gcc), and name it in CC if it is not `cc`."
 )
+# As in runtime.h: the most arguments that the runtime can pass to a function one by one.
+MAX_SPREAD = 64
 _BOARD_CC = "NLTSP_BOARD_CC"
 _SOURCES = Path(__file__).parent
 # All that a library may share with another, or with a program that is linked against it.
@@ -104,18 +106,3 @@ class Runtime:
             cc(*options, *flags, self.code, *objects, "-lm", "-o", library)
         else:
             cc("-shared", "-nostdlib", *objects, "-lgcc", "-o", library)
-
-
-def entries(arities: Mapping[str, int]) -> str:
-    """The C source of a library's functions. `NAME` calls `NAME_entered` through the runtime."""
-    lines = ['#include "runtime.h"']
-    for name, arity in arities.items():
-        own, listed = [f"a{at}" for at in range(arity)], [f"a[{at}]" for at in range(arity)]
-        parameters = ", ".join(f"void *{each}" for each in own)
-        lines += [
-            f"int {name}_entered({parameters});",
-            f"static void call_{name}(void **a) {{ {name}_entered({', '.join(listed)}); }}",
-            f"int {name}({parameters}) {{",
-            f"nltsp_enter(call_{name}, (void *[]){{{', '.join(own)}}}); return 0; }}",
-        ]
-    return "\n".join(lines) + "\n"

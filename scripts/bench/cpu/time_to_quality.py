@@ -7,7 +7,7 @@ starts with the process; MetaSchedule's starts after its imports.
 
 import contextlib
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -64,9 +64,10 @@ def _our_leaders(workload: Workload, out: Path, seed: int, arrays: list[Array]) 
         builder = CpuBuilder(target.chip, Runtime.compile(out), out)
         for at, _, candidate in runs.leading(timed):
             path = out / f"leader{len(found)}.so"
-            interface = builder.build(candidate.program, path, True)
-            library = Library(open_library(path.read_bytes(), target), interface)
-            call = Callee(library, problem.inputs, problem.outputs).bind({"w": w})
+            plan = builder.build(candidate.program, path, True)
+            plan = replace(plan, inputs=problem.inputs, outputs=problem.outputs)
+            library = Library(open_library(path.read_bytes(), target), plan)
+            call = Callee(library).bind({"w": w})
             found.append((at, partial(call, x, out=y)))
     return [*found, (run.wall_s, partial(Kernel(out).prepare(w), x, out=y))]
 

@@ -175,10 +175,10 @@ def queueing_inside(rpc, limit_s):
         Path("slow.c").write_text(
             "#include <dlfcn.h>\n#include <unistd.h>\nint nltsp_threads;\n"
             + "".join(
-                f"int {name}(void *a, void *b, void *c, void *d, void *e) {{ usleep({us});\n"
-                f'int (*f)() = dlsym(dlopen("{Path.cwd()}/kernel.so", RTLD_NOW), "{name}");\n'
-                "return f(a, b, c, d, e); }\n"
-                for name, us in (("nltsp_setup", 0), ("nltsp_run", int(0.8e6 * limit_s)))
+                f"void {name}(void **a) {{ usleep({us});\n"
+                f'void (*f)() = dlsym(dlopen("{Path.cwd()}/kernel.so", RTLD_NOW), "{name}");\n'
+                "f(a); }\n"
+                for name, us in (("nltsp_setup_0", 0), ("nltsp_run_0", int(0.8e6 * limit_s)))
             )
         )
         first._boards.agent.toolchain.run(
@@ -406,7 +406,7 @@ def on_arm(tmp_path_factory):
             for _, built in builders.build(tried, final=True):
                 content = built.library.read_bytes()
                 assert architecture_of(content) == "aarch64"
-                yield runner.measure(Standalone(content, built.interface), 1e-3)
+                yield runner.measure(Standalone(content, built.plan), 1e-3)
 
         yield run
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from nltsp.runtime.cpu.call import BoundKernel
+from nltsp.runtime.cpu.call import BoundPlan
 from tests.support.compiling import compiled, kernel_calls
 from tests.support.runs import records
 from tuner.integrations.torch_compile import racing
@@ -80,11 +80,9 @@ def test_a_piece_that_loses_its_race_is_left_to_pytorch_and_named(monkeypatch, c
 
 
 def test_a_real_race_finds_a_slow_kernel(monkeypatch, caplog):
-    run = BoundKernel.__call__
+    run = BoundPlan.__call__
     monkeypatch.setattr(racing, "loss", loss)
-    monkeypatch.setattr(
-        BoundKernel, "__call__", lambda *a, **k: (time.sleep(0.02), run(*a, **k))[1]
-    )
+    monkeypatch.setattr(BoundPlan, "__call__", lambda *a, **k: (time.sleep(0.02), run(*a, **k))[1])
     fast, x = compiled(lambda x: x * 2 + 1), torch.ones(8)
     fast(x)
     assert kernel_calls(fast, x)[1] == 0 and "mul, add: tuned, it takes" in caplog.text

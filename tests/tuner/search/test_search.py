@@ -9,7 +9,7 @@ from nltsp.ir.nest import Nest
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog
 from nltsp.records.logs.reading import RecordCounts, read_records
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.planning import plan_of
 from tests.support.gpus import target_of
 from tests.support.programs import AVX2, all_illegal, space_of
 from tests.support.records import record_of, timed
@@ -250,7 +250,7 @@ def test_with_cold_weights_an_algorithm_that_the_model_dislikes_is_found():
     cold = replace(space.workload, algorithm=replace(space.workload.algorithm, cold=True))
 
     def streaming(program):
-        return sum(tensor.size_bytes for tensor in Interface.of(program).packed) / 1e3
+        return sum(tensor.size_bytes for tensor in plan_of(program).weights) / 1e3
 
     _, history, _ = search(Space.of(cold, space.target), MadeUpDevice(streaming), trials=25)
     families = [record.sketch.partition("/")[0] for record in history.records]

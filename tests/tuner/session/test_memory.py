@@ -12,7 +12,7 @@ import tuner
 from nltsp import InputError, TuningError
 from nltsp.records.log import RecordLog
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.planning import plan_of
 from nltsp.schedule.sketch import Candidate
 from tests.support.networks import model_of, saved
 from tests.support.runs import normal, records, report_here
@@ -80,8 +80,8 @@ def test_a_room_keeps_out_the_kernels_that_need_more():
         others = [tuple(int(rng.choice(h.choices)) for h in sketch.holes) for _ in range(3)]
         legal = [c for v in others if not (c := Candidate(sketch, v)).excess()]
         for candidate in (sketch.default, *legal):
-            interface = Interface.of(candidate.program)
-            assert scratch_bytes(interface) <= 1000 and interface.stack_bytes <= 8000
+            plan = plan_of(candidate.program)
+            assert scratch_bytes(plan) <= 1000 and plan.stack_bytes <= 8000
 
 
 @pytest.mark.parametrize(

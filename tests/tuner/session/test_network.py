@@ -187,7 +187,7 @@ def test_a_task_with_no_legal_candidate_says_so_and_the_next_is_tuned(compiler, 
 
 
 def test_a_network_that_differs_from_the_original_is_not_exported(compiler, monkeypatch):
-    monkeypatch.setattr("tuner.session.network.assembly.pack", lambda *_: None)
+    monkeypatch.setattr("nltsp.runtime.cpu.library.Library.pack", lambda *_: None)
     with pytest.raises(TuningError, match="'y' is off by"):
         tuner.autotune(saved(model_of(DENSE, w=(6, 5))), trials=1, out="run", store=None)
     assert not Path("run/network.so").exists()

@@ -15,8 +15,8 @@ from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source
 from tuner.backends.backend import AcceleratorBackend, RuleOptions
 from tuner.backends.exported import (
-    Call,
     Export,
+    KernelCall,
     LoadedKernel,
     SourceKernel,
     StoredKernel,
@@ -93,10 +93,10 @@ class _LoadedOnNpu(SourceKernel):
         return result if out is None else out.copy_(result)
 
     @functools.cached_property
-    def _launch(self) -> Call:
+    def _launch(self) -> KernelCall:
         path = self.stored.path
         try:
-            launch: Call = runpy.run_path(str(path))["launch"]
+            launch: KernelCall = runpy.run_path(str(path))["launch"]
         except ImportError as error:
             raise NltspError(
                 f"{path} runs on an Ascend NPU, and needs CANN, torch_npu and triton-ascend "

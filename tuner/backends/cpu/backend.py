@@ -13,7 +13,6 @@ from nltsp.ir.chips.cpu import CHIPS, cpu_target
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.runtime.cpu.call import Callee
-from nltsp.runtime.cpu.interface import Interface
 from nltsp.runtime.cpu.library import Library, open_library
 from tuner.algorithms import winograd
 from tuner.backends.backend import Backend, DeviceSettings, RuleOptions
@@ -23,6 +22,7 @@ from tuner.backends.exported import (
     WINOGRAD_LIBRARY,
     Built,
     Export,
+    Interface,
     LoadedKernel,
     StoredKernel,
     Winners,
@@ -101,20 +101,20 @@ class CpuBackend(Backend):
     def export(self, winners: Winners) -> Export:
         """Where the winner sums by Winograd, the first file is the plain kernel's."""
         fast, plain, direct = winners.best.built, winners.plain, winners.workload.algorithm
-        assert fast and fast.interface
+        assert fast and fast.plan
         if plain is None:
-            return Export({LIBRARY: fast.content}, fast.interface)
+            return Export({LIBRARY: fast.content}, Interface.of(fast.plan))
         filters = filters_of(direct) if isinstance(direct, Algorithm) else None
-        assert plain.built and filters
+        assert plain.built and plain.built.plan and filters
         sha256 = hashlib.sha256(fast.content).hexdigest()
         files = {LIBRARY: plain.built.content, WINOGRAD_LIBRARY: fast.content}
-        other = Winograd(sha256, fast.interface, filters, plain.record)
-        return Export(files, plain.built.interface, other)
+        other = Winograd(sha256, Interface.of(fast.plan), filters, plain.record)
+        return Export(files, Interface.of(plain.built.plan), other)
 
     def load(self, stored: StoredKernel) -> LoadedKernel:
         def opened(name: str, interface: Interface) -> Library:
             handle = open_library(stored.contents[name], stored.record.target, stored.threads)
-            return Library(handle, interface)
+            return Library(handle, interface.plan(stored.inputs, stored.outputs))
 
         if stored.interface is None:
             raise InputError(
@@ -122,7 +122,7 @@ class CpuBackend(Backend):
                 "Tune again with that --out and --trials 0."
             )
         library, family = opened(LIBRARY, stored.interface), stored.record.sketch.partition("/")[0]
-        callee = Callee(library, stored.inputs, stored.outputs)
+        callee = Callee(library)
         if other := stored.winograd:
             suits = functools.partial(is_harmless, family, other.filters)
             return Chooser(stored, opened(WINOGRAD_LIBRARY, other.interface), callee, suits)

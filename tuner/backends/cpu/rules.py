@@ -16,7 +16,7 @@ from nltsp.ir.expression import Load, Value, apart, loads, names, uncast, walk
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
-from nltsp.runtime.cpu.interface import private_bytes
+from nltsp.runtime.planning import private_bytes
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.patterns import (
     FusedStage,

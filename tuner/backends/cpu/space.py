@@ -3,7 +3,7 @@
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
-from nltsp.runtime.cpu.interface import Interface
+from nltsp.runtime.planning import plan_of
 from nltsp.schedule.sketch import Sketch
 from tuner.algorithms import gemm, winograd
 from tuner.algorithms.split_reduction import split_reductions
@@ -27,7 +27,7 @@ def _frugal(sketches: list[Sketch], tensors_bytes: int) -> tuple[Sketch, ...]:
     if tensors_bytes < _LARGE_BYTES:
         return tuple(sketches)
     programs = [sketch.default.program for sketch in sketches]
-    scratch = [Interface.of(each).scratch if isinstance(each, Nest) else () for each in programs]
+    scratch = [plan_of(each).scratch if isinstance(each, Nest) else () for each in programs]
     sizes = [sum(tensor.size_bytes for tensor in each) for each in scratch]
     most = tensors_bytes + min(sizes)
     return tuple(sketch for sketch, size in zip(sketches, sizes, strict=True) if size <= most)

@@ -14,10 +14,11 @@ from nltsp.codegen.cpu import tir
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.program import TirProgram
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.interface import arguments
-from nltsp.runtime.cpu.steps import Step, Steps
+from nltsp.runtime.plan import Call, Plan, arrays_of
+from nltsp.runtime.planning import arguments
 from tuner.graph.layers import Layer
 from tuner.integrations.relax.plan import assertion, blocks_of, function_of
+from tuner.session.network.assembly import kept_weights
 from tuner.session.network.part import Subgraph
 from tuner.session.network.session import Tuned
 
@@ -34,7 +35,7 @@ class Emitter:
         self.builder, self._kernels = relax.BlockBuilder(module), tuned.assembly.kernels
         self._programs = {task.workload.spec: task.program for task in tuned.tasks}
         self._parts = dict(
-            zip(given, zip(tuned.parts, tuned.assembly.steps, strict=True), strict=True)
+            zip(given, zip(tuned.parts, tuned.assembly.networks, strict=True), strict=True)
         )
         self._functions: dict[object, Tir] = {}
         self._bindings: list[Tir] = []
@@ -45,41 +46,41 @@ class Emitter:
     ) -> list[Tir]:
         """They bind the variables `outputs`, given the variables `inputs`."""
         self._bindings, self._variable = [], relax.DataflowVar if in_dataflow else relax.Var
-        (part, steps), values = self._parts[part], dict(zip(part.inputs, inputs, strict=True))
+        (part, network), values = self._parts[part], dict(zip(part.inputs, inputs, strict=True))
+        plan, (weights,) = network.plan, network.kept.values()
         if part.arranged:
-            values |= self._whole(part, steps, inputs)
-        for layer, step in () if part.arranged else zip(part.layers, steps.plan.steps, strict=True):
+            values |= self._whole(part, plan, weights, inputs)
+        for layer, call in () if part.arranged else zip(part.layers, plan.calls, strict=True):
             own = layer.task.problem.outputs
             results = [part.outputs.get(layer.buffers[tensor.name], tensor) for tensor in own]
             given = {n: values[b] for n, b in layer.buffers.items() if b in values}
-            called = self._call(layer, given | self._weights(layer, step, steps.weights), results)
+            called = self._call(layer, given | self._weights(layer, call, weights), results)
             values |= {layer.buffers[t.name]: each for t, each in zip(own, called, strict=True)}
         if part.checks and not part.arranged:
-            values |= self._checked(part, values)
+            values |= self._checked(part, plan, values)
         flat = (values[name] for name in part.outputs)
         for variable in outputs:
             value = self.builder.normalize(self._shaped(variable.ty, flat))
             self._bindings.append(relax.VarBinding(variable, value))
         return self._bindings
 
-    def _whole(self, part: Subgraph, steps: Steps, inputs: Sequence[Tir]) -> dict[str, Tir]:
-        function = function_of(part, steps, self._kernels, self._programs, self.builder)
-        weights, arena = blocks_of(steps)
-        constant = relax.const(
-            steps.weights if steps.weights.size else np.zeros(1, "uint8"), weights.dtype
-        )
-        callee = self._added(function, "network")
-        called = self._called(callee, [*inputs, constant], [*steps.plan.outputs, arena])
+    def _whole(
+        self, part: Subgraph, plan: Plan, weights: Array, inputs: Sequence[Tir]
+    ) -> dict[str, Tir]:
+        callee = self._added(function_of(part, plan, self._programs, self.builder), "network")
+        constant = relax.const(weights if weights.size else np.zeros(1, "uint8"), "uint8")
+        _, arena = blocks_of(plan)
+        called = self._called(callee, [*inputs, constant], [*plan.outputs, arena])
         return dict(zip(part.outputs, called, strict=False))
 
-    def _checked(self, part: Subgraph, values: dict[str, Tir]) -> dict[str, Tir]:
+    def _checked(self, part: Subgraph, plan: Plan, values: dict[str, Tir]) -> dict[str, Tir]:
         """The smallest output, copied by a function that raises if a check has failed."""
         name, tensor = min(part.outputs.items(), key=lambda pair: pair[1].size_bytes)
         flags = [tirx.decl_buffer([], "int32", "flag", layout=None) for _ in part.checks]
         x, y = (tirx.decl_buffer(tensor.shape, tensor.dtype, each, layout=None) for each in "xy")
         body = [
-            assertion(tirx.BufferLoad(flag, []), message)
-            for flag, message in zip(flags, part.checks.values(), strict=True)
+            assertion(tirx.BufferLoad(flag, []), check)
+            for flag, check in zip(flags, plan.checks, strict=True)
         ]
         size = tirx.IntImm("int64", tensor.size_bytes)
         body.append(tirx.Evaluate(tirx.call_extern("int64", "memcpy", y.data, x.data, size)))
@@ -97,14 +98,13 @@ class Emitter:
         self._bindings.append(relax.VarBinding(self._variable("tuned", value.ty), value))
         return self._bindings[-1].var
 
-    def _weights(self, layer: Layer, step: Step, block: Array) -> dict[str, Tir]:
-        interface = self._kernels[layer.task.spec][1]
-        plain = [tensor for tensor in layer.task.problem.inputs if tensor.name in layer.weights]
-        tensors, found = {tensor.name: tensor for tensor in (*interface.packed, *plain)}, {}
-        for name, place in zip(interface.run, step.arguments, strict=True):
-            if tensor := tensors.get(name):
-                array = block[place.offset :][: tensor.size_bytes].view(tensor.dtype.numpy)
-                found[name] = relax.const(array.reshape(tensor.shape), tensor.dtype)
+    def _weights(self, layer: Layer, call: Call, block: Array) -> dict[str, Tir]:
+        kernel, found = self._kernels[layer.task.spec], {}
+        places = dict(zip(arrays_of(kernel.calls), call.arguments, strict=True))
+        for tensor in kept_weights(layer, kernel):
+            raw = block[places[tensor.name].offset :][: tensor.size_bytes]
+            array = raw.view(tensor.dtype.numpy).reshape(tensor.shape)
+            found[tensor.name] = relax.const(array, tensor.dtype)
         return found
 
     def _call(self, layer: Layer, given: dict[str, Tir], results: list[Tensor]) -> list[Tir]:

@@ -4,6 +4,7 @@ Relax's own planner knows no offsets, and so nothing of bands or of results in p
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import tvm
 from tvm import tirx
@@ -11,76 +12,61 @@ from tvm import tirx
 from measure.cpu.build import stage_function
 from nltsp.codegen.cpu import tir_program
 from nltsp.codegen.tir_nodes import Tir, find, raising_unless
-from nltsp.ir.dtype import DType
 from nltsp.ir.nest import regions
 from nltsp.ir.program import Program, TirProgram
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.cpu.interface import arguments
-from nltsp.runtime.cpu.steps import ARENA, WEIGHTS, Place, Steps
-from tuner.session.network.assembly import Kernels
+from nltsp.runtime.plan import Call, Check, Place, Plan, arrays_of
+from nltsp.runtime.planning import plan_of
 from tuner.session.network.part import Subgraph
 
 
-def blocks_of(steps: Steps) -> list[Tensor]:
-    """The weights and the arena. Neither is empty, for a tensor that is has no address."""
-    sizes = {"weights": steps.weights.size, "arena": steps.plan.arena_bytes}
-    return [Tensor(name, DType.UINT8, (max(size, 1),)) for name, size in sizes.items()]
+def blocks_of(plan: Plan) -> list[Tensor]:
+    """The weights and the arena. Neither is empty, because an empty tensor has no address."""
+    return [replace(tensor, shape=(max(tensor.size, 1),)) for tensor in plan.own]
 
 
-def assertion(flag: Tir, message: str) -> Tir:
+def assertion(flag: Tir, check: Check) -> Tir:
     """It raises unless the int32 is zero."""
-    advised = f"{message}. Check the integers among the inputs."
-    return raising_unless(tirx.EQ(flag, 0), "ValueError", advised)
+    return raising_unless(tirx.EQ(flag, 0), "ValueError", check.message)
 
 
-def function_of(
-    part: Subgraph, steps: Steps, kernels: Kernels, programs: Mapping[str, Program], builder: Tir
-) -> Tir:
+def function_of(part: Subgraph, plan: Plan, programs: Mapping[str, Program], builder: Tir) -> Tir:
     """It takes the inputs, the weights, the outputs and the arena. Its kernels go to `builder`."""
-    plan = steps.plan
-    tensors = [*blocks_of(steps), *plan.inputs, *plan.outputs]
-    params = [
-        tirx.decl_buffer(t.shape, t.dtype, f"a{at}", data_alignment=t.item_bytes, layout=None)
-        for at, t in enumerate(tensors)
-    ]
-    flat = [
-        tirx.decl_buffer([tirx.IntImm("int64", t.size_bytes)], "uint8", f"b{at}", layout=None)
-        for at, t in enumerate(tensors)
-    ]
+    weights, arena = blocks_of(plan)
+    params, flat, body = [], {}, []
+    for at, t in enumerate([*plan.inputs, weights, *plan.outputs, arena]):
+        param = tirx.decl_buffer(
+            t.shape, t.dtype, f"a{at}", data_alignment=t.item_bytes, layout=None
+        )
+        size = tirx.IntImm("int64", t.size_bytes)
+        flat[t.name] = tirx.decl_buffer([size], "uint8", f"b{at}", layout=None)
+        params.append(param)
+        body.append(tirx.DeclBuffer(flat[t.name], data=param.data))
 
-    def address(place: Place) -> Tir:
-        offset = tirx.IntImm("int64", place.offset)
-        return tirx.address_of(tirx.BufferLoad(flat[place.array], [offset]))
+    def byte_at(place: Place) -> Tir:
+        return tirx.BufferLoad(flat[place.array], [tirx.IntImm("int64", place.offset)])
 
-    body = [tirx.DeclBuffer(view, data=p.data) for view, p in zip(flat, params, strict=True)]
-    pieces = {
-        spec: _pieces(programs[spec], builder) for spec in {k.task.spec: 0 for k in part.layers}
-    }
-    for layer, step in zip(part.layers, plan.steps, strict=True):
-        places = dict(zip(kernels[layer.task.spec][1].run, step.arguments, strict=True))
-        for callee, names in pieces[layer.task.spec]:
-            call = tvm.ir.Call(
-                callee, [address(places[name]) for name in names], ret_ty=tvm.ir.PrimType("int32")
-            )
-            body.append(tirx.Evaluate(call))
-    for message, offset in plan.checks.items():
-        lowest = tirx.BufferLoad(flat[ARENA], [tirx.IntImm("int64", offset)])
-        body.append(assertion(lowest.astype("int32"), message))
-    inputs, outputs = params[2:][: len(plan.inputs)], params[2 + len(plan.inputs) :]
-    return tirx.PrimFunc([*inputs, params[WEIGHTS], *outputs, params[ARENA]], tirx.SeqStmt(body))
+    specs = dict.fromkeys(layer.task.spec for layer in part.layers)
+    stages = {spec: _stages(programs[spec], builder) for spec in specs}
+    for layer, whole in zip(part.layers, plan.calls, strict=True):
+        callees, calls = stages[layer.task.spec]
+        places = dict(zip(arrays_of(calls), whole.arguments, strict=True))
+        for callee, call in zip(callees, calls, strict=True):
+            given = [tirx.address_of(byte_at(place)) for place in call.at(places).arguments]
+            body.append(tirx.Evaluate(tvm.ir.Call(callee, given, ret_ty=tvm.ir.PrimType("int32"))))
+    body += [assertion(byte_at(check.place).astype("int32"), check) for check in plan.checks]
+    return tirx.PrimFunc(params, tirx.SeqStmt(body))
 
 
-def _pieces(program: Program, builder: Tir) -> list[tuple[Tir, tuple[str, ...]]]:
-    """The functions to call in turn, each with the names of its arguments."""
+def _stages(program: Program, builder: Tir) -> tuple[list[Tir], tuple[Call, ...]]:
+    """The program's functions, added to `builder`, and its plan's call of each."""
     if isinstance(program, TirProgram):
-        function, interface = tir_program.lower(program, "main")
-        found = [(function, interface.run)]
+        function, plan = tir_program.lower(program, "main")
+        functions = [function]
     else:
-        found = [
-            (stage_function("main", region), tuple(b.name for b in arguments(region)))
-            for region in regions(program.body)
-        ]
-    return [(builder.add_func(_private(each), "nltsp_stage"), names) for each, names in found]
+        functions = [stage_function("main", region) for region in regions(program.body)]
+        plan = plan_of(program)
+    return [builder.add_func(_private(each), "nltsp_stage") for each in functions], plan.calls
 
 
 def _private(function: Tir) -> Tir:

@@ -101,8 +101,8 @@ class GraphTuner:
         options, builds = settings.options, list[Build]()
 
         def race(tuned: Tuned) -> list[str]:
-            pairs = zip(parts, tuned.assembly.steps, strict=True)
-            calls, losses = self._winners({s: s.tuned(steps.call) for s, steps in pairs}, inputs)
+            pairs = zip(parts, tuned.assembly.networks, strict=True)
+            calls, losses = self._winners({s: s.tuned(network) for s, network in pairs}, inputs)
             if calls:
                 build = self._joined(calls, gradients, inputs)
                 if loss := self._loss(build, inputs):

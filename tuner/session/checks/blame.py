@@ -15,9 +15,8 @@ import numpy as np
 from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import is_float, nudged
 from nltsp.ir.algorithm import Algorithm, Stage
-from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.steps import ARENA
+from nltsp.runtime.cpu.library import Addresses
 from tuner.graph.evaluate import AlgorithmReference, evaluate
 from tuner.graph.layers import Layer, is_move
 from tuner.session.checks.flow import ValueFlow, jumps
@@ -48,20 +47,18 @@ class Walk:
         known: Mapping[str, Array],
         limit: float,
     ) -> None:
-        self._part, self._known, self._limit, self._load = part, known, limit, assembly.load
-        self._steps, self._layout = assembly.steps[number], assembly.layouts[number]
+        self._part, self._known, self._limit = part, known, limit
+        self._network, self._layout = assembly.networks[number], assembly.layouts[number]
         self._last = {name: at for at, k in enumerate(part.layers) for name in _written(k)}
 
     def first_difference(self, inputs: Sequence[Array], asks_kernels: bool) -> Difference | None:
         """If it `asks_kernels`, a layer that the original has nothing for is checked by itself."""
-        part, plan = self._part, self._steps.plan
-        arena = Tensor("arena", DType.UINT8, (plan.arena_bytes,)).empty()
-        outputs = [tensor.empty() for tensor in part.outputs.values()]
-        blocks = [arena, *(np.array(array, order="C") for array in inputs), *outputs]
-        exact = set(part.inputs)
-        for at, layer in enumerate(part.layers):
-            alone = replace(plan, steps=plan.steps[at : at + 1], checks={})
-            self._load(alone, self._steps.weights).run(*(block.ctypes.data for block in blocks))
+        part, network = self._part, self._network
+        blocks = network.arrays([np.array(array, order="C") for array in inputs])
+        outputs = [blocks[tensor.name] for tensor in part.outputs.values()]
+        exact, addresses = set(part.inputs), Addresses(blocks)
+        for at, (layer, call) in enumerate(zip(part.layers, network.plan.calls, strict=True)):
+            network.library.bound([call], addresses)()
             problem = layer.task.problem
             given = [self._array(layer, tensor, blocks) for tensor in problem.inputs]
             results = [self._array(layer, tensor, blocks) for tensor in problem.outputs]
@@ -80,11 +77,11 @@ class Walk:
                     return Difference(at, layer, error, judge.blames_kernel())
         return None
 
-    def _array(self, layer: Layer, tensor: Tensor, blocks: Sequence[Array]) -> Array:
+    def _array(self, layer: Layer, tensor: Tensor, blocks: Mapping[str, Array]) -> Array:
         if tensor.name in layer.weights:
             return layer.weights[tensor.name].reshape(tensor.shape)
         place = self._layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
-        raw = blocks[place.array - ARENA].reshape(-1).view(np.uint8)
+        raw = blocks[place.array].reshape(-1).view(np.uint8)
         return np.ndarray(tensor.shape, tensor.dtype.numpy, raw, place.offset)
 
     def _like(self, name: str, ours: Array) -> Array | None:

@@ -85,7 +85,7 @@ class _Check:
         return reported or 0.0
 
     def _ours(self, *inputs: Array) -> Sequence[Array]:
-        results = self._assembly.steps[self._number].call(*inputs)
+        results = self._assembly.networks[self._number](*inputs)
         return results if isinstance(results, tuple) else [results]
 
     def _compare(self, probe: CheckInput, right: Sequence[Array]) -> float | Mismatch:

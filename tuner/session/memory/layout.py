@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from nltsp.runtime.cpu.steps import ARENA, FIRST_INPUT, Place
+from nltsp.runtime.plan import Place, block
 from tuner.graph.memory.arena import Lifetime, gaps, live_bytes, offsets, whole_lines
 from tuner.session.network.part import Subgraph
 
@@ -41,6 +41,8 @@ class ArenaLayout:
             tries.append(offsets(self._lives, before._buffers))
         self._offsets, top = min(tries, key=lambda pair: pair[1])
         self.arena_bytes, self.outputs_bytes = top - self._starts[-1], sum(sizes)
+        ends = [*part.inputs.values(), *part.outputs.values()]
+        self.arena = block("arena", self.arena_bytes, ends)
 
     @property
     def _buffers(self) -> Mapping[Key, int]:
@@ -54,13 +56,13 @@ class ArenaLayout:
     def place(self, key: str | int, offset: int = 0) -> Place:
         """Of a buffer, or of a layer's scratch, and so many bytes into it."""
         if isinstance(key, str) and key in self._part.inputs:
-            return Place(FIRST_INPUT + [*self._part.inputs].index(key), offset)
+            return Place(self._part.inputs[key].name, offset)
         start = self._offsets[key]
         if start >= self._starts[-1]:
-            return Place(ARENA, start - self._starts[-1] + offset)
+            return Place(self.arena.name, start - self._starts[-1] + offset)
         output = sum(each <= start for each in self._starts) - 1
-        number = FIRST_INPUT + len(self._part.inputs) + output
-        return Place(number, start - self._starts[output] + offset)
+        tensor = [*self._part.outputs.values()][output]
+        return Place(tensor.name, start - self._starts[output] + offset)
 
     def free_bytes(self, arena_bytes: int) -> list[int]:
         """The most scratch that each layer could have, in an arena of that size."""

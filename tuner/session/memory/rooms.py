@@ -13,7 +13,8 @@ from nltsp.codegen.cpu import tir_program
 from nltsp.ir.index import Index
 from nltsp.ir.nest import regions
 from nltsp.ir.target import Target
-from nltsp.runtime.cpu.interface import Interface, private_bytes, scratch_of
+from nltsp.runtime.plan import Plan
+from nltsp.runtime.planning import private_bytes, scratch_of
 from nltsp.schedule.sketch import Candidate, Limit, NestSketch, Sketch
 from tuner.backends.cpu.rules import STACK_BYTES
 from tuner.backends.space import Space
@@ -64,8 +65,8 @@ def _uses(sketch: Sketch) -> list[Index]:
     return [lines * _LINE, *map(private_bytes, regions(sketch.whole.body))]
 
 
-def scratch_bytes(interface: Interface) -> int:
-    return sum(whole_lines(tensor.size_bytes) for tensor in interface.scratch)
+def scratch_bytes(plan: Plan) -> int:
+    return sum(whole_lines(tensor.size_bytes) for tensor in plan.scratch)
 
 
 def _leaner(sketch: Sketch) -> list[Sketch]:
@@ -129,8 +130,8 @@ class MemoryLimits:
 def _needs(workload: Workload, target: Target) -> set[MemoryLimit]:
     """Of a lean kernel from each of its sketches. None of Winograd's is the leanest."""
     if isinstance(workload.algorithm, Irregular):
-        _, interface = tir_program.lower(opaque.program_of(workload.algorithm), "main")
-        return {MemoryLimit(scratch_bytes(interface), 0)}
+        _, plan = tir_program.lower(opaque.program_of(workload.algorithm), "main")
+        return {MemoryLimit(scratch_bytes(plan), 0)}
     if is_move(workload):
         return {MemoryLimit(0, 0)}
     sketches = Space.of(workload, target, use_winograd=False).sketches

@@ -1,44 +1,43 @@
 """From a program for each task to a network that runs: link, plan the memory, pack the weights."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from measure.cpu.workers import Builders
-from nltsp.ir.dtype import DType
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.cpu.call import BoundPlan, Callee
 from nltsp.runtime.cpu.handle import Handle
-from nltsp.runtime.cpu.interface import Interface
-from nltsp.runtime.cpu.library import open_library
-from nltsp.runtime.cpu.steps import WEIGHTS, Place, Plan, Step, Steps, link, pack
+from nltsp.runtime.cpu.library import Library, open_library
+from nltsp.runtime.cpu.linking import link, linked
+from nltsp.runtime.plan import Check, Place, Plan, arrays_of, block
 from tuner.graph.layers import Layer
 from tuner.graph.memory.arena import whole_lines
 from tuner.session.memory.layout import ArenaLayout
 from tuner.session.memory.rooms import scratch_bytes
 from tuner.session.network.part import Subgraph
 
-# By a task's SPEC: its kernel's number in the library, and how that is called.
-Kernels = Mapping[str, tuple[int, Interface]]
+# By a task's SPEC: the plan of its operator, which is one call.
+Kernels = Mapping[str, Plan]
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """There are `steps` for each part, and one for each of its layers. Each has its layout.
-
-    `load` makes another plan of the same kernels ready to run.
-    """
+    """Each part has one of the `networks`, with a call for each of its layers, and a layout."""
 
     library: bytes
-    steps: Sequence[Steps]
+    networks: Sequence[BoundPlan]
     kernels: Kernels
     layouts: Sequence[ArenaLayout]
-    load: Callable[[Plan, Array], Steps]
+
+    @property
+    def weights_bytes(self) -> int:
+        return sum(tensor.size_bytes for each in self.networks for tensor in each.plan.weights)
 
     def peak_bytes(self, threads: int) -> int:
-        return max(steps.plan.peak_bytes(threads) for steps in self.steps)
+        return max(network.plan.peak_bytes(threads) for network in self.networks)
 
 
 def assemble(
@@ -50,69 +49,71 @@ def assemble(
 ) -> Assembly:
     """`programs` are by their tasks' SPECs. They fit any layouts that are `promised`."""
     compiled, path = builders.compiled([*programs.values()]), builders.folder / "network.so"
-    link(compiled, builders.runtime, path)
+    link(compiled, builders.folder, builders.runtime, path)
     handle = open_library(library := path.read_bytes(), target)
-    kernels = {spec: (at, compiled[at].interface) for at, spec in enumerate(programs)}
+    kernels = {spec: linked(compiled[at], at) for at, spec in enumerate(programs)}
     layouts = [
-        ArenaLayout(part, [scratch_bytes(kernels[k.task.spec][1]) for k in part.layers], before)
+        ArenaLayout(part, [scratch_bytes(kernels[k.task.spec]) for k in part.layers], before)
         for part, before in zip_longest(parts, promised)
     ]
-    steps = [_steps(*pair, kernels, handle) for pair in zip(parts, layouts, strict=True)]
-    return Assembly(library, steps, kernels, layouts, partial(Steps, handle))
+    networks = [_network(*pair, kernels, handle) for pair in zip(parts, layouts, strict=True)]
+    return Assembly(library, networks, kernels, layouts)
 
 
-def _steps(part: Subgraph, layout: ArenaLayout, kernels: Kernels, handle: Handle) -> Steps:
-    weights, packed = _weights(part, kernels, handle)
-    steps = []
+def _network(part: Subgraph, layout: ArenaLayout, kernels: Kernels, handle: Handle) -> BoundPlan:
+    inputs, outputs = tuple(part.inputs.values()), tuple(part.outputs.values())
+    packed, offsets = _packed(part, kernels, handle)
+    weights, calls = block("weights", packed.size, inputs + outputs), []
     for at, layer in enumerate(part.layers):
-        (number, interface), used = kernels[layer.task.spec], 0
-        places = dict(packed[id(layer.weights)])
+        kernel, used = kernels[layer.task.spec], 0
+        places = {n: Place(weights.name, start) for n, start in offsets[id(layer.weights)].items()}
         for own, name in layer.buffers.items():
             places[own] = layout.place(name, layer.offsets.get(own, 0))
-        for tensor in interface.scratch:
-            places[tensor.name], used = (
-                layout.place(at, used),
-                used + whole_lines(tensor.size_bytes),
-            )
-        steps.append(Step(layer.label, number, tuple(places[name] for name in interface.run)))
-    checks = {message: layout.place(name).offset for name, message in part.checks.items()}
-    tensors = tuple(part.inputs.values()), tuple(part.outputs.values())
-    stack_bytes = max(kernels[layer.task.spec][1].stack_bytes for layer in part.layers)
-    plan = Plan(*tensors, tuple(steps), layout.arena_bytes, checks, stack_bytes)
-    return Steps(handle, plan, weights)
+        for tensor in kernel.scratch:
+            places[tensor.name] = layout.place(at, used)
+            used += whole_lines(tensor.size_bytes)
+        (call,) = kernel.calls
+        calls.append(replace(call.at(places), label=layer.label))
+    plan = Plan(
+        inputs,
+        outputs,
+        tuple(calls),
+        weights=(weights,),
+        scratch=(layout.arena,),
+        checks=tuple(Check(layout.place(name), fault) for name, fault in part.checks.items()),
+        stack_bytes=max(kernels[layer.task.spec].stack_bytes for layer in part.layers),
+    )
+    return Callee(Library(handle, plan)).with_weights(packed)
 
 
-def _weights(
+def _packed(
     part: Subgraph, kernels: Kernels, handle: Handle
-) -> tuple[Array, dict[int, dict[str, Place]]]:
-    """All in one array, and their places by the identity of a layer's `weights`."""
+) -> tuple[Array, dict[int, dict[str, int]]]:
+    """All the weights in one array, and their offsets by the identity of a layer's `weights`."""
     layers = {id(layer.weights): layer for layer in part.layers}
-    kept = {key: _kept(layer, kernels[layer.task.spec][1]) for key, layer in layers.items()}
+    kept = {key: kept_weights(layer, kernels[layer.task.spec]) for key, layer in layers.items()}
     size_bytes = sum(whole_lines(tensor.size_bytes) for each in kept.values() for tensor in each)
-    weights, used = Tensor("weights", DType.UINT8, (size_bytes,)).empty(), 0
+    weights, used = block("weights", size_bytes, ()).empty(), 0
     weights.fill(0)
-    places = {key: dict[str, Place]() for key in layers}
+    offsets = {key: dict[str, int]() for key in layers}
     for key, layer in layers.items():
-        (number, interface), arrays = kernels[layer.task.spec], dict(layer.weights)
+        kernel, arrays = kernels[layer.task.spec], dict(layer.weights)
         for tensor in kept[key]:
-            places[key][tensor.name], view = (
-                Place(WEIGHTS, used),
-                weights[used:][: tensor.size_bytes],
-            )
+            offsets[key][tensor.name], view = used, weights[used:][: tensor.size_bytes]
             if tensor.name in arrays:
                 view[:] = _bytes(arrays[tensor.name])
             arrays[tensor.name], used = view, used + whole_lines(tensor.size_bytes)
-        if interface.setup:
-            between = {t.name: t.empty() for t in interface.packed if t.name not in arrays}
-            pack(handle, number, [(arrays | between)[name] for name in interface.setup])
-    return weights, places
+        between = {t.name: t.empty() for t in kernel.weights if t.name not in arrays}
+        Library(handle, kernel).pack(arrays | between)
+    return weights, offsets
 
 
 def _bytes(array: Array) -> Array:
     return array.reshape(-1).view("uint8")
 
 
-def _kept(layer: Layer, interface: Interface) -> list[Tensor]:
+def kept_weights(layer: Layer, kernel: Plan) -> list[Tensor]:
     """The weights that each call reads: packed, or as they are."""
     plain = [tensor for tensor in layer.task.problem.inputs if tensor.name in layer.weights]
-    return [tensor for tensor in (*interface.packed, *plain) if tensor.name in interface.run]
+    used = arrays_of(kernel.calls)
+    return [tensor for tensor in (*kernel.weights, *plain) if tensor.name in used]

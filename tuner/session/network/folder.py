@@ -99,10 +99,10 @@ def _other_file(out: Path, origin: network_files.Origin | None, file: NetworkFil
 
 
 def export(options: Options, tuned: Tuned, file: NetworkFile) -> None:
-    (steps,), out = tuned.assembly.steps, options.out
+    (network,), out = tuned.assembly.networks, options.out
     with writing(options, tuned.parts, file) as draft:
         about = file.layers, file.origin(out), options.target, tuned.outcome
-        network_files.write_network(draft, out, *about, steps, tuned.assembly.library)
+        network_files.write_network(draft, out, *about, network, tuned.assembly.library)
         keep_model(tuned.ranker.model, out, draft)
 
 

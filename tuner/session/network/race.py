@@ -25,8 +25,8 @@ Assembler = Callable[[Mapping[str, Program]], Assembly]
 
 def layer_times_us(parts: Sequence[Subgraph], assembly: Assembly, runs: int = 1) -> Array:
     """By run, and by layer of all the parts."""
-    pairs = zip(parts, assembly.steps, strict=True)
-    return np.hstack([steps.times_us(part.examples, runs) for part, steps in pairs])
+    pairs = zip(parts, assembly.networks, strict=True)
+    return np.hstack([n.library.times_us(n.arrays(part.examples), runs) for part, n in pairs])
 
 
 def race(

@@ -98,7 +98,7 @@ class NetworkRun:
         """Each side's threads spin for a while after its turn, so the turns are long."""
         calls: list[Callable[..., object]] = [
             self.original.timed or self.original.run,
-            tuned.assembly.steps[0].call,
+            tuned.assembly.networks[0],
         ]
         times = list[float](), list[float]()
         for _ in range(_TURNS):

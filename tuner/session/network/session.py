@@ -166,8 +166,8 @@ def _timed(
     """The whole as a user calls it, and each layer."""
 
     def call() -> None:
-        for part, steps in zip(parts, assembly.steps, strict=True):
-            steps.call(*part.examples)
+        for part, network in zip(parts, assembly.networks, strict=True):
+            network(*part.examples)
 
     call()
     times = samples_us(call, _TIMING_S / 2, _SAMPLES)

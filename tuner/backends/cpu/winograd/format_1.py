@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,10 +11,10 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.call import Callee
-from nltsp.runtime.cpu.interface import Interface
-from nltsp.runtime.cpu.library import Library
+from nltsp.runtime.cpu.library import Addresses, Library, Run
+from nltsp.runtime.plan import Call, Plan
 from tuner.backends.cpu.winograd.blas import NO_FORK
-from tuner.backends.cpu.winograd.summation import Chooser, array_at, filters_of, is_harmless
+from tuner.backends.cpu.winograd.summation import Chooser, arrays_at, filters_of, is_harmless
 from tuner.backends.exported import StoredKernel
 from tuner.workloads.spec import OPERATORS, parse_spec
 from tuner.workloads.workload import Workload
@@ -28,7 +29,7 @@ def with_a_stand_in(stored: StoredKernel, library: Library) -> Chooser:
     filters = filters_of(direct) if isinstance(direct, Algorithm) else None
     suits = functools.partial(is_harmless, family, filters) if filters else _look_trained
     stand_in = _InNumpy(stored, library, workload)
-    return Chooser(stored, library, Callee(stand_in, stored.inputs, stored.outputs), suits)
+    return Chooser(stored, library, Callee(stand_in), suits)
 
 
 def _look_trained(weights: dict[str, Array]) -> bool:
@@ -37,29 +38,29 @@ def _look_trained(weights: dict[str, Array]) -> bool:
     return all(np.isfinite(each).all() and not hand_made(each) for each in filters)
 
 
-class _InNumpy:
+class _InNumpy(Library):
     """It runs as a library does, and computes the workload's reference."""
 
     def __init__(self, stored: StoredKernel, library: Library, workload: Workload | None) -> None:
-        self._tensors, self._workload = stored.inputs + stored.outputs, workload
-        self.handle, self._has_warned = library.handle, False
+        call = Call.on("reference", (tensor.name for tensor in stored.inputs + stored.outputs))
+        super().__init__(library.handle, Plan(stored.inputs, stored.outputs, (call,)))
+        self._workload, self._has_warned = workload, False
         self._fault = (
             f"the kernel in {stored.folder} sums only by Winograd, which is not accurate enough "
             "for these weights, or for inputs that are huge or NaN. Tune again with that --out "
             "and --trials 0, which adds a plain kernel."
         )
-        self.interface = Interface((), tuple(tensor.name for tensor in self._tensors), (), ())
 
-    def pack(self, arrays: object) -> None:
-        pass
+    def bound(self, calls: Sequence[Call], addresses: Addresses, ends_us: int = 0) -> Run:
+        return functools.partial(self._compute, addresses)
 
-    def run(self, *addresses: int) -> None:
+    def _compute(self, addresses: Addresses) -> None:
         if self._workload is None:
             raise InputError(self._fault)
         if not self._has_warned:
             logger.warning("%s Until then numpy computes such calls, slowly.", self._fault)
             self._has_warned = True
-        *inputs, output = map(array_at, addresses, self._tensors)
+        *inputs, output = arrays_at(addresses, self.plan.inputs + self.plan.outputs)
         reference = self._workload.problem.reference
         rows = np.moveaxis(output, reference.axis, -1)
         with NO_FORK, np.errstate(all="ignore"):

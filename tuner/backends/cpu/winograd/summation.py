@@ -13,11 +13,12 @@ from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.expression import Load, uncast
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.call import Callee
-from nltsp.runtime.cpu.library import Library
+from nltsp.runtime.cpu.library import Addresses, Library, Run
+from nltsp.runtime.plan import Call, Place
 from tuner.algorithms import winograd
 from tuner.algorithms.winograd_harm import harmful
 from tuner.backends.cpu.winograd.blas import NO_FORK
-from tuner.backends.exported import Call, Filters, StoredKernel
+from tuner.backends.exported import Filters, KernelCall, StoredKernel
 
 # The scratch array of Winograd's library that gets the sum of the inputs' squares.
 SQUARES = "nltsp_squares"
@@ -64,24 +65,23 @@ class Chooser:
         suits: Callable[[dict[str, Array]], bool],
     ) -> None:
         self._plain, self._suits, self._plainly = plain, suits, plain.unbound()
-        guarded = _Guarded(stored, fast, self._plainly)
-        self._fast = Callee(guarded, stored.inputs, stored.outputs)
+        self._fast = Callee(_Guarded(fast, stored.constants, self._plainly))
         self._weights = {
             at: operand
             for at, operand in enumerate(plain.inputs)
             if operand.tensor.name in stored.constants
         }
         self._free = [at for at in range(len(plain.inputs)) if at not in self._weights]
-        kept = [*fast.interface.packed, *[each.tensor for each in self._weights.values()] * 2]
+        kept = [*fast.plan.weights, *[each.tensor for each in self._weights.values()] * 2]
         self._most = min(_MAX_SETS, _MAX_KEPT_BYTES // sum(t.size_bytes for t in kept)) or 1
-        self._known: dict[bytes, tuple[list[Array], Call]] = {}
+        self._known: dict[bytes, tuple[list[Array], KernelCall]] = {}
         self._credit = _FIRST_SETS * _CALLS_FOR_A_SET
 
-    def bind(self, values: dict[str, Any]) -> Call:
+    def bind(self, values: dict[str, Any]) -> KernelCall:
         weights = {o.tensor.name: o.dense(values[o.tensor.name]) for o in self._weights.values()}
         return (self._fast if self._suits(weights) else self._plain).bind(weights)
 
-    def unbound(self) -> Call:
+    def unbound(self) -> KernelCall:
         return self._call
 
     def _call(self, *inputs: Any, out: Any = None) -> Any:
@@ -108,34 +108,42 @@ def _are_equal(first: Array, second: Array) -> bool:
     return not _memcmp(first.ctypes.data, second.ctypes.data, first.nbytes)
 
 
-class _Guarded:
-    """Winograd's library. After a call with a NaN or a huge input, it calls `plainly` too."""
+class _Guarded(Library):
+    """Winograd's library. Its plan ends with a call of `plainly`, after a NaN or a huge input."""
 
-    def __init__(self, stored: StoredKernel, library: Library, plainly: Call) -> None:
-        self.handle, self.pack, self._run = library.handle, library.pack, library.run
-        self._plainly, own = plainly, library.interface.run
-        self._inputs, self._outputs, self._count = stored.inputs, stored.outputs, len(own)
-        self._data = [tensor for tensor in stored.inputs if tensor.name not in stored.constants]
-        self._squares = own.index(SQUARES) if SQUARES in own else None
-        names = dict.fromkeys([*own, *(tensor.name for tensor in stored.inputs)])
-        self.interface = replace(library.interface, run=(*names,))
+    def __init__(self, library: Library, constants: Sequence[str], plainly: KernelCall) -> None:
+        plan = library.plan
+        self._last = Call.on("plainly", (tensor.name for tensor in plan.inputs + plan.outputs))
+        super().__init__(library.handle, replace(plan, calls=(*plan.calls, self._last)))
+        self._plainly, self._data = plainly, [t for t in plan.inputs if t.name not in constants]
 
-    def run(self, *addresses: int) -> None:
-        self._run(*addresses[: self._count])
-        if self._squares is None:  # A library of format 1 keeps no watch.
-            flat = (array.reshape(-1) for array in self._arrays(self._data, addresses))
-            squares = sum(float(np.einsum("i,i", each, each)) for each in flat)  # without BLAS
-        else:
-            squares = ctypes.c_float.from_address(addresses[self._squares]).value
-        if not squares < MAX_SQUARES:
-            outputs = self._arrays(self._outputs, addresses)
-            out = outputs if len(outputs) > 1 else outputs[0]
-            self._plainly(*self._arrays(self._inputs, addresses), out=out)
+    def bound(self, calls: Sequence[Call], addresses: Addresses, ends_us: int = 0) -> Run:
+        fast = super().bound([call for call in calls if call is not self._last], addresses, ends_us)
+        if self._last not in calls:
+            return fast
+        plan, plainly, data, watch = self.plan, self._plainly, self._data, None
+        if SQUARES in addresses.slots:  # A library of format 1 keeps no watch.
+            watch = ctypes.c_float.from_address(addresses.of(Place(SQUARES)))
 
-    def _arrays(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> list[Array]:
-        return [array_at(addresses[self.interface.run.index(t.name)], t) for t in tensors]
+        def run() -> None:
+            fast()
+            squares = _squares(arrays_at(addresses, data)) if watch is None else watch.value
+            if not squares < MAX_SQUARES:
+                outputs = arrays_at(addresses, plan.outputs)
+                out = outputs if len(outputs) > 1 else outputs[0]
+                plainly(*arrays_at(addresses, plan.inputs), out=out)
+
+        return run
 
 
-def array_at(address: int, tensor: Tensor) -> Array:
-    memory = memoryview((ctypes.c_char * tensor.size_bytes).from_address(address))
-    return np.frombuffer(memory, tensor.dtype.numpy).reshape(tensor.shape)
+def _squares(arrays: Sequence[Array]) -> float:
+    flat = (array.reshape(-1) for array in arrays)
+    return sum(float(np.einsum("i,i", each, each)) for each in flat)  # without BLAS
+
+
+def arrays_at(addresses: Addresses, tensors: Sequence[Tensor]) -> list[Array]:
+    def view(tensor: Tensor) -> Array:
+        memory = (ctypes.c_char * tensor.size_bytes).from_address(addresses.of(Place(tensor.name)))
+        return np.frombuffer(memoryview(memory), tensor.dtype.numpy).reshape(tensor.shape)
+
+    return [*map(view, tensors)]

@@ -1,0 +1,48 @@
+"""Derive a program's plan, which is the same for every device."""
+
+from nltsp.ir.expression import Buffer
+from nltsp.ir.index import Index
+from nltsp.ir.nest import Nest, Node, regions, touched
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.plan import Call, Plan, stray_checks
+
+
+def plan_of(program: Nest) -> Plan:
+    """A call for each of the program's `regions`, in their order.
+
+    A code generator may rename the kernels, and adds how its device launches them.
+    """
+    given = program.inputs + program.outputs
+    scratch = tuple(map(Tensor.of, scratch_of(program)))
+    return Plan(
+        inputs=tuple(map(Tensor.of, program.inputs)),
+        outputs=tuple(map(Tensor.of, program.outputs)),
+        calls=_calls("nltsp", program.body),
+        weights=tuple(Tensor.of(each) for each in arguments(program.setup) if each not in given),
+        setup=_calls("nltsp_pack", program.setup),
+        scratch=scratch,
+        checks=stray_checks(scratch),
+        stack_bytes=max((int(private_bytes(each)) for each in regions(program.body)), default=0),
+    )
+
+
+def _calls(prefix: str, nodes: tuple[Node, ...]) -> tuple[Call, ...]:
+    return tuple(
+        Call.on(f"{prefix}_{at}", (buffer.name for buffer in arguments(region)))
+        for at, region in enumerate(regions(nodes))
+    )
+
+
+def arguments(nodes: tuple[Node, ...]) -> tuple[Buffer, ...]:
+    """What a function of these nodes takes: their global buffers."""
+    return tuple(buffer for buffer in touched(nodes).values() if buffer.scope == "global")
+
+
+def scratch_of(nest: Nest) -> list[Buffer]:
+    kept = nest.inputs + nest.outputs + arguments(nest.setup)
+    return [buffer for buffer in arguments(nest.body) if buffer not in kept]
+
+
+def private_bytes(nodes: tuple[Node, ...]) -> Index:
+    """The size of the buffers that each thread has a copy of, on its stack."""
+    return sum((b.size_bytes for b in touched(nodes).values() if b.scope != "global"), Index())
