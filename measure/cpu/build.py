@@ -40,10 +40,14 @@ class CpuBuilder:
         """
         plan = self.compile(program, final)
         if final or any(len(call.arguments) > MAX_SPREAD for call in plan.setup + plan.calls):
-            link([plan], self._folder, self._runtime, library)
+            self.link([plan], library)
             return linked(plan)
         self._runtime.link(objects_of([plan], self._folder), library, standalone=False)
         return plan
+
+    def link(self, plans: Sequence[Plan], library: Path) -> None:
+        """Write a library that stands alone, of programs that have been compiled."""
+        link(plans, self._folder, self._runtime, library)
 
     def compile(self, program: Program, final: bool = False) -> Plan:
         """The program's plan, with an object file in the folder for each of its kernels."""

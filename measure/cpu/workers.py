@@ -15,6 +15,7 @@ from nltsp.ir.chips.cpu import pinning
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Status
+from nltsp.runtime.cpu.linking import linked
 from nltsp.runtime.cpu.toolchain import Runtime, Toolchain
 from nltsp.runtime.plan import Plan
 
@@ -55,7 +56,7 @@ class Builders:
             )
 
     def compiled(self, programs: Sequence[Program]) -> list[Plan]:
-        """Their plans, whose object files are in the folder. A trial has left them there too."""
+        """Their plans. The object files of a program that has had a trial are there already."""
         new = [each for each in dict.fromkeys(programs) if each not in self._compiled]
         calls = [(program,) for program in new]
         for at, result in self._pool.map("compile", calls, self._timeout_s, math.inf):
@@ -63,6 +64,14 @@ class Builders:
                 raise TuningError(f"a kernel could not be built: {result.reason}")
             self._compiled[new[at]] = result
         return [self._compiled[program] for program in programs]
+
+    def library(self, programs: Sequence[Program]) -> tuple[bytes, list[Plan]]:
+        """One library of all these programs, and the plan by which to call each."""
+        plans, path = self.compiled(programs), self.folder / "network.so"
+        failure = self._pool.call("link", plans, path, timeout_s=self._timeout_s * len(plans))
+        if isinstance(failure, Failure):
+            raise TuningError(f"the kernels could not be linked: {failure.reason}")
+        return path.read_bytes(), [linked(plan, at) for at, plan in enumerate(plans)]
 
     def new_path(self) -> Path:
         """The loader takes two libraries of one name for the same."""

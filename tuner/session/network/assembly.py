@@ -11,7 +11,6 @@ from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.call import BoundPlan, Callee
 from nltsp.runtime.cpu.handle import Handle
 from nltsp.runtime.cpu.library import Library, open_library
-from nltsp.runtime.cpu.linking import link, linked
 from nltsp.runtime.plan import Check, Place, Plan, arrays_of, block
 from tuner.graph.layers import Layer
 from tuner.graph.memory.arena import whole_lines
@@ -48,10 +47,8 @@ def assemble(
     promised: Sequence[ArenaLayout] = (),
 ) -> Assembly:
     """`programs` are by their tasks' SPECs. They fit any layouts that are `promised`."""
-    compiled, path = builders.compiled([*programs.values()]), builders.folder / "network.so"
-    link(compiled, builders.folder, builders.runtime, path)
-    handle = open_library(library := path.read_bytes(), target)
-    kernels = {spec: linked(compiled[at], at) for at, spec in enumerate(programs)}
+    library, plans = builders.library([*programs.values()])
+    handle, kernels = open_library(library, target), dict(zip(programs, plans, strict=True))
     layouts = [
         ArenaLayout(part, [scratch_bytes(kernels[k.task.spec]) for k in part.layers], before)
         for part, before in zip_longest(parts, promised)
