@@ -49,10 +49,15 @@ class Addresses:
     def __init__(self, arrays: Mapping[str, Array], unknown: Sequence[str] = ()) -> None:
         self.slots = {name: at for at, name in enumerate([*unknown, *arrays])}
         self.table = _words([0] * len(unknown) + [array.ctypes.data for array in arrays.values()])
-        self.table.arrays = arrays  # type: ignore[attr-defined]
+        self._arrays = arrays
 
     def of(self, place: Place) -> int:
         return int(self.table[self.slots[place.array]]) + place.offset
+
+    def pointer(self, array: str) -> ctypes.c_void_p:
+        """The array's slot itself, which so follows the table."""
+        start = ctypes.addressof(self.table) + self.slots[array] * ctypes.sizeof(ctypes.c_void_p)
+        return ctypes.c_void_p.from_address(start)
 
 
 class Library:
@@ -79,8 +84,11 @@ class Library:
             for array, offset in call.arguments:
                 words += [addresses.slots[array], offset]
         table = _words([*words, 0])
-        table.kernels = self.handle  # type: ignore[attr-defined]
-        return functools.partial(self._walk, table, addresses.table, ends_us or None)
+        # ctypes passes a `c_void_p` sooner than an array or a number.
+        pointers = map(ctypes.c_void_p, map(ctypes.addressof, (table, addresses.table)))
+        run = functools.partial(self._walk, *pointers, ends_us or None)
+        run.alive = table, addresses, self.handle  # type: ignore[attr-defined]
+        return run
 
     def pack(self, arrays: Mapping[str, Array]) -> None:
         """Fill the weights from the constant inputs."""
@@ -98,14 +106,15 @@ class Library:
 
     def _in_format_1(self, calls: Iterable[Call], addresses: Addresses) -> Run:
         """A kernel of format 1 has only `nltsp_run` and `nltsp_setup`, so Python calls those."""
-        address_at, functions = addresses.table.__getitem__, []
+        functions = []
         for call in calls:
             function = self.handle.function(call.kernel.removesuffix("_0"), len(call.arguments))
-            functions.append((function, [addresses.slots[array] for array, _ in call.arguments]))
+            pointers = (addresses.pointer(place.array) for place in call.arguments)
+            functions.append(functools.partial(function, *pointers))
 
-        def run() -> None:
-            for function, slots in functions:
-                function(*map(address_at, slots))
+        def run(alive: object = addresses) -> None:
+            for function in functions:
+                function()
 
         return run
 
