@@ -22,7 +22,7 @@ from nltsp.files import MAX_MEMBERS
 from nltsp.outcome import Source
 from nltsp.records.log import RecordLog
 from nltsp.records.logs.forked import map_forked
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 from nltsp.schedule.batch import TreeList
 from nltsp.schedule.tree import Setting
 from tests.support import logs
@@ -204,7 +204,7 @@ def test_a_manifest_past_the_limit_is_refused():
 def test_a_launch_must_name_its_arrays():
     source = (SAMPLES / "kernel-1-cuda" / "kernel.cu").read_text()
     with pytest.raises(ValueError, match="is impossible"):
-        Launches.of(source.replace('"arguments": [', '"arguments": ["other", '))
+        plan_in(source.replace('"arguments": [', '"arguments": ["other", '))
 
 
 def test_trees_that_would_crash_xgboost_never_reach_it():

@@ -11,9 +11,9 @@ from measure.checks.compare import Expected, Tolerance, poison
 from measure.checks.inputs import InputKind, nudged
 from measure.checks.verify import Problem, Reference, error_limit, fill_inputs, harder_kinds, worst
 from measure.workers.pool import Pool
-from nltsp.codegen.triton.source import IMPORTS, TritonKernel
+from nltsp.codegen.triton.source import IMPORTS, TritonKernel, plan_with
 from nltsp.outcome import Failure, Status
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array
 
 _CHECKED_ROWS = 256
 
@@ -57,9 +57,8 @@ class InterpreterCheck:
         kind: InputKind,
         is_first: bool,
     ) -> float | Failure:
-        problem = self._problem
-        tensors = {b.name: Tensor.of(b) for launch in launches for b in launch.arguments}
-        tensors |= {tensor.name: tensor for tensor in problem.inputs + problem.outputs}
+        problem, plan = self._problem, plan_with(launches)
+        tensors = {each.name: each for each in problem.inputs + problem.outputs + plan.scratch}
         files = {name: str(self._folder / f"array{at}.npy") for at, name in enumerate(tensors)}
         arrays = {
             name: np.lib.format.open_memmap(files[name], "w+", _twin(tensor.dtype), tensor.shape)
@@ -70,11 +69,11 @@ class InterpreterCheck:
             poison(arrays[name])
         fill_inputs(problem, inputs, self._seed, kind, is_first)
         runs = []
-        for at, launch in enumerate(launches):
-            arguments = [buffer.name for buffer in launch.arguments] + [size] * launch.varying
-            programs = launch.tiles if part else launch.programs
+        for at, call in enumerate(plan.calls):
+            arguments = [*(place.array for place in call.arguments), *(size for _ in call.sizes)]
+            programs = launches[at].tiles if part else call.blocks
             chosen = part.tiles[at] if part else [*range(programs)]
-            runs.append((launch.function, arguments, programs, chosen))
+            runs.append((call.kernel, arguments, programs, chosen))
         source = twin_source(launches, "bfloat16")
         result = self._pool.call("interpret", source, runs, files, timeout_s=self._timeout_s)
         if isinstance(result, Failure):

@@ -21,7 +21,8 @@ from measure.workers.job import Job, cases_of
 from nltsp.codec import encode
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
+from nltsp.runtime.plan import Plan
 
 # On either side of each array. Its bytes are NaNs, so a stray read shows as a stray write does.
 MARGIN_BYTES, _MARK = 4096, 0xFF
@@ -94,9 +95,9 @@ class GpuChecker(ABC):
         One launch is judged on each case. On the last, the other `launches` and every timed one
         must then give the same bytes, because no kernel's order of summation depends on chance.
         """
-        table = Launches.of(source)
+        plan = plan_in(source)
         for folder in cases_of(job):
-            loaded, written = self.load(folder), _Written(self.empty, table)
+            loaded, written = self.load(folder), _Written(self.empty, plan)
             call = self.bind(source, loaded.inputs | written.fenced)
             took_us = self._wall_us(call)
             verdict = written.complaint() or self.verdict(loaded, written.outputs)
@@ -162,12 +163,12 @@ def medians(times_us: Sequence[float]) -> tuple[float, ...]:
 class _Written:
     """The arrays that a candidate writes. They are poisoned and compared on the device."""
 
-    def __init__(self, empty: Callable[[int], Any], table: Launches) -> None:
-        self._empty, self._tensors = empty, table.outputs + table.scratch
+    def __init__(self, empty: Callable[[int], Any], plan: Plan) -> None:
+        self._empty, self._tensors = empty, plan.outputs + plan.scratch
         self.fenced = {t.name: empty(t.size_bytes + 2 * MARGIN_BYTES) for t in self._tensors}
         for array in self.fenced.values():
             array[:MARGIN_BYTES] = array[-MARGIN_BYTES:] = _MARK
-        self.outputs = [self.fenced[tensor.name][INSIDE] for tensor in table.outputs]
+        self.outputs = [self.fenced[tensor.name][INSIDE] for tensor in plan.outputs]
         self._first: list[Any] = []
         self._launches = 1
         self._differing: Any = 0  # It stays on the device, so that no launch waits for the host.

@@ -18,7 +18,7 @@ import numpy as np
 from measure.gpu.checking import INSIDE, Around, GpuChecker
 from nltsp.outcome import Source, Status
 from nltsp.runtime.arrays import Array
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 
 # PoCL keeps the private arrays of a whole block on one thread's stack: 12 KiB or more for each.
 _STACK_BYTES = 64 << 20
@@ -81,7 +81,7 @@ class OpenClWorker(GpuChecker):
             warnings.simplefilter("ignore")
             program = self._cl.Program(self._context, header + source)
             program.build(self._options, cache_dir=False)
-        kernels = [(each, getattr(program, each.kernel)) for each in Launches.of(source).launches]
+        kernels = [(each, getattr(program, each.kernel)) for each in plan_in(source).calls]
 
         def call() -> None:
             cl, flags = self._cl, self._cl.mem_flags.COPY_HOST_PTR
@@ -89,7 +89,7 @@ class OpenClWorker(GpuChecker):
             inner = {name: buffer[INSIDE] for name, buffer in whole.items()}
             for each, kernel in kernels:
                 sizes = [each.blocks * each.threads], [each.threads]
-                kernel(self._queue, *sizes, *(inner[name] for name in each.arguments))
+                kernel(self._queue, *sizes, *(inner[place.array] for place in each.arguments))
             for name, array in arrays.items():
                 cl.enqueue_copy(self._queue, array, whole[name])
 

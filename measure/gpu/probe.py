@@ -23,7 +23,8 @@ from nltsp.outcome import Failure, Source
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler, for_the_device
 from nltsp.runtime.gpu.driver import chip_of, torch_with_gpus
-from nltsp.runtime.gpu.launches import Launch, Launches
+from nltsp.runtime.gpu.launches import comment_of
+from nltsp.runtime.plan import Call, Place, Plan
 
 _THREADS = 64
 _TINY = f"""KERNEL({_THREADS}) tiny(GLOBAL const f32 *x, GLOBAL f32 *y) {{
@@ -85,9 +86,10 @@ class GpuProbe:
 def tiny_source(kind: str, chip: str) -> str:
     """With the headers that every kernel has."""
     x, y = (Tensor(name, DType.FLOAT32, (_THREADS,)) for name in "xy")
-    table = Launches(chip, (x,), (y,), (), (Launch("tiny", 1, _THREADS, 0, ("x", "y")),))
+    call = Call("tiny", (Place("x"), Place("y")), threads=_THREADS)
+    table = comment_of(Plan((x,), (y,), (call,)), chip)
     own, common = headers(kind)
-    return "\n".join([table.comment(), "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])
+    return "\n".join([table, "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])
 
 
 def _run_tiny(worker: GpuWorker, source: str) -> None:

@@ -32,7 +32,7 @@ from nltsp.outcome import Failure, Source
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.gpu import compilers
 from nltsp.runtime.gpu.driver import Module
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import chip_in, plan_in
 
 _FLUSH_BYTES = 512 << 20  # more than any L2
 # Flushes that are queued first, so that the GPU does not wait for the host between two events:
@@ -49,7 +49,7 @@ def _module_of(source: str) -> Module:
     built = compilers.for_the_device(source, Path(__file__).parents[2] / BUILT)
     if isinstance(built, Failure):
         raise TuningError(built.reason)
-    return Module(Launches.of(source), built.binary)
+    return Module(plan_in(source), chip_in(source), built.binary)
 
 
 class GpuWorker(GpuChecker):

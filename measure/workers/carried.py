@@ -13,7 +13,7 @@ from nltsp.files import user_path
 _CARRIED = {
     "nltsp": "__init__ codec cpus errors files lines outcome scratch terminal",
     "nltsp/ir": "__init__ dtype expression index operators",
-    "nltsp/runtime": "__init__ arrays",
+    "nltsp/runtime": "__init__ arrays plan",
     "nltsp/runtime/gpu": "__init__ compilers driver launches",
     "nltsp/codegen": "__init__",
     "nltsp/codegen/gpu": "__init__ common.h cuda.h headers rocm.h",

@@ -16,7 +16,7 @@ from nltsp.errors import InputError
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.outcome import Failure
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 from nltsp.schedule.sketch import Candidate
 from scripts.data.sampling import population
 from tests.support.generated import examples, generators
@@ -77,11 +77,9 @@ class Gpu:
         return source_of(program, Problem(*ends, 1, None), self.target)
 
     def run(self, program, inputs):
-        worker, table = self._opencl, Launches.of(source := self.source(program))
-        arrays = {
-            t.name: np.full(t.shape, UNWRITTEN, t.dtype) for t in table.outputs + table.scratch
-        }
-        arrays |= {t.name: x for t, x in zip(table.inputs, inputs, strict=True)}
+        worker, plan = self._opencl, plan_in(source := self.source(program))
+        arrays = {t.name: np.full(t.shape, UNWRITTEN, t.dtype) for t in plan.outputs + plan.scratch}
+        arrays |= {t.name: x for t, x in zip(plan.inputs, inputs, strict=True)}
         fenced = {
             name: worker.upload(np.pad(x.ravel().view(np.uint8), MARGIN_BYTES, constant_values=255))
             for name, x in arrays.items()
@@ -90,8 +88,8 @@ class Gpu:
         worker.bind(source, fenced)()
         for whole in map(worker.download, fenced.values()):
             assert (whole[:MARGIN_BYTES] == 255).all() and (whole[-MARGIN_BYTES:] == 255).all()
-        raw = [worker.download(fenced[t.name])[MARGIN_BYTES:-MARGIN_BYTES] for t in table.outputs]
-        return [x.view(t.dtype).reshape(t.shape) for x, t in zip(raw, table.outputs, strict=True)]
+        raw = [worker.download(fenced[t.name])[MARGIN_BYTES:-MARGIN_BYTES] for t in plan.outputs]
+        return [x.view(t.dtype).reshape(t.shape) for x, t in zip(raw, plan.outputs, strict=True)]
 
 
 def assert_gives(device, algorithm, inputs, expected, rng=None, rtol=1e-5, atol=0):

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 
 # Each array has its exact size, and each vector its alignment. `met` sums up the barriers, shuffles
 # and matrix instructions that a thread has reached.
@@ -62,12 +62,12 @@ _OPTIONS = "-w -fsanitize=address,alignment,bounds,signed-integer-overflow -fno-
 
 def hazard(source):
     """What the first and the last blocks of its kernels do wrong, or nothing."""
-    table = Launches.of(source)
-    tensors = table.inputs + table.outputs + table.scratch
+    plan = plan_in(source)
+    tensors = plan.arrays
     arrays = {tensor.name: f"array{at}" for at, tensor in enumerate(tensors)}
     lines = [f"void *{arrays[t.name]} = calloc({t.size_bytes}, 1);" for t in tensors]
-    for each in table.launches:
-        call = f"{each.kernel}({', '.join(map(arrays.get, each.arguments))})"
+    for each in plan.calls:
+        call = f"{each.kernel}({', '.join(arrays[name] for name, _ in each.arguments)})"
         lines.append(f"RUN({call}, {each.blocks}, {each.threads}, {each.shared_bytes})")
     text = "\n".join([_HEADER, source, "int main() {", *lines, "_Exit(0); }"])
     with tempfile.TemporaryDirectory() as folder:

@@ -29,7 +29,9 @@ from nltsp.ir.nest import (
 )
 from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.gpu.launches import Launch, Launches
+from nltsp.runtime.gpu.launches import comment_of
+from nltsp.runtime.plan import Call
+from nltsp.runtime.planning import arguments, plan_of
 
 _ALIGNMENT = 128
 _EXCHANGE_BYTES = 128
@@ -51,14 +53,11 @@ def module_text(
     chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
     plain_terms = int(tolerance / _ROUNDING)
     kernels = [_Kernel(region, chip, options, plain_terms) for region in regions(program.body)]
-    printed = [kernel.printed(f"nltsp_{at}") for at, kernel in enumerate(kernels)]
-    given = {tensor.name for tensor in inputs + outputs}
-    used = [b for b in touched(program.body).values() if b.scope == "global"]
-    scratch = tuple(Tensor.of(buffer) for buffer in used if buffer.name not in given)
-    launches = tuple(launch for launch, _ in printed)
-    table = Launches(target.chip, inputs, outputs, scratch, launches)
+    plan = replace(plan_of(program), inputs=inputs, outputs=outputs)
+    printed = [kernel.printed(call) for kernel, call in zip(kernels, plan.calls, strict=True)]
+    plan = replace(plan, calls=tuple(call for call, _ in printed))
     own, common = headers(chip.kind)
-    parts = [*(f"// {line}".rstrip() for line in about), table.comment(), ""]
+    parts = [*(f"// {line}".rstrip() for line in about), comment_of(plan, target.chip), ""]
     parts += ["#ifndef __OPENCL_VERSION__", f"{own}#endif", common]
     return "\n".join(parts + [line for _, lines in printed for line in (*lines, "")])
 
@@ -72,7 +71,8 @@ class _Kernel:
         # What each thread works out once, at the start: names by their definitions.
         self._places: dict[tuple[str, str], str] = {}
 
-    def printed(self, name: str) -> tuple[Launch, Lines]:
+    def printed(self, call: Call) -> tuple[Call, Lines]:
+        """The plan's call with how it is launched, and the kernel's text."""
         found = list(stores(self._nodes))
         blocks, threads = ([f for f in found[0][0] if f.binding == b] for b in (BLOCKS, THREADS))
         body = self._nodes
@@ -91,16 +91,15 @@ class _Kernel:
             size += size_bytes + -size_bytes % _ALIGNMENT
         head += [f"const int {each} = {text};" for (_, text), each in self._places.items()]
         written = {write.buffer for _, store in found for write in store.writes}
-        arrays = [buffer for buffer in buffers if buffer.scope == "global"]
         parameters = ", ".join(
             f"GLOBAL {'const ' * (b not in written)}{ARRAY_TYPES[b.dtype]} "
             f"*__restrict {c_name(b.name)}"
-            for b in arrays
+            for b in arguments(self._nodes)
         )
         grid, team = (prod(int(loop.extent) for loop in loops) for loops in (blocks, threads))
         lines = [f"BEGIN({team}, {size});", *head, *self._statements.declarations(), *lines]
-        launch = Launch(name, grid, team, size, tuple(buffer.name for buffer in arrays))
-        return launch, block(f"KERNEL({team}) {name}({parameters})", lines)
+        launch = replace(call, blocks=grid, threads=team, shared_bytes=size)
+        return launch, block(f"KERNEL({team}) {call.kernel}({parameters})", lines)
 
     def _bound(self, scope: Scope, loops: list[For], number: str) -> Scope:
         for at, loop in enumerate(loops):

@@ -10,9 +10,11 @@ from nltsp.codegen.triton import launcher
 from nltsp.codegen.triton.printer import VARYING, Printer, identifier, tiles_along
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.expression import Buffer
-from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, touched, wrap
+from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, wrap
 from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.plan import Call, Place, Plan
+from nltsp.runtime.planning import plan_of
 
 IMPORTS = "import triton\nimport triton.language as tl"
 
@@ -37,6 +39,17 @@ class TritonKernel:
     region: tuple[Node, ...]
     program: Nest
 
+    @property
+    def call(self) -> Call:
+        """How a plan launches it."""
+        return Call(
+            self.function,
+            tuple(Place(buffer.name) for buffer in self.arguments),
+            sizes=(VARYING,) if self.varying else (),
+            blocks=self.programs,
+            options=tuple(self.options.items()),
+        )
+
     def at_size(self, size: int) -> TritonKernel:
         """With the tiles that it has in a call of that size."""
         parallel, body = adjacent(self.region, LoopKind.PARALLEL)
@@ -53,6 +66,11 @@ def launches(program: Nest, target: Target, suffix: str = "") -> list[TritonKern
         function = f"{identifier(last.write.buffer.name)}_kernel{suffix}"
         found.append(launch_of(region, program, target, function))
     return found
+
+
+def plan_with(kernels: Sequence[TritonKernel]) -> Plan:
+    """The plan of the program whose `launches` these are."""
+    return replace(plan_of(kernels[0].program), calls=tuple(each.call for each in kernels))
 
 
 def launch_of(
@@ -100,8 +118,8 @@ def module_text(
         *_checks(inputs, programs[-1].varying, bounds[-1]),
     ]
     lines += [_allocation(tensor, programs[-1].varying, names[0]) for tensor in outputs]
-    for at, (program, found) in enumerate(zip(programs, each, strict=True)):
-        calls = _calls(program, found, names[0])
+    for at, found in enumerate(each):
+        calls = _calls(plan_with(found), names[0])
         if len(programs) > 1:
             test = f"{'elif' if at else 'if'} {VARYING} <= {bounds[at]}"
             lines.append(f"    {test if at + 1 < len(programs) else 'else'}:")
@@ -151,14 +169,10 @@ def _allocation(tensor: Tensor, varying: Sequence[str], beside: str) -> str:
     return f"    {identifier(tensor.name)} = empty({arguments})"
 
 
-def _calls(program: Nest, found: list[TritonKernel], beside: str) -> list[str]:
-    given = program.inputs + program.outputs
-    scratch = [b for b in touched(program.body).values() if b.scope == "global" and b not in given]
-    lines = [_allocation(Tensor.of(buffer), (), beside) for buffer in scratch]
-    for launch in found:
-        arguments = [identifier(b.name) for b in launch.arguments] + [VARYING] * launch.varying
-        arguments += [
-            f"{name}={value!r}".replace("'", '"') for name, value in launch.options.items()
-        ]
-        lines.append(f"    start({launch.function}, {launch.programs}, {', '.join(arguments)})")
+def _calls(plan: Plan, beside: str) -> list[str]:
+    lines = [_allocation(tensor, (), beside) for tensor in plan.scratch]
+    for call in plan.calls:
+        arguments = [*(identifier(place.array) for place in call.arguments), *call.sizes]
+        arguments += [f"{name}={value!r}".replace("'", '"') for name, value in call.options]
+        lines.append(f"    start({call.kernel}, {call.blocks}, {', '.join(arguments)})")
     return lines

@@ -10,7 +10,7 @@ from nltsp.outcome import Failure
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu import compilers
 from nltsp.runtime.gpu.driver import Module, chip_of, torch_with_gpus
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import chip_in, plan_in
 
 _ALIGNMENT = 16
 
@@ -20,35 +20,33 @@ class GpuCallee:
 
     def __init__(self, source: str, kind: str) -> None:
         try:
-            self._source, self._launches = source, Launches.of(source)
+            self._source, self._plan, self._chip = source, plan_in(source), chip_in(source)
         except ValueError as error:
             raise InputError(f"the kernel's source is unusable: {error}. Tune again.") from error
         try:
             self._torch = torch_with_gpus(kind)
         except TuningError as error:
             raise NltspError(
-                f"this kernel runs on an {self._launches.chip} GPU, and this Python cannot reach "
+                f"this kernel runs on an {self._chip} GPU, and this Python cannot reach "
                 f"one: {error}. Load it on a machine that has one."
             ) from error
         self._modules: dict[Any, Module] = {}
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Arrays that are not on a GPU are copied there. The result is of the first one's kind."""
-        torch, launches = self._torch, self._launches
+        torch, plan = self._torch, self._plan
         on_gpu = [each.device for each in inputs if getattr(each, "is_cuda", False)]
         with torch.cuda.device(on_gpu[0] if on_gpu else torch.cuda.current_device()):
-            arrays = {
-                t.name: self.dense(t, x) for t, x in zip(launches.inputs, inputs, strict=True)
-            }
-            for each in launches.outputs + launches.scratch:
+            arrays = {t.name: self.dense(t, x) for t, x in zip(plan.inputs, inputs, strict=True)}
+            for each in plan.outputs + plan.scratch:
                 dtype = getattr(torch, each.dtype)
                 arrays[each.name] = torch.empty(each.shape, dtype=dtype, device="cuda")
             addresses = {name: array.data_ptr() for name, array in arrays.items()}
             self._module().bound(addresses, torch.cuda.current_stream().cuda_stream)()
-        results = [arrays[each.name] for each in launches.outputs]
+        results = [arrays[each.name] for each in plan.outputs]
         if out is not None:
             places = out if len(results) > 1 else [out]
-            for tensor, place, result in zip(launches.outputs, places, results, strict=True):
+            for tensor, place, result in zip(plan.outputs, places, results, strict=True):
                 _check("out", tensor, place)
                 place[...] = result.cpu().numpy() if isinstance(place, np.ndarray) else result
             return out
@@ -66,16 +64,16 @@ class GpuCallee:
     def _module(self) -> Module:
         cuda = self._torch.cuda
         if (number := cuda.current_device()) not in self._modules:
-            if (chip := chip_of(cuda.get_device_properties(number))) != self._launches.chip:
+            if (chip := chip_of(cuda.get_device_properties(number))) != self._chip:
                 raise NltspError(
-                    f"this kernel is for an {self._launches.chip}, and the GPU is an {chip}. "
+                    f"this kernel is for an {self._chip}, and the GPU is an {chip}. "
                     "Tune again for that."
                 )
             built = compilers.for_the_device(self._source, cache_folder() / "gpu")
             if isinstance(built, Failure):
                 raise NltspError(f"the kernel does not compile here: {built.reason}")
             cuda.synchronize()  # This makes the GPU's context the thread's own.
-            self._modules[number] = Module(self._launches, built.binary)
+            self._modules[number] = Module(self._plan, self._chip, built.binary)
         return self._modules[number]
 
 

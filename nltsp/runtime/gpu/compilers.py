@@ -22,7 +22,7 @@ from pathlib import Path
 from nltsp.cpus import available_cpus
 from nltsp.errors import NltspError
 from nltsp.outcome import Failure, Status
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import chip_in
 from nltsp.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
@@ -178,13 +178,13 @@ _linking = functools.cache(functools.partial(GpuCompiler.find, links=True))
 
 
 def for_the_device(source: str, folder: Path) -> GpuBinary | Failure:
-    return _linking(Launches.of(source).chip).build(source, folder)
+    return _linking(chip_in(source)).build(source, folder)
 
 
 def assembly_of(source: str) -> str:
     """Empty if it cannot be had here."""
     with scratch_folder() as folder, suppress(CompilerMissingError):
-        built = GpuCompiler.find(Launches.of(source).chip, links=False).build(source, folder)
+        built = GpuCompiler.find(chip_in(source), links=False).build(source, folder)
         if isinstance(built, GpuBinary):
             return built.assembly
         logger.warning("The compiler here does not pass the kernel: %s", built.reason)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from nltsp.errors import TuningError
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.plan import Plan
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # the number of that attribute of a function
 
@@ -40,10 +40,10 @@ def chip_of(properties: Any) -> str:
 class Module:
     """For the GPU that is torch's current one, which must have been used in this thread."""
 
-    def __init__(self, launches: Launches, binary: Path) -> None:
-        self._launches, self._is_cuda = launches.launches, launches.chip.startswith("sm_")
+    def __init__(self, plan: Plan, chip: str, binary: Path) -> None:
+        self._calls, self._is_cuda = plan.calls, chip.startswith("sm_")
         self._library = ctypes.CDLL("libcuda.so.1" if self._is_cuda else _hip_runtime())
-        module, self._functions = c_void_p(), [c_void_p() for _ in self._launches]
+        module, self._functions = c_void_p(), [c_void_p() for _ in self._calls]
         self._image, self._context = binary.read_bytes(), c_void_p()  # HIP may read it later.
         try:
             self._call("ModuleLoadData", byref(module), self._image)
@@ -52,16 +52,18 @@ class Module:
         if self._is_cuda:
             self._call("CtxGetCurrent", byref(self._context))
         weakref.finalize(self, self._function("ModuleUnload"), module).atexit = False
-        for launch, function in zip(self._launches, self._functions, strict=True):
+        for launch, function in zip(self._calls, self._functions, strict=True):
             self._call("ModuleGetFunction", byref(function), module, launch.kernel.encode())
             if self._is_cuda:
                 size = launch.shared_bytes
                 self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, size)
 
     def bound(self, addresses: Mapping[str, int], stream: int) -> Callable[[], None]:
-        calls, values = [], {name: c_void_p(address) for name, address in addresses.items()}
-        for launch, function in zip(self._launches, self._functions, strict=True):
-            places = [ctypes.pointer(values[name]) for name in launch.arguments]
+        """A run of the plan's calls on the arrays at these addresses, by name."""
+        calls = []
+        for launch, function in zip(self._calls, self._functions, strict=True):
+            values = [c_void_p(addresses[array] + offset) for array, offset in launch.arguments]
+            places = [*map(ctypes.pointer, values)]
             pointers = (ctypes.POINTER(c_void_p) * len(places))(*places)
             sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes * self._is_cuda
             calls.append((function, *map(c_uint, sizes), c_void_p(stream), pointers, None))

@@ -1,4 +1,4 @@
-"""The table at the head of a GPU's source: its arrays, and the kernels to launch in order.
+"""A plan as the table at the head of a GPU's source: its arrays, and the kernels to launch.
 
 Bundles carry this module, so it keeps to numpy and Python 3.10.
 """
@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.plan import Call, Place, Plan, arrays_of
 
 LAUNCHES_FORMAT = 1
 _START = "/* launches: "
 
 
 @dataclass(frozen=True)
-class Launch:
+class _StoredLaunch:
     """CUDA's shared memory is dynamic, so a launch must ask for it. HIP's is static."""
 
     kernel: str
@@ -28,36 +29,62 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Launches:
+class _StoredTable:
     """Each array is dense, and starts on 16 bytes. `scratch` needs no initial value."""
 
     chip: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     scratch: tuple[Tensor, ...]
-    launches: tuple[Launch, ...]
+    launches: tuple[_StoredLaunch, ...]
 
-    def comment(self) -> str:
-        text = json.dumps({"format": LAUNCHES_FORMAT} | encode(self))
-        return _START + re.sub(r'(?<=[\[ ])(?=\{"(name|kernel)")', "\n   ", text) + " */"
 
-    @staticmethod
-    def of(source: str) -> Launches:
-        """Raises `ValueError` if it has none, or one that does not hold together."""
-        _, found, rest = source.partition(_START)
-        if not found:
-            raise ValueError("its table of launches is missing")
-        try:
-            check_format(data := parse_json(rest.partition("*/")[0]), "launch", LAUNCHES_FORMAT)
-        except NewerFormatError:
-            raise ValueError("a later nltsp wrote it") from None
-        table = decode(Launches, data)
-        tensors = table.inputs + table.outputs + table.scratch
-        for tensor in tensors:
-            tensor.check()
-        names = {tensor.name for tensor in tensors}
-        for each in table.launches:
-            sizes = each.blocks, each.threads, each.shared_bytes + 1
-            if not names.issuperset(each.arguments) or not all(0 < n < 1 << 32 for n in sizes):
-                raise ValueError(f"its launch of {each.kernel!r:.40} is impossible")
-        return table
+def comment_of(plan: Plan, chip: str) -> str:
+    """The table of an operator's plan, whose calls take whole arrays and need no setup."""
+    assert not plan.setup and not any(p.offset for call in plan.calls for p in call.arguments)
+    launches = tuple(
+        _StoredLaunch(c.kernel, c.blocks, c.threads, c.shared_bytes, arrays_of([c]))
+        for c in plan.calls
+    )
+    table = _StoredTable(chip, plan.inputs, plan.outputs, plan.scratch, launches)
+    text = json.dumps({"format": LAUNCHES_FORMAT} | encode(table))
+    return _START + re.sub(r'(?<=[\[ ])(?=\{"(name|kernel)")', "\n   ", text) + " */"
+
+
+def chip_in(source: str) -> str:
+    return _table_in(source).chip
+
+
+def plan_in(source: str) -> Plan:
+    """The source's plan. Raises `ValueError` if it has none, or one that does not hold together."""
+    table = _table_in(source)
+    calls = tuple(
+        Call(
+            each.kernel,
+            tuple(map(Place, each.arguments)),
+            blocks=each.blocks,
+            threads=each.threads,
+            shared_bytes=each.shared_bytes,
+        )
+        for each in table.launches
+    )
+    plan = Plan(table.inputs, table.outputs, calls, scratch=table.scratch)
+    for tensor in plan.arrays:
+        tensor.check()
+    names = {tensor.name for tensor in plan.arrays}
+    for call in calls:
+        sizes = call.blocks, call.threads, call.shared_bytes + 1
+        if not names.issuperset(arrays_of([call])) or not all(0 < n < 1 << 32 for n in sizes):
+            raise ValueError(f"its launch of {call.kernel!r:.40} is impossible")
+    return plan
+
+
+def _table_in(source: str) -> _StoredTable:
+    _, found, rest = source.partition(_START)
+    if not found:
+        raise ValueError("its table of launches is missing")
+    try:
+        check_format(data := parse_json(rest.partition("*/")[0]), "launch", LAUNCHES_FORMAT)
+    except NewerFormatError:
+        raise ValueError("a later nltsp wrote it") from None
+    return decode(_StoredTable, data, "launches")

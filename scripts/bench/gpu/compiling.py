@@ -12,7 +12,7 @@ from measure.sources import source_of
 from nltsp.ir.chips.gpu import CHIPS, DEFAULT_CHIPS, MAX_THREADS, gpu_target
 from nltsp.ir.nest import Nest
 from nltsp.runtime.gpu.compilers import GpuBinary, GpuCompiler
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 from scripts.bench.cpu.suites import conv
 from scripts.bench.gpu.workloads import FLOATS
 from scripts.bench.tables import header, row
@@ -62,7 +62,7 @@ def compile_(arguments: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory() as folder:
             results = [*GpuCompiler.find(chip, links=True).build_all(sources, Path(folder))]
         counts = Counter("ok" if isinstance(r, GpuBinary) else r.status.value for r in results)
-        launches = [each for source in sources for each in Launches.of(source).launches]
+        launches = [each for source in sources for each in plan_in(source).calls]
         threads, shared = (
             max(getattr(e, key) for e in launches) for key in ("threads", "shared_bytes")
         )

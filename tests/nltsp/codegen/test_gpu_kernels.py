@@ -17,7 +17,7 @@ from nltsp.errors import InputError
 from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Status
 from nltsp.runtime.gpu.compilers import GpuBinary
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 from scripts.data.sampling import random_spec_of
 from scripts.soak import faults
 from tests.support import programs
@@ -143,10 +143,10 @@ def test_a_long_sum_keeps_an_infinity(opencl):
     )
     text = source(space, space.sketches[-1].default)
     x, y = np.ones((2, 2000), "f4"), np.zeros(2, "f4")
-    x[0, 5], table = np.inf, Launches.of(text)
+    x[0, 5], plan = np.inf, plan_in(text)
     fenced = [np.pad(array.reshape(-1).view("u1"), MARGIN_BYTES) for array in (x, y)]
     opencl.bind(
-        text, {t.name: a for t, a in zip(table.inputs + table.outputs, fenced, strict=True)}
+        text, {t.name: a for t, a in zip(plan.inputs + plan.outputs, fenced, strict=True)}
     )()
     assert "add_term(&" in text and fenced[1][INSIDE].view("f4").tolist() == [np.inf, 2000]
 
@@ -221,7 +221,7 @@ def test_newer_chips_use_their_own_shared_memory(chip, kib, gpu_compiler):
     sources = [source(space, c) for c in random_candidates(space, np.random.default_rng(0), 24)]
     (limit,) = (each for each in space.sketches[0].limits if each.resource == "shared memory")
     assert limit.available == kib << 10
-    largest = max(sources, key=lambda text: Launches.of(text).launches[0].shared_bytes)
+    largest = max(sources, key=lambda text: plan_in(text).calls[0].shared_bytes)
     assert isinstance(gpu_compiler(chip).build(largest, Path("built")), GpuBinary)
 
 

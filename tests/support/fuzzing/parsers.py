@@ -35,7 +35,7 @@ from nltsp.records.log import RecordLog
 from nltsp.records.logs.reading import RecordCounts, read_records
 from nltsp.records.record import Record
 from nltsp.records.tasks import learn, tasks_of
-from nltsp.runtime.gpu.launches import Launches
+from nltsp.runtime.gpu.launches import plan_in
 from tests.support import logs
 from tests.support.fuzzing.mutations import Mutator
 from tests.support.programs import space_of
@@ -183,14 +183,12 @@ class Fuzzer:
         end = source.index(b" */", start)
         source = source[:start] + self.mutator.document(source[start:end]) + source[end:]
         try:
-            table = Launches.of(source.decode(errors="replace"))
+            plan = plan_in(source.decode(errors="replace"))
         except ValueError:
             return False
-        sizes = {
-            each.name: each.size_bytes for each in table.inputs + table.outputs + table.scratch
-        }
-        assert all(sizes[name] >= 0 for each in table.launches for name in each.arguments)
-        assert all(0 < each.blocks < 1 << 32 > each.threads > 0 for each in table.launches)
+        sizes = {each.name: each.size_bytes for each in plan.arrays}
+        assert all(sizes[name] >= 0 for each in plan.calls for name, _ in each.arguments)
+        assert all(0 < each.blocks < 1 << 32 > each.threads > 0 for each in plan.calls)
         return True
 
     def network(self):

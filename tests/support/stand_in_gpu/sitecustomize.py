@@ -27,7 +27,7 @@ def on_load(image):
     import pyopencl as cl
 
     from measure.gpu import opencl
-    from nltsp.runtime.gpu.launches import Launches
+    from nltsp.runtime.gpu.launches import plan_in
 
     content, source = loaded.binary.read_bytes(), loaded.binary.with_name("kernel.cu").read_text()
     assert ctypes.string_at(image, len(content)) == content
@@ -36,7 +36,7 @@ def on_load(image):
     header = Path(opencl.__file__).with_name("opencl.h").read_text()
     loaded.program = cl.Program(loaded.opencl.context, header + source)
     loaded.program.build("-w -cl-opt-disable", cache_dir=False)
-    loaded.table, loaded.launches = Launches.of(source), 0
+    loaded.plan, loaded.launches = plan_in(source), 0
     loaded.kernels = {kernel.function_name: kernel for kernel in loaded.program.all_kernels()}
     # A kernel with these words loses its stores in one launch of so many.
     loaded.period = int(re.search(r"misses one launch of (\d+)|$", source)[1] or 1 << 30)
@@ -48,12 +48,12 @@ def on_load(image):
 def on_launch(kernel, blocks, threads, shared_bytes, parameters):
     import pyopencl as cl
 
-    table, queue = loaded.table, loaded.opencl
-    (launch,) = (each for each in table.launches if each.kernel == kernel.decode())
-    sizes = {each.name: each.size_bytes for each in table.inputs + table.outputs + table.scratch}
+    plan, queue = loaded.plan, loaded.opencl
+    (launch,) = (each for each in plan.calls if each.kernel == kernel.decode())
+    sizes = {each.name: each.size_bytes for each in plan.arrays}
     arrays = [
         np.frombuffer((ctypes.c_char * sizes[name]).from_address(parameters[at][0]), np.uint8)
-        for at, name in enumerate(launch.arguments)
+        for at, (name, _) in enumerate(launch.arguments)
     ]
     buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=a) for a in arrays]
     loaded.launches += 1
