@@ -1,4 +1,4 @@
-"""Random differentiable PyTorch programs, and their passes computed by parts."""
+"""Random differentiable PyTorch programs, and their passes computed by fused kernels."""
 
 import functools
 import itertools
@@ -198,7 +198,9 @@ def _cross_entropy(draw, x, _):
 def _view(draw, x, _):
     dim = draw.dim(x) % x.dim()
     size, start = x.shape[dim], draw.randrange(x.shape[dim])
-    part = slice(draw.choice([0, start]), draw.choice([None, start + 1]), draw.choice([1, 1, 2, 3]))
+    kernel = slice(
+        draw.choice([0, start]), draw.choice([None, start + 1]), draw.choice([1, 1, 2, 3])
+    )
     return draw.choice(
         [
             lambda: x.permute(draw.sample(range(x.dim()), x.dim())),
@@ -206,8 +208,8 @@ def _view(draw, x, _):
             lambda: x.unflatten(dim, (draw.divisor(size), -1)),
             lambda: x.flatten(dim),
             lambda: x.reshape(-1, draw.divisor(x.numel())),
-            lambda: x[(*[slice(None)] * dim, part)],
-            lambda: x[(*[slice(None)] * dim, part)],
+            lambda: x[(*[slice(None)] * dim, kernel)],
+            lambda: x[(*[slice(None)] * dim, kernel)],
             lambda: x.select(dim, start - size * draw.flag()),
             lambda: x.unsqueeze(dim).expand(*x.shape[:dim], draw.choice([2, 5]), *x.shape[dim:]),
             lambda: sum(x.unbind(dim)[::2]) if size < 7 else x,
@@ -272,7 +274,7 @@ class Passes:
         return [each.detach() for each in (*outputs, *gradients, *changed)]
 
     def calls(self, sums_apart=False, cuts=()):
-        """Parts, and the operators that stay. A run also ends before the operators in `cuts`."""
+        """Kernels, and the operators that stay. A run also ends before the operators in `cuts`."""
         graph, decomposer, found = self.graph, self._decomposer, []
         self._layouts = graph.layouts
         runs = dict(
@@ -290,7 +292,7 @@ class Passes:
             primitives = [p for op in needed_for(wanted, ops) for p in decomposer.primitives(op)]
             lowered = lower(primitives, wanted, CORES, self._free, sums_apart)
             self._layouts |= lowered.layouts
-            found += lowered.parts
+            found += lowered.kernels
         return found
 
     def computed(self, calls):
@@ -333,14 +335,14 @@ class Passes:
             torch.testing.assert_close(ours.double(), right, rtol=0, atol=limit, equal_nan=True)
 
 
-def forward_parts(function):
+def forward_kernels(function):
     """Those of a function of a `Draw`, none of whose operators stay."""
     step, free = Step(function), itertools.count()
     with torch.no_grad(), without_data(), Recorder(free) as recorder:
         wanted = [recorder.view(each).buffer for each in step()]
     decomposer = Decomposer(free)
     primitives = [p for op in needed_for(wanted, recorder.ops) for p in decomposer.primitives(op)]
-    return [part.plain for part in lower(primitives, wanted, CORES, free).parts]
+    return [kernel.plain for kernel in lower(primitives, wanted, CORES, free).kernels]
 
 
 def poisoned(size, dtype):
@@ -348,25 +350,25 @@ def poisoned(size, dtype):
     return torch.full((size,), math.nan if dtype.is_floating_point else 90).to(dtype)
 
 
-def interpreted_as_evaluated(vendor, part, launch):
-    """Its kernel writes what `compute` writes, and nothing else."""
+def interpreted_as_evaluated(vendor, kernel, launch):
+    """The printed kernel writes what `compute` writes, and nothing else."""
     generator, arrays = torch.Generator().manual_seed(0), []
-    for number, buffer in part.arrays.items():
+    for number, buffer in kernel.arrays.items():
         size = int(buffer.size)
-        if number in part.made:
+        if number in kernel.made:
             arrays.append(poisoned(size, buffer.dtype))
         elif buffer.dtype == "float32":
             arrays.append(torch.rand(size, generator=generator) + 0.25)
         else:
             values = torch.randint(2 if buffer.dtype == "int8" else 4, (size,), generator=generator)
             arrays.append(values.to(getattr(torch, buffer.dtype)))
-    found = vendor.interpret(part, launch, arrays)
+    found = vendor.interpret(kernel, launch, arrays)
     assert not isinstance(found, str), found
-    compute(part, arrays)
+    compute(kernel, arrays)
     written, is_whole = found
     assert is_whole
     for at, (places, values) in written.items():
-        assert len(places) == sum(map(part.group.count, part.accesses(at)))
+        assert len(places) == sum(map(kernel.group.count, kernel.accesses(at)))
         right = arrays[at][places.copy()]
         limit = 1e-3 * float(right.nan_to_num(0, 0, 0).abs().max()) + 1e-4
         ours = torch.from_numpy(values)

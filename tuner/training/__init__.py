@@ -1,1 +1,1 @@
-"""Fuse a PyTorch training step for Ascend. `loop.py` is where its parts come together."""
+"""Fuse a PyTorch training step for Ascend. Start reading at `loop.py`."""

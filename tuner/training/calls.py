@@ -1,4 +1,4 @@
-"""Put a pass's operators and parts in order, with as few launches as their data flow allows."""
+"""Put a pass's operators and kernels in order, in as few launches as data flow allows."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ _MAX_DRAWN = 1 << 30
 
 @dataclass(frozen=True, eq=False)
 class PackedLaunch:
-    """One launch. Its parts do not wait for each other, so each core runs them one by one."""
+    """One launch. Its kernels do not wait for each other, so each core runs them one by one."""
 
-    parts: tuple[FusedKernel, ...]
+    kernels: tuple[FusedKernel, ...]
 
     @cached_property
     def reads(self) -> list[int]:
-        return [b for part in self.parts for b in part.buffers if b in part.reads]
+        return [b for kernel in self.kernels for b in kernel.buffers if b in kernel.reads]
 
     @cached_property
     def writes(self) -> list[int]:
-        return [b for part in self.parts for b in part.buffers if b in part.made]
+        return [b for kernel in self.kernels for b in kernel.buffers if b in kernel.made]
 
     @property
     def is_product(self) -> bool:
-        return self.parts[0].is_product
+        return self.kernels[0].is_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ Call = Op | PackedLaunch | Native
 
 
 def inputs_of(calls: Sequence[Call]) -> list[int]:
-    """The buffers that they read and do not write."""
+    """The buffers that the calls read and do not write."""
     made = {buffer for call in calls for buffer in call.writes}
     return list(dict.fromkeys(b for call in calls for b in call.reads if b not in made))
 
@@ -96,16 +96,17 @@ def _overwrites(call: Call, old: View, new: View) -> bool:
         return bool(call.in_place) and call.operands[0] == old and call.reads.count(old.buffer) == 1
     if isinstance(call, Native):
         return False
-    (part,) = call.parts
-    (write,), group = part.accesses(new.buffer), part.group
-    spans = write.address.names == {*group.axes} - group.inner and not part.is_product
-    return spans and all(load.address == write.address for load in part.accesses(old.buffer))
+    (kernel,) = call.kernels
+    (write,), group = kernel.accesses(new.buffer), kernel.group
+    spans = write.address.names == {*group.axes} - group.inner and not kernel.is_product
+    return spans and all(load.address == write.address for load in kernel.accesses(old.buffer))
 
 
 def in_order(calls: Sequence[Call]) -> Iterator[Call]:
-    """All else goes first that can. Then one launch has all the parts that are ready by then:
-    those for the cube, or else those for the vector cores.
+    """The calls in an order that can run, with the kernels packed.
 
+    Operators go first where they can. Then one launch has all the kernels that are ready: those
+    for the cube, or else those for the vector cores.
     So the last step of a sum, which nothing waits for, goes along with a later kernel.
     """
     waiting = _draws_together(calls)
@@ -124,13 +125,16 @@ def in_order(calls: Sequence[Call]) -> Iterator[Call]:
 
 
 def _packed(packs: Iterable[PackedLaunch]) -> Iterator[PackedLaunch]:
-    parts: list[FusedKernel] = []
-    for part in (part for pack in packs for part in pack.parts):
-        if parts and len({b for each in (*parts, part) for b in each.buffers}) > _MAX_ARGUMENTS:
-            yield PackedLaunch(tuple(parts))
-            parts = []
-        parts.append(part)
-    yield PackedLaunch(tuple(parts))
+    kernels: list[FusedKernel] = []
+    for kernel in (kernel for pack in packs for kernel in pack.kernels):
+        if (
+            kernels
+            and len({b for each in (*kernels, kernel) for b in each.buffers}) > _MAX_ARGUMENTS
+        ):
+            yield PackedLaunch(tuple(kernels))
+            kernels = []
+        kernels.append(kernel)
+    yield PackedLaunch(tuple(kernels))
 
 
 def _draws_together(calls: Sequence[Call]) -> list[Call]:

@@ -32,9 +32,10 @@ class Attempt:
 
 @dataclass
 class FusionCandidate:
-    """`products` are the matmuls whose results it begins with, and `reason` is for no attempt.
+    """Operators that might be fused. `products` are the matmuls whose results they read.
 
-    `fresh` has the buffers that are made just before it, or by it.
+    `fresh` has the buffers that are made just before them, or by them. `reason` says why no attempt
+    is made.
     """
 
     ops: list[Op]
@@ -49,12 +50,12 @@ class FusionCandidate:
         return [attempt for attempt in self.attempts if not attempt.refusal]
 
 
-def intents_of(
+def candidates_of(
     ops: Sequence[Op], decomposer: Decomposer, gpu: Mapping[Op, int]
 ) -> list[FusionCandidate]:
-    """For one pass, in an order that can run. `gpu` has the GPU compiler's kernel of each operator.
+    """A pass's candidates, in an order that can run. `gpu` has each operator's GPU kernel.
 
-    An operator that no kernel can compute is an intent of its own, with the reason.
+    An operator that no kernel can compute is a candidate of its own, with the reason.
     """
     obstacles = {op: decomposer.obstacle(op) for op in ops if not op.is_product}
     obstacles |= dict.fromkeys(_roundings(ops), "it rounds on purpose, and a kernel would not")
@@ -75,7 +76,7 @@ def intents_of(
                 op for op in own if "mm" in op.word and op.is_product and op.writes[0] in read
             ]
             reduces = any(map(decomposer.reduces, group))
-            products = [op for op in products if not decomposer.obstacle(op)] * (group == members)
+            products = [op for op in products if group == members and not decomposer.obstacle(op)]
             found.append(
                 FusionCandidate(
                     group,
@@ -119,7 +120,7 @@ def _levels(ops: Sequence[Op], fusible: Collection[Op], gpu: Mapping[Op, int]) -
 
 
 def halves(ops: Sequence[Op], gpu: Mapping[Op, int]) -> tuple[list[Op], list[Op]]:
-    """Cut near the middle: between two of the GPU compiler's kernels, if there are several."""
+    """Cut the operators near the middle, between two of the GPU's kernels if possible."""
     seams = [at for at in range(1, len(ops)) if gpu.get(ops[at - 1]) != gpu.get(ops[at])]
     cut = min(seams or range(1, len(ops)), key=lambda at: abs(2 * at - len(ops)))
     return list(ops[:cut]), list(ops[cut:])

@@ -1,7 +1,7 @@
 """The loop: propose a rewrite, see that it is legal, faster and right, and keep it or try again.
 
-Intents are settled from the last to the first, so that it is known which of an intent's results
-anything still reads.
+Candidates are settled from the last to the first, so that it is known which of a candidate's
+results anything still reads.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import networkx
 
 from tuner.training.advisor import Groups, Listed
 from tuner.training.calls import Call, PassCalls
-from tuner.training.intents import Attempt, FusionCandidate, halves, intents_of, recomputed
+from tuner.training.intents import Attempt, FusionCandidate, candidates_of, halves, recomputed
 from tuner.training.judging.judge import Judge
 from tuner.training.kernels.lowering import Lowered, lower
 from tuner.training.kernels.primitives import Decomposer
@@ -29,7 +29,7 @@ Advice = Callable[[tuple[Listed, ...], tuple[tuple[Groups, str], ...]], Groups |
 
 @dataclass(frozen=True)
 class FusionContext:
-    """`told` hears of each intent that is settled."""
+    """What the loop works with. `told` is called with each candidate once it is settled."""
 
     decomposer: Decomposer
     judge: Judge
@@ -43,23 +43,27 @@ class FusionContext:
         return lower(primitives, wanted, self.cores, self.decomposer.numbers, sums_apart)
 
 
-def fuse_graph(graph: OpGraph, means: FusionContext) -> tuple[PassCalls, list[FusionCandidate]]:
-    loop = _Loop(graph, means)
-    for intent in reversed(loop.intents):
-        if not intent.reason:
-            loop.settle(intent)
-        means.told(intent)
-    return loop.plan(), loop.intents
+def fuse_graph(graph: OpGraph, context: FusionContext) -> tuple[PassCalls, list[FusionCandidate]]:
+    loop = _Loop(graph, context)
+    for candidate in reversed(loop.candidates):
+        if not candidate.reason:
+            loop.settle(candidate)
+        context.told(candidate)
+    return loop.plan(), loop.candidates
 
 
 class _Loop:
-    def __init__(self, graph: OpGraph, means: FusionContext) -> None:
-        self._graph, self._means, self._layouts = graph, means, graph.layouts
+    def __init__(self, graph: OpGraph, context: FusionContext) -> None:
+        self._graph, self._context, self._layouts = graph, context, graph.layouts
         phases = {phase: [op for op in graph.ops if op.phase is phase] for phase in Phase}
-        self.intents = [
-            i for ops in phases.values() for i in intents_of(ops, means.decomposer, means.gpu)
+        self.candidates = [
+            i
+            for ops in phases.values()
+            for i in candidates_of(ops, context.decomposer, context.gpu)
         ]
-        self._fusible = {op for intent in self.intents if not intent.reason for op in intent.ops}
+        self._fusible = {
+            op for candidate in self.candidates if not candidate.reason for op in candidate.ops
+        }
         self._makers = {buffer: op for op in graph.ops for buffer in op.writes}
         self._order = {op: at for at, op in enumerate(graph.ops)}
         self._changed = {graph.inputs[at].buffer for at in graph.changed}
@@ -68,13 +72,15 @@ class _Loop:
             op: [op] for op in graph.ops if op not in self._fusible
         }
 
-    def settle(self, intent: FusionCandidate) -> None:
-        if not (ops := self._needed(intent.ops)):
-            intent.reason = "later kernels compute it again, which costs less than storing it"
+    def settle(self, candidate: FusionCandidate) -> None:
+        if not (ops := self._needed(candidate.ops)):
+            candidate.reason = "later kernels compute it again, which costs less than storing it"
         elif not (
-            self._means.advisor and len(ops) > 1 and self._advised(intent, ops, self._means.advisor)
+            self._context.advisor
+            and len(ops) > 1
+            and self._advised(candidate, ops, self._context.advisor)
         ):
-            self._by_rules(intent, ops)
+            self._by_rules(candidate, ops)
 
     def plan(self) -> PassCalls:
         ordered = sorted(self._calls, key=self._order.__getitem__)
@@ -82,29 +88,31 @@ class _Loop:
         calls = {p: [c for op in ordered if op.phase is p for c in self._calls[op]] for p in phases}
         return PassCalls.of(self._graph, calls, self._layouts)
 
-    def _by_rules(self, intent: FusionCandidate, ops: list[Op], is_whole: bool = True) -> None:
-        """All in one launch, or in the matmuls before it. What fails is split."""
+    def _by_rules(self, candidate: FusionCandidate, ops: list[Op], is_whole: bool = True) -> None:
+        """Try the operators in one launch and as matmul epilogues. If both fail, split them."""
         if not (ops := self._needed(ops)):
             return
-        tried = [self._weigh(intent, ops, "one launch")]
-        if tried[0][0].fused_us is None and any(p.group.summed for p in tried[0][1].lowered.parts):
-            tried.append(self._weigh(intent, ops, "sums over rows apart", sums_apart=True))
-        if is_whole and (products := self._absorbable(intent, ops)):
-            tried.append(self._weigh(intent, products + ops, "as matmul epilogues"))
-        if self._keep_best(intent, tried):
+        tried = [self._weigh(candidate, ops, "one launch")]
+        if tried[0][0].fused_us is None and any(
+            p.group.summed for p in tried[0][1].lowered.kernels
+        ):
+            tried.append(self._weigh(candidate, ops, "sums over rows apart", sums_apart=True))
+        if is_whole and (products := self._absorbable(candidate, ops)):
+            tried.append(self._weigh(candidate, products + ops, "as matmul epilogues"))
+        if self._keep_best(candidate, tried):
             return
         if len(ops) == 1:
             self._calls[ops[0]] = ops
-        for half in reversed(halves(ops, self._means.gpu)) if len(ops) > 1 else ():
-            self._by_rules(intent, half, is_whole=False)
+        for half in reversed(halves(ops, self._context.gpu)) if len(ops) > 1 else ():
+            self._by_rules(candidate, half, is_whole=False)
 
-    def _advised(self, intent: FusionCandidate, ops: list[Op], advisor: Advice) -> bool:
+    def _advised(self, candidate: FusionCandidate, ops: list[Op], advisor: Advice) -> bool:
         """Whether a proposal of the advisor's was kept. It is kept only if all its groups are."""
         places = {buffer: at for at, op in enumerate(ops) for buffer in op.writes}
         reads = [tuple(sorted({places[b] for b in op.reads if b in places})) for op in ops]
         # Numbered afresh, so that like layers ask the same question.
         number, failures = Numbering(), list[tuple[Groups, str]]()
-        gpu = {op: number(self._means.gpu[op]) for op in ops if op in self._means.gpu}
+        gpu = {op: number(self._context.gpu[op]) for op in ops if op in self._context.gpu}
         listed = [
             Listed(op.word, str(op.made[0]), own, gpu.get(op))
             for op, own in zip(ops, reads, strict=True)
@@ -112,16 +120,16 @@ class _Loop:
         for _ in range(_ADVISED_ROUNDS):
             groups = advisor(tuple(listed), tuple(failures))
             before = dict(self._calls)
-            first = len(intent.attempts)
+            first = len(candidate.attempts)
             if isinstance(groups, str) or isinstance(ordered := _in_order(groups, reads), str):
                 refusal = groups if isinstance(groups, str) else str(ordered)
-                intent.attempts.append(Attempt(ops, "the advisor's answer", refusal))
-            elif not (refusal := self._try_groups(intent, ops, ordered, groups)):
+                candidate.attempts.append(Attempt(ops, "the advisor's answer", refusal))
+            elif not (refusal := self._try_groups(candidate, ops, ordered, groups)):
                 return True
             self._calls, answer = before, () if isinstance(groups, str) else groups
             undone = "another group of its proposal was refused"
-            intent.attempts[first:] = [
-                replace(a, refusal=a.refusal or undone) for a in intent.attempts[first:]
+            candidate.attempts[first:] = [
+                replace(a, refusal=a.refusal or undone) for a in candidate.attempts[first:]
             ]
             if (answer, refusal) in failures:
                 break
@@ -129,34 +137,34 @@ class _Loop:
         return False
 
     def _try_groups(
-        self, intent: FusionCandidate, ops: list[Op], ordered: Groups, groups: Groups
+        self, candidate: FusionCandidate, ops: list[Op], ordered: Groups, groups: Groups
     ) -> str:
-        """Why the first that fails does. One operator that gains nothing stays as it is."""
+        """Why the first failing group fails, or "". A lone operator may stay as it is."""
         for group in reversed(ordered):
             own = self._needed([ops[at] for at in group])
             if own and not (
                 group in groups
-                and self._keep_best(intent, [self._weigh(intent, own, "the advisor's group")])
+                and self._keep_best(candidate, [self._weigh(candidate, own, "the advisor's group")])
             ):
                 if len(own) > 1:
-                    return f"group {list(group)}: {intent.attempts[-1].refusal}"
+                    return f"group {list(group)}: {candidate.attempts[-1].refusal}"
                 self._calls[own[0]] = own
         return ""
 
     def _weigh(
-        self, intent: FusionCandidate, members: list[Op], how: str, sums_apart: bool = False
+        self, candidate: FusionCandidate, members: list[Op], how: str, sums_apart: bool = False
     ) -> tuple[Attempt, Rewrite]:
-        judge, rewrite = self._means.judge, self._rewrite(intent, members, sums_apart)
+        judge, rewrite = self._context.judge, self._rewrite(candidate, members, sums_apart)
         times = judge.illegality([rewrite]) or judge.times_us(
-            rewrite, self._own_launches(intent, rewrite)
+            rewrite, self._own_launches(candidate, rewrite)
         )
         if isinstance(times, str):
             return Attempt(members, how, times), rewrite
         return Attempt(members, how, "" if times[1] < times[0] else NO_GAIN, *times), rewrite
 
-    def _keep_best(self, intent: FusionCandidate, tried: list[tuple[Attempt, Rewrite]]) -> bool:
-        """The greatest gain that is right. Checking takes longest, so it comes last."""
-        is_kept, judge = False, self._means.judge
+    def _keep_best(self, candidate: FusionCandidate, tried: list[tuple[Attempt, Rewrite]]) -> bool:
+        """Keep the right rewrite that gains most, if any. Checks are slow, so they come last."""
+        is_kept, judge = False, self._context.judge
         for attempt, rewrite in sorted(
             tried, key=lambda p: (p[0].fused_us or 0) - (p[0].eager_us or 0)
         ):
@@ -174,11 +182,11 @@ class _Loop:
                     if rewrite.native
                     else attempt
                 )
-            intent.attempts.append(replace(attempt, refusal=refusal))
+            candidate.attempts.append(replace(attempt, refusal=refusal))
         return is_kept
 
-    def _rewrite(self, intent: FusionCandidate, members: list[Op], sums_apart: bool) -> Rewrite:
-        decomposer, read, own = self._means.decomposer, self._read(), set(intent.ops)
+    def _rewrite(self, candidate: FusionCandidate, members: list[Op], sums_apart: bool) -> Rewrite:
+        decomposer, read, own = self._context.decomposer, self._read(), set(candidate.ops)
 
         def maker(buffer: int) -> Op | None:
             op = self._makers.get(buffer)
@@ -193,17 +201,19 @@ class _Loop:
         again = recomputed(rest, maker, is_stored, self._layouts, decomposer.primitives)
         wanted = [buffer for op in members for buffer in op.writes if buffer in read]
         ops = needed_for(wanted, sorted({*members, *again}, key=self._order.__getitem__))
-        lowered = self._means.lowered(ops, wanted, sums_apart)
+        lowered = self._context.lowered(ops, wanted, sums_apart)
         return Rewrite(members, ops, wanted, lowered, self._layouts | lowered.layouts)
 
-    def _absorbable(self, intent: FusionCandidate, ops: list[Op]) -> list[Op]:
+    def _absorbable(self, candidate: FusionCandidate, ops: list[Op]) -> list[Op]:
         """The matmuls whose tiles can be finished at once. A reduction needs whole rows."""
-        products = [op for op in intent.products if any(op.writes[0] in each.reads for each in ops)]
+        products = [
+            op for op in candidate.products if any(op.writes[0] in each.reads for each in ops)
+        ]
         while products:
-            lowered = self._rewrite(intent, products + ops, False).lowered
-            read = {buffer for part in lowered.parts for buffer in part.reads}
+            lowered = self._rewrite(candidate, products + ops, False).lowered
+            read = {buffer for kernel in lowered.kernels for buffer in kernel.reads}
             own = {
-                op: {p.result.buffer for p in self._means.decomposer.primitives(op)}
+                op: {p.result.buffer for p in self._context.decomposer.primitives(op)}
                 for op in products
             }
             if (kept := [op for op in products if not own[op] & read]) == products:
@@ -211,24 +221,26 @@ class _Loop:
             products = kept
         return products
 
-    def _own_launches(self, intent: FusionCandidate, rewrite: Rewrite) -> int:
-        """A part joins another launch if nothing in the pass waits for it, or if it waits for
-        nothing that comes just before the intent.
+    def _own_launches(self, candidate: FusionCandidate, rewrite: Rewrite) -> int:
+        """How many launches a rewrite adds.
+
+        A kernel joins another launch if nothing in the pass waits for it, or if it waits for
+        nothing that comes just before the candidate.
         """
-        awaited, stages = self._read(rewrite.members[0].phase), rewrite.lowered.stages
-        fresh, count = intent.fresh | rewrite.lowered.layouts.keys(), 0
-        for stage in reversed(stages):
-            needed = [part for part in stage if awaited & part.made]
-            awaited.update(*(part.reads for part in needed))
-            count += any(not part.is_product and fresh & part.reads for part in needed)
-            count += any(part.is_product for part in stage)
+        awaited, levels = self._read(rewrite.members[0].phase), rewrite.lowered.levels
+        fresh, count = candidate.fresh | rewrite.lowered.layouts.keys(), 0
+        for level in reversed(levels):
+            needed = [kernel for kernel in level if awaited & kernel.made]
+            awaited.update(*(kernel.reads for kernel in needed))
+            count += any(not kernel.is_product and fresh & kernel.reads for kernel in needed)
+            count += any(kernel.is_product for kernel in level)
         return max(count, 1)
 
     def _needed(self, ops: Sequence[Op]) -> list[Op]:
         return needed_for(self._read(), ops)
 
     def _read(self, phase: Phase | None = None) -> set[int]:
-        """What is read by the calls that are settled: of one pass, or of both and by the caller."""
+        """The buffers that settled calls read: in one pass, or in both and by the caller."""
         calls = (c for op, own in self._calls.items() if phase in (None, op.phase) for c in own)
         return {buffer for call in calls for buffer in call.reads} | (
             set() if phase else self._graph.results
@@ -236,7 +248,7 @@ class _Loop:
 
 
 def _in_order(groups: Groups, reads: Sequence[Sequence[int]]) -> Groups | str:
-    """In an order that can run, with a group for each other operator; or why there is none."""
+    """The groups in an order that can run, with one for each other operator, or why not."""
     if not groups:
         return "it fuses nothing"
     homes = {at: (at,) for at in range(len(reads))} | {

@@ -45,11 +45,11 @@ class View:
 
     @property
     def size_bytes(self) -> int:
-        """Of its distinct elements."""
+        """The bytes of its distinct elements."""
         distinct = prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
-        return distinct * (
-            0 if self.dtype == HANDLE else KERNEL_TYPES.get(self.dtype, DType.INT64).item_bytes
-        )
+        if self.dtype == HANDLE:
+            return 0
+        return KERNEL_TYPES.get(self.dtype, DType.INT64).size_bytes(distinct)
 
     @property
     def is_dense(self) -> bool:
@@ -64,7 +64,7 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """`name` is torch's, as `aten.add.Tensor`, or that of one of `standalone.operators`.
+    """One call of an operator of torch's, such as `aten.add.Tensor`, or of `operators`.
 
     Each result is the whole of a new buffer. `changes` has, for a buffer that it overwrites in
     part, the number that it has afterwards; nothing else reads the one before.
@@ -143,7 +143,7 @@ class OpGraph:
 
     @property
     def layouts(self) -> dict[int, View]:
-        """Each buffer as it was made."""
+        """The view of each buffer as it was made."""
         made = (view for op in self.ops for view in op.made)
         return {view.buffer: view for view in (*views_in((self.inputs, self.tangents)), *made)}
 
@@ -185,7 +185,7 @@ def with_views(value: Any, change: Callable[[View], Any]) -> Any:
 
 
 def integer_bound(ops: Iterable[Op]) -> int:
-    """Random integers below it are valid as classes of any of the floats that these read."""
+    """A bound for random integers, so that they are valid classes for these operators."""
     shapes = (view.shape for op in ops for view in op.operands if "float" in view.dtype)
     return min([7, *(shape[-1] for shape in shapes if shape and shape[-1] > 1)])
 

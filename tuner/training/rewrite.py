@@ -1,4 +1,4 @@
-"""A rewrite: parts that stand for some of eager's operators."""
+"""A rewrite: fused kernels that stand for some of eager's operators."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tuner.training.ops import Numbering, Op, View
 
 @dataclass(frozen=True)
 class Rewrite:
-    """It replaces `members`. Its `ops` are those, and earlier ones that it computes again.
+    """Kernels that replace `members`. `ops` are those, and earlier ones computed again.
 
     `layouts` has every buffer that it touches. `native` is torch_npu's operator for all of it.
     """
@@ -26,15 +26,15 @@ class Rewrite:
 
     @cached_property
     def inputs(self) -> list[int]:
-        """Of the operators. The parts may need fewer."""
+        """The buffers that the operators read. The kernels may need fewer."""
         return inputs_of(self.ops)
 
     @cached_property
     def calls(self) -> list[Call]:
-        parts = self.lowered.parts
+        kernels = self.lowered.kernels
         if self.native:
-            return [Native(self.native, PackedLaunch(tuple(parts)))]
-        return [PackedLaunch((part,)) for part in parts]
+            return [Native(self.native, PackedLaunch(tuple(kernels)))]
+        return [PackedLaunch((kernel,)) for kernel in kernels]
 
     @property
     def launches(self) -> list[Call]:
@@ -42,8 +42,8 @@ class Rewrite:
 
     @property
     def key(self) -> str:
-        """Equal for rewrites that differ only in their buffers' numbers."""
+        """A text that is equal for rewrites that differ only in their buffers' numbers."""
         number = Numbering()
-        ops, parts = number.key(self.ops), self.lowered.parts
-        places = [(part.fingerprint, [*map(number, part.buffers)]) for part in parts]
+        ops, kernels = number.key(self.ops), self.lowered.kernels
+        places = [(kernel.fingerprint, [*map(number, kernel.buffers)]) for kernel in kernels]
         return repr((ops, places, [*map(number, self.wanted)]))

@@ -44,7 +44,7 @@ def as_json(findings: Findings, target: Target) -> dict[str, Any]:
         "products_us": findings.products.device_us if is_estimate else None,
         "kernels": findings.kernels,
         "package": str(findings.package),
-        "intents": [_intent(each, findings) for each in findings.intents],
+        "intents": [_candidate(each, findings) for each in findings.intents],
     }
 
 
@@ -69,7 +69,7 @@ def rows(data: dict[str, Any]) -> list[tuple[str, str]]:
         ]
     elif data["step_after_us"]:
         found.append(("step", f"{fall('step_{}_us', microseconds)}, measured"))
-    counts = Counter(intent["outcome"] for intent in data["intents"])
+    counts = Counter(candidate["outcome"] for candidate in data["intents"])
     where = "on the NPU" if data["verified"] == "device" else "in the vendor's interpreter"
     whole = ", and the whole step on the CPU" if data["rehearsed"] else ""
     return [
@@ -86,10 +86,10 @@ def write_report(out: Path, title: str, data: dict[str, Any]) -> Path | None:
     )
 
 
-def outcome(intent: FusionCandidate) -> str:
-    if intent.attempts:
-        return "kept" if intent.kept else "dropped"
-    return "left" if intent.kind in ("left", "update") else "moved"
+def outcome(candidate: FusionCandidate) -> str:
+    if candidate.attempts:
+        return "kept" if candidate.kept else "dropped"
+    return "left" if candidate.kind in ("left", "update") else "moved"
 
 
 def operators(ops: Sequence[Op]) -> str:
@@ -97,24 +97,26 @@ def operators(ops: Sequence[Op]) -> str:
     return ", ".join(f"{word} ×{count}" if count > 1 else word for word, count in counts.items())
 
 
-def _intent(intent: FusionCandidate, findings: Findings) -> dict[str, Any]:
+def _candidate(candidate: FusionCandidate, findings: Findings) -> dict[str, Any]:
     places, kernels = (
         (findings.evidence.places, findings.evidence.kernels) if findings.evidence else ({}, ())
     )
-    own = sorted({places[op] for op in intent.ops if op in places})
-    is_epilogue = any(op.is_product for attempt in intent.kept for op in attempt.ops)
+    own = sorted({places[op] for op in candidate.ops if op in places})
+    is_epilogue = any(op.is_product for attempt in candidate.kept for op in attempt.ops)
     shown = findings.source is not Source.PREDICTED
     return {
-        "phase": intent.ops[0].phase.value if intent.ops else "update",
-        "kind": "epilogue" if is_epilogue else intent.kind,
-        "operators": operators(intent.ops),
+        "phase": candidate.ops[0].phase.value if candidate.ops else "update",
+        "kind": "epilogue" if is_epilogue else candidate.kind,
+        "operators": operators(candidate.ops),
         "size": str(
-            max((view for op in intent.ops for view in op.made), key=lambda v: v.size, default="")
+            max(
+                (view for op in candidate.ops for view in op.made), key=lambda v: v.size, default=""
+            )
         ),
         "evidence": [f"kernel {at + 1}: {', '.join(kernels[at].operators)}" for at in own],
-        "outcome": outcome(intent),
-        "reason": intent.reason,
-        "attempts": [_attempt(each, shown) for each in intent.attempts],
+        "outcome": outcome(candidate),
+        "reason": candidate.reason,
+        "attempts": [_attempt(each, shown) for each in candidate.attempts],
     }
 
 

@@ -1,4 +1,4 @@
-"""The loop for the optimizer's update: a part for each parameter, and all of them or none."""
+"""The loop for the optimizer's update: a kernel for each parameter, and all of them or none."""
 
 from tuner.training.calls import PassCalls
 from tuner.training.intents import Attempt, FusionCandidate
@@ -7,33 +7,35 @@ from tuner.training.ops import OpGraph, Phase, needed_for
 from tuner.training.recording.update import RecordedUpdate
 from tuner.training.rewrite import Rewrite
 
-_HOW = "one part for each parameter"
+_HOW = "one kernel for each parameter"
 _NO_FORMULA = "there are formulas only for SGD, Adam and AdamW, not `fused` or `capturable`"
 
 
 def fuse_update(
-    update: RecordedUpdate, means: FusionContext
+    update: RecordedUpdate, context: FusionContext
 ) -> tuple[PassCalls | None, list[FusionCandidate]]:
-    """There is no plan if it stays eager, and no intent if there is no update."""
+    """The update's calls, or None if it stays eager, and its candidate if it has operators."""
     if not (update.graph or update.eager):
         return None, []
-    intent, plan = FusionCandidate(update.eager, "update", reason=_NO_FORMULA), None
+    candidate, plan = FusionCandidate(update.eager, "update", reason=_NO_FORMULA), None
     if update.graph:
-        intent.reason = next(filter(None, map(means.decomposer.obstacle, update.graph.ops)), "")
-    if update.graph and not intent.reason:
-        plan, attempt = _attempt(update, update.graph, means)
-        intent.attempts.append(attempt)
-    means.told(intent)
-    return plan if intent.kept else None, [intent]
+        candidate.reason = next(
+            filter(None, map(context.decomposer.obstacle, update.graph.ops)), ""
+        )
+    if update.graph and not candidate.reason:
+        plan, attempt = _attempt(update, update.graph, context)
+        candidate.attempts.append(attempt)
+    context.told(candidate)
+    return plan if candidate.kept else None, [candidate]
 
 
 def _attempt(
-    update: RecordedUpdate, graph: OpGraph, means: FusionContext
+    update: RecordedUpdate, graph: OpGraph, context: FusionContext
 ) -> tuple[PassCalls | None, Attempt]:
-    judge, layouts, rewrites = means.judge, graph.layouts, []
+    judge, layouts, rewrites = context.judge, graph.layouts, []
     for wanted in update.results:
         ops = needed_for(wanted, graph.ops)
-        rewrites.append(Rewrite(ops, ops, wanted, means.lowered(ops, wanted), layouts))
+        rewrites.append(Rewrite(ops, ops, wanted, context.lowered(ops, wanted), layouts))
     if refusal := judge.illegality(rewrites):
         return None, Attempt(update.eager, _HOW, refusal)
     calls = [call for each in rewrites for call in each.calls]

@@ -14,7 +14,7 @@ import tuner
 from nltsp import InputError
 from tests.support.random_steps import Passes, Step
 from tests.tuner.training.test_fused_package import exported
-from tuner.training.intents import intents_of
+from tuner.training.intents import candidates_of
 from tuner.training.kernels.fused_kernel import FusedKernel
 
 NAN, INF = math.nan, math.inf
@@ -87,8 +87,8 @@ def test_what_hangs_on_rounding_to_half_precision_stays_eager():
         return x * (scores >= scores.topk(2)[0][:, -1:])
 
     passes = Passes(Step(step))
-    intents = intents_of(passes.graph.ops, passes._decomposer, {})
-    assert [intent.ops[0].word for intent in intents if intent.reason] == ["_to_copy", "topk", "ge"]
+    found = candidates_of(passes.graph.ops, passes._decomposer, {})
+    assert [each.ops[0].word for each in found if each.reason] == ["_to_copy", "topk", "ge"]
 
 
 def asserted(draw):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.chips.ascend import ascend_target
-from tests.support.random_steps import CORES, Passes, Step, forward_parts
+from tests.support.random_steps import CORES, Passes, Step, forward_kernels
 from tuner.training.kernels.fused_kernel import part_sketches
 from tuner.training.kernels.lowering import lower
 from tuner.training.kernels.primitives import Decomposer
@@ -27,11 +27,11 @@ def adamw():
     update = capture_update(torch.optim.AdamW([parameter]), [parameter], free)
     decomposer = Decomposer(free)
     primitives = [each for op in update.graph.ops for each in decomposer.primitives(op)]
-    return [each.plain for each in lower(primitives, update.results[0], CORES, free).parts]
+    return [each.plain for each in lower(primitives, update.results[0], CORES, free).kernels]
 
 
 STEPS = {
-    "chain": lambda: forward_parts(
+    "chain": lambda: forward_kernels(
         lambda d: [
             y := functional.silu(d.floats(300, 200) * d.floats(200)).clamp(max=3).half(),
             (y > 0) & d.truths(300, 1),
@@ -40,13 +40,13 @@ STEPS = {
     "layer_norm": lambda: both_passes(
         lambda d: functional.layer_norm(d.floats(330, 96), [96], d.floats(96), d.floats(96))
     ),
-    "epilogue": lambda: forward_parts(
+    "epilogue": lambda: forward_kernels(
         lambda d: functional.gelu(
             functional.linear(d.floats(200, 320), d.floats(384, 320), d.floats(384))
         )
     ),
     "softmax": lambda: both_passes(lambda d: d.floats(6, 40, 40).tril().softmax(-1)),
-    "long_softmax": lambda: forward_parts(lambda d: d.floats(2, 50_021).log_softmax(-1)),
+    "long_softmax": lambda: forward_kernels(lambda d: d.floats(2, 50_021).log_softmax(-1)),
     "adamw": adamw,
 }
 

@@ -54,8 +54,8 @@ def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
         yield Limit("L1 (cbuf)", staged * copies, target.memory("L1").size_bytes)
 
 
-def part_limit(nest: Nest, target: Target) -> Limit:
-    """For a part of a fused step, whose statements hand many blocks on to each other.
+def fused_limit(nest: Nest, target: Target) -> Limit:
+    """The unified buffer's limit for a fused kernel, whose statements hand on many blocks.
 
     Beside the cube, the compiler gets by with about half of each vector core's share.
     """
@@ -93,7 +93,7 @@ def part_limit(nest: Nest, target: Target) -> Limit:
 
 
 def _greatest(sizes: list[Index]) -> Index:
-    """By halves, for a chain would nest as deep as the part has statements."""
+    """By halves, for a chain would nest as deep as the kernel has statements."""
     if len(sizes) == 1:
         return sizes[0]
     half = len(sizes) // 2

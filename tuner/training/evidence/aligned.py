@@ -21,7 +21,7 @@ from tuner.training.standalone.forms import classes_in, flattened, rebuilt
 
 @dataclass(frozen=True)
 class Aligned:
-    """`places` has, for an operator, the position of the kernel that does its work on a GPU."""
+    """The GPU's kernels. `places` has the position of the one that does each operator's work."""
 
     kernels: Sequence[GpuKernel]
     places: dict[Op, int]
@@ -30,7 +30,7 @@ class Aligned:
 def aligned(
     model: TrainingModel, step: CapturedStep, module: CapturedStep, decomposer: Decomposer
 ) -> Aligned:
-    """Raises `TuningError` if TorchInductor cannot compile the step."""
+    """The GPU's evidence. Raises `TuningError` if TorchInductor cannot compile the step."""
     given, examples, root = (*model.inputs, *model.targets), list[Tensor](), model.with_loss
     form, classes = flattened(given, examples), classes_in(given)
     named = dict(root.named_parameters()) | dict(root.named_buffers())

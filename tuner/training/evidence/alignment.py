@@ -126,7 +126,7 @@ def _passed_on(
 
 
 def _sites(nodes: Sequence[FlowNode], matches: Mapping[int, int]) -> dict[int, _Site]:
-    """Of the nodes that are neither inputs nor products."""
+    """The sites of the nodes that are neither inputs nor products."""
     passed: list[_Upstream] = []
     for at, node in enumerate(nodes):
         passed.append(_passed_on(at, node, passed, matches.get(at)))

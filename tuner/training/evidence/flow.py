@@ -52,7 +52,7 @@ class GpuKernel:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The kernels are in the order of their launches."""
+    """A step's graph, and the GPU compiler's kernels in the order of their launches."""
 
     nodes: tuple[FlowNode, ...]
     kernels: tuple[GpuKernel, ...]

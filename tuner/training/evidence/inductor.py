@@ -51,7 +51,7 @@ _REDUCTIONS = frozenset(
 
 
 def gpu_evidence(function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor]) -> Evidence:
-    """Of the loss `function(*inputs)` and its gradients. The inputs' values are never touched.
+    """The GPU's kernels for the loss `function(*inputs)` and its gradients. No value is read.
 
     Inductor is patched meanwhile, so no other thread should be compiling.
     """
@@ -320,7 +320,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _elements(node: fx.Node) -> int:
-    """Of the largest result. A size that depends on the data counts as none."""
+    """The size of the largest result. A size that depends on the data counts as none."""
     values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
     sizes = [each.numel() for each in values if isinstance(each, torch.Tensor)]
     return max((size for size in sizes if isinstance(size, int)), default=0)

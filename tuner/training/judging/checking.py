@@ -40,7 +40,7 @@ class WrongError(Exception):
 
 
 class OnTheCpu:
-    """Stands in for a package's kernels. `after` is told of each part that it computes."""
+    """Stands in for a package's kernels, and calls `after` with each that it has computed."""
 
     def __init__(self, kernels: Kernels, after: Callable[..., None] | None = None) -> None:
         self._kernels, self._after = kernels, after
@@ -54,21 +54,21 @@ class OnTheCpu:
         given = [
             float(a) if t == "number" else a for a, t in zip(arguments, kernel.types, strict=True)
         ]
-        for (part, launch), places in zip(kernel.parts, kernel.places, strict=True):
-            compute(part, arrays := [given[at] for at in places])
+        for (fused, launch), places in zip(kernel.members, kernel.places, strict=True):
+            compute(fused, arrays := [given[at] for at in places])
             if self._after:
-                self._after(part, launch, arrays)
+                self._after(fused, launch, arrays)
 
 
 class RewriteChecker:
-    """Without `tools`, the kernels themselves are left to a device."""
+    """Compares rewrites with eager. Without `tools`, the Triton source is left to a device."""
 
     def __init__(self, programs: Programs, tools: VendorTools | None, seed: int) -> None:
         self._programs, self._tools, self._seed = programs, tools, seed
         self._verdicts: dict[str, str] = {}
 
     def complaint(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:
-        """Why it is wrong, if it is."""
+        """The reason that the rewrite is wrong, or "" if it is right."""
         if (key := rewrite.key) not in self._verdicts:
             try:
                 self._check(rewrite, numbers)
@@ -80,8 +80,10 @@ class RewriteChecker:
         return self._verdicts[key]
 
     def _check(self, rewrite: Rewrite, numbers: Collection[int]) -> None:
-        """Inputs of both signs reach all branches. But a root then leaves much unchecked, and a
-        divisor comes so near to zero, at a few places, that rounding shows.
+        """Raise `WrongError` unless the rewrite agrees with eager.
+
+        Inputs of both signs reach all branches. But a root then leaves much unchecked, and a
+        divisor comes so near to zero, at a few places, that rounding shows. Positive ones decide.
         """
         sizes = [rewrite.layouts[b].size for b in (*rewrite.inputs, *rewrite.wanted * 2)]
         needed_bytes = 4 * (sum(sizes) + _TEMPORARIES * max(sizes))
@@ -99,7 +101,7 @@ class RewriteChecker:
             raise WrongError("eager's results are mostly not finite, so it cannot be checked")
 
     def _compare(self, rewrite: Rewrite, numbers: Collection[int], positive: bool) -> float:
-        """Returns the least share of a result of eager's that is finite."""
+        """Compare once. Returns the least share of finite values in any of eager's results."""
         kernels, inputs = Kernels(self._programs, numbers), self.inputs(rewrite, positive)
         results = [rewrite.layouts[buffer] for buffer in rewrite.wanted]
         expected = run(rewrite, rewrite.ops, inputs, kernels)
@@ -118,13 +120,13 @@ class RewriteChecker:
         generator = torch.Generator().manual_seed(self._seed)
         return [sample(v.shape, v.strides, _wide(v), generator, bound, positive) for v in views]
 
-    def _interpret(self, part: FusedKernel, launch: TritonKernel, arrays: Sequence[Any]) -> None:
+    def _interpret(self, fused: FusedKernel, launch: TritonKernel, arrays: Sequence[Any]) -> None:
         assert self._tools
-        if isinstance(found := self._tools.interpret(part, launch, arrays), str):
+        if isinstance(found := self._tools.interpret(fused, launch, arrays), str):
             raise WrongError(f"the interpreter stopped: {found}")
         written, is_whole = found
         for at, (places, values) in written.items():
-            size = sum(map(part.group.count, part.accesses(at)))
+            size = sum(map(fused.group.count, fused.accesses(at)))
             if len(places) > size or (is_whole and len(places) < size):
                 raise WrongError(f"its kernel writes {len(places)} elements, and not {size}")
             right = flat_of(arrays[at])[torch.tensor(places)]
@@ -166,7 +168,7 @@ def compute(kernel: FusedKernel, tensors: Sequence[Any]) -> None:
 
 
 def _memory_of(tensor: Tensor) -> Array:
-    """A dense tensor's own memory, flat. The importers do the like, but they import TVM."""
+    """A flat array over a dense tensor's memory. The importers' `array_of` needs TVM."""
     flat = flat_of(tensor.detach())
     if flat.dtype is torch.bfloat16:
         return flat.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)

@@ -35,7 +35,7 @@ _DETOURS = {"operators.masked": 2, "operators.batch_norm": 3, "operators.batch_n
 
 @dataclass(frozen=True)
 class Cost:
-    """`launches` and `moved_bytes` leave out the `products`, and the times do not.
+    """What some calls cost. `launches` and `moved_bytes` omit the `products`; the times do not.
 
     The device starts each kernel and then works on it. Meanwhile the host queues the next.
     """
@@ -56,45 +56,45 @@ class Cost:
 
     @property
     def step_us(self) -> float:
-        """If these calls are a whole step, repeated with nothing that waits for the device."""
+        """The time of a whole step of these calls, repeated without waiting for the device."""
         return max(self.device_us, self.host_us)
 
     @property
     def both_us(self) -> float:
-        """For a choice within a step, where either the host or the device may be the slower."""
+        """The device's time plus the host's, because within a step either may be the slower."""
         return self.device_us + self.host_us
 
     def in_launches(self, count: int) -> Cost:
-        """The same work, if it shares launches so that it needs only `count` of its own."""
+        """The cost of the same work, if it needs only `count` launches of its own."""
         share = count / max(self.launches + self.products, 1)
         return replace(self, start_us=self.start_us * share, host_us=self.host_us * share)
 
 
 class Costs:
-    """Unless `timed`, the device's times are 0."""
+    """Prices operators and kernels. Unless `timed`, the device's times are 0."""
 
     def __init__(self, tilings: Tilings, decomposer: Decomposer, timed: bool) -> None:
         self._tilings, self._decomposer, self._timed = tilings, decomposer, timed
-        self._target, self._parts = tilings.target, dict[Op, list[list[FusedKernel]]]()
+        self._target, self._stand_in_kernels = tilings.target, dict[Op, list[list[FusedKernel]]]()
         self._cores = cores_of(self._target)
 
     def prepare(self, ops: Iterable[Op]) -> None:
         """Tune the kernels that stand for these operators."""
         if self._timed:
-            parts = (part for op in ops for each in self._stand_ins(op) for part in each)
-            self._tilings.tune(parts, legally=False)
+            kernels = (kernel for op in ops for each in self._stand_ins(op) for kernel in each)
+            self._tilings.tune(kernels, legally=False)
 
     def eager(self, ops: Iterable[Op]) -> Cost:
-        """As eager PyTorch runs them on an NPU, where dropout's mask has a bit for an element."""
+        """The operators' cost in eager PyTorch on an NPU, which packs dropout's mask in bits."""
         return sum((self._operator(op, packed=True) for op in ops if op.eager), Cost())
 
     def eager_update(self, update: RecordedUpdate) -> Cost:
-        """One launch of a `foreach` operator serves many tensors."""
+        """The update's cost in eager PyTorch, where a `foreach` launch serves many tensors."""
         merged = self.eager(update.eager).in_launches(update.launches)
         return replace(merged, launches=update.launches)
 
     def of(self, calls: Iterable[Call]) -> Cost:
-        """As the package runs them."""
+        """The cost of the calls as the package runs them."""
         total = Cost()
         for call in calls:
             if isinstance(call, Op):
@@ -129,30 +129,36 @@ class Costs:
         return Cost(1, 0, moved, work_us * moved / max(whole, 1), starting_us, OPERATOR_CALL_US)
 
     def _pack(self, pack: PackedLaunch) -> Cost:
-        moved = sum(map(self._moved_bytes, pack.parts))
+        moved = sum(map(self._moved_bytes, pack.kernels))
         return Cost(
-            not pack.is_product, pack.is_product, moved, *self._parts_us(pack.parts), KERNEL_CALL_US
+            not pack.is_product,
+            pack.is_product,
+            moved,
+            *self._kernels_us(pack.kernels),
+            KERNEL_CALL_US,
         )
 
-    def _parts_us(self, parts: Sequence[FusedKernel]) -> tuple[float, float]:
-        """The work of parts that share a launch, and its start. Each was timed with its own."""
+    def _kernels_us(self, kernels: Sequence[FusedKernel]) -> tuple[float, float]:
+        """The time of the work of kernels that share a launch, and that of the launch's start."""
         if not self._timed:
             return 0.0, 0.0
-        starts = [start_us(self._programs(part)) for part in parts]
-        return sum(self._tilings.time_us(part) or 0 for part in parts) - sum(starts), max(starts)
+        starts = [start_us(self._programs(kernel)) for kernel in kernels]
+        return sum(self._tilings.time_us(kernel) or 0 for kernel in kernels) - sum(starts), max(
+            starts
+        )
 
-    def _programs(self, part: FusedKernel) -> int:
-        loops, _ = adjacent(self._tilings.program(part).body, LoopKind.PARALLEL)
-        return min(prod(int(f.extent) for f in loops), cores_of(self._target, part.is_product))
+    def _programs(self, kernel: FusedKernel) -> int:
+        loops, _ = adjacent(self._tilings.program(kernel).body, LoopKind.PARALLEL)
+        return min(prod(int(f.extent) for f in loops), cores_of(self._target, kernel.is_product))
 
-    def _moved_bytes(self, part: FusedKernel) -> int:
-        """Each pass loads anew. A product's own operands and result do not count."""
-        statements = stores(self._tilings.program(part).body)
+    def _moved_bytes(self, kernel: FusedKernel) -> int:
+        """The bytes that a kernel moves in all its passes, less those of a matmul's own."""
+        statements = stores(self._tilings.program(kernel).body)
         times = Counter(load.buffer.name for _, store in statements for load in loads(store.value))
-        group = part.group
+        group = kernel.group
         places = Counter(load.buffer.name for load in group.loads)
-        operands = loads(group.reductions[0].value) if part.is_product else []
-        results = group.results[1:] if part.is_product else group.results
+        operands = loads(group.reductions[0].value) if kernel.is_product else []
+        results = group.results[1:] if kernel.is_product else group.results
         moved = [group.size_bytes(result.write) for result in results]
         for load in (load for load in group.loads if load not in operands):
             passes = times[load.buffer.name] / places[load.buffer.name]
@@ -169,24 +175,24 @@ class Costs:
         return max(work_us, product_us(flops_of(op), item_bytes, chip) * self._timed), starting_us
 
     def _operator_us(self, op: Op, read_bytes: int, written_bytes: int) -> tuple[float, float]:
-        """Its work and its start. One that we have no kernel for only moves its bytes."""
+        """The times of an operator's work and start. With no kernel, it only moves its bytes."""
         if not self._timed:
             return 0.0, 0.0
-        parts = [part for each in self._stand_ins(op) for part in each]
-        if parts and all(map(self._tilings.time_us, parts)):
-            return self._parts_us(parts)
+        kernels = [kernel for each in self._stand_ins(op) for kernel in each]
+        if kernels and all(map(self._tilings.time_us, kernels)):
+            return self._kernels_us(kernels)
         return streaming_us(read_bytes, written_bytes, self._target.chip), start_us(self._cores)
 
     def _stand_ins(self, op: Op) -> list[list[FusedKernel]]:
-        if op not in self._parts:
+        if op not in self._stand_in_kernels:
             decomposer, is_own = self._decomposer, not op.is_product
             ops = [op] if is_own else [_matmul(op, sizes, decomposer) for sizes in _sizes(op)]
-            self._parts[op] = [
-                lower(decomposer.primitives(o), o.writes, self._cores, decomposer.numbers).parts
+            self._stand_in_kernels[op] = [
+                lower(decomposer.primitives(o), o.writes, self._cores, decomposer.numbers).kernels
                 for o in ops
                 if o.word not in _GATHERS and not decomposer.obstacle(o)
             ]
-        return self._parts[op]
+        return self._stand_in_kernels[op]
 
 
 def flops_of(op: Op) -> int:

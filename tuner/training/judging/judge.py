@@ -19,7 +19,7 @@ from tuner.training.writing.printing import Kernels
 
 
 class PartRefusedError(Exception):
-    """A part that was kept has failed in its final launch. The judge will not pass it again."""
+    """A kernel that was kept has failed in its final launch, and will not pass again."""
 
 
 class Judge:
@@ -33,14 +33,14 @@ class Judge:
         self._refused: dict[str, str] = {}
 
     def illegality(self, rewrites: Sequence[Rewrite]) -> str:
-        """Tune their parts. If one has no kernel that the compiler takes, say why."""
-        parts = [part for rewrite in rewrites for part in rewrite.lowered.parts]
-        self._tilings.tune(parts, legally=True)
-        reasons = (self._refused.get(p.fingerprint) or self._tilings.failure(p) for p in parts)
+        """Tune the rewrites' kernels. Returns why the compiler refuses one, or ""."""
+        kernels = [each for rewrite in rewrites for each in rewrite.lowered.kernels]
+        self._tilings.tune(kernels, legally=True)
+        reasons = (self._refused.get(k.fingerprint) or self._tilings.failure(k) for k in kernels)
         return next(filter(None, reasons), "")
 
     def times_us(self, rewrite: Rewrite, launches: int) -> tuple[float, float] | str:
-        """Of its operators and of itself, with the launches; or why it did not run."""
+        """The times of the eager operators and of the rewrite, or why the rewrite did not run."""
         if isinstance(self._device, OnNpu):
             return self._device.times_us(rewrite, Kernels(self._tilings))
         fused = self._costs.of(rewrite.launches).in_launches(launches)
@@ -59,7 +59,7 @@ class Judge:
         return self._device.complaint(rewrite, Kernels(self._tilings, numbers))
 
     def with_native(self, rewrite: Rewrite) -> Rewrite:
-        """The vendor's own operator wins a tie, which an estimate always is."""
+        """The rewrite with the vendor's operator, if one matches and is not measured slower."""
         kernels = Kernels(self._tilings)
         native = native_of(
             rewrite,
@@ -75,7 +75,7 @@ class Judge:
         return theirs
 
     def launchable(self, plan: PassCalls, numbers: Collection[int] = ()) -> PassCalls:
-        """The same, with any pack that fails cut in two. One part raises `PartRefusedError`."""
+        """The plan with each failing pack cut in two. A lone kernel raises `PartRefusedError`."""
         own = {phase: self._launchable(calls, plan, numbers) for phase, calls in plan.calls.items()}
         return replace(plan, calls=own)
 
@@ -88,23 +88,23 @@ class Judge:
         for call in calls:
             if not isinstance(call, PackedLaunch) or not refusals[call]:
                 found.append(call)
-            elif (half := len(call.parts) // 2) == 0:
-                self._refused[call.parts[0].fingerprint] = refusals[call]
+            elif (half := len(call.kernels) // 2) == 0:
+                self._refused[call.kernels[0].fingerprint] = refusals[call]
                 raise PartRefusedError(refusals[call])
             else:
-                halves = PackedLaunch(call.parts[:half]), PackedLaunch(call.parts[half:])
+                halves = PackedLaunch(call.kernels[:half]), PackedLaunch(call.kernels[half:])
                 found += self._launchable(halves, plan, numbers)
         return found
 
     def _refusals(
         self, packs: Sequence[PackedLaunch], plan: PassCalls, numbers: Collection[int]
     ) -> list[str]:
-        """The compiler's or, on an NPU, also why a pack's values are wrong."""
+        """Why the compiler refuses each pack or, on an NPU, why its values are wrong."""
         if isinstance(self._device, OnNpu):
             return self._device.pack_complaints(packs, plan, self._tilings, numbers)
         kernels = Kernels(self._tilings, numbers)
         own = [kernels.of(pack, plan.in_place)[0] for pack in packs]
-        # A kernel that is its one part, and takes no numbers, has been compiled as it is.
+        # A kernel that has one member, and takes no numbers, has been compiled as it is.
         new = {k.name: k for k in own if k.text or "number" in k.types}
         found = zip(new, self._device.pack_refusals([*new.values()]), strict=True)
         reasons = {name: refusal.reason for name, refusal in found if refusal}

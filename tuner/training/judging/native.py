@@ -1,4 +1,4 @@
-"""Find the rewrite's like among torch_npu's own fused operators: by its values, and not by names.
+"""Find a fused operator of torch_npu's that gives the same values as a rewrite.
 
 The formulas and conditions are from the documents of torch_npu 2.7.1.
 """
@@ -28,7 +28,7 @@ _SCALES = (1.0, 1e-3)
 
 @dataclass(frozen=True)
 class _Operator:
-    """It takes `rows` matrices, then `weights` as long as a row, then an epsilon if it has any."""
+    """An operator that takes `rows` matrices, `weights` vectors, and perhaps an epsilon."""
 
     name: str
     rows: int
@@ -55,12 +55,12 @@ _OPERATORS = (
 def native_of(
     rewrite: Rewrite, inputs: Callable[[], list[Tensor]], compute: Callable[[list[Tensor]], Any]
 ) -> Op | None:
-    """`compute` gives eager's wanted buffers for some inputs."""
+    """The vendor's operator for a rewrite, or None. `compute` gives eager's results."""
     views = [rewrite.layouts[buffer] for buffer in rewrite.inputs]
-    parts = rewrite.lowered.parts
+    kernels = rewrite.lowered.kernels
     if (
-        len(parts) != 1
-        or parts[0].is_product
+        len(kernels) != 1
+        or kernels[0].is_product
         or not 0 < len(views) <= 4
         or len({v.dtype for v in views}) > 1
     ):
@@ -87,7 +87,7 @@ def native_of(
 
 
 def _candidates(rewrite: Rewrite, views: list[View]) -> Iterator[tuple[_Operator, tuple[Any, ...]]]:
-    (group,) = (part.group for part in rewrite.lowered.parts)
+    (group,) = (kernel.group for kernel in rewrite.lowered.kernels)
     rows = [view for view in views if view.size == max(v.size for v in views)]
     weights = [view for view in views if view not in rows]
     width = weights[0].size if weights else rows[0].shape[-1] if rows[0].shape else 0
@@ -113,7 +113,7 @@ def _candidates(rewrite: Rewrite, views: list[View]) -> Iterator[tuple[_Operator
 def _places(
     operator: _Operator, args: tuple[Any, ...], views: list[View], given: list[Tensor], wanted: Any
 ) -> list[int | None]:
-    """For each of its results, which of the wanted that is. Nothing, unless it gives them all."""
+    """The wanted buffer that each result equals. The list is empty unless all are matched."""
     tensors = {view.buffer: tensor for view, tensor in zip(views, given, strict=True)}
     operands = [
         tensors[a.buffer].as_strided(a.shape, a.strides) if isinstance(a, View) else a for a in args

@@ -29,7 +29,7 @@ class _One:
     target: Target
     nest: Nest
 
-    def program(self, part: FusedKernel) -> Nest:
+    def program(self, fused: FusedKernel) -> Nest:
         return self.nest
 
 
@@ -41,14 +41,14 @@ class OnNpu:
         self._packs: dict[Any, str] = {}
 
     def time(self, programs: Sequence[tuple[FusedKernel, Nest]]) -> Iterator[tuple[int, Outcome]]:
-        """Only the fastest is checked, with the rest of its rewrite."""
+        """Time each tiling. Only the fastest is checked later, with the rest of its rewrite."""
         folders = []
-        for part, program in programs:
+        for fused, program in programs:
             own = {
-                b: View.dense(b, each.dtype, [int(each.size)]) for b, each in part.arrays.items()
+                b: View.dense(b, each.dtype, [int(each.size)]) for b, each in fused.arrays.items()
             }
             kernels = Kernels(_One(self._target, program))
-            folders.append(self._write({"fused": [PackedLaunch((part,))]}, own, kernels))
+            folders.append(self._write({"fused": [PackedLaunch((fused,))]}, own, kernels))
         for at, result in self._workers.trials(folders, "kernel_times_us"):
             if isinstance(result, Failure):
                 yield at, Outcome(result.status, self.source, reason=result.reason)
@@ -75,7 +75,7 @@ class OnNpu:
         kernels: Kernels,
         in_place: Mapping[int, int] | None = None,
     ) -> tuple[float, float] | str:
-        """The wall-clock times of both, or why one did not run.
+        """The wall-clock times of the eager and the fused calls, or why one did not run.
 
         Checks of values are left out, because random inputs would fail them.
         """
@@ -88,7 +88,7 @@ class OnNpu:
     def race_update(
         self, update: RecordedUpdate, plan: PassCalls | None, kernels: Kernels
     ) -> tuple[float, float] | str:
-        """Without a plan, both sides are eager's."""
+        """`race` for the optimizer's update. Without a plan, both sides are eager's."""
         if not update.together and not plan:
             return 0.0, 0.0
         views = (view for op in update.together for view in (*op.operands, *op.made))
@@ -97,7 +97,7 @@ class OnNpu:
         return self.race(update.together, calls, layouts, kernels, plan.in_place if plan else None)
 
     def complaint(self, rewrite: Rewrite, kernels: Kernels) -> str:
-        """Each part is launched alone, so that the parts can then be the truth for any pack."""
+        """Why a rewrite is wrong on the NPU, or "". Each kernel is launched alone."""
         key = "check", rewrite.key, str(rewrite.native)
         if key not in self._known:
             steps: dict[str, Sequence[Call]] = {"right": rewrite.ops, "fused": rewrite.calls}
@@ -112,13 +112,18 @@ class OnNpu:
         programs: Programs,
         numbers: Collection[int],
     ) -> list[str]:
-        """Each is compiled and compared as the plan launches it. Like packs are tried once."""
+        """Why each pack fails as the plan launches it, or "". Like packs are tried once."""
         keys, folders, most = [], {}, 0
         for pack in packs:
             kernel, _ = (kernels := Kernels(programs, numbers)).of(pack, plan.in_place)
-            keys.append(key := (*(p.fingerprint for p in pack.parts), kernel.places, kernel.types))
+            keys.append(
+                key := (*(k.fingerprint for k in pack.kernels), kernel.places, kernel.types)
+            )
             if key not in self._packs and key not in folders:
-                steps = {"right": [PackedLaunch((part,)) for part in pack.parts], "fused": [pack]}
+                steps = {
+                    "right": [PackedLaunch((fused,)) for fused in pack.kernels],
+                    "fused": [pack],
+                }
                 wanted = [*dict.fromkeys(pack.writes)]
                 folders[key] = self._write(steps, plan.layouts, kernels, wanted, plan.in_place)
                 most = max(most, len(kernels.kernels))
@@ -127,7 +132,7 @@ class OnNpu:
         return [self._packs[key] for key in keys]
 
     def doubt_packs(self) -> None:
-        """Those that have passed will be tried again."""
+        """Forget which packs have passed, so that they are tried again."""
         self._packs = {key: reason for key, reason in self._packs.items() if reason}
 
     def _trial(self, folder: Path, function: str, kernels: Kernels) -> Any:
@@ -142,7 +147,7 @@ class OnNpu:
         in_place: Mapping[int, int] | None = None,
         wide: bool = False,
     ) -> Path:
-        """Only the step `fused` works `in_place`, and only the step `right` can be `wide`."""
+        """Write a trial's package. Only `fused` works `in_place`, and only `right` is `wide`."""
         texts, inputs, results = [], {}, [layouts[buffer] for buffer in wanted]
         written = {buffer for call in steps["fused"] for buffer in call.writes}
         taken = {new: old for new, old in (in_place or {}).items() if new in written}

@@ -1,6 +1,6 @@
 """Run the written package beside eager PyTorch, on the CPU and on the example inputs.
 
-The parts stand in for their kernels, so this checks all that lies between those.
+Each kernel is computed from its stages, so this checks all that lies between the kernels.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _LIMITS = 0.01, 0.25
 
 
 def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: TrainingModel) -> bool:
-    """Raises `TuningError` if the two disagree.
+    """Run the package, and raise `TuningError` if it and eager disagree.
 
     False if the step is too large for it, or eager's loss is not finite and would show nothing.
     """
@@ -66,7 +66,7 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: TrainingMod
     reason = alone.reason or whole.reason
     floor = 0.01 * max(float(each.norm()) for each in theirs[1:])
     for at, (right, *found) in enumerate(zip(theirs, *ours, strict=True)):
-        limit = _LIMITS[is_half] * max(float(right.norm()), floor * bool(at))
+        limit = _LIMITS[is_half] * max(float(right.norm()), floor if at else 0)
         if any((each - right).norm() > limit for each in found):
             reason = reason or f"{'a gradient or a buffer' if at else 'the loss'} differs"
     if reason:

@@ -47,8 +47,8 @@ class VendorTools:
         )
 
     def pack_refusals(self, kernels: Sequence[PrintedKernel]) -> list[Outcome | None]:
-        """As they are launched: with all their parts, and their numbers by value."""
-        texts = [dict.fromkeys([*(k.text for _, k in each.parts), each.text]) for each in kernels]
+        """The compiler's refusal of each, with all its members and with its numbers by value."""
+        texts = [dict.fromkeys([*(k.text for _, k in each.members), each.text]) for each in kernels]
         pairs = zip(texts, kernels, strict=True)
         return self._compiled([("\n\n".join(own), each.types) for own, each in pairs])
 
@@ -62,12 +62,12 @@ class VendorTools:
         return found
 
     def interpret(
-        self, part: FusedKernel, launch: TritonKernel, arrays: Sequence[Any]
+        self, kernel: FusedKernel, launch: TritonKernel, arrays: Sequence[Any]
     ) -> tuple[dict[int, tuple[Any, Any]], bool] | str:
-        """The addresses and values that it writes in each array, and whether all tiles ran; or
-        what failed.
+        """Run a kernel in the interpreter, on arrays whose floats are float32.
 
-        Where all would take too long, the first and last few run. Floats must be float32.
+        Returns the addresses and values that it writes in each array, and whether all tiles ran;
+        or else what failed. Where all tiles would take too long, the first and last few run.
         """
         files, arguments = dict[str, str](), list[Any]()
         for at in argument_order(launch):
@@ -75,7 +75,7 @@ class VendorTools:
             if torch.is_tensor(arrays[at]):
                 files[str(at)] = str(self._folder / f"array{at}.npy")
                 flat = flat_of(arrays[at]).numpy()
-                if at in part.made:  # Most of it stays a hole in the file.
+                if at in kernel.made:  # Most of it stays a hole in the file.
                     np.lib.format.open_memmap(files[str(at)], "w+", flat.dtype, flat.shape)
                 else:
                     np.save(files[str(at)], flat)
@@ -90,7 +90,7 @@ class VendorTools:
         result = self._interpreters.call("writes", source, [run], files, timeout_s=self._timeout_s)
         if isinstance(result, Failure):
             return result.reason
-        outputs = {at: np.load(files[str(at)], mmap_mode="r") for at in part.made}
+        outputs = {at: np.load(files[str(at)], mmap_mode="r") for at in kernel.made}
         places = {at: np.frombuffer(result.get(str(at), b""), np.int64) for at in outputs}
         return {at: (own, np.array(outputs[at][own])) for at, own in places.items()}, is_whole
 

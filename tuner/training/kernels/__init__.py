@@ -1,1 +1,1 @@
-"""From operators to primitives, to parts, and to their tuned tilings."""
+"""From operators to primitives, to fused kernels, and to their tuned tilings."""

@@ -32,7 +32,7 @@ def _element(x: Tensor, dims: Sequence[int], share: float) -> Tensor:
 
 
 def _row_mean(x: Tensor, dims: list[int]) -> Tensor:
-    """A sum of float32 has no digits to spare, so it is of distances from the first element."""
+    """The mean of each row. In float32 it sums distances from one element, to keep digits."""
     if x.dtype != torch.float32:
         return x.float().mean(dims, True)
     first = _element(x, dims, 0)
@@ -40,7 +40,7 @@ def _row_mean(x: Tensor, dims: list[int]) -> Tensor:
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    """Rows stay on the chip for a second look. Other sums are taken at once, of values near 0."""
+    """Variance and mean: in two passes along rows, and otherwise in one, of shifted values."""
     dims = sorted(d % x.dim() for d in dim or range(x.dim()))
     count = math.prod(x.shape[d] for d in dims)
     if dims[0] > 0 and dims == [*range(dims[0], x.dim())]:
@@ -175,7 +175,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 
 def _lerp(x: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
-    """It starts from the nearer end, so a weight of 1 gives that end exactly."""
+    """Interpolate from the nearer end, so that a weight of 1 gives that end exactly."""
     gap, share = end.float() - x, weight.float() if isinstance(weight, Tensor) else weight
     forms: tuple[Tensor, Tensor] = x + gap * share, end - gap * (1 - share)
     if isinstance(share, Tensor):

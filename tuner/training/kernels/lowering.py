@@ -30,14 +30,14 @@ _SUMS_OF_A_CORE = 1024
 
 @dataclass(frozen=True)
 class Lowered:
-    """A stage's parts read only what earlier stages made. `layouts` has all that they write."""
+    """Kernels that read only what earlier levels made. `layouts` has all that they write."""
 
-    stages: list[list[FusedKernel]]
+    levels: list[list[FusedKernel]]
     layouts: dict[int, View]
 
     @property
-    def parts(self) -> list[FusedKernel]:
-        return [part for stage in self.stages for part in stage]
+    def kernels(self) -> list[FusedKernel]:
+        return [kernel for level in self.levels for kernel in level]
 
 
 def lower(
@@ -47,8 +47,10 @@ def lower(
     free: Iterator[int],
     sums_apart: bool = False,
 ) -> Lowered:
-    """With `sums_apart`, sums over rows get parts of their own, which needs less of the chip."""
-    makers = {p.result.buffer: p for each in primitives for p in _staged(each, cores, free)}
+    """The kernels for the wanted buffers. With `sums_apart`, sums over rows get their own."""
+    makers = {
+        p.result.buffer: p for each in primitives for p in _with_partial_sum(each, cores, free)
+    }
     stored = {buffer for buffer, each in makers.items() if each.kind == "partial"}
     while True:
         try:
@@ -60,15 +62,15 @@ def lower(
     for buffer in (each for each in makers if each in formulas):
         read = (depths.get(b, -1) for formula in formulas[buffer] for b in formula.reads)
         depths[buffer] = 1 + max(read, default=-1)
-    stages = [
+    levels = [
         merged([f for b in depths if depths[b] == depth for f in formulas[b]], cores, sums_apart)
         for depth in sorted(set(depths.values()))
     ]
-    return Lowered(stages, {buffer: makers[buffer].result for buffer in depths})
+    return Lowered(levels, {buffer: makers[buffer].result for buffer in depths})
 
 
-def _staged(primitive: Primitive, cores: int, free: Iterator[int]) -> list[Primitive]:
-    """A sum with too few results to share out is first taken in a part for each core."""
+def _with_partial_sum(primitive: Primitive, cores: int, free: Iterator[int]) -> list[Primitive]:
+    """The primitive, or two if it is a sum with too few results to share among the cores."""
     if primitive.combine != "add":
         return [primitive]
     (x,), result = views_in(primitive.operands), primitive.result
@@ -119,7 +121,7 @@ class _NeedsBufferError(Exception):
 
 
 class _NeedsSpacesError(Exception):
-    """The formula is to be begun again, on each of these."""
+    """The formula must be built again, on each of these spaces."""
 
     def __init__(self, *spaces: _Space) -> None:
         self.spaces = spaces
@@ -127,7 +129,7 @@ class _NeedsSpacesError(Exception):
 
 @dataclass(frozen=True)
 class _Space:
-    """`index` is the root's. `inner` counts through the axes that reductions run over."""
+    """A formula's axes. `index` is the root's, and `inner` counts through the reduced axes."""
 
     extents: dict[str, int]
     index: tuple[Index, ...]

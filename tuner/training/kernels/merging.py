@@ -15,8 +15,9 @@ from tuner.training.kernels.values import NewAxes, StageBuilder
 
 @dataclass(frozen=True, eq=False)
 class KernelDraft:
-    """The stages of a kernel to be. `seen` has the buffer and address of each value that they
-    load or compute.
+    """The stages of a kernel that may yet be merged with another.
+
+    `seen` has the buffer and address of each value that they load or compute.
     """
 
     group: StageGroup

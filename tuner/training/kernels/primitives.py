@@ -37,7 +37,7 @@ Operand = View | float
 
 @dataclass(frozen=True)
 class Primitive:
-    """Elementwise operands have the result's shape, and a reduction's result has all its dims.
+    """One simple step of an operator. Its operands and its result have the same rank.
 
     `kind` is an operation of `nltsp.ir.operators`, or one of `copy`, `neg`, `reciprocal`, `iota`,
     `cat`, `dot`, `reduce` and `partial`. `dims` are those that are joined, or reduced by `combine`.
@@ -52,7 +52,7 @@ class Primitive:
 
 
 class Decomposer:
-    """`numbers` has the free numbers for buffers. Like operators are taken apart once."""
+    """Takes operators apart, and like ones only once. `numbers` has free buffer numbers."""
 
     def __init__(self, numbers: Iterator[int]) -> None:
         self.numbers = numbers
@@ -60,7 +60,7 @@ class Decomposer:
         self._given: dict[Op, list[Primitive]] = {}
 
     def obstacle(self, op: Op) -> str:
-        """Why no kernel can compute it."""
+        """The reason that no kernel can compute the operator, or ""."""
         try:
             self.primitives(op)
         except UnfusibleError as error:
@@ -123,7 +123,7 @@ def _check(op: Op) -> None:
 
 
 def _check_integers(primitives: list[Primitive]) -> None:
-    """A large integer still compares rightly with a small one."""
+    """Refuse to compare two wide integers. A large one compares rightly with a small one."""
     small = {each.result.buffer for each in primitives if each.kind == "iota"}
     for each in (each for each in primitives if each.kind in _COMPARISONS):
         wide = [v for v in views_in(each.operands) if v.dtype in ("int32", "int64")]
@@ -163,7 +163,7 @@ def _recorded(op: Op, formula: Any, free: Iterator[int]) -> list[Op]:
 
 
 def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
-    """Nothing, if it takes a formula."""
+    """The operator's own primitives, or none if it needs a formula."""
     word, result = _ALIASES.get(op.word, op.word), op.made[0]
     if op.name == "operators.literal":
         return [] if result.shape else [_elementwise("copy", op.args[:1], result)]
@@ -214,7 +214,7 @@ def _primitive(op: Op, free: Iterator[int]) -> list[Primitive]:
 
 
 def _check_comparison(word: str, operands: Sequence[Any]) -> None:
-    """Eager compares in the operands' own type, where a kernel has unrounded float32."""
+    """Refuse a comparison that differs between the operands' own type and float32."""
     dtypes = [view.dtype for view in views_in(operands)]
     is_half = any(DType(dtype).is_half for dtype in dtypes)
     if len(dtypes) == 2 and (is_half or (word in ("eq", "ne") and {*dtypes} <= {*FLOATS})):

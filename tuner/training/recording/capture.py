@@ -43,7 +43,7 @@ _FOR_HUGGING_FACE = " A Hugging Face model needs use_cache=False and attn_implem
 
 @dataclass
 class CapturedStep:
-    """A graph, and what ties it to the callable: see `standalone.binding.Steps`.
+    """A graph, and what ties it to the callable: see `standalone.binding.FusedPasses`.
 
     `tensors` are the real ones behind the inputs that are not arguments.
     """
@@ -61,7 +61,7 @@ class CapturedStep:
 
 
 def capture(model: TrainingModel, numbers: Iterator[int]) -> tuple[CapturedStep, CapturedStep]:
-    """The module with its loss, and the module alone."""
+    """Record the module with its loss, and the module alone."""
     with (
         without_data(),
         torch.enable_grad(),
@@ -192,7 +192,7 @@ class _Trace:
         return view
 
     def _settled(self, tensor: Tensor, like: Tensor, anew: bool = False) -> View:
-        """It is copied unless it lies as the other does, as autograd would copy a gradient."""
+        """The tensor, copied unless it is laid out as the other is, as autograd would copy it."""
         with self._recorder.paused():
             wanted = empty_as(like)
         view = self._recorder.view(tensor)

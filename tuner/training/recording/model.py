@@ -25,7 +25,7 @@ _SHAPE = "a module and a tuple of example inputs, and then a loss and an optimiz
 
 @dataclass(frozen=True)
 class TrainingModel:
-    """A step is `loss(module(*inputs), *targets)`."""
+    """A training step, which is `loss(module(*inputs), *targets)`."""
 
     module: torch.nn.Module
     inputs: tuple[Any, ...]
@@ -39,7 +39,7 @@ class TrainingModel:
 
     @staticmethod
     def of(module: Any, inputs: Any, loss: Any = None, optimizer: Any = None) -> TrainingModel:
-        """A loss that needs more than the output takes the last of the inputs."""
+        """Check what the user gave. A loss with more arguments takes the last of the inputs."""
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"a {type(module).__name__} is no torch.nn.Module. Give {_SHAPE}.")
         inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
@@ -76,7 +76,7 @@ class TrainingModel:
 
     @staticmethod
     def made_by(name: str) -> TrainingModel:
-        """`name` is `package.module:function` or `file.py:function`."""
+        """Call the user's function. `name` is `package.module:function` or `file.py:function`."""
         home, function = split_name(name)
         try:
             scope = _imported(home)

@@ -25,7 +25,7 @@ _FUNCTIONAL = {"zero_": "zeros_like", "fill_": "full_like"}
 
 
 class Recorder(TorchDispatchMode):
-    """`numbers` has the free numbers for buffers.
+    """Records each operator that runs. `numbers` has the free numbers for buffers.
 
     A real tensor that it meets is stood in for by one without data, and is listed in `met`.
     """
@@ -40,7 +40,7 @@ class Recorder(TorchDispatchMode):
         self._retyped: set[int] = set()
 
     def declare(self, tensor: torch.Tensor, buffer: int | None = None) -> View:
-        """The tensor's storage is a new buffer from now on."""
+        """Make the tensor's storage a new buffer from now on."""
         view = _view(tensor, next(self._numbers) if buffer is None else buffer)
         self._buffers[_storage(tensor)] = view, tensor
         return view
@@ -73,7 +73,7 @@ class Recorder(TorchDispatchMode):
         return (*results, *kept)
 
     def copy(self, tensor: torch.Tensor, like: torch.Tensor, eager: bool = False) -> torch.Tensor:
-        """The values of one, laid out as the other is."""
+        """A copy of one tensor, laid out as the other is."""
         with self.paused():
             result = torch.empty_like(like)
         self.emit("operators.copy", (tensor,), [result], eager=eager)
@@ -172,7 +172,7 @@ class Recorder(TorchDispatchMode):
 
 
 def without_data() -> Any:
-    """A context in which new tensors have none."""
+    """A context in which new tensors have no data."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
 

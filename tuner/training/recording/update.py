@@ -29,7 +29,7 @@ _OTHERWISE = 48
 
 @dataclass(frozen=True)
 class RecordedUpdate:
-    """`graph` is None if there is no formula, and `numbers` are its buffers that go by value.
+    """An optimizer's update. `graph` is None without a formula, and `numbers` go by value.
 
     `eager` has the operators for each parameter in turn. An NPU runs them `together`, on lists.
     """
@@ -49,7 +49,7 @@ class RecordedUpdate:
 def capture_update(
     optimizer: Any, learning: Sequence[Tensor], free: Iterator[int]
 ) -> RecordedUpdate:
-    """`learning` are the tensors that get a gradient."""
+    """Record the optimizer's update of `learning`, the tensors that get a gradient."""
     known = set(map(id, learning))
     groups = optimizer.param_groups if optimizer else []
     groups = [{**g, "params": [p for p in g["params"] if id(p) in known]} for g in groups]
@@ -107,7 +107,7 @@ def _updated(
 
 
 def _eager(optimizer: Any, groups: list[Any], free: Iterator[int], foreach: bool) -> list[Op]:
-    """The second step, for the first also makes the state."""
+    """The operators of the optimizer's second step, because the first makes the state."""
     twin, recorder = copy.copy(optimizer), Recorder(free, Phase.UPDATE)
     twin.state, twin.param_groups, tensors = defaultdict(dict), [], []
     for group in groups:

@@ -73,7 +73,7 @@ class PythonWatch:
             self._outside = _OUTSIDE[callee]
 
     def facts(self, root: torch.nn.Module) -> tuple[list[Fact], list[Any]]:
-        """Of all that can be reached from the root by those names; and the values, by place."""
+        """The facts of all that those names reach from the root, and the values by place."""
         own = [code for code in self._codes if _counts(code.co_filename)]
         names = {n for c in own for n in (*c.co_names, *c.co_consts) if isinstance(n, str)}
         facts, values, places = list[Fact](), list[Any]([root]), {id(root): 0}
@@ -104,7 +104,7 @@ class PythonWatch:
             own = [*value._parameters, *value._buffers, *value._modules]
             own += [name for name in _attributes(value, names) if name not in {*_MODULES_OWN, *own}]
             # The root's hooks run around the fused step.
-            rest = [("forward", "forward"), *[("hooks", "hooks")] * (not is_root)]
+            rest = [("forward", "forward")] + ([] if is_root else [("hooks", "hooks")])
             return [*(("attribute", name) for name in own), *rest]
         if isinstance(value, functools.partial):
             return [("attribute", name) for name in ("func", "args", "keywords")]
@@ -119,7 +119,7 @@ class PythonWatch:
 
 
 def _attributes(value: Any, names: set[str]) -> list[str]:
-    """Its own and its classes', but no property, which may do anything."""
+    """An object's attributes and its classes', but no property, because that runs code."""
     classes = (value if isinstance(value, type) else type(value)).__mro__
     holders = [c for c in classes if not is_torchs(c) and c.__module__ != "builtins"]
     found = {name: each for holder in holders[::-1] for name, each in vars(holder).items()}
@@ -165,7 +165,7 @@ def _is_library(file: str | None) -> bool:
 
 
 def _counts(file: str) -> bool:
-    """Of torch, only the layers read a user's settings."""
+    """Whether to watch a module's code. In torch, only the layers read a user's settings."""
     is_layer = file.startswith(_LAYERS) and not file.endswith("/module.py")
     is_installed = "/site-packages/" in file and not file.startswith(_TORCH)
     return is_layer or is_installed or file.endswith("binding.py") or not file.startswith(_IGNORED)

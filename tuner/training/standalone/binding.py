@@ -28,8 +28,8 @@ _AGREEING = 0.1
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The tensors of a call are its arguments', then the `held` ones, then the `stored` ones.
+class FusedPasses:
+    """A step's two passes. A call's tensors are its arguments', the `held` and the `stored`.
 
     `held` are places among the `facts`, and `homes` has the module of each class in the `results`.
     `tangents` has no layout for an output that the loss did not use. `changed` are the tensors that
@@ -53,7 +53,7 @@ class Steps:
 
 
 class WithLoss(torch.nn.Module):
-    """The module takes the first `count` arguments, and the loss its output and the others."""
+    """A module and its loss. The module takes the first `count` arguments."""
 
     def __init__(self, module: Any, loss: Callable[..., Any], count: int) -> None:
         super().__init__()
@@ -64,9 +64,9 @@ class WithLoss(torch.nn.Module):
 
 
 class Fused:
-    """`calls` counts those that were fused, and `reason` says why the last one was not."""
+    """A fused `forward`. `calls` counts fused calls, and `reason` says why one was eager."""
 
-    def __init__(self, steps: Steps, root: torch.nn.Module) -> None:
+    def __init__(self, steps: FusedPasses, root: torch.nn.Module) -> None:
         self._steps, self._root = steps, root
         self._eager = getattr(root.forward, "_eager", root.forward)
         self.__signature__ = inspect.signature(self._eager)
@@ -76,7 +76,7 @@ class Fused:
         self.calls, self.reason = 0, ""
 
     def __reduce__(self) -> Any:
-        """A copy of the module, or a saved one, is eager."""
+        """Copy or save the eager `forward`, so that a copy of the module is eager."""
         return functools.partial, (self._eager,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,7 @@ class Fused:
             self.reason = "it computes something else than what was fused, so fuse it again"
         if not self.reason:
             self.calls += 1
-            *outputs, _ = _Step.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
+            *outputs, _ = _FusedFunction.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
             return rebuilt(self._steps.results, iter(outputs), self._class)
         if torch.is_grad_enabled() and self.reason not in self._told:
             self._told.add(self.reason)
@@ -96,7 +96,7 @@ class Fused:
         return self._eager(*args, **kwargs)
 
     def _obstacle(self, args: Any, kwargs: Any, tensors: list[Tensor]) -> str:
-        """Why the steps do not apply. If they do, `tensors` has theirs."""
+        """The reason that the passes do not apply, or "" once `tensors` is filled for them."""
         steps = self._steps
         if not torch.is_grad_enabled():
             return "gradients are off"
@@ -150,7 +150,7 @@ class Fused:
                 flattened(eager(), theirs)
                 theirs = [each.clone() for each in theirs]
             with _restoring(changed):
-                *ours, _ = _Step.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
+                *ours, _ = _FusedFunction.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
                 return len(ours) == len(theirs) and all(map(_is_near, ours, theirs))
 
     def _class(self, name: str) -> Any:
@@ -183,11 +183,11 @@ def _is_near(ours: Tensor, theirs: Tensor) -> bool:
     return bool((ours - theirs).norm() <= _AGREEING * theirs.norm())
 
 
-class _Step(torch.autograd.Function):
-    """Its last output is empty. Through that, a gradient can depend on all of the step's inputs."""
+class _FusedFunction(torch.autograd.Function):
+    """The passes for autograd. An empty last output ties gradients to all of the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, steps: Steps, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, steps: FusedPasses, *tensors: Tensor) -> Any:
         ctx.steps, ctx.device = steps, tensors[0].device
         given = [laid(each, *layout) for each, layout in zip(tensors, steps.layouts, strict=True)]
         with on(ctx.device):

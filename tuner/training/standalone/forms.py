@@ -51,7 +51,7 @@ def rebuilt(form: Any, tensors: Iterator[torch.Tensor], classes: Callable[[str],
 
 
 def classes_in(value: Any) -> dict[str, type]:
-    """Those of a nested value, by the names that `flattened` gives them."""
+    """The classes in a nested value, by the names that `flattened` gives them."""
     if isinstance(value, torch.Tensor):
         return {}
     inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})

@@ -24,7 +24,7 @@ def sample(
     bound: int,
     positive: bool,
 ) -> Tensor:
-    """A large one repeats, with a period that is prime."""
+    """A random tensor. A large one repeats, with a period that is prime."""
     count = min(size := math.prod(shape), _PERIOD)
     if not dtype.is_floating_point:
         values = torch.randint(2 if dtype == torch.bool else bound, (count,), generator=generator)
@@ -36,7 +36,7 @@ def sample(
 
 
 def poisoned(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """In place of `empty`, so that an element that is not written shows."""
+    """A filled tensor in place of `empty`, so that an element that is not written shows."""
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return tensor.fill_(torch.nan if dtype.is_floating_point else 90)
 
@@ -50,14 +50,14 @@ class Comparison(NamedTuple):
 
 
 def compared(ours: Tensor, right: Tensor, limit: float, whole: Tensor | None = None) -> Comparison:
-    """Of flat values. Where the right one is NaN, any will do.
+    """Compare flat values. Where the right one is NaN, any will do.
 
     `limit` is a share of the value and of the largest ordinary one, in `whole` if that is given.
     """
     count, whole = max(len(right), 1), right if whole is None else whole
     if not right.is_floating_point():
         wrong = int((ours != right).sum())
-        return Comparison(f"has {wrong} wrong elements" * bool(wrong), wrong / count, 1)
+        return Comparison(f"has {wrong} wrong elements" if wrong else "", wrong / count, 1)
     some = whole[:: len(whole) // _PERIOD + 1].abs()
     scale = float(torch.cat([some[some < _ORDINARY], some.new_full((1,), 1e-30)]).max())
     worst, wrong, unknown = 0.0, 0, 0
@@ -70,5 +70,5 @@ def compared(ours: Tensor, right: Tensor, limit: float, whole: Tensor | None = N
                 return Comparison("has elements that are unwritten or not finite", 1, 0)
             worst, wrong = max(worst, float(errors.max())), wrong + int((errors > limit).sum())
             unknown += int(wanted.isnan().sum())
-    reason = f"is off by {worst:.2g} of its size, and the limit is {limit:g}" * bool(wrong)
+    reason = f"is off by {worst:.2g} of its size, and the limit is {limit:g}" if wrong else ""
     return Comparison(reason, wrong / count, 1 - unknown / count)

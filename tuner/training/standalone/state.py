@@ -50,7 +50,7 @@ WAYS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def values_of(root: Any, facts: Sequence[Fact]) -> list[Any] | str:
-    """By their places; or what has changed."""
+    """The values that the facts describe, by their places, or else what has changed."""
     values = [root]
     for holder, way, key, expected in facts:
         try:
@@ -74,7 +74,7 @@ def path_of(facts: Sequence[Fact], place: int) -> str:
 
 
 def described(value: Any) -> str:
-    """In words that hold in another process, on another device, and under another torch."""
+    """A description of a value that holds in another process, device or release of torch."""
     if isinstance(value, torch.Tensor):
         return "a tensor"
     if isinstance(value, torch.nn.Module):
@@ -98,7 +98,7 @@ def is_torchs(value: Any) -> bool:
 
 @functools.cache
 def _digest(code: types.CodeType) -> str:
-    """Of its source. A lambda's is without the rest of its line."""
+    """A digest of a function's source. For a lambda, the rest of its line is left out."""
     try:
         text = inspect.getsource(code)
         if code.co_name == "<lambda>":

@@ -56,12 +56,12 @@ def _copy(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def kernel_times_us(timer: Any, _: int) -> Any:
-    """On the device alone, as a tiling is judged."""
+    """The fused step's times on the device alone, by which a tiling is judged."""
     return timer(_bound("fused"), 5)
 
 
 def wall_times_us(*_: Any) -> list[float]:
-    """Of eager's calls and of ours, in turns. The launches count, as they do in training."""
+    """The times of eager's calls and of ours, taken in turns and with the launches."""
     calls, npu = [_bound("eager"), _bound("fused")], torch.npu  # type: ignore[attr-defined]
 
     def seconds(call: Callable[[], Any], count: int) -> float:
@@ -80,7 +80,7 @@ def wall_times_us(*_: Any) -> list[float]:
 
 
 def complaint(_: Any, launches: int) -> str:
-    """Against eager's operators on the CPU, in float32.
+    """Compare the fused step with eager's operators on the CPU, in float32.
 
     torch_npu's are not the truth: its GELU is the tanh form, whichever is asked for.
     """
@@ -93,7 +93,7 @@ def complaint(_: Any, launches: int) -> str:
 
 
 def pack_complaint(_: Any, launches: int) -> str:
-    """Against its parts launched one by one, as `complaint` has checked them."""
+    """Compare a pack with its kernels launched one by one, which `complaint` has checked."""
     _steps().empty = poisoned
     with torch.no_grad():
         right = [each.cpu() for each in _bound("right")()]

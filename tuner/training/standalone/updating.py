@@ -21,7 +21,7 @@ _ELSEWHERE = ("fused", "capturable", "differentiable")
 
 @dataclass(frozen=True)
 class Update:
-    """Each group has its flags, and a layout for each parameter that gets a gradient.
+    """A fused update. Each group has flags, and a layout for each parameter that learns.
 
     `run` takes, for each group, its numbers, and then each parameter with its gradient and state.
     """
@@ -31,7 +31,7 @@ class Update:
 
 
 def flags_of(optimizer: Any, group: dict[str, Any]) -> tuple[str, ...]:
-    """Nothing, if there is no formula for it."""
+    """The flags that choose a group's formula, or none if there is no formula for it."""
     kinds = {torch.optim.SGD: "sgd", torch.optim.Adam: "adam", torch.optim.AdamW: "adam"}
     if type(optimizer) not in kinds or any(map(group.get, _ELSEWHERE)):
         return ()
@@ -66,7 +66,7 @@ def numbers(group: dict[str, Any], step: float) -> dict[str, float]:
 
 
 def install(update: Update, optimizer: Any) -> None:
-    """`optimizer.fused_steps` counts those that were. The first makes the state, and is eager."""
+    """Fuse all of the optimizer's steps but the first. `optimizer.fused_steps` counts them."""
     eager, told = optimizer.step, set()
     optimizer.fused_steps = 0
 
@@ -92,7 +92,7 @@ def install(update: Update, optimizer: Any) -> None:
 
 
 def _arguments(update: Update, optimizer: Any) -> Any:
-    """Those of `run`, the tensors that it changes and the step counters; or why there are none."""
+    """The arguments of `run`, the tensors that it changes and the step counters, or why not."""
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "it has hooks"
     other = "its groups, options or parameters are not those that were fused"

@@ -30,7 +30,7 @@ _IMPORTS = """from pathlib import Path
 import torch
 
 from . import kernels, operators
-from .binding import Steps
+from .binding import FusedPasses
 from .operators import empty, has_native, laid, view
 from .updating import Update
 
@@ -75,7 +75,7 @@ def optimizer(instance):
 
 @dataclass(frozen=True)
 class FusedStep:
-    """The update has no plan if it stays eager."""
+    """A step's recordings and their calls. The update has no calls if it stays eager."""
 
     step: tuple[CapturedStep, PassCalls]
     module: tuple[CapturedStep, PassCalls]
@@ -83,7 +83,7 @@ class FusedStep:
 
 
 def fingerprint_of(module: torch.nn.Module) -> str:
-    """Of its classes and its parameters' shapes. A package holds no weights."""
+    """A digest of a module's classes and its parameters' shapes, but not of its weights."""
     classes = [(name, type(each).__qualname__) for name, each in module.named_modules()]
     shapes = [(name, tuple(each.shape)) for name, each in module.named_parameters()]
     return digest(repr((classes, shapes)).encode())[:16]
@@ -136,7 +136,7 @@ def drafting(out: Path, fingerprint: str) -> Iterator[Path]:
 def write_package(
     folder: Path, step: FusedStep, kernels: Kernels, device: str, checked: str, fingerprint: str
 ) -> None:
-    """`kernels` gets those that it launches."""
+    """Write the package's files. `kernels` collects the kernels that it launches."""
     texts = [*_steps(folder, *step.module, kernels), *_steps(folder, *step.step, kernels)]
     write_code(folder, [*texts, *_update(*step.update, kernels)], kernels)
     (folder / "__init__.py").write_text(
@@ -197,7 +197,7 @@ def _steps(folder: Path, traced: CapturedStep, plan: PassCalls, kernels: Kernels
     return [
         function.text(f"{name}_forward", inputs, forward, results, kept, plan.copied_back),
         function.text(f"{name}_backward", saved + tangents, backward, graph.gradients, kept),
-        "".join([f"{name.upper()} = Steps(\n", *(f"    {line},\n" for line in lines), ")"]),
+        "".join([f"{name.upper()} = FusedPasses(\n", *(f"    {line},\n" for line in lines), ")"]),
     ]
 
 

@@ -26,29 +26,29 @@ class Programs(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def program(self, part: FusedKernel) -> Nest: ...
+    def program(self, fused: FusedKernel, /) -> Nest: ...
 
 
 @dataclass(frozen=True)
 class PrintedKernel:
-    """`places` has, for each part, the argument for each of its buffers."""
+    """A Triton function. `places` has, for each member, the argument of each of its buffers."""
 
     name: str
     programs: int
-    parts: tuple[tuple[FusedKernel, TritonKernel], ...]
+    members: tuple[tuple[FusedKernel, TritonKernel], ...]
     places: tuple[tuple[int, ...], ...]
     types: tuple[str, ...]
 
     @property
     def text(self) -> str:
-        """Nothing, if it is its one part."""
-        if self.name == self.parts[0][1].function:
+        """The source of the function that calls the members, or "" if it is its one member."""
+        if self.name == self.members[0][1].function:
             return ""
         lines = [
             "@triton.jit",
             f"def {self.name}({', '.join(f't{at}' for at in range(len(self.types)))}):",
         ]
-        for number, ((_, launch), places) in enumerate(zip(self.parts, self.places, strict=True)):
+        for number, ((_, launch), places) in enumerate(zip(self.members, self.places, strict=True)):
             call = (
                 f"{launch.function}({', '.join(f't{places[at]}' for at in argument_order(launch))})"
             )
@@ -63,12 +63,12 @@ class PrintedKernel:
 
 
 def argument_order(launch: TritonKernel) -> list[int]:
-    """The place among its part's buffers of each argument."""
+    """For each argument, its place among the fused kernel's buffers."""
     return [int(buffer.name[1:]) for buffer in launch.arguments]
 
 
 class Kernels:
-    """Those that some functions launch, each once. The buffers in `numbers` go by value."""
+    """The kernels that some functions launch, each once. `numbers` are passed by value."""
 
     def __init__(self, programs: Programs, numbers: Collection[int] = ()) -> None:
         self._programs, self.numbers = programs, numbers
@@ -78,32 +78,32 @@ class Kernels:
     def of(
         self, pack: PackedLaunch, in_place: Mapping[int, int]
     ) -> tuple[PrintedKernel, list[int]]:
-        """Its kernel, and the buffers that this takes."""
-        parts = tuple((part.plain, self._launch(part)) for part in pack.parts)
-        each = [[in_place.get(b, b) for b in part.buffers] for part in pack.parts]
+        """A pack's Triton function, and the buffers that the function takes."""
+        members = tuple((fused.plain, self._launch(fused)) for fused in pack.kernels)
+        each = [[in_place.get(b, b) for b in fused.buffers] for fused in pack.kernels]
         ordered = [
             (own[at], str(launch.arguments[n].dtype))
-            for own, (_, launch) in zip(each, parts, strict=True)
+            for own, (_, launch) in zip(each, members, strict=True)
             for n, at in enumerate(argument_order(launch))
         ]
         buffers = list(dict(ordered))
         places = tuple(tuple(map(buffers.index, own)) for own in each)
-        key = tuple(launch.function for _, launch in parts), places
+        key = tuple(launch.function for _, launch in members), places
         if key not in self.kernels:
             types = tuple("number" if b in self.numbers else t for b, t in dict(ordered).items())
-            first = parts[0][1]
+            first = members[0][1]
             cores = cores_of(self._programs.target, pack.is_product)
-            is_plain = len(parts) == 1 and len(buffers) == len(ordered)
+            is_plain = len(members) == 1 and len(buffers) == len(ordered)
             name = first.function if is_plain else f"pack_{len(self.kernels) + 1}"
             self.kernels[key] = PrintedKernel(
-                name, first.programs if is_plain else cores, parts, places, types
+                name, first.programs if is_plain else cores, members, places, types
             )
         return self.kernels[key], buffers
 
-    def _launch(self, part: FusedKernel) -> TritonKernel:
-        numbers = frozenset(f"x{at}" for at, b in enumerate(part.buffers) if b in self.numbers)
-        if (key := (part.fingerprint, numbers)) not in self._launches:
-            program, name = self._programs.program(part), f"part_{len(self._launches) + 1}"
+    def _launch(self, fused: FusedKernel) -> TritonKernel:
+        numbers = frozenset(f"x{at}" for at, b in enumerate(fused.buffers) if b in self.numbers)
+        if (key := (fused.fingerprint, numbers)) not in self._launches:
+            program, name = self._programs.program(fused), f"part_{len(self._launches) + 1}"
             self._launches[key] = launch_of(
                 program.body, program, self._programs.target, name, numbers
             )
@@ -116,7 +116,7 @@ class Kernels:
 
 
 class Function:
-    """With `wide`, all that is of a narrower type is float32."""
+    """Prints calls as a Python function. With `wide`, half precision becomes float32."""
 
     def __init__(
         self,
@@ -139,14 +139,15 @@ class Function:
         kept: Collection[int],
         copied: Sequence[tuple[View, View]] = (),
     ) -> str:
-        """`kept` has the buffers that must last to its end."""
+        """The function's source. `kept` has the buffers that must last to its end."""
         lines, allocated = list[str](), set[int]()
         last = {b: at for at, call in enumerate(calls) for b in (*call.reads, *call.writes)}
         for at, call in enumerate(calls):
             lines += self._call(call, allocated)
             own = dict.fromkeys(b for b in (*call.reads, *call.writes) if last[b] == at)
             dead = [f"t{b}" for b in own if b not in kept and b not in parameters]
-            lines += [f"del {', '.join(dead)}"] * bool(dead)
+            if dead:
+                lines.append(f"del {', '.join(dead)}")
         lines += [
             f"{self.value(replace(new, buffer=old.buffer), old)}.copy_(t{new.buffer})"
             for old, new in copied
@@ -169,8 +170,10 @@ class Function:
                 new = f"empty({self.layout(self._layouts[buffer])}, device)"
                 yield f"t{buffer} = {new if old is None else f't{old}'}"
             kernel, buffers = self._kernels.of(call, self._in_place)
-            truths = {b: ".view(torch.int8)" * (self._layouts[b].dtype == "bool") for b in buffers}
-            arguments = ", ".join(f"t{buffer}{cast}" for buffer, cast in truths.items())
+            truths = {b for b in buffers if self._layouts[b].dtype == "bool"}
+            arguments = ", ".join(
+                f"t{b}.view(torch.int8)" if b in truths else f"t{b}" for b in buffers
+            )
             yield f"kernels.{kernel.name}[({kernel.programs},)]({arguments})"
 
     def _operator(self, op: Op) -> Iterator[str]:
@@ -203,16 +206,16 @@ class Function:
         return f"torch.{'float32' if self._wide and name in _NARROW else name}"
 
     def value(self, value: Any, layout: View | None = None) -> str:
-        """As Python. What the user's code gave is only ever a literal."""
+        """A value as Python source. What the user's code gave is only ever a literal."""
         if isinstance(value, View):
             if value == (layout or self._layouts[value.buffer]):
                 return f"t{value.buffer}"
             return f"view(t{value.buffer}, {value.shape}, {value.strides}, {value.offset})"
         if isinstance(value, tuple | list):
             inside = ", ".join(map(self.value, value))
-            return (
-                f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"
-            )
+            if isinstance(value, list):
+                return f"[{inside}]"
+            return f"({inside},)" if len(value) == 1 else f"({inside})"
         if isinstance(value, dict):
             return f"{{{', '.join(f'{self.value(k)}: {self.value(v)}' for k, v in value.items())}}}"
         if isinstance(value, torch.dtype):

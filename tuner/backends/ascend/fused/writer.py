@@ -33,7 +33,7 @@ from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.target import Target
 from nltsp.schedule.draft import Draft, divisors, even_sizes
 from nltsp.schedule.sketch import NestSketch
-from tuner.backends.ascend.buffers import cube_limits, part_limit
+from tuner.backends.ascend.buffers import cube_limits, fused_limit
 from tuner.backends.ascend.fused.group import PROGRAM, Shares, StageGroup, share_of
 from tuner.backends.ascend.rules import column_sizes, cube_sides
 
@@ -84,7 +84,7 @@ class NestWriter:
         word = "cube" if group.on_cube else "passes" if self._in_passes else "rows"
         limits = [
             *cube_limits(nest, self._target),
-            replace(part_limit(nest, self._target), available=most_bytes),
+            replace(fused_limit(nest, self._target), available=most_bytes),
         ]
         name = self._draft.name(word, *self._block[:-1])
         return _with_a_default(NestSketch(name, self._draft.holes, algorithm, nest, tuple(limits)))

@@ -1,4 +1,4 @@
-"""Parts against eager PyTorch, and their kernels against the parts."""
+"""Fused kernels' stages against eager PyTorch, and their Triton against the stages."""
 
 import math
 import random
@@ -18,7 +18,7 @@ from nltsp.schedule.sketch import Candidate
 from tests.support.random_steps import (
     Passes,
     Step,
-    forward_parts,
+    forward_kernels,
     interpreted_as_evaluated,
     random_step,
 )
@@ -40,13 +40,13 @@ def vendor(ascend_tools, warm_workers, tmp_path_factory):
             yield tools
 
 
-def parts_in(calls):
+def kernels_in(calls):
     return [call.plain for call in calls if isinstance(call, FusedKernel)]
 
 
-def candidates(part, rng):
+def candidates(kernel, rng):
     """Of each sketch: the default, a random one, and one with its first hole at its least."""
-    for sketch in part_sketches(part, TARGET):
+    for sketch in part_sketches(kernel, TARGET):
         drawn = tuple(rng.choice(hole.choices) for hole in sketch.holes)
         least = (*(hole.choices[0] for hole in sketch.holes[:1]), *sketch.default.values[1:])
         for values in dict.fromkeys([sketch.default.values, drawn, least]):
@@ -54,26 +54,26 @@ def candidates(part, rng):
                 yield Candidate(sketch, values)
 
 
-def check_kernel(vendor, part, candidate):
+def check_kernel(vendor, kernel, candidate):
     program = candidate.program
     launch = launch_of(program.body, program, TARGET, "part")
-    ((_, outcome),) = vendor.time([(part, program)])
+    ((_, outcome),) = vendor.time([(kernel, program)])
     assert outcome.status is Status.OK, outcome.reason
     (refusal,) = vendor.refusals([program])
     assert not refusal or "overflow" in refusal.reason or "multibuffering" in refusal.reason
     if launch.tiles * steps_of(launch) <= INTERPRETED_STEPS:
-        interpreted_as_evaluated(vendor, part, launch)
+        interpreted_as_evaluated(vendor, kernel, launch)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(75))
-def test_the_parts_of_a_random_step_compute_what_eager_does(seed):
+def test_the_stages_of_a_random_step_compute_what_eager_does(seed):
     passes, rng = Passes(random_step(seed)), random.Random(seed)
     passes.check(passes.calls())
     passes.check(passes.calls(cuts=[op for op in passes.graph.ops if rng.random() < 0.15]))
     passes.check(apart := passes.calls(sums_apart=True))
-    for part in (part for part in parts_in(apart) if not part.is_product):
-        assert not part_sketches(part, TARGET)[0].default.excess()
+    for kernel in (kernel for kernel in kernels_in(apart) if not kernel.is_product):
+        assert not part_sketches(kernel, TARGET)[0].default.excess()
 
 
 CORNERS = {
@@ -122,26 +122,26 @@ KINDS = {
 
 
 @pytest.mark.parametrize("function", KINDS.values(), ids=KINDS)
-def test_each_kind_of_part_has_kernels_that_write_what_it_computes(vendor, function):
-    for part in forward_parts(function):
-        found = [*candidates(part, random.Random(0))]
+def test_each_kind_of_kernel_has_programs_that_write_what_it_computes(vendor, function):
+    for kernel in forward_kernels(function):
+        found = [*candidates(kernel, random.Random(0))]
         assert found
         for candidate in found:
-            check_kernel(vendor, part, candidate)
+            check_kernel(vendor, kernel, candidate)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(100, 112))
-def test_the_kernels_of_a_random_step_write_what_its_parts_compute(vendor, seed):
-    parts, rng = parts_in(Passes(random_step(seed)).calls()), random.Random(seed)
-    for part in rng.sample(parts, min(len(parts), 2)):
-        for candidate in candidates(part, rng):
-            check_kernel(vendor, part, candidate)
+def test_the_kernels_of_a_random_step_write_what_their_stages_compute(vendor, seed):
+    kernels, rng = kernels_in(Passes(random_step(seed)).calls()), random.Random(seed)
+    for kernel in rng.sample(kernels, min(len(kernels), 2)):
+        for candidate in candidates(kernel, rng):
+            check_kernel(vendor, kernel, candidate)
 
 
 def test_the_cube_gets_no_operand_that_is_the_same_all_along_the_sum():
-    (part,) = forward_parts(lambda d: d.floats(20, 1).expand(20, 16) @ d.floats(16, 32))
-    assert not part_sketches(part, TARGET)
+    (kernel,) = forward_kernels(lambda d: d.floats(20, 1).expand(20, 16) @ d.floats(16, 32))
+    assert not part_sketches(kernel, TARGET)
 
 
 def test_a_kernel_is_a_valid_algorithm_whose_results_share_a_stage():
@@ -149,7 +149,7 @@ def test_a_kernel_is_a_valid_algorithm_whose_results_share_a_stage():
         y = (d.floats(200, 24).softmax(-1) * d.floats(24)).half()
         return [y, y > 0, y.float().sum(0), y.float().square().sum(0)]
 
-    algorithm = forward_parts(step)[0].algorithm
+    algorithm = forward_kernels(step)[0].algorithm
     assert not [*algorithm_faults(algorithm)]
     stages = [(stage.combine, len(stage.reduce), len(stage.writes)) for stage in algorithm.stages]
     assert stages == [("max", 1, 1), ("add", 1, 1), ("add", 0, 2), ("add", 1, 2)]
@@ -158,8 +158,8 @@ def test_a_kernel_is_a_valid_algorithm_whose_results_share_a_stage():
 def test_a_fingerprint_is_of_what_a_kernel_computes_and_not_of_its_buffers():
     def fingerprints(*scales):
         return [
-            part.fingerprint
-            for part in forward_parts(lambda d: [d.floats(8, 5).exp() * n for n in scales])
+            kernel.fingerprint
+            for kernel in forward_kernels(lambda d: [d.floats(8, 5).exp() * n for n in scales])
         ]
 
     first, second, third = fingerprints(2, 2, 3)
@@ -185,24 +185,24 @@ def part(x0, y1, y2):
         tl.store(y2 + (p * 24) + a0, sum1)"""
 
 
-def test_a_part_prints_as_triton():
-    part, _ = forward_parts(lambda d: [y := d.floats(200, 24).softmax(-1), y.sum(0)])
-    program = part_sketches(part, TARGET)[0].default.program
+def test_a_kernel_prints_as_triton():
+    kernel, _ = forward_kernels(lambda d: [y := d.floats(200, 24).softmax(-1), y.sum(0)])
+    program = part_sketches(kernel, TARGET)[0].default.program
     assert launch_of(program.body, program, TARGET, "part").text == GOLDEN
 
 
-def estimate_us(vendor, part):
+def estimate_us(vendor, kernel):
     """With tiles of four rows."""
-    sketch = part_sketches(part, TARGET)[0]
+    sketch = part_sketches(kernel, TARGET)[0]
     holes = [replace(h, default=4) if h.name.endswith("rows") else h for h in sketch.holes]
-    ((_, outcome),) = vendor.time([(part, replace(sketch, holes=tuple(holes)).default.program)])
+    ((_, outcome),) = vendor.time([(kernel, replace(sketch, holes=tuple(holes)).default.program)])
     return outcome.times_us[0]
 
 
 def test_an_estimate_grows_with_the_arithmetic_and_with_a_sum_across_rows(vendor):
     def time_us(function):
         step = lambda d: function(d.floats(1280, 512) * d.floats(512))  # noqa: E731
-        return estimate_us(vendor, forward_parts(step)[0])
+        return estimate_us(vendor, forward_kernels(step)[0])
 
     assert time_us(lambda x: x) < time_us(torch.exp) < time_us(lambda x: x.exp().erf())
     assert time_us(lambda x: x.sum(0)) < time_us(lambda x: x.exp().sum(0))
