@@ -24,20 +24,26 @@ logger = logging.getLogger(__name__)
 
 
 class DeviceKind(ABC):
-    """`noun` is what messages and Ray call such a device. A node runs up to `max_builders`."""
+    """A kind of device, such as a CPU or a CUDA GPU.
+
+    `noun` is what messages and Ray call such a device. A node runs up to `max_builders` compilers.
+    """
 
     noun: str
     max_builders: int
 
     @abstractmethod
     def chip_named(self, typed: str) -> str:
-        """The chip that a user has typed, whether or not this machine has one."""
+        """The name of the chip that a user has typed, whether or not this machine has one."""
 
     @abstractmethod
     def survey(
         self, chip: str | None, threads: int | None, python: str | None, count: int
     ) -> tuple[Target, Devices | None]:
-        """What a node has, to which Ray gives `count` of these. Raises `InputError` if unusable."""
+        """The target and devices of a node that has `count` of these.
+
+        Raises `InputError` if unusable.
+        """
 
     @abstractmethod
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
@@ -48,11 +54,14 @@ class DeviceKind(ABC):
         return False
 
     def node_worker(self, spec: RunSpec, folder: Path, times: bool) -> NodeWorker:
-        """The work of a node's CPUs, if it `can_build`. `times` says that it has the target."""
+        """The worker for a node's CPUs, if it `can_build`.
+
+        With `times`, the node has the target.
+        """
         raise NotImplementedError
 
     def described(self, target: Target) -> str:
-        """What tells a group of a cluster's devices from the others."""
+        """The description that tells one group of a cluster's devices from the others."""
         return f"{target}, {target.device}"
 
     def is_here(self, target: Target) -> bool:
@@ -77,7 +86,7 @@ class Accelerator(DeviceKind):
 
     @abstractmethod
     def named_target(self, chip: str | None) -> Target:
-        """The target of what a user has typed after the colon, or of the default chip."""
+        """The target of the chip that a user typed after the colon, or of the default chip."""
 
     @abstractmethod
     def target_of(self, devices: Devices) -> Target:
@@ -91,14 +100,17 @@ class Accelerator(DeviceKind):
     def stand_in(
         self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
     ) -> Device[Any]:
-        """What judges programs with the vendor's tools, where there is no real device."""
+        """A device that judges programs with the vendor's tools, where there is no real device."""
 
     @abstractmethod
     def found_tools(self, chip_here: str | None) -> str:
         """Where the vendor's tools are, for the doctor."""
 
     def find(self, python: str | None) -> tuple[Target, Devices]:
-        """The devices of that Python or of this one, if they have rules and a compiler here."""
+        """The target and devices that `python`, or else this Python, reaches.
+
+        Raises an error unless there are rules for the devices, and a compiler for them here.
+        """
         with scratch_folder() as folder:
             carry_code(folder)
             devices = Devices.find(python or sys.executable, self.kind, folder)

@@ -1,4 +1,4 @@
-"""The harness as a cluster's node uses it: the order that it is given, and what serves that."""
+"""What a cluster's node is told about a run, and the role of the workers that serve the run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,10 +20,14 @@ class RunSpec:
 
 
 class NodeWorker:
-    """One that builds turns programs into binaries. One that times takes them, or None for each."""
+    """Builds or times programs on a cluster's node.
+
+    One that builds turns programs into binaries. One that times is given each program's binary, or
+    None if it must build the program itself.
+    """
 
     def start(self) -> None:
-        """Return once its workers are warm."""
+        """Return once the worker's processes are ready."""
 
     def close(self) -> None:
         pass

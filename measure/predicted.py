@@ -1,4 +1,4 @@
-"""What stands in for a device where there is nothing better."""
+"""The stand-in for a device where there is neither hardware nor a vendor's tool."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,7 @@ from nltsp.outcome import Outcome, Source, Status
 
 
 class PredictedDevice:
-    """Judges nothing: the model's first choice is exported as it is."""
+    """A device that measures and verifies nothing, so the model's first choice is exported."""
 
     source = Source.PREDICTED
     batch_size = 1

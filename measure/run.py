@@ -30,7 +30,7 @@ does this command with PYTHONPATH=BUNDLE. A bundle is code, so run only one that
 
 
 def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl: bool) -> bool:
-    """Returns whether any candidate worked, or none was left to measure."""
+    """Measure a bundle. Returns whether any candidate worked, or none was left to measure."""
     with scratch_folder() as folder:
         bundle = Bundle.extract(path, folder)
         if opencl and not (route := ROUTES[bundle.kind]).runs_in_opencl:
@@ -46,9 +46,10 @@ def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl:
         devices.check()
         done = _finished(results, devices.source)
         left = [e for e in bundle.entries if identity(json.loads(e.record)) not in done]
+        versions = f" ({devices.versions})" if devices.versions else ""
         print(
             f"{len(left)} of {len(bundle.entries)} candidates to measure "
-            f"on {devices.count} {devices.name}" + f" ({devices.versions})" * bool(devices.versions)
+            f"on {devices.count} {devices.name}{versions}"
         )
         if note := _about_cores(bundle, devices):
             print(note)
@@ -57,7 +58,7 @@ def run(path: Path, results: Path, python: str, timeout_s: float | None, opencl:
 
 
 def _about_cores(bundle: Bundle, devices: Devices) -> str:
-    """A note, if the device has other cores than the kernels are for, and that slows them."""
+    """A note if the kernels are for another number of cores than the device has, or else ""."""
     target = json.loads(bundle.entries[0].record)["target"] if bundle.entries else None
     if not (devices.cores and isinstance(target, dict)) or target.get("cores") == devices.cores:
         return ""
@@ -80,13 +81,16 @@ def _measure(left: list[Entry], workers: Workers, folder: Path, results: Path) -
             print(f"{record['sketch']}: {' '.join(said.split())[:200]}", flush=True)
             if not worked and failed == _MAX_FAILURES:
                 raise TuningError(
-                    f"the first {failed} candidates failed. Mend the cause above, and run again."
+                    f"the first {failed} candidates failed. Fix the cause above, and run again."
                 )
     return worked > 0
 
 
 def _finished(results: Path, source: Source) -> set[str]:
-    """What an earlier call settled. Any other failure may have come from the machine."""
+    """The candidates that an earlier run has settled.
+
+    Other failures are tried again, because the machine may have caused them.
+    """
     _append(results, "")
     done = set()
     with results.open("rb") as file:
@@ -121,9 +125,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("measure.run", about, _EPILOG)
     add = parser.add_argument
     add("bundle", type=Path, metavar="BUNDLE")
-    add("--results", type=Path, metavar="FILE", help="by default beside the bundle")
-    add("--device-python", default=sys.executable, metavar="PYTHON", help="by default this one")
-    add("--timeout", type=float, metavar="SECONDS", help="for one candidate (default: 120)")
+    add("--results", type=Path, metavar="FILE", help="where to write (default: beside the bundle)")
+    add(
+        "--device-python",
+        default=sys.executable,
+        metavar="PYTHON",
+        help="the Python that reaches the devices (default: this one)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="the time limit for one candidate (default: 120)",
+    )
     add("--opencl", action="store_true", help="only check a GPU's candidates, through OpenCL")
     return carry_out(
         parser, argv, _run, "interrupted: the results are kept, and the same command resumes"

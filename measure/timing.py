@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 Call = Callable[[], object]
-# Gives each of some calls a turn, wherever they run.
+# Times one round: it runs each of the calls once, wherever they run, and returns their times.
 RoundTimer = Callable[[Sequence[Any]], list[float]]
 _Key = TypeVar("_Key")
 
 TURN_S = 0.002
-COLD_US = 30_000  # From here on, cold caches do not matter.
+COLD_US = 30_000  # Cold caches do not matter to a call this long.
 _THINNING = 3
 _GLANCE_S, _NEIGHBOURS, _FAR_BEHIND = 0.0003, 10, 1.5
 _OUTLYING = 0.2  # in log time
@@ -40,7 +40,10 @@ def samples_us(call: Call, seconds: float, count: int) -> list[float]:
 
 
 def _turns_us(calls: Sequence[Call]) -> list[float]:
-    """A short call is first warmed up, for the others displaced its data."""
+    """Time each call in turn.
+
+    A short one is warmed up first, because the others evicted its data.
+    """
     times = []
     for call in calls:
         first_us = sample_us(call, TURN_S / 3)
@@ -49,10 +52,10 @@ def _turns_us(calls: Sequence[Call]) -> list[float]:
 
 
 def race_us(calls: Sequence[Any], seconds: float, timer: RoundTimer = _turns_us) -> list[float]:
-    """The time of each call, as it compares with the fastest's.
+    """The time of each call, measured relative to the fastest call's.
 
-    A machine's speed changes from moment to moment, so the calls take short turns, and only
-    the turns of one round are compared. The slower ones drop out in stages.
+    A machine's speed changes from moment to moment, so the calls take short turns, and only the
+    turns of one round are compared. The slower calls drop out in stages.
     """
     end, left = time.perf_counter() + seconds, list(range(len(calls)))
     rounds: list[Mapping[int, float]] = []
@@ -61,7 +64,7 @@ def race_us(calls: Sequence[Any], seconds: float, timer: RoundTimer = _turns_us)
         share_s = (end - time.perf_counter()) / stages
         rounds += in_turns({at: calls[at] for at in left}, share_s, timer)
         logs = np.log([[times[at] for at in left] for times in rounds])
-        # A mean, for kernels that tie on an idle machine can differ on a busy one.
+        # A mean is used, because kernels that tie on an idle machine can differ on a busy one.
         gaps = np.clip(logs - np.median(logs, axis=1)[:, None], -_OUTLYING, _OUTLYING).mean(axis=0)
         behind *= np.exp(np.ptp(gaps))
         behind[left] = np.exp(gaps - gaps.min())
@@ -72,7 +75,7 @@ def race_us(calls: Sequence[Any], seconds: float, timer: RoundTimer = _turns_us)
 def in_turns(
     calls: Mapping[_Key, Any], seconds: float, timer: RoundTimer = _turns_us
 ) -> list[dict[_Key, float]]:
-    """Each round's times."""
+    """Time the calls in rounds for about `seconds`, and return the times of each round."""
     end, round_s = time.perf_counter() + seconds, 0.0
     rounds: list[dict[_Key, float]] = []
     while not rounds or time.perf_counter() + round_s / 2 < end:
@@ -83,10 +86,11 @@ def in_turns(
 
 
 def survey_us(calls: Sequence[Call], rounds: int, seed: int) -> list[list[float]]:
-    """Each call's three best times, in rounds that each take the calls in an order of their own.
+    """Each call's three best times, from rounds that each run the calls in a random order.
 
-    A disturbance only adds time, so the best are the truest. What slows all the calls around a
-    moment is the machine's drift, and is taken out. Those far behind get a third of the rounds.
+    A disturbance only adds time, so the best times are the most accurate. A slowdown of all the
+    calls around one moment is the machine's drift, and is divided out. Calls that are far behind
+    get only a third of the rounds.
     """
     if not calls:
         return []
@@ -96,7 +100,7 @@ def survey_us(calls: Sequence[Call], rounds: int, seed: int) -> list[list[float]
         return [(at, _glance_us(calls[at])) for at in rng.permutation([*chosen])]
 
     turns = [turn for _ in range(first) for turn in one_round(range(len(calls)))]
-    # The second best of the rounds that all took, which no short spell of speed can change.
+    # Each call's second best time so far, which one short burst of speed cannot change.
     usual = np.array([time_us for _, time_us in sorted(turns)])[1::first]
     for _ in range(first, rounds):
         turns += one_round(np.flatnonzero(usual <= _FAR_BEHIND * usual.min()))
@@ -109,6 +113,6 @@ def survey_us(calls: Sequence[Call], rounds: int, seed: int) -> list[list[float]
 
 
 def _glance_us(call: Call) -> float:
-    """The first of them warms the caches."""
+    """A quick timing of a call. Its first sample only warms the caches, unless the call is long."""
     first_us = sample_us(call, _GLANCE_S)
     return first_us if first_us > COLD_US else min(sample_us(call, _GLANCE_S) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Name a program that is installed here."""
+"""Report the version and the path of a program that is installed here."""
 
 import re
 import shutil

@@ -45,10 +45,12 @@ def check_format(data: Any, noun: str, newest: int) -> None:
 
 
 def _is_whole(data: Any) -> bool:
-    """JSON has one kind of number, and other programs may write 4 as 4.0."""
-    return (type(data) is int or (type(data) is float and data.is_integer())) and abs(
-        data
-    ) < 1 << 63
+    """Whether a number is whole.
+
+    JSON has one kind of number, so other programs may write 4 as 4.0.
+    """
+    is_whole = type(data) is int or (type(data) is float and data.is_integer())
+    return is_whole and abs(data) < 1 << 63
 
 
 def encode(value: Any) -> Any:
@@ -96,7 +98,7 @@ def _decoder(kind: Any, where: str) -> Callable[[Any], Any]:
     if kind is bool:
         return _checked(where, lambda d: d in (True, False), bool)  # pandas writes 1.0.
     if kind is str:
-        # JSON can spell half a surrogate pair, which no report could then hold.
+        # JSON can spell half a surrogate pair, which could not be written to a report later.
         return _checked(
             where, lambda d: type(d) is str, lambda d: d.encode(errors="replace").decode()
         )

@@ -15,7 +15,7 @@ class InputError(NltspError, ValueError):
 
 
 class TuningError(NltspError, RuntimeError):
-    """The call was right, but no kernel could be had. Commands exit with status 1."""
+    """The call was right, but no kernel could be produced. Commands exit with status 1."""
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:

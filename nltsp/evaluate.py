@@ -14,8 +14,8 @@ examples:
   python -m nltsp.evaluate runs/ --model model.npz
   python -m nltsp.evaluate ansor.json --workloads functions.py --json
 
-Top-k is the tasks' best times in all, divided by the best times among each task's k
-best-ranked records. Kendall's tau is the mean over tasks."""
+Top-k is the sum of the tasks' best times, divided by the sum of the best time among each
+task's k best-ranked records. Kendall's tau is the mean over tasks."""
 
 
 def _run(arguments: argparse.Namespace) -> int:

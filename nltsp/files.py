@@ -1,4 +1,4 @@
-"""Where nltsp keeps files for the user, and how it reads and writes one without risk."""
+"""Where nltsp keeps the user's files, and how it reads and writes files safely."""
 
 import errno
 import fcntl
@@ -38,7 +38,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` only once it is whole."""
+    """Yield a draft to write, which replaces `path` only once it is complete."""
     remove_drafts(path)
     with locked(draft := path.with_name(f".{secrets.token_hex(4)}.{path.name}")):
         yield draft
@@ -47,7 +47,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_drafts(path: Path) -> None:
-    """Remove the drafts of `path` that killed writers left. A living writer has its own locked."""
+    """Remove the drafts of `path` that killed writers left.
+
+    A live writer keeps its draft locked.
+    """
     for draft in path.parent.glob(f".{'[0-9a-f]' * 8}.{glob.escape(path.name)}"):
         with suppress(OSError), locked(draft, waits=False):
             pass
@@ -55,7 +58,7 @@ def remove_drafts(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, waits: bool = True) -> Iterator[None]:
-    """Make a file or open it, hold it alone, and then remove it if it is still there."""
+    """Create or open a file, and lock it. Afterwards remove it, if it is still there."""
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
@@ -113,7 +116,7 @@ def reading_zip(path: Path, most_bytes: int) -> Iterator[zipfile.ZipFile]:
 
 
 def zip_members(path: Path) -> set[str]:
-    """The names of a zip's members, or none if the file is no zip."""
+    """The names of a zip's members, or none if the file is not a zip."""
     with suppress(ValueError), reading_zip(path, sys.maxsize) as archive:
         return set(archive.namelist())
     return set()

@@ -37,7 +37,7 @@ class Line:
         return word in self.content
 
     def parted(self) -> list["Line"]:
-        """The line's records apart, because `cat` joins two where a file lacks a last newline."""
+        """The line split into records, because `cat` joins two if a file has no last newline."""
         if self.content.find(_RECORD_START, 1) < 0:
             return [self]
         try:

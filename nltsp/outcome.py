@@ -1,4 +1,4 @@
-"""What became of a program on a device. Bundles carry this module, so it keeps to Python 3.10."""
+"""The outcome of a program on a device. Bundles carry this module, so it keeps to Python 3.10."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Verified(_Word):
 
 @dataclass(frozen=True)
 class Failure:
-    """What a build or a call gives in place of its result."""
+    """What a build or a call returns in place of its result when it fails."""
 
     status: Status
     reason: str
@@ -50,9 +50,9 @@ class Failure:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of a program. A failure has a `reason`, and no times.
+    """The outcome of a program's trial. A failure has a `reason`, and no times.
 
-    On an NPU, `times_us` are the device's, and `wall_us` is that of a whole call from Python.
+    On an NPU, `times_us` are the device's times, and `wall_us` is that of a whole call from Python.
     """
 
     status: Status

@@ -13,13 +13,13 @@ from pathlib import Path
 from nltsp.errors import NltspError, TuningError
 
 _PREFIX = "nltsp-scratch-"
-# A folder is locked right after it is made.
+# A younger folder is never removed, because its maker may not have locked it yet.
 _YOUNG_S = 60.0
 _FULL_BYTES = 1 << 20
 
 
 def is_full(folder: Path) -> bool:
-    """Some file systems give no sizes at all."""
+    """Whether the folder's disk is full. A file system that reports no sizes never is."""
     usage = shutil.disk_usage(folder)
     return usage.total > 0 and usage.free < _FULL_BYTES
 
@@ -33,7 +33,7 @@ def full_disk(place: object) -> TuningError:
 
 @contextmanager
 def naming_a_full_disk() -> Iterator[None]:
-    """Around work on temporary files."""
+    """Turn a full disk's `OSError` into a clear error. Use it around work on temporary files."""
     try:
         yield
     except OSError as error:
@@ -44,7 +44,10 @@ def naming_a_full_disk() -> Iterator[None]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It is locked while it is in use, and any that nobody has locked is removed first."""
+    """A temporary folder, locked while in use.
+
+    Unlocked ones from earlier runs are removed first.
+    """
     with naming_a_full_disk():
         for old in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
             with suppress(OSError):
@@ -62,7 +65,7 @@ def scratch_folder() -> Iterator[Path]:
             try:
                 yield folder
             except NltspError as error:
-                # A compiler or a reader that cannot write blames its input.
+                # A compiler or a reader that cannot write blames its input, so check the disk.
                 if is_full(folder):
                     raise full_disk(folder.parent) from error
                 raise

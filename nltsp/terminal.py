@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-def new_parser(module: str, description: str, epilog: str) -> argparse.ArgumentParser:
+def new_parser(module: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
         prog=f"python -m {module}",
         description=description,
@@ -38,7 +38,7 @@ def carry_out(
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    # A job scheduler's stop saves the best so far, as Ctrl-C does.
+    # SIGTERM, as from a job scheduler, saves the best so far, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if extra:

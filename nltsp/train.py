@@ -59,9 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         status = 130
     if model.tau(split.validation) <= before:
-        warning = (
-            "warning: no epoch ranked better than the model that it began with. Give more records."
-        )
+        warning = "warning: no epoch ranked better than the initial model. Give more records."
         console(stderr=True).print(warning, style="yellow")
     save_as_asked(model, arguments.out)
     rankings = [model.ranking(each) for each in split.validation]
@@ -73,7 +71,7 @@ def _run(arguments: argparse.Namespace) -> int:
             json.dumps(figures | held | whole | {"model": str(arguments.out), "kind": model.kind})
         )
     else:
-        how = "of tasks that it has not seen" if split.by_task else "of the tasks that it learned"
+        how = "of tasks that the model has not seen" if split.by_task else "of the training tasks"
         print(f"On {figures['records']:,} held-out records {how}, which also chose the epoch:")
         print(f"{offline.figures_text(figures)}\nThe model is in {arguments.out}")
     if arguments.plot:
@@ -103,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("nltsp.train", "Train a cost model on records.", _EPILOG)
     add = parser.add_argument
     add("--out", required=True, type=user_path, metavar="MODEL", help="the file to write")
-    add("--kind", metavar="|".join(KINDS), help="(default: nltsp)")
+    add("--kind", metavar="|".join(KINDS), help="the kind of model (default: nltsp)")
     add(
         "--model",
         metavar="PATH|pretrained",

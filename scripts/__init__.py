@@ -1,1 +1,4 @@
-"""Benchmarks, datasets and soaks. Run them from the root: `python -m scripts.bench.command`."""
+"""Benchmarks, datasets and soak tests.
+
+Run each from the repository's root, as in `python -m scripts.bench.command`.
+"""

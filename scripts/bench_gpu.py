@@ -1,4 +1,4 @@
-"""Benchmarks for GPUs. Only the first needs one.
+"""Benchmarks for GPUs. Only `kernels` needs a GPU.
 
     python scripts/bench_gpu.py kernels [--minutes 9] [--out DIR] [SPEC ...]
     python scripts/bench_gpu.py compile [--candidates 200]
@@ -25,7 +25,9 @@ def main() -> None:
 
     parts = {"kernels": kernels, "compile": compile_}
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        prog="python scripts/bench_gpu.py",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     add = parser.add_argument
     add("part", choices=parts)
@@ -33,7 +35,7 @@ def main() -> None:
     add("--target", default="cuda", choices=["cuda", "rocm"])
     add("--device-python", metavar="PYTHON")
     add("--minutes", type=float, default=9)
-    add("--trials", type=float, default=math.inf, help="at most, for each workload")
+    add("--trials", type=float, default=math.inf, help="the most trials of each workload")
     add("--out", type=Path, default=Path("runs/gpu"), metavar="DIR")
     add("--chip", action="append", choices=CHIPS, help="by default sm_80 and gfx90a")
     add("--candidates", type=int, default=200)

@@ -118,7 +118,7 @@ def repeat(machine: str) -> None:
 
 
 def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:
-    """The network, its folder and a SPEC. Networks take turns, so that a part is a fair sample."""
+    """Each layer's network, folder and SPEC. Networks alternate, so any prefix is a fair sample."""
     columns = [
         [(name, DATASETS / kind / split / machine / name, spec) for spec in specs]
         for split, group in (("held-out", networks.HELD_OUT), ("training", networks.TRAINING))
@@ -132,11 +132,15 @@ def layers(kind: str, machine: str) -> Iterator[tuple[str, Path, str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        prog="python scripts/collect.py",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("kind", choices=[*_EACH_HALF, "metaschedule", "repeat"])
     parser.add_argument("networks", nargs="*", metavar="NETWORK")
-    parser.add_argument("--minutes", type=float, default=math.inf, help="start no task after this")
+    parser.add_argument(
+        "--minutes", type=float, default=math.inf, help="start no task after this many minutes"
+    )
     parser.add_argument("--machine", default="", help="a name for this CPU, such as zen3")
     parser.add_argument("--chip", choices=CHIPS, help="the one vector width to use")
     parser.add_argument("--cluster", metavar="ray://HOST:PORT|auto")

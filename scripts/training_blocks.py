@@ -115,7 +115,7 @@ class ResNetBlock(nn.Module):
 
 
 def _made(module: nn.Module, size: str, *inputs: Tensor) -> Made:
-    """As inside a network, the block's input needs its gradient."""
+    """A block and its inputs. The first input needs its gradient, as it does inside a network."""
     dtype = torch.float32 if size == "small" else torch.bfloat16
     first, *rest = (each.to(dtype) for each in inputs)
     return module.to(dtype), (first.requires_grad_(), *rest)

@@ -1,4 +1,4 @@
-"""What stands in for an Ascend NPU: the vendor's tools, and our estimate of the time."""
+"""A stand-in for an Ascend NPU: the vendor's tools, and our estimate of the time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,18 @@ from nltsp.outcome import Failure, Outcome, Source, Status, Verified
 
 _MAX_WORKERS = 8
 TIMEOUT_S = 60.0
-# What the interpreter gets through in about two seconds, in steps on a small block.
+# The steps on a small block that the interpreter runs in about two seconds.
 _STEPS = 1500
 _FINALISTS = 6
 _CONTENDING = 1.02
 
 
 class EstimatedDevice(PredictedDevice):
-    """The compiler says what is legal, the estimate how fast, and the interpreter if right."""
+    """A device that judges kernels with no NPU.
+
+    The vendor's compiler says whether a kernel is legal, our estimate gives its time, and the
+    vendor's interpreter checks its results.
+    """
 
     source = Source.ESTIMATED
 
@@ -52,7 +56,7 @@ class EstimatedDevice(PredictedDevice):
     def measure(
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
-        """The compiler takes far longer than an estimate, so it sees only those that could win."""
+        """Estimate every program. Compiling is slow, so only those that could win are compiled."""
         kernels = [launches(program, self._target) for program in programs]
         times_us = [estimate.time_us(each, self._target.chip) for each in kernels]
         most_us = _CONTENDING * (best_us or math.inf)
@@ -72,7 +76,7 @@ class EstimatedDevice(PredictedDevice):
             yield at, outcome
 
     def closing_seconds(self, best_us: float, budget_s: float) -> float:
-        """For the winner, and for a shorter look at each of the runners-up."""
+        """The time to interpret the winner, and to take a shorter look at each runner-up."""
         return min(5 + self._problem.size_bytes / 1e8, max(0.3 * budget_s, 2.5))
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
@@ -83,7 +87,7 @@ class EstimatedDevice(PredictedDevice):
             outcomes[at] = self._estimates[program]
             if outcomes[at].status is Status.OK:
                 outcomes[at] = self._interpret(program, outcomes[at], steps)
-            # What took too long for one would for the next, too.
+            # If one finalist has timed out, the next one would too.
             if outcomes[at].status in (Status.OK, Status.TIMEOUT):
                 break
         return outcomes
@@ -123,5 +127,7 @@ def _spec(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
 
 def _kernel(launch: TritonKernel) -> tuple[str, tuple[str, ...], bool]:
     # The vendor's worker cannot import nltsp, so it gets the names of the types.
-    types = [str(buffer.dtype) for buffer in launch.arguments] + ["size"] * launch.varying
+    types = [str(buffer.dtype) for buffer in launch.arguments]
+    if launch.varying:
+        types.append("size")
     return f"{IMPORTS}\n{launch.text}", tuple(types), bool(launch.options.get("multibuffer", True))

@@ -17,14 +17,14 @@ from nltsp.codegen.triton.source import TritonKernel
 from nltsp.ir.chips.ascend import CHIPS, FRACTAL, L0C, L1, UB, AscendChip
 from nltsp.ir.nest import touched
 
-# Records name this, so that estimates by other formulas or rates are not compared with today's.
+# Records hold this version, so that estimates from other formulas or rates are never compared.
 VERSION = 1
-# The share of the L2 that data can count on. This is assumed.
+# The share of the L2 that is available to data. This is an assumption.
 _L2_SHARE = 0.5
-# The cube waits this long for the vector cores' answer, or they for the cube's: the idle time of a
-# measured flash attention, over its nine turns.
+# The wait at each hand-off between the cube and the vector cores. It is the idle time of a measured
+# flash attention, divided by its nine hand-offs.
 _HANDOFF_US = 1.4
-# The compiler pipelines at least this many tiles between them.
+# The compiler pipelines at least this many tiles between the cube and the vector cores.
 _TILES_IN_FLIGHT = 2
 # The start-up of a vector instruction, from the profiles of four Triton kernels' vector pipes.
 _INSTRUCTION_CYCLES = 22
@@ -38,24 +38,25 @@ _BYTES_PER_CYCLE = {
 
 @dataclass(frozen=True)
 class Rates:
-    """The figures that no data sheet gives. They are fitted to measurements."""
+    """The estimate's parameters that no data sheet gives. They are fitted to measurements."""
 
-    # A launch on the device: for the kernel, for each program, and more for one with cold caches.
+    # The cost of a launch on the device: per kernel, per program, and extra per program when the
+    # caches are cold.
     launch_us: float = 1.0
     program_us: float = 0.042
     cold_program_us: float = 0.1
-    # What is reached of the memory's nominal rate. The L2 absorbs the last that is written.
+    # The share of the memory's nominal rate that is reached. The last writes stay in the L2.
     read_share: float = 0.98
     write_share: float = 0.85
     absorbed_mib: float = 4.0
-    # What one core reaches of its rate from the L2, if the data comes from memory.
+    # One core's rate from memory, as a share of its rate from the L2.
     cold_share: float = 0.53
-    # A copy's start-up. Each row costs this share of the L2's lines that it touches, at the least.
+    # A copy's start-up. Each row costs at least `line_share` of the L2 lines that it touches.
     copy_cycles: float = 150.0
     line_share: float = 0.8
     ragged_row_cycles: float = 45.0
-    # Of pipes that overlap, the busiest counts in full and the others by a share: those of a vector
-    # core, those of a cube core, and the cores beside the memory.
+    # When pipes overlap, the busiest counts in full and the others by a share. The three shares are
+    # for a vector core's pipes, a cube core's pipes, and the cores against the memory.
     exposed_share: float = 0.23
     cube_exposed_share: float = 0.094
     contended_share: float = 0.11
@@ -66,7 +67,11 @@ RATES = Rates()
 
 @dataclass(frozen=True)
 class KernelWork:
-    """`programs` share `tiles`. Each tile is `work`, in `steps` that can overlap."""
+    """The work of one kernel.
+
+    Its `programs` divide its `tiles` among them. Each tile does `work`, in `steps` that can
+    overlap.
+    """
 
     work: TileWork
     programs: int
@@ -78,7 +83,7 @@ class KernelWork:
 
 
 def kernels_of(launches: Sequence[TritonKernel], chip: AscendChip) -> list[KernelWork]:
-    """A program's kernels. Each finds in the L2 its scratch, and what an earlier one has read."""
+    """The work of each kernel. Scratch, and what an earlier kernel has read, count as in the L2."""
     program, found = launches[0].program, []
     cached = touched(program.body).keys() - {b.name for b in program.inputs + program.outputs}
     for launch in launches:
@@ -97,7 +102,7 @@ def time_us(launches: Sequence[TritonKernel], chip: str) -> float:
 
 
 def kernel_us(kernel: KernelWork, chip: AscendChip, rates: Rates = RATES) -> float:
-    """The busiest core's time or the memory's, whichever is longer, after the launch."""
+    """A kernel's time: its launch, and then the longer of the busiest core's and memory's time."""
     work, rounds = kernel.work, ceil(kernel.tiles / kernel.programs)
     copied = kernel.tiles * sum(copy.times * copy.size_bytes for copy in work.copies)
     copied += kernel.programs * sum(copy.size_bytes for copy in work.once)
@@ -108,7 +113,7 @@ def kernel_us(kernel: KernelWork, chip: AscendChip, rates: Rates = RATES) -> flo
     vector = work.instructions * _INSTRUCTION_CYCLES + work.vector_cycles
     cube = max(work.cube_cycles, work.feeding_cycles)
     if not kernel.options.get("unit_flag"):
-        cube += cycles.pop(Pipe.CUBE_STORE)  # It waits until all its accumulators are stored.
+        cube += cycles.pop(Pipe.CUBE_STORE)  # The cube waits until its accumulators are stored.
     # Nothing overlaps the first step's loads, or the last one's store.
     exposed = rates.cube_exposed_share if cube else rates.exposed_share
     exposed += (1 - exposed) / (rounds * kernel.steps)
@@ -121,12 +126,12 @@ def kernel_us(kernel: KernelWork, chip: AscendChip, rates: Rates = RATES) -> flo
 
 
 def start_us(programs: int, is_cold: bool = True, rates: Rates = RATES) -> float:
-    """What a launch takes on the device."""
+    """The time that a launch takes on the device."""
     return rates.launch_us + programs * (rates.program_us + rates.cold_program_us * is_cold)
 
 
 def _copy_cycles(copy: Copy, cold: float, rates: Rates) -> float:
-    """`cold` is the share of the kernel's copies that go all the way to memory."""
+    """The cycles of one copy. `cold` is the share of the kernel's copies that reach memory."""
     row_bytes = max(copy.row_bytes, rates.line_share * copy.lines * LINE_BYTES)
     moving = row_bytes / _BYTES_PER_CYCLE[copy.pipe] * (1 - cold + cold / rates.cold_share)
     return rates.copy_cycles + copy.rows * max(moving, rates.ragged_row_cycles * copy.is_ragged)
@@ -143,7 +148,7 @@ def _memory_us(read_bytes: int, written_bytes: int, chip: AscendChip, rates: Rat
 
 
 def streaming_us(read_bytes: int, written_bytes: int, chip: str) -> float:
-    """To move so many bytes on all cores and in large blocks, once the kernel has started."""
+    """The time to move these bytes on all cores and in large blocks, without the launch."""
     return _memory_us(read_bytes, written_bytes, CHIPS[chip], RATES) * (1 + RATES.contended_share)
 
 
@@ -154,6 +159,9 @@ def roofline_us(problem: Problem, chip: str) -> float:
 
 
 def product_us(flops: int, item_bytes: int, chip: str) -> float:
-    """At the cubes' peak. Their step in float32 is half as deep, and takes twice as long."""
+    """The time of a matrix product at the cubes' peak rate.
+
+    A cube's step in float32 is half as deep as in float16, and takes twice as long.
+    """
     flops_per_us = CHIPS[chip].cube_cores * 2 * FRACTAL**3 * CHIPS[chip].clock_ghz * 1e3
     return flops * (item_bytes / 2) ** 2 / flops_per_us

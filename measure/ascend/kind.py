@@ -20,7 +20,7 @@ class AscendKind(Accelerator):
     tools_name, tools_error, closing_s = "Ascend tools", tools.ToolsUnavailableError, 10
 
     def named_target(self, chip: str | None) -> Target:
-        """The chip may be followed by its number of cube cores, as in `910B3:10`."""
+        """The target of a chip's name, which may end in a number of cube cores: `910B3:10`."""
         name, _, cores = (chip or "").partition(":")
         if cores and not re.fullmatch("[1-9][0-9]{0,2}", cores):
             raise InputError(

@@ -21,14 +21,14 @@ _CHUNK = 1 << 22
 
 @dataclass(frozen=True)
 class TileSample:
-    """The tiles to run of each launch, and the addresses in the output that must then be right."""
+    """The tiles to run in each launch, and the addresses in the output that must then be right."""
 
     tiles: list[list[int]]
     written: Array
 
 
 def sample(launches: Sequence[TritonKernel], steps: int) -> TileSample | None:
-    """The first and last tiles of the last kernel, and those that they depend on. None for all.
+    """The first and last tiles of the last kernel and those that they depend on, or None for all.
 
     `steps` is about how many steps on a small block there is time for.
     """
@@ -53,12 +53,15 @@ def sample(launches: Sequence[TritonKernel], steps: int) -> TileSample | None:
 
 
 def _inside(access: Load) -> list[Index]:
-    """What is not negative inside the buffer. The kernel's own guards are not trusted."""
+    """Indices that are not negative while the access is inside its buffer.
+
+    They are computed here because the kernel's own guards are not trusted.
+    """
     return [size - 1 - at for at, size in zip(access.index, access.buffer.shape, strict=True)]
 
 
 def steps_of(launch: TritonKernel) -> int:
-    """What a tile costs the interpreter: more with each statement, and with a large block."""
+    """The interpreter's steps for one tile. They grow with the statements and the block's size."""
     found = list(stores(launch.region))
     path = found[-1][0]
     sizes = [int(s.write.buffer.size) for _, s in found if s.write.buffer.scope != "global"]
@@ -67,7 +70,7 @@ def steps_of(launch: TritonKernel) -> int:
 
 
 def _values(launch: TritonKernel, path: tuple[For, ...], index: Index, tiles: Array) -> Array:
-    """[tiles, iterations]: an index over the statement's loops within each tile."""
+    """The values of an index over a statement's loops, as an array of [tiles, iterations]."""
     outer = adjacent(launch.region, LoopKind.PARALLEL)[0]
     inner = path[len(outer) :]
     place = np.unravel_index(tiles, [int(loop.extent) for loop in outer]) if outer else ()
@@ -95,7 +98,7 @@ def _mark_reads(
 
 
 def _writers(launch: TritonKernel, needed: dict[str, Array]) -> list[int]:
-    """The tiles that write anything needed."""
+    """The tiles of a launch that write an element that is `needed`."""
     path, store = list(stores(launch.region))[-1]
     if (marks := needed.get(store.write.buffer.name)) is None:
         return []

@@ -28,7 +28,7 @@ _PYTHON_VERSIONS = ("3.11", "3.10")
 
 
 class ToolsUnavailableError(NltspError):
-    """The message says why, and what to do about it."""
+    """The vendor's tools cannot be used. The message says why, and what to do about it."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def find() -> Tools:
 
 
 def announcement() -> str | None:
-    """What `install` is about to do, or None if it has nothing to do."""
+    """A message that says what `install` is about to do, or None if it has nothing to do."""
     tools = _place()
     if tools.folder.is_dir():
         return None
@@ -58,7 +58,7 @@ def announcement() -> str | None:
 
 
 def install() -> Tools:
-    """The folder appears only when it is complete, and two installers take turns."""
+    """Install the tools, under a lock. Their folder appears only when it is complete."""
     tools = _place()
     draft = tools.folder.with_name(tools.folder.name + "-partial")
     try:

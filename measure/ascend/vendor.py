@@ -23,7 +23,7 @@ _TYPES |= {f"int{bits}": f"*i{bits}" for bits in (8, 16, 32, 64)} | {
     "number": "fp32",
 }
 
-# The compiler accepts these, and the estimate would price them as block copies, which they are not.
+# The compiler accepts these lowerings, but the estimate would wrongly price them as block copies.
 _BAD_LOWERINGS = {
     "ExtractedLoadOrStore": "a load or store is split into a loop of small copies",
     "DiscreteMemAccess": "a load or store is a gather or scatter",
@@ -37,7 +37,10 @@ class ToolError(Exception):
 
 
 class VendorCompiler:
-    """Scratch files go into the current directory, so workers must not share one."""
+    """Checks that kernels compile.
+
+    It writes in the current directory, so workers cannot share one.
+    """
 
     def __init__(self, tools: str, chip: str) -> None:
         _add_to_path(tools)
@@ -48,20 +51,23 @@ class VendorCompiler:
         self._verdict = functools.lru_cache(256)(self._compile)
 
     def refusal(self, kernels: list[tuple[str, tuple[str, ...], bool]]) -> str | None:
-        """Why one of the kernels, each given as (text, types, multibuffer), is illegal."""
+        """The reason that one of the kernels is illegal, or None.
+
+        Each is (text, types, multibuffer).
+        """
         return next(filter(None, (self._verdict(*kernel) for kernel in kernels)), None)
 
     def _compile(self, text: str, types: tuple[str, ...], multibuffer: bool) -> str | None:
         linalg = _to_linalg(*_to_ttir(text, types, self._chip))
         for marker, meaning in _BAD_LOWERINGS.items():
-            # A selection by a mask of lanes is meant where the source has one.
+            # A mask of lanes is intended where the source has a `tl.where`.
             if marker in linalg and not (marker == "xi1>" and re.search(_SELECTS, text)):
                 return f"{meaning} ({marker})"
         return _overflow(self._tools, linalg, self._chip, multibuffer)
 
 
 class VendorInterpreter:
-    """Its worker must be started with TRITON_INTERPRET=1."""
+    """Runs kernels in Triton's interpreter. Its worker must be started with TRITON_INTERPRET=1."""
 
     def __init__(self, tools: str) -> None:
         _add_to_path(tools)
@@ -74,7 +80,7 @@ class VendorInterpreter:
         files: dict[str, str],
         stored: dict[str, list[Any]] | None = None,
     ) -> None:
-        """Run each (function, array names and sizes, programs, the programs to run).
+        """Run the launches. Each is (function, array names and sizes, programs, those to run).
 
         The .npy `files` of the arrays are changed in place. An access outside an array raises.
         """
@@ -108,7 +114,7 @@ def _add_to_path(tools: str) -> None:
 
 
 def _import_source(source: str) -> ModuleType:
-    """Run the source from a file, since triton.jit reads its functions' text from there."""
+    """Import the source through a file, because triton.jit reads its functions' text from there."""
     path = Path("kernels.py").absolute()
     path.write_text(source, encoding="utf-8")
     linecache.clearcache()
@@ -119,7 +125,7 @@ def _import_source(source: str) -> ModuleType:
 
 
 def _to_ttir(text: str, types: tuple[str, ...], chip: str) -> tuple[Any, dict[str, Any], Any, Any]:
-    """The first compiler stage of the one kernel in `text`, and what the second needs."""
+    """Run the first compiler stage on the one kernel in `text`. Returns what the second needs."""
     from triton._C.libtriton import ir
     from triton.backends.ascend.compiler import AscendBackend, make_ttir
     from triton.backends.compiler import GPUTarget
@@ -138,7 +144,7 @@ def _to_ttir(text: str, types: tuple[str, ...], chip: str) -> tuple[Any, dict[st
 
 
 def _to_linalg(ttir: Any, metadata: dict[str, Any], options: Any, _context: Any) -> str:
-    """The module lives only as long as its context."""
+    """Run the second compiler stage. `_context` is passed because `ttir` dies with it."""
     from triton.backends.ascend.compiler import ttir_to_linalg
 
     try:
@@ -149,7 +155,7 @@ def _to_linalg(ttir: Any, metadata: dict[str, Any], options: Any, _context: Any)
 
 
 def _overflow(tools: str, linalg: str, chip: str, multibuffer: bool) -> str | None:
-    """Why the kernel's buffers do not fit on the chip, if they do not."""
+    """The reason that the kernel's buffers do not fit on the chip, or None if they fit."""
     Path("kernel.mlir").write_text(linalg)
     compiled = subprocess.run(
         [
@@ -197,7 +203,7 @@ def _pointer(array: Any) -> Any:
 
 
 def _adapt_interpreter(arrays: dict[str, Any], stored: dict[str, list[Any]] | None) -> None:
-    """Swap raw loads and stores for ones that cannot corrupt the worker, and speed it up."""
+    """Replace the interpreter's raw loads and stores with checked ones, and speed it up."""
     import numpy as np
     from triton.runtime.interpreter import ReduceOps, TensorHandle, _get_np_dtype
     from triton.runtime.interpreter import interpreter_builder as builder
@@ -229,13 +235,13 @@ def _adapt_interpreter(arrays: dict[str, Any], stored: dict[str, list[Any]] | No
                 stored.setdefault(name, []).append(indices)
 
     def reduce(self: Any, tensors: Any) -> Any:
-        """It does not know the vendor's own `tl.max` and `tl.min`, and would go one by one."""
+        """Reduce with numpy. The interpreter runs the vendor's `tl.max` and `tl.min` by element."""
         name = self.combine_fn.fn.__name__
         skipping = np.fmax.reduce if "max" in name else np.fmin.reduce
         return self.min_max(tensors[0], np.max if "propagate_nan" in name else skipping)
 
     ReduceOps.generic_reduce = reduce
-    # By default it spreads every NaN, which the compiled kernel does only where it asks to.
+    # By default the interpreter propagates every NaN. A compiled kernel does so only on request.
     builder.create_maxnumf = lambda left, right: builder.binary_op(left, right, np.fmax)
     builder.create_minnumf = lambda left, right: builder.binary_op(left, right, np.fmin)
     builder.create_masked_load = load

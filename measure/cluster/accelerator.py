@@ -18,7 +18,7 @@ from nltsp.outcome import Outcome
 
 
 class AcceleratorTiming(NodeWorker):
-    """On the one GPU or NPU that has the `name` in the vendor's variable."""
+    """Times kernels on one GPU or NPU, which `name` selects in the vendor's device variable."""
 
     def __init__(self, spec: RunSpec, folder: Path, devices: Devices, name: str) -> None:
         carry_code(folder)

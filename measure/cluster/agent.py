@@ -1,4 +1,4 @@
-"""What runs on a node for one tuner: its workers, and the leases under which they are used."""
+"""The agent that runs on a node for one tuner, with its workers and their leases."""
 
 import pickle
 import tempfile
@@ -17,7 +17,7 @@ from nltsp.scratch import scratch_folder
 
 @dataclass
 class _Lease:
-    """`device` is the GPU or NPU that Ray gave, or nothing for the node's CPUs."""
+    """A hold on a node's resources. `device` is the GPU or NPU that Ray gave, or "" for CPUs."""
 
     granted: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
@@ -25,9 +25,10 @@ class _Lease:
 
 
 class NodeAgent:
-    """An actor that holds no resources, so that its workers stay warm while others use the node.
+    """A node's Ray actor. It holds no resources, so its workers can stay warm between leases.
 
-    Its methods run in threads. A node_worker has only one at a time, for Ray leases a device once.
+    Its methods run in threads. Each `NodeWorker` is used by one thread at a time, because Ray
+    leases a device to only one holder.
     """
 
     def __init__(self) -> None:
@@ -40,14 +41,17 @@ class NodeAgent:
         return self._hardware
 
     def take(self, spec: RunSpec, times: bool) -> bool:
-        """Serve this spec from now on. Returns whether it can build for it."""
+        """Serve this run from now on. Returns whether this node can build its kernels."""
         self.clear()
         self._spec, self._times = spec, times
         self._folder = self._kept.enter_context(scratch_folder())
         return device_kind(spec.target.kind).can_build(spec.target)
 
     def hold(self, token: str, device: str) -> None:
-        """For the task that has the resources. It returns when the tuner lets go."""
+        """Block until the tuner releases the lease.
+
+        The Ray task that has the resources calls this.
+        """
         lease = self._lease(token)
         lease.device = device
         lease.granted.set()
@@ -61,7 +65,7 @@ class NodeAgent:
         self._lease(token).released.set()
 
     def call(self, token: str, packed: bytes) -> Any:
-        """A node_worker's method and its arguments come pickled."""
+        """Call a method of the lease's `NodeWorker`. Its name and arguments come pickled."""
         method, *arguments = pickle.loads(packed)
         device, workers = self._leases[token].device, self._workers
         if device not in workers:

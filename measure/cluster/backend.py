@@ -1,4 +1,4 @@
-"""A Ray cluster as a site: the group of nodes that measures, and their slots for each run."""
+"""A Ray cluster as a remote backend: the group of nodes that measures, and their slots."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _checked(given: object) -> str:
         ):
             return f"ray://{found[1]}:{port}"
     raise InputError(
-        f"--cluster {address!r:.100} is no address. Pass ray://HOST:{ray_calls.CLIENT_PORT}, "
+        f"--cluster {address!r:.100} is not an address. Pass ray://HOST:{ray_calls.CLIENT_PORT}, "
         "or auto on a machine of the cluster."
     )
 
@@ -127,7 +127,10 @@ class _ClusterDevices:
 
 
 class Cluster:
-    """A thread puts nodes to work as they appear."""
+    """A connected cluster.
+
+    A thread watches for new nodes, and adds their slots to the current run.
+    """
 
     def __init__(self, request: HardwareRequest, agent: type) -> None:
         self._request, self._nodes = request, Nodes(request, agent)
@@ -139,7 +142,7 @@ class Cluster:
         choose = functools.partial(chosen_group, request=self._request, chip=chip)
         found = self._nodes.survey(lambda so_far: isinstance(choose(so_far), NodeHardware))
         if isinstance(like := choose(found), str):
-            raise InputError(f"the cluster at {address} is of no use: {like}")
+            raise InputError(f"the cluster at {address} cannot be used: {like}")
         assert like.target
         self._like, self.target = like, like.target
         targets = [(each.target, each.count) for each in found if each.target]

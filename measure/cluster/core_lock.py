@@ -1,4 +1,4 @@
-"""Keep a timing alone on its cores, where the tuner or a second node is on the same machine."""
+"""Give a timing its cores to itself, where the tuner or a second node shares the machine."""
 
 import math
 import threading
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class CoreClaim:
+    """A request for some cores: to have them `alone`, or else to share them."""
+
     cores: frozenset[str]
     alone: bool = False
 
@@ -18,13 +20,13 @@ class CoreClaim:
 
 
 class CoreLock:
-    """Claims that hinder each other are served in the order in which they came."""
+    """A lock on sets of cores. Claims that conflict are served in the order in which they came."""
 
     def __init__(self) -> None:
         self._claims, self._changed = list[CoreClaim](), threading.Condition()
 
     def enter(self, claim: CoreClaim, deadline: float = math.inf) -> None:
-        """At the deadline it goes on, turn or no turn."""
+        """Wait for the claim's turn, or until the deadline, and then go on in either case."""
 
         def is_next() -> bool:
             ahead = self._claims[: self._claims.index(claim)] if claim in self._claims else []

@@ -1,4 +1,4 @@
-"""A dispatcher's devices as one, for the search."""
+"""All of a cluster's devices, presented to the search as one device."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ _KEPT_BINARIES = 64
 
 
 class ClusterDevice:
-    """It measures the problem of this `number`. Finalists meet on one device."""
+    """The device for the problem of this `number`. Its finalists are compared on a single slot."""
 
     may_abandon = False
 
@@ -81,7 +81,11 @@ class ClusterDevice:
         self._under_way = {}
 
     def _patience(self, deadline: float) -> float:
-        """The first time is waited for past any deadline but 0: a queue can outlast a budget."""
+        """The deadline to wait until.
+
+        There is none before the first time has come, because the wait in Ray's queue can outlast
+        the budget. A deadline of 0, which only polls, is kept.
+        """
         return deadline if deadline == 0 or self._number in self._dispatcher.best_us else math.inf
 
     def _keep(self, program: Program, work: WorkItem) -> None:
@@ -106,7 +110,7 @@ class CpuClusterDevice(ClusterDevice):
     _winner: tuple[bytes, Plan]
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
-        # A slow kernel leaves time for few rivals.
+        # A slow kernel leaves time to compare only a few finalists.
         runs = 1e6 * seconds / self._dispatcher.best_us.get(self._number, 1)
         finalists = finalists[: max(int(min(runs, 1e3)) - 2, 1)]
         outcomes, self._winner = self._errand("race", finalists, self._binaries(finalists), seconds)

@@ -1,4 +1,4 @@
-"""Queues of work, and a thread for each slot that serves them. Nothing here knows of Ray."""
+"""Queues of work, and a thread for each slot that serves them. Nothing here depends on Ray."""
 
 import logging
 import math
@@ -18,15 +18,15 @@ from nltsp.outcome import Failure, Status
 
 logger = logging.getLogger(__name__)
 
-# How long a slot is held before others get their turn, and how long it waits for more work.
-# Ray ends the idle processes of leases that outnumber its CPUs, so devices are let go less often.
+# How long a slot is held before others get their turn, and how long it waits for more work. Ray
+# ends idle lease processes that outnumber its CPUs, so devices are released less often.
 _NODE_S, _DEVICE_S = (3.0, 0.3), (10.0, 10.0)
-# Short trials travel together, up to this much work.
+# Short trials are sent in one call, up to this much work.
 _CALL_S, _MAX_TOGETHER = 0.25, 16
-# What has been under way on this many nodes as they failed is taken for the cause.
+# Work that was running on this many nodes when they failed is taken to be the cause.
 _MAX_LOSSES = 3
 _TELL_S, PATIENCE_S = 15.0, 120.0
-# A builder that has waited this long for its turn is not counted on.
+# A builder that has waited this long for its lease is no longer relied on.
 _BLOCKED_S = 10.0
 _BUILD, _MEASURE, _ERRAND = "build", "measure", "errand"
 
@@ -34,11 +34,14 @@ Call = Callable[..., Any]
 
 
 class SlotLostError(Exception):
-    """Its node or its agent has gone. A slot that cannot work raises `TuningError` instead."""
+    """A slot's node or agent has gone. A slot that cannot work raises `TuningError` instead."""
 
 
 class DeviceSlot(Protocol):
-    """It `builds` so many programs at once, or `times` them, or both. It runs on `cores`."""
+    """A part of a node that is leased as a unit, and runs on `cores`.
+
+    It builds up to `builds` programs at once, or `times` programs, or does both.
+    """
 
     name: str
     builds: int
@@ -47,15 +50,15 @@ class DeviceSlot(Protocol):
 
     @property
     def node(self) -> object:
-        """Slots of one node fail together."""
+        """The slot's node. Slots of one node fail together."""
 
     def hold(self) -> AbstractContextManager[Call]:
-        """Wait until it is ours alone. The call is to the methods of a `Workshop`."""
+        """Wait for the slot's lease. Yields a function that calls its `NodeWorker`'s methods."""
 
 
 @dataclass(eq=False)
 class WorkItem:
-    """A trial of a `program`, or else one call of a `method`. It `is_done` once it has a result."""
+    """A trial of a `program`, or else one call of a `method`, for the problem of this `number`."""
 
     number: int
     program: Program | None = None
@@ -70,7 +73,10 @@ class WorkItem:
 
 
 class Dispatcher:
-    """The caller's own thread counts as a load on this machine, unless it waits here."""
+    """Hands work to slots, and collects the results.
+
+    The caller's own thread counts as a load on this machine's cores, except while it is in `wait`.
+    """
 
     def __init__(self) -> None:
         self.best_us: dict[int, float] = {}
@@ -85,15 +91,15 @@ class Dispatcher:
         )
         lock = threading.RLock()
         self._queued, self._finished = threading.Condition(lock), threading.Condition(lock)
-        self._lock, self._own = CoreLock(), CoreClaim(own_cores())
-        self._lock.enter(self._own)
+        self._cores, self._own = CoreLock(), CoreClaim(own_cores())
+        self._cores.enter(self._own)
         self._trial_s, self._held = math.inf, 0
         self._served_at = self._staffed_at = time.monotonic()
         self._fault, self._ended, self._has_worked, self._has_told = "", "", False, False
 
     @property
     def width(self) -> int:
-        """How many programs its slots take at once."""
+        """How many programs the slots can work on at once."""
         with self._queued:
             timing = sum(slot.times for slot in self._slots)
             return timing + min(sum(slot.builds for slot in self._slots), 8 * timing)
@@ -121,10 +127,10 @@ class Dispatcher:
                 queue.extend(wanted)
 
     def wait(self, works: Iterable[WorkItem], deadline: float) -> list[WorkItem]:
-        """Those that are done, as soon as any is. None, if the deadline comes first."""
+        """The items that are done, as soon as there is one. Empty if the deadline comes first."""
         if done := [work for work in works if work.is_done]:
             return done
-        self._lock.leave(self._own)
+        self._cores.leave(self._own)
         with self._finished:
             while not (done := [work for work in works if work.is_done]):
                 if (left := deadline - time.monotonic()) <= 0:
@@ -133,19 +139,19 @@ class Dispatcher:
                 if self._blocked():
                     self._queued.notify_all()
                 self._finished.wait(min(left, 1))
-        self._lock.enter(self._own, deadline)
+        self._cores.enter(self._own, deadline)
         return done
 
     def end(self, reason: str = "the run is over") -> None:
-        """Its threads stop, and whoever waits is told the reason."""
+        """Stop the slots' threads. `wait` then raises an error with this reason."""
         with self._queued:
             self._ended = self._ended or reason
             self._queued.notify_all()
-        self._lock.leave(self._own)
+        self._cores.leave(self._own)
 
     def _check(self) -> None:
         now, timers = time.monotonic(), [slot for slot in self._slots if slot.times]
-        # A node that could not work comes back again and again. It counts once it has started.
+        # A faulty node is retried again and again, so it counts only once it has started.
         if any(each in self._started or each.name not in self._faulty for each in timers):
             self._staffed_at = now
         self._served_at = now if self._held else self._served_at
@@ -171,13 +177,13 @@ class Dispatcher:
                     with self._queued:
                         del self._asked_at[slot]
                     if slot not in self._started:
-                        with self._lock.taken(CoreClaim(slot.cores)):
+                        with self._cores.taken(CoreClaim(slot.cores)):
                             call("start")
                         self._started.add(slot)
                     end = time.monotonic() + slice_s
                     while (is_busy := self._await_work(slot, linger_s)) and time.monotonic() < end:
                         self._work(slot, call)
-        except Exception as error:  # Whatever befalls one node, the others go on.
+        except Exception as error:  # However one node fails, the others go on.
             with self._queued:
                 self._slots.remove(slot)
                 self._started.discard(slot)
@@ -199,7 +205,7 @@ class Dispatcher:
             return (_ERRAND, self._errands) if self._errands else (_MEASURE, self._built)
         if slot.builds:
             return _BUILD, self._unbuilt
-        # A device builds for itself where nothing else does.
+        # A device builds its own kernels if no builder is available.
         blocked = self._blocked()
         is_helped = any(each.builds and each not in blocked for each in self._slots)
         return _MEASURE, deque() if is_helped else self._unbuilt
@@ -209,7 +215,10 @@ class Dispatcher:
         return {each for each, at in self._asked_at.items() if each.builds and at < long_ago}
 
     def _take(self, slot: DeviceSlot) -> tuple[str, list[WorkItem]]:
-        """A fair share of one problem's programs. One that was on a lost slot goes alone."""
+        """Take a slot's fair share of one problem's work.
+
+        An item from a lost slot is taken alone.
+        """
         job, queue = self._next(slot)
         peers = sum(bool(s.builds) if job == _BUILD else s.times for s in self._slots)
         most = {_BUILD: 2 * slot.builds, _MEASURE: _CALL_S / self._trial_s, _ERRAND: 1}[job]
@@ -227,7 +236,7 @@ class Dispatcher:
             self._held += 1
         try:
             if works:
-                with self._lock.taken(CoreClaim(slot.cores, job != _BUILD and slot.times)):
+                with self._cores.taken(CoreClaim(slot.cores, job != _BUILD and slot.times)):
                     results = self._results(call, job, works)
                 self._finish(job, works, results)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""What each node has, and which group of like nodes a run measures on."""
+"""The hardware of each node, and the choice of a group of identical nodes to measure on."""
 
 import os
 import platform
@@ -17,7 +17,7 @@ from nltsp.ir.target import Target
 
 @dataclass(frozen=True)
 class HardwareRequest:
-    """What the user asked for. `device` is a part of a group's description."""
+    """The hardware that the user asked for. `device` is a part of a group's description."""
 
     kind: str
     chip: str | None = None
@@ -28,9 +28,9 @@ class HardwareRequest:
 
 @dataclass(frozen=True)
 class NodeHardware:
-    """One node's. It has `count` devices of the `target`, or else a `reason` why none.
+    """The hardware of one node: `count` devices of the `target`, or the `reason` that it has none.
 
-    `cores` name its CPUs in a way that tells two nodes on one machine from two machines.
+    `cores` names the node's CPUs in a way that shows whether two nodes share a machine.
     """
 
     host: str
@@ -54,7 +54,7 @@ def own_cores() -> frozenset[str]:
 
 
 def survey(request: HardwareRequest, count: int) -> NodeHardware:
-    """Of this node, to which Ray gives `count` CPUs, GPUs or NPUs, as the request is for."""
+    """The hardware of this node. Ray gives it `count` devices of the requested kind."""
     bare = NodeHardware(socket.gethostname(), release(), platform.machine(), own_cores())
     try:
         if not count:
@@ -69,7 +69,7 @@ def survey(request: HardwareRequest, count: int) -> NodeHardware:
 
 
 def resource_of(kind: str) -> str:
-    """Ray's name for it."""
+    """Ray's name for the resource that this kind of device is."""
     return device_kind(kind).noun
 
 
@@ -80,7 +80,10 @@ def described(target: Target) -> str:
 def chosen_group(
     nodes: Sequence[NodeHardware], request: HardwareRequest, chip: str | None
 ) -> NodeHardware | str:
-    """A node of the group that is like this machine, or else of the largest. Or why none."""
+    """A node of the chosen group, or a message that says why no group fits.
+
+    The group that is like this machine is preferred, and after it the largest.
+    """
     sizes, first = Counter[Target](), dict[Target, NodeHardware]()
     for node in nodes:
         if node.target:

@@ -21,7 +21,11 @@ _CLEAR_S = 2.0
 
 
 class ClusterNode:
-    """`hardware` is known once its agent has started, unless it `is_unheard`: lost before that."""
+    """One node and its agent.
+
+    `hardware` is known once the agent has started. The node `is_unheard` if it was lost before
+    that.
+    """
 
     def __init__(
         self, request: HardwareRequest, agent: type, key: str, name: str, has: Mapping[str, float]
@@ -55,7 +59,7 @@ class ClusterNode:
 
 
 class Nodes:
-    """Those that have CPUs, or the devices that are requested for."""
+    """The cluster's nodes that have CPUs, or devices of the requested kind."""
 
     def __init__(self, request: HardwareRequest, agent: type) -> None:
         self._request, self._agent = request, agent
@@ -64,7 +68,10 @@ class Nodes:
         self._is_closed, self._lock = False, threading.Lock()
 
     def look(self) -> dict[str, ClusterNode]:
-        """By Ray's id. A new node gets an agent, and so, after a pause, does one that lost its."""
+        """The current nodes, by Ray's id.
+
+        A new node gets an agent. A node that has lost its agent gets another after a pause.
+        """
         alive, now = ray_calls.nodes(), time.monotonic()
         with self._lock:
             if self._is_closed:
@@ -85,7 +92,10 @@ class Nodes:
             return dict(self._nodes)
 
     def survey(self, will_do: Callable[[list[NodeHardware]], bool]) -> list[NodeHardware]:
-        """What they have. While that will not do, an unheard node is awaited, or its successor."""
+        """The nodes' hardware.
+
+        Until `will_do` accepts it, this also waits for new agents on nodes that were lost unheard.
+        """
         start, asked = time.monotonic(), dict[str, ClusterNode]()
         while True:
             waited_s = time.monotonic() - start

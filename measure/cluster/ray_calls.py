@@ -1,4 +1,4 @@
-"""Every call to Ray, with what must be done about its ways."""
+"""Every call to Ray, and the workarounds that Ray needs."""
 
 import logging
 import pickle
@@ -34,7 +34,7 @@ CLIENT_PORT = 10001
 _REACH_S, _POLL_S = 6.0, 1.0
 _JOINS = 4
 _FORKS = "Start the head with GRPC_ENABLE_FORK_SUPPORT=0 to avoid this wait."
-# After a minute without its head, Ray ends our process with no word of ours.
+# After a minute without its head, Ray ends our process before we can print a message.
 _SILENCE_S, _LEAVE_S = 40.0, 5.0
 
 _Result = TypeVar("_Result")
@@ -42,7 +42,10 @@ _Result = TypeVar("_Result")
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """It never starts a cluster. A connection that the caller has made is used, and kept."""
+    """Connect to a cluster, and never start one.
+
+    A caller's own connection is used, and left open.
+    """
     # Once the head is lost, any call to Ray would start a new cluster here.
     with mock.patch("ray._private.auto_init_hook.enable_auto_connect", False):
         if ray.is_initialized():
@@ -50,14 +53,14 @@ def connected(address: str) -> Iterator[None]:
             return
         _reach(address)
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        # Ray prints its news of nodes among our results, whatever it is told, even as we leave.
+        # Ray prints news of its nodes among our results whatever its settings, even at shutdown.
         with (
             mock.patch("ray._private.worker.print_to_stdstream", _note),
-            mock.patch("ray.util.client.logsclient.LogstreamClient.stdstream", _note_from_afar),
+            mock.patch("ray.util.client.logsclient.LogstreamClient.stdstream", _note_from_client),
         ):
             _join(address)
             if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's would end us with nothing saved.
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would save nothing.
             try:
                 warnings.filterwarnings("ignore", "More than 10MB of messages")
                 yield
@@ -67,7 +70,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _within(seconds: float, function: Callable[[], _Result]) -> _Result:
-    """Raises `TimeoutError`, and leaves the function to run on."""
+    """Call a function in a thread. After `seconds`, raise `TimeoutError` and leave it running."""
     answer = Future[_Result]()
 
     def call() -> None:
@@ -89,17 +92,17 @@ def _join(address: str) -> None:
         except Exception as error:
             ray.shutdown()
             # The head forks a server for each client, and now and then gRPC aborts that.
-            is_luck = "Initialization failure from server" in str(error)
-            if left and is_luck:
+            is_transient = "Initialization failure from server" in str(error)
+            if left and is_transient:
                 logger.warning("Ray's head could not start a server; trying again. %s", _FORKS)
                 continue
-            why = f"{_gist(error)} Its nodes need the same Python and Ray as this machine."
+            why = f"{_summary(error)} Its nodes need the same Python and Ray as this machine."
             if "authentication" in str(error).lower():
                 why = (
                     "this machine lacks its token. Run `ray get-auth-token` on the head, and put "
                     "it in ~/.ray/auth_token here. If it has none, set RAY_AUTH_MODE=disabled."
                 )
-            kind = TuningError if is_luck else InputError
+            kind = TuningError if is_transient else InputError
             raise kind(f"cannot join the Ray cluster at {address}: {why}") from error
 
 
@@ -107,12 +110,15 @@ def _note(message: Mapping[str, Any], ignore_prefix: bool) -> None:
     logger.debug("Ray says: %s", " ".join(message["lines"]))
 
 
-def _note_from_afar(client: object, level: int, msg: str) -> None:
+def _note_from_client(client: object, level: int, msg: str) -> None:
     logger.debug("Ray says: %s", msg)
 
 
 def _reach(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Raise `InputError` soon if the cluster cannot be reached.
+
+    Ray itself would try for minutes.
+    """
     if address == "auto":
         from ray._private.services import get_ray_address_from_environment
 
@@ -128,7 +134,7 @@ def _reach(address: str) -> None:
     else:
         remedy = "If it has ended, run `ray stop`, and then `ray start --head`."
     try:
-        # A name server that does not answer has no timeout of ours.
+        # The look-up of a host name has no timeout that we can set.
         why = _within(_REACH_S + 1, lambda: _knock(address.removeprefix("ray://"), is_client))
     except TimeoutError:
         why = "no answer"
@@ -137,7 +143,7 @@ def _reach(address: str) -> None:
 
 
 def _knock(place: str, is_client: bool) -> str:
-    """Why there is no Ray, or nothing."""
+    """The reason that no Ray answers at this address, or "" if one does."""
     from ray._private.grpc_utils import init_grpc_channel
     from ray.core.generated.ray_client_pb2 import ClusterInfoRequest, ClusterInfoType
 
@@ -146,7 +152,9 @@ def _knock(place: str, is_client: bool) -> str:
         socket.create_connection((parts.hostname, parts.port or 0), _REACH_S).close()
     except (OSError, ValueError) as error:
         return getattr(error, "strerror", None) or str(error)
-    ping = ClusterInfoRequest(type=ClusterInfoType.PING).SerializeToString() * is_client
+    ping = b""
+    if is_client:
+        ping = ClusterInfoRequest(type=ClusterInfoType.PING).SerializeToString()
     method = "RayletDriver/ClusterInfo" if is_client else "NodeInfoGcsService/GetClusterId"
     with init_grpc_channel(place, options=[("grpc.enable_http_proxy", 0)]) as channel:
         try:
@@ -155,21 +163,21 @@ def _knock(place: str, is_client: bool) -> str:
             if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "UNIMPLEMENTED"):
                 return "what listens there does not answer as Ray does"
         except ray.exceptions.AuthenticationError:
-            pass  # Joining will say so.
+            pass  # `_join` reports this.
     return ""
 
 
 def nodes() -> dict[str, tuple[str, Mapping[str, float]]]:
-    """The address and the resources of each that is alive, by its id."""
+    """The address and the resources of each live node, by its id."""
     try:
         found = [each for each in _within(_SILENCE_S, ray.nodes) if each["Alive"]]
     except Exception as error:
-        raise TuningError(f"its head does not answer ({_gist(error)})") from error
+        raise TuningError(f"its head does not answer ({_summary(error)})") from error
     return {each["NodeID"]: (each["NodeManagerAddress"], each["Resources"]) for each in found}
 
 
 class RemoteAgent:
-    """An `Agent` on one node. Its calls raise `SlotLostError` once it or the node has gone."""
+    """A handle to one node's `NodeAgent`. Calls raise `SlotLostError` once either has gone."""
 
     def __init__(self, agent: type, node: str, threads: int) -> None:
         self._here = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -190,7 +198,7 @@ class RemoteAgent:
 
     @contextmanager
     def leased(self, resource: str, amount: float, is_over: Callable[[], bool]) -> Iterator[Call]:
-        """Waits in Ray's queue for as long as it takes, unless the run `is_over`."""
+        """Lease a resource. This waits in Ray's queue until its turn, or the run `is_over`."""
         token, wanted = uuid.uuid4().hex, {"CPU": 0, "GPU": 0, resource: amount}
         options = {
             "num_cpus": wanted.pop("CPU"),
@@ -202,7 +210,10 @@ class RemoteAgent:
             ended = self._submit(task, self._actor, token, resource)
 
         def call(*arguments: Any) -> Any:
-            """Once the lease has died, Ray may have given the device to another."""
+            """Call the worker.
+
+            A result counts only if the lease held, or others may have interfered.
+            """
             packed = pickle.dumps(arguments)  # Ray's own picklers ask Python about each object.
             result = None if ended.done() else self.call("call", token, packed)
             if ended.done():
@@ -225,7 +236,10 @@ class RemoteAgent:
                 _within(_POLL_S, lambda: ray.kill(self._actor))
 
     def settle(self) -> None:
-        """After `end`. Ray exits the process if it is called, or answers, while it shuts down."""
+        """Wait for pending calls, after `end`.
+
+        Ray exits the process if a call is sent or answered while it shuts down.
+        """
         for _ in ("the calls being sent", "their answers"):
             with self._lock:
                 pending = [*self._pending]
@@ -259,15 +273,15 @@ def _translated() -> Iterator[None]:
         if "ModuleNotFoundError" in str(error):
             raise TuningError("its Python lacks nltsp. Install the same release there.") from error
         if "raised in its creation task" in str(error):
-            raise TuningError(f"nltsp cannot start there ({_gist(error)})") from error
+            raise TuningError(f"nltsp cannot start there ({_summary(error)})") from error
         if isinstance(error, ray.exceptions.RayActorError):
             raise SlotLostError("its agent has gone") from error
         has_left = isinstance(error, ray.exceptions.ActorUnschedulableError)
-        raise SlotLostError("it has left" if has_left else _gist(error)) from error
+        raise SlotLostError("it has left" if has_left else _summary(error)) from error
 
 
 def _lease_task() -> Any:
-    """Its only work is to have the resources. It is sent whole, so its process imports nothing."""
+    """The Ray task that holds a lease. It is pickled by value, so its process imports nothing."""
 
     def _lease(agent: Any, token: str, resource: str) -> None:
         devices = ray.get_runtime_context().get_accelerator_ids().get(resource) or [""]
@@ -277,7 +291,7 @@ def _lease_task() -> Any:
     return ray.remote(_lease)
 
 
-def _gist(error: Exception) -> str:
-    """Of a traceback from afar, only its end."""
+def _summary(error: Exception) -> str:
+    """An error's message on one line. Only the last entry of a remote traceback is kept."""
     text = re.split(r"\n(?=\S)", whole)[-1] if '  File "' in (whole := str(error)) else whole
     return " ".join(text.split())[:300] or type(error).__name__

@@ -63,7 +63,10 @@ class CpuTiming(CpuBuilding):
     def race(
         self, number: int, finalists: Sequence[Program], binaries: Sequence[Any], seconds: float
     ) -> tuple[dict[int, Outcome], Library | None]:
-        """What `choose` gives, and the winner's library."""
+        """Compare the finalists.
+
+        Returns their outcomes, as `choose` does, and the winner's library.
+        """
         with self._device(number, finalists, binaries) as device:
             outcomes = device.choose(finalists, seconds)
             winners = [finalists[at] for at, outcome in outcomes.items() if outcome.latency_us]

@@ -35,7 +35,7 @@ def as_text(found: Examination, width: int) -> str:
                 )
         lines.append("")
     lacking = ", ".join(check.name for check in found.blocking)
-    verdict = f"cannot work until these are mended: {lacking}" if lacking else "can work"
+    verdict = f"cannot work until these are fixed: {lacking}" if lacking else "can work"
     return "\n".join([*lines, f"Tuning for the CPU {verdict}."])
 
 

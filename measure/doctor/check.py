@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Check:
-    """It has a `remedy` unless all is well. Tuning for the CPU depends on those `needed`."""
+    """The result of one check.
+
+    It has a `remedy` unless all is well. It is `needed` if tuning for the CPU depends on it.
+    """
 
     name: str
     found: str

@@ -1,4 +1,4 @@
-"""The compilers, found as the tuner finds them."""
+"""The doctor's checks of the compilers, which it finds in the same way as the tuner."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The devices, found as the tuner finds them."""
+"""The doctor's checks of the devices, which it finds in the same way as the tuner."""
 
 import sys
 from pathlib import Path
@@ -32,7 +32,7 @@ def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str |
     route = sought.route
     if not python and not route.is_present():
         remedy = (
-            "Kernels can be made without one, but not timed. That takes a --bundle, or a "
+            "Kernels can be made without one, but not timed. Timing needs a --bundle, or a "
             f"--device-python that has {route.needs}."
         )
         return Check(kind, f"no {route.noun}", remedy), None

@@ -1,4 +1,4 @@
-"""All of the doctor's checks, in an order that lets each go on where another has failed."""
+"""All of the doctor's checks, ordered so that one failure does not stop the others."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Examination:
 
 
 def examine(python: str | None, folder: Path) -> Examination:
-    """`python` is the one that reaches the GPUs or NPUs, if it is not this one."""
+    """Run every check. `python` is the one that reaches the GPUs or NPUs, if it is not this one."""
     packages = versions()
     if any(check.blocks and check.name in ("numpy", "psutil") for check in packages):
         return Examination({"versions": packages})
@@ -50,7 +50,7 @@ def _timing(runtime: Runtime | None, folder: Path) -> tuple[list[Check], float |
     from measure.doctor.noise import timing
 
     if not runtime:
-        return [Check("noise", "not measured", "Mend the errors above first.")], None
+        return [Check("noise", "not measured", "Fix the errors above first.")], None
     try:
         return timing(runtime, folder)
     except NltspError as error:

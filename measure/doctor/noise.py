@@ -25,7 +25,10 @@ _BUSY_CPUS = 0.25
 
 
 class NoiseTimer:
-    """A worker, because the runtime reads from the environment whether to pin its threads."""
+    """Times a steady kernel.
+
+    It runs in a worker, because the runtime reads from the environment whether to pin its threads.
+    """
 
     def trials_us(self, library: str, threads: int) -> list[float]:
         handle = Handle(library)
@@ -36,7 +39,7 @@ class NoiseTimer:
 
 
 def timing(runtime: Runtime, folder: Path) -> tuple[list[Check], float]:
-    """And the noise in percent. Nothing else of ours may run meanwhile."""
+    """The timing's checks, and its noise in percent. Nothing else of ours may run meanwhile."""
     target, library = cpu_target(), folder / "steady.so"
     runtime.link([Path(__file__).with_name("steady.c")], library, standalone=True)
     causes = list(_causes())
@@ -51,7 +54,7 @@ def timing(runtime: Runtime, folder: Path) -> tuple[list[Check], float]:
 
 
 def noise_percent(trials_us: Sequence[float]) -> float:
-    """Nine pairs of trials in ten differ by no more."""
+    """The difference, in percent, that nine pairs of trials in ten stay within."""
     logs = np.log(trials_us)
     gaps = np.abs(logs[:, None] - logs)[np.triu_indices(len(logs), 1)]
     return round(100 * float(np.expm1(np.quantile(gaps, 0.9))), 1)
@@ -86,6 +89,6 @@ def _causes() -> Iterator[Check]:
         )
     if governor := system_file(f"/sys/devices/system/cpu/cpu{min(ours)}/cpufreq/scaling_governor"):
         remedy = "It lets the clock vary. As root, run: cpupower frequency-set -g performance"
-        yield Check("governor", governor, remedy * (governor != "performance"))
+        yield Check("governor", governor, "" if governor == "performance" else remedy)
     if " hypervisor" in system_file("/proc/cpuinfo"):
         yield Check("virtual machine", "yes, so neighbours that cannot be seen may move the clock")

@@ -1,4 +1,7 @@
-"""The Python packages. Each is imported in a process of its own, for a broken one may crash it."""
+"""The doctor's checks of Python packages.
+
+Each package is imported in a process of its own, because a broken one may crash the process.
+"""
 
 import platform
 import subprocess
@@ -15,9 +18,10 @@ _IMPORT_TIMEOUT_S = 120.0
 
 @dataclass(frozen=True)
 class Package:
-    """It is installed under one of `names`. One with no `module` is never imported.
+    """A package that nltsp uses, which is installed under one of `names`.
 
-    `use` is what it serves, if tuning for the CPU can do without it.
+    A package with no `module` is never imported. `use` names the feature that needs it, and is
+    empty if tuning for the CPU needs it.
     """
 
     names: tuple[str, ...]
@@ -85,7 +89,11 @@ def _version(name: str) -> str:
 
 
 def _import_fault(module: str) -> str:
-    """Others import these if they can, which takes most of their time."""
+    """The error from importing a module, or "" if it imports.
+
+    torch, sklearn and pandas are hidden, because other packages spend most of their import time on
+    them if they are there.
+    """
     hidden = {"torch", "sklearn", "pandas"} - {module}
     source = f"import os, sys; sys.modules |= dict.fromkeys({hidden}); import {module}; os._exit(0)"
     try:

@@ -1,4 +1,4 @@
-"""What `--rpc` names, as the site of a run."""
+"""The boards that `--rpc` names, as a remote backend."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +14,16 @@ from nltsp.errors import InputError, byte_size
 
 
 class BoardBackend:
-    """It holds no board and no connection between rounds, so there is nothing to close."""
+    """Opens devices on boards.
+
+    It holds no board or connection between rounds, so needs no closing.
+    """
 
     def __init__(self, address: object, chip: str | None, threads: int | None) -> None:
         self._boards = boards = Boards(*parse(address))
         self.target = boards.hardware.machine.target(chip, threads, f"on the board {boards.key!r}")
-        self.about = f"{boards.count} board{'s' * (boards.count > 1)}: {self.target.device}"
+        noun = "boards" if boards.count > 1 else "board"
+        self.about = f"{boards.count} {noun}: {self.target.device}"
 
     def open(
         self,

@@ -27,12 +27,16 @@ class KernelError(Exception):
 
 
 class UnwantedError(Exception):
-    """Nobody waits for this work any more."""
+    """The work was given up, because nobody waits for its result any more."""
 
 
 @dataclass(frozen=True)
 class BoardAgent:
-    """`agent.c` compiled as `library`, and the kernels' `runtime`, to test that kernels load."""
+    """The code that is loaded on a board.
+
+    `library` is `agent.c`, compiled. `runtime` is the kernels' runtime, which is loaded once to
+    test that kernels will load.
+    """
 
     architecture: str
     toolchain: Toolchain
@@ -104,7 +108,9 @@ class Board:
             if isinstance(part, int):
                 raise self._death(part)
             parts.append(part)
-            missing, silent_ms = missing - len(part), silent_ms + _POLL_MS * (len(part) < most)
+            missing -= len(part)
+            if len(part) < most:
+                silent_ms += _POLL_MS
             if silent_ms > timeout_s * 1000:
                 self.restart()
                 reason = f"no result in {timeout_s:g} s on the board; raise --timeout to allow more"

@@ -24,7 +24,7 @@ _FIRST_ANSWER_S = 8.0
 _POLL_S, _NOTICE_S = 0.25, 5.0
 # A server finds a restarted tracker within 5 s, and takes back an unused turn within 8.
 _GRACE_S = 12.0
-MAX_LOSSES = 3  # of a session, over one piece of work
+MAX_LOSSES = 3  # How many sessions may break off over one piece of work.
 
 
 class Boards:
@@ -36,7 +36,7 @@ class Boards:
     def __init__(self, tracker: Address, key: str) -> None:
         self.tracker, self.key = tracker, key
         self.count = len(_first_listing(tracker, key))
-        # Why a listed board is of no use. One that lost its power stays listed for ever.
+        # The reason that a listed board is unusable. A board that lost its power stays listed.
         self._unfit: dict[Address, str] = {}
         self._has_waited = False
         try:
@@ -45,7 +45,7 @@ class Boards:
             raise InputError(str(error)) from error
 
     def borrow(self, wanted: Callable[[], bool]) -> Board:
-        """Waits in the queue for as long as a board is `wanted`, and there is one to wait for."""
+        """Borrow a board, waiting in the queue for as long as one is `wanted` and one is listed."""
         for address, session in self._sessions(wanted):
             with ExitStack() as stack:
                 stack.callback(session.close)
@@ -108,7 +108,8 @@ class Boards:
                 tracker_fault = _cause(error)
             if time.monotonic() > last_hope + _GRACE_S:
                 raise DeviceLostError(self._why_lost(tracker_fault))
-            time.sleep(_POLL_S * wanted())
+            if wanted():
+                time.sleep(_POLL_S)
 
     def _enter(self, address: Address, match_key: str) -> Session | None:
         try:

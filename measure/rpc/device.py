@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _REBUILT = 6
 _CONTENDING = 1.5
-# How many times the race's own length it waits for a board, if the trials can stand in for it.
+# If the trials can stand in for the race, it waits for a board this many times its own length.
 _PATIENCE = 10
 
 
@@ -43,7 +43,7 @@ class BoardDevice:
     def measure(
         self, programs: Sequence[Program], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
-        """The first result is waited for, however long the queue."""
+        """Yield each program's outcome. The deadline does not apply before there is a best time."""
         deadline = deadline if best_us else math.inf
         self._boards.recount()
         try:
@@ -60,7 +60,10 @@ class BoardDevice:
             raise
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
-        """If no board is to be had, the best trial of this run stands."""
+        """Race the finalists on one board.
+
+        If none comes free, the best trial of this run stands.
+        """
         tried = [at for at, program in enumerate(finalists) if program in self._trials]
         standing = {at: self._trials[finalists[at]] for at in tried[:1]}
         if 0 in standing and 2 * (standing[0].latency_us or 0) > seconds * 1e6:
@@ -98,7 +101,7 @@ class BoardDevice:
     def _noted(
         self, programs: Sequence[Program], finished: Iterable[tuple[int, Standalone, Outcome]]
     ) -> Iterator[tuple[int, Outcome]]:
-        """Libraries are kept for as long as they may yet win."""
+        """Pass the outcomes on, and keep the libraries that may still win."""
         for at, library, outcome in finished:
             if outcome.latency_us:
                 self._built[programs[at]], self._trials[programs[at]] = library, outcome

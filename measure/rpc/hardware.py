@@ -1,4 +1,4 @@
-"""What a board is, from the files that its Linux keeps."""
+"""A board's hardware, read from the files that its Linux keeps."""
 
 import re
 from collections.abc import Mapping
@@ -13,13 +13,14 @@ _OF_A_CPU = (
 FILES = f"{{/proc/cpuinfo,/proc/self/status,{_SYSTEM_ON_CHIP},{CPU_FILES}[0-9]*/{{{_OF_A_CPU}}}}}"
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _NUMPY_SPELLINGS = {"FMA": "FMA3", "SSE4_2": "SSE42"}
-# A core with less of the fastest's capacity is a little one, which the others would wait for.
+# A core with less than this share of the fastest core's capacity is a little core. It is not used,
+# because the others would wait for it.
 _BIG = 0.6
 
 
 @dataclass(frozen=True)
 class BoardHardware:
-    """Boards that are equal in this have times that can be compared."""
+    """A board's hardware. Times can be compared between boards whose hardware is equal."""
 
     machine: Machine
     big_cpus: tuple[int, ...]
@@ -51,7 +52,7 @@ class BoardHardware:
 
 
 def architecture_of(program: bytes) -> str | None:
-    """None if it is not one that kernels are built for."""
+    """The architecture of an ELF program, or None if kernels are not built for it."""
     is_elf64 = program.startswith(b"\x7fELF\x02\x01")
     return _ELF_MACHINES.get(int.from_bytes(program[18:20], "little")) if is_elf64 else None
 

@@ -16,13 +16,16 @@ _GOODBYE_S = 1.0
 
 
 class BoardPool:
-    """A board is borrowed once there is work for it, and kept until the round is closed."""
+    """Runs trials on boards.
+
+    A board is borrowed once it has work, and kept until the round ends.
+    """
 
     def __init__(
         self, boards: Boards, job: BoardJob, best_us: float | None, deadline: float
     ) -> None:
         self._boards, self._job, self._best_us, self._deadline = boards, job, best_us, deadline
-        # With each library, how many boards have gone away while they had it.
+        # Each library has its position, and the number of boards that were lost while running it.
         self._waiting = queue.Queue[tuple[int, Standalone, int]]()
         self._finished = queue.Queue[tuple[int, Standalone, Outcome] | Exception]()
         self._threads: list[threading.Thread] = []
@@ -36,7 +39,7 @@ class BoardPool:
             self._threads[-1].start()
 
     def finished(self, wait: bool) -> Iterator[tuple[int, Standalone, Outcome]]:
-        """Those that are so by now. With `wait`, all that the deadline allows."""
+        """The trials that have finished by now. With `wait`, all that finish by the deadline."""
         while self._unfinished:
             try:
                 result = self._finished.get(wait, _POLL_S)
@@ -50,7 +53,7 @@ class BoardPool:
             yield result
 
     def close(self) -> None:
-        """A thread that still waits for a silent board is left to end by itself."""
+        """End the round. A thread that still waits for a silent board is left to end by itself."""
         self._is_closed, end = True, time.monotonic() + _GOODBYE_S
         for thread in self._threads:
             thread.join(max(end - time.monotonic(), 0))

@@ -20,7 +20,7 @@ _MAGIC, _VERSION = 0xFF271, b"0.8.0"
 _SHUTDOWN, _INIT, _CALL, _EXCEPTION, _GET_FUNCTION = 1, 2, 3, 5, 9
 _NONE, _INTEGER, _POINTER, _TEXT, _BYTES, _MODULE = 0, 1, 4, 8, 9, 73
 _CONNECT_S = 5.0
-# No call takes the board long: one that waits for a kernel comes back in between.
+# No call keeps the board silent for long, because waiting for a kernel is done by polling.
 _SILENCE_S = 20.0
 _MAX_REPLY_BYTES = 1 << 30
 

@@ -31,7 +31,11 @@ _MAIN = (
 
 @dataclass(frozen=True)
 class Entry:
-    """`job` is a folder in the bundle. `record` is JSON that lacks only the outcome and time."""
+    """One candidate in a bundle.
+
+    `job` is a folder in the bundle. `record` is the candidate's record as JSON, still without its
+    outcome and timestamp.
+    """
 
     job: str
     source: str
@@ -40,14 +44,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Bundle:
-    """`kind` and `device` are those of the target. For GPUs, `device` is only their chip."""
+    """A bundle's manifest. `kind` and `device` are the target's; a GPU's `device` is its chip."""
 
     kind: str
     device: str
     entries: tuple[Entry, ...]
 
     def write(self, folder: Path, path: Path) -> None:
-        """`folder` holds the jobs."""
+        """Write the bundle to `path`, from a `folder` that already holds its jobs."""
         carry_code(folder)
         (folder / "__main__.py").write_text(_MAIN)
         (folder / _MANIFEST).write_text(json.dumps({"format": BUNDLE_FORMAT} | encode(self)))
@@ -57,7 +61,7 @@ class Bundle:
 
     @staticmethod
     def extract(path: Path, folder: Path) -> Bundle:
-        """Its jobs go into `folder`, with this release's code for the workers."""
+        """Unpack a bundle into `folder`, and give it this release's code for the workers."""
         try:
             with reading_zip(path, _MAX_BYTES) as archive, archive.open(_MANIFEST) as file:
                 data = parse_json(read_up_to(file, _MAX_MANIFEST_BYTES))
@@ -91,7 +95,7 @@ class Bundle:
 
 
 def identity(record: Any) -> str:
-    """What an entry's record and its result have in common, however they were saved."""
+    """A key that is equal for an entry's record and its result, however either was saved."""
     text = json.dumps([record[key] for key in _IDENTITY], sort_keys=True)
     return repr(json.loads(text, parse_int=float))
 

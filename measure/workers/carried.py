@@ -1,6 +1,6 @@
-"""The code that workers under another Python see, and that bundles carry, this module among it.
+"""The carried code: the modules that are copied for workers under another Python, and into bundles.
 
-All of it keeps to numpy and Python 3.10.
+All of it, this module included, keeps to numpy and Python 3.10.
 """
 
 import pkgutil
@@ -32,7 +32,10 @@ BUILT = "built"
 
 
 def carry_code(folder: Path) -> None:
-    """Copy what workers and a bundle's runner need. Our own packages must not hide the user's."""
+    """Copy the carried code into `folder`.
+
+    Workers get this copy and not our whole environment, whose packages would hide the user's.
+    """
     for package, modules in _CARRIED.items():
         (folder / package).mkdir(parents=True, exist_ok=True)
         for file in (name if "." in name else f"{name}.py" for name in modules.split()):
@@ -43,7 +46,10 @@ def carry_code(folder: Path) -> None:
 
 
 def spec_under(python: str, handler: str, code: Path) -> WorkerSpec:
-    """A worker starts in a folder of its own, so a relative path to its Python would be lost."""
+    """The spec of a worker that runs under `python`, with the carried `code`.
+
+    The Python's path is made absolute, because a worker starts in a folder of its own.
+    """
     found = str(user_path(shutil.which(python) or python).absolute())
     # The vendor's runtime maps the device's memory, so a process's size says nothing.
     return WorkerSpec(

@@ -25,7 +25,10 @@ _CLOSING, _AWAITED, _AHEAD = range(3)
 
 @dataclass(frozen=True)
 class DeviceCall:
-    """A method of a device's worker. If `build` gives a `Failure` first, that is the result."""
+    """A call to a method of a device's worker.
+
+    `build` runs first, on this machine's cores. If it returns a `Failure`, that is the result.
+    """
 
     method: str
     arguments: tuple[Any, ...]
@@ -35,7 +38,7 @@ class DeviceCall:
 
 @dataclass(frozen=True, order=True)
 class _Item:
-    """One with no call ends the thread that takes it."""
+    """An entry in a queue. An entry with no call ends the thread that takes it."""
 
     priority: int
     number: int
@@ -44,7 +47,10 @@ class _Item:
 
 
 class DeviceQueue:
-    """Each pool has one worker, so a device runs one call at a time. Any thread may submit."""
+    """Queues calls to be built, and then to be run on devices. Any thread may submit.
+
+    Each pool has one worker, so a device runs one call at a time.
+    """
 
     def __init__(self, pools: Sequence[Pool], builders: int) -> None:
         self._pools, self._builders, self._numbers = pools, builders, count()
@@ -55,9 +61,9 @@ class DeviceQueue:
             thread.start()
 
     def submit(self, call: DeviceCall, ahead: bool = False) -> Future[Any]:
-        """A call that is made `ahead` of need gives way to the others.
+        """Queue a call, which can be cancelled until a device begins it.
 
-        It can be cancelled until a device begins it.
+        A call that is submitted `ahead` of need has a lower priority than the others.
         """
         item = _Item(_AHEAD if ahead else _AWAITED, next(self._numbers), call)
         (self._to_build if call.build else self._to_run).put(item)
@@ -91,7 +97,7 @@ class DeviceQueue:
                 item.future.set_result(built)
 
     def _run(self, pool: Pool) -> None:
-        with suppress(TuningError):  # The first call starts another worker, and reports its fate.
+        with suppress(TuningError):  # The first call retries the start, and reports a failure.
             pool.wait_until_ready()
         while call := (item := self._to_run.get()).call:
             if item.future.set_running_or_notify_cancel():
@@ -104,10 +110,10 @@ class DeviceQueue:
 
 
 def finished(positions: Mapping[Future[Any], int], deadline: float) -> Iterator[tuple[int, Any]]:
-    """Each call's position and result, as they come.
+    """Yield each call's position and result, as the calls finish.
 
-    At the deadline, on the monotonic clock, calls that have not begun are cancelled. The others
-    are waited for, unless it is 0.
+    At the deadline, on the monotonic clock, calls that have not begun are cancelled. Those that
+    have begun are waited for, unless the deadline is 0.
     """
     waiting = set(positions)
     while waiting:

@@ -26,7 +26,7 @@ _PROBE_TIMEOUT_S = 300.0
 
 @dataclass(frozen=True)
 class Devices:
-    """The devices that a Python can reach, all of one `name`. GPUs tell their `chip`.
+    """The devices that a Python can reach, all of one `name`. Only GPUs have a `chip`.
 
     `cores` is 0 if unknown. `fault` says why the tiny kernel failed, and what to do about it.
     """
@@ -44,7 +44,7 @@ class Devices:
 
     @staticmethod
     def find(python: str, kind: str, code: Path) -> Devices:
-        """`code` holds the carried code."""
+        """Probe for devices of this kind under `python`. `code` holds the carried code."""
         spec = spec_under(python, ROUTES[kind].probe, code)
         try:
             with closing(Pool(spec, 1, code)) as probe:
@@ -64,10 +64,10 @@ class Devices:
             )
 
     def compiler(self) -> GpuCompiler | None:
-        """The one that a GPU's source needs. Other workers compile for themselves."""
+        """The compiler that a GPU's source needs, or None if the workers compile for themselves."""
         if not self.chip:
             return None
-        # It needs numpy, and an NPU's bundle runs without that.
+        # This import needs numpy, and an NPU's bundle runs without numpy.
         from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
 
         try:
@@ -92,7 +92,7 @@ def _listed(probe: Pool, python: str, kind: str) -> Devices:
 
 
 def _tried(probe: Pool, devices: Devices) -> Devices:
-    """`first_kernel` may return the cores, where only a working installation can tell them."""
+    """Try the tiny kernel. It may report the cores, which only a working installation can count."""
     devices, start = replace(devices, versions=_versions(probe)), time.monotonic()
     if isinstance(cores := probe.call("first_kernel", timeout_s=_PROBE_TIMEOUT_S), Failure):
         return replace(devices, fault=_with_remedy(cores, devices.kind))
@@ -105,7 +105,7 @@ def _versions(probe: Pool) -> str:
 
 
 def _with_remedy(failure: Failure, kind: str) -> str:
-    """A probe raises `InputError` where it knows the remedy."""
+    """A probe's failure as a message. A probe raises `InputError` where it knows the remedy."""
     if failure.reason.startswith("InputError: "):
         return failure.reason.removeprefix("InputError: ")
     said = failure.reason.removeprefix("TuningError: ").rstrip(".")

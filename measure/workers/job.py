@@ -25,13 +25,14 @@ from nltsp.outcome import Outcome, Status
 from nltsp.runtime.arrays import Array, Tensor
 
 _HARDER = "on_"
-# How many nudges go into a case at once, and how many bytes of arrays are worth that many.
+# How often a case's tolerance is widened at a time, and the most bytes of arrays for which that
+# many widenings are worth their cost.
 _NUDGES, _NUDGED_BYTES = 8, 16 << 20
 
 
 @dataclass(frozen=True)
 class _Description:
-    """`about` names the input of a harder case."""
+    """The contents of a case's job.json. `about` names the kind of input of a harder case."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -42,15 +43,16 @@ class _Description:
 
 
 def write_job(problem: Problem, folder: Path, seed: int) -> Case:
-    """Returns the case that it holds, which is the first."""
+    """Write a problem's first case into `folder`, and return that case."""
     _write(first := Case.first(problem, [t.empty() for t in problem.inputs], seed), folder)
     return first
 
 
 def add_harder(first: Case, job: Path) -> None:
-    """For a worker that is out of reach: it then checks each candidate on every kind of input.
+    """Add the harder cases to a job, for a worker that the tuner cannot reach.
 
-    It cannot ask for slack, so each case comes with some, which the elements of a row share.
+    That worker checks each candidate on every kind of input. It cannot ask for a wider tolerance,
+    so each case comes with some slack, which the elements of a row share.
     """
     for case in first.harder(first.inputs):
         for _ in range(_NUDGES if first.problem.size_bytes <= _NUDGED_BYTES else 2):
@@ -66,7 +68,7 @@ def _pooled(expected: Expected) -> Expected:
 
 
 def harder_failure(first: Case, job: Path, measure: Callable[[Path], Outcome]) -> Outcome | None:
-    """The first, as one candidate is measured on each harder case in turn."""
+    """Measure one candidate on each harder case in turn. Returns its first failure, or None."""
     for case in first.harder(first.inputs):
         for attempt in count():
             _write(case, folder := job / f"{case.kind.name.lower()}{attempt}")
@@ -83,7 +85,11 @@ def harder_failure(first: Case, job: Path, measure: Callable[[Path], Outcome]) -
 
 
 def _write(case: Case, folder: Path) -> None:
-    """Random inputs repeat, so one period of each is enough. numpy cannot save bfloat16."""
+    """Write a case's files.
+
+    Random inputs repeat, so one period of each is enough. bfloat16 is widened to float32, because
+    numpy cannot save it.
+    """
     problem, arrays = case.problem, {}
     for at, array in enumerate(case.inputs):
         flat = array.reshape(-1)[: None if problem.examples and not case.about else PERIOD]
@@ -107,17 +113,21 @@ def _write(case: Case, folder: Path) -> None:
 
 
 def cases_of(job: str) -> list[str]:
-    """The folders to check a candidate on: the harder cases that came with the job, then itself."""
+    """The folders to check a candidate on: the job's harder cases, and then the job itself."""
     return [*map(str, sorted(Path(job).glob(f"{_HARDER}*"))), job]
 
 
 class Job:
-    """`sizes` are the numbers of rows to check a varying input with, the largest last."""
+    """One case of a job, read from its folder.
+
+    `sizes` are the numbers of rows to check a varying input with, the largest last.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._about = about = decode(_Description, json.loads((folder / "job.json").read_text()))
         self._arrays: dict[str, Array] = {}
-        for each in [folder.parent] * bool(about.about) + [folder]:
+        # A harder case takes the inputs that it does not change from the job's own case.
+        for each in [folder.parent, folder] if about.about else [folder]:
             with np.load(each / "arrays.npz", allow_pickle=False) as file:
                 self._arrays |= {k: file[k] for k in file if each == folder or "input" in k}
         self.inputs, self.outputs, self.varying = about.inputs, about.outputs, about.varying
@@ -129,7 +139,7 @@ class Job:
         return np.resize(self._arrays[f"input{position}"], self.inputs[position].shape)
 
     def expected(self, at: int, size: int | None = None) -> Expected:
-        """The right values of the output at this position. They always name their rows."""
+        """The expected values of the output at this position, always with their row numbers."""
         arrays = self._arrays
         kept = arrays[f"rows{at}"] < size if size else slice(None)
         values, rows = arrays[f"values{at}"][kept], arrays[f"rows{at}"][kept]
@@ -137,12 +147,12 @@ class Job:
         return Expected(values, rows, self._about.axis, slack, float(arrays.get(f"least{at}", 0)))
 
     def judge(self, outputs: list[Array], size: int | None) -> float | str:
-        """The error of these outputs, or why they are wrong."""
+        """The largest error of these outputs, or a message that says why they are wrong."""
         about, errors = self._about, []
         for at, (output, tensor) in enumerate(zip(outputs, about.outputs, strict=True)):
             expected = self.expected(at, size)
             if about.about:
-                # The other rows may be NaN by right.
+                # The other rows may rightly be NaN.
                 output = rows_of(output, expected.rows, about.axis)
                 expected = replace(expected, rows=None, axis=-1)
             errors.append(max_error(output, expected, tensor.dtype))

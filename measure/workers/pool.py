@@ -31,11 +31,11 @@ from nltsp.scratch import full_disk, is_full
 _SERVE = Path(__file__).with_name("serve.py")
 _POLL_S = 0.25
 _START_TIMEOUT_S = 600.0
-# To abandon a call is to kill its worker, and starting another takes about this long.
+# Abandoning a call kills its worker, and starting another worker takes about this long.
 _OVERRUN_S = 0.5
 GROWTH_BYTES = 400 << 20
 _MAX_KILLED_STARTS = 3
-_GROWTH_ON_A_DEVICE = 8 << 30  # Its libraries take gigabytes as they load.
+_GROWTH_ON_A_DEVICE = 8 << 30  # A device's libraries take gigabytes as they load.
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class WorkerSpec:
     """How to start a worker.
 
     `handler` is `module:Class` or `file.py:Class`, and is called with `arguments`. The modules in
-    `blocked` look absent. A call that raises has the status `raises`. Workers that each own a
-    `device` get their number as a last argument, and are replaced after any call that raises.
-    One that has grown by `growth_bytes` since its first call is replaced between calls.
+    `blocked` cannot be imported. A call that raises has the status `raises`. A worker that owns a
+    `device` gets its number as a last argument, and is replaced after any call that raises. A
+    worker that has grown by `growth_bytes` since its first call is replaced between calls.
     """
 
     handler: str
@@ -62,9 +62,10 @@ class WorkerSpec:
 
 
 class Pool:
-    """Workers start at once, in the background. One that fails a call is replaced.
+    """A pool of workers, numbered from `first`.
 
-    They are numbered from `first`.
+    The workers start immediately, in the background. A worker that crashes or times out is
+    replaced.
     """
 
     def __init__(self, spec: WorkerSpec, size: int, folder: Path, first: int = 0) -> None:
@@ -78,13 +79,14 @@ class Pool:
         timeout_s: float,
         deadline: float = math.inf,
     ) -> Iterator[tuple[int, Any]]:
-        """Yield each call's position, and its result or `Failure`, as they finish.
+        """Yield each call's position, and its result or `Failure`, as the calls finish.
 
-        Starting a worker and waiting for one do not count toward `timeout_s`. No call starts
-        after `deadline`, on the monotonic clock. One that is not done soon after is abandoned, and
-        yields nothing, unless it is on a device, where another worker would take long to start.
-        A call gets a second try if its worker is killed from outside, or exits, as LLVM does
-        when the disk is full for a moment.
+        Starting a worker and waiting for one do not count toward `timeout_s`. No call starts after
+        `deadline`, on the monotonic clock. A call that is not done soon after that is abandoned and
+        yields nothing, except on a device, where another worker would take long to start.
+
+        A call gets a second try if its worker is killed from outside, or exits, as LLVM does when
+        the disk is full for a moment.
         """
         waiting, retried = deque(enumerate(calls)), set[int]()
         end = math.inf if self._spec.device else deadline + _OVERRUN_S
@@ -92,7 +94,7 @@ class Pool:
             while self._has_until(end):
                 if time.monotonic() >= deadline:
                     waiting.clear()
-                self._workers = [self._sound(worker) for worker in self._workers]
+                self._workers = [self._live(worker) for worker in self._workers]
                 for worker in self._workers:
                     if waiting and worker.idle:
                         position, arguments = waiting.popleft()
@@ -127,7 +129,7 @@ class Pool:
         return dict(self.map(method, [arguments], timeout_s, deadline)).get(0)
 
     def wait_until_ready(self, deadline: float = math.inf) -> None:
-        """Return once no worker is still starting, and so using a core."""
+        """Return once no worker is still starting, because a starting worker uses a core."""
         while self._has_until(deadline) and (
             starting := [w for w in self._workers if w.alive and not w.idle]
         ):
@@ -146,7 +148,7 @@ class Pool:
     def _has_until(self, deadline: float) -> bool:
         return time.monotonic() < deadline and not self._is_interrupted
 
-    def _sound(self, worker: _Worker) -> _Worker:
+    def _live(self, worker: _Worker) -> _Worker:
         """The worker, or a new one if it has been stopped or was killed between calls."""
         if worker.idle and worker.process.poll() is not None:
             worker.stop()
@@ -159,14 +161,15 @@ class Pool:
 class _Worker:
     def __init__(self, spec: WorkerSpec, folder: Path, number: int, killed_starts: int = 0) -> None:
         self._spec, self.number, self.killed_starts = spec, number, killed_starts
-        arguments = pickle.dumps(spec.arguments + (number,) * spec.device)
+        arguments = pickle.dumps((*spec.arguments, number) if spec.device else spec.arguments)
         self.home = home = Path(tempfile.mkdtemp(prefix="worker-", dir=folder))
         self._log = home / "output.txt"
         self.connection: Connection
         self.connection, theirs = Pipe()
         program = spec.program
         with theirs, self._log.open("wb") as log:
-            # In a session of its own, it sees no Ctrl-C, and its children can be ended with it.
+            # With its own session, the worker sees no Ctrl-C, and its children can be ended with
+            # it.
             self.process = subprocess.Popen(
                 [*spec.python, program, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
@@ -191,14 +194,14 @@ class _Worker:
         self._request((method, arguments), timeout_s)
 
     def poll(self) -> tuple[int, Any] | None:
-        """The present call's position and result, if it has ended."""
+        """The current call's position and result, if the call has ended."""
         result = self._receive() if self.connection.poll() else self._check_limits()
         if self.alive and not self.idle:
             return None
         position, self.call = self.call, None
         if position is not None:
             return position, result
-        self.killed_starts = (self.killed_starts + 1) * self.was_killed
+        self.killed_starts = self.killed_starts + 1 if self.was_killed else 0
         if isinstance(result, Failure) and not 0 < self.killed_starts < _MAX_KILLED_STARTS:
             self.stop()
             raise TuningError(f"the worker {self._spec.handler} could not start: {result.reason}")
@@ -232,7 +235,7 @@ class _Worker:
         if succeeded:
             return result
         if self._spec.device:
-            self.stop()  # After a fault, a device fails all that the same process asks of it.
+            self.stop()  # After a fault, a device fails every later call from this process.
         exhausted = "MemoryError" in result[:24] or "out of memory" in result[:80]
         status = Status.OUT_OF_MEMORY if exhausted else self._spec.raises
         return Failure(status, result.strip()[:1000])

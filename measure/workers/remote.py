@@ -1,6 +1,6 @@
-"""Workers under another Python, one for each device. They see only the code that is carried.
+"""Workers under another Python, one for each device. They see only the carried code.
 
-A worker's module has a `Worker` that measures source code.
+Each kind of device names its worker's class in `routes.py`. That class measures source code.
 Bundles carry this module, so it keeps to numpy and Python 3.10.
 """
 
@@ -29,7 +29,7 @@ from nltsp.outcome import Failure, Outcome
 
 logger = logging.getLogger(__name__)
 
-# The first launch of all also builds the vendor's launcher with a C++ compiler.
+# The very first launch also builds the vendor's launcher with a C++ compiler.
 TIMEOUT_S = 120.0
 MAX_COMPILERS = 32
 _SAMPLES = 5
@@ -38,7 +38,7 @@ FEW_LAUNCHES, MANY_LAUNCHES = 2, 64
 
 
 def device_pools(devices: Devices, code: Path, visible: str = "") -> list[Pool]:
-    """A worker on each device, or on each that is `visible`."""
+    """A pool of one worker for each device. `visible` restricts the devices that workers see."""
     spec = spec_under(devices.python, ROUTES[devices.kind].worker, code)
     chosen = {ROUTES[devices.kind].variable: visible} if visible else {}
     spec = replace(spec, device=True, environment=chosen)
@@ -46,10 +46,11 @@ def device_pools(devices: Devices, code: Path, visible: str = "") -> list[Pool]:
 
 
 class Workers:
-    """One on each device, unless other `pools` are given. One that hangs or faults is replaced.
+    """The workers that measure source code on devices, and the compilers that feed them.
 
-    GPU source is compiled on all cores, or by so many `compilers`. `backlog` is how many trials
-    keep them all busy.
+    There is a worker on each device, unless other `pools` are given. A worker that hangs or faults
+    is replaced. GPU source is compiled on all cores, or by the given number of `compilers`.
+    `backlog` is how many trials keep them all busy.
     """
 
     def __init__(
@@ -64,7 +65,8 @@ class Workers:
         self._compiler, self._built = devices.compiler(), code / BUILT
         # A worker needs a core, to keep ahead of the launches that it times.
         compilers = compilers or min(max(available_cpus() - devices.count, 2), MAX_COMPILERS)
-        compilers *= bool(self._compiler)
+        if not self._compiler:
+            compilers = 0
         self.batch_size = max(6, 2 * devices.count, compilers)
         self.backlog = self.batch_size + devices.count if compilers else 0
         self._device_queue = DeviceQueue(pools or device_pools(devices, code), compilers)
@@ -77,23 +79,29 @@ class Workers:
         deadline: float = math.inf,
         launches: int = FEW_LAUNCHES,
     ) -> Generator[tuple[int, Outcome], None, None]:
-        """None starts after the deadline, and one that has started is let finish."""
+        """Yield each source's outcome.
+
+        No trial starts after the deadline, and none is cut short.
+        """
         calls = [self._measuring(job, source, samples, launches) for source in sources]
         return ((at, self.outcome(result)) for at, result in self._results(calls, deadline))
 
     def begin(self, job: Path, source: str) -> Future[Any]:
-        """A trial that goes on by itself, behind all that is waited for."""
+        """Start a trial in the background, at a lower priority than those that are waited for."""
         return self._device_queue.submit(self._measuring(job, source, _SAMPLES, FEW_LAUNCHES), True)
 
     def outcome(self, result: Any) -> Outcome:
-        """Of a trial's result."""
+        """The outcome that a trial's raw result stands for."""
         if isinstance(result, Failure):
             return Outcome(result.status, self.devices.source, reason=result.reason)
         return decode(Outcome, result)
 
     @contextmanager
     def adopted(self, binaries: Sequence[tuple[str, dict[str, bytes]]]) -> Iterator[None]:
-        """Meanwhile these sources need no compiling: each comes with what `Compiler.taken` gave."""
+        """Use prebuilt binaries in this block.
+
+        Each is a source and its `GpuCompiler.taken` files.
+        """
         for source, files in binaries:
             assert self._compiler
             self._compiler.put(source, files, self._built)
@@ -101,7 +109,10 @@ class Workers:
         shutil.rmtree(self._built, ignore_errors=True)
 
     def peer_us(self, job: Path, operators: Sequence[str], samples: int) -> list[float]:
-        """What a GPU worker's `peer` gives, or nothing. Its libraries can take long to load."""
+        """The times of PyTorch's operators, or [] on a failure.
+
+        Its libraries can be slow to load.
+        """
         call = DeviceCall("peer", (str(job), operators, samples), max(self._timeout_s, TIMEOUT_S))
         if isinstance(result := self._device_queue.submit(call).result(), Failure):
             logger.warning("PyTorch's operator could not be timed: %s", result.reason)
@@ -111,9 +122,9 @@ class Workers:
     def trials(
         self, packages: Sequence[Path], function: str, kernels: int = 1
     ) -> Iterator[tuple[int, Any]]:
-        """On NPUs: each one's position, and the result or `Failure` of its `trial.function`.
+        """Run each package's `trial.function` on NPUs. Yields positions, and results or failures.
 
-        Each has the time of a candidate for each of the `kernels` that it compiles.
+        Each call may take one candidate's timeout for each of the `kernels` that it compiles.
         """
         timeout_s = self._timeout_s * max(kernels, 1)
         calls = [

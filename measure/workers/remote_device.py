@@ -31,7 +31,10 @@ class TakesSource(Protocol):
 
 
 class RemoteDevice:
-    """The workers are its caller's, and go on to the next problem. On GPUs it works ahead."""
+    """Measures one problem on real devices. On GPUs it compiles ahead of the search.
+
+    The workers belong to the caller, who goes on to use them for the next problem.
+    """
 
     may_abandon = False
 
@@ -54,7 +57,7 @@ class RemoteDevice:
     def measure(
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
-        """The first trial is waited for: a worker's cold start can outlast a short budget."""
+        """Yield outcomes. The first is awaited past the deadline, because a cold start is slow."""
         before, self._under_way, positions = self._under_way, {}, dict[Future[Any], int]()
         is_first = not (self._has_tried or best_us) and deadline > 0
         for at, program in enumerate(programs):
@@ -89,7 +92,7 @@ class RemoteDevice:
         return self._kind.closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Nest], seconds: float) -> dict[int, Outcome]:
-        """With no time left, the time of a trial of this run stands.
+        """Time the finalists again. With no time left, the best trial of this run stands.
 
         The winner is always checked over many launches, and on the harder kinds of input.
         """
@@ -121,7 +124,7 @@ class RemoteDevice:
         return PeerTimes(*times) if times else None
 
     def close(self) -> None:
-        """It drops the trials that have not begun."""
+        """Cancel the trials that have not begun."""
         while self._under_way:
             self._under_way.popitem()[1].cancel()
 

@@ -6,13 +6,15 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Route:
-    """How one kind of device is reached: its worker's and probe's classes, and words.
+    """How one kind of device is reached: its worker's and probe's classes, and words for messages.
 
-    Any of `files` under /dev shows that a machine has such a device. `variable` chooses them.
-    A Python without the `package` is known not to reach one. Its probe `tries_a_kernel`.
+    Any of `files` under /dev shows that a machine has such a device. The environment `variable`
+    selects among the devices. A Python without the `package` cannot reach one. `tries_a_kernel`
+    says that the probe also runs a tiny kernel.
 
-    For bundles: whether OpenCL can check the source, what to say if the device has `other_cores`
-    than the candidates are for, and the function that brings source of `format_1` up to date.
+    Three fields are for bundles. `runs_in_opencl` says that OpenCL can check the source.
+    `other_cores` is the note for a device with other cores than the candidates are for. `format_1`
+    names the function that brings source of that format up to date.
     """
 
     worker: str

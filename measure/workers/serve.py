@@ -20,7 +20,7 @@ from typing import Any
 def serve(connection: Connection) -> None:
     """Answer each request with `(True, result)` or `(False, text)`.
 
-    The first makes the handler, and each later one calls a method of it.
+    The first request makes the handler, and each later one calls a method of the handler.
     """
     handler = None
     while True:
@@ -48,7 +48,7 @@ def _make_handler(path: list[str], blocked: list[str], name: str, arguments: byt
 
 
 def _follow(parent: int) -> None:
-    """End with the parent, even if it was killed while a kernel here hangs."""
+    """Exit when the parent does, even if the parent was killed while a kernel here hangs."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)

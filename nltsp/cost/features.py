@@ -1,8 +1,8 @@
 """What a model reads: a row for each loop of each path, and a row for each statement.
 
-A model's file lists its features by name. A new one may be added under a new name, but the meaning
-of a name is fixed once it is released. None is a task's sheer size, by which a model would learn to
-tell its training tasks apart.
+A model's file lists its features by name. A new feature may be added under a new name, but the
+meaning of a name is fixed once it is released. No feature is a task's absolute size, because a
+model would use that to tell its training tasks apart.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ Columns = dict[str, Any]
 
 @dataclass(frozen=True)
 class Features:
-    """Of `trees` trees. The loops of a path follow one another, outermost first."""
+    """The features of a batch of `trees` trees. A path's loops are consecutive, outermost first."""
 
     trees: int
     loops: Floats  # [loops of all paths, features]
@@ -103,7 +103,7 @@ def rows_of(columns: Columns, live: Mask) -> Floats:
 
 @functools.cache
 def feature_names() -> tuple[list[str], list[str]]:
-    """Of the loops' columns, and of the statements'."""
+    """The names of the loops' columns, and the names of the statements' columns."""
     statement = Statement((), (Access("", "float32", "global", 1, ()),), Arithmetic())
     (paths,) = paths_of_trees([Tree((), (statement,))])
     target = Target("cpu", "", "", 1, 1, 1, 1, (Memory("", 1, 1),) * 2)
@@ -124,7 +124,7 @@ def _log(values: Any) -> Floats:
 
 
 def _by_access(paths: Paths, tables: Mapping[str, Floats]) -> Columns:
-    """An access that a statement lacks has zeros."""
+    """A column for each table and access. An access that a statement lacks has zeros."""
     return {
         f"{name}.{access}": table[at] * (paths.count[at] > 0) if at < len(table) else 0
         for name, table in tables.items()
@@ -133,7 +133,7 @@ def _by_access(paths: Paths, tables: Mapping[str, Floats]) -> Columns:
 
 
 def _written_bytes(paths: Paths) -> Floats:
-    """What a statement writes between two turns of the statements beside it."""
+    """The bytes that a statement writes within one iteration of the loops that it shares."""
     own = np.where(paths.common > 0, 0, paths.footprint[0, :-1]).max(axis=0, initial=1)
     return np.asarray(own * paths.item_bytes[0])
 

@@ -12,18 +12,21 @@ from nltsp.cost.paths import Floats
 
 @dataclass(frozen=True)
 class Ranking:
-    """One task's times, and a score for each. A higher score says faster."""
+    """One task's times, and a score for each. A higher score means faster."""
 
     latency_us: Floats
     scores: Floats
 
     def best_of_top(self, count: int) -> float:
-        """Ties are broken by lot, so that a file's order cannot help."""
+        """The best time among the `count` highest scores.
+
+        Ties are broken at random, not by order.
+        """
         lots = np.random.default_rng(0).random(len(self.scores))
         return float(self.latency_us[np.lexsort((lots, -self.scores))[:count]].min())
 
     def tau(self) -> float | None:
-        """None if the times are all equal, which leaves nothing to rank."""
+        """Kendall's tau, or None if the times are all equal, which leaves nothing to rank."""
         from scipy.stats import kendalltau
 
         if np.ptp(self.latency_us) == 0:
@@ -34,13 +37,13 @@ class Ranking:
 
 
 def top(rankings: Sequence[Ranking], count: int) -> float:
-    """As in TenSet: the tasks' best times in all, over the best of each one's first `count`."""
+    """TenSet's top-k: the sum of the tasks' best times, over that of their best among `count`."""
     best = sum(float(ranking.latency_us.min()) for ranking in rankings)
     return best / sum(ranking.best_of_top(count) for ranking in rankings)
 
 
 def kendall_tau(rankings: Sequence[Ranking]) -> float | None:
-    """The mean over the tasks that have one."""
+    """The mean of Kendall's tau over the tasks that have one."""
     taus = [tau for ranking in rankings if (tau := ranking.tau()) is not None]
     return float(np.mean(taus)) if taus else None
 

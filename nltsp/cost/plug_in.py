@@ -21,10 +21,10 @@ from nltsp.cost.tvm_target import times_us
 from nltsp.errors import InputError
 from nltsp.schedule.tree import Tree
 
-# MetaSchedule breeds from candidates in proportion to their scores: speed, to this power.
+# MetaSchedule breeds candidates in proportion to their scores. Ours are speeds, to this power.
 _SHARPNESS = 3
-# LLVM takes about 2 ms over each unrolled copy of a statement, and so over a second for some
-# candidates. One must promise this much more speed for each copy to be worth the wait.
+# LLVM takes about 2 ms for each unrolled copy of a statement, and so over a second for some
+# candidates. A candidate must promise this much more speed for each copy to be worth the wait.
 _COST_OF_A_COPY = 2e-4
 
 
@@ -34,15 +34,15 @@ class MetaScheduleModel(PyCostModel):  # type: ignore[misc]
 
     Args:
         model: `"pretrained"` (the default), `"untrained"`, `"random"`, or a model file's path.
-        seed: of the model.
+        seed: the seed of the model's random numbers.
     """
 
     def __init__(self, model: ModelName = None, *, seed: int = 0) -> None:
         super().__init__()
         self._model, self._seed = resolve(model), seed
-        models_named(self._model, seed)  # So that a fault shows here, and not in mid-search.
+        models_named(self._model, seed)  # A fault then shows now, and not in mid-search.
         self._scorers: dict[str, Scorer] = {}
-        self._yardsticks: dict[int, float] = {}
+        self._baselines: dict[int, float] = {}
 
     def load(self, path: str) -> None:
         self._model, self._scorers = resolve(path), {}
@@ -57,17 +57,20 @@ class MetaScheduleModel(PyCostModel):  # type: ignore[misc]
         times = [times_us(results[at].run_secs) for at in trees]
         latency_us = [median(each) if each else None for each in times]
         self._scorer(context).update(trees.values(), latency_us, structural_hash(context.mod))
-        self._yardsticks.clear()
+        self._baselines.clear()
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> NDArray[np.float64]:
-        """Scores of different calls are compared, so they share a yardstick until an update."""
+        """Each candidate's speed.
+
+        Calls share a baseline until an update, so their results compare.
+        """
         trees, speeds = _trees(candidates), np.zeros(len(candidates))
         if trees:
             scores = self._scorer(context).score(trees.values()).astype(np.float64)
             if context.target.kind.name == "llvm":
                 scores -= _COST_OF_A_COPY * _copies([*trees.values()])
-            yardstick = self._yardsticks.setdefault(structural_hash(context.mod), scores.max())
-            speeds[list(trees)] = np.exp(np.clip(_SHARPNESS * (scores - yardstick), -50, 50))
+            baseline = self._baselines.setdefault(structural_hash(context.mod), scores.max())
+            speeds[list(trees)] = np.exp(np.clip(_SHARPNESS * (scores - baseline), -50, 50))
         return speeds
 
     def _scorer(self, context: Any) -> Scorer:
@@ -78,7 +81,10 @@ class MetaScheduleModel(PyCostModel):  # type: ignore[misc]
 
 
 def _trees(candidates: Sequence[Any]) -> dict[int, Tree]:
-    """By position. One that has no fixed loops is left out, and so ranks last."""
+    """Each candidate's tree, by position.
+
+    One with no fixed loops is left out, and so ranks last.
+    """
     trees = {}
     for at, candidate in enumerate(candidates):
         with suppress(InputError):

@@ -35,7 +35,7 @@ class Scorer:
     Args:
         target: a `tvm.target.Target`, its string or dict, or a record's `target`.
         model: `"pretrained"` (the default), `"untrained"`, `"random"`, or a model file's path.
-        seed: of the model.
+        seed: the seed of the model's random numbers.
 
     A program is a loop tree as JSON values, or a scheduled `PrimFunc`, `IRModule` or `Schedule`.
     """
@@ -47,7 +47,10 @@ class Scorer:
         self._examples: dict[Hashable, Examples] = {}
 
     def score(self, programs: Iterable[Any]) -> Floats:
-        """A number for each. Of two programs that compute the same, the higher is the faster."""
+        """A score for each program.
+
+        Of two that compute the same, the higher score is the faster.
+        """
         trees = tuple(map(_tree, programs))
         parts = (TreeList(trees[at : at + _AT_ONCE]) for at in range(0, len(trees), _AT_ONCE))
         scores = [self._model.score(part, self._target) for part in parts]
@@ -56,7 +59,10 @@ class Scorer:
     def update(
         self, programs: Iterable[Any], latency_us: Iterable[float | None], task: Hashable = None
     ) -> None:
-        """Learn from new times. `task` names what the programs compute. A failure's is None."""
+        """Learn from new times.
+
+        `task` names what the programs compute. A failure's time is None.
+        """
         trees, times = [*map(_tree, programs)], list(latency_us)
         if len(trees) != len(times):
             raise InputError(f"{len(trees)} programs have {len(times)} times. Give one for each.")
@@ -68,7 +74,7 @@ class Scorer:
             self._model.targets.add(self._target.kind)
             self._examples.pop(task, None)
             self._examples[task] = self._model.examples(known)
-            # As many steps for each record as the search takes.
+            # Take as many steps for each record as the search does.
             for _ in range(min(-(-len(trees) // 16), 8)):
                 self._model.adapt(list(self._examples.values()))
 
@@ -115,7 +121,7 @@ def _tree(program: Any) -> Tree:
 
 
 def _written(program: Mapping[str, Any]) -> Tree:
-    """A slip in a tree that a user's code has made would only show as a wrong score."""
+    """A tree from JSON values, checked because a mistake would only show as a wrong score."""
 
     def checked(data: dict[str, Any]) -> dict[str, Any]:
         if strange := data.keys() - _FIELDS:

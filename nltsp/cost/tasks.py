@@ -15,7 +15,7 @@ _AT_ONCE = 128
 
 @dataclass(eq=False)
 class TimedTrees:
-    """One workload on one target, timed in one way."""
+    """The trees and times of one workload on one target, all timed in one way."""
 
     workload: str
     target: Target
@@ -34,7 +34,7 @@ class TimedTrees:
             self.parts()
 
     def parts(self) -> list[tuple[list[Paths], int]]:
-        """The trees in order, as the paths of some, with how many trees those are."""
+        """The trees in order, in batches. Each batch is its paths, and its number of trees."""
         if self._waiting:
             self._parts.append((paths_of_trees(self._waiting), len(self._waiting)))
             self._waiting = []

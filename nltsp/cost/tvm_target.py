@@ -19,7 +19,7 @@ NEVER_US = 1e15
 
 
 def settings_of(text: str) -> dict[str, Any]:
-    """Of a target as JSON, as a tag, or in the old form, such as `cuda -arch=sm_80`."""
+    """The settings of a target given as JSON, as a tag, or in the old form `cuda -arch=sm_80`."""
     if re.match(r"\s*(\{|\S+/)", text):
         import tvm
 
@@ -68,6 +68,6 @@ def _instructions(cpu: str, triple: str, features: str) -> tuple[str, int, int]:
 
 
 def times_us(seconds: Iterable[Any] | None) -> tuple[float, ...]:
-    """Empty for a failure."""
+    """A TVM tuner's times in microseconds, or none if they stand for a failure."""
     times = tuple(1e6 * float(each) for each in seconds or ())
     return times if all(0 < each < NEVER_US for each in times) else ()

@@ -17,10 +17,11 @@ class Memory:
 
 @dataclass(frozen=True)
 class Target:
-    """`chip` selects the instructions; `device` is the model of the part that runs them.
+    """The hardware that a kernel is made for.
 
-    `cores` is how many a kernel may use. `clock_ghz` is nominal, and only scales the prior.
-    `features` names instructions that the device has beyond those that its `chip` implies.
+    `chip` selects the instructions, and `device` is the model of the part that runs them. `cores`
+    is how many a kernel may use. `clock_ghz` is nominal, and only scales the prior. `features`
+    names instructions that the device has beyond those that its `chip` implies.
     """
 
     kind: str
@@ -50,7 +51,10 @@ class Target:
 
     @property
     def names_its_part(self) -> bool:
-        """Whether `device` says more than `chip`. One chip may come in parts of unlike speeds."""
+        """Whether `device` says more than `chip`.
+
+        One chip may come in parts of different speeds.
+        """
         return self.device != self.chip
 
     def memory(self, name: str) -> Memory:

@@ -27,7 +27,7 @@ class RecordLog:
         return self._read(lambda lines: lines)
 
     def useful(self) -> list[Record]:
-        """The records that a search starts from: all, unless a task has over a thousand."""
+        """The records that a search starts from: all of them, unless a task has over a thousand."""
         return self._read(useful_lines)
 
     def _read(self, select: Callable[[Iterable[Line]], Iterable[Line]]) -> list[Record]:

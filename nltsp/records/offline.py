@@ -42,9 +42,9 @@ def add_common(parser: argparse.ArgumentParser) -> None:
         "--plot",
         type=user_path,
         metavar="FILE",
-        help="draw predicted against measured: png, svg, pdf",
+        help="plot scores against measured speeds, as .png, .svg or .pdf",
     )
-    add("--seed", type=int, default=0, metavar="N", help="(default: 0)")
+    add("--seed", type=int, default=0, metavar="N", help="for the random numbers (default: 0)")
     add("--json", action="store_true", help="print one JSON object in place of the summary")
 
 
@@ -58,7 +58,7 @@ def check_common(arguments: argparse.Namespace) -> None:
 
 
 def check_writable(path: Path, option: str) -> None:
-    """Before the work, so that none is lost."""
+    """Raise `InputError` if `path` cannot be written. Call it first, so that no work is lost."""
     folder = next(each for each in path.absolute().parents if each.exists())
     if path.is_dir():
         raise InputError(f"{option} {path} is a folder. Give a file's name.")
@@ -68,7 +68,7 @@ def check_writable(path: Path, option: str) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A live line on a terminal. Elsewhere a plain one now and then."""
+    """Show progress: as a live line on a terminal, and elsewhere as a plain line now and then."""
     errors, shown_at = console(stderr=True), time.monotonic()
     if errors.is_terminal:
         with errors.status("starting") as status:
@@ -102,9 +102,9 @@ def read_tasks(arguments: argparse.Namespace) -> tuple[list[TimedTrees], RecordC
         raise InputError(f"there is no valid record: {counts}. {remedy}")
     measured = {task.target.kind for task in tasks if task.source is Source.MEASURED}
     kept = [t for t in tasks if t.source is Source.MEASURED or t.target.kind not in measured]
-    errors.print(f"{counts}, in {len(tasks)} task{'s' * (len(tasks) > 1)}")
+    errors.print(f"{counts}, in {len(tasks)} {'tasks' if len(tasks) > 1 else 'task'}")
     if left_out := counts.valid - sum(map(len, kept)):
-        errors.print(f"{left_out:,} estimates are left out, for there are measurements")
+        errors.print(f"{left_out:,} estimates are left out, because there are measurements")
     return kept, counts
 
 

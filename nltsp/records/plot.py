@@ -14,7 +14,7 @@ _MAX_POINTS = 20_000
 
 
 def plot(rankings: Sequence[Ranking], estimated: bool, path: Path) -> None:
-    """Both axes are relative to each task, which has a colour of its own."""
+    """Plot scores against speeds. Both are relative to each task, which has its own colour."""
     figure = Figure(figsize=(5.5, 4.5), layout="constrained")
     axes, step = figure.subplots(), 1 + sum(len(r.scores) for r in rankings) // _MAX_POINTS
     for ranking in rankings:
@@ -23,7 +23,7 @@ def plot(rankings: Sequence[Ranking], estimated: bool, path: Path) -> None:
         axes.scatter(speed[::step], behind[::step], s=6, alpha=0.5, linewidths=0, rasterized=True)
     axes.set_xscale("log")
     axes.set_xlabel(f"{'estimated' if estimated else 'measured'} speed ÷ the task's best")
-    axes.set_ylabel("predicted score, less the task's highest")
+    axes.set_ylabel("predicted score minus the task's highest")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:

@@ -21,7 +21,10 @@ _Programs = dict[Hashable, tuple[float, _Numbered]]
 
 
 class _LineSummary(NamedTuple):
-    """A record's task is its workload, target and source. A failure's `time_us` is 0."""
+    """What the filter reads of a record's line.
+
+    A record's `task` is its workload, target and source. A failure's `time_us` is 0.
+    """
 
     task: Hashable
     sketch: Hashable
@@ -31,7 +34,10 @@ class _LineSummary(NamedTuple):
 
 
 def useful_lines(lines: Iterable[Line]) -> list[Line]:
-    """In order: each task's latest, and each sketch's fastest, last failed and last chosen."""
+    """The lines to keep, in order.
+
+    They are each task's latest, and each sketch's fastest, last failed and last chosen.
+    """
     counts = Counter[Hashable]()
     latest = defaultdict[Hashable, deque[_Numbered]](lambda: deque(maxlen=_ALL))
     untimed = defaultdict[Hashable, deque[_Numbered]](lambda: deque(maxlen=_OF_A_SKETCH))
@@ -58,7 +64,7 @@ def _fastest(programs: _Programs) -> _Programs:
 
 
 def _summary(line: Line) -> _LineSummary:
-    """Most of a line is its tree, which is skipped where the line is spelt as we write it."""
+    """Summarize a line. If it is spelt as we write it, its tree, the bulk of it, is not parsed."""
     text = line.content
     try:
         if (head := _HEAD.match(text)) and (tail := _TAIL.match(text, text.rfind(b'"outcome":'))):
@@ -70,7 +76,7 @@ def _summary(line: Line) -> _LineSummary:
         time_us, chosen = _middle(outcome.get("times_us") or [0]), bool(record.get("chosen"))
         return _LineSummary(repr(task), repr(program[0]), repr(program[1]), time_us, chosen)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        return _LineSummary(None, None, None, 0, False)  # Its reader says what is wrong with it.
+        return _LineSummary(None, None, None, 0, False)  # The log reports the fault.
 
 
 def _middle(times: Iterable[bytes | float]) -> float:

@@ -16,13 +16,16 @@ RECORD_FORMAT = 1
 
 @dataclass(frozen=True)
 class Record:
-    """`workload` is a SPEC with every key, or a `PrimFunc`'s fingerprint.
+    """One trial of one program.
+
+    `workload` is a SPEC with every key, or a `PrimFunc`'s fingerprint. `at` is in seconds since
+    1970.
 
     `sketch` and `decisions` rebuild the program for as long as the sketch of that name has this
-    `fingerprint`, or gives this `tree`. The tree trains a model either way.
-    `at` is in seconds since 1970.
-    A `chosen` one is no trial: it says that a network took this program, and its time there.
-    Estimates can be compared only if they have the same version of the `estimator`.
+    `fingerprint`, or gives this `tree`. The tree can train a model either way.
+
+    A `chosen` record is not a trial: it says that a network took this program, and gives its time
+    there. Estimates can be compared only if they have the same version of the `estimator`.
     """
 
     workload: str
@@ -46,7 +49,7 @@ class Record:
 
     @staticmethod
     def of(data: Any) -> Record:
-        """From JSON values. Raises `ValueError` with the reason if they are not a record."""
+        """A record from JSON values. Raises `ValueError` with the reason if they are not one."""
         check_format(data, "record", RECORD_FORMAT)
         record = decode(Record, data)
         record.tree.check()

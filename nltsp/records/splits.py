@@ -16,7 +16,10 @@ _MIN_WORKLOADS, _MIN_RECORDS = 4, 8
 
 @dataclass(frozen=True)
 class HeldOutSplit:
-    """With too few workloads to spare one, some records of each are held out instead."""
+    """Training and validation data. Whole workloads are held out if `by_task`.
+
+    With too few workloads to spare one, some records of each task are held out instead.
+    """
 
     training: list[Examples]
     validation: list[Examples]
@@ -27,7 +30,8 @@ class HeldOutSplit:
         tasks = [task for task in tasks if len(set(task.latency_us)) > 1]
         examples, workloads = [*map(model.examples, tasks)], [task.workload for task in tasks]
         model.targets |= {task.target.kind for task in tasks}
-        # A task of a few records says too little to choose an epoch by, unless all are so.
+        # A task with few records says too little to choose an epoch by, unless all tasks are as
+        # small.
         large = [at for at, each in enumerate(examples) if len(each) >= _MIN_RECORDS]
         small = [each for each in examples if len(each) < _MIN_RECORDS]
         eligible = large or range(len(examples))

@@ -8,7 +8,7 @@ from nltsp.records.record import Record
 
 
 def tasks_of(records: Iterable[Record]) -> list[TimedTrees]:
-    """Only trials that have a time count."""
+    """The records grouped into tasks. Only trials that have a time are used."""
     tasks: dict[object, TimedTrees] = {}
     for record in records:
         if (latency_us := record.latency_us) and not record.chosen:

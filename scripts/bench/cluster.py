@@ -4,11 +4,10 @@
 
 All else is real: a Ray cluster of two nodes on this machine, its leases, the search with its model,
 and the records. A device sleeps for a trial's time, and makes up a latency. Nothing is built.
-The clock starts once every device has had a trial, for Ray first starts a process for each lease.
+The clock starts once every device has had a trial, because Ray starts a process for each lease.
 It runs in namespaces of its own, so it needs `unshare` and `ip`.
 """
 
-import argparse
 import os
 import random
 import tempfile
@@ -25,6 +24,7 @@ from measure.cluster.hardware import HardwareRequest, NodeHardware, release
 from measure.node_worker import NodeWorker, RunSpec
 from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Outcome, Source, Status
+from nltsp.terminal import new_parser
 from scripts.bench.tables import header, row
 from scripts.soak.local_cluster import ADDRESS, LocalCluster, isolate
 
@@ -34,7 +34,7 @@ _PATIENCE_S = 600.0
 
 
 class Sleeping(NodeWorker):
-    """It notes when it slept, in a file of its own."""
+    """A simulated device. It logs the times at which it slept, in a file of its own."""
 
     def __init__(self, spec: RunSpec, device: str) -> None:
         self._seconds = spec.timeout_s or 0
@@ -105,9 +105,7 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.cluster", __doc__)
     parser.add_argument("--devices", type=int, default=64)
     parser.add_argument("--trial-seconds", type=float, nargs="+", default=[2, 1, 0.5])
     parser.add_argument("--seconds", type=float, default=45)

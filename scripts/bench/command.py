@@ -6,7 +6,6 @@ Memory is the sum of the resident sizes of the command and all its workers, samp
 second. Pages that they share count once for each of them.
 """
 
-import argparse
 import contextlib
 import json
 import subprocess
@@ -24,6 +23,7 @@ import torch
 import tuner
 from measure.timing import samples_us
 from nltsp.records.log import RecordLog
+from nltsp.terminal import new_parser
 
 COMMAND = [sys.executable, "-m", "tuner.tune"]
 
@@ -39,7 +39,7 @@ def resident_bytes(process: psutil.Process) -> int:
 
 @dataclass(frozen=True)
 class CommandRun:
-    """`start` is in seconds since 1970."""
+    """One run of the command. `start` is in seconds since 1970."""
 
     start: float
     wall_s: float
@@ -69,7 +69,7 @@ def tune(spec: str, seconds: float, out: Path) -> None:
 
 
 def overhead(out: str) -> None:
-    """A kernel with next to nothing to do, so that its time is the call's."""
+    """Time the calls of a kernel that does almost nothing, which leaves only their overhead."""
     kernel = tuner.autotune("matmul:m=1,n=1,k=1", trials=1, out=out, store=None)
     x, y = np.ones((1, 1), "float32"), np.ones((1, 1), "float32")
     run, tensor = kernel.prepare(x), torch.from_numpy(x)
@@ -84,9 +84,7 @@ def overhead(out: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.command", __doc__)
     parser.add_argument("spec", nargs="?", default="conv2d")
     parser.add_argument("--time", type=float, default=30)
     arguments = parser.parse_args()

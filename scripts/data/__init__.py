@@ -1,1 +1,1 @@
-"""The shipped datasets and models."""
+"""Scripts that make the shipped datasets and models."""

@@ -20,13 +20,14 @@ from nltsp.records.record import Record
 from scripts.bench.metaschedule import peer, runs
 from tuner.workloads.workload import Workload
 
-# How many programs each model finds, by so many generations of MetaSchedule's search.
+# For each model: how many programs it finds, and with how many generations of MetaSchedule's
+# search.
 _GUIDES = {"random": (12, 0), "untrained": (36, 3), "pretrained": (48, 3)}
 _POPULATION, _ROUNDS = 96, 8
 
 
 def survey(workload: Workload, seed: int) -> list[Record]:
-    """The pretrained model's favourites are where a search would meet its errors."""
+    """Time the programs that each model picks. A search meets a model's errors among its picks."""
     runs.prepare()
     function, target = (
         peer.function(workload, seed % 2 == 0),
@@ -51,7 +52,7 @@ def survey(workload: Workload, seed: int) -> list[Record]:
 
 
 def _found(function: Any, guide: str, seed: int) -> list[Any]:
-    """Half of its best, by lot, for those are much alike."""
+    """A random half of one model's best programs, because the very best are much alike."""
     count, generations = _GUIDES[guide]
     context = meta_schedule.TuneContext(
         function,

@@ -1,7 +1,7 @@
 """Layers of real networks, for the datasets. The split is by network, and is never changed.
 
-A layer that a held-out network has is in no other. The networks that the benchmarks tune are
-held out or absent, so that the pretrained model has seen none of its shapes.
+A layer of a held-out network is in no other network. The networks that the benchmarks tune are held
+out or absent, so that the pretrained model has seen none of their shapes.
 """
 
 from scripts.bench.cpu.suites import conv, depthwise

@@ -1,14 +1,13 @@
-"""Rebuild the pretrained weights in `nltsp/models/pretrained`.
+"""Rebuild the pretrained weights in `nltsp/cost/models/pretrained`.
 
     python -m scripts.data.pretrain --public-logs DIR [cpu] [cuda] [ascend]
 
 The held-out networks of the datasets are never trained on.
 """
 
-import argparse
-
 from nltsp.cost.models.files import PRETRAINED, new_model, save_model
 from nltsp.records.splits import HeldOutSplit
+from nltsp.terminal import new_parser
 from scripts.collect import DATASETS
 from scripts.data import public_logs
 
@@ -24,9 +23,7 @@ _PUBLIC = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.data.pretrain", __doc__)
     parser.add_argument("kinds", nargs="*", metavar="KIND")
     public_logs.add_options(parser)
     arguments = parser.parse_intermixed_args()

@@ -22,12 +22,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=root / "runs" / "model",
         metavar="DIR",
-        help="keeps what took long, and uses what it holds (default: runs/model)",
+        help="where slow results are saved and reused (default: runs/model)",
     )
 
 
 def tasks(arguments: argparse.Namespace, name: str) -> list[TimedTrees]:
-    """Of a file or folder among the logs. Replaying takes minutes, so its records are kept."""
+    """The tasks of a file or folder among the logs.
+
+    Replaying takes minutes, so records are kept.
+    """
     logs, kept = arguments.public_logs, arguments.keep / f"{Path(name).name}.jsonl"
     if not kept.exists():
         if not (logs / name).exists():

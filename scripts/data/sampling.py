@@ -37,7 +37,7 @@ def random_spec_of(
     lengths: Sequence[int] = (1, 6, 16, 38, 130),
     of_images: Mapping[str, Sequence[int]] = _OF_IMAGES,
 ) -> str:
-    """Ragged sizes and any options, for any operator. Channels and matrices take `lengths`."""
+    """A random SPEC of an operator, with ragged sizes. Channels and matrices take `lengths`."""
     operator = OPERATORS[name]
     own = {"b": (1, 3)} if "m" in operator.sizes else of_images
     while True:
@@ -51,14 +51,14 @@ def random_spec_of(
 
 
 def population(sketch: Sketch, rng: np.random.Generator, count: int, lots: int = 20) -> Ints:
-    """Up to `count` legal rows, out of `lots` times as many."""
+    """Up to `count` legal rows of decisions, out of `lots` times as many random ones."""
     columns = [rng.choice(hole.choices, lots * count) for hole in sketch.holes]
     rows = np.stack(columns, axis=1) if columns else np.zeros((1, 0), np.int64)
     return rows[sketch.legal(rows)][:count]
 
 
 def drawn(space: Space, count: int, rng: np.random.Generator) -> list[Candidate]:
-    """Legal and distinct: a sketch by lot, and then each hole by lot."""
+    """Distinct legal candidates, each a random sketch with a random value in each hole."""
     found: dict[int, Candidate] = {}
     for _ in range(10 * count):
         sketch = space.sketches[rng.integers(len(space.sketches))]

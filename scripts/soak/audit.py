@@ -1,4 +1,4 @@
-"""What a soak has left, against what its tuners took for finished."""
+"""Check the files that a soak has left against the work that its tuners reported as finished."""
 
 import json
 from collections import Counter
@@ -15,9 +15,10 @@ from scripts.soak.tuners import Planter
 
 @dataclass
 class Audit:
-    """`planted` counts the faulty kernels that were tried, and `ends` the exit statuses.
+    """The findings of an audit.
 
-    `wronged` counts the failures of sound kernels, by cause, and `runs` the good ones, by place.
+    `planted` counts the faulty kernels that were tried, and `ends` the exit statuses. `wronged`
+    counts the failures of sound kernels, by cause, and `runs` counts the good runs, by place.
     """
 
     records: int = 0
@@ -66,7 +67,7 @@ def audit(notes: Path, disk: Path, planter: Planter) -> Audit:
 def _notes(folder: Path) -> Iterator[dict[str, Any]]:
     for path in sorted(folder.glob("*.ledger")):
         for line in path.read_text().splitlines():
-            with suppress(ValueError):  # It was killed as it wrote this.
+            with suppress(ValueError):  # The tuner was killed in mid-line.
                 yield json.loads(line)
 
 
@@ -83,7 +84,7 @@ def _count_plant(record: dict[str, Any], planter: Planter, found: Audit) -> None
 
 
 def _unclean(what: str, status: int, output: str, errors: str) -> list[str]:
-    """Only a full disk is a reason to fail, and it must be named."""
+    """The problem with a run's end, if any. Only a full disk may fail a run, and it must say so."""
     is_full = "disk is full" in errors or "No space left" in errors
     with suppress(ValueError):
         is_whole = status == 0 and json.loads(output)["verified"] == "device"

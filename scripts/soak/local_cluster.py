@@ -33,12 +33,13 @@ _HEAD = (
 def isolate() -> None:
     """Run this program again in such a namespace, with mounts and processes of its own too.
 
-    A shell is the first process there, and buries the orphans. When it ends, all else does.
+    A shell is the first process there, and reaps the orphans. When it ends, all the others end.
     """
     if os.environ.pop(_ISOLATED, None) is None:
         os.environ[_ISOLATED] = "1"
         own = "--net --mount --pid --fork --mount-proc --kill-child"
-        own += " --user --map-root-user" * bool(os.geteuid())
+        if os.geteuid():
+            own += " --user --map-root-user"
         shell = "sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && "$@"; exit $?', "sh"
         os.execvp("unshare", ["unshare", *own.split(), *shell, sys.executable, *sys.orig_argv[1:]])
 
@@ -49,7 +50,7 @@ def _interfaces(prefix: Sequence[str]) -> list[str]:
 
 
 class LocalCluster:
-    """`prefix` leads into the namespace. Its clients need the `environment` too."""
+    """A Ray cluster in a namespace, which `prefix` enters. Its clients need the `environment`."""
 
     def __init__(self, prefix: Sequence[str] = ()) -> None:
         if _interfaces(prefix) != ["lo"]:
@@ -71,7 +72,7 @@ class LocalCluster:
     def start(
         self, cpus: int = 1, gpus: int = 0, npus: int = 0, core: int | None = None, **variables: str
     ) -> psutil.Popen:
-        """One more node, on that one of our cores. The first is the head."""
+        """Start one more node, pinned to `core` if that is given. The first node is the head."""
         command = [__file__, *map(str, (cpus, gpus, npus))]
         if not self.nodes:
             command = [*_HEAD.split(), f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
@@ -91,7 +92,7 @@ class LocalCluster:
         return node
 
     def kill(self, node: psutil.Popen) -> None:
-        """As a power cut would."""
+        """Kill a node and all its processes, as a power cut would."""
         self.nodes.remove(node)
         with suppress(psutil.NoSuchProcess):
             for process in [node, *node.children(recursive=True)]:
@@ -106,7 +107,7 @@ class LocalCluster:
 
 
 def _be_a_node(cpus: int, gpus: int, npus: int) -> None:
-    """As `ray.cluster_utils` does: `ray start` adds no node to a cluster on loopback."""
+    """Run a node as `ray.cluster_utils` does, because `ray start` adds none on loopback."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 

@@ -30,6 +30,7 @@ from typing import Any
 
 import psutil
 
+from nltsp.terminal import new_parser
 from scripts.soak.audit import audit
 from scripts.soak.local_cluster import ADDRESS, LocalCluster, isolate
 from scripts.soak.tuners import Planter, TunerSettings, work
@@ -37,7 +38,7 @@ from scripts.soak.tuners import Planter, TunerSettings, work
 _PLACES = [(), ("--cluster", ADDRESS), (), ("--cluster", "auto")]
 _LASTING = 2
 _EPOCH_S, _FULL_S, _DOWN_S, _LEAVING_S, _ENDING_S = 150, 1.5, 2.0, 20.0, 150.0
-# Memory is level if the last third of a soak that is long enough is within this of the second.
+# Memory counts as level if a long soak's last third is within this factor of its second.
 _LEVEL, _LONG_S = 1.1, 600
 _WATCHED = ("local tuner", "cluster tuner", "head")
 _START_S = 300.0
@@ -88,7 +89,7 @@ class Soak:
             self.memory.append([*map(_resident, watched)])
 
     def finish(self) -> None:
-        """Each tuner is let end its run, and then only Ray's own processes may be there."""
+        """Let each tuner end its run, and check that only Ray's own processes are left."""
         (self.notes / "stop").touch()
         end = time.monotonic() + _ENDING_S
         for slot, process in self._tuners.items():
@@ -115,7 +116,7 @@ class Soak:
             time.sleep(0.1)
 
     def _start_tuner(self, slot: int) -> None:
-        """All work on one workload for a while, each in a folder of its own."""
+        """Start a tuner. All tuners work on one workload for a while, each in its own folder."""
         if (ended := self._tuners.get(slot)) and (
             slot < _LASTING or ended.exitcode not in (0, -signal.SIGKILL)
         ):
@@ -178,7 +179,7 @@ class Soak:
         return True
 
     def _tear_record(self) -> bool:
-        """As a writer does that dies with the lock."""
+        """Append part of a record, as a writer does that dies while it holds the lock."""
         logs = sorted(self.disk.rglob("*.jsonl"), key=lambda path: path.stat().st_mtime)
         with self._rng.choice(logs[-5:]).open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -192,7 +193,7 @@ class Soak:
 
 
 def _named(*words: str) -> list[psutil.Process]:
-    """In the soak's own namespace, every process is its own."""
+    """The processes whose command has one of the words. All in this namespace are the soak's."""
     return [
         each
         for each in psutil.process_iter(["cmdline"])
@@ -253,12 +254,10 @@ def soak(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.soak.run", __doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--every", type=float, default=7, help="seconds between faults")
-    parser.add_argument("--trials", type=int, default=40, help="of each run")
+    parser.add_argument("--trials", type=int, default=40, help="the trials of each run")
     parser.add_argument("--rarity", type=int, default=15, help="one kernel in so many is faulty")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -2,13 +2,13 @@
 
     python -m scripts.soak.sweep [--count 2000] [--seed 0] [--target KIND] [--only CASE]
 
-The operators take turns, no workload comes twice, and each gets one legal schedule: an algorithm by
-lot, then a sketch, then its holes. The CPU's cases are spread over the instruction sets that this
-machine runs and over thread counts. GPU kernels run through OpenCL, and Ascend's in the vendor's
-interpreter. The exit status is 1 if any case fails, and each failure says how to repeat it.
+The operators take turns, no workload comes twice, and each gets one legal schedule: a random
+algorithm, then a sketch, then its holes. The CPU's cases are spread over the instruction sets that
+this machine runs and over thread counts. GPU kernels run through OpenCL, and Ascend's in the
+vendor's interpreter. The exit status is 1 if any case fails, and each failure says how to repeat
+it.
 """
 
-import argparse
 import math
 import os
 import tempfile
@@ -42,6 +42,7 @@ from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source, Status
 from nltsp.schedule.sketch import Candidate
+from nltsp.terminal import new_parser
 from scripts.bench import tables
 from scripts.data.sampling import drawn, random_spec_of
 from tuner.backends.ascend import rules
@@ -63,7 +64,7 @@ _ANY_WINDOW = {
     "dilation": (1, 1, 2, 3),
     "groups": (1, 1, 1, 2, 3, 8),
 }
-# Winograd needs this one, which would seldom be drawn.
+# Winograd needs this window, which would seldom be drawn.
 _USUAL_WINDOW = _ANY_WINDOW | {"k": (3,), "stride": (1,), "dilation": (1,), "groups": (1, 1, 2)}
 _THREADS = (1, 2, 3, 8)
 _TIMEOUT_S = 300.0
@@ -95,7 +96,7 @@ def targets(kind: str) -> list[Target]:
 
 
 def draw_cases(kind: str, count: int, seed: int) -> list[SweepCase]:
-    """A smaller count gives the first of a larger one's."""
+    """Draw the cases. A smaller count gives a prefix of a larger count's cases."""
     rng, choices, found = np.random.default_rng(seed), targets(kind), dict[str, SweepCase]()
     dtypes = {"cpu": ("float32", *DTYPES), "ascend": rules.DTYPES}.get(kind, (*ARRAY_TYPES,))
     # An interpreter is far slower than a kernel.
@@ -111,7 +112,7 @@ def draw_cases(kind: str, count: int, seed: int) -> list[SweepCase]:
 
 
 def draw_schedule(space: Space, rng: np.random.Generator) -> Candidate:
-    """An algorithm with many sketches is no likelier than one with few."""
+    """Draw a schedule. An algorithm with many sketches is no likelier than one with few."""
     family = rng.choice(sorted({sketch.family for sketch in space.sketches}))
     own = replace(space, sketches=tuple(s for s in space.sketches if s.family == family))
     return [*drawn(own, 1, rng), own.default][0]
@@ -120,7 +121,7 @@ def draw_schedule(space: Space, rng: np.random.Generator) -> Candidate:
 @contextmanager
 def on_the_cpu(cases: Sequence[SweepCase], folder: Path, seed: int) -> Iterator[Check]:
     def check(case: SweepCase, program: Nest) -> Outcome:
-        # Against a best that nothing comes near, a trial stops once it is verified.
+        # With an unreachable best time, a trial stops as soon as it is verified.
         device = CpuDevice(workers, cases.index(case))
         return dict(device.measure([program], 1e-9, math.inf))[0]
 
@@ -171,9 +172,7 @@ def sweep(cases: Sequence[SweepCase], seed: int) -> Iterator[tuple[SweepCase, st
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.soak.sweep", __doc__)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", choices=KINDS, default="cpu")

@@ -1,6 +1,6 @@
 """A tuner of the soak: the real command, with faults planted in some of its kernels.
 
-It also keeps a ledger, on a disk that never fills, of each record that it takes for finished.
+It also keeps a ledger, on a disk that never fills, of each record that it treats as finished.
 """
 
 import functools
@@ -38,7 +38,7 @@ _FULL_S = 60.0
 
 @dataclass(frozen=True)
 class Planter:
-    """It spoils one candidate in `rarity`. Like a compiler's bug, it always strikes the same."""
+    """Spoils one candidate in `rarity`. Like a compiler's bug, it always strikes the same ones."""
 
     seed: int
     rarity: int
@@ -50,7 +50,10 @@ class Planter:
 
 @dataclass(frozen=True)
 class TunerSettings:
-    """`notes` is the folder for ledgers. From `start` on, the workload changes every `epoch_s`."""
+    """How a tuner of the soak runs.
+
+    `notes` is the folder for ledgers. From `start` on, the workload changes every `epoch_s`.
+    """
 
     folder: Path
     notes: Path
@@ -60,7 +63,7 @@ class TunerSettings:
     epoch_s: float
 
     def workload(self) -> tuple[str, Path]:
-        """That of the moment, and its folder."""
+        """The current workload, and its folder."""
         epoch = int((time.monotonic() - self.start) / self.epoch_s)
         a, b, c = np.random.default_rng([self.planter.seed, epoch]).integers(24, 96, 3)
         spec = f"conv2d:h={a // 4},w=13,ci={b},co={c}" if epoch % 2 else f"matmul:m={a},n={b},k={c}"
@@ -68,7 +71,10 @@ class TunerSettings:
 
 
 def work(plan: TunerSettings, lasts: bool) -> None:
-    """One run, in its own process. One that `lasts` ends with a good run after a file `stop`."""
+    """The main function of a tuner's process. It does one run, unless it `lasts`.
+
+    A tuner that lasts goes on until a run succeeds after the file `stop` has appeared.
+    """
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with (plan.notes / f"{os.getpid()}.ledger").open("a", buffering=1) as ledger:
         note = functools.partial(_note, ledger)
@@ -83,7 +89,8 @@ def work(plan: TunerSettings, lasts: bool) -> None:
                 note("checked", verdict=verdict)
                 if not lasts or (status == 0 and (plan.notes / "stop").exists()):
                     return
-                time.sleep(bool(status))
+                if status:
+                    time.sleep(1)
 
 
 def _note(ledger: Any, what: str, **facts: Any) -> None:
@@ -121,7 +128,7 @@ def _command(plan: TunerSettings, spec: str, out: Path, note: Any) -> tuple[int,
 
 
 def _verdict(planter: Planter, spec: str, out: Path) -> str:
-    """A kernel cannot be loaded while the disk is full."""
+    """The verdict on a folder's kernel, retried while a full disk keeps it from loading."""
     end = time.monotonic() + _FULL_S
     while "disk is full" in (verdict := _check(planter, spec, out)) and time.monotonic() < end:
         time.sleep(0.5)
@@ -129,7 +136,7 @@ def _verdict(planter: Planter, spec: str, out: Path) -> str:
 
 
 def _check(planter: Planter, spec: str, out: Path) -> str:
-    """Of the folder's kernel, by torch in float64 and on fresh inputs."""
+    """Check a folder's kernel against torch in float64, on fresh inputs."""
     if not (manifest := out / "kernel.json").exists():
         return "none"
     try:

@@ -14,9 +14,9 @@ def figure(number: float) -> str:
 
 @dataclass(frozen=True)
 class Chart:
-    """A chart of dots under a `line` and a grey `baseline`.
+    """A chart of `dots`, with a `line` and a grey `baseline` drawn over them.
 
-    `logs` says whether x and y are logarithmic. An axis that is not starts at zero.
+    `logs` says whether x and y are logarithmic. A linear axis starts at zero.
     """
 
     x_label: str

@@ -74,9 +74,7 @@ def write_page(folder: Path, template: str, **context: Any) -> Path | None:
     text = pages.get_template(template).render(context)
     try:
         if path.exists() and _MARK not in path.read_bytes()[:400]:
-            logger.warning(
-                "%s is not from a tuning run, so it stays, and there is no report.", path
-            )
+            logger.warning("%s is not from a tuning run, so no report is written over it.", path)
             return None
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8", errors="replace")
@@ -97,7 +95,7 @@ def _timed(task: TaskFacts) -> list[Record]:
 
 
 def _progress(facts: Facts) -> Chart:
-    """The chart of the layers' best times in sum, from when every layer has a time."""
+    """The chart of the sum of the layers' best times, from when every layer has a time."""
     dots, line = list[Dot](), list[Point]()
     trials = sorted(
         (r.at, r.latency_us or 0, at) for at, t in enumerate(facts.tasks) for r in _timed(t)

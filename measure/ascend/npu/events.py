@@ -38,8 +38,8 @@ def device_times_us(call: Callable[[], object], samples: int) -> list[float]:
         npu.synchronize()
         return 1e3 * start.elapsed_time(end) / calls, waited
 
-    # A short kernel takes longer to launch than to run. Behind enough other work, all the calls
-    # are queued before the first begins, and then run back to back.
+    # A short kernel takes longer to launch than to run. So matrix products keep the device busy
+    # until all the calls are queued, and the calls then run back to back.
     first_us, products = run(1, 0)[0], 0
     if first_us > 1e5:
         return [first_us]
@@ -50,7 +50,7 @@ def device_times_us(call: Callable[[], object], samples: int) -> list[float]:
 
 
 def wall_time_us(call: Callable[[], object]) -> float:
-    """What a call costs a Python loop: the host's time or the device's, whichever is longer."""
+    """The time of one call in a Python loop: the host's or the device's, whichever is longer."""
     import torch
 
     def run(calls: int) -> float:

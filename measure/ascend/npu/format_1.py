@@ -6,7 +6,10 @@ from nltsp.codegen.triton import launcher
 
 
 def with_keywords(source: str) -> str:
-    """Format 1 gave the compiler's options to `triton.jit`, which only release 3.2.0 takes."""
+    """Pass the compiler's options at each launch, and no longer to `triton.jit`.
+
+    Format 1 gave them to `triton.jit`, which only release 3.2.0 accepts.
+    """
     decorated = r"@triton\.jit\(options=(\{.*\})(?:, )?(.*\)\ndef (\w+))"
     for options, _, kernel in re.findall(decorated, source):
         started = rf"start({kernel}, \1, \2, **{options})"

@@ -17,7 +17,7 @@ _PAIRS = "triton-ascend 3.2.0 goes with CANN 8.5, 3.2.1 with 9.0, and 3.2.2 with
 _SOURCE = "Run `source set_env.sh` in CANN's folder, which is usually under /usr/local/Ascend."
 _INSTALL = "pip uninstall triton triton-ascend, and then install triton-ascend"
 _COMPILER = "Install one, as with: apt install g++"
-# What an error says, and the remedy. The first that is found decides.
+# A pattern of an error message, and its remedy. The first pattern that matches is used.
 _REMEDIES = {
     r"RT_LIMIT_TYPE_SIMT_WARP_STACK_SIZE": f"This triton-ascend is too old for CANN: {_PAIRS}.",
     r"Python\.h": "Install this Python's headers, as with: apt install python3-dev",
@@ -38,7 +38,7 @@ _OTHERWISE = f"Check `npu-smi info`, and that the versions belong together: {_PA
 
 
 def versions() -> dict[str, str]:
-    """Those that are found. Nothing is imported, so a broken package still has its version."""
+    """The versions that are found, with no import, so that a broken package still shows one."""
     home = Path(os.environ.get("ASCEND_HOME_PATH", os.devnull))
     found = {
         "CANN": _version_in(*sorted(home.glob("*-linux/ascend_*_install.info"), reverse=True)),
@@ -50,7 +50,10 @@ def versions() -> dict[str, str]:
 
 
 def lacking() -> str:
-    """What later kernels need, even where Triton's cache lets the first do without it."""
+    """A message if the C++ compiler is missing, or else "".
+
+    Triton's cache can let the first kernel run without a compiler, but later kernels need one.
+    """
     named = os.environ.get("CC")
     if not any(map(shutil.which, [named] if named else ["clang++", "g++"])):
         cause = f"CC is {named}, which is not found" if named else "there is no g++ or clang++"
@@ -59,7 +62,7 @@ def lacking() -> str:
 
 
 def explained(error: BaseException | str) -> str:
-    """An error's telling line, and the remedy."""
+    """The most informative line of an error, followed by the remedy."""
     lines = [line.strip() for line in _said(error).splitlines() if line.strip()]
     telling = [line for line in lines if re.search(r"\berror: \S", line)] or lines
     cause, remedy = telling[0], _OTHERWISE
@@ -80,7 +83,10 @@ def _said(error: BaseException | str | None) -> str:
 
 
 def _other_triton() -> str:
-    """Both packages are called `triton` once installed, and the later one's files win."""
+    """A message if another Triton is in triton-ascend's place, or else "".
+
+    Both packages install as `triton`, and the later one overwrites the other's files.
+    """
     if not _installed("triton-ascend"):
         return "This is the community's Triton" if _installed("triton") else ""
     for file in metadata.files("triton-ascend") or ():

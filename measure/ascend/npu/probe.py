@@ -18,7 +18,8 @@ from nltsp.codegen.triton.launcher import HELPERS, IMPORTS
 from nltsp.errors import InputError
 from nltsp.outcome import Source
 
-# It has a mask, an option, and a block that is no power of two, which only Ascend's Triton takes.
+# This kernel has a mask, a compiler option, and a block whose size is not a power of two, which
+# only Ascend's Triton accepts.
 _TINY = f"""{IMPORTS}
 
 
@@ -55,7 +56,7 @@ class NpuProbe:
         return names, self._source.value
 
     def first_kernel(self) -> int:
-        """Returns how many cube cores Triton gives a kernel, or 0 in the interpreter."""
+        """Run the tiny kernel. Returns how many cube cores Triton uses, or 0 in the interpreter."""
         is_real = self._source is Source.MEASURED
         if is_real and (lack := installation.lacking()):
             raise InputError(lack)
@@ -72,7 +73,7 @@ class NpuProbe:
     def _fault(self, is_real: bool) -> str:
         scope, x = imported(_TINY), self._torch.arange(40.0)
         given = x.npu()
-        for _ in range(2):  # The second launch goes another way than the first.
+        for _ in range(2):  # The second launch takes another path through Triton.
             (y,), _ = marked_launch(scope, [given])
             if not self._torch.equal(y.cpu(), 2 * x + 1):
                 return installation.explained("its result is wrong")
@@ -86,7 +87,7 @@ class NpuProbe:
         return ""
 
     def _waits(self, call: Any) -> bool:
-        """Whether work of 50 ms or so is done by the time that a launch behind it returns."""
+        """Whether a launch blocks: whether 50 ms of earlier work are done when the call returns."""
         torch = self._torch
         ballast = torch.zeros(4096, 4096, dtype=torch.float16).npu()
         done = torch.npu.Event(enable_timing=True)
@@ -99,6 +100,9 @@ class NpuProbe:
         return waited
 
     def _cores(self) -> int:
-        """Triton knows them under every torch_npu, and heeds NPU_DEVICE_LIMIT."""
+        """The number of cube cores.
+
+        Triton knows it with any torch_npu, and obeys NPU_DEVICE_LIMIT.
+        """
         utilities = importlib.import_module("triton.runtime").driver.active.utils
         return int(utilities.get_device_properties(self._torch.npu.current_device())["num_aicore"])

@@ -13,7 +13,7 @@ MARGIN_BYTES = 2048
 def marked_launch(scope: Any, inputs: Any) -> Any:
     """The results of the module's `launch`, and the bytes of each array that it allocated.
 
-    Each starts as NaNs, with `MARGIN_BYTES` more of them at either end.
+    Each array starts filled with NaNs, and has `MARGIN_BYTES` more of them at either end.
     """
     import torch
 
@@ -34,7 +34,7 @@ def marked_launch(scope: Any, inputs: Any) -> Any:
 
 
 def differing(scope: Any, inputs: Any, arrays: Any, launches: int) -> int:
-    """How many more launches leave other bytes than `arrays`. A right kernel never does."""
+    """How many of `launches` more launches leave other bytes than `arrays`. It should be none."""
     import torch
 
     return sum(

@@ -35,14 +35,17 @@ def torch_with_npus() -> Any:
 
 
 def source_of_times(torch: Any) -> Source:
-    """A time is a measurement only if the kernel was compiled, and its arrays are on an NPU."""
+    """Whether times are measured or interpreted.
+
+    A time is a measurement only if the kernel was compiled, and its arrays are on an NPU.
+    """
     interprets = os.environ.get("TRITON_INTERPRET", "0") not in ("0", "")
     on_npu = torch.zeros(1).npu().device.type == "npu"
     return Source.MEASURED if on_npu and not interprets else Source.INTERPRETED
 
 
 def refusal(message: str) -> Failure:
-    """The cause in a compiler's message, which may go on with pages of IR and a stack."""
+    """The failure that a compiler's message reports, without its pages of IR and its stack."""
     if found := re.search(r"(\w+) overflow, requires (\d+) bits while (\d+)", message):
         needed, available = (int(bits) / _BITS_PER_KIB for bits in found.group(2, 3))
         reason = f"{found[1]} overflow: needs {needed:g} KiB of {available:g} KiB"
@@ -52,7 +55,10 @@ def refusal(message: str) -> Failure:
 
 
 def imported(source: str) -> dict[str, Any]:
-    """A module's globals. It gets a file of its own, since Triton reads a kernel's text there."""
+    """The globals of a module made from `source`.
+
+    Triton reads kernels from a file, so it gets one.
+    """
     name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     path = Path(f"{name}.py").absolute()
     path.write_text(source, encoding="utf-8")
@@ -64,11 +70,11 @@ def imported(source: str) -> dict[str, Any]:
 
 
 class _WrongError(Exception):
-    """A candidate's verdict."""
+    """A candidate has failed verification."""
 
 
 class NpuWorker:
-    """A device fault raises, and the process is then of no more use."""
+    """Runs kernels on one NPU. A device fault raises, and leaves the process unusable."""
 
     def __init__(self, number: int) -> None:
         self._torch = torch = torch_with_npus()
@@ -79,10 +85,10 @@ class NpuWorker:
         self._refused = importlib.import_module("triton").TritonError
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
-        """The outcome of a module with `launch` and `empty`, as JSON values.
+        """The outcome of a module that defines `launch` and `empty`, as JSON values.
 
-        Half of the `launches` are checked before it is timed, and half after. With no samples, it
-        has no times.
+        Half of the `launches` are checked before the kernel is timed, and half after. With no
+        `samples`, the outcome has no times.
         """
         try:
             return encode(self._measure(job, imported(source), samples, self._enough(launches)))
@@ -93,7 +99,7 @@ class NpuWorker:
             return encode(Outcome(Status.WRONG, self._source, reason=str(error)))
 
     def trial(self, package: str, function: str, launches: int) -> Any:
-        """What a function of the package's module `trial` returns, or the compiler's `Failure`."""
+        """Call a function of the package's module `trial`. Returns its result, or a `Failure`."""
         if (parent := str(Path(package).parent)) not in sys.path:
             sys.path.append(parent)
         importlib.invalidate_caches()
@@ -104,7 +110,7 @@ class NpuWorker:
             return refusal(str(error))
 
     def _enough(self, launches: int) -> int:
-        """An interpreter is slow, and does the same each time."""
+        """The launches to check: only one in the interpreter, which is slow and deterministic."""
         return launches if self._source is Source.MEASURED else 1
 
     def _measure(self, job: str, scope: dict[str, Any], samples: int, launches: int) -> Outcome:
@@ -112,7 +118,7 @@ class NpuWorker:
         for folder in cases_of(job):
             if folder != self._folder:
                 self._load(folder)
-            # Only the job's own case stays, and that comes last.
+            # Only the last case's results are kept, and that is the job's own case.
             checked = [self._first_launch(scope, size) for size in self._job.sizes]
         verified = Verified.DEVICE if self._source is Source.MEASURED else Verified.INTERPRETER
         outcome = Outcome(Status.OK, self._source, (), verified, max(e for _, _, e in checked))
@@ -142,7 +148,7 @@ class NpuWorker:
         ]
 
     def _first_launch(self, scope: dict[str, Any], size: int | None) -> tuple[Any, Any, float]:
-        """Its own copy of the inputs, the bytes that it wrote, and its error."""
+        """Launch and check once. Returns the inputs' copies, the bytes written, and the error."""
         job = self._job
         inputs = [
             (array[:size] if tensor.name in job.varying else array).clone()
@@ -159,7 +165,10 @@ class NpuWorker:
         return inputs, arrays, error
 
     def _check_inputs(self, inputs: Any) -> None:
-        """By their bytes, because a NaN is not equal to itself."""
+        """Check that the inputs are unchanged.
+
+        Bytes are compared, because a NaN differs from itself.
+        """
         torch = self._torch
         for given, original in zip(inputs, self._inputs, strict=True):
             ours, whole = (each.view(-1).view(torch.uint8) for each in (given, original))

@@ -25,7 +25,7 @@ _SETTINGS = {
 
 
 def pooled(features: Features) -> Floats:
-    """The prior, then the statements' mean, and the costliest statement with its inner loops."""
+    """A row per tree: the prior, the mean statement, and the costliest one with its loops."""
     trees, owner = features.trees, features.owner
     total_us = np.bincount(owner, features.prior_us, trees)
     mean = np.zeros((trees, features.statements.shape[1]), np.float32)
@@ -50,12 +50,12 @@ def _pooled_names() -> list[str]:
 
 
 def _crc32(trees: bytes | bytearray, names: Iterable[str]) -> str:
-    """XGBoost trusts what it loads, and crashes on trees that are damaged or of other features."""
+    """A checksum, because XGBoost crashes on trees that are damaged or made for other features."""
     return f"{zlib.crc32(trees + ' '.join(names).encode()):08x}"
 
 
 class BoostedModel(CostModel):
-    """The trees add to the prior's score. Those grown to adapt are grown anew each time."""
+    """XGBoost's trees, added to the prior's score. Each adaptation regrows its own trees."""
 
     kind = "xgboost"
 

@@ -19,7 +19,7 @@ from nltsp.files import reading_zip, replacing, user_path, zip_members
 from nltsp.ir.target import Target
 
 MODEL_FORMAT = 1
-# Each is imported on first use: torch and xgboost take seconds.
+# Each kind is imported on first use, because torch and xgboost take seconds.
 KINDS = {
     "nltsp": ("nltsp.cost.models.ours", "NltspModel"),
     "paper": ("nltsp.cost.models.paper", "PaperModel"),
@@ -28,7 +28,7 @@ KINDS = {
 PRETRAINED = Path(__file__).with_name("pretrained")
 _NAMES = ("pretrained", "untrained", "random")
 _MAX_BYTES = 256 << 20
-# No trained weight comes near it, and products of larger ones overflow.
+# No trained weight comes near this limit, and products of larger weights overflow.
 _MAX_WEIGHT = 1e6
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ ModelName = str | os.PathLike[str] | None
 
 
 def resolve(name: ModelName) -> str | Path:
-    """One of the names, or a file that exists."""
+    """The name of a built-in model, or the path of a file that exists."""
     text = _NAMES[0] if name is None else str(name)
     if text.lower() in _NAMES:
         return text.lower()
@@ -47,7 +47,10 @@ def resolve(name: ModelName) -> str | Path:
 
 
 def models_named(name: str | Path, seed: int) -> Callable[[Target], CostModel]:
-    """Gives a target's model. A user's file is read at once, so that its faults show early."""
+    """A function that gives a target's model.
+
+    A user's file is read now, so that faults show early.
+    """
     if not 0 <= seed < 1 << 32:
         raise InputError(f"seed={seed} is impossible. Give a whole number from 0 up.")
     if name == "pretrained":
@@ -74,7 +77,7 @@ def models_named(name: str | Path, seed: int) -> Callable[[Target], CostModel]:
 
 
 def _pretrained(name: str | None, seed: int) -> CostModel:
-    """The shipped model of that name. With none, an untrained one, which starts as the prior."""
+    """The shipped model of that name, or for None an untrained model, which starts as the prior."""
     return load_model(PRETRAINED / f"{name}.npz", seed) if name else new_model("nltsp", seed)
 
 
@@ -102,13 +105,13 @@ def save_model(model: CostModel, path: Path) -> None:
 
 
 def check_replaceable(path: Path) -> None:
-    """Only a model is ever overwritten."""
+    """Raise `InputError` if `path` holds anything but a model. Only a model is overwritten."""
     if path.exists() and path.stat().st_size and not is_model(path):
         raise InputError(f"{path} exists, and is not a model. Move it, or name another file.")
 
 
 def save_as_asked(model: CostModel, path: Path) -> None:
-    """To a path that a user has named."""
+    """Save a model to a path that a user has named, with errors that a user can act on."""
     check_replaceable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

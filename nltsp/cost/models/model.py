@@ -1,4 +1,4 @@
-"""What every cost model does, and the one that ranks at random."""
+"""The interface of a cost model, and a model that ranks at random."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ MIN_RECORDS = 4
 MAX_RECORDS = 512
 
 Arrays = dict[str, NDArray[Any]]
-# Told after each epoch: how many are done, the most there may be, and the validation's tau.
+# Called after each epoch, with the epochs done, the most there may be, and the validation's tau.
 Observer = Callable[[int, int, float], None]
 
 
 @dataclass(frozen=True)
 class Examples:
-    """One task, as one kind of model reads it."""
+    """One task's features, in the form that one kind of model reads, and its times."""
 
     features: Features
     latency_us: Floats
@@ -40,9 +40,10 @@ class Examples:
 
 
 class CostModel(ABC):
-    """A higher score says faster. Scores can be compared only within a task.
+    """Scores trees, and learns from their times.
 
-    `targets` are the kinds of target that it has learned from.
+    A higher score means faster, and scores can be compared only within a task. `targets` are the
+    kinds of target that the model has learned from.
     """
 
     kind: ClassVar[str]
@@ -62,7 +63,7 @@ class CostModel(ABC):
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
-        """Learn for as long as the validation gains. After Ctrl-C, too, it keeps its best."""
+        """Train while the validation improves. The best weights are kept, even after Ctrl-C."""
 
     @abstractmethod
     def adapt(self, tasks: Sequence[Examples]) -> None:
@@ -70,11 +71,11 @@ class CostModel(ABC):
 
     @abstractmethod
     def state(self) -> Arrays:
-        """All that it has learned."""
+        """All that the model has learned, as arrays."""
 
     @abstractmethod
     def restore(self, state: Arrays) -> None:
-        """Raises `ValueError` or `LookupError` if that is not the state of such a model."""
+        """Load a state. Raises `ValueError` or `LookupError` if it is not such a model's."""
 
     def score(self, trees: Trees, target: Target) -> Floats:
         return self.predict(self.features(paths_of(trees), len(trees), target))
@@ -88,7 +89,7 @@ class CostModel(ABC):
             self.has_adapted = True
 
     def examples(self, task: TimedTrees) -> Examples:
-        # Copies of the paths, so that what is computed from them is let go again.
+        # The paths are copied, so that what is cached on them is freed afterwards.
         parts = [self.features([*map(replace, each)], n, task.target) for each, n in task.parts()]
         return Examples(Features.joined(parts), np.array(task.latency_us))
 
@@ -102,7 +103,7 @@ class CostModel(ABC):
 
 
 class RandomModel(CostModel):
-    """The baseline that shows what a model is worth."""
+    """A model that ranks at random: the baseline that shows what another model is worth."""
 
     kind = "random"
 

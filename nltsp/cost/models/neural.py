@@ -21,18 +21,19 @@ from nltsp.cost.paths import Floats
 
 _MIN_STEPS_IN_AN_EPOCH = 8
 _PATIENCE = 12
-_MAX_THREADS = 4  # A step is too small to keep more busy.
+_MAX_THREADS = 4  # A step is too small to keep more threads busy.
 _STEPS_TO_ADAPT, _RECORDS_TO_ADAPT, _RATE_TO_ADAPT = 12, 64, 4e-3
-# A model that has been trained adapts in smaller steps, and each pulls it back a little.
+# A trained model adapts in smaller steps, and each step pulls it back toward its weights a little.
 _GENTLY, _PULL = 0.25, 0.04
 
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    """The learning rate is multiplied by `decay` every `period` epochs.
+    """How a network is trained.
 
-    A step takes so many `records` each of so many `tasks`. The weights that are kept are a
-    running mean over the epochs, of which the `newest` has this share. `slack` is `Stopping`'s.
+    The learning rate is multiplied by `decay` every `period` epochs. A step takes `records` records
+    from each of `tasks` tasks. The weights that are kept are a running mean over the epochs, in
+    which the last epoch has the share `newest`. `slack` is passed to `Stopping`.
     """
 
     epochs: int
@@ -67,12 +68,12 @@ class NeuralModel(CostModel):
         return scores
 
     def in_training(self, features: Features, adapting: bool) -> tuple[Tensor, Tensor | float]:
-        """The scores, and what is added to their loss."""
+        """The scores during training, and a penalty that is added to their loss."""
         return self.forward(features), 0
 
     @abstractmethod
     def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
-        """Of one task."""
+        """The loss of one task's scores."""
 
     def predict(self, features: Features) -> Floats:
         with own_settings(), torch.no_grad():
@@ -126,7 +127,7 @@ class NeuralModel(CostModel):
 
     @contextmanager
     def _averaged(self, mean: list[Tensor], share: float) -> Iterator[None]:
-        """Add the weights to their running mean, and let that stand in for them a while."""
+        """Add the weights to their running mean, which takes their place within this block."""
         own = [weight.data for weight in self._weights]
         for weight, average in zip(self._weights, mean, strict=True):
             weight.data = average.lerp_(weight.data, share)
@@ -136,7 +137,7 @@ class NeuralModel(CostModel):
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """For making a network, with the caller's random numbers left alone."""
+        """Seed torch within this block, and leave the caller's random numbers as they were."""
         with torch.random.fork_rng(devices=[]), own_settings():
             torch.default_generator.manual_seed(self._seed)
             yield
@@ -189,10 +190,11 @@ def sum_by_tree(rows: Tensor, features: Features) -> Tensor:
 
 @contextmanager
 def own_settings(threads: int = 1) -> Iterator[None]:
-    """Run torch our way, whatever the caller has set, and leave it as it was.
+    """Run torch with our settings, whatever the caller has set, and restore the caller's after.
 
-    One thread, because torch's idle threads spin, which spoils the timings that follow. No
-    denormal numbers, which unused weights decay to, and which Intel's CPUs are slow at.
+    We use one thread, because torch's idle threads spin, which spoils the timings that follow.
+    Denormal numbers are flushed, because unused weights decay to them and Intel's CPUs are slow at
+    them.
     """
     theirs, dtype = torch.get_num_threads(), torch.get_default_dtype()
     flushed = not sys.float_info.min / 2

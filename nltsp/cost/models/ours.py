@@ -16,14 +16,14 @@ from nltsp.cost.models.stopping import NOISE
 from nltsp.cost.paths import Floats
 
 _LOOP_WIDTH, _WIDTH, _INNER_LOOPS = 24, 64, 4
-_PIECES = 1, 6  # of a loop's feature, and of a statement's
+_PIECES = 1, 6  # ramps for a loop's feature, and for a statement's
 _MAX_RAMPS, _RAMP_ROWS = 1 << 14, 100_000
 _SHARPNESS = 16.0
 _DROPOUT = 0.1
 
 
 class RampLayer(nn.Linear):
-    """The first layer over some rows of features."""
+    """A first layer: it turns rows of features into ramps, and applies a linear map."""
 
     def __init__(self, ramps: Ramps, names: list[str], width: int) -> None:
         super().__init__(len(ramps), width)
@@ -34,12 +34,14 @@ class RampLayer(nn.Linear):
 
 
 class PriorCorrection(nn.Module):
-    """A statement is read with all the loops of its path summed, its innermost few one by one, and
-    a sum over the tree's other statements. That gives a factor each for the prior's time to compute
-    it and to move its data.
+    """The network that gives each statement two factors: for the prior's compute and memory times.
+
+    It reads the sum of all the loops on a statement's path, its innermost few loops one by one, and
+    a sum over the tree's other statements.
 
     The last layer starts at zero, so an untrained network ranks exactly as the prior does. A GPU's
-    pipelined kernels have a last layer of their own, for other programs teach it wrong of them.
+    pipelined kernels have a last layer of their own, because what is learned from other programs
+    does not hold for them.
     """
 
     def __init__(self, of_loops: Ramps, of_statements: Ramps) -> None:
@@ -58,7 +60,7 @@ class PriorCorrection(nn.Module):
         return bool(self.correction.weight.any() or self.pipelined.weight.any())
 
     def forward(self, features: Features, kept: Tensor | None = None) -> Tensor:
-        """The factors' logarithms. `kept` scales the hidden units, to drop some out."""
+        """The logarithms of the factors. `kept` scales the hidden units, for dropout."""
         path = self.read_paths(self.loop.read(features.loops).relu(), features)
         hidden = (path + self.statement.read(features.statements)).relu()
         hidden = hidden if kept is None else hidden * kept
@@ -93,7 +95,8 @@ class NltspModel(NeuralModel):
         slack=NOISE,
     )
     pieces: ClassVar[tuple[int, int]] = _PIECES
-    # What a correction costs in training. It keeps the model near the prior where it knows little.
+    # The penalty on a correction in training. It keeps the model near the prior where data is
+    # scarce.
     caution: ClassVar[float] = 0.1
     network: PriorCorrection
 
@@ -117,7 +120,7 @@ class NltspModel(NeuralModel):
         return self.scores(features, logs), self.caution * logs.square().mean()
 
     def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
-        """Pairwise and logistic, weighted toward the fast end as LambdaRank is.
+        """A pairwise logistic loss, weighted toward the fast end as LambdaRank is.
 
         The label of a pair is soft, by the ratio of its times, so that timing noise is not learned
         as an order, and the difference of two scores comes to estimate that ratio's logarithm.
@@ -138,7 +141,10 @@ class NltspModel(NeuralModel):
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
-        """Afresh, the ramps are laid over the data. A feature that never varies gets no weight."""
+        """Train.
+
+        A fresh model first fits its ramps to the data; constant features get no weight.
+        """
         if not self.network.is_trained:
             samples = [self._sample(training, name) for name in ("loops", "statements")]
             with self._seeded():
@@ -160,7 +166,7 @@ class NltspModel(NeuralModel):
         }
 
     def restore(self, state: Arrays) -> None:
-        """A feature that is newer than the state gets no weight."""
+        """Load a state. A feature that is newer than the state gets no weight."""
         state, found = {"pipelined.weight": np.zeros((2, _WIDTH), np.float32), **state}, []
         for name, today in zip(self._layers(), feature_names(), strict=True):
             names, *numbers = (state.pop(f"{name}.{field.name}") for field in fields(Ramps))

@@ -23,7 +23,7 @@ _INPUTS = 7 + len(LoopKind) + len(Level) + len(SCOPES)
 
 
 def _fused_extents(paths: Paths) -> Floats:
-    """A tree has a fused loop's parts. Here the innermost part stands for them all."""
+    """The extents with fused loops joined again: a fused loop's innermost part gets them all."""
     extent, every = paths.extent.copy(), np.arange(len(paths.owner))
     group = np.broadcast_to(np.where(paths.kind(LoopKind.PARALLEL), -1, paths.level), extent.shape)
     last = np.zeros_like(every)
@@ -36,7 +36,7 @@ def _fused_extents(paths: Paths) -> Floats:
 
 
 def _loops(paths: Paths) -> tuple[Floats, Ints]:
-    """Their rows, and how many each path has."""
+    """A row for each loop, and the number of loops on each path."""
     extent = _fused_extents(paths)
     columns = {
         "extent": np.log2(extent),
@@ -75,7 +75,7 @@ class PaperNetwork(nn.Module):
         return scores.squeeze(1)
 
     def _read_paths(self, features: Features) -> Tensor:
-        """An LSTM's last state on each path. Paths that begin alike share the work so far."""
+        """An LSTM's last state on each path. Paths with a common prefix share its computation."""
         digests = features.loops @ np.random.default_rng(0).random(_INPUTS)
         _, examples, row = np.unique(digests, return_index=True, return_inverse=True)
         inputs = self.from_loop(self.loop(torch.from_numpy(features.loops[examples])))

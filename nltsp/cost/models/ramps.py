@@ -1,7 +1,7 @@
 """How our network sees a feature: as a few ramps from 0 to 1, each over a part of its range.
 
-A threshold, such as a cache's size, is then as easy to learn as a slope. And a value beyond all
-that were trained on, as another machine has them, counts only as the most extreme of those.
+A threshold, such as a cache's size, is then as easy to learn as a slope. And a value outside the
+trained range, such as another machine may give, counts only as the end of that range.
 """
 
 from __future__ import annotations
@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 
 from nltsp.cost.paths import Floats
 
-# For a feature that has not been seen to vary. Features are scaled to about this range.
+# The knots of a feature that has not been seen to vary. Features are scaled to about this range.
 _KNOTS = (-1, 0, 1, 2)
 
 
 @dataclass(frozen=True)
 class Ramps:
-    """For each: its feature's name, where it begins and ends, and its usual value, made zero."""
+    """A set of ramps.
+
+    Each has its feature's name, its two ends, and its mean, which is subtracted.
+    """
 
     names: NDArray[np.str_]
     low: Floats
@@ -29,7 +32,7 @@ class Ramps:
 
     @staticmethod
     def over(names: Sequence[str], rows: Floats, pieces: int) -> Ramps:
-        """With as many of the rows on each of a feature's ramps."""
+        """Ramps at each feature's quantiles, so that each ramp covers equally many of the rows."""
         parts = []
         for name, values in zip(names, rows.T, strict=True):
             knots = np.unique(np.quantile(values, np.linspace(0, 1, pieces + 1)).round(3))
@@ -54,7 +57,7 @@ class Ramps:
         return np.array([names.index(name) for name in self.names], np.int64)
 
     def of(self, values: Floats) -> Floats:
-        """`values` has a column for each ramp, and is overwritten."""
+        """The ramps' outputs. `values` has a column for each ramp, and is overwritten."""
         values -= self.low
         values *= 1 / (self.high - self.low)
         np.clip(values, 0, 1, out=values)

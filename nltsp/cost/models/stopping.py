@@ -8,7 +8,7 @@ NOISE = 0.01
 
 @dataclass
 class Stopping:
-    """The latest epoch is kept that is within `slack` of the best, and better than the start.
+    """Early stopping that keeps the latest epoch within `slack` of the best, if it beats the start.
 
     With no slack, a chance peak in the first epochs would beat all that is learned later.
     """
@@ -21,7 +21,7 @@ class Stopping:
         self._best, self._waited = self.start, 0
 
     def keeps(self, tau: float) -> bool:
-        """Given each epoch's tau in turn."""
+        """Whether to keep an epoch. Call it with each epoch's tau in turn."""
         kept = tau > max(self.start, self._best - self.slack)
         self._best, self._waited = max(self._best, tau), 0 if kept else self._waited + 1
         return kept

@@ -22,7 +22,7 @@ class AscendPrior(Prior):
         steps = paths.outer[-1] / block
         on_cube = (paths.kind(LoopKind.TENSOR) & (paths.extent > 1)).any(axis=0)
         fractals = np.where(in_block, np.ceil(paths.extent / _CUBE_SIDE), 1).prod(axis=0)
-        # The cube takes float32 in half as deep a step, and each takes twice as long.
+        # A cube's step in float32 is half as deep as in float16, and takes twice as long.
         cube = fractals * paths.accumulates * (paths.item_bytes[1:].max(axis=0, initial=2) / 2) ** 2
         adds, multiplies, divides, simple, functions = paths.arithmetic
         work = adds + multiplies + simple + 2 * (divides + functions)

@@ -15,12 +15,15 @@ _FMA_LATENCY = 4
 _LOOP_EXIT_CYCLES = 4
 _FORK_US = 1.0
 _RAGGED = 3
-# Divisions and library functions, in multiply-adds.
+# The cost of a division and of a library function, in multiply-adds.
 _DIVIDE, _FUNCTION = 6, 20
 
 
 class CpuPrior(Prior):
-    """It reads only a target's numbers, so it also serves a kind that has no prior of its own."""
+    """A CPU's prior.
+
+    It reads only a target's numbers, so it also serves kinds that have no prior.
+    """
 
     def __init__(self, pretrained: str | None = None) -> None:
         self.pretrained = pretrained

@@ -12,12 +12,12 @@ _SECTOR_BYTES = 32
 _GLOBAL_LATENCY = 400
 _MAX_WARPS = 32
 _LANES, _BARRIER = 64, 15  # of float32 in a multiprocessor; cycles
-# How much faster than those the matrix instructions are.
+# How many times faster the matrix instructions are than the float32 lanes.
 _MATRIX_GAINS = {"cuda": 16, "rocm": 8}
 
 
 class GpuPrior(Prior):
-    # There are no records of AMD's GPUs, so they get what was learned of NVIDIA's.
+    # There are no records of AMD's GPUs, so they use the model that was trained on NVIDIA's.
     pretrained = "cuda"
 
     def roofline(self, paths: Paths, target: Target) -> Roofline:
@@ -67,7 +67,10 @@ class GpuPrior(Prior):
 def _in_a_pipeline(
     paths: Paths, target: Target, rounds: Floats, threads: Floats, steps: Floats, streaming: Floats
 ) -> tuple[Floats, Floats]:
-    """Filling a tile, reading it, and multiplying. They overlap, so the first two show in part."""
+    """The compute and memory cycles of a pipelined kernel's statements.
+
+    Filling a tile, reading it and multiplying overlap, so the first two count only in part.
+    """
     warp, fills = target.vector_bytes / 4, paths.scope("shared")[0]
     together = np.clip(paths.option("resident"), 1, rounds)
     # With few warps, a scheduler often has none that is ready.

@@ -19,7 +19,7 @@ _PRIORS: dict[str, Prior] = {
 
 @functools.cache
 def prior_of(kind: str) -> Prior:
-    """Ours, or that of an installed package, or else the CPU's with no pretrained model."""
+    """A kind's prior: ours, an installed package's, or else the CPU's with no trained model."""
     if kind in _PRIORS:
         return _PRIORS[kind]
     from importlib.metadata import entry_points
@@ -29,5 +29,8 @@ def prior_of(kind: str) -> Prior:
 
 
 def kind_columns(kind: str) -> dict[str, bool]:
-    """The features that tell a model the kind. One that nltsp does not come with sets none."""
+    """The features that tell a model the target's kind.
+
+    Another package's kind sets none of them.
+    """
     return {f"target.{each}": kind == each for each in KINDS}

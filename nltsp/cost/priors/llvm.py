@@ -20,12 +20,12 @@ _GUARDED = 2.5
 
 
 def is_ragged(paths: Paths) -> Mask:
-    """It makes slow code of a vector whose length is no power of two."""
+    """Whether a path's vector length is not a power of two, for which LLVM makes slow code."""
     return np.asarray(np.log2(paths.span(paths.kind(LoopKind.VECTOR))) % 1 > 0)
 
 
 def vector_loops(paths: Paths) -> Mask:
-    """Those marked so, and a plain innermost one."""
+    """The loops that are vectorized: those marked so, and a simple innermost one."""
     vector, live = paths.kind(LoopKind.VECTOR) & (paths.extent > 1), paths.extent > 1
     if vector.any(axis=0).all():
         return np.asarray(vector)
@@ -36,10 +36,10 @@ def vector_loops(paths: Paths) -> Mask:
 
 @dataclass(frozen=True)
 class Body:
-    """An innermost loop's body, which is what is `unrolled`.
+    """The body of an innermost loop as LLVM compiles it, which includes the `unrolled` loops.
 
     Sums that a schedule keeps in memory may be `promoted` to registers. Moving them takes `cycles`,
-    only the `exposed` share of their latency shows, and all of the body is `slower` by a factor.
+    only the `exposed` share of their latency shows, and the whole body is `slower` by a factor.
     """
 
     unrolled: Mask

@@ -8,7 +8,7 @@ import numpy as np
 from nltsp.cost.paths import Floats, Paths
 from nltsp.ir.target import Memory, Target
 
-# What an accelerator takes to start a kernel.
+# The time that an accelerator takes to start a kernel.
 LAUNCH_US = 2.0
 # The share of a resource's time that shows even while another resource is the bound.
 _EXPOSED = 0.15
@@ -16,7 +16,7 @@ _EXPOSED = 0.15
 
 @dataclass(frozen=True)
 class Roofline:
-    """For each path: the time, the cycles of one core that bound it, and the cores' idleness."""
+    """A prior's estimate for each path: its time, one core's cycles, and the cores' imbalance."""
 
     latency_us: Floats
     compute_cycles: Floats
@@ -25,7 +25,10 @@ class Roofline:
 
 
 class Prior(ABC):
-    """`pretrained` names the shipped model that was trained on top of this prior, if one was."""
+    """The analytic cost of one kind of target.
+
+    `pretrained` names the shipped model that was trained on top of this prior, if there is one.
+    """
 
     pretrained: str | None = None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nltsp.errors import InputError, unknown
 from nltsp.ir.target import Memory, Target
 
-# The one that most public measurements were taken on.
+# Most public measurements were taken on this chip.
 DEFAULT_CHIP = "910B4-1"
 VECTOR_CORES_PER_CUBE = 2
 # The cube multiplies 16 × 16 by 16 × 16 in a cycle.
@@ -15,7 +15,10 @@ FRACTAL = 16
 
 @dataclass(frozen=True)
 class AscendChip:
-    """An A3 card has two of these, and each is a device. `memory_gb_per_s` is the nominal rate."""
+    """The figures of an Ascend chip. `memory_gb_per_s` is the nominal rate.
+
+    An A3 card has two chips, and each is a device of its own.
+    """
 
     cube_cores: int
     clock_ghz: float
@@ -37,7 +40,7 @@ CHIPS = {
     "910_9391": AscendChip(24, 1.85, 192),
     "910_9392": AscendChip(24, 1.85, 192),
 }
-# A core's buffers, the same on all of them. The rates are those between a core and the L2.
+# A core's buffers, which are the same on every chip. The rates are between a core and the L2.
 L0, L1 = Memory("L0", 64 << 10, 171), Memory("L1", 512 << 10, 128)
 L0C, UB = Memory("L0C", 128 << 10, 80), Memory("UB", 192 << 10, 64)
 
@@ -48,7 +51,7 @@ def cores_of(target: Target, on_cube: bool = False) -> int:
 
 
 def _chip_name(typed: str) -> str:
-    """The vendor's tools and papers write a chip's name with and without its separators."""
+    """A chip's listed name. The vendor's tools and papers write it with and without separators."""
     names = {re.sub("[-_]", "", name): name for name in CHIPS}
     bare = re.sub("^ASCEND|[-_]", "", typed.upper())
     if bare in names:

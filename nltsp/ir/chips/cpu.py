@@ -15,7 +15,7 @@ CPU_FILES = "/sys/devices/system/cpu/cpu"
 
 @dataclass(frozen=True)
 class CpuChip:
-    """`features` are in numpy's spelling."""
+    """An instruction set that kernels are built for. `features` are in numpy's spelling."""
 
     llvm_cpu: str
     vector_bytes: int
@@ -36,9 +36,9 @@ CHIPS = {
 
 @dataclass(frozen=True)
 class Machine:
-    """A processor, here or on a board. `features` are those that it has of the chips'.
+    """A processor, here or on a board. `features` are those of `CHIPS`' features that it has.
 
-    `cpus` is how many threads may run at once, and `cores` how many do by default.
+    `cpus` is how many threads may run at once, and `cores` is how many do by default.
     """
 
     model: str
@@ -48,7 +48,7 @@ class Machine:
     memories: tuple[Memory, ...]
 
     def target(self, chip: str | None, threads: int | None, where: str = "here") -> Target:
-        """With its best instructions and a thread for each core, unless told otherwise."""
+        """The machine's target: by default its best instructions, and a thread for each core."""
         runnable = [name for name in CHIPS if self.features.issuperset(CHIPS[name].features)]
         if not runnable:
             raise InputError(f"no CPU target fits {self.model}. Tune on x86-64 or 64-bit Arm.")
@@ -76,7 +76,7 @@ def chip_named(typed: str) -> str:
 
 
 def missing_features(chip: str) -> list[str]:
-    """What this machine lacks of a chip's instructions."""
+    """The features of a chip that this machine lacks."""
     from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
     return [feature for feature in CHIPS[chip].features if not __cpu_features__.get(feature)]
@@ -87,7 +87,7 @@ def runnable_chips() -> list[str]:
 
 
 def cpu_target(chip: str | None = None, threads: int | None = None) -> Target:
-    """Of this machine."""
+    """The target of this machine's CPU."""
     import psutil
 
     features = {f for name in CHIPS for f in {*CHIPS[name].features} - {*missing_features(name)}}
@@ -99,7 +99,7 @@ def cpu_target(chip: str | None = None, threads: int | None = None) -> Target:
 
 
 def caches(read: Callable[[str], str], cpu: int) -> tuple[Memory, ...]:
-    """`read` gives a file of the machine's, or nothing. Where it is silent, sizes are typical."""
+    """A CPU's caches. `read` gives a system file's text, or "", and then typical sizes are used."""
     sizes = {"1": 32 << 10, "2": 512 << 10}
     for index in range(4):
         cache = f"{CPU_FILES}{cpu}/cache/index{index}"
@@ -110,19 +110,22 @@ def caches(read: Callable[[str], str], cpu: int) -> tuple[Memory, ...]:
 
 
 def model_of(cpuinfo: str) -> str:
-    """A name for the part. Virtual machines often give one name to several generations."""
+    """A name for the CPU's model, with numbers because VMs give several generations one name."""
     keys = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     found = [re.findall(rf"^{key}\s*: (.+?)\s*$", cpuinfo, re.MULTILINE) for key in keys]
     return " / ".join("+".join(dict.fromkeys(values)) for values in found if values)
 
 
 def pinning(target: Target) -> dict[str, str]:
-    """Pinned threads time steadily. With cores to spare, a kernel finds the idle ones itself."""
+    """The environment that pins a kernel's threads, which makes its times steady.
+
+    It is empty if there are cores to spare, because unpinned threads then find the idle ones.
+    """
     return {"NLTSP_PIN_THREADS": "1"} if target.cores == available_cpus() else {}
 
 
 def system_file(path: str | Path) -> str:
-    """Its text, or nothing on a system that lacks it."""
+    """A file's text, or "" on a system that lacks the file."""
     try:
         return Path(path).read_text().strip()
     except OSError:
@@ -130,6 +133,6 @@ def system_file(path: str | Path) -> str:
 
 
 def is_here(target: Target) -> bool:
-    """Whether this machine's times are that target's."""
+    """Whether times that are measured on this machine are valid for the target."""
     fits = target.chip in runnable_chips() and target.cores <= available_cpus()
     return fits and cpu_target(target.chip, target.cores).identity == target.identity

@@ -12,9 +12,10 @@ VECTOR_BYTES = 16  # the most that a thread moves at once
 
 @dataclass(frozen=True)
 class GpuChip:
-    """`shared_kib` is what one block may have. `halves` is the instruction that multiplies float16.
+    """The figures of a GPU architecture.
 
-    A chip that `copies` can move global memory to shared memory past the registers.
+    `shared_kib` is the shared memory that one block may have. `halves` names the instruction that
+    multiplies float16. A chip that `copies` can move global to shared memory without registers.
     """
 
     kind: str
@@ -60,12 +61,18 @@ def figures_of(chip: str) -> GpuChip:
 
 
 def has_rules(chip: str) -> bool:
-    """AMD's other chips may have 32 lanes, and other matrix instructions."""
+    """Whether kernels can be made for a chip.
+
+    Unlisted AMD chips may differ in lanes and matrices.
+    """
     return chip in CHIPS or (chip.startswith("sm_") and int(chip.removeprefix("sm_")) > 80)
 
 
 def gpu_target(kind: str, chip: str | None = None, device: str = "", cores: int = 0) -> Target:
-    """A chip that is not listed counts only as that of a `device`, since a name may be a slip."""
+    """A GPU's target.
+
+    An unlisted chip needs a real `device`, because a typed name may be a typo.
+    """
     name = (chip or DEFAULT_CHIPS[kind]).replace("_", "").replace("sm", "sm_")
     name = name.removesuffix("a") if kind == "cuda" else name
     known = [each for each in CHIPS if CHIPS[each].kind == kind]

@@ -31,7 +31,7 @@ class AnsorReader:
         self._stages = functools.cache(lambda key: stages_of(functions.tensors(key)))
 
     def record(self, value: Any) -> Record | None:
-        """None for a failure."""
+        """The record of one line of a log, or None if its trial failed."""
         (key, target, *hardware), (_, steps) = value["i"]
         seconds, error, *_ = value["r"]
         if error or not (times := times_us(seconds)):

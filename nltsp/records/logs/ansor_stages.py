@@ -27,7 +27,10 @@ class Array:
 
 @dataclass(frozen=True)
 class Read:
-    """`at` maps the reader's axes to indices. One in the second branch of a choice is `hidden`."""
+    """A read of an array. `at` maps the reader's axes to the array's indices.
+
+    A read in the second branch of a selection is `hidden`.
+    """
 
     array: Array
     at: Callable[[Sequence[Number]], Sequence[Number]]
@@ -36,7 +39,7 @@ class Read:
 
 @dataclass(frozen=True)
 class AnsorFormula:
-    """`combine` lists the operations that fold it along `reduce`."""
+    """What a stage computes. `combine` lists the operations that reduce it along `reduce`."""
 
     reduce: tuple[int, ...]
     reads: tuple[Read, ...]
@@ -51,7 +54,7 @@ class AnsorFormula:
 
 @dataclass(eq=False)
 class Iter:
-    """A loop. What was computed at it moves to its `heir` when it is split or fused."""
+    """A loop. When it is split or fused, stages that were computed at it move to its `heir`."""
 
     name: str
     reduces: bool
@@ -63,7 +66,10 @@ class Iter:
 
 @dataclass(frozen=True)
 class Cut:
-    """`whole` runs over `parts`, outermost first. A split gives the length of one of two parts."""
+    """A split or a fusion of loops: `whole` runs over `parts`, outermost first.
+
+    A split has the `length` of one of its two parts. A fusion has a `length` of 0.
+    """
 
     whole: Iter
     parts: tuple[Iter, ...]
@@ -73,7 +79,10 @@ class Cut:
 
 @dataclass(eq=False)
 class AnsorStage:
-    """An input has no formula. `parent` is the stage and the loop that it is computed at."""
+    """A stage with its schedule so far.
+
+    An input has no formula. `parent` is the stage and the loop that this stage is computed at.
+    """
 
     array: Array
     formula: AnsorFormula | None
@@ -121,7 +130,7 @@ class AnsorStage:
             part.heir = whole
 
     def extents(self, of_axes: Sequence[int]) -> dict[Iter, int]:
-        """Of every loop there has been. Only a loop over threads can be longer than its whole."""
+        """The extent of every loop, past or present. Only a thread loop can exceed its `whole`."""
         found = dict(zip(self.axes, of_axes, strict=True))
         for cut in self.cuts:
             if not cut.length:
@@ -133,7 +142,7 @@ class AnsorStage:
         return found
 
     def axes_at(self, values: Mapping[Iter, Number], extents: Mapping[Iter, int]) -> list[Number]:
-        """The value of each axis, where the loops have these, or else 0."""
+        """The value of each axis, given the loops' `values`. A loop that is not given is 0."""
         return _axes_at(self.axes, self.cuts, values, extents)
 
     def cache_read(self, scope: str, readers: Sequence[AnsorStage]) -> AnsorStage:
@@ -154,7 +163,7 @@ class AnsorStage:
         return writer
 
     def factor(self, at: int, position: int) -> AnsorStage:
-        """A stage of partial results, with an axis for the loop. This one then combines them."""
+        """Factor a reduction: return a stage of partial results, which this stage then combines."""
         assert self.formula
         formula, spatial, chosen = self.formula, len(self.array.shape), self.loops[at]
         axes, cuts, extents = self.axes, self.cuts, self.extents(self.whole_extents)
@@ -195,7 +204,7 @@ def _axes_at(
 
 
 def stages_of(tensors: list[Tir]) -> list[AnsorStage]:
-    """In Ansor's order: depth first from the outputs, and each stage after those that it reads."""
+    """The stages in Ansor's order: depth first from the outputs, each after those that it reads."""
     func = te.create_prim_func(tensors)
     blocks = {
         block.writes[0].source: block
@@ -203,7 +212,7 @@ def stages_of(tensors: list[Tir]) -> list[AnsorStage]:
         if block.writes and not find(block.body, s_tir.SBlock)
     }
     arrays: dict[Tir, Array] = {}
-    # Of several results of one reduction, the first stands for all.
+    # If a reduction has several results, the first stands for all of them.
     first = {region.source: key for key, block in blocks.items() for region in block.writes}
 
     def visit(buffer: Tir) -> Iterator[AnsorStage]:

@@ -59,7 +59,7 @@ class _Layout:
             yield stage
 
     def _keep_fused_parts(self, stage: AnsorStage) -> None:
-        """Pieces of one axis that are fused side by side are one loop again, as TVM has them."""
+        """Merge adjacent pieces of one axis that are fused into one loop again, as TVM does."""
         for cut in (cut for cut in stage.cuts if not cut.length):
             parts, spanned = list[int](), None
             for part in (part for part in reversed(cut.parts) if self._extents[part] > 1):
@@ -70,7 +70,10 @@ class _Layout:
             self._parts[cut.whole] = parts or [1]
 
     def _region(self, stage: AnsorStage) -> list[int]:
-        """Each loop that is free is run to its end alone, and the distances are added."""
+        """The extents of the region that a stage computes at its parent's loop.
+
+        Each free loop is run to its end alone, and the distances that the reads move are added.
+        """
         in_shared = stage.array.scope == "shared"
         self._fixed[stage] = fixed = {
             loop
@@ -125,7 +128,8 @@ class _Layout:
         reads: dict[Array, list[Read]] = {}
         for read in (read for read in formula.reads if not read.hidden):
             reads.setdefault(read.array, []).append(read)
-        accesses = [access(stage.array, axes[:spatial])] * (1 + bool(formula.combine))
+        # A reduction reads its result as well as writing it.
+        accesses = [access(stage.array, axes[:spatial])] * (2 if formula.combine else 1)
         accesses += [access(array, each[0].at(axes), len(each)) for array, each in reads.items()]
         has_tail = any(
             self._extents[cut.whole] < prod(self._extents[part] for part in cut.parts)

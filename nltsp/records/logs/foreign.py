@@ -1,4 +1,4 @@
-"""What the readers of other tuners' logs share: their failures, and their trees made records."""
+"""What the readers of other tuners' logs share: catching errors, and making records of trees."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""Call in forked processes what may crash or hang: TVM trusts all that it reads."""
+"""Make calls that may crash or hang in forked processes, because TVM trusts all that it reads."""
 
 import faulthandler
 import os
@@ -19,7 +19,7 @@ _R = TypeVar("_R")
 def map_forked(
     function: Callable[[_T], _R], items: Sequence[_T], processes: int = 1
 ) -> Generator[_R | Exception]:
-    """In order, each one's result or its error. A crash costs only the item that caused it."""
+    """Each item's result or error, in order. A crash costs only the item that caused it."""
     with ExitStack() as stack:
         lanes = [
             stack.enter_context(closing(_lane(function, items[at::processes])))
@@ -33,7 +33,8 @@ def _lane(function: Callable[[_T], _R], items: Sequence[_T]) -> Generator[_R | E
     done = 0
     while done < len(items):
         reader, writer = Pipe(duplex=False)
-        # Python warns of a fork among threads. The child takes none of their locks.
+        # Python warns of a fork while threads run. That is safe here: the child takes none of their
+        # locks.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork()
         if not child:

@@ -14,11 +14,11 @@ _MODULE_NAME = "nltsp_workloads"
 
 
 class UnknownKeyError(Exception):
-    """Its text is the name in the key."""
+    """An Ansor key names no function in --workloads. The error's text is that name."""
 
 
 class Functions:
-    """A key can name only what the file itself defines, or lists in `__all__`."""
+    """The functions of a --workloads file: those that it defines itself, or lists in `__all__`."""
 
     def __init__(self, path: Path | None) -> None:
         found = {} if path is None else _run(path)
@@ -65,7 +65,7 @@ def _run(path: Path) -> dict[str, Any]:
         with redirect_stdout(sys.stderr):
             return runpy.run_path(str(path), run_name=_MODULE_NAME)
     except (Exception, SystemExit) as error:
-        remedy = "Mend the file."
+        remedy = "Fix the file."
         if "auto_scheduler" in str(error):
             remedy = "Today's TVM has no auto_scheduler: remove that import and its decorators."
         raise InputError(

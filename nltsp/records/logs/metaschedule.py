@@ -26,14 +26,14 @@ _MAX_PROCESSES = 8
 
 
 class Database:
-    """A record names its workload by its place among `workloads`, the lines of the other file."""
+    """A database. A record names its workload by its position in `workloads`, the other file."""
 
     def __init__(self, workloads: Sequence[Line]) -> None:
         self._lines = workloads
         self._modules: dict[int, tuple[str, Tir]] = {}
 
     def records(self, lines: Sequence[Line]) -> Iterator[Record | Exception | None]:
-        """One for each line. None is a failed trial, and an error is a damaged line."""
+        """A record for each line: None for a failed trial, and an error for a damaged line."""
         if any(line.mentions(b'"Tensorize"') for line in lines):
             importlib.import_module("tvm.s_tir.tensor_intrin")  # It takes a minute.
         processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
@@ -69,7 +69,11 @@ class Database:
 
 
 def _check_result(described: list[Any], module: Tir) -> None:
-    """A line more or less among the workloads shifts them. Inputs may be in another layout."""
+    """Check that a record's output shape is one of its workload's shapes.
+
+    A missing or extra line among the workloads shifts all their positions. Only the output is
+    checked, because inputs may be in another layout.
+    """
     shapes = [
         [*map(int, each.shape)]
         for function in module.functions.values()
@@ -97,14 +101,14 @@ def _load(encoded: str) -> tuple[str, Tir]:
 def _current(kind: str, inputs: list[Any], attrs: list[Any], outputs: list[str]) -> list[Any]:
     """An instruction as today's TVM spells it."""
     if kind == "Split" and len(attrs) == 1:
-        attrs = [*attrs, 0]  # It keeps its predicate.
+        attrs = [*attrs, 0]  # disable_predication=False
     if kind in ("TransformLayout", "TransformBlockLayout"):
         inputs, attrs = [*map(_current_graph, inputs)], [*map(_current_graph, attrs)]
     return ["GetSBlock" if kind == "GetBlock" else kind, inputs, attrs, outputs]
 
 
 def _current_graph(value: Any) -> Any:
-    """An index map is stored as a graph, in a string."""
+    """An attribute as today's TVM spells it. An index map is stored as a graph, in a string."""
     if (
         isinstance(value, str)
         and value.startswith("{")

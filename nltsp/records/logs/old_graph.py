@@ -50,7 +50,7 @@ def load(graph: dict[str, Any]) -> Tir:
 
 
 class _SavedNodes:
-    """Each node is built once, for a variable or a buffer is known by its identity."""
+    """A saved graph. Each node is built once, because variables and buffers compare by identity."""
 
     def __init__(self, nodes: list[dict[str, Any]]) -> None:
         self._nodes, self._built = nodes, dict[int, Tir]({0: None})
@@ -64,7 +64,7 @@ class _SavedNodes:
         return dict(self._nodes[int(position)]["attrs"])
 
     def _pairs(self, position: int | str) -> dict[int, int]:
-        """Of a map whose keys are nodes."""
+        """The positions of the keys and values of a map whose keys are nodes."""
         data = self._nodes[int(position)].get("data", [])
         return dict(zip(data[::2], data[1::2], strict=True))
 
@@ -122,7 +122,7 @@ class _SavedNodes:
         raise ValueError(f"it has {what}, which is not read from databases of this age")
 
     def _annotations(self, fields: dict[str, str]) -> dict[str, Tir]:
-        """Words and numbers, which a trace may take off again. The rest do not change loops."""
+        """The string and integer annotations, which a trace may remove. Others change no loop."""
         node = self._nodes[int(fields["annotations"])]
         return {
             key: self.node(at)

@@ -32,7 +32,10 @@ class _Kind(Enum):
 
 @dataclass
 class RecordCounts:
-    """`failed` records have no time. `unknown` counts Ansor's by the name in their key."""
+    """How many records were read, and how many were left out for each reason.
+
+    `failed` records have no time. `unknown` counts Ansor's records by the name in their key.
+    """
 
     valid: int = 0
     failed: int = 0
@@ -44,23 +47,26 @@ class RecordCounts:
         rest = {"failed": self.failed, "with an unknown key": self.unknown.total()}
         rest["damaged"] = self.damaged
         parts = [f"{count:,} {word}" for word, count in rest.items() if count]
-        return ", ".join([f"{self.valid:,} valid record{'s' * (self.valid != 1)}", *parts])
+        noun = "record" if self.valid == 1 else "records"
+        return ", ".join([f"{self.valid:,} valid {noun}", *parts])
 
     def warnings(self) -> list[str]:
+        if not self.unknown:
+            return list(self.faults)
         keys = ", ".join(f"{name!r:.80} ({count})" for name, count in self.unknown.most_common(50))
-        more = f" and {len(self.unknown) - 50} more" * (len(self.unknown) > 50)
+        if len(self.unknown) > 50:
+            keys += f" and {len(self.unknown) - 50} more"
         remedy = "Define a function of each name in a file, and pass it as --workloads."
-        unknown = [f"unknown Ansor keys, with their records: {keys}{more}. {remedy}"] * bool(keys)
-        return self.faults + unknown
+        return [*self.faults, f"unknown Ansor keys, with their records: {keys}. {remedy}"]
 
 
 def read_records(
     places: Iterable[Path], counts: RecordCounts, workloads: Path | None = None
 ) -> Iterator[Record]:
-    """The records that have a time, one by one. The rest are counted in `counts`.
+    """Yield the records that have a time. The others are only counted, in `counts`.
 
-    A trial that two files hold, as a run's and the store's do, counts once. A network's `chosen`
-    records are no trials, and do not count.
+    A trial that is in two files, such as a run's and the store's, counts once. A network's `chosen`
+    records are not trials, and do not count.
     """
     files, functions, first_in = _logs_in(places, counts), Functions(workloads), dict[int, Path]()
     for path, kind in files.items():
@@ -115,7 +121,7 @@ def _count(result: Record | Exception | None, where: str, counts: RecordCounts) 
 def _converter(
     path: Path, kind: _Kind, files: dict[Path, _Kind], functions: Functions
 ) -> Callable[[list[Line]], Iterator[Record | Exception | None]]:
-    """Other tuners' readers import TVM, which takes seconds."""
+    """The function that turns lines into records. Other tuners' readers are imported on demand."""
     if kind is _Kind.ANSOR:
         from nltsp.records.logs.ansor import AnsorReader
 
@@ -144,7 +150,7 @@ def _modules_of(traces: Path, files: dict[Path, _Kind]) -> Path:
 
 
 def _logs_in(places: Iterable[Path], counts: RecordCounts) -> dict[Path, _Kind]:
-    """In a folder, a file that is no log is passed over. A file counts once."""
+    """The logs in these files and folders, each once. Other files in a folder are skipped."""
     found: dict[Path, tuple[Path, _Kind]] = {}
     for place in places:
         if not place.exists():

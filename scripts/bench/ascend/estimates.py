@@ -1,4 +1,4 @@
-"""Set the estimates of Ascend kernels beside public measurements. It takes about five minutes.
+"""Compare the estimates of Ascend kernels with public measurements. It takes about five minutes.
 
     python -m scripts.bench.ascend.estimates [--fit] [--cases]
 
@@ -6,7 +6,6 @@ Of each operator's shapes, in the order of their times, every other one is held 
 the estimator's `Rates` to the rest, and prints them.
 """
 
-import argparse
 from collections import defaultdict
 from dataclasses import astuple, fields
 from statistics import median
@@ -16,15 +15,16 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from measure.ascend.estimate import RATES, Rates
+from nltsp.terminal import new_parser
 from scripts.bench.ascend.measured import triton_kernels, vendor_operators
 from scripts.bench.ascend.measured.case import Measurement
 from scripts.bench.tables import header, row
 
 # Shorter times are mostly the launch, which varies from one profile to the next.
 _LONG_US = 10
-# Errors past this share count for less in the fit: some of the vendor's operators are just slow.
+# Errors beyond this share weigh less in the fit, because some vendor operators are just slow.
 _OUTLYING = 0.15
-# Tilings that are this close are taken to be as fast.
+# Tilings whose times are this close count as equally fast.
 _TIE = 1.02
 
 # The fit starts from these, and a rate that moves by a factor of e costs as much as a bad case.
@@ -62,9 +62,10 @@ def split(cases: list[Measurement]) -> tuple[Shapes, Shapes]:
 
 
 def fitted(shapes: Shapes) -> Rates:
-    """No operator counts for more because it has many shapes.
+    """The rates that fit these shapes best, with equal weight for each operator.
 
-    Each of the vendor's operators may have a start-up of its own, which is no part of the rates.
+    Each of the vendor's operators may have a start-up time of its own, which is not one of the
+    rates.
     """
     groups = [[case for tilings in own for case in tilings] for own in shapes.values()]
     start, count = np.log(astuple(_START)), len(fields(Rates))
@@ -74,7 +75,7 @@ def fitted(shapes: Shapes) -> Rates:
     def errors(guess: NDArray[np.float64], cases: list[list[Measurement]]) -> list[float]:
         rates, found = Rates(*np.exp(guess[:count])), [*(guess[:count] - start) / _LEEWAY]
         for group, own_us in zip(cases, guess[count:], strict=True):
-            logs = np.log([case.ratio(rates, own_us * (not case.grid)) for case in group])
+            logs = np.log([case.ratio(rates, 0 if case.grid else own_us) for case in group])
             found += [*np.sqrt(np.log1p((logs / _OUTLYING) ** 2) / np.sqrt(len(group)))]
         return found
 
@@ -93,7 +94,7 @@ def levels(training: Shapes, held_out: Shapes, rates: Rates) -> None:
     names = f"held out, over {_LONG_US} µs", "all held out", f"fitted, over {_LONG_US} µs"
     header("operator", *names, "its own start-up, µs", f"with that: {names[0]}")
     for operator, own in held_out.items():
-        # It shows in the shortest times.
+        # An operator's own start-up shows in its shortest times.
         least = [tilings[0] for tilings in training[operator]][: len(training[operator]) // 2]
         own_us = max(median(c.measured_us - min(c.times_us(rates)) for c in least), 0)
         more = ("", "") if own[0][0].grid else (f"{own_us:.1f}", error(own, _LONG_US, own_us))
@@ -137,10 +138,8 @@ def report(cases: list[Measurement], fit: bool, each_case: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--fit", action="store_true")
+    parser = new_parser("scripts.bench.ascend.estimates", __doc__)
+    parser.add_argument("--fit", action="store_true", help="fit the rates again, and print them")
     parser.add_argument("--cases", action="store_true", help="also list every case")
     arguments = parser.parse_args()
     report([*vendor_operators.cases(), *triton_kernels.cases()], arguments.fit, arguments.cases)

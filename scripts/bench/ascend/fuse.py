@@ -7,7 +7,6 @@ each for 20 steps in the vendor's interpreter, beside eager. `planted` spoils a 
 about 15 minutes. Without an NPU, the times are estimates.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -21,6 +20,7 @@ from unittest import mock
 
 import tuner
 from measure.ascend import tools
+from nltsp.terminal import new_parser
 from scripts import training_blocks
 from scripts.bench.tables import header, row
 from tuner.training.kernels.formulas import FORMULAS
@@ -78,7 +78,7 @@ def counted(prefix: str, folder: Path, more: list[str]) -> None:
 
 
 def trained(function: str, out: Path) -> Any:
-    """Under a Python that has torch and the vendor's interpreter, and not nltsp."""
+    """Train with a fused package, under a Python with torch and the interpreter but no nltsp."""
     path = f"{tools.find().folder}:{sysconfig.get_path('purelib')}"
     script = str(Path(__file__).with_name("fused_training.py"))
     command = [sys.executable, "-S", script, str(out), f"{training_blocks.__file__}:{function}"]
@@ -112,9 +112,7 @@ def planted(folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.ascend.fuse", __doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(_PARTS))
     parser.add_argument("--device-python", metavar="PYTHON", help="to measure on its NPU")
     arguments = parser.parse_args()
@@ -124,7 +122,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for part in parts:
             if part in ("real", "single"):
-                counted("single_" * (part == "single"), Path(folder), more)
+                counted("single_" if part == "single" else "", Path(folder), more)
             else:
                 (small if part == "small" else planted)(Path(folder))
 

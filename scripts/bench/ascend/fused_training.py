@@ -2,7 +2,7 @@
 
     python scripts/bench/ascend/fused_training.py OUT FILE.py:FUNCTION [STEPS]
 
-It is a user's script, and needs nothing of nltsp. It runs on an NPU, or with TRITON_INTERPRET=1.
+It stands for a user's script, and needs nothing of nltsp. It runs on an NPU, or with TRITON_INTERPRET=1.
 """
 
 import importlib
@@ -18,7 +18,7 @@ from torch import Tensor
 
 
 def train(make_model: Callable[[], Any], package: Any, way: str, steps: int) -> dict[str, Any]:
-    """`way` is `eager`, or the package's function that is used."""
+    """Train for some steps. `way` is `eager`, or the name of the package's function to use."""
     torch.manual_seed(0)
     model, inputs, *rest = make_model()
     loss, optimizer = (*rest, None, None)[:2]
@@ -54,7 +54,10 @@ def train(make_model: Callable[[], Any], package: Any, way: str, steps: int) -> 
 
 
 def error(ours: list[Tensor], right: list[Tensor]) -> float:
-    """The worst tensor's, of its largest value, or of a thousandth of the others'."""
+    """The worst error of a tensor, relative to its largest value.
+
+    That divisor is at least a thousandth of the largest value in any of the tensors.
+    """
     pairs = [
         (a.double(), b.double()) for a, b in zip(ours, right, strict=True) if not b.is_complex()
     ]

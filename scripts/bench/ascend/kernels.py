@@ -3,7 +3,7 @@
     python -m scripts.bench.ascend.kernels kernels [--trials 64] [SPEC ...]
     python -m scripts.bench.ascend.kernels buffers [--count 500]
 
-`kernels` sets each winner beside the chip's roofline, and beside the tiling of a hand-written
+`kernels` compares each winner with the chip's roofline, and with the tiling of a hand-written
 kernel: blocks of 128 × 256 × 256 on the cube, cut down to fit, and one row at a time in a norm.
 `buffers` compares our own check of the chip's buffers with the compiler's verdict.
 """
@@ -29,6 +29,7 @@ from nltsp.ir.nest import LoopKind, Nest, stores
 from nltsp.outcome import Outcome, Status
 from nltsp.records.record import Record
 from nltsp.schedule.sketch import Candidate, NestSketch
+from nltsp.terminal import new_parser
 from scripts.bench.tables import header, row
 from tuner.artifacts.manifest import Manifest
 from tuner.backends.space import Space
@@ -97,7 +98,7 @@ def appraised(device: EstimatedDevice, candidates: list[Candidate]) -> list[Outc
 
 
 def hand_written(space: Space, rows: int = 128) -> Candidate:
-    """Any pass beside the cube's keeps its default."""
+    """The tiling of a hand-written kernel. Any pass other than the cube's keeps its default."""
     sketch = space.sketches[0]
     names = {hole.name: hole.name.partition(".") for hole in sketch.holes}
     assert isinstance(sketch, NestSketch)
@@ -147,7 +148,7 @@ def kernels(arguments: argparse.Namespace) -> None:
 
 
 def drawn(space: Space, rng: np.random.Generator) -> Candidate:
-    """A random tiling, which may break any limit that is a buffer's."""
+    """A random tiling, which may exceed the size of any buffer."""
     while True:
         sketch = space.sketches[rng.integers(len(space.sketches))]
         candidate = Candidate(sketch, tuple(int(rng.choice(hole.choices)) for hole in sketch.holes))
@@ -182,9 +183,7 @@ def buffers(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {part.__name__: part for part in (kernels, buffers)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.ascend.kernels", __doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("specs", nargs="*", metavar="SPEC")
     parser.add_argument("--target", default="ascend")

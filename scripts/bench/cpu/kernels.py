@@ -28,6 +28,7 @@ import torch
 import tuner
 from measure.timing import samples_us
 from nltsp.ir.chips.cpu import cpu_target
+from nltsp.terminal import new_parser
 from scripts.bench.command import run_command
 from scripts.bench.cpu import suites
 from scripts.bench.cpu.peers import in_turns_us, paired_us, peers
@@ -94,7 +95,7 @@ def kernels(arguments: argparse.Namespace) -> None:
 
 
 def latency(arguments: argparse.Namespace) -> None:
-    """The machine's speed changes from second to second, so the winner is reported many times."""
+    """Compare `latency_us` with a caller's time, repeatedly because the machine's speed varies."""
     header("workload", "a caller's time ÷ `latency_us`, median of 7", "range")
     for spec in arguments.specs or suites.FOR_LATENCY:
         workload, ratios = parse_spec(spec), []
@@ -110,7 +111,7 @@ def latency(arguments: argparse.Namespace) -> None:
 
 
 def seeds(arguments: argparse.Namespace) -> None:
-    """The first kernel runs twice in each round, which shows the method's own error."""
+    """Compare five seeds' winners. The first also runs twice, to show the method's own error."""
     header("workload", "five seeds, µs", "slowest ÷ fastest", "one kernel ÷ itself")
     for spec in arguments.specs or suites.OVER_SEEDS:
         workload = parse_spec(spec)
@@ -169,9 +170,7 @@ def metaschedule(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {part.__name__: part for part in (kernels, latency, metaschedule, seeds, scale)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.cpu.kernels", __doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("specs", nargs="*", metavar="SPEC")
     parser.add_argument("--suite", choices=suites.SUITES, default="networks")

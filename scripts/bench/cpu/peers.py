@@ -21,9 +21,9 @@ _SETTLE_S = 0.12
 
 
 def peers(workload: Workload, x: torch.Tensor, w: torch.Tensor) -> dict[str, Call]:
-    """The packed calls are those that `torch.compile` makes with freezing.
+    """The peers' calls, by name. The packed ones are what `torch.compile` calls with freezing.
 
-    PyTorch gives no way to oneDNN's batched matmul in float32.
+    PyTorch offers no way to call oneDNN's batched matmul in float32.
     """
     name, keys = keys_of(workload.spec)
     onednn, no_epilogue = torch.ops.mkldnn, ("none", list[int](), "")
@@ -59,7 +59,7 @@ def in_turns_us(calls: dict[str, Call], rounds: int = 9) -> dict[str, float]:
 
 
 def paired_us(calls: Mapping[str, Call], seconds: float) -> dict[str, float]:
-    """For our own kernels, which share their threads: short turns, compared round by round."""
+    """Time our own kernels, which share their threads, in short turns compared round by round."""
     rounds = np.array([[*times.values()] for times in in_turns(calls, seconds)])
     pace = np.median(rounds, axis=1)
     times = np.median(rounds / pace[:, None], axis=0) * np.median(pace)

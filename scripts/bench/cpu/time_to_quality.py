@@ -1,4 +1,4 @@
-"""Race the tuner against MetaSchedule, for `kernels.py metaschedule`.
+"""Race the tuner against MetaSchedule, for `scripts.bench.cpu.kernels metaschedule`.
 
 Each side tunes alone. Then every kernel that was either side's best at some moment is built again
 and timed in turns with all the others, so that neither curve rests on a lucky timing. Our clock
@@ -40,7 +40,7 @@ class QualityRace:
 
 
 def race(spec: str, keep: Path, seed: int) -> QualityRace:
-    """MetaSchedule's trials are read from `keep` if they are there. Ours are always new."""
+    """Race on one workload. MetaSchedule's trials are reused from `keep`; ours are always new."""
     workload = parse_spec(spec)
     log = keep / f"{workload.label}-metaschedule{seed}.json"
     trials = runs.trials(workload, log, seed, THEIR_SECONDS)
@@ -53,7 +53,7 @@ def race(spec: str, keep: Path, seed: int) -> QualityRace:
 
 
 def _our_leaders(workload: Workload, out: Path, seed: int, arrays: list[Array]) -> Leaders:
-    """The last is the kernel that the command exported."""
+    """Each kernel that was our best at some moment. The last is the one that was exported."""
     shutil.rmtree(out, ignore_errors=True)
     run = run_command(workload.spec, OUR_SECONDS, out, "--no-winograd", f"--seed={seed}")
     records = RecordLog(out / "records.jsonl").read()

@@ -1,1 +1,1 @@
-"""The parts of `bench_gpu.py`."""
+"""The parts of `scripts/bench_gpu.py`."""

@@ -1,6 +1,6 @@
 """Tune a small product, load it, and call it in each way that a user may. It raises if wrong.
 
-It is a program of its own, for the Python that reaches the GPU. Its argument is the target.
+This runs as a separate program, under the Python that reaches the GPU. Its argument is the target.
 """
 
 import sys

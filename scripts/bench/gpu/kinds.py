@@ -1,4 +1,4 @@
-"""The kinds of kernel: which to check, and which to keep away from because they fault."""
+"""The kinds of kernel: which to check, and which to avoid because they fault."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _OF_A_SKETCH = 3
 
 @dataclass(frozen=True, order=True)
 class KernelKind:
-    """With `copies`, chunks go to shared memory by `cp.async`."""
+    """A sketch in one data type. With `copies`, chunks go to shared memory by `cp.async`."""
 
     sketch: str
     dtype: str
@@ -34,7 +34,8 @@ class KernelKind:
         return KernelKind(sketch, keys_of(spec)[1]["dtype"], decisions.get(_COPIES, 1) > 1)
 
     def __str__(self) -> str:
-        return f"{self.sketch}{' with cp.async' * self.copies} in {self.dtype}"
+        copies = " with cp.async" if self.copies else ""
+        return f"{self.sketch}{copies} in {self.dtype}"
 
 
 def is_among(kinds: Container[KernelKind], spec: str, candidate: Candidate) -> bool:
@@ -42,7 +43,7 @@ def is_among(kinds: Container[KernelKind], spec: str, candidate: Candidate) -> b
 
 
 class WaryRanker(Ranker):
-    """It leaves out the kinds that are shunned."""
+    """A ranker that leaves out the kinds of kernel that have faulted."""
 
     def __init__(self, model: CostModel, space: Space, shunned: Container[KernelKind]) -> None:
         super().__init__(model, space.target)
@@ -63,7 +64,7 @@ def pipeline_of(decisions: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def specimens(space: Space, thorough: bool, rng: np.random.Generator) -> list[Candidate]:
-    """A few of each sketch by lot, with unlike pipelines. If `thorough`, with every pipeline."""
+    """A few random candidates of each sketch, with different pipelines, or all if `thorough`."""
     found: dict[int, Candidate] = {}
     for sketch in space.sketches:
         lots = [Candidate(sketch, tuple(row)) for row in population(sketch, rng, 400).tolist()]

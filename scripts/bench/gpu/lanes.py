@@ -36,7 +36,7 @@ class _Parent(BaseManager):
 
 
 class _Turns:
-    """To a lane, the parent's workers look like a pool that it neither starts nor ends."""
+    """The parent's workers as a lane sees them: a pool that the lane neither starts nor ends."""
 
     def __init__(self, device_queue: DeviceQueue) -> None:
         self._device_queue = device_queue
@@ -52,7 +52,7 @@ class _Turns:
 def open_lanes(
     count: int, target: Target, devices: Devices, results: Results, folder: Path, seed: int
 ) -> Iterator[Pool]:
-    """Each worker of the pool is a `Lane`."""
+    """Open a pool in which each worker is a `Lane`."""
     carry_code(folder)
     with closing(DeviceQueue(device_pools(devices, folder), builders=0)) as device_queue:
         _Parent.register("results", lambda: results)
@@ -91,7 +91,7 @@ class Lane:
         open_model("pretrained", target, seed)  # torch is imported while the GPU's worker starts.
 
     def run(self, task: Callable[..., None], spec: str, deadline: float, *arguments: Any) -> bool:
-        """Returns whether there was time to begin it."""
+        """Run a task, unless the deadline has passed. Returns whether it was run."""
         if is_in_time := time.monotonic() < deadline:
             with guarded(self._context.results, spec):
                 task(self._context, spec, deadline, *arguments)
@@ -108,7 +108,7 @@ def guarded(results: Results, name: str) -> Iterator[None]:
 
 
 class Noting(logging.Handler):
-    """It puts warnings into the summary."""
+    """A log handler that puts warnings into the summary."""
 
     def __init__(self, results: Results) -> None:
         super().__init__(logging.WARNING)

@@ -1,4 +1,4 @@
-"""What a run on a GPU has found so far. Any thread adds to it, and one saves it."""
+"""The results of a run on a GPU so far. Any thread may add to them, and one thread saves them."""
 
 import gzip
 import json
@@ -18,7 +18,10 @@ _MAX_FILE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Race:
-    """`trial_us` is the winner's time in the search, which shows how well a time repeats."""
+    """One tuned workload, timed against torch.
+
+    `trial_us` is the winner's time in the search, which shows how well a time repeats.
+    """
 
     spec: str
     flops: int
@@ -38,7 +41,7 @@ class Verdict:
 
 
 class Results:
-    """`failures` has, for each cause, the workloads that it struck."""
+    """The results so far. `failures` lists, for each cause, the workloads that it affected."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.lock, self._start = folder, threading.RLock(), time.monotonic()
@@ -67,7 +70,7 @@ class Results:
             self._count(verdict)
 
     def add_trial(self, verdict: Verdict, path: Path, record: str) -> None:
-        """`path` is within the folder, and `record` is its line."""
+        """Add a trial. `record` is its line, for the file at `path` within the folder."""
         with self.lock:
             self._unsaved[path].append(record)
             self.timed[path, verdict.spec] += verdict.status is Status.OK
@@ -82,14 +85,14 @@ class Results:
             return {k for k, n in self._faults.items() if n > max(MAX_FAULTS, self._passes[k])}
 
     def add_failure(self, spec: str, reason: str, **details: object) -> None:
-        """The `details` are all that is needed to mend it elsewhere."""
+        """Add a failure. The `details` must be enough to fix it on another machine."""
         line = json.dumps({"workload": spec, "reason": reason, **details})
         with self.lock:
             self._unsaved[FAILURES].append(line)
             self.failures[" ".join(reason.split())].append(spec)
 
     def save(self) -> None:
-        """Each file gains a whole gzip member in one write, so a kill leaves it readable."""
+        """Append a whole gzip member to each file in one write, so a kill leaves it readable."""
         with self.lock:
             unsaved, self._unsaved = self._unsaved, defaultdict(list)
         for name, lines in unsaved.items():

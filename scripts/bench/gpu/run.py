@@ -1,4 +1,4 @@
-"""A whole run on a GPU: checks, races and records, within a time that nothing can overrun.
+"""A whole run on a GPU: checks, races and records, within a hard time limit.
 
 A thread shares the work out among the lanes. The main thread only saves, and watches the clock.
 """
@@ -33,7 +33,7 @@ from tuner.backends.targets import resolve_target, with_devices
 from tuner.workloads.spec import parse_spec
 
 _CORES_OF_A_LANE, _MAX_LANES = 2, 12
-# Of the time that is left when each begins: the most for the checks, and for the races.
+# The most that the checks and the races may take, as a share of the time left when each begins.
 _CHECKING, _RACING = 0.25, 0.35
 _RACE_TRIALS, _LAYER_TRIALS = 256, 80
 _SAVE_S, _CLOSING_S, _EXIT_S = 2.0, 10.0, 2.0
@@ -108,7 +108,7 @@ def _run(arguments: argparse.Namespace, results: Results, end: float) -> None:
 
 
 def _share_out(lanes: Pool, calls: Sequence[tuple[Any, ...]], results: Results) -> None:
-    """Each call has the arguments of `Lane.run`."""
+    """Run the calls on the lanes. Each call has the arguments of `Lane.run`."""
     for at, result in lanes.map("run", calls, math.inf):
         _, spec, *_ = calls[at]
         if isinstance(result, Failure):

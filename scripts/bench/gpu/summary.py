@@ -34,7 +34,9 @@ def _checks(results: Results) -> Iterator[str]:
     dtypes = sorted({each.kind.dtype for each in ran})
     verdicts = defaultdict[str, defaultdict[str, list[bool]]](lambda: defaultdict(list))
     for each in ran:
-        sketch = f"`{each.kind.sketch}`" + " with `cp.async`" * each.kind.copies
+        sketch = f"`{each.kind.sketch}`"
+        if each.kind.copies:
+            sketch += " with `cp.async`"
         for name in (sketch, keys_of(each.spec)[0]):
             verdicts[name][each.kind.dtype].append(each.status is Status.OK)
     rows = [
@@ -96,12 +98,13 @@ def _records(results: Results) -> Iterator[str]:
 
 
 def _failures(results: Results) -> Iterator[str]:
-    """Causes that differ only in their numbers count as one."""
+    """The lines on failures. Causes that differ only in their numbers count as one."""
     counts, examples = Counter[str](), dict[str, tuple[str, str]]()
     for reason, specs in results.failures.items():
         counts[cause := re.sub(r"\d[\d.e+-]*", "", reason)[:_CAUSE_WIDTH]] += len(specs)
         examples.setdefault(cause, (reason, specs[0]))
-    yield from ["", f"## {counts.total()} failures" + f", all in {FAILURES}" * bool(counts), ""]
+    where = f", all in {FAILURES}" if counts else ""
+    yield from ["", f"## {counts.total()} failures{where}", ""]
     for cause, count in (shown := counts.most_common(_MAX_CAUSES)):
         reason, spec = examples[cause]
         yield f"- {count} × {reason[: _FAILURES_WIDTH // len(shown)]} ({spec})"

@@ -65,9 +65,10 @@ class TaskContext:
 
 
 class _Ledger(History):
-    """A history that hands each outcome to the results, and gives up where kernels fault.
+    """A history that passes each outcome to the results, and gives up if kernels keep faulting.
 
-    With no `split`, the outcomes are checks. Otherwise those of the `lots` are the random half.
+    With no `split`, the outcomes are checks. Otherwise they are trials, and `lots` are the
+    candidates of the random half.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class _Ledger(History):
             self._results.add_trial(verdict, Path(self._split, f"{device}.{half}.jsonl.gz"), line)
         else:
             self._results.add_check(verdict)
-        # A kernel that spills its registers is refused as it should be.
+        # A kernel that spills its registers is rightly refused, and is not a failure.
         if outcome.status not in (Status.OK, Status.ILLEGAL):
             details = {"sketch": sketch, "decisions": decisions, "source": self.source(candidate)}
             self._results.add_failure(spec, f"{outcome.status}: {outcome.reason}", **details)
@@ -104,7 +105,7 @@ class _Ledger(History):
 
 
 def check(context: TaskContext, spec: str, deadline: float, thorough: bool) -> None:
-    """On every kind of input, and over many launches. Nothing is timed."""
+    """Check a workload's kernels on every kind of input, over many launches. Nothing is timed."""
     ledger = _Ledger(context, space := Space.of(parse_spec(spec), context.target))
     candidates = context.allowed(space, specimens(space, thorough, context.rng(spec)))
     with TemporaryDirectory(dir=context.scratch) as folder:
@@ -116,7 +117,7 @@ def check(context: TaskContext, spec: str, deadline: float, thorough: bool) -> N
 
 
 def race(context: TaskContext, spec: str, end: float, seconds: float, trials: float) -> None:
-    """Tune it as a user would, and time torch's operator."""
+    """Tune a workload as a user would, and time torch's operator."""
     workload, budget = parse_spec(spec), Budget(min(seconds, end - time.monotonic()), trials)
     budget.reserve_s = min(_FINALS_S, budget.seconds / 4)
     ledger = _Ledger(context, Space.of(workload, context.target), HELD_OUT)
@@ -133,7 +134,7 @@ def race(context: TaskContext, spec: str, end: float, seconds: float, trials: fl
 
 
 def collect(context: TaskContext, spec: str, end: float, split: str, trials: int) -> None:
-    """Half are drawn at random, and a search that learns from those finds the other half."""
+    """Collect records: half at random, and half from a search that learns from the first half."""
     space, budget = (
         Space.of(parse_spec(spec), context.target),
         Budget(end - time.monotonic(), trials),

@@ -18,7 +18,8 @@ FLOATS = ("float32", "float16")
 DTYPES = (*FLOATS, "int32")
 TRAINING, HELD_OUT = "training", "held-out"
 
-# These get every kind of pipeline. Whole vectors are copied in the first, and none in the second.
+# These are checked with every kind of pipeline. The first copies whole vectors, and the second
+# cannot.
 THOROUGH = [
     f"{spec},dtype={dtype}"
     for spec in (conv(9, 32, 48), "matmul:m=37,n=75,k=333")
@@ -56,7 +57,7 @@ _MAX_FLOPS, _MAX_BYTES = 4 * 10**10, 128 << 20
 
 
 def checked(target: Target, rng: np.random.Generator) -> list[str]:
-    """Each operator in each dtype that it has, with ragged sizes and options drawn by lot."""
+    """The SPECs to check: each operator in each dtype, with random ragged sizes and options."""
     specs = THOROUGH + [f"{spec},dtype={dtype}" for spec in _RARE for dtype in FLOATS]
     for name, dtype in itertools.product(OPERATORS, DTYPES):
         with suppress(InputError):
@@ -76,8 +77,8 @@ def _ragged(name: str, dtype: str, target: Target, rng: np.random.Generator) -> 
 def layers(rng: np.random.Generator) -> Iterator[tuple[str, str]]:
     """The split and the SPEC of each layer, in each float type and at each batch.
 
-    All layers come once, in an order drawn by lot, before any comes again. So however early a run
-    ends, it has a fair sample.
+    All layers come once, in a random order, before any comes again. So however early a run ends, it
+    has a fair sample.
     """
     splits = {TRAINING: networks.TRAINING, HELD_OUT: networks.HELD_OUT}
     found = [
@@ -96,7 +97,7 @@ def layers(rng: np.random.Generator) -> Iterator[tuple[str, str]]:
 
 
 def _gradients(specs: list[str]) -> list[str]:
-    """Of a network's first convolution that is not of the image itself."""
+    """The gradients of a network's first convolution that does not read the image itself."""
     for name, keys in (keys_of(parse_spec(spec).spec) for spec in specs):
         if name == "conv2d" and int(keys["ci"]) > 3:
             sizes = ",".join(f"{key}={keys[key]}" for key in OPERATORS[name].sizes)
@@ -105,7 +106,7 @@ def _gradients(specs: list[str]) -> list[str]:
 
 
 def _batched(spec: str, batch: int) -> str:
-    """The first size of every operator counts its independent pieces."""
+    """The SPEC with its first size, which counts independent pieces, multiplied up to `batch`."""
     name, keys = keys_of(parse_spec(spec).spec)
     first = next(iter(keys))
     while True:

@@ -18,7 +18,7 @@ OPERATORS = ("conv2d", "depthwise_conv2d", "matmul", "batch_matmul")
 
 
 def skip_intrinsics() -> None:
-    """It imports every tensor intrinsic, in every worker, which takes a minute. It needs none."""
+    """Keep MetaSchedule's workers from importing every tensor intrinsic, which takes a minute."""
     name = "tvm.s_tir.tensor_intrin"
     if name not in sys.modules:
         found = importlib.util.find_spec(name)
@@ -29,7 +29,10 @@ def skip_intrinsics() -> None:
 
 
 def function(workload: Workload, packs: bool = True) -> Any:
-    """If it `packs`, its weights are marked as free to pack, as ours are. Any `act` is a ReLU."""
+    """A workload as a PrimFunc. With `packs`, its weights may be packed, as ours are.
+
+    Any `act` becomes a ReLU.
+    """
     name, keys = keys_of(workload.spec)
 
     def sizes(names: str) -> list[int]:

@@ -32,7 +32,7 @@ Leaders = list[tuple[float, Call]]
 
 @dataclass(frozen=True)
 class Curve:
-    """Seconds into the run, and the time in µs of the kernel that became its best then."""
+    """A run's progress: seconds into the run, and µs of the kernel that became its best then."""
 
     points: list[tuple[float, float]]
 
@@ -45,7 +45,7 @@ class Curve:
 
 
 def curves(*sides: Leaders, paired: bool = False) -> list[Curve]:
-    """All are timed in turns, so that no curve rests on a lucky timing.
+    """Each side's curve. All kernels are timed in turns, so no curve rests on a lucky timing.
 
     Kernels that share their threads can be `paired`, which is more precise.
     """
@@ -65,7 +65,10 @@ def random_arrays(workload: Workload) -> list[Array]:
 
 
 def leading(found: list[Any]) -> list[Any]:
-    """Of trials that start with a moment and a time: those faster than all before them."""
+    """The trials that are faster than all before them.
+
+    Each trial starts with a moment and a time.
+    """
     kept: list[Any] = []
     for trial in found:
         if not kept or trial[1] < kept[-1][1]:
@@ -84,7 +87,7 @@ def trials(
     seconds: float,
     model: Callable[[], Any] = lambda: "xgb",
 ) -> list[Any]:
-    """The moment, time and trace of each, from `log` if it exists.
+    """The moment, time and trace of each trial, read from `log` if it exists.
 
     The clock starts after the imports. The batch that is under way at the end counts too.
     """
@@ -107,7 +110,10 @@ def builder(**options: float) -> Any:
 
 
 def leaders(workload: Workload, found: list[Any], arrays: list[Array]) -> Leaders:
-    """Trials are reported by the batch, so only the best of each batch can lead."""
+    """The kernels that led a run.
+
+    Trials are reported in batches, so only a batch's best can lead.
+    """
     best = {at: trace for at, _, trace in leading(found)}
     return [(at, _call(workload, trace, arrays)) for at, trace in best.items()]
 
@@ -157,7 +163,7 @@ def _call(workload: Workload, trace: Any, arrays: list[Array]) -> Call:
 
 
 def bound(built: Any, schedule: Any, arrays: list[Array]) -> Call:
-    """The weights are taken as packed already."""
+    """A call of a built schedule on the arrays. The weights are taken as already packed."""
     module = s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(schedule.mod)
     shapes = [tuple(map(int, param.shape)) for param in module["main"].params]
     tensors = [

@@ -15,8 +15,7 @@ All of them take about four hours on two cores. Run it again, and it goes on whe
 a change, empty --keep. Run nothing else beside scoring, search and plug-in.
 """
 
-import argparse
-
+from nltsp.terminal import new_parser
 from scripts.bench.model import ablation, logs, plug_in, ranking, scoring, search
 from scripts.data import public_logs
 
@@ -33,12 +32,13 @@ _PARTS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.model", __doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
-        "--only", default="", metavar="WORD", help="the models or logs with it in their name"
+        "--only",
+        default="",
+        metavar="WORD",
+        help="use only the models or logs with this word in their name",
     )
     public_logs.add_options(parser)
     arguments = parser.parse_intermixed_args()

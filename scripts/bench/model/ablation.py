@@ -1,4 +1,4 @@
-"""Our model less one part at a time, on three folds of the CPU set's training networks."""
+"""Our model without one part at a time, on three folds of the CPU set's training networks."""
 
 import argparse
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from scripts.bench.tables import header, row
 
 
 class _Blind(NltspModel):
-    """It sees zeros for the features whose names start so."""
+    """A model that sees zeros for the features whose names start with one of `hidden`."""
 
     def __init__(self, seed: int, *hidden: str) -> None:
         super().__init__(seed)
@@ -79,7 +79,7 @@ _VARIANTS: dict[str, Maker] = {
 
 
 def ablation(arguments: argparse.Namespace) -> None:
-    """Each fold has a seed of its own, and a variant is compared with the whole fold by fold."""
+    """Compare each variant with the whole model, fold by fold. Each fold has its own seed."""
     folds = sets.folds(sets.cpu(arguments.keep, "training"), len(SEEDS), seed=0)
 
     def of(name: str, make: Maker) -> Floats:

@@ -10,7 +10,7 @@ SEEDS = range(3)
 
 
 def kept(path: Path, compute: Callable[[], Any]) -> Any:
-    """JSON values, from the file if an earlier run has left it."""
+    """The JSON values that `compute` gives, read from `path` if an earlier run has left them."""
     if not path.exists():
         text = json.dumps(compute())
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ def logs(arguments: argparse.Namespace) -> None:
 
 
 def memory(_: argparse.Namespace) -> None:
-    """On copies of the CPU set under other names. Training is stopped after its first epoch."""
+    """Measure training's memory over one epoch, on copies of the CPU set under other names."""
     records = [*read_records([DATASETS / "cpu"], RecordCounts())]
     lines = (
         replace(record, workload=f"{record.workload},copy={copy}").to_json() + "\n"

@@ -19,7 +19,7 @@ _PAIRS = 8
 
 
 def features(schedules: Callable[[], Iterable[Any]], target: Any, path: Path) -> Features:
-    """A row of `statements` for each store. They are kept in `path`."""
+    """MetaSchedule's features, with a row of `statements` for each store, cached in `path`."""
     if not path.exists():
         # The public constructor first imports every tensor intrinsic, which takes a minute.
         context = meta_schedule._ffi_api.TuneContext(None, target, None, None, "main", 1, 1, None)
@@ -39,7 +39,7 @@ def features(schedules: Callable[[], Iterable[Any]], target: Any, path: Path) ->
 
 
 class PerStoreModel(CostModel):
-    """With MetaSchedule's settings and loss, or with a `pairwise` loss, which ranks better."""
+    """XGBoost with MetaSchedule's settings, and its loss or a better `pairwise` one."""
 
     kind = "per-store"
 

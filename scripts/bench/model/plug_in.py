@@ -18,9 +18,9 @@ _SECONDS = 300
 
 
 def plug_in(arguments: argparse.Namespace) -> None:
-    """The default model's result is its best after five minutes. Within 3% counts as reached.
+    """Time how soon each model comes within 3% of the default model's best after five minutes.
 
-    A plug-in that never gets there is counted as taking twice the five minutes.
+    A plug-in that never gets there is counted as taking ten minutes.
     """
     header(
         "workload",
@@ -50,7 +50,7 @@ def plug_in(arguments: argparse.Namespace) -> None:
 
 
 def _race(spec: str, seed: int, stem: Path) -> list[list[tuple[float, float]]]:
-    """The plug-in gets two thirds of the time."""
+    """The curves of the default model and of the plug-in, which gets two thirds of the time."""
     workload, model = parse_spec(spec), functools.partial(nltsp.MetaScheduleModel, seed=seed)
     sides = (
         runs.trials(workload, Path(f"{stem}-default.json"), seed, _SECONDS),

@@ -90,7 +90,7 @@ def scored(name: str, make: Maker, folds: Sequence[Fold], seed: int, keep: Path)
 
 
 def figures(seeds: Sequence[Scored]) -> Floats:
-    """[figures, seeds]"""
+    """Each figure for each seed, as an array of [figures, seeds]."""
     summaries = [summary([ranking for _, ranking in each]) for each in seeds]
     return np.array([[each[key] or 0 for each in summaries] for key in FIGURES])
 

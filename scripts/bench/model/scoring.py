@@ -33,12 +33,12 @@ from tuner.workloads.workload import Workload
 _SPEC, _A100 = "conv2d", "nvidia/nvidia-a100"
 _POPULATION, _PEER_CANDIDATES, _ROUNDS = 2048, 64, 5
 
-# Does some work, and says on how many candidates.
+# Does some work, and returns the number of candidates that it covered.
 Work = Callable[[], int]
 
 
 def scoring(_: argparse.Namespace) -> None:
-    """MetaSchedule has every core, and is spared its model. We have one thread."""
+    """Compare scoring rates. MetaSchedule has every core and runs no model; we have one thread."""
     workload = parse_spec(_SPEC)
     for target in (cpu_target(), gpu_target("cuda")):
         seeds = [_rates(_ours(workload, target, s) | _theirs(workload, target, s)) for s in SEEDS]
@@ -60,7 +60,10 @@ def _rates(works: dict[str, Work]) -> dict[str, float]:
 
 
 def _ours(workload: Workload, target: Target, seed: int) -> dict[str, Work]:
-    """Over all of the workload's sketches. A candidate that is drawn twice counts once."""
+    """Our work, over all of the workload's sketches.
+
+    A candidate that is drawn twice counts once.
+    """
     rng = np.random.default_rng(seed)
     populations = {s: _population(s, rng) for s in Space.of(workload, target).sketches}
     ranker = Ranker(open_model("pretrained", target, seed), target)

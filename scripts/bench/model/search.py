@@ -29,7 +29,7 @@ _RUNS = {
 
 
 def search(arguments: argparse.Namespace) -> None:
-    """Fully tuned is the fastest of all these kernels and that of a default run of 60 s."""
+    """Compare short searches with "fully tuned": the fastest kernel of these and of a 60 s run."""
     header(
         "workload",
         "fully tuned, µs",

@@ -31,7 +31,7 @@ from tuner.workloads.spec import parse_spec
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A task. Those of one `group` stay in one fold. Its first `drawn` records are random ones."""
+    """One task of a set. Tasks of one `group` stay in one fold. The first `drawn` are random."""
 
     task: TimedTrees
     group: str
@@ -62,7 +62,7 @@ def cpu(keep: Path, split: str) -> list[Sample]:
 
 
 def _schedules(paths: list[Path]) -> Iterator[Any]:
-    """Of what is timed, so without the packing of weights."""
+    """The records' programs as TVM schedules, without the untimed packing of weights."""
     records: list[Record] = [*read_records(paths, RecordCounts())]
     space = Space.of(parse_spec(records[0].workload), records[0].target)
     for candidate in map(space.rebuild, records):
@@ -73,7 +73,7 @@ def _schedules(paths: list[Path]) -> Iterator[Any]:
 
 
 def a100(arguments: argparse.Namespace) -> list[Sample]:
-    """Tasks with the same shapes of input, weights and output share a convolution."""
+    """The A100 set. Tasks with the same shapes of input, weights and output are in one group."""
     folder, valid = arguments.public_logs / public_logs.A100, dict[int, list[Any]]()
     tasks = public_logs.tasks(arguments, public_logs.A100)
     database = Database(_lines(folder / "database_workload.json.gz"))

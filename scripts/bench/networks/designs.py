@@ -11,7 +11,7 @@ Window = int | tuple[int, int]
 
 
 class _Branches(nn.ModuleList):
-    """Each gets the same input, and their results are concatenated."""
+    """Branches that each get the same input, and whose results are concatenated."""
 
     def __init__(self, *branches: nn.Module) -> None:
         super().__init__(branches)
@@ -21,7 +21,7 @@ class _Branches(nn.ModuleList):
 
 
 def _conv(c_in: int, c_out: int, window: Window, **options: Any) -> nn.Conv2d:
-    """It keeps the map's size, but for its stride, unless it is given a `padding`."""
+    """A convolution that keeps the map's size, apart from its stride, unless given a `padding`."""
     sides = (window, window) if isinstance(window, int) else window
     options.setdefault("padding", tuple(side // 2 * options.get("dilation", 1) for side in sides))
     return nn.Conv2d(c_in, c_out, window, bias=False, **options)
@@ -32,7 +32,7 @@ def _unit(c_in: int, c_out: int, window: Window, **options: Any) -> nn.Sequentia
 
 
 def _chain(channels: int, *steps: tuple[int, Window]) -> nn.Sequential:
-    """A step is a unit's output channels and its window."""
+    """A chain of units. Each step is a unit's output channels and its window."""
     widths = [channels, *(width for width, _ in steps)]
     return nn.Sequential(*(_unit(widths[i], *step) for i, step in enumerate(steps)))
 
@@ -64,7 +64,7 @@ class _DenseBlock(nn.ModuleList):
 
 
 def densenet121() -> nn.Module:
-    """Huang et al., 2017."""
+    """DenseNet-121, after Huang et al., 2017."""
     channels = 64
     layers = [_unit(3, channels, 7, stride=2), nn.MaxPool2d(3, 2, 1)]
     for i, depth in enumerate((6, 12, 24, 16)):
@@ -117,7 +117,7 @@ def _mixed_8(channels: int) -> nn.Module:
 
 
 def inception_v3() -> nn.Module:
-    """Szegedy et al., 2016, without the auxiliary head."""
+    """Inception v3, after Szegedy et al., 2016, without the auxiliary head."""
     return nn.Sequential(
         _halving(3, 32),
         _unit(32, 32, 3, padding=0),
@@ -163,7 +163,7 @@ def _rectified(c_out: int, *layers: nn.Module) -> nn.Sequential:
 
 
 def _operation(kind: str, channels: int) -> nn.Module:
-    """In this genotype, the pools are the only operations with a stride."""
+    """One operation of a cell. In this genotype, only the pools have a stride."""
 
     def separable(dilation: int) -> nn.Sequential:
         depthwise = _conv(channels, channels, 3, groups=channels, dilation=dilation)
@@ -177,7 +177,7 @@ def _operation(kind: str, channels: int) -> nn.Module:
 
 
 class _FactorizedReduction(nn.Module):
-    """Half of the channels sample the even pixels, and half the odd."""
+    """A halving of the map: half of the channels sample the even pixels, and half the odd."""
 
     def __init__(self, c_in: int, c_out: int) -> None:
         super().__init__()
@@ -188,7 +188,7 @@ class _FactorizedReduction(nn.Module):
 
 
 class _Cell(nn.Module):
-    """It takes the results of the last two cells, and passes on the last and its own."""
+    """A DARTS cell. It takes the last two cells' results, and passes on the last and its own."""
 
     def __init__(self, c_in: Sequence[int], channels: int, reduces: bool, uneven: bool) -> None:
         super().__init__()
@@ -209,7 +209,7 @@ class _Cell(nn.Module):
 
 
 class Darts(nn.Module):
-    """Liu et al., 2019: the second-order genotype, stacked for ImageNet."""
+    """DARTS, after Liu et al., 2019: the second-order genotype, stacked for ImageNet."""
 
     def __init__(self, channels: int = 48, depth: int = 14) -> None:
         super().__init__()
@@ -258,5 +258,5 @@ class _Level(nn.Module):
 
 
 def unet(channels: int = 32) -> nn.Module:
-    """Ronneberger et al., 2015, with padding and batch norms."""
+    """U-Net, after Ronneberger et al., 2015, with padding and batch norms."""
     return nn.Sequential(_Level(3, channels, levels=4), nn.Conv2d(channels, 1, 1))

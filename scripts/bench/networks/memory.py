@@ -1,4 +1,4 @@
-"""Tune networks for memory, and set their peaks beside TVM's and ONNX Runtime's.
+"""Tune networks for memory, and compare their peaks with TVM's and ONNX Runtime's.
 
     python -m scripts.bench.networks.memory [--time 150] [NETWORK ...]
 
@@ -7,7 +7,6 @@ Each is tuned twice, for speed and for memory, which takes about 70 minutes for 
 and Hugging Face's hub for the weights.
 """
 
-import argparse
 import math
 import random
 import shutil
@@ -20,6 +19,7 @@ import numpy as np
 
 import tuner
 from measure.checks.compare import Expected, max_error
+from nltsp.terminal import new_parser
 from scripts.bench.command import run_command
 from scripts.bench.networks.memory_peers import measured_bytes, tvm_planned_bytes
 from scripts.bench.networks.peers import in_turns
@@ -94,7 +94,7 @@ def tuned(paths: list[Path], seconds: float) -> None:
 
 
 def searched(paths: list[Path], seconds: float) -> None:
-    """Activations alone, in KiB, with no kernel tuned."""
+    """Print the peaks of the pass search: activations alone, in KiB, with no kernel tuned."""
     steps = "before", "largest layer", "without bands", "ours", "lower bound", "random"
     header("network", "layers", *steps, "graphs", "seconds", "random's graphs", "passes")
     for path in paths:
@@ -128,22 +128,28 @@ def _search(part: Subgraph) -> PassSearch:
 
 
 def _largest_layer(search: PassSearch) -> int:
-    """No order of whole layers, and no placing, goes below it."""
+    """The bytes of the largest layer, which no order or placement of whole layers can go below."""
     sizes = search.default.flow.sizes
     return max(
-        sum(sizes.get(name, 0) for name in (*call.reads, *call.writes * (not call.spare)))
+        sum(sizes.get(name, 0) for name in (*call.reads, *(() if call.spare else call.writes)))
         for call in (unit.call for unit in search.default.units)
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.networks.memory", __doc__)
     add = parser.add_argument
     add("networks", nargs="*", metavar="NETWORK", help=", ".join((*_NETWORKS, _SCALE)))
-    add("--time", type=float, default=150, help="for each tuning. 0 runs the searches alone")
-    add("--keep", type=Path, default=Path("runs/networks"), metavar="DIR", help="for the files")
+    add(
+        "--time", type=float, default=150, help="seconds for each tuning; 0 runs the searches alone"
+    )
+    add(
+        "--keep",
+        type=Path,
+        default=Path("runs/networks"),
+        metavar="DIR",
+        help="where to keep the models and runs",
+    )
     arguments = parser.parse_args()
     names, folder = arguments.networks or [*_NETWORKS, _SCALE], arguments.keep.absolute()
     if unknown := set(names) - {*_NETWORKS, _SCALE}:

@@ -25,20 +25,20 @@ _PR_SET_THP_DISABLE, _MADV_POPULATE_READ = 41, 22
 
 
 def tvm_planned_bytes(path: Path) -> int:
-    """The better of TVM's two defaults: `tvm.compile` does not fuse, and fusion can cost memory."""
+    """The lower peak of TVM's two pipelines: `tvm.compile` does not fuse, and fusing can cost."""
     return min(tvm_pipelines_bytes(path).values())
 
 
 def tvm_pipelines_bytes(path: Path) -> dict[str, int]:
-    """By pipeline, the most that a kernel's call needs: the live storage, and its own scratch."""
+    """Each pipeline's peak: the most that one call needs in live storage and its own scratch."""
     return {name: _planned_bytes(module) for name, module in _lowered(path).items()}
 
 
 def measured_bytes(which: str | Path, path: Path) -> int:
-    """What the first call adds to the peak resident size of a fresh process.
+    """The bytes that the first call adds to the peak resident size of a fresh process.
 
     `which` is a peer's name, or the folder of a tuned network. The count is exact to a page if the
-    call keeps its memory. Of a peak that it gives back, Linux may miss 128 KiB for each core.
+    call keeps its memory. If the call frees it, Linux may miss 128 KiB of the peak for each core.
     """
     limits: Any = {"memory_bytes": 1 << 34, "growth_bytes": 1 << 34}
     arguments = (which.absolute() if isinstance(which, Path) else which, path.absolute())
@@ -54,7 +54,7 @@ def measured_bytes(which: str | Path, path: Path) -> int:
 
 
 def _simplify(path: Path, result: Path) -> None:
-    """ONNX Runtime inlines functions and folds shapes, without which TVM reads few networks."""
+    """Inline functions and fold shapes with ONNX Runtime. Without that, TVM reads few networks."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -67,7 +67,7 @@ def _simplify(path: Path, result: Path) -> None:
 
 
 def _lowered(path: Path) -> dict[str, Any]:
-    """By pipeline, what it makes of the module that TVM's own front end reads."""
+    """The module that TVM's own front end reads, as each pipeline lowers it."""
     import onnx
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
@@ -83,7 +83,7 @@ def _lowered(path: Path) -> dict[str, Any]:
 
 
 def _planned_bytes(module: Any) -> int:
-    """A storage counts from its allocation to its last use, though TVM's pool keeps it longer."""
+    """A module's peak. A storage counts until its last use, though TVM's pool keeps it longer."""
     import tvm
 
     main, scratch = module["main"], _scratch_bytes(module)
@@ -120,7 +120,7 @@ def _planned_bytes(module: Any) -> int:
 
 
 def _scratch_bytes(module: Any) -> dict[str, int]:
-    """By kernel, after the passes that shrink its buffers and let them share storage."""
+    """Each kernel's scratch, after the passes that shrink its buffers and share their storage."""
     import tvm
     from tvm_ffi import structural_walk
 
@@ -173,7 +173,7 @@ class FirstCall:
             self._call = (_tvm, _onnx_runtime)[PEERS.index(which)](path, inputs)
 
     def growth_bytes(self) -> int:
-        """On a fresh thread, whose stack and workspaces hold nothing left from loading."""
+        """Measure on a fresh thread, whose stack and workspaces hold nothing left from loading."""
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._growth_bytes).result()
 
@@ -187,7 +187,7 @@ class FirstCall:
         return _status_bytes("VmHWM") - before
 
     def _touch_files(self) -> None:
-        """Code and mapped weights become resident on first use, and would count as growth."""
+        """Page in code and mapped weights now, or their first use would count as growth."""
         for line in Path("/proc/self/maps").read_text().splitlines():
             span, permissions, _, _, inode, *_ = line.split()
             if inode != "0" and permissions.startswith("r"):

@@ -1,4 +1,4 @@
-"""Each runtime in a process of its own, for their idle threads spin and spoil the others' times."""
+"""Run each runtime in a process of its own, because its idle threads spoil the others' times."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -30,7 +30,8 @@ def _onnx_runtime(path: Path, inputs: list[Array]) -> Callable[[], Any]:
 def _openvino(path: Path, inputs: list[Array]) -> Callable[[], Any]:
     import openvino
 
-    # Left alone, it computes in bfloat16 where the CPU can, and leaves out a core's second thread.
+    # By default OpenVINO computes in bfloat16 where the CPU can, and leaves out a core's second
+    # thread.
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"INFERENCE_NUM_THREADS": str(available_cpus()), "ENABLE_HYPER_THREADING": "YES"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
@@ -50,7 +51,7 @@ def _inductor(path: Path, inputs: list[Array]) -> Callable[[], Any]:
 
 
 class PeerRuntime:
-    """`which` is a peer's name, or the folder of a tuned network."""
+    """A worker that runs one runtime. `which` is a peer's name, or a tuned network's folder."""
 
     def __init__(self, which: str | Path, path: Path) -> None:
         inputs = [*np.load(path.with_suffix(".npz")).values()]
@@ -70,7 +71,7 @@ class PeerRuntime:
 def in_turns(
     runtimes: Mapping[str, str | Path], path: Path, turns: int
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Each one's time in each turn, and its output."""
+    """Each runtime's time in each turn, and its output."""
 
     def call(name: str, method: str) -> Any:
         time.sleep(_REST_S)

@@ -8,7 +8,6 @@ turns under each load. Calls are counted over all the turns, because a median wo
 Two copies count together. With the defaults it takes two and a half minutes.
 """
 
-import argparse
 import multiprocessing
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ import numpy as np
 import tuner
 from nltsp import NltspError
 from nltsp.runtime.arrays import Array
+from nltsp.terminal import new_parser
 from scripts.bench.tables import header, row
 from tuner.importers.onnx import evaluators
 
@@ -32,13 +32,16 @@ _LOADS = {
     "beside two busy processes": (1, 2),
     "two copies at once": (2, 0),
 }
-# Idle threads stop spinning in the rest, and Linux spreads the busy ones out in the warm-up.
+# Idle threads stop spinning during the rest, and Linux spreads busy ones out during the warm-up.
 _REST_S, _WARM_UP_S = 0.3, 0.5
 
 
 class _Process:
-    """What one process does. They are all in this session, because Linux shares the cores out
-    among sessions first, and only then among their threads."""
+    """The work of one process.
+
+    All the processes are in this session, because Linux shares the cores out among sessions first,
+    and only then among their threads.
+    """
 
     call: Callable[[], object]
 
@@ -82,13 +85,11 @@ def _turn(processes: Sequence[ProcessPoolExecutor], seconds: float) -> list[Arra
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.networks.serving", __doc__)
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL.onnx")
     add("folder", type=Path, metavar="FOLDER")
-    add("--seconds", type=float, default=5, help="of one turn")
+    add("--seconds", type=float, default=5, help="the length of one turn")
     add("--turns", type=int, default=3)
     arguments = parser.parse_args()
     if not arguments.model.is_file():

@@ -6,13 +6,13 @@ It needs the extra `bench`, and Hugging Face's hub for the weights. The default 
 minutes. Then each is rebuilt from its records. Memory is the sum over the command and its workers.
 """
 
-import argparse
 import shutil
 from pathlib import Path
 
 import numpy as np
 
 from measure.checks.compare import Expected, max_error
+from nltsp.terminal import new_parser
 from scripts.bench.command import run_command
 from scripts.bench.networks.peers import PEERS, in_turns
 from scripts.bench.networks.zoo import NETWORKS, onnx_file
@@ -23,13 +23,17 @@ _DEFAULT = ("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "bert", "
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = new_parser("scripts.bench.networks.speed", __doc__)
     add = parser.add_argument
     add("networks", nargs="*", metavar="NETWORK", help=", ".join(NETWORKS))
     add("--time", type=float, default=300)
-    add("--keep", type=Path, default=Path("runs/networks"), metavar="DIR", help="for the files")
+    add(
+        "--keep",
+        type=Path,
+        default=Path("runs/networks"),
+        metavar="DIR",
+        help="where to keep the models and runs",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.networks) - set(NETWORKS):
         parser.error(f"there is no network {unknown.pop()}. Choose from {', '.join(NETWORKS)}.")

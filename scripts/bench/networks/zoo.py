@@ -14,7 +14,7 @@ Example = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
 
 
 class _Plain(torch.nn.Module):
-    """It returns the model's first output alone."""
+    """A wrapper that returns only the model's first output."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -34,7 +34,10 @@ def _pretrained(name: str) -> Example:
 
 
 def _untrained(model: torch.nn.Module, size: int = 224) -> Example:
-    """Its batch norms get true statistics, without which its values would fade to nothing."""
+    """A model with random weights.
+
+    Its batch norms get true statistics, or its values would fade.
+    """
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d | torch.nn.BatchNorm2d):
             module.reset_parameters()
@@ -47,7 +50,7 @@ def _untrained(model: torch.nn.Module, size: int = 224) -> Example:
 
 def _random(config: Any) -> Example:
     model = transformers.AutoModelForImageClassification.from_config(config)
-    # EfficientNet's is a window far larger than the map, which OpenVINO refuses.
+    # EfficientNet's own pooler has a window far larger than the map, which OpenVINO refuses.
     model.base_model.pooler = torch.nn.AdaptiveAvgPool2d(1)
     return _untrained(model)
 
@@ -91,7 +94,10 @@ def example(name: str) -> Example:
 
 
 def onnx_file(name: str, folder: Path) -> Path:
-    """It is exported once. Its example inputs lie beside it, in a `.npz` file."""
+    """The network's ONNX file, exported once.
+
+    Its example inputs lie beside it, in a `.npz` file.
+    """
     if not (path := folder / f"{name}.onnx").exists():
         folder.mkdir(parents=True, exist_ok=True)
         model, inputs = example(name)

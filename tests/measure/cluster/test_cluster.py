@@ -124,9 +124,9 @@ def test_a_cluster_that_cannot_be_reached_is_named(address, message, cluster):
     ("options", "message"),
     [
         ({"cluster": "head:6379"}, "Pass ray://HOST:10001"),
-        ({"cluster": "ray://head:99999"}, "is no address"),
-        ({"cluster": "ray://[:11]"}, "is no address"),
-        ({"cluster": "local"}, "is no address"),
+        ({"cluster": "ray://head:99999"}, "is not an address"),
+        ({"cluster": "ray://[:11]"}, "is not an address"),
+        ({"cluster": "local"}, "is not an address"),
         ({"cluster": "auto", "bundle": "b.zip"}, "does not go with --bundle"),
         ({"cluster": "auto", "target": "cpu:avx3"}, "unknown CPU chip"),
         ({"cluster_device": "EPYC"}, "Add --cluster"),

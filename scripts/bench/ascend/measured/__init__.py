@@ -1,1 +1,1 @@
-"""Public measurements of Ascend chips, each with a program of ours to set beside it."""
+"""Public measurements of Ascend chips, each with a program of ours to compare it with."""

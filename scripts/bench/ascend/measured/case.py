@@ -11,10 +11,11 @@ from nltsp.ir.nest import Nest
 
 @dataclass
 class Measurement:
-    """Its estimate is that of the fastest of `programs`. Those of one `shape` are its tilings.
+    """One measured time, whose estimate is that of the fastest of `programs`.
 
-    A `warm` one was timed in a loop, with all its data in the L2. Only other people's kernels have
-    a `grid`, which may be larger than the number of cores.
+    Measurements of one `shape` are its tilings. A `warm` one was timed in a loop, with all its data
+    in the L2. Only other people's kernels have a `grid`, which may be larger than the number of
+    cores.
     """
 
     operator: str
@@ -43,6 +44,6 @@ class Measurement:
         return (min(self.times_us(rates)) + more_us) / self.measured_us
 
     def at_best(self, rates: Rates) -> "Measurement":
-        """With only its fastest program."""
+        """This measurement with only its fastest program."""
         times_us = self.times_us(rates)
         return replace(self, programs=[self.programs[times_us.index(min(times_us))]])

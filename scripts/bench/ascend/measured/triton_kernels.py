@@ -52,7 +52,8 @@ def _reduction(
 ) -> tuple[Nest, int]:
     """A sum along rows, or `down` the columns, and its grid. A program takes a `share` of them.
 
-    Blocks are added up and summed at the end, or else summed in `each_step`. `also` are stored.
+    Blocks are added up and summed at the end, or else summed in `each_step`. The formulas in `also`
+    are stored as further results.
     """
     kept, summed = (1, 0) if down else (0, 1)
     share, lanes = share or block[kept], (_ROW, _COLUMN)

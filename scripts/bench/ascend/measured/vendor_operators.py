@@ -38,7 +38,7 @@ from tuner.workloads.spec import parse_spec
 from .case import Measurement
 
 _WHEEL = "msopmodeling==1.0.9"
-# How many of a case's tilings are kept, for other rates may favour another.
+# How many of a case's tilings are kept, because other rates may favour another tiling.
 _KEPT = 24
 _ROUND, _STARTS = (1, 4, 64, 128, 256, 512, 1024), 300
 
@@ -50,7 +50,7 @@ def _algorithm(inputs: list[Buffer], *stages: Stage) -> Algorithm:
 
 
 def _elementwise(op: str, shapes: Shapes, dtype: DType) -> Algorithm:
-    """With one shape, the other operand is a number."""
+    """An element-wise operator. With only one shape, the other operand is a number."""
     whole = tuple(Axis(f"i{at}", n) for at, n in enumerate(np.broadcast_shapes(*shapes)))
     inputs = [Buffer.of(f"x{at}", dtype, *shape) for at, shape in enumerate(shapes)]
     operands: list[Value] = []
@@ -80,7 +80,7 @@ def _swiglu(shapes: Shapes, dtype: DType) -> Algorithm:
 
 
 def _product(shapes: Shapes, dtype: DType) -> Algorithm:
-    """A matmul's weights are [n, k], and a batched one's are [b, k, n]."""
+    """A matrix product. A matmul's weights are [n, k], and a batched one's are [b, k, n]."""
     *batch, m, k = shapes[0]
     spatial = axes(**dict(zip("b", batch, strict=False)), m=m, n=shapes[1][-1 if batch else 0])
     *image, row, column = (axis.var for axis in spatial)
@@ -93,7 +93,7 @@ def _product(shapes: Shapes, dtype: DType) -> Algorithm:
 
 
 def _add_and_rms_norm(shapes: Shapes, dtype: DType, chip: str) -> list[Nest]:
-    """With two results, it is one kernel only by the sketches that fused steps use."""
+    """The programs of add and RMS norm. Only fused steps' sketches give two results at once."""
     (m, n), single = _rows(shapes[0]), DType.FLOAT32
     both = row, column = axes(m=m, n=n)
     a, b = (Buffer.of(name, dtype, m, n) for name in "ab")
@@ -134,7 +134,7 @@ _OPERATORS = {
 
 
 def _fastest(found: list[Sketch], chip: str) -> list[Nest]:
-    """By descent from the best of a sketch's default and some round sizes, a hole at a time."""
+    """The fastest tilings, found by descent, one hole at a time, from the best of some starts."""
     target, tried = ascend_target(chip), dict[Candidate, float]()
 
     def estimate(candidate: Candidate) -> float:
@@ -154,7 +154,7 @@ def _fastest(found: list[Sketch], chip: str) -> list[Nest]:
 
 
 def _program(candidate: Candidate) -> Nest:
-    """The vendor's products store their accumulators while the cube goes on, so ours do here."""
+    """A candidate's nest, storing its accumulators while the cube goes on, as the vendor's do."""
     assert isinstance(candidate.program, Nest)
     return replace(candidate.program, options=(("unit_flag", Index.of(1)),))
 
