@@ -94,7 +94,7 @@ class _ClusterDevices:
         source = devices.source if devices else Source.MEASURED
         return kind(self.dispatcher, number, target, source, self.close)
 
-    def employ(self, node: ClusterNode) -> None:
+    def add_node(self, node: ClusterNode) -> None:
         if node not in self._nodes and node.hardware.done() and not node.lost:
             self._nodes = {each for each in self._nodes if not each.lost} | {node}
             threading.Thread(target=self._add_slots, args=(node,), daemon=True).start()
@@ -168,7 +168,7 @@ class Cluster:
     ) -> _ClusterDevices:
         spec = RunSpec(problems, self.target, seed, timeout_s, cold_bytes)
         self._group = group = _ClusterDevices(spec, self._like)
-        self._employ()
+        self._add_nodes()
         return group
 
     def close(self) -> None:
@@ -180,14 +180,14 @@ class Cluster:
     def _watch(self) -> None:
         while not self._closed.wait(LOOK_S):
             try:
-                self._employ()
+                self._add_nodes()
             except TuningError as error:
                 if self._group:
                     self._group.dispatcher.end(str(error))
 
-    def _employ(self) -> None:
+    def _add_nodes(self) -> None:
         nodes = self._nodes.look()
         with self._lock:
             if self._group and not self._group.is_over:
                 for node in nodes.values():
-                    self._group.employ(node)
+                    self._group.add_node(node)

@@ -15,7 +15,7 @@ class CoreClaim:
     cores: frozenset[str]
     alone: bool = False
 
-    def hinders(self, other: "CoreClaim") -> bool:
+    def conflicts_with(self, other: "CoreClaim") -> bool:
         return (self.alone or other.alone) and not self.cores.isdisjoint(other.cores)
 
 
@@ -30,7 +30,7 @@ class CoreLock:
 
         def is_next() -> bool:
             ahead = self._claims[: self._claims.index(claim)] if claim in self._claims else []
-            return not any(map(claim.hinders, ahead))
+            return not any(map(claim.conflicts_with, ahead))
 
         with self._changed:
             self._claims.append(claim)

@@ -59,10 +59,10 @@ class ClusterDevice:
         return device_kind(self._target.kind).closing_seconds(best_us, budget_s)
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
-        return dict(self._errand("choose", finalists, self._binaries(finalists), seconds))
+        return dict(self._call_method("choose", finalists, self._binaries(finalists), seconds))
 
     def peer_us(self, operators: Sequence[str]) -> PeerTimes | None:
-        found: PeerTimes | None = self._errand("peer_us", operators)
+        found: PeerTimes | None = self._call_method("peer_us", operators)
         return found
 
     def _outcomes(
@@ -97,7 +97,7 @@ class ClusterDevice:
     def _binaries(self, programs: Sequence[Program]) -> list[Any]:
         return [work and work.binary for work in map(self._fastest.get, programs)]
 
-    def _errand(self, method: str, *arguments: Any) -> Any:
+    def _call_method(self, method: str, *arguments: Any) -> Any:
         self.measure([], None, 0)
         self._dispatcher.submit(
             [work := WorkItem(self._number, method=method, arguments=arguments)]
@@ -113,11 +113,13 @@ class CpuClusterDevice(ClusterDevice):
         # A slow kernel leaves time to compare only a few finalists.
         runs = 1e6 * seconds / self._dispatcher.best_us.get(self._number, 1)
         finalists = finalists[: max(int(min(runs, 1e3)) - 2, 1)]
-        outcomes, self._winner = self._errand("race", finalists, self._binaries(finalists), seconds)
+        outcomes, self._winner = self._call_method(
+            "race", finalists, self._binaries(finalists), seconds
+        )
         return dict(outcomes)
 
     def library(self, program: Program) -> tuple[bytes, Plan]:
         return self._winner
 
     def survey(self, programs: Sequence[Program], rounds: int, seed: int) -> list[Outcome]:
-        return list(self._errand("survey", programs, rounds, seed))
+        return list(self._call_method("survey", programs, rounds, seed))

@@ -28,7 +28,7 @@ _MAX_LOSSES = 3
 _TELL_S, PATIENCE_S = 15.0, 120.0
 # A builder that has waited this long for its lease is no longer relied on.
 _BLOCKED_S = 10.0
-_BUILD, _MEASURE, _ERRAND = "build", "measure", "errand"
+_BUILD, _MEASURE, _METHOD = "build", "measure", "method"
 
 Call = Callable[..., Any]
 
@@ -84,7 +84,7 @@ class Dispatcher:
         self._asked_at: dict[DeviceSlot, float] = {}
         # The names of slots that could not work, and the slots that have started.
         self._faulty, self._started = set[str](), set[DeviceSlot]()
-        self._unbuilt, self._built, self._errands = (
+        self._unbuilt, self._built, self._method_calls = (
             deque[WorkItem](),
             deque[WorkItem](),
             deque[WorkItem](),
@@ -94,7 +94,7 @@ class Dispatcher:
         self._cores, self._own = CoreLock(), CoreClaim(own_cores())
         self._cores.enter(self._own)
         self._trial_s, self._held = math.inf, 0
-        self._served_at = self._staffed_at = time.monotonic()
+        self._served_at = self._had_device_at = time.monotonic()
         self._fault, self._ended, self._has_worked, self._has_told = "", "", False, False
 
     @property
@@ -153,10 +153,10 @@ class Dispatcher:
         now, timers = time.monotonic(), [slot for slot in self._slots if slot.times]
         # A faulty node is retried again and again, so it counts only once it has started.
         if any(each in self._started or each.name not in self._faulty for each in timers):
-            self._staffed_at = now
+            self._had_device_at = now
         self._served_at = now if self._held else self._served_at
         is_broken = self._fault and not (timers or self._has_worked)
-        if self._ended or is_broken or now > self._staffed_at + PATIENCE_S:
+        if self._ended or is_broken or now > self._had_device_at + PATIENCE_S:
             why = self._ended or self._fault or f"none has come back in {PATIENCE_S:g} s"
             raise TuningError(
                 f"the cluster has no device to measure on: {why.rstrip('.')}. "
@@ -201,8 +201,8 @@ class Dispatcher:
             return bool(self._next(slot)[1]) and not self._ended
 
     def _next(self, slot: DeviceSlot) -> tuple[str, deque[WorkItem]]:
-        if slot.times and (self._errands or self._built):
-            return (_ERRAND, self._errands) if self._errands else (_MEASURE, self._built)
+        if slot.times and (self._method_calls or self._built):
+            return (_METHOD, self._method_calls) if self._method_calls else (_MEASURE, self._built)
         if slot.builds:
             return _BUILD, self._unbuilt
         # A device builds its own kernels if no builder is available.
@@ -221,7 +221,7 @@ class Dispatcher:
         """
         job, queue = self._next(slot)
         peers = sum(bool(s.builds) if job == _BUILD else s.times for s in self._slots)
-        most = {_BUILD: 2 * slot.builds, _MEASURE: _CALL_S / self._trial_s, _ERRAND: 1}[job]
+        most = {_BUILD: 2 * slot.builds, _MEASURE: _CALL_S / self._trial_s, _METHOD: 1}[job]
         most = min(most, _MAX_TOGETHER, math.ceil(len(queue) / peers))
         works = [queue.popleft()] if queue else []
         while queue and len(works) + 1 <= most and queue[0].number == works[0].number:
@@ -248,7 +248,7 @@ class Dispatcher:
 
     def _results(self, call: Call, job: str, works: list[WorkItem]) -> list[Any]:
         first, programs, start = works[0], [work.program for work in works], time.monotonic()
-        if job == _ERRAND:
+        if job == _METHOD:
             return [call(first.method, first.number, *first.arguments)]
         if job == _BUILD:
             return list(call(job, first.number, programs))
@@ -290,7 +290,7 @@ class Dispatcher:
             self._finished.notify_all()
 
     def _queue_of(self, work: WorkItem) -> deque[WorkItem]:
-        return self._errands if work.method else self._built if work.binary else self._unbuilt
+        return self._method_calls if work.method else self._built if work.binary else self._unbuilt
 
     def _is_idle(self) -> bool:
-        return not (self._unbuilt or self._built or self._errands or self._held)
+        return not (self._unbuilt or self._built or self._method_calls or self._held)

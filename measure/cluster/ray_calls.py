@@ -135,14 +135,14 @@ def _reach(address: str) -> None:
         remedy = "If it has ended, run `ray stop`, and then `ray start --head`."
     try:
         # The look-up of a host name has no timeout that we can set.
-        why = _within(_REACH_S + 1, lambda: _knock(address.removeprefix("ray://"), is_client))
+        why = _within(_REACH_S + 1, lambda: _ping(address.removeprefix("ray://"), is_client))
     except TimeoutError:
         why = "no answer"
     if why:
         raise InputError(f"cannot reach the Ray cluster at {address}: {why}. {remedy}")
 
 
-def _knock(place: str, is_client: bool) -> str:
+def _ping(place: str, is_client: bool) -> str:
     """The reason that no Ray answers at this address, or "" if one does."""
     from ray._private.grpc_utils import init_grpc_channel
     from ray.core.generated.ray_client_pb2 import ClusterInfoRequest, ClusterInfoType

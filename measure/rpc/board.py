@@ -26,7 +26,7 @@ class KernelError(Exception):
         self.outcome = Outcome(status, Source.MEASURED, reason=reason)
 
 
-class UnwantedError(Exception):
+class AbandonedError(Exception):
     """The work was given up, because nobody waits for its result any more."""
 
 
@@ -101,7 +101,7 @@ class Board:
         missing = answer_bytes + 1
         while missing:
             if not self._wanted():
-                raise UnwantedError
+                raise AbandonedError
             piece, unsent = bytes(unsent[:_PIECE_BYTES]), unsent[_PIECE_BYTES:]
             most = 0 if unsent else min(missing, _PIECE_BYTES)
             part = self._session.call("exchange", piece, most, _POLL_MS)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 
 from measure.device import DeviceLostError
-from measure.rpc.board import Board, BoardAgent, UnwantedError
+from measure.rpc.board import AbandonedError, Board, BoardAgent
 from measure.rpc.hardware import BoardHardware
 from measure.rpc.session import RemoteError, Session
 from measure.rpc.tracker import Address, Tracker
@@ -59,7 +59,7 @@ class Boards:
                     stack.pop_all()
                     return board
             self.leave_out(address, f"it is {board.hardware}, and this run is on {self.hardware}")
-        raise UnwantedError
+        raise AbandonedError
 
     def leave_out(self, address: Address, why: OSError | str) -> None:
         """Count a board as unusable, until a later session with it works."""

@@ -12,7 +12,7 @@ from contextlib import closing
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import Builders
 from measure.device import DeviceLostError
-from measure.rpc.board import UnwantedError
+from measure.rpc.board import AbandonedError
 from measure.rpc.boards import MAX_LOSSES, Boards
 from measure.rpc.pool import BoardPool
 from measure.rpc.run import BoardJob, BoardRunner, Standalone
@@ -72,7 +72,7 @@ class BoardDevice:
             if self._lost:
                 raise self._lost
             return self._race(finalists, seconds, _PATIENCE * seconds if tried else math.inf)
-        except UnwantedError:
+        except AbandonedError:
             logger.warning("No board came free for the finalists' race, so their trials stand.")
         except DeviceLostError as error:
             if not tried:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from measure.rpc.board import UnwantedError
+from measure.rpc.board import AbandonedError
 from measure.rpc.boards import MAX_LOSSES, Boards
 from measure.rpc.run import BoardJob, BoardRunner, Standalone
 from nltsp.outcome import Outcome
@@ -69,7 +69,7 @@ class BoardPool:
                         self._serve(BoardRunner(board, self._job))
                     except OSError as error:
                         self._boards.leave_out(board.address, error)
-        except UnwantedError:
+        except AbandonedError:
             pass
         except Exception as error:
             self._finished.put(error)
@@ -87,4 +87,4 @@ class BoardPool:
                     raise
                 self._best_us = min(filter(None, (self._best_us, outcome.latency_us)), default=None)
                 self._finished.put((position, library, outcome))
-        raise UnwantedError
+        raise AbandonedError

@@ -38,12 +38,12 @@ class Sleeping(NodeWorker):
 
     def __init__(self, spec: RunSpec, device: str) -> None:
         self._seconds = spec.timeout_s or 0
-        self._diary = Path(os.environ["DIARIES"], f"{os.getpid()}-{device}").open("a", 1)  # noqa: SIM115
+        self._log = Path(os.environ["SLEEP_LOGS"], f"{os.getpid()}-{device}").open("a", 1)  # noqa: SIM115
 
     def measure(self, number: int, programs: Sequence[Any], *rest: Any) -> list[Outcome]:
         start = time.time()
         time.sleep(seconds := sum(self._seconds * random.uniform(0.5, 1.5) for _ in programs))
-        self._diary.write(f"{start} {start + seconds}\n")
+        self._log.write(f"{start} {start + seconds}\n")
         return [Outcome(Status.OK, Source.MEASURED, (random.uniform(20, 99),)) for _ in programs]
 
 
@@ -59,7 +59,7 @@ class SleepingAgent(NodeAgent):
         return Sleeping(spec, device)
 
 
-def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries: Path) -> None:
+def simulate(address: str, devices: int, trial_s: float, seconds: float, sleep_logs: Path) -> None:
     from measure.cluster.backend import open_cluster
     from nltsp.cost.models.files import open_model
     from nltsp.records.log import RecordLog
@@ -82,7 +82,7 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
             opened, marks = time.time(), list[tuple[float, float, int]]()
 
             def on_trial() -> None:
-                if marks or sum(bool(p.stat().st_size) for p in diaries.iterdir()) == devices:
+                if marks or sum(bool(p.stat().st_size) for p in sleep_logs.iterdir()) == devices:
                     if not marks:
                         budget.start, budget.seconds = time.monotonic(), seconds
                     marks.append((time.time(), time.process_time(), own.memory_info().rss))
@@ -93,10 +93,10 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, diaries
     (start, cpu_s, size), end = marks[0], marks[0][0] + seconds
     naps = [
         [*map(float, line.split())]
-        for p in diaries.iterdir()
+        for p in sleep_logs.iterdir()
         for line in p.read_text().splitlines()
     ]
-    for path in diaries.iterdir():
+    for path in sleep_logs.iterdir():
         path.unlink()
     busy = sum(max(min(to, end) - max(at, start), 0) for at, to in naps) / devices / seconds
     costs = 1e3 * (marks[-1][1] - cpu_s), (marks[-1][2] - size) / 1024
@@ -114,8 +114,8 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     isolate()
-    with tempfile.TemporaryDirectory() as diaries, closing(LocalCluster()) as cluster:
-        os.environ.update(cluster.environment, DIARIES=diaries)
+    with tempfile.TemporaryDirectory() as sleep_logs, closing(LocalCluster()) as cluster:
+        os.environ.update(cluster.environment, SLEEP_LOGS=sleep_logs)
         for share in (half := arguments.devices // 2, arguments.devices - half):
             cluster.start(gpus=share)
         print(f"A simulation, with {arguments.devices} devices that sleep\n")
@@ -123,7 +123,7 @@ def main() -> None:
         header("through", "a trial, s", "busy", "start, s", "trials a second", *costs)
         for address in arguments.cluster:
             for trial_s in arguments.trial_seconds:
-                simulate(address, arguments.devices, trial_s, arguments.seconds, Path(diaries))
+                simulate(address, arguments.devices, trial_s, arguments.seconds, Path(sleep_logs))
 
 
 if __name__ == "__main__":

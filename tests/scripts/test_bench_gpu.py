@@ -62,8 +62,12 @@ def test_the_checks_reach_every_operator_sketch_and_pipeline(bench):
     assert reached >= {(name, dtype) for name in OPERATORS for dtype in workloads.FLOATS}
     assert ("matmul", "int32") in reached
     assert {keys.get("act") for _, keys in specs} == {None, "relu", "gelu", "silu"}
-    specimens = kinds.specimens(gpu_space(workloads.THOROUGH[1], "sm_90"), True, rng)
-    pipelines = {(each.sketch.name, kinds.pipeline_of(each.decisions)[:2]) for each in specimens}
+    candidates_to_check = kinds.candidates_to_check(
+        gpu_space(workloads.THOROUGH[1], "sm_90"), True, rng
+    )
+    pipelines = {
+        (each.sketch.name, kinds.pipeline_of(each.decisions)[:2]) for each in candidates_to_check
+    }
     depths = [(1, 1), (2, 1), (2, 2), (3, 2), (4, 2), (5, 2)]
     assert pipelines == {(f"direct/{s}", each) for s in ("tiled", "split") for each in depths}
 
@@ -76,17 +80,19 @@ def test_no_layer_is_trained_on_and_held_out_too(bench):
     assert len(layers) > 500 and not shapes["training"] & shapes["held-out"]
 
 
-def test_a_kind_is_shunned_once_it_faults_on_a_second_workload(bench):
+def test_a_kind_is_avoided_once_it_faults_on_a_second_workload(bench):
     kinds, results = bench("kinds"), bench("results").Results(Path())
     space = gpu_space("matmul:m=64,n=64,k=64,dtype=float16", "sm_90")
     kind = kinds.KernelKind("direct/tiled", "float16", copies=True)
     for spec in "aab":
-        assert not results.shunned()
+        assert not results.avoided()
         results.add_check(bench("results").Verdict(kind, spec, (), Status.RUN_ERROR))
     sketch, rng = space.sketches[0], np.random.default_rng(0)
-    ranker = kinds.WaryRanker(bench("tasks").open_model("random", space.target, 0), space, {kind})
+    ranker = kinds.AvoidingRanker(
+        bench("tasks").open_model("random", space.target, 0), space, {kind}
+    )
     ranked = ranker.rank(sketch, kinds.population(sketch, rng, 50)).top(50, ())
-    assert results.shunned() == {kind}
+    assert results.avoided() == {kind}
     assert {candidate.decisions["pipeline.copies"] for _, _, candidate in ranked} == {1}
 
 

@@ -8,7 +8,7 @@ from xgboost import Booster, DMatrix, train  # By name, so that one that is gone
 
 from nltsp.cost.features import Features, feature_names
 from nltsp.cost.models.model import Arrays, CostModel, Examples, Observer
-from nltsp.cost.models.stopping import NOISE, Stopping
+from nltsp.cost.models.stopping import NOISE, EarlyStopping
 from nltsp.cost.paths import Floats
 
 _INNER_LOOPS = 4
@@ -79,7 +79,10 @@ class BoostedModel(CostModel):
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
-        matrix, stopping = self._matrix(training), Stopping(self.tau(validation), _PATIENCE, NOISE)
+        matrix, stopping = (
+            self._matrix(training),
+            EarlyStopping(self.tau(validation), _PATIENCE, NOISE),
+        )
         try:
             for epoch in range(1, _EPOCHS + 1):
                 self._booster = train(

@@ -16,7 +16,7 @@ from torch.optim.adam import adam
 
 from nltsp.cost.features import Features
 from nltsp.cost.models.model import Arrays, CostModel, Examples, Observer
-from nltsp.cost.models.stopping import Stopping
+from nltsp.cost.models.stopping import EarlyStopping
 from nltsp.cost.paths import Floats
 
 _MIN_STEPS_IN_AN_EPOCH = 8
@@ -33,7 +33,7 @@ class TrainingSettings:
 
     The learning rate is multiplied by `decay` every `period` epochs. A step takes `records` records
     from each of `tasks` tasks. The weights that are kept are a running mean over the epochs, in
-    which the last epoch has the share `newest`. `slack` is passed to `Stopping`.
+    which the last epoch has the share `newest`. `slack` is passed to `EarlyStopping`.
     """
 
     epochs: int
@@ -86,7 +86,10 @@ class NeuralModel(CostModel):
         steps = max(sizes.sum() // (settings.records * settings.tasks), _MIN_STEPS_IN_AN_EPOCH)
         chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
         rate = settings.learning_rate * (_GENTLY if self._anchor else 1)
-        stopping, state = Stopping(self.tau(validation), _PATIENCE, settings.slack), self.state()
+        stopping, state = (
+            EarlyStopping(self.tau(validation), _PATIENCE, settings.slack),
+            self.state(),
+        )
         mean = [weight.detach().clone() for weight in self._weights]
         try:
             for epoch in range(1, settings.epochs + 1):

@@ -7,7 +7,7 @@ NOISE = 0.01
 
 
 @dataclass
-class Stopping:
+class EarlyStopping:
     """Early stopping that keeps the latest epoch within `slack` of the best, if it beats the start.
 
     With no slack, a chance peak in the first epochs would beat all that is learned later.

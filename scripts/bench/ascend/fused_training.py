@@ -2,7 +2,7 @@
 
     python scripts/bench/ascend/fused_training.py OUT FILE.py:FUNCTION [STEPS]
 
-It stands for a user's script, and needs nothing of nltsp. It runs on an NPU, or with TRITON_INTERPRET=1.
+It is a user's script, and needs nothing of nltsp. It runs on an NPU, or with TRITON_INTERPRET=1.
 """
 
 import importlib

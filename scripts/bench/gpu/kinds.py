@@ -42,19 +42,19 @@ def is_among(kinds: Container[KernelKind], spec: str, candidate: Candidate) -> b
     return KernelKind.of(spec, candidate.sketch.name, candidate.decisions) in kinds
 
 
-class WaryRanker(Ranker):
+class AvoidingRanker(Ranker):
     """A ranker that leaves out the kinds of kernel that have faulted."""
 
-    def __init__(self, model: CostModel, space: Space, shunned: Container[KernelKind]) -> None:
+    def __init__(self, model: CostModel, space: Space, avoided: Container[KernelKind]) -> None:
         super().__init__(model, space.target)
-        self._spec, self._shunned = space.spec, shunned
+        self._spec, self._avoided = space.spec, avoided
 
     def rank(self, sketch: Sketch, population: Ints) -> Ranked:
         names = [hole.name for hole in sketch.holes]
         copies = population[:, names.index(_COPIES)] if _COPIES in names else 1
         kept = np.ones(len(population), np.bool_)
         for value in (1, 2):
-            if KernelKind.of(self._spec, sketch.name, {_COPIES: value}) in self._shunned:
+            if KernelKind.of(self._spec, sketch.name, {_COPIES: value}) in self._avoided:
                 kept &= copies != value
         return super().rank(sketch, population[kept])
 
@@ -63,7 +63,7 @@ def pipeline_of(decisions: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(value for name, value in decisions.items() if name.startswith(_PIPELINE))
 
 
-def specimens(space: Space, thorough: bool, rng: np.random.Generator) -> list[Candidate]:
+def candidates_to_check(space: Space, thorough: bool, rng: np.random.Generator) -> list[Candidate]:
     """A few random candidates of each sketch, with different pipelines, or all if `thorough`."""
     found: dict[int, Candidate] = {}
     for sketch in space.sketches:

@@ -32,10 +32,10 @@ _TIMEOUT_S, _MEMORY_BYTES = 30.0, 16 << 30
 
 class _Parent(BaseManager):
     results: Callable[[], Results]
-    turns: Callable[[], Pool]
+    pool: Callable[[], Pool]
 
 
-class _Turns:
+class _ParentPool:
     """The parent's workers as a lane sees them: a pool that the lane neither starts nor ends."""
 
     def __init__(self, device_queue: DeviceQueue) -> None:
@@ -56,7 +56,7 @@ def open_lanes(
     carry_code(folder)
     with closing(DeviceQueue(device_pools(devices, folder), builders=0)) as device_queue:
         _Parent.register("results", lambda: results)
-        _Parent.register("turns", lambda: _Turns(device_queue))
+        _Parent.register("pool", lambda: _ParentPool(device_queue))
         server = _Parent(authkey=(key := os.urandom(32))).get_server()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         compilers = max(available_cpus() // count, 1)
@@ -83,11 +83,11 @@ class Lane:
         compilers: int,
     ) -> None:
         _Parent.register("results")
-        _Parent.register("turns")
+        _Parent.register("pool")
         (parent := _Parent(address, key)).connect()
-        workers = Workers(devices, folder, _TIMEOUT_S, [parent.turns()] * devices.count, compilers)
+        workers = Workers(devices, folder, _TIMEOUT_S, [parent.pool()] * devices.count, compilers)
         self._context = TaskContext(target, workers, parent.results(), folder, seed)
-        logging.getLogger().addHandler(Noting(self._context.results))
+        logging.getLogger().addHandler(WarningRecorder(self._context.results))
         open_model("pretrained", target, seed)  # torch is imported while the GPU's worker starts.
 
     def run(self, task: Callable[..., None], spec: str, deadline: float, *arguments: Any) -> bool:
@@ -107,7 +107,7 @@ def guarded(results: Results, name: str) -> Iterator[None]:
         results.add_failure(name, reason, traceback=traceback.format_exc())
 
 
-class Noting(logging.Handler):
+class WarningRecorder(logging.Handler):
     """A log handler that puts warnings into the summary."""
 
     def __init__(self, results: Results) -> None:

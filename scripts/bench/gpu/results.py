@@ -79,7 +79,7 @@ class Results:
     def add_race(self, spec: str, race: Race) -> None:
         self.races[spec] = race
 
-    def shunned(self) -> set[KernelKind]:
+    def avoided(self) -> set[KernelKind]:
         """The kinds that have faulted on more than one workload, and more often than not."""
         with self.lock:
             return {k for k, n in self._faults.items() if n > max(MAX_FAULTS, self._passes[k])}
@@ -109,5 +109,5 @@ class Results:
         self._passes[verdict.kind] += verdict.status is Status.OK
         if verdict.status in FAULTS:
             self._faults[verdict.kind] += 1
-            if verdict.kind in self.shunned():
+            if verdict.kind in self.avoided():
                 self.note(f"{verdict.kind} faults, and is not tried again")

@@ -26,7 +26,7 @@ from nltsp.files import replacing
 from nltsp.outcome import Failure
 from nltsp.scratch import scratch_folder
 from scripts.bench.gpu import tasks, workloads
-from scripts.bench.gpu.lanes import Noting, guarded, open_lanes
+from scripts.bench.gpu.lanes import WarningRecorder, guarded, open_lanes
 from scripts.bench.gpu.results import Results
 from scripts.bench.gpu.summary import summary
 from tuner.backends.targets import resolve_target, with_devices
@@ -53,7 +53,7 @@ def kernels(arguments: argparse.Namespace) -> int:
         raise InputError(
             f"cannot write to {arguments.out}: {error.strerror}. Name another --out."
         ) from error
-    logging.getLogger().addHandler(Noting(results))
+    logging.getLogger().addHandler(WarningRecorder(results))
     last = end - min(_CLOSING_S, 3 * arguments.minutes)
     run = guarded(results, "the run")(_run)
     (work := threading.Thread(target=run, args=(arguments, results, last), daemon=True)).start()

@@ -27,11 +27,11 @@ from nltsp.schedule.sketch import Candidate
 from scripts.bench.gpu.kinds import (
     FAULTS,
     MAX_FAULTS,
+    AvoidingRanker,
     KernelKind,
-    WaryRanker,
+    candidates_to_check,
     is_among,
     pipeline_of,
-    specimens,
 )
 from scripts.bench.gpu.results import Race, Results, Verdict
 from scripts.bench.gpu.workloads import HELD_OUT
@@ -60,11 +60,11 @@ class TaskContext:
         return np.random.default_rng([self.seed, zlib.crc32(spec.encode())])
 
     def allowed(self, space: Space, candidates: list[Candidate]) -> list[Candidate]:
-        shunned = self.results.shunned()
-        return [each for each in candidates if not is_among(shunned, space.spec, each)]
+        avoided = self.results.avoided()
+        return [each for each in candidates if not is_among(avoided, space.spec, each)]
 
 
-class _Ledger(History):
+class _ReportingHistory(History):
     """A history that passes each outcome to the results, and gives up if kernels keep faulting.
 
     With no `split`, the outcomes are checks. Otherwise they are trials, and `lots` are the
@@ -106,28 +106,28 @@ class _Ledger(History):
 
 def check(context: TaskContext, spec: str, deadline: float, thorough: bool) -> None:
     """Check a workload's kernels on every kind of input, over many launches. Nothing is timed."""
-    ledger = _Ledger(context, space := Space.of(parse_spec(spec), context.target))
-    candidates = context.allowed(space, specimens(space, thorough, context.rng(spec)))
+    history = _ReportingHistory(context, space := Space.of(parse_spec(spec), context.target))
+    candidates = context.allowed(space, candidates_to_check(space, thorough, context.rng(spec)))
     with TemporaryDirectory(dir=context.scratch) as folder:
         add_harder(write_job(space.workload.problem, job := Path(folder, "job"), context.seed), job)
-        sources = [*map(ledger.source, candidates)]
+        sources = [*map(history.source, candidates)]
         with closing(context.workers.measure(job, sources, 0, deadline, MANY_LAUNCHES)) as outcomes:
             for at, outcome in outcomes:
-                ledger.add(candidates[at], outcome)
+                history.add(candidates[at], outcome)
 
 
 def race(context: TaskContext, spec: str, end: float, seconds: float, trials: float) -> None:
     """Tune a workload as a user would, and time torch's operator."""
     workload, budget = parse_spec(spec), Budget(min(seconds, end - time.monotonic()), trials)
     budget.reserve_s = min(_FINALS_S, budget.seconds / 4)
-    ledger = _Ledger(context, Space.of(workload, context.target), HELD_OUT)
-    with _searching(context, ledger, budget) as (search, device):
+    history = _ReportingHistory(context, Space.of(workload, context.target), HELD_OUT)
+    with _searching(context, history, budget) as (search, device):
         stopped = search.run()
         if (chosen := search.choose(_FINALS_S)) is None:
             raise TuningError(f"no candidate worked: {stopped}")
         in_torch = backend_of(context.target.kind).peer
         (winner, outcome), peer = chosen, in_torch.times(device, workload) if in_torch else None
-    trial_us = ledger.record_of(winner).latency_us
+    trial_us = history.record_of(winner).latency_us
     assert trial_us
     figures = workload.problem.flops, budget.used_trials, winner.sketch.name
     context.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer))
@@ -140,24 +140,27 @@ def collect(context: TaskContext, spec: str, end: float, split: str, trials: int
         Budget(end - time.monotonic(), trials),
     )
     lots = context.allowed(space, drawn(space, trials // 2, context.rng(spec)))
-    with _searching(context, _Ledger(context, space, split, lots), budget) as (search, device):
+    with _searching(context, _ReportingHistory(context, space, split, lots), budget) as (
+        search,
+        device,
+    ):
         search.measure(lots, budget.deadline, device.backlog)
         search.run()
 
 
 @contextmanager
 def _searching(
-    context: TaskContext, ledger: _Ledger, budget: Budget
+    context: TaskContext, history: _ReportingHistory, budget: Budget
 ) -> Iterator[tuple[Search, RemoteDevice]]:
-    space, shunned = ledger.space, context.results.shunned()
-    if is_among(shunned, space.spec, space.default):
-        ledger.tried.add(space.default.key)
-    ranker = WaryRanker(open_model("pretrained", context.target, context.seed), space, shunned)
+    space, avoided = history.space, context.results.avoided()
+    if is_among(avoided, space.spec, space.default):
+        history.tried.add(space.default.key)
+    ranker = AvoidingRanker(open_model("pretrained", context.target, context.seed), space, avoided)
     with TemporaryDirectory(dir=context.scratch) as folder:
         settings = context.target, context.workers, Path(folder), context.seed
         kind = accelerator_of(context.target.kind)
         with closing(RemoteDevice(kind, space.workload.problem, *settings)) as device:
             yield (
-                Search(space, ranker, cast(Device[Any], device), ledger, budget, context.seed),
+                Search(space, ranker, cast(Device[Any], device), history, budget, context.seed),
                 device,
             )

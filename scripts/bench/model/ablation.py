@@ -20,7 +20,7 @@ from scripts.bench.model.ranking import FIGURES, Maker, figures, scored
 from scripts.bench.tables import header, row
 
 
-class _Blind(NltspModel):
+class _WithoutFeatures(NltspModel):
     """A model that sees zeros for the features whose names start with one of `hidden`."""
 
     def __init__(self, seed: int, *hidden: str) -> None:
@@ -34,18 +34,18 @@ class _Blind(NltspModel):
         )
 
 
-class _WithoutPrior(_Blind):
+class _WithoutPrior(_WithoutFeatures):
     caution = 0
 
     def scores(self, features: Features, logs: Tensor) -> Tensor:
         return sum_by_tree(logs.sum(1), features)
 
 
-class _Straight(NltspModel):
+class _WithOneRamp(NltspModel):
     pieces = 1, 1
 
 
-class _Bold(NltspModel):
+class _WithoutPenalty(NltspModel):
     caution = 0
 
 
@@ -71,10 +71,12 @@ class _WithLstm(NltspModel):
 
 _VARIANTS: dict[str, Maker] = {
     "an LSTM reads the paths": _WithLstm,
-    "a feature has one ramp": _Straight,
-    "corrections cost nothing": _Bold,
+    "a feature has one ramp": _WithOneRamp,
+    "corrections cost nothing": _WithoutPenalty,
     "there is no prior": lambda seed: _WithoutPrior(seed, "prior."),
-    "it sees no strides or footprints": lambda s: _Blind(s, "stride.", "footprint.", "cache."),
+    "it sees no strides or footprints": lambda s: _WithoutFeatures(
+        s, "stride.", "footprint.", "cache."
+    ),
 }
 
 

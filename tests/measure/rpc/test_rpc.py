@@ -24,7 +24,7 @@ import pytest
 import tuner
 from measure.cpu.workers import Builders
 from measure.rpc.backend import BoardBackend
-from measure.rpc.board import BoardAgent, UnwantedError
+from measure.rpc.board import AbandonedError, BoardAgent
 from measure.rpc.boards import Boards
 from measure.rpc.hardware import BoardHardware, architecture_of
 from measure.rpc.run import BoardJob, BoardRunner, Standalone
@@ -203,7 +203,7 @@ def giving_up_inside(rpc):
     """First while the board is busy, and then just as it has come free."""
     boards, turn = Boards(*parse(rpc)), Tracker.turn
     held = boards.borrow(lambda: True)
-    with pytest.raises(UnwantedError):
+    with pytest.raises(AbandonedError):
         boards.borrow(chain([True], repeat(False)).__next__)
 
     def just_missed(tracker, seconds):

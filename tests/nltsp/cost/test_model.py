@@ -6,7 +6,7 @@ import torch
 
 from nltsp.cost.models.files import load_model, save_model
 from nltsp.cost.models.ours import NltspModel
-from nltsp.cost.models.stopping import Stopping
+from nltsp.cost.models.stopping import EarlyStopping
 from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.tasks import learn
@@ -135,7 +135,7 @@ def test_it_leaves_the_callers_torch_as_it_was_and_ignores_its_modes():
     ],
 )
 def test_training_outlasts_a_chance_peak_but_not_a_decline(taus, kept, due):
-    stopping = Stopping(start=0.6, patience=2, slack=0.01)
+    stopping = EarlyStopping(start=0.6, patience=2, slack=0.01)
     assert [*map(stopping.keeps, taus)] == kept and stopping.due == due
 
 
