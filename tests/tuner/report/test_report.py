@@ -139,7 +139,7 @@ def test_a_users_own_file_of_that_name_stays(compiler, caplog):
     Path("run").mkdir()
     Path("run/report.html").write_text("mine")
     tuner.autotune("matmul:m=4,n=4,k=4", trials=1, out="run", store=None)
-    assert Path("run/report.html").read_text() == "mine" and "there is no report" in caplog.text
+    assert Path("run/report.html").read_text() == "mine" and "no report is written" in caplog.text
 
 
 def test_a_fused_steps_report(shown, ascend_tools):
