@@ -112,7 +112,7 @@ def test_the_command_tunes_on_boards_and_exports_their_library(farm):
 
 
 def autotune_inside(rpc):
-    with patch("tuner.artifacts.kernel.open_library", side_effect=AssertionError("it was loaded")):
+    with patch("tuner.backends.cpu.backend.open_library", side_effect=AssertionError("loaded")):
         kernel = tuner.autotune(SPEC, rpc=rpc, trials=0, store=None, threads=1)
     return kernel.verified, is_right(kernel)
 
