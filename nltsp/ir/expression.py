@@ -397,10 +397,8 @@ def load_occurrences(value: Value) -> list[Load]:
 
 def may_trap(value: Value) -> bool:
     """Whether it divides by an integer that could be zero."""
-    return any(
-        isinstance(n, Apply) and n.op in _DIVISIONS and n.dtype.is_integer and loads(n.args[1])
-        for n in walk(value)
-    )
+    divisions = (n for n in walk(value) if isinstance(n, Apply) and n.op in _DIVISIONS)
+    return any(node.dtype.is_integer and accesses(node.args[1]) for node in divisions)
 
 
 def positions(value: Value) -> list[Index]:

@@ -100,10 +100,10 @@ def last_of_ties(graph):
     """Of the positions that hold the maximum."""
 
     def changed(node):
-        if not (isinstance(node, Stage) and node.reduce and node.combine == "min"):
+        if not isinstance(node, Stage) or node.operation:
             return node
-        value = rewrite(node.value, number(node.reduce[0].extent - 1, 0))
-        return replace(node, combine="max", value=value)
+        step = rewrite(node.combine.step, operation("lt", lambda a, b: compared("gt", a, b)))
+        return replace(node, combine=replace(node.combine, step=step))
 
     return replace(graph, nodes=tuple(map(changed, graph.nodes)))
 

@@ -68,6 +68,7 @@ class GraphBuilder:
 
     def add(self, node: Node) -> tuple[Buffer, ...]:
         """Returns what it writes."""
+        assert not (isinstance(node, Stage) and node.more_writes), "a layer has one result"
         if any(name not in self.constants for name in node.reads):
             if isinstance(node, Stage) and (fault := next(stage_faults(node), None)):
                 raise UnsupportedError(fault)

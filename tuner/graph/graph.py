@@ -1,4 +1,4 @@
-"""A network: stages in an order that can run.
+"""A network: stages in an order that can run, each with one result.
 
 A buffer is known by its name. A load may see it in any shape of the same size, so a reshape costs
 nothing.
@@ -19,7 +19,7 @@ from tuner.workloads.workload import Irregular
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """A call of a function that is no stages, such as a lookup, on the graph's buffers."""
+    """A call of a function that is no stages, such as a scan, on the graph's buffers."""
 
     function: Irregular
     inputs: tuple[Buffer, ...]
@@ -42,6 +42,8 @@ class Graph:
     """A stage of its own writes each output. `labels` has the user's name for a buffer.
 
     Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
+    Unless it `fuses_lookups`, each lookup is a layer by itself, so that a target which has no
+    kernel for it still gets one for each of its neighbours.
     """
 
     inputs: tuple[Buffer, ...]
@@ -50,10 +52,20 @@ class Graph:
     constants: Mapping[str, Array]
     labels: Mapping[str, str]
     checks: Mapping[str, str]
+    fuses_lookups: bool = True
 
     @property
     def results(self) -> frozenset[str]:
         return frozenset([*(buffer.name for buffer in self.outputs), *self.checks])
+
+    @cached_property
+    def stored(self) -> frozenset[str]:
+        """The buffers that must be whole in memory, and so are computed inside no other stage."""
+        found = set(self.results)
+        for stage in self.nodes:
+            if isinstance(stage, Stage) and stage.tables:
+                found |= stage.tables if self.fuses_lookups else {stage.name, *stage.reads}
+        return frozenset(found)
 
     def label(self, name: str) -> str:
         """A buffer that is made from another has its name, a dot, and more."""

@@ -15,7 +15,7 @@ from tuner.graph.graph import Graph, Opaque
 from tuner.graph.passes.fusion import Group, groups_of, is_heavy
 from tuner.graph.passes.sequence import after_passes
 from tuner.graph.passes.weights import folded
-from tuner.graph.views import change_loads, renamed
+from tuner.graph.views import change_loads, change_tables, renamed
 from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Workload
 
@@ -54,6 +54,11 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
     inner = dict(zip((stage.name for stage in stages), own, strict=True))
     given: dict[Buffer, Buffer] = {}
 
+    def argument(buffer: Buffer) -> Buffer:
+        letter = "w" if buffer.name in arrays else "x"
+        count = sum(each.name[0] == letter for each in given.values())
+        return given.setdefault(buffer, replace(buffer, name=f"{letter}{count or ''}"))
+
     def canonical(load: Load) -> Load:
         long = [
             pair for pair in zip(load.index, load.buffer.shape, strict=True) if int(pair[1]) > 1
@@ -62,14 +67,15 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
         if buffer.name in inner:
             buffer = replace(buffer, name=inner[buffer.name])
         else:
-            letter = "w" if buffer.name in arrays else "x"
-            count = sum(each.name[0] == letter for each in given.values())
-            buffer = given.setdefault(buffer, replace(buffer, name=f"{letter}{count or ''}"))
+            buffer = argument(buffer)
         return buffer.at(*(index for index, _ in long))
 
-    stages = [
-        replace(s, write=canonical(s.write), value=change_loads(s.value, canonical)) for s in stages
-    ]
+    def in_layer(stage: Stage) -> Stage:
+        value = change_loads(stage.value, canonical)
+        value = change_tables(value, argument) if stage.tables else value
+        return replace(stage, write=canonical(stage.write), value=value)
+
+    stages = [*map(in_layer, stages)]
     weights = {new.name: arrays[old.name] for old, new in given.items() if old.name in arrays}
     buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
     arguments = tuple(given.values()), (stages[-1].buffer,)
@@ -79,6 +85,8 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
 
 
 def _role(stage: Stage) -> str:
+    if stage.tables:
+        return "lookup"
     if not stage.reduce:
         return "pad" if is_padded(stage.value) else "map"
     if not is_heavy(stage):
@@ -98,7 +106,7 @@ def is_move(task: Workload) -> bool:
 
 def task_of(algorithm: Algorithm) -> Workload:
     stages = algorithm.stages
-    main = max(stages, key=lambda stage: (is_heavy(stage), bool(stage.reduce)))
+    main = max(stages, key=lambda stage: (is_heavy(stage), bool(stage.reduce), bool(stage.tables)))
     values = [node for stage in stages for node in walk(stage.value) if isinstance(node, Apply)]
     problem = Problem(
         tuple(map(Tensor.of, algorithm.inputs)),

@@ -8,7 +8,17 @@ from math import prod
 import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Buffer, Load, Value, loads, rewrite, substitute
+from nltsp.ir.expression import (
+    Buffer,
+    Gather,
+    Load,
+    Value,
+    accesses,
+    apart,
+    loads,
+    rewrite,
+    substitute,
+)
 from nltsp.ir.index import Factor, Index, IndexCall, Number
 
 Extents = Mapping[str, int]
@@ -46,6 +56,17 @@ def change_loads(value: Value, change: Callable[[Load], Value]) -> Value:
     return rewrite(value, lambda node: change(node) if isinstance(node, Load) else node)
 
 
+def change_tables(value: Value, change: Callable[[Buffer], Buffer]) -> Value:
+    """Let each gather read another buffer of the same shape."""
+
+    def changed(node: Value) -> Value:
+        if isinstance(node, Gather):
+            return replace(node, place=change(node.place.buffer).at(*node.place.index))
+        return node
+
+    return rewrite(value, changed)
+
+
 def named(load: Load, name: str) -> Load:
     """The same element of another buffer."""
     return Load(replace(load.buffer, name=name), load.index)
@@ -58,7 +79,7 @@ def edges(load: Load) -> set[Index]:
 
 
 def is_affine(value: Value) -> bool:
-    return all(index.is_affine for load in loads(value) for index in load.index)
+    return all(index.is_affine for load in accesses(value) for index in load.index)
 
 
 def in_place(load: Load, stage: Stage) -> bool:
@@ -127,7 +148,7 @@ def reshaped(load: Load, buffer: Buffer, extents: Extents) -> Load:
 def over(stage: Stage, axes: Sequence[Axis], values: Mapping[str, Index]) -> Stage:
     """The stage over other axes, given its own in terms of them."""
     value = substitute(stage.value, dict(values))
-    moved = replace(Stage.of(stage.name, tuple(axes), value, stage.reduce), combine=stage.combine)
+    moved = Stage.of(stage.name, tuple(axes), value, stage.reduce, stage.combine)
     extents = extents_of(moved)
     return replace(moved, value=change_loads(value, lambda load: tidy(load, extents)))
 
@@ -176,5 +197,7 @@ def renamed(stage: Stage, drop_units: bool = False) -> Stage:
     values = dict.fromkeys(extents_of(stage), Index())
     values |= {name: axis.var for name, axis in (axes | reduce).items() if axis.extent > 1}
     long = tuple(axis for axis in reduce.values() if axis.extent > 1)
+    if not long and not stage.operation:
+        stage = replace(stage, value=stage.reducer.finished(apart(stage.value)))
     plain = replace(stage, reduce=long, combine=stage.combine if long else "add")
     return over(plain, [*axes.values()], values)

@@ -131,6 +131,17 @@ def test_only_what_is_read_in_place_and_last_is_overwritten():
     assert_layers_are_right(arranged(part, whole))
 
 
+def test_a_table_is_neither_overwritten_nor_cut_into_bands():
+    body = f"""{MAP} {{
+        a = Conv(x, w) b = ArgMax<axis=3, keepdims=0>(x) c = ReduceMax<axes=[0,1], keepdims=0>(b)
+        d = Gather<axis=2>(a, c) e = Add(d, a) y = Conv<pads=[1,1,1,1]>(e, v) }}"""
+    part = part_of(saved(model_of(body, w=(8, 8, 1, 1), v=(8, 8, 3, 3))))
+    whole = ordered(Arranger(CPU).plain(after_passes(part.graph, ["views", "inline"]), DEPTH))
+    assert "a" not in [part.graph.label(spare) for _, spare in whole.pieces() if spare]
+    for arrangement in [whole, *banded(whole, math.inf)]:
+        assert_layers_are_right(arranged(part, arrangement))
+
+
 def work(graph):
     """How many sums there are, and how many elements they make."""
     sums = [int(node.buffer.size) for node in graph.nodes if node.reduce]

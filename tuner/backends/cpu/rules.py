@@ -12,7 +12,16 @@ from itertools import starmap
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Load, Value, apart, loads, names, uncast, walk
+from nltsp.ir.expression import (
+    Gather,
+    Load,
+    Value,
+    apart,
+    loads,
+    names,
+    operands_first,
+    uncast,
+)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
@@ -286,7 +295,9 @@ class _CpuRules:
 
 
 def _lanes(stage: Stage, target: Target) -> int:
-    widest = max(node.dtype.item_bytes for node in walk(stage.value))
+    """A gather's row is an address, and takes no lane."""
+    nodes = operands_first(stage.value, stop=lambda node: isinstance(node, Gather))
+    widest = max(node.dtype.item_bytes for node in nodes)
     return target.vector_bytes // widest
 
 

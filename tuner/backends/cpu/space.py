@@ -1,11 +1,14 @@
 """The algorithms that are tried on a CPU, and the sketches of them all."""
 
+from dataclasses import replace
+
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.runtime.planning import plan_of
 from nltsp.schedule.sketch import Sketch
 from tuner.algorithms import gemm, winograd
+from tuner.algorithms.one_pass import one_pass
 from tuner.algorithms.split_reduction import split_reductions
 from tuner.backends.cpu import rules
 
@@ -42,4 +45,6 @@ def _algorithms(direct: Algorithm, target: Target) -> list[Algorithm]:
         found += (
             [merged] if merged and merged.name.endswith("matmul") else filter(None, [plain, merged])
         )
+    if once := one_pass(direct, target):
+        found.append(replace(split_reductions(once, target) or once, name=once.name))
     return found

@@ -18,7 +18,7 @@ from tuner.graph.views import in_place, is_affine, shape_of
 
 # To wake the threads and wait for the last.
 CALL_US = 4.0
-# On a stage that gathers, or whose vectors run along a sliding window.
+# On a stage that divides its indices, or whose vectors run along a sliding window.
 _AWKWARD = 2
 
 
@@ -38,6 +38,9 @@ class Unit:
         read = {b.name: int(b.size_bytes) for b in seen}
         for stage in stages:
             read.pop(stage.name, None)
+        for stage in stages:
+            # Of a table, only the rows that are looked up are read.
+            read = dict.fromkeys(stage.tables, int(stage.buffer.size_bytes)) | read
         self._reads = frozenset(read.keys() - constants)
         flops_a_us, self.bytes_a_us = prior_of(target.kind).ceilings(
             target, DType.FLOAT32.item_bytes
@@ -82,7 +85,8 @@ class Unit:
             for load in loads(last.value)
             if not in_place(load, last) or load.dtype.item_bytes != last.buffer.dtype.item_bytes
         }
-        return (last.reads & self._reads).difference(others, *(stage.reads for stage in before))
+        others.update(last.tables, *(stage.reads for stage in before))
+        return (last.reads & self._reads) - others
 
 
 def _is_awkward(stage: Stage) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Buffer, Gather, Value
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.graph import Opaque
@@ -29,7 +30,7 @@ from tuner.graph.ops.shapes import (
     transpose,
     with_extent,
 )
-from tuner.graph.ops.term import Shape, Term, counting, full, where
+from tuner.graph.ops.term import Place, Shape, Term, counting, full, where
 from tuner.workloads.workload import Irregular
 
 # Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
@@ -83,8 +84,15 @@ def taken(x: Term, axis: int, indices: Term) -> Term:
             return x.constant(data.take(rows, axis).reshape(shape))
         if view := _as_view(x, axis, rows):
             return reshape(view, shape)
-    function = loops.take(x.dtype, _around(x, axis), indices.dtype, indices.size)
-    return called(function, shape, x, indices)
+    table, indices = Buffer.of(x.buffer.name, x.dtype, *x.shape), indices.stored
+
+    def element(place: Place) -> Value:
+        end = axis + indices.rank
+        return Gather(
+            table.at(*place[:axis], 0, *place[end:]), axis, indices.element(place[axis:end])
+        )
+
+    return Term(x.builder, tuple(shape), x.dtype, element).stored
 
 
 def _as_view(x: Term, axis: int, rows: Array) -> Term | None:

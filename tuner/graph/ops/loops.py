@@ -1,4 +1,4 @@
-"""Functions that stages cannot express, as plain loops: take, put, scan and resample.
+"""Functions that stages cannot express, as plain loops: put, scan and resample.
 
 Each sees its data as outer × rows × inner. An index counts from the end if it is negative, and is
 kept inside the rows, so that a call which is about to fail its check touches nothing else.
@@ -55,22 +55,6 @@ def combined(combine: str, old: Tir, new: Tir, dtype: DType) -> Tir:
         wins = new > old if combine == "max" else new < old
         return tirx.Select(tirx.Or(wins, tirx.isnan(new)) if dtype.is_float else wins, new, old)
     return new if combine == "set" else {"add": tirx.Add, "mul": tirx.Mul}[combine](old, new)
-
-
-@lru_cache(maxsize=256)
-def take(dtype: DType, shape: Shape, index_dtype: DType, count: int) -> Irregular:
-    outer, rows, inner = shape
-
-    def body(x: Tir, indices: Tir, y: Tir) -> Tir:
-        def copy(o: Tir, k: Tir, i: Tir) -> Tir:
-            return tirx.BufferStore(
-                y, tirx.BufferLoad(x, [o, row_at(indices, k, rows), i]), [o, k, i]
-            )
-
-        return nested((outer, count, inner), copy)
-
-    inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
-    return function_of("it is a lookup", inputs, Buffer.of("y", dtype, outer, count, inner), body)
 
 
 @lru_cache(maxsize=256)

@@ -4,11 +4,11 @@ With `keep`, a reduced axis stays, with the extent 1. A maximum or minimum of an
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from math import inf, isqrt, prod
 
-from nltsp.ir.algorithm import Axis, Stage, identity
+from nltsp.ir.algorithm import Axis, Reducer, Stage, State, identity
 from nltsp.ir.dtype import DType
+from nltsp.ir.expression import Const, Value, apply, together
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.shapes import axis_of, pad, reshape, with_extent
 from tuner.graph.ops.term import Term, counting, full, mapped, where
@@ -29,15 +29,28 @@ def reduce(x: Term, axes: Iterable[int], combine: str, keep: bool = False) -> Te
     if x.dtype == DType.BOOL:
         return reduce(x.cast(DType.UINT8), axes, combine, keep).cast(DType.BOOL)
     axes = _axes(x, axes)
-    left = [n for at, n in enumerate(x.shape) if at not in axes]
-    shape = [1 if at in axes else n for at, n in enumerate(x.shape)] if keep else left
     if not x.size:
-        return full(x.builder, shape, identity(combine, x.dtype).number, x.dtype)
-    outer, inner = dense_axes(shape), tuple(Axis(f"k{at}", x.shape[at]) for at in axes)
+        return full(x.builder, _left(x, axes, keep), identity(combine, x.dtype).number, x.dtype)
+    return _reduced([x], axes, combine, keep)
+
+
+def _left(x: Term, axes: list[int], keep: bool) -> list[int]:
+    """The shape that a reduction leaves."""
+    return [1 if at in axes else n for at, n in enumerate(x.shape) if keep or at not in axes]
+
+
+def _reduced(terms: list[Term], axes: list[int], combine: str | Reducer, keep: bool) -> Term:
+    """The terms have one shape, and give the state of each point."""
+    x = terms[0]
+    outer, inner = (
+        dense_axes(_left(x, axes, keep)),
+        tuple(Axis(f"k{at}", x.shape[at]) for at in axes),
+    )
     kept = iter(i for at, i in enumerate(position(outer)) if not keep or at not in axes)
     reduced = iter(position(inner))
-    value = x.element([next(reduced if at in axes else kept) for at in range(x.rank)])
-    stage = replace(Stage.of(x.builder.name(), outer, value, inner), combine=combine)
+    place = [next(reduced if at in axes else kept) for at in range(x.rank)]
+    value = together([term.element(place) for term in terms])
+    stage = Stage.of(x.builder.name(), outer, value, inner, combine)
     return Term.of(x.builder, x.builder.add(renamed(stage))[0])
 
 
@@ -56,16 +69,20 @@ def _partly_summed(x: Term, axes: list[int]) -> Term:
         while prod(x.shape[at] for at in axes) > _MAX_TERMS:
             axes = axes[1:]
         return reduce(x, axes, "add", keep=True)
-    sizes = range(_MAX_TERMS, isqrt(_MAX_TERMS), -1)
-    even = [size for size in sizes if extent % size == 0]
-    block = max(even, key=lambda size: min(size & -size, 64), default=_MAX_TERMS)
-    if extent % block:
+    if extent % (block := _block(extent)):
         x = pad(x.stored, [(0, -extent % block), *[(0, 0)] * (x.rank - 1 - last)]).stored
     blocks = x.viewed(
         with_extent(x.shape, last, x.shape[last] // block, block),
         lambda p: [*p[:last], p[last] * block + p[last + 1], *p[last + 2 :]],
     )
     return reduce(blocks, [last + 1], "add")
+
+
+def _block(extent: int) -> int:
+    """The length of each partial sum of a long axis. It divides the axis if it can."""
+    sizes = range(_MAX_TERMS, isqrt(_MAX_TERMS), -1)
+    even = [size for size in sizes if extent % size == 0]
+    return max(even, key=lambda size: min(size & -size, 64), default=_MAX_TERMS)
 
 
 def count_of(x: Term, axes: Iterable[int]) -> int:
@@ -82,8 +99,13 @@ def mean(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
 def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, Term]:
     """The mean and the variance, with the axes kept. Only differences are summed, so an offset
     costs no precision."""
-    x, axes = x.stored.wide, _axes(x, axes)
-    shape = [1 if at in axes else extent for at, extent in enumerate(x.shape)]
+    x, axes = (given := x.stored).wide, _axes(x, axes)
+    shape, extent = _left(x, axes, keep=True), x.shape[axes[-1]] if axes and x.size else 0
+    if extent > _MAX_TERMS and not extent % (block := _block(extent)):
+        # With blocks as an axis, both sums are in one layer, which may then take them in one pass.
+        blocks = reshape(given, with_extent(x.shape, axes[-1], extent // block, block))
+        centre, variance = moments(blocks, [*axes, axes[-1] + 1], correction)
+        return reshape(centre, shape), reshape(variance, shape)
     first = x.viewed(shape, lambda place: place) if x.size else full(x.builder, shape, 0, x.dtype)
     first = mapped("min", mapped("max", first, -_MAX_OFFSET), _MAX_OFFSET)
     centre = (first + mean(x - first, axes, keep=True)).stored
@@ -109,11 +131,23 @@ def peak_index(x: Term, axis: int, combine: str, keep: bool = False, last: bool 
     x, axis = x.stored.wide, axis_of(x, axis)
     if not x.shape[axis]:
         raise UnsupportedError("an empty axis has no greatest or least element")
-    found = x.equals(peak(x, [axis], combine, keep=True))
-    found = found | ~x.equals(x) if x.is_float else found
+    x = x.cast(DType.UINT8) if x.dtype == DType.BOOL else x
     rows = counting(x.builder, x.shape, axis, DType.INT32 if x.shape[axis] < 2**31 else DType.INT64)
-    marked = where(found, rows, 0 if last else x.shape[axis] - 1)
-    return reduce(marked, [axis], "max" if last else "min", keep).cast(DType.INT64)
+    # Any element beats the start, or ties with it and has the better place.
+    start = identity(combine, x.dtype), Const(0 if last else x.shape[axis] - 1, rows.dtype)
+
+    def holds_against(a: Value, b: Value) -> Value:
+        holds = apply("ge" if combine == "max" else "le", a, b)
+        return apply("or", holds, apply("ne", a, a)) if x.is_float else holds
+
+    def step(old: State, new: State) -> State:
+        holds, beats = holds_against(new[0], old[0]), apply("not", holds_against(old[0], new[0]))
+        is_better_placed = apply("gt" if last else "lt", new[1], old[1])
+        wins = apply("and", holds, apply("or", beats, is_better_placed))
+        return apply("select", holds, new[0], old[0]), apply("select", wins, new[1], old[1])
+
+    reducer = Reducer.of(start, step, lambda state: state[1:])
+    return _reduced([x, rows], [axis], reducer, keep).cast(DType.INT64)
 
 
 def softmax(x: Term, axis: int, masked_rows_are_zero: bool = False) -> Term:

@@ -17,8 +17,8 @@ from nltsp.ir.expression import (
     Const,
     IndexValue,
     Value,
+    accesses,
     cast,
-    loads,
 )
 from nltsp.ir.index import Index
 from nltsp.ir.operators import OPERATIONS
@@ -81,7 +81,7 @@ class Term:
     def array(self) -> Array | None:
         """Its elements, if they follow from constants alone."""
         known = self.builder.constants
-        read = loads(self.element(position(dense_axes(self.shape)))) if self.size else []
+        read = accesses(self.element(position(dense_axes(self.shape)))) if self.size else []
         if any(load.buffer.name not in known for load in read):
             return None
         return known[self.buffer.name].reshape(self.shape)

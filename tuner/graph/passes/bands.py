@@ -18,8 +18,10 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
+    gathers,
     loads,
     may_trap,
+    names,
     positions,
     substitute,
 )
@@ -69,6 +71,9 @@ def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[st
         value, fill = _unpadded(stage.value, axis)
         if may_trap(value) or any(axis.name in index.names for index in positions(value)):
             return None
+        if any(axis.name in names(gather.place) for gather in gathers(value)):
+            return None
+        whole |= stage.tables
         for load in loads(value):
             moving = [at for at, index in enumerate(load.index) if axis.name in index.names]
             if not moving:
@@ -103,8 +108,7 @@ def band_of(group: Group, spans: Mapping[str, Span], rows: int) -> Group:
         axis = stage.axes[span.dimension]
         value = substitute(_unpadded(stage.value, axis)[0], {axis.name: axis.var + span.low})
         axes = tuple(Axis(a.name, span.rows(rows)) if a == axis else a for a in stage.axes)
-        band = Stage.of(stage.name, axes, change_loads(value, within), stage.reduce)
-        return replace(band, combine=stage.combine)
+        return Stage.of(stage.name, axes, change_loads(value, within), stage.reduce, stage.combine)
 
     return tuple(map(cut, group))
 

@@ -13,6 +13,7 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
+    accesses,
     loads,
     names,
     replace_loads,
@@ -26,7 +27,15 @@ from tuner.graph.graph import Graph, Node, Opaque, written
 from tuner.graph.passes.fusion import seeing
 from tuner.graph.passes.phases import by_phases
 from tuner.graph.passes.windows import trimmed
-from tuner.graph.views import change_loads, is_affine, named, over, ranges_of, renamed
+from tuner.graph.views import (
+    change_loads,
+    change_tables,
+    is_affine,
+    named,
+    over,
+    ranges_of,
+    renamed,
+)
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 # A stage is left whole if more than this share of it is read, as a strided window's padding is.
@@ -50,7 +59,7 @@ def simplified(graph: Graph) -> Graph:
                     return left
                 if number(left) == _NEUTRAL[op] and op in ("add", "mul"):
                     return right
-            case Apply("cast", (inner,)) if names(inner) and not loads(inner):
+            case Apply("cast", (inner,)) if names(inner) and not accesses(inner):
                 # An average's count of what its window covers is often the same everywhere.
                 axes = tuple(
                     axis for axis in stage.axes + stage.reduce if axis.name in names(inner)
@@ -99,7 +108,7 @@ def shared(graph: Graph) -> Graph:
             continue
         if node.reads & same.keys():
             value = change_loads(node.value, lambda load: Load(kept(load.buffer), load.index))
-            node = replace(node, value=value)
+            node = replace(node, value=change_tables(value, kept))
         nodes.append(node)
         nameless = replace(node, write=replace(node.buffer, name="").at())
         if node.name not in graph.results and first.setdefault(nameless, node.name) != node.name:
@@ -116,7 +125,7 @@ def narrowed(graph: Graph, apart: bool = False) -> Graph:
     for node in reversed(graph.nodes):
         nodes, places = [node], readers[written(node)[0].name]
         after = [reader for at in places if isinstance(reader := done[at], Stage)]
-        if isinstance(node, Stage) and node.name not in graph.results and len(after) == len(places):
+        if isinstance(node, Stage) and node.name not in graph.stored and len(after) == len(places):
             nodes[:], after = (
                 (apart and _parts(node, after)) or _part(node, after) or ([node], after)
             )

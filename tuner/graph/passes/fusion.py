@@ -54,7 +54,7 @@ def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
     def own_readers(at: int) -> list[int]:
         """None, unless they are all stages and nothing else needs the result."""
         found = readers[name := stage_at(at).name]
-        plain = name not in graph.results and all(isinstance(nodes[r], Stage) for r in found)
+        plain = name not in graph.stored and all(isinstance(nodes[r], Stage) for r in found)
         return sorted(found) * plain
 
     for at in (at for at in stages if is_heavy(stage_at(at))):
@@ -116,7 +116,7 @@ def inline(graph: Graph) -> Graph:
     late = [isinstance(node, Stage) and chooses(node) for node in nodes]
     for at in sorted(range(len(nodes)), key=lambda at: (late[at], -at)):
         stage = nodes[at]
-        if isinstance(stage, Opaque) or stage.reduce or stage.name in graph.results:
+        if isinstance(stage, Opaque) or stage.reduce or stage.name in graph.stored:
             continue
         only, *others = readers[stage.name]
         if not others and isinstance(host := nodes[only], Stage) and (both := _into(stage, host)):

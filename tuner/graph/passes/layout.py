@@ -14,6 +14,7 @@ from nltsp.schedule.patterns import factors, is_weight, long_axes, stride
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (
     change_loads,
+    change_tables,
     dense_axes,
     extents_of,
     in_place,
@@ -66,7 +67,10 @@ def _through(stage: Stage, views: dict[str, Stage]) -> Stage:
         view = views.get(load.buffer.name)
         return (view and inlined(view, load, extents_of(stage))) or load
 
-    return replace(stage, value=change_loads(stage.value, read))
+    value = change_loads(stage.value, read)
+    if stage.tables:
+        value = change_tables(value, lambda table: _source(table, views))
+    return replace(stage, value=value)
 
 
 def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
@@ -74,7 +78,8 @@ def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
     varying = [
         load for load in load_occurrences(stage.value) if load.buffer.name not in graph.constants
     ]
-    if not varying or not is_affine(stage.value):
+    # A lookup's rows run along memory in the order that it has.
+    if not varying or stage.tables or not is_affine(stage.value):
         yield stage
         return
     data = max(varying, key=lambda load: int(load.buffer.size))
@@ -93,7 +98,7 @@ def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
     if long_axes(axes) == long_axes(stage.axes):
         yield moved
         return
-    write = Stage.of(graph.unused(f"{stage.name}.laid"), axes, stage.value).write
+    write = Stage.of(graph.unused(f"{stage.name}.laid"), axes, stage.write).write
     yield renamed(replace(moved, write=write, axes=axes))
     yield Stage(stage.write, stage.axes, write.buffer.at(*position(axes)))
 

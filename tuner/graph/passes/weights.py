@@ -16,9 +16,12 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
     Const,
+    Gather,
     Load,
     Select,
+    Several,
     Value,
+    accesses,
     apply,
     loads,
     names,
@@ -58,7 +61,7 @@ class _Folder:
         self.arrays: dict[str, Array] = {}
 
     def _is_constant(self, value: Value) -> bool:
-        return all(load.buffer.name in self._constants for load in loads(value))
+        return all(load.buffer.name in self._constants for load in accesses(value))
 
     def _is_below(self, value: Value, limit: float = np.inf) -> bool:
         axes = tuple(axis for axis in self._axes if axis.name in names(value))
@@ -121,10 +124,10 @@ class _Folder:
         """Each largest constant part becomes a number, or a load of an array of its own."""
 
         def table(node: Value) -> Stage | None:
-            if isinstance(node, Const) or not self._is_constant(node):
+            if isinstance(node, Const | Several) or not self._is_constant(node):
                 return None
             axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(node))
-            sizes = [int(load.buffer.size) for load in loads(node)]
+            sizes = [int(load.buffer.size) for load in accesses(node)]
             fits = prod(axis.extent for axis in axes) <= max([_SMALL_ELEMENTS, *sizes])
             return Stage.of("table", axes, node) if fits else None
 
@@ -133,8 +136,9 @@ class _Folder:
         def change(node: Value) -> Value:
             if node in tables:
                 return self._table(tables[node])
-            if isinstance(node, Load) and self._is_constant(node):
-                self.arrays[node.buffer.name] = self._constants[node.buffer.name]
+            read = node.place if isinstance(node, Gather) else node
+            if isinstance(read, Load) and self._is_constant(read):
+                self.arrays[read.buffer.name] = self._constants[read.buffer.name]
             return node
 
         return rewrite(value, change, stop=tables.__contains__)

@@ -18,7 +18,10 @@ from nltsp.ir.expression import (
     Const,
     Load,
     Value,
+    accesses,
+    apart,
     fold,
+    gathers,
     loads,
     positions,
     rewrite,
@@ -71,7 +74,7 @@ def _is_seamless(value: Apply, edges: list[Value]) -> bool:
 
     `edges` are the `jumps` of the condition.
     """
-    if value.op != "select" or not _is_float(value) or positions(value):
+    if value.op != "select" or not _is_float(value) or positions(value) or gathers(value):
         return False
     if not (swept := next((k for each in edges for k in loads(each)), None)):
         return False
@@ -132,7 +135,8 @@ class Uses:
     """What becomes of an integer input.
 
     It `reaches` these buffers as an integer, through these `operations`. "opaque" stands for a
-    function that is no stages, "power" for a product with itself, and "divisor" for being one.
+    lookup or a function that is no stages, "power" for a product with itself, and "divisor" for
+    being one.
     """
 
     reaches: frozenset[Key]
@@ -156,8 +160,7 @@ class ValueFlow:
             if any(is_rounded or key in rounded for key, is_rounded in step.edges):
                 return True
             stage = step.stage
-            sums = stage is None or (stage.reduce and stage.combine not in _CHOICES)
-            makes = sums or (stage and _rounds(stage.value))
+            makes = stage is None or _rounds(_formula(stage))
             if step.gives_floats and (makes or rounded.intersection(step.reads.values())):
                 rounded.update(step.writes)
         return False
@@ -196,10 +199,9 @@ class ValueFlow:
     def chooses_floats(self) -> bool:
         """Whether it takes a maximum or a minimum of floats, or selects among them."""
         return any(
-            not ops.isdisjoint(("max", "min", "select")) and step.gives_floats
+            node.op in ("max", "min", "select") and (step.gives_floats or _is_float(node))
             for step in self._steps
-            if step.stage
-            for ops in [{step.stage.combine, *(node.op for node in _operations(step))}]
+            for node in _operations(step)
         )
 
     @cached_property
@@ -221,10 +223,8 @@ class ValueFlow:
         for step in self._steps:
             if not (own := {n for n, key in step.reads.items() if key in reached}):
                 continue
-            if step.stage is None:
+            if step.stage is None or any(_carries(k.row, own) for k in gathers(step.stage.value)):
                 operations.add("opaque")
-            elif step.stage.reduce and step.stage.operation and not step.gives_floats:
-                operations.add(step.stage.operation)
             for node in _operations(step):
                 places = [at for at, arg in enumerate(node.args) if _carries(arg, own)]
                 if places and not _is_float(node):
@@ -239,13 +239,20 @@ class ValueFlow:
 
 
 def _carries(value: Value, names: set[str]) -> bool:
-    return not _is_float(value) and any(load.buffer.name in names for load in loads(value))
+    return not _is_float(value) and any(load.buffer.name in names for load in accesses(value))
 
 
 def _operations(step: _Computation) -> list[Apply]:
-    return (
-        [node for node in walk(step.stage.value) if isinstance(node, Apply)] if step.stage else []
-    )
+    nodes = walk(_formula(step.stage)) if step.stage else []
+    return [node for node in nodes if isinstance(node, Apply)]
+
+
+def _formula(stage: Stage) -> Value:
+    """What it computes at each point, with the step of its reduction."""
+    if not stage.reduce:
+        return stage.value
+    reducer = stage.reducer
+    return reducer.merged(reducer.old, apart(stage.value))
 
 
 def _steps(at: int, layer: Layer) -> Iterator[_Computation]:
@@ -263,8 +270,8 @@ def _steps(at: int, layer: Layer) -> Iterator[_Computation]:
     for stage in algorithm.stages:
         edges = [
             (key(load.buffer.name), _rounds(operand))
-            for operand in jumps(stage.value)
-            for load in loads(operand)
+            for operand in jumps(_formula(stage))
+            for load in accesses(operand)
         ]
         reads = {name: key(name) for name in stage.reads}
         yield _Computation(at, stage, reads, [key(stage.name)], _is_float(stage.buffer), edges)

@@ -55,8 +55,8 @@ class Subgraph:
     arranged: Arranged | None = None
 
     @staticmethod
-    def of(original: Original) -> Subgraph:
-        graph, taken = original.graph, set[str]()
+    def of(original: Original, fuses_lookups: bool = True) -> Subgraph:
+        graph, taken = replace(original.graph, fuses_lookups=fuses_lookups), set[str]()
 
         def named(tensor: Tensor, name: str) -> Tensor:
             while name in taken:

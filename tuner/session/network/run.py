@@ -52,9 +52,8 @@ class NetworkRun:
         if options.site and (linker := options.backend.linker):
             linker.check_runs_here(options.target)
         threads = options.target.cores if options.backend.has_threads else 0
-        part = Subgraph.of(
-            original := read_network(path, input_shape, inputs, options.seed, threads)
-        )
+        original = read_network(path, input_shape, inputs, options.seed, threads)
+        part = Subgraph.of(original, fuses_lookups=options.backend.linker is not None)
         file = NetworkFile.of(path, part)
         if given.get("out") is None:
             label = re.sub(r"\W+", "_", path.stem)[:60]
