@@ -106,9 +106,11 @@ def random_network(seed):
 def assert_layers_are_right(part, limit=1e-5):
     """They run in the memory that is planned for them, which starts as NaNs."""
     layout = ArenaLayout(part, [0] * len(part.layers))
-    outputs = [tensor.empty() for tensor in part.outputs.values()]
-    blocks = [None, np.empty(layout.arena_bytes, "uint8"), *map(np.copy, part.examples), *outputs]
-    for block in (blocks[1], *outputs):
+    outputs, arena = [t.empty() for t in part.outputs.values()], layout.arena.empty()
+    tensors = [layout.arena, *part.inputs.values(), *part.outputs.values()]
+    arrays = [arena, *map(np.copy, part.examples), *outputs]
+    blocks = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+    for block in (arena, *outputs):
         block.reshape(-1).view("uint8").fill(255)
     for layer in part.layers:
         problem, algorithm, own = layer.task.problem, layer.task.algorithm, dict(layer.weights)
