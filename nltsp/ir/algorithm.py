@@ -193,6 +193,7 @@ class Algorithm:
     The first dimension of the buffers in `varying` is only a bound: each call gives its own.
     With `cold`, the weights have left the caches before each call, as a network's have.
     The `kept` stages are copies that are made for their order in memory, and are never inlined.
+    A stage that writes one of the `inputs` updates it in place, and leaves the rest of it as it is.
     """
 
     name: str
@@ -217,9 +218,13 @@ class Algorithm:
         """The buffers that are gathered from. Any of their elements may be read."""
         return frozenset().union(*(stage.tables for stage in self.stages))
 
+    def is_update(self, stage: Stage) -> bool:
+        """Whether the stage writes into one of the inputs."""
+        return any(write.buffer in self.inputs for write in stage.writes)
+
     def is_output(self, stage: Stage) -> bool:
-        """Whether any of the stage's results is one of the outputs."""
-        return any(write.buffer in self.outputs for write in stage.writes)
+        """Whether the caller sees any of the stage's results: as an output, or in an input."""
+        return self.is_update(stage) or any(write.buffer in self.outputs for write in stage.writes)
 
     @property
     def constant_buffers(self) -> frozenset[str]:

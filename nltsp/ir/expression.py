@@ -59,6 +59,10 @@ class Buffer(Typed):
             return (self.size * self.dtype.bits).ceil_div(8)
         return self.size * self.dtype.item_bytes
 
+    def step(self, dimension: int) -> Index:
+        """How many elements lie between neighbours along the dimension."""
+        return product(self.shape[dimension + 1 :])
+
     def at(self, *index: Index | int) -> Load:
         return Load(self, tuple(map(Index.of, index)))
 
@@ -247,13 +251,29 @@ class Gather(_Compound):
     def dtype(self) -> DType:
         return self.place.dtype
 
-    @property
-    def rows(self) -> Index:
-        return self.place.buffer.shape[self.dimension]
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(_Compound):
+    """A whole formula that stores `value` in the data `row` of one `dimension` of its write.
+
+    The write has 0 there. A negative row counts from the end, and one outside stores nothing.
+    Of two values for one element, either may stay.
+    """
+
+    dimension: int
+    row: Value
+    value: Value
+
+    def __post_init__(self) -> None:
+        self._seal((self.dimension,), (self.row, self.value))
+
+    @staticmethod
+    def of(label: tuple[Any, ...], operands: tuple[Value, ...]) -> Value:
+        return Scatter(label[0], *operands)
 
     @property
-    def row_size(self) -> Index:
-        return product(self.place.buffer.shape[self.dimension + 1 :])
+    def dtype(self) -> DType:
+        return self.value.dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -275,7 +295,7 @@ class Several(_Compound):
         return self.values[0].dtype
 
 
-Value = Const | Load | Apply | Select | IndexValue | Gather | Several
+Value = Const | Load | Apply | Select | IndexValue | Gather | Scatter | Several
 
 
 def together(values: Sequence[Value]) -> Value:

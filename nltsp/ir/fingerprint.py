@@ -18,6 +18,7 @@ from nltsp.ir.expression import (
     Gather,
     IndexValue,
     Load,
+    Scatter,
     Select,
     Several,
     Value,
@@ -91,6 +92,8 @@ def _label(node: Value) -> list[object]:
             return ["apply", node.op, node.dtype]
         case Gather():
             return ["gather", _label(node.place), node.dimension]
+        case Scatter():
+            return ["scatter", node.dimension]
         case Several():
             return ["several"]
 

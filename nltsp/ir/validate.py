@@ -9,6 +9,7 @@ from nltsp.ir.expression import (
     Buffer,
     Gather,
     Load,
+    Scatter,
     Select,
     Several,
     Value,
@@ -33,9 +34,12 @@ def value_faults(value: Value) -> Iterator[str]:
         elif isinstance(node, Load) and len(node.index) != (rank := len(node.buffer.shape)):
             yield f"{node.buffer.name} has {rank} dimensions, and gets {len(node.index)} indices"
         elif isinstance(node, Gather):
-            yield from _gather_faults(node)
+            yield from value_faults(node.place)
+            yield from _row_faults(node.place, node)
         elif isinstance(node, Several) and node is not value:
             yield "several values stand where one is needed"
+        elif isinstance(node, Scatter) and node is not value:
+            yield "a scatter stands inside a formula"
 
 
 def stage_faults(stage: Stage) -> Iterator[str]:
@@ -52,6 +56,8 @@ def stage_faults(stage: Stage) -> Iterator[str]:
     elif stage.combine not in COMBINERS:
         yield f"`{stage.combine}` cannot reduce"
     yield from _store_faults(store, frozenset(axes))
+    if stage.reduce and isinstance(stage.value, Scatter):
+        yield f"{stage.name} both reduces and scatters"
     if not names(together(stage.writes)).isdisjoint(axis.name for axis in stage.reduce):
         yield f"{stage.name} is written along an axis that it reduces"
 
@@ -61,6 +67,7 @@ def algorithm_faults(algorithm: Algorithm) -> Iterator[str]:
     for stage in algorithm.stages:
         yield from stage_faults(stage)
         yield from _read_faults(stage.value, written)
+        yield from _update_faults(stage, algorithm)
         written |= {write.buffer.name: write.buffer for write in stage.writes}
     yield from _output_faults(algorithm.outputs, written)
 
@@ -101,13 +108,28 @@ def _operation_faults(node: Apply) -> Iterator[str]:
         yield f"`{node.op}` gives {row.rule.result(given)}, and not {node.dtype}"
 
 
-def _gather_faults(node: Gather) -> Iterator[str]:
-    name = node.place.buffer.name
-    yield from value_faults(node.place)
-    if not 0 <= node.dimension < len(node.place.index) or node.place.index[node.dimension].terms:
+def _row_faults(place: Load, node: Gather | Scatter) -> Iterator[str]:
+    name = place.buffer.name
+    if not 0 <= node.dimension < len(place.index) or place.index[node.dimension].terms:
         yield f"{name} has no dimension {node.dimension} that is left to a row"
     if not node.row.dtype.is_integer:
         yield f"a row of {name} is {node.row.dtype}"
+
+
+def _update_faults(stage: Stage, algorithm: Algorithm) -> Iterator[str]:
+    """Schedules reorder stages and points, so an old element is seen only where it is replaced."""
+    scatters = isinstance(stage.value, Scatter)
+    if scatters and not algorithm.is_update(stage):
+        yield f"{stage.name} is scattered into, and is no input"
+    for write in (write for write in stage.writes if write.buffer in algorithm.inputs):
+        name, before = write.buffer.name, algorithm.stages[: algorithm.stages.index(stage)]
+        if name in algorithm.constants:
+            yield f"{name} is constant, and is updated"
+        if any(name in other.reads.union(w.buffer.name for w in other.writes) for other in before):
+            yield f"{name} is used before it is updated"
+        own = {load for load in accesses(stage.value) if load.buffer.name == name}
+        if own and (own != {write} or scatters or name in stage.tables):
+            yield f"the update of {name} reads elements that it does not replace"
 
 
 def _reducer_faults(reducer: Reducer, stage: Stage) -> Iterator[str]:
@@ -128,6 +150,8 @@ def _store_faults(store: Store, bound: frozenset[str]) -> Iterator[str]:
     writes, values = together(store.writes), apart(store.value)
     yield from value_faults(writes)
     yield from value_faults(store.value)
+    if isinstance(store.value, Scatter):
+        yield from _row_faults(store.write, store.value)
     if len(values) != len(store.writes):
         yield f"{len(values)} values are stored in {len(store.writes)} places"
     if len(set(store.writes)) < len(store.writes):

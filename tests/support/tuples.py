@@ -3,8 +3,8 @@
 from math import inf
 
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage, axes
-from nltsp.ir.expression import Buffer, Const, Gather, Several, apply
-from tuner.graph.evaluate import results
+from nltsp.ir.expression import Buffer, Const, Gather, IndexValue, Scatter, Several, apply
+from tuner.graph.evaluate import computed
 
 ROW, COLUMN = axes(i=7, k=77)
 X = Buffer.of("x", "float32", ROW.extent, COLUMN.extent)
@@ -16,14 +16,11 @@ def number(value):
 
 
 def of_stages(inputs, *stages):
-    outputs = tuple(write.buffer for write in stages[-1].writes)
-    return Algorithm("direct", inputs, outputs, stages)
+    return Algorithm("direct", inputs, tuple(write.buffer for write in stages[-1].writes), stages)
 
 
-def computed(algorithm, *inputs, wide=False):
-    arrays = {buffer.name: x for buffer, x in zip(algorithm.inputs, inputs, strict=True)}
-    for stage in algorithm.stages:
-        arrays |= results(stage, arrays, wide)
+def outputs(algorithm, *inputs, wide=False):
+    arrays = computed(algorithm, inputs, wide)
     return [arrays[buffer.name] for buffer in algorithm.outputs]
 
 
@@ -62,3 +59,17 @@ def lookup(count=5):
     table = Stage.of("table", (ROW, COLUMN), apply("add", ELEMENT, ELEMENT))
     found = Gather(table.buffer.at(0, COLUMN.var), 0, rows.at(which.var))
     return of_stages((X, rows), table, Stage.of("y", (which, COLUMN), found))
+
+
+def cache_update(at_fixed_place=False):
+    """Three new rows go into `x` in place, from a position on, and then its columns are summed."""
+    new, start = Buffer.of("new", "float32", 3, COLUMN.extent), Buffer.of("start", "int64")
+    step = Axis("t", 3)
+    twice = Stage.of("twice", (step, COLUMN), apply("mul", new.at(step.var, COLUMN.var), number(2)))
+    if at_fixed_place:
+        place = X.at(step.var + 2, COLUMN.var)
+        update = Stage(place, twice.axes, apply("add", place, twice.write), guards=(1 - step.var,))
+    else:
+        row = apply("add", start.at(), IndexValue(step.var, "int64"))
+        update = Stage(X.at(0, COLUMN.var), twice.axes, Scatter(0, row, twice.write))
+    return of_stages((X, new, start), twice, update, Stage.of("y", (COLUMN,), ELEMENT, (ROW,)))

@@ -4,7 +4,7 @@ It folds constants, and is the reference for a network's layers and for fused tr
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
@@ -20,6 +20,7 @@ from nltsp.ir.expression import (
     Gather,
     IndexValue,
     Load,
+    Scatter,
     Select,
     Several,
     Value,
@@ -32,6 +33,7 @@ from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.operators import COMBINERS, OPERATIONS
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
+from tuner.graph.views import shape_of
 
 # Arithmetic is fastest on arrays that stay in the caches, and BLAS on large ones.
 _CHUNK_ELEMENTS, _PRODUCT_CHUNK_ELEMENTS = 1 << 18, 1 << 23
@@ -51,17 +53,20 @@ def results(stage: Stage, arrays: Mapping[str, Array], wide: bool = False) -> di
 
 
 def run_algorithm(algorithm: Algorithm, arrays: Mapping[str, Array]) -> None:
-    """Fill in the outputs. `arrays` has those and the inputs, and all are dense.
+    """Fill in the outputs, and make any updates. `arrays` has the outputs and inputs, all dense.
 
     Floats of half precision are computed as float32, and their arrays may be of either type.
-    An output's address must be affine. It may share an input's memory, as an update in place does.
+    An output's address must be affine. It may share an input's memory.
     """
     known, outputs = dict(arrays), [arrays[buffer.name] for buffer in algorithm.outputs]
     for name in (buffer.name for buffer in algorithm.inputs):
         if any(np.may_share_memory(known[name], output) for output in outputs):
             known[name] = known[name].copy()
     for stage in algorithm.stages:
-        if algorithm.is_output(stage):
+        if algorithm.is_update(stage):
+            for name, whole in _updated(stage, known, DType.FLOAT32).items():
+                arrays[name][...] = known[name] = whole
+        elif algorithm.is_output(stage):
             grid = _Grid(_ranges(stage.axes), known, None)
             _fill([*map(grid.view, stage.writes)], stage, known, DType.FLOAT32)
         else:
@@ -85,6 +90,46 @@ def _fill(
             parts = _Grid(chunk, arrays, least).reduced(stage)
             for whole, part in zip(written, parts, strict=True):
                 whole[place] = part
+
+
+def computed(algorithm: Algorithm, inputs: Sequence[Array], wide: bool = False) -> dict[str, Array]:
+    """Every buffer after all the stages, by name. An input that is updated is copied first."""
+    arrays = {b.name: array for b, array in zip(algorithm.inputs, inputs, strict=True)}
+    for stage in algorithm.stages:
+        compute = _updated if algorithm.is_update(stage) else _results
+        arrays |= compute(stage, arrays, DType.FLOAT64 if wide else None)
+    return arrays
+
+
+def _updated(stage: Stage, arrays: Mapping[str, Array], least: DType | None) -> dict[str, Array]:
+    """The buffers that the stage writes, with its results at their places."""
+
+    def at_each_point(value: Value) -> Array:
+        return _results(Stage.of("each", stage.axes, value), arrays, least)["each"]
+
+    kept, moved = np.ones([axis.extent for axis in stage.axes], bool), np.zeros((), np.int64)
+    for guard in stage.guards:
+        if guard.names.isdisjoint(axis.name for axis in stage.reduce):
+            kept &= at_each_point(IndexValue(guard, DType.INT64)) >= 0
+    if isinstance(scatter := stage.value, Scatter):
+        count = int(stage.buffer.shape[scatter.dimension])
+        rows = _from_the_start(at_each_point(scatter.row), count)
+        kept &= (rows >= 0) & (rows < count)
+        moved = rows * int(stage.buffer.step(scatter.dimension))
+        stage = replace(stage, value=scatter.value)
+    found = _results(stage, arrays, least)
+    for write in stage.writes:
+        name, dtype = write.buffer.name, _dtype(write.dtype, least)
+        whole = np.array(arrays.get(name, np.zeros(shape_of(write.buffer))), dtype, order="C")
+        places = at_each_point(IndexValue(write.address, DType.INT64)) + moved
+        whole.put(places[kept], found[name][kept])
+        found[name] = whole
+    return found
+
+
+def _from_the_start(rows: Array, count: int) -> Array:
+    rows = rows.astype(np.int64)
+    return np.where(rows < 0, rows + count, rows)
 
 
 def _chunks(stage: Stage) -> Iterator[dict[str, range]]:
@@ -155,16 +200,16 @@ class _Grid:
     def _merged(self, reducer: Reducer, states: list[Array]) -> list[Array]:
         """Merge the states along their last dimension in pairs, until one is left."""
 
-        def computed(formula: Value, *given: Array) -> list[Array]:
+        def applied(formula: Value, *given: Array) -> list[Array]:
             known = dict[Value, Array](zip(reducer.old + reducer.new, given, strict=False))
             found = _Grid({}, {}, self._least).values(formula, known)
             return [np.broadcast_to(each, given[0].shape) for each in found]
 
         while half := states[0].shape[-1] // 2:
             old, new, odd = zip(*(np.split(x, [half, 2 * half], -1) for x in states), strict=True)
-            merged = computed(reducer.step, *old, *new)
+            merged = applied(reducer.step, *old, *new)
             states = [np.concatenate(pair, -1) for pair in zip(merged, odd, strict=True)]
-        return [each[..., 0] for each in computed(reducer.result, *states)]
+        return [each[..., 0] for each in applied(reducer.result, *states)]
 
     def values(self, value: Value, known: Mapping[Value, Array] | None = None) -> list[Array]:
         """An array for each of the values that are `together`."""
@@ -192,7 +237,7 @@ class _Grid:
             case Apply():
                 found = OPERATIONS[value.op].numpy(*operands)
             case Gather():
-                found = self._gather(value, operands[0].astype(np.int64))
+                found = self._gather(value, operands[0])
         typed = np.asarray(found).astype(_dtype(value.dtype, self._least), copy=False)
         return typed.reshape(typed.shape or [1] * len(self._shape))
 
@@ -200,10 +245,10 @@ class _Grid:
         return np.asarray(index.evaluate(self._at))
 
     def _gather(self, gather: Gather, rows: Array) -> Array:
-        count, place = int(gather.rows), gather.place
-        rows = np.where(rows < 0, rows + count, rows).clip(0, count - 1)
-        address = self._index(place.address) + rows * int(gather.row_size)
-        return np.asarray(self._arrays[place.buffer.name].take(address, mode="clip"))
+        count = int((table := gather.place.buffer).shape[gather.dimension])
+        rows = _from_the_start(rows, count).clip(0, count - 1)
+        address = self._index(gather.place.address) + rows * int(table.step(gather.dimension))
+        return np.asarray(self._arrays[table.name].take(address, mode="clip"))
 
     def _load(self, load: Load) -> Array:
         if (view := self._strided(load)) is not None:
@@ -240,9 +285,7 @@ class AlgorithmReference:
     wide: bool = True
 
     def __call__(self, inputs: Sequence[Array], rows: Array | None = None) -> list[Expected]:
-        arrays = {b.name: array for b, array in zip(self.algorithm.inputs, inputs, strict=True)}
-        for stage in self.algorithm.stages:
-            arrays |= results(stage, arrays, self.wide)
+        arrays = computed(self.algorithm, inputs, self.wide)
         whole = [np.atleast_1d(arrays[buffer.name]) for buffer in self.algorithm.outputs]
         matrices = [array.reshape(-1, array.shape[-1]) for array in whole]
         return [Expected(each if rows is None else each[rows], rows) for each in matrices]

@@ -13,6 +13,7 @@ from nltsp.ir.expression import (
     Gather,
     IndexValue,
     Load,
+    Scatter,
     Value,
     apart,
     cast,
@@ -66,6 +67,8 @@ def _from_bits(bits: Value) -> Value:
 
 
 def _narrow(value: Value) -> Value:
+    if isinstance(value, Scatter):
+        return replace(value, value=_narrow(value.value))
     if isinstance(value, Apply) and value.op == WIDENING:
         return value.args[0]
     return Apply(ROUNDING, (value,), DType.BFLOAT16.storage)

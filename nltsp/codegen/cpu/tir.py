@@ -27,7 +27,9 @@ from nltsp.ir.expression import (
     Gather,
     IndexValue,
     Load,
+    Scatter,
     Select,
+    Several,
     Value,
     accesses,
     apart,
@@ -103,6 +105,12 @@ def _declare(buffer: Buffer, shape: Sequence[int]) -> Tir:
 
 def _integer(number: int) -> Tir:
     return tirx.IntImm(_INDEX, number)
+
+
+def _from_the_start(row: Tir, buffer: Buffer, dimension: int) -> tuple[Tir, Tir]:
+    """A row that may have counted from the end, and how many rows there are."""
+    row, count = row.astype(_INDEX), _integer(int(buffer.shape[dimension]))
+    return tirx.Select(row < 0, row + count, row), count
 
 
 def _sequence(statements: list[Tir]) -> Tir:
@@ -194,6 +202,8 @@ class _TirWriter:
         return _CALLS[factor.op](self._index(factor.left), self._index(factor.right))
 
     def _store(self, store: Store) -> Tir:
+        if isinstance(store.value, Scatter):
+            return self._scatter(store.write, store.value)
         statements = list[Tir]()
         values = self._values(store.stored, {}, statements)
         if store.more_writes and accesses(store.value):
@@ -213,10 +223,22 @@ class _TirWriter:
         return kept
 
     def _gather(self, gather: Gather, row: Tir) -> Tir:
-        rows, row = _integer(int(gather.rows)), row.astype(_INDEX)
-        inside = tirx.Max(tirx.Min(tirx.Select(row < 0, row + rows, row), rows - 1), _integer(0))
-        address = inside * _integer(int(gather.row_size)) + self._index(gather.place.address)
+        row, count = _from_the_start(row, gather.place.buffer, gather.dimension)
+        inside = tirx.Max(tirx.Min(row, count - 1), _integer(0))
+        address = self._in_row(gather.place, gather.dimension, inside)
         return tirx.BufferLoad(self.buffers[gather.place.buffer.name], [address])
+
+    def _scatter(self, write: Load, scatter: Scatter) -> Tir:
+        statements = list[Tir]()
+        row, value = self._values(Several(scatter.operands), {}, statements)
+        row, count = _from_the_start(row, write.buffer, scatter.dimension)
+        address = self._in_row(write, scatter.dimension, row)
+        store = tirx.BufferStore(self.buffers[write.buffer.name], value, [address])
+        inside = tirx.And(row >= 0, row < count)
+        return _sequence([*statements, tirx.IfThenElse(inside, store, None)])
+
+    def _in_row(self, place: Load, dimension: int, row: Tir) -> Tir:
+        return row * _integer(int(place.buffer.step(dimension))) + self._index(place.address)
 
     def _temporary(self, value: Tir) -> tuple[Callable[[Tir], Tir], Tir]:
         """How to store a value like this one for later use, and the expression that then gets it.

@@ -1,8 +1,12 @@
 """Stages with several results, combining steps and gathers become kernels that are right."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import tvm
 
+from nltsp.codegen.cpu.tir import module
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Reducer, Stage
 from nltsp.ir.chips.cpu import cpu_target
@@ -12,8 +16,14 @@ from nltsp.schedule import steps
 from nltsp.schedule.apply import schedule
 from tests.support import tuples
 from tests.support.accelerators import Ascend, Gpu, assert_gives
-from tests.support.programs import AVX2, assert_kernels_are_right, assert_trees_agree
+from tests.support.programs import (
+    AVX2,
+    assert_kernels_are_right,
+    assert_trees_agree,
+    random_candidates,
+)
 from tuner.backends.space import Space
+from tuner.graph.evaluate import computed
 from tuner.graph.layers import task_of
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -53,7 +63,7 @@ def test_the_tree_from_decisions_equals_the_tree_from_tir(make):
 def test_gpu_kernels_equal_the_evaluator(make, opencl):
     algorithm, rng = make(), np.random.default_rng(0)
     inputs = [rng.standard_normal([*map(int, b.shape)]).astype("f4") for b in algorithm.inputs]
-    expected = tuples.computed(algorithm, *inputs, wide=True)
+    expected = tuples.outputs(algorithm, *inputs, wide=True)
     assert_gives(Gpu(opencl), algorithm, inputs, expected, rng, atol=1e-4)
 
 
@@ -63,8 +73,26 @@ def test_what_a_device_cannot_do_is_refused_by_name():
     for device in (Ascend(None), Gpu(None)):
         with pytest.raises(InputError, match=r"int64|y is a lookup"):
             device.programs(tuples.lookup())
+        in_place = tuples.cache_update(at_fixed_place=True)
+        with pytest.raises(InputError, match="x is updated in place"):
+            device.programs(replace(in_place, inputs=in_place.inputs[:2]))
 
 
 def test_a_table_stays_in_memory():
     with pytest.raises(ValueError, match="gathered from"):
         schedule(tuples.lookup(), (steps.Inline("table"),))
+
+
+@pytest.mark.parametrize("at_fixed_place", [False, True])
+def test_a_cpu_kernel_updates_its_input_in_place(at_fixed_place):
+    algorithm, rng = tuples.cache_update(at_fixed_place), np.random.default_rng(0)
+    shapes = [[*map(int, buffer.shape)] for buffer in algorithm.inputs + algorithm.outputs]
+    space = Space.of(task_of(algorithm), AVX2)
+    for candidate in random_candidates(space, rng, 2):
+        kernel = tvm.compile(module(candidate.program, shapes, expands=True), "llvm").jit()
+        for start in (1, 5, -3, 2**40):
+            inputs = [*(rng.standard_normal(shape, "f4") for shape in shapes[:2]), np.array(start)]
+            right = computed(algorithm, inputs)
+            kernel(*(given := [*map(tvm.runtime.tensor, [*inputs, np.empty(shapes[-1], "f4")])]))
+            np.testing.assert_array_equal(given[0].numpy(), right["x"])
+            np.testing.assert_allclose(given[-1].numpy(), right["y"], atol=1e-5)

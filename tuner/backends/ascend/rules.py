@@ -94,6 +94,8 @@ def _check(algorithm: Algorithm) -> None:
                 "Tune a smaller size."
             )
     for stage in algorithm.stages:
+        if algorithm.is_update(stage):
+            raise _refusal(f"{stage.name} is updated in place")
         if reason := _obstacle(stage):
             raise _refusal(reason)
 

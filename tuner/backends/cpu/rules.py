@@ -15,6 +15,7 @@ from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.expression import (
     Gather,
     Load,
+    Scatter,
     Value,
     apart,
     loads,
@@ -295,8 +296,9 @@ class _CpuRules:
 
 
 def _lanes(stage: Stage, target: Target) -> int:
-    """A gather's row is an address, and takes no lane."""
-    nodes = operands_first(stage.value, stop=lambda node: isinstance(node, Gather))
+    """The row of a gather or a scatter is an address, and takes no lane."""
+    value = stage.value.value if isinstance(stage.value, Scatter) else stage.value
+    nodes = operands_first(value, stop=lambda node: isinstance(node, Gather))
     widest = max(node.dtype.item_bytes for node in nodes)
     return target.vector_bytes // widest
 

@@ -98,8 +98,9 @@ def _check(algorithm: Algorithm, target: Target) -> None:
                 "Tune a smaller size."
             )
     for stage in algorithm.stages:
-        formulas = [stage.value, stage.reducer.step] if not stage.operation else [stage.value]
-        if reason := obstacle(together(formulas), target.kind):
+        formula = stage.value if stage.operation else together([stage.value, stage.reducer.step])
+        in_place = "is updated in place" if algorithm.is_update(stage) else None
+        if reason := in_place or obstacle(formula, target.kind):
             raise InputError(
                 f"this cannot be tuned for {target.kind}: {stage.name} {reason}. Use --target cpu."
             )
