@@ -1,6 +1,6 @@
 """The harness's interface: what the search asks of any device, and where devices are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
@@ -86,11 +86,32 @@ class WorksAhead(Protocol):
 
 
 class DeviceGroup(Protocol):
-    """Devices for the problems of one run. Closing one of them closes all."""
+    """The devices for the problems of one run, which share their workers."""
 
-    def device(self, number: int) -> Device[Any]: ...
+    def device(self, number: int) -> Device[Any]:
+        """The device of the problem at this position. It is asked for at most once."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the work of all the devices."""
+
+
+class DevicesOnDemand:
+    """A `DeviceGroup` that makes each device when it is asked for, and closes each at the end.
+
+    The functions in `shared` close what the devices have in common.
+    """
+
+    def __init__(self, make: Callable[[int], Device[Any]], *shared: Callable[[], None]) -> None:
+        self._make, self._closers = make, [*shared]
+
+    def device(self, number: int) -> Device[Any]:
+        device = self._make(number)
+        self._closers.append(device.close)
+        return device
+
+    def close(self) -> None:
+        while self._closers:
+            self._closers.pop()()
 
 
 class RemoteBackend(Protocol):

@@ -3,11 +3,11 @@
 import logging
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from measure.checks.verify import Problem
-from measure.device import Device
+from measure.device import DeviceGroup, DevicesOnDemand
 from measure.node_worker import NodeWorker, RunSpec
 from measure.predicted import PredictedDevice
 from measure.workers.carried import carry_code
@@ -97,10 +97,15 @@ class Accelerator(DeviceKind):
         """The source that a worker is given for a program."""
 
     @abstractmethod
-    def stand_in(
-        self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
-    ) -> Device[Any]:
-        """A device that judges programs with the vendor's tools, where there is no real device."""
+    def stand_ins(
+        self,
+        problems: Sequence[Problem],
+        target: Target,
+        folder: Path,
+        seed: int,
+        timeout_s: float | None,
+    ) -> DeviceGroup:
+        """Devices that judge programs with the vendor's tools, where there is no real device."""
 
     @abstractmethod
     def found_tools(self, chip_here: str | None) -> str:
@@ -118,25 +123,27 @@ class Accelerator(DeviceKind):
         devices.compiler()
         return target, devices
 
-    def open_device(
+    def open_devices(
         self,
-        problem: Problem,
+        problems: Sequence[Problem],
         target: Target,
         workers: Workers | None,
         folder: Path,
         seed: int,
         timeout_s: float | None,
-    ) -> Device[Any]:
-        """The real devices behind `workers`, or else the best stand-in that this machine has."""
+    ) -> DeviceGroup:
+        """The real devices behind `workers`, or else the best stand-ins that this machine has."""
         if workers:
-            return RemoteDevice(self, problem, target, workers, folder, seed)
+            return DevicesOnDemand(
+                lambda at: RemoteDevice(self, problems[at], target, workers, folder / str(at), seed)
+            )
         try:
-            return self.stand_in(problem, target, folder, seed, timeout_s)
+            return self.stand_ins(problems, target, folder, seed, timeout_s)
         except self.tools_error as error:
             logger.warning(
                 "The kernel will be ranked by the cost model only, and not verified. %s", error
             )
-            return PredictedDevice(problem, target)
+            return DevicesOnDemand(lambda at: PredictedDevice(problems[at], target))
 
     def chip_named(self, typed: str) -> str:
         return self.named_target(typed).chip

@@ -23,7 +23,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -45,14 +45,16 @@ from nltsp.terminal import carry_out
 from scripts.bench.metaschedule import peer
 from scripts.data import metaschedule_survey, networks
 from scripts.data.sampling import drawn, write
+from tuner.backends.backend import DeviceSettings
 from tuner.backends.kinds import backend_of
-from tuner.backends.sites import with_site
 from tuner.backends.space import Space
-from tuner.backends.targets import open_device, resolve_target
+from tuner.backends.targets import resolve_target
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.search.search import Search
+from tuner.session.options import Options
+from tuner.session.setup import open_site
 from tuner.workloads.spec import parse_spec
 
 DATASETS = Path(__file__).parents[1] / "datasets"
@@ -64,14 +66,13 @@ _ROUNDS = 12
 def collect(space: Space, remote: RemoteBackend | None = None) -> tuple[list[Record], list[Record]]:
     target, count = space.target, _EACH_HALF[space.target.kind]
     problem, seed = space.workload.problem, zlib.crc32(space.workload.spec.encode())
-    with (
-        scratch_folder() as folder,
-        closing(
-            remote.open([problem], folder, 0, None).device(0)
-            if remote
-            else open_device(problem, target, None, folder, 0, None)
-        ) as device,
-    ):
+    with scratch_folder() as folder, ExitStack() as stack:
+        if remote:
+            devices = remote.open([problem], folder, 0, None)
+        else:
+            settings = DeviceSettings(folder, 0, None)
+            devices = backend_of(target.kind).devices([problem], target, settings)
+        device = stack.enter_context(closing(devices)).device(0)
         history, ranker = (
             History(space, device.source, []),
             Ranker(new_model("nltsp", seed), target),
@@ -156,9 +157,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.kind == "repeat":
         repeat(arguments.machine)
         return 0
-    where = {"cluster": arguments.cluster, "cluster_device": arguments.cluster_device}
-    with with_site(f"cpu:{arguments.chip or ''}", where) as options:
-        collect_all(arguments, options.get("site"))
+    target = f"cpu:{arguments.chip or ''}"
+    options = Options(target, cluster=arguments.cluster, cluster_device=arguments.cluster_device)
+    with open_site(options) as remote:
+        collect_all(arguments, remote)
     return 0
 
 

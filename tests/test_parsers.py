@@ -35,7 +35,7 @@ from tuner.backends.targets import resolve_target
 from tuner.graph.memory.goal import parse_size
 from tuner.importers.original import parse_shapes
 from tuner.search import store
-from tuner.session.options import network_file
+from tuner.session.setup import network_file
 from tuner.training.writing.package import check_folder
 
 LOG = RecordLog(Path("records.jsonl"))

@@ -25,6 +25,21 @@ _FINALISTS = 6
 _CONTENDING = 1.02
 
 
+class VendorPools:
+    """The vendor's compilers and interpreter, which start at once and serve many problems.
+
+    The interpreter has room for arrays of `arrays_bytes`, and reads them from files in `folder`.
+    """
+
+    def __init__(self, tools: Tools, target: Target, folder: Path, arrays_bytes: int) -> None:
+        self.folder, self.compilers = folder, compilers(tools, target, folder)
+        self.interpreters = interpreters(tools, folder, arrays_bytes)
+
+    def close(self) -> None:
+        self.compilers.close()
+        self.interpreters.close()
+
+
 class EstimatedDevice(PredictedDevice):
     """A device that judges kernels with no NPU.
 
@@ -38,18 +53,16 @@ class EstimatedDevice(PredictedDevice):
         self,
         problem: Problem,
         target: Target,
-        tools: Tools,
-        folder: Path,
+        pools: VendorPools,
         seed: int,
         timeout_s: float | None,
     ) -> None:
         super().__init__(problem, target)
         self._timeout_s = timeout_s or TIMEOUT_S
         self.batch_size = max(8, 2 * min(available_cpus(), _MAX_WORKERS))
-        self._compilers = compilers(tools, target, folder)
-        self._interpreters = interpreters(tools, folder, problem.size_bytes)
+        self._compilers = pools.compilers
         self._interpreter = InterpreterCheck(
-            self._interpreters, problem, folder, seed, self._timeout_s
+            pools.interpreters, problem, pools.folder, seed, self._timeout_s
         )
         self._estimates: dict[Nest, Outcome] = {}
 
@@ -91,10 +104,6 @@ class EstimatedDevice(PredictedDevice):
             if outcomes[at].status in (Status.OK, Status.TIMEOUT):
                 break
         return outcomes
-
-    def close(self) -> None:
-        self._compilers.close()
-        self._interpreters.close()
 
     def _interpret(self, program: Nest, estimated: Outcome, steps: int) -> Outcome:
         result = self._interpreter.check(launches(program, self._target), steps)

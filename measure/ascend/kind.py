@@ -1,12 +1,14 @@
 """Ascend's NPUs as a kind of device."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from measure.ascend import tools
-from measure.ascend.device import EstimatedDevice
+from measure.ascend.device import EstimatedDevice, VendorPools
 from measure.checks.verify import Problem
+from measure.device import DeviceGroup, DevicesOnDemand
 from measure.device_kind import Accelerator
 from measure.workers.discovery import Devices
 from nltsp.codegen.triton.source import module_text
@@ -34,10 +36,19 @@ class AscendKind(Accelerator):
     def source(self, program: Nest, problem: Problem, target: Target) -> str:
         return module_text([program], problem.inputs, problem.outputs, target)
 
-    def stand_in(
-        self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
-    ) -> EstimatedDevice:
-        return EstimatedDevice(problem, target, tools.find(), folder, seed, timeout_s)
+    def stand_ins(
+        self,
+        problems: Sequence[Problem],
+        target: Target,
+        folder: Path,
+        seed: int,
+        timeout_s: float | None,
+    ) -> DeviceGroup:
+        most_bytes = max(problem.size_bytes for problem in problems)
+        pools = VendorPools(tools.find(), target, folder, most_bytes)
+        return DevicesOnDemand(
+            lambda at: EstimatedDevice(problems[at], target, pools, seed, timeout_s), pools.close
+        )
 
     def found_tools(self, chip_here: str | None) -> str:
         return str(tools.find().folder)

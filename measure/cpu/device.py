@@ -181,3 +181,16 @@ class CpuDevice:
         if isinstance(result, Failure):
             return Outcome(result.status, self.source, reason=result.reason)
         return result
+
+
+class CpuDevices:
+    """The `DeviceGroup` of this machine's CPU."""
+
+    def __init__(self, workers: CpuWorkers) -> None:
+        self.workers = workers
+
+    def device(self, number: int) -> CpuDevice:
+        return CpuDevice(self.workers, number)
+
+    def close(self) -> None:
+        self.workers.close()

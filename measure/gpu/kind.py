@@ -1,8 +1,10 @@
 """NVIDIA's or AMD's GPUs as a kind of device."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from measure.checks.verify import Problem
+from measure.device import DeviceGroup, DevicesOnDemand
 from measure.device_kind import Accelerator
 from measure.gpu.device import CompiledDevice
 from measure.gpu.node_worker import GpuBuilding
@@ -40,10 +42,21 @@ class GpuKind(Accelerator):
     def source(self, program: Nest, problem: Problem, target: Target) -> str:
         return gpu_source(program, problem, target)
 
-    def stand_in(
-        self, problem: Problem, target: Target, folder: Path, seed: int, timeout_s: float | None
-    ) -> CompiledDevice:
-        return CompiledDevice(problem, target, GpuCompiler.find(target.chip, False), folder, seed)
+    def stand_ins(
+        self,
+        problems: Sequence[Problem],
+        target: Target,
+        folder: Path,
+        seed: int,
+        timeout_s: float | None,
+    ) -> DeviceGroup:
+        compiler = GpuCompiler.find(target.chip, False)
+
+        def device(at: int) -> CompiledDevice:
+            (own := folder / str(at)).mkdir()
+            return CompiledDevice(problems[at], target, compiler, own, seed)
+
+        return DevicesOnDemand(device)
 
     def found_tools(self, chip_here: str | None) -> str:
         found = GpuCompiler.find(chip_here or DEFAULT_CHIPS[self.kind], links=bool(chip_here))

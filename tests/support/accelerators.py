@@ -1,6 +1,7 @@
 """Run an algorithm's kernels on given arrays: in Ascend's interpreter, or through OpenCL."""
 
 from collections import Counter
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from measure.ascend.interpreter import twin_source
 from measure.checks.verify import Problem
 from measure.gpu.checking import MARGIN_BYTES
+from measure.kinds import accelerator_of
 from measure.sources import source_of
 from nltsp.codegen.triton.source import launches
 from nltsp.errors import InputError
@@ -118,3 +120,12 @@ def check_random_stages(device, usually, with_all):
 
     check()
     assert outcomes["refused"] < outcomes["right"]
+
+
+@contextmanager
+def estimated_device(space, folder):
+    """The vendor's tools for Ascend, as the device of one space."""
+    problems = [space.workload.problem]
+    group = accelerator_of("ascend").stand_ins(problems, space.target, folder, 0, None)
+    with closing(group):
+        yield group.device(0)

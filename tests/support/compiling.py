@@ -26,7 +26,7 @@ def counting_builds(monkeypatch):
     budgets, tune = [], building.tune_in_memory
 
     def counted(*arguments):
-        budgets.append(arguments[4])
+        budgets.append(arguments[3])
         return tune(*arguments)
 
     def won(ours, eager):

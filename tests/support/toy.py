@@ -10,6 +10,7 @@ import time
 import numpy as np
 
 from measure.checks.verify import Case
+from measure.device import DevicesOnDemand
 from nltsp.errors import InputError
 from nltsp.ir.expression import loads
 from nltsp.ir.nest import LoopKind, Store, touched
@@ -42,8 +43,8 @@ class ToyBackend(Backend):
         draft.steps.append(CacheWrite(stage.name, depth[0]))
         return [draft.finish("tiled")]
 
-    def device(self, problem, target, settings):
-        return ToyDevice(problem, settings.seed)
+    def devices(self, problems, target, settings):
+        return DevicesOnDemand(lambda at: ToyDevice(problems[at], settings.seed))
 
     def export(self, winners):
         return Export(

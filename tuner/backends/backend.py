@@ -7,7 +7,7 @@ their rules and their devices only in the methods that use them.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,7 +20,7 @@ from tuner.backends.exported import Built, Export, LoadedKernel, StoredKernel, W
 
 if TYPE_CHECKING:
     from measure.checks.verify import Problem
-    from measure.device import Device, RemoteBackend
+    from measure.device import Device, DeviceGroup, RemoteBackend
     from measure.device_kind import Accelerator
     from measure.workers.remote import Workers
     from nltsp.ir.algorithm import Algorithm
@@ -44,12 +44,16 @@ class RuleOptions(NamedTuple):
 
 
 class DeviceSettings(NamedTuple):
-    """A device keeps its files in `folder`. `workers` reach real accelerators, if there are any."""
+    """Devices keep their files in `folder`. `workers` reach real accelerators, if there are any.
+
+    Between two calls of a kernel, `cold_bytes` of a network's other weights pass the caches.
+    """
 
     folder: Path
     seed: int
     timeout_s: float | None
-    workers: Workers | None
+    workers: Workers | None = None
+    cold_bytes: int = 0
 
 
 class Backend(ABC):
@@ -84,8 +88,10 @@ class Backend(ABC):
         """Apply the rules. The first sketch's default is the schedule that tuning has to beat."""
 
     @abstractmethod
-    def device(self, problem: Problem, target: Target, settings: DeviceSettings) -> Device[Any]:
-        """What builds, checks and times this problem's programs. Its caller closes it."""
+    def devices(
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
+    ) -> DeviceGroup:
+        """What builds, checks and times the programs of a run's problems. The caller closes it."""
 
     @abstractmethod
     def export(self, winners: Winners) -> Export:
@@ -177,6 +183,8 @@ class AcceleratorBackend(Backend):
     def target(self, chip: str | None, threads: int | None) -> Target:
         return self.accelerator.named_target(chip)
 
-    def device(self, problem: Problem, target: Target, settings: DeviceSettings) -> Device[Any]:
-        folder, seed, timeout_s, workers = settings
-        return self.accelerator.open_device(problem, target, workers, folder, seed, timeout_s)
+    def devices(
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
+    ) -> DeviceGroup:
+        folder, seed, timeout_s, workers, _ = settings
+        return self.accelerator.open_devices(problems, target, workers, folder, seed, timeout_s)

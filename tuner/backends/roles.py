@@ -1,18 +1,13 @@
 """The parts that only some backends have. `Backend` has an attribute for each, by default None."""
 
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from measure.checks.verify import Problem
 from measure.cpu.workers import Builders
-from measure.device import Device, PeerTimes, RemoteBackend
+from measure.device import Device, DeviceGroup, PeerTimes
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from tuner.workloads.workload import Workload
-
-# The device of each problem by its number, and the builders of the whole network.
-Harness = tuple[Callable[[int], Device[Any]], Builders]
 
 
 class Formulas(Protocol):
@@ -47,13 +42,7 @@ class Linker(Protocol):
     def check_runs_here(self, target: Target) -> None:
         """Raise `InputError` if this machine is unlike the target that others measure for."""
 
-    def harness(
-        self,
-        problems: Sequence[Problem],
-        target: Target,
-        site: RemoteBackend | None,
-        seed: int,
-        timeout_s: float | None,
-        cold_bytes: int,
-    ) -> AbstractContextManager[Harness]:
-        """One set of workers for all of a network's problems, here or at the `site`."""
+    def builders(
+        self, devices: DeviceGroup, target: Target, timeout_s: float | None
+    ) -> AbstractContextManager[Builders]:
+        """The workers that compile the network here, wherever its `devices` measure."""

@@ -27,6 +27,19 @@ class Sketches(ABC):
         """The schedule that a person would write first."""
         return self.sketches[0].default
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether the weights come from memory at each call, as a network's do."""
+        return False
+
+    def by_estimate(self, guesses: Sequence[Candidate] = ()) -> list[Candidate]:
+        """The guesses and each sketch's default, fastest first, if formulas can estimate them."""
+        return []
+
+    def narrowed(self, refused: Candidate, reason: str) -> "Sketches":
+        """The space without the candidates that a compiler would refuse for the same reason."""
+        return self
+
     def rebuild(self, record: Record) -> Candidate | None:
         """The program that the record's time is of, or None if today's rules no longer derive it.
 

@@ -40,8 +40,11 @@ class Space(Sketches):
     def spec(self) -> str:
         return self.workload.spec
 
+    @property
+    def is_cold(self) -> bool:
+        return not isinstance(self.workload.algorithm, Irregular) and self.workload.algorithm.cold
+
     def by_estimate(self, guesses: Sequence[Candidate] = ()) -> list[Candidate]:
-        """The guesses and each sketch's default, fastest first, if the backend has formulas."""
         if (formulas := backend_of(self.target.kind).formulas) is None:
             return []
         every = {each.key: each for each in (*guesses, *(s.default for s in self.sketches))}

@@ -1,14 +1,11 @@
-"""From what a user calls a target to its description, and to the device that stands for it."""
+"""From what a user calls a target to its description, and to the accelerators that it has."""
 
 import importlib.util
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
-from measure.checks.verify import Problem
-from measure.device import Device
 from measure.device_kind import Accelerator
 from measure.workers.carried import carry_code
 from measure.workers.discovery import Devices
@@ -16,7 +13,6 @@ from measure.workers.remote import Workers
 from nltsp.errors import InputError, check_number
 from nltsp.ir.target import Target
 from nltsp.scratch import scratch_folder
-from tuner.backends.backend import DeviceSettings
 from tuner.backends.kinds import backend_of
 
 logger = logging.getLogger(__name__)
@@ -98,16 +94,3 @@ def open_workers(devices: Devices | None, timeout_s: float | None) -> Iterator[W
         carry_code(folder)
         with closing(Workers(devices, folder, timeout_s)) as workers:
             yield workers
-
-
-def open_device(
-    problem: Problem,
-    target: Target,
-    workers: Workers | None,
-    folder: Path,
-    seed: int,
-    timeout_s: float | None,
-) -> Device[Any]:
-    """Its workers start at once, and keep their files in `folder`."""
-    settings = DeviceSettings(folder, seed, timeout_s, workers)
-    return backend_of(target.kind).device(problem, target, settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from measure.workers.bundle import results_path
 from nltsp.outcome import Source
-from nltsp.records.record import Record
+from tuner.backends.kinds import backend_of
 from tuner.report.chart import figure
 from tuner.report.facts import Facts, Rows, TaskFacts
+from tuner.report.results import Baseline, Effort, KernelResult, SearchResult, shown
 from tuner.search.budget import Budget
-from tuner.session.baseline import Baseline
-from tuner.session.finding import SearchResult
-from tuner.session.folder import shown
-from tuner.session.options import Options, Request
-from tuner.session.run import Observer, Result, failures
 from tuner.workloads.workload import Workload
 
 _LINE_EVERY_S = 5.0
@@ -32,20 +28,8 @@ _SOURCES = {
     Source.ESTIMATED: "estimated, not measured",
 }
 
-
-def heading(what: str, options: Options, by_bundle: bool = False) -> str:
-    target, backend = options.target, options.backend
-    threads = f", {counted(target.cores, 'thread')}" if backend.has_threads else ""
-    if options.site:
-        return f"Tuning {what} on {target}{threads}, {options.site.about}"
-    if backend.accelerator is None:
-        return f"Tuning {what} on {target}{threads}"
-    noun = backend.accelerator.noun
-    if options.devices:
-        count, versions = counted(options.devices.count, noun), options.devices.versions
-        return f"Tuning {what} on {target}, {count} ({versions})"
-    how = "through a bundle" if by_bundle else f"with no {noun}, so no time is measured"
-    return f"Tuning {what} for {target}, {how}"
+# Told after each trial: the budget, the best time so far, how times are found, and the flops.
+Observer = Callable[[Budget, float | None, Source, int], None]
 
 
 @contextmanager
@@ -78,59 +62,58 @@ def progress(errors: Console) -> Iterator[Observer]:
     yield line
 
 
-def facts(request: Request, result: Result, baseline: Baseline | None, budget: Budget) -> Facts:
+def facts(result: KernelResult, baseline: Baseline | None, budget: Budget) -> Facts:
     seconds, outcome = time.monotonic() - budget.start, result.record.outcome
+    backend, effort = backend_of(result.target.kind), result.effort
     decisions = ", ".join(f"{name}={value}" for name, value in result.record.decisions.items())
     rows = [("winner", f"{result.record.sketch}" + (f" ({decisions})" if decisions else ""))]
-    if result.findings[-1].is_default and result.trials > 1:
+    if result.findings[-1].is_default and effort.trials > 1:
         rows.append(("", "This is the default schedule: nothing that was tried beat it."))
     error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
-    work = f"{counted(result.trials, 'trial')} of {result.scored:,} scored"
-    ending = f"; {stopped}" if result.trials and (stopped := result.findings[-1].stopped) else ""
-    checks = request.backend.checks(request.workload.problem, request.target, outcome)
+    ending = f"; {stopped}" if effort.trials and (stopped := result.findings[-1].stopped) else ""
+    checks = backend.checks(result.workload.problem, result.target, outcome)
     rows += [
-        *_time_rows(request, result, baseline),
+        *_time_rows(result, baseline),
         ("verified", checks + error),
-        ("search", f"{work}, in {seconds:.1f} s{ending}"),
-        failure_row(result.records),
-        *_file_rows(request, result),
+        ("search", f"{work(effort)}, in {seconds:.1f} s{ending}"),
+        failure_row(effort),
+        *_file_rows(result),
     ]
     peers = {
         "PyTorch on this CPU": baseline and baseline.latency_us,
         "PyTorch on this GPU": (peer := result.findings[-1].peer) and peer.exact_us,
         "PyTorch on this GPU, with TF32 as it comes": peer and peer.usual_us,
     }
-    workloads = request.workload.buckets or (request.workload,)
+    workloads = result.workload.buckets or (result.workload,)
     tasks = [*map(task_facts, range(len(workloads)), workloads, result.findings)]
     known = {name: us for name, us in peers.items() if us}
-    return Facts(request.workload.spec, request.target, rows, tasks, budget.started, known)
+    return Facts(result.workload.spec, result.target, rows, tasks, budget.started, known)
 
 
-def _time_rows(
-    request: Request, result: Result, baseline: Baseline | None
-) -> Iterator[tuple[str, str]]:
-    outcome, flops = result.record.outcome, request.workload.problem.flops
+def _time_rows(result: KernelResult, baseline: Baseline | None) -> Iterator[tuple[str, str]]:
+    outcome, flops = result.record.outcome, result.workload.problem.flops
+    backend = backend_of(result.target.kind)
     if outcome.latency_us:
         yield "time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"
         if outcome.wall_us:
             yield "call", f"{figure(outcome.wall_us)} µs of wall time from Python, with the launch"
     else:
         yield "time", "unknown: the kernel is predicted, ranked by the cost model only"
-        if request.backend.model_note and request.model == "pretrained":
-            yield "", request.backend.model_note
+        if backend.model_note and result.is_pretrained:
+            yield "", backend.model_note
     if (plain := result.findings[-1].plain) and (plain_us := plain.record.latency_us):
         yield "", "That is Winograd's, which a call uses where it does the weights no harm."
         yield "plain", f"{speed(plain_us, flops)}, by {plain.record.sketch}, for any other weights"
-    if (peer := result.findings[-1].peer) and request.backend.peer and outcome.latency_us:
-        where = f"with {request.backend.peer.libraries} on this GPU"
+    if (peer := result.findings[-1].peer) and backend.peer and outcome.latency_us:
+        where = f"with {backend.peer.libraries} on this GPU"
         yield (
             "PyTorch",
-            f"{speed(peer.exact_us, flops)}, {where}" + ", TF32 off" * bool(peer.usual_us),
+            f"{speed(peer.exact_us, flops)}, {where}" + (", TF32 off" if peer.usual_us else ""),
         )
         yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer.exact_us)
         if peer.usual_us:
             yield "", f"{speed(peer.usual_us, flops)} as it comes, which lets convolutions use TF32"
-    for bucket, finding in zip(request.workload.buckets, result.findings, strict=False):
+    for bucket, finding in zip(result.workload.buckets, result.findings, strict=False):
         if latency_us := shown(finding.best[0][1].outcome).latency_us:
             sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
             yield "", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"
@@ -152,15 +135,15 @@ def verdict(ours: str, ours_us: float, theirs: str, theirs_us: float) -> str:
     return f"{ours} takes {times}, and is {theirs_us / ours_us:.2f}× as fast as {theirs}"
 
 
-def _file_rows(request: Request, result: Result) -> Iterator[tuple[str, str]]:
+def _file_rows(result: KernelResult) -> Iterator[tuple[str, str]]:
     yield "kernel", str(result.kernels[0])
     if others := ", ".join(each.name for each in result.kernels[1:]):
         yield "", f"and the runners-up: {others}"
     if result.bundle:
         results = results_path(result.bundle).name
         yield "bundle", f"Run it where the device is: python {shlex.quote(str(result.bundle))}"
-        yield "", f"Then copy {results} into {request.out}, and run this again."
-    yield "load it", request.backend.how_to_load(request.out, result.kernels[0])
+        yield "", f"Then copy {results} into {result.out}, and run this again."
+    yield "load it", backend_of(result.target.kind).how_to_load(result.out, result.kernels[0])
 
 
 def task_facts(at: int, workload: Workload, finding: SearchResult) -> TaskFacts:
@@ -170,31 +153,42 @@ def task_facts(at: int, workload: Workload, finding: SearchResult) -> TaskFacts:
 
 
 def table(rows: Rows, report: Path | None) -> str:
-    every = [*rows, *[("report", str(report))] * bool(report)]
+    every = [*rows, ("report", str(report))] if report else rows
     return "\n".join(f"{label:<8} {text}" for label, text in every)
 
 
-def failure_row(records: list[Record]) -> tuple[str, str]:
-    causes = [f"{number} {cause}" for cause, number in failures(records).most_common()]
+def work(effort: Effort) -> str:
+    return f"{counted(effort.trials, 'trial')} of {effort.scored:,} scored"
+
+
+def effort_json(effort: Effort, budget: Budget) -> dict[str, Any]:
+    return {
+        "trials": effort.trials,
+        "failed": effort.failures.total(),
+        "failures": dict(effort.failures),
+        "seconds": round(time.monotonic() - budget.start, 3),
+        "scored": effort.scored,
+        "scoring_seconds": round(effort.scoring_seconds, 4),
+    }
+
+
+def failure_row(effort: Effort) -> tuple[str, str]:
+    causes = [f"{number} {cause}" for cause, number in effort.failures.most_common()]
     return "failed", ", ".join(causes) or "none"
 
 
-def as_json(
-    request: Request, result: Result, baseline: Baseline | None, seconds: float
-) -> dict[str, Any]:
-    outcome, causes = result.record.outcome, failures(result.records)
+def as_json(result: KernelResult, baseline: Baseline | None, budget: Budget) -> dict[str, Any]:
+    outcome, backend = result.record.outcome, backend_of(result.target.kind)
     latency_us, plain = outcome.latency_us, result.findings[-1].plain
     return {
-        "workload": request.workload.spec,
-        "target": str(request.target),
+        "workload": result.workload.spec,
+        "target": str(result.target),
         "source": outcome.source,
         "verified": outcome.verified,
-        "verified_as_float32": request.backend.is_checked_as_float32(
-            request.workload.problem, outcome
-        ),
+        "verified_as_float32": backend.is_checked_as_float32(result.workload.problem, outcome),
         "latency_us": latency_us,
         "wall_us": outcome.wall_us,
-        "gflops": latency_us and round(request.workload.problem.flops / latency_us / 1e3, 3),
+        "gflops": latency_us and round(result.workload.problem.flops / latency_us / 1e3, 3),
         "plain_latency_us": plain and plain.record.latency_us,
         "max_error": outcome.max_error,
         "torch_cpu_latency_us": baseline and round(baseline.latency_us, 3),
@@ -202,17 +196,12 @@ def as_json(
         "torch_gpu_default_latency_us": peer and (peer.usual_us or peer.exact_us),
         "sketch": result.record.sketch,
         "decisions": result.record.decisions,
-        "trials": result.trials,
-        "failed": causes.total(),
-        "failures": dict(causes),
-        "seconds": round(seconds, 3),
-        "scored": result.scored,
-        "scoring_seconds": round(result.scoring_seconds, 4),
+        **effort_json(result.effort, budget),
         "kernel": str(result.kernels[0].absolute()),
         "runners_up": [str(path.absolute()) for path in result.kernels[1:]],
         "buckets": {
             bucket.spec: shown(finding.best[0][1].outcome).latency_us
-            for bucket, finding in zip(request.workload.buckets, result.findings, strict=False)
+            for bucket, finding in zip(result.workload.buckets, result.findings, strict=False)
         },
         "bundle": result.bundle and str(result.bundle.absolute()),
     }
@@ -223,4 +212,4 @@ def speed(latency_us: float, flops: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

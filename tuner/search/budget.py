@@ -44,6 +44,11 @@ class Budget:
         by_time = (time.monotonic() - self.start) / max(self.seconds - self.reserve_s, 1e-9)
         return min(max(by_time, self.used_trials / self.trials if self.trials else 1), 1)
 
+    @property
+    def ending(self) -> str:
+        """Why a search ends that has used up this budget."""
+        return "the time is up" if self.allow(1) else "the trials are spent"
+
     def share(self, parts: float) -> "Budget":
         """What is left, divided by `parts`."""
         if parts == 1 and not self.used_trials:

@@ -1,19 +1,17 @@
 """The search: evolve on the model, measure the most promising, learn from them, and repeat."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from measure.device import Device, WorksAhead
-from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Program
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
 from nltsp.records.tasks import learn, tasks_of
 from nltsp.schedule.sketch import Candidate, evaluate_together
-from tuner.backends.sketches import carried_over
-from tuner.backends.space import Space
+from tuner.backends.sketches import Sketches, carried_over
 from tuner.search.budget import Budget
 from tuner.search.descent import neighbours
 from tuner.search.evolution import Evolution
@@ -26,17 +24,22 @@ _FINALISTS, _MAX_REJECTED = 27, 6
 # Only a program within this factor of the best may be the best after all.
 _CONTENDING = 1.25
 # With this many failures and nothing that works, the cause is not in the candidates.
-_MAX_FAILURES = 36
+MAX_FAILURES = 36
 _HINTS_FROM_EACH = 2
 _LOOKS = 4
 
 
 class Search:
-    """`on_trial` is called after each trial."""
+    """The search for one task's fastest program. `on_trial` is called after each trial.
+
+    `run` makes rounds until the budget is spent, and a scheduler makes one `step` at a time.
+    Where many tasks are measured at once, each one's search is asked to `propose`, and is then
+    told to `count` the outcomes.
+    """
 
     def __init__(
         self,
-        space: Space,
+        space: Sketches,
         ranker: Ranker,
         device: Device[Program],
         history: History,
@@ -44,10 +47,10 @@ class Search:
         seed: int,
         on_trial: Callable[[], None] = lambda: None,
     ) -> None:
-        self._space, self._ranker, self._device = space, ranker, device
-        self._history, self._budget, self._on_trial = history, budget, on_trial
-        cold = isinstance(own := space.workload.algorithm, Algorithm) and own.cold
-        self._evolution = Evolution(space.sketches, ranker, np.random.default_rng(seed), cold)
+        self.space, self._ranker, self.device = space, ranker, device
+        self.history, self.budget, self._on_trial = history, budget, on_trial
+        self._rng = np.random.default_rng(seed)
+        self._evolution = Evolution(space.sketches, ranker, self._rng, space.is_cold)
         # The model may never have seen the kind of sketch that is best.
         self._hints = [each for each in space.by_estimate()[:1] if each.key != space.default.key]
         self._under_way: list[Candidate] = []
@@ -61,12 +64,15 @@ class Search:
         self.suggest(similar)
 
     def suggest(self, similar: Sequence[Sequence[Record]]) -> None:
-        """The same, with no learning."""
-        sketches = {sketch.name: sketch for sketch in self._space.sketches}
+        """Try the best of other workloads' records early, and learn nothing from them."""
+        sketches = {sketch.name: sketch for sketch in self.space.sketches}
         for records in similar:
             best = [record for record in records if record.sketch in sketches][:_HINTS_FROM_EACH]
-            hints = [carried_over(record.decisions, sketches[record.sketch]) for record in best]
-            self._hints += [hint for hint in hints if not hint.excess()]
+            self.hint(carried_over(record.decisions, sketches[record.sketch]) for record in best)
+
+    def hint(self, candidates: Iterable[Candidate]) -> None:
+        """Try these early, if they are legal."""
+        self._hints += [each for each in candidates if not each.excess()]
 
     def run(self) -> str:
         """Search until the budget or the space is spent, and say which."""
@@ -78,7 +84,7 @@ class Search:
             raise
 
     def _rounds(self) -> str:
-        history, budget, device = self._history, self._budget, self._device
+        history, budget, device = self.history, self.budget, self.device
         stopped, idle = "", False
         while not (stopped or idle) and (
             budget.remains() or (budget.allow(1) and not history.tried)
@@ -91,115 +97,148 @@ class Search:
                 batch, backlog=device.backlog if isinstance(device, WorksAhead) else 0
             ):
                 stopped = "every legal candidate in the space has been tried"
-            elif history.best_us is None and budget.used_trials >= _MAX_FAILURES:
+            elif history.best_us is None and budget.used_trials >= MAX_FAILURES:
                 return f"the first {budget.used_trials} candidates all failed"
             idle = budget.used_trials + len(self._under_way) == before
             idle |= len(self._under_way) >= budget.trials - budget.used_trials
         if self._under_way:
             self.measure([], self._deadline())
-        return stopped or ("the time is up" if budget.allow(1) else "the trials are spent")
+        return stopped or budget.ending
 
     def step(self, count: int, others: Sequence[Record] = (), backlog: int = 0) -> bool:
         """One round, in which the model learns from `others` too. False if the space is spent."""
-        learn(self._ranker.model, [*others, *self._history.records])
+        self.learn(others)
         busy = len(self._under_way)
-        if finalists := self._propose(self._budget.allow(count + busy) - busy):
+        if finalists := self.propose(self.budget.allow(count + busy) - busy):
             self.measure(finalists, self._deadline(), backlog)
         return bool(finalists)
 
-    def guesses(self, count: int) -> list[Candidate]:
-        """The model's first choices among what is untried."""
-        return self._evolution.finalists(count, self._history)
+    def learn(self, others: Sequence[Record] = ()) -> None:
+        """Update the model with this task's records, and with those of `others`."""
+        learn(self._ranker.model, [*others, *self.history.records])
+
+    def propose(self, count: int, is_only_round: bool = False) -> list[Candidate]:
+        """Up to `count` untried candidates: the default, then hints, descent and evolution.
+
+        The default has a round to itself, and descent waits for the end of the budget. A run
+        that has only one round, as a bundle has, takes some of each at once.
+        """
+        space, history = self.space, self.history
+        first = (
+            [] if space.default.key in history.tried or space.default.excess() else [space.default]
+        )
+        if first and not is_only_round:
+            return first
+        hints = [hint for hint in self._hints if hint.key not in history.tried][: count // 2]
+        first = history.hints + first + hints
+        if is_only_round:
+            near = neighbours(space.sketches, self._ranker, history, count // 3)
+            first = history.unverified + first + near
+        elif self.budget.progress > _DESCENT_FROM:
+            first += neighbours(space.sketches, self._ranker, history, count)
+        if is_only_round or len(first) < count // 2 + 1:
+            first += self._evolution.finalists(count, history)
+        evaluate_together(first)
+        return list({candidate.key: candidate for candidate in first}.values())[:count]
+
+    def guesses(self, count: int, looks: int = 1) -> list[Candidate]:
+        """The model's first choices among what is untried, after so many generations.
+
+        Where times are estimates, the formulas rank these and each sketch's default.
+        """
+        for _ in range(looks):
+            found = self._evolution.finalists(count, self.history)
+        if self.device.source is Source.ESTIMATED and (ranked := self.space.by_estimate(found)):
+            return [each for each in ranked if each.key not in self.history.tried]
+        return found
+
+    def count(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Take the outcome of a trial."""
+        self.note(candidate, outcome)
+        self.budget.used_trials += 1
+        self._on_trial()
+
+    def note(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Record an outcome. A compiler's refusal may narrow the space."""
+        self.history.add(candidate, outcome)
+        if outcome.status is not Status.ILLEGAL:
+            return
+        if (space := self.space.narrowed(candidate, outcome.reason)) is not self.space:
+            self.space = space
+            self._evolution = Evolution(space.sketches, self._ranker, self._rng, space.is_cold)
 
     def measure(self, candidates: list[Candidate], deadline: float, backlog: int = 0) -> None:
         """With a `backlog`, so many may still be under way when it returns."""
-        history, budget = self._history, self._budget
+        history, budget = self.history, self.budget
         scheduled = self._under_way + [each for each in candidates if self._schedule(each)]
         waiting = dict(enumerate(scheduled))
-        outcomes = self._device.measure([c.program for c in scheduled], history.best_us, deadline)
+        outcomes = self.device.measure([c.program for c in scheduled], history.best_us, deadline)
         try:
             for at, outcome in outcomes if len(waiting) > backlog else ():
-                self._count(waiting.pop(at), outcome)
+                self.count(waiting.pop(at), outcome)
                 if backlog and len(waiting) <= backlog:
                     break
-                if history.best_us and not budget.remains() and self._device.may_abandon:
+                if history.best_us and not budget.remains() and self.device.may_abandon:
                     break
         except KeyboardInterrupt:
-            self._under_way = [*waiting.values()] if isinstance(self._device, WorksAhead) else []
+            self._under_way = [*waiting.values()] if isinstance(self.device, WorksAhead) else []
             raise
         self._under_way = [*waiting.values()] if len(waiting) <= backlog else []
         history.tried.update(each.key for each in self._under_way)
 
-    def choose(self, seconds: float) -> tuple[Candidate, Outcome] | None:
-        """The winner, judged again with care. With no trial to go by, the model's first choice."""
-        history = self._history
-        while finalists := self._finalists():
-            outcomes = self._device.choose([c.program for c in finalists], seconds)
+    def choose(self, seconds: float, may_guess: bool = False) -> tuple[Candidate, Outcome] | None:
+        """The winner, judged again with care, or None if nothing works.
+
+        With no trial to go by, it is the model's first choice, if the caller says that it
+        `may_guess` or the budget allows no trials.
+        """
+        rejected, may_guess = 0, may_guess or not self.budget.trials
+        while rejected < _MAX_REJECTED and (finalists := self._finalists(may_guess)):
+            outcomes = self.device.choose([c.program for c in finalists], seconds)
             for at, outcome in outcomes.items():
                 if outcome.status is not Status.OK:
-                    history.add(finalists[at], outcome)
+                    self.note(finalists[at], outcome)
+                    rejected += 1
             for at, outcome in outcomes.items():
                 if outcome.status is Status.OK:
                     return finalists[at], outcome
-            if len(history.new) - self._budget.used_trials >= _MAX_REJECTED:
-                break
         return None
 
-    def runners_up(self, winner: Candidate, count: int) -> list[tuple[Candidate, Outcome]]:
-        """The next best, each after a short check, for as long as the budget allows."""
-        history, found = self._history, list[tuple[Candidate, Outcome]]()
+    def runners_up(
+        self, winner: Candidate, count: int, until: float
+    ) -> list[tuple[Candidate, Outcome]]:
+        """The next best, each after a short check. No check starts later than `until`."""
+        history, found = self.history, list[tuple[Candidate, Outcome]]()
         ranked = history.best(count + 1)
-        if self._device.source is Source.PREDICTED:
+        if self.device.source is Source.PREDICTED:
             ranked = self._evolution.finalists(count + 1, history)
         for candidate in [each for each in ranked if each.key != winner.key][:count]:
-            if time.monotonic() > self._budget.end:
+            if time.monotonic() > until:
                 break
-            (outcome,) = self._device.choose([candidate.program], 0).values()
+            (outcome,) = self.device.choose([candidate.program], 0).values()
             if outcome.status is Status.OK:
                 found.append((candidate, outcome))
             else:
-                history.add(candidate, outcome)
+                self.note(candidate, outcome)
         return found
 
     def _deadline(self) -> float:
-        return self._budget.deadline if self._history.best_us else self._budget.grace
-
-    def _propose(self, count: int) -> list[Candidate]:
-        history, default = self._history, self._space.default
-        if default.key not in history.tried and not default.excess():
-            return [default]
-        first = [hint for hint in self._hints if hint.key not in history.tried][: count // 2]
-        first = history.hints + first
-        if self._budget.progress > _DESCENT_FROM:
-            first += neighbours(self._space.sketches, self._ranker, history, count)
-        if len(first) < count // 2 + 1:
-            first += self._evolution.finalists(count, history)
-        evaluate_together(first)
-        return list({candidate.key: candidate for candidate in first}.values())[:count]
+        return self.budget.deadline if self.history.best_us else self.budget.grace
 
     def _schedule(self, candidate: Candidate) -> bool:
         try:
             return candidate.program is not None
         except Exception as error:  # One candidate's fault must not end the run.
             reason = f"while scheduling: {type(error).__name__}: {error}"
-            self._count(candidate, Outcome(Status.BUILD_ERROR, self._device.source, reason=reason))
+            self.count(candidate, Outcome(Status.BUILD_ERROR, self.device.source, reason=reason))
             return False
 
-    def _count(self, candidate: Candidate, outcome: Outcome) -> None:
-        self._history.add(candidate, outcome)
-        self._budget.used_trials += 1
-        self._on_trial()
-
-    def _finalists(self) -> list[Candidate]:
-        if best := self._history.best(_FINALISTS, within=_CONTENDING) + self._history.hints:
+    def _finalists(self, may_guess: bool) -> list[Candidate]:
+        history, source = self.history, self.device.source
+        best = history.best(_FINALISTS, within=_CONTENDING) + history.hints
+        if best or not may_guess:
             return best
-        if self._budget.trials:
-            return []
-        source = self._device.source
-        count = self._device.batch_size if source in (Source.PREDICTED, Source.ESTIMATED) else 1
-        # With no trial to put it right, the model gets a longer look.
-        for _ in range(_LOOKS if not self._history.new else 1):
-            found = self._evolution.finalists(count, self._history)
-        if source is Source.ESTIMATED and (ranked := self._space.by_estimate(found)):
-            return [c for c in ranked if c.key not in self._history.tried]
-        return found
+        # With no trial to put it right, the model gets a longer look, if there is time for it.
+        is_late = time.monotonic() > self.budget.deadline
+        count = self.device.batch_size if source in (Source.PREDICTED, Source.ESTIMATED) else 1
+        return self.guesses(count, 1 if history.new or is_late else _LOOKS)

@@ -11,8 +11,7 @@ from nltsp.lines import lines_of
 from nltsp.outcome import Source
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
-from tuner.backends.sketches import was_renamed, without_id
-from tuner.backends.space import Space
+from tuner.backends.sketches import Sketches, was_renamed, without_id
 from tuner.workloads.spec import keys_of
 
 _SIMILAR = 3
@@ -25,9 +24,9 @@ def log_path(store: Path, spec: str) -> Path:
     return store / f"{hashlib.sha256(spec.encode()).hexdigest()[:16]}.jsonl"
 
 
-def similar(store: Path | None, space: Space, source: Source) -> list[list[Record]]:
+def similar(store: Path | None, space: Sketches, source: Source) -> list[list[Record]]:
     """Timed records of the same operator at other sizes: the nearest first, each fastest first."""
-    spec, found = space.workload.spec, list[list[Record]]()
+    spec, found = space.spec, list[list[Record]]()
     paths = sorted(store.glob("*.jsonl")) if store else []
     distances = {path: distance(spec, _spec_in(path)) for path in paths}
     near = sorted((p for p in paths if 0 < distances[p] < math.inf), key=distances.__getitem__)

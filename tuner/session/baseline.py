@@ -1,6 +1,5 @@
 """Time PyTorch's own operator on this CPU, to put a kernel's time in perspective."""
 
-from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
@@ -8,40 +7,32 @@ import numpy as np
 from measure.checks.inputs import InputKind, fill
 from measure.timing import in_turns
 from tuner.artifacts.kernel import Kernel
-from tuner.session.options import Request
+from tuner.report.results import Baseline
+from tuner.session.setup import Setup
+from tuner.workloads.workload import Workload
 
 _SECONDS = 0.4
 # Past this, one call of PyTorch's could take a sizeable part of the budget.
 _MAX_FLOPS = 10**11
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """`kernel_us` is the kernel's time in turns with PyTorch, if the kernel runs here."""
-
-    latency_us: float
-    dtype: str
-    kernel_us: float | None
-
-
-def seconds_needed(request: Request, best_us: float) -> float:
-    problem = request.workload.problem
+def seconds_needed(setup: Setup, workload: Workload, best_us: float) -> float:
+    problem = workload.problem
     work_s = 3e-6 * best_us + problem.flops / 5e10 + problem.size_bytes / 5e8
-    return _SECONDS + work_s if _is_wanted(request) else 0.0
+    return _SECONDS + work_s if _is_wanted(setup, workload) else 0.0
 
 
-def _is_wanted(request: Request) -> bool:
-    is_elsewhere = request.backend.peer or request.site
-    return request.workload.problem.flops <= _MAX_FLOPS and not is_elsewhere
+def _is_wanted(setup: Setup, workload: Workload) -> bool:
+    is_elsewhere = setup.backend.peer or setup.site
+    return workload.problem.flops <= _MAX_FLOPS and not is_elsewhere
 
 
-def measure_baseline(request: Request) -> Baseline | None:
-    """This sets torch's thread count, so it is for commands only."""
+def measure_baseline(setup: Setup, workload: Workload) -> Baseline | None:
+    """Time PyTorch's operator. Only commands call this, because it sets torch's thread count."""
     import torch
 
-    workload = request.workload
     dtype = workload.problem.inputs[0].dtype
-    if workload.in_torch is None or not _is_wanted(request) or dtype.is_integer:
+    if workload.in_torch is None or not _is_wanted(setup, workload) or dtype.is_integer:
         return None
     arrays, rng = [tensor.empty() for tensor in workload.problem.inputs], np.random.default_rng(0)
     for array in arrays:
@@ -49,10 +40,10 @@ def measure_baseline(request: Request) -> Baseline | None:
     # On most CPUs PyTorch has only a very slow path for half precision.
     dtype = dtype.accumulator
     calls = [workload.in_torch(*(torch.from_numpy(array.astype(dtype)) for array in arrays))]
-    if request.backend.has_threads:
-        torch.set_num_threads(request.target.cores)
+    if setup.backend.has_threads:
+        torch.set_num_threads(setup.target.cores)
         free = len(arrays) - len(workload.algorithm.constants)
-        run = Kernel(request.out).prepare(*arrays[free:])
+        run = Kernel(setup.out).prepare(*arrays[free:])
         # Given tensors, the kernel uses PyTorch's threads, which spin on after its turn.
         given = [
             torch.tensor(array.astype(dtype), dtype=getattr(torch, array.dtype.name))

@@ -5,31 +5,29 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from measure.device_kind import Accelerator
+from measure.predicted import DeferredDevice
 from measure.workers.bundle import RESULTS_SUFFIX, Bundle, Entry, results_path
 from measure.workers.job import add_harder, write_job
-from nltsp.cost.models.model import CostModel
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.nest import Nest
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
-from nltsp.records.tasks import learn
 from nltsp.schedule.sketch import Candidate
 from nltsp.scratch import scratch_folder
-from tuner.artifacts.ownership import check_ours
+from tuner.artifacts.ownership import RECORDS, check_ours
 from tuner.backends.space import Space
-from tuner.search.descent import neighbours
-from tuner.search.evolution import Evolution
+from tuner.report.results import SearchResult
+from tuner.search import scheduler
+from tuner.search.budget import Budget
 from tuner.search.history import History
-from tuner.search.ranking import Ranker
-from tuner.session.finding import SearchResult
-from tuner.session.options import Request
+from tuner.search.task import Task
+from tuner.session.session import Session
+from tuner.session.setup import Setup
+from tuner.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +38,12 @@ _UPDATES = 4
 _FROM_A_DEVICE = (Source.MEASURED, Source.INTERPRETED)
 
 
-def take_results(request: Request, logs: list[RecordLog]) -> list[Record]:
+def take_results(setup: Setup, workload: Workload, logs: list[RecordLog]) -> list[Record]:
     """Move into the logs what is new in the files of results, and return it."""
-    paths = sorted(request.out.glob(f"*{RESULTS_SUFFIX}"))
-    paths += [results_path(request.bundle)] if request.bundle else []
+    paths = sorted(setup.out.glob(f"*{RESULTS_SUFFIX}"))
+    paths += [results_path(setup.bundle)] if setup.bundle else []
     known = {record.to_json() for record in logs[0].read()} if paths else set()
-    specs = {each.spec for each in request.workload.buckets or [request.workload]}
+    specs = {each.spec for each in workload.buckets or [workload]}
     found = {record.to_json(): record for path in paths for record in RecordLog(path).read()}
     new = [r for text, r in found.items() if text not in known and r.workload in specs]
     # Records that name only a GPU's chip say too little for the store, the second log.
@@ -55,100 +53,107 @@ def take_results(request: Request, logs: list[RecordLog]) -> list[Record]:
     return new
 
 
-def device_source(request: Request, log: RecordLog) -> Source | None:
+def _device_source(setup: Setup, log: RecordLog) -> Source | None:
     """How the folder's records of this target were timed, if a device timed any."""
-    sources = {
-        r.outcome.source for r in log.useful() if r.target.identity == request.target.identity
-    }
+    sources = {r.outcome.source for r in log.useful() if r.target.identity == setup.target.identity}
     return next((source for source in _FROM_A_DEVICE if source in sources), None)
 
 
+def goes_by_bundle(setup: Setup) -> bool:
+    """Whether the trials go by bundle. They do for any folder that a device's results are in."""
+    if setup.bundle or setup.has_devices or setup.backend.accelerator is None:
+        return setup.bundle is not None
+    files = [setup.out / RECORDS, *setup.out.glob(f"*{RESULTS_SUFFIX}")]
+    return any(_device_source(setup, RecordLog(path)) for path in files)
+
+
+class _BundleTask(Task):
+    """The search for one bucket, which has one round in each run: the round that is packed."""
+
+    def __init__(
+        self, session: Session, bucket: Workload, device: DeferredDevice, logs: list[RecordLog]
+    ) -> None:
+        super().__init__(bucket.spec)
+        setup, self._ranker, self.bucket = session.setup, session.ranker, bucket
+        space = Space.of(bucket, setup.target, on_device=True)
+        history = History(space, device.source, logs)
+        # Even where nothing has worked, what the device found wrong is not offered again.
+        wrong = [space.rebuild(r) for r in history.records if r.outcome.status is Status.WRONG]
+        history.tried |= {candidate.key for candidate in wrong if candidate}
+        self.begin(session.new_search(space, device, history))
+        self.search.hint(_best_estimated(space, logs, device.batch_size // 4))
+        accelerator = setup.backend.accelerator
+        is_opencl = accelerator and accelerator.route.runs_in_opencl
+        # OpenCL's times say nothing of a GPU's.
+        self._has_times = not (is_opencl and device.source is Source.INTERPRETED)
+        for _ in range(_UPDATES if self._has_times else 0):
+            self.search.learn()
+
+    def wants_a_round(self, budget: Budget) -> bool:
+        return self.is_open
+
+    def proposals(self) -> list[Candidate]:
+        self.is_open = False
+        return self.search.propose(self.round_size, is_only_round=True)
+
+    def result(self, count: int) -> SearchResult:
+        """The best that were measured or, before any were, the model's own choices."""
+        history = self.search.history
+        ranked = history.best(len(history.records))
+        if not self._has_times:
+            ranked.sort(key=lambda c: -self._ranker.rank(c.sketch, c.population).scores[0])
+        best = [(each, history.record_of(each)) for each in ranked[:count]]
+        if not best:
+            if failed := [r.outcome for r in history.records if r.outcome.reason]:
+                message = "None of %d candidates worked. One %s: %s"
+                logger.warning(message, len(failed), failed[-1].status, failed[-1].reason)
+            guess = Outcome(Status.OK, Source.PREDICTED)
+            guesses = dict.fromkeys(history.hints + self.search.guesses(count))
+            best = [(each, history.record(each, guess)) for each in guesses][:count]
+        if not best:
+            target = self.search.space.target
+            raise TuningError(f"no candidate fits {target} and works. Tune a smaller size.")
+        return SearchResult(best, False, "", history)
+
+
 def exchange(
-    request: Request, logs: list[RecordLog], model: CostModel, trials: float
+    session: Session, setup: Setup, workload: Workload, logs: list[RecordLog]
 ) -> tuple[list[SearchResult], Path | None]:
     """The best that is known, and a bundle of what to try next, if anything is left to try."""
-    accelerator, kept = request.backend.accelerator, len(request.backend.kernel_files)
-    assert accelerator
-    logs = logs if request.target.names_its_part else logs[:1]
-    workloads = request.workload.buckets or (request.workload,)
-    count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(workloads))
-    source = device_source(request, logs[0]) or Source.MEASURED
-    findings, entries = [], list[Entry]()
+    logs = logs if setup.target.names_its_part else logs[:1]
+    buckets, trials = workload.buckets or (workload,), session.budget.trials
+    count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(buckets))
+    device = DeferredDevice(_device_source(setup, logs[0]) or Source.MEASURED, count)
+    tasks, packed = [_BundleTask(session, b, device, logs) for b in buckets], list[Path]()
+    findings = [task.result(len(setup.backend.kernel_files)) for task in tasks]
+
+    def pack(proposed: Sequence[tuple[Task, Candidate]]) -> list[tuple[int, Outcome]]:
+        """The outcomes come back in a later run."""
+        by_task = {task: [each for own, each in proposed if own is task] for task in tasks}
+        packed.append(_write(setup, by_task))
+        return []
+
+    scheduler.search(tasks, session.budget, pack)
+    return findings, packed[0] if packed else None
+
+
+def _write(setup: Setup, candidates: Mapping[_BundleTask, Sequence[Candidate]]) -> Path:
+    path, entries = setup.bundle or setup.out / _BUNDLE, list[Entry]()
     with scratch_folder() as scratch:
-        for at, workload in enumerate(workloads):
-            space = Space.of(workload, request.target, on_device=True)
-            history, ranker = History(space, source, logs), Ranker(model, request.target)
-            # Even where nothing has worked, what the device found wrong is not offered again.
-            wrong = [space.rebuild(r) for r in history.records if r.outcome.status is Status.WRONG]
-            history.tried |= {candidate.key for candidate in wrong if candidate}
-            only_checked = accelerator.route.runs_in_opencl and source is Source.INTERPRETED
-            for _ in range(0 if only_checked else _UPDATES):
-                learn(model, history.records)
-            evolution = Evolution(space.sketches, ranker, np.random.default_rng(request.seed))
-            best = history.best(len(history.records))
-            if only_checked:  # OpenCL's times say nothing of a GPU's.
-                best.sort(key=lambda each: -ranker.rank(each.sketch, each.population).scores[0])
-            findings.append(_finding(best, kept, space, history, evolution, ranker))
-            if candidates := _next_round(space, history, evolution, ranker, logs, count):
+        for at, (task, own) in enumerate(candidates.items()):
+            if own:
                 job = Path(scratch, f"job{at}")
-                add_harder(write_job(workload.problem, job, request.seed), job)
-                entries += [
-                    _entry(f"job{at}", accelerator, space, history, each) for each in candidates
-                ]
-        if not entries:
-            return findings, None
-        path = request.bundle or request.out / _BUNDLE
+                add_harder(write_job(task.bucket.problem, job, setup.seed), job)
+                entries += [_entry(job.name, setup, task, candidate) for candidate in own]
         try:
-            check_ours(request.out, [] if request.bundle else [_BUNDLE])
+            check_ours(setup.out, [] if setup.bundle else [_BUNDLE])
             path.parent.mkdir(parents=True, exist_ok=True)
-            Bundle(request.target.kind, request.target.device, tuple(entries)).write(scratch, path)
+            Bundle(setup.target.kind, setup.target.device, tuple(entries)).write(scratch, path)
         except OSError as error:
             raise InputError(
                 f"cannot write {path}: {error.strerror}. Pass another --bundle."
             ) from error
-    return findings, path
-
-
-def _finding(
-    ranked: list[Candidate],
-    count: int,
-    space: Space,
-    history: History,
-    evolution: Evolution,
-    ranker: Ranker,
-) -> SearchResult:
-    """The best that were measured or, before any were, the model's own choices."""
-    best = [(each, history.record_of(each)) for each in ranked[:count]]
-    if not best:
-        if failed := [r.outcome for r in history.records if r.outcome.reason]:
-            logger.warning(
-                "None of %d candidates worked. One %s: %s",
-                len(failed),
-                failed[-1].status,
-                failed[-1].reason,
-            )
-        guess = Outcome(Status.OK, Source.PREDICTED)
-        guesses = dict.fromkeys(history.hints + evolution.finalists(count, history))
-        best = [(each, history.record(each, guess)) for each in guesses][:count]
-    if not best:
-        raise TuningError(f"no candidate fits {space.target} and works. Tune a smaller size.")
-    return SearchResult(best, False, "", history, ranker)
-
-
-def _next_round(
-    space: Space,
-    history: History,
-    evolution: Evolution,
-    ranker: Ranker,
-    logs: list[RecordLog],
-    count: int,
-) -> list[Candidate]:
-    first = [space.default, *_best_estimated(space, logs, count // 4)]
-    found = history.unverified + history.hints
-    found += [c for c in first if c.key not in history.tried and not c.excess()]
-    found += neighbours(space.sketches, ranker, history, count // 3)
-    found += evolution.finalists(count, history)
-    return list({candidate.key: candidate for candidate in found}.values())[:count]
+    return path
 
 
 def _best_estimated(space: Space, logs: list[RecordLog], count: int) -> Iterator[Candidate]:
@@ -162,11 +167,10 @@ def _best_estimated(space: Space, logs: list[RecordLog], count: int) -> Iterator
         yield Candidate(sketch, tuple((sketch.default.decisions | best.decisions).values()))
 
 
-def _entry(
-    job: str, accelerator: Accelerator, space: Space, history: History, candidate: Candidate
-) -> Entry:
-    assert isinstance(candidate.program, Nest)
-    record = json.loads(history.record(candidate, Outcome(Status.OK, Source.PREDICTED)).to_json())
+def _entry(job: str, setup: Setup, task: _BundleTask, candidate: Candidate) -> Entry:
+    accelerator, guess = setup.backend.accelerator, Outcome(Status.OK, Source.PREDICTED)
+    assert accelerator and isinstance(candidate.program, Nest)
+    record = json.loads(task.search.history.record(candidate, guess).to_json())
     del record["outcome"], record["at"]
-    source = accelerator.source(candidate.program, space.workload.problem, space.target)
+    source = accelerator.source(candidate.program, task.bucket.problem, setup.target)
     return Entry(job, source, json.dumps(record))

@@ -1,169 +1,324 @@
-"""What a user asks for, checked. The command and the library both come through here."""
+"""`Options`: every option of the commands and of the library, each declared once.
 
-from __future__ import annotations
+The commands' arguments, the keywords of `autotune`, `TunePass`, `torch.compile` and `fuse_step`,
+their checks and their help all follow from the declarations. `--help` imports this module, so it
+imports next to nothing: even `dataclasses` would slow that command by a tenth.
+"""
 
-import math
+import argparse
+import enum
 import os
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-import psutil
-
-from measure.device import RemoteBackend
-from measure.workers.discovery import Devices
-from nltsp.cost.models.files import resolve
-from nltsp.errors import InputError, check_number
-from nltsp.files import cache_folder, user_path
-from nltsp.ir.target import Target
-from nltsp.runtime.cpu.operands import given_examples
-from tuner.backends.backend import Backend
-from tuner.backends.kinds import backend_of
-from tuner.backends.targets import parse_target, resolve_target, with_devices
-from tuner.graph.memory.goal import Goal
-from tuner.search.budget import Budget
-from tuner.workloads.spec import parse_spec
-from tuner.workloads.workload import Workload
-
-_OPERATOR_SECONDS, _NETWORK_SECONDS = 60.0, 300.0
-_FOR_NETWORKS = "--objective memory and --max-memory are for a network on the CPU. Leave them out."
+from nltsp.errors import InputError, check_number, unknown
 
 PathLike = str | os.PathLike[str]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """All but what is to be tuned."""
+class Caller(enum.Flag):
+    """The commands and the functions that take options."""
 
-    target: Target
-    out: Path
-    store: Path | None
-    model: str | Path
-    seed: int
-    winograd: bool
-    timeout_s: float | None
-    devices: Devices | None = None
-    bundle: Path | None = None
-    memory: Goal | None = None
-    site: RemoteBackend | None = None
-
-    @property
-    def backend(self) -> Backend:
-        return backend_of(self.target.kind)
-
-    @property
-    def has_devices(self) -> bool:
-        """Whether there are real ones to measure on, other than this machine's CPU."""
-        return bool(self.devices or self.site)
-
-    def for_workload(self, workload: Workload) -> Request:
-        return Request(workload=workload, **vars(self))
+    TUNE_COMMAND = enum.auto()
+    AUTOTUNE = enum.auto()
+    TUNE_PASS = enum.auto()
+    COMPILE = enum.auto()
+    FUSE_COMMAND = enum.auto()
+    FUSE_STEP = enum.auto()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request(Options):
-    workload: Workload
+_STANDALONE = Caller.TUNE_COMMAND | Caller.AUTOTUNE
+_INFERENCE = _STANDALONE | Caller.TUNE_PASS | Caller.COMPILE
+_TRAINING = Caller.FUSE_COMMAND | Caller.FUSE_STEP
+_COMMANDS = Caller.TUNE_COMMAND | Caller.FUSE_COMMAND
 
 
-def request_of(
-    workload: Any, target: Any, inputs: Sequence[Any] | None, input_shape: Any, **options: Any
-) -> Request:
-    if input_shape:
-        raise InputError(
-            "--input-shape is for a network's file. Give an operator's sizes in its SPEC."
-        )
-    task = _workload(workload, parse_target(target)[0], inputs is not None)
-    if inputs is not None:
-        examples = given_examples(task.problem.inputs, inputs)
-        task = replace(task, problem=replace(task.problem, examples=examples))
-    if (request := options_of(task.label, target, **options).for_workload(task)).memory:
-        raise InputError(_FOR_NETWORKS)
-    return request
+class Option(NamedTuple):
+    """What is declared of an option, beside its name, its type and its default.
+
+    `parse` reads a word of the command line. An option that `takes_words` reads several, which
+    are joined by spaces, and if it `adds_up` it may be given several times.
+    A bool is a flag: `--name`, or `--no-name` if its default is True.
+    `check` raises `InputError` for a wrong value. Values that depend on one another, or on the
+    machine, are checked by `Setup.of`. Where a training step is fused, `training_help` and
+    `training_default` take the place of the others.
+    """
+
+    help: str
+    metavar: str | None = None
+    callers: Caller = _INFERENCE | _TRAINING
+    parse: Callable[[str], Any] = str
+    takes_words: bool = False
+    adds_up: bool = False
+    check: Callable[[str, Any], None] | None = None
+    training_help: str = ""
+    training_default: Any = None
 
 
-def options_of(
-    label: str,
-    target: Any = "cpu",
-    *,
-    threads: int | None = None,
-    seed: int = 0,
-    out: PathLike | None = None,
-    store: PathLike | None = "default",
-    model: PathLike | None = None,
-    winograd: bool = True,
-    timeout: float | None = None,
-    device_python: PathLike | None = None,
-    bundle: PathLike | None = None,
-    objective: str = "latency",
-    max_memory: int | str | None = None,
-    site: RemoteBackend | None = None,
-) -> Options:
-    """Without `out`, the folder is named for the `label`."""
-    check_number("seed", seed, 0, whole=True)
-    check_number("timeout", timeout, 0.001, whole=False)
-    machine, devices = site.target if site else resolve_target(target, threads), None
-    backend = backend_of(machine.kind)
-    for option, value in (("--device-python", device_python), ("--bundle", bundle)):
-        if value is not None and (backend.accelerator is None or (device_python and bundle)):
-            other = "--bundle" if backend.accelerator else f"the {machine.kind.upper()} target"
-            raise InputError(f"{option} does not go with {other}. Leave one of them out.")
-    if (memory := Goal.of(objective, max_memory)) and backend.linker is None:
-        raise InputError(_FOR_NETWORKS)
-    if bundle is None and site is None:
-        machine, devices = with_devices(target, machine, device_python)
-    folder = Path("runs", f"{label}-{machine.kind}-{machine.chip}") if out is None else Path(out)
-    return Options(
-        target=machine,
-        out=user_path(folder),
-        store=_store(store),
-        model=resolve(model),
-        seed=int(seed or 0),
-        winograd=winograd,
-        timeout_s=timeout,
-        devices=devices,
-        bundle=None if bundle is None else user_path(bundle),
-        memory=memory,
-        site=site,
-    )
+def _seconds(name: str, value: Any) -> None:
+    check_number(name, value, 0.001, whole=False)
 
 
-def network_file(workload: Any) -> Path | None:
-    """The path, if that is what the workload is."""
-    if isinstance(workload, os.PathLike):
-        return user_path(workload)
-    if not isinstance(workload, str):
-        return None
-    text = workload.strip()
-    return user_path(text) if re.search(r"\.[a-z][a-z0-9]*$", text, re.IGNORECASE) else None
+def _count_from(least: int) -> Callable[[str, Any], None]:
+    return lambda name, value: check_number(name, value, least, whole=True)
 
 
-def budget_of(time: float | None, trials: int | None, is_network: bool = False) -> Budget:
-    check_number("time", time, 0.001, whole=False)
-    check_number("trials", trials, 0, whole=True)
-    default_s = _NETWORK_SECONDS if is_network else _OPERATOR_SECONDS
-    seconds = time or (default_s if trials is None else math.inf)
-    is_default = time is None and trials is None
-    return Budget(seconds, math.inf if trials is None else trials, is_default=is_default)
+def _true_or_false(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"the option {name} is {value!r:.100}. Give True or False.")
 
 
-def _workload(workload: Any, kind: str, has_examples: bool) -> Workload:
-    memory_bytes = psutil.virtual_memory().available
-    if isinstance(workload, str):
-        return parse_spec(workload, backend_of(kind).default_dtype, memory_bytes)
-    if type(workload).__module__.partition(".")[0] != "tvm":
-        what = getattr(workload, "__qualname__", type(workload).__name__)
-        raise InputError(
-            f"{what} cannot be sent to a worker as a workload. Pass a SPEC such as 'conv2d:h=28', "
-            "or a PrimFunc; if this is a function that makes one, call it."
-        )
-    from tuner.workloads.tir.prim_func import from_prim_func
+class Options(NamedTuple):
+    """What a user has asked for, as it was given. To add an option, add a field."""
 
-    return from_prim_func(workload, memory_bytes, has_examples)
+    target: Annotated[
+        Any,
+        Option(
+            "cpu (default), cuda, rocm or ascend, with an optional chip: cpu:avx2, cuda:sm_80, "
+            "rocm:gfx90a, ascend:910B1",
+            training_help="ascend (default), with an optional chip: ascend:910B1",
+            training_default="ascend",
+        ),
+    ] = "cpu"
+    time: Annotated[
+        float | None,
+        Option(
+            "seconds for the whole run (with no limit on trials: 60, or 300 for a network)",
+            "SECONDS",
+            parse=float,
+            check=_seconds,
+            training_help="seconds after which each kernel takes the first tiling that works",
+        ),
+    ] = None
+    trials: Annotated[
+        int | None,
+        Option(
+            "how many new candidates to measure",
+            "N",
+            parse=int,
+            check=_count_from(0),
+            training_help="tilings to time for each kernel (default: 4 on an NPU, else 32)",
+        ),
+    ] = None
+    threads: Annotated[
+        int | None,
+        Option(
+            "threads of a CPU kernel (default: one for each core)",
+            "N",
+            _INFERENCE,
+            parse=int,
+            check=_count_from(1),
+        ),
+    ] = None
+    seed: Annotated[
+        int,
+        Option(
+            "seed of the search, the model and the test inputs (default: 0)",
+            "N",
+            parse=int,
+            check=_count_from(0),
+        ),
+    ] = 0
+    out: Annotated[
+        PathLike | None,
+        Option(
+            "folder for records and kernel (default: under runs/); the same folder again resumes",
+            "DIR",
+            training_help="folder for the package and the records (default: under runs/)",
+        ),
+    ] = None
+    store: Annotated[
+        PathLike | None,
+        Option("library of records across runs (default: in your cache), or none", "DIR|none"),
+    ] = "default"
+    model: Annotated[
+        PathLike | None,
+        Option(
+            "the cost model to start from: pretrained (default), untrained, random, or a file",
+            "PATH|pretrained|untrained|random",
+        ),
+    ] = None
+    winograd: Annotated[
+        bool, Option("switch Winograd's algorithm off, and keep plain summation", None, _INFERENCE)
+    ] = True
+    timeout: Annotated[
+        float | None,
+        Option(
+            "seconds after which one candidate is given up (default: by its size)",
+            "SECONDS",
+            parse=float,
+            check=_seconds,
+        ),
+    ] = None
+    inputs: Annotated[
+        Any,
+        Option(
+            "an example of each input, where random ones will not do. They are only read",
+            callers=Caller.AUTOTUNE,
+        ),
+    ] = None
+    input_shape: Annotated[
+        str | Mapping[str, Any] | None,
+        Option(
+            "fix a network's symbolic dimensions: x=1,3,224,224 for an input, batch=1 for one",
+            "NAME=SIZES",
+            _STANDALONE,
+            takes_words=True,
+            adds_up=True,
+        ),
+    ] = None
+    objective: Annotated[
+        str,
+        Option(
+            "latency (default) makes a network as fast as can be, and memory as small",
+            "latency|memory",
+            _INFERENCE,
+        ),
+    ] = "latency"
+    max_memory: Annotated[
+        int | str | None,
+        Option(
+            "the most that a network's activations and scratch may take, such as 8MiB",
+            "SIZE",
+            _INFERENCE,
+            takes_words=True,
+        ),
+    ] = None
+    freeze: Annotated[
+        bool,
+        Option("promise that no parameter will change", None, Caller.COMPILE, check=_true_or_false),
+    ] = False
+    device_python: Annotated[
+        PathLike | None,
+        Option(
+            "the Python whose torch reaches your GPUs or NPUs, if it is not this one",
+            "PYTHON",
+            _STANDALONE | _TRAINING,
+        ),
+    ] = None
+    bundle: Annotated[
+        PathLike | None,
+        Option(
+            "pack candidates into this file, to measure on a GPU or NPU elsewhere",
+            "FILE",
+            _STANDALONE,
+        ),
+    ] = None
+    cluster: Annotated[
+        str | None,
+        Option(
+            "build and measure on this Ray cluster: ray://HOST:PORT, or auto",
+            "ray://HOST:PORT|auto",
+            _STANDALONE,
+        ),
+    ] = None
+    cluster_device: Annotated[
+        str | None,
+        Option(
+            "if the cluster's nodes differ, measure on those whose device has this in its name",
+            "TEXT",
+            _STANDALONE,
+        ),
+    ] = None
+    rpc: Annotated[
+        str | None,
+        Option(
+            "measure on the boards behind the TVM RPC tracker at HOST:PORT/KEY",
+            "HOST:PORT/KEY",
+            _STANDALONE,
+        ),
+    ] = None
+    advisor: Annotated[
+        str | None,
+        Option("the URL of an OpenAI-compatible endpoint that proposes groups", "URL", _TRAINING),
+    ] = None
+    advisor_model: Annotated[
+        str | None, Option("which of the advisor's models, if it has several", "NAME", _TRAINING)
+    ] = None
+    install: Annotated[
+        bool,
+        Option("do not install the vendor's Ascend tools if they are missing", None, _COMMANDS),
+    ] = True
+    json: Annotated[
+        bool, Option("print one JSON object in place of the summary", None, _COMMANDS)
+    ] = False
 
 
-def _store(store: PathLike | None) -> Path | None:
-    if store is None or str(store).lower() == "none":
-        return None
-    return cache_folder() / "store" if store == "default" else user_path(store)
+class Declaration(NamedTuple):
+    """An option as one caller has it."""
+
+    type: Any
+    default: Any
+    option: Option
+
+
+def declarations(caller: Caller) -> dict[str, Declaration]:
+    """The options that a caller takes, by name."""
+    found = {}
+    for name, annotation in Options.__annotations__.items():
+        (option,), default = annotation.__metadata__, Options._field_defaults[name]
+        if caller in _TRAINING:
+            option = option._replace(help=option.training_help or option.help)
+            default = option.training_default or default
+        if caller in option.callers:
+            found[name] = Declaration(annotation.__origin__, default, option)
+    return found
+
+
+def from_keywords(caller: Caller, given: Mapping[str, Any]) -> Options:
+    """Check the names and the values that a caller was given, and fill in the defaults."""
+    declared = declarations(caller)
+    for name, value in given.items():
+        if name not in declared:
+            raise unknown("option", str(name), declared)
+        if check := declared[name].option.check:
+            check(name, value)
+    return Options(**{name: given.get(name, each.default) for name, each in declared.items()})
+
+
+def add_arguments(parser: argparse.ArgumentParser, caller: Caller) -> None:
+    """Give a command its options."""
+    for name, (_, default, option) in declarations(caller).items():
+        flag, how = name.replace("_", "-"), dict[str, Any]()
+        if default is True:
+            flag, how = f"no-{flag}", {"action": "store_false"}
+        elif default is False:
+            how = {"action": "store_true"}
+        elif option.takes_words:
+            action = "extend" if option.adds_up else "store"
+            how = {"metavar": option.metavar, "nargs": "+", "action": action}
+        else:
+            how = {"metavar": option.metavar, "type": option.parse}
+        parser.add_argument(f"--{flag}", dest=name, default=default, help=option.help, **how)
+
+
+def from_arguments(caller: Caller, arguments: argparse.Namespace) -> Options:
+    """Check the options of a command line."""
+    given = {name: getattr(arguments, name) for name in declarations(caller)}
+    joined = {name: " ".join(words) for name, words in given.items() if isinstance(words, list)}
+    return from_keywords(caller, given | joined)
+
+
+def takes_options(caller: Caller) -> Callable[[_Function], _Function]:
+    """Show a function's `**options` by name, in its signature and at the end of its docstring."""
+    import inspect
+
+    def documented(function: _Function) -> _Function:
+        signature, lines = inspect.signature(function), ["", "Options:"]
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for name, (kind, default, option) in declarations(caller).items():
+            if name not in signature.parameters:
+                keyword = inspect.Parameter.KEYWORD_ONLY
+                parameters.append(
+                    inspect.Parameter(name, keyword, default=default, annotation=kind)
+                )
+            text = f"False to {option.help}" if default is True else option.help
+            indents: dict[str, Any] = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
+            lines += textwrap.wrap(f"{name}: {text}.", 96, **indents)
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *lines])
+        return function
+
+    return documented

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nltsp.errors import InputError, check_number
+from nltsp.errors import InputError
 from tuner.backends.targets import resolve_target
 from tuner.search.budget import Budget
-from tuner.session.options import Options, PathLike, options_of
+from tuner.session.options import Caller, Options, from_keywords, takes_options
+from tuner.session.session import Session
+from tuner.session.setup import Setup
 from tuner.training import summary
 from tuner.training.advisor import Advisor
 from tuner.training.intents import FusionCandidate
@@ -27,23 +29,9 @@ logger = logging.getLogger(__name__)
 _MEASURED_TRIALS, _ESTIMATED_TRIALS = 4, 32
 
 
+@takes_options(Caller.FUSE_STEP)
 def fuse_step(
-    module: Any,
-    inputs: Any,
-    loss: Any = None,
-    optimizer: Any = None,
-    *,
-    target: str = "ascend",
-    out: PathLike | None = None,
-    time: float | None = None,
-    trials: int | None = None,
-    seed: int = 0,
-    store: PathLike | None = "default",
-    model: PathLike | None = None,
-    timeout: float | None = None,
-    device_python: PathLike | None = None,
-    advisor: str | None = None,
-    advisor_model: str | None = None,
+    module: Any, inputs: Any, loss: Any = None, optimizer: Any = None, **keywords: Any
 ) -> dict[str, Any]:
     """Write the package `fused_step` and a report into `out`. Returns what `--json` prints.
 
@@ -52,69 +40,57 @@ def fuse_step(
         inputs: a tuple of its example arguments, and then any targets that the loss takes.
         loss: a function of the output and the targets. By default, the output's mean square.
         optimizer: one over the module's parameters. By default, AdamW.
-        target: `"ascend"`, with an optional `:chip`.
-        out: where the package and the records go; by default under `runs/`.
-        time: seconds after which each kernel takes the first tiling that works.
-        trials: how many tilings to time for each kernel.
-        advisor: the URL of an OpenAI-compatible endpoint, whose model proposes the groups.
-        advisor_model: which of its models, if it has several.
-
-    The others are as in `autotune`.
 
     Raises:
         nltsp.InputError: for a wrong call, or a step that cannot be recorded.
         nltsp.TuningError: if no package could be had.
     """
-    given = {"seed": seed, "out": out, "store": store, "model": model, "timeout": timeout}
-    options = options_for(type(module).__name__, target, device_python=device_python, **given)
-    budget, step = (
-        budget_for(time, trials, options),
-        TrainingModel.of(module, inputs, loss, optimizer),
-    )
-    options = options if out is not None else in_a_free_folder(options, step)
-    return run(type(module).__name__, step, options, budget, advisor_for(advisor, advisor_model))
+    options, name = from_keywords(Caller.FUSE_STEP, keywords), type(module).__name__
+    setup = setup_for(name, options)
+    budget, step = budget_for(setup), TrainingModel.of(module, inputs, loss, optimizer)
+    return run(name, step, Session(in_a_free_folder(setup, step), budget), advisor_for(options))
 
 
-def budget_for(time: float | None, trials: int | None, options: Options) -> Budget:
-    check_number("time", time, 0.001, whole=False)
-    check_number("trials", trials, 0, whole=True)
-    default = _MEASURED_TRIALS if options.devices else _ESTIMATED_TRIALS
+def budget_for(setup: Setup) -> Budget:
+    """The budget of a step. Its `trials` are for each kernel."""
+    time, trials = setup.options.time, setup.options.trials
+    default = _MEASURED_TRIALS if setup.devices else _ESTIMATED_TRIALS
     return Budget(time or math.inf, default if trials is None else trials)
 
 
-def options_for(name: str, target: Any, **given: Any) -> Options:
-    if (kind := resolve_target(target).kind) != "ascend":
+def setup_for(name: str, options: Options) -> Setup:
+    if (kind := resolve_target(options.target).kind) != "ascend":
         raise InputError(
             f"a training step is fused for Ascend only, not {kind}. Use --target ascend."
         )
-    return options_of(re.sub(r"\W+", "-", name).strip("-") + "-step", target, **given)
+    return Setup.of(options, re.sub(r"\W+", "-", name).strip("-") + "-step")
 
 
-def in_a_free_folder(options: Options, step: TrainingModel) -> Options:
-    """With another default folder, if a module of the same name has taken this one."""
-    fingerprint, out = package.fingerprint_of(step.module), options.out
-    if package.holds_another(out, fingerprint):
-        return replace(options, out=out.with_name(f"{out.name}-{fingerprint[:6]}"))
-    return options
+def in_a_free_folder(setup: Setup, step: TrainingModel) -> Setup:
+    """The setup with another default folder, if a module of the same name has taken this one."""
+    fingerprint, out = package.fingerprint_of(step.module), setup.out
+    if setup.options.out is None and package.holds_another(out, fingerprint):
+        return replace(setup, out=out.with_name(f"{out.name}-{fingerprint[:6]}"))
+    return setup
 
 
-def advisor_for(url: str | None, model: str | None) -> Advisor | None:
-    if model and not url:
+def advisor_for(options: Options) -> Advisor | None:
+    if options.advisor_model and not options.advisor:
         raise InputError("--advisor-model needs --advisor. Give the endpoint's URL too.")
-    return None if url is None else Advisor(url, model)
+    return None if options.advisor is None else Advisor(options.advisor, options.advisor_model)
 
 
 def run(
     title: str,
     step: TrainingModel,
-    options: Options,
-    budget: Budget,
+    session: Session,
     advisor: Advisor | None,
     told: Callable[[FusionCandidate], None] = lambda intent: None,
 ) -> dict[str, Any]:
-    data = summary.as_json(fuse(step, options, budget, advisor, told), options.target)
+    setup, budget = session.setup, session.budget
+    data = summary.as_json(fuse(step, session, advisor, told), setup.target)
     data |= {"trials": budget.used_trials, "seconds": round(clock.monotonic() - budget.start, 1)}
     if data["step_after_us"] and data["step_after_us"] >= data["step_before_us"]:
         logger.warning("The fused step is no faster than eager's, so go on without the package.")
-    report = summary.write_report(options.out, title, data)
+    report = summary.write_report(setup.out, title, data)
     return data | {"report": report and str(report.absolute())}

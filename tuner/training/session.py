@@ -1,4 +1,4 @@
-"""One run, from a model to its fused package."""
+"""Fuse a step within a session, from the model to its package."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from nltsp.ir.chips.ascend import cores_of
 from nltsp.outcome import Source, Verified
 from nltsp.scratch import scratch_folder
 from tuner.backends.targets import open_workers
-from tuner.search.budget import Budget
 from tuner.session.folder import make_logs
-from tuner.session.options import Options
+from tuner.session.session import Session
+from tuner.session.setup import Setup
 from tuner.training.advisor import Advisor
 from tuner.training.evidence.aligned import Aligned, aligned
 from tuner.training.intents import FusionCandidate
@@ -70,19 +70,19 @@ class Findings:
 
 def fuse(
     model: TrainingModel,
-    options: Options,
-    budget: Budget,
+    session: Session,
     advisor: Advisor | None,
     told: Callable[[FusionCandidate], None] = lambda intent: None,
 ) -> Findings:
-    package.check_folder(options.out, fingerprint := package.fingerprint_of(model.module))
+    setup = session.setup
+    package.check_folder(setup.out, fingerprint := package.fingerprint_of(model.module))
     numbers = itertools.count()
     whole, module = capture(model, numbers)
     pairs = zip(whole.tensors[::-1], whole.graph.gradients[::-1], strict=False)
     update = capture_update(model.optimizer, [t for t, gradient in pairs if gradient], numbers)
-    make_logs(options, [])
-    with _device(options) as device:
-        decomposer, tilings = Decomposer(numbers), Tilings(options, budget, device)
+    make_logs(setup, [])
+    with _device(setup) as device:
+        decomposer, tilings = Decomposer(numbers), Tilings(session, device)
         try:
             evidence = aligned(model, whole, module, decomposer)
         except TuningError as error:
@@ -90,8 +90,8 @@ def fuse(
             evidence = None
         costs = Costs(tilings, decomposer, timed=isinstance(device, VendorTools))
         costs.prepare([*whole.graph.ops, *module.graph.ops, *update.eager])
-        judge = Judge(tilings, costs, device, options.seed)
-        cores = cores_of(options.target)
+        judge = Judge(tilings, costs, device, setup.seed)
+        cores = cores_of(setup.target)
         advice = functools.cache(advisor.propose) if advisor else None
         means = FusionContext(
             decomposer, judge, cores, evidence.places if evidence else {}, advice, told
@@ -99,12 +99,12 @@ def fuse(
         step, intents, wall_us = _settled(whole, module, update, means, device, tilings)
     verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
     kernels = Kernels(tilings, update.numbers)
-    with package.drafting(options.out, fingerprint) as draft:
-        about = options.target.device, _CHECKS[verified], fingerprint
+    with package.drafting(setup.out, fingerprint) as draft:
+        about = setup.target.device, _CHECKS[verified], fingerprint
         package.write_package(draft, step, kernels, *about)
         is_rehearsed = rehearse(draft, step, kernels, model)
     return Findings(
-        (options.out / package.NAME).absolute(),
+        (setup.out / package.NAME).absolute(),
         intents,
         evidence,
         _costs(step, costs),
@@ -119,19 +119,19 @@ def fuse(
 
 
 @contextmanager
-def _device(options: Options) -> Iterator[VendorTools | OnNpu]:
+def _device(setup: Setup) -> Iterator[VendorTools | OnNpu]:
     with (
         scratch_folder() as folder,
-        open_workers(options.devices, options.timeout_s) as workers,
+        open_workers(setup.devices, setup.options.timeout) as workers,
     ):
         if workers:
-            yield OnNpu(workers, options.target, folder)
+            yield OnNpu(workers, setup.target, folder)
             return
         try:
             found = tools.find()
         except tools.ToolsUnavailableError as error:
             raise TuningError(f"with no NPU, nothing can check a kernel. {error}") from error
-        with closing(VendorTools(found, options.target, folder, options.timeout_s)) as device:
+        with closing(VendorTools(found, setup.target, folder, setup.options.timeout)) as device:
             yield device
 
 

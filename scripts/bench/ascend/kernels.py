@@ -21,7 +21,7 @@ import numpy as np
 
 import tuner
 from measure.ascend import tools
-from measure.ascend.device import EstimatedDevice
+from measure.ascend.device import EstimatedDevice, VendorPools
 from measure.ascend.estimate import kernels_of, roofline_us
 from nltsp.codegen.triton.source import launches
 from nltsp.ir.chips.ascend import CHIPS
@@ -85,10 +85,12 @@ FOR_BUFFERS = [
 @contextmanager
 def opened(spec: str, target: str) -> Iterator[tuple[Space, EstimatedDevice]]:
     space = Space.of(parse_spec(spec, "float16"), resolve_target(target), on_device=False)
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = space.target, tools.find(), Path(folder), 0, None
-        with closing(EstimatedDevice(space.workload.problem, *arguments)) as device:
-            yield space, device
+    problem = space.workload.problem
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(VendorPools(tools.find(), space.target, Path(folder), problem.size_bytes)) as pools,
+    ):
+        yield space, EstimatedDevice(problem, space.target, pools, 0, None)
 
 
 def appraised(device: EstimatedDevice, candidates: list[Candidate]) -> list[Outcome]:

@@ -31,9 +31,10 @@ from tuner.graph.memory.search import PassSearch
 from tuner.graph.memory.unrolling import unrolled
 from tuner.graph.passes.sequence import graph_passes
 from tuner.importers.files import read_network
+from tuner.report.results import Arranged
 from tuner.session.memory.layout import ArenaLayout
 from tuner.session.memory.planning import search_seconds
-from tuner.session.network.part import Arranged, Subgraph
+from tuner.session.network.part import Subgraph
 
 _NETWORKS = (
     "resnet18",

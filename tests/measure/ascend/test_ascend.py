@@ -1,7 +1,6 @@
 import math
 import re
 import sys
-from contextlib import closing
 from dataclasses import replace
 from itertools import product
 
@@ -10,7 +9,6 @@ import pytest
 from tvm import te, topi
 
 from measure.ascend import estimate, tools
-from measure.ascend.device import EstimatedDevice
 from nltsp.codegen.triton.source import launches
 from nltsp.errors import InputError
 from nltsp.ir.chips.ascend import ascend_target
@@ -19,6 +17,7 @@ from nltsp.outcome import Source, Status, Verified
 from nltsp.schedule.sketch import Candidate
 from scripts.data.sampling import random_spec_of
 from scripts.soak import faults
+from tests.support.accelerators import estimated_device
 from tests.support.functions import function
 from tests.support.programs import outcomes, random_candidates, space_of
 from tests.support.runs import search
@@ -32,9 +31,7 @@ TARGET = ascend_target()
 
 @pytest.fixture
 def device_for(ascend_tools, warm_workers, tmp_path):
-    return lambda space: closing(
-        EstimatedDevice(space.workload.problem, space.target, ascend_tools, tmp_path, 0, None)
-    )
+    return lambda space: estimated_device(space, tmp_path)
 
 
 def tiled(space, **sizes):

@@ -1,6 +1,5 @@
 """A kernel that is right on noise alone is never the winner, and a right one always may be."""
 
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 from tvm import te, topi
 
-from measure.ascend.device import EstimatedDevice
 from measure.sources import source_of
 from measure.workers.job import add_harder, harder_failure, write_job
 from nltsp.codec import decode
@@ -18,6 +16,7 @@ from nltsp.ir.expression import Const, apply, cast
 from nltsp.outcome import Outcome, Status
 from scripts.data.sampling import random_spec_of
 from scripts.soak.faults import with_last_store
+from tests.support.accelerators import estimated_device
 from tests.support.functions import function
 from tests.support.gpus import gpu_space
 from tests.support.programs import cpu_device, outcomes, random_candidates, space_of
@@ -55,8 +54,7 @@ def test_a_winner_on_the_cpu_is_checked_on_every_kind(dtype, fault, kind):
 
 def test_the_interpreter_checks_every_kind(ascend_tools, tmp_path):
     space = space_of("matmul:m=16,n=16,k=16", ascend_target())
-    settings = space.workload.problem, space.target, ascend_tools, tmp_path, 0, None
-    with closing(EstimatedDevice(*settings)) as device:
+    with estimated_device(space, tmp_path) as device:
         refusal = device.choose([saturating(space.default.program)], 1)[0]
     assert refusal.status is Status.WRONG and "a large offset" in refusal.reason
 

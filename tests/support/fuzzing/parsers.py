@@ -52,7 +52,7 @@ from tuner.search import store
 from tuner.search.history import History
 from tuner.session.network.folder import open_folder
 from tuner.session.network.identity import NetworkFile
-from tuner.session.options import network_file
+from tuner.session.setup import network_file
 from tuner.workloads.spec import OPERATORS, parse_spec
 
 PARSERS = (
@@ -202,10 +202,10 @@ class Fuzzer:
         shutil.copytree(sample := SAMPLES / "network-2-tasks", "case", dirs_exist_ok=True)
         self._change("tasks.json")
         self._write("records.jsonl", b"")
-        options = SimpleNamespace(out=Path("case"), target=resolve_target("cuda"), store=None)
+        setup = SimpleNamespace(out=Path("case"), backend=backend_of("cuda"), store=None)
         listed = read_listing(sample)
         file = NetworkFile(Path("net.onnx").absolute(), listed.layers, listed.origin.weights)
-        open_folder(options, [SimpleNamespace(layers=[], specs=[])], file)
+        open_folder(setup, [SimpleNamespace(layers=[], specs=[])], file)
 
     def xgboost(self):
         return self.model(SAMPLES / "model-1-xgboost.npz")

@@ -20,6 +20,7 @@ from nltsp.ir.chips.cpu import runnable_chips
 from tests.support.networks import model_of, saved
 from tests.support.runs import SAMPLES, environment, normal, records
 from tuner.artifacts import exports, network_files
+from tuner.session import kernels
 from tuner.training.writing import package
 
 pytestmark = pytest.mark.usefixtures("warm_workers", "compiler")
@@ -193,13 +194,13 @@ def test_a_users_file_is_left_alone_beside_their_own_records(target, name):
 
 
 def test_a_file_that_appears_during_the_search_is_left_alone(monkeypatch):
-    export = tuner.session.run.export
+    export = kernels.export
 
     def late(*given):
         Path("run/kernel.so").write_text("mine")
         return export(*given)
 
-    monkeypatch.setattr(tuner.session.run, "export", late)
+    monkeypatch.setattr(kernels, "export", late)
     with pytest.raises(InputError, match=r"kernel\.so is not from a tuning run"):
         tuner.autotune(MATMUL, out="run", **QUICK)
     assert Path("run/kernel.so").read_text() == "mine"

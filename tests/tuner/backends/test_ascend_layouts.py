@@ -10,11 +10,11 @@ from tvm import te, topi
 
 import tuner
 from measure.ascend import estimate
-from measure.ascend.device import EstimatedDevice, interpreters
+from measure.ascend.device import interpreters
 from nltsp.codegen.triton.source import launches
 from nltsp.outcome import Status
 from nltsp.schedule.sketch import Candidate
-from tests.support.accelerators import Ascend, assert_gives
+from tests.support.accelerators import Ascend, assert_gives, estimated_device
 from tests.support.functions import function
 from tests.support.programs import outcomes, space_of
 from tuner.backends.space import Space
@@ -123,8 +123,7 @@ def test_a_block_that_is_transposed_or_gathered_needs_more_of_the_buffer(
     own = [{"conv_windows.columns": 112, "conv_windows.rows": n} for n in (fitting, too_many)]
     pair = [Candidate(sketch, tuple((sketch.default.decisions | o).values())) for o in own]
     assert [bool(each.excess()) for each in pair] == [False, True]
-    problem = space.workload.problem
-    with closing(EstimatedDevice(problem, TARGET, ascend_tools, tmp_path, 0, None)) as device:
+    with estimated_device(space, tmp_path) as device:
         found = outcomes(device, [each.program for each in pair])
     assert [outcome.status for outcome in found] == [Status.OK, Status.ILLEGAL]
 

@@ -22,8 +22,8 @@ from tuner.graph.memory.search import PassSearch
 from tuner.graph.memory.unrolling import unrolled
 from tuner.graph.passes.fusion import DEPTH
 from tuner.graph.passes.sequence import after_passes, graph_passes
+from tuner.report.results import Arranged
 from tuner.session.memory.layout import ArenaLayout
-from tuner.session.network.part import Arranged
 
 CPU = resolve_target("cpu", 1)
 MAP = "(float[1,8,32,32] x) => (float[] y)"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 import tuner
 from measure.cpu.device import CpuDevice
+from measure.device import DevicesOnDemand
 from measure.predicted import PredictedDevice
 from nltsp import InputError, TuningError
 from nltsp.ir.chips.cpu import runnable_chips
@@ -157,7 +159,10 @@ def test_a_gpus_tasks_share_the_trials_and_any_with_none_is_listed(trials, monke
             batches.append((self, len(programs)))
             return super().measure(programs, best_us, deadline)
 
-    monkeypatch.setattr("tuner.session.run.open_device", lambda *_: Batched(lambda _: 9.0))
+    def devices(backend, problems, *_):
+        return DevicesOnDemand(lambda at: Batched(lambda _: problems[at].flops / 1e3))
+
+    monkeypatch.setattr("tuner.backends.gpu.backend.GpuBackend.devices", devices)
     monkeypatch.setattr("tuner.backends.gpu.backend.assembly_of", lambda source: "")
     widths = [2048, 2048, *range(1, 10)]
     layers = " ".join(f"v{at + 1} = MatMul(v{at}, w{at})" for at in range(10))
@@ -169,6 +174,9 @@ def test_a_gpus_tasks_share_the_trials_and_any_with_none_is_listed(trials, monke
     assert [tuner.load(Path(each).parent).verified for each in done["kernels"]] == ["device"] * 10
     early = {device for device, _ in takewhile(lambda batch: batch[1] < 64, batches)}
     assert len(early) == tried and (trials < 64 or max(size for _, size in batches) == 64)
+    # The trials that are left after the first round go to the layer that takes the time.
+    largest, *others = (len(records(Path(each).parent)) for each in done["kernels"])
+    assert largest > sum(others) or trials < 64
 
 
 @pytest.mark.scenario("Search never ends")
@@ -182,7 +190,7 @@ def test_a_task_with_no_legal_candidate_says_so_and_the_next_is_tuned(compiler, 
     monkeypatch.setattr(Space, "of", without_products)
     body = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Softmax(a) }"
     tuner.autotune(saved(model_of(body, w=(6, 5))), trials=5, out="run", store=None)
-    assert "plain loops, for no candidate fits" in Path("run/report.html").read_text()
+    assert "plain loops, because no candidate fits" in Path("run/report.html").read_text()
     assert {record.workload.partition(":")[0] for record in records("run")} == {"layer.reduce"}
 
 
@@ -259,7 +267,8 @@ def test_the_sample_of_a_list_of_tasks_is_still_known():
 
 
 def test_the_last_task_gets_a_kernel_when_the_others_have_spent_the_time(ascend_tools, monkeypatch):
-    monkeypatch.setattr(Budget, "share", lambda b, _: Budget(60, b.trials, b.start - 90))
+    late = Budget(60, start=time.monotonic() - 90)
+    monkeypatch.setattr("tuner.session.api.budget_of", lambda *_, **__: late)
     model = model_of("(float[16,32] x) => (float[16,16] y) { y = MatMul(x, w) }", w=(32, 16))
     (kernel,) = tuner.autotune(saved(model), "ascend", time=60, out="run", store=None).values()
     assert kernel.source == "estimated"

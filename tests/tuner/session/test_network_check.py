@@ -57,8 +57,8 @@ def test_a_wrong_kernel_gives_way_to_the_default_schedule(monkeypatch):
     compiled, spoilt = Builders.compiled, []
 
     def guesses(search, count):
-        default = search._space.default
-        others = random_candidates(search._space, np.random.default_rng(0), 8)
+        default = search.space.default
+        others = random_candidates(search.space, np.random.default_rng(0), 8)
         guess = next(each for each in others if each.key != default.key)
         spoilt.append(guess.program)
         return [guess]

@@ -39,7 +39,7 @@ def keen_on_winograd(monkeypatch):
     guesses = Search.guesses
 
     def first(search, count):
-        found = [s.default for s in search._space.sketches if s.family == "winograd4"]
+        found = [s.default for s in search.space.sketches if s.family == "winograd4"]
         return found[:1] or guesses(search, count)
 
     monkeypatch.setattr(Search, "guesses", first)

@@ -14,7 +14,8 @@ from tests.support.records import record_of, timed
 from tests.support.runs import SAMPLES, MadeUpDevice, command_here, normal, python, records
 from tuner.backends.cpu.winograd import summation
 from tuner.backends.space import Space
-from tuner.session.options import request_of
+from tuner.session.options import Options
+from tuner.session.setup import read_operator
 from tuner.session.winograd.watching import may_use_winograd
 from tuner.workloads.tir.prim_func import from_prim_func
 
@@ -27,8 +28,8 @@ LAPLACIAN = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], "f4")[..., None, None] 
 
 def stored(workload, out, family="winograd4"):
     """Leave a record by which Winograd is the fastest."""
-    request = request_of(workload, "cpu", None, None)
-    space = Space.of(request.workload, request.target)
+    workload, setup = read_operator(workload, Options())
+    space = Space.of(workload, setup.target)
     sketch = next(each for each in space.sketches if each.family == family)
     Path(out).mkdir(exist_ok=True)
     RecordLog(Path(out, "records.jsonl")).append([record_of(space, sketch.default, timed(0.01))])
@@ -172,7 +173,7 @@ def test_the_plain_kernel_has_a_share_of_the_trials(monkeypatch):
     ],
 )
 def test_other_layouts_and_types_are_judged_and_watched(spec):
-    kernel, problem = tuned(spec), request_of(spec, "cpu", None, None).workload.problem
+    kernel, problem = tuned(spec), read_operator(spec, Options())[0].problem
     x, w, *rest = (normal(*t.shape).astype(t.empty().dtype) for t in problem.inputs)
     x.flat[100] = np.nan
     for weights in (w, np.sign(w)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nltsp.errors import InputError
@@ -31,7 +31,7 @@ from tuner.backends.exported import (
 
 if TYPE_CHECKING:
     from measure.checks.verify import Problem
-    from measure.device import Device, RemoteBackend
+    from measure.device import Device, DeviceGroup, RemoteBackend
     from nltsp.schedule.sketch import Sketch
     from tuner.backends.roles import Linker
     from tuner.workloads.workload import Irregular
@@ -74,12 +74,14 @@ class CpuBackend(Backend):
 
         return fallback.sketches(function, problem.flops, target)
 
-    def device(self, problem: Problem, target: Target, settings: DeviceSettings) -> Device[Any]:
-        from measure.cpu.device import CpuDevice
+    def devices(
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
+    ) -> DeviceGroup:
+        from measure.cpu.device import CpuDevices
         from measure.cpu.workers import CpuWorkers
 
-        folder, seed, timeout_s, _ = settings
-        return CpuDevice(CpuWorkers([problem], target, folder, seed, timeout_s))
+        folder, seed, timeout_s, _, cold_bytes = settings
+        return CpuDevices(CpuWorkers(problems, target, folder, seed, timeout_s, cold_bytes))
 
     def boards(self, address: object, chip: str | None, threads: int | None) -> RemoteBackend:
         from measure.rpc.backend import BoardBackend

@@ -1,18 +1,15 @@
-"""The workers that tune a whole network for the CPU."""
+"""What linking a whole network for the CPU needs of this machine."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from measure.checks.verify import Problem
-from measure.cpu.device import CpuDevice
-from measure.cpu.workers import Builders, CpuWorkers
-from measure.device import RemoteBackend
+from measure.cpu.device import CpuDevices
+from measure.cpu.workers import Builders
+from measure.device import DeviceGroup
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import is_here
 from nltsp.ir.target import Target
 from nltsp.scratch import scratch_folder
-from tuner.backends.roles import Harness
 
 
 class CpuLinker:
@@ -24,24 +21,11 @@ class CpuLinker:
             )
 
     @contextmanager
-    def harness(
-        self,
-        problems: Sequence[Problem],
-        target: Target,
-        site: RemoteBackend | None,
-        seed: int,
-        timeout_s: float | None,
-        cold_bytes: int,
-    ) -> Iterator[Harness]:
-        with scratch_folder() as scratch:
-            settings = scratch, seed, timeout_s, cold_bytes
-            if site is None:
-                with closing(CpuWorkers(problems, target, *settings)) as workers:
-                    yield functools.partial(CpuDevice, workers), workers.builders
-                return
-            (home := scratch / "here").mkdir()
-            with (
-                closing(site.open(problems, *settings)) as group,
-                closing(Builders(target.chip, home, timeout_s)) as builders,
-            ):
-                yield group.device, builders
+    def builders(
+        self, devices: DeviceGroup, target: Target, timeout_s: float | None
+    ) -> Iterator[Builders]:
+        if isinstance(devices, CpuDevices):  # Its builders have each trial's object file already.
+            yield devices.workers.builders
+            return
+        with scratch_folder() as folder, closing(Builders(target.chip, folder, timeout_s)) as own:
+            yield own

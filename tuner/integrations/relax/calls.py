@@ -19,8 +19,8 @@ from nltsp.runtime.planning import arguments
 from tuner.graph.layers import Layer
 from tuner.integrations.relax.plan import assertion, blocks_of, function_of
 from tuner.session.network.assembly import kept_weights
+from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph
-from tuner.session.network.session import Tuned
 
 _OPAQUE = 8  # As a function's `op_pattern`, it keeps later passes from fusing it.
 

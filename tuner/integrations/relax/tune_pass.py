@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import tvm
@@ -21,7 +20,8 @@ from tuner.importers.relax.lowering import Lowering, bindings_of, tensor_of
 from tuner.integrations.relax.calls import Emitter
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory
-from tuner.session.options import PathLike, budget_of, options_of
+from tuner.session.options import Caller, from_keywords, takes_options
+from tuner.session.setup import Setup, budget_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,65 +45,35 @@ class TunePass:
     for memory, `peak_bytes` is the most that any tuned stretch of calls needs.
     """
 
-    def __init__(
-        self,
-        target: Any = "cpu",
-        *,
-        time: float | None = None,
-        trials: int | None = None,
-        threads: int | None = None,
-        seed: int = 0,
-        out: PathLike | None = None,
-        store: PathLike | None = "default",
-        model: PathLike | None = None,
-        winograd: bool = True,
-        timeout: float | None = None,
-        objective: str = "latency",
-        max_memory: int | str | None = None,
-    ) -> None:
-        self._budget = partial(budget_of, time, trials, is_network=True)
-        self._has_out = out is not None
-        self._budget()
+    @takes_options(Caller.TUNE_PASS)
+    def __init__(self, target: Any = "cpu", **keywords: Any) -> None:
+        options = from_keywords(Caller.TUNE_PASS, keywords | {"target": target})
         if backend_of(kind := resolve_target(target).kind).linker is None:
             raise InputError(
                 f"TunePass tunes for the CPU only. For {kind}, tune an .onnx or .pt2 file."
             )
-        self._options = options_of(
-            "",
-            target,
-            threads=threads,
-            seed=seed,
-            out=out,
-            store=store,
-            model=model,
-            winograd=winograd,
-            timeout=timeout,
-            objective=objective,
-            max_memory=max_memory,
-        )
+        self._setup = Setup.of(options)
         self.skipped: list[str] = []
         self.peak_bytes = 0
 
     def transform_module(self, module: Tir, context: Tir) -> Tir:
-        budget, skipped = self._budget(), list[str]()
+        budget, skipped = budget_of(self._setup.options, is_network=True), list[str]()
         functions = {
             name: function
             for name, function in module.functions_items()
             if isinstance(function, relax.Function) and not _is_a_kernel(function)
         }
         stretches = {
-            name: [*_stretches(module, name.name_hint, function, skipped, self._options.seed)]
+            name: [*_stretches(module, name.name_hint, function, skipped, self._setup.seed)]
             for name, function in functions.items()
         }
         self.skipped, self.peak_bytes = skipped, 0
         if parts := [each.part for found in stretches.values() for each in found]:
-            tuned = tune_in_memory(
-                "relax", parts, self._options, self._has_out, budget, skipped, True
-            )
+            tuned = tune_in_memory("relax", parts, self._setup, budget, skipped, True)
             self.skipped = skipped + [
                 f"{t.workload.label}: {t.untuned}" for t in tuned.tasks if t.untuned
             ]
-            self.peak_bytes = tuned.assembly.peak_bytes(self._options.target.cores)
+            self.peak_bytes = tuned.assembly.peak_bytes(self._setup.target.cores)
             emitter = Emitter(module, parts, tuned)
             for name, function in functions.items():
                 emitter.builder.update_func(name, _rewritten(function, stretches[name], emitter))

@@ -14,7 +14,6 @@ from tuner.integrations.torch_compile import racing
 from tuner.integrations.torch_compile.gradients import Gradients
 from tuner.integrations.torch_compile.kernels import PieceExample, copy_of
 from tuner.integrations.torch_compile.pieces import Call, Piece, Pieces
-from tuner.integrations.torch_compile.settings import Settings
 from tuner.integrations.torch_compile.tracing import (
     LeftError,
     is_differentiated,
@@ -28,9 +27,10 @@ from tuner.integrations.torch_compile.tracing import (
 )
 from tuner.integrations.torch_compile.watch import WeightWatch
 from tuner.integrations.torch_compile.weights import packed_inputs
+from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory
-from tuner.session.network.session import Tuned
+from tuner.session.setup import Setup, budget_of
 
 logger = logging.getLogger("tuner")
 
@@ -59,10 +59,10 @@ class GraphTuner:
         self,
         graph: fx.GraphModule,
         inputs: Sequence[Any],
-        settings: Settings,
+        setup: Setup,
         on_backward: Callable[[], None],
     ) -> None:
-        self._graph, self._settings, self._on_backward = graph, settings, on_backward
+        self._graph, self._setup, self._on_backward = graph, setup, on_backward
         module, self._said = traced(graph, inputs), set[str]()
         self._written, self._learns = written_inputs(module), is_differentiated(graph)
         self._has_foreign = any(map(is_foreign, module.graph.nodes))
@@ -80,7 +80,7 @@ class GraphTuner:
         if self._is_recorded and returns_an_input(module):
             raise LeftError("gradients are on, and it returns an input or a view of one")
         held = [at for at, n in enumerate(graph.graph.find_nodes(op="placeholder")) if is_held(n)]
-        packed = packed_inputs(module, inputs, held, settings.is_frozen)
+        packed = packed_inputs(module, inputs, held, setup.options.freeze)
         nodes = module.graph.find_nodes(op="placeholder")
         self._positions = {node: at for at, node in enumerate(nodes)}
         self._pieces = Pieces(module, [nodes[at] for at in packed])
@@ -90,15 +90,17 @@ class GraphTuner:
         self.weights = sorted({*packed, *self.parameters})
 
     def watch(self, inputs: Sequence[Any], positions: Iterable[int]) -> WeightWatch:
-        trusted = self.parameters if self._settings.is_frozen else ()
-        return WeightWatch(
-            inputs, sorted({*positions}.difference(trusted)), self._settings.options.target
-        )
+        trusted = self.parameters if self._setup.options.freeze else ()
+        return WeightWatch(inputs, sorted({*positions}.difference(trusted)), self._setup.target)
 
     def build(self, inputs: Sequence[Any], searches: bool) -> Build:
-        """It changes neither the inputs nor the state of random numbers."""
-        settings, budget = self._settings, self._settings.budget(searches)
-        options, builds = settings.options, list[Build]()
+        """Build for these weights. Unless it `searches`, the kernels come from the records.
+
+        It changes neither the inputs nor the state of random numbers.
+        """
+        setup, builds = self._setup, list[Build]()
+        options = setup.options if searches else setup.options._replace(trials=0)
+        budget = budget_of(options, is_network=True)
 
         def race(tuned: Tuned) -> list[str]:
             pairs = zip(parts, tuned.assembly.networks, strict=True)
@@ -107,9 +109,9 @@ class GraphTuner:
                 build = self._joined(calls, gradients, inputs)
                 if loss := self._loss(build, inputs):
                     losses.append(f"the whole graph: {loss}")
-                if options.memory or not loss:
+                if setup.memory or not loss:
                     builds.append(build)
-            self._say("kept for the memory goal" if options.memory else _LEFT, losses)
+            self._say("kept for the memory goal" if setup.memory else _LEFT, losses)
             return losses
 
         with torch.random.fork_rng(devices=[]):
@@ -120,7 +122,7 @@ class GraphTuner:
         if not parts:
             raise LeftError("nothing in it can be tuned")
         found = [*parts.values()]
-        tune_in_memory("torch", found, options, settings.has_out, budget, left, False, race)
+        tune_in_memory("torch", found, setup, budget, left, False, race)
         if not builds:
             raise LeftError("PyTorch is faster")
         return builds[0]
@@ -177,7 +179,7 @@ class GraphTuner:
             with torch.no_grad():
                 if loss := racing.loss(ours, partial(sample.eager, *sample.given)):
                     losses.append(f"{sample.piece.label}: {loss}")
-            if self._settings.options.memory or not loss:
+            if self._setup.memory or not loss:
                 kept[sample.piece] = call
         return kept, losses
 
@@ -188,7 +190,7 @@ class GraphTuner:
         run = partial(_unrecorded, run) if self._is_recorded else run
         if gradients is None:
             return Build(run, self.watch(inputs, self._weights_of(calls)))
-        trusted = self.parameters if self._settings.is_frozen else ()
+        trusted = self.parameters if self._setup.options.freeze else ()
         copies = {at: inputs[at].detach().clone() for at in self.weights if at not in trusted}
         return Build(
             lambda *given: gradients.attached(

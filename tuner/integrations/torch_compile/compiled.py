@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nltsp.errors import TuningError
+from nltsp.errors import InputError, TuningError
 from tuner.integrations.torch_compile.building import GraphTuner
 from tuner.integrations.torch_compile.pieces import Call
-from tuner.integrations.torch_compile.settings import Settings
 from tuner.integrations.torch_compile.tracing import (
     LeftError,
     forward_of,
@@ -21,6 +20,8 @@ from tuner.integrations.torch_compile.tracing import (
     name_of,
 )
 from tuner.integrations.torch_compile.versions import BUILDING, Versions
+from tuner.session.options import Caller, from_keywords
+from tuner.session.setup import Setup
 from tuner.session.torch_modes import in_default_modes
 
 logger = logging.getLogger("tuner")
@@ -36,14 +37,17 @@ def backend(
     mode: str | None = None,
 ) -> Call:
     """`options` are `tuner.autotune`'s, and `freeze`. The first call tunes: it shows all sizes."""
-    return _Compiled(graph, Settings.of(options or {}))
+    setup = Setup.of(from_keywords(Caller.COMPILE, options or {}))
+    if setup.backend.linker is None:
+        raise InputError("this backend tunes for the CPU only. Leave the option target out.")
+    return _Compiled(graph, setup)
 
 
 class _Compiled:
     """It has versions for each set of sizes that it has been called with, or None for eager."""
 
-    def __init__(self, graph: fx.GraphModule, settings: Settings) -> None:
-        self._graph, self._eager, self._settings = graph, forward_of(graph), settings
+    def __init__(self, graph: fx.GraphModule, setup: Setup) -> None:
+        self._graph, self._eager, self._setup = graph, forward_of(graph), setup
         nodes = graph.graph.find_nodes(op="placeholder")
         self._names = [*map(name_of, nodes)]
         self._varying = [at for at, node in enumerate(nodes) if not is_fixed(node)]
@@ -76,7 +80,7 @@ class _Compiled:
             return None
         with BUILDING, in_default_modes():
             if key not in self._sizes:
-                builder = GraphTuner(self._graph, inputs, self._settings, self._on_backward)
+                builder = GraphTuner(self._graph, inputs, self._setup, self._on_backward)
                 self._sizes[key] = Versions(builder, self._names)
             return self._sizes.get(key)
 

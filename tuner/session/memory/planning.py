@@ -14,9 +14,10 @@ from tuner.graph.memory.goal import Goal
 from tuner.graph.memory.search import PassSearch
 from tuner.graph.memory.unrolling import unrolled
 from tuner.graph.passes.sequence import graph_passes
+from tuner.report.results import Arranged
 from tuner.search.budget import Budget
 from tuner.session.memory.rooms import MemoryLimits
-from tuner.session.network.part import Arranged, Subgraph
+from tuner.session.network.part import Subgraph
 
 _SEARCH_SHARE, _MAX_SEARCH_S = 0.15, 60.0
 # The peak with fast kernels, over that with the leanest. Those have no room for Winograd's tiles.

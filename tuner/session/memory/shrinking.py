@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tuner.session.memory.planning import Planned
-from tuner.session.network.task import Task
+from tuner.session.network.task import LayerTask
 
 _LIMITS, _SLOWDOWN = 11, 1.02
 
 
-def shrink(tasks: Sequence[Task], planned: Planned) -> None:
+def shrink(tasks: Sequence[LayerTask], planned: Planned) -> None:
     """Each task takes the fastest of its tuned kernels that fits the lowest limit that will do."""
     kernels = {task: found for task in tasks if (found := task.kernels())}
     most_us = _SLOWDOWN * sum(task.count * found[0][1] for task, found in kernels.items())

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from nltsp.cost.models.model import CostModel
 from nltsp.errors import InputError, TuningError
-from nltsp.records.log import RecordLog
 from tuner.artifacts import network_files
 from tuner.artifacts.exports import exporting
 from tuner.artifacts.manifest import Manifest, digest
 from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records
 from tuner.session.folder import check_model, checking, keep_model, make_logs
 from tuner.session.network.identity import NetworkFile, reported_file, resembles
+from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph, fingerprint, workloads_of
-from tuner.session.network.session import Tuned
-from tuner.session.options import Options
+from tuner.session.setup import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +29,18 @@ _WHOLE, _BY_TASK = (
 
 
 def with_default_folder(
-    options: Options, label: str, parts: Sequence[Subgraph], file: NetworkFile | None = None
-) -> Options:
-    """Each file has its own, even where two have one name and the same layers."""
-    target, runs = options.target, Path("runs")
-    ending = f"{target.kind}-{target.chip}" + "-small" * bool(options.memory)
+    setup: Setup, label: str, parts: Sequence[Subgraph], file: NetworkFile | None = None
+) -> Setup:
+    """The setup with the default `out`. Two files never share one, even if they are alike."""
+    target, runs = setup.target, Path("runs")
+    ending = f"{target.kind}-{target.chip}" + ("-small" if setup.memory else "")
     mark = fingerprint(parts)[:6]
     if file is None:
-        return replace(options, out=runs / f"{label}-{mark}-{ending}")
+        return replace(setup, out=runs / f"{label}-{mark}-{ending}")
     for folder in sorted(runs.glob(f"{label}-??????-{ending}")):
         if _is_earlier_run(folder, parts[0], file):
-            return replace(options, out=folder)
-    return replace(options, out=runs / f"{label}-{mark}-{file.origin(runs).places[0][:6]}-{ending}")
+            return replace(setup, out=folder)
+    return replace(setup, out=runs / f"{label}-{mark}-{file.origin(runs).places[0][:6]}-{ending}")
 
 
 def _is_earlier_run(folder: Path, part: Subgraph, file: NetworkFile) -> bool:
@@ -52,22 +52,20 @@ def _is_earlier_run(folder: Path, part: Subgraph, file: NetworkFile) -> bool:
     return reported_file(folder) == file.path and resembles(folder, part)
 
 
-def open_folder(
-    options: Options, parts: Sequence[Subgraph], file: NetworkFile | None = None
-) -> RecordLog:
-    """Returns its log. Parts that come from no `file` leave only records and a report."""
-    with checking(options.out):
-        _check_folder(options, parts, file)
-    return make_logs(options, [workload.spec for workload, _ in workloads_of(parts)][:1])[0]
+def open_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | None = None) -> None:
+    """Check the folder, and make its log. With no `file`, it gets only records and a report."""
+    with checking(setup.out):
+        _check_folder(setup, parts, file)
+    make_logs(setup, [workload.spec for workload, _ in workloads_of(parts)][:1])
 
 
-def _check_folder(options: Options, parts: Sequence[Subgraph], file: NetworkFile | None) -> None:
+def _check_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | None) -> None:
     """Never overwrite a user's file, or another network or kernel."""
-    out, whole = options.out, options.backend.linker is not None
+    out, whole = setup.out, setup.backend.linker is not None
     if Manifest.exists(out):
         raise InputError(f"{out} holds an operator's kernel. Pass another --out.")
     there, names = network_files.exported(out), _WHOLE if whole else _BY_TASK
-    check_ours(out, [network_files.DESCRIPTION, network_files.TASKS, *names * bool(file)])
+    check_ours(out, [network_files.DESCRIPTION, network_files.TASKS, *(names if file else ())])
     is_other = network_files.holds_network(out) and not (file and (out / names[0]).exists())
     if file and there and not is_other:
         is_other = there.layers != file.layers and bool(
@@ -98,25 +96,25 @@ def _other_file(out: Path, origin: network_files.Origin | None, file: NetworkFil
     return reported.name if reported and not filecmp.cmp(reported, file.path, False) else ""
 
 
-def export(options: Options, tuned: Tuned, file: NetworkFile) -> None:
-    (network,), out = tuned.assembly.networks, options.out
-    with writing(options, tuned.parts, file) as draft:
-        about = file.layers, file.origin(out), options.target, tuned.outcome
+def export(setup: Setup, tuned: Tuned, file: NetworkFile, model: CostModel) -> None:
+    (network,), out = tuned.assembly.networks, setup.out
+    with writing(setup, tuned.parts, file) as draft:
+        about = file.layers, file.origin(out), setup.target, tuned.result.outcome
         network_files.write_network(draft, out, *about, network, tuned.assembly.library)
-        keep_model(tuned.ranker.model, out, draft)
+        keep_model(model, out, draft)
 
 
 @contextmanager
-def writing(options: Options, parts: Sequence[Subgraph], file: NetworkFile) -> Iterator[Path]:
+def writing(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile) -> Iterator[Path]:
     """The draft of an export. The folder is checked again, because it may have changed."""
     try:
-        with exporting(options.out) as draft:
-            _check_folder(options, parts, file)
-            _keep_format_1(options.out)
+        with exporting(setup.out) as draft:
+            _check_folder(setup, parts, file)
+            _keep_format_1(setup.out)
             yield draft
     except OSError as error:
         raise TuningError(
-            f"cannot write the network in {options.out}: {error.strerror}. The records are safe; "
+            f"cannot write the network in {setup.out}: {error.strerror}. The records are safe; "
             "make room, and run again with --trials 0."
         ) from error
 

@@ -1,89 +1,80 @@
 """For a GPU or an NPU: a kernel for each of a network's tasks, and a list of those with none."""
 
 import json
-import math
 import re
 import shutil
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from measure.checks.verify import KINDS
 from nltsp.codec import encode
-from nltsp.errors import InputError, NltspError, TuningError
+from nltsp.errors import InputError, TuningError
 from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import NETWORK_FORMAT, TASK_WEIGHTS, TASKS
 from tuner.artifacts.ownership import RECORDS
 from tuner.backends.sketches import was_renamed
 from tuner.backends.space import Space
 from tuner.graph.evaluate import AlgorithmReference
-from tuner.search.budget import Budget
+from tuner.report.facts import TaskFacts
+from tuner.report.results import NO_TRIAL, KernelsResult
 from tuner.session.checks.flow import ValueFlow
 from tuner.session.folder import exported_record
+from tuner.session.kernels import KernelJob, tune_kernels
 from tuner.session.network.folder import writing
 from tuner.session.network.identity import NetworkFile
-from tuner.session.network.part import Subgraph, workloads_of
-from tuner.session.options import Options
-from tuner.session.run import Result, tune
+from tuner.session.network.part import Subgraph, layers_by_task, workloads_of
+from tuner.session.session import Session
+from tuner.session.setup import Setup
 from tuner.workloads.workload import Irregular, Workload
 
-# With less than this, starting a device would leave no time for a trial.
-_LEAST_S = 8.0
-
-
-@dataclass(frozen=True)
-class TaskKernel:
-    """It has a `result`, or else the `reason` why not."""
-
-    workload: Workload
-    folder: Path
-    result: Result | None = None
-    reason: str = ""
+# To write the weights, the list and the report, and for Python to shut down.
+_WRITING_S = 1.0
 
 
 def tune_each(
-    part: Subgraph,
-    file: NetworkFile,
-    options: Options,
-    budget: Budget,
-    told: Callable[[TaskKernel], None] = lambda _: None,
-) -> list[TaskKernel]:
-    """Each is tuned as an operator is, in a folder of its own. The more work, the more time."""
-    if options.bundle:
+    session: Session, part: Subgraph, file: NetworkFile, on_done: Callable[[KernelJob], None]
+) -> KernelsResult:
+    """Tune all the tasks together, and export each as an operator is, in a folder of its own."""
+    setup, jobs = session.setup, list[KernelJob]()
+    if setup.bundle:
         raise InputError("--bundle takes an operator, and no network. Leave it out.")
-    pairs, done = workloads_of([part]), dict[int, TaskKernel]()
-    needs = [(workload.problem.flops * count) ** 0.5 for workload, count in pairs]
-    # Where trials are counted, the small tasks have theirs before a large one takes whole batches.
-    waiting = sorted(range(len(pairs)), reverse=len(pairs) <= budget.trials < math.inf)
-    while waiting:
-        share = budget.share(sum(needs[each] for each in waiting) / needs[waiting[0]])
-        workload, _ = pairs[at := waiting.pop(0)]
-        workload = _as_an_operator(workload, part)
-        task = TaskKernel(workload, _folder_for(workload, at, options.out / "tasks"))
-        share.trials = min(share.trials, max(budget.trials - budget.used_trials - len(waiting), 1))
-        if share.end - time.monotonic() < _LEAST_S:
-            share.trials = 0
-        done[at] = task = _tuned(task, options, share)
-        budget.used_trials += share.used_trials
-        told(task)
-        if task.result and task.result.interrupted:
-            raise KeyboardInterrupt
-    found = [done[at] for at in sorted(done)]
-    with writing(options, [part], file) as draft:
-        _write(draft, part, file, options, found)
-    if not any(task.result for task in found):
-        raise TuningError(
-            f"no task has a kernel for {options.target}. For example: {found[0].reason}"
-        )
-    return found
+    for at, (workload, count) in enumerate(workloads_of([part])):
+        own = replace(setup, out=_folder_for(workload, at, setup.out / "tasks"))
+        jobs.append(job := KernelJob(_as_an_operator(workload, part), own, count))
+        with job.keeping_errors():  # What the rules refuse gets no folder.
+            if isinstance(workload.algorithm, Irregular):
+                raise InputError(workload.algorithm.reason)
+            Space.of(job.workload, setup.target, on_device=setup.has_devices)
+        if job.error:
+            on_done(job)
+    if tune_kernels(session, [job for job in jobs if not job.error], lambda _: _WRITING_S, on_done):
+        raise KeyboardInterrupt
+    with writing(setup, [part], file) as draft:
+        _write(draft, part, file, setup, jobs)
+    if not (kernels := [job.result for job in jobs if job.result]):
+        raise TuningError(f"no task has a kernel for {setup.target}. For example: {jobs[0].error}")
+    layers = layers_by_task([part])
+    tasks = [_facts(job, layers[job.workload.spec]) for job in jobs]
+    effort = session.effort([record for each in kernels for record in each.effort.records])
+    return KernelsResult(setup.target, setup.out, tasks, kernels, effort)
+
+
+def _facts(job: KernelJob, layers: Sequence[tuple[int, str, float | None]]) -> TaskFacts:
+    if job.result is None:
+        return TaskFacts(job.workload, layers, None, None, str(job.error))
+    history, (_, winner) = job.result.findings[0].history, job.result.findings[0].best[0]
+    latency_us = job.result.record.latency_us
+    note = NO_TRIAL if latency_us and not history.best_us else ""
+    timed = [(at, name, latency_us) for at, name, _ in layers]
+    return TaskFacts(job.workload, timed, history, winner, note)
 
 
 def _as_an_operator(workload: Workload, part: Subgraph) -> Workload:
-    """No original checks it, so its own check must know what its formula is good for."""
+    """The task with a check of its own, because no original network will check its kernel."""
     if isinstance(workload.algorithm, Irregular):
         return workload
     flow = ValueFlow([next(k for k in part.layers if k.task.spec == workload.spec)])
@@ -96,7 +87,7 @@ def _as_an_operator(workload: Workload, part: Subgraph) -> Workload:
 
 
 def _folder_for(workload: Workload, at: int, tasks: Path) -> Path:
-    """An earlier release may have read the same file into another task of the same name.
+    """The task's folder, or a new one if an earlier release has another task's kernel there.
 
     That export stays, and the new folder starts with a copy of its records.
     """
@@ -111,36 +102,24 @@ def _folder_for(workload: Workload, at: int, tasks: Path) -> Path:
     return folder
 
 
-def _tuned(task: TaskKernel, options: Options, budget: Budget) -> TaskKernel:
-    if isinstance(task.workload.algorithm, Irregular):
-        return replace(task, reason=task.workload.algorithm.reason)
-    request = replace(options, out=task.folder).for_workload(task.workload)
-    try:
-        # What the rules refuse gets no folder.
-        Space.of(task.workload, options.target, on_device=options.has_devices)
-        return replace(task, result=tune(request, budget))
-    except NltspError as error:
-        return replace(task, reason=str(error))
-
-
 def _write(
-    draft: Path, part: Subgraph, file: NetworkFile, options: Options, tasks: list[TaskKernel]
+    draft: Path, part: Subgraph, file: NetworkFile, setup: Setup, tasks: list[KernelJob]
 ) -> None:
-    """The list, and the weights as the kernels take them, with batch norms folded in."""
+    """Write the list, and the weights as the kernels take them, with batch norms folded in."""
     numbers = {task.workload.spec: at for at, task in enumerate(tasks)}
     listed = {
         "format": NETWORK_FORMAT,
         "layers": file.layers,
-        "origin": encode(file.origin(options.out)),
-        "target": str(options.target),
+        "origin": encode(file.origin(setup.out)),
+        "target": str(setup.target),
         "inputs": {tensor.name: name for name, tensor in part.inputs.items()},
         "outputs": {tensor.name: name for name, tensor in part.outputs.items()},
         "tasks": [
             {"workload": task.workload.spec}
             | (
-                {"folder": f"tasks/{task.folder.name}"}
+                {"folder": f"tasks/{task.setup.out.name}"}
                 if task.result
-                else {"unsupported": task.reason}
+                else {"unsupported": str(task.error)}
             )
             for task in tasks
         ],

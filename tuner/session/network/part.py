@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,25 +14,11 @@ from tuner.artifacts.manifest import digest
 from tuner.graph.graph import Graph
 from tuner.graph.layers import Layer, layers_of
 from tuner.importers.original import Original
+from tuner.report.results import Arranged
 from tuner.workloads.workload import Workload
 
 # Rounding builds up from layer to layer.
 _ERROR_LIMIT, OF_A_LAYERS_LIMIT = 1e-3, 4
-
-
-@dataclass(frozen=True)
-class Arranged:
-    """How a part was arranged for memory: by these `passes`, the best of so many `graphs`.
-
-    Of the layers that it had before: their tasks' `specs`, and in `before` each one's estimated
-    time with the bytes of activations that were live.
-    """
-
-    specs: Sequence[str]
-    passes: Sequence[str]
-    before: Sequence[tuple[float, int]]
-    graphs: int
-    seconds: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +71,12 @@ class Subgraph:
 
     @property
     def specs(self) -> Sequence[str]:
-        """They tell it from other networks, however it is arranged."""
+        """The tasks of its layers before any passes, which tell it from other networks."""
         return self.arranged.specs if self.arranged else [k.task.spec for k in self.layers]
 
     @property
     def weights_bytes(self) -> int:
-        """Before they are packed."""
+        """The size of the weights before they are packed."""
         arrays = {id(array): array for layer in self.layers for array in layer.weights.values()}
         return sum(array.nbytes for array in arrays.values())
 
@@ -110,7 +96,7 @@ class Subgraph:
         return max(ERROR_LIMITS.get(dtype, 0) for dtype in dtypes)
 
     def errors(self, results: Sequence[Array]) -> dict[str, float]:
-        """By the output's name."""
+        """The error of each result, by the name of its output."""
         return {
             tensor.name: max_error(result, Expected(right))
             for tensor, result, right in zip(
@@ -127,7 +113,17 @@ def workloads_of(parts: Sequence[Subgraph]) -> list[tuple[Workload, int]]:
     return sorted(pairs, key=lambda pair: -pair[0].problem.flops * pair[1])
 
 
+def layers_by_task(
+    parts: Sequence[Subgraph], times_us: Sequence[float] = ()
+) -> dict[str, list[tuple[int, str, float | None]]]:
+    """The position, the name and any time of each layer, by the SPEC of its task."""
+    found = defaultdict[str, list[tuple[int, str, float | None]]](list)
+    for at, layer in enumerate(each for part in parts for each in part.layers):
+        found[layer.task.spec].append((at, layer.label, times_us[at] if times_us else None))
+    return found
+
+
 def fingerprint(parts: Sequence[Subgraph]) -> str:
-    """Of the layers' kinds and sizes. A task's id would change with a weight of one number."""
+    """A digest of the layers' kinds and sizes, without the ids, which a weight can change."""
     specs = [spec.partition("id=")[0] for part in parts for spec in part.specs]
     return digest(" ".join(specs).encode())[:16]

@@ -15,7 +15,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.schedule.sketch import Candidate
 from tuner.session.network.assembly import Assembly
 from tuner.session.network.part import Subgraph
-from tuner.session.network.task import Task
+from tuner.session.network.task import LayerTask
 
 _MIN_TURNS = 4
 _FINAL_HEATS, _FINAL_WEIGHT = 2, 2
@@ -24,15 +24,19 @@ Assembler = Callable[[Mapping[str, Program]], Assembly]
 
 
 def layer_times_us(parts: Sequence[Subgraph], assembly: Assembly, runs: int = 1) -> Array:
-    """By run, and by layer of all the parts."""
+    """The time of each layer of all the parts, in a row for each run."""
     pairs = zip(parts, assembly.networks, strict=True)
     return np.hstack([n.library.times_us(n.arrays(part.examples), runs) for part, n in pairs])
 
 
 def race(
-    parts: Sequence[Subgraph], tasks: Sequence[Task], assemble: Assembler, heat_s: float, end: float
+    parts: Sequence[Subgraph],
+    tasks: Sequence[LayerTask],
+    assemble: Assembler,
+    heat_s: float,
+    end: float,
 ) -> None:
-    """Sets the tasks' winners. The shortest heat takes `heat_s`, and all are over by `end`."""
+    """Set the tasks' winners. The shortest heat takes `heat_s`, and all are over by `end`."""
     finalists = {task: found for task in tasks if len(found := task.finalists()) > 1}
     fitting = int((end - time.monotonic()) / heat_s) - 1
     if not finalists or fitting < 1:
@@ -45,7 +49,7 @@ def race(
     # For each finalist, the logarithm of its time over the holder's, in each turn.
     behind = {task: {found[0]: [0.0]} for task, found in finalists.items()}
 
-    def heat(challengers: Mapping[Task, Candidate], seconds: float) -> None:
+    def heat(challengers: Mapping[LayerTask, Candidate], seconds: float) -> None:
         stop, turns = time.monotonic() + seconds, 0
         rival = assemble(programs | {t.workload.spec: c.program for t, c in challengers.items()})
         while turns < _MIN_TURNS or time.monotonic() < stop:
@@ -56,7 +60,7 @@ def race(
                 behind[task].setdefault(challenger, []).append(gap)
             turns += 1
 
-    def ranked(task: Task) -> list[Candidate]:
+    def ranked(task: LayerTask) -> list[Candidate]:
         return sorted(behind[task], key=lambda candidate: float(np.median(behind[task][candidate])))
 
     for at in range(1, heats + 1):

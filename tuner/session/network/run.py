@@ -9,79 +9,87 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from measure.device import RemoteBackend
 from measure.timing import sample_us, samples_us
-from nltsp.records.log import RecordLog
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
 from tuner.report import network
 from tuner.report.chart import figure
 from tuner.report.facts import Facts
 from tuner.report.page import write_report
+from tuner.report.results import INTERRUPTED, KernelsResult
 from tuner.report.terminal import counted, verdict
 from tuner.search.budget import Budget
+from tuner.session.kernels import KernelJob
 from tuner.session.network.folder import export, open_folder, with_default_folder
 from tuner.session.network.identity import NetworkFile
+from tuner.session.network.kernels import tune_each
+from tuner.session.network.linked import Tuned, tune_parts
 from tuner.session.network.part import Subgraph, workloads_of
-from tuner.session.network.session import Tuned, tune_parts
-from tuner.session.options import Options, options_of
-from tuner.session.run import INTERRUPTED, Observer
+from tuner.session.options import Options
+from tuner.session.session import CHARTS_S, Session
+from tuner.session.setup import Setup
 
 logger = logging.getLogger(__name__)
 
 _TURNS, _TURN_S = 2, 0.2
 _RACED_CALLS = 40
 # To write the weights, and the report.
-_BYTES_A_SECOND, _WRITING_S = 3e8, 0.8
+_BYTES_A_SECOND, _WRITING_S = 3e8, 0.8 + CHARTS_S
 
 
 @dataclass(frozen=True)
 class NetworkRun:
+    """A network's file that has been read, with a folder that has been checked."""
+
     title: str
-    options: Options
+    setup: Setup
     original: Original
     part: Subgraph
     file: NetworkFile
-    log: RecordLog
 
     @staticmethod
-    def of(
-        path: Path, target: Any, input_shape: Any, inputs: Sequence[Any] | None, **given: Any
-    ) -> "NetworkRun":
+    def of(path: Path, options: Options, site: RemoteBackend | None) -> "NetworkRun":
         check_file(path)
-        options = options_of("", target, **given)
-        if options.site and (linker := options.backend.linker):
-            linker.check_runs_here(options.target)
-        threads = options.target.cores if options.backend.has_threads else 0
-        original = read_network(path, input_shape, inputs, options.seed, threads)
-        part = Subgraph.of(original, fuses_lookups=options.backend.linker is not None)
+        setup = Setup.of(options, site=site)
+        if site and (linker := setup.backend.linker):
+            linker.check_runs_here(setup.target)
+        threads = setup.target.cores if setup.backend.has_threads else 0
+        original = read_network(path, options.input_shape, options.inputs, setup.seed, threads)
+        part = Subgraph.of(original, fuses_lookups=setup.backend.linker is not None)
         file = NetworkFile.of(path, part)
-        if given.get("out") is None:
+        if options.out is None:
             label = re.sub(r"\W+", "_", path.stem)[:60]
-            options = with_default_folder(options, label, [part], file)
+            setup = with_default_folder(setup, label, [part], file)
         # The layers have their own copy of the weights.
         original = replace(original, graph=replace(original.graph, constants={}))
-        part = part if options.memory else replace(part, graph=None)
-        log = open_folder(options, [part], file)
-        return NetworkRun(str(path), options, original, part, file, log)
+        part = part if setup.memory else replace(part, graph=None)
+        open_folder(setup, [part], file)
+        return NetworkRun(str(path), setup, original, part, file)
 
     @property
     def about(self) -> str:
         tasks = counted(len(workloads_of([self.part])), "task")
         return f"{self.title} ({counted(len(self.part.layers), 'layer')}, {tasks})"
 
-    def tune(
-        self, budget: Budget, observer: Observer | None = None
-    ) -> tuple[Tuned, Facts, float | None]:
-        """Tune and export the whole network. Returns the original's time too."""
+    def tune_each(
+        self, session: Session, on_done: Callable[[KernelJob], None] = lambda job: None
+    ) -> tuple[KernelsResult, Facts, dict[str, Any]]:
+        """Tune and export a kernel for each task. Returns the report's facts and JSON too."""
+        result = tune_each(session, self.part, self.file, on_done)
+        return result, *network.of_kernels(self.title, result, session.budget)
+
+    def tune(self, session: Session) -> tuple[Tuned, Facts, dict[str, Any]]:
+        """Tune and export the whole network. Returns the report's facts and JSON too."""
 
         def epilogue_s(latency_us: float) -> float:
             comparing_s = 2 * _TURNS * (_TURN_S + 4e-6 * latency_us)
             return comparing_s + _WRITING_S + self.part.weights_bytes / _BYTES_A_SECOND
 
-        options, rows, peer_us = self.options, [], None
-        tuned = tune_parts([self.part], options, budget, self.log, True, observer, epilogue_s)
-        export(options, tuned, self.file)
-        if tuned.stopped != INTERRUPTED:
+        setup, budget, rows, peer_us = self.setup, session.budget, [], None
+        tuned = tune_parts(session, [self.part], True, epilogue_s)
+        export(setup, tuned, self.file, session.ranker.model)
+        if tuned.result.stopped != INTERRUPTED:
             peer_us, ours_us = self._compare(tuned)
             rows.append(("original", f"{figure(peer_us)} µs in {self.original.peer}"))
             rows.append(
@@ -89,12 +97,13 @@ class NetworkRun:
             )
             if peer_us < ours_us:
                 logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
-        facts = network.facts(self.title, options, tuned, budget, rows)
-        last = "load it", f"network = tuner.load({str(options.out)!r})"
-        return tuned, replace(facts, rows=[*facts.rows, last]), peer_us
+        facts = network.facts(self.title, tuned.result, budget, rows)
+        last = "load it", f"network = tuner.load({str(setup.out)!r})"
+        data = network.as_json(self.title, tuned.result, budget, peer_us)
+        return tuned, replace(facts, rows=[*facts.rows, last]), data
 
     def _compare(self, tuned: Tuned) -> list[float]:
-        """Each side's threads spin for a while after its turn, so the turns are long."""
+        """Time the original and the network, in turns that outlast the other's spinning threads."""
         calls: list[Callable[..., object]] = [
             self.original.timed or self.original.run,
             tuned.assembly.networks[0],
@@ -111,28 +120,29 @@ class NetworkRun:
 def tune_in_memory(
     label: str,
     parts: list[Subgraph],
-    options: Options,
-    has_out: bool,
+    setup: Setup,
     budget: Budget,
     left: Sequence[str],
     resumes: bool,
     race: Callable[[Tuned], Sequence[str]] | None = None,
 ) -> Tuned:
-    """For parts of a program, whose folder gets only records and a report. `left` is the rest.
+    """Tune parts of a program, whose folder gets only records and a report.
 
+    `left` lists what could not be tuned.
     `race` times the tuned parts against the original, and says which of them are left to it too.
     """
 
     def epilogue_s(latency_us: float) -> float:
         return _WRITING_S + (_RACED_CALLS * 1e-6 * latency_us if race else 0)
 
-    options = options if has_out else with_default_folder(options, label, parts)
-    log = open_folder(options, parts)
-    tuned = tune_parts(parts, options, budget, log, resumes, epilogue_s=epilogue_s)
-    if race and tuned.stopped != INTERRUPTED:
+    if setup.options.out is None:
+        setup = with_default_folder(setup, label, parts)
+    open_folder(setup, parts)
+    tuned = tune_parts(Session(setup, budget), parts, resumes, epilogue_s)
+    if race and tuned.result.stopped != INTERRUPTED:
         left = [*left, *race(tuned)]
-    facts = network.facts(label, options, tuned, budget, network.listed("the rest", left))
-    write_report(options.out, facts)
-    if tuned.stopped == INTERRUPTED:
+    facts = network.facts(label, tuned.result, budget, network.listed("the rest", left))
+    write_report(setup.out, facts)
+    if tuned.result.stopped == INTERRUPTED:
         raise KeyboardInterrupt
     return tuned

@@ -8,24 +8,27 @@ from measure.device import Device
 from nltsp.outcome import Status
 from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
+from tuner.report.results import PlainKernel
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.search.search import Search
-from tuner.session.finding import PlainKernel
 from tuner.session.winograd.watching import is_winograd, without_winograd
 
-# One part in so many of the budget is for it, unless that is too short for a round.
+# The plain kernel gets a tenth of the budget, unless that is too short for a round.
 _PARTS, _ROUND_S = 10, 1.5
-# With fewer trials than the first, the model's choice is raced too. The second is enough of them.
+# With few trials, the model's choice joins the final race. With many, no more are made.
 _FEW, _MANY = 4, 96
-# To time it at the end, and to build and check it too.
+# The seconds to time the plain kernel at the end, and to build, check and time it.
 _TIMING_S, _CLOSING_S = 0.2, 1.0
 
 
 @dataclass(frozen=True)
 class PlainSearch:
-    """`space` and `history` are those of the whole search, whose trials these are too."""
+    """The one search, confined to the sketches with plain summation.
+
+    `space` and `history` are those of the whole task, so these trials count for it too.
+    """
 
     space: Space
     ranker: Ranker
@@ -52,7 +55,7 @@ class PlainSearch:
         return _CLOSING_S + 8e-6 * best_us if leads else 0.0
 
     def kernel(self) -> PlainKernel | None:
-        """The fastest that works."""
+        """The fastest kernel with plain summation that works, or None."""
         search, chosen = self._search(known := self._known(), Budget(trials=0), lambda: None), None
         if 0 < len(timed := known.best(_FEW)) < _FEW:
             finalists = [*timed, *search.guesses(1)]

@@ -1,32 +1,28 @@
-"""Search each part's tiling: the cost model proposes, and the device or its stand-in times."""
+"""The tilings of fused kernels, as tasks of the one search. A `KernelTimer` makes their trials."""
 
 from __future__ import annotations
 
 import math
 import re
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import numpy as np
-
-from nltsp.cost.models.files import open_model
+from measure.predicted import DeferredDevice
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source, Status
-from nltsp.records.record import Record
-from nltsp.records.tasks import learn
 from nltsp.schedule.sketch import Candidate, Sketch
 from tuner.backends.ascend.fused.sketches import unified_bytes
 from tuner.backends.sketches import Sketches
+from tuner.search import scheduler
 from tuner.search.budget import Budget
-from tuner.search.evolution import Evolution
 from tuner.search.history import History
-from tuner.search.ranking import Ranker
+from tuner.search.search import Search
+from tuner.search.task import Task
 from tuner.session.folder import make_logs
-from tuner.session.options import Options
+from tuner.session.session import Session
 from tuner.training.kernels.fused_kernel import FusedKernel, part_sketches
 
 _ROUND, _ROUND_OF_ESTIMATES = 4, 32
@@ -44,94 +40,114 @@ class KernelTimer(Protocol):
     ) -> Iterator[tuple[int, Outcome]]: ...
 
     def refusals(self, programs: Sequence[Nest]) -> list[Outcome | None]:
-        """The compiler's, where timing has not asked it already."""
+        """The compiler's refusal of each program, unless timing has compiled it already."""
 
 
 @dataclass(frozen=True)
 class _PartSpace(Sketches):
+    """The tilings of a kernel that take at most `most_bytes` of the unified buffer."""
+
     part: FusedKernel
     target: Target
     sketches: tuple[Sketch, ...]
+    most_bytes: float = math.inf
 
     @property
     def spec(self) -> str:
         return f"part:{self.part.fingerprint}"
 
+    def narrowed(self, refused: Candidate, reason: str) -> _PartSpace:
+        if (size_bytes := unified_bytes(refused)) > self.most_bytes:
+            return self
+        most_bytes = int(size_bytes * _share_that_fits(reason))
+        sketches = tuple(part_sketches(self.part, self.target, most_bytes))
+        return replace(self, sketches=sketches, most_bytes=most_bytes)
 
-class _Task:
-    """Each tiling that overflows the unified buffer narrows the space."""
 
-    def __init__(self, space: _PartSpace, history: History, ranker: Ranker, seed: int) -> None:
-        self.space, self.history, self._ranker = space, history, ranker
-        self._rng, self._most_bytes = np.random.default_rng(seed), math.inf
-        self._evolution = Evolution(space.sketches, ranker, self._rng)
+class _PartTask(Task):
+    """The search for one kernel's tiling. It is over once the compiler has found one `legal`."""
+
+    def __init__(self, session: Session, space: _PartSpace, source: Source) -> None:
+        super().__init__(space.spec)
         self.legal: Candidate | None = None
+        self._budget, logs = session.budget, make_logs(session.setup, [space.spec])
+        stored = [record for log in logs[1:] for record in log.useful()]
+        history = History(space, source, logs, session.earlier.get(space.spec, []) + stored)
+        at_once = _ROUND_OF_ESTIMATES if source is Source.ESTIMATED else _ROUND
+        device, seed = DeferredDevice(source, at_once), session.setup.seed
+        # The session's budget has the trials for each kernel, which `wants_a_round` keeps to.
+        self.begin(Search(space, session.ranker, device, history, Budget(), seed, self._on_trial))
+
+    @property
+    def space(self) -> _PartSpace:
+        assert isinstance(self.search.space, _PartSpace)
+        return self.search.space
 
     @property
     def failures(self) -> list[str]:
-        return [r.outcome.reason for r in self.history.records if r.outcome.status is not Status.OK]
+        outcomes = (record.outcome for record in self.search.history.records)
+        return [outcome.reason for outcome in outcomes if outcome.status is not Status.OK]
 
     @property
     def leader(self) -> Candidate | None:
-        timed = self.history.best(len(self.history.tried))
-        return self.legal or next((c for c in timed if unified_bytes(c) <= self._most_bytes), None)
+        history, most_bytes = self.search.history, self.space.most_bytes
+        timed = history.best(len(history.tried))
+        return self.legal or next((c for c in timed if unified_bytes(c) <= most_bytes), None)
 
-    def add(self, candidate: Candidate, outcome: Outcome) -> None:
-        self.history.add(candidate, outcome)
-        if (
-            outcome.status is Status.ILLEGAL
-            and (size := unified_bytes(candidate)) <= self._most_bytes
-        ):
-            self._most_bytes = most = int(size * _share_that_fits(outcome.reason))
-            sketches = part_sketches(self.space.part, self.space.target, most)
-            self.space = replace(self.space, sketches=tuple(sketches))
-            self._evolution = Evolution(sketches, self._ranker, self._rng)
+    @property
+    def round_size(self) -> int:
+        return int(min(max(self._trials_left, 1), super().round_size))
 
-    def proposals(self, trials: float, at_once: int) -> list[Candidate]:
-        history, default = self.history, self.space.default
+    def wants_a_round(self, budget: Budget) -> bool:
+        """Until a tiling works, it does so whatever the budget."""
+        default = self.space.default
         if self.legal or len(self.failures) >= _MAX_FAILURES or default.excess():
-            return []
-        if default.key not in history.tried:
-            return [default]
-        left = trials - len(history.tried) + len(self.failures)
-        if self.leader and (left <= 0 or (history.best_us or 0) < _SHORT_US):
-            return []
-        if len(history.new) >= _ROUND:
-            learn(self._ranker.model, history.records)
-        return self._evolution.finalists(int(min(max(left, 1), at_once)), history)
+            return False
+        if default.key not in self.search.history.tried:
+            return True
+        can_gain = self._trials_left > 0 and self.best_us >= _SHORT_US
+        return self.is_open and (can_gain or not self.leader)
+
+    def proposals(self) -> list[Candidate]:
+        if len(self.records) >= _ROUND and self.space.default.key in self.search.history.tried:
+            self.search.learn()
+        return super().proposals()
+
+    @property
+    def _trials_left(self) -> float:
+        trials = self._budget.trials if time.monotonic() < self._budget.end else 0
+        return trials - len(self.search.history.tried) + len(self.failures)
+
+    def _on_trial(self) -> None:
+        self._budget.used_trials += 1
 
 
 class Tilings:
-    """Like parts are tuned once. Each gets the budget's trials, while its time lasts."""
+    """The tilings of a step's kernels. Kernels that are alike are tuned once."""
 
-    def __init__(self, options: Options, budget: Budget, timer: KernelTimer) -> None:
-        self.target = options.target
-        self._options = options
-        self._budget = budget
-        self._timer = timer
-        self._ranker = Ranker(open_model(options.model, self.target, options.seed), self.target)
-        self._tasks: dict[str, _Task | None] = {}
-        self._earlier = defaultdict[str, list[Record]](list)
-        for record in make_logs(options, [])[0].useful():
-            self._earlier[record.workload].append(record)
+    def __init__(self, session: Session, timer: KernelTimer) -> None:
+        self.target, self._session, self._timer = session.setup.target, session, timer
+        self._tasks: dict[str, _PartTask | None] = {}
 
     def tune(self, parts: Iterable[FusedKernel], legally: bool) -> None:
-        """All at once, to keep the workers busy. Unless `legally`, the compiler is not asked."""
+        """Tune them all at once, to keep the workers busy. If `legally`, ask the compiler too."""
         tasks = list(filter(None, dict.fromkeys(map(self._task, parts))))
         while True:
-            self._search(tasks)
+            scheduler.search(tasks, self._session.budget, self._time)
             leading = [(task, task.leader) for task in tasks if task.leader and not task.legal]
             if not (legally and leading):
                 return
             refusals = self._timer.refusals([_nest(each) for _, each in leading])
             for (task, candidate), refusal in zip(leading, refusals, strict=True):
                 if refusal:
-                    task.add(candidate, refusal)
+                    task.search.note(candidate, refusal)
                 task.legal = None if refusal else candidate
 
     def time_us(self, part: FusedKernel) -> float | None:
         task = self._tasks[part.fingerprint]
-        return task.history.record_of(task.leader).latency_us if task and task.leader else None
+        if not (task and (leader := task.leader)):
+            return None
+        return task.search.history.record_of(leader).latency_us
 
     def program(self, part: FusedKernel) -> Nest:
         task = self._tasks[part.fingerprint]
@@ -139,36 +155,24 @@ class Tilings:
         return _nest(task.leader)
 
     def failure(self, part: FusedKernel) -> str:
-        """Why it has no kernel that is legal, if it has none."""
+        """The reason that the kernel has no legal tiling, or an empty string."""
         if (task := self._tasks[part.fingerprint]) is None:
             return "no tiling suits the way that its operands lie"
         return "" if task.legal else [str(task.space.default.excess()), *task.failures][-1]
 
-    def _search(self, tasks: list[_Task]) -> None:
-        budget = self._budget
-        at_once = _ROUND_OF_ESTIMATES if self._timer.source is Source.ESTIMATED else _ROUND
-        while True:
-            trials = budget.trials if time.monotonic() < budget.end else 0
-            if not (
-                proposed := [(task, c) for task in tasks for c in task.proposals(trials, at_once)]
-            ):
-                return
-            for at, outcome in self._timer.time([(t.space.part, _nest(c)) for t, c in proposed]):
-                proposed[at][0].add(proposed[at][1], outcome)
-                budget.used_trials += 1
-            tasks = list(dict(proposed))
+    def _time(self, proposed: Sequence[tuple[Task, Candidate]]) -> Iterator[tuple[int, Outcome]]:
+        programs = []
+        for task, candidate in proposed:
+            assert isinstance(task, _PartTask)
+            programs.append((task.space.part, _nest(candidate)))
+        return self._timer.time(programs)
 
-    def _task(self, part: FusedKernel) -> _Task | None:
+    def _task(self, part: FusedKernel) -> _PartTask | None:
         if part.fingerprint not in self._tasks:
             self._tasks[part.fingerprint] = None
             if sketches := tuple(part_sketches(part.plain, self.target)):
                 space = _PartSpace(part.plain, self.target, sketches)
-                logs = make_logs(self._options, [space.spec])
-                found = self._earlier[space.spec] + [r for log in logs[1:] for r in log.useful()]
-                history = History(space, self._timer.source, logs, found)
-                self._tasks[part.fingerprint] = _Task(
-                    space, history, self._ranker, self._options.seed
-                )
+                self._tasks[part.fingerprint] = _PartTask(self._session, space, self._timer.source)
         return self._tasks[part.fingerprint]
 
 

@@ -1,0 +1,149 @@
+"""What a run has found, as plain data. A session fills these in, and the reports read them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from measure.device import PeerTimes
+from nltsp.ir.target import Target
+from nltsp.outcome import Outcome, Source, Status
+from nltsp.records.record import Record
+from nltsp.schedule.sketch import Candidate
+from tuner.backends.exported import Built
+from tuner.report.facts import MemoryFacts, TaskFacts
+from tuner.search.history import History
+from tuner.workloads.workload import Workload
+
+INTERRUPTED = "interrupted"
+NO_TRIAL = "it was not measured, because the budget ran out before its first trial"
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The `records` of a run's trials, and how many candidates were `scored` in how long."""
+
+    trials: int
+    records: Sequence[Record]
+    scored: int
+    scoring_seconds: float
+
+    @property
+    def failures(self) -> Counter[str]:
+        return failures(self.records)
+
+
+@dataclass(frozen=True)
+class PlainKernel:
+    """The fastest kernel with plain summation, which stands beside a winner that is Winograd's."""
+
+    candidate: Candidate
+    record: Record
+    built: Built | None
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What one task's search has found. `best` starts with the winner.
+
+    Each candidate has the record of its last check. `built` is what the backend's export needs of
+    the device, and `peer` has PyTorch's times on that device.
+    """
+
+    best: list[tuple[Candidate, Record]]
+    is_default: bool
+    stopped: str
+    history: History
+    built: Built | None = None
+    peer: PeerTimes | None = None
+    plain: PlainKernel | None = None
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """A kernel that has been exported to `out`. `record` is the winner's, with its final time.
+
+    There is a finding for each bucket. `kernels` are the exported files, the winner's first.
+    """
+
+    workload: Workload
+    target: Target
+    out: Path
+    record: Record
+    findings: list[SearchResult]
+    kernels: list[Path]
+    effort: Effort
+    is_pretrained: bool
+    bundle: Path | None = None
+
+    @property
+    def interrupted(self) -> bool:
+        return any(finding.stopped == INTERRUPTED for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """PyTorch's time on this CPU. `kernel_us` is the kernel's in turns with it, if it runs here."""
+
+    latency_us: float
+    dtype: str
+    kernel_us: float | None
+
+
+@dataclass(frozen=True)
+class Arranged:
+    """How a subgraph was arranged for memory: by these `passes`, the best of so many `graphs`.
+
+    `specs` are the tasks of the layers that it had before the passes. `before` has the estimated
+    time of each of those layers, with the bytes of activations that were live.
+    """
+
+    specs: Sequence[str]
+    passes: Sequence[str]
+    before: Sequence[tuple[float, int]]
+    graphs: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class NetworkResult:
+    """A network that has been linked into one library. `outcome` is that of the whole.
+
+    `stored_tasks` needed no search. If the run `resumes`, the same call again searches on.
+    """
+
+    target: Target
+    out: Path
+    tasks: Sequence[TaskFacts]
+    outcome: Outcome
+    effort: Effort
+    stopped: str
+    stored_tasks: int
+    resumes: bool
+    peak_bytes: int
+    weights_bytes: int
+    arranged: Sequence[Arranged]
+    memory: MemoryFacts
+
+
+@dataclass(frozen=True)
+class KernelsResult:
+    """A network that has a kernel for each task. `kernels` are of the tasks that got one."""
+
+    target: Target
+    out: Path
+    tasks: Sequence[TaskFacts]
+    kernels: Sequence[KernelResult]
+    effort: Effort
+
+
+def failures(records: Iterable[Record]) -> Counter[str]:
+    """How many trials failed, by cause."""
+    return Counter(r.outcome.status.value for r in records if r.outcome.status is not Status.OK)
+
+
+def shown(outcome: Outcome) -> Outcome:
+    """The outcome as a user sees it: without an interpreter's time, which is not a device's."""
+    if outcome.source is not Source.INTERPRETED:
+        return outcome
+    return replace(outcome, source=Source.PREDICTED, times_us=())

@@ -1,0 +1,130 @@
+"""`Task`: one search among the many of a run, with what the scheduler needs to know of it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from nltsp.records.record import Record
+from nltsp.schedule.sketch import Candidate
+from tuner.backends.sketches import carried_over
+from tuner.search import store
+from tuner.search.budget import Budget
+from tuner.search.history import History
+from tuner.search.search import MAX_FAILURES, Search
+
+_GUESSES = 3
+
+
+class Task:
+    """A computation that a run needs `count` times, and the search for its kernel.
+
+    It has no `search` and no `history` until `begin` gives it those, and one that `is_plain` never
+    has. `gains` has the share of its time that each round took off, and `seconds` is how long the
+    rounds took. Its `twins`, of which it is one, have the same sizes and sketches, and differ
+    mostly in an epilogue. Its first round also tries the best of like workloads in the `store`.
+    """
+
+    search: Search
+
+    def __init__(self, spec: str, flops: int = 0, count: int = 1, store: Path | None = None):
+        self.spec, self.flops, self.count, self._store = spec, flops, count, store
+        self.history: History | None = None
+        self.is_open = self.is_plain = False
+        self.gains, self.seconds = list[float](), 0.0
+        self.twins: list[Task] = [self]
+        self._likeness: object = None
+
+    def begin(self, search: Search, others: Sequence[Task] = ()) -> None:
+        """Take up a search, and join the twins that are among the `others`."""
+        self.search, self.history, self.is_open = search, search.history, True
+        self._likeness = self.spec.partition("id=")[0], [s.name for s in search.space.sketches]
+        self.twins = next((t.twins for t in others if t._likeness == self._likeness), [])
+        self.twins.append(self)
+
+    def start(self, trials: int, others: Sequence[Task]) -> None:
+        """Take part in the first round, with up to so many trials. The `others` have done so."""
+
+    @property
+    def best_us(self) -> float:
+        """The least time that is known for one call of its kernel, or 0."""
+        return (self.history and self.history.best_us) or 0
+
+    @property
+    def stake(self) -> float:
+        """How much of the run's result depends on this task. For a network, in microseconds."""
+        return self.count * self.best_us
+
+    @property
+    def leader(self) -> Candidate | None:
+        """The candidate that it would take now."""
+        return next(iter(self.search.history.best(1)), None)
+
+    @property
+    def records(self) -> list[Record]:
+        """The trials of this run."""
+        return self.history.new if self.history else []
+
+    @property
+    def round_size(self) -> int:
+        return self.search.device.batch_size
+
+    def wants_a_round(self, budget: Budget) -> bool:
+        return self.is_open and budget.remains()
+
+    def proposals(self) -> list[Candidate]:
+        """The candidates of a round that is measured together with those of other tasks."""
+        found = self.search.propose(self.round_size)
+        self.is_open = bool(found)
+        return found
+
+    def step(self, others: Sequence[Record], similar: Sequence[Sequence[Record]]) -> None:
+        """One round. The model learns from `others` too, and the best of `similar` are tried."""
+        search, start, before = self.search, time.monotonic(), self.search.history.best_us
+        if not self.gains:
+            similar = [*similar, *self._similar_in_store()]
+        search.suggest(similar)
+        self.is_open = search.step(self.round_size, others) and self._goes_on()
+        self.gains.append(1 - (search.history.best_us or 1) / before if before else 0)
+        for twin in self.twins if self.gains[-1] else ():
+            if twin.is_open and twin is not self:
+                twin._try(twin._borrowed(self)[: search.budget.allow(1)])
+        self.seconds += time.monotonic() - start
+
+    def _goes_on(self) -> bool:
+        """Take in the latest trials, and say whether further rounds have any hope."""
+        return bool(self.best_us) or len(self.records) < MAX_FAILURES
+
+    def _similar_in_store(self) -> list[list[Record]]:
+        return store.similar(self._store, self.search.space, self.search.device.source)
+
+    def _try_first_guesses(self, trials: int) -> list[Candidate]:
+        """Try a twin's leader or the model's guess, and then the default. Returns those left over.
+
+        Once the time is up there are no trials, and the model is not asked.
+        """
+        search, history, default = self.search, self.search.history, self.search.space.default
+        is_late = time.monotonic() > search.budget.deadline
+        guesses = self._borrowed(self.twins[0]) or history.hints
+        if not (guesses or is_late):
+            guesses = search.guesses(_GUESSES)
+        ordered = guesses if default.excess() else [*guesses[:1], default, *guesses[1:]]
+        untried = [*{each.key: each for each in ordered if each.key not in history.tried}.values()]
+        trials = 0 if is_late else trials
+        search.measure(untried[:trials], math.inf)
+        return untried[trials:]
+
+    def _borrowed(self, twin: Task) -> list[Candidate]:
+        """The twin's leader as a candidate of this task, unless that has been tried here."""
+        if (leader := twin.leader) is None:
+            return []
+        sketch = next(s for s in self.search.space.sketches if s.name == leader.sketch.name)
+        own = carried_over(leader.decisions, sketch)
+        return [] if own.excess() or own.key in self.search.history.tried else [own]
+
+    def _try(self, candidates: list[Candidate]) -> None:
+        if candidates:
+            self.search.measure(candidates, self.search.budget.deadline)
+            self._goes_on()

@@ -1,0 +1,116 @@
+"""`Session`: one run of any number of tasks, on one budget, one model and one set of workers.
+
+An operator is a run of one task, or of one for each bucket of a range. A network and a training
+step are runs of many. They differ in what they make of the winners.
+"""
+
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from measure.checks.verify import Problem
+from measure.device import Device, DeviceGroup, DeviceLostError
+from nltsp.cost.models.files import open_model
+from nltsp.records.log import RecordLog
+from nltsp.records.record import Record
+from nltsp.scratch import scratch_folder
+from tuner.artifacts.ownership import RECORDS
+from tuner.backends.backend import DeviceSettings
+from tuner.backends.sketches import Sketches
+from tuner.backends.targets import open_workers
+from tuner.report.page import load_drawing
+from tuner.report.results import INTERRUPTED, Effort
+from tuner.report.terminal import Observer
+from tuner.search.budget import Budget
+from tuner.search.history import History
+from tuner.search.ranking import Ranker
+from tuner.search.search import Search
+from tuner.search.task import Task
+from tuner.session.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+# The time to draw a report's charts, once matplotlib is imported.
+CHARTS_S = 0.15
+
+
+class Session:
+    """What the tasks of a run share. The `observer` is told of each trial.
+
+    After each trial, the budget's reserve is set to what `closing_s` then gives, if that is set.
+    """
+
+    def __init__(self, setup: Setup, budget: Budget, observer: Observer | None = None) -> None:
+        self.setup, self.budget, self._observer = setup, budget, observer
+        self.tasks: Sequence[Task] = ()
+        self.closing_s: Callable[[], float] | None = None
+
+    @functools.cached_property
+    def ranker(self) -> Ranker:
+        """The model is opened on first use, so that the workers can start meanwhile."""
+        setup = self.setup
+        return Ranker(open_model(setup.model, setup.target, setup.seed), setup.target)
+
+    @functools.cached_property
+    def log(self) -> RecordLog:
+        """The records in the run's own folder."""
+        return RecordLog(self.setup.out / RECORDS)
+
+    @functools.cached_property
+    def earlier(self) -> dict[str, list[Record]]:
+        """What the `log` held before this run, by workload."""
+        found = defaultdict[str, list[Record]](list)
+        for record in self.log.useful():
+            found[record.workload].append(record)
+        return dict(found)
+
+    @contextmanager
+    def devices(self, problems: Sequence[Problem], cold_bytes: int = 0) -> Iterator[DeviceGroup]:
+        """Start the workers that measure these problems, on this machine or elsewhere."""
+        setup, timeout_s = self.setup, self.setup.options.timeout
+        with scratch_folder() as folder, open_workers(setup.devices, timeout_s) as workers:
+            if setup.site:
+                group = setup.site.open(problems, folder, setup.seed, timeout_s, cold_bytes)
+            else:
+                settings = DeviceSettings(folder, setup.seed, timeout_s, workers, cold_bytes)
+                group = setup.backend.devices(problems, setup.target, settings)
+            with closing(group):
+                load_drawing()  # The workers are still starting, and nothing is being timed.
+                yield group
+
+    def new_search(self, space: Sketches, device: Device[Any], history: History) -> Search:
+        seed = self.setup.seed
+        return Search(space, self.ranker, device, history, self.budget, seed, self.on_trial)
+
+    def on_trial(self) -> None:
+        """Bring the budget's reserve and the observer up to date."""
+        if self.closing_s:
+            self.budget.reserve_s = self.closing_s()
+        if self._observer and (searched := [task for task in self.tasks if task.history]):
+            is_known = all(task.best_us or task.is_plain for task in self.tasks)
+            best_us = sum(task.count * task.best_us for task in self.tasks) if is_known else None
+            flops = sum(task.count * task.flops for task in self.tasks)
+            self._observer(self.budget, best_us, searched[0].search.device.source, flops)
+
+    def effort(self, records: Sequence[Record], trials_elsewhere: int = 0) -> Effort:
+        """The work that the run has done so far, with the `records` of its trials."""
+        trials = self.budget.used_trials + trials_elsewhere
+        return Effort(trials, records, self.ranker.scored, self.ranker.seconds)
+
+    def until_stopped(self, search: Callable[[], str]) -> str:
+        """Run a search, and say why it stopped.
+
+        Once any task has a result, neither Ctrl-C nor the loss of the devices loses it.
+        """
+        try:
+            return search()
+        except (KeyboardInterrupt, DeviceLostError) as error:
+            if not any(task.best_us for task in self.tasks):
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                return INTERRUPTED
+            logger.warning("The search ends early, with the best so far: %s", error)
+            return "the devices went away"
