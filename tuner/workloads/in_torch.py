@@ -8,7 +8,7 @@ from string import ascii_letters
 from typing import Any
 
 from nltsp.codegen.sharing import shared
-from nltsp.codegen.triton.printer import identifier
+from nltsp.codegen.triton.values import identifier
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.expression import Apply, Const, Load, Select, Value
 from nltsp.ir.index import Index

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from nltsp.codegen.triton import launcher
-from nltsp.codegen.triton.printer import VARYING, Printer, identifier, tiles_along
+from nltsp.codegen.triton.printer import Printer, tiles_along
+from nltsp.codegen.triton.values import VARYING, identifier
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.expression import Buffer
 from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, wrap

@@ -9,8 +9,8 @@ from typing import Any
 from measure.ascend.npu import events, repeats
 from measure.checks.verify import ERROR_LIMITS, Problem
 from measure.workers.remote import MANY_LAUNCHES
-from nltsp.codegen.triton.printer import VARYING, identifier
 from nltsp.codegen.triton.source import module_text, shape_text
+from nltsp.codegen.triton.values import VARYING, identifier
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from tuner.backends.exported import MARK
