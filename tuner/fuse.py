@@ -66,8 +66,8 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
     budget, advisor = api.budget_for(setup), api.advisor_for(options)
     budget.start = start
 
-    def told(intent: Any) -> None:
-        what = f"{summary.outcome(intent):8}{summary.operators(intent.ops)}"
+    def told(candidate: Any) -> None:
+        what = f"{summary.outcome(candidate):8}{summary.operators(candidate.ops)}"
         errors.print(f"{time.monotonic() - budget.start:5.1f} s  {what}")
 
     # What the user's code prints must not come between a script and its JSON.

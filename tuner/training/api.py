@@ -18,7 +18,7 @@ from tuner.session.session import Session
 from tuner.session.setup import Setup
 from tuner.training import summary
 from tuner.training.advisor import Advisor
-from tuner.training.intents import FusionCandidate
+from tuner.training.candidates import FusionCandidate
 from tuner.training.recording.model import TrainingModel
 from tuner.training.session import fuse
 from tuner.training.writing import package
@@ -85,7 +85,7 @@ def run(
     step: TrainingModel,
     session: Session,
     advisor: Advisor | None,
-    told: Callable[[FusionCandidate], None] = lambda intent: None,
+    told: Callable[[FusionCandidate], None] = lambda candidate: None,
 ) -> dict[str, Any]:
     setup, budget = session.setup, session.budget
     data = summary.as_json(fuse(step, session, advisor, told), setup.target)

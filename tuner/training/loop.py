@@ -13,7 +13,7 @@ import networkx
 
 from tuner.training.advisor import Groups, Listed
 from tuner.training.calls import Call, PassCalls
-from tuner.training.intents import Attempt, FusionCandidate, candidates_of, halves, recomputed
+from tuner.training.candidates import Attempt, FusionCandidate, candidates_of, halves, recomputed
 from tuner.training.judging.judge import Judge
 from tuner.training.kernels.lowering import Lowered, lower
 from tuner.training.kernels.primitives import Decomposer

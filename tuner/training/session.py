@@ -20,10 +20,10 @@ from tuner.session.folder import make_logs
 from tuner.session.session import Session
 from tuner.session.setup import Setup
 from tuner.training.advisor import Advisor
+from tuner.training.candidates import FusionCandidate
 from tuner.training.evidence.aligned import Aligned, aligned
-from tuner.training.intents import FusionCandidate
 from tuner.training.judging.costs import Cost, Costs
-from tuner.training.judging.judge import Judge, PartRefusedError
+from tuner.training.judging.judge import Judge, KernelRefusedError
 from tuner.training.judging.on_npu import OnNpu
 from tuner.training.judging.rehearsal import rehearse
 from tuner.training.judging.vendor_tools import VendorTools
@@ -56,7 +56,7 @@ class Findings:
     """
 
     package: Path
-    intents: list[FusionCandidate]
+    candidates: list[FusionCandidate]
     evidence: Aligned | None
     costs: tuple[Cost, Cost]
     per_tensor: int
@@ -72,7 +72,7 @@ def fuse(
     model: TrainingModel,
     session: Session,
     advisor: Advisor | None,
-    told: Callable[[FusionCandidate], None] = lambda intent: None,
+    told: Callable[[FusionCandidate], None] = lambda candidate: None,
 ) -> Findings:
     setup = session.setup
     package.check_folder(setup.out, fingerprint := package.fingerprint_of(model.module))
@@ -93,10 +93,10 @@ def fuse(
         judge = Judge(tilings, costs, device, setup.seed)
         cores = cores_of(setup.target)
         advice = functools.cache(advisor.propose) if advisor else None
-        means = FusionContext(
+        context = FusionContext(
             decomposer, judge, cores, evidence.places if evidence else {}, advice, told
         )
-        step, intents, wall_us = _settled(whole, module, update, means, device, tilings)
+        step, candidates, wall_us = _settled(whole, module, update, context, device, tilings)
     verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
     kernels = Kernels(tilings, update.numbers)
     with package.drafting(setup.out, fingerprint) as draft:
@@ -105,7 +105,7 @@ def fuse(
         is_rehearsed = rehearse(draft, step, kernels, model)
     return Findings(
         (setup.out / package.NAME).absolute(),
-        intents,
+        candidates,
         evidence,
         _costs(step, costs),
         len(update.eager) - update.launches,
@@ -139,29 +139,29 @@ def _settled(
     whole: CapturedStep,
     module: CapturedStep,
     update: RecordedUpdate,
-    means: FusionContext,
+    context: FusionContext,
     device: VendorTools | OnNpu,
     tilings: Tilings,
 ) -> tuple[FusedStep, list[FusionCandidate], tuple[float, float] | None]:
     """The step, planned again until all its launches hold. Known verdicts make that quick."""
-    judge, quietly = means.judge, replace(means, told=lambda intent: None)
+    judge, quietly = context.judge, replace(context, told=lambda candidate: None)
     while True:
         try:
-            update_plan, update_intents = fuse_update(update, means)
-            plan, intents = fuse_graph(whole.graph, means)
+            update_plan, update_candidates = fuse_update(update, context)
+            plan, candidates = fuse_graph(whole.graph, context)
             alone, _ = fuse_graph(module.graph, quietly)  # All but its ends are known by now.
             plan, alone = judge.launchable(plan), judge.launchable(alone)
             step = FusedStep((whole, plan), (module, alone), (update, update_plan))
             if not isinstance(device, OnNpu):
-                return step, intents + update_intents, None
+                return step, candidates + update_candidates, None
             wall_us = _race(step, device, tilings)
             device.doubt_packs()
             plans = (plan, ()), (alone, ()), (update_plan, update.numbers)
             if all(judge.launchable(p, numbers).calls == p.calls for p, numbers in plans if p):
-                return step, intents + update_intents, wall_us
-        except PartRefusedError as error:
+                return step, candidates + update_candidates, wall_us
+        except KernelRefusedError as error:
             logger.warning("A kernel failed its last check, and is left out: %s", error)
-        means = quietly
+        context = quietly
 
 
 def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, float]:

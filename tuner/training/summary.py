@@ -12,7 +12,7 @@ from nltsp.ir.target import Target
 from nltsp.outcome import Source
 from tuner.report.chart import figure
 from tuner.report.page import write_page
-from tuner.training.intents import Attempt, FusionCandidate
+from tuner.training.candidates import Attempt, FusionCandidate
 from tuner.training.ops import Op
 from tuner.training.session import Findings
 
@@ -44,7 +44,7 @@ def as_json(findings: Findings, target: Target) -> dict[str, Any]:
         "products_us": findings.products.device_us if is_estimate else None,
         "kernels": findings.kernels,
         "package": str(findings.package),
-        "intents": [_candidate(each, findings) for each in findings.intents],
+        "intents": [_candidate(each, findings) for each in findings.candidates],
     }
 
 

@@ -1,7 +1,7 @@
 """The loop for the optimizer's update: a kernel for each parameter, and all of them or none."""
 
 from tuner.training.calls import PassCalls
-from tuner.training.intents import Attempt, FusionCandidate
+from tuner.training.candidates import Attempt, FusionCandidate
 from tuner.training.loop import NO_GAIN, FusionContext
 from tuner.training.ops import OpGraph, Phase, needed_for
 from tuner.training.recording.update import RecordedUpdate

@@ -46,3 +46,12 @@ OTHER_FORMS = {
 @pytest.mark.parametrize("form", OTHER_FORMS.values(), ids=OTHER_FORMS)
 def test_stages_that_are_not_one_loop_nest_have_no_sketch(form):
     assert not fused_sketches(algorithm_of(*form), TARGET)
+
+
+def test_an_update_in_place_or_a_size_that_varies_has_no_sketch():
+    root = algorithm_of(apply("sqrt", WIDE))
+    (stage,) = root.stages
+    update = replace(root, outputs=(), stages=(replace(stage, write=X.at(ROW.var, COLUMN.var)),))
+    assert fused_sketches(root, TARGET)
+    assert not fused_sketches(update, TARGET)
+    assert not fused_sketches(replace(root, varying=("x", "y")), TARGET)

@@ -14,7 +14,7 @@ import tuner
 from nltsp import InputError
 from tests.support.random_steps import Passes, Step
 from tests.tuner.training.test_fused_package import exported
-from tuner.training.intents import candidates_of
+from tuner.training.candidates import candidates_of
 from tuner.training.kernels.fused_kernel import FusedKernel
 
 NAN, INF = math.nan, math.inf

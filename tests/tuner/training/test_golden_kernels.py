@@ -10,7 +10,6 @@ from torch.nn import functional
 from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.chips.ascend import ascend_target
 from tests.support.random_steps import CORES, Passes, Step, forward_kernels
-from tuner.training.kernels.fused_kernel import part_sketches
 from tuner.training.kernels.lowering import lower
 from tuner.training.kernels.primitives import Decomposer
 from tuner.training.recording.update import capture_update
@@ -55,7 +54,7 @@ STEPS = {
 def test_the_default_kernels_of_a_step_print_as_before(name, golden):
     texts = []
     for kernel in STEPS[name]():
-        default = part_sketches(kernel, TARGET)[0].default
+        default = kernel.sketches(TARGET)[0].default
         source = launch_of(default.program.body, default.program, TARGET, "part").text
         texts.append(f"# {default.sketch.name} {default.decisions}\n{source}")
     golden.check(f"training/{name}", "\n\n".join(texts))

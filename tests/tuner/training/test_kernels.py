@@ -23,7 +23,7 @@ from tests.support.random_steps import (
     random_step,
 )
 from tuner.training.judging.vendor_tools import VendorTools
-from tuner.training.kernels.fused_kernel import FusedKernel, part_sketches
+from tuner.training.kernels.fused_kernel import FusedKernel
 
 TARGET = ascend_target()
 INTERPRETED_STEPS = 700
@@ -46,7 +46,7 @@ def kernels_in(calls):
 
 def candidates(kernel, rng):
     """Of each sketch: the default, a random one, and one with its first hole at its least."""
-    for sketch in part_sketches(kernel, TARGET):
+    for sketch in kernel.sketches(TARGET):
         drawn = tuple(rng.choice(hole.choices) for hole in sketch.holes)
         least = (*(hole.choices[0] for hole in sketch.holes[:1]), *sketch.default.values[1:])
         for values in dict.fromkeys([sketch.default.values, drawn, least]):
@@ -73,7 +73,7 @@ def test_the_stages_of_a_random_step_compute_what_eager_does(seed):
     passes.check(passes.calls(cuts=[op for op in passes.graph.ops if rng.random() < 0.15]))
     passes.check(apart := passes.calls(sums_apart=True))
     for kernel in (kernel for kernel in kernels_in(apart) if not kernel.is_product):
-        assert not part_sketches(kernel, TARGET)[0].default.excess()
+        assert not kernel.sketches(TARGET)[0].default.excess()
 
 
 CORNERS = {
@@ -141,7 +141,7 @@ def test_the_kernels_of_a_random_step_write_what_their_stages_compute(vendor, se
 
 def test_the_cube_gets_no_operand_that_is_the_same_all_along_the_sum():
     (kernel,) = forward_kernels(lambda d: d.floats(20, 1).expand(20, 16) @ d.floats(16, 32))
-    assert not part_sketches(kernel, TARGET)
+    assert not kernel.sketches(TARGET)
 
 
 def test_a_kernel_is_a_valid_algorithm_whose_results_share_a_stage():
@@ -187,13 +187,13 @@ def part(x0, y1, y2):
 
 def test_a_kernel_prints_as_triton():
     kernel, _ = forward_kernels(lambda d: [y := d.floats(200, 24).softmax(-1), y.sum(0)])
-    program = part_sketches(kernel, TARGET)[0].default.program
+    program = kernel.sketches(TARGET)[0].default.program
     assert launch_of(program.body, program, TARGET, "part").text == GOLDEN
 
 
 def estimate_us(vendor, kernel):
     """With tiles of four rows."""
-    sketch = part_sketches(kernel, TARGET)[0]
+    sketch = kernel.sketches(TARGET)[0]
     holes = [replace(h, default=4) if h.name.endswith("rows") else h for h in sketch.holes]
     ((_, outcome),) = vendor.time([(kernel, replace(sketch, holes=tuple(holes)).default.program)])
     return outcome.times_us[0]

@@ -18,7 +18,7 @@ from tuner.training.rewrite import Rewrite
 from tuner.training.writing.printing import Kernels
 
 
-class PartRefusedError(Exception):
+class KernelRefusedError(Exception):
     """A kernel that was kept has failed in its final launch, and will not pass again."""
 
 
@@ -75,7 +75,7 @@ class Judge:
         return theirs
 
     def launchable(self, plan: PassCalls, numbers: Collection[int] = ()) -> PassCalls:
-        """The plan with each failing pack cut in two. A lone kernel raises `PartRefusedError`."""
+        """The plan with failing packs cut in two. A lone kernel raises `KernelRefusedError`."""
         own = {phase: self._launchable(calls, plan, numbers) for phase, calls in plan.calls.items()}
         return replace(plan, calls=own)
 
@@ -90,7 +90,7 @@ class Judge:
                 found.append(call)
             elif (half := len(call.kernels) // 2) == 0:
                 self._refused[call.kernels[0].fingerprint] = refusals[call]
-                raise PartRefusedError(refusals[call])
+                raise KernelRefusedError(refusals[call])
             else:
                 halves = PackedLaunch(call.kernels[:half]), PackedLaunch(call.kernels[half:])
                 found += self._launchable(halves, plan, numbers)

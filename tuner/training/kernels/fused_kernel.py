@@ -93,12 +93,9 @@ class FusedKernel:
     def fingerprint(self) -> str:
         return fingerprint.of_stages(self.algorithm.inputs, self.algorithm.stages)
 
-
-def part_sketches(
-    kernel: FusedKernel, target: Target, most_bytes: int | None = None
-) -> list[NestSketch]:
-    """The kernel's sketches. See `fused_sketches`."""
-    return fused_sketches(kernel.algorithm, target, kernel.is_product, most_bytes)
+    def sketches(self, target: Target, most_bytes: int | None = None) -> list[NestSketch]:
+        """Its sketches, the likeliest first. See `fused_sketches`."""
+        return fused_sketches(self.algorithm, target, self.is_product, most_bytes)
 
 
 def element(view: View, address: Index) -> Load:

@@ -23,10 +23,10 @@ from tuner.search.search import Search
 from tuner.search.task import Task
 from tuner.session.folder import make_logs
 from tuner.session.session import Session
-from tuner.training.kernels.fused_kernel import FusedKernel, part_sketches
+from tuner.training.kernels.fused_kernel import FusedKernel
 
 _ROUND, _ROUND_OF_ESTIMATES = 4, 32
-# The first tiling that works will do for a part that takes less time than a launch.
+# The first tiling that works will do for a kernel that takes less time than a launch.
 _SHORT_US = 4.0
 _MAX_FAILURES = 6
 _NARROWING = 0.8
@@ -44,30 +44,30 @@ class KernelTimer(Protocol):
 
 
 @dataclass(frozen=True)
-class _PartSpace(Sketches):
+class _KernelSpace(Sketches):
     """The tilings of a kernel that take at most `most_bytes` of the unified buffer."""
 
-    part: FusedKernel
+    kernel: FusedKernel
     target: Target
     sketches: tuple[Sketch, ...]
     most_bytes: float = math.inf
 
     @property
     def spec(self) -> str:
-        return f"part:{self.part.fingerprint}"
+        return f"part:{self.kernel.fingerprint}"
 
-    def narrowed(self, refused: Candidate, reason: str) -> _PartSpace:
+    def narrowed(self, refused: Candidate, reason: str) -> _KernelSpace:
         if (size_bytes := unified_bytes(refused)) > self.most_bytes:
             return self
         most_bytes = int(size_bytes * _share_that_fits(reason))
-        sketches = tuple(part_sketches(self.part, self.target, most_bytes))
+        sketches = tuple(self.kernel.sketches(self.target, most_bytes))
         return replace(self, sketches=sketches, most_bytes=most_bytes)
 
 
-class _PartTask(Task):
+class _KernelTask(Task):
     """The search for one kernel's tiling. It is over once the compiler has found one `legal`."""
 
-    def __init__(self, session: Session, space: _PartSpace, source: Source) -> None:
+    def __init__(self, session: Session, space: _KernelSpace, source: Source) -> None:
         super().__init__(space.spec)
         self.legal: Candidate | None = None
         self._budget, logs = session.budget, make_logs(session.setup, [space.spec])
@@ -79,8 +79,8 @@ class _PartTask(Task):
         self.begin(Search(space, session.ranker, device, history, Budget(), seed, self._on_trial))
 
     @property
-    def space(self) -> _PartSpace:
-        assert isinstance(self.search.space, _PartSpace)
+    def space(self) -> _KernelSpace:
+        assert isinstance(self.search.space, _KernelSpace)
         return self.search.space
 
     @property
@@ -127,11 +127,11 @@ class Tilings:
 
     def __init__(self, session: Session, timer: KernelTimer) -> None:
         self.target, self._session, self._timer = session.setup.target, session, timer
-        self._tasks: dict[str, _PartTask | None] = {}
+        self._tasks: dict[str, _KernelTask | None] = {}
 
-    def tune(self, parts: Iterable[FusedKernel], legally: bool) -> None:
+    def tune(self, kernels: Iterable[FusedKernel], legally: bool) -> None:
         """Tune them all at once, to keep the workers busy. If `legally`, ask the compiler too."""
-        tasks = list(filter(None, dict.fromkeys(map(self._task, parts))))
+        tasks = list(filter(None, dict.fromkeys(map(self._task, kernels))))
         while True:
             scheduler.search(tasks, self._session.budget, self._time)
             leading = [(task, task.leader) for task in tasks if task.leader and not task.legal]
@@ -143,37 +143,39 @@ class Tilings:
                     task.search.note(candidate, refusal)
                 task.legal = None if refusal else candidate
 
-    def time_us(self, part: FusedKernel) -> float | None:
-        task = self._tasks[part.fingerprint]
+    def time_us(self, kernel: FusedKernel) -> float | None:
+        task = self._tasks[kernel.fingerprint]
         if not (task and (leader := task.leader)):
             return None
         return task.search.history.record_of(leader).latency_us
 
-    def program(self, part: FusedKernel) -> Nest:
-        task = self._tasks[part.fingerprint]
+    def program(self, kernel: FusedKernel) -> Nest:
+        task = self._tasks[kernel.fingerprint]
         assert task and task.leader
         return _nest(task.leader)
 
-    def failure(self, part: FusedKernel) -> str:
+    def failure(self, kernel: FusedKernel) -> str:
         """The reason that the kernel has no legal tiling, or an empty string."""
-        if (task := self._tasks[part.fingerprint]) is None:
+        if (task := self._tasks[kernel.fingerprint]) is None:
             return "no tiling suits the way that its operands lie"
         return "" if task.legal else [str(task.space.default.excess()), *task.failures][-1]
 
     def _time(self, proposed: Sequence[tuple[Task, Candidate]]) -> Iterator[tuple[int, Outcome]]:
         programs = []
         for task, candidate in proposed:
-            assert isinstance(task, _PartTask)
-            programs.append((task.space.part, _nest(candidate)))
+            assert isinstance(task, _KernelTask)
+            programs.append((task.space.kernel, _nest(candidate)))
         return self._timer.time(programs)
 
-    def _task(self, part: FusedKernel) -> _PartTask | None:
-        if part.fingerprint not in self._tasks:
-            self._tasks[part.fingerprint] = None
-            if sketches := tuple(part_sketches(part.plain, self.target)):
-                space = _PartSpace(part.plain, self.target, sketches)
-                self._tasks[part.fingerprint] = _PartTask(self._session, space, self._timer.source)
-        return self._tasks[part.fingerprint]
+    def _task(self, kernel: FusedKernel) -> _KernelTask | None:
+        if kernel.fingerprint not in self._tasks:
+            self._tasks[kernel.fingerprint] = None
+            if sketches := tuple(kernel.plain.sketches(self.target)):
+                space = _KernelSpace(kernel.plain, self.target, sketches)
+                self._tasks[kernel.fingerprint] = _KernelTask(
+                    self._session, space, self._timer.source
+                )
+        return self._tasks[kernel.fingerprint]
 
 
 def _share_that_fits(refusal: str) -> float:

@@ -10,10 +10,9 @@ from math import ceil, prod
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
 from nltsp.ir.expression import (
     Apply,
-    Gather,
+    Const,
     IndexValue,
     Load,
-    Select,
     Value,
     apart,
     names,
@@ -57,6 +56,8 @@ class StageGroup:
     @staticmethod
     def of(algorithm: Algorithm, on_cube: bool) -> StageGroup | None:
         """The algorithm's stages as a group, or None if they are not of that form."""
+        if algorithm.varying or any(map(algorithm.is_update, algorithm.stages)):
+            return None
         if any(isinstance(stage.combine, Reducer) for stage in algorithm.stages):
             return None
         stages = [
@@ -82,7 +83,7 @@ class StageGroup:
             return False
         if len(reduced) > 1 or len(summed) > 1:
             return False
-        if any(isinstance(node, Select | Gather) for node in self.nodes):
+        if not all(isinstance(node, Apply | Const | IndexValue | Load) for node in self.nodes):
             return False
         if not all(stage.reduce and not stage.guards for stage in self.reductions):
             return False
