@@ -2,13 +2,14 @@
 
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 
 @dataclass
 class Budget:
-    """`seconds` count from `start`, on the monotonic clock. Trials leave the last `reserve_s`.
+    """The time and the trials that a run may spend.
 
+    `seconds` count from `start`, on the monotonic clock, and trials leave the last `reserve_s`.
     `is_default` says that the user named no budget.
     """
 
@@ -21,7 +22,7 @@ class Budget:
 
     @property
     def started(self) -> float:
-        """In seconds since 1970."""
+        """When the run began, in seconds since 1970."""
         return time.time() - (time.monotonic() - self.start)
 
     @property
@@ -40,7 +41,7 @@ class Budget:
 
     @property
     def progress(self) -> float:
-        """From 0 to 1, by whichever of time and trials is further spent."""
+        """The share that is spent, of the time or of the trials, whichever is larger."""
         by_time = (time.monotonic() - self.start) / max(self.seconds - self.reserve_s, 1e-9)
         return min(max(by_time, self.used_trials / self.trials if self.trials else 1), 1)
 
@@ -50,9 +51,7 @@ class Budget:
         return "the time is up" if self.allow(1) else "the trials are spent"
 
     def share(self, parts: float) -> "Budget":
-        """What is left, divided by `parts`."""
-        if parts == 1 and not self.used_trials:
-            return replace(self)
+        """A budget of what is left, divided by `parts`."""
         now, trials = time.monotonic(), self.trials - self.used_trials
         trials = trials if math.isinf(trials) else math.ceil(trials / parts)
         return Budget(max(self.end - now, 0.001) / parts, trials, now, is_default=self.is_default)
@@ -61,4 +60,5 @@ class Budget:
         return self.progress < 1
 
     def allow(self, trials: int) -> int:
+        """How many of these trials there is room for."""
         return int(min(trials, self.trials - self.used_trials))

@@ -22,7 +22,7 @@ _CROWDING = 0.04
 _EMPTY_ROUNDS = 3
 # What an algorithm that has had no trial is given, in log time, until one of its own is picked.
 _UNTRIED = 0.5
-# And one that has had a single trial, which may have been unlucky.
+# What an algorithm is given after a single trial, which may have been unlucky.
 _DOUBT = 0.2
 
 
@@ -47,7 +47,7 @@ class Evolution:
         self._cold, self._lifts = cold, dict[str, float]()
 
     def finalists(self, count: int, history: History) -> list[Candidate]:
-        """Up to `count` programs that were never tried. None means that the space is spent."""
+        """Up to `count` programs that were never tried. If there are none, the space is spent."""
         parents = history.best(8)
         if self._cold:
             self._lifts = self._misjudged(history)
@@ -105,7 +105,7 @@ class Evolution:
         self._ranked[sketch] = self._ranker.rank(sketch, generation)
 
     def _sample(self, sketch: Sketch, count: int) -> Ints:
-        """`count` at random, or the whole space if it holds no more."""
+        """`count` random rows of decisions, or the whole space if it holds no more."""
         if sketch.size <= count:
             return np.array([*product(*(hole.choices for hole in sketch.holes))], np.int64)
         return np.stack([self._rng.choice(hole.choices, count) for hole in sketch.holes], axis=1)
@@ -126,7 +126,7 @@ class Evolution:
         return children
 
     def _pick(self, count: int, tried: set[int]) -> list[Candidate]:
-        """The best, spread over unlike programs, and a few drawn by lot."""
+        """Pick the best candidates, spread over unlike programs, and a few at random."""
         pool = {
             key: (score + self._lift(r.sketch), c)
             for r in self._ranked.values()

@@ -26,10 +26,10 @@ _WORTH_KEEPING = 1.1
 
 
 class History:
-    """Only records of the same workload, target and `source` count. New ones go to every log.
+    """The records of one workload, target and `source`. New records go to every log.
 
-    The earlier ones are the logs', unless they are given as `found`. `chosen` is what a network
-    last took. `predictions` has the model's score and the time of each new pick of its own.
+    Earlier records are read from the logs, unless they are given as `found`. `chosen` is the kernel
+    that a network last took. `predictions` has the score and the time of each of the model's picks.
 
     A record under another fingerprint, or under a task's former name, counts if its decisions give
     the loop tree that it stored. A winner that gives another tree is only one of the `hints`.
@@ -98,7 +98,7 @@ class History:
         return [each for each in self.best(1) if is_carried_over(self.record_of(each), each)]
 
     def within(self, space: Sketches) -> History:
-        """What is known of some of the sketches. What is added to that is added here too."""
+        """A history of only some of the sketches. Records that it gains are added here too."""
         part = copy.copy(self)
         part._space, part._whole, part._earlier = space, self, len(self.records)
         part.records, part.tried, part._broken = [*self.records], {*self.tried}, {*self._broken}
@@ -116,7 +116,7 @@ class History:
         return None if default.excess() else self._timed.get(default.key, [None])[0]
 
     def best(self, count: int, within: float = math.inf) -> list[Candidate]:
-        """The fastest that can be rebuilt and have never failed. The earlier wins a tie."""
+        """The fastest candidates that have never failed. The earlier one wins a tie."""
         ranked = heapq.nsmallest(count, self._timed.values(), key=lambda entry: entry[0])
         return [candidate for time_us, candidate, _ in ranked if time_us <= within * ranked[0][0]]
 
@@ -140,7 +140,7 @@ class History:
             self.predictions.append((candidate.score, record.latency_us))
 
     def choose(self, candidate: Candidate, outcome: Outcome, everywhere: bool) -> None:
-        """A choice that was made for a limit on memory stays in the first log, the run's own."""
+        """Record a network's choice, in the run's own log alone unless it holds `everywhere`."""
         self.chosen = candidate, replace(self.record(candidate, outcome), chosen=True)
         append_to_each(self._logs if everywhere else self._logs[:1], [self.chosen[1]])
 
@@ -176,7 +176,10 @@ def _as_it_holds(record: Record, candidate: Candidate | None) -> Record:
 
 
 def _hint(records: list[Record], space: Sketches) -> Candidate | None:
-    """From the winner: the last that a network chose, or else the fastest of the last estimator."""
+    """The candidate nearest to an earlier winner, if that winner cannot be rebuilt.
+
+    The winner is the last that a network chose, or else the fastest by the latest estimator.
+    """
     timed = [record for record in records if record.latency_us]
     timed.sort(key=lambda r: (not r.chosen, -r.estimator, -r.at if r.chosen else r.latency_us))
     if not timed or (timed[0].workload == space.spec and space.rebuild(timed[0])):
@@ -185,7 +188,7 @@ def _hint(records: list[Record], space: Sketches) -> Candidate | None:
 
 
 def _read(logs: Sequence[RecordLog], space: Sketches) -> list[Record]:
-    """With a warning if the run's own log, the first, has the workload on other targets only."""
+    """The logs' records. It warns if the first log has the workload on other targets only."""
     found = logs[0].useful() if logs else []
     targets = [record.target for record in found if record.workload == space.spec]
     if targets and space.target.identity not in {target.identity for target in targets}:

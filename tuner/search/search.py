@@ -168,7 +168,7 @@ class Search:
             self._evolution = Evolution(space.sketches, self._ranker, self._rng, space.is_cold)
 
     def measure(self, candidates: list[Candidate], deadline: float, backlog: int = 0) -> None:
-        """With a `backlog`, so many may still be under way when it returns."""
+        """Make a trial of each. Up to `backlog` of them may still be under way when it returns."""
         history, budget = self.history, self.budget
         scheduled = self._under_way + [each for each in candidates if self._schedule(each)]
         waiting = dict(enumerate(scheduled))

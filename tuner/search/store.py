@@ -67,7 +67,10 @@ def _spec_in(path: Path) -> str:
 
 
 def distance(spec: str, other: str) -> float:
-    """In doublings of the sizes. A word that differs counts as two. Other operators are far."""
+    """How unlike two workloads are, in doublings of their sizes.
+
+    A word that differs counts as two doublings, and another operator is infinitely far.
+    """
     (name, ours), (other_name, theirs) = keys_of(spec), keys_of(other)
     if name != other_name or "dtype" not in ours:
         return math.inf

@@ -50,6 +50,14 @@ class KernelJob:
     logs: list[RecordLog] = field(default_factory=list)
     from_bundles: list[Record] = field(default_factory=list)
     tasks: list[KernelTask] = field(default_factory=list)
+    _spaces: dict[str, Space] = field(default_factory=dict)
+
+    def space_of(self, bucket: Workload) -> Space:
+        """The space of the workload or of a bucket, derived once. The rules may refuse it."""
+        if bucket.spec not in self._spaces:
+            rules = self.setup.options.winograd, self.setup.has_devices
+            self._spaces[bucket.spec] = Space.of(bucket, self.setup.target, *rules)
+        return self._spaces[bucket.spec]
 
     @contextmanager
     def keeping_errors(self) -> Iterator[None]:
@@ -75,7 +83,7 @@ class KernelTask(Task):
         super().__init__(bucket.spec, bucket.problem.flops, job.layers or 1, setup.store)
         self._session, self._workload, self.is_alone = session, bucket, is_alone
         self._is_bucket = bool(job.workload.buckets)
-        space = Space.of(bucket, setup.target, setup.options.winograd, on_device=setup.has_devices)
+        space = job.space_of(bucket)
         if any(map(is_winograd, space.sketches)):
             space = watched(space) if may_use_winograd(bucket) else without_winograd(space)
         history = History(space, device.source, job.logs)

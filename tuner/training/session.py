@@ -48,7 +48,7 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class Findings:
-    """Of the step with its loss. `costs` are eager's and ours.
+    """What fusing the step with its loss has found. `costs` are eager's and ours.
 
     `per_tensor` is how many more launches eager has if its optimizer takes one tensor at a time.
     `products` are eager's matmuls and their like.

@@ -272,3 +272,21 @@ def test_the_last_task_gets_a_kernel_when_the_others_have_spent_the_time(ascend_
     model = model_of("(float[16,32] x) => (float[16,16] y) { y = MatMul(x, w) }", w=(32, 16))
     (kernel,) = tuner.autotune(saved(model), "ascend", time=60, out="run", store=None).values()
     assert kernel.source == "estimated"
+
+
+def test_ctrl_c_exports_the_tasks_of_a_gpus_network_that_have_had_a_trial(monkeypatch):
+    class Interrupted(MadeUpDevice, PredictedDevice):
+        def measure(self, programs, best_us, deadline):
+            if self.judge is None:
+                raise KeyboardInterrupt
+            return super().measure(programs, best_us, deadline)
+
+    devices = DevicesOnDemand(lambda at: Interrupted(None if at else lambda _: 9.0))
+    monkeypatch.setattr("tuner.backends.gpu.backend.GpuBackend.devices", lambda *_: devices)
+    monkeypatch.setattr("tuner.backends.gpu.backend.assembly_of", lambda source: "")
+    body = "(float[8,64] x) => (float[8,5] y) { a = MatMul(x, v) y = MatMul(a, w) }"
+    path = saved(model_of(body, v=(64, 32), w=(32, 5)))
+    with pytest.raises(KeyboardInterrupt):
+        tuner.autotune(path, "cuda", trials=9, model="random", out="run", store=None)
+    (exported,) = Path("run/tasks").glob("*/kernel.json")
+    assert tuner.load(exported.parent).latency_us == 9

@@ -84,14 +84,14 @@ class TunePass:
 
 
 def _is_a_kernel(function: Tir) -> bool:
-    """One that is fused, or left to other code, is read where it is called."""
+    """Whether a function is fused or left to other code, and so is read where it is called."""
     return any(key in (function.attrs or {}) for key in ("Primitive", "Codegen", "Composite"))
 
 
 def _stretches(
     module: Tir, name: str, function: Tir, skipped: list[str], seed: int
 ) -> Iterator[_Stretch]:
-    """None crosses the end of a block."""
+    """The function's stretches that can be tuned. No stretch crosses the end of a block."""
     for block in function.body.blocks:
         lowering, taken, inputs = Lowering(module), list[Tir](), list[Tir]()
         for binding in [*block.bindings, None]:
@@ -139,7 +139,7 @@ def _finished(
 
 
 def _rewritten(function: Tir, stretches: Sequence[_Stretch], emitter: Emitter) -> Tir:
-    """A variable that is used outside its stretch is bound again, so nothing else changes."""
+    """The function with its stretches replaced. Variables that are used later are bound again."""
     last = {each.bindings[-1].var: each for each in stretches}
     replaced = {binding.var for each in stretches for binding in each.bindings}
     blocks = []

@@ -43,7 +43,7 @@ class ExampleError(Exception):
 
 @dataclass(frozen=True)
 class Build:
-    """`run` is right for as long as the `watch` sees no change."""
+    """A tuned graph. `run` is right for as long as the `watch` sees no change of the weights."""
 
     run: Call
     watch: WeightWatch
@@ -200,8 +200,9 @@ class GraphTuner:
         )
 
     def _loss(self, build: Build, inputs: Sequence[Any]) -> str:
-        """Of the whole graph. A call that changes a state is given the same state each time.
+        """How much slower the whole tuned graph is than PyTorch, in words, if it is slower.
 
+        A call that changes a state is given the same state each time.
         A foreign operator, such as a collective, must not run as often as the clock may say.
         """
         if self._has_foreign:
@@ -213,7 +214,7 @@ class GraphTuner:
             )
 
     def _say(self, heading: str, lines: Sequence[str]) -> None:
-        """Each line is said once, however often the graph is built."""
+        """Log each line once, however often the graph is built."""
         for line in lines:
             if line not in self._said:
                 self._said.add(line)

@@ -36,7 +36,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Call:
-    """`options` are `tuner.autotune`'s, and `freeze`. The first call tunes: it shows all sizes."""
+    """The backend of `torch.compile`. It tunes on the first call, which shows all the sizes."""
     setup = Setup.of(from_keywords(Caller.COMPILE, options or {}))
     if setup.backend.linker is None:
         raise InputError("this backend tunes for the CPU only. Leave the option target out.")
@@ -44,7 +44,7 @@ def backend(
 
 
 class _Compiled:
-    """It has versions for each set of sizes that it has been called with, or None for eager."""
+    """A compiled graph, with versions for each set of sizes, or None where eager PyTorch runs."""
 
     def __init__(self, graph: fx.GraphModule, setup: Setup) -> None:
         self._graph, self._eager, self._setup = graph, forward_of(graph), setup
@@ -85,7 +85,7 @@ class _Compiled:
             return self._sizes.get(key)
 
     def _on_backward(self) -> None:
-        """Calls without gradients have a graph of their own, which stays tuned."""
+        """Leave the graph to PyTorch. Calls without gradients have another, which stays tuned."""
         self._is_trained, self._sizes = True, {}
         self._leave("its gradients are used, and to get them PyTorch must run it anyway")
 

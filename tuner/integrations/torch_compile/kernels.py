@@ -38,7 +38,7 @@ class PieceExample:
         return results
 
     def part(self, parameters: Set[object]) -> Subgraph:
-        """The check keeps the values of inputs that lie in the storages of `parameters`."""
+        """The piece as a subgraph. Its check keeps the inputs that lie in `parameters`."""
         piece, count = self.piece, len(self.piece.inputs)
         inputs, ends = self.given[:count], (*piece.inputs, *piece.outputs)
         orders = dict(zip(ends, map(memory_order, (*inputs, *self._results)), strict=True))
@@ -93,7 +93,7 @@ class PieceExample:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """It has the same strides, even where they leave gaps or repeat an element."""
+    """A copy with the same strides, even where they leave gaps or repeat an element."""
     copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
     distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
     copy[distinct] = tensor.detach()[distinct]

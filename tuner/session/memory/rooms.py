@@ -30,14 +30,14 @@ _LINE = whole_lines(1)
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """`stack_bytes` is for each thread."""
+    """The memory that a kernel may use, or needs. `stack_bytes` is for each thread."""
 
     scratch_bytes: int
     stack_bytes: int
 
     @staticmethod
     def of(candidate: Candidate) -> MemoryLimit:
-        """What it needs."""
+        """The memory that a candidate needs."""
         scratch, *stacks = (
             int(each.substitute(candidate.decisions)) for each in _uses(candidate.sketch)
         )
@@ -47,7 +47,7 @@ class MemoryLimit:
         return other.scratch_bytes <= self.scratch_bytes and other.stack_bytes <= self.stack_bytes
 
     def confined(self, space: Space) -> Space:
-        """The same programs, less those that do not fit. Each sketch's default does."""
+        """The space without the programs that do not fit, and with defaults that do."""
         sketches = list[Sketch]()
         for sketch in space.sketches:
             assert isinstance(sketch, NestSketch)
@@ -59,7 +59,7 @@ class MemoryLimit:
 
 
 def _uses(sketch: Sketch) -> list[Index]:
-    """Its scratch, and then the stack of each of its top-level stages."""
+    """The bytes of a sketch's scratch, and then of the stack of each top-level stage."""
     assert isinstance(sketch, NestSketch)
     lines = sum((buffer.size_bytes.ceil_div(_LINE) for buffer in scratch_of(sketch.whole)), Index())
     return [lines * _LINE, *map(private_bytes, regions(sketch.whole.body))]
@@ -70,7 +70,7 @@ def scratch_bytes(plan: Plan) -> int:
 
 
 def _leaner(sketch: Sketch) -> list[Sketch]:
-    """Itself, and the same with every hole's default halved, and at its least."""
+    """The sketch as it is, with every hole's default halved, and with each at its least."""
 
     def scaled(share: float) -> Sketch:
         holes = (
@@ -85,7 +85,10 @@ def _leaner(sketch: Sketch) -> list[Sketch]:
 
 
 class MemoryLimits:
-    """`least_bytes` is the peak with the leanest kernels, for which the `layouts` are made."""
+    """The limits on the memory of a network's kernels, for any limit on the whole.
+
+    `least_bytes` is the peak with the leanest kernels, for which the `layouts` are made.
+    """
 
     def __init__(self, parts: Sequence[Subgraph], target: Target) -> None:
         self._parts, self._target = parts, target
@@ -115,7 +118,7 @@ class MemoryLimits:
         self.least_bytes = held + target.cores * self._stack_bytes
 
     def within(self, limit_bytes: int) -> Mapping[str, MemoryLimit]:
-        """By a task's SPEC. What is to spare goes to the stacks first, which serve every layer."""
+        """Each task's limit, by its SPEC. Spare bytes go first to the stacks, which all use."""
         cores, cache = self._target.cores, self._target.memory("L2").size_bytes
         spare = (limit_bytes - self.least_bytes) // cores
         stack_bytes = self._stack_bytes + min(spare, max(cache, spare // 2), STACK_BYTES)
@@ -128,7 +131,7 @@ class MemoryLimits:
 
 
 def _needs(workload: Workload, target: Target) -> set[MemoryLimit]:
-    """Of a lean kernel from each of its sketches. None of Winograd's is the leanest."""
+    """What a lean kernel of each sketch needs. Winograd's are never lean, and are left out."""
     if isinstance(workload.algorithm, Irregular):
         _, plan = tir_program.lower(opaque.program_of(workload.algorithm), "main")
         return {MemoryLimit(scratch_bytes(plan), 0)}

@@ -66,7 +66,7 @@ def reported_file(folder: Path) -> Path | None:
 def resembles(folder: Path, part: Subgraph) -> bool:
     """Whether an export of format 1 has these arrays, and any product of the same size.
 
-    Its fingerprint tells nothing, because files were read into other layers then.
+    The export's fingerprint tells nothing, because files were read into other layers then.
     """
     if (folder / TASKS).exists():
         specs = [task.workload for task in read_listing(folder).tasks]

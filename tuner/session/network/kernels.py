@@ -17,7 +17,6 @@ from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import NETWORK_FORMAT, TASK_WEIGHTS, TASKS
 from tuner.artifacts.ownership import RECORDS
 from tuner.backends.sketches import was_renamed
-from tuner.backends.space import Space
 from tuner.graph.evaluate import AlgorithmReference
 from tuner.report.facts import TaskFacts
 from tuner.report.results import NO_TRIAL, KernelsResult
@@ -48,7 +47,7 @@ def tune_each(
         with job.keeping_errors():  # What the rules refuse gets no folder.
             if isinstance(workload.algorithm, Irregular):
                 raise InputError(workload.algorithm.reason)
-            Space.of(job.workload, setup.target, on_device=setup.has_devices)
+            job.space_of(job.workload)
         if job.error:
             on_done(job)
     if tune_kernels(session, [job for job in jobs if not job.error], lambda _: _WRITING_S, on_done):

@@ -23,11 +23,12 @@ _ERROR_LIMIT, OF_A_LAYERS_LIMIT = 1e-3, 4
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """`inputs` and `outputs` have the user's tensor for the name of each of the layers' buffers.
+    """A network's layers, with the examples that check them.
 
+    `inputs` and `outputs` have the user's tensor for the name of each of the layers' buffers.
     `expected` is what the original gives for the `examples`. `checks` are as in a graph.
     It keeps its `graph` for as long as that may be arranged anew. The `original` has none of the
-    graph's constants, for the layers have their own.
+    graph's constants, because the layers have their own.
     """
 
     layers: Sequence[Layer]
@@ -82,7 +83,7 @@ class Subgraph:
 
     @property
     def is_half(self) -> bool:
-        """Whether any of it is in half precision."""
+        """Whether any layer is in half precision."""
         return self._layers_limit > ERROR_LIMITS["float32"]
 
     @property

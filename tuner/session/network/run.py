@@ -128,8 +128,8 @@ def tune_in_memory(
 ) -> Tuned:
     """Tune parts of a program, whose folder gets only records and a report.
 
-    `left` lists what could not be tuned.
-    `race` times the tuned parts against the original, and says which of them are left to it too.
+    `left` lists what could not be tuned. `race` times the tuned parts against the original, and
+    lists those that lose.
     """
 
     def epilogue_s(latency_us: float) -> float:

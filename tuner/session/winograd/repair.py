@@ -37,7 +37,7 @@ def with_a_repair(space: Space) -> Space:
 
 
 def _plain_loops(direct: Algorithm) -> tuple[Node, ...] | None:
-    """None unless it is one sum, with perhaps its padding before it and one stage after it."""
+    """Plain loops for one sum, with any padding before it and one stage after it, or None."""
     *before, last = direct.stages
     total = last if last.reduce or not before else before.pop()
     if not (operands := data_and_weights(total, direct.constants)) or any(s.reduce for s in before):

@@ -27,7 +27,7 @@ def harmful_algorithms(parts: Sequence[Subgraph]) -> dict[str, frozenset[str]]:
 
 
 def _filters(layer: Layer) -> Array | None:
-    """As [3, 3, input channels, output channels], if Winograd applies to the layer."""
+    """The filters as [3, 3, input channels, output channels], if Winograd applies to them."""
     algorithm = layer.task.algorithm
     found = winograd.filters(algorithm) if isinstance(algorithm, Algorithm) else None
     if found is None:
