@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nltsp.outcome import Outcome
+from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.call import BoundPlan
 from tuner.artifacts.gradients import refusing_gradients
 
@@ -27,12 +28,12 @@ class Network:
     @property
     def inputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """By name and in order, each one's dtype and shape."""
-        return {tensor.name: (tensor.dtype, tensor.shape) for tensor in self._plan.inputs}
+        return _described(self._plan.inputs)
 
     @property
     def outputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The same."""
-        return {tensor.name: (tensor.dtype, tensor.shape) for tensor in self._plan.outputs}
+        return _described(self._plan.outputs)
 
     @property
     def latency_us(self) -> float | None:
@@ -59,3 +60,8 @@ class Network:
 
     def __repr__(self) -> str:
         return f"<Network of {len(self._plan.calls)} layers: {self.latency_us:.4g} us measured>"
+
+
+def _described(tensors: tuple[Tensor, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
+    # Plain strings, because a user may pickle these for a process that has no nltsp.
+    return {tensor.name: (str(tensor.dtype), tensor.shape) for tensor in tensors}

@@ -117,9 +117,11 @@ class Export(NamedTuple):
 
 
 class StoredKernel(NamedTuple):
-    """An export as it is read back. `path` is the winner's file, and `contents` has it by name.
+    """An export as it is read back.
 
-    `constants` names the inputs that are weights. `threads` is what the user asked to run on.
+    `contents` has its files by name, and `file` names the winner's. `locate` gives that file's
+    present path, which changes when an export that was under way is finished. `constants` names
+    the inputs that are weights. `threads` is what the user asked to run on.
     """
 
     record: Record
@@ -127,7 +129,8 @@ class StoredKernel(NamedTuple):
     outputs: tuple[Tensor, ...]
     constants: tuple[str, ...]
     folder: Path
-    path: Path
+    file: str
+    locate: Callable[[], Path]
     contents: Mapping[str, bytes]
     interface: Interface | None
     winograd: Winograd | None
@@ -136,7 +139,7 @@ class StoredKernel(NamedTuple):
     @property
     def source(self) -> str:
         """The text of the winner's file."""
-        return self.contents[self.path.name].decode(errors="replace")
+        return self.contents[self.file].decode(errors="replace")
 
 
 class LoadedKernel(Protocol):

@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import tuner
 from nltsp import InputError, NltspError
 from nltsp.ir.chips.cpu import CHIPS, runnable_chips
 from tests.support.runs import SAMPLES, normal, python, records
+from tuner.artifacts.exports import settled
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
@@ -204,6 +206,23 @@ def test_a_kernel_that_cannot_run_here_is_refused(folder, change, message):
 def test_an_empty_folder_is_refused():
     with pytest.raises(InputError, match="holds no tuned kernel"):
         tuner.load(".")
+
+
+def test_a_script_is_found_after_its_export_has_moved_into_place():
+    arriving = shutil.copytree(SAMPLES / "kernel-1-ascend", Path("run/.nltsp-arriving"))
+    (arriving / "kernel.py").write_text("def launch(x, w):\n    return x + w\n")
+    kernel = tuner.load("run")
+    with settled(Path("run")):
+        assert not arriving.exists()
+    assert kernel(1, 2) == 3
+
+
+def test_a_network_describes_its_arrays_in_builtin_types():
+    if "sse4" not in runnable_chips():
+        pytest.skip("the sample is for x86-64")
+    network = tuner.load(SAMPLES / "network-2")
+    arrays = network.inputs | network.outputs
+    assert arrays and b"nltsp" not in pickle.dumps(arrays)
 
 
 def test_the_samples_of_format_1_load():

@@ -94,7 +94,7 @@ class _LoadedOnNpu(SourceKernel):
 
     @functools.cached_property
     def _launch(self) -> KernelCall:
-        path = self.stored.path
+        path = self.stored.locate()
         try:
             launch: KernelCall = runpy.run_path(str(path))["launch"]
         except ImportError as error:
