@@ -10,7 +10,7 @@ from nltsp.errors import TuningError
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source
-from nltsp.runtime.plan import Plan
+from nltsp.runtime.cpu.linking import BuiltLibrary
 
 # The kinds of program that a device can build.
 _Program = TypeVar("_Program", contravariant=True)
@@ -52,7 +52,7 @@ class Device(Protocol[_Program]):
 class Links(Protocol):
     """A CPU's device."""
 
-    def library(self, program: Program) -> tuple[bytes, Plan]:
+    def library(self, program: Program) -> BuiltLibrary:
         """The library of a program that `choose` has passed."""
 
 

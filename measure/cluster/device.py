@@ -10,7 +10,7 @@ from measure.kinds import device_kind
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source
-from nltsp.runtime.plan import Plan
+from nltsp.runtime.cpu.linking import BuiltLibrary
 
 _MIN_BATCH, _MAX_BATCH = 12, 512
 _KEPT_BINARIES = 64
@@ -107,7 +107,7 @@ class ClusterDevice:
 
 
 class CpuClusterDevice(ClusterDevice):
-    _winner: tuple[bytes, Plan]
+    _winner: BuiltLibrary
 
     def choose(self, finalists: Sequence[Program], seconds: float) -> dict[int, Outcome]:
         # A slow kernel leaves time to compare only a few finalists.
@@ -118,7 +118,7 @@ class CpuClusterDevice(ClusterDevice):
         )
         return dict(outcomes)
 
-    def library(self, program: Program) -> tuple[bytes, Plan]:
+    def library(self, program: Program) -> BuiltLibrary:
         return self._winner
 
     def survey(self, programs: Sequence[Program], rounds: int, seed: int) -> list[Outcome]:

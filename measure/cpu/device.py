@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator, Sequence
 
 from measure.checks.verify import KINDS
-from measure.cpu.run import BuiltLibrary
+from measure.cpu.run import LibraryFile
 from measure.cpu.workers import CpuWorkers
 from nltsp.errors import TuningError
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome, Source
-from nltsp.runtime.plan import Plan
+from nltsp.runtime.cpu.linking import BuiltLibrary
 
 # Late trials seldom gain, while many finalists tie, so the race between those gets a fair share.
 _CLOSING_S, _CLOSING_SHARE, _MAX_CLOSING_S = 1.2, 0.12, 8.0
@@ -37,7 +37,7 @@ class CpuDevice:
         self._workers, self._number, problem = workers, number, workers.problems[number]
         self._builders = workers.builders
         self._run_timeout_s = workers.timeout_s or math.ceil(10 + problem.flops / 2e9)
-        self._built: dict[Program, BuiltLibrary] = {}
+        self._built: dict[Program, LibraryFile] = {}
         self._trials: dict[Program, Outcome] = {}
         self._large = problem.flops > _LARGE_FLOPS or problem.size_bytes > _LARGE_BYTES
         self._run = functools.partial(workers.runner.call, "call", number)
@@ -65,7 +65,7 @@ class CpuDevice:
             outcome = self._outcome(result)
             best_us = min(filter(None, (best_us, outcome.latency_us)), default=None)
             if outcome.latency_us is None or outcome.latency_us > 1.5 * (best_us or 0):
-                self._built.pop(program).library.unlink()
+                self._built.pop(program).path.unlink()
             else:
                 self._trials[program] = outcome
             yield position, outcome
@@ -104,7 +104,7 @@ class CpuDevice:
         # and verified, as the very library that is exported.
         for at in order:
             if not self._built[finalists[at]].final:
-                self._built.pop(finalists[at]).library.unlink()
+                self._built.pop(finalists[at]).path.unlink()
             failed = self._build([finalists[at]], math.inf, final=True)
             rest = max(end - time.monotonic(), 0.05)
             (alone,) = failed.values() or self._compare([finalists[at]], rest, deadline)
@@ -133,18 +133,17 @@ class CpuDevice:
         found |= dict(zip(order, results, strict=True))
         return [found[at] for at in range(len(programs))]
 
-    def library(self, program: Program) -> tuple[bytes, Plan]:
-        built = self._built[program]
-        return built.library.read_bytes(), built.plan
+    def library(self, program: Program) -> BuiltLibrary:
+        return self._built[program].read()
 
-    def adopt(self, program: Program, library: bytes, plan: Plan) -> None:
+    def adopt(self, program: Program, library: BuiltLibrary) -> None:
         """A trial's library that was built elsewhere."""
-        self._built[program] = built = BuiltLibrary(self._builders.new_path(), plan)
-        built.library.write_bytes(library)
+        self._built[program] = built = LibraryFile(self._builders.new_path(), library.plan)
+        built.path.write_bytes(library.content)
 
     def forget(self) -> None:
         while self._built:
-            self._built.popitem()[1].library.unlink()
+            self._built.popitem()[1].path.unlink()
 
     def close(self) -> None:
         self._workers.close()

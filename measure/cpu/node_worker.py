@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from measure.cpu.device import CpuDevice
-from measure.cpu.run import BuiltLibrary
 from measure.cpu.workers import Builders, CpuWorkers
 from measure.node_worker import NodeWorker, RunSpec, in_order
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome
-from nltsp.runtime.plan import Plan
-
-Library = tuple[bytes, Plan]
+from nltsp.runtime.cpu.linking import BuiltLibrary
 
 
 class CpuBuilding(NodeWorker):
@@ -24,20 +21,13 @@ class CpuBuilding(NodeWorker):
     def start(self) -> None:
         self._builders.wait_until_ready()
 
-    def build(self, number: int, programs: Sequence[Program]) -> list[Library | Failure]:
+    def build(self, number: int, programs: Sequence[Program]) -> list[BuiltLibrary | Failure]:
         found = dict(self._builders.build(programs, final=False))
-        return [_packed(found[at]) for at in range(len(programs))]
+        results = [found[at] for at in range(len(programs))]
+        return [each if isinstance(each, Failure) else each.take() for each in results]
 
     def close(self) -> None:
         self._builders.close()
-
-
-def _packed(built: BuiltLibrary | Failure) -> Library | Failure:
-    if isinstance(built, Failure):
-        return built
-    content = built.library.read_bytes()
-    built.library.unlink()
-    return content, built.plan
 
 
 class CpuTiming(CpuBuilding):
@@ -62,7 +52,7 @@ class CpuTiming(CpuBuilding):
 
     def race(
         self, number: int, finalists: Sequence[Program], binaries: Sequence[Any], seconds: float
-    ) -> tuple[dict[int, Outcome], Library | None]:
+    ) -> tuple[dict[int, Outcome], BuiltLibrary | None]:
         """Compare the finalists.
 
         Returns their outcomes, as `choose` does, and the winner's library.
@@ -83,11 +73,11 @@ class CpuTiming(CpuBuilding):
 
     @contextmanager
     def _device(
-        self, number: int, programs: Sequence[Program], binaries: Sequence[Library | None]
+        self, number: int, programs: Sequence[Program], binaries: Sequence[BuiltLibrary | None]
     ) -> Iterator[CpuDevice]:
         device = CpuDevice(self._workers, number)
         for program, binary in zip(programs, binaries, strict=True):
             if binary:
-                device.adopt(program, *binary)
+                device.adopt(program, binary)
         yield device
         device.forget()

@@ -19,6 +19,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.handle import Handle
 from nltsp.runtime.cpu.library import Addresses, Library
+from nltsp.runtime.cpu.linking import BuiltLibrary
 from nltsp.runtime.plan import Plan, arrays_of, size_bytes
 
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
@@ -33,10 +34,21 @@ FINAL_SAMPLES = 30
 
 
 @dataclass(frozen=True)
-class BuiltLibrary:
-    library: Path
+class LibraryFile:
+    """A built library on disk. A `final` one was built for export, and not only for a trial."""
+
+    path: Path
     plan: Plan
     final: bool = False
+
+    def read(self) -> BuiltLibrary:
+        return BuiltLibrary(self.path.read_bytes(), self.plan)
+
+    def take(self) -> BuiltLibrary:
+        """Read the library, and delete its file."""
+        library = self.read()
+        self.path.unlink()
+        return library
 
 
 class Runners:
@@ -76,7 +88,7 @@ class CpuRunner:
         self._case = Case.first(problem, inputs, seed, alone=problem.as_written is not None)
         self._allow(mmap.PROT_READ)
 
-    def measure(self, built: BuiltLibrary, best_us: float | None) -> Outcome:
+    def measure(self, built: LibraryFile, best_us: float | None) -> Outcome:
         with self._loaded(built) as library:
             call = self._raw_call(library)
             first_us, outcome = self._verify(call)
@@ -86,7 +98,7 @@ class CpuRunner:
             times = trial_us(partial(samples_us, call), first_us, best_us)
             return replace(outcome, times_us=rounded(times))
 
-    def compare(self, finalists: Sequence[BuiltLibrary], seconds: float) -> list[Outcome]:
+    def compare(self, finalists: Sequence[LibraryFile], seconds: float) -> list[Outcome]:
         """Verify each again, and race those that pass, called as a user calls them.
 
         Only as many take part as time and memory allow, so the list may be shorter.
@@ -118,7 +130,7 @@ class CpuRunner:
             outcomes[at] = replace(outcomes[at], times_us=rounded(samples))
         return outcomes
 
-    def check(self, built: BuiltLibrary) -> Outcome | None:
+    def check(self, built: LibraryFile) -> Outcome | None:
         """Its failure on one of the harder kinds of input, if it has any."""
         outputs = [self._arrays[tensor.name] for tensor in self._problem.outputs]
 
@@ -139,7 +151,7 @@ class CpuRunner:
         for array in self._case.inputs:
             protect(array.ctypes.data, array.nbytes, access)
 
-    def survey(self, programs: Sequence[BuiltLibrary], rounds: int, seed: int) -> list[Outcome]:
+    def survey(self, programs: Sequence[LibraryFile], rounds: int, seed: int) -> list[Outcome]:
         """Verify each, and then time those that pass as `survey_us` does."""
         with ExitStack() as stack:
             libraries = [stack.enter_context(self._loaded(built)) for built in programs]
@@ -152,9 +164,9 @@ class CpuRunner:
         return outcomes
 
     @contextmanager
-    def _loaded(self, built: BuiltLibrary) -> Iterator[Library]:
+    def _loaded(self, built: LibraryFile) -> Iterator[Library]:
         plan = replace(built.plan, inputs=self._problem.inputs, outputs=self._problem.outputs)
-        yield Library(Handle(built.library), plan, self._runtime)
+        yield Library(Handle(built.path), plan, self._runtime)
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:
         own = self._own(library)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from measure.checks.verify import Problem
-from measure.cpu.run import CACHED_BYTES, BuiltLibrary
+from measure.cpu.run import CACHED_BYTES, LibraryFile
 from measure.workers.pool import GROWTH_BYTES, Pool, WorkerSpec
 from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
@@ -44,15 +44,13 @@ class Builders:
 
     def build(
         self, programs: Sequence[Program], final: bool, deadline: float = math.inf
-    ) -> Iterator[tuple[int, BuiltLibrary | Failure]]:
+    ) -> Iterator[tuple[int, LibraryFile | Failure]]:
         """By position, as they finish. See `Builder.build`."""
         calls = [(program, self.new_path(), final) for program in programs]
         for at, result in self._pool.map("build", calls, self._timeout_s, deadline):
             yield (
                 at,
-                result
-                if isinstance(result, Failure)
-                else BuiltLibrary(calls[at][1], result, final),
+                result if isinstance(result, Failure) else LibraryFile(calls[at][1], result, final),
             )
 
     def compiled(self, programs: Sequence[Program]) -> list[Plan]:

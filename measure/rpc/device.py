@@ -15,10 +15,10 @@ from measure.device import DeviceLostError
 from measure.rpc.board import AbandonedError
 from measure.rpc.boards import MAX_LOSSES, Boards
 from measure.rpc.pool import BoardPool
-from measure.rpc.run import BoardJob, BoardRunner, Standalone
+from measure.rpc.run import BoardJob, BoardRunner
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome, Source
-from nltsp.runtime.plan import Plan
+from nltsp.runtime.cpu.linking import BuiltLibrary
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class BoardDevice:
 
     def __init__(self, boards: Boards, builders: Builders, job: BoardJob) -> None:
         self._boards, self._builders, self._job = boards, builders, job
-        self._built: dict[Program, Standalone] = {}
+        self._built: dict[Program, BuiltLibrary] = {}
         self._trials: dict[Program, Outcome] = {}
         self._lost: DeviceLostError | None = None
         self.batch_size = max(12, 3 * builders.count, 3 * boards.count)
@@ -81,25 +81,23 @@ class BoardDevice:
                 logger.warning("The finalists' trials stand, with no race: %s", error)
         return standing
 
-    def library(self, program: Program) -> tuple[bytes, Plan]:
-        return self._built[program].content, self._built[program].plan
+    def library(self, program: Program) -> BuiltLibrary:
+        return self._built[program]
 
     def close(self) -> None:
         self._builders.close()
 
     def _build(
         self, programs: Sequence[Program], deadline: float
-    ) -> Iterator[tuple[int, Standalone | Outcome]]:
+    ) -> Iterator[tuple[int, BuiltLibrary | Outcome]]:
         for at, built in self._builders.build(programs, True, deadline):
             if isinstance(built, Failure):
                 yield at, Outcome(built.status, self.source, reason=built.reason)
             else:
-                content = built.library.read_bytes()
-                built.library.unlink()
-                yield at, Standalone(content, built.plan)
+                yield at, built.take()
 
     def _noted(
-        self, programs: Sequence[Program], finished: Iterable[tuple[int, Standalone, Outcome]]
+        self, programs: Sequence[Program], finished: Iterable[tuple[int, BuiltLibrary, Outcome]]
     ) -> Iterator[tuple[int, Outcome]]:
         """Pass the outcomes on, and keep the libraries that may still win."""
         for at, library, outcome in finished:
@@ -128,7 +126,7 @@ class BoardDevice:
         return found
 
     def _on_one_board(
-        self, libraries: list[Standalone], seconds: float, patience_s: float
+        self, libraries: list[BuiltLibrary], seconds: float, patience_s: float
     ) -> dict[int, Outcome]:
         def is_wanted() -> bool:
             return time.monotonic() < end

@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 
 from measure.rpc.board import AbandonedError
 from measure.rpc.boards import MAX_LOSSES, Boards
-from measure.rpc.run import BoardJob, BoardRunner, Standalone
+from measure.rpc.run import BoardJob, BoardRunner
 from nltsp.outcome import Outcome
+from nltsp.runtime.cpu.linking import BuiltLibrary
 
 _POLL_S = 0.05
 _GOODBYE_S = 1.0
@@ -26,19 +27,19 @@ class BoardPool:
     ) -> None:
         self._boards, self._job, self._best_us, self._deadline = boards, job, best_us, deadline
         # Each library has its position, and the number of boards that were lost while running it.
-        self._waiting = queue.Queue[tuple[int, Standalone, int]]()
-        self._finished = queue.Queue[tuple[int, Standalone, Outcome] | Exception]()
+        self._waiting = queue.Queue[tuple[int, BuiltLibrary, int]]()
+        self._finished = queue.Queue[tuple[int, BuiltLibrary, Outcome] | Exception]()
         self._threads: list[threading.Thread] = []
         self._unfinished, self._is_closed = 0, False
 
-    def add(self, position: int, library: Standalone) -> None:
+    def add(self, position: int, library: BuiltLibrary) -> None:
         self._waiting.put((position, library, 0))
         self._unfinished += 1
         if len(self._threads) < min(self._unfinished, self._boards.count):
             self._threads.append(threading.Thread(target=self._work, daemon=True))
             self._threads[-1].start()
 
-    def finished(self, wait: bool) -> Iterator[tuple[int, Standalone, Outcome]]:
+    def finished(self, wait: bool) -> Iterator[tuple[int, BuiltLibrary, Outcome]]:
         """The trials that have finished by now. With `wait`, all that finish by the deadline."""
         while self._unfinished:
             try:

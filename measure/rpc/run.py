@@ -17,17 +17,10 @@ from measure.rpc.board import Board, KernelError
 from measure.timing import COLD_US, TURN_S, race_us
 from nltsp.outcome import Outcome, Status
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.plan import Plan, size_bytes
+from nltsp.runtime.cpu.linking import BuiltLibrary
+from nltsp.runtime.plan import size_bytes
 
 _SETUP_S = 60.0
-
-
-@dataclass(frozen=True)
-class Standalone:
-    """A kernel's library, as it is exported."""
-
-    content: bytes
-    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,7 @@ class BoardRunner:
         self._arrays = self._functions = 0
         self._started = False
 
-    def measure(self, library: Standalone, best_us: float | None, seconds: float = 0) -> Outcome:
+    def measure(self, library: BuiltLibrary, best_us: float | None, seconds: float = 0) -> Outcome:
         """With `seconds`, it is timed for that long and not as a trial."""
         try:
             self._clear()
@@ -77,7 +70,7 @@ class BoardRunner:
             self._started = False
             return error.outcome
 
-    def final(self, finalists: Sequence[Standalone], seconds: float) -> dict[int, Outcome]:
+    def final(self, finalists: Sequence[BuiltLibrary], seconds: float) -> dict[int, Outcome]:
         """Race them. By position, the outcomes of the winner and of any that failed before it.
 
         Whichever came first by luck would keep its luck, so it is timed once more, and verified.
@@ -92,7 +85,7 @@ class BoardRunner:
                 break
         return found
 
-    def _harder_failure(self, library: Standalone) -> Outcome | None:
+    def _harder_failure(self, library: BuiltLibrary) -> Outcome | None:
         inputs = [tensor.empty() for tensor in self._problem.inputs]
 
         def run() -> list[Array]:
@@ -109,7 +102,7 @@ class BoardRunner:
             self._started = False
         return outcome_of(fault) if fault else None
 
-    def _race(self, finalists: Sequence[Standalone], seconds: float) -> list[int]:
+    def _race(self, finalists: Sequence[BuiltLibrary], seconds: float) -> list[int]:
         """Their positions, the fastest first. Only as many take part as time and memory allow.
 
         If one of them fails they keep their order, and each gets its own verdict when it is alone.
@@ -155,7 +148,7 @@ class BoardRunner:
         for at, array in enumerate(inputs):
             self._board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
 
-    def _load(self, library: Standalone) -> _Loaded:
+    def _load(self, library: BuiltLibrary) -> _Loaded:
         """Pack its constants, and run it once on poisoned arrays."""
         plan, path = library.plan, self._board.upload(library.content)
         own = plan.own

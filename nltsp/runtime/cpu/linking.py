@@ -5,13 +5,21 @@ A compiled program is a plan whose kernels are object files, each with one funct
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nltsp.runtime.cpu.toolchain import Runtime
 from nltsp.runtime.plan import Call, Plan, arrays_of
 
 RUN, SETUP = "nltsp_run", "nltsp_setup"
+
+
+@dataclass(frozen=True)
+class BuiltLibrary:
+    """A shared library's bytes, and the plan by which to call it."""
+
+    content: bytes
+    plan: Plan
 
 
 def linked(program: Plan, number: int = 0) -> Plan:

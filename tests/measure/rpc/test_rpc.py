@@ -27,7 +27,7 @@ from measure.rpc.backend import BoardBackend
 from measure.rpc.board import AbandonedError, BoardAgent
 from measure.rpc.boards import Boards
 from measure.rpc.hardware import BoardHardware, architecture_of
-from measure.rpc.run import BoardJob, BoardRunner, Standalone
+from measure.rpc.run import BoardJob, BoardRunner
 from measure.rpc.tracker import Address, Tracker, parse
 from nltsp.cpus import available_cpus
 from nltsp.errors import InputError, NltspError
@@ -404,9 +404,9 @@ def on_arm(tmp_path_factory):
             runner = BoardRunner(board, BoardJob.of(space.workload.problem, threads, 0, None))
             tried = [change(each.program) for each in random_candidates(space, rng, count)]
             for _, built in builders.build(tried, final=True):
-                content = built.library.read_bytes()
-                assert architecture_of(content) == "aarch64"
-                yield runner.measure(Standalone(content, built.plan), 1e-3)
+                library = built.read()
+                assert architecture_of(library.content) == "aarch64"
+                yield runner.measure(library, 1e-3)
 
         yield run
 

@@ -98,7 +98,8 @@ class CpuBackend(Backend):
         from measure.device import Links
 
         assert isinstance(device, Links)
-        return Built(*device.library(program))
+        library = device.library(program)
+        return Built(library.content, library.plan)
 
     def export(self, winners: Winners) -> Export:
         """Where the winner sums by Winograd, the first file is the plain kernel's."""
