@@ -19,7 +19,11 @@ _CHECKED_ROWS = 256
 
 
 class InterpreterCheck:
-    """It holds bfloat16 as integers and multiplies those, so it runs a float32 twin instead."""
+    """Verifies one problem's kernels in the interpreter.
+
+    A bfloat16 kernel is run as its float32 twin, because the interpreter holds bfloat16 as integers
+    and multiplies those.
+    """
 
     def __init__(
         self, pool: Pool, problem: Problem, folder: Path, seed: int, timeout_s: float
@@ -29,10 +33,10 @@ class InterpreterCheck:
         self._typical: list[float] = []
 
     def check(self, launches: list[TritonKernel], steps: int) -> float | Failure:
-        """The error on noise, over all tiles or over as many as about `steps` steps allow.
+        """The error on random inputs, over all tiles or over as many as about `steps` steps allow.
 
         A varying size is also tried short of its bound, where it ends inside a tile. The harder
-        kinds of input share as many steps again.
+        kinds of input share another `steps` steps.
         """
         problem, errors = self._problem, list[float]()
         first = InputKind.POSITIVE if problem.positive else InputKind.NOISE
@@ -46,7 +50,8 @@ class InterpreterCheck:
             part = sample(sized, share) if len(problem.outputs) == 1 else None
             if isinstance(error := self._run(sized, part, size, kind, is_first), Failure):
                 return error
-            errors += [error] * is_first
+            if is_first:
+                errors.append(error)
         return max(errors)
 
     def _run(
@@ -99,7 +104,7 @@ class InterpreterCheck:
 def _compared(
     problem: Problem, outputs: list[Array], part: TileSample | None, size: int | None
 ) -> tuple[list[Array], Callable[[Reference, list[Array]], list[Expected]]]:
-    """What has been written of the outputs, and a function that gives the same of a reference."""
+    """The output elements that were written, and a function that gives their expected values."""
     if part is None and size is None:
         return outputs, lambda reference, inputs: reference(inputs)
     (output,) = outputs

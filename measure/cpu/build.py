@@ -24,7 +24,7 @@ from nltsp.runtime.plan import Call, Plan
 from nltsp.runtime.planning import arguments, plan_of
 
 _OPT_LEVEL = 2  # Level 3 takes longer to build, and runs no faster.
-# Up to here, unoptimised packing costs a trial less time than optimising it would.
+# Up to this size, a trial saves more time by not optimising its packing than the packing loses.
 _SMALL_SETUP_ELEMENTS = 1 << 20
 
 
@@ -33,10 +33,10 @@ class CpuBuilder:
         self._cpu, self._runtime, self._folder = CHIPS[chip].llvm_cpu, runtime, folder
 
     def build(self, program: Program, library: Path, final: bool) -> Plan:
-        """Write a library, and give the plan by which to call it.
+        """Write a library, and return the plan by which to call it.
 
-        One that is not `final` is good for a trial only. It holds nothing but the stages, because
-        the C compiler would take a third as long again for the function that calls them.
+        A library that is not `final` is good for a trial only. It holds nothing but the stages,
+        because compiling the C function that calls them would add a third to the build's time.
         """
         plan = self.compile(program, final)
         if final or any(len(call.arguments) > MAX_SPREAD for call in plan.setup + plan.calls):
@@ -46,11 +46,11 @@ class CpuBuilder:
         return plan
 
     def link(self, plans: Sequence[Plan], library: Path) -> None:
-        """Write a library that stands alone, of programs that have been compiled."""
+        """Write one standalone library of programs that `compile` has compiled."""
         link(plans, self._folder, self._runtime, library)
 
     def compile(self, program: Program, final: bool = False) -> Plan:
-        """The program's plan, with an object file in the folder for each of its kernels."""
+        """Compile each of the program's kernels to an object file, and return its plan."""
         if isinstance(program, TirProgram):
             name = _name(program.function_json)
             function, plan = tir_program.lower(program, name)
@@ -73,6 +73,7 @@ class CpuBuilder:
         return replace(call, kernel=name)
 
     def _keep(self, name: str, function: Callable[[], Tir], opt_level: int) -> None:
+        """Compile the function to an object file of this name, unless that file exists."""
         if (path := self._folder / f"{name}.o").exists():
             return
         settings = {"kind": "llvm", "mcpu": self._cpu, "opt-level": opt_level}
@@ -92,7 +93,10 @@ def stage_function(name: str, region: tuple[Node, ...]) -> Tir:
 
 
 def generate(functions: Sequence[Tir], target: Tir) -> Tir:
-    """LLVM's module. The functions are flat and allocated already, so few passes are needed."""
+    """Compile TIR functions to an LLVM module.
+
+    Few passes are needed, because the functions' buffers are already flat and allocated.
+    """
     module = tvm.IRModule({str(func.attrs["global_symbol"]): func for func in functions})
     for lowering in (
         tirx.transform.BindTarget(target),

@@ -1,4 +1,4 @@
-"""This machine's CPU as a device: build a batch in parallel, then time it in quiet."""
+"""This machine's CPU as a device: build a batch in parallel, then time it while nothing builds."""
 
 import functools
 import math
@@ -13,22 +13,22 @@ from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome, Source
 from nltsp.runtime.cpu.linking import BuiltLibrary
 
-# Late trials seldom gain, while many finalists tie, so the race between those gets a fair share.
+# The final race gets a good share of the time, because late trials seldom gain and finalists tie.
 _CLOSING_S, _CLOSING_SHARE, _MAX_CLOSING_S = 1.2, 0.12, 8.0
-_REBUILT = 6
-# From here on a trial's runs take longer than its build.
+_REBUILT = 6  # The most finalists that are built again for the race.
+# Above these sizes, a trial's runs take longer than its build.
 _LARGE_FLOPS, _LARGE_BYTES = 10**10, 64 << 20
-# The references of the harder inputs take time that no limit on a kernel's own allows for.
+# The least time limit for the harder inputs, whose references take longer than the kernel does.
 _LEAST_CHECK_S = 120.0
 
 
 def _checking_s(latency_us: float | None) -> float:
-    """For a run on each of the harder kinds of input."""
+    """The time for one run of a kernel on each of the harder kinds of input."""
     return (len(KINDS) - 1) * 1e-6 * (latency_us or 0)
 
 
 class CpuDevice:
-    """It measures the workers' problem of this `number`."""
+    """Measures one of the workers' problems, the one with this `number`."""
 
     source = Source.MEASURED
     may_abandon = True
@@ -81,7 +81,7 @@ class CpuDevice:
         seconds -= _checking_s(trial.latency_us if trial else None)
         end = time.monotonic() + seconds
         if self._large and trial and trial.latency_us:
-            # Its trial verified the very library that is exported, so more is done only if it fits.
+            # The trial verified the library that is exported, so a race is run only if time allows.
             runs = int((seconds - 0.5) * 1e6 / trial.latency_us)
             if runs <= 0:
                 return {0: self._harder_failure(finalists[0]) or trial}
@@ -100,8 +100,8 @@ class CpuDevice:
             race = dict(zip(order, results, strict=False))
             failures |= {at: outcome for at, outcome in race.items() if not outcome.latency_us}
             order = sorted(race.keys() - failures, key=lambda at: race[at].latency_us or 0)
-        # Whichever came first by luck would keep its luck, so the winner is timed once more,
-        # and verified, as the very library that is exported.
+        # The winner is timed once more, because its time in the race may have been luck. This
+        # time it is built, and verified, as the library that is exported.
         for at in order:
             if not self._built[finalists[at]].final:
                 self._built.pop(finalists[at]).path.unlink()
@@ -121,7 +121,7 @@ class CpuDevice:
         return result and self._outcome(result)
 
     def survey(self, programs: Sequence[Program], rounds: int, seed: int) -> list[Outcome]:
-        """Times that can be compared, for a dataset: see `Runner.survey`."""
+        """Time programs for a dataset, so that their times compare: see `CpuRunner.survey`."""
         found = self._build(programs, math.inf, self._large)
         order = [at for at in range(len(programs)) if at not in found]
         built = [self._built[programs[at]] for at in order]
@@ -137,11 +137,12 @@ class CpuDevice:
         return self._built[program].read()
 
     def adopt(self, program: Program, library: BuiltLibrary) -> None:
-        """A trial's library that was built elsewhere."""
+        """Take a trial's library that was built elsewhere as this program's."""
         self._built[program] = built = LibraryFile(self._builders.new_path(), library.plan)
         built.path.write_bytes(library.content)
 
     def forget(self) -> None:
+        """Delete every library that has been built."""
         while self._built:
             self._built.popitem()[1].path.unlink()
 
@@ -173,7 +174,7 @@ class CpuDevice:
             return list(result or (self._trials[program] for program in programs))
         if len(programs) == 1:
             return [self._outcome(result)]
-        # One of them brought the worker down. Alone, each gets its own verdict.
+        # One of the programs crashed or hung the worker, so each is run alone to find which.
         return [self._compare([each], seconds / len(programs), deadline)[0] for each in programs]
 
     def _outcome(self, result: Outcome | Failure) -> Outcome:

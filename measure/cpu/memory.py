@@ -17,10 +17,10 @@ _CACHE_LINE = 64
 
 
 def fenced(tensor: Tensor, offset: int = 0) -> Array:
-    """An array on pages of its own, between two that cannot be touched.
+    """An array on pages of its own, between two guard pages.
 
-    A kernel that strays from it crashes here, and so never reaches a user. It ends within a
-    cache line of the fence.
+    A kernel that reads or writes out of bounds crashes here, and so never reaches a user. The array
+    starts `offset` bytes into a cache line, and ends within a line of the guard page.
     """
     page, size = mmap.PAGESIZE, -(-(tensor.size_bytes + offset) // 64) * 64 - offset
     end = page + -(-size // page) * page
@@ -42,7 +42,7 @@ def protect(address: int, size: int, access: int) -> None:
 
 
 class Spares:
-    """Candidates mostly need arrays of the same sizes, and fresh pages are slow to touch."""
+    """A cache of fenced arrays. Candidates mostly need the same sizes, and new pages are slow."""
 
     def __init__(self) -> None:
         self._kept: dict[Tensor, Array] = {}
@@ -56,7 +56,7 @@ class Spares:
 
 
 class Ring:
-    """Stands for all of a network's weights. Read round and round, they are as cold as those."""
+    """A buffer as large as a network's weights. Read in a circle, it is as cold as they are."""
 
     def __init__(self, size_bytes: int) -> None:
         self._values = Tensor("ring", DType.FLOAT32, (-(-size_bytes // 4),)).empty()
@@ -64,7 +64,7 @@ class Ring:
         self._start, self._size, self._next = self._values.ctypes.data, size_bytes, 0
 
     def place(self, array: Array) -> int:
-        """The address of the next stand-in for the array, or its own if there can be none."""
+        """The next address in the ring to stand in for the array, or the array's own if unfit."""
         if array.dtype != self._values.dtype or array.nbytes > self._size:
             return array.ctypes.data
         offset = self._next if self._next + array.nbytes <= self._size else 0

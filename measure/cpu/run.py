@@ -25,7 +25,7 @@ from nltsp.runtime.plan import Plan, arrays_of, size_bytes
 _CONTENDING, _HOPELESS = 1.12, 3  # times the best so far
 _WARM_UP_S = 0.003
 CLOSE_LOOK, _GLANCE = (0.02, 7), (0.006, 3)  # seconds and samples
-# A call this long has no use for warming up: its first run counts.
+# A call this long needs no warm-up, so its first run counts.
 _LONG_US = 200_000
 # Where in a cache line a large numpy array starts. Vector loads from it straddle two lines.
 NUMPY_OFFSET = 16
@@ -52,7 +52,7 @@ class LibraryFile:
 
 
 class Runners:
-    """A runner for each problem, of which those that were last used are kept."""
+    """The timing worker. It has a runner for each problem, and caches those last used."""
 
     def __init__(
         self, problems: Sequence[Problem], runtime: Path, threads: int, seed: int, cold_bytes: int
@@ -75,7 +75,7 @@ class Runners:
 
 
 class CpuRunner:
-    """Holds one workload's arrays and reference for all of its candidates."""
+    """Verifies and times one workload's candidates, which share its arrays and its reference."""
 
     def __init__(
         self, problem: Problem, seed: int, spares: Spares, ring: Ring | None, runtime: Handle
@@ -99,9 +99,10 @@ class CpuRunner:
             return replace(outcome, times_us=rounded(times))
 
     def compare(self, finalists: Sequence[LibraryFile], seconds: float) -> list[Outcome]:
-        """Verify each again, and race those that pass, called as a user calls them.
+        """Verify each finalist again, and race those that pass, called as a user calls them.
 
-        Only as many take part as time and memory allow, so the list may be shorter.
+        Only as many take part as time and memory allow, so the result may be shorter than
+        `finalists`.
         """
         start, held_bytes = time.monotonic(), 0
         with ExitStack() as stack:
@@ -120,7 +121,7 @@ class CpuRunner:
             if not calls or (min(firsts) >= _LONG_US and 2 * sum(firsts) >= seconds * 1e6):
                 return outcomes
             for call in calls.values() if min(firsts) < _LONG_US else ():
-                call()  # The first touches fresh pages.
+                call()  # The first call is slow, because it touches new pages.
             rest = max(start + seconds - time.monotonic(), seconds / 3)
             if len(calls) > 1:
                 times = [[time_us] for time_us in race_us([*calls.values()], rest)]
@@ -131,7 +132,7 @@ class CpuRunner:
         return outcomes
 
     def check(self, built: LibraryFile) -> Outcome | None:
-        """Its failure on one of the harder kinds of input, if it has any."""
+        """The library's failure on one of the harder kinds of input, or None."""
         outputs = [self._arrays[tensor.name] for tensor in self._problem.outputs]
 
         def run() -> list[Array]:
@@ -152,12 +153,12 @@ class CpuRunner:
             protect(array.ctypes.data, array.nbytes, access)
 
     def survey(self, programs: Sequence[LibraryFile], rounds: int, seed: int) -> list[Outcome]:
-        """Verify each, and then time those that pass as `survey_us` does."""
+        """Verify each program, and then time those that pass as `survey_us` does."""
         with ExitStack() as stack:
             libraries = [stack.enter_context(self._loaded(built)) for built in programs]
             outcomes = [self._verify(self._raw_call(library))[1] for library in libraries]
             right = [at for at, outcome in enumerate(outcomes) if outcome.status is Status.OK]
-            # What is packed is another program's by now, which changes no time.
+            # The packed arrays now hold another program's weights, which does not affect the times.
             calls = [self._raw_call(libraries[at], fill=False) for at in right]
             for at, times in zip(right, survey_us(calls, rounds, seed), strict=True):
                 outcomes[at] = replace(outcomes[at], times_us=rounded(times))
@@ -169,6 +170,7 @@ class CpuRunner:
         yield Library(Handle(built.path), plan, self._runtime)
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:
+        """A call without the checks of a user's call. With `fill`, the weights are packed first."""
         own = self._own(library)
         if fill:
             for array in own.values():
@@ -177,7 +179,7 @@ class CpuRunner:
         return library.bound(library.plan.calls, Addresses(self._arrays | own))
 
     def _cold_call(self, library: Library, ring: Ring) -> Call:
-        """Each call finds its weights somewhere else. Its results mean nothing."""
+        """A call that reads its weights from a new place each time. Its results mean nothing."""
         plan, addresses = library.plan, Addresses(arrays := self._arrays | self._own(library))
         weights = {*self._problem.constants, *(tensor.name for tensor in plan.weights)}
         moving = [(addresses.slots[n], arrays[n]) for n in arrays_of(plan.calls) if n in weights]
@@ -191,7 +193,7 @@ class CpuRunner:
         return call
 
     def _own(self, library: Library) -> dict[str, Array]:
-        """Each lies between fences of its own, which places in one arena would not have."""
+        """The weights and scratch, each between guard pages, which one arena would not have."""
         return {tensor.name: self._spares.take(tensor) for tensor in library.plan.own}
 
     def _users_call(self, library: Library) -> Call:
@@ -209,7 +211,7 @@ class CpuRunner:
 
 
 def outcome_of(verdict: float | str) -> Outcome:
-    """Of an error, or of the reason that a result is wrong. It has no times yet."""
+    """The outcome, without times, of a verdict: an error, or the reason that a result is wrong."""
     if isinstance(verdict, str):
         return Outcome(Status.WRONG, Source.MEASURED, reason=verdict)
     return Outcome(Status.OK, Source.MEASURED, (), Verified.DEVICE, verdict)
@@ -218,7 +220,10 @@ def outcome_of(verdict: float | str) -> Outcome:
 def trial_us(
     samples: Callable[[float, int], list[float]], first_us: float, best_us: float | None
 ) -> list[float]:
-    """The further a kernel is behind, the less it is timed. `samples` is as `samples_us`."""
+    """Time a trial. The further a kernel is behind the best, the less it is timed.
+
+    `samples` takes seconds and a count, as `samples_us` does.
+    """
     if first_us > _LONG_US:
         return [first_us]
     times = samples(_WARM_UP_S, 1)

@@ -26,7 +26,10 @@ _UNWANTED = ("torch", "ml_dtypes")
 
 
 class Builders:
-    """They start at once, and keep their files in `folder`. `timeout_s` may allow a long build."""
+    """A pool of build workers, which start at once and keep their files in `folder`.
+
+    `timeout_s` can only raise the time limit of a build.
+    """
 
     def __init__(
         self, chip: str, folder: Path, timeout_s: float | None, toolchain: Toolchain | None = None
@@ -45,7 +48,7 @@ class Builders:
     def build(
         self, programs: Sequence[Program], final: bool, deadline: float = math.inf
     ) -> Iterator[tuple[int, LibraryFile | Failure]]:
-        """By position, as they finish. See `Builder.build`."""
+        """Yield each program's position and library as it finishes. See `CpuBuilder.build`."""
         calls = [(program, self.new_path(), final) for program in programs]
         for at, result in self._pool.map("build", calls, self._timeout_s, deadline):
             yield (
@@ -54,7 +57,7 @@ class Builders:
             )
 
     def compiled(self, programs: Sequence[Program]) -> list[Plan]:
-        """Their plans. The object files of a program that has had a trial are there already."""
+        """Compile programs to object files, reusing those of trials, and return their plans."""
         new = [each for each in dict.fromkeys(programs) if each not in self._compiled]
         calls = [(program,) for program in new]
         for at, result in self._pool.map("compile", calls, self._timeout_s, math.inf):
@@ -72,7 +75,7 @@ class Builders:
         return path.read_bytes(), [linked(plan, at) for at, plan in enumerate(plans)]
 
     def new_path(self) -> Path:
-        """The loader takes two libraries of one name for the same."""
+        """A new path for a library, because the loader takes two of one path for the same."""
         self._libraries += 1
         return self.folder / f"{self._libraries}.so"
 
@@ -84,10 +87,10 @@ class Builders:
 
 
 class CpuWorkers:
-    """They start at once, and keep their files in `folder`.
+    """The build workers and the timing worker, which start at once and keep files in `folder`.
 
-    `timeout_s` limits one build or one trial's runs. By default it grows with the workload.
-    Between two calls of a kernel, `cold_bytes` of other weights pass through the caches.
+    `timeout_s` limits one build or one trial's runs. By default it grows with the workload. Between
+    two calls of a kernel, `cold_bytes` of other weights pass through the caches.
     """
 
     def __init__(
@@ -101,13 +104,16 @@ class CpuWorkers:
     ) -> None:
         self.problems, self.timeout_s = problems, timeout_s
         self.builders = Builders(target.chip, folder, timeout_s)
+        growth_bytes = GROWTH_BYTES
+        if len(problems) > 1:
+            growth_bytes += CACHED_BYTES + cold_bytes
         running = WorkerSpec(
             "measure.cpu.run:Runners",
             (problems, self.builders.runtime.library, target.cores, seed, cold_bytes),
             memory_bytes=psutil.virtual_memory().available,
             blocked=_UNWANTED[:1] if any(each.has_bfloat16 for each in problems) else _UNWANTED,
             environment=pinning(target),
-            growth_bytes=GROWTH_BYTES + (CACHED_BYTES + cold_bytes) * (len(problems) > 1),
+            growth_bytes=growth_bytes,
         )
         self.runner = Pool(running, 1, folder)
 

@@ -1,1 +1,1 @@
-"""Judge programs for NVIDIA's and AMD's GPUs, and for DCUs."""
+"""Compile, verify and time programs for NVIDIA's and AMD's GPUs, and for DCUs."""

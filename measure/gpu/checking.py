@@ -1,6 +1,7 @@
-"""What every worker for GPU source does: run it on fenced arrays, judge it, and time it.
+"""The part that all GPU workers share: run a source on fenced arrays, verify it, and time it.
 
-Bundles carry this module, so it keeps to numpy and Python 3.10.
+A fenced array has a margin of known bytes on each side. Bundles carry this module, so it keeps to
+numpy and Python 3.10.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.gpu.launches import plan_in
 from nltsp.runtime.plan import Plan
 
-# On either side of each array. Its bytes are NaNs, so a stray read shows as a stray write does.
+# The margin on each side of an array holds NaNs, so a read out of bounds shows, as a write does.
 MARGIN_BYTES, _MARK = 4096, 0xFF
 INSIDE = slice(MARGIN_BYTES, -MARGIN_BYTES)
 LAUNCHES_IN_A_SAMPLE = 3
 # Timing may take this long for each launch that is to be checked, so a slow trial is cut short.
 _TIMING_US = 5000
 _CHECKING_S = 2.0
-# The jobs whose inputs stay on the device, beside the one in hand.
+# The limits on earlier jobs whose inputs stay on the device.
 _KEPT_JOBS, _KEPT_BYTES = 128, 1 << 30
 _STRAYS = "it writes outside its arrays"
 
@@ -41,7 +42,7 @@ Around = Callable[[], AbstractContextManager[object]]
 
 @dataclass(frozen=True)
 class Loaded:
-    """A job with its fenced inputs on the device. A worker may keep its right values there too."""
+    """A job with its fenced inputs on the device. A worker may keep the `expected` values too."""
 
     job: Job
     inputs: dict[str, Any]
@@ -53,9 +54,11 @@ class Loaded:
 
 
 class GpuChecker(ABC):
-    """Its methods take and return builtins. A fault raises, and the process is then of no use.
+    """The base of the workers that verify and time GPU source. Subclasses drive the device.
 
-    The device's arrays hold bytes, and are sliced, assigned and compared as numpy's are.
+    The methods that the tuner calls take and return builtin types. A fault of the device raises,
+    and the process is then of no use. The device's arrays hold bytes, and are sliced, assigned and
+    compared as numpy's are.
     """
 
     source: Source
@@ -74,7 +77,7 @@ class GpuChecker(ABC):
 
     @abstractmethod
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
-        """A call of the source's kernels, on what lies between these arrays' margins."""
+        """A function that launches the source's kernels on these arrays, inside their margins."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -85,15 +88,16 @@ class GpuChecker(ABC):
         """The time of each of up to `count` calls, without what is done `around` them."""
 
     def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
-        """The error of these outputs, which have no margins, or why they are wrong."""
+        """The error of these outputs, which have no margins, or the reason that they are wrong."""
         pairs = zip(map(self.download, outputs), loaded.job.outputs, strict=True)
         return loaded.job.judge([raw.view(t.dtype).reshape(t.shape) for raw, t in pairs], None)
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
-        """The outcome, as JSON values. With no samples, it has no times.
+        """Verify and time a source. Returns its outcome as JSON values, untimed if `samples` is 0.
 
-        One launch is judged on each case. On the last, the other `launches` and every timed one
-        must then give the same bytes, because no kernel's order of summation depends on chance.
+        One launch is compared with the reference on each of the job's cases. On the last case, the
+        other `launches` and every timed one must then give the same bytes, because no kernel's
+        order of summation depends on chance.
         """
         plan = plan_in(source)
         for folder in cases_of(job):
@@ -105,7 +109,8 @@ class GpuChecker(ABC):
                 return self._wrong(verdict, loaded)
             error = verdict
         end = time.monotonic() + _CHECKING_S
-        for _ in range(launches - 1 - bool(samples)):
+        made = 2 if samples else 1  # the launch above, and at least one that is timed
+        for _ in range(launches - made):
             with written.again():
                 call()
             self.finish()
@@ -118,6 +123,7 @@ class GpuChecker(ABC):
         return encode(Outcome(Status.OK, self.source, times, verified, error))
 
     def load(self, folder: str) -> Loaded:
+        """The job in this folder, with its inputs on the device. Recent jobs are cached."""
         key = folder, Path(folder, "job.json").stat().st_mtime_ns
         if (loaded := self._loaded.pop(key, None)) is None:
             kept = self._loaded
@@ -148,14 +154,18 @@ class GpuChecker(ABC):
         return medians(self.times_us(call, count, around)) if count else ()
 
     def _wrong(self, reason: str, loaded: Loaded) -> Any:
-        """The kernel may have spoilt its inputs, or those of any job if it is known to stray."""
+        """The outcome of a wrong kernel.
+
+        The job is dropped from the cache, because the kernel may have overwritten its inputs. All
+        jobs are dropped if the kernel wrote outside its arrays.
+        """
         kept = {} if reason == _STRAYS else self._loaded
         self._loaded = {key: each for key, each in kept.items() if each is not loaded}
         return encode(Outcome(Status.WRONG, self.source, reason=reason))
 
 
 def medians(times_us: Sequence[float]) -> tuple[float, ...]:
-    """The samples that these launches make."""
+    """Group the launches' times into samples, and give the median of each."""
     starts = range(0, len(times_us), LAUNCHES_IN_A_SAMPLE)
     return tuple(float(f"{median(times_us[at : at + LAUNCHES_IN_A_SAMPLE]):.5g}") for at in starts)
 
@@ -176,7 +186,7 @@ class _Written:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        """Around a further launch."""
+        """Wrap a further launch: poison the arrays before, and compare with the first after."""
         for output in self.outputs[len(self._first) :]:
             self._first.append(copy := self._empty(len(output)))
             copy[:] = output
@@ -187,6 +197,7 @@ class _Written:
         self._launches += 1
 
     def complaint(self) -> str:
+        """The reason that the launches so far were wrong, or ""."""
         ends = slice(MARGIN_BYTES), slice(-MARGIN_BYTES, None)
         if sum((array[end] != _MARK).any() for array in self.fenced.values() for end in ends):
             return _STRAYS

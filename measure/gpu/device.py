@@ -1,4 +1,4 @@
-"""What stands in for a GPU: the vendor's compiler, and OpenCL on the CPU if that is installed."""
+"""The device where there is no GPU: the vendor's compiler, and OpenCL on the CPU if installed."""
 
 import logging
 import sys
@@ -24,13 +24,13 @@ from nltsp.runtime.gpu.compilers import GpuBinary, GpuCompiler
 
 logger = logging.getLogger(__name__)
 
-# OpenCL gets through about this many operations in a second, where it emulates a warp's.
+# About how many operations OpenCL does in a second, when it emulates a warp's instructions.
 _EMULATED_FLOPS = 10**9
 _CHECK_S = 20.0
 
 
 class CompiledDevice(PredictedDevice):
-    """Of the model's first choices, the first that compiles, does not spill and is right."""
+    """Takes the first of the model's choices that compiles, does not spill, and is correct."""
 
     def __init__(
         self, problem: Problem, target: Target, compiler: GpuCompiler, folder: Path, seed: int
@@ -64,7 +64,7 @@ class CompiledDevice(PredictedDevice):
         return gpu_source(program, self._problem, self._target)
 
     def _check(self, source: str, seconds: float) -> Outcome | None:
-        """None if there is no verdict: no OpenCL, or not the time."""
+        """The outcome under OpenCL, or None if OpenCL is missing, fails, or would take too long."""
         run_s = self._problem.flops / _EMULATED_FLOPS + self._problem.size_bytes / 1e8
         if 2 + run_s > seconds:
             return None

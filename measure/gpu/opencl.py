@@ -25,7 +25,7 @@ _STACK_BYTES = 64 << 20
 
 
 def enlarge_stacks() -> None:
-    """For the threads that start from now on. PoCL starts its own when it first lists devices."""
+    """Give larger stacks to all later threads. PoCL starts its own when it first lists devices."""
     libc, attributes = ctypes.CDLL(None), (ctypes.c_long * 32)()
     libc.pthread_attr_init(attributes)
     libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
@@ -54,10 +54,11 @@ class OpenClWorker(GpuChecker):
         self._queue, self._options = cl.CommandQueue(self._context), self.builds[0]
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
-        """PoCL's optimiser may take one thread's guard for the whole block's, after a loop with
-        barriers. So a kernel is wrong only if it is so unoptimised too, which is far slower.
+        """Verify a source, and if it seems wrong, verify it again without optimisation.
 
-        Threads take turns in a fixed order here, so one launch shows as much as many.
+        After a loop with barriers, PoCL's optimiser may take one thread's guard for the whole
+        block's. The unoptimised build is far slower, so it comes second. One launch shows as much
+        as many, because threads take turns in a fixed order here.
         """
         for options in self.builds:
             self._options = options

@@ -44,7 +44,7 @@ _LOADING = {
 
 class GpuProbe:
     def devices(self, kind: str) -> tuple[list[str], str, str, int]:
-        """The name of each GPU, the source of its times, and the first one's chip and cores."""
+        """The name of each GPU, the `Source` of their times, and the first one's chip and cores."""
         self._torch, self._kind = torch_with_gpus(kind), kind
         cuda = self._torch.cuda
         found = [cuda.get_device_properties(at) for at in range(cuda.device_count())]
@@ -84,7 +84,7 @@ class GpuProbe:
 
 
 def tiny_source(kind: str, chip: str) -> str:
-    """With the headers that every kernel has."""
+    """The source of the tiny kernel, with the headers that every kernel has."""
     x, y = (Tensor(name, DType.FLOAT32, (_THREADS,)) for name in "xy")
     call = Call("tiny", (Place("x"), Place("y")), threads=_THREADS)
     table = comment_of(Plan((x,), (y,), (call,)), chip)
@@ -99,7 +99,7 @@ def _run_tiny(worker: GpuWorker, source: str) -> None:
     call()
     y = worker.download(arrays["y"])[MARGIN_BYTES:-MARGIN_BYTES].view(np.float32)
     if not np.array_equal(y, 2 * x + 1):
-        raise TuningError("its result is wrong")
+        raise TuningError("the test kernel's result is wrong")
 
 
 def _version_in(text: str) -> str:

@@ -9,7 +9,7 @@ from nltsp.ir.target import Target
 
 
 def gpu_source(program: Nest, problem: Problem, target: Target, about: Sequence[str] = ()) -> str:
-    """`about` are lines for a comment at the top."""
+    """The program's CUDA or HIP source. `about` are lines for a comment at the top."""
     limit = min(error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs)
     tolerance = max(limit, ERROR_LIMITS["float32"])
     return module_text(program, problem.inputs, problem.outputs, target, tolerance, about)

@@ -35,10 +35,10 @@ from nltsp.runtime.gpu.driver import Module
 from nltsp.runtime.gpu.launches import chip_in, plan_in
 
 _FLUSH_BYTES = 512 << 20  # more than any L2
-# Flushes that are queued first, so that the GPU does not wait for the host between two events:
-# at the first try, and at a second if the host fell behind all the same.
+# How many flushes are queued first, so that the GPU does not wait for the host between two events.
+# The second number is for a second try, if the host still fell behind.
 _HEAD_STARTS = (8, 64)
-# These make the host wait for the GPU after each launch or each allocation.
+# These variables make the host wait for the GPU after each launch or each allocation.
 _DISTURBING = (
     "CUDA_LAUNCH_BLOCKING HIP_LAUNCH_BLOCKING AMD_SERIALIZE_KERNEL AMD_SERIALIZE_COPY "
     "PYTORCH_NO_CUDA_MEMORY_CACHING PYTORCH_NO_HIP_MEMORY_CACHING"
@@ -86,10 +86,11 @@ class GpuWorker(GpuChecker):
         self._torch.cuda.synchronize()
 
     def times_us(self, call: Callable[[], object], count: int, around: Around) -> list[float]:
-        """Each call lies between two events, after a flush of the L2.
+        """The time of each call, taken between two events after a flush of the L2 cache.
 
-        If the GPU passes the first before the second is queued, the time may include the host's
-        delay. It then counts only if there is no other, as when the call itself waits for the GPU.
+        If the GPU passes the first event before the second is queued, the time may include the
+        host's delay. Such times count only if there are no others, as when the call itself waits
+        for the GPU.
         """
         prompt = []
         for head_start in _HEAD_STARTS:
@@ -102,7 +103,7 @@ class GpuWorker(GpuChecker):
     def _timed(
         self, call: Callable[[], object], count: int, around: Around, head_start: int
     ) -> list[tuple[float, bool]]:
-        """Each call's time, and whether the host was late with it."""
+        """Each call's time, and whether the GPU had to wait for the host during that call."""
         cuda, timed = self._torch.cuda, []
         pairs = [[cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(count)]
         for _ in range(head_start):
@@ -118,7 +119,7 @@ class GpuWorker(GpuChecker):
         return [(1e3 * start.elapsed_time(end), is_late) for start, end, is_late in timed]
 
     def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
-        """Outputs that are plainly right stay on the GPU. The host judges all others."""
+        """Judge on the GPU first. Only outputs that do not pass there are copied to the host."""
         job = loaded.job
         errors = [self._error_at_most(loaded, at, raw) for at, raw in enumerate(outputs)]
         verdict = worst(job.outputs, errors, job.precision)
@@ -127,13 +128,16 @@ class GpuWorker(GpuChecker):
     def peer(self, job: str, operators: Sequence[str], samples: int) -> list[float]:
         """The least time of torch's operators, which are given as source, with TF32 off.
 
-        In float32, a second time follows, with TF32 as torch comes. That misses our error limit.
+        For float32 a second time follows, with torch's default TF32 settings, whose error is over
+        our limit.
         """
         self._torch.backends.cudnn.benchmark = True
         loaded, times = self.load(job), []
         tensors = [self._typed(loaded.inputs[t.name][INSIDE], t) for t in loaded.job.inputs]
-        is_float32 = loaded.job.inputs[0].dtype == "float32"
-        for tf32 in [[False, False], self._usual_tf32][: 1 + is_float32]:
+        settings = [[False, False]]
+        if loaded.job.inputs[0].dtype == "float32":
+            settings.append(self._usual_tf32)
+        for tf32 in settings:
             for backend, allowed in zip(self._backends, tf32, strict=True):
                 backend.allow_tf32 = allowed
             times.append(min(self._operator_us(each, tensors, samples) for each in operators))
@@ -146,7 +150,7 @@ class GpuWorker(GpuChecker):
         return median(self.times_us(call, samples * LAUNCHES_IN_A_SAMPLE, nullcontext))
 
     def _error_at_most(self, loaded: Loaded, at: int, raw: Any) -> float:
-        """`max_error` with none of its allowances. NaN or infinite if any element is unwritten."""
+        """An upper bound of `max_error`, which is NaN or infinite if any element is unwritten."""
         torch, tensor = self._torch, loaded.job.outputs[at]
         if at == len(loaded.expected):
             each = loaded.job.expected(at)

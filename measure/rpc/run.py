@@ -1,6 +1,6 @@
 """Verify and time libraries on one board, as `measure/cpu/run.py` does on this machine.
 
-The clock is the board's. Outputs come back, to be judged here.
+Times come from the board's clock. Outputs are sent back, and compared with the reference here.
 """
 
 import math
@@ -25,7 +25,7 @@ _SETUP_S = 60.0
 
 @dataclass(frozen=True)
 class BoardJob:
-    """What every candidate of a problem runs on, and within how long."""
+    """What all the candidates of a problem share: their inputs, threads and time limit."""
 
     problem: Problem
     case: Case
@@ -40,7 +40,7 @@ class BoardJob:
 
 @dataclass(frozen=True)
 class _Loaded:
-    """`function` is the agent's number for its plan's one call."""
+    """A kernel on the board: the agent's number for its function, and the time of its first run."""
 
     function: int
     first_us: float
@@ -55,7 +55,7 @@ class BoardRunner:
         self._started = False
 
     def measure(self, library: BuiltLibrary, best_us: float | None, seconds: float = 0) -> Outcome:
-        """With `seconds`, it is timed for that long and not as a trial."""
+        """Verify a library and time it, for `seconds` if they are given, or else as a trial."""
         try:
             self._clear()
             kernel = self._load(library)
@@ -71,9 +71,10 @@ class BoardRunner:
             return error.outcome
 
     def final(self, finalists: Sequence[BuiltLibrary], seconds: float) -> dict[int, Outcome]:
-        """Race them. By position, the outcomes of the winner and of any that failed before it.
+        """Race the finalists. By position, the outcomes of the winner and of any that failed first.
 
-        Whichever came first by luck would keep its luck, so it is timed once more, and verified.
+        The winner is verified and timed once more on its own, because its time in the race may have
+        been luck.
         """
         end, found = time.monotonic() + seconds, {}
         share_s = max(0.6 * seconds, seconds - 1)
@@ -103,9 +104,10 @@ class BoardRunner:
         return outcome_of(fault) if fault else None
 
     def _race(self, finalists: Sequence[BuiltLibrary], seconds: float) -> list[int]:
-        """Their positions, the fastest first. Only as many take part as time and memory allow.
+        """The finalists' positions, the fastest first.
 
-        If one of them fails they keep their order, and each gets its own verdict when it is alone.
+        Only as many take part as time and memory allow. If one fails, all keep their order, and
+        each gets its own verdict when it runs alone.
         """
         kernels: list[_Loaded] = []
         try:
@@ -135,9 +137,11 @@ class BoardRunner:
     def _start(self) -> None:
         board, threads, big = self._board, self._job.threads, self._board.hardware.big_cpus
         board.restart()
-        commands = [f"pin {_counted(big)}"] * (threads <= len(big)) + ["bind"] * (
-            threads == len(big)
-        )
+        commands = []
+        if threads <= len(big):
+            commands.append(f"pin {_counted(big)}")
+        if threads == len(big):
+            commands.append("bind")
         commands += [f"array {tensor.size_bytes} {NUMPY_OFFSET}" for tensor in self._problem.inputs]
         commands += [f"array {tensor.size_bytes} 0" for tensor in self._problem.outputs]
         board.ask(" ".join(commands), 0, _SETUP_S)
@@ -149,7 +153,7 @@ class BoardRunner:
             self._board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
 
     def _load(self, library: BuiltLibrary) -> _Loaded:
-        """Pack its constants, and run it once on poisoned arrays."""
+        """Upload a library, pack its constants, and run it once on poisoned arrays."""
         plan, path = library.plan, self._board.upload(library.content)
         own = plan.own
         numbers = self._given | {tensor.name: self._arrays + at for at, tensor in enumerate(own)}
@@ -178,10 +182,11 @@ class BoardRunner:
         return [*filter(None, times)]
 
     def _turns_us(self, kernels: Sequence[_Loaded]) -> list[float]:
-        """A whole round in one message, so that the board does not idle between the turns."""
+        """Time one turn of each kernel, in one message, so that the board never idles between."""
         commands, counted = [], []
         for kernel in kernels:
-            commands += [_time(kernel, TURN_S / 3, 1)] * (kernel.first_us <= COLD_US)
+            if kernel.first_us <= COLD_US:
+                commands.append(_time(kernel, TURN_S / 3, 1))  # a warm-up
             counted.append(len(commands))
             commands.append(_time(kernel, TURN_S, 1))
         times = self._times_us(commands, len(commands), len(commands) * self._job.timeout_s)
@@ -201,5 +206,5 @@ def _counted(numbers: Sequence[int]) -> str:
 
 
 def _poison(tensor: Tensor) -> int:
-    """The byte that fills it as `poison` would. All ones is a NaN in every float type."""
+    """The byte that fills a tensor as `poison` would. All ones is a NaN in every float type."""
     return 0xFF if tensor.dtype.is_float else 0xA5

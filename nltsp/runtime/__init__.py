@@ -1,1 +1,1 @@
-"""Plans, and the calls that run them. This needs only numpy."""
+"""Plans of kernel calls, and the code that runs them. This package needs only numpy."""

@@ -1,4 +1,4 @@
-"""The type and shape of an array, and arrays to match."""
+"""Describe an array by its name, type and shape, and allocate arrays that are aligned."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CACHE_LINE = 64
 def aligned_empty(
     shape: tuple[int, ...], dtype: np.dtype[Any], size_bytes: int
 ) -> tuple[Array, int]:
-    """An array that starts on a cache line, where vector stores are fastest, and its address."""
+    """An empty array and its address. It starts on a cache line, where stores are fastest."""
     raw = np.empty(size_bytes + _CACHE_LINE, np.uint8)
     # `raw.ctypes.data` takes three times as long, and this is on the path of every call.
     start = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # type: ignore[arg-type]
@@ -30,6 +30,8 @@ def aligned_empty(
 
 @dataclass(frozen=True)
 class Tensor(Typed):
+    """The description of a dense array, without its data."""
+
     name: str
     dtype: DType
     shape: tuple[int, ...]
@@ -51,7 +53,7 @@ class Tensor(Typed):
         return self.dtype.size_bytes(self.size)
 
     def check(self) -> None:
-        """Raise `ValueError` if one that was read from a file cannot be an array."""
+        """Raise `ValueError` if this tensor, as read from a file, describes no possible array."""
         if self.dtype not in KERNEL_TYPES or len(self.shape) > 64 or min(self.shape, default=0) < 0:
             raise ValueError(f"its array {self.name!r:.40} has an impossible dtype or shape")
 

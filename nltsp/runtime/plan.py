@@ -13,13 +13,13 @@ from typing import NamedTuple
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Tensor
 
-# A scratch array of this name and an array's is one int32, which a call sets if an index from data
-# lies outside that array, and clears if none does.
+# This prefix and an array's name make the name of an int32 flag in scratch. A call sets the flag if
+# an index that comes from data is out of that array's bounds, and otherwise clears it.
 STRAY_PREFIX = "_strays_"
 
 
 class Place(NamedTuple):
-    """An address: so many bytes into the plan's array of this name."""
+    """An address in a plan: the name of an array, and an offset into it in bytes."""
 
     array: str
     offset: int = 0
@@ -27,11 +27,12 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a kernel, by its name in the library or the source. `label` is for reports.
+    """One call of a kernel, which is named as in its library or source.
 
-    After its `arguments`, the kernel takes the `sizes` of these names, which only a run knows.
-    An accelerator launches it as `blocks` of `threads`, each block with `shared_bytes` of shared
-    memory, and hands the `options` to its compiler.
+    The kernel takes the `arguments`, and then the `sizes` of these names, whose values are known
+    only at run time. `label` is for reports. An accelerator launches the kernel as `blocks` of
+    `threads`, gives each block `shared_bytes` of shared memory, and passes the `options` to its
+    compiler.
     """
 
     kernel: str
@@ -49,14 +50,14 @@ class Call:
         return Call(kernel, tuple(map(Place, arrays)))
 
     def at(self, places: Mapping[str, Place]) -> Call:
-        """The same call in a larger plan, where its arrays start at these places."""
+        """The same call in a larger plan, where the call's arrays start at these places."""
         moved = (Place(places[n].array, places[n].offset + offset) for n, offset in self.arguments)
         return replace(self, arguments=tuple(moved))
 
 
 @dataclass(frozen=True)
 class Check:
-    """An int32 in the scratch, which is zero after a right run. Otherwise the inputs are wrong."""
+    """A run-time check of the inputs: an int32 in scratch, which a run sets if they are bad."""
 
     place: Place
     fault: str
@@ -69,12 +70,12 @@ class Check:
 
 @dataclass(frozen=True)
 class Plan:
-    """Dense arrays by their role, each with a name of its own, and the `calls` of one run.
+    """The dense arrays of a program, each with a unique name, and the `calls` of one run.
 
     The caller gives the `inputs` and gets the `outputs`. The `weights` last from run to run, and
     runs only read them: the `setup` calls pack them from the constant inputs, or they come from a
-    file. `scratch` keeps nothing between runs, and each caller has its own. A network's weights
-    and its scratch, the arena, are one `block` each.
+    file. `scratch` keeps nothing between runs, and each calling thread has its own. A network has
+    one `block` for all its weights, and one for all its scratch, which is called the arena.
 
     Each thread of a CPU keeps up to `stack_bytes` of private buffers on its stack.
     """
@@ -94,11 +95,11 @@ class Plan:
 
     @property
     def own(self) -> tuple[Tensor, ...]:
-        """The arrays that whoever runs the plan must allocate, because no caller sees them."""
+        """The weights and the scratch, which the runtime allocates and the user never sees."""
         return self.weights + self.scratch
 
     def peak_bytes(self, threads: int) -> int:
-        """All that a run needs beside its inputs and the weights."""
+        """The memory that a run needs in addition to its inputs and the weights."""
         return size_bytes(self.scratch + self.outputs) + threads * self.stack_bytes
 
 
@@ -112,7 +113,7 @@ def arrays_of(calls: Iterable[Call]) -> tuple[str, ...]:
 
 
 def block(name: str, length_bytes: int, beside: Iterable[Tensor]) -> Tensor:
-    """An array of bytes in which others have their places. None `beside` it has its name."""
+    """An array of bytes that holds other arrays, under a name that no array `beside` it has."""
     taken = {tensor.name for tensor in beside}
     while name in taken:
         name += "_"
@@ -120,7 +121,7 @@ def block(name: str, length_bytes: int, beside: Iterable[Tensor]) -> Tensor:
 
 
 def stray_checks(scratch: Iterable[Tensor]) -> tuple[Check, ...]:
-    """A check for each of these arrays that is named as a flag for stray indices."""
+    """A check for each scratch array that flags an index out of bounds: see `STRAY_PREFIX`."""
     return tuple(
         Check(
             Place(flag.name),

@@ -8,7 +8,7 @@ from nltsp.runtime.plan import Call, Plan, stray_checks
 
 
 def plan_of(program: Nest) -> Plan:
-    """A call for each of the program's `regions`, in their order.
+    """The program's plan, which has a call for each of its `regions`, in their order.
 
     A code generator may rename the kernels, and adds how its device launches them.
     """
@@ -34,15 +34,16 @@ def _calls(prefix: str, nodes: tuple[Node, ...]) -> tuple[Call, ...]:
 
 
 def arguments(nodes: tuple[Node, ...]) -> tuple[Buffer, ...]:
-    """What a function of these nodes takes: their global buffers."""
+    """The arguments of a function that runs these nodes: their global buffers."""
     return tuple(buffer for buffer in touched(nodes).values() if buffer.scope == "global")
 
 
 def scratch_of(nest: Nest) -> list[Buffer]:
+    """The global buffers that the body uses, except inputs, outputs and packed weights."""
     kept = nest.inputs + nest.outputs + arguments(nest.setup)
     return [buffer for buffer in arguments(nest.body) if buffer not in kept]
 
 
 def private_bytes(nodes: tuple[Node, ...]) -> Index:
-    """The size of the buffers that each thread has a copy of, on its stack."""
+    """The total size of the buffers that each thread keeps on its own stack."""
     return sum((b.size_bytes for b in touched(nodes).values() if b.scope != "global"), Index())

@@ -18,7 +18,7 @@ from nltsp.errors import InputError
 from nltsp.files import locked, remove_drafts, sync
 
 _LOCK, _DRAFT, _ARRIVING = ".nltsp-lock", ".nltsp-draft", ".nltsp-arriving"
-# The suffix of an empty file, which says that the last export's file of that name is to go.
+# The suffix of an empty file, which marks the last export's file of that name for removal.
 _STALE = ".stale"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 @contextmanager
 def settled(folder: Path) -> Iterator[Path]:
-    """Keep other writers out of a folder whose files are all in place. Gives a scratch folder."""
+    """Lock a folder against other writers, finish any export there, and yield a scratch folder."""
     with locked(folder / _LOCK):
         _move_in(folder)
         shutil.rmtree(draft := folder / _DRAFT, ignore_errors=True)
@@ -40,7 +40,7 @@ def settled(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def exporting(folder: Path) -> Iterator[Path]:
-    """A draft folder, whose files together take the place of their namesakes in `folder`."""
+    """Yield a draft folder, whose files then replace their namesakes in `folder` in one step."""
     with settled(folder) as draft:
         yield draft
         for path in [*draft.iterdir(), draft]:
@@ -51,13 +51,13 @@ def exporting(folder: Path) -> Iterator[Path]:
 
 
 def retire(draft: Path, names: Iterable[str]) -> None:
-    """Have the last export's files of these names removed, once the draft is current."""
+    """Mark the last export's files of these names for removal when the draft becomes current."""
     for name in names:
         (draft / f"{name}{_STALE}").touch()
 
 
 def swap_in(draft: Path, folder: Path) -> None:
-    """Put a whole folder in another's place. The other is left in the draft's parent."""
+    """Replace a whole folder by the draft. The old folder is left in the draft's parent."""
     for path in [*draft.iterdir(), draft]:
         sync(path)
     places = _AT_FDCWD, os.fsencode(draft), _AT_FDCWD, os.fsencode(folder)
@@ -69,7 +69,7 @@ def swap_in(draft: Path, folder: Path) -> None:
 
 
 def current(folder: Path, name: str) -> Path:
-    """Where the current export's file of this name is."""
+    """The present path of the current export's file of this name."""
     arriving = folder / _ARRIVING / name
     return arriving if arriving.exists() else folder / name
 
@@ -85,7 +85,7 @@ def open_current(folder: Path, name: str) -> BufferedReader:
 
 
 def read_whole(folder: Path, manifest: str, read: Callable[[], _T]) -> _T:
-    """What `read` gives or raises in a call during which the export was not replaced."""
+    """Return or raise as `read` does, calling it again if the export was replaced meanwhile."""
 
     def is_current(held: BufferedReader) -> bool:
         with suppress(OSError), open_current(folder, manifest) as file:
@@ -96,7 +96,7 @@ def read_whole(folder: Path, manifest: str, read: Callable[[], _T]) -> _T:
         try:
             held = open_current(folder, manifest)
         except OSError:
-            return read()  # It names the fault.
+            return read()  # This raises the right error.
         with held:
             try:
                 found = read()
@@ -109,7 +109,7 @@ def read_whole(folder: Path, manifest: str, read: Callable[[], _T]) -> _T:
 
 
 def _move_in(folder: Path) -> None:
-    """The manifest moves last, for the sake of those who watch it from outside."""
+    """Move a finished export's files into place, the manifest last, because others may watch it."""
     if not (arriving := folder / _ARRIVING).is_dir():
         return
     for path in sorted(arriving.iterdir(), key=lambda path: path.suffix == ".json"):

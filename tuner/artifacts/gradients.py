@@ -17,12 +17,12 @@ _MESSAGE = (
 
 
 def learning(values: Sequence[Any]) -> list[Any]:
-    """The tensors among them that require a gradient."""
+    """The values that are torch tensors and require a gradient."""
     return [value for value in values if is_torch(value) and value.requires_grad]
 
 
 def refusing_gradients(call: Callable[..., Any], weights: Sequence[Any] = ()) -> Callable[..., Any]:
-    """The same call, whose tensors raise in a backward pass to its inputs or to these `weights`."""
+    """Wrap a call, so that a backward pass to its inputs or to these `weights` raises an error."""
 
     def run(*inputs: Any, out: Any = None) -> Any:
         result = call(*inputs, out=out)
@@ -34,6 +34,7 @@ def refusing_gradients(call: Callable[..., Any], weights: Sequence[Any] = ()) ->
 
 
 def _tied(result: Any, sources: Sequence[Any], is_fresh: bool) -> Any:
+    """Attach the result to its `sources` in autograd's graph, by a node whose backward raises."""
     if (torch := sys.modules.get("torch")) is None:
         return result
     if torch.jit.is_tracing():
@@ -58,7 +59,7 @@ def _tied(result: Any, sources: Sequence[Any], is_fresh: bool) -> Any:
 
 @functools.cache
 def _classes() -> tuple[Any, Any]:
-    """Whoever passes a tensor has imported torch. Nobody else needs it."""
+    """The autograd function and the class of results, made late so that torch stays optional."""
     import torch
 
     class TunedKernel(torch.autograd.Function):
@@ -72,7 +73,7 @@ def _classes() -> tuple[Any, Any]:
             raise NltspError(_MESSAGE)
 
     class Result(torch.Tensor):
-        """It has no gradient to lose, so it needs no `detach` to be converted or copied."""
+        """A kernel's result. It can be converted or copied without `detach`."""
 
         __torch_function__ = torch.nn.Parameter.__torch_function__  # Operators give plain tensors.
 

@@ -29,7 +29,10 @@ class Kernel:
         threads: int | None = None,
         lazy: bool = False,
     ) -> None:
-        """If `lazy`, a library is loaded only when called, for it may be another machine's."""
+        """Read the export in `folder`.
+
+        If `lazy`, the library is loaded on the first call, because it may be for another machine.
+        """
         self._folder, self._program = folder.absolute(), program
         self._manifest, self._contents = read_whole(folder, MANIFEST, lambda: _read(folder))
         self._backend, self._threads = self._manifest.backend(folder), threads
@@ -56,22 +59,22 @@ class Kernel:
 
     @property
     def latency_us(self) -> float | None:
-        """The time of a prepared call, as `source` says it was found. None if only predicted."""
+        """The time of a prepared call, or None if only predicted. See `source` for its origin."""
         return self._manifest.record.latency_us
 
     @property
     def plain_latency_us(self) -> float | None:
-        """If the winner is Winograd's, the time of a prepared call whose weights it would harm."""
+        """The time of a prepared call whose weights do not suit Winograd, if Winograd won."""
         return self._manifest.winograd.plain.latency_us if self._manifest.winograd else None
 
     @property
     def source(self) -> str:
-        """`measured`, `estimated` or `predicted`."""
+        """Where the time comes from: `measured`, `estimated` or `predicted`."""
         return self._manifest.record.outcome.source.value
 
     @property
     def verified(self) -> str:
-        """`device`, `interpreter`, `compiled` or `no`."""
+        """How the kernel was verified: `device`, `interpreter`, `compiled` or `no`."""
         return self._manifest.record.outcome.verified.value
 
     @property

@@ -12,8 +12,8 @@ from tuner.artifacts.network_files import holds_network, open_network
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Any:
     """The `Kernel` or `Network` in the folder `path`, or in the folder of that file.
 
-    On the CPU it runs on so many `threads`: by default, as many as it was tuned for.
-    It is code, so load only folders that you trust.
+    On the CPU it runs on `threads` threads: by default, as many as it was tuned for. An export is
+    code, so load only folders that you trust.
     """
     check_number("threads", threads, 1, whole=True)
     place = user_path(path)

@@ -26,7 +26,7 @@ MAX_MANIFEST_BYTES = 64 << 20
 
 class _Checked(Protocol):
     def check(self) -> None:
-        """Raise `ValueError` if what was read does not hold together."""
+        """Raise `ValueError` if what was read is inconsistent."""
 
 
 _T = TypeVar("_T", bound=_Checked)
@@ -34,11 +34,12 @@ _T = TypeVar("_T", bound=_Checked)
 
 @dataclass(frozen=True)
 class Manifest:
-    """`record` is the winner's, with its final time. `constants` names the inputs to prepare.
+    """The contents of `kernel.json`.
 
-    `file` lies beside the manifest. A library has an `interface`; source code has none. A call
-    with other arrays than the library's would corrupt memory, so `call_crc32` covers them.
-    Where the winner sums by `winograd`, `file` is a plain kernel, which suits any weights.
+    `record` is the winner's, with its final time. `constants` names the inputs to prepare. `file`
+    lies beside the manifest. A library has an `interface`, and source code has none. `call_crc32`
+    covers the arrays, because a call with other arrays than the library's would corrupt memory. If
+    the winner sums by `winograd`, `file` is a plain kernel, which suits any weights.
     """
 
     record: Record
@@ -74,7 +75,10 @@ class Manifest:
         (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
     def contents(self, folder: Path) -> dict[str, bytes]:
-        """The kernel's files by name. A library called through another's interface would crash."""
+        """The kernel's files by name.
+
+        A library must match its checksum, because a call through another's interface would crash.
+        """
         sums = {self.file: self.sha256}
         sums |= {WINOGRAD_LIBRARY: self.winograd.sha256} if self.winograd else {}
         found, remedy = {}, _remedy(folder)

@@ -27,12 +27,12 @@ class Network:
 
     @property
     def inputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """By name and in order, each one's dtype and shape."""
+        """The dtype and shape of each input, by name and in order."""
         return _described(self._plan.inputs)
 
     @property
     def outputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """The same."""
+        """The dtype and shape of each output, by name and in order."""
         return _described(self._plan.outputs)
 
     @property
@@ -50,7 +50,7 @@ class Network:
 
     @property
     def peak_bytes(self) -> int:
-        """What a call needs for activations, its outputs among them, and for scratch."""
+        """The memory that a call needs for activations, its outputs included, and for scratch."""
         return self._peak_bytes
 
     @property

@@ -33,10 +33,11 @@ _REMEDY = "Copy the folder again, or tune again with this --out and --trials 0 t
 
 @dataclass(frozen=True)
 class Origin:
-    """The user's file that an export was made from. Format 1 has none.
+    """The user's file that an export was made from. Format 1 does not store it.
 
-    `places` are hashes of its path, from the export's folder and from the root, so that a folder
-    which is handed on tells nothing of its maker's disk. `weights` is a hash of its weights.
+    `places` are hashes of the file's path, both relative to the export's folder and absolute. They
+    are hashed so that a shared folder reveals nothing of its maker's disk. `weights` is a hash of
+    the file's weights.
     """
 
     name: str
@@ -46,8 +47,11 @@ class Origin:
 
 @dataclass(frozen=True)
 class Description:
-    """`layers` is a fingerprint of what it computes, whatever its weights. `sha256` covers the
-    library and the plan, for a library that is called by another's plan would corrupt memory."""
+    """The contents of `network.json`.
+
+    `layers` is a fingerprint of what the network computes, whatever its weights. `sha256` covers
+    the library and the plan, because a library called by another's plan would corrupt memory.
+    """
 
     layers: str
     target: Target
@@ -60,7 +64,7 @@ class Description:
     weights_file: str = WEIGHTS
 
     def check(self) -> None:
-        """What the checksums do not cover."""
+        """Raise `ValueError` for an impossible value in a field that no checksum covers."""
         self.target.check()
         if not self.outcome.latency_us or self.plan.stack_bytes < 0:
             raise ValueError("its time or its stack is impossible")
@@ -78,7 +82,7 @@ class ListedTask:
 
 @dataclass(frozen=True)
 class Listing:
-    """All that is read of `tasks.json`. The rest is for the user."""
+    """The part of `tasks.json` that nltsp reads back. The rest is for the user."""
 
     layers: str
     tasks: tuple[ListedTask, ...] = ()
@@ -101,7 +105,7 @@ def read_listing(folder: Path) -> Listing:
 
 
 def exported(folder: Path) -> Description | Listing | None:
-    """What is said of the network that is there, if that can be read."""
+    """The description of the network in this folder, or None if there is none that can be read."""
     try:
         return read_listing(folder) if has_current(folder, TASKS) else read_description(folder)
     except NewerKernelError:
@@ -120,7 +124,7 @@ def write_network(
     network: BoundPlan,
     library: bytes,
 ) -> None:
-    """Write into the `draft` of an export to `folder`."""
+    """Write a network's files into the `draft` of an export to `folder`."""
     (weights,), plan = network.kept.values(), StoredPlan.of(network.plan)
     sums = weights.size, zlib.crc32(weights.data)
     name = _name_for_weights(draft, folder, sums)
@@ -133,7 +137,10 @@ def write_network(
 
 
 def _name_for_weights(draft: Path, folder: Path, sums: tuple[int, int]) -> str:
-    """Only its checksum shows that a file of weights is ours, so any other keeps its place."""
+    """A name for the file of weights that replaces no file of the user's.
+
+    Only a checksum can show that an existing file of weights is ours.
+    """
     last, there = None, exported(folder)
     if isinstance(there, Description):
         is_ours = _has(folder / there.weights_file, there.weights_bytes, there.weights_crc32)
@@ -145,7 +152,7 @@ def _name_for_weights(draft: Path, folder: Path, sums: tuple[int, int]) -> str:
     if last and last != name:
         retire(draft, [last])
     if name != WEIGHTS:
-        message = "%s is damaged or is not from a tuning run. It stays, and the weights are in %s."
+        message = "%s is damaged or is not from a tuning run. It is kept, and the weights go to %s."
         logger.warning(message, folder / WEIGHTS, name)
     return name
 
@@ -185,7 +192,7 @@ def _read(folder: Path) -> tuple[Description, bytes, Array]:
 
 
 def _weights(folder: Path, description: Description) -> Array:
-    """They are read and not mapped, so that they lie in huge pages and outlast a retune."""
+    """Read the weights. Unlike a mapping, a copy can use huge pages, and outlasts a new export."""
     with open_current(folder, description.weights_file) as file:
         if os.fstat(file.fileno()).st_size == description.weights_bytes:
             weights = Tensor(WEIGHTS, DType.UINT8, (description.weights_bytes,)).empty()

@@ -29,6 +29,7 @@ def check_ours(folder: Path, names: Iterable[str]) -> None:
 
 
 def foreign(path: Path) -> InputError:
+    """The error for a user's file that stands where a run would write."""
     other_cause = ", or is no longer in UTF-8" if path.name == RECORDS else ""
     return InputError(
         f"{path} is not from a tuning run{other_cause}. Move it, or pass another --out."
@@ -36,7 +37,10 @@ def foreign(path: Path) -> InputError:
 
 
 def is_ours(path: Path) -> bool:
-    """By what it holds. A crash can leave one of our files empty, and nothing is lost with it."""
+    """Whether a tuning run wrote this file, judged by its content.
+
+    An empty file counts as ours, because a crash can leave one, and nothing is lost with it.
+    """
     test = _TESTS.get(path.suffix, _is_source)
     return path.is_file() and (not path.stat().st_size or test(path))
 
@@ -59,7 +63,7 @@ def _is_log(path: Path) -> bool:
 
 
 def _is_manifest(path: Path) -> bool:
-    """One that is no JSON at all counts as ours, and as damaged, beside our records."""
+    """Whether the file is a manifest. Beside our records, invalid JSON counts as a damaged one."""
     with suppress(ValueError), path.open("rb") as file:
         data = parse_json(read_up_to(file, MAX_MANIFEST_BYTES))
         return isinstance(data, dict) and "format" in data and bool({"record", "layers"} & {*data})
@@ -75,7 +79,7 @@ def _is_source(path: Path) -> bool:
 
 
 def _is_assembly(path: Path) -> bool:
-    """A compiler wrote it, so it has no mark. It is written with its source."""
+    """Whether the source beside this assembly is ours. The compiler's output has no mark."""
     source = path.with_suffix(".cu" if path.suffix == ".ptx" else ".hip")
     return source.is_file() and _is_source(source)
 

@@ -1,4 +1,4 @@
-"""A network's plan as `network.json` spells it, with kernels and arrays by their numbers."""
+"""A network's plan in the form that `network.json` stores, with kernels and arrays by number."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nltsp.runtime.plan import Call, Check, Place, Plan, block
 
 @dataclass(frozen=True)
 class StoredCall:
-    """Each of the `arguments` is a position among the plan's arrays, and an offset."""
+    """One stored call. Each argument is an array's position in `Plan.arrays`, and an offset."""
 
     label: str
     kernel: int
@@ -20,7 +20,7 @@ class StoredCall:
 
 @dataclass(frozen=True)
 class StoredPlan:
-    """`checks` has each one's offset in the arena, by its fault."""
+    """A stored plan. `checks` maps each check's fault to its flag's offset in the arena."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

@@ -22,7 +22,7 @@ from nltsp.runtime.plan import Call, Plan, arrays_of, stray_checks
 if TYPE_CHECKING:
     from tuner.workloads.workload import Workload
 
-# A file of source has this in its first 200 bytes, so that a later run knows it may replace it.
+# A generated source has this in its first 200 bytes, so that a later run may safely replace it.
 MARK = "written by nltsp"
 LIBRARY, WINOGRAD_LIBRARY = "kernel.so", "kernel_winograd.so"
 
@@ -30,7 +30,7 @@ KernelCall = Callable[..., Any]
 
 
 class Built(NamedTuple):
-    """What a device has made of a program: a library with its `plan`, or assembly."""
+    """What a device has built of a program: a library with its `plan`, or assembly with none."""
 
     content: bytes
     plan: Plan | None = None
@@ -45,9 +45,9 @@ class Finalist(NamedTuple):
 
 
 class Winners(NamedTuple):
-    """The finalists of each of a workload's buckets, best first. One size is one bucket.
+    """The finalists of each of a workload's buckets, best first. A fixed size is one bucket.
 
-    Beside a winner that sums by Winograd stands the fastest `plain` kernel.
+    If the winner sums by Winograd, `plain` is the fastest kernel that does not.
     """
 
     workload: Workload
@@ -62,7 +62,7 @@ class Winners(NamedTuple):
 
 @dataclass(frozen=True)
 class Interface:
-    """A library's plan as `kernel.json` spells it: the arguments of its two C functions."""
+    """A library's plan as `kernel.json` stores it: the arguments of its two C functions."""
 
     setup: tuple[str, ...]
     run: tuple[str, ...]
@@ -85,9 +85,10 @@ class Interface:
 
 @dataclass(frozen=True)
 class Filters:
-    """A convolution's filters as a view of an `input`, in elements, and the type that sums them.
+    """A convolution's filters as a strided view of an `input`, and the type of their sums.
 
-    The dimensions are the window's, then those of `depth` input channels, then the outputs'.
+    The offset and the strides count elements. The dimensions are the window's, then those of
+    `depth` input channels, then those of the output channels.
     """
 
     input: str
@@ -100,7 +101,7 @@ class Filters:
 
 @dataclass(frozen=True)
 class Winograd:
-    """The library of a winner that sums by Winograd. `plain` is the record of the other library."""
+    """The library of a winner that sums by Winograd. `plain` is the record of `kernel.so`."""
 
     sha256: str
     interface: Interface
@@ -109,7 +110,7 @@ class Winograd:
 
 
 class Export(NamedTuple):
-    """A kernel's files by name, the winner's first. The rest is kept in the manifest."""
+    """A kernel's files by name, with the main file first, and what the manifest keeps of them."""
 
     files: Mapping[str, bytes]
     interface: Interface | None = None
@@ -143,7 +144,7 @@ class StoredKernel(NamedTuple):
 
 
 class LoadedKernel(Protocol):
-    """Its calls take the inputs in order, and the keyword `out`."""
+    """A kernel that is ready to run. Its calls take the inputs in order, and the keyword `out`."""
 
     def unbound(self) -> KernelCall:
         """A call on all the inputs."""
@@ -163,7 +164,7 @@ class SourceKernel(ABC):
         """The result, which is written into `out` unless that is None."""
 
     def kept(self, tensor: Tensor, value: Any) -> Any:
-        """An input that is fixed, in the form in which `run` takes it soonest."""
+        """Convert a fixed input once, to the form that `run` takes fastest."""
         return value
 
     def unbound(self) -> KernelCall:
@@ -186,7 +187,7 @@ class SourceKernel(ABC):
 
 
 def by_name(what: str, names: list[str], values: tuple[Any, ...]) -> dict[str, Any]:
-    """The values that a user has passed to `what`, once they are counted."""
+    """Name the values that a user passed to `what`. Raises `InputError` if the count is wrong."""
     if len(values) != len(names):
         raise InputError(
             f"{what} takes {len(names)} inputs ({', '.join(names)}), not {len(values)}."

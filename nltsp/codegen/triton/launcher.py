@@ -1,6 +1,7 @@
-"""The text of what a generated module has beside its kernels. Bundles carry this module.
+"""The source of the helpers that a generated module has beside its kernels.
 
-It uses only what Triton-Ascend 3.2.0 and its later releases share.
+The helpers use only what Triton-Ascend 3.2.0 and its later releases share. Bundles carry this
+module.
 """
 
 IMPORTS = "import os\n\nimport torch\nimport triton\nimport triton.language as tl"

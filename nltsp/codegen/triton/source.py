@@ -22,10 +22,11 @@ IMPORTS = "import triton\nimport triton.language as tl"
 
 @dataclass(frozen=True)
 class TritonKernel:
-    """One kernel: `programs` share `tiles`, each of `steps` steps along a reduction.
+    """One Triton kernel, with its source and how it is launched.
 
-    A `varying` one takes the size of the call after its arrays. `options` are the compiler's, and
-    go to the launch as keywords.
+    Its `programs` share out the `tiles`, and each tile takes `steps` steps along a reduction. A
+    `varying` kernel takes the call's size after its arrays. `options` are for the compiler, and are
+    passed to the launch as keywords.
     """
 
     function: str
@@ -42,7 +43,7 @@ class TritonKernel:
 
     @property
     def call(self) -> Call:
-        """How a plan launches it."""
+        """The kernel's launch, as a call in a plan."""
         return Call(
             self.function,
             tuple(Place(buffer.name) for buffer in self.arguments),
@@ -52,7 +53,7 @@ class TritonKernel:
         )
 
     def at_size(self, size: int) -> TritonKernel:
-        """With the tiles that it has in a call of that size."""
+        """The same kernel, with the tiles that it has when the varying size is `size`."""
         parallel, body = adjacent(self.region, LoopKind.PARALLEL)
         extents = [tiles_along(loop, self.region, self.program.varying) for loop in parallel]
         counts = [extent.substitute({VARYING: size}) for extent in extents]
@@ -61,6 +62,7 @@ class TritonKernel:
 
 
 def launches(program: Nest, target: Target, suffix: str = "") -> list[TritonKernel]:
+    """The program's kernels, in the order in which they are launched."""
     found = []
     for region in regions(program.body):
         *_, (_, last) = stores(region)
@@ -70,7 +72,7 @@ def launches(program: Nest, target: Target, suffix: str = "") -> list[TritonKern
 
 
 def plan_with(kernels: Sequence[TritonKernel]) -> Plan:
-    """The plan of the program whose `launches` these are."""
+    """The plan of a program, given the kernels that `launches` made of it."""
     return replace(plan_of(kernels[0].program), calls=tuple(each.call for each in kernels))
 
 
@@ -106,7 +108,10 @@ def _compiler_options(program: Nest, on_cube: bool) -> dict[str, bool | str]:
 def module_text(
     programs: Sequence[Nest], inputs: Sequence[Tensor], outputs: Sequence[Tensor], target: Target
 ) -> str:
-    """The kernels and `launch`. Several programs are the buckets of a varying size, in order."""
+    """The source of a module with the kernels and a function `launch`.
+
+    Several programs are the buckets of a varying size, in rising order.
+    """
     bounds = [_bound(program) for program in programs]
     each = [
         launches(program, target, f"_{bound}" if len(programs) > 1 else "")
@@ -132,16 +137,18 @@ def module_text(
 
 
 def _bound(program: Nest) -> int:
+    """The largest value of the program's varying size, or 0 if no size varies."""
     return next((int(b.shape[0]) for b in program.inputs if b.name in program.varying), 0)
 
 
 def shape_text(tensor: Tensor, varying: Sequence[str], size: str = VARYING) -> str:
     first = [size] if tensor.name in varying else []
     sizes = [*first, *map(str, tensor.shape[len(first) :])]
-    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+    return f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
 
 
 def _checks(inputs: Sequence[Tensor], varying: Sequence[str], bound: int) -> list[str]:
+    """The first lines of `launch`, which check the inputs and make them dense."""
     lines = []
     for name in [identifier(t.name) for t in inputs if t.name in varying][:1]:
         lines += [

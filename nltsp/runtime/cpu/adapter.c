@@ -1,4 +1,4 @@
-/* Stands beside a library of format 1, and runs it on this runtime in the place of OpenMP. */
+/* The adapter: runs the parallel loops of a library of format 1 on this runtime instead of OpenMP. */
 #include <stdarg.h>
 #include <stdint.h>
 
@@ -10,7 +10,7 @@ typedef struct {
     int tasks;
 } Even;
 
-/* Its loops cut themselves into equal tasks, which come out even only if each thread has one. */
+/* The old loops split themselves into equal tasks, which balance only with one for each thread. */
 static int run_span(int span, Group *group, void *closure) {
     Even *even = closure;
     int first = (span / (2 * WHOLE) * even->tasks + WHOLE / 2) / WHOLE;

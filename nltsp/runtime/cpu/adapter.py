@@ -1,4 +1,4 @@
-"""Open a library that was exported with OpenMP for its runtime, as those of release 0.1.0 were."""
+"""Run a library of format 1, which release 0.1.0 built for OpenMP, on the present runtime."""
 
 import _ctypes
 import ctypes
@@ -15,7 +15,7 @@ from nltsp.scratch import scratch_folder
 
 
 class Adapter(Handle):
-    """A copy of `adapter.c`, through which the `old` library's functions are called."""
+    """A loaded copy of `adapter.c`, through which the `old` library's functions are called."""
 
     old: Handle
 
@@ -31,7 +31,10 @@ class Adapter(Handle):
 
 
 def adapted(old: Handle, threads: int) -> Handle:
-    """On our own threads if there is a C compiler for the adapter, and otherwise on OpenMP's."""
+    """A handle that runs the `old` library on our own threads.
+
+    Without a C compiler for the adapter, the library keeps OpenMP's threads.
+    """
     with suppress(OSError):  # OpenMP must outlive the library, because its threads do.
         _ctypes.dlopen("libgomp.so.1", os.RTLD_NOLOAD)
     if not (content := _compiled()):
@@ -46,6 +49,7 @@ def adapted(old: Handle, threads: int) -> Handle:
 
 @functools.cache
 def _compiled() -> bytes | None:
+    """The adapter as a shared library, or None if it cannot be compiled here."""
     with suppress(TuningError), scratch_folder() as folder:
         library = folder / "adapter.so"
         Runtime.compile(folder).link([Path(__file__).with_name("adapter.c")], library, True)

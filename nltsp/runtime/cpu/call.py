@@ -16,7 +16,7 @@ from nltsp.runtime.plan import arrays_of
 
 
 class Callee:
-    """A library as a function of arrays. The calls that it gives share each thread's scratch."""
+    """Makes functions of arrays from a library. In each thread, they share one scratch."""
 
     def __init__(self, library: Library) -> None:
         self.library, self.plan = library, library.plan
@@ -24,7 +24,7 @@ class Callee:
         self.scratch = _Arrays(self.plan.scratch)
 
     def bind(self, values: dict[str, Any]) -> "BoundPlan":
-        """A call with the named inputs fixed, as they are now, and the constants packed."""
+        """A function with the named inputs fixed at their present values, and packed once."""
         fixed = [operand for operand in self.inputs if operand.tensor.name in values]
         given = {o.tensor.name: o.dense(values[o.tensor.name]) for o in fixed}
         kept = {tensor.name: tensor.empty() for tensor in self.plan.weights}
@@ -37,24 +37,24 @@ class Callee:
         return BoundPlan(self, free, {name: kept[name] for name in used if name in kept})
 
     def with_weights(self, *weights: Array) -> "BoundPlan":
-        """A call on all the inputs, with weights that are packed already, as a network's are."""
+        """A function of all the inputs, whose weights are already packed, as a network's are."""
         names = [tensor.name for tensor in self.plan.weights]
         return BoundPlan(self, self.inputs, dict(zip(names, weights, strict=True)))
 
     def unbound(self) -> "BoundPlan":
-        """A call on all the inputs, which packs the constants every time."""
+        """A function of all the inputs, which packs the constant ones on every call."""
         return BoundPlan(self, self.inputs, None)
 
 
 class _Arrays(threading.local):
-    """Arrays that each thread allocates for itself, once. Pages never touched cost nothing."""
+    """Arrays that each thread allocates for itself, once. Untouched pages take no memory."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.arrays = {tensor.name: tensor.empty() for tensor in tensors}
 
 
 class _Runs(threading.local):
-    """Each thread's table of addresses, the run that reads it, and the flags of its checks."""
+    """Each thread's table of addresses, the run that reads that table, and the checks' flags."""
 
     def __init__(self, callee: Callee, given: list[str], kept: Mapping[str, Array] | None) -> None:
         plan, calls = callee.plan, callee.plan.calls
@@ -66,9 +66,10 @@ class _Runs(threading.local):
 
 
 class BoundPlan:
-    """An operator or a network that still takes the `free` inputs, and holds the `kept` arrays.
+    """An operator or a network as a function of its `free` inputs.
 
-    If `kept` is None, each call packs the weights first. This is the hot path: every step counts.
+    It holds the `kept` arrays, which are the fixed inputs and the packed weights. If `kept` is
+    None, each call packs the weights first. `__call__` is the hot path, so it is written for speed.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class BoundPlan:
         self._runs = _Runs(callee, [o.tensor.name for o in free + self._outputs], kept)
 
     def arrays(self, inputs: Sequence[Array]) -> dict[str, Array]:
-        """All that one run on these dense inputs takes, by name, with new scratch and outputs."""
+        """By name, the arrays of one run on these dense inputs, with new scratch and outputs."""
         given = {o.tensor.name: array for o, array in zip(self._free, inputs, strict=True)}
         fresh = {tensor.name: tensor.empty() for tensor in self.plan.scratch + self.plan.outputs}
         return {**self.kept, **given, **fresh}
@@ -116,7 +117,12 @@ class BoundPlan:
         return out
 
     def _aim(self, out: Any, table: Any, at: int) -> list[tuple[Array, Array]]:
-        """Write straight into `out` where that is safe. Returns what is to be copied there."""
+        """Put the addresses of the outputs into `table`, from the slot `at` on.
+
+        The kernel writes straight into an array of `out` if that is dense and overlaps no other
+        argument, and otherwise into a temporary. Returns each such array with its temporary, to be
+        copied after the run.
+        """
         if not isinstance(out, (list, tuple)) or len(out) != len(self._outputs):
             raise InputError(f"out must be a tuple of {len(self._outputs)} arrays.")
         late, operands = [], self._free + self._outputs

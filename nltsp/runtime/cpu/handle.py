@@ -1,6 +1,7 @@
 """A shared library in this process, which is unloaded when nothing uses it any more.
 
-`ctypes.CDLL` never unloads one, and each of its functions is a reference cycle.
+`ctypes.CDLL` does not serve, because it never unloads a library, and each of its functions is a
+reference cycle.
 """
 
 import _ctypes
@@ -23,7 +24,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # among a process's flags in /proc
 
 
 class Handle:
-    """Opening raises `OSError`."""
+    """An open shared library. The constructor raises `OSError` if the library cannot be loaded."""
 
     def __init__(self, path: str | Path, mode: int = os.RTLD_LOCAL) -> None:
         self._raw = _ctypes.dlopen(str(path), mode)
@@ -32,7 +33,10 @@ class Handle:
 
     @classmethod
     def of(cls, content: bytes) -> Self:
-        """The loader knows a library by its path, so this one gets a path that no other has had."""
+        """Load a library from its bytes.
+
+        The copy gets a new path, because the loader takes two libraries of one path for the same.
+        """
         with (
             naming_a_full_disk(),
             tempfile.NamedTemporaryFile(prefix="nltsp-", suffix=".so") as copy,
@@ -42,7 +46,7 @@ class Handle:
             return cls(copy.name)
 
     def address(self, name: str) -> int:
-        """It is good for as long as this handle lives."""
+        """The address of a symbol, which is valid for as long as this handle lives."""
         return int(_ctypes.dlsym(self._raw, name))
 
     def has(self, name: str) -> bool:
@@ -51,7 +55,7 @@ class Handle:
         return False
 
     def function(self, name: str, arity: int) -> Callable[..., int]:
-        """It takes addresses, releases the GIL, and keeps the library loaded."""
+        """A C function of `arity` pointers. It releases the GIL, and keeps the library loaded."""
         function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arity)(
             self.address(name)
         )
@@ -67,7 +71,7 @@ class Handle:
         ctypes.c_int.from_address(self.address("nltsp_threads")).value = count
 
     def share_torchs_threads(self, shares: bool) -> None:
-        """Say whether the next calls come from PyTorch, whose threads are then awake."""
+        """Set whether the next calls borrow PyTorch's threads, which are awake if PyTorch calls."""
         self._openmp.value = self._torchs_openmp[0] if shares else None
 
     @cached_property
@@ -78,7 +82,7 @@ class Handle:
 
     @cached_property
     def _torchs_openmp(self) -> tuple[int | None, object]:
-        """The address of an `OpenMp` of runtime.c, and what keeps that alive."""
+        """The address of runtime.c's `OpenMp` struct for PyTorch, and the object that owns it."""
         torch = Handle(sys.modules["torch"]._C.__file__)
         if is_forked() or not all(map(torch.has, _OPENMP)):
             return None, None
@@ -87,6 +91,9 @@ class Handle:
 
 
 def is_forked() -> bool:
-    """OpenMP's threads do not survive a fork, and a child would wait for them for ever."""
+    """Whether this process is a fork that has not called exec, or may be one.
+
+    OpenMP's threads do not survive a fork, so such a child would wait for them for ever.
+    """
     fields = system_file("/proc/self/stat").rpartition(")")[2].split()
     return not fields or bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)

@@ -22,7 +22,10 @@ Run = Callable[[], object]
 
 
 def open_library(content: bytes, target: Target, threads: int | None = None) -> Handle:
-    """Load an exported library, if this CPU can run it. By default it has the tuning's threads."""
+    """Load an exported library, or raise `InputError` if this CPU cannot run it.
+
+    By default the library runs on as many threads as it was tuned for.
+    """
     if lacking := missing_features(target.chip) if target.chip in CHIPS else [target.chip]:
         raise InputError(
             f"this kernel was tuned for {target} ({target.device}), and this CPU lacks "
@@ -41,9 +44,10 @@ def open_library(content: bytes, target: Target, threads: int | None = None) -> 
 
 
 class Addresses:
-    """A `table` of where arrays are, which a run reads. It keeps the `arrays` alive.
+    """A `table` of the arrays' addresses, which a run reads. It keeps the `arrays` alive.
 
-    It starts with a slot for each of the `unknown` arrays, to be filled in before each run.
+    The table starts with a slot for each of the `unknown` arrays, which the caller fills in before
+    each run.
     """
 
     def __init__(self, arrays: Mapping[str, Array], unknown: Sequence[str] = ()) -> None:
@@ -55,15 +59,16 @@ class Addresses:
         return int(self.table[self.slots[place.array]]) + place.offset
 
     def pointer(self, array: str) -> ctypes.c_void_p:
-        """The array's slot itself, which so follows the table."""
+        """A pointer that is the array's slot itself, and so changes when the table does."""
         start = ctypes.addressof(self.table) + self.slots[array] * ctypes.sizeof(ctypes.c_void_p)
         return ctypes.c_void_p.from_address(start)
 
 
 class Library:
-    """It runs calls on raw addresses, releases the GIL meanwhile, and checks nothing.
+    """A loaded library with its plan. Its runs take raw addresses, and check nothing.
 
-    A trial's library holds only its stages, so the `runtime` that it shares makes the calls.
+    A run releases the GIL. A trial's library holds only its stages, so the shared `runtime` library
+    makes the calls for it.
     """
 
     def __init__(self, handle: Handle, plan: Plan, runtime: Handle | None = None) -> None:
@@ -75,7 +80,11 @@ class Library:
             self._walk = handle.function("nltsp_steps", 3)
 
     def bound(self, calls: Sequence[Call], addresses: Addresses, ends_us: int = 0) -> Run:
-        """A run of these calls, with nothing in between. `ends_us` is as in walk.h."""
+        """A function that makes these calls, with no Python between them.
+
+        `ends_us` is 0, or the address of doubles that get the time of the start and of each call's
+        end.
+        """
         if self._walk is None:
             return self._in_format_1(calls, addresses)
         words: list[int] = []
@@ -84,7 +93,7 @@ class Library:
             for array, offset in call.arguments:
                 words += [addresses.slots[array], offset]
         table = _words([*words, 0])
-        # ctypes passes a `c_void_p` sooner than an array or a number.
+        # ctypes passes a `c_void_p` faster than an array or a number.
         pointers = map(ctypes.c_void_p, map(ctypes.addressof, (table, addresses.table)))
         run = functools.partial(self._walk, *pointers, ends_us or None)
         run.alive = table, addresses, self.handle  # type: ignore[attr-defined]
@@ -96,7 +105,7 @@ class Library:
             self.bound(self.plan.setup, Addresses(arrays))()
 
     def times_us(self, arrays: Mapping[str, Array], runs: int) -> Array:
-        """The time of each call, in so many runs. One more before them warms what stays warm."""
+        """The time of each call, with a row for each of the `runs`, after one run to warm up."""
         ends, rows = np.zeros(len(self.plan.calls) + 1), []
         run = self.bound(self.plan.calls, Addresses(arrays), ends.ctypes.data)
         for _ in range(runs + 1):
@@ -105,7 +114,7 @@ class Library:
         return np.diff(rows[1:])
 
     def _in_format_1(self, calls: Iterable[Call], addresses: Addresses) -> Run:
-        """A kernel of format 1 has only `nltsp_run` and `nltsp_setup`, so Python calls those."""
+        """Make the calls from Python, because format 1 has only `nltsp_run` and `nltsp_setup`."""
         functions = []
         for call in calls:
             function = self.handle.function(call.kernel.removesuffix("_0"), len(call.arguments))

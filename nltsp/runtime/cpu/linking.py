@@ -1,6 +1,7 @@
-"""Link compiled programs into one library, in which each is a plan of one call.
+"""Link compiled programs into one library, in which each program is a plan of one call.
 
-A compiled program is a plan whose kernels are object files, each with one function of its name.
+A compiled program is a plan whose kernels are object files. Each such file has one function, which
+is named as the file is.
 """
 
 import tempfile
@@ -23,7 +24,7 @@ class BuiltLibrary:
 
 
 def linked(program: Plan, number: int = 0) -> Plan:
-    """The plan of a compiled program, once it is the library's program of this number."""
+    """The plan of a compiled program once `link` has made it the library's program `number`."""
 
     def whole(name: str, calls: Sequence[Call]) -> tuple[Call, ...]:
         return (Call.on(f"{name}_{number}", arrays_of(calls)),) if calls else ()
@@ -37,10 +38,11 @@ def objects_of(programs: Sequence[Plan], folder: Path) -> list[Path]:
 
 
 def link(programs: Sequence[Plan], folder: Path, runtime: Runtime, library: Path) -> None:
-    """Write a library that stands alone, from the object files in `folder`.
+    """Write a standalone library from the object files in `folder`.
 
-    Program N becomes `nltsp_run_N` and `nltsp_setup_N`, which take an array of their arguments.
-    A program on its own is also `nltsp_run` and `nltsp_setup`, which take them one by one.
+    Program N becomes `nltsp_run_N` and `nltsp_setup_N`, which take an array of their arguments. A
+    library of one program also has `nltsp_run` and `nltsp_setup`, which take the arguments one by
+    one.
     """
     lines = ['#include "runtime.h"']
     for number, program in enumerate(programs):
@@ -55,6 +57,7 @@ def link(programs: Sequence[Plan], folder: Path, runtime: Runtime, library: Path
 
 
 def _function(name: str, calls: Sequence[Call]) -> list[str]:
+    """The C source of a function that makes these calls, given an array of their arrays."""
     names, lines, body = arrays_of(calls), [], []
     for call in calls:
         given = [f"(char *)a[{names.index(array)}] + {offset}" for array, offset in call.arguments]
@@ -65,6 +68,7 @@ def _function(name: str, calls: Sequence[Call]) -> list[str]:
 
 
 def _one_by_one(name: str, arity: int) -> str:
+    """The C source of a wrapper of `NAME_0`, which takes the arguments one by one."""
     own = [f"a{at}" for at in range(arity)]
     parameters = ", ".join(f"void *{each}" for each in own)
     return f"int {name}({parameters}) {{ {name}_0((void *[]){{{', '.join(own)}}}); return 0; }}"

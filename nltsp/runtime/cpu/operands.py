@@ -1,4 +1,4 @@
-"""Between the caller's numpy arrays or torch tensors, and the plain memory that a kernel takes."""
+"""Convert between the caller's numpy arrays or torch tensors and a kernel's plain memory."""
 
 import sys
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Operand:
         self._dtype = tensor.dtype.numpy
 
     def locate(self, value: Any) -> int:
-        """The value's address if a kernel can use it as it is, and otherwise 0. This is hot."""
+        """The value's address if a kernel can use it as it is, or else 0. Every call runs this."""
         start = 0
         if type(value) is np.ndarray:
             if value.shape == self._shape and value.dtype == self._dtype:
@@ -55,7 +55,7 @@ class Operand:
         return np.require(self.as_array(value), requirements=["C", "A"])
 
     def as_array(self, value: Any) -> Array:
-        """A view of the value, once it is known to have the right shape and type."""
+        """A numpy view of the value. Raises `InputError` if its shape or type is wrong."""
         array = self._from_torch(value) if is_torch(value) else np.asarray(value)
         if array.shape != self._shape or array.dtype != self._dtype:
             raise InputError(
@@ -94,7 +94,7 @@ class Operand:
 
 
 def given_examples(tensors: Sequence[Tensor], given: object) -> tuple[Array, ...]:
-    """A user's `inputs=`."""
+    """The arrays that a user passed as `inputs=`, checked and made dense."""
     if not isinstance(given, list | tuple) or len(given) != len(tensors):
         names = ", ".join(tensor.name for tensor in tensors)
         raise InputError(f"inputs must be a list with an array for each of: {names}.")

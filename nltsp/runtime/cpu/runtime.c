@@ -1,8 +1,8 @@
-/* Linked into every library: the threads and the stacks on which kernels run.
+/* The runtime, which is linked into every library: the threads and stacks on which kernels run.
  *
  * A call takes a team, which is a stack and some workers, and gives it back when it returns. In a
  * parallel loop each thread starts on a share of its own, the same from loop to loop so that its
- * cache stays useful, and then takes from the others' shares. So the caller waits only for work that
+ * cache stays useful, and then steals from the other shares. So the caller waits only for work that
  * has been begun, and never for a worker to arrive. A thread that waits spins only while the thread
  * that it waits for is on a CPU.
  *
@@ -10,18 +10,19 @@
 #include "system.h"
 
 enum {
-    /* A thread that waits spins for FIRST_LOOK_US. Then it looks, at intervals that double up to
-     * MAX_LOOK_US, whether to sleep. It does so after SPIN_IN_CALL_US in any case, and a worker
-     * whose call has returned after SPIN_AFTER_CALL_US. */
+    /* A thread that waits spins for FIRST_LOOK_US. Then it checks, at intervals that double up to
+     * MAX_LOOK_US, whether to sleep. It always sleeps after SPIN_IN_CALL_US. A worker whose call
+     * has returned sleeps after SPIN_AFTER_CALL_US. */
     FIRST_LOOK_US = 10,
     MAX_LOOK_US = 80,
     SPIN_IN_CALL_US = 2000,
     SPIN_AFTER_CALL_US = 80,
-    /* A thread claims one of so many parts of what is left of a share, or of the whole share if
-     * that is more. Small claims cost little, and leave less undone when a thread loses its CPU. */
+    /* A thread claims 1/PARTS_OF_THE_REST of what is left of a share, and at least 1/PARTS_OF_A_SHARE
+     * of the whole share. Small claims cost little, and leave less undone if a thread loses its CPU. */
     PARTS_OF_THE_REST = 4,
     PARTS_OF_A_SHARE = 16,
-    /* Once OpenMP has kept a caller waiting for STALL_US, it is shunned for so many times as long. */
+    /* Once OpenMP has kept a caller waiting for STALL_US, it is avoided for SHUN_FACTOR times
+     * as long as that wait. */
     STALL_US = 1000,
     SHUN_FACTOR = 50,
     MAX_SHUN_US = 1000000,
@@ -29,7 +30,7 @@ enum {
     MAX_THREADS = WHOLE / PARTS_OF_A_SHARE,
     STACK_BYTES = 8 << 20,
     LINE_BYTES = 128,
-    /* In a word that a thread waits on: it sleeps, and must be woken. */
+    /* A bit in a word that a thread waits on. It says that the thread sleeps, and must be woken. */
     ASLEEP = 1 << 30,
 };
 
@@ -40,9 +41,9 @@ typedef struct {
 
 typedef struct Team Team;
 
-/* One thread's place in a team. The first is the caller's. */
+/* One thread's place in a team. The first seat is the caller's. */
 typedef struct {
-    /* What nobody has claimed of its share, as `span` packs it. */
+    /* The unclaimed part of the thread's share, as `span` packs it. */
     _Alignas(LINE_BYTES) Word share;
     /* Zero once there is a loop that the worker has not seen. */
     Word idle;
@@ -53,17 +54,17 @@ typedef struct {
     char *guest_stack;
 } Seat;
 
-/* It lies just above its stack. */
+/* The threads of one call. A team lies in memory just above its caller's stack. */
 struct Team {
     _Alignas(LINE_BYTES) atomic_bool taken;
     Team *_Atomic next;
     /* The call. `rank` other teams were in use when it began. */
     int threads, rank;
     const OpenMp *openmp;
-    /* The workers, and the caller whose CPUs they keep to. */
+    /* The count of workers, and the caller's CPUs, to which the workers are confined. */
     int workers, cpu_count;
     Cpus cpus;
-    /* The loop. A worker may read the first three only while it holds a claim. */
+    /* The loop. A worker may read the first three fields only while it holds a claim. */
     _Alignas(LINE_BYTES) Loop *loop;
     void *closure;
     uint64_t float_mode;
@@ -77,7 +78,7 @@ static pthread_key_t own_team;
 /* The threads that all the calls under way would like to have. */
 static atomic_int demand;
 static _Atomic int64_t openmp_shunned_until_us;
-/* For timing, which is steadier if each thread keeps to one CPU. */
+/* Whether each thread is pinned to one CPU, which makes timing steadier. */
 static bool pins_threads;
 
 static int least(int a, int b) { return a < b ? a : b; }
@@ -115,7 +116,7 @@ static bool caller_may_spin(Seat *own, int waited_us) {
 
 static uint32_t span(int from, int to) { return from * 2 * WHOLE + to; }
 
-/* A span from the front of the thread's own share or from the back of another's, or zero. */
+/* Claims a span from the front of the thread's own share or the back of another's. Zero if empty. */
 static uint32_t claim(Word *share, bool is_own, int smallest) {
     for (uint32_t seen = atomic_load(share);;) {
         int from = seen / (2 * WHOLE), to = seen % (2 * WHOLE), left = to - from;
@@ -158,7 +159,7 @@ static void *be_worker(void *seat) {
     return NULL;
 }
 
-/* A worker that cannot be started is not missed: the others take its share. */
+/* Starts and wakes `count` workers. If one cannot be started, the others take its share. */
 static void call_workers(Team *team, int count) {
     while (team->workers < count) {
         Seat *seat = &team->seats[team->workers + 1];
@@ -206,7 +207,7 @@ static bool borrow_openmp(Team *team, int width) {
 
 /* Teams. */
 
-/* The workers keep to the CPUs of their present caller. */
+/* Confines the workers to the CPUs of their present caller. */
 static void follow_caller(Team *team) {
     clockid_t clock = own_clock();
     if (team->seats[0].clock == clock) return;
@@ -285,7 +286,7 @@ static void launch_entered(void **arguments) {
     run_loop(pthread_getspecific(own_team), (Loop *)arguments[0], arguments[1]);
 }
 
-/* A child has none of its parent's threads, whatever those were doing. It starts its own. */
+/* Runs in a forked child, which has none of its parent's threads and must start its own. */
 static void forget_teams(void) {
     teams = NULL;
     demand = 0;
@@ -314,8 +315,8 @@ __attribute__((constructor)) static void start(void) {
 int nltsp_threads = 1;
 const OpenMp *nltsp_openmp;
 
-/* A program that is linked against the library has a copy of `nltsp_threads`, and sets that. One that
- * uses dlsym sets the library's own, which this names whatever the loader does. */
+/* A program that is linked against the library has a copy of `nltsp_threads`, and sets the copy. A
+ * program that uses dlsym sets the library's own variable, which `own_threads` always names. */
 #ifdef __ELF__
 extern volatile int own_threads __attribute__((alias("nltsp_threads"), visibility("hidden")));
 #else
@@ -327,7 +328,7 @@ void nltsp_enter(Body *body, void **arguments) {
     nltsp_runtime_1->enter(body, arguments, threads, nltsp_openmp);
 }
 
-/* It enters too, because a stage may be called by itself. */
+/* Runs a parallel loop. It enters the runtime too, because a stage may be called by itself. */
 static int launch(Loop *loop, void *closure, int unused) {
     (void)unused;
     nltsp_enter(nltsp_runtime_1->launch, (void *[]){(void *)loop, closure});

@@ -1,4 +1,4 @@
-/* What a library's own code needs of the runtime. It includes nothing, and so compiles quickly. */
+/* The runtime's interface to a library's own code. It includes nothing, so it compiles quickly. */
 
 typedef void Body(void **arguments);
 
@@ -13,8 +13,8 @@ __attribute__((visibility("hidden"))) void nltsp_spread(void *function, __INTPTR
 
 extern int nltsp_threads;
 
-/* A parallel loop, as TVM compiles it: a function that runs task `task` of `group->tasks`. Ours
- * have a task for each span of the loop: `from * 2 * WHOLE + to` runs the iterations from
+/* A parallel loop, as TVM compiles it: a function that runs task `task` of `group->tasks`. Our loops
+ * have a task for each span of iterations: `from * 2 * WHOLE + to` runs the iterations from
  * `from / WHOLE` of the way to `to / WHOLE`. See parallel.py. */
 enum { WHOLE = 1 << 14, SPANS = 1 << 30 };
 

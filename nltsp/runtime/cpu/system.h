@@ -105,14 +105,14 @@ static int find_cpus(Cpus *own) {
     return CPU_COUNT(&all);
 }
 
-/* Keeps a thread to the CPUs, or to the one of them with this number if that is not negative. */
+/* Confines a thread to `cpus`, or to the one at position `number` unless that is negative. */
 static void confine(pthread_t thread, const Cpus *cpus, int number) {
     Cpus chosen = *cpus;
     for (int cpu = 0, seen = 0; number >= 0 && cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, cpus) && seen++ != number) CPU_CLR(cpu, &chosen);
     pthread_setaffinity_np(thread, sizeof chosen, &chosen);
 }
-#else /* macOS. It has no CPU sets, and no clock for another thread, so all seem to be running. */
+#else /* macOS. It has no CPU sets, and no clock for another thread, so every thread seems to run. */
 #define ONE_PER_PROCESS(name, own) __attribute__((weak)) const __typeof__(own) *name = &own
 
 typedef int Cpus;
@@ -133,7 +133,7 @@ static bool is_running(clockid_t clock) {
     return read_ns(clock) > before_ns;
 }
 
-/* Zeroed pages with an untouchable stretch below them, or NULL. They cost nothing until used. */
+/* Zeroed pages with guard pages below them, or NULL. They take no memory until they are used. */
 static char *fenced_pages(size_t size) {
     enum { FENCE_BYTES = 64 << 10 };
     char *map = mmap(NULL, FENCE_BYTES + size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -148,7 +148,7 @@ static char *fenced_pages(size_t size) {
     return map + FENCE_BYTES;
 }
 
-/* The thread leaves the program's signals to the program's threads. */
+/* Starts a thread with signals blocked, so that the program's own threads receive them. */
 static bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument, size_t stack) {
     pthread_attr_t settings;
     sigset_t blocked, before;

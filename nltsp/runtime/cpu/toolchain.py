@@ -19,7 +19,7 @@ _REMEDY = (
 MAX_SPREAD = 64
 _BOARD_CC = "NLTSP_BOARD_CC"
 _SOURCES = Path(__file__).parent
-# All that a library may share with another, or with a program that is linked against it.
+# The only symbols that a library shares with another, or with a program that is linked against it.
 _SHARED_SYMBOLS = "{ nltsp_runtime_*; nltsp_threads; };"
 
 
@@ -27,12 +27,17 @@ def _command_in(variable: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(os.environ.get(variable, "")))
     except ValueError as error:
-        raise InputError(f"{variable} is not a command: {error}. Mend it, or unset it.") from error
+        raise InputError(
+            f"{variable} is not a command: {error}. Correct it, or unset it."
+        ) from error
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """`triple` is that of the code's machine, or empty for this one."""
+    """A C compiler's command, and the `remedy` to print if it fails.
+
+    `triple` names the machine that it compiles for, and is empty for this machine.
+    """
 
     command: tuple[str, ...]
     remedy: str
@@ -72,7 +77,7 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Runtime:
-    """`runtime.c`, as an object file and as a library of its own."""
+    """The compiled `runtime.c`, as an object file and as a library of its own."""
 
     code: Path
     library: Path
@@ -92,14 +97,17 @@ class Runtime:
     def link(
         self, objects: Sequence[Path], library: Path, standalone: bool, flags: Sequence[str] = ()
     ) -> None:
-        """Unless `standalone`, it works only where `self.library` is loaded globally.
+        """Link object files into a shared library.
 
-        That spares the linker reading the system's libraries, which is most of its time.
-        `flags` are for any C sources among the objects of a standalone library.
+        A library that is not `standalone` works only where `self.library` is loaded globally. It
+        links much faster, because the linker need not read the system's libraries. `flags` are for
+        any C sources among the objects of a standalone library.
         """
         cc, is_elf = self.toolchain.run, self.toolchain.writes_elf
         if standalone or not is_elf:
-            shared = ["-Xlinker", f"--dynamic-list={self.code.with_suffix('.list')}"] * is_elf
+            shared = []
+            if is_elf:
+                shared += ["-Xlinker", f"--dynamic-list={self.code.with_suffix('.list')}"]
             if is_elf and library != self.library:
                 shared += ["-Xlinker", f"--version-script={self.code.with_suffix('.map')}"]
             options = ["-shared", "-fPIC", "-pthread", f"-I{_SOURCES}", *shared]

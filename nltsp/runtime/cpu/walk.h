@@ -1,7 +1,7 @@
-/* The end of runtime.c: make a plan's calls, in the order of a table. */
+/* The last part of runtime.c, which makes a plan's calls in the order of a table. */
 
 #ifdef MADV_POPULATE_READ
-/* The code comes into memory with the weights, so that a call needs no more than its plan says. */
+/* Page the code in at load time, so that a call needs no more memory than its plan says. */
 extern char __ehdr_start[], _etext[];
 __attribute__((constructor)) static void page_in(void) {
     madvise(__ehdr_start, _etext - __ehdr_start, MADV_POPULATE_READ);
@@ -15,7 +15,7 @@ __attribute__((constructor)) static void page_in(void) {
 #define TYPE(at) void *
 #define VALUE(at) arguments[at]
 
-/* The caller clears the stack, so surplus arguments do no harm. */
+/* The caller pops the arguments, so surplus arguments do no harm. */
 void nltsp_spread(void *function, intptr_t count, void **arguments) {
     if (count <= 8) ((int (*)(EIGHT(TYPE, 0)))function)(EIGHT(VALUE, 0));
     else ((int (*)(ALL(TYPE)))function)(ALL(VALUE));
@@ -38,13 +38,14 @@ static void walk(void **given) {
     }
 }
 
-/* In the table, a call is a kernel, the number of its arguments, and for each an array's number and
- * an offset. A zero ends it. If there are `ends_us`, they get the start, and each call's end. */
+/* Makes the calls in `table`. A call is a kernel's address, the count of its arguments, and for each
+ * argument an index into `arrays` and an offset. A zero ends the table. Unless `ends_us` is NULL, it
+ * gets the time of the start and of each call's end. */
 void nltsp_steps(intptr_t *table, char **arrays, double *ends_us) {
     nltsp_enter(walk, (void *[]){table, arrays, ends_us, NULL});
 }
 
-/* The same for kernels that take their arguments one by one, as the stages of a trial do. */
+/* As `nltsp_steps`, for kernels that take their arguments one by one, as the stages of a trial do. */
 void nltsp_stages(intptr_t *table, char **arrays, double *ends_us) {
     nltsp_enter(walk, (void *[]){table, arrays, ends_us, (void *)true});
 }

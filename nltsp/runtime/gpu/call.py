@@ -16,7 +16,7 @@ _ALIGNMENT = 16
 
 
 class GpuCallee:
-    """It is compiled on its first use, into the user's cache."""
+    """A GPU kernel's source as a function. The first call compiles it into the user's cache."""
 
     def __init__(self, source: str, kind: str) -> None:
         try:
@@ -33,7 +33,10 @@ class GpuCallee:
         self._modules: dict[Any, Module] = {}
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        """Arrays that are not on a GPU are copied there. The result is of the first one's kind."""
+        """Run the kernel, after copying to the GPU any inputs that are not there.
+
+        The result is a numpy array, a CPU tensor or a GPU tensor, as the first input is.
+        """
         torch, plan = self._torch, self._plan
         on_gpu = [each.device for each in inputs if getattr(each, "is_cuda", False)]
         with torch.cuda.device(on_gpu[0] if on_gpu else torch.cuda.current_device()):
@@ -56,6 +59,7 @@ class GpuCallee:
         return results[0] if len(results) == 1 else tuple(results)
 
     def dense(self, tensor: Tensor, value: Any) -> Any:
+        """The value as a dense and aligned tensor on the GPU."""
         _check(tensor.name, tensor, value)
         value = self._torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
         value = value.detach().cuda().contiguous()
@@ -67,7 +71,7 @@ class GpuCallee:
             if (chip := chip_of(cuda.get_device_properties(number))) != self._chip:
                 raise NltspError(
                     f"this kernel is for an {self._chip}, and the GPU is an {chip}. "
-                    "Tune again for that."
+                    f"Tune again for the {chip}."
                 )
             built = compilers.for_the_device(self._source, cache_folder() / "gpu")
             if isinstance(built, Failure):
@@ -82,5 +86,5 @@ def _check(name: str, tensor: Tensor, value: Any) -> None:
     if (shape := tuple(getattr(value, "shape", ())), dtype) != (tensor.shape, tensor.dtype):
         raise InputError(
             f"{name} must be {tensor.dtype} of the shape {tensor.shape}, and is "
-            f"{dtype} of {shape}. Convert it, or tune for that."
+            f"{dtype} of {shape}. Convert it, or tune for that shape and dtype."
         )

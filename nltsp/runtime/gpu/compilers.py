@@ -1,4 +1,4 @@
-"""Compile a GPU's source with the vendor's compiler, and see that it keeps to its registers.
+"""Compile a GPU's source with the vendor's compiler, and reject kernels that spill registers.
 
 Bundles carry this module, so it keeps to numpy and Python 3.10.
 """
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 SOURCES = {"cuda": "kernel.cu", "rocm": "kernel.hip"}
 ASSEMBLIES = {"cuda": "kernel.ptx", "rocm": "kernel.s"}
-# A public compiler knows no DCU. It can show that the source compiles for this, their ancestor.
+# No public compiler supports a DCU, so without DTK the source is compiled for the DCUs' ancestor.
 DCUS, DCU_STAND_IN = ("gfx926", "gfx928"), "gfx906"
 _TIMEOUT_S = 120.0
 # CUDA's sine and cosine keep a stack frame, which they use only for very large arguments.
@@ -43,17 +43,18 @@ _MISSING = {
     "Install a CUDA toolkit that has that chip.",
     "rocm": "No clang++ that can compile for {chip} is on the PATH or under ROCM_PATH. "
     "Install ROCm, or run: apt install clang-19 lld-19 (20 for a gfx950)",
-    "dcu": "No clang++ that can compile for {chip} is under DTKROOT. Install DTK, and set that.",
+    "dcu": "No clang++ that can compile for {chip} is under DTKROOT. "
+    "Install DTK, and set DTKROOT to its folder.",
 }
 
 
 class CompilerMissingError(NltspError):
-    """The message says which, and how to get it."""
+    """No compiler for a GPU was found. The message says which one, and how to get it."""
 
 
 @dataclass(frozen=True)
 class GpuBinary:
-    """`registers` is the most that a thread of any kernel has."""
+    """A compiled source. `registers` is the most that one thread of any of its kernels uses."""
 
     assembly: str
     binary: Path
@@ -62,7 +63,7 @@ class GpuBinary:
 
 @dataclass(frozen=True)
 class GpuCompiler:
-    """`chip` is what it compiles for. One that `links` also makes what a driver loads."""
+    """A vendor's compiler for one `chip`. If it `links`, it also makes the driver's binary."""
 
     kind: str
     chip: str
@@ -79,7 +80,8 @@ class GpuCompiler:
             names = [f"{home}/llvm/bin/clang++" for home in homes] + ["amdclang++"]
             names += [*(f"clang++-{version}" for version in range(30, 13, -1)), "clang++"]
         programs = [found for found in map(shutil.which, names) if found]
-        for each in [chip] + [DCU_STAND_IN] * (chip in DCUS and not links):
+        chips = [chip, DCU_STAND_IN] if chip in DCUS and not links else [chip]
+        for each in chips:
             for program in programs:
                 if each in _chips_of(kind, program):
                     return GpuCompiler(kind, each, program, links)
@@ -92,7 +94,7 @@ class GpuCompiler:
             yield from pool.map(self.build, sources, [folder] * len(sources))
 
     def build(self, source: str, folder: Path) -> GpuBinary | Failure:
-        """What is in `folder` already is not compiled again."""
+        """Compile a source into `folder`, unless the result is there already."""
         home = self._home(source, folder)
         if not home.exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -119,18 +121,20 @@ class GpuCompiler:
             spills.append(r"(\d+) bytes stack frame")
         if spilled := most(*spills):
             return Failure(
-                Status.ILLEGAL, f"registers: needs {spilled} bytes more than {registers}"
+                Status.ILLEGAL,
+                f"registers: needs {spilled} bytes more than its {registers} registers",
             )
         return GpuBinary(assembly, home / "kernel.bin", registers)
 
     def taken(self, source: str, folder: Path) -> dict[str, bytes]:
-        """The files of a source that is built, which leave the folder."""
+        """Remove a compiled source's files from `folder`, and return them by name."""
         home = self._home(source, folder)
         files = {path.name: path.read_bytes() for path in home.iterdir()}
         shutil.rmtree(home)
         return files
 
     def put(self, source: str, files: dict[str, bytes], folder: Path) -> None:
+        """Write the files that `taken` gave into another `folder`, where `build` finds them."""
         (home := self._home(source, folder)).mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (home / name).write_bytes(content)
@@ -147,8 +151,9 @@ class GpuCompiler:
         else:
             device = f"--cuda-device-only --offload-arch={self.chip} -nogpulib -nogpuinc"
             calls = [f"-x hip {device} -O3 -w -S {source} -o {assembly}"]
-            linking = f"--target=amdgcn-amd-amdhsa -mcpu={self.chip} -nogpulib -w"
-            calls += [f"{linking} {assembly} -o kernel.bin"] * self.links
+            if self.links:
+                linking = f"--target=amdgcn-amd-amdhsa -mcpu={self.chip} -nogpulib -w"
+                calls.append(f"{linking} {assembly} -o kernel.bin")
         for words in calls:
             try:
                 done = subprocess.run(
@@ -158,7 +163,7 @@ class GpuCompiler:
                     text=True,
                     errors="replace",
                     timeout=_TIMEOUT_S,
-                    start_new_session=True,  # Else Ctrl-C would count against the candidate.
+                    start_new_session=True,  # Otherwise Ctrl-C would fail the candidate.
                 )
             except subprocess.TimeoutExpired:
                 return Failure(Status.TIMEOUT, f"{self.program} took over {_TIMEOUT_S:g} s")
@@ -182,12 +187,14 @@ def for_the_device(source: str, folder: Path) -> GpuBinary | Failure:
 
 
 def assembly_of(source: str) -> str:
-    """Empty if it cannot be had here."""
+    """The source's assembly, or "" if no compiler here can make it."""
     with scratch_folder() as folder, suppress(CompilerMissingError):
         built = GpuCompiler.find(chip_in(source), links=False).build(source, folder)
         if isinstance(built, GpuBinary):
             return built.assembly
-        logger.warning("The compiler here does not pass the kernel: %s", built.reason)
+        logger.warning(
+            "The compiler here rejects the kernel, so it has no assembly: %s", built.reason
+        )
     return ""
 
 

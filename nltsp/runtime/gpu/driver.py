@@ -18,7 +18,7 @@ from typing import Any
 from nltsp.errors import TuningError
 from nltsp.runtime.plan import Plan
 
-_MAX_DYNAMIC_SHARED_BYTES = 8  # the number of that attribute of a function
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUDA's number for this attribute of a function
 
 
 def torch_with_gpus(kind: str) -> Any:
@@ -38,7 +38,7 @@ def chip_of(properties: Any) -> str:
 
 
 class Module:
-    """For the GPU that is torch's current one, which must have been used in this thread."""
+    """A plan's kernels, loaded on torch's current GPU, which this thread must have used already."""
 
     def __init__(self, plan: Plan, chip: str, binary: Path) -> None:
         self._calls, self._is_cuda = plan.calls, chip.startswith("sm_")
@@ -59,17 +59,18 @@ class Module:
                 self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, size)
 
     def bound(self, addresses: Mapping[str, int], stream: int) -> Callable[[], None]:
-        """A run of the plan's calls on the arrays at these addresses, by name."""
+        """A function that launches the plan's calls on the arrays at these addresses, by name."""
         calls = []
         for launch, function in zip(self._calls, self._functions, strict=True):
             values = [c_void_p(addresses[array] + offset) for array, offset in launch.arguments]
             places = [*map(ctypes.pointer, values)]
             pointers = (ctypes.POINTER(c_void_p) * len(places))(*places)
-            sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes * self._is_cuda
+            dynamic_bytes = launch.shared_bytes if self._is_cuda else 0  # HIP's is static.
+            sizes = launch.blocks, 1, 1, launch.threads, 1, 1, dynamic_bytes
             calls.append((function, *map(c_uint, sizes), c_void_p(stream), pointers, None))
 
         def launch_all() -> None:
-            if self._is_cuda:  # A thread has none until it first calls the driver.
+            if self._is_cuda:  # A thread has no context until it first calls the driver.
                 self._call("CtxSetCurrent", self._context)
             for arguments in calls:
                 self._call("LaunchKernel" if self._is_cuda else "ModuleLaunchKernel", *arguments)
@@ -92,6 +93,6 @@ class Module:
 
 
 def _hip_runtime() -> str:
-    """The one that torch has loaded, for it brings its own. A DCU's has another name."""
+    """The path of the HIP runtime that torch brings and has loaded. A DCU's has another name."""
     found = re.search(r"/.*/lib(amdhip64|galaxyhip)\.so\S*", Path("/proc/self/maps").read_text())
     return found[0] if found else "libamdhip64.so"

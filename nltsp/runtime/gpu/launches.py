@@ -1,4 +1,4 @@
-"""A plan as the table at the head of a GPU's source: its arrays, and the kernels to launch.
+"""Store a plan in a comment at the head of a GPU's source, as a table of arrays and launches.
 
 Bundles carry this module, so it keeps to numpy and Python 3.10.
 """
@@ -19,7 +19,10 @@ _START = "/* launches: "
 
 @dataclass(frozen=True)
 class _StoredLaunch:
-    """CUDA's shared memory is dynamic, so a launch must ask for it. HIP's is static."""
+    """One launch in the table.
+
+    CUDA's shared memory is dynamic, so a launch must ask for it. HIP's is static.
+    """
 
     kernel: str
     blocks: int
@@ -30,7 +33,7 @@ class _StoredLaunch:
 
 @dataclass(frozen=True)
 class _StoredTable:
-    """Each array is dense, and starts on 16 bytes. `scratch` needs no initial value."""
+    """The whole table. Arrays are dense and aligned to 16 bytes. `scratch` is uninitialised."""
 
     chip: str
     inputs: tuple[Tensor, ...]
@@ -40,7 +43,7 @@ class _StoredTable:
 
 
 def comment_of(plan: Plan, chip: str) -> str:
-    """The table of an operator's plan, whose calls take whole arrays and need no setup."""
+    """The comment that stores an operator's plan, which has no offsets and no setup."""
     assert not plan.setup and not any(p.offset for call in plan.calls for p in call.arguments)
     launches = tuple(
         _StoredLaunch(c.kernel, c.blocks, c.threads, c.shared_bytes, arrays_of([c]))
@@ -56,7 +59,7 @@ def chip_in(source: str) -> str:
 
 
 def plan_in(source: str) -> Plan:
-    """The source's plan. Raises `ValueError` if it has none, or one that does not hold together."""
+    """The source's plan. Raises `ValueError` if the table is missing or inconsistent."""
     table = _table_in(source)
     calls = tuple(
         Call(

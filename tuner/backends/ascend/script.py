@@ -1,4 +1,4 @@
-"""An exported kernel: its source, and what makes the file a torch operator and its own test."""
+"""Write an exported NPU kernel: a script with its source, a torch operator, and a self-test."""
 
 import inspect
 import re
@@ -126,7 +126,10 @@ def script_text(
     about: Sequence[str],
     operator: str,
 ) -> str:
-    """`about` are lines for the docstring, and `operator` is the workload's source in torch."""
+    """The script's source.
+
+    `about` are lines for its docstring, and `operator` is the workload's source in torch.
+    """
     names, varying = [identifier(tensor.name) for tensor in problem.inputs], problem.varying
     results = ", ".join(["Tensor"] * len(problem.outputs))
     rows = f"{names[0]}.shape[0]"
@@ -137,7 +140,8 @@ def script_text(
     draw = "torch.rand({}).mul(0.8).add(0.1)" if problem.positive else "torch.randn({})"
     inputs = [f"{draw.format(shape_text(t, varying))}.to(torch.{t.dtype})" for t in problem.inputs]
     bounds = [int(program.outputs[0].shape[0]) for program in programs] if varying else []
-    bounds = sorted({*bounds, *(max(bound - 5, 1) for bound in bounds), *[1] * bool(bounds)})
+    if bounds:
+        bounds = sorted({1, *bounds, *(max(bound - 5, 1) for bound in bounds)})
     dtypes = [problem.precision, *(tensor.dtype for tensor in problem.outputs)]
     rest = _REST.format(
         name=re.sub(r"\W", "_", name),
@@ -163,6 +167,6 @@ def script_text(
 
 
 def _plain(function: Any) -> str:
-    """Its source, without what only a type checker reads, and what the file has imported."""
+    """A function's source for the script, without type annotations and its import of torch."""
     text = re.sub(r"    import torch\n(\n(?!    def))?", "", inspect.getsource(function))
     return re.sub(r"  # type: .*|: Callable\[\[\], object\]|(:| ->) Any", "", text)

@@ -26,9 +26,9 @@ _OPAQUE = 8  # As a function's `op_pattern`, it keeps later passes from fusing i
 
 
 class Emitter:
-    """`builder` holds the module, with the functions that have been added.
+    """Writes tuned parts into a Relax module, which `builder` holds with the added functions.
 
-    The parts are `given` as they were before tuning.
+    `given` are the parts as they were before tuning.
     """
 
     def __init__(self, module: Tir, given: Sequence[Subgraph], tuned: Tuned) -> None:
@@ -44,7 +44,7 @@ class Emitter:
     def bindings(
         self, part: Subgraph, inputs: Sequence[Tir], outputs: Sequence[Tir], in_dataflow: bool
     ) -> list[Tir]:
-        """They bind the variables `outputs`, given the variables `inputs`."""
+        """The Relax bindings that compute a part's `outputs` from its `inputs`, both variables."""
         self._bindings, self._variable = [], relax.DataflowVar if in_dataflow else relax.Var
         (part, network), values = self._parts[part], dict(zip(part.inputs, inputs, strict=True))
         plan, (weights,) = network.plan, network.kept.values()
@@ -67,6 +67,7 @@ class Emitter:
     def _whole(
         self, part: Subgraph, plan: Plan, weights: Array, inputs: Sequence[Tir]
     ) -> dict[str, Tir]:
+        """The outputs of a part that is arranged for memory, from one call."""
         callee = self._added(function_of(part, plan, self._programs, self.builder), "network")
         constant = relax.const(weights if weights.size else np.zeros(1, "uint8"), "uint8")
         _, arena = blocks_of(plan)
@@ -99,6 +100,7 @@ class Emitter:
         return self._bindings[-1].var
 
     def _weights(self, layer: Layer, call: Call, block: Array) -> dict[str, Tir]:
+        """The layer's packed weights as Relax constants, cut from the network's block."""
         kernel, found = self._kernels[layer.task.spec], {}
         places = dict(zip(arrays_of(kernel.calls), call.arguments, strict=True))
         for tensor in kept_weights(layer, kernel):
@@ -142,7 +144,7 @@ class Emitter:
 
 
 def _in_a_block(function: Tir) -> Tir:
-    """Relax's search for reshapes takes it for granted that a function's body is one."""
+    """Wrap a function's body in a block, because Relax's search for reshapes assumes one."""
     if isinstance(function.body, s_tir.SBlockRealize):
         return function
     return function.with_body(

@@ -1,6 +1,7 @@
 """Write a part's whole plan as one TIR function, with the arena as its last output.
 
-Relax's own planner knows no offsets, and so nothing of bands or of results in place.
+Relax's own memory planner does not serve, because it has no offsets, and so can express neither
+bands nor results in place.
 """
 
 from collections.abc import Mapping
@@ -21,17 +22,20 @@ from tuner.session.network.part import Subgraph
 
 
 def blocks_of(plan: Plan) -> list[Tensor]:
-    """The weights and the arena. Neither is empty, because an empty tensor has no address."""
+    """The weights and the arena, padded to a byte if empty, because each needs an address."""
     return [replace(tensor, shape=(max(tensor.size, 1),)) for tensor in plan.own]
 
 
 def assertion(flag: Tir, check: Check) -> Tir:
-    """It raises unless the int32 is zero."""
+    """A TIR statement that raises the check's message unless the flag is zero."""
     return raising_unless(tirx.EQ(flag, 0), "ValueError", check.message)
 
 
 def function_of(part: Subgraph, plan: Plan, programs: Mapping[str, Program], builder: Tir) -> Tir:
-    """It takes the inputs, the weights, the outputs and the arena. Its kernels go to `builder`."""
+    """The plan as a function of the inputs, the weights, the outputs and the arena.
+
+    The kernels that it calls are added to `builder`.
+    """
     weights, arena = blocks_of(plan)
     params, flat, body = [], {}, []
     for at, t in enumerate([*plan.inputs, weights, *plan.outputs, arena]):
@@ -70,11 +74,15 @@ def _stages(program: Program, builder: Tir) -> tuple[list[Tir], tuple[Call, ...]
 
 
 def _private(function: Tir) -> Tir:
-    """TVM takes its larger buffers from a workspace, and must be told of which device."""
+    """A stage as a private function of the module.
+
+    TVM takes the stage's larger buffers from a workspace, so the stage must name its device.
+    """
     body = function.body
     is_serial = all(loop.kind != tirx.ForKind.PARALLEL for loop in find(body, tirx.For))
     if is_serial and find(body, tirx.AllocBuffer):
-        # Only a parallel loop keeps it from lifting them above that. One of extent 1 is dropped.
+        # Only a parallel loop keeps TVM from lifting the buffers above the device's attributes.
+        # The loop has two iterations, because TVM drops a loop of one.
         *work, returning = body.seq
         task = tirx.Var("task", "int32")
         once = tirx.IfThenElse(tirx.EQ(task, 0), tirx.stmt_seq(*work), None)

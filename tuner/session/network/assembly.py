@@ -1,4 +1,4 @@
-"""From a program for each task to a network that runs: link, plan the memory, pack the weights."""
+"""Assemble a network from its tasks' programs: link them, plan the memory, and pack the weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +18,16 @@ from tuner.session.memory.layout import ArenaLayout
 from tuner.session.memory.rooms import scratch_bytes
 from tuner.session.network.part import Subgraph
 
-# By a task's SPEC: the plan of its operator, which is one call.
+# The plan of each task's operator, which is one call, by the task's SPEC.
 Kernels = Mapping[str, Plan]
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """Each part has one of the `networks`, with a call for each of its layers, and a layout."""
+    """A linked library, with a network and an arena's layout for each part.
+
+    A network has one call for each of its part's layers.
+    """
 
     library: bytes
     networks: Sequence[BoundPlan]
@@ -46,7 +49,10 @@ def assemble(
     target: Target,
     promised: Sequence[ArenaLayout] = (),
 ) -> Assembly:
-    """`programs` are by their tasks' SPECs. They fit any layouts that are `promised`."""
+    """Link the `programs`, which are keyed by their tasks' SPECs, and make each part a network.
+
+    The programs must fit any layouts that are `promised`.
+    """
     library, plans = builders.library([*programs.values()])
     handle, kernels = open_library(library, target), dict(zip(programs, plans, strict=True))
     layouts = [
@@ -86,7 +92,7 @@ def _network(part: Subgraph, layout: ArenaLayout, kernels: Kernels, handle: Hand
 def _packed(
     part: Subgraph, kernels: Kernels, handle: Handle
 ) -> tuple[Array, dict[int, dict[str, int]]]:
-    """All the weights in one array, and their offsets by the identity of a layer's `weights`."""
+    """All the weights in one array, and their offsets, keyed by the `id` of a layer's `weights`."""
     layers = {id(layer.weights): layer for layer in part.layers}
     kept = {key: kept_weights(layer, kernels[layer.task.spec]) for key, layer in layers.items()}
     size_bytes = sum(whole_lines(tensor.size_bytes) for each in kept.values() for tensor in each)
@@ -110,7 +116,7 @@ def _bytes(array: Array) -> Array:
 
 
 def kept_weights(layer: Layer, kernel: Plan) -> list[Tensor]:
-    """The weights that each call reads: packed, or as they are."""
+    """The weights that a layer reads on each call, whether packed or in their original layout."""
     plain = [tensor for tensor in layer.task.problem.inputs if tensor.name in layer.weights]
     used = arrays_of(kernel.calls)
     return [tensor for tensor in (*kernel.weights, *plain) if tensor.name in used]

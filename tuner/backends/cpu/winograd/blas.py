@@ -1,4 +1,4 @@
-"""Keep a fork away from numpy's matrix products.
+"""A lock that keeps a fork from happening during one of numpy's matrix products.
 
 Before a fork, OpenBLAS ends its threads. If another thread's product is using them, that product
 and the fork both wait for ever. So products on the path of a user's call hold this lock.

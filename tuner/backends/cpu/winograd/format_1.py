@@ -1,4 +1,4 @@
-"""A kernel of format 1 that sums by Winograd. It has no plain kernel, so numpy stands in."""
+"""Load a Winograd kernel of format 1. It has no plain kernel, so numpy computes in its place."""
 
 import functools
 import logging
@@ -33,13 +33,16 @@ def with_a_stand_in(stored: StoredKernel, library: Library) -> Chooser:
 
 
 def _look_trained(weights: dict[str, Array]) -> bool:
-    """Of a `PrimFunc`, which is not stored, the layout of the filters is unknown."""
+    """Whether the filters look trained, and so suit Winograd.
+
+    This test is for a `PrimFunc`, whose filters have an unknown layout because it is not stored.
+    """
     filters = [array for array in weights.values() if array.ndim > 2]
     return all(np.isfinite(each).all() and not hand_made(each) for each in filters)
 
 
 class _InNumpy(Library):
-    """It runs as a library does, and computes the workload's reference."""
+    """A stand-in for the plain library, which computes the workload's reference in numpy."""
 
     def __init__(self, stored: StoredKernel, library: Library, workload: Workload | None) -> None:
         call = Call.on("reference", (tensor.name for tensor in stored.inputs + stored.outputs))

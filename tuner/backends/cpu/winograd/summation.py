@@ -1,4 +1,4 @@
-"""A kernel for the CPU that sums by Winograd where that does no harm, and otherwise plainly."""
+"""A CPU kernel that sums by Winograd where that is accurate enough, and otherwise plainly."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from tuner.backends.exported import Filters, KernelCall, StoredKernel
 
 # The scratch array of Winograd's library that gets the sum of the inputs' squares.
 SQUARES = "nltsp_squares"
-# Judging costs as much as some tens of calls. So of the weights that come with calls, the first few
-# sets are judged, and then one for every so many calls. The rest are summed plainly.
+# Testing whether weights suit Winograd costs tens of calls. So for weights that are not prepared,
+# only the first sets are tested, and then one set in so many calls. The rest are summed plainly.
 _FIRST_SETS, _CALLS_FOR_A_SET = 32, 400
 _MAX_SETS, _MAX_KEPT_BYTES, _PROBED = 64, 256 << 20, 16
-# A mask's -1e9 is past this, and Winograd's rounding of it would drown its whole tile.
+# The limit on that sum. A mask's -1e9 exceeds it, and would swamp its tile with rounding error.
 MAX_SQUARES = 5e8**2
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -34,7 +34,7 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 def filters_of(direct: Algorithm) -> Filters | None:
-    """Where the filters lie among the weights, if Winograd applies and they lie evenly."""
+    """The filters as a strided view of the weights, if Winograd applies and there is one."""
     if (found := winograd.filters(direct)) is None:
         return None
     table, depth = found
@@ -45,6 +45,7 @@ def filters_of(direct: Algorithm) -> Filters | None:
 
 
 def is_harmless(algorithm: str, filters: Filters, weights: dict[str, Array]) -> bool:
+    """Whether this Winograd algorithm is accurate enough for these weights."""
     array = weights[filters.input]
     strides = [stride * array.itemsize for stride in filters.strides]
     raw = array.reshape(-1).view(np.uint8)
@@ -55,7 +56,10 @@ def is_harmless(algorithm: str, filters: Filters, weights: dict[str, Array]) -> 
 
 
 class Chooser:
-    """It is used as a `Callee`, and `suits` says whether these weights may go to Winograd."""
+    """A loaded kernel that picks Winograd's library or the plain one for each set of weights.
+
+    `suits` says whether Winograd is accurate enough for a set.
+    """
 
     def __init__(
         self,
@@ -85,13 +89,17 @@ class Chooser:
         return self._call
 
     def _call(self, *inputs: Any, out: Any = None) -> Any:
-        """Weights that were seen before are compared with a copy, which costs less than packing."""
+        """Run on all the inputs, reusing the packed form of weights that were seen before.
+
+        Such weights are recognised by comparing them with a copy, which costs less than packing.
+        """
         if len(inputs) != len(self._plain.inputs):
-            return self._plainly(*inputs, out=out)  # It names the fault.
+            return self._plainly(*inputs, out=out)  # This raises the right error.
         arrays = [operand.dense(inputs[at]) for at, operand in self._weights.items()]
         probe = b"".join(a.reshape(-1)[:: a.size // _PROBED + 1].tobytes() for a in arrays)
         copies, call = self._known.get(probe, ((), None))
-        self._credit += self._credit < _FIRST_SETS * _CALLS_FOR_A_SET
+        if self._credit < _FIRST_SETS * _CALLS_FOR_A_SET:
+            self._credit += 1
         if call is None or not all(map(_are_equal, arrays, copies)):
             if self._credit < _CALLS_FOR_A_SET:
                 return self._plainly(*inputs, out=out)
@@ -109,7 +117,7 @@ def _are_equal(first: Array, second: Array) -> bool:
 
 
 class _Guarded(Library):
-    """Winograd's library. Its plan ends with a call of `plainly`, after a NaN or a huge input."""
+    """Winograd's library, with a last call that reruns `plainly` after a NaN or a huge input."""
 
     def __init__(self, library: Library, constants: Sequence[str], plainly: KernelCall) -> None:
         plan = library.plan
@@ -122,7 +130,7 @@ class _Guarded(Library):
         if self._last not in calls:
             return fast
         plan, plainly, data, watch = self.plan, self._plainly, self._data, None
-        if SQUARES in addresses.slots:  # A library of format 1 keeps no watch.
+        if SQUARES in addresses.slots:  # A library of format 1 does not sum the squares.
             watch = ctypes.c_float.from_address(addresses.of(Place(SQUARES)))
 
         def run() -> None:
@@ -142,6 +150,8 @@ def _squares(arrays: Sequence[Array]) -> float:
 
 
 def arrays_at(addresses: Addresses, tensors: Sequence[Tensor]) -> list[Array]:
+    """Numpy views of these tensors, at their present addresses."""
+
     def view(tensor: Tensor) -> Array:
         memory = (ctypes.c_char * tensor.size_bytes).from_address(addresses.of(Place(tensor.name)))
         return np.frombuffer(memoryview(memory), tensor.dtype.numpy).reshape(tensor.shape)
