@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnosis:
     """The result of one check.
 
     It has a `remedy` unless all is well. It is `needed` if tuning for the CPU depends on it.

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from measure.doctor.check import Check
+from measure.doctor.check import Diagnosis
 from measure.kinds import accelerator_of
 from measure.workers.discovery import Devices
 from nltsp.cpus import available_cpus
@@ -12,13 +12,13 @@ from nltsp.ir.chips.cpu import cpu_target
 from nltsp.outcome import Source
 
 
-def cpu() -> Check:
+def cpu() -> Diagnosis:
     try:
         target = cpu_target()
     except InputError as error:
-        return Check("cpu", "no usable vector unit", str(error), needed=True)
+        return Diagnosis("cpu", "no usable vector unit", str(error), needed=True)
     caches = ", ".join(f"{each.name} {byte_size(each.size_bytes)}" for each in target.memories)
-    return Check(
+    return Diagnosis(
         "cpu",
         f"{target.device}; {target}, {8 * target.vector_bytes}-bit vectors; "
         f"{target.cores} cores of {available_cpus()} usable CPUs; {caches}",
@@ -26,7 +26,7 @@ def cpu() -> Check:
     )
 
 
-def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str | None]:
+def accelerator(kind: str, python: str | None, code: Path) -> tuple[Diagnosis, str | None]:
     """The check of one kind of accelerator, and a GPU's chip. `code` holds the carried code."""
     sought = accelerator_of(kind)
     route = sought.route
@@ -35,26 +35,26 @@ def accelerator(kind: str, python: str | None, code: Path) -> tuple[Check, str |
             "Kernels can be made without one, but not timed. Timing needs a --bundle, or a "
             f"--device-python that has {route.needs}."
         )
-        return Check(kind, f"no {route.noun}", remedy), None
+        return Diagnosis(kind, f"no {route.noun}", remedy), None
     try:
         devices = Devices.find(python or sys.executable, kind, code)
     except InputError as error:
-        return Check(kind, f"no usable {route.noun}", str(error)), None
+        return Diagnosis(kind, f"no usable {route.noun}", str(error)), None
     found = f"{devices.count} × {devices.name}"
     try:
         target = sought.target_of(devices)
     except InputError as error:
-        return Check(kind, found, f"There are no rules for it: {error}"), None
+        return Diagnosis(kind, found, str(error)), None
     found += f"; {target}, {target.cores} cores; {devices.versions}"
     if devices.fault:
-        return Check(kind, f"{found}; a tiny kernel fails", devices.fault), devices.chip or None
+        return Diagnosis(kind, f"{found}; a tiny kernel fails", devices.fault), devices.chip or None
     if devices.source is not Source.MEASURED:
-        return Check(kind, f"{found}; only interpreted", "Unset TRITON_INTERPRET."), None
-    return Check(kind, f"{found}; a tiny kernel runs"), devices.chip or None
+        return Diagnosis(kind, f"{found}; only interpreted", "Unset TRITON_INTERPRET."), None
+    return Diagnosis(kind, f"{found}; a tiny kernel runs"), devices.chip or None
 
 
-def opencl(code: Path) -> Check:
+def opencl(code: Path) -> Diagnosis:
     try:
-        return Check("opencl", Devices.find(sys.executable, "opencl", code).name)
+        return Diagnosis("opencl", Devices.find(sys.executable, "opencl", code).name)
     except InputError as error:
-        return Check("opencl", "none", f"It checks GPU kernels where there is no GPU. {error}")
+        return Diagnosis("opencl", "none", f"It checks GPU kernels where there is no GPU. {error}")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from measure.doctor.check import Check
+from measure.doctor.check import Diagnosis
 from measure.doctor.versions import versions
 from measure.workers.carried import carry_code
 from nltsp.errors import NltspError
@@ -13,11 +13,11 @@ from nltsp.runtime.cpu.toolchain import Runtime
 
 @dataclass(frozen=True)
 class Examination:
-    sections: dict[str, list[Check]]
+    sections: dict[str, list[Diagnosis]]
     noise_percent: float | None = None
 
     @property
-    def blocking(self) -> list[Check]:
+    def blocking(self) -> list[Diagnosis]:
         return [check for checks in self.sections.values() for check in checks if check.blocks]
 
 
@@ -46,13 +46,13 @@ def examine(python: str | None, folder: Path) -> Examination:
     return Examination(sections, percent)
 
 
-def _timing(runtime: Runtime | None, folder: Path) -> tuple[list[Check], float | None]:
+def _timing(runtime: Runtime | None, folder: Path) -> tuple[list[Diagnosis], float | None]:
     from measure.doctor.noise import timing
 
     if not runtime:
-        return [Check("noise", "not measured", "Fix the errors above first.")], None
+        return [Diagnosis("noise", "not measured", "Fix the errors above first.")], None
     try:
         return timing(runtime, folder)
     except NltspError as error:
         remedy = f"{error}. It needs a TMPDIR from which programs may run."
-        return [Check("kernel", "does not run", remedy, needed=True)], None
+        return [Diagnosis("kernel", "does not run", remedy, needed=True)], None

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from measure.cpu.run import CLOSE_LOOK
-from measure.doctor.check import Check
+from measure.doctor.check import Diagnosis
 from measure.timing import sample_us, samples_us
 from measure.workers.pool import Pool, WorkerSpec
 from nltsp.cpus import available_cpus
@@ -38,7 +38,7 @@ class NoiseTimer:
         return [float(np.median(t)) for t in trials]
 
 
-def timing(runtime: Runtime, folder: Path) -> tuple[list[Check], float]:
+def timing(runtime: Runtime, folder: Path) -> tuple[list[Diagnosis], float]:
     """The timing's checks, and its noise in percent. Nothing else of ours may run meanwhile."""
     target, library = cpu_target(), folder / "steady.so"
     runtime.link([Path(__file__).with_name("steady.c")], library, standalone=True)
@@ -60,14 +60,14 @@ def noise_percent(trials_us: Sequence[float]) -> float:
     return round(100 * float(np.expm1(np.quantile(gaps, 0.9))), 1)
 
 
-def reading(percent: float, threads: int) -> Check:
+def reading(percent: float, threads: int) -> Diagnosis:
     found = f"{percent:g}% between trials of one kernel on {threads} threads. "
     if percent <= _QUIET:
-        return Check("noise", found + "That is quiet: one trial tells close kernels apart.")
+        return Diagnosis("noise", found + "That is quiet: one trial tells close kernels apart.")
     if percent <= _NOISY:
         meaning = "The search cannot order kernels closer than that, but the final race can."
-        return Check("noise", f"{found}That is usable. {meaning}")
-    return Check(
+        return Diagnosis("noise", f"{found}That is usable. {meaning}")
+    return Diagnosis(
         "noise",
         found + "That is noisy: kernels are still right, but the search may pass over the "
         "fastest, and times from different runs cannot be compared.",
@@ -75,20 +75,22 @@ def reading(percent: float, threads: int) -> Check:
     )
 
 
-def _causes() -> Iterator[Check]:
+def _causes() -> Iterator[Diagnosis]:
     shares = psutil.cpu_percent(_LOAD_S, percpu=True)
     ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(shares))
     busy = sum(shares[at] for at in ours if at < len(shares)) / 100
     remedy = "Stop it, or keep to idle CPUs with taskset." if busy > _BUSY_CPUS else ""
-    yield Check("load", f"other work keeps {busy:.1f} of {len(ours)} CPUs busy", remedy)
+    yield Diagnosis("load", f"other work keeps {busy:.1f} of {len(ours)} CPUs busy", remedy)
     if available_cpus() < len(ours):
-        yield Check(
+        yield Diagnosis(
             "quota",
             f"the time of {available_cpus()} CPUs, shared out over {len(ours)}",
             "A container is paused when its quota is spent. Give it whole CPUs (--cpuset-cpus).",
         )
     if governor := system_file(f"/sys/devices/system/cpu/cpu{min(ours)}/cpufreq/scaling_governor"):
         remedy = "It lets the clock vary. As root, run: cpupower frequency-set -g performance"
-        yield Check("governor", governor, "" if governor == "performance" else remedy)
+        yield Diagnosis("governor", governor, "" if governor == "performance" else remedy)
     if " hypervisor" in system_file("/proc/cpuinfo"):
-        yield Check("virtual machine", "yes, so neighbours that cannot be seen may move the clock")
+        yield Diagnosis(
+            "virtual machine", "yes, so neighbours that cannot be seen may move the clock"
+        )

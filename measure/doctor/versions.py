@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from measure.doctor.check import Check
+from measure.doctor.check import Diagnosis
 
 _IMPORT_TIMEOUT_S = 120.0
 
@@ -54,17 +54,17 @@ PACKAGES = (
 )
 
 
-def versions() -> list[Check]:
+def versions() -> list[Diagnosis]:
     here = Path(__file__).parents[2]
     with ThreadPoolExecutor() as pool:
         return [
-            Check("Python", f"{platform.python_version()} ({sys.executable})"),
-            Check("nltsp", f"{_version('nltsp') or 'not installed'} (running from {here})"),
+            Diagnosis("Python", f"{platform.python_version()} ({sys.executable})"),
+            Diagnosis("nltsp", f"{_version('nltsp') or 'not installed'} (running from {here})"),
             *pool.map(_check, PACKAGES),
         ]
 
 
-def _check(package: Package) -> Check:
+def _check(package: Package) -> Diagnosis:
     version = next(filter(None, map(_version, package.names)), "")
     fault = _import_fault(package.module) if package.module else ""
     purpose = f"For {package.use}, run" if package.use else "Run"
@@ -78,7 +78,7 @@ def _check(package: Package) -> Check:
         remedy = remedy.replace("pip install", "pip install --force-reinstall")
     else:
         remedy = ""
-    return Check(package.names[0], found, remedy, needed=not package.use)
+    return Diagnosis(package.names[0], found, remedy, needed=not package.use)
 
 
 def _version(name: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from measure.rpc.hardware import FILES, BoardHardware, architecture_of
-from measure.rpc.session import RemoteError, Session
+from measure.rpc.session import RemoteError, RpcSession
 from measure.rpc.tracker import Address
 from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status
@@ -70,7 +70,7 @@ class Board:
     """
 
     def __init__(
-        self, address: Address, session: Session, agent: BoardAgent, wanted: Callable[[], bool]
+        self, address: Address, session: RpcSession, agent: BoardAgent, wanted: Callable[[], bool]
     ) -> None:
         self.address, self._session, self._wanted, self._uploads = address, session, wanted, 0
         session.load("agent.so", agent.library, "shield", "files", "start", "exchange")

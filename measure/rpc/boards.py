@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from measure.device import DeviceLostError
 from measure.rpc.board import AbandonedError, Board, BoardAgent
 from measure.rpc.hardware import BoardHardware
-from measure.rpc.session import RemoteError, Session
+from measure.rpc.session import RemoteError, RpcSession
 from measure.rpc.tracker import Address, Tracker
 from nltsp.errors import InputError, unknown
 
@@ -82,7 +82,7 @@ class Boards:
         with closing(Tracker(self.tracker)) as tracker:
             return len(tracker.boards().get(self.key, set()) - set(self._unfit))
 
-    def _sessions(self, wanted: Callable[[], bool]) -> Iterator[tuple[Address, Session]]:
+    def _sessions(self, wanted: Callable[[], bool]) -> Iterator[tuple[Address, RpcSession]]:
         """A session for each of our turns in the queue, until no board is `wanted`."""
         start = last_hope = time.monotonic()
 
@@ -111,9 +111,9 @@ class Boards:
             if wanted():
                 time.sleep(_POLL_S)
 
-    def _enter(self, address: Address, match_key: str) -> Session | None:
+    def _enter(self, address: Address, match_key: str) -> RpcSession | None:
         try:
-            return Session(address.host, address.port, match_key)
+            return RpcSession(address.host, address.port, match_key)
         except OSError as error:
             self.leave_out(address, error)
             return None

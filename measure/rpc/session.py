@@ -50,7 +50,7 @@ def receive_int(connection: socket.socket, size: int = 4) -> int:
     return int.from_bytes(receive(connection, size), "little", signed=True)
 
 
-class Session:
+class RpcSession:
     """A connection to one board's server, which serves nobody else until it is closed."""
 
     def __init__(self, host: str, port: int, match_key: str) -> None:

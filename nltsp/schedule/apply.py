@@ -38,7 +38,7 @@ class _Schedule:
         self.options: dict[str, Index] = {}
 
     def apply(self, step: steps.Step) -> None:
-        if isinstance(step, steps.Option):
+        if isinstance(step, steps.CompilerOption):
             self.options[step.name] = step.value
             return
         plan = self.plans[step.stage]

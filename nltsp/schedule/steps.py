@@ -108,7 +108,7 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class Option:
+class CompilerOption:
     """Set an option of the device's own compiler, for the whole program."""
 
     name: str
@@ -125,5 +125,5 @@ Step = (
     | ComputeAt
     | CacheWrite
     | Pack
-    | Option
+    | CompilerOption
 )

@@ -34,7 +34,7 @@ from nltsp.ir.target import Target
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.patterns import FusedStage, chooses, fuse, is_padded
 from nltsp.schedule.sketch import Limit, Sketch
-from nltsp.schedule.steps import CacheWrite, ComputeAt, Option, Pack
+from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, Pack
 from tuner.algorithms.align import aligned
 from tuner.algorithms.channels_last import channels_last
 from tuner.algorithms.split_depth import split_depths
@@ -235,7 +235,9 @@ class _AscendRules:
         if word == "cube":
             flags |= {"l0c_multibuffer": 1, "unit_flag": 1}
         for name, default in flags.items() if self.on_device else ():
-            draft.steps.append(Option(name, draft.hole("compiler", name, (1, 2), default) - 1))
+            draft.steps.append(
+                CompilerOption(name, draft.hole("compiler", name, (1, 2), default) - 1)
+            )
         sketch = draft.finish(word)
         return sketch.limited(*buffer_limits(sketch.nest, self.target))
 
