@@ -23,7 +23,7 @@ from nltsp.ir.expression import (
     Value,
     loads,
     names,
-    positions,
+    non_address_indices,
     substitute,
     uncast,
 )
@@ -84,9 +84,10 @@ class Copy:
 
 @dataclass
 class TileWork:
-    """Of one core. `handoffs` counts the turns between the cube and the vector cores.
+    """The work that one tile gives one core.
 
-    The copies in `once` come before the first tile, and serve them all.
+    `handoffs` counts the blocks passed between the cube and the vector cores. The copies in `once`
+    come before the first tile, and serve all tiles.
     """
 
     once: list[Copy] = field(default_factory=list)
@@ -150,11 +151,11 @@ class _Counter:
         self._in_accumulators.add(store.write.buffer.name)
 
     def _operand(self, store: Store) -> None:
-        """The cube loads only what lies in memory in the type that it multiplies."""
+        """Count a cube's operand. The cube loads it directly only if memory has it in that type."""
         dot = next(s for _, s in stores(self._region) if store.write.buffer in _buffers(s.value))
         dtype, source = cube_dtype(dot, self._region, self._program), loads(store.value)[0]
         if source.buffer.scope == "global" and source.dtype == dtype:
-            self._copy(Pipe.CUBE_LOAD, source, (*store.guards, *positions(store.value)))
+            self._copy(Pipe.CUBE_LOAD, source, (*store.guards, *non_address_indices(store.value)))
             return
         self._value(store.value, store.guards)
         self._instructions(1, 1, names(store.write), source.dtype != dtype)
@@ -188,7 +189,7 @@ class _Counter:
             case Select():
                 self._value(value.then, guards + value.guards)
                 self._value(value.otherwise, guards)
-                # Padding fills the block before the load. Any other choice is a selection.
+                # Padding fills the block before the load. Any other `Select` is a `tl.where`.
                 cost = (1, 1) if isinstance(uncast(value.then), Load) else (3, 5)
                 self._instructions(*cost, names(value))
             case Apply() if value.op in LOGIC:
@@ -213,26 +214,29 @@ class _Counter:
             self._instructions(1, 1, own - {self._block[-1].var})
 
     def _reduction(self, total: Load) -> None:
-        """Halves are added until a row is one instruction wide, and then each row is summed."""
+        """Count a reduction: add halves until a row fits one instruction, and then sum each row."""
         every, kept = {loop.var for loop in self._block}, names(total)
         if gone := [loop for loop in self._block if loop.var not in kept]:
             along_rows = gone[-1] == self._block[-1]
             length = prod(int(loop.extent) for loop in gone) / (_LANES if along_rows else 1)
             self._instructions(max(ceil(log2(length)), 0) + 1, 2, every)
             rows = prod(int(loop.extent) for loop in self._block if loop not in gone)
-            self.work.vector_cycles += self._times * along_rows * rows * _ROW_CYCLES / self._sharing
+            if along_rows:
+                self.work.vector_cycles += self._times * rows * _ROW_CYCLES / self._sharing
         self._instructions(1, 2, kept, not gone or bool(self._steps))
 
     def _instructions(
         self, count: int, cycles: int, along: Collection[str], is_needed: bool = True
     ) -> None:
-        """Unaligned rows are padded, so an instruction cannot run on from one to the next."""
+        """Count vector instructions. Unaligned rows are padded, so no instruction spans two."""
+        if not is_needed:
+            return
         *rows, columns = [1, *(int(loop.extent) for loop in self._block if loop.var in along)]
         if columns * _FLOAT_BYTES % _ALIGNMENT_BYTES:
             columns = _LANES * ceil(columns / _LANES)
         repeats = ceil(prod(rows) * columns / _LANES / self._sharing)
-        self.work.instructions += self._times * count * is_needed
-        self.work.vector_cycles += self._times * cycles * repeats * is_needed
+        self.work.instructions += self._times * count
+        self.work.vector_cycles += self._times * cycles * repeats
 
     def _copy(self, pipe: Pipe, access: Load, guards: tuple[Index, ...]) -> None:
         item_bytes, row, rows, starts = access.dtype.item_bytes, 1, 1, access.address
@@ -269,7 +273,7 @@ def _unmasked(loop: For, guards: tuple[Index, ...]) -> int:
 def memory_bytes(
     region: tuple[Node, ...], cached: Collection[str], l2_bytes: int
 ) -> tuple[int, int]:
-    """What a kernel reads from the device's memory and writes there. The L2 has the `cached`.
+    """The bytes of device memory that a kernel reads and writes. The `cached` start in the L2.
 
     An element is fetched again if more than `l2_bytes` were touched since its last use.
     """

@@ -35,8 +35,8 @@ _RANGES = {
 class Expected:
     """The right values of one output, seen as rows along `axis`: all, or those in `rows`.
 
-    `slack` has, for each value, a difference that is no error. The typical magnitude is at `least`
-    that much.
+    `slack` has, for each value, a difference that does not count as an error. `least` is a lower
+    bound on the typical magnitude.
     """
 
     values: Array
@@ -50,7 +50,7 @@ class Expected:
         return max(typical_magnitude(self.values), self.least)
 
     def allowing(self, moved: Array) -> Expected:
-        """With slack for the distance to `moved`, which rounding alone could have given."""
+        """A copy with slack for the distance to `moved`, values that rounding alone could give."""
         moved, values = moved.reshape(self.values.shape), self.values
         with np.errstate(all="ignore"):
             same = (moved == values) | ((moved != moved) & (values != values))
@@ -60,7 +60,7 @@ class Expected:
 
 
 def typical_magnitude(values: Array) -> float:
-    """About the largest of the ordinary values: not a mask's -1e9, nor the end of a long tail."""
+    """About the largest ordinary magnitude, ignoring a mask's -1e9 and the end of a long tail."""
     flat = values.reshape(-1)
     if flat.size > _SAMPLE:
         sample = flat[np.random.default_rng(0).integers(flat.size, size=_SAMPLE)]
@@ -127,10 +127,11 @@ def _wide(array: Array) -> Array:
 
 
 class Tolerance:
-    """What some outputs should be, with slack where rounding alone moves them.
+    """The expected values of some outputs, with slack where rounding alone moves them.
 
-    `moved` gives their values on the inputs' nudge of that number, or None if there is none. It is
-    asked only while an output misses its limit, so a well-conditioned computation costs nothing.
+    `moved(n)` gives the outputs for the nth small perturbation, or nudge, of the inputs, or None if
+    there is none. It is called only while an output misses its limit, so a well-conditioned
+    computation costs nothing.
     """
 
     def __init__(
@@ -158,7 +159,7 @@ class Tolerance:
 
 
 def poison(array: Array) -> None:
-    """Make it plain afterwards which elements a kernel did not write."""
+    """Fill an output with a marker, which shows afterwards which elements were not written."""
     if is_float(array):
         array.fill(np.nan)
     else:
@@ -166,7 +167,7 @@ def poison(array: Array) -> None:
 
 
 def _has_poison(array: Array) -> bool:
-    """Narrow integers may hold the pattern by right, so there it cannot be told."""
+    """Whether any element is still poisoned. Narrow integers never count: the marker is common."""
     flat = array.reshape(-1)
     parts = (flat[at : at + _CHUNK] for at in range(0, flat.size, _CHUNK))
     if is_float(array):

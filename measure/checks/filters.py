@@ -13,7 +13,7 @@ _NEGLIGIBLE = 1e-3
 
 
 def hand_made(weights: Array) -> bool:
-    """Whether they are whole numbers or take few values, or a channel is like Sobel's or a blur.
+    """Whether weights are whole numbers, take few values, or have a channel like Sobel's or a blur.
 
     The 3×3 window may be any two neighbouring dimensions. A scale for each channel, as from a batch
     norm, changes nothing.
@@ -29,7 +29,7 @@ def hand_made(weights: Array) -> bool:
 
 
 def _has_patterns(sizes: Array) -> bool:
-    """Of magnitudes whose first two dimensions are the window."""
+    """Whether these magnitudes, whose first two dimensions are the window, look hand-made."""
     taps = np.ascontiguousarray(sizes).reshape(9, *(sizes.shape[2:] or (1,)))
     counts = taps.max(axis=0) > _NEGLIGIBLE * taps.max()
     used = (taps > 0).sum(axis=0)

@@ -25,7 +25,7 @@ _SMALL, _SPARSE_SHARE, _MASK_SHARE = 7, 0.05, 0.7
 
 
 class InputKind(Enum):
-    """The value names the kind in a message, after the word "on"."""
+    """A kind of test input. The value names it in a message, after the word "on"."""
 
     NOISE = "normal noise"
     OFFSET = "noise with a large offset"
@@ -38,7 +38,7 @@ class InputKind(Enum):
     SPECIAL = "input with NaN and infinities"
 
 
-# All that any finite computation on floats should get right.
+# The kinds that any finite computation on floats should get right.
 FLOAT_KINDS = (
     InputKind.NOISE,
     InputKind.OFFSET,
@@ -47,9 +47,9 @@ FLOAT_KINDS = (
     InputKind.MASK,
     InputKind.TIES,
 )
-# Their floats may not fit a narrow integer, and what such a cast gives is not defined.
+# The kinds whose floats may overflow a narrow integer, which makes a cast undefined.
 LARGE_KINDS = (InputKind.OFFSET, InputKind.SMOOTH, InputKind.SPECIAL)
-# Nor may what they give as divisors.
+# The kinds with zeros, which make an integer division undefined.
 ZERO_KINDS = (InputKind.SPARSE, InputKind.MASK, InputKind.TIES)
 
 
@@ -101,7 +101,7 @@ def _floats(array: Array, kind: InputKind, rng: np.random.Generator, count: int)
 
 
 def _some(rng: np.random.Generator, count: int, share: float) -> Array:
-    """True for about that share, and for at least one."""
+    """A random mask that is true for about `share` of the elements, and for at least one."""
     draws = rng.random(count, "f4")
     return np.asarray(draws <= max(share, draws.min(initial=1)))
 
@@ -147,8 +147,8 @@ def _integers(kind: InputKind, rng: np.random.Generator, count: int, span: Span)
 def nudged(arrays: Sequence[Array], number: int, precision: str = "float64") -> list[Array]:
     """Copies whose floats are off by as much as rounding loses, in their type or in `precision`.
 
-    Zeros stay. Each odd `number` moves them against the one before it, so that one of the two
-    crosses any edge that is near.
+    Zeros stay. An odd `number` moves the floats the opposite way to the number before it, so that
+    one of the two crosses any nearby discontinuity.
     """
     rng, sign = np.random.default_rng(number // 2), (-1) ** number
 

@@ -23,7 +23,7 @@ _LEAST_NUMBERS = 0.25  # as a share of an output
 
 
 class Reference(Protocol):
-    """It is sent to a worker, so it must be an instance of an importable class."""
+    """Computes the right outputs. It is sent to a worker, so its class must be importable."""
 
     @property
     def axis(self) -> int:
@@ -43,7 +43,7 @@ class Problem:
     `precision` is the narrowest float type that results pass through, if not the outputs' own.
     With `cold`, each timed call finds its weights outside the caches, where a device can see to it.
 
-    It is defined on the `kinds` of input, and on integers up to `integer_bound`, if it has one.
+    The workload is defined on the `kinds` of input, and on integers up to any `integer_bound`.
     If the formula is a user's, `as_written` computes it in its own types: a kernel is not to blame
     for what the formula loses on hard inputs.
     """
@@ -95,7 +95,7 @@ def worst(
 
 
 class Case:
-    """One input of a problem, which it writes into `inputs`, and what that should give.
+    """One test input of a problem, written into `inputs`, and the outputs that it should give.
 
     The first case of a problem is noise, or the examples. A harder one comes `after` it.
     """
@@ -124,14 +124,17 @@ class Case:
 
     @staticmethod
     def first(problem: Problem, inputs: Sequence[Array], seed: int, alone: bool = True) -> Case:
-        """Noise, unless another kind gives fewer NaNs, which prove nothing.
+        """The first case: noise, unless another kind gives fewer NaNs, which prove nothing.
 
-        Those will do if this check is not `alone`, as a layer's is not beside its network's.
+        Mostly NaN results are an error only if this check stands `alone`. A layer's does not,
+        because its network is checked too.
         """
         cases: list[tuple[float, Case]] = []
+        kinds = [InputKind.POSITIVE] if problem.positive else [InputKind.NOISE, InputKind.POSITIVE]
         # A user can give examples for a formula of their own, but not for a network's layer.
-        last = [InputKind.OFFSET] * (problem.as_written is None)
-        for kind in [InputKind.NOISE] * (not problem.positive) + [InputKind.POSITIVE, *last]:
+        if problem.as_written is None:
+            kinds.append(InputKind.OFFSET)
+        for kind in kinds:
             case = Case(problem, inputs, seed, kind)
             values = [each.values for each in case.tolerance.expected]
             if all(np.isfinite(each).all() for each in values):
@@ -147,12 +150,12 @@ class Case:
         return case
 
     def harder(self, inputs: Sequence[Array]) -> Iterator[Case]:
-        """The other kinds, each written into these arrays in its turn."""
+        """A case for each of the other kinds of input, written into `inputs` in turn."""
         for kind in harder_kinds(self.problem, self.kind):
             yield Case(self.problem, inputs, self._seed, kind, self)
 
     def harder_fault(self, inputs: Sequence[Array], run: Callable[[], Sequence[Array]]) -> str:
-        """Why a kernel is wrong on a harder case, or nothing. It is `run` on each in `inputs`."""
+        """Why a kernel is wrong on a harder case, or "". `run` runs the kernel on `inputs`."""
         verdicts = (case.verdict(run()) for case in self.harder(inputs))
         return next((verdict for verdict in verdicts if isinstance(verdict, str)), "")
 
@@ -160,7 +163,7 @@ class Case:
         fill_inputs(self.problem, self.inputs, self._seed, self.kind, self._is_first)
 
     def verdict(self, outputs: Sequence[Array]) -> float | str:
-        """The error of these outputs, or why they are wrong. The inputs must still be its own."""
+        """The error of these outputs, or why they are wrong. `inputs` must still hold this case."""
         if not self._is_first:
             outputs = [rows_of(each, self.rows, self.problem.reference.axis) for each in outputs]
         errors = self.tolerance.errors(outputs)
@@ -174,7 +177,7 @@ class Case:
 
 
 def harder_kinds(problem: Problem, first: InputKind) -> list[InputKind]:
-    """Those that would give its inputs something new."""
+    """The kinds of input that would test something that the `first` kind did not."""
     floats = any(tensor.dtype.is_float for tensor in problem.inputs)
     integers = any(tensor.dtype.is_integer for tensor in problem.inputs)
     idle = (
@@ -190,7 +193,10 @@ def harder_kinds(problem: Problem, first: InputKind) -> list[InputKind]:
 def fill_inputs(
     problem: Problem, arrays: Sequence[Array], seed: int, kind: InputKind, is_first: bool
 ) -> None:
-    """Weights stay as they were. So do later operands, where two large ones would overflow."""
+    """Fill a problem's inputs with one kind of input.
+
+    Weights keep their first values. So do later operands, if two large ones would overflow.
+    """
     data = [tensor.name for tensor in problem.inputs if tensor.name not in problem.constants]
     floats = [t.name for t in problem.inputs if t.name in data and t.dtype.is_float]
     chosen = floats[:1] if kind in (InputKind.OFFSET, InputKind.SMOOTH, InputKind.SPECIAL) else data
@@ -215,7 +221,7 @@ def _span(problem: Problem, array: Array) -> Span | None:
 
 
 def _few_rows(problem: Problem) -> Array | None:
-    """The first, the last and some between, or None for all."""
+    """The rows to check on a harder case: the first, the last and some between. None means all."""
     output = problem.outputs[0]
     if len(problem.outputs) > 1 or not output.shape or not output.size:
         return None

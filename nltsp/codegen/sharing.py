@@ -1,4 +1,4 @@
-"""Which parts of an expression a printer computes once, into variables, ahead of the rest."""
+"""Common subexpressions: the nodes that a printer computes once, into variables."""
 
 from collections import Counter
 from collections.abc import Container
@@ -10,7 +10,7 @@ _MAX_NESTING = 48
 
 
 def sides(node: Value) -> tuple[Value, ...]:
-    """The two operands of which only one may be evaluated, or none if all of them may be."""
+    """The two branches of a node that must evaluate only one of them, or () for other nodes."""
     if isinstance(node, Select):
         return node.operands
     if isinstance(node, Apply) and node.op == "select" and may_trap(node):
@@ -21,9 +21,9 @@ def sides(node: Value) -> tuple[Value, ...]:
 def shared(whole: Value, known: Container[Value]) -> list[Value]:
     """The nodes that need variables, operands first: those that repeat or that nest too deep.
 
-    Each is sure to be evaluated, so none comes from only one of two `sides`. A printer asks again
-    inside each side. The `known` nodes have variables already. A padded element gets none,
-    because it costs no more than a load.
+    Only nodes that are always evaluated are listed, so a printer asks again inside each of two
+    `sides`. The `known` nodes have variables already. A padded load gets none, because it costs no
+    more than a load.
     """
     nodes = [n for n in operands_first(whole, known.__contains__) if n.operands and n not in known]
     uses = Counter(operand for node in nodes for operand in node.operands)

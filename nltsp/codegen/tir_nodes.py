@@ -19,7 +19,7 @@ BINDING_ANNOTATION = "nltsp.binding"
 
 
 def operation(node: Tir) -> str:
-    """`add`, `cast`, `exp`, `tensorload`: the class's name, or for a call the function's."""
+    """A node's operation, such as `add` or `exp`: its class's name, or the function it calls."""
     if not isinstance(node, tvm.ir.Call):
         return type(node).__name__.lower()
     name: str = getattr(node.op, "name", "call").rpartition(".")[2]
@@ -55,7 +55,7 @@ def is_integer(node: Tir) -> bool:
 
 
 def truncates(root: Tir) -> bool:
-    """Whether it casts a float to an integer anywhere."""
+    """Whether a float is cast to an integer anywhere in `root`."""
     return any(is_float(cast.value) and is_integer(cast) for cast in find(root, tirx.Cast))
 
 
@@ -78,7 +78,7 @@ def reads_data(node: Tir) -> bool:
 
 
 def raising_unless(condition: Tir, exception: str, message: str) -> Tir:
-    """TVM's constructor takes the condition first, whatever its signature says."""
+    """An assertion. TVM's constructor takes the condition first, whatever its signature says."""
     return tirx.AssertStmt(condition, tvm.ir.StringImm(exception), [tvm.ir.StringImm(message)])
 
 

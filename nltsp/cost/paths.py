@@ -44,9 +44,10 @@ _LEVELS = {"": Level.NONE, "b": Level.BLOCK, "v": Level.VIRTUAL}
 
 @dataclass(frozen=True)
 class Paths:
-    """What is the same for all paths has a last axis of length 1. Access 0 is the write.
+    """A batch of paths, each from a tree's root to one statement, as arrays.
 
-    A read of the buffer being written is not listed: it shows as `accumulates`.
+    An array that is the same for all paths has a last axis of length 1. Access 0 is the write. A
+    read of the buffer being written is not listed: it shows as `accumulates`.
     """
 
     owner: Ints  # [paths], the tree that each belongs to
@@ -98,7 +99,7 @@ class Paths:
 
     @cached_property
     def unrolled(self) -> Mask:
-        """[depth, paths]: the loops marked so, and the inner ones that fit a limit set outside."""
+        """[depth, paths]: the loops marked as unrolled, or within an outer loop's unroll limit."""
         marked = self.kind(LoopKind.UNROLL)
         if not self.unroll.any():
             return marked
@@ -142,7 +143,7 @@ class Paths:
 
     @cached_property
     def footprint_bytes(self) -> Floats:
-        """[depth + 1, paths]: the same, in bytes, over all accesses."""
+        """[depth + 1, paths]: the `footprint` in bytes, summed over all accesses."""
         return np.asarray((self.footprint * self.item_bytes[:, None]).sum(axis=0))
 
 
@@ -176,7 +177,7 @@ def paths_of_batch(batch: TreeBatch) -> list[Paths]:
 
 
 def _joined(groups: Sequence[Paths]) -> Paths:
-    """Of groups with equally many paths."""
+    """Join groups that have equally many paths, padding them to one size."""
     arrays, count = {}, len(groups[0].owner)
     for name in (field.name for field in fields(Paths)):
         parts = [getattr(group, name) for group in groups]
@@ -219,14 +220,14 @@ def paths_of_trees(trees: Sequence[Tree]) -> list[Paths]:
 
 
 def _padded(rows: Sequence[Sequence[int]], fill: int) -> Floats:
-    """[the longest, rows]"""
+    """The rows as a table of shape [longest row, rows], padded with `fill`."""
     width = max(map(len, rows))
     table = np.array([[*row, *[fill] * (width - len(row))] for row in rows], np.float32)
     return np.ascontiguousarray(table.T)
 
 
 def _repeats(statement: Statement, loops: Sequence[Loop]) -> list[int]:
-    """The extents. A block's threads fill its shared memory together, not each on its own."""
+    """The extents around a statement. Threads that fill shared memory together count once."""
     write = statement.accesses[0]
     return [
         1 if write.scope == "shared" and not stride and _level(loop) > Level.BLOCK else loop.extent

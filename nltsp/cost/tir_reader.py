@@ -193,34 +193,37 @@ class _TirReader:
             self.stores.append(_Store(path, write, reads, ops, guarded, False, self.bindings))
 
     def _store(self, nodes: list[Tir], path: tuple[_For, ...], guarded: bool) -> None:
-        """Several stores are of results that were computed together."""
+        """Record one statement.
+
+        Several `nodes` are stores of results that were computed together.
+        """
         parts = [part for node in nodes for part in _first_branches(node.value, self.bindings)]
         if len(nodes) > 1:
             parts = [*{structural_hash(part): part for part in parts}.values()]
-        loads, ops, chooses = _counted(parts)
+        loads, ops, selects = _counted(parts)
         write, *more = (_Use(node.buffer, list(node.indices)) for node in nodes)
         reads = [_Use(load.source, list(load.indices)) for load in loads] + more
-        guarded |= chooses
+        guarded |= selects
         self.also_written += [use.buffer for use in more]
         self.stores.append(_Store(path, write, reads, ops, guarded, self.prefetched, self.bindings))
         self.prefetched = False
 
 
 def formula_of(value: Tir, bindings: dict[Tir, Tir]) -> tuple[list[Tir], list[str], bool]:
-    """The loads and operations that a tree shows of a value, and whether it chooses by index."""
+    """The loads and operations that a tree shows of a value, and whether it selects by index."""
     return _counted(_first_branches(value, bindings))
 
 
 def _counted(parts: Iterable[Tir]) -> tuple[list[Tir], list[str], bool]:
-    loads, ops, chooses = [], [], False
+    loads, ops, selects = [], [], False
     for part in parts:
         if is_load(part):
             loads.append(part)
-        elif _is_choice(part):
-            chooses = True
+        elif _selects_by_index(part):
+            selects = True
         elif operands(part) and operation(part) != "broadcast":
             ops.append(operation(part))
-    return loads, ops, chooses
+    return loads, ops, selects
 
 
 def _stores_a_variable(node: Tir) -> bool:
@@ -231,7 +234,7 @@ def _unfixed(loop: str) -> InputError:
     return InputError(f"the loop {loop} has no fixed extent. Only fixed loops can be tuned.")
 
 
-def _is_choice(node: Tir) -> bool:
+def _selects_by_index(node: Tir) -> bool:
     return operation(node) == "select" and not reads_data(operands(node)[0])
 
 
@@ -239,7 +242,7 @@ def _first_branches(node: Tir, bindings: dict[Tir, Tir]) -> Iterator[Tir]:
     if isinstance(node, tvm.ir.Var) and node in bindings and reads_data(bindings[node]):
         node = bindings[node]
     yield node
-    for operand in operands(node)[1:2] if _is_choice(node) else operands(node):
+    for operand in operands(node)[1:2] if _selects_by_index(node) else operands(node):
         yield from _first_branches(operand, bindings)
 
 
@@ -261,7 +264,7 @@ def _find_cuts(node: Tir, loops: dict[Tir, _For]) -> tuple[_For, int] | None:
 
 
 def _access(uses: list[_Use], store: _Store) -> Access:
-    """Evaluate the first use's address once, at the origin and one step along every loop."""
+    """A buffer's access, with strides found by stepping the first use's address along each loop."""
     use, buffer = uses[0], uses[0].buffer
     if not all(map(is_number, buffer.shape)):
         raise InputError(f"the buffer {buffer.name} has no fixed shape: {buffer.shape}")
@@ -283,7 +286,7 @@ def _access(uses: list[_Use], store: _Store) -> Access:
 
 
 class Zeros(dict[Tir, Number]):
-    """A scalar parameter is the same on every iteration, so it adds nothing to a stride."""
+    """Values that default to 0, because a scalar parameter adds nothing to a stride."""
 
     def __missing__(self, key: Tir) -> int:
         return 0

@@ -42,7 +42,7 @@ def axes(**extents: int) -> tuple[Axis, ...]:
 
 
 def identity(combine: str, dtype: DType) -> Const:
-    """What one of the `COMBINERS` starts from."""
+    """The identity element of one of the `COMBINERS`, from which a reduction starts."""
     if combine == "add":
         return Const(0, dtype)
     if dtype.is_integer:
@@ -52,11 +52,11 @@ def identity(combine: str, dtype: DType) -> Const:
 
 @dataclass(frozen=True)
 class Reducer:
-    """How a reduction carries a tuple of values, its state. Each point gives a state of its own.
+    """A reduction over a tuple of values, called its state. Each point contributes one state.
 
     `step` merges the `old` state and a `new` one. Schedules merge in any order and grouping, so up
-    to rounding it must be associative and commutative, and `start` must change no state.
-    `result` is what the stage stores, in terms of the `old` state after the last step.
+    to rounding `step` must be associative and commutative, with `start` as its identity. `result`
+    is what the stage stores, in terms of the `old` state after the last step.
     """
 
     start: tuple[Const, ...]
@@ -82,7 +82,7 @@ class Reducer:
 
     @property
     def unfinished(self) -> Reducer:
-        """The same, but it stores its whole state, which another reduction can go on from."""
+        """This reducer, storing its whole state so that another reduction can continue from it."""
         return replace(self, result=together(self.old))
 
     def merged(self, old: State, new: State) -> Value:
@@ -93,7 +93,7 @@ class Reducer:
 
 
 def _placeholders(word: str, like: State) -> tuple[Load, ...]:
-    """No real buffer has a colon in its name."""
+    """Loads that stand for a state. Their names have a colon, which no real buffer's name has."""
     return tuple(Buffer.of(f":{word}{at}", each.dtype).at() for at, each in enumerate(like))
 
 
@@ -104,7 +104,7 @@ def _filled(formula: Value, placeholders: State, values: State) -> Value:
 
 @dataclass(frozen=True)
 class Stage:
-    """For every point of `axes` where no guard is negative, `write = value`.
+    """One loop nest's computation: `write = value` at each point of `axes` with no negative guard.
 
     With `reduce` axes, the values over them are combined by `combine`: add, max, min or a
     `Reducer`. The value may be `Several`. Results after the first go to `more_writes`.
@@ -148,7 +148,7 @@ class Stage:
 
     @property
     def operation(self) -> str | None:
-        """`combine`, if the stage is plain: it has one result, and no `Reducer`."""
+        """The name in `combine`, or None if the stage has several results or a `Reducer`."""
         return None if self.more_writes or isinstance(self.combine, Reducer) else self.combine
 
     @property
@@ -161,7 +161,7 @@ class Stage:
 
     @property
     def is_dense(self) -> bool:
-        """Whether its axes are its buffers' dimensions, so that it can be inlined or moved."""
+        """Whether the axes are the buffers' dimensions, so the stage can be inlined or moved."""
         own = (Stage.of(write.buffer.name, self.axes, write).write for write in self.writes)
         reducing = {axis.name for axis in self.reduce}
         return self.writes == tuple(own) and all(guard.names & reducing for guard in self.guards)
@@ -172,11 +172,11 @@ class Stage:
 
     @cached_property
     def tables(self) -> frozenset[str]:
-        """Those of `reads` that it gathers from."""
+        """The names of the buffers that the stage gathers from."""
         return frozenset(gather.place.buffer.name for gather in gathers(self.value))
 
     def inlined_into(self, value: Value) -> Value:
-        """`value`, computing this stage wherever it loads the stage's buffer."""
+        """`value`, with each load of this stage's buffer replaced by the stage's expression."""
         assert not self.more_writes, "several results would be computed once for each"
         own = [axis.name for axis in self.axes]
         return replace_loads(
@@ -188,8 +188,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class Algorithm:
-    """Stages in an order that can run. `constants` names the inputs that are weights.
+    """The stages that compute a workload, in an order that can run.
 
+    `constants` names the inputs that are weights.
     The first dimension of the buffers in `varying` is only a bound: each call gives its own.
     With `cold`, the weights have left the caches before each call, as a network's have.
     The `kept` stages are copies that are made for their order in memory, and are never inlined.

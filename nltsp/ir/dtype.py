@@ -68,7 +68,7 @@ class DType(str, Enum):  # noqa: UP042
 
     @property
     def is_half(self) -> bool:
-        """Whether it is a float of 16 bits, which is for storing and not for arithmetic."""
+        """Whether the type is a 16-bit float, which is used for storage and not for arithmetic."""
         return self.is_float and self.bits == 16
 
     @property
@@ -82,14 +82,14 @@ class DType(str, Enum):  # noqa: UP042
 
     @property
     def storage(self) -> DType:
-        """The type of the words that hold it in memory, where C has no type for the type itself."""
+        """The type that holds these elements in memory. It differs only where C lacks this type."""
         if self.bits < 8:
             return DType.UINT8
         return DType.UINT16 if self is DType.BFLOAT16 else self
 
     @property
     def accumulator(self) -> DType:
-        """The type in which sums of it are kept."""
+        """The type in which sums of this type are accumulated."""
         return DType.FLOAT32 if self.is_half else self
 
     @property
@@ -111,7 +111,7 @@ class DType(str, Enum):  # noqa: UP042
     def numpy(self) -> np.dtype[Any]:
         """numpy's type for one element. numpy gives a whole byte to a type of four bits."""
         if self.storage is not self:
-            # It teaches numpy the name, and takes a second to import.
+            # ml_dtypes registers the name with numpy. It takes a second to import.
             importlib.import_module("ml_dtypes")
         return np.dtype(str(self))
 

@@ -1,7 +1,7 @@
 """Buffers, and the expressions that a statement computes from them.
 
-An expression is a graph with no cycles, in which equal nodes are one node. Whatever goes through
-an expression here visits each node once, and does not recurse.
+An expression is a directed acyclic graph, in which equal nodes count as one node. Traversals here
+do not recurse, and all but `spelt_out` visit each node once.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _MAX_SPELT_OUT = 2048
 
 
 class Typed:
-    """What has a `dtype`. A type's name, as read from a file or from TVM, does for the type."""
+    """A mixin for classes with a `dtype`, which converts a type's name to the `DType`."""
 
     dtype: DType
 
@@ -69,7 +69,7 @@ class Buffer(Typed):
 
 @dataclass(frozen=True)
 class Const(Typed):
-    """Two are equal if they act alike. So a NaN equals a NaN, and -0.0 differs from 0.0."""
+    """A constant, compared by behaviour: a NaN equals a NaN, and -0.0 differs from 0.0."""
 
     number: float
     dtype: DType
@@ -120,7 +120,7 @@ def _address(index: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
 
 
 class _Compound:
-    """A node with `operands`. `label` is all else that tells it from others of its class."""
+    """A node that has `operands`. `label` holds its other fields, for comparing and rebuilding."""
 
     operands: tuple[Value, ...]
     label: tuple[Any, ...]
@@ -198,7 +198,10 @@ class Apply(_Compound, Typed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Select(_Compound):
-    """`then` where every guard is at least zero, else `otherwise`. Only one side is evaluated."""
+    """A selection by index: `then` where every guard is at least zero, else `otherwise`.
+
+    Only the selected side is evaluated.
+    """
 
     guards: tuple[Index, ...]
     then: Value
@@ -220,7 +223,7 @@ class Select(_Compound):
 
 @dataclass(frozen=True)
 class IndexValue(Typed):
-    """An index as data."""
+    """The value of an index expression, used as data."""
 
     index: Index
     dtype: DType
@@ -230,10 +233,11 @@ class IndexValue(Typed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Gather(_Compound):
-    """An element whose index along one `dimension` is the data `row`. `place` has 0 there.
+    """A load whose index along one `dimension` is data: the value `row`.
 
-    A negative row counts from the end. A row outside the dimension reads the nearest one inside.
-    `place` is no operand, because its buffer must stay whole and in its order: see `accesses`.
+    `place` has the other indices, and 0 along that dimension. A negative row counts from the end. A
+    row that is out of range reads the nearest one in range. `place` is not an operand, because no
+    rewrite may inline or reorder its buffer. `accesses` finds it.
     """
 
     place: Load
@@ -254,10 +258,11 @@ class Gather(_Compound):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(_Compound):
-    """A whole formula that stores `value` in the data `row` of one `dimension` of its write.
+    """A store of `value` whose index along one `dimension` is data: the value `row`.
 
-    The write has 0 there. A negative row counts from the end, and one outside stores nothing.
-    Of two values for one element, either may stay.
+    It is only ever the root of an expression. The statement's write has 0 along that dimension. A
+    negative row counts from the end, and a row that is out of range stores nothing. If two values
+    go to one element, either may stay.
     """
 
     dimension: int
@@ -278,7 +283,7 @@ class Scatter(_Compound):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Several(_Compound):
-    """Values that are computed together, and may share nodes. It is only ever a whole formula."""
+    """A tuple of values that may share nodes. It is only ever the root of an expression."""
 
     values: tuple[Value, ...]
 
@@ -299,7 +304,7 @@ Value = Const | Load | Apply | Select | IndexValue | Gather | Scatter | Several
 
 
 def together(values: Sequence[Value]) -> Value:
-    """One formula for all the values. A single value is its own."""
+    """One expression for all the values: a `Several`, or the value itself if there is only one."""
     return values[0] if len(values) == 1 else Several(tuple(values))
 
 
@@ -318,14 +323,14 @@ def cast(value: Value, dtype: DType) -> Value:
 
 
 def uncast(value: Value) -> Value:
-    """What is left under any outer casts."""
+    """The value without its outer casts."""
     while isinstance(value, Apply) and value.op == "cast":
         value = value.args[0]
     return value
 
 
 def walk(value: Value) -> list[Value]:
-    """Every node once, in the order in which a reader of the formula first meets them."""
+    """Every node once, in pre-order."""
     if not value.operands:
         return [value]
     found, waiting = dict[Value, None](), [value]
@@ -338,7 +343,7 @@ def walk(value: Value) -> list[Value]:
 
 
 def operands_first(value: Value, stop: Callable[[Value], bool] | None = None) -> list[Value]:
-    """Every node once, after its operands. It does not go into a node at which it must `stop`."""
+    """Every node once, in post-order. The operands of a node where `stop` holds are skipped."""
     found, seen, waiting = list[Value](), set[Value](), [(value, False)]
     while waiting:
         node, is_ready = waiting.pop()
@@ -361,7 +366,7 @@ def numbered(value: Value) -> Iterator[tuple[Value, tuple[int, ...]]]:
 
 
 def fold(value: Value, compute: Callable[[Value, list[T]], T]) -> T:
-    """Compute a result for each node from those of its operands. Each goes after its last use."""
+    """Compute a result for each node from its operands' results, which are freed once used."""
     nodes, results = operands_first(value), dict[Value, T]()
     uses = Counter(operand for node in nodes for operand in node.operands)
     for node in nodes:
@@ -374,7 +379,7 @@ def fold(value: Value, compute: Callable[[Value, list[T]], T]) -> T:
 
 
 def spelt_out(value: Value, first_branches: bool = False) -> list[Value] | None:
-    """The nodes of the formula written out in full, repeats and all, or None if that is long.
+    """The nodes of the expression as a tree, with repeats, or None if there are too many.
 
     With `first_branches`, the `otherwise` of each `Select` is left out.
     """
@@ -386,10 +391,10 @@ def spelt_out(value: Value, first_branches: bool = False) -> list[Value] | None:
 
 
 def occurrences(value: Value, first_branches: bool = False) -> list[Value]:
-    """The nodes as costs count them: once for each use, which is what the models were trained on.
+    """The nodes that the cost model counts: one for each use, as in its training data.
 
-    In a formula that is too long to spell out, each node counts once, as it is computed once.
-    So it does among `Several` values, which exist to share their nodes.
+    A node counts only once in an expression that is too long to spell out, and among `Several`
+    values, because there it is computed once.
     """
     if isinstance(value, Several):
         return walk(value)
@@ -397,7 +402,7 @@ def occurrences(value: Value, first_branches: bool = False) -> list[Value]:
 
 
 def loads(value: Value) -> list[Load]:
-    """The distinct elements that it reads at indices alone."""
+    """The distinct loads in the value, without its gathers."""
     return [node for node in walk(value) if isinstance(node, Load)]
 
 
@@ -406,7 +411,7 @@ def gathers(value: Value) -> list[Gather]:
 
 
 def accesses(value: Value) -> list[Load]:
-    """Its `loads`, and the places of its `gathers`. These name every buffer that it reads."""
+    """The value's `loads` and the places of its `gathers`, which name every buffer it reads."""
     nodes = (node.place if isinstance(node, Gather) else node for node in walk(value))
     return [node for node in nodes if isinstance(node, Load)]
 
@@ -416,13 +421,13 @@ def load_occurrences(value: Value) -> list[Load]:
 
 
 def may_trap(value: Value) -> bool:
-    """Whether it divides by an integer that could be zero."""
+    """Whether the value divides by an integer that is read from memory, and so could be zero."""
     divisions = (n for n in walk(value) if isinstance(n, Apply) and n.op in _DIVISIONS)
     return any(node.dtype.is_integer and accesses(node.args[1]) for node in divisions)
 
 
-def positions(value: Value) -> list[Index]:
-    """The indices that it depends on, other than to find an element."""
+def non_address_indices(value: Value) -> list[Index]:
+    """The guards of the value's `Select`s, and the indices of its `IndexValue`s."""
     nodes = walk(value)
     guards = [guard for node in nodes if isinstance(node, Select) for guard in node.guards]
     return guards + [node.index for node in nodes if isinstance(node, IndexValue)]

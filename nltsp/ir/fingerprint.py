@@ -1,8 +1,8 @@
-"""Short names for nests and stages, which stored records use to say what they are about.
+"""Fingerprints: short hashes by which stored records identify nests and stages.
 
-What goes into a name is spelt out here, so a new field elsewhere changes none. If such a field
-changes what a program does, add it here for the programs that use it, and all others keep their
-names. Raise `VERSION` only if names change for programs that did not.
+What is hashed is listed here, so a new field elsewhere changes no fingerprint. If such a field
+changes what a program does, add it here only for the programs that use it, so that all others keep
+their fingerprints. Raise `VERSION` only if fingerprints change for unchanged programs.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ from nltsp.ir.nest import Nest, Node, Store, When
 
 # Version 1, which release 0.1.0 wrote, was a bare hash.
 VERSION = 2
-# It starts with a letter, so that the store never takes a task's name for a size.
+# The prefix starts with a letter, so that the store never mistakes a task's name for a size.
 _PREFIX = f"v{VERSION}-"
 
 
@@ -50,7 +50,7 @@ def of_data(data: object) -> str:
 
 
 def is_current(fingerprint: str) -> bool:
-    """Whether it is of this version, so that another of this version means another thing."""
+    """Whether the fingerprint has the current version. Only then does a mismatch mean a change."""
     return fingerprint.startswith(_PREFIX)
 
 

@@ -68,7 +68,7 @@ class Index:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """The variables and holes that it mentions."""
+        """The variables and holes in the index."""
         return frozenset().union(*(_names(monomial) for monomial, _ in self.terms))
 
     @property
@@ -78,7 +78,7 @@ class Index:
 
     @property
     def is_atom(self) -> bool:
-        """Whether it prints without an operator outside parentheses."""
+        """Whether the index prints with no operator outside parentheses."""
         return not self.names or [(len(m), weight) for m, weight in self.terms] == [(1, 1)]
 
     @cached_property
@@ -89,7 +89,7 @@ class Index:
         return self._hash
 
     def __reduce__(self) -> tuple[type[Index], tuple[object]]:
-        # Without what is cached: a string hashes differently in another process.
+        # Cached values are left out, because a string hashes differently in another process.
         return Index, (self.terms,)
 
     def __int__(self) -> int:
@@ -136,7 +136,7 @@ class Index:
 
     @property
     def is_affine(self) -> bool:
-        """Whether it has no opaque factor."""
+        """Whether the index has no division, remainder or minimum."""
         return all(isinstance(factor, str) for monomial, _ in self.terms for factor in monomial)
 
     def recombined(self) -> Index:
@@ -154,7 +154,7 @@ class Index:
         return Index(tuple(t for t in self.terms if any(n in names for n in _names(t[0]))))
 
     def step(self, name: str) -> int:
-        """How far it moves with each step of a variable that it is affine in."""
+        """The coefficient of the variable `name`, in which the index must be affine."""
         return int(self.part({name}).substitute({name: 1}))
 
     def substitute(self, values: Mapping[str, Index | int]) -> Index:
@@ -162,9 +162,10 @@ class Index:
         return _substitute(self, relevant) if relevant else self
 
     def bounds(self, extents: Mapping[str, Index]) -> tuple[Index, Index]:
-        """Least and greatest value while each of the given loops runs from 0 to its extent.
+        """The least and greatest value while each of the given loops runs from 0 to its extent.
 
-        They are safe, and exact where each loop occurs once. A term may hold one such loop.
+        The bounds are conservative, and exact if each loop occurs once. A term may hold at most one
+        of the loops.
         """
         return _bounds(self, tuple((name, extents[name]) for name in self.names if name in extents))
 

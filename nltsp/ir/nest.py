@@ -41,7 +41,7 @@ class LoopKind(StrEnum):
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Ask the cache for a buffer that is read in order, so far ahead. Zero asks for nothing."""
+    """A prefetch of a buffer that is read in order, `ahead_bytes` ahead. Zero means none."""
 
     buffer: str
     ahead_bytes: Index
@@ -49,10 +49,10 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Store:
-    """`write = value`, or `write = combine(write, value)`, where no guard is negative.
+    """A statement: `write = value`, or `write = combine(write, value)`, if no guard is negative.
 
-    With `more_writes` it has no `combine`, and `Several` values. All of them are computed before
-    any is stored, so each may read what the others overwrite.
+    A store with `more_writes` has `Several` values and no `combine`. All the values are computed
+    before any is stored, so each may read what the others overwrite.
     """
 
     write: Load
@@ -72,7 +72,7 @@ class Store:
 
     @property
     def stored(self) -> Value:
-        """All that stands on the right-hand side."""
+        """The whole right-hand side, including `combine`."""
         return apply(self.combine, self.write, self.value) if self.combine else self.value
 
     def substitute(self, values: dict[str, Index]) -> Store:
@@ -115,9 +115,10 @@ Node = For | Store
 
 @dataclass(frozen=True)
 class Nest:
-    """`setup` reads constants only and runs once for each set of weights; `body` on every call.
+    """A loop nest with its arrays: a sketch while it has holes, and a program once they are filled.
 
-    `options` are for the device's own compiler. `varying` is as in the algorithm.
+    `setup` reads only constants, and runs once for each set of weights. `body` runs on every call.
+    `options` are for the device's own compiler. `varying` is as in `Algorithm`.
     """
 
     inputs: tuple[Buffer, ...]
@@ -138,7 +139,7 @@ class Nest:
         return Nest, tuple(getattr(self, each.name) for each in fields(self))
 
     def fill(self, decisions: Mapping[str, int]) -> Nest:
-        """The program for these decisions, less its unit loops and the guards that always hold."""
+        """The program for these decisions, without loops of extent 1 or guards that always hold."""
         values = {name: Index.of(value) for name, value in decisions.items()}
         setup, body = (_fill(nodes, values, {}) for nodes in (self.setup, self.body))
         options = tuple((name, value.substitute(values)) for name, value in self.options)
@@ -163,7 +164,7 @@ def touched(nodes: tuple[Node, ...]) -> dict[str, Buffer]:
 
 
 def regions(nodes: tuple[Node, ...]) -> list[tuple[Node, ...]]:
-    """Top-level nodes, with those that share a private buffer together.
+    """The top-level nodes in groups, so that nodes that share a private buffer are in one group.
 
     A stage is one node, unless all of its outer loops had the extent 1.
     """

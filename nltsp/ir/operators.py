@@ -21,7 +21,7 @@ from nltsp.ir.dtype import DType
 
 
 class TypeRule(Enum):
-    """What an operation takes. Its result has the operands' type, unless a comment says another."""
+    """The operand types that an operation takes. Its result has the same type, unless noted."""
 
     ANY = "operands of one type"
     FLOATS = "floats of one type"
@@ -61,11 +61,11 @@ class Trait(Flag):
 
 @dataclass(frozen=True)
 class InTriton:
-    """A format for float32 blocks, and what the vendor's compiler expands it to.
+    """An operation's format string for Triton's float32 blocks, and its cost on Ascend.
 
-    Only what the vendor's interpreter can run has one, because nothing else could be checked.
-    `cycles` are for 64 elements. Where it is 0, each operand that is a block takes one cycle.
-    `temporaries` are the blocks that stay alive beside the operand's.
+    Only operations that the vendor's interpreter can run have one, because no others could be
+    checked. `cycles` are for 64 elements; 0 means one cycle for each operand that is a block.
+    `temporaries` counts the blocks that are live beside the operand.
     """
 
     form: str
@@ -76,11 +76,12 @@ class InTriton:
 
 @dataclass(frozen=True)
 class Operation:
-    """`name` is TIR's, in lower case. An empty spelling means that the printer lacks it.
+    """One operation on data: its types, its meaning in numpy, and its spelling in each printer.
 
+    `name` is TIR's, in lower case. An empty spelling means that the printer lacks the operation.
     `cost` is the field of a loop tree's `Arithmetic` that counts it; models were trained on these.
     `tir` is an attribute of `tvm.tirx`. The CPU calls the function `libm` for floats, if it is set.
-    `gpu_floats` and `gpu_integers` are formats of C, and `torch` is one of Python.
+    `gpu_floats` and `gpu_integers` are format strings for C, and `torch` is one for Python.
     """
 
     name: str
@@ -99,7 +100,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Combiner:
-    """How a stage reduces with the operation of that name. `triton` takes a block and an axis."""
+    """The spellings of a reduction by one operation. `triton` takes a block and an axis."""
 
     numpy: np.ufunc
     triton: str
@@ -113,7 +114,7 @@ def _special(name: str, x: Any) -> Any:
 
 
 def _sigmoid(x: Any) -> Any:
-    """No exponent here is positive, so nothing overflows."""
+    """The sigmoid, written with no positive exponent so that nothing overflows."""
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
@@ -169,7 +170,7 @@ def _bitwise(tir: str, numpy: Any, gpu: str = "") -> Operation:
 
 
 def _extreme(name: str, sign: str) -> Operation:
-    # By default Triton's skip a NaN, which takes seven instructions in place of one.
+    # Triton's default is to skip a NaN, which takes seven instructions instead of one.
     return Operation(
         name,
         2,
@@ -186,7 +187,7 @@ def _extreme(name: str, sign: str) -> Operation:
 
 
 def _selection(test: str, sign: str) -> Operation:
-    """`select(test(a, b), then, otherwise)` in one, because Ascend keeps no block of bools."""
+    """A fused `select(test(a, b), then, otherwise)`, because Ascend keeps no block of bools."""
 
     def numpy(a: Any, b: Any, then: Any, otherwise: Any) -> Any:
         return np.where(getattr(operator, test)(a, b), then, otherwise)
@@ -197,7 +198,7 @@ def _selection(test: str, sign: str) -> Operation:
 
 
 def _near_zero(radius: float, series: str, elsewhere: str, *cost: int) -> InTriton:
-    """The usual formula cancels near zero. Within the radius, it is its operand times a series."""
+    """A function whose usual formula cancels near zero, so within `radius` it is x * `series`."""
     return InTriton(f"(tl.where(tl.abs({{0}}) < {radius}, {{0}} * ({series}), {elsewhere}))", *cost)
 
 

@@ -1,4 +1,4 @@
-"""A program: what a device builds. It is a nest of ours, or a function that TVM scheduled."""
+"""A program is what a device builds: a loop nest, or a function that TVM scheduled."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,11 @@ from nltsp.ir.nest import Nest
 
 @dataclass(frozen=True)
 class Signature:
-    """A `PrimFunc` as a kernel. `reads` and `writes` place its arrays among the parameters.
+    """How a kernel's inputs and outputs map to the parameters of a `PrimFunc`.
 
-    A parameter in both starts as a copy of the input. Those in `cleared` are read as well as
-    written, and start as zeros.
+    `reads` and `writes` give the parameter of each input and each output. A parameter in both
+    starts as a copy of the input. Those in `cleared` are read as well as written, and start as
+    zeros.
     """
 
     inputs: tuple[Buffer, ...]
@@ -23,7 +24,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class TirProgram:
-    """`function_json` is TVM's own serialisation. It is sent to workers, and never stored."""
+    """A `PrimFunc` that TVM scheduled, in TVM's JSON. It is sent to workers, and never stored."""
 
     signature: Signature
     function_json: str

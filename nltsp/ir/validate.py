@@ -1,4 +1,4 @@
-"""Find what is wrong with a stage, an algorithm or a nest. Each fault is given as a clause."""
+"""Validate a stage, an algorithm or a nest. Each fault is a clause for an error message."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ from nltsp.ir.operators import COMBINERS, OPERATIONS, TypeRule
 
 
 def value_faults(value: Value) -> Iterator[str]:
-    """Unknown operations, and wrong counts or types of operands or indices."""
+    """The faults of an expression: unknown operations, and wrong operands or counts of indices."""
     for node in walk(value):
         if isinstance(node, Apply):
             yield from _operation_faults(node)
@@ -73,7 +73,7 @@ def algorithm_faults(algorithm: Algorithm) -> Iterator[str]:
 
 
 def nest_faults(nest: Nest, holes: Iterable[str] = ()) -> Iterator[str]:
-    """`holes` are the names that a sketch leaves open. A program has none."""
+    """The faults of a nest. `holes` are the names that a sketch leaves open; a program has none."""
     written = {buffer.name: buffer for buffer in nest.inputs}
 
     def inside(nodes: tuple[Node, ...], bound: frozenset[str]) -> Iterator[str]:
@@ -99,7 +99,7 @@ def nest_faults(nest: Nest, holes: Iterable[str] = ()) -> Iterator[str]:
 def _operation_faults(node: Apply) -> Iterator[str]:
     given = [arg.dtype for arg in node.args]
     if (row := OPERATIONS.get(node.op)) is None:
-        yield f"`{node.op}` is no operation"
+        yield f"`{node.op}` is not an operation"
     elif len(given) != row.arity:
         yield f"`{node.op}` takes {row.arity} operands, and gets {len(given)}"
     elif not row.rule.takes(given):
@@ -117,10 +117,14 @@ def _row_faults(place: Load, node: Gather | Scatter) -> Iterator[str]:
 
 
 def _update_faults(stage: Stage, algorithm: Algorithm) -> Iterator[str]:
-    """Schedules reorder stages and points, so an old element is seen only where it is replaced."""
+    """The faults of a stage that updates an input in place.
+
+    Schedules reorder stages and points, so an old element may be read only by the point that
+    replaces it.
+    """
     scatters = isinstance(stage.value, Scatter)
     if scatters and not algorithm.is_update(stage):
-        yield f"{stage.name} is scattered into, and is no input"
+        yield f"{stage.name} is scattered into, but is not an input"
     for write in (write for write in stage.writes if write.buffer in algorithm.inputs):
         name, before = write.buffer.name, algorithm.stages[: algorithm.stages.index(stage)]
         if name in algorithm.constants:

@@ -151,7 +151,7 @@ def _chunks(stage: Stage) -> Iterator[dict[str, range]]:
 
 
 def _is_product(stage: Stage) -> bool:
-    """Whether `einsum` can compute it."""
+    """Whether `einsum` can compute the stage."""
     covers = names(stage.value) >= {axis.name for axis in stage.reduce}
     return bool(factors(stage)) and covers and not stage.guards
 
@@ -169,7 +169,10 @@ def _dtype(dtype: DType, least: DType | None) -> np.dtype[np.generic]:
 
 
 class _Grid:
-    """Every array here has a dimension for each axis, of extent 1 if it does not vary along it."""
+    """Evaluates expressions at all points of some ranges of axes, by numpy's broadcasting.
+
+    Every array here has a dimension for each axis, of extent 1 if it does not vary along that axis.
+    """
 
     def __init__(
         self, ranges: Mapping[str, range], arrays: Mapping[str, Array], least: DType | None
@@ -253,7 +256,7 @@ class _Grid:
     def _load(self, load: Load) -> Array:
         if (view := self._strided(load)) is not None:
             return view
-        # What lies outside is under a guard.
+        # An address outside the array is under a guard, so clipping it changes no result.
         flat = self._arrays[load.buffer.name].reshape(-1)
         return np.asarray(flat.take(self._index(load.address), mode="clip"))
 

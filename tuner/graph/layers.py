@@ -25,10 +25,11 @@ MOVE = "move"
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Each of the task's arrays is one of the graph's `buffers`, by name, or of the `weights`.
+    """One call of a task in a network.
 
-    It starts so many bytes into its buffer as `offsets` says. The bands of a layer have the very
-    same `weights`.
+    Each of the task's arrays is one of the graph's `buffers`, by name, or one of the `weights`.
+    `offsets` says how many bytes into its buffer an array starts. The bands of a layer share the
+    same `weights` objects.
     """
 
     label: str
@@ -44,7 +45,10 @@ def layers_of(graph: Graph) -> list[Layer]:
 
 
 def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
-    """Its weights are `cold` unless it runs many times in a row."""
+    """The layer that computes a group.
+
+    Its weights are `cold` unless it runs many times in a row.
+    """
     if isinstance(group, Opaque):
         return _call(group, graph)
     stages, arrays = folded(group, graph.constants)
@@ -124,7 +128,9 @@ def task_of(algorithm: Algorithm) -> Workload:
     role = MOVE if algorithm.name == MOVE else _role(main)
     spec = f"layer.{role}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
     shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))
-    label = f"{role} {next(shapes) or 1}" + f" over {next(shapes)}" * bool(main.reduce)
+    label = f"{role} {next(shapes) or 1}"
+    if main.reduce:
+        label += f" over {next(shapes)}"
     return Workload.of(spec, label, algorithm, problem)
 
 

@@ -14,7 +14,7 @@ _READERS = {".onnx": "onnx.file", ".pt2": "exported"}
 def check_file(path: Path) -> None:
     if path.suffix.lower() not in _READERS:
         raise InputError(
-            f"{path} is no .onnx or .pt2 file. Export the network with torch.onnx.export or "
+            f"{path} is not an .onnx or .pt2 file. Export the network with torch.onnx.export or "
             "torch.export.save."
         )
     try:

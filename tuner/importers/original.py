@@ -25,9 +25,11 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Original:
-    """`run` takes arrays and gives the right outputs. `peer` names what it runs on.
+    """A user's network: its graph, and ways to run it in its own framework for comparison.
 
-    The check calls it on many inputs besides the `examples`. It must leave them unchanged, and may
+    `run` takes arrays and gives the right outputs. `peer` names what it runs on.
+
+    The check calls `run` on many inputs besides the `examples`. It must not change them, and may
     raise any exception on those that it does not take. Inputs named in `weights` always keep their
     examples' values.
 
@@ -41,10 +43,10 @@ class Original:
 
     `table_sizes` are the extents of the dimensions that integers from the data index.
 
-    It is `exact_at_extremes` if it is known to be right on NaN, on infinities and on integers that
+    `exact_at_extremes` says that `run` is known to be right on NaN, infinities and integers that
     overflow. Only then is the network checked on those.
 
-    `timed` is the original as users run it, where `run` does without its optimisations.
+    `timed` is the original as users run it, if `run` has its optimisations turned off.
     """
 
     graph: Graph
@@ -61,7 +63,10 @@ class Original:
     timed: Callable[..., object] | None = None
 
     def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
-        """If it refuses inputs that we drew, as a zero for a divisor, others take their place."""
+        """The examples and the original's results.
+
+        Examples that we drew are redrawn if it fails.
+        """
         are_ours = isinstance(self.examples, _Drawn)
         for examples in chain([self.examples], _redrawn(self.examples)) if are_ours else ():
             if not _fails_a_check(self.graph, examples):
@@ -71,7 +76,7 @@ class Original:
             return self.examples, self.run(*self.examples)
         except NltspError:
             raise
-        except Exception as error:  # The same.
+        except Exception as error:  # It raises whatever its framework does.
             raise InputError(
                 f"the original fails on {'our' if are_ours else 'the given'} examples: "
                 f"{error!s:.300}\nPass inputs= with examples that it takes."
@@ -79,11 +84,14 @@ class Original:
 
 
 class _Drawn(tuple[Array, ...]):
-    """Examples that are ours, and not the user's."""
+    """Examples that we drew at random, because the user gave none."""
 
 
 def _fails_a_check(graph: Graph, examples: Sequence[Array]) -> bool:
-    """Not every original raises on a divisor of zero. Checks that need floats are passed over."""
+    """Whether the examples fail one of the graph's checks, such as for a divisor of zero.
+
+    Not every original raises on those itself. Checks that need floats are skipped.
+    """
     nodes = replace(graph, outputs=()).having(graph.nodes).nodes
     if not all(isinstance(node, Stage) and not node.buffer.dtype.is_float for node in nodes):
         return False
@@ -95,7 +103,7 @@ def _fails_a_check(graph: Graph, examples: Sequence[Array]) -> bool:
 
 
 def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
-    """With floats between 0 and 1, and integers that are 1, unlike each other's, or 0."""
+    """Other examples to try: floats between 0 and 1, and integers all 1, distinct, or all 0."""
     rng = np.random.default_rng(0)
     for first, step in ((1, 0), (2, 1), (0, 0)):
         arrays = [np.full_like(array, first + step * at) for at, array in enumerate(examples)]
@@ -107,7 +115,7 @@ def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
 def examples_for(
     tensors: Sequence[Tensor], given: Sequence[Any] | None, seed: int
 ) -> tuple[Array, ...]:
-    """Unless they are `given`, floats are noise, and integers the 1 that nearly any use takes."""
+    """The `given` examples, or else noise for floats and 1 for integers, which most uses accept."""
     if given is not None:
         return given_examples(tensors, given)
     arrays, rng = _Drawn(tensor.empty() for tensor in tensors), np.random.default_rng(seed)
@@ -120,7 +128,10 @@ def examples_for(
 
 
 def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shapes:
-    """From `x=1,3,224,224`, `x=1x3x224x224`, `batch=1,tokens=128` or `1,3,224,224`, or a dict."""
+    """Parse `--input-shape`, or a dict of shapes.
+
+    The forms are `x=1,3,224,224`, `x=1x3x224x224`, `batch=1,tokens=128` and `1,3,224,224`.
+    """
     if isinstance(given, Mapping):
         pairs = [(str(name), str(np.ravel(sizes).tolist())) for name, sizes in given.items()]
     else:
@@ -154,7 +165,10 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shape
 def fixed_shapes(
     declared: Mapping[str, Sequence[int | str]], given: Shapes
 ) -> dict[str, tuple[int, ...]]:
-    """A declared dimension is a size, a symbol, or an empty string if it has neither."""
+    """The shape of each input, with its symbolic dimensions fixed as `given`.
+
+    A declared dimension is a size, a symbol, or an empty string if it has neither.
+    """
     symbols = {size for sizes in declared.values() for size in sizes if isinstance(size, str)} - {
         ""
     }
@@ -183,9 +197,10 @@ def fixed_shapes(
         for at, size in enumerate(sizes):
             if isinstance(size, str):
                 example = ",".join("1" if isinstance(each, str) else str(each) for each in sizes)
+                by_name = f" or {size}=1" if size else ""
                 raise InputError(
                     f"dimension {at} of the input {name!r} is symbolic ({size or 'unnamed'}). "
-                    f"Fix it, as with --input-shape {name}={example}" + f" or {size}=1" * bool(size)
+                    f"Fix it, as with --input-shape {name}={example}{by_name}"
                 )
         shapes[name] = tuple(map(int, sizes))
     return shapes

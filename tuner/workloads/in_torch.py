@@ -18,9 +18,9 @@ from nltsp.schedule.patterns import factors, stride
 
 @dataclass(frozen=True)
 class InTorch:
-    """`call` is the expression that is timed, after the statements `before`.
+    """A workload as PyTorch source: the expression `call` is timed, after the statements `before`.
 
-    `on_npu` takes its place where torch_npu has a faster operator of its own.
+    `on_npu` replaces `call` where torch_npu has a faster operator of its own.
     """
 
     arguments: tuple[str, ...]
@@ -38,19 +38,18 @@ class InTorch:
             *self.before,
             f'if {self.arguments[0]}.device.type == "npu":  # Its operators know no other strides.',
             f"    {names} = {', '.join(f'{name}.contiguous()' for name in self.arguments)}",
-            *(
-                ["    import torch_npu", "", f"    return lambda: {self.on_npu}"]
-                * bool(self.on_npu)
-            ),
-            f"return lambda: {self.call}",
         ]
+        if self.on_npu:
+            lines += ["    import torch_npu", "", f"    return lambda: {self.on_npu}"]
+        lines.append(f"return lambda: {self.call}")
         return "\n".join([lines[0], *(line and f"    {line}" for line in lines[1:])])
 
     def in_each_layout(self) -> list[str]:
-        """Its source, and that of a call on tensors that were put in PyTorch's own layout first."""
+        """The source, and a variant on contiguous tensors if `before` may change their layout."""
+        if not self.before:
+            return [self.source()]
         dense = tuple(f"{name} = {name}.contiguous()" for name in self.arguments)
-        other = replace(self, before=self.before + dense)
-        return [each.source() for each in [self] + [other] * bool(self.before)]
+        return [self.source(), replace(self, before=self.before + dense).source()]
 
     def __call__(self, *tensors: Any) -> Callable[[], Any]:
         scope: dict[str, Any] = {}
@@ -59,7 +58,7 @@ class InTorch:
 
 
 def stage_by_stage(algorithm: Algorithm) -> InTorch:
-    """For a function that has no name, and that Ascend's rules take: a torch call for each step."""
+    """An algorithm as one torch call for each operation. Ascend's rules must accept it."""
     names = tuple(identifier(buffer.name) for buffer in algorithm.inputs)
     lines = [line for stage in algorithm.stages for line in _stage(stage, names[0])]
     lines.append(f"return {', '.join(identifier(buffer.name) for buffer in algorithm.outputs)}")

@@ -16,21 +16,24 @@ _REFERENCE_ELEMENTS = 1 << 22
 _MIN_ROWS = 32
 CHUNK_ELEMENTS = 1 << 21
 
-# From the inputs and some ascending row numbers, those rows. It must survive pickling.
+# Computes some rows of the output, from the inputs and ascending row numbers. It must be picklable.
 Rows = Callable[[Sequence[Array], Array], Array]
 
 
 def problem(
     inputs: Sequence[Tensor], output: Tensor, flops: int, rows: Rows, axis: int = -1
 ) -> Problem:
-    """A row of the output runs along `axis`. Integers are valid while no sum can overflow."""
+    """The `Problem` of a named operator, whose output has its rows along `axis`.
+
+    Integer inputs are bounded so that no sum can overflow.
+    """
     reference, terms = _RowReference(rows, output, flops, axis), flops // output.size + 1
     bound = max(isqrt(2**31 // terms), 7)
     return Problem(tuple(inputs), (output,), flops, reference, integer_bound=bound)
 
 
 def sample_rows(total: int, share: float) -> Array | None:
-    """About that share of the rows, with the first and the last few. None for all of them."""
+    """Numbers of about `share` of the rows, including the first and last few. None means all."""
     if (count := max(int(total * share), _MIN_ROWS)) >= total:
         return None
     drawn = np.random.default_rng(0).integers(total, size=count)

@@ -33,7 +33,10 @@ _ALIASES = {
 
 
 def parse_spec(spec: str, dtype: str = "float32", memory_bytes: int | None = None) -> Workload:
-    """`dtype` is the default. A workload that needs more than `memory_bytes` is refused."""
+    """The workload that a SPEC names, in `dtype` unless the SPEC gives a type.
+
+    A workload that needs more than `memory_bytes` is refused.
+    """
     if len(spec) > MAX_SPEC_LENGTH:
         raise InputError(
             f"the workload is over {MAX_SPEC_LENGTH} characters long. Give a name and its sizes."
@@ -111,7 +114,8 @@ def _define(
     )
     changed = [f"{key}{value}" for key, value in sizes.items() if value != defaults[key]]
     changed += [key if word == "1" else word for key, word in chosen.items()]
-    changed += [words["dtype"]] * (words["dtype"] != usual_dtype)
+    if words["dtype"] != usual_dtype:
+        changed.append(words["dtype"])
     label = "-".join([operator.name, *changed])
     definition = operator.define(**sizes, **words | {"dtype": DType(words["dtype"])})
     return Workload.of(f"{operator.name}:{pairs}", label, *definition)

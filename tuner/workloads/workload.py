@@ -27,7 +27,7 @@ class Irregular:
 
 @dataclass(frozen=True)
 class Workload:
-    """What to compute.
+    """A computation to tune, with what is needed to check and to time it.
 
     `spec` identifies it in records, and `label` in folder names. `algorithm` is its plain
     definition, whose buffers may be other views of the arrays in `problem`. A workload with
@@ -58,8 +58,9 @@ class Operator:
     """A named workload. `define` takes its sizes, its options and `dtype` as keywords.
 
     A size whose default is None follows from the others, by `derive`. An option is one of a few
-    words, by default the first. `arguments` describes the kernel's, for people. The size
-    `varying`, which is the first of the first input and of the output, may be given as a range.
+    words, by default the first. `arguments` describes the kernel's arguments to users.
+    The size named `varying` may be given as a range. It is the first dimension of the first input
+    and of the output.
     """
 
     name: str
@@ -72,7 +73,7 @@ class Operator:
 
 
 def held_buffers(definition: Algorithm | Irregular) -> list[Buffer]:
-    """The arguments, a packed copy of the inputs, and what the plain algorithm keeps between."""
+    """The buffers held while tuning: arguments, packed copies of inputs, and intermediates."""
     if isinstance(definition, Irregular):
         return [*definition.signature.inputs, *definition.signature.outputs] * 2
     return [*definition.inputs * 2, *(stage.buffer for stage in definition.stages)]

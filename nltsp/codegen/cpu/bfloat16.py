@@ -1,4 +1,7 @@
-"""bfloat16 as bits in memory and float32 in registers. TVM's own passes fail on vector loops."""
+"""Lower bfloat16 to bits in memory and float32 in registers.
+
+TVM's own passes for this fail on vector loops.
+"""
 
 from dataclasses import replace
 
@@ -80,7 +83,7 @@ def widened(bits: Tir) -> Tir:
 
 
 def rounded(number: Tir, let: Let) -> Tir:
-    """The `ROUNDING` of a float32: its upper 16 bits, to the nearest even. A NaN stays one."""
+    """The `ROUNDING` of a float32 to its upper 16 bits, with ties to even. A NaN stays a NaN."""
     word = tirx.reinterpret("uint32", number := let(number))
     one, half, nan, shift = (tirx.const(n, "uint32") for n in (1, 0x7FFF, 0x7FC0, 16))
     upper = (word + half + ((word >> shift) & one)) >> shift

@@ -1,4 +1,4 @@
-"""float32 functions as plain arithmetic, which vectorises. LLVM calls libm for each lane.
+"""float32 functions as plain arithmetic that vectorises, where LLVM would call libm for each lane.
 
 They are good to a few units in the last place. Results too small to be normal numbers are zero.
 """
@@ -23,7 +23,7 @@ _SMALL = 0.25
 # The least normal float32, and the bits of √½.
 _TINY, _ROOT_HALF_BITS = 2.0**-126, 0x3F3504F3
 
-# It gives a variable for a value, which is then computed once however often it is used.
+# Binds a value to a variable, so that it is computed once however often it is used.
 Let = Callable[[Tir], Tir]
 
 
@@ -32,7 +32,7 @@ def _number(value: float) -> Tir:
 
 
 def is_a_number(x: Tir) -> Tir:
-    """TVM would not vectorise `isnan`, and would take `x == x` for true."""
+    """Whether x is not a NaN. TVM would not vectorise `isnan`, and folds `x == x` to true."""
     return tirx.GE(x, tirx.const(-math.inf, str(x.ty.dtype)))
 
 
@@ -44,7 +44,7 @@ def _polynomial(x: Tir, terms: Sequence[float]) -> Tir:
 
 
 def _exp(x: Tir, let: Let) -> Tir:
-    """2^n times e^r, with r within half of ln 2. The comparisons let a NaN through."""
+    """e^x as 2^n * e^r, with |r| at most half of ln 2. The comparisons let a NaN through."""
     x = let(tirx.Select(x > 89.0, _number(89), x))
     rounded = let(x * (1 / math.log(2)) + _ROUNDER)
     # The scale is 2^(n - 1), since 2^128 is no float32, and the series is doubled.
@@ -87,7 +87,10 @@ def _expm1(x: Tir, let: Let) -> Tir:
 
 
 def _log(x: Tir, let: Let) -> Tir:
-    """n ln 2 + log m, with m within a factor of √2 of 1. That log is 2 atanh((m-1) / (m+1))."""
+    """log x as n ln 2 + log m, with m within a factor of √2 of 1.
+
+    log m is computed as 2 atanh((m-1) / (m+1)).
+    """
     normal = tirx.abs(tirx.Select(x < _TINY, x * 2.0**23, x))
     bits = let(tirx.reinterpret("int32", normal) - _ROOT_HALF_BITS)
     n = let((bits >> 23).astype("float32") - tirx.Select(x < _TINY, _number(23), _number(0)))
@@ -100,7 +103,7 @@ def _log(x: Tir, let: Let) -> Tir:
 
 
 def _log1p(x: Tir, let: Let) -> Tir:
-    """The quotient makes up for what was lost in rounding 1 + x."""
+    """log(1 + x), times a quotient that corrects for the rounding of 1 + x."""
     whole = let(x + 1.0)
     same = tirx.Or(tirx.EQ(whole, _number(1)), tirx.EQ(x, _number(math.inf)))
     return tirx.Select(same, x, _log(whole, let) * (x / (whole - 1.0)))

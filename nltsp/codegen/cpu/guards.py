@@ -16,14 +16,14 @@ from nltsp.ir.expression import Const, Select, Value, rewrite
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, LoopKind, Node, Store, adjacent, may_fail
 
-# Past these a guard stays where it is, and is tested as the program runs.
+# Beyond these limits a guard stays where it is, and is tested at run time.
 _MAX_VERSIONS = 8
 _MAX_ITERATIONS = 1 << 22
 
 
 @dataclass(frozen=True)
 class Repeat:
-    """A loop. Its own `body` is not used."""
+    """A loop whose guards are resolved. `body` replaces `loop.body`, which is not used."""
 
     loop: For
     body: tuple[Resolved, ...]
@@ -31,7 +31,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Cases:
-    """Run the first branch none of whose guards is negative, if there is one."""
+    """A chain of ifs, which runs the first branch that has no negative guard, if there is one."""
 
     branches: tuple[tuple[tuple[Index, ...], Resolved], ...]
 
@@ -55,7 +55,7 @@ def resolve(nodes: tuple[Node, ...], extents: dict[str, Index]) -> tuple[Resolve
 
 
 def _by_vectors(store: Store, loops: list[For]) -> Store:
-    """A choice that turns only between two vectors, as a concatenation's may, looks at one lane."""
+    """Drop the lane from `Select` guards that are uniform over a vector, as in a concatenation."""
     if not loops or loops[-1].kind is not LoopKind.VECTOR:
         return store
     lane, lanes = loops[-1].var, int(loops[-1].extent)
@@ -68,16 +68,19 @@ def _by_vectors(store: Store, loops: list[For]) -> Store:
                 return rest
         return guard
 
-    def choose(value: Value) -> Value:
+    def without_lane(value: Value) -> Value:
         if isinstance(value, Select) and not isinstance(value.otherwise, Const):
             return replace(value, guards=tuple(map(whole, value.guards)))
         return value
 
-    return replace(store, value=rewrite(store.value, choose))
+    return replace(store, value=rewrite(store.value, without_lane))
 
 
 def _unmasked(store: Store, loops: list[For]) -> list[Store]:
-    """A copy padded within a vector would go lane by lane. A fill and a narrower copy do not."""
+    """Split a store that is padded within a vector into a fill and a narrower copy.
+
+    Both of those vectorise, whereas the padded store would go lane by lane.
+    """
     value, lanes = store.value, {loop.var for loop in loops if loop.kind is LoopKind.VECTOR}
     if store.combine or not (isinstance(value, Select) and isinstance(value.otherwise, Const)):
         return [store]
@@ -110,7 +113,7 @@ def _swap(store: Store, old: tuple[Index, ...], new: tuple[Index, ...]) -> Store
 
 
 def _groups(guards: tuple[Index, ...], tile: set[str]) -> list[tuple[Index, ...]]:
-    """The tile's guards, with those that share an outer loop together."""
+    """The tile's guards in groups, so that guards that share an outer loop are in one group."""
     groups: list[tuple[Index, ...]] = []
     for guard in guards:
         if not guard.names.isdisjoint(tile) and guard.part(tile).names <= tile:
@@ -123,7 +126,7 @@ def _groups(guards: tuple[Index, ...], tile: set[str]) -> list[tuple[Index, ...]
 def _versions(
     guards: tuple[Index, ...], tile: set[str], extents: dict[str, Index]
 ) -> list[tuple[tuple[Index, ...], tuple[Index, ...]]]:
-    """For each kind of tile that occurs: when it does, and what is left of the guards in it."""
+    """Each version of a tile: the condition under which it runs, and the guards left in it."""
     inner = [guard.part(tile) for guard in guards]
     outer = [guard - part for guard, part in zip(guards, inner, strict=True)]
     names = sorted(frozenset().union(*(part.names for part in outer)))
@@ -136,7 +139,9 @@ def _versions(
     margins = np.stack([np.broadcast_to(part.evaluate(grid), shape).ravel() for part in outer], 1)
     margins = np.minimum(margins, clean)
     edges = margins[(margins != clean).any(axis=1) & (margins >= empty).all(axis=1)]
-    kinds = [clean] * bool((margins == clean).all(axis=1).any()) + [*np.unique(edges, axis=0)]
+    kinds = [*np.unique(edges, axis=0)]
+    if (margins == clean).all(axis=1).any():
+        kinds.insert(0, clean)
     if len(kinds) > _MAX_VERSIONS:
         return []
     versions = []
@@ -150,7 +155,7 @@ def _versions(
 
 
 def _some_lanes(loop: For, store: Store) -> Resolved:
-    """A vector loop whose guards leave a run of its lanes becomes a narrower vector loop."""
+    """Narrow a vector loop to the lanes that its guards leave, if those are consecutive."""
     plain = replace(store, guards=())
     if all(guard.names == {loop.var} for guard in store.guards):
         lanes: dict[Factor, Number] = {loop.var: np.arange(int(loop.extent))}
@@ -159,6 +164,7 @@ def _some_lanes(loop: For, store: Store) -> Resolved:
             shifted = plain.substitute({loop.var: Index.of(loop.var) + int(live[0])})
             kind = LoopKind.VECTOR if len(live) > 1 else LoopKind.SERIAL
             narrow = Repeat(For(loop.var, Index.of(len(live)), kind), (shifted,))
-            # The whole vector comes first, never taken, for the tree is read from first branches.
+            # The whole vector comes first and is never taken, because the loop tree is read from
+            # first branches.
             return Cases((((Index.of(-1),), Repeat(loop, (plain,))), ((Index(),), narrow)))
     return Repeat(loop, (Cases(((store.guards, plain),)),))

@@ -16,24 +16,24 @@ from nltsp.ir.operators import OPERATIONS, TypeRule, having
 
 # TVM writes these for booleans as if those were floats.
 _ORDERING = having(TypeRule.COMPARISON) | {"min", "max"}
-# Each holds any sum or difference of two. LLVM computes in the narrow type all the same.
+# The wider type holds any sum or difference. LLVM still computes in the narrow type.
 _WIDER = {"int32": "int64", "uint32": "int64", "int64": "int128", "uint64": "int128"}
 
 
 def plain(op: str, dtype: str, args: Sequence[Tir]) -> Tir:
-    """As TVM's pipelines and readers expect it."""
+    """The operation as TVM's own node, which TVM's pipelines and readers expect."""
     make = getattr(tirx, OPERATIONS[op].tir)
     return make(dtype, *args) if op == "cast" else make(*args)
 
 
 def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
-    """To be compiled. Common functions, such as exp, are written out as arithmetic."""
+    """The operation with our exact meaning, for compiling. exp and the like become arithmetic."""
     if op == bfloat16.ROUNDING:
         return bfloat16.rounded(args[0], let)
     if op == bfloat16.WIDENING:
         return bfloat16.widened(args[0])
     if op in ("add", "sub", "mul") and dtype in _WIDER:
-        wider = "u" * (op == "mul" and dtype.startswith("u")) + _WIDER[dtype]
+        wider = f"u{_WIDER[dtype]}" if op == "mul" and dtype.startswith("u") else _WIDER[dtype]
         return tirx.Cast(dtype, plain(op, wider, [tirx.Cast(wider, arg) for arg in args]))
     if op in _ORDERING and str(args[0].ty.dtype) == "bool":
         return plain(op, dtype, [arg.astype("uint8") for arg in args]).astype(dtype)
@@ -55,7 +55,7 @@ def exact(op: str, dtype: str, args: Sequence[Tir], let: Let) -> Tir:
 
 
 def may_cancel(value: Apply) -> bool:
-    """Whether it may take a product from its equal. A fused multiply-add would round only one."""
+    """Whether the node may subtract two equal products, of which an FMA would round only one."""
     products = [x for x in value.args if isinstance(x, Apply) and x.op == "mul"]
     sizes = [{abs(x.number) for x in each.args if isinstance(x, Const)} for each in products]
     are_alike = len(sizes) == 2 and sizes[0] == sizes[1]
@@ -65,12 +65,12 @@ def may_cancel(value: Apply) -> bool:
 
 
 def rounded(value: Tir) -> Tir:
-    """LLVM fuses no operation with one beyond this fence."""
+    """The value behind a fence, across which LLVM fuses no operations."""
     return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
 
 
 def _extreme(beats: Tir, let: Let, a: Tir, b: Tir) -> Tir:
-    """A comparison with a NaN fails, so beside a number this is a single instruction."""
+    """A maximum or minimum that propagates NaNs. With a constant operand it is one instruction."""
     for number, other in ((a, b), (b, a)):
         if isinstance(number, tirx.FloatImm) and number.value == number.value:
             return tirx.Select(beats(number, x := let(other)), number, x)

@@ -15,7 +15,10 @@ _WHOLE_BITS, _SPANS = 14, 1 << 30
 
 
 def in_spans(function: Tir) -> Tir:
-    """The function, whose arithmetic is lowered already, as `runtime.c` calls it."""
+    """Rewrite a function's parallel loops for `runtime.c`.
+
+    Its arithmetic must be lowered already.
+    """
     return function.with_body(structural_map(function.body, (tirx.For, _in_spans)))
 
 

@@ -9,7 +9,7 @@ _CACHE_LINE = 64
 
 
 def lines_ahead(node: Resolved) -> list[tuple[str, Index]]:
-    """If the node is a tile whose statement prefetches: a buffer and an address for each line."""
+    """The buffer and address of each cache line to prefetch, if the node is a tile that does so."""
     tile: dict[str, Index] = {}
     while not isinstance(node, Store):
         if isinstance(node, Cases) and tile:

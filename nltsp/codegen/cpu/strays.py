@@ -1,4 +1,4 @@
-"""Catch the indices that a `PrimFunc` takes from data, and that lie outside their array.
+"""Catch strays: indices that a `PrimFunc` takes from data, and that lie outside their array.
 
 Such an index is first wrapped in a call that TVM cannot look into, so its range survives any
 schedule. Before the function is compiled, the call becomes a clamp and a test.
@@ -17,7 +17,7 @@ _MARK = "nltsp_index"
 
 
 def marked(index: Tir, extent: int, array: str) -> Tir:
-    """The index, which must be below the extent. One that is cut to 32 bits is tested whole."""
+    """Mark an index that must be below `extent`. One that is cast to 32 bits is tested uncast."""
     is_cut = isinstance(index, tirx.Cast) and str(index.value.ty.dtype) == "int64"
     whole = index.value if is_cut and str(index.ty.dtype) == "int32" else index
     arguments = whole.astype("int64"), tirx.IntImm("int64", extent), array
@@ -25,12 +25,12 @@ def marked(index: Tir, extent: int, array: str) -> Tir:
 
 
 def indexed_arrays(func: Tir) -> list[str]:
-    """The names in the function's marks."""
+    """The names of the arrays whose indices are marked in the function."""
     return sorted({c.args[3].value for c in find(func.body, tvm.ir.Call) if is_marked(c)})
 
 
 def clamped(func: Tir) -> Tir:
-    """The function, which takes the nearest element in the place of one outside its array."""
+    """The function, with each marked index clamped to its array."""
 
     def clamp(call: Tir) -> Tir:
         if not is_marked(call):
@@ -42,7 +42,7 @@ def clamped(func: Tir) -> Tir:
 
 
 def tested(func: Tir, report: Callable[[str], Tir]) -> Tir:
-    """As `clamped`, but it first runs the statement that `report` gives for that array's name."""
+    """The `clamped` function, which also runs the statement `report(array)` before any stray."""
     arrays = indexed_arrays(func)
 
     def preceded(statement: Tir) -> Tir:
@@ -56,7 +56,7 @@ def tested(func: Tir, report: Callable[[str], Tir]) -> Tir:
 
 
 def asserting(func: Tir) -> Tir:
-    """For TVM's own pipeline, under which a failed assertion raises."""
+    """The function with an assertion against strays, which raises under TVM's own pipeline."""
 
     def report(array: str) -> Tir:
         return raising_unless(tirx.const(False), "IndexError", f"an index lies outside {array}")
@@ -81,7 +81,7 @@ def _any_strays(nodes: list[Tir], array: str) -> Tir | None:
 def _strays(node: Tir, array: str) -> Tir | None:
     """The condition that the expression uses an index outside the array, or None if it cannot.
 
-    A side of a choice that is not taken does not count.
+    A branch of a select that is not taken does not count.
     """
     parts = list(node.indices) if is_load(node) else operands(node)
     inside = [_strays(part, array) for part in parts]

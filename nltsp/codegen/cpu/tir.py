@@ -1,6 +1,6 @@
 """Write a program as TIR.
 
-The nest is written directly, where replaying its steps on `s_tir.Schedule` would need
+The nest is written directly, because replaying its steps on `s_tir.Schedule` would need
 TVM's whole lowering pipeline afterwards, and could not peel a tile's edges.
 """
 
@@ -108,7 +108,7 @@ def _integer(number: int) -> Tir:
 
 
 def _from_the_start(row: Tir, buffer: Buffer, dimension: int) -> tuple[Tir, Tir]:
-    """A row that may have counted from the end, and how many rows there are."""
+    """A row as counted from the start, even if it was negative, and the number of rows."""
     row, count = row.astype(_INDEX), _integer(int(buffer.shape[dimension]))
     return tirx.Select(row < 0, row + count, row), count
 
@@ -119,9 +119,10 @@ def _sequence(statements: list[Tir]) -> Tir:
 
 
 class _TirWriter:
-    """With `expands`, operations are `exact`, and what a value repeats is computed once.
+    """Writes the statements of a program as TIR.
 
-    Without it, a value is one expression as TVM's readers expect, unless that would be very long.
+    With `expands`, operations are `exact`, and common subexpressions are computed once. Otherwise a
+    value is one expression, as TVM's readers expect, unless that would be very long.
     """
 
     def __init__(self, buffers: dict[str, Tir], expands: bool) -> None:
@@ -158,7 +159,7 @@ class _TirWriter:
         return self.variables[var]
 
     def _prefetch(self, buffer: str, address: Index) -> Tir:
-        """For reading, into every level. Past the buffer's end it does no harm."""
+        """A prefetch for reading, into every cache level. It is harmless past the buffer's end."""
         place = tirx.address_of(tirx.BufferLoad(self.buffers[buffer], [self._index(address)]))
         return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", place, 0, 3, 1))
 
@@ -241,10 +242,10 @@ class _TirWriter:
         return row * _integer(int(place.buffer.step(dimension))) + self._index(place.address)
 
     def _temporary(self, value: Tir) -> tuple[Callable[[Tir], Tir], Tir]:
-        """How to store a value like this one for later use, and the expression that then gets it.
+        """A temporary for values of this type: a function that stores to it, and a load of it.
 
-        It is a buffer, which LLVM keeps in a register. TVM would write the value of a `Let` out
-        again at each use, which takes exponential time.
+        It is a buffer, which LLVM keeps in a register. TVM would repeat the value of a `Let` at
+        each use, which takes exponential time.
         """
         is_bool = (dtype := DType(str(value.ty.dtype))) is DType.BOOL
         own = Buffer(f"t{len(self._temporaries)}", DType.UINT8 if is_bool else dtype, (), "local")
@@ -280,7 +281,8 @@ class _TirWriter:
                 case IndexValue():
                     return tirx.Cast(value.dtype, self._index(value.index))
                 case Gather():
-                    # A temporary has lanes, so through one a row could not be read as a vector.
+                    # A temporary differs by lane, so a row read through one could not be loaded as
+                    # a vector.
                     is_plain = not (self.expands and uncast(value.row).operands)
                     row = written(value.row)
                     return self._gather(value, row if is_plain else let(row))

@@ -22,21 +22,27 @@ _SCRATCH_BYTES = 16 << 10
 def without_blocks(func: Tir, compact: bool = False) -> Tir:
     """The function as plain loops. `compact` shrinks its own buffers to what is live at once."""
     passes = s_tir.transform
+    if compact:
+        middle = [
+            passes.CompactBufferAllocation(),
+            passes.LowerMatchBuffer(),
+            passes.StmtSimplify(),
+        ]
+    else:
+        middle = [passes.LowerMatchBuffer()]
     return _apply(
         func,
         passes.CanonicalizeLoop(),
         passes.LowerInitBlock(),
         passes.PlanAndUpdateBufferAllocationLocation(),
         passes.ConvertBlocksToOpaque(),
-        *[passes.CompactBufferAllocation()] * compact,
-        passes.LowerMatchBuffer(),
-        *[passes.StmtSimplify()] * compact,
+        *middle,
         passes.LowerOpaqueBlock(),
     )
 
 
 def lower(program: TirProgram, name: str) -> tuple[Tir, Plan]:
-    """The function of this name, and the plan of its one call."""
+    """The program as a C function called `name`, and the plan of its one call."""
     signature, passes = program.signature, tirx.transform
     func, flags = _with_flags(tvm.ir.load_json(program.function_json))
     func = _apply(
@@ -99,7 +105,7 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Plan]:
 
 
 def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:
-    """The function takes a flag for each array that it indexes by data, and sets it for a stray."""
+    """Add a flag parameter for each array that is indexed by data. A stray index sets the flag."""
     flags = {
         n: tirx.decl_buffer([1], "int32", STRAY_PREFIX + n) for n in strays.indexed_arrays(func)
     }

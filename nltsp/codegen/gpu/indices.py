@@ -9,7 +9,7 @@ Extents = Mapping[str, Index]
 
 
 def simplified(index: Index, extents: Extents) -> Index:
-    """With as little as can be under each `//` and `%`, and nothing there that can be negative."""
+    """The index, with each dividend of `//` and `%` as small as possible, and never negative."""
 
     def factor(each: Factor) -> Index:
         if isinstance(each, str):
@@ -40,7 +40,7 @@ def _divided(index: Index, divisor: int, extents: Extents) -> tuple[Index, Index
 
 
 def _apart(index: Index, unit: int) -> tuple[Index, Index]:
-    """How many whole units it plainly has, and what is left."""
+    """Split an index term by term into `(whole, rest)`, where it equals `whole * unit + rest`."""
     terms = [(m, w // unit) for m, w in index.terms if not (m and w % unit) and w // unit]
     return Index(tuple(terms)), index - Index(tuple(terms)) * unit
 
@@ -52,6 +52,6 @@ def is_vector(address: Index, lane: str, extents: Extents) -> bool:
 
 
 def is_uniform(guard: Index, lane: str, extents: Extents) -> bool:
-    """Whether it holds for all of the loop `lane`, or for none of it."""
+    """Whether the guard holds on all iterations of the loop `lane`, or on none."""
     plain = simplified(guard, extents)
     return lane not in plain.names or any(is_vector(g, lane, extents) for g in (plain, -plain - 1))

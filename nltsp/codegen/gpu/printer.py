@@ -1,4 +1,4 @@
-"""A program as source: a kernel for each top-level stage, and a table of how to launch them.
+"""Print a program as GPU source: a kernel for each top-level stage, and a table of launches.
 
 The kernels are the same text for CUDA, HIP and OpenCL. Each of those has a header of macros.
 """
@@ -49,7 +49,7 @@ def module_text(
     tolerance: float,
     about: Sequence[str] = (),
 ) -> str:
-    """The source, for callers who pass these arrays. Long sums keep their error in `tolerance`."""
+    """The source of a program with these arrays. Long sums keep their error within `tolerance`."""
     chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
     plain_terms = int(tolerance / _ROUNDING)
     kernels = [_Kernel(region, chip, options, plain_terms) for region in regions(program.body)]
@@ -84,7 +84,8 @@ class _Kernel:
         shared = [
             (c_name(b.name), b.dtype, int(b.size_bytes)) for b in buffers if b.scope == "shared"
         ]
-        shared += [("exchange", DType.FLOAT32, _EXCHANGE_BYTES)] * self._statements.exchanges
+        if self._statements.exchanges:
+            shared.append(("exchange", DType.FLOAT32, _EXCHANGE_BYTES))
         for each, dtype, size_bytes in shared:
             kind = f"SHARED {ARRAY_TYPES[dtype]} *"
             head.append(f"{kind}const {each} = ({kind})(shared + {size});")
@@ -92,7 +93,7 @@ class _Kernel:
         head += [f"const int {each} = {text};" for (_, text), each in self._places.items()]
         written = {write.buffer for _, store in found for write in store.writes}
         parameters = ", ".join(
-            f"GLOBAL {'const ' * (b not in written)}{ARRAY_TYPES[b.dtype]} "
+            f"GLOBAL {'' if b in written else 'const '}{ARRAY_TYPES[b.dtype]} "
             f"*__restrict {c_name(b.name)}"
             for b in arguments(self._nodes)
         )
@@ -104,7 +105,9 @@ class _Kernel:
     def _bound(self, scope: Scope, loops: list[For], number: str) -> Scope:
         for at, loop in enumerate(loops):
             inner = prod(int(each.extent) for each in loops[at + 1 :])
-            text = number + f" / {inner}u" * (inner > 1) + f" % {loop.extent}u" * (at > 0)
+            text = f"{number} / {inner}u" if inner > 1 else number
+            if at > 0:
+                text += f" % {loop.extent}u"
             name = counter(loop)
             name += "x" * sum(taken == name for taken, _ in self._places)
             scope = scope.inside(loop, self._places.setdefault((counter(loop), text), name))
@@ -122,7 +125,8 @@ class _Kernel:
         for at, node in enumerate(nodes):
             if chain := self._chain(scope, node):
                 lines += self._statements.of(*chain)
-                lines += ["BARRIER();"] * (_fills(node) and not _fills(nodes[at + 1]))
+                if _fills(node) and not _fills(nodes[at + 1]):
+                    lines.append("BARRIER();")
                 continue
             assert isinstance(node, For)
             if _fills(node.body[0]):
@@ -132,7 +136,7 @@ class _Kernel:
         return lines
 
     def _pipeline(self, scope: Scope, loop: For) -> Lines:
-        """The loop's tiles are fetched some turns before they are used."""
+        """A software-pipelined loop, which fetches its tiles some iterations before their use."""
         fetch, put, copies = Lines(), Lines(), False
         for chain in filter(None, (self._chain(scope, node) for node in filter(_fills, loop.body))):
             if self._options["copies"] and self._statements.can_copy(*chain):
@@ -157,14 +161,15 @@ class _Kernel:
                 when(f"turn + {later} < {loop.extent}", lines) if later else block("", lines)
             )
 
-        commit, barrier = ["COMMIT();"] * copies, ["BARRIER();"]
+        commit, wait = (["COMMIT();"], [f"WAIT({ahead - 1});"]) if copies else ([], [])
+        barrier = ["BARRIER();"]
         if self._options["stages"] == 1:
             first, each_turn = (
                 fetch,
                 at_turn(0, put) + barrier + at_turn(1, fetch) + at_turn(0, work) + barrier,
             )
         else:
-            first, each_turn = fetch + put + commit, [f"WAIT({ahead - 1});"] * copies + barrier
+            first, each_turn = fetch + put + commit, wait + barrier
             each_turn += at_turn(ahead, fetch) + commit + at_turn(0, work) + at_turn(ahead, put)
         head = f"ROLLED for (int turn = 0; turn < {loop.extent}; ++turn)"
         return repeated(For(loop.var, Index.of(ahead), LoopKind.UNROLL), first) + block(

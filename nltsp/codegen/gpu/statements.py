@@ -30,13 +30,17 @@ def repeated(loop: For, lines: Lines, unrolling: str = "UNROLL") -> Lines:
 
 
 def offset(load: Load) -> Index:
-    """A local buffer's first index only says whose it is."""
+    """An element's offset.
+
+    A local buffer's first index is left out, because it names the thread.
+    """
     return load.index[1] if load.buffer.scope == "local" else load.address
 
 
 class Statements:
-    """`instruction` is the macro that multiplies halves. `lanes` are those of a warp.
+    """Prints the statements of one kernel, and collects the local arrays that they need.
 
+    `instruction` is the macro that multiplies float16 matrices, and `lanes` is the size of a warp.
     A thread's sum of more than `plain_terms` floats is compensated for its rounding.
     """
 
@@ -52,7 +56,10 @@ class Statements:
         return [self._declared(buffer, packed) for buffer, packed in self._packed.items()] + lost
 
     def of(self, scope: Scope, loops: list[For], store: Store, copies: bool = False) -> Lines:
-        """With `copies`, the statement only starts a copy. Then `can_copy` must hold."""
+        """The lines of a statement and its loops.
+
+        With `copies`, they start an asynchronous copy, which needs `can_copy` to hold.
+        """
         if loops and loops[0].kind is LoopKind.TENSOR:
             multiplies = isinstance(store.value, Apply)
             return (self._multiply if multiplies else self._combine)(scope, loops, store)
@@ -86,10 +93,8 @@ class Statements:
 
     def _is_long_sum(self, loops: list[For], store: Store) -> bool:
         terms = prod(int(e.extent) for e in loops if e.var not in offset(store.write).names)
-        return (store.combine, store.write.dtype) == (
-            "add",
-            DType.FLOAT32,
-        ) and terms > self._plain_terms
+        is_float_sum = store.combine == "add" and store.write.dtype == DType.FLOAT32
+        return is_float_sum and terms > self._plain_terms
 
     def _copy(self, scope: Scope, store: Store, width: int) -> Lines:
         guards, load = _plain_copy(store.value) or ((), store.write)
@@ -123,8 +128,8 @@ class Statements:
             return buffer.at(0, Index.of(lane.var))
 
         def loaded(value: Value, guards: tuple[Index, ...]) -> Value:
-            """With each load that can be made for all lanes at once made before them."""
-            return rewrite(value, lambda node: at_once(node, guards), stop=_chooses)
+            """The value, with its vector loads moved ahead of the loop over lanes."""
+            return rewrite(value, lambda node: at_once(node, guards), stop=_is_selection)
 
         def at_once(node: Value, guards: tuple[Index, ...]) -> Value:
             if isinstance(node, Select):
@@ -151,7 +156,7 @@ class Statements:
     ) -> Lines:
         wanted, words = scope.condition(guards), width * load.dtype.item_bytes // _WORD_BYTES
         moves = when(wanted, self._move(scope, "LOAD", to, load, width))
-        return [f"CLEAR({words}, {to});"] * bool(wanted) + moves
+        return [f"CLEAR({words}, {to});", *moves] if wanted else moves
 
     def _move(self, scope: Scope, macro: str, registers: str, memory: Load, width: int) -> Lines:
         item, lines = memory.dtype.item_bytes, []
@@ -165,7 +170,7 @@ class Statements:
         return lines
 
     def _multiply(self, scope: Scope, loops: list[For], store: Store) -> Lines:
-        """The instruction's registers come in the order of its loops."""
+        """One matrix instruction. Its registers are listed in the order of its loops."""
 
         def places(load: Load) -> list[str]:
             own = [loop for loop in loops if loop.var in offset(load).names]
@@ -187,7 +192,7 @@ class Statements:
         ]
 
     def _combine(self, scope: Scope, loops: list[For], store: Store) -> Lines:
-        """Over a team of neighbouring threads. Each gets the result."""
+        """A reduction over a team of neighbouring threads, each of which gets the result."""
         team, total = int(loops[0].extent), self._element(scope, store.write)
         other = Buffer.of("other", DType.FLOAT32).at()
         texts = {store.write: total, other: "other"}
@@ -238,15 +243,16 @@ class Statements:
 
     def _declared(self, buffer: Buffer, packed: bool) -> str:
         kind = "u32" if packed else ARRAY_TYPES[buffer.dtype]
-        return f"{kind} {c_name(buffer.name)}[{-(-int(buffer.shape[1]) // (1 + packed))}];"
+        length = buffer.shape[1].ceil_div(2) if packed else buffer.shape[1]
+        return f"{kind} {c_name(buffer.name)}[{int(length)}];"
 
 
-def _chooses(node: Value) -> bool:
+def _is_selection(node: Value) -> bool:
     return isinstance(node, Select) or (isinstance(node, Apply) and node.op == "select")
 
 
 def _plain_copy(value: Value) -> tuple[tuple[Index, ...], Load] | None:
-    """Its guards and its load, if it is an element where any guards hold, and else zero."""
+    """The guards and the load of a value that is only a load, perhaps padded with zeros."""
     if isinstance(value, Select) and value.otherwise == Const(0, value.dtype):
         return (value.guards, value.then) if isinstance(value.then, Load) else None
     return ((), value) if isinstance(value, Load) else None

@@ -36,7 +36,7 @@ def obstacle(value: Value, kind: str) -> str | None:
 
 
 def _form(node: Apply) -> str:
-    """The operation as a format of C, or nothing if there is none."""
+    """The operation's format string for C, or "" if it has none."""
     if (row := OPERATIONS.get(node.op)) is None:
         return ""
     if node.args[-1].dtype.is_float:
@@ -65,7 +65,7 @@ class Scope:
         return self._sum(simplified(index, self.extents))
 
     def condition(self, guards: Sequence[Index]) -> str:
-        """Empty if it always holds. Two bounds on one number are one unsigned comparison."""
+        """The guards in C, or "" if they always hold. A range test is one unsigned comparison."""
         plain = tuple(dict.fromkeys(simplified(guard, self.extents) for guard in guards))
         left, tests = list(may_fail(plain, self.extents)), []
         while left:
@@ -91,7 +91,7 @@ class Scope:
         return printer.lines, printer.several(whole)
 
     def _sum(self, index: Index) -> str:
-        """What changes least often comes first, so that the compiler keeps it. Constants end it."""
+        """An index in C. Loop-invariant terms come first, for the compiler to hoist."""
         kinds = {loop.var: loop.kind for loop in self.loops}
 
         def order(term: tuple[Monomial, int]) -> tuple[bool, bool]:
@@ -101,7 +101,8 @@ class Scope:
         text = ""
         for monomial, weight in sorted(index.terms, key=order):
             factors = [*map(self._factor, monomial)]
-            factors += [str(abs(weight))] * (abs(weight) != 1 or not factors)
+            if abs(weight) != 1 or not factors:
+                factors.append(str(abs(weight)))
             text += (" - " if weight < 0 else " + ") + " * ".join(factors)
         return text.removeprefix(" + ").strip() or "0"
 
@@ -116,7 +117,10 @@ class Scope:
 
 @dataclass(frozen=True)
 class _ValuePrinter:
-    """`known` has the variables of the nodes that `lines`, or the lines around them, compute."""
+    """Prints values as C expressions, and adds the declarations that they need to `lines`.
+
+    `known` has the variables of the nodes that `lines`, or the lines around them, compute.
+    """
 
     scope: Scope
     element: Callable[[Load], str]
@@ -182,12 +186,12 @@ class _ValuePrinter:
 
 
 def c_name(name: str) -> str:
-    """A name with no dot may be a user's, and so one of C's own words."""
+    """A name in C. One with no dot gets a suffix, because a user's name may be a C keyword."""
     return name.replace(".", "_") if "." in name else f"{name}_"
 
 
 def counter(loop: For) -> str:
-    """It never ends in an underscore, as a user's name does."""
+    """A loop's variable in C. Unlike a user's name, it never ends in an underscore."""
     return c_name(loop.name if "." in loop.name else f"{loop.name}.at")
 
 
@@ -204,8 +208,8 @@ def _converted(text: str, old: DType, new: DType) -> str:
 
 def _constant(node: Const) -> str:
     if not node.dtype.is_float:
-        whole, suffix = int(node.number), "L" * (node.dtype == DType.INT64)
-        # A minus sign is no part of a literal, so the least number of a type has none.
+        whole, suffix = int(node.number), "L" if node.dtype == DType.INT64 else ""
+        # C has no negative literals, so a type's least number is written as a difference.
         return f"({whole + 1}{suffix} - 1)" if whole <= -(2**31) else f"({whole}{suffix})"
     with np.errstate(over="ignore"):
         if node.dtype == DType.FLOAT16:
@@ -213,4 +217,6 @@ def _constant(node: Const) -> str:
         number = float(np.float32(node.number))
     if math.isfinite(number):
         return f"({np.float32(number)!s}f)" if np.signbit(number) else f"{np.float32(number)!s}f"
-    return "(0 / 0.f)" if math.isnan(number) else f"({'-' * (number < 0)}1 / 0.f)"
+    if math.isnan(number):
+        return "(0 / 0.f)"
+    return "(-1 / 0.f)" if number < 0 else "(1 / 0.f)"

@@ -11,8 +11,10 @@ Block = list[For]
 
 
 def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> DType:
-    """The cube takes one type. It is the narrower one only if the other operand is the program's
-    own float32 result, as attention's weights are, and the outputs are that narrow anyway.
+    """The one type to which both operands of a matrix product are converted for the cube.
+
+    Of two types it is the narrower only if the wider operand is the program's own float32 result,
+    as attention's weights are, and the outputs are that narrow anyway.
     """
     operands = [load.buffer for load in loads(dot.value)]
     narrow, wide = sorted(operands, key=lambda buffer: buffer.dtype.item_bytes)
@@ -22,7 +24,7 @@ def cube_dtype(dot: Store, region: tuple[Node, ...], program: Nest) -> DType:
 
 
 def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:
-    """Whether all tiles and steps load the same block. The compiler would not move it out."""
+    """Whether all tiles and steps load the same block. We hoist it, because the compiler won't."""
     masking = [guard for guard in guards if is_masking(guard, load, block)]
     lanes = {loop.var for loop in block}
     return load.address.names <= lanes and all(g.names and g.names <= lanes for g in masking)
@@ -31,7 +33,8 @@ def is_hoisted(load: Load, guards: tuple[Index, ...], block: Block) -> bool:
 def is_masking(guard: Index, load: Load, block: Block) -> bool:
     """Whether the guard is part of the load's mask, which has only the load's own lanes.
 
-    A guard on other axes too is there only if the array's own edges would be no range of a lane.
+    A guard that also depends on other loops is included only if one of the load's indices mixes
+    lanes, because then the array's own bounds are not a range of one lane.
     """
     lanes, lacking = {loop.var for loop in block}, guard.names - load.address.names
     is_skewed = any(len(at.names & lanes) > 1 for at in load.index)

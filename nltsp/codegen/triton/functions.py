@@ -7,7 +7,8 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Apply, Const, Value
 from nltsp.ir.operators import OPERATIONS
 
-# As `select_` of what, and whether the operands or the outcomes change places.
+# For each comparison: the `select_` operation that computes it, then -1 if the operands swap and -1
+# if the outcomes swap.
 COMPARISONS = {
     **{name: (name, 1, 1) for name in ("lt", "le", "eq")},
     **{"gt": ("lt", -1, 1), "ge": ("le", -1, 1), "ne": ("eq", 1, -1)},
@@ -28,7 +29,7 @@ def form_of(op: str) -> str:
 
 
 def without_logic(node: Apply) -> Value:
-    """One of `LOGIC`, or a cast to bool, as an operation that has a format. Truth is 1 or 0."""
+    """Rewrite a `LOGIC` operation or a cast to bool as a printable one, with true as 1.0."""
     if node.op in ("and", "or"):
         return Apply("mul" if node.op == "and" else "max", node.args, DType.FLOAT32)
     if node.op == "select":

@@ -40,12 +40,14 @@ def range_mask(
         start = start if start.isdigit() else bind("start", start)
         stop = _folded("maximum", [stop, start])
         stop = stop if stop.isdigit() else bind("stop", stop)
-        conditions += [f"({lane} >= {start})"] * (start != "0") + [f"({lane} < {stop})"]
+        if start != "0":
+            conditions.append(f"({lane} >= {start})")
+        conditions.append(f"({lane} < {stop})")
     return conditions[0][1:-1] if len(conditions) == 1 else " & ".join(conditions)
 
 
 def _holds(guard: Index) -> str:
-    """The interpreter cannot select by Python's own truth, so a constant is made a scalar."""
+    """A scalar guard's test. A constant becomes a Triton scalar, which the interpreter needs."""
     return f"({guard} >= 0)" if guard.names else f"(tl.program_id(0) * 0 >= {-guard})"
 
 

@@ -47,9 +47,10 @@ from nltsp.ir.operators import COMBINERS
 
 
 class Printer:
-    """A kernel that touches one of the program's varying buffers takes their size last.
+    """Prints one region of a program as a Triton kernel.
 
-    It takes the buffers in `numbers`, which have one element, by value.
+    A kernel that touches a varying buffer takes its size as the last argument. The buffers in
+    `numbers`, which have one element, are passed by value.
     """
 
     def __init__(
@@ -86,7 +87,9 @@ class Printer:
         self._out.lines[before_loops:before_loops] = [
             f"    {n} = {t}" for t, n in self._out.hoisted.items()
         ]
-        names = [identifier(b.name) for b in self.arguments] + [VARYING] * self.is_varying
+        names = [identifier(b.name) for b in self.arguments]
+        if self.is_varying:
+            names.append(VARYING)
         return "\n".join([decorator, f"def {function}({', '.join(names)}):", *self._out.lines])
 
     def _decode(self, counter: str, loops: list[For]) -> None:
@@ -115,7 +118,7 @@ class Printer:
             self._out.depth, self._out.known = self._out.depth - 1, outside
 
     def _carry(self, total: Load, block: Block) -> None:
-        """A sum that a loop adds to needs its variable before the loop."""
+        """Give an accumulator its variable before the loop that adds to it."""
         start, shape = self._out.held[total.buffer.name].text, _shape(dimensions_of(total, block))
         self._hold(total.buffer, f"tl.full({shape}, {start}, tl.float32)" if shape else start)
 
@@ -182,9 +185,9 @@ class Printer:
         self._hold(store.write.buffer, text)
 
     def _is_idle(self, guard: Index, kept: Block, factors: list[Load]) -> bool:
-        """Whether a sum may run on where the guard fails: it is zero there, or is not stored.
+        """Whether a sum may ignore the guard, because where it fails the sum is zero or not stored.
 
-        A guard of the tile alone may say that its share of a sum is empty.
+        A guard on the tile alone is never ignored: it may mean that the tile has no terms to add.
         """
         lanes = {loop.var for loop in kept}
         tiles = {loop.var for loop in adjacent(self._region, LoopKind.PARALLEL)[0]}
@@ -206,11 +209,11 @@ class Printer:
             self._out.add(f"if {mask}:")
             self._out.add(f"    tl.store({arguments})")
         else:
-            self._out.add(f"tl.store({arguments}{f', {mask}' * bool(mask)})")
+            self._out.add(f"tl.store({arguments}, {mask})" if mask else f"tl.store({arguments})")
 
 
 def tiles_along(loop: For, region: tuple[Node, ...], varying: Container[str]) -> Index:
-    """A parallel loop's extent. One over the rows of a varying buffer ends with them."""
+    """A parallel loop's extent. Over the rows of a varying buffer, it depends on the call."""
     for _, store in stores(region):
         for load in (store.write, *loads(store.value)):
             if load.buffer.name in varying and loop.var in load.index[0].names:

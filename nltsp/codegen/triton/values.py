@@ -71,9 +71,9 @@ class HeldBlock:
 
 
 class BlockPrinter:
-    """It keeps the kernel's `lines`, and the variables that they have bound so far.
+    """Prints blocks of values, and keeps the kernel's `lines` and the variables bound so far.
 
-    `names` are those of the loops, `held` those of private buffers, and `known` those of
+    `names` has the variables of loops, `held` those of private buffers, and `known` those of
     expressions. The `hoisted` loads go ahead of the loops.
     """
 
@@ -121,7 +121,7 @@ class BlockPrinter:
     ) -> tuple[str, DType]:
         """The value and its type. Only a plain element, or a cast, has a narrow type.
 
-        No load strays where a guard fails. A plain element that the guard masks is `other` there.
+        Where a guard fails, no load leaves its array, and a masked plain element is `other`.
         """
         match value:
             case _ if value in self.computed:
@@ -129,7 +129,7 @@ class BlockPrinter:
             case Const():
                 return number(value.number), DType.FLOAT32
             case Select():
-                return self._choice(value, block, guards)
+                return self._select(value, block, guards)
             case IndexValue(index=index):
                 return f"(({self._offsets(index, block)}) * 1.0)", DType.FLOAT32
             case Load() if value.buffer.scope != "global":
@@ -153,29 +153,32 @@ class BlockPrinter:
                 return form.format(*map(bare, texts) if "({})" in form else texts), DType.FLOAT32
         raise ValueError(f"a {type(value).__name__} has no form in Triton")
 
-    def _choice(self, choice: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
-        """Padding is a masked load where it can be, and a selection elsewhere."""
-        load, otherwise, inside = uncast(choice.then), choice.otherwise, guards + choice.guards
+    def _select(self, select: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
+        """A `Select` as a masked load if it is simple padding, and otherwise as `tl.where`."""
+        load, otherwise, inside = uncast(select.then), select.otherwise, guards + select.guards
         if (
             is_global(load)
             and isinstance(otherwise, Const)
-            and (load.dtype == choice.dtype or otherwise.number in (0, math.inf, -math.inf))
-            and all(is_masking(guard, load, block) for guard in choice.guards)
+            and (load.dtype == select.dtype or otherwise.number in (0, math.inf, -math.inf))
+            and all(is_masking(guard, load, block) for guard in select.guards)
         ):
-            return self.exact(choice.then, block, inside, otherwise.number)
-        then = self._side(self.fenced(choice.then, choice.guards, block), block, inside)
+            return self.exact(select.then, block, inside, otherwise.number)
+        then = self._side(self.fenced(select.then, select.guards, block), block, inside)
         rest = self._side(otherwise, block, guards)
-        return self.where(choice.guards, block, then, rest), DType.FLOAT32
+        return self.where(select.guards, block, then, rest), DType.FLOAT32
 
     def _side(self, value: Value, block: Block, guards: tuple[Index, ...]) -> str:
-        """One side of a selection. Its loads have their own masks, so it keeps its variables."""
+        """One side of a `Select`.
+
+        Its variables are private, because its loads have their own masks.
+        """
         outside = dict(self.computed)
         self.share(value, block, guards)
         text, self.computed = self.wide(value, block, guards), outside
         return text
 
     def share(self, value: Value, block: Block, guards: tuple[Index, ...]) -> None:
-        """Put in variables what the value repeats. A loaded block has a variable anyway."""
+        """Bind the value's common subexpressions to variables. Loads have variables already."""
         waiting = shared(value, self.computed)[::-1]
         while waiting:
             node = waiting.pop()
@@ -203,7 +206,10 @@ class BlockPrinter:
         return rewrite(value, change)
 
     def where(self, guards: tuple[Index, ...], block: Block, then: str, otherwise: str) -> str:
-        """Lanes are compared as floats, because the vector unit cannot compare integers."""
+        """A `tl.where` on guards.
+
+        It compares floats, because the vector unit cannot compare integers.
+        """
         return f"tl.where({self.mask(guards, block, '.to(tl.float32)')}, {then}, {otherwise})"
 
     def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
@@ -211,7 +217,7 @@ class BlockPrinter:
         needed = tuple(guard for guard in guards if is_masking(guard, load, block))
         mask = self.mask(needed + self.bound(load), own)
         pointer, buffer = self.pointer(load, own), identifier(load.buffer.name)
-        text = f"tl.load({pointer}{f', {mask}, {number(other)}' * bool(mask)})"
+        text = f"tl.load({pointer}, {mask}, {number(other)})" if mask else f"tl.load({pointer})"
         if mask and not own:
             inside = f"tl.load({buffer} + tl.where({mask}, {self._offsets(load.address, own)}, 0))"
             text = f"tl.where({mask}, {inside}, {number(other)}).to(tl.{load.dtype})"
@@ -223,7 +229,7 @@ class BlockPrinter:
         return _aligned(self.hoisted[text], own, block)
 
     def _order(self, load: Load, block: Block) -> Block:
-        """A block is copied in the order in which it lies in memory."""
+        """The loops of the block that the load moves along, in memory order, as it is copied."""
         return sorted(
             (loop for loop in block if stride(load, loop)), key=lambda f: -stride(load, f)
         )
@@ -238,7 +244,8 @@ class BlockPrinter:
 
     def pointer(self, load: Load, block: Block) -> str:
         offsets = self._offsets(load.address, block)
-        return identifier(load.buffer.name) + f" + {offsets}" * (offsets != "0")
+        base = identifier(load.buffer.name)
+        return base if offsets == "0" else f"{base} + {offsets}"
 
     def _offsets(self, index: Index, block: Block) -> str:
         rest, terms = index, []
@@ -265,7 +272,7 @@ def is_global(value: Value) -> TypeGuard[Load]:
 
 
 def is_constant(value: Value) -> bool:
-    """Whether it prints as a number of Python's, which has no type to convert."""
+    """Whether the value prints as a Python number, which has no type to convert."""
     return all(isinstance(node, Const | Apply) for node in walk(value))
 
 

@@ -81,7 +81,7 @@ def test_nothing_is_hoisted_out_of_one_side_of_a_selection():
 @pytest.mark.parametrize(
     ("value", "fault"),
     [
-        (Apply("swish", (ELEMENT,), "float32"), "`swish` is no operation"),
+        (Apply("swish", (ELEMENT,), "float32"), "`swish` is not an operation"),
         (apply("add", ELEMENT), "`add` takes 2 operands, and gets 1"),
         (apply("add", Const(1, "int32"), ELEMENT), "and gets int32, float32"),
         (apply("exp", Const(1, "int32")), "`exp` takes floats"),

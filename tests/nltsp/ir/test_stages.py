@@ -131,7 +131,7 @@ def _faulty_updates():
     return {
         "x is constant": replace(algorithm, constants=frozenset("x")),
         "x is used before it is updated": replace(algorithm, stages=(total, twice, update)),
-        "is no input": replace(algorithm, inputs=algorithm.inputs[1:]),
+        "is not an input": replace(algorithm, inputs=algorithm.inputs[1:]),
         "elements that it does not replace": having(value=X.at(1, COLUMN.var)),
         "inside a formula": having(value=apply("exp", update.value)),
         "both reduces and scatters": having(reduce=(ROW,)),

@@ -215,7 +215,7 @@ def test_every_unsupported_operator_is_named_at_once(capfd):
         ("y = MatMul(x, x)", r"MatMul 'y': the shapes \(2, 3\) and \(2, 3\) cannot be multiplied"),
         ("y = Gelu(x)", "Gelu 'y': it is not in the file's opset, 18"),
         ("y = Relu(lost)", "'lost': no node computes it"),
-        ("a = Relu(y) y = Relu(a)", "read each other in a circle"),
+        ("a = Relu(y) y = Relu(a)", "read each other in a cycle"),
         ("n = Size(x) o = Sub(n, n) y = Div(n, o)", "Div 'y': it gets an integer divisor of zero"),
         ("y = Cast<to=8>(x)", "Cast 'y': the type string is none of"),
     ],

@@ -25,7 +25,7 @@ from nltsp.ir.expression import (
     load_occurrences,
     loads,
     names,
-    positions,
+    non_address_indices,
     walk,
 )
 from nltsp.ir.index import Index, IndexCall
@@ -123,7 +123,7 @@ def _obstacle(stage: Stage) -> str | None:
     if any(weight < 0 for x in loads(stage.value) for axes, weight in x.address.terms if axes):
         return f"{stage.name} reads backwards"
     extents = {axis.name: Index.of(axis.extent) for axis in stage.axes + stage.reduce}
-    if any(_divides_negatives(guard, extents) for guard in positions(stage.value)):
+    if any(_divides_negatives(guard, extents) for guard in non_address_indices(stage.value)):
         return f"{stage.name} chooses by a quotient or a remainder of a negative number"
     return None
 

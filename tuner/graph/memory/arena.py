@@ -13,7 +13,7 @@ _EFFORT, _MAX_ATTEMPTS = 1_000_000, 100
 
 
 class Lifetime(NamedTuple):
-    """From one step to another, both included."""
+    """A buffer's size, and the first and last steps at which it is live."""
 
     first: int
     last: int
@@ -25,7 +25,7 @@ def whole_lines(size_bytes: int) -> int:
 
 
 def live_bytes(lifetimes: Iterable[Lifetime], steps: int) -> list[int]:
-    """At each step. No placing needs less than the most."""
+    """The bytes that are live at each step. Their maximum is a lower bound on the arena's size."""
     changes = [0] * (steps + 1)
     for life in lifetimes:
         changes[life.first] += whole_lines(life.size_bytes)
@@ -34,7 +34,7 @@ def live_bytes(lifetimes: Iterable[Lifetime], steps: int) -> list[int]:
 
 
 def gaps(taken: Iterable[tuple[int, int]], size_bytes: int) -> Iterator[tuple[int, int]]:
-    """The start and the size of what lies between the spans, the lowest first."""
+    """The start and the size of each gap between the `taken` spans, the lowest first."""
     offset = 0
     for start, end in (*sorted(taken), (size_bytes, size_bytes)):
         if (start := min(start, size_bytes)) >= offset:
@@ -45,10 +45,11 @@ def gaps(taken: Iterable[tuple[int, int]], size_bytes: int) -> Iterator[tuple[in
 def offsets(
     lifetimes: Mapping[_Key, Lifetime], fixed: Mapping[_Key, int]
 ) -> tuple[dict[_Key, int], int]:
-    """And the size of the block. Those in `fixed` stay there, and a fixed one of no size is a wall.
+    """The offset of each buffer in the arena, and the arena's size.
 
-    The largest go first, each into the lowest gap that holds it. Then, again and again, those
-    that end too high are let go earlier.
+    Buffers in `fixed` keep their offsets, and no buffer may span a fixed one of size 0. The largest
+    are placed first, each in the lowest gap that holds it. Each further attempt places earlier
+    those that ended too high.
     """
     neighbours = _neighbours(lifetimes)
     sizes = {key: life.size_bytes for key, life in lifetimes.items()}
@@ -76,7 +77,7 @@ def offsets(
 
 
 def _neighbours(lifetimes: Mapping[_Key, Lifetime]) -> dict[_Key, list[_Key]]:
-    """For each, those that live at some step of its own."""
+    """For each buffer, the others whose lifetimes overlap its own."""
     found: dict[_Key, list[_Key]] = {}
     alive: list[_Key] = []
     for key, life in sorted(lifetimes.items(), key=lambda pair: pair[1].first):

@@ -19,7 +19,11 @@ _STEP = 0.97
 
 @dataclass(frozen=True)
 class Arrangement:
-    """`flow` has a call for each of the `units`. With no kernel known, the figures are rough."""
+    """One way to run a graph: an order of its layers, and the chains that run in bands.
+
+    `flow` has a call for each of the `units`. The figures are estimates, because no kernel is known
+    yet.
+    """
 
     graph: Graph
     units: Sequence[Unit]
@@ -30,7 +34,7 @@ class Arrangement:
     chains: tuple[Chain, ...] = ()
 
     def pieces(self) -> Iterator[tuple[Unit | Chain, str | None]]:
-        """What runs, each with the buffer whose place its result takes, if there is one."""
+        """The units and chains in order, each with any buffer that its result overwrites."""
         starting, dying, end = {c.start: c for c in self.chains}, self.flow.dying(), 0
         for at, (unit, call) in enumerate(zip(self.units, self.flow.calls, strict=True)):
             if at in starting:
@@ -41,13 +45,13 @@ class Arrangement:
 
 
 class Arranger:
-    """It remembers each group that it has met, for most graphs of a search differ in few."""
+    """Arranges graphs. It caches each group's unit, because a search's graphs share most groups."""
 
     def __init__(self, target: Target) -> None:
         self._target, self._units = target, dict[object, Unit]()
 
     def plain(self, graph: Graph, depth: int) -> Arrangement:
-        """In the graph's own order, and with nothing in place."""
+        """The arrangement in the graph's own order, with nothing computed in place."""
         units = []
         for group in groups_of(graph, depth):
             nodes = nodes_of(group)
@@ -64,24 +68,24 @@ class Arranger:
 
 
 def ordered(plain: Arrangement) -> Arrangement:
-    """With results in the place of inputs where that can be, and in the order that suits it."""
+    """The arrangement in its best order, with results overwriting inputs where they can."""
     flow = replace(plain.flow, calls=[unit.call for unit in plain.units])
     order, exact = best_order(flow)
     flow, units = flow.reordered(order), [plain.units[at] for at in order]
     in_place = any(call.spare & dying for call, dying in zip(flow.calls, flow.dying(), strict=True))
-    passes = ["in-place"] * in_place + ["order" if exact else "order by beam"] * (
-        order != sorted(order)
-    )
+    passes = ["in-place"] if in_place else []
+    if order != sorted(order):
+        passes.append("order" if exact else "order by beam")
     return Arrangement(
         plain.graph, units, flow, flow.peak_bytes, plain.time_us, (*plain.passes, *passes)
     )
 
 
 def banded(given: Arrangement, most_us: float) -> Iterator[Arrangement]:
-    """Ever smaller ones, for as long as they take no more than `most_us`."""
+    """Ever smaller arrangements with bands, for as long as they take at most `most_us`."""
     whole_us, peak_bytes = sum(unit.time_us for unit in given.units), given.peak_bytes
     chains = Chains(given.units, given.flow, most_us - whole_us)
-    passes = (*given.passes, *["bands"] * (not given.chains))
+    passes = given.passes if given.chains else (*given.passes, "bands")
     while peak_bytes and (found := chains.cheapest(int(_STEP * peak_bytes))):
         peak_bytes, extra_us, chosen = found
         time_us = whole_us + extra_us

@@ -1,7 +1,7 @@
 """Chains of layers that run band by band, so that what lies between them is never whole.
 
-A chain is calls in a row, of which only the last has a result that others read. Its bands are
-independent: each computes again the few rows that it shares with its neighbours.
+A chain is a run of consecutive calls, of which only the last has a result that others read. Its
+bands are independent: each recomputes the few rows that it shares with its neighbours.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from tuner.graph.passes.bands import Span
 
 _MAX_LAYERS = 10
 _COUNTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
-# With so many taps Winograd computes rows in tiles, and a last tile costs as much as a full one.
+# From `_TAPS` taps on, Winograd computes rows in tiles, and a partial tile costs a full one.
 _TILE_ROWS, _TAPS = 4, 3
 
 
 @dataclass(frozen=True)
 class BandWindow:
-    """The part of a buffer that each band holds: so many elements of each slab, from its start.
+    """The part of a buffer that each band holds: `length` elements of each slab, from `starts`.
 
     What lies outside the slab must be set to `fill`, unless that is None.
     """
@@ -51,7 +51,7 @@ class BandWindow:
         return self.slabs * self.length * self.buffer.dtype.item_bytes
 
     def lies_within(self, band: int) -> bool:
-        """Whether the whole buffer can stand for it, with no copy."""
+        """Whether this band's window can be used in place in the buffer, with no copy."""
         return self.slabs == 1 and 0 <= self.starts[band] <= self.slab - self.length
 
     @cached_property
@@ -62,7 +62,7 @@ class BandWindow:
 
 @dataclass(frozen=True)
 class Link:
-    """One layer of a chain. Each band of it computes so many `rows`, and reads these windows."""
+    """One layer of a chain. Each band computes `rows` rows, from the windows in `reads`."""
 
     unit: Unit
     spans: Mapping[str, Span]
@@ -82,7 +82,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Chain:
-    """It stands for the calls from `start` on. `inputs` are the windows on what it reads."""
+    """The calls from `start` on, run in bands. `inputs` are the windows that they read."""
 
     start: int
     links: tuple[Link, ...]
@@ -125,7 +125,7 @@ class Chains:
         return best[-1] and (best[-1][1], best[-1][0], best[-1][2])
 
     def _ending_at(self, end: int) -> list[tuple[int, Chain]]:
-        """Each with its peak."""
+        """The chains whose last call is `end`, each with its peak."""
         if end not in self._ending:
             self._ending[end] = found = list[tuple[int, Chain]]()
             unit = self._units[end]
@@ -141,7 +141,7 @@ class Chains:
         return self._ending[end]
 
     def _grown(self, end: int, last: Link) -> Iterator[Chain]:
-        """The chain takes in one earlier call after another, for as long as it can."""
+        """Ever longer chains that end in `last`, each with one more earlier call."""
         links, needs, whole = [last], defaultdict[str, list[BandWindow]](list), set[str]()
         extra_us = 0.0
         for at in range(end, max(end - _MAX_LAYERS, -1), -1):
@@ -165,7 +165,7 @@ class Chains:
 
 
 def _heights(extent: int) -> list[int]:
-    """Those that divide it evenly, or nearly, and the same in whole tiles."""
+    """The band heights to try: near-even divisions of `extent`, also rounded up to whole tiles."""
     even = {-(-extent // count) for count in _COUNTS}
     return sorted(rows for rows in even | {n + -n % _TILE_ROWS for n in even} if rows < extent)
 
@@ -192,7 +192,10 @@ def _feeding(unit: Unit, needs: list[BandWindow]) -> Link | None:
 
 
 def _covering(needs: list[BandWindow], row_size: int = 1) -> BandWindow | None:
-    """In whole rows. A reader can take a part of it only if that is one run of memory."""
+    """One window of whole rows that covers all the `needs`, or None if there is none.
+
+    A reader can use a part of the window only if that part is contiguous.
+    """
     first, fills = needs[0], {need.fill for need in needs} - {None}
     if len(needs) == row_size == 1:
         return first
@@ -215,7 +218,9 @@ def _scratch(links: Sequence[Link], inputs: Mapping[str, BandWindow]) -> int:
     """The most that the windows of one band hold at once."""
     held = {name: window.size_bytes for name, window in inputs.items() if window.copies}
     held |= {link.result.buffer.name: link.result.size_bytes for link in links[:-1]}
-    steps = [0] * (len(links) - 1) + [links[-1].result.size_bytes * bool(links[-1].result.copies)]
+    steps = [0] * len(links)
+    if links[-1].result.copies:
+        steps[-1] = links[-1].result.size_bytes
     for name, size_bytes in held.items():
         users = [at for at, k in enumerate(links) if name in k.reads or name in k.unit.sizes]
         for at in range(users[0], users[-1] + 1):

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LayerUse:
-    """Its one result may take the place of any of `spare` that it is the last to read."""
+    """What one call reads and writes.
+
+    A sole result may overwrite any buffer in `spare` of which this call is the last reader.
+    """
 
     reads: frozenset[str]
     writes: tuple[str, ...]
@@ -18,7 +21,7 @@ class LayerUse:
 
 @dataclass(frozen=True)
 class MemoryFlow:
-    """The calls are in an order that can run. `sizes` has the bytes of all that they write.
+    """A graph's calls, in an order that can run, and the `sizes` in bytes of what they write.
 
     A buffer lives from its call to its last reader, or to the end if it is `kept`.
     """
@@ -39,11 +42,12 @@ class MemoryFlow:
         return found
 
     def live_bytes(self) -> list[tuple[int, int]]:
-        """Before each call, and during it."""
+        """The bytes that are live before each call, and during it."""
         found, live = [], 0
         for call, dying in zip(self.calls, self.dying(), strict=True):
             made = sum(self.sizes[name] for name in call.writes)
-            found.append((live, live + call.scratch_bytes + made * call.spare.isdisjoint(dying)))
+            added = made if call.spare.isdisjoint(dying) else 0
+            found.append((live, live + call.scratch_bytes + added))
             live += made - sum(self.sizes[name] for name in dying)
         return found
 

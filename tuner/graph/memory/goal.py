@@ -16,14 +16,14 @@ OBJECTIVES = ("latency", "memory")
 
 @dataclass(frozen=True)
 class Goal:
-    """The `smallest` network, or else the fastest; and in either case within any limit."""
+    """A memory goal: the `smallest` network or else the fastest, within any `limit_bytes`."""
 
     smallest: bool
     limit_bytes: int | None
 
     @staticmethod
     def of(objective: Any, max_memory: Any) -> Goal | None:
-        """None if only speed matters."""
+        """The goal that these options ask for, or None if only speed matters."""
         if (name := str(objective or OBJECTIVES[0]).strip().lower()) not in OBJECTIVES:
             raise unknown("objective", f"{objective!s:.100}", OBJECTIVES)
         limit_bytes = None if max_memory is None else parse_size(max_memory)

@@ -18,7 +18,11 @@ WIDTH = 400
 
 
 class _State(NamedTuple):
-    """`area` is the sum over the steps, and breaks ties. `path` is the last call, and the rest."""
+    """The best way found to run one set of calls.
+
+    `area` is the live bytes summed over the steps, and breaks ties. `path` is a linked list of the
+    calls, the last first.
+    """
 
     peak: int
     area: int
@@ -28,7 +32,10 @@ class _State(NamedTuple):
 
 
 def best_order(flow: MemoryFlow, width: int = WIDTH) -> tuple[list[int], bool]:
-    """And whether it is surely the best. It is never worse than the order given."""
+    """The order with the lowest peak found, and whether that is proved optimal.
+
+    It is never worse than the given order.
+    """
     graph, exact = _Dependencies(flow), True
     first = sum(1 << at for at, needs in enumerate(graph.needs) if not needs)
     states = {0: _State(0, 0, 0, first, None)}
@@ -57,7 +64,7 @@ def _promise(pair: tuple[int, _State]) -> tuple[int, int]:
 
 
 class _Dependencies:
-    """A set of calls is an integer, with a bit for each."""
+    """Which calls need which. A set of calls is an integer, with a bit for each."""
 
     def __init__(self, flow: MemoryFlow) -> None:
         makers = {name: at for at, call in enumerate(flow.calls) for name in call.writes}
@@ -80,7 +87,11 @@ class _Dependencies:
         ]
 
     def moves(self, done: int, state: _State) -> Iterator[tuple[int, _State]]:
-        """A call that raises neither the peak nor what is live is never better made later."""
+        """The states that one more call leads to.
+
+        A call that raises neither the peak nor the live bytes is the only move, because delaying it
+        never helps.
+        """
         choices, rest = [], state.ready
         while rest:
             at = (rest & -rest).bit_length() - 1

@@ -22,11 +22,11 @@ from tuner.graph.passes.sequence import FOR_SPEED, Pass, after_passes
 
 logger = logging.getLogger(__name__)
 
-# An arrangement may take so much longer than the one for speed, by the estimate.
+# By the estimate, an arrangement may be slower than the one for speed by this factor.
 SLOWDOWN = 1.12
-# And each 1% of that time must save this many percent of the memory.
+# Each 1% of extra time must save this many percent of the memory.
 _RATE = 4
-# A search that has gained less than this, so many times in a row, ends.
+# The search ends after `_PATIENCE` rounds in a row that each gain less than `_GAIN`.
 _GAIN, _PATIENCE = 1.02, 2
 # The estimate is rough, so a pass must gain this much in it to count as faster.
 _TOLL = 1.003
@@ -43,8 +43,9 @@ class _Seen:
 
 
 class PassSearch:
-    """`front` has the arrangements that no other beats in both memory and time, smallest first.
+    """A best-first search over sequences of graph passes.
 
+    `front` has the arrangements that no other beats in both memory and time, smallest first.
     `default` is how the graph would run if only speed mattered.
     """
 
@@ -59,7 +60,7 @@ class PassSearch:
 
     @property
     def arranged(self) -> int:
-        """How many graphs have been."""
+        """How many graphs have been arranged."""
         return len(self._scores)
 
     @property
@@ -67,18 +68,18 @@ class PassSearch:
         return self.front[0]
 
     def fastest(self, limit_bytes: float) -> Arrangement:
-        """Of those within the limit, or else the smallest."""
+        """The fastest arrangement within the limit, or the smallest if none is within it."""
         return [self.smallest, *(a for a in self.front if a.peak_bytes <= limit_bytes)][-1]
 
     def thinned(self, limit_bytes: float) -> Arrangement:
-        """With as many bands as the limit takes, or as can be, whatever they cost in time."""
+        """The smallest arrangement, with bands added at any cost in time to reach the limit."""
         found, thinner = self.smallest, banded(self.smallest, math.inf)
         while found.peak_bytes > limit_bytes and (each := next(thinner, None)):
             found = each
         return found
 
     def run(self, deadline: float, enough_bytes: float = 0) -> None:
-        """It ends early if the fastest arrangement needs no more than `enough_bytes`."""
+        """Search until the deadline, or until the fastest arrangement fits in `enough_bytes`."""
         waiting, idle = [(self.score(_START) or 0.0, 0, _START)], 0
         while waiting and idle < _PATIENCE:
             before, (*_, sequence) = self.smallest.peak_bytes, heapq.heappop(waiting)
@@ -90,7 +91,10 @@ class PassSearch:
             idle = 0 if _GAIN * self.smallest.peak_bytes < before else idle + 1
 
     def score(self, sequence: Sequence[str]) -> float | None:
-        """Of the sequence's best arrangement; lower is better. None if its graph is not new."""
+        """The score of a sequence's best arrangement, lower being better.
+
+        None if its graph is not new.
+        """
         seen, depth, acted = self._root, DEPTH, list[str]()
         for name in sequence:
             depth = _DEPTHS.get(name, depth)

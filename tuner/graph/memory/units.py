@@ -16,9 +16,9 @@ from tuner.graph.passes.bands import Span, spans_of
 from tuner.graph.passes.fusion import Group, is_heavy
 from tuner.graph.views import in_place, is_affine, shape_of
 
-# To wake the threads and wait for the last.
+# The time of a call itself: to wake the threads, and to wait for the last.
 CALL_US = 4.0
-# On a stage that divides its indices, or whose vectors run along a sliding window.
+# The slowdown of a stage that divides its indices, or whose vectors run along a sliding window.
 _AWKWARD = 2
 
 
@@ -27,7 +27,10 @@ def nodes_of(group: Group | Opaque) -> tuple[Stage | Opaque, ...]:
 
 
 class Unit:
-    """`work_us` grows with its rows, and `weights_us` is paid by each call."""
+    """A group of stages as the memory search sees it: its buffers and its estimated time.
+
+    `work_us` is proportional to the rows computed, and `weights_us` is paid by each call.
+    """
 
     def __init__(self, group: Group | Opaque, constants: frozenset[str], target: Target) -> None:
         self.group, self._constants, self._cores = group, constants, target.cores
@@ -61,14 +64,18 @@ class Unit:
 
     @cached_property
     def cuts(self) -> list[dict[str, Span]]:
-        """Its spans, for each dimension along which it can be computed in bands."""
+        """The unit's spans, for each dimension along which it can be computed in bands."""
         if isinstance(group := self.group, Opaque):
             return []
         long = [at for at, extent in enumerate(shape_of(group[-1].buffer)) if extent > 1]
         return [*filter(None, (spans_of(group, at, self._constants) for at in long))]
 
     def _scratch(self, group: Group) -> int:
-        """Padding can be inlined and a sum stays in registers. Of the rest, a core needs a row."""
+        """The estimated bytes of a group's intermediate results.
+
+        Padding can be inlined, and a sum stays in registers. Of other stages, each core needs a
+        row.
+        """
         inner = [s for s in group[:-1] if not is_heavy(s) and not is_padded(s.value)]
         size_bytes = sum(int(stage.buffer.size_bytes) for stage in inner)
         if not (size_bytes and self.cuts) or (own := self.cuts[0][group[-1].name]).slabs > 1:
@@ -76,7 +83,7 @@ class Unit:
         return size_bytes * min(self._cores, own.extent) // own.extent
 
     def _spare(self, group: Group) -> frozenset[str]:
-        """The inputs of which each element is read only as the result's own one is written."""
+        """The inputs that the result may overwrite, because they are read only elementwise."""
         *before, last = group
         if last.reduce or chooses(last):
             return frozenset()

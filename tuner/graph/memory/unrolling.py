@@ -16,7 +16,7 @@ _COLD_BANDS = 2
 
 
 def unrolled(arrangement: Arrangement) -> list[Layer]:
-    """A result that takes the place of a buffer lends that buffer its name."""
+    """The arrangement's layers. A buffer that a result overwrites is renamed after that result."""
     graph, layers, later = arrangement.graph, list[Layer](), dict[str, str]()
     for piece, spare in arrangement.pieces():
         layers += (
@@ -72,13 +72,13 @@ def _aimed(
 
 
 def _inside(window: BandWindow, band: int) -> tuple[int, int]:
-    """The window's elements that its buffer has too, from one to before another."""
+    """The start and the end of the part of a band's window that lies inside its buffer."""
     start = window.starts[band]
     return min(max(-start, 0), window.length), max(min(window.slab - start, window.length), 0)
 
 
 def _copies(window: BandWindow, band: int, name: str, inward: bool) -> list[Layer]:
-    """One, unless the window lies wholly in the padding."""
+    """The copy into or out of a band's window, or none if the window lies wholly in the padding."""
     low, high = _inside(window, band)
     if high <= low:
         return []
@@ -88,7 +88,10 @@ def _copies(window: BandWindow, band: int, name: str, inward: bool) -> list[Laye
 
 
 def _fills(window: BandWindow, band: int, name: str) -> list[Layer]:
-    """Rows that nothing needs are cleared too, for a kernel may be slow on arbitrary bits."""
+    """The layers that fill the parts of a band's window that lie outside its buffer.
+
+    Rows that nothing needs are filled too, because a kernel may be slow on arbitrary bits.
+    """
     low, high = _inside(window, band)
     return [
         _move(window, end - start, {"y": (name, start, window.length)})
@@ -98,12 +101,15 @@ def _fills(window: BandWindow, band: int, name: str) -> list[Layer]:
 
 
 def _move(window: BandWindow, count: int, ends: Mapping[str, tuple[str, int, int]]) -> Layer:
-    """So many elements of each slab. An end is a buffer's name, a first element, and a pitch."""
+    """A layer that copies or fills `count` elements of each slab.
+
+    Each of the `ends` is a buffer's name, a first element, and a pitch.
+    """
     slab, element = loops = axes(slab=window.slabs, element=count)
     dtype, several = window.buffer.dtype, window.slabs > 1
     at = {
         own: Buffer.of(own, dtype, (window.slabs - 1) * pitch + count).at(
-            slab.var * pitch * several + element.var
+            slab.var * pitch + element.var if several else element.var
         )
         for own, (_, _, pitch) in ends.items()
     }

@@ -22,7 +22,7 @@ from nltsp.ir.expression import (
     loads,
     may_trap,
     names,
-    positions,
+    non_address_indices,
     substitute,
 )
 from nltsp.ir.index import Index
@@ -69,7 +69,7 @@ def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[st
             return None
         axis = stage.axes[own.dimension]
         value, fill = _unpadded(stage.value, axis)
-        if may_trap(value) or any(axis.name in index.names for index in positions(value)):
+        if may_trap(value) or any(axis.name in index.names for index in non_address_indices(value)):
             return None
         if any(axis.name in names(gather.place) for gather in gathers(value)):
             return None

@@ -21,7 +21,7 @@ def opset_of(imports: Iterable[onnx.OperatorSetIdProto], default: int = 1) -> in
 
 
 def schema_of(node: onnx.NodeProto, opset: int) -> defs.OpSchema | None:
-    """None for an operator that is no standard one in that opset."""
+    """The schema of a node's operator, or None if it is not standard in that opset."""
     if node.domain not in STANDARD or not defs.has(node.op_type, opset):
         return None
     return defs.get_schema(node.op_type, opset)
@@ -100,7 +100,7 @@ def _type_of(value: Value) -> onnx.TypeProto:
 
 
 def result_dtypes(schema: defs.OpSchema, inputs: Sequence[Value], count: int) -> list[DType | None]:
-    """For each of so many outputs, the type of an input that the schema ties it to, if any."""
+    """For each of `count` outputs, the type of the input that the schema ties it to, if any."""
     pairs = zip(schema.inputs, inputs, strict=False)
     bound = {formal.type_str: x.dtype for formal, x in pairs if isinstance(x, Term)}
     formals = [*schema.outputs, *[schema.outputs[-1]] * count]

@@ -15,14 +15,14 @@ from nltsp.runtime.arrays import Array
 
 # The format's version changes no meaning, and ONNX Runtime refuses one that it does not know.
 IR_VERSION = 10
-# ONNX Runtime exchanges no others with numpy.
+# The only types that ONNX Runtime exchanges with numpy.
 _TYPES_OF_NUMPY = r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)"
-# It takes the inputs by name, and gives all the outputs.
+# Runs a model: it takes the inputs by name, and gives all the outputs.
 Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
 
 
 def _runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or it reports to its maker.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its telemetry is on by default.
     import onnxruntime
 
     onnxruntime.set_default_logger_severity(4)  # Some kernels warn past a session's own logger.
@@ -42,7 +42,7 @@ def _session(path: Path | bytes, options: Any) -> Any:
 
 
 def session(path: Path, threads: int) -> Any:
-    """As users run it, with all its rewrites of the graph."""
+    """An ONNX Runtime session as users run it, with all its graph optimisations."""
     return _session(path, _options(threads))
 
 
@@ -62,7 +62,7 @@ def literal(path: Path | bytes, threads: int) -> Engine | None:
 
 
 def evaluator(model: onnx.ModelProto) -> Engine:
-    """It has every operator and type, and is slow."""
+    """ONNX's reference evaluator, which has every operator and type, and is slow."""
     from onnx.reference import ReferenceEvaluator  # It is slow to import, and seldom needed.
 
     with warnings.catch_warnings(action="ignore"):
@@ -76,7 +76,7 @@ def evaluator(model: onnx.ModelProto) -> Engine:
 
 
 def node_results(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> list[Array]:
-    """Of one node on constants, or none if it cannot be run."""
+    """The results of one node on constant inputs, or [] if it cannot be run."""
     weights = [onnx.numpy_helper.from_array(array, name) for name, array in inputs.items()]
     wanted = [onnx.ValueInfoProto(name=name) for name in node.output]
     model = onnx.helper.make_model(

@@ -58,9 +58,9 @@ def _load(path: Path) -> onnx.ModelProto:
         with path.open("rb") as file:
             is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
         if is_pointer:
-            raise InputError(f"{path} is only Git LFS's pointer. Run git lfs pull.") from None
+            raise InputError(f"{path} is only a Git LFS pointer. Run git lfs pull.") from None
         raise InputError(
-            f"{path} is truncated, or is no ONNX model. Export or download it again."
+            f"{path} is truncated, or is not an ONNX model. Export or download it again."
         ) from None
     try:
         for tensor in external_data_helper._get_all_tensors(model):
@@ -75,7 +75,7 @@ def _load(path: Path) -> onnx.ModelProto:
 
 
 def _read_data(tensor: onnx.TensorProto, model: Path) -> None:
-    """ONNX's own reader takes no links, and caches of models are made of them."""
+    """Read a tensor's external data. ONNX's reader refuses symlinks, which model caches use."""
     place = external_data_helper.ExternalDataInfo(tensor)
     file = (model.parent / place.location).resolve()
     if not any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
@@ -105,7 +105,7 @@ def _check_kind(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _sort(graph: onnx.GraphProto, path: Path) -> None:
-    """Some converters, as to float16, leave a node after those that read its result."""
+    """Sort the nodes topologically, because some converters, as to float16, leave them unsorted."""
     makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
     needs = networkx.DiGraph()
     needs.add_nodes_from(range(len(graph.node)))
@@ -118,14 +118,14 @@ def _sort(graph: onnx.GraphProto, path: Path) -> None:
     if all(maker < reader for maker, reader in needs.edges):
         return
     if not networkx.is_directed_acyclic_graph(needs):
-        raise InputError(f"{path} has nodes that read each other in a circle. Export it again.")
+        raise InputError(f"{path} has nodes that read each other in a cycle. Export it again.")
     nodes = [graph.node[at] for at in networkx.lexicographical_topological_sort(needs)]
     graph.ClearField("node")
     graph.node.extend(nodes)
 
 
 def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
-    """An old file lists its weights among the inputs too, and they are taken out."""
+    """Fix the inputs' shapes, and remove the weights that an old file lists among its inputs."""
     graph, weights = model.graph, weights_of(model.graph)
     for each in [each for each in graph.input if each.name in weights]:
         graph.input.remove(each)
@@ -147,12 +147,12 @@ def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
         is_zero = any(d.HasField("dim_value") and not d.dim_value for d in kind.shape.dim)
         if is_zero and name not in given and "" not in given:
             raise InputError(
-                f"the input {name!r} is empty, for a dimension is 0. Export the network without "
-                "it, or give its shape with --input-shape if the 0 stands for any size."
+                f"the input {name!r} is empty, because a dimension is 0. Export the network "
+                "without it, or give its shape with --input-shape if the 0 stands for any size."
             )
     shapes = fixed_shapes(declared, given)
     for name, kind in types.items():
         kind.shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, shapes[name]).tensor_type.shape)
-    # They were inferred for other sizes.
+    # The stored shapes were inferred for other input sizes.
     graph.ClearField("value_info")
     return [Tensor(name, DType(dtypes[name]), shapes[name]) for name in types]

@@ -21,10 +21,11 @@ Value = Any
 
 @dataclass(frozen=True)
 class OnnxNode:
-    """`named` has the attributes and the inputs, by their names in the specification.
+    """A node with its operands, as its operator's reader sees it.
 
-    So an operand is found alike in the opsets where it is an attribute, and where it is an input.
-    `version` is the opset in which the operator last changed. `outputs` is how many it has here.
+    `named` has the attributes and the inputs by their names in the specification, so an operand is
+    found the same way whether an opset makes it an attribute or an input. `version` is the opset in
+    which the operator last changed. `outputs` is how many outputs this node has.
     """
 
     builder: GraphBuilder
@@ -40,7 +41,7 @@ class OnnxNode:
 
     def tensor(self, at: int) -> Term:
         if not isinstance(value := self.inputs[at], Term):
-            raise UnsupportedError(f"its input {at} is no tensor")
+            raise UnsupportedError(f"its input {at} is not a tensor")
         return value
 
     def optional(self, at: int) -> Term | None:
@@ -61,11 +62,11 @@ class OnnxNode:
         return array.tolist()
 
     def numbers(self, name: str) -> list[Any]:
-        """As a flat list, which is empty if they are left out."""
+        """A constant operand as a flat list, which is empty if the operand is left out."""
         return [*np.ravel(self.get(name, [])).tolist()]
 
     def number(self, name: str, default: float | None = None) -> Any:
-        """Exporters write one number both as a scalar and as a vector."""
+        """A constant operand as one number, whether it was written as a scalar or as a vector."""
         return np.asarray(self[name] if default is None else self.get(name, default)).item()
 
     def choice(self, name: str, *known: str) -> str:
@@ -75,14 +76,14 @@ class OnnxNode:
 
     @property
     def axis(self) -> int:
-        """Of the first input, counted from the start."""
+        """The node's `axis` of its first input, counted from the start."""
         return axis_of(self.x, self.number("axis"))
 
     def constant(self, array: Array) -> Term:
         return constant(self.builder, array)
 
 
-# It gives its one output, or a list of them. They are rounded to the outputs' types afterwards.
+# Reads a node, and gives its output or a list of outputs. The caller rounds them to their types.
 Reader = Callable[[OnnxNode], Value]
 
 
@@ -95,5 +96,5 @@ def name_of(element_type: int) -> str:
 
 
 def dtype_of(element_type: int) -> DType:
-    """The same, if stages have the type."""
+    """The `DType` for one of ONNX's types, which must be one that stages support."""
     return checked_dtype(name_of(element_type))

@@ -25,7 +25,7 @@ _RUNTIME, _EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
 
 
 class OnnxOriginal:
-    """ONNX Runtime runs it if it has all the kernels, and ONNX's own evaluator if not.
+    """Runs an ONNX model: on ONNX Runtime if that has all the kernels, else on ONNX's evaluator.
 
     The weights move from `model` to a scratch file, which lasts as long as this object and which
     all variants of the model share.
@@ -72,7 +72,10 @@ class OnnxOriginal:
         return self._results(self._wide, widened)
 
     def inner(self, *inputs: Array) -> dict[str, Array]:
-        """Of the values that share a buffer, as a reshape's do, the first stands for it."""
+        """The model's intermediate results, by buffer.
+
+        Of values that share one, the first is used.
+        """
         names = {buffer.name: name for name, buffer in reversed([*self._held.items()])}
         engine, _ = self._loaded(variants.giving(self._checked, names.values()))
         return dict(zip(names, self._results(engine, inputs), strict=True))
@@ -96,7 +99,7 @@ class OnnxOriginal:
         return self._blaming(evaluators.evaluator, onnx.load(path)), _EVALUATOR
 
     def _gives(self, outputs: Sequence[Buffer], examples: Sequence[Array]) -> bool:
-        """Whether it runs, to these shapes. A failure may be the inputs', so others are tried."""
+        """Whether the model runs and gives these shapes, on the examples, on ones or on zeros."""
         for inputs in (examples, map(np.ones_like, examples), map(np.zeros_like, examples)):
             with suppress(InputError):
                 shapes = [result.shape for result in self.run(*inputs)]

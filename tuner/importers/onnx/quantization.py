@@ -30,7 +30,7 @@ _FUSED = (
 
 
 def quantized_operators(graph: onnx.GraphProto) -> list[str]:
-    """The types of the operators that make it a quantized network, if it is one.
+    """The types of the operators that make the graph a quantized network, if it is one.
 
     It is not if only its weights are stored as integers, or if only its activations are rounded.
     """
@@ -59,7 +59,7 @@ def quantized_operators(graph: onnx.GraphProto) -> list[str]:
 
 
 def _spread(node: OnnxNode, given: Term) -> Term:
-    """A scale or a zero point: of the whole tensor, of each row along an axis, or of each block."""
+    """A scale or zero point, broadcast from its granularity: per tensor, per axis or per block."""
     if given.size == 1:
         return reshape(given, ())
     if block := node.get("block_size"):

@@ -50,7 +50,7 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 
 @dataclass(frozen=True)
 class Reading:
-    """`held` has the buffer of each of the main graph's results that is no constant, by name."""
+    """A model as it was read. `held` has the main graph's non-constant results, by name."""
 
     graph: Graph
     held: Mapping[str, Buffer]
@@ -59,9 +59,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class _Scope:
-    """`attributes` are those of the function that the nodes are in, and `depth` counts the calls.
+    """The values that are visible in a graph, a branch or a function's body.
 
-    A constant of a type that stages lack is an array among the `values`, until it is converted.
+    `attributes` are those of the enclosing function, and `depth` counts the calls. A constant of a
+    type that stages lack is an array among the `values`, until it is converted.
     """
 
     values: ChainMap[str, Value]
@@ -88,7 +89,7 @@ def read_graph(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> Reading | Un
 def _output(value: Value, name: str) -> Value:
     if isinstance(value, Unread) or (isinstance(value, Term) and value.size):
         return value
-    reason = "it is an empty tensor" if isinstance(value, Term) else "it is no tensor"
+    reason = "it is an empty tensor" if isinstance(value, Term) else "it is not a tensor"
     if isinstance(value, np.ndarray):
         reason = f"its type is {value.dtype.name}"
     return Unread((Refusal("the output", name, reason),))
@@ -122,7 +123,10 @@ class _OnnxReader:
         return [_value(name, scope) for name in outputs]
 
     def _node(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
-        """A node that cannot be read spoils only what depends on it, so that all such are found."""
+        """A node's results, which are `Unread` if it cannot be read.
+
+        Reading goes on after such a node, so that one message can list them all.
+        """
         inputs = [_value(name, scope) if name else None for name in node.input]
         unread = Unread.among(inputs)
         try:
@@ -148,7 +152,7 @@ class _OnnxReader:
         return schema is not None and (node.op_type in _READERS or _expands(schema))
 
     def _shared(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> Sequence[Value]:
-        """Of nodes that compute the same, the first stands for all."""
+        """A node's results, reused from an earlier node if that one computes the same."""
         if any(a.type in (a.GRAPH, a.TENSOR) for a in node.attribute):
             return self._read(node, inputs, scope)
         attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
@@ -216,7 +220,7 @@ class _OnnxReader:
         return self._nodes(function.node, [own if name else "" for own, name in pairs], inner)
 
     def _folded(self, node: onnx.NodeProto, scope: _Scope) -> list[Value]:
-        """Any standard operator will do on constants, for the original computes it. Else none."""
+        """The results of any standard operator on constants, computed by ONNX's engines, or []."""
         names = {name for each in with_nested(node) for name in each.input if name in scope.values}
         values = {name: scope.values[name] for name in names}
         arrays: dict[str, Value] = {

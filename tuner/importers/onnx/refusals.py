@@ -25,7 +25,7 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Refusal:
-    """`what` is an operator's type, `label` the node's name, and `reason` a clause."""
+    """A node that cannot be read: its operator `what`, its name `label`, and a `reason` clause."""
 
     what: str
     label: str
@@ -34,7 +34,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Unread:
-    """It stands for a value that depends on these nodes: the first of each type and reason."""
+    """A value that depends on refused nodes. `faults` has the first of each type and reason."""
 
     faults: tuple[Refusal, ...]
 
@@ -48,7 +48,7 @@ class Unread:
 
     def refusal(self, path: Path) -> InputError:
         lines = [f"  {f.what:.100} {f.label!r:.100}: {f.reason:.300}\n" for f in self.faults]
-        more = f"  and {len(lines) - _MAX_LISTED} more\n" * (len(lines) > _MAX_LISTED)
+        more = f"  and {len(lines) - _MAX_LISTED} more\n" if len(lines) > _MAX_LISTED else ""
         return InputError(
             f"{path} has parts that are not supported:\n{''.join(lines[:_MAX_LISTED])}{more}"
             "Export the network without them or as .pt2, or use torch.compile(backend='nltsp'), "
@@ -61,7 +61,7 @@ def is_random(operator: str) -> bool:
 
 
 def reason_for(node: onnx.NodeProto, opset: int) -> str:
-    """Why its operator is not read at all."""
+    """Why a node's operator is not supported at all."""
     if node.domain not in STANDARD or not onnx.defs.has(node.op_type):
         return "it is not one of ONNX's standard operators"
     if not onnx.defs.has(node.op_type, opset):

@@ -21,14 +21,14 @@ def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def giving(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
-    """With these values as its outputs."""
+    """A copy of the model, with these values as its outputs."""
     (copy := _copy(model)).graph.ClearField("output")
     copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     return copy
 
 
 def widened(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With float32 wherever it has half precision."""
+    """A copy of the model, with float32 in place of half precision."""
     _widen_graph((copy := _copy(model)).graph)
     for function in copy.functions:
         function.ClearField("value_info")
@@ -37,7 +37,7 @@ def widened(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _widen_graph(graph: onnx.GraphProto) -> None:
-    """A weight stays as it is stored, and a node widens it."""
+    """Widen a graph in place. A weight stays as it is stored, and a new node casts it."""
     _widen_nodes(graph.node)
     for value in (*graph.input, *graph.output, *graph.value_info):
         if value.type.tensor_type.elem_type in _HALVES:
@@ -62,7 +62,7 @@ def _widen_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
 
 
 def keeping_nans(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:
-    """With a maximum or minimum of any NaN being NaN, and a maximum of only -inf being -inf.
+    """A copy of the model whose maxima and minima keep NaNs. A maximum of only -inf is -inf.
 
     ONNX does not say, and what ONNX Runtime gives depends on where in a vector the NaN stands.
     `dtypes` has the type of each result that depends on the inputs.
@@ -77,7 +77,11 @@ def keeping_nans(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.Mo
 
 
 def _corrected(node: onnx.NodeProto, dtype: DType) -> list[onnx.NodeProto]:
-    """The same operator on a grade for each element says what must be added to its result."""
+    """Nodes that replace a maximum or minimum, and correct its result for NaN and -inf.
+
+    They grade each element, run the same operator on the grades, and add what the winning grade
+    needs.
+    """
     nodes, y = list[onnx.NodeProto](), node.output[0]
     wide = np.dtype(dtype.accumulator)
 

@@ -26,7 +26,7 @@ def original_of(
     outputs: Sequence[Tir],
     seed: int,
 ) -> Original:
-    """The `lowering` has read the bindings. They read the variables `inputs`."""
+    """The original of some `bindings`, which `lowering` has read already."""
     graph, names = lowering.finish(outputs), dict[str, Tir]()
     for binding in bindings:
         if isinstance(meaning := lowering.meanings[binding.var], Buffer):
@@ -49,7 +49,7 @@ def original_of(
 
 
 class _Untuned:
-    """It is built when it is first called. If it `widens`, it has float32 for half precision."""
+    """Relax bindings as TVM builds them, on first call. `widens` makes half precision float32."""
 
     def __init__(
         self,
@@ -72,7 +72,11 @@ class _Untuned:
 
     @cached_property
     def _built(self) -> tuple[Tir, list[Array]]:
-        """Constants of half precision become parameters, whose type is a mere word."""
+        """The built function, and the constants to pass to it.
+
+        To widen them, half-precision constants become parameters, whose type is only a word to
+        replace.
+        """
         fresh = {variable: relax.Var("x", variable.ty) for variable in self._inputs}
         params, constants, body = [*fresh.values()], list[Array](), []
 

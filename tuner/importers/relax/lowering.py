@@ -32,7 +32,7 @@ from tuner.workloads.workload import Irregular
 
 _RESHAPES = {f"relax.{name}" for name in ("reshape", "squeeze", "expand_dims", "flatten")}
 _SCANS = ("relax.cumsum", "relax.cumprod")
-# What a Relax variable stands for: a buffer, a tuple of such, or an expression that is no tensor.
+# What a Relax variable stands for: a buffer, a tuple of such, or a non-tensor expression.
 Meaning = Any
 # A function, its signature, and whether that ends in a flag for an index out of range.
 _Definition = tuple[Algorithm | Irregular, Signature, bool]
@@ -45,7 +45,7 @@ def bindings_of(function: Tir) -> list[Tir]:
 def tensor_of(name: str, expression: Tir) -> Buffer:
     kind = expression.ty
     if not isinstance(kind, relax.TensorType):
-        raise UnsupportedError(f"a value of the type {kind} is no tensor")
+        raise UnsupportedError(f"a value of the type {kind} is not a tensor")
     sizes = getattr(kind.shape, "values", None)
     if sizes is None or not all(map(is_number, sizes)):
         raise UnsupportedError(f"a shape is not fixed ({kind.shape})")
@@ -79,7 +79,7 @@ class Lowering:
         if isinstance(value, tvm.ir.Var):
             if value not in known:
                 raise UnsupportedError(
-                    f"it reads {value.name}, which is no tensor of a fixed shape"
+                    f"it reads {value.name}, which is not a tensor of a fixed shape"
                 )
             return known[value]
         if isinstance(value, relax.Tuple):
@@ -163,10 +163,10 @@ class Lowering:
         return legal, list(params.values())
 
     def _take(self, data: Buffer, indices: Meaning, axis: int | None) -> Buffer:
-        """TVM's would read outside the data. A fixed index may count from the end."""
+        """Our own `take`, because TVM's can read out of bounds. A fixed index may be negative."""
         if not isinstance(indices, Buffer):
             if not is_number(indices):
-                raise UnsupportedError("its index is no tensor, and is not fixed")
+                raise UnsupportedError("its index is not a tensor, and is not fixed")
             indices = self.builder.constant(np.array(int(indices)))
         x, rows = Term.of(self.builder, data), Term.of(self.builder, indices)
         x = reshape(x, [x.size]) if axis is None else x
@@ -207,7 +207,7 @@ class Lowering:
 
 
 def _legalised(module: Tir, call: Tir) -> Tir:
-    """In training, a batch norm has the statistics of its batch, and so TVM's own loops."""
+    """The module with its operators lowered to loops. A training batch norm is not decomposed."""
     if not (call.op.name == "relax.nn.batch_norm" and call.attrs.training):
         module = relax.transform.DecomposeOpsForInference()(module)
     with tvm.target.Target("llvm"):
@@ -240,5 +240,5 @@ def flattened(meaning: Meaning) -> list[Buffer]:
     if isinstance(meaning, tuple | list):
         return [buffer for part in meaning for buffer in flattened(part)]
     if not isinstance(meaning, Buffer) or not int(meaning.size):
-        raise UnsupportedError("a value is no tensor, or an empty one")
+        raise UnsupportedError("a value is not a tensor, or is empty")
     return [meaning]

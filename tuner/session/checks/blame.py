@@ -1,7 +1,7 @@
 """Run a network one layer at a time, to find the first that differs from the original.
 
-Each layer whose result the original also has is compared with that, and the next layers then read
-the original's. So a layer answers for its own error, and for none that it was handed.
+Where the original has a layer's result too, the two are compared, and later layers read the
+original's. So a layer is blamed only for its own error, and not for one that it inherits.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _MAX_ORDERS = 720
 
 @dataclass(frozen=True)
 class Difference:
-    """`is_kernel` if the layer's kernel does not compute what the layer says."""
+    """A layer that differs from the original. `is_kernel` blames its kernel, not its import."""
 
     position: int
     layer: Layer
@@ -37,7 +37,10 @@ class Difference:
 
 
 class Walk:
-    """`known` has the original's values by the name of a buffer. `limit` is on a float's error."""
+    """Runs a network layer by layer beside the original's values.
+
+    `known` has those values by the name of a buffer. `limit` is the error allowed in a float.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,11 @@ class Walk:
         self._last = {name: at for at, k in enumerate(part.layers) for name in _written(k)}
 
     def first_difference(self, inputs: Sequence[Array], asks_kernels: bool) -> Difference | None:
-        """If it `asks_kernels`, a layer that the original has nothing for is checked by itself."""
+        """The first layer that differs on these inputs, or None.
+
+        With `asks_kernels`, a layer whose result the original lacks is checked against its own
+        definition.
+        """
         part, network = self._part, self._network
         blocks = network.arrays([np.array(array, order="C") for array in inputs])
         outputs = [blocks[tensor.name] for tensor in part.outputs.values()]
@@ -94,7 +101,7 @@ class Walk:
 
 
 def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
-    """The transposition that agrees with ours. Failing that, the values are paired by rank."""
+    """The original's values, transposed to agree with ours, or failing that paired by rank."""
     theirs, shape = np.squeeze(theirs), np.squeeze(ours).shape
     for order in islice(permutations(range(theirs.ndim)), _MAX_ORDERS):
         view = theirs.transpose(order)
@@ -112,7 +119,7 @@ def _close(ours: Array, right: Array, limit: float) -> Array:
 
 
 def share_that_differs(results: Sequence[Array], right: Sequence[Array], limit: float) -> float:
-    """Of the elements of the output that differs most, less one."""
+    """The largest share of any output's elements that differ, forgiving one element."""
     return max(
         (np.count_nonzero(~_close(a, b, limit) if is_float(a) else a != b) - 1) / max(a.size, 1)
         for a, b in zip(results, right, strict=True)
@@ -124,9 +131,10 @@ def _written(layer: Layer) -> list[str]:
 
 
 class _Judge:
-    """Of one run of a layer. An error that is within the limit counts as 0.
+    """Judges one run of a layer. An error that is within the limit counts as 0.
 
-    If its inputs `are_exact`, they are the original's very own, and so are its ties.
+    If the inputs `are_exact`, they equal the original's bit for bit, so ties must fall the same
+    way.
     """
 
     def __init__(
@@ -141,7 +149,7 @@ class _Judge:
         self._limit, self._are_exact = limit, are_exact
 
     def error(self, position: int, ours: Array, right: Array) -> float:
-        """Against the original, with slack for how far rounding moves the layer's definition."""
+        """A result's error against the original, with slack for the layer's own rounding."""
         expected = Expected(right)
         if max_error(ours, expected) <= self._limit:
             return 0
@@ -160,7 +168,7 @@ class _Judge:
         return error if error > self._limit else 0
 
     def blames_kernel(self) -> bool:
-        """Not if the layer's own formula loses as much in numpy, in the same types."""
+        """Whether the kernel is wrong, beyond what its formula loses in numpy in the same types."""
         algorithm = self._layer.task.algorithm
         if not self.kernels_error():
             return False
@@ -170,7 +178,7 @@ class _Judge:
         return max(self._tolerance().errors(written)) <= self._limit
 
     def _jumps_on_exact_values(self) -> bool:
-        """Whether it compares or rounds, and nothing has been rounded by then on these inputs."""
+        """Whether the layer compares or rounds values that, on these inputs, are still exact."""
         flow, algorithm = ValueFlow([self._layer]), self._layer.task.algorithm
         if not (flow.has_near_ties and isinstance(algorithm, Algorithm)):
             return flow.has_jumps and not flow.has_near_ties

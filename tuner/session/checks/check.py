@@ -17,7 +17,7 @@ from tuner.session.checks.probes import CheckInput, CheckInputs, attempt
 from tuner.session.network.assembly import Assembly
 from tuner.session.network.part import OF_A_LAYERS_LIMIT, Subgraph
 
-# The share of an output that near-ties may turn. Winograd's noise on exact zeros turns far more.
+# The share of an output that near-ties may flip. Winograd's noise on exact zeros flips far more.
 _FEW, _FEW_WITH_WINOGRAD = 0.05, 0.001
 _SAMPLE, _FEW_VALUES = 4096, 16
 _REMEDY = "This is a fault in nltsp: please report it, and run the original meanwhile."
@@ -25,7 +25,7 @@ _REMEDY = "This is a fault in nltsp: please report it, and run the original mean
 
 @dataclass(frozen=True)
 class Mismatch:
-    """`kernel` is the SPEC of the task whose kernel is to blame, if one is."""
+    """A failed check. `kernel` is the SPEC of the task whose kernel is to blame, if one is."""
 
     message: str
     kernel: str | None = None
@@ -34,7 +34,10 @@ class Mismatch:
 def judge(
     parts: Sequence[Subgraph], assembly: Assembly, seed: int, winograd: bool
 ) -> float | Mismatch:
-    """The greatest error on the examples, or the first fault. It may have `winograd` layers."""
+    """Check a network, and give its greatest error on the examples, or its first fault.
+
+    `winograd` says that some of its layers may use Winograd's algorithm.
+    """
     worst = 0.0
     for number, part in enumerate(parts):
         if isinstance(verdict := _Check(part, assembly, number, winograd).run(seed), Mismatch):
@@ -49,7 +52,7 @@ class _Check:
         self._flow, self._original = ValueFlow(part.layers), part.original
         self._names = [tensor.name for tensor in part.outputs.values()]
         self._least = [0.0] * len(part.outputs)
-        # A nudge turns an exact tie too, so these get a closer look.
+        # A nudge flips an exact tie too, so these inputs get a closer look.
         self._nudged_ties: list[CheckInput] = []
 
     def run(self, seed: int) -> float | Mismatch:
@@ -108,7 +111,7 @@ class _Check:
         found = walk.first_difference(probe.inputs, asks_kernels=not inner)
         share = share_that_differs(results, right, limit)
         if probe.kind is InputKind.SPECIAL:
-            # How far a NaN spreads through a sum is each library's own affair.
+            # Libraries differ in how far a NaN spreads through a sum.
             is_excused = not (found and ValueFlow([found.layer]).chooses_floats)
         elif self._winograd and share > _FEW_WITH_WINOGRAD:
             is_excused = False
@@ -131,7 +134,7 @@ class _Check:
         return Walk(self._part, self._assembly, self._number, known, limit)
 
     def _tolerance(self, probe: CheckInput, right: Sequence[Array]) -> Tolerance:
-        """With slack for the original's distance from its wide run, and for its own sensitivity."""
+        """The tolerance, with slack for the original's half-precision error and its sensitivity."""
         original, flow = self._original, self._flow
         expected = [Expected(y, least=least) for y, least in zip(right, self._least, strict=True)]
         has_ties = probe.kind in (InputKind.TIES, InputKind.MASK)
@@ -149,7 +152,7 @@ class _Check:
         return Tolerance(expected, [self._part.error_limit] * len(right), moved)
 
     def _inner(self, probe: CheckInput) -> dict[str, Array]:
-        """Nothing, if the original cannot give them."""
+        """The original's intermediate results, or {} if it cannot give them."""
         inner = self._original.inner
         return dict(attempt(inner, probe.inputs) or {}) if inner else {}
 
@@ -170,13 +173,13 @@ class _Check:
 
 
 def _is_terse(output: Array) -> bool:
-    """Whether it is of whole numbers, or takes few values."""
+    """Whether an output reveals little, because it has whole numbers or few distinct values."""
     some = output.reshape(-1)[:_SAMPLE].astype(np.float64)
     return bool((some == np.rint(some)).all()) or len(np.unique(some)) <= _FEW_VALUES
 
 
 def _as_far(expected: Expected, wide: Array) -> Array:
-    """Values that are each as far off as half precision leaves nearly all of the original's."""
+    """The expected values, each moved by the 99th percentile of their half-precision error."""
     if not is_float(expected.values) or not wide.size:
         return expected.values
     right = expected.values.astype(np.float64)

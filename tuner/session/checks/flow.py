@@ -23,7 +23,7 @@ from nltsp.ir.expression import (
     fold,
     gathers,
     loads,
-    positions,
+    non_address_indices,
     rewrite,
     walk,
 )
@@ -45,9 +45,9 @@ def _is_float(value: Value | Buffer) -> bool:
 
 
 def jumps(value: Value) -> list[Value]:
-    """The floats in which a slight change can change the value by much.
+    """The floats at which the value is discontinuous: those that it compares or rounds.
 
-    A choice between formulas that meet at the edge, as in a leaky ReLU, has none.
+    A select between formulas that meet at the edge, as in a leaky ReLU, has none.
     """
 
     def found(node: Value, below: list[list[Value]]) -> list[Value]:
@@ -70,11 +70,11 @@ def _is_step(value: Apply) -> bool:
 
 
 def _is_seamless(value: Apply, edges: list[Value]) -> bool:
-    """Sweep one operand of a select's condition, and see if its sides agree wherever that turns.
+    """Whether a select's branches agree wherever its condition flips, by sweeping one operand.
 
     `edges` are the `jumps` of the condition.
     """
-    if value.op != "select" or not _is_float(value) or positions(value) or gathers(value):
+    if value.op != "select" or not _is_float(value) or non_address_indices(value) or gathers(value):
         return False
     if not (swept := next((k for each in edges for k in loads(each)), None)):
         return False
@@ -110,7 +110,7 @@ def _is_seamless(value: Apply, edges: list[Value]) -> bool:
 
 
 def _rounds(value: Value) -> bool:
-    """Whether it makes a float that was not among its operands."""
+    """Whether the value computes a new float, which may be rounded."""
     return any(
         isinstance(node, Apply) and _is_float(node) and node.op not in _CHOICES | _ROUNDINGS
         for node in walk(value)
@@ -120,7 +120,7 @@ def _rounds(value: Value) -> bool:
 
 @dataclass(frozen=True)
 class _Computation:
-    """A stage, or with `stage` None a function that is no stages."""
+    """One stage of a layer, or with `stage` None a function that is not made of stages."""
 
     layer: int
     stage: Stage | None
@@ -135,8 +135,8 @@ class Uses:
     """What becomes of an integer input.
 
     It `reaches` these buffers as an integer, through these `operations`. "opaque" stands for a
-    lookup or a function that is no stages, "power" for a product with itself, and "divisor" for
-    being one.
+    lookup or a function that is not made of stages, "power" for a product with itself, and
+    "divisor" for use as a divisor.
     """
 
     reaches: frozenset[Key]
@@ -154,7 +154,7 @@ class ValueFlow:
 
     @cached_property
     def has_near_ties(self) -> bool:
-        """Whether it jumps on a float that was rounded, and so may rightly fall on either side."""
+        """Whether a rounded float is compared or rounded, and so may rightly fall either way."""
         rounded = set[Key]()
         for step in self._steps:
             if any(is_rounded or key in rounded for key, is_rounded in step.edges):
@@ -186,7 +186,7 @@ class ValueFlow:
 
     @property
     def kinds_to_avoid(self) -> tuple[InputKind, ...]:
-        """Those on which a float that is cast to an integer may not fit it."""
+        """The kinds of input on which a float that is cast to an integer may overflow it."""
         with_zeros = ZERO_KINDS if self._has_poles else ()
         return LARGE_KINDS + with_zeros if self._casts_to_integers else ()
 
@@ -197,7 +197,7 @@ class ValueFlow:
 
     @property
     def chooses_floats(self) -> bool:
-        """Whether it takes a maximum or a minimum of floats, or selects among them."""
+        """Whether any layer takes a maximum or a minimum of floats, or selects among them."""
         return any(
             node.op in ("max", "min", "select") and (step.gives_floats or _is_float(node))
             for step in self._steps
@@ -229,8 +229,10 @@ class ValueFlow:
                 places = [at for at, arg in enumerate(node.args) if _carries(arg, own)]
                 if places and not _is_float(node):
                     operations.add(node.op)
-                    operations.update(["power"] * (node.op == "mul" and len(places) == 2))
-                    operations.update(["divisor"] * (node.op in _DIVISIONS and 1 in places))
+                    if node.op == "mul" and len(places) == 2:
+                        operations.add("power")
+                    if node.op in _DIVISIONS and 1 in places:
+                        operations.add("divisor")
                 is_cast = node.op == "cast" and node.args[0].dtype != DType.BOOL
                 becomes_float |= bool(places) and is_cast and _is_float(node)
             if not step.gives_floats:
@@ -248,7 +250,7 @@ def _operations(step: _Computation) -> list[Apply]:
 
 
 def _formula(stage: Stage) -> Value:
-    """What it computes at each point, with the step of its reduction."""
+    """What a stage computes at each point, including the step of its reduction."""
     if not stage.reduce:
         return stage.value
     reducer = stage.reducer

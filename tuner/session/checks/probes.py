@@ -29,7 +29,7 @@ EXAMPLES = "the example input"
 _SAFE_SPANS = ((0, 7), (1, 7), (0, 1), (1, 1))
 # An integer that becomes a float is a count or a position, and a float must hold its products.
 _AS_FLOAT, _AS_HALF = 1023, 255
-# What an original that is not exact at the extremes may still be given.
+# The largest integer for arithmetic in an original that is not `exact_at_extremes`.
 _WITH_ARITHMETIC = 2**15 - 1
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "mod", "floordiv", "floormod", "max", "min"})
 _GROWTH = frozenset({"power", "pow", "lshift", "rshift", "opaque"})
@@ -38,7 +38,10 @@ _FEW_ELEMENTS, _MORE_DRAWS = 256, 6
 
 @dataclass(frozen=True)
 class CheckInput:
-    """`about` names it in a message. `right` is None where the original refuses it."""
+    """One input for the check, with the original's outputs in `right`, or None if it refuses.
+
+    `about` names the input in a message.
+    """
 
     about: str
     kind: InputKind | None
@@ -56,7 +59,10 @@ def attempt(run: Callable[..., _Result], inputs: Sequence[Array]) -> _Result | N
 
 
 class CheckInputs:
-    """`ours` is the tuned network. It is asked first about an index, which it always bounds."""
+    """Draws the inputs that a network is checked on.
+
+    `ours` is the tuned network. An index is tried on it first, because it always checks bounds.
+    """
 
     def __init__(self, part: Subgraph, flow: ValueFlow, ours: Run, seed: int) -> None:
         self._part, self._flow, self._ours, self._seed = part, flow, ours, seed
@@ -87,11 +93,12 @@ class CheckInputs:
         yield from self._outside()
 
     def _kinds(self) -> list[InputKind]:
-        kinds = [*FLOAT_KINDS, *[InputKind.SPECIAL] * self._part.original.exact_at_extremes]
+        kinds = [*FLOAT_KINDS]
+        if self._part.original.exact_at_extremes:
+            kinds.append(InputKind.SPECIAL)
         if not self._floats:
-            kinds = [InputKind.WIDE, InputKind.TIES, InputKind.SPARSE, InputKind.MASK] * bool(
-                self._spans
-            )
+            of_integers = [InputKind.WIDE, InputKind.TIES, InputKind.SPARSE, InputKind.MASK]
+            kinds = of_integers if self._spans else []
         else:
             kinds = [kind for kind in kinds if kind not in self._flow.kinds_to_avoid]
         # An index or a truth value says little, so there are more draws.
@@ -127,7 +134,7 @@ class CheckInputs:
         return not uses.reaches.isdisjoint(self._part.checks)
 
     def _valid_span(self, at: int, uses: Uses) -> Span | None:
-        """The widest on which the network works. With none, the input keeps its example."""
+        """The widest range of an integer input that works, or None to keep its example."""
         part, rng = self._part, np.random.default_rng(self._seed)
 
         def works(span: Span) -> bool:
@@ -154,7 +161,7 @@ class CheckInputs:
         return found
 
     def _bounds(self, at: int, uses: Uses) -> Span:
-        """What is safe to try, and has one right result."""
+        """The range of an integer input that is safe to try, and has one right result."""
         original, example = self._part.original, self._part.examples[at]
         low, high = whole_span(example.dtype)
         if "mask" in original.input_names[at].lower() and np.isin(example, (0, 1)).all():
@@ -170,17 +177,21 @@ class CheckInputs:
         elif "opaque" in uses.operations and original.table_sizes and not self._part.checks:
             low, high = 0, min(high, min(original.table_sizes) - 1)
         elif not original.exact_at_extremes:
-            most += [_WITH_ARITHMETIC] * bool(uses.operations & _ARITHMETIC)
+            if uses.operations & _ARITHMETIC:
+                most.append(_WITH_ARITHMETIC)
             if uses.operations & _GROWTH:
                 low, high = 0, 1
         if "divisor" in uses.operations:
             low = 1
         elif self._flow.divides_integers and low:
-            low += 1  # The least integer over -1 stops the process.
+            low += 1  # Dividing the least integer by -1 would stop the process.
         return max(low, -min(most)), min(high, *most)
 
     def _outside(self) -> Iterator[CheckInput]:
-        """Indices past a table's end, or right in their low 32 bits, that we take."""
+        """Inputs that the tuned network wrongly accepts, although an index is out of range.
+
+        They have indices past a table's end, or in range only in their low 32 bits.
+        """
         part = self._part
         for at, span in self._spans.items():
             if not span or not self._is_index(self._uses[at]):

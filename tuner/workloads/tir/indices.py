@@ -15,7 +15,7 @@ from tuner.workloads.tir.statements import fresh_name
 
 
 def with_marked_indices(func: Tir) -> Tir:
-    """An index that is sure to lie inside its array, as a clamped one is, stays as it is."""
+    """The function with its data-dependent indices marked, except those proved to be in range."""
     analyzer, from_data = Analyzer(), set[Tir]()
 
     def reads_data(node: Tir) -> bool:
@@ -27,7 +27,8 @@ def with_marked_indices(func: Tir) -> Tir:
         analyzer.bind(axis.var, axis.dom)
     for binding in find(func.body, tirx.Bind, tirx.Let):
         analyzer.bind(binding.var, binding.value)
-        from_data.update([binding.var] * reads_data(binding.value))
+        if reads_data(binding.value):
+            from_data.add(binding.var)
 
     def checked(buffer: Tir, indices: Any) -> list[Tir]:
         found, name = [], fresh_name(buffer.name, set())
@@ -38,7 +39,7 @@ def with_marked_indices(func: Tir) -> Tir:
         return found
 
     def region(node: Tir) -> Tir:
-        """A block's claim of what it reads decides what a producer computes for it."""
+        """Mark a block's declared region too, because it decides what a producer computes."""
         starts = checked(node.source, [each.min for each in node.region])
         ranges = [
             old if start.same_as(old.min) else _from(start, old.extent, size)

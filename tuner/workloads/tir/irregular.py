@@ -31,7 +31,7 @@ from nltsp.ir.expression import Buffer
 from nltsp.ir.program import Signature
 from tuner.workloads.tir.statements import fresh_name
 
-# What TVM's runtime would have to be there for.
+# Calls that would need TVM's runtime.
 _CALLS_OUT = ("call_extern", "call_packed", "tvm_call_packed", "call_cpacked", "tvm_call_cpacked")
 _CHUNK, _MAX_POINTS = 1 << 20, 1 << 28
 
@@ -62,13 +62,17 @@ class Survey:
         self._accesses = list(self._visit(self._func.body, (), ()))
 
     def signature(self) -> Signature:
-        """A parameter is an input unless it is first stored to, and is sure to be filled."""
+        """The function's signature.
+
+        A parameter is an input unless it is surely overwritten first.
+        """
         params, taken = list(self._func.params), set[str]()
         reads, writes, cleared = [], [], []
         for at, param in enumerate(params):
             own = [access for access in self._accesses if access.buffer.same_as(param)]
             stores = [access for access in own if access.writes]
-            writes += [at] * bool(stores)
+            if stores:
+                writes.append(at)
             if not (own and own[0].writes and (_fills(own[0]) or self._cover(stores))):
                 reads.append(at)
             elif len(stores) < len(own) and not _fills(own[0]):
@@ -83,7 +87,7 @@ class Survey:
         return Signature(inputs, outputs, tuple(reads), tuple(writes), tuple(cleared))
 
     def unbounded(self) -> str | None:
-        """A buffer that is indexed by data with no sure bounds, which random inputs would leave."""
+        """The name of a buffer that is indexed by data with no proven bounds, or None."""
         for access in self._accesses:
             for index, extent in zip(access.indices, access.buffer.shape, strict=True):
                 if self._reads_data(index):
@@ -187,7 +191,7 @@ def _fills(store: _TirAccess) -> bool:
             return False
 
     def holds_once(node: Tir | None) -> bool:
-        """As does the test for the first step of a reduction."""
+        """Whether the condition holds at least once, like a reduction's first-step test."""
         if isinstance(node, tirx.And):
             return all(map(holds_once, operands(node)))
         return (

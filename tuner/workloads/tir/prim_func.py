@@ -30,7 +30,7 @@ from tuner.workloads.workload import Irregular, Workload, held_buffers, needed_b
 def from_prim_func(
     func: Tir, memory_bytes: int | None = None, has_examples: bool = False
 ) -> Workload:
-    """`func` may also be an `IRModule` that holds one `PrimFunc`."""
+    """The workload of a `PrimFunc`, or of an `IRModule` that holds exactly one."""
     func = _checked(func)
     definition: Algorithm | Irregular
     try:
@@ -95,7 +95,7 @@ def _checked(func: Tir) -> Tir:
 
 
 def _kinds(func: Tir) -> tuple[InputKind, ...]:
-    """What the function is sure to be defined on, and to end on."""
+    """The kinds of input on which the function is sure to be defined and to terminate."""
     if find(func.body, tirx.While) or any(reads_data(f.extent) for f in find(func.body, tirx.For)):
         return ()
     may_not_fit = truncates(func.body)
@@ -105,7 +105,10 @@ def _kinds(func: Tir) -> tuple[InputKind, ...]:
 
 
 def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
-    """TIR leaves open a wide integer's overflow and a long shift, and a divisor may wrap to 0."""
+    """The largest integer that is safe as a test input, or None if any is.
+
+    TIR leaves a wide integer's overflow and a long shift undefined, and a divisor may wrap to 0.
+    """
     divisors = [n.b for n in find(func.body, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)]
     computed = [n for b in divisors if is_integer(b) for n in find(b, tirx.Add, tirx.Sub, tirx.Mul)]
     if any(map(reads_data, computed + [n.b for n in find(func.body, tirx.LShift, tirx.RShift)])):

@@ -48,8 +48,9 @@ from tuner.workloads.tir.statements import (
 
 
 def import_algorithm(func: Tir) -> tuple[Algorithm, Signature]:
-    """A parameter that is read before it is written is an input, and one that is written an output.
+    """Read a `PrimFunc` as an algorithm, or raise `IrregularError`.
 
+    A parameter that is read before it is written is an input, and one that is written is an output.
     A sum with no initial value starts from zero, as in a zeroed output.
     """
     importer = _Importer(list(func.params))
@@ -155,7 +156,10 @@ class _Importer:
     def _emit(
         self, target: Tir, spatial: tuple[Axis, ...], value: Value, reduce: tuple[Axis, ...] = ()
     ) -> None:
-        """Every write makes a new buffer, so an input that is updated in place stays as it was."""
+        """Add a stage.
+
+        It writes a new buffer, so an input that is updated in place stays intact.
+        """
         unused = (
             target in self.given and target not in self.read_first and target not in self.written
         )

@@ -66,7 +66,7 @@ def statements_of(
 def _side_by_side(
     block: Tir, loops: tuple[Tir, ...], bindings: dict[Tir, Tir]
 ) -> Iterator[TirStatement]:
-    """Several reductions in one block, as of a sum and a sum of squares, each on its own."""
+    """Split a block of several reductions, such as a sum and a sum of squares, into one each."""
     parts = list(getattr(block.body, "seq", ()))
     values = {part.var: part.value for part in parts if isinstance(part, tirx.Bind)}
     stores = parts[len(values) :]
@@ -109,7 +109,7 @@ def _clears(first: TirStatement, second: TirStatement) -> bool:
 
 
 def fresh_name(name: str, taken: set[str]) -> str:
-    """An identifier like `name`: users' names end up in generated source."""
+    """An unused identifier like `name`, because users' names end up in generated source."""
     plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40]
     plain = plain if plain[:1].isalpha() else f"v{plain}"
     options = chain([plain], (f"{plain}{number}" for number in count(2)))

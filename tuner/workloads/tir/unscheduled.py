@@ -35,9 +35,9 @@ class UnscheduledReference:
 
     @staticmethod
     def of(func: Tir, signature: Signature, flops: int, keeps_types: bool) -> UnscheduledReference:
-        """It computes in float64, unless results hang on the rounding or on the very bits.
+        """The function's reference, in float64 unless its results depend on rounding or on bits.
 
-        They do too in half precision, if the kernel `keeps_types` and so rounds each step.
+        Half precision counts as such if the kernel `keeps_types`, and so rounds at each step.
         """
         text: str = tvm.ir.save_json(func)
         exact = (
@@ -52,7 +52,11 @@ class UnscheduledReference:
 
     @staticmethod
     def as_written(func: Tir, signature: Signature, flops: int) -> UnscheduledReference:
-        """In its own types. A maximum keeps a NaN, which TIR leaves open and `of` may not do."""
+        """The function's reference in its own types.
+
+        A maximum propagates NaNs here. TIR leaves that undefined, so the reference from `of` may
+        not.
+        """
 
         def keeping_nans(node: Tir) -> Tir:
             if str(node.ty.dtype) not in ("float16", "float32", "float64"):
@@ -88,7 +92,7 @@ class UnscheduledReference:
         return [Expected(matrix, rows) for matrix in results]
 
     def _check_independent(self, on_zeros: list[Array], on_ones: list[Array]) -> None:
-        """An output that is read before it is written was meant to be an input too."""
+        """Refuse a function whose results depend on what an output held before the call."""
         for buffer, first, second in zip(self.signature.outputs, on_zeros, on_ones, strict=True):
             if not ((first == second) | (first != first)).all():
                 raise ValueError(
@@ -99,7 +103,7 @@ class UnscheduledReference:
 
 @lru_cache(maxsize=4)
 def _compiled(function_json: str) -> Tir:
-    """With the kernel's own instructions, a product and a sum are rounded as they are there."""
+    """Compile for this CPU, so that products and sums are fused and rounded as in the kernel."""
     target = {"kind": "llvm", "mcpu": CHIPS[runnable_chips()[0]].llvm_cpu}
     return tvm.compile(tvm.ir.load_json(function_json), target)
 
@@ -153,7 +157,7 @@ def _bindings(schedule: Tir, block: Tir) -> Tir:
 
 
 def _only_wanted_rows(func: Tir) -> Tir:
-    """The function takes one more parameter, which says of each row whether to compute it."""
+    """Add a parameter to the function that says, for each row, whether to compute it."""
     rows = func.body.block.body
     wanted = tirx.decl_buffer([rows.extent], "bool", "wanted", layout=None)
 

@@ -14,7 +14,7 @@ _WIDE = "float32"
 
 
 def with_wide_sums(func: Tir) -> Tir:
-    """Each buffer that is updated from its own values gets a float32 twin, which takes its place.
+    """Replace each half-precision buffer that is updated from its own values by a float32 twin.
 
     A parameter is copied into its twin first, if its values matter, and is rounded from it last.
     """
@@ -109,14 +109,14 @@ class _Widener:
             return type(node)(*map(self._wide, operands(node)))
         if operation(node) == "select":
             condition, *sides = operands(node)
-            choose = tirx.Select if isinstance(node, tirx.Select) else tirx.if_then_else
-            return choose(condition, *map(self._wide, sides))
+            select = tirx.Select if isinstance(node, tirx.Select) else tirx.if_then_else
+            return select(condition, *map(self._wide, sides))
         inner = node.value if isinstance(node, tirx.Cast) else node
         return inner if getattr(inner, "source", inner) in self._narrow else node.astype(_WIDE)
 
 
 def _is_in_blocks(func: Tir) -> bool:
-    """Whether a schedule sees every store. If not, it must not see a copy and move that."""
+    """Whether every store is in a block. If not, a schedule could move a copy past a store."""
     inner = find(func.body, s_tir.SBlock)[:-1]
     return {*find(func.body, tirx.BufferStore)} == {*find(inner, tirx.BufferStore)}
 

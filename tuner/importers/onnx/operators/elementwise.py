@@ -24,7 +24,7 @@ _EXPONENT_BITS = 6
 
 
 def _of_all(function: Callable[..., Term]) -> Reader:
-    """Before opset 7, the second operand could be lined up with any axis of the first."""
+    """The reader of a function of all inputs. Before opset 7, `axis` aligned the second one."""
 
     def read(node: OnnxNode) -> Term:
         terms = [node.tensor(at) for at in range(len(node.inputs))]
@@ -81,7 +81,7 @@ def _is_inf(node: OnnxNode) -> Term:
 
 
 def _clip(node: OnnxNode) -> Term:
-    """A bound that is left out is the type's last finite number."""
+    """Read Clip. A bound that is left out is the type's least or greatest finite number."""
     x, low, high = node.x, node.named.get("min"), node.named.get("max")
     if x.is_float:
         most = x.dtype.most

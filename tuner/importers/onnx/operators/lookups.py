@@ -45,7 +45,7 @@ def _scatter_nd(node: OnnxNode) -> Term:
 
 
 def _fitting_indices(node: OnnxNode) -> Term:
-    """Those of GatherElements and ScatterElements, which keep their place on the other axes."""
+    """The indices of GatherElements or ScatterElements, checked to fit the data's other axes."""
     x, indices = node.x, node.tensor(1)
     if any(indices.shape[at] > n for at, n in enumerate(x.shape) if at != node.axis):
         raise UnsupportedError(f"indices of the shape {indices.shape} do not fit {x.shape}")
@@ -70,7 +70,7 @@ def _tensor_scatter(node: OnnxNode) -> Term:
 
 
 def _one_hot(node: OnnxNode) -> Term:
-    """An index out of range is no error here: it gives a row that is all off."""
+    """Read OneHot. An index out of range is no error here: it gives a row that is all off."""
     depth, indices = int(node.number("depth")), unsqueeze(node.x, [node["axis"]]).cast(DType.INT64)
     if node.version >= 11:
         indices = where(indices < 0, indices + depth, indices)

@@ -25,7 +25,7 @@ def _gemm(node: OnnxNode) -> Term:
 
 
 def _einsum(node: OnnxNode) -> Term:
-    """An ellipsis becomes the numbers of its axes, counted from its end."""
+    """Read Einsum. The axes of an ellipsis are labelled by number, counted from its end."""
     given, arrow, result = node["equation"].replace(" ", "").replace("...", ".").partition("->")
 
     def labels(text: str, unnamed: int) -> list[str]:

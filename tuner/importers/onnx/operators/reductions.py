@@ -17,7 +17,7 @@ Reduction = Callable[[Term, Sequence[int]], Term]
 
 
 def _reducing(function: Reduction) -> Reader:
-    """`function` may keep the axes or drop them."""
+    """The reader of a reduction. `function` may keep the reduced axes or drop them."""
 
     def read(node: OnnxNode) -> Term:
         x, axes = node.x, {axis_of(node.x, axis) for axis in node.numbers("axes")}
@@ -56,7 +56,7 @@ def _peak_index(combine: str, node: OnnxNode) -> Term:
 
 
 def _along_rows(function: Callable[[Term, int], Term]) -> Reader:
-    """Before opset 13, a row is all the axes from `axis` on."""
+    """The reader of a row-wise operator. Before opset 13, a row is all the axes from `axis` on."""
 
     def read(node: OnnxNode) -> Term:
         x, axis = node.x, node.axis
@@ -74,7 +74,7 @@ def _hardmax(x: Term, axis: int) -> Term:
 
 
 def _scan(combine: str, node: OnnxNode) -> Term:
-    x, axis, turned = node.x, node.axis, [node.axis] * node["reverse"]
+    x, axis, turned = node.x, node.axis, [node.axis] if node["reverse"] else []
     x = shapes.flip(x, turned)
     if node["exclusive"]:
         pads = [(1, -1), *[(0, 0)] * (x.rank - 1 - axis)]
@@ -98,7 +98,7 @@ def _batch_norm(node: OnnxNode) -> list[Term]:
 
 
 def _affine(x: Term, node: OnnxNode, shaped: Callable[[Term], Term]) -> Term:
-    """Times the second input, and plus the third if there is one."""
+    """`x` times the node's second input, plus its third if there is one."""
     x = x * shaped(node.tensor(1)).cast(x.dtype)
     return x + shaped(shift).cast(x.dtype) if (shift := node.optional(2)) else x
 
@@ -121,7 +121,10 @@ def _instance_norm(node: OnnxNode) -> Term:
 
 
 def _group_norm(node: OnnxNode) -> Term:
-    """In opset 18 the scale and the bias are of a group, and since 21 of a channel."""
+    """Read GroupNormalization.
+
+    Its scale and bias are per group before opset 21, then per channel.
+    """
     (batch, channels, *rest), groups = node.x.shape, node["num_groups"]
     apart = reshape(node.x, (batch, groups, channels // groups, *rest))
     x, _, _ = normalised(apart, range(2, apart.rank), node["epsilon"])

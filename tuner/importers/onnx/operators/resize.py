@@ -82,7 +82,7 @@ def _nearest(node: OnnxNode, places: Array, stretch: _AxisResize) -> Array:
     if node.version < 11:
         return np.ceil(places) if stretch.scale < 1 else np.floor(places)
     mode = node.choice("nearest_mode", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-    wide, half = places.astype(np.float64), (0.5 + _TIE) * mode.startswith("round")
+    wide, half = places.astype(np.float64), 0.5 + _TIE if mode.startswith("round") else 0.0
     return np.ceil(wide - half) if mode in ("ceil", "round_prefer_floor") else np.floor(wide + half)
 
 
@@ -106,7 +106,7 @@ def _taps(node: OnnxNode, places: Array, stretch: _AxisResize) -> tuple[Array, A
 
 
 def _resize(node: OnnxNode) -> Term:
-    """Before opset 11 there is no choice of coordinates."""
+    """Read Resize or Upsample. Before opset 11, coordinates are always asymmetric."""
     x, mode = node.x, node.choice("mode", "nearest", "linear", "bilinear", "cubic")
     coordinates = "asymmetric"
     if node.version >= 11:

@@ -16,7 +16,7 @@ def _grid_sample(node: OnnxNode) -> Term:
 
 
 def _roi_align(node: OnnxNode) -> Term:
-    """Before opset 16, boxes were never shifted by half an element."""
+    """Read RoiAlign. Before opset 16, boxes were never shifted by half an element."""
     pooling = Pooling(
         (node["output_height"], node["output_width"]),
         node["spatial_scale"],

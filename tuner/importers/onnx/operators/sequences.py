@@ -12,7 +12,7 @@ def _position(node: OnnxNode, last: int) -> int:
     count, position = len(node.inputs[0]), int(node.number("position", last))
     if not -count <= position <= last:
         raise UnsupportedError(f"a sequence of {count} has no position {position}")
-    return position + count * (position < 0)
+    return position + count if position < 0 else position
 
 
 def _insert(node: OnnxNode) -> tuple[Term, ...]:

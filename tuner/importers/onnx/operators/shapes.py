@@ -23,7 +23,7 @@ def _reshape(node: OnnxNode) -> Term:
 
 
 def flattened(x: Term, axis: int) -> Term:
-    """A matrix, whose rows are the axes before that one."""
+    """The tensor as a matrix, whose rows run over the axes before `axis`."""
     return reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
 
 
@@ -47,7 +47,7 @@ def _slice(node: OnnxNode) -> Term:
 
 
 def even_sizes(extent: int, size: int) -> list[int]:
-    """The last may be smaller."""
+    """The sizes of the parts when `extent` is cut into parts of `size`. The last may be smaller."""
     return [min(size, extent - start) for start in range(0, extent, size)]
 
 

@@ -26,7 +26,7 @@ def _as_written(node: OnnxNode, sizes: Sequence[int]) -> Window:
 
 
 def _shared_out(window: Window, totals: Sequence[int], auto_pad: str) -> Window:
-    """With so much padding in all on each axis. What is odd goes last for SAME_UPPER."""
+    """The window, with each axis's total padding split in two. SAME_UPPER puts an odd one last."""
     turn = 1 if auto_pad == "SAME_UPPER" else -1
     pairs = ((total // 2, total - total // 2)[::turn] for total in totals)
     return replace(window, pads=tuple((before, after) for before, after in pairs))
@@ -38,7 +38,7 @@ def _window(node: OnnxNode, sizes: Sequence[int]) -> Window:
         return window
     each = zip(node.x.shape[2:], window.strides, window.spans, strict=True)
     totals = [max((n - 1) // stride * stride + span - n, 0) for n, stride, span in each]
-    return _shared_out(window, [total * (auto_pad != "VALID") for total in totals], auto_pad)
+    return _shared_out(window, [0 if auto_pad == "VALID" else total for total in totals], auto_pad)
 
 
 def _biased(y: Term, node: OnnxNode) -> Term:
@@ -77,7 +77,8 @@ def _pool(node: OnnxNode) -> tuple[Window, list[int]]:
         extents, window.pads, window.spans, window.strides, strict=True
     ):
         count = -((span - n - sum(pads)) // stride) + 1
-        counts.append(count - ((count - 1) * stride >= n + pads[0]))
+        starts_in_padding = (count - 1) * stride >= n + pads[0]
+        counts.append(count - 1 if starts_in_padding else count)
     return window, counts
 
 
