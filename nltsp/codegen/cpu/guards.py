@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nltsp.ir.expression import Const, Select, Value, rewrite
+from nltsp.ir.expression import Const, Select, Value, accesses, rewrite
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, LoopKind, Node, Store, adjacent, may_fail
 
@@ -86,6 +86,8 @@ def _unmasked(store: Store, loops: list[For]) -> list[Store]:
         return [store]
     if all(guard.names.isdisjoint(lanes) for guard in value.guards):
         return [store]
+    if store.write.buffer in (load.buffer for load in accesses(value)):
+        return [store]  # The fill would overwrite what an update in place has yet to read.
     copy = replace(store, value=value.then, guards=store.guards + value.guards)
     return [replace(store, value=value.otherwise), copy]
 

@@ -8,10 +8,10 @@ import tvm
 
 from nltsp.codegen.cpu.tir import module
 from nltsp.errors import InputError
-from nltsp.ir.algorithm import Reducer, Stage
+from nltsp.ir.algorithm import Axis, Reducer, Stage
 from nltsp.ir.chips.cpu import cpu_target
-from nltsp.ir.expression import Several, apply
-from nltsp.ir.validate import nest_faults
+from nltsp.ir.expression import Buffer, IndexValue, Select, Several, apply
+from nltsp.ir.validate import algorithm_faults, nest_faults
 from nltsp.schedule import steps
 from nltsp.schedule.apply import schedule
 from tests.support import tuples
@@ -96,3 +96,32 @@ def test_a_cpu_kernel_updates_its_input_in_place(at_fixed_place):
             kernel(*(given := [*map(tvm.runtime.tensor, [*inputs, np.empty(shapes[-1], "f4")])]))
             np.testing.assert_array_equal(given[0].numpy(), right["x"])
             np.testing.assert_allclose(given[-1].numpy(), right["y"], atol=1e-5)
+
+
+def _updates_that_read_the_old_element():
+    row, column, element = tuples.ROW, tuples.COLUMN, tuples.ELEMENT
+    tap, twice = Axis("t", 3), apply("add", element, element)
+    padded = Select((40 - column.var,), twice, tuples.number(0))
+    term = apply("add", element, IndexValue(tap.var, "float32"))
+    pair = Several((twice, apply("exp", element)))
+    other = Buffer.of("other", "float32", row.extent, column.extent).at(row.var, column.var)
+    return {
+        "padded": Stage(element, (row, column), padded),
+        "summed": Stage(element, (row, column), term, (tap,)),
+        "with another result": Stage(element, (row, column), pair, more_writes=(other,)),
+    }
+
+
+@pytest.mark.parametrize("name", _updates_that_read_the_old_element())
+def test_an_update_reads_each_element_before_it_is_overwritten(name):
+    update, rng = _updates_that_read_the_old_element()[name], np.random.default_rng(0)
+    total = Stage.of("y", (tuples.COLUMN,), update.writes[-1], (tuples.ROW,))
+    algorithm = tuples.of_stages((tuples.X,), update, total)
+    assert not [*algorithm_faults(algorithm)]
+    x, y = rng.standard_normal((7, 77), "f4"), np.empty(77, "f4")
+    right = computed(algorithm, [x])
+    for candidate in random_candidates(Space.of(task_of(algorithm), AVX2), rng, 2):
+        kernel = tvm.compile(module(candidate.program, [x.shape, y.shape], expands=True), "llvm")
+        kernel.jit()(*(given := [*map(tvm.runtime.tensor, (x, y))]))
+        np.testing.assert_allclose(given[0].numpy(), right["x"], atol=1e-5)
+        np.testing.assert_allclose(given[1].numpy(), right["y"], atol=1e-4)
