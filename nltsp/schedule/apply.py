@@ -6,19 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import (
-    Buffer,
-    Load,
-    Value,
-    apart,
-    loads,
-    rewrite,
-    substitute,
-    substitute_load,
-)
+from nltsp.ir.expression import Buffer, Load, Value, apart, loads, substitute
 from nltsp.ir.index import Index, product
-from nltsp.ir.nest import For, Nest, Node
+from nltsp.ir.nest import For, Nest, Node, Store
 from nltsp.schedule import steps
+from nltsp.schedule.epilogue import with_epilogue
 from nltsp.schedule.stage_loops import StageLoops
 
 
@@ -96,13 +88,8 @@ class _Schedule:
                 reader.replace_loads(write.buffer.name, partial(_computed_at, plan, value))
 
     def _fuse_consumer(self, plan: StageLoops, consumer: StageLoops) -> None:
-        here = consumer.bind(plan.writes[0])
-        own = {w.buffer.name: v for w, v in zip(plan.writes, apart(plan.result), strict=True)}
-        plan.result = rewrite(
-            substitute(consumer.value, here),
-            lambda node: own.get(node.buffer.name, node) if isinstance(node, Load) else node,
-        )
-        plan.writes = tuple(substitute_load(write, here) for write in consumer.writes)
+        store = with_epilogue(Store.of(plan.writes, plan.result), consumer.as_stage())
+        plan.writes, plan.result = store.writes, store.value
         # The fused stage runs where the consumer did, when all its other operands are ready.
         del self.plans[plan.name]
         self.plans = {

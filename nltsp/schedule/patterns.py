@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
@@ -20,6 +20,7 @@ from nltsp.ir.expression import (
     uncast,
     walk,
 )
+from nltsp.schedule.epilogue import FusedStage, element_read, matching_point
 from nltsp.schedule.steps import FuseConsumer, Inline, Step
 
 _MAX_SELECTOR_EXTENT = 8
@@ -104,22 +105,6 @@ def selectors(stage: Stage) -> list[Axis]:
     return [a for a in stage.axes if a.name in chosen and a.extent <= _MAX_SELECTOR_EXTENT]
 
 
-@dataclass(frozen=True)
-class FusedStage:
-    """A stage after inlining, and the consumers that it applies as it stores its result."""
-
-    stage: Stage
-    epilogue: tuple[Stage, ...] = ()
-
-    @property
-    def result(self) -> Stage:
-        return (self.stage, *self.epilogue)[-1]
-
-    @property
-    def reads(self) -> frozenset[str]:
-        return self.stage.reads.union(*(stage.reads for stage in self.epilogue))
-
-
 def fuse(
     algorithm: Algorithm, inline_padding: bool, in_blocks: bool = False
 ) -> tuple[list[Step], list[FusedStage]]:
@@ -137,7 +122,7 @@ def fuse(
             algorithm = replace(algorithm, stages=tuple(inlined))
     left: list[FusedStage] = []
     for stage in algorithm.stages:
-        producer = next((f for f in left if _can_absorb(algorithm, f, stage)), None)
+        producer = next((f for f in left if _should_fuse(algorithm, f, stage)), None)
         if producer is None:
             left.append(FusedStage(stage))
         else:
@@ -180,17 +165,17 @@ def _should_inline(
     return isinstance(uncast(stage.value), Load | Const) or uses <= iterations(stage)
 
 
-def _can_absorb(algorithm: Algorithm, producer: FusedStage, consumer: Stage) -> bool:
-    """Whether `consumer` alone reads the producer's result, and reads each element in place."""
-    buffers = [write.buffer for write in producer.result.writes]
-    if consumer.reduce or not consumer.is_dense or _is_needed_whole(algorithm, producer.result):
-        return False
-    own = [load for load in loads(consumer.value) if load.buffer in buffers]
+def _should_fuse(algorithm: Algorithm, producer: FusedStage, consumer: Stage) -> bool:
+    """Whether `consumer` alone needs the producer's result, and stores in the same order."""
+    result = producer.result
     return (
-        algorithm.consumers(producer.result) == [consumer]
+        algorithm.consumers(result) == [consumer]
+        and matching_point(result.writes, consumer) is not None
+        and consumer.is_dense
+        and (read := element_read(result.writes, consumer)) is not None
+        and read.index == consumer.write.index
+        and not _is_needed_whole(algorithm, result)
         and producer.stage.name not in algorithm.constant_buffers
-        and buffers[0].shape == consumer.buffer.shape
-        and all(load.index == consumer.write.index for load in own)
         and not chooses(consumer)
         and not _is_too_large(producer.stage, *producer.epilogue)
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, count
 
-from nltsp.ir.algorithm import Stage, State
+from nltsp.ir.algorithm import Axis, Stage, State
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import (
     Apply,
@@ -63,6 +63,13 @@ class StageLoops:
         host, loop = self.host
         outer = host.path()
         return outer[: len(outer) - len(host.loops) + host.position(loop) + 1] + self.loops
+
+    def as_stage(self) -> Stage:
+        """The unscheduled stage over its loops' variables, with what has been inlined into it."""
+        every = tuple(Axis(loop.var, int(loop.extent)) for loop in self.loops)
+        count, (write, *more) = len(every) - len(self.reducing), self.writes
+        axes, reduce = every[:count], every[count:]
+        return Stage(write, axes, self.value, reduce, self._reducer, self.guards, tuple(more))
 
     def bind(self, load: Load) -> dict[str, Index]:
         """The iteration of this unscheduled, dense stage that writes what `load` reads."""

@@ -6,18 +6,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from nltsp.ir.algorithm import Algorithm, Axis
-from nltsp.ir.expression import (
-    Load,
-    Select,
-    load_occurrences,
-    loads,
-    names,
-    substitute,
-    substitute_load,
-    walk,
-)
+from nltsp.ir.expression import Load, Select, load_occurrences, loads, names, walk
 from nltsp.ir.index import Index
-from nltsp.schedule.patterns import FusedStage, factors, stride
+from nltsp.schedule.epilogue import FusedStage
+from nltsp.schedule.patterns import factors, stride
 from nltsp.schedule.steps import Merge
 
 FRACTAL = 16
@@ -123,17 +115,8 @@ def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:
 
 def _accesses(fused: FusedStage) -> list[Load]:
     """What the stage and its epilogue touch, in terms of the stage's own axes."""
-    stage, found = fused.stage, load_occurrences(fused.stage.value)
-    write = stage.write
-    for consumer in fused.epilogue:
-        here = {axis.name: at for axis, at in zip(consumer.axes, write.index, strict=True)}
-        found += [
-            x
-            for x in load_occurrences(substitute(consumer.value, here))
-            if x.buffer != write.buffer
-        ]
-        write = substitute_load(consumer.write, here)
-    return [write, *found]
+    store, own = fused.store(fused.stage.value), load_occurrences(fused.stage.value)
+    return [store.write, *own, *(load for load in loads(store.value) if load not in own)]
 
 
 def _runs_on(outer: MergedAxis, inner: MergedAxis, taps: set[str]) -> bool:

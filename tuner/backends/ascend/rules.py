@@ -32,7 +32,8 @@ from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
-from nltsp.schedule.patterns import FusedStage, chooses, fuse, is_padded
+from nltsp.schedule.epilogue import FusedStage
+from nltsp.schedule.patterns import chooses, fuse, is_padded
 from nltsp.schedule.sketch import Limit, Sketch
 from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, Pack
 from tuner.algorithms.align import aligned

@@ -28,8 +28,8 @@ from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.runtime.planning import private_bytes
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
+from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import (
-    FusedStage,
     divides_indices,
     factors,
     fuse,

@@ -16,7 +16,8 @@ from nltsp.ir.expression import Load, Value, cast, loads, rewrite
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.schedule.draft import Draft
-from nltsp.schedule.patterns import FusedStage, stride
+from nltsp.schedule.epilogue import FusedStage
+from nltsp.schedule.patterns import stride
 from nltsp.schedule.sketch import Limit
 from tuner.backends.gpu.work import GpuStage, Loops, Sizes, coordinates, fused, powers, within
 

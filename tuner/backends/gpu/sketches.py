@@ -17,7 +17,8 @@ from nltsp.ir.nest import Nest, Node
 from nltsp.ir.target import Target
 from nltsp.schedule.batch import Ints, TreeBatch
 from nltsp.schedule.draft import Draft
-from nltsp.schedule.patterns import FusedStage, fuse
+from nltsp.schedule.epilogue import FusedStage
+from nltsp.schedule.patterns import fuse
 from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.algorithms.split_reduction import in_parts
 from tuner.backends.gpu import points, rows

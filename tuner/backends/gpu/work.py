@@ -8,19 +8,10 @@ from dataclasses import dataclass
 from nltsp.ir.algorithm import Axis, Reducer
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Buffer,
-    Load,
-    Value,
-    apart,
-    loads,
-    rewrite,
-    substitute,
-    substitute_load,
-)
+from nltsp.ir.expression import Buffer, Load, Value, loads
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import BLOCKS, THREADS, For, LoopKind, Store
-from nltsp.schedule.patterns import FusedStage
+from nltsp.schedule.epilogue import FusedStage
 
 # Axes by name, outermost first.
 Sizes = Mapping[str, Index]
@@ -44,21 +35,10 @@ class GpuStage:
 
     @staticmethod
     def of(fused: FusedStage) -> GpuStage:
-        stage, reduce = fused.stage, sizes_of(fused.stage.reduce)
-
-        reducer = stage.reducer
-
-        def finish(state: Value) -> Store:
-            writes, own = stage.writes, reducer.finished(apart(state))
-            for consumer in fused.epilogue:
-                here = {a.name: at for a, at in zip(consumer.axes, writes[0].index, strict=True)}
-                own = _with(substitute(consumer.value, here), writes, own)
-                writes = tuple(substitute_load(write, here) for write in consumer.writes)
-            guards = tuple(guard for guard in stage.guards if guard.names.isdisjoint(reduce))
-            return Store.of(writes, own, guards)
-
-        sizes, combining = (sizes_of(stage.axes), reduce), (stage.operation, reducer)
-        return GpuStage(stage.name, *sizes, stage.value, *combining, stage.guards, finish)
+        stage = fused.stage
+        sizes = sizes_of(stage.axes), sizes_of(stage.reduce)
+        combining = stage.operation, stage.reducer
+        return GpuStage(stage.name, *sizes, stage.value, *combining, stage.guards, fused.store)
 
     @property
     def vector_sizes(self) -> list[int]:
@@ -66,11 +46,6 @@ class GpuStage:
         store = self.finish(self.value)
         narrowest = min(each.dtype.item_bytes for each in (*store.writes, *loads(store.value)))
         return powers(1, VECTOR_BYTES // narrowest)
-
-
-def _with(value: Value, writes: tuple[Load, ...], own: Value) -> Value:
-    given = {write.buffer.name: each for write, each in zip(writes, apart(own), strict=True)}
-    return rewrite(value, lambda n: given.get(n.buffer.name, n) if isinstance(n, Load) else n)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.expression import Load, Select, Value, load_occurrences, loads, replace_loads, walk
 from nltsp.ir.index import Index
-from nltsp.schedule.patterns import chooses, factors, is_padded, iterations, stride
+from nltsp.schedule.epilogue import element_read, matching_point
+from nltsp.schedule.patterns import chooses, factors, is_padded, iterations, long_axes, stride
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (
     extents_of,
@@ -145,19 +146,16 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
 
 
 def _as_epilogue(anchor: Stage, after: Stage) -> tuple[Stage, Stage] | None:
-    """Both over the same axes, if `after` reads each of the anchor's results once."""
-    load, *others = {load for load in loads(after.value) if load.buffer.name == anchor.name}
-    if others or after.reduce or chooses(after):
+    """Both stages over the same axes, if `after` can be the anchor's epilogue."""
+    if (read := element_read(anchor.writes, after)) is None or chooses(after):
         return None
-    if not in_place(load, after):
+    if not in_place(read, after):
         # The anchor stores in the order in which it is read, if its vectors stay whole.
-        own = reshaped(load, anchor.buffer, extents_of(after))
-        long = {i: axis for i, axis in zip(own.index, anchor.axes, strict=True) if axis.extent > 1}
-        order = [long.get(axis.var) for axis in after.axes if axis.extent > 1]
-        axes = tuple(filter(None, order))
-        if len(axes) != len(order) or iterations(after) != int(anchor.buffer.size) or not axes:
+        if (point := matching_point(anchor.writes, seeing(anchor, after))) is None:
             return None
-        if len(axes) != len(long) or stride(anchor.write, axes[-1]) != 1:
+        own = {axis.var: axis for axis in anchor.axes}
+        axes = tuple(own[point[axis.name]] for axis in long_axes(after.axes))
+        if not axes or stride(anchor.write, axes[-1]) != 1:
             return None
         anchor = renamed(over(anchor, axes, {}))
     at = reshaped(anchor.buffer.at(*position(anchor.axes)), after.buffer, extents_of(anchor)).index
