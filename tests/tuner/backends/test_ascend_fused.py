@@ -9,6 +9,7 @@ from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer, Const, Select, apply, cast
+from tuner.algorithms.split_k import split
 from tuner.backends.ascend.fused.sketches import fused_sketches
 
 TARGET = ascend_target()
@@ -55,3 +56,18 @@ def test_an_update_in_place_or_a_size_that_varies_has_no_sketch():
     assert fused_sketches(root, TARGET)
     assert not fused_sketches(update, TARGET)
     assert not fused_sketches(replace(root, varying=("x", "y")), TARGET)
+
+
+def partial_row_sums(rows, share):
+    """Each of 40 programs sums its `share` of every row, and so reads that much at a time."""
+    x, (row, column) = Buffer.of("x", DType.FLOAT32, rows, 40 * share), axes(m=rows, n=40 * share)
+    whole = Stage.of("y", (row,), x.at(row.var, column.var), (column,))
+    program, step = axes(p=40, n=share)
+    partial, _ = split(whole, column, (program, step), "sums", (program, row))
+    return Algorithm("sums", (x,), (partial.buffer,), (partial,))
+
+
+def test_reading_a_large_operand_a_few_bytes_at_a_time_has_no_sketch():
+    assert not fused_sketches(partial_row_sums(rows=4096, share=8), TARGET)
+    assert fused_sketches(partial_row_sums(rows=4096, share=32), TARGET)
+    assert fused_sketches(partial_row_sums(rows=64, share=8), TARGET)

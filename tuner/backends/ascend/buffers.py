@@ -69,17 +69,12 @@ def fused_limit(nest: Nest, target: Target) -> Limit:
     moved, needs, alive = Index(), [Index()], dict[Buffer, Index]()
     for at, (block, store) in enumerate(found):
         size, buffer = product(loop.extent for loop in block), store.write.buffer
-        for access in (
-            a for a in (store.write, *load_occurrences(store.value)) if a.buffer.scope == "global"
-        ):
-            moved += (
-                size
-                * access.dtype.item_bytes
-                * (1 + (not beside_the_cube and (not looped or buffer in looped)))
-            )
-        during = sum(
-            alive.values(), size * max(_alive(store.value, block) - 1, bool(store.combine))
-        )
+        copies = 2 if not beside_the_cube and (not looped or buffer in looped) else 1
+        for access in (store.write, *load_occurrences(store.value)):
+            if access.buffer.scope == "global":
+                moved += size * (access.dtype.item_bytes * copies)
+        held_before = needs[-1]
+        during = held_before + size * max(_alive(store.value, block) - 1, bool(store.combine))
         if buffer.scope != "global":
             alive[buffer] = buffer.size
         # What a loop's steps all read, or add to, stays to its end.
@@ -185,7 +180,7 @@ def _alive(value: Value, block: list[For]) -> int:
     def blocks(node: Value, operands: list[int]) -> int:
         if isinstance(node, Apply) and node.op == "cast":
             return operands[0]
-        if not lanes <= names(node):
+        if not any(operands) and not lanes <= names(node):
             return 0
         if not isinstance(node, Apply):
             return 1
@@ -195,4 +190,4 @@ def _alive(value: Value, block: list[For]) -> int:
         expansion = OPERATIONS[node.op].triton
         return max(first + shared, 1) + (expansion.temporaries if expansion else 0)
 
-    return fold(value, blocks)
+    return fold(value, blocks) if value.operands else blocks(value, [])

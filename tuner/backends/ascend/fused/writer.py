@@ -65,6 +65,8 @@ class NestWriter:
         self._serial = group.inner if in_passes else (group.summed | {self._shared}) - group.inner
         self._serial &= {*group.axes}
         self._tiles = {name: self._tile(name) for name in (*block, group.depth) if name}
+        self._at = {name: self._position(name) for name in (*group.extents, PROGRAM)}
+        self._in_range = {name: group.extents[name] - 1 - self._at[name] for name in self._tiles}
         self._uses = Counter(operand for node in group.nodes for operand in node.operands)
         self._uses.update(stage.value for stage in group.stages)
         self._numbers = count(1)
@@ -144,7 +146,7 @@ class NestWriter:
         return at
 
     def _positions(self, names: Iterable[str]) -> dict[str, Index]:
-        return {name: self._position(name) for name in names}
+        return {name: self._at[name] for name in names}
 
     def _levels(self) -> dict[Value, int]:
         """For each node, how many passes must be over."""
@@ -240,8 +242,7 @@ class NestWriter:
         return wrap(self._lanes(names), Store(write, value, guards))
 
     def _guards(self, names: Iterable[str]) -> tuple[Index, ...]:
-        tiled = sorted(name for name in names if name in self._tiles)
-        return tuple(self._group.extents[name] - 1 - self._position(name) for name in tiled)
+        return tuple(self._in_range[name] for name in sorted(names) if name in self._tiles)
 
     def _lanes(self, names: frozenset[str]) -> list[For]:
         kind = LoopKind.TENSOR if self._group.on_cube else LoopKind.VECTOR
@@ -263,12 +264,13 @@ def _lane(name: str) -> Index:
 
 def _with_a_default(sketch: NestSketch) -> NestSketch:
     """The sketch with defaults that fit. Depth is given up first, then rows and then columns."""
+    excess = sketch.default.excess()
     for role in ("depth", "rows", "columns"):
         for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
             smaller = [size for size in hole.choices if size < hole.default]
-            for size in sorted(smaller, reverse=True):
-                if (excess := sketch.default.excess()) and (role != "depth" or "L1" in excess):
-                    holes = [*sketch.holes]
-                    holes[at] = replace(hole, default=size)
-                    sketch = replace(sketch, holes=tuple(holes))
+            while smaller and excess and (role != "depth" or "L1" in excess):
+                holes = [*sketch.holes]
+                holes[at] = replace(hole, default=smaller.pop())
+                sketch = replace(sketch, holes=tuple(holes))
+                excess = sketch.default.excess()
     return sketch
