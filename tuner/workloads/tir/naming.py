@@ -1,7 +1,8 @@
 """The text from which a regular `PrimFunc` gets its name.
 
 Users' folders and their store's files go by that name, so the text stays as release 0.1.0 wrote it.
-It is spelt out here, where no change to a class of ours can alter it.
+It is spelt out here, where no change to a class of ours can alter it. That is why `Select` and
+`IndexValue` appear under their old names.
 """
 
 from collections.abc import Iterable
