@@ -84,26 +84,36 @@ class Search:
             raise
 
     def _rounds(self) -> str:
-        history, budget, device = self.history, self.budget, self.device
-        stopped, idle = "", False
-        while not (stopped or idle) and (
-            budget.remains() or (budget.allow(1) and not history.tried)
-        ):
-            batch = device.batch_size
-            # Later rounds teach the model less, so it is consulted less often.
-            batch += batch // 2 * (budget.used_trials > 4 * batch)
-            before = budget.used_trials + len(self._under_way)
-            if not self.step(
-                batch, backlog=device.backlog if isinstance(device, WorksAhead) else 0
-            ):
+        history, budget, stopped = self.history, self.budget, ""
+        # However late it is, a search that has tried nothing gets its first round.
+        while budget.remains() or (budget.allow(1) and not history.tried):
+            begun = self._begun
+            if not self.step(self._round_size, backlog=self._backlog):
                 stopped = "every legal candidate in the space has been tried"
-            elif history.best_us is None and budget.used_trials >= MAX_FAILURES:
+                break
+            if history.best_us is None and budget.used_trials >= MAX_FAILURES:
                 return f"the first {budget.used_trials} candidates all failed"
-            idle = budget.used_trials + len(self._under_way) == before
-            idle |= len(self._under_way) >= budget.trials - budget.used_trials
+            if self._begun == begun or self._begun >= budget.trials:
+                break
         if self._under_way:
             self.measure([], self._deadline())
         return stopped or budget.ending
+
+    @property
+    def _begun(self) -> int:
+        """How many trials have finished or are under way."""
+        return self.budget.used_trials + len(self._under_way)
+
+    @property
+    def _round_size(self) -> int:
+        """The device's batch, and later half as much again, because late rounds teach less."""
+        batch = self.device.batch_size
+        return batch + batch // 2 if self.budget.used_trials > 4 * batch else batch
+
+    @property
+    def _backlog(self) -> int:
+        """How many trials stay under way while the next round is chosen."""
+        return self.device.backlog if isinstance(self.device, WorksAhead) else 0
 
     def step(self, count: int, others: Sequence[Record] = (), backlog: int = 0) -> bool:
         """One round, in which the model learns from `others` too. False if the space is spent."""
