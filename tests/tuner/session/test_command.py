@@ -121,7 +121,7 @@ def test_a_wrong_call_exits_with_2_and_one_clear_error(arguments, message):
 @pytest.mark.scenario("No usable result")
 def test_when_every_build_fails_the_causes_are_counted_and_one_is_shown(compiler):
     Path("cc").write_text(
-        '#!/bin/sh\ncase "$*" in *run.o*) echo "disk on fire" >&2; exit 1;; esac\nexec cc "$@"\n'
+        '#!/bin/sh\ncase "$*" in *[0-9].so*) echo "disk on fire" >&2; exit 1;; esac\nexec cc "$@"\n'
     )
     Path("cc").chmod(0o755)
     done = command(
