@@ -15,6 +15,7 @@ from nltsp.schedule.stage_loops import StageLoops
 
 
 def schedule(algorithm: Algorithm, sequence: tuple[steps.Step, ...]) -> Nest:
+    """The loop nest that the steps make of the algorithm."""
     state = _Schedule(algorithm)
     for step in sequence:
         state.apply(step)
@@ -22,6 +23,8 @@ def schedule(algorithm: Algorithm, sequence: tuple[steps.Step, ...]) -> Nest:
 
 
 class _Schedule:
+    """An algorithm's stages while steps are applied to them."""
+
     def __init__(self, algorithm: Algorithm) -> None:
         self.algorithm = algorithm
         taken = {each.name for each in algorithm.inputs}

@@ -31,7 +31,10 @@ class StatementBatch:
 
 @dataclass(frozen=True)
 class TreeBatch:
-    """Trees of one shape. Every loop has a fixed slot, and is masked where its extent is 1."""
+    """The loop trees of one sketch's candidates, as arrays.
+
+    Every loop has a fixed slot, and is masked where its extent is 1.
+    """
 
     loops: tuple[Loop, ...]
     extents: Ints  # [slots, n]
@@ -94,7 +97,7 @@ class TreeBatch:
 
 @dataclass(frozen=True)
 class TreeList:
-    """Trees of any shapes, which were read one by one."""
+    """Loop trees of any shapes, which were read one by one."""
 
     trees: tuple[Tree, ...]
 
@@ -152,7 +155,7 @@ class TreeFormula:
         return TreeBatch(self._loops, table[self._extents], statements, options)
 
     def _place(self, indices: list[Index]) -> Ints:
-        """Their rows in the table of numbers."""
+        """The rows that these indices have in the table of numbers. New ones are added."""
         rows = [self._rows.setdefault(index, len(self._rows)) for index in indices]
         return np.array(rows, np.int64)
 

@@ -11,6 +11,8 @@ from nltsp.schedule.sketch import Hole, Limit, NestSketch
 
 
 class Draft:
+    """The steps, holes and limits that rules have gathered so far for one sketch."""
+
     def __init__(self, algorithm: Algorithm, first: Iterable[steps.Step]) -> None:
         self.algorithm = algorithm
         self.steps = list(first)
@@ -27,7 +29,7 @@ class Draft:
         return Index.of(self._holes.setdefault(full, Hole(full, ordered, nearest)).name)
 
     def split(self, stage: str, loop: str, *factors: Index | int) -> list[str]:
-        """The names of the new loops, outermost first."""
+        """Split a loop, and return the names of the new loops, outermost first."""
         self.steps.append(steps.Split(stage, loop, tuple(map(Index.of, factors))))
         return [f"{loop}.{level}" for level in range(len(factors) + 1)]
 

@@ -1,4 +1,4 @@
-"""What rules ask about a stage. They look at its accesses, never at a name."""
+"""What scheduling rules ask about a stage. The answers depend on its accesses, not on its name."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from nltsp.schedule.epilogue import FusedStage, element_read, matching_point
 from nltsp.schedule.steps import FuseConsumer, Inline, Step
 
 _MAX_SELECTOR_EXTENT = 8
-# Of what is put into one statement. Beyond this, it is slow to compile and short of registers.
+# A statement with more nodes than this is slow to compile, and runs short of registers.
 _MAX_NODES = 256
 
 
@@ -38,11 +38,11 @@ def iterations(stage: Stage) -> int:
 
 def operations(stage: Stage) -> int:
     each = sum(isinstance(node, Apply) and node.op != "cast" for node in occurrences(stage.value))
-    return iterations(stage) * (each + bool(stage.reduce))
+    return iterations(stage) * (each + 1 if stage.reduce else each)
 
 
 def factors(stage: Stage) -> tuple[Value, ...]:
-    """The two operands, each an element or its padding, if the stage is a sum of products."""
+    """The two operands of a sum of products, each a load that may be padded, or else nothing."""
     value = stage.value
     if stage.reduce and stage.combine == "add" and isinstance(value, Apply) and value.op == "mul":
         plain = [isinstance(uncast(arg), Load) or is_padded(uncast(arg)) for arg in value.args]
@@ -56,14 +56,14 @@ def is_weight(operand: Value, constants: Container[str]) -> bool:
 
 
 def data_and_weights(stage: Stage, constants: Container[str]) -> tuple[Value, Value] | None:
-    """The `factors`, if just one of them is constant."""
+    """The stage's varying factor and its constant one, or None unless it has one of each."""
     operands = sorted(factors(stage), key=lambda operand: is_weight(operand, constants))
     kinds = [is_weight(operand, constants) for operand in operands]
     return (operands[0], operands[1]) if kinds == [False, True] else None
 
 
 def is_padded(value: Value) -> bool:
-    """Whether it is an element inside some bounds, and a constant outside them."""
+    """Whether the value is a load inside some bounds, and a constant outside them."""
     return (
         isinstance(value, Select)
         and isinstance(value.then, Load)
@@ -72,13 +72,14 @@ def is_padded(value: Value) -> bool:
 
 
 def own_padding(algorithm: Algorithm, stage: Stage, load: Load) -> Stage | None:
-    """The stage that pads what the load reads, if no other stage reads that."""
+    """The stage that pads what the load reads, if only `stage` reads the padded buffer."""
     producer = next((other for other in algorithm.stages if other.buffer == load.buffer), None)
     is_own = producer and is_padded(producer.value) and algorithm.consumers(producer) == [stage]
     return producer if is_own else None
 
 
 def chooses(stage: Stage) -> bool:
+    """Whether the stage selects between values by index, as padding and concatenation do."""
     return any(isinstance(node, Select) for node in walk(stage.value))
 
 
@@ -99,7 +100,7 @@ def only_in(operand: Value, other: Value, axes: tuple[Axis, ...]) -> list[Axis]:
 
 
 def selectors(stage: Stage) -> list[Axis]:
-    """The short axes that choose between formulas. Unrolled, they cost nothing."""
+    """The short axes that select between formulas. Once they are unrolled, selecting is free."""
     choices = [n for n in walk(stage.value) if isinstance(n, Select) and loads(n.otherwise)]
     chosen = {name for choice in choices for guard in choice.guards for name in guard.names}
     return [a for a in stage.axes if a.name in chosen and a.extent <= _MAX_SELECTOR_EXTENT]
@@ -108,9 +109,10 @@ def selectors(stage: Stage) -> list[Axis]:
 def fuse(
     algorithm: Algorithm, inline_padding: bool, in_blocks: bool = False
 ) -> tuple[list[Step], list[FusedStage]]:
-    """The steps that inline and fuse what is always better so, and the stages that are left.
+    """The steps that inline and fuse wherever that always pays, and the stages that are left.
 
-    On a device that computes `in_blocks`, a value that is broadcast is not computed over again.
+    `in_blocks` is for a device that computes whole blocks, and so computes a broadcast value only
+    once.
     """
     steps: list[Step] = []
     for name in [stage.name for stage in algorithm.stages]:
@@ -133,7 +135,7 @@ def fuse(
 
 
 def is_movable(algorithm: Algorithm, stage: Stage) -> bool:
-    """Whether its results can be computed piece by piece, where they are read."""
+    """Whether the stage's results can be computed piece by piece, where they are read."""
     return stage.is_dense and not _is_needed_whole(algorithm, stage)
 
 
@@ -182,5 +184,5 @@ def _should_fuse(algorithm: Algorithm, producer: FusedStage, consumer: Stage) ->
 
 
 def _is_too_large(*stages: Stage) -> bool:
-    """Whether these are too much to compute inside another stage. A sum is only read."""
+    """Whether these stages are too large to compute inside another. Reductions do not count."""
     return sum(len(walk(stage.value)) - 1 for stage in stages if not stage.reduce) > _MAX_NODES

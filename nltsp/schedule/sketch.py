@@ -46,7 +46,10 @@ class Limit:
 
 @dataclass(frozen=True, eq=False)
 class Sketch(ABC):
-    """A population of it is an `int[n, holes]` array of the holes' values.
+    """A family of programs for one algorithm, with holes for the search to fill.
+
+    A population is an `int[n, holes]` array of the holes' values. A sketch's name starts with its
+    algorithm's name, up to a slash.
 
     Its name starts with that of its algorithm, up to a slash.
     """
@@ -56,17 +59,17 @@ class Sketch(ABC):
 
     @property
     def family(self) -> str:
-        """The name of its algorithm."""
+        """The name of the sketch's algorithm."""
         return self.name.partition("/")[0]
 
     @property
     def generation(self) -> int:
-        """How many candidates it is worth scoring in a generation."""
+        """How many candidates are worth scoring in one generation of the search."""
         return 480
 
     @property
     def sweep(self) -> int:
-        """The same, in a sweep for any that are still untried."""
+        """How many candidates are worth scoring in a sweep for untried ones."""
         return 20_000
 
     @property
@@ -80,7 +83,7 @@ class Sketch(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever the same decisions would give another program."""
+        """A hash that changes whenever the same decisions would give another program."""
         return self._fingerprint()
 
     @abstractmethod
@@ -97,12 +100,12 @@ class Sketch(ABC):
 
     @abstractmethod
     def excess(self, candidate: Candidate) -> str | None:
-        """Why it is illegal, with any needed and available size, or None if it is legal."""
+        """The limit that the candidate exceeds, with any sizes, or None if it is legal."""
 
 
 @dataclass(frozen=True, eq=False)
 class NestSketch(Sketch):
-    """An algorithm, scheduled by our own rules. Its trees follow from decisions by arithmetic."""
+    """A sketch made by our own rules. Its trees follow from decisions by arithmetic."""
 
     algorithm: Algorithm
     nest: Nest
@@ -113,7 +116,7 @@ class NestSketch(Sketch):
 
     @property
     def whole(self) -> Nest:
-        """All that its programs run, which may be more than the model is shown."""
+        """The nest of all that the programs run, which may be more than the model is shown."""
         return self.nest
 
     def limited(self, *limits: Limit) -> NestSketch:
@@ -177,14 +180,14 @@ class Candidate:
 
     @cached_property
     def key(self) -> int:
-        """Equal for candidates that are the same program."""
+        """A hash that is equal for candidates that are the same program."""
         return int(self._batch.keys()[0])
 
     def excess(self) -> str | None:
         return self.sketch.excess(self)
 
     def forget_program(self) -> None:
-        """Free its memory. It is made again when it is asked for."""
+        """Free the cached program. It is made again when it is asked for."""
         for name in ("program", "_batch"):
             vars(self).pop(name, None)
 

@@ -32,16 +32,17 @@ from nltsp.schedule.steps import Pack
 
 
 class StageLoops:
-    """A stage in terms of its present loops. `taken` holds the names of all buffers so far.
+    """A stage in terms of the loops that the steps so far have given it.
 
-    `result` is what it stores, after any fused consumers, in terms of its reducer's old state.
+    `taken` holds the names of all buffers so far. `result` is what the stage stores, after any
+    fused consumers, in terms of its reducer's old state.
     """
 
     def __init__(self, stage: Stage, taken: set[str]) -> None:
         self._taken = taken
         self.name = stage.name
         self._reducer = stage.reducer
-        # Printers have their own ways with a plain sum, maximum or minimum, so it keeps its name.
+        # A plain sum, maximum or minimum keeps its name, because printers have forms for those.
         self._combine = stage.operation
         every = stage.axes + stage.reduce
         self.loops = [For(f"{stage.name}:{axis.name}", Index.of(axis.extent)) for axis in every]
@@ -57,7 +58,7 @@ class StageLoops:
         return [loop.name for loop in self.loops].index(name)
 
     def path(self) -> list[For]:
-        """Its own loops, after those of the stages that it is computed in."""
+        """The stage's own loops, after the loops of the stages that it is computed in."""
         if self.host is None:
             return self.loops
         host, loop = self.host
@@ -110,7 +111,7 @@ class StageLoops:
         self.result = replace_loads(self.result, name, change)
 
     def guard(self, guard: Index) -> None:
-        """Skip the iterations where `guard` is negative, unless plainly there are none."""
+        """Skip the iterations where `guard` is negative, unless its bounds rule those out."""
         least = guard.bounds({loop.var: loop.extent for loop in self.path()})[0]
         if least.names or least.offset < 0:
             self.guards += (guard,)
@@ -118,7 +119,7 @@ class StageLoops:
     def lower(
         self, hosted: list[tuple[str, tuple[Node, ...]]]
     ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
-        """What runs once to pack constants, and the stage with `hosted` nodes inside its loops."""
+        """The nodes that pack constants once, and the stage's loops with `hosted` nodes inside."""
         if not self.reducing:
             return (), self._descend(0, hosted, self._finish(apart(self.value)), ())
         value, setup, hosted = self.value, list[Node](), list(hosted)
@@ -227,7 +228,10 @@ class StageLoops:
 
 
 def _for_any_lane(guard: Index, lanes: For) -> Index:
-    """It holds for the first lane at an upper edge, and for the last at a lower one."""
+    """The guard that holds where `guard` holds for any of a vector's lanes.
+
+    It tests the first lane at an upper edge, and the last lane at a lower edge.
+    """
     first = guard.substitute({lanes.var: 0})
     step = guard.substitute({lanes.var: 1}) - first
     rises = not step.names and int(step) > 0

@@ -19,7 +19,11 @@ class Inline:
 
 @dataclass(frozen=True)
 class FuseConsumer:
-    """Apply the elementwise `consumer` as the stage's result is stored, and store that instead."""
+    """Apply the elementwise `consumer` as the stage's result is stored, and store that instead.
+
+    The step comes before the consumer's loops are touched. `nltsp.schedule.epilogue` says which
+    consumers it takes.
+    """
 
     stage: str
     consumer: str

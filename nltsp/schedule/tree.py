@@ -29,7 +29,7 @@ from nltsp.ir.nest import LoopKind
 from nltsp.ir.operators import OPERATIONS
 
 SCOPES = ("global", "shared", "local")
-# Of a tree that is read. Beyond these its features would fill the memory, or overflow float32.
+# Limits on a tree read from a file. Beyond them its features would fill memory or overflow float32.
 _MAX_STATEMENTS, _MAX_ACCESSES, MAX_LOOPS = 1024, 256, 256
 _MAX_SIZE, _MAX_COUNT = 1 << 48, 1 << 24
 
@@ -39,7 +39,10 @@ KIND_CODES = {kind: code for code, kind in enumerate(LoopKind)}
 
 @dataclass(frozen=True)
 class Loop:
-    """`binding` is a GPU thread axis; `unroll` the limit of automatic unrolling set here."""
+    """One loop of a tree.
+
+    `binding` is a GPU thread axis, and `unroll` the limit of automatic unrolling that is set here.
+    """
 
     name: str = field(compare=False)
     extent: int
@@ -50,7 +53,10 @@ class Loop:
 
 @dataclass(frozen=True)
 class Access:
-    """`size` and `strides` are in elements, with a stride for each loop of the statement."""
+    """A statement's reads or its write of one buffer.
+
+    `size` and `strides` are in elements, with a stride for each loop of the statement.
+    """
 
     buffer: str
     dtype: str
@@ -71,14 +77,17 @@ class Arithmetic(NamedTuple):
 
     @staticmethod
     def of(ops: Iterable[str]) -> Arithmetic:
-        """Other tuners' programs may call functions that we do not know."""
+        """Count operations by their cost. An unknown one, from another tuner, is a function."""
         costs = (OPERATIONS[op].cost if op in OPERATIONS else "functions" for op in ops)
         return Arithmetic(**Counter(costs))
 
 
 @dataclass(frozen=True)
 class Statement:
-    """`path` lists the loops around it, outermost first, as positions in the tree's loops."""
+    """One assignment of a tree.
+
+    `path` lists the loops around it, outermost first, as positions in the tree's loops.
+    """
 
     path: tuple[int, ...]
     accesses: tuple[Access, ...]
@@ -97,7 +106,10 @@ class Setting:
 
 @dataclass(frozen=True)
 class Tree:
-    """Statements in program order. Those whose paths begin alike share those loops."""
+    """A program's loops and its statements, in program order.
+
+    Statements whose paths begin alike share those loops.
+    """
 
     loops: tuple[Loop, ...]
     statements: tuple[Statement, ...]
@@ -197,7 +209,9 @@ class Tree:
             text = f"{show(write)} = {show(reads[0])}"
         else:
             text = f"{show(write)} = f({', '.join(map(show, reads))})"
-        return text + "  (guarded)" * statement.guarded + "  (prefetching)" * statement.prefetches
+        if statement.guarded:
+            text += "  (guarded)"
+        return f"{text}  (prefetching)" if statement.prefetches else text
 
 
 def _header(run: list[Loop]) -> str:

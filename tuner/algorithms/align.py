@@ -15,6 +15,7 @@ _MIN_USES, _MIN_RAGGED_USES = 256, 32
 
 
 def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
+    """The algorithm with aligned copies of its one product's operands, or None if none pays."""
     products = [stage for stage in algorithm.stages if factors(stage)]
     if len(products) != 1:
         return None
@@ -36,7 +37,10 @@ def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
 
 
 def _copy(buffer: Buffer, line_bytes: int) -> Stage | None:
-    """The end of each longer row is never written, and never read."""
+    """A stage that copies the buffer into rows of whole lines, or None if that is needless.
+
+    The end of each longer row is never written, and never read.
+    """
     *rows, length = map(int, buffer.shape)
     line = line_bytes // buffer.dtype.item_bytes
     if length < line or length % line == 0 or length == int(buffer.size):

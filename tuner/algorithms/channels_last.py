@@ -16,7 +16,7 @@ from tuner.algorithms.unfold import UNIT_BYTES, slides
 
 
 def channels_last(algorithm: Algorithm) -> Algorithm | None:
-    """For the first convolution or pooling whose window slides along memory."""
+    """The algorithm with channels last in its first window that slides along memory, or None."""
     for stage in algorithm.stages:
         operands = [*map(uncast, data_and_weights(stage, algorithm.constants) or [stage.value])]
         plain = [operand for operand in operands if isinstance(operand, Load)]
@@ -33,7 +33,7 @@ def channels_last(algorithm: Algorithm) -> Algorithm | None:
 
 
 def _image(data: Load, moving: set[str]) -> tuple[Index, ...]:
-    """The indices from the first that a window slides along, if only pixels come after it."""
+    """The load's indices from the first that a window slides along, if only pixels follow it."""
     for at, index in enumerate(data.index):
         if index.names & moving and (len(index.names) > 1 or any(w > 1 for _, w in index.terms)):
             return data.index[at:] if all(x.names & moving for x in data.index[at:]) else ()
@@ -81,7 +81,7 @@ def _turned(
 
 
 def _is_movable(padding: Stage, algorithm: Algorithm, rank: int) -> bool:
-    """Whether it may pad the copy instead. Planes are then whole as they are transposed."""
+    """Whether the padding can follow the copy, so that whole planes are transposed."""
     return (
         padding.is_dense and len(padding.axes) == rank and padding.buffer not in algorithm.outputs
     )
@@ -92,7 +92,7 @@ def _last(axes: tuple[Axis, ...], chosen: Container[str]) -> tuple[Axis, ...]:
 
 
 def _dimensions(load: Load, last: frozenset[str]) -> list[int]:
-    """Their order, with those at the end that one of these axes indexes."""
+    """The load's dimensions in order, but with those that the axes in `last` index at the end."""
     return sorted(range(len(load.index)), key=lambda at: bool(load.index[at].names & last))
 
 

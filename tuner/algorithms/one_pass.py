@@ -18,14 +18,17 @@ from nltsp.schedule.patterns import iterations
 
 # A merge divides, so each point of the reduction is a block that has its moments taken directly.
 _MAX_BLOCK = 8
-# A float32 counts no further.
+# Beyond this, a float32 cannot hold every count.
 _MAX_COUNT = 1 << 24
 
 _add, _sub, _mul, _div = (partial(apply, op) for op in ("add", "sub", "mul", "div"))
 
 
 def one_pass(algorithm: Algorithm, target: Target) -> Algorithm | None:
-    """None unless it has such sums, over more data than the L1 cache holds between the passes."""
+    """The algorithm with each mean and variance taken in one pass, or None if it has none.
+
+    It applies only to more data than the L1 cache holds between the two passes.
+    """
     result = algorithm
     for second in algorithm.stages:
         match second.value:
@@ -62,12 +65,12 @@ def _is_plain_sum(stage: Stage) -> bool:
 
 
 def _is_fixed(value: Value, stage: Stage) -> bool:
-    """Whether it stays the same along the stage's reduction."""
+    """Whether the value stays the same along the stage's reduction."""
     return names(value).isdisjoint(axis.name for axis in stage.reduce)
 
 
 def _shift(first: Stage, second: Stage, element: Value) -> Value | None:
-    """What `first` takes from each element, if it sums the same elements as `second` reads."""
+    """What `first` subtracts from each element, if it sums the elements that `second` reads."""
     if (first.axes, first.reduce) != (second.axes, second.reduce) or not _is_plain_sum(first):
         return None
     match first.value:
@@ -77,7 +80,7 @@ def _shift(first: Stage, second: Stage, element: Value) -> Value | None:
 
 
 def _moments(total: Stage, name: str, target: Target) -> Stage:
-    """The stage that stores what `total` does, and the spread of its terms under that name."""
+    """The stage that stores what `total` does, and the spread of its terms in the buffer `name`."""
     *others, axis = total.reduce
     lanes, dtype = target.vector_bytes // total.value.dtype.item_bytes, total.value.dtype
     size = divisors(axis.extent, min(_MAX_BLOCK, max(axis.extent // lanes, 1)))[-1]
@@ -92,7 +95,10 @@ def _moments(total: Stage, name: str, target: Target) -> Stage:
 
 
 def _merged(old: State, new: State) -> State:
-    """It carries the sum and not the mean, so that no step waits for the division of the last."""
+    """Merge two states, each a count, a sum and a spread.
+
+    A state has the sum and not the mean, so that no step waits for the last step's division.
+    """
     (m, sum_a, spread_a), (n, sum_b, spread_b) = old, new
     count, gap = _add(m, n), _sub(_mul(n, sum_a), _mul(m, sum_b))
     # Where either count is zero, so is the gap.
@@ -101,7 +107,10 @@ def _merged(old: State, new: State) -> State:
 
 
 def _squares(second: Stage, moments: Stage, centre: Value) -> Stage:
-    """What `second` stores. `centre` is shifted as the terms of `moments` are."""
+    """The stage that computes `second`'s result from the moments.
+
+    `centre` is shifted as the terms of `moments` are.
+    """
     (total, spread), count = moments.writes, Const(_count(second), centre.dtype)
     offset = _sub(_div(total, count), centre)
     return replace(second, value=_add(spread, _mul(count, _mul(offset, offset))), reduce=())

@@ -15,6 +15,7 @@ _ELEMENTS_FOR_A_CORE = 128 * 128
 
 
 def split_depths(algorithm: Algorithm, cores: int) -> Iterator[Algorithm]:
+    """The algorithm with its one product's depth split, for up to three counts of parts."""
     products = [stage for stage in algorithm.stages if factors(stage)]
     if len(products) != 1 or (stage := products[0]).guards:
         return

@@ -21,6 +21,7 @@ _THREADS_OF_A_CORE = 1024
 
 
 def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
+    """The algorithm with its contiguous reductions split over lanes, or None if it has none."""
     result = algorithm
     for stage in algorithm.stages:
         lanes = target.vector_bytes // stage.value.dtype.item_bytes
@@ -33,7 +34,7 @@ def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
 
 
 def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
-    """For a GPU: share out among the cores each long reduction that has few results."""
+    """The algorithm with each long reduction of few results shared among a GPU's cores, or None."""
     result = algorithm
     for stage in (each for each in algorithm.stages if each.reduce and not each.guards):
         axis, outputs = max(stage.reduce, key=lambda a: a.extent), int(stage.buffer.size)
@@ -44,7 +45,8 @@ def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
         parts = min(cores * _THREADS_OF_A_CORE // threads, length // least, axis.extent)
         if parts >= 4 and stage.value.dtype != DType.FLOAT16:
             step = Axis(axis.name, -(-axis.extent // parts))
-            step = replace(step, extent=step.extent + -step.extent % 8 * (step.extent > 64))
+            if step.extent > 64:
+                step = replace(step, extent=step.extent + -step.extent % 8)
             part = Axis(f"{axis.name}_part", -(-axis.extent // step.extent))
             order = (*stage.axes, part) if teams else (part, *stage.axes)
             partial, total = split(stage, axis, (part, step), f"{stage.name}_parts", order)

@@ -16,7 +16,7 @@ UNIT_BYTES, _LONG_BYTES = 32, 1024
 
 
 def unfoldings(algorithm: Algorithm) -> Iterator[Algorithm]:
-    """The plain one first, if the algorithm has a product that reads through a window."""
+    """The explicit GEMMs for a product that reads through a window, the plainest first."""
     for stage in algorithm.stages:
         if stage.guards or not (operands := data_and_weights(stage, algorithm.constant_buffers)):
             continue
@@ -37,6 +37,8 @@ def slides(stage: Stage, data: Load) -> bool:
 
 
 class _Product:
+    """A sum of products that reads its data through a window, and the ways to unfold it."""
+
     def __init__(self, algorithm: Algorithm, stage: Stage, data: Load, weight: Value) -> None:
         self._algorithm, self._stage, self._data, self._weight = algorithm, stage, data, weight
         self._spatial = tuple(axis for axis in stage.axes if axis.name in names(data))
@@ -73,7 +75,7 @@ class _Product:
         return self._with(name, replace(self._stage, value=value, reduce=self._reduce), copy)
 
     def _transposed(self) -> Iterator[Algorithm]:
-        """For a few channels, whose pixels are too short to copy. The image is turned on its side.
+        """Unfold an image on its side, because pixels of a few channels are too short to copy.
 
         Only the taps down its columns are unfolded. A window is then adjacent rows of the copy,
         each as long as the output is high, and the weights are put in the same order.

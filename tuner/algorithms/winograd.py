@@ -15,7 +15,7 @@ from nltsp.ir.index import Index
 from nltsp.schedule.patterns import data_and_weights, only_in, own_padding
 
 _TAPS = 3
-# By the size of a tile, its algorithm's name.
+# The algorithm's name for each size of tile.
 NAMES = {m: f"winograd{m}" for m in (2, 4, 6)}
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 # With fewer channels than this, the transforms cost more than the products save.
@@ -53,6 +53,7 @@ def transforms(m: int) -> tuple[Matrix, Matrix, Matrix]:
 
 
 def algorithms(direct: Algorithm) -> Iterator[Algorithm]:
+    """One algorithm for each size of tile, for the first stage that Winograd applies to."""
     for at, stage in enumerate(direct.stages):
         if (found := _match(direct, stage)) is not None:
             before = [other for other in direct.stages[:at] if other is not found.padding]
@@ -63,9 +64,9 @@ def algorithms(direct: Algorithm) -> Iterator[Algorithm]:
 
 
 def filters(direct: Algorithm) -> tuple[Stage, int] | None:
-    """If Winograd applies: a stage that gives the weights, and the number of input channels.
+    """A stage that gives the weights, and the number of input channels, if Winograd applies.
 
-    Its axes are the window's, then the input channels', and then the output channels'.
+    The stage's axes are the window's, then the input channels', and then the output channels'.
     """
     for stage in direct.stages:
         if (found := _match(direct, stage)) is not None:
@@ -79,7 +80,10 @@ def filters(direct: Algorithm) -> tuple[Stage, int] | None:
 
 @dataclass(frozen=True)
 class _Match:
-    """`slides` pairs each of the two output axes with the filter's axis that slides along it."""
+    """The parts of a convolution that Winograd applies to.
+
+    `slides` pairs each of the two output axes with the filter's axis that slides along it.
+    """
 
     data: Value
     weight: Value
@@ -128,8 +132,8 @@ def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
     counts = [*(axis.extent for axis in batch), -(-rows.extent // m), -(-columns.extent // m)]
     t = fresh("t", prod(counts))
     *images, tile_row, tile_column = (
-        t.var // prod(counts[at + 1 :]) % count if at else t.var // prod(counts[1:]) * (count > 1)
-        for at, count in enumerate(counts)
+        t.var // prod(counts[1:]) if counts[0] > 1 else Index(),
+        *(t.var // prod(counts[at + 1 :]) % counts[at] for at in range(1, len(counts))),
     )
     top, left = tile_row * m, tile_column * m
     where = dict(zip((axis.name for axis in batch), images, strict=True))
@@ -194,7 +198,7 @@ def _times(matrix: Matrix, axis: Axis, element: Callable[[int], Value]) -> Value
     """Row `axis` of the matrix times a vector.
 
     The points come in pairs, p and -p, and so do the rows or the columns, which then differ only
-    in signs. Written with common terms, a pair costs half, since the compiler computes those once.
+    in signs. Written with common terms, a pair costs half, because those are computed once.
     """
     columns = list(zip(*matrix, strict=True))
     twins = [u for u in range(len(columns) - 1) if _alike(columns[u], columns[u + 1])]

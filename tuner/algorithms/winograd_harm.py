@@ -27,7 +27,7 @@ def harmful(filters: Array, names: Container[str] = winograd.NAMES.values()) -> 
 
 
 def errors_of(filters: Array, sizes: Iterable[int] = winograd.NAMES) -> dict[int, float]:
-    """By tile size, Winograd's worst error with these filters on a patch of each kind of input.
+    """Winograd's worst error for each tile size, with these filters on each kind of input.
 
     It is computed in their own type, for the strongest output channels and a spread of the others.
     """

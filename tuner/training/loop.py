@@ -1,4 +1,4 @@
-"""The loop: propose a rewrite, see that it is legal, faster and right, and keep it or try again.
+"""The fusion loop: propose a rewrite, and keep it if it is legal, faster and right.
 
 Candidates are settled from the last to the first, so that it is known which of a candidate's
 results anything still reads.
@@ -23,13 +23,13 @@ from tuner.training.rewrite import Rewrite
 _ADVISED_ROUNDS = 3
 NO_GAIN = "it gains nothing"
 
-# From some operators, and the proposals for them that failed.
+# Proposes groups, given some operators and the proposals for them that failed.
 Advice = Callable[[tuple[Listed, ...], tuple[tuple[Groups, str], ...]], Groups | str]
 
 
 @dataclass(frozen=True)
 class FusionContext:
-    """What the loop works with. `told` is called with each candidate once it is settled."""
+    """The tools of the fusion loop. `told` is called with each candidate once it is settled."""
 
     decomposer: Decomposer
     judge: Judge
@@ -44,6 +44,7 @@ class FusionContext:
 
 
 def fuse_graph(graph: OpGraph, context: FusionContext) -> tuple[PassCalls, list[FusionCandidate]]:
+    """Settle every candidate of the graph. Returns the calls of both passes, and the candidates."""
     loop = _Loop(graph, context)
     for candidate in reversed(loop.candidates):
         if not candidate.reason:
@@ -53,6 +54,8 @@ def fuse_graph(graph: OpGraph, context: FusionContext) -> tuple[PassCalls, list[
 
 
 class _Loop:
+    """The fusion loop's state: the candidates, and the calls that are settled so far."""
+
     def __init__(self, graph: OpGraph, context: FusionContext) -> None:
         self._graph, self._context, self._layouts = graph, context, graph.layouts
         phases = {phase: [op for op in graph.ops if op.phase is phase] for phase in Phase}
@@ -67,7 +70,7 @@ class _Loop:
         self._makers = {buffer: op for op in graph.ops for buffer in op.writes}
         self._order = {op: at for at, op in enumerate(graph.ops)}
         self._changed = {graph.inputs[at].buffer for at in graph.changed}
-        # What is settled, each under the operator whose place it takes.
+        # The settled calls, each under the operator whose place it takes.
         self._calls: dict[Op, Sequence[Call]] = {
             op: [op] for op in graph.ops if op not in self._fusible
         }
@@ -107,7 +110,7 @@ class _Loop:
             self._by_rules(candidate, half, is_whole=False)
 
     def _advised(self, candidate: FusionCandidate, ops: list[Op], advisor: Advice) -> bool:
-        """Whether a proposal of the advisor's was kept. It is kept only if all its groups are."""
+        """Whether one of the advisor's proposals was kept, which takes all of its groups."""
         places = {buffer: at for at, op in enumerate(ops) for buffer in op.writes}
         reads = [tuple(sorted({places[b] for b in op.reads if b in places})) for op in ops]
         # Numbered afresh, so that like layers ask the same question.
@@ -139,7 +142,10 @@ class _Loop:
     def _try_groups(
         self, candidate: FusionCandidate, ops: list[Op], ordered: Groups, groups: Groups
     ) -> str:
-        """Why the first failing group fails, or "". A lone operator may stay as it is."""
+        """Try a proposal's groups, and return why the first one fails, or "" if none does.
+
+        A group of one operator may stay unfused.
+        """
         for group in reversed(ordered):
             own = self._needed([ops[at] for at in group])
             if own and not (
@@ -154,6 +160,7 @@ class _Loop:
     def _weigh(
         self, candidate: FusionCandidate, members: list[Op], how: str, sums_apart: bool = False
     ) -> tuple[Attempt, Rewrite]:
+        """Lower the members to kernels, and time those against the operators if they are legal."""
         judge, rewrite = self._context.judge, self._rewrite(candidate, members, sums_apart)
         times = judge.illegality([rewrite]) or judge.times_us(
             rewrite, self._own_launches(candidate, rewrite)
@@ -163,7 +170,7 @@ class _Loop:
         return Attempt(members, how, "" if times[1] < times[0] else NO_GAIN, *times), rewrite
 
     def _keep_best(self, candidate: FusionCandidate, tried: list[tuple[Attempt, Rewrite]]) -> bool:
-        """Keep the right rewrite that gains most, if any. Checks are slow, so they come last."""
+        """Keep the correct rewrite that gains most, if any. Checks are slow, so they come last."""
         is_kept, judge = False, self._context.judge
         for attempt, rewrite in sorted(
             tried, key=lambda p: (p[0].fused_us or 0) - (p[0].eager_us or 0)
@@ -205,7 +212,10 @@ class _Loop:
         return Rewrite(members, ops, wanted, lowered, self._layouts | lowered.layouts)
 
     def _absorbable(self, candidate: FusionCandidate, ops: list[Op]) -> list[Op]:
-        """The matmuls whose tiles can be finished at once. A reduction needs whole rows."""
+        """The matmuls that can take the operators as epilogues.
+
+        A reduction cannot be an epilogue, because it needs whole rows and not tiles.
+        """
         products = [
             op for op in candidate.products if any(op.writes[0] in each.reads for each in ops)
         ]
@@ -240,7 +250,7 @@ class _Loop:
         return needed_for(self._read(), ops)
 
     def _read(self, phase: Phase | None = None) -> set[int]:
-        """The buffers that settled calls read: in one pass, or in both and by the caller."""
+        """The buffers that settled calls read. Without a `phase`, the graph's results too."""
         calls = (c for op, own in self._calls.items() if phase in (None, op.phase) for c in own)
         return {buffer for call in calls for buffer in call.reads} | (
             set() if phase else self._graph.results
@@ -248,7 +258,10 @@ class _Loop:
 
 
 def _in_order(groups: Groups, reads: Sequence[Sequence[int]]) -> Groups | str:
-    """The groups in an order that can run, with one for each other operator, or why not."""
+    """The groups in an order that can run, or the reason that there is none.
+
+    Each operator that is in no group gets a group of its own.
+    """
     if not groups:
         return "it fuses nothing"
     homes = {at: (at,) for at in range(len(reads))} | {

@@ -237,7 +237,7 @@ def test_a_failed_installation_leaves_nothing_that_looks_installed(
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        ("conv2d_transpose", "a quotient or a remainder. Use --target cpu"),
+        ("conv2d_transpose", "a quotient or a remainder yet. Use --target cpu"),
         ("matmul:dtype=int32", "dtype=int32 cannot be tuned for Ascend"),
         ("matmul:m=64..8", "m=64..8 is empty"),
         ("matmul:n=1..64", "n=1..64 is impossible"),

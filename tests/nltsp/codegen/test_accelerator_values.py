@@ -103,7 +103,7 @@ def test_functions_are_accurate_everywhere_on_a_gpu_and_compile(chip, names, ope
 
 def test_a_function_that_a_device_lacks_is_refused_by_name(ascend, opencl):
     for device in (ascend, Gpu(opencl, "gfx90a")):
-        with pytest.raises(InputError, match="computes `lgamma`"):
+        with pytest.raises(InputError, match=r"computes? `lgamma`"):
             device.programs(elementwise([function("lgamma")], HARD))
 
 

@@ -115,7 +115,7 @@ def test_every_sketch_is_valid(chip):
         try:
             sketches = space_of(spec, target).sketches
         except InputError as refusal:
-            assert "cannot be tuned for Ascend" in str(refusal)
+            assert "Ascend kernels cannot" in str(refusal)
             continue
         for sketch in sketches:
             holes = [hole.name for hole in sketch.holes]

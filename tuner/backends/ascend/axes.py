@@ -17,7 +17,7 @@ FRACTAL = 16
 
 @dataclass(frozen=True)
 class MergedAxis:
-    """One loop after merging. `strides` has the write's, then one for each load of the stage."""
+    """One loop after merging. `strides` has the write's stride, then one for each load."""
 
     name: str
     extent: int
@@ -26,13 +26,16 @@ class MergedAxis:
 
     @property
     def is_ranged(self) -> bool:
-        """Whether each of its guards holds on one range of it, as a block's mask must."""
+        """Whether each guard holds on one range of the axis, as a block's mask must."""
         return all(guard.is_affine for guard in self.guards)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The first `factors` loads are the operands of a sum of products, if the stage is one."""
+    """A stage's merged axes, and the steps that merge them.
+
+    The first `factors` loads are the operands of a sum of products, if the stage is one.
+    """
 
     spatial: list[MergedAxis]
     reduce: list[MergedAxis]
@@ -50,7 +53,7 @@ class Shape:
         merges: list[Merge] = []
 
         def shorter(run: MergedAxis) -> set[str]:
-            """In a copy of windows, outer taps may stay in the bounds of a line that is merged."""
+            """The outer taps of a window copy, which may stay in the guards of a merged line."""
             outer = takewhile(lambda axis: axis.name != run.name, stage.axes)
             return {a.name for a in outer if stage.name in algorithm.kept and a.extent < run.extent}
 
@@ -71,10 +74,11 @@ class Shape:
 
         # The cube's operands are padded by their loads' masks alone.
         masked = all(names(each) == loads(each)[0].address.names for each in factors(stage))
-        return Shape(runs(stage.axes), runs(stage.reduce), merges, len(factors(stage)) * masked)
+        operands = len(factors(stage)) if masked else 0
+        return Shape(runs(stage.axes), runs(stage.reduce), merges, operands)
 
     def cube_axes(self) -> tuple[MergedAxis, MergedAxis, MergedAxis] | None:
-        """Rows, depth and columns, if it is a matrix product whose blocks can be copied whole."""
+        """The rows, depth and columns of a product whose blocks can be copied whole, or None."""
         if not self.factors:
             return None
         sides = [
@@ -109,7 +113,7 @@ class Shape:
 
 
 def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:
-    """The last along which that access has the stride 1, or else the last."""
+    """The last axis along which the access has the stride 1, or else the last of all."""
     return [runs[-1], *(run for run in runs if run.strides[access] == 1 < run.extent)][-1]
 
 

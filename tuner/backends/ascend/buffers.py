@@ -88,7 +88,7 @@ def fused_limit(nest: Nest, target: Target) -> Limit:
 
 
 def _greatest(sizes: list[Index]) -> Index:
-    """By halves, for a chain would nest as deep as the kernel has statements."""
+    """The maximum of the sizes, by halves, because a chain would nest too deeply."""
     if len(sizes) == 1:
         return sizes[0]
     half = len(sizes) // 2
@@ -96,28 +96,34 @@ def _greatest(sizes: list[Index]) -> Index:
 
 
 def _copies(nest: Nest) -> Index:
-    """With multibuffering, one copy of a block is loaded while another is worked on."""
+    """How many copies a block has. Multibuffering loads one while another is worked on."""
     return 1 + dict(nest.options).get("multibuffer", Index.of(1))
 
 
 def _statements(region: tuple[Node, ...]) -> Iterator[tuple[list[For], Store]]:
-    """Each that computes, with the loops of its block."""
+    """Each statement that stores more than a constant, with the loops of its block."""
     for path, store in stores(region):
         if not isinstance(store.value, Const):
             yield [f for f in path if f.kind in BLOCK_KINDS and f.extent != Index.of(1)], store
 
 
 def _beside_the_cube(region: tuple[Node, ...]) -> Iterator[Index]:
-    """The vector cores of a cube share a block's rows, and keep one copy of everything."""
+    """The bytes of the unified buffer that each statement of a cube kernel needs.
+
+    The vector cores of a cube share a block's rows, and keep one copy of everything.
+    """
     for block, store in _statements(region):
         on_cube = block and block[0].kind is LoopKind.TENSOR
         if block and not (on_cube and (store.combine or store.write.buffer.scope == "shared")):
-            each = _FLOAT_BYTES * _alive(store.value, block) + 2 * bool(store.combine)
+            each = _FLOAT_BYTES * _alive(store.value, block) + (2 if store.combine else 0)
             yield product(loop.extent for loop in block) * each // VECTOR_CORES_PER_CUBE
 
 
 def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]:
-    """The need at each statement. A block of a narrow type has a float32 copy to compute on."""
+    """The bytes of the unified buffer that each statement of a vector kernel needs.
+
+    A block of a narrow type has a float32 copy to compute on.
+    """
     statements = list(_statements(region))
     is_fused = len(statements) > 2
     steps = any(
@@ -131,9 +137,10 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
         whole = []
         for load in (load for load in loads(value) if load.buffer.scope == "global"):
             own = product(loop.extent for loop in block if loop.var in load.address.names)
-            widened = _FLOAT_BYTES * (load.dtype != DType.FLOAT32 and not _spans(load, block))
+            widened = 0 if load.dtype == DType.FLOAT32 or _spans(load, block) else _FLOAT_BYTES
             loaded.setdefault(load.buffer.name, copies * _loaded_bytes(load, block) + own * widened)
-            whole += [load] * _spans(load, block)
+            if _spans(load, block):
+                whole.append(load)
         needed, blocks = sum(loaded.values(), Index()), _alive(value, block)
         # Arithmetic on float32 happens in place, in the block that was loaded.
         in_place = store.write.dtype == DType.FLOAT32 and all(
@@ -144,10 +151,12 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
         elif store.combine:
             blocks += (is_fused and isinstance(uncast(value), Apply)) - in_place
             # A reduction along rows takes half a block more, unless a spent block can serve.
-            needed += size * (_FLOAT_BYTES * blocks + 2 * (is_fused or in_place or not steps))
+            needed += size * (
+                _FLOAT_BYTES * blocks + (2 if is_fused or in_place or not steps else 0)
+            )
         elif not isinstance(uncast(value), Apply) and whole and value.dtype == whole[0].dtype:
             # A copy is stored from where it was loaded, unless it is transposed.
-            needed *= 1 + _is_transposed(whole[0], block)
+            needed *= 2 if _is_transposed(whole[0], block) else 1
         elif store.write.buffer.scope == "global":
             stored = 0 if in_place and loaded else store.write.dtype.item_bytes
             needed += size * (copies * stored + _FLOAT_BYTES * (blocks + sums_blocks - in_place))
@@ -155,7 +164,7 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
 
 
 def _loaded_bytes(load: Load, block: list[For]) -> Index:
-    """Each run of a block starts on a unit of the buffer, even a run of one element."""
+    """The bytes of a loaded block. Each run starts on a unit of the buffer, however short."""
     own = [loop for loop in block if loop.var in load.address.names]
     item_bytes = load.dtype.item_bytes
     if _is_transposed(load, block):

@@ -44,19 +44,22 @@ from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape
 from tuner.backends.ascend.buffers import buffer_limits
 
 DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
-# A copy pays for each of its rows, so no long axis is cut into shorter ones than this.
+# Each row of a copy has a fixed cost, so no long axis is cut into shorter rows than this.
 _MIN_ROW_ELEMENTS = 64
 _MAX_CUBE_SIDE = 1024
 _MIN_TALL_ROWS = 32
 _MAX_VECTOR_ROWS, _MAX_VECTOR_COLUMNS = 256, 1 << 15
-# What a person starts from: a block of this many elements fits the vector cores for most formulas.
+# The default block has this many elements, which fit the vector cores for most formulas.
 _VECTOR_BLOCK = 4096
 # Operands past this may not stay in the L2 that all cores share, so the order of tiles matters.
 _L2_SHARE_BYTES = 32 << 20
 
 
 def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iterator[Sketch]:
-    """The compiler's options are decisions only `on_device`: only a device shows what they do."""
+    """The algorithm's sketches for Ascend.
+
+    The compiler's options are decisions only `on_device`, because only a device shows their effect.
+    """
     _check(direct)
     # A call has only its arguments, so what reads only weights is computed in each call too.
     plain = [replace(each, constants=frozenset()) for each in (direct, *unfoldings(direct))]
@@ -96,41 +99,42 @@ def _check(algorithm: Algorithm) -> None:
             )
     for stage in algorithm.stages:
         if algorithm.is_update(stage):
-            raise _refusal(f"{stage.name} is updated in place")
+            raise _refusal(stage, "update an input in place")
         if reason := _obstacle(stage):
-            raise _refusal(reason)
+            raise _refusal(stage, reason)
 
 
-def _refusal(reason: str) -> InputError:
-    return InputError(f"this cannot be tuned for Ascend: {reason}. Use --target cpu.")
+def _refusal(stage: Stage, action: str) -> InputError:
+    return InputError(f"{stage.name}: Ascend kernels cannot {action} yet. Use --target cpu.")
 
 
 def _obstacle(stage: Stage) -> str | None:
+    """What the stage does that Ascend kernels cannot, or None."""
     if not stage.operation:
-        return f"{stage.name} carries several values"
+        return "compute several values in one stage"
     if stage.tables:
-        return f"{stage.name} is a lookup"
+        return "do a lookup"
     for node in walk(stage.value):
         if isinstance(node, Apply) and not is_printable(node.op):
-            return f"{stage.name} computes `{node.op}`"
+            return f"compute `{node.op}`"
         if isinstance(node, IndexValue):
-            return f"{stage.name} uses an index as a value"
+            return "use an index as a value"
         if node.dtype not in (*DTYPES, DType.BOOL):
-            return f"{stage.name} computes in {node.dtype}"
+            return f"compute in {node.dtype}"
         if isinstance(node, Select) and not is_padded(node):
-            return f"{stage.name} chooses between formulas"
+            return "select by index"
     if not stage.is_dense or not all(load.address.is_affine for load in loads(stage.value)):
-        return f"{stage.name} is indexed by a quotient or a remainder"
+        return "index by a quotient or a remainder"
     if any(weight < 0 for x in loads(stage.value) for axes, weight in x.address.terms if axes):
-        return f"{stage.name} reads backwards"
+        return "read an axis backwards"
     extents = {axis.name: Index.of(axis.extent) for axis in stage.axes + stage.reduce}
     if any(_divides_negatives(guard, extents) for guard in non_address_indices(stage.value)):
-        return f"{stage.name} chooses by a quotient or a remainder of a negative number"
+        return "select by a quotient or a remainder of a negative number"
     return None
 
 
 def _divides_negatives(index: Index, extents: dict[str, Index]) -> bool:
-    """Triton rounds such a quotient toward zero, and an index rounds it down."""
+    """Whether the index may divide a negative number, which Triton rounds toward zero, not down."""
     calls = [each for factors, _ in index.terms for each in factors if isinstance(each, IndexCall)]
     return any(
         (call.op != "min" and int(call.left.bounds(extents)[0]) < 0)
@@ -171,6 +175,8 @@ def _is_row_wise(algorithm: Algorithm) -> bool:
 
 
 class _AscendRules:
+    """The rules that make one sketch of an algorithm."""
+
     def __init__(self, algorithm: Algorithm, target: Target, on_device: bool) -> None:
         first, self.stages = fuse(algorithm, not _uses_cube(algorithm), in_blocks=True)
         self.draft = Draft(algorithm, first)
@@ -181,7 +187,10 @@ class _AscendRules:
         return any(_tall_sum(Shape.of(fused, self.algorithm)) for fused in self.stages)
 
     def separate(self, tall: bool = False) -> Sketch:
-        """With `tall`, a block spans many steps of a long reduction down the columns."""
+        """The sketch with one kernel for each stage.
+
+        With `tall`, a block spans many steps of a long reduction down the columns.
+        """
         for fused in self.stages:
             shape = Shape.of(fused, self.algorithm)
             self.draft.steps += shape.merges
@@ -192,7 +201,7 @@ class _AscendRules:
         return self._finish("cube" if _uses_cube(self.algorithm) else "tall" if tall else "vector")
 
     def fused(self) -> Sketch:
-        """A tile is some whole rows, and stays on the chip through all the stages."""
+        """The sketch with one kernel, whose tile of whole rows stays on the chip throughout."""
         draft, last = self.draft, self.stages[-1].stage
         *outer, row, column = last.axes
         widest = max(
@@ -268,7 +277,10 @@ class _AscendRules:
         draft.steps += [Pack(name, operand, chunks, "shared") for operand in (0, 1)]
 
     def _group(self, stage: Stage, row: MergedAxis, height: Index) -> list[Index]:
-        """Tiles that run at the same time then lie in a few rows, and share their operands."""
+        """The factor that groups rows of tiles, so that concurrent tiles share their operands.
+
+        There is none if the operands stay in the L2 anyway.
+        """
         operands = sum(int(load.buffer.size_bytes) for load in load_occurrences(stage.value))
         if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or self.algorithm.varying:
             return []
@@ -291,7 +303,7 @@ class _AscendRules:
             free = [r for r in others if r.is_ranged and r.guards.isdisjoint(column.guards)]
             row = max(reversed(free), key=lambda run: run.extent, default=column)
         if not (row.is_ranged and column.is_ranged):
-            raise _refusal(f"{name} chooses along its rows by a quotient or a remainder")
+            raise _refusal(stage, "mask a block by a quotient or a remainder")
         sizes = column_sizes(column.extent)
         # A block that is transposed lies along memory on both of its sides.
         turns = any(a == 1 < b for a, b in zip(row.strides, column.strides, strict=True))
@@ -320,7 +332,10 @@ class _AscendRules:
 
 
 def _tall_sum(shape: Shape) -> MergedAxis | None:
-    """A long reduction across memory, as in global pooling. Row by row, its copies are tiny."""
+    """The axis of a long reduction across memory, as in global pooling, or None.
+
+    Taken row by row, such a reduction would make tiny copies.
+    """
     if not shape.reduce or any(run.guards for run in shape.spatial + shape.reduce):
         return None
     down, column = shape.reduce[-1], shape.spatial[-1]
@@ -337,7 +352,7 @@ def cube_sides(extent: int, along_memory: bool) -> list[int]:
 
 
 def column_sizes(extent: int) -> list[int]:
-    """The whole axis, and even shares of it in whole rows of the memory system."""
+    """The sizes of a block's columns: the whole axis, and even shares of it in whole rows."""
     units = -(-extent // _MIN_ROW_ELEMENTS)
     shares = {-(-units // -(-units // size)) for size in ladder(units)}
     sizes = {min(size * _MIN_ROW_ELEMENTS, extent) for size in shares}

@@ -32,7 +32,7 @@ from tuner.workloads.workload import Irregular
 
 _MAX_SKETCHES = 6
 _INSTRUCTIONS_IN_GENERATION = 375
-# Its design spaces multiply with every reduction. Past this many, each is tiled in one way only.
+# Design spaces multiply with every reduction. Past this many reductions, each has one tiling.
 _MAX_REDUCTIONS = 3
 # A function with fewer operations than this runs quickly even with no schedule.
 _QUICK_FLOPS = 10**8
@@ -42,7 +42,7 @@ _FIRST_LOCATION, _LOCATIONS = -2, 10
 
 
 def sketches(function: Irregular, flops: int, target: Target) -> list[Sketch]:
-    """The function as it was written is the default, unless it could take long to time."""
+    """The function's sketches. The default is the function as written, unless that is slow."""
     rewrites = (
         meta_schedule.postproc.RewriteParallelVectorizeUnroll(),
         meta_schedule.postproc.RewriteReductionBlock(),
@@ -58,7 +58,7 @@ def sketches(function: Irregular, flops: int, target: Target) -> list[Sketch]:
 
 
 def _rules(func: Tir) -> list[Tir]:
-    """Its own for a CPU, less the one that only warns of custom rules that are not installed."""
+    """MetaSchedule's rules for a CPU, without the one that warns of missing custom rules."""
     kinds = meta_schedule.schedule_rule
     rules = [
         r for r in kinds.ScheduleRule.create("llvm") if not isinstance(r, kinds.ApplyCustomRule)
@@ -89,14 +89,17 @@ def _design_spaces(func: Tir, target: Target, rewrites: Sequence[Tir]) -> list[T
     try:
         spaces = context.generate_design_space()
     except (RuntimeError, ValueError):
-        return []  # It takes only functions that are made of blocks.
+        return []  # MetaSchedule takes only functions that are made of blocks.
     # The count doubles with every stage that has a choice. An even spread of them is kept.
     kept = list(spaces)[:: -(-len(spaces) // _MAX_SKETCHES)]
     return [space.trace.simplified(remove_postproc=True) for space in kept]
 
 
 def _holes(trace: Tir) -> tuple[Hole, ...]:
-    """Each is named for its instruction's position. The defaults are MetaSchedule's own draw."""
+    """The trace's decisions as holes, each named after its instruction's position.
+
+    The defaults are MetaSchedule's own draw.
+    """
     holes = []
     for at, instruction in enumerate(trace.insts):
         drawn = trace.get_decision(instruction)
@@ -117,6 +120,8 @@ def _holes(trace: Tir) -> tuple[Hole, ...]:
 
 @dataclass(frozen=True, eq=False)
 class TraceSketch(Sketch):
+    """One of MetaSchedule's design spaces. A candidate is a replay of its trace."""
+
     function: Irregular
     trace: Tir
     rewrites: Sequence[Tir]
@@ -124,7 +129,7 @@ class TraceSketch(Sketch):
 
     @property
     def generation(self) -> int:
-        """A replay takes a thousand times as long as a tree from arithmetic, or longer."""
+        """A small number, because a replay is at least 1,000 times slower than our own trees."""
         return min(max(_INSTRUCTIONS_IN_GENERATION // (len(self.trace.insts) + 1), 1), 12)
 
     @property

@@ -70,18 +70,20 @@ class Style:
 
 
 def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
-    """The first is the plainest, and its defaults are the schedule that tuning has to beat."""
+    """The algorithm's sketches. The first is the plainest, and tuning has to beat its defaults."""
     constant = algorithm.constant_buffers
     *before, last = (f for f in fuse(algorithm, False)[1] if f.stage.name not in constant)
     reductions = [fused.stage for fused in (*before, last) if fused.stage.reduce]
     producers = ["root"]
-    # What a tile of gathered rows reads is no rectangle, and its edges are not few.
+    # With divided indices a tile reads no rectangle and meets many edges, so producers stay apart.
     if before and not any(map(divides_indices, reductions)):
-        producers += ["inline"] * any(is_padded(fused.stage.value) for fused in before)
+        if any(is_padded(fused.stage.value) for fused in before):
+            producers.append("inline")
         movable = all(f.stage.is_dense and is_movable(algorithm, f.result) for f in before)
-        producers += ["fused"] * (movable and len(long_axes(last.stage.axes)) > 1)
+        if movable and len(long_axes(last.stage.axes)) > 1:
+            producers.append("fused")
     orders = ["columns", "rows"] if reductions else [""]
-    blocking = [False] + [True] * any(_reduction_blocks(stage, target) for stage in reductions)
+    blocking = [False, True] if any(_reduction_blocks(s, target) for s in reductions) else [False]
     packing = [""] + [
         side
         for side in ("columns", "rows")
@@ -97,6 +99,8 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
 
 
 class _CpuRules:
+    """The rules that make one sketch of an algorithm, in one style."""
+
     def __init__(self, algorithm: Algorithm, target: Target, style: Style) -> None:
         first, self.stages = fuse(algorithm, inline_padding=style.producers == "inline")
         self.draft = Draft(algorithm, first)
@@ -123,7 +127,7 @@ class _CpuRules:
         words = (
             style.producers,
             style.outer,
-            "blocked" * style.blocks_reduction,
+            "blocked" if style.blocks_reduction else "",
             style.packs and f"packed_{style.packs}",
         )
         sketch = self.draft.finish(*words)
@@ -132,7 +136,10 @@ class _CpuRules:
     def _vectorise(
         self, fused: FusedStage, kind: LoopKind, hosts: bool, inner: dict[str, Place]
     ) -> str:
-        """Returns the loop that producers are fused into, and adds the stage's own to `inner`."""
+        """Vectorise an elementwise stage, and return the loop that its producers are fused into.
+
+        A producer that belongs further inside gets its place in `inner`.
+        """
         stage, draft = fused.stage, self.draft
         unrolled = selectors(stage)
         first_half, window = self._first_half(stage)
@@ -167,7 +174,7 @@ class _CpuRules:
         return order[shared - 1] if order else ""
 
     def _first_half(self, stage: Stage) -> tuple[Stage | None, list[Axis]]:
-        """If the stage ends a separable transform: the stage that begins it, and its axis."""
+        """The stage that begins a separable transform which `stage` ends, and its axes, if any."""
         for producer in self.stages:
             first = producer.stage
             alone = [f.stage for f in self.stages if producer.result.name in f.reads] == [stage]
@@ -200,7 +207,7 @@ class _CpuRules:
         return self.draft.hole(stage.name, "rows", sizes, max(4 // _carried(stage), 1))
 
     def _tile(self, stage: Stage, kind: LoopKind, whole: bool) -> str:
-        """Tile a reduction, in blocks if it is `whole`. Returns its last parallel loop."""
+        """Tile a reduction, in blocks if it is `whole`, and return its last parallel loop."""
         draft, name, target = self.draft, stage.name, self.target
         column, row_axes = _tile_axes(stage)
 
@@ -269,7 +276,10 @@ class _CpuRules:
         return blocks[-1] if blocks else ""
 
     def _ahead(self, stage: Stage, weights: Value) -> Index | None:
-        """Weights that are not in the L2 stream in faster if prefetched. The hole is 1 for no."""
+        """How many bytes ahead to prefetch weights that do not stay in the cache, or None.
+
+        The search turns prefetching off by setting the hole to 1.
+        """
         cache = self.target.memory("L1" if self.algorithm.cold else "L2")
         if int(loads(weights)[0].buffer.size_bytes) <= cache.size_bytes:
             return None
@@ -296,7 +306,7 @@ class _CpuRules:
 
 
 def _lanes(stage: Stage, target: Target) -> int:
-    """The row of a gather or a scatter is an address, and takes no lane."""
+    """How many elements fill a vector. The row of a gather or a scatter is an address, not data."""
     value = stage.value.value if isinstance(stage.value, Scatter) else stage.value
     nodes = operands_first(value, stop=lambda node: isinstance(node, Gather))
     widest = max(node.dtype.item_bytes for node in nodes)
@@ -309,7 +319,7 @@ def _carried(stage: Stage) -> int:
 
 
 def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:
-    """The axis to vectorise, and those along which one of its vectors is used again."""
+    """The axis to vectorise, and the axes along which a loaded vector is used again."""
     if not long_axes(stage.axes):
         return None, []
     *axes, column = long_axes(stage.axes)

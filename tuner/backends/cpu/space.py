@@ -26,7 +26,7 @@ def sketches(
 
 
 def _frugal(sketches: list[Sketch], tensors_bytes: int) -> tuple[Sketch, ...]:
-    """The sketches, less any whose scratch would dwarf large tensors, and so be slow."""
+    """The sketches, without those whose scratch would dwarf large tensors and so be slow."""
     if tensors_bytes < _LARGE_BYTES:
         return tuple(sketches)
     programs = [sketch.default.program for sketch in sketches]
@@ -37,11 +37,11 @@ def _frugal(sketches: list[Sketch], tensors_bytes: int) -> tuple[Sketch, ...]:
 
 
 def _algorithms(direct: Algorithm, target: Target) -> list[Algorithm]:
-    """Those with plain summation. The likeliest is first, because the default schedule is its."""
+    """The algorithms other than Winograd's. The likeliest is first, and gives the default."""
     found = [*filter(None, [split_reductions(direct, target)])]
     for plain in (*gemm.weights_last(direct), direct):
         merged = gemm.merged_rows(plain)
-        # As a plain matmul it can do all that it could before.
+        # A plain matmul has every schedule that the unmerged form has, so it replaces that form.
         found += (
             [merged] if merged and merged.name.endswith("matmul") else filter(None, [plain, merged])
         )

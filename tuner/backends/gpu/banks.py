@@ -17,7 +17,10 @@ _BANKS, _WORD_BYTES = 32, 4
 
 
 class Conflicts:
-    """The rules' layouts repeat, so the first 32 lanes at the first iteration stand for all."""
+    """Counts the bank conflicts of a sketch's candidates.
+
+    The rules' layouts repeat, so the first 32 lanes at the first iteration stand for all.
+    """
 
     def __init__(self, nest: Nest, on_amd: bool) -> None:
         found = list(stores(nest.body))
@@ -28,7 +31,7 @@ class Conflicts:
         ]
 
     def of(self, holes: dict[Factor, Number], count: int) -> tuple[Ints, Ints]:
-        """For each candidate, the most that one read has, and that one write has."""
+        """For each candidate, the most conflicts of any read, and the most of any write."""
         reads, writes = (
             np.max([np.zeros(count, np.int64), *(a.conflicts(holes, count) for a in each)], axis=0)
             for each in (self._reads, self._writes)
@@ -41,6 +44,8 @@ def _is_shared(load: Load) -> bool:
 
 
 class _SharedAccess:
+    """One read or write of shared memory. With `crosses`, lanes are grouped as on AMD."""
+
     def __init__(self, path: tuple[For, ...], load: Load, crosses: bool) -> None:
         self._crosses = crosses
         self._threads = [loop for loop in path if loop.binding == THREADS]
@@ -55,7 +60,7 @@ class _SharedAccess:
         self._known: dict[int, int] = {}
 
     def conflicts(self, holes: dict[Factor, Number], count: int) -> Ints:
-        """Only a few holes matter, so most candidates' counts are known already."""
+        """Each candidate's conflicts. They are cached by the few holes that matter."""
         keys = np.zeros(count, np.int64)
         for name in self._holes:
             keys = keys * 1009 + holes[name]

@@ -14,7 +14,7 @@ from nltsp.ir.index import Index
 
 @dataclass(frozen=True)
 class Instruction:
-    """Pairs are for rows and for columns.
+    """A warp's multiply instruction. Each pair of fields is for rows and for columns.
 
     The results lie over `lanes`, the columns' fastest, and each lane has `results`. An operand's
     depth is shared out among `depth_lanes`, which hold `depth` elements each. An instruction takes

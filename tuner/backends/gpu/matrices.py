@@ -17,7 +17,11 @@ from tuner.backends.gpu.work import Sizes, coordinates, powers, sizes_of, within
 
 @dataclass(frozen=True)
 class MatrixOperand:
-    """`side` has the axes that only it moves along. In memory it runs along them, or the depth."""
+    """One operand of a matrix product.
+
+    `side` has the axes that only this operand moves along. In memory the operand runs either along
+    those axes or `along_depth`.
+    """
 
     value: Value
     side: Sizes
@@ -30,7 +34,11 @@ class MatrixOperand:
 
 @dataclass(frozen=True)
 class Matrices:
-    """The operands give the rows, and then the columns, along which the result runs in memory."""
+    """A batch of matrix products.
+
+    The first operand gives the rows. The second gives the columns, along which the result runs in
+    memory.
+    """
 
     operands: tuple[MatrixOperand, MatrixOperand]
     batch: Sizes
@@ -38,7 +46,10 @@ class Matrices:
 
     @staticmethod
     def of(stage: Stage) -> Matrices | None:
-        """None also where the result runs along an axis of the batch, as a depthwise one does."""
+        """The stage as matrices, or None if it is no sum of products of that form.
+
+        A depthwise convolution is not, because its result runs along an axis of the batch.
+        """
         pair, depth_names = factors(stage), {axis.name for axis in stage.reduce}
         long = tuple(axis for axis in stage.axes if axis.extent > 1)
         if not (pair and long) or any(guard.names & depth_names for guard in stage.guards):
@@ -67,11 +78,14 @@ class Matrices:
 
     @property
     def of_halves(self) -> bool:
-        """A cast to float16 on the way would round, and is kept."""
+        """Whether both operands are float16 before they are widened to float32.
+
+        A cast to float16 on the way is not undone, because it rounds.
+        """
         return all(_unwidened(each.value).dtype == DType.FLOAT16 for each in self.operands)
 
     def element(self, operand: MatrixOperand, side: Index, depth: Index, dtype: DType) -> Select:
-        """It is zero past the matrix's edges."""
+        """One element of an operand, which is zero past the matrix's edges."""
         at = coordinates(side, operand.side) | coordinates(depth, self.depth)
         value, zero = substitute(cast(_unwidened(operand.value), dtype), at), Const(0, dtype)
         guards = within(side, operand.side), within(depth, self.depth)
@@ -80,7 +94,7 @@ class Matrices:
         return Select(guards, value, zero)
 
     def vector(self, operand: MatrixOperand, dtype: DType) -> int:
-        """How many of its elements can always be loaded as one."""
+        """How many of the operand's elements can always be loaded as one vector."""
         extents = {":across": Index.of(1 << 30), ":start": Index.of(1 << 30), **self.batch}
         units = {name: Index() for name, extent in self.batch.items() if int(extent) == 1}
         for width in reversed(powers(1, VECTOR_BYTES // dtype.item_bytes)):

@@ -26,7 +26,10 @@ _RESULTS_FOR_A_CORE = 128 * 128
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Decisions for the whole program. With `copies`, operands bypass the registers if they can."""
+    """The pipeline's decisions, which hold for the whole program.
+
+    With `copies`, operands bypass the registers if they can.
+    """
 
     stages: Index
     copies: Index
@@ -35,22 +38,22 @@ class Pipeline:
     @staticmethod
     def of(draft: Draft, chip: GpuChip) -> "Pipeline":
         stages = draft.hole("pipeline", "stages", range(1, 6 if chip.copies else 3), 1)
-        copies = draft.hole("pipeline", "copies", range(1, 2 + chip.copies), 1) - 1
-        # Through registers only one chunk can be under way, and past them one must be.
+        copies = draft.hole("pipeline", "copies", (1, 2) if chip.copies else (1,), 1) - 1
+        # Loads through registers allow at most two stages. Direct copies need at least two.
         draft.limits.append(Limit("stages", stages - 3 * copies, 2, False))
         draft.limits.append(Limit("stages too few to copy into", 1 + copies - stages, 0, False))
         return Pipeline(stages, copies, draft.hole("pipeline", "padded", (1, 2), 1) - 1)
 
 
 def most_parts(work: GpuStage, matrices: Matrices, chip: GpuChip) -> int:
-    """Into how many its depth may be split, where the results are too few to fill the cores."""
+    """How many parts the depth may be split into, where the results cannot fill the cores."""
     results = int(product(work.axes.values()))
     wanted = 4 * chip.cores * _RESULTS_FOR_A_CORE // results
     return min(wanted if wanted >= 4 else 1, matrices.length // _MIN_PART, _MAX_PARTS)
 
 
 class Product:
-    """`resident` is how many of its blocks fit in a core at once."""
+    """The rules for one tiled matrix product. `resident` is how many blocks fit in a core."""
 
     def __init__(
         self, draft: Draft, work: GpuStage, matrices: Matrices, chip: GpuChip, pipeline: Pipeline
@@ -79,7 +82,7 @@ class Product:
         self.resident = self._limit()
 
     def kernels(self, splits: bool) -> tuple[Node, ...]:
-        """If it `splits` the depth, a second kernel adds the parts up."""
+        """The product's kernel. If it `splits` the depth, a second kernel adds the parts up."""
         make, work, matrices, draft = self._make, self._work, self._matrices, self._draft
         most = most_parts(work, matrices, self._chip) if splits else 1
         parts = draft.hole(work.name, "parts", ladder(most)[1:], 2) if most > 1 else Index.of(1)
@@ -149,13 +152,13 @@ class Product:
         return Staged(self._make, self._matrices, unit, which, *sizes, *pipeline)
 
     def _limit(self) -> Index:
+        """Add the limits on resources, and return how many blocks fit in a core."""
         threads, item, unit = span(self._threads), self._unit.dtype.item_bytes, self._unit
         registers = self._acc.shape[1] + _SPARE_REGISTERS
         for side in self._sides:
             source, words = uncast(side.operand.value), max(side.vector * item // 4, 1)
-            passes = (
-                self._pipeline.copies * (side.vector * item >= 4) * (source.dtype == unit.dtype)
-            )
+            can_copy = side.vector * item >= 4 and source.dtype == unit.dtype
+            passes = self._pipeline.copies if can_copy else Index()
             gathers = isinstance(source, Select) or len(side.operand.side) > 1
             registers += side.loads(threads) * ((1 - passes) * words + (4 if gathers else 2))
             registers += side.tiles * (self._held * item // 4)
@@ -174,7 +177,7 @@ class Product:
         return by_memory.min(Index.of(REGISTERS_OF_A_CORE) // (registers * threads))
 
     def _steps(self, turn: Index) -> tuple[Node, ...]:
-        """Through one chunk: each lane loads its fragments, and the warp multiplies them."""
+        """The loop over one chunk: each lane loads its fragments, and the warp multiplies them."""
         make, unit, nodes = self._make, self._unit, list[Node]()
         step = make.of("k.2", self._depth // (self._held * unit.depth_lanes))
         for which, side in enumerate(self._sides):
@@ -219,7 +222,7 @@ class Product:
         )
 
     def _result(self, row_tile: Index, row: Index, column_tile: Index, column: Index) -> Load:
-        """One of a lane's own."""
+        """One of the accumulators that a lane holds."""
         rows, columns = self._unit.results
         tile = row_tile * self._sides[1].tiles + column_tile
         return self._acc.at(fused(*self._threads), (tile * rows + row) * columns + column)

@@ -26,7 +26,7 @@ _MIN_THREADS, _MAX_THREADS = 64, 1024
 
 
 def group(stages: Sequence[FusedStage]) -> list[FusedStage]:
-    """As many of the first stages as can be one such kernel."""
+    """The longest run of stages, from the first on, that can be one kernel over rows."""
     first, found = stages[0].stage, list[FusedStage]()
     along = [axis for axis in first.reduce if axis.extent > 1]
     if prod(axis.extent for axis in along) < _MIN_LENGTH:
@@ -41,7 +41,7 @@ def group(stages: Sequence[FusedStage]) -> list[FusedStage]:
 
 
 def _split(work: GpuStage, rows: int) -> tuple[Sizes, Sizes] | None:
-    """The axes that choose a row, and the others."""
+    """The axes that choose a row and the other axes, or None if no axes make so many rows."""
     axes = list(work.axes.items())
     counts = list(accumulate((int(extent) for _, extent in axes), mul, initial=1))
     cut = max((at for at, count in enumerate(counts) if count == rows), default=None)
@@ -69,7 +69,7 @@ def _joins(each: FusedStage, rows: int, before: list[FusedStage]) -> bool:
 
 
 def kernel(draft: Draft, members: list[FusedStage], wanted: Container[str]) -> tuple[Node, ...]:
-    """Only the results that are `wanted` reach memory."""
+    """The kernel for a `group` of stages. Only the `wanted` results reach memory."""
     rules = _RowRules(draft, GpuStage.of(members[0]))
     nodes = [node for each in members for node in rules.stage(each, each.result.name in wanted)]
     return wrap([rules.block], *nodes)
@@ -111,7 +111,7 @@ class _RowRules:
         if rest:
             store = work.finish(work.value)
             self._again.insert(0, replace(each.stage, write=store.write, value=store.value))
-            return [*wrap(loops, placed(store, within(column, along)))] * is_stored
+            return [*wrap(loops, placed(store, within(column, along)))] if is_stored else []
         nodes, own = list[Node](), work.value
         if work.reduce and work.combine:
             acc, total = (make.registers(name, DType.FLOAT32, threads) for name in ("acc", "total"))
@@ -128,10 +128,10 @@ class _RowRules:
         nodes += wrap(threads, placed(Store(held, store.value)))
         self._held[each.result.name] = held
         by_the_first = placed(Store(store.write, held), -fused(threads[1]))
-        return nodes + [*wrap(threads, by_the_first)] * is_stored
+        return [*nodes, *wrap(threads, by_the_first)] if is_stored else nodes
 
     def _resolved(self, value: Value) -> Value:
-        """With no load of what this kernel computes."""
+        """The value, with registers or formulas in place of what this kernel computes."""
         for stage in self._again:
             value = stage.inlined_into(value)
         return rewrite(

@@ -28,13 +28,17 @@ from tuner.backends.gpu.product import Pipeline, Product, most_parts
 from tuner.backends.gpu.work import GpuStage
 
 _MAX_ELEMENTS = 1 << 30
-# A product with a shorter side may do better untiled. One of a vector needs this depth to be tiled.
+# A product with a side under `_NARROW` may do better untiled. A matrix-vector product is tiled only
+# from a depth of `_SHALLOW`.
 _NARROW, _SHALLOW = 16, 64
 
 
 @dataclass(frozen=True, eq=False)
 class GpuSketch(NestSketch):
-    """Its reads of shared memory have no conflict, and its writes no more than are `tolerated`."""
+    """A sketch for a GPU, whose candidates must also avoid bank conflicts.
+
+    A read of shared memory may have none, and a write no more than are `tolerated`.
+    """
 
     tolerated: int
     chip: GpuChip
@@ -71,17 +75,21 @@ class GpuSketch(NestSketch):
 
 
 def sketches(direct: Algorithm, target: Target, on_device: bool) -> Iterator[Sketch]:
-    """Only `on_device`, where a measurement can overrule it, may filling a tile have a conflict."""
+    """The algorithm's sketches for a GPU.
+
+    Filling a tile may have a bank conflict only `on_device`, where a measurement shows its cost.
+    """
     _check(direct, target)
     chip, stages = figures_of(target.chip), fuse(direct, True)[1]
     products = [(GpuStage.of(each), found) for each in stages if (found := _matrices(each))]
-    styles = [(direct, "tiled")] * bool(products)
-    styles += [(direct, "split")] * any(most_parts(*each, chip) > 1 for each in products)
+    styles = [(direct, "tiled")] if products else []
+    if any(most_parts(*each, chip) > 1 for each in products):
+        styles.append((direct, "split"))
     if not products or any(o.extent < _NARROW for _, each in products for o in each.operands):
         for algorithm in filter(None, [in_parts(direct, chip.cores), direct]):
-            stages = fuse(algorithm, True)[1]
-            styles += [(algorithm, "rows")] * any(rows.group([each]) for each in stages)
-            styles += [(algorithm, "points")]
+            if any(rows.group([each]) for each in fuse(algorithm, True)[1]):
+                styles.append((algorithm, "rows"))
+            styles.append((algorithm, "points"))
     for algorithm, style in styles:
         yield _sketch(algorithm, chip, style, tolerated=int(on_device))
 
@@ -103,7 +111,8 @@ def _check(algorithm: Algorithm, target: Target) -> None:
         in_place = "is updated in place" if algorithm.is_update(stage) else None
         if reason := in_place or obstacle(formula, target.kind):
             raise InputError(
-                f"this cannot be tuned for {target.kind}: {stage.name} {reason}. Use --target cpu."
+                f"{stage.name} {reason}, which {target.kind} kernels do not support yet. "
+                "Use --target cpu."
             )
 
 

@@ -21,7 +21,7 @@ ALL_BANKS_BYTES = 128
 
 @dataclass(frozen=True)
 class Staged:
-    """`which` is 0 for the rows and 1 for the columns.
+    """One operand's tile in shared memory. `which` is 0 for the rows and 1 for the columns.
 
     A warp has `tiles` of the instruction's tiles along that side, interleaved in groups of `group`,
     so that a lane's own are neighbours. In one step a lane holds `held` elements of the depth.
@@ -45,7 +45,7 @@ class Staged:
 
     @property
     def extent(self) -> Index:
-        """Of a block, along its side."""
+        """How many rows, or columns, a block has."""
         return self.warps * self.tiles * self.instruction.side(self.which)
 
     def position(self, warp: Index, tile: Index, place: Index) -> Index:
@@ -74,7 +74,7 @@ class Staged:
         return Buffer(name, self.instruction.dtype, shape, "local")
 
     def loads(self, threads: Index) -> Index:
-        """How many each thread makes to fill the tile."""
+        """How many loads each thread makes to fill the tile."""
         rows, columns = self._shape
         return rows.ceil_div(threads // (self._segment // self.vector)) * (columns // self._segment)
 
@@ -84,7 +84,7 @@ class Staged:
     def fill(
         self, threads: Index, turn: Index, start: Index, chunk: Index, batch: dict[str, Index]
     ) -> tuple[Node, ...]:
-        """The block's threads copy the tile that begins at `start` and at `chunk` of the depth."""
+        """The loops in which a block copies the tile at `start`, and at `chunk` of the depth."""
         make, name, (rows, columns) = self.make, self._name, self._shape
         across = make.threads(f"{name}_column.1", self._segment // self.vector)
         down = make.threads(f"{name}_row.1", threads // across.extent)
@@ -103,7 +103,7 @@ class Staged:
     def read(
         self, threads: list[For], turn: Index, step: Index, warp: Index, place: Index, part: Index
     ) -> tuple[Node, ...]:
-        """Each thread loads the `part` of a step's depth that it holds, at its `place`."""
+        """The loops in which each thread loads its `part` of a step's depth, at its `place`."""
         make, name, lanes = self.make, self._name, self.instruction.depth_lanes
         if self.operand.along_depth:
             loops = [make.of(f"{name}.0", self.tiles), make.of("k.3", self.held, LoopKind.VECTOR)]
@@ -148,7 +148,7 @@ class Staged:
 
 
 def _turned(row: Index, own: Index, lanes: int) -> Index:
-    """What a row of the tile stands for, where each of the lanes has `own` neighbours."""
+    """The operand's row that a row of the tile holds, if each lane has `own` adjacent rows."""
     if own == Index.of(1) or lanes == 1:
         return row
     return (row // lanes // own * lanes + row % lanes) * own + row // lanes % own

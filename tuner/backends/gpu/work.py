@@ -19,9 +19,10 @@ Sizes = Mapping[str, Index]
 
 @dataclass(frozen=True)
 class GpuStage:
-    """A stage. `finish` gives the statement that stores its results, through any epilogue.
+    """A stage as the GPU's rules see it.
 
-    `combine` is the name of the `reducer`, if it has one.
+    `finish` gives the statement that stores its results, through any epilogue. `combine` is the
+    name of the `reducer`, if that has a name.
     """
 
     name: str
@@ -78,7 +79,7 @@ def span(loops: Iterable[For]) -> Index:
 
 
 def fused(*loops: For) -> Index:
-    """The count of iterations so far, of loops that are given outermost first."""
+    """The index of the loops fused into one. They are given outermost first."""
     flat = Index()
     for loop in loops:
         flat = flat * loop.extent + Index.of(loop.var)
@@ -86,7 +87,7 @@ def fused(*loops: For) -> Index:
 
 
 def coordinates(flat: Index, sizes: Sizes) -> dict[str, Index]:
-    """Where a count of points has got to. Past the last point, the outermost axis runs on."""
+    """Each axis's index at a flat position. Past the last point, the outermost axis runs on."""
     found = dict.fromkeys(sizes, Index())
     long = [name for name, extent in sizes.items() if extent != Index.of(1)]
     for name in long[:0:-1]:
@@ -95,7 +96,7 @@ def coordinates(flat: Index, sizes: Sizes) -> dict[str, Index]:
 
 
 def within(flat: Index, sizes: Sizes) -> Index:
-    """The guard that a count has not passed the last point."""
+    """The guard that a flat position has not passed the last point."""
     return product(sizes.values()) - 1 - flat
 
 

@@ -32,9 +32,10 @@ from tuner.graph.views import change_loads, edges, ranges_of, shape_of
 
 @dataclass(frozen=True)
 class Span:
-    """The result's row `r` needs the buffer's from `r * stride + low` to `r * stride + high`.
+    """The rows of one buffer that a row of the group's result needs.
 
-    `fill` stands for the rows outside it, if they are padding.
+    The result's row `r` needs those from `r * stride + low` to `r * stride + high`. `fill` stands
+    for the rows outside the buffer, if they are padding.
     """
 
     buffer: Buffer
@@ -62,7 +63,10 @@ class Span:
 
 
 def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[str, Span] | None:
-    """By buffer, less those that each band reads whole. None if the group cannot be cut there."""
+    """Each buffer's span by its name, or None if the group cannot be cut along `dimension`.
+
+    A buffer that every band reads whole has no span.
+    """
     spans, whole = {group[-1].name: Span(group[-1].buffer, dimension)}, set[str]()
     for stage in reversed(group):
         if (own := spans.get(stage.name)) is None or own.buffer != stage.buffer:
@@ -93,7 +97,7 @@ def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[st
 
 
 def band_of(group: Group, spans: Mapping[str, Span], rows: int) -> Group:
-    """Each buffer that has a span is now only the rows that the band needs."""
+    """The group that computes one band. A buffer with a span has only the rows that are needed."""
 
     def within(load: Load) -> Load:
         if (span := spans.get(load.buffer.name)) is None:
@@ -114,7 +118,7 @@ def band_of(group: Group, spans: Mapping[str, Span], rows: int) -> Group:
 
 
 def _unpadded(value: Value, axis: Axis) -> tuple[Value, float | None]:
-    """Less the guards that only keep the axis inside a buffer, and what stood for the outside."""
+    """The value without the guards that keep the axis inside a buffer, and their fill value."""
     match value:
         case Select(guards, Load() as load, Const(fill)):
             own = {edge for edge in edges(load) if axis.name in edge.names}

@@ -1,4 +1,4 @@
-"""Passes on the places where a graph branches: join the branches, or part them sooner."""
+"""Passes on the places where a graph branches, which join the branches or separate them sooner."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -14,7 +14,7 @@ _MAX_COPIES = 4
 
 
 def combined(graph: Graph) -> Graph:
-    """Products of the same data with other weights become one wide product, and slices of that.
+    """Turn products of the same data with different weights into slices of one wide product.
 
     The wide weights are a stage, which is left for folding.
     """
@@ -56,7 +56,7 @@ def _joined(data: Value, name: str, members: list[tuple[Stage, Value]]) -> dict[
 
 
 def recomputed(graph: Graph) -> Graph:
-    """Each reader of a cheap stage gets a copy of it, so that only what it reads need stay live."""
+    """Give each reader of a cheap stage its own copy, so that only the stage's inputs stay live."""
     nodes: list[list[Node]] = [[node] for node in graph.nodes]
     readers = graph.readers()
     sums = {node.name for node in graph.nodes if isinstance(node, Stage) and node.reduce}
@@ -65,7 +65,7 @@ def recomputed(graph: Graph) -> Graph:
             continue
         sizes = {load.buffer.name: int(load.buffer.size_bytes) for load in loads(stage.value)}
         read_bytes = sum(size for name, size in sizes.items() if name not in graph.constants)
-        # After a sum it costs nothing where it is, as that one's epilogue.
+        # A stage that follows a sum stays, because it is free as the sum's epilogue.
         if read_bytes > int(stage.buffer.size_bytes) or sums & stage.reads or nodes[at] != [stage]:
             continue
         later = sorted(readers[stage.name])[1:]

@@ -44,7 +44,7 @@ _MAX_POINTS = 1 << 20
 
 
 def simplified(graph: Graph) -> Graph:
-    """Less what adds zero, scales by one or always chooses alike, and windows' needless zeros."""
+    """Remove additions of zero, factors of one, selects that never vary, and windows' zeros."""
 
     def number(value: Value) -> float | None:
         array = graph.constants.get(value.buffer.name) if isinstance(value, Load) else None
@@ -83,7 +83,7 @@ def simplified(graph: Graph) -> Graph:
 
 
 def constants_folded(graph: Graph, known: dict[object, Array]) -> Graph:
-    """Compute what other passes have left reading constants alone. `known` keeps the results."""
+    """Compute the stages that read only constants. `known` caches the results."""
     constants, nodes = dict(graph.constants), list[Node]()
     for node in graph.nodes:
         if isinstance(node, Opaque) or node.name in graph.results or node.reads - constants.keys():
@@ -96,7 +96,7 @@ def constants_folded(graph: Graph, known: dict[object, Array]) -> Graph:
 
 
 def shared(graph: Graph) -> Graph:
-    """Of stages that compute the same, the first stands for all."""
+    """Eliminate common subexpressions: of stages that compute the same, keep the first."""
     first, same, nodes = dict[Stage, str](), dict[str, str](), list[Node]()
 
     def kept(buffer: Buffer) -> Buffer:
@@ -117,7 +117,7 @@ def shared(graph: Graph) -> Graph:
 
 
 def narrowed(graph: Graph, apart: bool = False) -> Graph:
-    """Dead code, by the element: a stage of which only a part is read computes only that part.
+    """Eliminate dead elements: a stage of which only a part is read computes only that part.
 
     With `apart`, readers that need different parts each get a stage of their own.
     """
@@ -139,6 +139,7 @@ def narrowed(graph: Graph, apart: bool = False) -> Graph:
 
 
 def _parts(stage: Stage, readers: list[Stage]) -> tuple[list[Stage], list[Stage]] | None:
+    """One narrowed stage for each reader, and the readers, if together those are no larger."""
     pairs = [_part(stage, [r], f".part{at}") for at, r in enumerate(readers) if readers[1:]]
     parts, readers = ([pair[side][0] for pair in pairs if pair] for side in (0, 1))
     fits = sum(int(part.buffer.size) for part in parts) <= int(stage.buffer.size)

@@ -30,7 +30,7 @@ Group = tuple[Stage, ...]
 
 
 def is_heavy(stage: Stage) -> bool:
-    """Whether it is a sum of products of two arrays, or slides a window."""
+    """Whether the stage is a sum of products of two arrays, or slides a window."""
     reducing = {axis.name for axis in stage.reduce}
     indices = [index.names for load in loads(stage.value) for index in load.index]
     slides = any(used & reducing and used - reducing for used in indices)
@@ -38,12 +38,12 @@ def is_heavy(stage: Stage) -> bool:
 
 
 def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
-    """In an order that can run, and of at most `depth` stages each.
+    """The graph's groups in an order that can run, each of at most `depth` stages.
 
     Within a group, a buffer is seen in its own shape.
     """
     nodes, readers = list(graph.nodes), graph.readers()
-    leader = list(range(len(nodes)))  # The position of the last stage of each one's group.
+    leader = list(range(len(nodes)))  # For each node, the position of its group's last stage.
     heavy: set[int] = set()
     stages = [at for at, node in enumerate(nodes) if isinstance(node, Stage)][::-1]
 
@@ -53,10 +53,10 @@ def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
         return stage
 
     def own_readers(at: int) -> list[int]:
-        """None, unless they are all stages and nothing else needs the result."""
+        """The positions of a stage's readers, if all are stages and nothing else needs it."""
         found = readers[name := stage_at(at).name]
         plain = name not in graph.stored and all(isinstance(nodes[r], Stage) for r in found)
-        return sorted(found) * plain
+        return sorted(found) if plain else []
 
     for at in (at for at in stages if is_heavy(stage_at(at))):
         after = own_readers(at)
@@ -91,7 +91,7 @@ def _is_padding(stage: Stage) -> bool:
 
 
 def _joins_vectors(stage: Stage) -> bool:
-    """Whether it only concatenates, and never within a vector."""
+    """Whether the stage only concatenates, and never within a vector."""
     value, last = stage.value, stage.axes[-1].name if stage.axes else ""
     while isinstance(value, Select) and isinstance(value.then, Load):
         guards, value = [guard for guard in value.guards if last in guard.names], value.otherwise
@@ -128,6 +128,7 @@ def inline(graph: Graph) -> Graph:
 
 
 def _into(stage: Stage, host: Stage) -> Stage | None:
+    """The host with the stage inlined into it, or None if that would not pay."""
     load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
     if others or host.reduce or chooses(host) or iterations(host) > iterations(stage):
         return None
@@ -139,7 +140,7 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
     if (value := inlined(stage, load, extents_of(host))) is None:
         return None
     both = replace(host, value=replace_loads(host.value, stage.name, lambda _: value))
-    # Of a concatenation's operands, only one is read at a time.
+    # A concatenation reads only one of its operands at a time.
     operands = len((host if chooses(stage) else both).reads)
     small = len(walk(both.value)) <= _MAX_NODES and operands <= _MAX_OPERANDS
     return both if small else None

@@ -31,7 +31,7 @@ _MIN_CHANNELS = 8
 
 
 def laid_out(graph: Graph, reorders: bool = True) -> Graph:
-    """Unless it `reorders`, it only reads through what rearranges data."""
+    """Read through the stages that rearrange data. With `reorders`, also choose each layout."""
     views, nodes = dict[str, Stage](), list[Node]()
     for node in graph.nodes:
         if isinstance(node, Opaque):
@@ -104,7 +104,10 @@ def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
 
 
 def _resampled(stage: Stage, views: dict[str, Stage], graph: Graph) -> tuple[Stage, Stage] | None:
-    """The same for a copy that splits its axes, as upsampling does. Their parts stay together."""
+    """A copy that splits its axes, as upsampling does, in its best order, and then a view of it.
+
+    The parts of each axis stay together. It is None for any other stage.
+    """
     if not _is_view(stage) or (split := undivided(stage)) is stage:
         return None
     split = _through(split, views)
@@ -121,14 +124,14 @@ def _resampled(stage: Stage, views: dict[str, Stage], graph: Graph) -> tuple[Sta
 
 
 def _by_stride(axes: tuple[Axis, ...], load: Load) -> tuple[Axis, ...]:
-    """Those along which the load moves are sorted among themselves, the farthest first."""
+    """The axes, with those that move the load sorted among themselves, the longest stride first."""
     moving = [axis for axis in axes if axis.name in names(load)]
     ordered = iter(sorted(moving, key=lambda axis: -abs(stride(load, axis))))
     return tuple(next(ordered) if axis in moving else axis for axis in axes)
 
 
 def _channels_last(name: str, data: Load, weights: Value) -> tuple[Stage, Load] | None:
-    """If a window slides over data whose channels are not last: a copy, and the load from that."""
+    """A channels-last copy of the data and the load from it, if a window needs one."""
     shape, shared = shape_of(data.buffer), names(weights)
     slides = any(index.names & shared and index.names - shared for index in data.index)
     channels = [at for at, index in enumerate(data.index) if index.names and index.names <= shared]

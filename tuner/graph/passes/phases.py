@@ -53,7 +53,7 @@ def by_phases(graph: Graph) -> Graph:
 
 
 def _zero_padded(load: Load, pad: Stage | None) -> Load | None:
-    """What the load gets, if all that lies outside that buffer is zero."""
+    """The load from before the copy `pad`, if the copy adds nothing but zeros around its source."""
     match pad.value if pad and pad.buffer == load.buffer else None:
         case Select(guards, Load() as inner, Const(0)) if set(guards) <= edges(inner):
             pass
@@ -67,7 +67,7 @@ def _zero_padded(load: Load, pad: Stage | None) -> Load | None:
 
 
 def _steps(stage: Stage) -> list[int]:
-    """By dimension, how far apart it puts the elements, if it only spreads them with zeros."""
+    """The spacing in each dimension, if the stage only spreads elements apart with zeros."""
     value = stage.value
     if not (isinstance(value, Select) and isinstance(value.then, Load) and is_padded(value)):
         return []
@@ -87,7 +87,10 @@ def _steps(stage: Stage) -> list[int]:
 
 
 def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[Stage]:
-    """`data` is the source, at the indices that it has once it is spread."""
+    """The stages that compute `stage` by phases, or none if its indices do not allow that.
+
+    `data` is the source, at the indices that it has once it is spread.
+    """
     axes, reduce = ({axis.name: axis for axis in some} for some in (stage.axes, stage.reduce))
     phases, taps, uneven = list[Axis](), dict[str, Index](), list[tuple[str, str, int]]()
     places = dict(zip(axes, position(stage.axes), strict=True))
@@ -113,7 +116,8 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
         reduce[own] = Axis(own, -(-size // step))
         places |= {name: (row[0].var + skipped) // step, phase.name: (row[0].var + skipped) % step}
         taps[own] = tap[0].var * step + step - 1 - phase.var
-        uneven += [(phase.name, own, -size % step)] * bool(size % step)
+        if size % step:
+            uneven.append((phase.name, own, -size % step))
         index[at], shape[at] = row[0].var + tap[0].var, axes[name].extent + reduce[own].extent - 1
     zero, outer = Const(0, data.dtype), (*phases, *axes.values())
     inner = data.buffer.at(
@@ -128,9 +132,10 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
 
 
 def _by_taps(pad: Stage, product: Stage, uneven: list[tuple[str, str, int]]) -> list[Stage]:
-    """Each of `uneven` is an axis of phases, one of taps, and how many phases lack the last tap.
+    """Split the product so that the phases which lack the last tap are a product of their own.
 
-    Those are a product of their own. A tap of zero would turn an infinity beside it into a NaN.
+    A tap of zero would not do, because it would turn an infinity beside it into a NaN. Each of
+    `uneven` is an axis of phases, an axis of taps, and how many phases lack the last tap.
     """
     stages, joined = list[Stage](), list[Value]()
     zero: Value = Const(0, product.value.dtype)
@@ -139,7 +144,7 @@ def _by_taps(pad: Stage, product: Stage, uneven: list[tuple[str, str, int]]) -> 
         for (phase, tap, fewer), has_all in zip(uneven, whole, strict=True):
             starts |= {phase: fewer} if has_all else {}
             extents[phase] = extents[phase] - fewer if has_all else fewer
-            extents[tap] -= not has_all
+            extents[tap] -= 0 if has_all else 1
         axes, reduce = (
             tuple(Axis(a.name, extents[a.name]) for a in some)
             for some in (product.axes, product.reduce)
@@ -150,7 +155,8 @@ def _by_taps(pad: Stage, product: Stage, uneven: list[tuple[str, str, int]]) -> 
         part, side = Stage.of(f"{product.name}{number}", axes, value, reduce), zero
         if all(extents.values()):
             stages += [own, renamed(part)]
-            side = part.buffer.at(*((a.var - starts.get(a.name, 0)) * (a.extent > 1) for a in axes))
+            at = (a.var - starts.get(a.name, 0) if a.extent > 1 else 0 for a in axes)
+            side = part.buffer.at(*at)
         guards = tuple(Index.of(name) - start for name, start in starts.items())
         joined.append(Select(guards, side, joined[-1]) if joined else side)
     return [*stages, renamed(Stage.of(product.name, product.axes, joined[-1]))]

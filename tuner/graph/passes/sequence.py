@@ -9,14 +9,14 @@ from tuner.graph.passes.cleaning import constants_folded, narrowed, shared, simp
 from tuner.graph.passes.fusion import inline
 from tuner.graph.passes.layout import laid_out
 
-# For a network with memory to spare.
+# The passes for a network that has memory to spare.
 FOR_SPEED = ("simplify", "fold", "layout", "inline")
 
 Pass = Callable[[Graph], Graph]
 
 
 def graph_passes() -> dict[str, Pass]:
-    """Each also drops the stages that nothing reads any more."""
+    """The passes by name. Each also drops the stages that nothing reads any more."""
     return {
         "simplify": simplified,
         "fold": partial(constants_folded, known={}),

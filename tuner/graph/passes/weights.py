@@ -1,8 +1,8 @@
 """Do ahead of time all that a group of stages computes from constants alone.
 
 After a sum of products, a batch norm's arithmetic becomes one factor and one term, and the factor
-goes into the weights. Elsewhere the order of operations stays, for data that is exact would round
-or cancel in another.
+goes into the weights. Elsewhere the order of operations stays, because exact data could round or
+cancel in another order.
 """
 
 from collections.abc import Container, Mapping
@@ -34,14 +34,14 @@ from tuner.graph.evaluate import evaluate
 
 # A table this small may be larger than the constants that it is computed from.
 _SMALL_ELEMENTS = 1 << 14
-# A larger term may cancel against the scaled sum, which would show that one's rounding.
+# A larger term may cancel against the scaled sum, which would expose the sum's rounding.
 _MAX_SHIFT = 256
 
 
 def folded(
     group: tuple[Stage, ...], constants: Mapping[str, Array]
 ) -> tuple[list[Stage], dict[str, Array]]:
-    """The stages, and the constants that they now read, in the order of the axes that read them."""
+    """The folded stages and their constants, each laid out in the order of its reader's axes."""
     folder = _Folder(constants, {stage.name for stage in group if factors(stage)}, group[-1].axes)
     stages = [*group]
     if len(stages) > 1 and factors(stages[-2]):
@@ -51,7 +51,7 @@ def folded(
 
 
 class _Folder:
-    """`axes` are those of the stage that reads the `sums`."""
+    """Folds the constants of one group. `axes` are those of the stage that reads the `sums`."""
 
     def __init__(
         self, constants: Mapping[str, Array], sums: Container[str], axes: tuple[Axis, ...]
@@ -71,7 +71,7 @@ class _Folder:
         return self._is_below(scale) and (shift is None or self._is_below(shift, _MAX_SHIFT))
 
     def collected(self, value: Value) -> Value:
-        """Each run of arithmetic with constants that scales a sum by an array, as `x * a + b`."""
+        """The value, with each chain of constant arithmetic that scales a sum as `x * a + b`."""
 
         def collected(node: Value) -> Value | None:
             x, scale, shift = self._line(node)
@@ -88,7 +88,7 @@ class _Folder:
         return rewrite(value, lambda node: runs.get(node, node), stop=ends)
 
     def _line(self, value: Value) -> tuple[Value, Value | None, Value | None]:
-        """`x`, `a` and `b`. None is no factor, or no term."""
+        """The value as `x * a + b` with constant `a` and `b`. A missing factor or term is None."""
         if not isinstance(value, Apply) or value.dtype not in (DType.FLOAT32, DType.FLOAT64):
             return value, None, None
         op, known = value.op, [*map(self._is_constant, value.args)]
@@ -103,7 +103,7 @@ class _Folder:
         return x, scale, shift and apply(op, shift, constant)
 
     def scaled(self, product: Stage, epilogue: Stage) -> tuple[Stage, Stage]:
-        """The epilogue's factor goes into the weights, if every use of the sum has it."""
+        """Move the epilogue's factor into the weights, if every use of the sum has that factor."""
         data, weights = sorted(factors(product), key=self._is_constant)
         own = [load for load in loads(epilogue.value) if load.buffer.name == product.name]
         uses = [node for node in walk(epilogue.value) if any(x in own for x in node.operands)]
@@ -121,7 +121,7 @@ class _Folder:
         return replace(product, value=value), replace(epilogue, value=plain)
 
     def hoisted(self, value: Value, stage: Stage) -> Value:
-        """Each largest constant part becomes a number, or a load of an array of its own."""
+        """The value, with each largest constant part as a number or a load of a new array."""
 
         def table(node: Value) -> Stage | None:
             if isinstance(node, Const | Several) or not self._is_constant(node):

@@ -30,7 +30,7 @@ def trimmed(graph: Graph) -> Graph:
 
 
 def _unpadded(stage: Stage, load: Load, padded: Value | None) -> Stage | None:
-    """None unless every window then lies wholly inside the data."""
+    """The stage with its window trimmed to the data, or None if some window still meets padding."""
     if not isinstance(padded, Select) or not _adds_nothing(padded.otherwise, stage.operation):
         return None
     if not all(guard.is_affine for guard in padded.guards):

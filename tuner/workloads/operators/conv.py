@@ -22,6 +22,8 @@ from tuner.workloads.workload import Definition, Operator
 
 @dataclass(frozen=True)
 class Convolution:
+    """A convolution's window, groups, layout and epilogue, with its two references."""
+
     window: ImageWindow
     groups: int
     layout: ImageLayout
@@ -39,7 +41,7 @@ class Convolution:
         return (*column, depth, *taps) if self.layout.channels_first else (*taps, depth, *column)
 
     def rows(self, inputs: Sequence[Array], rows: Array) -> Array:
-        """The reference: each chosen pixel, summed tap by tap."""
+        """The reference result at the chosen pixels, summed tap by tap."""
         x, w = self.layout.channels_last(inputs[0]), self.taps_first(inputs[1])
         result = np.zeros((len(rows), self.groups, w.shape[-1] // self.groups))
         for tap, at, seen in self.window.gather(x, rows):

@@ -22,7 +22,7 @@ from tuner.workloads.workload import Definition, Operator
 
 @dataclass(frozen=True)
 class _ConvGradients:
-    """The tensors are the forward convolution's, and `flops` too."""
+    """The references for a convolution's gradients. The tensors and `flops` are the forward's."""
 
     conv: Convolution
     x: Tensor
@@ -31,7 +31,7 @@ class _ConvGradients:
     flops: int
 
     def of_input(self, inputs: Sequence[Array], rows: Array) -> Array:
-        """The reference: each chosen pixel, from the outputs that each tap took it to."""
+        """The input's gradient at the chosen pixels, from the outputs that each tap feeds."""
         conv, window = self.conv, self.conv.window
         dy, w = conv.layout.channels_last(inputs[0]), conv.taps_first(inputs[1])
         shape = np.delete(self.x.shape, conv.layout.channel_axis)
@@ -47,7 +47,10 @@ class _ConvGradients:
         return result.reshape(len(rows), -1)
 
     def of_weights(self, inputs: Sequence[Array], rows: Array) -> Array:
-        """A row is one tap and one input channel of each group, for all output channels."""
+        """The chosen rows of the weights' gradient.
+
+        A row is one tap and one input channel of each group, for all output channels.
+        """
         conv, shape = self.conv, list(self.w.shape)
         x, dy = map(conv.layout.channels_last, inputs)
         del shape[0 if conv.layout.channels_first else -1]
@@ -62,7 +65,7 @@ class _ConvGradients:
         return result.reshape(len(rows), -1)
 
     def in_torch(self, of_weights: bool) -> InTorch:
-        """PyTorch wants the tensor whose gradient this is, but only for its shape and layout."""
+        """The PyTorch call. It takes the differentiated tensor only for its shape and layout."""
         conv, window, own = self.conv, self.conv.window, "w" if of_weights else "x"
         sizes = [[size] * 2 for size in (window.stride, window.pad, window.dilation)]
         mask = [not of_weights, of_weights, False]

@@ -21,10 +21,11 @@ from tuner.workloads.workload import Definition, Operator
 
 @dataclass(frozen=True)
 class Phases:
-    """Output `o` is in phase (o + pad) % stride, which uses every stride-th tap and no others.
+    """The indices of a transposed convolution that is computed by phases.
 
-    For each dimension: its three axes, the input's margins, where the padded input is read, which
-    tap of the filter is used, and which output is written.
+    Output `o` is in phase (o + pad) % stride, which uses every stride-th tap and no others. Each
+    dimension has three axes and the input's margins. `reads` index the padded input, `uses` the
+    filter, and `writes` the output.
     """
 
     phases: list[Axis]
@@ -38,7 +39,7 @@ class Phases:
 
     @staticmethod
     def of(window: ImageWindow, sizes: Mapping[str, tuple[int, int]]) -> "Phases":
-        """`sizes` are those of the input and the output. A dilation needs a stride of 1."""
+        """The phases for the `sizes` of input and output. A dilation needs a stride of 1."""
         stride, pad, apart = window.stride, window.pad, window.dilation
         found, guards = Phases([], [], [], {}, [], [], [], ()), list[Index]()
         for name, (size, out) in sizes.items():
@@ -57,6 +58,8 @@ class Phases:
 
 @dataclass(frozen=True)
 class _Transposed:
+    """A transposed convolution's window, layout and epilogue, with its two references."""
+
     k: int
     stride: int
     pad: int

@@ -1,4 +1,4 @@
-"""A sum of products, with the bias and the activation that may follow it."""
+"""The bias and the activation that may follow a sum of products, as a stage of their own."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def require_float(what: str, dtype: DType) -> None:
 
 
 def wide(value: Value) -> Value:
-    """Half precision is computed in float32."""
+    """The value in the type that it is computed in, which is float32 for half precision."""
     return cast(value, value.dtype.accumulator)
 
 
@@ -32,7 +32,10 @@ def times(left: Value, right: Value) -> Value:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The bias has one element for each column of the result, and is the last input."""
+    """An operator's optional bias and activation.
+
+    The bias has one element for each column of the result, and is the last input.
+    """
 
     bias: bool
     act: str
@@ -45,17 +48,17 @@ class Epilogue:
         return Epilogue(bias == "1", act, dtype)
 
     def name(self, total: str, result: str) -> str:
-        """What to call the sum: it is the result itself, unless something follows it."""
+        """The name for the sum's buffer: `result` if nothing follows the sum, else `total`."""
         plain = not self.bias and self.act == "none" and not self.dtype.is_half
         return result if plain else total
 
     def inputs(self, columns: int) -> tuple[Tensor, ...]:
-        return (Tensor("bias", self.dtype, (columns,)),) * self.bias
+        return (Tensor("bias", self.dtype, (columns,)),) if self.bias else ()
 
     def stages(
         self, total: Buffer, result: str, axes: Sequence[str], columns: Sequence[str]
     ) -> tuple[tuple[Buffer, ...], tuple[Stage, ...]]:
-        """The bias and the last stage, where there are any. `axes` name the sum's dimensions."""
+        """The bias's buffer and the last stage, if any. `axes` name the sum's dimensions."""
         if total.name == result:
             return (), ()
         dense = tuple(map(Axis, axes, map(int, total.shape)))
@@ -64,9 +67,8 @@ class Epilogue:
         bias = Buffer.of("bias", self.dtype, *(axis.extent for axis in along))
         if self.bias:
             value = apply("add", value, wide(bias.at(*(axis.var for axis in along))))
-        return (bias,) * self.bias, (
-            Stage.of(result, dense, cast(self._activate(value), self.dtype)),
-        )
+        last = Stage.of(result, dense, cast(self._activate(value), self.dtype))
+        return (bias,) if self.bias else (), (last,)
 
     def _activate(self, x: Value) -> Value:
         def number(value: float) -> Const:
@@ -80,7 +82,7 @@ class Epilogue:
         return apply("max", number(0), x) if self.act == "relu" else x
 
     def rows(self, sums: Rows, inputs: Sequence[Array], rows: Array) -> Array:
-        """The reference, given that of the sum."""
+        """The chosen rows of the reference result, given the reference `sums`."""
         x = sums(inputs[:2], rows)
         if self.bias:
             x += inputs[-1].astype(np.float64)
@@ -96,4 +98,4 @@ class Epilogue:
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        return ("bias",) * self.bias
+        return ("bias",) if self.bias else ()

@@ -1,4 +1,4 @@
-"""matmul and batch_matmul."""
+"""The operators matmul and batch_matmul."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from tuner.workloads.workload import Definition, Operator
 def _matmul(
     m: int, n: int, k: int, b: int | None = None, *, dtype: DType, **options: str
 ) -> Definition:
-    """With `b`, both operands have a batch, and neither is a constant."""
+    """Define a matmul. With `b`, both operands have a batch, and neither is a constant."""
     after = Epilogue.of(dtype=dtype, **options)
     batch = () if b is None else axes(b=b)
     spatial, reduce = batch + axes(m=m, n=n), axes(k=k)

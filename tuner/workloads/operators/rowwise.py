@@ -35,7 +35,7 @@ def _define(
 
 
 def _exponentials(x: Value, outer: tuple[Axis, ...], along: Axis) -> tuple[list[Stage], Load, Load]:
-    """The stages of a softmax up to its last: then it is an exponential times its row's scale."""
+    """A softmax's stages but the last, and the exponential and scale that the last multiplies."""
     peak = replace(Stage.of("peak", outer, x, (along,)), combine="max")
     power = Stage.of("power", (*outer, along), apply("exp", apply("sub", x, peak.write)))
     total = Stage.of("total", outer, power.write, (along,))
@@ -67,14 +67,14 @@ def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
     element = wide(x.at(row.var, column.var))
     share, epsilon = Const(1 / n, element.dtype), Const(_EPSILON, element.dtype)
     if element.dtype == dtype:
-        # The sum has no digits to spare, so it is of distances from the row's first element.
+        # The sum's type is no wider than the data's, so it adds distances from the first element.
         first = x.at(row.var, 0)
         total = Stage.of("total", (row,), apply("sub", element, first), (column,))
         mean = Stage.of("mean", (row,), apply("add", times(total.write, share), first))
     else:
         total = Stage.of("total", (row,), element, (column,))
         mean = Stage.of("mean", (row,), times(total.write, share))
-    # The variance is taken about the mean: the mean of the squares would cancel badly.
+    # The variance is taken about the mean, because the mean of the squares would cancel badly.
     centred = apply("sub", element, mean.write)
     spread = Stage.of("spread", (row,), times(centred, centred), (column,))
     scale = Stage.of(

@@ -21,7 +21,7 @@ LAYOUT = {"layout": ("nhwc", "nchw")}
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """Channels come last, or right after the batch. Weights then follow PyTorch's order."""
+    """An image's layout. With channels first, the weights follow PyTorch's order too."""
 
     channels_first: bool
 
@@ -36,15 +36,21 @@ class ImageLayout:
         return np.moveaxis(image, self.channel_axis, -1)
 
     def in_torch(self, arguments: tuple[str, ...], call: str, weights: str = "") -> InTorch:
-        """PyTorch has the channels first. `weights` puts channels-last weights in its order."""
+        """The PyTorch call, with any transposes that it needs to see the channels first.
+
+        `weights` is the code that puts channels-last weights in PyTorch's order.
+        """
         if self.channels_first:
             return InTorch(arguments, call)
-        before = "x = x.movedim(-1, 1)", *([f"w = {weights}"] * bool(weights))
+        image = "x = x.movedim(-1, 1)"
+        before = (image, f"w = {weights}") if weights else (image,)
         return InTorch(arguments, f"{call}.movedim(1, -1)", before)
 
 
 @dataclass(frozen=True)
 class ImageWindow:
+    """A square window of `k` taps a side that slides over an image."""
+
     k: int
     stride: int
     pad: int
@@ -56,7 +62,7 @@ class ImageWindow:
     def output_axes(self, sizes: Mapping[str, int]) -> tuple[Axis, ...]:
         for key, size in sizes.items():
             if self.output_size(size) < 1:
-                dilated = f" with dilation={self.dilation}" * (self.dilation > 1)
+                dilated = f" with dilation={self.dilation}" if self.dilation > 1 else ""
                 raise InputError(
                     f"k={self.k}{dilated} does not fit in {key}={size} with pad={self.pad}, so "
                     f"there is no output. Raise {key} or pad, or make the window smaller."
@@ -70,7 +76,7 @@ class ImageWindow:
         return taps, [axis.var * self.stride + tap.var * self.dilation for axis, tap in pairs]
 
     def gather(self, x: Array, rows: Array) -> Iterator[tuple[tuple[int, ...], Array, Array]]:
-        """For a reference: each tap, which of `rows` it sees a pixel for, and those pixels."""
+        """Each tap, which of `rows` it sees a pixel for, and those pixels. References use this."""
         image, *pixel = np.unravel_index(rows, (len(x), *map(self.output_size, x.shape[1:-1])))
         for tap in np.ndindex(*[self.k] * len(pixel)):
             at = np.array(pixel) * self.stride + np.array(tap)[:, None] * self.dilation - self.pad
@@ -79,7 +85,7 @@ class ImageWindow:
 
 
 def pixels(x: Array, image: Array, at: Array) -> Iterator[tuple[Array, Array]]:
-    """In chunks: which of the coordinates `at` lie inside `x`, and the pixels there as float64."""
+    """Which of the coordinates `at` lie inside `x`, and the pixels there as float64, in chunks."""
     inside = np.flatnonzero(((at >= 0) & (at < np.array(x.shape[1:-1])[:, None])).all(axis=0))
     step = max(CHUNK_ELEMENTS // x.shape[-1], 1)
     for chosen in (inside[start : start + step] for start in range(0, len(inside), step)):

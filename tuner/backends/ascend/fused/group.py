@@ -29,7 +29,7 @@ PROGRAM = "p"
 
 @dataclass(frozen=True)
 class Shares:
-    """Each of `count` programs sums `size` steps of `axis`. The last shares may be short."""
+    """How programs share a sum: each of `count` takes `size` steps of `axis`, or what is left."""
 
     axis: str
     count: int
@@ -40,8 +40,8 @@ class Shares:
 class StageGroup:
     """Reductions, and the results that use them. Equal nodes of different stages are one node.
 
-    `totals` has each reduction under the element that it writes, which is also the only one that
-    is read of it. All reduce the same axes. `on_cube`, there is one, a sum of products.
+    `totals` maps the element that each reduction writes to its stage. No other element of a total
+    is read, and all reduce the same axes. With `on_cube` there is one total, a sum of products.
 
     Each stage here has one result. A result's value is converted as it is stored, so it has no
     outer cast. A result that reduces is a partial sum. Its axes have their whole extents, and its
@@ -94,7 +94,7 @@ class StageGroup:
 
     @cached_property
     def nodes(self) -> list[Value]:
-        """What the results need, each after its operands. A total comes after what it reduces."""
+        """The nodes that the results need, operands first. A total follows what it reduces."""
         found = dict[Value, None]()
 
         def visit(value: Value) -> None:
@@ -121,7 +121,7 @@ class StageGroup:
 
     @cached_property
     def loads(self) -> list[Load]:
-        """The elements of inputs."""
+        """The loads of the algorithm's inputs."""
         return [n for n in self.nodes if isinstance(n, Load) and n not in self.totals]
 
     @cached_property
@@ -142,7 +142,7 @@ class StageGroup:
 
     @cached_property
     def axes(self) -> list[str]:
-        """The names of the axes but `depth`, in the order of their names, which is the loops'."""
+        """The names of all axes but `depth`, sorted, which is the order of their loops."""
         return sorted(self.extents.keys() - {PROGRAM, self.depth}, key=lambda n: (len(n), n))
 
     @cached_property
@@ -170,7 +170,7 @@ class StageGroup:
         return found
 
     def count(self, access: Load) -> int:
-        """How many elements it touches."""
+        """How many elements the access touches."""
         return prod(self.extents[name] for name in access.address.names)
 
     def size_bytes(self, access: Load) -> int:
@@ -200,7 +200,7 @@ def _shares_of(stage: Stage) -> Shares | None:
 
 
 def _whole(result: Stage, shares: Shares | None) -> Stage:
-    """A result as `StageGroup.results` has it."""
+    """The result in the form of `StageGroup.results`: with no outer cast, and with whole axes."""
     if isinstance(result.value, Apply) and result.value.op == "cast" and not result.reduce:
         return replace(result, value=result.value.args[0])
     if not (shares and result.reduce):

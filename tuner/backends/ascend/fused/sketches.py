@@ -71,7 +71,7 @@ def _along_memory(group: StageGroup) -> Counter[str]:
 
 
 def _vector_blocks(group: StageGroup) -> list[tuple[str, ...]]:
-    """Each block's axes: rows and columns, or only columns."""
+    """The choices of a vector block's axes, each rows and columns, or only columns."""
     if not group.axes:
         return [()]
     weights = _along_memory(group)
@@ -87,7 +87,7 @@ def _vector_blocks(group: StageGroup) -> list[tuple[str, ...]]:
 
 
 def _cube_blocks(group: StageGroup) -> list[tuple[str, ...]]:
-    """The rows and the columns, if each operand runs along memory on its side or in depth."""
+    """The cube block's rows and columns, if each operand is contiguous on its side or in depth."""
     (product,), depth = group.reductions, group.depth
     if len(operands := loads(product.value)) != 2:
         return []

@@ -37,18 +37,18 @@ from tuner.backends.ascend.buffers import cube_limits, fused_limit
 from tuner.backends.ascend.fused.group import PROGRAM, Shares, StageGroup, share_of
 from tuner.backends.ascend.rules import column_sizes, cube_sides
 
-# Stored decisions name their holes after it.
+# The prefix of the holes' names. Stored decisions depend on it.
 _STAGE = "part"
 _FLOAT = DType.FLOAT32
 _MAX_ROWS, _MAX_COLUMNS = 256, 1 << 15
-# A statement is for people to read, too.
+# Longer formulas are cut into several statements, so that people can read the source.
 _MAX_NODES = 9
-# What a person starts from: a block that fills the cube's accumulators.
+# The default block fills the cube's accumulators.
 _ACCUMULATORS, _CUBE_SIDE = 128 * 256, 256
 
 
 class NestWriter:
-    """It writes one sketch. With `in_passes`, the inner axes are tiled like any other."""
+    """Writes one sketch. With `in_passes`, the reduced axes are tiled like any other."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class NestWriter:
         return _with_a_default(NestSketch(name, self._draft.holes, algorithm, nest, tuple(limits)))
 
     def _hoisting(self) -> Shares | None:
-        """Shares of the rows, if a program then loads once what all its rows need."""
+        """Shares of the rows, if they let a program load once what all its rows need, or None."""
         group = self._group
         if len(self._block) != 2 or len(group.axes) > 2 or group.on_cube or self._in_passes:
             return None
@@ -117,7 +117,7 @@ class NestWriter:
             sizes = divisors(self._length(name), _MAX_COLUMNS if is_column else _MAX_ROWS)
         else:
             sizes = column_sizes(extent) if is_column else even_sizes(extent, _MAX_ROWS)
-        # The largest that leaves work for every core, until `_with_a_default` makes it fit.
+        # The default is the largest that leaves work for every core. `_with_a_default` shrinks it.
         tasks = prod(group.extents[n] for n in group.axes if n not in (*self._block, *group.inner))
         is_split = not is_column or len(self._block) == 1 or group.inner == {self._block[0]}
         is_free = name != self._shared and name not in group.inner and is_split
@@ -149,11 +149,11 @@ class NestWriter:
         return {name: self._at[name] for name in names}
 
     def _levels(self) -> dict[Value, int]:
-        """For each node, how many passes must be over."""
+        """For each node, how many passes over the row must end before it can be computed."""
         found = dict[Value, int]()
         for node in self._group.nodes:
             if stage := self._group.reduction(node):
-                found[node] = found[stage.value] + self._in_passes
+                found[node] = found[stage.value] + (1 if self._in_passes else 0)
             else:
                 found[node] = max((found[operand] for operand in node.operands), default=0)
         return found
@@ -183,7 +183,10 @@ class NestWriter:
         return self._inside if names & self._serial else self._outside
 
     def _value(self, node: Value, within: frozenset[str]) -> Value:
-        """A node is a variable, unless only one statement needs it, and along the same axes."""
+        """The node's value in a statement along the axes `within`.
+
+        The node gets a variable, unless only this statement needs it, and along the same axes.
+        """
         if node in self._held or isinstance(node, Const):
             return self._held.get(node, node)
         if isinstance(node, Apply) and (node.op, node.dtype) == ("cast", _FLOAT):
@@ -220,6 +223,7 @@ class NestWriter:
         return total
 
     def _product(self, stage: Stage) -> Load:
+        """Write the cube's loop over the depth, and return the accumulator."""
         group, (row, column) = self._group, self._block
         kept, steps, staged = group.along[stage.write], list[Node](), list[Load]()
         for operand in loads(stage.value):
