@@ -11,7 +11,6 @@ from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.expression import Buffer
 from nltsp.ir.validate import stage_faults
 from nltsp.runtime.arrays import Array
-from tuner.graph import opaque
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, written
 from tuner.graph.views import copy_of, shape_of
@@ -76,6 +75,8 @@ class GraphBuilder:
         elif isinstance(node, Stage):
             self.constants[node.name] = evaluate(node, self.constants)
         else:
+            from tuner.graph import opaque  # It loads TVM, which takes seconds.
+
             self.constants |= opaque.run(node, self.constants)
         return written(node)
 

@@ -1,7 +1,8 @@
 """Operators that find elements by indices, or that run along an axis in order.
 
 An index outside its axis fails the call. If it `wraps`, a negative one counts from the end.
-`combine` is set, add, mul, max or min.
+`combine` is set, add, mul, max or min. `loops` is imported where it is used, because it loads TVM,
+which takes seconds.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,7 +19,6 @@ from nltsp.ir.expression import Buffer, Gather, Value
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.graph import Opaque
-from tuner.graph.ops import loops
 from tuner.graph.ops.reductions import require
 from tuner.graph.ops.shapes import (
     axis_of,
@@ -37,7 +37,7 @@ from tuner.workloads.workload import Irregular
 _MAX_RUNS = 3
 
 
-def _around(x: Term, axis: int) -> loops.Shape:
+def _around(x: Term, axis: int) -> tuple[int, int, int]:
     return prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
 
 
@@ -142,6 +142,8 @@ def _put(x: Term, axis: int, indices: Term, updates: Term, combine: str) -> Term
         x, updates = (
             t.cast(DType.INT32) if t.dtype == DType.BOOL else t.wide for t in (x, updates)
         )
+    from tuner.graph.ops import loops
+
     function = loops.put(x.dtype, _around(x, axis), indices.dtype, indices.size, combine)
     return called(function, x.shape, x, indices, updates)
 
@@ -171,6 +173,8 @@ def scan(x: Term, axis: int, combine: str) -> Term:
     x, axis = x.wide, axis_of(x, axis)
     if not x.size or x.shape[axis] == 1:
         return x
+    from tuner.graph.ops import loops
+
     return called(loops.scan(x.dtype, _around(x, axis), combine), x.shape, x)
 
 
@@ -207,6 +211,8 @@ def resampled(
     x, shape = x.wide, with_extent(x.shape, axis, rows.shape[1])
     if not x.size or not prod(shape):
         return full(x.builder, shape, 0, x.dtype)
+    from tuner.graph.ops import loops
+
     function = loops.resample(x.dtype, _around(x, axis), len(rows), rows.shape[1], skips_zeros)
     tables = rows.astype(np.int64), weights.astype(x.dtype)
     return called(function, shape, x, *map(x.constant, tables))

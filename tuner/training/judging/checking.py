@@ -16,9 +16,8 @@ from torch import Tensor
 
 from nltsp.codegen.triton.source import TritonKernel
 from nltsp.errors import byte_size
-from nltsp.ir.dtype import DType
-from nltsp.runtime.arrays import Array
 from tuner.graph.evaluate import run_algorithm
+from tuner.importers.aten.tensors import array_of
 from tuner.training.calls import Call
 from tuner.training.judging.vendor_tools import VendorTools, flat_of
 from tuner.training.kernels.fused_kernel import FusedKernel
@@ -163,13 +162,5 @@ def _wide(view: View) -> torch.dtype:
 def compute(kernel: FusedKernel, tensors: Sequence[Any]) -> None:
     """Fill in what a kernel writes. `tensors` has a tensor or a number for each of its buffers."""
     given = zip(kernel.arrays.values(), map(torch.as_tensor, tensors), strict=True)
-    arrays = {buffer.name: _memory_of(tensor) for buffer, tensor in given}
+    arrays = {buffer.name: array_of(flat_of(tensor.detach())) for buffer, tensor in given}
     run_algorithm(kernel.algorithm, arrays)
-
-
-def _memory_of(tensor: Tensor) -> Array:
-    """A flat array over a dense tensor's memory. The importers' `array_of` needs TVM."""
-    flat = flat_of(tensor.detach())
-    if flat.dtype is torch.bfloat16:
-        return flat.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
-    return flat.numpy()
