@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 from tuner.training.judging.checking import compute
+from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.lowering import lower
-from tuner.training.kernels.primitives import Decomposer
 from tuner.training.ops import needed_for, views_in, with_views
 from tuner.training.recording.capture import capture
 from tuner.training.recording.model import TrainingModel

@@ -37,17 +37,19 @@ def checked_dtype(name: str) -> DType:
 
 
 class GraphBuilder:
-    """`label` is the user's name for the operator that is being read.
+    """Collects the inputs, constants, nodes and checks of a graph.
 
-    `table_sizes` are the extents that integers from the data have indexed so far.
+    `label` is the user's name for the operator that is being read. `table_sizes` are the extents
+    that integers from the data have indexed so far. A caller that cuts long sums into partial
+    sums by itself turns `splits_sums` off.
     """
 
-    def __init__(self) -> None:
-        self.label = ""
+    def __init__(self, splits_sums: bool = True) -> None:
+        self.label, self.splits_sums = "", splits_sums
         self.constants = dict[str, Array]()
         self.table_sizes = set[int]()
         self._numbers = count()
-        self._inputs, self._nodes = list[Buffer](), list[Node]()
+        self._inputs, self.nodes = list[Buffer](), list[Node]()
         self._labels, self._checks = dict[str, str](), dict[str, str]()
 
     def name(self) -> str:
@@ -71,7 +73,7 @@ class GraphBuilder:
         if any(name not in self.constants for name in node.reads):
             if isinstance(node, Stage) and (fault := next(stage_faults(node), None)):
                 raise UnsupportedError(fault)
-            self._nodes.append(node)
+            self.nodes.append(node)
         elif isinstance(node, Stage):
             self.constants[node.name] = evaluate(node, self.constants)
         else:
@@ -95,8 +97,8 @@ class GraphBuilder:
         for buffer in results:
             if not int(buffer.size):
                 raise UnsupportedError("it is an empty tensor")
-            self._nodes.append(copy := copy_of(buffer, self.name(), shape_of(buffer)))
+            self.nodes.append(copy := copy_of(buffer, self.name(), shape_of(buffer)))
             self._labels[copy.name] = self._labels[buffer.name] or self.label
             outputs.append(copy.buffer)
         parts = self.constants, self._labels, self._checks
-        return Graph(tuple(self._inputs), tuple(outputs), (), *parts).having(self._nodes)
+        return Graph(tuple(self._inputs), tuple(outputs), (), *parts).having(self.nodes)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 import networkx
 
-from tuner.training.kernels.primitives import Decomposer, Primitive
+from nltsp.ir.operators import OPERATIONS
+from tuner.training.kernels.decomposer import Decomposer
+from tuner.training.kernels.primitives import Primitive
 from tuner.training.ops import Op, Phase, View
 
 _MAX_OPERATORS, _MAX_RECOMPUTED = 96, 48
-# An operation on an element takes as long as moving about this many bytes. Half of that is charged,
-# for what is not saved also takes no memory.
-_OPERATION_BYTES = 0.5
-_OPERATIONS = {"copy": 0, "cat": 0, "div": 2, "sigmoid": 5, "erf": 4, "select": 2}
-_OPERATIONS |= {"tanh": 14, "expm1": 10, "log1p": 12}
+# An instruction on an element takes as long as moving about one byte. Half of that is charged,
+# because a value that is not saved also takes no memory.
+_INSTRUCTION_BYTES = 0.5
 
 
 @dataclass(frozen=True)
@@ -150,8 +150,8 @@ def recomputed(
         size = layouts[buffer].size_bytes * (1 if stored(buffer) else 2)
         flow.add_edge(("made", buffer), ("read", buffer), capacity=size)
         if is_new and (op := maker(buffer)) and len(found) < _MAX_RECOMPUTED:
-            work = sum(p.result.size * _OPERATIONS.get(p.kind, 1) for p in primitives(op))
-            flow.add_edge("before", ("made", buffer), capacity=1 + int(work * _OPERATION_BYTES))
+            work = sum(p.result.size * _instructions(p) for p in primitives(op))
+            flow.add_edge("before", ("made", buffer), capacity=1 + int(work * _INSTRUCTION_BYTES))
             found[op] = buffer
             waiting += [(each, ("made", buffer)) for each in op.reads]
         elif is_new:
@@ -160,3 +160,12 @@ def recomputed(
         return set()
     _, (_, here) = networkx.minimum_cut(flow, "before", "here")
     return {op for op, buffer in found.items() if ("made", buffer) in here}
+
+
+def _instructions(primitive: Primitive) -> int:
+    """The vector instructions that a primitive takes for each element of its result."""
+    if primitive.kind in ("copy", "cat"):
+        return 0
+    # A kernel makes a selection and its comparison as one operation.
+    operation = OPERATIONS.get("select_eq" if primitive.kind == "select" else primitive.kind)
+    return operation.triton.instructions if operation and operation.triton else 1

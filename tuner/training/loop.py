@@ -15,8 +15,8 @@ from tuner.training.advisor import Groups, Listed
 from tuner.training.calls import Call, PassCalls
 from tuner.training.candidates import Attempt, FusionCandidate, candidates_of, halves, recomputed
 from tuner.training.judging.judge import Judge
+from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.lowering import Lowered, lower
-from tuner.training.kernels.primitives import Decomposer
 from tuner.training.ops import Numbering, Op, OpGraph, Phase, needed_for
 from tuner.training.rewrite import Rewrite
 

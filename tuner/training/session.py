@@ -27,7 +27,7 @@ from tuner.training.judging.judge import Judge, KernelRefusedError
 from tuner.training.judging.on_npu import OnNpu
 from tuner.training.judging.rehearsal import rehearse
 from tuner.training.judging.vendor_tools import VendorTools
-from tuner.training.kernels.primitives import Decomposer
+from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.tiling import Tilings
 from tuner.training.loop import FusionContext, fuse_graph
 from tuner.training.recording.capture import CapturedStep, capture

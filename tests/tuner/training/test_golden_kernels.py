@@ -10,8 +10,8 @@ from torch.nn import functional
 from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.chips.ascend import ascend_target
 from tests.support.random_steps import CORES, Passes, Step, forward_kernels
+from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.lowering import lower
-from tuner.training.kernels.primitives import Decomposer
 from tuner.training.recording.update import capture_update
 
 TARGET = ascend_target()

@@ -57,7 +57,7 @@ def _reduced(terms: list[Term], axes: list[int], combine: str | Reducer, keep: b
 def total(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
     """The sum."""
     x, axes = x.wide, _axes(x, axes)
-    while x.is_float and x.size and prod(x.shape[at] for at in axes) > _MAX_TERMS:
+    while x.builder.splits_sums and x.is_float and x.size and count_of(x, axes) > _MAX_TERMS:
         x = _partly_summed(x, [at for at in axes if x.shape[at] > 1])
     return reduce(x, axes, "add", keep)
 
@@ -101,7 +101,7 @@ def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, 
     costs no precision."""
     x, axes = (given := x.stored).wide, _axes(x, axes)
     shape, extent = _left(x, axes, keep=True), x.shape[axes[-1]] if axes and x.size else 0
-    if extent > _MAX_TERMS and not extent % (block := _block(extent)):
+    if x.builder.splits_sums and extent > _MAX_TERMS and not extent % (block := _block(extent)):
         # With blocks as an axis, both sums are in one layer, which may then take them in one pass.
         blocks = reshape(given, with_extent(x.shape, axes[-1], extent // block, block))
         centre, variance = moments(blocks, [*axes, axes[-1] + 1], correction)

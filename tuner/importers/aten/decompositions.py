@@ -81,13 +81,18 @@ def _thawed(value: Any, tensor: Callable[[_Operand], Any]) -> Any:
     return tensor(value) if isinstance(value, _Operand) else value.value
 
 
-def _function(operator: Any) -> Callable[..., Any] | None:
-    """Its composite kernel comes first, for that is what PyTorch itself runs."""
+def pytorch_formula(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's Python function that computes an operator from others, if it has a right one."""
     if operator.overloadpacket.__name__ in _UNFAITHFUL:
         return None
-    if operator._can_decompose():
-        return operator.decompose  # type: ignore[no-any-return]
     return decomposition_table.get(operator) or getattr(operator, "impl_aten", None)
+
+
+def _function(operator: Any) -> Callable[..., Any] | None:
+    """The function to trace. A composite kernel comes first, because PyTorch itself runs that."""
+    if operator.overloadpacket.__name__ not in _UNFAITHFUL and operator._can_decompose():
+        return operator.decompose  # type: ignore[no-any-return]
+    return pytorch_formula(operator)
 
 
 @lru_cache(maxsize=1 << 10)

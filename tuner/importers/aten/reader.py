@@ -18,7 +18,7 @@ from tuner.graph.ops.shapes import reshape, transpose
 from tuner.graph.ops.term import Term, constant, full
 from tuner.importers.aten import moving, pointwise, reducing, spatial
 from tuner.importers.aten.decompositions import decomposition, operands_of
-from tuner.importers.aten.rule import Rule, TracedOperator
+from tuner.importers.aten.rule import TracedOperator, name_of, rule_for, with_defaults
 from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
 
 _RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
@@ -66,7 +66,7 @@ def objection(node: fx.Node) -> str | None:
 
     try:
         known = {each: given(each.meta.get("val")) for each in node.all_input_nodes}
-        if _name(node.target) == "as_strided":
+        if name_of(node.target) == "as_strided":
             base = _base(node)
             known[base] = given(base.meta["val"])
         result = reader.call(node, known, ())
@@ -124,7 +124,7 @@ class Reader:
             return reduce(getattr, target.split("."), node.graph.owning_module)
         given: Any = fx.map_arg((node.args, node.kwargs), lambda n: _available(known[n]))
         args, kwargs = given
-        traced, name = node.meta.get("val"), _name(target)
+        traced, name = node.meta.get("val"), name_of(target)
         if target is operator.getitem:
             return args[0][args[1]]
         if name in _SETTLED or isinstance(traced, int):
@@ -154,11 +154,11 @@ class Reader:
         if traced is not None and not kinds:
             raise UnsupportedError("its result is a number that depends on the data")
         if name == "as_strided":
-            args, kwargs = self._on_storage(node, known, _complete(target, args, kwargs)[0]), {}
+            args, kwargs = self._on_storage(node, known, with_defaults(target, args, kwargs)[0]), {}
         if kinds and all(0 in shape for _, shape in kinds):
             results = [full(self.builder, shape, 0, dtype) for dtype, shape in kinds]
-        elif rule := _rule(target):
-            args, kwargs = self._terms(_complete(target, args, kwargs))
+        elif rule := rule_for(target, _RULES):
+            args, kwargs = self._terms(with_defaults(target, args, kwargs))
             out = TracedOperator(self.builder, target, *(kinds[0] if kinds else ("", ())))
             results = rule(out, *args, **kwargs)
         elif around.count(target) == _MAX_RECURSION:
@@ -238,39 +238,13 @@ def _results(graph: fx.Graph, known: Mapping[fx.Node, Meaning]) -> list[Meaning]
     return results
 
 
-def _name(target: Any) -> str:
-    """Less the overload. The copy of a view is read as the view."""
-    name: str = getattr(getattr(target, "overloadpacket", None), "__name__", "")
-    return (
-        name.removesuffix("_copy") if torch.Tag.view_copy in getattr(target, "tags", ()) else name
-    )
-
-
-def _rule(target: Any) -> Rule | None:
-    if target.namespace != "aten":
-        return None
-    return _RULES.get(f"{_name(target)}.{target._overloadname}") or _RULES.get(_name(target))
-
-
-def _complete(target: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """With the defaults, and all by position that can be."""
-    positional, named = [*args], {}
-    for each in target._schema.arguments[len(args) :]:
-        value = kwargs.get(each.name, each.default_value)
-        if each.kwarg_only:
-            named[each.name] = value
-        else:
-            positional.append(value)
-    return positional, named
-
-
 def _eagerly(target: Any, args: Any, kwargs: Any) -> Meaning:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             result = target(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError) as error:
         raise UnsupportedError(f"it fails on every call ({error!s:.200})") from error
-    if "empty" in _name(target):
+    if "empty" in name_of(target):
         return result.zero_()
     return [*result] if isinstance(result, tuple) else result
 

@@ -1,8 +1,10 @@
 """What a rule for an ATen operator is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from nltsp.ir.dtype import DType
 from tuner.graph.builder import GraphBuilder
@@ -30,6 +32,33 @@ class TracedOperator:
         if not isinstance(x, Term):
             return full(self.builder, (), x, wide)
         return x.cast(self.dtype).wide if x.rank else x.cast(wide)
+
+
+def name_of(operator: Any) -> str:
+    """An operator's name without its overload. The copy of a view is read as the view."""
+    name: str = getattr(getattr(operator, "overloadpacket", None), "__name__", "")
+    is_copy_of_view = torch.Tag.view_copy in getattr(operator, "tags", ())
+    return name.removesuffix("_copy") if is_copy_of_view else name
+
+
+def rule_for(operator: Any, rules: Mapping[str, Rule]) -> Rule | None:
+    """The rule for this overload of an operator, or else the one for all its overloads."""
+    if operator.namespace != "aten":
+        return None
+    name = name_of(operator)
+    return rules.get(f"{name}.{operator._overloadname}") or rules.get(name)
+
+
+def with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A call's arguments as a rule takes them: with the defaults, and by position if possible."""
+    positional, named = [*args], {}
+    for each in operator._schema.arguments[len(args) :]:
+        value = kwargs.get(each.name, each.default_value)
+        if each.kwarg_only:
+            named[each.name] = value
+        else:
+            positional.append(value)
+    return positional, named
 
 
 def with_an_axis(x: Term) -> Term:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tuner.training.evidence.alignment import align
 from tuner.training.evidence.flow import FlowNode, GpuKernel, Role, role_of
 from tuner.training.evidence.inductor import gpu_evidence
-from tuner.training.kernels.primitives import Decomposer
+from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.ops import Op, Phase
 from tuner.training.recording.capture import CapturedStep, attributes_kept
 from tuner.training.recording.model import TrainingModel

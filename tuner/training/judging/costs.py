@@ -16,9 +16,9 @@ from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.expression import loads
 from nltsp.ir.nest import LoopKind, adjacent, stores
 from tuner.training.calls import Call, Native, PackedLaunch
+from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.kernels.lowering import lower
-from tuner.training.kernels.primitives import Decomposer
 from tuner.training.kernels.tiling import Tilings
 from tuner.training.ops import Op, Phase, View, views_in
 from tuner.training.recording.recorder import named_arguments

@@ -1,6 +1,7 @@
-"""Operators in terms of simpler ones, where PyTorch has no formula or one that suits no kernel.
+"""Training's own formulas for operators, in terms of simpler operators.
 
-A kernel has no gathers, and each operation on a block takes as long as loading half of it.
+Any operator that is not here is read by the importers' rule for it (see `by_rule`), or else by
+PyTorch's decomposition. The tables at the end say why each formula is needed.
 """
 
 import math
@@ -10,18 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.training.kernels.primitives import UnfusibleError
 from tuner.training.standalone import operators
 
 _GELU_TANH = math.sqrt(2 / math.pi)
-
-
-class UnfusibleError(Exception):
-    """No kernel can compute an operator. The message says why."""
-
-
-def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    total = x.float().sum(dim, keepdim)
-    return total * (total.numel() / x.numel())
 
 
 def _element(x: Tensor, dims: Sequence[int], share: float) -> Tensor:
@@ -147,6 +140,18 @@ def _nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> T
     return torch.where(hit, torch.where(target != ignored, -scale, 0).unsqueeze(-1), 0)
 
 
+def _softmax_backward(grad: Tensor, y: Tensor, dim: int, _: Any) -> Tensor:
+    return (grad - (grad.float() * y).sum(dim, True)) * y
+
+
+def _masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return operators.masked(x.float(), mask, scale)
+
+
+def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, at: int) -> Tensor:
+    return _padded(grad.unsqueeze(dim), dim % len(sizes), at % sizes[dim], sizes[dim])
+
+
 def _slice_backward(grad: Tensor, sizes: Sequence[int], dim: int, *bounds: int) -> Tensor:
     start, _, step = slice(*bounds).indices(sizes[dim])
     dim, count = dim % len(sizes), grad.shape[dim]
@@ -198,51 +203,44 @@ def _product_plus(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: fl
     return product + bias.float() * beta if beta else product
 
 
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    low, high = (x.new_full((), n) if isinstance(n, int | float) else n for n in (min, max))
-    x = x if low is None else torch.maximum(x, low)
-    return x if high is None else torch.minimum(x, high)
-
-
-# By an operator's name, without its overload unless that matters.
-FORMULAS: dict[str, Callable[..., Any]] = {
-    "addcdiv": lambda x, a, b, value=1: x + a.float() / b * value,
-    "addcmul": lambda x, a, b, value=1: x + a.float() * b * value,
-    "addmm": _product_plus,
+# The importers have a rule for each of these too. These formulas take fewer operations on a block,
+# which matters on the NPU because each takes as long as loading half of the block.
+_CHEAPER: dict[str, Callable[..., Any]] = {
+    "addmm": _product_plus,  # The product is the `dot` that goes to the cube.
     "baddbmm": _product_plus,
-    "batch_norm": _batch_norm,
-    "batch_norm_backward": _batch_norm_backward,
-    "clamp": _clamp,
-    "clamp_max": lambda x, most: _clamp(x, max=most),
-    "clamp_min": _clamp,
+    # `tanh` takes three times the instructions of `sigmoid`, and the gradient shares the gate.
     "gelu": lambda x, approximate="none": x * _gelu_gate(x.float(), approximate),
-    "gelu_backward": _gelu_backward,
-    "lerp": _lerp,
-    "masked": lambda x, mask, scale: x.float() * mask * scale,
-    "mean": _mean,
+    "pow.Tensor_Scalar": _power,  # Kernels have no `pow`.
+    # Half precision needs no shifted mean, and a variance across rows must take only one pass.
     "native_layer_norm": _layer_norm,
-    "native_layer_norm_backward": _layer_norm_backward,
-    "nll_loss_backward": _nll_loss_backward,
-    "nll_loss_forward": _nll_loss,
-    "pow.Tensor_Scalar": _power,
-    "relu": lambda x: _clamp(x, 0),
-    "rms_norm": operators.rms_norm,
-    "rms_norm_backward": operators.rms_norm_backward,
-    "select_backward": lambda grad, sizes, dim, at: _padded(
-        grad.unsqueeze(dim), dim % len(sizes), at % sizes[dim], sizes[dim]
-    ),
-    "sgn": lambda x: (x > 0).float() - (x < 0).float(),
-    "slice_backward": _slice_backward,
-    "stack": _stack,
     "std.correction": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0].sqrt(),
-    "tril": lambda x, diagonal=0: _triangle(x, diagonal, False),
-    "triu": lambda x, diagonal=0: _triangle(x, diagonal, True),
     "var.correction": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
     "var_mean.correction": _var_mean,
-    "_softmax": lambda x, dim, _: (
-        (e := (x.float() - x.amax(dim, True)).exp()) * (1 / e.sum(dim, True))
-    ),
-    "_softmax_backward_data": lambda grad, y, dim, _: (
-        (grad - (grad.float() * y).sum(dim, True)) * y
-    ),
 }
+# The importers leave these to PyTorch's decompositions, which have gathers, arithmetic on integers,
+# or more operations than a kernel needs.
+_NOT_AS_DECOMPOSED: dict[str, Callable[..., Any]] = {
+    "addcdiv": lambda x, a, b, value=1: x + a.float() / b * value,
+    "addcmul": lambda x, a, b, value=1: x + a.float() * b * value,
+    "lerp": _lerp,
+    "nll_loss_forward": _nll_loss,
+    "stack": _stack,
+    "tril": lambda x, diagonal=0: _triangle(x, diagonal, False),
+    "triu": lambda x, diagonal=0: _triangle(x, diagonal, True),
+}
+# Gradients, and the operators that `recording.composites` records as one.
+_OF_TRAINING: dict[str, Callable[..., Any]] = {
+    "batch_norm": _batch_norm,
+    "batch_norm_backward": _batch_norm_backward,
+    "gelu_backward": _gelu_backward,
+    "masked": _masked,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "nll_loss_backward": _nll_loss_backward,
+    "rms_norm": operators.rms_norm,
+    "rms_norm_backward": operators.rms_norm_backward,
+    "select_backward": _select_backward,
+    "slice_backward": _slice_backward,
+    "_softmax_backward_data": _softmax_backward,
+}
+# By an operator's name, without its overload unless that matters.
+FORMULAS = _CHEAPER | _NOT_AS_DECOMPOSED | _OF_TRAINING

@@ -111,10 +111,6 @@ class StageBuilder:
         match kind:
             case "copy":
                 return args[0]
-            case "neg":
-                return self.apply("mul", args[0], self.number(-1))
-            case "reciprocal":
-                return self.apply("div", one, args[0])
             case "select":
                 return self._selected(*args)
             case "not":

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -194,11 +193,6 @@ def rounded(number: float, dtype: str) -> float:
 def operator(name: str) -> Any:
     namespace, word, overload = name.split(".")
     return getattr(getattr(getattr(torch.ops, namespace), word), overload)
-
-
-def decomposition(name: str) -> Callable[..., Any] | None:
-    """PyTorch's own formula for an operator."""
-    return decomposition_table.get(operator(name))
 
 
 def named_arguments(op: Op) -> dict[str, Any]:
