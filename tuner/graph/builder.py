@@ -17,7 +17,7 @@ from tuner.graph.views import copy_of, shape_of
 
 
 class UnsupportedError(Exception):
-    """Its text is the reason, as a clause."""
+    """An operator cannot be read. The message is the reason, as a clause."""
 
     def refusal(self, what: str) -> InputError:
         return InputError(
@@ -53,7 +53,7 @@ class GraphBuilder:
         self._labels, self._checks = dict[str, str](), dict[str, str]()
 
     def name(self) -> str:
-        """For a new buffer."""
+        """A name for a new buffer."""
         self._labels[name := f"t{next(self._numbers)}"] = self.label
         return name
 
@@ -68,7 +68,10 @@ class GraphBuilder:
         return Buffer.of(name, dtype, *array.shape)
 
     def add(self, node: Node) -> tuple[Buffer, ...]:
-        """Returns what it writes."""
+        """Add a node, or compute it now if it reads only constants.
+
+        Returns the buffers it writes.
+        """
         assert not (isinstance(node, Stage) and node.more_writes), "a layer has one result"
         if any(name not in self.constants for name in node.reads):
             if isinstance(node, Stage) and (fault := next(stage_faults(node), None)):
@@ -83,12 +86,15 @@ class GraphBuilder:
         return written(node)
 
     def check(self, flag: Buffer, fault: str) -> None:
-        """A call fails if this one int32 is not zero. `fault` is what the operator got then."""
+        """Make a call fail if `flag`, one int32, is not zero.
+
+        `fault` says what the operator got.
+        """
         if flag.name not in self.constants:
             # A plan knows its checks by their messages, so no two may be the same.
             message = f"{self.label!r:.200} got {fault}"
             uses = sum(each.startswith(message) for each in self._checks.values())
-            self._checks[flag.name] = message + f" (in its test {uses + 1})" * bool(uses)
+            self._checks[flag.name] = f"{message} (in its test {uses + 1})" if uses else message
         elif self.constants[flag.name].any():
             raise AlwaysFailsError(f"it gets {fault} on every call")
 

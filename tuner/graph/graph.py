@@ -19,7 +19,7 @@ from tuner.workloads.workload import Irregular
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """A call of a function that is no stages, such as a scan, on the graph's buffers."""
+    """A call, on the graph's buffers, of a function that stages cannot express, such as a scan."""
 
     function: Irregular
     inputs: tuple[Buffer, ...]
@@ -39,8 +39,9 @@ def written(node: Node) -> tuple[Buffer, ...]:
 
 @dataclass(frozen=True)
 class Graph:
-    """A stage of its own writes each output. `labels` has the user's name for a buffer.
+    """A network's nodes, in an order that can run. Each output has a stage of its own.
 
+    `labels` has the user's name for a buffer.
     Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
     Unless it `fuses_lookups`, each lookup is a layer by itself, so that a target which has no
     kernel for it still gets one for each of its neighbours.
@@ -68,11 +69,11 @@ class Graph:
         return frozenset(found)
 
     def label(self, name: str) -> str:
-        """A buffer that is made from another has its name, a dot, and more."""
+        """The user's name for a buffer. One that was derived from `t1` is named `t1.something`."""
         return self.labels.get(name.partition(".")[0], "")
 
     def unused(self, name: str) -> str:
-        """That name or one like it, for a pass that has run before may have left it."""
+        """A free buffer name that starts with `name`. The same pass may have run before."""
         return self.unused(f"{name}_") if name in self._names else name
 
     @cached_property
@@ -84,7 +85,7 @@ class Graph:
         return {n.name: n for n in self.nodes if isinstance(n, Stage) and not n.reduce}
 
     def having(self, nodes: Iterable[Node]) -> Graph:
-        """The same with these nodes, less those whose results nothing needs."""
+        """The graph with these nodes, without those whose results nothing needs."""
         needed, kept = set(self.results), list[Node]()
         for node in reversed(list(nodes)):
             if any(buffer.name in needed for buffer in written(node)):

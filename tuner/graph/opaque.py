@@ -19,7 +19,10 @@ from tuner.workloads.workload import Irregular
 
 
 def function_of(func: Tir, reason: str) -> tuple[Irregular, bool]:
-    """And whether it has gained a last output: an int32 that tells of an index out of range."""
+    """A PrimFunc as an opaque function, and whether it has gained a last output.
+
+    That output is an int32 which is set if an index is out of range.
+    """
     func = with_marked_indices(with_wide_sums(func.with_attr("global_symbol", "main")))
     if has_flag := bool(strays.indexed_arrays(func)):
         flag = tirx.decl_buffer([1], "int32", "strays")

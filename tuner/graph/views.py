@@ -30,7 +30,7 @@ def extents_of(stage: Stage) -> dict[str, int]:
 
 
 def ranges_of(stage: Stage) -> dict[str, Index]:
-    """Its extents, as `Index.bounds` takes them."""
+    """A stage's extents, in the form that `Index.bounds` takes."""
     return {name: Index.of(extent) for name, extent in extents_of(stage).items()}
 
 
@@ -43,7 +43,7 @@ def dense_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
 
 
 def position(axes: Sequence[Axis]) -> list[Index]:
-    return [axis.var * (axis.extent > 1) for axis in axes]
+    return [axis.var if axis.extent > 1 else Index() for axis in axes]
 
 
 def copy_of(source: Buffer, name: str, shape: Sequence[int]) -> Stage:
@@ -73,7 +73,7 @@ def named(load: Load, name: str) -> Load:
 
 
 def edges(load: Load) -> set[Index]:
-    """The guards that keep it inside its buffer."""
+    """The guards that keep a load inside its buffer."""
     pairs = zip(load.index, load.buffer.shape, strict=True)
     return {edge for index, extent in pairs for edge in (index, extent - 1 - index)}
 
@@ -89,7 +89,7 @@ def in_place(load: Load, stage: Stage) -> bool:
 
 
 def linear(index: Index, extents: Extents) -> Index:
-    """The affine index that equals it everywhere, if there is one, and otherwise itself."""
+    """The affine index that equals `index` everywhere if there is one, and otherwise `index`."""
     if index.is_affine:
         return index
     plain = Index(tuple(term for term in index.terms if Index((term,)).is_affine))
@@ -113,7 +113,7 @@ def _fit(index: Index, extents: tuple[tuple[str, int], ...]) -> Index | None:
 
 
 def tidy(load: Load, extents: Extents) -> Load:
-    """The same element. Dimensions are merged where that makes every index affine."""
+    """A load of the same element, with dimensions merged if that makes every index affine."""
     each = [linear(index, extents) for index in load.index]
     merged: list[tuple[Index, Index]] = []
     for index, extent in zip(each, load.buffer.shape, strict=True):
@@ -140,13 +140,13 @@ def reshaped(load: Load, buffer: Buffer, extents: Extents) -> Load:
             index, size = next(given)
             flat, left = flat * size + index, left * size
         left //= extent
-        found.append(linear(flat // left, extents) * (extent > 1))
+        found.append(linear(flat // left, extents) if extent > 1 else Index())
         flat = linear(flat % left, extents)
     return buffer.at(*found)
 
 
 def over(stage: Stage, axes: Sequence[Axis], values: Mapping[str, Index]) -> Stage:
-    """The stage over other axes, given its own in terms of them."""
+    """The stage over other axes. `values` gives each of its old axes in terms of the new ones."""
     value = substitute(stage.value, dict(values))
     moved = Stage.of(stage.name, tuple(axes), value, stage.reduce, stage.combine)
     extents = extents_of(moved)
@@ -154,7 +154,7 @@ def over(stage: Stage, axes: Sequence[Axis], values: Mapping[str, Index]) -> Sta
 
 
 def inlined(producer: Stage, load: Load, extents: Extents) -> Value | None:
-    """What the load gets, computed on the spot. None if that takes a division."""
+    """The producer's formula for the loaded element, or None if its indices need a division."""
     if isinstance(producer.value, Load) and in_place(producer.value, producer):
         return named(load, producer.value.buffer.name)
     value = producer.inlined_into(reshaped(load, producer.buffer, extents))
@@ -163,7 +163,10 @@ def inlined(producer: Stage, load: Load, extents: Extents) -> Value | None:
 
 
 def undivided(stage: Stage) -> Stage:
-    """Split the axes that its indices divide, as a grouped convolution's do, if none then does."""
+    """The stage with the axes split that its indices divide, as in a grouped convolution.
+
+    The stage stays as it is if a division would remain.
+    """
     if is_affine(stage.value):
         return stage
     divisors = dict(pair for load in loads(stage.value) for i in load.index for pair in _divided(i))
@@ -187,7 +190,7 @@ def _divided(index: Index) -> Iterator[tuple[Index, int]]:
 
 
 def renamed(stage: Stage, drop_units: bool = False) -> Stage:
-    """Its axes are named by their order, and one of extent 1 is in no index."""
+    """The stage with its axes named by their order, and no axis of extent 1 in any index."""
 
     def fresh(axes: tuple[Axis, ...], letter: str) -> dict[str, Axis]:
         kept = [axis for axis in axes if axis.extent > 1 or not drop_units]

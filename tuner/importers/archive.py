@@ -51,7 +51,10 @@ def load(path: Path) -> ExportedProgram:
 
 @contextlib.contextmanager
 def _as_tuples(containers: set[str]) -> Iterator[None]:
-    """A library's class of outputs is unknown until that is imported. Only its tensors matter."""
+    """Read unknown classes of outputs as tuples, because only their tensors matter.
+
+    A library's class is unknown until that library is imported.
+    """
     unknown = containers - SERIALIZED_TYPE_TO_PYTHON_TYPE.keys()
     SERIALIZED_TYPE_TO_PYTHON_TYPE.update(dict.fromkeys(unknown, tuple))
     try:

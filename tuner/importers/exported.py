@@ -61,7 +61,7 @@ def read(
 
 
 def _is_a_blank(example: torch.Tensor) -> bool:
-    """Floats that are all alike, or are whatever `torch.empty` held, would prove little."""
+    """Whether an example's floats would prove little, being all alike or not all finite."""
     if not example.is_floating_point() or example.numel() < 2:
         return False
     return not (example.isfinite().all() and example.min() < example.max())
@@ -95,7 +95,7 @@ def _change(name: str, kind: OutputKind) -> str:
 
 
 class _Flat(torch.nn.Module):
-    """A program that takes its tensors in a row. The export fixed its other inputs and outputs."""
+    """An exported program that takes only its tensors, by position. Other inputs are fixed."""
 
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__()

@@ -53,13 +53,16 @@ class _UnusableError(Exception):
 
 
 class Advisor:
-    """Raises InputError unless the endpoint answers. `model` defaults to the only one it serves."""
+    """A language model that proposes groups. Raises InputError unless the endpoint answers.
+
+    `model` defaults to the only one that the endpoint serves.
+    """
 
     def __init__(self, url: str, model: str | None = None) -> None:
         self.url, self._key = _base(url), os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch("[!-~]*", self._key):
             raise InputError(f"{KEY_VARIABLE} holds a space or odd character. Set it to the key.")
-        # Built by hand, for the default opener would follow a redirect and take the key along.
+        # Built by hand, because the default opener would take the key along a redirect.
         self._opener = request.OpenerDirector()
         proxies = request.ProxyHandler({} if _is_loopback(self.url) else None)
         self._opener.add_handler(proxies)
@@ -98,7 +101,7 @@ class Advisor:
             return str(error)
 
     def _ask(self, path: str, body: Any, timeout_s: float) -> Any:
-        """A socket's timeout starts afresh at each byte, so the wait is for a thread instead."""
+        """Send a request from a thread, because a socket's own timeout restarts at each byte."""
         call = request.Request(f"{self.url}/{path}", body and json.dumps(body).encode())
         call.add_header("Content-Type", "application/json")
         if self._key:
@@ -137,7 +140,7 @@ def _base(typed: str) -> str:
         if plain and parts.scheme in ("http", "https"):
             path = parts.path.rstrip("/").removesuffix("/chat/completions")
             return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
-    # It is not repeated, for it may hold a password.
+    # The URL is not repeated, because it may hold a password.
     raise InputError(
         "--advisor is not a plain http or https address. Give one like http://localhost:8080/v1, "
         f"with any key in {KEY_VARIABLE}."
@@ -156,7 +159,9 @@ def _only_model(listing: Any, url: str) -> str:
     with suppress(LookupError, TypeError):
         names = [str(each["id"]) for each in listing["data"]]
     if len(names) != 1:
-        served = ", ".join(map(_quote, names[:8])) + " ..." * (len(names) > 8) or "no model"
+        served = ", ".join(map(_quote, names[:8])) or "no model"
+        if len(names) > 8:
+            served += " ..."
         raise InputError(f"the advisor at {url} lists {served}. Name one with --advisor-model.")
     return names[0]
 

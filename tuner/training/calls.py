@@ -10,7 +10,7 @@ from functools import cached_property
 from tuner.training.kernels.fused_kernel import FusedKernel
 from tuner.training.ops import Op, OpGraph, Phase, View
 
-# No limit is documented. These take 1 KiB.
+# No limit on a launch's arguments is documented. This many take 1 KiB.
 _MAX_ARGUMENTS = 128
 _MAX_DRAWN = 1 << 30
 
@@ -91,7 +91,7 @@ class PassCalls:
 
 
 def _overwrites(call: Call, old: View, new: View) -> bool:
-    """Whether each old element is read only on the way to the new one in its place."""
+    """Whether a call reads each old element only to compute the new one in the same place."""
     if isinstance(call, Op):
         return bool(call.in_place) and call.operands[0] == old and call.reads.count(old.buffer) == 1
     if isinstance(call, Native):
@@ -138,7 +138,7 @@ def _packed(packs: Iterable[PackedLaunch]) -> Iterator[PackedLaunch]:
 
 
 def _draws_together(calls: Sequence[Call]) -> list[Call]:
-    """Masks that are drawn one after another, and with the same chance, are one call."""
+    """The calls, with consecutive draws of masks that have the same chance merged into one."""
     found: list[Call] = []
     last: Op | None = None
     for call in calls:

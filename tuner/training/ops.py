@@ -45,7 +45,7 @@ class View:
 
     @property
     def size_bytes(self) -> int:
-        """The bytes of its distinct elements."""
+        """The bytes of the view's distinct elements."""
         distinct = prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
         if self.dtype == HANDLE:
             return 0
@@ -53,7 +53,7 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it has each element from the first on exactly once, in any order."""
+        """Whether the view has each element of its buffer exactly once, in any order."""
         dims = sorted((s, n) for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
         packed = all(s == prod(n for _, n in dims[:at]) for at, (s, _) in enumerate(dims))
         return packed and not self.offset
@@ -85,12 +85,12 @@ class Op:
 
     @property
     def word(self) -> str:
-        """Its name without namespace and overload."""
+        """The operator's name without namespace and overload."""
         return self.name.split(".")[1]
 
     @property
     def is_product(self) -> bool:
-        """Whether it is work for the cube: a matmul, a convolution or attention."""
+        """Whether the operator is work for the cube: a matmul, a convolution or attention."""
         return role_of(self.word) is Role.PRODUCT
 
     @cached_property

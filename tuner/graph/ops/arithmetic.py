@@ -32,7 +32,7 @@ def absolute(x: Term) -> Term:
 
 
 def sign(x: Term) -> Term:
-    """-1, 0 or 1. A NaN stays one."""
+    """The sign of each element: -1, 0 or 1. A NaN stays a NaN."""
     if x.dtype == DType.BOOL:
         return x
     return where(x > 0, 1, where(x < 0, -1, x) if is_signed(x) else x)
@@ -49,13 +49,13 @@ def minimum(a: Operand, b: Operand) -> Term:
 
 
 def clamp(x: Term, low: Operand | None, high: Operand | None) -> Term:
-    """Where the bounds cross, it gives `high`."""
+    """Limit each element to the bounds. Where the bounds cross, the result is `high`."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
 def _divisor(b: Term) -> Term:
-    """Integers that no division traps on: 1 stands for 0, which fails the call, and for -1."""
+    """An integer divisor that never traps. 1 replaces -1, and also 0, which fails the call."""
     require(~b.equals(0), "an integer divisor of zero")
     safe = where(b.equals(0) | b.equals(-1) if is_signed(b) else b.equals(0), 1, b)
     return safe.stored if b.array is not None else safe
@@ -66,7 +66,7 @@ def _has_wrong_sign(rest: Term, b: Term) -> Term:
 
 
 def quotient(a: Term, b: Term, floors: bool) -> Term:
-    """A whole number: rounded down as in Python if it `floors`, and else towards zero as in C."""
+    """`a / b` as a whole number: rounded down if `floors`, and else towards zero as in C."""
     if a.is_float and not floors:
         return mapped("trunc", a / b)
     if a.is_float:
@@ -84,13 +84,13 @@ def quotient(a: Term, b: Term, floors: bool) -> Term:
 
 
 def remainder(a: Term, b: Term, floors: bool) -> Term:
-    """With the sign of `b` as in Python if it `floors`, and else with that of `a` as in C."""
+    """The remainder of `a / b`, with the sign of `b` if `floors`, and else with that of `a`."""
     rest = mapped("mod", a, b if a.is_float else _divisor(b))
     return where(_has_wrong_sign(rest, b), rest + b, rest) if floors and is_signed(a) else rest
 
 
 def power(base: Term, exponent: Term) -> Term:
-    """An exponent of integers must be one known number."""
+    """`base` to the power of `exponent`. For integers, the exponent must be one known number."""
     known = exponent.array if exponent.size == 1 else None
     if base.is_float:
         return mapped("pow", base, exponent if known is None else exponent.stored)
@@ -103,7 +103,7 @@ def power(base: Term, exponent: Term) -> Term:
 
 
 def shift(x: Term, by: Term, left: bool) -> Term:
-    """A shift by less than none, or by the whole width or more, leaves no bit but the sign."""
+    """Shift bits. A negative shift, or one by the whole width or more, leaves only the sign."""
     last = x.dtype.bits - 1
     inside = (by >= 0) & (by <= last)
     moved = mapped("lshift" if left else "rshift", x, where(inside, by, last))

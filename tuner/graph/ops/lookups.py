@@ -53,28 +53,28 @@ def called(function: Irregular, shape: Shape, *operands: Term) -> Term:
 def check_indices(indices: Term, extent: int, wraps: bool) -> None:
     if indices.is_float or indices.dtype == DType.BOOL:
         raise UnsupportedError(f"an index is {indices.dtype}")
-    low, index = -extent * wraps, indices.cast(DType.INT64)
+    low, index = -extent if wraps else 0, indices.cast(DType.INT64)
     require((index >= low) & (index < extent), f"an index outside {low} to {extent - 1}")
     if indices.array is None:
         indices.builder.table_sizes.add(extent)
 
 
 def _checked(indices: Term, extent: int, wraps: bool) -> Term:
-    """As int64, counted from the start."""
+    """The indices, checked, as int64 and counted from the start."""
     check_indices(indices := indices.stored, extent, wraps)
     index = indices.cast(DType.INT64)
     return where(index < 0, index + extent, index) if wraps else index
 
 
 def take(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
-    """As numpy's: the axes of `indices` stand in the place of that one."""
+    """Pick rows as `numpy.take` does: the axes of `indices` replace `axis`."""
     axis = axis_of(x, axis)
     check_indices(indices := indices.stored, x.shape[axis], wraps)
     return taken(x, axis, indices)
 
 
 def taken(x: Term, axis: int, indices: Term) -> Term:
-    """The same, for indices that are sure to be in range."""
+    """`take` without a check, for indices that are sure to be in range."""
     shape, known = with_extent(x.shape, axis, *indices.shape), indices.array
     if not prod(shape) or not x.size:
         return full(x.builder, shape, 0, x.dtype)
@@ -110,7 +110,7 @@ def _as_view(x: Term, axis: int, rows: Array) -> Term | None:
 
 
 def _merged(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> tuple[Term, Term]:
-    """With the indexed axes as one, and the index into that."""
+    """The tensor with its indexed axes merged into one, and the index into that axis."""
     extents = x.shape[axis : axis + len(indices)]
     flat, *others = (_checked(i, n, wraps) for i, n in zip(indices, extents, strict=True))
     for index, extent in zip(others, extents[1:], strict=True):
@@ -119,7 +119,7 @@ def _merged(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> tuple[T
 
 
 def take_at(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> Term:
-    """With one of `indices` for each axis from that one on. They broadcast, as numpy's do."""
+    """Pick elements with one of `indices` for each axis from `axis` on. The indices broadcast."""
     if len(indices) == 1:
         return take(x, axis, indices[0], wraps)
     merged, flat = _merged(x, axis, indices, wraps)
@@ -129,7 +129,7 @@ def take_at(x: Term, axis: int, indices: Sequence[Term], wraps: bool) -> Term:
 def put_at(
     x: Term, axis: int, indices: Sequence[Term], updates: Term, combine: str, wraps: bool
 ) -> Term:
-    """A copy, with `updates` where `take_at` would read. Of two that are set, the later stays."""
+    """A copy of `x` with `updates` where `take_at` would read. If two are set, the later wins."""
     merged, flat = _merged(x, axis, indices, wraps)
     return reshape(_put(merged, axis, flat, updates, combine), x.shape)
 
@@ -149,7 +149,7 @@ def _put(x: Term, axis: int, indices: Term, updates: Term, combine: str) -> Term
 
 
 def _offsets(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
-    """Where each index leads in the flat tensor, if it keeps its own place on the other axes."""
+    """Each index's offset in the flat tensor. On the other axes it keeps its own place."""
     if indices.rank != x.rank:
         raise UnsupportedError(f"indices of the shape {indices.shape} do not fit {x.shape}")
     axis, places = axis_of(x, axis), [counting(x.builder, indices.shape, a) for a in range(x.rank)]
@@ -169,7 +169,7 @@ def put_along(x: Term, axis: int, indices: Term, updates: Term, combine: str, wr
 
 
 def scan(x: Term, axis: int, combine: str) -> Term:
-    """Each row combined with all before it."""
+    """The running sum or product along an axis: each row combined with all rows before it."""
     x, axis = x.wide, axis_of(x, axis)
     if not x.size or x.shape[axis] == 1:
         return x
@@ -179,7 +179,7 @@ def scan(x: Term, axis: int, combine: str) -> Term:
 
 
 def product(x: Term, axes: Iterable[int]) -> Term:
-    """Over these axes, which it drops."""
+    """The product over the axes, which are dropped."""
     axes = sorted({axis_of(x, axis) for axis in axes})
     others = [axis for axis in range(x.rank) if axis not in axes]
     shape = [x.shape[axis] for axis in others]
@@ -190,7 +190,7 @@ def product(x: Term, axes: Iterable[int]) -> Term:
 
 
 def extended(x: Term, pads: Sequence[tuple[int, int]], mode: Any) -> Term:
-    """As `shapes.pad`, with the tensor's own elements, by numpy's `mode`: edge, reflect or wrap."""
+    """Pad with the tensor's own elements. `mode` is numpy's: edge, reflect or wrap."""
     for axis, (before, after) in enumerate(pads, x.rank - len(pads)):
         if before or after:
             rows = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)

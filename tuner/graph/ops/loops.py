@@ -59,7 +59,7 @@ def combined(combine: str, old: Tir, new: Tir, dtype: DType) -> Tir:
 
 @lru_cache(maxsize=256)
 def put(dtype: DType, shape: Shape, index_dtype: DType, count: int, combine: str) -> Irregular:
-    """The updates are applied in their order, to a copy of the data."""
+    """A scatter, which applies the updates in their order to a copy of the data."""
     outer, rows, inner = shape
 
     def body(x: Tir, indices: Tir, updates: Tir, y: Tir) -> Tir:
@@ -96,7 +96,7 @@ def scan(dtype: DType, shape: Shape, combine: str) -> Irregular:
 
 @lru_cache(maxsize=256)
 def resample(dtype: DType, shape: Shape, taps: int, count: int, skips_zeros: bool) -> Irregular:
-    """Each of `count` new rows is a weighted sum of so many old ones."""
+    """A function that makes `count` new rows, each a weighted sum of `taps` old ones."""
     (outer, rows, inner), zero = shape, tirx.const(0, dtype)
 
     def body(x: Tir, indices: Tir, weights: Tir, y: Tir) -> Tir:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Load
+from nltsp.ir.index import Index
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import reduce, total
 from tuner.graph.ops.shapes import flip, pad, reshape, spread, transpose
@@ -14,7 +15,7 @@ Labelled = tuple[Term, Sequence[str]]
 
 
 def factor(x: Term) -> Term:
-    """A plain load even of a single constant, for that is how rules know a product."""
+    """An operand of a product. Even a single constant is loaded, because the rules match loads."""
     buffer = x.buffer
 
     def element(place: Place) -> Load:
@@ -25,7 +26,7 @@ def factor(x: Term) -> Term:
 
 
 def matmul(a: Term, b: Term) -> Term:
-    """As numpy's, with vectors and batches that broadcast."""
+    """The matrix product as numpy has it, with vectors and with batches that broadcast."""
     if not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(b.rank, 2)]:
         raise UnsupportedError(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
     batch = common_shape(a.shape[:-2], b.shape[:-2])
@@ -41,7 +42,7 @@ def matmul(a: Term, b: Term) -> Term:
 
 
 def convolution(x: Term, filters: Term, window: Window, groups: int = 1) -> Term:
-    """`x` is batch × channels × places, and `filters` are results × a group's channels × taps."""
+    """Convolve batch × channels × places with filters of results × a group's channels × taps."""
     (batch, channels, *extents), (results, depth, *_) = x.shape, filters.shape
     if channels != depth * groups or results % groups or filters.shape[2:] != window.sizes:
         raise UnsupportedError(f"filters of the shape {filters.shape} do not fit {x.shape}")
@@ -49,7 +50,7 @@ def convolution(x: Term, filters: Term, window: Window, groups: int = 1) -> Term
     shape = (batch, results, *counts, depth, *window.sizes)
 
     def seen(place: Place) -> Place:
-        first = place[1] // (results // groups) * depth * (groups > 1)
+        first = place[1] // (results // groups) * depth if groups > 1 else Index()
         return [place[0], first + place[rank], *window.place(place[2:rank], place[rank + 1 :])]
 
     data = factor(pad(x.stored, window.pads)).viewed(shape, seen)
@@ -60,7 +61,9 @@ def convolution(x: Term, filters: Term, window: Window, groups: int = 1) -> Term
 def transposed_convolution(
     x: Term, filters: Term, window: Window, more: Sequence[int], groups: int = 1
 ) -> Term:
-    """`filters` are channels × a group's results × taps. The result has `more` at each end.
+    """The transposed convolution, with `more` added to the result at the end of each axis.
+
+    `filters` are channels × a group's results × taps.
 
     It is a convolution of the data spread with zeros, which `graph.phases` takes out again.
     """
@@ -81,7 +84,7 @@ def transposed_convolution(
 
 
 def einsum(operands: Sequence[Labelled], result: Sequence[str]) -> Term:
-    """Each operand has a label for each axis. They are multiplied from left to right."""
+    """A sum of products over labelled axes. The operands are multiplied from left to right."""
     extents = dict[str, int]()
     for x, labels in operands:
         for label, extent in zip(labels, x.shape, strict=True):

@@ -25,7 +25,7 @@ def _axes(x: Term, axes: Iterable[int]) -> list[int]:
 
 
 def reduce(x: Term, axes: Iterable[int], combine: str, keep: bool = False) -> Term:
-    """As one stage, in the tensor's own type. `combine` is add, max or min."""
+    """Reduce as one stage, in the tensor's own type. `combine` is add, max or min."""
     if x.dtype == DType.BOOL:
         return reduce(x.cast(DType.UINT8), axes, combine, keep).cast(DType.BOOL)
     axes = _axes(x, axes)
@@ -40,7 +40,7 @@ def _left(x: Term, axes: list[int], keep: bool) -> list[int]:
 
 
 def _reduced(terms: list[Term], axes: list[int], combine: str | Reducer, keep: bool) -> Term:
-    """The terms have one shape, and give the state of each point."""
+    """One stage that reduces terms of one shape. Together they give each point's state."""
     x = terms[0]
     outer, inner = (
         dense_axes(_left(x, axes, keep)),
@@ -55,7 +55,7 @@ def _reduced(terms: list[Term], axes: list[int], combine: str | Reducer, keep: b
 
 
 def total(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
-    """The sum."""
+    """The sum over the axes."""
     x, axes = x.wide, _axes(x, axes)
     while x.builder.splits_sums and x.is_float and x.size and count_of(x, axes) > _MAX_TERMS:
         x = _partly_summed(x, [at for at in axes if x.shape[at] > 1])
@@ -63,7 +63,7 @@ def total(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
 
 
 def _partly_summed(x: Term, axes: list[int]) -> Term:
-    """Over the last of the axes, or over blocks of the very last."""
+    """Partial sums over the last few of the axes, or over blocks of the last one."""
     last, extent = axes[-1], x.shape[axes[-1]]
     if extent <= _MAX_TERMS:
         while prod(x.shape[at] for at in axes) > _MAX_TERMS:
@@ -91,14 +91,16 @@ def count_of(x: Term, axes: Iterable[int]) -> int:
 
 
 def mean(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
-    """Of floats."""
+    """The mean of floats over the axes."""
     axes = _axes(x, axes)
     return total(x, axes, keep) / count_of(x, axes)
 
 
 def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, Term]:
-    """The mean and the variance, with the axes kept. Only differences are summed, so an offset
-    costs no precision."""
+    """The mean and the variance, with the axes kept.
+
+    Only differences are summed, so an offset costs no precision.
+    """
     x, axes = (given := x.stored).wide, _axes(x, axes)
     shape, extent = _left(x, axes, keep=True), x.shape[axes[-1]] if axes and x.size else 0
     if x.builder.splits_sums and extent > _MAX_TERMS and not extent % (block := _block(extent)):
@@ -114,7 +116,7 @@ def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, 
 
 
 def normalised(x: Term, axes: Iterable[int], epsilon: float) -> tuple[Term, Term, Term]:
-    """With a mean of 0 and a variance of 1. Also its mean, and the factor that it took."""
+    """The tensor scaled to a mean of 0 and a variance of 1, its old mean, and the scale."""
     x = x.stored
     centre, variance = moments(x, axes)
     factor = mapped("rsqrt", variance + epsilon).stored
@@ -127,7 +129,7 @@ def peak(x: Term, axes: Iterable[int], combine: str = "max", keep: bool = False)
 
 
 def peak_index(x: Term, axis: int, combine: str, keep: bool = False, last: bool = False) -> Term:
-    """Where the first or the `last` maximum or minimum is, as int64. A NaN counts as that."""
+    """The int64 index of the first or `last` maximum or minimum. A NaN beats any number."""
     x, axis = x.stored.wide, axis_of(x, axis)
     if not x.shape[axis]:
         raise UnsupportedError("an empty axis has no greatest or least element")
@@ -151,7 +153,7 @@ def peak_index(x: Term, axis: int, combine: str, keep: bool = False, last: bool 
 
 
 def softmax(x: Term, axis: int, masked_rows_are_zero: bool = False) -> Term:
-    """A row that is all -inf gives NaNs, or zeros."""
+    """The softmax along an axis. A row that is all -inf gives NaNs, or zeros if so asked."""
     x = x.stored.wide
     top = peak(x, [axis], keep=True)
     if masked_rows_are_zero:
@@ -181,7 +183,7 @@ def log_sum_exp(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
 
 
 def require(holds: Term, fault: str) -> None:
-    """A call of the graph fails unless it holds everywhere. `fault` is what the operator got."""
+    """Make a call fail unless `holds` is true everywhere. `fault` says what the operator got."""
     flag = reduce((~holds).cast(DType.INT32), range(holds.rank), "max")
     if holds.size:
         holds.builder.check(flag.buffer, fault)

@@ -28,7 +28,9 @@ _FIELDS = 5
 
 @dataclass(frozen=True)
 class Pooling:
-    """Boxes are multiplied by `scale`, less `shift`. A bin has `samples` along each axis.
+    """The settings of a pool over regions. A bin has `samples` along each axis.
+
+    Boxes are multiplied by `scale`, and then `shift` is subtracted.
 
     With no `samples`, it has about one for each element that it covers. `combine` is mean, or max
     for the greatest weighted neighbour, or whole for the maximum of the bin's own elements.
@@ -43,7 +45,10 @@ class Pooling:
 
 @dataclass(frozen=True)
 class _Bins:
-    """Each field is boxes × bins × 1. Of a bin's `samples`, `count` after `skipped` are visited."""
+    """Where each bin's samples lie along one axis. Each field is boxes × bins × 1.
+
+    Of a bin's `samples`, the loops skip the first `skipped` and visit the next `count`.
+    """
 
     origin: Term
     size: Term
@@ -57,7 +62,10 @@ class _Bins:
 
 
 def pooled(x: Term, boxes: Term, members: Term, pooling: Pooling) -> Term:
-    """`x` is batch × channels × map. A box is (x1, y1, x2, y2), in one of the batch's `members`."""
+    """Pool `x`, which is batch × channels × map, over boxes (x1, y1, x2, y2).
+
+    `members` says which map of the batch each box is in.
+    """
     check_indices(members := members.stored, x.shape[0], wraps=False)
     x, count = transpose(x.wide, (0, 2, 3, 1)), boxes.shape[0]
     ends = reshape(boxes, (count, 1, 4)).cast(x.dtype) * pooling.scale - pooling.shift
@@ -97,7 +105,7 @@ def _bins(pooling: Pooling, start: Term, end: Term, bins: int, extent: int) -> _
 
 
 def _within(value: Tir, high: int) -> Tir:
-    """From 0 to `high`. A NaN becomes 0."""
+    """The value, limited to between 0 and `high`. A NaN becomes 0."""
     least, most = (tirx.const(end, str(value.ty.dtype)) for end in (0, high))
     return tirx.Select(value > least, tirx.Min(value, most), least)
 
@@ -105,7 +113,7 @@ def _within(value: Tir, high: int) -> Tir:
 def _over_samples(
     fields: Sequence[Tir], extent: int, pooling: Pooling, body: Callable[[_Taps, Tir], Tir]
 ) -> Tir:
-    """`body` gets a sample's taps, and whether it lies on the map."""
+    """A loop over a bin's samples. `body` gets a sample's taps, and whether it lies on the map."""
     origin, size, samples, skipped, count = fields
     number = (step := tirx.Var("k", "int64")).astype(str(origin.ty.dtype))
     if is_whole := pooling.combine == "whole":
@@ -114,7 +122,8 @@ def _over_samples(
         place = origin + (skipped + number + 0.5) * size / samples
     low = (near := _within(place, extent - 1)).astype("int64")
     past = near - tirx.floor(near)
-    taps = [(low, 1 - past), (tirx.Min(low + 1, integer(extent - 1)), past)][: 2 - is_whole]
+    taps = [(low, 1 - past), (tirx.Min(low + 1, integer(extent - 1)), past)]
+    taps = taps[:1] if is_whole else taps
     # Many samples lie over half a row apart, so only so many can be on the map.
     steps = _within(count, pooling.samples or 2 * extent + 6).astype("int64")
     inner = body(taps, tirx.And(place >= -1, place <= extent))
@@ -123,7 +132,7 @@ def _over_samples(
 
 @lru_cache(maxsize=256)
 def _function(dtype: DType, shape: tuple[int, ...], count: int, pooling: Pooling) -> Irregular:
-    """A map is batch × height × width × channels, and the result is boxes × bins × channels."""
+    """The loops that pool batch × height × width × channels into boxes × bins × channels."""
     batch, height, width, channels = shape
     combine, first = ("add", 0) if pooling.combine == "mean" else ("max", -inf)
 

@@ -15,7 +15,9 @@ _CUBIC_SLOPE = -0.75
 
 
 def grid_sample(x: Term, grid: Term, mode: str, padding: str, corners: bool) -> Term:
-    """`x` is batch × channels × map. `grid` is batch × places × coordinates, the last axis's first.
+    """Sample `x`, which is batch × channels × map, at the places in `grid`.
+
+    `grid` is batch × places × coordinates, and the first coordinate is along the map's last axis.
 
     `mode` is nearest, linear or cubic, and `padding` is zeros, border or reflection. With
     `corners`, ±1 are the centres of the outermost elements, and else their outer edges.

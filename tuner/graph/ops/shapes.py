@@ -21,7 +21,7 @@ def axis_of(x: Term, axis: int) -> int:
 
 
 def with_extent(shape: Shape, axis: int, *extents: int) -> tuple[int, ...]:
-    """The shape with these in the place of that axis."""
+    """The shape with `extents` in place of the extent of `axis`."""
     return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
@@ -38,7 +38,10 @@ def reshape(x: Term, shape: Shape) -> Term:
 
 
 def unsqueeze(x: Term, axes: Iterable[int]) -> Term:
-    """`axes` are where the result has its new ones. Unlike `reshape`, it stores nothing."""
+    """Insert axes of extent 1 at these places of the result.
+
+    Unlike `reshape`, it stores nothing.
+    """
     given = [*axes]
     rank, extents = x.rank + len(given), iter(x.shape)
     new = {axis % rank for axis in given}
@@ -63,7 +66,7 @@ def transpose(x: Term, order: Sequence[int]) -> Term:
 
 
 def sliced(x: Term, axis: int, rows: range) -> Term:
-    """`rows` lie inside the axis. `range(n)[a:b:c]` reads bounds as Python does."""
+    """The `rows` of an axis, which must lie inside it. `range(n)[a:b:c]` slices as Python does."""
     axis = axis_of(x, axis)
     if rows == range(x.shape[axis]):
         return x
@@ -71,7 +74,7 @@ def sliced(x: Term, axis: int, rows: range) -> Term:
 
 
 def stepped(x: Term, axis: int, start: int, step: int, count: int) -> Term:
-    """The same, where the step may be zero."""
+    """`count` rows of an axis, from `start` on. The step may be zero."""
     shape = with_extent(x.shape, axis, count)
     return x.viewed(shape, lambda p: _with_index(p, axis, p[axis] * step + start))
 
@@ -88,7 +91,7 @@ def flip(x: Term, axes: Iterable[int]) -> Term:
 
 
 def repeat(x: Term, axis: int, times: int) -> Term:
-    """Each row so many times in a row, as nearest-neighbour upsampling has them."""
+    """Repeat each row of an axis in place, as nearest-neighbour upsampling does."""
     shape = with_extent(x.shape, axis, x.shape[axis] * times)
     return x.viewed(shape, lambda place: _with_index(place, axis, place[axis] // times))
 
@@ -113,7 +116,7 @@ def concat(parts: Sequence[Term], axis: int) -> Term:
         value = None
         for start, part in zip(starts, parts, strict=True):
             index = place[axis] - start
-            own = part.element(_with_index(place, axis, index * (part.shape[axis] > 1)))
+            own = part.element(_with_index(place, axis, index if part.shape[axis] > 1 else Index()))
             value = Select((index,), own, value) if value else own
         assert value
         return value
@@ -123,7 +126,7 @@ def concat(parts: Sequence[Term], axis: int) -> Term:
 
 
 def pad(x: Term, pads: Sequence[tuple[int, int]], fill: float = 0) -> Term:
-    """`pads` has, for each of the last axes, how much goes before and after. Less than none cuts.
+    """Pad the last axes with `fill`. `pads` has the amounts before and after; a negative one cuts.
 
     `lookups.extended` pads with the tensor's own elements.
     """
@@ -149,7 +152,7 @@ def pad(x: Term, pads: Sequence[tuple[int, int]], fill: float = 0) -> Term:
 
 
 def spread(x: Term, steps: Sequence[int]) -> Term:
-    """With zeros between the elements of the last axes, so that these lie `steps` apart."""
+    """Put zeros between the elements of the last axes, so that the elements lie `steps` apart."""
     steps = [1] * (x.rank - len(steps)) + [*steps]
     steps = [step if extent > 1 else 1 for extent, step in zip(x.shape, steps, strict=True)]
     if max(steps, default=1) == 1:

@@ -32,7 +32,7 @@ Shape = Sequence[int]
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`element` gives the value at a place. `held` is the buffer that has just these, if any.
+    """A tensor whose `element` gives the formula at a place. `held` is its buffer, if it has one.
 
     A formula is computed anew wherever it is used. `stored` makes it a stage, which is computed
     once unless a pass finds better, and a reader does that to each operator's result.
@@ -79,7 +79,7 @@ class Term:
 
     @property
     def array(self) -> Array | None:
-        """Its elements, if they follow from constants alone."""
+        """The tensor's elements if they follow from constants alone, and otherwise None."""
         known = self.builder.constants
         read = accesses(self.element(position(dense_axes(self.shape)))) if self.size else []
         if any(load.buffer.name not in known for load in read):
@@ -91,7 +91,7 @@ class Term:
 
         def element(place: Place) -> Value:
             pairs = zip(source(place), self.shape, strict=True)
-            return self.element([Index.of(index) * (extent > 1) for index, extent in pairs])
+            return self.element([Index.of(index if extent > 1 else 0) for index, extent in pairs])
 
         return Term(self.builder, tuple(shape), self.dtype, element)
 
@@ -103,7 +103,7 @@ class Term:
         return self.viewed(shape, lambda place: place[len(place) - self.rank :])
 
     def cast(self, dtype: DType) -> Term:
-        """As in C, but whatever is not zero is true, and short integers wrap."""
+        """The tensor in another type, as C casts. Any nonzero is true, and short integers wrap."""
         if dtype == self.dtype:
             return self
         if dtype == DType.BOOL:
@@ -117,7 +117,7 @@ class Term:
 
     @property
     def wide(self) -> Term:
-        """In float32 if it is in half precision, which is only for storing."""
+        """The tensor in float32 if it is in half precision, which is only for storing."""
         return self.cast(self.dtype.accumulator)
 
     def constant(self, array: Array) -> Term:
@@ -146,7 +146,7 @@ class Term:
         return mapped("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Term:
-        """Of floats. `arithmetic.quotient` divides integers."""
+        """Divide floats. `arithmetic.quotient` divides integers."""
         return mapped("div", self, other)
 
     def __rtruediv__(self, other: float) -> Term:
@@ -191,7 +191,7 @@ def constant(builder: GraphBuilder, array: Array) -> Term:
 
 
 def number_of(number: float, dtype: DType) -> Const:
-    """Rounded or wrapped to the type."""
+    """A number as a constant, rounded or wrapped to the type."""
     if dtype.is_integer and isinstance(number, int):
         return Const(np.array(number % 2**64, np.uint64).astype(dtype).item(), dtype)
     with np.errstate(all="ignore"):
@@ -204,7 +204,7 @@ def full(builder: GraphBuilder, shape: Shape, number: float, dtype: DType) -> Te
 
 
 def counting(builder: GraphBuilder, shape: Shape, axis: int, dtype: DType = DType.INT64) -> Term:
-    """Each element is its own index along the axis."""
+    """A tensor in which each element is its own index along the axis."""
     return Term(builder, tuple(shape), dtype, lambda place: IndexValue(place[axis], dtype))
 
 
@@ -216,7 +216,7 @@ def common_shape(*shapes: Shape) -> tuple[int, ...]:
 
 
 def aligned(*operands: Operand) -> list[Term]:
-    """In one shape. A number gets the type of the tensors, which must all have the same."""
+    """The operands, broadcast to one shape. The tensors must share a type, and numbers take it."""
     first, *others = (each for each in operands if isinstance(each, Term))
     if strange := {each.dtype for each in others} - {first.dtype}:
         raise UnsupportedError(f"it mixes {first.dtype} and {strange.pop()}")
@@ -228,7 +228,7 @@ def aligned(*operands: Operand) -> list[Term]:
 
 
 def mapped(op: str, *operands: Operand) -> Term:
-    """One of the `OPERATIONS`, on each element."""
+    """Apply one of the `OPERATIONS` to each element."""
     terms = aligned(*operands)
     dtype = OPERATIONS[op].rule.result([term.dtype for term in terms])
 
@@ -239,7 +239,7 @@ def mapped(op: str, *operands: Operand) -> Term:
 
 
 def where(condition: Term, then: Operand, otherwise: Operand) -> Term:
-    """At least one side is a tensor."""
+    """`then` where the condition holds, else `otherwise`. At least one of them is a tensor."""
     sides = aligned(then, otherwise)
     shape, dtype = common_shape(condition.shape, sides[0].shape), sides[0].dtype
     terms = [term.broadcast(shape) for term in (condition.cast(DType.BOOL), *sides)]

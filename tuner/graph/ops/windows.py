@@ -20,7 +20,7 @@ from tuner.graph.ops.term import Place, Term, counting, where
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has an entry for each axis. `pads` are what goes before and after."""
+    """A sliding window. Each field has an entry for each axis; `pads` go before and after."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
@@ -32,7 +32,7 @@ class Window:
         return [(n - 1) * gap + 1 for n, gap in zip(self.sizes, self.dilations, strict=True)]
 
     def counts(self, extents: Sequence[int]) -> list[int]:
-        """At how many places it stops along each axis."""
+        """At how many places the window stops along each axis."""
         each = zip(extents, self.pads, self.spans, self.strides, strict=True)
         counts = [(n + sum(pair) - span) // stride + 1 for n, pair, span, stride in each]
         if min(counts) < 1:
@@ -40,7 +40,7 @@ class Window:
         return counts
 
     def reaching(self, counts: Sequence[int], extents: Sequence[int]) -> Window:
-        """Padded at the end, if need be, to stop at so many places. That is `ceil_mode`."""
+        """The window, padded at the end if need be, to stop `counts` times. That is `ceil_mode`."""
         each = zip(counts, extents, self.pads, self.spans, self.strides, strict=True)
         pads = tuple(
             (before, max(after, (count - 1) * stride + span - before - extent))
@@ -49,12 +49,12 @@ class Window:
         return replace(self, pads=pads)
 
     def place(self, stop: Place, tap: Place) -> list[Index]:
-        """In the padded tensor."""
+        """The place in the padded tensor that one tap reads at one stop."""
         each = zip(stop, self.strides, tap, self.dilations, strict=True)
         return [at * stride + k * gap for at, stride, k, gap in each]
 
     def over(self, x: Term, fill: float, counts: Sequence[int]) -> Term:
-        """What it sees at so many stops: the other axes, then the stops, then the taps.
+        """The elements under the window. The axes are the leading ones, the stops, then the taps.
 
         Taps that lie past the data at every stop are left out, for some windows dwarf their maps.
         """
@@ -79,7 +79,8 @@ class Window:
         for at, (extent, count) in enumerate(zip(extents, counts, strict=True)):
             (before, after), taps = self.pads[at], np.arange(self.sizes[at]) * self.dilations[at]
             places = np.arange(count)[:, None] * self.strides[at] + taps - before
-            inside = (places >= -before * with_pads) & (places < extent + after * with_pads)
+            low, high = (-before, extent + after) if with_pads else (0, extent)
+            inside = (places >= low) & (places < high)
             each.append(inside.sum(1))
         return np.asarray(folded(np.multiply.outer, each))
 
@@ -90,7 +91,7 @@ def max_pool(x: Term, window: Window, counts: Sequence[int]) -> Term:
 
 
 def max_pool_places(x: Term, window: Window, peaks: Term) -> Term:
-    """Where in the pooled axes, taken as one, each first maximum is, or else the last NaN."""
+    """The flat index, within the pooled axes, of each window's first maximum or last NaN."""
     extents, counts = (each.shape[-len(window.sizes) :] for each in (x, peaks))
     numbers = reshape(counting(x.builder, [size := prod(extents)], 0), extents)
     places, seen = window.over(numbers, size, counts), window.over(x, 0, counts).wide
@@ -105,7 +106,7 @@ def sum_pool(x: Term, window: Window, counts: Sequence[int]) -> Term:
 
 
 def average_pool(x: Term, window: Window, counts: Sequence[int], with_pads: bool) -> Term:
-    """Of floats. `with_pads`, the padding counts as zeros that are part of the mean."""
+    """The mean of the floats in each window. If `with_pads`, the padding counts as zeros."""
     sums = sum_pool(x, window, counts)
     covered = window.covered(x.shape[-len(counts) :], counts, with_pads).astype(sums.dtype)
     is_even = (covered == covered.flat[0]).all()

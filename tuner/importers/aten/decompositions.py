@@ -42,7 +42,7 @@ class _Operand:
 
 @dataclass(frozen=True)
 class _Setting:
-    """Its text tells 1 from 1.0, and 0.0 from -0.0."""
+    """An argument that is not a tensor. Its `text` tells 1 from 1.0, and 0.0 from -0.0."""
 
     value: Any
     text: str
@@ -58,7 +58,7 @@ def operands_of(arguments: Any) -> list[Term | torch.Tensor]:
 
 
 def decomposition(operator: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Graph:
-    """It changes no tensor in place, and takes each one to be dense."""
+    """The graph that PyTorch decomposes a call into, for dense tensors and with no mutation."""
     found = _traced(operator, _frozen(args), tuple(kwargs), _frozen([*kwargs.values()]))
     if isinstance(found, str):
         raise UnsupportedError(found)
@@ -99,7 +99,7 @@ def _function(operator: Any) -> Callable[..., Any] | None:
 def _traced(
     operator: Any, args: Any, keys: tuple[str, ...], values: Any
 ) -> torch.fx.GraphModule | str:
-    """Or why there is none."""
+    """The traced decomposition of a call, or the reason that there is none."""
     if (function := _function(operator)) is None:
         return f"there is no kernel for {operator}"
 
@@ -126,7 +126,7 @@ def _traced(
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For PyTorch's tracers, which warn about their insides, and record the caller's autocast."""
+    """Silence PyTorch's tracers, and turn off the caller's autocast, which they would record."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

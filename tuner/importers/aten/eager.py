@@ -23,7 +23,10 @@ def original(
     examples: tuple[Array, ...],
     source: Callable[..., Any] | None = None,
 ) -> Original:
-    """The first three are as `read` takes them. `source` is what the module was traced from."""
+    """Read a traced module, with eager PyTorch as its reference.
+
+    The first three arguments are those of `read`. `source` is what the module was traced from.
+    """
     reader = Reader()
     graph = reader.whole(module, inputs, constants)
     names = dict[str, fx.Node]()
@@ -63,7 +66,7 @@ def original(
 
 
 def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
-    """With its axes in the same order in memory, which `view` and `as_strided` go by."""
+    """The tensor in the traced one's memory order, on which `view` and `as_strided` depend."""
     if traced.is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, memory_order(traced), dtype=tensor.dtype).copy_(
@@ -72,7 +75,7 @@ def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
 
 
 class _Widened(fx.Interpreter):
-    """It runs a graph with float32 wherever that has half precision."""
+    """Runs a graph with float32 in place of half precision."""
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
         def widened(value: Any) -> Any:

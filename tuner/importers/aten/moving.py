@@ -63,7 +63,7 @@ def _cat(out: TracedOperator, parts: Sequence[Term], dim: int) -> Term:
 def _strided(
     out: TracedOperator, storage: Term, size: Sequence[int], stride: Sequence[int], at: int
 ) -> Term:
-    """The reader gives it the whole storage."""
+    """`as_strided`, for which the reader passes the tensor's whole storage."""
     return storage.viewed(size, lambda p: [sum(map(mul, p, stride), Index.of(at))])
 
 
@@ -86,7 +86,7 @@ def _extended(out: TracedOperator, x: Term, pads: Sequence[int], mode: str) -> T
 
 
 def _indexed(x: Term, indices: Sequence[Term | None]) -> tuple[list[int], int, list[Term]]:
-    """An order of the axes in which the indexed ones are together, where they start, and those."""
+    """An order of the axes with the indexed ones together, where they start, and their indices."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
     if any(index.dtype in (DType.BOOL, DType.UINT8) for index in given):

@@ -29,7 +29,7 @@ _POWERS: dict[float, Callable[[Term], Term]] = {
 
 
 def _promoted(function: Callable[..., Term], operands: int) -> Rule:
-    """So many of the first arguments come in the result's type. The others are settings."""
+    """A rule that gives `function` its first `operands` arguments in the result's type."""
 
     def rule(out: TracedOperator, *args: Any, **settings: Any) -> Term:
         given = (None if x is None else out.operand(x) for x in args[:operands])
@@ -39,7 +39,7 @@ def _promoted(function: Callable[..., Term], operands: int) -> Rule:
 
 
 def _common(out: TracedOperator, *operands: Operand) -> list[Term]:
-    """In the type that they are compared in."""
+    """The operands, in the type in which PyTorch compares them."""
     likes: list[Any] = [
         torch.empty([1] * x.rank, dtype=getattr(torch, x.dtype), device="meta")
         if isinstance(x, Term)
@@ -106,7 +106,7 @@ def _rounding(op: str) -> Callable[..., Term]:
 
 
 def _sign(x: Term) -> Term:
-    """That of a NaN is zero."""
+    """PyTorch's sign, which is zero for a NaN."""
     return where(is_nan(x), 0, arithmetic.sign(x))
 
 
@@ -129,7 +129,10 @@ def _softplus(x: Term, beta: float, threshold: float) -> Term:
 
 
 def _mish(x: Term) -> Term:
-    """tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2). From 20 on, that rounds to 1."""
+    """Mish with one exponential: tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2).
+
+    From x = 20 on, the quotient rounds to 1.
+    """
     power = mapped("exp", minimum(x, 20))
     return x * (power * (power + 2) / (power * (power + 2) + 2))
 

@@ -22,7 +22,7 @@ from tuner.importers.aten.rule import TracedOperator, name_of, rule_for, with_de
 from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
 
 _RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
-# They look at their tensor's type and shape alone, or assert what the trace has settled.
+# These operators look only at their tensor's type and shape.
 _BLIND = (
     "zeros_like",
     "ones_like",
@@ -35,6 +35,7 @@ _BLIND = (
     "new_empty",
     "new_empty_strided",
 )
+# These assert what the trace has already settled.
 _SETTLED = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 _MAX_LISTED = 8
 # A decomposition may call its own operator on fewer axes, or go round in a circle.
@@ -49,12 +50,15 @@ def read(
     inputs: Mapping[str, fx.Node],
     constants: Mapping[fx.Node, torch.Tensor],
 ) -> Graph:
-    """Each placeholder is among the `inputs` or the `constants`. No operator works in place."""
+    """Our graph for a traced module, in which no operator may work in place.
+
+    Each placeholder must be among the `inputs` or the `constants`.
+    """
     return Reader().whole(module, inputs, constants)
 
 
 def objection(node: fx.Node) -> str | None:
-    """Why this call cannot be read, whatever its tensors hold, if it cannot."""
+    """The reason that this call cannot be read, whatever its tensors hold, or None."""
     reader = Reader()
 
     def given(value: Any) -> Meaning:
@@ -79,13 +83,13 @@ def objection(node: fx.Node) -> str | None:
 
 
 def label_of(node: fx.Node) -> str:
-    """The name of the module that it is in, or else its own."""
+    """The name of the module that a node is in, or else the node's own name."""
     modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return (modules[-1].removeprefix("whole").lstrip(".") if modules else "") or node.name
 
 
 class Reader:
-    """Once it has read a graph, `meanings` has what each node stands for."""
+    """Reads one graph. Afterwards, `meanings` has what each node stands for."""
 
     def __init__(self) -> None:
         self.builder, self.meanings = GraphBuilder(), dict[fx.Node, Meaning]()
@@ -118,7 +122,7 @@ class Reader:
             raise _refusal(reason, what, module, known) from None
 
     def call(self, node: fx.Node, known: Mapping[fx.Node, Meaning], around: Any) -> Meaning:
-        """`around` are the operators whose decompositions it is in."""
+        """Read one node. `around` are the operators whose decompositions the node is in."""
         target: Any = node.target
         if node.op == "get_attr":
             return reduce(getattr, target.split("."), node.graph.owning_module)
@@ -265,7 +269,7 @@ def _layout(node: Any) -> tuple[Any, Any]:
 
 
 def _kind(tensor: Any) -> tuple[DType, tuple[int, ...]]:
-    """Its type and shape."""
+    """A traced tensor's type and shape."""
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError("it is no tensor")
     if tensor.layout is not torch.strided or not tensor.is_cpu:
@@ -276,7 +280,7 @@ def _kind(tensor: Any) -> tuple[DType, tuple[int, ...]]:
 
 
 def _base(node: fx.Node) -> fx.Node:
-    """Of the tensors that its first argument is a view of, one that fills the storage."""
+    """The nearest node that the first argument is a view of, and that fills its whole storage."""
     base: Any = node.args[0]
     while True:
         tensor = base.meta["val"]
@@ -295,7 +299,7 @@ def _fills_its_storage(tensor: torch.Tensor) -> bool:
 def _refusal(
     reason: UnsupportedError, what: str, module: fx.GraphModule, known: Mapping[fx.Node, Meaning]
 ) -> InputError:
-    """It names the later operators that would be refused too, if they read the inputs."""
+    """The error for a refused operator. It also lists later ones that would be refused."""
     varying = {node for node, meaning in known.items() if not isinstance(meaning, torch.Tensor)}
     others = dict[str, None]()
     for node in _calls(module.graph):
@@ -303,5 +307,6 @@ def _refusal(
             varying.add(node)
             if str(node.target) not in what and (why := objection(node)) and "shape" not in why:
                 others[str(node.target)] = None
-    listed = ", ".join([*others][:_MAX_LISTED])
-    return UnsupportedError(f"{reason}" + f". Nor are {listed}" * bool(others)).refusal(what)
+    if others:
+        reason = UnsupportedError(f"{reason}. Nor are {', '.join([*others][:_MAX_LISTED])}")
+    return reason.refusal(what)

@@ -15,13 +15,13 @@ Dims = int | Sequence[int] | None
 
 
 def _along(x: Term, dims: Dims) -> tuple[Term, Sequence[int]]:
-    """No dimension stands for all."""
+    """A tensor and the axes to reduce. If no dimension is given, all are reduced."""
     x = with_an_axis(x)
     return x, [dims] if isinstance(dims, int) else dims or range(x.rank)
 
 
 def _summed(out: TracedOperator, x: Term) -> Term:
-    """As it is summed or multiplied. The sum of booleans tells whether there is any."""
+    """The tensor in the type in which it is summed or multiplied. Booleans are counted."""
     return (
         x.cast(out.dtype).cast(DType.INT64) if out.dtype == DType.BOOL else x.cast(out.dtype).wide
     )
@@ -40,7 +40,7 @@ def _product(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, **__: Any
 
 
 def _scan(out: TracedOperator, x: Term, dim: int, combine: str, **_: Any) -> Term:
-    """PyTorch keeps the running value of float32 in float64."""
+    """A running sum or product. For float32, PyTorch keeps the running value in float64."""
     x = _summed(out, with_an_axis(x))
     return lookups.scan(x.cast(DType.FLOAT64) if out.dtype == DType.FLOAT32 else x, dim, combine)
 
@@ -59,7 +59,7 @@ def _peak_and_index(out: TracedOperator, x: Term, dim: int, *_: Any, combine: st
 
 
 def _truth(out: TracedOperator, x: Term, dims: Dims = None, *_: Any, combine: str) -> Term:
-    """Here an empty list of dimensions stands for none."""
+    """`any` or `all`. For these, an empty list of dimensions reduces nothing."""
     return (
         x.cast(DType.BOOL) if dims == [] else _peak(out, x.cast(DType.BOOL), dims, combine=combine)
     )
@@ -102,7 +102,7 @@ def _group_norm(
 
 
 def _batch_norm(out: TracedOperator, x: Term, *args: Any) -> list[Term | None]:
-    """By the running statistics."""
+    """Batch norm by the running statistics."""
     *tensors, _, eps = args
     x = x.wide
     scale, shift, centre, variance = (t and along(t, 1, x.rank).cast(x.dtype) for t in tensors)
@@ -113,7 +113,7 @@ def _batch_norm(out: TracedOperator, x: Term, *args: Any) -> list[Term | None]:
 def _own_batch_norm(
     out: TracedOperator, x: Term, scale: Term | None, shift: Term | None, *args: Any
 ) -> list[Term]:
-    """By those of the batch."""
+    """Batch norm by the statistics of the batch itself."""
     plain, *statistics = reductions.normalised(x, [0, *range(2, x.rank)], args[-1])
     return [_affine(plain, *(t and along(t, 1, x.rank) for t in (scale, shift))), *statistics]
 
@@ -134,7 +134,7 @@ def _softmax(out: TracedOperator, x: Term, dim: int, *_: Any, safe: bool = False
 def _binary_cross_entropy(
     out: TracedOperator, x: Term, target: Term, weight: Term | None, reduction: int
 ) -> Term:
-    """PyTorch's decomposition would take any number for a probability."""
+    """The loss, with the check of the probabilities that PyTorch's decomposition lacks."""
     x, target = x.wide, target.wide
     for each in (x, target):
         reductions.require((each >= 0) & (each <= 1), "a probability outside 0 to 1")

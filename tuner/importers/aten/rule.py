@@ -11,15 +11,15 @@ from tuner.graph.builder import GraphBuilder
 from tuner.graph.ops.shapes import reshape
 from tuner.graph.ops.term import Operand, Term, full
 
-# It takes a `TracedOperator`, and then the operator's arguments, with the defaults filled in and a
-# `Term` for each tensor. It gives a term or several, which the reader casts and reshapes to what
-# was traced. None among several is a result that it cannot give.
+# A rule takes a `TracedOperator`, and then the operator's arguments, with the defaults filled in
+# and a `Term` for each tensor. It gives a term or several, which the caller casts and reshapes to
+# what was traced. None among several is a result that the rule cannot give.
 Rule = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class TracedOperator:
-    """An operator, and its first result as PyTorch has it."""
+    """An operator that is being read, with the type and shape of its first result."""
 
     builder: GraphBuilder
     operator: Any
@@ -27,7 +27,7 @@ class TracedOperator:
     shape: tuple[int, ...]
 
     def operand(self, x: Operand) -> Term:
-        """In the type that the result is computed in. A scalar is not rounded on the way."""
+        """An operand in the type that the result is computed in. A scalar is not rounded first."""
         wide = self.dtype.accumulator
         if not isinstance(x, Term):
             return full(self.builder, (), x, wide)
@@ -62,5 +62,5 @@ def with_defaults(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], dic
 
 
 def with_an_axis(x: Term) -> Term:
-    """PyTorch lets a scalar have the dimension 0, or -1."""
+    """The tensor with at least one axis, because PyTorch lets a scalar have dimension 0 or -1."""
     return x if x.rank else reshape(x, [1])

@@ -22,7 +22,7 @@ Sizes = Sequence[int]
 def _product_and_sum(
     out: TracedOperator, term: Term, a: Term, b: Term, beta: float, alpha: float
 ) -> Term:
-    """With a `beta` of zero, not even a NaN in the term counts."""
+    """`alpha * a @ b + beta * term`. If `beta` is zero, even a NaN in the term is ignored."""
     result = products.matmul(a, b)
     result = result if alpha == 1 else result * alpha
     term = term.cast(result.dtype)
@@ -59,14 +59,14 @@ def _attention(
 
 
 def _for_each_head(x: Term, query: Term) -> Term:
-    """Several heads of the query may share one of the keys and values."""
+    """Keys or values, repeated for each of the query's heads that share them."""
     if min(x.rank, query.rank) < 3 or not 1 < x.shape[-3] < query.shape[-3]:
         return x
     return repeat(x, x.rank - 3, query.shape[-3] // x.shape[-3])
 
 
 def _window(rank: int, sizes: Sizes, strides: Sizes, pads: Sizes, dilations: Sizes) -> Window:
-    """One number stands for all axes, and no strides for the sizes."""
+    """A window from PyTorch's settings. One number serves all axes; strides default to sizes."""
     each = [
         tuple(given) * (rank // len(given)) for given in (sizes, strides or sizes, dilations, pads)
     ]
@@ -128,7 +128,7 @@ def _adaptive_pool(
 
 
 def _taps(each: Sequence[Array]) -> tuple[Array, Array]:
-    """Rows, as many for every result, and their shares. A result with too few repeats its last.
+    """Equally many rows for each result, and each row's share of its weight.
 
     A weight of zero in its place would turn an infinity into a NaN.
     """
@@ -146,7 +146,7 @@ def _grid_sample(
 
 
 def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
-    """An axis at a time, by the rows and the weights that PyTorch's own kernel is seen to use."""
+    """Upsample one axis at a time, with rows and weights found by probing PyTorch's own kernel."""
     copies = "nearest" in out.operator.__name__
     if not (copies or x.is_float):
         raise UnsupportedError("PyTorch interpolates integers in fixed point")
@@ -171,7 +171,7 @@ def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
 
 
 def _probed(operator: Any, args: Sequence[Any], rank: int, axis: int, rows: torch.Tensor) -> Array:
-    """The operator's result for each row, which lies along that one of its spatial axes."""
+    """The operator's result for each of the `rows`, laid along one of its spatial axes."""
     alone = [
         [n if at == axis else 2 if isinstance(n, int) else 1.0 for at, n in enumerate(arg)]
         if isinstance(arg, Sequence)

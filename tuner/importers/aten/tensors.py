@@ -12,12 +12,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """Its axes, from the one with the longest stride."""
+    """A tensor's axes, from the longest stride to the shortest."""
     return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """A dense one, which shares the tensor's memory if it can."""
+    """A tensor as a dense array, which shares the tensor's memory if it can."""
     dense = tensor.detach().resolve_neg().contiguous()
     if dense.dtype is torch.bfloat16:
         return dense.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)

@@ -73,7 +73,7 @@ def align(ours: Sequence[FlowNode], evidence: Evidence) -> list[int | None]:
 
 
 def _match_products(ours: Sequence[FlowNode], theirs: Sequence[FlowNode]) -> dict[int, int]:
-    """In order, so that what feeds a product is matched before it is.
+    """Match our products to theirs in order, so that what feeds a product is matched first.
 
     Twins pair off in order. Two of ours may share one of theirs, which was a common subexpression.
     """
@@ -158,7 +158,10 @@ def _landmarks(site: _Site) -> list[int]:
 
 
 def _distance(ours: _Site, theirs: _Site) -> float:
-    """Products are counted, not shared out, since a residual stream gathers one for every layer."""
+    """How far apart two sites are. Products are counted, and not taken as a share of all.
+
+    That is because a residual stream gathers one product for every layer.
+    """
     strays = (ours.before ^ theirs.before).bit_count() + (ours.after ^ theirs.after).bit_count()
     inputs = (ours.inputs ^ theirs.inputs).bit_count()
     return (

@@ -9,7 +9,7 @@ _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "convolution", "convolut
 
 
 class Role(StrEnum):
-    """A product is a matmul, a convolution or attention, which every compiler leaves whole."""
+    """What an operator is to a compiler. A product (matmul, convolution, attention) stays whole."""
 
     INPUT = "input"
     PRODUCT = "product"
@@ -17,7 +17,7 @@ class Role(StrEnum):
 
 
 def role_of(operator: str) -> Role:
-    """`operator` has no namespace or overload: `addmm`."""
+    """The role of an operator, which is named without namespace or overload: `addmm`."""
     return Role.PRODUCT if operator in _PRODUCTS or "attention" in operator else Role.OTHER
 
 

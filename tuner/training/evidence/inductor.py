@@ -102,7 +102,7 @@ class _Partitioned(Exception):
 
 
 class _ReadOnlyConstants(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """An update of a real tensor by a number would otherwise be carried out, fake mode or not."""
+    """Keeps real tensors from being updated by a number, which happens even in fake mode."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for formal, value in zip(func._schema.arguments, args, strict=False):
@@ -156,7 +156,7 @@ def _trace(
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-    """Inductor's own, less the patterns that pad products and swap attention for a library's."""
+    """Inductor's partition, without the patterns that pad products or replace attention."""
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._inductor.fx_passes import joint_graph
     from torch._inductor.virtualized import V

@@ -25,9 +25,9 @@ from tuner.training.standalone.forms import classes_in, flattened, rebuilt
 from tuner.training.writing.package import FusedStep
 from tuner.training.writing.printing import Kernels
 
-# Some seconds of work. Many CPUs take ten times as long over half precision.
+# The most to rehearse: some seconds of work. Many CPUs take ten times as long over half precision.
 _MAX_FLOPS, _MAX_ELEMENTS = 5e10, 3e8
-# Of the norm, in float32 and in half precision, where eager rounds after each operator.
+# The error allowed, as a share of the norm: in float32, and in half precision, which eager rounds.
 _LIMITS = 0.01, 0.25
 
 

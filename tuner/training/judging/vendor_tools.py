@@ -47,7 +47,7 @@ class VendorTools:
         )
 
     def pack_refusals(self, kernels: Sequence[PrintedKernel]) -> list[Outcome | None]:
-        """The compiler's refusal of each, with all its members and with its numbers by value."""
+        """The compiler's refusal of each kernel, with all members and with numbers by value."""
         texts = [dict.fromkeys([*(k.text for _, k in each.members), each.text]) for each in kernels]
         pairs = zip(texts, kernels, strict=True)
         return self._compiled([("\n\n".join(own), each.types) for own, each in pairs])

@@ -119,7 +119,7 @@ def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor
 
 
 def _picked(x: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[Tensor, Tensor]:
-    """Where each row's class is, and the row's weight."""
+    """A mask of each row's target class, and the row's weight."""
     hit = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
     counts = (target != ignored).float()
     return hit, counts if weight is None else counts * torch.where(hit, weight.float(), 0).sum(-1)

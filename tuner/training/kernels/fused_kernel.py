@@ -27,7 +27,7 @@ _MAX_ELEMENTS = 2**31
 
 @dataclass(frozen=True)
 class FusedKernel:
-    """`buffers` has the step's number for each of the algorithm's inputs, and then its outputs.
+    """A kernel's algorithm, and in `buffers` the step's number for each input and then each output.
 
     The algorithm names each after its place there, so like kernels have equal algorithms. Its
     buffers are flat, and only as long as it needs. `is_product` says that it has a matmul.
@@ -81,7 +81,7 @@ class FusedKernel:
         return {*self.buffers[len(self.algorithm.inputs) :]}
 
     def accesses(self, buffer: int) -> list[Load]:
-        """The elements that it reads or writes of one of the step's buffers."""
+        """The elements of one of the step's buffers that the kernel reads or writes."""
         return [each for each in self.group.accesses if each.buffer == self.arrays.get(buffer)]
 
     @cached_property
@@ -94,7 +94,7 @@ class FusedKernel:
         return fingerprint.of_stages(self.algorithm.inputs, self.algorithm.stages)
 
     def sketches(self, target: Target, most_bytes: int | None = None) -> list[NestSketch]:
-        """Its sketches, the likeliest first. See `fused_sketches`."""
+        """The kernel's sketches, the likeliest first. See `fused_sketches`."""
         return fused_sketches(self.algorithm, target, self.is_product, most_bytes)
 
 

@@ -29,7 +29,7 @@ class KernelDraft:
 
     @cached_property
     def spanning(self) -> dict[tuple[int, int], Index]:
-        """The addresses that tell all its points apart, by buffer and offset."""
+        """The addresses that differ at every point of the draft, by buffer and offset."""
         names = {*self.group.axes}
         return {(b, at.offset): at for b, at in self.seen if names and at.names == names}
 
@@ -91,7 +91,7 @@ def _by_strides(group: StageGroup, address: Index, cuts: set[int]) -> NewAxes | 
 
 
 def _tidy_axes(group: StageGroup) -> NewAxes:
-    """Axes that run on in memory become one. They are then named in the order of their strides."""
+    """Merge axes that are contiguous in memory, and name all in the order of their strides."""
     steps = [dict(strides(index)) for index in group.indices]
     extents = {name: group.extents[name] for name in group.axes}
 

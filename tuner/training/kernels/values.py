@@ -46,7 +46,7 @@ class NewAxes:
 
 
 class StageBuilder:
-    """It makes each node and each reduction once. A truth is 1 or 0."""
+    """Builds a kernel's values, each node and each reduction once. A truth is 1 or 0."""
 
     def __init__(self, extents: Mapping[str, int]) -> None:
         self.extents = dict(extents)
@@ -125,7 +125,7 @@ class StageBuilder:
         return self._simplified(kind, args)
 
     def _selected(self, truth: Value, then: Value, otherwise: Value) -> Value:
-        """A selection makes the comparison itself, where the truth comes from one."""
+        """A selection. If the truth comes from a comparison, the selection makes that itself."""
         outcomes = [*map(_number, truth.operands[2:])]
         if isinstance(truth, Apply) and outcomes in ([1, 0], [0, 1]):
             sides = (then, otherwise) if outcomes[0] else (otherwise, then)
@@ -151,13 +151,13 @@ class StageBuilder:
         return self._operation(op, [*args])
 
     def _operation(self, op: str, args: list[Value]) -> Value:
-        """Operands that commute come in one order, with a constant last."""
+        """One operation. Operands that commute are put in one order, with a constant last."""
         if op in _COMMUTING:
             args.sort(key=lambda arg: (isinstance(arg, Const), self._places[arg]))
         return self._once(Apply(op, tuple(args), _FLOAT))
 
     def _once(self, node: Value) -> Value:
-        """The first of the nodes that equal it. To compare those takes no walk through them."""
+        """The first node built that equals this one, so that later comparisons are by identity."""
         if (place := self._places.setdefault(node, len(self._nodes))) == len(self._nodes):
             self._nodes.append(node)
         return self._nodes[place]

@@ -121,7 +121,7 @@ class _Trace:
         self.traced = CapturedStep(name, OpGraph(inputs, outputs), form, results, homes, marks)
 
     def check_unchanged(self) -> None:
-        """After it has run once more."""
+        """Raise if running the step once more has changed any of the Python state that it reads."""
         if isinstance(change := values_of(self._root, self._facts), str):
             raise self._side_effect(f"changes something as it runs ({change})")
 
@@ -171,7 +171,10 @@ class _Trace:
         traced.learns = [each.requires_grad for each in sources]
 
     def _met(self) -> list[tuple[Tensor, View]]:
-        """The real tensors that it read: those that have a path first."""
+        """The real tensors that the step read.
+
+        Those that have a path from the module come first.
+        """
         met = sorted(self._recorder.met, key=lambda pair: id(pair[0]) not in self._reached)
         for tensor, view in (pair for pair in met if id(pair[0]) not in self._reached):
             if tensor.requires_grad or self._recorder.whole(tensor) != view:
@@ -182,7 +185,7 @@ class _Trace:
         return met
 
     def _gradient(self, grad: Tensor, source: Tensor) -> View:
-        """Autograd may take it for the `.grad`, which must then share no memory with another."""
+        """The view of a gradient. It overlaps no other, because autograd may make it a `.grad`."""
         view, graph = self._settled(grad, source), self.traced.graph
         others = (v for v in graph.gradients if v and v.buffer == view.buffer)
         if any(
@@ -243,7 +246,7 @@ class _Trace:
 
 
 def _with_rounded_bound(op: Op) -> Op:
-    """Eager compares half precision with a number in that precision, and a kernel would not."""
+    """A comparison of half precision with a number, with the number rounded as eager rounds it."""
     match op.word, op.args:
         case "lt" | "le" | "gt" | "ge" | "eq" | "ne", (View() as x, int() | float() as bound):
             if x.dtype.endswith("float16"):
@@ -252,7 +255,10 @@ def _with_rounded_bound(op: Op) -> Op:
 
 
 def _with_handles(ops: list[Op], graph: OpGraph) -> list[Op]:
-    """What only an operator's own gradient reads is passed on as the device makes it."""
+    """The operators, with a handle for each result that only the operator's own gradient reads.
+
+    Such a result is passed on as the device makes it.
+    """
     read = graph.results.union(*(op.reads for op in ops if "_backward" not in op.word))
     handles = {b for op in ops if op.word in _WITH_HANDLES for b in op.writes[1:]} - read
 
@@ -266,7 +272,7 @@ def _with_handles(ops: list[Op], graph: OpGraph) -> list[Op]:
 
 
 def _without_autocast() -> Any:
-    """The CPU's would leave in half precision what the NPU's keeps in float32."""
+    """Turn off the CPU's autocast, which leaves in half precision what the NPU's widens."""
     original = torch.autocast.__init__
 
     def refusing(
@@ -286,7 +292,7 @@ def _without_autocast() -> Any:
 
 @contextmanager
 def attributes_kept(root: torch.nn.Module) -> Iterator[list[str]]:
-    """What is set in Python is put back, for a tensor without data must not stay there.
+    """Restore Python attributes afterwards, because no tensor without data may stay in one.
 
     The list then has its names.
     """
@@ -305,7 +311,7 @@ def attributes_kept(root: torch.nn.Module) -> Iterator[list[str]]:
 
 
 def _is_same_list(value: Any, old: Any) -> bool:
-    """A recurrent layer lists its own weights afresh."""
+    """Whether a list has the same items as before. A recurrent layer lists its weights afresh."""
     return (
         isinstance(value, list) and isinstance(old, list) and [*map(id, value)] == [*map(id, old)]
     )

@@ -14,7 +14,7 @@ from tuner.training.recording.recorder import Recorder, aten
 
 
 def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:
-    """What stands for each of these aten operators."""
+    """The function that is recorded in place of each of these ATen operators."""
 
     def new(like: Tensor | None, *shape: int, dtype: torch.dtype | None = None) -> Tensor | None:
         with recorder.paused():
@@ -100,7 +100,7 @@ def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:
         return _apply(forward, q, k, v)
 
     def one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
-        """On tensors without data, PyTorch's own is a comparison that takes any label."""
+        """`one_hot` with a check. On tensors without data, PyTorch's own accepts any label."""
         classes = int(labels.max()) + 1 if num_classes == -1 else num_classes
         result = new(labels, *labels.shape, classes, dtype=torch.int64)
         return recorder.emit("aten.one_hot.default", (labels, classes), [result])[0]  # type: ignore[no-any-return]

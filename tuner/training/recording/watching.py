@@ -73,7 +73,7 @@ class PythonWatch:
             self._outside = _OUTSIDE[callee]
 
     def facts(self, root: torch.nn.Module) -> tuple[list[Fact], list[Any]]:
-        """The facts of all that those names reach from the root, and the values by place."""
+        """The facts about all that the code's names reach from the root, and values by place."""
         own = [code for code in self._codes if _counts(code.co_filename)]
         names = {n for c in own for n in (*c.co_names, *c.co_consts) if isinstance(n, str)}
         facts, values, places = list[Fact](), list[Any]([root]), {id(root): 0}
@@ -135,7 +135,10 @@ def _attributes(value: Any, names: set[str]) -> list[str]:
 
 
 def _from_function(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """A library's globals go with its release. Its closure may hold what it wraps."""
+    """What a function refers to. A library's closure counts, because it may hold what it wraps.
+
+    A library's globals do not count, because they change only with its release.
+    """
     if is_torchs(function):
         return []
     code = function.__code__

@@ -23,7 +23,7 @@ from .state import Fact, values_of
 
 # Shape, strides and type.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-# Of the norm. The first call's check is for another model, and not for rounding.
+# The error allowed, as a share of the norm. It is to catch another model, and not rounding.
 _AGREEING = 0.1
 
 
@@ -154,7 +154,10 @@ class Fused:
                 return len(ours) == len(theirs) and all(map(_is_near, ours, theirs))
 
     def _class(self, name: str) -> Any:
-        """A script's own class has moved if the script is now run, and was imported then."""
+        """The class of this name.
+
+        A script's class moves between modules if it is run or imported.
+        """
         home = sys.modules.get(self._steps.homes[name]) or sys.modules["__main__"]
         return getattr(home, name)
 
@@ -164,7 +167,7 @@ def runs_kernels(device: torch.device) -> bool:
 
 
 def on(device: torch.device) -> Any:
-    """A launch goes to the current device."""
+    """A context in which `device` is the current one, because a launch goes to that device."""
     return torch.npu.device(device) if device.type == "npu" else contextlib.nullcontext()  # type: ignore[attr-defined]
 
 
@@ -228,7 +231,7 @@ class _FusedFunction(torch.autograd.Function):
 
 
 class _Gradients(torch.autograd.Function):
-    """Under `create_graph`, a step's gradients must not pass for constants."""
+    """Keeps a step's gradients from passing for constants under `create_graph`."""
 
     @staticmethod
     def forward(_: Any, gradients: Callable[[], Any], *sources: Tensor) -> Any:

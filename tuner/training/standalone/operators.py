@@ -27,7 +27,10 @@ def empty(shape: Any, strides: Sequence[int], dtype: torch.dtype, device: torch.
 
 
 def laid(tensor: Tensor, shape: Any, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Kernels see raw memory, and another device or release may lay a result out in another way."""
+    """The tensor in the layout that was recorded, because kernels see raw memory.
+
+    Another device or release may lay a result out in another way.
+    """
     if tensor.device.type == "npu":
         vendor = importlib.import_module("torch_npu")
         if int(vendor.get_npu_format(tensor)) not in _PLAIN_FORMATS:
@@ -58,7 +61,7 @@ def literal(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def draw(keep: float, layouts: Sequence[tuple[Any, Any]], device: torch.device) -> list[Tensor]:
-    """Dropout's masks. The NPU's own have a bit for an element, which a kernel cannot well read.
+    """Dropout's masks, as bools. The NPU's own have a bit for an element, which suits no kernel.
 
     On the CPU they are drawn one by one, and so are eager's.
     """
@@ -76,7 +79,7 @@ def masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
 
 
 def check_labels(labels: Tensor, classes: int, ignored: int) -> None:
-    """A kernel would find no class for such a label. One copy costs less than several launches."""
+    """Raise if a label is outside the classes. One copy to the host costs less than launches."""
     labels = labels.cpu().long()
     strays = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
     if len(strays):
@@ -112,7 +115,7 @@ def _suits_rms_norm(x: Tensor, weight: Tensor) -> bool:
 
 
 def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
-    """The vendor's operator saves the variance where others save its inverse root."""
+    """Batch norm that saves the inverse deviation, where the vendor's saves the variance."""
     training, _, eps = rest
     running = [each.clone() if training and each is not None else each for each in (mean, var)]
     y = functional.batch_norm(x, running[0], running[1], weight, bias, *rest)
@@ -124,7 +127,7 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: An
 def batch_norm_backward(
     grad: Tensor, x: Tensor, weight: Any, mean: Tensor, invstd: Tensor, training: bool, eps: float
 ) -> Any:
-    """So on an NPU its gradient starts from a forward pass of its own."""
+    """Batch norm's gradients. An NPU runs the forward pass again, to get what the vendor saves."""
     weight, dims = x.new_ones(x.shape[1]) if weight is None else weight, [0, *range(2, x.dim())]
     if not training:
         mean, scale = (each.view(-1, *[1] * (x.dim() - 2)) for each in (mean, invstd * weight))
@@ -139,7 +142,7 @@ def batch_norm_backward(
 
 
 def native_layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) -> Any:
-    """Only the CPU wants the statistics in the parameters' type."""
+    """Layer norm's gradients. Only the CPU wants the statistics in the parameters' type."""
     mean, rstd, weight, *_ = rest
     if x.device.type == "cpu":
         mean, rstd = (each.to((x if weight is None else weight).dtype) for each in (mean, rstd))
@@ -147,7 +150,7 @@ def native_layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) 
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
-    """Whatever the device's own gradient needs stays in the graph of the second result."""
+    """Attention. What the device's own gradient needs stays in the graph of the second result."""
     with torch.enable_grad():
         q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
         y = functional.scaled_dot_product_attention(q, k, v, *rest, **options)

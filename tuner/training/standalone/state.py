@@ -33,7 +33,7 @@ def _forward(module: Any, _: Any) -> Any:
 
 
 def _variable(_: Any, name: str) -> str:
-    """A digest, because a package must not hold what may be a secret."""
+    """A digest of an environment variable, because a package must not hold a secret."""
     text = repr(os.environ.get(name)).encode(errors="replace")
     return f"what it was in the environment ({hashlib.sha256(text).hexdigest()[:8]})"
 

@@ -101,9 +101,12 @@ def pack_complaint(_: Any, launches: int) -> str:
 
 
 def _difference(call: Callable[[], Any], right: Any, launches: int, positive: bool) -> str:
-    """A launch that leaves the same bytes as the first is as right as that."""
+    """How the results of some launches differ from the right ones, or "" if they agree.
+
+    A launch that leaves the same bytes as the first is not compared again.
+    """
     steps, first = _steps(), None
-    steps.empty = poisoned
+    steps.empty, allowed = poisoned, 0 if positive else ILL_CONDITIONED
     for number in range(launches):
         results = call()
         raw = [each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in results]
@@ -111,8 +114,8 @@ def _difference(call: Callable[[], Any], right: Any, launches: int, positive: bo
             continue
         first = first or raw
         for got, wanted, limit in zip(results, right, steps.LIMITS, strict=True):
-            # Rounded, for a half-precision result may overflow as eager's does.
+            # Rounded, because a half-precision result may overflow as eager's does.
             ours, theirs = (each.cpu().to(got.dtype).float().flatten() for each in (got, wanted))
-            if (found := compared(ours, theirs, limit)).wrong > ILL_CONDITIONED * (not positive):
+            if (found := compared(ours, theirs, limit)).wrong > allowed:
                 return f"on the NPU, a result of launch {number + 1} {found.reason}"
     return ""

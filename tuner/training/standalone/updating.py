@@ -42,12 +42,13 @@ def flags_of(optimizer: Any, group: dict[str, Any]) -> tuple[str, ...]:
 
 def state_names(flags: Sequence[str]) -> list[str]:
     if "sgd" in flags:
-        return ["momentum_buffer"] * ("momentum" in flags)
-    return ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * ("amsgrad" in flags)
+        return ["momentum_buffer"] if "momentum" in flags else []
+    moments = ["exp_avg", "exp_avg_sq"]
+    return [*moments, "max_exp_avg_sq"] if "amsgrad" in flags else moments
 
 
 def numbers(group: dict[str, Any], step: float) -> dict[str, float]:
-    """What a kernel is told at each step, so that schedules of any of them hold."""
+    """The numbers that a kernel is given at each step, so that a schedule may change them."""
     rate, decay = float(group["lr"]), float(group["weight_decay"])
     if "betas" not in group:
         momentum, fresh = float(group["momentum"]), 1.0 - group["dampening"]

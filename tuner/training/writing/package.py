@@ -96,7 +96,7 @@ def holds_another(out: Path, fingerprint: str) -> bool:
 
 
 def check_folder(out: Path, fingerprint: str) -> None:
-    """Never overwrite what is the user's, or another module's package."""
+    """Raise if the package would overwrite the user's files, or another module's package."""
     if (out / NAME).exists() and _MARK.encode() not in _header(out):
         raise InputError(f"{out / NAME} is not from a run of this. Move it, or pass another --out.")
     if holds_another(out, fingerprint):
