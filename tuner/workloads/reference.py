@@ -16,15 +16,17 @@ _REFERENCE_ELEMENTS = 1 << 22
 _MIN_ROWS = 32
 CHUNK_ELEMENTS = 1 << 21
 
-# Computes some rows of the output, from the inputs and ascending row numbers. It must be picklable.
+# Computes some rows of the output, as a matrix, from the inputs and ascending row numbers. It is
+# sent to workers, so it is a module's function or a `partial` of one.
 Rows = Callable[[Sequence[Array], Array], Array]
 
 
 def problem(
     inputs: Sequence[Tensor], output: Tensor, flops: int, rows: Rows, axis: int = -1
 ) -> Problem:
-    """The `Problem` of a named operator, whose output has its rows along `axis`.
+    """The `Problem` of a named operator. A row of its output is all the elements along `axis`.
 
+    `flops` counts the arithmetic of the definition, and is at least 1.
     Integer inputs are bounded so that no sum can overflow.
     """
     reference, terms = _RowReference(rows, output, flops, axis), flops // output.size + 1
@@ -51,7 +53,17 @@ class _RowReference:
         total = self.output.size // self.output.shape[self.axis]
         share = min(_REFERENCE_FLOPS / self.flops, _REFERENCE_ELEMENTS / self.output.size)
         rows = sample_rows(total, share) if rows is None else rows
-        values = self.compute(inputs, np.arange(total) if rows is None else rows)
+        values = self._values(inputs, np.arange(total) if rows is None else rows)
         if self.output.dtype.is_integer:
             values = values.astype(np.int64).astype(self.output.dtype)
         return [Expected(values, rows, self.axis)]
+
+    def _values(self, inputs: Sequence[Array], rows: Array) -> Array:
+        """The rows. A worker passes on only an error's text, so that must name the reference."""
+        try:
+            values = self.compute(inputs, rows)
+        except (LookupError, TypeError, ValueError, AttributeError, NameError) as error:
+            raise ValueError(f"the operator's reference raised {error!r}") from error
+        if values.shape != (wanted := (len(rows), self.output.shape[self.axis])):
+            raise ValueError(f"the operator's reference gave shape {values.shape}, not {wanted}")
+        return values

@@ -4,12 +4,14 @@ import re
 import unicodedata
 from dataclasses import replace
 
-from nltsp.errors import InputError, byte_size, unknown
+from nltsp.errors import InputError, TuningError, byte_size, unknown
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
+from tuner.workloads.faults import definition_faults
 from tuner.workloads.operators import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
 from tuner.workloads.workload import Operator, Workload, needed_bytes
 
+# A new file in `operators` is added to this list of modules.
 OPERATORS = {
     operator.name: operator
     for module in (conv, conv_gradients, conv_transpose, matmul, pool, rowwise)
@@ -117,8 +119,12 @@ def _define(
     if words["dtype"] != usual_dtype:
         changed.append(words["dtype"])
     label = "-".join([operator.name, *changed])
-    definition = operator.define(**sizes, **words | {"dtype": DType(words["dtype"])})
-    return Workload.of(f"{operator.name}:{pairs}", label, *definition)
+    dtype = DType(words["dtype"])
+    algorithm, problem, in_torch = operator.define(**sizes, **words | {"dtype": dtype})
+    # It is not an `InputError`, because no other SPEC would mend it.
+    if fault := next(definition_faults(algorithm, problem), None):
+        raise TuningError(f"{operator.name} is defined wrongly: {fault}. Mend its definition.")
+    return Workload.of(f"{operator.name}:{pairs}", label, algorithm, problem, in_torch)
 
 
 def _in_buckets(

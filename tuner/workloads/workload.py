@@ -57,8 +57,9 @@ class Workload:
 class Operator:
     """A named workload. `define` takes its sizes, its options and `dtype` as keywords.
 
-    A size whose default is None follows from the others, by `derive`. An option is one of a few
-    words, by default the first. `arguments` describes the kernel's arguments to users.
+    `sizes` has each size's default. One whose default is None follows from the others, by `derive`.
+    An option is one of a few words, by default the first. `arguments` is what `--list` says of
+    the kernel's arguments. The kernel takes its weights last, so those are the last inputs.
     The size named `varying` may be given as a range. It is the first dimension of the first input
     and of the output.
     """
