@@ -10,7 +10,7 @@ import enum
 import os
 import textwrap
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from nltsp.errors import InputError, check_number, unknown
 
@@ -38,8 +38,8 @@ _COMMANDS = Caller.TUNE_COMMAND | Caller.FUSE_COMMAND
 class Option(NamedTuple):
     """What is declared of an option, beside its name, its type and its default.
 
-    `parse` reads a word of the command line. An option that `takes_words` reads several, which
-    are joined by spaces, and if it `adds_up` it may be given several times.
+    On the command line, an int or a float is read as one, and anything else as a word. An option
+    that `takes_words` reads several, joined by spaces, and if it `adds_up` it may be repeated.
     A bool is a flag: `--name`, or `--no-name` if its default is True.
     `check` raises `InputError` for a wrong value. Values that depend on one another, or on the
     machine, are checked by `Setup.of`. Where a training step is fused, `training_help` and
@@ -49,7 +49,6 @@ class Option(NamedTuple):
     help: str
     metavar: str | None = None
     callers: Caller = _INFERENCE | _TRAINING
-    parse: Callable[[str], Any] = str
     takes_words: bool = False
     adds_up: bool = False
     check: Callable[[str, Any], None] | None = None
@@ -71,7 +70,10 @@ def _true_or_false(name: str, value: Any) -> None:
 
 
 class Options(NamedTuple):
-    """What a user has asked for, as it was given. To add an option, add a field."""
+    """What a user has asked for, as it was given.
+
+    To add an option, add a field such as `rounds: Annotated[int, Option("its help", "N")] = 3`.
+    """
 
     target: Annotated[
         Any,
@@ -87,7 +89,6 @@ class Options(NamedTuple):
         Option(
             "seconds for the whole run (with no limit on trials: 60, or 300 for a network)",
             "SECONDS",
-            parse=float,
             check=_seconds,
             training_help="seconds after which each kernel takes the first tiling that works",
         ),
@@ -97,7 +98,6 @@ class Options(NamedTuple):
         Option(
             "how many new candidates to measure",
             "N",
-            parse=int,
             check=_count_from(0),
             training_help="tilings to time for each kernel (default: 4 on an NPU, else 32)",
         ),
@@ -108,7 +108,6 @@ class Options(NamedTuple):
             "threads of a CPU kernel (default: one for each core)",
             "N",
             _INFERENCE,
-            parse=int,
             check=_count_from(1),
         ),
     ] = None
@@ -117,7 +116,6 @@ class Options(NamedTuple):
         Option(
             "seed of the search, the model and the test inputs (default: 0)",
             "N",
-            parse=int,
             check=_count_from(0),
         ),
     ] = 0
@@ -148,7 +146,6 @@ class Options(NamedTuple):
         Option(
             "seconds after which one candidate is given up (default: by its size)",
             "SECONDS",
-            parse=float,
             check=_seconds,
         ),
     ] = None
@@ -280,7 +277,7 @@ def from_keywords(caller: Caller, given: Mapping[str, Any]) -> Options:
 
 def add_arguments(parser: argparse.ArgumentParser, caller: Caller) -> None:
     """Give a command its options."""
-    for name, (_, default, option) in declarations(caller).items():
+    for name, (kind, default, option) in declarations(caller).items():
         flag, how = name.replace("_", "-"), dict[str, Any]()
         if default is True:
             flag, how = f"no-{flag}", {"action": "store_false"}
@@ -290,7 +287,8 @@ def add_arguments(parser: argparse.ArgumentParser, caller: Caller) -> None:
             action = "extend" if option.adds_up else "store"
             how = {"metavar": option.metavar, "nargs": "+", "action": action}
         else:
-            how = {"metavar": option.metavar, "type": option.parse}
+            first = (get_args(kind) or [kind])[0]
+            how = {"metavar": option.metavar, "type": first if first in (int, float) else str}
         parser.add_argument(f"--{flag}", dest=name, default=default, help=option.help, **how)
 
 

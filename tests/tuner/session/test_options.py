@@ -16,7 +16,7 @@ from tuner.session import options
 from tuner.session.options import Caller, Options, from_arguments
 
 NEW = """\
-    effort: Annotated[int, Option("how hard to try", parse=int, check=_count_from(1))] = 3
+    effort: Annotated[int, Option("how hard to try", check=_count_from(1))] = 3
     json: Annotated["""
 # Each caller is stopped where it hands its options on, and says what it has.
 CALLERS = """
