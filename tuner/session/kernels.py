@@ -29,7 +29,8 @@ from tuner.session.winograd.watching import is_winograd, may_use_winograd, watch
 from tuner.workloads.workload import Workload
 
 _STORED = "the store has it tuned already, so pass --time to search on"
-_TUNED = 16  # timed candidates
+# With this many timed candidates on record, a workload counts as tuned.
+_TUNED = 16
 _HURRIED_S, _EXPORT_S = 0.2, 0.2
 # However many tasks must be checked and exported, the search has the rest of the time.
 _MAX_CLOSING_SHARE = 0.6
@@ -69,7 +70,10 @@ class KernelJob:
 
 
 class KernelTask(Task):
-    """The search for one bucket of a job. An operator of one size `is_alone` in its run."""
+    """The search for one kernel: a job's workload, or one bucket of it if a size is a range.
+
+    A task `is_alone` if its run has no other, as for an operator of one size.
+    """
 
     def __init__(
         self,
@@ -114,14 +118,14 @@ class KernelTask(Task):
 
     @property
     def stake(self) -> float:
-        """A share of a small bucket's time is worth as much as the same share of a large one's."""
+        """All buckets have the same stake, because a call may come in any of them."""
         return 1 if self._is_bucket else super().stake
 
     def wants_a_round(self, budget: Budget) -> bool:
         return self.is_open and (self.is_alone or budget.remains())
 
     def step(self, others: Sequence[Record], similar: Sequence[Sequence[Record]]) -> None:
-        """With no other task to wait for, it makes all its rounds, and keeps the device busy."""
+        """One round. A task that is alone makes all its rounds, which keeps the device busy."""
         if self.is_alone:
             self.stopped, self.is_open = self.search.run(), False
         else:
@@ -226,7 +230,7 @@ def tune_kernels(
                 findings = []
                 for done, task in enumerate(job.tasks):
                     now = time.monotonic()
-                    findings.append(task.finish(stopped, now + (end - now) / (waiting - done)))
+                    findings.append(_finish(task, stopped, now + (end - now) / (waiting - done)))
                     stopped = INTERRUPTED if findings[-1].stopped == INTERRUPTED else stopped
                 _export(session, job, findings)
             waiting -= len(job.tasks)
@@ -270,6 +274,16 @@ def _search(
     session.tasks, session.closing_s = tasks, closing_s
     session.on_trial()
     return session.until_stopped(search)
+
+
+def _finish(task: KernelTask, stopped: str, end: float) -> SearchResult:
+    """Finish a task. A first Ctrl-C during its race only hurries it, so the best is still saved."""
+    try:
+        return task.finish(stopped, end)
+    except KeyboardInterrupt:
+        if stopped == INTERRUPTED or not task.best_us:
+            raise
+    return task.finish(INTERRUPTED, end)
 
 
 def _export(

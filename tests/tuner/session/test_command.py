@@ -218,6 +218,22 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(stop, compiler):
     )
 
 
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_a_second_ctrl_c_in_the_race_stops_the_export(presses, compiler, monkeypatch):
+    choose, left = CpuDevice.choose, [KeyboardInterrupt] * presses
+
+    def interrupted(*arguments):
+        if left:
+            raise left.pop()
+        return choose(*arguments)
+
+    monkeypatch.setattr(CpuDevice, "choose", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tuner.autotune(TINY, trials=1, threads=1, out="run", store=None)
+    assert len(records("run")) == 1
+    assert Path("run", "kernel.so").exists() == (presses == 1)
+
+
 def test_ascend_with_the_vendors_tools(ascend_tools):
     result = report_here(
         "--workload", "conv2d", "--target", "ascend", "--out", "run", "--trials", 8
