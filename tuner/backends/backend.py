@@ -130,7 +130,7 @@ class Backend(ABC):
     def irregular_sketches(
         self, function: Irregular, problem: Problem, target: Target
     ) -> Iterable[Sketch]:
-        """The sketches of a `PrimFunc` that is no `Algorithm`."""
+        """The sketches of a `PrimFunc` that cannot be read as an `Algorithm`."""
         raise InputError(
             f"this PrimFunc cannot be tuned for {self.kind}: {function.reason}. Use the CPU."
         )

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 class Budget:
     """The time and the trials that a run may spend.
 
-    `seconds` count from `start`, on the monotonic clock, and trials leave the last `reserve_s`.
-    `is_default` says that the user named no budget.
+    `seconds` count from `start`, on the monotonic clock, and the last `reserve_s` of them are
+    kept for the work after the search. `is_default` says that the user named no budget.
     """
 
     seconds: float = math.inf
@@ -36,7 +36,10 @@ class Budget:
 
     @property
     def grace(self) -> float:
-        """How late a run with no result yet may go on, and still keep to 10% or 3 s."""
+        """When a run that has no result yet gives up.
+
+        A run may overrun its time by 10% or 3 s, and this leaves half of that for closing.
+        """
         return self.end + max(1.5, 0.05 * self.seconds)
 
     @property

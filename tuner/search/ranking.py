@@ -35,6 +35,8 @@ class Ranked:
 
 
 class Ranker:
+    """Ranks decisions by the model. It has `scored` so many programs, in so many `seconds`."""
+
     def __init__(self, model: CostModel, target: Target) -> None:
         self.model, self._target = model, target
         self.scored, self.seconds = 0, 0.0

@@ -152,7 +152,7 @@ class Search:
         return list({candidate.key: candidate for candidate in first}.values())[:count]
 
     def guesses(self, count: int, looks: int = 1) -> list[Candidate]:
-        """The model's first choices among what is untried, after so many generations.
+        """The model's first choices among what is untried, after `looks` generations.
 
         Where times are estimates, the formulas rank these and each sketch's default.
         """

@@ -21,8 +21,10 @@ _GUESSES = 3
 class Task:
     """A computation that a run needs `count` times, and the search for its kernel.
 
-    It has no `search` and no `history` until `begin` gives it those, and one that `is_plain` never
-    has. `gains` has the share of its time that each round took off, and `seconds` is how long the
+    `begin` gives it its `search` and its `history`. A task that `is_plain` runs as plain loops,
+    and never gets them. A task `is_open` while further rounds may help it.
+
+    `gains` has the share of its time that each round took off, and `seconds` is how long the
     rounds took. Its `twins`, of which it is one, have the same sizes and sketches, and differ
     mostly in an epilogue. Its first round also tries the best of like workloads in the `store`.
     """
@@ -45,7 +47,7 @@ class Task:
         self.twins.append(self)
 
     def start(self, trials: int, others: Sequence[Task]) -> None:
-        """Take part in the first round, with up to so many trials. The `others` have done so."""
+        """Make the task's first trials, at most so many. The `others` have already started."""
 
     @property
     def best_us(self) -> float:

@@ -40,7 +40,8 @@ CHARTS_S = 0.15
 class Session:
     """What the tasks of a run share. The `observer` is told of each trial.
 
-    After each trial, the budget's reserve is set to what `closing_s` then gives, if that is set.
+    The caller sets `tasks`, and may set `closing_s`, which gives the seconds needed after the
+    search. It is asked again after each trial, and the budget keeps that much in reserve.
     """
 
     def __init__(self, setup: Setup, budget: Budget, observer: Observer | None = None) -> None:

@@ -108,7 +108,7 @@ def _stretches(
                     inputs += needed
                     lowering.bind(binding, binding.var.name)
                     if not _holds_tensors(binding.var.ty):
-                        raise UnsupportedError("its result is no tensor of a fixed shape")
+                        raise UnsupportedError("its result is not a tensor of a fixed shape")
                     taken.append(binding)
                     continue
                 except UnsupportedError as reason:

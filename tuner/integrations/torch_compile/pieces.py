@@ -171,7 +171,7 @@ def _objection(node: fx.Node) -> str:
         return "it reads memory by strides"
     tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
     if not all(map(tensors_of, (node, *node.all_input_nodes))) and not is_foreign(node):
-        return "it works on a value that is no tensor"
+        return "it works on a value that is not a tensor"
     if not is_aten(node):
         return "the operator is not supported"
     if not all(each.is_cpu and each.layout is torch.strided for each in tensors):

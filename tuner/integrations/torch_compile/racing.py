@@ -5,7 +5,7 @@ from statistics import median
 from measure.timing import Call, in_turns
 
 _ROUNDS, _SECONDS = 5, 0.03
-# A gap this wide is no noise, and further rounds would only cost time.
+# A gap this wide is not noise, and further rounds would only cost time.
 _DECISIVE = 3
 
 

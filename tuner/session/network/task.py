@@ -208,7 +208,7 @@ class LayerTask(Task):
         return next(((best, history.record_of(best)) for best in history.best(1)), None)
 
     def _verdict(self, candidate: Candidate) -> Outcome:
-        """Verify and time a winner that was carried over, once. That is no trial."""
+        """Verify and time a winner that was carried over, once. It is not counted as a trial."""
         if candidate.key not in self._verdicts:
             ((_, outcome),) = self._device.measure([candidate.program], None, math.inf)
             self._verdicts[candidate.key] = outcome
