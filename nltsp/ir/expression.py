@@ -86,7 +86,7 @@ class Const(Typed):
         return isinstance(other, Const) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self.number) if self.number == self.number else 0
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,15 @@ class Load:
 
     operands = ()
 
+    def __post_init__(self) -> None:
+        vars(self)["_hash"] = hash((self.buffer.name, self.index))
+
     def __hash__(self) -> int:
-        return hash((self.buffer.name, self.index))
+        return self._hash  # type: ignore[attr-defined, no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The hash is left out, because each process has its own.
+        return Load, (self.buffer, self.index)
 
     @property
     def dtype(self) -> DType:
@@ -333,13 +340,19 @@ def walk(value: Value) -> list[Value]:
     """Every node once, in pre-order."""
     if not value.operands:
         return [value]
-    found, waiting = dict[Value, None](), [value]
+    return [value, *_descendants(value)]
+
+
+# Rules ask many questions about the same few formulas.
+@lru_cache(maxsize=1 << 8)
+def _descendants(value: Value) -> tuple[Value, ...]:
+    found, waiting = dict[Value, None](), [*reversed(value.operands)]
     while waiting:
         count, node = len(found), waiting.pop()
         found[node] = None
         if len(found) > count:
             waiting += reversed(node.operands)
-    return [*found]
+    return tuple(found)
 
 
 def operands_first(value: Value, stop: Callable[[Value], bool] | None = None) -> list[Value]:
@@ -474,6 +487,8 @@ def replace_loads(value: Value, name: str, change: Callable[[Load], Value]) -> V
 
 def substitute_load(load: Load, values: dict[str, Index]) -> Load:
     buffer = load.buffer
+    if all(index.names.isdisjoint(values) for index in (*load.index, *buffer.shape)):
+        return load
     if any(extent.names for extent in buffer.shape):
         buffer = replace(buffer, shape=substitute_all(buffer.shape, values))
     return Load(buffer, substitute_all(load.index, values))
