@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from nltsp.errors import unknown
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.operators import OPERATIONS, Trait, having
@@ -322,7 +323,11 @@ def apart(value: Value) -> tuple[Value, ...]:
 
 def apply(op: str, *args: Value) -> Apply:
     """An operation, whose result has the type that its rule gives."""
-    return Apply(op, args, OPERATIONS[op].rule.result([arg.dtype for arg in args]))
+    try:
+        rule = OPERATIONS[op].rule
+    except KeyError:
+        raise unknown("operation", op, OPERATIONS) from None
+    return Apply(op, args, rule.result([arg.dtype for arg in args]))
 
 
 def cast(value: Value, dtype: DType) -> Value:

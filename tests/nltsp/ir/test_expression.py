@@ -64,6 +64,11 @@ def test_a_short_formula_counts_each_use_as_the_models_were_taught():
     assert occurrences(chain(2)).count(ELEMENT) == 4
 
 
+def test_a_misspelt_operation_gets_a_suggestion():
+    with pytest.raises(InputError, match=r"unknown operation 'sigmod'\. Did you mean 'sigmoid'"):
+        apply("sigmod", Const(1, "float32"))
+
+
 def test_constants_are_one_node_only_if_they_act_alike():
     assert Const(0.0, "float32") == ZERO != Const(-0.0, "float32")
     assert len({Const(float("nan"), "float32") for _ in range(2)}) == 1
