@@ -77,7 +77,8 @@ def held_buffers(definition: Algorithm | Irregular) -> list[Buffer]:
     """The buffers held while tuning: arguments, packed copies of inputs, and intermediates."""
     if isinstance(definition, Irregular):
         return [*definition.signature.inputs, *definition.signature.outputs] * 2
-    return [*definition.inputs * 2, *(stage.buffer for stage in definition.stages)]
+    results = (write.buffer for stage in definition.stages for write in stage.writes)
+    return [*definition.inputs * 2, *results]
 
 
 def needed_bytes(definition: Algorithm | Irregular) -> int:

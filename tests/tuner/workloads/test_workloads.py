@@ -6,12 +6,15 @@ import torch
 
 from measure.checks.compare import max_error
 from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm, Stage, axes
+from nltsp.ir.expression import Buffer, Several, cast
 from scripts.data.sampling import random_spec_of
 from tests.support.runs import command, normal
 from tuner.algorithms.winograd import transforms
 from tuner.backends.targets import resolve_target
 from tuner.tune import make_parser
 from tuner.workloads.spec import OPERATORS, parse_spec
+from tuner.workloads.workload import needed_bytes
 
 CLEAN = "conv2d:n=1,h=28,w=14,ci=64,co=64,k=5,stride=1,pad=2,dilation=1,groups=1,dtype=float16"
 
@@ -137,3 +140,10 @@ def test_winograds_matrices_compute_a_correlation(m):
     np.testing.assert_allclose(
         for_result @ ((for_weights @ taps) * (for_data @ data)), np.correlate(data, taps)
     )
+
+
+def test_the_memory_that_is_needed_counts_every_result_of_a_stage():
+    x, (i,) = Buffer.of("x", "float32", 10), axes(i=10)
+    stage = Stage.of("y", (i,), Several((x.at(i.var), cast(x.at(i.var), "float64"))))
+    both = Algorithm("both", (x,), tuple(write.buffer for write in stage.writes), (stage,))
+    assert needed_bytes(both) == 2 * 40 + 40 + 80
