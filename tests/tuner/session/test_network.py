@@ -32,6 +32,7 @@ from tests.support.runs import (
 from tuner.backends.space import Space
 from tuner.importers.onnx import evaluators
 from tuner.search.budget import Budget
+from tuner.session.network import linked
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
@@ -272,6 +273,30 @@ def test_the_last_task_gets_a_kernel_when_the_others_have_spent_the_time(ascend_
     model = model_of("(float[16,32] x) => (float[16,16] y) { y = MatMul(x, w) }", w=(32, 16))
     (kernel,) = tuner.autotune(saved(model), "ascend", time=60, out="run", store=None).values()
     assert kernel.source == "estimated"
+
+
+def test_ctrl_c_in_the_last_check_exports_the_network_that_passed(compiler, monkeypatch, caplog):
+    judge, checked = linked.judge, []
+
+    def interrupted(parts, assembly, *rest):
+        checked.append(assembly.library)
+        if len(checked) > 1:
+            raise KeyboardInterrupt
+        return judge(parts, assembly, *rest)
+
+    def race(parts, tasks, *_):
+        for task in tasks:
+            task.winner = None
+
+    monkeypatch.setattr(linked, "judge", interrupted)
+    monkeypatch.setattr(linked, "race", race)
+    with pytest.raises(KeyboardInterrupt):
+        tuner.autotune(saved(model_of(DENSE, w=(6, 5))), trials=1, out="run", store=None)
+    network, x = tuner.load("run"), normal(4, 6)
+    assert network.path.read_bytes() == checked[0] != checked[1]
+    np.testing.assert_allclose(network(x), np.maximum(x @ normal(6, 5) / 4, 0), atol=1e-5)
+    assert "last check was interrupted" in caplog.text
+    assert "plain loops" not in Path("run/report.html").read_text()
 
 
 def test_ctrl_c_exports_the_tasks_of_a_gpus_network_that_have_had_a_trial(monkeypatch):

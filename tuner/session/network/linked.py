@@ -1,6 +1,7 @@
 """Tune a network whose kernels are linked, from its parts to one library that is checked."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,10 +26,16 @@ from tuner.session.network.task import LayerTask
 from tuner.session.session import Session
 from tuner.session.winograd.summation import harmful_algorithms
 
+logger = logging.getLogger(__name__)
+
 # Weights grow when they are transformed, and share the caches with activations and other programs.
 _CROWDING, _MAX_COLD_BYTES = 4, 192 << 20
 _RACE_SHARE, _MAX_RACE_S, _HEATS_WITHOUT_A_CLOCK = 0.15, 60.0, 6
 _TIMING_S, _SAMPLES = 0.4, 15
+_UNCHECKED = (
+    "The last check was interrupted, so the network has the kernels from before the search. "
+    "To build it from the best on record, run again with the same --out and --trials 0."
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ def tune_parts(
 ) -> Tuned:
     """Tune the parts together, and link them. Once every task has a kernel, Ctrl-C ends the search.
 
+    A first Ctrl-C during the last check leaves the network that passed before the search.
     If the run `resumes`, a folder that has records is searched on. `epilogue_s` says how much of
     the budget the caller wants left over, given the network's time.
     """
@@ -71,7 +79,8 @@ def tune_parts(
         start = time.monotonic()
         assembly, error, build_s = _checked(parts, tasks, build, setup.seed)
         first_us = float(layer_times_us(parts, assembly).sum())
-        checked_s, winners = time.monotonic() - start, [task.winner for task in tasks]
+        checked_s = time.monotonic() - start
+        passed = [(task, task.winner, task.outcome) for task in tasks]
         heat_s = build_s + 18e-6 * first_us
         after_s = checked_s + _TIMING_S + 10e-6 * first_us + epilogue_s(first_us)
         race_s = min(_RACE_SHARE * budget.seconds, _MAX_RACE_S)
@@ -86,9 +95,16 @@ def tune_parts(
             return stopped
 
         stopped = session.until_stopped(search)
-        if winners != [task.winner for task in tasks]:
-            del assembly
-            assembly, error, _ = _checked(parts, tasks, build, setup.seed)
+        try:
+            if any(task.winner != winner for task, winner, _ in passed):
+                assembly, error, _ = _checked(parts, tasks, build, setup.seed)
+        except KeyboardInterrupt:
+            if stopped == INTERRUPTED:
+                raise
+            logger.warning(_UNCHECKED)
+            stopped = INTERRUPTED
+            for task, winner, outcome in passed:
+                task.winner, task.outcome = winner, outcome
     if goal and (peak_bytes := assembly.peak_bytes(target.cores)) > (goal.limit_bytes or np.inf):
         raise TuningError(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
