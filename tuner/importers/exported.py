@@ -108,7 +108,7 @@ class _Flat(torch.nn.Module):
         self.inputs = {a.name: kinds[a.name] for at, a in enumerate(specs) if at not in self._fixed}
         for name, value in self.inputs.items():
             if not isinstance(value, torch.Tensor):
-                raise InputError(f"the input {name!r} is no tensor. Export it as a fixed value.")
+                raise InputError(f"the input {name!r} is not a tensor. Export it as a fixed value.")
             try:
                 checked_dtype(dtype_name(value.dtype))
             except UnsupportedError as reason:

@@ -207,7 +207,7 @@ class Reader:
         if isinstance(meaning, Term):
             return meaning
         if not isinstance(_available(meaning), torch.Tensor):
-            raise UnsupportedError("it is no tensor")
+            raise UnsupportedError("it is not a tensor")
         if id(meaning) not in self._constants:
             _kind(meaning)
             self._constants[id(meaning)] = meaning, constant(self.builder, array_of(meaning))
@@ -271,7 +271,7 @@ def _layout(node: Any) -> tuple[Any, Any]:
 def _kind(tensor: Any) -> tuple[DType, tuple[int, ...]]:
     """A traced tensor's type and shape."""
     if not isinstance(tensor, torch.Tensor):
-        raise UnsupportedError("it is no tensor")
+        raise UnsupportedError("it is not a tensor")
     if tensor.layout is not torch.strided or not tensor.is_cpu:
         raise UnsupportedError("a tensor is not a dense one on the CPU")
     if not all(isinstance(size, int) for size in tensor.shape):
