@@ -21,6 +21,7 @@ from nltsp.ir.expression import (
     Load,
     Select,
     Value,
+    apart,
     loads,
     names,
     non_address_indices,
@@ -102,7 +103,8 @@ class TileWork:
 def work_of(region: tuple[Node, ...], program: Nest) -> TileWork:
     counter = _Counter(region, program)
     for path, store in stores(region):
-        counter.statement(path, store)
+        for write, value in zip(store.writes, apart(store.value), strict=True):
+            counter.statement(path, Store(write, value, store.guards, store.combine))
     return counter.work
 
 
@@ -280,7 +282,7 @@ def memory_bytes(
     accesses = {
         (access, tuple((loop.var, int(loop.extent)) for loop in path))
         for path, store in stores(region)
-        for access in (store.write, *loads(store.value))
+        for access in (*store.writes, *loads(store.value))
         if access.buffer.scope == "global"
     }
 
@@ -303,5 +305,6 @@ def memory_bytes(
     once = touched(0)
     moved = touched(0, weighted=True) if sum(once.values()) > l2_bytes else once
     moved = {name: size for name, size in moved.items() if name not in cached or size > l2_bytes}
-    written = sum(moved.get(name, 0) for name in {s.write.buffer.name for _, s in stores(region)})
+    made = {write.buffer.name for _, store in stores(region) for write in store.writes}
+    written = sum(moved.get(name, 0) for name in made)
     return sum(moved.values()) - written, written

@@ -38,6 +38,7 @@ from nltsp.ir.expression import (
     Buffer,
     Const,
     Load,
+    apart,
     loads,
     uncast,
 )
@@ -135,7 +136,9 @@ class Printer:
         elif store.combine:
             self._reduce(block, store)
         elif write.buffer.scope == "global":
-            self._store(block, store)
+            # No kernel reads what it writes, so each result is stored as soon as it is computed.
+            for place, own in zip(store.writes, apart(value), strict=True):
+                self._store(block, Store(place, own, store.guards))
         elif isinstance(value, Const):
             self._out.held[write.buffer.name] = HeldBlock(
                 number(value.number), DType.FLOAT32, constant=True
@@ -215,7 +218,7 @@ class Printer:
 def tiles_along(loop: For, region: tuple[Node, ...], varying: Container[str]) -> Index:
     """A parallel loop's extent. Over the rows of a varying buffer, it depends on the call."""
     for _, store in stores(region):
-        for load in (store.write, *loads(store.value)):
+        for load in (*store.writes, *loads(store.value)):
             if load.buffer.name in varying and loop.var in load.index[0].names:
                 rows = load.index[0].part({loop.var}).substitute({loop.var: 1})
                 return Index.of(VARYING).ceil_div(rows)

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from measure.ascend.sample import steps_of
+from measure.ascend.work import Pipe, memory_bytes, work_of
 from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.validate import algorithm_faults
@@ -118,6 +119,18 @@ KINDS = {
     "a sum of short runs": lambda d: (d.floats(2, 45, 390) * d.floats(45, 1)).sum(),
     "truths and positions": lambda d: (d.floats(41, 67).t().tril() > 0.7) & d.truths(41),
     "a ragged product": lambda d: (d.floats(39, 67).t() @ d.floats(130, 39).t()).relu(),
+    "a product with three results": lambda d: [
+        y := (d.floats(39, 20) @ d.floats(20, 70) + d.floats(70)).tril(),
+        y.tanh() * y,
+        y > 5.5,
+    ],
+    "a product in two layouts": lambda d: [
+        (y := d.floats(39, 20) @ d.floats(20, 70)).t().contiguous(),
+        y * d.floats(39, 1),
+    ],
+    "products between heads": lambda d: (
+        (d.floats(3, 18, 20) @ d.floats(3, 24, 20).mT).transpose(0, 1).contiguous()
+    ),
 }
 
 
@@ -142,6 +155,27 @@ def test_the_kernels_of_a_random_step_write_what_their_stages_compute(vendor, se
 def test_the_cube_gets_no_operand_that_is_the_same_all_along_the_sum():
     (kernel,) = forward_kernels(lambda d: d.floats(20, 1).expand(20, 16) @ d.floats(16, 32))
     assert not kernel.sketches(TARGET)
+
+
+def test_the_cube_writes_no_result_whose_batch_runs_along_memory():
+    (kernel,) = forward_kernels(
+        lambda d: (d.floats(4, 20, 16) @ d.floats(4, 16, 32)).permute(1, 2, 0).contiguous()
+    )
+    assert not kernel.sketches(TARGET)
+
+
+def test_each_result_of_a_product_is_counted_and_what_they_share_is_computed_once():
+    def step(d):
+        y = (d.floats(64, 32) @ d.floats(32, 128)).erf()
+        return [y + 1, (y * 2).half()]
+
+    (kernel,) = forward_kernels(step)
+    program = kernel.sketches(TARGET)[0].default.program
+    text = launch_of(program.body, program, TARGET, "part").text
+    assert [text.count(f"tl.{word}(") for word in ("dot", "erf", "store")] == [1, 1, 2]
+    copies = work_of(program.body, program).copies
+    assert sum(copy.pipe is Pipe.VECTOR_STORE for copy in copies) == 2
+    assert memory_bytes(program.body, (), 1 << 20)[1] == 64 * 128 * (4 + 2)
 
 
 def test_a_kernel_is_a_valid_algorithm_whose_results_share_a_stage():

@@ -17,7 +17,7 @@ FRACTAL = 16
 
 @dataclass(frozen=True)
 class MergedAxis:
-    """One loop after merging. `strides` has the write's stride, then one for each load."""
+    """One loop after merging. `strides` has the last write's stride, then one for each load."""
 
     name: str
     extent: int
@@ -120,7 +120,7 @@ def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:
 def _accesses(fused: FusedStage) -> list[Load]:
     """What the stage and its epilogue touch, in terms of the stage's own axes."""
     store, own = fused.store(fused.stage.value), load_occurrences(fused.stage.value)
-    return [store.write, *own, *(load for load in loads(store.value) if load not in own)]
+    return [store.writes[-1], *own, *(load for load in loads(store.value) if load not in own)]
 
 
 def _runs_on(outer: MergedAxis, inner: MergedAxis, taps: set[str]) -> bool:

@@ -6,6 +6,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from nltsp.codegen.sharing import shared
 from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, stride
 from nltsp.ir.chips.ascend import VECTOR_CORES_PER_CUBE
 from nltsp.ir.dtype import DType
@@ -14,9 +15,9 @@ from nltsp.ir.expression import (
     Buffer,
     Const,
     Load,
+    Several,
     Value,
     fold,
-    load_occurrences,
     loads,
     names,
     uncast,
@@ -70,9 +71,10 @@ def fused_limit(nest: Nest, target: Target) -> Limit:
     for at, (block, store) in enumerate(found):
         size, buffer = product(loop.extent for loop in block), store.write.buffer
         copies = 2 if not beside_the_cube and (not looped or buffer in looped) else 1
-        for access in (store.write, *load_occurrences(store.value)):
+        for access in (*store.writes, *loads(store.value)):
             if access.buffer.scope == "global":
-                moved += size * (access.dtype.item_bytes * copies)
+                own = product(loop.extent for loop in block if loop.var in access.address.names)
+                moved += own * (access.dtype.item_bytes * copies)
         held_before = needs[-1]
         during = held_before + size * max(_alive(store.value, block) - 1, bool(store.combine))
         if buffer.scope != "global":
@@ -191,12 +193,15 @@ def _alive(value: Value, block: list[For]) -> int:
             return operands[0]
         if not any(operands) and not lanes <= names(node):
             return 0
+        if isinstance(node, Several):
+            # What the results share is computed first, and stays until the last is stored.
+            return max(operands) + max(len(shared(node, ())), 1)
         if not isinstance(node, Apply):
             return 1
         first, *others = sorted(operands, reverse=True)
         # A block that both operands need stays alive while the harder one is computed.
-        shared = len(set(node.args)) > 1 and any(others)
+        is_held = len(set(node.args)) > 1 and any(others)
         expansion = OPERATIONS[node.op].triton
-        return max(first + shared, 1) + (expansion.temporaries if expansion else 0)
+        return max(first + is_held, 1) + (expansion.temporaries if expansion else 0)
 
     return fold(value, blocks) if value.operands else blocks(value, [])

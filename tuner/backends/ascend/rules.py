@@ -32,22 +32,23 @@ from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
-from nltsp.schedule.epilogue import FusedStage
+from nltsp.schedule.epilogue import FusedStage, matching_point
 from nltsp.schedule.patterns import chooses, fuse, is_padded
-from nltsp.schedule.sketch import Limit, Sketch
-from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, Pack
+from nltsp.schedule.sketch import Limit, NestSketch, Sketch
+from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, FuseConsumer, Pack
 from tuner.algorithms.align import aligned
 from tuner.algorithms.channels_last import channels_last
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
 from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape
-from tuner.backends.ascend.buffers import buffer_limits
+from tuner.backends.ascend.buffers import buffer_limits, cube_limits
 
 DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
 # Each row of a copy has a fixed cost, so no long axis is cut into shorter rows than this.
 _MIN_ROW_ELEMENTS = 64
 _MAX_CUBE_SIDE = 1024
 _MIN_TALL_ROWS = 32
+_ACCUMULATORS, _WIDE_SIDE = 128 * 256, 256
 _MAX_VECTOR_ROWS, _MAX_VECTOR_COLUMNS = 256, 1 << 15
 # The default block has this many elements, which fit the vector cores for most formulas.
 _VECTOR_BLOCK = 4096
@@ -77,6 +78,22 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
         yield rules.separate(tall=True)
     for algorithm in [*filter(_uses_cube, turned)] or turned[:1]:
         yield _AscendRules(algorithm, target, on_device).separate()
+
+
+def product_sketch(algorithm: Algorithm, target: Target) -> NestSketch | None:
+    """The sketch of a product and its one consumer as one kernel, if they suit the cube."""
+    product, consumer, *others = algorithm.stages
+    if others or matching_point(product.writes, consumer) is None:
+        return None
+    shape = Shape.of(FusedStage(product, (consumer,)), algorithm, merging=False)
+    if not (axes := shape.cube_axes()):
+        return None
+    draft = Draft(algorithm, [FuseConsumer(product.name, consumer.name)])
+    # The default block fills the accumulators. Its tiles form no groups, so any height is legal.
+    rows = _ACCUMULATORS // min(axes[-1].extent, _WIDE_SIDE)
+    _cube(draft, product, shape, axes, rows, _WIDE_SIDE, default_group=1)
+    sketch = draft.finish("cube")
+    return sketch.limited(*cube_limits(sketch.nest, target))
 
 
 def _with_channels_last(direct: Algorithm) -> Iterator[Algorithm]:
@@ -195,7 +212,7 @@ class _AscendRules:
             shape = Shape.of(fused, self.algorithm)
             self.draft.steps += shape.merges
             if axes := shape.cube_axes():
-                self._cube(fused.stage, shape, *axes)
+                _cube(self.draft, fused.stage, shape, axes)
             else:
                 self._vector(fused.stage, shape, _tall_sum(shape) if tall else None)
         return self._finish("cube" if _uses_cube(self.algorithm) else "tall" if tall else "vector")
@@ -211,7 +228,7 @@ class _AscendRules:
             if a.name != row.name
         )
         if _uses_cube(self.algorithm):
-            height = self._side(last, "rows", row.extent, 64)
+            height = _side(draft, last, "rows", row.extent, 64)
         else:
             sizes = even_sizes(row.extent, _MAX_VECTOR_ROWS)
             height = draft.hole(last.name, "rows", sizes, _VECTOR_BLOCK // widest)
@@ -250,44 +267,6 @@ class _AscendRules:
             )
         sketch = draft.finish(word)
         return sketch.limited(*buffer_limits(sketch.nest, self.target))
-
-    def _side(self, stage: Stage, hole: str, extent: int, default: int) -> Index:
-        return self.draft.hole(stage.name, hole, cube_sides(extent, hole != "rows"), default)
-
-    def _cube(
-        self, stage: Stage, shape: Shape, row: MergedAxis, depth: MergedAxis, column: MergedAxis
-    ) -> None:
-        draft, name = self.draft, stage.name
-        height = self._side(stage, "rows", row.extent, 128)
-        width = self._side(stage, "columns", column.extent, 128)
-        length = self._side(stage, "depth", depth.extent, 128)
-        group = self._group(stage, row, height)
-        *rows, block_rows = draft.split(name, row.name, *group, height)
-        columns, block_columns = draft.split(name, column.name, width)
-        chunks, block_depth = draft.split(name, depth.name, length)
-        others = [run.name for run in shape.spatial if run not in (row, column)]
-        steps = [*(run.name for run in shape.reduce if run != depth), chunks]
-        draft.arrange(
-            name,
-            (LoopKind.PARALLEL, [*others, rows[0], columns, *rows[1:]]),
-            (LoopKind.SERIAL, steps),
-            (LoopKind.TENSOR, [block_rows, block_depth, block_columns]),
-        )
-        draft.steps.append(CacheWrite(name, steps[0]))
-        draft.steps += [Pack(name, operand, chunks, "shared") for operand in (0, 1)]
-
-    def _group(self, stage: Stage, row: MergedAxis, height: Index) -> list[Index]:
-        """The factor that groups rows of tiles, so that concurrent tiles share their operands.
-
-        There is none if the operands stay in the L2 anyway.
-        """
-        operands = sum(int(load.buffer.size_bytes) for load in load_occurrences(stage.value))
-        if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or self.algorithm.varying:
-            return []
-        group = self.draft.hole(stage.name, "group", (1, 2, 4, 8), 4)
-        left_over = Index.of(row.extent).ceil_div(height) % group
-        self.draft.limits.append(Limit("tiles past the last group", left_over, 0, False))
-        return [group]
 
     def _vector(self, stage: Stage, shape: Shape, down: MergedAxis | None) -> None:
         draft, name = self.draft, stage.name
@@ -331,6 +310,57 @@ class _AscendRules:
         draft.steps += [CacheWrite(name, loop) for loop in steps[:1]]
 
 
+def _side(draft: Draft, stage: Stage, hole: str, extent: int, default: int) -> Index:
+    """A hole for one side of a block: whole fractals, and no short rows of a long axis."""
+    fractals, least = -(-extent // FRACTAL), FRACTAL if hole == "rows" else _MIN_ROW_ELEMENTS
+    sizes = [FRACTAL * size for size in even_sizes(fractals, _MAX_CUBE_SIDE // FRACTAL)]
+    return draft.hole(stage.name, hole, (n for n in sizes if n >= min(least, sizes[-1])), default)
+
+
+def _cube(
+    draft: Draft,
+    stage: Stage,
+    shape: Shape,
+    axes: tuple[MergedAxis, MergedAxis, MergedAxis],
+    default_rows: int = 128,
+    default_side: int = 128,
+    default_group: int = 4,
+) -> None:
+    """Tile a product for the cube, given its `cube_axes`."""
+    name, (row, depth, column) = stage.name, axes
+    height = _side(draft, stage, "rows", row.extent, default_rows)
+    width = _side(draft, stage, "columns", column.extent, default_side)
+    length = _side(draft, stage, "depth", depth.extent, default_side)
+    group = _group(draft, stage, row, height, default_group)
+    *rows, block_rows = draft.split(name, row.name, *group, height)
+    columns, block_columns = draft.split(name, column.name, width)
+    chunks, block_depth = draft.split(name, depth.name, length)
+    others = [run.name for run in shape.spatial if run not in (row, column)]
+    steps = [*(run.name for run in shape.reduce if run != depth), chunks]
+    draft.arrange(
+        name,
+        (LoopKind.PARALLEL, [*others, rows[0], columns, *rows[1:]]),
+        (LoopKind.SERIAL, steps),
+        (LoopKind.TENSOR, [block_rows, block_depth, block_columns]),
+    )
+    draft.steps.append(CacheWrite(name, steps[0]))
+    draft.steps += [Pack(name, operand, chunks, "shared") for operand in (0, 1)]
+
+
+def _group(draft: Draft, stage: Stage, row: MergedAxis, height: Index, default: int) -> list[Index]:
+    """The factor that groups rows of tiles, so that concurrent tiles share their operands.
+
+    There is none if the operands stay in the L2 anyway.
+    """
+    operands = sum(int(load.buffer.size_bytes) for load in load_occurrences(stage.value))
+    if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or draft.algorithm.varying:
+        return []
+    group = draft.hole(stage.name, "group", (1, 2, 4, 8), default)
+    left_over = Index.of(row.extent).ceil_div(height) % group
+    draft.limits.append(Limit("tiles past the last group", left_over, 0, False))
+    return [group]
+
+
 def _tall_sum(shape: Shape) -> MergedAxis | None:
     """The axis of a long reduction across memory, as in global pooling, or None.
 
@@ -342,13 +372,6 @@ def _tall_sum(shape: Shape) -> MergedAxis | None:
     pairs = zip(down.strides, column.strides, strict=True)
     is_across = column.extent > 1 and any(own > 1 and other == 1 for own, other in pairs)
     return down if is_across and down.extent >= _MIN_TALL_ROWS else None
-
-
-def cube_sides(extent: int, along_memory: bool) -> list[int]:
-    """The sizes of one side of a block: whole fractals, and no short rows of a long axis."""
-    fractals, least = -(-extent // FRACTAL), _MIN_ROW_ELEMENTS if along_memory else FRACTAL
-    sizes = [FRACTAL * size for size in even_sizes(fractals, _MAX_CUBE_SIDE // FRACTAL)]
-    return [size for size in sizes if size >= min(least, sizes[-1])]
 
 
 def column_sizes(extent: int) -> list[int]:

@@ -1,17 +1,21 @@
 """Choose the blocks of a kernel that computes all of an algorithm's stages.
 
 A block has the axis that runs along memory as its columns, and another as its rows. Reductions see
-whole rows where those fit, and otherwise each takes a pass of its own over the row.
+whole rows where those fit, and otherwise each takes a pass of its own over the row. A product and
+its epilogue are scheduled by the cube's rule in `rules`.
 """
 
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import loads
 from nltsp.ir.target import Target
 from nltsp.schedule.sketch import Candidate, NestSketch
+from tuner.backends.ascend.buffers import fused_limit
 from tuner.backends.ascend.fused.group import PROGRAM, StageGroup, strides
 from tuner.backends.ascend.fused.writer import NestWriter
+from tuner.backends.ascend.rules import product_sketch
 
 _NEARLY = 1.5
 _LEAST_RUN_BYTES, _LARGE_BYTES = 128, 1 << 20
@@ -31,13 +35,16 @@ def fused_sketches(
     if (group := StageGroup.of(algorithm, on_cube)) is None or _cuts_runs_short(group):
         return []
     size_bytes, found = most_bytes or target.memory("UB").size_bytes, list[NestSketch]()
-    for block in _cube_blocks(group) if on_cube else _vector_blocks(group):
-        own = []
-        if group.inner <= set(block):
-            own.append(NestWriter(algorithm, group, target, block, False).sketch(size_bytes))
-        if group.inner and not group.summed and all(each.default.excess() for each in own):
-            own.append(NestWriter(algorithm, group, target, block, True).sketch(size_bytes))
-        found += own
+    if not on_cube:
+        for block in _vector_blocks(group):
+            write, own = partial(NestWriter, algorithm, group, target, block), []
+            if group.inner <= set(block):
+                own.append(_fitted(write(in_passes=False).sketch(), target, size_bytes))
+            if group.inner and not group.summed and all(each.default.excess() for each in own):
+                own.append(_fitted(write(in_passes=True).sketch(), target, size_bytes))
+            found += own
+    elif sketch := product_sketch(algorithm, target):
+        found.append(_fitted(sketch, target, size_bytes))
     least = min((unified_bytes(sketch.default) for sketch in found), default=0)
     if not most_bytes and size_bytes < least <= _NEARLY * size_bytes:
         return fused_sketches(algorithm, target, on_cube, least)
@@ -48,6 +55,24 @@ def unified_bytes(candidate: Candidate) -> int:
     """What a candidate of these sketches needs of the unified buffer, by our own count."""
     assert isinstance(candidate.sketch, NestSketch)
     return int(candidate.sketch.limits[-1].needed.substitute(candidate.decisions))
+
+
+def _fitted(sketch: NestSketch, target: Target, most_bytes: int) -> NestSketch:
+    """The sketch with the unified buffer's limit, and with defaults that fit.
+
+    Depth is given up first, then rows and then columns.
+    """
+    sketch = sketch.limited(replace(fused_limit(sketch.nest, target), available=most_bytes))
+    excess = sketch.default.excess()
+    for role in ("depth", "rows", "columns"):
+        for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
+            smaller = [size for size in hole.choices if size < hole.default]
+            while smaller and excess and (role != "depth" or "L1" in excess):
+                holes = [*sketch.holes]
+                holes[at] = replace(hole, default=smaller.pop())
+                sketch = replace(sketch, holes=tuple(holes))
+                excess = sketch.default.excess()
+    return sketch
 
 
 def _cuts_runs_short(group: StageGroup) -> bool:
@@ -65,7 +90,7 @@ def _along_memory(group: StageGroup) -> Counter[str]:
     found = Counter[str]()
     for access in group.accesses:
         steps = {name: step for name, step in strides(access.address) if name != PROGRAM}
-        if steps and group.depth not in steps:
+        if steps:
             found[min(steps, key=steps.__getitem__)] += group.size_bytes(access)
     return found
 
@@ -84,20 +109,3 @@ def _vector_blocks(group: StageGroup) -> list[tuple[str, ...]]:
     inner = [name for name in others if name in group.inner]
     crossing = [name for name in others if weights[name] * 8 > weights[column]]
     return [(row, column) for row in (inner[:1] or crossing[:1] or others[:2])] or [(column,)]
-
-
-def _cube_blocks(group: StageGroup) -> list[tuple[str, ...]]:
-    """The cube block's rows and columns, if each operand is contiguous on its side or in depth."""
-    (product,), depth = group.reductions, group.depth
-    if len(operands := loads(product.value)) != 2:
-        return []
-    a, b = (dict(strides(operand.address)) for operand in operands)
-    sides = [
-        min(own.keys() - other.keys(), key=own.__getitem__, default="")
-        for own, other in ((a, b), (b, a))
-    ]
-    if not (all(sides) and depth in a and depth in b) or any(
-        1 not in (own[side], own[depth]) for own, side in zip((a, b), sides, strict=True)
-    ):
-        return []
-    return [tuple(sorted(sides, key=_along_memory(group).__getitem__))]

@@ -1,4 +1,4 @@
-"""Write the nest of a group of stages directly, for one choice of a block's axes.
+"""Write the nest of a group of stages on the vector cores, for one choice of a block's axes.
 
 What several statements need is held in a variable. Where sums run across rows, or all rows need the
 same weights, each program keeps to one share of the rows.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import count
 from math import prod
 
@@ -33,9 +32,8 @@ from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.target import Target
 from nltsp.schedule.draft import Draft, divisors, even_sizes
 from nltsp.schedule.sketch import NestSketch
-from tuner.backends.ascend.buffers import cube_limits, fused_limit
 from tuner.backends.ascend.fused.group import PROGRAM, Shares, StageGroup, share_of
-from tuner.backends.ascend.rules import column_sizes, cube_sides
+from tuner.backends.ascend.rules import column_sizes
 
 # The prefix of the holes' names. Stored decisions depend on it.
 _STAGE = "part"
@@ -43,8 +41,6 @@ _FLOAT = DType.FLOAT32
 _MAX_ROWS, _MAX_COLUMNS = 256, 1 << 15
 # Longer formulas are cut into several statements, so that people can read the source.
 _MAX_NODES = 9
-# The default block fills the cube's accumulators.
-_ACCUMULATORS, _CUBE_SIDE = 128 * 256, 256
 
 
 class NestWriter:
@@ -58,13 +54,13 @@ class NestWriter:
         block: tuple[str, ...],
         in_passes: bool,
     ) -> None:
-        self._group, self._target, self._block, self._in_passes = group, target, block, in_passes
+        self._group, self._block, self._in_passes = group, block, in_passes
         self._draft, self._cores = Draft(algorithm, ()), cores_of(target)
         self._shares = group.shares or self._hoisting()
         self._shared = self._shares.axis if self._shares else ""
         self._serial = group.inner if in_passes else (group.summed | {self._shared}) - group.inner
         self._serial &= {*group.axes}
-        self._tiles = {name: self._tile(name) for name in (*block, group.depth) if name}
+        self._tiles = {name: self._tile(name) for name in block}
         self._at = {name: self._position(name) for name in (*group.extents, PROGRAM)}
         self._in_range = {name: group.extents[name] - 1 - self._at[name] for name in self._tiles}
         self._uses = Counter(operand for node in group.nodes for operand in node.operands)
@@ -74,7 +70,7 @@ class NestWriter:
         self._inside: list[Node] = []
         self._held: dict[Value, Value] = {}
 
-    def sketch(self, most_bytes: int) -> NestSketch:
+    def sketch(self) -> NestSketch:
         group, algorithm, levels = self._group, self._draft.algorithm, self._levels()
         for level in range(max(levels.values(), default=0) + 1):
             self._pass(level, levels)
@@ -83,18 +79,13 @@ class NestWriter:
             programs = Index.of(self._shares.count)
             outer.append(For(f"{_STAGE}:{PROGRAM}", programs, LoopKind.PARALLEL))
         nest = Nest(algorithm.inputs, algorithm.outputs, (), wrap(outer, *self._outside))
-        word = "cube" if group.on_cube else "passes" if self._in_passes else "rows"
-        limits = [
-            *cube_limits(nest, self._target),
-            replace(fused_limit(nest, self._target), available=most_bytes),
-        ]
-        name = self._draft.name(word, *self._block[:-1])
-        return _with_a_default(NestSketch(name, self._draft.holes, algorithm, nest, tuple(limits)))
+        name = self._draft.name("passes" if self._in_passes else "rows", *self._block[:-1])
+        return NestSketch(name, self._draft.holes, algorithm, nest, ())
 
     def _hoisting(self) -> Shares | None:
         """Shares of the rows, if they let a program load once what all its rows need, or None."""
         group = self._group
-        if len(self._block) != 2 or len(group.axes) > 2 or group.on_cube or self._in_passes:
+        if len(self._block) != 2 or len(group.axes) > 2 or self._in_passes:
             return None
         row, column = self._block
         if row in group.inner or group.extents[row] < 4 * self._cores:
@@ -106,18 +97,14 @@ class NestWriter:
     def _tile(self, name: str) -> Index:
         group, extent = self._group, self._group.extents[name]
         is_column = name == self._block[-1]
-        role = "depth" if name == group.depth else "columns" if is_column else "rows"
-        if group.on_cube:
-            rows = _ACCUMULATORS // min(group.extents[self._block[-1]], _CUBE_SIDE)
-            default = rows if role == "rows" else _CUBE_SIDE
-            return self._draft.hole(_STAGE, role, cube_sides(extent, role != "rows"), default)
+        role = "columns" if is_column else "rows"
         if name in group.inner and not self._in_passes:
             return Index.of(extent)
         if name == self._shared:
             sizes = divisors(self._length(name), _MAX_COLUMNS if is_column else _MAX_ROWS)
         else:
             sizes = column_sizes(extent) if is_column else even_sizes(extent, _MAX_ROWS)
-        # The default is the largest that leaves work for every core. `_with_a_default` shrinks it.
+        # The default is the largest that leaves work for every core. It shrinks later to fit.
         tasks = prod(group.extents[n] for n in group.axes if n not in (*self._block, *group.inner))
         is_split = not is_column or len(self._block) == 1 or group.inner == {self._block[0]}
         is_free = name != self._shared and name not in group.inner and is_split
@@ -193,9 +180,7 @@ class NestWriter:
             return self._value(node.args[0], within)  # The printer widens every operand.
         names = self._group.along[node]
         if stage := self._group.reduction(node):
-            on_cube = self._group.on_cube
-            total = self._product(stage) if on_cube else self._reduced(self._fresh(), stage, False)
-            return self._held.setdefault(node, total)
+            return self._held.setdefault(node, self._reduced(self._fresh(), stage, False))
         value: Value
         if isinstance(node, Apply):
             value = Apply(node.op, tuple(self._value(arg, names) for arg in node.args), node.dtype)
@@ -222,24 +207,6 @@ class NestWriter:
         self._scope(names).extend(wrap(self._lanes(names), step))
         return total
 
-    def _product(self, stage: Stage) -> Load:
-        """Write the cube's loop over the depth, and return the accumulator."""
-        group, (row, column) = self._group, self._block
-        kept, steps, staged = group.along[stage.write], list[Node](), list[Load]()
-        for operand in loads(stage.value):
-            names = group.along[operand]
-            dims = [name for name in (row, group.depth, column) if name in names]
-            shape = tuple(self._tiles[name] for name in dims)
-            buffer = Buffer(self._fresh(), operand.dtype, shape, "shared")
-            staged.append(buffer.at(*map(_lane, dims)))
-            steps += self._store(staged[-1], substitute(operand, self._positions(names)), names)
-        total = self._variable(self._fresh(), kept)
-        step = Store(total, Apply("mul", tuple(staged), _FLOAT), combine="add")
-        steps += wrap(self._lanes(frozenset(self._tiles)), step)
-        self._outside += self._store(total, Const(0.0, _FLOAT), kept)
-        self._outside += wrap([self._loop(group.depth, LoopKind.SERIAL)], *steps)
-        return total
-
     def _store(self, write: Load, value: Value, names: frozenset[str]) -> tuple[Node, ...]:
         is_global = any(each.buffer.scope == "global" for each in (write, *loads(value)))
         guards = self._guards(names) if is_global else ()
@@ -249,9 +216,8 @@ class NestWriter:
         return tuple(self._in_range[name] for name in sorted(names) if name in self._tiles)
 
     def _lanes(self, names: frozenset[str]) -> list[For]:
-        kind = LoopKind.TENSOR if self._group.on_cube else LoopKind.VECTOR
-        order = [*self._block[:1], self._group.depth, *self._block[1:]]
-        return [For(f"{_STAGE}:{n}.1", self._tiles[n], kind) for n in order if n in names]
+        own = [name for name in self._block if name in names]
+        return [For(f"{_STAGE}:{name}.1", self._tiles[name], LoopKind.VECTOR) for name in own]
 
     def _fresh(self) -> str:
         return f"v{next(self._numbers)}"
@@ -264,17 +230,3 @@ class NestWriter:
 
 def _lane(name: str) -> Index:
     return Index.of(f"{_STAGE}:{name}.1")
-
-
-def _with_a_default(sketch: NestSketch) -> NestSketch:
-    """The sketch with defaults that fit. Depth is given up first, then rows and then columns."""
-    excess = sketch.default.excess()
-    for role in ("depth", "rows", "columns"):
-        for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
-            smaller = [size for size in hole.choices if size < hole.default]
-            while smaller and excess and (role != "depth" or "L1" in excess):
-                holes = [*sketch.holes]
-                holes[at] = replace(hole, default=smaller.pop())
-                sketch = replace(sketch, holes=tuple(holes))
-                excess = sketch.default.excess()
-    return sketch
