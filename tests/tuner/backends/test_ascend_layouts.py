@@ -12,6 +12,8 @@ import tuner
 from measure.ascend import estimate
 from measure.ascend.device import interpreters
 from nltsp.codegen.triton.source import launches
+from nltsp.ir.algorithm import Algorithm, Stage, axes
+from nltsp.ir.expression import Buffer, apply
 from nltsp.outcome import Status
 from nltsp.schedule.sketch import Candidate
 from tests.support.accelerators import Ascend, assert_gives, estimated_device
@@ -68,6 +70,18 @@ def test_every_sketch_keeps_a_nan_and_an_infinity_to_their_windows(spec, sketch,
     expected = in_torch(*(torch.tensor(each).double() for each in inputs)).numpy()
     assert sketch in [each.name for each in space.sketches] and np.isfinite(expected).any()
     assert_gives(ascend, space.workload.algorithm, inputs, [expected], atol=1e-4)
+
+
+def test_stages_and_arguments_may_be_scalars(ascend):
+    x, factor, (i,) = Buffer.of("x", "float32", 70), Buffer.of("factor", "float32"), axes(i=70)
+    total = Stage.of("total", (), x.at(i.var), (i,))
+    scaled = Stage.of("scaled", (), apply("mul", total.write, factor.at()))
+    y = Stage.of("y", (i,), apply("sub", x.at(i.var), scaled.write))
+    peak = Stage.of("peak", (), y.write, (i,), "max")
+    algorithm = Algorithm("direct", (x, factor), (y.buffer, peak.buffer), (total, scaled, y, peak))
+    values = np.arange(70, dtype="f4")
+    right = values - values.sum() / 2
+    assert_gives(ascend, algorithm, [values, np.array(0.5, "f4")], [right, np.array(right.max())])
 
 
 def best_default_us(space):

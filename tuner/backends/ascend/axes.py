@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from nltsp.ir.algorithm import Algorithm, Axis
-from nltsp.ir.expression import Load, Select, load_occurrences, loads, names, walk
+from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.expression import (
+    Buffer,
+    Load,
+    Select,
+    Value,
+    load_occurrences,
+    loads,
+    names,
+    rewrite,
+    walk,
+)
 from nltsp.ir.index import Index
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import factors, stride
@@ -128,3 +138,26 @@ def _runs_on(outer: MergedAxis, inner: MergedAxis, taps: set[str]) -> bool:
     own = [guard.substitute(dict.fromkeys(taps, 0)) for guard in outer.guards]
     plain = all(len(guard.names) == 1 and abs(guard.terms[0][1]) == 1 for guard in own)
     return straight and plain and outer.is_ranged and not inner.guards
+
+
+def without_scalars(algorithm: Algorithm) -> Algorithm:
+    """The algorithm with an axis of extent 1 for each scalar, because a block needs an axis."""
+
+    def vector(buffer: Buffer) -> Buffer:
+        return buffer if buffer.shape else replace(buffer, shape=(Index.of(1),))
+
+    def changed(stage: Stage) -> Stage:
+        unit = Axis("_unit", 1)
+
+        def element(load: Load) -> Load:
+            return load if load.index else vector(load.buffer).at(0 if stage.axes else unit.var)
+
+        def change(node: Value) -> Value:
+            return element(node) if isinstance(node, Load) else node
+
+        write, value = element(stage.write), rewrite(stage.value, change)
+        return replace(stage, write=write, axes=stage.axes or (unit,), value=value)
+
+    inputs, outputs = (tuple(map(vector, each)) for each in (algorithm.inputs, algorithm.outputs))
+    stages = tuple(map(changed, algorithm.stages))
+    return replace(algorithm, inputs=inputs, outputs=outputs, stages=stages)

@@ -40,7 +40,7 @@ from tuner.algorithms.align import aligned
 from tuner.algorithms.channels_last import channels_last
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
-from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape
+from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape, without_scalars
 from tuner.backends.ascend.buffers import buffer_limits, cube_limits
 
 DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
@@ -62,6 +62,7 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
     The compiler's options are decisions only `on_device`, because only a device shows their effect.
     """
     _check(direct)
+    direct = without_scalars(direct)
     # A call has only its arguments, so what reads only weights is computed in each call too.
     plain = [replace(each, constants=frozenset()) for each in (direct, *unfoldings(direct))]
     turned = [replace(each, constants=frozenset()) for each in _with_channels_last(direct)]
