@@ -46,7 +46,7 @@ _NO_REFERENCE = {
 # It counts what overhangs the padding, unlike ONNX Runtime and PyTorch. We follow those.
 _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 _CAUSES = {
-    "a type that stages lack": r"type|is (string|no tensor|not a tensor)|Use one of|bits of",
+    "a type that stages lack": r"type|is (string|not a tensor)|Use one of|bits of",
     "an empty tensor": r"empty",
     "a quantized network": r"quantized",
     "an operator of another domain": r"standard operators",

@@ -90,7 +90,7 @@ Reader = Callable[[OnnxNode], Value]
 def name_of(element_type: int) -> str:
     """The name of one of ONNX's types."""
     if element_type not in onnx.helper.get_all_tensor_dtypes():
-        return "no tensor"
+        return "not a tensor"
     name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name
     return "string" if name == "object" else name
 
