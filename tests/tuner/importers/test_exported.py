@@ -226,3 +226,12 @@ def test_the_class_of_the_outputs_need_not_be_known():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=environment)
     assert (done.stdout, done.stderr) == (b"[array([1., 1.], dtype=float32)]\n", b"")
+
+
+@pytest.mark.usefixtures("compiler", "warm_workers")
+def test_a_mean_that_pytorch_makes_nan_of_an_infinity_is_no_reason_to_refuse():
+    x = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
+    module = Calling(lambda x: torch.var_mean(x, 0))
+    torch.export.save(torch.export.export(module, (x,)), "net.pt2")
+    network = tuner.autotune("net.pt2", trials=0, out="run", store=None)
+    torch.testing.assert_close(network(x), module(x))

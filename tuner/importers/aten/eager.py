@@ -10,10 +10,13 @@ from torch.utils import _pytree as pytree
 from nltsp.runtime.arrays import Array
 from tuner.graph.ops.term import Term
 from tuner.importers.aten.reader import Reader
+from tuner.importers.aten.rule import name_of
 from tuner.importers.aten.tensors import array_of, memory_order, tensor_of
 from tuner.importers.original import Original
 
 _HALVES = (torch.float16, torch.bfloat16)
+# Their mean of an infinity and numbers is infinite or NaN, by where the infinity stands.
+_RUNNING_MEANS = ("var_mean", "std_mean")
 
 
 def original(
@@ -62,7 +65,8 @@ def original(
     traced = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
     has_halves = any(getattr(each, "dtype", None) in _HALVES for each in traced)
     parts = run, "PyTorch", inner, wide if has_halves else None, sizes
-    return Original(graph, tuple(inputs), outputs, examples, *parts, exact_at_extremes=True)
+    is_exact = not any(name_of(node.target) in _RUNNING_MEANS for node in module.graph.nodes)
+    return Original(graph, tuple(inputs), outputs, examples, *parts, exact_at_extremes=is_exact)
 
 
 def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
