@@ -38,8 +38,8 @@ class Original:
     the original's shape. Any may be missing. The check runs each layer on the original's values,
     and so finds the first that differs.
 
-    `wide` is `run` with half precision widened to float32: it takes the same arrays, and its
-    results may be wider. It is None if there is nothing to widen, or no way to.
+    `wide` is `run` in wider floats, as float32 for half precision: it takes the same arrays, and
+    its results may be wider. It is None if there is nothing to widen, or no way to.
 
     `table_sizes` are the extents of the dimensions that integers from the data index.
 

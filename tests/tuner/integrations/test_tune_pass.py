@@ -41,6 +41,17 @@ def test_a_batch_norm_in_training_has_the_statistics_of_its_batch(training):
     np.testing.assert_allclose(tuned(norm, x)(x)[0], right, 1e-4, 1e-4)
 
 
+def test_a_large_group_norm_is_not_refused_because_tvms_own_sums_cancel():
+    def norm(x):
+        one, zero = (relax.const(np.full(4, n, "float32")) for n in (1, 0))
+        return [relax.op.nn.group_norm(x, one, zero, 2, 1, [2, 3])]
+
+    x = normal(1, 4, 96, 96)
+    groups = x.reshape(2, -1)
+    right = (groups - groups.mean(1, keepdims=True)) / groups.std(1, keepdims=True)
+    np.testing.assert_allclose(tuned(norm, x)(x)[0], right.reshape(x.shape), 1e-4, 1e-4)
+
+
 def test_half_precision_is_summed_in_float32():
     x = np.full((2, 3000), 1, "float16")
     run = tuned(lambda x: [relax.op.matmul(x, relax.const(np.ones((3000, 2), "float16")))], x)

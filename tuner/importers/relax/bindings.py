@@ -1,7 +1,7 @@
 """A stretch of Relax as an original, whose reference is what TVM builds from it untuned."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,11 +11,14 @@ from tvm_ffi import structural_map
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
-from nltsp.ir.dtype import DType
 from nltsp.ir.expression import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.importers.original import Original, examples_for
 from tuner.importers.relax.lowering import Lowering, array_of
+
+_HALVES = {"float16": "float32", "bfloat16": "float32"}
+# TVM's group norm takes a variance as a difference of two long sums, which cancel in float32.
+_SINGLES = {"float32": "float64"}
 
 
 def original_of(
@@ -31,10 +34,9 @@ def original_of(
     for binding in bindings:
         if isinstance(meaning := lowering.meanings[binding.var], Buffer):
             names.setdefault(meaning.name, binding.var)
-    run, wide, steps = (
-        _Untuned(module, bindings, inputs, results, widens)
-        for results, widens in ((outputs, False), (outputs, True), ([*names.values()], False))
-    )
+    has_halves = any("float16" in str(each.ty) for each in (*inputs, *names.values()))
+    run, steps = (_Untuned(module, bindings, inputs, r, {}) for r in (outputs, [*names.values()]))
+    wide = _Untuned(module, bindings, inputs, outputs, _HALVES if has_halves else _SINGLES)
 
     def inner(*arrays: Array) -> dict[str, Array]:
         return dict(zip(names, steps(*arrays), strict=True))
@@ -42,14 +44,11 @@ def original_of(
     own = [tuple(buffer.name for buffer in each) for each in (graph.inputs, graph.outputs)]
     examples = examples_for([*map(Tensor.of, graph.inputs)], None, seed)
     sizes = frozenset(lowering.builder.table_sizes)
-    has_halves = any("float16" in str(each.ty) for each in (*inputs, *names.values()))
-    return Original(
-        graph, own[0], own[1], examples, run, "", inner, wide if has_halves else None, sizes
-    )
+    return Original(graph, own[0], own[1], examples, run, "", inner, wide, sizes)
 
 
 class _Untuned:
-    """Relax bindings as TVM builds them, on first call. `widens` makes half precision float32."""
+    """Relax bindings as TVM builds them, on first call. `wider` maps types to their stand-ins."""
 
     def __init__(
         self,
@@ -57,15 +56,15 @@ class _Untuned:
         bindings: Sequence[Tir],
         inputs: Sequence[Tir],
         results: Sequence[Tir],
-        widens: bool,
+        wider: Mapping[str, str],
     ) -> None:
         self._module, self._bindings, self._inputs = module, bindings, inputs
-        self._results, self._widens = results, widens
+        self._results, self._wider = results, wider
 
     def __call__(self, *arrays: Array) -> list[Array]:
         function, constants = self._built
         given = (
-            x.astype(DType(x.dtype.name).accumulator) if self._widens else x
+            x.astype(self._wider[x.dtype.name]) if x.dtype.name in self._wider else x
             for x in (*arrays, *constants)
         )
         return _arrays(function(*map(tvm.runtime.tensor, given)))
@@ -74,14 +73,13 @@ class _Untuned:
     def _built(self) -> tuple[Tir, list[Array]]:
         """The built function, and the constants to pass to it.
 
-        To widen them, half-precision constants become parameters, whose type is only a word to
-        replace.
+        To widen them, constants become parameters, whose type is only a word to replace.
         """
         fresh = {variable: relax.Var("x", variable.ty) for variable in self._inputs}
         params, constants, body = [*fresh.values()], list[Array](), []
 
         def parameter(constant: Tir) -> Tir:
-            if not (self._widens and "float16" in str(constant.ty)):
+            if not any(name in str(constant.ty) for name in self._wider):
                 return constant
             constants.append(array_of(constant.value))
             params.append(relax.Var("w", constant.ty))
@@ -101,9 +99,12 @@ class _Untuned:
             )
             module["nltsp_untuned"] = function.with_attr("global_symbol", "nltsp_untuned")
             module = relax.transform.DeadCodeElimination()(relax.transform.Normalize()(module))
-            if self._widens:
+            if self._wider is _SINGLES:
+                # TVM's norms refuse float64, but their loops take it.
+                module = relax.transform.LegalizeOps()(module)
+            for narrow, wide in self._wider.items():
                 text = tvm.ir.save_json(module)
-                module = tvm.ir.load_json(re.sub(r'(": ?")b?float16"', r'\1float32"', text))
+                module = tvm.ir.load_json(re.sub(rf'(": ?"){narrow}"', rf'\1{wide}"', text))
             built = tvm.compile(module, "llvm")
         except (RuntimeError, ValueError, TypeError) as error:
             raise InputError(
