@@ -174,7 +174,7 @@ class Printer:
             for guard in skipped
         )
         by_loads = masked and len(direct) == len(factors) and (len(direct) == 1 or not neutral)
-        value = self._out.fenced(value, skipped, block)
+        value = self._out.fenced(value, store.guards, block)
         self._out.share(value, block, store.guards)
         text = self._out.wide(value, block, store.guards, neutral if by_loads else 0.0)
         if skipped and not by_loads:

@@ -62,6 +62,15 @@ def test_a_guard_holds_on_an_axis_that_the_load_lacks(device):
     assert_gives(device, algorithm_of([x], stage), [values], [values * (np.c_[:10] < 4)])
 
 
+def test_a_factor_stays_inside_its_array_where_its_guard_has_an_axis_that_it_lacks(device):
+    x, w = Buffer.of("x", "float32", 1, 1), Buffer.of("w", "float32", 1, 3)
+    i, j, k = axes(i=2, j=2, k=1)
+    padded = Select((-i.var - j.var,), x.at(i.var, k.var), Const(0, "float32"))
+    stage = Stage.of("y", (i, j), apply("mul", padded, w.at(k.var, i.var + j.var)), (k,))
+    inputs = [np.array([[2]], "f4"), np.array([[3, 5, 7]], "f4")]
+    assert_gives(device, algorithm_of([x, w], stage), inputs, [np.array([[6, 0], [0, 0]])])
+
+
 def test_random_guarded_stages_agree_with_numpy_on_ascend(ascend):
     check_random_stages(ascend, 60, with_all=600)
 

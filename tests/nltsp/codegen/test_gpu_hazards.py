@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from scripts.data.sampling import random_spec_of
+from scripts.data.sampling import drawn, random_spec_of
 from tests.support.gpus import candidate_with, gpu_space, source
-from tests.support.programs import random_candidates
 from tests.support.sanitized import hazard
 from tuner.workloads.spec import OPERATORS
 
@@ -30,5 +29,5 @@ def test_each_kind_is_seen(old, new, words):
 def test_no_kernel_has_one(name, dtype):
     rng = np.random.default_rng([*(name + dtype).encode()])
     space = gpu_space(random_spec_of(name, rng, [dtype], (6, 38, 72)), "sm_90", on_device=True)
-    (candidate,) = random_candidates(space, rng, 1)
+    (candidate,) = drawn(space, 1, rng)
     assert not hazard(source(space, candidate)), (space.spec, candidate.decisions)
