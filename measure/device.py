@@ -20,6 +20,20 @@ class DeviceLostError(TuningError):
     """No device is left to measure on, through no candidate's fault. `choose` may still work."""
 
 
+@dataclass(frozen=True)
+class DeviceSettings:
+    """What the devices of one run are opened with. They keep their files in `folder`.
+
+    `timeout_s` limits one build or one trial's runs, and by default grows with the workload.
+    Between two calls of a kernel, `cold_bytes` of a network's other weights pass the caches.
+    """
+
+    folder: Path
+    seed: int = 0
+    timeout_s: float | None = None
+    cold_bytes: int = 0
+
+
 class Device(Protocol[_Program]):
     """Deadlines are on the monotonic clock. Work that one cuts short gives no outcome."""
 
@@ -120,12 +134,5 @@ class RemoteBackend(Protocol):
     target: Target
     about: str
 
-    def open(
-        self,
-        problems: Sequence[Problem],
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
-        cold_bytes: int = 0,
-    ) -> DeviceGroup:
-        """The arguments are those of `CpuWorkers`."""
+    def open(self, problems: Sequence[Problem], settings: DeviceSettings) -> DeviceGroup:
+        """The devices for a run's problems. The caller closes them."""

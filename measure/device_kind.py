@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from measure.checks.verify import Problem
-from measure.device import DeviceGroup, DevicesOnDemand
+from measure.device import DeviceGroup, DeviceSettings, DevicesOnDemand
 from measure.node_worker import NodeWorker, RunSpec
 from measure.predicted import PredictedDevice
 from measure.workers.carried import carry_code
@@ -98,12 +98,7 @@ class Accelerator(DeviceKind):
 
     @abstractmethod
     def stand_ins(
-        self,
-        problems: Sequence[Problem],
-        target: Target,
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
     ) -> DeviceGroup:
         """Devices that judge programs with the vendor's tools, where there is no real device."""
 
@@ -123,22 +118,25 @@ class Accelerator(DeviceKind):
         devices.compiler()
         return target, devices
 
-    def open_devices(
+    def on_devices(
         self,
         problems: Sequence[Problem],
         target: Target,
-        workers: Workers | None,
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
+        settings: DeviceSettings,
+        workers: Workers,
     ) -> DeviceGroup:
-        """The real devices behind `workers`, or else the best stand-ins that this machine has."""
-        if workers:
-            return DevicesOnDemand(
-                lambda at: RemoteDevice(self, problems[at], target, workers, folder / str(at), seed)
-            )
+        """The real devices behind `workers`."""
+        folder, seed = settings.folder, settings.seed
+        return DevicesOnDemand(
+            lambda at: RemoteDevice(self, problems[at], target, workers, folder / str(at), seed)
+        )
+
+    def without_devices(
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
+    ) -> DeviceGroup:
+        """The best stand-ins that this machine has."""
         try:
-            return self.stand_ins(problems, target, folder, seed, timeout_s)
+            return self.stand_ins(problems, target, settings)
         except self.tools_error as error:
             logger.warning(
                 "The kernel will be ranked by the cost model only, and not verified. %s", error

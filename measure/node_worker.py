@@ -10,7 +10,7 @@ from nltsp.outcome import Outcome
 
 @dataclass(frozen=True)
 class RunSpec:
-    """All that a node must know of a run. The fields are the arguments of `CpuWorkers`."""
+    """All that a node must know of a run. The last fields are as in `DeviceSettings`."""
 
     problems: Sequence[Problem]
     target: Target

@@ -34,7 +34,7 @@ from measure.ascend import tools
 from measure.cluster.device import CpuClusterDevice
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
-from measure.device import RemoteBackend
+from measure.device import DeviceSettings, RemoteBackend
 from nltsp.cost.models.files import new_model
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import CHIPS, runnable_chips
@@ -45,7 +45,6 @@ from nltsp.terminal import carry_out
 from scripts.bench.metaschedule import peer
 from scripts.data import metaschedule_survey, networks
 from scripts.data.sampling import drawn, write
-from tuner.backends.backend import DeviceSettings
 from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
 from tuner.backends.targets import resolve_target
@@ -54,7 +53,7 @@ from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.search.search import Search
 from tuner.session.options import Options
-from tuner.session.setup import open_site
+from tuner.session.setup import open_remote
 from tuner.workloads.spec import parse_spec
 
 DATASETS = Path(__file__).parents[1] / "datasets"
@@ -68,10 +67,9 @@ def collect(space: Space, remote: RemoteBackend | None = None) -> tuple[list[Rec
     problem, seed = space.workload.problem, zlib.crc32(space.workload.spec.encode())
     with scratch_folder() as folder, ExitStack() as stack:
         if remote:
-            devices = remote.open([problem], folder, 0, None)
+            devices = remote.open([problem], DeviceSettings(folder))
         else:
-            settings = DeviceSettings(folder, 0, None)
-            devices = backend_of(target.kind).devices([problem], target, settings)
+            devices = backend_of(target.kind).devices([problem], target, DeviceSettings(folder))
         device = stack.enter_context(closing(devices)).device(0)
         history, ranker = (
             History(space, device.source, []),
@@ -110,7 +108,7 @@ def repeat(machine: str) -> None:
         with (
             tempfile.TemporaryDirectory() as folder,
             closing(
-                CpuDevice(CpuWorkers([workload.problem], target, Path(folder), 1, None))
+                CpuDevice(CpuWorkers([workload.problem], target, DeviceSettings(Path(folder), 1)))
             ) as device,
         ):
             outcomes = device.survey(programs, _ROUNDS, seed=1)
@@ -159,7 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     target = f"cpu:{arguments.chip or ''}"
     options = Options(target, cluster=arguments.cluster, cluster_device=arguments.cluster_device)
-    with open_site(options) as remote:
+    with open_remote(options) as remote:
         collect_all(arguments, remote)
     return 0
 

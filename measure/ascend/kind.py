@@ -3,12 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from measure.ascend import tools
 from measure.ascend.device import EstimatedDevice, VendorPools
 from measure.checks.verify import Problem
-from measure.device import DeviceGroup, DevicesOnDemand
+from measure.device import DeviceGroup, DeviceSettings, DevicesOnDemand
 from measure.device_kind import Accelerator
 from measure.workers.discovery import Devices
 from nltsp.codegen.triton.source import module_text
@@ -37,15 +36,11 @@ class AscendKind(Accelerator):
         return module_text([program], problem.inputs, problem.outputs, target)
 
     def stand_ins(
-        self,
-        problems: Sequence[Problem],
-        target: Target,
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
     ) -> DeviceGroup:
         most_bytes = max(problem.size_bytes for problem in problems)
-        pools = VendorPools(tools.find(), target, folder, most_bytes)
+        pools = VendorPools(tools.find(), target, settings.folder, most_bytes)
+        seed, timeout_s = settings.seed, settings.timeout_s
         return DevicesOnDemand(
             lambda at: EstimatedDevice(problems[at], target, pools, seed, timeout_s), pools.close
         )

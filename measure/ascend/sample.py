@@ -11,9 +11,10 @@ import numpy as np
 
 from nltsp.codegen.triton.blocks import BLOCK_KINDS
 from nltsp.codegen.triton.source import TritonKernel
-from nltsp.ir.expression import Load, loads
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, LoopKind, adjacent, stores
+from nltsp.ir.values.nodes import Load
+from nltsp.ir.values.queries import loads
 from nltsp.runtime.arrays import Array
 
 _CHUNK = 1 << 22

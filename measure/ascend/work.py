@@ -15,22 +15,12 @@ from math import ceil, gcd, log2, prod
 from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_hoisted, stride
 from nltsp.codegen.triton.functions import LOGIC, without_logic
 from nltsp.ir.chips.ascend import FRACTAL, VECTOR_CORES_PER_CUBE
-from nltsp.ir.expression import (
-    Apply,
-    IndexValue,
-    Load,
-    Select,
-    Value,
-    apart,
-    loads,
-    names,
-    non_address_indices,
-    substitute,
-    uncast,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
 from nltsp.ir.operators import OPERATIONS, InTriton
+from nltsp.ir.values.nodes import Apply, IndexValue, Load, Select, Value, apart, uncast
+from nltsp.ir.values.queries import loads, names, non_address_indices
+from nltsp.ir.values.rewriting import substitute
 
 LINE_BYTES = 512
 # A row of a block starts at a multiple of this on the chip.

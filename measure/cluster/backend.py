@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from measure.checks.verify import Problem
@@ -25,6 +24,7 @@ from measure.cluster.hardware import (
     resource_of,
 )
 from measure.cluster.nodes import LOOK_S, ClusterNode, Nodes
+from measure.device import DeviceSettings
 from measure.kinds import device_kind
 from measure.node_worker import RunSpec
 from nltsp.errors import InputError, TuningError
@@ -158,15 +158,10 @@ class Cluster:
             )
         self._watcher.start()
 
-    def open(
-        self,
-        problems: Sequence[Problem],
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
-        cold_bytes: int = 0,
-    ) -> _ClusterDevices:
-        spec = RunSpec(problems, self.target, seed, timeout_s, cold_bytes)
+    def open(self, problems: Sequence[Problem], settings: DeviceSettings) -> _ClusterDevices:
+        spec = RunSpec(
+            problems, self.target, settings.seed, settings.timeout_s, settings.cold_bytes
+        )
         self._group = group = _ClusterDevices(spec, self._like)
         self._add_nodes()
         return group

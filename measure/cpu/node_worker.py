@@ -8,6 +8,7 @@ from typing import Any
 
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import Builders, CpuWorkers
+from measure.device import DeviceSettings
 from measure.node_worker import NodeWorker, RunSpec, in_order
 from nltsp.ir.program import Program
 from nltsp.outcome import Failure, Outcome
@@ -33,7 +34,7 @@ class CpuBuilding(NodeWorker):
 class CpuTiming(CpuBuilding):
     def __init__(self, spec: RunSpec, folder: Path) -> None:
         settings = spec.seed, spec.timeout_s, spec.cold_bytes
-        self._workers = CpuWorkers(spec.problems, spec.target, folder, *settings)
+        self._workers = CpuWorkers(spec.problems, spec.target, DeviceSettings(folder, *settings))
         super().__init__(self._workers.builders)
 
     def start(self) -> None:

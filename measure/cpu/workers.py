@@ -8,6 +8,7 @@ import psutil
 
 from measure.checks.verify import Problem
 from measure.cpu.run import CACHED_BYTES, LibraryFile
+from measure.device import DeviceSettings
 from measure.workers.pool import GROWTH_BYTES, Pool, WorkerSpec
 from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
@@ -87,23 +88,14 @@ class Builders:
 
 
 class CpuWorkers:
-    """The build workers and the timing worker, which start at once and keep files in `folder`.
-
-    `timeout_s` limits one build or one trial's runs. By default it grows with the workload. Between
-    two calls of a kernel, `cold_bytes` of other weights pass through the caches.
-    """
+    """The build workers and the timing worker, which start at once."""
 
     def __init__(
-        self,
-        problems: Sequence[Problem],
-        target: Target,
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
-        cold_bytes: int = 0,
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
     ) -> None:
-        self.problems, self.timeout_s = problems, timeout_s
-        self.builders = Builders(target.chip, folder, timeout_s)
+        folder, seed, cold_bytes = settings.folder, settings.seed, settings.cold_bytes
+        self.problems, self.timeout_s = problems, settings.timeout_s
+        self.builders = Builders(target.chip, folder, settings.timeout_s)
         growth_bytes = GROWTH_BYTES
         if len(problems) > 1:
             growth_bytes += CACHED_BYTES + cold_bytes

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from measure.checks.verify import Problem
-from measure.device import DeviceGroup, DevicesOnDemand
+from measure.device import DeviceGroup, DeviceSettings, DevicesOnDemand
 from measure.device_kind import Accelerator
 from measure.gpu.device import CompiledDevice
 from measure.gpu.node_worker import GpuBuilding
@@ -43,18 +43,13 @@ class GpuKind(Accelerator):
         return gpu_source(program, problem, target)
 
     def stand_ins(
-        self,
-        problems: Sequence[Problem],
-        target: Target,
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
+        self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
     ) -> DeviceGroup:
         compiler = GpuCompiler.find(target.chip, False)
 
         def device(at: int) -> CompiledDevice:
-            (own := folder / str(at)).mkdir()
-            return CompiledDevice(problems[at], target, compiler, own, seed)
+            (own := settings.folder / str(at)).mkdir()
+            return CompiledDevice(problems[at], target, compiler, own, settings.seed)
 
         return DevicesOnDemand(device)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from measure.checks.verify import Problem
 from measure.cpu.workers import Builders
+from measure.device import DeviceSettings
 from measure.rpc.boards import Boards
 from measure.rpc.device import BoardDevice
 from measure.rpc.run import BoardJob
@@ -25,23 +25,18 @@ class BoardBackend:
         noun = "boards" if boards.count > 1 else "board"
         self.about = f"{boards.count} {noun}: {self.target.device}"
 
-    def open(
-        self,
-        problems: Sequence[Problem],
-        folder: Path,
-        seed: int,
-        timeout_s: float | None,
-        cold_bytes: int = 0,
-    ) -> "_BoardDevices":
-        boards, target = self._boards, self.target
+    def open(self, problems: Sequence[Problem], settings: DeviceSettings) -> "_BoardDevices":
+        boards, target, timeout_s = self._boards, self.target, settings.timeout_s
         if (size_bytes := max(problem.size_bytes for problem in problems)) > boards.free_bytes:
             raise InputError(
                 f"the tensors take {byte_size(size_bytes)}, and the board has "
                 f"{byte_size(boards.free_bytes)} free. Tune a smaller size."
             )
-        jobs = [BoardJob.of(problem, target.cores, seed, timeout_s) for problem in problems]
+        jobs = [
+            BoardJob.of(problem, target.cores, settings.seed, timeout_s) for problem in problems
+        ]
         return _BoardDevices(
-            boards, Builders(target.chip, folder, timeout_s, boards.agent.toolchain), jobs
+            boards, Builders(target.chip, settings.folder, timeout_s, boards.agent.toolchain), jobs
         )
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Container
 
-from nltsp.ir.expression import Apply, Select, Value, may_trap, operands_first
+from nltsp.ir.values.nodes import Apply, Select, Value, operands_first
+from nltsp.ir.values.queries import may_trap
 
 # Python, C's compilers and our own printers all recurse into nested expressions.
 _MAX_NESTING = 48

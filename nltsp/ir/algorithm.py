@@ -8,21 +8,10 @@ from functools import cached_property, partial
 from math import inf
 
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Buffer,
-    Const,
-    Load,
-    Value,
-    accesses,
-    apart,
-    apply,
-    gathers,
-    replace_loads,
-    rewrite,
-    substitute,
-    together,
-)
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Const, Load, Value, apart, apply, together
+from nltsp.ir.values.queries import accesses, gathers
+from nltsp.ir.values.rewriting import replace_loads, rewrite, substitute
 
 State = Sequence[Value]
 

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Reducer, Stage
-from nltsp.ir.expression import (
+from nltsp.ir.index import Factor, Index
+from nltsp.ir.nest import Nest, Node, Store, When
+from nltsp.ir.values.nodes import (
     Apply,
     Buffer,
     Const,
@@ -24,8 +26,6 @@ from nltsp.ir.expression import (
     Value,
     numbered,
 )
-from nltsp.ir.index import Factor, Index
-from nltsp.ir.nest import Nest, Node, Store, When
 
 # Version 1, which release 0.1.0 wrote, was a bare hash.
 VERSION = 2

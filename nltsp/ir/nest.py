@@ -12,20 +12,10 @@ from enum import StrEnum
 from functools import cached_property
 from itertools import pairwise
 
-from nltsp.ir.expression import (
-    Buffer,
-    Load,
-    Select,
-    Value,
-    accesses,
-    apply,
-    loads,
-    rewrite,
-    substitute,
-    substitute_all,
-    substitute_load,
-)
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Load, Select, Value, apply
+from nltsp.ir.values.queries import accesses, loads
+from nltsp.ir.values.rewriting import rewrite, substitute, substitute_all, substitute_load
 
 BLOCKS, THREADS = "blockIdx.x", "threadIdx.x"
 

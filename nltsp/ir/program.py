@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nltsp.ir.expression import Buffer
 from nltsp.ir.nest import Nest
+from nltsp.ir.values.nodes import Buffer
 
 
 @dataclass(frozen=True)

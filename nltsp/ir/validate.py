@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Reducer, Stage
-from nltsp.ir.expression import (
+from nltsp.ir.index import Index
+from nltsp.ir.nest import Nest, Node, Store, When
+from nltsp.ir.operators import COMBINERS, OPERATIONS, TypeRule
+from nltsp.ir.values.nodes import (
     Apply,
     Buffer,
     Gather,
@@ -13,15 +16,10 @@ from nltsp.ir.expression import (
     Select,
     Several,
     Value,
-    accesses,
     apart,
-    names,
     together,
-    walk,
 )
-from nltsp.ir.index import Index
-from nltsp.ir.nest import Nest, Node, Store, When
-from nltsp.ir.operators import COMBINERS, OPERATIONS, TypeRule
+from nltsp.ir.values.queries import accesses, names, walk
 
 
 def value_faults(value: Value) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nltsp.ir.dtype import KERNEL_TYPES, DType
-from nltsp.ir.expression import Buffer, Typed
+from nltsp.ir.values.nodes import Buffer, Typed
 
 Array = NDArray[Any]
 _CACHE_LINE = 64

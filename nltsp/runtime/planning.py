@@ -1,8 +1,8 @@
 """Derive a program's plan, which is the same for every device."""
 
-from nltsp.ir.expression import Buffer
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest, Node, regions, touched
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.plan import Call, Plan, stray_checks
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import Buffer, Load, Value, apart, loads, substitute
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, Nest, Node, Store
+from nltsp.ir.values.nodes import Buffer, Load, Value, apart
+from nltsp.ir.values.queries import loads
+from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule import steps
 from nltsp.schedule.epilogue import with_epilogue
 from nltsp.schedule.stage_loops import StageLoops

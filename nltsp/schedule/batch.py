@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from nltsp.ir.expression import Apply, Const, Gather, Load, Select, apart, occurrences
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, Nest, Store, stores
+from nltsp.ir.values.nodes import Apply, Const, Gather, Load, Select, apart
+from nltsp.ir.values.queries import occurrences
 from nltsp.schedule.tree import KIND_CODES, Access, Arithmetic, Loop, Setting, Statement, Tree
 
 Ints = NDArray[np.int64]

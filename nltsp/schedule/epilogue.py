@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nltsp.ir.algorithm import Reducer, Stage
-from nltsp.ir.expression import Load, Value, apart, loads, rewrite
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Store
+from nltsp.ir.values.nodes import Load, Value, apart
+from nltsp.ir.values.queries import loads
+from nltsp.ir.values.rewriting import rewrite
 
 
 def element_read(writes: Sequence[Load], consumer: Stage) -> Load | None:

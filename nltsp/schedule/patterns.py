@@ -7,19 +7,8 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import (
-    Apply,
-    Const,
-    Load,
-    Select,
-    Value,
-    load_occurrences,
-    loads,
-    names,
-    occurrences,
-    uncast,
-    walk,
-)
+from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value, uncast
+from nltsp.ir.values.queries import load_occurrences, loads, names, occurrences, walk
 from nltsp.schedule.epilogue import FusedStage, element_read, matching_point
 from nltsp.schedule.steps import FuseConsumer, Inline, Step
 

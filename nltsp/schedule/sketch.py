@@ -50,8 +50,6 @@ class Sketch(ABC):
 
     A population is an `int[n, holes]` array of the holes' values. A sketch's name starts with its
     algorithm's name, up to a slash.
-
-    Its name starts with that of its algorithm, up to a slash.
     """
 
     name: str

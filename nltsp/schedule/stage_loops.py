@@ -8,26 +8,17 @@ from itertools import chain, count
 
 from nltsp.ir.algorithm import Axis, Stage, State
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    Load,
-    Select,
-    Value,
-    apart,
-    loads,
-    names,
+from nltsp.ir.index import Index
+from nltsp.ir.nest import For, LoopKind, Node, Prefetch, Store, wrap
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Value, apart, together, uncast
+from nltsp.ir.values.queries import loads, names
+from nltsp.ir.values.rewriting import (
     replace_loads,
     rewrite,
     substitute,
     substitute_all,
     substitute_load,
-    together,
-    uncast,
 )
-from nltsp.ir.index import Index
-from nltsp.ir.nest import For, LoopKind, Node, Prefetch, Store, wrap
 from nltsp.schedule.steps import Pack
 
 

@@ -21,6 +21,7 @@ import psutil
 
 from measure.cluster.agent import NodeAgent
 from measure.cluster.hardware import HardwareRequest, NodeHardware, release
+from measure.device import DeviceSettings
 from measure.node_worker import NodeWorker, RunSpec
 from nltsp.ir.chips.gpu import gpu_target
 from nltsp.outcome import Outcome, Source, Status
@@ -77,7 +78,9 @@ def simulate(address: str, devices: int, trial_s: float, seconds: float, sleep_l
         open_cluster(address, HardwareRequest("cuda"), SleepingAgent) as remote,
     ):
         logs = [RecordLog(Path(folder, name)) for name in ("records.jsonl", "store.jsonl")]
-        with closing(remote.open([space.workload.problem], Path(folder), 0, trial_s)) as group:
+        with closing(
+            remote.open([space.workload.problem], DeviceSettings(Path(folder), 0, trial_s))
+        ) as group:
             history, budget = History(space, Source.MEASURED, logs), Budget(_PATIENCE_S)
             opened, marks = time.time(), list[tuple[float, float, int]]()
 

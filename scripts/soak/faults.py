@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nltsp.ir.expression import Apply, Buffer, Const, Load, apply
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, Nest, Node, Store
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, apply
 
 
 def with_last_store(program: Nest, change: Callable[[Store], Store]) -> Nest:

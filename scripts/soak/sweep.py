@@ -26,6 +26,7 @@ from measure.ascend.device import interpreters
 from measure.ascend.interpreter import InterpreterCheck
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
+from measure.device import DeviceSettings
 from measure.sources import source_of
 from measure.workers.carried import carry_code
 from measure.workers.discovery import Devices
@@ -126,7 +127,8 @@ def on_the_cpu(cases: Sequence[SweepCase], folder: Path, seed: int) -> Iterator[
         return dict(device.measure([program], 1e-9, math.inf))[0]
 
     problems = [case.workload.problem for case in cases]
-    with closing(CpuWorkers(problems, cases[0].target, folder, seed, _TIMEOUT_S)) as workers:
+    settings = DeviceSettings(folder, seed, _TIMEOUT_S)
+    with closing(CpuWorkers(problems, cases[0].target, settings)) as workers:
         yield check
 
 

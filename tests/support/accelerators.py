@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from measure.ascend.interpreter import twin_source
 from measure.checks.verify import Problem
+from measure.device import DeviceSettings
 from measure.gpu.checking import MARGIN_BYTES
 from measure.kinds import accelerator_of
 from measure.sources import source_of
@@ -126,6 +127,6 @@ def check_random_stages(device, usually, with_all):
 def estimated_device(space, folder):
     """The vendor's tools for Ascend, as the device of one space."""
     problems = [space.workload.problem]
-    group = accelerator_of("ascend").stand_ins(problems, space.target, folder, 0, None)
+    group = accelerator_of("ascend").stand_ins(problems, space.target, DeviceSettings(folder))
     with closing(group):
         yield group.device(0)

@@ -19,6 +19,7 @@ from measure.cluster import ray_calls
 from measure.cluster.agent import NodeAgent
 from measure.cluster.backend import open_cluster
 from measure.cluster.hardware import HardwareRequest
+from measure.device import DeviceSettings
 from nltsp.errors import InputError
 from scripts.soak import faults
 from scripts.soak.local_cluster import ADDRESS
@@ -65,7 +66,9 @@ def faults_and_a_queue():
     with open_cluster("auto", HardwareRequest("cpu"), Pretender) as remote:
         space = space_of("matmul:m=40,n=48,k=64", remote.target)
         good = space.default.program
-        with closing(remote.open([space.workload.problem], Path(), 0, timeout_s=2)) as group:
+        with closing(
+            remote.open([space.workload.problem], DeviceSettings(Path(), timeout_s=2))
+        ) as group:
             device, planted = (
                 group.device(0),
                 [faults.wrong, faults.unbuildable, faults.overrunning],

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -173,9 +174,20 @@ def outcome(name, function, tensors, dtype, runner, seed):
     return "tuned"
 
 
+@contextmanager
+def on_one_thread():
+    """Where indices repeat, PyTorch's threads race in `max_unpool`. On one, the later wins."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def outcomes(op, dtypes, compiler, most=None):
     """Of all samples or so many, with descriptions. The first that is tuned is compiled."""
-    with quietly(), np.errstate(all="ignore"), torch.no_grad():
+    with quietly(), np.errstate(all="ignore"), torch.no_grad(), on_one_thread():
         for dtype in dtypes:
             is_built, samples = False, [*enumerate(cases(op, dtype))]
             every = len(samples) // most + 1 if most else 1

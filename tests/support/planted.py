@@ -4,8 +4,10 @@ from dataclasses import replace
 from math import inf
 
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import Apply, Const, Load, Select, apply, cast, names, rewrite
 from nltsp.ir.nest import For, Nest
+from nltsp.ir.values.nodes import Apply, Const, Load, Select, apply, cast
+from nltsp.ir.values.queries import names
+from nltsp.ir.values.rewriting import rewrite
 
 
 def in_graph(change):

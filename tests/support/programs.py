@@ -8,6 +8,7 @@ from pathlib import Path
 
 from measure.cpu.device import CpuDevice
 from measure.cpu.workers import CpuWorkers
+from measure.device import DeviceSettings
 from nltsp.codegen.cpu.tir import module
 from nltsp.cost.tir_reader import read_tree
 from nltsp.ir.chips.cpu import runnable_chips
@@ -59,7 +60,9 @@ def cpu_device(workload, target, timeout_s=None):
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(
-            CpuDevice(CpuWorkers([workload.problem], target, Path(folder), 0, timeout_s))
+            CpuDevice(
+                CpuWorkers([workload.problem], target, DeviceSettings(Path(folder), 0, timeout_s))
+            )
         ) as device,
     ):
         yield device

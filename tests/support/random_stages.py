@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Buffer, Const, Select, Value, apply, cast
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Const, Select, Value, apply, cast
 from tests.support.generated import generators
 
 _SIZES = (1, 2, 3, 5, 8, 17, 24, 70)

@@ -12,9 +12,9 @@ import numpy as np
 from measure.checks.verify import Case
 from measure.device import DevicesOnDemand
 from nltsp.errors import InputError
-from nltsp.ir.expression import loads
 from nltsp.ir.nest import LoopKind, Store, touched
 from nltsp.ir.target import Memory, Target
+from nltsp.ir.values.queries import loads
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.schedule.draft import Draft, divisors
 from nltsp.schedule.steps import CacheWrite

@@ -3,7 +3,7 @@
 from math import inf
 
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage, axes
-from nltsp.ir.expression import Buffer, Const, Gather, IndexValue, Scatter, Several, apply
+from nltsp.ir.values.nodes import Buffer, Const, Gather, IndexValue, Scatter, Several, apply
 from tuner.graph.evaluate import computed
 
 ROW, COLUMN = axes(i=7, k=77)

@@ -6,7 +6,8 @@ The cube loads every row many times, and pays each time for a row that straddles
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Buffer, Load, replace_loads, uncast
+from nltsp.ir.values.nodes import Buffer, Load, uncast
+from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.patterns import factors, iterations
 from tuner.algorithms.unfold import UNIT_BYTES
 

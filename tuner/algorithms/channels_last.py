@@ -9,8 +9,10 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Buffer, Load, Value, loads, names, replace_loads, uncast
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Load, Value, uncast
+from nltsp.ir.values.queries import loads, names
+from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.patterns import data_and_weights, long_axes, own_padding, stride
 from tuner.algorithms.unfold import UNIT_BYTES, slides
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import substitute, substitute_load
+from nltsp.ir.values.rewriting import substitute, substitute_load
 from nltsp.schedule.patterns import divides_indices, factors, is_weight, long_axes, only_in
 
 

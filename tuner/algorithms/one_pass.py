@@ -11,8 +11,10 @@ from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage, State
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Const, Several, Value, apply, names, substitute
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Apply, Const, Several, Value, apply
+from nltsp.ir.values.queries import names
+from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.draft import divisors
 from nltsp.schedule.patterns import iterations
 

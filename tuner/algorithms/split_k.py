@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Axis, Reducer, Stage
-from nltsp.ir.expression import substitute, together
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import together
+from nltsp.ir.values.rewriting import substitute
 
 
 def split(

@@ -9,9 +9,9 @@ from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import loads, names
 from nltsp.ir.index import Index
 from nltsp.ir.target import Target
+from nltsp.ir.values.queries import loads, names
 from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in, stride
 from tuner.algorithms.split_k import split
 

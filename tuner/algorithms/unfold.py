@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Load, Value, loads, names, replace_loads, uncast
+from nltsp.ir.values.nodes import Load, Value, uncast
+from nltsp.ir.values.queries import loads, names
+from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.patterns import data_and_weights, long_axes, only_in, own_padding, stride
 
 # A copy engine moves whole units of this, and is at its best with runs of `_LONG_BYTES`.

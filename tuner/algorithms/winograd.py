@@ -10,8 +10,10 @@ from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Const, Load, Select, Value, apply, cast, names, substitute, uncast
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Const, Load, Select, Value, apply, cast, uncast
+from nltsp.ir.values.queries import names
+from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.patterns import data_and_weights, only_in, own_padding
 
 _TAPS = 3

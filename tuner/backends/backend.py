@@ -20,9 +20,8 @@ from tuner.backends.exported import Built, Export, LoadedKernel, StoredKernel, W
 
 if TYPE_CHECKING:
     from measure.checks.verify import Problem
-    from measure.device import Device, DeviceGroup, RemoteBackend
+    from measure.device import Device, DeviceGroup, DeviceSettings, RemoteBackend
     from measure.device_kind import Accelerator
-    from measure.workers.remote import Workers
     from nltsp.ir.algorithm import Algorithm
     from nltsp.schedule.sketch import Sketch
     from tuner.backends.roles import Formulas, Installer, Linker, Peer
@@ -41,19 +40,6 @@ class RuleOptions(NamedTuple):
 
     winograd: bool
     on_device: bool
-
-
-class DeviceSettings(NamedTuple):
-    """Devices keep their files in `folder`. `workers` reach real accelerators, if there are any.
-
-    Between two calls of a kernel, `cold_bytes` of a network's other weights pass the caches.
-    """
-
-    folder: Path
-    seed: int
-    timeout_s: float | None
-    workers: Workers | None = None
-    cold_bytes: int = 0
 
 
 class Backend(ABC):
@@ -186,5 +172,4 @@ class AcceleratorBackend(Backend):
     def devices(
         self, problems: Sequence[Problem], target: Target, settings: DeviceSettings
     ) -> DeviceGroup:
-        folder, seed, timeout_s, workers, _ = settings
-        return self.accelerator.open_devices(problems, target, workers, folder, seed, timeout_s)
+        return self.accelerator.without_devices(problems, target, settings)

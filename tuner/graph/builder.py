@@ -8,8 +8,8 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
-from nltsp.ir.expression import Buffer
 from nltsp.ir.validate import stage_faults
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, written

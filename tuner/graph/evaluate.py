@@ -14,7 +14,9 @@ from numpy.lib.stride_tricks import as_strided
 from measure.checks.compare import Expected
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
+from nltsp.ir.index import Factor, Index, Number
+from nltsp.ir.operators import COMBINERS, OPERATIONS
+from nltsp.ir.values.nodes import (
     Apply,
     Const,
     Gather,
@@ -25,12 +27,9 @@ from nltsp.ir.expression import (
     Several,
     Value,
     apart,
-    fold,
-    names,
     together,
 )
-from nltsp.ir.index import Factor, Index, Number
-from nltsp.ir.operators import COMBINERS, OPERATIONS
+from nltsp.ir.values.queries import fold, names
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
 from tuner.graph.views import shape_of

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
 from tuner.workloads.workload import Irregular
 

@@ -7,7 +7,8 @@ from math import prod
 from measure.checks.verify import ERROR_LIMITS, Problem
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Stage
-from nltsp.ir.expression import Apply, Buffer, Load, loads, may_trap, names, walk
+from nltsp.ir.values.nodes import Apply, Buffer, Load
+from nltsp.ir.values.queries import loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.schedule.patterns import factors, is_padded, operations
 from tuner.graph.evaluate import AlgorithmReference

@@ -8,18 +8,10 @@ from math import prod
 import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import (
-    Buffer,
-    Gather,
-    Load,
-    Value,
-    accesses,
-    apart,
-    loads,
-    rewrite,
-    substitute,
-)
 from nltsp.ir.index import Factor, Index, IndexCall, Number
+from nltsp.ir.values.nodes import Buffer, Gather, Load, Value, apart
+from nltsp.ir.values.queries import accesses, loads
+from nltsp.ir.values.rewriting import rewrite, substitute
 
 Extents = Mapping[str, int]
 _MAX_POINTS = 1 << 25

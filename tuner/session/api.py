@@ -14,7 +14,7 @@ from tuner.search.budget import Budget
 from tuner.session.kernels import tune_operator
 from tuner.session.options import Caller, Options, from_keywords, takes_options
 from tuner.session.session import Session
-from tuner.session.setup import budget_of, network_file, open_site, read_operator
+from tuner.session.setup import budget_of, network_file, open_remote, read_operator
 from tuner.session.torch_modes import in_default_modes
 
 
@@ -36,10 +36,10 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
     options = from_keywords(Caller.AUTOTUNE, keywords | {"target": target})
     path = network_file(workload)
     budget = budget_of(options, is_network=bool(path))
-    with in_default_modes(), open_site(options) as site:
+    with in_default_modes(), open_remote(options) as remote:
         if path:
-            return _network(path, options, site, budget)
-        operator, setup = read_operator(workload, options, site)
+            return _network(path, options, remote, budget)
+        operator, setup = read_operator(workload, options, remote)
         result = tune_operator(Session(setup, budget), operator)
     write_report(setup.out, terminal.facts(result, None, budget))
     if result.interrupted:
@@ -47,16 +47,16 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
     winner, record = result.findings[-1].best[0]
     is_new = (record.sketch, record.decisions) == (result.record.sketch, result.record.decisions)
     winner = plain.candidate if (plain := result.findings[-1].plain) else winner
-    return Kernel(setup.out, winner.program if is_new else None, lazy=bool(site))
+    return Kernel(setup.out, winner.program if is_new else None, lazy=bool(remote))
 
 
 def _network(
-    path: Path, options: Options, site: RemoteBackend | None, budget: Budget
+    path: Path, options: Options, remote: RemoteBackend | None, budget: Budget
 ) -> Network | dict[str, Kernel]:
     # It imports TVM, which an operator has no need of here.
     from tuner.session.network.run import NetworkRun
 
-    run = NetworkRun.of(path, options, site)
+    run = NetworkRun.of(path, options, remote)
     session, out = Session(run.setup, budget), run.setup.out
     if run.setup.backend.linker is None:
         result, facts, _ = run.tune_each(session)

@@ -23,7 +23,7 @@ def seconds_needed(setup: Setup, workload: Workload, best_us: float) -> float:
 
 
 def _is_wanted(setup: Setup, workload: Workload) -> bool:
-    is_elsewhere = setup.backend.peer or setup.site
+    is_elsewhere = setup.backend.peer or setup.remote
     return workload.problem.flops <= _MAX_FLOPS and not is_elsewhere
 
 

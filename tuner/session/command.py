@@ -23,7 +23,7 @@ from tuner.session.bundles import goes_by_bundle
 from tuner.session.kernels import KernelJob, tune_operator
 from tuner.session.options import Options
 from tuner.session.session import Session
-from tuner.session.setup import Setup, budget_of, network_file, open_site, read_operator
+from tuner.session.setup import Setup, budget_of, network_file, open_remote, read_operator
 
 # For the report's text, and for Python and torch to shut down.
 _EXIT_S = 0.4
@@ -36,19 +36,19 @@ def run(workload: str, options: Options, start: float) -> int:
     path = network_file(workload)
     budget = budget_of(options, is_network=bool(path))
     budget.start = start
-    with open_site(options) as site:
+    with open_remote(options) as remote:
         if path:
-            return _network(path, options, site, budget, errors)
-        return _operator(workload, options, site, budget, errors)
+            return _network(path, options, remote, budget, errors)
+        return _operator(workload, options, remote, budget, errors)
 
 
 def _operator(
-    spec: str, options: Options, site: RemoteBackend | None, budget: Budget, errors: Console
+    spec: str, options: Options, remote: RemoteBackend | None, budget: Budget, errors: Console
 ) -> int:
     def epilogue_s(best_us: float) -> float:
         return baseline.seconds_needed(setup, workload, best_us) + _EXIT_S
 
-    workload, setup = read_operator(spec, options, site)
+    workload, setup = read_operator(spec, options, remote)
     errors.print(_heading(workload.spec, setup, by_bundle := goes_by_bundle(setup)))
     if not by_bundle:
         if _may_install(setup):
@@ -66,7 +66,7 @@ def _operator(
 
 
 def _network(
-    path: Path, options: Options, site: RemoteBackend | None, budget: Budget, errors: Console
+    path: Path, options: Options, remote: RemoteBackend | None, budget: Budget, errors: Console
 ) -> int:
     # It imports TVM, which an operator has no need of here.
     from tuner.session.network.run import NetworkRun
@@ -75,7 +75,7 @@ def _network(
         what = job.result.record.sketch if job.result else "no kernel"
         errors.print(f"{time.monotonic() - budget.start:5.1f} s  {job.workload.label}: {what}")
 
-    network = NetworkRun.of(path, options, site)
+    network = NetworkRun.of(path, options, remote)
     setup, is_interrupted = network.setup, False
     errors.print(_heading(network.about, setup))
     prepare_machine(setup, budget, errors)
@@ -93,8 +93,8 @@ def _network(
 def _heading(what: str, setup: Setup, by_bundle: bool = False) -> str:
     target, backend = setup.target, setup.backend
     threads = f", {counted(target.cores, 'thread')}" if backend.has_threads else ""
-    if setup.site:
-        return f"Tuning {what} on {target}{threads}, {setup.site.about}"
+    if setup.remote:
+        return f"Tuning {what} on {target}{threads}, {setup.remote.about}"
     if backend.accelerator is None:
         return f"Tuning {what} on {target}{threads}"
     noun = backend.accelerator.noun

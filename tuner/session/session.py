@@ -12,13 +12,12 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from measure.checks.verify import Problem
-from measure.device import Device, DeviceGroup, DeviceLostError
+from measure.device import Device, DeviceGroup, DeviceLostError, DeviceSettings
 from nltsp.cost.models.files import open_model
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
 from nltsp.scratch import scratch_folder
 from tuner.artifacts.ownership import RECORDS
-from tuner.backends.backend import DeviceSettings
 from tuner.backends.sketches import Sketches
 from tuner.backends.targets import open_workers
 from tuner.report.page import load_drawing
@@ -73,10 +72,12 @@ class Session:
         """Start the workers that measure these problems, on this machine or elsewhere."""
         setup, timeout_s = self.setup, self.setup.options.timeout
         with scratch_folder() as folder, open_workers(setup.devices, timeout_s) as workers:
-            if setup.site:
-                group = setup.site.open(problems, folder, setup.seed, timeout_s, cold_bytes)
+            settings = DeviceSettings(folder, setup.seed, timeout_s, cold_bytes)
+            if setup.remote:
+                group = setup.remote.open(problems, settings)
+            elif workers and (accelerator := setup.backend.accelerator):
+                group = accelerator.on_devices(problems, setup.target, settings, workers)
             else:
-                settings = DeviceSettings(folder, setup.seed, timeout_s, workers, cold_bytes)
                 group = setup.backend.devices(problems, setup.target, settings)
             with closing(group):
                 load_drawing()  # The workers are still starting, and nothing is being timed.

@@ -45,13 +45,13 @@ class Setup:
     devices: Devices | None = None
     bundle: Path | None = None
     memory: Goal | None = None
-    site: RemoteBackend | None = None
+    remote: RemoteBackend | None = None
 
     @staticmethod
-    def of(options: Options, label: str = "", site: RemoteBackend | None = None) -> Setup:
+    def of(options: Options, label: str = "", remote: RemoteBackend | None = None) -> Setup:
         """Find the target and its devices. The default folder is named for the `label`."""
         python, bundle, devices = options.device_python, options.bundle, None
-        target = site.target if site else resolve_target(options.target, options.threads)
+        target = remote.target if remote else resolve_target(options.target, options.threads)
         backend = backend_of(target.kind)
         for option, value in (("--device-python", python), ("--bundle", bundle)):
             if value is not None and (backend.accelerator is None or (python and bundle)):
@@ -59,7 +59,7 @@ class Setup:
                 raise InputError(f"{option} does not go with {other}. Leave one of them out.")
         if (memory := Goal.of(options.objective, options.max_memory)) and backend.linker is None:
             raise InputError(_FOR_NETWORKS)
-        if bundle is None and site is None:
+        if bundle is None and remote is None:
             target, devices = with_devices(options.target, target, python)
         default_out = Path("runs", f"{label}-{target.kind}-{target.chip}")
         return Setup(
@@ -71,7 +71,7 @@ class Setup:
             devices=devices,
             bundle=None if bundle is None else user_path(bundle),
             memory=memory,
-            site=site,
+            remote=remote,
         )
 
     @property
@@ -85,11 +85,11 @@ class Setup:
     @property
     def has_devices(self) -> bool:
         """Whether there are real devices to measure on, other than this machine's CPU."""
-        return bool(self.devices or self.site)
+        return bool(self.devices or self.remote)
 
 
 @contextmanager
-def open_site(options: Options) -> Iterator[RemoteBackend | None]:
+def open_remote(options: Options) -> Iterator[RemoteBackend | None]:
     """The cluster or the boards that the options name, or None."""
     cluster, rpc, python = options.cluster, options.rpc, options.device_python
     if options.cluster_device is not None and cluster is None:
@@ -104,8 +104,8 @@ def open_site(options: Options) -> Iterator[RemoteBackend | None]:
 
         named_python = str(python) if python else None
         request = HardwareRequest(kind, chip, threads, options.cluster_device, named_python)
-        with open_cluster(cluster, request) as site:
-            yield site
+        with open_cluster(cluster, request) as remote:
+            yield remote
     elif rpc is not None:
         if python is not None and backend_of(kind).accelerator is None:
             raise InputError(
@@ -136,7 +136,7 @@ def network_file(workload: Any) -> Path | None:
 
 
 def read_operator(
-    given: Any, options: Options, site: RemoteBackend | None = None
+    given: Any, options: Options, remote: RemoteBackend | None = None
 ) -> tuple[Workload, Setup]:
     """The workload of a SPEC or a PrimFunc, and the setup for tuning it."""
     if options.input_shape:
@@ -147,7 +147,7 @@ def read_operator(
     if options.inputs is not None:
         examples = given_examples(workload.problem.inputs, options.inputs)
         workload = replace(workload, problem=replace(workload.problem, examples=examples))
-    if (setup := Setup.of(options, workload.label, site)).memory:
+    if (setup := Setup.of(options, workload.label, remote)).memory:
         raise InputError(_FOR_NETWORKS)
     return workload, setup
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from measure.checks.verify import Problem
 from nltsp.ir.algorithm import Algorithm, Stage
-from nltsp.ir.expression import Load, Select, operands_first
 from nltsp.ir.index import Index
 from nltsp.ir.validate import algorithm_faults
+from nltsp.ir.values.nodes import Load, Select, operands_first
 
 
 def definition_faults(algorithm: Algorithm, problem: Problem) -> Iterator[str]:

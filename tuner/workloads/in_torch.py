@@ -10,9 +10,9 @@ from typing import Any
 from nltsp.codegen.sharing import shared
 from nltsp.codegen.triton.values import identifier
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Apply, Const, Load, Select, Value
 from nltsp.ir.index import Index
 from nltsp.ir.operators import COMBINERS, OPERATIONS
+from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value
 from nltsp.schedule.patterns import factors, stride
 
 

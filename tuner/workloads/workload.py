@@ -8,8 +8,8 @@ from typing import Any
 
 from measure.checks.verify import Problem
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import Buffer
 from nltsp.ir.program import Signature
+from nltsp.ir.values.nodes import Buffer
 from tuner.workloads.in_torch import InTorch
 
 Definition = tuple[Algorithm, Problem, InTorch]

@@ -10,7 +10,8 @@ from tvm import tirx
 from nltsp.codegen.cpu.functions import Let, is_a_number
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
+from nltsp.ir.nest import Node, Store
+from nltsp.ir.values.nodes import (
     Apply,
     Const,
     Gather,
@@ -20,10 +21,9 @@ from nltsp.ir.expression import (
     Value,
     apart,
     cast,
-    rewrite,
     together,
 )
-from nltsp.ir.nest import Node, Store
+from nltsp.ir.values.rewriting import rewrite
 
 # The two operations that only a legalised program has.
 ROUNDING, WIDENING = "to_bfloat16", "from_bfloat16"

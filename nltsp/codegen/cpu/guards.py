@@ -12,9 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nltsp.ir.expression import Const, Select, Value, accesses, rewrite
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, LoopKind, Node, Store, adjacent, may_fail
+from nltsp.ir.values.nodes import Const, Select, Value
+from nltsp.ir.values.queries import accesses
+from nltsp.ir.values.rewriting import rewrite
 
 # Beyond these limits a guard stays where it is, and is tested at run time.
 _MAX_VERSIONS = 8

@@ -11,8 +11,8 @@ from tvm import tirx
 from nltsp.codegen.cpu import bfloat16, functions
 from nltsp.codegen.cpu.functions import Let
 from nltsp.codegen.tir_nodes import Tir, is_float
-from nltsp.ir.expression import Apply, Const
 from nltsp.ir.operators import OPERATIONS, TypeRule, having
+from nltsp.ir.values.nodes import Apply, Const
 
 # TVM writes these for booleans as if those were floats.
 _ORDERING = having(TypeRule.COMPARISON) | {"min", "max"}

@@ -1,9 +1,9 @@
 """Where a tile's prefetches go: once, ahead of the tile, and one for each cache line."""
 
 from nltsp.codegen.cpu.guards import Cases, Repeat, Resolved
-from nltsp.ir.expression import loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind, Store
+from nltsp.ir.values.queries import loads
 
 _CACHE_LINE = 64
 

@@ -20,7 +20,9 @@ from nltsp.codegen.cpu.prefetch import lines_ahead
 from nltsp.codegen.sharing import shared, sides
 from nltsp.codegen.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
+from nltsp.ir.index import Factor, Index
+from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, regions, touched
+from nltsp.ir.values.nodes import (
     Apply,
     Buffer,
     Const,
@@ -31,13 +33,10 @@ from nltsp.ir.expression import (
     Select,
     Several,
     Value,
-    accesses,
     apart,
-    spelt_out,
     uncast,
 )
-from nltsp.ir.index import Factor, Index
-from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, regions, touched
+from nltsp.ir.values.queries import accesses, spelt_out
 
 _INDEX = "int64"
 _FOR_KINDS = {

@@ -12,7 +12,6 @@ from nltsp.codegen.gpu.statements import Lines, Statements, block, repeated, whe
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
 from nltsp.ir.chips.gpu import GpuChip, figures_of
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import (
     BLOCKS,
@@ -28,6 +27,7 @@ from nltsp.ir.nest import (
     touched,
 )
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu.launches import comment_of
 from nltsp.runtime.plan import Call

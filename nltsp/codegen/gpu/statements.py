@@ -8,9 +8,11 @@ from nltsp.codegen.gpu.indices import is_uniform, is_vector
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, Load, Select, Value, apply, loads, rewrite
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Store
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Value, apply
+from nltsp.ir.values.queries import loads
+from nltsp.ir.values.rewriting import rewrite
 
 Lines = list[str]
 _WORD_BYTES = 4

@@ -10,10 +10,11 @@ import numpy as np
 from nltsp.codegen.gpu.indices import simplified
 from nltsp.codegen.sharing import shared, sides
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Const, Gather, IndexValue, Load, Select, Several, Value, walk
 from nltsp.ir.index import Factor, Index, Monomial
 from nltsp.ir.nest import For, LoopKind, may_fail
 from nltsp.ir.operators import OPERATIONS, Trait, having
+from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Load, Select, Several, Value
+from nltsp.ir.values.queries import walk
 
 ARRAY_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.INT32: "i32"}
 _TYPES = ARRAY_TYPES | {DType.INT64: "long", DType.BOOL: "bool"}

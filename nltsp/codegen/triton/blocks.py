@@ -1,9 +1,10 @@
 """The blocks of an Ascend kernel, as its printer, its limits and its estimate all see them."""
 
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Load, loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
+from nltsp.ir.values.nodes import Load
+from nltsp.ir.values.queries import loads
 
 BLOCK_KINDS = (LoopKind.VECTOR, LoopKind.TENSOR)
 # The loops that are a block's dimensions.

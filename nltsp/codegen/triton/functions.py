@@ -4,8 +4,8 @@ import math
 import re
 
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Const, Value
 from nltsp.ir.operators import OPERATIONS
+from nltsp.ir.values.nodes import Apply, Const, Value
 
 # For each comparison: the `select_` operation that computes it, then -1 if the operands swap and -1
 # if the outcomes swap.

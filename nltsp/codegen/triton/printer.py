@@ -33,18 +33,11 @@ from nltsp.codegen.triton.values import (
 )
 from nltsp.ir.algorithm import identity
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    Load,
-    apart,
-    loads,
-    uncast,
-)
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, adjacent, stores, touched
 from nltsp.ir.operators import COMBINERS
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, apart, uncast
+from nltsp.ir.values.queries import loads
 
 
 class Printer:

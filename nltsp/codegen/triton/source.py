@@ -10,9 +10,9 @@ from nltsp.codegen.triton import launcher
 from nltsp.codegen.triton.printer import Printer, tiles_along
 from nltsp.codegen.triton.values import VARYING, identifier
 from nltsp.ir.chips.ascend import cores_of
-from nltsp.ir.expression import Buffer
 from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, wrap
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.plan import Call, Place, Plan
 from nltsp.runtime.planning import plan_of

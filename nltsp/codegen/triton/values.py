@@ -29,19 +29,11 @@ from nltsp.codegen.triton.functions import (
 )
 from nltsp.codegen.triton.masks import range_mask
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Const,
-    IndexValue,
-    Load,
-    Select,
-    Value,
-    rewrite,
-    uncast,
-    walk,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, Node, may_fail, stores, touched
+from nltsp.ir.values.nodes import Apply, Const, IndexValue, Load, Select, Value, uncast
+from nltsp.ir.values.queries import walk
+from nltsp.ir.values.rewriting import rewrite
 
 # The name of the size that a call gives, where one is not fixed.
 VARYING = "m"

@@ -12,7 +12,7 @@ from measure.workers.job import add_harder, harder_failure, write_job
 from nltsp.codec import decode
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.chips.cpu import cpu_target
-from nltsp.ir.expression import Const, apply, cast
+from nltsp.ir.values.nodes import Const, apply, cast
 from nltsp.outcome import Outcome, Status
 from scripts.data.sampling import random_spec_of
 from scripts.soak.faults import with_last_store

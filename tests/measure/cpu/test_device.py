@@ -9,7 +9,7 @@ from nltsp.cost.models.model import RandomModel
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.chips import cpu
 from nltsp.ir.chips.cpu import cpu_target
-from nltsp.ir.expression import Const, apply
+from nltsp.ir.values.nodes import Const, apply
 from nltsp.outcome import Status
 from nltsp.runtime.cpu.toolchain import Runtime
 from scripts.soak import faults

@@ -23,6 +23,7 @@ import pytest
 
 import tuner
 from measure.cpu.workers import Builders
+from measure.device import DeviceSettings
 from measure.rpc.backend import BoardBackend
 from measure.rpc.board import AbandonedError, BoardAgent
 from measure.rpc.boards import Boards
@@ -60,7 +61,9 @@ def device_at(rpc, timeout_s=None):
     space = space_of(SPEC, remote.target)
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(remote.open([space.workload.problem], Path(folder), 0, timeout_s)) as group,
+        closing(
+            remote.open([space.workload.problem], DeviceSettings(Path(folder), 0, timeout_s))
+        ) as group,
     ):
         yield group.device(0), space
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from measure.ascend.device import interpreters
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
-from nltsp.ir.expression import Apply, Buffer, Const, Select, apply, cast
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Select, apply, cast
 from nltsp.runtime.gpu.compilers import GpuBinary
 from tests.support.accelerators import Ascend, Gpu, assert_gives, check_random_stages
 from tuner.workloads.spec import parse_spec

@@ -10,9 +10,9 @@ import pytest
 from nltsp.codegen.gpu.headers import headers
 from nltsp.codegen.gpu.indices import simplified
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import loads
 from nltsp.ir.index import Index
 from nltsp.ir.nest import THREADS, LoopKind, stores
+from nltsp.ir.values.queries import loads
 from nltsp.schedule.sketch import Candidate, NestSketch
 from scripts.data.sampling import population
 from tests.support.gpus import gpu_space

@@ -10,8 +10,8 @@ from nltsp.codegen.cpu.tir import module
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Axis, Reducer, Stage
 from nltsp.ir.chips.cpu import cpu_target
-from nltsp.ir.expression import Buffer, IndexValue, Select, Several, apply
 from nltsp.ir.validate import algorithm_faults, nest_faults
+from nltsp.ir.values.nodes import Buffer, IndexValue, Select, Several, apply
 from nltsp.schedule import steps
 from nltsp.schedule.apply import schedule
 from tests.support import tuples

@@ -7,7 +7,7 @@ import pytest
 from nltsp import codec
 from nltsp.errors import InputError
 from nltsp.ir.dtype import KERNEL_TYPES, DType
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.workloads.spec import parse_spec

@@ -9,19 +9,11 @@ import pytest
 from nltsp.codegen.sharing import shared
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    Select,
-    apply,
-    loads,
-    occurrences,
-    substitute,
-    walk,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.validate import algorithm_faults, nest_faults, stage_faults
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Select, apply
+from nltsp.ir.values.queries import loads, occurrences, walk
+from nltsp.ir.values.rewriting import substitute
 from tests.support.programs import AVX2, space_of
 from tuner.backends.targets import resolve_target
 from tuner.graph.evaluate import evaluate

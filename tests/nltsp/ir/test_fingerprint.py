@@ -6,9 +6,9 @@ from tvm import te, tirx
 
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Stage, axes
-from nltsp.ir.expression import Buffer, Const, apply
 from nltsp.ir.index import Index
 from nltsp.ir.nest import BLOCKS, THREADS, For, LoopKind, Nest, Store
+from nltsp.ir.values.nodes import Buffer, Const, apply
 from tests.support.programs import space_of
 from tuner.workloads.tir.prim_func import from_prim_func
 

@@ -8,8 +8,8 @@ import pytest
 
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import Buffer, Gather, Several, apply
 from nltsp.ir.validate import algorithm_faults, stage_faults
+from nltsp.ir.values.nodes import Buffer, Gather, Several, apply
 from tests.support.tuples import (
     COLUMN,
     ELEMENT,

@@ -13,8 +13,8 @@ from measure.gpu.source import gpu_source
 from nltsp.codegen.triton.source import launches, plan_with
 from nltsp.ir.chips.cpu import cpu_target
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, apply
 from nltsp.ir.nest import Nest, Store
+from nltsp.ir.values.nodes import Buffer, apply
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.handle import Handle
 from nltsp.runtime.cpu.library import Library

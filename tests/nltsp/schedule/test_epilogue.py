@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Buffer, Gather, IndexValue, Several, apply
 from nltsp.ir.nest import stores
 from nltsp.ir.validate import nest_faults
+from nltsp.ir.values.nodes import Buffer, Gather, IndexValue, Several, apply
 from nltsp.schedule.apply import schedule
 from nltsp.schedule.epilogue import FusedStage, matching_point
 from nltsp.schedule.steps import FuseConsumer

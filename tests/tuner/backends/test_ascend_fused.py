@@ -8,7 +8,7 @@ from nltsp.codegen.triton.source import launch_of
 from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Select, apply, cast
+from nltsp.ir.values.nodes import Buffer, Const, Select, apply, cast
 from tuner.algorithms.split_k import split
 from tuner.backends.ascend.fused.sketches import fused_sketches
 

@@ -13,7 +13,7 @@ from measure.ascend import estimate
 from measure.ascend.device import interpreters
 from nltsp.codegen.triton.source import launches
 from nltsp.ir.algorithm import Algorithm, Stage, axes
-from nltsp.ir.expression import Buffer, apply
+from nltsp.ir.values.nodes import Buffer, apply
 from nltsp.outcome import Status
 from nltsp.schedule.sketch import Candidate
 from tests.support.accelerators import Ascend, assert_gives, estimated_device

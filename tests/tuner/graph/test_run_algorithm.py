@@ -7,7 +7,7 @@ import pytest
 
 from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, apply, cast
+from nltsp.ir.values.nodes import Buffer, apply, cast
 from tuner.graph.evaluate import run_algorithm
 
 BOTH = ROW, COLUMN = axes(m=7, n=5)

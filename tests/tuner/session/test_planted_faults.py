@@ -10,7 +10,7 @@ from torch.nn import functional
 import tuner
 from measure.cpu.workers import Builders
 from nltsp import TuningError
-from nltsp.ir.expression import Const, apply
+from nltsp.ir.values.nodes import Const, apply
 from tests.support import planted
 from tests.support.planted import compared, in_graph, in_program, number, operation, through
 from tests.support.runs import normal

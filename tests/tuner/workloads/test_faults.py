@@ -8,7 +8,7 @@ import pytest
 from nltsp.errors import TuningError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, apply
+from nltsp.ir.values.nodes import Buffer, Const, apply
 from nltsp.runtime.arrays import Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.reference import problem

@@ -7,7 +7,7 @@ import torch
 from measure.checks.compare import max_error
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
-from nltsp.ir.expression import Buffer, Several, cast
+from nltsp.ir.values.nodes import Buffer, Several, cast
 from scripts.data.sampling import random_spec_of
 from tests.support.runs import command, normal
 from tuner.algorithms.winograd import transforms

@@ -6,18 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import (
-    Buffer,
-    Load,
-    Select,
-    Value,
-    load_occurrences,
-    loads,
-    names,
-    rewrite,
-    walk,
-)
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Load, Select, Value
+from nltsp.ir.values.queries import load_occurrences, loads, names, walk
+from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import factors, stride
 from nltsp.schedule.steps import Merge

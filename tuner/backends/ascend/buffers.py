@@ -10,22 +10,12 @@ from nltsp.codegen.sharing import shared
 from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, stride
 from nltsp.ir.chips.ascend import VECTOR_CORES_PER_CUBE
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    Load,
-    Several,
-    Value,
-    fold,
-    loads,
-    names,
-    uncast,
-)
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, regions, stores
 from nltsp.ir.operators import OPERATIONS
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Several, Value, uncast
+from nltsp.ir.values.queries import fold, loads, names
 from nltsp.schedule.sketch import Limit
 from tuner.algorithms.unfold import UNIT_BYTES
 

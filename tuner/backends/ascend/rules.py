@@ -18,19 +18,11 @@ from nltsp.codegen.triton.functions import is_printable
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    IndexValue,
-    Select,
-    load_occurrences,
-    loads,
-    names,
-    non_address_indices,
-    walk,
-)
 from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Apply, IndexValue, Select
+from nltsp.ir.values.queries import load_occurrences, loads, names, non_address_indices, walk
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.epilogue import FusedStage, matching_point
 from nltsp.schedule.patterns import chooses, fuse, is_padded

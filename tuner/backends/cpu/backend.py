@@ -15,7 +15,7 @@ from nltsp.ir.target import Target
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library, open_library
 from tuner.algorithms import winograd
-from tuner.backends.backend import Backend, DeviceSettings, RuleOptions
+from tuner.backends.backend import Backend, RuleOptions
 from tuner.backends.cpu.winograd.summation import Chooser, filters_of, is_harmless
 from tuner.backends.exported import (
     LIBRARY,
@@ -31,7 +31,7 @@ from tuner.backends.exported import (
 
 if TYPE_CHECKING:
     from measure.checks.verify import Problem
-    from measure.device import Device, DeviceGroup, RemoteBackend
+    from measure.device import Device, DeviceGroup, DeviceSettings, RemoteBackend
     from nltsp.schedule.sketch import Sketch
     from tuner.backends.roles import Linker
     from tuner.workloads.workload import Irregular
@@ -80,8 +80,7 @@ class CpuBackend(Backend):
         from measure.cpu.device import CpuDevices
         from measure.cpu.workers import CpuWorkers
 
-        folder, seed, timeout_s, _, cold_bytes = settings
-        return CpuDevices(CpuWorkers(problems, target, folder, seed, timeout_s, cold_bytes))
+        return CpuDevices(CpuWorkers(problems, target, settings))
 
     def boards(self, address: object, chip: str | None, threads: int | None) -> RemoteBackend:
         from measure.rpc.backend import BoardBackend

@@ -12,20 +12,11 @@ from itertools import starmap
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import (
-    Gather,
-    Load,
-    Scatter,
-    Value,
-    apart,
-    loads,
-    names,
-    operands_first,
-    uncast,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Gather, Load, Scatter, Value, apart, operands_first, uncast
+from nltsp.ir.values.queries import loads, names
 from nltsp.runtime.planning import private_bytes
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.epilogue import FusedStage

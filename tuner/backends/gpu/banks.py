@@ -8,9 +8,10 @@ AMD serves 16-byte reads otherwise: lanes 0 to 3 with 20 to 23, 4 to 7 with 16 t
 import numpy as np
 
 from nltsp.ir.chips.gpu import VECTOR_BYTES
-from nltsp.ir.expression import Load, loads
 from nltsp.ir.index import Factor, Index, Number, product
 from nltsp.ir.nest import THREADS, For, LoopKind, Nest, stores
+from nltsp.ir.values.nodes import Load
+from nltsp.ir.values.queries import loads
 from nltsp.schedule.batch import Ints
 
 _BANKS, _WORD_BYTES = 32, 4

@@ -9,8 +9,10 @@ from nltsp.codegen.gpu.indices import is_uniform, is_vector
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Const, Select, Value, cast, loads, substitute, uncast
 from nltsp.ir.index import Index, product
+from nltsp.ir.values.nodes import Const, Select, Value, cast, uncast
+from nltsp.ir.values.queries import loads
+from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.patterns import factors, only_in, stride
 from tuner.backends.gpu.work import Sizes, coordinates, powers, sizes_of, within
 

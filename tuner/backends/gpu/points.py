@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from nltsp.ir.algorithm import identity
-from nltsp.ir.expression import Value, apart, cast, load_occurrences, together
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
+from nltsp.ir.values.nodes import Value, apart, cast, together
+from nltsp.ir.values.queries import load_occurrences
 from nltsp.schedule.draft import Draft, even_sizes
 from nltsp.schedule.sketch import Limit
 from tuner.backends.gpu.work import GpuStage, Loops, coordinates, fused, powers, within

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from nltsp.ir.chips.gpu import MAX_REGISTERS, REGISTERS_OF_A_CORE, VECTOR_BYTES, GpuChip
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Load, Select, apply, cast, uncast
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import LoopKind, Node, Store, wrap
+from nltsp.ir.values.nodes import Buffer, Const, Load, Select, apply, cast, uncast
 from nltsp.schedule.draft import Draft, even_sizes, ladder
 from nltsp.schedule.sketch import Limit
 from tuner.backends.gpu import points

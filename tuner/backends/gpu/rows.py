@@ -12,9 +12,11 @@ from operator import mul
 
 from nltsp.ir.algorithm import Stage, identity
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Load, Value, cast, loads, rewrite
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
+from nltsp.ir.values.nodes import Load, Value, cast
+from nltsp.ir.values.queries import loads
+from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import stride

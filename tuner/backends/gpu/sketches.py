@@ -11,10 +11,10 @@ from nltsp.codegen.gpu.values import ARRAY_TYPES, obstacle
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.chips.gpu import GpuChip, figures_of
-from nltsp.ir.expression import together
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest, Node
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import together
 from nltsp.schedule.batch import Ints, TreeBatch
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.epilogue import FusedStage

@@ -8,9 +8,10 @@ the last, by padding or by turning it around within 128 bytes, so that those lie
 from dataclasses import dataclass
 from functools import cached_property
 
-from nltsp.ir.expression import Buffer, Load, substitute
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
+from nltsp.ir.values.nodes import Buffer, Load
+from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.sketch import Limit
 from tuner.backends.gpu.instructions import Instruction
 from tuner.backends.gpu.matrices import Matrices, MatrixOperand

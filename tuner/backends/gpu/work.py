@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from nltsp.ir.algorithm import Axis, Reducer
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Load, Value, loads
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import BLOCKS, THREADS, For, LoopKind, Store
+from nltsp.ir.values.nodes import Buffer, Load, Value
+from nltsp.ir.values.queries import loads
 from nltsp.schedule.epilogue import FusedStage
 
 # Axes by name, outermost first.

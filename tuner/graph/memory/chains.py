@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from tuner.graph.memory.flow import MemoryFlow
 from tuner.graph.memory.units import CALL_US, Unit
 from tuner.graph.passes.bands import Span

@@ -7,8 +7,9 @@ from functools import cached_property
 from nltsp.cost.priors.kinds import prior_of
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Load, loads
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Load
+from nltsp.ir.values.queries import loads
 from nltsp.schedule.patterns import chooses, is_padded, operations
 from tuner.graph.graph import Opaque, written
 from tuner.graph.memory.flow import LayerUse

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Stage, axes
-from nltsp.ir.expression import Buffer, Const, Value
+from nltsp.ir.values.nodes import Buffer, Const, Value
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layers import MOVE, Layer, layer_of, task_of
 from tuner.graph.memory.arrangement import Arrangement

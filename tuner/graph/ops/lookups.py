@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Gather, Value
+from nltsp.ir.values.nodes import Buffer, Gather, Value
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.graph import Opaque

@@ -11,8 +11,8 @@ from tvm import tirx
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer
 from nltsp.ir.program import Signature
+from nltsp.ir.values.nodes import Buffer
 from tuner.graph.views import shape_of
 from tuner.workloads.workload import Irregular
 

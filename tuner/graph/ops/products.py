@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Load
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Load
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import reduce, total
 from tuner.graph.ops.shapes import flip, pad, reshape, spread, transpose

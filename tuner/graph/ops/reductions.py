@@ -8,7 +8,7 @@ from math import inf, isqrt, prod
 
 from nltsp.ir.algorithm import Axis, Reducer, Stage, State, identity
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Const, Value, apply, together
+from nltsp.ir.values.nodes import Const, Value, apply, together
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.shapes import axis_of, pad, reshape, with_extent
 from tuner.graph.ops.term import Term, counting, full, mapped, where

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from tuner.graph.ops.arithmetic import clamp, maximum, minimum
 from tuner.graph.ops.lookups import called, check_indices
 from tuner.graph.ops.loops import combined, function_of, integer, nested, row_at

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
-from nltsp.ir.expression import Select, Value
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Select, Value
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.term import Place, Shape, Term, full, number_of
 

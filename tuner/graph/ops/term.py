@@ -11,17 +11,10 @@ import numpy as np
 
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    IndexValue,
-    Value,
-    accesses,
-    cast,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.operators import OPERATIONS
+from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Value, cast
+from nltsp.ir.values.queries import accesses
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import GraphBuilder, UnsupportedError
 from tuner.graph.views import dense_axes, position, renamed, shape_of

@@ -12,20 +12,10 @@ from functools import cached_property
 from math import prod
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import (
-    Buffer,
-    Const,
-    Load,
-    Select,
-    Value,
-    gathers,
-    loads,
-    may_trap,
-    names,
-    non_address_indices,
-    substitute,
-)
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Const, Load, Select, Value
+from nltsp.ir.values.queries import gathers, loads, may_trap, names, non_address_indices
+from nltsp.ir.values.rewriting import substitute
 from tuner.graph.passes.fusion import Group
 from tuner.graph.views import change_loads, edges, ranges_of, shape_of
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Select, Value, apply, loads, names, replace_loads, substitute
+from nltsp.ir.values.nodes import Select, Value, apply
+from nltsp.ir.values.queries import loads, names
+from nltsp.ir.values.rewriting import replace_loads, substitute
 from nltsp.schedule.patterns import data_and_weights, long_axes, only_in
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import named, position

@@ -6,21 +6,11 @@ from functools import partial
 from math import prod
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    Load,
-    Select,
-    Value,
-    accesses,
-    loads,
-    names,
-    replace_loads,
-    rewrite,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import may_fail
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Value
+from nltsp.ir.values.queries import accesses, loads, names
+from nltsp.ir.values.rewriting import replace_loads, rewrite
 from nltsp.runtime.arrays import Array
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, Opaque, written

@@ -7,8 +7,10 @@ reductions and elementwise stages, as of a norm or a softmax, stay together.
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.expression import Load, Select, Value, load_occurrences, loads, replace_loads, walk
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Load, Select, Value
+from nltsp.ir.values.queries import load_occurrences, loads, walk
+from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.epilogue import element_read, matching_point
 from nltsp.schedule.patterns import chooses, factors, is_padded, iterations, long_axes, stride
 from tuner.graph.graph import Graph, Node, Opaque

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Buffer, Load, Value, load_occurrences, loads, names, uncast
+from nltsp.ir.values.nodes import Buffer, Load, Value, uncast
+from nltsp.ir.values.queries import load_occurrences, loads, names
 from nltsp.schedule.patterns import factors, is_weight, long_axes, stride
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (

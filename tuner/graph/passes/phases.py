@@ -9,18 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import (
-    Const,
-    Load,
-    Select,
-    Value,
-    apply,
-    replace_loads,
-    substitute,
-    substitute_load,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import may_fail
+from nltsp.ir.values.nodes import Const, Load, Select, Value, apply
+from nltsp.ir.values.rewriting import replace_loads, substitute, substitute_load
 from nltsp.schedule.patterns import factors, is_padded
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import (

@@ -13,21 +13,9 @@ import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Const,
-    Gather,
-    Load,
-    Select,
-    Several,
-    Value,
-    accesses,
-    apply,
-    loads,
-    names,
-    rewrite,
-    walk,
-)
+from nltsp.ir.values.nodes import Apply, Const, Gather, Load, Select, Several, Value, apply
+from nltsp.ir.values.queries import accesses, loads, names, walk
+from nltsp.ir.values.rewriting import rewrite
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
 from tuner.graph.evaluate import evaluate

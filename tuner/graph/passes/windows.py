@@ -9,8 +9,9 @@ import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage, identity
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Const, Load, Select, Value, substitute
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Const, Load, Select, Value
+from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.patterns import factors, is_padded
 from tuner.graph.graph import Graph, Node
 from tuner.graph.views import change_loads, extents_of, inlined, ranges_of, renamed

@@ -12,7 +12,7 @@ import onnx
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
 from nltsp.scratch import naming_a_full_disk, scratch_folder
 from tuner.graph.views import shape_of

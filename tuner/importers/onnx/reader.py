@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from nltsp.ir.dtype import KERNEL_TYPES
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.builder import AlwaysFailsError, GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph

@@ -11,7 +11,7 @@ from tvm_ffi import structural_map
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.importers.original import Original, examples_for
 from tuner.importers.relax.lowering import Lowering, array_of

@@ -16,8 +16,8 @@ from tvm.relax.backend import DispatchSortScan
 from nltsp.codegen.tir_nodes import Tir, is_number
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import Buffer, Load
 from nltsp.ir.program import Signature
+from nltsp.ir.values.nodes import Buffer, Load
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph import opaque
 from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype

@@ -12,22 +12,10 @@ import numpy as np
 from measure.checks.inputs import LARGE_KINDS, ZERO_KINDS, InputKind
 from nltsp.ir.algorithm import Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    Load,
-    Value,
-    accesses,
-    apart,
-    fold,
-    gathers,
-    loads,
-    non_address_indices,
-    rewrite,
-    walk,
-)
 from nltsp.ir.operators import Trait, TypeRule, having
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Value, apart
+from nltsp.ir.values.queries import accesses, fold, gathers, loads, non_address_indices, walk
+from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.patterns import factors
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer

@@ -49,10 +49,10 @@ class NetworkRun:
     file: NetworkFile
 
     @staticmethod
-    def of(path: Path, options: Options, site: RemoteBackend | None) -> "NetworkRun":
+    def of(path: Path, options: Options, remote: RemoteBackend | None) -> "NetworkRun":
         check_file(path)
-        setup = Setup.of(options, site=site)
-        if site and (linker := setup.backend.linker):
+        setup = Setup.of(options, remote=remote)
+        if remote and (linker := setup.backend.linker):
             linker.check_runs_here(setup.target)
         threads = setup.target.cores if setup.backend.has_threads else 0
         original = read_network(path, options.input_shape, options.inputs, setup.seed, threads)

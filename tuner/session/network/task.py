@@ -94,7 +94,7 @@ class LayerTask(Task):
 
     @property
     def round_size(self) -> int:
-        return self._device.batch_size if self._session.setup.site else _ROUND
+        return self._device.batch_size if self._session.setup.remote else _ROUND
 
     @property
     def program(self) -> Program:

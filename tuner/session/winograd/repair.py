@@ -10,9 +10,11 @@ from math import gcd
 
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Buffer, Const, loads, names, replace_loads, substitute
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, When, wrap
+from nltsp.ir.values.nodes import Apply, Buffer, Const
+from nltsp.ir.values.queries import loads, names
+from nltsp.ir.values.rewriting import replace_loads, substitute
 from nltsp.schedule.patterns import data_and_weights
 from tuner.backends.cpu.winograd.summation import MAX_SQUARES, SQUARES
 from tuner.backends.space import Space

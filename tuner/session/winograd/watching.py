@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Load, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Buffer, Const, Load, apply, cast
 from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.algorithms import winograd
 from tuner.backends.cpu.winograd.summation import SQUARES, filters_of

@@ -13,8 +13,8 @@ from math import prod
 from measure.ascend.estimate import product_us, start_us, streaming_us
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.dtype import KERNEL_TYPES, DType
-from nltsp.ir.expression import loads
 from nltsp.ir.nest import LoopKind, adjacent, stores
+from nltsp.ir.values.queries import loads
 from tuner.training.calls import Call, Native, PackedLaunch
 from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.fused_kernel import FusedKernel

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nltsp.ir.expression import Const
+from nltsp.ir.values.nodes import Const
 from tuner.training.ops import Op, View
 from tuner.training.rewrite import Rewrite
 from tuner.training.standalone.operators import lie_alike, rms_norm

@@ -13,9 +13,10 @@ from dataclasses import replace
 from nltsp.codegen.triton.functions import is_printable
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Apply, Const, Load, Value, fold
 from nltsp.ir.index import Index
 from nltsp.ir.operators import Trait, having
+from nltsp.ir.values.nodes import Apply, Const, Load, Value
+from nltsp.ir.values.queries import fold
 from tuner.backends.ascend.fused.group import strides
 from tuner.graph.builder import GraphBuilder, UnsupportedError
 from tuner.graph.ops.term import Term

@@ -9,10 +9,10 @@ from itertools import groupby
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Load, cast, together
 from nltsp.ir.index import Index
 from nltsp.ir.target import Target
 from nltsp.ir.validate import algorithm_faults
+from nltsp.ir.values.nodes import Buffer, Load, cast, together
 from nltsp.schedule.sketch import NestSketch
 from tuner.algorithms.split_k import split
 from tuner.backends.ascend.fused.group import PROGRAM, StageGroup, share_of, strides

@@ -13,8 +13,8 @@ from itertools import accumulate
 from math import prod
 
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Value
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Value
 from tuner.backends.ascend.fused.group import PROGRAM, strides
 from tuner.training.kernels.fused_kernel import FusedKernel, element
 from tuner.training.kernels.merging import KernelDraft, merged

@@ -11,18 +11,11 @@ import numpy as np
 from nltsp.codegen.triton.functions import COMPARISONS
 from nltsp.ir.algorithm import Axis, Reducer, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    IndexValue,
-    Load,
-    Value,
-    names,
-    substitute_load,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.operators import OPERATIONS
+from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Load, Value
+from nltsp.ir.values.queries import names
+from nltsp.ir.values.rewriting import substitute_load
 from tuner.backends.ascend.fused.group import StageGroup
 
 # The axis that a matmul sums over.

@@ -11,7 +11,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import OPTIONS, Epilogue, times

@@ -9,7 +9,7 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
-from nltsp.ir.expression import Buffer, Const, Select
+from nltsp.ir.values.nodes import Buffer, Const, Select
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.conv import Convolution, convolution

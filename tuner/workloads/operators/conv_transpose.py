@@ -9,8 +9,8 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Select
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Const, Select
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import OPTIONS, Epilogue, times

@@ -9,7 +9,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Load, Value, apply, cast
+from nltsp.ir.values.nodes import Buffer, Const, Load, Value, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.reference import Rows
 

@@ -9,7 +9,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, apply, cast
+from nltsp.ir.values.nodes import Buffer, Const, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import require_float, wide

@@ -8,8 +8,8 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Axis, Stage
-from nltsp.ir.expression import Buffer, Const, Select
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Buffer, Const, Select
 from nltsp.runtime.arrays import Array
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.reference import CHUNK_ELEMENTS

@@ -27,8 +27,8 @@ from nltsp.codegen.tir_nodes import (
 from nltsp.cost.tir_reader import evaluate
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer
 from nltsp.ir.program import Signature
+from nltsp.ir.values.nodes import Buffer
 from tuner.workloads.tir.statements import fresh_name
 
 # Calls that would need TVM's runtime.

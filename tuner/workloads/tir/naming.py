@@ -8,7 +8,8 @@ It is spelt out here, where no change to a class of ours can alter it. That is w
 from collections.abc import Iterable
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.expression import Apply, Buffer, Const, IndexValue, Load, Select, Value, fold
+from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Load, Select, Value
+from nltsp.ir.values.queries import fold
 
 
 def naming_text(algorithm: Algorithm) -> str:

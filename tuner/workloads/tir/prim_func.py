@@ -13,8 +13,8 @@ from nltsp.codegen.tir_nodes import Tir, dtype_of, find, is_float, is_integer, r
 from nltsp.cost.tir_reader import read_tree
 from nltsp.errors import InputError, byte_size
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import may_trap
 from nltsp.ir.program import Signature
+from nltsp.ir.values.queries import may_trap
 from nltsp.runtime.arrays import Tensor
 from nltsp.schedule.patterns import operations
 from tuner.workloads.tir.indices import with_marked_indices

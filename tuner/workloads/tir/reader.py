@@ -21,22 +21,12 @@ from nltsp.codegen.tir_nodes import (
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    IndexValue,
-    Load,
-    Select,
-    Value,
-    apply,
-    cast,
-    substitute,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.operators import COMBINERS, OPERATIONS, Trait
 from nltsp.ir.program import Signature
 from nltsp.ir.validate import algorithm_faults
+from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Load, Select, Value, apply, cast
+from nltsp.ir.values.rewriting import substitute
 from tuner.workloads.tir.statements import (
     IrregularError,
     TirScope,

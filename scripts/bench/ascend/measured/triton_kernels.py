@@ -12,9 +12,9 @@ from math import ceil
 
 from nltsp.ir.chips.ascend import CHIPS, ascend_target
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Value, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, touched, wrap
+from nltsp.ir.values.nodes import Buffer, Const, Value, apply, cast
 from nltsp.schedule.sketch import Candidate
 from tuner.backends.space import Space
 from tuner.workloads.operators.epilogue import times, wide

@@ -26,9 +26,9 @@ from nltsp.codegen.triton.source import launches
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
 from nltsp.ir.chips.ascend import ascend_target
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import Buffer, Const, Value, apply, cast
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest
+from nltsp.ir.values.nodes import Buffer, Const, Value, apply, cast
 from nltsp.schedule.sketch import Candidate, Sketch
 from tuner.backends.ascend.fused.sketches import fused_sketches
 from tuner.backends.ascend.rules import DTYPES, sketches

@@ -8,19 +8,10 @@ from functools import cached_property
 from math import ceil, prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
-from nltsp.ir.expression import (
-    Apply,
-    Const,
-    IndexValue,
-    Load,
-    Value,
-    apart,
-    names,
-    operands_first,
-    substitute,
-    substitute_load,
-)
 from nltsp.ir.index import Index
+from nltsp.ir.values.nodes import Apply, Const, IndexValue, Load, Value, apart, operands_first
+from nltsp.ir.values.queries import names
+from nltsp.ir.values.rewriting import substitute, substitute_load
 from nltsp.schedule.patterns import factors
 
 # The number of the program that takes a partial sum.

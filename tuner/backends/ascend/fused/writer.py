@@ -14,22 +14,12 @@ from math import prod
 from nltsp.ir.algorithm import Algorithm, Stage, identity
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.dtype import DType
-from nltsp.ir.expression import (
-    Apply,
-    Buffer,
-    Const,
-    IndexValue,
-    Load,
-    Value,
-    apply,
-    loads,
-    occurrences,
-    substitute,
-    substitute_load,
-)
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.target import Target
+from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Load, Value, apply
+from nltsp.ir.values.queries import loads, occurrences
+from nltsp.ir.values.rewriting import substitute, substitute_load
 from nltsp.schedule.draft import Draft, divisors, even_sizes
 from nltsp.schedule.sketch import NestSketch
 from tuner.backends.ascend.fused.group import PROGRAM, Shares, StageGroup, share_of

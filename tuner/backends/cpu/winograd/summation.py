@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.expression import Load, uncast
+from nltsp.ir.values.nodes import Load, uncast
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Addresses, Library, Run

@@ -1,27 +1,17 @@
-"""Buffers, and the expressions that a statement computes from them.
-
-An expression is a directed acyclic graph, in which equal nodes count as one node. Traversals here
-do not recurse, and all but `spelt_out` visit each node once.
-"""
+"""Buffers, the nodes of an expression, and the order in which they are computed."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from nltsp.errors import unknown
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
-from nltsp.ir.operators import OPERATIONS, Trait, having
-
-T = TypeVar("T")
-_DIVISIONS = having(Trait.DIVIDES)
-_MAX_SPELT_OUT = 2048
+from nltsp.ir.operators import OPERATIONS
 
 
 class Typed:
@@ -127,7 +117,7 @@ def _address(index: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
     return flat.recombined()
 
 
-class _Compound:
+class Compound:
     """A node that has `operands`. `label` holds its other fields, for comparing and rebuilding."""
 
     operands: tuple[Value, ...]
@@ -152,7 +142,7 @@ class _Compound:
             if a is b or (id(a), id(b)) in seen:
                 continue
             seen.add((id(a), id(b)))
-            if not isinstance(a, _Compound):
+            if not isinstance(a, Compound):
                 if a != b:
                     return False
             elif type(a) is not type(b) or (a._hash, a.label) != (b._hash, b.label):
@@ -163,7 +153,7 @@ class _Compound:
 
     def _listing(self: Any) -> list[Any]:
         return [
-            (type(node), node.label, places) if isinstance(node, _Compound) else node
+            (type(node), node.label, places) if isinstance(node, Compound) else node
             for node, places in numbered(self)
         ]
 
@@ -188,7 +178,7 @@ def _from_listing(rows: list[Any]) -> Value:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Apply(_Compound, Typed):
+class Apply(Compound, Typed):
     """Arithmetic on data. `op` names a row of `nltsp.ir.operators.OPERATIONS`."""
 
     op: str
@@ -205,7 +195,7 @@ class Apply(_Compound, Typed):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Select(_Compound):
+class Select(Compound):
     """A selection by index: `then` where every guard is at least zero, else `otherwise`.
 
     Only the selected side is evaluated.
@@ -240,7 +230,7 @@ class IndexValue(Typed):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Gather(_Compound):
+class Gather(Compound):
     """A load whose index along one `dimension` is data: the value `row`.
 
     `place` has the other indices, and 0 along that dimension. A negative row counts from the end. A
@@ -265,7 +255,7 @@ class Gather(_Compound):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scatter(_Compound):
+class Scatter(Compound):
     """A store of `value` whose index along one `dimension` is data: the value `row`.
 
     It is only ever the root of an expression. The statement's write has 0 along that dimension. A
@@ -290,7 +280,7 @@ class Scatter(_Compound):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Several(_Compound):
+class Several(Compound):
     """A tuple of values that may share nodes. It is only ever the root of an expression."""
 
     values: tuple[Value, ...]
@@ -341,25 +331,6 @@ def uncast(value: Value) -> Value:
     return value
 
 
-def walk(value: Value) -> list[Value]:
-    """Every node once, in pre-order."""
-    if not value.operands:
-        return [value]
-    return [value, *_descendants(value)]
-
-
-# Rules ask many questions about the same few formulas.
-@lru_cache(maxsize=1 << 8)
-def _descendants(value: Value) -> tuple[Value, ...]:
-    found, waiting = dict[Value, None](), [*reversed(value.operands)]
-    while waiting:
-        count, node = len(found), waiting.pop()
-        found[node] = None
-        if len(found) > count:
-            waiting += reversed(node.operands)
-    return tuple(found)
-
-
 def operands_first(value: Value, stop: Callable[[Value], bool] | None = None) -> list[Value]:
     """Every node once, in post-order. The operands of a node where `stop` holds are skipped."""
     found, seen, waiting = list[Value](), set[Value](), [(value, False)]
@@ -381,140 +352,3 @@ def numbered(value: Value) -> Iterator[tuple[Value, tuple[int, ...]]]:
     for node in operands_first(value):
         yield node, tuple(places[operand] for operand in node.operands)
         places[node] = len(places)
-
-
-def fold(value: Value, compute: Callable[[Value, list[T]], T]) -> T:
-    """Compute a result for each node from its operands' results, which are freed once used."""
-    nodes, results = operands_first(value), dict[Value, T]()
-    uses = Counter(operand for node in nodes for operand in node.operands)
-    for node in nodes:
-        results[node] = compute(node, [results[operand] for operand in node.operands])
-        for operand in node.operands:
-            uses[operand] -= 1
-            if not uses[operand]:
-                del results[operand]
-    return results[value]
-
-
-def spelt_out(value: Value, first_branches: bool = False) -> list[Value] | None:
-    """The nodes of the expression as a tree, with repeats, or None if there are too many.
-
-    With `first_branches`, the `otherwise` of each `Select` is left out.
-    """
-    found, waiting = list[Value](), [value]
-    while waiting and len(found) < _MAX_SPELT_OUT:
-        found.append(node := waiting.pop())
-        waiting += [node.then] if first_branches and type(node) is Select else node.operands[::-1]
-    return None if waiting else found
-
-
-def occurrences(value: Value, first_branches: bool = False) -> list[Value]:
-    """The nodes that the cost model counts: one for each use, as in its training data.
-
-    A node counts only once in an expression that is too long to spell out, and among `Several`
-    values, because there it is computed once.
-    """
-    if isinstance(value, Several):
-        return walk(value)
-    return spelt_out(value, first_branches) or walk(value)
-
-
-def loads(value: Value) -> list[Load]:
-    """The distinct loads in the value, without its gathers."""
-    return [node for node in walk(value) if isinstance(node, Load)]
-
-
-def gathers(value: Value) -> list[Gather]:
-    return [node for node in walk(value) if isinstance(node, Gather)]
-
-
-def accesses(value: Value) -> list[Load]:
-    """The value's `loads` and the places of its `gathers`, which name every buffer it reads."""
-    nodes = (node.place if isinstance(node, Gather) else node for node in walk(value))
-    return [node for node in nodes if isinstance(node, Load)]
-
-
-def load_occurrences(value: Value) -> list[Load]:
-    return [node for node in occurrences(value) if isinstance(node, Load)]
-
-
-def may_trap(value: Value) -> bool:
-    """Whether the value divides by an integer that is read from memory, and so could be zero."""
-    divisions = (n for n in walk(value) if isinstance(n, Apply) and n.op in _DIVISIONS)
-    return any(node.dtype.is_integer and accesses(node.args[1]) for node in divisions)
-
-
-def non_address_indices(value: Value) -> list[Index]:
-    """The guards of the value's `Select`s, and the indices of its `IndexValue`s."""
-    nodes = walk(value)
-    guards = [guard for node in nodes if isinstance(node, Select) for guard in node.guards]
-    return guards + [node.index for node in nodes if isinstance(node, IndexValue)]
-
-
-def names(value: Value) -> frozenset[str]:
-    """The variables that the value depends on."""
-    indices = list[Index]()
-    for node in walk(value):
-        if isinstance(node, Load):
-            indices += node.index
-        elif isinstance(node, Select):
-            indices += node.guards
-        elif isinstance(node, IndexValue):
-            indices.append(node.index)
-        elif isinstance(node, Gather):
-            indices += node.place.index
-    return frozenset().union(*(index.names for index in indices))
-
-
-def rewrite(
-    value: Value, change: Callable[[Value], Value], stop: Callable[[Value], bool] | None = None
-) -> Value:
-    """Apply `change` once to every node, operands first. `stop` is as in `operands_first`."""
-    if not value.operands:
-        return change(value)
-    changed = dict[Value, Value]()
-    for node in operands_first(value, stop):
-        new = node
-        if isinstance(node, _Compound) and not (stop and stop(node)):
-            operands = tuple([changed[operand] for operand in node.operands])
-            if any(map(operator.is_not, operands, node.operands)):
-                new = node.of(node.label, operands)
-        changed[node] = change(new)
-    return changed[value]
-
-
-def replace_loads(value: Value, name: str, change: Callable[[Load], Value]) -> Value:
-    """Apply `change` to every load of the buffer `name`."""
-    return rewrite(
-        value, lambda n: change(n) if isinstance(n, Load) and n.buffer.name == name else n
-    )
-
-
-def substitute_load(load: Load, values: dict[str, Index]) -> Load:
-    buffer = load.buffer
-    if all(index.names.isdisjoint(values) for index in (*load.index, *buffer.shape)):
-        return load
-    if any(extent.names for extent in buffer.shape):
-        buffer = replace(buffer, shape=substitute_all(buffer.shape, values))
-    return Load(buffer, substitute_all(load.index, values))
-
-
-def substitute(value: Value, values: dict[str, Index]) -> Value:
-    """Replace variables and holes in every index, guard and shape."""
-
-    def change(node: Value) -> Value:
-        if isinstance(node, Load):
-            return substitute_load(node, values)
-        if isinstance(node, IndexValue):
-            return replace(node, index=node.index.substitute(values))
-        if isinstance(node, Select):
-            return replace(node, guards=substitute_all(node.guards, values))
-        if isinstance(node, Gather):
-            return replace(node, place=substitute_load(node.place, values))
-        return node
-
-    return rewrite(value, change)
-
-
-def substitute_all(indices: tuple[Index, ...], values: dict[str, Index]) -> tuple[Index, ...]:
-    return tuple(index.substitute(values) for index in indices)
