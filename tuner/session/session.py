@@ -6,6 +6,7 @@ step are runs of many. They differ in what they make of the winners.
 
 import functools
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -71,6 +72,8 @@ class Session:
     def devices(self, problems: Sequence[Problem], cold_bytes: int = 0) -> Iterator[DeviceGroup]:
         """Start the workers that measure these problems, on this machine or elsewhere."""
         setup, timeout_s = self.setup, self.setup.options.timeout
+        # matplotlib loads while the runtime compiles and the workers start, and before any timing.
+        (drawing := threading.Thread(target=load_drawing)).start()
         with scratch_folder() as folder, open_workers(setup.devices, timeout_s) as workers:
             settings = DeviceSettings(folder, setup.seed, timeout_s, cold_bytes)
             if setup.remote:
@@ -80,7 +83,7 @@ class Session:
             else:
                 group = setup.backend.devices(problems, setup.target, settings)
             with closing(group):
-                load_drawing()  # The workers are still starting, and nothing is being timed.
+                drawing.join()
                 yield group
 
     def new_search(self, space: Sketches, device: Device[Any], history: History) -> Search:
