@@ -82,6 +82,9 @@ def decode(kind: type[T], data: Any, where: str = "") -> T:
 def _decoder(kind: Any, where: str) -> Callable[[Any], Any]:
     """The function that decodes a type, cached because a file may hold a million values."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType and arguments == (int, str):
+        whole, text = _decoder(int, where), _decoder(str, where)
+        return lambda data: text(data) if type(data) is str else whole(data)
     if origin is types.UnionType:
         inner = _decoder(arguments[0], where)
         return lambda data: None if data is None else inner(data)

@@ -33,7 +33,7 @@ from tests.support.runs import SAMPLES
 from tuner.artifacts.network_files import exported
 from tuner.backends.targets import resolve_target
 from tuner.graph.memory.goal import parse_size
-from tuner.importers.original import parse_shapes
+from tuner.importers.shapes import parse_shapes
 from tuner.search import store
 from tuner.session.setup import network_file
 from tuner.training.writing.package import check_folder

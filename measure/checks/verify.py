@@ -45,7 +45,7 @@ class Problem:
 
     The workload is defined on the `kinds` of input, and on integers up to any `integer_bound`.
     If the formula is a user's, `as_written` computes it in its own types: a kernel is not to blame
-    for what the formula loses on hard inputs.
+    for what the formula loses on hard inputs. A program that takes any sizes is run at the `point`.
     """
 
     inputs: tuple[Tensor, ...]
@@ -61,6 +61,7 @@ class Problem:
     kinds: tuple[InputKind, ...] = KINDS
     integer_bound: int | None = None
     as_written: Reference | None = None
+    point: tuple[tuple[str, int], ...] = ()
 
     @property
     def size_bytes(self) -> int:

@@ -18,6 +18,7 @@ from nltsp.codegen.tir_nodes import Tir
 from nltsp.ir.chips.cpu import CHIPS
 from nltsp.ir.nest import Node, regions
 from nltsp.ir.program import Program, TirProgram
+from nltsp.ir.sizes import nominal
 from nltsp.runtime.cpu.linking import link, linked, objects_of
 from nltsp.runtime.cpu.toolchain import MAX_SPREAD, Runtime
 from nltsp.runtime.plan import Call, Plan
@@ -39,7 +40,9 @@ class CpuBuilder:
         because compiling the C function that calls them would add a third to the build's time.
         """
         plan = self.compile(program, final)
-        if final or any(len(call.arguments) > MAX_SPREAD for call in plan.setup + plan.calls):
+        if final or any(
+            len(call.arguments + call.sizes) > MAX_SPREAD for call in plan.setup + plan.calls
+        ):
             self.link([plan], library)
             return linked(plan)
         self._runtime.link(objects_of([plan], self._folder), library, standalone=False)
@@ -66,7 +69,7 @@ class CpuBuilder:
         )
 
     def _stage(self, call: Call, region: tuple[Node, ...], rough: bool) -> Call:
-        small = sum(int(buffer.size) for buffer in arguments(region)) <= _SMALL_SETUP_ELEMENTS
+        small = sum(nominal(buffer.size) for buffer in arguments(region)) <= _SMALL_SETUP_ELEMENTS
         opt_level = 0 if rough and small else _OPT_LEVEL
         name = _name(repr((region, opt_level)))
         self._keep(name, lambda: stage_function(name, region), opt_level)

@@ -108,7 +108,7 @@ class CpuRunner:
         with ExitStack() as stack:
             outcomes, calls = list[Outcome](), dict[int, Call]()
             for at, built in enumerate(finalists):
-                held_bytes += size_bytes(built.plan.own)
+                held_bytes += size_bytes(built.plan.at(dict(self._problem.point)).own)
                 if at > 1 and (time.monotonic() > start + seconds / 4 or held_bytes > _RACE_BYTES):
                     break
                 library = stack.enter_context(self._loaded(built))
@@ -166,7 +166,8 @@ class CpuRunner:
 
     @contextmanager
     def _loaded(self, built: LibraryFile) -> Iterator[Library]:
-        plan = replace(built.plan, inputs=self._problem.inputs, outputs=self._problem.outputs)
+        plan = built.plan.at(dict(self._problem.point))
+        plan = replace(plan, inputs=self._problem.inputs, outputs=self._problem.outputs)
         yield Library(Handle(built.path), plan, self._runtime)
 
     def _raw_call(self, library: Library, fill: bool = True) -> Call:

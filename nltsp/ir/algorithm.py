@@ -9,15 +9,18 @@ from math import inf
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import Point, dimensions_of, marked, size_of
 from nltsp.ir.values.nodes import Buffer, Const, Load, Value, apart, apply, together
-from nltsp.ir.values.queries import accesses, gathers
-from nltsp.ir.values.rewriting import replace_loads, rewrite, substitute
+from nltsp.ir.values.queries import accesses, gathers, non_address_indices
+from nltsp.ir.values.rewriting import reindexed, reindexed_load, replace_loads, rewrite, substitute
 
 State = Sequence[Value]
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A loop from zero. Its `extent` may be a `Size`."""
+
     name: str
     extent: int
 
@@ -164,6 +167,38 @@ class Stage:
         """The names of the buffers that the stage gathers from."""
         return frozenset(gather.place.buffer.name for gather in gathers(self.value))
 
+    @cached_property
+    def indices(self) -> tuple[Index, ...]:
+        """Every extent, shape, index and guard in the stage."""
+        used = [*self.writes, *accesses(self.value)]
+        return (
+            *(Index.of(axis.extent) for axis in self.axes + self.reduce),
+            *(index for load in used for index in (*load.buffer.shape, *load.index)),
+            *self.guards,
+            *non_address_indices(self.value),
+        )
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names of the sizes that the stage depends on."""
+        return dimensions_of(self.indices)
+
+    def with_indices(self, change: Callable[[Index], Index]) -> Stage:
+        """The stage with `change` applied to each of its `indices`."""
+
+        def resized(some: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            return tuple(Axis(a.name, size_of(change(Index.of(a.extent)))) for a in some)
+
+        write, *more = (reindexed_load(each, change) for each in self.writes)
+        value, guards = reindexed(self.value, change), tuple(map(change, self.guards))
+        axes, reduce = resized(self.axes), resized(self.reduce)
+        return Stage(write, axes, value, reduce, self.combine, guards, tuple(more))
+
+    def at(self, point: Point) -> Stage:
+        """The stage for these sizes alone."""
+        values = marked(point)
+        return self.with_indices(lambda index: index.substitute(values)) if point else self
+
     def inlined_into(self, value: Value) -> Value:
         """`value`, with each load of this stage's buffer replaced by the stage's expression."""
         assert not self.more_writes, "several results would be computed once for each"
@@ -199,6 +234,25 @@ class Algorithm:
         at = self.stages.index(old)
         return replace(self, name=name, stages=(*self.stages[:at], *new, *self.stages[at + 1 :]))
 
+    @cached_property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names of the sizes that each call gives."""
+        shapes = [extent for buffer in self.inputs for extent in buffer.shape]
+        return dimensions_of([*shapes, *(index for s in self.stages for index in s.indices)])
+
+    def with_indices(self, change: Callable[[Index], Index]) -> Algorithm:
+        inputs, outputs = (
+            tuple(replace(buffer, shape=tuple(map(change, buffer.shape))) for buffer in some)
+            for some in (self.inputs, self.outputs)
+        )
+        stages = tuple(stage.with_indices(change) for stage in self.stages)
+        return replace(self, inputs=inputs, outputs=outputs, stages=stages)
+
+    def at(self, point: Point) -> Algorithm:
+        """The algorithm for these sizes alone."""
+        values = marked(point)
+        return self.with_indices(lambda index: index.substitute(values))
+
     def consumers(self, stage: Stage) -> list[Stage]:
         written = {write.buffer.name for write in stage.writes}
         return [other for other in self.stages if not written.isdisjoint(other.reads)]
@@ -221,6 +275,7 @@ class Algorithm:
         """The weights, and the results of stages that read nothing else."""
         known = set(self.constants)
         for stage in self.stages:
-            if stage.reads and stage.reads <= known and not self.is_output(stage):
+            is_fixed = stage.reads and stage.reads <= known and not stage.dimensions
+            if is_fixed and not self.is_output(stage):
                 known.update(write.buffer.name for write in stage.writes)
         return frozenset(known)

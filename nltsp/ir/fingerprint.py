@@ -10,9 +10,10 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nltsp.ir.algorithm import Reducer, Stage
+from nltsp.ir.algorithm import Axis, Reducer, Stage
 from nltsp.ir.index import Factor, Index
 from nltsp.ir.nest import Nest, Node, Store, When
+from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import (
     Apply,
     Buffer,
@@ -55,11 +56,15 @@ def is_current(fingerprint: str) -> bool:
 
 
 def _stage(stage: Stage) -> object:
-    axes = [[[axis.name, axis.extent] for axis in each] for each in (stage.axes, stage.reduce)]
+    axes = [[*map(_axis, each)] for each in (stage.axes, stage.reduce)]
     store, combine = Store.of(stage.writes, stage.value, stage.guards), stage.combine
     if isinstance(combine, Reducer):
         return [axes, _node(store), [*map(_value, (*combine.start, combine.step, combine.result))]]
     return [axes, _node(replace(store, combine=combine if stage.reduce else None))]
+
+
+def _axis(axis: Axis) -> object:
+    return [axis.name, _index(Index.of(axis.extent)) if varies(axis.extent) else axis.extent]
 
 
 def _node(node: Node) -> object:

@@ -2,12 +2,14 @@
 
 An `Index` is a polynomial in normal form, so equal expressions compare equal and the part that
 belongs to some loops can be taken out term by term. Division, remainder and minimum are opaque
-factors. Every name stands for an integer that is not negative.
+factors. Every name stands for an integer that is not negative. A name that starts with `SIZE_MARK`
+is a size that each call gives: see `nltsp.ir.sizes`.
 """
 
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,12 +19,27 @@ import numpy as np
 
 # An int, or an array of them with one entry for each candidate or iteration.
 Number = Any
+SIZE_MARK = "$"
 
 _OPERATIONS: dict[str, Callable[[Number, Number], Number]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "min": np.minimum,
 }
+
+
+class VariesError(TypeError):
+    """One number was needed, and the index is not constant. The message is a clause."""
+
+    def __init__(self, index: Index) -> None:
+        names = " and ".join(sorted(name.removeprefix(SIZE_MARK) for name in index.names))
+        super().__init__(f"it needs one fixed size for {names}")
+
+
+class HasIndex:
+    """What stands for its `index` in the arithmetic of indices."""
+
+    index: Index
 
 
 @dataclass(frozen=True)
@@ -64,6 +81,8 @@ class Index:
             return value
         if isinstance(value, str):
             return Index((((value,), 1),))
+        if isinstance(value, HasIndex):
+            return value.index
         return Index((((), int(value)),) if value else ())
 
     @cached_property
@@ -94,14 +113,16 @@ class Index:
 
     def __int__(self) -> int:
         if self.names:
-            raise TypeError(f"{self} is not a constant")
+            raise VariesError(self)
         return self.offset
 
     def __add__(self, other: Index | int) -> Index:
         return _collect(self.terms + Index.of(other).terms)
 
     def __mul__(self, other: Index | int) -> Index:
-        if isinstance(other, int) or not other.names:
+        if isinstance(other, HasIndex):
+            other = other.index
+        if not (isinstance(other, Index) and other.names):
             scale = int(other)
             return Index(tuple((monomial, w * scale) for monomial, w in self.terms if scale))
         return _collect(
@@ -135,18 +156,52 @@ class Index:
         return _call("min", self, Index.of(other))
 
     @property
+    def is_invariant(self) -> bool:
+        """Whether the index depends on nothing but a call's sizes."""
+        return all(name.startswith(SIZE_MARK) for name in self.names)
+
+    @property
     def is_affine(self) -> bool:
-        """Whether the index has no division, remainder or minimum."""
-        return all(isinstance(factor, str) for monomial, _ in self.terms for factor in monomial)
+        """Whether the index has no division, remainder or minimum, other than among sizes."""
+        return all(
+            isinstance(factor, str) or (factor.left.is_invariant and factor.right.is_invariant)
+            for monomial, _ in self.terms
+            for factor in monomial
+        )
+
+    def divided(self, divisor: Index) -> tuple[Index, Index]:
+        """A quotient and a rest by the long division of polynomials. The rest may be large."""
+
+        def rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+            return -len(term[0]), [*map(str, term[0])]
+
+        leading, scale = min(divisor.terms, key=rank)
+        quotient, rest, left = Index(), Index(), self
+        while left.terms:
+            monomial, weight = term = min(left.terms, key=rank)
+            others = Counter(monomial)
+            others.subtract(leading)
+            if weight % scale or min(others.values(), default=0) < 0:
+                rest, left = rest + Index((term,)), left - Index((term,))
+            else:
+                part = Index(((tuple(others.elements()), weight // scale),))
+                quotient, left = quotient + part, left - part * divisor
+        return quotient, rest
+
+    def divided_by_factor(self, factor: Factor) -> tuple[Index, Index]:
+        """The `a` and `b` of `a * factor + b`, where no term of `b` has the factor."""
+        return self.divided(Index((((factor,), 1),)))
 
     def recombined(self) -> Index:
         """The same value, with `n * (x // n) + x % n` put back together as `x`."""
-        for term in self.terms:
-            match term:
-                case (IndexCall("%", left, right),), weight:
-                    parts = Index((term,)) + left // right * right * weight
+        for term in () if self.is_affine else self.terms:
+            match [factor for factor in term[0] if not Index((((factor,), 1),)).is_invariant]:
+                case [IndexCall("%", left, right) as call]:
+                    scale = self.divided_by_factor(call)[0]
+                    scale = scale if scale.is_invariant else Index.of(term[1])
+                    parts = (left % right + left // right * right) * scale
                     if set(parts.terms) <= set(self.terms):
-                        return (self - parts + left * weight).recombined()
+                        return (self - parts + left * scale).recombined()
         return self
 
     def part(self, names: Container[str]) -> Index:
@@ -160,6 +215,17 @@ class Index:
     def substitute(self, values: Mapping[str, Index | int]) -> Index:
         relevant = tuple((name, values[name]) for name in self.names if name in values)
         return _substitute(self, relevant) if relevant else self
+
+    def with_factors(self, values: Mapping[Factor, Index]) -> Index:
+        """The index with these factors replaced, inside its divisions too."""
+
+        def replaced(factor: Factor) -> Index:
+            if factor in values or isinstance(factor, str):
+                return values[factor] if factor in values else Index.of(str(factor))
+            sides = (side.with_factors(values) for side in (factor.left, factor.right))
+            return _call(factor.op, *sides)
+
+        return sum((product(map(replaced, m)) * weight for m, weight in self.terms), Index())
 
     def bounds(self, extents: Mapping[str, Index]) -> tuple[Index, Index]:
         """The least and greatest value while each of the given loops runs from 0 to its extent.

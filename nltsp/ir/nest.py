@@ -13,8 +13,9 @@ from functools import cached_property
 from itertools import pairwise
 
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import is_sure
 from nltsp.ir.values.nodes import Buffer, Load, Select, Value, apply
-from nltsp.ir.values.queries import accesses, loads
+from nltsp.ir.values.queries import accesses, loads, non_address_indices
 from nltsp.ir.values.rewriting import rewrite, substitute, substitute_all, substitute_load
 
 BLOCKS, THREADS = "blockIdx.x", "threadIdx.x"
@@ -146,6 +147,18 @@ def stores(nodes: tuple[Node, ...]) -> Iterator[tuple[tuple[For, ...], Store]]:
                 yield (node, *path), store
 
 
+def indices_in(nodes: tuple[Node, ...]) -> Iterator[Index]:
+    """Every extent, shape, index and guard in the nodes."""
+    for node in nodes:
+        if isinstance(node, Store):
+            for load in (*node.writes, *accesses(node.value)):
+                yield from (*load.buffer.shape, *load.index)
+            yield from (*node.guards, *non_address_indices(node.value))
+        else:
+            yield node.extent
+            yield from indices_in(node.body)
+
+
 def touched(nodes: tuple[Node, ...]) -> dict[str, Buffer]:
     """The buffers read or written, in the order of their first use."""
     used = [load for _, store in stores(nodes) for load in (*accesses(store.value), *store.writes)]
@@ -185,7 +198,7 @@ def wrap(loops: list[For], *body: Node) -> tuple[Node, ...]:
 
 def may_fail(guards: tuple[Index, ...], extents: Mapping[str, Index]) -> tuple[Index, ...]:
     """The guards of a program that are not sure to hold on every iteration."""
-    return tuple(guard for guard in guards if int(guard.bounds(extents)[0]) < 0)
+    return tuple(guard for guard in guards if not is_sure(guard.bounds(extents)[0]))
 
 
 def _fill(
@@ -203,7 +216,7 @@ def _fill(
             store = node.substitute(values)
             value, guards = rewrite(store.value, prune), may_fail(store.guards, extents)
             filled.append(replace(store, value=value, guards=guards))
-        elif int(extent := node.extent.substitute(values)) == 1:
+        elif (extent := node.extent.substitute(values)) == Index.of(1):
             filled += _fill(node.body, values | {node.var: Index()}, extents)
         else:
             body = _fill(node.body, values, extents | {node.var: extent})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Reducer, Stage
-from nltsp.ir.index import Index
+from nltsp.ir.index import SIZE_MARK, Index
 from nltsp.ir.nest import Nest, Node, Store, When
 from nltsp.ir.operators import COMBINERS, OPERATIONS, TypeRule
 from nltsp.ir.values.nodes import (
@@ -168,7 +168,8 @@ def _store_faults(store: Store, bound: frozenset[str]) -> Iterator[str]:
 
 
 def _unbound(used: frozenset[str], bound: frozenset[str]) -> Iterator[str]:
-    return (f"nothing gives {name} a value" for name in sorted(used - bound))
+    free = (name for name in sorted(used - bound) if not name.startswith(SIZE_MARK))
+    return (f"nothing gives {name} a value" for name in free)
 
 
 def _read_faults(value: Value, written: dict[str, Buffer]) -> Iterator[str]:

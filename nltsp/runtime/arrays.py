@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nltsp.ir.dtype import KERNEL_TYPES, DType
+from nltsp.ir.sizes import Point, size_of, value_at, varies
 from nltsp.ir.values.nodes import Buffer, Typed
 
 Array = NDArray[Any]
@@ -30,7 +31,7 @@ def aligned_empty(
 
 @dataclass(frozen=True)
 class Tensor(Typed):
-    """The description of a dense array, without its data."""
+    """The description of a dense array, without its data. An extent may be a `Size`."""
 
     name: str
     dtype: DType
@@ -38,7 +39,10 @@ class Tensor(Typed):
 
     @staticmethod
     def of(buffer: Buffer) -> Tensor:
-        return Tensor(buffer.name, buffer.dtype, tuple(map(int, buffer.shape)))
+        return Tensor(buffer.name, buffer.dtype, tuple(map(size_of, buffer.shape)))
+
+    def at(self, point: Point) -> Tensor:
+        return Tensor(self.name, self.dtype, tuple(value_at(n, point) for n in self.shape))
 
     @property
     def size(self) -> int:
@@ -54,7 +58,8 @@ class Tensor(Typed):
 
     def check(self) -> None:
         """Raise `ValueError` if this tensor, as read from a file, describes no possible array."""
-        if self.dtype not in KERNEL_TYPES or len(self.shape) > 64 or min(self.shape, default=0) < 0:
+        is_negative = any(not varies(extent) and extent < 0 for extent in self.shape)
+        if self.dtype not in KERNEL_TYPES or len(self.shape) > 64 or is_negative:
             raise ValueError(f"its array {self.name!r:.40} has an impossible dtype or shape")
 
     def empty(self) -> Array:

@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import Point, value_at
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 
 # This prefix and an array's name make the name of an int32 flag in scratch. A call sets the flag if
 # an index that comes from data is out of that array's bounds, and otherwise clears it.
@@ -29,25 +31,33 @@ class Place(NamedTuple):
 class Call:
     """One call of a kernel, which is named as in its library or source.
 
-    The kernel takes the `arguments`, and then the `sizes` of these names, whose values are known
-    only at run time. `label` is for reports. An accelerator launches the kernel as `blocks` of
-    `threads`, gives each block `shared_bytes` of shared memory, and passes the `options` to its
-    compiler.
+    The kernel takes the `arguments`, and then the `sizes`, as integers. The call is made only at
+    sizes where none of `when` is negative. `label` is for reports. An accelerator launches the
+    kernel as `blocks` of `threads`, gives each block `shared_bytes` of shared memory, and passes
+    the `options` to its compiler.
     """
 
     kernel: str
     arguments: tuple[Place, ...]
     label: str = ""
-    sizes: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = ()
     blocks: int = 1
     threads: int = 1
     shared_bytes: int = 0
     options: tuple[tuple[str, bool | str], ...] = ()
+    when: tuple[int, ...] = ()
 
     @staticmethod
     def on(kernel: str, arrays: Iterable[str]) -> Call:
         """A call that takes the whole arrays of these names."""
         return Call(kernel, tuple(map(Place, arrays)))
+
+    def sized(self, point: Point) -> Call:
+        """The same call, with these sizes filled in."""
+        places = tuple(Place(array, value_at(offset, point)) for array, offset in self.arguments)
+        sizes, when = (tuple(value_at(n, point) for n in some) for some in (self.sizes, self.when))
+        blocks = value_at(self.blocks, point)
+        return replace(self, arguments=places, sizes=sizes, blocks=blocks, when=when)
 
     def at(self, places: Mapping[str, Place]) -> Call:
         """The same call in a larger plan, where the call's arrays start at these places."""
@@ -78,6 +88,9 @@ class Plan:
     one `block` for all its weights, and one for all its scratch, which is called the arena.
 
     Each thread of a CPU keeps up to `stack_bytes` of private buffers on its stack.
+
+    Any extent, offset or count may be a `Size`, of the dimensions in `ranges`. The shapes of a
+    call's inputs give those.
     """
 
     inputs: tuple[Tensor, ...]
@@ -88,6 +101,7 @@ class Plan:
     scratch: tuple[Tensor, ...] = ()
     checks: tuple[Check, ...] = ()
     stack_bytes: int = 0
+    ranges: Ranges = NO_RANGES
 
     @property
     def arrays(self) -> tuple[Tensor, ...]:
@@ -98,9 +112,41 @@ class Plan:
         """The weights and the scratch, which the runtime allocates and the user never sees."""
         return self.weights + self.scratch
 
+    def at(self, point: Point, choosing_at: Point | None = None) -> Plan:
+        """The plan with these sizes filled in, and only the calls that are made at them.
+
+        With `choosing_at`, it has the calls that those other sizes would choose.
+        """
+        if not point:
+            return self
+
+        def is_made(call: Call) -> bool:
+            margins = (value_at(margin, choosing_at or point) for margin in call.when)
+            return all(margin >= 0 for margin in margins)
+
+        def sized(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(tensor.at(point) for tensor in tensors)
+
+        def moved(check: Check) -> Check:
+            array, offset = check.place
+            return replace(check, place=Place(array, value_at(offset, point)))
+
+        return replace(
+            self,
+            inputs=sized(self.inputs),
+            outputs=sized(self.outputs),
+            calls=tuple(replace(c, when=()).sized(point) for c in self.calls if is_made(c)),
+            scratch=sized(self.scratch),
+            checks=tuple(map(moved, self.checks)),
+            stack_bytes=value_at(self.stack_bytes, point),
+            ranges=NO_RANGES,
+        )
+
     def peak_bytes(self, threads: int) -> int:
-        """The memory that a run needs in addition to its inputs and the weights."""
-        return size_bytes(self.scratch + self.outputs) + threads * self.stack_bytes
+        """The most that a run within the ranges needs in addition to its inputs and the weights."""
+        return self.ranges.largest(
+            size_bytes(self.scratch + self.outputs) + threads * self.stack_bytes
+        )
 
 
 def size_bytes(tensors: Iterable[Tensor]) -> int:
@@ -110,6 +156,11 @@ def size_bytes(tensors: Iterable[Tensor]) -> int:
 def arrays_of(calls: Iterable[Call]) -> tuple[str, ...]:
     """The names of the arrays that these calls take, in the order of their first use."""
     return tuple(dict.fromkeys(place.array for call in calls for place in call.arguments))
+
+
+def sizes_of(calls: Iterable[Call]) -> tuple[int, ...]:
+    """The sizes that these calls take, in the order of their first use."""
+    return tuple(dict.fromkeys(size for call in calls for size in call.sizes))
 
 
 def block(name: str, length_bytes: int, beside: Iterable[Tensor]) -> Tensor:

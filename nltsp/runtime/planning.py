@@ -1,7 +1,11 @@
 """Derive a program's plan, which is the same for every device."""
 
+from dataclasses import replace
+from itertools import starmap
+
 from nltsp.ir.index import Index
-from nltsp.ir.nest import Nest, Node, regions, touched
+from nltsp.ir.nest import Nest, Node, indices_in, regions, touched
+from nltsp.ir.sizes import dimension, dimensions_of, greatest, size_of
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.plan import Call, Plan, stray_checks
@@ -22,15 +26,16 @@ def plan_of(program: Nest) -> Plan:
         setup=_calls("nltsp_pack", program.setup),
         scratch=scratch,
         checks=stray_checks(scratch),
-        stack_bytes=max((int(private_bytes(each)) for each in regions(program.body)), default=0),
+        stack_bytes=greatest(0, *(size_of(private_bytes(each)) for each in regions(program.body))),
     )
 
 
 def _calls(prefix: str, nodes: tuple[Node, ...]) -> tuple[Call, ...]:
-    return tuple(
-        Call.on(f"{prefix}_{at}", (buffer.name for buffer in arguments(region)))
-        for at, region in enumerate(regions(nodes))
-    )
+    def call(at: int, region: tuple[Node, ...]) -> Call:
+        plain = Call.on(f"{prefix}_{at}", (buffer.name for buffer in arguments(region)))
+        return replace(plain, sizes=tuple(map(dimension, dimensions_of(indices_in(region)))))
+
+    return tuple(starmap(call, enumerate(regions(nodes))))
 
 
 def arguments(nodes: tuple[Node, ...]) -> tuple[Buffer, ...]:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.index import SIZE_MARK
+from nltsp.ir.sizes import nominal, size_of, varies
 from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value, uncast
 from nltsp.ir.values.queries import load_occurrences, loads, names, occurrences, walk
 from nltsp.schedule.epilogue import FusedStage, element_read, matching_point
@@ -18,7 +20,7 @@ _MAX_NODES = 256
 
 
 def long_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    return tuple(axis for axis in axes if axis.extent > 1)
+    return tuple(axis for axis in axes if axis.extent != 1)
 
 
 def iterations(stage: Stage) -> int:
@@ -79,8 +81,8 @@ def divides_indices(stage: Stage) -> bool:
 
 def stride(load: Load, axis: Axis) -> int:
     """How many elements an access moves with one step along the axis."""
-    start = dict.fromkeys(load.address.names, 0)
-    return int(load.address.substitute(start | {axis.name: 1}) - load.address.substitute(start))
+    start = {name: 0 for name in load.address.names if not name.startswith(SIZE_MARK)}
+    return size_of(load.address.substitute(start | {axis.name: 1}) - load.address.substitute(start))
 
 
 def only_in(operand: Value, other: Value, axes: tuple[Axis, ...]) -> list[Axis]:
@@ -92,7 +94,8 @@ def selectors(stage: Stage) -> list[Axis]:
     """The short axes that select between formulas. Once they are unrolled, selecting is free."""
     choices = [n for n in walk(stage.value) if isinstance(n, Select) and loads(n.otherwise)]
     chosen = {name for choice in choices for guard in choice.guards for name in guard.names}
-    return [a for a in stage.axes if a.name in chosen and a.extent <= _MAX_SELECTOR_EXTENT]
+    fixed = [axis for axis in stage.axes if not varies(axis.extent)]
+    return [a for a in fixed if a.name in chosen and a.extent <= _MAX_SELECTOR_EXTENT]
 
 
 def fuse(
@@ -153,7 +156,8 @@ def _should_inline(
         for load in load_occurrences(reader.value)
         if load.buffer == stage.buffer
     )
-    return isinstance(uncast(stage.value), Load | Const) or uses <= iterations(stage)
+    is_free = isinstance(uncast(stage.value), Load | Const)
+    return is_free or nominal(uses) <= nominal(iterations(stage))
 
 
 def _should_fuse(algorithm: Algorithm, producer: FusedStage, consumer: Stage) -> bool:

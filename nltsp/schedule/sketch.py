@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from nltsp.errors import byte_size
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.fingerprint import of_nest
-from nltsp.ir.index import Factor, Index, Number
+from nltsp.ir.index import SIZE_MARK, Factor, Index, Number
 from nltsp.ir.nest import Nest
 from nltsp.ir.program import Program
+from nltsp.ir.sizes import Point, marked
 from nltsp.schedule.batch import Ints, TreeBatch, TreeFormula, Trees
 from nltsp.schedule.tree import Tree
 
@@ -103,11 +104,16 @@ class Sketch(ABC):
 
 @dataclass(frozen=True, eq=False)
 class NestSketch(Sketch):
-    """A sketch made by our own rules. Its trees follow from decisions by arithmetic."""
+    """A sketch made by our own rules. Its trees follow from decisions by arithmetic.
+
+    If the algorithm has dimensions, its programs take any sizes. Trees and limits are then for the
+    sizes of the `point`.
+    """
 
     algorithm: Algorithm
     nest: Nest
     limits: tuple[Limit, ...]
+    point: Point = field(default_factory=dict, kw_only=True)
 
     def _fingerprint(self) -> str:
         return of_nest(self.nest)
@@ -121,8 +127,21 @@ class NestSketch(Sketch):
         """The same sketch with more limits, which may be worked out from its nest."""
         return replace(self, limits=self.limits + limits)
 
+    def at(self, point: Point) -> NestSketch:
+        """The same programs, judged at other sizes."""
+        moved = replace(self, point=point)
+        vars(moved).update(_formula=self._formula, fingerprint=self.fingerprint)
+        return moved
+
     def trees(self, population: Ints) -> TreeBatch:
         return self._formula.evaluate(self._values(population), len(population))
+
+    def trees_over(self, candidate: Candidate, points: Sequence[Point]) -> TreeBatch:
+        """One candidate's tree at each of these sizes."""
+        values = dict[Factor, Number](candidate.decisions.items())
+        for name in points[0]:
+            values[SIZE_MARK + name] = np.array([point[name] for point in points], np.int64)
+        return self._formula.evaluate(values, len(points))
 
     def legal(self, population: Ints) -> NDArray[np.bool_]:
         values = self._values(population)
@@ -137,7 +156,7 @@ class NestSketch(Sketch):
 
     def excess(self, candidate: Candidate) -> str | None:
         for limit in self.limits:
-            needed = int(limit.needed.substitute(candidate.decisions))
+            needed = int(limit.needed.substitute({**candidate.decisions, **marked(self.point)}))
             if needed > limit.available:
                 show = byte_size if limit.in_bytes else str
                 return f"{limit.resource}: needs {show(needed)}, has {show(limit.available)}"
@@ -149,7 +168,8 @@ class NestSketch(Sketch):
 
     def _values(self, population: Ints) -> dict[Factor, Number]:
         columns = np.ascontiguousarray(population.T)
-        return {hole.name: column for hole, column in zip(self.holes, columns, strict=True)}
+        sizes: dict[Factor, Number] = {n: int(v) for n, v in marked(self.point).items()}
+        return sizes | {hole.name: column for hole, column in zip(self.holes, columns, strict=True)}
 
 
 @dataclass(frozen=True)

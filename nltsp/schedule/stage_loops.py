@@ -8,8 +8,9 @@ from itertools import chain, count
 
 from nltsp.ir.algorithm import Axis, Stage, State
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import Index
+from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Prefetch, Store, wrap
+from nltsp.ir.sizes import size_of
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Value, apart, together, uncast
 from nltsp.ir.values.queries import loads, names
 from nltsp.ir.values.rewriting import (
@@ -37,6 +38,7 @@ class StageLoops:
         self._combine = stage.operation
         every = stage.axes + stage.reduce
         self.loops = [For(f"{stage.name}:{axis.name}", Index.of(axis.extent)) for axis in every]
+        self._extents = {loop.var: loop.extent for loop in self.loops}
         self.reducing = {loop.var for loop in self.loops[len(stage.axes) :]}
         self.writes, self.value, self.guards = stage.writes, stage.value, stage.guards
         self.result = self._reducer.result
@@ -58,7 +60,7 @@ class StageLoops:
 
     def as_stage(self) -> Stage:
         """The unscheduled stage over its loops' variables, with what has been inlined into it."""
-        every = tuple(Axis(loop.var, int(loop.extent)) for loop in self.loops)
+        every = tuple(Axis(loop.var, size_of(loop.extent)) for loop in self.loops)
         count, (write, *more) = len(every) - len(self.reducing), self.writes
         axes, reduce = every[:count], every[count:]
         return Stage(write, axes, self.value, reduce, self._reducer, self.guards, tuple(more))
@@ -182,13 +184,14 @@ class StageLoops:
         source = uncast(operands[pack.operand])
         inner = self.loops[self.position(pack.loop) + 1 :] if pack.loop else self.path()
         loops = [loop for loop in inner if loop.var in names(source)]
-        name = f"{loads(source)[0].buffer.name}_packed"
+        joined = self._panels(loops) if pack.is_shared else [(loop, [loop]) for loop in loops]
+        loops, name = [loop for loop, _ in joined], f"{loads(source)[0].buffer.name}_packed"
         place = self._indexed_by(loops, name, source.dtype, pack.scope)
         unused = {loop.var for loop in self.path()} - names(source)
         guards = tuple(guard for guard in self.guards if guard.names.isdisjoint(unused))
         zero = Const(0, source.dtype)
         if isinstance(source, Select) and source.otherwise == zero:
-            copied = Select(guards + source.guards, source.then, zero)
+            copied: Value = Select(guards + source.guards, source.then, zero)
         else:
             copied = Select(guards, source, zero)
         if pack.loop is None:
@@ -196,8 +199,28 @@ class StageLoops:
             loops = [
                 replace(p, kind=LoopKind.SERIAL) if p.kind is LoopKind.UNROLL else p for p in loops
             ]
-        operands[pack.operand] = rewrite(operands[pack.operand], _replacer(source, place))
+        read = place.buffer.at(*(_count(parts) for _, parts in joined))
+        operands[pack.operand] = rewrite(operands[pack.operand], _replacer(source, read))
+        for loop, (*outer, last) in (pair for pair in joined if pair[1] != [pair[0]]):
+            counted = {part.var: Index() for part in outer} | {last.var: Index.of(loop.var)}
+            copied = substitute(copied, counted)
         return wrap(loops, Store(place, copied)), Apply("mul", tuple(operands), value.dtype)
+
+    def _panels(self, loops: list[For]) -> list[tuple[For, list[For]]]:
+        """The loops over panels, the reduction and the tile, each with the loops that it joins."""
+        in_tile = (LoopKind.UNROLL, LoopKind.VECTOR)
+        tile = [loop for loop in loops if loop.kind in in_tile and loop.var not in self.reducing]
+        joined, named = list[tuple[For, list[For]]](), {loop.var for loop in loops}
+        for var, extent in self._extents.items():
+            own = [loop for loop in loops if loop.var == var or loop.var.rpartition(".")[0] == var]
+            if parts := sorted((loop for loop in own if loop not in tile), key=lambda p: p.var):
+                width = product(loop.extent for loop in own if loop in tile)
+                kind = LoopKind.SERIAL if joined else LoopKind.PARALLEL
+                joined.append((For(var, extent.ceil_div(width), kind), parts))
+        joined += [(loop, [loop]) for loop in tile]
+        # Inside another stage's block, the loops cover only a part of the operand.
+        is_whole = {part.var for _, parts in joined for part in parts} == named
+        return joined if is_whole else [(loop, [loop]) for loop in loops]
 
     def _skip_zeros(self, update: Store, packed: set[str]) -> Store:
         """Let a sum of products skip its operands' padding, and run on over packed zeros."""
@@ -216,6 +239,14 @@ class StageLoops:
             if loop.kind in (LoopKind.VECTOR, LoopKind.TENSOR) and only_packed:
                 guards = tuple(_for_any_lane(guard, loop) for guard in guards)
         return replace(update, value=replace(value, args=tuple(operands)), guards=guards)
+
+
+def _count(loops: list[For]) -> Index:
+    """How many iterations of these nested loops have gone before."""
+    whole = Index()
+    for loop in loops:
+        whole = whole * loop.extent + Index.of(loop.var)
+    return whole
 
 
 def _for_any_lane(guard: Index, lanes: For) -> Index:

@@ -102,6 +102,9 @@ class Pack:
     The copy is made inside `loop`. Without a loop the operand is constant, and is packed once,
     ahead of all calls. Whatever a tail or a padding leaves out is filled with zeros.
     The sum prefetches the copy `ahead_bytes` beyond where it reads, unless that is zero.
+
+    A constant that `is_shared` is packed as panels of a register tile's width, whatever the blocks.
+    So programs whose tiles are equally wide can read one copy.
     """
 
     stage: str
@@ -109,6 +112,7 @@ class Pack:
     loop: str | None = None
     scope: str = "global"
     ahead_bytes: Index | None = None
+    is_shared: bool = False
 
 
 @dataclass(frozen=True)

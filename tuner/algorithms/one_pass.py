@@ -11,6 +11,7 @@ from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage, State
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import nominal, varies
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Apply, Const, Several, Value, apply
 from nltsp.ir.values.queries import names
@@ -41,10 +42,8 @@ def one_pass(algorithm: Algorithm, target: Target) -> Algorithm | None:
         if distance != again or not (_is_plain_sum(second) and _is_fixed(centre, second)):
             continue
         centres = prod(axis.extent for axis in second.axes if axis.name in names(centre))
-        if (
-            iterations(second) // centres * element.dtype.item_bytes
-            <= target.memory("L1").size_bytes
-        ):
+        row_bytes = nominal(iterations(second) // centres) * element.dtype.item_bytes
+        if row_bytes <= target.memory("L1").size_bytes:
             continue
         for first in result.stages[: result.stages.index(second)]:
             if shift := _shift(first, second, element):
@@ -63,7 +62,7 @@ def _count(stage: Stage) -> int:
 def _is_plain_sum(stage: Stage) -> bool:
     has_digits = stage.value.dtype in (DType.FLOAT32, DType.FLOAT64)
     is_plain = stage.operation == "add" and stage.is_dense and not stage.guards
-    return has_digits and is_plain and 1 < _count(stage) <= _MAX_COUNT
+    return has_digits and is_plain and not varies(_count(stage)) and 1 < _count(stage) <= _MAX_COUNT
 
 
 def _is_fixed(value: Value, stage: Stage) -> bool:

@@ -10,6 +10,7 @@ from math import prod
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import nominal, varies
 from nltsp.ir.target import Target
 from nltsp.ir.values.queries import loads, names
 from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in, stride
@@ -25,8 +26,8 @@ def split_reductions(algorithm: Algorithm, target: Target) -> Algorithm | None:
     result = algorithm
     for stage in algorithm.stages:
         lanes = target.vector_bytes // stage.value.dtype.item_bytes
-        if (axis := _contiguous_axis(stage, algorithm)) and axis.extent >= lanes:
-            width = lanes * min(_VECTORS, axis.extent // lanes)
+        if (axis := _contiguous_axis(stage, algorithm)) and nominal(axis.extent) >= lanes:
+            width = lanes * min(_VECTORS, nominal(axis.extent) // lanes)
             result = result.replacing(
                 stage, *_in_lanes(stage, axis, width, target.cores), name="split"
             )
@@ -66,15 +67,16 @@ def _contiguous_axis(stage: Stage, algorithm: Algorithm) -> Axis | None:
             return None
     for axis in reversed(stage.reduce):
         steps = [load.address.part({axis.name}) for load in loads(stage.value)]
-        if axis.extent > 1 and not stage.guards and {*steps} - {Index()} == {axis.var}:
+        if axis.extent != 1 and not stage.guards and {*steps} - {Index()} == {axis.var}:
             return axis
     return None
 
 
 def _in_lanes(stage: Stage, axis: Axis, width: int, cores: int) -> tuple[Stage, Stage]:
     steps = -(-axis.extent // width)
-    few = prod(each.extent for each in stage.axes) < cores
-    part = Axis(f"{axis.name}_part", cores if few and steps >= cores * _MIN_STEPS_FOR_A_CORE else 1)
+    few = nominal(prod(each.extent for each in stage.axes)) < cores
+    is_long = varies(steps) or steps >= cores * _MIN_STEPS_FOR_A_CORE
+    part = Axis(f"{axis.name}_part", cores if few and is_long else 1)
     step, lane = Axis(axis.name, -(-steps // part.extent)), Axis(f"{axis.name}_lane", width)
     axis_last = replace(stage, reduce=(*(other for other in stage.reduce if other != axis), axis))
     axes = (part, *stage.axes, lane)

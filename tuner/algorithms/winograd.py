@@ -134,7 +134,7 @@ def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
     counts = [*(axis.extent for axis in batch), -(-rows.extent // m), -(-columns.extent // m)]
     t = fresh("t", prod(counts))
     *images, tile_row, tile_column = (
-        t.var // prod(counts[1:]) if counts[0] > 1 else Index(),
+        t.var // prod(counts[1:]) if counts[0] != 1 else Index(),
         *(t.var // prod(counts[at + 1 :]) % counts[at] for at in range(1, len(counts))),
     )
     top, left = tile_row * m, tile_column * m

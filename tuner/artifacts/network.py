@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from nltsp.errors import InputError, unknown
+from nltsp.ir.sizes import varies
 from nltsp.outcome import Outcome
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.call import BoundPlan
 from tuner.artifacts.gradients import refusing_gradients
+
+Described = tuple[str, tuple[int | str, ...]]
 
 
 class Network:
@@ -14,30 +18,48 @@ class Network:
 
     `network(*inputs)` takes numpy arrays or torch tensors, and returns a fresh output of the same
     kind, or a tuple if there are several. `out=` reuses buffers. Calls are safe from several
-    threads.
+    threads. Any input may be given by its name, as in `network(**tokenizer(text))`.
     """
 
     def __init__(self, network: BoundPlan, outcome: Outcome, path: Path) -> None:
         self._plan, self._outcome, self._path = network.plan, outcome, path
         self._call = refusing_gradients(network)
-        self._peak_bytes = network.plan.peak_bytes(network.library.handle.threads)
+        self._names = [tensor.name for tensor in network.plan.inputs]
+        self._threads = network.library.handle.threads
 
-    def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        return self._call(*inputs, out=out)
+    def __call__(self, /, *inputs: Any, out: Any = None, **feeds: Any) -> Any:
+        if out is not None and "out" in self._names[len(inputs) :]:
+            feeds["out"], out = out, None
+        return self._call(*(self._in_order(inputs, feeds) if feeds else inputs), out=out)
+
+    def _in_order(self, inputs: tuple[Any, ...], feeds: dict[str, Any]) -> list[Any]:
+        rest = self._names[len(inputs) :]
+        for name in feeds.keys() - rest:
+            if name in self._names:
+                raise InputError(f"the input {name!r} is given twice. Give it by place or by name.")
+            raise unknown("input", name, self._names)
+        if missing := [name for name in rest if name not in feeds]:
+            raise InputError(f"this call lacks {', '.join(missing)}. Give every input.")
+        return [*inputs, *map(feeds.__getitem__, rest)]
 
     @property
-    def inputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """The dtype and shape of each input, by name and in order."""
+    def ranges(self) -> dict[str, range]:
+        """The sizes that were tuned for, by the name of each dimension that a call may vary."""
+        return {each.name: range(each.least, each.most + 1) for each in self._plan.ranges.each}
+
+    @property
+    def inputs(self) -> dict[str, Described]:
+        """The dtype and shape of each input, by name and in order. A size that varies is text."""
         return _described(self._plan.inputs)
 
     @property
-    def outputs(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+    def outputs(self) -> dict[str, Described]:
         """The dtype and shape of each output, by name and in order."""
         return _described(self._plan.outputs)
 
     @property
     def latency_us(self) -> float | None:
-        """The time of a call, as it was measured after tuning."""
+        """The time of a call, as it was measured after tuning, at one of any ranges' sizes."""
         return self._outcome.latency_us
 
     @property
@@ -50,8 +72,11 @@ class Network:
 
     @property
     def peak_bytes(self) -> int:
-        """The memory that a call needs for activations, its outputs included, and for scratch."""
-        return self._peak_bytes
+        """The memory that a call needs for activations, its outputs included, and for scratch.
+
+        With ranges, it is the most for any size within them.
+        """
+        return self._plan.peak_bytes(self._threads)
 
     @property
     def path(self) -> Path:
@@ -59,9 +84,14 @@ class Network:
         return self._path
 
     def __repr__(self) -> str:
+        if ranges := self._plan.ranges:
+            return f"<Network for {ranges}>"
         return f"<Network of {len(self._plan.calls)} layers: {self.latency_us:.4g} us measured>"
 
 
-def _described(tensors: tuple[Tensor, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
+def _described(tensors: tuple[Tensor, ...]) -> dict[str, Described]:
     # Plain strings, because a user may pickle these for a process that has no nltsp.
-    return {tensor.name: (str(tensor.dtype), tensor.shape) for tensor in tensors}
+    return {
+        tensor.name: (str(tensor.dtype), tuple(str(n) if varies(n) else n for n in tensor.shape))
+        for tensor in tensors
+    }

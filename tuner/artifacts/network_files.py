@@ -66,7 +66,8 @@ class Description:
     def check(self) -> None:
         """Raise `ValueError` for an impossible value in a field that no checksum covers."""
         self.target.check()
-        if not self.outcome.latency_us or self.plan.stack_bytes < 0:
+        stack_bytes = self.plan.stack_bytes
+        if not self.outcome.latency_us or (isinstance(stack_bytes, int) and stack_bytes < 0):
             raise ValueError("its time or its stack is impossible")
         if not re.fullmatch(r"weights(_[0-9]{1,9})?\.bin", self.weights_file):
             raise ValueError(f"its weights cannot be in {self.weights_file!r:.40}")
@@ -206,6 +207,9 @@ def _digest(library: bytes, plan: StoredPlan) -> str:
     shapes = [[tensor.dtype, tensor.shape] for tensor in plan.inputs + plan.outputs]
     calls = [[step.kernel, step.arguments] for step in plan.steps]
     numbers = [shapes, calls, plan.arena_bytes, sorted(plan.checks.values())]
+    if plan.ranges:
+        numbers += [[[step.sizes, step.when] for step in plan.steps], plan.stack_bytes]
+        numbers += [encode(plan.ranges), [[r.margin, r.is_exact] for r in plan.requirements]]
     return digest(library + json.dumps(numbers).encode())
 
 

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
+from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import formula, from_formula, varies
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.linking import RUN
 from nltsp.runtime.plan import Call, Check, Place, Plan, block
+from nltsp.runtime.ranges import Range, Ranges, Requirement
+
+# A number, or a formula in which `s0`, `s1` and so on are the sizes of the plan's ranges.
+Stored = int | str
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: DType
+    shape: tuple[Stored, ...]
 
 
 @dataclass(frozen=True)
@@ -15,50 +30,96 @@ class StoredCall:
 
     label: str
     kernel: int
-    arguments: tuple[tuple[int, ...], ...]
+    arguments: tuple[tuple[Stored, ...], ...]
+    sizes: tuple[Stored, ...] = ()
+    when: tuple[Stored, ...] = ()
+
+
+@dataclass(frozen=True)
+class StoredRequirement:
+    margin: Stored
+    is_exact: bool
+    reason: str
 
 
 @dataclass(frozen=True)
 class StoredPlan:
     """A stored plan. `checks` maps each check's fault to its flag's offset in the arena."""
 
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
     steps: tuple[StoredCall, ...]
-    arena_bytes: int
-    checks: dict[str, int]
-    stack_bytes: int = 0
+    arena_bytes: Stored
+    checks: dict[str, Stored]
+    stack_bytes: Stored = 0
+    ranges: tuple[Range, ...] = ()
+    requirements: tuple[StoredRequirement, ...] = ()
 
     @staticmethod
     def of(plan: Plan) -> StoredPlan:
         numbers, (arena,) = {tensor.name: at for at, tensor in enumerate(plan.arrays)}, plan.scratch
 
-        def stored(call: Call) -> StoredCall:
-            places = tuple((numbers[array], offset) for array, offset in call.arguments)
-            return StoredCall(call.label, int(call.kernel.removeprefix(f"{RUN}_")), places)
+        @cache
+        def one(size: int) -> Stored:
+            return formula(size, plan.ranges.names) if varies(size) else size
 
-        steps = tuple(map(stored, plan.calls))
-        checks = {check.fault: check.place.offset for check in plan.checks}
+        def some(sizes: Iterable[int]) -> tuple[Stored, ...]:
+            return tuple(map(one, sizes))
+
+        def call(own: Call) -> StoredCall:
+            places = tuple((numbers[array], one(offset)) for array, offset in own.arguments)
+            number = int(own.kernel.removeprefix(f"{RUN}_"))
+            return StoredCall(own.label, number, places, some(own.sizes), some(own.when))
+
+        inputs, outputs = (
+            tuple(StoredTensor(t.name, t.dtype, some(t.shape)) for t in tensors)
+            for tensors in (plan.inputs, plan.outputs)
+        )
         return StoredPlan(
-            plan.inputs, plan.outputs, steps, arena.size_bytes, checks, plan.stack_bytes
+            inputs,
+            outputs,
+            tuple(map(call, plan.calls)),
+            one(arena.size_bytes),
+            {check.fault: one(check.place.offset) for check in plan.checks},
+            one(plan.stack_bytes),
+            plan.ranges.each,
+            tuple(
+                StoredRequirement(one(r.margin), r.is_exact, r.reason)
+                for r in plan.ranges.requirements
+            ),
         )
 
     def plan(self, weights_bytes: int) -> Plan:
-        ends = self.inputs + self.outputs
-        weights = block("weights", weights_bytes, ends)
-        arena = block("arena", self.arena_bytes, ends)
-        names = [tensor.name for tensor in (weights, arena, *ends)]
+        """Raises `ValueError` for a formula that cannot be read."""
+
+        @cache
+        def one(size: Stored) -> int:
+            return from_formula(size, Ranges(self.ranges).names) if isinstance(size, str) else size
+
+        def some(sizes: Iterable[Stored]) -> tuple[int, ...]:
+            return tuple(map(one, sizes))
+
+        inputs, outputs = (
+            tuple(Tensor(t.name, t.dtype, some(t.shape)) for t in tensors)
+            for tensors in (self.inputs, self.outputs)
+        )
+        weights = block("weights", weights_bytes, inputs + outputs)
+        arena = block("arena", one(self.arena_bytes), inputs + outputs)
+        names = [tensor.name for tensor in (weights, arena, *inputs, *outputs)]
 
         def call(step: StoredCall) -> Call:
-            places = tuple(Place(names[number], offset) for number, offset in step.arguments)
-            return Call(f"{RUN}_{step.kernel}", places, step.label)
+            places = tuple(Place(names[at], offset) for at, offset in map(some, step.arguments))
+            sizes, when = some(step.sizes), some(step.when)
+            return Call(f"{RUN}_{step.kernel}", places, step.label, sizes, when=when)
 
+        needs = (Requirement(one(r.margin), r.is_exact, r.reason) for r in self.requirements)
         return Plan(
-            self.inputs,
-            self.outputs,
+            inputs,
+            outputs,
             tuple(map(call, self.steps)),
             weights=(weights,),
             scratch=(arena,),
-            checks=tuple(Check(Place(arena.name, at), fault) for fault, at in self.checks.items()),
-            stack_bytes=self.stack_bytes,
+            checks=tuple(Check(Place(arena.name, one(at)), why) for why, at in self.checks.items()),
+            stack_bytes=one(self.stack_bytes),
+            ranges=Ranges(self.ranges, tuple(needs)),
         )

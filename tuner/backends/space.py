@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nltsp.errors import InputError
 from nltsp.ir.target import Target
-from nltsp.schedule.sketch import Candidate, Sketch
+from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.backends.backend import RuleOptions
 from tuner.backends.kinds import backend_of
 from tuner.backends.sketches import Sketches
@@ -24,7 +24,8 @@ class Space(Sketches):
     def of(
         workload: Workload, target: Target, use_winograd: bool = True, on_device: bool = True
     ) -> Space:
-        backend, algorithm, problem = backend_of(target.kind), workload.algorithm, workload.problem
+        backend, problem = backend_of(target.kind), workload.problem
+        algorithm = (workload.general or workload).algorithm
         if isinstance(algorithm, Irregular):
             return Space(
                 workload, target, (*backend.irregular_sketches(algorithm, problem, target),)
@@ -34,7 +35,15 @@ class Space(Sketches):
                 f"a range of sizes can be tuned for Ascend only, not for {target}. Give one size."
             )
         options = RuleOptions(use_winograd, on_device)
-        return Space(workload, target, (*backend.sketches(algorithm, problem, target, options),))
+        space = Space(workload, target, (*backend.sketches(algorithm, problem, target, options),))
+        return space.at(workload)
+
+    def at(self, workload: Workload) -> Space:
+        """The same programs, judged at the sizes of another workload of the same `general` one."""
+        if not (point := dict(workload.problem.point)):
+            return self
+        sketches = tuple(s.at(point) for s in self.sketches if isinstance(s, NestSketch))
+        return replace(self, workload=workload, sketches=sketches)
 
     @property
     def spec(self) -> str:

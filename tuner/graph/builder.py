@@ -1,5 +1,6 @@
 """Build a graph node by node. What follows from constants alone is computed on the way."""
 
+from collections import ChainMap
 from collections.abc import Iterable
 from itertools import count
 
@@ -8,11 +9,15 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
+from nltsp.ir.index import Index, VariesError
+from nltsp.ir.sizes import is_sure, varies
 from nltsp.ir.validate import stage_faults
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
+from nltsp.runtime.ranges import NO_RANGES, Ranges, Requirement
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, written
+from tuner.graph.shape_values import Ratio, known_result
 from tuner.graph.views import copy_of, shape_of
 
 
@@ -42,11 +47,15 @@ class GraphBuilder:
     `label` is the user's name for the operator that is being read. `table_sizes` are the extents
     that integers from the data have indexed so far. A caller that cuts long sums into partial
     sums by itself turns `splits_sums` off.
+
+    `ranges` gains what the operators require of the sizes. `known` has the constants, and as arrays
+    of objects the small results that follow from sizes alone.
     """
 
-    def __init__(self, splits_sums: bool = True) -> None:
-        self.label, self.splits_sums = "", splits_sums
+    def __init__(self, splits_sums: bool = True, ranges: Ranges = NO_RANGES) -> None:
+        self.label, self.splits_sums, self.ranges = "", splits_sums, ranges
         self.constants = dict[str, Array]()
+        self.known = ChainMap(dict[str, Array](), self.constants)
         self.table_sizes = set[int]()
         self._numbers = count()
         self._inputs, self.nodes = list[Buffer](), list[Node]()
@@ -73,7 +82,9 @@ class GraphBuilder:
         Returns the buffers it writes.
         """
         assert not (isinstance(node, Stage) and node.more_writes), "a layer has one result"
-        if any(name not in self.constants for name in node.reads):
+        if self.ranges and self._follows_from_sizes(node):
+            return written(node)
+        if node.dimensions or any(name not in self.constants for name in node.reads):
             if isinstance(node, Stage) and (fault := next(stage_faults(node), None)):
                 raise UnsupportedError(fault)
             self.nodes.append(node)
@@ -82,8 +93,65 @@ class GraphBuilder:
         else:
             from tuner.graph import opaque  # It loads TVM, which takes seconds.
 
-            self.constants |= opaque.run(node, self.constants)
+            self.constants.update(opaque.run(node, self.constants))
         return written(node)
+
+    def _follows_from_sizes(self, node: Node) -> bool:
+        """Work out a small result that needs no data. Returns True if it is a constant."""
+        for extent in (extent for buffer in written(node) for extent in shape_of(buffer)):
+            self.require(extent, f"{extent} is at least 0")
+        if not isinstance(node, Stage) or not (node.dimensions or node.reads - {*self.constants}):
+            return False
+        if (result := known_result(node, self.known)) is None:
+            return False
+        dtype = node.buffer.dtype
+        numbers = [x.above / x.below if _is_fixed_ratio(x) else x for x in result.flat]
+        if all(isinstance(number, int | float) for number in numbers):
+            self.constants[node.name] = np.array(numbers, dtype.numpy).reshape(result.shape)
+            return True
+        self.known[node.name] = result
+        return False
+
+    def require(self, margin: int, condition: str, is_exact: bool = False) -> None:
+        """Make a call fail at sizes where the margin is negative, or not zero if it `is_exact`.
+
+        `condition` says the same in words. Raises `UnsupportedError` if that leaves no range.
+        """
+        if margin == 0 or (is_sure(margin) and not is_exact):
+            return
+        reason = f"{self.label!r:.200} works only if {condition}"
+        ranges = self.ranges.requiring(Requirement(margin, is_exact, reason))
+        if ranges is self.ranges:
+            return
+        if not (varies(margin) and ranges.points):
+            within = f", which is so nowhere in {self.ranges}" if varies(margin) else ""
+            raise UnsupportedError(f"it works only if {condition}{within}")
+        for name in (each.name for each in ranges.each if each.least < each.most):
+            before, (size, *others) = ({p[name] for p in r.points} for r in (self.ranges, ranges))
+            if not others and len(before) > 1:
+                raise UnsupportedError(f"it works only if {condition}, so give {name}={size}")
+        self.ranges = ranges
+
+    def same(self, first: int, second: int) -> int:
+        """Require two sizes to be equal, and return the simpler."""
+        self.require(first - second, f"{first} equals {second}", is_exact=True)
+        return min(
+            first,
+            second,
+            key=lambda size: (varies(size), len(Index.of(size).terms) + str(size).count("(")),
+        )
+
+    def holds(self, margin: int) -> bool:
+        """Whether a margin is not negative. If the ranges decide that, calls must agree."""
+        if is_sure(margin) or is_sure(-1 - margin):
+            return is_sure(margin)
+        signs = {*(self.ranges.values(margin) >= 0).tolist()}
+        if len(signs) > 1:
+            raise VariesError(Index.of(margin))
+        holds: bool = signs.pop()
+        wanted = f"{margin} is {'at least' if holds else 'below'} 0"
+        self.require(margin if holds else -1 - margin, wanted)
+        return holds
 
     def check(self, flag: Buffer, fault: str) -> None:
         """Make a call fail if `flag`, one int32, is not zero.
@@ -101,10 +169,15 @@ class GraphBuilder:
     def finish(self, results: Iterable[Buffer]) -> Graph:
         self.label, outputs = "output", []
         for buffer in results:
-            if not int(buffer.size):
+            if not buffer.size.terms:
                 raise UnsupportedError("it is an empty tensor")
             self.nodes.append(copy := copy_of(buffer, self.name(), shape_of(buffer)))
             self._labels[copy.name] = self._labels[buffer.name] or self.label
             outputs.append(copy.buffer)
         parts = self.constants, self._labels, self._checks
-        return Graph(tuple(self._inputs), tuple(outputs), (), *parts).having(self.nodes)
+        graph = Graph(tuple(self._inputs), tuple(outputs), (), *parts, ranges=self.ranges)
+        return graph.having(self.nodes)
+
+
+def _is_fixed_ratio(number: object) -> bool:
+    return isinstance(number, Ratio) and not varies(number.above, number.below)

@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.sizes import dimensions_of
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.workloads.workload import Irregular
 
 
@@ -28,6 +30,10 @@ class Opaque:
     @property
     def reads(self) -> frozenset[str]:
         return frozenset(buffer.name for buffer in self.inputs)
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return dimensions_of(n for buffer in self.inputs + self.outputs for n in buffer.shape)
 
 
 Node = Stage | Opaque
@@ -45,6 +51,7 @@ class Graph:
     Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
     Unless it `fuses_lookups`, each lookup is a layer by itself, so that a target which has no
     kernel for it still gets one for each of its neighbours.
+    `ranges` has the dimensions that any extent may depend on.
     """
 
     inputs: tuple[Buffer, ...]
@@ -54,6 +61,7 @@ class Graph:
     labels: Mapping[str, str]
     checks: Mapping[str, str]
     fuses_lookups: bool = True
+    ranges: Ranges = NO_RANGES
 
     @property
     def results(self) -> frozenset[str]:

@@ -1,12 +1,16 @@
 """A graph as layers: calls of tasks. Layers that compute alike share one task, in any network."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 
 from measure.checks.verify import ERROR_LIMITS, Problem
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.index import Index
+from nltsp.ir.sizes import Point, dimension, nominal, own_dimensions, value_at
 from nltsp.ir.values.nodes import Apply, Buffer, Load
 from nltsp.ir.values.queries import loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
@@ -30,7 +34,7 @@ class Layer:
 
     Each of the task's arrays is one of the graph's `buffers`, by name, or one of the `weights`.
     `offsets` says how many bytes into its buffer an array starts. The bands of a layer share the
-    same `weights` objects.
+    same `weights` objects. `sizes` has the value of each of the task's dimensions.
     """
 
     label: str
@@ -38,6 +42,13 @@ class Layer:
     buffers: Mapping[str, str]
     weights: Mapping[str, Array]
     offsets: Mapping[str, int] = field(default_factory=dict)
+    sizes: Point = field(default_factory=dict)
+
+    def at(self, point: Point) -> "Layer":
+        """The layer where the network's dimensions have these sizes."""
+        sizes = {name: value_at(size, point) for name, size in self.sizes.items()}
+        offsets = {name: value_at(offset, point) for name, offset in self.offsets.items()}
+        return replace(self, task=self.task.at(sizes), offsets=offsets, sizes=sizes)
 
 
 def layers_of(graph: Graph) -> list[Layer]:
@@ -65,9 +76,8 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
         return given.setdefault(buffer, replace(buffer, name=f"{letter}{count or ''}"))
 
     def canonical(load: Load) -> Load:
-        long = [
-            pair for pair in zip(load.index, load.buffer.shape, strict=True) if int(pair[1]) > 1
-        ]
+        pairs = zip(load.index, load.buffer.shape, strict=True)
+        long = [(index, extent) for index, extent in pairs if extent != Index.of(1)]
         buffer = replace(load.buffer, shape=tuple(extent for _, extent in long))
         if buffer.name in inner:
             buffer = replace(buffer, name=inner[buffer.name])
@@ -84,9 +94,25 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
     weights = {new.name: arrays[old.name] for old, new in given.items() if old.name in arrays}
     buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
     arguments = tuple(given.values()), (stages[-1].buffer,)
-    task = task_of(Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=cold))
+    algorithm = Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=cold)
+    algorithm, sizes = _with_own_dimensions(algorithm)
     main = next((stage for stage in group if is_heavy(stage)), group[-1])
-    return Layer(graph.label(main.name), task, buffers | {"y": group[-1].name}, weights)
+    buffers["y"] = group[-1].name
+    return Layer(graph.label(main.name), task_of(algorithm), buffers, weights, sizes=sizes)
+
+
+def _with_own_dimensions(algorithm: Algorithm) -> tuple[Algorithm, Point]:
+    """The algorithm over dimensions `n0`, `n1` and so on, and what each is in the network's terms.
+
+    So layers whose maps differ in size, as after a pool, may still be one task.
+    """
+    found = own_dimensions(index for stage in algorithm.stages for index in stage.indices)
+    sizes = {f"n{at}": size for at, size in enumerate(found.values())}
+    own = {
+        factor: Index.of(dimension(name)) - (Index.of(size) - Index((((factor,), 1),)))
+        for factor, (name, size) in zip(found, sizes.items(), strict=True)
+    }
+    return algorithm.with_indices(lambda i: i.with_factors(own)) if own else algorithm, sizes
 
 
 def _role(stage: Stage) -> str:
@@ -100,7 +126,9 @@ def _role(stage: Stage) -> str:
         return "pool"
     left, right = map(names, factors(stage))
     slides = any(len(index.names) > 1 for load in loads(stage.value) for index in load.index)
-    if len(stage.reduce) == 1 and not (slides and left ^ right and stage.reduce[0].extent < 16):
+    if len(stage.reduce) == 1 and not (
+        slides and left ^ right and nominal(stage.reduce[0].extent) < 16
+    ):
         return "matmul"
     return "conv" if left - right and right - left else "depthwise"
 
@@ -116,7 +144,7 @@ def task_of(algorithm: Algorithm) -> Workload:
     problem = Problem(
         tuple(map(Tensor.of, algorithm.inputs)),
         tuple(map(Tensor.of, algorithm.outputs)),
-        max(sum(map(operations, stages)), 1),
+        sum(map(operations, stages)) or 1,
         AlgorithmReference(algorithm),
         positive=any(may_trap(stage.value) for stage in stages),
         precision=max(
@@ -132,7 +160,18 @@ def task_of(algorithm: Algorithm) -> Workload:
     label = f"{role} {next(shapes) or 1}"
     if main.reduce:
         label += f" over {next(shapes)}"
-    return Workload.of(spec, label, algorithm, problem)
+    task = Workload.of(spec, label, algorithm, problem)
+    return replace(task, sized=partial(_task_at, algorithm)) if algorithm.dimensions else task
+
+
+def _task_at(algorithm: Algorithm, point: Point) -> Workload:
+    """The task at one size. Its SPEC has the id of that for all sizes, and then the point."""
+    fixed, identity = (
+        task_of(algorithm.at(point)),
+        fingerprint.of_stages(algorithm.inputs, algorithm.stages),
+    )
+    sizes = "".join(f",{name}={size}" for name, size in point.items())
+    return replace(fixed, spec=re.sub("(?<=id=)[^,]*", identity, fixed.spec) + sizes)
 
 
 def _call(call: Opaque, graph: Graph) -> Layer:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.index import Factor, Index, IndexCall, Number
+from nltsp.ir.sizes import is_sure, size_of, varies
 from nltsp.ir.values.nodes import Buffer, Gather, Load, Value, apart
 from nltsp.ir.values.queries import accesses, loads
 from nltsp.ir.values.rewriting import rewrite, substitute
@@ -27,7 +28,7 @@ def ranges_of(stage: Stage) -> dict[str, Index]:
 
 
 def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(map(int, buffer.shape))
+    return tuple(map(size_of, buffer.shape))
 
 
 def dense_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
@@ -35,7 +36,7 @@ def dense_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
 
 
 def position(axes: Sequence[Axis]) -> list[Index]:
-    return [axis.var if axis.extent > 1 else Index() for axis in axes]
+    return [axis.var if axis.extent != 1 else Index() for axis in axes]
 
 
 def copy_of(source: Buffer, name: str, shape: Sequence[int]) -> Stage:
@@ -84,10 +85,35 @@ def linear(index: Index, extents: Extents) -> Index:
     """The affine index that equals `index` everywhere if there is one, and otherwise `index`."""
     if index.is_affine:
         return index
+    if not _is_fixed(index, extents):
+        ranges = {name: Index.of(extent) for name, extent in extents.items()}
+        if (index := _without_needless_divisions(index, ranges).recombined()).is_affine:
+            return index
     plain = Index(tuple(term for term in index.terms if Index((term,)).is_affine))
     rest = index - plain
+    if not _is_fixed(rest, extents):
+        return index
     fitted = _fit(rest, tuple((name, extents[name]) for name in sorted(rest.names)))
     return index if fitted is None else plain + fitted
+
+
+def _is_fixed(index: Index, extents: Extents) -> bool:
+    return all(name in extents and not varies(extents[name]) for name in index.names)
+
+
+def _without_needless_divisions(index: Index, ranges: Mapping[str, Index]) -> Index:
+    """The same index, with what a divisor goes into taken out of each division, at any sizes."""
+    simpler = dict[Factor, Index]()
+    for call in (f for monomial, _ in index.terms for f in monomial if isinstance(f, IndexCall)):
+        if call.op == "min" or call.left.is_invariant:
+            continue
+        whole, rest = _without_needless_divisions(call.left, ranges).divided(call.right)
+        low, high = rest.bounds(ranges)
+        if is_sure(low) and is_sure(call.right - 1 - high):
+            simpler[call] = whole if call.op == "//" else rest
+        else:
+            simpler[call] = whole + rest // call.right if call.op == "//" else rest % call.right
+    return index.with_factors(simpler)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -123,8 +149,12 @@ def reshaped(load: Load, buffer: Buffer, extents: Extents) -> Load:
     """The element of `buffer` at the same place. A dimension that both have keeps its index."""
     if load.buffer.shape == buffer.shape:
         return Load(buffer, load.index)
+    if load.buffer.size != buffer.size:  # The sizes are equal only by a requirement.
+        rows = (load.address // buffer.step(at) for at in range(len(buffer.shape)))
+        pairs = enumerate(zip(rows, buffer.shape, strict=True))
+        return buffer.at(*(linear(row % n if at else row, extents) for at, (row, n) in pairs))
     given = iter(
-        pair for pair in zip(load.index, shape_of(load.buffer), strict=True) if pair[1] > 1
+        pair for pair in zip(load.index, shape_of(load.buffer), strict=True) if pair[1] != 1
     )
     found, flat, left = list[Index](), Index(), 1
     for extent in shape_of(buffer):
@@ -132,7 +162,7 @@ def reshaped(load: Load, buffer: Buffer, extents: Extents) -> Load:
             index, size = next(given)
             flat, left = flat * size + index, left * size
         left //= extent
-        found.append(linear(flat // left, extents) if extent > 1 else Index())
+        found.append(linear(flat // left, extents) if extent != 1 else Index())
         flat = linear(flat % left, extents)
     return buffer.at(*found)
 
@@ -165,7 +195,7 @@ def undivided(stage: Stage) -> Stage:
     axes, values = list[Axis](), dict[str, Index]()
     for axis in stage.axes:
         size = divisors.get(axis.var, 1)
-        if 1 < size < axis.extent and axis.extent % size == 0:
+        if size not in (1, axis.extent) and axis.extent % size == 0:
             axes += [Axis(f"{axis.name}a", axis.extent // size), Axis(f"{axis.name}b", size)]
             values[axis.name] = axes[-2].var * size + axes[-1].var
         else:
@@ -178,20 +208,20 @@ def _divided(index: Index) -> Iterator[tuple[Index, int]]:
     for call in (f for monomial, _ in index.terms for f in monomial if isinstance(f, IndexCall)):
         yield from _divided(call.left)
         if call.op != "min":
-            yield call.left, int(call.right)
+            yield call.left, size_of(call.right)
 
 
 def renamed(stage: Stage, drop_units: bool = False) -> Stage:
     """The stage with its axes named by their order, and no axis of extent 1 in any index."""
 
     def fresh(axes: tuple[Axis, ...], letter: str) -> dict[str, Axis]:
-        kept = [axis for axis in axes if axis.extent > 1 or not drop_units]
+        kept = [axis for axis in axes if axis.extent != 1 or not drop_units]
         return {axis.name: Axis(f"{letter}{at}", axis.extent) for at, axis in enumerate(kept)}
 
     axes, reduce = fresh(stage.axes, "i"), fresh(stage.reduce, "k")
     values = dict.fromkeys(extents_of(stage), Index())
-    values |= {name: axis.var for name, axis in (axes | reduce).items() if axis.extent > 1}
-    long = tuple(axis for axis in reduce.values() if axis.extent > 1)
+    values |= {name: axis.var for name, axis in (axes | reduce).items() if axis.extent != 1}
+    long = tuple(axis for axis in reduce.values() if axis.extent != 1)
     if not long and not stage.operation:
         stage = replace(stage, value=stage.reducer.finished(apart(stage.value)))
     plain = replace(stage, reduce=long, combine=stage.combine if long else "add")

@@ -17,7 +17,8 @@ from tuner.importers import aten
 from tuner.importers.archive import load
 from tuner.importers.aten.decompositions import quietly
 from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
-from tuner.importers.original import Original, Shapes, examples_for, fixed_shapes
+from tuner.importers.original import Original, examples_for
+from tuner.importers.shapes import Shapes, input_shapes
 
 
 def read(
@@ -30,7 +31,7 @@ def read(
         name: [size if isinstance(size, int) else str(size) for size in value.shape]
         for name, value in flat.inputs.items()
     }
-    fixed = fixed_shapes(declared, shapes)
+    fixed, _ = input_shapes(declared, shapes)
     tensors = [
         Tensor(name, DType(dtype_name(value.dtype)), fixed[name])
         for name, value in flat.inputs.items()

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nltsp.errors import InputError
-from tuner.importers.original import Original, parse_shapes
+from tuner.importers.original import Original
+from tuner.importers.shapes import parse_shapes
 
 _READERS = {".onnx": "onnx.file", ".pt2": "exported"}
 

@@ -1,26 +1,23 @@
 """A user's network, as every importer gives it, and the inputs that it is checked on."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from measure.checks.inputs import InputKind, fill, is_float
-from nltsp.errors import InputError, NltspError, unknown
+from nltsp.errors import InputError, NltspError
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.sizes import Point, value_at
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.operands import given_examples
+from nltsp.runtime.input_sizes import InputSizes
+from nltsp.runtime.ranges import Ranges
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
-
-_MAX_SIZE, _MAX_LENGTH = 2**31 - 1, 10_000
-# By an input's name, its shape; by a dimension's, its size. The empty name is the only input's.
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,8 @@ class Original:
     overflow. Only then is the network checked on those.
 
     `timed` is the original as users run it, if `run` has its optimisations turned off.
+
+    If the graph has ranges, the examples are of the sizes at `point`.
     """
 
     graph: Graph
@@ -61,6 +60,16 @@ class Original:
     weights: frozenset[str] = frozenset()
     exact_at_extremes: bool = False
     timed: Callable[..., object] | None = None
+    point: Point = field(default_factory=dict)
+
+    def at(self, point: Point) -> "Original":
+        """The same network with examples of other sizes, which are these cut short or repeated."""
+        sizes = frozenset(value_at(size, point) for size in self.table_sizes)
+        if point == self.point:
+            return replace(self, table_sizes=sizes)
+        shapes = [Tensor.of(buffer).at(point).shape for buffer in self.graph.inputs]
+        examples = _Drawn(map(_resized, self.examples, shapes))
+        return replace(self, examples=examples, table_sizes=sizes, point=point)
 
     def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
         """The examples and the original's results.
@@ -69,7 +78,7 @@ class Original:
         """
         are_ours = isinstance(self.examples, _Drawn)
         for examples in chain([self.examples], _redrawn(self.examples)) if are_ours else ():
-            if not _fails_a_check(self.graph, examples):
+            if not _fails_a_check(self.graph, examples, self.point):
                 with suppress(Exception):  # It raises whatever its framework does.
                     return examples, self.run(*examples)
         try:
@@ -87,7 +96,7 @@ class _Drawn(tuple[Array, ...]):
     """Examples that we drew at random, because the user gave none."""
 
 
-def _fails_a_check(graph: Graph, examples: Sequence[Array]) -> bool:
+def _fails_a_check(graph: Graph, examples: Sequence[Array], point: Point) -> bool:
     """Whether the examples fail one of the graph's checks, such as for a divisor of zero.
 
     Not every original raises on those itself. Checks that need floats are skipped.
@@ -98,8 +107,17 @@ def _fails_a_check(graph: Graph, examples: Sequence[Array]) -> bool:
     arrays = {**graph.constants, **{b.name: x for b, x in zip(graph.inputs, examples, strict=True)}}
     for node in nodes:
         assert isinstance(node, Stage)
-        arrays[node.name] = evaluate(node, arrays)
+        if not node.reads <= arrays.keys():  # The layers have taken over the graph's constants.
+            return False
+        arrays[node.name] = evaluate(node.at(point), arrays)
     return any(arrays[name].any() for name in graph.checks)
+
+
+def _resized(example: Array, shape: tuple[int, ...]) -> Array:
+    if example.shape == shape:
+        return example
+    rows = (np.arange(new) % old for new, old in zip(shape, example.shape, strict=True))
+    return np.ascontiguousarray(example[np.ix_(*rows)])
 
 
 def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
@@ -110,6 +128,14 @@ def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
         for array in filter(is_float, arrays):
             fill(array, InputKind.POSITIVE, rng)
         yield arrays
+
+
+def example_point(tensors: Sequence[Tensor], ranges: Ranges, given: Sequence[Any] | None) -> Point:
+    """The sizes of the `given` examples, or else sizes in the ranges that are quick to run."""
+    if ranges and isinstance(given, list | tuple) and len(given) == len(tensors):
+        sizes = InputSizes(tensors, ranges)
+        return sizes.point(sizes.of([np.shape(each) for each in given]))
+    return ranges.small_points(1)[0]
 
 
 def examples_for(
@@ -125,82 +151,3 @@ def examples_for(
         else:
             fill(array, InputKind.NOISE, rng)
     return arrays
-
-
-def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shapes:
-    """Parse `--input-shape`, or a dict of shapes.
-
-    The forms are `x=1,3,224,224`, `x=1x3x224x224`, `batch=1,tokens=128` and `1,3,224,224`.
-    """
-    if isinstance(given, Mapping):
-        pairs = [(str(name), str(np.ravel(sizes).tolist())) for name, sizes in given.items()]
-    else:
-        text = given if isinstance(given, str) else " ".join(map(str, given or ()))
-        if len(text) > _MAX_LENGTH:
-            raise InputError(
-                f"--input-shape is over {_MAX_LENGTH:,} characters long. Fix each symbolic "
-                "dimension by its name, as in batch=1."
-            )
-        text = "=".join(part.strip() for part in unicodedata.normalize("NFKC", text).split("="))
-        first, *rest = re.split(r"(?<![^\s,;=])([^\s,;=]+)=", text)
-        pairs = [("", first)] if first.strip() else []
-        pairs += zip(rest[::2], rest[1::2], strict=True)
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, sizes in pairs:
-        words = [word for word in re.split(r"[\s,;xX×*()\[\]]+", sizes) if word]
-        if not words or not all(
-            re.fullmatch("[0-9]{1,10}", w) and 0 < int(w) <= _MAX_SIZE for w in words
-        ):
-            named = f"{name}=" if name else ""
-            raise InputError(
-                f"--input-shape {named}{sizes.strip():.100} is impossible. Give "
-                "positive whole numbers, as in x=1,3,224,224 for an input, or batch=1 for a "
-                "dimension."
-            )
-        if shapes.setdefault(name, shape := tuple(map(int, words))) != shape:
-            raise InputError(f"--input-shape gives {name} twice, differently. Give it once.")
-    return shapes
-
-
-def fixed_shapes(
-    declared: Mapping[str, Sequence[int | str]], given: Shapes
-) -> dict[str, tuple[int, ...]]:
-    """The shape of each input, with its symbolic dimensions fixed as `given`.
-
-    A declared dimension is a size, a symbol, or an empty string if it has neither.
-    """
-    symbols = {size for sizes in declared.values() for size in sizes if isinstance(size, str)} - {
-        ""
-    }
-    if "" in given and len(declared) != 1:
-        raise InputError(f"--input-shape must name one of the inputs: {', '.join(declared)}.")
-    given = {name or next(iter(declared)): shape for name, shape in given.items()}
-    bound: dict[str, int] = {}
-    for name, shape in given.items():
-        if name not in declared and name not in symbols:
-            raise unknown("input or dimension", name, [*declared, *sorted(symbols)])
-        own = declared.get(name, [name])
-        fits = len(own) == len(shape) and all(
-            size == (bound.setdefault(each, size) if isinstance(each, str) else each)
-            for each, size in zip(own, shape, strict=True)
-            if each != ""
-        )
-        if not fits:
-            shown = ", ".join(f"{e}={bound[e]}" if e in bound else str(e or "?") for e in own)
-            raise InputError(
-                f"--input-shape {name}={','.join(map(str, shape))} does not fit the network's "
-                f"[{shown}]. Only symbolic dimensions can be chosen, each with one size."
-            )
-    shapes = {}
-    for name, own in declared.items():
-        sizes = given.get(name) or [bound.get(e, e) if isinstance(e, str) else e for e in own]
-        for at, size in enumerate(sizes):
-            if isinstance(size, str):
-                example = ",".join("1" if isinstance(each, str) else str(each) for each in sizes)
-                by_name = f" or {size}=1" if size else ""
-                raise InputError(
-                    f"dimension {at} of the input {name!r} is symbolic ({size or 'unnamed'}). "
-                    f"Fix it, as with --input-shape {name}={example}{by_name}"
-                )
-        shapes[name] = tuple(map(int, sizes))
-    return shapes

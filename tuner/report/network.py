@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nltsp.errors import byte_size
+from nltsp.ir.sizes import Point
 from nltsp.outcome import Source, Verified
 from tuner.artifacts.network_files import LIBRARY, TASKS
 from tuner.report.facts import Facts, Rows, TaskFacts
@@ -20,6 +21,12 @@ def printable(text: str) -> str:
 
 def listed(label: str, lines: Sequence[str]) -> Rows:
     return [("" if at else label, printable(line)) for at, line in enumerate(lines)]
+
+
+def at_sizes(point: Point) -> str:
+    """A clause that names the sizes, with a space before it, or nothing for fixed sizes."""
+    sizes = ",".join(f"{name}={size}" for name, size in point.items())
+    return printable(f" at {sizes}") if point else ""
 
 
 def _named(task: TaskFacts) -> str:
@@ -49,9 +56,12 @@ def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) ->
     tasks, outcome, seconds = result.tasks, result.outcome, time.monotonic() - budget.start
     flops = sum(task.workload.problem.flops * len(task.layers) for task in tasks)
     peak, weights = byte_size(result.peak_bytes), byte_size(result.weights_bytes)
+    sizes = f"any, with {counted(result.schedules, 'schedule')} tuned for {result.ranges}"
+    peak = f"up to {peak}" if result.ranges else peak
     rows = [
         ("layers", f"{_layer_count(tasks)}, in {counted(len(tasks), 'task')}"),
-        ("time", f"{speed(outcome.latency_us or 0, flops)}, measured"),
+        *listed("sizes", [sizes] if result.ranges else []),
+        ("time", f"{speed(outcome.latency_us or 0, flops)}, measured{at_sizes(result.point)}"),
         *more,
         ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
         ("memory", f"{peak} of activations and scratch, {weights} of weights"),
@@ -87,6 +97,8 @@ def as_json(
         "weights_bytes": result.weights_bytes,
         "passes": [name for arranged in result.arranged for name in arranged.passes],
         "stored_tasks": result.stored_tasks,
+        "sizes": dict(result.point),
+        "schedules": result.schedules,
     }
 
 

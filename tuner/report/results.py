@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from measure.device import PeerTimes
+from nltsp.ir.sizes import Point
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
@@ -110,6 +111,7 @@ class NetworkResult:
     """A network that has been linked into one library. `outcome` is that of the whole.
 
     `stored_tasks` needed no search. If the run `resumes`, the same call again searches on.
+    A network with `ranges` has so many `schedules`, and its times are for the sizes at `point`.
     """
 
     target: Target
@@ -124,6 +126,9 @@ class NetworkResult:
     weights_bytes: int
     arranged: Sequence[Arranged]
     memory: MemoryFacts
+    ranges: str
+    point: Point
+    schedules: int
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,9 @@ class History:
         _, _, record = self._timed[candidate.key]
         return record
 
+    def time_us_of(self, candidate: Candidate) -> float | None:
+        return self._timed[candidate.key][0] if candidate.key in self._timed else None
+
     def add(self, candidate: Candidate, outcome: Outcome) -> None:
         record = self.record(candidate, outcome)
         append_to_each(self._logs, [record])

@@ -11,7 +11,7 @@ import numpy as np
 from nltsp.cost.models.model import CostModel
 from nltsp.cost.paths import Floats
 from nltsp.ir.target import Target
-from nltsp.schedule.batch import Ints
+from nltsp.schedule.batch import Ints, Trees
 from nltsp.schedule.sketch import Candidate, Sketch
 
 
@@ -40,6 +40,10 @@ class Ranker:
     def __init__(self, model: CostModel, target: Target) -> None:
         self.model, self._target = model, target
         self.scored, self.seconds = 0, 0.0
+
+    def scores(self, trees: Trees) -> Floats:
+        self.scored += len(trees)
+        return self.model.score(trees, self._target)
 
     def rank(self, sketch: Sketch, population: Ints) -> Ranked:
         start = time.perf_counter()

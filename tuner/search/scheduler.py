@@ -4,6 +4,7 @@ As in Ansor, each round goes to the task that should gain the run the most. Wher
 different tasks can be made side by side, every task that wants a round has one at once.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, median
 
@@ -34,10 +35,18 @@ def first_round(tasks: Sequence[Task], budget: Budget) -> None:
         task.start(budget.allow(_FIRST_TRIALS if spare >= _FIRST_TRIALS else 1), tasks[:done])
 
 
-def search(tasks: Sequence[Task], budget: Budget, jointly: JointTrials | None = None) -> str:
-    """Give out rounds until no task wants another, and say why that is."""
+def search(
+    tasks: Sequence[Task],
+    budget: Budget,
+    jointly: JointTrials | None = None,
+    pause: float = math.inf,
+) -> str:
+    """Give out rounds until no task wants another, and say why that is.
+
+    It also returns once the share `pause` of the budget is spent.
+    """
     recent: list[Task] = []
-    while waiting := [task for task in tasks if task.wants_a_round(budget)]:
+    while budget.progress < pause and (waiting := [t for t in tasks if t.wants_a_round(budget)]):
         if jointly:
             proposed = [(task, candidate) for task in waiting for candidate in task.proposals()]
             for at, outcome in jointly(proposed) if proposed else ():

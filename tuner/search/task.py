@@ -16,6 +16,7 @@ from tuner.search.history import History
 from tuner.search.search import MAX_FAILURES, Search
 
 _GUESSES = 3
+_AHEAD = 0.99
 
 
 class Task:
@@ -27,6 +28,8 @@ class Task:
     `gains` has the share of its time that each round took off, and `seconds` is how long the
     rounds took. Its `twins`, of which it is one, have the same sizes and sketches, and differ
     mostly in an epilogue. Its first round also tries the best of like workloads in the `store`.
+    Its `kin`, of which it is one too, measure the same programs at other sizes. Its time counts
+    `weight` times toward the run's.
     """
 
     search: Search
@@ -37,6 +40,8 @@ class Task:
         self.is_open = self.is_plain = False
         self.gains, self.seconds = list[float](), 0.0
         self.twins: list[Task] = [self]
+        self.kin: Sequence[Task] = [self]
+        self.weight: float = count
         self._likeness: object = None
 
     def begin(self, search: Search, others: Sequence[Task] = ()) -> None:
@@ -57,7 +62,7 @@ class Task:
     @property
     def stake(self) -> float:
         """How much of the run's result depends on this task. For a network, in microseconds."""
-        return self.count * self.best_us
+        return self.weight * self.best_us
 
     @property
     def leader(self) -> Candidate | None:
@@ -90,10 +95,27 @@ class Task:
         search.suggest(similar)
         self.is_open = search.step(self.round_size, others) and self._goes_on()
         self.gains.append(1 - (search.history.best_us or 1) / before if before else 0)
-        for twin in self.twins if self.gains[-1] else ():
-            if twin.is_open and twin is not self:
-                twin._try(twin._borrowed(self)[: search.budget.allow(1)])
+        for other in (*self.twins, *self.kin) if self.gains[-1] else ():
+            if other is not self and (leader := self.leader):
+                other.try_like(leader)
         self.seconds += time.monotonic() - start
+
+    def try_like(self, other: Candidate) -> None:
+        """Make a trial of another task's candidate, if it is new here and the budget allows."""
+        if self.is_open and (untried := self._untried(other)[: self.search.budget.allow(1)]):
+            self.search.measure(untried, self.search.budget.deadline)
+            self._goes_on()
+
+    def time_us_like(self, other: Candidate) -> float | None:
+        """The time here of one of its kin's programs, if that is known.
+
+        The leader may have won a race that put its trial right, so nothing counts as faster.
+        """
+        if (own := self._like(other)) is None:
+            return None
+        if self.leader and own.key == self.leader.key:
+            return _AHEAD * self.best_us
+        return self.search.history.time_us_of(own)
 
     def _goes_on(self) -> bool:
         """Take in the latest trials, and say whether further rounds have any hope."""
@@ -109,7 +131,11 @@ class Task:
         """
         search, history, default = self.search, self.search.history, self.search.space.default
         is_late = time.monotonic() > search.budget.deadline
-        guesses = self._borrowed(self.twins[0]) or history.hints
+        lenders = [self.twins[0], *(self.kin if trials or is_late else ())]
+        leaders = [task.leader for task in lenders if task is not self and task.history]
+        guesses = [own for each in leaders if each for own in self._untried(each)][
+            :1
+        ] or history.hints
         if not (guesses or is_late):
             guesses = search.guesses(_GUESSES)
         ordered = guesses if default.excess() else [*guesses[:1], default, *guesses[1:]]
@@ -118,15 +144,12 @@ class Task:
         search.measure(untried[:trials], math.inf)
         return untried[trials:]
 
-    def _borrowed(self, twin: Task) -> list[Candidate]:
-        """The twin's leader as a candidate of this task, unless that has been tried here."""
-        if (leader := twin.leader) is None:
-            return []
-        sketch = next(s for s in self.search.space.sketches if s.name == leader.sketch.name)
-        own = carried_over(leader.decisions, sketch)
-        return [] if own.excess() or own.key in self.search.history.tried else [own]
+    def _like(self, other: Candidate) -> Candidate | None:
+        """The legal candidate of this task that has another's decisions, or the nearest."""
+        named = (s for s in self.search.space.sketches if s.name == other.sketch.name)
+        own = next((carried_over(other.decisions, sketch) for sketch in named), None)
+        return None if own is None or own.excess() else own
 
-    def _try(self, candidates: list[Candidate]) -> None:
-        if candidates:
-            self.search.measure(candidates, self.search.budget.deadline)
-            self._goes_on()
+    def _untried(self, other: Candidate) -> list[Candidate]:
+        own = self._like(other)
+        return [own] if own and own.key not in self.search.history.tried else []

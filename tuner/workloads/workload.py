@@ -9,6 +9,7 @@ from typing import Any
 from measure.checks.verify import Problem
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
+from nltsp.ir.sizes import Point
 from nltsp.ir.values.nodes import Buffer
 from tuner.workloads.in_torch import InTorch
 
@@ -32,6 +33,9 @@ class Workload:
     `spec` identifies it in records, and `label` in folder names. `algorithm` is its plain
     definition, whose buffers may be other views of the arrays in `problem`. A workload with
     a range of sizes is tuned as its `buckets`, the smallest first.
+
+    If the algorithm has dimensions, `sized` gives the workload at any of their sizes. Such a one
+    keeps the `general` workload, whose programs are the ones that it measures.
     """
 
     spec: str
@@ -40,6 +44,16 @@ class Workload:
     problem: Problem
     in_torch: InTorch | None
     buckets: tuple[Workload, ...] = ()
+    sized: Callable[[Point], Workload] | None = field(default=None, compare=False)
+    general: Workload | None = None
+
+    def at(self, point: Point) -> Workload:
+        """The workload with its dimensions at these sizes, or itself if it has none."""
+        if self.sized is None:
+            return self
+        fixed = self.sized(point)
+        problem = replace(fixed.problem, point=tuple(point.items()))
+        return replace(fixed, problem=problem, general=self)
 
     @staticmethod
     def of(

@@ -4,6 +4,9 @@ A guard is hoisted to just inside the last loop that it depends on. One that dep
 unrolled or vector loops of a tile cannot be, so the tile gets a version for each edge, in which
 the guard is a constant that the compiler folds. This one mechanism peels the tails of tiles that
 do not divide their axis, and skips the padding of a convolution.
+
+Where the edges depend on a call's sizes, a tile that accumulates gets a version for each count of
+rows, and a vector that is cut short is masked.
 """
 
 from __future__ import annotations
@@ -12,7 +15,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nltsp.ir.index import Factor, Index, Number
+from nltsp.codegen.cpu.tails import MaskedCopy, partial_vector
+from nltsp.ir.index import SIZE_MARK, Factor, Index, Number
 from nltsp.ir.nest import For, LoopKind, Node, Store, adjacent, may_fail
 from nltsp.ir.values.nodes import Const, Select, Value
 from nltsp.ir.values.queries import accesses
@@ -21,6 +25,7 @@ from nltsp.ir.values.rewriting import rewrite
 # Beyond these limits a guard stays where it is, and is tested at run time.
 _MAX_VERSIONS = 8
 _MAX_ITERATIONS = 1 << 22
+_TILE_KINDS = (LoopKind.UNROLL, LoopKind.VECTOR)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,12 @@ class Cases:
     branches: tuple[tuple[tuple[Index, ...], Resolved], ...]
 
 
-Resolved = Store | Repeat | Cases
+@dataclass(frozen=True)
+class InOrder:
+    nodes: tuple[Resolved, ...]
+
+
+Resolved = Store | Repeat | Cases | InOrder | MaskedCopy
 
 
 def resolve(nodes: tuple[Node, ...], extents: dict[str, Index]) -> tuple[Resolved, ...]:
@@ -94,22 +104,65 @@ def _unmasked(store: Store, loops: list[For]) -> list[Store]:
     return [replace(store, value=value.otherwise), copy]
 
 
-def _chain(loops: list[For], store: Store, extents: dict[str, Index]) -> Resolved:
-    """Resolve loops that hold one statement."""
+def _chain(
+    loops: list[For], store: Store, extents: dict[str, Index], tested: tuple[Index, ...] = ()
+) -> Resolved:
+    """Resolve loops that hold one statement. The `tested` guards are likely to fail in it."""
     inner = {loop.var for loop in loops}
     if ready := tuple(guard for guard in store.guards if guard.names.isdisjoint(inner)):
-        return Cases(((ready, _chain(loops, _swap(store, ready, ()), extents)),))
+        return Cases(((ready, _chain(loops, _swap(store, ready, ()), extents, tested)),))
     if not loops:
         return store
-    tile = {loop.var for loop in loops if loop.kind in (LoopKind.UNROLL, LoopKind.VECTOR)}
+    tile = {loop.var for loop in loops if loop.kind in _TILE_KINDS}
     for group in _groups(store.guards, tile):
         outer = frozenset().union(*(guard.names for guard in group)) - tile
-        if outer and outer.isdisjoint(inner) and (versions := _versions(group, tile, extents)):
-            edges = [(when, _swap(store, group, left)) for when, left in versions]
-            return Cases(tuple((when, _chain(loops, edge, extents)) for when, edge in edges))
+        if not outer or not outer.isdisjoint(inner) or group[0] in tested:
+            continue
+        if not _is_open(group, extents):
+            versions = _versions(group, tile, extents)
+        elif store.write.buffer in (load.buffer for load in accesses(store.stored)):
+            versions, tested = _open_versions(group, loops), tested + group
+        else:
+            continue
+        if edges := [(when, _swap(store, group, left)) for when, left in versions]:
+            return Cases(tuple((when, _chain(loops, e, extents, tested)) for when, e in edges))
     if loops[0].kind is LoopKind.VECTOR and store.guards and len(loops) == 1:
+        if _is_open(store.guards, extents):
+            return _open_lanes(loops[0], store, extents, set(store.guards) <= set(tested))
         return _some_lanes(loops[0], store)
-    return Repeat(loops[0], (_chain(loops[1:], store, extents),))
+    return Repeat(loops[0], (_chain(loops[1:], store, extents, tested),))
+
+
+def _is_open(guards: tuple[Index, ...], extents: dict[str, Index]) -> bool:
+    """Whether the places where the guards fail depend on a call's sizes."""
+    return any(n not in extents or extents[n].names for guard in guards for n in guard.names)
+
+
+def _open_versions(
+    guards: tuple[Index, ...], loops: list[For]
+) -> list[tuple[tuple[Index, ...], tuple[Index, ...]]]:
+    """As `_versions`, for any sizes. The last version may keep the guards, to test as it runs."""
+    tile = {loop.var: loop.extent for loop in loops if loop.kind in _TILE_KINDS}
+    whole = tuple(guard.bounds(tile)[0] for guard in guards)
+    part = guards[0].part(tile)
+    rows = [loop for loop in loops if loop.kind is LoopKind.UNROLL and {loop.var} == part.names]
+    if len(guards) > 1 or not (rows and part.is_affine) or (step := -part.step(rows[0].var)) < 0:
+        return [(whole, ()), ((Index(),), guards)]
+    margins = range(step * (int(rows[0].extent) - 2), -1, -step)
+    return [(whole, ()), *(((guards[0] - part - m,), (part + m,)) for m in margins)]
+
+
+def _open_lanes(loop: For, store: Store, extents: dict[str, Index], is_edge: bool) -> Resolved:
+    """A vector loop whose guards depend on a call's sizes. At an edge, few vectors are whole."""
+    plain, own = replace(store, guards=()), {loop.var: loop.extent}
+    whole = tuple(guard.bounds(own)[0] for guard in store.guards), Repeat(loop, (plain,))
+    last = store.guards[0] + Index.of(loop.var)
+    is_tail = len(store.guards) == 1 and loop.var not in last.names
+    if is_tail and (parts := partial_vector(loop, plain, last, extents)):
+        some = (last,), InOrder((*parts[0], Repeat(loop, (parts[1],)), *parts[2]))
+        return Cases((some,) if is_edge else (whole, some))
+    one_by_one = Repeat(replace(loop, kind=LoopKind.SERIAL), (Cases(((store.guards, plain),)),))
+    return Cases((whole, ((Index(),), one_by_one)))
 
 
 def _swap(store: Store, old: tuple[Index, ...], new: tuple[Index, ...]) -> Store:
@@ -121,7 +174,8 @@ def _groups(guards: tuple[Index, ...], tile: set[str]) -> list[tuple[Index, ...]
     groups: list[tuple[Index, ...]] = []
     for guard in guards:
         if not guard.names.isdisjoint(tile) and guard.part(tile).names <= tile:
-            linked = [g for g in groups if any(other.names & guard.names - tile for other in g)]
+            outer = {name for name in guard.names - tile if not name.startswith(SIZE_MARK)}
+            linked = [g for g in groups if any(other.names & outer for other in g)]
             groups = [group for group in groups if group not in linked]
             groups.append((*(other for group in linked for other in group), guard))
     return groups

@@ -8,20 +8,23 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import starmap
 
 import tvm
 from tvm import tirx
 
 from nltsp.codegen.cpu import operations
-from nltsp.codegen.cpu.guards import Cases, Resolved, resolve
+from nltsp.codegen.cpu.guards import Cases, InOrder, Resolved, resolve
 from nltsp.codegen.cpu.prefetch import lines_ahead
+from nltsp.codegen.cpu.tails import MaskedCopy
 from nltsp.codegen.sharing import shared, sides
 from nltsp.codegen.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import Factor, Index
-from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, regions, touched
+from nltsp.ir.index import SIZE_MARK, Factor, Index, IndexCall
+from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, indices_in, regions, touched
+from nltsp.ir.sizes import dimensions_of
 from nltsp.ir.values.nodes import (
     Apply,
     Buffer,
@@ -39,6 +42,10 @@ from nltsp.ir.values.nodes import (
 from nltsp.ir.values.queries import accesses, spelt_out
 
 _INDEX = "int64"
+# The declared length of a buffer whose size varies. Nothing reads it.
+_ANY = 1 << 46
+# The stack that a stage keeps for private buffers whose sizes vary. Larger ones go on the heap.
+_ROOM_BYTES = 1 << 20
 _FOR_KINDS = {
     LoopKind.PARALLEL: tirx.ForKind.PARALLEL,
     LoopKind.UNROLL: tirx.ForKind.UNROLLED,
@@ -51,15 +58,22 @@ def module(program: Nest, shapes: Sequence[Sequence[int]], expands: bool = False
     """An `IRModule` for TVM's own pipelines, whose `main` takes inputs and outputs of `shapes`."""
     arguments = program.inputs + program.outputs
     params = [_declare(buffer, shape) for buffer, shape in zip(arguments, shapes, strict=True)]
-    body = _body(program.setup + program.body, arguments, [param.data for param in params], expands)
+    nodes, pointers = program.setup + program.body, [param.data for param in params]
+    body = _body(nodes, arguments, pointers, expands, {})
     attributes = {"global_symbol": "main", "tirx.noalias": True, "tirx.is_scheduled": True}
     return tvm.IRModule({"main": tirx.PrimFunc(params, body).with_attr(attributes)})
 
 
 def c_function(name: str, nodes: tuple[Node, ...], arguments: Sequence[Buffer]) -> Tir:
-    """A `PrimFunc` for `int name(T *, ...)`, with a pointer for each of `arguments`."""
+    """A `PrimFunc` for `int name(T *, ..., int64_t, ...)`.
+
+    It takes a pointer for each of `arguments`, and then each size that the nodes depend on.
+    """
     params = [pointer(buffer.name, buffer.dtype) for buffer in arguments]
-    return with_c_linkage(name, params, [_body(nodes, arguments, params, expands=True)])
+    used = dimensions_of(indices_in(nodes))
+    sizes = {SIZE_MARK + each: tirx.Var(f"size{at}", _INDEX) for at, each in enumerate(used)}
+    body = _body(nodes, arguments, params, True, sizes)
+    return with_c_linkage(name, [*params, *sizes.values()], [body])
 
 
 def pointer(name: str, dtype: str) -> Tir:
@@ -73,12 +87,15 @@ def with_c_linkage(name: str, params: list[Tir], statements: list[Tir]) -> Tir:
 
 
 def _body(
-    nodes: tuple[Node, ...], arguments: Sequence[Buffer], pointers: list[Tir], expands: bool
+    nodes: tuple[Node, ...],
+    arguments: Sequence[Buffer],
+    pointers: list[Tir],
+    expands: bool,
+    sizes: dict[str, Tir],
 ) -> Tir:
     used = touched(nodes)
-    writer = _TirWriter(
-        {name: _declare(buffer, [int(buffer.size)]) for name, buffer in used.items()}, expands
-    )
+    flats = {n: _declare(b, [_ANY if b.size.names else int(b.size)]) for n, b in used.items()}
+    writer = _TirWriter(flats, expands, sizes)
     given = {buffer.name: address for buffer, address in zip(arguments, pointers, strict=True)}
     statements = [
         tirx.DeclBuffer(flat, data=given[name]) if name in given else tirx.AllocBuffer(flat)
@@ -106,10 +123,15 @@ def _integer(number: int) -> Tir:
     return tirx.IntImm(_INDEX, number)
 
 
-def _from_the_start(row: Tir, buffer: Buffer, dimension: int) -> tuple[Tir, Tir]:
-    """A row as counted from the start, even if it was negative, and the number of rows."""
-    row, count = row.astype(_INDEX), _integer(int(buffer.shape[dimension]))
-    return tirx.Select(row < 0, row + count, row), count
+def _quotients(indices: Iterable[Index]) -> dict[IndexCall, None]:
+    """The divisions that involve a size, each after those inside it."""
+    found = dict[IndexCall, None]()
+    for index in dict.fromkeys(indices):
+        for call in (f for monomial, _ in index.terms for f in monomial if not isinstance(f, str)):
+            found |= _quotients((call.left, call.right))
+            if dimensions_of((call.left, call.right)):
+                found[call] = None
+    return found
 
 
 def _sequence(statements: list[Tir]) -> Tir:
@@ -124,9 +146,11 @@ class _TirWriter:
     value is one expression, as TVM's readers expect, unless that would be very long.
     """
 
-    def __init__(self, buffers: dict[str, Tir], expands: bool) -> None:
+    def __init__(self, buffers: dict[str, Tir], expands: bool, sizes: dict[str, Tir]) -> None:
         self.buffers, self.expands = buffers, expands
-        self.variables: dict[str, Tir] = {}
+        # The loops around the statement, the sizes, and the quotients that have been computed.
+        self.variables = dict[Factor, Tir](sizes.items())
+        self._quotients = list[IndexCall]()
         self._temporaries: list[Tir] = []
         self._lane, self._lanes = _integer(0), 1
 
@@ -139,23 +163,85 @@ class _TirWriter:
             return tirx.IfThenElse(condition, self.region(first.body), None)
         parallel, inner = adjacent(nodes, LoopKind.PARALLEL)
         body = resolve(inner, {loop.var: loop.extent for loop in parallel})
-        private = [name for name, buffer in touched(nodes).items() if buffer.scope != "global"]
-        task, tasks, statements = tirx.Var("task", _INDEX), 1, list[Tir]()
+        outside, self._quotients = dict(self.variables), [*_quotients(indices_in(nodes))]
+        before, statements = self._divisions(), list[Tir]()
+        task, tasks = tirx.Var("task", _INDEX), Index.of(1)
         for loop in reversed(parallel):
-            value = task // tasks % int(loop.extent)
+            value = task // self._divisor(tasks) % self._divisor(loop.extent)
             statements.insert(0, tirx.Bind(self._variable(loop.var, loop.name), value))
-            tasks *= int(loop.extent)
-        statements += [tirx.AllocBuffer(self.buffers[name]) for name in private]
+            tasks *= loop.extent
+        statements += self._divisions()
+        taken, freed = self._private([b for b in touched(nodes).values() if b.scope != "global"])
         self._temporaries, work = [], list[Tir]()
         work += map(self._statement, body)
-        inside = _sequence([*statements, *map(tirx.AllocBuffer, self._temporaries), *work])
-        if not parallel:
-            return inside
-        return tirx.For(task, _integer(0), _integer(tasks), tirx.ForKind.PARALLEL, inside)
+        temporaries = map(tirx.AllocBuffer, self._temporaries)
+        inside = _sequence([*statements, *taken, *temporaries, *work, *freed])
+        if parallel:
+            inside = tirx.For(task, _integer(0), self._index(tasks), tirx.ForKind.PARALLEL, inside)
+        self.variables = outside
+        self.buffers = {n: flat for n, flat in self.buffers.items() if not n.startswith(":")}
+        return _sequence([*before, inside])
 
-    def _variable(self, var: str, name: str) -> Tir:
+    def _private(self, buffers: list[Buffer]) -> tuple[list[Tir], list[Tir]]:
+        """The statements that allocate a thread's own buffers, and those that free them."""
+        taken, freed, count = [], [], sum(bool(buffer.size.names) for buffer in buffers)
+        for buffer in buffers:
+            if not buffer.size.names:
+                taken.append(tirx.AllocBuffer(self.buffers[buffer.name]))
+                continue
+            room_bytes, size = _ROOM_BYTES // count // 64 * 64, buffer.size_bytes.ceil_div(64) * 64
+            room = _declare(Buffer("room", DType.UINT8, (), "local"), [room_bytes])
+            fits, start = self._index(size) <= room_bytes, tirx.Var("start", "uint64")
+            on_stack = tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(room, [0])))
+            on_heap = tirx.call_extern("uint64", "aligned_alloc", _integer(64), self._index(size))
+            self.buffers[buffer.name] = flat = _declare(replace(buffer, scope="global"), [_ANY])
+            data = pointer(buffer.name, buffer.dtype)
+            taken += [
+                tirx.AllocBuffer(room),
+                tirx.Bind(start, tirx.if_then_else(fits, on_stack, on_heap)),
+                tirx.Bind(data, tirx.reinterpret(data.ty, start)),
+                tirx.DeclBuffer(flat, data=data),
+            ]
+            free = tirx.Evaluate(tirx.call_extern("int32", "free", start))
+            freed.append(tirx.IfThenElse(tirx.Not(fits), free, None))
+        return taken, freed
+
+    def _divisions(self) -> list[Tir]:
+        """Compute each quotient that now can be, because LLVM moves few divisions out of loops."""
+        statements = []
+        for call in self._quotients:
+            names = call.left.names | call.right.names
+            if call not in self.variables and names <= self.variables.keys():
+                value = self._factor(call)
+                statements.append(tirx.Bind(self._variable(call, "quotient"), value))
+        return statements
+
+    def _divisor(self, index: Index) -> Tir:
+        """A divisor that is safe even where a loop has no iterations, and nothing is divided."""
+        return tirx.Max(self._index(index), _integer(1)) if index.names else self._index(index)
+
+    def _variable(self, var: Factor, name: str) -> Tir:
         self.variables[var] = tirx.Var(re.sub(r"\W", "_", name), _INDEX)
         return self.variables[var]
+
+    def _flat(self, buffer: Buffer) -> Tir:
+        """A buffer's declaration. That of a temporary for a partial vector is made on first use."""
+        if buffer.name not in self.buffers:
+            self._temporaries.append(flat := _declare(buffer, [int(buffer.size)]))
+            self.buffers[buffer.name] = flat
+        return self.buffers[buffer.name]
+
+    def _masked(self, copy: MaskedCopy) -> Tir:
+        (target, to), (source, at) = (
+            (self._flat(load.buffer), tirx.Ramp(self._index(load.address), _integer(1), copy.lanes))
+            for load in (copy.write, copy.read)
+        )
+        last = tirx.Broadcast(self._index(copy.last).astype("int32"), copy.lanes)
+        mask = tirx.LE(tirx.Ramp(tirx.const(0), tirx.const(1), copy.lanes), last)
+        if copy.is_load:
+            value = tirx.op.masked_load(f"{copy.read.dtype}x{copy.lanes}", source, at, mask)
+            return tirx.BufferStore(target, value, [to])
+        return tirx.Evaluate(tirx.op.masked_store(target, tirx.BufferLoad(source, [at]), to, mask))
 
     def _prefetch(self, buffer: str, address: Index) -> Tir:
         """A prefetch for reading, into every cache level. It is harmless past the buffer's end."""
@@ -167,6 +253,10 @@ class _TirWriter:
             return _sequence([*starmap(self._prefetch, lines), self._statement(node, True)])
         if isinstance(node, Store):
             return self._store(node)
+        if isinstance(node, MaskedCopy):
+            return self._masked(node)
+        if isinstance(node, InOrder):
+            return _sequence([self._statement(child, prefetched) for child in node.nodes])
         if isinstance(node, Cases):
             chain = None
             for guards, branch in reversed(node.branches):
@@ -174,16 +264,17 @@ class _TirWriter:
                     self._condition(guards), self._statement(branch, prefetched), chain
                 )
             return chain
-        loop = node.loop
-        var = self._variable(loop.var, loop.name)
+        loop, outside = node.loop, dict(self.variables)
+        extent, var = self._index(loop.extent), self._variable(loop.var, loop.name)
+        first = self._divisions() if loop.kind is LoopKind.SERIAL else []
         outer = self._lane, self._lanes
         self._lane, self._lanes = (var, int(loop.extent)) if loop.kind is LoopKind.VECTOR else outer
-        body = _sequence([self._statement(child, prefetched) for child in node.body])
-        self._lane, self._lanes = outer
+        body = _sequence([*first, *(self._statement(child, prefetched) for child in node.body)])
+        (self._lane, self._lanes), self.variables = outer, outside
         kind = _FOR_KINDS.get(loop.kind, tirx.ForKind.SERIAL)
         notes: dict[str, object] = {TENSOR_ANNOTATION: 1} if loop.kind is LoopKind.TENSOR else {}
         notes |= {BINDING_ANNOTATION: loop.binding} if loop.binding else {}
-        return tirx.For(var, _integer(0), _integer(int(loop.extent)), kind, body, annotations=notes)
+        return tirx.For(var, _integer(0), extent, kind, body, annotations=notes)
 
     def _condition(self, guards: tuple[Index, ...]) -> Tir:
         return functools.reduce(tirx.And, [tirx.GE(self._index(g), _integer(0)) for g in guards])
@@ -197,9 +288,10 @@ class _TirWriter:
         return functools.reduce(tirx.Add, terms) if terms else _integer(0)
 
     def _factor(self, factor: Factor) -> Tir:
-        if isinstance(factor, str):
+        if isinstance(factor, str) or factor in self.variables:
             return self.variables[factor]
-        return _CALLS[factor.op](self._index(factor.left), self._index(factor.right))
+        right = self._index(factor.right) if factor.op == "min" else self._divisor(factor.right)
+        return _CALLS[factor.op](self._index(factor.left), right)
 
     def _store(self, store: Store) -> Tir:
         if isinstance(store.value, Scatter):
@@ -210,7 +302,7 @@ class _TirWriter:
             values = [self._computed_now(value, statements) for value in values]
         for write, value in zip(store.writes, values, strict=True):
             place = [self._index(write.address)]
-            statements.append(tirx.BufferStore(self.buffers[write.buffer.name], value, place))
+            statements.append(tirx.BufferStore(self._flat(write.buffer), value, place))
         return _sequence(statements)
 
     def _computed_now(self, value: Tir, statements: list[Tir]) -> Tir:
@@ -223,7 +315,7 @@ class _TirWriter:
         return kept
 
     def _gather(self, gather: Gather, row: Tir) -> Tir:
-        row, count = _from_the_start(row, gather.place.buffer, gather.dimension)
+        row, count = self._from_the_start(row, gather.place.buffer, gather.dimension)
         inside = tirx.Max(tirx.Min(row, count - 1), _integer(0))
         address = self._in_row(gather.place, gather.dimension, inside)
         return tirx.BufferLoad(self.buffers[gather.place.buffer.name], [address])
@@ -231,14 +323,19 @@ class _TirWriter:
     def _scatter(self, write: Load, scatter: Scatter) -> Tir:
         statements = list[Tir]()
         row, value = self._values(Several(scatter.operands), {}, statements)
-        row, count = _from_the_start(row, write.buffer, scatter.dimension)
+        row, count = self._from_the_start(row, write.buffer, scatter.dimension)
         address = self._in_row(write, scatter.dimension, row)
         store = tirx.BufferStore(self.buffers[write.buffer.name], value, [address])
         inside = tirx.And(row >= 0, row < count)
         return _sequence([*statements, tirx.IfThenElse(inside, store, None)])
 
     def _in_row(self, place: Load, dimension: int, row: Tir) -> Tir:
-        return row * _integer(int(place.buffer.step(dimension))) + self._index(place.address)
+        return row * self._index(place.buffer.step(dimension)) + self._index(place.address)
+
+    def _from_the_start(self, row: Tir, buffer: Buffer, dimension: int) -> tuple[Tir, Tir]:
+        """A row as counted from the start, even if it was negative, and the number of rows."""
+        row, count = row.astype(_INDEX), self._index(buffer.shape[dimension])
+        return tirx.Select(row < 0, row + count, row), count
 
     def _temporary(self, value: Tir) -> tuple[Callable[[Tir], Tir], Tir]:
         """A temporary for values of this type: a function that stores to it, and a load of it.
@@ -276,7 +373,7 @@ class _TirWriter:
                     return tirx.const(value.number, value.dtype)
                 case Load():
                     address = self._index(value.address)
-                    return tirx.BufferLoad(self.buffers[value.buffer.name], [address])
+                    return tirx.BufferLoad(self._flat(value.buffer), [address])
                 case IndexValue():
                     return tirx.Cast(value.dtype, self._index(value.index))
                 case Gather():

@@ -11,6 +11,7 @@ from nltsp.codegen.triton.printer import Printer, tiles_along
 from nltsp.codegen.triton.values import VARYING, identifier
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, wrap
+from nltsp.ir.sizes import dimension
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
@@ -47,7 +48,7 @@ class TritonKernel:
         return Call(
             self.function,
             tuple(Place(buffer.name) for buffer in self.arguments),
-            sizes=(VARYING,) if self.varying else (),
+            sizes=(dimension(VARYING),) if self.varying else (),
             blocks=self.programs,
             options=tuple(self.options.items()),
         )
@@ -180,7 +181,7 @@ def _allocation(tensor: Tensor, varying: Sequence[str], beside: str) -> str:
 def _calls(plan: Plan, beside: str) -> list[str]:
     lines = [_allocation(tensor, (), beside) for tensor in plan.scratch]
     for call in plan.calls:
-        arguments = [*(identifier(place.array) for place in call.arguments), *call.sizes]
+        arguments = [*(identifier(place.array) for place in call.arguments), *map(str, call.sizes)]
         arguments += [f"{name}={value!r}".replace("'", '"') for name, value in call.options]
         lines.append(f"    start({call.kernel}, {call.blocks}, {', '.join(arguments)})")
     return lines

@@ -40,30 +40,44 @@ def replace_loads(value: Value, name: str, change: Callable[[Load], Value]) -> V
     )
 
 
-def substitute_load(load: Load, values: dict[str, Index]) -> Load:
+def reindexed_load(load: Load, change: Callable[[Index], Index]) -> Load:
     buffer = load.buffer
-    if all(index.names.isdisjoint(values) for index in (*load.index, *buffer.shape)):
-        return load
     if any(extent.names for extent in buffer.shape):
-        buffer = replace(buffer, shape=substitute_all(buffer.shape, values))
-    return Load(buffer, substitute_all(load.index, values))
+        buffer = replace(buffer, shape=tuple(map(change, buffer.shape)))
+    return Load(buffer, tuple(map(change, load.index)))
+
+
+def reindexed(value: Value, change: Callable[[Index], Index]) -> Value:
+    """Apply `change` to every index, guard and shape that is not constant."""
+    return _reindexed(value, change, lambda load: reindexed_load(load, change))
+
+
+def substitute_load(load: Load, values: dict[str, Index]) -> Load:
+    if all(index.names.isdisjoint(values) for index in (*load.index, *load.buffer.shape)):
+        return load
+    return reindexed_load(load, lambda index: index.substitute(values))
 
 
 def substitute(value: Value, values: dict[str, Index]) -> Value:
-    """Replace variables and holes in every index, guard and shape."""
+    """Replace variables, holes and sizes in every index, guard and shape."""
+    return _reindexed(value, lambda i: i.substitute(values), lambda x: substitute_load(x, values))
 
-    def change(node: Value) -> Value:
+
+def _reindexed(
+    value: Value, change: Callable[[Index], Index], moved: Callable[[Load], Load]
+) -> Value:
+    def changed(node: Value) -> Value:
         if isinstance(node, Load):
-            return substitute_load(node, values)
+            return moved(node)
         if isinstance(node, IndexValue):
-            return replace(node, index=node.index.substitute(values))
+            return replace(node, index=change(node.index))
         if isinstance(node, Select):
-            return replace(node, guards=substitute_all(node.guards, values))
+            return replace(node, guards=tuple(map(change, node.guards)))
         if isinstance(node, Gather):
-            return replace(node, place=substitute_load(node.place, values))
+            return replace(node, place=moved(node.place))
         return node
 
-    return rewrite(value, change)
+    return rewrite(value, changed)
 
 
 def substitute_all(indices: tuple[Index, ...], values: dict[str, Index]) -> tuple[Index, ...]:

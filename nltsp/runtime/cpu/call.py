@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 
 from nltsp.errors import InputError
+from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.library import Addresses, Library
-from nltsp.runtime.cpu.operands import Operand, is_torch
-from nltsp.runtime.plan import arrays_of
+from nltsp.runtime.cpu.library import Addresses, Library, Run
+from nltsp.runtime.cpu.operands import Operand, is_torch, shape_of
+from nltsp.runtime.cpu.sized import GrowingScratch, SizedCalls, SizedRun
+from nltsp.runtime.plan import Check, Place, arrays_of
+
+# The operands of the inputs and of the outputs, the table of addresses, the run, and the flags.
+_Ready = tuple[list[Operand], list[Operand], Any, Run, list[tuple[ctypes.c_int32, Check]]]
 
 
 class Callee:
@@ -50,19 +55,43 @@ class _Arrays(threading.local):
     """Arrays that each thread allocates for itself, once. Untouched pages take no memory."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.arrays = {tensor.name: tensor.empty() for tensor in tensors}
+        self.arrays = {t.name: t.empty() for t in tensors if not varies(t.size)}
+        self.growing = {t.name: GrowingScratch() for t in tensors if varies(t.size)}
 
 
 class _Runs(threading.local):
     """Each thread's table of addresses, the run that reads that table, and the checks' flags."""
 
-    def __init__(self, callee: Callee, given: list[str], kept: Mapping[str, Array] | None) -> None:
+    def __init__(
+        self, callee: Callee, free: list[Operand], kept: Mapping[str, Array] | None
+    ) -> None:
         plan, calls = callee.plan, callee.plan.calls
         if kept is None:
             kept, calls = {t.name: t.empty() for t in plan.weights}, plan.setup + calls
-        addresses = Addresses({**kept, **callee.scratch.arrays}, given)
-        flags = [(ctypes.c_int32.from_address(addresses.of(c.place)), c) for c in plan.checks]
-        self.own = addresses.table, callee.library.bound(calls, addresses), flags
+        outputs, self._growing = [*map(Operand, plan.outputs)], callee.scratch.growing
+        given = [*(operand.tensor.name for operand in free + outputs), *self._growing]
+        self._addresses = addresses = Addresses({**kept, **callee.scratch.arrays}, given)
+        self._library, self.calls, self.slots = callee.library, calls, addresses.slots
+        self.own: _Ready | None = None
+        if not plan.ranges:
+            flags = [(ctypes.c_int32.from_address(addresses.of(c.place)), c) for c in plan.checks]
+            self.own = free, outputs, addresses.table, callee.library.bound(calls, addresses), flags
+
+    def at(self, sized: SizedRun) -> _Ready:
+        """What `own` is for fixed sizes."""
+        plan, addresses = self._library.plan, self._addresses
+        for tensor, size_bytes in zip(plan.scratch, sized.scratch_bytes, strict=True):
+            if scratch := self._growing.get(tensor.name):
+                addresses.table[self.slots[tensor.name]] = scratch.address(size_bytes)
+        flags = [
+            (ctypes.c_int32.from_address(addresses.of(Place(check.place.array, offset))), check)
+            for check, offset in zip(plan.checks, sized.check_offsets, strict=True)
+        ]
+
+        def run() -> None:
+            self._library.walk(sized.address, addresses)
+
+        return sized.free, sized.outputs, addresses.table, run, flags
 
 
 class BoundPlan:
@@ -76,8 +105,11 @@ class BoundPlan:
         self, callee: Callee, free: list[Operand], kept: Mapping[str, Array] | None
     ) -> None:
         self.library, self.plan, self.kept = callee.library, callee.plan, kept or {}
-        self._free, self._outputs = free, [*map(Operand, self.plan.outputs)]
-        self._runs = _Runs(callee, [o.tensor.name for o in free + self._outputs], kept)
+        self._free, self._runs = free, _Runs(callee, free, kept)
+        self._sized = None
+        if self.plan.ranges:
+            tensors, runs = [operand.tensor for operand in free], self._runs
+            self._sized = SizedCalls(self.library, runs.calls, tensors, runs.slots)
 
     def arrays(self, inputs: Sequence[Array]) -> dict[str, Array]:
         """By name, the arrays of one run on these dense inputs, with new scratch and outputs."""
@@ -86,10 +118,10 @@ class BoundPlan:
         return {**self.kept, **given, **fresh}
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        free, (table, run, flags) = self._free, self._runs.own
-        if len(inputs) != len(free):
+        if len(inputs) != len(free := self._free):
             names = ", ".join(operand.tensor.name for operand in free)
             raise InputError(f"this call takes {len(free)} inputs ({names}), not {len(inputs)}.")
+        free, outputs, table, run, flags = self._runs.own or self._ready_for(inputs)
         copies, at = [], 0
         for value in inputs:
             if not (start := free[at].locate(value)):
@@ -101,13 +133,13 @@ class BoundPlan:
         self.library.handle.share_torchs_threads(for_torch)
         if out is None:
             results, late = [], None
-            for operand in self._outputs:
+            for operand in outputs:
                 result, table[at] = operand.fresh(for_torch)
                 results.append(result)
                 at += 1
             out = results[0] if len(results) == 1 else tuple(results)
         else:
-            late = self._aim(out if len(self._outputs) > 1 else (out,), table, at)
+            late = _aim(out if len(outputs) > 1 else (out,), free + outputs, table, at)
         run()
         for flag, check in flags:
             if flag.value:
@@ -116,35 +148,38 @@ class BoundPlan:
             array[...] = result
         return out
 
-    def _aim(self, out: Any, table: Any, at: int) -> list[tuple[Array, Array]]:
-        """Put the addresses of the outputs into `table`, from the slot `at` on.
+    def _ready_for(self, inputs: Sequence[Any]) -> _Ready:
+        assert self._sized
+        return self._runs.at(self._sized.at(tuple(map(shape_of, inputs))))
 
-        The kernel writes straight into an array of `out` if that is dense and overlaps no other
-        argument, and otherwise into a temporary. Returns each such array with its temporary, to be
-        copied after the run.
-        """
-        if not isinstance(out, (list, tuple)) or len(out) != len(self._outputs):
-            raise InputError(f"out must be a tuple of {len(self._outputs)} arrays.")
-        late, operands = [], self._free + self._outputs
-        for value in out:
-            operand = operands[at]
-            start = operand.locate(value)
-            for other in range(at):
-                if -operand.size_bytes < start - table[other] < operands[other].size_bytes:
-                    start = 0
-            if not start:
-                array = operand.as_array(value)
-                repeats = any(
-                    n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)
-                )
-                own = isinstance(value, np.ndarray) or is_torch(value)
-                if repeats or not own or not array.flags.writeable:
-                    raise InputError("out is read-only or broadcast. Pass an array of its own.")
-                result, start = operand.fresh(for_torch=False)
-                late.append((array, result))
-            if type(value) is not np.ndarray and is_torch(value):
-                # Autograd must know, in case it has saved the tensor for a backward pass.
-                sys.modules["torch"].autograd.graph.increment_version(value)
-            table[at] = start
-            at += 1
-        return late
+
+def _aim(out: Any, operands: list[Operand], table: Any, at: int) -> list[tuple[Array, Array]]:
+    """Put the addresses of the outputs into `table`, from the slot `at` on.
+
+    The kernel writes straight into an array of `out` if that is dense and overlaps no other
+    argument, and otherwise into a temporary. Returns each such array with its temporary, to be
+    copied after the run.
+    """
+    if not isinstance(out, (list, tuple)) or len(out) != len(operands) - at:
+        raise InputError(f"out must be a tuple of {len(operands) - at} arrays.")
+    late = []
+    for value in out:
+        operand = operands[at]
+        start = operand.locate(value)
+        for other in range(at):
+            if -operand.size_bytes < start - table[other] < operands[other].size_bytes:
+                start = 0
+        if not start:
+            array = operand.as_array(value)
+            repeats = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
+            own = isinstance(value, np.ndarray) or is_torch(value)
+            if repeats or not own or not array.flags.writeable:
+                raise InputError("out is read-only or broadcast. Pass an array of its own.")
+            result, start = operand.fresh(for_torch=False)
+            late.append((array, result))
+        if type(value) is not np.ndarray and is_torch(value):
+            # Autograd must know, in case it has saved the tensor for a backward pass.
+            sys.modules["torch"].autograd.graph.increment_version(value)
+        table[at] = start
+        at += 1
+    return late

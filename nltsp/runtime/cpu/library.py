@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -47,12 +48,12 @@ class Addresses:
     """A `table` of the arrays' addresses, which a run reads. It keeps the `arrays` alive.
 
     The table starts with a slot for each of the `unknown` arrays, which the caller fills in before
-    each run.
+    each run. It ends with a zero, to which a size is added as if it were an offset.
     """
 
     def __init__(self, arrays: Mapping[str, Array], unknown: Sequence[str] = ()) -> None:
         self.slots = {name: at for at, name in enumerate([*unknown, *arrays])}
-        self.table = _words([0] * len(unknown) + [array.ctypes.data for array in arrays.values()])
+        self.table = _words([0] * len(unknown) + [x.ctypes.data for x in arrays.values()] + [0])
         self._arrays = arrays
 
     def of(self, place: Place) -> int:
@@ -87,17 +88,23 @@ class Library:
         """
         if self._walk is None:
             return self._in_format_1(calls, addresses)
-        words: list[int] = []
-        for call in calls:
-            words += [self.handle.address(call.kernel), len(call.arguments)]
-            for array, offset in call.arguments:
-                words += [addresses.slots[array], offset]
-        table = _words([*words, 0])
+        table = _words([*(word for call in calls for word in self.words(call, addresses.slots)), 0])
         # ctypes passes a `c_void_p` faster than an array or a number.
         pointers = map(ctypes.c_void_p, map(ctypes.addressof, (table, addresses.table)))
         run = functools.partial(self._walk, *pointers, ends_us or None)
         run.alive = table, addresses, self.handle  # type: ignore[attr-defined]
         return run
+
+    def words(self, call: Call, slots: Mapping[str, int]) -> list[int]:
+        """A call as the runtime's table has it. See `nltsp_steps` in walk.h."""
+        pairs = [(slots[array], offset) for array, offset in call.arguments]
+        pairs += [(len(slots), size) for size in call.sizes]
+        return [self.handle.address(call.kernel), len(pairs), *chain.from_iterable(pairs)]
+
+    def walk(self, words: int, addresses: Addresses) -> None:
+        """Make the calls in the table of `words` that lies at this address."""
+        assert self._walk
+        self._walk(words, ctypes.addressof(addresses.table), None)
 
     def pack(self, arrays: Mapping[str, Array]) -> None:
         """Fill the weights from the constant inputs."""

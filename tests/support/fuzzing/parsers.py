@@ -47,7 +47,7 @@ from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
 from tuner.backends.targets import resolve_target
 from tuner.graph.memory.goal import parse_size
-from tuner.importers.original import fixed_shapes, parse_shapes
+from tuner.importers.shapes import input_shapes, parse_shapes
 from tuner.search import store
 from tuner.search.history import History
 from tuner.session.network.folder import open_folder
@@ -121,7 +121,7 @@ class Fuzzer:
 
     def input_shape(self):
         text = self._text(["x=1,3,224,224", "x=2x3x8x8 mask=[2, 8]", "batch=1,side=128", "1,3,4,4"])
-        fixed_shapes(
+        input_shapes(
             {"x": ["batch", 3, "side", "side"], "mask": ["batch", "side"]}, parse_shapes(text)
         )
 

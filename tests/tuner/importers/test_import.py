@@ -17,7 +17,7 @@ from tests.support.networks import (
     residual_block,
     saved,
 )
-from tuner.importers.original import parse_shapes
+from tuner.importers.shapes import parse_shapes
 from tuner.session.network.part import workloads_of
 
 IMAGE = "(float[1,8,6,6] x) => (float[] y)"

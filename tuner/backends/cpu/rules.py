@@ -3,17 +3,20 @@
 A reduction gets Ansor's multi-level tiling, from the outside in: parallel blocks, perhaps a block
 of the reduction, the tiles of one block, the reduction, and a tile of rows by vectors that stays
 in registers. Any other stage is vectorised along its last axis.
+
+An axis whose extent each call gives is taken to be long. Its tiles are fixed all the same.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product as combinations
-from itertools import starmap
+from itertools import starmap, takewhile
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind
+from nltsp.ir.sizes import dimensions_of, nominal, varies
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Gather, Load, Scatter, Value, apart, operands_first, uncast
 from nltsp.ir.values.queries import loads, names
@@ -40,6 +43,11 @@ STACK_BYTES = 1 << 20
 _PARALLEL_ITERATIONS = 1 << 14
 _MAX_VECTORS = 8
 _MAX_TILES_IN_BLOCK = 64
+# Along an axis that varies, a tile is compiled once for each count of its rows.
+_MAX_OPEN_ROWS, _MAX_OPEN_VECTORS = 14, 4
+_OPEN_DEPTHS = (64, 128, 256, 512)
+# A loop whose extent varies counts as this many iterations for threads to share.
+_OPEN_ITERATIONS, _LONG_ROW_VECTORS = 8, 256
 
 # Where a stage is computed: inside this loop of that stage.
 Place = tuple[str, str]
@@ -68,7 +76,8 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
     producers = ["root"]
     # With divided indices a tile reads no rectangle and meets many edges, so producers stay apart.
     if before and not any(map(divides_indices, reductions)):
-        if any(is_padded(fused.stage.value) for fused in before):
+        # Padding that is inlined needs a version of the tile for each edge, and so fixed sizes.
+        if any(is_padded(fused.stage.value) for fused in before) and not algorithm.dimensions:
             producers.append("inline")
         movable = all(f.stage.is_dense and is_movable(algorithm, f.result) for f in before)
         if movable and len(long_axes(last.stage.axes)) > 1:
@@ -96,6 +105,7 @@ class _CpuRules:
         first, self.stages = fuse(algorithm, inline_padding=style.producers == "inline")
         self.draft = Draft(algorithm, first)
         self.algorithm, self.target, self.style = algorithm, target, style
+        self._given = algorithm.constant_buffers | {buffer.name for buffer in algorithm.inputs}
 
     def sketch(self) -> Sketch:
         """Schedule consumers before their producers, which need to know what is read where."""
@@ -108,7 +118,8 @@ class _CpuRules:
             if place:
                 self.draft.steps.append(ComputeAt(stage.name, *place))
             hosts = style.producers == "fused" and fused is self.stages[-1]
-            large = place is None and iterations(stage) >= _PARALLEL_ITERATIONS
+            count = iterations(stage)
+            large = place is None and (varies(count) or count >= _PARALLEL_ITERATIONS)
             outer = LoopKind.PARALLEL if large and self.target.cores > 1 else LoopKind.SERIAL
             if stage.reduce:
                 last = self._tile(stage, outer, whole=place is None)
@@ -139,20 +150,17 @@ class _CpuRules:
         loops = {axis.name: axis.extent for axis in free}
         lanes: list[str] = []
         if long := long_axes(free):
-            width = min(_lanes(stage, self.target), loops.pop(long[-1].name))
+            width = _up_to(loops.pop(long[-1].name), _lanes(stage, self.target))
             vectors, *lanes = draft.split(stage.name, long[-1].name, width)
             loops[vectors] = -(-long[-1].extent // width)
         order = list(loops)
         if hosts and len(long) > 1:
-            at = order.index(long[0].name)
-            order[at : at + 1] = draft.split(stage.name, long[0].name, self._block(stage, long[0]))
+            rows = self._independent_rows(stage, long)
+            at = order.index(rows.name)
+            order[at : at + 1] = draft.split(stage.name, rows.name, self._block(stage, rows))
             shared = at + 1
         else:
-            enough = 16 * self.target.cores
-            shared = next(
-                (n for n in range(len(order)) if prod(map(loops.__getitem__, order[:n])) >= enough),
-                len(order),
-            )
+            shared = _shared_loops([*loops.values()], 16 * self.target.cores)
         draft.arrange(
             stage.name,
             (kind, order[:shared]),
@@ -163,6 +171,20 @@ class _CpuRules:
         if first_half and order:
             inner[first_half.name] = (stage.name, order[-1])
         return order[shared - 1] if order else ""
+
+    def _independent_rows(self, stage: Stage, long: tuple[Axis, ...]) -> Axis:
+        """The axis to cut into blocks, each of which computes its own part of the producers.
+
+        It is the first. But a batch that varies may be 1, so then it is the last axis of rows.
+        """
+        sums = {fused.result.name for fused in self.stages if fused.stage.reduce}
+        if not varies(*(axis.extent for axis in long)) or selectors(stage):
+            return long[0]
+        reads = [x for fused in self.stages for x in loads(fused.stage.value)]
+        own = [names(x) for x in loads(stage.value) if x.buffer.name not in self._given]
+        rank = min((len(x.index) for x in reads if x.buffer.name in sums), default=0)
+        rows = [*takewhile(lambda axis: all(axis.name in each for each in own), long[:-1])]
+        return rows[:rank][-1] if rows[:rank] else long[0]
 
     def _first_half(self, stage: Stage) -> tuple[Stage | None, list[Axis]]:
         """The stage that begins a separable transform which `stage` ends, and its axes, if any."""
@@ -190,11 +212,13 @@ class _CpuRules:
         tiled = [f.stage for f in self.stages if f.stage.reduce and _tile_axes(f.stage)[1]]
         unit = self._rows(tiled[0]) if tiled else Index.of(1)
         return unit * self.draft.hole(
-            stage.name, "block", ladder(min(axis.extent, _MAX_TILES_IN_BLOCK)), 2
+            stage.name, "block", ladder(_up_to(axis.extent, _MAX_TILES_IN_BLOCK)), 2
         )
 
     def _rows(self, stage: Stage) -> Index:
-        sizes = even_sizes(_tile_axes(stage)[1][-1].extent, self.target.registers - 2)
+        sizes = _tile_sizes(
+            _tile_axes(stage)[1][-1].extent, self.target.registers - 2, _MAX_OPEN_ROWS
+        )
         return self.draft.hole(stage.name, "rows", sizes, max(4 // _carried(stage), 1))
 
     def _tile(self, stage: Stage, kind: LoopKind, whole: bool) -> str:
@@ -205,7 +229,7 @@ class _CpuRules:
         def tiles_in_block(hole: str, tiles: Index, most: int) -> Index:
             if not whole:
                 return tiles
-            wanted = draft.hole(name, hole, ladder(min(most, _MAX_TILES_IN_BLOCK)), 1)
+            wanted = draft.hole(name, hole, ladder(_up_to(most, _MAX_TILES_IN_BLOCK)), 1)
             return tiles.ceil_div(tiles.ceil_div(wanted))
 
         # Each axis becomes a loop over blocks, one over the tiles of a block, and the tile's own.
@@ -213,9 +237,12 @@ class _CpuRules:
         rows: list[list[str]] = []
         vectors = height = Index.of(1)
         if column:
-            lanes = min(_lanes(stage, target), 1 << (column.extent - 1).bit_length())
+            lanes = _lanes(stage, target)
+            lanes = min(lanes, 1 << (_up_to(column.extent, lanes) - 1).bit_length())
             most = -(-column.extent // lanes)
-            vectors = draft.hole(name, "vectors", even_sizes(most, _MAX_VECTORS), 2)
+            vectors = draft.hole(
+                name, "vectors", _tile_sizes(most, _MAX_VECTORS, _MAX_OPEN_VECTORS), 2
+            )
             across = tiles_in_block("column_tiles", Index.of(most).ceil_div(vectors), most)
             columns.append(draft.split(name, column.name, across, vectors, lanes))
         if whole:
@@ -257,8 +284,9 @@ class _CpuRules:
         )
         draft.steps += [CacheWrite(name, loop) for loop in chunks + steps[:1]]
         for position, operand in enumerate(factors(stage)):
-            if is_weight(operand, self.algorithm.constant_buffers):
-                draft.steps.append(Pack(name, position, ahead_bytes=self._ahead(stage, operand)))
+            if _is_packed_ahead(operand, stage, self.algorithm):
+                ahead, is_shared = self._ahead(stage, operand), bool(self.algorithm.dimensions)
+                draft.steps.append(Pack(name, position, ahead_bytes=ahead, is_shared=is_shared))
         for position in _packable(stage, self.algorithm, self.style.packs):
             # A panel is packed inside its own loop over tiles, if that is the outer of the two.
             own = column_tiles if self.style.packs == "columns" else row_tiles
@@ -281,7 +309,8 @@ class _CpuRules:
         """The reduction's loops: those outside the tiles, those around one, and those unrolled."""
         axis = (long_axes(stage.reduce) or stage.reduce)[-1]
         others = [other.name for other in stage.reduce if other != axis]
-        unroll = self.draft.hole(stage.name, "unroll", divisors(axis.extent, 4), 1)
+        steps = [1] if varies(axis.extent) else divisors(axis.extent, 4)
+        unroll = self.draft.hole(stage.name, "unroll", steps, 1)
         sizes = _reduction_blocks(stage, self.target)
         if not (self.style.blocks_reduction and whole and sizes):
             outer, inner = self.draft.split(stage.name, axis.name, unroll)
@@ -294,6 +323,30 @@ class _CpuRules:
             stage.name, axis.name, depth.ceil_div(unroll), unroll
         )
         return [chunk], [*others, outer], [inner]
+
+
+def _up_to(extent: int, most: int) -> int:
+    return most if varies(extent) else min(extent, most)
+
+
+def _tile_sizes(extent: int, most: int, most_if_open: int) -> Sequence[int]:
+    return range(1, min(most, most_if_open) + 1) if varies(extent) else even_sizes(extent, most)
+
+
+def _shared_loops(extents: list[int], enough: int) -> int:
+    """How many of an elementwise stage's outer loops the threads share."""
+    counts = [_OPEN_ITERATIONS if varies(extent) else extent for extent in extents]
+    most = len(extents)
+    if varies(*extents[:-1]) and nominal(extents[-1]) < _LONG_ROW_VECTORS:
+        most -= 1  # A task would be one vector, and finding it would take a division.
+    return next((n for n in range(most) if prod(counts[:n]) >= enough), most)
+
+
+def _is_packed_ahead(operand: Value, stage: Stage, algorithm: Algorithm) -> bool:
+    """Whether a factor is constant, and the same part of it is read whatever the sizes."""
+    extents = [axis.extent for axis in stage.axes + stage.reduce if axis.name in names(operand)]
+    is_fixed = not (varies(*extents) or dimensions_of(map(Index.of, names(operand))))
+    return is_weight(operand, algorithm.constant_buffers) and is_fixed
 
 
 def _lanes(stage: Stage, target: Target) -> int:
@@ -323,6 +376,9 @@ def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:
 def _reduction_blocks(stage: Stage, target: Target) -> list[int]:
     """Sizes for a block of the reduction, if two vectors along all of it would crowd the L1."""
     depth = prod(axis.extent for axis in stage.reduce)
+    if varies(depth):
+        is_open = varies(long_axes(stage.reduce)[-1].extent) and factors(stage)
+        return [*_OPEN_DEPTHS] if is_open and long_axes(stage.axes) else []
     if (
         not long_axes(stage.axes)
         or 2 * depth * target.vector_bytes <= target.memory("L1").size_bytes

@@ -22,7 +22,7 @@ def sketches(
     if use_winograd:
         algorithms += winograd.algorithms(direct)
     found = [sketch for algorithm in algorithms for sketch in rules.sketches(algorithm, target)]
-    return _frugal(found, tensors_bytes)
+    return tuple(found) if direct.dimensions else _frugal(found, tensors_bytes)
 
 
 def _frugal(sketches: list[Sketch], tensors_bytes: int) -> tuple[Sketch, ...]:

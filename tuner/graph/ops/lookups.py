@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import greatest, varies
 from nltsp.ir.values.nodes import Buffer, Gather, Value
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
@@ -25,12 +26,11 @@ from tuner.graph.ops.shapes import (
     concat,
     repeat,
     reshape,
-    sliced,
     stepped,
     transpose,
     with_extent,
 )
-from tuner.graph.ops.term import Place, Shape, Term, counting, full, where
+from tuner.graph.ops.term import Place, Shape, Term, counting, full, mapped, where
 from tuner.workloads.workload import Irregular
 
 # Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
@@ -53,6 +53,12 @@ def called(function: Irregular, shape: Shape, *operands: Term) -> Term:
 def check_indices(indices: Term, extent: int, wraps: bool) -> None:
     if indices.is_float or indices.dtype == DType.BOOL:
         raise UnsupportedError(f"an index is {indices.dtype}")
+    if varies(extent) and (known := indices.known) is not None:
+        for row in dict.fromkeys(known.reshape(-1).tolist()):
+            is_ahead = not wraps or indices.builder.holds(row)
+            for margin in (row, extent - 1 - row) if is_ahead else (extent + row,):
+                indices.builder.require(margin, f"the index {row} is within {extent} rows")
+        return
     low, index = -extent if wraps else 0, indices.cast(DType.INT64)
     require((index >= low) & (index < extent), f"an index outside {low} to {extent - 1}")
     if indices.array is None:
@@ -78,7 +84,14 @@ def taken(x: Term, axis: int, indices: Term) -> Term:
     shape, known = with_extent(x.shape, axis, *indices.shape), indices.array
     if not prod(shape) or not x.size:
         return full(x.builder, shape, 0, x.dtype)
-    if known is not None:
+    if (
+        indices.size == 1
+        and (row := indices.known) is not None
+        and varies(x.shape[axis], row.item())
+    ):
+        start = row.item() + (0 if x.builder.holds(row.item()) else x.shape[axis])
+        return reshape(stepped(x, axis, start, 1, 1), shape)
+    if known is not None and not varies(x.shape[axis]):
         rows = known.reshape(-1).astype(np.int64) % x.shape[axis]
         if (data := x.array) is not None:
             return x.constant(data.take(rows, axis).reshape(shape))
@@ -185,17 +198,34 @@ def product(x: Term, axes: Iterable[int]) -> Term:
     shape = [x.shape[axis] for axis in others]
     if not x.size:
         return full(x.builder, shape, 1, x.wide.dtype)
-    rows = reshape(transpose(x, axes + others), (x.size // prod(shape), *shape))
-    return reshape(sliced(scan(rows, 0, "mul"), 0, range(rows.shape[0])[-1:]), shape)
+    if not (others or x.is_float) and x.array is None and (known := x.known) is not None:
+        return full(x.builder, shape, prod(known.flat), x.dtype)
+    rows = reshape(transpose(x, axes + others), (count := prod(x.shape[a] for a in axes), *shape))
+    x.builder.require(count - 1, "its axes are not empty")
+    return reshape(stepped(scan(rows, 0, "mul"), 0, count - 1, 1, 1), shape)
 
 
 def extended(x: Term, pads: Sequence[tuple[int, int]], mode: Any) -> Term:
     """Pad with the tensor's own elements. `mode` is numpy's: edge, reflect or wrap."""
     for axis, (before, after) in enumerate(pads, x.rank - len(pads)):
-        if before or after:
+        if (before or after) and varies(x.shape[axis], before, after):
+            x = taken(x, axis, _extended_rows(x, x.shape[axis], before, after, mode))
+        elif before or after:
             rows = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)
             x = taken(x, axis, x.constant(rows[max(-before, 0) : len(rows) + min(after, 0)]))
     return x
+
+
+def _extended_rows(x: Term, extent: int, before: int, after: int, mode: str) -> Term:
+    """For each row of a padded axis, the row that it repeats."""
+    x.builder.require(extent - 1, "its axis is not empty")
+    rows = counting(x.builder, [extent + before + after], 0) - before
+    if mode == "edge":
+        return mapped("min", mapped("max", rows, 0), extent - 1)
+    if mode == "wrap":
+        return mapped("floormod", rows, extent)
+    rows = mapped("floormod", rows, period := greatest(2 * extent - 2, 1))
+    return mapped("min", rows, period - rows)
 
 
 def resampled(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Load
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import reduce, total
@@ -27,11 +28,12 @@ def factor(x: Term) -> Term:
 
 def matmul(a: Term, b: Term) -> Term:
     """The matrix product as numpy has it, with vectors and with batches that broadcast."""
-    if not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(b.rank, 2)]:
+    depths = (a.shape[-1], b.shape[-min(b.rank, 2)]) if a.rank and b.rank else (0, 1)
+    if depths[0] != depths[1] and not varies(*depths):
         raise UnsupportedError(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
-    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    batch = common_shape(a.builder, a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
-    shape, first = (*batch, *rows, *columns, a.shape[-1]), len(batch)
+    shape, first = (*batch, *rows, *columns, a.builder.same(*depths)), len(batch)
 
     def leading(x: Term, place: Place) -> Place:
         return place[first - len(x.shape[:-2]) : first]
@@ -44,9 +46,12 @@ def matmul(a: Term, b: Term) -> Term:
 def convolution(x: Term, filters: Term, window: Window, groups: int = 1) -> Term:
     """Convolve batch × channels × places with filters of results × a group's channels × taps."""
     (batch, channels, *extents), (results, depth, *_) = x.shape, filters.shape
+    if varies(channels):
+        channels = x.builder.same(channels, depth * groups)
     if channels != depth * groups or results % groups or filters.shape[2:] != window.sizes:
         raise UnsupportedError(f"filters of the shape {filters.shape} do not fit {x.shape}")
     rank, counts = x.rank, window.counts(extents)
+    window.check_fits(x, counts)
     shape = (batch, results, *counts, depth, *window.sizes)
 
     def seen(place: Place) -> Place:
@@ -88,7 +93,7 @@ def einsum(operands: Sequence[Labelled], result: Sequence[str]) -> Term:
     extents = dict[str, int]()
     for x, labels in operands:
         for label, extent in zip(labels, x.shape, strict=True):
-            (extents[label],) = common_shape([extents.get(label, 1)], [extent])
+            (extents[label],) = common_shape(x.builder, [extents.get(label, 1)], [extent])
 
     def over(operand: Labelled, order: Sequence[str]) -> Term:
         x, labels = operand

@@ -8,6 +8,7 @@ from math import inf, isqrt, prod
 
 from nltsp.ir.algorithm import Axis, Reducer, Stage, State, identity
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Const, Value, apply, together
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.shapes import axis_of, pad, reshape, with_extent
@@ -57,19 +58,25 @@ def _reduced(terms: list[Term], axes: list[int], combine: str | Reducer, keep: b
 def total(x: Term, axes: Iterable[int], keep: bool = False) -> Term:
     """The sum over the axes."""
     x, axes = x.wide, _axes(x, axes)
-    while x.builder.splits_sums and x.is_float and x.size and count_of(x, axes) > _MAX_TERMS:
-        x = _partly_summed(x, [at for at in axes if x.shape[at] > 1])
+    while x.builder.splits_sums and x.is_float and x.size and _is_long(x, axes):
+        x = _partly_summed(x, [at for at in axes if x.shape[at] != 1])
     return reduce(x, axes, "add", keep)
+
+
+def _is_long(x: Term, axes: list[int]) -> bool:
+    """Whether a sum has too many terms. Over two axes that vary, it has at some sizes."""
+    open_axes = sum(varies(x.shape[at]) for at in axes)
+    return open_axes > 1 or x.builder.ranges.largest(count_of(x, axes)) > _MAX_TERMS
 
 
 def _partly_summed(x: Term, axes: list[int]) -> Term:
     """Partial sums over the last few of the axes, or over blocks of the last one."""
     last, extent = axes[-1], x.shape[axes[-1]]
-    if extent <= _MAX_TERMS:
-        while prod(x.shape[at] for at in axes) > _MAX_TERMS:
+    if not _is_long(x, [last]):
+        while _is_long(x, axes):
             axes = axes[1:]
         return reduce(x, axes, "add", keep=True)
-    if extent % (block := _block(extent)):
+    if extent % (block := _MAX_TERMS if varies(extent) else _block(extent)):
         x = pad(x.stored, [(0, -extent % block), *[(0, 0)] * (x.rank - 1 - last)]).stored
     blocks = x.viewed(
         with_extent(x.shape, last, x.shape[last] // block, block),
@@ -103,16 +110,20 @@ def moments(x: Term, axes: Iterable[int], correction: float = 0) -> tuple[Term, 
     """
     x, axes = (given := x.stored).wide, _axes(x, axes)
     shape, extent = _left(x, axes, keep=True), x.shape[axes[-1]] if axes and x.size else 0
-    if x.builder.splits_sums and extent > _MAX_TERMS and not extent % (block := _block(extent)):
+    is_long = x.builder.splits_sums and not varies(extent) and extent > _MAX_TERMS
+    if is_long and not extent % (block := _block(extent)):
         # With blocks as an axis, both sums are in one layer, which may then take them in one pass.
         blocks = reshape(given, with_extent(x.shape, axes[-1], extent // block, block))
         centre, variance = moments(blocks, [*axes, axes[-1] + 1], correction)
         return reshape(centre, shape), reshape(variance, shape)
+    x.builder.require(x.size and count_of(x, axes) - 1, "it has something to average")
     first = x.viewed(shape, lambda place: place) if x.size else full(x.builder, shape, 0, x.dtype)
     first = mapped("min", mapped("max", first, -_MAX_OFFSET), _MAX_OFFSET)
     centre = (first + mean(x - first, axes, keep=True)).stored
     squares = total((x - centre) * (x - centre), axes, keep=True)
-    return centre, squares / max(count_of(x, axes) - correction, 0)
+    if varies(count := count_of(x, axes)):
+        return centre, squares / mapped("max", squares.filled(count) - correction, 0)
+    return centre, squares / max(count - correction, 0)
 
 
 def normalised(x: Term, axes: Iterable[int], epsilon: float) -> tuple[Term, Term, Term]:
@@ -134,9 +145,12 @@ def peak_index(x: Term, axis: int, combine: str, keep: bool = False, last: bool 
     if not x.shape[axis]:
         raise UnsupportedError("an empty axis has no greatest or least element")
     x = x.cast(DType.UINT8) if x.dtype == DType.BOOL else x
-    rows = counting(x.builder, x.shape, axis, DType.INT32 if x.shape[axis] < 2**31 else DType.INT64)
+    x.builder.require((extent := x.shape[axis]) - 1, "its axis is not empty")
+    x.builder.require(2**31 - 1 - extent if varies(extent) else 0, f"{extent} is below 2³¹")
+    extent = 2**31 - 1 if varies(extent) else extent
+    rows = counting(x.builder, x.shape, axis, DType.INT32 if extent < 2**31 else DType.INT64)
     # Any element beats the start, or ties with it and has the better place.
-    start = identity(combine, x.dtype), Const(0 if last else x.shape[axis] - 1, rows.dtype)
+    start = identity(combine, x.dtype), Const(0 if last else extent - 1, rows.dtype)
 
     def holds_against(a: Value, b: Value) -> Value:
         holds = apply("ge" if combine == "max" else "le", a, b)

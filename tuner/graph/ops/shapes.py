@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate
 from math import prod
 
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import greatest, is_sure, least, varies
 from nltsp.ir.values.nodes import Select, Value
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.term import Place, Shape, Term, full, number_of
 
 # A concatenation is one formula that nests as deep as it has parts.
 _MAX_PARTS = 64
+_BEYOND = 2**31 - 1
 
 
 def axis_of(x: Term, axis: int) -> int:
@@ -29,9 +32,21 @@ def _with_index(place: Place, axis: int, index: Index) -> Place:
     return [*place[:axis], index, *place[axis + 1 :]]
 
 
+def completed(shape: Shape, size: int) -> list[int]:
+    """The shape, with a -1 replaced by the extent that makes up `size`."""
+    rest = -prod(shape)
+    is_open = [*shape].count(-1) == 1 and rest != 0
+    return [size // rest if is_open and extent == -1 else extent for extent in shape]
+
+
 def reshape(x: Term, shape: Shape) -> Term:
-    if prod(shape) != x.size or min(shape, default=0) < 0:
+    if any(is_sure(-1 - n) for n in shape) or (
+        prod(shape) != x.size and not varies(*shape, x.size)
+    ):
         raise UnsupportedError(f"the shape {x.shape} cannot become {tuple(shape)}")
+    x.builder.require(prod(shape) - x.size, f"{x.shape} can become {tuple(shape)}", is_exact=True)
+    for extent in shape:
+        x.builder.require(extent, f"{extent} is at least 0")
     if tuple(shape) == x.shape:
         return x
     return Term.of(x.builder, replace(x.buffer, shape=tuple(map(Index.of, shape))))
@@ -67,26 +82,42 @@ def transpose(x: Term, order: Sequence[int]) -> Term:
 
 def sliced(x: Term, axis: int, rows: range) -> Term:
     """The `rows` of an axis, which must lie inside it. `range(n)[a:b:c]` slices as Python does."""
+    return stepped(x, axis_of(x, axis), rows.start, rows.step, len(rows))
+
+
+def slice_of(x: Term, axis: int, start: int, end: int, step: int = 1) -> Term:
+    """`start:end:step` of an axis, as Python slices. Exporters write a huge bound for none."""
     axis = axis_of(x, axis)
-    if rows == range(x.shape[axis]):
-        return x
-    return stepped(x, axis, rows.start, rows.step, len(rows))
+    extent, low = x.shape[axis], 0 if step > 0 else -1
+
+    def inside(bound: int) -> int:
+        if not varies(bound) and varies(extent) and abs(bound) >= _BEYOND:
+            return low if bound < 0 else extent + low
+        is_ahead = x.builder.holds(bound)
+        return least(bound, extent + low) if is_ahead else greatest(bound + extent, low)
+
+    first, last = inside(start), inside(end)
+    count = greatest(-((first - last) // step), 0)
+    return stepped(x, axis, first, 1 if count in (0, 1) else step, count)
 
 
 def stepped(x: Term, axis: int, start: int, step: int, count: int) -> Term:
     """`count` rows of an axis, from `start` on. The step may be zero."""
+    if (start, step, count) == (0, 1, x.shape[axis]):
+        return x
     shape = with_extent(x.shape, axis, count)
     return x.viewed(shape, lambda p: _with_index(p, axis, p[axis] * step + start))
 
 
 def split(x: Term, axis: int, sizes: Sequence[int]) -> list[Term]:
     starts = accumulate(sizes, initial=0)
-    return [sliced(x, axis, range(at, at + n)) for at, n in zip(starts, sizes, strict=False)]
+    return [stepped(x, axis_of(x, axis), at, 1, n) for at, n in zip(starts, sizes, strict=False)]
 
 
 def flip(x: Term, axes: Iterable[int]) -> Term:
     for axis in axes:
-        x = sliced(x, axis, range(x.shape[axis])[::-1])
+        if (extent := x.shape[axis]) not in (0, 1):
+            x = stepped(x, axis_of(x, axis), extent - 1, -1, extent)
     return x
 
 
@@ -104,8 +135,14 @@ def tile(x: Term, times: Sequence[int]) -> Term:
 
 def concat(parts: Sequence[Term], axis: int) -> Term:
     first, axis = parts[0], axis_of(parts[0], axis)
-    if len({(each.dtype, with_extent(each.shape, axis)) for each in parts}) > 1:
+    shapes = {with_extent(each.shape, axis) for each in parts}
+    is_uneven = any(
+        len({n for n in each if not varies(n)}) > 1 for each in zip(*shapes, strict=False)
+    )
+    if is_uneven or len({(each.dtype, each.rank) for each in parts}) > 1:
         raise UnsupportedError("it joins tensors of different types or shapes")
+    others = [*zip(*(with_extent(each.shape, axis, 0) for each in parts), strict=True)]
+    common = [reduce(first.builder.same, extents) for extents in others]
     parts = [part for part in parts if part.shape[axis]] or [first]
     if len(parts) > _MAX_PARTS:
         runs = range(0, len(parts), _MAX_PARTS)
@@ -116,12 +153,14 @@ def concat(parts: Sequence[Term], axis: int) -> Term:
         value = None
         for start, part in zip(starts, parts, strict=True):
             index = place[axis] - start
-            own = part.element(_with_index(place, axis, index if part.shape[axis] > 1 else Index()))
+            own = part.element(
+                _with_index(place, axis, index if part.shape[axis] != 1 else Index())
+            )
             value = Select((index,), own, value) if value else own
         assert value
         return value
 
-    shape = with_extent(first.shape, axis, total)
+    shape = with_extent(common, axis, total)
     return Term(first.builder, shape, first.dtype, element) if parts[1:] else parts[0]
 
 
@@ -143,7 +182,7 @@ def pad(x: Term, pads: Sequence[tuple[int, int]], fill: float = 0) -> Term:
             guard
             for index, extent, pair in zip(inner, x.shape, pads, strict=True)
             for guard, amount in zip((index, extent - 1 - index), pair, strict=True)
-            if amount > 0
+            if not is_sure(-amount)
         )
         value = x.element(inner)
         return Select(guards, value, number_of(fill, x.dtype)) if guards else value
@@ -154,7 +193,9 @@ def pad(x: Term, pads: Sequence[tuple[int, int]], fill: float = 0) -> Term:
 def spread(x: Term, steps: Sequence[int]) -> Term:
     """Put zeros between the elements of the last axes, so that the elements lie `steps` apart."""
     steps = [1] * (x.rank - len(steps)) + [*steps]
-    steps = [step if extent > 1 else 1 for extent, step in zip(x.shape, steps, strict=True)]
+    steps = [
+        step if extent not in (0, 1) else 1 for extent, step in zip(x.shape, steps, strict=True)
+    ]
     if max(steps, default=1) == 1:
         return x
 

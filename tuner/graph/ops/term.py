@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import zip_longest
 from math import prod
 
 import numpy as np
@@ -13,10 +14,12 @@ from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.operators import OPERATIONS
-from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Value, cast
+from nltsp.ir.sizes import Size, is_sure, varies
+from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Select, Value, cast
 from nltsp.ir.values.queries import accesses
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import GraphBuilder, UnsupportedError
+from tuner.graph.shape_values import Ratio
 from tuner.graph.views import dense_axes, position, renamed, shape_of
 
 Place = Sequence[Index]
@@ -39,8 +42,8 @@ class Term:
 
     @staticmethod
     def of(builder: GraphBuilder, buffer: Buffer) -> Term:
-        shape, array = shape_of(buffer), builder.constants.get(buffer.name)
-        if array is not None and array.size == 1:
+        shape, array = shape_of(buffer), builder.known.get(buffer.name)
+        if array is not None and array.size == 1 and not isinstance(array.item(), Ratio):
             return replace(full(builder, shape, array.item(), buffer.dtype), held=buffer)
         return Term(builder, shape, buffer.dtype, lambda place: buffer.at(*place), buffer)
 
@@ -61,7 +64,8 @@ class Term:
         if self.held:
             return self.held
         if not self.size:
-            return self.builder.constant(np.empty(self.shape, self.dtype.numpy))
+            empty = self.builder.constant(np.empty(0, self.dtype.numpy))
+            return Buffer.of(empty.name, self.dtype, *self.shape)
         axes = dense_axes(self.shape)
         stage = Stage.of(self.builder.name(), axes, self.element(position(axes)))
         return self.builder.add(renamed(stage))[0]
@@ -73,25 +77,36 @@ class Term:
     @property
     def array(self) -> Array | None:
         """The tensor's elements if they follow from constants alone, and otherwise None."""
-        known = self.builder.constants
+        return self._among(self.builder.constants)
+
+    @property
+    def known(self) -> Array | None:
+        """As `array`, but a small tensor that follows from sizes gives an array of objects."""
+        return self._among(self.builder.known)
+
+    def _among(self, known: Mapping[str, Array]) -> Array | None:
         read = accesses(self.element(position(dense_axes(self.shape)))) if self.size else []
-        if any(load.buffer.name not in known for load in read):
+        if varies(*self.shape) or any(load.buffer.name not in self.builder.known for load in read):
             return None
-        return known[self.buffer.name].reshape(self.shape)
+        array = known.get(self.buffer.name)
+        return None if array is None else array.reshape(self.shape)
 
     def viewed(self, shape: Shape, source: Callable[[Place], Place]) -> Term:
         """The tensor of that shape which has, at each place, the element at `source(place)`."""
 
         def element(place: Place) -> Value:
             pairs = zip(source(place), self.shape, strict=True)
-            return self.element([Index.of(index if extent > 1 else 0) for index, extent in pairs])
+            return self.element([Index.of(index if extent != 1 else 0) for index, extent in pairs])
 
         return Term(self.builder, tuple(shape), self.dtype, element)
 
     def broadcast(self, shape: Shape) -> Term:
         if tuple(shape) == self.shape:
             return self
-        if common_shape(self.shape, shape) != tuple(shape):
+        pairs = zip(self.shape[::-1], shape[::-1], strict=False)
+        if len(common_shape(self.builder, self.shape, shape)) > len(shape) or any(
+            old != new == 1 for old, new in pairs
+        ):
             raise UnsupportedError(f"the shape {self.shape} does not broadcast to {tuple(shape)}")
         return self.viewed(shape, lambda place: place[len(place) - self.rank :])
 
@@ -183,8 +198,25 @@ def constant(builder: GraphBuilder, array: Array) -> Term:
     return Term.of(builder, builder.constant(np.asarray(array)))
 
 
-def number_of(number: float, dtype: DType) -> Const:
-    """A number as a constant, rounded or wrapped to the type."""
+def of_sizes(builder: GraphBuilder, sizes: Sequence[int]) -> Term:
+    """A vector of int64 that has these sizes."""
+    if not varies(*sizes):
+        return constant(builder, np.array(sizes, np.int64))
+
+    def element(place: Place) -> Value:
+        value = number_of(sizes[0], DType.INT64)
+        for at, size in enumerate(sizes[1:], 1):
+            value = Select((place[0] - at,), number_of(size, DType.INT64), value)
+        return value
+
+    return Term(builder, (len(sizes),), DType.INT64, element).stored
+
+
+def number_of(number: float, dtype: DType) -> Value:
+    """A number as a value, rounded or wrapped to the type. It may be a `Size`."""
+    if isinstance(number, Size):
+        whole = IndexValue(number.index, DType.INT64)
+        return cast(cast(whole, DType.FLOAT32) if dtype.is_half else whole, dtype)
     if dtype.is_integer and isinstance(number, int):
         return Const(np.array(number % 2**64, np.uint64).astype(dtype).item(), dtype)
     with np.errstate(all="ignore"):
@@ -201,11 +233,15 @@ def counting(builder: GraphBuilder, shape: Shape, axis: int, dtype: DType = DTyp
     return Term(builder, tuple(shape), dtype, lambda place: IndexValue(place[axis], dtype))
 
 
-def common_shape(*shapes: Shape) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*map(tuple, shapes))
-    except ValueError:
-        raise UnsupportedError(f"the shapes {shapes} do not broadcast") from None
+def common_shape(builder: GraphBuilder, *shapes: Shape) -> tuple[int, ...]:
+    """The shape that these broadcast to. An extent that varies never does, even if it is 1."""
+    found = []
+    for extents in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        long = [*dict.fromkeys(extent for extent in extents if extent != 1)]
+        if sum(not varies(extent) for extent in long) > 1 or any(is_sure(-1 - n) for n in long):
+            raise UnsupportedError(f"the shapes {shapes} do not broadcast")
+        found.append(reduce(builder.same, long or [1]))
+    return tuple(found[::-1])
 
 
 def aligned(*operands: Operand) -> list[Term]:
@@ -213,7 +249,7 @@ def aligned(*operands: Operand) -> list[Term]:
     first, *others = (each for each in operands if isinstance(each, Term))
     if strange := {each.dtype for each in others} - {first.dtype}:
         raise UnsupportedError(f"it mixes {first.dtype} and {strange.pop()}")
-    shape = common_shape(first.shape, *(each.shape for each in others))
+    shape = common_shape(first.builder, first.shape, *(each.shape for each in others))
     return [
         x.broadcast(shape) if isinstance(x, Term) else full(first.builder, shape, x, first.dtype)
         for x in operands
@@ -234,7 +270,7 @@ def mapped(op: str, *operands: Operand) -> Term:
 def where(condition: Term, then: Operand, otherwise: Operand) -> Term:
     """`then` where the condition holds, else `otherwise`. At least one of them is a tensor."""
     sides = aligned(then, otherwise)
-    shape, dtype = common_shape(condition.shape, sides[0].shape), sides[0].dtype
+    shape, dtype = common_shape(condition.builder, condition.shape, sides[0].shape), sides[0].dtype
     terms = [term.broadcast(shape) for term in (condition.cast(DType.BOOL), *sides)]
 
     def element(place: Place) -> Value:

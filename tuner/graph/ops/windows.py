@@ -11,11 +11,12 @@ import numpy as np
 
 from nltsp.ir.algorithm import identity
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import greatest, is_sure, least, varies
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import reduce, total
 from tuner.graph.ops.shapes import pad, reshape
-from tuner.graph.ops.term import Place, Term, counting, where
+from tuner.graph.ops.term import Operand, Place, Term, counting, full, where
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,29 @@ class Window:
         """At how many places the window stops along each axis."""
         each = zip(extents, self.pads, self.spans, self.strides, strict=True)
         counts = [(n + sum(pair) - span) // stride + 1 for n, pair, span, stride in each]
-        if min(counts) < 1:
+        if any(is_sure(-count) for count in counts):
             raise UnsupportedError(f"a window of {self.spans} does not fit in {[*extents]}")
         return counts
+
+    def check_fits(self, x: Term, counts: Sequence[int]) -> None:
+        """Make a call fail at sizes where the window stops nowhere."""
+        for count in counts:
+            x.builder.require(count - 1, f"its window of {self.spans} fits in {x.shape}")
+
+    def ceiled(self, extents: Sequence[int]) -> list[int]:
+        """As `counts`, but a last stop may reach past the padding, if it does not start in that."""
+        each = zip(extents, self.pads, self.spans, self.strides, strict=True)
+        pairs = (
+            (-((span - n - sum(pads)) // stride), (n + pads[0] - 1) // stride)
+            for n, pads, span, stride in each
+        )
+        return [greatest(least(last, inside), last - 1) + 1 for last, inside in pairs]
 
     def reaching(self, counts: Sequence[int], extents: Sequence[int]) -> Window:
         """The window, padded at the end if need be, to stop `counts` times. That is `ceil_mode`."""
         each = zip(counts, extents, self.pads, self.spans, self.strides, strict=True)
         pads = tuple(
-            (before, max(after, (count - 1) * stride + span - before - extent))
+            (before, greatest(after, (count - 1) * stride + span - before - extent))
             for count, extent, (before, after), span, stride in each
         )
         return replace(self, pads=pads)
@@ -60,7 +75,11 @@ class Window:
         """
         lead = x.rank - len(self.sizes)
         each = zip(self.sizes, x.shape[lead:], self.pads, self.dilations, strict=True)
-        sizes = [max(min(size, (n + pair[0] - 1) // gap + 1), 1) for size, n, pair, gap in each]
+        sizes = [
+            size if varies(n, pair[0]) else max(min(size, (n + pair[0] - 1) // gap + 1), 1)
+            for size, n, pair, gap in each
+        ]
+        self.check_fits(x, counts)
         short = replace(self, sizes=tuple(sizes)).reaching(counts, x.shape[lead:])
         padded = pad(x.stored, short.pads, fill).stored
         return padded.viewed(
@@ -105,9 +124,22 @@ def sum_pool(x: Term, window: Window, counts: Sequence[int]) -> Term:
     return total(window.over(x, 0, counts), window.taps)
 
 
+def _covered(sums: Term, window: Window, extents: Sequence[int], with_pads: bool) -> Operand:
+    """`Window.covered`, computed in each call."""
+    counts = sums.shape[-len(extents) :]
+    pads = window.pads if with_pads else [(0, 0)] * len(extents)
+    shape = [extent + sum(pair) for extent, pair in zip(extents, pads, strict=True)]
+    own = replace(window, pads=((0, 0),) * len(extents)) if with_pads else window
+    if not any(amount for pair in own.reaching(counts, shape).pads for amount in pair):
+        return prod(window.sizes)
+    return sum_pool(full(sums.builder, shape, 1, sums.dtype), own, counts)
+
+
 def average_pool(x: Term, window: Window, counts: Sequence[int], with_pads: bool) -> Term:
     """The mean of the floats in each window. If `with_pads`, the padding counts as zeros."""
     sums = sum_pool(x, window, counts)
+    if varies(*counts, *x.shape[-len(counts) :]):
+        return sums / _covered(sums, window, x.shape[-len(counts) :], with_pads)
     covered = window.covered(x.shape[-len(counts) :], counts, with_pads).astype(sums.dtype)
     is_even = (covered == covered.flat[0]).all()
     return sums / (covered.flat[0].item() if is_even else x.constant(covered))

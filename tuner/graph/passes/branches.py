@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.sizes import nominal
 from nltsp.ir.values.nodes import Select, Value, apply
 from nltsp.ir.values.queries import loads, names
 from nltsp.ir.values.rewriting import replace_loads, substitute
@@ -65,10 +66,14 @@ def recomputed(graph: Graph) -> Graph:
     for at, stage in enumerate(graph.nodes):
         if not isinstance(stage, Stage) or stage.reduce or stage.name in graph.results:
             continue
-        sizes = {load.buffer.name: int(load.buffer.size_bytes) for load in loads(stage.value)}
+        sizes = {load.buffer.name: nominal(load.buffer.size_bytes) for load in loads(stage.value)}
         read_bytes = sum(size for name, size in sizes.items() if name not in graph.constants)
         # A stage that follows a sum stays, because it is free as the sum's epilogue.
-        if read_bytes > int(stage.buffer.size_bytes) or sums & stage.reads or nodes[at] != [stage]:
+        if (
+            read_bytes > nominal(stage.buffer.size_bytes)
+            or sums & stage.reads
+            or nodes[at] != [stage]
+        ):
             continue
         later = sorted(readers[stage.name])[1:]
         for number, each in enumerate(later if len(later) < _MAX_COPIES else ()):

@@ -8,6 +8,7 @@ from math import prod
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.index import Index
 from nltsp.ir.nest import may_fail
+from nltsp.ir.sizes import is_sure, nominal
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Value
 from nltsp.ir.values.queries import accesses, loads, names
 from nltsp.ir.values.rewriting import replace_loads, rewrite
@@ -54,12 +55,13 @@ def simplified(graph: Graph) -> Graph:
                 axes = tuple(
                     axis for axis in stage.axes + stage.reduce if axis.name in names(inner)
                 )
-                if prod(axis.extent for axis in axes) <= _MAX_POINTS:
-                    table = evaluate(Stage.of("table", axes, value), {})
+                counts = Stage.of("table", axes, value)
+                if not counts.dimensions and prod(axis.extent for axis in axes) <= _MAX_POINTS:
+                    table = evaluate(counts, {})
                     if (table == table.flat[0]).all():
                         return Const(table.flat[0].item(), value.dtype)
             case Select(guards, then, otherwise) if all(guard.is_affine for guard in guards):
-                if any(int(guard.bounds(ranges_of(stage))[1]) < 0 for guard in guards):
+                if any(is_sure(-1 - guard.bounds(ranges_of(stage))[1]) for guard in guards):
                     return otherwise
                 doubtful = may_fail(guards, ranges_of(stage))
                 return Select(doubtful, then, otherwise) if doubtful else then
@@ -76,7 +78,8 @@ def constants_folded(graph: Graph, known: dict[object, Array]) -> Graph:
     """Compute the stages that read only constants. `known` caches the results."""
     constants, nodes = dict(graph.constants), list[Node]()
     for node in graph.nodes:
-        if isinstance(node, Opaque) or node.name in graph.results or node.reads - constants.keys():
+        is_fixed = node.reads <= constants.keys() and not node.dimensions
+        if isinstance(node, Opaque) or node.name in graph.results or not is_fixed:
             nodes.append(node)
             continue
         if (key := (node, *(id(constants[name]) for name in sorted(node.reads)))) not in known:
@@ -132,7 +135,7 @@ def _parts(stage: Stage, readers: list[Stage]) -> tuple[list[Stage], list[Stage]
     """One narrowed stage for each reader, and the readers, if together those are no larger."""
     pairs = [_part(stage, [r], f".part{at}") for at, r in enumerate(readers) if readers[1:]]
     parts, readers = ([pair[side][0] for pair in pairs if pair] for side in (0, 1))
-    fits = sum(int(part.buffer.size) for part in parts) <= int(stage.buffer.size)
+    fits = sum(nominal(part.buffer.size) for part in parts) <= nominal(stage.buffer.size)
     return (parts, readers) if pairs and all(pairs) and fits else None
 
 
@@ -148,6 +151,8 @@ def _part(
         low, high = zip(*(map(int, i.bounds(ranges_of(r))) for i, r in indices), strict=True)
         return range(max(min(low), 0), min(max(high) + 1, extent))
 
+    if any(each.dimensions for each in (stage, *readers)):
+        return None
     size = int(stage.buffer.size)
     if not all(is_affine(reader.value) for reader in readers):
         return None

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import nominal
 from nltsp.ir.values.nodes import Load, Select, Value
 from nltsp.ir.values.queries import load_occurrences, loads, walk
 from nltsp.ir.values.rewriting import replace_loads
@@ -132,7 +133,8 @@ def inline(graph: Graph) -> Graph:
 def _into(stage: Stage, host: Stage) -> Stage | None:
     """The host with the stage inlined into it, or None if that would not pay."""
     load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
-    if others or host.reduce or chooses(host) or iterations(host) > iterations(stage):
+    is_repeated = nominal(iterations(host)) > nominal(iterations(stage))
+    if others or host.reduce or chooses(host) or is_repeated:
         return None
     copies = host.value == load and _is_padding(stage)
     if chooses(stage) and not (

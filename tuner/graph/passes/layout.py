@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.sizes import nominal
 from nltsp.ir.values.nodes import Buffer, Load, Value, uncast
 from nltsp.ir.values.queries import load_occurrences, loads, names
 from nltsp.schedule.patterns import factors, is_weight, long_axes, stride
@@ -83,7 +84,7 @@ def _ordered(stage: Stage, graph: Graph) -> Iterator[Stage]:
     if not varying or stage.tables or not is_affine(stage.value):
         yield stage
         return
-    data = max(varying, key=lambda load: int(load.buffer.size))
+    data = max(varying, key=lambda load: nominal(load.buffer.size))
     operands, axes = factors(stage), stage.axes
     if operands and len(varying) == 1:
         weights = next(o for o in operands if is_weight(o, graph.constants))
@@ -127,7 +128,7 @@ def _resampled(stage: Stage, views: dict[str, Stage], graph: Graph) -> tuple[Sta
 def _by_stride(axes: tuple[Axis, ...], load: Load) -> tuple[Axis, ...]:
     """The axes, with those that move the load sorted among themselves, the longest stride first."""
     moving = [axis for axis in axes if axis.name in names(load)]
-    ordered = iter(sorted(moving, key=lambda axis: -abs(stride(load, axis))))
+    ordered = iter(sorted(moving, key=lambda axis: -abs(nominal(stride(load, axis)))))
     return tuple(next(ordered) if axis in moving else axis for axis in axes)
 
 
@@ -137,8 +138,12 @@ def _channels_last(name: str, data: Load, weights: Value) -> tuple[Stage, Load] 
     slides = any(index.names & shared and index.names - shared for index in data.index)
     channels = [at for at, index in enumerate(data.index) if index.names and index.names <= shared]
     order = sorted(range(len(shape)), key=channels.__contains__)
-    long = [at for at in order if shape[at] > 1]
-    if not slides or long == sorted(long) or all(shape[at] < _MIN_CHANNELS for at in channels):
+    long = [at for at in order if shape[at] != 1]
+    if (
+        not slides
+        or long == sorted(long)
+        or all(nominal(shape[at]) < _MIN_CHANNELS for at in channels)
+    ):
         return None
     axes = dense_axes(shape)
     source = data.buffer.at(*position(axes))

@@ -11,6 +11,7 @@ from functools import partial
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.index import Index
 from nltsp.ir.nest import may_fail
+from nltsp.ir.sizes import size_of, varies
 from nltsp.ir.values.nodes import Const, Load, Select, Value, apply
 from nltsp.ir.values.rewriting import replace_loads, substitute, substitute_load
 from nltsp.schedule.patterns import factors, is_padded
@@ -66,9 +67,9 @@ def _steps(stage: Stage) -> list[int]:
     source = shape_of(value.then.buffer)
     if len(source) != len(stage.axes) or value.otherwise != Const(0, value.dtype):
         return []
-    steps = [
-        max((a.extent - 1) // max(n - 1, 1), 1) for a, n in zip(stage.axes, source, strict=True)
-    ]
+    steps = [(a.extent - 1) // (n - 1 or 1) or 1 for a, n in zip(stage.axes, source, strict=True)]
+    if varies(*steps):
+        return []
     pairs = [*zip(position(stage.axes), steps, strict=True)]
     guards = {at % step * sign for at, step in pairs if step > 1 for sign in (1, -1)}
     whole = all(
@@ -90,7 +91,7 @@ def _phases(stage: Stage, data: Load, steps: list[int], weights: Load) -> list[S
     for at, step in enumerate(steps):
         if step == 1:
             if index[at].is_affine:
-                shifts[at], high = map(int, index[at].bounds(ranges_of(stage)))
+                shifts[at], high = map(size_of, index[at].bounds(ranges_of(stage)))
                 index[at], shape[at] = index[at] - shifts[at], high - shifts[at] + 1
             continue
         row, tap = (
@@ -147,7 +148,7 @@ def _by_taps(pad: Stage, product: Stage, uneven: list[tuple[str, str, int]]) -> 
         part, side = Stage.of(f"{product.name}{number}", axes, value, reduce), zero
         if all(extents.values()):
             stages += [own, renamed(part)]
-            at = (a.var - starts.get(a.name, 0) if a.extent > 1 else 0 for a in axes)
+            at = (a.var - starts.get(a.name, 0) if a.extent != 1 else 0 for a in axes)
             side = part.buffer.at(*at)
         guards = tuple(Index.of(name) - start for name, start in starts.items())
         joined.append(Select(guards, side, joined[-1]) if joined else side)

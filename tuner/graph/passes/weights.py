@@ -11,8 +11,9 @@ from math import prod
 
 import numpy as np
 
-from nltsp.ir.algorithm import Axis, Stage
+from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import nominal, varies
 from nltsp.ir.values.nodes import Apply, Const, Gather, Load, Select, Several, Value, apply
 from nltsp.ir.values.queries import accesses, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite
@@ -30,7 +31,7 @@ def folded(
     group: tuple[Stage, ...], constants: Mapping[str, Array]
 ) -> tuple[list[Stage], dict[str, Array]]:
     """The folded stages and their constants, each laid out in the order of its reader's axes."""
-    folder = _Folder(constants, {stage.name for stage in group if factors(stage)}, group[-1].axes)
+    folder = _Folder(constants, {stage.name for stage in group if factors(stage)}, group[-1])
     stages = [*group]
     if len(stages) > 1 and factors(stages[-2]):
         stages[-1] = replace(stages[-1], value=folder.collected(stages[-1].value))
@@ -39,20 +40,22 @@ def folded(
 
 
 class _Folder:
-    """Folds the constants of one group. `axes` are those of the stage that reads the `sums`."""
+    """Folds the constants of one group. The `last` stage reads the `sums`."""
 
-    def __init__(
-        self, constants: Mapping[str, Array], sums: Container[str], axes: tuple[Axis, ...]
-    ) -> None:
-        self._constants, self._sums, self._axes = constants, sums, axes
+    def __init__(self, constants: Mapping[str, Array], sums: Container[str], last: Stage) -> None:
+        self._constants, self._sums, self._last = constants, sums, last
         self._found: dict[Stage, Value] = {}
         self.arrays: dict[str, Array] = {}
 
-    def _is_constant(self, value: Value) -> bool:
-        return all(load.buffer.name in self._constants for load in accesses(value))
+    def _is_constant(self, value: Value, stage: Stage | None = None) -> bool:
+        """Whether the value, in that stage or else in the last, needs neither data nor sizes."""
+        stage = stage or self._last
+        fixed = {axis.name for axis in stage.axes + stage.reduce if not varies(axis.extent)}
+        is_known = all(load.buffer.name in self._constants for load in accesses(value))
+        return is_known and names(value) <= fixed
 
     def _is_below(self, value: Value, limit: float = np.inf) -> bool:
-        axes = tuple(axis for axis in self._axes if axis.name in names(value))
+        axes = tuple(axis for axis in self._last.axes if axis.name in names(value))
         return bool((abs(evaluate(Stage.of("table", axes, value), self._constants)) < limit).all())
 
     def _is_tame(self, scale: Value, shift: Value | None) -> bool:
@@ -92,7 +95,7 @@ class _Folder:
 
     def scaled(self, product: Stage, epilogue: Stage) -> tuple[Stage, Stage]:
         """Move the epilogue's factor into the weights, if every use of the sum has that factor."""
-        data, weights = sorted(factors(product), key=self._is_constant)
+        data, weights = sorted(factors(product), key=lambda each: self._is_constant(each, product))
         own = [load for load in loads(epilogue.value) if load.buffer.name == product.name]
         uses = [node for node in walk(epilogue.value) if any(x in own for x in node.operands)]
         if len(uses) != 1 or product.axes != epilogue.axes or not isinstance(uses[0], Apply):
@@ -100,7 +103,8 @@ class _Folder:
         if uses[0].op != "mul" or [uses[0].args[0]] != own:
             return product, epilogue
         scale = uses[0].args[1]
-        if not self._is_constant(apply("mul", weights, scale)) or names(scale) - names(weights):
+        is_constant = self._is_constant(apply("mul", weights, scale), product)
+        if not is_constant or names(scale) - names(weights):
             return product, epilogue
         if not self._is_below(scale):
             return product, epilogue
@@ -112,10 +116,10 @@ class _Folder:
         """The value, with each largest constant part as a number or a load of a new array."""
 
         def table(node: Value) -> Stage | None:
-            if isinstance(node, Const | Several) or not self._is_constant(node):
+            if isinstance(node, Const | Several) or not self._is_constant(node, stage):
                 return None
             axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(node))
-            sizes = [int(load.buffer.size) for load in accesses(node)]
+            sizes = [nominal(load.buffer.size) for load in accesses(node)]
             fits = prod(axis.extent for axis in axes) <= max([_SMALL_ELEMENTS, *sizes])
             return Stage.of("table", axes, node) if fits else None
 
@@ -125,7 +129,7 @@ class _Folder:
             if node in tables:
                 return self._table(tables[node])
             read = node.place if isinstance(node, Gather) else node
-            if isinstance(read, Load) and self._is_constant(read):
+            if isinstance(read, Load) and read.buffer.name in self._constants:
                 self.arrays[read.buffer.name] = self._constants[read.buffer.name]
             return node
 

@@ -21,7 +21,7 @@ def trimmed(graph: Graph) -> Graph:
     pads = {name: stage for name, stage in graph.elementwise().items() if is_padded(stage.value)}
 
     def cut(node: Node) -> Node:
-        if isinstance(node, Stage) and node.reduce:
+        if isinstance(node, Stage) and node.reduce and not node.dimensions:
             for load in factors(node) or [node.value]:
                 if isinstance(load, Load) and (pad := pads.get(load.buffer.name)):
                     return _unpadded(node, load, inlined(pad, load, extents_of(node))) or node

@@ -112,7 +112,7 @@ def _index_put(
             value = x | value if x.dtype == DType.BOOL else (x.wide + value.wide).cast(x.dtype)
         return where(reshape(mask, (*mask.shape, *after)), value, x)
     order, first, given = _indexed(x, indices)
-    turned, picked = transpose(x, order), common_shape(*(index.shape for index in given))
+    turned, picked = transpose(x, order), common_shape(x.builder, *(index.shape for index in given))
     rank = x.rank - len(given) + len(picked)
     values = reshape(values, values.shape[max(values.rank - rank, 0) :])
     combine = "add" if accumulate else "set"

@@ -8,6 +8,7 @@ import onnx
 from onnx import defs, helper, numpy_helper
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array
 from tuner.graph.ops.term import Term
 from tuner.importers.onnx.node import Value
@@ -96,7 +97,9 @@ def _type_of(value: Value) -> onnx.TypeProto:
     if not isinstance(value, Term):
         return onnx.TypeProto()
     element_type = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
-    return helper.make_tensor_type_proto(element_type, value.shape)
+    return helper.make_tensor_type_proto(
+        element_type, [str(n) if varies(n) else n for n in value.shape]
+    )
 
 
 def result_dtypes(schema: defs.OpSchema, inputs: Sequence[Value], count: int) -> list[DType | None]:

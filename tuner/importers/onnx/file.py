@@ -11,7 +11,9 @@ from onnx import external_data_helper
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import KERNEL_TYPES, DType
+from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.ranges import Ranges
 from tuner.importers.onnx.definitions import opset_of, weights_of, with_nested
 from tuner.importers.onnx.evaluators import IR_VERSION
 from tuner.importers.onnx.node import name_of
@@ -19,7 +21,8 @@ from tuner.importers.onnx.original import OnnxOriginal
 from tuner.importers.onnx.quantization import quantized_operators
 from tuner.importers.onnx.reader import read_graph
 from tuner.importers.onnx.refusals import Unread
-from tuner.importers.original import Original, Shapes, examples_for, fixed_shapes
+from tuner.importers.original import Original, example_point, examples_for
+from tuner.importers.shapes import Shapes, input_shapes
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -30,12 +33,13 @@ def read(
     model = _load(path)
     _check_kind(model, path)
     _sort(model.graph, path)
-    tensors = _fix_inputs(model, shapes)
-    if isinstance(reading := read_graph(model, tensors), Unread):
+    tensors, ranges = _fix_inputs(model, shapes)
+    if isinstance(reading := read_graph(model, tensors, ranges), Unread):
         raise reading.refusal(path)
-    examples = examples_for(tensors, given, seed)
+    point = example_point(tensors, reading.graph.ranges, given)
+    examples = examples_for([tensor.at(point) for tensor in tensors], given, seed)
     names = tuple(t.name for t in tensors), tuple(output.name for output in model.graph.output)
-    original = OnnxOriginal(path, model, reading, examples, threads)
+    original = OnnxOriginal(path, model, reading, examples, point, threads)
     return Original(
         reading.graph,
         *names,
@@ -46,6 +50,7 @@ def read(
         wide=original.wide if original.has_halves else None,
         table_sizes=reading.table_sizes,
         timed=original.timed,
+        point=point,
     )
 
 
@@ -124,8 +129,8 @@ def _sort(graph: onnx.GraphProto, path: Path) -> None:
     graph.node.extend(nodes)
 
 
-def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
-    """Fix the inputs' shapes, and remove the weights that an old file lists among its inputs."""
+def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> tuple[list[Tensor], Ranges]:
+    """Set the inputs' shapes, and remove the weights that an old file lists among its inputs."""
     graph, weights = model.graph, weights_of(model.graph)
     for each in [each for each in graph.input if each.name in weights]:
         graph.input.remove(each)
@@ -150,9 +155,10 @@ def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> list[Tensor]:
                 f"the input {name!r} is empty, because a dimension is 0. Export the network "
                 "without it, or give its shape with --input-shape if the 0 stands for any size."
             )
-    shapes = fixed_shapes(declared, given)
+    shapes, ranges = input_shapes(declared, given)
     for name, kind in types.items():
-        kind.shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, shapes[name]).tensor_type.shape)
+        shape = [str(extent) if varies(extent) else extent for extent in shapes[name]]
+        kind.shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, shape).tensor_type.shape)
     # The stored shapes were inferred for other input sizes.
     graph.ClearField("value_info")
-    return [Tensor(name, DType(dtypes[name]), shapes[name]) for name in types]
+    return [Tensor(name, DType(dtypes[name]), shapes[name]) for name in types], ranges

@@ -10,10 +10,12 @@ import numpy as np
 import onnx
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.index import Index, VariesError
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.ops.shapes import axis_of
 from tuner.graph.ops.term import Term, constant
+from tuner.graph.shape_values import Ratio
 
 # A tensor, a sequence of tensors as a tuple, or None for an optional that is left out.
 Value = Any
@@ -58,12 +60,21 @@ class OnnxNode:
         if not isinstance(value, Term):
             return default if value is None else value
         if (array := value.array) is None:
+            if (known := value.known) is not None:
+                sizes = (x.above if isinstance(x, Ratio) else x for x in known.flat)
+                raise VariesError(sum(map(Index.of, sizes), Index()))
             raise UnsupportedError(f"its {name!r} depends on the inputs, and must be a constant")
         return array.tolist()
 
     def numbers(self, name: str) -> list[Any]:
         """A constant operand as a flat list, which is empty if the operand is left out."""
         return [*np.ravel(self.get(name, [])).tolist()]
+
+    def sizes(self, name: str) -> list[int]:
+        """As `numbers`, for integers that may follow from the sizes of a call."""
+        value = self.named.get(name)
+        known = value.known if isinstance(value, Term) and not value.is_float else None
+        return self.numbers(name) if known is None else known.reshape(-1).tolist()
 
     def number(self, name: str, default: float | None = None) -> Any:
         """A constant operand as one number, whether it was written as a scalar or as a vector."""

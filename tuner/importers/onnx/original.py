@@ -12,10 +12,9 @@ import onnx
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
-from nltsp.ir.values.nodes import Buffer
-from nltsp.runtime.arrays import Array
+from nltsp.ir.sizes import Point
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.scratch import naming_a_full_disk, scratch_folder
-from tuner.graph.views import shape_of
 from tuner.importers.onnx import evaluators, variants
 from tuner.importers.onnx.definitions import opset_of
 from tuner.importers.onnx.evaluators import Engine
@@ -37,6 +36,7 @@ class OnnxOriginal:
         model: onnx.ModelProto,
         reading: Reading,
         examples: Sequence[Array],
+        point: Point,
         threads: int,
     ) -> None:
         self._path, self._held, self._threads = path, reading.held, threads
@@ -51,10 +51,11 @@ class OnnxOriginal:
         overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
         self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)
         self._engine, self.peer = self._loaded(self._checked)
-        if self.peer == _RUNTIME and not self._gives(reading.graph.outputs, examples):
+        shapes = [Tensor.of(buffer).at(point).shape for buffer in reading.graph.outputs]
+        if self.peer == _RUNTIME and not self._gives(shapes, examples):
             runtime, self._tries_runtime = self._engine, False
             self._engine, self.peer = self._loaded(self._checked)
-            if not self._gives(reading.graph.outputs, examples):
+            if not self._gives(shapes, examples):
                 self._engine, self.peer, self._tries_runtime = runtime, _RUNTIME, True
 
     @property
@@ -98,12 +99,11 @@ class OnnxOriginal:
             return engine, _RUNTIME
         return self._blaming(evaluators.evaluator, onnx.load(path)), _EVALUATOR
 
-    def _gives(self, outputs: Sequence[Buffer], examples: Sequence[Array]) -> bool:
+    def _gives(self, shapes: list[tuple[int, ...]], examples: Sequence[Array]) -> bool:
         """Whether the model runs and gives these shapes, on the examples, on ones or on zeros."""
         for inputs in (examples, map(np.ones_like, examples), map(np.zeros_like, examples)):
             with suppress(InputError):
-                shapes = [result.shape for result in self.run(*inputs)]
-                return shapes == [*map(shape_of, outputs)]
+                return shapes == [result.shape for result in self.run(*inputs)]
         return False
 
     def _results(self, engine: Engine, inputs: Sequence[Array]) -> list[Array]:

@@ -10,8 +10,11 @@ import numpy as np
 import onnx
 
 from nltsp.ir.dtype import KERNEL_TYPES
+from nltsp.ir.index import VariesError
+from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.builder import AlwaysFailsError, GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
 from tuner.graph.ops.term import Term, constant
@@ -71,8 +74,10 @@ class _Scope:
     depth: int = 0
 
 
-def read_graph(model: onnx.ModelProto, inputs: Sequence[Tensor]) -> Reading | Unread:
-    builder = GraphBuilder()
+def read_graph(
+    model: onnx.ModelProto, inputs: Sequence[Tensor], ranges: Ranges = NO_RANGES
+) -> Reading | Unread:
+    builder = GraphBuilder(ranges=ranges)
     terms = {t.name: Term.of(builder, builder.input(t.dtype, t.shape)) for t in inputs}
     scope = _Scope(ChainMap({}, terms), opset_of(model.opset_import), {})
     with np.errstate(all="ignore"):
@@ -137,6 +142,8 @@ class _OnnxReader:
             if not isinstance(error, AlwaysFailsError) and (folded := self._folded(node, scope)):
                 return folded
             reason = str(error)
+        except VariesError as error:
+            reason = str(error)
         except MemoryError:
             reason = "its result does not fit in memory"
         except _MALFORMED as error:
@@ -165,8 +172,13 @@ class _OnnxReader:
     def _identity(self, value: Value) -> Hashable:
         if not isinstance(value, Term):
             return id(value)
-        if value.size <= _MAX_SHARED_SIZE and (array := value.array) is not None:
-            return value.dtype, value.shape, array.tobytes()
+        is_small = not varies(value.size) and value.size <= _MAX_SHARED_SIZE
+        if is_small and (array := value.known) is not None:
+            return (
+                value.dtype,
+                value.shape,
+                (*array.flat,) if array.dtype == object else array.tobytes(),
+            )
         return value.buffer
 
     def _read(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> Sequence[Value]:
@@ -187,7 +199,8 @@ class _OnnxReader:
         count = max((at + 1 for at, name in enumerate(node.output) if name), default=1)
         call = OnnxNode(self._builder, schema.since_version, inputs, named, count)
         if node.op_type == "If":
-            branch = call["then_branch" if call.number("cond") else "else_branch"]
+            (holds,) = call.sizes("cond")
+            branch = call["then_branch" if self._builder.holds(holds - 1) else "else_branch"]
             return self.graph(branch, replace(scope, values=scope.values.new_child()))
         if node.op_type not in _READERS:
             body = definitions.body_of(schema, scope.opset, node, inputs)

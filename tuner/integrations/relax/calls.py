@@ -101,7 +101,7 @@ class Emitter:
 
     def _weights(self, layer: Layer, call: Call, block: Array) -> dict[str, Tir]:
         """The layer's packed weights as Relax constants, cut from the network's block."""
-        kernel, found = self._kernels[layer.task.spec], {}
+        kernel, found = self._kernels[self._programs[layer.task.spec]], {}
         places = dict(zip(arrays_of(kernel.calls), call.arguments, strict=True))
         for tensor in kept_weights(layer, kernel):
             raw = block[places[tensor.name].offset :][: tensor.size_bytes]

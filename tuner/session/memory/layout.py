@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+from nltsp.ir.sizes import Point, greatest, value_at
 from nltsp.runtime.plan import Place, block
 from tuner.graph.memory.arena import Lifetime, gaps, live_bytes, offsets, whole_lines
 from tuner.session.network.part import Subgraph
@@ -27,7 +28,7 @@ class ArenaLayout:
     def __init__(
         self, part: Subgraph, scratch: Sequence[int], before: ArenaLayout | None = None
     ) -> None:
-        self._part, self._lives = part, _lifetimes(part)
+        self._part, self._lives = part, lifetimes(part)
         sizes = [tensor.size_bytes for tensor in part.outputs.values()]
         self._starts = [*accumulate(map(whole_lines, sizes), initial=0)]
         self._lives |= {at: Lifetime(at, at, size) for at, size in enumerate(scratch) if size}
@@ -47,6 +48,9 @@ class ArenaLayout:
     @property
     def _buffers(self) -> Mapping[Key, int]:
         return {key: at for key, at in self._offsets.items() if not isinstance(key, int)}
+
+    def at(self, point: Point) -> ArenaLayout:
+        return self
 
     @property
     def live_bytes(self) -> list[int]:
@@ -75,14 +79,15 @@ class ArenaLayout:
         return [max(size for _, size in gaps(spans, top)) for spans in taken]
 
 
-def _lifetimes(part: Subgraph) -> dict[Key, Lifetime]:
+def lifetimes(part: Subgraph) -> dict[Key, Lifetime]:
+    """The lifetime of each buffer of a part, other than its inputs."""
     found: dict[Key, Lifetime] = {}
     for at, layer in enumerate(part.layers):
         for tensor in layer.task.problem.inputs + layer.task.problem.outputs:
             if (name := layer.buffers.get(tensor.name)) and name not in part.inputs:
                 first, _, size_bytes = found.get(name, (at, at, 0))
-                end = layer.offsets.get(tensor.name, 0) + tensor.size_bytes
-                found[name] = Lifetime(first, at, max(size_bytes, end))
+                end = layer.offsets.get(tensor.name, 0) + value_at(tensor.size_bytes, layer.sizes)
+                found[name] = Lifetime(first, at, greatest(size_bytes, end) if size_bytes else end)
     for name in (*part.outputs, *part.checks):
         lends = name in part.outputs and part.arranged is not None
         first = found[name].first if lends or name in part.checks else 0

@@ -16,13 +16,14 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from tuner.report.facts import MemoryFacts, TaskFacts
 from tuner.report.results import INTERRUPTED, NetworkResult
 from tuner.search import scheduler
-from tuner.session.checks.check import Mismatch, judge
+from tuner.session.checks.verifier import Checked, Verifier
 from tuner.session.memory.planning import Planned, plan
 from tuner.session.memory.shrinking import shrink
-from tuner.session.network.assembly import Assembly, assemble
-from tuner.session.network.part import Subgraph, layers_by_task, workloads_of
+from tuner.session.network.assembly import Assembly, Programs, assemble
+from tuner.session.network.part import Subgraph, layers_by_task
 from tuner.session.network.race import layer_times_us, race
 from tuner.session.network.task import LayerTask
+from tuner.session.ranges.coverage import Coverage
 from tuner.session.session import Session
 from tuner.session.winograd.summation import harmful_algorithms
 
@@ -31,6 +32,10 @@ logger = logging.getLogger(__name__)
 # Weights grow when they are transformed, and share the caches with activations and other programs.
 _CROWDING, _MAX_COLD_BYTES = 4, 192 << 20
 _RACE_SHARE, _MAX_RACE_S, _HEATS_WITHOUT_A_CLOCK = 0.15, 60.0, 6
+# The share of the search after which the schedules of a range agree on how to pack the weights.
+_SETTLING = 0.5
+# At a size that takes longer than this, a network is not raced or timed, because trials hold there.
+_MAX_RACED_US = 3e5
 _TIMING_S, _SAMPLES = 0.4, 15
 _UNCHECKED = (
     "The last check was interrupted, so the network has the kernels from before the search. "
@@ -40,64 +45,81 @@ _UNCHECKED = (
 
 @dataclass(frozen=True)
 class Tuned:
-    """The parts as they were linked, which passes for memory may have changed, and the `result`."""
+    """The parts as they were linked, which passes for memory may have changed, and the `result`.
+
+    `views` has the parts at each size that was timed. The `result` is of the first.
+    """
 
     parts: Sequence[Subgraph]
     tasks: Sequence[LayerTask]
     assembly: Assembly
     result: NetworkResult
+    views: Sequence[Sequence[Subgraph]]
+    programs: Programs
 
 
 def tune_parts(
-    session: Session, parts: Sequence[Subgraph], resumes: bool, epilogue_s: Callable[[float], float]
+    session: Session,
+    parts: Sequence[Subgraph],
+    resumes: bool,
+    epilogue_s: Callable[[Sequence[float]], float],
 ) -> Tuned:
     """Tune the parts together, and link them. Once every task has a kernel, Ctrl-C ends the search.
 
     A first Ctrl-C during the last check leaves the network that passed before the search.
     If the run `resumes`, a folder that has records is searched on. `epilogue_s` says how much of
-    the budget the caller wants left over, given the network's time.
+    the budget the caller wants left over, given the network's time at each size that is timed.
     """
     setup, budget = session.setup, session.budget
     goal, target, linker = setup.memory, setup.target, setup.backend.linker
     assert linker
     planned = plan(parts, goal, target, budget) if goal else None
     parts, layouts = (planned.parts, planned.rooms.layouts) if planned else (parts, [])
-    problems = [workload.problem for workload, _ in workloads_of(parts)]
+    coverage = Coverage(parts)
+    problems = [workload.problem for workload, _ in coverage.workloads]
     cold_bytes = min(_CROWDING * sum(part.weights_bytes for part in parts), _MAX_COLD_BYTES)
     with (
         session.devices(problems, cold_bytes) as devices,
         linker.builders(devices, target, setup.options.timeout) as builders,
     ):
-        session.tasks = tasks = _tasks(session, parts, devices, planned, resumes)
-        build = functools.partial(
-            assemble, parts, builders=builders, target=target, promised=layouts
-        )
-        budget.reserve_s = epilogue_s(0)
+        coverage.take(tasks := _tasks(session, coverage, devices, planned, resumes))
+        session.tasks = coverage.tasks_of(coverage.views[0])
+        build = functools.partial(assemble, builders=builders, target=target, promised=layouts)
+        budget.reserve_s = epilogue_s([0])
         scheduler.first_round(tasks, budget)
         builders.compiled([task.program for task in tasks])
+        coverage.weigh()
         # A fault shows now, and not when the time is spent.
-        start = time.monotonic()
-        assembly, error, build_s = _checked(parts, tasks, build, setup.seed)
-        first_us = float(layer_times_us(parts, assembly).sum())
+        start, verifier = time.monotonic(), Verifier(coverage, build, session)
+        checked = verifier.checked()
+        raced = _raced(coverage, checked.assembly)
         checked_s = time.monotonic() - start
         passed = [(task, task.winner, task.outcome) for task in tasks]
-        heat_s = build_s + 18e-6 * first_us
-        after_s = checked_s + _TIMING_S + 10e-6 * first_us + epilogue_s(first_us)
+        heats_s = [checked.build_s + 18e-6 * time_us for time_us in raced.values()]
+        after_s = checked_s + _TIMING_S + 10e-6 * raced[0] + epilogue_s([*raced.values()])
         race_s = min(_RACE_SHARE * budget.seconds, _MAX_RACE_S)
-        race_s = race_s if np.isfinite(budget.seconds) else _HEATS_WITHOUT_A_CLOCK * heat_s
+        race_s = race_s if np.isfinite(budget.seconds) else _HEATS_WITHOUT_A_CLOCK * sum(heats_s)
         budget.reserve_s = race_s + after_s
 
         def search() -> str:
+            if coverage.has_ranges:
+                scheduler.search(tasks, budget, pause=_SETTLING)
+                coverage.settle_packings(session.ranker)
             stopped = scheduler.search(tasks, budget)
             if planned and goal and goal.smallest and budget.used_trials:
                 shrink(tasks, planned)
-            race(parts, tasks, build, heat_s, min(time.monotonic() + race_s, budget.end - after_s))
+            end = min(time.monotonic() + race_s, budget.end - after_s)
+            for done, (view, heat_s) in enumerate(zip(views, heats_s, strict=True)):
+                now, own = time.monotonic(), functools.partial(build, view)
+                share_s = (end - now) * heat_s / sum(heats_s[done:])
+                race(view, coverage.tasks_of(view), own, heat_s, now + share_s)
             return stopped
 
+        views = [coverage.views[at] for at in raced]
         stopped = session.until_stopped(search)
         try:
             if any(task.winner != winner for task, winner, _ in passed):
-                assembly, error, _ = _checked(parts, tasks, build, setup.seed)
+                checked = verifier.checked()
         except KeyboardInterrupt:
             if stopped == INTERRUPTED:
                 raise
@@ -105,50 +127,62 @@ def tune_parts(
             stopped = INTERRUPTED
             for task, winner, outcome in passed:
                 task.winner, task.outcome = winner, outcome
+    assembly = checked.assembly
     if goal and (peak_bytes := assembly.peak_bytes(target.cores)) > (goal.limit_bytes or np.inf):
         raise TuningError(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
             "Pass a larger --max-memory."
         )
-    result = _finished(session, parts, tasks, assembly, error, stopped, resumes)
-    return Tuned(parts, tasks, assembly, result)
+    result = _finished(session, coverage, checked, stopped, resumes)
+    return Tuned(parts, tasks, assembly, result, views, checked.programs)
 
 
 def _tasks(
     session: Session,
-    parts: Sequence[Subgraph],
+    coverage: Coverage,
     devices: DeviceGroup,
     planned: Planned | None,
     resumes: bool,
 ) -> list[LayerTask]:
     searches_on = bool(session.earlier) and resumes and session.budget.trials > 0
     limits = planned.rooms.within(planned.limit_bytes) if planned else {}
-    harmful, tasks = harmful_algorithms(parts) if session.setup.options.winograd else {}, []
-    for at, (workload, count) in enumerate(workloads_of(parts)):
-        own = limits.get(workload.spec), harmful.get(workload.spec, frozenset())
+    harmful = harmful_algorithms(coverage.parts) if session.setup.options.winograd else {}
+    tasks = []
+    for at, (workload, count) in enumerate(coverage.workloads):
+        spec = (workload.general or workload).spec
+        own = limits.get(spec), harmful.get(spec, frozenset())
         tasks.append(LayerTask(session, workload, count, devices.device(at), searches_on, *own))
     return tasks
 
 
+def _raced(coverage: Coverage, assembly: Assembly) -> dict[int, float]:
+    """The time of each view that is quick enough to race, by its position. The first always is."""
+    found = {}
+    for at, (view, points) in enumerate(zip(coverage.views, coverage.points, strict=True)):
+        trials_us = sum(task.count * task.best_us for task in coverage.tasks_of(view))
+        if not at or trials_us <= _MAX_RACED_US:
+            found[at] = float(layer_times_us(view, assembly.at(points)).sum())
+    return found
+
+
 def _finished(
-    session: Session,
-    parts: Sequence[Subgraph],
-    tasks: Sequence[LayerTask],
-    assembly: Assembly,
-    error: float,
-    stopped: str,
-    resumes: bool,
+    session: Session, coverage: Coverage, checked: Checked, stopped: str, resumes: bool
 ) -> NetworkResult:
     """Time the network, and record each task's winner with its time in the network."""
-    outcome, layers_us = _timed(parts, assembly, error)
-    layers, facts = layers_by_task(parts, layers_us), []
+    view, tasks, remembers = coverage.views[0], coverage.tasks, stopped != INTERRUPTED
+    assembly = checked.assembly.at(coverage.points[0])
+    outcome, layers_us = _timed(view, assembly, checked.error)
+    layers, facts = layers_by_task(view, layers_us), []
     for task in tasks:
-        own = layers[task.spec]
-        winner = task.finish(median(layers_us[at] for at, _, _ in own), stopped != INTERRUPTED)
-        facts.append(TaskFacts(task.workload, own, task.history, winner, task.untuned))
+        if own := layers.get(task.spec):
+            winner = task.finish(median(layers_us[at] for at, _, _ in own), remembers)
+            facts.append(TaskFacts(task.workload, own, task.history, winner, task.untuned))
+        else:
+            task.finish(task.best_us, remembers)
     live = [size_bytes for layout in assembly.layouts for size_bytes in layout.live_bytes]
-    arranged = [part.arranged for part in parts if part.arranged]
+    arranged = [part.arranged for part in view if part.arranged]
     before = [step for each in arranged for step in each.before]
+    ranges = ", ".join(dict.fromkeys(str(part.ranges) for part in coverage.parts if part.ranges))
     return NetworkResult(
         target=session.setup.target,
         out=session.setup.out,
@@ -156,36 +190,16 @@ def _finished(
         outcome=outcome,
         effort=session.effort([record for task in tasks for record in task.records]),
         stopped=stopped,
-        stored_tasks=sum(task.is_stored for task in tasks),
+        stored_tasks=sum(task.is_stored for task in coverage.tasks_of(view)),
         resumes=resumes,
-        peak_bytes=assembly.peak_bytes(session.setup.target.cores),
+        peak_bytes=checked.assembly.peak_bytes(session.setup.target.cores),
         weights_bytes=assembly.weights_bytes,
         arranged=arranged,
         memory=MemoryFacts([*zip(layers_us, live, strict=True)], before),
+        ranges=ranges,
+        point=coverage.points[0][0],
+        schedules=len({branch.program for own in checked.programs.values() for branch in own}),
     )
-
-
-def _checked(
-    parts: Sequence[Subgraph], tasks: Sequence[LayerTask], build: Callable[..., Assembly], seed: int
-) -> tuple[Assembly, float, float]:
-    """A network that passes its check, with its error and the seconds that building it took.
-
-    While the network is wrong, a kernel that is to blame gives way to the default schedule, or
-    else Winograd to plain summation.
-    """
-    while True:
-        start = time.monotonic()
-        assembly = build({task.workload.spec: task.program for task in tasks})
-        build_s, winograd = time.monotonic() - start, [t for t in tasks if t.uses_winograd]
-        if not isinstance(verdict := judge(parts, assembly, seed, bool(winograd)), Mismatch):
-            return assembly, verdict, build_s
-        blamed = [task for task in tasks if task.workload.spec == verdict.kernel]
-        if any(task.use_default() for task in blamed):
-            continue
-        if not winograd:
-            raise TuningError(verdict.message)
-        for task in tasks:
-            task.forgo_winograd()
 
 
 def _timed(

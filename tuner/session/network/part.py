@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from measure.checks.compare import Expected, max_error
 from measure.checks.verify import ERROR_LIMITS
 from nltsp.errors import InputError
+from nltsp.ir.sizes import Point, nominal
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.artifacts.manifest import digest
 from tuner.graph.graph import Graph
 from tuner.graph.layers import Layer, layers_of
@@ -29,6 +31,8 @@ class Subgraph:
     `expected` is what the original gives for the `examples`. `checks` are as in a graph.
     It keeps its `graph` for as long as that may be arranged anew. The `original` has none of the
     graph's constants, because the layers have their own.
+
+    If it has `ranges`, its shapes depend on those. `at` gives it at one size, which can be run.
     """
 
     layers: Sequence[Layer]
@@ -40,6 +44,7 @@ class Subgraph:
     graph: Graph | None
     original: Original
     arranged: Arranged | None = None
+    ranges: Ranges = NO_RANGES
 
     @staticmethod
     def of(original: Original, fuses_lookups: bool = True) -> Subgraph:
@@ -59,16 +64,34 @@ class Subgraph:
             )
         )
         examples, expected = original.examples_and_results()
-        for tensor, right in zip(outputs.values(), expected, strict=True):
-            if (tensor.dtype, tensor.shape) != (right.dtype.name, right.shape):
-                raise InputError(
-                    f"the output {tensor.name!r:.200} was imported as {tensor.dtype} "
-                    f"{tensor.shape}, and the original gives {right.dtype} {right.shape}. Export "
-                    "the network without the operator that makes it."
-                )
+        _check_shapes([tensor.at(original.point) for tensor in outputs.values()], expected)
         original = replace(original, graph=replace(graph, constants={}))
-        layers = layers_of(graph)
-        return Subgraph(layers, inputs, outputs, graph.checks, examples, expected, graph, original)
+        ends = inputs, outputs, graph.checks, examples, expected
+        return Subgraph(layers_of(graph), *ends, graph, original, ranges=graph.ranges)
+
+    def at(self, point: Point, runs_original: bool = False) -> Subgraph:
+        """The part at these sizes. It has `expected` results only if it `runs_original`."""
+        if not self.ranges:
+            return self
+        original = self.original.at(point)
+        inputs, outputs = (
+            {name: tensor.at(point) for name, tensor in some.items()}
+            for some in (self.inputs, self.outputs)
+        )
+        examples, expected = original.examples, tuple[Array, ...]()
+        if runs_original:
+            examples, expected = map(tuple, original.examples_and_results())
+            _check_shapes([*outputs.values()], expected)
+        tasks, layers = dict[object, Layer](), list[Layer]()
+        for layer in self.layers:
+            if (
+                key := (layer.task.spec, *layer.sizes.values(), *layer.offsets.items())
+            ) not in tasks:
+                tasks[key] = layer.at(point)
+            own = tasks[key]
+            layers.append(replace(layer, task=own.task, offsets=own.offsets, sizes=own.sizes))
+        ends = inputs, outputs, self.checks, examples, expected
+        return Subgraph(layers, *ends, None, original, self.arranged)
 
     @property
     def specs(self) -> Sequence[str]:
@@ -106,12 +129,22 @@ class Subgraph:
         }
 
 
+def _check_shapes(outputs: Sequence[Tensor], expected: Sequence[Array]) -> None:
+    for tensor, right in zip(outputs, expected, strict=True):
+        if (tensor.dtype, tensor.shape) != (right.dtype.name, right.shape):
+            raise InputError(
+                f"the output {tensor.name!r:.200} was imported as {tensor.dtype} "
+                f"{tensor.shape}, and the original gives {right.dtype} {right.shape}. Export "
+                "the network without the operator that makes it."
+            )
+
+
 def workloads_of(parts: Sequence[Subgraph]) -> list[tuple[Workload, int]]:
     """The distinct tasks, each with how many layers it is, the most work first."""
     found = {layer.task.spec: layer.task for part in parts for layer in part.layers}
     counts = Counter(layer.task.spec for part in parts for layer in part.layers)
     pairs = [(workload, counts[spec]) for spec, workload in found.items()]
-    return sorted(pairs, key=lambda pair: -pair[0].problem.flops * pair[1])
+    return sorted(pairs, key=lambda pair: -nominal(pair[0].problem.flops) * pair[1])
 
 
 def layers_by_task(
@@ -127,4 +160,5 @@ def layers_by_task(
 def fingerprint(parts: Sequence[Subgraph]) -> str:
     """A digest of the layers' kinds and sizes, without the ids, which a weight can change."""
     specs = [spec.partition("id=")[0] for part in parts for spec in part.specs]
+    specs += [str(part.ranges) for part in parts if part.ranges]
     return digest(" ".join(specs).encode())[:16]

@@ -10,17 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nltsp.ir.program import Program
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.sketch import Candidate
-from tuner.session.network.assembly import Assembly
+from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
 from tuner.session.network.task import LayerTask
 
 _MIN_TURNS = 4
 _FINAL_HEATS, _FINAL_WEIGHT = 2, 2
 
-Assembler = Callable[[Mapping[str, Program]], Assembly]
+Assembler = Callable[[Programs], Assembly]
 
 
 def layer_times_us(parts: Sequence[Subgraph], assembly: Assembly, runs: int = 1) -> Array:
@@ -43,7 +42,7 @@ def race(
         return
     finals = min(_FINAL_HEATS, fitting // 3)
     heats = min(max(map(len, finalists.values())) - 1, fitting - finals * _FINAL_WEIGHT)
-    programs = {task.workload.spec: task.program for task in tasks}
+    programs = {task.spec: [Branch(task.program)] for task in tasks}
     specs = np.array([layer.task.spec for part in parts for layer in part.layers])
     holder = assemble(programs)
     # For each finalist, the logarithm of its time over the holder's, in each turn.
@@ -51,7 +50,7 @@ def race(
 
     def heat(challengers: Mapping[LayerTask, Candidate], seconds: float) -> None:
         stop, turns = time.monotonic() + seconds, 0
-        rival = assemble(programs | {t.workload.spec: c.program for t, c in challengers.items()})
+        rival = assemble(programs | {t.spec: [Branch(c.program)] for t, c in challengers.items()})
         while turns < _MIN_TURNS or time.monotonic() < stop:
             (theirs,), (ours,) = (layer_times_us(parts, each) for each in (holder, rival))
             for task, challenger in challengers.items():

@@ -11,6 +11,7 @@ from typing import Any
 
 from measure.device import RemoteBackend
 from measure.timing import sample_us, samples_us
+from nltsp.runtime.arrays import Array
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
 from tuner.report import network
@@ -82,27 +83,29 @@ class NetworkRun:
     def tune(self, session: Session) -> tuple[Tuned, Facts, dict[str, Any]]:
         """Tune and export the whole network. Returns the report's facts and JSON too."""
 
-        def epilogue_s(latency_us: float) -> float:
-            comparing_s = 2 * _TURNS * (_TURN_S + 4e-6 * latency_us)
+        def epilogue_s(times_us: Sequence[float]) -> float:
+            comparing_s = sum(2 * _TURNS * (_TURN_S + 4e-6 * time_us) for time_us in times_us)
             return comparing_s + _WRITING_S + self.part.weights_bytes / _BYTES_A_SECOND
 
         setup, budget, rows, peer_us = self.setup, session.budget, [], None
         tuned = tune_parts(session, [self.part], True, epilogue_s)
         export(setup, tuned, self.file, session.ranker.model)
-        if tuned.result.stopped != INTERRUPTED:
-            peer_us, ours_us = self._compare(tuned)
-            rows.append(("original", f"{figure(peer_us)} µs in {self.original.peer}"))
-            rows.append(
-                ("in turns", said := verdict("the network", ours_us, "the original", peer_us))
-            )
-            if peer_us < ours_us:
+        for (view,) in tuned.views if tuned.result.stopped != INTERRUPTED else ():
+            theirs_us, ours_us = self._compare(tuned, view.examples)
+            said = verdict("the network", ours_us, "the original", theirs_us)
+            said += (sizes := network.at_sizes(view.original.point))
+            if peer_us is None:
+                rows.append(("original", f"{figure(theirs_us)} µs in {self.original.peer}{sizes}"))
+            rows.append(("" if peer_us else "in turns", said))
+            peer_us = peer_us or theirs_us
+            if theirs_us < ours_us:
                 logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
         facts = network.facts(self.title, tuned.result, budget, rows)
         last = "load it", f"network = tuner.load({str(setup.out)!r})"
         data = network.as_json(self.title, tuned.result, budget, peer_us)
         return tuned, replace(facts, rows=[*facts.rows, last]), data
 
-    def _compare(self, tuned: Tuned) -> list[float]:
+    def _compare(self, tuned: Tuned, examples: Sequence[Array]) -> list[float]:
         """Time the original and the network, in turns that outlast the other's spinning threads."""
         calls: list[Callable[..., object]] = [
             self.original.timed or self.original.run,
@@ -111,7 +114,7 @@ class NetworkRun:
         times = list[float](), list[float]()
         for _ in range(_TURNS):
             for call, own in zip(calls, times, strict=True):
-                bound = functools.partial(call, *self.part.examples)
+                bound = functools.partial(call, *examples)
                 sample_us(bound, _TURN_S / 2)
                 own += samples_us(bound, _TURN_S / 2, 5)
         return [*map(median, times)]
@@ -132,8 +135,8 @@ def tune_in_memory(
     lists those that lose.
     """
 
-    def epilogue_s(latency_us: float) -> float:
-        return _WRITING_S + (_RACED_CALLS * 1e-6 * latency_us if race else 0)
+    def epilogue_s(times_us: Sequence[float]) -> float:
+        return _WRITING_S + (_RACED_CALLS * 1e-6 * times_us[0] if race else 0)
 
     if setup.options.out is None:
         setup = with_default_folder(setup, label, parts)

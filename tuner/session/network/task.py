@@ -1,7 +1,7 @@
 """One task of a network: all its layers that compute alike, and the search for their kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from tuner.search import store
 from tuner.search.history import History
 from tuner.search.task import Task
 from tuner.session.memory.rooms import MemoryLimit
+from tuner.session.ranges.packing import Packing, confined
 from tuner.session.session import Session
 from tuner.session.winograd.repair import with_a_repair
 from tuner.session.winograd.watching import is_winograd
@@ -57,6 +58,8 @@ class LayerTask(Task):
         self.winner: Candidate | None = None
         self.outcome: Outcome | None = None
         self.is_stored = self._is_settled = False
+        self._space: Space | None = None
+        self._packings: Collection[Packing] = ()
         self._spent, self._verdicts, self._fault = list[Record](), dict[int, Outcome](), ""
 
     def start(self, trials: int, others: Sequence[Task]) -> None:
@@ -75,9 +78,10 @@ class LayerTask(Task):
         is_known = any(record.target.identity == setup.target.identity for record in stored)
         found += stored if is_known else store.under_former_names(setup.store, spec)
         found += self._spent
-        space = Space.of(self.workload, setup.target, setup.options.winograd)
+        space = self._whole_space()
         allowed = tuple(sketch for sketch in space.sketches if sketch.family not in self._barred)
-        space = with_a_repair(replace(space, sketches=allowed))
+        space = replace(space, sketches=allowed)
+        space = confined(space, self._packings) if self._packings else space
         space = self._limit.confined(space) if self._limit else space
         history = History(space, self._device.source, logs, [r for r in found if r.chosen])
         self.is_stored = bool(history.chosen) and not self._searches_on
@@ -87,6 +91,19 @@ class LayerTask(Task):
         self.is_open = not self.is_stored
         if not self._goes_on():
             self._guess(trials)
+
+    def _whole_space(self) -> Space:
+        """The space before any limits. It is derived once for all kin."""
+        if self._space is None:
+            setup = self._session.setup
+            known = (
+                task._space for task in self.kin if isinstance(task, LayerTask) and task._space
+            )
+            space = next(known, None) or with_a_repair(
+                Space.of(self.workload, setup.target, setup.options.winograd)
+            )
+            self._space = space.at(self.workload)
+        return self._space
 
     @property
     def leader(self) -> Candidate | None:
@@ -160,10 +177,19 @@ class LayerTask(Task):
     def forgo_winograd(self) -> None:
         """Go on with the other algorithms, and with what is known of their kernels."""
         if self.history and any(map(is_winograd, self.search.space.sketches)):
-            self._barred = frozenset(winograd.NAMES.values())
-            self._spent, self.winner, self._is_settled = self.records, None, False
-            self.twins.remove(self)
-            self.start(0, [])
+            self._barred, self._packings = frozenset(winograd.NAMES.values()), ()
+            self._start_again([])
+
+    def keep_to(self, packings: Collection[Packing], others: Sequence[Task]) -> None:
+        """Go on with only the programs that pack the weights in one of these ways."""
+        if self.winner and not self._is_settled:
+            self._packings = packings
+            self._start_again([task for task in others if task is not self])
+
+    def _start_again(self, others: Sequence[Task]) -> None:
+        self._spent, self.winner, self._is_settled = self.records, None, False
+        self.twins.remove(self)
+        self.start(0, others)
 
     def use_default(self) -> bool:
         """Settle on the default schedule. False if it has that already, or cannot have it."""

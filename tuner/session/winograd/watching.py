@@ -12,6 +12,7 @@ from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
+from nltsp.ir.sizes import size_of, varies
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Buffer, Const, Load, apply, cast
 from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
@@ -59,7 +60,7 @@ def watched(space: Space, then: tuple[Node, ...] = ()) -> Space:
             return sketch
         parts = sketch.name, sketch.holes, sketch.algorithm, sketch.nest, sketch.limits
         before, after = _watch(sketch.algorithm, space.target)
-        return _Watched(*parts, before, after + then)
+        return _Watched(*parts, before, after + then, point=sketch.point)
 
     return replace(space, sketches=tuple(map(with_a_watch, space.sketches)))
 
@@ -98,12 +99,16 @@ def _watch(algorithm: Algorithm, target: Target) -> tuple[tuple[Node, ...], tupl
 
 def _squares(buffer: Buffer, total: Load, target: Target) -> tuple[Node, ...]:
     """Add its squares to `total`, in a share for each core. The last two shares may overlap."""
-    size, name = int(buffer.size), f"{SQUARES}_{buffer.name}"
+    size, name = size_of(buffer.size), f"{SQUARES}_{buffer.name}"
     lanes, vectors = target.vector_bytes // 4, _VECTORS
-    lanes, vectors = (lanes, vectors) if size >= lanes * vectors else (1, 1)
-    cores, width = target.cores if size >= _PARALLEL_FROM else 1, lanes * vectors
-    steps = min(-(-size // (cores * width)), size // width)
-    shares = -(-size // (steps * width))
+    if varies(size):
+        cores = shares = target.cores
+        steps = -(-size // (cores * (width := lanes * vectors)))
+    else:
+        lanes, vectors = (lanes, vectors) if size >= lanes * vectors else (1, 1)
+        cores, width = target.cores if size >= _PARALLEL_FROM else 1, lanes * vectors
+        steps = min(-(-size // (cores * width)), size // width)
+        shares = -(-size // (steps * width))
 
     def loop(word: str, extent: int, kind: LoopKind = LoopKind.SERIAL) -> tuple[For, Index]:
         return For(f"{name}:{word}", Index.of(extent), kind), Index.of(f"{name}:{word}")
@@ -114,13 +119,15 @@ def _squares(buffer: Buffer, total: Load, target: Target) -> tuple[Node, ...]:
         loop("vector", vectors, LoopKind.UNROLL),
         loop("lane", lanes, LoopKind.VECTOR),
     )
-    at = (s * (steps * width)).min(size - steps * width) + k * width + v * lanes + j
+    start = s * (steps * width)
+    at = (start if varies(size) else start.min(size - steps * width)) + k * width + v * lanes + j
+    inside = (size - 1 - at,) if varies(size) else ()
     element = cast(buffer.at(*[0] * (len(buffer.shape) - 1), at), _DTYPE)
     sums = replace(Buffer.of(f"{name}_lanes", _DTYPE, width), scope="local")
     own, part = sums.at(v * lanes + j), Buffer.of(name, _DTYPE, shares, lanes).at(s, j)
     each = (
         *wrap([vector, lane], Store(own, _ZERO)),
-        *wrap([step, vector, lane], Store(own, apply("mul", element, element), combine="add")),
+        *wrap([step, vector, lane], Store(own, apply("mul", element, element), inside, "add")),
         *wrap([lane], Store(part, _ZERO)),
         *wrap([vector, lane], Store(part, own, combine="add")),
     )

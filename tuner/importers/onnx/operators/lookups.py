@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nltsp.ir.dtype import DType
-from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import lookups
 from tuner.graph.ops.arithmetic import quotient, remainder
 from tuner.graph.ops.shapes import along, axis_of, reshape, sliced, split, unsqueeze
@@ -47,8 +46,8 @@ def _scatter_nd(node: OnnxNode) -> Term:
 def _fitting_indices(node: OnnxNode) -> Term:
     """The indices of GatherElements or ScatterElements, checked to fit the data's other axes."""
     x, indices = node.x, node.tensor(1)
-    if any(indices.shape[at] > n for at, n in enumerate(x.shape) if at != node.axis):
-        raise UnsupportedError(f"indices of the shape {indices.shape} do not fit {x.shape}")
+    for room in (n - indices.shape[at] for at, n in enumerate(x.shape) if at != node.axis):
+        x.builder.require(room, f"indices of the shape {indices.shape} fit {x.shape}")
     return indices
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
+from nltsp.ir.sizes import greatest
 from tuner.graph.ops import windows
 from tuner.graph.ops.arithmetic import quotient, remainder
 from tuner.graph.ops.lookups import put_at
@@ -37,7 +38,7 @@ def _window(node: OnnxNode, sizes: Sequence[int]) -> Window:
     if (auto_pad := node.choice("auto_pad", *_AUTO_PADS)) == "NOTSET":
         return window
     each = zip(node.x.shape[2:], window.strides, window.spans, strict=True)
-    totals = [max((n - 1) // stride * stride + span - n, 0) for n, stride, span in each]
+    totals = [greatest((n - 1) // stride * stride + span - n, 0) for n, stride, span in each]
     return _shared_out(window, [0 if auto_pad == "VALID" else total for total in totals], auto_pad)
 
 
@@ -70,16 +71,7 @@ def _transposed_convolution(node: OnnxNode) -> Term:
 def _pool(node: OnnxNode) -> tuple[Window, list[int]]:
     """The window, and at how many places it stops. With `ceil_mode`, none starts in the padding."""
     window, extents = _window(node, node["kernel_shape"]), node.x.shape[2:]
-    if not node.get("ceil_mode"):
-        return window, window.counts(extents)
-    counts = []
-    for n, pads, span, stride in zip(
-        extents, window.pads, window.spans, window.strides, strict=True
-    ):
-        count = -((span - n - sum(pads)) // stride) + 1
-        starts_in_padding = (count - 1) * stride >= n + pads[0]
-        counts.append(count - 1 if starts_in_padding else count)
-    return window, counts
+    return window, window.ceiled(extents) if node.get("ceil_mode") else window.counts(extents)
 
 
 def _max_pool(node: OnnxNode) -> list[Term]:

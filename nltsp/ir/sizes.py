@@ -1,0 +1,290 @@
+"""Sizes that each call gives, and the integers that follow from them.
+
+A `Size` stands wherever an extent, a count of bytes or an offset may be an `int`. It is a formula
+over named dimensions, each of which is at least 1. Bundles carry this module.
+"""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from math import gcd
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from nltsp.ir.index import SIZE_MARK, Factor, HasIndex, Index, IndexCall, VariesError
+
+# The value of each dimension, by its name.
+Point = Mapping[str, int]
+# What a dimension counts as where a rule only needs to know which of two things is the larger.
+_NOMINAL = 256
+
+if TYPE_CHECKING:
+    # At run time it is no int, so numpy and `range` raise, where they would use a wrong number.
+    _Whole = int
+else:
+    _Whole = object
+
+
+class Size(HasIndex, _Whole):
+    """An integer that depends on a call's sizes. Arithmetic that cancels them gives an `int`.
+
+    `==` says whether two are equal at all sizes, and a `Size` is true because it is not always
+    zero. An order that depends on the sizes raises `VariesError`, and so does `int`.
+    """
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Size, (self.index,)
+
+    def __hash__(self) -> int:
+        return hash(self.index)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.index == other.index
+
+    def __repr__(self) -> str:
+        return str(self.index).replace(SIZE_MARK, "")
+
+    def __index__(self) -> int:
+        raise VariesError(self.index)
+
+    def __truediv__(self, other: object) -> NoReturn:
+        raise VariesError(self.index)
+
+    __rtruediv__ = __pow__ = __truediv__
+    # This makes numpy leave arithmetic to the methods here, which refuse an array.
+    __array_ufunc__ = None
+
+    def __neg__(self) -> int:
+        return Size(-self.index)
+
+    def __abs__(self) -> int:
+        return greatest(self, -self)
+
+    def __add__(self, other: int) -> int:
+        return _combined(operator.add, self, other)
+
+    def __sub__(self, other: int) -> int:
+        return _combined(operator.sub, self, other)
+
+    def __rsub__(self, other: int) -> int:
+        return _combined(operator.sub, other, self)
+
+    def __mul__(self, other: int) -> int:
+        return _combined(operator.mul, self, other)
+
+    def __floordiv__(self, other: int) -> int:
+        return _combined(_floor_quotient, self, other)
+
+    def __rfloordiv__(self, other: int) -> int:
+        return _combined(_floor_quotient, other, self)
+
+    def __mod__(self, other: int) -> int:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> int:
+        return other - other // self * self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __ge__(self, other: int) -> bool:
+        return _is_not_negative(self - other)
+
+    def __gt__(self, other: int) -> bool:
+        return _is_not_negative(self - other - 1)
+
+    def __le__(self, other: int) -> bool:
+        return _is_not_negative(other - self)
+
+    def __lt__(self, other: int) -> bool:
+        return _is_not_negative(other - self - 1)
+
+
+def dimension(name: str) -> int:
+    """The size of the dimension that has this name."""
+    return Size(Index.of(SIZE_MARK + name))
+
+
+def size_of(index: Index) -> int:
+    """An index that has no loop variable or hole, as an `int` or a `Size`."""
+    return Size(index) if index.names and index.is_invariant else int(index)
+
+
+def varies(*sizes: int) -> bool:
+    return any(isinstance(size, Size) for size in sizes)
+
+
+def dimensions_of(sizes: Iterable[int | Index]) -> tuple[str, ...]:
+    """The names of the dimensions that any of these depend on, sorted."""
+    names = {name for size in sizes for name in Index.of(size).names}
+    return tuple(sorted(name[1:] for name in names if name.startswith(SIZE_MARK)))
+
+
+def marked(point: Point) -> dict[str, Index]:
+    """The point in the form that substitutes it into indices. Its values may be `Size`s too."""
+    return {SIZE_MARK + name: Index.of(value) for name, value in point.items()}
+
+
+def value_at(size: int, point: Point) -> int:
+    """The size with the point's dimensions filled in."""
+    return size_of(size.index.substitute(marked(point))) if isinstance(size, Size) else size
+
+
+def nominal(size: int | Index) -> int:
+    """The size if every dimension were fairly large. It is for judging what pays, never what is."""
+    index = Index.of(size)
+    return int(index.substitute(dict.fromkeys(index.names, _NOMINAL)))
+
+
+def least(first: int, *others: int) -> int:
+    """`min` for sizes."""
+    for other in others:
+        if not is_sure(other - first):
+            ordered = sorted(map(Index.of, (first, other)), key=str)
+            first = other if is_sure(first - other) else size_of(ordered[0].min(ordered[1]))
+    return first
+
+
+def greatest(first: int, *others: int) -> int:
+    """`max` for sizes."""
+    return -least(-first, *(-other for other in others))
+
+
+def indicator(margin: int) -> int:
+    """1 at the sizes where the margin is not negative, and else 0."""
+    return 0 if is_sure(-1 - margin) else least(1, greatest(0, margin + 1))
+
+
+def is_sure(margin: int | Index) -> bool:
+    """Whether it can be shown that `margin` is not negative, whatever the sizes."""
+    index = Index.of(margin)
+    return _is_sure(index) if index.names else index.offset >= 0
+
+
+@lru_cache(maxsize=1 << 12)
+def _is_sure(index: Index) -> bool:
+    calls = [f for monomial, _ in index.terms for f in monomial if isinstance(f, IndexCall)]
+    if not calls:
+        from_one = {n: Index.of(n) + 1 for n in index.names if n.startswith(SIZE_MARK)}
+        return all(weight > 0 for _, weight in index.substitute(from_one).terms)
+    call = max(calls, key=lambda each: len(str(each)))
+    scale, rest = index.divided_by_factor(call)
+    if not ((rises := is_sure(scale)) or is_sure(-scale)):
+        return False
+    left, right = call.left, call.right
+    if call.op == "min":
+        return (all if rises else any)(is_sure(scale * side + rest) for side in (left, right))
+    if call.op == "%":
+        return is_sure(rest if rises else scale * (right - 1) + rest)
+    if right.names:
+        return is_sure(left) and is_sure(rest if rises else scale * left + rest)
+    # The whole is an integer, so it is enough that it is above -1.
+    slack = right.offset - 1
+    return is_sure(scale * (left - slack * rises) + rest * right + slack) or (
+        rises and is_sure(left) and is_sure(rest)
+    )
+
+
+def _is_not_negative(margin: int) -> bool:
+    if not (is_sure(margin) or is_sure(-1 - margin)):
+        raise VariesError(Index.of(margin))
+    return is_sure(margin)
+
+
+def _combined(operation: Callable[[Index, Index], Index], left: Any, right: Any) -> int:
+    for each in (left, right):
+        if isinstance(each, float) or getattr(each, "ndim", 0):
+            raise VariesError((left if isinstance(left, Size) else right).index)
+        if not hasattr(each, "__index__"):
+            return NotImplemented  # type: ignore[no-any-return]
+    return size_of(operation(Index.of(left), Index.of(right)))
+
+
+def _floor_quotient(index: Index, divisor: Index) -> Index:
+    """The quotient in a normal form, so that sizes which were reached differently compare equal."""
+    if divisor.names:
+        whole, rest = index.divided(divisor)
+        return index // divisor if rest.terms else whole
+    if (count := divisor.offset) <= 0:
+        return _floor_quotient(-index, -divisor) if count else Index.of(1 // count)
+    whole, rest = index.divided(divisor)
+    whole, rest = whole + rest.offset // count, rest - rest.offset + rest.offset % count
+    weights = [weight for monomial, weight in rest.terms if monomial]
+    if not weights:
+        return whole
+    if max(weights) < 0:
+        return whole - _floor_quotient(count - 1 - rest, divisor)
+    if (common := gcd(count, *weights)) > 1:
+        smaller = rest.divided(Index.of(common))[0] + rest.offset // common * bool(
+            rest.offset % common
+        )
+        return whole + _floor_quotient(smaller, Index.of(count // common))
+    for term in rest.terms:
+        match term:
+            case (IndexCall("//", inner, by),), 1 if not by.names:
+                return whole + _floor_quotient(inner + (rest - Index((term,))) * by, by * count)
+    return whole + rest // divisor
+
+
+def formula(size: int, dimensions: Sequence[str]) -> str:
+    """The size as Python, in which the dimensions are `s0`, `s1` and so on."""
+    numbered = {SIZE_MARK + name: Index.of(f"s{at}") for at, name in enumerate(dimensions)}
+    return str(Index.of(size).substitute(numbered))
+
+
+def from_formula(text: str, dimensions: Sequence[str]) -> int:
+    """The size that `formula` wrote. Raises `ValueError` for any other text."""
+    known = {f"s{at}": Index.of(dimension(name)) for at, name in enumerate(dimensions)}
+    operations: dict[type, Callable[[Index, Index], Index]] = {
+        ast.Add: operator.add,
+        ast.Sub: operator.sub,
+        ast.Mult: operator.mul,
+        ast.FloorDiv: operator.floordiv,
+        ast.Mod: operator.mod,
+    }
+
+    def read(node: ast.expr) -> Index:
+        match node:
+            case ast.Constant(int(number)):
+                return Index.of(number)
+            case ast.Name(name) if name in known:
+                return known[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -read(operand)
+            case ast.BinOp(left, op, right) if type(op) in operations:
+                return operations[type(op)](read(left), read(right))
+            case ast.Call(ast.Name("min"), [left, right], []):
+                return read(left).min(read(right))
+        raise SyntaxError
+
+    try:
+        return size_of(read(ast.parse(text, mode="eval").body))
+    except (SyntaxError, RecursionError, MemoryError, ZeroDivisionError):
+        raise ValueError(f"{text!r:.40} is not a size") from None
+
+
+def evaluator(sizes: Sequence[int], dimensions: Sequence[str]) -> Callable[..., tuple[int, ...]]:
+    """A quick function from the dimensions' values to those of all the sizes."""
+    parameters = ", ".join(f"s{at}" for at in range(len(dimensions)))
+    results = "".join(f"{formula(size, dimensions)}, " for size in sizes)
+    function: Callable[..., tuple[int, ...]] = eval(f"lambda {parameters}: ({results})")
+    return function
+
+
+def own_dimensions(indices: Iterable[Index]) -> dict[Factor, int]:
+    """The factors of these indices that depend on sizes alone, each with a size of at least 1.
+
+    That size is the factor itself, or one more if the factor may be zero.
+    """
+    found = dict[Factor, int]()
+    for index in indices:
+        for factor in (each for monomial, _ in index.terms for each in monomial):
+            if (alone := Index((((factor,), 1),))).is_invariant:
+                found[factor] = Size(alone if is_sure(alone - 1) else alone + 1)
+            elif isinstance(factor, IndexCall):
+                found |= own_dimensions((factor.left, factor.right))
+    return found

@@ -1,0 +1,95 @@
+"""Read a call's sizes off the shapes of its inputs, or say why they do not fit the plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nltsp.errors import InputError
+from nltsp.ir.index import Index
+from nltsp.ir.sizes import Point, dimension, dimensions_of, evaluator, value_at, varies
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.ranges import Ranges
+
+Shape = tuple[int, ...]
+
+
+class InputSizes:
+    """Finds the dimensions' sizes. Each is an extent of an input, perhaps scaled and shifted."""
+
+    def __init__(self, inputs: Sequence[Tensor], ranges: Ranges) -> None:
+        self._inputs, self._ranges = inputs, ranges
+        self._sources = [_source(name, inputs) for name in ranges.names]
+        extents = [extent for tensor in inputs for extent in tensor.shape]
+        margins = [requirement.margin for requirement in ranges.requirements]
+        self._extents, self._margins = (evaluator(x, ranges.names) for x in (extents, margins))
+
+    def of(self, shapes: Sequence[Shape]) -> tuple[int, ...]:
+        """The size of each dimension, in the order of the ranges."""
+        for tensor, shape in zip(self._inputs, shapes, strict=True):
+            if len(shape) != len(tensor.shape):
+                raise _misfit(tensor, shape)
+        sizes = [(shapes[at][axis] - shift) // scale for at, axis, scale, shift in self._sources]
+        if min(sizes) < 1:
+            at, _, _, _ = self._sources[sizes.index(min(sizes))]
+            name, tensor = self._ranges.names[sizes.index(min(sizes))], self._inputs[at]
+            raise InputError(
+                f"{tensor.name} has the shape {tuple(shapes[at])}, which makes {name} less than 1. "
+                "Leave out the call, or pad the input."
+            )
+        if self._extents(*sizes) != tuple(extent for shape in shapes for extent in shape):
+            raise self._disagreement(shapes, self.point(sizes))
+        for requirement, margin in zip(
+            self._ranges.requirements, self._margins(*sizes), strict=True
+        ):
+            if not requirement.holds(margin):
+                point, names = self.point(sizes), dimensions_of([requirement.margin])
+                given = ", ".join(f"{name}={point[name]}" for name in names)
+                raise InputError(
+                    f"{given} is not possible: {requirement.reason}. Give other sizes."
+                )
+        return tuple(sizes)
+
+    def point(self, sizes: Sequence[int]) -> Point:
+        return dict(zip(self._ranges.names, sizes, strict=True))
+
+    def _disagreement(self, shapes: Sequence[Shape], point: Point) -> InputError:
+        for tensor, shape in zip(self._inputs, shapes, strict=True):
+            for axis, (extent, given) in enumerate(zip(tensor.shape, shape, strict=True)):
+                if value_at(extent, point) == given:
+                    continue
+                names = dimensions_of([extent])
+                at, own, _, _ = (
+                    self._sources[self._ranges.names.index(names[0])] if names else (0,) * 4
+                )
+                if not names or (self._inputs[at] is tensor and own == axis):
+                    return _misfit(tensor, shape)
+                return InputError(
+                    f"the inputs disagree on {names[0]}: {self._inputs[at].name} has the shape "
+                    f"{tuple(shapes[at])}, which makes it {point[names[0]]}, but {tensor.name} has "
+                    f"{tuple(shape)} for {shown(tensor.shape)}. Give them the same {names[0]}."
+                )
+        raise AssertionError("the shapes agree")
+
+
+def shown(shape: Shape) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _misfit(tensor: Tensor, shape: Shape) -> InputError:
+    return InputError(
+        f"{tensor.name} has the shape {tuple(shape)}, and must have {shown(tensor.shape)}. "
+        "Reshape it, or tune for what you have."
+    )
+
+
+def _source(name: str, inputs: Sequence[Tensor]) -> tuple[int, int, int, int]:
+    """The input and axis whose extent is `scale * dimension + shift`, and those two numbers."""
+    found = []
+    for at, tensor in enumerate(inputs):
+        for axis, extent in enumerate(tensor.shape):
+            scale, shift = Index.of(extent).divided(Index.of(dimension(name)))
+            if varies(extent) and not (scale.names or shift.names) and scale.offset > 0:
+                found.append((at, axis, scale.offset, shift.offset))
+    if not found:
+        raise ValueError(f"no input's shape gives the size of {name!r:.40}")
+    return min(found, key=lambda source: source[2:] != (1, 0))

@@ -1,0 +1,156 @@
+"""The dimensions whose sizes each call gives: what they were tuned for, and what they must obey.
+
+Bundles carry this module, so it keeps to numpy and Python 3.10.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from nltsp.ir.index import SIZE_MARK, Factor, Index, Number
+from nltsp.ir.sizes import Point, dimension, dimensions_of, value_at, varies
+
+_DRAWS = 384
+_BEYOND_A_VECTOR = 9
+# Models that halve a map several times and double it again take only multiples of these.
+_MULTIPLES = (1, 2, 8, 32, 64, 128, 3, 14)
+
+
+@dataclass(frozen=True)
+class Range:
+    """The sizes of one dimension to tune for. A call may give any other positive size."""
+
+    name: str
+    least: int
+    most: int
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.least}..{self.most}"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A `Size` that must not be negative, or must be zero if it `is_exact`, and the `reason`."""
+
+    margin: int
+    is_exact: bool
+    reason: str
+
+    def holds(self, margin: Number) -> Number:
+        return margin == 0 if self.is_exact else margin >= 0
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """The dimensions of a program. One of fixed sizes has none, and is false."""
+
+    each: tuple[Range, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.each)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.each))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.each)
+
+    def requiring(self, requirement: Requirement) -> Ranges:
+        margins = requirement.margin, -requirement.margin
+        alike = (old for old in self.requirements if old.margin in margins[: 1 + old.is_exact])
+        if any(old.is_exact >= requirement.is_exact for old in alike):
+            return self
+        return replace(self, requirements=(*self.requirements, requirement))
+
+    def allows(self, point: Point) -> bool:
+        return all(r.holds(value_at(r.margin, point)) for r in self.requirements)
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """Distinct sizes that meet the requirements, spread evenly over the ranges' logarithms.
+
+        They are the same on every run, and have the corners among them.
+        """
+        rows = np.array([self._columns[SIZE_MARK + name] for name in self.names], np.int64).T
+        distinct = dict.fromkeys(map(tuple, rows.tolist())) if self else [()]
+        return [dict(zip(self.names, row, strict=True)) for row in distinct]
+
+    def sample(self, count: int) -> list[Point]:
+        """So many of the `points`, with the least and the greatest. A short list is repeated."""
+        return ([*self.points[:2], *self.points[:1:-1]] * count)[:count]
+
+    def small_points(self, count: int) -> list[Point]:
+        """Sizes that are quick to check, and hide few faults: unequal, and none of them 1."""
+        enough = min(_BEYOND_A_VECTOR, max((each.most for each in self.each), default=0))
+
+        def flaws(point: Point) -> tuple[int, ...]:
+            sizes = [*point.values()]
+            is_tiny = max(sizes, default=0) < enough
+            return sizes.count(1) + is_tiny + len(sizes) - len({*sizes}), prod(sizes), *sizes
+
+        found = sorted(self.points, key=flaws)
+        return [found[2 * at % len(found)] for at in range(count)]
+
+    def values(self, size: int) -> Number:
+        """The size at each of the `points`, as an array."""
+        columns: dict[Factor, Number] = {
+            SIZE_MARK + name: np.array([point[name] for point in self.points], object)
+            for name in self.names
+        }
+        return np.broadcast_to(Index.of(size).evaluate(columns), len(self.points)).astype(float)
+
+    def largest(self, size: int) -> int:
+        """The most that a size is within the ranges."""
+        return int(self.values(size).max()) if varies(size) else size
+
+    @cached_property
+    def _columns(self) -> dict[Factor, Number]:
+        rng, count = np.random.default_rng(0), len(self.each)
+        shares = rng.random((count, _DRAWS))
+        shares[:, ::4] = shares[:1, ::4]  # Dimensions that differ only in name rise together.
+        shares[:, : _DRAWS // 8] = rng.integers(2, size=(count, _DRAWS // 8))
+        shares[:, :2] = [0, 1]
+        multiples = rng.choice(_MULTIPLES, _DRAWS)
+        columns: dict[Factor, Number] = {}
+        for each, share in zip(self.each, shares, strict=True):
+            sizes = np.rint(each.least * (each.most / each.least) ** share).astype(np.int64)
+            step = multiples if self._needs_multiples(each) else 1
+            even = np.minimum(-(-sizes // step), each.most // step) * step
+            columns[SIZE_MARK + each.name] = np.where(even >= each.least, even, sizes)
+        for requirement in self.requirements:
+            _meet(requirement, columns)
+        kept = np.ones(_DRAWS, bool)
+        for each in self.each:
+            own = columns[SIZE_MARK + each.name]
+            kept &= (own >= each.least) & (own <= each.most)
+        for requirement in self.requirements:
+            with np.errstate(divide="ignore"):
+                kept &= requirement.holds(Index.of(requirement.margin).evaluate(dict(columns)))
+        return {name: column[kept] for name, column in columns.items()}
+
+    def _needs_multiples(self, each: Range) -> bool:
+        margins = (r.margin for r in self.requirements if "//" in str(r.margin))
+        return each.name in dimensions_of(margins)
+
+
+NO_RANGES = Ranges()
+
+
+def _meet(requirement: Requirement, columns: dict[Factor, Number]) -> None:
+    """Move one dimension so that the requirement holds, if it is a plain term of the margin."""
+    margin = Index.of(requirement.margin)
+    for name in reversed(dimensions_of([margin])):
+        own = Index.of(dimension(name))
+        for sign in (1, -1):
+            if SIZE_MARK + name not in (bound := own - margin * sign).names:
+                with np.errstate(divide="ignore"):
+                    wanted, now = bound.evaluate(dict(columns)), margin.evaluate(dict(columns))
+                old = columns[SIZE_MARK + name]
+                columns[SIZE_MARK + name] = np.where(requirement.holds(now), old, wanted)
+                return
