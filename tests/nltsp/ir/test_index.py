@@ -21,7 +21,7 @@ def test_equal_expressions_have_one_form():
 
 def test_a_symbolic_index_is_no_integer():
     assert int((a + 7).substitute({"a": 2}) // 2) == 4
-    with pytest.raises(TypeError, match="not a constant"):
+    with pytest.raises(TypeError, match="needs one fixed size for a"):
         int(a)
 
 
