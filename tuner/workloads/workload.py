@@ -11,6 +11,7 @@ from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
 from nltsp.ir.sizes import Point
 from nltsp.ir.values.nodes import Buffer
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.workloads.in_torch import InTorch
 
 Definition = tuple[Algorithm, Problem, InTorch]
@@ -34,8 +35,9 @@ class Workload:
     definition, whose buffers may be other views of the arrays in `problem`. A workload with
     a range of sizes is tuned as its `buckets`, the smallest first.
 
-    If the algorithm has dimensions, `sized` gives the workload at any of their sizes. Such a one
-    keeps the `general` workload, whose programs are the ones that it measures.
+    If the algorithm has dimensions, `ranges` says which of their sizes to tune for, and `sized`
+    gives the workload at any. Such a one keeps the `general` workload, whose programs are the
+    ones that it measures.
     """
 
     spec: str
@@ -46,6 +48,7 @@ class Workload:
     buckets: tuple[Workload, ...] = ()
     sized: Callable[[Point], Workload] | None = field(default=None, compare=False)
     general: Workload | None = None
+    ranges: Ranges = NO_RANGES
 
     def at(self, point: Point) -> Workload:
         """The workload with its dimensions at these sizes, or itself if it has none."""
