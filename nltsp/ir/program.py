@@ -1,8 +1,9 @@
 """A program is what a device builds: a loop nest, or a function that TVM scheduled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nltsp.ir.nest import Nest
+from nltsp.ir.sizes import Point, marked
 from nltsp.ir.values.nodes import Buffer
 
 
@@ -12,7 +13,7 @@ class Signature:
 
     `reads` and `writes` give the parameter of each input and each output. A parameter in both
     starts as a copy of the input. Those in `cleared` are read as well as written, and start as
-    zeros.
+    zeros. Any sizes that the shapes depend on follow the arrays: see `nltsp.codegen.tir_sizes`.
     """
 
     inputs: tuple[Buffer, ...]
@@ -20,6 +21,15 @@ class Signature:
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     cleared: tuple[int, ...] = ()
+
+    def at(self, point: Point) -> "Signature":
+        """The signature with the point's dimensions filled in."""
+        values = marked(point)
+        inputs, outputs = (
+            tuple(replace(b, shape=tuple(n.substitute(values) for n in b.shape)) for b in some)
+            for some in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
 
 @dataclass(frozen=True)

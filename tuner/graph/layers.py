@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 
 from measure.checks.verify import ERROR_LIMITS, Problem
+from nltsp.codegen.tir_sizes import function_at, sizes_taken
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.index import Index
@@ -22,7 +23,7 @@ from tuner.graph.passes.sequence import after_passes
 from tuner.graph.passes.weights import folded
 from tuner.graph.views import change_loads, change_tables, renamed
 from tuner.workloads.tir.unscheduled import UnscheduledReference
-from tuner.workloads.workload import Workload
+from tuner.workloads.workload import Irregular, Workload
 
 # The algorithm of a copy or a fill between bands. It runs as plain loops, which become memcpy.
 MOVE = "move"
@@ -170,15 +171,37 @@ def _task_at(algorithm: Algorithm, point: Point) -> Workload:
         task_of(algorithm.at(point)),
         fingerprint.of_stages(algorithm.inputs, algorithm.stages),
     )
-    sizes = "".join(f",{name}={size}" for name, size in point.items())
-    return replace(fixed, spec=re.sub("(?<=id=)[^,]*", identity, fixed.spec) + sizes)
+    return replace(fixed, spec=re.sub("(?<=id=)[^,]*", identity, fixed.spec) + _spelt(point))
+
+
+def _spelt(point: Point) -> str:
+    return "".join(f",{name}={size}" for name, size in point.items())
 
 
 def _call(call: Opaque, graph: Graph) -> Layer:
-    function, signature = call.function, call.function.signature
+    names = [*sizes_taken(call.function.func)]
+    function = _function_at(call.function, {n: dimension(f"n{at}") for at, n in enumerate(names)})
+    sizes = {f"n{at}": dimension(name) for at, name in enumerate(names)}
+    signature = function.signature
     pairs = [*zip(signature.inputs + signature.outputs, call.inputs + call.outputs, strict=True)]
     weights = {own.name: graph.constants[b.name] for own, b in pairs if b.name in graph.constants}
     buffers = {own.name: b.name for own, b in pairs if own.name not in weights}
+    task = _opaque_task(function)
+    task = replace(task, sized=partial(_opaque_at, task.spec, function)) if sizes else task
+    return Layer(graph.label(call.outputs[0].name), task, buffers, weights, sizes=sizes)
+
+
+def _function_at(function: Irregular, point: Point) -> Irregular:
+    func, signature = function_at(function.func, point), function.signature.at(point)
+    return replace(function, func=func, signature=signature)
+
+
+def _opaque_at(spec: str, function: Irregular, point: Point) -> Workload:
+    return replace(_opaque_task(_function_at(function, point)), spec=spec + _spelt(point))
+
+
+def _opaque_task(function: Irregular) -> Workload:
+    signature = function.signature
     inputs, outputs = (
         tuple(map(Tensor.of, each)) for each in (signature.inputs, signature.outputs)
     )
@@ -188,5 +211,4 @@ def _call(call: Opaque, graph: Graph) -> Layer:
     )
     spec = f"layer.opaque:id={fingerprint.of_data(function.func.script(show_meta=True))}"
     label = f"opaque {'×'.join(map(str, outputs[0].shape)) or 1}"
-    task = Workload(spec, label, function, problem, None)
-    return Layer(graph.label(call.outputs[0].name), task, buffers, weights)
+    return Workload(spec, label, function, problem, None)

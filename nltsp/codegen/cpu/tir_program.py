@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
 from nltsp.codegen.cpu import operations, strays, tir
 from nltsp.codegen.tir_nodes import Tir, find, is_number, operation
+from nltsp.codegen.tir_sizes import arrays_taken, expression, shape_in, sizes_taken
 from nltsp.errors import byte_size
 from nltsp.ir.dtype import DType
 from nltsp.ir.program import TirProgram
+from nltsp.ir.sizes import dimension, varies
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.plan import STRAY_PREFIX, Call, Plan, stray_checks
 
@@ -58,6 +62,7 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Plan]:
         passes.RemoveNoOp(),
         s_tir.transform.RewriteUnsafeSelect(),
     )
+    arrays, sizes = arrays_taken(func), sizes_taken(func)
     pointers = {b.name: tir.pointer(b.name, b.dtype) for b in signature.inputs + signature.outputs}
     sources, places = (
         {at: pointers[buffer.name] for at, buffer in zip(positions, buffers, strict=True)}
@@ -68,19 +73,19 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Plan]:
     )
     first = [
         tirx.Bind(param.elem_offset, tirx.IntImm(str(param.elem_offset.ty.dtype), 0))
-        for param in func.params
+        for param in arrays
         if not is_number(param.elem_offset)
     ]
     for at, buffer in zip(signature.writes, signature.outputs, strict=True):
-        size = tirx.IntImm("int64", int(buffer.size_bytes))
+        size = expression(buffer.size_bytes, sizes.__getitem__)
         if at in sources:
             first.append(_c_call("memcpy", places[at], sources[at], size))
         elif at in signature.cleared:
             first.append(_c_call("memset", places[at], tirx.IntImm("int32", 0), size))
-    given = {func.params[at]: address for at, address in (sources | places).items()}
+    given = {arrays[at]: address for at, address in (sources | places).items()}
     scratch = {b: Tensor(f"_scratch{at}", *_kind(b)) for at, b in enumerate(_scratch(func.body))}
     pointers |= {t.name: tir.pointer(t.name, t.dtype) for t in (*scratch.values(), *flags)}
-    for param, flag in zip(list(func.params)[::-1], flags[::-1], strict=False):
+    for param, flag in zip(arrays[::-1], flags[::-1], strict=False):
         given[param] = pointers[flag.name]
         first.append(_c_call("memset", given[param], tirx.const(0), tirx.IntImm("int64", 4)))
 
@@ -93,11 +98,11 @@ def lower(program: TirProgram, name: str) -> tuple[Tir, Plan]:
         return tirx.DeclBuffer(node.buffer, data=pointers[scratch[node.buffer].name])
 
     body = structural_map(func.body, [(tvm.ir.Call, address), (tirx.AllocBuffer, declare)])
-    plain = tir.with_c_linkage(name, list(pointers.values()), [*first, body])
+    plain = tir.with_c_linkage(name, [*pointers.values(), *sizes.values()], [*first, body])
     plan = Plan(
         inputs=tuple(map(Tensor.of, signature.inputs)),
         outputs=tuple(map(Tensor.of, signature.outputs)),
-        calls=(Call.on(name, pointers),),
+        calls=(replace(Call.on(name, pointers), sizes=tuple(map(dimension, sizes))),),
         scratch=(*scratch.values(), *flags),
         checks=stray_checks(flags),
     )
@@ -110,7 +115,8 @@ def _with_flags(func: Tir) -> tuple[Tir, list[Tensor]]:
         n: tirx.decl_buffer([1], "int32", STRAY_PREFIX + n) for n in strays.indexed_arrays(func)
     }
     body = strays.tested(func, lambda name: tirx.BufferStore(flags[name], 1, [0])).body
-    whole = tirx.PrimFunc([*func.params, *flags.values()], body, attrs=func.attrs)
+    params = [*arrays_taken(func), *flags.values(), *sizes_taken(func).values()]
+    whole = tirx.PrimFunc(params, body, attrs=func.attrs)
     return whole, [Tensor(flag.name, *_kind(flag)) for flag in flags.values()]
 
 
@@ -134,7 +140,7 @@ def _c_call(function: str, *arguments: Tir) -> Tir:
 
 
 def _kind(buffer: Tir) -> tuple[DType, tuple[int, ...]]:
-    return DType(str(buffer.dtype)), tuple(map(int, buffer.shape))
+    return DType(str(buffer.dtype)), shape_in(buffer)
 
 
 def _scratch(body: Tir) -> list[Tir]:
@@ -142,10 +148,13 @@ def _scratch(body: Tir) -> list[Tir]:
 
     def allocated(node: Tir) -> dict[Tir, int]:
         found = [each.buffer for each in find(node, tirx.AllocBuffer)]
-        return {b: int(b.shape[0]) * DType(str(b.dtype)).item_bytes for b in found}
+        return {b: shape_in(b)[0] * DType(str(b.dtype)).item_bytes for b in found}
 
     loops = find(body, tirx.For)
     private = allocated([loop for loop in loops if loop.kind == tirx.ForKind.PARALLEL])
-    if (needed := sum(private.values())) > _STACK_BYTES:
+    if varies(needed := sum(private.values())):
+        raise ValueError("a parallel loop has a buffer of its own whose size varies")
+    if needed > _STACK_BYTES:
         raise ValueError(f"stack: needs {byte_size(needed)}, has {byte_size(_STACK_BYTES)}")
-    return [b for b, size in allocated(body).items() if b not in private and size > _SCRATCH_BYTES]
+    large = (b for b, size in allocated(body).items() if varies(size) or size > _SCRATCH_BYTES)
+    return [buffer for buffer in large if buffer not in private]

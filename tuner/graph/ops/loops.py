@@ -1,7 +1,8 @@
 """Functions that stages cannot express, as plain loops: put, scan and resample.
 
 Each sees its data as outer × rows × inner. An index counts from the end if it is negative, and is
-kept inside the rows, so that a call which is about to fail its check touches nothing else.
+kept inside the rows, so that a call which is about to fail its check touches nothing else. Any
+extent may be a `Size`, and so there may be no rows at all.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +11,10 @@ from functools import lru_cache
 from tvm import tirx
 
 from nltsp.codegen.tir_nodes import Tir
+from nltsp.codegen.tir_sizes import expression, taking_sizes
 from nltsp.ir.dtype import DType
 from nltsp.ir.program import Signature
+from nltsp.ir.sizes import least
 from nltsp.ir.values.nodes import Buffer
 from tuner.graph.views import shape_of
 from tuner.workloads.workload import Irregular
@@ -19,15 +22,11 @@ from tuner.workloads.workload import Irregular
 Shape = tuple[int, int, int]
 
 
-def integer(number: int) -> Tir:
-    return tirx.IntImm("int64", number)
-
-
 def nested(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
     variables = [tirx.Var(f"i{at}", "int64") for at in range(len(extents))]
     nest = body(*variables)
     for variable, extent in zip(variables[::-1], extents[::-1], strict=True):
-        nest = tirx.For(variable, integer(0), integer(extent), tirx.ForKind.SERIAL, nest)
+        nest = tirx.For(variable, expression(0), expression(extent), tirx.ForKind.SERIAL, nest)
     return nest
 
 
@@ -35,19 +34,19 @@ def function_of(
     reason: str, inputs: list[Buffer], output: Buffer, body: Callable[..., Tir]
 ) -> Irregular:
     params = [
-        tirx.decl_buffer([*map(integer, shape_of(b))], b.dtype, b.name, layout=None)
+        tirx.decl_buffer([*map(expression, shape_of(b))], b.dtype, b.name, layout=None)
         for b in (*inputs, output)
     ]
     attributes = {"global_symbol": "main", "tirx.noalias": True}
-    func = tirx.PrimFunc(params, body(*params)).with_attr(attributes)
+    func = taking_sizes(params, body(*params)).with_attr(attributes)
     signature = Signature(tuple(inputs), (output,), tuple(range(len(inputs))), (len(inputs),))
     return Irregular(func, signature, reason, frozenset())
 
 
 def row_at(indices: Tir, at: Tir, rows: int) -> Tir:
     index = tirx.BufferLoad(indices, [at]).astype("int64")
-    index = tirx.Select(index < 0, index + integer(rows), index)
-    return tirx.Max(tirx.Min(index, integer(rows - 1)), integer(0))
+    index = tirx.Select(index < 0, index + expression(rows), index)
+    return tirx.Max(tirx.Min(index, expression(rows - 1)), expression(0))
 
 
 def combined(combine: str, old: Tir, new: Tir, dtype: DType) -> Tir:
@@ -69,7 +68,7 @@ def put(dtype: DType, shape: Shape, index_dtype: DType, count: int, combine: str
             return tirx.BufferStore(y, combined(combine, old, new, dtype), place)
 
         copy = nested(shape, lambda *at: tirx.BufferStore(y, tirx.BufferLoad(x, at), at))
-        return tirx.SeqStmt([copy, nested((outer, count, inner), update)])
+        return tirx.SeqStmt([copy, nested((outer, count * least(rows, 1), inner), update)])
 
     inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
     inputs.append(Buffer.of("updates", dtype, outer, count, inner))
@@ -82,13 +81,16 @@ def scan(dtype: DType, shape: Shape, combine: str) -> Irregular:
 
     def body(x: Tir, y: Tir) -> Tir:
         def first(o: Tir, i: Tir) -> Tir:
-            return tirx.BufferStore(y, tirx.BufferLoad(x, [o, integer(0), i]), [o, integer(0), i])
+            return tirx.BufferStore(
+                y, tirx.BufferLoad(x, [o, expression(0), i]), [o, expression(0), i]
+            )
 
         def step(o: Tir, k: Tir, i: Tir) -> Tir:
             old, new = tirx.BufferLoad(y, [o, k, i]), tirx.BufferLoad(x, [o, k + 1, i])
             return tirx.BufferStore(y, combined(combine, old, new, dtype), [o, k + 1, i])
 
-        return tirx.SeqStmt([nested((outer, inner), first), nested((outer, rows - 1, inner), step)])
+        start = nested((outer * least(rows, 1), inner), first)
+        return tirx.SeqStmt([start, nested((outer, rows - 1, inner), step)])
 
     x, y = (Buffer.of(name, dtype, *shape) for name in "xy")
     return function_of("it is a scan", [x], y, body)

@@ -12,11 +12,13 @@ from math import inf
 from tvm import tirx
 
 from nltsp.codegen.tir_nodes import Tir
+from nltsp.codegen.tir_sizes import expression
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import least
 from nltsp.ir.values.nodes import Buffer
 from tuner.graph.ops.arithmetic import clamp, maximum, minimum
 from tuner.graph.ops.lookups import called, check_indices
-from tuner.graph.ops.loops import combined, function_of, integer, nested, row_at
+from tuner.graph.ops.loops import combined, function_of, nested, row_at
 from tuner.graph.ops.shapes import concat, reshape, split, transpose
 from tuner.graph.ops.term import Term, aligned, counting, mapped, where
 from tuner.workloads.workload import Irregular
@@ -67,6 +69,7 @@ def pooled(x: Term, boxes: Term, members: Term, pooling: Pooling) -> Term:
     `members` says which map of the batch each box is in.
     """
     check_indices(members := members.stored, x.shape[0], wraps=False)
+    x.builder.require(least(*x.shape) - 1, "its maps are not empty")
     x, count = transpose(x.wide, (0, 2, 3, 1)), boxes.shape[0]
     ends = reshape(boxes, (count, 1, 4)).cast(x.dtype) * pooling.scale - pooling.shift
     left, top, right, bottom = split(ends, 2, [1] * 4)
@@ -106,8 +109,8 @@ def _bins(pooling: Pooling, start: Term, end: Term, bins: int, extent: int) -> _
 
 def _within(value: Tir, high: int) -> Tir:
     """The value, limited to between 0 and `high`. A NaN becomes 0."""
-    least, most = (tirx.const(end, str(value.ty.dtype)) for end in (0, high))
-    return tirx.Select(value > least, tirx.Min(value, most), least)
+    lowest, highest = (expression(end).astype(str(value.ty.dtype)) for end in (0, high))
+    return tirx.Select(value > lowest, tirx.Min(value, highest), lowest)
 
 
 def _over_samples(
@@ -122,12 +125,12 @@ def _over_samples(
         place = origin + (skipped + number + 0.5) * size / samples
     low = (near := _within(place, extent - 1)).astype("int64")
     past = near - tirx.floor(near)
-    taps = [(low, 1 - past), (tirx.Min(low + 1, integer(extent - 1)), past)]
+    taps = [(low, 1 - past), (tirx.Min(low + 1, expression(extent - 1)), past)]
     taps = taps[:1] if is_whole else taps
     # Many samples lie over half a row apart, so only so many can be on the map.
     steps = _within(count, pooling.samples or 2 * extent + 6).astype("int64")
-    inner = body(taps, tirx.And(place >= -1, place <= extent))
-    return tirx.For(step, integer(0), steps, tirx.ForKind.SERIAL, inner)
+    inner = body(taps, tirx.And(place >= -1, place <= expression(extent)))
+    return tirx.For(step, expression(0), steps, tirx.ForKind.SERIAL, inner)
 
 
 @lru_cache(maxsize=256)
@@ -139,7 +142,7 @@ def _function(dtype: DType, shape: tuple[int, ...], count: int, pooling: Pooling
     def body(x: Tir, down: Tir, across: Tir, members: Tir, y: Tir) -> Tir:
         def one_bin(box: Tir, i: Tir, j: Tir) -> Tir:
             def fields(table: Tir, at: Tir) -> list[Tir]:
-                return [tirx.BufferLoad(table, [box, at, integer(k)]) for k in range(_FIELDS)]
+                return [tirx.BufferLoad(table, [box, at, expression(k)]) for k in range(_FIELDS)]
 
             def taking(value: Callable[[Tir], Tir]) -> Tir:
                 def update(channel: Tir) -> Tir:

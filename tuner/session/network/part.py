@@ -66,11 +66,13 @@ class Subgraph:
         examples, expected = original.examples_and_results()
         _check_shapes([tensor.at(original.point) for tensor in outputs.values()], expected)
         original = replace(original, graph=replace(graph, constants={}))
+        if graph.ranges:  # Examples of other sizes are cut from those that the original took.
+            original = replace(original, examples=tuple(examples))
         ends = inputs, outputs, graph.checks, examples, expected
         return Subgraph(layers_of(graph), *ends, graph, original, ranges=graph.ranges)
 
     def at(self, point: Point, runs_original: bool = False) -> Subgraph:
-        """The part at these sizes. It has `expected` results only if it `runs_original`."""
+        """The part at these sizes. It is sure to have `expected` results if it `runs_original`."""
         if not self.ranges:
             return self
         original = self.original.at(point)
@@ -79,7 +81,11 @@ class Subgraph:
             for some in (self.inputs, self.outputs)
         )
         examples, expected = original.examples, tuple[Array, ...]()
-        if runs_original:
+        # An index that suits the examples' own sizes may lie outside a table that is shorter here.
+        rows = min(original.table_sizes - self.original.table_sizes, default=None)
+        if runs_original or any(
+            x.dtype.kind in "iu" and rows and x.max() >= rows for x in examples
+        ):
             examples, expected = map(tuple, original.examples_and_results())
             _check_shapes([*outputs.values()], expected)
         tasks, layers = dict[object, Layer](), list[Layer]()

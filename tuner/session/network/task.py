@@ -117,11 +117,12 @@ class LayerTask(Task):
     def program(self) -> Program:
         if self.winner:
             return self.winner.program
-        if isinstance(self.workload.algorithm, Irregular):
-            return opaque.program_of(self.workload.algorithm)
-        sums = [stage for stage in self.workload.algorithm.stages if stage.reduce]
+        algorithm = (self.workload.general or self.workload).algorithm
+        if isinstance(algorithm, Irregular):
+            return opaque.program_of(algorithm)
+        sums = [stage for stage in algorithm.stages if stage.reduce]
         steps = tuple(CacheWrite(stage.name, stage.reduce[0].name) for stage in sums)
-        return schedule(self.workload.algorithm, steps).fill({})
+        return schedule(algorithm, steps).fill({})
 
     @property
     def best_us(self) -> float:
