@@ -1,7 +1,9 @@
 """Sizes that each call gives, and the integers that follow from them.
 
 A `Size` stands wherever an extent, a count of bytes or an offset may be an `int`. It is a formula
-over named dimensions, each of which is at least 1. Bundles carry this module.
+over named dimensions, each of which is at least 1. No quotient or minimum in it is ever negative,
+because `Index.bounds` and `own_dimensions` take those as they take a name. Bundles carry this
+module.
 """
 
 from __future__ import annotations
@@ -144,14 +146,26 @@ def least(first: int, *others: int) -> int:
     """`min` for sizes."""
     for other in others:
         if not is_sure(other - first):
-            ordered = sorted(map(Index.of, (first, other)), key=str)
-            first = other if is_sure(first - other) else size_of(ordered[0].min(ordered[1]))
+            first = other if is_sure(first - other) else _minimum(Index.of(first), Index.of(other))
     return first
+
+
+def _minimum(left: Index, right: Index) -> int:
+    common = Index() if is_sure(left) and is_sure(right) else right - _negative_part(left - right)
+    first, second = sorted((left - common, right - common), key=str)
+    return size_of(common + first.min(second))
+
+
+def _negative_part(index: Index) -> Index:
+    """What must be added to an index to leave only its positive terms."""
+    return -Index(tuple(term for term in index.terms if term[1] < 0))
 
 
 def greatest(first: int, *others: int) -> int:
     """`max` for sizes."""
-    return -least(-first, *(-other for other in others))
+    for other in others:
+        first = first + other - least(first, other)
+    return first
 
 
 def indicator(margin: int) -> int:
@@ -208,7 +222,14 @@ def _floor_quotient(index: Index, divisor: Index) -> Index:
     """The quotient in a normal form, so that sizes which were reached differently compare equal."""
     if divisor.names:
         whole, rest = index.divided(divisor)
-        return index // divisor if rest.terms else whole
+        if not rest.terms:
+            return whole
+        if is_sure(-divisor):
+            return _floor_quotient(-index, -divisor)
+        if is_sure(-index):
+            return -((divisor - 1 - index) // divisor)
+        owed = Index() if is_sure(index) else _negative_part(index)
+        return (index + owed * divisor) // divisor - owed
     if (count := divisor.offset) <= 0:
         return _floor_quotient(-index, -divisor) if count else Index.of(1 // count)
     whole, rest = index.divided(divisor)
@@ -218,6 +239,9 @@ def _floor_quotient(index: Index, divisor: Index) -> Index:
         return whole
     if max(weights) < 0:
         return whole - _floor_quotient(count - 1 - rest, divisor)
+    if min(weights) < 0 and not is_sure(rest):
+        owed = Index(tuple((m, -(w // count)) for m, w in rest.terms if w < 0))
+        whole, rest = whole - owed, rest + owed * count
     if (common := gcd(count, *weights)) > 1:
         smaller = rest.divided(Index.of(common))[0] + rest.offset // common * bool(
             rest.offset % common

@@ -14,7 +14,7 @@ import numpy as np
 from nltsp.ir.index import SIZE_MARK, Factor, Index, Number
 from nltsp.ir.sizes import Point, dimension, dimensions_of, value_at, varies
 
-_DRAWS = 384
+_DRAWS, _NEAR_THE_TOP = 384, 4096
 _BEYOND_A_VECTOR = 9
 # Models that halve a map several times and double it again take only multiples of these.
 _MULTIPLES = (1, 2, 8, 32, 64, 128, 3, 14)
@@ -123,9 +123,27 @@ class Ranges:
             step = multiples if self._needs_multiples(each) else 1
             even = np.minimum(-(-sizes // step), each.most // step) * step
             columns[SIZE_MARK + each.name] = np.where(even >= each.least, even, sizes)
+        columns = self._met(columns)
+        return self._with_the_top(columns) if self.requirements else columns
+
+    def _with_the_top(self, columns: dict[Factor, Number]) -> dict[Factor, Number]:
+        """Add the greatest sizes that meet the requirements, found one dimension at a time."""
+        tried = columns
+        if not np.size([*columns.values()]):
+            return columns
+        for each in self.each:
+            sizes = np.arange(max(each.least, each.most - _NEAR_THE_TOP), each.most + 1)
+            top = _greatest(tried)
+            others = {name: np.resize(column, len(sizes)) for name, column in top.items()}
+            higher = self._met({**others, SIZE_MARK + each.name: sizes})
+            tried = {name: np.append(top[name], higher[name]) for name in top}
+        return {n: np.concatenate([c[:1], _greatest(tried)[n], c[1:]]) for n, c in columns.items()}
+
+    def _met(self, columns: dict[Factor, Number]) -> dict[Factor, Number]:
+        """The rows that lie in the ranges and meet the requirements, once moved to meet them."""
         for requirement in self.requirements:
             _meet(requirement, columns)
-        kept = np.ones(_DRAWS, bool)
+        kept = np.ones(max(map(len, columns.values()), default=0), bool)
         for each in self.each:
             own = columns[SIZE_MARK + each.name]
             kept &= (own >= each.least) & (own <= each.most)
@@ -140,6 +158,12 @@ class Ranges:
 
 
 NO_RANGES = Ranges()
+
+
+def _greatest(columns: dict[Factor, Number]) -> dict[Factor, Number]:
+    """The row whose sizes have the greatest product."""
+    rows = np.argsort(np.prod([*columns.values()], 0, float), kind="stable")[-1:]
+    return {name: column[rows] for name, column in columns.items()}
 
 
 def _meet(requirement: Requirement, columns: dict[Factor, Number]) -> None:
