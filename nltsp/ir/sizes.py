@@ -57,7 +57,7 @@ class Size(HasIndex, _Whole):
     def __truediv__(self, other: object) -> NoReturn:
         raise VariesError(self.index)
 
-    __rtruediv__ = __pow__ = __truediv__
+    __rtruediv__ = __pow__ = __truediv__  # type: ignore[assignment]
     # This makes numpy leave arithmetic to the methods here, which refuse an array.
     __array_ufunc__ = None
 
@@ -211,7 +211,7 @@ def _is_not_negative(margin: int) -> bool:
 
 def _combined(operation: Callable[[Index, Index], Index], left: Any, right: Any) -> int:
     for each in (left, right):
-        if isinstance(each, float) or getattr(each, "ndim", 0):
+        if isinstance(each, float) or (hasattr(each, "ndim") and each.ndim):
             raise VariesError((left if isinstance(left, Size) else right).index)
         if not hasattr(each, "__index__"):
             return NotImplemented  # type: ignore[no-any-return]

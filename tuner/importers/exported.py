@@ -12,12 +12,14 @@ from torch.utils import _pytree as pytree
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
 from tuner.importers.archive import load
 from tuner.importers.aten.decompositions import quietly
+from tuner.importers.aten.symbols import bounds_of, is_symbolic
 from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
-from tuner.importers.original import Original, examples_for
+from tuner.importers.original import Original, example_point, examples_for
 from tuner.importers.shapes import Shapes, input_shapes
 
 
@@ -31,11 +33,15 @@ def read(
         name: [size if isinstance(size, int) else str(size) for size in value.shape]
         for name, value in flat.inputs.items()
     }
-    fixed, _ = input_shapes(declared, shapes)
+    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, shapes))
     tensors = [
-        Tensor(name, DType(dtype_name(value.dtype)), fixed[name])
+        Tensor(name, DType(dtype_name(value.dtype)), sizes[name])
         for name, value in flat.inputs.items()
     ]
+    if ranges:
+        point = example_point(tensors, ranges, given)
+        examples = examples_for([tensor.at(point) for tensor in tensors], given, seed)
+        return _original(_functional(path, program), flat, examples, ranges, [*sizes.values()])
     saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     drawn = examples_for(tensors, given, seed)
     if given is None and [tuple(x.shape) for x in saved] == [t.shape for t in tensors]:
@@ -50,15 +56,30 @@ def read(
             raise InputError(
                 f"{path} does not take these sizes: {error!s:.300}\nPass another --input-shape."
             ) from error
+    return _original(_functional(path, program), flat, drawn)
+
+
+def _with_own_ranges(flat: "_Flat", shapes: Shapes) -> Shapes:
+    """The shapes, with the file's own bounds for each dimension that has those and is not given."""
+    own, taken = dict[str, tuple[range]](), {*shapes}
+    for name, value in flat.inputs.items():
+        for size in filter(is_symbolic, value.shape):
+            low, high = bounds_of(size)
+            own |= {str(size): (range(low, high + 1),)} if high and high > low else {}
+            taken |= {str(size)} if name in shapes or "" in shapes else set()
+    return {name: sizes for name, sizes in own.items() if name not in taken} | dict(shapes)
+
+
+def _functional(path: Path, program: ExportedProgram) -> ExportedProgram:
     try:
         with quietly():
-            functional = program.run_decompositions({})
+            functional: ExportedProgram = program.run_decompositions({})
+            return functional
     except Exception as error:  # It raises whatever the traced operators do.
         raise InputError(
             f"PyTorch cannot trace the program in {path} again: {error!s:.300}\nExport it with "
             "this version of PyTorch, or use torch.compile(backend='nltsp')."
         ) from error
-    return _original(functional, flat, drawn)
 
 
 def _is_a_blank(example: torch.Tensor) -> bool:
@@ -68,7 +89,13 @@ def _is_a_blank(example: torch.Tensor) -> bool:
     return not (example.isfinite().all() and example.min() < example.max())
 
 
-def _original(program: ExportedProgram, flat: "_Flat", examples: tuple[Array, ...]) -> Original:
+def _original(
+    program: ExportedProgram,
+    flat: "_Flat",
+    examples: tuple[Array, ...],
+    ranges: Ranges = NO_RANGES,
+    shapes: Sequence[Sequence[int]] = (),
+) -> Original:
     signature = program.graph_signature
     for spec in signature.output_specs:
         if spec.kind is not OutputKind.USER_OUTPUT:
@@ -81,7 +108,14 @@ def _original(program: ExportedProgram, flat: "_Flat", examples: tuple[Array, ..
         if spec.kind is not InputKind.USER_INPUT or not isinstance(spec.arg, TensorArgument)
     }
     inputs = dict(zip(flat.inputs, (n for n in nodes if n not in constants), strict=True))
-    return aten.original(program.graph_module, inputs, constants, examples, flat)
+    output = program.graph.output_node()
+    output.args = ([node for node in pytree.tree_leaves(output.args) if _is_a_tensor(node)],)
+    program.graph_module.recompile()
+    return aten.original(program.graph_module, inputs, constants, examples, flat, ranges, shapes)
+
+
+def _is_a_tensor(result: Any) -> bool:
+    return isinstance(result, torch.fx.Node) and isinstance(result.meta.get("val"), torch.Tensor)
 
 
 def _change(name: str, kind: OutputKind) -> str:

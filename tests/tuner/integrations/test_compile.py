@@ -224,14 +224,6 @@ def test_bad_integers_raise_what_eager_raises(builds, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
-@pytest.mark.slow
-def test_each_size_is_tuned_once(builds):
-    fast = compiled(lambda x: (x.sum(1) * x.shape[0], x.shape[0] + 1), dynamic=True)
-    for rows in (3, 5, 3, 5):
-        assert_close(fast(torch.ones(rows, 7)), (torch.full((rows,), 7.0 * rows), rows + 1))
-    assert len(builds) == 2
-
-
 @pytest.mark.parametrize(
     ("options", "message"), [({"tim": 1}, "unknown option 'tim'"), ({"freeze": "no"}, "True or")]
 )

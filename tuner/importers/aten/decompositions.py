@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -17,7 +18,10 @@ from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from nltsp.ir.sizes import Size, value_at, varies
+from nltsp.runtime.ranges import Ranges
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.term import Term
 
@@ -48,26 +52,40 @@ class _Setting:
     text: str
 
 
-def operands_of(arguments: Any) -> list[Term | torch.Tensor]:
-    """The tensors among nested arguments, in the order in which a decomposition takes them."""
+def operands_of(arguments: Any) -> list[Any]:
+    """The tensors and `Size`s among nested arguments, in the order that a decomposition takes."""
     if isinstance(arguments, dict):
         return operands_of([*arguments.values()])
     if isinstance(arguments, list | tuple):
         return [operand for each in arguments for operand in operands_of(each)]
-    return [arguments] if isinstance(arguments, Term | torch.Tensor) else []
+    return [arguments] if isinstance(arguments, Term | torch.Tensor | Size) else []
 
 
-def decomposition(operator: Any, args: Any, kwargs: dict[str, Any]) -> torch.fx.Graph:
-    """The graph that PyTorch decomposes a call into, for dense tensors and with no mutation."""
-    found = _traced(operator, _frozen(args), tuple(kwargs), _frozen([*kwargs.values()]))
+def decomposition(
+    operator: Any, args: Any, kwargs: dict[str, Any], ranges: Ranges
+) -> tuple[torch.fx.Graph, list[Any]]:
+    """The graph that PyTorch decomposes a call into, for dense tensors and with no mutation.
+
+    It holds at the sizes that meet the guards, which come with it.
+    """
+    extents = (n for x in operands_of([args, kwargs]) for n in getattr(x, "shape", [x]))
+    top = max(ranges.points, key=lambda point: prod(point.values()))
+    hints = tuple((size, value_at(size, top)) for size in dict.fromkeys(filter(varies, extents)))
+    found = _traced(operator, _frozen(args), tuple(kwargs), _frozen([*kwargs.values()]), hints)
     if isinstance(found, str):
         raise UnsupportedError(found)
-    return found.graph
+    return found[0].graph, found[1]
+
+
+def has_decomposition(operator: Any) -> bool:
+    return _function(operator) is not None
 
 
 def _frozen(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
+    if isinstance(value, Size):
+        return value
     if isinstance(value, Term):
         return _Operand(getattr(torch, value.dtype), value.shape)
     if isinstance(value, torch.Tensor):
@@ -75,10 +93,10 @@ def _frozen(value: Any) -> Any:
     return _Setting(value, repr(value))
 
 
-def _thawed(value: Any, tensor: Callable[[_Operand], Any]) -> Any:
+def _thawed(value: Any, tensor: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple):
         return [_thawed(each, tensor) for each in value]
-    return tensor(value) if isinstance(value, _Operand) else value.value
+    return tensor(value) if isinstance(value, _Operand | Size) else value.value
 
 
 def pytorch_formula(operator: Any) -> Callable[..., Any] | None:
@@ -97,9 +115,9 @@ def _function(operator: Any) -> Callable[..., Any] | None:
 
 @lru_cache(maxsize=1 << 10)
 def _traced(
-    operator: Any, args: Any, keys: tuple[str, ...], values: Any
-) -> torch.fx.GraphModule | str:
-    """The traced decomposition of a call, or the reason that there is none."""
+    operator: Any, args: Any, keys: tuple[str, ...], values: Any, hints: tuple[tuple[int, int], ...]
+) -> tuple[torch.fx.GraphModule, list[Any]] | str:
+    """The traced decomposition of a call with its guards, or the reason that there is none."""
     if (function := _function(operator)) is None:
         return f"there is no kernel for {operator}"
 
@@ -111,17 +129,30 @@ def _traced(
             raise NotImplementedError("it has none for these arguments")
         return [*result] if isinstance(result, list | tuple) else [result]
 
-    operands = list[_Operand]()
+    operands, env = list[Any](), ShapeEnv() if hints else None
     _thawed((args, values), operands.append)
     try:
         with quietly(), torch._guards.tracing(None), torch.backends.mkldnn.flags(enabled=False):
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                fakes = [torch.empty(each.shape, dtype=each.dtype) for each in operands]
-            return make_fx(
-                dispatch_functionalize(call, FunctionalTensorMode()), tracing_mode="fake"
-            )(*fakes)
+            symbols = {size: _symbol(env, at, hint) for at, (size, hint) in enumerate(hints)}
+            with FakeTensorMode(allow_non_fake_inputs=True, shape_env=env):
+                fakes = [
+                    torch.empty([symbols.get(n, n) for n in x.shape], dtype=x.dtype)
+                    if isinstance(x, _Operand)
+                    else symbols[x]
+                    for x in operands
+                ]
+            pure = dispatch_functionalize(call, FunctionalTensorMode())
+            module = make_fx(pure, tracing_mode="symbolic" if env else "fake")(*fakes)
+            return module, [guard.expr for guard in env.guards] if env else []
     except Exception as error:  # A decomposition raises whatever comes.
         return f"PyTorch cannot decompose {operator} ({error!s:.200})".replace("\n", " ")
+
+
+def _symbol(env: Any, number: int, hint: int) -> Any:
+    from torch._dynamo.source import ConstantSource  # Dynamo takes a second to import.
+
+    source, hint = ConstantSource(f"size{number}"), max(hint, 2)
+    return env.create_symintnode(env.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint)
 
 
 @contextlib.contextmanager

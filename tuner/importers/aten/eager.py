@@ -1,18 +1,20 @@
 """A graph of ATen operators as an original, whose reference is eager PyTorch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from nltsp.runtime.arrays import Array
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.ops.term import Term
 from tuner.importers.aten.reader import Reader
 from tuner.importers.aten.rule import name_of
 from tuner.importers.aten.tensors import array_of, memory_order, tensor_of
-from tuner.importers.original import Original
+from tuner.importers.original import Original, example_point
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Their mean of an infinity and numbers is infinite or NaN, by where the infinity stands.
@@ -25,13 +27,16 @@ def original(
     constants: Mapping[fx.Node, torch.Tensor],
     examples: tuple[Array, ...],
     source: Callable[..., Any] | None = None,
+    ranges: Ranges = NO_RANGES,
+    shapes: Sequence[Sequence[int]] = (),
 ) -> Original:
     """Read a traced module, with eager PyTorch as its reference.
 
     The first three arguments are those of `read`. `source` is what the module was traced from.
+    `ranges` and `shapes` are as in `Reader`.
     """
-    reader = Reader()
-    graph = reader.whole(module, inputs, constants)
+    reader = Reader(ranges)
+    graph = reader.whole(module, inputs, constants, shapes)
     names = dict[str, fx.Node]()
     for node, meaning in reader.meanings.items():
         if isinstance(meaning, Term) and meaning.held and node.op == "call_function":
@@ -66,16 +71,18 @@ def original(
     has_halves = any(getattr(each, "dtype", None) in _HALVES for each in traced)
     parts = run, "PyTorch", inner, wide if has_halves else None, sizes
     is_exact = not any(name_of(node.target) in _RUNNING_MEANS for node in module.graph.nodes)
-    return Original(graph, tuple(inputs), outputs, examples, *parts, exact_at_extremes=is_exact)
+    point = example_point([*map(Tensor.of, graph.inputs)], ranges, examples)
+    found = Original(graph, tuple(inputs), outputs, examples, *parts)
+    found = replace(found, exact_at_extremes=is_exact, point=point)
+    # Our own examples were drawn before it was known what the operators require of the sizes.
+    return found if graph.ranges.allows(point) else found.at(graph.ranges.small_points(1)[0])
 
 
 def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
     """The tensor in the traced one's memory order, on which `view` and `as_strided` depend."""
-    if traced.is_contiguous():
+    if (order := memory_order(traced)) == sorted(order):
         return tensor
-    return torch.empty_permuted(tensor.shape, memory_order(traced), dtype=tensor.dtype).copy_(
-        tensor
-    )
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
 
 class _Widened(fx.Interpreter):

@@ -2,24 +2,30 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from math import prod
 from operator import mul
+from typing import Any
 
 import numpy as np
 
 from nltsp.ir.algorithm import identity
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import Index
+from nltsp.ir.index import Index, VariesError
+from nltsp.ir.sizes import least
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic, lookups, shapes
 from tuner.graph.ops.reductions import require
-from tuner.graph.ops.shapes import axis_of, reshape, sliced, transpose, with_extent
-from tuner.graph.ops.term import Operand, Place, Term, common_shape, counting, where
+from tuner.graph.ops.shapes import axis_of, reshape, transpose, with_extent
+from tuner.graph.ops.term import Operand, Place, Term, common_shape, counting, full, where
 from tuner.importers.aten.rule import Rule, TracedOperator, with_an_axis
 
 _SAME_ORDER = (
     "view.default _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten.using_ints "
     "alias detach clone contiguous _to_copy lift_fresh lift_fresh_copy"
+)
+_ZEROS = (
+    "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided new_empty_strided"
 )
 _COMBINES = {"sum": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
 _COMBINES |= {"add": "add", "amax": "max", "amin": "min"}
@@ -32,28 +38,59 @@ def _swapped(out: TracedOperator, x: Term, first: int = 0, second: int = -1) -> 
     return transpose(x, order)
 
 
-def _rows(x: Term, dim: int, start: int | None, end: int | None, step: int) -> range:
-    return range(x.shape[dim])[start:end:step]
+def _slice(x: Term, dim: int, start: int | None, end: int | None, step: int) -> Term:
+    return shapes.slice_of(x, dim, start or 0, x.shape[dim] if end is None else end, step)
 
 
-def _row(x: Term, dim: int, index: int) -> range:
-    return range(start := index % x.shape[dim], start + 1)
+def _row(x: Term, dim: int, index: int) -> int:
+    """A row as counted from the start."""
+    row = index if x.builder.holds(index) else index + x.shape[dim]
+    for margin in (row, x.shape[dim] - 1 - row):
+        x.builder.require(margin, f"the index {index} is within {x.shape[dim]} rows")
+    return row
 
 
-def _with_rows(x: Term, rows: range, dim: int, new: Term) -> Term:
+def _select(out: TracedOperator, x: Term, dim: int, index: int) -> Term:
+    return shapes.stepped(x, axis_of(x, dim), _row(x, dim, index), 1, 1)
+
+
+def _with_slice(
+    out: TracedOperator, x: Term, new: Term, dim: int, start: int | None, end: int | None, step: int
+) -> Term:
+    dim, extent = axis_of(x, dim), x.shape[dim]
+    rows = _slice(counting(x.builder, [extent], 0), 0, start, end, step)
+    if step > 1 and rows.size not in (0, 1):
+        new = reshape(new.cast(x.dtype), with_extent(x.shape, dim, rows.size))
+        return lookups.put_at(x, dim, [rows], new, "set", wraps=False)
+    return _with_rows(x, new, dim, _slice(x, dim, 0, start or 0, 1).shape[dim], rows.size)
+
+
+def _with_rows(x: Term, new: Term, dim: int, start: int, count: int) -> Term:
     dim = axis_of(x, dim)
-    new = reshape(new.cast(x.dtype), with_extent(x.shape, dim, len(rows)))
-    if not rows:
-        return x
-    if rows.step > 1 and rows[1:]:
-        return lookups.put_at(x, dim, [x.constant(np.array(rows))], new, "set", wraps=False)
-    before, after = range(rows[0]), range(rows[-1] + 1, x.shape[dim])
-    return shapes.concat([sliced(x, dim, before), new, sliced(x, dim, after)], dim)
+    before, _, after = shapes.split(x, dim, [start, count, x.shape[dim] - start - count])
+    new = reshape(new.cast(x.dtype), with_extent(x.shape, dim, count))
+    return shapes.concat([before, new, after], dim) if count else x
 
 
 def _split(out: TracedOperator, x: Term, size: int, dim: int) -> list[Term]:
-    rows = range(x.shape[dim])
-    return [sliced(x, dim, rows[at : at + size]) for at in rows[:: size or 1]] or [x]
+    extent = x.shape[dim]
+    counts = {*x.builder.ranges.values(-(-extent // (size or 1))).tolist()}
+    if len(counts) > 1:
+        raise VariesError(Index.of(extent))
+    ends = [least(size * at, extent) for at in range(max(int(counts.pop()), 1) + 1)]
+    x.builder.same(ends[-1], extent)
+    return shapes.split(x, dim, [end - start for start, end in pairwise(ends)])
+
+
+def _filled(out: TracedOperator, number: float) -> Term:
+    """A new tensor whose shape or value depends on the sizes. PyTorch makes the others."""
+    return full(out.builder, out.shape, number, out.dtype)
+
+
+def _arange(out: TracedOperator, *bounds: float, **_: Any) -> Term:
+    start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
+    wide = DType.FLOAT64 if out.dtype.is_float else DType.INT64
+    return counting(out.builder, out.shape, 0).cast(wide) * step + start
 
 
 def _cat(out: TracedOperator, parts: Sequence[Term], dim: int) -> Term:
@@ -195,10 +232,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["t", "transpose.int"], _swapped),
     "permute": lambda out, x, order: transpose(x, order),
     "expand": lambda out, x, *_, **__: x.broadcast(out.shape),
-    "slice.Tensor": lambda out, x, dim, *bounds: sliced(x, dim, _rows(x, dim, *bounds)),
-    "select.int": lambda out, x, dim, index: sliced(x, dim, _row(x, dim, index)),
-    "slice_scatter": lambda out, x, new, dim, *ends: _with_rows(x, _rows(x, dim, *ends), dim, new),
-    "select_scatter": lambda out, x, new, dim, at: _with_rows(x, _row(x, dim, at), dim, new),
+    "slice.Tensor": lambda out, x, dim, *bounds: _slice(x, dim, *bounds),
+    "select.int": _select,
+    "slice_scatter": _with_slice,
+    "select_scatter": lambda out, x, new, dim, at: _with_rows(x, new, dim, _row(x, dim, at), 1),
     "split.Tensor": _split,
     "unbind.int": lambda out, x, dim: _split(out, x, 1, dim),
     "split_with_sizes": lambda out, x, sizes, dim: shapes.split(x, dim, sizes),
@@ -223,4 +260,11 @@ RULES: dict[str, Rule] = {
     "scatter_add": partial(_scatter, reduce="sum"),
     "masked_scatter": _masked_scatter,
     "one_hot": _one_hot,
+    **dict.fromkeys(_ZEROS.split(), lambda out, *_, **__: _filled(out, 0)),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], lambda out, *_, **__: _filled(out, 1)),
+    **dict.fromkeys(
+        ["full", "full_like", "new_full", "scalar_tensor"],
+        lambda out, *args, **_: _filled(out, args[-1]),
+    ),
+    "arange": _arange,
 }

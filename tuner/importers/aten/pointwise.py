@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import Size
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.graph.ops import arithmetic
 from tuner.graph.ops.arithmetic import clamp, is_nan, maximum, minimum
@@ -43,7 +44,7 @@ def _common(out: TracedOperator, *operands: Operand) -> list[Term]:
     likes: list[Any] = [
         torch.empty([1] * x.rank, dtype=getattr(torch, x.dtype), device="meta")
         if isinstance(x, Term)
-        else x
+        else (1 if isinstance(x, Size) else x)
         for x in operands
     ]
     dtype = checked_dtype(dtype_name(torch.result_type(*likes)))

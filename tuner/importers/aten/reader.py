@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,13 +13,17 @@ from torch import fx
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
+from nltsp.ir.index import VariesError
+from nltsp.ir.sizes import Size, varies
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
 from tuner.graph.ops.shapes import reshape, transpose
 from tuner.graph.ops.term import Term, constant, full
 from tuner.importers.aten import moving, pointwise, reducing, spatial
-from tuner.importers.aten.decompositions import decomposition, operands_of
+from tuner.importers.aten.decompositions import decomposition, has_decomposition, operands_of
 from tuner.importers.aten.rule import TracedOperator, name_of, rule_for, with_defaults
+from tuner.importers.aten.symbols import Symbols, hinted, is_symbolic, ranges_around, symbols_in
 from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
 
 _RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
@@ -59,12 +64,15 @@ def read(
 
 def objection(node: fx.Node) -> str | None:
     """The reason that this call cannot be read, whatever its tensors hold, or None."""
-    reader = Reader()
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    reader = Reader(ranges_around(values))
 
     def given(value: Any) -> Meaning:
         if isinstance(value, list | tuple):
             return [*map(given, value)]
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if isinstance(value, torch.SymInt):
+            return reader.symbols.size(value)
+        if is_symbolic(value):
             raise UnsupportedError("a number or a shape depends on the data")
         return reader.input(value) if isinstance(value, torch.Tensor) else value
 
@@ -77,7 +85,7 @@ def objection(node: fx.Node) -> str | None:
         for user in node.users if isinstance(result, list) else ():
             if user.target is operator.getitem and user.users:
                 _available(result[user.args[1]])
-    except UnsupportedError as reason:
+    except (UnsupportedError, VariesError) as reason:
         return str(reason)
     return None
 
@@ -91,26 +99,37 @@ def label_of(node: fx.Node) -> str:
 class Reader:
     """Reads one graph. Afterwards, `meanings` has what each node stands for."""
 
-    def __init__(self) -> None:
-        self.builder, self.meanings = GraphBuilder(), dict[fx.Node, Meaning]()
+    def __init__(self, ranges: Ranges = NO_RANGES) -> None:
+        self.builder, self.meanings = GraphBuilder(ranges=ranges), dict[fx.Node, Meaning]()
+        self.symbols = Symbols(self.builder)
         # By a constant's identity, which the tensor itself holds on to.
         self._constants = dict[int, tuple[torch.Tensor, Term]]()
 
-    def input(self, traced: Any) -> Term:
-        return Term.of(self.builder, self.builder.input(*_kind(traced)))
+    def input(self, traced: Any, shape: Sequence[int] | None = None) -> Term:
+        dtype, own = self._kind(traced)
+        return reshape(Term.of(self.builder, self.builder.input(dtype, shape or own)), own)
 
     def whole(
         self,
         module: fx.GraphModule,
         inputs: Mapping[str, fx.Node],
         constants: Mapping[fx.Node, torch.Tensor],
+        shapes: Sequence[Sequence[int]] = (),
     ) -> Graph:
-        known, what = self.meanings, ""
+        """Read the module. `shapes` are the inputs', unless its symbols are named as the ranges."""
+        known, what = self.meanings, "the shape of an input"
         known |= constants
         try:
+            traced = [size for node in inputs.values() for size in node.meta["val"].shape]
+            self.symbols.bind(zip(traced, chain.from_iterable(shapes), strict=False))
+            for size in filter(is_symbolic, traced):
+                self.builder.label = "the trace"
+                self.symbols.keep_within(size)
+                self.symbols.assume(guard.expr for guard in size.node.shape_env.guards)
+            given = iter(shapes)
             for name, node in inputs.items():
                 what, self.builder.label = f"the input {name!r:.200}", name
-                known[node] = self.input(node.meta["val"])
+                known[node] = self.input(node.meta["val"], next(given, None))
             for node in _calls(module.graph):
                 self.builder.label = label_of(node)
                 what = f"{node.target} at {self.builder.label!r:.200}"
@@ -118,24 +137,28 @@ class Reader:
             what = "an output"
             results = _results(module.graph, known)
             return self.builder.finish([self._term(each).buffer for each in results])
-        except UnsupportedError as reason:
-            raise _refusal(reason, what, module, known) from None
+        except (UnsupportedError, VariesError) as reason:
+            raise _refusal(UnsupportedError(reason), what, module, known) from None
 
     def call(self, node: fx.Node, known: Mapping[fx.Node, Meaning], around: Any) -> Meaning:
         """Read one node. `around` are the operators whose decompositions the node is in."""
         target: Any = node.target
         if node.op == "get_attr":
             return reduce(getattr, target.split("."), node.graph.owning_module)
+        traced, name = node.meta.get("val"), name_of(target)
+        if is_symbolic(traced) and self.symbols.knows(traced):
+            return self.symbols.size(traced) if isinstance(traced, torch.SymInt) else None
+        if name == "_assert_scalar" and self.symbols.knows(holds := _traced(node.args[0])):
+            return self.symbols.require(holds.node.expr) if is_symbolic(holds) else None
         given: Any = fx.map_arg((node.args, node.kwargs), lambda n: _available(known[n]))
         args, kwargs = given
-        traced, name = node.meta.get("val"), name_of(target)
         if target is operator.getitem:
             return args[0][args[1]]
         if name in _SETTLED or isinstance(traced, int):
             return traced
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise UnsupportedError("it is control flow")
-        is_known = not any(isinstance(each, Term) for each in operands_of([args, kwargs]))
+        is_known = not any(isinstance(each, Term | Size) for each in operands_of([args, kwargs]))
         if name in ("item", "_local_scalar_dense") and not is_known:
             raise UnsupportedError("it turns a tensor into a Python number")
         if name == "native_dropout" and args[2] is not False:
@@ -149,12 +172,13 @@ class Reader:
         if target._schema.is_mutable:
             raise UnsupportedError("it changes a tensor in place")
         is_random = torch.Tag.nondeterministic_seeded in target.tags
-        if name in _BLIND:
-            like = torch.empty_strided(*_layout(node.args[0]), dtype=_traced(node.args[0]).dtype)
-            args, is_known = (like, *args[1:]), True
+        if name in _BLIND and not symbols_in(traced) and not varies(*operands_of([args, kwargs])):
+            like = _traced(node.args[0])
+            layout = ([*map(hinted, sizes)] for sizes in (like.shape, like.stride()))
+            args, is_known = (torch.empty_strided(*layout, dtype=like.dtype), *args[1:]), True
         if is_known and not is_random and target.namespace == "aten":
             return _eagerly(target, args, kwargs)
-        kinds = [_kind(each) for each in operands_of(traced)]
+        kinds = [self._kind(each) for each in operands_of(traced)]
         if traced is not None and not kinds:
             raise UnsupportedError("its result is a number that depends on the data")
         if name == "as_strided":
@@ -162,9 +186,14 @@ class Reader:
         if kinds and all(0 in shape for _, shape in kinds):
             results = [full(self.builder, shape, 0, dtype) for dtype, shape in kinds]
         elif rule := rule_for(target, _RULES):
-            args, kwargs = self._terms(with_defaults(target, args, kwargs))
+            own, named = self._terms(with_defaults(target, args, kwargs))
             out = TracedOperator(self.builder, target, *(kinds[0] if kinds else ("", ())))
-            results = rule(out, *args, **kwargs)
+            try:
+                results = rule(out, *own, **named)
+            except VariesError as error:  # PyTorch's own formula may serve for any size.
+                if target in around or not has_decomposition(target):
+                    raise UnsupportedError(error) from None
+                results = self._decomposed(target, args, kwargs, (*around, target), is_random)
         elif around.count(target) == _MAX_RECURSION:
             raise UnsupportedError(
                 "it is random" if is_random else f"there is no kernel for {target}"
@@ -177,27 +206,37 @@ class Reader:
         self, target: Any, args: Any, kwargs: Any, around: Any, is_random: bool
     ) -> list[Meaning]:
         try:
-            graph = decomposition(target, args, kwargs)
+            graph, guards = decomposition(target, args, kwargs, self.builder.ranges)
         except UnsupportedError:
             if is_random:
                 raise UnsupportedError("it is random") from None
             raise
         placeholders = graph.find_nodes(op="placeholder")
         known = dict(zip(placeholders, operands_of([args, kwargs]), strict=True))
-        for node in _calls(graph):
-            known[node] = self.call(node, known, around)
+        outer, self.symbols = self.symbols, Symbols(self.builder, by_name=False)
+        try:
+            for node, meaning in known.items():
+                traced = node.meta["val"]
+                pairs = getattr(traced, "shape", [traced]), getattr(meaning, "shape", [meaning])
+                self.symbols.bind(zip(*pairs, strict=True))
+            for guard in guards:
+                self.symbols.require(guard)
+            for node in _calls(graph):
+                known[node] = self.call(node, known, around)
+        finally:
+            self.symbols = outer
         return [known.get(each) for each in graph.output_node().args[0]]  # type: ignore[union-attr]
 
     def _as_traced(self, results: Sequence[Meaning], traced: Any) -> Meaning:
         def fitted(result: Meaning, like: Any) -> Meaning:
             if result is None or like is None:
                 return None
-            dtype, shape = _kind(like)
+            dtype, shape = self._kind(like)
             if 0 in shape:
                 return full(self.builder, shape, 0, dtype)
-            if isinstance(result, torch.Tensor):
+            if isinstance(result, torch.Tensor) and not varies(*shape):
                 return result.to(like.dtype).reshape(shape)
-            return reshape(result.cast(dtype).stored, shape)
+            return reshape(self._term(result).cast(dtype).stored, shape)
 
         if isinstance(traced, list | tuple):
             return [fitted(*pair) for pair in zip(results, traced, strict=False)]
@@ -209,7 +248,7 @@ class Reader:
         if not isinstance(_available(meaning), torch.Tensor):
             raise UnsupportedError("it is not a tensor")
         if id(meaning) not in self._constants:
-            _kind(meaning)
+            self._kind(meaning)
             self._constants[id(meaning)] = meaning, constant(self.builder, array_of(meaning))
         return self._constants[id(meaning)][1]
 
@@ -228,8 +267,20 @@ class Reader:
         """The arguments of `as_strided`, with its tensor's whole storage as PyTorch lays it out."""
         base, (_, size, stride, offset) = _base(node), args
         whole, order = self._term(known[base]), memory_order(_traced(base))
-        offset = _traced(node.args[0]).storage_offset() if offset is None else offset
+        offset = (
+            self.symbols.size(_traced(node.args[0]).storage_offset()) if offset is None else offset
+        )
         return [reshape(transpose(whole, order), [whole.size]), size, stride, offset]
+
+    def _kind(self, tensor: Any) -> tuple[DType, tuple[int, ...]]:
+        """A traced tensor's type and shape."""
+        if not isinstance(tensor, torch.Tensor):
+            raise UnsupportedError("it is not a tensor")
+        if tensor.layout is not torch.strided or not tensor.is_cpu:
+            raise UnsupportedError("a tensor is not a dense one on the CPU")
+        if not self.symbols.knows(tensor):
+            raise UnsupportedError("a shape is not fixed, or depends on the data")
+        return checked_dtype(dtype_name(tensor.dtype)), tuple(map(self.symbols.size, tensor.shape))
 
 
 def _calls(graph: fx.Graph) -> list[fx.Node]:
@@ -259,24 +310,8 @@ def _available(meaning: Meaning) -> Meaning:
     return meaning
 
 
-def _traced(node: Any) -> torch.Tensor:
-    traced: torch.Tensor = node.meta["val"]
-    return traced
-
-
-def _layout(node: Any) -> tuple[Any, Any]:
-    return _kind(_traced(node))[1], _traced(node).stride()
-
-
-def _kind(tensor: Any) -> tuple[DType, tuple[int, ...]]:
-    """A traced tensor's type and shape."""
-    if not isinstance(tensor, torch.Tensor):
-        raise UnsupportedError("it is not a tensor")
-    if tensor.layout is not torch.strided or not tensor.is_cpu:
-        raise UnsupportedError("a tensor is not a dense one on the CPU")
-    if not all(isinstance(size, int) for size in tensor.shape):
-        raise UnsupportedError("a shape is not fixed, or depends on the data")
-    return checked_dtype(dtype_name(tensor.dtype)), tuple(tensor.shape)
+def _traced(node: Any) -> Any:
+    return node.meta["val"] if isinstance(node, fx.Node) else node
 
 
 def _base(node: fx.Node) -> fx.Node:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic, lookups, products, reductions, sampling, windows
 from tuner.graph.ops.shapes import along, repeat, reshape, transpose
-from tuner.graph.ops.term import Term, where
+from tuner.graph.ops.term import Term, counting, where
 from tuner.graph.ops.windows import Window
 from tuner.importers.aten.rule import Rule, TracedOperator
 
@@ -50,7 +51,8 @@ def _attention(
     scale = named["scale"] if named["scale"] is not None else query.shape[-1] ** -0.5
     scores = products.matmul(query, transpose(key, [*range(key.rank - 2), -1, -2])) * scale
     if is_causal:
-        scores = where(scores.constant(np.tri(*scores.shape[-2:], dtype=np.bool_)), scores, -np.inf)
+        rows, columns = (counting(out.builder, scores.shape[-2:], axis) for axis in (0, 1))
+        scores = where((columns <= rows).stored, scores, -np.inf)
     if mask and mask.dtype == DType.BOOL:
         mask = where(mask, mask.cast(scores.dtype).filled(0), -np.inf).stored
     scores = scores + mask.cast(scores.dtype) if mask else scores
@@ -109,6 +111,8 @@ def _adaptive_pool(
     out: TracedOperator, x: Term, _: Sizes, rank: int, averages: bool
 ) -> list[Term | None]:
     extents, counts = x.shape[-rank:], out.shape[-rank:]
+    if varies(*extents) and averages and {*counts} == {1}:
+        return [reductions.mean(x, range(-rank, 0))]
     if not any(extent % count for extent, count in zip(extents, counts, strict=True)):
         sizes = [extent // count for extent, count in zip(extents, counts, strict=True)]
         if averages:
@@ -152,6 +156,9 @@ def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
         raise UnsupportedError("PyTorch interpolates integers in fixed point")
     for axis in reversed(range(2, x.rank)):
         extent, count = x.shape[axis], out.shape[axis]
+        if copies and varies(extent) and count % extent == 0 and _has_whole_scales(args):
+            x = repeat(x, axis, int(count // extent))
+            continue
         # A comb of ones for each offset. Its teeth are too far apart for a result to see two.
         period = min(extent, 16 * -(-extent // count) + 16)
         combs = torch.arange(extent) % period == torch.arange(period)[:, None]
@@ -168,6 +175,11 @@ def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
         )
         x = lookups.resampled(x, axis, rows, None if copies else shares, skips_zeros=False)
     return x
+
+
+def _has_whole_scales(args: Sequence[Any]) -> bool:
+    scales = [n for arg in args for n in (arg if isinstance(arg, Sequence) else [arg])]
+    return all(scale.is_integer() for scale in scales if isinstance(scale, float))
 
 
 def _probed(operator: Any, args: Sequence[Any], rank: int, axis: int, rows: torch.Tensor) -> Array:

@@ -5,6 +5,7 @@ import torch
 
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array
+from tuner.importers.aten.symbols import hinted
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -13,7 +14,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """A tensor's axes, from the longest stride to the shortest."""
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+    return sorted(range(tensor.dim()), key=lambda axis: -hinted(tensor.stride()[axis]))
 
 
 def array_of(tensor: torch.Tensor) -> Array:

@@ -1,4 +1,4 @@
-"""Tune a graph for one set of sizes and weights, and keep what beats eager PyTorch."""
+"""Tune a graph for one set of weights, and keep what beats eager PyTorch."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +22,6 @@ from tuner.integrations.torch_compile.tracing import (
     layout_of,
     returns_an_input,
     storages_of,
-    traced,
     written_inputs,
 )
 from tuner.integrations.torch_compile.watch import WeightWatch
@@ -50,7 +49,7 @@ class Build:
 
 
 class GraphTuner:
-    """A graph at one set of sizes. It holds no weights, and can build for any.
+    """A graph, with the `module` that is its trace. It holds no weights, and can build for any.
 
     `weights` has the positions of the inputs that a build may keep copies of.
     """
@@ -58,12 +57,13 @@ class GraphTuner:
     def __init__(
         self,
         graph: fx.GraphModule,
+        module: fx.GraphModule,
         inputs: Sequence[Any],
         setup: Setup,
         on_backward: Callable[[], None],
     ) -> None:
         self._graph, self._setup, self._on_backward = graph, setup, on_backward
-        module, self._said = traced(graph, inputs), set[str]()
+        self._said = set[str]()
         self._written, self._learns = written_inputs(module), is_differentiated(graph)
         self._has_foreign = any(map(is_foreign, module.graph.nodes))
         # The ATen graph does not show where gradients were switched off.

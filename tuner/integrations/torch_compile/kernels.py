@@ -9,9 +9,11 @@ from torch import Tensor
 
 from nltsp.errors import InputError
 from tuner.importers.aten import original
+from tuner.importers.aten.symbols import usual_ranges
 from tuner.importers.aten.tensors import array_of
 from tuner.integrations.torch_compile.pieces import Call, Piece, Pieces, alone, memory_order
-from tuner.integrations.torch_compile.tracing import storages_of
+from tuner.integrations.torch_compile.sizes import carrier
+from tuner.integrations.torch_compile.tracing import storages_of, tensors_of
 from tuner.session.network.part import Subgraph
 
 
@@ -32,7 +34,8 @@ class PieceExample:
         """Run the piece in PyTorch, and keep the example."""
         results = self.eager(*given)
         self.given = [
-            copy_of(x) if at in self._written else x.detach() for at, x in enumerate(given)
+            copy_of(x) if at in self._written else x.detach() if isinstance(x, Tensor) else x
+            for at, x in enumerate(given)
         ]
         self._results = [torch.empty_strided(y.shape, y.stride(), device="meta") for y in results]
         return results
@@ -40,7 +43,7 @@ class PieceExample:
     def part(self, parameters: Set[object]) -> Subgraph:
         """The piece as a subgraph. Its check keeps the inputs that lie in `parameters`."""
         piece, count = self.piece, len(self.piece.inputs)
-        inputs, ends = self.given[:count], (*piece.inputs, *piece.outputs)
+        inputs, ends = [*map(_as_tensor, self.given[:count])], (*piece.inputs, *piece.outputs)
         orders = dict(zip(ends, map(memory_order, (*inputs, *self._results)), strict=True))
         for y, node in zip(self._results, piece.outputs, strict=True):
             if not _in_order(y, orders[node]).is_contiguous():
@@ -58,6 +61,7 @@ class PieceExample:
             dict(zip(names, given, strict=False)),
             dict(zip(given[count:], constants, strict=True)),
             tuple(examples),
+            ranges=usual_ranges(n.meta["val"] for n in piece.inputs if not tensors_of(n)),
         )
         return Subgraph.of(replace(read, weights=frozenset(weights)))
 
@@ -67,26 +71,32 @@ class PieceExample:
         scattered = [
             (at, memory_order(x))
             for at, x in enumerate(self.given[:count])
-            if not x.is_contiguous()
+            if not _as_tensor(x).is_contiguous()
         ]
         strided = [
-            (at, y.shape, y.stride())
+            (at, y, memory_order(y))
             for at, y in enumerate(self._results)
             if y.stride() != torch.empty(y.shape, device="meta").stride()
         ]
+
+        sizes = [at for at, x in enumerate(self.given[:count]) if not isinstance(x, Tensor)]
 
         def tuned(*given: Tensor) -> Any:
             inputs = [*given[:count]]
             for at, order in scattered:
                 inputs[at] = _in_order(inputs[at], order).contiguous()
             try:
+                for at in sizes:
+                    inputs[at] = _as_tensor(inputs[at])
                 results = (run(*inputs),) if is_single else run(*inputs)
             except InputError:  # Such as an index out of range. PyTorch has its own error for it.
                 results = None
             if results is None:
                 return eager(*given)
-            for at, shape, strides in strided:
-                results[at].as_strided_(shape, strides)
+            for at, like, order in strided:
+                if sizes:
+                    like = _in_order(results[at], order and tuple(map(order.index, sorted(order))))
+                results[at].as_strided_(like.shape, like.stride())
             return results
 
         return tuned
@@ -98,6 +108,12 @@ def copy_of(tensor: Tensor) -> Tensor:
     distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
     copy[distinct] = tensor.detach()[distinct]
     return copy
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) and value < 1:
+        raise InputError("a number that varies is not positive")
+    return value if isinstance(value, Tensor) else carrier(value)
 
 
 def _in_order(tensor: Tensor, order: tuple[int, ...] | None) -> Tensor:

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, fx
 
 from tuner.importers.aten import objection
+from tuner.integrations.torch_compile.sizes import GraphSizes
 from tuner.integrations.torch_compile.tracing import (
-    has_fixed_sizes,
     is_aten,
     is_foreign,
     is_random,
@@ -41,7 +41,7 @@ class Piece:
     """It stands for a `row` of the graph.
 
     `nodes` compute the `outputs` from the `inputs` and the `constants`. The constants follow from
-    the `weights`, which are inputs of the whole graph.
+    the `weights`, which are inputs of the whole graph. The last inputs may be sizes.
     """
 
     row: Sequence[fx.Node]
@@ -53,7 +53,7 @@ class Piece:
 
     @property
     def label(self) -> str:
-        work = [n for n in self.nodes if not is_view(n) and n.target is not operator.getitem]
+        work = [n for n in self.nodes if is_aten(n) and not is_view(n) and n is producer_of(n)]
         names = [*dict.fromkeys(str(node.target).split(".")[1] for node in work)]
         return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
@@ -62,7 +62,7 @@ class Pieces:
     """`left` says what is in none of the `found`, and why. The `weights` are constants."""
 
     def __init__(self, module: fx.GraphModule, weights: Iterable[fx.Node]) -> None:
-        self._module, self._constant = module, set(weights)
+        self._module, self._constant, self._sizes = module, set(weights), GraphSizes(module)
         self._order = {node: at for at, node in enumerate(module.graph.nodes)}
         self._views = set(filter(is_view, module.graph.nodes))
         self._written = written_by(module)
@@ -72,8 +72,9 @@ class Pieces:
             if is_plain and is_known and not self.is_written(node):
                 self._constant.add(node)
         work = [n for n in self._order if n.op == "call_function" and n not in self._constant]
+        work = [node for node in work if node not in self._sizes.formulas]
         self.found, self.left = list[Piece](), list[str]()
-        for reason, row in itertools.groupby(work, _objection):
+        for reason, row in itertools.groupby(work, self._objection):
             if reason:
                 own = (node for node in row if node.target is not operator.getitem)
                 self.left += [f"{node.target}: {reason}" for node in own]
@@ -84,6 +85,27 @@ class Pieces:
         """Whether the graph writes to the node's memory in place."""
         return not self._written.isdisjoint(storages_of(node))
 
+    def _objection(self, node: fx.Node) -> str:
+        """The reason that a node is left to PyTorch, or an empty string."""
+        node = producer_of(node)
+        if is_random(node):
+            return "it draws random numbers"
+        if written_arguments(node):
+            return "it writes in place"
+        if "as_strided" in str(node.target):
+            return "it reads memory by strides"
+        tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
+        operands = [each for each in node.all_input_nodes if not self._sizes.is_size(each)]
+        if not all(map(tensors_of, (node, *operands))) and not is_foreign(node):
+            return "it works on a value that is not a tensor"
+        if not is_aten(node):
+            return "the operator is not supported"
+        if not all(each.is_cpu and each.layout is torch.strided for each in tensors):
+            return "a tensor is sparse, or not on the CPU"
+        if not self._sizes.are_known([node, *operands]):
+            return "a shape depends on the data"
+        return objection(node) or ""
+
     def _piece(self, row: list[fx.Node]) -> Piece:
         members, outside = set(row), set[fx.Node]()
         for node in reversed(row):
@@ -93,11 +115,16 @@ class Pieces:
 
         def is_inside(node: fx.Node) -> bool:
             is_constant_view = node in self._constant and node in self._views
-            return node in members or (is_constant_view and not _objection(node))
+            return (
+                node in members
+                or node in self._sizes.formulas
+                or (is_constant_view and not self._objection(node))
+            )
 
         nodes, needed = self._behind(outputs, is_inside)
         constants = [node for node in needed if node in self._constant]
-        inputs = [node for node in needed if node not in self._constant]
+        inputs = [n for n in needed if n not in self._constant and not self._sizes.is_size(n)]
+        inputs += self._sizes.inputs_for([*needed, *nodes])
         _, weights = self._behind(constants, lambda node: node.op != "placeholder")
         return Piece(row, nodes, inputs, constants, weights, outputs)
 
@@ -151,34 +178,13 @@ class Pieces:
                 names[node] = graph.placeholder(node.name)
             elif node.op == "output":
                 graph.output(fx.map_arg(node.args[0], name_of))
-            elif node not in replaced and node not in self._constant:
+            elif not (node in replaced or node in self._constant or node in self._sizes.formulas):
                 name_of(node)
         return fx.GraphModule(self._module, graph).forward
 
 
 def _has_effect(node: fx.Node) -> bool:
     return is_random(node) or bool(written_arguments(producer_of(node)))
-
-
-def _objection(node: fx.Node) -> str:
-    """The reason that a node is left to PyTorch, or an empty string."""
-    node = producer_of(node)
-    if is_random(node):
-        return "it draws random numbers"
-    if written_arguments(node):
-        return "it writes in place"
-    if "as_strided" in str(node.target):
-        return "it reads memory by strides"
-    tensors = [tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each)]
-    if not all(map(tensors_of, (node, *node.all_input_nodes))) and not is_foreign(node):
-        return "it works on a value that is not a tensor"
-    if not is_aten(node):
-        return "the operator is not supported"
-    if not all(each.is_cpu and each.layout is torch.strided for each in tensors):
-        return "a tensor is sparse, or not on the CPU"
-    if not all(map(has_fixed_sizes, tensors)):
-        return "a shape depends on the data"
-    return objection(node) or ""
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
@@ -195,7 +201,7 @@ def alone(
     """The piece as a graph of its own, and its placeholders: the inputs, then the constants.
 
     It takes and gives contiguous tensors, each with its dimensions in one of the `orders`. So a
-    tensor that lies channels last, say, needs no copy.
+    tensor that lies channels last, say, needs no copy. A size comes as its `carrier`.
     """
     graph, names = fx.Graph(), dict[fx.Node, fx.Node]()
 
@@ -206,10 +212,15 @@ def alone(
 
     for node in (*piece.inputs, *piece.constants):
         names[node], value = graph.placeholder(node.name), node.meta["val"]
+        if isinstance(value, torch.SymInt):
+            value = tensors_of(piece.outputs[0])[0].new_empty((0, value), dtype=torch.uint8)
         names[node].meta["val"] = value.permute(order) if (order := orders.get(node)) else value
     given = [*names.values()]
     for node in piece.inputs:
-        if order := orders[node]:
+        if not tensors_of(node):
+            names[node] = graph.call_function(_aten.sym_size.int, (names[node], 1))
+            names[node].meta["val"] = node.meta["val"]
+        elif order := orders[node]:
             names[node] = permuted(names[node], sorted(range(len(order)), key=order.__getitem__))
     for node in piece.nodes:
         names[node] = graph.node_copy(node, names.__getitem__)

@@ -66,11 +66,6 @@ def name_of(node: fx.Node) -> str:
     return ".".join(words[1:]) or node.name
 
 
-def is_fixed(node: fx.Node) -> bool:
-    """Whether Dynamo calls its graph with only one shape, and one set of strides, for an input."""
-    return isinstance(value := node.meta.get("example_value"), Tensor) and has_fixed_sizes(value)
-
-
 def has_fixed_sizes(value: Tensor) -> bool:
     sizes = (*value.shape, *value.stride()) if value.layout is torch.strided else value.shape
     return all(isinstance(size, int) for size in sizes)
@@ -103,8 +98,9 @@ def version_of(tensor: Tensor) -> int:
 
 
 def traced(graph: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
-    """Dynamo's graph in ATen's operators, for these sizes, with a fake tensor at each node.
+    """Dynamo's graph in ATen's operators, with a fake tensor at each node.
 
+    It is for the sizes of the inputs, or for Dynamo's own symbols if any input is one.
     It has no operator that works in place, if that can be had without a change that shows.
     Otherwise they all stay, and so mean just what they do in eager PyTorch.
     """
@@ -115,6 +111,8 @@ def traced(graph: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
             raise LeftError(f"it takes a subclass of Tensor ({type(x).__name__})")
         if isinstance(x, Tensor) and (x.layout is not torch.strided or x.is_nested):
             raise LeftError("it takes a sparse or nested tensor")
+    if any(isinstance(x, torch.SymInt) for x in inputs):
+        inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
     module = _traced(graph, inputs, lambda function: function)
     if "_get_data_attr" in called and (written_inputs(module) or returns_an_input(module)):
         raise LeftError("it uses .data, and writes to an input or returns one")
@@ -153,13 +151,14 @@ def _traced(
 ) -> fx.GraphModule:
     interpreter = _Checking(graph)
     interpreter.extra_traceback = False
-    with _same_modes(), _quietly(), preserve_node_meta():
+    mode: Any = "symbolic" if any(isinstance(x, torch.SymInt) for x in inputs) else "fake"
+    with _same_modes(), _quietly(), preserve_node_meta(), torch._guards.tracing(None):
         try:
             function = transform(lambda *given: interpreter.run(*given))
-            module: fx.GraphModule = make_fx(function, tracing_mode="fake")(*inputs)
+            module: fx.GraphModule = make_fx(function, tracing_mode=mode)(*inputs)
         except Exception as error:  # It raises whatever the traced code does.
             reason = str(error).partition("\n")[0]
-            raise LeftError(f"PyTorch cannot trace it at fixed sizes ({reason:.200})") from error
+            raise LeftError(f"PyTorch cannot trace it ({reason:.200})") from error
     for node in reversed(module.graph.nodes):
         if not node.users and (node.target is operator.getitem or is_view(node)):
             module.graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""A graph's builds at one set of sizes: one for each module that shares the graph.
+"""A graph's builds: one for each module that shares the graph.
 
 When weights change, calls go to eager PyTorch at once. The graph is built again only after its
 weights have stayed the same for some calls, and for more calls each time.

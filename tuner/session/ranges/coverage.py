@@ -27,7 +27,7 @@ class _Use(NamedTuple):
 
     part: int
     layers: int
-    points: list[Point]
+    points: Sequence[Point]
 
 
 class Coverage:
