@@ -294,6 +294,8 @@ def _call(op: str, left: Index, right: Index) -> Index:
             return left if difference.offset <= 0 else right
     elif not left.terms:
         return left
+    elif op == "//" and left.is_invariant and left + 1 == right * 2:
+        return Index.of(1)
     elif right == Index.of(1):
         return left if op == "//" else Index()
     return Index((((IndexCall(op, left, right),), 1),))

@@ -112,17 +112,13 @@ class Plan:
         """The weights and the scratch, which the runtime allocates and the user never sees."""
         return self.weights + self.scratch
 
-    def at(self, point: Point, choosing_at: Point | None = None) -> Plan:
-        """The plan with these sizes filled in, and only the calls that are made at them.
-
-        With `choosing_at`, it has the calls that those other sizes would choose.
-        """
+    def at(self, point: Point) -> Plan:
+        """The plan with these sizes filled in, and only the calls that are made at them."""
         if not point:
             return self
 
         def is_made(call: Call) -> bool:
-            margins = (value_at(margin, choosing_at or point) for margin in call.when)
-            return all(margin >= 0 for margin in margins)
+            return all(value_at(margin, point) >= 0 for margin in call.when)
 
         def sized(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return tuple(tensor.at(point) for tensor in tensors)

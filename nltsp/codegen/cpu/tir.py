@@ -190,9 +190,11 @@ class _TirWriter:
                 taken.append(tirx.AllocBuffer(self.buffers[buffer.name]))
                 continue
             room_bytes, size = _ROOM_BYTES // count // 64 * 64, buffer.size_bytes.ceil_div(64) * 64
-            room = _declare(Buffer("room", DType.UINT8, (), "local"), [room_bytes])
+            room = _declare(Buffer("room", DType.UINT8, (), "local"), [room_bytes + 64])
             fits, start = self._index(size) <= room_bytes, tirx.Var("start", "uint64")
             on_stack = tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(room, [0])))
+            line = tirx.const(64, "uint64")  # TVM aligns the stack to less than that.
+            on_stack = tirx.truncdiv(on_stack, line) * line + line
             on_heap = tirx.call_extern("uint64", "aligned_alloc", _integer(64), self._index(size))
             self.buffers[buffer.name] = flat = _declare(replace(buffer, scope="global"), [_ANY])
             data = pointer(buffer.name, buffer.dtype)

@@ -14,6 +14,7 @@ from tuner.integrations.torch_compile.building import GraphTuner
 from tuner.integrations.torch_compile.pieces import Call
 from tuner.integrations.torch_compile.tracing import (
     LeftError,
+    fix_floats,
     forward_of,
     is_transformed,
     name_of,
@@ -50,7 +51,9 @@ class _Compiled:
         self._versions: Versions | None = None
         self._is_left, self._said = False, set[str]()
         self._symbolic: fx.GraphModule | None = None
-        if any(isinstance(x, torch.SymInt) for x in examples) and not is_transformed():
+        sizes = [x for x in examples if isinstance(x, torch.SymInt)]
+        if sizes and not is_transformed():
+            fix_floats(sizes[0])
             # Dynamo guards what a trace assumes of the sizes, but only until this returns.
             try:
                 with BUILDING:

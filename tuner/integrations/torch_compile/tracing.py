@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch.autograd import forward_ad
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -95,6 +97,19 @@ def called_names(graph: fx.GraphModule) -> set[str]:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def fix_floats(size: torch.SymInt) -> None:
+    """Have Dynamo trace again with its floats as constants, if `dynamic=True` made them symbols.
+
+    Those are mostly settings, such as a norm's epsilon. Inductor asks for the same.
+    """
+    names = [str(s) for s in size.node.shape_env.backed_var_to_val if not s.is_integer]
+    floats = [name for name in names if not TensorifyState.should_specialize(name)]
+    if floats and not torch._dynamo.config.assume_static_by_default:
+        for name in floats:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
 
 
 def traced(graph: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:

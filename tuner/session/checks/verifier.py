@@ -1,22 +1,15 @@
 """Assemble a network that passes its check, giving up kernels until it does."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from nltsp.errors import TuningError
-from nltsp.ir.sizes import Point
-from nltsp.runtime.plan import Plan
 from tuner.session.checks.check import Mismatch, judge
-from tuner.session.network.assembly import Assembly, Programs
+from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
 from tuner.session.ranges.coverage import Coverage
 from tuner.session.session import Session
-
-# A network with ranges is checked at this many sizes at the least.
-_LEAST_SIZES = 2
 
 
 @dataclass(frozen=True)
@@ -50,7 +43,7 @@ class Verifier:
             programs, start = coverage.programs(self._session.ranker), time.monotonic()
             assembly = self._build(coverage.parts, programs)
             build_s, winograd = time.monotonic() - start, any(t.uses_winograd for t in tasks)
-            if not isinstance(verdict := self._judge(assembly, winograd), Mismatch):
+            if not isinstance(verdict := self._judge(assembly, programs, winograd), Mismatch):
                 return Checked(assembly, programs, verdict, build_s)
             blamed = [t for t in tasks if (t.workload.general or t.workload).spec == verdict.kernel]
             if sum(task.use_default() for task in blamed):
@@ -60,30 +53,27 @@ class Verifier:
             for task in tasks:
                 task.forgo_winograd()
 
-    def _judge(self, assembly: Assembly, winograd: bool) -> float | Mismatch:
-        """Check every call of the plans. Those for large sizes are checked at small ones too."""
+    def _judge(self, assembly: Assembly, programs: Programs, winograd: bool) -> float | Mismatch:
+        """Check the network at the examples' sizes, and then each of its programs at small ones."""
         parts, worst = self._coverage.parts, 0.0
-        choices = [[*_choosing_points(network.plan)] for network in assembly.networks]
-        count = max(_LEAST_SIZES if self._coverage.has_ranges else 1, *map(len, choices))
-        for at in range(count):
+        distinct = {
+            spec: [*dict.fromkeys(b.program for b in own)] for spec, own in programs.items()
+        }
+        count = max(map(len, distinct.values())) if self._coverage.has_ranges else 0
+        for at in range(1 + count):
             points = [p.ranges.small_points(at + 1)[at] if at else p.original.point for p in parts]
             if at not in self._views:
                 pairs = zip(parts, points, strict=True)
                 self._views[at] = [part.at(point, runs_original=True) for part, point in pairs]
-            sized = assembly.at(points, [own[at % len(own)] for own in choices])
-            verdict = judge(self._views[at], sized, self._session.setup.seed, winograd)
+            view = self._views[at]
+            if at and count > 1:
+                tasks = (layer.task for part in view for layer in part.layers)
+                own = {task.spec: distinct[(task.general or task).spec] for task in tasks}
+                sized = self._build(view, {s: [Branch(p[at % len(p)])] for s, p in own.items()})
+            else:
+                sized = assembly.at(points)
+            verdict = judge(view, sized, self._session.setup.seed, winograd)
             if isinstance(verdict, Mismatch):
                 return verdict
             worst = max(worst, verdict)
         return worst
-
-
-def _choosing_points(plan: Plan) -> Iterator[Point]:
-    """A few sizes that between them choose every call that any size in the ranges does."""
-    ranges = plan.ranges
-    tests = dict.fromkeys(call.when for call in plan.calls)
-    everywhere = np.zeros(len(ranges.points))
-    made = np.array([np.min([everywhere, *map(ranges.values, when)], 0) >= 0 for when in tests])
-    while made.any():
-        yield ranges.points[best := int(made.sum(0).argmax())]
-        made = made[~made[:, best]]

@@ -57,15 +57,13 @@ class Assembly:
     def peak_bytes(self, threads: int) -> int:
         return max(network.plan.peak_bytes(threads) for network in self.networks)
 
-    def at(self, points: Sequence[Point], choosing_at: Sequence[Point] = ()) -> "Assembly":
-        """Each network for one size alone, with the calls that it makes there or `choosing_at`."""
+    def at(self, points: Sequence[Point]) -> "Assembly":
+        """Each network for one size alone."""
         networks = [
-            Callee(Library(n.library.handle, n.plan.at(point, other))).with_weights(
-                *n.kept.values()
-            )
+            Callee(Library(n.library.handle, n.plan.at(point))).with_weights(*n.kept.values())
             if point
             else n
-            for n, point, other in zip(self.networks, points, choosing_at or points, strict=True)
+            for n, point in zip(self.networks, points, strict=True)
         ]
         layouts = [layout.at(point) for layout, point in zip(self.layouts, points, strict=True)]
         return Assembly(self.library, networks, self.kernels, layouts)

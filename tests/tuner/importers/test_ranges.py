@@ -1,0 +1,137 @@
+"""A graph that is read with symbolic sizes gives the original's results at each of them."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional
+
+from nltsp import InputError
+from nltsp.runtime.arrays import Tensor
+from tests.support.graphs import in_numpy
+from tuner.importers.files import read_network
+from tuner.importers.shapes import parse_shapes
+
+CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] back = {-1},
+    int64[1] far = {9223372036854775807}, int64[1] five = {5}, int64 first = {0}, int64 unit = {1},
+    int64 last = {-1}, int64[4] pads = {0, 2, 0, 3}, float half = {0.5}>"""
+OF_MATRICES = {
+    "slices": "a = Slice(x, one, far, one) b = Slice(x, zero, five, one) y = Concat<axis=1>(a, b, x)",
+    "reversed": "y = Slice(x, back, zero, one, back)",
+    "last": "y = Gather<axis=1>(x, last)",
+    "positions": "s = Shape(x) n = Gather(s, unit) r = Range(first, n, unit) f = Cast<to=1>(r) y = Add(x, f)",
+    "scaled": "s = Shape(x) n = Gather(s, unit) f = Cast<to=1>(n) r = Sqrt(f) y = Div(x, r)",
+    "flattened": "s = Shape(x) n = ReduceProd(s) a = Reshape(x, n) y = CumSum(a, first)",
+    "halved": "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) c = Ceil(h) e = Cast<to=7>(c) o = Sub(e, e) y = Slice(x, o, e)",
+    "square": "t = Transpose(x) p = MatMul(t, x) y = Trilu(p)",
+    "reflected": 'y = Pad<mode="edge">(x, pads)',
+    "moments": "a = ReduceMean<keepdims=1>(x) b = Softmax(x) c = ArgMax<axis=1>(x) d = Cast<to=1>(c) y = Sum(a, b, d)",
+    "tiled": "s = Shape(x) z = ConstantOfShape(s) t = Add(x, z) y = Tile(t, s)",
+    "split": "a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=1>(b, a)",
+}
+IMAGE = "<float[4] twice = {1, 1, 2, 2}, float[4] more = {1, 1, 1.5, 0.75}, int64[4] to = {1, 2, 7, 9}>"
+OF_IMAGES = {
+    "pooled": 'a = AveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[2, 2]>(x) y = MaxPool<kernel_shape=[2, 2], auto_pad="SAME_UPPER", strides=[2, 2]>(a)',
+    "ceiled": "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1>(x)",
+    "doubled": 'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , twice)',
+    "stretched": 'y = Resize<mode="linear">(x, , more)',
+    "fitted": 'y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , , to)',
+    "back": 'a = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x) s = Shape(x) y = Resize(a, , , s)',
+}
+
+
+def saved(text):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 19]> {text}'), "m.onnx")
+    return "m.onnx"
+
+
+def read(path, shapes, tmp_path):
+    return read_network(tmp_path / path, shapes, None, 0, 1)
+
+
+def assert_is_right(original, points):
+    rng, run = np.random.default_rng(0), in_numpy(original.graph)
+    for point in points:
+        assert original.graph.ranges.allows(point)
+        shapes = [Tensor.of(buffer).at(point).shape for buffer in original.graph.inputs]
+        given = [rng.standard_normal(shape, "f4") for shape in shapes]
+        for ours, right in zip(run(*given), original.run(*given), strict=True):
+            np.testing.assert_allclose(ours, right, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("name", OF_MATRICES)
+def test_onnx_matrices(name, tmp_path):
+    path = saved(f"g (float[n, m] x) => (float[] y) {CONSTANTS} {{ {OF_MATRICES[name]} }}")
+    points = [{"n": n, "m": m} for n, m in [(1, 2), (3, 4), (2, 7), (9, 21)]]
+    assert_is_right(read(path, "n=1..4,m=2..16", tmp_path), points)
+
+
+@pytest.mark.parametrize("name", OF_IMAGES)
+def test_onnx_images(name, tmp_path):
+    path = saved(f"g (float[1, 2, h, w] x) => (float[] y) {IMAGE} {{ {OF_IMAGES[name]} }}")
+    points = [{"h": h, "w": w} for h, w in [(4, 4), (5, 8), (11, 7), (30, 23)]]
+    assert_is_right(read(path, "h=4..16,w=4..16", tmp_path), points)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.up = nn.Conv2d(2, 4, 3, 2, 1), nn.ConvTranspose2d(4, 2, 4, 2, 1)
+        self.register_buffer("table", torch.randn(64))
+
+    def forward(self, x):
+        small = self.conv(x)
+        big = self.up(small)[..., : x.shape[2], : x.shape[3]] + self.table[: x.shape[3]]
+        smooth = functional.interpolate(small, x.shape[2:], mode="bilinear")
+        tokens = small.flatten(2).transpose(1, 2)[:, None]
+        attended = functional.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+        return big, smooth, attended, functional.adaptive_avg_pool2d(x, 1), x.shape[0]
+
+
+def test_an_exported_program(tmp_path):
+    sizes = {0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    program = torch.export.export(Mixed().eval(), (torch.randn(3, 2, 9, 12),), dynamic_shapes=(sizes,))
+    torch.export.save(program, "m.pt2")
+    original = read("m.pt2", "x=1..4,2,6..20,6..20", tmp_path)
+    names = original.graph.ranges.names
+    points = [dict(zip(names, p, strict=True)) for p in [(1, 6, 7), (2, 9, 8), (5, 23, 30)]]
+    assert_is_right(original, points)
+
+
+def test_a_program_brings_its_own_ranges(tmp_path):
+    sizes = {0: 2 * Dim("half", min=3, max=20)}
+    program = torch.export.export(nn.Softmax(0), (torch.randn(8),), dynamic_shapes=(sizes,))
+    torch.export.save(program, "m.pt2")
+    ranges = (original := read("m.pt2", None, tmp_path)).graph.ranges
+    assert [(each.least, each.most) for each in ranges.each] == [(6, 40)]
+    assert_is_right(original, [{ranges.names[0]: 10}])
+    assert not ranges.allows({ranges.names[0]: 11})
+
+
+def test_a_network_that_holds_at_one_size_says_which(tmp_path):
+    path = saved("g (float[n] x) => (float[] y) <float[3] w = {1, 2, 3}> { y = Add(x, w) }")
+    with pytest.raises(InputError, match="so give n=3"):
+        read(path, "n=2..8", tmp_path)
+
+
+def test_a_missing_shape_suggests_ranges(tmp_path):
+    path = saved("g (float[batch, tokens] x) => (float[] y) { y = Relu(x) }")
+    with pytest.raises(InputError, match=r"--input-shape batch=1\.\.32,tokens=1\.\.512"):
+        read(path, None, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["n=1..32,x=2..4,3", "n = 1 .. 32; x=2…4×3", {"n": range(1, 33), "x": ("2..4", np.int64(3))}],
+)
+def test_ways_to_write_a_range(given):
+    assert parse_shapes(given) == {"n": (range(1, 33),), "x": (range(2, 5), 3)}
+
+
+@pytest.mark.parametrize("given", ["n=0..4", "n=8..2", "n=1..", "n=1-32", "n=1..2..3"])
+def test_impossible_ranges(given):
+    with pytest.raises(InputError, match=r"as in batch=1\.\.32"):
+        parse_shapes(given)
