@@ -8,8 +8,10 @@ import numpy as np
 
 from measure.cpu.build import CpuBuilder
 from nltsp import InputError
+from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.linking import objects_of
 from nltsp.runtime.cpu.toolchain import Runtime
+from nltsp.runtime.input_sizes import InputSizes
 from tuner.backends.space import Space
 from tuner.backends.targets import resolve_target
 from tuner.graph import opaque
@@ -20,7 +22,11 @@ from tuner.workloads.workload import Irregular
 
 
 def _run(graph, layers, inputs, compute):
-    pairs = zip(graph.inputs, inputs, strict=True)
+    pairs, point = zip(graph.inputs, inputs, strict=True), {}
+    if graph.ranges:
+        sizes = InputSizes([*map(Tensor.of, graph.inputs)], graph.ranges)
+        point = sizes.point(sizes.of([x.shape for x in inputs]))
+        layers = [layer.at(point) for layer in layers]
     arrays = {buffer.name: np.require(x, requirements="C") for buffer, x in pairs}
     for layer in layers:
         problem, own = layer.task.problem, dict(layer.weights)
@@ -32,7 +38,7 @@ def _run(graph, layers, inputs, compute):
     for name, message in graph.checks.items():
         if arrays[name].any():
             raise InputError(message)
-    return [arrays[b.name].reshape([*map(int, b.shape)]) for b in graph.outputs]
+    return [arrays[b.name].reshape(Tensor.of(b).at(point).shape) for b in graph.outputs]
 
 
 def _evaluate(layer, own):

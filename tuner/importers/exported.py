@@ -1,5 +1,6 @@
 """Read a program that `torch.export` made. Eager PyTorch is the reference."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,11 @@ def read(
     if ranges:
         point = example_point(tensors, ranges, given)
         examples = examples_for([tensor.at(point) for tensor in tensors], given, seed)
-        return _original(_functional(path, program), flat, examples, ranges, [*sizes.values()])
+        # PyTorch cannot trace a loaded program again if one of its sizes follows from another.
+        is_pure = all(_is_pure(node.target) for node in program.graph.nodes)
+        guards = flat.guards()
+        program = program if is_pure else _functional(path, program)
+        return _original(program, flat, examples, ranges, [*sizes.values()], guards)
     saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     drawn = examples_for(tensors, given, seed)
     if given is None and [tuple(x.shape) for x in saved] == [t.shape for t in tensors]:
@@ -70,6 +75,13 @@ def _with_own_ranges(flat: "_Flat", shapes: Shapes) -> Shapes:
     return {name: sizes for name, sizes in own.items() if name not in taken} | dict(shapes)
 
 
+def _is_pure(target: Any) -> bool:
+    """Whether a node's target neither writes in place, nor holds a graph that may."""
+    if isinstance(target, torch._ops.OpOverload):
+        return not (target._schema.is_mutable or re.search("(batch|instance)_norm", target.name()))
+    return not isinstance(target, torch._ops.HigherOrderOperator)
+
+
 def _functional(path: Path, program: ExportedProgram) -> ExportedProgram:
     try:
         with quietly():
@@ -95,6 +107,7 @@ def _original(
     examples: tuple[Array, ...],
     ranges: Ranges = NO_RANGES,
     shapes: Sequence[Sequence[int]] = (),
+    guards: Sequence[Any] = (),
 ) -> Original:
     signature = program.graph_signature
     for spec in signature.output_specs:
@@ -111,7 +124,9 @@ def _original(
     output = program.graph.output_node()
     output.args = ([node for node in pytree.tree_leaves(output.args) if _is_a_tensor(node)],)
     program.graph_module.recompile()
-    return aten.original(program.graph_module, inputs, constants, examples, flat, ranges, shapes)
+    return aten.original(
+        program.graph_module, inputs, constants, examples, flat, ranges, shapes, guards
+    )
 
 
 def _is_a_tensor(result: Any) -> bool:
@@ -149,9 +164,18 @@ class _Flat(torch.nn.Module):
             except UnsupportedError as reason:
                 raise reason.refusal(f"the input {name!r}") from None
 
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def guards(self) -> list[Any]:
+        """The conditions on the sizes that the program tests on a call, as for a branch it took."""
+        sizes = [n for value in self.inputs.values() for n in value.shape if is_symbolic(n)]
+        if test := getattr(self.whole, "_guards_fn", None):
+            test(*self._leaves([*self.inputs.values()]))
+        return [guard.expr for guard in sizes[0].node.shape_env.guards]
+
+    def _leaves(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         given, count = iter(tensors), len(tensors) + len(self._fixed)
-        leaves = [self._fixed[at] if at in self._fixed else next(given) for at in range(count)]
-        arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
+        return [self._fixed[at] if at in self._fixed else next(given) for at in range(count)]
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        arguments, keywords = pytree.tree_unflatten(self._leaves(tensors), self._structure)
         results = pytree.tree_leaves(self.whole(*arguments, **keywords))
         return [each for each in results if isinstance(each, torch.Tensor)]

@@ -19,27 +19,34 @@ CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int
     int64[1] far = {9223372036854775807}, int64[1] five = {5}, int64 first = {0}, int64 unit = {1},
     int64 last = {-1}, int64[4] pads = {0, 2, 0, 3}, float half = {0.5}>"""
 OF_MATRICES = {
-    "slices": "a = Slice(x, one, far, one) b = Slice(x, zero, five, one) y = Concat<axis=1>(a, b, x)",
+    "slices": "a = Slice(x, one, far, one) b = Slice(x, zero, five, one) "
+    "y = Concat<axis=1>(a, b, x)",
     "reversed": "y = Slice(x, back, zero, one, back)",
     "last": "y = Gather<axis=1>(x, last)",
-    "positions": "s = Shape(x) n = Gather(s, unit) r = Range(first, n, unit) f = Cast<to=1>(r) y = Add(x, f)",
+    "positions": "s = Shape(x) n = Gather(s, unit) r = Range(first, n, unit) f = Cast<to=1>(r) "
+    "y = Add(x, f)",
     "scaled": "s = Shape(x) n = Gather(s, unit) f = Cast<to=1>(n) r = Sqrt(f) y = Div(x, r)",
     "flattened": "s = Shape(x) n = ReduceProd(s) a = Reshape(x, n) y = CumSum(a, first)",
-    "halved": "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) c = Ceil(h) e = Cast<to=7>(c) o = Sub(e, e) y = Slice(x, o, e)",
+    "halved": "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) c = Ceil(h) e = Cast<to=7>(c) "
+    "o = Sub(e, e) y = Slice(x, o, e)",
     "square": "t = Transpose(x) p = MatMul(t, x) y = Trilu(p)",
     "reflected": 'y = Pad<mode="edge">(x, pads)',
-    "moments": "a = ReduceMean<keepdims=1>(x) b = Softmax(x) c = ArgMax<axis=1>(x) d = Cast<to=1>(c) y = Sum(a, b, d)",
+    "moments": "a = ReduceMean<keepdims=1>(x) b = Softmax(x) c = ArgMax<axis=1>(x) "
+    "d = Cast<to=1>(c) y = Sum(a, b, d)",
     "tiled": "s = Shape(x) z = ConstantOfShape(s) t = Add(x, z) y = Tile(t, s)",
     "split": "a, b = Split<axis=1, num_outputs=2>(x) y = Concat<axis=1>(b, a)",
 }
-IMAGE = "<float[4] twice = {1, 1, 2, 2}, float[4] more = {1, 1, 1.5, 0.75}, int64[4] to = {1, 2, 7, 9}>"
+IMAGE = (
+    "<float[4] twice = {1, 1, 2, 2}, float[4] more = {1, 1, 1.5, 0.75}, int64[4] to = {1, 2, 7, 9}>"
+)
 OF_IMAGES = {
-    "pooled": 'a = AveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[2, 2]>(x) y = MaxPool<kernel_shape=[2, 2], auto_pad="SAME_UPPER", strides=[2, 2]>(a)',
+    "pooled": "a = AveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[2, 2]>(x) "
+    'y = MaxPool<kernel_shape=[2, 2], auto_pad="SAME_UPPER", strides=[2, 2]>(a)',
     "ceiled": "y = AveragePool<kernel_shape=[2, 3], strides=[2, 2], ceil_mode=1>(x)",
-    "doubled": 'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , twice)',
+    "doubled": "y = Resize(x, , twice)",
     "stretched": 'y = Resize<mode="linear">(x, , more)',
-    "fitted": 'y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x, , , to)',
-    "back": 'a = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x) s = Shape(x) y = Resize(a, , , s)',
+    "fitted": 'y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(x,,,to)',
+    "back": "a = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x) s = Shape(x) y = Resize(a, , , s)",
 }
 
 
@@ -55,7 +62,7 @@ def read(path, shapes, tmp_path):
 def assert_is_right(original, points):
     rng, run = np.random.default_rng(0), in_numpy(original.graph)
     for point in points:
-        assert original.graph.ranges.allows(point)
+        assert original.graph.ranges.allows(point), original.graph.ranges.requirements
         shapes = [Tensor.of(buffer).at(point).shape for buffer in original.graph.inputs]
         given = [rng.standard_normal(shape, "f4") for shape in shapes]
         for ours, right in zip(run(*given), original.run(*given), strict=True):
@@ -93,22 +100,39 @@ class Mixed(nn.Module):
 
 def test_an_exported_program(tmp_path):
     sizes = {0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
-    program = torch.export.export(Mixed().eval(), (torch.randn(3, 2, 9, 12),), dynamic_shapes=(sizes,))
+    program = torch.export.export(
+        Mixed().eval(), (torch.randn(3, 2, 9, 12),), dynamic_shapes=(sizes,)
+    )
     torch.export.save(program, "m.pt2")
     original = read("m.pt2", "x=1..4,2,6..20,6..20", tmp_path)
     names = original.graph.ranges.names
-    points = [dict(zip(names, p, strict=True)) for p in [(1, 6, 7), (2, 9, 8), (5, 23, 30)]]
+    points = [dict(zip(names, p, strict=True)) for p in [(1, 7, 6), (2, 9, 8), (5, 23, 30)]]
     assert_is_right(original, points)
 
 
 def test_a_program_brings_its_own_ranges(tmp_path):
-    sizes = {0: 2 * Dim("half", min=3, max=20)}
-    program = torch.export.export(nn.Softmax(0), (torch.randn(8),), dynamic_shapes=(sizes,))
+    class Joined(nn.Module):
+        def forward(self, x, y):
+            return x.repeat(2) + y.softmax(0) / y.shape[0] ** 0.5
+
+    sizes = {0: (half := Dim("half", min=3, max=20))}, {0: 2 * half}
+    program = torch.export.export(Joined(), (torch.randn(4), torch.randn(8)), dynamic_shapes=sizes)
     torch.export.save(program, "m.pt2")
     ranges = (original := read("m.pt2", None, tmp_path)).graph.ranges
-    assert [(each.least, each.most) for each in ranges.each] == [(6, 40)]
-    assert_is_right(original, [{ranges.names[0]: 10}])
-    assert not ranges.allows({ranges.names[0]: 11})
+    assert [(each.least, each.most) for each in ranges.each] == [(3, 20), (6, 40)]
+    assert_is_right(original, [dict(zip(ranges.names, (5, 10), strict=True))])
+    assert not ranges.allows(dict(zip(ranges.names, (5, 11), strict=True)))
+
+
+def test_a_branch_on_a_size_is_not_taken_at_other_sizes(tmp_path):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 3 != 0 else x - 1
+
+    program = torch.export.export(Branching(), (torch.randn(4),), dynamic_shapes=({0: Dim.AUTO},))
+    torch.export.save(program, "m.pt2")
+    ranges = read("m.pt2", "x=2..20", tmp_path).graph.ranges
+    assert [n for n in range(2, 10) if not ranges.allows({ranges.names[0]: n})] == [3, 6, 9]
 
 
 def test_a_network_that_holds_at_one_size_says_which(tmp_path):

@@ -1,13 +1,15 @@
 """Sample a map between its elements, at places that come from data."""
 
+from functools import reduce
 from math import prod
+from operator import add
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from tuner.graph.ops.arithmetic import absolute, clamp
 from tuner.graph.ops.lookups import taken
 from tuner.graph.ops.reductions import total
-from tuner.graph.ops.shapes import reshape, transpose, unsqueeze
+from tuner.graph.ops.shapes import along, reshape, transpose, unsqueeze
 from tuner.graph.ops.term import Shape, Term, counting, full, mapped, where
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -67,3 +69,26 @@ def _weight(far: Term, mode: str) -> Term:
     a = _CUBIC_SLOPE
     inner, outer = ((a + 2) * far - (a + 3)) * far * far + 1, a * (far - 1) * (far - 2) * (far - 2)
     return where(far <= 1, inner, outer)
+
+
+def rows_at(x: Term, axis: int, rows: Term) -> Term:
+    """The rows that a vector of whole floats names. One outside the axis gives the nearest end."""
+    return taken(x, axis, clamp(rows.cast(DType.INT64), 0, x.shape[axis] - 1))
+
+
+def interpolated(x: Term, axis: int, places: Term, cubic: float | None) -> Term:
+    """The values at these `places`: linear, or cubic with that coefficient."""
+    x, places, reach = x.stored, places.stored, 1 if cubic is None else 2
+    terms = []
+    for tap in range(1 - reach, reach + 1):
+        rows = mapped("floor", places) + tap
+        far = absolute(rows - places)
+        if cubic is None:
+            weight = 1 - far
+        elif tap in (0, 1):
+            weight = ((cubic + 2) * far - (cubic + 3)) * far * far + 1
+        else:
+            weight = cubic * (far - 1) * (far - 2) * (far - 2)
+        weight = along(weight.cast(x.wide.dtype), axis, x.rank)
+        terms.append(where(weight.equals(0), 0, rows_at(x, axis, rows).wide * weight))
+    return reduce(add, terms)

@@ -29,14 +29,15 @@ def original(
     source: Callable[..., Any] | None = None,
     ranges: Ranges = NO_RANGES,
     shapes: Sequence[Sequence[int]] = (),
+    guards: Sequence[Any] = (),
 ) -> Original:
     """Read a traced module, with eager PyTorch as its reference.
 
     The first three arguments are those of `read`. `source` is what the module was traced from.
-    `ranges` and `shapes` are as in `Reader`.
+    The rest are as in `Reader`.
     """
     reader = Reader(ranges)
-    graph = reader.whole(module, inputs, constants, shapes)
+    graph = reader.whole(module, inputs, constants, shapes, guards)
     names = dict[str, fx.Node]()
     for node, meaning in reader.meanings.items():
         if isinstance(meaning, Term) and meaning.held and node.op == "call_function":

@@ -72,6 +72,8 @@ def objection(node: fx.Node) -> str | None:
             return [*map(given, value)]
         if isinstance(value, torch.SymInt):
             return reader.symbols.size(value)
+        if is_symbolic(value) and (scalar := reader.symbols.scalar(value)):
+            return scalar
         if is_symbolic(value):
             raise UnsupportedError("a number or a shape depends on the data")
         return reader.input(value) if isinstance(value, torch.Tensor) else value
@@ -115,17 +117,21 @@ class Reader:
         inputs: Mapping[str, fx.Node],
         constants: Mapping[fx.Node, torch.Tensor],
         shapes: Sequence[Sequence[int]] = (),
+        guards: Sequence[Any] = (),
     ) -> Graph:
-        """Read the module. `shapes` are the inputs', unless its symbols are named as the ranges."""
+        """Read the module. `shapes` are the inputs', unless its symbols are named as the ranges.
+
+        A call fails at sizes that do not meet the `guards`.
+        """
         known, what = self.meanings, "the shape of an input"
         known |= constants
         try:
             traced = [size for node in inputs.values() for size in node.meta["val"].shape]
             self.symbols.bind(zip(traced, chain.from_iterable(shapes), strict=False))
-            for size in filter(is_symbolic, traced):
-                self.builder.label = "the trace"
-                self.symbols.keep_within(size)
-                self.symbols.assume(guard.expr for guard in size.node.shape_env.guards)
+            self.builder.label = "the trace"
+            self.symbols.keep_to_trace([*filter(is_symbolic, traced)])
+            for guard in guards:
+                self.symbols.require(guard)
             given = iter(shapes)
             for name, node in inputs.items():
                 what, self.builder.label = f"the input {name!r:.200}", name
@@ -147,7 +153,8 @@ class Reader:
             return reduce(getattr, target.split("."), node.graph.owning_module)
         traced, name = node.meta.get("val"), name_of(target)
         if is_symbolic(traced) and self.symbols.knows(traced):
-            return self.symbols.size(traced) if isinstance(traced, torch.SymInt) else None
+            is_whole = isinstance(traced, torch.SymInt)
+            return self.symbols.size(traced) if is_whole else self.symbols.scalar(traced)
         if name == "_assert_scalar" and self.symbols.knows(holds := _traced(node.args[0])):
             return self.symbols.require(holds.node.expr) if is_symbolic(holds) else None
         given: Any = fx.map_arg((node.args, node.kwargs), lambda n: _available(known[n]))
@@ -219,8 +226,7 @@ class Reader:
                 traced = node.meta["val"]
                 pairs = getattr(traced, "shape", [traced]), getattr(meaning, "shape", [meaning])
                 self.symbols.bind(zip(*pairs, strict=True))
-            for guard in guards:
-                self.symbols.require(guard)
+            self.symbols.assume(guards)
             for node in _calls(graph):
                 known[node] = self.call(node, known, around)
         finally:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -11,9 +12,12 @@ import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
 
+from nltsp.ir.dtype import DType
+from nltsp.ir.index import VariesError
 from nltsp.ir.sizes import dimension, greatest, is_sure, least, varies
 from nltsp.runtime.ranges import Range, Ranges
 from tuner.graph.builder import GraphBuilder, UnsupportedError
+from tuner.graph.ops.term import Term, full, mapped
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 # With no range from the user, a size is tuned from a fraction of the first one seen to a multiple.
@@ -22,6 +26,8 @@ _SPREAD, _SHORT, _SHORT_SPREAD = 4, 64, 32
 _NO_BOUND = 2**31 - 1
 # With a finer fraction, floats would round where exact arithmetic does not.
 _FINEST = 1024
+_OF_FLOATS = {"Add": "add", "Mul": "mul", "FloatTrueDiv": "div", "FloatPow": "pow"}
+_OF_FLOATS |= {f"OpaqueUnaryFn_{op}": op for op in ("sqrt", "exp", "log")}
 
 
 def is_symbolic(value: Any) -> bool:
@@ -100,34 +106,67 @@ class Symbols:
     def size(self, value: Any) -> int:
         return self._whole(value.node.expr) if isinstance(value, torch.SymInt) else int(value)
 
-    def keep_within(self, size: torch.SymInt) -> None:
-        """Require a size to stay within the bounds that it was traced for."""
-        (low, high), own = bounds_of(size), self.size(size)
-        self._builder.require(own - low, f"{own} is at least {low}")
-        if high is not None:
-            self._builder.require(high - own, f"{own} is at most {high}")
+    def scalar(self, value: Any) -> Term | None:
+        """A symbolic float as a tensor with no axes, or None if it is of another kind."""
+
+        def term(expr: Any) -> Term:
+            if (op := _OF_FLOATS.get(type(expr).__name__)) and not expr.is_integer:
+                first, *others = map(term, expr.args)
+                return reduce(partial(mapped, op), others, first) if others else mapped(op, first)
+            above, below = (float(expr), 1) if expr.is_Number else self._ratio(expr)
+            return full(self._builder, (), above, DType.FLOAT64) / below
+
+        with suppress(UnsupportedError):
+            return term(value.node.expr) if isinstance(value, torch.SymFloat) else None
+        return None
+
+    def keep_to_trace(self, sizes: Sequence[torch.SymInt]) -> None:
+        """Require the inputs' sizes to keep to their bounds, and to any guards that can be read.
+
+        That only keeps tuning to sizes that work, because Dynamo tests its own guards.
+        """
+        for size in sizes:
+            (low, high), own = bounds_of(size), self.size(size)
+            self._builder.require(own - low, f"{own} is at least {low}")
+            self._builder.require(high - own if high else 0, f"{own} is at most {high}")
+        for guard in sizes[0].node.shape_env.guards if sizes else ():
+            with suppress(UnsupportedError, VariesError):
+                self.assume([guard.expr])
 
     def assume(self, guards: Iterable[Any]) -> None:
-        """Require those of PyTorch's guards that speak of these symbols and can be read."""
+        """Require what a trace has assumed of the sizes.
+
+        That two sizes differ is asked only to choose strides or a shortcut, and so is left out.
+        """
         for guard in guards:
-            if all(symbol.name in self._sizes for symbol in guard.free_symbols):
-                with suppress(UnsupportedError):
-                    self.require(guard)
+            if not isinstance(guard, sympy.Ne):
+                self.require(guard)
 
     def require(self, condition: Any) -> None:
         """Make a call fail at sizes where one of PyTorch's conditions does not hold."""
-        if condition is sympy.true or isinstance(condition, sympy.And):
+        if isinstance(condition, sympy.And):
             for each in condition.args:
                 self.require(each)
-            return
-        if not isinstance(condition, sympy.Rel):
-            raise UnsupportedError(f"it holds only if {condition}")
-        if condition.rel_op == "!=" and {*condition.args} & {sympy.Integer(0), sympy.Integer(1)}:
-            return  # PyTorch asks this for strides and for broadcasting, which we settle ourselves.
-        left, right = map(self._whole, condition.args)
-        gap, op = left - right, condition.rel_op
-        margins = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1, "!=": gap * gap - 1}
-        self._builder.require(margins.get(op, gap), f"{left} {op} {right}", is_exact=op == "==")
+        elif isinstance(condition, sympy.Eq):
+            self._builder.same(*map(self._whole, condition.args))
+        elif isinstance(condition, sympy.Rel):
+            left, right = map(self._whole, condition.args)
+            self._builder.require(self._margin(condition), f"{left} {condition.rel_op} {right}")
+        else:
+            self._builder.require(self._margin(condition), str(condition))
+
+    def _margin(self, condition: Any) -> int:
+        """A size that is not negative exactly where the condition holds."""
+        if isinstance(condition, sympy.Rel):
+            gap = self._whole(condition.lhs) - self._whole(condition.rhs)
+            margins = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
+            return (margins | {"!=": abs(gap) - 1, "==": -abs(gap)})[condition.rel_op]
+        if isinstance(condition, sympy.And | sympy.Or):
+            join = least if isinstance(condition, sympy.And) else greatest
+            return join(*map(self._margin, condition.args))
+        if condition is sympy.true:
+            return 0
+        raise UnsupportedError(f"it holds only if {condition}")
 
     def _whole(self, expr: Any) -> int:
         above, below = self._ratio(expr)

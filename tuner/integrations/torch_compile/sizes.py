@@ -32,6 +32,8 @@ class GraphSizes:
             if isinstance(size := node.meta.get("val"), torch.SymInt):
                 with suppress(UnsupportedError):
                     self._rewrite(node, symbols.size(size))
+            elif isinstance(size, torch.SymFloat) and node.op == "call_function":
+                self.formulas |= {node} if all(map(self.is_size, node.all_input_nodes)) else set()
 
     def _rewrite(self, node: fx.Node, size: int) -> None:
         if node.op == "placeholder":

@@ -84,7 +84,7 @@ class Subgraph:
         # An index that suits the examples' own sizes may lie outside a table that is shorter here.
         rows = min(original.table_sizes - self.original.table_sizes, default=None)
         if runs_original or any(
-            x.dtype.kind in "iu" and rows and x.max() >= rows for x in examples
+            x.dtype.kind in "iu" and rows and x.max(initial=0) >= rows for x in examples
         ):
             examples, expected = map(tuple, original.examples_and_results())
             _check_shapes([*outputs.values()], expected)

@@ -8,16 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import nominal, varies
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.lookups import resampled
-from tuner.graph.ops.shapes import along, axis_of, transpose
-from tuner.graph.ops.term import Term, where
+from tuner.graph.ops.sampling import interpolated, rows_at
+from tuner.graph.ops.shapes import along, axis_of, repeat, transpose
+from tuner.graph.ops.term import Term, counting, full, mapped, where
 from tuner.importers.onnx.node import OnnxNode, Reader
 
 _MIN_CHANNELS = 8
 # A place that is this near the middle between two rows is taken to be there.
 _TIE = 1e-6
+# With these, a whole scale treats every row alike.
+_PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel")
 _COORDINATES = (
     "asymmetric",
     "half_pixel",
@@ -105,6 +110,55 @@ def _taps(node: OnnxNode, places: Array, stretch: _AxisResize) -> tuple[Array, A
     return rows, weights / np.where(sums, sums, 1)
 
 
+def _open_stretches(node: OnnxNode) -> dict[int, tuple[int, float | None]]:
+    """For each axis that changes, of a tensor whose sizes vary: its new extent, and any scale."""
+    x = node.x
+    axes = [axis_of(x, axis) for axis in node.get("axes") or range(x.rank)]
+    is_plain = node.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if node.get("antialias") or node.get("exclude_outside") or not is_plain:
+        raise UnsupportedError("with these settings, it needs fixed sizes")
+    if sizes := node.sizes("sizes"):
+        return {a: (new, None) for a, new in zip(axes, sizes, strict=True) if new != x.shape[a]}
+    found = dict[int, tuple[int, float | None]]()
+    for axis, scale in zip(axes, node["scales"], strict=True):
+        new = full(x.builder, (), x.shape[axis], DType.FLOAT32) * scale
+        if (known := new.cast(DType.INT64).known) is None:
+            raise UnsupportedError(f"with the scale {scale:g}, it needs fixed sizes")
+        found |= {axis: (known.item(), scale)} if scale != 1 else {}
+    return found
+
+
+def _stretched(
+    node: OnnxNode, x: Term, axis: int, new: int, given: float | None, coordinates: str
+) -> Term:
+    """As the other functions here, for one axis, with the places computed in each call."""
+    old, is_nearest = x.shape[axis], node["mode"] == "nearest"
+    if is_nearest and coordinates in _PERIODIC and not varies(times := new // old) and times > 0:
+        probe = _AxisResize(2, 2 * times, np.float32(given or times), np.array([0, 1]))
+        picked = _nearest(node, probe.places(coordinates), probe)
+        if new == old * times and picked.tolist() == [0] * times + [1] * times:
+            return repeat(x, axis, times)
+    rows = counting(x.builder, [new], 0).cast(DType.FLOAT32)
+    scale = rows.filled(given) if given else rows.filled(new) / old
+    places, is_one = (rows + 0.5) / scale - 0.5, rows.filled(new).equals(1)
+    match coordinates:
+        case "asymmetric" if node.version >= 11 or not is_nearest or (given or 0) >= 1:
+            places = rows / scale
+        case "pytorch_half_pixel":
+            places = where(is_one, 0, places)
+        case "align_corners":
+            places = where(is_one, 0, rows * (old - 1) / (new - 1))
+        case _ if coordinates != "half_pixel":
+            raise UnsupportedError(f"with {coordinates} coordinates, it needs fixed sizes")
+    if not is_nearest:
+        cubic = node["cubic_coeff_a"] if node["mode"] == "cubic" else None
+        return interpolated(x, axis, places, cubic)
+    mode = node.get("nearest_mode", "floor")
+    wide, half = places.cast(DType.FLOAT64), 0.5 + _TIE if mode.startswith("round") else 0.0
+    rises = mode in ("ceil", "round_prefer_floor")
+    return rows_at(x, axis, mapped("ceil", wide - half) if rises else mapped("floor", wide + half))
+
+
 def _resize(node: OnnxNode) -> Term:
     """Read Resize or Upsample. Before opset 11, coordinates are always asymmetric."""
     x, mode = node.x, node.choice("mode", "nearest", "linear", "bilinear", "cubic")
@@ -115,10 +169,13 @@ def _resize(node: OnnxNode) -> Term:
         raise UnsupportedError("ONNX does not say how interpolated integers are rounded")
     crops, outside = coordinates == "tf_crop_and_resize", list[Term]()
     # With many channels last, each step moves whole vectors, and a convolution has them there.
-    has_channels = x.rank > 2 and x.shape[1] >= _MIN_CHANNELS
+    has_channels = x.rank > 2 and nominal(x.shape[1]) >= _MIN_CHANNELS
     order = [0, *range(2, x.rank), 1] if has_channels else [*range(x.rank)]
     x = transpose(x, order)
-    for axis, stretch in _stretches(node, crops).items():
+    is_open = varies(*node.x.shape, *node.sizes("sizes"))
+    for axis, (new, scale) in _open_stretches(node).items() if is_open else ():
+        x = _stretched(node, x, order.index(axis), new, scale, coordinates)
+    for axis, stretch in () if is_open else _stretches(node, crops).items():
         if stretch.scale == 1 and stretch.crop.tolist() == [0, 1]:
             continue
         places, last = stretch.places(coordinates), stretch.old - 1
