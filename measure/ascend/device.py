@@ -70,7 +70,7 @@ class EstimatedDevice(PredictedDevice):
         self, programs: Sequence[Nest], best_us: float | None, deadline: float
     ) -> Iterator[tuple[int, Outcome]]:
         """Estimate every program. Compiling is slow, so only those that could win are compiled."""
-        kernels = [launches(program, self._target) for program in programs]
+        kernels = [*map(self._kernels, programs)]
         times_us = [estimate.time_us(each, self._target.chip) for each in kernels]
         most_us = _CONTENDING * (best_us or math.inf)
         for at in (at for at, time_us in enumerate(times_us) if time_us > most_us):
@@ -105,8 +105,11 @@ class EstimatedDevice(PredictedDevice):
                 break
         return outcomes
 
+    def _kernels(self, program: Nest) -> list[TritonKernel]:
+        return [each.at(dict(self._problem.point)) for each in launches(program, self._target)]
+
     def _interpret(self, program: Nest, estimated: Outcome, steps: int) -> Outcome:
-        result = self._interpreter.check(launches(program, self._target), steps)
+        result = self._interpreter.check(self._kernels(program), steps)
         if isinstance(result, Failure):
             return Outcome(result.status, self.source, reason=result.reason)
         return replace(estimated, verified=Verified.INTERPRETER, max_error=result)
@@ -136,7 +139,5 @@ def _spec(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
 
 def _kernel(launch: TritonKernel) -> tuple[str, tuple[str, ...], bool]:
     # The vendor's worker cannot import nltsp, so it gets the names of the types.
-    types = [str(buffer.dtype) for buffer in launch.arguments]
-    if launch.varying:
-        types.append("size")
+    types = [*(str(buffer.dtype) for buffer in launch.arguments), *["size"] * len(launch.sizes)]
     return f"{IMPORTS}\n{launch.text}", tuple(types), bool(launch.options.get("multibuffer", True))

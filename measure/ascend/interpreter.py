@@ -35,34 +35,21 @@ class InterpreterCheck:
     def check(self, launches: list[TritonKernel], steps: int) -> float | Failure:
         """The error on random inputs, over all tiles or over as many as about `steps` steps allow.
 
-        A varying size is also tried short of its bound, where it ends inside a tile. The harder
-        kinds of input share another `steps` steps.
+        The harder kinds of input share another `steps` steps.
         """
-        problem, errors = self._problem, list[float]()
+        problem = self._problem
         first = InputKind.POSITIVE if problem.positive else InputKind.NOISE
-        bound = problem.outputs[0].shape[0] if launches[-1].varying else 0
-        sizes = sorted({bound, max(bound - 5, 1)}) if bound else [0]
-        harder = harder_kinds(problem, first)
-        runs = [(first, size, steps, True) for size in sizes]
-        runs += [(kind, sizes[0], steps // len(harder), False) for kind in harder]
-        for kind, size, share, is_first in runs:
-            sized = [launch.at_size(size) for launch in launches] if size else launches
-            part = sample(sized, share) if len(problem.outputs) == 1 else None
-            if isinstance(error := self._run(sized, part, size, kind, is_first), Failure):
-                return error
-            if is_first:
-                errors.append(error)
-        return max(errors)
+        error, harder = self._run(launches, steps, first, True), harder_kinds(problem, first)
+        for kind in () if isinstance(error, Failure) else harder:
+            if isinstance(other := self._run(launches, steps // len(harder), kind, False), Failure):
+                return other
+        return error
 
     def _run(
-        self,
-        launches: list[TritonKernel],
-        part: TileSample | None,
-        size: int,
-        kind: InputKind,
-        is_first: bool,
+        self, launches: list[TritonKernel], steps: int, kind: InputKind, is_first: bool
     ) -> float | Failure:
         problem, plan = self._problem, plan_with(launches)
+        part = sample(launches, steps) if len(problem.outputs) == 1 else None
         tensors = {each.name: each for each in problem.inputs + problem.outputs + plan.scratch}
         files = {name: str(self._folder / f"array{at}.npy") for at, name in enumerate(tensors)}
         arrays = {
@@ -75,7 +62,7 @@ class InterpreterCheck:
         fill_inputs(problem, inputs, self._seed, kind, is_first)
         runs = []
         for at, call in enumerate(plan.calls):
-            arguments = [*(place.array for place in call.arguments), *(size for _ in call.sizes)]
+            arguments = [*(place.array for place in call.arguments), *call.sizes]
             programs = launches[at].tiles if part else call.blocks
             chosen = part.tiles[at] if part else [*range(programs)]
             runs.append((call.kernel, arguments, programs, chosen))
@@ -84,9 +71,7 @@ class InterpreterCheck:
         if isinstance(result, Failure):
             return result
         outputs = [np.asarray(arrays[tensor.name]) for tensor in problem.outputs]
-        if launches[-1].varying and not np.isnan(outputs[0][size:]).all():
-            return Failure(Status.WRONG, f"it writes past the {size} rows of the call")
-        got, right = _compared(problem, outputs, part, size if launches[-1].varying else None)
+        got, right = _compared(problem, outputs, part)
         expected = right(problem.reference, inputs)
         if is_first:
             self._typical = [each.typical for each in expected]
@@ -102,14 +87,12 @@ class InterpreterCheck:
 
 
 def _compared(
-    problem: Problem, outputs: list[Array], part: TileSample | None, size: int | None
+    problem: Problem, outputs: list[Array], part: TileSample | None
 ) -> tuple[list[Array], Callable[[Reference, list[Array]], list[Expected]]]:
     """The output elements that were written, and a function that gives their expected values."""
-    if part is None and size is None:
+    if part is None:
         return outputs, lambda reference, inputs: reference(inputs)
-    (output,) = outputs
-    written = part.written if part else np.arange(output.size)
-    written = written[written < output[:size].size] if size else written
+    (output,), written = outputs, part.written
     index = list(np.unravel_index(written, output.shape or (1,)))
     shape, axis = list(output.shape or (1,)), problem.reference.axis
     column, _ = index.pop(axis), shape.pop(axis)

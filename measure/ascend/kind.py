@@ -33,7 +33,8 @@ class AscendKind(Accelerator):
         return _with_cores(devices.name, devices.cores)
 
     def source(self, program: Nest, problem: Problem, target: Target) -> str:
-        return module_text([program], problem.inputs, problem.outputs, target)
+        ends, point = (problem.inputs, problem.outputs), dict(problem.point)
+        return module_text([(program, ())], *ends, target, point=point)
 
     def stand_ins(
         self, problems: Sequence[Problem], target: Target, settings: DeviceSettings

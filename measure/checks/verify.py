@@ -37,8 +37,7 @@ class Reference(Protocol):
 class Problem:
     """What a device must know of a workload. `flops` counts the plain algorithm's operations.
 
-    `constants` names the inputs that are weights, and `varying` the arrays whose first dimension
-    is only a bound.
+    `constants` names the inputs that are weights.
     `examples` take the place of noise, which is `positive` if zeros would be divided by.
     `precision` is the narrowest float type that results pass through, if not the outputs' own.
     With `cold`, each timed call finds its weights outside the caches, where a device can see to it.
@@ -56,7 +55,6 @@ class Problem:
     examples: tuple[Array, ...] = ()
     positive: bool = False
     precision: str = "float64"
-    varying: tuple[str, ...] = ()
     cold: bool = False
     kinds: tuple[InputKind, ...] = KINDS
     integer_bound: int | None = None

@@ -90,7 +90,7 @@ class GpuChecker(ABC):
     def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
         """The error of these outputs, which have no margins, or the reason that they are wrong."""
         pairs = zip(map(self.download, outputs), loaded.job.outputs, strict=True)
-        return loaded.job.judge([raw.view(t.dtype).reshape(t.shape) for raw, t in pairs], None)
+        return loaded.job.judge([raw.view(t.dtype).reshape(t.shape) for raw, t in pairs])
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """Verify and time a source. Returns its outcome as JSON values, untimed if `samples` is 0.

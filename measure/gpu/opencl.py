@@ -90,7 +90,8 @@ class OpenClWorker(GpuChecker):
             inner = {name: buffer[INSIDE] for name, buffer in whole.items()}
             for each, kernel in kernels:
                 sizes = [each.blocks * each.threads], [each.threads]
-                kernel(self._queue, *sizes, *(inner[place.array] for place in each.arguments))
+                buffers = (inner[place.array] for place in each.arguments)
+                kernel(self._queue, *sizes, *buffers, *map(np.int32, each.sizes))
             for name, array in arrays.items():
                 cl.enqueue_copy(self._queue, array, whole[name])
 

@@ -14,7 +14,7 @@ _CARRIED = {
     "nltsp": "__init__ codec cpus errors files lines outcome scratch terminal",
     "nltsp/ir": "__init__ dtype index operators sizes",
     "nltsp/ir/values": "__init__ nodes",
-    "nltsp/runtime": "__init__ arrays plan ranges",
+    "nltsp/runtime": "__init__ arrays plan ranges stored",
     "nltsp/runtime/gpu": "__init__ compilers driver launches",
     "nltsp/codegen": "__init__",
     "nltsp/codegen/gpu": "__init__ common.h cuda.h headers rocm.h",

@@ -36,7 +36,6 @@ class _Description:
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    varying: tuple[str, ...]
     precision: str
     axis: int
     about: str = ""
@@ -105,7 +104,7 @@ def _write(case: Case, folder: Path) -> None:
         arrays[f"least{at}"] = np.array(each.typical)
         if each.slack is not None:
             arrays[f"slack{at}"] = each.slack
-    tensors, axis = (problem.inputs, problem.outputs, problem.varying), problem.reference.axis
+    tensors, axis = (problem.inputs, problem.outputs), problem.reference.axis
     described = _Description(*tensors, problem.precision, axis, case.about)
     folder.mkdir(parents=True)
     (folder / "job.json").write_text(json.dumps(encode(described)))
@@ -118,10 +117,7 @@ def cases_of(job: str) -> list[str]:
 
 
 class Job:
-    """One case of a job, read from its folder.
-
-    `sizes` are the numbers of rows to check a varying input with, the largest last.
-    """
+    """One case of a job, read from its folder."""
 
     def __init__(self, folder: Path) -> None:
         self._about = about = decode(_Description, json.loads((folder / "job.json").read_text()))
@@ -130,27 +126,22 @@ class Job:
         for each in [folder.parent, folder] if about.about else [folder]:
             with np.load(each / "arrays.npz", allow_pickle=False) as file:
                 self._arrays |= {k: file[k] for k in file if each == folder or "input" in k}
-        self.inputs, self.outputs, self.varying = about.inputs, about.outputs, about.varying
-        self.precision = about.precision
-        bounds = [tensor.shape[0] for tensor in about.inputs if tensor.name in about.varying]
-        self.sizes: list[int | None] = [max(bounds[0] - 5, 1), bounds[0]] if bounds else [None]
+        self.inputs, self.outputs, self.precision = about.inputs, about.outputs, about.precision
 
     def values(self, position: int) -> Array:
         return np.resize(self._arrays[f"input{position}"], self.inputs[position].shape)
 
-    def expected(self, at: int, size: int | None = None) -> Expected:
+    def expected(self, at: int) -> Expected:
         """The expected values of the output at this position, always with their row numbers."""
         arrays = self._arrays
-        kept = arrays[f"rows{at}"] < size if size else slice(None)
-        values, rows = arrays[f"values{at}"][kept], arrays[f"rows{at}"][kept]
-        slack = arrays[f"slack{at}"][kept] if f"slack{at}" in arrays else None
+        values, rows, slack = arrays[f"values{at}"], arrays[f"rows{at}"], arrays.get(f"slack{at}")
         return Expected(values, rows, self._about.axis, slack, float(arrays.get(f"least{at}", 0)))
 
-    def judge(self, outputs: list[Array], size: int | None) -> float | str:
+    def judge(self, outputs: list[Array]) -> float | str:
         """The largest error of these outputs, or a message that says why they are wrong."""
         about, errors = self._about, []
         for at, (output, tensor) in enumerate(zip(outputs, about.outputs, strict=True)):
-            expected = self.expected(at, size)
+            expected = self.expected(at)
             if about.about:
                 # The other rows may rightly be NaN.
                 output = rows_of(output, expected.rows, about.axis)

@@ -215,7 +215,6 @@ class Algorithm:
     """The stages that compute a workload, in an order that can run.
 
     `constants` names the inputs that are weights.
-    The first dimension of the buffers in `varying` is only a bound: each call gives its own.
     With `cold`, the weights have left the caches before each call, as a network's have.
     The `kept` stages are copies that are made for their order in memory, and are never inlined.
     A stage that writes one of the `inputs` updates it in place, and leaves the rest of it as it is.
@@ -226,7 +225,6 @@ class Algorithm:
     outputs: tuple[Buffer, ...]
     stages: tuple[Stage, ...]
     constants: frozenset[str] = frozenset()
-    varying: tuple[str, ...] = ()
     cold: bool = False
     kept: frozenset[str] = frozenset()
 

@@ -38,7 +38,8 @@ def of_nest(nest: Nest) -> str:
     arrays = [[*map(_buffer, each)] for each in (nest.inputs, nest.outputs)]
     options = [[name, _index(value)] for name, value in nest.options]
     parts = [[*map(_node, each)] for each in (nest.setup, nest.body)]
-    return of_data([arrays, parts, options, nest.varying])
+    # The last list is always empty, and stays so that stored fingerprints still match.
+    return of_data([arrays, parts, options, []])
 
 
 def of_stages(inputs: Iterable[Buffer], stages: Iterable[Stage]) -> str:

@@ -90,6 +90,11 @@ class Index:
         """The variables and holes in the index."""
         return frozenset().union(*(_names(monomial) for monomial, _ in self.terms))
 
+    @cached_property
+    def loops(self) -> frozenset[str]:
+        """The `names` that are not a call's sizes."""
+        return frozenset(name for name in self.names if not name.startswith(SIZE_MARK))
+
     @property
     def offset(self) -> int:
         """The constant term."""

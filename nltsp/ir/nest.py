@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from nltsp.ir.index import Index
-from nltsp.ir.sizes import is_sure
+from nltsp.ir.sizes import Point, is_sure, marked
 from nltsp.ir.values.nodes import Buffer, Load, Select, Value, apply
 from nltsp.ir.values.queries import accesses, loads, non_address_indices
 from nltsp.ir.values.rewriting import rewrite, substitute, substitute_all, substitute_load
@@ -109,7 +109,7 @@ class Nest:
     """A loop nest with its arrays: a sketch while it has holes, and a program once they are filled.
 
     `setup` reads only constants, and runs once for each set of weights. `body` runs on every call.
-    `options` are for the device's own compiler. `varying` is as in `Algorithm`.
+    `options` are for the device's own compiler.
     """
 
     inputs: tuple[Buffer, ...]
@@ -117,7 +117,6 @@ class Nest:
     setup: tuple[Node, ...]
     body: tuple[Node, ...]
     options: tuple[tuple[str, Index], ...] = ()
-    varying: tuple[str, ...] = ()
 
     @cached_property
     def _hash(self) -> int:
@@ -135,6 +134,26 @@ class Nest:
         setup, body = (_fill(nodes, values, {}) for nodes in (self.setup, self.body))
         options = tuple((name, value.substitute(values)) for name, value in self.options)
         return replace(self, setup=setup, body=body, options=options)
+
+    def at(self, point: Point) -> Nest:
+        """The program for these sizes alone."""
+        values = marked(point)
+        inputs, outputs = (
+            tuple(replace(b, shape=tuple(n.substitute(values) for n in b.shape)) for b in some)
+            for some in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, body=at_sizes(self.body, point))
+
+
+def at_sizes(nodes: tuple[Node, ...], point: Point) -> tuple[Node, ...]:
+    """The nodes with these sizes filled in. Unlike `Nest.fill`, it keeps every loop and guard."""
+    values = marked(point)
+    return tuple(
+        node.substitute(values)
+        if isinstance(node, Store)
+        else replace(node, extent=node.extent.substitute(values), body=at_sizes(node.body, point))
+        for node in nodes
+    )
 
 
 def stores(nodes: tuple[Node, ...]) -> Iterator[tuple[tuple[For, ...], Store]]:

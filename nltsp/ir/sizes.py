@@ -21,6 +21,7 @@ from nltsp.ir.index import SIZE_MARK, Factor, HasIndex, Index, IndexCall, Varies
 Point = Mapping[str, int]
 # What a dimension counts as where a rule only needs to know which of two things is the larger.
 _NOMINAL = 256
+_LONG = 4096
 
 if TYPE_CHECKING:
     # At run time it is no int, so numpy and `range` raise, where they would use a wrong number.
@@ -142,6 +143,11 @@ def nominal(size: int | Index) -> int:
     return int(index.substitute(dict.fromkeys(index.names, _NOMINAL)))
 
 
+def planned(size: int) -> int:
+    """The extent that an accelerator's tiles are chosen for. One that varies counts as long."""
+    return _LONG if isinstance(size, Size) else size
+
+
 def least(first: int, *others: int) -> int:
     """`min` for sizes."""
     for other in others:
@@ -258,6 +264,19 @@ def formula(size: int, dimensions: Sequence[str]) -> str:
     """The size as Python, in which the dimensions are `s0`, `s1` and so on."""
     numbered = {SIZE_MARK + name: Index.of(f"s{at}") for at, name in enumerate(dimensions)}
     return str(Index.of(size).substitute(numbered))
+
+
+def condition_of(margins: Iterable[int], spelled: Callable[[Index], str] | None = None) -> str:
+    """That none of the margins is negative, as Python, such as `m >= 17 and m <= 90`."""
+    spell = spelled or (lambda index: str(size_of(index)))
+    tests = []
+    for index in map(Index.of, margins):
+        rest = index - index.offset
+        falls = rest.terms and rest.terms[0][1] < 0
+        tests += [
+            f"{spell(-rest)} <= {index.offset}" if falls else f"{spell(rest)} >= {-index.offset}"
+        ]
+    return " and ".join(tests)
 
 
 def from_formula(text: str, dimensions: Sequence[str]) -> int:

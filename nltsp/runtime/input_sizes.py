@@ -18,7 +18,7 @@ class InputSizes:
 
     def __init__(self, inputs: Sequence[Tensor], ranges: Ranges) -> None:
         self._inputs, self._ranges = inputs, ranges
-        self._sources = [_source(name, inputs) for name in ranges.names]
+        self._sources = [source_of(name, inputs) for name in ranges.names]
         extents = [extent for tensor in inputs for extent in tensor.shape]
         margins = [requirement.margin for requirement in ranges.requirements]
         self._extents, self._margins = (evaluator(x, ranges.names) for x in (extents, margins))
@@ -82,7 +82,7 @@ def _misfit(tensor: Tensor, shape: Shape) -> InputError:
     )
 
 
-def _source(name: str, inputs: Sequence[Tensor]) -> tuple[int, int, int, int]:
+def source_of(name: str, inputs: Sequence[Tensor]) -> tuple[int, int, int, int]:
     """The input and axis whose extent is `scale * dimension + shift`, and those two numbers."""
     found = []
     for at, tensor in enumerate(inputs):

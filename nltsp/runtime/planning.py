@@ -1,14 +1,17 @@
 """Derive a program's plan, which is the same for every device."""
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
+from math import prod
 
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest, Node, indices_in, regions, touched
-from nltsp.ir.sizes import dimension, dimensions_of, greatest, size_of
+from nltsp.ir.sizes import dimension, dimensions_of, greatest, indicator, size_of
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.plan import Call, Plan, stray_checks
+from nltsp.runtime.plan import Call, Place, Plan, stray_checks
 
 
 def plan_of(program: Nest) -> Plan:
@@ -27,6 +30,41 @@ def plan_of(program: Nest) -> Plan:
         scratch=scratch,
         checks=stray_checks(scratch),
         stack_bytes=greatest(0, *(size_of(private_bytes(each)) for each in regions(program.body))),
+    )
+
+
+def branching(branches: Sequence[tuple[Nest, tuple[int, ...]]], plans: Mapping[Nest, Plan]) -> Plan:
+    """One plan that runs each program at the sizes where none of its margins is negative.
+
+    Programs that pack their weights alike read one copy, and all of them share their scratch.
+    """
+    packers = {program.setup: program for program, _ in reversed(branches)}
+    weights, setup, calls = list[Tensor](), list[Call](), list[Call]()
+    needs = defaultdict[str, list[tuple[Tensor, int]]](list)
+    for program, when in branches:
+        plan, number = plans[program], [*packers].index(program.setup)
+        places = {tensor.name: Place(tensor.name) for tensor in plan.arrays}
+        places |= {tensor.name: Place(f"{tensor.name}.{number}") for tensor in plan.weights}
+        if packers[program.setup] == program:
+            weights += [replace(t, name=places[t.name].array) for t in plan.weights]
+            setup += [call.at(places) for call in plan.setup]
+        calls += [replace(call.at(places), when=when) for call in plan.calls]
+        for tensor in plan.scratch:
+            needs[tensor.name].append((tensor, prod(map(indicator, when))))
+
+    def shared(uses: list[tuple[Tensor, int]]) -> Tensor:
+        widest = max((tensor for tensor, _ in uses), key=lambda tensor: tensor.item_bytes)
+        if [tensor for tensor, _ in uses] == [widest] * len(branches):
+            return widest
+        return replace(widest, shape=(sum(tensor.size * is_used for tensor, is_used in uses),))
+
+    return replace(
+        plan,
+        calls=tuple(calls),
+        weights=tuple(dict.fromkeys(weights)),
+        setup=tuple(dict.fromkeys(setup)),
+        scratch=tuple(map(shared, needs.values())),
+        stack_bytes=greatest(*(each.stack_bytes for each in plans.values())),
     )
 
 

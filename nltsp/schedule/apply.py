@@ -83,8 +83,7 @@ class _Schedule:
                 nodes = lower(plan)
                 (setup if name in constant else body).extend(nodes)
         algorithm, options = self.algorithm, tuple(self.options.items())
-        parts = tuple(setup), tuple(body), options, algorithm.varying
-        return Nest(algorithm.inputs, algorithm.outputs, *parts)
+        return Nest(algorithm.inputs, algorithm.outputs, tuple(setup), tuple(body), options)
 
     def _inline(self, plan: StageLoops) -> None:
         del self.plans[plan.name]

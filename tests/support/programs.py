@@ -35,8 +35,11 @@ AVX2 = Target(
 
 
 def space_of(spec, target=AVX2, **options):
+    """A SPEC with ranges is taken at the top of them."""
     dtype = "float16" if target.kind == "ascend" else "float32"
-    return Space.of(parse_spec(spec, dtype), target, **{"on_device": False} | options)
+    workload = parse_spec(spec, dtype)
+    workload = workload.at({each.name: each.most for each in workload.ranges.each})
+    return Space.of(workload, target, **{"on_device": False} | options)
 
 
 def all_illegal(space):

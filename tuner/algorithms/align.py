@@ -6,6 +6,7 @@ The cube loads every row many times, and pays each time for a row that straddles
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.sizes import planned
 from nltsp.ir.values.nodes import Buffer, Load, uncast
 from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.patterns import factors, iterations
@@ -25,11 +26,12 @@ def aligned(algorithm: Algorithm, line_bytes: int) -> Algorithm | None:
     for buffer in dict.fromkeys(
         x.buffer for x in map(uncast, factors(product)) if isinstance(x, Load)
     ):
+        if buffer not in algorithm.inputs or buffer.size.names:
+            continue
         is_ragged = int(buffer.shape[-1]) * buffer.dtype.item_bytes % UNIT_BYTES
-        uses = iterations(product) // int(buffer.size)
+        uses = planned(iterations(product) // int(buffer.size))
         is_reused = uses >= (_MIN_RAGGED_USES if is_ragged else _MIN_USES)
-        is_given = buffer in algorithm.inputs and buffer.name not in algorithm.varying
-        if is_given and is_reused and (copy := _copy(buffer, line_bytes)):
+        if is_reused and (copy := _copy(buffer, line_bytes)):
             copies.append(copy)
             value = replace_loads(value, buffer.name, lambda x, to=copy.buffer: Load(to, x.index))  # type: ignore[misc]
     if not copies:

@@ -10,6 +10,7 @@ from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import nominal, size_of
 from nltsp.ir.values.nodes import Buffer, Load, Value, uncast
 from nltsp.ir.values.queries import loads, names
 from nltsp.ir.values.rewriting import replace_loads
@@ -50,7 +51,7 @@ def _turned(
     axes, reduce = (_last(each, channels) for each in (stage.axes, stage.reduce))
     order = _dimensions(data, channels)
     pixel = [n for n, at in zip(data.buffer.shape, data.index, strict=True) if at.names & channels]
-    is_short = prod(map(int, pixel)) * data.dtype.item_bytes < UNIT_BYTES
+    is_short = prod(map(nominal, pixel)) * data.dtype.item_bytes < UNIT_BYTES
     # An image of a few channels is better turned on its side, which one of the unfoldings does.
     if not (weights and is_short and rank > 1):
         padding = own_padding(algorithm, stage, data)
@@ -99,7 +100,7 @@ def _dimensions(load: Load, last: frozenset[str]) -> list[int]:
 
 
 def _copy(buffer: Buffer, order: Sequence[int]) -> Stage:
-    whole = [Axis(f"i{at}", int(extent)) for at, extent in enumerate(buffer.shape)]
+    whole = [Axis(f"i{at}", size_of(extent)) for at, extent in enumerate(buffer.shape)]
     element = buffer.at(*(axis.var for axis in whole))
     return Stage.of(f"{buffer.name}_last", tuple(whole[at] for at in order), element)
 

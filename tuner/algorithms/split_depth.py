@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis
+from nltsp.ir.sizes import is_sure, varies
 from nltsp.schedule.patterns import factors
 from tuner.algorithms.split_k import split
 
@@ -19,7 +20,8 @@ def split_depths(algorithm: Algorithm, cores: int) -> Iterator[Algorithm]:
     products = [stage for stage in algorithm.stages if factors(stage)]
     if len(products) != 1 or (stage := products[0]).guards:
         return
-    if int(stage.buffer.size) >= cores * _ELEMENTS_FOR_A_CORE:
+    is_large = is_sure(stage.buffer.size - cores * _ELEMENTS_FOR_A_CORE)
+    if is_large or varies(*(each.extent for each in stage.reduce)):
         return
     axis = next((each for each in stage.reduce if each.extent > 1), stage.reduce[0])
     most = min(prod(each.extent for each in stage.reduce) // _MIN_DEPTH, _MAX_PARTS)

@@ -38,8 +38,11 @@ def in_parts(algorithm: Algorithm, cores: int) -> Algorithm | None:
     """The algorithm with each long reduction of few results shared among a GPU's cores, or None."""
     result = algorithm
     for stage in (each for each in algorithm.stages if each.reduce and not each.guards):
-        axis, outputs = max(stage.reduce, key=lambda a: a.extent), int(stage.buffer.size)
-        length = prod(each.extent for each in stage.reduce)
+        if varies(length := prod(each.extent for each in stage.reduce)):
+            continue
+        # Where a call gives the sizes, parts are for the small ones.
+        fewest = stage.buffer.size.substitute(dict.fromkeys(stage.buffer.size.names, 1))
+        axis, outputs = max(stage.reduce, key=lambda a: a.extent), max(int(fewest), 1)
         # Along memory, a whole block works on one result.
         teams = any(stride(load, stage.reduce[-1]) == 1 for load in loads(stage.value))
         threads, least = (outputs * 256, 4096) if teams else (outputs, 32)

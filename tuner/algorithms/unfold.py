@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.sizes import size_of
 from nltsp.ir.values.nodes import Load, Value, uncast
 from nltsp.ir.values.queries import loads, names
 from nltsp.ir.values.rewriting import replace_loads
@@ -97,7 +98,7 @@ class _Product:
         # The copy has the tap and the height as axes too, under their own names.
         taken = {tap.name, height.name}
         stem = next(s for s in "ijk" if taken.isdisjoint(f"{s}{at}" for at in kept))
-        whole = {at: Axis(f"{stem}{at}", int(data.buffer.shape[at])) for at in kept}
+        whole = {at: Axis(f"{stem}{at}", size_of(data.buffer.shape[at])) for at in kept}
         source = (whole[at].var if at in whole else index for at, index in enumerate(data.index))
         order = (*whole.values(), tap, height)
         copy = Stage.of(self._name, order, self._padded(data.buffer.at(*source)))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from nltsp.errors import NltspError
 from nltsp.ir.program import Program, TirProgram
+from nltsp.ir.sizes import Point
 from tuner.artifacts.exports import current, read_whole
 from tuner.artifacts.gradients import learning, refusing_gradients
 from tuner.artifacts.manifest import MANIFEST, Manifest
@@ -58,8 +60,16 @@ class Kernel:
         return refusing_gradients(call, learning(weights))
 
     @property
+    def ranges(self) -> dict[str, range]:
+        """The sizes that were tuned for, by the name of each dimension that a call may vary."""
+        return {each.name: range(each.least, each.most + 1) for each in self._manifest.ranges}
+
+    @property
     def latency_us(self) -> float | None:
-        """The time of a prepared call, or None if only predicted. See `source` for its origin."""
+        """The time of a prepared call, or None if only predicted. See `source` for its origin.
+
+        With `ranges`, it is the time at the largest of the sizes that were measured.
+        """
         return self._manifest.record.latency_us
 
     @property
@@ -86,7 +96,8 @@ class Kernel:
     def mod(self) -> Any:
         """The scheduled `IRModule`. Its `main` takes the plain inputs, then the outputs.
 
-        A `PrimFunc` that was tuned in MetaSchedule's space keeps its own parameters.
+        A `PrimFunc` that was tuned in MetaSchedule's space keeps its own parameters. With
+        `ranges`, it is one schedule, for the one size that `latency_us` is of.
         """
         import tvm
 
@@ -98,7 +109,15 @@ class Kernel:
             func = asserting(tvm.ir.load_json(program.function_json))
             return tvm.IRModule({"main": func.with_attr("tirx.is_scheduled", True)})
         shapes = [tensor.shape for tensor in self._manifest.inputs + self._manifest.outputs]
-        return module(program, shapes)
+        return module(program.at(self._point).fill({}), shapes)
+
+    @property
+    def _point(self) -> Point:
+        if self.ranges:
+            return dict(zip(self.ranges, self._manifest.point, strict=False))
+        # Format 1 has a range in its SPEC only, and its record is for the top of that.
+        found = re.findall(r"(\w+)=[0-9]+\.\.([0-9]+)", self._manifest.record.workload)
+        return {name: int(most) for name, most in found}
 
     def __repr__(self) -> str:
         record = self._manifest.record
@@ -114,7 +133,8 @@ class Kernel:
         candidate = None
         # A record does not say whether the rules were told of a device.
         for on_device in (True, False) if named else ():
-            space = Space.of(parse_spec(record.workload), record.target, on_device=on_device)
+            workload = parse_spec(record.workload).at(self._point)
+            space = Space.of(workload, record.target, on_device=on_device)
             if candidate := space.rebuild(record):
                 break
         if candidate is None:

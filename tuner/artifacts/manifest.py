@@ -14,6 +14,7 @@ from nltsp.errors import InputError
 from nltsp.files import read_up_to
 from nltsp.records.record import Record
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.ranges import Range
 from tuner.artifacts.exports import has_current, open_current
 from tuner.backends.backend import Backend
 from tuner.backends.exported import WINOGRAD_LIBRARY, Interface, Winograd
@@ -40,6 +41,8 @@ class Manifest:
     lies beside the manifest. A library has an `interface`, and source code has none. `call_crc32`
     covers the arrays, because a call with other arrays than the library's would corrupt memory. If
     the winner sums by `winograd`, `file` is a plain kernel, which suits any weights.
+
+    With `ranges`, the record's time and the arrays' shapes are those at the sizes of `point`.
     """
 
     record: Record
@@ -50,6 +53,8 @@ class Manifest:
     sha256: str
     interface: Interface | None = None
     winograd: Winograd | None = None
+    ranges: tuple[Range, ...] = ()
+    point: tuple[int, ...] = ()
     call_crc32: int = 0
 
     def check(self) -> None:
@@ -64,7 +69,9 @@ class Manifest:
             return 0
         groups = self.inputs, self.outputs, called.packed, called.scratch
         arrays = [[(each.name, each.dtype, each.shape) for each in group] for group in groups]
-        covered = [arrays, self.constants, called.setup, called.run]
+        covered: list[object] = [arrays, self.constants, called.setup, called.run]
+        if called.ranged:
+            covered += [encode(called.ranged), self.winograd and self.winograd.algorithms]
         if other := self.winograd:
             covered += [self.record.sketch, encode(other.interface), encode(other.filters)]
         return zlib.crc32(json.dumps(covered).encode())

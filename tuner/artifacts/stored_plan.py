@@ -6,22 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import formula, from_formula, varies
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.linking import RUN
 from nltsp.runtime.plan import Call, Check, Place, Plan, block
 from nltsp.runtime.ranges import Range, Ranges, Requirement
-
-# A number, or a formula in which `s0`, `s1` and so on are the sizes of the plan's ranges.
-Stored = int | str
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    dtype: DType
-    shape: tuple[Stored, ...]
+from nltsp.runtime.stored import Stored, StoredRequirement, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -33,13 +23,6 @@ class StoredCall:
     arguments: tuple[tuple[Stored, ...], ...]
     sizes: tuple[Stored, ...] = ()
     when: tuple[Stored, ...] = ()
-
-
-@dataclass(frozen=True)
-class StoredRequirement:
-    margin: Stored
-    is_exact: bool
-    reason: str
 
 
 @dataclass(frozen=True)

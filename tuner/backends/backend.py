@@ -55,8 +55,6 @@ class Backend(ABC):
     default_dtype = "float32"
     # Whether a kernel runs on this process's threads, of which a target has `cores`.
     has_threads = False
-    # Whether a size may be a range, which is tuned in buckets.
-    takes_ranges = False
     # What a user should know when the pretrained model alone has chosen a kernel.
     model_note = ""
 

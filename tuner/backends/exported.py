@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from nltsp.errors import InputError
 from nltsp.ir.program import Program
+from nltsp.ir.sizes import condition_of
 from nltsp.ir.target import Target
 from nltsp.records.record import Record
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.linking import RUN, SETUP
 from nltsp.runtime.plan import Call, Plan, arrays_of, stray_checks
+from nltsp.runtime.stored import NamedPlan
 
 if TYPE_CHECKING:
     from tuner.workloads.workload import Workload
@@ -44,38 +46,63 @@ class Finalist(NamedTuple):
     built: Built | None = None
 
 
-class Winners(NamedTuple):
-    """The finalists of each of a workload's buckets, best first. A fixed size is one bucket.
+class Schedule(NamedTuple):
+    """The finalists, best first, for the sizes at which none of `when` is negative."""
 
-    If the winner sums by Winograd, `plain` is the fastest kernel that does not.
+    finalists: Sequence[Finalist]
+    when: tuple[int, ...] = ()
+
+    @property
+    def condition(self) -> str:
+        return condition_of(self.when)
+
+
+class Winners(NamedTuple):
+    """A workload's schedules, of which exactly one holds at any size. A fixed size has one.
+
+    If any of them sums by Winograd, `plain` is the fastest kernel that does not. With ranges, a
+    backend that has a linker gets the library of all the schedules as `linked`.
     """
 
     workload: Workload
     target: Target
-    by_bucket: Sequence[Sequence[Finalist]]
+    schedules: Sequence[Schedule]
     plain: Finalist | None = None
+    linked: Built | None = None
 
     @property
     def best(self) -> Finalist:
-        return self.by_bucket[-1][0]
+        return self.schedules[-1].finalists[0]
+
+    def ranked(self, rank: int) -> list[tuple[Finalist, tuple[int, ...]]]:
+        """Each schedule's finalist of this rank, or its last if it has fewer, with its margins."""
+        return [(finalists[: rank + 1][-1], when) for finalists, when in self.schedules]
 
 
 @dataclass(frozen=True)
 class Interface:
-    """A library's plan as `kernel.json` stores it: the arguments of its two C functions."""
+    """A library's plan as `kernel.json` stores it: the arguments of its two C functions.
+
+    A library for a range of sizes has more functions than that, and so only its whole plan.
+    """
 
     setup: tuple[str, ...]
     run: tuple[str, ...]
     packed: tuple[Tensor, ...]
     scratch: tuple[Tensor, ...]
     stack_bytes: int = 0
+    ranged: NamedPlan | None = None
 
     @staticmethod
     def of(plan: Plan) -> Interface:
+        if plan.ranges:
+            return Interface((), (), (), (), ranged=NamedPlan.of(plan))
         setup, run = arrays_of(plan.setup), arrays_of(plan.calls)
         return Interface(setup, run, plan.weights, plan.scratch, plan.stack_bytes)
 
     def plan(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> Plan:
+        if self.ranged:
+            return self.ranged.plan()
         setup = (Call.on(f"{SETUP}_0", self.setup),) if self.setup else ()
         calls, checks = (Call.on(f"{RUN}_0", self.run),), stray_checks(self.scratch)
         return Plan(
@@ -101,12 +128,16 @@ class Filters:
 
 @dataclass(frozen=True)
 class Winograd:
-    """The library of a winner that sums by Winograd. `plain` is the record of `kernel.so`."""
+    """The library of a winner that sums by Winograd. `plain` is the record of `kernel.so`.
+
+    A library for a range of sizes names all the `algorithms` of Winograd's that it has.
+    """
 
     sha256: str
     interface: Interface
     filters: Filters
     plain: Record
+    algorithms: tuple[str, ...] = ()
 
 
 class Export(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from measure.cpu.workers import Builders
 from measure.device import Device, DeviceGroup, PeerTimes
-from nltsp.ir.program import Program
 from nltsp.ir.target import Target
+from nltsp.schedule.sketch import Candidate
 from tuner.workloads.workload import Workload
 
 
@@ -15,7 +15,7 @@ class Formulas(Protocol):
 
     version: int
 
-    def time_us(self, program: Program, target: Target) -> float: ...
+    def time_us(self, candidate: Candidate, target: Target) -> float: ...
 
 
 class Peer(Protocol):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nltsp.errors import InputError
+from nltsp.ir.index import VariesError
 from nltsp.ir.target import Target
 from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.backends.backend import RuleOptions
@@ -30,13 +31,15 @@ class Space(Sketches):
             return Space(
                 workload, target, (*backend.irregular_sketches(algorithm, problem, target),)
             )
-        if problem.varying and not backend.takes_ranges:
-            raise InputError(
-                f"a range of sizes can be tuned for Ascend only, not for {target}. Give one size."
-            )
         options = RuleOptions(use_winograd, on_device)
-        space = Space(workload, target, (*backend.sketches(algorithm, problem, target, options),))
-        return space.at(workload)
+        try:
+            sketches = (*backend.sketches(algorithm, problem, target, options),)
+        except VariesError as error:
+            raise InputError(
+                f"{(workload.general or workload).spec} cannot be tuned for {target}, because "
+                f"{error}. Give one size there."
+            ) from error
+        return Space(workload, target, sketches).at(workload)
 
     def at(self, workload: Workload) -> Space:
         """The same programs, judged at the sizes of another workload of the same `general` one."""
@@ -58,4 +61,4 @@ class Space(Sketches):
             return []
         every = {each.key: each for each in (*guesses, *(s.default for s in self.sketches))}
         legal = [each for each in every.values() if not each.excess()]
-        return sorted(legal, key=lambda each: formulas.time_us(each.program, self.target))
+        return sorted(legal, key=lambda each: formulas.time_us(each, self.target))

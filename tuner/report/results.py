@@ -11,7 +11,7 @@ from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
 from nltsp.schedule.sketch import Candidate
-from tuner.backends.exported import Built
+from tuner.backends.exported import Built, Schedule
 from tuner.report.facts import MemoryFacts, TaskFacts
 from tuner.search.history import History
 from tuner.workloads.workload import Workload
@@ -64,14 +64,17 @@ class SearchResult:
 class KernelResult:
     """A kernel that has been exported to `out`. `record` is the winner's, with its final time.
 
-    There is a finding for each bucket. `kernels` are the exported files, the winner's first.
+    There is a finding for each of the `anchors`, which are the workload at the sizes that were
+    measured. The record is the last one's. `kernels` are the exported files, the winner's first.
     """
 
     workload: Workload
     target: Target
     out: Path
     record: Record
+    anchors: Sequence[Workload]
     findings: list[SearchResult]
+    schedules: Sequence[Schedule]
     kernels: list[Path]
     effort: Effort
     is_pretrained: bool

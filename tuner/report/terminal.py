@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from measure.workers.bundle import results_path
 from nltsp.outcome import Source
+from nltsp.records.record import Record
 from tuner.backends.kinds import backend_of
 from tuner.report.chart import figure
 from tuner.report.facts import Facts, Rows, TaskFacts
@@ -65,14 +65,14 @@ def progress(errors: Console) -> Iterator[Observer]:
 def facts(result: KernelResult, baseline: Baseline | None, budget: Budget) -> Facts:
     seconds, outcome = time.monotonic() - budget.start, result.record.outcome
     backend, effort = backend_of(result.target.kind), result.effort
-    decisions = ", ".join(f"{name}={value}" for name, value in result.record.decisions.items())
-    rows = [("winner", f"{result.record.sketch}" + (f" ({decisions})" if decisions else ""))]
-    if result.findings[-1].is_default and effort.trials > 1:
+    rows = [] if result.workload.ranges else [("winner", _with_decisions(result.record))]
+    if result.findings[-1].is_default and effort.trials > 1 and rows:
         rows.append(("", "This is the default schedule: nothing that was tried beat it."))
     error = "" if outcome.max_error is None else f", max error {outcome.max_error:.1e}"
     ending = f"; {stopped}" if effort.trials and (stopped := result.findings[-1].stopped) else ""
-    checks = backend.checks(result.workload.problem, result.target, outcome)
+    checks = backend.checks(result.anchors[-1].problem, result.target, outcome)
     rows += [
+        *_schedule_rows(result),
         *_time_rows(result, baseline),
         ("verified", checks + error),
         ("search", f"{work(effort)}, in {seconds:.1f} s{ending}"),
@@ -84,17 +84,31 @@ def facts(result: KernelResult, baseline: Baseline | None, budget: Budget) -> Fa
         "PyTorch on this GPU": (peer := result.findings[-1].peer) and peer.exact_us,
         "PyTorch on this GPU, with TF32 as it comes": peer and peer.usual_us,
     }
-    workloads = result.workload.buckets or (result.workload,)
-    tasks = [*map(task_facts, range(len(workloads)), workloads, result.findings)]
+    tasks = [*map(task_facts, range(len(result.anchors)), result.anchors, result.findings)]
     known = {name: us for name, us in peers.items() if us}
     return Facts(result.workload.spec, result.target, rows, tasks, budget.started, known)
 
 
+def _schedule_rows(result: KernelResult) -> Iterator[tuple[str, str]]:
+    for at, schedule in enumerate(result.schedules if result.workload.ranges else ()):
+        record = schedule.finalists[0].record
+        yield "" if at else "sizes", f"{schedule.condition or 'all'}: {_with_decisions(record)}"
+
+
+def _with_decisions(record: Record) -> str:
+    decisions = ", ".join(f"{name}={value}" for name, value in record.decisions.items())
+    return record.sketch + (f" ({decisions})" if decisions else "")
+
+
 def _time_rows(result: KernelResult, baseline: Baseline | None) -> Iterator[tuple[str, str]]:
-    outcome, flops = result.record.outcome, result.workload.problem.flops
+    outcome, flops = result.record.outcome, result.anchors[-1].problem.flops
     backend = backend_of(result.target.kind)
     if outcome.latency_us:
-        yield "time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}"
+        where = f", at {sizes}" if (sizes := result.anchors[-1].sizes_text) else ""
+        yield "time", f"{speed(outcome.latency_us, flops)}, {_SOURCES[outcome.source]}{where}"
+        for anchor, finding in zip(result.anchors[-2::-1], result.findings[-2::-1], strict=True):
+            if latency_us := shown(finding.best[0][1].outcome).latency_us:
+                yield "", f"{speed(latency_us, anchor.problem.flops)} at {anchor.sizes_text}"
         if outcome.wall_us:
             yield "call", f"{figure(outcome.wall_us)} µs of wall time from Python, with the launch"
     else:
@@ -113,10 +127,6 @@ def _time_rows(result: KernelResult, baseline: Baseline | None) -> Iterator[tupl
         yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer.exact_us)
         if peer.usual_us:
             yield "", f"{speed(peer.usual_us, flops)} as it comes, which lets convolutions use TF32"
-    for bucket, finding in zip(result.workload.buckets, result.findings, strict=False):
-        if latency_us := shown(finding.best[0][1].outcome).latency_us:
-            sizes = next(pair for pair in re.split("[:,]", bucket.spec) if ".." in pair)
-            yield "", f"{sizes}: {speed(latency_us, bucket.problem.flops)} at its largest"
     if baseline:
         yield "PyTorch", f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU"
         if baseline.kernel_us:
@@ -185,10 +195,10 @@ def as_json(result: KernelResult, baseline: Baseline | None, budget: Budget) -> 
         "target": str(result.target),
         "source": outcome.source,
         "verified": outcome.verified,
-        "verified_as_float32": backend.is_checked_as_float32(result.workload.problem, outcome),
+        "verified_as_float32": backend.is_checked_as_float32(result.anchors[-1].problem, outcome),
         "latency_us": latency_us,
         "wall_us": outcome.wall_us,
-        "gflops": latency_us and round(result.workload.problem.flops / latency_us / 1e3, 3),
+        "gflops": latency_us and round(result.anchors[-1].problem.flops / latency_us / 1e3, 3),
         "plain_latency_us": plain and plain.record.latency_us,
         "max_error": outcome.max_error,
         "torch_cpu_latency_us": baseline and round(baseline.latency_us, 3),
@@ -200,9 +210,15 @@ def as_json(result: KernelResult, baseline: Baseline | None, budget: Budget) -> 
         "kernel": str(result.kernels[0].absolute()),
         "runners_up": [str(path.absolute()) for path in result.kernels[1:]],
         "buckets": {
-            bucket.spec: shown(finding.best[0][1].outcome).latency_us
-            for bucket, finding in zip(result.workload.buckets, result.findings, strict=False)
+            anchor.spec: shown(finding.best[0][1].outcome).latency_us
+            for anchor, finding in zip(result.anchors, result.findings, strict=True)
+            if anchor.general
         },
+        "schedules": [
+            {"when": each.condition, "sketch": record.sketch, "decisions": record.decisions}
+            for each in result.schedules
+            for record in [each.finalists[0].record]
+        ],
         "bundle": result.bundle and str(result.bundle.absolute()),
     }
 

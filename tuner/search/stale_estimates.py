@@ -23,5 +23,5 @@ def refreshed(record: Record, space: Sketches) -> Record | None:
     formulas, candidate = backend_of(target.kind).formulas, space.rebuild(record)
     if not (formulas and candidate):
         return None
-    outcome = replace(record.outcome, times_us=(formulas.time_us(candidate.program, target),))
+    outcome = replace(record.outcome, times_us=(formulas.time_us(candidate, target),))
     return replace(record, target=target, outcome=outcome, estimator=formulas.version)

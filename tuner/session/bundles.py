@@ -25,6 +25,8 @@ from tuner.search import scheduler
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.task import Task
+from tuner.session.ranges.cover import Variant
+from tuner.session.ranges.operator import OperatorCover
 from tuner.session.session import Session
 from tuner.session.setup import Setup
 from tuner.workloads.workload import Workload
@@ -38,12 +40,12 @@ _UPDATES = 4
 _FROM_A_DEVICE = (Source.MEASURED, Source.INTERPRETED)
 
 
-def take_results(setup: Setup, workload: Workload, logs: list[RecordLog]) -> list[Record]:
+def take_results(setup: Setup, anchors: Sequence[Workload], logs: list[RecordLog]) -> list[Record]:
     """Move into the logs what is new in the files of results, and return it."""
     paths = sorted(setup.out.glob(f"*{RESULTS_SUFFIX}"))
     paths += [results_path(setup.bundle)] if setup.bundle else []
     known = {record.to_json() for record in logs[0].read()} if paths else set()
-    specs = {each.spec for each in workload.buckets or [workload]}
+    specs = {each.spec for each in anchors}
     found = {record.to_json(): record for path in paths for record in RecordLog(path).read()}
     new = [r for text, r in found.items() if text not in known and r.workload in specs]
     # Records that name only a GPU's chip say too little for the store, the second log.
@@ -68,14 +70,15 @@ def goes_by_bundle(setup: Setup) -> bool:
 
 
 class _BundleTask(Task):
-    """The search for one bucket, which has one round in each run: the round that is packed."""
+    """The search for one anchor, which has one round in each run: the round that is packed."""
 
     def __init__(
-        self, session: Session, bucket: Workload, device: DeferredDevice, logs: list[RecordLog]
+        self, session: Session, anchor: Workload, device: DeferredDevice, logs: list[RecordLog]
     ) -> None:
-        super().__init__(bucket.spec)
-        setup, self._ranker, self.bucket = session.setup, session.ranker, bucket
-        space = Space.of(bucket, setup.target, on_device=True)
+        super().__init__(anchor.spec)
+        setup, self._ranker, self.anchor = session.setup, session.ranker, anchor
+        self._winner: Candidate | None = None
+        space = Space.of(anchor, setup.target, on_device=True)
         history = History(space, device.source, logs)
         # Even where nothing has worked, what the device found wrong is not offered again.
         wrong = [space.rebuild(r) for r in history.records if r.outcome.status is Status.WRONG]
@@ -88,6 +91,10 @@ class _BundleTask(Task):
         self._has_times = not (is_opencl and device.source is Source.INTERPRETED)
         for _ in range(_UPDATES if self._has_times else 0):
             self.search.learn()
+
+    @property
+    def leader(self) -> Candidate | None:
+        return self._winner
 
     def wants_a_round(self, budget: Budget) -> bool:
         return self.is_open
@@ -113,19 +120,23 @@ class _BundleTask(Task):
         if not best:
             target = self.search.space.target
             raise TuningError(f"no candidate fits {target} and works. Tune a smaller size.")
+        self._winner = best[0][0]
         return SearchResult(best, False, "", history)
 
 
 def exchange(
-    session: Session, setup: Setup, workload: Workload, logs: list[RecordLog]
-) -> tuple[list[SearchResult], Path | None]:
+    session: Session, setup: Setup, anchors: Sequence[Workload], logs: list[RecordLog]
+) -> tuple[list[SearchResult], list[Variant], Path | None]:
     """The best that is known, and a bundle of what to try next, if anything is left to try."""
     logs = logs if setup.target.names_its_part else logs[:1]
-    buckets, trials = workload.buckets or (workload,), session.budget.trials
-    count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(buckets))
+    trials = session.budget.trials
+    count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(anchors))
     device = DeferredDevice(_device_source(setup, logs[0]) or Source.MEASURED, count)
-    tasks, packed = [_BundleTask(session, b, device, logs) for b in buckets], list[Path]()
+    tasks, packed = [_BundleTask(session, b, device, logs) for b in anchors], list[Path]()
     findings = [task.result(len(setup.backend.kernel_files)) for task in tasks]
+    variants = [Variant(findings[0].best[0][0])]
+    if general := anchors[0].general:
+        variants = OperatorCover(general, tasks, session.ranker).variants(lambda _: None)
 
     def pack(proposed: Sequence[tuple[Task, Candidate]]) -> list[tuple[int, Outcome]]:
         """The outcomes come back in a later run."""
@@ -134,7 +145,7 @@ def exchange(
         return []
 
     scheduler.search(tasks, session.budget, pack)
-    return findings, packed[0] if packed else None
+    return findings, variants, packed[0] if packed else None
 
 
 def _write(setup: Setup, candidates: Mapping[_BundleTask, Sequence[Candidate]]) -> Path:
@@ -143,7 +154,7 @@ def _write(setup: Setup, candidates: Mapping[_BundleTask, Sequence[Candidate]]) 
         for at, (task, own) in enumerate(candidates.items()):
             if own:
                 job = Path(scratch, f"job{at}")
-                add_harder(write_job(task.bucket.problem, job, setup.seed), job)
+                add_harder(write_job(task.anchor.problem, job, setup.seed), job)
                 entries += [_entry(job.name, setup, task, candidate) for candidate in own]
         try:
             check_ours(setup.out, [] if setup.bundle else [_BUNDLE])
@@ -172,5 +183,5 @@ def _entry(job: str, setup: Setup, task: _BundleTask, candidate: Candidate) -> E
     assert accelerator and isinstance(candidate.program, Nest)
     record = json.loads(task.search.history.record(candidate, guess).to_json())
     del record["outcome"], record["at"]
-    source = accelerator.source(candidate.program, task.bucket.problem, setup.target)
+    source = accelerator.source(candidate.program, task.anchor.problem, setup.target)
     return Entry(job, source, json.dumps(record))

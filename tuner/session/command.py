@@ -22,6 +22,7 @@ from tuner.session import baseline
 from tuner.session.bundles import goes_by_bundle
 from tuner.session.kernels import KernelJob, tune_operator
 from tuner.session.options import Options
+from tuner.session.ranges.operator import at_anchors
 from tuner.session.session import Session
 from tuner.session.setup import Setup, budget_of, network_file, open_remote, read_operator
 
@@ -46,20 +47,21 @@ def _operator(
     spec: str, options: Options, remote: RemoteBackend | None, budget: Budget, errors: Console
 ) -> int:
     def epilogue_s(best_us: float) -> float:
-        return baseline.seconds_needed(setup, workload, best_us) + _EXIT_S
+        return baseline.seconds_needed(setup, largest, best_us) + _EXIT_S
 
     workload, setup = read_operator(spec, options, remote)
+    largest = at_anchors(workload, setup.backend)[-1]
     errors.print(_heading(workload.spec, setup, by_bundle := goes_by_bundle(setup)))
     if not by_bundle:
         if _may_install(setup):
             # A workload that the rules refuse is refused before anything is downloaded.
-            Space.of(workload, setup.target)
+            Space.of(largest, setup.target)
         prepare_machine(setup, budget, errors)
     with terminal.progress(errors) as observer:
         result = tune_operator(Session(setup, budget, observer), workload, epilogue_s)
-    needed_s = baseline.seconds_needed(setup, workload, result.record.latency_us or 0)
+    needed_s = baseline.seconds_needed(setup, largest, result.record.latency_us or 0)
     in_time = not result.interrupted and time.monotonic() + needed_s < budget.grace
-    peer = baseline.measure_baseline(setup, workload) if in_time else None
+    peer = baseline.measure_baseline(setup, largest) if in_time else None
     data, facts = terminal.as_json(result, peer, budget), terminal.facts(result, peer, budget)
     _conclude(setup, facts, data, f"\n{result.record.tree}\n")
     return 130 if result.interrupted else 0

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +22,10 @@ from tuner.artifacts.manifest import (
 )
 from tuner.artifacts.network_files import holds_network
 from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records, is_ours
-from tuner.backends.exported import Finalist, Winners
+from tuner.backends.exported import Built, Finalist, Schedule, Winners
 from tuner.report.results import SearchResult, shown
 from tuner.search.store import log_path
+from tuner.session.ranges.cover import Variant
 from tuner.session.setup import Setup
 from tuner.workloads.workload import Workload
 
@@ -129,22 +130,31 @@ def kept_export(setup: Setup, findings: list[SearchResult]) -> tuple[Record, lis
 
 
 def export(
-    setup: Setup, workload: Workload, findings: list[SearchResult], model: CostModel
+    setup: Setup,
+    largest: Workload,
+    findings: list[SearchResult],
+    winners: Winners,
+    model: CostModel,
 ) -> tuple[Record, list[Path]]:
-    """The winner's record, and the files of the kernels, best first. A finding is one bucket's."""
-    problem = workload.problem
+    """The winner's record, and the files of the kernels, best first.
+
+    There is a finding for each anchor. The record is that of the last, which is the `largest`.
+    """
+    workload, problem = winners.workload, largest.problem
     record = replace(findings[-1].best[0][1], workload=workload.spec)
-    # The file is only as sure as its least sure bucket.
-    outcomes = [shown(finding.best[0][1].outcome) for finding in reversed(findings)]
-    record = replace(record, outcome=max(outcomes, key=lambda o: [*Verified].index(o.verified)))
-    backend = setup.backend
-    files, interface, winograd = backend.export(_winners(setup, workload, findings))
+    # The file is only as sure as its least sure schedule.
+    outcomes = [shown(record.outcome), *(each.record.outcome for each, _ in winners.ranked(0))]
+    verified = max((outcome.verified for outcome in outcomes), key=[*Verified].index)
+    record = replace(record, outcome=replace(outcomes[0], verified=verified))
+    backend, sizes = setup.backend, (workload.ranges.each, tuple(n for _, n in problem.point))
+    files, interface, winograd = backend.export(winners)
     first = next(iter(files))
     arrays = problem.inputs, problem.outputs, problem.constants
     try:
         with exporting(setup.out) as draft:
             _check_folder(setup, workload)  # It may have changed during the search.
-            Manifest(record, *arrays, first, digest(files[first]), interface, winograd).write(draft)
+            main = first, digest(files[first])
+            Manifest(record, *arrays, *main, interface, winograd, *sizes).write(draft)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
             others = {*backend.kernel_files, *backend.other_files} - {*files}
@@ -158,9 +168,17 @@ def export(
     return record, [setup.out / name for name in files if name in backend.kernel_files]
 
 
-def _winners(setup: Setup, workload: Workload, findings: list[SearchResult]) -> Winners:
-    by_bucket = [
-        [
+def winners_of(
+    setup: Setup,
+    workload: Workload,
+    findings: list[SearchResult],
+    variants: Sequence[Variant],
+    library: Built | None,
+) -> Winners:
+    """What the backend exports. Each variant is the winner of one of the findings."""
+
+    def finalists(finding: SearchResult) -> list[Finalist]:
+        return [
             Finalist(
                 candidate.program,
                 replace(record, outcome=shown(record.outcome)),
@@ -168,11 +186,13 @@ def _winners(setup: Setup, workload: Workload, findings: list[SearchResult]) -> 
             )
             for rank, (candidate, record) in enumerate(finding.best)
         ]
-        for finding in findings
-    ]
-    plain = findings[-1].plain
+
+    by_winner = {finding.best[0][0].program: finding for finding in findings}
+    used = [by_winner[variant.candidate.program] for variant in variants]
+    schedules = [Schedule(finalists(f), v.when) for f, v in zip(used, variants, strict=True)]
+    plain = next((f.plain for f in reversed(findings) if f.plain and f in used), None)
     beside = Finalist(plain.candidate.program, plain.record, plain.built) if plain else None
-    return Winners(workload, setup.target, by_bucket, beside)
+    return Winners(workload, setup.target, schedules, beside, library)
 
 
 def keep_model(model: CostModel, folder: Path, draft: Path) -> None:

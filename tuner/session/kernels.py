@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from measure.device import Device
-from nltsp.errors import NltspError, TuningError
+from measure.device import Device, DeviceGroup
+from nltsp.errors import InputError, NltspError, TuningError
+from nltsp.ir.chips.cpu import is_here
 from nltsp.outcome import Source
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
+from nltsp.schedule.sketch import Candidate, NestSketch
+from tuner.backends.exported import Built
 from tuner.backends.space import Space
 from tuner.report.results import INTERRUPTED, KernelResult, SearchResult, failures
 from tuner.search import scheduler
@@ -21,10 +25,21 @@ from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.task import Task
 from tuner.session import bundles
-from tuner.session.folder import export, kept_export, open_logs
+from tuner.session.folder import export, kept_export, open_logs, winners_of
+from tuner.session.ranges.cover import Variant
+from tuner.session.ranges.operator import (
+    OperatorCover,
+    at_anchors,
+    at_check_sizes,
+    check_linked,
+    fault_at,
+    linked,
+)
+from tuner.session.ranges.packing import Packing, confined
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
 from tuner.session.winograd.plain import PlainSearch
+from tuner.session.winograd.repair import with_a_repair
 from tuner.session.winograd.watching import is_winograd, may_use_winograd, watched, without_winograd
 from tuner.workloads.workload import Workload
 
@@ -34,6 +49,9 @@ _TUNED = 16
 _HURRIED_S, _EXPORT_S = 0.2, 0.2
 # However many tasks must be checked and exported, the search has the rest of the time.
 _MAX_CLOSING_SHARE = 0.6
+# For a range of sizes: the share of the budget after which the packing of the weights is settled,
+# and the time to check one anchor's winner at other sizes and to link it.
+_PACKING_SHARE, _COVERING_S = 0.35, 1.0
 
 
 @dataclass(eq=False)
@@ -51,14 +69,27 @@ class KernelJob:
     logs: list[RecordLog] = field(default_factory=list)
     from_bundles: list[Record] = field(default_factory=list)
     tasks: list[KernelTask] = field(default_factory=list)
-    _spaces: dict[str, Space] = field(default_factory=dict)
 
-    def space_of(self, bucket: Workload) -> Space:
-        """The space of the workload or of a bucket, derived once. The rules may refuse it."""
-        if bucket.spec not in self._spaces:
-            rules = self.setup.options.winograd, self.setup.has_devices
-            self._spaces[bucket.spec] = Space.of(bucket, self.setup.target, *rules)
-        return self._spaces[bucket.spec]
+    @cached_property
+    def anchors(self) -> list[Workload]:
+        """The workload at each size that has a task."""
+        return at_anchors(self.workload, self.setup.backend)
+
+    @cached_property
+    def checks(self) -> list[Workload]:
+        """The workload at the other sizes at which its kernels are checked."""
+        return at_check_sizes(self.workload)
+
+    @cached_property
+    def space(self) -> Space:
+        """The programs of all the anchors, derived once. The rules may refuse the workload."""
+        setup, largest = self.setup, self.anchors[-1]
+        space = Space.of(largest, setup.target, setup.options.winograd, setup.has_devices)
+        if not any(map(is_winograd, space.sketches)):
+            return space
+        if not may_use_winograd(largest):
+            return without_winograd(space)
+        return with_a_repair(space) if self.workload.ranges else watched(space)
 
     @contextmanager
     def keeping_errors(self) -> Iterator[None]:
@@ -70,7 +101,7 @@ class KernelJob:
 
 
 class KernelTask(Task):
-    """The search for one kernel: a job's workload, or one bucket of it if a size is a range.
+    """The search for one kernel: a job's workload, at one of its anchors if it has ranges.
 
     A task `is_alone` if its run has no other, as for an operator of one size.
     """
@@ -79,17 +110,16 @@ class KernelTask(Task):
         self,
         session: Session,
         job: KernelJob,
-        bucket: Workload,
+        anchor: Workload,
         device: Device[Any],
         is_alone: bool,
     ) -> None:
         setup = session.setup
-        super().__init__(bucket.spec, bucket.problem.flops, job.layers or 1, setup.store)
-        self._session, self._workload, self.is_alone = session, bucket, is_alone
-        self._is_bucket = bool(job.workload.buckets)
-        space = job.space_of(bucket)
-        if any(map(is_winograd, space.sketches)):
-            space = watched(space) if may_use_winograd(bucket) else without_winograd(space)
+        super().__init__(anchor.spec, anchor.problem.flops, job.layers or 1, setup.store)
+        self._session, self._workload, self.is_alone = session, anchor, is_alone
+        self._logs, self._spent, self.kin = job.logs, list[Record](), job.tasks
+        self._favourite: Candidate | None = None
+        self._space = space = job.space.at(anchor)
         history = History(space, device.source, job.logs)
         self._plain = PlainSearch(space, session.ranker, device, history, setup.seed)
         self.search = session.new_search(space, device, history)
@@ -118,8 +148,31 @@ class KernelTask(Task):
 
     @property
     def stake(self) -> float:
-        """All buckets have the same stake, because a call may come in any of them."""
-        return 1 if self._is_bucket else super().stake
+        """All anchors have the same stake, because a call may come at any of them."""
+        return 1 if self._workload.general else super().stake
+
+    @property
+    def leader(self) -> Candidate | None:
+        return self._favourite or super().leader
+
+    @property
+    def records(self) -> list[Record]:
+        return self._spent + super().records
+
+    def guess_a_leader(self) -> None:
+        """Let the model's first choice lead, if there is no trial to go by."""
+        self._favourite = self.leader or next(iter(self.search.guesses(1)), None)
+
+    def keep_to(self, packings: Collection[Packing]) -> None:
+        """Go on with only the programs that pack the weights in one of these ways."""
+        space, device, old = (
+            confined(self._space, packings),
+            self.search.device,
+            self.search.history,
+        )
+        self._spent, self._favourite = self.records, None
+        self.history = History(space, device.source, self._logs, old.records)
+        self.search = self._session.new_search(space, device, self.history)
 
     def wants_a_round(self, budget: Budget) -> bool:
         return self.is_open and (self.is_alone or budget.remains())
@@ -147,6 +200,7 @@ class KernelTask(Task):
         seconds = min(device.closing_seconds(self.best_us, budget.seconds), left_s)
         if (chosen := search.choose(seconds, may_guess=not self.is_alone)) is None:
             raise TuningError(self._why_nothing(stopped))
+        self._favourite = chosen[0]
         # A runner-up is not begun if it would take time from the tasks that follow.
         until = budget.end if self.is_alone else end - (time.monotonic() - start)
         if history.new and not is_hurried:
@@ -167,7 +221,7 @@ class KernelTask(Task):
         return SearchResult(recorded, is_default, stopped, history, built, peer, plain)
 
     def _why_nothing(self, stopped: str) -> str:
-        space, records = self.search.space, self.search.history.new
+        space, records = self.search.space, self.records
         if counts := failures(records):
             causes = ", ".join(f"{count} {cause}" for cause, count in counts.most_common())
             commonest = counts.most_common(1)[0][0]
@@ -205,24 +259,20 @@ def tune_kernels(
     for job in jobs:
         with job.keeping_errors():
             _open(session, job)
-    pairs = [
-        (job, bucket)
-        for job in jobs
-        if not (job.error or job.result)
-        for bucket in job.workload.buckets or [job.workload]
-    ]
-    if not pairs:
+    if not (waiting := [job for job in jobs if not (job.error or job.result)]):
         return False
-    with session.devices([bucket.problem for _, bucket in pairs]) as devices:
-        for at, (job, bucket) in enumerate(pairs):
+    pairs = [(job, anchor) for job in waiting for anchor in job.anchors]
+    sized = [anchor for _, anchor in pairs] + [each for job in waiting for each in job.checks]
+    with session.devices([each.problem for each in sized]) as devices:
+        for at, (job, anchor) in enumerate(pairs):
             with job.keeping_errors():
-                is_alone = len(pairs) == 1 and not job.layers
-                job.tasks.append(KernelTask(session, job, bucket, devices.device(at), is_alone))
+                is_alone = len(sized) == 1 and not job.layers
+                job.tasks.append(KernelTask(session, job, anchor, devices.device(at), is_alone))
         searched = [job for job in jobs if job.tasks and not job.error]
         if not (tasks := [task for job in searched for task in job.tasks]):
             return False
-        stopped = _search(session, tasks, epilogue_s)
-        end, waiting = session.budget.end - CHARTS_S - epilogue_s(tasks[-1].best_us), len(tasks)
+        stopped, left = _search(session, searched, epilogue_s), len(tasks)
+        end = session.budget.end - CHARTS_S - epilogue_s(tasks[-1].best_us) - _covering_s(searched)
         for job in searched:
             if stopped == INTERRUPTED and not any(task.best_us for task in job.tasks):
                 continue
@@ -230,10 +280,14 @@ def tune_kernels(
                 findings = []
                 for done, task in enumerate(job.tasks):
                     now = time.monotonic()
-                    findings.append(_finish(task, stopped, now + (end - now) / (waiting - done)))
+                    findings.append(_finish(task, stopped, now + (end - now) / (left - done)))
                     stopped = INTERRUPTED if findings[-1].stopped == INTERRUPTED else stopped
-                _export(session, job, findings)
-            waiting -= len(job.tasks)
+                if job.workload.ranges:
+                    first = len(pairs) + sum(len(j.checks) for j in waiting[: waiting.index(job)])
+                    _export(session, job, findings, *_cover(session, job, devices, first))
+                else:
+                    _export(session, job, findings, [Variant(findings[0].best[0][0])])
+            left -= len(job.tasks)
             on_done(job)
     return stopped == INTERRUPTED
 
@@ -242,23 +296,33 @@ def _open(session: Session, job: KernelJob) -> None:
     """Check the job's folder. If its trials go by bundle, that is all that this run does for it."""
     setup, workload = job.setup, job.workload
     job.logs = open_logs(setup, workload)
+    if workload.ranges and setup.remote and setup.backend.linker and not is_here(setup.target):
+        raise InputError(
+            "the kernels for a range of sizes are linked and checked on this machine, which is "
+            f"unlike those that measure ({setup.target.device}). Run this on one of them, or give "
+            "one size."
+        )
     if setup.backend.accelerator:
-        job.from_bundles = bundles.take_results(setup, workload, job.logs)
+        job.from_bundles = bundles.take_results(setup, job.anchors, job.logs)
     if bundles.goes_by_bundle(setup):
-        findings, bundle = bundles.exchange(session, setup, workload, job.logs)
-        _export(session, job, findings, kept_export(setup, findings), bundle)
+        findings, variants, bundle = bundles.exchange(session, setup, job.anchors, job.logs)
+        _export(session, job, findings, variants, None, kept_export(setup, findings), bundle)
+
+
+def _covering_s(jobs: Sequence[KernelJob]) -> float:
+    return _COVERING_S * sum(len(job.tasks) for job in jobs if job.workload.ranges)
 
 
 def _search(
-    session: Session, tasks: Sequence[KernelTask], epilogue_s: Callable[[float], float]
+    session: Session, jobs: Sequence[KernelJob], epilogue_s: Callable[[float], float]
 ) -> str:
-    budget = session.budget
+    budget, tasks = session.budget, [task for job in jobs for task in job.tasks]
 
     def closing_s() -> float:
         if not tasks[0].is_alone:
             share_s = budget.seconds / len(tasks)
             all_s = sum(task.closing_seconds(share_s) + _EXPORT_S for task in tasks)
-            own_s = min(all_s, _MAX_CLOSING_SHARE * budget.seconds)
+            own_s = min(all_s + _covering_s(jobs), _MAX_CLOSING_SHARE * budget.seconds)
         elif tasks[0].best_us:
             own_s = tasks[0].closing_seconds(budget.seconds)
         else:  # Until it has a first result, an operator needs all the time that there is.
@@ -267,6 +331,10 @@ def _search(
 
     def search() -> str:
         scheduler.first_round(tasks, budget)
+        if packing := [job for job in jobs if _packs_for_several_sizes(job)]:
+            scheduler.search(tasks, budget, pause=_PACKING_SHARE)
+        for job in packing:
+            _settle_packing(session, job)
         return scheduler.search(tasks, budget)
 
     if tasks[0].search.device.source is Source.PREDICTED:
@@ -274,6 +342,39 @@ def _search(
     session.tasks, session.closing_s = tasks, closing_s
     session.on_trial()
     return session.until_stopped(search)
+
+
+def _packs_for_several_sizes(job: KernelJob) -> bool:
+    sketches = job.space.sketches
+    return len(job.tasks) > 1 and any(isinstance(s, NestSketch) and s.nest.setup for s in sketches)
+
+
+def _settle_packing(session: Session, job: KernelJob) -> None:
+    for task in job.tasks:
+        task.guess_a_leader()
+    if led := [task for task in job.tasks if task.leader]:
+        packings = OperatorCover(job.workload, led, session.ranker).packings()
+        for task in job.tasks:
+            task.keep_to(packings)
+
+
+def _cover(
+    session: Session, job: KernelJob, devices: DeviceGroup, first: int
+) -> tuple[list[Variant], Built | None]:
+    """The schedules for a job's ranges, checked on its devices from `first` on, and any library."""
+    setup, linker = job.setup, job.setup.backend.linker
+    checks = [(each, devices.device(first + at)) for at, each in enumerate(job.checks)]
+    # A CPU would spend any time on timing. A stand-in checks only what it has the time for.
+    seconds = 0 if linker else checks[0][1].closing_seconds(0, session.budget.seconds)
+    fault_of = partial(fault_at, devices=checks, seconds=seconds)
+    variants = OperatorCover(job.workload, job.tasks, session.ranker).variants(fault_of)
+    if linker is None:
+        return variants, None
+    with linker.builders(devices, setup.target, setup.options.timeout) as builders:
+        library = linked(variants, builders)
+    if is_here(setup.target):
+        check_linked(library, job.checks + job.anchors, setup.target, setup.seed)
+    return variants, library
 
 
 def _finish(task: KernelTask, stopped: str, end: float) -> SearchResult:
@@ -290,12 +391,26 @@ def _export(
     session: Session,
     job: KernelJob,
     findings: list[SearchResult],
+    variants: Sequence[Variant],
+    library: Built | None = None,
     kept: tuple[Record, list[Path]] | None = None,
     bundle: Path | None = None,
 ) -> None:
     setup, workload = job.setup, job.workload
-    record, files = kept or export(setup, workload, findings, session.ranker.model)
-    records = job.from_bundles + [r for task in job.tasks for r in task.search.history.new]
+    winners = winners_of(setup, workload, findings, variants, library)
+    record, files = kept or export(setup, job.anchors[-1], findings, winners, session.ranker.model)
+    records = job.from_bundles + [r for task in job.tasks for r in task.records]
     effort = session.effort(records, len(job.from_bundles))
-    where, is_pretrained = (workload, setup.target, setup.out), setup.model == "pretrained"
-    job.result = KernelResult(*where, record, findings, files, effort, is_pretrained, bundle)
+    job.result = KernelResult(
+        workload,
+        setup.target,
+        setup.out,
+        record,
+        job.anchors,
+        findings,
+        winners.schedules,
+        files,
+        effort,
+        setup.model == "pretrained",
+        bundle,
+    )

@@ -1,6 +1,6 @@
 """`Session`: one run of any number of tasks, on one budget, one model and one set of workers.
 
-An operator is a run of one task, or of one for each bucket of a range. A network and a training
+An operator is a run of one task, or of one for each anchor of a range. A network and a training
 step are runs of many. They differ in what they make of the winners.
 """
 

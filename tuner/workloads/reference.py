@@ -8,6 +8,7 @@ import numpy as np
 
 from measure.checks.compare import Expected
 from measure.checks.verify import Problem
+from nltsp.ir.sizes import nominal
 from nltsp.runtime.arrays import Array, Tensor
 
 # About a third of a second of float64 arithmetic, and 32 MiB of results.
@@ -29,7 +30,7 @@ def problem(
     `flops` counts the arithmetic of the definition, and is at least 1.
     Integer inputs are bounded so that no sum can overflow.
     """
-    reference, terms = _RowReference(rows, output, flops, axis), flops // output.size + 1
+    reference, terms = _RowReference(rows, output, flops, axis), nominal(flops // output.size) + 1
     bound = max(isqrt(2**31 // terms), 7)
     return Problem(tuple(inputs), (output,), flops, reference, integer_bound=bound)
 

@@ -3,10 +3,14 @@
 import re
 import unicodedata
 from dataclasses import replace
+from functools import partial
 
 from nltsp.errors import InputError, TuningError, byte_size, unknown
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import Point, dimension, is_sure, varies
+from nltsp.runtime.input_sizes import InputSizes
+from nltsp.runtime.ranges import Range, Ranges, Requirement
 from tuner.workloads.faults import definition_faults
 from tuner.workloads.operators import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
 from tuner.workloads.workload import Operator, Workload, needed_bytes
@@ -20,7 +24,6 @@ OPERATORS = {
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int32")
 MAX_SPEC_LENGTH = 1000
 _MAX_SIZE = 2**31 - 1
-_BUCKET_BOUNDS = (16, 64, 256, 1024, 4096)
 _MAY_BE_ZERO = ("pad", "output_pad")
 _ALIASES = {
     "dtype": {
@@ -37,7 +40,8 @@ _ALIASES = {
 def parse_spec(spec: str, dtype: str = "float32", memory_bytes: int | None = None) -> Workload:
     """The workload that a SPEC names, in `dtype` unless the SPEC gives a type.
 
-    A workload that needs more than `memory_bytes` is refused.
+    A size may be a range, as in `m=1..512`. A workload that needs more than `memory_bytes`, at the
+    top of any ranges, is refused.
     """
     if len(spec) > MAX_SPEC_LENGTH:
         raise InputError(
@@ -53,18 +57,18 @@ def parse_spec(spec: str, dtype: str = "float32", memory_bytes: int | None = Non
     for key, word in words.items():
         if word not in options[key]:
             raise unknown(key, word, options[key])
-    least, ranged, most = given.get(operator.varying, "").partition("..")
-    given |= {operator.varying: most} if ranged else {}
+    ranges = [
+        _range(operator, key, given[key]) for key in operator.sizes if ".." in given.get(key, "")
+    ]
+    given |= {each.name: str(each.most) for each in ranges}
     sizes = {key: _size(key, value) for key, value in given.items()}
     workload = _define(operator, sizes, words, dtype)
-    if ranged:
-        workload = _in_buckets(operator, _size(operator.varying, least), sizes, words, dtype)
     if memory_bytes is not None and (needed := needed_bytes(workload.algorithm)) > memory_bytes:
         raise InputError(
             f"{_culprits(operator, sizes, words)}: the arrays need {byte_size(needed)}, and "
             f"{byte_size(memory_bytes)} of memory is free. Tune a smaller size."
         )
-    return workload
+    return _general(operator, Ranges((*ranges,)), sizes, words, dtype) if ranges else workload
 
 
 def keys_of(spec: str) -> tuple[str, dict[str, str]]:
@@ -101,6 +105,19 @@ def _size(key: str, value: str) -> int:
     return int(value)
 
 
+def _range(operator: Operator, key: str, value: str) -> Range:
+    if key in operator.fixed:
+        free = ", ".join(each for each in operator.sizes if each not in operator.fixed)
+        raise InputError(
+            f"{key}={value} is impossible, because {key} shapes the window or the filters of "
+            f"{operator.name}. Give one size. These may be ranges: {free}."
+        )
+    least, most = (_size(key, end) for end in value.split("..", 1))
+    if least > most:
+        raise InputError(f"{key}={least}..{most} is empty. Give the smaller size first.")
+    return Range(key, least, most)
+
+
 def _define(
     operator: Operator, given: dict[str, int], words: dict[str, str], usual_dtype: str = ""
 ) -> Workload:
@@ -122,33 +139,55 @@ def _define(
     dtype = DType(words["dtype"])
     algorithm, problem, in_torch = operator.define(**sizes, **words | {"dtype": dtype})
     # It is not an `InputError`, because no other SPEC would mend it.
-    if fault := next(definition_faults(algorithm, problem), None):
+    if not algorithm.dimensions and (fault := next(definition_faults(algorithm, problem), None)):
         raise TuningError(f"{operator.name} is defined wrongly: {fault}. Mend its definition.")
     return Workload.of(f"{operator.name}:{pairs}", label, algorithm, problem, in_torch)
 
 
-def _in_buckets(
-    operator: Operator, least: int, sizes: dict[str, int], words: dict[str, str], usual_dtype: str
+def _general(
+    operator: Operator, ranges: Ranges, top: dict[str, int], words: dict[str, str], usual_dtype: str
 ) -> Workload:
-    key, most = operator.varying, sizes[operator.varying]
-    if least > most:
-        raise InputError(f"{key}={least}..{most} is empty. Give the smaller size first.")
+    """The workload for any sizes of the keys in `ranges`. `top` has the largest of each."""
+    _define(operator, top | {each.name: each.least for each in ranges.each}, words)
+    named = _define(operator, top, words, usual_dtype)
+    whole = _define(operator, top | {name: dimension(name) for name in ranges.names}, words)
+    inputs, spec, label = whole.problem.inputs, named.spec, named.label
+    # Weights are packed once, for one shape. If their shape varies, they are inputs like any other.
+    has_weights = not any(varies(t.size) for t in inputs if t.name in whole.problem.constants)
+    for tensor in inputs + whole.problem.outputs:
+        for extent in (extent for extent in tensor.shape if not is_sure(extent - 1)):
+            ranges = ranges.requiring(
+                Requirement(extent - 1, False, f"{tensor.name} would be empty")
+            )
+    try:
+        InputSizes(inputs, ranges)
+    except ValueError as error:
+        raise InputError(f"{ranges} is impossible, because {error}. Give one size.") from error
+    for each in ranges.each:
+        spec = re.sub(rf"\b{each.name}={each.most}\b", str(each), spec)
+        label += f"-{each.name * (len(ranges.each) > 1)}from{each.least}"
+    whole = whole if has_weights else _without_weights(whole)
+    sized = partial(_at, operator, top, words, has_weights)
+    return replace(whole, spec=spec, label=label, sized=sized, ranges=ranges)
 
-    def ranged(low: int, high: int) -> Workload:
-        whole = _define(operator, sizes | {key: high}, words, usual_dtype)
-        assert isinstance(whole.algorithm, Algorithm)
-        varying = whole.problem.inputs[0].name, whole.problem.outputs[0].name
-        return replace(
-            whole,
-            spec=re.sub(rf"\b{key}={high}\b", f"{key}={low}..{high}", whole.spec),
-            label=f"{whole.label}-from{low}",
-            algorithm=replace(whole.algorithm, varying=varying),
-            problem=replace(whole.problem, varying=varying),
-        )
 
-    highs = [*(bound for bound in _BUCKET_BOUNDS if least <= bound < most), most]
-    lows = [least, *(high + 1 for high in highs[:-1])]
-    return replace(ranged(least, most), buckets=tuple(map(ranged, lows, highs)))
+def _at(
+    operator: Operator,
+    sizes: dict[str, int],
+    words: dict[str, str],
+    has_weights: bool,
+    point: Point,
+) -> Workload:
+    """A general workload at one size. Its SPEC says that its programs take others too."""
+    fixed = _define(operator, {**sizes, **point}, words)
+    fixed = fixed if has_weights else _without_weights(fixed)
+    return replace(fixed, spec=f"{fixed.spec},ranged={'+'.join(point)}")
+
+
+def _without_weights(workload: Workload) -> Workload:
+    assert isinstance(workload.algorithm, Algorithm)
+    algorithm = replace(workload.algorithm, constants=frozenset())
+    return replace(workload, algorithm=algorithm, problem=replace(workload.problem, constants=()))
 
 
 def _culprits(operator: Operator, sizes: dict[str, int], words: dict[str, str]) -> str:

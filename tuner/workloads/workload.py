@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from measure.checks.verify import Problem
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
 from nltsp.ir.sizes import Point
 from nltsp.ir.values.nodes import Buffer
+from nltsp.runtime.plan import Plan
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.workloads.in_torch import InTorch
 
@@ -32,8 +35,7 @@ class Workload:
     """A computation to tune, with what is needed to check and to time it.
 
     `spec` identifies it in records, and `label` in folder names. `algorithm` is its plain
-    definition, whose buffers may be other views of the arrays in `problem`. A workload with
-    a range of sizes is tuned as its `buckets`, the smallest first.
+    definition, whose buffers may be other views of the arrays in `problem`.
 
     If the algorithm has dimensions, `ranges` says which of their sizes to tune for, and `sized`
     gives the workload at any. Such a one keeps the `general` workload, whose programs are the
@@ -45,7 +47,6 @@ class Workload:
     algorithm: Algorithm | Irregular
     problem: Problem
     in_torch: InTorch | None
-    buckets: tuple[Workload, ...] = ()
     sized: Callable[[Point], Workload] | None = field(default=None, compare=False)
     general: Workload | None = None
     ranges: Ranges = NO_RANGES
@@ -56,7 +57,20 @@ class Workload:
             return self
         fixed = self.sized(point)
         problem = replace(fixed.problem, point=tuple(point.items()))
+        if examples := self.problem.examples:
+            pairs = zip(examples, problem.inputs, strict=True)
+            problem = replace(problem, examples=tuple(np.resize(x, t.shape) for x, t in pairs))
         return replace(fixed, problem=problem, general=self)
+
+    @property
+    def sizes_text(self) -> str:
+        """The sizes at which it is its `general` workload, as a SPEC spells them."""
+        return ",".join(f"{name}={size}" for name, size in self.problem.point)
+
+    def plan_from(self, plan: Plan) -> Plan:
+        """A program's plan as a user calls it: on the problem's arrays, and with the ranges."""
+        problem = self.problem
+        return replace(plan, inputs=problem.inputs, outputs=problem.outputs, ranges=self.ranges)
 
     @staticmethod
     def of(
@@ -77,8 +91,7 @@ class Operator:
     `sizes` has each size's default. One whose default is None follows from the others, by `derive`.
     An option is one of a few words, by default the first. `arguments` is what `--list` says of
     the kernel's arguments. The kernel takes its weights last, so those are the last inputs.
-    The size named `varying` may be given as a range. It is the first dimension of the first input
-    and of the output.
+    Any size may be given as a range, except those that are `fixed`. `define` then gets a `Size`.
     """
 
     name: str
@@ -87,7 +100,7 @@ class Operator:
     arguments: str
     options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     derive: Callable[[dict[str, int]], dict[str, int]] = lambda sizes: {}
-    varying: str = ""
+    fixed: tuple[str, ...] = ()
 
 
 def held_buffers(definition: Algorithm | Irregular) -> list[Buffer]:

@@ -114,26 +114,24 @@ class NpuWorker:
         return launches if self._source is Source.MEASURED else 1
 
     def _measure(self, job: str, scope: dict[str, Any], samples: int, launches: int) -> Outcome:
-        checked = []
         for folder in cases_of(job):
             if folder != self._folder:
                 self._load(folder)
             # Only the last case's results are kept, and that is the job's own case.
-            checked = [self._first_launch(scope, size) for size in self._job.sizes]
+            inputs, arrays, error = self._first_launch(scope)
         verified = Verified.DEVICE if self._source is Source.MEASURED else Verified.INTERPRETER
-        outcome = Outcome(Status.OK, self._source, (), verified, max(e for _, _, e in checked))
+        outcome = Outcome(Status.OK, self._source, (), verified, error)
 
         def repeat(count: int, when: str) -> None:
-            for inputs, arrays, _ in checked:
-                if wrong := differing(scope, inputs, arrays, count):
-                    raise _WrongError(f"{wrong} of {count} launches {when} differ from its first")
-                self._check_inputs(inputs)
+            if wrong := differing(scope, inputs, arrays, count):
+                raise _WrongError(f"{wrong} of {count} launches {when} differ from its first")
+            self._check_inputs(inputs)
 
         after = launches // 2 if samples else 0
         repeat(launches - 1 - after, "on the same inputs")
         if not samples:
             return outcome
-        launch, (inputs, _, _) = scope["launch"], checked[-1]
+        launch = scope["launch"]
         times = device_times_us(lambda: launch(*inputs), samples)
         if self._source is Source.MEASURED:
             outcome = replace(outcome, wall_us=_rounded(wall_time_us(lambda: launch(*inputs))))
@@ -147,20 +145,16 @@ class NpuWorker:
             for at, tensor in enumerate(self._job.inputs)
         ]
 
-    def _first_launch(self, scope: dict[str, Any], size: int | None) -> tuple[Any, Any, float]:
+    def _first_launch(self, scope: dict[str, Any]) -> tuple[Any, Any, float]:
         """Launch and check once. Returns the inputs' copies, the bytes written, and the error."""
-        job = self._job
-        inputs = [
-            (array[:size] if tensor.name in job.varying else array).clone()
-            for array, tensor in zip(self._inputs, job.inputs, strict=True)
-        ]
+        inputs = [array.clone() for array in self._inputs]
         outputs, arrays = marked_launch(scope, inputs)
         self._torch.npu.synchronize()
         margins = (end for each in arrays for end in (each[:MARGIN_BYTES], each[-MARGIN_BYTES:]))
         if any(int(margin.cpu().min()) != 255 for margin in margins):
             raise _WrongError("it writes outside its arrays")
         self._check_inputs(inputs)
-        if isinstance(error := job.judge([o.cpu().float().numpy() for o in outputs], size), str):
+        if isinstance(error := self._job.judge([o.cpu().float().numpy() for o in outputs]), str):
             raise _WrongError(error)
         return inputs, arrays, error
 
@@ -172,7 +166,7 @@ class NpuWorker:
         torch = self._torch
         for given, original in zip(inputs, self._inputs, strict=True):
             ours, whole = (each.view(-1).view(torch.uint8) for each in (given, original))
-            if not torch.equal(ours, whole[: len(ours)]):
+            if not torch.equal(ours, whole):
                 raise _WrongError("it changes its inputs")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import gcd
 
 from nltsp.ir.index import Factor, Index, product
+from nltsp.ir.sizes import greatest, is_sure, size_of, varies
 
 Extents = Mapping[str, Index]
 
@@ -17,7 +18,7 @@ def simplified(index: Index, extents: Extents) -> Index:
         left, right = simplified(each.left, extents), simplified(each.right, extents)
         if each.op == "min":
             return left.min(right)
-        return _divided(left, int(right), extents)[each.op == "%"]
+        return _divided(left, size_of(right), extents)[each.op == "%"]
 
     if index.is_affine:
         return index
@@ -26,14 +27,19 @@ def simplified(index: Index, extents: Extents) -> Index:
 
 
 def _divided(index: Index, divisor: int, extents: Extents) -> tuple[Index, Index]:
-    whole, rest = _apart(index, divisor)
-    least, most = map(int, rest.bounds(extents))
+    whole, rest = (Index(), index) if varies(divisor) else _apart(index, divisor)
+    low, high = rest.bounds(extents)
+    if varies(divisor) or low.names:
+        below = greatest(0, -size_of(low))  # Adding so many divisors leaves nothing negative.
+        rest += below * divisor
+        return whole - below + rest // divisor, rest % divisor
+    least = int(low)
     whole, rest = whole + least // divisor, rest - least // divisor * divisor
-    if least // divisor == most // divisor:
+    if not high.names and least // divisor == int(high) // divisor:
         return whole, rest
     for unit in sorted({gcd(divisor, weight) for _, weight in rest.terms} - {1, divisor})[::-1]:
         units, small = _apart(rest, unit)
-        if all(0 <= int(end) < unit for end in small.bounds(extents)):
+        if all(is_sure(end) and is_sure(unit - 1 - end) for end in small.bounds(extents)):
             quotient, remainder = _divided(units, divisor // unit, extents)
             return whole + quotient, remainder * unit + small
     return whole + rest // divisor, rest % divisor

@@ -3,13 +3,21 @@
 The kernels are the same text for CUDA, HIP and OpenCL. Each of those has a header of macros.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
 from nltsp.codegen.gpu.headers import headers
 from nltsp.codegen.gpu.statements import Lines, Statements, block, repeated, when
-from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
+from nltsp.codegen.gpu.values import (
+    ARRAY_TYPES,
+    Scope,
+    c_name,
+    counter,
+    size_name,
+    size_text,
+    unsigned,
+)
 from nltsp.ir.chips.gpu import GpuChip, figures_of
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
@@ -26,12 +34,12 @@ from nltsp.ir.nest import (
     stores,
     touched,
 )
+from nltsp.ir.sizes import size_of
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Buffer
-from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu.launches import comment_of
-from nltsp.runtime.plan import Call
-from nltsp.runtime.planning import arguments, plan_of
+from nltsp.runtime.plan import Call, Plan
+from nltsp.runtime.planning import arguments, branching, plan_of
 
 _ALIGNMENT = 128
 _EXCHANGE_BYTES = 128
@@ -42,20 +50,28 @@ Chain = tuple[Scope, list[For], Store]
 
 
 def module_text(
-    program: Nest,
-    inputs: tuple[Tensor, ...],
-    outputs: tuple[Tensor, ...],
+    branches: Sequence[tuple[Nest, tuple[int, ...]]],
+    as_called: Callable[[Plan], Plan],
     target: Target,
     tolerance: float,
     about: Sequence[str] = (),
 ) -> str:
-    """The source of a program with these arrays. Long sums keep their error within `tolerance`."""
-    chip, options = figures_of(target.chip), {name: int(n) for name, n in program.options}
-    plain_terms = int(tolerance / _ROUNDING)
-    kernels = [_Kernel(region, chip, options, plain_terms) for region in regions(program.body)]
-    plan = replace(plan_of(program), inputs=inputs, outputs=outputs)
-    printed = [kernel.printed(call) for kernel, call in zip(kernels, plan.calls, strict=True)]
-    plan = replace(plan, calls=tuple(call for call, _ in printed))
+    """The source of programs, each of which runs where none of its margins is negative.
+
+    `as_called` gives their plan the caller's arrays and sizes. Long sums keep their error within
+    `tolerance`.
+    """
+    chip, plain_terms = figures_of(target.chip), int(tolerance / _ROUNDING)
+    plans, printed = dict[Nest, Plan](), list[tuple[Call, Lines]]()
+    for program in dict.fromkeys(program for program, _ in branches):
+        options, first = {name: int(n) for name, n in program.options}, len(printed)
+        for region, call in zip(
+            regions(program.body), (plan := plan_of(program)).calls, strict=True
+        ):
+            named = replace(call, kernel=f"nltsp_{len(printed)}")
+            printed.append(_Kernel(region, chip, options, plain_terms).printed(named))
+        plans[program] = replace(plan, calls=tuple(call for call, _ in printed[first:]))
+    plan = as_called(branching(branches, plans))
     own, common = headers(chip.kind)
     parts = [*(f"// {line}".rstrip() for line in about), comment_of(plan, target.chip), ""]
     parts += ["#ifndef __OPENCL_VERSION__", f"{own}#endif", common]
@@ -97,17 +113,18 @@ class _Kernel:
             f"*__restrict {c_name(b.name)}"
             for b in arguments(self._nodes)
         )
-        grid, team = (prod(int(loop.extent) for loop in loops) for loops in (blocks, threads))
+        parameters += "".join(f", const int {size_name(str(size))}" for size in call.sizes)
+        grid, team = (prod(size_of(loop.extent) for loop in loops) for loops in (blocks, threads))
         lines = [f"BEGIN({team}, {size});", *head, *self._statements.declarations(), *lines]
         launch = replace(call, blocks=grid, threads=team, shared_bytes=size)
         return launch, block(f"KERNEL({team}) {call.kernel}({parameters})", lines)
 
     def _bound(self, scope: Scope, loops: list[For], number: str) -> Scope:
         for at, loop in enumerate(loops):
-            inner = prod(int(each.extent) for each in loops[at + 1 :])
-            text = f"{number} / {inner}u" if inner > 1 else number
+            inner = product(each.extent for each in loops[at + 1 :])
+            text = number if inner == Index.of(1) else f"{number} / {unsigned(inner)}"
             if at > 0:
-                text += f" % {loop.extent}u"
+                text += f" % {unsigned(loop.extent)}"
             name = counter(loop)
             name += "x" * sum(taken == name for taken, _ in self._places)
             scope = scope.inside(loop, self._places.setdefault((counter(loop), text), name))
@@ -158,7 +175,9 @@ class _Kernel:
         def at_turn(later: int, lines: Lines) -> Lines:
             lines = lines and [f"const int {name} = turn + {later};", *lines]
             return lines and (
-                when(f"turn + {later} < {loop.extent}", lines) if later else block("", lines)
+                when(f"turn + {later} < {size_text(loop.extent)}", lines)
+                if later
+                else block("", lines)
             )
 
         commit, wait = (["COMMIT();"], [f"WAIT({ahead - 1});"]) if copies else ([], [])
@@ -171,7 +190,7 @@ class _Kernel:
         else:
             first, each_turn = fetch + put + commit, wait + barrier
             each_turn += at_turn(ahead, fetch) + commit + at_turn(0, work) + at_turn(ahead, put)
-        head = f"ROLLED for (int turn = 0; turn < {loop.extent}; ++turn)"
+        head = f"ROLLED for (int turn = 0; turn < {size_text(loop.extent)}; ++turn)"
         return repeated(For(loop.var, Index.of(ahead), LoopKind.UNROLL), first) + block(
             head, each_turn
         )

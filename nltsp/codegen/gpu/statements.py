@@ -5,11 +5,12 @@ from itertools import product as combinations
 from math import prod
 
 from nltsp.codegen.gpu.indices import is_uniform, is_vector
-from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter
+from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter, size_text
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Store
+from nltsp.ir.sizes import is_sure, size_of
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Value, apply
 from nltsp.ir.values.queries import loads
 from nltsp.ir.values.rewriting import rewrite
@@ -28,7 +29,7 @@ def when(condition: str, lines: Lines) -> Lines:
 
 def repeated(loop: For, lines: Lines, unrolling: str = "UNROLL") -> Lines:
     name, hint = counter(loop), "" if loop.kind is LoopKind.SERIAL else f"{unrolling} "
-    return block(f"{hint}for (int {name} = 0; {name} < {loop.extent}; ++{name})", lines)
+    return block(f"{hint}for (int {name} = 0; {name} < {size_text(loop.extent)}; ++{name})", lines)
 
 
 def offset(load: Load) -> Index:
@@ -94,9 +95,9 @@ class Statements:
         return _width(scope, lane, store) == int(lane.extent) and _is_whole(scope, lane, *source)
 
     def _is_long_sum(self, loops: list[For], store: Store) -> bool:
-        terms = prod(int(e.extent) for e in loops if e.var not in offset(store.write).names)
+        terms = prod(size_of(e.extent) for e in loops if e.var not in offset(store.write).names)
         is_float_sum = store.combine == "add" and store.write.dtype == DType.FLOAT32
-        return is_float_sum and terms > self._plain_terms
+        return is_float_sum and not is_sure(self._plain_terms - terms)
 
     def _copy(self, scope: Scope, store: Store, width: int) -> Lines:
         guards, load = _plain_copy(store.value) or ((), store.write)

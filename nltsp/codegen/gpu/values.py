@@ -1,6 +1,7 @@
 """Indices, guards and values as expressions of C. A float16 is its bits, computed in float32."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -10,7 +11,7 @@ import numpy as np
 from nltsp.codegen.gpu.indices import simplified
 from nltsp.codegen.sharing import shared, sides
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import Factor, Index, Monomial
+from nltsp.ir.index import SIZE_MARK, Factor, Index, Monomial
 from nltsp.ir.nest import For, LoopKind, may_fail
 from nltsp.ir.operators import OPERATIONS, Trait, having
 from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Load, Select, Several, Value
@@ -96,7 +97,7 @@ class Scope:
         kinds = {loop.var: loop.kind for loop in self.loops}
 
         def order(term: tuple[Monomial, int]) -> tuple[bool, bool]:
-            own = {kinds[name] for name in Index((term,)).names}
+            own = {kinds[name] for name in Index((term,)).loops}
             return own <= {LoopKind.UNROLL, LoopKind.VECTOR}, LoopKind.SERIAL in own
 
         text = ""
@@ -109,11 +110,11 @@ class Scope:
 
     def _factor(self, factor: Factor) -> str:
         if isinstance(factor, str):
-            return self.names[factor]
+            return size_name(factor[1:]) if factor.startswith(SIZE_MARK) else self.names[factor]
         left, right = self._sum(factor.left), self._sum(factor.right)
         if factor.op == "min":
             return OPERATIONS["min"].gpu_integers.format(left, right)
-        return f"(int)(({left}) {factor.op[0]} {right}u)"
+        return f"(int)(({left}) {factor.op[0]} {unsigned(factor.right)})"
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,21 @@ class _ValuePrinter:
 def c_name(name: str) -> str:
     """A name in C. One with no dot gets a suffix, because a user's name may be a C keyword."""
     return name.replace(".", "_") if "." in name else f"{name}_"
+
+
+def size_name(dimension: str) -> str:
+    """The parameter that holds a dimension's size."""
+    return re.sub(r"\W|^(?=\d)", "_", dimension, flags=re.ASCII) + "_size"
+
+
+def size_text(size: Index) -> str:
+    """An extent in C."""
+    return Scope((), {}).index(size)
+
+
+def unsigned(size: Index) -> str:
+    """An extent as a divisor. Unsigned division is the faster."""
+    return f"(u32)({size_text(size)})" if size.names else f"{size}u"
 
 
 def counter(loop: For) -> str:

@@ -3,6 +3,7 @@
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
+from nltsp.ir.sizes import nominal
 from nltsp.ir.values.nodes import Load
 from nltsp.ir.values.queries import loads
 
@@ -37,13 +38,14 @@ def is_masking(guard: Index, load: Load, block: Block) -> bool:
     A guard that also depends on other loops is included only if one of the load's indices mixes
     lanes, because then the array's own bounds are not a range of one lane.
     """
-    lanes, lacking = {loop.var for loop in block}, guard.names - load.address.names
+    lanes, lacking = {loop.var for loop in block}, guard.loops - load.address.names
     is_skewed = any(len(at.names & lanes) > 1 for at in load.index)
     return not lacking or (is_skewed and lacking.isdisjoint(lanes))
 
 
 def stride(load: Load, loop: For) -> int:
-    return load.address.step(loop.var)
+    """The load's step along the loop. One that follows from a call's sizes counts as large."""
+    return nominal(load.address.part({loop.var}).substitute({loop.var: 1}))
 
 
 def dimensions_of(load: Load, block: Block) -> Block:

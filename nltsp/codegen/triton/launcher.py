@@ -16,7 +16,7 @@ def start(kernel, programs, *arguments, **options):
     """
     if INTERPRETED:
         kernel[(programs,)](*arguments)
-    elif ready := COMPILED.get(key := (id(kernel), arguments[0].get_device())):
+    elif ready := COMPILED.get(key := (id(kernel), programs, arguments[0].get_device())):
         ready(*arguments)
     elif compiled := kernel[(programs,)](*arguments, **options):
         COMPILED[key] = compiled[(programs, 1, 1)]'''

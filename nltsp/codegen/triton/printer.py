@@ -8,7 +8,6 @@ all arithmetic is in float32.
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
 
 from nltsp.codegen.triton.blocks import (
     BLOCK_KINDS,
@@ -24,18 +23,20 @@ from nltsp.codegen.triton.functions import (
     number,
 )
 from nltsp.codegen.triton.values import (
-    VARYING,
     BlockPrinter,
     HeldBlock,
     identifier,
     is_constant,
     is_global,
+    size_name,
+    size_text,
 )
 from nltsp.ir.algorithm import identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
-from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, adjacent, stores, touched
+from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, adjacent, indices_in, stores, touched
 from nltsp.ir.operators import COMBINERS
+from nltsp.ir.sizes import dimensions_of as dimensions_in
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, apart, uncast
 from nltsp.ir.values.queries import loads
 
@@ -43,8 +44,8 @@ from nltsp.ir.values.queries import loads
 class Printer:
     """Prints one region of a program as a Triton kernel.
 
-    A kernel that touches a varying buffer takes its size as the last argument. The buffers in
-    `numbers`, which have one element, are passed by value.
+    After its arrays, a kernel takes the `sizes` of the dimensions that it depends on. The buffers
+    in `numbers`, which have one element, are passed by value.
     """
 
     def __init__(
@@ -52,12 +53,8 @@ class Printer:
     ) -> None:
         self._region, self._program, used = region, program, touched(region)
         self.arguments = tuple(buffer for buffer in used.values() if buffer.scope == "global")
-        self._varying = {name for name in program.varying if name in used}
-        self._out = BlockPrinter(region, self._varying, numbers)
-
-    @property
-    def is_varying(self) -> bool:
-        return bool(self._varying)
+        self.sizes = dimensions_in(indices_in(region))
+        self._out = BlockPrinter(region, numbers)
 
     def text(self, function: str, decorator: str = "@triton.jit") -> str:
         for path, _ in stores(self._region):
@@ -69,11 +66,7 @@ class Printer:
         before_loops = len(self._out.lines)
         # Around a single tile there must be no loop: the compiler would never finish.
         if parallel:
-            parallel = [
-                replace(loop, extent=tiles_along(loop, self._region, self._varying))
-                for loop in parallel
-            ]
-            tiles = product(loop.extent for loop in parallel)
+            tiles = size_text(product(loop.extent for loop in parallel))
             self._out.add(f"for tile in range(tl.program_id(0), {tiles}, tl.num_programs(0)):")
             self._out.depth += 1
             self._decode("tile", parallel)
@@ -81,15 +74,13 @@ class Printer:
         self._out.lines[before_loops:before_loops] = [
             f"    {n} = {t}" for t, n in self._out.hoisted.items()
         ]
-        names = [identifier(b.name) for b in self.arguments]
-        if self.is_varying:
-            names.append(VARYING)
+        names = [*(identifier(b.name) for b in self.arguments), *map(size_name, self.sizes)]
         return "\n".join([decorator, f"def {function}({', '.join(names)}):", *self._out.lines])
 
     def _decode(self, counter: str, loops: list[For]) -> None:
         for position, loop in enumerate(loops):
             value = Index.of(counter) // product(inner.extent for inner in loops[position + 1 :])
-            text = bare(str(value % loop.extent if position else value))
+            text = bare(size_text(value % loop.extent if position else value))
             self._out.names[loop.var] = Index.of(self._out.bind(loop.name, text, loop.var))
 
     def _nodes(self, body: tuple[Node, ...]) -> None:
@@ -105,7 +96,8 @@ class Printer:
                 if store.write.buffer not in begun:
                     self._carry(store.write, [loop for loop in path if loop.kind in BLOCK_KINDS])
             # One flat loop, so that the compiler's double buffering runs through all the steps.
-            self._out.add(f"for step in range({product(loop.extent for loop in serial)}):")
+            steps = size_text(product(loop.extent for loop in serial))
+            self._out.add(f"for step in range({steps}):")
             self._out.depth, outside = self._out.depth + 1, dict(self._out.known)
             self._decode("step", serial)
             self._nodes(inside)
@@ -163,7 +155,7 @@ class Printer:
         # A masked factor is zero, and so is its product with any element of the same sum.
         masked = all(
             any(is_masking(guard, x, block) for x in direct)
-            and all(guard.names & x.address.names for x in direct)
+            and all(guard.loops & x.address.names for x in direct)
             for guard in skipped
         )
         by_loads = masked and len(direct) == len(factors) and (len(direct) == 1 or not neutral)
@@ -187,10 +179,10 @@ class Printer:
         """
         lanes = {loop.var for loop in kept}
         tiles = {loop.var for loop in adjacent(self._region, LoopKind.PARALLEL)[0]}
-        if not (guard.names <= lanes | tiles and guard.names & lanes):
+        if not (guard.loops <= lanes | tiles and guard.names & lanes):
             return False
         *_, (path, last) = stores(self._region)
-        is_tail = guard in last.guards or not guard.names <= {loop.var for loop in path}
+        is_tail = guard in last.guards or not guard.loops <= {loop.var for loop in path}
         return is_tail or any(is_masking(guard, factor, kept) for factor in factors)
 
     def _store(self, block: Block, store: Store) -> None:
@@ -199,23 +191,13 @@ class Printer:
             text = f"tl.full({_shape(block)}, {text}, tl.float32)"
         value = bare(converted(text, dtype, store.write.dtype))
         value = value if value.isidentifier() else self._out.bind("result", value)
-        mask = self._out.mask(store.guards + self._out.bound(store.write), block)
+        mask = self._out.mask(store.guards, block)
         arguments = f"{self._out.pointer(store.write, block)}, {value}"
         if mask and not block:  # The interpreter ignores the mask of a single element.
             self._out.add(f"if {mask}:")
             self._out.add(f"    tl.store({arguments})")
         else:
             self._out.add(f"tl.store({arguments}, {mask})" if mask else f"tl.store({arguments})")
-
-
-def tiles_along(loop: For, region: tuple[Node, ...], varying: Container[str]) -> Index:
-    """A parallel loop's extent. Over the rows of a varying buffer, it depends on the call."""
-    for _, store in stores(region):
-        for load in (*store.writes, *loads(store.value)):
-            if load.buffer.name in varying and loop.var in load.index[0].names:
-                rows = load.index[0].part({loop.var}).substitute({loop.var: 1})
-                return Index.of(VARYING).ceil_div(rows)
-    return loop.extent
 
 
 def _shape(block: Block) -> tuple[int, ...]:

@@ -2,38 +2,52 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
 from nltsp.codegen.triton import launcher
-from nltsp.codegen.triton.printer import Printer, tiles_along
-from nltsp.codegen.triton.values import VARYING, identifier
+from nltsp.codegen.triton.printer import Printer
+from nltsp.codegen.triton.values import identifier, size_name, size_text
 from nltsp.ir.chips.ascend import cores_of
-from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, regions, stores, wrap
-from nltsp.ir.sizes import dimension
+from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, at_sizes, regions, stores
+from nltsp.ir.sizes import (
+    Point,
+    condition_of,
+    dimension,
+    greatest,
+    least,
+    size_of,
+    value_at,
+    varies,
+)
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.input_sizes import source_of
 from nltsp.runtime.plan import Call, Place, Plan
 from nltsp.runtime.planning import plan_of
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 
 IMPORTS = "import triton\nimport triton.language as tl"
+# Addresses are computed in 32 bits.
+MAX_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class TritonKernel:
     """One Triton kernel, with its source and how it is launched.
 
-    Its `programs` share out the `tiles`, and each tile takes `steps` steps along a reduction. A
-    `varying` kernel takes the call's size after its arrays. `options` are for the compiler, and are
-    passed to the launch as keywords.
+    Its `programs` share out the `tiles`, and each tile takes `steps` steps along a reduction. It
+    takes the `sizes` after its arrays. `options` are for the compiler, and are passed to the launch
+    as keywords.
     """
 
     function: str
     text: str
     arguments: tuple[Buffer, ...]
-    varying: bool
+    sizes: tuple[int, ...]
     options: dict[str, bool | str]
     on_cube: bool
     programs: int
@@ -48,18 +62,24 @@ class TritonKernel:
         return Call(
             self.function,
             tuple(Place(buffer.name) for buffer in self.arguments),
-            sizes=(dimension(VARYING),) if self.varying else (),
+            sizes=self.sizes,
             blocks=self.programs,
             options=tuple(self.options.items()),
         )
 
-    def at_size(self, size: int) -> TritonKernel:
-        """The same kernel, with the tiles that it has when the varying size is `size`."""
-        parallel, body = adjacent(self.region, LoopKind.PARALLEL)
-        extents = [tiles_along(loop, self.region, self.program.varying) for loop in parallel]
-        counts = [extent.substitute({VARYING: size}) for extent in extents]
-        loops = [replace(loop, extent=n) for loop, n in zip(parallel, counts, strict=True)]
-        return replace(self, tiles=prod(map(int, counts)), region=wrap(loops, *body))
+    def at(self, point: Point) -> TritonKernel:
+        """The same source, with what it is given and what it does at these sizes."""
+        if not point:
+            return self
+        return replace(
+            self,
+            sizes=tuple(value_at(size, point) for size in self.sizes),
+            programs=value_at(self.programs, point),
+            tiles=value_at(self.tiles, point),
+            steps=value_at(self.steps, point),
+            region=at_sizes(self.region, point),
+            program=self.program.at(point),
+        )
 
 
 def launches(program: Nest, target: Target, suffix: str = "") -> list[TritonKernel]:
@@ -87,13 +107,15 @@ def launch_of(
     statements, printer = list(stores(region)), Printer(region, program, numbers)
     on_cube = any(loop.kind is LoopKind.TENSOR for path, _ in statements for loop in path)
     options = _compiler_options(program, on_cube)
-    settings = f'(do_not_specialize=["{VARYING}"])' if printer.is_varying else ""
-    text = printer.text(function, f"@triton.jit{settings}")
-    tiles = prod(int(loop.extent) for loop in adjacent(region, LoopKind.PARALLEL)[0])
-    steps = max(prod(int(f.extent) for f in p if f.kind is LoopKind.SERIAL) for p, _ in statements)
-    cores = cores_of(target, on_cube)
-    work = on_cube, min(tiles, cores), tiles, steps, region, program
-    return TritonKernel(function, text, printer.arguments, printer.is_varying, options, *work)
+    names = ", ".join(f'"{size_name(name)}"' for name in printer.sizes)
+    text = printer.text(function, "@triton.jit" + (names and f"(do_not_specialize=[{names}])"))
+    tiles = prod(size_of(loop.extent) for loop in adjacent(region, LoopKind.PARALLEL)[0])
+    steps = greatest(
+        *(prod(size_of(f.extent) for f in p if f.kind is LoopKind.SERIAL) for p, _ in statements)
+    )
+    work = on_cube, least(tiles, cores_of(target, on_cube)), tiles, steps, region, program
+    sizes = tuple(map(dimension, printer.sizes))
+    return TritonKernel(function, text, printer.arguments, sizes, options, *work)
 
 
 def _compiler_options(program: Nest, on_cube: bool) -> dict[str, bool | str]:
@@ -107,62 +129,88 @@ def _compiler_options(program: Nest, on_cube: bool) -> dict[str, bool | str]:
 
 
 def module_text(
-    programs: Sequence[Nest], inputs: Sequence[Tensor], outputs: Sequence[Tensor], target: Target
+    branches: Sequence[tuple[Nest, tuple[int, ...]]],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    target: Target,
+    ranges: Ranges = NO_RANGES,
+    point: Point | None = None,
 ) -> str:
     """The source of a module with the kernels and a function `launch`.
 
-    Several programs are the buckets of a varying size, in rising order.
+    Each program runs at the sizes where none of its margins is negative. `launch` reads the sizes
+    of the `ranges` off its inputs, or else is for the one `point`.
     """
-    bounds = [_bound(program) for program in programs]
-    each = [
-        launches(program, target, f"_{bound}" if len(programs) > 1 else "")
-        for program, bound in zip(programs, bounds, strict=True)
-    ]
+    programs = [*dict.fromkeys(program for program, _ in branches)]
+    kernels = {
+        program: [
+            k.at(point or {}) for k in launches(program, target, f"_{at}" * bool(programs[1:]))
+        ]
+        for at, program in enumerate(programs)
+    }
     names = [identifier(tensor.name) for tensor in inputs]
     lines = [
         f"def launch({', '.join(names)}):",
         '    """Run on tensors that are on the NPU, and return the result."""',
-        *_checks(inputs, programs[-1].varying, bounds[-1]),
+        *_sizes(inputs, ranges),
+        *_checks(inputs),
     ]
-    lines += [_allocation(tensor, programs[-1].varying, names[0]) for tensor in outputs]
-    for at, found in enumerate(each):
-        calls = _calls(plan_with(found), names[0])
-        if len(programs) > 1:
-            test = f"{'elif' if at else 'if'} {VARYING} <= {bounds[at]}"
-            lines.append(f"    {test if at + 1 < len(programs) else 'else'}:")
+    lines += [line for tensor in outputs for line in _allocation(tensor, names[0])]
+    for at, (program, when) in enumerate(branches):
+        calls = _calls(plan_with(kernels[program]), names[0])
+        if len(branches) > 1:
+            test = f"{'elif' if at else 'if'} {condition_of(when, size_text)}"
+            lines.append(f"    {test if at + 1 < len(branches) else 'else'}:")
             calls = [f"    {call}" for call in calls]
         lines += calls
     lines.append(f"    return {', '.join(identifier(tensor.name) for tensor in outputs)}")
-    kernels = [launch.text for found in each for launch in found]
-    return "\n\n\n".join([launcher.IMPORTS, *kernels, launcher.HELPERS, "\n".join(lines)]) + "\n"
+    texts = [kernel.text for found in kernels.values() for kernel in found]
+    return "\n\n\n".join([launcher.IMPORTS, *texts, launcher.HELPERS, "\n".join(lines)]) + "\n"
 
 
-def _bound(program: Nest) -> int:
-    """The largest value of the program's varying size, or 0 if no size varies."""
-    return next((int(b.shape[0]) for b in program.inputs if b.name in program.varying), 0)
-
-
-def shape_text(tensor: Tensor, varying: Sequence[str], size: str = VARYING) -> str:
-    first = [size] if tensor.name in varying else []
-    sizes = [*first, *map(str, tensor.shape[len(first) :])]
+def shape_text(tensor: Tensor) -> str:
+    sizes = [*map(size_text, tensor.shape)]
     return f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
 
 
-def _checks(inputs: Sequence[Tensor], varying: Sequence[str], bound: int) -> list[str]:
-    """The first lines of `launch`, which check the inputs and make them dense."""
+def size_lines(inputs: Sequence[Tensor], ranges: Ranges) -> list[str]:
+    """The statements that read each dimension's size off the shape of an input."""
     lines = []
-    for name in [identifier(t.name) for t in inputs if t.name in varying][:1]:
-        lines += [
-            f"    {VARYING} = len({name})",
-            f"    if not 1 <= {VARYING} <= {bound}:",
-            f'        raise ValueError(f"{name} must have 1 to {bound} rows, not {{{VARYING}}}")',
-        ]
+    for name in ranges.names:
+        at, axis, scale, shift = source_of(name, inputs)
+        extent = f"{identifier(inputs[at].name)}.shape[{axis}]"
+        text = extent if (scale, shift) == (1, 0) else f"({extent} - {shift}) // {scale}"
+        lines.append(f"{size_name(name)} = {text}")
+    return lines
+
+
+def _refusal(test: str, message: str) -> list[str]:
+    return [f"    if {test}:", f"        raise ValueError({json.dumps(message)})"]
+
+
+def _sizes(inputs: Sequence[Tensor], ranges: Ranges) -> list[str]:
+    """The first lines of `launch`, which find the sizes and check them."""
+    lines = []
+    for at in sorted({source_of(name, inputs)[0] for name in ranges.names}):
+        name, shape = identifier(inputs[at].name), inputs[at].shape
+        lines += _refusal(f"{name}.ndim != {len(shape)}", f"{name} must have the shape {shape}")
+    lines += [f"    {line}" for line in size_lines(inputs, ranges)]
+    for name in ranges.names:
+        lines += _refusal(f"{size_name(name)} < 1", f"{name} must be at least 1")
+    for need in ranges.requirements:
+        test = f"{size_text(need.margin)} {'!=' if need.is_exact else '<'} 0"
+        lines += _refusal(test, f"these sizes are not possible: {need.reason}")
+    return lines
+
+
+def _checks(inputs: Sequence[Tensor]) -> list[str]:
+    """The lines of `launch` that check the inputs and make them dense."""
+    lines = []
     for tensor in inputs:
-        name, shape = identifier(tensor.name), shape_text(tensor, varying)
-        lines += [
-            f"    if {name}.shape != {shape} or {name}.dtype != torch.{tensor.dtype}:",
-            f'        raise ValueError("{name} must be {tensor.dtype} of shape {shape}")',
-        ]
+        name = identifier(tensor.name)
+        test = f"{name}.shape != {shape_text(tensor)} or {name}.dtype != torch.{tensor.dtype}"
+        lines += _refusal(test, f"{name} must be {tensor.dtype} of shape {tensor.shape}")
+        lines += _addressable(tensor)
     names = [identifier(tensor.name) for tensor in inputs]
     return [
         *lines,
@@ -173,15 +221,21 @@ def _checks(inputs: Sequence[Tensor], varying: Sequence[str], bound: int) -> lis
     ]
 
 
-def _allocation(tensor: Tensor, varying: Sequence[str], beside: str) -> str:
-    arguments = f'{shape_text(tensor, varying)}, "{tensor.dtype}", {beside}'
-    return f"    {identifier(tensor.name)} = empty({arguments})"
+def _addressable(tensor: Tensor) -> list[str]:
+    message = f"{tensor.name} has too many elements for these kernels: give smaller inputs"
+    test = f"{size_text(tensor.size)} > {MAX_ELEMENTS}"
+    return _refusal(test, message) if varies(tensor.size) else []
+
+
+def _allocation(tensor: Tensor, beside: str) -> list[str]:
+    arguments = f'{shape_text(tensor)}, "{tensor.dtype}", {beside}'
+    return [*_addressable(tensor), f"    {identifier(tensor.name)} = empty({arguments})"]
 
 
 def _calls(plan: Plan, beside: str) -> list[str]:
-    lines = [_allocation(tensor, (), beside) for tensor in plan.scratch]
+    lines = [line for tensor in plan.scratch for line in _allocation(tensor, beside)]
     for call in plan.calls:
-        arguments = [*(identifier(place.array) for place in call.arguments), *map(str, call.sizes)]
+        arguments = [*(identifier(p.array) for p in call.arguments), *map(size_text, call.sizes)]
         arguments += [f"{name}={value!r}".replace("'", '"') for name, value in call.options]
-        lines.append(f"    start({call.kernel}, {call.blocks}, {', '.join(arguments)})")
+        lines.append(f"    start({call.kernel}, {size_text(call.blocks)}, {', '.join(arguments)})")
     return lines

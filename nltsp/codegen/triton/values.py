@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -29,15 +29,15 @@ from nltsp.codegen.triton.functions import (
 )
 from nltsp.codegen.triton.masks import range_mask
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import Index
-from nltsp.ir.nest import For, Node, may_fail, stores, touched
+from nltsp.ir.index import SIZE_MARK, Index
+from nltsp.ir.nest import For, Node, indices_in, may_fail, stores, touched
+from nltsp.ir.sizes import dimensions_of as dimensions_in
+from nltsp.ir.sizes import is_sure
 from nltsp.ir.values.nodes import Apply, Const, IndexValue, Load, Select, Value, uncast
 from nltsp.ir.values.queries import walk
 from nltsp.ir.values.rewriting import rewrite
 
-# The name of the size that a call gives, where one is not fixed.
-VARYING = "m"
-_RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", VARYING}
+_RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", "min"}
 _RESERVED |= {"len", "str", "torch_npu", "ValueError", "on_another_npu", "plain", "start"}
 _RESERVED |= {"options", "params", "backend", "excess_kwargs"}  # Triton's binder has these.
 # A launch takes these as keywords, beside the kernel's own arguments.
@@ -49,8 +49,24 @@ _HIDDEN_ZERO = "tl.program_id(0) // tl.num_programs(0)"
 
 def identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
-    is_taken = keyword.iskeyword(name) or name in _RESERVED or re.search(r"_kernel(_\d+)?$", name)
+    is_taken = (
+        keyword.iskeyword(name) or name in _RESERVED or re.search(r"_(kernel(_\d+)?|size)$", name)
+    )
     return f"{name}_" if is_taken else name
+
+
+def size_name(dimension: str) -> str:
+    """The variable that holds a dimension's size. No `identifier` ends as it does."""
+    return re.sub(r"\W|^(?=\d)", "_", dimension, flags=re.ASCII) + "_size"
+
+
+def size_text(size: Index | int) -> str:
+    """A size as Python, in terms of those variables."""
+    return str(Index.of(size).substitute(_size_names([Index.of(size)])))
+
+
+def _size_names(indices: Iterable[Index]) -> dict[str, Index]:
+    return {SIZE_MARK + name: Index.of(size_name(name)) for name in dimensions_in(indices)}
 
 
 @dataclass(frozen=True)
@@ -69,15 +85,13 @@ class BlockPrinter:
     expressions. The `hoisted` loads go ahead of the loops.
     """
 
-    def __init__(
-        self, region: tuple[Node, ...], varying: Container[str], numbers: Container[str]
-    ) -> None:
-        self._varying, self._numbers = varying, numbers
+    def __init__(self, region: tuple[Node, ...], numbers: Container[str]) -> None:
+        self._numbers = numbers
         self._extents = {f.var: f.extent for path, _ in stores(region) for f in path}
         self._taken = {identifier(name) for name in touched(region)}
         self.lines: list[str] = []
         self.depth = 1
-        self.names = {VARYING: Index.of(VARYING)}
+        self.names = _size_names(indices_in(region))
         self.held: dict[str, HeldBlock] = {}
         self.known: dict[str, str] = {}
         self.hoisted: dict[str, str] = {}
@@ -189,7 +203,7 @@ class BlockPrinter:
         def change(node: Value) -> Value:
             if not is_global(node):
                 return node
-            loose = {name for g in guards if not is_masking(g, node, block) for name in g.names}
+            loose = {name for g in guards if not is_masking(g, node, block) for name in g.loops}
             ranges = zip(node.index, node.buffer.shape, strict=True)
             edges = [edge for at, n in ranges if at.names & loose for edge in (at, n - 1 - at)]
             needed = may_fail(tuple(edges), self._extents)
@@ -207,14 +221,14 @@ class BlockPrinter:
     def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
         own = self._order(load, block)
         needed = tuple(guard for guard in guards if is_masking(guard, load, block))
-        mask = self.mask(needed + self.bound(load), own)
+        mask = self.mask(needed, own)
         pointer, buffer = self.pointer(load, own), identifier(load.buffer.name)
         text = f"tl.load({pointer}, {mask}, {number(other)})" if mask else f"tl.load({pointer})"
         if mask and not own:
             inside = f"tl.load({buffer} + tl.where({mask}, {self._offsets(load.address, own)}, 0))"
             text = f"tl.where({mask}, {inside}, {number(other)}).to(tl.{load.dtype})"
         stem = f"{load.buffer.name}_block"
-        if load.buffer.name in self._varying or not is_hoisted(load, needed, block):
+        if not is_hoisted(load, needed, block):
             return _aligned(self.bind(stem, text), own, block)
         if text not in self.hoisted:
             self.hoisted[text] = self._fresh(stem)
@@ -225,11 +239,6 @@ class BlockPrinter:
         return sorted(
             (loop for loop in block if stride(load, loop)), key=lambda f: -stride(load, f)
         )
-
-    def bound(self, access: Load) -> tuple[Index, ...]:
-        if access.buffer.name not in self._varying:
-            return ()
-        return (Index.of(VARYING) - 1 - access.index[0],)
 
     def _lanes(self, loop: For, block: Block) -> str:
         return _aligned(str(self.names[loop.var]), [loop], block)
@@ -243,8 +252,9 @@ class BlockPrinter:
         rest, terms = index, []
         for loop in (loop for loop in block if loop.var in index.names):
             rest -= rest.part({loop.var})
-            step = index.step(loop.var)
-            terms.append(self._lanes(loop, block) + (f" * {step}" if step != 1 else ""))
+            step = index.part({loop.var}).substitute({**self.names, loop.var: 1})
+            scale = "" if step == Index.of(1) else f" * {step if step.is_atom else f'({step})'}"
+            terms.append(self._lanes(loop, block) + scale)
         start = str(rest.substitute(self.names))
         if not rest.names and rest.offset < 0:
             start = f"{_HIDDEN_ZERO} - {-rest.offset}"
@@ -255,7 +265,7 @@ class BlockPrinter:
         lanes = {f.var: (self._lanes(f, block) + conversion, int(f.extent)) for f in block}
         firsts = [guard.substitute(dict.fromkeys(lanes, 0)) for guard in guards]
         least = [first.bounds(self._extents)[0] for first in firsts]
-        may_be_empty = any(not each.names and each.offset < 0 for each in least)
+        may_be_empty = any(each.is_invariant and not is_sure(each) for each in least)
         return range_mask(guards, lanes, self.names, self.bind, may_be_empty)
 
 

@@ -1,18 +1,24 @@
 """An exported GPU kernel as a function of tensors or arrays. It has never run on a GPU."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from nltsp.errors import InputError, NltspError, TuningError
 from nltsp.files import cache_folder
+from nltsp.ir.sizes import varies
 from nltsp.outcome import Failure
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu import compilers
 from nltsp.runtime.gpu.driver import Module, chip_of, torch_with_gpus
-from nltsp.runtime.gpu.launches import chip_in, plan_in
+from nltsp.runtime.gpu.launches import MAX_ELEMENTS, chip_in, plan_in
+from nltsp.runtime.input_sizes import InputSizes, Shape
+from nltsp.runtime.plan import Plan
 
 _ALIGNMENT = 16
+_REMEMBERED = 128
 
 
 class GpuCallee:
@@ -21,6 +27,7 @@ class GpuCallee:
     def __init__(self, source: str, kind: str) -> None:
         try:
             self._source, self._plan, self._chip = source, plan_in(source), chip_in(source)
+            sizes = InputSizes(self._plan.inputs, self._plan.ranges)
         except ValueError as error:
             raise InputError(f"the kernel's source is unusable: {error}. Tune again.") from error
         try:
@@ -31,6 +38,7 @@ class GpuCallee:
                 f"one: {error}. Load it on a machine that has one."
             ) from error
         self._modules: dict[Any, Module] = {}
+        self._plan_for = functools.lru_cache(_REMEMBERED)(functools.partial(_at, self._plan, sizes))
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Run the kernel, after copying to the GPU any inputs that are not there.
@@ -38,6 +46,8 @@ class GpuCallee:
         The result is a numpy array, a CPU tensor or a GPU tensor, as the first input is.
         """
         torch, plan = self._torch, self._plan
+        if plan.ranges:
+            plan = self._plan_for(tuple(map(_shape_of, inputs)))
         on_gpu = [each.device for each in inputs if getattr(each, "is_cuda", False)]
         with torch.cuda.device(on_gpu[0] if on_gpu else torch.cuda.current_device()):
             arrays = {t.name: self.dense(t, x) for t, x in zip(plan.inputs, inputs, strict=True)}
@@ -45,7 +55,7 @@ class GpuCallee:
                 dtype = getattr(torch, each.dtype)
                 arrays[each.name] = torch.empty(each.shape, dtype=dtype, device="cuda")
             addresses = {name: array.data_ptr() for name, array in arrays.items()}
-            self._module().bound(addresses, torch.cuda.current_stream().cuda_stream)()
+            self._module().bound(addresses, torch.cuda.current_stream().cuda_stream, plan.calls)()
         results = [arrays[each.name] for each in plan.outputs]
         if out is not None:
             places = out if len(results) > 1 else [out]
@@ -57,6 +67,13 @@ class GpuCallee:
             as_numpy = isinstance(inputs[0], np.ndarray)
             results = [each.cpu().numpy() if as_numpy else each.cpu() for each in results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def kept(self, name: str, value: Any) -> Any:
+        """The input of this name as `dense` makes it. A shape that may vary is checked later."""
+        tensor = next(each for each in self._plan.inputs if each.name == name)
+        return self.dense(
+            replace(tensor, shape=_shape_of(value)) if varies(tensor.size) else tensor, value
+        )
 
     def dense(self, tensor: Tensor, value: Any) -> Any:
         """The value as a dense and aligned tensor on the GPU."""
@@ -81,9 +98,23 @@ class GpuCallee:
         return self._modules[number]
 
 
+def _at(plan: Plan, sizes: InputSizes, shapes: tuple[Shape, ...]) -> Plan:
+    sized = plan.at(sizes.point(sizes.of(shapes)))
+    for tensor in (each for each in sized.arrays if each.size > MAX_ELEMENTS):
+        raise InputError(
+            f"at these sizes {tensor.name} has {tensor.size} elements, and GPU kernels address up "
+            "to 2^30. Give smaller inputs, such as a part of the batch."
+        )
+    return sized
+
+
+def _shape_of(value: Any) -> Shape:
+    return tuple(getattr(value, "shape", ()))
+
+
 def _check(name: str, tensor: Tensor, value: Any) -> None:
     dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
-    if (shape := tuple(getattr(value, "shape", ())), dtype) != (tensor.shape, tensor.dtype):
+    if (shape := _shape_of(value), dtype) != (tensor.shape, tensor.dtype):
         raise InputError(
             f"{name} must be {tensor.dtype} of the shape {tensor.shape}, and is "
             f"{dtype} of {shape}. Convert it, or tune for that shape and dtype."

@@ -10,15 +10,16 @@ import ctypes
 import importlib
 import re
 import weakref
-from collections.abc import Callable, Mapping
-from ctypes import byref, c_char_p, c_uint, c_void_p
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
 
 from nltsp.errors import TuningError
-from nltsp.runtime.plan import Plan
+from nltsp.runtime.plan import Call, Plan
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUDA's number for this attribute of a function
+_POINTER = ctypes.POINTER(c_void_p)
 
 
 def torch_with_gpus(kind: str) -> Any:
@@ -43,7 +44,7 @@ class Module:
     def __init__(self, plan: Plan, chip: str, binary: Path) -> None:
         self._calls, self._is_cuda = plan.calls, chip.startswith("sm_")
         self._library = ctypes.CDLL("libcuda.so.1" if self._is_cuda else _hip_runtime())
-        module, self._functions = c_void_p(), [c_void_p() for _ in self._calls]
+        module, self._functions = c_void_p(), {call.kernel: c_void_p() for call in self._calls}
         self._image, self._context = binary.read_bytes(), c_void_p()  # HIP may read it later.
         try:
             self._call("ModuleLoadData", byref(module), self._image)
@@ -52,19 +53,26 @@ class Module:
         if self._is_cuda:
             self._call("CtxGetCurrent", byref(self._context))
         weakref.finalize(self, self._function("ModuleUnload"), module).atexit = False
-        for launch, function in zip(self._calls, self._functions, strict=True):
+        for launch in {call.kernel: call for call in self._calls}.values():
+            function = self._functions[launch.kernel]
             self._call("ModuleGetFunction", byref(function), module, launch.kernel.encode())
             if self._is_cuda:
                 size = launch.shared_bytes
                 self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, size)
 
-    def bound(self, addresses: Mapping[str, int], stream: int) -> Callable[[], None]:
-        """A function that launches the plan's calls on the arrays at these addresses, by name."""
+    def bound(
+        self, addresses: Mapping[str, int], stream: int, sized: Sequence[Call] = ()
+    ) -> Callable[[], None]:
+        """A function that launches the plan's calls on the arrays at these addresses, by name.
+
+        A plan with ranges needs the calls that it makes at one size, as `sized`.
+        """
         calls = []
-        for launch, function in zip(self._calls, self._functions, strict=True):
+        for launch in sized or self._calls:
             values = [c_void_p(addresses[array] + offset) for array, offset in launch.arguments]
-            places = [*map(ctypes.pointer, values)]
-            pointers = (ctypes.POINTER(c_void_p) * len(places))(*places)
+            numbers = (ctypes.pointer(c_int(size)) for size in launch.sizes)
+            places = [*map(ctypes.pointer, values), *(ctypes.cast(n, _POINTER) for n in numbers)]
+            pointers, function = (_POINTER * len(places))(*places), self._functions[launch.kernel]
             dynamic_bytes = launch.shared_bytes if self._is_cuda else 0  # HIP's is static.
             sizes = launch.blocks, 1, 1, launch.threads, 1, 1, dynamic_bytes
             calls.append((function, *map(c_uint, sizes), c_void_p(stream), pointers, None))

@@ -10,10 +10,15 @@ import re
 from dataclasses import dataclass
 
 from nltsp.codec import NewerFormatError, check_format, decode, encode, parse_json
+from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.plan import Call, Place, Plan, arrays_of
+from nltsp.runtime.stored import NamedPlan
 
-LAUNCHES_FORMAT = 1
+# Only a table whose kernels take sizes has the second format.
+LAUNCHES_FORMAT = 2
+# Addresses are computed in 32 bits.
+MAX_ELEMENTS = 1 << 30
 _START = "/* launches: "
 
 
@@ -42,6 +47,14 @@ class _StoredTable:
     launches: tuple[_StoredLaunch, ...]
 
 
+@dataclass(frozen=True)
+class _SizedTable:
+    """The table for kernels that take sizes, each as an `int` after their arrays."""
+
+    chip: str
+    plan: NamedPlan
+
+
 def comment_of(plan: Plan, chip: str) -> str:
     """The comment that stores an operator's plan, which has no offsets and no setup."""
     assert not plan.setup and not any(p.offset for call in plan.calls for p in call.arguments)
@@ -50,7 +63,10 @@ def comment_of(plan: Plan, chip: str) -> str:
         for c in plan.calls
     )
     table = _StoredTable(chip, plan.inputs, plan.outputs, plan.scratch, launches)
-    text = json.dumps({"format": LAUNCHES_FORMAT} | encode(table))
+    data = {"format": 1} | encode(table)
+    if any(call.sizes for call in plan.calls):
+        data = {"format": LAUNCHES_FORMAT} | encode(_SizedTable(chip, NamedPlan.of(plan)))
+    text = json.dumps(data)
     return _START + re.sub(r'(?<=[\[ ])(?=\{"(name|kernel)")', "\n   ", text) + " */"
 
 
@@ -61,6 +77,18 @@ def chip_in(source: str) -> str:
 def plan_in(source: str) -> Plan:
     """The source's plan. Raises `ValueError` if the table is missing or inconsistent."""
     table = _table_in(source)
+    plan = table.plan.plan() if isinstance(table, _SizedTable) else _plan_of(table)
+    for tensor in plan.arrays:
+        tensor.check()
+    names = {tensor.name for tensor in plan.arrays}
+    for call in plan.calls:
+        sizes = 1 if varies(call.blocks) else call.blocks, call.threads, call.shared_bytes + 1
+        if not names.issuperset(arrays_of([call])) or not all(0 < n < 1 << 32 for n in sizes):
+            raise ValueError(f"its launch of {call.kernel!r:.40} is impossible")
+    return plan
+
+
+def _plan_of(table: _StoredTable) -> Plan:
     calls = tuple(
         Call(
             each.kernel,
@@ -71,18 +99,10 @@ def plan_in(source: str) -> Plan:
         )
         for each in table.launches
     )
-    plan = Plan(table.inputs, table.outputs, calls, scratch=table.scratch)
-    for tensor in plan.arrays:
-        tensor.check()
-    names = {tensor.name for tensor in plan.arrays}
-    for call in calls:
-        sizes = call.blocks, call.threads, call.shared_bytes + 1
-        if not names.issuperset(arrays_of([call])) or not all(0 < n < 1 << 32 for n in sizes):
-            raise ValueError(f"its launch of {call.kernel!r:.40} is impossible")
-    return plan
+    return Plan(table.inputs, table.outputs, calls, scratch=table.scratch)
 
 
-def _table_in(source: str) -> _StoredTable:
+def _table_in(source: str) -> _StoredTable | _SizedTable:
     _, found, rest = source.partition(_START)
     if not found:
         raise ValueError("its table of launches is missing")
@@ -90,4 +110,6 @@ def _table_in(source: str) -> _StoredTable:
         check_format(data := parse_json(rest.partition("*/")[0]), "launch", LAUNCHES_FORMAT)
     except NewerFormatError:
         raise ValueError("a later nltsp wrote it") from None
+    if data["format"] > 1:
+        return decode(_SizedTable, data, "launches")
     return decode(_StoredTable, data, "launches")

@@ -88,7 +88,7 @@ def test_each_kind_of_sketch(spec, sketch, device_for):
     assert sketch in [each.name for each in space.sketches]
 
 
-def test_split_depth_is_right_on_a_sample_short_of_a_varying_bound(device_for):
+def test_split_depth_is_right_on_a_sample_of_a_range(device_for):
     space = space_of("matmul:m=65..100,n=512,k=2048", TARGET)
     sketch = next(each for each in space.sketches if "split" in each.name)
     values = sketch.default.decisions | {"product_parts.rows": 16}
@@ -239,18 +239,8 @@ def test_a_failed_installation_leaves_nothing_that_looks_installed(
     [
         ("conv2d_transpose", "a quotient or a remainder yet. Use --target cpu"),
         ("matmul:dtype=int32", "dtype=int32 cannot be tuned for Ascend"),
-        ("matmul:m=64..8", "m=64..8 is empty"),
-        ("matmul:n=1..64", "n=1..64 is impossible"),
     ],
 )
 def test_what_has_no_ascend_rule_is_refused(spec, reason):
     with pytest.raises(InputError, match=reason):
         space_of(spec, TARGET)
-
-
-def test_a_range_is_cut_into_buckets_and_is_for_ascend_only():
-    buckets = space_of("matmul: m = 20..3000", TARGET).workload.buckets
-    ranges = [bucket.spec.split(",")[0].partition("=")[2] for bucket in buckets]
-    assert ranges == ["20..64", "65..256", "257..1024", "1025..3000"]
-    with pytest.raises(InputError, match="for Ascend only"):
-        space_of("matmul:m=1..8")

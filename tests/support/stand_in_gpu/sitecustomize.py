@@ -49,7 +49,11 @@ def on_launch(kernel, blocks, threads, shared_bytes, parameters):
     import pyopencl as cl
 
     plan, queue = loaded.plan, loaded.opencl
-    (launch,) = (each for each in plan.calls if each.kernel == kernel.decode())
+    launch = next(each for each in plan.calls if each.kernel == kernel.decode())
+    after = range(len(launch.arguments), len(launch.arguments + launch.sizes))
+    numbers = [ctypes.cast(parameters[at], ctypes.POINTER(ctypes.c_int))[0] for at in after]
+    if plan.ranges:
+        plan = plan.at(dict(zip(map(str, launch.sizes), numbers, strict=True)))
     sizes = {each.name: each.size_bytes for each in plan.arrays}
     arrays = [
         np.frombuffer((ctypes.c_char * sizes[name]).from_address(parameters[at][0]), np.uint8)
@@ -58,7 +62,9 @@ def on_launch(kernel, blocks, threads, shared_bytes, parameters):
     buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=a) for a in arrays]
     loaded.launches += 1
     if shared_bytes == launch.shared_bytes and loaded.launches % loaded.period:
-        loaded.kernels[launch.kernel](queue, [blocks * threads], [threads], *buffers)
+        loaded.kernels[launch.kernel](
+            queue, [blocks * threads], [threads], *buffers, *map(np.int32, numbers)
+        )
     for array, buffer in zip(arrays, buffers, strict=True):
         cl.enqueue_copy(queue, array, buffer)
 

@@ -55,7 +55,7 @@ def test_an_update_in_place_or_a_size_that_varies_has_no_sketch():
     update = replace(root, outputs=(), stages=(replace(stage, write=X.at(ROW.var, COLUMN.var)),))
     assert fused_sketches(root, TARGET)
     assert not fused_sketches(update, TARGET)
-    assert not fused_sketches(replace(root, varying=("x", "y")), TARGET)
+    assert not fused_sketches(parse_spec("softmax:m=1..8").algorithm, TARGET)
 
 
 def partial_row_sums(rows, share):

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import is_sure, nominal, planned, varies
 from nltsp.ir.values.nodes import Buffer, Load, Select, Value
 from nltsp.ir.values.queries import load_occurrences, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite
@@ -19,12 +20,16 @@ FRACTAL = 16
 
 @dataclass(frozen=True)
 class MergedAxis:
-    """One loop after merging. `strides` has the last write's stride, then one for each load."""
+    """One loop after merging. `strides` has the last write's stride, then one for each load.
+
+    A `Shape` has plain numbers here, with stand-ins for any that follow from a call's sizes.
+    """
 
     name: str
     extent: int
     strides: tuple[int, ...]
     guards: frozenset[Index]
+    is_open: bool = False
 
     @property
     def is_ranged(self) -> bool:
@@ -49,15 +54,16 @@ class Shape:
         stage, accesses = fused.stage, _accesses(fused)
         choices = [node for node in walk(stage.value) if isinstance(node, Select)]
         guards = [*stage.guards, *(guard for choice in choices for guard in choice.guards)]
-        varying = {
-            n for a in accesses if a.buffer.name in algorithm.varying for n in a.index[0].names
-        }
         merges: list[Merge] = []
 
         def shorter(run: MergedAxis) -> set[str]:
             """The outer taps of a window copy, which may stay in the guards of a merged line."""
             outer = takewhile(lambda axis: axis.name != run.name, stage.axes)
-            return {a.name for a in outer if stage.name in algorithm.kept and a.extent < run.extent}
+            return {
+                a.name
+                for a in outer
+                if stage.name in algorithm.kept and is_sure(run.extent - 1 - a.extent)
+            }
 
         def runs(axes: tuple[Axis, ...]) -> list[MergedAxis]:
             units, found = list[MergedAxis](), list[MergedAxis]()
@@ -65,17 +71,18 @@ class Shape:
                 strides = tuple(stride(access, axis) for access in accesses)
                 own = frozenset(guard for guard in guards if axis.name in guard.names)
                 run = MergedAxis(axis.name, axis.extent, strides, own)
-                outer = found[-1] if found and merging and axis.extent > 1 else None
-                if outer and outer.name not in varying and _runs_on(outer, run, shorter(outer)):
+                outer = found[-1] if found and merging and axis.extent != 1 else None
+                if outer and _runs_on(outer, run, shorter(outer)):
                     merges.append(Merge(stage.name, outer.name, run.name))
                     name, extent = f"{outer.name}_{run.name}", outer.extent * run.extent
                     found[-1] = MergedAxis(name, extent, strides, outer.guards)
                 else:
-                    (found if axis.extent > 1 else units).append(run)
-            return units + found
+                    (found if axis.extent != 1 else units).append(run)
+            return [*map(_in_numbers, units + found)]
 
         # The cube's operands are padded by their loads' masks alone.
-        masked = all(names(each) == loads(each)[0].address.names for each in factors(stage))
+        own = {axis.name for axis in stage.axes + stage.reduce}
+        masked = all(names(each) & own == loads(each)[0].address.loops for each in factors(stage))
         operands = len(factors(stage)) if masked else 0
         return Shape(runs(stage.axes), runs(stage.reduce), merges, operands)
 
@@ -112,6 +119,11 @@ class Shape:
             if moving and min(moving) != 1 and len(moving) == 2:
                 return None
         return row, depth, column
+
+
+def _in_numbers(run: MergedAxis) -> MergedAxis:
+    strides = tuple(map(nominal, run.strides))
+    return MergedAxis(run.name, planned(run.extent), strides, run.guards, varies(run.extent))
 
 
 def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:

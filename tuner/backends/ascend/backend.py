@@ -33,7 +33,6 @@ class AscendBackend(AcceleratorBackend):
     # The runners-up are exported too, because an estimate can be wrong about their order.
     kernel_files = ("kernel.py", *(f"kernel_{rank}.py" for rank in range(2, 6)))
     default_dtype = "float16"
-    takes_ranges = True
 
     def sketches(
         self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
@@ -58,7 +57,7 @@ class AscendBackend(AcceleratorBackend):
         return tools
 
     def export(self, winners: Winners) -> Export:
-        names = self.kernel_files[: max(map(len, winners.by_bucket))]
+        names = self.kernel_files[: max(len(each.finalists) for each in winners.schedules)]
         return Export({name: self._script(winners, at).encode() for at, name in enumerate(names)})
 
     def load(self, stored: StoredKernel) -> LoadedKernel:
@@ -72,19 +71,18 @@ class AscendBackend(AcceleratorBackend):
         return f"launch = runpy.run_path({str(kernel)!r})['launch']  # on the NPU"
 
     def _script(self, winners: Winners, rank: int) -> str:
-        """The script with each bucket's kernel of this rank, or its last if it has fewer."""
+        """The script with each schedule's kernel of this rank."""
         from tuner.backends.ascend.script import script_text
         from tuner.workloads.in_torch import stage_by_stage
 
-        workload, target, about, programs = winners.workload, winners.target, [], []
-        for finalists in winners.by_bucket:
-            program, record, _ = finalists[min(rank, len(finalists) - 1)]
+        workload, target, about, branches = winners.workload, winners.target, [], []
+        for (program, record, _), when in winners.ranked(rank):
             about += self.about(workload.problem, record)
             assert isinstance(program, Nest)
-            programs.append(program)
+            branches.append((program, when))
         assert isinstance(workload.algorithm, Algorithm)
         operator = (workload.in_torch or stage_by_stage(workload.algorithm)).source()
-        return script_text(programs, workload.problem, target, workload.label, about, operator)
+        return script_text(branches, workload, target, about, operator)
 
 
 class _LoadedOnNpu(SourceKernel):

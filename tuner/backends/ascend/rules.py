@@ -15,17 +15,19 @@ from math import prod
 
 from measure.ascend.work import LINE_BYTES
 from nltsp.codegen.triton.functions import is_printable
+from nltsp.codegen.triton.source import MAX_ELEMENTS
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
+from nltsp.ir.sizes import is_sure, nominal, planned, varies
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Apply, IndexValue, Select
 from nltsp.ir.values.queries import load_occurrences, loads, names, non_address_indices, walk
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.epilogue import FusedStage, matching_point
-from nltsp.schedule.patterns import chooses, fuse, is_padded
+from nltsp.schedule.patterns import chooses, fuse, is_padded, stride
 from nltsp.schedule.sketch import Limit, NestSketch, Sketch
 from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, FuseConsumer, Pack
 from tuner.algorithms.align import aligned
@@ -102,7 +104,7 @@ def _check(algorithm: Algorithm) -> None:
             raise InputError(
                 f"dtype={buffer.dtype} cannot be tuned for Ascend. Use dtype={'|'.join(DTYPES)}."
             )
-        if int(buffer.size) >= 2**31:
+        if not buffer.size.names and int(buffer.size) > MAX_ELEMENTS:
             raise InputError(
                 f"{buffer.name} has {buffer.size} elements, and Ascend kernels address up to 2^31. "
                 "Tune a smaller size."
@@ -127,7 +129,7 @@ def _obstacle(stage: Stage) -> str | None:
     for node in walk(stage.value):
         if isinstance(node, Apply) and not is_printable(node.op):
             return f"compute `{node.op}`"
-        if isinstance(node, IndexValue):
+        if isinstance(node, IndexValue) and not (node.index.names and node.index.is_invariant):
             return "use an index as a value"
         if node.dtype not in (*DTYPES, DType.BOOL):
             return f"compute in {node.dtype}"
@@ -135,7 +137,9 @@ def _obstacle(stage: Stage) -> str | None:
             return "select by index"
     if not stage.is_dense or not all(load.address.is_affine for load in loads(stage.value)):
         return "index by a quotient or a remainder"
-    if any(weight < 0 for x in loads(stage.value) for axes, weight in x.address.terms if axes):
+    if any(
+        nominal(stride(x, a)) < 0 for x in loads(stage.value) for a in stage.axes + stage.reduce
+    ):
         return "read an axis backwards"
     extents = {axis.name: Index.of(axis.extent) for axis in stage.axes + stage.reduce}
     if any(_divides_negatives(guard, extents) for guard in non_address_indices(stage.value)):
@@ -147,7 +151,7 @@ def _divides_negatives(index: Index, extents: dict[str, Index]) -> bool:
     """Whether the index may divide a negative number, which Triton rounds toward zero, not down."""
     calls = [each for factors, _ in index.terms for each in factors if isinstance(each, IndexCall)]
     return any(
-        (call.op != "min" and int(call.left.bounds(extents)[0]) < 0)
+        (call.op != "min" and not is_sure(call.left.bounds(extents)[0]))
         or any(_divides_negatives(side, extents) for side in (call.left, call.right))
         for call in calls
     )
@@ -169,12 +173,13 @@ def _is_row_wise(algorithm: Algorithm) -> bool:
         return False
     for stage in (each for fused in stages for each in (fused.stage, *fused.epilogue)):
         lead, rest = stage.axes[: len(rows)], stage.axes[len(rows) :]
-        free = {axis.var for axis in rest + stage.reduce if axis.extent > 1}
+        free = {axis.var for axis in rest + stage.reduce if axis.extent != 1}
         reads = [load for load in loads(stage.value) if load.buffer.name in own]
         if (
             [axis.extent for axis in lead] != rows
             or max(len(rest), len(stage.reduce)) > 1
             or len(free) < len(rest + stage.reduce)
+            or varies(*(axis.extent for axis in rest + stage.reduce))
             or chooses(stage)
             or any(axis.name not in names(stage.value) for axis in stage.reduce)
             or any(x.index[: len(rows)] != tuple(axis.var for axis in lead) for x in reads)
@@ -215,15 +220,15 @@ class _AscendRules:
         draft, last = self.draft, self.stages[-1].stage
         *outer, row, column = last.axes
         widest = max(
-            a.extent
+            planned(a.extent)
             for f in self.stages
             for a in (*f.stage.axes[-1:], *f.stage.reduce)
             if a.name != row.name
         )
         if _uses_cube(self.algorithm):
-            height = _side(draft, last, "rows", row.extent, 64)
+            height = _side(draft, last, "rows", planned(row.extent), 64)
         else:
-            sizes = even_sizes(row.extent, _MAX_VECTOR_ROWS)
+            sizes = even_sizes(planned(row.extent), _MAX_VECTOR_ROWS)
             height = draft.hole(last.name, "rows", sizes, _VECTOR_BLOCK // widest)
         tiles, inner = draft.split(last.name, row.name, height)
         self._whole_rows(
@@ -345,8 +350,8 @@ def _group(draft: Draft, stage: Stage, row: MergedAxis, height: Index, default: 
 
     There is none if the operands stay in the L2 anyway.
     """
-    operands = sum(int(load.buffer.size_bytes) for load in load_occurrences(stage.value))
-    if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or draft.algorithm.varying:
+    operands = sum(nominal(load.buffer.size_bytes) for load in load_occurrences(stage.value))
+    if operands <= _L2_SHARE_BYTES or row.extent <= _MAX_CUBE_SIDE or row.is_open:
         return []
     group = draft.hole(stage.name, "group", (1, 2, 4, 8), default)
     left_over = Index.of(row.extent).ceil_div(height) % group

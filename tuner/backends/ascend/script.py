@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from measure.ascend.npu import events, repeats
-from measure.checks.verify import ERROR_LIMITS, Problem
+from measure.checks.verify import ERROR_LIMITS
 from measure.workers.remote import MANY_LAUNCHES
-from nltsp.codegen.triton.source import module_text, shape_text
-from nltsp.codegen.triton.values import VARYING, identifier
+from nltsp.codegen.triton.source import module_text, shape_text, size_lines
+from nltsp.codegen.triton.values import identifier, size_name
 from nltsp.ir.nest import Nest
+from nltsp.ir.sizes import value_at
 from nltsp.ir.target import Target
 from tuner.backends.exported import MARK
+from tuner.workloads.workload import Workload
 
 _COPIED = repeats.marked_launch, repeats.differing, events.device_times_us, events.wall_time_us
 _HEADER = '''"""Triton-Ascend kernels for the {device}, {mark}.
@@ -119,10 +121,9 @@ if __name__ == "__main__":
 
 
 def script_text(
-    programs: Sequence[Nest],
-    problem: Problem,
+    branches: Sequence[tuple[Nest, tuple[int, ...]]],
+    workload: Workload,
     target: Target,
-    name: str,
     about: Sequence[str],
     operator: str,
 ) -> str:
@@ -130,39 +131,43 @@ def script_text(
 
     `about` are lines for its docstring, and `operator` is the workload's source in torch.
     """
-    names, varying = [identifier(tensor.name) for tensor in problem.inputs], problem.varying
+    problem, ranges = workload.problem, workload.ranges
+    names = [identifier(tensor.name) for tensor in problem.inputs]
     results = ", ".join(["Tensor"] * len(problem.outputs))
-    rows = f"{names[0]}.shape[0]"
     fakes = [
-        f"{names[0]}.new_empty({shape_text(t, varying, rows)}, dtype=torch.{t.dtype})"
-        for t in problem.outputs
+        f"{names[0]}.new_empty({shape_text(t)}, dtype=torch.{t.dtype})" for t in problem.outputs
     ]
     draw = "torch.rand({}).mul(0.8).add(0.1)" if problem.positive else "torch.randn({})"
-    inputs = [f"{draw.format(shape_text(t, varying))}.to(torch.{t.dtype})" for t in problem.inputs]
-    bounds = [int(program.outputs[0].shape[0]) for program in programs] if varying else []
-    if bounds:
-        bounds = sorted({1, *bounds, *(max(bound - 5, 1) for bound in bounds)})
+    inputs = [f"{draw.format(shape_text(t))}.to(torch.{t.dtype})" for t in problem.inputs]
+    # The self-test takes both ends of the ranges, and a size for each schedule.
+    points = ranges.points[:2] + [
+        point
+        for _, when in branches
+        for point in [p for p in ranges.points if all(value_at(m, p) >= 0 for m in when)][-1:]
+    ]
+    sizes = ", ".join(map(size_name, ranges.names))
+    cases = sorted({tuple(point.values()) for point in points})
     dtypes = [problem.precision, *(tensor.dtype for tensor in problem.outputs)]
     rest = _REST.format(
-        name=re.sub(r"\W", "_", name),
+        name=re.sub(r"\W", "_", workload.label),
         schema=f"({', '.join(f'Tensor {each}' for each in names)}) -> "
         + (f"({results})" if len(fakes) > 1 else results),
         names=", ".join(names),
-        fake=f"return {', '.join(fakes)}",
+        fake="\n        ".join([*size_lines(problem.inputs, ranges), f"return {', '.join(fakes)}"]),
         operator=operator,
         margin=repeats.MARGIN_BYTES,
         copies="\n\n".join(map(_plain, _COPIED)),
         repeats=MANY_LAUNCHES // 2,
-        cases=f"{VARYING} in {bounds}" if varying else "_ in range(1)",
+        cases=f"({sizes},) in {cases}" if ranges else "_ in range(1)",
         inputs="".join(f"\n            {each}," for each in inputs) + "\n        ",
         limit=max(map(ERROR_LIMITS.__getitem__, dtypes)),
-        label=f"{VARYING}={{{VARYING}}}: " if varying else "",
+        label="".join(f"{name}={{{size_name(name)}}}: " for name in ranges.names),
     )
     disturbing = textwrap.indent(textwrap.fill(events.DISTURBING, 90), " " * 8)
     header = _HEADER.format(
         device=target.device, mark=MARK, about="\n".join(about), disturbing=disturbing
     )
-    kernels = module_text(programs, problem.inputs, problem.outputs, target)
+    kernels = module_text(branches, problem.inputs, problem.outputs, target, ranges)
     return header + kernels.removeprefix("import os\n\n") + rest
 
 

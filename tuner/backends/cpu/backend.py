@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nltsp.errors import InputError
@@ -12,8 +13,10 @@ from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.chips.cpu import CHIPS, cpu_target
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
+from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library, open_library
+from nltsp.runtime.cpu.operands import Operand, shape_of
 from tuner.algorithms import winograd
 from tuner.backends.backend import Backend, RuleOptions
 from tuner.backends.cpu.winograd.summation import Chooser, filters_of, is_harmless
@@ -24,6 +27,7 @@ from tuner.backends.exported import (
     Export,
     Interface,
     LoadedKernel,
+    SourceKernel,
     StoredKernel,
     Winners,
     Winograd,
@@ -102,16 +106,26 @@ class CpuBackend(Backend):
 
     def export(self, winners: Winners) -> Export:
         """Where the winner sums by Winograd, the first file is the plain kernel's."""
-        fast, plain, direct = winners.best.built, winners.plain, winners.workload.algorithm
-        assert fast and fast.plan
+        workload, plain = winners.workload, winners.plain
+
+        def interface(built: Built | None) -> Interface:
+            assert built and built.plan
+            return Interface.of(workload.plan_from(built.plan))
+
+        fast, direct = winners.linked or winners.best.built, workload.algorithm
+        assert fast
         if plain is None:
-            return Export({LIBRARY: fast.content}, Interface.of(fast.plan))
+            return Export({LIBRARY: fast.content}, interface(fast))
         filters = filters_of(direct) if isinstance(direct, Algorithm) else None
-        assert plain.built and plain.built.plan and filters
+        assert plain.built and filters
         sha256 = hashlib.sha256(fast.content).hexdigest()
         files = {LIBRARY: plain.built.content, WINOGRAD_LIBRARY: fast.content}
-        other = Winograd(sha256, Interface.of(fast.plan), filters, plain.record)
-        return Export(files, Interface.of(plain.built.plan), other)
+        families = {each.record.sketch.partition("/")[0] for each, _ in winners.ranked(0)}
+        used = tuple(
+            name for name in winograd.NAMES.values() if name in families and workload.ranges
+        )
+        other = Winograd(sha256, interface(fast), filters, plain.record, used)
+        return Export(files, interface(plain.built), other)
 
     def load(self, stored: StoredKernel) -> LoadedKernel:
         def opened(name: str, interface: Interface) -> Library:
@@ -126,11 +140,29 @@ class CpuBackend(Backend):
         library, family = opened(LIBRARY, stored.interface), stored.record.sketch.partition("/")[0]
         callee = Callee(library)
         if other := stored.winograd:
-            suits = functools.partial(is_harmless, family, other.filters)
+            suits = functools.partial(is_harmless, other.algorithms or [family], other.filters)
             return Chooser(stored, opened(WINOGRAD_LIBRARY, other.interface), callee, suits)
         if family in winograd.NAMES.values():
             # It imports every workload.
             from tuner.backends.cpu.winograd.format_1 import with_a_stand_in
 
             return with_a_stand_in(stored, library)
-        return callee
+        return (
+            _WithoutWeights(stored, callee)
+            if library.plan.ranges and not stored.constants
+            else callee
+        )
+
+
+class _WithoutWeights(SourceKernel):
+    """A kernel for a range of sizes, whose fixed inputs help to give each call its sizes."""
+
+    def __init__(self, stored: StoredKernel, callee: Callee) -> None:
+        super().__init__(stored)
+        self._call = callee.unbound()
+
+    def run(self, inputs: Sequence[Any], out: Any) -> Any:
+        return self._call(*inputs, out=out)
+
+    def kept(self, tensor: Tensor, value: Any) -> Any:
+        return Operand(replace(tensor, shape=shape_of(value))).dense(value).copy()

@@ -66,12 +66,17 @@ class GpuBackend(AcceleratorBackend):
         return None
 
     def export(self, winners: Winners) -> Export:
-        from measure.gpu.source import gpu_source
+        from measure.gpu.source import tolerance_of
+        from nltsp.codegen.gpu.printer import module_text
 
-        (program, record, built), problem = winners.best, winners.workload.problem
-        assert isinstance(program, Nest)
-        about = [f"Kernels for {winners.target}, {MARK}.", *self.about(problem, record), ""]
-        source = gpu_source(program, problem, winners.target, about)
+        workload, problem, chosen = winners.workload, winners.workload.problem, winners.ranked(0)
+        about = [line for each, _ in chosen for line in self.about(problem, each.record)]
+        about = [f"Kernels for {winners.target}, {MARK}.", *about, ""]
+        branches = [(each.program, when) for each, when in chosen if isinstance(each.program, Nest)]
+        source = module_text(
+            branches, workload.plan_from, winners.target, tolerance_of(problem), about
+        )
+        built = None if chosen[1:] else winners.best.built
         files = {SOURCES[self.kind]: source.encode()}
         if assembly := built.content if built else assembly_of(source).encode():
             files[ASSEMBLIES[self.kind]] = assembly
@@ -108,7 +113,7 @@ class _LoadedOnGpu(SourceKernel):
         return self._callee(*inputs, out=out)
 
     def kept(self, tensor: Tensor, value: Any) -> Any:
-        return self._callee.dense(tensor, value)
+        return self._callee.kept(tensor.name, value)
 
     @functools.cached_property
     def _callee(self) -> GpuCallee:

@@ -9,12 +9,13 @@ from nltsp.codegen.gpu.indices import is_uniform, is_vector
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import Index, product
+from nltsp.ir.index import Index
+from nltsp.ir.sizes import nominal, planned
 from nltsp.ir.values.nodes import Const, Select, Value, cast, uncast
 from nltsp.ir.values.queries import loads
 from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.patterns import factors, only_in, stride
-from tuner.backends.gpu.work import Sizes, coordinates, powers, sizes_of, within
+from tuner.backends.gpu.work import Sizes, coordinates, count_of, powers, sizes_of, within
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class MatrixOperand:
 
     @property
     def extent(self) -> int:
-        return int(product(self.side.values()))
+        return planned(count_of(self.side))
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Matrices:
         A depthwise convolution is not, because its result runs along an axis of the batch.
         """
         pair, depth_names = factors(stage), {axis.name for axis in stage.reduce}
-        long = tuple(axis for axis in stage.axes if axis.extent > 1)
+        long = tuple(axis for axis in stage.axes if axis.extent != 1)
         if not (pair and long) or any(guard.names & depth_names for guard in stage.guards):
             return None
         if only_in(pair[0], pair[1], long[-1:]):
@@ -64,7 +65,7 @@ class Matrices:
             return None
 
         def step(value: Value, axis: Axis) -> float:
-            return abs(stride(loads(value)[0], axis)) or inf if axis.extent > 1 else inf
+            return abs(nominal(stride(loads(value)[0], axis))) or inf if axis.extent != 1 else inf
 
         depth = sorted(stage.reduce, key=lambda axis: -min(step(each, axis) for each in pair))
         left, right = (
@@ -76,7 +77,7 @@ class Matrices:
 
     @property
     def length(self) -> int:
-        return int(product(self.depth.values()))
+        return planned(count_of(self.depth))
 
     @property
     def of_halves(self) -> bool:
@@ -98,7 +99,7 @@ class Matrices:
     def vector(self, operand: MatrixOperand, dtype: DType) -> int:
         """How many of the operand's elements can always be loaded as one vector."""
         extents = {":across": Index.of(1 << 30), ":start": Index.of(1 << 30), **self.batch}
-        units = {name: Index() for name, extent in self.batch.items() if int(extent) == 1}
+        units = {name: Index() for name, extent in self.batch.items() if extent == Index.of(1)}
         for width in reversed(powers(1, VECTOR_BYTES // dtype.item_bytes)):
             extents[":lane"] = Index.of(width)
             along, across = Index.of(":start") * width + Index.of(":lane"), Index.of(":across")

@@ -5,11 +5,12 @@ from dataclasses import replace
 from nltsp.ir.algorithm import identity
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
+from nltsp.ir.sizes import planned, size_of
 from nltsp.ir.values.nodes import Value, apart, cast, together
 from nltsp.ir.values.queries import load_occurrences
 from nltsp.schedule.draft import Draft, even_sizes
 from nltsp.schedule.sketch import Limit
-from tuner.backends.gpu.work import GpuStage, Loops, coordinates, fused, powers, within
+from tuner.backends.gpu.work import GpuStage, Loops, coordinates, count_of, fused, powers, within
 
 _MAX_ROWS = 8
 _MAX_UNROLLED = 9  # steps of a reduction
@@ -18,15 +19,17 @@ _MAX_LOADED = 512  # elements in an unrolled body: more would not fit the regist
 
 def kernel(draft: Draft, work: GpuStage) -> tuple[Node, ...]:
     make, name, axes = Loops(work.name), work.name, dict(work.axes)
-    long = [axis for axis, extent in axes.items() if int(extent) > 1]
-    total = int(product(axes.values()))
-    divided = int(axes[long[-1]]) if work.reduce and long else total
+    long = [axis for axis, extent in axes.items() if extent != Index.of(1)]
+    total = count_of(axes)
+    divided = size_of(axes[long[-1]]) if work.reduce and long else total
     widths = [size for size in work.vector_sizes if divided % size == 0]
     lane = make.of("i.2", draft.hole(name, "vector", widths, 4), LoopKind.VECTOR)
-    thread = make.threads("i.1", draft.hole(name, "threads", powers(64, min(total, 256)), 128))
+    thread = make.threads(
+        "i.1", draft.hole(name, "threads", powers(64, min(planned(total), 256)), 128)
+    )
     # Neighbouring rows of a window's output read much the same.
     tiled = long[-2:-1] if work.reduce else []
-    heights = [even_sizes(int(axes[axis]), _MAX_ROWS) for axis in tiled]
+    heights = [even_sizes(planned(size_of(axes[axis])), _MAX_ROWS) for axis in tiled]
     row = make.of("row", draft.hole(name, "rows", heights[0], 1) if tiled else 1)
     axes |= {axis: axes[axis].ceil_div(row.extent) for axis in tiled}
     block = make.blocks("i.0", product(axes.values()).ceil_div(thread.extent * lane.extent))

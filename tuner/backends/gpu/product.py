@@ -6,6 +6,7 @@ from nltsp.ir.chips.gpu import MAX_REGISTERS, REGISTERS_OF_A_CORE, VECTOR_BYTES,
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import LoopKind, Node, Store, wrap
+from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Buffer, Const, Load, Select, apply, cast, uncast
 from nltsp.schedule.draft import Draft, even_sizes, ladder
 from nltsp.schedule.sketch import Limit
@@ -13,7 +14,16 @@ from tuner.backends.gpu import points
 from tuner.backends.gpu.instructions import instruction
 from tuner.backends.gpu.matrices import Matrices
 from tuner.backends.gpu.staging import Staged
-from tuner.backends.gpu.work import GpuStage, Loops, coordinates, fused, powers, span, within
+from tuner.backends.gpu.work import (
+    GpuStage,
+    Loops,
+    coordinates,
+    count_of,
+    fused,
+    powers,
+    span,
+    within,
+)
 
 _MIN_THREADS, _MAX_THREADS = 64, 512
 _CHUNK_BYTES = {"FMA": (32, 64, 128), "DOT2": (32, 64, 128), "MMA": (64, 128), "MFMA": (64, 128)}
@@ -47,8 +57,12 @@ class Pipeline:
 
 def most_parts(work: GpuStage, matrices: Matrices, chip: GpuChip) -> int:
     """How many parts the depth may be split into, where the results cannot fill the cores."""
-    results = int(product(work.axes.values()))
-    wanted = 4 * chip.cores * _RESULTS_FOR_A_CORE // results
+    if varies(count_of(matrices.depth)):
+        return 1
+    # Where a call gives the sizes, parts are for the small ones.
+    results = product(work.axes.values())
+    results = results.substitute(dict.fromkeys(results.names, 1))
+    wanted = 4 * chip.cores * _RESULTS_FOR_A_CORE // max(int(results), 1)
     return min(wanted if wanted >= 4 else 1, matrices.length // _MIN_PART, _MAX_PARTS)
 
 
@@ -86,18 +100,19 @@ class Product:
         make, work, matrices, draft = self._make, self._work, self._matrices, self._draft
         most = most_parts(work, matrices, self._chip) if splits else 1
         parts = draft.hole(work.name, "parts", ladder(most)[1:], 2) if most > 1 else Index.of(1)
-        chunks = Index.of(matrices.length).ceil_div(self._depth)
+        chunks = product(matrices.depth.values()).ceil_div(self._depth)
         part, turn = (
             make.blocks("k.0", parts),
             make.of("k.1", chunks.ceil_div(parts), LoopKind.SERIAL),
         )
-        draft.limits += [
-            Limit("empty parts", parts - chunks.ceil_div(turn.extent), 0, False),
-            Limit("stages past the last chunk", self._pipeline.stages - turn.extent, 0, False),
-        ]
+        if not varies(count_of(matrices.depth)):  # A fetch past the last chunk only gives zeros.
+            draft.limits += [
+                Limit("empty parts", parts - chunks.ceil_div(turn.extent), 0, False),
+                Limit("stages past the last chunk", self._pipeline.stages - turn.extent, 0, False),
+            ]
         batch = make.blocks("batch", product(matrices.batch.values()))
         blocks = [
-            make.blocks(f"{name}.0", Index.of(side.operand.extent).ceil_div(side.extent))
+            make.blocks(f"{name}.0", product(side.operand.side.values()).ceil_div(side.extent))
             for name, side in zip("mn", self._sides, strict=True)
         ]
         starts = [fused(block) * s.extent for block, s in zip(blocks, self._sides, strict=True)]

@@ -14,6 +14,7 @@ from nltsp.ir.algorithm import Stage, identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
+from nltsp.ir.sizes import is_sure, planned, size_of
 from nltsp.ir.values.nodes import Load, Value, cast
 from nltsp.ir.values.queries import loads
 from nltsp.ir.values.rewriting import rewrite
@@ -21,7 +22,16 @@ from nltsp.schedule.draft import Draft
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import stride
 from nltsp.schedule.sketch import Limit
-from tuner.backends.gpu.work import GpuStage, Loops, Sizes, coordinates, fused, powers, within
+from tuner.backends.gpu.work import (
+    GpuStage,
+    Loops,
+    Sizes,
+    coordinates,
+    count_of,
+    fused,
+    powers,
+    within,
+)
 
 _MIN_LENGTH = 16
 _MIN_THREADS, _MAX_THREADS = 64, 1024
@@ -30,13 +40,13 @@ _MIN_THREADS, _MAX_THREADS = 64, 1024
 def group(stages: Sequence[FusedStage]) -> list[FusedStage]:
     """The longest run of stages, from the first on, that can be one kernel over rows."""
     first, found = stages[0].stage, list[FusedStage]()
-    along = [axis for axis in first.reduce if axis.extent > 1]
-    if prod(axis.extent for axis in along) < _MIN_LENGTH:
+    along = [axis for axis in first.reduce if axis.extent != 1]
+    if planned(prod(axis.extent for axis in along)) < _MIN_LENGTH:
         return []
     if not any(stride(load, along[-1]) == 1 for load in loads(first.value)):
         return []
     for each in stages:
-        if not _joins(each, int(first.buffer.size), found):
+        if not _joins(each, size_of(first.buffer.size), found):
             break
         found.append(each)
     return found
@@ -45,7 +55,7 @@ def group(stages: Sequence[FusedStage]) -> list[FusedStage]:
 def _split(work: GpuStage, rows: int) -> tuple[Sizes, Sizes] | None:
     """The axes that choose a row and the other axes, or None if no axes make so many rows."""
     axes = list(work.axes.items())
-    counts = list(accumulate((int(extent) for _, extent in axes), mul, initial=1))
+    counts = list(accumulate((size_of(extent) for _, extent in axes), mul, initial=1))
     cut = max((at for at, count in enumerate(counts) if count == rows), default=None)
     return None if cut is None else (dict(axes[:cut]), dict(axes[cut:]))
 
@@ -57,14 +67,15 @@ def _joins(each: FusedStage, rows: int, before: list[FusedStage]) -> bool:
         return False
     if (work.reduce and parts[1]) or not all(s.operation for s in (each.stage, *each.epilogue)):
         return False
-    units = {name: 0 for name, size in {**work.axes, **work.reduce}.items() if int(size) == 1}
+    units = {name: 0 for name, size in {**work.axes, **work.reduce}.items() if size == Index.of(1)}
     row = fused(*map(For, parts[0], parts[0].values())).substitute(units)
 
     def is_in_row(load: Load) -> bool:
-        length = int(load.buffer.size) // rows
+        length = size_of(load.buffer.size) // rows
         rest = load.address.substitute(units) - row * length
         ends = rest.bounds({**work.axes, **work.reduce})
-        return rest.names.isdisjoint(parts[0]) and all(0 <= int(end) < length for end in ends)
+        is_inside = all(is_sure(end) and is_sure(-end + length - 1) for end in ends)
+        return rest.names.isdisjoint(parts[0]) and is_inside
 
     own = {other.result.buffer for other in before}
     return all(is_in_row(x) for x in loads(work.finish(work.value).value) if x.buffer in own)
@@ -80,12 +91,12 @@ def kernel(draft: Draft, members: list[FusedStage], wanted: Container[str]) -> t
 class _RowRules:
     def __init__(self, draft: Draft, first: GpuStage) -> None:
         name, make = first.name, Loops(first.name)
-        self.rows, length = (int(product(s.values())) for s in (first.axes, first.reduce))
+        self.rows, length = count_of(first.axes), count_of(first.reduce)
         widths = [size for size in first.vector_sizes if length % size == 0]
         self.width = draft.hole(name, "vector", widths, 4)
-        team = draft.hole(name, "team", powers(4, min(length, _MAX_THREADS)), 64)
+        team = draft.hole(name, "team", powers(4, min(planned(length), _MAX_THREADS)), 64)
         teams = draft.hole(
-            name, "rows", powers(1, _MIN_THREADS // 4), _MIN_THREADS // min(length, 64) * 2
+            name, "rows", powers(1, _MIN_THREADS // 4), _MIN_THREADS // min(planned(length), 64) * 2
         )
         draft.limits += [
             Limit("threads", team * teams, _MAX_THREADS, False),

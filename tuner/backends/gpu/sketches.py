@@ -1,6 +1,6 @@
 """Choose a kind of kernel for each stage, and put the kernels together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -13,8 +13,10 @@ from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.chips.gpu import GpuChip, figures_of
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Nest, Node
+from nltsp.ir.sizes import Point
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import together
+from nltsp.runtime.gpu.launches import MAX_ELEMENTS
 from nltsp.schedule.batch import Ints, TreeBatch
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.epilogue import FusedStage
@@ -27,7 +29,6 @@ from tuner.backends.gpu.matrices import Matrices
 from tuner.backends.gpu.product import Pipeline, Product, most_parts
 from tuner.backends.gpu.work import GpuStage
 
-_MAX_ELEMENTS = 1 << 30
 # A product with a side under `_NARROW` may do better untiled. A matrix-vector product is tiled only
 # from a depth of `_SHALLOW`.
 _NARROW, _SHALLOW = 16, 64
@@ -54,7 +55,14 @@ class GpuSketch(NestSketch):
         return mask
 
     def trees(self, population: Ints) -> TreeBatch:
-        batch, counts = super().trees(population), np.maximum(*self.conflicts(population))
+        return self._with_conflicts(super().trees(population), population)
+
+    def trees_over(self, candidate: Candidate, points: Sequence[Point]) -> TreeBatch:
+        population = candidate.population.repeat(len(points), 0)
+        return self._with_conflicts(super().trees_over(candidate, points), population)
+
+    def _with_conflicts(self, batch: TreeBatch, population: Ints) -> TreeBatch:
+        counts = np.maximum(*self.conflicts(population))
         return (
             replace(batch, options=batch.options | {"bank_conflicts": counts})
             if batch.options
@@ -101,7 +109,7 @@ def _check(algorithm: Algorithm, target: Target) -> None:
                 f"dtype={buffer.dtype} cannot be tuned for {target.kind}. "
                 f"Use dtype={'|'.join(ARRAY_TYPES)}."
             )
-        if int(buffer.size) > _MAX_ELEMENTS:
+        if not buffer.size.names and int(buffer.size) > MAX_ELEMENTS:
             raise InputError(
                 f"{buffer.name} has {buffer.size} elements, and GPU kernels address up to 2^30. "
                 "Tune a smaller size."

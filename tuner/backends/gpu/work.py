@@ -10,6 +10,7 @@ from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import BLOCKS, THREADS, For, LoopKind, Store
+from nltsp.ir.sizes import size_of
 from nltsp.ir.values.nodes import Buffer, Load, Value
 from nltsp.ir.values.queries import loads
 from nltsp.schedule.epilogue import FusedStage
@@ -73,6 +74,11 @@ class Loops:
 
 def sizes_of(axes: Iterable[Axis]) -> dict[str, Index]:
     return {axis.name: Index.of(axis.extent) for axis in axes}
+
+
+def count_of(sizes: Sizes) -> int:
+    """How many points the axes have, which may be a `Size`."""
+    return size_of(product(sizes.values()))
 
 
 def span(loops: Iterable[For]) -> Index:

@@ -41,13 +41,18 @@ def tune_each(
     setup, jobs = session.setup, list[KernelJob]()
     if setup.bundle:
         raise InputError("--bundle takes an operator, and no network. Leave it out.")
+    if part.ranges:
+        raise InputError(
+            f"a network takes ranges on the CPU only, not on {setup.target}. Give one size for "
+            f"{', '.join(part.ranges.names)} in --input-shape, or tune its operators with ranges."
+        )
     for at, (workload, count) in enumerate(workloads_of([part])):
         own = replace(setup, out=_folder_for(workload, at, setup.out / "tasks"))
         jobs.append(job := KernelJob(_as_an_operator(workload, part), own, count))
         with job.keeping_errors():  # What the rules refuse gets no folder.
             if isinstance(workload.algorithm, Irregular):
                 raise InputError(workload.algorithm.reason)
-            job.space_of(job.workload)
+            job.space  # noqa: B018
         if job.error:
             on_done(job)
     if tune_kernels(session, [job for job in jobs if not job.error], lambda _: _WRITING_S, on_done):

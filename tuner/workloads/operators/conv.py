@@ -15,7 +15,14 @@ from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import OPTIONS, Epilogue, times
-from tuner.workloads.operators.window import LAYOUT, ImageLayout, ImageWindow, T, padded
+from tuner.workloads.operators.window import (
+    FILTER_KEYS,
+    LAYOUT,
+    ImageLayout,
+    ImageWindow,
+    T,
+    padded,
+)
 from tuner.workloads.reference import problem
 from tuner.workloads.workload import Definition, Operator
 
@@ -114,7 +121,10 @@ def _operator(
 ) -> Operator:
     window = {"k": 3, "stride": 1, "pad": None, "dilation": 1}
     keys = sizes | window | ({"groups": 1} if "ci" in sizes else {})
-    return Operator(name, keys, define, arguments, OPTIONS | LAYOUT, lambda s: {"pad": s["k"] // 2})
+    options = OPTIONS | LAYOUT
+    return Operator(
+        name, keys, define, arguments, options, lambda s: {"pad": s["k"] // 2}, FILTER_KEYS
+    )
 
 
 OPERATORS = (

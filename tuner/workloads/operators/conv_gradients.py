@@ -15,7 +15,7 @@ from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.conv import Convolution, convolution
 from tuner.workloads.operators.conv_transpose import Phases
 from tuner.workloads.operators.epilogue import Epilogue, times
-from tuner.workloads.operators.window import LAYOUT, padded, pixels
+from tuner.workloads.operators.window import FILTER_KEYS, LAYOUT, padded, pixels
 from tuner.workloads.reference import problem
 from tuner.workloads.workload import Definition, Operator
 
@@ -157,6 +157,7 @@ OPERATORS = tuple(
         arguments,
         LAYOUT,
         lambda sizes: {"pad": sizes["k"] // 2},
+        FILTER_KEYS,
     )
     for name, arguments in [
         ("input", "dy [n,oh,ow,co], w [k,k,ci/groups,co]"),

@@ -10,11 +10,20 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import greatest, is_sure, size_of
 from nltsp.ir.values.nodes import Buffer, Const, Select
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import OPTIONS, Epilogue, times
-from tuner.workloads.operators.window import LAYOUT, ImageLayout, ImageWindow, T, padded, pixels
+from tuner.workloads.operators.window import (
+    FILTER_KEYS,
+    LAYOUT,
+    ImageLayout,
+    ImageWindow,
+    T,
+    padded,
+    pixels,
+)
 from tuner.workloads.reference import problem
 from tuner.workloads.workload import Definition, Operator
 
@@ -48,7 +57,7 @@ class Phases:
             found.steps.append(step := Axis(name, last - first + 1))
             found.taps.append(tap := Axis(f"k{name}", count))
             before = max((count - 1) * apart - first, 0)
-            found.margins[name] = before, max(last - size + 1, 0)
+            found.margins[name] = before, greatest(last - size + 1, 0)
             found.reads.append(step.var + first - tap.var * apart + before)
             found.uses.append(tap.var * stride + phase.var)
             found.writes.append(written := (step.var + first) * stride + phase.var - pad)
@@ -115,7 +124,7 @@ def _transposed(
     weight = Buffer.of("w", dtype, *conv.weight([k, k], ci, co))
     batch, column, depth = axes(n=n, co=co, ci=ci)
     for name, size in (("h", h), ("w", w)):
-        if conv.output_size(size) < 1:
+        if is_sure(-conv.output_size(size)):
             raise InputError(f"pad={pad} leaves no output of {name}={size}. Lower pad.")
     sizes = {"h": (h, conv.output_size(h)), "w": (w, conv.output_size(w))}
     found = Phases.of(ImageWindow(k, stride, pad), sizes)
@@ -134,7 +143,7 @@ def _transposed(
     inputs = x, weight, *biases
     constants = frozenset(buffer.name for buffer in inputs[1:])
     algorithm = Algorithm("direct", inputs, (stages[-1].buffer,), stages, constants)
-    flops, rows = 2 * int(x.size) * k * k * co, partial(after.rows, conv.rows)
+    flops, rows = 2 * size_of(x.size) * k * k * co, partial(after.rows, conv.rows)
     tensors = [Tensor.of(buffer) for buffer in inputs]
     return algorithm, problem(tensors, output, flops, rows, order.channel_axis), conv.in_torch()
 
@@ -156,5 +165,6 @@ OPERATORS = (
         _transposed,
         "x [n,h,w,ci], w [k,k,ci,co]",
         OPTIONS | LAYOUT,
+        fixed=FILTER_KEYS,
     ),
 )

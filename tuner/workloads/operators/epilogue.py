@@ -9,6 +9,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import size_of
 from nltsp.ir.values.nodes import Buffer, Const, Load, Value, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.reference import Rows
@@ -61,7 +62,7 @@ class Epilogue:
         """The bias's buffer and the last stage, if any. `axes` name the sum's dimensions."""
         if total.name == result:
             return (), ()
-        dense = tuple(map(Axis, axes, map(int, total.shape)))
+        dense = tuple(map(Axis, axes, map(size_of, total.shape)))
         value: Value = Load(total, tuple(axis.var for axis in dense))
         along = [axis for axis in dense if axis.name in columns]
         bias = Buffer.of("bias", self.dtype, *(axis.extent for axis in along))

@@ -52,9 +52,7 @@ def product_rows(inputs: Sequence[Array], rows: Array) -> Array:
 
 
 OPERATORS = (
-    Operator(
-        "matmul", {"m": 512, "n": 512, "k": 512}, _matmul, "x [m,k], w [k,n]", OPTIONS, varying="m"
-    ),
+    Operator("matmul", {"m": 512, "n": 512, "k": 512}, _matmul, "x [m,k], w [k,n]", OPTIONS),
     Operator(
         "batch_matmul",
         {"b": 12, "m": 128, "n": 128, "k": 64},

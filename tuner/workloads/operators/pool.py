@@ -13,7 +13,7 @@ from nltsp.ir.values.nodes import Buffer, Const, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import require_float, wide
-from tuner.workloads.operators.window import LAYOUT, ImageLayout, ImageWindow, padded
+from tuner.workloads.operators.window import LAYOUT, WINDOW_KEYS, ImageLayout, ImageWindow, padded
 from tuner.workloads.reference import problem
 from tuner.workloads.workload import Definition, Operator
 
@@ -75,6 +75,7 @@ OPERATORS = tuple(
         "x [n,h,w,c]",
         LAYOUT,
         lambda sizes: {"pad": (sizes["k"] - 1) // 2 if sizes["k"] > sizes["stride"] else 0},
+        WINDOW_KEYS,
     )
     for kind in ("max", "avg")
 )

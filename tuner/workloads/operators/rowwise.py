@@ -7,7 +7,9 @@ import numpy as np
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage, axes
 from nltsp.ir.dtype import DType
-from nltsp.ir.values.nodes import Buffer, Const, Load, Value, apply, cast
+from nltsp.ir.index import Index
+from nltsp.ir.sizes import varies
+from nltsp.ir.values.nodes import Buffer, Const, IndexValue, Load, Value, apply, cast
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import require_float, times, wide
@@ -43,6 +45,12 @@ def _exponentials(x: Value, outer: tuple[Axis, ...], along: Axis) -> tuple[list[
     return [peak, power, total, scale], power.write, scale.write
 
 
+def _share(count: int, dtype: DType) -> Value:
+    if varies(count):
+        return apply("div", Const(1, dtype), IndexValue(Index.of(count), dtype))
+    return Const(1 / count, dtype)
+
+
 def _softmax_of(x: Array) -> Array:
     power = np.exp(x - x.max(axis=1, keepdims=True))
     return np.asarray(power / power.sum(axis=1, keepdims=True))
@@ -65,7 +73,7 @@ def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
     beta = Buffer.of("beta", dtype, n)
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
-    share, epsilon = Const(1 / n, element.dtype), Const(_EPSILON, element.dtype)
+    share, epsilon = _share(n, element.dtype), Const(_EPSILON, element.dtype)
     if element.dtype == dtype:
         # The sum's type is no wider than the data's, so it adds distances from the first element.
         first = x.at(row.var, 0)
@@ -84,7 +92,7 @@ def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
     y = Stage.of("y", (row, column), cast(apply("add", scaled, wide(beta.at(column.var))), dtype))
 
     stages = [total, mean, spread, scale, y]
-    call = f"torch.layer_norm(x, [{n}], gamma, beta, {_EPSILON})"
+    call = f"torch.layer_norm(x, gamma.shape, gamma, beta, {_EPSILON})"
     return _define((x, gamma, beta), stages, 8 * m * n, _layer_norm_rows, call, (gamma, beta))
 
 
@@ -98,14 +106,14 @@ def _rms_norm(m: int, n: int, dtype: DType) -> Definition:
     x, gamma = Buffer.of("x", dtype, m, n), Buffer.of("gamma", dtype, n)
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
-    share, epsilon = Const(1 / n, element.dtype), Const(_RMS_EPSILON, element.dtype)
+    share, epsilon = _share(n, element.dtype), Const(_RMS_EPSILON, element.dtype)
     squares = Stage.of("squares", (row,), times(element, element), (column,))
     mean = apply("add", times(squares.write, share), epsilon)
     scale = Stage.of("scale", (row,), apply("rsqrt", mean))
     scaled = times(times(element, scale.write), gamma.at(column.var))
     y = Stage.of("y", (row, column), cast(scaled, dtype))
 
-    call = f"torch.rms_norm(x, [{n}], gamma, {_RMS_EPSILON})"
+    call = f"torch.rms_norm(x, gamma.shape, gamma, {_RMS_EPSILON})"
     on_npu = f"torch_npu.npu_rms_norm(x, gamma, {_RMS_EPSILON})[0]"
     return _define(
         (x, gamma), [squares, scale, y], 4 * m * n, _rms_norm_rows, call, (gamma,), on_npu
@@ -124,7 +132,9 @@ def _attention(b: int, m: int, n: int, d: int, dtype: DType) -> Definition:
     head, query, key, depth = axes(b=b, m=m, n=n, d=d)
     product = times(q.at(head.var, query.var, depth.var), k.at(head.var, key.var, depth.var))
     dots = Stage.of("dots", (head, query, key), product, (depth,))
-    scores = Stage.of("scores", dots.axes, times(dots.write, Const(d**-0.5, product.dtype)))
+    count = IndexValue(Index.of(d), product.dtype)
+    root = apply("rsqrt", count) if varies(d) else Const(d**-0.5, product.dtype)
+    scores = Stage.of("scores", dots.axes, times(dots.write, root))
     stages, power, scale = _exponentials(scores.write, (head, query), key)
     mixed = Stage.of(
         "mixed", (head, query, depth), times(power, v.at(head.var, key.var, depth.var)), (key,)

@@ -9,6 +9,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import is_sure, size_of
 from nltsp.ir.values.nodes import Buffer, Const, Select
 from nltsp.runtime.arrays import Array
 from tuner.workloads.in_torch import InTorch
@@ -17,6 +18,9 @@ from tuner.workloads.reference import CHUNK_ELEMENTS
 T = TypeVar("T")
 
 LAYOUT = {"layout": ("nhwc", "nchw")}
+# The keys that shape a window, and those that shape filters too. None of them may be a range.
+WINDOW_KEYS = ("k", "stride", "pad", "dilation", "output_pad")
+FILTER_KEYS = (*WINDOW_KEYS, "c", "ci", "co", "groups")
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class ImageWindow:
 
     def output_axes(self, sizes: Mapping[str, int]) -> tuple[Axis, ...]:
         for key, size in sizes.items():
-            if self.output_size(size) < 1:
+            if is_sure(-self.output_size(size)):
                 dilated = f" with dilation={self.dilation}" if self.dilation > 1 else ""
                 raise InputError(
                     f"k={self.k}{dilated} does not fit in {key}={size} with pad={self.pad}, so "
@@ -99,7 +103,7 @@ def padded(
     if not any(map(any, margins.values())):
         return x, ()
     axes, index, guards = [], [], list[Index]()
-    for name, size in zip(names, map(int, x.shape), strict=True):
+    for name, size in zip(names, map(size_of, x.shape), strict=True):
         before, after = margins.get(name, (0, 0))
         axes.append(Axis(name, before + size + after))
         index.append(Index.of(name) - before)

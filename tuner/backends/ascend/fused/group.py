@@ -47,7 +47,7 @@ class StageGroup:
     @staticmethod
     def of(algorithm: Algorithm, on_cube: bool) -> StageGroup | None:
         """The algorithm's stages as a group, or None if they are not of that form."""
-        if algorithm.varying or any(map(algorithm.is_update, algorithm.stages)):
+        if algorithm.dimensions or any(map(algorithm.is_update, algorithm.stages)):
             return None
         if any(isinstance(stage.combine, Reducer) for stage in algorithm.stages):
             return None

@@ -27,7 +27,7 @@ def with_a_stand_in(stored: StoredKernel, library: Library) -> Chooser:
     workload = parse_spec(spec) if spec.partition(":")[0] in OPERATORS else None
     direct = workload and workload.algorithm
     filters = filters_of(direct) if isinstance(direct, Algorithm) else None
-    suits = functools.partial(is_harmless, family, filters) if filters else _look_trained
+    suits = functools.partial(is_harmless, [family], filters) if filters else _look_trained
     stand_in = _InNumpy(stored, library, workload)
     return Chooser(stored, library, Callee(stand_in), suits)
 

@@ -44,15 +44,15 @@ def filters_of(direct: Algorithm) -> Filters | None:
     return Filters(load.buffer.name, load.address.offset, shape, strides, depth, table.value.dtype)
 
 
-def is_harmless(algorithm: str, filters: Filters, weights: dict[str, Array]) -> bool:
-    """Whether this Winograd algorithm is accurate enough for these weights."""
+def is_harmless(algorithms: Sequence[str], filters: Filters, weights: dict[str, Array]) -> bool:
+    """Whether these Winograd algorithms are accurate enough for these weights."""
     array = weights[filters.input]
     strides = [stride * array.itemsize for stride in filters.strides]
     raw = array.reshape(-1).view(np.uint8)
     view = np.ndarray(filters.shape, array.dtype, raw, filters.offset * array.itemsize, strides)
     taps = view.astype(filters.dtype).reshape(3, 3, filters.depth, -1)
     with NO_FORK:
-        return not harmful(taps, [algorithm])
+        return not harmful(taps, [*algorithms])
 
 
 class Chooser:
@@ -69,7 +69,9 @@ class Chooser:
         suits: Callable[[dict[str, Array]], bool],
     ) -> None:
         self._plain, self._suits, self._plainly = plain, suits, plain.unbound()
-        self._fast = Callee(_Guarded(fast, stored.constants, self._plainly))
+        # The kernels for a range of sizes repair their own results.
+        guarded = fast if fast.plan.ranges else _Guarded(fast, stored.constants, self._plainly)
+        self._fast = Callee(guarded)
         self._weights = {
             at: operand
             for at, operand in enumerate(plain.inputs)
