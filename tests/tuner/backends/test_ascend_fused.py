@@ -11,6 +11,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.values.nodes import Buffer, Const, Select, apply, cast
 from tuner.algorithms.split_k import split
 from tuner.backends.ascend.fused.sketches import fused_sketches
+from tuner.workloads.spec import parse_spec
 
 TARGET = ascend_target()
 ROW, COLUMN = BOTH = axes(m=80, n=64)
