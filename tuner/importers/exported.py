@@ -78,7 +78,7 @@ def _with_own_ranges(flat: "_Flat", shapes: Shapes) -> Shapes:
 def _is_pure(target: Any) -> bool:
     """Whether a node's target neither writes in place, nor holds a graph that may."""
     if isinstance(target, torch._ops.OpOverload):
-        return not (target._schema.is_mutable or re.search("(batch|instance)_norm", target.name()))
+        return not (target._schema.is_mutable or re.search("(batch|instance)_norm", str(target)))
     return not isinstance(target, torch._ops.HigherOrderOperator)
 
 

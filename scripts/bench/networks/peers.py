@@ -1,8 +1,10 @@
 """Run each runtime in a process of its own, because its idle threads spoil the others' times."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,17 +19,18 @@ from nltsp.runtime.arrays import Array
 
 PEERS = ("ONNX Runtime", "OpenVINO", "torch.compile")
 _REST_S, _WARM_UP_S, _TURN_S, _SAMPLES = 0.15, 0.1, 0.3, 5
+Run = Callable[..., Any]
 
 
-def _onnx_runtime(path: Path, inputs: list[Array]) -> Callable[[], Any]:
+def _onnx_runtime(path: Path) -> Run:
     from tuner.importers.onnx.evaluators import session
 
     model = session(path, available_cpus())
-    feed = {each.name: x for each, x in zip(model.get_inputs(), inputs, strict=True)}
-    return lambda: model.run(None, feed)[0]
+    names = [each.name for each in model.get_inputs()]
+    return lambda *inputs: model.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
-def _openvino(path: Path, inputs: list[Array]) -> Callable[[], Any]:
+def _openvino(path: Path) -> Run:
     import openvino
 
     # By default OpenVINO computes in bfloat16 where the CPU can, and leaves out a core's second
@@ -35,10 +38,10 @@ def _openvino(path: Path, inputs: list[Array]) -> Callable[[], Any]:
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"INFERENCE_NUM_THREADS": str(available_cpus()), "ENABLE_HYPER_THREADING": "YES"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda: request.infer(inputs, share_inputs=True)[0]
+    return lambda *inputs: request.infer(inputs, share_inputs=True)[0]
 
 
-def _inductor(path: Path, inputs: list[Array]) -> Callable[[], Any]:
+def _inductor(path: Path) -> Run:
     import torch
 
     from scripts.bench.networks.zoo import example
@@ -46,39 +49,58 @@ def _inductor(path: Path, inputs: list[Array]) -> Callable[[], Any]:
     torch.set_num_threads(available_cpus())
     torch.set_grad_enabled(False)
     torch._inductor.config.freezing = True
-    model, tensors = torch.compile(example(path.stem)[0]), [*map(torch.from_numpy, inputs)]
-    return lambda: model(*tensors).numpy()
+    model = torch.compile(example(path.stem)[0])
+    return lambda *inputs: model(*map(torch.from_numpy, inputs)).numpy()
 
 
 class PeerRuntime:
     """A worker that runs one runtime. `which` is a peer's name, or a tuned network's folder."""
 
     def __init__(self, which: str | Path, path: Path) -> None:
-        inputs = [*np.load(path.with_suffix(".npz")).values()]
         if isinstance(which, Path):
             import tuner
 
-            network = tuner.load(which)
-            self.result = lambda: network(*inputs)
+            self._run: Run = tuner.load(which)
         else:
-            self.result = (_onnx_runtime, _openvino, _inductor)[PEERS.index(which)](path, inputs)
+            self._run = (_onnx_runtime, _openvino, _inductor)[PEERS.index(which)](path)
+
+    def result(self, inputs: Sequence[Array]) -> Array:
+        """Take these inputs for the turns that follow, and give the output."""
+        self._call, start = partial(self._run, *inputs), time.perf_counter()
+        output = np.array(self._call())
+        self._first_s = time.perf_counter() - start
+        return output
 
     def turn_us(self) -> float:
-        sample_us(self.result, _WARM_UP_S)
-        return median(samples_us(self.result, _TURN_S, _SAMPLES))
+        if self._first_s > _TURN_S:
+            return sample_us(self._call, 0)
+        sample_us(self._call, _WARM_UP_S)
+        return median(samples_us(self._call, _TURN_S, _SAMPLES))
 
 
-def in_turns(
-    runtimes: Mapping[str, str | Path], path: Path, turns: int
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Each runtime's time in each turn, and its output."""
+@dataclass(frozen=True)
+class Runtimes:
+    pools: Mapping[str, Pool]
 
-    def call(name: str, method: str) -> Any:
+    def in_turns(
+        self, inputs: Sequence[Array], turns: int, seconds: float = np.inf
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Each runtime's time in each turn, and its output. No turn starts after `seconds`."""
+        outputs = {name: self._call(name, "result", inputs) for name in self.pools}
+        times, end = list[list[float]](), time.monotonic() + seconds
+        while len(times) < turns and time.monotonic() < end:
+            times.append([self._call(name, "turn_us") for name in self.pools])
+        return dict(zip(self.pools, np.array(times).T, strict=True)), outputs
+
+    def _call(self, name: str, method: str, *arguments: Any) -> Any:
         time.sleep(_REST_S)
-        if isinstance(result := pools[name].call(method, timeout_s=1200), Failure):
+        if isinstance(result := self.pools[name].call(method, *arguments, timeout_s=1200), Failure):
             raise SystemExit(f"{name} failed: {result.reason}")
         return result
 
+
+@contextmanager
+def started(runtimes: Mapping[str, str | Path], path: Path) -> Iterator[Runtimes]:
     with ExitStack() as stack:
         pools = {}
         for name, which in runtimes.items():
@@ -91,6 +113,12 @@ def in_turns(
                 **limits,
             )
             pools[name] = stack.enter_context(closing(Pool(spec, 1, path.parent)))
-        outputs = {name: call(name, "result") for name in runtimes}
-        times = np.array([[call(name, "turn_us") for name in runtimes] for _ in range(turns)])
-    return dict(zip(runtimes, times.T, strict=True)), outputs
+        yield Runtimes(pools)
+
+
+def in_turns(
+    runtimes: Mapping[str, str | Path], path: Path, turns: int
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """`Runtimes.in_turns`, on the examples that lie beside the network's file."""
+    with started(runtimes, path) as running:
+        return running.in_turns([*np.load(path.with_suffix(".npz")).values()], turns)

@@ -5,13 +5,13 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tests.support.compiling import compiled, counting_builds, kernel_calls
+from tests.support.compiling import compiled, kernel_calls
 
 
-@pytest.fixture
-def builds(monkeypatch, compiler):
+@pytest.fixture(autouse=True)
+def without_gradients():
     with torch.no_grad():
-        yield counting_builds(monkeypatch)
+        yield
 
 
 def test_sizes_as_data_and_as_results(builds):
