@@ -90,9 +90,9 @@ def _name(definition: str) -> str:
     return f"stage_{hashlib.sha256(definition.encode()).hexdigest()[:24]}"
 
 
-def stage_function(name: str, region: tuple[Node, ...]) -> Tir:
+def stage_function(name: str, region: tuple[Node, ...], for_tvm: bool = False) -> Tir:
     plain = bfloat16.legalise(region)
-    return tir.c_function(name, plain, arguments(plain))
+    return tir.c_function(name, plain, arguments(plain), for_tvm)
 
 
 def generate(functions: Sequence[Tir], target: Tir) -> Tir:

@@ -67,6 +67,11 @@ def is_number(node: Tir) -> bool:
     return isinstance(node, tirx.IntImm | tirx.FloatImm)
 
 
+def is_symbol(node: Tir) -> bool:
+    """Whether a node is a variable that holds one number."""
+    return isinstance(node, tvm.ir.Var) and isinstance(node.ty, tvm.ir.PrimType)
+
+
 def descendants(node: Tir) -> Iterator[Tir]:
     yield node
     for operand in operands(node):

@@ -60,6 +60,16 @@ def expression(size: int | Index, named: Callable[[str], Tir] = variable) -> Tir
     return polynomial(Index.of(size), written)
 
 
+def concealed(var: Tir, value: Tir) -> list[Tir]:
+    """Statements that bind a variable to a value which TVM cannot see, but LLVM can.
+
+    TVM's simplifier takes minutes over a kernel whose products and quotients of sizes it knows.
+    """
+    cell = tirx.decl_buffer([1], "int64", "concealed", scope="local", layout=None)
+    store, load = tirx.BufferStore(cell, value, [0]), tirx.BufferLoad(cell, [0])
+    return [tirx.AllocBuffer(cell), store, tirx.Bind(var, load)]
+
+
 def size_in(node: Tir) -> int | None:
     """The `int` or the `Size` that an expression is, or None if it depends on anything else."""
     if isinstance(node, tirx.IntImm):

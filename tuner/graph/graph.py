@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nltsp.ir.algorithm import Stage
-from nltsp.ir.sizes import dimensions_of
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.ranges import NO_RANGES, Ranges
@@ -33,7 +32,9 @@ class Opaque:
 
     @property
     def dimensions(self) -> tuple[str, ...]:
-        return dimensions_of(n for buffer in self.inputs + self.outputs for n in buffer.shape)
+        from nltsp.codegen.tir_sizes import sizes_taken  # It loads TVM, which takes seconds.
+
+        return tuple(sizes_taken(self.function.func))
 
 
 Node = Stage | Opaque

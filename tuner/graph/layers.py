@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 
 from measure.checks.verify import ERROR_LIMITS, Problem
-from nltsp.codegen.tir_sizes import function_at, sizes_taken
+from nltsp.codegen.tir_sizes import function_at
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.index import Index
@@ -179,7 +179,7 @@ def _spelt(point: Point) -> str:
 
 
 def _call(call: Opaque, graph: Graph) -> Layer:
-    names = [*sizes_taken(call.function.func)]
+    names = call.dimensions
     function = _function_at(call.function, {n: dimension(f"n{at}") for at, n in enumerate(names)})
     sizes = {f"n{at}": dimension(name) for at, name in enumerate(names)}
     signature = function.signature

@@ -7,8 +7,10 @@ import tvm
 from tvm import tirx
 
 from nltsp.codegen.cpu import strays
-from nltsp.codegen.cpu.tir_program import without_blocks
+from nltsp.codegen.cpu.tir_program import lower, without_blocks
 from nltsp.codegen.tir_nodes import Tir
+from nltsp.codegen.tir_sizes import arrays_taken, sizes_taken, taking_sizes
+from nltsp.errors import InputError
 from nltsp.ir.program import TirProgram
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.graph import Opaque
@@ -27,11 +29,17 @@ def function_of(func: Tir, reason: str) -> tuple[Irregular, bool]:
     if has_flag := bool(strays.indexed_arrays(func)):
         flag = tirx.decl_buffer([1], "int32", "strays")
         tested = strays.tested(func, lambda _: tirx.BufferStore(flag, 1, [0]))
-        plain = without_blocks(tirx.PrimFunc([*func.params, flag], tested.body, attrs=func.attrs))
+        plain = without_blocks(taking_sizes([*arrays_taken(func), flag], tested.body, func.attrs))
         func = plain.with_body(
-            tirx.stmt_seq(tirx.BufferStore(plain.params[-1], 0, [0]), plain.body)
+            tirx.stmt_seq(tirx.BufferStore(arrays_taken(plain)[-1], 0, [0]), plain.body)
         )
-    return Irregular(func, Survey(func).signature(), reason, frozenset()), has_flag
+    function = Irregular(func, Survey(func).signature(), reason, frozenset())
+    if sizes_taken(func):
+        try:
+            lower(program_of(function), "main")
+        except ValueError as error:
+            raise InputError(f"{error}. Give the function fixed sizes.") from error
+    return function, has_flag
 
 
 def program_of(function: Irregular) -> TirProgram:

@@ -24,7 +24,7 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
 
     A network gives a `Network` on the CPU, and elsewhere a dict with a `Kernel` for each task.
 
-    The `workload` is a SPEC such as `"conv2d:h=28,w=28"`, a static-shape TIR `PrimFunc`, or the
+    The `workload` is a SPEC such as `"conv2d:h=28,w=28"`, a TIR `PrimFunc`, or the
     path of an `.onnx` or `.pt2` file. The `target` may also be a `tvm.target.Target`, `input_shape`
     a dict such as `{"x": (1, 3, 224, 224)}`, and `max_memory` a number of bytes.
 

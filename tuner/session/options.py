@@ -161,7 +161,7 @@ class Options(NamedTuple):
         Option(
             "fix a network's symbolic dimensions: x=1,3,224,224 for an input, batch=1 for one",
             "NAME=SIZES",
-            _STANDALONE,
+            _STANDALONE | Caller.TUNE_PASS,
             takes_words=True,
             adds_up=True,
         ),

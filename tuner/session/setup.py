@@ -141,11 +141,7 @@ def read_operator(
     given: Any, options: Options, remote: RemoteBackend | None = None
 ) -> tuple[Workload, Setup]:
     """The workload of a SPEC or a PrimFunc, and the setup for tuning it."""
-    if options.input_shape:
-        raise InputError(
-            "--input-shape is for a network's file. Give an operator's sizes in its SPEC."
-        )
-    workload = _workload(given, parse_target(options.target)[0], options.inputs is not None)
+    workload = _workload(given, options)
     if options.inputs is not None:
         examples = given_examples(_as_given(workload, options.inputs), options.inputs)
         workload = replace(workload, problem=replace(workload.problem, examples=examples))
@@ -166,9 +162,13 @@ def _as_given(workload: Workload, examples: Any) -> tuple[Tensor, ...]:
     return tuple(tensor.at(point) for tensor in inputs)
 
 
-def _workload(workload: Any, kind: str, has_examples: bool) -> Workload:
-    memory_bytes = psutil.virtual_memory().available
+def _workload(workload: Any, options: Options) -> Workload:
+    kind, memory_bytes = parse_target(options.target)[0], psutil.virtual_memory().available
     if isinstance(workload, str):
+        if options.input_shape:
+            raise InputError(
+                "--input-shape is for a network's file. Give an operator's sizes in its SPEC."
+            )
         return parse_spec(workload, backend_of(kind).default_dtype, memory_bytes)
     if type(workload).__module__.partition(".")[0] != "tvm":
         what = getattr(workload, "__qualname__", type(workload).__name__)
@@ -176,9 +176,9 @@ def _workload(workload: Any, kind: str, has_examples: bool) -> Workload:
             f"{what} cannot be sent to a worker as a workload. Pass a SPEC such as 'conv2d:h=28', "
             "or a PrimFunc; if this is a function that makes one, call it."
         )
-    from tuner.workloads.tir.prim_func import from_prim_func
+    from tuner.importers.prim_func import read_prim_func
 
-    return from_prim_func(workload, memory_bytes, has_examples)
+    return read_prim_func(workload, options.input_shape, memory_bytes, options.inputs is not None)
 
 
 def _store(store: PathLike | None) -> Path | None:

@@ -11,17 +11,26 @@ import tvm
 from tvm import s_tir, tirx
 from tvm_ffi import structural_map
 
-from nltsp.codegen.tir_nodes import Tir, find, is_load, operands, operation, raising_unless
+from nltsp.codegen.tir_nodes import (
+    Tir,
+    find,
+    is_load,
+    is_number,
+    operands,
+    operation,
+    raising_unless,
+)
 
 _MARK = "nltsp_index"
 
 
-def marked(index: Tir, extent: int, array: str) -> Tir:
+def marked(index: Tir, extent: Tir, array: str) -> Tir:
     """Mark an index that must be below `extent`. One that is cast to 32 bits is tested uncast."""
     is_cut = isinstance(index, tirx.Cast) and str(index.value.ty.dtype) == "int64"
     whole = index.value if is_cut and str(index.ty.dtype) == "int32" else index
-    arguments = whole.astype("int64"), tirx.IntImm("int64", extent), array
-    return tirx.call_pure_extern("int32" if extent < 2**31 else "int64", _MARK, *arguments)
+    arguments = whole.astype("int64"), extent.astype("int64"), array
+    is_short = is_number(extent) and int(extent) < 2**31
+    return tirx.call_pure_extern("int32" if is_short else "int64", _MARK, *arguments)
 
 
 def indexed_arrays(func: Tir) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 
@@ -21,6 +21,14 @@ from nltsp.codegen.cpu.prefetch import lines_ahead
 from nltsp.codegen.cpu.tails import MaskedCopy
 from nltsp.codegen.sharing import shared, sides
 from nltsp.codegen.tir_nodes import BINDING_ANNOTATION, TENSOR_ANNOTATION, Tir
+from nltsp.codegen.tir_sizes import (
+    INDEX_CALLS,
+    concealed,
+    expression,
+    polynomial,
+    taking_sizes,
+    variable,
+)
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import SIZE_MARK, Factor, Index, IndexCall
 from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, indices_in, regions, touched
@@ -51,29 +59,41 @@ _FOR_KINDS = {
     LoopKind.UNROLL: tirx.ForKind.UNROLLED,
     LoopKind.VECTOR: tirx.ForKind.VECTORIZED,
 }
-_CALLS = {"//": tirx.FloorDiv, "%": tirx.FloorMod, "min": tirx.Min}
+SCHEDULED = {"global_symbol": "main", "tirx.noalias": True, "tirx.is_scheduled": True}
 
 
 def module(program: Nest, shapes: Sequence[Sequence[int]], expands: bool = False) -> Tir:
-    """An `IRModule` for TVM's own pipelines, whose `main` takes inputs and outputs of `shapes`."""
+    """An `IRModule` for TVM's own pipelines, whose `main` takes inputs and outputs of `shapes`.
+
+    After those it takes any dimension that is not by itself an extent of one.
+    """
     arguments = program.inputs + program.outputs
-    params = [_declare(buffer, shape) for buffer, shape in zip(arguments, shapes, strict=True)]
-    nodes, pointers = program.setup + program.body, [param.data for param in params]
-    body = _body(nodes, arguments, pointers, expands, {})
-    attributes = {"global_symbol": "main", "tirx.noalias": True, "tirx.is_scheduled": True}
-    return tvm.IRModule({"main": tirx.PrimFunc(params, body).with_attr(attributes)})
+    arrays = {b.name: _declare(b, shape) for b, shape in zip(arguments, shapes, strict=True)}
+    func = taking_sizes([*arrays.values()], body_on(program.setup + program.body, arrays, expands))
+    extents = {extent for array in arrays.values() for extent in array.shape}
+    params = [param for param in func.params if param not in extents]
+    return tvm.IRModule({"main": tirx.PrimFunc(params, func.body).with_attr(SCHEDULED)})
 
 
-def c_function(name: str, nodes: tuple[Node, ...], arguments: Sequence[Buffer]) -> Tir:
+def body_on(nodes: tuple[Node, ...], arrays: Mapping[str, Tir], expands: bool) -> Tir:
+    """The nodes as a statement for TVM's own pipelines, given a parameter for each argument."""
+    sizes = {SIZE_MARK + name: variable(name) for name in dimensions_of(indices_in(nodes))}
+    return _body(nodes, {name: each.data for name, each in arrays.items()}, expands, sizes, True)
+
+
+def c_function(
+    name: str, nodes: tuple[Node, ...], arguments: Sequence[Buffer], for_tvm: bool = False
+) -> Tir:
     """A `PrimFunc` for `int name(T *, ..., int64_t, ...)`.
 
     It takes a pointer for each of `arguments`, and then each size that the nodes depend on.
+    One that is `for_tvm` goes through TVM's own pipeline.
     """
-    params = [pointer(buffer.name, buffer.dtype) for buffer in arguments]
+    params = {buffer.name: pointer(buffer.name, buffer.dtype) for buffer in arguments}
     used = dimensions_of(indices_in(nodes))
     sizes = {SIZE_MARK + each: tirx.Var(f"size{at}", _INDEX) for at, each in enumerate(used)}
-    body = _body(nodes, arguments, params, True, sizes)
-    return with_c_linkage(name, [*params, *sizes.values()], [body])
+    body = _body(nodes, params, True, sizes, for_tvm)
+    return with_c_linkage(name, [*params.values(), *sizes.values()], [body])
 
 
 def pointer(name: str, dtype: str) -> Tir:
@@ -88,18 +108,25 @@ def with_c_linkage(name: str, params: list[Tir], statements: list[Tir]) -> Tir:
 
 def _body(
     nodes: tuple[Node, ...],
-    arguments: Sequence[Buffer],
-    pointers: list[Tir],
+    given: Mapping[str, Tir],
     expands: bool,
     sizes: dict[str, Tir],
+    for_tvm: bool,
 ) -> Tir:
+    def flat(buffer: Buffer) -> Tir:
+        if not buffer.size.names:
+            return _declare(buffer, [int(buffer.size)])
+        if not for_tvm or buffer.name in given:
+            return _declare(buffer, [_ANY])
+        # TVM takes a global buffer from a pool that each thread has.
+        length = expression(buffer.size, lambda name: sizes[SIZE_MARK + name])
+        return tirx.decl_buffer([length], buffer.dtype, buffer.name, layout=None)
+
     used = touched(nodes)
-    flats = {n: _declare(b, [_ANY if b.size.names else int(b.size)]) for n, b in used.items()}
-    writer = _TirWriter(flats, expands, sizes)
-    given = {buffer.name: address for buffer, address in zip(arguments, pointers, strict=True)}
+    writer = _TirWriter({name: flat(b) for name, b in used.items()}, expands, sizes, for_tvm)
     statements = [
-        tirx.DeclBuffer(flat, data=given[name]) if name in given else tirx.AllocBuffer(flat)
-        for name, flat in writer.buffers.items()
+        tirx.DeclBuffer(each, data=given[name]) if name in given else tirx.AllocBuffer(each)
+        for name, each in writer.buffers.items()
         if used[name].scope == "global"
     ]
     return _sequence(statements + [writer.region(region) for region in regions(nodes)])
@@ -108,7 +135,7 @@ def _body(
 def _declare(buffer: Buffer, shape: Sequence[int]) -> Tir:
     # Callers' arrays are aligned to their element only, so nothing more may be assumed of them.
     alignment = buffer.dtype.item_bytes if buffer.scope == "global" else 64
-    extents = [_integer(extent) for extent in shape]
+    extents = [*map(expression, shape)]
     return tirx.decl_buffer(
         extents,
         buffer.dtype,
@@ -146,8 +173,11 @@ class _TirWriter:
     value is one expression, as TVM's readers expect, unless that would be very long.
     """
 
-    def __init__(self, buffers: dict[str, Tir], expands: bool, sizes: dict[str, Tir]) -> None:
+    def __init__(
+        self, buffers: dict[str, Tir], expands: bool, sizes: dict[str, Tir], for_tvm: bool
+    ) -> None:
         self.buffers, self.expands = buffers, expands
+        self._has_sizes_for_tvm = for_tvm and bool(sizes)
         # The loops around the statement, the sizes, and the quotients that have been computed.
         self.variables = dict[Factor, Tir](sizes.items())
         self._quotients = list[IndexCall]()
@@ -168,7 +198,7 @@ class _TirWriter:
         task, tasks = tirx.Var("task", _INDEX), Index.of(1)
         for loop in reversed(parallel):
             value = task // self._divisor(tasks) % self._divisor(loop.extent)
-            statements.insert(0, tirx.Bind(self._variable(loop.var, loop.name), value))
+            statements[:0] = self._bound(self._variable(loop.var, loop.name), value)
             tasks *= loop.extent
         statements += self._divisions()
         taken, freed = self._private([b for b in touched(nodes).values() if b.scope != "global"])
@@ -186,7 +216,7 @@ class _TirWriter:
         """The statements that allocate a thread's own buffers, and those that free them."""
         taken, freed, count = [], [], sum(bool(buffer.size.names) for buffer in buffers)
         for buffer in buffers:
-            if not buffer.size.names:
+            if self._has_sizes_for_tvm or not buffer.size.names:
                 taken.append(tirx.AllocBuffer(self.buffers[buffer.name]))
                 continue
             room_bytes, size = _ROOM_BYTES // count // 64 * 64, buffer.size_bytes.ceil_div(64) * 64
@@ -215,8 +245,11 @@ class _TirWriter:
             names = call.left.names | call.right.names
             if call not in self.variables and names <= self.variables.keys():
                 value = self._factor(call)
-                statements.append(tirx.Bind(self._variable(call, "quotient"), value))
+                statements += self._bound(self._variable(call, "quotient"), value)
         return statements
+
+    def _bound(self, var: Tir, value: Tir) -> list[Tir]:
+        return concealed(var, value) if self._has_sizes_for_tvm else [tirx.Bind(var, value)]
 
     def _divisor(self, index: Index) -> Tir:
         """A divisor that is safe even where a loop has no iterations, and nothing is divided."""
@@ -282,18 +315,13 @@ class _TirWriter:
         return functools.reduce(tirx.And, [tirx.GE(self._index(g), _integer(0)) for g in guards])
 
     def _index(self, index: Index) -> Tir:
-        terms = []
-        for monomial, weight in index.terms:
-            factors = [self._factor(factor) for factor in monomial]
-            factors += [_integer(weight)] if weight != 1 or not factors else []
-            terms.append(functools.reduce(tirx.Mul, factors))
-        return functools.reduce(tirx.Add, terms) if terms else _integer(0)
+        return polynomial(index, self._factor)
 
     def _factor(self, factor: Factor) -> Tir:
         if isinstance(factor, str) or factor in self.variables:
             return self.variables[factor]
         right = self._index(factor.right) if factor.op == "min" else self._divisor(factor.right)
-        return _CALLS[factor.op](self._index(factor.left), right)
+        return INDEX_CALLS[factor.op](self._index(factor.left), right)
 
     def _store(self, store: Store) -> Tir:
         if isinstance(store.value, Scatter):

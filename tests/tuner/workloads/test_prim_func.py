@@ -177,9 +177,9 @@ print(workload.spec, Space.of(workload, record.target).rebuild(record).program)
 
 
 @pytest.mark.scenario("Non-constant loop bounds")
-def test_a_symbolic_batch_is_refused_by_name():
+def test_a_symbolic_batch_needs_a_range():
     linear = function(topi.matmul, (te.var("batch"), 784), (784, 128))
-    with pytest.raises(InputError, match=r"dimension 0 of a is symbolic \(batch\)"):
+    with pytest.raises(InputError, match=r"0 of the input .a. is symbolic .*batch=1\.\.32"):
         tuned(linear)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +14,7 @@ from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
-from tuner.importers.original import Original, examples_for
+from tuner.importers.original import Original, example_point, examples_for
 from tuner.importers.relax.lowering import Lowering, array_of
 
 _HALVES = {"float16": "float32", "bfloat16": "float32"}
@@ -25,12 +26,11 @@ def original_of(
     module: Tir,
     lowering: Lowering,
     bindings: Sequence[Tir],
-    inputs: Sequence[Tir],
     outputs: Sequence[Tir],
     seed: int,
 ) -> Original:
     """The original of some `bindings`, which `lowering` has read already."""
-    graph, names = lowering.finish(outputs), dict[str, Tir]()
+    (graph, inputs), names = lowering.finish(outputs), dict[str, Tir]()
     for binding in bindings:
         if isinstance(meaning := lowering.meanings[binding.var], Buffer):
             names.setdefault(meaning.name, binding.var)
@@ -42,9 +42,17 @@ def original_of(
         return dict(zip(names, steps(*arrays), strict=True))
 
     own = [tuple(buffer.name for buffer in each) for each in (graph.inputs, graph.outputs)]
-    examples = examples_for([*map(Tensor.of, graph.inputs)], None, seed)
+    point = example_point((), graph.ranges, None)
+    examples = examples_for([Tensor.of(each).at(point) for each in graph.inputs], None, seed)
+    # TVM's loops test no index, and only 0 is within a table at every size.
+    indexing = {
+        name for n in replace(graph, outputs=()).having(graph.nodes).nodes for name in n.reads
+    }
+    for buffer, example in zip(graph.inputs, examples, strict=True):
+        if graph.ranges and buffer.dtype.is_integer and buffer.name in indexing:
+            example.fill(0)
     sizes = frozenset(lowering.builder.table_sizes)
-    return Original(graph, own[0], own[1], examples, run, "", inner, wide, sizes)
+    return Original(graph, own[0], own[1], examples, run, "", inner, wide, sizes, point=point)
 
 
 class _Untuned:

@@ -4,7 +4,6 @@ Relax's own memory planner does not serve, because it has no offsets, and so can
 bands nor results in place.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import tvm
@@ -13,17 +12,20 @@ from tvm import tirx
 from measure.cpu.build import stage_function
 from nltsp.codegen.cpu import tir_program
 from nltsp.codegen.tir_nodes import Tir, find, raising_unless
+from nltsp.codegen.tir_sizes import expression
 from nltsp.ir.nest import regions
 from nltsp.ir.program import Program, TirProgram
+from nltsp.ir.sizes import greatest
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.plan import Call, Check, Place, Plan, arrays_of
+from nltsp.runtime.plan import Call, Check, Place, Plan, arrays_of, sizes_of
 from nltsp.runtime.planning import plan_of
-from tuner.session.network.part import Subgraph
+from tuner.integrations.relax.sizes import CallSizes, parameter, where
+from tuner.session.network.assembly import Programs
 
 
 def blocks_of(plan: Plan) -> list[Tensor]:
     """The weights and the arena, padded to a byte if empty, because each needs an address."""
-    return [replace(tensor, shape=(max(tensor.size, 1),)) for tensor in plan.own]
+    return [replace(tensor, shape=(greatest(tensor.size, 1),)) for tensor in plan.own]
 
 
 def assertion(flag: Tir, check: Check) -> Tir:
@@ -31,35 +33,37 @@ def assertion(flag: Tir, check: Check) -> Tir:
     return raising_unless(tirx.EQ(flag, 0), "ValueError", check.message)
 
 
-def function_of(part: Subgraph, plan: Plan, programs: Mapping[str, Program], builder: Tir) -> Tir:
-    """The plan as a function of the inputs, the weights, the outputs and the arena.
+def function_of(sizes: CallSizes, plan: Plan, programs: Programs, builder: Tir) -> Tir:
+    """The plan as a function of the inputs, the weights, any sizes, the outputs and the arena.
 
     The kernels that it calls are added to `builder`.
     """
     weights, arena = blocks_of(plan)
     params, flat, body = [], {}, []
     for at, t in enumerate([*plan.inputs, weights, *plan.outputs, arena]):
-        param = tirx.decl_buffer(
-            t.shape, t.dtype, f"a{at}", data_alignment=t.item_bytes, layout=None
-        )
-        size = tirx.IntImm("int64", t.size_bytes)
+        param = parameter(replace(t, name=f"a{at}"))
+        size = expression(t.size_bytes)
         flat[t.name] = tirx.decl_buffer([size], "uint8", f"b{at}", layout=None)
         params.append(param)
         body.append(tirx.DeclBuffer(flat[t.name], data=param.data))
 
     def byte_at(place: Place) -> Tir:
-        return tirx.BufferLoad(flat[place.array], [tirx.IntImm("int64", place.offset)])
+        return tirx.BufferLoad(flat[place.array], [expression(place.offset)])
 
-    specs = dict.fromkeys(layer.task.spec for layer in part.layers)
-    stages = {spec: _stages(programs[spec], builder) for spec in specs}
-    for layer, whole in zip(part.layers, plan.calls, strict=True):
-        callees, calls = stages[layer.task.spec]
+    called = [each.program for layer in sizes.part.layers for each in programs[layer.task.spec]]
+    stages = {program: _stages(program, builder) for program in dict.fromkeys(called)}
+    for program, whole in zip(called, plan.calls, strict=True):
+        (callees, calls), own = stages[program], []
+        values = dict(zip(sizes_of(calls), whole.sizes, strict=True))
         places = dict(zip(arrays_of(calls), whole.arguments, strict=True))
         for callee, call in zip(callees, calls, strict=True):
             given = [tirx.address_of(byte_at(place)) for place in call.at(places).arguments]
-            body.append(tirx.Evaluate(tvm.ir.Call(callee, given, ret_ty=tvm.ir.PrimType("int32"))))
+            given += [expression(values[size]) for size in call.sizes]
+            own.append(tirx.Evaluate(tvm.ir.Call(callee, given, ret_ty=tvm.ir.PrimType("int32"))))
+        body.append(where(whole.when, tirx.stmt_seq(*own)))
     body += [assertion(byte_at(check.place).astype("int32"), check) for check in plan.checks]
-    return tirx.PrimFunc(params, tirx.SeqStmt(body))
+    count = len(plan.inputs) + 1
+    return sizes.function(params[:count], plan.ranges.names, params[count:], tirx.stmt_seq(*body))
 
 
 def _stages(program: Program, builder: Tir) -> tuple[list[Tir], tuple[Call, ...]]:
@@ -68,7 +72,7 @@ def _stages(program: Program, builder: Tir) -> tuple[list[Tir], tuple[Call, ...]
         function, plan = tir_program.lower(program, "main")
         functions = [function]
     else:
-        functions = [stage_function("main", region) for region in regions(program.body)]
+        functions = [stage_function("main", region, True) for region in regions(program.body)]
         plan = plan_of(program)
     return [builder.add_func(_private(each), "nltsp_stage") for each in functions], plan.calls
 

@@ -4,36 +4,27 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from nltsp.codegen.tir_nodes import Tir, is_number
+from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
 from tuner.backends.kinds import backend_of
 from tuner.backends.targets import resolve_target
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.relax.bindings import original_of
-from tuner.importers.relax.lowering import Lowering, bindings_of, tensor_of
-from tuner.integrations.relax.calls import Emitter
+from tuner.importers.relax.lowering import Lowering, bindings_of
+from tuner.importers.relax.symbols import SymbolRanges, given_ranges
+from tuner.importers.shapes import parse_shapes
+from tuner.integrations.relax.calls import Emitter, Stretch
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory
 from tuner.session.options import Caller, from_keywords, takes_options
 from tuner.session.setup import Setup, budget_of
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Stretch:
-    """Bindings in a row, as one part. `inputs` come from before, and `outputs` are used after."""
-
-    bindings: Sequence[Tir]
-    inputs: Sequence[Tir]
-    outputs: Sequence[Tir]
-    part: Subgraph
 
 
 @tvm.transform.module_pass(opt_level=0, name="nltsp.TunePass")
@@ -43,6 +34,9 @@ class TunePass:
     With `trials=0` it searches nothing, and applies the records of `out` and `store`. Functions
     keep their signatures. After a call, `skipped` lists what was not tuned, and why. With a goal
     for memory, `peak_bytes` is the most that any tuned stretch of calls needs.
+
+    A symbolic size is tuned for its range in `input_shape`, as in `"n=1..512"`, or else up to its
+    function's `tir_var_upper_bound`.
     """
 
     @takes_options(Caller.TUNE_PASS)
@@ -52,7 +46,7 @@ class TunePass:
             raise InputError(
                 f"TunePass tunes for the CPU only. For {kind}, tune an .onnx or .pt2 file."
             )
-        self._setup = Setup.of(options)
+        self._setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
         self.skipped: list[str] = []
         self.peak_bytes = 0
 
@@ -63,16 +57,19 @@ class TunePass:
             for name, function in module.functions_items()
             if isinstance(function, relax.Function) and not _is_a_kernel(function)
         }
+        given, seed = given_ranges([*functions.values()], self._shapes), self._setup.seed
         stretches = {
-            name: [*_stretches(module, name.name_hint, function, skipped, self._setup.seed)]
+            name: [
+                *_stretches(module, name.name_hint, SymbolRanges(function, given), skipped, seed)
+            ]
             for name, function in functions.items()
         }
         self.skipped, self.peak_bytes = skipped, 0
         if parts := [each.part for found in stretches.values() for each in found]:
             tuned = tune_in_memory("relax", parts, self._setup, budget, skipped, True)
-            self.skipped = skipped + [
-                f"{t.workload.label}: {t.untuned}" for t in tuned.tasks if t.untuned
-            ]
+            untuned = [(t.workload.general or t.workload, t.untuned) for t in tuned.tasks]
+            lines = {each.spec: f"{each.label}: {reason}" for each, reason in untuned if reason}
+            self.skipped = [*skipped, *lines.values()]
             self.peak_bytes = tuned.assembly.peak_bytes(self._setup.target.cores)
             emitter = Emitter(module, parts, tuned)
             for name, function in functions.items():
@@ -89,26 +86,17 @@ def _is_a_kernel(function: Tir) -> bool:
 
 
 def _stretches(
-    module: Tir, name: str, function: Tir, skipped: list[str], seed: int
-) -> Iterator[_Stretch]:
-    """The function's stretches that can be tuned. No stretch crosses the end of a block."""
+    module: Tir, name: str, ranges: SymbolRanges, skipped: list[str], seed: int
+) -> Iterator[Stretch]:
+    """A function's stretches that can be tuned. No stretch crosses the end of a block."""
+    function = module[name]
     for block in function.body.blocks:
-        lowering, taken, inputs = Lowering(module), list[Tir](), list[Tir]()
+        lowering, taken = Lowering(module, ranges), list[Tir]()
         for binding in [*block.bindings, None]:
+            before = lowering.builder.ranges
             if binding is not None:
-                needed = [
-                    v for v in relax.analysis.free_vars(binding.value) if v not in lowering.meanings
-                ]
                 try:
-                    if not isinstance(binding, relax.VarBinding):
-                        raise UnsupportedError("it matches a shape as it runs")
-                    for variable in needed:
-                        tensor_of("", variable)
-                    lowering.inputs(needed)
-                    inputs += needed
-                    lowering.bind(binding, binding.var.name)
-                    if not _holds_tensors(binding.var.ty):
-                        raise UnsupportedError("its result is not a tensor of a fixed shape")
+                    lowering.bind(binding)
                     taken.append(binding)
                     continue
                 except UnsupportedError as reason:
@@ -116,29 +104,26 @@ def _stretches(
                         what = getattr(getattr(binding.value, "op", None), "name", "a call")
                         skipped.append(f"{binding.var.name} in {name} ({what}): {reason}")
             if any(isinstance(each.value, tvm.ir.Call) for each in taken):
-                yield from _finished(module, function, lowering, taken, inputs, seed)
-            lowering, taken, inputs = Lowering(module), [], []
-
-
-def _holds_tensors(kind: Tir) -> bool:
-    if isinstance(kind, relax.TupleType):
-        return all(map(_holds_tensors, kind.fields))
-    sizes = getattr(getattr(kind, "shape", None), "values", None)
-    return sizes is not None and all(is_number(size) and int(size) for size in sizes)
+                if lowering.builder.ranges != before:  # What was refused must leave no trace.
+                    lowering = Lowering(module, ranges)
+                    for each in taken:
+                        lowering.bind(each)
+                yield from _finished(module, function, lowering, taken, seed)
+            lowering, taken = Lowering(module, ranges), []
 
 
 def _finished(
-    module: Tir, function: Tir, lowering: Lowering, taken: list[Tir], inputs: list[Tir], seed: int
-) -> Iterator[_Stretch]:
+    module: Tir, function: Tir, lowering: Lowering, taken: list[Tir], seed: int
+) -> Iterator[Stretch]:
     own = {binding.var for binding in taken}
     later = [b.value for b in bindings_of(function) if b.var not in own] + [function.body.body]
     used = {variable for value in later for variable in relax.analysis.free_vars(value)}
     if outputs := [binding.var for binding in taken if binding.var in used]:
-        original = original_of(module, lowering, taken, inputs, outputs, seed)
-        yield _Stretch(taken, inputs, outputs, Subgraph.of(original))
+        part = Subgraph.of(original_of(module, lowering, taken, outputs, seed))
+        yield Stretch(taken, lowering.inputs, outputs, lowering.symbols, part)
 
 
-def _rewritten(function: Tir, stretches: Sequence[_Stretch], emitter: Emitter) -> Tir:
+def _rewritten(function: Tir, stretches: Sequence[Stretch], emitter: Emitter) -> Tir:
     """The function with its stretches replaced. Variables that are used later are bound again."""
     last = {each.bindings[-1].var: each for each in stretches}
     replaced = {binding.var for each in stretches for binding in each.bindings}
@@ -147,7 +132,7 @@ def _rewritten(function: Tir, stretches: Sequence[_Stretch], emitter: Emitter) -
         bindings, local = [], isinstance(block, relax.DataflowBlock)
         for binding in block.bindings:
             if stretch := last.get(binding.var):
-                bindings += emitter.bindings(stretch.part, stretch.inputs, stretch.outputs, local)
+                bindings += emitter.bindings(stretch, local)
             elif binding.var not in replaced:
                 bindings.append(binding)
         blocks.append(type(block)(bindings))

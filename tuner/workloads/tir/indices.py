@@ -4,19 +4,18 @@ from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.sym import Analyzer
 from tvm_ffi import structural_map
 
 from nltsp.codegen.cpu.strays import clamped, is_marked, marked
 from nltsp.codegen.tir_nodes import Tir, descendants, find, is_load
 from nltsp.errors import InputError
-from tuner.workloads.tir.irregular import Survey
+from tuner.workloads.tir.irregular import Survey, analyzer_for, is_within
 from tuner.workloads.tir.statements import fresh_name
 
 
 def with_marked_indices(func: Tir) -> Tir:
     """The function with its data-dependent indices marked, except those proved to be in range."""
-    analyzer, from_data = Analyzer(), set[Tir]()
+    analyzer, from_data = analyzer_for(func), set[Tir]()
 
     def reads_data(node: Tir) -> bool:
         return any(is_load(part) or part in from_data for part in descendants(node))
@@ -32,9 +31,8 @@ def with_marked_indices(func: Tir) -> Tir:
 
     def checked(buffer: Tir, indices: Any) -> list[Tir]:
         found, name = [], fresh_name(buffer.name, set())
-        for index, extent in zip(indices, map(int, buffer.shape), strict=True):
-            bounds = analyzer.const_int_bound(index)
-            is_safe = not reads_data(index) or 0 <= bounds.min_value <= bounds.max_value < extent
+        for index, extent in zip(indices, buffer.shape, strict=True):
+            is_safe = not reads_data(index) or is_within(index, extent, analyzer)
             found.append(index if is_safe else marked(index, extent, name))
         return found
 

@@ -1,4 +1,4 @@
-"""Tell the inputs of any static `PrimFunc` from its outputs, and find what makes it unsafe."""
+"""Tell the inputs of any `PrimFunc` from its outputs, and find what makes it unsafe."""
 
 from __future__ import annotations
 
@@ -24,10 +24,12 @@ from nltsp.codegen.tir_nodes import (
     operands,
     operation,
 )
+from nltsp.codegen.tir_sizes import arrays_taken, shape_in, size_in, sizes_taken
 from nltsp.cost.tir_reader import evaluate
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
 from nltsp.ir.program import Signature
+from nltsp.ir.sizes import is_sure, varies
 from nltsp.ir.values.nodes import Buffer
 from tuner.workloads.tir.statements import fresh_name
 
@@ -66,7 +68,7 @@ class Survey:
 
         A parameter is an input unless it is surely overwritten first.
         """
-        params, taken = list(self._func.params), set[str]()
+        params, taken = arrays_taken(self._func), set[str]()
         reads, writes, cleared = [], [], []
         for at, param in enumerate(params):
             own = [access for access in self._accesses if access.buffer.same_as(param)]
@@ -79,7 +81,7 @@ class Survey:
                 cleared.append(at)
         inputs, outputs = (
             tuple(
-                Buffer.of(fresh_name(p.name, taken), DType(str(p.dtype)), *map(int, p.shape))
+                Buffer.of(fresh_name(p.name, taken), DType(str(p.dtype)), *shape_in(p))
                 for p in map(params.__getitem__, positions)
             )
             for positions in (reads, writes)
@@ -90,10 +92,8 @@ class Survey:
         """The name of a buffer that is indexed by data with no proven bounds, or None."""
         for access in self._accesses:
             for index, extent in zip(access.indices, access.buffer.shape, strict=True):
-                if self._reads_data(index):
-                    bounds = self._analyzer(access).const_int_bound(index)
-                    if bounds.min_value < 0 or bounds.max_value >= int(extent):
-                        return str(access.buffer.name)
+                if self._reads_data(index) and not is_within(index, extent, self._analyzer(access)):
+                    return str(access.buffer.name)
         return None
 
     def divides_by_data(self) -> bool:
@@ -102,7 +102,8 @@ class Survey:
 
     def _cover(self, stores: list[_TirAccess]) -> bool:
         """Whether the stores that do not depend on data reach every element between them."""
-        shape = tuple(map(int, stores[0].buffer.shape))
+        if varies(*(shape := shape_in(stores[0].buffer))):
+            return False
         written = np.zeros(shape, bool)
         for store in stores:
             extents = [f.extent for f in store.loops]
@@ -136,7 +137,7 @@ class Survey:
         )
 
     def _analyzer(self, access: _TirAccess) -> Analyzer:
-        analyzer = Analyzer()
+        analyzer = analyzer_for(self._func)
         for loop in access.loops:
             analyzer.bind(loop.loop_var, tvm.ir.Range.from_min_extent(loop.min, loop.extent))
         for var, value in self._bound.items():
@@ -179,15 +180,33 @@ class Survey:
             )
 
 
+def analyzer_for(func: Tir) -> Analyzer:
+    """An analyzer which knows that each of the function's dimensions is at least 1."""
+    analyzer = Analyzer()
+    for size in sizes_taken(func).values():
+        analyzer.bind(size, tvm.ir.Range(*(tirx.IntImm("int64", end) for end in (1, 1 << 31))))
+    return analyzer
+
+
+def is_within(index: Tir, extent: Tir, analyzer: Analyzer) -> bool:
+    """Whether an index can be shown to be from 0 to below the extent."""
+    bounds = analyzer.const_int_bound(index)
+    is_below = bounds.max_value < analyzer.const_int_bound(extent).min_value
+    if not (is_below or is_number(extent)):
+        is_below = analyzer.can_prove(index.astype("int64") < extent.astype("int64"))
+    return bool(bounds.min_value >= 0 and is_below)
+
+
 def _fills(store: _TirAccess) -> bool:
     """Whether the store is sure to write every element of its buffer."""
-    free = {f.loop_var: f for f in store.loops if is_number(f.min) and is_number(f.extent)}
-    if len(free) < len(store.loops) or any(int(f.extent) < 1 or f.step for f in store.loops):
+    free = {f.loop_var: f for f in store.loops if is_number(f.min) and not f.step}
+    counts = (size_in(f.extent) or 0 for f in store.loops)
+    if len(free) < len(store.loops) or not all(is_sure(count - 1) for count in counts):
         return False
-    for index, extent in zip(store.indices, store.buffer.shape, strict=True):
+    for index, extent in zip(store.indices, shape_in(store.buffer), strict=True):
         loop = free.pop(index, None)
-        whole = loop is not None and (int(loop.min), int(loop.extent)) == (0, int(extent))
-        if not whole and int(extent) > 1:
+        whole = loop is not None and (int(loop.min), size_in(loop.extent)) == (0, extent)
+        if not whole and extent != 1:
             return False
 
     def holds_once(node: Tir | None) -> bool:

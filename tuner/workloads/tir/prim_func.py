@@ -1,6 +1,8 @@
 """A user's own `PrimFunc` as a workload, with the unscheduled function as its reference."""
 
 import hashlib
+from dataclasses import replace
+from functools import partial
 from math import isqrt, prod
 
 import tvm
@@ -14,13 +16,16 @@ from nltsp.cost.tir_reader import read_tree
 from nltsp.errors import InputError, byte_size
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
+from nltsp.ir.sizes import Point, is_sure, value_at
 from nltsp.ir.values.queries import may_trap
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.input_sizes import InputSizes
+from nltsp.runtime.ranges import NO_RANGES, Ranges, Requirement
 from nltsp.schedule.patterns import operations
 from tuner.workloads.tir.indices import with_marked_indices
 from tuner.workloads.tir.irregular import Survey
 from tuner.workloads.tir.naming import naming_text
-from tuner.workloads.tir.reader import check_static, constants, import_algorithm
+from tuner.workloads.tir.reader import check_parameters, constants, import_algorithm
 from tuner.workloads.tir.statements import IrregularError
 from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.tir.wide_sums import with_wide_sums
@@ -28,10 +33,16 @@ from tuner.workloads.workload import Irregular, Workload, held_buffers, needed_b
 
 
 def from_prim_func(
-    func: Tir, memory_bytes: int | None = None, has_examples: bool = False
+    func: Tir,
+    memory_bytes: int | None = None,
+    has_examples: bool = False,
+    ranges: Ranges = NO_RANGES,
 ) -> Workload:
-    """The workload of a `PrimFunc`, or of an `IRModule` that holds exactly one."""
-    func = _checked(func)
+    """The workload of a `PrimFunc`, or of an `IRModule` that holds exactly one.
+
+    `ranges` has the dimensions that the function takes.
+    """
+    check_parameters(func := only_function(func).with_attr("global_symbol", "main"))
     definition: Algorithm | Irregular
     try:
         definition, signature = import_algorithm(func)
@@ -40,6 +51,13 @@ def from_prim_func(
         positive = any(may_trap(stage.value) for stage in definition.stages)
         func = with_wide_sums(func)
     except IrregularError as reason:
+        if ranges:
+            fixed = ",".join(f"{each.name}={each.most}" for each in ranges.each)
+            raise InputError(
+                f"this PrimFunc cannot be tuned for a range of sizes, because {reason}. Only "
+                "elementwise stages and reductions can. Give one size for each symbol, as with "
+                f"input_shape='{fixed}'."
+            ) from None
         tree, survey = read_tree(func), Survey(func)
         signature = survey.signature()
         identity, positive = func.script(show_meta=True), survey.divides_by_data()
@@ -59,8 +77,10 @@ def from_prim_func(
         raise InputError(
             "this PrimFunc writes none of its parameters, so there is nothing to tune."
         )
-    if memory_bytes is not None and (needed := needed_bytes(definition)) > memory_bytes:
-        largest = Tensor.of(max(held_buffers(definition), key=lambda b: int(b.size)))
+    top = {each.name: each.most for each in ranges.each}
+    held = definition.at(top) if ranges and isinstance(definition, Algorithm) else definition
+    if memory_bytes is not None and (needed := needed_bytes(held)) > memory_bytes:
+        largest = Tensor.of(max(held_buffers(held), key=lambda b: int(b.size)))
         raise InputError(
             f"{largest.name}={largest.shape}: the arrays need {byte_size(needed)}, and "
             f"{byte_size(memory_bytes)} of memory is free. Tune a smaller size."
@@ -68,21 +88,23 @@ def from_prim_func(
     problem = Problem(
         tuple(map(Tensor.of, signature.inputs)),
         tuple(map(Tensor.of, signature.outputs)),
-        max(flops, 1),
+        flops or 1,
         UnscheduledReference.of(func, signature, flops, isinstance(definition, Irregular)),
         positive=positive,
         precision=_precision(func),
         kinds=() if has_examples and isinstance(definition, Irregular) else _kinds(func),
-        integer_bound=_integer_bound(func, signature, flops),
+        integer_bound=_integer_bound(func, signature.at(top), value_at(flops, top)),
         as_written=UnscheduledReference.as_written(func, signature, flops),
     )
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    return Workload.of(
-        f"prim_func:{fingerprint}", f"prim_func-{fingerprint[:8]}", definition, problem
-    )
+    names = f"prim_func:{fingerprint}", f"prim_func-{fingerprint[:8]}"
+    if ranges and isinstance(definition, Algorithm):
+        return _general(*names, definition, problem, ranges)
+    return Workload.of(*names, definition, problem)
 
 
-def _checked(func: Tir) -> Tir:
+def only_function(func: Tir) -> Tir:
+    """A `PrimFunc` itself, or the only one of a module."""
     if isinstance(func, tvm.IRModule) and len(func.functions) == 1:
         (func,) = func.functions.values()
     if not isinstance(func, tirx.PrimFunc):
@@ -90,8 +112,44 @@ def _checked(func: Tir) -> Tir:
             f"a {type(func).__name__} cannot be tuned. "
             "Pass one PrimFunc, such as te.create_prim_func makes."
         )
-    check_static(func)
-    return func.with_attr("global_symbol", "main")
+    return func
+
+
+def _general(
+    spec: str, label: str, algorithm: Algorithm, problem: Problem, ranges: Ranges
+) -> Workload:
+    """The workload for any sizes. It has the references of all sizes, which `_at` specialises."""
+    # Weights are packed once, for one shape. If their shape varies, they are inputs like any other.
+    if any(b.size.names for b in algorithm.inputs if b.name in algorithm.constants):
+        algorithm = replace(algorithm, constants=frozenset())
+    extents = [(t.name, extent) for t in problem.inputs for extent in t.shape]
+    extents += [(s.name, axis.extent) for s in algorithm.stages for axis in s.axes + s.reduce]
+    for name, extent in (pair for pair in extents if not is_sure(pair[1] - 1)):
+        ranges = ranges.requiring(Requirement(extent - 1, False, f"{name} would be empty"))
+    try:
+        InputSizes(problem.inputs, ranges)
+    except ValueError as error:
+        raise InputError(f"{ranges} is impossible, because {error}. Give one size.") from error
+    if not ranges.points:
+        raise InputError(f"an array is empty at every size in {ranges}. Give larger sizes.")
+    ends = "".join(f"-{each.least}to{each.most}" for each in ranges.each)
+    whole = Workload.of(f"{spec},{ranges}", label + ends, algorithm, problem)
+    return replace(whole, sized=partial(_at, spec, label, algorithm, problem), ranges=ranges)
+
+
+def _at(spec: str, label: str, algorithm: Algorithm, problem: Problem, point: Point) -> Workload:
+    assert isinstance(problem.reference, UnscheduledReference)
+    assert isinstance(problem.as_written, UnscheduledReference)
+    fixed = replace(
+        problem,
+        inputs=tuple(tensor.at(point) for tensor in problem.inputs),
+        outputs=tuple(tensor.at(point) for tensor in problem.outputs),
+        flops=value_at(problem.flops, point),
+        reference=problem.reference.at(point),
+        as_written=problem.as_written.at(point),
+    )
+    sizes = "".join(f",{name}={size}" for name, size in point.items())
+    return Workload.of(spec + sizes, label, algorithm.at(point), fixed)
 
 
 def _kinds(func: Tir) -> tuple[InputKind, ...]:
@@ -116,7 +174,7 @@ def _integer_bound(func: Tir, signature: Signature, flops: int) -> int | None:
     is_wide = any(b.dtype in ("int32", "int64") for b in signature.inputs)
     if not is_wide or not any(map(reads_data, find(func.body, tirx.Add, tirx.Sub, tirx.Mul))):
         return None
-    return max(isqrt(2**31 // (flops // int(signature.outputs[0].size) + 1)), 7)
+    return max(isqrt(2**31 // (flops // max(int(signature.outputs[0].size), 1) + 1)), 7)
 
 
 def _precision(func: Tir) -> str:

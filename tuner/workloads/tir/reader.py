@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from itertools import filterfalse
 
 import tvm
 from tvm import tirx
@@ -18,12 +19,14 @@ from nltsp.codegen.tir_nodes import (
     operation,
     reads_data,
 )
+from nltsp.codegen.tir_sizes import arrays_taken, is_dimension, shape_in, size_in
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.index import Index
 from nltsp.ir.operators import COMBINERS, OPERATIONS, Trait
 from nltsp.ir.program import Signature
+from nltsp.ir.sizes import is_sure
 from nltsp.ir.validate import algorithm_faults
 from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Load, Select, Value, apply, cast
 from nltsp.ir.values.rewriting import substitute
@@ -43,7 +46,7 @@ def import_algorithm(func: Tir) -> tuple[Algorithm, Signature]:
     A parameter that is read before it is written is an input, and one that is written is an output.
     A sum with no initial value starts from zero, as in a zeroed output.
     """
-    importer = _Importer(list(func.params))
+    importer = _Importer(arrays_taken(func))
     for statement in with_inits(list(statements_of(func.body, (), {}))):
         importer.add(statement)
     params, stages = importer.params, importer.stages
@@ -65,8 +68,8 @@ def constants(func: Tir, signature: Signature) -> frozenset[str]:
     return frozenset(buffer.name for at, buffer in pairs if at in marked)
 
 
-def check_static(func: Tir) -> None:
-    for param in func.params:
+def check_parameters(func: Tir) -> None:
+    for param in filterfalse(is_dimension, func.params):
         if not tirx.is_buffer_var(param):
             raise InputError(
                 f"the parameter {param.name} is not a buffer. "
@@ -77,12 +80,12 @@ def check_static(func: Tir) -> None:
 
 def _check_buffer(buffer: Tir) -> None:
     for at, extent in enumerate(buffer.shape):
-        if not is_number(extent):
+        if (size := size_in(extent)) is None:
             raise InputError(
                 f"dimension {at} of {buffer.name} is symbolic ({extent}). "
                 "Give it a fixed size, with PrimFunc.specialize for example."
             )
-        if int(extent) < 1:
+        if is_sure(-size):
             raise InputError(
                 f"dimension {at} of {buffer.name} is empty, so there is nothing to tune."
             )
@@ -159,7 +162,7 @@ class _Importer:
 
     def _buffer(self, buffer: Tir) -> Buffer:
         return Buffer.of(
-            fresh_name(buffer.name, self._taken), DType(str(buffer.dtype)), *map(int, buffer.shape)
+            fresh_name(buffer.name, self._taken), DType(str(buffer.dtype)), *shape_in(buffer)
         )
 
     def _load(self, node: Tir, scope: TirScope) -> Load:

@@ -11,8 +11,10 @@ import tvm
 from tvm import s_tir, tirx
 
 from nltsp.codegen.tir_nodes import Tir, find, is_number, operands, operation
+from nltsp.codegen.tir_sizes import shape_in, size_in
 from nltsp.ir.algorithm import Axis
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import is_sure
 
 
 class IrregularError(Exception):
@@ -36,9 +38,9 @@ def statements_of(
             yield from statements_of(child, loops, bindings)
     elif isinstance(node, tirx.For):
         name = node.loop_var.name
-        if not (is_number(node.min) and is_number(node.extent)):
+        if not is_number(node.min) or (extent := size_in(node.extent)) is None:
             raise IrregularError(f"the loop {name} has no fixed extent")
-        if int(node.min) or int(node.extent) < 1 or (node.step is not None and int(node.step) != 1):
+        if int(node.min) or is_sure(-extent) or (node.step is not None and int(node.step) != 1):
             raise IrregularError(f"the loop {name} does not count up from 0 in ones")
         yield from statements_of(node.body, (*loops, node), bindings)
     elif isinstance(node, s_tir.SBlockRealize):
@@ -123,7 +125,8 @@ class TirScope:
     def __init__(self, statement: TirStatement) -> None:
         self._statement, taken = statement, set[str]()
         self.axes = [
-            Axis(fresh_name(f.loop_var.name, taken), int(f.extent)) for f in statement.loops
+            Axis(fresh_name(f.loop_var.name, taken), size_in(f.extent) or 0)
+            for f in statement.loops
         ]
         self._vars = {f.loop_var: a.var for f, a in zip(statement.loops, self.axes, strict=True)}
 
@@ -131,9 +134,9 @@ class TirScope:
         """An axis for each dimension written, if the statement fills its buffer plainly."""
         store, by_var, found = self._statement.store, {axis.var: axis for axis in self.axes}, []
         taken = {axis.name for axis in self.axes}
-        for index, extent in zip(self.indices(store.indices), store.buffer.shape, strict=True):
+        for index, extent in zip(self.indices(store.indices), shape_in(store.buffer), strict=True):
             axis = by_var.pop(index, None) if index.terms else Axis(fresh_name("u", taken), 1)
-            if axis is None or axis.extent != int(extent):
+            if axis is None or axis.extent != extent:
                 return None
             found.append(axis)
         return tuple(found)
@@ -142,8 +145,8 @@ class TirScope:
         return tuple(map(self.index, nodes))
 
     def index(self, node: Tir) -> Index:
-        if isinstance(node, tirx.IntImm):
-            return Index.of(node.value)
+        if (size := size_in(node)) is not None:
+            return Index.of(size)
         if isinstance(node, tvm.ir.Var) and node in self._vars:
             return self._vars[node]
         if isinstance(node, tvm.ir.Var) and node in self._statement.bindings:
@@ -152,9 +155,9 @@ class TirScope:
         match op, args:
             case "add" | "sub", (a, b):
                 return a + b if op == "add" else a - b
-            case "mul", (a, b) if not (a.names and b.names):
+            case "mul", (a, b) if a.is_invariant or b.is_invariant:
                 return a * b
-            case "floordiv" | "floormod", (a, b) if not b.names and int(b) > 0:
+            case "floordiv" | "floormod", (a, b) if b.is_invariant and is_sure(b - 1):
                 return a // b if op == "floordiv" else a % b
             case "min" | "max", (a, b):
                 return a.min(b) if op == "min" else -(-a).min(-b)

@@ -15,9 +15,11 @@ from tvm_ffi import structural_map
 
 from measure.checks.compare import Expected
 from nltsp.codegen.tir_nodes import Tir, find, operation, truncates
+from nltsp.codegen.tir_sizes import function_at
 from nltsp.ir.chips.cpu import CHIPS, runnable_chips
 from nltsp.ir.dtype import DType
 from nltsp.ir.program import Signature
+from nltsp.ir.sizes import Point, value_at
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.reference import sample_rows
 
@@ -66,6 +68,11 @@ class UnscheduledReference:
 
         body = structural_map(func.body, [(tirx.Max, keeping_nans), (tirx.Min, keeping_nans)])
         return UnscheduledReference(tvm.ir.save_json(func.with_body(body)), signature, flops)
+
+    def at(self, point: Point) -> UnscheduledReference:
+        """The reference of a function that takes sizes, at these."""
+        text = tvm.ir.save_json(function_at(tvm.ir.load_json(self.function_json), point))
+        return UnscheduledReference(text, self.signature.at(point), value_at(self.flops, point))
 
     def __call__(self, inputs: Sequence[Array], rows: Array | None = None) -> list[Expected]:
         func, extra = tvm.ir.load_json(self.function_json), []
