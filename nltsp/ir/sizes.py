@@ -269,14 +269,15 @@ def formula(size: int, dimensions: Sequence[str]) -> str:
 def condition_of(margins: Iterable[int], spelled: Callable[[Index], str] | None = None) -> str:
     """That none of the margins is negative, as Python, such as `m >= 17 and m <= 90`."""
     spell = spelled or (lambda index: str(size_of(index)))
-    tests = []
+    tightest = dict[Index, int]()
     for index in map(Index.of, margins):
-        rest = index - index.offset
-        falls = rest.terms and rest.terms[0][1] < 0
-        tests += [
-            f"{spell(-rest)} <= {index.offset}" if falls else f"{spell(rest)} >= {-index.offset}"
-        ]
-    return " and ".join(tests)
+        unit = gcd(*(weight for monomial, weight in index.terms if monomial)) or 1
+        rest, offset = (index - index.offset).divided(Index.of(unit))[0], index.offset // unit
+        tightest[rest] = min(offset, tightest.get(rest, offset))
+    return " and ".join(
+        f"{spell(-rest)} <= {n}" if str(rest).startswith("-") else f"{spell(rest)} >= {-n}"
+        for rest, n in tightest.items()
+    )
 
 
 def from_formula(text: str, dimensions: Sequence[str]) -> int:

@@ -25,6 +25,7 @@ from tuner.search import scheduler
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.task import Task
+from tuner.session.ranges.buckets import bucket_of, bucket_winners
 from tuner.session.ranges.cover import Variant
 from tuner.session.ranges.operator import OperatorCover
 from tuner.session.session import Session
@@ -47,7 +48,8 @@ def take_results(setup: Setup, anchors: Sequence[Workload], logs: list[RecordLog
     known = {record.to_json() for record in logs[0].read()} if paths else set()
     specs = {each.spec for each in anchors}
     found = {record.to_json(): record for path in paths for record in RecordLog(path).read()}
-    new = [r for text, r in found.items() if text not in known and r.workload in specs]
+    new = [r for text, r in found.items() if text not in known]
+    new = [r for r in new if r.workload in specs or bucket_of(r, anchors[0])]
     # Records that name only a GPU's chip say too little for the store, the second log.
     for log, records in zip(logs, (new, [r for r in new if r.target.names_its_part]), strict=False):
         if records:
@@ -84,6 +86,8 @@ class _BundleTask(Task):
         wrong = [space.rebuild(r) for r in history.records if r.outcome.status is Status.WRONG]
         history.tried |= {candidate.key for candidate in wrong if candidate}
         self.begin(session.new_search(space, device, history))
+        self._earlier = bucket_winners(space, logs[0].useful()) if anchor.general else []
+        self.search.hint(self._earlier)
         self.search.hint(_best_estimated(space, logs, device.batch_size // 4))
         accelerator = setup.backend.accelerator
         is_opencl = accelerator and accelerator.route.runs_in_opencl
@@ -115,7 +119,7 @@ class _BundleTask(Task):
                 message = "None of %d candidates worked. One %s: %s"
                 logger.warning(message, len(failed), failed[-1].status, failed[-1].reason)
             guess = Outcome(Status.OK, Source.PREDICTED)
-            guesses = dict.fromkeys(history.hints + self.search.guesses(count))
+            guesses = dict.fromkeys(history.hints + self._earlier + self.search.guesses(count))
             best = [(each, history.record(each, guess)) for each in guesses][:count]
         if not best:
             target = self.search.space.target

@@ -26,6 +26,7 @@ from tuner.search.history import History
 from tuner.search.task import Task
 from tuner.session import bundles
 from tuner.session.folder import export, kept_export, open_logs, winners_of
+from tuner.session.ranges.buckets import bucket_winners
 from tuner.session.ranges.cover import Variant
 from tuner.session.ranges.operator import (
     OperatorCover,
@@ -50,8 +51,8 @@ _HURRIED_S, _EXPORT_S = 0.2, 0.2
 # However many tasks must be checked and exported, the search has the rest of the time.
 _MAX_CLOSING_SHARE = 0.6
 # For a range of sizes: the share of the budget after which the packing of the weights is settled,
-# and the time to check one anchor's winner at other sizes and to link it.
-_PACKING_SHARE, _COVERING_S = 0.35, 1.0
+# and the time to check one anchor's winner at other sizes, on a CPU and elsewhere.
+_PACKING_SHARE, _COVERING_S, _SLOW_COVERING_S = 0.35, 1.0, 3.0
 
 
 @dataclass(eq=False)
@@ -123,6 +124,7 @@ class KernelTask(Task):
         history = History(space, device.source, job.logs)
         self._plain = PlainSearch(space, session.ranker, device, history, setup.seed)
         self.search = session.new_search(space, device, history)
+        self.search.hint(bucket_winners(space, job.logs[0].useful()) if anchor.general else ())
         # The same folder again resumes. A new one gets what the store has, if that is enough.
         takes_stored = session.budget.is_default and not job.logs[0].path.stat().st_size
         self.stopped = _STORED if takes_stored and len(history.best(_TUNED)) == _TUNED else ""
@@ -272,7 +274,8 @@ def tune_kernels(
         if not (tasks := [task for job in searched for task in job.tasks]):
             return False
         stopped, left = _search(session, searched, epilogue_s), len(tasks)
-        end = session.budget.end - CHARTS_S - epilogue_s(tasks[-1].best_us) - _covering_s(searched)
+        end = session.budget.end - CHARTS_S - epilogue_s(tasks[-1].best_us)
+        end -= min(_covering_s(searched), max(end - time.monotonic(), 0) / 2)
         for job in searched:
             if stopped == INTERRUPTED and not any(task.best_us for task in job.tasks):
                 continue
@@ -310,7 +313,8 @@ def _open(session: Session, job: KernelJob) -> None:
 
 
 def _covering_s(jobs: Sequence[KernelJob]) -> float:
-    return _COVERING_S * sum(len(job.tasks) for job in jobs if job.workload.ranges)
+    each_s = _COVERING_S if jobs[0].setup.backend.linker else _SLOW_COVERING_S
+    return each_s * sum(len(job.tasks) for job in jobs if job.workload.ranges)
 
 
 def _search(

@@ -1,12 +1,14 @@
 """Operators with ranges in their SPEC, on every kind of target."""
 
 import json
+import shutil
 import subprocess
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import tuner
 from measure.checks.verify import Case
@@ -16,10 +18,11 @@ from measure.sources import source_of
 from measure.workers.job import write_job
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.chips.ascend import ascend_target
+from nltsp.ir.chips.cpu import runnable_chips
 from nltsp.outcome import Outcome, Source, Status, Verified
-from nltsp.records.log import RecordLog
 from tests.support.gpus import target_of
 from tests.support.programs import random_candidates
+from tests.support.runs import SAMPLES, normal, records
 from tuner.backends.space import Space
 from tuner.session import kernels
 from tuner.session.ranges.cover import Variant
@@ -90,10 +93,10 @@ def test_a_kernel_takes_any_number_of_rows_and_its_folder_resumes(builds, every_
     assert (len(plan["calls"]), len(plan["setup"])) == (2, 1)
     assert "T.Buffer" in kernel.mod.script()
 
-    tried = len([*RecordLog(Path("run/records.jsonl")).read()])
+    tried = len(records("run"))
     for out, store in (("run", None), ("other", "store")):
         assert_right(tuner.autotune(ROWS, trials=0, out=out, store=store), workload, m=7)
-    assert len([*RecordLog(Path("run/records.jsonl")).read()]) == tried == 6
+    assert len(records("run")) == tried == 6
 
 
 def test_weights_whose_shape_varies_are_plain_inputs(builds):
@@ -112,7 +115,7 @@ def test_a_kernel_that_is_wrong_at_another_size_is_not_exported(builds, monkeypa
     with pytest.raises(TuningError, match="at m=1, it is wrong"):
         tuner.autotune("matmul:m=4..8,n=8,k=8", trials=1, out="run", store=None)
     assert not Path("run/kernel.json").exists()
-    assert [*RecordLog(Path("run/records.jsonl")).read()][-1].outcome.status is Status.WRONG
+    assert records("run")[-1].outcome.status is Status.WRONG
 
 
 def test_winograd_keeps_a_nan_in_its_window_at_every_size(builds, monkeypatch):
@@ -139,6 +142,37 @@ def test_any_axis_may_vary_on_the_cpu(spec, builds):
     kernel, workload = tuner.autotune(spec, trials=0, out="run", store=None), parse_spec(spec)
     for point in workload.ranges.sample(6):
         assert_right(kernel, workload, **point)
+
+
+def test_the_sample_of_a_kernel_with_ranges_loads():
+    if "sse4" not in runnable_chips():
+        pytest.skip("the sample is for x86-64")
+    kernel, x, w = tuner.load(SAMPLES / "kernel-2-ranges"), normal(11, 5), normal(5, 6)
+    assert kernel.ranges == {"m": range(1, 9)}
+    np.testing.assert_allclose(kernel.prepare(w)(x), x @ w, atol=1e-5)
+
+
+def test_the_winners_of_a_released_runs_buckets_are_taken_up():
+    shutil.copytree(SAMPLES / "kernel-1-buckets", "run")
+    assert tuner.load("run").source == "predicted"
+    kernel = tuner.autotune(
+        "matmul:m=10..40,n=48,k=80", "ascend:910B3", trials=0, out="run", store=None
+    )
+    fastest = min(records("run"), key=lambda record: record.latency_us)
+    assert kernel.ranges == {"m": range(10, 41)}
+    assert (
+        json.loads(Path("run/kernel.json").read_text())["record"]["decisions"].items()
+        >= fastest.decisions.items()
+    )
+
+
+def test_a_network_with_ranges_is_refused_where_it_is_not_linked():
+    model = torch.export.export(
+        torch.nn.ReLU(), (torch.ones(4, 8),), dynamic_shapes=({0: torch.export.Dim("rows", max=9)},)
+    )
+    torch.export.save(model, "model.pt2")
+    with pytest.raises(InputError, match="a network takes ranges on the CPU only"):
+        tuner.autotune("model.pt2", "cuda", trials=0, out="run", store=None)
 
 
 def programs_at_check_sizes(spec, target):

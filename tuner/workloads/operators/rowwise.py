@@ -74,7 +74,10 @@ def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
     share, epsilon = _share(n, element.dtype), Const(_EPSILON, element.dtype)
-    if element.dtype == dtype:
+    if varies(n):
+        # A very short row may spread less than its mean is rounded by, so the mean is never formed.
+        element = apply("sub", element, wide(x.at(row.var, 0)))
+    if element.dtype == dtype and not varies(n):
         # The sum's type is no wider than the data's, so it adds distances from the first element.
         first = x.at(row.var, 0)
         total = Stage.of("total", (row,), apply("sub", element, first), (column,))
