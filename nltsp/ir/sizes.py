@@ -148,6 +148,12 @@ def planned(size: int) -> int:
     return _LONG if isinstance(size, Size) else size
 
 
+def count_and_unit(size: int) -> tuple[int, int]:
+    """The size as the greatest whole number that goes into it at all sizes, times the rest."""
+    count = gcd(*(weight for _, weight in Index.of(size).terms))
+    return count, size // count if count else 1
+
+
 def least(first: int, *others: int) -> int:
     """`min` for sizes."""
     for other in others:

@@ -99,15 +99,16 @@ class Ranges:
 
     def values(self, size: int) -> Number:
         """The size at each of the `points`, as an array."""
-        columns: dict[Factor, Number] = {
-            SIZE_MARK + name: np.array([point[name] for point in self.points], object)
-            for name in self.names
-        }
-        return np.broadcast_to(Index.of(size).evaluate(columns), len(self.points)).astype(float)
+        return np.broadcast_to(Index.of(size).evaluate(self._known), len(self.points)).astype(float)
 
     def largest(self, size: int) -> int:
         """The most that a size is within the ranges."""
         return int(self.values(size).max()) if varies(size) else size
+
+    @cached_property
+    def _known(self) -> dict[Factor, Number]:
+        """The dimensions at the `points`, and each quotient of them that has been worked out."""
+        return {SIZE_MARK + n: np.array([p[n] for p in self.points], object) for n in self.names}
 
     @cached_property
     def _columns(self) -> dict[Factor, Number]:

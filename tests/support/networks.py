@@ -13,6 +13,7 @@ from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Opaque
 from tuner.importers.files import read_network
 from tuner.session.memory.layout import ArenaLayout
+from tuner.session.memory.stacking import StackedLayout
 from tuner.session.network.part import Subgraph
 from tuner.workloads.workload import Irregular
 
@@ -52,12 +53,27 @@ def residual_block():
     )
 
 
+def attention():
+    """Four heads over `b` rows of `n` tokens."""
+    heads = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose<perm={1}>({0}2) "
+    orders = {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1], "v": [0, 2, 1, 3]}
+    body = "".join(heads.format(*pair) for pair in orders.items())
+    body += """s = MatMul(q, k) p = Softmax(s) o = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(o)
+        r = Reshape(t, merge) u = MatMul(r, wo) y = Add(u, x)"""
+    weights = {f"w{name}": np.roll(normal(32, 32), at) / 6 for at, name in enumerate("qkvo")}
+    text = f"(float[b,n,32] x) => (float[] y) {{ {body} }}"
+    return model_of(text, split=[0, 0, 4, 8], merge=[0, 0, 32], **weights)
+
+
 def part_of(path, input_shape=None):
     return Subgraph.of(read_network(Path(path), input_shape, None, 0, 1))
 
 
-def random_network(seed):
-    """Convolutions, pools, resampling, joins and elementwise work, each on some recent map."""
+def random_network(seed, open_axes=""):
+    """Convolutions, pools, resampling, joins and elementwise work, each on some recent map.
+
+    Of its input's axes `b`, `h` and `w`, the `open_axes` are symbols.
+    """
     rng = np.random.default_rng(seed)
     batch, side = int(rng.choice([1, 1, 2])), int(rng.integers(9, 21))
     maps, lines, weights = [("x", 8, side)], [], {"twice": [1.0, 1, 2, 2]}
@@ -99,13 +115,16 @@ def random_network(seed):
             lines += [f"{y} = {pick('Tanh', 'Softmax<axis=1>', 'Softmax<axis=3>')}({x})"]
         maps.append((y, channels, size))
     outputs = ", ".join(f"float[] {name}" for name in {maps[-1][0]: 0, pick(*maps[1:])[0]: 0})
-    text = f"(float[{batch},8,{side},{side}] x) => ({outputs}) {{ {' '.join(lines)} }}"
+    b, h, w = (k if k in open_axes else n for k, n in zip("bhw", (batch, side, side), strict=True))
+    text = f"(float[{b},8,{h},{w}] x) => ({outputs}) {{ {' '.join(lines)} }}"
     return model_of(text, **weights)
 
 
-def assert_layers_are_right(part, limit=1e-5):
+def assert_layers_are_right(part, limit=1e-5, point=None):
     """They run in the memory that is planned for them, which starts as NaNs."""
     layout = ArenaLayout(part, [0] * len(part.layers))
+    if part.ranges:
+        layout, part = StackedLayout.of(part, layout).at(point), part.at(point, runs_original=True)
     outputs, arena = [t.empty() for t in part.outputs.values()], layout.arena.empty()
     tensors = [layout.arena, *part.inputs.values(), *part.outputs.values()]
     arrays = [arena, *map(np.copy, part.examples), *outputs]

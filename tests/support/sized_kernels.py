@@ -26,13 +26,14 @@ def guarded(tensor, at_the_end):
 
 
 def noise(problem, rng):
-    """Inputs for a problem. Its integers are small enough to index any table."""
-    return [
-        (rng.standard_normal(t.shape) if t.dtype.is_float else rng.integers(0, 2, t.shape) * 3)
-        .astype("f4")
-        .astype(t.dtype.numpy)
-        for t in problem.inputs
-    ]
+    """Inputs for a problem. Floats lean to one sign, so that few sums are near zero."""
+
+    def drawn(tensor):
+        if tensor.dtype.is_float:
+            return np.asarray(rng.uniform(-0.1, 1, tensor.shape) * rng.choice([1, -1]), "f4")
+        return rng.integers(0, 2, tensor.shape) * 3
+
+    return [drawn(tensor).astype(tensor.dtype.numpy) for tensor in problem.inputs]
 
 
 class SizedKernels:

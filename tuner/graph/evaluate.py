@@ -184,7 +184,7 @@ class _Grid:
         every, kept = range(len(self._shape)), len(stage.axes)
         if _is_product(stage):
             arrays = [self.values(operand)[0] for operand in factors(stage)]
-            labels = [[at for at in every if array.shape[at] > 1] for array in arrays]
+            labels = [[at for at in every if array.shape[at] != 1] for array in arrays]
             left = [at for at in range(kept) if at in labels[0] + labels[1]]
             (a, b), (i, j) = map(np.squeeze, arrays), labels
             total = np.einsum(a, i, b, j, left, optimize=True)

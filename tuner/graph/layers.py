@@ -45,6 +45,11 @@ class Layer:
     offsets: Mapping[str, int] = field(default_factory=dict)
     sizes: Point = field(default_factory=dict)
 
+    @property
+    def kind(self) -> tuple[str | int, ...]:
+        """What is equal for layers that call one task at the same sizes."""
+        return self.task.spec, *self.sizes.values()
+
     def at(self, point: Point) -> "Layer":
         """The layer where the network's dimensions have these sizes."""
         sizes = {name: value_at(size, point) for name, size in self.sizes.items()}
@@ -96,13 +101,13 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
     buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
     arguments = tuple(given.values()), (stages[-1].buffer,)
     algorithm = Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=cold)
-    algorithm, sizes = _with_own_dimensions(algorithm)
+    algorithm, sizes = with_own_dimensions(algorithm)
     main = next((stage for stage in group if is_heavy(stage)), group[-1])
     buffers["y"] = group[-1].name
     return Layer(graph.label(main.name), task_of(algorithm), buffers, weights, sizes=sizes)
 
 
-def _with_own_dimensions(algorithm: Algorithm) -> tuple[Algorithm, Point]:
+def with_own_dimensions(algorithm: Algorithm) -> tuple[Algorithm, Point]:
     """The algorithm over dimensions `n0`, `n1` and so on, and what each is in the network's terms.
 
     So layers whose maps differ in size, as after a pool, may still be one task.

@@ -4,13 +4,14 @@ import math
 import random
 import time
 from dataclasses import replace
-from itertools import combinations, permutations
+from itertools import combinations, islice, permutations
 
 import numpy as np
 import pytest
 
 from nltsp import InputError
-from tests.support.networks import assert_layers_are_right, model_of, part_of, random_network, saved
+from nltsp.ir.sizes import dimension, indicator
+from tests.support.networks import assert_layers_are_right, attention, model_of, part_of, random_network, saved
 from tuner.backends.targets import resolve_target
 from tuner.graph.layers import is_move
 from tuner.graph.memory.arena import Lifetime, live_bytes, offsets
@@ -24,6 +25,7 @@ from tuner.graph.passes.fusion import DEPTH
 from tuner.graph.passes.sequence import after_passes, graph_passes
 from tuner.report.results import Arranged
 from tuner.session.memory.layout import ArenaLayout
+from tuner.session.memory.stacking import StackedLayout
 
 CPU = resolve_target("cpu", 1)
 MAP = "(float[1,8,32,32] x) => (float[] y)"
@@ -98,6 +100,52 @@ def test_random_networks_keep_their_results_under_any_passes_and_bands(seed):
         whole = ordered(Arranger(CPU).plain(graph, rng.choice([1, 2, DEPTH])))
         for arrangement in [whole, *[*banded(whole, math.inf)][-1:]]:
             assert_layers_are_right(arranged(part, arrangement), 1e-4)
+
+
+def with_ranges(seed):
+    """A random network with ranges, and sizes that it takes: the least, any, and one beyond."""
+    axes = ["b", "w", "bhw", "h"][seed % 4]
+    spans = {axis: "1..4" if axis == "b" else "9..24" for axis in axes}
+    part = part_of(saved(random_network(seed, axes)), spans)
+    beyond = ({axis: 5 if axis == "b" else size for axis in axes} for size in range(25, 60))
+    return part, [*part.ranges.sample(3)[::2], *islice(filter(part.ranges.allows, beyond), 1)]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(12))
+def test_passes_and_bands_for_the_top_of_a_range_hold_at_other_sizes(seed):
+    (part, points), rng = with_ranges(seed), random.Random(seed)
+    graph = after_passes(part.graph, [*rng.sample([*graph_passes()], 6), "fold"])
+    whole = ordered(Arranger(CPU).plain(graph, rng.choice([1, 2, DEPTH])))
+    small = arranged(part, [whole, *banded(whole, math.inf)][-1])
+    for point in points:
+        assert_layers_are_right(small, 1e-4, point)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_layout_for_any_size_has_no_overlap_and_is_as_small_as_the_packed_one(seed):
+    (part, points), rng = with_ranges(seed), random.Random(seed)
+    size = dimension(part.ranges.names[-1])
+    choices = [0, 640, 64 * size, 448 * size * size, 6400 * size * indicator(11 - size)]
+    packed = ArenaLayout(part, [rng.choice(choices) for _ in part.layers])
+    stacked = StackedLayout.of(part, packed)
+    assert part.ranges.largest(stacked.arena.size_bytes) <= packed.arena_bytes
+    for layout in map(stacked.at, [*points, dict.fromkeys(part.ranges.names, 1000)]):
+        spans = [(at, layout.lives[key]) for key, at in layout.offsets.items()]
+        assert all(at + life.size_bytes <= layout.arena.size_bytes for at, life in spans)
+        for (a, one), (b, other) in combinations(spans, 2):
+            together = one.first <= other.last and other.first <= one.last
+            assert not (together and max(a, b) < min(a + one.size_bytes, b + other.size_bytes))
+
+
+def test_attention_over_any_tokens_runs_head_by_head():
+    part = part_of(saved(attention()), "b=1..4,n=1..256")
+    whole = ordered(Arranger(CPU).plain(after_passes(part.graph), DEPTH))
+    *_, thinnest = banded(whole, math.inf)
+    small = arranged(part, thinnest)
+    assert ArenaLayout(small, [0] * len(small.layers)).arena_bytes < whole.peak_bytes / 2
+    for b, n in (1, 1), (2, 7), (5, 3):
+        assert_layers_are_right(small, point={"b": b, "n": n})
 
 
 @pytest.mark.parametrize("seed", [4, 6])

@@ -1,5 +1,6 @@
 """Views of buffers whose extents are symbols, and the small tensors that follow from sizes."""
 
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -36,7 +37,7 @@ def two_shapes(draw):
 
     def grouped(some):
         cuts = [0, *sorted(draw(st.lists(st.integers(0, len(some)), max_size=3))), len(some)]
-        return [prod(some[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+        return [prod(some[a:b]) for a, b in pairwise(cuts)]
 
     return grouped(factors), grouped(draw(st.just(factors) | st.permutations(factors)))
 

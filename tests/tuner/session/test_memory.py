@@ -10,17 +10,21 @@ from tvm import relax
 
 import tuner
 from nltsp import InputError, TuningError
+from nltsp.ir.sizes import value_at
 from nltsp.records.log import RecordLog
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.planning import plan_of
 from nltsp.schedule.sketch import Candidate
-from tests.support.networks import model_of, saved
+from scripts.data.sampling import drawn
+from tests.support.networks import attention, model_of, part_of, saved
 from tests.support.runs import normal, records, report_here
 from tuner.backends.space import Space
 from tuner.backends.targets import resolve_target
 from tuner.importers.onnx import evaluators
 from tuner.importers.relax.lowering import bindings_of
-from tuner.session.memory.rooms import MemoryLimit, scratch_bytes
+from tuner.session.memory.rooms import MemoryLimit, MemoryLimits, scratch_bytes
+from tuner.session.network.part import workloads_of
+from tuner.session.winograd.repair import with_a_repair
 from tuner.workloads.spec import parse_spec
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -82,6 +86,58 @@ def test_a_room_keeps_out_the_kernels_that_need_more():
         for candidate in (sketch.default, *legal):
             plan = plan_of(candidate.program)
             assert scratch_bytes(plan) <= 1000 and plan.stack_bytes <= 8000
+
+
+def assert_right_at(network, path, *shapes):
+    session = evaluators.session(path, 1)
+    for x in (normal(*shape) for shape in shapes):
+        np.testing.assert_allclose(network(x), session.run(None, {"x": x})[0], atol=1e-4)
+
+
+def test_with_ranges_the_least_that_is_named_holds_at_the_top(compiler):
+    options = OPTIONS | {"input_shape": "b=1..2,n=40..200", "objective": "memory", "trials": 0}
+    with pytest.raises(TuningError, match="nothing fits") as refusal:
+        tuner.autotune(path := saved(attention()), max_memory="100KiB", **options)
+    least = int(re.search(r"\((\d+) bytes", str(refusal.value))[1])
+    tuner.autotune(path, max_memory=least, **options)
+    network, scores_bytes = tuner.load("run"), 2 * 4 * 200 * 200 * 4
+    assert 0.9 * least < network.peak_bytes <= least < scores_bytes
+    assert_right_at(network, path, (1, 1, 32), (2, 200, 32), (3, 17, 32), (1, 333, 32))
+
+
+def small_network():
+    body = """(float[b,16,h,w] x) => (float[] y) {
+        a = Conv<pads=[1,1,1,1]>(x, f) r = Relu(a)
+        y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(r)
+    }"""
+    return saved(model_of(body, f=(32, 16, 3, 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("goal", [{"objective": "memory"}, {"max_memory": "1MiB"}])
+@pytest.mark.parametrize("sizes", ["b=1..4,h=32,w=32", "b=1..2,h=8..40,w=8..40"])
+def test_a_search_over_ranges_keeps_to_its_goal(compiler, goal, sizes):
+    options = OPTIONS | goal | {"trials": 30, "input_shape": sizes}
+    network = tuner.autotune(path := small_network(), **options)
+    assert network.peak_bytes <= 1 << 20
+    sides = [(32, 32)] * 3 if "h=32" in sizes else [(1, 2), (40, 40), (23, 57)]
+    assert_right_at(network, path, *((b, 16, *n) for b, n in zip((1, 2, 5), sides, strict=True)))
+
+
+@pytest.mark.parametrize("has_images", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_limit_holds_at_every_size_wherever_its_task_is_measured(has_images):
+    target, rng = resolve_target("cpu", 2), np.random.default_rng(0)
+    given = (small_network(), "b=1..2,h=8..70,w=8..70") if has_images else None
+    part = part_of(*given or (saved(attention()), "b=1..2,n=1..300"))
+    rooms = MemoryLimits([part], target)
+    limits, view = rooms.within(rooms.least_bytes + 50_000), part.at(part.ranges.points[0])
+    for task, _ in workloads_of([view]):
+        limit = limits[task.general.spec]
+        sizes = next(k.sizes for k in part.layers if k.task.spec == task.general.spec)
+        for candidate in drawn(limit.confined(with_a_repair(Space.of(task, target))), 12, rng):
+            plan = plan_of(candidate.program)
+            needs = scratch_bytes(plan), plan.stack_bytes
+            assert limit.holds(MemoryLimit(*(part.ranges.largest(value_at(n, sizes)) for n in needs)))
 
 
 @pytest.mark.parametrize(

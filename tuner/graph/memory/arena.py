@@ -51,7 +51,7 @@ def offsets(
     are placed first, each in the lowest gap that holds it. Each further attempt places earlier
     those that ended too high.
     """
-    neighbours = _neighbours(lifetimes)
+    neighbours = neighbours_of(lifetimes)
     sizes = {key: life.size_bytes for key, life in lifetimes.items()}
     steps = 1 + max((life.last for life in lifetimes.values()), default=0)
     least = max(
@@ -76,7 +76,7 @@ def offsets(
     return best
 
 
-def _neighbours(lifetimes: Mapping[_Key, Lifetime]) -> dict[_Key, list[_Key]]:
+def neighbours_of(lifetimes: Mapping[_Key, Lifetime]) -> dict[_Key, list[_Key]]:
     """For each buffer, the others whose lifetimes overlap its own."""
     found: dict[_Key, list[_Key]] = {}
     alive: list[_Key] = []

@@ -57,7 +57,7 @@ class Arranger:
             nodes = nodes_of(group)
             constants = frozenset(n for node in nodes for n in node.reads if n in graph.constants)
             if (unit := self._units.get(key := (group, constants))) is None:
-                unit = self._units[key] = Unit(group, constants, self._target)
+                unit = self._units[key] = Unit(group, constants, self._target, graph.ranges)
             units.append(unit)
         sizes = {name: size for unit in units for name, size in unit.sizes.items()}
         # A check's four bytes would keep every later part of the graph from splitting.
@@ -84,9 +84,27 @@ def ordered(plain: Arrangement) -> Arrangement:
 def banded(given: Arrangement, most_us: float) -> Iterator[Arrangement]:
     """Ever smaller arrangements with bands, for as long as they take at most `most_us`."""
     whole_us, peak_bytes = sum(unit.time_us for unit in given.units), given.peak_bytes
-    chains = Chains(given.units, given.flow, most_us - whole_us)
     passes = given.passes if given.chains else (*given.passes, "bands")
-    while peak_bytes and (found := chains.cheapest(int(_STEP * peak_bytes))):
-        peak_bytes, extra_us, chosen = found
-        time_us = whole_us + extra_us
-        yield replace(given, peak_bytes=peak_bytes, time_us=time_us, passes=passes, chains=chosen)
+    for order in dict.fromkeys([(*range(len(given.units)),), _unbroken(given.units)]):
+        units, flow = [given.units[at] for at in order], given.flow.reordered(order)
+        chains = Chains(units, flow, most_us - whole_us)
+        while peak_bytes and (found := chains.cheapest(int(_STEP * peak_bytes))):
+            peak_bytes, extra_us, chosen = found
+            time_us = whole_us + extra_us
+            yield Arrangement(given.graph, units, flow, peak_bytes, time_us, passes, chosen)
+
+
+def _unbroken(units: Sequence[Unit]) -> tuple[int, ...]:
+    """An order in which a unit that has no bands goes ahead of the chain that it would break.
+
+    Attention's values are such a unit, when only the heads have a fixed count.
+    """
+    order = list[int]()
+    for at, unit in enumerate(units):
+        place = len(order)
+        while place and not unit.cuts and (before := units[order[place - 1]]).cuts:
+            if not unit.call.reads.isdisjoint(before.call.writes):
+                break
+            place -= 1
+        order.insert(place, at)
+    return tuple(order)

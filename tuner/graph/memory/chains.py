@@ -24,7 +24,7 @@ _TILE_ROWS, _TAPS = 4, 3
 
 @dataclass(frozen=True)
 class BandWindow:
-    """The part of a buffer that each band holds: `length` elements of each slab, from `starts`.
+    """The part of a buffer that each band holds: `length` grains of each slab, from `starts`.
 
     What lies outside the slab must be set to `fill`, unless that is None.
     """
@@ -48,7 +48,7 @@ class BandWindow:
 
     @property
     def size_bytes(self) -> int:
-        return self.slabs * self.length * self.buffer.dtype.item_bytes
+        return self.length * self.span.grain_bytes
 
     def lies_within(self, band: int) -> bool:
         """Whether this band's window can be used in place in the buffer, with no copy."""
@@ -186,7 +186,8 @@ def _link(unit: Unit, spans: Mapping[str, Span], result: BandWindow) -> Link:
 def _feeding(unit: Unit, needs: list[BandWindow]) -> Link | None:
     for spans in unit.cuts:
         own = spans[unit.call.writes[0]]
-        if own.slabs == needs[0].slabs and (w := _covering(needs, own.row_size)):
+        is_alike = (own.slabs, own.grain) == (needs[0].slabs, needs[0].span.grain)
+        if is_alike and (w := _covering(needs, own.row_size)):
             return _link(unit, spans, BandWindow(own, w.starts, w.length, w.fill))
     return None
 
@@ -209,7 +210,9 @@ def _covering(needs: list[BandWindow], row_size: int = 1) -> BandWindow | None:
     length += -length % row_size
     alike = all((need.starts, need.length) == (starts, length) for need in needs)
     slabs = {need.slabs for need in needs}
-    if len(fills) > 1 or not (slabs == {1} or (alike and len(slabs) == 1)):
+    if len(fills) > 1 or any(need.span.grain != first.span.grain for need in needs):
+        return None
+    if not (slabs == {1} or (alike and len(slabs) == 1)):
         return None
     return BandWindow(first.span, starts, length, next(iter(fills), None))
 

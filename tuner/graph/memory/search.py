@@ -53,7 +53,8 @@ class PassSearch:
         self._arranger, self._passes = Arranger(target), passes
         self.names = [*passes, *_DEPTHS]
         self.default = self._arranger.plain(after_passes(graph), DEPTH)
-        self.front = [ordered(replace(self.default, passes=(*FOR_SPEED, f"fuse {DEPTH}")))]
+        self._first = ordered(replace(self.default, passes=(*FOR_SPEED, f"fuse {DEPTH}")))
+        self.front = [self._first]
         self._graphs: dict[object, _Seen] = {}
         self._scores: dict[tuple[_Seen, int], float] = {}
         self._root = self._note(graph)
@@ -72,10 +73,14 @@ class PassSearch:
         return [self.smallest, *(a for a in self.front if a.peak_bytes <= limit_bytes)][-1]
 
     def thinned(self, limit_bytes: float) -> Arrangement:
-        """The smallest arrangement, with bands added at any cost in time to reach the limit."""
-        found, thinner = self.smallest, banded(self.smallest, math.inf)
+        """The smallest arrangement, with bands added at any cost in time to reach the limit.
+
+        If that falls short, the first is tried too, because a pass may have left less to cut.
+        """
+        found = self.smallest
+        thinner = (each for one in (found, self._first) for each in banded(one, math.inf))
         while found.peak_bytes > limit_bytes and (each := next(thinner, None)):
-            found = each
+            found = min(found, each, key=lambda one: one.peak_bytes)
         return found
 
     def run(self, deadline: float, enough_bytes: float = 0) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.values.nodes import Buffer, Const, Value
 from tuner.graph.graph import Graph, Opaque
-from tuner.graph.layers import MOVE, Layer, layer_of, task_of
+from tuner.graph.layers import MOVE, Layer, layer_of, task_of, with_own_dimensions
 from tuner.graph.memory.arrangement import Arrangement
 from tuner.graph.memory.chains import BandWindow, Chain, Link
 from tuner.graph.passes.bands import band_of
@@ -33,7 +33,7 @@ def _bands(chain: Chain, graph: Graph) -> Iterator[Layer]:
     layers = [_band_layer(link, graph, chain.bands) for link in chain.links]
     last = chain.links[-1].result
     for band in range(chain.bands):
-        # For each buffer: the name of what holds its window, and the element where that starts.
+        # For each buffer: the name of what holds its window, and the grain where that starts.
         held: dict[str, tuple[str, int]] = {}
         for link, layer in zip(chain.links, layers, strict=True):
             label = f"{layer.label}, band {band + 1} of {chain.bands}"
@@ -67,8 +67,12 @@ def _aimed(
     for own, name in layer.buffers.items():
         if window := windows.get(name):
             buffers[own], start = held[name]
-            offsets[own] = (window.starts[band] - start) * window.buffer.dtype.item_bytes
+            offsets[own] = _bytes(window, window.starts[band] - start)
     return replace(layer, buffers=buffers, offsets=offsets)
+
+
+def _bytes(window: BandWindow, grains: int) -> int:
+    return grains * window.span.grain * window.buffer.dtype.item_bytes
 
 
 def _inside(window: BandWindow, band: int) -> tuple[int, int]:
@@ -101,15 +105,15 @@ def _fills(window: BandWindow, band: int, name: str) -> list[Layer]:
 
 
 def _move(window: BandWindow, count: int, ends: Mapping[str, tuple[str, int, int]]) -> Layer:
-    """A layer that copies or fills `count` elements of each slab.
+    """A layer that copies or fills `count` grains of each slab.
 
-    Each of the `ends` is a buffer's name, a first element, and a pitch.
+    Each of the `ends` is a buffer's name, a first grain, and a pitch.
     """
-    slab, element = loops = axes(slab=window.slabs, element=count)
-    dtype, several = window.buffer.dtype, window.slabs > 1
+    dtype, grain, several = window.buffer.dtype, window.span.grain, window.slabs != 1
+    slab, element = loops = axes(slab=window.slabs, element=count * grain)
     at = {
-        own: Buffer.of(own, dtype, (window.slabs - 1) * pitch + count).at(
-            slab.var * pitch + element.var if several else element.var
+        own: Buffer.of(own, dtype, ((window.slabs - 1) * pitch + count) * grain).at(
+            slab.var * pitch * grain + element.var if several else element.var
         )
         for own, (_, _, pitch) in ends.items()
     }
@@ -117,5 +121,6 @@ def _move(window: BandWindow, count: int, ends: Mapping[str, tuple[str, int, int
     inputs = (at["x"].buffer,) if "x" in at else ()
     algorithm = Algorithm(MOVE, inputs, (at["y"].buffer,), (Stage(at["y"], loops, value),))
     buffers = {own: name for own, (name, _, _) in ends.items()}
-    offsets = {own: first * dtype.item_bytes for own, (_, first, _) in ends.items()}
-    return Layer("", task_of(algorithm), buffers, {}, offsets)
+    offsets = {own: _bytes(window, first) for own, (_, first, _) in ends.items()}
+    algorithm, sizes = with_own_dimensions(algorithm)
+    return Layer("", task_of(algorithm), buffers, {}, offsets, sizes)

@@ -1,21 +1,23 @@
 """What a band of rows of a group's result needs, and the group that computes just that band.
 
-Any dimension can be the rows. Every band is computed by the same stages, which have no padding
-along the rows: what lies outside a buffer must be filled in before them.
+Any dimension of a fixed extent can be the rows. Every band is computed by the same stages, which
+have no padding along the rows: what lies outside a buffer must be filled in before them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import count_and_unit, dimensions_of
 from nltsp.ir.values.nodes import Buffer, Const, Load, Select, Value
 from nltsp.ir.values.queries import gathers, loads, may_trap, names, non_address_indices
 from nltsp.ir.values.rewriting import substitute
+from nltsp.runtime.ranges import Ranges
 from tuner.graph.passes.fusion import Group
 from tuner.graph.views import change_loads, edges, ranges_of, shape_of
 
@@ -26,10 +28,14 @@ class Span:
 
     The result's row `r` needs those from `r * stride + low` to `r * stride + high`. `fill` stands
     for the rows outside the buffer, if they are padding.
+
+    A row is counted in grains, so that bands are planned in whole numbers. A grain is one element,
+    unless the row's length depends on a call's sizes.
     """
 
     buffer: Buffer
     dimension: int
+    ranges: Ranges = field(compare=False)
     stride: int = 1
     low: int = 0
     high: int = 0
@@ -46,18 +52,31 @@ class Span:
 
     @cached_property
     def row_size(self) -> int:
-        return prod(shape_of(self.buffer)[self.dimension + 1 :])
+        return self._row[0]
+
+    @cached_property
+    def grain(self) -> int:
+        return self._row[1]
+
+    @cached_property
+    def grain_bytes(self) -> int:
+        """The most that a grain of every slab takes within the ranges."""
+        return self.ranges.largest(self.slabs * self.grain) * self.buffer.dtype.item_bytes
+
+    @cached_property
+    def _row(self) -> tuple[int, int]:
+        return count_and_unit(prod(shape_of(self.buffer)[self.dimension + 1 :]))
 
     def rows(self, count: int) -> int:
         return (count - 1) * self.stride + self.high - self.low + 1
 
 
-def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[str, Span] | None:
+def spans_of(group: Group, dimension: int, constants: Container[str], ranges: Ranges) -> dict[str, Span] | None:
     """Each buffer's span by its name, or None if the group cannot be cut along `dimension`.
 
     A buffer that every band reads whole has no span.
     """
-    spans, whole = {group[-1].name: Span(group[-1].buffer, dimension)}, set[str]()
+    spans, whole = {group[-1].name: Span(group[-1].buffer, dimension, ranges)}, set[str]()
     for stage in reversed(group):
         if (own := spans.get(stage.name)) is None or own.buffer != stage.buffer:
             return None
@@ -76,10 +95,12 @@ def spans_of(group: Group, dimension: int, constants: Container[str]) -> dict[st
             index, name = load.index[moving[0]], load.buffer.name
             if moving[1:] or name in constants or not index.is_affine:
                 return None
-            step = index.step(axis.name)
-            low, high = map(int, index.substitute({axis.name: 0}).bounds(ranges_of(stage)))
+            bounds = index.substitute({axis.name: 0}).bounds(ranges_of(stage))
+            if dimensions_of([index, *bounds, load.buffer.shape[moving[0]]]):
+                return None
+            step, (low, high) = index.step(axis.name), map(int, bounds)
             ends = own.low * step + low, own.high * step + high
-            span = Span(load.buffer, moving[0], own.stride * step, *ends, fill)
+            span = Span(load.buffer, moving[0], ranges, own.stride * step, *ends, fill)
             if step < 1 or (both := _joined(span, spans.get(name, span))) is None:
                 return None
             spans[name] = both

@@ -1,17 +1,21 @@
 """How much memory each task's kernel may use, for the whole network to keep to a limit.
 
 Scratch goes into what the activations leave free at its step. A thread's stack is apart from the
-arena and is never given back, so the largest of any kernel counts for all.
+arena and is never given back, so the largest of any kernel counts for all. With ranges, a limit
+holds at every size within them, wherever its task is measured.
 """
 
 from __future__ import annotations
 
+import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nltsp.codegen.cpu import tir_program
-from nltsp.ir.index import Index
+from nltsp.ir.index import Factor, Index, IndexCall
 from nltsp.ir.nest import regions
+from nltsp.ir.sizes import Point, dimensions_of, marked, value_at, varies
 from nltsp.ir.target import Target
 from nltsp.runtime.plan import Plan
 from nltsp.runtime.planning import private_bytes, scratch_of
@@ -30,18 +34,23 @@ _LINE = whole_lines(1)
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """The memory that a kernel may use, or needs. `stack_bytes` is for each thread."""
+    """The memory that a kernel may use, or needs. `stack_bytes` is for each thread.
+
+    `tops` are the sizes of its task at which a kernel needs the most.
+    """
 
     scratch_bytes: int
     stack_bytes: int
+    tops: Sequence[Point] = field(default=({},), compare=False)
 
     @staticmethod
-    def of(candidate: Candidate) -> MemoryLimit:
+    def of(candidate: Candidate, tops: Sequence[Point]) -> MemoryLimit:
         """The memory that a candidate needs."""
         scratch, *stacks = (
-            int(each.substitute(candidate.decisions)) for each in _uses(candidate.sketch)
+            max(int(each.substitute(candidate.decisions)) for each in use)
+            for use in _uses(candidate.sketch, tops)
         )
-        return MemoryLimit(scratch, max(stacks))
+        return MemoryLimit(scratch, max(stacks), tops)
 
     def holds(self, other: MemoryLimit) -> bool:
         return other.scratch_bytes <= self.scratch_bytes and other.stack_bytes <= self.stack_bytes
@@ -51,18 +60,38 @@ class MemoryLimit:
         sketches = list[Sketch]()
         for sketch in space.sketches:
             assert isinstance(sketch, NestSketch)
-            scratch, *stacks = _uses(sketch)
-            limits = [Limit("stack", stack, self.stack_bytes) for stack in stacks]
-            sketch = sketch.limited(Limit("scratch", scratch, self.scratch_bytes), *limits)
+            scratch, *stacks = _uses(sketch, self.tops)
+            sketch = sketch.limited(
+                *(Limit("scratch", each, self.scratch_bytes) for each in scratch),
+                *(Limit("stack", each, self.stack_bytes) for stack in stacks for each in stack),
+            )
             sketches += [each for each in _leaner(sketch) if not each.default.excess()][:1]
         return replace(space, sketches=tuple(sketches))
 
 
-def _uses(sketch: Sketch) -> list[Index]:
-    """The bytes of a sketch's scratch, and then of the stack of each top-level stage."""
+def _uses(sketch: Sketch, tops: Sequence[Point]) -> list[set[Index]]:
+    """The bytes of a sketch's scratch, and then of each top-level stage's stack, at the `tops`."""
     assert isinstance(sketch, NestSketch)
     lines = sum((buffer.size_bytes.ceil_div(_LINE) for buffer in scratch_of(sketch.whole)), Index())
-    return [lines * _LINE, *map(private_bytes, regions(sketch.whole.body))]
+    uses = map(_rising, [lines * _LINE, *map(private_bytes, regions(sketch.whole.body))])
+    return [{use.substitute(marked(top)) for top in tops} for use in uses]
+
+
+def _rising(size: Index) -> Index:
+    """A bound that grows with the sizes, as a block's length does not when blocks are made even.
+
+    `n` tiles in even blocks of at most `w` give blocks of `ceil(n / ceil(n / w))`.
+    """
+    bounds = dict[Factor, Index]()
+    for call in (f for monomial, _ in size.terms for f in monomial if isinstance(f, IndexCall)):
+        tiles = call.left - call.right + 1
+        match call.op, call.right.terms:
+            case "//", [((IndexCall("//", left, most),), 1)] if left == tiles + most - 1:
+                if dimensions_of([tiles]):
+                    bounds[call] = _rising(tiles).min(most)
+            case "//", _ if dimensions_of([call.left]):
+                bounds[call] = _rising(call.left) // call.right
+    return size.with_factors(bounds) if bounds else size
 
 
 def scratch_bytes(plan: Plan) -> int:
@@ -91,8 +120,8 @@ class MemoryLimits:
     """
 
     def __init__(self, parts: Sequence[Subgraph], target: Target) -> None:
-        self._parts, self._target = parts, target
-        needs = {workload.spec: _needs(workload, target) for workload, _ in workloads_of(parts)}
+        self._parts, self._target, self._tops = parts, target, _tops(parts)
+        needs = {w.spec: _needs(w, target, self._tops[w.spec]) for w, _ in workloads_of(parts)}
         # A register tile is a private buffer too, though it seldom reaches the stack.
         tile = target.registers * target.vector_bytes
         least = max(tile, *(min(room.stack_bytes for room in some) for some in needs.values()))
@@ -127,16 +156,37 @@ class MemoryLimits:
             free = layout.free_bytes(limit_bytes - cores * stack_bytes - layout.outputs_bytes)
             for layer, size_bytes in zip(part.layers, free, strict=True):
                 found[layer.task.spec] = min(found.get(layer.task.spec, size_bytes), size_bytes)
-        return {spec: MemoryLimit(size_bytes, stack_bytes) for spec, size_bytes in found.items()}
+        return {spec: MemoryLimit(n, stack_bytes, self._tops[spec]) for spec, n in found.items()}
 
 
-def _needs(workload: Workload, target: Target) -> set[MemoryLimit]:
+def _tops(parts: Sequence[Subgraph]) -> dict[str, list[Point]]:
+    """For each task, by its SPEC, the sizes at which no other has all extents at least as long."""
+    rows, names = defaultdict[str, set[tuple[int, ...]]](set), dict[str, list[str]]()
+    for part in parts:
+        for layer in {layer.kind: layer for layer in part.layers}.values():
+            problem, names[layer.task.spec] = layer.task.problem, [*layer.sizes]
+            extents = (n for t in problem.inputs + problem.outputs for n in t.shape if varies(n))
+            sizes = [*layer.sizes.values(), *(value_at(n, layer.sizes) for n in extents), 0]
+            columns = (part.ranges.values(size).astype(int).tolist() for size in sizes)
+            rows[layer.task.spec].update(zip(*columns, strict=True))
+    found = dict[str, list[Point]]()
+    for spec, own in rows.items():
+        kept = list[tuple[int, ...]]()
+        for row in sorted(own, reverse=True):
+            if not any(all(map(operator.ge, other, row)) for other in kept):
+                kept.append(row)
+        found[spec] = [dict(zip(names[spec], row, strict=False)) for row in kept]
+    return found
+
+
+def _needs(workload: Workload, target: Target, tops: Sequence[Point]) -> set[MemoryLimit]:
     """What a lean kernel of each sketch needs. Winograd's are never lean, and are left out."""
     if isinstance(workload.algorithm, Irregular):
         _, plan = tir_program.lower(opaque.program_of(workload.algorithm), "main")
-        return {MemoryLimit(scratch_bytes(plan), 0)}
+        return {MemoryLimit(max(value_at(scratch_bytes(plan), top) for top in tops), 0)}
     if is_move(workload):
         return {MemoryLimit(0, 0)}
-    sketches = Space.of(workload, target, use_winograd=False).sketches
+    sketches = Space.of(workload.at(tops[0]), target, use_winograd=False).sketches
     lean = [_leaner(sketch)[-1].default for sketch in sketches]
-    return {MemoryLimit.of(each) for each in lean if not each.excess()} or {MemoryLimit.of(lean[0])}
+    legal = [each for each in lean if not each.excess()] or lean[:1]
+    return {MemoryLimit.of(each, tops) for each in legal}

@@ -20,7 +20,7 @@ from tuner.graph.layers import Layer
 from tuner.graph.memory.arena import whole_lines
 from tuner.session.memory.layout import ArenaLayout
 from tuner.session.memory.rooms import scratch_bytes
-from tuner.session.memory.slots import SlotLayout
+from tuner.session.memory.stacking import StackedLayout
 from tuner.session.network.part import Subgraph
 
 
@@ -35,7 +35,7 @@ class Branch(NamedTuple):
 Programs = Mapping[str, Sequence[Branch]]
 # The plan of each program as an operator, which is one call.
 Kernels = Mapping[Program, Plan]
-Layout = ArenaLayout | SlotLayout
+Layout = ArenaLayout | StackedLayout
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,8 @@ def assemble(
     networks, layouts = list[BoundPlan](), list[Layout]()
     for part, before in zip_longest(parts, promised):
         linker = _PartLinker(part, programs, kernels)
-        scratch = [*map(linker.scratch_bytes, part.layers)]
-        layouts.append(
-            SlotLayout.of(part, scratch) if part.ranges else ArenaLayout(part, scratch, before)
-        )
+        packed = ArenaLayout(part, [*map(linker.scratch_bytes, part.layers)], before)
+        layouts.append(StackedLayout.of(part, packed) if part.ranges else packed)
         networks.append(linker.network(layouts[-1], handle))
     return Assembly(library, networks, kernels, layouts)
 
@@ -98,7 +96,7 @@ class _PartLinker:
 
     def _plans(self, layer: Layer) -> list[tuple[Program, Plan]]:
         """Each of the layer's programs, with its plan in terms of the network's sizes."""
-        if (key := (layer.task.spec, *layer.sizes.values())) not in self._sized:
+        if (key := layer.kind) not in self._sized:
             self._sized[key] = []
             for program, when in self._programs[layer.task.spec]:
                 plan = self._kernels[program].at(layer.sizes)

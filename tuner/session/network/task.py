@@ -81,8 +81,8 @@ class LayerTask(Task):
         space = self._whole_space()
         allowed = tuple(sketch for sketch in space.sketches if sketch.family not in self._barred)
         space = replace(space, sketches=allowed)
-        space = confined(space, self._packings) if self._packings else space
         space = self._limit.confined(space) if self._limit else space
+        space = confined(space, self._packings) if self._packings else space
         history = History(space, self._device.source, logs, [r for r in found if r.chosen])
         self.is_stored = bool(history.chosen) and not self._searches_on
         if not self.is_stored:
@@ -153,14 +153,15 @@ class LayerTask(Task):
 
     def kernels(self) -> list[tuple[MemoryLimit, float, Candidate]]:
         """What each of its kernels needs, and its time, the fastest first."""
-        if not (self.winner and (history := self.history)):
+        if not (self.winner and (history := self.history) and self._limit):
             return []
+        tops = self._limit.tops
         if self._is_settled:
-            return [(MemoryLimit.of(self.winner), self.best_us, self.winner)]
+            return [(MemoryLimit.of(self.winner, tops), self.best_us, self.winner)]
         timed = [
             (c, history.record_of(c).latency_us or 0) for c in history.best(len(history.tried))
         ]
-        return [(MemoryLimit.of(c), us, c) for c, us in timed or [(self.winner, self.best_us)]]
+        return [(MemoryLimit.of(c, tops), us, c) for c, us in timed or [(self.winner, self.best_us)]]
 
     def shrink(self, limit: MemoryLimit, winner: Candidate) -> None:
         """Keep to a lower limit after the search, if need be with this one of its `kernels`."""
@@ -169,7 +170,7 @@ class LayerTask(Task):
             self.winner, self.outcome = winner, self.history.record_of(winner).outcome
 
     def _fits(self, candidate: Candidate) -> bool:
-        return self._limit is None or self._limit.holds(MemoryLimit.of(candidate))
+        return not (limit := self._limit) or limit.holds(MemoryLimit.of(candidate, limit.tops))
 
     @property
     def uses_winograd(self) -> bool:
