@@ -15,6 +15,9 @@ from nltsp.schedule import steps
 from nltsp.schedule.epilogue import with_epilogue
 from nltsp.schedule.stage_loops import StageLoops
 
+# A load, the extents of the loops that run while its buffer is in place, and its guards.
+_Read = tuple[Load, dict[str, Index], tuple[Index, ...]]
+
 
 def schedule(algorithm: Algorithm, sequence: tuple[steps.Step, ...]) -> Nest:
     """The loop nest that the steps make of the algorithm."""
@@ -120,13 +123,15 @@ class _Schedule:
         plan.host = (host, step.loop)
         buffers = [write.buffer for write in plan.writes]
         anchor = host.loops[host.position(step.loop)]
-        reads: list[tuple[Load, dict[str, Index]]] = []
+        reads = list[_Read]()
         for reader in self.plans.values():
             for load in loads(reader.value) + loads(reader.result):
                 if load.buffer in buffers:
                     path = reader.path()
                     inner = path[path.index(anchor) + 1 :]
-                    reads.append((load, {loop.var: loop.extent for loop in inner}))
+                    # With fixed sizes a block is whole tiles, or is not along a tile's axis.
+                    guards = reader.guards if self.algorithm.dimensions else ()
+                    reads.append((load, {loop.var: loop.extent for loop in inner}, guards))
         region = [_region(buffers[0], d, reads) for d in range(len(buffers[0].shape))]
         origin, shape = (tuple(pair[side] for pair in region) for side in (0, 1))
 
@@ -152,18 +157,27 @@ def _computed_at(plan: StageLoops, value: Value, load: Load) -> Value:
     return substitute(value, plan.bind(load))
 
 
-def _region(
-    buffer: Buffer, dimension: int, reads: list[tuple[Load, dict[str, Index]]]
-) -> tuple[Index, Index]:
+def _reach(index: Index, inner: dict[str, Index], guards: tuple[Index, ...]) -> tuple[Index, Index]:
+    """An index's bounds. A tile that overhangs its block reads only as far as its guard allows."""
+    low, high = index.bounds(inner)
+    ends = (guard + index for guard in guards)
+    return low, next((end for end in ends if not _has_loops(end - low)), high)
+
+
+def _has_loops(index: Index) -> bool:
+    return any(":" in name for name in index.names)
+
+
+def _region(buffer: Buffer, dimension: int, reads: list[_Read]) -> tuple[Index, Index]:
     """Start and extent of what the reads cover of one dimension while their inner loops run."""
     whole = Index(), buffer.shape[dimension]
-    ranges = [load.index[dimension].bounds(inner) for load, inner in reads]
+    ranges = [_reach(load.index[dimension], inner, guards) for load, inner, guards in reads]
     start, end = ranges[0]
     for low, high in ranges[1:]:
         if (low - start).names or (high - end).names:
             return whole
         start, end = start.min(low), -(-end).min(-high)
     extent = end - start + 1
-    if any(":" in name for name in extent.names) or not start.names:
+    if _has_loops(extent) or not start.names:
         return whole
     return start, extent

@@ -244,6 +244,8 @@ class _CpuRules:
                 name, "vectors", _tile_sizes(most, _MAX_VECTORS, _MAX_OPEN_VECTORS), 2
             )
             across = tiles_in_block("column_tiles", Index.of(most).ceil_div(vectors), most)
+            if not (whole or factors(stage)) and varies(column.extent):
+                across = Index.of(1)  # Its host's block may be a small part of the axis.
             columns.append(draft.split(name, column.name, across, vectors, lanes))
         if whole:
             for axis in row_axes[-2:-1]:
