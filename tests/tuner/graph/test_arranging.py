@@ -11,7 +11,14 @@ import pytest
 
 from nltsp import InputError
 from nltsp.ir.sizes import dimension, indicator
-from tests.support.networks import assert_layers_are_right, attention, model_of, part_of, random_network, saved
+from tests.support.networks import (
+    assert_layers_are_right,
+    attention,
+    model_of,
+    part_of,
+    random_network,
+    saved,
+)
 from tuner.backends.targets import resolve_target
 from tuner.graph.layers import is_move
 from tuner.graph.memory.arena import Lifetime, live_bytes, offsets

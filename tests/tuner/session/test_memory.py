@@ -137,7 +137,9 @@ def test_a_limit_holds_at_every_size_wherever_its_task_is_measured(has_images):
         for candidate in drawn(limit.confined(with_a_repair(Space.of(task, target))), 12, rng):
             plan = plan_of(candidate.program)
             needs = scratch_bytes(plan), plan.stack_bytes
-            assert limit.holds(MemoryLimit(*(part.ranges.largest(value_at(n, sizes)) for n in needs)))
+            assert limit.holds(
+                MemoryLimit(*(part.ranges.largest(value_at(n, sizes)) for n in needs))
+            )
 
 
 @pytest.mark.parametrize(

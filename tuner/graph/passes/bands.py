@@ -71,7 +71,9 @@ class Span:
         return (count - 1) * self.stride + self.high - self.low + 1
 
 
-def spans_of(group: Group, dimension: int, constants: Container[str], ranges: Ranges) -> dict[str, Span] | None:
+def spans_of(
+    group: Group, dimension: int, constants: Container[str], ranges: Ranges
+) -> dict[str, Span] | None:
     """Each buffer's span by its name, or None if the group cannot be cut along `dimension`.
 
     A buffer that every band reads whole has no span.

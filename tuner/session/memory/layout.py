@@ -32,7 +32,9 @@ class ArenaLayout:
     ) -> None:
         self._part, self.lives, top_of = part, _lifetimes(part), cache(part.ranges.largest)
         self.lives |= {at: Lifetime(at, at, size) for at, size in enumerate(scratch) if size}
-        self._lives = {k: v._replace(size_bytes=top_of(v.size_bytes)) for k, v in self.lives.items()}
+        self._lives = {
+            k: v._replace(size_bytes=top_of(v.size_bytes)) for k, v in self.lives.items()
+        }
         sizes = [top_of(tensor.size_bytes) for tensor in part.outputs.values()]
         self._starts = [*accumulate(map(whole_lines, sizes), initial=0)]
         fixed: dict[Key, int] = dict(zip(part.outputs, self._starts, strict=False))

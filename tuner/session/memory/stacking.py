@@ -49,14 +49,18 @@ class StackedLayout:
             return _highest(np.array(heights, int), units)
 
         def above(keys: Iterable[Key], most_bytes: int) -> tuple[list[_Height], int]:
-            heights = _merged([ground, *(h for key in keys for h in reached[key])], tops, most_bytes)
+            heights = _merged(
+                [ground, *(h for key in keys for h in reached[key])], tops, most_bytes
+            )
             return heights, formula(*map(tuple, heights))
 
         for key in sorted(lives, key=packed.span):
             below = (other for other in neighbours[key] if other in reached)
             heights, offsets[key] = above(below, packed.span(key)[0])
             count, unit = sizes[lives[key].size_bytes]
-            reached[key] = [h + count * (np.arange(len(units)) == units.index(unit)) for h in heights]
+            reached[key] = [
+                h + count * (np.arange(len(units)) == units.index(unit)) for h in heights
+            ]
         arena = block("arena", above(lives, packed.arena_bytes)[1], ends.values())
         names = {name: tensor.name for name, tensor in ends.items()}
         return StackedLayout(arena, offsets, packed.lives, names, len(part.layers))

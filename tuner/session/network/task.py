@@ -161,7 +161,9 @@ class LayerTask(Task):
         timed = [
             (c, history.record_of(c).latency_us or 0) for c in history.best(len(history.tried))
         ]
-        return [(MemoryLimit.of(c, tops), us, c) for c, us in timed or [(self.winner, self.best_us)]]
+        return [
+            (MemoryLimit.of(c, tops), us, c) for c, us in timed or [(self.winner, self.best_us)]
+        ]
 
     def shrink(self, limit: MemoryLimit, winner: Candidate) -> None:
         """Keep to a lower limit after the search, if need be with this one of its `kernels`."""
