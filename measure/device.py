@@ -129,10 +129,14 @@ class DevicesOnDemand:
 
 
 class RemoteBackend(Protocol):
-    """Devices on other machines, all of one `target`. `about` says how many, and where."""
+    """Devices on other machines, all of one `target`. `about` says how many, and where.
+
+    If it `cross_compiles`, this machine builds for its devices whatever hardware they are.
+    """
 
     target: Target
     about: str
+    cross_compiles: bool
 
     def open(self, problems: Sequence[Problem], settings: DeviceSettings) -> DeviceGroup:
         """The devices for a run's problems. The caller closes them."""

@@ -132,6 +132,8 @@ class Cluster:
     A thread watches for new nodes, and adds their slots to the current run.
     """
 
+    cross_compiles = False
+
     def __init__(self, request: HardwareRequest, agent: type) -> None:
         self._request, self._nodes = request, Nodes(request, agent)
         self._group: _ClusterDevices | None = None

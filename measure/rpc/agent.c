@@ -81,7 +81,7 @@ static void read_input(void) {
     mprotect(array->map + page, array->map_bytes - 2 * page, PROT_READ);
 }
 
-/* function LIBRARY NAME THREADS COUNT ARRAY...: functions are numbered as they come. */
+/* function LIBRARY NAME THREADS COUNT ARRAY... COUNT SIZE...: functions are numbered as they come. */
 static void add_function(void) {
     char text[256];
     require(function_count < MAX_FUNCTIONS, "too many functions");
@@ -93,8 +93,12 @@ static void add_function(void) {
     require(function->code && threads, "it is not a kernel's library");
     *threads = number();
     size_t count = number();
-    require(count <= MAX_ARGUMENTS, "a kernel for a board takes at most 64 arrays");
+    const char *too_many = "a kernel for a board takes at most 64 arrays and sizes";
+    require(count <= MAX_ARGUMENTS, too_many);
     for (size_t at = 0; at < count; at++) function->arguments[at] = arrays[number()].start;
+    size_t end = count + number();
+    require(end <= MAX_ARGUMENTS, too_many);
+    for (size_t at = count; at < end; at++) function->arguments[at] = (void *)number();
 }
 
 /* time FUNCTION MICROSECONDS COUNT: as `samples_us` in measure/timing.py, padded with zeros. */

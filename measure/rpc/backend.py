@@ -19,13 +19,15 @@ class BoardBackend:
     It holds no board or connection between rounds, so needs no closing.
     """
 
+    cross_compiles = True
+
     def __init__(self, address: object, chip: str | None, threads: int | None) -> None:
         self._boards = boards = Boards(*parse(address))
         self.target = boards.hardware.machine.target(chip, threads, f"on the board {boards.key!r}")
         noun = "boards" if boards.count > 1 else "board"
         self.about = f"{boards.count} {noun}: {self.target.device}"
 
-    def open(self, problems: Sequence[Problem], settings: DeviceSettings) -> "_BoardDevices":
+    def open(self, problems: Sequence[Problem], settings: DeviceSettings) -> "BoardDevices":
         boards, target, timeout_s = self._boards, self.target, settings.timeout_s
         if (size_bytes := max(problem.size_bytes for problem in problems)) > boards.free_bytes:
             raise InputError(
@@ -35,13 +37,13 @@ class BoardBackend:
         jobs = [
             BoardJob.of(problem, target.cores, settings.seed, timeout_s) for problem in problems
         ]
-        return _BoardDevices(
+        return BoardDevices(
             boards, Builders(target.chip, settings.folder, timeout_s, boards.agent.toolchain), jobs
         )
 
 
 @dataclass(frozen=True)
-class _BoardDevices:
+class BoardDevices:
     boards: Boards
     builders: Builders
     jobs: Sequence[BoardJob]

@@ -81,6 +81,10 @@ class BoardDevice:
                 logger.warning("The finalists' trials stand, with no race: %s", error)
         return standing
 
+    def check(self, library: BuiltLibrary) -> Outcome:
+        """The outcome of a library that was linked from several programs."""
+        return self._on_one_board([library], 0, math.inf)[0]
+
     def library(self, program: Program) -> BuiltLibrary:
         return self._built[program]
 

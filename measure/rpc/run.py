@@ -18,7 +18,7 @@ from measure.timing import COLD_US, TURN_S, race_us
 from nltsp.outcome import Outcome, Status
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.linking import BuiltLibrary
-from nltsp.runtime.plan import size_bytes
+from nltsp.runtime.plan import Plan, size_bytes
 
 _SETUP_S = 60.0
 
@@ -114,7 +114,7 @@ class BoardRunner:
             self._clear()
             start, room_bytes = time.monotonic(), self._board.free_bytes() / 2
             for library in finalists:
-                room_bytes -= size_bytes(library.plan.own)
+                room_bytes -= size_bytes(self._plan(library).own)
                 if len(kernels) > 1 and (room_bytes < 0 or time.monotonic() > start + seconds / 3):
                     break
                 kernels.append(self._load(library))
@@ -152,9 +152,12 @@ class BoardRunner:
         for at, array in enumerate(inputs):
             self._board.ask(f"input {at}", 0, _SETUP_S, array.tobytes())
 
+    def _plan(self, library: BuiltLibrary) -> Plan:
+        return library.plan.at(dict(self._problem.point))
+
     def _load(self, library: BuiltLibrary) -> _Loaded:
         """Upload a library, pack its constants, and run it once on poisoned arrays."""
-        plan, path = library.plan, self._board.upload(library.content)
+        plan, path = self._plan(library), self._board.upload(library.content)
         own = plan.own
         numbers = self._given | {tensor.name: self._arrays + at for at, tensor in enumerate(own)}
         self._arrays += len(own)
@@ -162,7 +165,8 @@ class BoardRunner:
         commands += [f"fill {numbers[t.name]} {_poison(t)}" for t in own + self._problem.outputs]
         for call in (calls := plan.setup + plan.calls):
             arrays = _counted([numbers[place.array] for place in call.arguments])
-            commands.append(f"function {path} {call.kernel} {self._job.threads} {arrays}")
+            given = f"{self._job.threads} {arrays} {_counted(call.sizes)}"
+            commands.append(f"function {path} {call.kernel} {given}")
             commands.append(f"time {self._functions} 0 1")
             self._functions += 1
         first_us = self._times_us(commands, len(calls), self._job.timeout_s)[-1]

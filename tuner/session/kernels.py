@@ -33,6 +33,7 @@ from tuner.session.ranges.operator import (
     at_anchors,
     at_check_sizes,
     check_linked,
+    check_on_boards,
     fault_at,
     linked,
 )
@@ -299,7 +300,8 @@ def _open(session: Session, job: KernelJob) -> None:
     """Check the job's folder. If its trials go by bundle, that is all that this run does for it."""
     setup, workload = job.setup, job.workload
     job.logs = open_logs(setup, workload)
-    if workload.ranges and setup.remote and setup.backend.linker and not is_here(setup.target):
+    links_here = setup.remote and not setup.remote.cross_compiles and setup.backend.linker
+    if workload.ranges and links_here and not is_here(setup.target):
         raise InputError(
             "the kernels for a range of sizes are linked and checked on this machine, which is "
             f"unlike those that measure ({setup.target.device}). Run this on one of them, or give "
@@ -376,7 +378,10 @@ def _cover(
         return variants, None
     with linker.builders(devices, setup.target, setup.options.timeout) as builders:
         library = linked(variants, builders)
-    if is_here(setup.target):
+    if setup.remote and setup.remote.cross_compiles:
+        tuned = zip(job.anchors, (task.search.device for task in job.tasks), strict=True)
+        check_on_boards(library, [*checks, *tuned])
+    elif is_here(setup.target):
         check_linked(library, job.checks + job.anchors, setup.target, setup.seed)
     return variants, library
 

@@ -184,6 +184,17 @@ def test_an_npu_is_leased_as_one(cluster, npu_python):
 
 
 @pytest.mark.slow
+def test_a_range_of_sizes(cluster):
+    cluster.start(core=0)
+    spec, options = "matmul:m=1..200,n=48,k=64", ("--trials", 8, "--out", "run", "--store", "none")
+    done, _ = result(cluster.tune("--workload", spec, "--cluster", "auto", *options))
+    assert (done["failed"], done["verified"]) == (0, "device")
+    kernel, w = tuner.load("run"), normal(64, 48)
+    for x in (normal(rows, 64) for rows in (1, 7, 200, 333)):
+        np.testing.assert_allclose(kernel(x, w), x @ w, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_network_and_a_dataset(cluster):
     cluster.start(core=0)
     cluster.start(core=1)

@@ -27,6 +27,7 @@ from measure.device import DeviceSettings
 from measure.rpc.backend import BoardBackend
 from measure.rpc.board import AbandonedError, BoardAgent
 from measure.rpc.boards import Boards
+from measure.rpc.device import BoardDevice
 from measure.rpc.hardware import BoardHardware, architecture_of
 from measure.rpc.run import BoardJob, BoardRunner
 from measure.rpc.tracker import Address, Tracker, parse
@@ -130,6 +131,26 @@ def test_autotune_loads_a_boards_library_only_when_it_is_called(farm):
     kernel = Kernel(folder, lazy=True)
     with pytest.raises(InputError, match=rf"tuned for cpu:{chip} \(a board\)"):
         is_right(kernel)
+
+
+def ranges_inside(rpc):
+    """The boards pass for other hardware, so nothing of theirs may run here."""
+    with (
+        patch("tuner.session.kernels.is_here", return_value=False),
+        patch("tuner.session.ranges.operator.open_library", side_effect=AssertionError("loaded")),
+        patch.object(BoardDevice, "check", autospec=True, side_effect=BoardDevice.check) as check,
+    ):
+        spec = "matmul:m=1..200,n=32,k=32"
+        tuner.autotune(spec, rpc=rpc, trials=6, store=None, threads=1, out="out")
+    return check.call_count
+
+
+@pytest.mark.slow
+def test_a_range_of_sizes_is_tuned_and_checked_on_a_board(farm):
+    assert farm.inside(ranges_inside, farm.tracker(None)[0]) > 3
+    kernel, w = tuner.load("out"), normal(32, 32)
+    for x in (normal(rows, 32) for rows in (1, 7, 200, 333)):
+        np.testing.assert_allclose(kernel(x, w), x @ w, atol=1e-4)
 
 
 def faults_inside(rpc, planted):
@@ -422,6 +443,7 @@ def on_arm(tmp_path_factory):
         ("softmax:m=7,n=50,dtype=float16", 1),
         ("batch_matmul:b=2,m=5,n=19,k=7,dtype=bfloat16", 2),
         ("matmul:m=9,n=17,k=33,dtype=int32", 1),
+        ("matmul:m=1..9,n=1..19,k=1..33", 2),
     ],
 )
 def test_cross_compiled_kernels_give_right_values_on_arm(on_arm, spec, threads):

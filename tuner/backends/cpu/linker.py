@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from measure.cpu.device import CpuDevices
 from measure.cpu.workers import Builders
 from measure.device import DeviceGroup
+from measure.rpc.backend import BoardDevices
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import is_here
 from nltsp.ir.target import Target
@@ -26,6 +27,9 @@ class CpuLinker:
     ) -> Iterator[Builders]:
         if isinstance(devices, CpuDevices):  # Its builders have each trial's object file already.
             yield devices.workers.builders
+            return
+        if isinstance(devices, BoardDevices):
+            yield devices.builders
             return
         with scratch_folder() as folder, closing(Builders(target.chip, folder, timeout_s)) as own:
             yield own

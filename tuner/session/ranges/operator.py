@@ -9,6 +9,7 @@ import numpy as np
 from measure.checks.verify import Case
 from measure.cpu.workers import Builders
 from measure.device import Device
+from measure.rpc.device import BoardDevice
 from nltsp.errors import TuningError
 from nltsp.ir.nest import Nest
 from nltsp.ir.sizes import Point, dimension, value_at
@@ -16,6 +17,7 @@ from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Status
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library, open_library
+from nltsp.runtime.cpu.linking import BuiltLibrary
 from nltsp.runtime.planning import branching
 from nltsp.schedule.sketch import Candidate
 from tuner.backends.backend import Backend
@@ -135,7 +137,20 @@ def check_linked(library: Built, sized: Sequence[Workload], target: Target, seed
         case, results = Case.first(workload.problem, inputs, seed, alone=False), call(*inputs)
         outputs = [*map(np.asarray, results if isinstance(results, tuple) else [results])]
         if isinstance(verdict := case.verdict(outputs), str):
-            raise TuningError(
-                f"the linked kernel is wrong at {workload.sizes_text}: {verdict}. Tune for one "
-                "size, and please report this."
-            )
+            raise _wrong(workload, verdict)
+
+
+def check_on_boards(library: Built, devices: Sequence[tuple[Workload, Device[Any]]]) -> None:
+    """Run the library on these devices, each of which has its own size."""
+    for workload, device in devices:
+        assert library.plan and isinstance(device, BoardDevice)
+        outcome = device.check(BuiltLibrary(library.content, library.plan))
+        if outcome.status is not Status.OK:
+            raise _wrong(workload, outcome.reason)
+
+
+def _wrong(workload: Workload, reason: str) -> TuningError:
+    return TuningError(
+        f"the linked kernel is wrong at {workload.sizes_text}: {reason}. Tune for one size, and "
+        "please report this."
+    )
