@@ -30,7 +30,7 @@ from nltsp.codegen.tir_sizes import (
     variable,
 )
 from nltsp.ir.dtype import DType
-from nltsp.ir.index import SIZE_MARK, Factor, Index, IndexCall
+from nltsp.ir.index import SIZE_MARK, Factor, Index, IndexCall, product
 from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, indices_in, regions, touched
 from nltsp.ir.sizes import dimensions_of
 from nltsp.ir.values.nodes import (
@@ -194,7 +194,10 @@ class _TirWriter:
         parallel, inner = adjacent(nodes, LoopKind.PARALLEL)
         body = resolve(inner, {loop.var: loop.extent for loop in parallel})
         outside, self._quotients = dict(self.variables), [*_quotients(indices_in(nodes))]
-        before, statements = self._divisions(), list[Tir]()
+        # TVM cannot allocate outside a private function's parallel loop, so each task divides anew.
+        before = [] if self._has_sizes_for_tvm else self._divisions()
+        count = self._index(product(loop.extent for loop in parallel))
+        again, statements = self._divisions(), list[Tir]()
         task, tasks = tirx.Var("task", _INDEX), Index.of(1)
         for loop in reversed(parallel):
             value = task // self._divisor(tasks) % self._divisor(loop.extent)
@@ -205,9 +208,9 @@ class _TirWriter:
         self._temporaries, work = [], list[Tir]()
         work += map(self._statement, body)
         temporaries = map(tirx.AllocBuffer, self._temporaries)
-        inside = _sequence([*statements, *taken, *temporaries, *work, *freed])
+        inside = _sequence([*again, *statements, *taken, *temporaries, *work, *freed])
         if parallel:
-            inside = tirx.For(task, _integer(0), self._index(tasks), tirx.ForKind.PARALLEL, inside)
+            inside = tirx.For(task, _integer(0), count, tirx.ForKind.PARALLEL, inside)
         self.variables = outside
         self.buffers = {n: flat for n, flat in self.buffers.items() if not n.startswith(":")}
         return _sequence([*before, inside])
