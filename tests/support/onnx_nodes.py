@@ -3,12 +3,13 @@
 `python -m tests.support.onnx_nodes [PATTERN]` prints how many are tuned, and why others are not.
 """
 
+import copy
 import re
 import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from onnx import numpy_helper
 
 from nltsp import InputError
 from nltsp.ir.dtype import DType
-from tests.support.graphs import Compiler
+from tests.support.graphs import Compiler, in_numpy
 from tuner.importers.files import read_network
 from tuner.importers.onnx.evaluators import evaluator
 
@@ -219,6 +220,50 @@ def outcome(case, compiler, folder):
         cause = next((cause for cause, words in _CAUSES.items() if re.search(words, text)), None)
         return (cause, []) if cause else ("another cause", [text])
     return None, [*_faults(case, original, compiler(original.graph))]
+
+
+def _with_ranges(case, path):
+    """The case with a symbol for each of its extents that can be one, or None if none can."""
+    extents = {n for x in case.inputs.values() for n in getattr(x, "shape", ()) if n > 1}
+    while extents:
+        model = copy.deepcopy(case.model)
+        for value in (each for each in model.graph.input if each.name in case.inputs):
+            for dim in (d for d in value.type.tensor_type.shape.dim if d.dim_value in extents):
+                dim.dim_param = f"n{dim.dim_value}"
+        for value in model.graph.output:
+            value.type.tensor_type.ClearField("shape")
+        onnx.save(model, path)
+        try:
+            return read_network(path, {f"n{n}": range(1, n + 9) for n in extents}, None, 0, 1)
+        except InputError as error:
+            if not (named := re.search(r"(?:so give|fixed size for) n(\d+)", str(error))):
+                return None
+            extents.remove(int(named[1]))
+    return None
+
+
+def ranged_outcome(case, folder):
+    """Whether it is read with ranges, and what it then gets wrong at several sizes."""
+    if (original := _with_ranges(case, Path(folder, "node.onnx"))) is None:
+        return False, []
+    ranges, network, given = (
+        original.graph.ranges,
+        in_numpy(original.graph),
+        [*case.inputs.values()],
+    )
+    own = {name: int(name[1:]) for name in ranges.names}
+    original, faults = replace(original, examples=tuple(given), point=own), []
+    for point in (own, *ranges.sample(5)):
+        inputs = original.at(point).examples
+        ours, right = _attempt(network, *inputs), _attempt(original.run, *inputs)
+        if ours is None and right is not None:
+            faults.append(f"at {point}, only we fail")
+        elif ours and right and difference(ours, right, limit=1e-3):
+            others = _second_opinion(case, inputs)
+            faults += [
+                f"at {point}, {d}" for d in [difference(ours, right, *others, limit=1e-3)] if d
+            ]
+    return True, faults
 
 
 def main(pattern=""):

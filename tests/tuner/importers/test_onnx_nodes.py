@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import Compiler
-from tests.support.onnx_nodes import cases, outcome
+from tests.support.onnx_nodes import cases, outcome, ranged_outcome
 
 SHARDS = 16
 # All other operators are read, unless a test has a type that stages lack, or an empty tensor.
@@ -42,3 +42,11 @@ def test_a_sample(build, capfd):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_all(shard, build, capfd):
     check(sorted(cases())[shard::SHARDS], build, capfd)
+
+
+@pytest.mark.slow
+def test_a_sample_with_ranges():
+    names = [name for name in sorted(cases()) if "_expanded" not in name][::4]
+    found = {name: ranged_outcome(cases()[name], ".") for name in names}
+    assert {name: faults for name, (_, faults) in found.items() if faults} == {}
+    assert sum(is_read for is_read, _ in found.values()) > len(names) / 2
