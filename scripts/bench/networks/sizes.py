@@ -15,8 +15,10 @@ import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -44,7 +46,7 @@ _CALLS, _THREADS, _TOKENS = 10_000, 4, 64
 
 
 @dataclass(frozen=True)
-class Case:
+class RangedNetwork:
     """A network with its `ranges`. `timed` are the sizes to race at, and `alone` some of them."""
 
     ranges: dict[str, range]
@@ -73,11 +75,11 @@ _LENGTHS = [(1, n) for n in (3, 8, 13, 24, 37, 64, 100, 128, 200, 384, 512)]
 _BATCHES = [(2, 19), (3, 77), (4, 128), (6, 300), (8, 64), (16, 32), (16, 150), (32, 11), (32, 512)]
 _SQUARES = [(1, 160), (1, 224), (1, 320), (2, 192), (4, 256), (8, 224), (16, 160), (16, 320)]
 _CASES = {
-    "minilm": Case(
-        _TEXT, _LENGTHS + _BATCHES, [(1, 13), (1, 128), (8, 64)], lambda *a: _tokens(*a, 3)
+    "minilm": RangedNetwork(
+        _TEXT, _LENGTHS + _BATCHES, [(1, 13), (1, 128), (8, 64)], partial(_tokens, count=3)
     ),
-    "bert": Case(_TEXT, _LENGTHS + _BATCHES, [(1, 13), (1, 128), (8, 64)], _tokens),
-    "resnet18": Case(
+    "bert": RangedNetwork(_TEXT, _LENGTHS + _BATCHES, [(1, 13), (1, 128), (8, 64)], _tokens),
+    "resnet18": RangedNetwork(
         {"batch_size": range(1, 17), "height": range(160, 321), "width": range(160, 321)},
         [*((n, side, side) for n, side in _SQUARES), (1, 180, 300), (3, 240, 320), (5, 201, 167)],
         [(1, 224, 224), (4, 256, 256), (16, 160, 160)],
@@ -200,7 +202,12 @@ def _generate(folder: Path, seconds: float) -> None:
     ]
     settings = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS, "pad_token_id": 0}
     right = [model.generate(**prompt, **settings, do_sample=False) for prompt in prompts]
-    options = {"time": seconds, "store": None, "out": str(folder / "distilgpt2"), "freeze": True}
+    options: Any = {
+        "time": seconds,
+        "store": None,
+        "out": str(folder / "distilgpt2"),
+        "freeze": True,
+    }
     model.forward = torch.compile(model.forward, backend="nltsp", options=options)
     header("prompt's tokens", "eager's tokens", "Dynamo's graphs so far", "tunings so far")
     counted = "tuner.integrations.torch_compile.building.tune_in_memory"

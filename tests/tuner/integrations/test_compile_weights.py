@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.support.compiling import compiled, kernel_calls
 from tuner.backends.targets import resolve_target
-from tuner.integrations.torch_compile.watch import WeightWatch
+from tuner.integrations.torch_compile.weights.watch import WeightWatch
 
 pytestmark = pytest.mark.usefixtures("builds")
 

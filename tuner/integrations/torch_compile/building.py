@@ -24,8 +24,8 @@ from tuner.integrations.torch_compile.tracing import (
     storages_of,
     written_inputs,
 )
-from tuner.integrations.torch_compile.watch import WeightWatch
-from tuner.integrations.torch_compile.weights import packed_inputs
+from tuner.integrations.torch_compile.weights.packing import packed_inputs
+from tuner.integrations.torch_compile.weights.watch import WeightWatch
 from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory

@@ -15,7 +15,7 @@ from nltsp.errors import TuningError
 from tuner.integrations.torch_compile.building import Build, ExampleError, GraphTuner
 from tuner.integrations.torch_compile.pieces import Call
 from tuner.integrations.torch_compile.tracing import LeftError
-from tuner.integrations.torch_compile.watch import WeightWatch, addresses_of
+from tuner.integrations.torch_compile.weights.watch import WeightWatch, addresses_of
 from tuner.session.torch_modes import in_default_modes
 
 logger = logging.getLogger("tuner")

@@ -22,7 +22,7 @@ from tuner.workloads.workload import Workload
 _POINTS = 64
 
 
-class _Use(NamedTuple):
+class _SizedLayers(NamedTuple):
     """The layers of one part that are one task at one size, and that size at the part's points."""
 
     part: int
@@ -115,14 +115,14 @@ class Coverage:
         }
 
     @cached_property
-    def _uses(self) -> dict[str, list[_Use]]:
-        found = defaultdict[str, list[_Use]](list)
+    def _uses(self) -> dict[str, list[_SizedLayers]]:
+        found = defaultdict[str, list[_SizedLayers]](list)
         for at, part in enumerate(self.parts):
             points = part.ranges.sample(_POINTS)
             alike = Counter((k.task.spec, tuple(k.sizes.items())) for k in part.layers)
             for (spec, sizes), count in alike.items():
                 own = [{name: value_at(size, point) for name, size in sizes} for point in points]
-                found[spec].append(_Use(at, count, own))
+                found[spec].append(_SizedLayers(at, count, own))
         return dict(found)
 
     def _packings(
