@@ -33,8 +33,9 @@ X, MAP_BYTES = normal(1, 3, 128, 128), 128 * 128 * 64 * 4
 OPTIONS = {"trials": 4, "out": "run", "store": None}
 
 
-def stem():
-    body = """(float[1,3,128,128] x) => (float[] y) {
+def stem(batch=1):
+    body = f"(float[{batch},3,128,128] x) => (float[] y)"
+    body += """ {
         a = Conv<pads=[2,2,2,2]>(x, w)
         b = Relu(a)
         y = MaxPool<kernel_shape=[5,5], strides=[4,4], pads=[2,2,2,2]>(b)
@@ -103,6 +104,14 @@ def test_with_ranges_the_least_that_is_named_holds_at_the_top(compiler):
     network, scores_bytes = tuner.load("run"), 2 * 4 * 200 * 200 * 4
     assert 0.9 * least < network.peak_bytes <= least < scores_bytes
     assert_right_at(network, path, (1, 1, 32), (2, 200, 32), (3, 17, 32), (1, 333, 32))
+
+
+@pytest.mark.slow
+def test_any_batch_runs_in_bands_of_rows(compiler):
+    options = OPTIONS | {"input_shape": "b=1..3", "objective": "memory"}
+    network = tuner.autotune(path := stem("b"), **options)
+    assert network.peak_bytes < 3 * MAP_BYTES / 2
+    assert_right_at(network, path, *((b, 3, 128, 128) for b in (1, 3, 4)))
 
 
 def small_network():
