@@ -318,10 +318,26 @@ def from_formula(text: str, dimensions: Sequence[str]) -> int:
 
 
 def evaluator(sizes: Sequence[int], dimensions: Sequence[str]) -> Callable[..., tuple[int, ...]]:
-    """A quick function from the dimensions' values to those of all the sizes."""
-    parameters = ", ".join(f"s{at}" for at in range(len(dimensions)))
-    results = "".join(f"{formula(size, dimensions)}, " for size in sizes)
-    function: Callable[..., tuple[int, ...]] = eval(f"lambda {parameters}: ({results})")
+    """A quick function from the dimensions' values to those of all the sizes.
+
+    It works out each quotient and minimum once, because an arena's offsets share most of theirs.
+    """
+    named = dict[Factor, Index](
+        (SIZE_MARK + n, Index.of(f"s{at}")) for at, n in enumerate(dimensions)
+    )
+    parameters, steps = ", ".join(map(str, named.values())), list[str]()
+
+    def plain(index: Index) -> Index:
+        for call in (f for monomial, _ in index.terms for f in monomial):
+            if isinstance(call, IndexCall) and call not in named:
+                value = IndexCall(call.op, plain(call.left), plain(call.right))
+                named[call] = Index.of(f"q{len(steps)}")
+                steps.append(f"({named[call]} := {value}), ")
+        return index.with_factors(named)
+
+    results = "".join(f"{plain(Index.of(size))}, " for size in sizes)
+    source = f"lambda {parameters}: ({''.join(steps)}({results}),)[-1]"
+    function: Callable[..., tuple[int, ...]] = eval(source)
     return function
 
 

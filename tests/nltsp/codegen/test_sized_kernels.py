@@ -197,7 +197,7 @@ def test_programs_that_pack_alike_read_each_others_weights(kernels, name, count)
     task = sized(next(k for k in found if k.weights), ranges, rng, 9)[-1]
     alike, (problem, inputs, expected) = defaultdict(dict), case(task, rng)
     for sketch in Space.of(task, target).sketches:
-        for candidate in (drawn(sketch, rng) for _ in range(3)):
+        for candidate in (drawn(sketch, rng) for _ in range(8)):
             alike[packing_of(candidate)][sketch.name] = candidate.program
     for programs in alike.values():
         assert len({(p.setup, plan_of(p).weights) for p in programs.values()}) == 1
