@@ -95,6 +95,10 @@ def test_every_operator_passes_on_every_kind(name, dtype):
     assert_passes(space_of(random_spec_of(name, rng, [dtype]), cpu_target()), rng)
 
 
+def test_a_norm_of_short_rows_is_exact_at_a_large_offset():
+    assert_passes(space_of("layer_norm:m=500,n=2", cpu_target()), np.random.default_rng(0))
+
+
 def naive_softmax(x):
     return topi.exp(x) / topi.sum(topi.exp(x), 1, keepdims=True)
 

@@ -1,4 +1,4 @@
-"""Sample a map between its elements, at places that come from data."""
+"""Sample a map between its elements, at places that come from data or from its sizes."""
 
 from functools import reduce
 from math import prod

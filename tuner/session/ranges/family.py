@@ -1,10 +1,11 @@
 """The tasks that tune one workload at several sizes, and so search among the same programs."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 
 import numpy as np
 
-from nltsp.ir.sizes import Point
+from nltsp.ir.sizes import Point, dimension, value_at
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.sketch import Candidate
 from tuner.backends.space import Space
@@ -22,8 +23,17 @@ class Family:
 
     def __init__(self, tasks: Sequence[Task], points: Sequence[Point], ranker: Ranker) -> None:
         self._tasks, self._ranker = tasks, ranker
-        self._points = [{name: max(size, 1) for name, size in point.items()} for point in points]
         self._anchors = [dict(_workload(task).problem.point) for task in tasks]
+        general = _workload(tasks[0]).general
+        assert general
+        self._problem = general.problem
+        extents = {n for t in self._problem.inputs + self._problem.outputs for n in t.shape}
+        extents |= {*map(dimension, self._anchors[0])}
+        # Where there is nothing to compute, there is nothing to score, and any schedule will do.
+        least = min(self._anchors, key=lambda anchor: prod(anchor.values()))
+        self._points = [
+            point if min(value_at(n, point) for n in extents) > 0 else least for point in points
+        ]
 
     def winners(self) -> list[Candidate]:
         return _distinct([task.leader for task in self._tasks if task.leader])
@@ -60,9 +70,7 @@ class Family:
 
     def variants(self, pool: Sequence[Candidate], packings: Collection[Packing]) -> list[Variant]:
         pool = [candidate for candidate in pool if packing_of(candidate) in packings]
-        general = _workload(self._tasks[0]).general
-        assert general
-        return cover(pool, self._predicted(pool, self._points), self._points, general.problem.flops)
+        return cover(pool, self._predicted(pool, self._points), self._points, self._problem.flops)
 
     def _predicted(self, pool: Sequence[Candidate], points: Sequence[Point]) -> Array:
         times = [

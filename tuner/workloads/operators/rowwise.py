@@ -18,6 +18,7 @@ from tuner.workloads.reference import CHUNK_ELEMENTS, Rows, problem
 from tuner.workloads.workload import Definition, Operator
 
 _EPSILON, _RMS_EPSILON = 1e-5, 1e-6
+_LONG_ROW = 128
 
 
 def _define(
@@ -74,10 +75,11 @@ def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
     row, column = axes(m=m, n=n)
     element = wide(x.at(row.var, column.var))
     share, epsilon = _share(n, element.dtype), Const(_EPSILON, element.dtype)
-    if varies(n):
-        # A very short row may spread less than its mean is rounded by, so the mean is never formed.
+    may_be_short = varies(n) or (element.dtype == dtype and n < _LONG_ROW)
+    if may_be_short:
+        # A short row may spread less than its mean is rounded by, so the mean is never formed.
         element = apply("sub", element, wide(x.at(row.var, 0)))
-    if element.dtype == dtype and not varies(n):
+    if element.dtype == dtype and not may_be_short:
         # The sum's type is no wider than the data's, so it adds distances from the first element.
         first = x.at(row.var, 0)
         total = Stage.of("total", (row,), apply("sub", element, first), (column,))
