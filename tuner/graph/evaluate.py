@@ -257,6 +257,7 @@ class _Grid:
             return view
         # An address outside the array is under a guard, so clipping it changes no result.
         flat = self._arrays[load.buffer.name].reshape(-1)
+        flat = flat if flat.size else np.zeros(1, flat.dtype)
         return np.asarray(flat.take(self._index(load.address), mode="clip"))
 
     def view(self, write: Load) -> Array:
