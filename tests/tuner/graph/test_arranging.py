@@ -92,6 +92,11 @@ def test_buffers_that_live_together_never_overlap(seed):
     assert max(end for _, end in spans.values()) <= size < 1.2 * max(live_bytes(lives.values(), 20))
 
 
+def test_an_arena_may_be_planned_for_the_top_of_any_range():
+    lives = {"a": Lifetime(0, 1, 1 << 71), "b": Lifetime(1, 2, 1 << 70)}
+    assert offsets(lives, {}) == ({"a": 0, "b": 1 << 71}, 3 << 70)
+
+
 def arranged(part, arrangement):
     return replace(part, layers=unrolled(arrangement), arranged=Arranged((), (), (), 0, 0))
 

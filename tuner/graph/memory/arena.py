@@ -59,10 +59,11 @@ def offsets(
     )
     urgency = {key: float(size) for key, size in sizes.items() if key not in fixed}
     pairs, best = 1 + sum(len(neighbours[key]) for key in urgency), None
+    room = whole_lines(least) + sum(map(whole_lines, sizes.values()))
     for attempt in range(min(max(_EFFORT // pairs, 1), _MAX_ATTEMPTS)):
         spans = {key: (start, start + sizes[key]) for key, start in fixed.items()}
         for key in sorted(urgency, key=lambda key: -urgency[key]):
-            free = gaps((spans[other] for other in neighbours[key] if other in spans), 1 << 62)
+            free = gaps((spans[other] for other in neighbours[key] if other in spans), room)
             start = next(start for start, size in free if size >= sizes[key])
             spans[key] = start, start + sizes[key]
         top = whole_lines(max((end for _, end in spans.values()), default=0))
