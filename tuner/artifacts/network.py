@@ -37,6 +37,11 @@ class Network:
         for name in feeds.keys() - rest:
             if name in self._names:
                 raise InputError(f"the input {name!r} is given twice. Give it by place or by name.")
+            if feeds.keys() >= {*rest}:
+                raise InputError(
+                    f"the network has no input {name!r:.200}. Leave it out of the call, which "
+                    f"takes {', '.join(self._names)}."
+                )
             raise unknown("input", name, self._names)
         if missing := [name for name in rest if name not in feeds]:
             raise InputError(f"this call lacks {', '.join(missing)}. Give every input.")

@@ -111,7 +111,8 @@ def test_inputs_by_name_by_place_as_lists_and_as_tensors(encoder):
         (feeds(2, 7) | {"ids": np.full((2, 7), 50)}, "an index outside -50 to 49"),
         (feeds(2, 7) | {"ids": [[1, 2], [3]]}, "unequal lengths"),
         (feeds(2, 7) | {"ids": np.ones((2, 7), "int32")}, "ids is int32"),
-        (feeds(2, 7) | {"types": 0}, "unknown input 'types'"),
+        (feeds(2, 7) | {"types": 0}, "no input 'types'. Leave it out"),
+        ({"ids": feeds(2, 7)["ids"], "masks": 0}, "Did you mean 'mask'"),
         ({"ids": feeds(2, 7)["ids"]}, "lacks mask"),
     ],
 )
