@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from nltsp.errors import InputError
 from nltsp.ir.index import Index
 from nltsp.ir.sizes import Point, dimension, dimensions_of, evaluator, value_at, varies
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.ranges import Ranges
+from nltsp.runtime.ranges import Ranges, Requirement
 
 Shape = tuple[int, ...]
 
@@ -38,16 +39,13 @@ class InputSizes:
             )
         if self._extents(*sizes) != tuple(extent for shape in shapes for extent in shape):
             raise self._disagreement(shapes, self.point(sizes))
-        for requirement, margin in zip(
-            self._ranges.requirements, self._margins(*sizes), strict=True
-        ):
-            if not requirement.holds(margin):
-                point, names = self.point(sizes), dimensions_of([requirement.margin])
-                given = ", ".join(f"{name}={point[name]}" for name in names)
-                raise InputError(
-                    f"{given} is not possible: {requirement.reason}. Give other sizes."
-                )
-        return tuple(sizes)
+        with suppress(ZeroDivisionError):  # A margin may divide by what an earlier one rules out.
+            if all(map(Requirement.holds, self._ranges.requirements, self._margins(*sizes))):
+                return tuple(sizes)
+        point = self.point(sizes)
+        broken = next(each for each in self._ranges.requirements if not each.holds_at(point))
+        given = ", ".join(f"{name}={point[name]}" for name in dimensions_of([broken.margin]))
+        raise InputError(f"{given} is not possible: {broken.reason}. Give other sizes.")
 
     def point(self, sizes: Sequence[int]) -> Point:
         return dict(zip(self._ranges.names, sizes, strict=True))

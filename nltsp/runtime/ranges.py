@@ -43,6 +43,12 @@ class Requirement:
     def holds(self, margin: Number) -> Number:
         return margin == 0 if self.is_exact else margin >= 0
 
+    def holds_at(self, point: Point) -> bool:
+        try:
+            return bool(self.holds(value_at(self.margin, point)))
+        except ZeroDivisionError:
+            return False
+
 
 @dataclass(frozen=True)
 class Ranges:
@@ -69,7 +75,7 @@ class Ranges:
         return replace(self, requirements=(*self.requirements, requirement))
 
     def allows(self, point: Point) -> bool:
-        return all(r.holds(value_at(r.margin, point)) for r in self.requirements)
+        return all(each.holds_at(point) for each in self.requirements)
 
     @cached_property
     def points(self) -> list[Point]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from itertools import product
 from math import isfinite, prod
 from typing import Any
@@ -19,6 +19,7 @@ from nltsp.ir.sizes import greatest, indicator, is_sure, least, size_of, varies
 from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Load, Select, Value
 from nltsp.ir.values.rewriting import substitute
 from nltsp.runtime.arrays import Array
+from tuner.graph.views import shape_of
 
 _MAX_POINTS = 64
 # With a finer fraction, float32 would round where exact arithmetic does not.
@@ -49,10 +50,14 @@ def known_result(stage: Stage, known: Mapping[str, Array]) -> Array | None:
         return None
     names, count = [axis.name for axis in stage.axes + stage.reduce], len(stage.axes)
     result = np.empty((prod(extents[:count]), prod(extents[count:])), object)
+
+    def read(load: Load) -> Any:
+        return _known_element(load, known)
+
     try:
         for at, point in enumerate(product(*map(range, extents))):
             place = dict(zip(names, map(Index.of, point), strict=True))
-            result.flat[at] = _number(substitute(stage.value, place), known)
+            result.flat[at] = _number(substitute(stage.value, place), read)
         for row in result:
             row[0] = reduce(lambda a, b: _applied(stage.operation, a, b), row)
     except (_UnknownError, VariesError, ZeroDivisionError):
@@ -60,25 +65,60 @@ def known_result(stage: Stage, known: Mapping[str, Array]) -> Array | None:
     return result[:, 0].reshape(extents[:count])
 
 
-def _number(value: Value, known: Mapping[str, Array]) -> Any:
+def known_integer(value: Value, known: Mapping[str, Array], stages: Iterable[Stage]) -> int | None:
+    """One element of a tensor of any size, such as of an `arange`, or None if it needs data."""
+    makers = {s.name: s for s in stages if not (s.reduce or s.buffer.dtype.is_float)}
+
+    @cache
+    def read(load: Load) -> Any:
+        if load.buffer.name in known:
+            return _known_element(load, known)
+        if (stage := makers.get(load.buffer.name)) is None:
+            raise _UnknownError
+        return _number(substitute(stage.value, _place_in(stage, load)), read)
+
+    try:
+        number: int = _number(value, read)
+    except (_UnknownError, VariesError, ZeroDivisionError, RecursionError):
+        return None
+    return number
+
+
+def _known_element(load: Load, known: Mapping[str, Array]) -> Any:
+    return _exact(known[load.buffer.name].flat[int(load.address)], load.dtype)
+
+
+def _place_in(stage: Stage, load: Load) -> dict[str, Index]:
+    """Where the stage computes the element, which the load may read in another shape."""
+    axes = [axis for axis in stage.axes if axis.extent != 1]
+    read = [(at, n) for at, n in zip(load.index, shape_of(load.buffer), strict=True) if n != 1]
+    if load.address == load.buffer.size - 1:
+        read = [(Index.of(axis.extent - 1), axis.extent) for axis in axes]
+    if [extent for _, extent in read] != [axis.extent for axis in axes]:
+        raise _UnknownError
+    place = {axis.name: at for axis, (at, _) in zip(axes, read, strict=True)}
+    return {axis.name: Index() for axis in stage.axes} | place
+
+
+def _number(value: Value, read: Callable[[Load], Any]) -> Any:
     match value:
         case Const():
             return _exact(value.number, value.dtype)
         case IndexValue():
             return _cast(size_of(value.index), value.dtype)
         case Load():
-            return _exact(known[value.buffer.name].flat[int(value.address)], value.dtype)
+            return read(value)
         case Gather(place, dimension, row):
             count = int(place.buffer.shape[dimension])
             index = [*place.index]
-            index[dimension] = Index.of(int(_number(row, known)) % count)
-            return _number(place.buffer.at(*index), known)
+            index[dimension] = Index.of(int(_number(row, read)) % count)
+            return _number(place.buffer.at(*index), read)
         case Select(guards, then, otherwise):
-            return _number(then if all(size_of(g) >= 0 for g in guards) else otherwise, known)
+            return _number(then if all(size_of(g) >= 0 for g in guards) else otherwise, read)
         case Apply("cast", (inner,)):
-            return _cast(_number(inner, known), value.dtype)
+            return _cast(_number(inner, read), value.dtype)
         case Apply():
-            result = _applied(value.op, *(_number(each, known) for each in value.args))
+            result = _applied(value.op, *(_number(each, read) for each in value.args))
             is_narrow = value.dtype.is_integer and value.dtype.bits < 32
             if not is_narrow and (varies(result) or value.dtype.is_float or _fits(result, value)):
                 return result

@@ -42,7 +42,7 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shape
         if not (shape and all(shape)):
             named = f"{name}=" if name else ""
             raise InputError(
-                f"--input-shape {named}{sizes.strip():.100} is impossible. Give "
+                f"--input-shape {named}{sizes.strip(' ,;'):.100} is impossible. Give "
                 "positive whole numbers, as in x=1,3,224,224 for an input, or batch=1 for a "
                 "dimension. Write a range from the least to the most, as in batch=1..32."
             )

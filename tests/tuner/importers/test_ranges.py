@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from nltsp import InputError
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.input_sizes import InputSizes
 from tests.support.graphs import in_numpy
 from tuner.importers.files import read_network
 from tuner.importers.shapes import parse_shapes
@@ -108,6 +109,79 @@ def test_an_exported_program(tmp_path):
     names = original.graph.ranges.names
     points = [dict(zip(names, p, strict=True)) for p in [(1, 7, 6), (2, 9, 8), (5, 23, 30)]]
     assert_is_right(original, points)
+
+
+OF_TENSORS = {
+    "nearest": lambda x: functional.interpolate(x, (7, 5)),
+    "nearest, from a stride": lambda x: functional.interpolate(x[..., ::2], x.shape[2:]),
+    "from a half": lambda x: functional.interpolate(
+        functional.max_pool2d(x, 2), x.shape[2:], mode="bilinear"
+    ),
+    "from a table": lambda x: functional.interpolate(
+        torch.arange(9.0).view(1, 1, 3, 3), (x.shape[2], 5), mode="bicubic"
+    ),
+    "adaptive average": lambda x: functional.adaptive_avg_pool2d(x, (7, 3)),
+    "adaptive maximum": lambda x: functional.adaptive_max_pool2d(x, (2, 5)),
+    "identity": lambda x: x + torch.eye(*x.shape[2:]),
+}
+
+
+@pytest.mark.parametrize("name", OF_TENSORS)
+def test_exported_images(name, tmp_path):
+    class Applying(nn.Module):
+        def forward(self, x):
+            return OF_TENSORS[name](x)
+
+    sizes = {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    program = torch.export.export(Applying(), (torch.randn(1, 2, 9, 12),), dynamic_shapes=(sizes,))
+    torch.export.save(program, "m.pt2")
+    original = read("m.pt2", "x=1,2,4..16,4..16", tmp_path)
+    names = original.graph.ranges.names
+    assert_is_right(original, [dict(zip(names, p, strict=True)) for p in [(5, 6), (21, 31)]])
+
+
+def test_positions_in_a_mask_relate_its_length_to_the_others(tmp_path):
+    path = saved(
+        f"g (float[2, total] mask, float[past] cache, float[new] x) => (float[] y) {CONSTANTS} {{"
+        "c = Concat<axis=0>(cache, x) n = Size(c) r = Range(first, n, unit) "
+        "u = Unsqueeze(r, zero) y = Gather<axis=1>(mask, u) }"
+    )
+    original = read(path, "total=2..40,past=1..32,new=1..8", tmp_path)
+    ranges = original.graph.ranges
+    assert all(p["total"] >= p["past"] + p["new"] for p in ranges.points)
+    assert not ranges.allows({"total": 7, "past": 5, "new": 3})
+    assert_is_right(original, [{"total": n, "past": 5, "new": 3} for n in (8, 50)])
+
+
+def test_a_shape_may_divide_by_a_size_that_could_be_zero(tmp_path):
+    path = saved(
+        f"g (float[n] x) => (float[] y) {CONSTANTS} {{ s = Shape(x) h = Div(s, five) "
+        "q = Div(s, h) t = Concat<axis=0>(q, one) y = Expand(x, t) }"
+    )
+    original = read(path, "n=5..40", tmp_path)
+    assert_is_right(original, [{"n": n} for n in (5, 9, 53)])
+    assert not original.graph.ranges.allows({"n": 4})
+
+
+def test_a_size_that_leaves_nothing_to_divide_by_is_refused(tmp_path):
+    path = saved(
+        f"g (float[1, 1, n] x) => (float[] y) {CONSTANTS} {{ "
+        "p = MaxPool<kernel_shape=[4], strides=[4]>(x) s = Size(p) u = Unsqueeze(s, zero) "
+        "t = Concat<axis=0>(u, back) y = Reshape(x, t) }"
+    )
+    graph = read(path, "n=4..40", tmp_path).graph
+    sizes = InputSizes([*map(Tensor.of, graph.inputs)], graph.ranges)
+    assert sizes.of([(1, 1, 8)]) == (8,)
+    with pytest.raises(InputError, match=r"n=3 is not possible: .* its window"):
+        sizes.of([(1, 1, 3)])
+
+
+def test_a_part_may_be_empty_at_some_sizes(tmp_path):
+    path = saved(
+        f"g (float[n] x) => (float[] y) {CONSTANTS} {{ a = Slice(x, one, far) "
+        "b = Slice(x, zero, back) d = Sub(a, b) y = Concat<axis=0>(x, d) }"
+    )
+    assert_is_right(read(path, "n=1..8", tmp_path), [{"n": 1}, {"n": 4}])
 
 
 def test_a_program_brings_its_own_ranges(tmp_path):

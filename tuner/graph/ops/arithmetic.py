@@ -8,6 +8,7 @@ from math import inf
 import numpy as np
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.sizes import is_sure, varies
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.reductions import require
 from tuner.graph.ops.term import Operand, Term, aligned, mapped, where
@@ -56,6 +57,10 @@ def clamp(x: Term, low: Operand | None, high: Operand | None) -> Term:
 
 def _divisor(b: Term) -> Term:
     """An integer divisor that never traps. 1 replaces -1, and also 0, which fails the call."""
+    known = b.known if b.builder.ranges and b.size == 1 and b.dtype.bits >= 32 else None
+    if known is not None and varies(size := known.item()) and is_sure(size):
+        b.builder.require(size - 1, f"its divisor {size} is not 0")
+        return b
     require(~b.equals(0), "an integer divisor of zero")
     safe = where(b.equals(0) | b.equals(-1) if is_signed(b) else b.equals(0), 1, b)
     return safe.stored if b.array is not None else safe

@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
-from nltsp.ir.sizes import greatest, varies
+from nltsp.ir.index import Index
+from nltsp.ir.sizes import condition_of, greatest, is_sure, varies
 from nltsp.ir.values.nodes import Buffer, Gather, Value
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
@@ -31,6 +33,7 @@ from tuner.graph.ops.shapes import (
     with_extent,
 )
 from tuner.graph.ops.term import Place, Shape, Term, counting, full, mapped, where
+from tuner.graph.shape_values import known_integer
 from tuner.workloads.workload import Irregular
 
 # Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
@@ -59,10 +62,25 @@ def check_indices(indices: Term, extent: int, wraps: bool) -> None:
             for margin in (row, extent - 1 - row) if is_ahead else (extent + row,):
                 indices.builder.require(margin, f"the index {row} is within {extent} rows")
         return
+    _require_the_last_to_fit(indices, extent)
     low, index = -extent if wraps else 0, indices.cast(DType.INT64)
     require((index >= low) & (index < extent), f"an index outside {low} to {extent - 1}")
     if indices.array is None:
         indices.builder.table_sizes.add(extent)
+
+
+def _require_the_last_to_fit(indices: Term, extent: int) -> None:
+    """Rule out the sizes at which indices that count, as positions do, run past their axis.
+
+    Often nothing else relates two dimensions, such as the lengths of a mask and of a cache.
+    """
+    builder = indices.builder
+    if varies(indices.size) and all(is_sure(n - 1) for n in indices.shape):
+        last = indices.element([Index.of(n - 1) for n in indices.shape])
+        stages = (node for node in builder.nodes if isinstance(node, Stage))
+        if (row := known_integer(last, builder.known, stages)) is not None:
+            room = extent - 1 - row
+            builder.require(room, condition_of([room]))
 
 
 def _checked(indices: Term, extent: int, wraps: bool) -> Term:

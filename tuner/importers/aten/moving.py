@@ -87,6 +87,10 @@ def _filled(out: TracedOperator, number: float) -> Term:
     return full(out.builder, out.shape, number, out.dtype)
 
 
+def _eye(out: TracedOperator, *_: int, **__: Any) -> Term:
+    return counting(out.builder, out.shape, 0).equals(counting(out.builder, out.shape, 1))
+
+
 def _arange(out: TracedOperator, *bounds: float, **_: Any) -> Term:
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     wide = DType.FLOAT64 if out.dtype.is_float else DType.INT64
@@ -267,4 +271,5 @@ RULES: dict[str, Rule] = {
         lambda out, *args, **_: _filled(out, args[-1]),
     ),
     "arange": _arange,
+    "eye": _eye,
 }

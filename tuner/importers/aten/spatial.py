@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.index import Index, VariesError
 from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic, lookups, products, reductions, sampling, windows
 from tuner.graph.ops.shapes import along, repeat, reshape, transpose
-from tuner.graph.ops.term import Term, counting, where
+from tuner.graph.ops.term import Term, counting, mapped, where
 from tuner.graph.ops.windows import Window
 from tuner.importers.aten.rule import Rule, TracedOperator
 
@@ -113,6 +114,10 @@ def _adaptive_pool(
     extents, counts = x.shape[-rank:], out.shape[-rank:]
     if varies(*extents) and averages and {*counts} == {1}:
         return [reductions.mean(x, range(-rank, 0))]
+    if varies(*extents, *counts):
+        for axis, count in enumerate(counts, x.rank - rank):
+            x = _pooled_at_any_size(x, axis, count, averages)
+        return [x, None]
     if not any(extent % count for extent, count in zip(extents, counts, strict=True)):
         sizes = [extent // count for extent, count in zip(extents, counts, strict=True)]
         if averages:
@@ -129,6 +134,21 @@ def _adaptive_pool(
         else:
             x = reductions.peak(lookups.take(x, axis, x.constant(rows), wraps=False), [axis])
     return [x, None]
+
+
+def _pooled_at_any_size(x: Term, axis: int, count: int, averages: bool) -> Term:
+    """One axis of an adaptive pool, whose windows are found in each call."""
+    x.builder.require((extent := x.shape[axis]) - 1, "its axis is not empty")
+    shape = count, extent // count + 2
+    rows, taps = (counting(x.builder, shape, at) for at in (0, 1))
+    starts = mapped("floordiv", rows * extent, count)
+    lengths = mapped("floordiv", (rows + 1) * extent + (count - 1), count) - starts
+    seen = lookups.taken(x, axis, starts + mapped("min", taps, lengths - 1))
+    if not averages:
+        return reductions.peak(seen, [axis + 1])
+    spread = (*shape, *[1] * (x.rank - 1 - axis))
+    shares = seen.wide / reshape(lengths.cast(seen.wide.dtype), spread)
+    return reductions.total(where(reshape(taps < lengths, spread), shares, 0), [axis + 1])
 
 
 def _taps(each: Sequence[Array]) -> tuple[Array, Array]:
@@ -159,6 +179,8 @@ def _upsample(out: TracedOperator, x: Term, *args: Any) -> Term:
         if copies and varies(extent) and count % extent == 0 and _has_whole_scales(args):
             x = repeat(x, axis, int(count // extent))
             continue
+        if varies(extent, count):
+            raise VariesError(Index.of(extent) + count)
         # A comb of ones for each offset. Its teeth are too far apart for a result to see two.
         period = min(extent, 16 * -(-extent // count) + 16)
         combs = torch.arange(extent) % period == torch.arange(period)[:, None]
@@ -185,7 +207,7 @@ def _has_whole_scales(args: Sequence[Any]) -> bool:
 def _probed(operator: Any, args: Sequence[Any], rank: int, axis: int, rows: torch.Tensor) -> Array:
     """The operator's result for each of the `rows`, laid along one of its spatial axes."""
     alone = [
-        [n if at == axis else 2 if isinstance(n, int) else 1.0 for at, n in enumerate(arg)]
+        [n if at == axis else 1.0 if isinstance(n, float) else 2 for at, n in enumerate(arg)]
         if isinstance(arg, Sequence)
         else arg
         for arg in args

@@ -26,7 +26,8 @@ _SPREAD, _SHORT, _SHORT_SPREAD = 4, 64, 32
 _NO_BOUND = 2**31 - 1
 # With a finer fraction, floats would round where exact arithmetic does not.
 _FINEST = 1024
-_OF_FLOATS = {"Add": "add", "Mul": "mul", "FloatTrueDiv": "div", "FloatPow": "pow"}
+_OF_FLOATS = {"Add": "add", "Mul": "mul", "FloatPow": "pow"}
+_OF_FLOATS |= dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], "div")
 _OF_FLOATS |= {f"OpaqueUnaryFn_{op}": op for op in ("sqrt", "exp", "log")}
 
 
