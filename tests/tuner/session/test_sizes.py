@@ -121,6 +121,18 @@ def test_a_wrong_call_is_named(encoder, given, message):
         tuner.load(encoder[0])(**given)
 
 
+def test_examples_may_count_past_a_table_at_an_anchor(tmp_path):
+    class Counting(torch.nn.Module):
+        def forward(self, ids):
+            return torch.arange(16.0)[ids.ne(1).cumsum(0)]
+
+    ids, sizes = torch.tensor([5, 1, 7]), ({0: torch.export.Dim.DYNAMIC},)
+    torch.export.save(torch.export.export(Counting(), (ids,), dynamic_shapes=sizes), "m.pt2")
+    options = {"input_shape": "ids=2..200", "trials": 0, "store": None, "out": tmp_path / "run"}
+    network = tuner.autotune("m.pt2", inputs=[ids.numpy()], **options)
+    assert network(np.array([4, 4, 1, 4, 1])).tolist() == [1, 2, 2, 3, 3]
+
+
 def test_threads_call_at_changing_sizes(encoder):
     network, cases = tuner.load(encoder[0]), [feeds(1 + n % 7, 1 + n * 5 % 61) for n in range(300)]
     with ThreadPoolExecutor(4) as pool:

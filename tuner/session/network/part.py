@@ -13,7 +13,7 @@ from nltsp.ir.sizes import Point, nominal
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.artifacts.manifest import digest
-from tuner.graph.graph import Graph
+from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layers import Layer, layers_of
 from tuner.importers.original import Original
 from tuner.report.results import Arranged
@@ -83,9 +83,11 @@ class Subgraph:
         examples, expected = original.examples, tuple[Array, ...]()
         # An index that suits the examples' own sizes may lie outside a table that is shorter here.
         rows = min(original.table_sizes - self.original.table_sizes, default=None)
-        if runs_original or any(
-            x.dtype.kind in "iu" and rows and x.max(initial=0) >= rows for x in examples
-        ):
+        is_outside = (x.dtype.kind in "iu" and rows and x.max(initial=0) >= rows for x in examples)
+        # Or a running count of the examples may pass a table of positions.
+        scans = (node for node in original.graph.nodes if isinstance(node, Opaque))
+        counts = self.checks and any(node.outputs[0].dtype.is_integer for node in scans)
+        if runs_original or counts or any(is_outside):
             examples, expected = map(tuple, original.examples_and_results())
             _check_shapes([*outputs.values()], expected)
         tasks, layers = dict[object, Layer](), list[Layer]()
