@@ -198,6 +198,20 @@ def test_a_program_brings_its_own_ranges(tmp_path):
     assert not ranges.allows(dict(zip(ranges.names, (5, 11), strict=True)))
 
 
+def test_an_axis_that_the_trace_did_not_squeeze_may_not_be_one(tmp_path):
+    class Squeezing(nn.Module):
+        def forward(self, x):
+            return x.squeeze((1, 2)) * 2
+
+    sizes = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
+    program = torch.export.export(Squeezing(), (torch.randn(4, 5, 1),), dynamic_shapes=(sizes,))
+    torch.export.save(program, "m.pt2")
+    original = read("m.pt2", "x=1..8,1..8,1", tmp_path)
+    rows, columns = original.graph.ranges.names
+    assert not original.graph.ranges.allows({rows: 3, columns: 1})
+    assert_is_right(original, [{rows: 1, columns: 2}, {rows: 3, columns: 9}])
+
+
 def test_a_branch_on_a_size_is_not_taken_at_other_sizes(tmp_path):
     class Branching(nn.Module):
         def forward(self, x):

@@ -32,6 +32,7 @@ from tests.support.runs import (
 from tuner.backends.space import Space
 from tuner.importers.onnx import evaluators
 from tuner.search.budget import Budget
+from tuner.session.checks import verifier
 from tuner.session.network import linked
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -276,7 +277,7 @@ def test_the_last_task_gets_a_kernel_when_the_others_have_spent_the_time(ascend_
 
 
 def test_ctrl_c_in_the_last_check_exports_the_network_that_passed(compiler, monkeypatch, caplog):
-    judge, checked = linked.judge, []
+    judge, checked = verifier.judge, []
 
     def interrupted(parts, assembly, *rest):
         checked.append(assembly.library)
@@ -288,7 +289,7 @@ def test_ctrl_c_in_the_last_check_exports_the_network_that_passed(compiler, monk
         for task in tasks:
             task.winner = None
 
-    monkeypatch.setattr(linked, "judge", interrupted)
+    monkeypatch.setattr(verifier, "judge", interrupted)
     monkeypatch.setattr(linked, "race", race)
     with pytest.raises(KeyboardInterrupt):
         tuner.autotune(saved(model_of(DENSE, w=(6, 5))), trials=1, out="run", store=None)

@@ -12,7 +12,7 @@ import numpy as np
 from nltsp.ir.algorithm import identity
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, VariesError
-from nltsp.ir.sizes import least
+from nltsp.ir.sizes import least, varies
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import arithmetic, lookups, shapes
 from tuner.graph.ops.reductions import require
@@ -21,7 +21,7 @@ from tuner.graph.ops.term import Operand, Place, Term, common_shape, counting, f
 from tuner.importers.aten.rule import Rule, TracedOperator, with_an_axis
 
 _SAME_ORDER = (
-    "view.default _unsafe_view reshape _reshape_alias squeeze unsqueeze flatten.using_ints "
+    "view.default _unsafe_view reshape _reshape_alias unsqueeze flatten.using_ints "
     "alias detach clone contiguous _to_copy lift_fresh lift_fresh_copy"
 )
 _ZEROS = (
@@ -70,6 +70,14 @@ def _with_rows(x: Term, new: Term, dim: int, start: int, count: int) -> Term:
     before, _, after = shapes.split(x, dim, [start, count, x.shape[dim] - start - count])
     new = reshape(new.cast(x.dtype), with_extent(x.shape, dim, count))
     return shapes.concat([before, new, after], dim) if count else x
+
+
+def _squeeze(out: TracedOperator, x: Term, dims: int | Sequence[int] | None = None) -> Term:
+    """The trace has kept each axis that varies, but PyTorch would drop it where it is 1."""
+    named = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    for extent in (x.shape[dim] for dim in named if x.rank and varies(x.shape[dim])):
+        x.builder.require(extent - 2, f"it keeps its axis of {extent}, and so that is over 1")
+    return x
 
 
 def _split(out: TracedOperator, x: Term, size: int, dim: int) -> list[Term]:
@@ -234,6 +242,7 @@ def _one_hot(out: TracedOperator, x: Term, classes: int) -> Term:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SAME_ORDER.split(), lambda out, x, *_, **__: x),
     **dict.fromkeys(["t", "transpose.int"], _swapped),
+    "squeeze": _squeeze,
     "permute": lambda out, x, order: transpose(x, order),
     "expand": lambda out, x, *_, **__: x.broadcast(out.shape),
     "slice.Tensor": lambda out, x, dim, *bounds: _slice(x, dim, *bounds),
