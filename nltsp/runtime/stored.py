@@ -5,8 +5,9 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import formula, from_formula, varies
@@ -30,6 +31,41 @@ class StoredRequirement:
     margin: Stored
     is_exact: bool
     reason: str
+
+
+class SizeWriter:
+    """Gives sizes, and what holds them, the form in which they are stored."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.one = cache(lambda size: formula(size, ranges.names) if varies(size) else size)
+        self.requirements = tuple(
+            StoredRequirement(self.one(r.margin), r.is_exact, r.reason) for r in ranges.requirements
+        )
+
+    def some(self, sizes: Iterable[int]) -> tuple[Stored, ...]:
+        return tuple(map(self.one, sizes))
+
+    def tensors(self, tensors: Iterable[Tensor]) -> tuple[StoredTensor, ...]:
+        return tuple(StoredTensor(t.name, t.dtype, self.some(t.shape)) for t in tensors)
+
+
+class SizeReader:
+    """Undoes a `SizeWriter`. Raises `ValueError` for a formula that cannot be read."""
+
+    def __init__(self, each: tuple[Range, ...], needs: Sequence[StoredRequirement]) -> None:
+        names = Ranges(each).names
+        self._parsed = cache(lambda text: from_formula(text, names))
+        own = (Requirement(self.one(r.margin), r.is_exact, r.reason) for r in needs)
+        self.ranges = Ranges(each, tuple(own))
+
+    def one(self, size: Stored) -> int:
+        return self._parsed(size) if isinstance(size, str) else size
+
+    def some(self, sizes: Iterable[Stored]) -> tuple[int, ...]:
+        return tuple(map(self.one, sizes))
+
+    def tensors(self, tensors: Iterable[StoredTensor]) -> tuple[Tensor, ...]:
+        return tuple(Tensor(t.name, t.dtype, self.some(t.shape)) for t in tensors)
 
 
 @dataclass(frozen=True)
@@ -61,53 +97,42 @@ class NamedPlan:
 
     @staticmethod
     def of(plan: Plan) -> NamedPlan:
-        def one(size: int) -> Stored:
-            return formula(size, plan.ranges.names) if varies(size) else size
-
-        def tensors(some: Iterable[Tensor]) -> tuple[StoredTensor, ...]:
-            return tuple(StoredTensor(t.name, t.dtype, (*map(one, t.shape),)) for t in some)
+        write = SizeWriter(plan.ranges)
 
         def call(own: Call) -> NamedCall:
             names, launch = tuple(p.array for p in own.arguments), (own.threads, own.shared_bytes)
-            sizes, when = (*map(one, own.sizes),), (*map(one, own.when),)
-            return NamedCall(own.kernel, names, sizes, when, one(own.blocks), *launch)
+            sizes, when = write.some(own.sizes), write.some(own.when)
+            return NamedCall(own.kernel, names, sizes, when, write.one(own.blocks), *launch)
 
-        needs = plan.ranges.requirements
         return NamedPlan(
-            tensors(plan.inputs),
-            tensors(plan.outputs),
+            write.tensors(plan.inputs),
+            write.tensors(plan.outputs),
             tuple(map(call, plan.calls)),
-            tensors(plan.weights),
+            write.tensors(plan.weights),
             tuple(map(call, plan.setup)),
-            tensors(plan.scratch),
+            write.tensors(plan.scratch),
             plan.ranges.largest(plan.stack_bytes),
             plan.ranges.each,
-            tuple(StoredRequirement(one(r.margin), r.is_exact, r.reason) for r in needs),
+            write.requirements,
         )
 
     def plan(self) -> Plan:
         """Raises `ValueError` for a formula that cannot be read."""
-
-        def one(size: Stored) -> int:
-            return from_formula(size, Ranges(self.ranges).names) if isinstance(size, str) else size
-
-        def tensors(some: Iterable[StoredTensor]) -> tuple[Tensor, ...]:
-            return tuple(Tensor(t.name, t.dtype, (*map(one, t.shape),)) for t in some)
+        read = SizeReader(self.ranges, self.requirements)
 
         def call(own: NamedCall) -> Call:
             places, launch = (*map(Place, own.arguments),), (own.threads, own.shared_bytes)
-            sizes, when = (*map(one, own.sizes),), (*map(one, own.when),)
-            return Call(own.kernel, places, "", sizes, one(own.blocks), *launch, when=when)
+            sizes, when = read.some(own.sizes), read.some(own.when)
+            return Call(own.kernel, places, "", sizes, read.one(own.blocks), *launch, when=when)
 
-        needs = (Requirement(one(r.margin), r.is_exact, r.reason) for r in self.requirements)
         return Plan(
-            tensors(self.inputs),
-            tensors(self.outputs),
+            read.tensors(self.inputs),
+            read.tensors(self.outputs),
             tuple(map(call, self.calls)),
-            tensors(self.weights),
+            read.tensors(self.weights),
             tuple(map(call, self.setup)),
-            scratch := tensors(self.scratch),
+            scratch := read.tensors(self.scratch),
             stray_checks(scratch),
             self.stack_bytes,
-            Ranges(self.ranges, tuple(needs)),
+            read.ranges,
         )

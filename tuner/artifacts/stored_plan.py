@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
-from nltsp.ir.sizes import formula, from_formula, varies
-from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.linking import RUN
 from nltsp.runtime.plan import Call, Check, Place, Plan, block
-from nltsp.runtime.ranges import Range, Ranges, Requirement
-from nltsp.runtime.stored import Stored, StoredRequirement, StoredTensor
+from nltsp.runtime.ranges import Range
+from nltsp.runtime.stored import SizeReader, SizeWriter, Stored, StoredRequirement, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -42,67 +38,50 @@ class StoredPlan:
     def of(plan: Plan) -> StoredPlan:
         numbers, (arena,) = {tensor.name: at for at, tensor in enumerate(plan.arrays)}, plan.scratch
 
-        @cache
-        def one(size: int) -> Stored:
-            return formula(size, plan.ranges.names) if varies(size) else size
-
-        def some(sizes: Iterable[int]) -> tuple[Stored, ...]:
-            return tuple(map(one, sizes))
+        write = SizeWriter(plan.ranges)
 
         def call(own: Call) -> StoredCall:
-            places = tuple((numbers[array], one(offset)) for array, offset in own.arguments)
+            places = tuple((numbers[array], write.one(offset)) for array, offset in own.arguments)
             number = int(own.kernel.removeprefix(f"{RUN}_"))
-            return StoredCall(own.label, number, places, some(own.sizes), some(own.when))
+            return StoredCall(
+                own.label, number, places, write.some(own.sizes), write.some(own.when)
+            )
 
-        inputs, outputs = (
-            tuple(StoredTensor(t.name, t.dtype, some(t.shape)) for t in tensors)
-            for tensors in (plan.inputs, plan.outputs)
-        )
         return StoredPlan(
-            inputs,
-            outputs,
+            write.tensors(plan.inputs),
+            write.tensors(plan.outputs),
             tuple(map(call, plan.calls)),
-            one(arena.size_bytes),
-            {check.fault: one(check.place.offset) for check in plan.checks},
-            one(plan.stack_bytes),
+            write.one(arena.size_bytes),
+            {check.fault: write.one(check.place.offset) for check in plan.checks},
+            write.one(plan.stack_bytes),
             plan.ranges.each,
-            tuple(
-                StoredRequirement(one(r.margin), r.is_exact, r.reason)
-                for r in plan.ranges.requirements
-            ),
+            write.requirements,
         )
 
     def plan(self, weights_bytes: int) -> Plan:
         """Raises `ValueError` for a formula that cannot be read."""
-
-        @cache
-        def one(size: Stored) -> int:
-            return from_formula(size, Ranges(self.ranges).names) if isinstance(size, str) else size
-
-        def some(sizes: Iterable[Stored]) -> tuple[int, ...]:
-            return tuple(map(one, sizes))
-
-        inputs, outputs = (
-            tuple(Tensor(t.name, t.dtype, some(t.shape)) for t in tensors)
-            for tensors in (self.inputs, self.outputs)
-        )
+        read = SizeReader(self.ranges, self.requirements)
+        inputs, outputs = read.tensors(self.inputs), read.tensors(self.outputs)
         weights = block("weights", weights_bytes, inputs + outputs)
-        arena = block("arena", one(self.arena_bytes), inputs + outputs)
+        arena = block("arena", read.one(self.arena_bytes), inputs + outputs)
         names = [tensor.name for tensor in (weights, arena, *inputs, *outputs)]
 
         def call(step: StoredCall) -> Call:
-            places = tuple(Place(names[at], offset) for at, offset in map(some, step.arguments))
-            sizes, when = some(step.sizes), some(step.when)
+            places = tuple(
+                Place(names[at], offset) for at, offset in map(read.some, step.arguments)
+            )
+            sizes, when = read.some(step.sizes), read.some(step.when)
             return Call(f"{RUN}_{step.kernel}", places, step.label, sizes, when=when)
 
-        needs = (Requirement(one(r.margin), r.is_exact, r.reason) for r in self.requirements)
         return Plan(
             inputs,
             outputs,
             tuple(map(call, self.steps)),
             weights=(weights,),
             scratch=(arena,),
-            checks=tuple(Check(Place(arena.name, one(at)), why) for why, at in self.checks.items()),
-            stack_bytes=one(self.stack_bytes),
-            ranges=Ranges(self.ranges, tuple(needs)),
+            checks=tuple(
+                Check(Place(arena.name, read.one(at)), why) for why, at in self.checks.items()
+            ),
+            stack_bytes=read.one(self.stack_bytes),
+            ranges=read.ranges,
         )

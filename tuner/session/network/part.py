@@ -92,9 +92,7 @@ class Subgraph:
             _check_shapes([*outputs.values()], expected)
         tasks, layers = dict[object, Layer](), list[Layer]()
         for layer in self.layers:
-            if (
-                key := (layer.task.spec, *layer.sizes.values(), *layer.offsets.items())
-            ) not in tasks:
+            if (key := (*layer.kind, *layer.offsets.items())) not in tasks:
                 tasks[key] = layer.at(point)
             own = tasks[key]
             layers.append(replace(layer, task=own.task, offsets=own.offsets, sizes=own.sizes))

@@ -148,8 +148,8 @@ class Coverage:
 def _anchors(part: Subgraph) -> list[Point]:
     if not (ranges := part.ranges):
         return [{}]
-    layers = {(layer.task.spec, *layer.sizes.values()): layer for layer in part.layers}
-    counts = Counter((layer.task.spec, *layer.sizes.values()) for layer in part.layers)
+    layers = {layer.kind: layer for layer in part.layers}
+    counts = Counter(layer.kind for layer in part.layers)
     work, usable = np.ones(len(ranges.points)), np.ones(len(ranges.points), bool)
     for key, layer in layers.items():
         work += counts[key] * ranges.values(value_at(layer.task.problem.flops, layer.sizes))
