@@ -5,6 +5,8 @@ They are good to a few units in the last place. Results too small to be normal n
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -15,16 +17,34 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Added to a small float32, it leaves the nearest integer in the low bits.
 _ROUNDER = 1.5 * 2**23
-# Abramowitz and Stegun, formula 7.1.26: erf to within 1.5e-7.
-_ERF_SCALE = 0.3275911
-_ERF_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-# Below this the formulas with exp cancel, and a few terms of Taylor's series are exact enough.
+# Below this the formula with exp cancels, and a few terms of Taylor's series are exact enough.
 _SMALL = 0.25
 # The least normal float32, and the bits of √½.
 _TINY, _ROOT_HALF_BITS = 2.0**-126, 0x3F3504F3
 
 # Binds a value to a variable, so that it is computed once however often it is used.
 Let = Callable[[Tir], Tir]
+
+
+class _Fit(NamedTuple):
+    """An odd function that rounds to ±1 beyond `edge`, as x times a ratio of polynomials in x²."""
+
+    edge: float
+    above: Sequence[float]
+    below: Sequence[float]
+
+
+# Fitted for the least greatest relative error, which is 3e-8 before rounding and 4e-7 after it.
+_ERF = _Fit(
+    3.9,
+    (1.12837915, 0.189668853, 0.0526683273, 0.0037384272, 0.000285062965, 2.06644317e-06),
+    (1.0, 0.501422426, 0.113819775, 0.0149144395, 0.00115739393, 3.82697508e-05),
+)
+_TANH = _Fit(
+    9.0,
+    (1.0, 0.133810185, 0.00349557968, 2.06089434e-05, 1.33544684e-08),
+    (1.0, 0.467143341, 0.02587695, 0.000328562102, 7.77647945e-07),
+)
 
 
 def _number(value: float) -> Tir:
@@ -59,26 +79,13 @@ def _sigmoid(x: Tir, let: Let) -> Tir:
     return _number(1) / (_exp(let(-x), let) + 1.0)
 
 
-def _odd(x: Tir, size: Tir, series: Sequence[float], far: Tir, let: Let) -> Tir:
-    """An odd function: x times a `series` in x² near zero, and elsewhere ±`far`. `size` is |x|."""
-    near = x * _polynomial(let(x * x), series)
-    return tirx.Select(size < _SMALL, near, tirx.Select(x < 0.0, -far, far))
-
-
-def _tanh(x: Tir, let: Let) -> Tir:
-    size = let(tirx.abs(x))
-    far = let(_number(1) - _number(2) / (_exp(let(size + size), let) + 1.0))
-    return _odd(x, size, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), far, let)
-
-
-def _erf(x: Tir, let: Let) -> Tir:
-    size = let(tirx.abs(x))
-    t = let(_number(1) / (size * _ERF_SCALE + 1.0))
-    far = let(_number(1) - _polynomial(t, _ERF_TERMS) * _exp(let(-size * size), let))
-    series = [
-        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(4)
-    ]
-    return _odd(x, size, series, far, let)
+def _saturating(fit: _Fit, x: Tir, let: Let) -> Tir:
+    """The fit's function. Beyond the edge its ratio stays put, so the product passes 1."""
+    square = let(x * x)
+    square = let(tirx.Select(square > fit.edge**2, _number(fit.edge**2), square))
+    ratio = let(x * _polynomial(square, fit.above) / _polynomial(square, fit.below))
+    ratio = let(tirx.Select(ratio > 1.0, _number(1), ratio))
+    return tirx.Select(ratio < -1.0, _number(-1), ratio)
 
 
 def _expm1(x: Tir, let: Let) -> Tir:
@@ -109,14 +116,14 @@ def _log1p(x: Tir, let: Let) -> Tir:
     return tirx.Select(same, x, _log(whole, let) * (x / (whole - 1.0)))
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[[Tir, Let], Tir]] = {
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
     "sigmoid": _sigmoid,
-    "tanh": _tanh,
-    "erf": _erf,
+    "tanh": partial(_saturating, _TANH),
+    "erf": partial(_saturating, _ERF),
 }
 
 

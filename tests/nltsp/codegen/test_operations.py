@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import erf
 
 from nltsp.ir.dtype import DType
 from tests.support.graphs import Compiler, in_numpy
@@ -126,3 +127,13 @@ def test_a_long_chain_of_activations_is_one_kernel(compiled):
     for graph in (graph_of(chain, x), graph_of(flips, x)):
         assert len(layers_of(graph)) <= 2
         np.testing.assert_allclose(compiled(graph)(x)[0], in_numpy(graph)(x)[0], 1e-4)
+
+
+def test_erf_and_tanh_reach_one_and_never_pass_it(compiled):
+    x = np.concatenate([np.linspace(1e-3, 12, 100_001), np.geomspace(12, 3e38, 999)]).astype("f4")
+    graph = graph_of(lambda x: [mapped(name, x) for name in ("erf", "tanh")], x)
+    for sign in (1, -1):
+        results = compiled(graph)(sign * x)
+        for ours, true, edge in zip(results, (erf, np.tanh), (3.91, 9.01), strict=True):
+            np.testing.assert_allclose(ours, true(sign * x.astype("f8")), 5e-7)
+            assert abs(ours).max() == 1 and (ours[x > edge] == sign).all()
