@@ -239,10 +239,7 @@ class Algorithm:
         return dimensions_of([*shapes, *(index for s in self.stages for index in s.indices)])
 
     def with_indices(self, change: Callable[[Index], Index]) -> Algorithm:
-        inputs, outputs = (
-            tuple(replace(buffer, shape=tuple(map(change, buffer.shape))) for buffer in some)
-            for some in (self.inputs, self.outputs)
-        )
+        inputs, outputs = ((*(b.resized(change) for b in x),) for x in (self.inputs, self.outputs))
         stages = tuple(stage.with_indices(change) for stage in self.stages)
         return replace(self, inputs=inputs, outputs=outputs, stages=stages)
 

@@ -137,11 +137,7 @@ class Nest:
 
     def at(self, point: Point) -> Nest:
         """The program for these sizes alone."""
-        values = marked(point)
-        inputs, outputs = (
-            tuple(replace(b, shape=tuple(n.substitute(values) for n in b.shape)) for b in some)
-            for some in (self.inputs, self.outputs)
-        )
+        inputs, outputs = ((*(b.sized(point) for b in x),) for x in (self.inputs, self.outputs))
         return replace(self, inputs=inputs, outputs=outputs, body=at_sizes(self.body, point))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from nltsp.ir.nest import Nest
-from nltsp.ir.sizes import Point, marked
+from nltsp.ir.sizes import Point
 from nltsp.ir.values.nodes import Buffer
 
 
@@ -24,11 +24,7 @@ class Signature:
 
     def at(self, point: Point) -> "Signature":
         """The signature with the point's dimensions filled in."""
-        values = marked(point)
-        inputs, outputs = (
-            tuple(replace(b, shape=tuple(n.substitute(values) for n in b.shape)) for b in some)
-            for some in (self.inputs, self.outputs)
-        )
+        inputs, outputs = ((*(b.sized(point) for b in x),) for x in (self.inputs, self.outputs))
         return replace(self, inputs=inputs, outputs=outputs)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import gcd
@@ -264,6 +265,11 @@ def _floor_quotient(index: Index, divisor: Index) -> Index:
             case (IndexCall("//", inner, by),), 1 if not by.names:
                 return whole + _floor_quotient(inner + (rest - Index((term,))) * by, by * count)
     return whole + rest // divisor
+
+
+def size_name(dimension: str) -> str:
+    """The variable that holds a dimension's size in a kernel's source. No other name ends so."""
+    return re.sub(r"\W|^(?=\d)", "_", dimension, flags=re.ASCII) + "_size"
 
 
 def formula(size: int, dimensions: Sequence[str]) -> str:

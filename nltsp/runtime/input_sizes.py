@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
+
+import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.index import Index
@@ -67,6 +70,21 @@ class InputSizes:
                     f"{tuple(shape)} for {shown(tensor.shape)}. Give them the same {names[0]}."
                 )
         raise AssertionError("the shapes agree")
+
+
+def example_point(tensors: Sequence[Tensor], ranges: Ranges, given: object) -> Point:
+    """The sizes of the `given` examples, or else sizes in the ranges that are quick to run."""
+    if ranges and isinstance(given, list | tuple) and len(given) == len(tensors):
+        sizes = InputSizes(tensors, ranges)
+        return sizes.point(sizes.of([*map(shape_of, given)]))
+    return ranges.small_points(1)[0]
+
+
+def shape_of(value: Any) -> Shape:
+    try:
+        return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+    except ValueError:
+        raise InputError("an input has rows of unequal lengths. Pad them to one length.") from None
 
 
 def shown(shape: Shape) -> str:

@@ -26,7 +26,7 @@ class Space(Sketches):
         workload: Workload, target: Target, use_winograd: bool = True, on_device: bool = True
     ) -> Space:
         backend, problem = backend_of(target.kind), workload.problem
-        algorithm = (workload.general or workload).algorithm
+        algorithm = workload.unsized.algorithm
         if isinstance(algorithm, Irregular):
             return Space(
                 workload, target, (*backend.irregular_sketches(algorithm, problem, target),)
@@ -36,7 +36,7 @@ class Space(Sketches):
             sketches = (*backend.sketches(algorithm, problem, target, options),)
         except VariesError as error:
             raise InputError(
-                f"{(workload.general or workload).spec} cannot be tuned for {target}, because "
+                f"{workload.unsized.spec} cannot be tuned for {target}, because "
                 f"{error}. Give one size there."
             ) from error
         return Space(workload, target, sketches).at(workload)

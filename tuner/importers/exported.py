@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
@@ -20,7 +21,7 @@ from tuner.importers.archive import load
 from tuner.importers.aten.decompositions import quietly
 from tuner.importers.aten.symbols import bounds_of, is_symbolic
 from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
-from tuner.importers.original import Original, example_point, examples_for
+from tuner.importers.original import Original, examples_for
 from tuner.importers.shapes import Shapes, input_shapes
 
 

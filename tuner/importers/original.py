@@ -14,8 +14,6 @@ from nltsp.ir.algorithm import Stage
 from nltsp.ir.sizes import Point, value_at
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.operands import given_examples
-from nltsp.runtime.input_sizes import InputSizes
-from nltsp.runtime.ranges import Ranges
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
 
@@ -128,14 +126,6 @@ def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
         for array in filter(is_float, arrays):
             fill(array, InputKind.POSITIVE, rng)
         yield arrays
-
-
-def example_point(tensors: Sequence[Tensor], ranges: Ranges, given: Sequence[Any] | None) -> Point:
-    """The sizes of the `given` examples, or else sizes in the ranges that are quick to run."""
-    if ranges and isinstance(given, list | tuple) and len(given) == len(tensors):
-        sizes = InputSizes(tensors, ranges)
-        return sizes.point(sizes.of([np.shape(each) for each in given]))
-    return ranges.small_points(1)[0]
 
 
 def examples_for(

@@ -19,9 +19,8 @@ from nltsp.cost.models.files import resolve
 from nltsp.errors import InputError
 from nltsp.files import cache_folder, user_path
 from nltsp.ir.target import Target
-from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.cpu.operands import given_examples, shape_of
-from nltsp.runtime.input_sizes import InputSizes
+from nltsp.runtime.cpu.operands import given_examples
+from nltsp.runtime.input_sizes import example_point
 from tuner.backends.backend import Backend
 from tuner.backends.kinds import backend_of
 from tuner.backends.targets import parse_target, resolve_target, with_devices
@@ -143,23 +142,13 @@ def read_operator(
     """The workload of a SPEC or a PrimFunc, and the setup for tuning it."""
     workload = _workload(given, options)
     if options.inputs is not None:
-        examples = given_examples(_as_given(workload, options.inputs), options.inputs)
+        tensors = workload.problem.inputs
+        point = example_point(tensors, workload.ranges, options.inputs)
+        examples = given_examples([tensor.at(point) for tensor in tensors], options.inputs)
         workload = replace(workload, problem=replace(workload.problem, examples=examples))
     if (setup := Setup.of(options, workload.label, remote)).memory:
         raise InputError(_FOR_NETWORKS)
     return workload, setup
-
-
-def _as_given(workload: Workload, examples: Any) -> tuple[Tensor, ...]:
-    """The workload's inputs, at the sizes that the examples give any ranges."""
-    inputs = workload.problem.inputs
-    if not (
-        workload.ranges and isinstance(examples, list | tuple) and len(examples) == len(inputs)
-    ):
-        return inputs
-    sizes = InputSizes(inputs, workload.ranges)
-    point = sizes.point(sizes.of([*map(shape_of, examples)]))
-    return tuple(tensor.at(point) for tensor in inputs)
 
 
 def _workload(workload: Any, options: Options) -> Workload:

@@ -8,12 +8,11 @@ from functools import partial
 from nltsp.errors import InputError, TuningError, byte_size, unknown
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
-from nltsp.ir.sizes import Point, dimension, is_sure, varies
-from nltsp.runtime.input_sizes import InputSizes
-from nltsp.runtime.ranges import Range, Ranges, Requirement
+from nltsp.ir.sizes import Point, dimension, varies
+from nltsp.runtime.ranges import Range, Ranges
 from tuner.workloads.faults import definition_faults
 from tuner.workloads.operators import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
-from tuner.workloads.workload import Operator, Workload, needed_bytes
+from tuner.workloads.workload import Operator, Workload, needed_bytes, with_nothing_empty
 
 # A new file in `operators` is added to this list of modules.
 OPERATORS = {
@@ -154,15 +153,8 @@ def _general(
     inputs, spec, label = whole.problem.inputs, named.spec, named.label
     # Weights are packed once, for one shape. If their shape varies, they are inputs like any other.
     has_weights = not any(varies(t.size) for t in inputs if t.name in whole.problem.constants)
-    for tensor in inputs + whole.problem.outputs:
-        for extent in (extent for extent in tensor.shape if not is_sure(extent - 1)):
-            ranges = ranges.requiring(
-                Requirement(extent - 1, False, f"{tensor.name} would be empty")
-            )
-    try:
-        InputSizes(inputs, ranges)
-    except ValueError as error:
-        raise InputError(f"{ranges} is impossible, because {error}. Give one size.") from error
+    extents = ((t.name, extent) for t in inputs + whole.problem.outputs for extent in t.shape)
+    ranges = with_nothing_empty(ranges, inputs, extents)
     for each in ranges.each:
         spec = re.sub(rf"\b{each.name}={each.most}\b", str(each), spec)
         label += f"-{each.name * (len(ranges.each) > 1)}from{each.least}"

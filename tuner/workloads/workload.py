@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from measure.checks.verify import Problem
+from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
-from nltsp.ir.sizes import Point
+from nltsp.ir.sizes import Point, is_sure
 from nltsp.ir.values.nodes import Buffer
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.input_sizes import InputSizes
 from nltsp.runtime.plan import Plan
-from nltsp.runtime.ranges import NO_RANGES, Ranges
+from nltsp.runtime.ranges import NO_RANGES, Ranges, Requirement
 from tuner.workloads.in_torch import InTorch
 
 Definition = tuple[Algorithm, Problem, InTorch]
@@ -63,6 +66,11 @@ class Workload:
         return replace(fixed, problem=problem, general=self)
 
     @property
+    def unsized(self) -> Workload:
+        """The workload whose programs this one runs: the `general` one, or else itself."""
+        return self.general or self
+
+    @property
     def sizes_text(self) -> str:
         """The sizes at which it is its `general` workload, as a SPEC spells them."""
         return ",".join(f"{name}={size}" for name, size in self.problem.point)
@@ -101,6 +109,21 @@ class Operator:
     options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     derive: Callable[[dict[str, int]], dict[str, int]] = lambda sizes: {}
     fixed: tuple[str, ...] = ()
+
+
+def with_nothing_empty(
+    ranges: Ranges, inputs: Sequence[Tensor], extents: Iterable[tuple[str, int]]
+) -> Ranges:
+    """An operator's ranges, with the requirement that none of the named `extents` is zero."""
+    for name, extent in (pair for pair in extents if not is_sure(pair[1] - 1)):
+        ranges = ranges.requiring(Requirement(extent - 1, False, f"{name} would be empty"))
+    try:
+        InputSizes(inputs, ranges)
+    except ValueError as error:
+        raise InputError(f"{ranges} is impossible, because {error}. Give one size.") from error
+    if not ranges.points:
+        raise InputError(f"an array is empty at every size in {ranges}. Give larger sizes.")
+    return ranges
 
 
 def held_buffers(definition: Algorithm | Irregular) -> list[Buffer]:

@@ -14,7 +14,6 @@ from nltsp.codegen.gpu.values import (
     Scope,
     c_name,
     counter,
-    size_name,
     size_text,
     unsigned,
 )
@@ -34,7 +33,7 @@ from nltsp.ir.nest import (
     stores,
     touched,
 )
-from nltsp.ir.sizes import size_of
+from nltsp.ir.sizes import size_name, size_of
 from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.gpu.launches import comment_of

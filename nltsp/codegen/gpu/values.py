@@ -1,7 +1,6 @@
 """Indices, guards and values as expressions of C. A float16 is its bits, computed in float32."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,6 +13,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import SIZE_MARK, Factor, Index, Monomial
 from nltsp.ir.nest import For, LoopKind, may_fail
 from nltsp.ir.operators import OPERATIONS, Trait, having
+from nltsp.ir.sizes import size_name
 from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Load, Select, Several, Value
 from nltsp.ir.values.queries import walk
 
@@ -190,11 +190,6 @@ class _ValuePrinter:
 def c_name(name: str) -> str:
     """A name in C. One with no dot gets a suffix, because a user's name may be a C keyword."""
     return name.replace(".", "_") if "." in name else f"{name}_"
-
-
-def size_name(dimension: str) -> str:
-    """The parameter that holds a dimension's size."""
-    return re.sub(r"\W|^(?=\d)", "_", dimension, flags=re.ASCII) + "_size"
 
 
 def size_text(size: Index) -> str:

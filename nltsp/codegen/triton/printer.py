@@ -28,7 +28,6 @@ from nltsp.codegen.triton.values import (
     identifier,
     is_constant,
     is_global,
-    size_name,
     size_text,
 )
 from nltsp.ir.algorithm import identity
@@ -37,6 +36,7 @@ from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, adjacent, indices_in, stores, touched
 from nltsp.ir.operators import COMBINERS
 from nltsp.ir.sizes import dimensions_of as dimensions_in
+from nltsp.ir.sizes import size_name
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, apart, uncast
 from nltsp.ir.values.queries import loads
 

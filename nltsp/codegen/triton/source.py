@@ -9,7 +9,7 @@ from math import prod
 
 from nltsp.codegen.triton import launcher
 from nltsp.codegen.triton.printer import Printer
-from nltsp.codegen.triton.values import identifier, size_name, size_text
+from nltsp.codegen.triton.values import identifier, size_text
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, at_sizes, regions, stores
 from nltsp.ir.sizes import (
@@ -18,6 +18,7 @@ from nltsp.ir.sizes import (
     dimension,
     greatest,
     least,
+    size_name,
     size_of,
     value_at,
     varies,

@@ -32,7 +32,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import SIZE_MARK, Index
 from nltsp.ir.nest import For, Node, indices_in, may_fail, stores, touched
 from nltsp.ir.sizes import dimensions_of as dimensions_in
-from nltsp.ir.sizes import is_sure
+from nltsp.ir.sizes import is_sure, size_name
 from nltsp.ir.values.nodes import Apply, Const, IndexValue, Load, Select, Value, uncast
 from nltsp.ir.values.queries import walk
 from nltsp.ir.values.rewriting import rewrite
@@ -53,11 +53,6 @@ def identifier(name: str) -> str:
         keyword.iskeyword(name) or name in _RESERVED or re.search(r"_(kernel(_\d+)?|size)$", name)
     )
     return f"{name}_" if is_taken else name
-
-
-def size_name(dimension: str) -> str:
-    """The variable that holds a dimension's size. No `identifier` ends as it does."""
-    return re.sub(r"\W|^(?=\d)", "_", dimension, flags=re.ASCII) + "_size"
 
 
 def size_text(size: Index | int) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from nltsp.errors import unknown
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.operators import OPERATIONS
+from nltsp.ir.sizes import Point, marked
 
 
 class Typed:
@@ -53,6 +54,13 @@ class Buffer(Typed):
     def step(self, dimension: int) -> Index:
         """How many elements lie between neighbours along the dimension."""
         return product(self.shape[dimension + 1 :])
+
+    def resized(self, change: Callable[[Index], Index]) -> Buffer:
+        return replace(self, shape=tuple(map(change, self.shape)))
+
+    def sized(self, point: Point) -> Buffer:
+        """The buffer with the point's dimensions filled in."""
+        return self.resized(lambda extent: extent.substitute(marked(point)))
 
     def at(self, *index: Index | int) -> Load:
         return Load(self, tuple(map(Index.of, index)))

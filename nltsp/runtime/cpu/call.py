@@ -12,8 +12,9 @@ from nltsp.errors import InputError
 from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.library import Addresses, Library, Run
-from nltsp.runtime.cpu.operands import Operand, is_torch, shape_of
+from nltsp.runtime.cpu.operands import Operand, is_torch
 from nltsp.runtime.cpu.sized import GrowingScratch, SizedCalls, SizedRun
+from nltsp.runtime.input_sizes import shape_of
 from nltsp.runtime.plan import Check, Place, arrays_of
 
 # The operands of the inputs and of the outputs, the table of addresses, the run, and the flags.

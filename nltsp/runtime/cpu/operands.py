@@ -21,13 +21,6 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
-    try:
-        return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
-    except ValueError:
-        raise InputError("an input has rows of unequal lengths. Pad them to one length.") from None
-
-
 class Operand:
     """One argument of a kernel."""
 

@@ -10,9 +10,9 @@ from measure.ascend.npu import events, repeats
 from measure.checks.verify import ERROR_LIMITS
 from measure.workers.remote import MANY_LAUNCHES
 from nltsp.codegen.triton.source import module_text, shape_text, size_lines
-from nltsp.codegen.triton.values import identifier, size_name
+from nltsp.codegen.triton.values import identifier
 from nltsp.ir.nest import Nest
-from nltsp.ir.sizes import value_at
+from nltsp.ir.sizes import size_name, value_at
 from nltsp.ir.target import Target
 from tuner.backends.exported import MARK
 from tuner.workloads.workload import Workload

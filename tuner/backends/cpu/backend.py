@@ -16,7 +16,8 @@ from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library, open_library
-from nltsp.runtime.cpu.operands import Operand, shape_of
+from nltsp.runtime.cpu.operands import Operand
+from nltsp.runtime.input_sizes import shape_of
 from tuner.algorithms import winograd
 from tuner.backends.backend import Backend, RuleOptions
 from tuner.backends.cpu.winograd.summation import Chooser, filters_of, is_harmless

@@ -9,6 +9,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.ops.term import Term
 from tuner.importers.aten.reader import Reader

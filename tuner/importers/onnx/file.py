@@ -13,6 +13,7 @@ from nltsp.errors import InputError
 from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import Ranges
 from tuner.importers.onnx.definitions import opset_of, weights_of, with_nested
 from tuner.importers.onnx.evaluators import IR_VERSION
@@ -21,7 +22,7 @@ from tuner.importers.onnx.original import OnnxOriginal
 from tuner.importers.onnx.quantization import quantized_operators
 from tuner.importers.onnx.reader import read_graph
 from tuner.importers.onnx.refusals import Unread
-from tuner.importers.original import Original, example_point, examples_for
+from tuner.importers.original import Original, examples_for
 from tuner.importers.shapes import Shapes, input_shapes
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -14,7 +14,8 @@ from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
-from tuner.importers.original import Original, example_point, examples_for
+from nltsp.runtime.input_sizes import example_point
+from tuner.importers.original import Original, examples_for
 from tuner.importers.relax.lowering import Lowering, array_of
 
 _HALVES = {"float16": "float32", "bfloat16": "float32"}

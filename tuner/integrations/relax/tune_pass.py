@@ -67,7 +67,7 @@ class TunePass:
         self.skipped, self.peak_bytes = skipped, 0
         if parts := [each.part for found in stretches.values() for each in found]:
             tuned = tune_in_memory("relax", parts, self._setup, budget, skipped, True)
-            untuned = [(t.workload.general or t.workload, t.untuned) for t in tuned.tasks]
+            untuned = [(t.workload.unsized, t.untuned) for t in tuned.tasks]
             lines = {each.spec: f"{each.label}: {reason}" for each, reason in untuned if reason}
             self.skipped = [*skipped, *lines.values()]
             self.peak_bytes = tuned.assembly.peak_bytes(self._setup.target.cores)

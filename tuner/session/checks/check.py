@@ -165,7 +165,7 @@ class _Check:
         where = f"{layer.label!r:.200} ({layer.task.label}, layer {found.position + 1} of {count})"
         if found.is_kernel:
             cause = f"The first layer that differs is {where}: its kernel is wrong"
-            return Mismatch(f"{what}. {cause}. {_REMEDY}", (layer.task.general or layer.task).spec)
+            return Mismatch(f"{what}. {cause}. {_REMEDY}", layer.task.unsized.spec)
         cause = f"The first layer that differs is {where}: the operator was imported wrongly"
         if inner is not None and not inner and found.position:
             cause = f"The kernels are right, so {where} or a layer before it was imported wrongly"

@@ -45,7 +45,7 @@ class Verifier:
             build_s, winograd = time.monotonic() - start, any(t.uses_winograd for t in tasks)
             if not isinstance(verdict := self._judge(assembly, programs, winograd), Mismatch):
                 return Checked(assembly, programs, verdict, build_s)
-            blamed = [t for t in tasks if (t.workload.general or t.workload).spec == verdict.kernel]
+            blamed = [t for t in tasks if t.workload.unsized.spec == verdict.kernel]
             if sum(task.use_default() for task in blamed):
                 continue
             if not winograd:
@@ -68,7 +68,7 @@ class Verifier:
             view = self._views[at]
             if at and count > 1:
                 tasks = (layer.task for part in view for layer in part.layers)
-                own = {task.spec: distinct[(task.general or task).spec] for task in tasks}
+                own = {task.spec: distinct[task.unsized.spec] for task in tasks}
                 sized = self._build(view, {s: [Branch(p[at % len(p)])] for s, p in own.items()})
             else:
                 sized = assembly.at(points)

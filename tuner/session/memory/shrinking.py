@@ -16,7 +16,7 @@ def shrink(tasks: Sequence[LayerTask], planned: Planned) -> None:
     most_us = _SLOWDOWN * sum(task.weight * found[0][1] for task, found in kernels.items())
     for limit in np.linspace(planned.rooms.least_bytes, planned.limit_bytes, _LIMITS)[:-1]:
         by_spec = planned.rooms.within(int(limit))
-        rooms = {task: by_spec[(task.workload.general or task.workload).spec] for task in kernels}
+        rooms = {task: by_spec[task.workload.unsized.spec] for task in kernels}
         chosen = {
             task: fitting[0]
             for task, found in kernels.items()

@@ -149,7 +149,7 @@ def _tasks(
     harmful = harmful_algorithms(coverage.parts) if session.setup.options.winograd else {}
     tasks = []
     for at, (workload, count) in enumerate(coverage.workloads):
-        spec = (workload.general or workload).spec
+        spec = workload.unsized.spec
         own = limits.get(spec), harmful.get(spec, frozenset())
         tasks.append(LayerTask(session, workload, count, devices.device(at), searches_on, *own))
     return tasks

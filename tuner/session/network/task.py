@@ -117,7 +117,7 @@ class LayerTask(Task):
     def program(self) -> Program:
         if self.winner:
             return self.winner.program
-        algorithm = (self.workload.general or self.workload).algorithm
+        algorithm = self.workload.unsized.algorithm
         if isinstance(algorithm, Irregular):
             return opaque.program_of(algorithm)
         sums = [stage for stage in algorithm.stages if stage.reduce]

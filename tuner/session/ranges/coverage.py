@@ -104,7 +104,7 @@ class Coverage:
     def _members(self) -> dict[str, list[LayerTask]]:
         found = defaultdict[str, list[LayerTask]](list)
         for task in self.tasks:
-            found[(task.workload.general or task.workload).spec].append(task)
+            found[task.workload.unsized.spec].append(task)
         return dict(found)
 
     def _families(self, ranker: Ranker) -> dict[str, Family]:

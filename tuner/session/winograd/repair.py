@@ -25,7 +25,7 @@ _NAME, _MAX_LANES = "repair", 64
 
 def with_a_repair(space: Space) -> Space:
     """The same programs, of which Winograd's are right on any input."""
-    direct = (space.workload.general or space.workload).algorithm
+    direct = space.workload.unsized.algorithm
     if not (isinstance(direct, Algorithm) and any(map(is_winograd, space.sketches))):
         return space
     if (loops := _plain_loops(direct)) is None:

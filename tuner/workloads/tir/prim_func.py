@@ -16,11 +16,10 @@ from nltsp.cost.tir_reader import read_tree
 from nltsp.errors import InputError, byte_size
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
-from nltsp.ir.sizes import Point, is_sure, value_at
+from nltsp.ir.sizes import Point, value_at
 from nltsp.ir.values.queries import may_trap
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.input_sizes import InputSizes
-from nltsp.runtime.ranges import NO_RANGES, Ranges, Requirement
+from nltsp.runtime.ranges import NO_RANGES, Ranges
 from nltsp.schedule.patterns import operations
 from tuner.workloads.tir.indices import with_marked_indices
 from tuner.workloads.tir.irregular import Survey
@@ -29,7 +28,13 @@ from tuner.workloads.tir.reader import check_parameters, constants, import_algor
 from tuner.workloads.tir.statements import IrregularError
 from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.tir.wide_sums import with_wide_sums
-from tuner.workloads.workload import Irregular, Workload, held_buffers, needed_bytes
+from tuner.workloads.workload import (
+    Irregular,
+    Workload,
+    held_buffers,
+    needed_bytes,
+    with_nothing_empty,
+)
 
 
 def from_prim_func(
@@ -124,14 +129,7 @@ def _general(
         algorithm = replace(algorithm, constants=frozenset())
     extents = [(t.name, extent) for t in problem.inputs for extent in t.shape]
     extents += [(s.name, axis.extent) for s in algorithm.stages for axis in s.axes + s.reduce]
-    for name, extent in (pair for pair in extents if not is_sure(pair[1] - 1)):
-        ranges = ranges.requiring(Requirement(extent - 1, False, f"{name} would be empty"))
-    try:
-        InputSizes(problem.inputs, ranges)
-    except ValueError as error:
-        raise InputError(f"{ranges} is impossible, because {error}. Give one size.") from error
-    if not ranges.points:
-        raise InputError(f"an array is empty at every size in {ranges}. Give larger sizes.")
+    ranges = with_nothing_empty(ranges, problem.inputs, extents)
     ends = "".join(f"-{each.least}to{each.most}" for each in ranges.each)
     whole = Workload.of(f"{spec},{ranges}", label + ends, algorithm, problem)
     return replace(whole, sized=partial(_at, spec, label, algorithm, problem), ranges=ranges)
