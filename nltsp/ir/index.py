@@ -20,6 +20,9 @@ import numpy as np
 # An int, or an array of them with one entry for each candidate or iteration.
 Number = Any
 SIZE_MARK = "$"
+# A dimension is at least 1. So for one that may be empty, a dimension whose name ends in this
+# stands for one more. Users never see it.
+ONE_MORE = "⁺¹"
 
 _OPERATIONS: dict[str, Callable[[Number, Number], Number]] = {
     "//": operator.floordiv,
@@ -32,8 +35,8 @@ class VariesError(TypeError):
     """One number was needed, and the index is not constant. The message is a clause."""
 
     def __init__(self, index: Index) -> None:
-        names = " and ".join(sorted(name.removeprefix(SIZE_MARK) for name in index.names))
-        super().__init__(f"it needs one fixed size for {names}")
+        names = sorted(name.removeprefix(SIZE_MARK).removesuffix(ONE_MORE) for name in index.names)
+        super().__init__(f"it needs one fixed size for {' and '.join(names)}")
 
 
 class HasIndex:

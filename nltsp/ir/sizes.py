@@ -16,7 +16,7 @@ from functools import lru_cache
 from math import gcd
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from nltsp.ir.index import SIZE_MARK, Factor, HasIndex, Index, IndexCall, VariesError
+from nltsp.ir.index import ONE_MORE, SIZE_MARK, Factor, HasIndex, Index, IndexCall, VariesError
 
 # The value of each dimension, by its name.
 Point = Mapping[str, int]
@@ -51,7 +51,9 @@ class Size(HasIndex, _Whole):
         return isinstance(other, Size) and self.index == other.index
 
     def __repr__(self) -> str:
-        return str(self.index).replace(SIZE_MARK, "")
+        shifted = (name for name in self.index.names if name.endswith(ONE_MORE))
+        given = {name: Index.of(name.removesuffix(ONE_MORE)) + 1 for name in shifted}
+        return str(self.index.substitute(given)).replace(SIZE_MARK, "")
 
     def __index__(self) -> int:
         raise VariesError(self.index)
@@ -111,6 +113,16 @@ class Size(HasIndex, _Whole):
 def dimension(name: str) -> int:
     """The size of the dimension that has this name."""
     return Size(Index.of(SIZE_MARK + name))
+
+
+def as_given(point: Point) -> dict[str, int]:
+    """The point as a user would give it. See `ONE_MORE`."""
+    return {n.removesuffix(ONE_MORE): size - n.endswith(ONE_MORE) for n, size in point.items()}
+
+
+def point_text(point: Point) -> str:
+    """The point as `--input-shape` spells it."""
+    return ",".join(f"{name}={size}" for name, size in as_given(point).items())
 
 
 def size_of(index: Index) -> int:

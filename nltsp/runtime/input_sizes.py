@@ -10,7 +10,16 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.ir.index import Index
-from nltsp.ir.sizes import Point, dimension, dimensions_of, evaluator, value_at, varies
+from nltsp.ir.sizes import (
+    Point,
+    as_given,
+    dimension,
+    dimensions_of,
+    evaluator,
+    point_text,
+    value_at,
+    varies,
+)
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.ranges import Ranges, Requirement
 
@@ -35,10 +44,10 @@ class InputSizes:
         sizes = [(shapes[at][axis] - shift) // scale for at, axis, scale, shift in self._sources]
         if min(sizes) < 1:
             at, _, _, _ = self._sources[sizes.index(min(sizes))]
-            name, tensor = self._ranges.names[sizes.index(min(sizes))], self._inputs[at]
+            name, _ = self._ranges.each[sizes.index(min(sizes))].given
             raise InputError(
-                f"{tensor.name} has the shape {tuple(shapes[at])}, which makes {name} less than 1. "
-                "Leave out the call, or pad the input."
+                f"{self._inputs[at].name} has the shape {tuple(shapes[at])}, which makes {name} "
+                "less than 1. Leave out the call, or tune a network for a range that starts at 0."
             )
         if self._extents(*sizes) != tuple(extent for shape in shapes for extent in shape):
             raise self._disagreement(shapes, self.point(sizes))
@@ -47,7 +56,7 @@ class InputSizes:
                 return tuple(sizes)
         point = self.point(sizes)
         broken = next(each for each in self._ranges.requirements if not each.holds_at(point))
-        given = ", ".join(f"{name}={point[name]}" for name in dimensions_of([broken.margin]))
+        given = point_text({name: point[name] for name in dimensions_of([broken.margin])})
         raise InputError(f"{given} is not possible: {broken.reason}. Give other sizes.")
 
     def point(self, sizes: Sequence[int]) -> Point:
@@ -64,10 +73,11 @@ class InputSizes:
                 )
                 if not names or (self._inputs[at] is tensor and own == axis):
                     return _misfit(tensor, shape)
+                ((name, size),) = as_given({names[0]: point[names[0]]}).items()
                 return InputError(
-                    f"the inputs disagree on {names[0]}: {self._inputs[at].name} has the shape "
-                    f"{tuple(shapes[at])}, which makes it {point[names[0]]}, but {tensor.name} has "
-                    f"{tuple(shape)} for {shown(tensor.shape)}. Give them the same {names[0]}."
+                    f"the inputs disagree on {name}: {self._inputs[at].name} has the shape "
+                    f"{tuple(shapes[at])}, which makes it {size}, but {tensor.name} has "
+                    f"{tuple(shape)} for {shown(tensor.shape)}. Give them the same {name}."
                 )
         raise AssertionError("the shapes agree")
 

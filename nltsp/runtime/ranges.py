@@ -5,17 +5,20 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
 import numpy as np
 
-from nltsp.ir.index import SIZE_MARK, Factor, Index, Number
+from nltsp.ir.index import ONE_MORE, SIZE_MARK, Factor, Index, Number
 from nltsp.ir.sizes import Point, dimension, dimensions_of, value_at, varies
 
 _DRAWS, _NEAR_THE_TOP = 384, 4096
 _BEYOND_A_VECTOR = 9
+# Keeping to multiples may take this factor off a range's ends, and is no news to its user.
+_SLACK, _MAX_TRIED = 1.25, 1 << 20
 # Models that halve a map several times and double it again take only multiples of these.
 _MULTIPLES = (1, 2, 8, 32, 64, 128, 3, 14)
 
@@ -28,8 +31,26 @@ class Range:
     least: int
     most: int
 
+    @staticmethod
+    def of(name: str, sizes: range) -> Range:
+        """The range for a user's sizes, which may start at 0."""
+        shift = int(sizes[0] == 0)
+        return Range(name + ONE_MORE * shift, sizes[0] + shift, sizes[-1] + shift)
+
+    @property
+    def shift(self) -> int:
+        """How much greater the dimension is than the user's size. See `ONE_MORE`."""
+        return int(self.name.endswith(ONE_MORE))
+
+    @property
+    def given(self) -> tuple[str, range]:
+        """The user's name and sizes."""
+        sizes = range(self.least - self.shift, self.most - self.shift + 1)
+        return self.name.removesuffix(ONE_MORE), sizes
+
     def __str__(self) -> str:
-        return f"{self.name}={self.least}..{self.most}"
+        name, sizes = self.given
+        return f"{name}={sizes[0]}..{sizes[-1]}"
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,10 @@ class Ranges:
 
         They are the same on every run, and have the corners among them.
         """
-        rows = np.array([self._columns[SIZE_MARK + name] for name in self.names], np.int64).T
+        return self._points_of(self._columns)
+
+    def _points_of(self, columns: dict[Factor, Number]) -> list[Point]:
+        rows = np.array([columns[SIZE_MARK + name] for name in self.names], np.int64).T
         distinct = dict.fromkeys(map(tuple, rows.tolist())) if self else [()]
         return [dict(zip(self.names, row, strict=True)) for row in distinct]
 
@@ -102,6 +126,36 @@ class Ranges:
 
         found = sorted(self.points, key=flaws)
         return [found[2 * at % len(found)] for at in range(count)]
+
+    def empty_point(self) -> Point | None:
+        """Small sizes at which dimensions that may be empty are so, or None if none can be."""
+
+        def zeros(point: Point) -> int:
+            return sum(point[each.name] == each.shift for each in self.each)
+
+        if not any(each.shift for each in self.each):
+            return None
+        emptied: dict[Factor, Number] = {
+            SIZE_MARK + each.name: np.ones(len(self.points), np.int64)
+            if each.shift
+            else np.array([point[each.name] for point in self.small_points(len(self.points))])
+            for each in self.each
+        }
+        tried = self._points_of(self._met(emptied)) + self.points
+        return point if zeros(point := max(tried, key=zeros)) else None
+
+    def narrowed(self) -> Iterator[tuple[Range, Range, Requirement]]:
+        """Each range that a requirement cuts well short, with what is left and that requirement."""
+        for each in self.each:
+            sizes = np.arange(each.least, min(each.most, each.least + _MAX_TRIED) + 1)
+            for need in (r for r in self.requirements if dimensions_of([r.margin]) == (each.name,)):
+                with np.errstate(divide="ignore"):
+                    margins = Index.of(need.margin).evaluate({SIZE_MARK + each.name: sizes})
+                left = sizes[need.holds(margins)]
+                ends = (int(left[0]), int(left[-1])) if len(left) else (each.least, each.most)
+                if ends[0] > _SLACK * each.least + 2 or _SLACK * ends[1] < sizes[-1]:
+                    yield each, Range(each.name, *ends), need
+                    sizes = left
 
     def values(self, size: int) -> Number:
         """The size at each of the `points`, as an array."""

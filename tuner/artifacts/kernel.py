@@ -62,7 +62,7 @@ class Kernel:
     @property
     def ranges(self) -> dict[str, range]:
         """The sizes that were tuned for, by the name of each dimension that a call may vary."""
-        return {each.name: range(each.least, each.most + 1) for each in self._manifest.ranges}
+        return dict(each.given for each in self._manifest.ranges)
 
     @property
     def latency_us(self) -> float | None:

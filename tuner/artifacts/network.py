@@ -50,7 +50,7 @@ class Network:
     @property
     def ranges(self) -> dict[str, range]:
         """The sizes that were tuned for, by the name of each dimension that a call may vary."""
-        return {each.name: range(each.least, each.most + 1) for each in self._plan.ranges.each}
+        return dict(each.given for each in self._plan.ranges.each)
 
     @property
     def inputs(self) -> dict[str, Described]:

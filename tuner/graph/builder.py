@@ -9,8 +9,8 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
-from nltsp.ir.index import Index, VariesError
-from nltsp.ir.sizes import is_sure, varies
+from nltsp.ir.index import Index, IndexCall, VariesError
+from nltsp.ir.sizes import is_sure, point_text, size_of, varies
 from nltsp.ir.validate import stage_faults
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
@@ -29,6 +29,13 @@ class UnsupportedError(Exception):
             f"{what} is not supported: {self}. Export the network without it, or use "
             "torch.compile(backend='nltsp'), which leaves such parts to PyTorch."
         )
+
+
+class RangeError(UnsupportedError):
+    """An operator works only under a condition that leaves nothing of a range."""
+
+    def refusal(self, what: str) -> InputError:
+        return InputError(f"{what} does not fit the ranges: {self}.")
 
 
 class AlwaysFailsError(UnsupportedError):
@@ -123,17 +130,27 @@ class GraphBuilder:
         ranges = self.ranges.requiring(Requirement(margin, is_exact, reason))
         if ranges is self.ranges:
             return
-        if not (varies(margin) and ranges.points):
-            within = f", which is so nowhere in {self.ranges}" if varies(margin) else ""
-            raise UnsupportedError(f"it works only if {condition}{within}")
+        if not varies(margin):
+            raise UnsupportedError(f"it works only if {condition}")
+        if not ranges.points:
+            raise RangeError(
+                f"it works only if {condition}, so give other sizes than {self.ranges}"
+            )
         for name in (each.name for each in ranges.each if each.least < each.most):
             before, (size, *others) = ({p[name] for p in r.points} for r in (self.ranges, ranges))
             if not others and len(before) > 1:
-                raise UnsupportedError(f"it works only if {condition}, so give {name}={size}")
+                only = point_text({name: size})
+                raise RangeError(f"it works only if {condition}, so give {only}")
         self.ranges = ranges
 
     def same(self, first: int, second: int) -> int:
         """Require two sizes to be equal, and return the simpler."""
+        for size, other in ((first, second), (second, first)):
+            match Index.of(other).terms:
+                case (((IndexCall("min", left, right),), 1),) if Index.of(size) in (left, right):
+                    most = size_of(left + right - size)
+                    self.require(most - size, f"{size} is at most {most}")
+                    return size
         self.require(first - second, f"{first} equals {second}", is_exact=True)
         return min(
             first,

@@ -1,7 +1,7 @@
 """Read a program that `torch.export` made. Eager PyTorch is the reference."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from tuner.importers.aten.decompositions import quietly
 from tuner.importers.aten.symbols import bounds_of, is_symbolic
 from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
 from tuner.importers.original import Original, examples_for
-from tuner.importers.shapes import Shapes, input_shapes
+from tuner.importers.shapes import Shapes, axis_name, input_shapes
 
 
 def read(
@@ -31,11 +31,17 @@ def read(
     program = load(path)
     with quietly():
         flat = _Flat(program)
+    # The file has only PyTorch's symbols, such as s53, which mean nothing to its user.
+    names = dict[str, str]()
     declared = {
-        name: [size if isinstance(size, int) else str(size) for size in value.shape]
+        name: [
+            names.setdefault(str(size), axis_name(name, axis)) if is_symbolic(size) else size
+            for axis, size in enumerate(value.shape)
+        ]
         for name, value in flat.inputs.items()
     }
-    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, shapes))
+    shapes = {n if n in declared else names.get(n, n): own for n, own in shapes.items()}
+    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, names, shapes))
     tensors = [
         Tensor(name, DType(dtype_name(value.dtype)), sizes[name])
         for name, value in flat.inputs.items()
@@ -65,14 +71,14 @@ def read(
     return _original(_functional(path, program), flat, drawn)
 
 
-def _with_own_ranges(flat: "_Flat", shapes: Shapes) -> Shapes:
+def _with_own_ranges(flat: "_Flat", names: Mapping[str, str], shapes: Shapes) -> Shapes:
     """The shapes, with the file's own bounds for each dimension that has those and is not given."""
     own, taken = dict[str, tuple[range]](), {*shapes}
     for name, value in flat.inputs.items():
         for size in filter(is_symbolic, value.shape):
             low, high = bounds_of(size)
-            own |= {str(size): (range(low, high + 1),)} if high and high > low else {}
-            taken |= {str(size)} if name in shapes or "" in shapes else set()
+            own |= {names[str(size)]: (range(low, high + 1),)} if high and high > low else {}
+            taken |= {names[str(size)]} if name in shapes or "" in shapes else set()
     return {name: sizes for name, sizes in own.items() if name not in taken} | dict(shapes)
 
 

@@ -1,6 +1,7 @@
 """Tell the kinds of network file apart."""
 
 import importlib
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from nltsp.errors import InputError
 from tuner.importers.original import Original
 from tuner.importers.shapes import parse_shapes
+
+logger = logging.getLogger(__name__)
 
 _READERS = {".onnx": "onnx.file", ".pt2": "exported"}
 
@@ -27,7 +30,9 @@ def check_file(path: Path) -> None:
 def read_network(
     path: Path, input_shape: Any, inputs: Sequence[Any] | None, seed: int, threads: int
 ) -> Original:
-    shapes = parse_shapes(input_shape)
+    shapes = parse_shapes(input_shape, lowest=0)
     reader = importlib.import_module(f"tuner.importers.{_READERS[path.suffix.lower()]}")
     original: Original = reader.read(path, shapes, inputs, seed, threads)
+    for given, left, need in original.graph.ranges.narrowed():
+        logger.warning("Of %s, the network takes only %s, because %s.", given, left, need.reason)
     return original

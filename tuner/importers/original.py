@@ -11,6 +11,7 @@ import numpy as np
 from measure.checks.inputs import InputKind, fill, is_float
 from nltsp.errors import InputError, NltspError
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, value_at
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.operands import given_examples
@@ -114,6 +115,8 @@ def _fails_a_check(graph: Graph, examples: Sequence[Array], point: Point) -> boo
 def _resized(example: Array, shape: tuple[int, ...]) -> Array:
     if example.shape == shape:
         return example
+    if not example.size:
+        return examples_for([Tensor("", DType(example.dtype.name), shape)], None, 0)[0]
     rows = (np.arange(new) % old for new, old in zip(shape, example.shape, strict=True))
     return np.ascontiguousarray(example[np.ix_(*rows)])
 

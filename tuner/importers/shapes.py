@@ -16,11 +16,11 @@ Shapes = Mapping[str, tuple[int | range, ...]]
 Declared = Mapping[str, Sequence[int | str]]
 
 
-def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shapes:
+def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None, lowest: int = 1) -> Shapes:
     """Parse `--input-shape`, or a dict of shapes.
 
     The forms are `x=1,3,224,224`, `x=1x3x224x224`, `batch=1,tokens=128` and `1,3,224,224`. Any size
-    may be a range, such as `1..512`.
+    may be a range, such as `1..512`, which starts at `lowest` or above.
     """
     if isinstance(given, Mapping):
         pairs = [(str(name), _as_text(sizes)) for name, sizes in given.items()]
@@ -38,7 +38,7 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None) -> Shape
     shapes: dict[str, tuple[int | range, ...]] = {}
     for name, sizes in pairs:
         joined = "..".join(part.strip() for part in re.split(r"\.{2,3}", sizes))
-        shape = tuple(_size(word) for word in re.split(r"[\s,;xX×*()\[\]]+", joined) if word)
+        shape = tuple(_size(w, lowest) for w in re.split(r"[\s,;xX×*()\[\]]+", joined) if w)
         if not (shape and all(shape)):
             named = f"{name}=" if name else ""
             raise InputError(
@@ -59,18 +59,23 @@ def _as_text(sizes: Any) -> str:
     return str(sizes) if is_one else ", ".join(map(_as_text, sizes))
 
 
-def _size(word: str) -> int | range:
+def _size(word: str, lowest: int) -> int | range:
     """A size or a range, or 0 if the word is neither."""
     if not (found := re.fullmatch(r"([0-9]{1,10})(?:\.\.([0-9]{1,10}))?", word)):
         return 0
     least, most = int(found[1]), int(found[2] or found[1])
-    if not 0 < least <= most <= _MAX_SIZE:
+    if not lowest <= least <= most <= _MAX_SIZE:
         return 0
     return least if least == most else range(least, most + 1)
 
 
 def _shown(size: int | range | str) -> str:
     return f"{size[0]}..{size[-1]}" if isinstance(size, range) else str(size)
+
+
+def axis_name(name: str, axis: int) -> str:
+    """The name of a dimension that has none in its file, after an input that has it."""
+    return f"{name}[{axis}]"
 
 
 def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int, ...]], Ranges]:
@@ -108,8 +113,8 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
             if isinstance(size, str):
                 raise _missing(name, at, size, chosen)
             if isinstance(size, range):
-                own_name = str(symbol or f"{name}[{at}]")
-                ranges[own_name], size = Range(own_name, size[0], size[-1]), dimension(own_name)
+                each = Range.of(str(symbol or axis_name(name, at)), size)
+                ranges[each.name], size = each, dimension(each.name) - each.shift
             shapes[name] += (size,)
     return shapes, Ranges(tuple(ranges.values()))
 
@@ -117,19 +122,19 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
 def _missing(
     name: str, at: int, symbol: str, chosen: Mapping[str, Sequence[int | range | str]]
 ) -> InputError:
-    def usual(axis: int, rank: int) -> str:
-        return "1..32" if axis == 0 else "160..640" if rank > 3 and axis > 1 else "1..512"
+    def usual(axis: int, sizes: Sequence[int | range | str]) -> str:
+        if re.fullmatch(r"past\w*", str(sizes[axis])):
+            return "0..511"
+        return "1..32" if axis == 0 else "160..640" if len(sizes) > 3 and axis > 1 else "1..512"
 
     words = dict[str, str]()
     for own, sizes in chosen.items():
         open_axes = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
-        if all(re.fullmatch(r"[^\s,;=]+", size) for size in open_axes.values()):
+        if all(re.fullmatch(r"[^\s,;=\[]+", size) for size in open_axes.values()):
             for axis, size in open_axes.items():
-                words.setdefault(size, usual(axis, len(sizes)))
+                words.setdefault(size, usual(axis, sizes))
         else:
-            each = (
-                usual(a, len(sizes)) if a in open_axes else _shown(n) for a, n in enumerate(sizes)
-            )
+            each = (usual(a, sizes) if a in open_axes else _shown(n) for a, n in enumerate(sizes))
             words[own] = ",".join(each)
     ranged = ",".join(f"{word}={sizes}" for word, sizes in words.items())
     return InputError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nltsp.errors import byte_size
-from nltsp.ir.sizes import Point
+from nltsp.ir.sizes import Point, as_given, point_text
 from nltsp.outcome import Source, Verified
 from tuner.artifacts.network_files import LIBRARY, TASKS
 from tuner.report.facts import Facts, Rows, TaskFacts
@@ -25,8 +25,7 @@ def listed(label: str, lines: Sequence[str]) -> Rows:
 
 def at_sizes(point: Point) -> str:
     """A clause that names the sizes, with a space before it, or nothing for fixed sizes."""
-    sizes = ",".join(f"{name}={size}" for name, size in point.items())
-    return printable(f" at {sizes}") if point else ""
+    return printable(f" at {point_text(point)}") if point else ""
 
 
 def _named(task: TaskFacts) -> str:
@@ -97,7 +96,7 @@ def as_json(
         "weights_bytes": result.weights_bytes,
         "passes": [name for arranged in result.arranged for name in arranged.passes],
         "stored_tasks": result.stored_tasks,
-        "sizes": dict(result.point),
+        "sizes": as_given(result.point),
         "schedules": result.schedules,
     }
 

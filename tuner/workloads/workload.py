@@ -12,7 +12,7 @@ from measure.checks.verify import Problem
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.program import Signature
-from nltsp.ir.sizes import Point, is_sure
+from nltsp.ir.sizes import Point, is_sure, point_text
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.input_sizes import InputSizes
@@ -73,7 +73,7 @@ class Workload:
     @property
     def sizes_text(self) -> str:
         """The sizes at which it is its `general` workload, as a SPEC spells them."""
-        return ",".join(f"{name}={size}" for name, size in self.problem.point)
+        return point_text(dict(self.problem.point))
 
     def plan_from(self, plan: Plan) -> Plan:
         """A program's plan as a user calls it: on the problem's arrays, and with the ranges."""

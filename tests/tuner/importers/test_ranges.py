@@ -193,7 +193,7 @@ def test_a_program_brings_its_own_ranges(tmp_path):
     program = torch.export.export(Joined(), (torch.randn(4), torch.randn(8)), dynamic_shapes=sizes)
     torch.export.save(program, "m.pt2")
     ranges = (original := read("m.pt2", None, tmp_path)).graph.ranges
-    assert [(each.least, each.most) for each in ranges.each] == [(3, 20), (6, 40)]
+    assert str(ranges) == "x[0]=3..20,y[0]=6..40"
     assert_is_right(original, [dict(zip(ranges.names, (5, 10), strict=True))])
     assert not ranges.allows(dict(zip(ranges.names, (5, 11), strict=True)))
 
@@ -227,6 +227,25 @@ def test_a_network_that_holds_at_one_size_says_which(tmp_path):
     path = saved("g (float[n] x) => (float[] y) <float[3] w = {1, 2, 3}> { y = Add(x, w) }")
     with pytest.raises(InputError, match="so give n=3"):
         read(path, "n=2..8", tmp_path)
+
+
+TABLE = (
+    f"g (float[n] x) => (float[] y) {CONSTANTS} {{ s = Shape(x) p = Cast<to=1>(pads) "
+    "t = Slice(p, zero, s) y = Add(x, t) }"
+)
+
+
+def test_a_range_that_the_network_cuts_short_is_reported(tmp_path, caplog):
+    read(saved(TABLE), "n=1..4", tmp_path)
+    assert not caplog.messages
+    read(saved(TABLE), "n=1..9", tmp_path)
+    (said,) = caplog.messages
+    assert said.startswith("Of n=1..9, the network takes only n=1..4,") and "n is at most 4" in said
+
+
+def test_a_range_that_fits_nowhere_is_no_fault_of_an_operator(tmp_path):
+    with pytest.raises(InputError, match=r"does not fit the ranges:\n.* other sizes than n=6..9$"):
+        read(saved(TABLE), "n=6..9", tmp_path)
 
 
 def test_a_missing_shape_suggests_ranges(tmp_path):

@@ -133,6 +133,40 @@ def test_examples_may_count_past_a_table_at_an_anchor(tmp_path):
     assert network(np.array([4, 4, 1, 4, 1])).tolist() == [1, 2, 2, 3, 3]
 
 
+DECODER = """
+g (float[batch, new, 16] x, float[batch, past, 16] cache, int64[batch, total] mask)
+=> (float[batch, new, 16] y, float[batch, total, 16] present, float[batch, past, 16] old)
+<int64[1] one = {1}, float low = {-10000}> {
+    k = MatMul(x, w)  present = Concat<axis=1>(cache, k)  t = Transpose<perm=[0, 2, 1]>(present)
+    scores = MatMul(x, t)  seen = Cast<to=9>(mask)  row = Unsqueeze(seen, one)
+    masked = Where(row, scores, low)  shares = Softmax(masked)  mixed = MatMul(shares, present)
+    sums = ReduceSum(cache, one)  y = Add(mixed, sums)  old = MatMul(cache, w)
+}"""
+
+
+@pytest.mark.parametrize("has_examples", [False, True])
+def test_a_cache_may_be_empty(compiler, tmp_path, has_examples):
+    def step(batch, new, past):
+        x, cache = (rng.standard_normal((batch, n, 16), "f4") for n in (new, past))
+        return {"x": x, "cache": cache, "mask": np.ones((batch, past + new), "i8")}
+
+    peer, rng = saved(DECODER, {"w": (16, 16)}, "m.onnx"), np.random.default_rng(0)
+    shape, out = "batch=1..2,new=1..16,past=0..31,total=1..47", tmp_path / "run"
+    inputs = [*step(1, 3, 0).values()] if has_examples else None
+    tuner.autotune("m.onnx", input_shape=shape, inputs=inputs, trials=0, store=None, out=out)
+    network = tuner.load(out)
+    assert network.ranges["past"] == range(32)
+    assert network.inputs["cache"] == ("float32", ("batch", "past", 16))
+    for sizes in [(1, 1, 0), (2, 9, 0), (2, 1, 1), (3, 2, 40)]:
+        right = peer.run(None, given := step(*sizes))
+        for convert in (np.asarray, torch.from_numpy):
+            results = network(**{name: convert(x) for name, x in given.items()})
+            for ours, true in zip(results, right, strict=True):
+                np.testing.assert_allclose(np.asarray(ours), true, 1e-3, 1e-4, strict=True)
+    with pytest.raises(InputError, match=r"past=0,total=5 is not .* new \+ past"):
+        network(**step(1, 4, 0) | {"mask": np.ones((1, 5), "i8")})
+
+
 def test_threads_call_at_changing_sizes(encoder):
     network, cases = tuner.load(encoder[0]), [feeds(1 + n % 7, 1 + n * 5 % 61) for n in range(300)]
     with ThreadPoolExecutor(4) as pool:

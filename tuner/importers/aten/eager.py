@@ -15,7 +15,7 @@ from tuner.graph.ops.term import Term
 from tuner.importers.aten.reader import Reader
 from tuner.importers.aten.rule import name_of
 from tuner.importers.aten.tensors import array_of, memory_order, tensor_of
-from tuner.importers.original import Original, example_point
+from tuner.importers.original import Original
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Their mean of an infinity and numbers is infinite or NaN, by where the infinity stands.

@@ -16,7 +16,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import VariesError
 from nltsp.ir.sizes import Size, varies
 from nltsp.runtime.ranges import NO_RANGES, Ranges
-from tuner.graph.builder import GraphBuilder, UnsupportedError, checked_dtype
+from tuner.graph.builder import GraphBuilder, RangeError, UnsupportedError, checked_dtype
 from tuner.graph.graph import Graph
 from tuner.graph.ops.shapes import reshape, transpose
 from tuner.graph.ops.term import Term, constant, full
@@ -143,6 +143,8 @@ class Reader:
             what = "an output"
             results = _results(module.graph, known)
             return self.builder.finish([self._term(each).buffer for each in results])
+        except RangeError as reason:
+            raise reason.refusal(what) from None
         except (UnsupportedError, VariesError) as reason:
             raise _refusal(UnsupportedError(reason), what, module, known) from None
 

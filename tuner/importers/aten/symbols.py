@@ -128,7 +128,7 @@ class Symbols:
         """
         for size in sizes:
             (low, high), own = bounds_of(size), self.size(size)
-            self._builder.require(own - low, f"{own} is at least {low}")
+            self._builder.require(own - low if low > 1 else 0, f"{own} is at least {low}")
             self._builder.require(high - own if high else 0, f"{own} is at most {high}")
         for guard in sizes[0].node.shape_env.guards if sizes else ():
             with suppress(UnsupportedError, VariesError):
@@ -209,4 +209,8 @@ class Symbols:
                 return aboves[0] // below, 1
             case "CeilToInt" | "ceiling":
                 return -(-aboves[0] // below), 1
+        if expr.is_Number:
+            raise UnsupportedError(
+                f"a size that varies is scaled by {float(expr):g}, which floats do not hold exactly"
+            )
         raise UnsupportedError(f"the size {expr} cannot be computed")

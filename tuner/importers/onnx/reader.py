@@ -15,7 +15,13 @@ from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.ranges import NO_RANGES, Ranges
-from tuner.graph.builder import AlwaysFailsError, GraphBuilder, UnsupportedError, checked_dtype
+from tuner.graph.builder import (
+    AlwaysFailsError,
+    GraphBuilder,
+    RangeError,
+    UnsupportedError,
+    checked_dtype,
+)
 from tuner.graph.graph import Graph
 from tuner.graph.ops.term import Term, constant
 from tuner.importers.onnx import definitions, evaluators, quantization
@@ -133,7 +139,7 @@ class _OnnxReader:
         Reading goes on after such a node, so that one message can list them all.
         """
         inputs = [_value(name, scope) if name else None for name in node.input]
-        unread = Unread.among(inputs)
+        unread, is_of_ranges = Unread.among(inputs), False
         try:
             if unread and (self._is_known(node, scope) or node.op_type == "If"):
                 return [unread] * len(node.output)
@@ -141,7 +147,7 @@ class _OnnxReader:
         except UnsupportedError as error:
             if not isinstance(error, AlwaysFailsError) and (folded := self._folded(node, scope)):
                 return folded
-            reason = str(error)
+            reason, is_of_ranges = str(error), isinstance(error, RangeError)
         except VariesError as error:
             reason = str(error)
         except MemoryError:
@@ -149,7 +155,7 @@ class _OnnxReader:
         except _MALFORMED as error:
             reason = f"its inputs or attributes are not valid ({error!s:.100})"
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        own = Unread((Refusal(name, self._builder.label, reason),))
+        own = Unread((Refusal(name, self._builder.label, reason, is_of_ranges),))
         return [Unread.among([unread, own])] * len(node.output)
 
     def _is_known(self, node: onnx.NodeProto, scope: _Scope) -> bool:

@@ -30,6 +30,7 @@ class Refusal:
     what: str
     label: str
     reason: str
+    is_of_ranges: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Unread:
     def refusal(self, path: Path) -> InputError:
         lines = [f"  {f.what:.100} {f.label!r:.100}: {f.reason:.300}\n" for f in self.faults]
         more = f"  and {len(lines) - _MAX_LISTED} more\n" if len(lines) > _MAX_LISTED else ""
+        if all(fault.is_of_ranges for fault in self.faults):
+            return InputError(f"{path} does not fit the ranges:\n{''.join(lines[:1])}".rstrip())
         return InputError(
             f"{path} has parts that are not supported:\n{''.join(lines[:_MAX_LISTED])}{more}"
             "Export the network without them or as .pt2, or use torch.compile(backend='nltsp'), "

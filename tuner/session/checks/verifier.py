@@ -30,7 +30,7 @@ class Verifier:
         session: Session,
     ) -> None:
         self._coverage, self._build, self._session = coverage, build, session
-        self._views = dict[int, list[Subgraph]]()
+        self._views = dict[str, list[Subgraph]]()
 
     def checked(self) -> Checked:
         """The network of the tasks' winners.
@@ -54,19 +54,25 @@ class Verifier:
                 task.forgo_winograd()
 
     def _judge(self, assembly: Assembly, programs: Programs, winograd: bool) -> float | Mismatch:
-        """Check the network at the examples' sizes, and then each of its programs at small ones."""
+        """Check the network at the examples' sizes, and then each of its programs at small ones.
+
+        If an input may be empty, that comes last.
+        """
         parts, worst = self._coverage.parts, 0.0
         distinct = {
             spec: [*dict.fromkeys(b.program for b in own)] for spec, own in programs.items()
         }
         count = max(map(len, distinct.values())) if self._coverage.has_ranges else 0
-        for at in range(1 + count):
-            points = [p.ranges.small_points(at + 1)[at] if at else p.original.point for p in parts]
-            if at not in self._views:
+        every = [[part.original.point for part in parts]]
+        every += [[part.ranges.small_points(at + 2)[-1] for part in parts] for at in range(count)]
+        if any(empty := [part.ranges.empty_point() for part in parts]):
+            every.append([own or point for own, point in zip(empty, every[0], strict=True)])
+        for at, points in enumerate(every):
+            if (key := repr(points)) not in self._views:
                 pairs = zip(parts, points, strict=True)
-                self._views[at] = [part.at(point, runs_original=True) for part, point in pairs]
-            view = self._views[at]
-            if at and count > 1:
+                self._views[key] = [part.at(point, runs_original=True) for part, point in pairs]
+            view = self._views[key]
+            if 0 < at <= count and count > 1:
                 tasks = (layer.task for part in view for layer in part.layers)
                 own = {task.spec: distinct[task.unsized.spec] for task in tasks}
                 sized = self._build(view, {s: [Branch(p[at % len(p)])] for s, p in own.items()})
