@@ -51,9 +51,7 @@ class Size(HasIndex, _Whole):
         return isinstance(other, Size) and self.index == other.index
 
     def __repr__(self) -> str:
-        shifted = (name for name in self.index.names if name.endswith(ONE_MORE))
-        given = {name: Index.of(name.removesuffix(ONE_MORE)) + 1 for name in shifted}
-        return str(self.index.substitute(given)).replace(SIZE_MARK, "")
+        return str(_unshifted(self.index)).replace(SIZE_MARK, "")
 
     def __index__(self) -> int:
         raise VariesError(self.index)
@@ -118,6 +116,23 @@ def dimension(name: str) -> int:
 def as_given(point: Point) -> dict[str, int]:
     """The point as a user would give it. See `ONE_MORE`."""
     return {n.removesuffix(ONE_MORE): size - n.endswith(ONE_MORE) for n, size in point.items()}
+
+
+def _unshifted(index: Index) -> Index:
+    shifted = (name for name in index.names if name.endswith(ONE_MORE))
+    return index.substitute({name: Index.of(name.removesuffix(ONE_MORE)) + 1 for name in shifted})
+
+
+def comparison(margin: int, is_exact: bool = False) -> str:
+    """In words, that the margin is not negative, or that it is zero if it `is_exact`."""
+    index = _unshifted(Index.of(margin))
+    sums = (name for name in index.names if "+" in name)
+    index = index.substitute({name: Index.of(f"{SIZE_MARK}'{name[1:]}'") for name in sums})
+    less = _negative_part(index)
+    more = index + less
+    if is_exact or more.names:
+        return f"{size_of(more)} {'equals' if is_exact else 'is at least'} {size_of(less)}"
+    return f"{size_of(less)} is at most {more}"
 
 
 def point_text(point: Point) -> str:

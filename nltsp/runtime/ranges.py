@@ -127,22 +127,19 @@ class Ranges:
         found = sorted(self.points, key=flaws)
         return [found[2 * at % len(found)] for at in range(count)]
 
-    def empty_point(self) -> Point | None:
-        """Small sizes at which dimensions that may be empty are so, or None if none can be."""
-
-        def zeros(point: Point) -> int:
-            return sum(point[each.name] == each.shift for each in self.each)
-
-        if not any(each.shift for each in self.each):
-            return None
-        emptied: dict[Factor, Number] = {
-            SIZE_MARK + each.name: np.ones(len(self.points), np.int64)
-            if each.shift
-            else np.array([point[each.name] for point in self.small_points(len(self.points))])
-            for each in self.each
-        }
-        tried = self._points_of(self._met(emptied)) + self.points
-        return point if zeros(point := max(tried, key=zeros)) else None
+    def empty_points(self) -> dict[Range, Point]:
+        """For each dimension that may be empty, small sizes at which it is."""
+        found = {}
+        for each in (each for each in self.each if each.shift):
+            small = self.small_points(len(self.points))
+            columns: dict[Factor, Number] = {
+                SIZE_MARK + name: np.array([1 if name == each.name else p[name] for p in small])
+                for name in self.names
+            }
+            tried = self._points_of(self._met(columns)) + self.points
+            if point := next((p for p in tried if p[each.name] == 1), None):
+                found[each] = point
+        return found
 
     def narrowed(self) -> Iterator[tuple[Range, Range, Requirement]]:
         """Each range that a requirement cuts well short, with what is left and that requirement."""

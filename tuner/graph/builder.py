@@ -10,7 +10,7 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.index import Index, IndexCall, VariesError
-from nltsp.ir.sizes import is_sure, point_text, size_of, varies
+from nltsp.ir.sizes import comparison, is_sure, point_text, size_of, varies
 from nltsp.ir.validate import stage_faults
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
@@ -106,7 +106,7 @@ class GraphBuilder:
     def _follows_from_sizes(self, node: Node) -> bool:
         """Work out a small result that needs no data. Returns True if it is a constant."""
         for extent in (extent for buffer in written(node) for extent in shape_of(buffer)):
-            self.require(extent, f"{extent} is at least 0")
+            self.require(extent)
         if not isinstance(node, Stage) or not (node.dimensions or node.reads - {*self.constants}):
             return False
         if (result := known_result(node, self.known)) is None:
@@ -119,14 +119,16 @@ class GraphBuilder:
         self.known[node.name] = result
         return False
 
-    def require(self, margin: int, condition: str, is_exact: bool = False) -> None:
+    def require(self, margin: int, condition: str = "", is_exact: bool = False) -> None:
         """Make a call fail at sizes where the margin is negative, or not zero if it `is_exact`.
 
-        `condition` says the same in words. Raises `UnsupportedError` if that leaves no range.
+        `condition` says the same in better words. Raises `UnsupportedError` if that leaves no range.
         """
         if margin == 0 or (is_sure(margin) and not is_exact):
             return
-        reason = f"{self.label!r:.200} works only if {condition}"
+        condition = condition or comparison(margin, is_exact)
+        who = repr(self.label) if self.label else "the model"
+        reason = f"{who:.200} works only if {condition}"
         ranges = self.ranges.requiring(Requirement(margin, is_exact, reason))
         if ranges is self.ranges:
             return
@@ -148,10 +150,10 @@ class GraphBuilder:
         for size, other in ((first, second), (second, first)):
             match Index.of(other).terms:
                 case (((IndexCall("min", left, right),), 1),) if Index.of(size) in (left, right):
-                    most = size_of(left + right - size)
-                    self.require(most - size, f"{size} is at most {most}")
+                    self.require(size_of(left + right - size) - size)
                     return size
-        self.require(first - second, f"{first} equals {second}", is_exact=True)
+        words = "" if varies(first, second) else f"{first} equals {second}"
+        self.require(first - second, words, is_exact=True)
         return min(
             first,
             second,
@@ -166,8 +168,7 @@ class GraphBuilder:
         if len(signs) > 1:
             raise VariesError(Index.of(margin))
         holds: bool = signs.pop()
-        wanted = f"{margin} is {'at least' if holds else 'below'} 0"
-        self.require(margin if holds else -1 - margin, wanted)
+        self.require(margin if holds else -1 - margin)
         return holds
 
     def check(self, flag: Buffer, fault: str) -> None:

@@ -31,7 +31,7 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None, lowest: 
                 f"--input-shape is over {_MAX_LENGTH:,} characters long. Give each symbolic "
                 "dimension by its name, as in batch=1..32."
             )
-        text = "=".join(part.strip() for part in unicodedata.normalize("NFKC", text).split("="))
+        text = _tight(_tight(unicodedata.normalize("NFKC", text), "="), "+")
         first, *rest = re.split(r"(?<![^\s,;=])([^\s,;=]+)=", text)
         pairs = [("", first)] if first.strip() else []
         pairs += zip(rest[::2], rest[1::2], strict=True)
@@ -45,10 +45,15 @@ def parse_shapes(given: str | Sequence[str] | Mapping[str, Any] | None, lowest: 
                 f"--input-shape {named}{sizes.strip(' ,;'):.100} is impossible. Give "
                 "positive whole numbers, as in x=1,3,224,224 for an input, or batch=1 for a "
                 "dimension. Write a range from the least to the most, as in batch=1..32."
+                + ("" if lowest else " For a size of 0, give a range from it, as in past=0..1.")
             )
         if shapes.setdefault(name, shape) != shape:
             raise InputError(f"--input-shape gives {name} twice, differently. Give it once.")
     return shapes
+
+
+def _tight(text: str, sign: str) -> str:
+    return sign.join(part.strip() for part in text.split(sign))
 
 
 def _as_text(sizes: Any) -> str:
@@ -83,7 +88,10 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
     symbols = {size for sizes in declared.values() for size in sizes if isinstance(size, str)}
     if "" in given and len(declared) != 1:
         raise InputError(f"--input-shape must name one of the inputs: {', '.join(declared)}.")
-    given = {name or next(iter(declared)): shape for name, shape in given.items()}
+    spelt = {_tight(name, "+"): name for name in (*symbols, *declared)} | {
+        "": next(iter(declared), "")
+    }
+    given = {spelt.get(name, name): shape for name, shape in given.items()}
     bound: dict[str, int | range] = {}
     for name, shape in given.items():
         if name not in declared and name not in symbols:
@@ -102,6 +110,10 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
                 f"--input-shape {name}={','.join(map(_shown, shape))} does not fit the network's "
                 f"[{shown}]. Only symbolic dimensions can be chosen, each with one size or range."
             )
+    for symbol in symbols - bound.keys():
+        if all(terms := [_span(bound.get(term)) for term in _tight(symbol, "+").split("+")]):
+            low, high = (sum(term[end] for term in terms) for end in (0, -1))
+            bound[symbol] = low if low == high else range(low, high + 1)
     chosen = {
         name: given.get(name) or [bound.get(e, e) if isinstance(e, str) else e for e in own]
         for name, own in declared.items()
@@ -119,22 +131,29 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
     return shapes, Ranges(tuple(ranges.values()))
 
 
+def _span(size: int | range | None) -> range:
+    return range(size, size + 1) if isinstance(size, int) else size or range(0)
+
+
 def _missing(
     name: str, at: int, symbol: str, chosen: Mapping[str, Sequence[int | range | str]]
 ) -> InputError:
-    def usual(axis: int, sizes: Sequence[int | range | str]) -> str:
-        if re.fullmatch(r"past\w*", str(sizes[axis])):
-            return "0..511"
-        return "1..32" if axis == 0 else "160..640" if len(sizes) > 3 and axis > 1 else "1..512"
+    def usual(own: str, axis: int) -> str:
+        sizes = chosen[own]
+        if axis == 0:
+            return "1..32"
+        if len(sizes) > 3 and axis > 1 and all(isinstance(size, str) for size in sizes[-2:]):
+            return "160..640"
+        return "0..511" if re.fullmatch(r"(past|cache)[^+]*", str(sizes[axis])) else "1..512"
 
     words = dict[str, str]()
     for own, sizes in chosen.items():
         open_axes = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
         if all(re.fullmatch(r"[^\s,;=\[]+", size) for size in open_axes.values()):
             for axis, size in open_axes.items():
-                words.setdefault(size, usual(axis, sizes))
+                words.setdefault(size, usual(own, axis))
         else:
-            each = (usual(a, sizes) if a in open_axes else _shown(n) for a, n in enumerate(sizes))
+            each = (usual(own, a) if a in open_axes else _shown(n) for a, n in enumerate(sizes))
             words[own] = ",".join(each)
     ranged = ",".join(f"{word}={sizes}" for word, sizes in words.items())
     return InputError(

@@ -14,7 +14,7 @@ from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.input_sizes import InputSizes
 from tests.support.graphs import in_numpy
 from tuner.importers.files import read_network
-from tuner.importers.shapes import parse_shapes
+from tuner.importers.shapes import input_shapes, parse_shapes
 
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] back = {-1},
     int64[1] far = {9223372036854775807}, int64[1] five = {5}, int64 first = {0}, int64 unit = {1},
@@ -246,6 +246,15 @@ def test_a_range_that_the_network_cuts_short_is_reported(tmp_path, caplog):
 def test_a_range_that_fits_nowhere_is_no_fault_of_an_operator(tmp_path):
     with pytest.raises(InputError, match=r"does not fit the ranges:\n.* other sizes than n=6..9$"):
         read(saved(TABLE), "n=6..9", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("more", "total"), [("", "1..12"), (",past + new=2..9", "2..9"), (" past+new = 3..4", "3..4")]
+)
+def test_a_dimension_may_be_named_as_a_sum(more, total):
+    declared = {"cache": ["past"], "x": ["new"], "mask": ["past + new"]}
+    _, ranges = input_shapes(declared, parse_shapes(f"past=0..8,new=1..4{more}", lowest=0))
+    assert str(ranges) == f"past=0..8,new=1..4,past + new={total}"
 
 
 def test_a_missing_shape_suggests_ranges(tmp_path):

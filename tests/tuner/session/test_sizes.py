@@ -14,7 +14,7 @@ import torch
 
 import tuner
 from measure.cpu.memory import fenced
-from nltsp import InputError
+from nltsp.errors import InputError, NltspError
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.sized import GrowingScratch
 from tests.support.runs import report_here
@@ -163,8 +163,24 @@ def test_a_cache_may_be_empty(compiler, tmp_path, has_examples):
             results = network(**{name: convert(x) for name, x in given.items()})
             for ours, true in zip(results, right, strict=True):
                 np.testing.assert_allclose(np.asarray(ours), true, 1e-3, 1e-4, strict=True)
-    with pytest.raises(InputError, match=r"past=0,total=5 is not .* new \+ past"):
+    with pytest.raises(InputError, match=r"past=0,total=5 is not .*new \+ past"):
         network(**step(1, 4, 0) | {"mask": np.ones((1, 5), "i8")})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(torch.amax, "fails"), (torch.mean, "gives only NaN")],
+)
+def test_an_original_may_have_no_meaning_at_zero(compiler, function, message):
+    class Reducing(torch.nn.Module):
+        def forward(self, x):
+            return function(x, 1)
+
+    sizes = (dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC),)
+    program = torch.export.export(Reducing(), (torch.randn(3, 4),), dynamic_shapes=sizes)
+    torch.export.save(program, "m.pt2")
+    with pytest.raises(NltspError, match=rf"x\[1\] is 0, the original {message}.* Start the range"):
+        tuner.autotune("m.pt2", input_shape="x=0..4,0..9", trials=0, store=None)
 
 
 def test_threads_call_at_changing_sizes(encoder):

@@ -17,7 +17,7 @@ import numpy as np
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
-from nltsp.ir.sizes import condition_of, greatest, is_sure, varies
+from nltsp.ir.sizes import greatest, is_sure, varies
 from nltsp.ir.values.nodes import Buffer, Gather, Value
 from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
@@ -60,7 +60,9 @@ def check_indices(indices: Term, extent: int, wraps: bool) -> None:
         for row in dict.fromkeys(known.reshape(-1).tolist()):
             is_ahead = not wraps or indices.builder.holds(row)
             for margin in (row, extent - 1 - row) if is_ahead else (extent + row,):
-                indices.builder.require(margin, f"the index {row} is within {extent} rows")
+                indices.builder.require(
+                    margin, "" if varies(margin) else f"the index {row} is within {extent} rows"
+                )
         return
     _require_the_last_to_fit(indices, extent)
     low, index = -extent if wraps else 0, indices.cast(DType.INT64)
@@ -80,7 +82,7 @@ def _require_the_last_to_fit(indices: Term, extent: int) -> None:
         stages = (node for node in builder.nodes if isinstance(node, Stage))
         if (row := known_integer(last, builder.known, stages)) is not None:
             room = extent - 1 - row
-            builder.require(room, condition_of([room]))
+            builder.require(room)
 
 
 def _checked(indices: Term, extent: int, wraps: bool) -> Term:

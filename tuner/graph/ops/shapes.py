@@ -46,7 +46,7 @@ def reshape(x: Term, shape: Shape) -> Term:
         raise UnsupportedError(f"the shape {x.shape} cannot become {tuple(shape)}")
     x.builder.require(prod(shape) - x.size, f"{x.shape} can become {tuple(shape)}", is_exact=True)
     for extent in shape:
-        x.builder.require(extent, f"{extent} is at least 0")
+        x.builder.require(extent)
     if tuple(shape) == x.shape:
         return x
     return Term.of(x.builder, replace(x.buffer, shape=tuple(map(Index.of, shape))))

@@ -123,12 +123,12 @@ class Reader:
 
         A call fails at sizes that do not meet the `guards`.
         """
-        known, what = self.meanings, "the shape of an input"
+        known, what = self.meanings, "the traced program"
         known |= constants
         try:
             traced = [size for node in inputs.values() for size in node.meta["val"].shape]
             self.symbols.bind(zip(traced, chain.from_iterable(shapes), strict=False))
-            self.builder.label = "the trace"
+            self.builder.label = ""
             self.symbols.keep_to_trace([*filter(is_symbolic, traced)])
             for guard in guards:
                 self.symbols.require(guard)
@@ -143,10 +143,10 @@ class Reader:
             what = "an output"
             results = _results(module.graph, known)
             return self.builder.finish([self._term(each).buffer for each in results])
-        except RangeError as reason:
-            raise reason.refusal(what) from None
-        except (UnsupportedError, VariesError) as reason:
-            raise _refusal(UnsupportedError(reason), what, module, known) from None
+        except (RangeError, VariesError) as reason:
+            raise RangeError(reason).refusal(what) from None
+        except UnsupportedError as reason:
+            raise _refusal(reason, what, module, known) from None
 
     def call(self, node: fx.Node, known: Mapping[fx.Node, Meaning], around: Any) -> Meaning:
         """Read one node. `around` are the operators whose decompositions the node is in."""

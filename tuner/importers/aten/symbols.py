@@ -16,7 +16,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import VariesError
 from nltsp.ir.sizes import dimension, greatest, is_sure, least, varies
 from nltsp.runtime.ranges import Range, Ranges
-from tuner.graph.builder import GraphBuilder, UnsupportedError
+from tuner.graph.builder import GraphBuilder, RangeError, UnsupportedError
 from tuner.graph.ops.term import Term, full, mapped
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -128,8 +128,8 @@ class Symbols:
         """
         for size in sizes:
             (low, high), own = bounds_of(size), self.size(size)
-            self._builder.require(own - low if low > 1 else 0, f"{own} is at least {low}")
-            self._builder.require(high - own if high else 0, f"{own} is at most {high}")
+            self._builder.require(own - low if low > 1 else 0)
+            self._builder.require(high - own if high else 0)
         for guard in sizes[0].node.shape_env.guards if sizes else ():
             with suppress(UnsupportedError, VariesError):
                 self.assume([guard.expr])
@@ -150,11 +150,11 @@ class Symbols:
                 self.require(each)
         elif isinstance(condition, sympy.Eq):
             self._builder.same(*map(self._whole, condition.args))
-        elif isinstance(condition, sympy.Rel):
+        elif isinstance(condition, sympy.Ne):
             left, right = map(self._whole, condition.args)
-            self._builder.require(self._margin(condition), f"{left} {condition.rel_op} {right}")
+            self._builder.require(self._margin(condition), f"{left} is not {right}")
         else:
-            self._builder.require(self._margin(condition), str(condition))
+            self._builder.require(self._margin(condition))
 
     def _margin(self, condition: Any) -> int:
         """A size that is not negative exactly where the condition holds."""
@@ -183,6 +183,12 @@ class Symbols:
             raise UnsupportedError("a number or a shape depends on the data")
         if expr.is_Integer or (expr.is_Number and (float(expr) * _FINEST).is_integer()):
             return (int(expr) if expr.is_Integer else float(expr)).as_integer_ratio()
+        if odd := [x for x in expr.args if x.is_Float and not (float(x) * _FINEST).is_integer()]:
+            sizes = " and ".join(sorted(str(self._whole(x)) for x in expr.free_symbols))
+            raise RangeError(
+                f"it needs one fixed size for {sizes}, because it scales that by "
+                f"{float(odd[0]):g}, which floats do not hold exactly"
+            )
         name, parts = type(expr).__name__, [*map(self._ratio, expr.args)]
         aboves, below = [a for a, _ in parts], prod(b for _, b in parts)
         common = [a * (below // b) for a, b in parts]
@@ -209,8 +215,4 @@ class Symbols:
                 return aboves[0] // below, 1
             case "CeilToInt" | "ceiling":
                 return -(-aboves[0] // below), 1
-        if expr.is_Number:
-            raise UnsupportedError(
-                f"a size that varies is scaled by {float(expr):g}, which floats do not hold exactly"
-            )
         raise UnsupportedError(f"the size {expr} cannot be computed")

@@ -149,7 +149,7 @@ class _OnnxReader:
                 return folded
             reason, is_of_ranges = str(error), isinstance(error, RangeError)
         except VariesError as error:
-            reason = str(error)
+            reason, is_of_ranges = str(error), True
         except MemoryError:
             reason = "its result does not fit in memory"
         except _MALFORMED as error:

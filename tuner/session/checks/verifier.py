@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nltsp.errors import TuningError
+from nltsp.errors import InputError, TuningError
+from nltsp.ir.sizes import Point
 from tuner.session.checks.check import Mismatch, judge
 from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
@@ -54,25 +55,16 @@ class Verifier:
                 task.forgo_winograd()
 
     def _judge(self, assembly: Assembly, programs: Programs, winograd: bool) -> float | Mismatch:
-        """Check the network at the examples' sizes, and then each of its programs at small ones.
-
-        If an input may be empty, that comes last.
-        """
+        """Check the network at the examples' sizes, and then each of its programs at small ones."""
         parts, worst = self._coverage.parts, 0.0
         distinct = {
             spec: [*dict.fromkeys(b.program for b in own)] for spec, own in programs.items()
         }
         count = max(map(len, distinct.values())) if self._coverage.has_ranges else 0
-        every = [[part.original.point for part in parts]]
-        every += [[part.ranges.small_points(at + 2)[-1] for part in parts] for at in range(count)]
-        if any(empty := [part.ranges.empty_point() for part in parts]):
-            every.append([own or point for own, point in zip(empty, every[0], strict=True)])
-        for at, points in enumerate(every):
-            if (key := repr(points)) not in self._views:
-                pairs = zip(parts, points, strict=True)
-                self._views[key] = [part.at(point, runs_original=True) for part, point in pairs]
-            view = self._views[key]
-            if 0 < at <= count and count > 1:
+        for at in range(1 + count):
+            points = [p.ranges.small_points(at + 1)[at] if at else p.original.point for p in parts]
+            view = self._view(points)
+            if at and count > 1:
                 tasks = (layer.task for part in view for layer in part.layers)
                 own = {task.spec: distinct[task.unsized.spec] for task in tasks}
                 sized = self._build(view, {s: [Branch(p[at % len(p)])] for s, p in own.items()})
@@ -82,4 +74,28 @@ class Verifier:
             if isinstance(verdict, Mismatch):
                 return verdict
             worst = max(worst, verdict)
-        return worst
+        return self._fault_if_empty(assembly, winograd) or worst
+
+    def _fault_if_empty(self, assembly: Assembly, winograd: bool) -> Mismatch | None:
+        """Check each dimension that may be 0 at that size, where many operators have no meaning."""
+        parts, seed = self._coverage.parts, self._session.setup.seed
+        for part in parts:
+            for each, point in part.ranges.empty_points().items():
+                points = [point if other is part else other.original.point for other in parts]
+                name, _ = each.given
+                what = f"where {name} is 0, the original"
+                remedy = f"Start the range of {name} at 1."
+                try:
+                    view = self._view(points)
+                except InputError as error:
+                    raise InputError(f"{what} fails. {remedy}") from error
+                if isinstance(found := judge(view, assembly.at(points), seed, winograd), Mismatch):
+                    message = f"{what} gives only NaN, or other results than ours. {remedy}"
+                    return Mismatch(message, found.kernel)
+        return None
+
+    def _view(self, points: Sequence[Point]) -> list[Subgraph]:
+        if (key := repr(points)) not in self._views:
+            pairs = zip(self._coverage.parts, points, strict=True)
+            self._views[key] = [part.at(point, runs_original=True) for part, point in pairs]
+        return self._views[key]

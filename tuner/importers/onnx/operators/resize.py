@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nltsp.ir.dtype import DType
+from nltsp.ir.index import Index, VariesError
 from nltsp.ir.sizes import nominal, varies
 from nltsp.runtime.arrays import Array
-from tuner.graph.builder import UnsupportedError
+from tuner.graph.builder import RangeError, UnsupportedError
 from tuner.graph.ops.lookups import resampled
 from tuner.graph.ops.sampling import interpolated, rows_at
 from tuner.graph.ops.shapes import along, axis_of, repeat, transpose
@@ -123,7 +124,7 @@ def _open_stretches(node: OnnxNode) -> dict[int, tuple[int, float | None]]:
     for axis, scale in zip(axes, node["scales"], strict=True):
         new = full(x.builder, (), x.shape[axis], DType.FLOAT32) * scale
         if (known := new.cast(DType.INT64).known) is None:
-            raise UnsupportedError(f"with the scale {scale:g}, it needs fixed sizes")
+            raise RangeError(f"with the scale {scale:g}, {VariesError(Index.of(x.shape[axis]))}")
         found |= {axis: (known.item(), scale)} if scale != 1 else {}
     return found
 
