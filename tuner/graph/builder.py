@@ -122,7 +122,7 @@ class GraphBuilder:
     def require(self, margin: int, condition: str = "", is_exact: bool = False) -> None:
         """Make a call fail at sizes where the margin is negative, or not zero if it `is_exact`.
 
-        `condition` says the same in better words. Raises `UnsupportedError` if that leaves no range.
+        `condition` may say the same in better words. Raises `RangeError` if that leaves no range.
         """
         if margin == 0 or (is_sure(margin) and not is_exact):
             return

@@ -110,10 +110,10 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
                 f"--input-shape {name}={','.join(map(_shown, shape))} does not fit the network's "
                 f"[{shown}]. Only symbolic dimensions can be chosen, each with one size or range."
             )
-    for symbol in symbols - bound.keys():
-        if all(terms := [_span(bound.get(term)) for term in _tight(symbol, "+").split("+")]):
+    for name in symbols - bound.keys():
+        if all(terms := [_span(bound.get(term)) for term in _tight(name, "+").split("+")]):
             low, high = (sum(term[end] for term in terms) for end in (0, -1))
-            bound[symbol] = low if low == high else range(low, high + 1)
+            bound[name] = low if low == high else range(low, high + 1)
     chosen = {
         name: given.get(name) or [bound.get(e, e) if isinstance(e, str) else e for e in own]
         for name, own in declared.items()
