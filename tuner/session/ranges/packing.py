@@ -13,7 +13,8 @@ from nltsp.runtime.arrays import Array
 from nltsp.schedule.sketch import Candidate, Limit, NestSketch, Sketch
 from tuner.backends.space import Space
 
-# Further copies may add this share to the weights, and each must gain this share of some call.
+# Further copies may bring the weights to this share more than the smallest size would keep by
+# itself. Each must gain this share of some call.
 _MORE_BYTES, _LEAST_GAIN = 0.25, 0.02
 
 # The loops that pack a program's weights. Programs with equal packings read the same copy.
@@ -60,7 +61,11 @@ def shared_packings(tasks: Sequence[Choices], weights_bytes: int) -> list[list[P
     whole = sum((np.min([*task.times_us.values()], 0) for task in tasks), np.full(1, 1e-9))
     kept = [[min(t.times_us, key=lambda p: float((t.times_us[p] / whole).sum()))] for t in tasks]
     pairs = [*zip(tasks, kept, strict=True)]
-    room = _MORE_BYTES * max(weights_bytes, sum(t.layers * size_bytes(p) for t, (p,) in pairs))
+    # The smallest size has the leanest packings, and the first copies may already exceed those.
+    leanest = [min(t.times_us, key=lambda p: float(t.times_us[p][whole.argmin()])) for t in tasks]
+    lean = sum(t.layers * size_bytes(p) for t, p in zip(tasks, leanest, strict=True))
+    spent = sum(t.layers * size_bytes(p) for t, (p,) in pairs) - lean
+    room = _MORE_BYTES * max(weights_bytes, lean) - max(spent, 0)
     while True:
         offers = []
         for task, own in pairs:
