@@ -88,10 +88,8 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
     symbols = {size for sizes in declared.values() for size in sizes if isinstance(size, str)}
     if "" in given and len(declared) != 1:
         raise InputError(f"--input-shape must name one of the inputs: {', '.join(declared)}.")
-    spelt = {_tight(name, "+"): name for name in (*symbols, *declared)} | {
-        "": next(iter(declared), "")
-    }
-    given = {spelt.get(name, name): shape for name, shape in given.items()}
+    spelt = {_tight(name, "+"): name for name in (*symbols, *declared)}
+    given = {spelt.get(name, name) or next(iter(declared)): shape for name, shape in given.items()}
     bound: dict[str, int | range] = {}
     for name, shape in given.items():
         if name not in declared and name not in symbols:

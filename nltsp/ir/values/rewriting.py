@@ -43,7 +43,7 @@ def replace_loads(value: Value, name: str, change: Callable[[Load], Value]) -> V
 def reindexed_load(load: Load, change: Callable[[Index], Index]) -> Load:
     buffer = load.buffer
     if any(extent.names for extent in buffer.shape):
-        buffer = replace(buffer, shape=tuple(map(change, buffer.shape)))
+        buffer = buffer.resized(change)
     return Load(buffer, tuple(map(change, load.index)))
 
 
