@@ -21,3 +21,12 @@ def test_a_second_copy_fits_in_what_the_first_ones_leave(first_bytes, copies):
     )
     kept = shared_packings([large, small], weights_bytes=1050)
     assert kept[0] == [fast] and len(kept[1]) == copies
+
+
+def test_first_copies_keep_to_the_limit_too_and_give_way_where_it_costs_least():
+    def task(name, large_us):
+        lean, bulky = packing(1000, name), packing(1400, name)
+        return Choices({lean: np.array([10.0, large_us]), bulky: np.array([10.1, 100])}, 1)
+
+    kept = shared_packings([task("a", 300), task("b", 150)], weights_bytes=2000)
+    assert kept == [[packing(1400, "a")], [packing(1000, "b")]]

@@ -13,8 +13,8 @@ from nltsp.runtime.arrays import Array
 from nltsp.schedule.sketch import Candidate, Limit, NestSketch, Sketch
 from tuner.backends.space import Space
 
-# Further copies may bring the weights to this share more than the smallest size would keep by
-# itself. Each must gain this share of some call.
+# The weights may come to this share more than the smallest size would keep by itself. A further
+# copy must gain this share of some call.
 _MORE_BYTES, _LEAST_GAIN = 0.25, 0.02
 
 # The loops that pack a program's weights. Programs with equal packings read the same copy.
@@ -61,11 +61,21 @@ def shared_packings(tasks: Sequence[Choices], weights_bytes: int) -> list[list[P
     whole = sum((np.min([*task.times_us.values()], 0) for task in tasks), np.full(1, 1e-9))
     kept = [[min(t.times_us, key=lambda p: float((t.times_us[p] / whole).sum()))] for t in tasks]
     pairs = [*zip(tasks, kept, strict=True)]
-    # The smallest size has the leanest packings, and the first copies may already exceed those.
+    # The smallest size has the leanest packings, and larger sizes may favour bulkier ones.
     leanest = [min(t.times_us, key=lambda p: float(t.times_us[p][whole.argmin()])) for t in tasks]
     lean = sum(t.layers * size_bytes(p) for t, p in zip(tasks, leanest, strict=True))
     spent = sum(t.layers * size_bytes(p) for t, (p,) in pairs) - lean
     room = _MORE_BYTES * max(weights_bytes, lean) - max(spent, 0)
+    while room < 0:
+        swaps = [
+            (float(((times - task.times_us[own[0]]) / whole).sum()) / saved, saved, own, packing)
+            for task, own in pairs
+            for packing, times in task.times_us.items()
+            if (saved := task.layers * (size_bytes(own[0]) - size_bytes(packing))) > 0
+        ]
+        _, saved, own, packing = min(swaps, key=lambda swap: swap[0])
+        own[0] = packing
+        room += saved
     while True:
         offers = []
         for task, own in pairs:
