@@ -37,7 +37,7 @@ class Reference(Protocol):
 class Problem:
     """What a device must know of a workload. `flops` counts the plain algorithm's operations.
 
-    `constants` names the inputs that are weights.
+    `constants` names the inputs that are weights. Any that are in `weights` have those values.
     `examples` take the place of noise, which is `positive` if zeros would be divided by.
     `precision` is the narrowest float type that results pass through, if not the outputs' own.
     With `cold`, each timed call finds its weights outside the caches, where a device can see to it.
@@ -60,6 +60,7 @@ class Problem:
     integer_bound: int | None = None
     as_written: Reference | None = None
     point: tuple[tuple[str, int], ...] = ()
+    weights: tuple[tuple[str, Array], ...] = ()
 
     @property
     def size_bytes(self) -> int:
@@ -205,7 +206,9 @@ def fill_inputs(
         ]
     for at, (tensor, array) in enumerate(zip(problem.inputs, arrays, strict=True)):
         own = kind if tensor.name in chosen else InputKind.NOISE
-        if problem.examples and (is_first or tensor.name not in chosen):
+        if (fixed := dict(problem.weights).get(tensor.name)) is not None:
+            array[...] = fixed.reshape(array.shape)
+        elif problem.examples and (is_first or tensor.name not in chosen):
             array[...] = problem.examples[at]
         else:
             fill(array, own, np.random.default_rng([seed, at]), _span(problem, array))

@@ -12,10 +12,11 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from nltsp.codegen.cpu import bfloat16, tir, tir_program
+from nltsp.codegen.cpu import tir, tir_program
+from nltsp.codegen.cpu.narrow import bfloat16, dots
 from nltsp.codegen.cpu.parallel import in_spans
 from nltsp.codegen.tir_nodes import Tir
-from nltsp.ir.chips.cpu import CHIPS
+from nltsp.ir.chips.cpu import CHIPS, needs_mark
 from nltsp.ir.nest import Node, regions
 from nltsp.ir.program import Program, TirProgram
 from nltsp.ir.sizes import nominal
@@ -31,7 +32,7 @@ _SMALL_SETUP_ELEMENTS = 1 << 20
 
 class CpuBuilder:
     def __init__(self, chip: str, runtime: Runtime, folder: Path) -> None:
-        self._cpu, self._runtime, self._folder = CHIPS[chip].llvm_cpu, runtime, folder
+        self._chip, self._runtime, self._folder = CHIPS[chip], runtime, folder
 
     def build(self, program: Program, library: Path, final: bool) -> Plan:
         """Write a library, and return the plan by which to call it.
@@ -71,15 +72,19 @@ class CpuBuilder:
     def _stage(self, call: Call, region: tuple[Node, ...], rough: bool) -> Call:
         small = sum(nominal(buffer.size) for buffer in arguments(region)) <= _SMALL_SETUP_ELEMENTS
         opt_level = 0 if rough and small else _OPT_LEVEL
-        name = _name(repr((region, opt_level)))
-        self._keep(name, lambda: stage_function(name, region), opt_level)
+        features = [each.feature for each in dots.intrinsics_in(region) if each.feature]
+        name = _name(repr((region, opt_level))) + "".join(map(needs_mark, features))
+        self._keep(name, lambda: stage_function(name, region), opt_level, features)
         return replace(call, kernel=name)
 
-    def _keep(self, name: str, function: Callable[[], Tir], opt_level: int) -> None:
+    def _keep(
+        self, name: str, function: Callable[[], Tir], opt_level: int, features: Sequence[str] = ()
+    ) -> None:
         """Compile the function to an object file of this name, unless that file exists."""
         if (path := self._folder / f"{name}.o").exists():
             return
-        settings = {"kind": "llvm", "mcpu": self._cpu, "opt-level": opt_level}
+        settings = {"kind": "llvm", "mcpu": self._chip.llvm_cpu, "opt-level": opt_level}
+        settings["mattr"] = [f"+{self._chip.extras[each].llvm}" for each in features]
         if triple := self._runtime.toolchain.triple:
             settings["mtriple"] = triple
         generate([function()], tvm.target.Target(settings)).write_to_file("stage.o")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nltsp.ir.chips.cpu import CHIPS, CPU_FILES, Machine, caches, model_of
+from nltsp.ir.chips.cpu import CHIPS, CPU_FILES, Machine, caches, extras_in, model_of
 
 _SYSTEM_ON_CHIP = "/sys/firmware/devicetree/base/compatible"
 _OF_A_CPU = (
@@ -42,7 +42,7 @@ class BoardHardware:
         megahertz = max(numbers("cpufreq/cpuinfo_max_freq").values()) // 1000
         names = [architecture, model_of(info), *read(_SYSTEM_ON_CHIP).split()[-1:]]
         model = " / ".join(filter(None, [*names, f"{megahertz} MHz" if megahertz else ""]))
-        features = _features(architecture, info)
+        features = _features(architecture, info) | extras_in(info)
         return BoardHardware(
             Machine(model, features, len(cpus), len(cores), caches(read, big[0])), big
         )

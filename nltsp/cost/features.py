@@ -72,6 +72,7 @@ def _ranges(starts: Ints, counts: Ints) -> Ints:
 
 def extract(groups: Sequence[Paths], trees: int, target: Target) -> Features:
     loops, statements, prior_us, staged = [], [], [], []
+    groups = [*map(prior_of(target.kind).as_issued, groups)]
     for paths in groups:
         bound = prior_of(target.kind).roofline(paths, target)
         loops.append(rows_of(_loop_columns(paths, target), paths.extent > 1))

@@ -218,6 +218,8 @@ class Algorithm:
     With `cold`, the weights have left the caches before each call, as a network's have.
     The `kept` stages are copies that are made for their order in memory, and are never inlined.
     A stage that writes one of the `inputs` updates it in place, and leaves the rest of it as it is.
+    The `small` constants are bytes that are known to be within `nltsp.schedule.intrinsics.SMALL`.
+    `intrinsics` pairs a stage with the instruction that sums along its last axis of reduction.
     """
 
     name: str
@@ -227,6 +229,8 @@ class Algorithm:
     constants: frozenset[str] = frozenset()
     cold: bool = False
     kept: frozenset[str] = frozenset()
+    small: frozenset[str] = frozenset()
+    intrinsics: tuple[tuple[str, str], ...] = ()
 
     def replacing(self, old: Stage, *new: Stage, name: str) -> Algorithm:
         at = self.stages.index(old)

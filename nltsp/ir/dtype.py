@@ -93,6 +93,11 @@ class DType(str, Enum):  # noqa: UP042
         return DType.FLOAT32 if self.is_half else self
 
     @property
+    def is_byte(self) -> bool:
+        """Whether the type is an 8-bit integer, as the elements of quantized tensors are."""
+        return self.is_integer and self.bits == 8
+
+    @property
     def most(self) -> float:
         """The greatest finite value. It is an exact `int` unless the type is a float."""
         if self.is_float:

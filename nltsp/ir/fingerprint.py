@@ -72,7 +72,8 @@ def _node(node: Node) -> object:
     if isinstance(node, Store):
         ahead = node.prefetch and [node.prefetch.buffer, _index(node.prefetch.ahead_bytes)]
         values = map(_value, (*node.writes, node.value))
-        return ["store", *values, _indices(node.guards), node.combine, ahead]
+        plain = ["store", *values, _indices(node.guards), node.combine, ahead]
+        return [*plain, node.intrinsic] if node.intrinsic else plain
     head = [node.kind.value, node.var, _index(node.extent), node.binding]
     if isinstance(node, When):
         head.append(_value(node.condition))

@@ -44,6 +44,7 @@ class Store:
 
     A store with `more_writes` has `Several` values and no `combine`. All the values are computed
     before any is stored, so each may read what the others overwrite.
+    An `intrinsic` names the instruction that does the statement with the two loops around it.
     """
 
     write: Load
@@ -52,6 +53,7 @@ class Store:
     combine: str | None = None
     prefetch: Prefetch | None = None
     more_writes: tuple[Load, ...] = ()
+    intrinsic: str = ""
 
     @staticmethod
     def of(writes: Sequence[Load], value: Value, guards: tuple[Index, ...] = ()) -> Store:
@@ -73,7 +75,7 @@ class Store:
             prefetch = Prefetch(self.prefetch.buffer, ahead)
         more = tuple(substitute_load(each, values) for each in self.more_writes)
         guards = substitute_all(self.guards, values)
-        return Store(write, value, guards, self.combine, prefetch, more)
+        return Store(write, value, guards, self.combine, prefetch, more, self.intrinsic)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,6 @@ class Target:
     def identity(self) -> tuple[str, str, str, int]:
         """What two targets must agree in for their times to be compared.
 
-        `features` is left out, because it follows from `device`, and older records lack it.
+        `features` is left out, because it changes which programs there are, and not their times.
         """
         return self.kind, self.chip, self.device, self.cores

@@ -13,6 +13,7 @@ from nltsp.ir.values.queries import loads
 from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule import steps
 from nltsp.schedule.epilogue import with_epilogue
+from nltsp.schedule.intrinsics import INTRINSICS
 from nltsp.schedule.stage_loops import StageLoops
 
 # A load, the extents of the loops that run while its buffer is in place, and its guards.
@@ -68,6 +69,8 @@ class _Schedule:
                 plan.caches[step.above] = step.scope
             case steps.Pack():
                 plan.packs.append(step)
+            case steps.Tensorize():
+                plan.tensorize(step.loop, INTRINSICS[step.intrinsic])
 
     def nest(self) -> Nest:
         constant = self.algorithm.constant_buffers

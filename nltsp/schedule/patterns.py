@@ -9,7 +9,7 @@ from math import prod
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.index import SIZE_MARK
 from nltsp.ir.sizes import nominal, size_of, varies
-from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value, uncast
+from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value, apply, uncast
 from nltsp.ir.values.queries import load_occurrences, loads, names, occurrences, walk
 from nltsp.schedule.epilogue import FusedStage, element_read, matching_point
 from nltsp.schedule.steps import FuseConsumer, Inline, Step
@@ -38,6 +38,28 @@ def factors(stage: Stage) -> tuple[Value, ...]:
     if stage.reduce and stage.combine == "add" and isinstance(value, Apply) and value.op == "mul":
         plain = [isinstance(uncast(arg), Load) or is_padded(uncast(arg)) for arg in value.args]
         return value.args if all(plain) else ()
+    return ()
+
+
+def is_quantized(stages: Iterable[Stage]) -> bool:
+    """Whether the stages work on bytes, and convert between integers and floats."""
+    nodes = [node for stage in stages for node in walk(stage.value)]
+    has_bytes = any(node.dtype.is_byte for node in nodes if isinstance(node, Load | Apply))
+    casts = (node for node in nodes if isinstance(node, Apply) and node.op == "cast")
+    return has_bytes and any(x.dtype.is_float != x.args[0].dtype.is_float for x in casts)
+
+
+def clamping(x: Value, low: Value, high: Value) -> Value:
+    """A float that is kept within two others and then rounded. A NaN gives the lower one."""
+    x = apply("select", apply("gt", x, low), x, low)
+    return apply("nearbyint", apply("select", apply("lt", x, high), x, high))
+
+
+def clamped(value: Value) -> tuple[Value, ...]:
+    """The three operands of a `clamping`, or () for any other value."""
+    match value:
+        case Apply("nearbyint", (Apply("select", (_, Apply("select", (_, x, low)), high)),)):
+            return (x, low, high) if value == clamping(x, low, high) else ()
     return ()
 
 

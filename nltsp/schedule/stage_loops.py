@@ -20,6 +20,7 @@ from nltsp.ir.values.rewriting import (
     substitute_all,
     substitute_load,
 )
+from nltsp.schedule.intrinsics import Intrinsic
 from nltsp.schedule.steps import Pack
 
 
@@ -45,6 +46,7 @@ class StageLoops:
         self.host: tuple[StageLoops, str] | None = None
         self.caches: dict[str, str] = {}
         self.packs: list[Pack] = []
+        self._intrinsic = ""
         self.substitute({loop.name: Index.of(loop.var) for loop in self.loops})
 
     def position(self, name: str) -> int:
@@ -99,6 +101,15 @@ class StageLoops:
         self.value, self.guards = rewrite(self.value, change), tuple(map(linear, self.guards))
         self.substitute({outer.var: at // inner.extent, inner.var: at % inner.extent})
 
+    def tensorize(self, name: str, intrinsic: Intrinsic) -> None:
+        lanes, depth = self.loops[-2:]
+        wanted = LoopKind.VECTOR, Index.of(intrinsic.lanes), name, Index.of(intrinsic.depth)
+        if (lanes.kind, lanes.extent, depth.name, depth.extent) != wanted:
+            raise ValueError(
+                f"the innermost loops of {self.name} are not those of {intrinsic.name}"
+            )
+        self.loops[-1], self._intrinsic = replace(depth, kind=LoopKind.TENSOR), intrinsic.name
+
     def replace_loads(self, name: str, change: Callable[[Load], Value]) -> None:
         self.value = replace_loads(self.value, name, change)
         self.result = replace_loads(self.result, name, change)
@@ -126,6 +137,7 @@ class StageLoops:
             else:
                 hosted.append((pack.loop, copy))
         update = Store(self.writes[0], value, self.guards, self._combine, prefetch)
+        update = replace(update, intrinsic=self._intrinsic)
         return tuple(setup), self._descend(0, hosted, self._skip_zeros(update, packed), ())
 
     def _descend(
@@ -181,7 +193,8 @@ class StageLoops:
     def _pack(self, pack: Pack, value: Value) -> tuple[tuple[Node, ...], Value]:
         """The copy that packs an operand, and `value` reading the packed buffer."""
         operands = list(_operands(value))
-        source = uncast(operands[pack.operand])
+        source = operands[pack.operand]
+        source = source.args[0] if isinstance(source, Apply) and source.op == "cast" else source
         inner = self.loops[self.position(pack.loop) + 1 :] if pack.loop else self.path()
         loops = [loop for loop in inner if loop.var in names(source)]
         joined = self._panels(loops) if pack.is_shared else [(loop, [loop]) for loop in loops]
@@ -210,6 +223,7 @@ class StageLoops:
         """The loops over panels, the reduction and the tile, each with the loops that it joins."""
         in_tile = (LoopKind.UNROLL, LoopKind.VECTOR)
         tile = [loop for loop in loops if loop.kind in in_tile and loop.var not in self.reducing]
+        tile += loops[-1:] if self._intrinsic else []
         joined, named = list[tuple[For, list[For]]](), {loop.var for loop in loops}
         for var, extent in self._extents.items():
             own = [loop for loop in loops if loop.var == var or loop.var.rpartition(".")[0] == var]

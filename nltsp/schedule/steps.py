@@ -101,6 +101,7 @@ class Pack:
 
     The copy is made inside `loop`. Without a loop the operand is constant, and is packed once,
     ahead of all calls. Whatever a tail or a padding leaves out is filled with zeros.
+    If the operand is cast twice, the copy makes the first cast.
     The sum prefetches the copy `ahead_bytes` beyond where it reads, unless that is zero.
 
     A constant that `is_shared` is packed as panels of a register tile's width, whatever the blocks.
@@ -113,6 +114,19 @@ class Pack:
     scope: str = "global"
     ahead_bytes: Index | None = None
     is_shared: bool = False
+
+
+@dataclass(frozen=True)
+class Tensorize:
+    """Do a sum's two innermost loops, the vector and the reduction's `loop`, by one instruction.
+
+    `intrinsic` is one of `nltsp.schedule.intrinsics`. The operand that moves with the lanes must be
+    packed, and the other must run along memory with `loop`.
+    """
+
+    stage: str
+    loop: str
+    intrinsic: str
 
 
 @dataclass(frozen=True)
@@ -133,5 +147,6 @@ Step = (
     | ComputeAt
     | CacheWrite
     | Pack
+    | Tensorize
     | CompilerOption
 )

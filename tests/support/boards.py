@@ -128,7 +128,9 @@ class EmulatedBoard:
 
     hardware = BoardHardware.of("aarch64", {"/proc/self/status": "Cpus_allowed_list: 0-7"})
 
-    def __init__(self, folder):
+    def __init__(self, folder, cpu="cortex-a53"):
+        """By default it is the oldest core that a board is likely to have."""
+        self._cpu = cpu
         self.toolchain = Toolchain.for_board("aarch64")
         if not (shutil.which("qemu-aarch64") and shutil.which(self.toolchain.command[0])):
             pytest.skip("needs Arm's tools: apt install qemu-user gcc-aarch64-linux-gnu")
@@ -139,8 +141,7 @@ class EmulatedBoard:
 
     def restart(self):
         self.close()
-        # The oldest core that a board is likely to have.
-        command = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu", "child"]
+        command = ["qemu-aarch64", "-cpu", self._cpu, "-L", "/usr/aarch64-linux-gnu", "child"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, cwd=self._folder, **pipes)
 

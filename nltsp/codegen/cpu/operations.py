@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from nltsp.codegen.cpu import bfloat16, functions
+from nltsp.codegen.cpu import functions
 from nltsp.codegen.cpu.functions import Let
+from nltsp.codegen.cpu.narrow import bfloat16
 from nltsp.codegen.tir_nodes import Tir, is_float
+from nltsp.ir.dtype import DType
 from nltsp.ir.operators import OPERATIONS, TypeRule, having
-from nltsp.ir.values.nodes import Apply, Const
+from nltsp.ir.values.nodes import Apply, Const, Value
+from nltsp.schedule.patterns import clamped
 
 # TVM writes these for booleans as if those were floats.
 _ORDERING = having(TypeRule.COMPARISON) | {"min", "max"}
@@ -67,6 +70,31 @@ def may_cancel(value: Apply) -> bool:
 def rounded(value: Tir) -> Tir:
     """The value behind a fence, across which LLVM fuses no operations."""
     return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
+
+
+def nearest_integer(value: Tir) -> Tir:
+    """A float32 as the nearest int32. That is one instruction, and rounding and casting are two."""
+    return tirx.call_llvm_pure_intrin("int32", "llvm.lrint", value)
+
+
+def saturated_operand(value: Apply) -> Value | None:
+    """The float32 that the node rounds and saturates to an unsigned byte, if it does that."""
+    match value:
+        case Apply("cast", (Apply("cast", (rounding,), DType.INT32),), DType.UINT8):
+            match clamped(rounding):
+                case x, Const(0, DType.FLOAT32), Const(255):
+                    return x
+    return None
+
+
+def saturated(value: Tir, let: Let) -> Tir:
+    """A float32 as an unsigned byte, by limits on integers that the packing instructions apply.
+
+    A NaN, or a float below any int32, becomes the least int32 on x86 and at most 0 on Arm.
+    """
+    value, most = let(value), tirx.const(255, "float32")
+    whole = nearest_integer(tirx.Select(value > most, most, value))
+    return tirx.min(tirx.max(whole, 0), 255).astype("uint8")
 
 
 def _extreme(beats: Tir, let: Let, a: Tir, b: Tir) -> Tir:

@@ -16,7 +16,8 @@ import tvm
 from tvm import tirx
 
 from nltsp.codegen.cpu import operations
-from nltsp.codegen.cpu.guards import Cases, InOrder, Resolved, resolve
+from nltsp.codegen.cpu.guards import Cases, InOrder, Repeat, Resolved, resolve
+from nltsp.codegen.cpu.narrow import dots
 from nltsp.codegen.cpu.prefetch import lines_ahead
 from nltsp.codegen.cpu.tails import MaskedCopy
 from nltsp.codegen.sharing import shared, sides
@@ -31,7 +32,18 @@ from nltsp.codegen.tir_sizes import (
 )
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import SIZE_MARK, Factor, Index, IndexCall, product
-from nltsp.ir.nest import LoopKind, Nest, Node, Store, When, adjacent, indices_in, regions, touched
+from nltsp.ir.nest import (
+    For,
+    LoopKind,
+    Nest,
+    Node,
+    Store,
+    When,
+    adjacent,
+    indices_in,
+    regions,
+    touched,
+)
 from nltsp.ir.sizes import dimensions_of
 from nltsp.ir.values.nodes import (
     Apply,
@@ -47,13 +59,16 @@ from nltsp.ir.values.nodes import (
     apart,
     uncast,
 )
-from nltsp.ir.values.queries import accesses, spelt_out
+from nltsp.ir.values.queries import accesses, loads, spelt_out
+from nltsp.schedule.intrinsics import INTRINSICS
 
 _INDEX = "int64"
 # The declared length of a buffer whose size varies. Nothing reads it.
 _ANY = 1 << 46
 # The stack that a stage keeps for private buffers whose sizes vary. Larger ones go on the heap.
 _ROOM_BYTES = 1 << 20
+# LLVM may keep a private buffer of up to this size in registers. Larger ones start at a cache line.
+_REGISTERS_BYTES = 2048
 _FOR_KINDS = {
     LoopKind.PARALLEL: tirx.ForKind.PARALLEL,
     LoopKind.UNROLL: tirx.ForKind.UNROLLED,
@@ -87,12 +102,13 @@ def c_function(
     """A `PrimFunc` for `int name(T *, ..., int64_t, ...)`.
 
     It takes a pointer for each of `arguments`, and then each size that the nodes depend on.
-    One that is `for_tvm` goes through TVM's own pipeline.
+    One that is `for_tvm` goes through TVM's own pipeline, for a CPU that may lack our intrinsics.
     """
     params = {buffer.name: pointer(buffer.name, buffer.dtype) for buffer in arguments}
     used = dimensions_of(indices_in(nodes))
     sizes = {SIZE_MARK + each: tirx.Var(f"size{at}", _INDEX) for at, each in enumerate(used)}
     body = _body(nodes, params, True, sizes, for_tvm)
+    body = body if for_tvm else dots.declaring(dots.intrinsics_in(nodes), body)
     return with_c_linkage(name, [*params.values(), *sizes.values()], [body])
 
 
@@ -122,6 +138,7 @@ def _body(
         length = expression(buffer.size, lambda name: sizes[SIZE_MARK + name])
         return tirx.decl_buffer([length], buffer.dtype, buffer.name, layout=None)
 
+    nodes = dots.legalise(nodes) if expands else nodes
     used = touched(nodes)
     writer = _TirWriter({name: flat(b) for name, b in used.items()}, expands, sizes, for_tvm)
     statements = [
@@ -177,7 +194,8 @@ class _TirWriter:
         self, buffers: dict[str, Tir], expands: bool, sizes: dict[str, Tir], for_tvm: bool
     ) -> None:
         self.buffers, self.expands = buffers, expands
-        self._has_sizes_for_tvm = for_tvm and bool(sizes)
+        self._is_for_tvm, self._has_sizes_for_tvm = for_tvm, for_tvm and bool(sizes)
+        self._dot = dots.defined if for_tvm else dots.called
         # The loops around the statement, the sizes, and the quotients that have been computed.
         self.variables = dict[Factor, Tir](sizes.items())
         self._quotients = list[IndexCall]()
@@ -219,26 +237,31 @@ class _TirWriter:
         """The statements that allocate a thread's own buffers, and those that free them."""
         taken, freed, count = [], [], sum(bool(buffer.size.names) for buffer in buffers)
         for buffer in buffers:
-            if self._has_sizes_for_tvm or not buffer.size.names:
+            is_fixed, size = not buffer.size.names, buffer.size_bytes.ceil_div(64) * 64
+            if self._is_for_tvm or (is_fixed and int(size) <= _REGISTERS_BYTES):
                 taken.append(tirx.AllocBuffer(self.buffers[buffer.name]))
                 continue
-            room_bytes, size = _ROOM_BYTES // count // 64 * 64, buffer.size_bytes.ceil_div(64) * 64
+            room_bytes = int(size) if is_fixed else _ROOM_BYTES // count // 64 * 64
             room = _declare(Buffer("room", DType.UINT8, (), "local"), [room_bytes + 64])
             fits, start = self._index(size) <= room_bytes, tirx.Var("start", "uint64")
-            on_stack = tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(room, [0])))
-            line = tirx.const(64, "uint64")  # TVM aligns the stack to less than that.
-            on_stack = tirx.truncdiv(on_stack, line) * line + line
-            on_heap = tirx.call_extern("uint64", "aligned_alloc", _integer(64), self._index(size))
+            place = tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(room, [0])))
+            line = tirx.const(64, "uint64")  # TVM aligns the stack to only 16 bytes.
+            place = tirx.truncdiv(place, line) * line + line
+            if not is_fixed:
+                on_heap = tirx.call_extern(
+                    "uint64", "aligned_alloc", _integer(64), self._index(size)
+                )
+                place = tirx.if_then_else(fits, place, on_heap)
+                free = tirx.Evaluate(tirx.call_extern("int32", "free", start))
+                freed.append(tirx.IfThenElse(tirx.Not(fits), free, None))
             self.buffers[buffer.name] = flat = _declare(replace(buffer, scope="global"), [_ANY])
             data = pointer(buffer.name, buffer.dtype)
             taken += [
                 tirx.AllocBuffer(room),
-                tirx.Bind(start, tirx.if_then_else(fits, on_stack, on_heap)),
+                tirx.Bind(start, place),
                 tirx.Bind(data, tirx.reinterpret(data.ty, start)),
                 tirx.DeclBuffer(flat, data=data),
             ]
-            free = tirx.Evaluate(tirx.call_extern("int32", "free", start))
-            freed.append(tirx.IfThenElse(tirx.Not(fits), free, None))
         return taken, freed
 
     def _divisions(self) -> list[Tir]:
@@ -281,6 +304,18 @@ class _TirWriter:
             return tirx.BufferStore(target, value, [to])
         return tirx.Evaluate(tirx.op.masked_store(target, tirx.BufferLoad(source, [at]), to, mask))
 
+    def _instruction(self, lanes: For, store: Store) -> Tir:
+        def vector(load: Load, count: int) -> Tir:
+            start = self._index(load.address.substitute({lanes.var: 0}))
+            return tirx.BufferLoad(self._flat(load.buffer), [tirx.Ramp(start, _integer(1), count)])
+
+        intrinsic = INTRINSICS[store.intrinsic]
+        rows, columns = sorted(loads(store.value), key=lambda x: lanes.var in x.address.names)
+        words = vector(rows, intrinsic.depth), vector(columns, intrinsic.depth * intrinsic.lanes)
+        sums = vector(store.write, intrinsic.lanes)
+        value = self._dot(intrinsic, sums, *dots.operands(intrinsic, *words))
+        return tirx.BufferStore(self._flat(store.write.buffer), value, sums.indices)
+
     def _prefetch(self, buffer: str, address: Index) -> Tir:
         """A prefetch for reading, into every cache level. It is harmless past the buffer's end."""
         place = tirx.address_of(tirx.BufferLoad(self.buffers[buffer], [self._index(address)]))
@@ -302,6 +337,9 @@ class _TirWriter:
                     self._condition(guards), self._statement(branch, prefetched), chain
                 )
             return chain
+        match node:
+            case Repeat(lanes, (Store() as store,)) if store.intrinsic and self.expands:
+                return self._instruction(lanes, store)
         loop, outside = node.loop, dict(self.variables)
         extent, var = self._index(loop.extent), self._variable(loop.var, loop.name)
         first = self._divisions() if loop.kind is LoopKind.SERIAL else []
@@ -327,6 +365,7 @@ class _TirWriter:
         return INDEX_CALLS[factor.op](self._index(factor.left), right)
 
     def _store(self, store: Store) -> Tir:
+        assert not (store.intrinsic and self.expands), "an instruction has lost its vector loop"
         if isinstance(store.value, Scatter):
             return self._scatter(store.write, store.value)
         statements = list[Tir]()
@@ -421,6 +460,12 @@ class _TirWriter:
                     return branch(written(value.args[0]), *either)
                 case Apply() if not self.expands:
                     return operations.plain(value.op, value.dtype, [*map(written, value.args)])
+                case Apply() if x := operations.saturated_operand(value):
+                    return operations.saturated(written(x), let)
+                case Apply("cast", (Apply("nearbyint" | "round", (x,)),), DType.INT32) if (
+                    x.dtype is DType.FLOAT32
+                ):
+                    return operations.nearest_integer(written(x))
                 case Apply():
                     operands = [*map(written, value.args)]
                     if operations.may_cancel(value):

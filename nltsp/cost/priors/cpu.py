@@ -1,5 +1,7 @@
 """The prior of cores with vector registers and caches."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from nltsp.cost.paths import Floats, Paths
@@ -7,6 +9,7 @@ from nltsp.cost.priors.llvm import Body, is_ragged, vector_loops
 from nltsp.cost.priors.prior import Prior, Roofline, overlapped
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
+from nltsp.schedule.tree import Arithmetic
 
 # Common to the out-of-order cores of the last decade.
 _VECTOR_PORTS = 2
@@ -17,6 +20,7 @@ _FORK_US = 1.0
 _RAGGED = 3
 # The cost of a division and of a library function, in multiply-adds.
 _DIVIDE, _FUNCTION = 6, 20
+_MULTIPLY_ADD = np.array(Arithmetic(adds=1, multiplies=1), np.float32)[:, None]
 
 
 class CpuPrior(Prior):
@@ -27,6 +31,21 @@ class CpuPrior(Prior):
 
     def __init__(self, pretrained: str | None = None) -> None:
         self.pretrained = pretrained
+
+    def as_issued(self, paths: Paths) -> Paths:
+        """A dot-product instruction counts as one multiply-add of words, as it costs."""
+        if not (inner := paths.kind(LoopKind.TENSOR) & (paths.extent > 1)).any():
+            return paths
+        depth = np.where((paths.stride * inner).any(axis=1), paths.span(inner), np.float32(1))
+        is_dot = inner.any(axis=0) & (paths.accumulates > 0)
+        return replace(
+            paths,
+            extent=np.where(inner, np.float32(1), paths.extent),
+            stride=np.ceil(paths.stride / depth[:, None]),
+            size=np.ceil(paths.size / depth),
+            item_bytes=paths.item_bytes * depth,
+            arithmetic=np.where(is_dot, _MULTIPLY_ADD, paths.arithmetic),
+        )
 
     def roofline(self, paths: Paths, target: Target) -> Roofline:
         compute, memory = _cycles(paths, target)

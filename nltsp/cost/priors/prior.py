@@ -32,6 +32,10 @@ class Prior(ABC):
 
     pretrained: str | None = None
 
+    def as_issued(self, paths: Paths) -> Paths:
+        """The paths as the prior and the model are to see them."""
+        return paths
+
     @abstractmethod
     def roofline(self, paths: Paths, target: Target) -> Roofline: ...
 

@@ -2,41 +2,59 @@
 
 import platform
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from nltsp.cpus import available_cpus
 from nltsp.errors import InputError, unknown
 from nltsp.ir.target import Memory, Target
 
 CPU_FILES = "/sys/devices/system/cpu/cpu"
+_CPUINFO = "/proc/cpuinfo"
+
+
+class Extra(NamedTuple):
+    """A feature that only some CPUs of a chip have, as Linux and LLVM spell it."""
+
+    linux: str
+    llvm: str
 
 
 @dataclass(frozen=True)
 class CpuChip:
-    """An instruction set that kernels are built for. `features` are in numpy's spelling."""
+    """An instruction set that kernels are built for. `features` are in numpy's spelling.
+
+    `extras` are by the names that a target lists them under.
+    """
 
     llvm_cpu: str
     vector_bytes: int
     registers: int
     features: tuple[str, ...]
+    extras: Mapping[str, Extra] = field(default_factory=dict)
 
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _AVX512 = ("AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL")
+_OF_AVX512 = {
+    "vnni": Extra("avx512_vnni", "avx512vnni"),
+    "bf16": Extra("avx512_bf16", "avx512bf16"),
+}
+_OF_NEON = {"dotprod": Extra("asimddp", "dotprod")} | {n: Extra(n, n) for n in ("i8mm", "bf16")}
 # The best first.
 CHIPS = {
-    "avx512": CpuChip("x86-64-v4", 64, 32, _AVX2 + _AVX512),
-    "avx2": CpuChip("x86-64-v3", 32, 16, _AVX2),
+    "avx512": CpuChip("x86-64-v4", 64, 32, _AVX2 + _AVX512, _OF_AVX512),
+    "avx2": CpuChip("x86-64-v3", 32, 16, _AVX2, {"vnni": Extra("avx_vnni", "avxvnni")}),
     "sse4": CpuChip("x86-64-v2", 16, 16, ("SSE42", "POPCNT")),
-    "neon": CpuChip("generic", 16, 32, ("ASIMD",)),
+    "neon": CpuChip("generic", 16, 32, ("ASIMD",), _OF_NEON),
 }
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A processor, here or on a board. `features` are those of `CHIPS`' features that it has.
+    """A processor, here or on a board. `features` has its chips' features and its extras.
 
     `cpus` is how many threads may run at once, and `cores` is how many do by default.
     """
@@ -48,16 +66,22 @@ class Machine:
     memories: tuple[Memory, ...]
 
     def target(self, chip: str | None, threads: int | None, where: str = "here") -> Target:
-        """The machine's target: by default its best instructions, and a thread for each core."""
+        """The machine's target: by default its best instructions, and a thread for each core.
+
+        A `chip` that is given has only the extras that follow it, as in `avx512+vnni`.
+        """
         runnable = [name for name in CHIPS if self.features.issuperset(CHIPS[name].features)]
         if not runnable:
             raise InputError(f"no CPU target fits {self.model}. Tune on x86-64 or 64-bit Arm.")
-        chip = chip_named(chip) if chip else runnable[0]
+        own = CHIPS[runnable[0]].extras.items()
+        best = "+".join([runnable[0], *(name for name, e in own if e.linux in self.features)])
+        chip, *extras = (asked := chip_named(chip) if chip else best).split("+")
         facts = CHIPS[chip]
-        if lacking := [feature for feature in facts.features if feature not in self.features]:
+        needed = [*facts.features, *(facts.extras[name].linux for name in extras)]
+        if lacking := [feature for feature in needed if feature not in self.features]:
             raise InputError(
-                f"cpu:{chip} cannot be measured {where}: this CPU lacks {', '.join(lacking)}. "
-                f"Use cpu:{runnable[0]}, or tune on a machine that has them."
+                f"cpu:{asked} cannot be measured {where}: this CPU lacks {', '.join(lacking)}. "
+                f"Use cpu:{best}, or tune on a machine that has them."
             )
         if threads is not None and threads > self.cpus:
             raise InputError(
@@ -65,21 +89,42 @@ class Machine:
                 f"Use 1 to {self.cpus}."
             )
         numbers = threads or self.cores, facts.vector_bytes, facts.registers, 3.0
-        return Target("cpu", chip, self.model, *numbers, self.memories)
+        return Target("cpu", chip, self.model, *numbers, self.memories, tuple(extras))
 
 
 def chip_named(typed: str) -> str:
-    """The chip that a user has typed, such as `avx-512`."""
-    if (chip := typed.replace("-", "")) not in CHIPS:
+    """The chip that a user has typed, such as `avx-512`, with any extras, such as `+vnni`."""
+    chip, *extras = typed.replace("-", "").split("+")
+    if chip not in CHIPS:
         raise unknown("CPU chip", chip, CHIPS)
-    return chip
+    known = CHIPS[chip].extras
+    for name in (name for name in extras if name not in known):
+        raise InputError(
+            f"cpu:{chip} has no feature {name!r:.40}. "
+            + (f"Choose from: {', '.join(known)}." if known else f"Use cpu:{chip} alone.")
+        )
+    return "+".join([chip, *(name for name in known if name in extras)])
 
 
-def missing_features(chip: str) -> list[str]:
-    """The features of a chip that this machine lacks."""
+def extras_in(cpuinfo: str) -> frozenset[str]:
+    """The extras that the text of /proc/cpuinfo lists, as it spells them."""
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)$", cpuinfo, re.MULTILINE)
+    known = {extra.linux for chip in CHIPS.values() for extra in chip.extras.values()}
+    return frozenset(known.intersection(listed[1].split() if listed else ()))
+
+
+def needs_mark(extra: str) -> str:
+    """What ends the name of a kernel that uses an extra. So a library itself says what it needs."""
+    return f"_needs_{extra}"
+
+
+def missing_features(chip: str, extras: Iterable[str] = ()) -> list[str]:
+    """The features of a chip, and those of these extras, that this machine lacks."""
     from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-    return [feature for feature in CHIPS[chip].features if not __cpu_features__.get(feature)]
+    lacking = [feature for feature in CHIPS[chip].features if not __cpu_features__.get(feature)]
+    flags = [CHIPS[chip].extras[name].linux for name in extras]
+    return lacking + [flag for flag in flags if flag not in extras_in(system_file(_CPUINFO))]
 
 
 def runnable_chips() -> list[str]:
@@ -91,7 +136,8 @@ def cpu_target(chip: str | None = None, threads: int | None = None) -> Target:
     import psutil
 
     features = {f for name in CHIPS for f in {*CHIPS[name].features} - {*missing_features(name)}}
-    model, cpus = model_of(system_file("/proc/cpuinfo")) or platform.machine(), available_cpus()
+    features |= extras_in(cpuinfo := system_file(_CPUINFO))
+    model, cpus = model_of(cpuinfo) or platform.machine(), available_cpus()
     cores = min(cpus, psutil.cpu_count(logical=False) or cpus)
     return Machine(model, frozenset(features), cpus, cores, caches(system_file, 0)).target(
         chip, threads
@@ -134,5 +180,6 @@ def system_file(path: str | Path) -> str:
 
 def is_here(target: Target) -> bool:
     """Whether times that are measured on this machine are valid for the target."""
-    fits = target.chip in runnable_chips() and target.cores <= available_cpus()
+    fits = target.chip in runnable_chips() and not missing_features(target.chip, target.features)
+    fits = fits and target.cores <= available_cpus()
     return fits and cpu_target(target.chip, target.cores).identity == target.identity

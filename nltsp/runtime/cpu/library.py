@@ -9,7 +9,7 @@ import numpy as np
 
 from nltsp.cpus import available_cpus
 from nltsp.errors import InputError
-from nltsp.ir.chips.cpu import CHIPS, missing_features
+from nltsp.ir.chips.cpu import CHIPS, missing_features, needs_mark
 from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.adapter import adapted
@@ -27,7 +27,9 @@ def open_library(content: bytes, target: Target, threads: int | None = None) -> 
 
     By default the library runs on as many threads as it was tuned for.
     """
-    if lacking := missing_features(target.chip) if target.chip in CHIPS else [target.chip]:
+    known = CHIPS[target.chip].extras if target.chip in CHIPS else {}
+    used = [name for name in known if needs_mark(name).encode() in content]
+    if lacking := missing_features(target.chip, used) if target.chip in CHIPS else [target.chip]:
         raise InputError(
             f"this kernel was tuned for {target} ({target.device}), and this CPU lacks "
             f"{', '.join(lacking)}. Load it on such a machine, or tune again on this one."
