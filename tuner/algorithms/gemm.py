@@ -5,7 +5,8 @@ from dataclasses import replace
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.values.rewriting import substitute, substitute_load
+from nltsp.ir.index import Index
+from nltsp.ir.values.rewriting import reindexed, substitute, substitute_load
 from nltsp.schedule.patterns import divides_indices, factors, is_weight, long_axes, only_in
 
 
@@ -21,7 +22,8 @@ def weights_last(algorithm: Algorithm) -> Iterator[Algorithm]:
             columns = only_in(operands[1], operands[0], long)
             if columns and columns[-1] != long[-1]:
                 order = (*(axis for axis in stage.axes if axis != columns[-1]), columns[-1])
-                yield algorithm.replacing(stage, replace(stage, axes=order), name="weights_last")
+                name = _named(algorithm, "weights_last")
+                yield algorithm.replacing(stage, replace(stage, axes=order), name=name)
 
 
 def merged_rows(algorithm: Algorithm) -> Algorithm | None:
@@ -35,15 +37,19 @@ def merged_rows(algorithm: Algorithm) -> Algorithm | None:
             long = long_axes(stage.axes)
             for one, other in (operands, operands[::-1]):
                 if len(rows := only_in(one, other, long)) > 1:
-                    merged = _merge(stage, rows)
+                    merged = merged_axes(stage, rows)
                     kind = "gemm" if divides_indices(merged) else "matmul"
                     if kind == "matmul" or long[-1] in only_in(other, one, long):
-                        name = kind if algorithm.name == "direct" else f"{algorithm.name}_{kind}"
-                        return algorithm.replacing(stage, merged, name=name)
+                        return algorithm.replacing(stage, merged, name=_named(algorithm, kind))
     return None
 
 
-def _merge(stage: Stage, rows: list[Axis]) -> Stage:
+def _named(algorithm: Algorithm, kind: str) -> str:
+    return kind if algorithm.name == "direct" else f"{algorithm.name}_{kind}"
+
+
+def merged_axes(stage: Stage, rows: list[Axis]) -> Stage:
+    """The stage with one axis in place of these."""
     merged = Axis("_".join(axis.name for axis in rows), prod(axis.extent for axis in rows))
     rest, values = merged.var, {}
     for axis in rows[:0:-1]:
@@ -53,4 +59,4 @@ def _merge(stage: Stage, rows: list[Axis]) -> Stage:
         merged if axis == rows[-1] else axis for axis in stage.axes if axis not in rows[:-1]
     )
     write, value = substitute_load(stage.write, values), substitute(stage.value, values)
-    return replace(stage, write=write, axes=axes, value=value)
+    return replace(stage, write=write, axes=axes, value=reindexed(value, Index.recombined))

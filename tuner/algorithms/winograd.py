@@ -22,6 +22,7 @@ NAMES = {m: f"winograd{m}" for m in (2, 4, 6)}
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 # With fewer channels than this, the transforms cost more than the products save.
 _MIN_CHANNELS = 8
+_FLOATS = (DType.FLOAT32, DType.FLOAT64)
 
 Matrix = list[list[Fraction]]
 
@@ -54,15 +55,43 @@ def transforms(m: int) -> tuple[Matrix, Matrix, Matrix]:
     return data, weights, [list(column) for column in zip(*powers(m), strict=True)]
 
 
+class Transforms:
+    """The `matrices` of one size of tile, and the type in which the operands are transformed."""
+
+    def __init__(self, matrices: tuple[Matrix, Matrix, Matrix], dtype: DType) -> None:
+        self.matrices, self.dtype = matrices, dtype
+
+    def data(self, element: Value) -> Value:
+        """An element of the data, as it goes into the transform."""
+        return cast(element, self.dtype)
+
+    def result(self, value: Value) -> Value:
+        """A sum, given what comes out of the last transform."""
+        return value
+
+
 def algorithms(direct: Algorithm) -> Iterator[Algorithm]:
-    """One algorithm for each size of tile, for the first stage that Winograd applies to."""
-    for at, stage in enumerate(direct.stages):
-        if (found := _match(direct, stage)) is not None:
-            before = [other for other in direct.stages[:at] if other is not found.padding]
+    """One algorithm for each size of tile, for the first stage of floats that it applies to."""
+    for stage in direct.stages:
+        if stage.value.dtype in _FLOATS and (found := match(direct, stage)):
             for m, name in NAMES.items():
-                stages = (*before, *_stages(stage, found, m), *direct.stages[at + 1 :])
-                yield replace(direct, name=name, stages=stages)
+                rule = Transforms(transforms(m), stage.value.dtype)
+                yield replace(transformed(direct, stage, found, rule), name=name)
             return
+
+
+def transformed(
+    direct: Algorithm,
+    stage: Stage,
+    found: "Match",
+    rule: Transforms,
+    first: tuple[Stage, ...] = (),
+) -> Algorithm:
+    """The algorithm with the stages `first` and then Winograd's in place of the matched one."""
+    at = direct.stages.index(stage)
+    before = [other for other in direct.stages[:at] if other is not found.padding]
+    own = _stages(stage, found, rule)
+    return replace(direct, stages=(*before, *first, *own, *direct.stages[at + 1 :]))
 
 
 def filters(direct: Algorithm) -> tuple[Stage, int] | None:
@@ -71,7 +100,7 @@ def filters(direct: Algorithm) -> tuple[Stage, int] | None:
     The stage's axes are the window's, then the input channels', and then the output channels'.
     """
     for stage in direct.stages:
-        if (found := _match(direct, stage)) is not None:
+        if stage.value.dtype in _FLOATS and (found := match(direct, stage)):
             taps = [tap for _, tap in found.slides]
             depth = [axis for axis in stage.reduce if axis not in taps]
             outs = [axis for axis in stage.axes if axis.name in names(found.weight)]
@@ -81,7 +110,7 @@ def filters(direct: Algorithm) -> tuple[Stage, int] | None:
 
 
 @dataclass(frozen=True)
-class _Match:
+class Match:
     """The parts of a convolution that Winograd applies to.
 
     `slides` pairs each of the two output axes with the filter's axis that slides along it.
@@ -93,9 +122,9 @@ class _Match:
     padding: Stage | None
 
 
-def _match(algorithm: Algorithm, stage: Stage) -> _Match | None:
+def match(algorithm: Algorithm, stage: Stage) -> Match | None:
     operands = data_and_weights(stage, algorithm.constants)
-    if not operands or stage.value.dtype not in (DType.FLOAT32, DType.FLOAT64):
+    if not operands:
         return None
     data, weight = operands
     if not isinstance(load := uncast(data), Load):
@@ -114,13 +143,14 @@ def _match(algorithm: Algorithm, stage: Stage) -> _Match | None:
         return None
     if producer := own_padding(algorithm, stage, load):
         padding = None if producer.buffer in algorithm.outputs else producer
-        return _Match(producer.inlined_into(data), weight, slides, padding)
-    return _Match(data, weight, slides, None)
+        return Match(producer.inlined_into(data), weight, slides, padding)
+    return Match(data, weight, slides, None)
 
 
-def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
+def _stages(stage: Stage, found: Match, rule: Transforms) -> list[Stage]:
     (rows, kh), (columns, kw) = found.slides
-    for_data, for_weights, for_result = transforms(m)
+    for_data, for_weights, for_result = rule.matrices
+    m = len(for_result)
     dtype, taken = stage.value.dtype, {axis.name for axis in stage.axes + stage.reduce}
 
     def fresh(name: str, extent: int) -> Axis:
@@ -150,10 +180,11 @@ def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
     def pixel(row: int) -> Value:
         at = {rows.name: top + row, columns.name: left + j.var, kh.name: Index(), kw.name: Index()}
         inside = rows.extent + 1 - top - row, columns.extent + 1 - left - j.var
-        return cast(_within(inside, substitute(uncast(found.data), where | at)), dtype)
+        return rule.data(_within(inside, substitute(uncast(found.data), where | at)))
 
     def tap(row: int) -> Value:
-        return substitute(found.weight, {kh.name: Index.of(row)})
+        weight = found.weight if dtype == rule.dtype else uncast(found.weight)
+        return cast(substitute(weight, {kh.name: Index.of(row)}), rule.dtype)
 
     def make(name: str, axes: Sequence[Axis], value: Value, reduce: Sequence[Axis] = ()) -> Stage:
         return Stage.of(f"{stage.name}_{name}", tuple(axes), value, tuple(reduce))
@@ -170,7 +201,8 @@ def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
         [i, j, t, *ins],
         _times(for_data, j, lambda u: half_in.buffer.at(t.var, i.var, u, *var(ins))),
     )
-    product = make("product", [i, j, t, *outs], apply("mul", data.write, weights.write), depth)
+    operands = cast(data.write, dtype), cast(weights.write, dtype)
+    product = make("product", [i, j, t, *outs], apply("mul", *operands), depth)
     half_out = make(
         "half",
         [t, p, j, *outs],
@@ -180,7 +212,9 @@ def _stages(stage: Stage, found: _Match, m: int) -> list[Stage]:
     result = Stage(
         stage.buffer.at(*(index.substitute(where) for index in stage.write.index)),
         (t, p, q, *outs),
-        _times(for_result, q, lambda u: half_out.buffer.at(t.var, p.var, u, *var(outs))),
+        rule.result(
+            _times(for_result, q, lambda u: half_out.buffer.at(t.var, p.var, u, *var(outs)))
+        ),
         guards=tuple(axis.extent - 1 - where[axis.name] for axis in (rows, columns)),
     )
     return [half, weights, half_in, data, product, half_out, result]
@@ -237,7 +271,8 @@ def _sum(terms: list[tuple[Fraction, Value]]) -> Value:
         if total is not None and abs(weight) == 1:
             total = apply("add" if weight > 0 else "sub", total, value)
             continue
-        scaled = value if weight == 1 else apply("mul", value, Const(float(weight), value.dtype))
+        factor = Const(float(weight) if value.dtype.is_float else int(weight), value.dtype)
+        scaled = value if weight == 1 else apply("mul", value, factor)
         total = scaled if total is None else apply("add", scaled, total)
     assert total is not None
     return total

@@ -20,7 +20,7 @@ OPERATORS = {
     for module in (conv, conv_gradients, conv_transpose, matmul, pool, rowwise)
     for operator in module.OPERATORS
 }
-DTYPES = ("float32", "float16", "bfloat16", "float64", "int32")
+DTYPES = ("float32", "float16", "bfloat16", "float64", "int32", "int8")
 MAX_SPEC_LENGTH = 1000
 _MAX_SIZE = 2**31 - 1
 _MAY_BE_ZERO = ("pad", "output_pad")
@@ -30,6 +30,7 @@ _ALIASES = {
         **dict.fromkeys(["fp16", "f16", "half"], "float16"),
         **dict.fromkeys(["fp64", "f64", "double"], "float64"),
         "bf16": "bfloat16",
+        **dict.fromkeys(["i8", "s8"], "int8"),
     },
     "bias": {"true": "1", "false": "0"},
     "layout": {"nwc": "nhwc", "ndhwc": "nhwc", "ncw": "nchw", "ncdhw": "nchw"},
@@ -203,5 +204,5 @@ def listing() -> str:
         options = "".join(f"; {key}={'|'.join(words)}" for key, words in operator.options.items())
         lines += [parse_spec(name).spec.rpartition(",")[0], f"    {operator.arguments}{options}"]
     return "\n".join(
-        [*lines, f"Each also takes dtype={'|'.join(DTYPES)}; int32 for sums of products only."]
+        [*lines, f"Each also takes dtype={'|'.join(DTYPES)}; integers for sums of products only."]
     )

@@ -8,7 +8,7 @@ An axis whose extent each call gives is taken to be long. Its tiles are fixed al
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product as combinations
 from itertools import starmap, takewhile
 from math import prod
@@ -23,6 +23,7 @@ from nltsp.ir.values.queries import loads, names
 from nltsp.runtime.planning import private_bytes
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.epilogue import FusedStage
+from nltsp.schedule.intrinsics import INTRINSICS
 from nltsp.schedule.patterns import (
     divides_indices,
     factors,
@@ -35,7 +36,7 @@ from nltsp.schedule.patterns import (
     selectors,
 )
 from nltsp.schedule.sketch import Limit, Sketch
-from nltsp.schedule.steps import CacheWrite, ComputeAt, Pack
+from nltsp.schedule.steps import CacheWrite, ComputeAt, Pack, Tensorize
 
 # Private buffers live on the stack, and a thread may have no more than 2 MiB of that.
 STACK_BYTES = 1 << 20
@@ -72,12 +73,13 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
     """The algorithm's sketches. The first is the plainest, and tuning has to beat its defaults."""
     constant = algorithm.constant_buffers
     *before, last = (f for f in fuse(algorithm, False)[1] if f.stage.name not in constant)
-    reductions = [fused.stage for fused in (*before, last) if fused.stage.reduce]
+    reductions = [_by_instructions(f.stage, algorithm) for f in (*before, last) if f.stage.reduce]
     producers = ["root"]
     # With divided indices a tile reads no rectangle and meets many edges, so producers stay apart.
     if before and not any(map(divides_indices, reductions)):
         # Padding that is inlined needs a version of the tile for each edge, and so fixed sizes.
-        if any(is_padded(fused.stage.value) for fused in before) and not algorithm.dimensions:
+        pads = (f.stage for f in before if f.stage.name not in algorithm.kept)
+        if any(is_padded(stage.value) for stage in pads) and not algorithm.dimensions:
             producers.append("inline")
         movable = all(f.stage.is_dense and is_movable(algorithm, f.result) for f in before)
         if movable and len(long_axes(last.stage.axes)) > 1:
@@ -87,7 +89,7 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
     packing = [""] + [
         side
         for side in ("columns", "rows")
-        if any(_packable(s, algorithm, side) for s in reductions)
+        if any(_packable(s, algorithm, side) for s in reductions) and not algorithm.intrinsics
     ]
     for style in starmap(Style, combinations(producers, orders, blocking, packing)):
         # Fused into another stage's block, a reduction has just that block's rows to tile.
@@ -210,6 +212,7 @@ class _CpuRules:
     def _block(self, stage: Stage, axis: Axis) -> Index:
         """How much of the axis is computed at a time: whole register tiles, if there are any."""
         tiled = [f.stage for f in self.stages if f.stage.reduce and _tile_axes(f.stage)[1]]
+        tiled = [s for s in tiled if s.name in dict(self.algorithm.intrinsics)] or tiled
         unit = self._rows(tiled[0]) if tiled else Index.of(1)
         return unit * self.draft.hole(
             stage.name, "block", ladder(_up_to(axis.extent, _MAX_TILES_IN_BLOCK)), 2
@@ -225,6 +228,9 @@ class _CpuRules:
         """Tile a reduction, in blocks if it is `whole`, and return its last parallel loop."""
         draft, name, target = self.draft, stage.name, self.target
         column, row_axes = _tile_axes(stage)
+        intrinsic = INTRINSICS.get(dict(self.algorithm.intrinsics).get(name, ""))
+        depth = [stage.reduce[-1].name] if intrinsic else []
+        stage = _by_instructions(stage, self.algorithm)
 
         def tiles_in_block(hole: str, tiles: Index, most: int) -> Index:
             if not whole:
@@ -239,6 +245,7 @@ class _CpuRules:
         if column:
             lanes = _lanes(stage, target)
             lanes = min(lanes, 1 << (_up_to(column.extent, lanes) - 1).bit_length())
+            lanes = intrinsic.lanes if intrinsic else lanes
             most = -(-column.extent // lanes)
             vectors = draft.hole(
                 name, "vectors", _tile_sizes(most, _MAX_VECTORS, _MAX_OPEN_VECTORS), 2
@@ -283,15 +290,29 @@ class _CpuRules:
             (LoopKind.SERIAL, chunks + tiles + steps),
             (LoopKind.UNROLL, unrolled + [loops[2] for loops in rows[-1:] + columns]),
             (LoopKind.VECTOR, [loops[3] for loops in columns]),
+            (LoopKind.SERIAL, depth),
         )
         draft.steps += [CacheWrite(name, loop) for loop in chunks + steps[:1]]
+        side, packed = self.style.packs, _packable(stage, self.algorithm, self.style.packs)
+        if intrinsic and column:
+            draft.steps.append(Tensorize(name, depth[0], intrinsic.name))
+            # The instruction needs its columns packed, ahead of time or else as they are used.
+            side, packed = (
+                "columns",
+                [
+                    position
+                    for position, operand in enumerate(factors(stage))
+                    if column.name in names(operand)
+                    and not _is_packed_ahead(operand, stage, self.algorithm)
+                ],
+            )
         for position, operand in enumerate(factors(stage)):
             if _is_packed_ahead(operand, stage, self.algorithm):
                 ahead, is_shared = self._ahead(stage, operand), bool(self.algorithm.dimensions)
                 draft.steps.append(Pack(name, position, ahead_bytes=ahead, is_shared=is_shared))
-        for position in _packable(stage, self.algorithm, self.style.packs):
+        for position in packed:
             # A panel is packed inside its own loop over tiles, if that is the outer of the two.
-            own = column_tiles if self.style.packs == "columns" else row_tiles
+            own = column_tiles if side == "columns" else row_tiles
             around = blocks + chunks + (own if tiles[: len(own)] == own else [])
             draft.steps += [Pack(name, position, loop, "local") for loop in around[-1:]]
         return blocks[-1] if blocks else ""
@@ -325,6 +346,12 @@ class _CpuRules:
             stage.name, axis.name, depth.ceil_div(unroll), unroll
         )
         return [chunk], [*others, outer], [inner]
+
+
+def _by_instructions(stage: Stage, algorithm: Algorithm) -> Stage:
+    """The stage without the axis that one instruction sums along, if it has one."""
+    has_one = stage.name in dict(algorithm.intrinsics)
+    return replace(stage, reduce=stage.reduce[:-1]) if has_one else stage
 
 
 def _up_to(extent: int, most: int) -> int:

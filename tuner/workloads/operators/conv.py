@@ -103,7 +103,7 @@ def convolution(*, n: int, ci: int, co: int, dtype: DType, **keys: Any) -> Defin
         Tensor("w", dtype, conv.weight(square, depth.extent, co)),
         *after.inputs(co),
     )
-    output = Tensor("y", dtype, order.image(n, [axis.extent for axis in pixel], co))
+    output = Tensor("y", after.dtype, order.image(n, [axis.extent for axis in pixel], co))
     flops, rows = 2 * output.size * prod(square) * depth.extent, partial(after.rows, conv.rows)
     return (
         algorithm,

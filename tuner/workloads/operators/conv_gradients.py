@@ -94,10 +94,10 @@ def _gradient(of_weights: bool, **keys: Any) -> Definition:
     algorithm = Algorithm("direct", buffers, (stages[-1].buffer,), tuple(stages))
     gradient = Tensor("dy", dtype, y.shape)
     if of_weights:
-        parts = (x, gradient), Tensor(result, dtype, w.shape), found.flops, found.of_weights
+        parts = (x, gradient), Tensor(result, after.dtype, w.shape), found.flops, found.of_weights
         axis = 0 if conv.layout.channels_first else -1
     else:
-        parts = (gradient, w), Tensor(result, dtype, x.shape), found.flops, found.of_input
+        parts = (gradient, w), Tensor(result, after.dtype, x.shape), found.flops, found.of_input
         axis = conv.layout.channel_axis
     return algorithm, problem(*parts, axis), found.in_torch(of_weights)
 

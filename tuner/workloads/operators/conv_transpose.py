@@ -134,7 +134,9 @@ def _transposed(
         source.at(*order.image(batch.var, found.reads, depth.var)),
         Select(tuple(k - 1 - use for use in found.uses), used, Const(0, dtype)),
     )
-    output = Tensor("y", dtype, order.image(n, [conv.output_size(h), conv.output_size(w)], co))
+    output = Tensor(
+        "y", after.dtype, order.image(n, [conv.output_size(h), conv.output_size(w)], co)
+    )
     total = Buffer.of(after.name("conv", "y"), product.dtype, *output.shape)
     write = total.at(*order.image(batch.var, found.writes, column.var))
     spatial = (*found.phases, batch, *found.steps, column)

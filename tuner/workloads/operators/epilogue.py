@@ -23,8 +23,8 @@ def require_float(what: str, dtype: DType) -> None:
 
 
 def wide(value: Value) -> Value:
-    """The value in the type that it is computed in, which is float32 for half precision."""
-    return cast(value, value.dtype.accumulator)
+    """The value in the type that it is computed in: float32 for halves, and int32 for bytes."""
+    return cast(value, DType.INT32 if value.dtype.is_byte else value.dtype.accumulator)
 
 
 def times(left: Value, right: Value) -> Value:
@@ -35,7 +35,8 @@ def times(left: Value, right: Value) -> Value:
 class Epilogue:
     """An operator's optional bias and activation.
 
-    The bias has one element for each column of the result, and is the last input.
+    The bias has one element for each column of the result, and is the last input. `dtype` is
+    that of both.
     """
 
     bias: bool
@@ -46,7 +47,7 @@ class Epilogue:
     def of(bias: str, act: str, dtype: DType) -> "Epilogue":
         if act in ("gelu", "silu"):
             require_float(f"act={act}", dtype)
-        return Epilogue(bias == "1", act, dtype)
+        return Epilogue(bias == "1", act, DType.INT32 if dtype.is_byte else dtype)
 
     def name(self, total: str, result: str) -> str:
         """The name for the sum's buffer: `result` if nothing follows the sum, else `total`."""

@@ -1,0 +1,1 @@
+"""Algorithms for sums of products of bytes or half-precision floats."""
