@@ -59,8 +59,8 @@ def in_numpy(graph):
 class Compiler:
     """Each layer gets its default schedule. A kernel is built once, in `folder`."""
 
-    def __init__(self, folder):
-        self._folder, self._target = folder, resolve_target("cpu", 1)
+    def __init__(self, folder, target=None):
+        self._folder, self._target = folder, target or resolve_target("cpu", 1)
         self._runtime, self._numbers = Runtime.compile(folder), count()
         self._builder = CpuBuilder(self._target.chip, self._runtime, folder)
         self._loaded = ctypes.CDLL(str(self._runtime.library))
@@ -70,25 +70,43 @@ class Compiler:
         """A function of the inputs."""
         layers = layers_of(graph)
         new = {k.task.spec: k.task for k in layers if k.task.spec not in self._kernels}
+        self._build({spec: self._program(task) for spec, task in new.items()})
+
+        def call(layer, own):
+            self._call(layer.task.spec, layer.task.problem, own)
+
+        return lambda *inputs: _run(graph, layers, inputs, call)
+
+    def kernel(self, program, problem):
+        """A function from a list of inputs to a list of outputs."""
+        self._build({program: program})
+
+        def run(inputs):
+            own = {tensor.name: x for tensor, x in zip(problem.inputs, inputs, strict=True)}
+            self._call(program, problem, own)
+            return [own[tensor.name] for tensor in problem.outputs]
+
+        return run
+
+    def _build(self, programs):
         with chdir(self._folder):
-            built = {s: self._builder.compile(self._program(task)) for s, task in new.items()}
+            built = {key: self._builder.compile(each) for key, each in programs.items()}
         if built:
             objects = objects_of([*built.values()], self._folder)
             path = self._folder / f"{next(self._numbers)}.so"
             # Loaded globally, the runtime would take the parallel loops of TVM's own libraries.
             self._runtime.link([*objects, self._runtime.library], path, standalone=False)
             library = ctypes.CDLL(str(path))
-            self._kernels |= {spec: (library, each) for spec, each in built.items()}
-        return lambda *inputs: _run(graph, layers, inputs, self._call)
+            self._kernels |= {key: (library, each) for key, each in built.items()}
 
     def _program(self, task):
         if isinstance(task.algorithm, Irregular):
             return opaque.program_of(task.algorithm)
         return Space.of(task, self._target, False).default.program
 
-    def _call(self, layer, own):
-        library, built = self._kernels[layer.task.spec]
-        for tensor in layer.task.problem.outputs + built.own:
+    def _call(self, key, problem, own):
+        library, built = self._kernels[key]
+        for tensor in problem.outputs + built.own:
             own[tensor.name] = tensor.empty()
         for call in built.setup + built.calls:
             library[call.kernel](*(ctypes.c_void_p(own[n].ctypes.data) for n, _ in call.arguments))

@@ -49,7 +49,6 @@ _DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mod
 _CAUSES = {
     "a type that stages lack": r"type|is (string|not a tensor)|Use one of|bits of",
     "an empty tensor": r"empty",
-    "a quantized network": r"quantized",
     "an operator of another domain": r"standard operators",
     "random numbers": r"random",
     "a loop or a recurrent layer": r"loop|recurrent",

@@ -17,6 +17,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.runtime.ranges import NO_RANGES, Ranges, Requirement
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, written
+from tuner.graph.quantized.dequantized import Dequantized
 from tuner.graph.shape_values import Ratio, known_result
 from tuner.graph.views import copy_of, shape_of
 
@@ -67,6 +68,7 @@ class GraphBuilder:
         self._numbers = count()
         self._inputs, self.nodes = list[Buffer](), list[Node]()
         self._labels, self._checks = dict[str, str](), dict[str, str]()
+        self._dequantized = Dequantized(self)
 
     def name(self) -> str:
         """A name for a new buffer."""
@@ -84,10 +86,11 @@ class GraphBuilder:
         return Buffer.of(name, dtype, *array.shape)
 
     def add(self, node: Node) -> tuple[Buffer, ...]:
-        """Add a node, or compute it now if it reads only constants.
+        """Add a node, in integers if it reads quantized tensors. Returns the buffers it writes."""
+        return self.append(self._dequantized.rewritten(node) if isinstance(node, Stage) else node)
 
-        Returns the buffers it writes.
-        """
+    def append(self, node: Node) -> tuple[Buffer, ...]:
+        """Add a node as it is, or compute it now if it reads only constants."""
         assert not (isinstance(node, Stage) and node.more_writes), "a layer has one result"
         if self.ranges and self._follows_from_sizes(node):
             return written(node)

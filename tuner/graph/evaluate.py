@@ -4,14 +4,13 @@ It folds constants, and is the reference for a network's layers and for fused tr
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from math import prod
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from measure.checks.compare import Expected
 from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Factor, Index, Number
@@ -28,6 +27,7 @@ from nltsp.ir.values.nodes import (
     Value,
     apart,
     together,
+    uncast,
 )
 from nltsp.ir.values.queries import fold, names
 from nltsp.runtime.arrays import Array
@@ -187,7 +187,12 @@ class _Grid:
             labels = [[at for at in every if array.shape[at] != 1] for array in arrays]
             left = [at for at in range(kept) if at in labels[0] + labels[1]]
             (a, b), (i, j) = map(np.squeeze, arrays), labels
-            total = np.einsum(a, i, b, j, left, optimize=True)
+            if a.dtype.kind == "i" and all(uncast(x).dtype.is_byte for x in factors(stage)):
+                # numpy multiplies only floats fast, and float64 holds any such sum.
+                wide = np.einsum(a.astype(float), i, b.astype(float), j, left, optimize=True)
+                total = wide.astype(np.int64).astype(a.dtype)
+            else:
+                total = np.einsum(a, i, b, j, left, optimize=True)
             return [np.reshape(total, [self._shape[at] if at in left else 1 for at in range(kept)])]
         value = stage.value
         if stage.guards and stage.reduce:
@@ -279,16 +284,3 @@ class _Grid:
             return None
         shape = [size if step else 1 for step, size in zip(steps, self._shape, strict=True)]
         return as_strided(flat[start:], shape, [step * flat.itemsize for step in steps])
-
-
-@dataclass(frozen=True)
-class AlgorithmReference:
-    algorithm: Algorithm
-    axis: int = -1
-    wide: bool = True
-
-    def __call__(self, inputs: Sequence[Array], rows: Array | None = None) -> list[Expected]:
-        arrays = computed(self.algorithm, inputs, self.wide)
-        whole = [np.atleast_1d(arrays[buffer.name]) for buffer in self.algorithm.outputs]
-        matrices = [array.reshape(-1, array.shape[-1]) for array in whole]
-        return [Expected(each if rows is None else each[rows], rows) for each in matrices]

@@ -15,18 +15,20 @@ from nltsp.ir.sizes import Point, dimension, nominal, own_dimensions, value_at
 from nltsp.ir.values.nodes import Apply, Buffer, Load
 from nltsp.ir.values.queries import loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.schedule.patterns import factors, is_padded, operations
-from tuner.graph.evaluate import AlgorithmReference
+from nltsp.schedule.intrinsics import SMALL
+from nltsp.schedule.patterns import factors, is_padded, is_quantized, operations
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.passes.fusion import Group, groups_of, is_heavy
 from tuner.graph.passes.sequence import after_passes
 from tuner.graph.passes.weights import folded
+from tuner.graph.reference import AlgorithmReference
 from tuner.graph.views import change_loads, change_tables, renamed
 from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Irregular, Workload
 
 # The algorithm of a copy or a fill between bands. It runs as plain loops, which become memcpy.
 MOVE = "move"
+_NOISE: Mapping[str, Array] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +103,20 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
     buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
     arguments = tuple(given.values()), (stages[-1].buffer,)
     algorithm = Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=cold)
+    multiplied = {x.buffer.name for s in stages for each in factors(s) for x in loads(each)}
+    small = (name for name in multiplied & weights.keys() if _is_small(weights[name]))
+    algorithm = replace(algorithm, small=frozenset(small))
     algorithm, sizes = with_own_dimensions(algorithm)
     main = next((stage for stage in group if is_heavy(stage)), group[-1])
     buffers["y"] = group[-1].name
-    return Layer(graph.label(main.name), task_of(algorithm), buffers, weights, sizes=sizes)
+    # Noise for scales would saturate every result, and so hide any fault.
+    task = task_of(algorithm, weights if is_quantized(stages) or algorithm.small else {})
+    return Layer(graph.label(main.name), task, buffers, weights, sizes=sizes)
+
+
+def _is_small(weights: Array) -> bool:
+    """Whether they are bytes of about 7 bits, as a quantizer's `reduce_range` makes them."""
+    return weights.dtype.name == "int8" and weights.min() >= -SMALL and weights.max() <= SMALL
 
 
 def with_own_dimensions(algorithm: Algorithm) -> tuple[Algorithm, Point]:
@@ -143,7 +155,8 @@ def is_move(task: Workload) -> bool:
     return isinstance(task.algorithm, Algorithm) and task.algorithm.name == MOVE
 
 
-def task_of(algorithm: Algorithm) -> Workload:
+def task_of(algorithm: Algorithm, weights: Mapping[str, Array] = _NOISE) -> Workload:
+    """The task of a layer, whose kernels are checked with these `weights` or else with noise."""
     stages = algorithm.stages
     main = max(stages, key=lambda stage: (is_heavy(stage), bool(stage.reduce), bool(stage.tables)))
     values = [node for stage in stages for node in walk(stage.value) if isinstance(node, Apply)]
@@ -157,23 +170,27 @@ def task_of(algorithm: Algorithm) -> Workload:
             {"float64", *(v.dtype for v in values)}, key=lambda t: ERROR_LIMITS.get(t, 0)
         ),
         cold=algorithm.cold,
+        weights=tuple(weights.items()),
     )
     sizes = ",".join(f"{axis.name}={axis.extent}" for axis in main.axes + main.reduce)
     identity = fingerprint.of_stages(algorithm.inputs, stages)
     role = MOVE if algorithm.name == MOVE else _role(main)
     spec = f"layer.{role}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
+    spec += ",weights=small" if algorithm.small else ""
     shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))
     label = f"{role} {next(shapes) or 1}"
     if main.reduce:
         label += f" over {next(shapes)}"
     task = Workload.of(spec, label, algorithm, problem)
-    return replace(task, sized=partial(_task_at, algorithm)) if algorithm.dimensions else task
+    return (
+        replace(task, sized=partial(_task_at, algorithm, weights)) if algorithm.dimensions else task
+    )
 
 
-def _task_at(algorithm: Algorithm, point: Point) -> Workload:
+def _task_at(algorithm: Algorithm, weights: Mapping[str, Array], point: Point) -> Workload:
     """The task at one size. Its SPEC has the id of that for all sizes, and then the point."""
     fixed, identity = (
-        task_of(algorithm.at(point)),
+        task_of(algorithm.at(point), weights),
         fingerprint.of_stages(algorithm.inputs, algorithm.stages),
     )
     return replace(fixed, spec=re.sub("(?<=id=)[^,]*", identity, fixed.spec) + _spelt(point))

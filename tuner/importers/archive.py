@@ -1,6 +1,7 @@
 """Open what `torch.export.save` wrote. PyTorch's loader only logs why it cannot."""
 
 import contextlib
+import importlib
 import logging
 import re
 import warnings
@@ -29,6 +30,8 @@ def load(path: Path) -> ExportedProgram:
             f"{path} is truncated, or is not what torch.export.save writes ({error!s:.200}). "
             "Export it again."
         ) from error
+    if any(b"quantized_decomposed" in text for text in texts):
+        importlib.import_module("torch.ao.quantization.fx._decomposed")  # It registers those.
     containers = {name.decode() for text in texts for name in _CONTAINER.findall(text)}
     with (
         _as_tuples(containers),

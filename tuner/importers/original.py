@@ -43,6 +43,7 @@ class Original:
     overflow. Only then is the network checked on those.
 
     `timed` is the original as users run it, if `run` has its optimisations turned off.
+    `optimised` is that too, but never saturates a sum of bytes, as `timed` may.
 
     If the graph has ranges, the examples are of the sizes at `point`.
     """
@@ -59,6 +60,7 @@ class Original:
     weights: frozenset[str] = frozenset()
     exact_at_extremes: bool = False
     timed: Callable[..., object] | None = None
+    optimised: Callable[..., Sequence[Array]] | None = None
     point: Point = field(default_factory=dict)
 
     def at(self, point: Point) -> "Original":

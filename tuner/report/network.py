@@ -1,5 +1,6 @@
 """What a person sees of a network's run, and its JSON."""
 
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from nltsp.errors import byte_size
 from nltsp.ir.sizes import Point, as_given, point_text
 from nltsp.outcome import Source, Verified
+from nltsp.schedule.intrinsics import INTRINSICS, intrinsics_of
 from tuner.artifacts.network_files import LIBRARY, TASKS
 from tuner.report.facts import Facts, Rows, TaskFacts
 from tuner.report.results import NO_TRIAL, Arranged, KernelsResult, NetworkResult
@@ -63,6 +65,7 @@ def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) ->
         ("time", f"{speed(outcome.latency_us or 0, flops)}, measured{at_sizes(result.point)}"),
         *more,
         ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
+        *listed("precision", _precision(result)),
         ("memory", f"{peak} of activations and scratch, {weights} of weights"),
         *listed("passes", [*map(_passes, result.arranged)]),
         ("search", f"{work(result.effort)}, in {seconds:.1f} s; {result.stopped}"),
@@ -73,6 +76,20 @@ def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) ->
         rows.append(("", f"{stored} had been tuned before, and took no search{again}"))
     rows += [failure_row(result.effort), *listed("untuned", _untuned(tasks, budget))]
     return Facts(title, result.target, rows, tasks, budget.started, memory=result.memory)
+
+
+def _precision(result: NetworkResult) -> list[str]:
+    """What the products are computed in, if any are in less than float32."""
+    winners = (task.winner.sketch for task in result.tasks if task.winner)
+    used = {re.split("[_/]", sketch)[0] for sketch in winners} & INTRINSICS.keys()
+    lines = [f"products by the instructions {', '.join(sorted(used))}"] if used else []
+    if result.precision:
+        lines.insert(0, f"products in {result.precision}, which is what the error comes from")
+        if not any(each.rows is result.precision for each in intrinsics_of(result.target)):
+            lines.append(
+                f"this target has no instructions for {result.precision}, so only memory is saved"
+            )
+    return lines
 
 
 def _passes(arranged: Arranged) -> str:
@@ -90,6 +107,7 @@ def as_json(
         "verified": outcome.verified,
         "latency_us": outcome.latency_us,
         "max_error": outcome.max_error,
+        "precision": result.precision,
         "original_latency_us": peer_us and round(peer_us, 3),
         "kernel": str((result.out / LIBRARY).absolute()),
         "peak_bytes": result.peak_bytes,

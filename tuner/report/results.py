@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from measure.device import PeerTimes
+from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source, Status
@@ -132,6 +133,7 @@ class NetworkResult:
     ranges: str
     point: Point
     schedules: int
+    precision: DType | None = None
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,14 @@ class Options(NamedTuple):
             takes_words=True,
         ),
     ] = None
+    precision: Annotated[
+        str | None,
+        Option(
+            "bfloat16 rounds the operands of a float32 network's products; sums stay in float32",
+            "float32|bfloat16",
+            _INFERENCE,
+        ),
+    ] = None
     freeze: Annotated[
         bool,
         Option("promise that no parameter will change", None, Caller.COMPILE, check=_true_or_false),

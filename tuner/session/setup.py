@@ -16,8 +16,9 @@ import psutil
 from measure.device import RemoteBackend
 from measure.workers.discovery import Devices
 from nltsp.cost.models.files import resolve
-from nltsp.errors import InputError
+from nltsp.errors import InputError, unknown
 from nltsp.files import cache_folder, user_path
+from nltsp.ir.dtype import DType
 from nltsp.ir.target import Target
 from nltsp.runtime.cpu.operands import given_examples
 from nltsp.runtime.input_sizes import example_point
@@ -32,6 +33,12 @@ from tuner.workloads.workload import Workload
 
 _OPERATOR_SECONDS, _NETWORK_SECONDS = 60.0, 300.0
 _FOR_NETWORKS = "--objective memory and --max-memory are for a network on the CPU. Leave them out."
+_NO_PRECISION = (
+    "--precision is for a network on the CPU. Leave it out; an operator takes dtype=bfloat16."
+)
+_PRECISIONS = dict.fromkeys(["float32", "fp32"]) | dict.fromkeys(
+    ["bfloat16", "bf16"], DType.BFLOAT16
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +54,7 @@ class Setup:
     bundle: Path | None = None
     memory: Goal | None = None
     remote: RemoteBackend | None = None
+    precision: DType | None = None
 
     @staticmethod
     def of(options: Options, label: str = "", remote: RemoteBackend | None = None) -> Setup:
@@ -60,6 +68,8 @@ class Setup:
                 raise InputError(f"{option} does not go with {other}. Leave one of them out.")
         if (memory := Goal.of(options.objective, options.max_memory)) and backend.linker is None:
             raise InputError(_FOR_NETWORKS)
+        if (precision := _precision(options.precision)) and backend.linker is None:
+            raise InputError(_NO_PRECISION)
         if bundle is None and remote is None:
             target, devices = with_devices(options.target, target, python)
         default_out = Path("runs", f"{label}-{target.kind}-{target.chip}")
@@ -73,6 +83,7 @@ class Setup:
             bundle=None if bundle is None else user_path(bundle),
             memory=memory,
             remote=remote,
+            precision=precision,
         )
 
     @property
@@ -148,6 +159,8 @@ def read_operator(
         workload = replace(workload, problem=replace(workload.problem, examples=examples))
     if (setup := Setup.of(options, workload.label, remote)).memory:
         raise InputError(_FOR_NETWORKS)
+    if setup.precision:
+        raise InputError(_NO_PRECISION)
     return workload, setup
 
 
@@ -168,6 +181,14 @@ def _workload(workload: Any, options: Options) -> Workload:
     from tuner.importers.prim_func import read_prim_func
 
     return read_prim_func(workload, options.input_shape, memory_bytes, options.inputs is not None)
+
+
+def _precision(given: object) -> DType | None:
+    """The type to lower products to, or None. It may be given as one of torch's types."""
+    name = str(given or "float32").strip().lower().removeprefix("torch.")
+    if name not in _PRECISIONS:
+        raise unknown("precision", name, ["float32", "bfloat16"])
+    return _PRECISIONS[name]
 
 
 def _store(store: PathLike | None) -> Path | None:

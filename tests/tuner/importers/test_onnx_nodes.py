@@ -10,7 +10,7 @@ SHARDS = 16
 # All other operators are read, unless a test has a type that stages lack, or an empty tensor.
 UNREAD = {
     *("Adagrad", "Adam", "Momentum", "ArrayFeatureExtractor", "Binarizer", "TreeEnsemble"),
-    *("FlexAttention", "ConvInteger", "QLinearConv", "QLinearMatMul", "DequantizePacked"),
+    *("FlexAttention", "DequantizePacked"),
     *("GRU", "LSTM", "RNN", "Loop", "Scan", "LinearAttention", "LogCumSumExp"),
     *("ImageDecoder", "NonMaxSuppression", "NonZero", "Unique", "Bernoulli", "Dropout"),
     *("Col2Im", "DFT", "STFT", "DeformConv", "Det", "TfIdfVectorizer", "TopK"),

@@ -228,20 +228,6 @@ def test_a_faulty_node_is_named(body, message):
 QUANTIZED = {"w": np.ones((3, 3), "int8"), "s": 0.5, "zero": np.int8(0)}
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "q, k, n = DynamicQuantizeLinear(x) p = MatMulInteger(q, w, n) y = Cast<to=1>(p)",
-        "q = QuantizeLinear(x, s, zero) y = QLinearMatMul(q, s, zero, w, s, zero, s, zero)",
-        "q = QuantizeLinear(x, s) a = DequantizeLinear(q, s) b = DequantizeLinear(w, s) "
-        "y = MatMul(a, b)",
-    ],
-)
-def test_a_quantized_network_is_refused_as_one(body):
-    with pytest.raises(InputError, match=r"net.onnx is a quantized network \(it has \w"):
-        read(body, normal(2, 3), **QUANTIZED)
-
-
 def test_quantizing_saturates_and_rounds_to_even(gives):
     x = floats([1e20, -INF, 0.25, 0.75])
     gives([127, -128, 0, 2], "y = QuantizeLinear(x, s, zero)", x, **QUANTIZED)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tests.support.random_steps import Passes, Step
 from tests.tuner.training.test_fused_values import HARD, passes_on, results_of
-from tuner.importers.aten import pointwise
+from tuner.importers.aten.operators import pointwise
 from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.kernels.formulas import FORMULAS
 from tuner.training.recording.recorder import Recorder, without_data

@@ -15,15 +15,19 @@ from tuner.graph.ops.windows import Window
 Labelled = tuple[Term, Sequence[str]]
 
 
-def factor(x: Term) -> Term:
-    """An operand of a product. Even a single constant is loaded, because the rules match loads."""
+def loaded(x: Term) -> Term:
+    """The tensor as it is read from memory, even if it is a single constant."""
     buffer = x.buffer
 
     def element(place: Place) -> Load:
         return buffer.at(*place)
 
-    loaded = Term(x.builder, x.shape, x.dtype, element, buffer)
-    return loaded.cast(DType.INT32) if x.dtype == DType.BOOL else loaded.wide
+    return Term(x.builder, x.shape, x.dtype, element, buffer)
+
+
+def factor(x: Term) -> Term:
+    """An operand of a product. It is loaded, because the rules match loads."""
+    return loaded(x).cast(DType.INT32) if x.dtype == DType.BOOL else loaded(x).wide
 
 
 def matmul(a: Term, b: Term) -> Term:

@@ -116,6 +116,7 @@ def inline(graph: Graph) -> Graph:
     """Compute each elementwise stage in the one elementwise stage that reads it."""
     nodes: list[Node] = list(graph.nodes)
     readers = graph.readers()
+    numbers = {name for name, array in graph.constants.items() if array.size == 1}
     # Nothing goes into a stage that has taken in a concatenation, so those come last.
     late = [isinstance(node, Stage) and chooses(node) for node in nodes]
     for at in sorted(range(len(nodes)), key=lambda at: (late[at], -at)):
@@ -123,14 +124,18 @@ def inline(graph: Graph) -> Graph:
         if isinstance(stage, Opaque) or stage.reduce or stage.name in graph.stored:
             continue
         only, *others = readers[stage.name]
-        if not others and isinstance(host := nodes[only], Stage) and (both := _into(stage, host)):
+        if (
+            not others
+            and isinstance(host := nodes[only], Stage)
+            and (both := _into(stage, host, numbers))
+        ):
             nodes[only] = both
             for name in stage.reads:
                 readers[name] = readers[name] - {at} | {only}
     return graph.having(nodes)
 
 
-def _into(stage: Stage, host: Stage) -> Stage | None:
+def _into(stage: Stage, host: Stage, numbers: set[str]) -> Stage | None:
     """The host with the stage inlined into it, or None if that would not pay."""
     load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
     is_repeated = nominal(iterations(host)) > nominal(iterations(stage))
@@ -145,7 +150,7 @@ def _into(stage: Stage, host: Stage) -> Stage | None:
         return None
     both = replace(host, value=replace_loads(host.value, stage.name, lambda _: value))
     # A concatenation reads only one of its operands at a time.
-    operands = len((host if chooses(stage) else both).reads)
+    operands = len((host if chooses(stage) else both).reads - numbers)
     small = len(walk(both.value)) <= _MAX_NODES and operands <= _MAX_OPERANDS
     return both if small else None
 

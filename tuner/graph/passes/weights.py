@@ -2,10 +2,10 @@
 
 After a sum of products, a batch norm's arithmetic becomes one factor and one term, and the factor
 goes into the weights. Elsewhere the order of operations stays, because exact data could round or
-cancel in another order.
+cancel in another order. Weights of 8 or 16 bits stay as they are.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 
@@ -14,12 +14,13 @@ import numpy as np
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import nominal, varies
-from nltsp.ir.values.nodes import Apply, Const, Gather, Load, Select, Several, Value, apply
+from nltsp.ir.values.nodes import Apply, Const, Gather, Load, Select, Several, Value, apply, uncast
 from nltsp.ir.values.queries import accesses, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.runtime.arrays import Array
-from nltsp.schedule.patterns import factors
+from nltsp.schedule.patterns import factors, is_quantized
 from tuner.graph.evaluate import evaluate
+from tuner.graph.quantized.requantizing import Requantizer
 
 # A table this small may be larger than the constants that it is computed from.
 _SMALL_ELEMENTS = 1 << 14
@@ -31,19 +32,31 @@ def folded(
     group: tuple[Stage, ...], constants: Mapping[str, Array]
 ) -> tuple[list[Stage], dict[str, Array]]:
     """The folded stages and their constants, each laid out in the order of its reader's axes."""
-    folder = _Folder(constants, {stage.name for stage in group if factors(stage)}, group[-1])
+    folder = _Folder(constants, group)
     stages = [*group]
+    if is_quantized(group):
+        shortened = Requantizer(constants, _sums_of_bytes(group)).shortened
+        stages = [replace(stage, value=shortened(stage.value)) for stage in stages]
     if len(stages) > 1 and factors(stages[-2]):
         stages[-1] = replace(stages[-1], value=folder.collected(stages[-1].value))
         stages[-2:] = folder.scaled(*stages[-2:])
     return [replace(s, value=folder.hoisted(s.value, s)) for s in stages], folder.arrays
 
 
-class _Folder:
-    """Folds the constants of one group. The `last` stage reads the `sums`."""
+def _sums_of_bytes(group: tuple[Stage, ...]) -> set[str]:
+    sums = (stage for stage in group if factors(stage) and stage.value.dtype is DType.INT32)
+    return {s.name for s in sums if all(uncast(each).dtype.is_byte for each in factors(s))}
 
-    def __init__(self, constants: Mapping[str, Array], sums: Container[str], last: Stage) -> None:
-        self._constants, self._sums, self._last = constants, sums, last
+
+class _Folder:
+    """Folds the constants of one group, whose last stage reads any sums of products."""
+
+    def __init__(self, constants: Mapping[str, Array], group: tuple[Stage, ...]) -> None:
+        self._constants, self._last = constants, group[-1]
+        self._sums = {stage.name for stage in group if factors(stage)}
+        self._narrow = {x for stage in group for x in factors(stage) if uncast(x).dtype.bits <= 16}
+        self._is_quantized = is_quantized(group)
+        self._is_exact = bool(_sums_of_bytes(group))
         self._found: dict[Stage, Value] = {}
         self.arrays: dict[str, Array] = {}
 
@@ -59,7 +72,8 @@ class _Folder:
         return bool((abs(evaluate(Stage.of("table", axes, value), self._constants)) < limit).all())
 
     def _is_tame(self, scale: Value, shift: Value | None) -> bool:
-        return self._is_below(scale) and (shift is None or self._is_below(shift, _MAX_SHIFT))
+        most = np.inf if self._is_exact else _MAX_SHIFT
+        return self._is_below(scale) and (shift is None or self._is_below(shift, most))
 
     def collected(self, value: Value) -> Value:
         """The value, with each chain of constant arithmetic that scales a sum as `x * a + b`."""
@@ -67,9 +81,11 @@ class _Folder:
         def collected(node: Value) -> Value | None:
             x, scale, shift = self._line(node)
             is_sum = isinstance(x, Load) and x.buffer.name in self._sums
+            # The floats that are made of a sum of bytes' products are rounded already.
+            is_sum |= self._is_exact and any(k.buffer.name in self._sums for k in loads(x))
             if scale is None or not (is_sum and loads(scale) and self._is_tame(scale, shift)):
                 return None
-            scaled = apply("mul", x, scale)
+            scaled = apply("mul", self.collected(x), scale)
             return scaled if shift is None else apply("add", scaled, shift)
 
         def ends(node: Value) -> bool:
@@ -98,7 +114,12 @@ class _Folder:
         data, weights = sorted(factors(product), key=lambda each: self._is_constant(each, product))
         own = [load for load in loads(epilogue.value) if load.buffer.name == product.name]
         uses = [node for node in walk(epilogue.value) if any(x in own for x in node.operands)]
-        if len(uses) != 1 or product.axes != epilogue.axes or not isinstance(uses[0], Apply):
+        if (
+            self._narrow
+            or len(uses) != 1
+            or product.axes != epilogue.axes
+            or not isinstance(uses[0], Apply)
+        ):
             return product, epilogue
         if uses[0].op != "mul" or [uses[0].args[0]] != own:
             return product, epilogue
@@ -117,6 +138,8 @@ class _Folder:
 
         def table(node: Value) -> Stage | None:
             if isinstance(node, Const | Several) or not self._is_constant(node, stage):
+                return None
+            if node in self._narrow and node.operands:
                 return None
             axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(node))
             sizes = [nominal(load.buffer.size) for load in accesses(node)]
@@ -138,7 +161,8 @@ class _Folder:
     def _table(self, table: Stage) -> Value:
         if table not in self._found:
             array, name = evaluate(table, self._constants), f".table{len(self._found)}"
-            if table.axes:
+            # Quantized layers that differ only in their scales are then one task.
+            if table.axes or (self._is_quantized and table.reads):
                 self.arrays[name] = array
                 self._found[table] = Stage.of(name, table.axes, table.value).write
             else:

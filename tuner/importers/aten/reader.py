@@ -20,13 +20,13 @@ from tuner.graph.builder import GraphBuilder, RangeError, UnsupportedError, chec
 from tuner.graph.graph import Graph
 from tuner.graph.ops.shapes import reshape, transpose
 from tuner.graph.ops.term import Term, constant, full
-from tuner.importers.aten import moving, pointwise, reducing, spatial
 from tuner.importers.aten.decompositions import decomposition, has_decomposition, operands_of
+from tuner.importers.aten.operators import moving, pointwise, quantized, reducing, spatial
 from tuner.importers.aten.rule import TracedOperator, name_of, rule_for, with_defaults
 from tuner.importers.aten.symbols import Symbols, hinted, is_symbolic, ranges_around, symbols_in
 from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
 
-_RULES = pointwise.RULES | moving.RULES | reducing.RULES | spatial.RULES
+_RULES = pointwise.RULES | quantized.RULES | moving.RULES | reducing.RULES | spatial.RULES
 # These operators look only at their tensor's type and shape.
 _BLIND = (
     "zeros_like",
@@ -176,8 +176,9 @@ class Reader:
             if is_known:
                 return target(*args, **kwargs)
             raise UnsupportedError("it is no ATen operator")
-        if "quantiz" in target.namespace + name and not name.startswith("fake_"):
-            raise UnsupportedError("the network is quantized, and only its float form can be tuned")
+        is_quantized = "quantiz" in target.namespace + name and not name.startswith("fake_")
+        if is_quantized and not rule_for(target, _RULES):
+            raise UnsupportedError("only quantizing by tensor or by channel is read, as in PT2E")
         if target._schema.is_mutable:
             raise UnsupportedError("it changes a tensor in place")
         is_random = torch.Tag.nondeterministic_seeded in target.tags

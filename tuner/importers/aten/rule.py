@@ -43,9 +43,8 @@ def name_of(operator: Any) -> str:
 
 def rule_for(operator: Any, rules: Mapping[str, Rule]) -> Rule | None:
     """The rule for this overload of an operator, or else the one for all its overloads."""
-    if operator.namespace != "aten":
-        return None
     name = name_of(operator)
+    name = name if operator.namespace == "aten" else f"{operator.namespace}.{name}"
     return rules.get(f"{name}.{operator._overloadname}") or rules.get(name)
 
 

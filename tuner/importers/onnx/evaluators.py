@@ -41,9 +41,16 @@ def _session(path: Path | bytes, options: Any) -> Any:
     return _runtime().InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
-def session(path: Path, threads: int) -> Any:
-    """An ONNX Runtime session as users run it, with all its graph optimisations."""
-    return _session(path, _options(threads))
+def session(path: Path, threads: int, is_exact: bool = False) -> Any:
+    """An ONNX Runtime session as users run it, with all its graph optimisations.
+
+    On x86 without VNNI its sums of bytes' products saturate, unless it `is_exact`.
+    """
+    options = _options(threads)
+    if is_exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return _session(path, options)
 
 
 def literal(path: Path | bytes, threads: int) -> Engine | None:

@@ -19,7 +19,6 @@ from tuner.importers.onnx.definitions import opset_of, weights_of, with_nested
 from tuner.importers.onnx.evaluators import IR_VERSION
 from tuner.importers.onnx.node import name_of
 from tuner.importers.onnx.original import OnnxOriginal
-from tuner.importers.onnx.quantization import quantized_operators
 from tuner.importers.onnx.reader import read_graph
 from tuner.importers.onnx.refusals import Unread
 from tuner.importers.original import Original, examples_for
@@ -32,7 +31,7 @@ def read(
     path: Path, shapes: Shapes, given: Sequence[Any] | None, seed: int, threads: int
 ) -> Original:
     model = _load(path)
-    _check_kind(model, path)
+    _check_opset(model, path)
     _sort(model.graph, path)
     tensors, ranges = _fix_inputs(model, shapes)
     if isinstance(reading := read_graph(model, tensors, ranges), Unread):
@@ -51,6 +50,7 @@ def read(
         wide=original.wide if original.has_halves else None,
         table_sizes=reading.table_sizes,
         timed=original.timed,
+        optimised=original.optimised,
         point=point,
     )
 
@@ -96,12 +96,7 @@ def _read_data(tensor: onnx.TensorProto, model: Path) -> None:
     del tensor.external_data[:]
 
 
-def _check_kind(model: onnx.ModelProto, path: Path) -> None:
-    if operators := quantized_operators(model.graph):
-        raise InputError(
-            f"{path} is a quantized network (it has {', '.join(operators):.200}), and those cannot "
-            "be tuned yet. Tune the network in floats that it was made from."
-        )
+def _check_opset(model: onnx.ModelProto, path: Path) -> None:
     opset, newest = opset_of(model.opset_import), onnx.defs.onnx_opset_version()
     if opset > newest:
         raise InputError(

@@ -46,7 +46,7 @@ class OnnxOriginal:
         with naming_a_full_disk():
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
         dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
-        self._checked = variants.keeping_nans(model, dtypes)
+        self._checked = variants.unsaturated(variants.keeping_nans(model, dtypes), dtypes)
         # From this opset on, ONNX Runtime has only a formula for it that overflows.
         overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
         self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)
@@ -66,6 +66,9 @@ class OnnxOriginal:
         return self._results(self._engine, inputs)
 
     def timed(self, *inputs: Array) -> Sequence[Array]:
+        return self._results(self._timed, inputs)
+
+    def optimised(self, *inputs: Array) -> Sequence[Array]:
         return self._results(self._optimised, inputs)
 
     def wide(self, *inputs: Array) -> Sequence[Array]:
@@ -82,10 +85,18 @@ class OnnxOriginal:
         return dict(zip(names, self._results(engine, inputs), strict=True))
 
     @cached_property
+    def _timed(self) -> Engine:
+        return self._session(is_exact=False)
+
+    @cached_property
     def _optimised(self) -> Engine:
+        return self._session(is_exact=True)
+
+    def _session(self, is_exact: bool) -> Engine:
         if self.peer != _RUNTIME:
             return self._engine
-        session = self._blaming(evaluators.session, self._folder / "model.onnx", self._threads)
+        path = self._folder / "model.onnx"
+        session = self._blaming(evaluators.session, path, self._threads, is_exact)
         return lambda feeds: list(session.run(None, feeds))
 
     @cached_property

@@ -24,7 +24,7 @@ from tuner.graph.builder import (
 )
 from tuner.graph.graph import Graph
 from tuner.graph.ops.term import Term, constant
-from tuner.importers.onnx import definitions, evaluators, quantization
+from tuner.importers.onnx import definitions, evaluators
 from tuner.importers.onnx.definitions import (
     Attributes,
     opset_of,
@@ -37,6 +37,7 @@ from tuner.importers.onnx.operators import (
     elementwise,
     lookups,
     products,
+    quantized,
     reductions,
     resize,
     sampling,
@@ -47,7 +48,7 @@ from tuner.importers.onnx.operators import (
 from tuner.importers.onnx.refusals import Refusal, Unread, is_random, reason_for
 
 _READERS = ChainMap(
-    *(m.READERS for m in (elementwise, lookups, products, quantization, reductions)),
+    *(m.READERS for m in (elementwise, lookups, products, quantized, reductions)),
     *(m.READERS for m in (resize, sampling, sequences, shapes, windows)),
 )
 # Exporters repeat small constants, and nodes on equal ones are to be known as equal.
@@ -161,6 +162,8 @@ class _OnnxReader:
     def _is_known(self, node: onnx.NodeProto, scope: _Scope) -> bool:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return True
+        if (node.domain, node.op_type) in quantized.OTHERS:
+            return True
         schema = schema_of(node, scope.opset)
         return schema is not None and (node.op_type in _READERS or _expands(schema))
 
@@ -194,10 +197,14 @@ class _OnnxReader:
         schema = schema_of(node, scope.opset)
         if schema and node.op_type == "Constant":
             return [self._constant(definitions.constant_of(node.attribute[0]))]
-        if not schema or not (node.op_type == "If" or self._is_known(node, scope)):
+        if not (self._is_known(node, scope) or (schema and node.op_type == "If")):
             raise UnsupportedError(reason_for(node, scope.opset))
         for value in (value for value in inputs if isinstance(value, np.ndarray)):
             checked_dtype("string" if value.dtype.kind == "O" else value.dtype.name)
+        if not schema:
+            given = {attribute.name: plain(attribute) for attribute in node.attribute}
+            call = OnnxNode(self._builder, 1, inputs, given, 1)
+            return [quantized.OTHERS[node.domain, node.op_type](call).stored]
         defaults = definitions.defaults_of(schema)
         attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
         named = {name: plain(attribute) for name, attribute in attributes.items()}

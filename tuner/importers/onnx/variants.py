@@ -1,4 +1,4 @@
-"""Copies of an ONNX model for the check of a network. None changes an operator or its opset."""
+"""Copies of an ONNX model for the check of a network. None changes what it means, or its opset."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +13,10 @@ from tuner.importers.onnx.definitions import opset_of
 _PEAKS, _FIRST_WITH_IS_NAN = ("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"), 9
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision")
+# For each product of bytes, which inputs are its second operand and that one's zero point.
+_WEIGHTS = {"ConvInteger": (1, 3), "DynamicQuantizeMatMul": (1, 3), "MatMulInteger": (1, 3)}
+_WEIGHTS |= {"MatMulIntegerToFloat": (1, 5), "QGemm": (3, 5)}
+_WEIGHTS |= {"QLinearConv": (3, 5), "QLinearMatMul": (3, 5)}
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -59,6 +63,37 @@ def _widen_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
             attribute.t.CopyFrom(numpy_helper.from_array(array))
         elif attribute.HasField("g"):
             _widen_graph(attribute.g)
+
+
+def unsaturated(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:
+    """A copy of the model in which unsigned bytes are multiplied only by unsigned ones.
+
+    On x86 without VNNI, ONNX Runtime's sums of their products with signed bytes saturate.
+    """
+    if not any(node.op_type in _WEIGHTS for node in model.graph.node):
+        return model
+    signed = {name for name, dtype in dtypes.items() if dtype is DType.INT8}
+    signed |= {each.name for each in model.graph.initializer if each.data_type == TensorProto.INT8}
+    (copy := _copy(model)).graph.ClearField("node")
+
+    def add(operator: str, *inputs: str, **attributes: Any) -> str:
+        name = f"unsigned {len(copy.graph.node)}"
+        copy.graph.node.append(helper.make_node(operator, inputs, [name], **attributes))
+        return name
+
+    def shifted(name: str) -> str:
+        total = add("Constant", value=numpy_helper.from_array(np.array(128, np.int32)))
+        total = add("Add", add("Cast", name, to=TensorProto.INT32), total) if name else total
+        return add("Cast", total, to=TensorProto.UINT8)
+
+    for node in model.graph.node:
+        inputs, places = [*node.input], _WEIGHTS.get(node.op_type)
+        if places and inputs[places[0]] in signed and inputs[0] not in signed:
+            inputs += [""] * (places[1] + 1 - len(inputs))
+            inputs = [shifted(x) if at in places else x for at, x in enumerate(inputs)]
+        copy.graph.node.append(node)
+        copy.graph.node[-1].input[:] = inputs
+    return copy
 
 
 def keeping_nans(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -46,7 +47,9 @@ class TunePass:
             raise InputError(
                 f"TunePass tunes for the CPU only. For {kind}, tune an .onnx or .pt2 file."
             )
-        self._setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
+        setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
+        # The module is compiled later, by TVM, for a target that may lack the features.
+        self._setup = replace(setup, target=replace(setup.target, features=()))
         self.skipped: list[str] = []
         self.peak_bytes = 0
 
@@ -57,10 +60,10 @@ class TunePass:
             for name, function in module.functions_items()
             if isinstance(function, relax.Function) and not _is_a_kernel(function)
         }
-        given, seed = given_ranges([*functions.values()], self._shapes), self._setup.seed
+        given, setup = given_ranges([*functions.values()], self._shapes), self._setup
         stretches = {
             name: [
-                *_stretches(module, name.name_hint, SymbolRanges(function, given), skipped, seed)
+                *_stretches(module, name.name_hint, SymbolRanges(function, given), skipped, setup)
             ]
             for name, function in functions.items()
         }
@@ -86,7 +89,7 @@ def _is_a_kernel(function: Tir) -> bool:
 
 
 def _stretches(
-    module: Tir, name: str, ranges: SymbolRanges, skipped: list[str], seed: int
+    module: Tir, name: str, ranges: SymbolRanges, skipped: list[str], setup: Setup
 ) -> Iterator[Stretch]:
     """A function's stretches that can be tuned. No stretch crosses the end of a block."""
     function = module[name]
@@ -108,18 +111,20 @@ def _stretches(
                     lowering = Lowering(module, ranges)
                     for each in taken:
                         lowering.bind(each)
-                yield from _finished(module, function, lowering, taken, seed)
+                yield from _finished(module, function, lowering, taken, setup)
             lowering, taken = Lowering(module, ranges), []
 
 
 def _finished(
-    module: Tir, function: Tir, lowering: Lowering, taken: list[Tir], seed: int
+    module: Tir, function: Tir, lowering: Lowering, taken: list[Tir], setup: Setup
 ) -> Iterator[Stretch]:
     own = {binding.var for binding in taken}
     later = [b.value for b in bindings_of(function) if b.var not in own] + [function.body.body]
     used = {variable for value in later for variable in relax.analysis.free_vars(value)}
     if outputs := [binding.var for binding in taken if binding.var in used]:
-        part = Subgraph.of(original_of(module, lowering, taken, outputs, seed))
+        part = Subgraph.of(
+            original_of(module, lowering, taken, outputs, setup.seed), precision=setup.precision
+        )
         yield Stretch(taken, lowering.inputs, outputs, lowering.symbols, part)
 
 

@@ -162,7 +162,7 @@ class GraphTuner:
         for sample in samples:
             try:
                 with torch.no_grad():
-                    parts[sample] = sample.part(self._storages)
+                    parts[sample] = sample.part(self._storages, self._setup.precision)
             except InputError as error:
                 reason = str(error).partition("\n")[0].partition(". ")[0]
                 left.append(f"{sample.piece.label}: {reason}")

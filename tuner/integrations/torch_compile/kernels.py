@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from tuner.importers.aten import original
 from tuner.importers.aten.symbols import usual_ranges
 from tuner.importers.aten.tensors import array_of
@@ -40,7 +41,7 @@ class PieceExample:
         self._results = [torch.empty_strided(y.shape, y.stride(), device="meta") for y in results]
         return results
 
-    def part(self, parameters: Set[object]) -> Subgraph:
+    def part(self, parameters: Set[object], precision: DType | None) -> Subgraph:
         """The piece as a subgraph. Its check keeps the inputs that lie in `parameters`."""
         piece, count = self.piece, len(self.piece.inputs)
         inputs, ends = [*map(_as_tensor, self.given[:count])], (*piece.inputs, *piece.outputs)
@@ -63,7 +64,7 @@ class PieceExample:
             tuple(examples),
             ranges=usual_ranges(n.meta["val"] for n in piece.inputs if not tensors_of(n)),
         )
-        return Subgraph.of(replace(read, weights=frozenset(weights)))
+        return Subgraph.of(replace(read, weights=frozenset(weights)), precision=precision)
 
     def tuned(self, run: Callable[..., Any]) -> Call:
         """A call like `eager`, given that of the tuned part. It keeps no example alive."""

@@ -17,13 +17,17 @@ from measure.checks.inputs import is_float, nudged
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.library import Addresses
-from tuner.graph.evaluate import AlgorithmReference, evaluate
+from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer, is_move
+from tuner.graph.quantized.dequantized import SIGNS
+from tuner.graph.reference import AlgorithmReference
 from tuner.session.checks.flow import ValueFlow, jumps
 from tuner.session.network.assembly import Assembly
 from tuner.session.network.part import Subgraph
 
 _MAX_ORDERS = 720
+# A mean of a few bytes is often a tie, so up to this share of them may differ by one.
+_FLIPPED = 0.3
 
 
 @dataclass(frozen=True)
@@ -93,11 +97,14 @@ class Walk:
 
     def _like(self, name: str, ours: Array) -> Array | None:
         """The original's values of a buffer, in our order of its dimensions."""
-        stem, _, suffix = name.partition(".")
-        theirs = self._known.get(stem) if suffix.rstrip("_") in ("", "laid") else None
+        stem, *words = (word.rstrip("_") for word in name.split("."))
+        theirs = self._known.get(stem) if {*words} <= {"laid", *SIGNS.values()} else None
         if theirs is None or theirs.size != ours.size or is_float(theirs) != is_float(ours):
             return None
-        return _reordered(theirs, ours, self._limit) if suffix else theirs.reshape(ours.shape)
+        if {*words} & {*SIGNS.values()}:
+            theirs = (theirs.view(np.uint8) ^ 128).view(ours.dtype)
+        is_laid = "laid" in words
+        return _reordered(theirs, ours, self._limit) if is_laid else theirs.reshape(ours.shape)
 
 
 def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
@@ -105,12 +112,20 @@ def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
     theirs, shape = np.squeeze(theirs), np.squeeze(ours).shape
     for order in islice(permutations(range(theirs.ndim)), _MAX_ORDERS):
         view = theirs.transpose(order)
-        if view.shape == shape and max_error(ours, Expected(view)) <= limit:
+        if view.shape == shape and _agree(ours, view.reshape(ours.shape), limit):
             return view.reshape(ours.shape)
     to, source = (np.argsort(array.astype(np.float64), axis=None) for array in (ours, theirs))
     paired = np.empty(ours.size, theirs.dtype)
     paired[to] = theirs.reshape(-1)[source]
     return paired.reshape(ours.shape)
+
+
+def _agree(ours: Array, theirs: Array, limit: float) -> bool:
+    """Whether the arrays are in one order. Bytes may have been rounded the other way."""
+    if ours.dtype.kind in "iu" and ours.itemsize == 1:
+        gaps = np.abs(ours.astype(np.int16) - theirs)
+        return bool(gaps.mean() < _FLIPPED and gaps.mean() <= _FLIPPED * theirs.std())
+    return max_error(ours, Expected(theirs)) <= limit
 
 
 def _close(ours: Array, right: Array, limit: float) -> Array:
@@ -155,10 +170,12 @@ class _Judge:
             return 0
         if ours.size == self._results[position].size:
             tolerance = self._tolerance()
-            while tolerance.widen():
+            while tolerance.expected[position].slack is not None or tolerance.widen():
                 expected = replace(expected, slack=tolerance.expected[position].slack)
                 if max_error(ours, expected) <= self._limit:
                     return 0
+                if not tolerance.widen():
+                    break
         return max_error(ours, expected)
 
     def kernels_error(self) -> float:

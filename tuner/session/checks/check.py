@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from measure.checks.compare import Expected, Tolerance
+from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import InputKind, is_float, nudged
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array
 from tuner.session.checks.blame import Difference, Walk, share_that_differs
 from tuner.session.checks.flow import ValueFlow
 from tuner.session.checks.probes import CheckInput, CheckInputs, attempt
+from tuner.session.checks.quantized import is_as_near
 from tuner.session.network.assembly import Assembly
 from tuner.session.network.part import OF_A_LAYERS_LIMIT, Subgraph
 
@@ -52,6 +53,8 @@ class _Check:
         self._flow, self._original = ValueFlow(part.layers), part.original
         self._names = [tensor.name for tensor in part.outputs.values()]
         self._least = [0.0] * len(part.outputs)
+        # A quantized or lowered network's error is reported as it is, with no slack for rounding.
+        self._is_faithful = not (part.is_quantized or part.precision)
         # A nudge flips an exact tie too, so these inputs get a closer look.
         self._nudged_ties: list[CheckInput] = []
 
@@ -97,13 +100,17 @@ class _Check:
         except InputError as refusal:
             return Mismatch(f"the tuned network refuses {probe.about} ({refusal}) {_REMEDY}")
         limit, tolerance = self._part.error_limit, self._tolerance(probe, right)
+        plain = max(map(max_error, results, tolerance.expected))
+        may_flip = self._part.is_quantized and plain > limit
+        if may_flip and is_as_near(results, right, self._original, probe.inputs):
+            return plain if np.isfinite(plain) else 0.0
         if probe.kind is InputKind.NOISE:
             # A result that saturates is no more exact for being small.
             self._least = [each.typical for each in tolerance.expected]
         if max(errors := tolerance.errors(results)) <= limit:
             if probe.kind is InputKind.TIES and tolerance.nudges and self._flow.has_jumps:
                 self._nudged_ties.append(probe)
-            return max(errors)
+            return max(errors) if self._is_faithful or np.isinf(plain) else plain
         inner = self._inner(probe)
         if probe.kind is InputKind.SPECIAL and not inner:
             return 0.0
@@ -122,7 +129,7 @@ class _Check:
             is_ours = found and found.is_kernel
             is_excused = self._flow.has_near_ties and share <= _FEW and not is_ours
         if is_excused:
-            return min(max(errors), limit)
+            return min(max(errors), limit) if self._is_faithful or np.isinf(plain) else plain
         error, name = max(zip(errors, self._names, strict=True))
         how = f"is off by {error:.2g} of its size, and the limit is {limit:g}"
         how = how if np.isfinite(error) else "differs in an integer, a NaN or an infinity"

@@ -17,7 +17,7 @@ from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import NETWORK_FORMAT, TASK_WEIGHTS, TASKS
 from tuner.artifacts.ownership import RECORDS
 from tuner.backends.sketches import was_renamed
-from tuner.graph.evaluate import AlgorithmReference
+from tuner.graph.reference import AlgorithmReference
 from tuner.report.facts import TaskFacts
 from tuner.report.results import NO_TRIAL, KernelsResult
 from tuner.session.checks.flow import ValueFlow

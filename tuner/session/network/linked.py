@@ -197,6 +197,7 @@ def _finished(
         arranged=arranged,
         memory=MemoryFacts([*zip(layers_us, live, strict=True)], before),
         ranges=ranges,
+        precision=session.setup.precision,
         point=coverage.points[0][0],
         schedules=len({branch.program for own in checked.programs.values() for branch in own}),
     )

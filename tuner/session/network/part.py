@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from measure.checks.compare import Expected, max_error
 from measure.checks.verify import ERROR_LIMITS
 from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, nominal
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.ranges import NO_RANGES, Ranges
+from nltsp.schedule.patterns import is_quantized
 from tuner.artifacts.manifest import digest
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layers import Layer, layers_of
+from tuner.graph.passes.precision import lowered
 from tuner.importers.original import Original
 from tuner.report.results import Arranged
 from tuner.workloads.workload import Workload
@@ -33,6 +38,7 @@ class Subgraph:
     graph's constants, because the layers have their own.
 
     If it has `ranges`, its shapes depend on those. `at` gives it at one size, which can be run.
+    `precision` is the type that its products were lowered to, if they were.
     """
 
     layers: Sequence[Layer]
@@ -45,10 +51,14 @@ class Subgraph:
     original: Original
     arranged: Arranged | None = None
     ranges: Ranges = NO_RANGES
+    precision: DType | None = None
 
     @staticmethod
-    def of(original: Original, fuses_lookups: bool = True) -> Subgraph:
+    def of(
+        original: Original, fuses_lookups: bool = True, precision: DType | None = None
+    ) -> Subgraph:
         graph, taken = replace(original.graph, fuses_lookups=fuses_lookups), set[str]()
+        graph = lowered(graph, precision) if precision else graph
 
         def named(tensor: Tensor, name: str) -> Tensor:
             while name in taken:
@@ -69,7 +79,7 @@ class Subgraph:
         if graph.ranges:  # Examples of other sizes are cut from those that the original took.
             original = replace(original, examples=tuple(examples))
         ends = inputs, outputs, graph.checks, examples, expected
-        return Subgraph(layers_of(graph), *ends, graph, original, ranges=graph.ranges)
+        return Subgraph(layers_of(graph), *ends, graph, original, None, graph.ranges, precision)
 
     def at(self, point: Point, runs_original: bool = False) -> Subgraph:
         """The part at these sizes. It is sure to have `expected` results if it `runs_original`."""
@@ -97,7 +107,7 @@ class Subgraph:
             own = tasks[key]
             layers.append(replace(layer, task=own.task, offsets=own.offsets, sizes=own.sizes))
         ends = inputs, outputs, self.checks, examples, expected
-        return Subgraph(layers, *ends, None, original, self.arranged)
+        return Subgraph(layers, *ends, None, original, self.arranged, precision=self.precision)
 
     @property
     def specs(self) -> Sequence[str]:
@@ -114,6 +124,12 @@ class Subgraph:
     def is_half(self) -> bool:
         """Whether any layer is in half precision."""
         return self._layers_limit > ERROR_LIMITS["float32"]
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        """Whether any layer converts between bytes and floats."""
+        algorithms = {layer.task.spec: layer.task.algorithm for layer in self.layers}.values()
+        return any(isinstance(each, Algorithm) and is_quantized(each.stages) for each in algorithms)
 
     @property
     def error_limit(self) -> float:

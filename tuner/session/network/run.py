@@ -57,7 +57,7 @@ class NetworkRun:
             linker.check_runs_here(setup.target)
         threads = setup.target.cores if setup.backend.has_threads else 0
         original = read_network(path, options.input_shape, options.inputs, setup.seed, threads)
-        part = Subgraph.of(original, fuses_lookups=setup.backend.linker is not None)
+        part = Subgraph.of(original, setup.backend.linker is not None, setup.precision)
         file = NetworkFile.of(path, part)
         if options.out is None:
             label = re.sub(r"\W+", "_", path.stem)[:60]

@@ -21,7 +21,7 @@ from tuner.backends.ascend.fused.group import strides
 from tuner.graph.builder import GraphBuilder, UnsupportedError
 from tuner.graph.ops.term import Term
 from tuner.graph.views import dense_axes, position, shape_of
-from tuner.importers.aten import pointwise, reducing
+from tuner.importers.aten.operators import pointwise, reducing
 from tuner.importers.aten.rule import TracedOperator, rule_for, with_defaults
 from tuner.training.kernels.primitives import (
     BEYOND_KERNELS,

@@ -1,0 +1,1 @@
+"""Quantized tensors: their operators, and keeping the work between those in integers."""
