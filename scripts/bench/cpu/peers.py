@@ -34,6 +34,9 @@ def peers(workload: Workload, x: torch.Tensor, w: torch.Tensor) -> dict[str, Cal
         packed = onednn._reorder_convolution_weight(weight, *window, list(image.shape))
         arguments = image, packed, None, *window, *no_epilogue
         return {"oneDNN": partial(onednn._convolution_pointwise.default, *arguments)}
+    if x.dtype is torch.bfloat16:
+        packed = onednn._reorder_linear_weight(w.T.contiguous(), len(x))
+        return {"oneDNN": partial(onednn._linear_pointwise.default, x, packed, None, *no_epilogue)}
     left, right = x.numpy(), w.numpy()
     blas = "MKL" if hasattr(torch.ops.mkl, "_mkl_linear") else "torch"
     found: dict[str, Call] = {blas: lambda: x @ w, "OpenBLAS": lambda: left @ right}

@@ -18,6 +18,8 @@ from nltsp.outcome import Failure
 from nltsp.runtime.arrays import Array
 
 PEERS = ("ONNX Runtime", "OpenVINO", "torch.compile")
+# It computes in bfloat16 where the CPU can.
+AS_IT_COMES = "OpenVINO as it comes"
 _REST_S, _WARM_UP_S, _TURN_S, _SAMPLES = 0.15, 0.1, 0.3, 5
 Run = Callable[..., Any]
 
@@ -30,12 +32,12 @@ def _onnx_runtime(path: Path) -> Run:
     return lambda *inputs: model.run(None, dict(zip(names, inputs, strict=True)))[0]
 
 
-def _openvino(path: Path) -> Run:
+def _openvino(path: Path, in_float32: bool = True) -> Run:
     import openvino
 
-    # By default OpenVINO computes in bfloat16 where the CPU can, and leaves out a core's second
-    # thread.
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    # By default OpenVINO leaves out a core's second thread.
+    settings = {"PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if in_float32 else {}
     settings |= {"INFERENCE_NUM_THREADS": str(available_cpus()), "ENABLE_HYPER_THREADING": "YES"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda *inputs: request.infer(inputs, share_inputs=True)[0]
@@ -61,6 +63,8 @@ class PeerRuntime:
             import tuner
 
             self._run: Run = tuner.load(which)
+        elif which == AS_IT_COMES:
+            self._run = _openvino(path, in_float32=False)
         else:
             self._run = (_onnx_runtime, _openvino, _inductor)[PEERS.index(which)](path)
 
@@ -82,11 +86,14 @@ class PeerRuntime:
 class Runtimes:
     pools: Mapping[str, Pool]
 
+    def results(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        return {name: self._call(name, "result", inputs) for name in self.pools}
+
     def in_turns(
         self, inputs: Sequence[Array], turns: int, seconds: float = np.inf
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Each runtime's time in each turn, and its output. No turn starts after `seconds`."""
-        outputs = {name: self._call(name, "result", inputs) for name in self.pools}
+        outputs = self.results(inputs)
         times, end = list[list[float]](), time.monotonic() + seconds
         while len(times) < turns and time.monotonic() < end:
             times.append([self._call(name, "turn_us") for name in self.pools])

@@ -74,7 +74,7 @@ _TEXT = {"batch_size": range(1, 33), "sequence_length": range(1, 513)}
 _LENGTHS = [(1, n) for n in (3, 8, 13, 24, 37, 64, 100, 128, 200, 384, 512)]
 _BATCHES = [(2, 19), (3, 77), (4, 128), (6, 300), (8, 64), (16, 32), (16, 150), (32, 11), (32, 512)]
 _SQUARES = [(1, 160), (1, 224), (1, 320), (2, 192), (4, 256), (8, 224), (16, 160), (16, 320)]
-_CASES = {
+CASES = {
     "minilm": RangedNetwork(
         _TEXT, _LENGTHS + _BATCHES, [(1, 13), (1, 128), (8, 64)], partial(_tokens, count=3)
     ),
@@ -88,7 +88,7 @@ _CASES = {
 }
 
 
-def _file(name: str, folder: Path) -> Path:
+def ranged_file(name: str, folder: Path) -> Path:
     if (path := folder / f"{name}.onnx").exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
@@ -96,7 +96,7 @@ def _file(name: str, folder: Path) -> Path:
         return Path(
             shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
         )
-    (model, _), case = example(name), _CASES[name]
+    (model, _), case = example(name), CASES[name]
     given = case.inputs(case.alone[-1], np.random.default_rng(0))
     axes = dict(zip((0, 2, 3) if given[0].ndim == 4 else (0, 1), case.ranges, strict=True))
     tensors, dynamic = tuple(map(torch.from_numpy, given)), (tuple([axes] * len(given)),)
@@ -108,7 +108,7 @@ def _tuned(path: Path, seconds: float, sizes: Sizes | None = None) -> Path:
     out = path.with_name(f"{path.stem}-{_label(sizes) if sizes else 'range'}-{seconds:g}s")
     if not (out / "network.json").exists():
         shutil.rmtree(out, ignore_errors=True)
-        run = run_command(str(path), seconds, out, "--input-shape", _CASES[path.stem].shape(sizes))
+        run = run_command(str(path), seconds, out, "--input-shape", CASES[path.stem].shape(sizes))
         print(f"\n{out.name}: {run.trials} trials in {run.wall_s:.0f} s")
     return out
 
@@ -122,7 +122,7 @@ def _error(ours: Array, right: Array) -> float:
 
 
 def _speed(path: Path, seconds: float) -> None:
-    case, out, ratios = _CASES[path.stem], _tuned(path, seconds), []
+    case, out, ratios = CASES[path.stem], _tuned(path, seconds), []
     header(path.stem, *(f"{name}, ms" for name in (_OURS, *_PEERS)), "× the faster", "max error")
     with started({_OURS: out} | {peer: peer for peer in _PEERS}, path) as runtimes:
         for sizes in case.timed:
@@ -139,7 +139,7 @@ def _alone(path: Path, seconds: float) -> None:
     def weights_bytes(out: Path) -> int:
         return int(json.loads((out / "network.json").read_text())["weights_bytes"])
 
-    case, ranged = _CASES[path.stem], _tuned(path, seconds)
+    case, ranged = CASES[path.stem], _tuned(path, seconds)
     outs = {sizes: _tuned(path, seconds, sizes) for sizes in case.alone}
     header(path.stem, "for the range, ms", "for the size, ms", "× the time", "× the weights")
     for sizes, out in outs.items():
@@ -161,7 +161,7 @@ def _fenced(array: Array) -> Array:
 
 
 def _right(path: Path, seconds: float) -> None:
-    case, rng, worst = _CASES[path.stem], np.random.default_rng(1), 0.0
+    case, rng, worst = CASES[path.stem], np.random.default_rng(1), 0.0
     network, peer = tuner.load(_tuned(path, seconds)), session(path, 2)
     rest = len(case.ranges) - 1
     every = [(1, *[n] * rest) for n in range(1, 71)]
@@ -176,7 +176,7 @@ def _right(path: Path, seconds: float) -> None:
 
 
 def _memory(path: Path, seconds: float) -> None:
-    case, network = _CASES[path.stem], tuner.load(_tuned(path, seconds))
+    case, network = CASES[path.stem], tuner.load(_tuned(path, seconds))
 
     def call(number: int) -> int:
         rng = np.random.default_rng(number)
@@ -223,21 +223,21 @@ _PARTS = {"speed": _speed, "alone": _alone, "right": _right, "memory": _memory}
 
 def _arguments() -> argparse.Namespace:
     parser, every = new_parser("scripts.bench.networks.sizes", __doc__), [*_PARTS, "generate"]
-    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=", ".join(_CASES))
+    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=", ".join(CASES))
     parser.add_argument("--time", type=float, default=300)
     parser.add_argument("--parts", type=lambda text: text.split(","), default=every)
     parser.add_argument("--keep", type=Path, default=Path("runs/sizes"), metavar="DIR")
     arguments = parser.parse_args()
-    if unknown := ({*arguments.networks} - {*_CASES}) | ({*arguments.parts} - {*every}):
-        parser.error(f"there is no {unknown.pop()}. Choose from {', '.join([*_CASES, *every])}.")
+    if unknown := ({*arguments.networks} - {*CASES}) | ({*arguments.parts} - {*every}):
+        parser.error(f"there is no {unknown.pop()}. Choose from {', '.join([*CASES, *every])}.")
     return arguments
 
 
 def main() -> None:
     arguments = _arguments()
     for part in (part for part in _PARTS if part in arguments.parts):
-        for name in arguments.networks or (["minilm"] if part == "memory" else _CASES):
-            _PARTS[part](_file(name, arguments.keep.absolute()), arguments.time)
+        for name in arguments.networks or (["minilm"] if part == "memory" else CASES):
+            _PARTS[part](ranged_file(name, arguments.keep.absolute()), arguments.time)
     if "generate" in arguments.parts:
         _generate(arguments.keep.absolute(), arguments.time / 5)
 
