@@ -83,6 +83,10 @@ def _precision(result: NetworkResult) -> list[str]:
     winners = (task.winner.sketch for task in result.tasks if task.winner)
     used = {re.split("[_/]", sketch)[0] for sketch in winners} & INTRINSICS.keys()
     lines = [f"products by the instructions {', '.join(sorted(used))}"] if used else []
+    if result.is_quantized:
+        lines.append(
+            "quantized, so the error comes from roundings that fall the other way and spread"
+        )
     if result.precision:
         lines.insert(0, f"products in {result.precision}, which is what the error comes from")
         if not any(each.rows is result.precision for each in intrinsics_of(result.target)):

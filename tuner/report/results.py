@@ -134,6 +134,7 @@ class NetworkResult:
     point: Point
     schedules: int
     precision: DType | None = None
+    is_quantized: bool = False
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,7 @@ from tuner.workloads.workload import Workload
 
 _OPERATOR_SECONDS, _NETWORK_SECONDS = 60.0, 300.0
 _FOR_NETWORKS = "--objective memory and --max-memory are for a network on the CPU. Leave them out."
-_NO_PRECISION = (
-    "--precision is for a network on the CPU. Leave it out; an operator takes dtype=bfloat16."
-)
+_NO_PRECISION = "--precision is for a network on the CPU. Leave it out"
 _PRECISIONS = dict.fromkeys(["float32", "fp32"]) | dict.fromkeys(
     ["bfloat16", "bf16"], DType.BFLOAT16
 )
@@ -69,7 +67,7 @@ class Setup:
         if (memory := Goal.of(options.objective, options.max_memory)) and backend.linker is None:
             raise InputError(_FOR_NETWORKS)
         if (precision := _precision(options.precision)) and backend.linker is None:
-            raise InputError(_NO_PRECISION)
+            raise InputError(f"{_NO_PRECISION}.")
         if bundle is None and remote is None:
             target, devices = with_devices(options.target, target, python)
         default_out = Path("runs", f"{label}-{target.kind}-{target.chip}")
@@ -160,7 +158,7 @@ def read_operator(
     if (setup := Setup.of(options, workload.label, remote)).memory:
         raise InputError(_FOR_NETWORKS)
     if setup.precision:
-        raise InputError(_NO_PRECISION)
+        raise InputError(f"{_NO_PRECISION}; an operator takes dtype={setup.precision}.")
     return workload, setup
 
 

@@ -17,7 +17,7 @@ from tests.support.quantized import convolutional, operand_types, quantized
 from tests.support.runs import normal
 from tuner.graph.quantized import dequantized
 from tuner.importers.files import read_network
-from tuner.session.checks import check
+from tuner.session.checks import blame, check
 from tuner.session.network.part import Subgraph
 
 pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
@@ -36,6 +36,42 @@ def test_a_quantized_network_passes_as_a_whole_and_layer_by_layer(by_layers):
         network = tuned(path)
     right = part_of(path).original.run(x := normal(1, 3, 18, 18))[0]
     np.testing.assert_allclose(network(x), right, atol=0.02)
+
+
+def test_layers_are_judged_in_their_own_order_of_axes():
+    ours = np.random.default_rng(0).integers(100, 140, (4, 6, 3, 5), "uint8")
+    right = ours.copy()
+    right[1, 2, 0, 3] += 1
+    # The original has merged our groups and channels, or split our channels into heads.
+    merged = right.transpose(2, 3, 0, 1).reshape(15, 4, 6)
+    np.testing.assert_array_equal(blame._reordered(merged, ours, 1e-3), right)
+    found = blame._reordered(right.transpose(0, 2, 1, 3), ours.reshape(4, 6, 15), 1e-3)
+    np.testing.assert_array_equal(found, right.reshape(4, 6, 15))
+
+
+def test_the_original_rounds_each_result_in_float16():
+    text = "(float16[2,8] x, float16[2,1] m) => (float16[2,8] y) { s = Add(x, m) y = Softmax(s) }"
+    inputs = normal(2, 8).astype("float16"), np.array([[0], [-65504]], "float16")
+    (right,) = part_of(path := saved(model_of(text))).original.run(*inputs)
+    np.testing.assert_array_equal(right[1], 1 / 8)
+    np.testing.assert_allclose(tuned(path)(*inputs), right, atol=1e-3)
+
+
+@pytest.mark.parametrize(("activations", "scale"), [("QUInt8", 2), ("QInt8", 1.7)])
+def test_bytes_are_interpolated_as_the_quantizer_expects(activations, scale):
+    text = """(float[1,3,9,9] x) => (float[] y) {
+        a = Conv(x, w) b = Resize<mode="linear">(a, , scales) y = Conv(b, v) }"""
+    model = model_of(text, w=(8, 3, 1, 1), v=(4, 8, 1, 1), scales=[1.0, 1, scale, scale])
+    part = part_of(path := quantized(model, "QOperator", activations))
+    ours, (right,) = tuned(path)(*part.examples), part.expected
+    assert np.mean(ours != right) < 0.05
+
+
+def test_precision_says_when_it_changes_nothing(caplog):
+    tuned(quantized(convolutional(), "QDQ"), precision="bfloat16")
+    report = Path("run/report.html").read_text()
+    assert "changes nothing" in caplog.text and "products in bfloat16" not in report
+    assert "roundings that fall the other way" in report
 
 
 def test_a_zero_point_that_is_imported_wrongly_is_found():

@@ -102,7 +102,8 @@ def _check(algorithm: Algorithm) -> None:
     for buffer in buffers:
         if buffer.dtype not in DTYPES:
             raise InputError(
-                f"dtype={buffer.dtype} cannot be tuned for Ascend. Use dtype={'|'.join(DTYPES)}."
+                f"dtype={buffer.dtype} cannot be tuned for Ascend. "
+                f"Use dtype={'|'.join(DTYPES)}, or --target cpu."
             )
         if not buffer.size.names and int(buffer.size) > MAX_ELEMENTS:
             raise InputError(

@@ -107,7 +107,7 @@ def _check(algorithm: Algorithm, target: Target) -> None:
         if buffer.dtype not in ARRAY_TYPES:
             raise InputError(
                 f"dtype={buffer.dtype} cannot be tuned for {target.kind}. "
-                f"Use dtype={'|'.join(ARRAY_TYPES)}."
+                f"Use dtype={'|'.join(ARRAY_TYPES)}, or --target cpu."
             )
         if not buffer.size.names and int(buffer.size) > MAX_ELEMENTS:
             raise InputError(

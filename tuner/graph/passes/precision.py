@@ -13,8 +13,11 @@ from tuner.graph.passes.cleaning import simplified
 from tuner.graph.views import copy_of, shape_of, undivided
 
 
-def lowered(graph: Graph, dtype: DType) -> Graph:
-    """The graph with each product's operands rounded where they are computed, before any views."""
+def lowered(graph: Graph, dtype: DType) -> Graph | None:
+    """The graph with each product's operands rounded where they are computed, before any views.
+
+    It is None if the graph has no product in float32.
+    """
     graph = simplified(graph)
     constants, nodes, done = dict(graph.constants), list[Node](), set[str]()
     stages = graph.elementwise()
@@ -41,7 +44,7 @@ def lowered(graph: Graph, dtype: DType) -> Graph:
             operands = [cast(narrow(each), DType.FLOAT32) for each in factors(node)]
             node = replace(node, value=apply("mul", *operands))
         nodes.append(node)
-    return replace(graph, constants=constants).having(nodes)
+    return replace(graph, constants=constants).having(nodes) if done else None
 
 
 def _only_moves(value: Value) -> bool:

@@ -46,7 +46,9 @@ class OnnxOriginal:
         with naming_a_full_disk():
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
         dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
-        self._checked = variants.unsaturated(variants.keeping_nans(model, dtypes), dtypes)
+        for variant in (variants.keeping_nans, variants.unsaturated, variants.rounding):
+            model = variant(model, dtypes)
+        self._checked = model
         # From this opset on, ONNX Runtime has only a formula for it that overflows.
         overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
         self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)

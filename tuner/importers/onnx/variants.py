@@ -65,6 +65,25 @@ def _widen_nodes(nodes: Iterable[onnx.NodeProto]) -> None:
             _widen_graph(attribute.g)
 
 
+def rounding(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:
+    """A copy of the model in which each result in float16 is really rounded.
+
+    ONNX Runtime computes most operators in float32, and drops the casts between them. It also moves
+    a lone operator in float16 to float32, so each result passes through two.
+    """
+    if DType.FLOAT16 not in dtypes.values():
+        return model
+    (copy := _copy(model)).graph.ClearField("node")
+    for node in model.graph.node:
+        (own := copy.graph.node.add()).CopyFrom(node)
+        for at, name in enumerate(node.output):
+            if dtypes.get(name) is DType.FLOAT16:
+                own.output[at], between = f"{name} computed", f"{name} rounded"
+                copy.graph.node.append(helper.make_node("Identity", [own.output[at]], [between]))
+                copy.graph.node.append(helper.make_node("Identity", [between], [name]))
+    return copy
+
+
 def unsaturated(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:
     """A copy of the model in which unsigned bytes are multiplied only by unsigned ones.
 

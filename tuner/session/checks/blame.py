@@ -6,7 +6,7 @@ original's. So a layer is blamed only for its own error, and not for one that it
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, permutations
 
@@ -25,7 +25,7 @@ from tuner.session.checks.flow import ValueFlow, jumps
 from tuner.session.network.assembly import Assembly
 from tuner.session.network.part import Subgraph
 
-_MAX_ORDERS = 720
+_MAX_ORDERS, _SAMPLE = 720, 4096
 # A mean of a few bytes is often a tie, so up to this share of them may differ by one.
 _FLIPPED = 0.3
 
@@ -103,21 +103,32 @@ class Walk:
             return None
         if {*words} & {*SIGNS.values()}:
             theirs = (theirs.view(np.uint8) ^ 128).view(ours.dtype)
-        is_laid = "laid" in words
+        is_laid = "laid" in words and ours.size
         return _reordered(theirs, ours, self._limit) if is_laid else theirs.reshape(ours.shape)
 
 
 def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
-    """The original's values, transposed to agree with ours, or failing that paired by rank."""
-    theirs, shape = np.squeeze(theirs), np.squeeze(ours).shape
-    for order in islice(permutations(range(theirs.ndim)), _MAX_ORDERS):
-        view = theirs.transpose(order)
-        if view.shape == shape and _agree(ours, view.reshape(ours.shape), limit):
+    """The original's values, transposed to agree with ours, or failing that paired by rank.
+
+    Either of the two may have merged axes that the other moves apart.
+    """
+    views = [np.squeeze(theirs).transpose(order) for order in _orders(theirs)]
+    shape = np.squeeze(ours).shape
+    for order in _orders(ours):
+        views.append(theirs.reshape([shape[at] for at in order]).transpose(np.argsort(order)))
+    some = np.random.default_rng(0).integers(ours.size, size=_SAMPLE)
+    sample = ours.flat[some]
+    for view in sorted(views, key=lambda each: -_close(sample, each.flat[some], limit).sum()):
+        if _agree(ours, view.reshape(ours.shape), limit):
             return view.reshape(ours.shape)
     to, source = (np.argsort(array.astype(np.float64), axis=None) for array in (ours, theirs))
     paired = np.empty(ours.size, theirs.dtype)
     paired[to] = theirs.reshape(-1)[source]
     return paired.reshape(ours.shape)
+
+
+def _orders(array: Array) -> Iterator[tuple[int, ...]]:
+    return islice(permutations(range(np.squeeze(array).ndim)), _MAX_ORDERS)
 
 
 def _agree(ours: Array, theirs: Array, limit: float) -> bool:

@@ -73,8 +73,8 @@ def _check_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | N
         )
     if is_other:
         raise InputError(
-            f"{out} holds another network, or one for other sizes or another target. "
-            "Pass another --out."
+            f"{out} holds another network, or one for other sizes, another target or another "
+            "--precision. Pass another --out."
         )
     if file is None:
         return

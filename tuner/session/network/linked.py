@@ -197,7 +197,8 @@ def _finished(
         arranged=arranged,
         memory=MemoryFacts([*zip(layers_us, live, strict=True)], before),
         ranges=ranges,
-        precision=session.setup.precision,
+        precision=next(filter(None, (part.precision for part in view)), None),
+        is_quantized=any(part.is_quantized for part in view),
         point=coverage.points[0][0],
         schedules=len({branch.program for own in checked.programs.values() for branch in own}),
     )

@@ -58,7 +58,8 @@ class Subgraph:
         original: Original, fuses_lookups: bool = True, precision: DType | None = None
     ) -> Subgraph:
         graph, taken = replace(original.graph, fuses_lookups=fuses_lookups), set[str]()
-        graph = lowered(graph, precision) if precision else graph
+        narrow = lowered(graph, precision) if precision else None
+        graph, precision = (narrow, precision) if narrow else (graph, None)
 
         def named(tensor: Tensor, name: str) -> Tensor:
             while name in taken:

@@ -58,6 +58,8 @@ class NetworkRun:
         threads = setup.target.cores if setup.backend.has_threads else 0
         original = read_network(path, options.input_shape, options.inputs, setup.seed, threads)
         part = Subgraph.of(original, setup.backend.linker is not None, setup.precision)
+        if setup.precision and not part.precision:
+            logger.warning("--precision changes nothing, because %s has no float32 product.", path)
         file = NetworkFile.of(path, part)
         if options.out is None:
             label = re.sub(r"\W+", "_", path.stem)[:60]

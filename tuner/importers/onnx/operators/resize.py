@@ -4,7 +4,7 @@ Coordinates are computed in float32, as ONNX Runtime does. The specification nam
 and it decides which neighbour is the nearest where two are almost equally near.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,11 +17,14 @@ from tuner.graph.ops.lookups import resampled
 from tuner.graph.ops.sampling import interpolated, rows_at
 from tuner.graph.ops.shapes import along, axis_of, repeat, transpose
 from tuner.graph.ops.term import Term, counting, full, mapped, where
+from tuner.graph.quantized.operators import rounded
 from tuner.importers.onnx.node import OnnxNode, Reader
 
 _MIN_CHANNELS = 8
 # A place that is this near the middle between two rows is taken to be there.
 _TIE = 1e-6
+# With this taken off, a whole number that has lost a rounding error is still rounded to itself.
+_UNDER_HALF = 0.4999
 # With these, a whole scale treats every row alike.
 _PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel")
 _COORDINATES = (
@@ -167,7 +170,11 @@ def _resize(node: OnnxNode) -> Term:
     if node.version >= 11:
         coordinates = node.choice("coordinate_transformation_mode", *_COORDINATES)
     if mode != "nearest" and not x.is_float:
-        raise UnsupportedError("ONNX does not say how interpolated integers are rounded")
+        if mode == "cubic" or node.get("antialias") or not x.dtype.is_byte:
+            raise UnsupportedError("ONNX does not say how interpolated integers are rounded")
+        # ONNX Runtime's quantizer writes this for a linear one, and its kernel rounds toward zero.
+        y = _resize(replace(node, inputs=[x.cast(DType.FLOAT32).stored, *node.inputs[1:]]))
+        return rounded(where(y < 0, y + _UNDER_HALF, y - _UNDER_HALF), None, x.dtype)
     crops, outside = coordinates == "tf_crop_and_resize", list[Term]()
     # With many channels last, each step moves whole vectors, and a convolution has them there.
     has_channels = x.rank > 2 and nominal(x.shape[1]) >= _MIN_CHANNELS
