@@ -218,7 +218,7 @@ class Algorithm:
     With `cold`, the weights have left the caches before each call, as a network's have.
     The `kept` stages are copies that are made for their order in memory, and are never inlined.
     A stage that writes one of the `inputs` updates it in place, and leaves the rest of it as it is.
-    The `small` constants are bytes that are known to be within `nltsp.schedule.intrinsics.SMALL`.
+    The `small` constants are bytes, of which no two neighbours along a sum can saturate 16 bits.
     `intrinsics` pairs a stage with the instruction that sums along its last axis of reduction.
     """
 

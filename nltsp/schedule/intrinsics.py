@@ -23,7 +23,7 @@ class Intrinsic:
 
     `rows` is the type of the operand that all lanes share, and `columns` that of the other.
     `llvm` names LLVM's function. Unless that `accumulates`, an addition follows it.
-    With `halves`, that function first sums pairs into 16 bits, and so the columns must be `SMALL`.
+    With `halves`, that function first sums pairs into 16 bits, and so it needs small weights.
     """
 
     name: str

@@ -52,6 +52,7 @@ class Graph:
     Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
     Unless it `fuses_lookups`, each lookup is a layer by itself, so that a target which has no
     kernel for it still gets one for each of its neighbours.
+    If it `finds_small`, its layers say which of their weights no two products can saturate with.
     `ranges` has the dimensions that any extent may depend on.
     """
 
@@ -63,6 +64,7 @@ class Graph:
     checks: Mapping[str, str]
     fuses_lookups: bool = True
     ranges: Ranges = NO_RANGES
+    finds_small: bool = False
 
     @property
     def results(self) -> frozenset[str]:

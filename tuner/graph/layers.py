@@ -15,12 +15,12 @@ from nltsp.ir.sizes import Point, dimension, nominal, own_dimensions, value_at
 from nltsp.ir.values.nodes import Apply, Buffer, Load
 from nltsp.ir.values.queries import loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.schedule.intrinsics import SMALL
 from nltsp.schedule.patterns import factors, is_padded, is_quantized, operations
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.passes.fusion import Group, groups_of, is_heavy
 from tuner.graph.passes.sequence import after_passes
 from tuner.graph.passes.weights import folded
+from tuner.graph.quantized.pairs import small_weights
 from tuner.graph.reference import AlgorithmReference
 from tuner.graph.views import change_loads, change_tables, renamed
 from tuner.workloads.tir.unscheduled import UnscheduledReference
@@ -103,20 +103,15 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
     buffers = {new.name: old.name for old, new in given.items() if old.name not in arrays}
     arguments = tuple(given.values()), (stages[-1].buffer,)
     algorithm = Algorithm("direct", *arguments, tuple(stages), frozenset(weights), cold=cold)
-    multiplied = {x.buffer.name for s in stages for each in factors(s) for x in loads(each)}
-    small = (name for name in multiplied & weights.keys() if _is_small(weights[name]))
-    algorithm = replace(algorithm, small=frozenset(small))
+    if graph.finds_small:
+        small = {name for stage in stages for name in small_weights(stage, weights)}
+        algorithm = replace(algorithm, small=frozenset(small))
     algorithm, sizes = with_own_dimensions(algorithm)
     main = next((stage for stage in group if is_heavy(stage)), group[-1])
     buffers["y"] = group[-1].name
     # Noise for scales would saturate every result, and so hide any fault.
     task = task_of(algorithm, weights if is_quantized(stages) or algorithm.small else {})
     return Layer(graph.label(main.name), task, buffers, weights, sizes=sizes)
-
-
-def _is_small(weights: Array) -> bool:
-    """Whether they are bytes of about 7 bits, as a quantizer's `reduce_range` makes them."""
-    return weights.dtype.name == "int8" and weights.min() >= -SMALL and weights.max() <= SMALL
 
 
 def with_own_dimensions(algorithm: Algorithm) -> tuple[Algorithm, Point]:

@@ -14,6 +14,8 @@ from tests.support.graphs import Compiler, in_numpy
 from tests.support.networks import attention, model_of, part_of, saved
 from tests.support.quantized import convolutional, operand_types, quantized
 from tests.support.runs import normal
+from tuner.graph.layers import layers_of
+from tuner.graph.quantized.pairs import paired
 from tuner.session.checks.quantized import is_as_near
 
 BYTES = ("uint8", "int8")
@@ -95,8 +97,35 @@ def test_integer_products_are_exact_at_the_extremes(build, first, second):
 def test_only_weights_that_cannot_saturate_count_as_small(build, weight, is_small):
     text = "(uint8[2,16] x) => (int32[2,8] y) { y = MatMulInteger(x, w) }"
     part = part_of(saved(model_of(text, w=np.full((16, 8), weight, "int8"))))
-    assert part.layers[0].task.spec.endswith("weights=small") == is_small
-    assert (build(part.graph)(np.full((2, 16), 255, "uint8"))[0] == 16 * 255 * weight).all()
+    assert layers_of(graph := paired(part.graph))[0].task.spec.endswith("weights=small") == is_small
+    assert (build(graph)(np.full((2, 16), 255, "uint8"))[0] == 16 * 255 * weight).all()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_small"),
+    [
+        ((127, 127), (-90, -100), True),
+        ((127, -127), (3, 4), True),
+        ((127, 127), (90, -100), False),
+        ((-128, -128), (3, 4), False),
+    ],
+)
+def test_rows_are_negated_where_that_keeps_pairs_from_saturating(build, first, second, is_small):
+    rng, text = np.random.default_rng(0), "(uint8[3,128] x) => (int32[3,130] y)"
+    w, x = rng.integers(-60, 60, (128, 130), "int8"), rng.integers(0, 256, (3, 128), "uint8")
+    w[6:8, 1], w[6:8, 129], x[0], x[1] = first, second, 255, 0
+    graph = paired(part_of(saved(model_of(text + " { y = MatMulInteger(x, w) }", w=w))).graph)
+    assert layers_of(graph)[-1].task.spec.endswith("weights=small") == is_small
+    np.testing.assert_array_equal(build(graph)(x)[0], x.astype("int32") @ w)
+
+
+def test_scales_by_tensor_share_a_task():
+    text = """(float[4,8] x) => (float[4,8] y, float[4,8] z) {
+        a = MatMul(x, w) y = Mul(a, a) b = MatMul(x, v) z = Mul(b, b) }"""
+    model = model_of(text, w=normal(8, 8), v=3 * normal(8, 8))
+    part = part_of(quantized(model, "dynamic"))
+    assert len(part.layers) - len(set(part.specs)) == 2
+    assert_near(in_numpy, part)
 
 
 def test_the_runtimes_fused_products(build):

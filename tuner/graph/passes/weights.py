@@ -33,7 +33,7 @@ def folded(
 ) -> tuple[list[Stage], dict[str, Array]]:
     """The folded stages and their constants, each laid out in the order of its reader's axes."""
     folder = _Folder(constants, group)
-    stages = [*group]
+    stages = [*map(folder.with_loaded_factor, group)]
     if is_quantized(group):
         shortened = Requantizer(constants, _sums_of_bytes(group)).shortened
         stages = [replace(stage, value=shortened(stage.value)) for stage in stages]
@@ -132,6 +132,17 @@ class _Folder:
         plain = rewrite(epilogue.value, lambda node: own[0] if node == uses[0] else node)
         value = apply("mul", data, apply("mul", weights, scale))
         return replace(product, value=value), replace(epilogue, value=plain)
+
+    def with_loaded_factor(self, stage: Stage) -> Stage:
+        """The stage with its factor in an array, if it only scales one number.
+
+        A dynamically quantized network has such a stage for each product. They are then one task.
+        """
+        match stage.value:
+            case Apply("mul", (Load() as x, Const(number) as factor)) if not names(x):
+                self.arrays[name := f".factor{len(self.arrays)}"] = np.array(number, x.dtype.numpy)
+                return replace(stage, value=apply("mul", x, Stage.of(name, (), factor).write))
+        return stage
 
     def hoisted(self, value: Value, stage: Stage) -> Value:
         """The value, with each largest constant part as a number or a load of a new array."""
