@@ -46,7 +46,7 @@ class OnnxOriginal:
         with naming_a_full_disk():
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
         dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
-        for variant in (variants.keeping_nans, variants.unsaturated, variants.rounding):
+        for variant in variants.FOR_THE_CHECK:
             model = variant(model, dtypes)
         self._checked = model
         # From this opset on, ONNX Runtime has only a formula for it that overflows.

@@ -45,12 +45,18 @@ from tuner.importers.onnx.operators import (
     shapes,
     windows,
 )
+from tuner.importers.onnx.operators.runtime import blocks, transformers
 from tuner.importers.onnx.refusals import Refusal, Unread, is_random, reason_for
 
 _READERS = ChainMap(
     *(m.READERS for m in (elementwise, lookups, products, quantized, reductions)),
     *(m.READERS for m in (resize, sampling, sequences, shapes, windows)),
 )
+# The operators that have no schema here, by domain and name.
+_OTHERS = {
+    ("com.microsoft", name): reader
+    for name, reader in ChainMap(quantized.OTHERS, blocks.READERS, transformers.READERS).items()
+} | {("", "SimplifiedLayerNormalization"): transformers.rms_norm}
 # Exporters repeat small constants, and nodes on equal ones are to be known as equal.
 _MAX_SHARED_SIZE = 16
 _MAX_DEPTH = 50
@@ -162,7 +168,7 @@ class _OnnxReader:
     def _is_known(self, node: onnx.NodeProto, scope: _Scope) -> bool:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return True
-        if (node.domain, node.op_type) in quantized.OTHERS:
+        if (node.domain, node.op_type) in _OTHERS:
             return True
         schema = schema_of(node, scope.opset)
         return schema is not None and (node.op_type in _READERS or _expands(schema))
@@ -199,12 +205,12 @@ class _OnnxReader:
             return [self._constant(definitions.constant_of(node.attribute[0]))]
         if not (self._is_known(node, scope) or (schema and node.op_type == "If")):
             raise UnsupportedError(reason_for(node, scope.opset))
+        if node.op_type == "GatherBlockQuantized":
+            inputs = [*map(self._in_bytes, inputs)]
         for value in (value for value in inputs if isinstance(value, np.ndarray)):
             checked_dtype("string" if value.dtype.kind == "O" else value.dtype.name)
         if not schema:
-            given = {attribute.name: plain(attribute) for attribute in node.attribute}
-            call = OnnxNode(self._builder, 1, inputs, given, 1)
-            return [quantized.OTHERS[node.domain, node.op_type](call).stored]
+            return self._other(node, inputs)
         defaults = definitions.defaults_of(schema)
         attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
         named = {name: plain(attribute) for name, attribute in attributes.items()}
@@ -227,6 +233,19 @@ class _OnnxReader:
             raise UnsupportedError(f"only {len(results)} of its outputs can be computed")
         typed = zip(results, definitions.result_dtypes(schema, inputs, count), strict=False)
         return [x.cast(dtype or x.dtype).stored if isinstance(x, Term) else x for x, dtype in typed]
+
+    def _in_bytes(self, value: Value) -> Value:
+        is_narrow = isinstance(value, np.ndarray) and value.dtype.name in ("int4", "uint4")
+        return self._constant(value.astype(np.int8)) if is_narrow else value
+
+    def _other(self, node: onnx.NodeProto, inputs: list[Value]) -> Sequence[Value]:
+        named = {attribute.name: plain(attribute) for attribute in node.attribute}
+        call = OnnxNode(self._builder, 1, inputs, named, len(node.output))
+        given = _OTHERS[node.domain, node.op_type](call)
+        results = dict(enumerate(given if isinstance(given, list) else [given]))
+        for at in (at for at, name in enumerate(node.output) if name and not results.get(at)):
+            raise UnsupportedError(f"its output {at} cannot be computed")
+        return [results[at].stored if name else None for at, name in enumerate(node.output)]
 
     def _call(
         self,

@@ -84,6 +84,16 @@ def rounding(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelP
     return copy
 
 
+def in_full_precision(model: onnx.ModelProto, _: Mapping[str, DType]) -> onnx.ModelProto:
+    """A copy of the model in which no product with narrow weights quantizes its inputs."""
+    if not any(node.op_type == "MatMulNBits" for node in model.graph.node):
+        return model
+    for node in (copy := _copy(model)).graph.node:
+        for attribute in (each for each in node.attribute if each.name == "accuracy_level"):
+            attribute.i = 1
+    return copy
+
+
 def unsaturated(model: onnx.ModelProto, dtypes: Mapping[str, DType]) -> onnx.ModelProto:
     """A copy of the model in which unsigned bytes are multiplied only by unsigned ones.
 
@@ -166,3 +176,7 @@ def _corrected(node: onnx.NodeProto, dtype: DType) -> list[onnx.NodeProto]:
     add("Add", again(node.input[0], *node.output[1:]), term)
     nodes[-1].output[0] = y
     return nodes
+
+
+# What makes ONNX Runtime give the results that the operators' definitions say.
+FOR_THE_CHECK = (keeping_nans, unsaturated, in_full_precision, rounding)

@@ -174,5 +174,5 @@ _OF_THE_RUNTIME: dict[str, Reader] = {
     "QLinearSoftmax": _softmax,
     "QLinearWhere": lambda n: _result(n, where(n.x, _real(n, 1), _real(n, 4)), 7, 1),
 }
-# The operators of other domains, by domain and name.
-OTHERS = {("com.microsoft", name): partial(_with_defaults, name) for name in _OF_THE_RUNTIME}
+# The operators of ONNX Runtime's domain.
+OTHERS: dict[str, Reader] = {name: partial(_with_defaults, name) for name in _OF_THE_RUNTIME}
