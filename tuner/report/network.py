@@ -65,7 +65,7 @@ def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) ->
         ("time", f"{speed(outcome.latency_us or 0, flops)}, measured{at_sizes(result.point)}"),
         *more,
         ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
-        *listed("precision", _precision(result)),
+        *listed("types", _precision(result)),
         ("memory", f"{peak} of activations and scratch, {weights} of weights"),
         *listed("passes", [*map(_passes, result.arranged)]),
         ("search", f"{work(result.effort)}, in {seconds:.1f} s; {result.stopped}"),

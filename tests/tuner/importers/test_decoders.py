@@ -127,6 +127,7 @@ def test_lookups_of_weights_in_blocks(dtype, bits, has_zeros):
     weights = {"table": numbers(9, 64), "zeros": numbers(9, 4), "scales": (9, 4)}
     path = file_of(f"(int64[2,3] ids) => (float[] y) {{ {node} }}", **weights)
     assert_same(path, at0=np.array([[0, 8, 3], [-1, 2, 2]]))
+    assert not part_of(path).is_quantized
 
 
 @pytest.mark.parametrize(

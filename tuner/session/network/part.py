@@ -13,9 +13,10 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, nominal
+from nltsp.ir.values.queries import walk
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.ranges import NO_RANGES, Ranges
-from nltsp.schedule.patterns import is_quantized
+from nltsp.schedule.patterns import clamped, is_quantized
 from tuner.artifacts.manifest import digest
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layers import Layer, layers_of
@@ -128,9 +129,14 @@ class Subgraph:
 
     @cached_property
     def is_quantized(self) -> bool:
-        """Whether any layer converts between bytes and floats."""
+        """Whether any layer rounds floats to bytes."""
         algorithms = {layer.task.spec: layer.task.algorithm for layer in self.layers}.values()
-        return any(isinstance(each, Algorithm) and is_quantized(each.stages) for each in algorithms)
+        return any(
+            is_quantized(each.stages)
+            and any(clamped(x) for s in each.stages for x in walk(s.value))
+            for each in algorithms
+            if isinstance(each, Algorithm)
+        )
 
     @property
     def error_limit(self) -> float:
