@@ -95,6 +95,12 @@ def test_keys_are_equal_just_where_trees_are(spec, rng):
     assert_keys_tell_trees_apart(random_candidates(space_of(spec), rng, 150))
 
 
+def test_keys_tell_narrow_weights_from_widened_ones():
+    defaults = [sketch.default for sketch in space_of("matmul:m=4,n=16,k=8,dtype=float16").sketches]
+    assert {"floats", "floats_wide"} <= {each.sketch.family for each in defaults}
+    assert_keys_tell_trees_apart(defaults)
+
+
 def test_keys_tell_a_local_buffer_from_a_global_one():
     space = space_of("conv2d:h=7,w=3,ci=16,co=16,pad=0")
     assert_keys_tell_trees_apart(random_candidates(space, np.random.default_rng(0), 150))

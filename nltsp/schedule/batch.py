@@ -83,7 +83,7 @@ class TreeBatch:
         for values in self.options.values():
             key = key * multiplier + values + 1
         for batch in self.statements:
-            names = " ".join(a.buffer + a.scope for a in batch.template.accesses)
+            names = " ".join(a.buffer + a.dtype + a.scope for a in batch.template.accesses)
             key = (
                 key * multiplier + zlib.crc32(names.encode()) + batch.guarded + 2 * batch.prefetches
             )
