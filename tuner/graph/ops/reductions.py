@@ -134,6 +134,12 @@ def normalised(x: Term, axes: Iterable[int], epsilon: float) -> tuple[Term, Term
     return (x.wide - centre) * factor, centre, factor
 
 
+def by_rms(x: Term, axes: Iterable[int], epsilon: float) -> Term:
+    """The tensor scaled to a root mean square of 1."""
+    x = x.wide
+    return x * mapped("rsqrt", mean(x * x, axes, keep=True) + epsilon).stored
+
+
 def peak(x: Term, axes: Iterable[int], combine: str = "max", keep: bool = False) -> Term:
     """The maximum or the minimum."""
     return reduce(x.wide, axes, combine, keep)

@@ -6,7 +6,7 @@ from functools import partial
 from nltsp.ir.dtype import DType
 from tuner.graph.ops import lookups, reductions, shapes
 from tuner.graph.ops.arithmetic import absolute, power, quotient
-from tuner.graph.ops.reductions import mean, moments, normalised, peak, peak_index, total
+from tuner.graph.ops.reductions import by_rms, mean, moments, normalised, peak, peak_index, total
 from tuner.graph.ops.shapes import along, axis_of, reshape
 from tuner.graph.ops.term import Term, counting, mapped, where
 from tuner.graph.ops.windows import Window
@@ -110,9 +110,8 @@ def _layer_norm(node: OnnxNode) -> list[Term]:
 
 
 def _rms_norm(node: OnnxNode) -> Term:
-    x = node.x.wide
-    squares = mean(x * x, range(node.axis, x.rank), keep=True)
-    return _affine(x * mapped("rsqrt", squares + node["epsilon"]).stored, node, lambda t: t)
+    x = by_rms(node.x, range(node.axis, node.x.rank), node["epsilon"])
+    return _affine(x, node, lambda t: t)
 
 
 def _instance_norm(node: OnnxNode) -> Term:

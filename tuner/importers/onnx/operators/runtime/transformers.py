@@ -7,7 +7,7 @@ from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.lookups import take
 from tuner.graph.ops.products import matmul
-from tuner.graph.ops.reductions import mean, normalised, require, softmax
+from tuner.graph.ops.reductions import by_rms, normalised, require, softmax
 from tuner.graph.ops.shapes import (
     axis_of,
     concat,
@@ -25,18 +25,14 @@ from tuner.importers.onnx.operators.runtime.limits import knowing
 _TURNED = (0, 2, 1, 3)
 
 
-def _by_rms(x: Term, axis: int, epsilon: float) -> Term:
-    squares = mean(x.wide * x.wide, range(axis_of(x, axis), x.rank), keep=True)
-    return x.wide * mapped("rsqrt", squares + epsilon).stored
-
-
 def _plus(x: Term, other: Term | None) -> Term:
     return x.wide + other.wide if other else x.wide
 
 
 def rms_norm(node: OnnxNode) -> Term:
     knowing(node, "axis epsilon stash_type", range(2))
-    y = _by_rms(node.x, node.get("axis", -1), node.get("epsilon", 1e-5)) * node.tensor(1).wide
+    axes = range(axis_of(node.x, node.get("axis", -1)), node.x.rank)
+    y = by_rms(node.x, axes, node.get("epsilon", 1e-5)) * node.tensor(1).wide
     return y.cast(node.tensor(1).dtype)
 
 
@@ -45,9 +41,8 @@ def _skip_norm(centres: bool, node: OnnxNode) -> list[Value]:
     knowing(node, "epsilon", range(5))
     epsilon, bias = node.get("epsilon", 1e-12), node.optional(4 if centres else 3)
     x = _plus(_plus(node.x, node.tensor(1)), bias).stored
-    y = (normalised(x, [-1], epsilon)[0] if centres else _by_rms(x, -1, epsilon)) * node.tensor(
-        2
-    ).wide
+    y = normalised(x, [-1], epsilon)[0] if centres else by_rms(x, [-1], epsilon)
+    y = y * node.tensor(2).wide
     y = _plus(y, node.optional(3)) if centres else y
     return [y.cast(node.x.dtype), None, None, x.cast(node.x.dtype)]
 
