@@ -8,6 +8,7 @@ second. Pages that they share count once for each of them.
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -57,6 +58,15 @@ def run_command(spec: str, seconds: float, out: Path, *options: str) -> CommandR
             with contextlib.suppress(subprocess.TimeoutExpired):
                 output, _ = run.communicate(timeout=0.5)
     return CommandRun(start, time.time() - start, json.loads(output)["trials"], peak)
+
+
+def kept_run(spec: str, seconds: float, out: Path, *options: str) -> Path:
+    """The folder of a tuned network. One that is there already is used again."""
+    if not (out / "network.json").exists():
+        shutil.rmtree(out, ignore_errors=True)
+        run = run_command(spec, seconds, out, *options)
+        print(f"\n{out.name}: {run.trials} trials in {run.wall_s:.0f} s")
+    return out
 
 
 def tune(spec: str, seconds: float, out: Path) -> None:

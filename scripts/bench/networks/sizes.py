@@ -9,7 +9,6 @@ torch.compile. It needs the extra `bench`, and Hugging Face's hub. It takes abou
 Tunings that are in `--keep` already are used again.
 """
 
-import argparse
 import json
 import shutil
 from collections.abc import Callable, Sequence
@@ -33,7 +32,8 @@ from measure.cpu.memory import fenced
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.terminal import new_parser
-from scripts.bench.command import run_command
+from scripts.bench.command import kept_run
+from scripts.bench.networks.arguments import parsed
 from scripts.bench.networks.peers import PEERS, started
 from scripts.bench.networks.zoo import example
 from scripts.bench.tables import header, row
@@ -106,11 +106,7 @@ def ranged_file(name: str, folder: Path) -> Path:
 
 def _tuned(path: Path, seconds: float, sizes: Sizes | None = None) -> Path:
     out = path.with_name(f"{path.stem}-{_label(sizes) if sizes else 'range'}-{seconds:g}s")
-    if not (out / "network.json").exists():
-        shutil.rmtree(out, ignore_errors=True)
-        run = run_command(str(path), seconds, out, "--input-shape", CASES[path.stem].shape(sizes))
-        print(f"\n{out.name}: {run.trials} trials in {run.wall_s:.0f} s")
-    return out
+    return kept_run(str(path), seconds, out, "--input-shape", CASES[path.stem].shape(sizes))
 
 
 def _label(sizes: Sizes) -> str:
@@ -221,20 +217,9 @@ def _generate(folder: Path, seconds: float) -> None:
 _PARTS = {"speed": _speed, "alone": _alone, "right": _right, "memory": _memory}
 
 
-def _arguments() -> argparse.Namespace:
-    parser, every = new_parser("scripts.bench.networks.sizes", __doc__), [*_PARTS, "generate"]
-    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=", ".join(CASES))
-    parser.add_argument("--time", type=float, default=300)
-    parser.add_argument("--parts", type=lambda text: text.split(","), default=every)
-    parser.add_argument("--keep", type=Path, default=Path("runs/sizes"), metavar="DIR")
-    arguments = parser.parse_args()
-    if unknown := ({*arguments.networks} - {*CASES}) | ({*arguments.parts} - {*every}):
-        parser.error(f"there is no {unknown.pop()}. Choose from {', '.join([*CASES, *every])}.")
-    return arguments
-
-
 def main() -> None:
-    arguments = _arguments()
+    parser = new_parser("scripts.bench.networks.sizes", __doc__)
+    arguments = parsed(parser, [*CASES], [*_PARTS, "generate"], Path("runs/sizes"))
     for part in (part for part in _PARTS if part in arguments.parts):
         for name in arguments.networks or (["minilm"] if part == "memory" else CASES):
             _PARTS[part](ranged_file(name, arguments.keep.absolute()), arguments.time)

@@ -9,8 +9,6 @@ oneDNN, after a tenth of the time each. It needs the extra `bench`, and Hugging 
 about 70 minutes. Tunings that are in `--keep` already are used again.
 """
 
-import argparse
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -21,7 +19,8 @@ from nltsp.cpus import available_cpus
 from nltsp.records.log import RecordLog
 from nltsp.runtime.arrays import Array
 from nltsp.terminal import new_parser
-from scripts.bench.command import run_command
+from scripts.bench.command import kept_run
+from scripts.bench.networks.arguments import parsed
 from scripts.bench.networks.peers import AS_IT_COMES, PEERS, Runtimes, started
 from scripts.bench.networks.sizes import CASES
 from scripts.bench.networks.zoo import onnx_file
@@ -39,15 +38,6 @@ _NETWORKS = {
 }
 _SIZES = [(1, 8), (1, 13), (1, 37), (1, 64), (1, 128), (1, 384), (3, 77), (8, 64), (16, 150)]
 Inputs = Sequence[Array]
-
-
-def _tuned(path: Path, label: str, seconds: float, *options: str) -> Path:
-    out = path.with_name(f"{label}-{seconds:g}s")
-    if not (out / "network.json").exists():
-        shutil.rmtree(out, ignore_errors=True)
-        run = run_command(str(path), seconds, out, *options)
-        print(f"\n{out.name}: {run.trials} trials in {run.wall_s:.0f} s")
-    return out
 
 
 def _speed(name: str, runtimes: Runtimes, timed: Sequence[Inputs]) -> None:
@@ -102,28 +92,17 @@ def _network(part: str, name: str, folder: Path, seconds: float) -> None:
         path = files.static(name, folder)[1]
     elif part == "bfloat16":
         options = ["--precision", part]
-    out = _tuned(path, f"{name}-{part}", seconds, *options)
+    out = kept_run(str(path), seconds, path.with_name(f"{name}-{part}-{seconds:g}s"), *options)
     with started({_OURS: out} | {peer: peer for peer in (PEERS[0], AS_IT_COMES)}, path) as runtimes:
         _speed(f"{name}, {part}", runtimes, timed)
         _accuracy(plain, runtimes, real)
     _kernels(out)
 
 
-def _arguments() -> argparse.Namespace:
-    parser, parts = new_parser("scripts.bench.precision", __doc__), [*_NETWORKS, "operators"]
-    names = [*dict.fromkeys(name for each in _NETWORKS.values() for name in each)]
-    parser.add_argument("networks", nargs="*", metavar="NETWORK", help=", ".join(names))
-    parser.add_argument("--time", type=float, default=300)
-    parser.add_argument("--parts", type=lambda text: text.split(","), default=parts)
-    parser.add_argument("--keep", type=Path, default=Path("runs/precision"), metavar="DIR")
-    arguments = parser.parse_args()
-    if unknown := ({*arguments.networks} - {*names}) | ({*arguments.parts} - {*parts}):
-        parser.error(f"there is no {unknown.pop()}. Choose from {', '.join([*names, *parts])}.")
-    return arguments
-
-
 def main() -> None:
-    arguments = _arguments()
+    parser = new_parser("scripts.bench.precision", __doc__)
+    names = [*dict.fromkeys(name for each in _NETWORKS.values() for name in each)]
+    arguments = parsed(parser, names, [*_NETWORKS, "operators"], Path("runs/precision"))
     for part in (part for part in _NETWORKS if part in arguments.parts):
         for name in (n for n in _NETWORKS[part] if n in (arguments.networks or [n])):
             _network(part, name, arguments.keep.absolute(), arguments.time)
