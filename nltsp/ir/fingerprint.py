@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from nltsp.ir.algorithm import Axis, Reducer, Stage
 from nltsp.ir.index import Factor, Index
-from nltsp.ir.nest import Nest, Node, Store, When
+from nltsp.ir.nest import Nest, Node, Store, Until
 from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import (
     Apply,
@@ -75,8 +75,8 @@ def _node(node: Node) -> object:
         plain = ["store", *values, _indices(node.guards), node.combine, ahead]
         return [*plain, node.intrinsic] if node.intrinsic else plain
     head = [node.kind.value, node.var, _index(node.extent), node.binding]
-    if isinstance(node, When):
-        head.append(_value(node.condition))
+    if isinstance(node, Until):
+        head.append(_value(node.stop))
     return [*head, [*map(_node, node.body)]]
 
 

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from nltsp.ir.index import Index
 from nltsp.ir.sizes import Point, is_sure, marked
-from nltsp.ir.values.nodes import Buffer, Load, Select, Value, apply
+from nltsp.ir.values.nodes import Buffer, IndexValue, Load, Select, Value, apply
 from nltsp.ir.values.queries import accesses, loads, non_address_indices
 from nltsp.ir.values.rewriting import rewrite, substitute, substitute_all, substitute_load
 
@@ -97,10 +97,14 @@ class For:
 
 
 @dataclass(frozen=True)
-class When(For):
-    """A top-level loop of one iteration, which runs only if `condition` holds. For the CPU."""
+class Until(For):
+    """A serial loop that ends early, after `stop` iterations, or at once if that is not positive.
 
-    condition: Value = field(kw_only=True)
+    `stop` is an int64 that may depend on outer loops and on data. A loop tree has the whole
+    `extent`. With an extent of 1 the loop is a condition. Only the CPU runs such loops.
+    """
+
+    stop: Value = field(kw_only=True)
 
 
 Node = For | Store
@@ -149,9 +153,14 @@ def at_sizes(nodes: tuple[Node, ...], point: Point) -> tuple[Node, ...]:
     return tuple(
         node.substitute(values)
         if isinstance(node, Store)
-        else replace(node, extent=node.extent.substitute(values), body=at_sizes(node.body, point))
+        else replace(_substituted(node, values), body=at_sizes(node.body, point))
         for node in nodes
     )
+
+
+def _substituted(loop: For, values: dict[str, Index]) -> For:
+    loop = replace(loop, stop=substitute(loop.stop, values)) if isinstance(loop, Until) else loop
+    return replace(loop, extent=loop.extent.substitute(values))
 
 
 def stores(nodes: tuple[Node, ...]) -> Iterator[tuple[tuple[For, ...], Store]]:
@@ -173,13 +182,18 @@ def indices_in(nodes: tuple[Node, ...]) -> Iterator[Index]:
             yield from (*node.guards, *non_address_indices(node.value))
         else:
             yield node.extent
+            if isinstance(node, Until):
+                yield from (i for x in loads(node.stop) for i in (*x.buffer.shape, *x.index))
+                yield from non_address_indices(node.stop)
             yield from indices_in(node.body)
 
 
 def touched(nodes: tuple[Node, ...]) -> dict[str, Buffer]:
     """The buffers read or written, in the order of their first use."""
-    used = [load for _, store in stores(nodes) for load in (*accesses(store.value), *store.writes)]
-    used += [load for node in nodes if isinstance(node, When) for load in loads(node.condition)]
+    found = [*stores(nodes)]
+    used = [load for _, store in found for load in (*accesses(store.value), *store.writes)]
+    stops = dict.fromkeys(f.stop for path, _ in found for f in path if isinstance(f, Until))
+    used += [load for stop in stops for load in loads(stop)]
     return {load.buffer.name: load.buffer for load in used}
 
 
@@ -233,9 +247,18 @@ def _fill(
             store = node.substitute(values)
             value, guards = rewrite(store.value, prune), may_fail(store.guards, extents)
             filled.append(replace(store, value=value, guards=guards))
-        elif (extent := node.extent.substitute(values)) == Index.of(1):
+            continue
+        loop = _substituted(node, values)
+        if isinstance(loop, Until) and _never_stops(loop, extents):
+            loop = For(loop.var, loop.extent)
+        if loop.extent == Index.of(1) and not isinstance(loop, Until):
             filled += _fill(node.body, values | {node.var: Index()}, extents)
         else:
-            body = _fill(node.body, values, extents | {node.var: extent})
-            filled.append(replace(node, extent=extent, body=body))
+            body = _fill(node.body, values, extents | {node.var: loop.extent})
+            filled.append(replace(loop, body=body))
     return tuple(filled)
+
+
+def _never_stops(loop: Until, extents: Mapping[str, Index]) -> bool:
+    stop = loop.stop
+    return isinstance(stop, IndexValue) and not may_fail((stop.index - loop.extent,), extents)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nltsp.ir.algorithm import Algorithm, Reducer, Stage
 from nltsp.ir.index import SIZE_MARK, Index
-from nltsp.ir.nest import Nest, Node, Store, When
+from nltsp.ir.nest import Nest, Node, Store, Until
 from nltsp.ir.operators import COMBINERS, OPERATIONS, TypeRule
 from nltsp.ir.values.nodes import (
     Apply,
@@ -82,9 +82,10 @@ def nest_faults(nest: Nest, holes: Iterable[str] = ()) -> Iterator[str]:
                 yield from _read_faults(node.value, written) if node.combine else ()
                 written.update((write.buffer.name, write.buffer) for write in node.writes)
                 continue
-            if isinstance(node, When):
-                yield from value_faults(node.condition)
-                yield from _read_faults(node.condition, written)
+            if isinstance(node, Until):
+                yield from value_faults(node.stop)
+                yield from _read_faults(node.stop, written)
+                yield from _unbound(names(node.stop), bound)
             if node.var in bound:
                 yield f"the loop {node.var} hides another loop or a hole"
             yield from _unbound(node.extent.names, bound)

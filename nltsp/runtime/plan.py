@@ -79,6 +79,18 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """An input that is the start of an output, along an `axis` of tokens.
+
+    Calls see the `present` with that axis first, and find the `past` in it already.
+    """
+
+    past: str
+    present: str
+    axis: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """The dense arrays of a program, each with a unique name, and the `calls` of one run.
 
@@ -102,6 +114,7 @@ class Plan:
     checks: tuple[Check, ...] = ()
     stack_bytes: int = 0
     ranges: Ranges = NO_RANGES
+    caches: tuple[Cache, ...] = ()
 
     @property
     def arrays(self) -> tuple[Tensor, ...]:
@@ -111,6 +124,10 @@ class Plan:
     def own(self) -> tuple[Tensor, ...]:
         """The weights and the scratch, which the runtime allocates and the user never sees."""
         return self.weights + self.scratch
+
+    def without_caches(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        names = {name for cache in self.caches for name in (cache.past, cache.present)}
+        return [tensor for tensor in tensors if tensor.name not in names]
 
     def at(self, point: Point) -> Plan:
         """The plan with these sizes filled in, and only the calls that are made at them."""

@@ -24,6 +24,9 @@ class Intrinsic:
     `rows` is the type of the operand that all lanes share, and `columns` that of the other.
     `llvm` names LLVM's function. Unless that `accumulates`, an addition follows it.
     With `halves`, that function first sums pairs into 16 bits, and so it needs small weights.
+    Its two steps may be statements of their own, so that many pairs are summed in 16 bits:
+    `pairs[lane, k // 2] += rows[k] * columns[lane, k]`, and `sums[lane] += pairs[lane, k]`.
+    An instruction for bytes of unlike signs takes them either way round.
     """
 
     name: str

@@ -210,6 +210,8 @@ def _digest(library: bytes, plan: StoredPlan) -> str:
     if plan.ranges:
         numbers += [[[step.sizes, step.when] for step in plan.steps], plan.stack_bytes]
         numbers += [encode(plan.ranges), [[r.margin, r.is_exact] for r in plan.requirements]]
+    if plan.caches:
+        numbers.append(encode(plan.caches))
     return digest(library + json.dumps(numbers).encode())
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nltsp.runtime.cpu.linking import RUN
-from nltsp.runtime.plan import Call, Check, Place, Plan, block
+from nltsp.runtime.plan import Cache, Call, Check, Place, Plan, block
 from nltsp.runtime.ranges import Range
 from nltsp.runtime.stored import SizeReader, SizeWriter, Stored, StoredRequirement, StoredTensor
 
@@ -33,6 +33,7 @@ class StoredPlan:
     stack_bytes: Stored = 0
     ranges: tuple[Range, ...] = ()
     requirements: tuple[StoredRequirement, ...] = ()
+    caches: tuple[Cache, ...] = ()
 
     @staticmethod
     def of(plan: Plan) -> StoredPlan:
@@ -56,6 +57,7 @@ class StoredPlan:
             write.one(plan.stack_bytes),
             plan.ranges.each,
             write.requirements,
+            plan.caches,
         )
 
     def plan(self, weights_bytes: int) -> Plan:
@@ -84,4 +86,5 @@ class StoredPlan:
             ),
             stack_bytes=read.one(self.stack_bytes),
             ranges=read.ranges,
+            caches=self.caches,
         )

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -68,7 +69,7 @@ class GraphBuilder:
         self._numbers = count()
         self._inputs, self.nodes = list[Buffer](), list[Node]()
         self._labels, self._checks = dict[str, str](), dict[str, str]()
-        self._dequantized = Dequantized(self)
+        self._dequantized, self._computed = Dequantized(self), dict[Stage, Buffer]()
 
     def name(self) -> str:
         """A name for a new buffer."""
@@ -84,6 +85,13 @@ class GraphBuilder:
         dtype = checked_dtype(array.dtype.name)
         self.constants[name := self.name()] = np.require(array, requirements="C")
         return Buffer.of(name, dtype, *array.shape)
+
+    def computed(self, stage: Stage) -> Buffer:
+        """The buffer of an earlier stage that computes the same, or else that of this one."""
+        nameless = replace(stage, write=replace(stage.buffer, name="").at())
+        if nameless not in self._computed:
+            (self._computed[nameless],) = self.add(stage)
+        return self._computed[nameless]
 
     def add(self, node: Node) -> tuple[Buffer, ...]:
         """Add a node, in integers if it reads quantized tensors. Returns the buffers it writes."""
@@ -179,6 +187,8 @@ class GraphBuilder:
 
         `fault` says what the operator got.
         """
+        if flag.name in self._checks:
+            return
         if flag.name not in self.constants:
             # A plan knows its checks by their messages, so no two may be the same.
             message = f"{self.label!r:.200} got {fault}"

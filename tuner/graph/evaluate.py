@@ -32,6 +32,7 @@ from nltsp.ir.values.nodes import (
 from nltsp.ir.values.queries import fold, names
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
+from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.views import shape_of
 
 # Arithmetic is fastest on arrays that stay in the caches, and BLAS on large ones.
@@ -134,7 +135,7 @@ def _from_the_start(rows: Array, count: int) -> Array:
 def _chunks(stage: Stage) -> Iterator[dict[str, range]]:
     """The ranges of all axes, with the stage's own cut so that no array is very large."""
     ranges = _ranges(stage.axes + stage.reduce)
-    operands = factors(stage) if _is_product(stage) else ()
+    operands = _multiplied(stage)
     largest = max(map(names, operands or [stage.value]), key=lambda used: _points(used, ranges))
     along = [axis for axis in stage.axes if axis.name in largest]
     if operands:
@@ -149,10 +150,11 @@ def _chunks(stage: Stage) -> Iterator[dict[str, range]]:
     return (ranges | dict(zip(cuts, each, strict=True)) for each in product(*cuts.values()))
 
 
-def _is_product(stage: Stage) -> bool:
-    """Whether `einsum` can compute the stage."""
+def _multiplied(stage: Stage) -> tuple[Value, ...]:
+    """The two operands from which `einsum` can compute the stage, or () if it cannot."""
     covers = names(stage.value) >= {axis.name for axis in stage.reduce}
-    return bool(factors(stage)) and covers and not stage.guards
+    is_product = factors(stage) or weights_in_blocks(stage)
+    return stage.value.operands if is_product and covers and not stage.guards else ()
 
 
 def _ranges(axes: Sequence[Axis]) -> dict[str, range]:
@@ -182,12 +184,12 @@ class _Grid:
 
     def reduced(self, stage: Stage) -> list[Array]:
         every, kept = range(len(self._shape)), len(stage.axes)
-        if _is_product(stage):
-            arrays = [self.values(operand)[0] for operand in factors(stage)]
+        if operands := _multiplied(stage):
+            arrays = [self.values(operand)[0] for operand in operands]
             labels = [[at for at in every if array.shape[at] != 1] for array in arrays]
             left = [at for at in range(kept) if at in labels[0] + labels[1]]
             (a, b), (i, j) = map(np.squeeze, arrays), labels
-            if a.dtype.kind == "i" and all(uncast(x).dtype.is_byte for x in factors(stage)):
+            if a.dtype.kind == "i" and all(uncast(x).dtype.is_byte for x in operands):
                 # numpy multiplies only floats fast, and float64 holds any such sum.
                 wide = np.einsum(a.astype(float), i, b.astype(float), j, left, optimize=True)
                 total = wide.astype(np.int64).astype(a.dtype)

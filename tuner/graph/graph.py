@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nltsp.ir.algorithm import Stage
+from nltsp.ir.sizes import size_of
 from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
+from nltsp.runtime.plan import Cache
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.workloads.workload import Irregular
 
@@ -50,10 +52,11 @@ class Graph:
 
     `labels` has the user's name for a buffer.
     Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
-    Unless it `fuses_lookups`, each lookup is a layer by itself, so that a target which has no
-    kernel for it still gets one for each of its neighbours.
+    Unless it `fuses_freely`, each lookup is a layer by itself, and attention is several. So a
+    target which has no kernel for a part still gets one for each of its neighbours.
     If it `finds_small`, its layers say which of their weights no two products can saturate with.
     `ranges` has the dimensions that any extent may depend on.
+    The stage of one of the `caches` has only its new tokens, and readers see them after the past.
     """
 
     inputs: tuple[Buffer, ...]
@@ -62,9 +65,10 @@ class Graph:
     constants: Mapping[str, Array]
     labels: Mapping[str, str]
     checks: Mapping[str, str]
-    fuses_lookups: bool = True
+    fuses_freely: bool = True
     ranges: Ranges = NO_RANGES
     finds_small: bool = False
+    caches: tuple[Cache, ...] = ()
 
     @property
     def results(self) -> frozenset[str]:
@@ -76,8 +80,13 @@ class Graph:
         found = set(self.results)
         for stage in self.nodes:
             if isinstance(stage, Stage) and stage.tables:
-                found |= stage.tables if self.fuses_lookups else {stage.name, *stage.reads}
+                found |= stage.tables if self.fuses_freely else {stage.name, *stage.reads}
         return frozenset(found)
+
+    def past_bytes(self, name: str) -> int:
+        """How much of a buffer is filled before a call. It is 0 unless the buffer is a cache."""
+        pasts = {cache.past for cache in self.caches if cache.present == name}
+        return sum(size_of(past.size_bytes) for past in self.inputs if past.name in pasts)
 
     def label(self, name: str) -> str:
         """The user's name for a buffer. One that was derived from `t1` is named `t1.something`."""

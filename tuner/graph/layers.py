@@ -16,6 +16,7 @@ from nltsp.ir.values.nodes import Apply, Buffer, Load
 from nltsp.ir.values.queries import loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.schedule.patterns import factors, is_padded, is_quantized, operations
+from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.passes.fusion import Group, groups_of, is_heavy
 from tuner.graph.passes.sequence import after_passes
@@ -111,7 +112,8 @@ def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
     buffers["y"] = group[-1].name
     # Noise for scales would saturate every result, and so hide any fault.
     task = task_of(algorithm, weights if is_quantized(stages) or algorithm.small else {})
-    return Layer(graph.label(main.name), task, buffers, weights, sizes=sizes)
+    offsets = {"y": past_bytes} if (past_bytes := graph.past_bytes(group[-1].name)) else {}
+    return Layer(graph.label(main.name), task, buffers, weights, offsets, sizes)
 
 
 def with_own_dimensions(algorithm: Algorithm) -> tuple[Algorithm, Point]:
@@ -136,7 +138,7 @@ def _role(stage: Stage) -> str:
     if not is_heavy(stage):
         return "reduce"
     if not factors(stage):
-        return "pool"
+        return "matmul" if weights_in_blocks(stage) else "pool"
     left, right = map(names, factors(stage))
     slides = any(len(index.names) > 1 for load in loads(stage.value) for index in load.index)
     if len(stage.reduce) == 1 and not (
@@ -170,6 +172,7 @@ def task_of(algorithm: Algorithm, weights: Mapping[str, Array] = _NOISE) -> Work
     sizes = ",".join(f"{axis.name}={axis.extent}" for axis in main.axes + main.reduce)
     identity = fingerprint.of_stages(algorithm.inputs, stages)
     role = MOVE if algorithm.name == MOVE else _role(main)
+    role = "attention" if sum(map(is_heavy, stages)) > 1 else role
     spec = f"layer.{role}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
     spec += ",weights=small" if algorithm.small else ""
     shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))

@@ -191,7 +191,9 @@ def undivided(stage: Stage) -> Stage:
     """
     if is_affine(stage.value):
         return stage
-    divisors = dict(pair for load in loads(stage.value) for i in load.index for pair in _divided(i))
+    divisors = dict(
+        pair for load in loads(stage.value) for i in load.index for pair in divisions(i)
+    )
     axes, values = list[Axis](), dict[str, Index]()
     for axis in stage.axes:
         size = divisors.get(axis.var, 1)
@@ -204,9 +206,10 @@ def undivided(stage: Stage) -> Stage:
     return split if is_affine(split.value) else stage
 
 
-def _divided(index: Index) -> Iterator[tuple[Index, int]]:
+def divisions(index: Index) -> Iterator[tuple[Index, int]]:
+    """The dividend and the divisor of each quotient and remainder, the innermost first."""
     for call in (f for monomial, _ in index.terms for f in monomial if isinstance(f, IndexCall)):
-        yield from _divided(call.left)
+        yield from divisions(call.left)
         if call.op != "min":
             yield call.left, size_of(call.right)
 

@@ -11,13 +11,21 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, dimension, varies
 from nltsp.runtime.ranges import Range, Ranges
 from tuner.workloads.faults import definition_faults
-from tuner.workloads.operators import conv, conv_gradients, conv_transpose, matmul, pool, rowwise
+from tuner.workloads.operators import (
+    attention,
+    conv,
+    conv_gradients,
+    conv_transpose,
+    matmul,
+    pool,
+    rowwise,
+)
 from tuner.workloads.workload import Operator, Workload, needed_bytes, with_nothing_empty
 
 # A new file in `operators` is added to this list of modules.
 OPERATORS = {
     operator.name: operator
-    for module in (conv, conv_gradients, conv_transpose, matmul, pool, rowwise)
+    for module in (conv, conv_gradients, conv_transpose, matmul, pool, rowwise, attention)
     for operator in module.OPERATORS
 }
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int32", "int8")
@@ -32,7 +40,7 @@ _ALIASES = {
         "bf16": "bfloat16",
         **dict.fromkeys(["i8", "s8"], "int8"),
     },
-    "bias": {"true": "1", "false": "0"},
+    **{key: {"true": "1", "false": "0"} for key in ("bias", "causal")},
     "layout": {"nwc": "nhwc", "ndhwc": "nhwc", "ncw": "nchw", "ncdhw": "nchw"},
 }
 
@@ -63,7 +71,7 @@ def parse_spec(spec: str, dtype: str = "float32", memory_bytes: int | None = Non
     given |= {each.name: str(each.most) for each in ranges}
     sizes = {key: _size(key, value) for key, value in given.items()}
     workload = _define(operator, sizes, words, dtype)
-    if memory_bytes is not None and (needed := needed_bytes(workload.algorithm)) > memory_bytes:
+    if memory_bytes is not None and (needed := _needed_bytes(operator, workload)) > memory_bytes:
         raise InputError(
             f"{_culprits(operator, sizes, words)}: the arrays need {byte_size(needed)}, and "
             f"{byte_size(memory_bytes)} of memory is free. Tune a smaller size."
@@ -128,8 +136,9 @@ def _define(
     chosen = {
         key: words[key] for key, choices in operator.options.items() if words[key] != choices[0]
     }
+    named = {k: n for k, n in sizes.items() if k not in operator.optional or n != defaults[k]}
     pairs = ",".join(
-        f"{key}={value}" for key, value in {**sizes, **chosen, "dtype": words["dtype"]}.items()
+        f"{key}={value}" for key, value in {**named, **chosen, "dtype": words["dtype"]}.items()
     )
     changed = [f"{key}{value}" for key, value in sizes.items() if value != defaults[key]]
     changed += [key if word == "1" else word for key, word in chosen.items()]
@@ -183,13 +192,19 @@ def _without_weights(workload: Workload) -> Workload:
     return replace(workload, algorithm=algorithm, problem=replace(workload.problem, constants=()))
 
 
+def _needed_bytes(operator: Operator, workload: Workload) -> int:
+    if operator.holds_stages:
+        return needed_bytes(workload.algorithm)
+    return 2 * workload.problem.size_bytes
+
+
 def _culprits(operator: Operator, sizes: dict[str, int], words: dict[str, str]) -> str:
     """The given pairs that each at least double the memory needed, the worst first."""
-    needed, growth = needed_bytes(_define(operator, sizes, words).algorithm), {}
+    needed, growth = _needed_bytes(operator, _define(operator, sizes, words)), {}
     for key in sizes:
         others = {other: value for other, value in sizes.items() if other != key}
         try:
-            growth[key] = needed / needed_bytes(_define(operator, others, words).algorithm)
+            growth[key] = needed / _needed_bytes(operator, _define(operator, others, words))
         except InputError:
             growth[key] = sizes[key] / (operator.sizes[key] or 1)
     worst = sorted(sizes, key=lambda key: -growth[key])
@@ -202,6 +217,7 @@ def listing() -> str:
     lines = []
     for name, operator in OPERATORS.items():
         options = "".join(f"; {key}={'|'.join(words)}" for key, words in operator.options.items())
+        options += "".join(f"; {key}={operator.sizes[key]}" for key in operator.optional)
         lines += [parse_spec(name).spec.rpartition(",")[0], f"    {operator.arguments}{options}"]
     return "\n".join(
         [*lines, f"Each also takes dtype={'|'.join(DTYPES)}; integers for sums of products only."]

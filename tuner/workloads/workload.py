@@ -100,6 +100,8 @@ class Operator:
     An option is one of a few words, by default the first. `arguments` is what `--list` says of
     the kernel's arguments. The kernel takes its weights last, so those are the last inputs.
     Any size may be given as a range, except those that are `fixed`. `define` then gets a `Size`.
+    An `optional` size is left out of the workload's name while it has its default.
+    Unless it `holds_stages`, the CPU computes it without storing what lies between.
     """
 
     name: str
@@ -109,6 +111,8 @@ class Operator:
     options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     derive: Callable[[dict[str, int]], dict[str, int]] = lambda sizes: {}
     fixed: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    holds_stages: bool = True
 
 
 def with_nothing_empty(

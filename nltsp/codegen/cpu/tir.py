@@ -38,7 +38,7 @@ from nltsp.ir.nest import (
     Nest,
     Node,
     Store,
-    When,
+    Until,
     adjacent,
     indices_in,
     regions,
@@ -59,8 +59,7 @@ from nltsp.ir.values.nodes import (
     apart,
     uncast,
 )
-from nltsp.ir.values.queries import accesses, loads, spelt_out
-from nltsp.schedule.intrinsics import INTRINSICS
+from nltsp.ir.values.queries import accesses, spelt_out
 
 _INDEX = "int64"
 # The declared length of a buffer whose size varies. Nothing reads it.
@@ -195,7 +194,6 @@ class _TirWriter:
     ) -> None:
         self.buffers, self.expands = buffers, expands
         self._is_for_tvm, self._has_sizes_for_tvm = for_tvm, for_tvm and bool(sizes)
-        self._dot = dots.defined if for_tvm else dots.called
         # The loops around the statement, the sizes, and the quotients that have been computed.
         self.variables = dict[Factor, Tir](sizes.items())
         self._quotients = list[IndexCall]()
@@ -204,11 +202,8 @@ class _TirWriter:
 
     def region(self, nodes: tuple[Node, ...]) -> Tir:
         """A top-level stage, with its parallel loops fused and its private buffers inside them."""
-        if isinstance(first := nodes[0], When):
-            before = list[Tir]()
-            (condition,) = self._values(first.condition, {}, before)
-            assert not before, "a condition has no region to keep temporaries in"
-            return tirx.IfThenElse(condition, self.region(first.body), None)
+        if isinstance(first := nodes[0], Until) and adjacent(first.body, LoopKind.PARALLEL)[0]:
+            return tirx.IfThenElse(self._stop(first) > 0, self.region(first.body), None)
         parallel, inner = adjacent(nodes, LoopKind.PARALLEL)
         body = resolve(inner, {loop.var: loop.extent for loop in parallel})
         outside, self._quotients = dict(self.variables), [*_quotients(indices_in(nodes))]
@@ -309,11 +304,7 @@ class _TirWriter:
             start = self._index(load.address.substitute({lanes.var: 0}))
             return tirx.BufferLoad(self._flat(load.buffer), [tirx.Ramp(start, _integer(1), count)])
 
-        intrinsic = INTRINSICS[store.intrinsic]
-        rows, columns = sorted(loads(store.value), key=lambda x: lanes.var in x.address.names)
-        words = vector(rows, intrinsic.depth), vector(columns, intrinsic.depth * intrinsic.lanes)
-        sums = vector(store.write, intrinsic.lanes)
-        value = self._dot(intrinsic, sums, *dots.operands(intrinsic, *words))
+        sums, value = dots.new_sums(store, lanes, vector, self._is_for_tvm)
         return tirx.BufferStore(self._flat(store.write.buffer), value, sums.indices)
 
     def _prefetch(self, buffer: str, address: Index) -> Tir:
@@ -341,16 +332,29 @@ class _TirWriter:
             case Repeat(lanes, (Store() as store,)) if store.intrinsic and self.expands:
                 return self._instruction(lanes, store)
         loop, outside = node.loop, dict(self.variables)
+        stop = self._stop(loop) if isinstance(loop, Until) else None
         extent, var = self._index(loop.extent), self._variable(loop.var, loop.name)
         first = self._divisions() if loop.kind is LoopKind.SERIAL else []
         outer = self._lane, self._lanes
         self._lane, self._lanes = (var, int(loop.extent)) if loop.kind is LoopKind.VECTOR else outer
         body = _sequence([*first, *(self._statement(child, prefetched) for child in node.body)])
         (self._lane, self._lanes), self.variables = outer, outside
+        if stop is not None and self.expands and not self._is_for_tvm:
+            extent = tirx.Min(extent, stop)
+        elif stop is not None:  # TVM's readers and passes expect plain extents.
+            body = tirx.IfThenElse(var < stop, body, None)
         kind = _FOR_KINDS.get(loop.kind, tirx.ForKind.SERIAL)
         notes: dict[str, object] = {TENSOR_ANNOTATION: 1} if loop.kind is LoopKind.TENSOR else {}
         notes |= {BINDING_ANNOTATION: loop.binding} if loop.binding else {}
         return tirx.For(var, _integer(0), extent, kind, body, annotations=notes)
+
+    def _stop(self, loop: Until) -> Tir:
+        def written(value: Value) -> Tir:
+            if isinstance(value, Apply):
+                return operations.plain(value.op, value.dtype, [*map(written, value.args)])
+            return self._values(value, {}, [])[0]
+
+        return written(loop.stop)
 
     def _condition(self, guards: tuple[Index, ...]) -> Tir:
         return functools.reduce(tirx.And, [tirx.GE(self._index(g), _integer(0)) for g in guards])

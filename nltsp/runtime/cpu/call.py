@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.cpu.caches import CacheGroup, CacheMemory
 from nltsp.runtime.cpu.library import Addresses, Library, Run
 from nltsp.runtime.cpu.operands import Operand, is_torch
 from nltsp.runtime.cpu.sized import GrowingScratch, SizedCalls, SizedRun
@@ -45,7 +47,8 @@ class Callee:
     def with_weights(self, *weights: Array) -> "BoundPlan":
         """A function of all the inputs, whose weights are already packed, as a network's are."""
         names = [tensor.name for tensor in self.plan.weights]
-        return BoundPlan(self, self.inputs, dict(zip(names, weights, strict=True)))
+        kind = _BoundDecoder if self.plan.caches else BoundPlan
+        return kind(self, self.inputs, dict(zip(names, weights, strict=True)))
 
     def unbound(self) -> "BoundPlan":
         """A function of all the inputs, which packs the constant ones on every call."""
@@ -69,8 +72,11 @@ class _Runs(threading.local):
         plan, calls = callee.plan, callee.plan.calls
         if kept is None:
             kept, calls = {t.name: t.empty() for t in plan.weights}, plan.setup + calls
-        outputs, self._growing = [*map(Operand, plan.outputs)], callee.scratch.growing
+        free = [*map(Operand, plan.without_caches(operand.tensor for operand in free))]
+        outputs = [*map(Operand, plan.without_caches(plan.outputs))]
+        self._growing = callee.scratch.growing
         given = [*(operand.tensor.name for operand in free + outputs), *self._growing]
+        given += [name for group in CacheGroup.of(plan) for name in group.names]
         self._addresses = addresses = Addresses({**kept, **callee.scratch.arrays}, given)
         self._library, self.calls, self.slots = callee.library, calls, addresses.slots
         self.own: _Ready | None = None
@@ -119,10 +125,16 @@ class BoundPlan:
         return {**self.kept, **given, **fresh}
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        if len(inputs) != len(free := self._free):
-            names = ", ".join(operand.tensor.name for operand in free)
-            raise InputError(f"this call takes {len(free)} inputs ({names}), not {len(inputs)}.")
-        free, outputs, table, run, flags = self._runs.own or self._ready_for(inputs)
+        if len(inputs) != len(self._free):
+            raise self._miscount(inputs)
+        return self._run(self._runs.own or self._ready_for(inputs), inputs, out)
+
+    def _miscount(self, inputs: Sequence[Any]) -> InputError:
+        names = ", ".join(operand.tensor.name for operand in self._free)
+        return InputError(f"this call takes {len(self._free)} inputs ({names}), not {len(inputs)}.")
+
+    def _run(self, ready: _Ready, inputs: Sequence[Any], out: Any) -> Any:
+        free, outputs, table, run, flags = ready
         copies, at = [], 0
         for value in inputs:
             if not (start := free[at].locate(value)):
@@ -154,6 +166,88 @@ class BoundPlan:
         return self._runs.at(self._sized.at(tuple(map(shape_of, inputs))))
 
 
+class _BoundDecoder(BoundPlan):
+    """A network with caches, which it extends in place where it can."""
+
+    def __init__(self, callee: Callee, free: list[Operand], kept: Mapping[str, Array]) -> None:
+        super().__init__(callee, free, kept)
+        plan, self._groups = self.plan, CacheGroup.of(self.plan)
+        self._plain_inputs, self._plain_outputs = (
+            [*map(some.index, plan.without_caches(some))] for some in (plan.inputs, plan.outputs)
+        )
+
+    def arrays(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        arrays = super().arrays(inputs)
+        for cache in self.plan.caches:
+            past, present = (
+                np.moveaxis(arrays[n], cache.axis, 0) for n in (cache.past, cache.present)
+            )
+            arrays[cache.present] = present = arrays[cache.present].reshape(present.shape)
+            present[: len(past)] = past
+        return arrays
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        if len(inputs) != len(self._free):
+            raise self._miscount(inputs)
+        shapes, runs, for_torch = tuple(map(shape_of, inputs)), self._runs, is_torch(inputs[0])
+        sized = self._sized.at(shapes) if self._sized else None
+        ready = runs.at(sized) if sized else runs.own
+        assert ready
+        lengths = sized.tokens if sized else [group.tokens for group in self._groups]
+        taken = list[tuple[CacheGroup, CacheMemory, int]]()
+        for group, tokens in zip(self._groups, lengths, strict=True):
+            pasts, slot = [inputs[at] for at in group.pasts], runs.slots[group.names[0]]
+            memory = group.take(pasts, shapes[group.pasts[0]], tokens, for_torch)
+            ready[2][slot : slot + len(pasts)] = memory.addresses
+            taken.append((group, memory, tokens))
+        plain = self._run(ready, [inputs[at] for at in self._plain_inputs], None)
+        found = dict(
+            zip(self._plain_outputs, plain if type(plain) is tuple else [plain], strict=True)
+        )
+        for group, memory, tokens in taken:
+            group.offer(memory, views := group.views(memory, tokens))
+            found.update(zip(group.presents, views, strict=True))
+        results = tuple(map(found.__getitem__, range(len(found))))
+        if out is None:
+            return results if results[1:] else results[0]
+        _copy(results, out if results[1:] else (out,), self.plan.outputs)
+        return out
+
+
+def _copy(results: Sequence[Any], out: Any, tensors: Sequence[Tensor]) -> None:
+    _check_count(out, len(results))
+    operands = [
+        Operand(replace(t, shape=shape_of(y))) for t, y in zip(tensors, results, strict=True)
+    ]
+    arrays = [*map(_writable, operands, out)]
+    for operand, result, value, array in zip(operands, results, out, arrays, strict=True):
+        array[...] = operand.as_array(result)
+        _mark_written(value)
+
+
+def _check_count(out: Any, count: int) -> None:
+    if not isinstance(out, (list, tuple)) or len(out) != count:
+        raise InputError(f"out must be a tuple of {count} arrays.")
+
+
+def _writable(operand: Operand, value: Any) -> Array:
+    array = operand.as_array(value)
+    repeats = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
+    if (
+        repeats
+        or not (isinstance(value, np.ndarray) or is_torch(value))
+        or not array.flags.writeable
+    ):
+        raise InputError("out is read-only or broadcast. Pass an array of its own.")
+    return array
+
+
+def _mark_written(value: Any) -> None:
+    """Autograd must know, in case it has saved the tensor for a backward pass."""
+    if is_torch(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
 def _aim(out: Any, operands: list[Operand], table: Any, at: int) -> list[tuple[Array, Array]]:
     """Put the addresses of the outputs into `table`, from the slot `at` on.
 
@@ -161,8 +255,7 @@ def _aim(out: Any, operands: list[Operand], table: Any, at: int) -> list[tuple[A
     argument, and otherwise into a temporary. Returns each such array with its temporary, to be
     copied after the run.
     """
-    if not isinstance(out, (list, tuple)) or len(out) != len(operands) - at:
-        raise InputError(f"out must be a tuple of {len(operands) - at} arrays.")
+    _check_count(out, len(operands) - at)
     late = []
     for value in out:
         operand = operands[at]
@@ -171,16 +264,11 @@ def _aim(out: Any, operands: list[Operand], table: Any, at: int) -> list[tuple[A
             if -operand.size_bytes < start - table[other] < operands[other].size_bytes:
                 start = 0
         if not start:
-            array = operand.as_array(value)
-            repeats = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
-            own = isinstance(value, np.ndarray) or is_torch(value)
-            if repeats or not own or not array.flags.writeable:
-                raise InputError("out is read-only or broadcast. Pass an array of its own.")
+            array = _writable(operand, value)
             result, start = operand.fresh(for_torch=False)
             late.append((array, result))
-        if type(value) is not np.ndarray and is_torch(value):
-            # Autograd must know, in case it has saved the tensor for a backward pass.
-            sys.modules["torch"].autograd.graph.increment_version(value)
+        if type(value) is not np.ndarray:
+            _mark_written(value)
         table[at] = start
         at += 1
     return late

@@ -10,6 +10,7 @@ from nltsp.errors import InputError, byte_size
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import evaluator, varies
 from nltsp.runtime.arrays import Array, Tensor, aligned_empty
+from nltsp.runtime.cpu.caches import CacheGroup
 from nltsp.runtime.cpu.library import Library
 from nltsp.runtime.cpu.operands import Operand
 from nltsp.runtime.input_sizes import InputSizes, Shape
@@ -21,7 +22,10 @@ _SPARE_CALLS, _SPARE_SHARE, _LEAST_SPARE_BYTES = 32, 4, 8 << 20
 
 
 class SizedRun(NamedTuple):
-    """What a run needs at one size. `words` is the runtime's table of calls, at `address`."""
+    """What a run needs at one size. `words` is the runtime's table of calls, at `address`.
+
+    The operands are those that are no caches. `tokens` has the length of each group of those.
+    """
 
     free: list[Operand]
     outputs: list[Operand]
@@ -29,6 +33,7 @@ class SizedRun(NamedTuple):
     address: int
     scratch_bytes: Sequence[int]
     check_offsets: Sequence[int]
+    tokens: Sequence[int]
 
 
 class SizedCalls:
@@ -54,7 +59,9 @@ class SizedCalls:
         )
         own = [tests.index(call.when) for call in calls] + [0]
         self._test_of_word = np.repeat(own, [*map(len, each)])
-        self._tensors = [(t, places(t.shape)) for t in (*free, *plan.outputs)]
+        plain = plan.without_caches(free)
+        self._tensors = [(t, places(t.shape)) for t in (*plain, *plan.without_caches(plan.outputs))]
+        self._count, self._tokens = len(plain), places([g.tokens for g in CacheGroup.of(plan)])
         self._scratch = places([tensor.size_bytes for tensor in plan.scratch])
         self._checks = places([check.place.offset for check in plan.checks])
         self._sizes, self._evaluate = (
@@ -82,11 +89,9 @@ class SizedCalls:
         operands = [
             _operand(t.name, t.dtype, tuple([values[at] for at in own])) for t, own in self._tensors
         ]
-        scratch, checks = ([values[at] for at in some] for some in (self._scratch, self._checks))
-        count = len(shapes)
-        return SizedRun(
-            operands[:count], operands[count:], words, words.ctypes.data, scratch, checks
-        )
+        rest = ([values[at] for at in some] for some in (self._scratch, self._checks, self._tokens))
+        count = self._count
+        return SizedRun(operands[:count], operands[count:], words, words.ctypes.data, *rest)
 
 
 @functools.lru_cache(maxsize=1 << 10)

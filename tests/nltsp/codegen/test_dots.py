@@ -65,7 +65,12 @@ def compiler_for(intrinsic, folder):
     if not missing_features(intrinsic.chip, target_for(intrinsic).features):
         yield Compiler(folder, target_for(intrinsic))
         return
-    with mock.patch.multiple(dots, called=dots.defined, intrinsics_in=lambda nodes: []):
+    new_sums = dots.new_sums
+
+    def defined(store, lanes, vector, is_defined):
+        return new_sums(store, lanes, vector, True)
+
+    with mock.patch.multiple(dots, new_sums=defined, intrinsics_in=lambda nodes: []):
         yield Compiler(folder)
 
 

@@ -74,7 +74,7 @@ def test_a_negative_index_may_count_from_the_end(compiled):
 
 
 def test_lookups_stay_apart_for_a_target_that_has_no_kernel_for_them():
-    graph = replace(graph_of(embeddings, *IDS), fuses_lookups=False)
+    graph = replace(graph_of(embeddings, *IDS), fuses_freely=False)
     tasks = [k.task for k in layers_of(graph) if k.buffers["y"] not in graph.checks]
     assert [task.label.split()[0] for task in tasks] == ["lookup"] * 3 + ["map"]
     assert Gpu(None).programs(tasks[-1].algorithm)

@@ -11,11 +11,15 @@ from nltsp.schedule.intrinsics import intrinsics_of
 from nltsp.schedule.patterns import factors
 from nltsp.schedule.sketch import Sketch
 from tuner.algorithms import gemm, winograd
+from tuner.algorithms.attention.finding import attention_of
 from tuner.algorithms.narrow import exact_winograd
+from tuner.algorithms.narrow.blocks import BlockProduct
 from tuner.algorithms.narrow.products import narrow_products
 from tuner.algorithms.one_pass import one_pass
 from tuner.algorithms.split_reduction import split_reductions
 from tuner.backends.cpu import rules
+from tuner.backends.cpu.templates import block_product
+from tuner.backends.cpu.templates.attention import attention_sketches
 
 _LARGE_BYTES = 64 << 20
 # With a smaller saving of products, the transforms cost more than Winograd gains.
@@ -25,6 +29,10 @@ _LEAST_SAVING = 1.5
 def sketches(
     direct: Algorithm, target: Target, use_winograd: bool, tensors_bytes: int
 ) -> tuple[Sketch, ...]:
+    if product := BlockProduct.of(direct):
+        return (*block_product.sketches(direct, product, target),)
+    if attention := attention_of(direct):
+        return (*attention_sketches(direct, attention, target),)
     algorithms = _algorithms(direct, target)
     if use_winograd:
         algorithms += [*winograd.algorithms(direct), *_exact_winograd(direct, target)]

@@ -52,7 +52,7 @@ def _reduced(terms: list[Term], axes: list[int], combine: str | Reducer, keep: b
     place = [next(reduced if at in axes else kept) for at in range(x.rank)]
     value = together([term.element(place) for term in terms])
     stage = Stage.of(x.builder.name(), outer, value, inner, combine)
-    return Term.of(x.builder, x.builder.add(renamed(stage))[0])
+    return Term.of(x.builder, x.builder.computed(renamed(stage)))
 
 
 def total(x: Term, axes: Iterable[int], keep: bool = False) -> Term:

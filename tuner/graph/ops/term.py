@@ -68,7 +68,7 @@ class Term:
             return Buffer.of(empty.name, self.dtype, *self.shape)
         axes = dense_axes(self.shape)
         stage = Stage.of(self.builder.name(), axes, self.element(position(axes)))
-        return self.builder.add(renamed(stage))[0]
+        return self.builder.computed(renamed(stage))
 
     @property
     def stored(self) -> Term:

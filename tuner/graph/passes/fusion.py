@@ -1,7 +1,8 @@
 """Gather stages into groups, each of which becomes one kernel with one result.
 
 A product or a window takes the padding before it, and the elementwise work after it. The other
-reductions and elementwise stages, as of a norm or a softmax, stay together.
+reductions and elementwise stages, as of a norm or a softmax, stay together. Attention is a
+group by itself.
 """
 
 from dataclasses import replace
@@ -14,6 +15,8 @@ from nltsp.ir.values.queries import load_occurrences, loads, walk
 from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.epilogue import element_read, matching_point
 from nltsp.schedule.patterns import chooses, factors, is_padded, iterations, long_axes, stride
+from tuner.algorithms.narrow.blocks import weights_in_blocks
+from tuner.graph.decoders.attention import with_attention
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (
     extents_of,
@@ -37,7 +40,8 @@ def is_heavy(stage: Stage) -> bool:
     reducing = {axis.name for axis in stage.reduce}
     indices = [index.names for load in loads(stage.value) for index in load.index]
     slides = any(used & reducing and used - reducing for used in indices)
-    return slides or (bool(factors(stage)) and len(loads(stage.value)) == 2)
+    is_product = bool(factors(stage)) and len(loads(stage.value)) == 2
+    return slides or is_product or bool(weights_in_blocks(stage))
 
 
 def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
@@ -45,10 +49,16 @@ def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
 
     Within a group, a buffer is seen in its own shape.
     """
+    graph, attentions = with_attention(graph) if graph.fuses_freely else (graph, [])
     nodes, readers = list(graph.nodes), graph.readers()
     leader = list(range(len(nodes)))  # For each node, the position of its group's last stage.
     heavy: set[int] = set()
-    stages = [at for at, node in enumerate(nodes) if isinstance(node, Stage)][::-1]
+    places = {node.name: at for at, node in enumerate(nodes) if isinstance(node, Stage)}
+    for names in attentions:
+        for name in names:
+            leader[places[name]] = places[names[-1]]
+    stages = sorted({*places.values()} - {places[n] for some in attentions for n in some})[::-1]
+    free = set(stages)
 
     def stage_at(at: int) -> Stage:
         stage = nodes[at]
@@ -56,15 +66,14 @@ def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
         return stage
 
     def own_readers(at: int) -> list[int]:
-        """The positions of a stage's readers, if all are stages and nothing else needs it."""
+        """The positions of a stage's readers, if all are free stages and nothing else needs it."""
         found = readers[name := stage_at(at).name]
-        plain = name not in graph.stored and all(isinstance(nodes[r], Stage) for r in found)
-        return sorted(found) if plain else []
+        return sorted(found) if name not in graph.stored and found <= free else []
 
     for at in (at for at in stages if is_heavy(stage_at(at))):
         after = own_readers(at)
-        free = len(after) == 1 and after[0] not in heavy and depth > 1
-        if free and (pair := _as_epilogue(stage_at(at), stage_at(after[0]))):
+        is_open = len(after) == 1 and after[0] not in heavy and depth > 1
+        if is_open and (pair := _as_epilogue(stage_at(at), stage_at(after[0]))):
             (nodes[at], nodes[after[0]]), leader[at] = pair, after[0]
         heavy |= {at, leader[at]}
     for at in (at for at in stages if at not in heavy):

@@ -2,7 +2,7 @@
 
 After a sum of products, a batch norm's arithmetic becomes one factor and one term, and the factor
 goes into the weights. Elsewhere the order of operations stays, because exact data could round or
-cancel in another order. Weights of 8 or 16 bits stay as they are.
+cancel in another order. Weights of up to 16 bits stay as they are.
 """
 
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from nltsp.ir.values.queries import accesses, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors, is_quantized
+from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.evaluate import evaluate
 from tuner.graph.quantized.requantizing import Requantizer
 
@@ -150,7 +151,7 @@ class _Folder:
         def table(node: Value) -> Stage | None:
             if isinstance(node, Const | Several) or not self._is_constant(node, stage):
                 return None
-            if node in self._narrow and node.operands:
+            if weights_in_blocks(stage) or (node in self._narrow and node.operands):
                 return None
             axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(node))
             sizes = [nominal(load.buffer.size) for load in accesses(node)]

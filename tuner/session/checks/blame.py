@@ -54,7 +54,8 @@ class Walk:
         known: Mapping[str, Array],
         limit: float,
     ) -> None:
-        self._part, self._known, self._limit = part, known, limit
+        turned = {c.present: np.moveaxis(known[c.present], c.axis, 0) for c in part.caches}
+        self._part, self._known, self._limit = part, {**known, **turned}, limit
         self._network, self._layout = assembly.networks[number], assembly.layouts[number]
         self._last = {name: at for at, k in enumerate(part.layers) for name in _written(k)}
 

@@ -15,7 +15,7 @@ from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.call import BoundPlan, Callee
 from nltsp.runtime.cpu.handle import Handle
 from nltsp.runtime.cpu.library import Library, open_library
-from nltsp.runtime.plan import Check, Place, Plan, arrays_of, block
+from nltsp.runtime.plan import Cache, Check, Place, Plan, arrays_of, block
 from tuner.graph.layers import Layer
 from tuner.graph.memory.arena import whole_lines
 from tuner.session.memory.layout import ArenaLayout
@@ -134,6 +134,10 @@ class _PartLinker:
             checks=tuple(Check(layout.place(name), fault) for name, fault in part.checks.items()),
             stack_bytes=max(map(part.ranges.largest, stacks)),
             ranges=part.ranges,
+            caches=tuple(
+                Cache(part.inputs[c.past].name, part.outputs[c.present].name, c.axis)
+                for c in part.caches
+            ),
         )
         return Callee(Library(handle, plan)).with_weights(packed)
 

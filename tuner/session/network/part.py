@@ -15,6 +15,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, nominal
 from nltsp.ir.values.queries import walk
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.plan import Cache
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from nltsp.schedule.patterns import clamped, is_quantized
 from tuner.artifacts.manifest import digest
@@ -56,9 +57,9 @@ class Subgraph:
 
     @staticmethod
     def of(
-        original: Original, fuses_lookups: bool = True, precision: DType | None = None
+        original: Original, fuses_freely: bool = True, precision: DType | None = None
     ) -> Subgraph:
-        graph, taken = replace(original.graph, fuses_lookups=fuses_lookups), set[str]()
+        graph, taken = replace(original.graph, fuses_freely=fuses_freely), set[str]()
         narrow = lowered(graph, precision) if precision else None
         graph, precision = (narrow, precision) if narrow else (graph, None)
 
@@ -110,6 +111,11 @@ class Subgraph:
             layers.append(replace(layer, task=own.task, offsets=own.offsets, sizes=own.sizes))
         ends = inputs, outputs, self.checks, examples, expected
         return Subgraph(layers, *ends, None, original, self.arranged, precision=self.precision)
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        """Its caches, by the names of the layers' buffers."""
+        return self.original.graph.caches
 
     @property
     def specs(self) -> Sequence[str]:

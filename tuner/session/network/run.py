@@ -13,6 +13,7 @@ from measure.device import RemoteBackend
 from measure.timing import sample_us, samples_us
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.intrinsics import intrinsics_of
+from tuner.graph.decoders.caches import with_caches
 from tuner.graph.quantized.pairs import paired
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
@@ -61,6 +62,8 @@ class NetworkRun:
         original = read_network(path, options.input_shape, options.inputs, setup.seed, threads)
         if any(each.halves for each in intrinsics_of(setup.target)[:1]):
             original = replace(original, graph=paired(original.graph))
+        if setup.backend.linker and not setup.memory:
+            original = replace(original, graph=with_caches(original.graph))
         part = Subgraph.of(original, setup.backend.linker is not None, setup.precision)
         if setup.precision and not part.precision:
             logger.warning("--precision changes nothing, because %s has no float32 product.", path)

@@ -37,7 +37,7 @@ def is_measurable(workload: Workload, sizes: Point, ranges: Ranges) -> Array:
     return np.asarray(is_quick & has_data)
 
 
-def anchors_of(ranges: Ranges, work: Array, usable: Array) -> list[Point]:
+def anchors_of(ranges: Ranges, work: Array, usable: Array, most: int = _MAX_ANCHORS) -> list[Point]:
     """The anchors, with the least `work` first. Each array has a number for each of the points.
 
     Only `usable` points are measured: those that a trial has the time and the memory for.
@@ -46,7 +46,7 @@ def anchors_of(ranges: Ranges, work: Array, usable: Array) -> list[Point]:
     points = [point for point, is_usable in zip(ranges.points, usable, strict=True) if is_usable]
     levels = np.log(work[usable])
     low, high = levels.min(), levels.max()
-    count = int(np.clip(ceil((high - low) / log(_SPAN)), 1, _MAX_ANCHORS))
+    count = int(np.clip(ceil((high - low) / log(_SPAN)), 1, most))
     costs = (
         np.log([point[ranges.names[0]] for point in points]) * _BATCH_COST * (len(ranges.each) > 1)
     )

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +119,9 @@ class Coverage:
     def _uses(self) -> dict[str, list[_SizedLayers]]:
         found = defaultdict[str, list[_SizedLayers]](list)
         for at, part in enumerate(self.parts):
-            points = part.ranges.sample(_POINTS)
+            points, is_step = part.ranges.sample(_POINTS), _steps(part)
+            steps = [*compress(part.ranges.points, is_step)]
+            points[_POINTS // 2 :] = (steps * _POINTS)[: _POINTS // 2] or points[_POINTS // 2 :]
             alike = Counter((k.task.spec, tuple(k.sizes.items())) for k in part.layers)
             for (spec, sizes), count in alike.items():
                 own = [{name: value_at(size, point) for name, size in sizes} for point in points]
@@ -154,4 +157,15 @@ def _anchors(part: Subgraph) -> list[Point]:
     for key, layer in layers.items():
         work += counts[key] * ranges.values(value_at(layer.task.problem.flops, layer.sizes))
         usable &= is_measurable(layer.task, layer.sizes, ranges)
+    if (is_step := _steps(part) & usable).any() and (usable & ~is_step).any():
+        return anchors_of(ranges, work, is_step, 1) + anchors_of(ranges, work, usable & ~is_step, 2)
     return anchors_of(ranges, work, usable)
+
+
+def _steps(part: Subgraph) -> Array:
+    """For each of the points, whether a decoder makes one token there, as most of its calls do."""
+    found = np.zeros(len(part.ranges.points), bool)
+    for cache in part.caches[:1]:
+        past, present = part.inputs[cache.past], part.outputs[cache.present]
+        found = part.ranges.values(present.shape[cache.axis] - past.shape[cache.axis]) == 1
+    return found

@@ -11,8 +11,8 @@ from math import gcd
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
-from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, When, wrap
-from nltsp.ir.values.nodes import Apply, Buffer, Const
+from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, Until, wrap
+from nltsp.ir.values.nodes import Apply, Buffer, Const, cast
 from nltsp.ir.values.queries import loads, names
 from nltsp.ir.values.rewriting import replace_loads, substitute
 from nltsp.schedule.patterns import data_and_weights
@@ -34,7 +34,7 @@ def with_a_repair(space: Space) -> Space:
     is_huge = Apply("ge", (squares, Const(MAX_SQUARES, DType.FLOAT32)), DType.BOOL)
     # TVM's simplifier would turn "not less" into "at least", which fails for a NaN.
     is_odd = Apply("or", (Apply("isnan", (squares,), DType.BOOL), is_huge), DType.BOOL)
-    repair = When(_NAME, Index.of(1), body=loops, condition=is_odd)
+    repair = Until(_NAME, Index.of(1), body=loops, stop=cast(is_odd, DType.INT64))
     return watched(space, (repair,))
 
 

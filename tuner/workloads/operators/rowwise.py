@@ -1,4 +1,4 @@
-"""Operators that normalise rows: softmax, layer norm, RMS norm, and attention."""
+"""Operators that normalise rows: softmax, layer norm and RMS norm."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +13,7 @@ from nltsp.ir.values.nodes import Buffer, Const, IndexValue, Load, Value, apply,
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.workloads.in_torch import InTorch
 from tuner.workloads.operators.epilogue import require_float, times, wide
-from tuner.workloads.operators.matmul import product_rows
-from tuner.workloads.reference import CHUNK_ELEMENTS, Rows, problem
+from tuner.workloads.reference import Rows, problem
 from tuner.workloads.workload import Definition, Operator
 
 _EPSILON, _RMS_EPSILON = 1e-5, 1e-6
@@ -37,7 +36,7 @@ def _define(
     return algorithm, problem([*map(Tensor.of, inputs)], Tensor.of(result), flops, rows), in_torch
 
 
-def _exponentials(x: Value, outer: tuple[Axis, ...], along: Axis) -> tuple[list[Stage], Load, Load]:
+def exponentials(x: Value, outer: tuple[Axis, ...], along: Axis) -> tuple[list[Stage], Load, Load]:
     """A softmax's stages but the last, and the exponential and scale that the last multiplies."""
     peak = replace(Stage.of("peak", outer, x, (along,)), combine="max")
     power = Stage.of("power", (*outer, along), apply("exp", apply("sub", x, peak.write)))
@@ -52,20 +51,20 @@ def _share(count: int, dtype: DType) -> Value:
     return Const(1 / count, dtype)
 
 
-def _softmax_of(x: Array) -> Array:
+def softmax_of(x: Array) -> Array:
     power = np.exp(x - x.max(axis=1, keepdims=True))
     return np.asarray(power / power.sum(axis=1, keepdims=True))
 
 
 def _softmax(m: int, n: int, dtype: DType) -> Definition:
     x, (row, column) = Buffer.of("x", dtype, m, n), axes(m=m, n=n)
-    stages, power, scale = _exponentials(wide(x.at(row.var, column.var)), (row,), column)
+    stages, power, scale = exponentials(wide(x.at(row.var, column.var)), (row,), column)
     stages.append(Stage.of("y", (row, column), cast(times(power, scale), dtype)))
     return _define((x,), stages, 5 * m * n, _softmax_rows, "x.softmax(-1)")
 
 
 def _softmax_rows(inputs: Sequence[Array], rows: Array) -> Array:
-    return _softmax_of(inputs[0][rows].astype(np.float64))
+    return softmax_of(inputs[0][rows].astype(np.float64))
 
 
 def _layer_norm(m: int, n: int, dtype: DType) -> Definition:
@@ -130,47 +129,8 @@ def _rms_norm_rows(inputs: Sequence[Array], rows: Array) -> Array:
     return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + _RMS_EPSILON) * gamma)
 
 
-def _attention(b: int, m: int, n: int, d: int, dtype: DType) -> Definition:
-    q, k, v = (
-        Buffer.of(name, dtype, b, length, d) for name, length in zip("qkv", (m, n, n), strict=True)
-    )
-    head, query, key, depth = axes(b=b, m=m, n=n, d=d)
-    product = times(q.at(head.var, query.var, depth.var), k.at(head.var, key.var, depth.var))
-    dots = Stage.of("dots", (head, query, key), product, (depth,))
-    count = IndexValue(Index.of(d), product.dtype)
-    root = apply("rsqrt", count) if varies(d) else Const(d**-0.5, product.dtype)
-    scores = Stage.of("scores", dots.axes, times(dots.write, root))
-    stages, power, scale = _exponentials(scores.write, (head, query), key)
-    mixed = Stage.of(
-        "mixed", (head, query, depth), times(power, v.at(head.var, key.var, depth.var)), (key,)
-    )
-    y = Stage.of("y", mixed.axes, cast(times(mixed.write, scale), dtype))
-
-    call = "torch.nn.functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]"
-    return _define(
-        (q, k, v), [dots, scores, *stages, mixed, y], 4 * b * m * n * d, _attention_rows, call
-    )
-
-
-def _attention_rows(inputs: Sequence[Array], rows: Array) -> Array:
-    q, k, v = inputs
-    result, step = np.zeros((len(rows), q.shape[2])), max(CHUNK_ELEMENTS // k.shape[1], 1)
-    for head in np.unique(heads := rows // q.shape[1]):
-        own = np.flatnonzero(heads == head)
-        for at in (own[start : start + step] for start in range(0, len(own), step)):
-            scores = product_rows([q, k.swapaxes(1, 2)], rows[at]) / np.sqrt(q.shape[2])
-            result[at] = _softmax_of(scores) @ v[head].astype(np.float64)
-    return result
-
-
 OPERATORS = (
     Operator("softmax", {"m": 1536, "n": 128}, _softmax, "x [m,n]"),
     Operator("layer_norm", {"m": 128, "n": 768}, _layer_norm, "x [m,n], gamma [n], beta [n]"),
     Operator("rms_norm", {"m": 128, "n": 4096}, _rms_norm, "x [m,n], gamma [n]"),
-    Operator(
-        "attention",
-        {"b": 12, "m": 128, "n": 128, "d": 64},
-        _attention,
-        "q [b,m,d], k [b,n,d], v [b,n,d]",
-    ),
 )

@@ -2,25 +2,21 @@
 
 from nltsp.ir.dtype import DType
 from tuner.graph.builder import UnsupportedError
-from tuner.graph.ops.arithmetic import shift
 from tuner.graph.ops.lookups import take
-from tuner.graph.ops.products import matmul
-from tuner.graph.ops.shapes import axis_of, repeat, reshape, sliced, transpose
-from tuner.graph.ops.term import Term, counting
+from tuner.graph.ops.shapes import axis_of, repeat, reshape, sliced
+from tuner.graph.ops.term import Term
+from tuner.graph.quantized.blocks import WeightsInBlocks, fields
 from tuner.importers.onnx.node import OnnxNode, Reader
 from tuner.importers.onnx.operators.runtime.limits import knowing
+
+# The `accuracy_level` at which a product may round its inputs to 8 bits.
+_ALLOWS_BYTES = 4
 
 
 def _unpacked(x: Term, bits: int) -> Term:
     """The numbers in the bytes of the last axis, each in a byte. The low bits come first."""
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"its weights have {bits} bits, and not 2, 4 or 8")
-    if bits == 8:
-        return x
-    shape = (*x.shape, 8 // bits)
-    places = counting(x.builder, shape, -1, DType.INT32).cast(x.dtype) * bits
-    numbers = shift(x.viewed(shape, lambda place: place[:-1]), places, left=False) & 2**bits - 1
-    return reshape(numbers, (*x.shape[:-1], x.shape[-1] * shape[-1]))
+    y = fields(x, bits)
+    return reshape(y, (*x.shape[:-1], x.shape[-1] * y.shape[-1]))
 
 
 def _floats(steps: Term, scales: Term, zeros: Term | float, block: int, axis: int) -> Term:
@@ -33,18 +29,19 @@ def _floats(steps: Term, scales: Term, zeros: Term | float, block: int, axis: in
 
 def _product(node: OnnxNode) -> Term:
     knowing(node, "K N accuracy_level bits block_size", (0, 1, 2, 3, 5), weight_prepacked=0)
-    columns, bits = node["N"], node.get("bits", 4)
+    columns, bits, block = node["N"], node.get("bits", 4), node["block_size"]
+    blocks = -(-node.builder.same(node["K"], node.x.shape[-1]) // block)
 
     def by_column(x: Term) -> Term:
         return reshape(x, (columns, x.size // columns))
 
-    steps = sliced(_unpacked(by_column(node.tensor(1)), bits), 1, range(node["K"]))
     if zeros := node.optional(3):
         zeros = by_column(zeros) if zeros.is_float else _unpacked(by_column(zeros), bits)
-    scales = by_column(node.tensor(2))
-    weights = _floats(steps, scales, zeros or 2 ** (bits - 1), node["block_size"], 1)
-    y, bias = matmul(node.x, transpose(weights.cast(node.x.dtype), [1, 0])), node.optional(5)
-    return (y + bias.wide if bias else y).cast(node.x.dtype)
+        zeros = sliced(zeros, 1, range(blocks))
+    steps = reshape(node.tensor(1), (columns, blocks, block * bits // 8))
+    weights = WeightsInBlocks(steps, bits, by_column(node.tensor(2)), zeros)
+    y = weights.times(node.x, in_bytes=node.get("accuracy_level") == _ALLOWS_BYTES)
+    return (y + bias.wide if (bias := node.optional(5)) else y).cast(node.x.dtype)
 
 
 def _lookup(node: OnnxNode) -> Term:
