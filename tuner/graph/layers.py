@@ -15,7 +15,7 @@ from nltsp.ir.sizes import Point, dimension, nominal, own_dimensions, value_at
 from nltsp.ir.values.nodes import Apply, Buffer, Load
 from nltsp.ir.values.queries import loads, may_trap, names, walk
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.schedule.patterns import factors, is_padded, is_quantized, operations
+from nltsp.schedule.patterns import factors, is_padded, is_quantized, iterations, operations
 from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.passes.fusion import Group, groups_of, is_heavy
@@ -160,7 +160,7 @@ def task_of(algorithm: Algorithm, weights: Mapping[str, Array] = _NOISE) -> Work
     problem = Problem(
         tuple(map(Tensor.of, algorithm.inputs)),
         tuple(map(Tensor.of, algorithm.outputs)),
-        sum(map(operations, stages)) or 1,
+        sum(2 * iterations(s) if weights_in_blocks(s) else operations(s) for s in stages) or 1,
         AlgorithmReference(algorithm),
         positive=any(may_trap(stage.value) for stage in stages),
         precision=max(

@@ -1,7 +1,9 @@
 """Where a tile's prefetches go: once, ahead of the tile, and one for each cache line."""
 
+import numpy as np
+
 from nltsp.codegen.cpu.guards import Cases, Repeat, Resolved
-from nltsp.ir.index import Index
+from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import LoopKind, Store
 from nltsp.ir.values.queries import loads
 
@@ -21,8 +23,13 @@ def lines_ahead(node: Resolved) -> list[tuple[str, Index]]:
     if node.prefetch is None:
         return []
     load = next(load for load in loads(node.value) if load.buffer.name == node.prefetch.buffer)
-    first, last = load.address.bounds(tile)
-    item_bytes = load.dtype.item_bytes
-    start = first + int(node.prefetch.ahead_bytes) // item_bytes
-    offsets = range(0, int(last - first) + 1, _CACHE_LINE // item_bytes)
-    return [(load.buffer.name, start + offset) for offset in offsets]
+    first = load.address.substitute(dict.fromkeys(tile, 0))
+    if not (inner := load.address - first).names <= tile.keys():
+        return []
+    grid: dict[Factor, Number] = dict(
+        zip(tile, np.indices([*map(int, tile.values())]), strict=True)
+    )
+    start = first + int(node.prefetch.ahead_bytes) // load.dtype.item_bytes
+    line = _CACHE_LINE // load.dtype.item_bytes
+    lines = np.unique(inner.evaluate(grid) // line)
+    return [(load.buffer.name, start + each * line) for each in lines.tolist()]

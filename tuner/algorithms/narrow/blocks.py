@@ -98,7 +98,7 @@ class BlockProduct:
             return None
         flat = Store(store.substitute(values).write, merged(store.value))
         sizes = counts[0], counts[1], counts[2], counts[3], _bits(steps)
-        return BlockProduct(*sizes, *_bytes_and_scale(row), steps, zero, scale, stage.name, flat)
+        return BlockProduct(*sizes, *bytes_and_scale(row), steps, zero, scale, stage.name, flat)
 
 
 def _parts(name: str, axes: Sequence[Axis]) -> dict[str, Index]:
@@ -116,7 +116,8 @@ def _bits(steps: Value) -> int:
     return 8
 
 
-def _bytes_and_scale(row: Value) -> tuple[Value, Value | None]:
+def bytes_and_scale(row: Value) -> tuple[Value, Value | None]:
+    """A row as its byte and its scale, or as itself and None if it is not made of those."""
     match row:
         case Apply("mul", (Apply("cast", (byte,)), scale)) if byte.dtype is DType.INT8:
             return (row, None) if WITHIN in names(scale) else (byte, scale)

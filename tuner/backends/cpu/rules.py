@@ -61,12 +61,14 @@ class Style:
     `producers` are computed at the `root`, `fused` into the last stage's parallel loop, or, if
     they only pad, `inline`. `outer` says whether blocks of `rows` or of `columns` come first.
     `packs` says which input is copied into panels as it is used: the `columns`, `rows`, or neither.
+    A sketch that `is_serial` wakes no threads, and so suits the smallest sizes of a range.
     """
 
     producers: str
     outer: str
     blocks_reduction: bool
     packs: str
+    is_serial: bool = False
 
 
 def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
@@ -98,6 +100,9 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
             continue
         if style.packs != "rows" or (style.blocks_reduction and not before):
             yield _CpuRules(algorithm, target, style).sketch()
+    is_light = all(len(loads(stage.value)) < 2 or not factors(stage) for stage in reductions)
+    if algorithm.dimensions and is_light and target.cores > 1:
+        yield _CpuRules(algorithm, target, Style("root", orders[-1], False, "", True)).sketch()
 
 
 class _CpuRules:
@@ -122,7 +127,8 @@ class _CpuRules:
             hosts = style.producers == "fused" and fused is self.stages[-1]
             count = iterations(stage)
             large = place is None and (varies(count) or count >= _PARALLEL_ITERATIONS)
-            outer = LoopKind.PARALLEL if large and self.target.cores > 1 else LoopKind.SERIAL
+            has_threads = large and self.target.cores > 1 and not style.is_serial
+            outer = LoopKind.PARALLEL if has_threads else LoopKind.SERIAL
             if stage.reduce:
                 last = self._tile(stage, outer, whole=place is None)
             else:
@@ -133,6 +139,7 @@ class _CpuRules:
             style.outer,
             "blocked" if style.blocks_reduction else "",
             style.packs and f"packed_{style.packs}",
+            "serial" if style.is_serial else "",
         )
         sketch = self.draft.finish(*words)
         return sketch.limited(Limit("stack", private_bytes(sketch.nest.body), STACK_BYTES))

@@ -22,6 +22,7 @@ from tuner.graph.layers import Layer, is_move
 from tuner.graph.quantized.dequantized import SIGNS
 from tuner.graph.reference import AlgorithmReference
 from tuner.session.checks.flow import ValueFlow, jumps
+from tuner.session.checks.unrounded import Unrounded
 from tuner.session.network.assembly import Assembly
 from tuner.session.network.part import Subgraph
 
@@ -68,7 +69,7 @@ class Walk:
         part, network = self._part, self._network
         blocks = network.arrays([np.array(array, order="C") for array in inputs])
         outputs = [blocks[tensor.name] for tensor in part.outputs.values()]
-        exact, addresses = set(part.inputs), Addresses(blocks)
+        exact, addresses, unrounded = set(part.inputs), Addresses(blocks), Unrounded()
         for at, (layer, call) in enumerate(zip(part.layers, network.plan.calls, strict=True)):
             network.library.bound([call], addresses)()
             problem = layer.task.problem
@@ -76,17 +77,21 @@ class Walk:
             results = [self._array(layer, tensor, blocks) for tensor in problem.outputs]
             reads = {layer.buffers[t.name] for t in problem.inputs if t.name in layer.buffers}
             judge = _Judge(layer, given, results, self._limit, reads <= exact)
+            if (full := unrounded.result(layer, given, results[0])) is not None:
+                if error := judge.kernels_error():
+                    return Difference(at, layer, error, True)
+                results[0][...] = full
             for position, name in enumerate(_written(layer)):
                 whole = dict(zip(part.outputs, outputs, strict=True)).get(name, results[position])
                 is_whole = name in part.outputs or not layer.offsets
                 right = self._like(name, whole) if is_whole and self._last[name] == at else None
                 if right is None:
-                    error = judge.kernels_error() if asks_kernels else 0
+                    error = judge.kernels_error() if asks_kernels and full is None else 0
                 elif not (error := judge.error(position, whole, right)):
                     whole[...] = right
                     exact.add(name)
                 if error:
-                    return Difference(at, layer, error, judge.blames_kernel())
+                    return Difference(at, layer, error, full is None and judge.blames_kernel())
         return None
 
     def _array(self, layer: Layer, tensor: Tensor, blocks: Mapping[str, Array]) -> Array:

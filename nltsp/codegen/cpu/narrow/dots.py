@@ -62,6 +62,10 @@ define linkonce_odr {halves} @nltsp_{name}_pairs({halves} %sums, {operands}
   %total = add {halves} %sums, %pairs
   ret {halves} %total
 }}
+define linkonce_odr {halves} @nltsp_{name}_in_order({halves} %sums) {{
+  %same = call {halves} asm sideeffect "", "=v,0"({halves} %sums) memory(inaccessiblemem: readwrite)
+  ret {halves} %same
+}}
 define linkonce_odr {sums} @nltsp_{name}_total({sums} %sums, {halves} %pairs) {{
   %dots = call {sums} @llvm.{intrinsic.llvm}({halves} %pairs, {halves} splat (i16 1))
   %total = add {sums} %sums, %dots
@@ -104,8 +108,12 @@ def new_sums(
     words = words if shared[0].dtype == intrinsic.rows else words[::-1]
     if is_defined:
         return sums, _defined(intrinsic, sums, *words)
-    if is_first_half or not intrinsic.halves:
-        return sums, call("_pairs" * is_first_half, sums, *words)
+    if is_first_half:
+        # LLVM would otherwise finish one sum before it begins the next, and spill the operands.
+        name, pairs = f"nltsp_{intrinsic.name}_in_order", call("_pairs", sums, *words)
+        return sums, tirx.call_extern(str(sums.ty.dtype), name, pairs)
+    if not intrinsic.halves:
+        return sums, call("", sums, *words)
     zeros = tirx.Broadcast(tirx.const(0, "int16"), 2 * count)
     return sums, call("_total", sums, call("_pairs", zeros, *words))
 

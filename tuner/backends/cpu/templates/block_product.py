@@ -28,7 +28,7 @@ from tuner.backends.cpu.templates.writer import NestWriter
 
 _FLOAT, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
 # So many products of signed bytes with 4 bits fit in two sums of 16 bits.
-_CHUNK = 32
+_CHUNK, _PLANES = 32, 4
 _MAX_ROWS, _MAX_VECTORS, _MAX_TILES_IN_BLOCK = 12, 4, 64
 
 
@@ -90,6 +90,7 @@ class _BlockTemplate:
             arithmetic.unit.bits // product.bits,
         )
         self._slots = self._chunk // (self._fields * arithmetic.depth)
+        self._planes = min(self._slots, _PLANES)
         rows = product.rows
         heights = range(1, _MAX_ROWS + 1) if varies(rows) else even_sizes(rows, _MAX_ROWS)
         self._height = nest.hole("rows", heights, 4 if style == "panel" else 1)
@@ -129,6 +130,10 @@ class _BlockTemplate:
     def _column(self, across: Index, vector: Index, lane: Index) -> Index:
         return (across * self._vectors + vector) * self._arithmetic.lanes + lane
 
+    def _slot(self, across: Index, block: Index, chunk: Index, slot: Index) -> tuple[Index, ...]:
+        """A slot's place among the packed weights. A core reads several planes faster than one."""
+        return slot % self._planes, across, block, chunk, slot // self._planes
+
     def _packed_by_blocks(self, name: str, value: Value) -> Buffer:
         nest, product, lanes = self._nest, self._product, self._arithmetic.lanes
         value, shape = uncast(value), (self._across, product.blocks, self._vectors, lanes)
@@ -146,25 +151,27 @@ class _BlockTemplate:
 
     def _packed_steps(self) -> Buffer:
         nest, product, arithmetic = self._nest, self._product, self._arithmetic
-        slots, unit, depth = self._chunks * self._slots, arithmetic.unit, arithmetic.depth
-        shape = self._across, product.blocks, slots, self._vectors, arithmetic.lanes * depth
+        slots, unit, depth = self._slots, arithmetic.unit, arithmetic.depth
+        shape = self._across, product.blocks, self._chunks, slots // self._planes, self._vectors
+        shape = self._planes, *shape, arithmetic.lanes * depth
         packed = nest.buffer("steps", unit, *shape, scope="global")
         with (
             nest.parallel("n", self._across) as across,
             nest.serial("v", self._vectors) as v,
             nest.serial("l", arithmetic.lanes) as lane,
             nest.serial("b", product.blocks) as block,
+            nest.serial("c", self._chunks) as chunk,
             nest.serial("s", slots) as slot,
             nest.unroll("d", depth) as d,
         ):
             at = {COLUMN: self._column(across, v, lane).min(product.columns - 1), BLOCK: block}
             word: Value = Const(0, unit)
             for field in range(self._fields):
-                within = (slot * self._fields + field) * depth + d
+                within = chunk * self._chunk + (slot * self._fields + field) * depth + d
                 step = cast(substitute(product.steps, at | {WITHIN: within}), unit)
                 step = apply("lshift", step, Const(field * product.bits, unit))
                 word = apply("bitwiseor", word, step)
-            nest.set(packed.at(across, block, slot, v, lane * depth + d), word)
+            nest.set(packed.at(*self._slot(across, block, chunk, slot), v, lane * depth + d), word)
         return packed
 
     def _copy_rows(self) -> None:
@@ -210,11 +217,17 @@ class _BlockTemplate:
                 nest.unroll("v", self._vectors) as v,
                 nest.vector("l", arithmetic.lanes * arithmetic.depth) as lane,
             ):
-                step = apply("rshift", self._steps.at(*source, v, lane), Const(field * bits, unit))
+                step = apply(
+                    "rshift",
+                    self._steps.at(*self._slot(*source), v, lane),
+                    Const(field * bits, unit),
+                )
                 step = apply("bitwiseand", step, Const(2**bits - 1, unit))
                 # x86 converts only signed integers to floats.
                 step = step if arithmetic.intrinsic else cast(step, DType.INT32)
-                ahead = None if field else Prefetch(self._steps.name, self._ahead_bytes)
+                ahead = (
+                    None if field else Prefetch(self._steps.name, self._ahead_bytes // self._planes)
+                )
                 write = into.at(*place, field, v, lane)
                 nest.add(Store(write, cast(step, arithmetic.columns), prefetch=ahead))
 
@@ -224,10 +237,14 @@ class _BlockTemplate:
         return self._nest.buffer("unpacked", arithmetic.columns, *outer, *slot)
 
     def _panel(self, across: Index) -> Buffer:
-        nest, blocks, slots = self._nest, self._product.blocks, self._chunks * self._slots
-        panel = self._unpacked(blocks, slots)
-        with nest.serial("b", blocks) as block, nest.serial("s", slots) as slot:
-            self._unpack(panel, (block, slot), (across, block, slot))
+        nest, blocks = self._nest, self._product.blocks
+        panel = self._unpacked(blocks, self._chunks, self._slots)
+        with (
+            nest.serial("b", blocks) as block,
+            nest.serial("c", self._chunks) as chunk,
+            nest.unroll("s", self._slots) as slot,
+        ):
+            self._unpack(panel, (block, chunk, slot), (across, block, chunk, slot))
         return panel
 
     def _each(self) -> Iterator[tuple[Index, Index, Index]]:
@@ -279,8 +296,8 @@ class _BlockTemplate:
                 nest.vector("l", 2 * arithmetic.lanes) as lane,
             ):
                 nest.set(pairs.at(r, v, lane), Const(0, pairs.dtype))
-        with nest.loop(LoopKind.UNROLL if name else LoopKind.SERIAL, "s", self._slots) as s:
-            place: tuple[Index, ...] = block, chunk * self._slots + s
+        with nest.loop(LoopKind.UNROLL if has_pairs else LoopKind.SERIAL, "s", self._slots) as s:
+            place = block, chunk, s
             if not (unpacked := panel):
                 self._unpack(unpacked := self._unpacked(), (), (across, *place))
             with nest.unroll("f", self._fields) as field:
