@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -32,15 +33,20 @@ class InputSizes:
     def __init__(self, inputs: Sequence[Tensor], ranges: Ranges) -> None:
         self._inputs, self._ranges = inputs, ranges
         self._sources = [source_of(name, inputs) for name in ranges.names]
-        extents = [extent for tensor in inputs for extent in tensor.shape]
+        # A decoder has many inputs of one shape.
+        shapes = [*dict.fromkeys(tensor.shape for tensor in inputs)]
+        self._kinds = [shapes.index(tensor.shape) for tensor in inputs]
+        self._spans = [*starmap(slice, pairwise(accumulate(map(len, shapes), initial=0)))]
+        self._ranks = [len(tensor.shape) for tensor in inputs]
+        extents = [extent for shape in shapes for extent in shape]
         margins = [requirement.margin for requirement in ranges.requirements]
         self._extents, self._margins = (evaluator(x, ranges.names) for x in (extents, margins))
 
     def of(self, shapes: Sequence[Shape]) -> tuple[int, ...]:
         """The size of each dimension, in the order of the ranges."""
-        for tensor, shape in zip(self._inputs, shapes, strict=True):
-            if len(shape) != len(tensor.shape):
-                raise _misfit(tensor, shape)
+        if [*map(len, shapes)] != self._ranks:
+            pairs = zip(self._inputs, shapes, strict=True)
+            raise _misfit(*next(pair for pair in pairs if len(pair[0].shape) != len(pair[1])))
         sizes = [(shapes[at][axis] - shift) // scale for at, axis, scale, shift in self._sources]
         if min(sizes) < 1:
             at, _, _, _ = self._sources[sizes.index(min(sizes))]
@@ -49,7 +55,8 @@ class InputSizes:
                 f"{self._inputs[at].name} has the shape {tuple(shapes[at])}, which makes {name} "
                 "less than 1. Leave out the call, or tune a network for a range that starts at 0."
             )
-        if self._extents(*sizes) != tuple(extent for shape in shapes for extent in shape):
+        right = [*map(self._extents(*sizes).__getitem__, self._spans)]
+        if [*map(right.__getitem__, self._kinds)] != [*map(tuple, shapes)]:
             raise self._disagreement(shapes, self.point(sizes))
         with suppress(ZeroDivisionError):  # A margin may divide by what an earlier one rules out.
             if all(map(Requirement.holds, self._ranges.requirements, self._margins(*sizes))):

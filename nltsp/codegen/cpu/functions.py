@@ -45,6 +45,8 @@ _TANH = _Fit(
     (1.0, 0.133810185, 0.00349557968, 2.06089434e-05, 1.33544684e-08),
     (1.0, 0.467143341, 0.02587695, 0.000328562102, 7.77647945e-07),
 )
+# Twice 2^x from -1/2 to 1/2, fitted in the same way to 1e-7, and exact at 0.
+_TWICE_EXP2 = (2.0, 1.38629396, 0.480444842, 0.111014675, 0.0193430259, 0.00265294547)
 
 
 def _number(value: float) -> Tir:
@@ -73,6 +75,15 @@ def _exp(x: Tir, let: Let) -> Tir:
     rest = let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
     series = _polynomial(rest, [2 / math.factorial(k) for k in range(7)])
     return tirx.Select(x < -86.6, _number(0), series * scale)
+
+
+def _exp2(x: Tir, let: Let) -> Tir:
+    """2^x as 2^n * 2^r. The scale is 2^(n - 1), which is zero at the lower limit."""
+    x = let(tirx.Select(x > 128.0, _number(128), x))
+    x = let(tirx.Select(x < -126.0, _number(-126), x))
+    rounded = let(x + (_ROUNDER + 126))
+    scale = tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << 23)
+    return _polynomial(let(x - let(rounded - (_ROUNDER + 126))), _TWICE_EXP2) * scale
 
 
 def _sigmoid(x: Tir, let: Let) -> Tir:
@@ -118,6 +129,7 @@ def _log1p(x: Tir, let: Let) -> Tir:
 
 _FUNCTIONS: dict[str, Callable[[Tir, Let], Tir]] = {
     "exp": _exp,
+    "exp2": _exp2,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

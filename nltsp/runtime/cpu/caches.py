@@ -6,6 +6,7 @@ may be used twice, and no array that a caller holds ever changes.
 """
 
 import mmap
+import operator
 import sys
 import weakref
 from collections import defaultdict, deque
@@ -28,11 +29,15 @@ _MAX_RESERVED_BYTES = 4 << 30
 
 @dataclass
 class CacheMemory:
-    """A group's caches, as caches × tokens × the rest. `views` refer to the latest presents."""
+    """A group's caches, as caches × tokens × the rest.
+
+    It holds the latest presents, but the `first` only weakly. It is let go when that one is.
+    """
 
     whole: Any
     addresses: list[int]
-    views: Sequence[weakref.ref[Any]] = ()
+    first: weakref.ref[Any] | None = None
+    others: Sequence[Any] = ()
 
 
 class CacheGroup:
@@ -89,8 +94,8 @@ class CacheGroup:
     def offer(self, memory: CacheMemory, views: Sequence[Any]) -> None:
         """Let the next call that gets these views extend them."""
         key, latest = id(views[0]), self._latest
-        first = weakref.ref(views[0], lambda _: latest.pop(key, None))
-        memory.views, latest[key] = [first, *map(weakref.ref, views[1:])], memory
+        memory.first = weakref.ref(views[0], lambda _: latest.pop(key, None))
+        memory.others, latest[key] = views[1:], memory
 
     def _reserved(self, rest: Shape, tokens: int) -> Array:
         dtype, count = self._dtype.numpy, len(self.pasts)
@@ -117,7 +122,7 @@ class CacheGroup:
 
 
 def _are_latest(memory: CacheMemory, pasts: Sequence[Any], for_torch: bool) -> bool:
-    if any(view() is not past for view, past in zip(memory.views, pasts, strict=True)):
+    if not all(map(operator.is_, memory.others, pasts[1:])):
         return False
     if not is_torch(pasts[0]):
         return not for_torch

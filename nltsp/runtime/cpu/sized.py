@@ -50,8 +50,7 @@ class SizedCalls:
         each = [library.words(call, slots) for call in calls] + [[0]]
         words = [word for some in each for word in some]
         self._words = np.array([0 if varies(word) else word for word in words], np.int64)
-        self._open = np.flatnonzero([*map(varies, words)])
-        self._values = np.array(places([words[at] for at in self._open]), np.intp)
+        self._values = np.array(places([word if varies(word) else 0 for word in words]), np.intp)
         tests = [*dict.fromkeys([(), *(call.when for call in calls)])]
         most = max(map(len, tests))
         self._tests = np.array(
@@ -68,6 +67,8 @@ class SizedCalls:
             InputSizes(free, plan.ranges),
             evaluator([*rows], plan.ranges.names),
         )
+        # For each outcome of the tests, the fixed words of its calls and the rows of the others.
+        self._made = dict[bytes, tuple[Array, Array]]()
         self._remembered = dict[tuple[Shape, ...], SizedRun]()
 
     def at(self, shapes: tuple[Shape, ...]) -> SizedRun:
@@ -83,9 +84,11 @@ class SizedCalls:
             numbers = np.array(values, np.int64)
         except OverflowError:
             raise _too_large(max(values)) from None
-        words = self._words.copy()
-        words[self._open] = numbers[self._values]
-        words = words[np.asarray((numbers[self._tests] >= 0).all(1))[self._test_of_word]]
+        holds = np.asarray((numbers[self._tests] >= 0).all(1))
+        if (made := self._made.get(key := holds.tobytes())) is None:
+            own = holds[self._test_of_word]
+            made = self._made[key] = self._words[own], self._values[own]
+        words = made[0] + numbers.take(made[1])
         operands = [
             _operand(t.name, t.dtype, tuple([values[at] for at in own])) for t, own in self._tensors
         ]

@@ -22,10 +22,12 @@ from nltsp.schedule.draft import divisors
 from nltsp.schedule.patterns import stride
 from nltsp.schedule.sketch import Sketch
 from tuner.algorithms.attention.definition import DEPTH, DOT, KEY, Attention, filled
-from tuner.backends.cpu.templates.online_softmax import OnlineSoftmax, Reach
+from tuner.backends.cpu.templates.online_softmax import OnlineSoftmax, Reach, exponential
+from tuner.backends.cpu.templates.writer import whole
 
 _MAX_GROUP, _MAX_HEADS, _MAX_VECTORS = 8, 32, 8
-_BLOCKS = (8, 16, 32, 64, 128)
+_BLOCKS, _RUNS = (16, 32, 64, 128), (4, 8, 16)
+_KEYS_AHEAD = 8
 _ONE = Axis("one", 1)
 
 
@@ -48,8 +50,9 @@ class FewQueries(OnlineSoftmax):
         self._heads = nest.hole("heads", divisors(self._head.extent, _MAX_HEADS), most)
         self._vectors = (self._heads * self._group).ceil_div(self.lanes)
         self._parts = nest.hole("parts", (1, target.cores, 2 * target.cores), target.cores)
-        self._block = nest.hole("depth", _BLOCKS, 32)
-        self._ahead = nest.hole("prefetch", (1, 2), 2) - 1
+        self._block = nest.hole("depth", _BLOCKS, 64)
+        # In a network the keys come from memory, which a trial does not show.
+        self._ahead = nest.hole("prefetch", (2,) if algorithm.cold else (1, 2), 2) - 1
 
     def sketch(self) -> Sketch:
         nest, attention = self.nest, self.attention
@@ -137,12 +140,12 @@ class FewQueries(OnlineSoftmax):
                 nest.set(sums.at(*place, at_end), each.at(0, h * self._group + g))
 
     def _prefetch(self, operand: Value) -> Prefetch | None:
-        """A prefetch of the same place in the part's next block."""
+        """A prefetch of the same place, a few keys on."""
         load = loads(operand)[0]
         step = stride(load, self.attention.key)
         if varies(step) or step <= 0 or not load.address.is_affine:
             return None
-        ahead = self._ahead * self._block * self._parts * step * load.dtype.item_bytes
+        ahead = self._ahead * _KEYS_AHEAD * step * load.dtype.item_bytes
         return Prefetch(load.buffer.name, ahead)
 
     def _keys_and_heads(self, count: Value) -> Iterator[tuple[Index, Index]]:
@@ -194,18 +197,27 @@ class FewQueries(OnlineSoftmax):
                 for v, lane in self.each(vectors, lanes):
                     yield g, (outer * vectors + v) * lanes + lane, acc.at(g, v, lane)
 
+        for h, g in self._queries():
+            for e in self._along(self.width.extent):
+                own = mixed.at(h, g, e)
+                nest.set(own, apply("mul", own, fade.at(0, h * self._group + g)))
+        # A few keys at a time, because a core fetches ahead only what is read nearly in order.
+        run = nest.hole("run", _RUNS, 8)
         with (
+            nest.serial("k.1", self._block // run) as first,
+            nest.serial("left", 1, left := apply("sub", count, whole(first * run))),
             nest.serial("h", self._heads) as h,
             nest.serial("e", Index.of(steps) // vectors) as outer,
         ):
             for g, e, own in tile():
-                nest.set(own, apply("mul", mixed.at(h, g, e), fade.at(0, h * self._group + g)))
-            with nest.serial("k", self._block, count) as key:
+                nest.set(own, mixed.at(h, g, e))
+            with nest.serial("k.2", run, left) as inner:
                 for g, e, own in tile():
-                    value = substitute(
-                        values, self._at(h, 0) | {KEY: start + key, self.width.name: e}
+                    key = first * run + inner
+                    at = self._at(h, 0) | {KEY: start + key, self.width.name: e}
+                    term = apply(
+                        "mul", substitute(values, at), scores.at(key, 0, h * self._group + g)
                     )
-                    term = apply("mul", value, scores.at(key, 0, h * self._group + g))
                     nest.add(Store(own, term, combine="add", prefetch=self._prefetch(values)))
             for g, e, own in tile():
                 nest.set(mixed.at(h, g, e), own)
@@ -220,7 +232,7 @@ class FewQueries(OnlineSoftmax):
                 nest.add(Store(peak, sums.at(*at.values(), part, 0), combine="max"))
             with nest.serial("part", self._parts) as part:
                 own_peak, own_total = (sums.at(*at.values(), part, end) for end in (0, 1))
-                share = apply("exp", apply("sub", own_peak, peak))
+                share = exponential(own_peak, peak)
                 both = share, apply("add", total, apply("mul", share, own_total))
                 nest.add(Store.of([shares.at(part), total], together(both)))
             merged = nest.buffer("merged", self.dtype, self.width.extent)

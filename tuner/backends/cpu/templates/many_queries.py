@@ -48,10 +48,10 @@ class ManyQueries(OnlineSoftmax):
         self._batch = [axis for axis in attention.queries if axis != self._row]
         across = -(-self._row.extent // self.lanes)
         most = _MAX_VECTORS if varies(across) else min(across, _MAX_VECTORS)
-        self._vectors = nest.hole("vectors", range(1, most + 1), 3)
+        self._vectors = nest.hole("vectors", range(1, most + 1), 2)
         self._tiles = Index.of(across).ceil_div(self._vectors)
-        self._key_rows = nest.hole("keys", range(2, _MAX_ROWS + 1), 4)
-        self._value_rows = nest.hole("rows", even_sizes(self.width.extent, _MAX_ROWS), 4)
+        self._key_rows = nest.hole("keys", range(2, _MAX_ROWS + 1), 6)
+        self._value_rows = nest.hole("rows", even_sizes(self.width.extent, _MAX_ROWS), 6)
         for rows in (self._key_rows, self._value_rows):
             nest.limit("registers", (rows + 1) * self._vectors + 1, target.registers)
         key_tiles = Index.of(self.keys).ceil_div(self._key_rows)

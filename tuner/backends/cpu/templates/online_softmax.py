@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import inf
+from math import inf, log
 
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
@@ -143,12 +143,12 @@ class OnlineSoftmax:
                 nest.set(old, apply("select", apply("gt", score, old), score, old))
         with nest.serial("k", block, count) as key:
             for place in self.each(vectors):
-                power = apply("exp", apply("sub", scores.at(key, *place), top.at(*place)))
+                power = exponential(scores.at(key, *place), top.at(*place))
                 both = power, apply("add", part.at(*place), power)
                 nest.add(Store.of([scores.at(key, *place), part.at(*place)], together(both)))
         for place in self.each(vectors):
             peak, total = (each.at(*slot, *place) for each in state)
-            factor = apply("exp", apply("sub", peak, top.at(*place)))
+            factor = exponential(peak, top.at(*place))
             whole_sum = apply("add", apply("mul", total, factor), part.at(*place))
             values = together([factor, top.at(*place), whole_sum])
             nest.add(Store.of([fade.at(*place), peak, total], values))
@@ -157,6 +157,11 @@ class OnlineSoftmax:
     def store(self, at: Point, mixed: Value, total: Value, *guards: Index) -> None:
         store = Store(self.attention.write, self.attention.finished(mixed, total), guards)
         self.nest.add(store.substitute(dict(at)))
+
+
+def exponential(score: Value, peak: Value) -> Value:
+    """exp(score - peak). A power of 2 is cheaper, and as exact where the result is not tiny."""
+    return apply("exp2", apply("mul", apply("sub", score, peak), Const(1 / log(2), score.dtype)))
 
 
 def _choice(guards: Sequence[Index], then: Value, otherwise: Value) -> Value:
