@@ -56,6 +56,19 @@ def in_numpy(graph):
     return lambda *inputs: _run(graph, layers, inputs, _evaluate)
 
 
+def with_kernels(graph, kernel_of):
+    """As `in_numpy`, but a layer for which `kernel_of` gives a function of its inputs runs that."""
+
+    def compute(layer, own):
+        if kernel := kernel_of(layer):
+            (own["y"],) = kernel([own[tensor.name] for tensor in layer.task.problem.inputs])
+        else:
+            _evaluate(layer, own)
+
+    layers = layers_of(graph)
+    return lambda *inputs: _run(graph, layers, inputs, compute)
+
+
 class Compiler:
     """Each layer gets its default schedule. A kernel is built once, in `folder`."""
 
@@ -106,7 +119,9 @@ class Compiler:
 
     def _call(self, key, problem, own):
         library, built = self._kernels[key]
+        built = built.at(dict(problem.point))
         for tensor in problem.outputs + built.own:
             own[tensor.name] = tensor.empty()
         for call in built.setup + built.calls:
-            library[call.kernel](*(ctypes.c_void_p(own[n].ctypes.data) for n, _ in call.arguments))
+            arrays = (ctypes.c_void_p(own[name].ctypes.data) for name, _ in call.arguments)
+            library[call.kernel](*arrays, *map(ctypes.c_int64, call.sizes))

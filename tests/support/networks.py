@@ -33,6 +33,14 @@ def saved(model, path="net.onnx", **options):
     return Path(path)
 
 
+def file_of(text, **weights):
+    """A file that may have ONNX Runtime's own operators, as `ms.Name`."""
+    used = {name: array for name, array in weights.items() if name in text}
+    model = model_of(text.replace("ms.", "com.microsoft."), 21, **used)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return saved(model)
+
+
 def residual_block():
     return model_of(
         """(float[batch,8,6,6] image, int64[batch] token) => (float[?,?] scores, float[?,?] row) {

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
@@ -18,11 +19,12 @@ from nltsp.runtime.arrays import Array, Tensor
 from nltsp.schedule.patterns import factors, is_padded, is_quantized, iterations, operations
 from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.graph import Graph, Opaque
-from tuner.graph.passes.fusion import Group, groups_of, is_heavy
+from tuner.graph.passes.fusion import Group, groups_of, is_attention, is_heavy
 from tuner.graph.passes.sequence import after_passes
 from tuner.graph.passes.weights import folded
 from tuner.graph.quantized.pairs import small_weights
 from tuner.graph.reference import AlgorithmReference
+from tuner.graph.spilling import LARGE_BYTES, WeightsFile
 from tuner.graph.views import change_loads, change_tables, renamed
 from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Irregular, Workload
@@ -62,17 +64,23 @@ class Layer:
 
 def layers_of(graph: Graph) -> list[Layer]:
     graph = after_passes(graph)
-    return [layer_of(group, graph) for group in groups_of(graph)]
+    is_large = sum(array.nbytes for array in graph.constants.values()) > LARGE_BYTES
+    with ExitStack() as stack:
+        file = WeightsFile(stack) if is_large else None
+        return [layer_of(group, graph, file=file) for group in groups_of(graph)]
 
 
-def layer_of(group: Group | Opaque, graph: Graph, cold: bool = True) -> Layer:
+def layer_of(
+    group: Group | Opaque, graph: Graph, cold: bool = True, file: WeightsFile | None = None
+) -> Layer:
     """The layer that computes a group.
 
-    Its weights are `cold` unless it runs many times in a row.
+    Its weights are `cold` unless it runs many times in a row. They go to any `file`.
     """
     if isinstance(group, Opaque):
         return _call(group, graph)
     stages, arrays = folded(group, graph.constants)
+    arrays = {name: file.kept(array) for name, array in arrays.items()} if file else arrays
     stages = [renamed(stage, drop_units=True) for stage in stages]
     roles = [*map(_role, stages)]
     own = [f"{role}{roles[:at].count(role) or ''}" for at, role in enumerate(roles[:-1])] + ["y"]
@@ -172,7 +180,7 @@ def task_of(algorithm: Algorithm, weights: Mapping[str, Array] = _NOISE) -> Work
     sizes = ",".join(f"{axis.name}={axis.extent}" for axis in main.axes + main.reduce)
     identity = fingerprint.of_stages(algorithm.inputs, stages)
     role = MOVE if algorithm.name == MOVE else _role(main)
-    role = "attention" if sum(map(is_heavy, stages)) > 1 else role
+    role = "attention" if is_attention(stages) else role
     spec = f"layer.{role}:{sizes},id={identity},dtype={main.buffer.dtype}".replace(":,", ":")
     spec += ",weights=small" if algorithm.small else ""
     shapes = ("×".join(str(axis.extent) for axis in axes) for axes in (main.axes, main.reduce))

@@ -45,6 +45,8 @@ class Original:
     `timed` is the original as users run it, if `run` has its optimisations turned off.
     `optimised` is that too, but never saturates a sum of bytes, as `timed` may.
 
+    `rest` frees what a large original needs to run, until it is run again.
+
     If the graph has ranges, the examples are of the sizes at `point`.
     """
 
@@ -62,6 +64,7 @@ class Original:
     timed: Callable[..., object] | None = None
     optimised: Callable[..., Sequence[Array]] | None = None
     point: Point = field(default_factory=dict)
+    rest: Callable[[], None] = lambda: None
 
     def at(self, point: Point) -> "Original":
         """The same network with examples of other sizes, which are these cut short or repeated."""

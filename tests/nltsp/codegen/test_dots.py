@@ -1,6 +1,6 @@
 """Each dot-product instruction: on this CPU if it has it, under qemu, or by its definition."""
 
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from unittest import mock
 
@@ -22,7 +22,7 @@ from nltsp.outcome import Status
 from nltsp.runtime.cpu.library import open_library
 from nltsp.schedule.intrinsics import INTRINSICS, SMALL
 from tests.support.boards import EmulatedBoard
-from tests.support.graphs import Compiler
+from tests.support.instructions import compiler_for, target_for
 from tests.support.programs import AVX2, assert_trees_agree, random_candidates, space_of
 from tuner.backends.space import Space
 
@@ -39,12 +39,6 @@ SPECS = [
 WINOGRAD = "conv2d:h=7,w=9,ci=9,co=18"
 
 
-def target_for(intrinsic):
-    chip, features = CHIPS[intrinsic.chip], (intrinsic.feature,) * bool(intrinsic.feature)
-    numbers = {"vector_bytes": chip.vector_bytes, "registers": chip.registers, "cores": 1}
-    return replace(AVX2, chip=intrinsic.chip, features=features, **numbers)
-
-
 def spaces_of(intrinsic):
     """The sketches that use the instruction. One for 16 bits, beside one for 8, is for Winograd."""
     dtype = "bfloat16" if intrinsic.rows.is_float else "int8"
@@ -58,20 +52,6 @@ def spaces_of(intrinsic):
             )
         if own := tuple(s for s in space.sketches if s.family.split("_")[0] == intrinsic.name):
             yield replace(space, sketches=own)
-
-
-@contextmanager
-def compiler_for(intrinsic, folder):
-    if not missing_features(intrinsic.chip, target_for(intrinsic).features):
-        yield Compiler(folder, target_for(intrinsic))
-        return
-    new_sums = dots.new_sums
-
-    def defined(store, lanes, vector, is_defined):
-        return new_sums(store, lanes, vector, True)
-
-    with mock.patch.multiple(dots, new_sums=defined, intrinsics_in=lambda nodes: []):
-        yield Compiler(folder)
 
 
 @pytest.mark.parametrize("intrinsic", X86, ids=lambda each: each.name)

@@ -2,25 +2,17 @@
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 
 import tuner
 from nltsp import InputError
 from tests.support.graphs import in_numpy
-from tests.support.networks import model_of, part_of, saved
+from tests.support.networks import file_of, part_of
 from tuner.importers.files import read_network
 
 RNG = np.random.default_rng(0)
 ANGLES = np.outer(np.arange(40), [1, 0.3, 0.1, 0.03])
 TABLES = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
-
-
-def file_of(text, **weights):
-    used = {name: array for name, array in weights.items() if name in text}
-    model = model_of(text.replace("ms.", "com.microsoft."), 21, **used)
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    return saved(model)
 
 
 def assert_same(path, **given):
@@ -107,7 +99,7 @@ def some_bytes(*shape):
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("rest", ["", ", zeros", ", , , bias"])
 def test_products_with_weights_in_blocks(bits, rest):
-    attributes = f"K=70, N=6, bits={bits}, block_size=32, accuracy_level=4"
+    attributes = f"K=70, N=6, bits={bits}, block_size=32"
     node = f"y = ms.MatMulNBits<{attributes}>(x, steps, scales{rest})"
     weights = {"steps": some_bytes(6, 3, 4 * bits), "zeros": some_bytes(6, -(-3 * bits // 8))}
     text = f"(float[2,3,70] x) => (float[] y) {{ {node} }}"

@@ -12,7 +12,7 @@ from nltsp.ir.sizes import nominal, varies
 from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value, apply, cast
 from nltsp.ir.values.queries import accesses, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite, substitute
-from nltsp.schedule.patterns import chooses, factors, iterations
+from nltsp.schedule.patterns import chooses, iterations
 from tuner.algorithms.attention.definition import (
     DEPTH,
     DOT,
@@ -86,9 +86,9 @@ class AttentionFinder:
             return None
         for name in sorted(self._sources[last.name]):
             mixed = self.stages[name]
-            for at, shares in enumerate(factors(mixed) if len(mixed.reduce) == 1 else ()):
+            for at in range(len(_operands(mixed))):
                 try:
-                    return self._traced(last, mixed, shares, factors(mixed)[1 - at])
+                    return self._traced(last, mixed, at)
                 except _NoAttentionError:
                     continue
         return None
@@ -107,14 +107,14 @@ class AttentionFinder:
             found = (self.as_one_sum(self.stages[name]) for name in sorted(some))
             return [s for s in found if s.combine == combine and len(s.reduce) == 1 and s != mixed]
 
-        peak = _only(among(self._behind(shares), "max"))
+        def products(stage: Stage) -> list[Stage]:
+            return [each for each in among(self._behind(stage.value), "add") if _operands(each)]
+
+        peak = _only(filter(products, among(self._behind(shares), "max")))
         sums = among(self._behind(shares) | self._behind(last.value), "add")
         total = _only(s for s in sums if peak.name in self._behind(s.value))
-        products = [s for s in among(self._behind(peak.value), "add") if factors(s)]
-        _expect(
-            products and {peak.reduce[0].extent, total.reduce[0].extent} == {mixed.reduce[0].extent}
-        )
-        dots = max(products, key=lambda stage: nominal(iterations(stage)))
+        _expect(peak.reduce[0].extent == total.reduce[0].extent == mixed.reduce[0].extent)
+        dots = max(products(peak), key=lambda stage: nominal(iterations(stage)))
         _expect(all(map(self._is_plain, (dots, peak, total, mixed))))
         return dots, peak, total
 
@@ -133,8 +133,9 @@ class AttentionFinder:
 
         return rewrite(value, taken_in)
 
-    def _traced(self, last: Stage, mixed: Stage, shares: Value, values: Value) -> Attention:
-        dots, peak, total = self._reductions(last, mixed, shares)
+    def _traced(self, last: Stage, mixed: Stage, at: int) -> Attention:
+        """The attention in which the operand of `mixed` at this position has the shares."""
+        dots, peak, total = self._reductions(last, mixed, mixed.value.operands[at])
         key, depth = Axis(KEY, mixed.reduce[0].extent), Axis(DEPTH, dots.reduce[0].extent)
         self.extents = {axis.name: axis.extent for axis in (*last.axes, key, depth)}
         self._own = frozenset(stage.name for stage in (dots, peak, total, mixed))
@@ -151,7 +152,7 @@ class AttentionFinder:
             product = self._expanded(substitute(last.value, {last.reduce[0].name: key.var}))
         else:
             product = term(mixed, result := self._expanded(last.value), key)
-        shares, values = product.operands[:: 1 if factors(mixed)[0] == shares else -1]
+        shares, values = product.operands[at], product.operands[1 - at]
         power = _plain(term(total, apply("add", shares, cast(result, dtype)), key))
         score, has_finite_peak = _exponent(power, peak.name)
         _expect(power.dtype is dtype and _plain(term(peak, power, key)) == _plain(score))
@@ -178,6 +179,16 @@ class AttentionFinder:
 def _expect(holds: object) -> None:
     if not holds:
         raise _NoAttentionError
+
+
+def _operands(stage: Stage) -> tuple[Value, ...]:
+    """The two operands of a sum of products along one axis, or else nothing."""
+    is_product = isinstance(stage.value, Apply) and stage.value.op == "mul"
+    return (
+        stage.value.operands
+        if is_product and stage.combine == "add" and len(stage.reduce) == 1
+        else ()
+    )
 
 
 def _only(found: Iterable[T]) -> T:

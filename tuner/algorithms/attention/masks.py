@@ -60,8 +60,8 @@ def _conditions(test: Value, holds: bool) -> list[Index | Value]:
         case Select(guards, Const(a), Const(b)) if a == holds != b and all(map(_is_edge, guards)):
             return [*guards]
         case Apply(op, (left, right)) if op in _MARGINS:
-            (sign, shift), a, b = _MARGINS[op], _as_index(left), _as_index(right)
-            if a is not None and b is not None and _is_edge(margin := (a - b) * sign + shift):
+            (sign, shift), x, y = _MARGINS[op], _as_index(left), _as_index(right)
+            if x is not None and y is not None and _is_edge(margin := (x - y) * sign + shift):
                 return [margin if holds else -1 - margin]
     return [test if holds else apply("not", test)]
 

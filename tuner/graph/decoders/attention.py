@@ -122,7 +122,7 @@ class _GraphFinder(AttentionFinder):
             return stage
         (outer,), inner = stage.reduce, Axis("inner", parts.reduce[0].extent)
         self.extents |= {axis.name: axis.extent for axis in (*stage.axes, outer, inner)}
-        term = self.formula(parts, *loads(stage.value), {parts.reduce[0].name: inner.var})
+        term = self.formula(parts, loads(stage.value)[0], {parts.reduce[0].name: inner.var})
         (load,), at = loads(term), outer.var * inner.extent + inner.var
         padding = self.stages.get(load.buffer.name)
         if (
@@ -162,11 +162,11 @@ class _GraphFinder(AttentionFinder):
 
 
 def _is_free(value: Value) -> bool:
-    """Whether the value only moves or scales an element."""
+    """Whether the value only moves or scales an element, or is a position."""
     match value:
         case Load() | Apply("mul", (Load(), Const()) | (Const(), Load())):
             return True
-    return False
+    return not loads(value)
 
 
 def _is_cheap(value: Value) -> bool:

@@ -5,6 +5,7 @@ reductions and elementwise stages, as of a norm or a softmax, stay together. Att
 group by itself.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nltsp.ir.algorithm import Stage
@@ -19,10 +20,12 @@ from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.decoders.attention import with_attention
 from tuner.graph.graph import Graph, Node, Opaque
 from tuner.graph.views import (
+    change_loads,
     extents_of,
     in_place,
     inlined,
     is_affine,
+    named,
     over,
     position,
     renamed,
@@ -42,6 +45,11 @@ def is_heavy(stage: Stage) -> bool:
     slides = any(used & reducing and used - reducing for used in indices)
     is_product = bool(factors(stage)) and len(loads(stage.value)) == 2
     return slides or is_product or bool(weights_in_blocks(stage))
+
+
+def is_attention(group: Sequence[Stage]) -> bool:
+    """Whether a group is attention. No other has a heavy stage beside another reduction."""
+    return sum(bool(stage.reduce) for stage in group) > 1 and any(map(is_heavy, group))
 
 
 def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
@@ -141,7 +149,30 @@ def inline(graph: Graph) -> Graph:
             nodes[only] = both
             for name in stage.reads:
                 readers[name] = readers[name] - {at} | {only}
-    return graph.having(nodes)
+    return _without_last_copies(graph.having(nodes))
+
+
+def _without_last_copies(graph: Graph) -> Graph:
+    """Let a stage write an output itself, if that is only a copy of it."""
+    stages, readers, names = graph.elementwise(), graph.readers(), dict[str, str]()
+    for copy in (stages[b.name] for b in graph.outputs if b.name in stages):
+        is_cache = graph.past_bytes(copy.name)
+        if isinstance(copy.value, Load) and in_place(copy.value, copy) and not is_cache:
+            name = copy.value.buffer.name
+            is_plain = all(isinstance(graph.nodes[at], Stage) for at in readers[name])
+            if name in stages and name not in graph.stored and is_plain:
+                names.setdefault(name, copy.name)
+
+    def moved(load: Load) -> Load:
+        return named(load, names.get(load.buffer.name, load.buffer.name))
+
+    return graph.having(
+        replace(node, write=moved(node.write), value=change_loads(node.value, moved))
+        if isinstance(node, Stage) and not names.keys().isdisjoint([node.name, *node.reads])
+        else node
+        for node in graph.nodes
+        if not (isinstance(node, Stage) and node.name in names.values())
+    )
 
 
 def _into(stage: Stage, host: Stage, numbers: set[str]) -> Stage | None:

@@ -21,6 +21,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors, is_quantized
 from tuner.algorithms.narrow.blocks import weights_in_blocks
 from tuner.graph.evaluate import evaluate
+from tuner.graph.passes.fusion import is_attention
 from tuner.graph.quantized.requantizing import Requantizer
 
 # A table this small may be larger than the constants that it is computed from.
@@ -56,7 +57,7 @@ class _Folder:
         self._constants, self._last = constants, group[-1]
         self._sums = {stage.name for stage in group if factors(stage)}
         self._narrow = {x for stage in group for x in factors(stage) if uncast(x).dtype.bits <= 16}
-        self._is_quantized = is_quantized(group)
+        self._is_quantized, self._is_attention = is_quantized(group), is_attention(group)
         self._is_exact = bool(_sums_of_bytes(group))
         self._found: dict[Stage, Value] = {}
         self.arrays: dict[str, Array] = {}
@@ -152,6 +153,8 @@ class _Folder:
             if isinstance(node, Const | Several) or not self._is_constant(node, stage):
                 return None
             if weights_in_blocks(stage) or (node in self._narrow and node.operands):
+                return None
+            if self._is_attention and not accesses(node):  # A mask by position bounds its loops.
                 return None
             axes = tuple(axis for axis in stage.reduce + stage.axes if axis.name in names(node))
             sizes = [nominal(load.buffer.size) for load in accesses(node)]

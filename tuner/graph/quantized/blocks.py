@@ -27,7 +27,7 @@ def fields(x: Term, bits: int) -> Term:
     if bits == 8:
         return each
     places = counting(x.builder, shape, -1, DType.INT32).cast(x.dtype) * bits
-    return mapped("rshift", each, places) & 2**bits - 1
+    return mapped("rshift", each, places) & (1 << bits) - 1
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,14 @@ def session(path: Path, threads: int, is_exact: bool = False) -> Any:
     return _session(path, options)
 
 
-def literal(path: Path | bytes, threads: int) -> Engine | None:
-    """ONNX Runtime with no rewrites, so that each node runs as written. None if it cannot."""
+def literal(path: Path | bytes, threads: int, is_frugal: bool = False) -> Engine | None:
+    """ONNX Runtime with no rewrites, so that each node runs as written. None if it cannot.
+
+    If it `is_frugal`, it keeps no second copy of the weights, and no memory from run to run.
+    """
     options = _options(threads)
+    options.enable_cpu_mem_arena = not is_frugal
+    options.add_session_config_entry("session.disable_prepacking", str(int(is_frugal)))
     options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:

@@ -39,7 +39,9 @@ def read(
     point = example_point(tensors, reading.graph.ranges, given)
     examples = examples_for([tensor.at(point) for tensor in tensors], given, seed)
     names = tuple(t.name for t in tensors), tuple(output.name for output in model.graph.output)
-    original = OnnxOriginal(path, model, reading, examples, point, threads)
+    original = OnnxOriginal(path, model, reading, threads)
+    del model  # Protobuf frees the weights only with the whole message.
+    original.choose_engine([Tensor.of(b).at(point).shape for b in reading.graph.outputs], examples)
     return Original(
         reading.graph,
         *names,
@@ -52,6 +54,7 @@ def read(
         timed=original.timed,
         optimised=original.optimised,
         point=point,
+        rest=original.rest,
     )
 
 

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ import onnx
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
-from nltsp.ir.sizes import Point
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array
 from nltsp.scratch import naming_a_full_disk, scratch_folder
+from tuner.graph.spilling import LARGE_BYTES
 from tuner.importers.onnx import evaluators, variants
 from tuner.importers.onnx.definitions import opset_of
 from tuner.importers.onnx.evaluators import Engine
@@ -30,52 +29,55 @@ class OnnxOriginal:
     all variants of the model share.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        model: onnx.ModelProto,
-        reading: Reading,
-        examples: Sequence[Array],
-        point: Point,
-        threads: int,
-    ) -> None:
+    def __init__(self, path: Path, model: onnx.ModelProto, reading: Reading, threads: int) -> None:
         self._path, self._held, self._threads = path, reading.held, threads
         self._inputs = [each.name for each in model.graph.input]
         self._folder = (stack := ExitStack()).enter_context(scratch_folder())
         weakref.finalize(self, stack.close)
         with naming_a_full_disk():
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
+        self._is_large = sum(each.stat().st_size for each in self._folder.iterdir()) > LARGE_BYTES
         dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
+        model = onnx.load(self._folder / "model.onnx", load_external_data=False)
         for variant in variants.FOR_THE_CHECK:
             model = variant(model, dtypes)
-        self._checked = model
+        self._checked, self._engines = model, dict[str, Engine]()
         # From this opset on, ONNX Runtime has only a formula for it that overflows.
         overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
         self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)
-        self._engine, self.peer = self._loaded(self._checked)
-        shapes = [Tensor.of(buffer).at(point).shape for buffer in reading.graph.outputs]
+
+    def choose_engine(self, shapes: list[tuple[int, ...]], examples: Sequence[Array]) -> None:
+        """Take ONNX Runtime, unless only the evaluator gives outputs of the right shapes."""
+        self._engines["run"], self.peer = self._loaded(self._checked)
         if self.peer == _RUNTIME and not self._gives(shapes, examples):
-            runtime, self._tries_runtime = self._engine, False
-            self._engine, self.peer = self._loaded(self._checked)
-            if not self._gives(shapes, examples):
-                self._engine, self.peer, self._tries_runtime = runtime, _RUNTIME, True
+            runtime, self._tries_runtime = self._engines["run"], False
+            with suppress(InputError):  # It lacks ONNX Runtime's own operators.
+                self._engines["run"], self.peer = self._loaded(self._checked)
+            if self.peer == _RUNTIME or not self._gives(shapes, examples):
+                self._engines["run"], self.peer, self._tries_runtime = runtime, _RUNTIME, True
+
+    def rest(self) -> None:
+        """Close a large model's engines, each of which holds all its weights."""
+        if self._is_large:
+            self._engines.clear()
 
     @property
     def has_halves(self) -> bool:
         return any(b.dtype.is_half for b in self._held.values())
 
     def run(self, *inputs: Array) -> Sequence[Array]:
-        return self._results(self._engine, inputs)
+        return self._results(self._engine("run", lambda: self._loaded(self._checked)[0]), inputs)
 
     def timed(self, *inputs: Array) -> Sequence[Array]:
-        return self._results(self._timed, inputs)
+        return self._as_users_do("timed", inputs, is_exact=False)
 
     def optimised(self, *inputs: Array) -> Sequence[Array]:
-        return self._results(self._optimised, inputs)
+        return self._as_users_do("optimised", inputs, is_exact=True)
 
     def wide(self, *inputs: Array) -> Sequence[Array]:
         widened = [x.astype(DType(x.dtype.name).accumulator, copy=False) for x in inputs]
-        return self._results(self._wide, widened)
+        engine = self._engine("wide", lambda: self._loaded(variants.widened(self._checked))[0])
+        return self._results(engine, widened)
 
     def inner(self, *inputs: Array) -> dict[str, Array]:
         """The model's intermediate results, by buffer.
@@ -83,32 +85,32 @@ class OnnxOriginal:
         Of values that share one, the first is used.
         """
         names = {buffer.name: name for name, buffer in reversed([*self._held.items()])}
+        self.rest()
         engine, _ = self._loaded(variants.giving(self._checked, names.values()))
         return dict(zip(names, self._results(engine, inputs), strict=True))
 
-    @cached_property
-    def _timed(self) -> Engine:
-        return self._session(is_exact=False)
+    def _engine(self, name: str, load: Callable[[], Engine]) -> Engine:
+        if name not in self._engines:
+            self.rest()
+            self._engines[name] = load()
+        return self._engines[name]
 
-    @cached_property
-    def _optimised(self) -> Engine:
-        return self._session(is_exact=True)
+    def _as_users_do(self, name: str, inputs: Sequence[Array], is_exact: bool) -> Sequence[Array]:
+        def load() -> Engine:
+            path = self._folder / "model.onnx"
+            session = self._blaming(evaluators.session, path, self._threads, is_exact)
+            return lambda feeds: list(session.run(None, feeds))
 
-    def _session(self, is_exact: bool) -> Engine:
         if self.peer != _RUNTIME:
-            return self._engine
-        path = self._folder / "model.onnx"
-        session = self._blaming(evaluators.session, path, self._threads, is_exact)
-        return lambda feeds: list(session.run(None, feeds))
-
-    @cached_property
-    def _wide(self) -> Engine:
-        return self._loaded(variants.widened(self._checked))[0]
+            return self.run(*inputs)
+        return self._results(self._engine(name, load), inputs)
 
     def _loaded(self, model: onnx.ModelProto) -> tuple[Engine, str]:
         with naming_a_full_disk():
             onnx.save(model, path := self._folder / "variant.onnx")
-        if self._tries_runtime and (engine := evaluators.literal(path, self._threads)):
+        if self._tries_runtime and (
+            engine := evaluators.literal(path, self._threads, self._is_large)
+        ):
             return engine, _RUNTIME
         return self._blaming(evaluators.evaluator, onnx.load(path)), _EVALUATOR
 

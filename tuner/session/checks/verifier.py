@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.sizes import Point
+from tuner.graph.spilling import LARGE_BYTES
 from tuner.session.checks.check import Mismatch, judge
 from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
@@ -15,9 +16,8 @@ from tuner.session.session import Session
 
 @dataclass(frozen=True)
 class Checked:
-    """A network that passed, with its greatest `error`, and the seconds that building it took."""
+    """The programs of a network that passed, its greatest `error`, and the seconds of its build."""
 
-    assembly: Assembly
     programs: Programs
     error: float
     build_s: float
@@ -32,6 +32,19 @@ class Verifier:
     ) -> None:
         self._coverage, self._build, self._session = coverage, build, session
         self._views = dict[str, list[Subgraph]]()
+        self._last: tuple[Programs, Assembly] | None = None
+
+    def assembly(self, programs: Programs) -> Assembly:
+        """The network of these programs. It is built again only if it is not the last one."""
+        if self._last is None or self._last[0] is not programs:
+            self._last = None
+            self._last = programs, self._build(self._coverage.parts, programs)
+        return self._last[1]
+
+    def make_room(self) -> None:
+        """Let go of a large network, so that no more than two copies of its weights are held."""
+        if sum(part.weights_bytes for part in self._coverage.parts) > LARGE_BYTES:
+            self._last = None
 
     def checked(self) -> Checked:
         """The network of the tasks' winners.
@@ -42,10 +55,13 @@ class Verifier:
         coverage, tasks = self._coverage, self._coverage.tasks
         while True:
             programs, start = coverage.programs(self._session.ranker), time.monotonic()
-            assembly = self._build(coverage.parts, programs)
+            self.assembly(programs)
             build_s, winograd = time.monotonic() - start, any(t.uses_winograd for t in tasks)
-            if not isinstance(verdict := self._judge(assembly, programs, winograd), Mismatch):
-                return Checked(assembly, programs, verdict, build_s)
+            verdict = self._judge(programs, winograd)
+            for part in coverage.parts:
+                part.original.rest()
+            if not isinstance(verdict, Mismatch):
+                return Checked(programs, verdict, build_s)
             blamed = [t for t in tasks if t.workload.unsized.spec == verdict.kernel]
             if sum(task.use_default() for task in blamed):
                 continue
@@ -54,7 +70,7 @@ class Verifier:
             for task in tasks:
                 task.forgo_winograd()
 
-    def _judge(self, assembly: Assembly, programs: Programs, winograd: bool) -> float | Mismatch:
+    def _judge(self, programs: Programs, winograd: bool) -> float | Mismatch:
         """Check the network at the examples' sizes, and then each of its programs at small ones."""
         parts, worst = self._coverage.parts, 0.0
         distinct = {
@@ -67,14 +83,16 @@ class Verifier:
             if at and count > 1:
                 tasks = (layer.task for part in view for layer in part.layers)
                 own = {task.spec: distinct[task.unsized.spec] for task in tasks}
+                self.make_room()
                 sized = self._build(view, {s: [Branch(p[at % len(p)])] for s, p in own.items()})
             else:
-                sized = assembly.at(points)
+                sized = self.assembly(programs).at(points)
             verdict = judge(view, sized, self._session.setup.seed, winograd)
+            del sized
             if isinstance(verdict, Mismatch):
                 return verdict
             worst = max(worst, verdict)
-        return self._fault_if_empty(assembly, winograd) or worst
+        return self._fault_if_empty(self.assembly(programs), winograd) or worst
 
     def _fault_if_empty(self, assembly: Assembly, winograd: bool) -> Mismatch | None:
         """Check each dimension that may be 0 at that size, where many operators have no meaning."""

@@ -18,6 +18,7 @@ from nltsp.runtime.cpu.library import Library, open_library
 from nltsp.runtime.plan import Cache, Check, Place, Plan, arrays_of, block
 from tuner.graph.layers import Layer
 from tuner.graph.memory.arena import whole_lines
+from tuner.graph.spilling import forget_pages
 from tuner.session.memory.layout import ArenaLayout
 from tuner.session.memory.rooms import scratch_bytes
 from tuner.session.memory.stacking import StackedLayout
@@ -170,6 +171,7 @@ class _PartLinker:
                 arrays[tensor.name] = view
             between = {t.name: t.empty() for t in kernel.weights if t.name not in arrays}
             Library(handle, kernel).pack(arrays | between)
+            forget_pages(layers[key].weights.values())
         return weights, offsets
 
 

@@ -18,6 +18,7 @@ from nltsp.records.log import RecordLog
 from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import TASKS, Origin, read_description, read_listing
 from tuner.artifacts.ownership import RECORDS
+from tuner.graph.spilling import forget_pages
 from tuner.report.page import NAME as REPORT
 from tuner.session.network.part import Subgraph, fingerprint
 
@@ -38,6 +39,7 @@ class NetworkFile:
         weights = hashlib.sha256(" ".join(part.specs).encode())
         for array in arrays.values():
             weights.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            forget_pages([array])
         return NetworkFile(path.resolve(), fingerprint([part]), weights.hexdigest()[:16])
 
     def origin(self, folder: Path) -> Origin:

@@ -16,7 +16,7 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from tuner.report.facts import MemoryFacts, TaskFacts
 from tuner.report.results import INTERRUPTED, NetworkResult
 from tuner.search import scheduler
-from tuner.session.checks.verifier import Checked, Verifier
+from tuner.session.checks.verifier import Verifier
 from tuner.session.memory.planning import Planned, plan
 from tuner.session.memory.shrinking import shrink
 from tuner.session.network.assembly import Assembly, Programs, assemble
@@ -92,7 +92,7 @@ def tune_parts(
         # A fault shows now, and not when the time is spent.
         start, verifier = time.monotonic(), Verifier(coverage, build, session)
         checked = verifier.checked()
-        raced = _raced(coverage, checked.assembly)
+        raced = _raced(coverage, verifier.assembly(checked.programs))
         checked_s = time.monotonic() - start
         passed = [(task, task.winner, task.outcome) for task in tasks]
         heats_s = [checked.build_s + 18e-6 * time_us for time_us in raced.values()]
@@ -106,6 +106,8 @@ def tune_parts(
                 scheduler.search(tasks, budget, pause=_SETTLING)
                 coverage.settle_packings(session.ranker)
             stopped = scheduler.search(tasks, budget)
+            if budget.used_trials:
+                verifier.make_room()
             if planned and goal and goal.smallest and budget.used_trials:
                 shrink(tasks, planned)
             end = min(time.monotonic() + race_s, budget.end - after_s)
@@ -127,13 +129,13 @@ def tune_parts(
             stopped = INTERRUPTED
             for task, winner, outcome in passed:
                 task.winner, task.outcome = winner, outcome
-    assembly = checked.assembly
+        assembly = verifier.assembly(checked.programs)
     if goal and (peak_bytes := assembly.peak_bytes(target.cores)) > (goal.limit_bytes or np.inf):
         raise TuningError(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
             "Pass a larger --max-memory."
         )
-    result = _finished(session, coverage, checked, stopped, resumes)
+    result = _finished(session, coverage, assembly, checked.error, stopped, resumes)
     return Tuned(parts, tasks, assembly, result, views, checked.programs)
 
 
@@ -166,12 +168,12 @@ def _raced(coverage: Coverage, assembly: Assembly) -> dict[int, float]:
 
 
 def _finished(
-    session: Session, coverage: Coverage, checked: Checked, stopped: str, resumes: bool
+    session: Session, coverage: Coverage, whole: Assembly, error: float, stopped: str, resumes: bool
 ) -> NetworkResult:
     """Time the network, and record each task's winner with its time in the network."""
     view, tasks, remembers = coverage.views[0], coverage.tasks, stopped != INTERRUPTED
-    assembly = checked.assembly.at(coverage.points[0])
-    outcome, layers_us = _timed(view, assembly, checked.error)
+    assembly = whole.at(coverage.points[0])
+    outcome, layers_us = _timed(view, assembly, error)
     layers, facts = layers_by_task(view, layers_us), []
     for task in tasks:
         if own := layers.get(task.spec):
@@ -192,7 +194,7 @@ def _finished(
         stopped=stopped,
         stored_tasks=sum(task.is_stored for task in coverage.tasks_of(view)),
         resumes=resumes,
-        peak_bytes=checked.assembly.peak_bytes(session.setup.target.cores),
+        peak_bytes=whole.peak_bytes(session.setup.target.cores),
         weights_bytes=assembly.weights_bytes,
         arranged=arranged,
         memory=MemoryFacts([*zip(layers_us, live, strict=True)], before),
@@ -200,7 +202,7 @@ def _finished(
         precision=next(filter(None, (part.precision for part in view)), None),
         is_quantized=any(part.is_quantized for part in view),
         point=coverage.points[0][0],
-        schedules=len({branch.program for own in checked.programs.values() for branch in own}),
+        schedules=len(whole.kernels),
     )
 
 

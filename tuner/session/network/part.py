@@ -78,6 +78,7 @@ class Subgraph:
         )
         examples, expected = original.examples_and_results()
         _check_shapes([tensor.at(original.point) for tensor in outputs.values()], expected)
+        original.rest()
         original = replace(original, graph=replace(graph, constants={}))
         if graph.ranges:  # Examples of other sizes are cut from those that the original took.
             original = replace(original, examples=tuple(examples))

@@ -28,7 +28,8 @@ from tuner.backends.cpu.templates.writer import NestWriter
 
 _FLOAT, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
 # So many products of signed bytes with 4 bits fit in two sums of 16 bits.
-_CHUNK, _PLANES = 32, 4
+_CHUNK = 32
+_PLANES, _AHEAD_BYTES = 4, 2048
 _MAX_ROWS, _MAX_VECTORS, _MAX_TILES_IN_BLOCK = 12, 4, 64
 
 
@@ -81,7 +82,7 @@ class _BlockTemplate:
         style: str,
     ) -> None:
         self._product, self._arithmetic, self._target = product, arithmetic, target
-        self._style, self._nest = style, NestWriter(algorithm, "y")
+        self._style, self._nest = style, NestWriter(algorithm, target)
         nest, lanes = self._nest, arithmetic.lanes
         # A block is some chunks, a chunk some slots, and a slot has some fields in each unit.
         self._chunk = min(product.block, _CHUNK)
@@ -99,7 +100,7 @@ class _BlockTemplate:
         self._down = Index.of(rows).ceil_div(self._height)
         self._across = Index.of(across).ceil_div(self._vectors)
         nest.limit("registers", (self._height + 1) * self._vectors + 2, target.registers)
-        self._ahead_bytes = (nest.hole("prefetch", (1, 2, 3, 5, 9), 3) - 1) * 1024
+        self._ahead_bytes = (nest.hole("prefetch", (1, 2), 2) - 1) * _AHEAD_BYTES
 
     def sketch(self) -> Sketch:
         nest, product = self._nest, self._product
@@ -152,9 +153,10 @@ class _BlockTemplate:
     def _packed_steps(self) -> Buffer:
         nest, product, arithmetic = self._nest, self._product, self._arithmetic
         slots, unit, depth = self._slots, arithmetic.unit, arithmetic.depth
-        shape = self._across, product.blocks, self._chunks, slots // self._planes, self._vectors
-        shape = self._planes, *shape, arithmetic.lanes * depth
-        packed = nest.buffer("steps", unit, *shape, scope="global")
+        outer = self._planes, self._across, product.blocks, self._chunks, slots // self._planes
+        packed = nest.buffer(
+            "steps", unit, *outer, self._vectors, arithmetic.lanes * depth, scope="global"
+        )
         with (
             nest.parallel("n", self._across) as across,
             nest.serial("v", self._vectors) as v,
@@ -224,12 +226,12 @@ class _BlockTemplate:
                 )
                 step = apply("bitwiseand", step, Const(2**bits - 1, unit))
                 # x86 converts only signed integers to floats.
-                step = step if arithmetic.intrinsic else cast(step, DType.INT32)
+                whole = step if arithmetic.intrinsic else cast(step, DType.INT32)
                 ahead = (
                     None if field else Prefetch(self._steps.name, self._ahead_bytes // self._planes)
                 )
                 write = into.at(*place, field, v, lane)
-                nest.add(Store(write, cast(step, arithmetic.columns), prefetch=ahead))
+                nest.add(Store(write, cast(whole, arithmetic.columns), prefetch=ahead))
 
     def _unpacked(self, *outer: int) -> Buffer:
         arithmetic = self._arithmetic
@@ -266,10 +268,10 @@ class _BlockTemplate:
             dots = self._dots((down, block, chunk), across, panel)
             for r, v, lane in self._each():
                 total, row_scale = (self._facts.at(down, block, chunk, r, at) for at in (0, 1))
-                column, offset = (across, block, v, lane), cast(total, _FLOAT)
+                own, offset = (across, block, v, lane), cast(total, _FLOAT)
                 if self._zeros:
-                    offset = apply("mul", total, cast(self._zeros.at(*column), _FLOAT))
-                scale = cast(self._scales.at(*column), _FLOAT)
+                    offset = apply("mul", total, cast(self._zeros.at(*own), _FLOAT))
+                scale = cast(self._scales.at(*own), _FLOAT)
                 scale = apply("mul", scale, row_scale) if product.row_scale else scale
                 term = apply("mul", apply("sub", cast(dots.at(r, v, lane), _FLOAT), offset), scale)
                 ahead = Prefetch(self._scales.name, self._ahead_bytes // 4)

@@ -15,7 +15,7 @@ from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind, Prefetch, Store
 from nltsp.ir.sizes import nominal, varies
 from nltsp.ir.target import Target
-from nltsp.ir.values.nodes import Buffer, Value, apply, together
+from nltsp.ir.values.nodes import Buffer, Load, Value, apply, together
 from nltsp.ir.values.queries import loads, names
 from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.draft import divisors
@@ -57,7 +57,7 @@ class FewQueries(OnlineSoftmax):
     def sketch(self) -> Sketch:
         nest, attention = self.nest, self.attention
         found = self._find_reaches(self.mask) if self.mask else None
-        shape = *(axis.extent for axis in attention.queries), self._parts
+        shape = [*(Index.of(axis.extent) for axis in attention.queries), self._parts]
         parts = nest.buffer("parts", self.dtype, *shape, self.width.extent, scope="global")
         sums = nest.buffer("sums", self.dtype, *shape, 2, scope="global")
         with (
@@ -112,8 +112,8 @@ class FewQueries(OnlineSoftmax):
         for h, g in self._queries():
             at = self._at(h, g)
             if found:
-                place = [at[axis.name] for axis in found[1]]
-                self.widen(reach, *(found[0].at(*place, end) for end in (0, 1)))
+                where = [at[axis.name] for axis in found[1]]
+                self.widen(reach, *(found[0].at(*where, end) for end in (0, 1)))
             else:
                 self.widen(reach, *self.band_of(at, {}))
             for d in self._along(attention.depth.extent):
@@ -133,11 +133,11 @@ class FewQueries(OnlineSoftmax):
                 self._scores(start, count, queries, scores)
                 self._mix(start, count, scores, self.step(scores, state, [], count), mixed)
         for h, g in self._queries():
-            place = *(self._at(h, g)[axis.name] for axis in attention.queries), part
+            where = [*(self._at(h, g)[axis.name] for axis in attention.queries), part]
             for e in self._along(self.width.extent):
-                nest.set(parts.at(*place, e), mixed.at(h, g, e))
+                nest.set(parts.at(*where, e), mixed.at(h, g, e))
             for at_end, each in enumerate(state):
-                nest.set(sums.at(*place, at_end), each.at(0, h * self._group + g))
+                nest.set(sums.at(*where, at_end), each.at(0, h * self._group + g))
 
     def _prefetch(self, operand: Value) -> Prefetch | None:
         """A prefetch of the same place, a few keys on."""
@@ -192,7 +192,7 @@ class FewQueries(OnlineSoftmax):
         nest.limit("registers", self._group * vectors, self.target.registers)
         acc = nest.buffer("acc", self.dtype, self._group, vectors, lanes)
 
-        def tile() -> Iterator[tuple[Index, Index, Value]]:
+        def tile() -> Iterator[tuple[Index, Index, Load]]:
             with nest.unroll("g", self._group) as g:
                 for v, lane in self.each(vectors, lanes):
                     yield g, (outer * vectors + v) * lanes + lane, acc.at(g, v, lane)

@@ -121,8 +121,9 @@ class ManyQueries(OnlineSoftmax):
     def _find_reaches(self, mask: Value) -> None:
         nest, own, has_rows = self.nest, self._own(mask), self._row.name in names(mask)
         tiles, kind = (self._tiles, LoopKind.PARALLEL) if has_rows else (1, LoopKind.SERIAL)
-        shape = *(axis.extent for axis in own), tiles, 2
-        found = nest.buffer("reaches", DType.INT64, *shape, scope="global")
+        found = nest.buffer(
+            "reaches", DType.INT64, *(a.extent for a in own), tiles, 2, scope="global"
+        )
         with nest.over(kind, own) as batch, nest.loop(kind, "m", tiles) as tile:
             reach = Reach(*(found.at(*batch.values(), tile, end) for end in (0, 1)))
             vectors = (self._vectors, self.lanes) if has_rows else (1, 1)
@@ -153,8 +154,8 @@ class ManyQueries(OnlineSoftmax):
         self.clear(every)
         for slot in self._own_tiles(first):
             ends = self._reach(batch, first + slot)
-            for at, end in enumerate(ends):
-                nest.set(reaches.at(slot, at), end)
+            for side, end in enumerate(ends):
+                nest.set(reaches.at(slot, side), end)
             self.widen(every, *ends)
             with nest.serial("d", attention.depth.extent) as d:
                 for v, lane in self.each(self._vectors):

@@ -52,7 +52,7 @@ class OnlineSoftmax:
 
     def __init__(self, algorithm: Algorithm, attention: Attention, target: Target) -> None:
         self.attention, self.target, self.dtype = attention, target, attention.dtype
-        self.nest, self.zero = NestWriter(algorithm, "y"), Const(0, attention.dtype)
+        self.nest, self.zero = NestWriter(algorithm, target), Const(0, attention.dtype)
         self.lanes = target.vector_bytes // self.dtype.item_bytes
         (self.width,), self.keys = attention.widths, attention.key.extent
         score, self.band = without_band(attention.score)
@@ -91,7 +91,8 @@ class OnlineSoftmax:
                 own = substitute(mask, {KEY: key, name: v * width + lane})
                 least = apply("sub", best.at(v, lane), Const(NEGLIGIBLE, self.dtype))
                 old = first.at(v, lane), end.at(v, lane)
-                new = apply("min", old[0], IndexValue(key, index)), IndexValue(key + 1, index)
+                new: list[Value] = [apply("min", old[0], IndexValue(key, index))]
+                new.append(IndexValue(key + 1, index))
                 pairs = zip(old, new, strict=True)
                 kept = [apply("select", apply("lt", own, least), *pair) for pair in pairs]
                 nest.add(Store.of(old, together(kept)))
@@ -134,8 +135,8 @@ class OnlineSoftmax:
             nest.buffer(name, self.dtype, vectors, self.lanes) for name in ("top", "part", "fade")
         )
         for place in self.each(vectors):
-            both = state[0].at(*slot, *place), self.zero
-            nest.add(Store.of([top.at(*place), part.at(*place)], together(both)))
+            start = together([state[0].at(*slot, *place), self.zero])
+            nest.add(Store.of([top.at(*place), part.at(*place)], start))
         with nest.serial("k", block, count) as key:
             for place in self.each(vectors):
                 # This is one instruction. It skips a NaN, which reaches the total all the same.

@@ -8,11 +8,15 @@ from nltsp.ir.algorithm import Algorithm, Axis
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, Until
+from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Buffer, IndexValue, Load, Value
 from nltsp.runtime.planning import private_bytes
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.sketch import Limit, NestSketch
 from tuner.backends.cpu.rules import STACK_BYTES
+
+# The stage that the loops and holes are named after.
+_STAGE = "y"
 
 Extent = Index | int
 Scope = AbstractContextManager[Index]
@@ -24,15 +28,15 @@ def whole(index: Extent) -> Value:
 
 
 class NestWriter:
-    """The nest, holes and limits of one sketch so far. `name` is the prefix of its own names."""
+    """The nest, holes and limits of one sketch so far."""
 
-    def __init__(self, algorithm: Algorithm, name: str) -> None:
-        self._draft, self._name = Draft(algorithm, ()), name
+    def __init__(self, algorithm: Algorithm, target: Target) -> None:
+        self._draft, self._has_threads = Draft(algorithm, ()), target.cores > 1
         self._taken = {buffer.name for buffer in algorithm.inputs + algorithm.outputs}
         self._setup, self._bodies = list[Node](), [list[Node]()]
 
     def hole(self, name: str, choices: Iterable[int], default: int) -> Index:
-        return self._draft.hole(self._name, name, choices, default)
+        return self._draft.hole(_STAGE, name, choices, default)
 
     def limit(self, resource: str, needed: Index, available: int) -> None:
         self._draft.limits.append(Limit(resource, needed, available, False))
@@ -44,7 +48,7 @@ class NestWriter:
         return replace(Buffer.of(name, dtype, *shape), scope=scope)
 
     def serial(self, name: str, extent: Extent, stop: Extent | Value | None = None) -> Scope:
-        var, extent = f"{self._name}:{name}", Index.of(extent)
+        var, extent = f"{_STAGE}:{name}", Index.of(extent)
         if stop is None:
             return self._inside(For(var, extent))
         return self._inside(
@@ -52,7 +56,8 @@ class NestWriter:
         )
 
     def loop(self, kind: LoopKind, name: str, extent: Extent) -> Scope:
-        return self._inside(For(f"{self._name}:{name}", Index.of(extent), kind))
+        kind = LoopKind.SERIAL if kind is LoopKind.PARALLEL and not self._has_threads else kind
+        return self._inside(For(f"{_STAGE}:{name}", Index.of(extent), kind))
 
     def parallel(self, name: str, extent: Extent) -> Scope:
         return self.loop(LoopKind.PARALLEL, name, extent)
