@@ -55,9 +55,25 @@ def _random(config: Any) -> Example:
     return _untrained(model)
 
 
-def _bert() -> Example:
-    tokens, mask = torch.randint(1000, 30000, (1, 128)), torch.ones(1, 128, dtype=torch.int64)
-    return transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased"), (tokens, mask)
+def _text(length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.randint(1000, 30000, (1, length)), torch.ones(1, length, dtype=torch.int64)
+
+
+def _bert(length: int = 128) -> Example:
+    inputs = _text(length)
+    return transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased"), inputs
+
+
+def _bert_large() -> Example:
+    """With random weights, and 20 of its 24 layers, which make 1.1 GB."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+    config = transformers.BertConfig(num_hidden_layers=20, **sizes)
+    return transformers.AutoModel.from_config(config), _text(128)
+
+
+def _whisper() -> Example:
+    model = transformers.AutoModel.from_pretrained("openai/whisper-tiny")
+    return model.encoder, (torch.randn(1, 80, 3000),)
 
 
 def _gpt2() -> Example:
@@ -78,6 +94,9 @@ NETWORKS: dict[str, Callable[[], Example]] = {
     ),
     "efficientnet_b0": lambda: _random(transformers.EfficientNetConfig(num_labels=1000, **_B0)),
     "bert": _bert,
+    "bert512": lambda: _bert(512),
+    "bert_large": _bert_large,
+    "whisper": _whisper,
     "vit": lambda: _pretrained("google/vit-base-patch16-224"),
     "densenet121": lambda: _untrained(designs.densenet121()),
     "inception_v3": lambda: _untrained(designs.inception_v3(), 299),

@@ -88,8 +88,10 @@ class ManyQueries(OnlineSoftmax):
         nest, own, has_keys = self.nest, self._own(read), KEY in names(read)
         dtype = DType.UINT8 if read.dtype is DType.BOOL else read.dtype.accumulator
         keys, kind = (self.keys, LoopKind.PARALLEL) if has_keys else (1, LoopKind.SERIAL)
-        shape = *(axis.extent for axis in own), self._tiles, keys, self._vectors * self.lanes
-        copy = nest.buffer("turned", dtype, *shape, scope="global")
+        outer = [axis.extent for axis in own]
+        copy = nest.buffer(
+            "turned", dtype, *outer, self._tiles, keys, self._vectors * self.lanes, scope="global"
+        )
         with (
             nest.over(kind, own) as batch,
             nest.loop(kind, "m", self._tiles) as tile,

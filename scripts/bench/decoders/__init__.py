@@ -1,0 +1,1 @@
+"""The benchmark of attention and of language models."""
