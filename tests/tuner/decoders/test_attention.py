@@ -43,6 +43,11 @@ def normalised_last(q, k, v, seen):
     return powers @ v / powers.sum(-1, keepdim=True)
 
 
+def nans_are_zeros(q, k, v, seen):
+    shares = (q[:, :2] @ k.transpose(-1, -2)).masked_fill(~seen, -math.inf).softmax(-1)
+    return torch.where(shares.isnan(), 0, shares) @ v
+
+
 def distances():
     return torch.arange(QUERIES)[:, None] + (KEYS - QUERIES) - torch.arange(KEYS)
 
@@ -66,6 +71,7 @@ FORMS = {
         )
     ),
     "capped": with_mask(lambda s, seen: 3 * (s / 3).tanh() - 0.1 * distances().abs()),
+    "NaNs are zeros": nans_are_zeros,
     "flattened": flattened,
     "normalised last": normalised_last,
 }

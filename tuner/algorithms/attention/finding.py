@@ -231,14 +231,22 @@ def _after_the_sum(shares: Value, power: Value, mixed: Value) -> Value:
                 return apply("div", moved(a), moved(b))
             case Apply("select", (test, Const(0), kept)) if KEY not in names(test):
                 return apply("select", test, Const(0, mixed.dtype), moved(kept))
-            case Apply("select", (Apply("isnan" | "ne", tested), Const(0), kept)):
-                # One share is NaN only if all of a query's are, and then so is its total.
-                _expect({*map(_plain, tested)} == {_plain(kept)})
-                zero, total = Const(0, mixed.dtype), placeholder(TOTAL, mixed.dtype)
-                return apply("select", apply("gt", total, zero), moved(kept), zero)
+            case Apply("select", (test, Const(0), kept)) if _tests_for_nan(test, _plain(kept)):
+                # One share is NaN only if all of a query's are, and then so is their sum.
+                every = _after_the_sum(kept, power, placeholder(TOTAL, mixed.dtype))
+                return apply(
+                    "select", apply("eq", every, every), moved(kept), Const(0, mixed.dtype)
+                )
         raise _NoAttentionError
 
     return moved(shares)
+
+
+def _tests_for_nan(test: Value, value: Value) -> bool:
+    match test:
+        case Apply("isnan" | "ne", tested) | Apply("not", (Apply("eq", tested),)):
+            return {*map(_plain, tested)} == {value}
+    return False
 
 
 def _with_scaled_query(query: Value, keys: Value) -> tuple[Value, Value]:

@@ -99,8 +99,10 @@ class _GraphFinder(AttentionFinder):
     def operand(self, value: Value, rows: frozenset[str] | None = None) -> Value:
         def taken_in(load: Load) -> Value:
             name, is_mask = load.buffer.name, KEY in names(load) and names(load) & (rows or set())
-            if is_mask and name in self._graph.constants:
-                return self._as_band(load)
+            if rows and (array := self._graph.constants.get(name)) is not None:
+                if (array == array.flat[0]).all():
+                    return Const(array.flat[0].item(), load.dtype)
+                return self._as_band(load) if is_mask else load
             stage = self.stages.get(name)
             if stage is None or stage.reduce or stage.tables or name in self._graph.stored:
                 return load
