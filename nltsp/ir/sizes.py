@@ -16,7 +16,16 @@ from functools import lru_cache
 from math import gcd
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from nltsp.ir.index import ONE_MORE, SIZE_MARK, Factor, HasIndex, Index, IndexCall, VariesError
+from nltsp.ir.index import (
+    ONE_MORE,
+    SIZE_MARK,
+    Factor,
+    HasIndex,
+    Index,
+    IndexCall,
+    Monomial,
+    VariesError,
+)
 
 # The value of each dimension, by its name.
 Point = Mapping[str, int]
@@ -353,20 +362,29 @@ def from_formula(text: str, dimensions: Sequence[str]) -> int:
 def evaluator(sizes: Sequence[int], dimensions: Sequence[str]) -> Callable[..., tuple[int, ...]]:
     """A quick function from the dimensions' values to those of all the sizes.
 
-    It works out each quotient and minimum once, because an arena's offsets share most of theirs.
+    It works out each quotient, minimum and product once, because an arena's offsets share most.
     """
-    named = dict[Factor, Index](
-        (SIZE_MARK + n, Index.of(f"s{at}")) for at, n in enumerate(dimensions)
-    )
-    parameters, steps = ", ".join(map(str, named.values())), list[str]()
+    named = dict[object, str]((SIZE_MARK + n, f"s{at}") for at, n in enumerate(dimensions))
+    parameters, steps = ", ".join(named.values()), list[str]()
 
-    def plain(index: Index) -> Index:
-        for call in (f for monomial, _ in index.terms for f in monomial):
-            if isinstance(call, IndexCall) and call not in named:
-                value = IndexCall(call.op, plain(call.left), plain(call.right))
-                named[call] = Index.of(f"q{len(steps)}")
-                steps.append(f"({named[call]} := {value}), ")
-        return index.with_factors(named)
+    def name(part: Factor | Monomial) -> str:
+        if part not in named:
+            if isinstance(part, IndexCall):
+                left, right = plain(part.left), plain(part.right)
+                text = (
+                    f"min({left}, {right})" if part.op == "min" else f"({left}) {part.op} ({right})"
+                )
+            elif isinstance(part, tuple):
+                text = " * ".join(map(name, part))
+            else:
+                raise ValueError(f"{part!r:.40} is not a dimension")
+            named[part] = f"q{len(steps)}"
+            steps.append(f"({named[part]} := {text}), ")
+        return named[part]
+
+    def plain(index: Index) -> str:
+        terms = (((name(m if m[1:] else m[0]),) if m else (), weight) for m, weight in index.terms)
+        return str(Index(tuple(terms)))
 
     results = "".join(f"{plain(Index.of(size))}, " for size in sizes)
     source = f"lambda {parameters}: ({''.join(steps)}({results}),)[-1]"
