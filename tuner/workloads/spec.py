@@ -117,8 +117,8 @@ def _range(operator: Operator, key: str, value: str) -> Range:
     if key in operator.fixed:
         free = ", ".join(each for each in operator.sizes if each not in operator.fixed)
         raise InputError(
-            f"{key}={value} is impossible, because {key} shapes the window or the filters of "
-            f"{operator.name}. Give one size. These may be ranges: {free}."
+            f"{key}={value} is impossible, because {key} shapes the window, the filters or the "
+            f"heads of {operator.name}. Give one size. These may be ranges: {free}."
         )
     least, most = (_size(key, end) for end in value.split("..", 1))
     if least > most:

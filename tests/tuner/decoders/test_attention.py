@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as fused
 
+import tuner
 from nltsp import InputError
 from nltsp.runtime.plan import size_bytes
 from nltsp.runtime.planning import plan_of
-from tests.support.graphs import Compiler, with_kernels
+from tests.support.graphs import Compiler, in_numpy, with_kernels
 from tests.support.networks import model_of, part_of, saved
 from tests.support.programs import assert_kernels_are_right, random_candidates, space_of
 from tuner.algorithms.attention.finding import attention_of
@@ -139,6 +140,28 @@ def test_attention_in_half_precision(tmp_path):
 def test_a_mask_by_position_bounds_the_keys(form, edges):
     attention = attention_of(attention_in(graph_of(FORMS[form], *operands())).task.algorithm)
     assert len(without_band(attention.score)[1]) == edges
+
+
+def test_a_bias_that_is_gathered_from_another_product_is_no_obstacle():
+    def relative(q, k, v, seen):
+        places = (distances() + QUERIES).expand(2, 2, -1, -1)
+        bias = (q[:, :2] @ k.repeat(1, 1, 2, 1).transpose(-1, -2)).gather(-1, places)
+        return (q[:, :2] @ k.transpose(-1, -2) + bias).softmax(-1) @ v
+
+    inputs = operands()
+    attention_in(graph := graph_of(relative, *inputs))
+    (ours,) = in_numpy(graph)(*(x.numpy() for x in inputs))
+    np.testing.assert_allclose(ours, relative(*inputs), atol=2e-5)
+
+
+@pytest.mark.usefixtures("compiler", "warm_workers")
+def test_the_check_takes_a_kernel_that_skips_masked_keys():
+    q, k, v, seen = operands()
+    inputs = q[:, :, 2:3].clone(), k, v, seen[:, :, 2:3].clone()
+    graph_of(FORMS["boolean"], *inputs)
+    network = tuner.autotune("form.pt2", inputs=inputs, trials=0, out="run", store=None)
+    right, k[0, :, -1], v[0, :, -1] = FORMS["boolean"](*inputs), math.nan, math.inf
+    torch.testing.assert_close(network(*inputs), right, atol=2e-5, rtol=0)
 
 
 def test_attention_whose_shares_are_wanted_too_stays_apart():

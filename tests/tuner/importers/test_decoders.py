@@ -127,6 +127,7 @@ def test_lookups_of_weights_in_blocks(dtype, bits, has_zeros):
     [
         ("y = ms.RotaryEmbedding<is_packed_batching=1>(x, x, x, x)", "'is_packed_batching'"),
         ("y = ms.MatMulNBits<K=8, N=8>(x, x, x, x, x)", "optional input 4"),
+        ("y = ms.GroupQueryAttention<sliding_window_cache=1>(x)", "windowed_kv_cache=false"),
         ("z, y = ms.SkipLayerNormalization(x, x, gain)", "output 1 cannot be computed"),
     ],
 )
@@ -137,14 +138,14 @@ def test_what_is_not_read_is_refused(node, message):
 
 @pytest.mark.usefixtures("compiler", "warm_workers")
 def test_a_decoder_takes_its_own_cache_and_refuses_padding():
-    text = """(float[1,new,64] x, int64[1,total] mask, float[1,1,past,16] keys,
-        float[1,1,past,16] values) => (float[] y, float[] a, float[] b) {
+    text = """(float[b,new,64] x, int64[b,total] mask, float[b,1,past,16] keys,
+        float[b,1,past,16] values) => (float[] y, float[] a, float[] b) {
         count = ReduceSum<keepdims=0>(mask, axes) less = Sub(count, one) last = Cast<to=6>(less)
         shape = Shape(mask) length = Gather(shape, one) whole = Cast<to=6>(length)
         y, a, b = ms.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
             x, , , keys, values, last, whole)
     }"""
-    path, shapes = file_of(text, axes=[1], one=1), "new=1..8,past=0..8,total=1..16"
+    path, shapes = file_of(text, axes=[1], one=1), "b=1..3,new=1..8,past=0..8,total=1..16"
     network = tuner.autotune(path, trials=0, input_shape=shapes, out="run", store=None)
     x, mask = RNG.standard_normal((1, 6, 64), "f4"), np.ones((1, 6), "int64")
     empty = np.empty((1, 1, 0, 16), "f4")

@@ -70,7 +70,7 @@ def every_leader_runs(monkeypatch):
         ("matmul:m=64..8", "m=64..8 is empty"),
         ("matmul:m=0..8", "m=0 is impossible"),
         ("conv2d:stride=1..2", "These may be ranges: n, h, w"),
-        ("conv2d:ci=1..64", "shapes the window or the filters"),
+        ("conv2d:ci=1..64", "shapes the window, the filters"),
         ("conv2d:h=1..9,pad=0", "k=3 does not fit in h=1"),
         ("conv2d_grad_input:h=4..20,stride=2", "no input's shape gives the size of 'h'"),
     ],

@@ -114,7 +114,8 @@ class AttentionFinder:
         sums = among(self._behind(shares) | self._behind(last.value), "add")
         total = _only(s for s in sums if peak.name in self._behind(s.value))
         _expect(peak.reduce[0].extent == total.reduce[0].extent == mixed.reduce[0].extent)
-        dots = max(products(peak), key=lambda stage: nominal(iterations(stage)))
+        whole = [each for each in products(peak) if each.buffer.size == Index.of(iterations(peak))]
+        dots = max(whole or products(peak), key=lambda stage: nominal(iterations(stage)))
         _expect(all(map(self._is_plain, (dots, peak, total, mixed))))
         return dots, peak, total
 
@@ -127,7 +128,7 @@ class AttentionFinder:
             if (stage := self.stages[node.buffer.name]).reduce:
                 return node
             if node not in self._formulas:
-                _expect(self._is_plain(stage) and not stage.tables)
+                _expect(self._is_plain(stage))
                 self._formulas[node] = self._expanded(self.formula(stage, node, {}))
             return self._formulas[node]
 

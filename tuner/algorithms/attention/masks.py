@@ -15,6 +15,12 @@ NEGLIGIBLE = 1e20
 _MARGINS = {"ge": (1, 0), "gt": (1, -1), "le": (-1, 0), "lt": (-1, -1)}
 
 
+def may_hide_keys(score: Value) -> bool:
+    """Whether a kernel may skip keys. A NaN in one of those then stays out of its result."""
+    rest, band = without_band(score)
+    return bool(band) or KEY in names(mask_of(rest, score.dtype) or Const(0, score.dtype))
+
+
 def without_band(score: Value) -> tuple[Value, tuple[Index, ...]]:
     """The score without its masks by position, and the margins that are negative where it is -inf.
 

@@ -18,7 +18,10 @@ from measure.checks.inputs import (
     whole_span,
 )
 from nltsp.errors import InputError
+from nltsp.ir.algorithm import Algorithm
 from nltsp.runtime.arrays import Array
+from tuner.algorithms.attention.finding import attention_of
+from tuner.algorithms.attention.masks import may_hide_keys
 from tuner.session.checks.flow import Uses, ValueFlow
 from tuner.session.network.part import Subgraph
 
@@ -94,7 +97,7 @@ class CheckInputs:
 
     def _kinds(self) -> list[InputKind]:
         kinds = [*FLOAT_KINDS]
-        if self._part.original.exact_at_extremes:
+        if self._part.original.exact_at_extremes and not _skips_keys(self._part):
             kinds.append(InputKind.SPECIAL)
         if not self._floats:
             of_integers = [InputKind.WIDE, InputKind.TIES, InputKind.SPARSE, InputKind.MASK]
@@ -205,6 +208,12 @@ class CheckInputs:
                 inputs = [*part.examples[:at], array, *part.examples[at + 1 :]]
                 if not self._refuses(inputs) and attempt(part.original.run, inputs) is None:
                     yield CheckInput(f"the index {array.flat[0]}", None, inputs, None)
+
+
+def _skips_keys(part: Subgraph) -> bool:
+    algorithms = {layer.task.spec: layer.task.algorithm for layer in part.layers}.values()
+    found = (attention_of(each) for each in algorithms if isinstance(each, Algorithm))
+    return any(attention and may_hide_keys(attention.score) for attention in found)
 
 
 def _nans(results: Sequence[Array]) -> int:

@@ -23,9 +23,8 @@ from tuner.workloads.workload import Definition, Operator
 def _attention(b: int, m: int, n: int, d: int, group: int, causal: str, dtype: DType) -> Definition:
     require_float("this operator", dtype)
     if group > 1 and (varies(b) or b % group):
-        raise InputError(
-            f"group={group} does not divide b={b}. Give one size for b, a multiple of the group."
-        )
+        sizes = "every b of a range" if varies(b) else f"b={b}"
+        raise InputError(f"group={group} does not divide {sizes}. Give b as one multiple of it.")
     head, member, query, key, depth = axes(b=b // group, g=group, m=m, n=n, d=d)
     heads, is_causal = (head, member) if group > 1 else (head,), causal == "1"
     q = Buffer.of("q", dtype, *(axis.extent for axis in heads), m, d)

@@ -138,6 +138,12 @@ def _grouped_attention(node: OnnxNode) -> list[Term]:
     attributes = (
         "do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale softcap"
     )
+    if node.get("sliding_window_cache"):
+        raise UnsupportedError(
+            "its cache holds only a window (onnxruntime-genai's builder writes a whole one with "
+            "--extra_options windowed_kv_cache=false)"
+        )
+    attributes += " sliding_window_cache"
     knowing(node, attributes, range(11), causal=1, qk_output=0, smooth_softmax=0)
     heads = node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]
     if node.optional(1):
@@ -146,6 +152,9 @@ def _grouped_attention(node: OnnxNode) -> list[Term]:
         queries, keys, values = split(_in_heads(node.x, sum(heads)), 1, heads)
     past, tokens = cache.shape[2] if (cache := node.optional(3)) else 0, queries.shape[2]
     _require_no_padding(node, past + tokens)
+    # ONNX Runtime refuses these sizes, so nothing could be checked at them.
+    only = "the batch is 1, one token is new, or the past is empty"
+    node.builder.require((queries.shape[0] - 1) * (tokens - 1) * past, only, is_exact=True)
     if node.get("do_rotary"):
         positions = node.optional(9) or counting(node.builder, (1, tokens), 1) + past
         cosines, sines = (_angles(node.tensor(at), positions) for at in (7, 8))
