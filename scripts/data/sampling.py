@@ -39,7 +39,7 @@ def random_spec_of(
 ) -> str:
     """A random SPEC of an operator, with ragged sizes. Channels and matrices take `lengths`."""
     operator = OPERATORS[name]
-    own = {"b": (1, 3)} if "m" in operator.sizes else of_images
+    own = {"b": (1, 3), "group": (1, 3)} if "m" in operator.sizes else of_images
     while True:
         keys: dict[str, object] = {key: rng.choice(own.get(key, lengths)) for key in operator.sizes}
         keys |= {key: rng.choice(words) for key, words in operator.options.items()}

@@ -3,6 +3,7 @@
 They are read only when they are packed, and would otherwise double the memory that tuning needs.
 """
 
+import ctypes
 import mmap
 import tempfile
 from collections.abc import Iterable
@@ -55,3 +56,9 @@ def forget_pages(arrays: Iterable[Array]) -> None:
     for array in arrays:
         if isinstance(array.base, _Pages):
             array.base.madvise(mmap.MADV_DONTNEED)
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps freed arrays of up to 32 MiB for later use, and most weights are such."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -13,7 +13,7 @@ from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array
 from nltsp.scratch import naming_a_full_disk, scratch_folder
-from tuner.graph.spilling import LARGE_BYTES
+from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.importers.onnx import evaluators, variants
 from tuner.importers.onnx.definitions import opset_of
 from tuner.importers.onnx.evaluators import Engine
@@ -48,6 +48,7 @@ class OnnxOriginal:
 
     def choose_engine(self, shapes: list[tuple[int, ...]], examples: Sequence[Array]) -> None:
         """Take ONNX Runtime, unless only the evaluator gives outputs of the right shapes."""
+        self.rest()
         self._engines["run"], self.peer = self._loaded(self._checked)
         if self.peer == _RUNTIME and not self._gives(shapes, examples):
             runtime, self._tries_runtime = self._engines["run"], False
@@ -60,6 +61,7 @@ class OnnxOriginal:
         """Close a large model's engines, each of which holds all its weights."""
         if self._is_large:
             self._engines.clear()
+            give_back_freed_memory()
 
     @property
     def has_halves(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.sizes import Point
-from tuner.graph.spilling import LARGE_BYTES
+from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.session.checks.check import Mismatch, judge
 from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
@@ -45,6 +45,7 @@ class Verifier:
         """Let go of a large network, so that no more than two copies of its weights are held."""
         if sum(part.weights_bytes for part in self._coverage.parts) > LARGE_BYTES:
             self._last = None
+            give_back_freed_memory()
 
     def checked(self) -> Checked:
         """The network of the tasks' winners.
