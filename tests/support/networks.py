@@ -61,12 +61,12 @@ def residual_block():
     )
 
 
-def attention():
+def attention(shares="p = Softmax(s)"):
     """Four heads over `b` rows of `n` tokens."""
     heads = "{0}1 = MatMul(x, w{0}) {0}2 = Reshape({0}1, split) {0} = Transpose<perm={1}>({0}2) "
     orders = {"q": [0, 2, 1, 3], "k": [0, 2, 3, 1], "v": [0, 2, 1, 3]}
     body = "".join(heads.format(*pair) for pair in orders.items())
-    body += """s = MatMul(q, k) p = Softmax(s) o = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(o)
+    body += f"""s = MatMul(q, k) {shares} o = MatMul(p, v) t = Transpose<perm=[0,2,1,3]>(o)
         r = Reshape(t, merge) u = MatMul(r, wo) y = Add(u, x)"""
     weights = {f"w{name}": np.roll(normal(32, 32), at) / 6 for at, name in enumerate("qkvo")}
     text = f"(float[b,n,32] x) => (float[] y) {{ {body} }}"

@@ -36,7 +36,7 @@ _FIRST_ALONE = ("ConvTranspose", "GridSample", "RoiAlign", "QuantizeLinear")
 _NO_REFERENCE = {
     # ONNX does not say whether a weight of zero, or a mask, takes a NaN or an infinity.
     "resize|upsample|gridsample_reflection|roialign_mode_max": ("NaN", "infinite"),
-    "attention.*causal": ("infinite",),
+    "attention.*(causal|mask|pad|window)": ("NaN", "infinite"),
     # Nor what integer a NaN becomes, or one that is out of range.
     "dynamicquantizelinear": ("NaN", "infinite"),
     "pack|pow_types_u?int": ("huge",),

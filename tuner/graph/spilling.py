@@ -4,6 +4,7 @@ They are read only when they are packed, and would otherwise double the memory t
 """
 
 import ctypes
+import gc
 import mmap
 import tempfile
 from collections.abc import Iterable
@@ -60,5 +61,6 @@ def forget_pages(arrays: Iterable[Array]) -> None:
 
 def give_back_freed_memory() -> None:
     """glibc keeps freed arrays of up to 32 MiB for later use, and most weights are such."""
+    gc.collect()  # A graph's builder has its constants in a cycle.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

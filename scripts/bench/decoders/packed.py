@@ -89,7 +89,7 @@ def race(name: str, keep: Path, seconds: float, llama_cpp: Path) -> None:
                 memory.append(_memory_rate())
                 own = [_call(pools[which], "rates", tokens[:length]) for which in (OURS, GENAI)]
                 turns.append([*own, _llama_cpp(llama_cpp, gguf, length)])
-            prompts, steps = np.moveaxis(turns, 2, 0)
+            prompts, steps = np.array(turns).transpose(2, 0, 1)
             shares = steps[:, 0] * _step_bytes(folder, gguf, length + STEPS // 2) / memory
             share = f"{np.median(shares):.0%} of {np.median(memory) / 1e9:.0f} GB/s"
             for label, rates, last in (

@@ -150,8 +150,16 @@ def test_a_layout_for_any_size_has_no_overlap_and_is_as_small_as_the_packed_one(
             assert not (together and max(a, b) < min(a + one.size_bytes, b + other.size_bytes))
 
 
-def test_attention_over_any_tokens_runs_head_by_head():
-    part = part_of(saved(attention()), "b=1..4,n=1..256")
+def test_attention_needs_no_memory_for_each_pair_of_tokens():
+    part = part_of(saved(attention()), "b=1..4,n=1..8192")
+    whole = ordered(Arranger(CPU).plain(after_passes(part.graph), DEPTH))
+    assert whole.peak_bytes <= 5 * 4 * 8192 * 32 * 4
+    for each in [whole, *banded(whole, math.inf)]:
+        assert_layers_are_right(arranged(part, each), point={"b": 2, "n": 7})
+
+
+def test_attention_that_is_several_kernels_runs_head_by_head():
+    part = part_of(saved(attention("e = Softmax(s) p = Tanh(e)")), "b=1..4,n=1..256")
     whole = ordered(Arranger(CPU).plain(after_passes(part.graph), DEPTH))
     *_, thinnest = banded(whole, math.inf)
     small = arranged(part, thinnest)

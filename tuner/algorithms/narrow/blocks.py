@@ -63,7 +63,7 @@ class BlockProduct:
     def of(algorithm: Algorithm) -> BlockProduct | None:
         """The product, if the algorithm is one, with any padding before it and a stage after it."""
         stage = next((each for each in algorithm.stages if each.reduce), None)
-        if stage is None or not stage.is_dense:
+        if stage is None or not stage.is_dense or any(s.more_writes for s in algorithm.stages):
             return None
         at = algorithm.stages.index(stage)
         for producer in reversed(algorithm.stages[:at]):

@@ -15,7 +15,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.schedule.intrinsics import intrinsics_of
 from tuner.graph.decoders.caches import with_caches
 from tuner.graph.quantized.pairs import paired
-from tuner.graph.spilling import give_back_freed_memory
+from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.importers.files import check_file, read_network
 from tuner.importers.original import Original
 from tuner.report import network
@@ -75,7 +75,8 @@ class NetworkRun:
         # The layers have their own copy of the weights.
         original = replace(original, graph=replace(original.graph, constants={}))
         part = part if setup.memory else replace(part, graph=None)
-        give_back_freed_memory()
+        if part.weights_bytes > LARGE_BYTES:
+            give_back_freed_memory()
         open_folder(setup, [part], file)
         return NetworkRun(str(path), setup, original, part, file)
 

@@ -24,7 +24,7 @@ from nltsp.schedule.draft import even_sizes, ladder
 from nltsp.schedule.intrinsics import Intrinsic, intrinsics_of
 from nltsp.schedule.sketch import Sketch
 from tuner.algorithms.narrow.blocks import BLOCK, COLUMN, ROW, WITHIN, BlockProduct
-from tuner.backends.cpu.templates.writer import NestWriter
+from tuner.backends.cpu.templates.writer import Template
 
 _FLOAT, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
 # So many products of signed bytes with 4 bits fit in two sums of 16 bits.
@@ -82,7 +82,7 @@ class _BlockTemplate:
         style: str,
     ) -> None:
         self._product, self._arithmetic, self._target = product, arithmetic, target
-        self._style, self._nest = style, NestWriter(algorithm, target)
+        self._style, self._nest = style, Template(algorithm, target)
         nest, lanes = self._nest, arithmetic.lanes
         # A block is some chunks, a chunk some slots, and a slot has some fields in each unit.
         self._chunk = min(product.block, _CHUNK)

@@ -25,7 +25,7 @@ from nltsp.ir.values.queries import accesses, names
 from nltsp.ir.values.rewriting import rewrite, substitute
 from tuner.algorithms.attention.definition import DOT, KEY, Attention
 from tuner.algorithms.attention.masks import NEGLIGIBLE, mask_of, without_band
-from tuner.backends.cpu.templates.writer import Extent, NestWriter, whole
+from tuner.backends.cpu.templates.writer import Extent, Template, whole
 
 Point = Mapping[str, Index]
 
@@ -52,7 +52,7 @@ class OnlineSoftmax:
 
     def __init__(self, algorithm: Algorithm, attention: Attention, target: Target) -> None:
         self.attention, self.target, self.dtype = attention, target, attention.dtype
-        self.nest, self.zero = NestWriter(algorithm, target), Const(0, attention.dtype)
+        self.nest, self.zero = Template(algorithm, target), Const(0, attention.dtype)
         self.lanes = target.vector_bytes // self.dtype.item_bytes
         (self.width,), self.keys = attention.widths, attention.key.extent
         score, self.band = without_band(attention.score)

@@ -27,7 +27,7 @@ def whole(index: Extent) -> Value:
     return IndexValue(Index.of(index), DType.INT64)
 
 
-class NestWriter:
+class Template:
     """The nest, holes and limits of one sketch so far."""
 
     def __init__(self, algorithm: Algorithm, target: Target) -> None:
