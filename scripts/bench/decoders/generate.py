@@ -36,7 +36,7 @@ def race(folder: Path, seconds: float) -> None:
             transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=getattr(torch, dtype))
             for _ in range(2)
         )
-        options = {"freeze": True, "time": seconds, "store": None, "out": out}
+        options: Any = {"freeze": True, "time": seconds, "store": None, "out": out}
         ours.forward = torch.compile(ours.forward, backend="nltsp", options=options)
         is_same = _timed(ours, cache, prompt)[1] == _timed(eager, cache, prompt)[1]
         _timed(ours, cache, prompt)

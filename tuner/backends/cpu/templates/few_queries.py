@@ -49,7 +49,9 @@ class FewQueries(OnlineSoftmax):
         most = _MAX_HEADS if self._keys_first else 1
         self._heads = nest.hole("heads", divisors(self._head.extent, _MAX_HEADS), most)
         self._vectors = (self._heads * self._group).ceil_div(self.lanes)
-        self._parts = nest.hole("parts", (1, target.cores, 2 * target.cores), target.cores)
+        # A count of queries that varies may be one, and then only parts keep the cores busy.
+        least = target.cores if varies(*(axis.extent for axis in self._outer)) else 1
+        self._parts = nest.hole("parts", (least, target.cores, 2 * target.cores), target.cores)
         self._block = nest.hole("depth", _BLOCKS, 64)
         # In a network the keys come from memory, which a trial does not show.
         self._ahead = nest.hole("prefetch", (2,) if algorithm.cold else (1, 2), 2) - 1
