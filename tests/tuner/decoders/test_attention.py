@@ -1,14 +1,17 @@
 """Attention is found however it is written, and every sketch gives what the original gives."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as fused
+from tvm import te
 
 import tuner
 from nltsp import InputError
+from nltsp.records.log import RecordLog
 from nltsp.runtime.plan import size_bytes
 from nltsp.runtime.planning import plan_of
 from tests.support.graphs import Compiler, in_numpy, with_kernels
@@ -196,6 +199,8 @@ def test_onnx_attention_over_long_ranges(node, tmp_path):
     "keys",
     [
         "b=6,m=37,n=90,d=20,group=3,causal=1",
+        "b=4,m=8,n=20,d=8,group=2",
+        "b=1,m=40,n=3,d=20000",
         "b=14,m=1,n=131,d=7,group=7,dtype=bfloat16",
         "b=2,m=1..40,n=1..33,d=16,causal=1,dtype=float64",
     ],
@@ -203,6 +208,24 @@ def test_onnx_attention_over_long_ranges(node, tmp_path):
 def test_the_named_operator(keys):
     space = space_of(f"attention:{keys}", resolve_target("cpu", 2))
     assert_kernels_are_right(space, np.random.default_rng(0), 3)
+
+
+@pytest.mark.usefixtures("compiler", "warm_workers")
+def test_a_prim_func_gets_the_same_kernel():
+    q, k, v = (te.placeholder((3, 21, 8), name=name) for name in "qkv")
+    d, a, b, c = (te.reduce_axis((0, n), name) for n, name in ((8, "d"), *[(21, "k")] * 3))
+    dots = te.compute((3, 21, 21), lambda h, m, n: te.sum(q[h, m, d] * k[h, n, d], d), "dots")
+    peak = te.compute((3, 21), lambda h, m: te.max(dots[h, m, a], a), "peak")
+    power = te.compute(dots.shape, lambda h, m, n: te.exp(dots[h, m, n] - peak[h, m]), "power")
+    total = te.compute((3, 21), lambda h, m: te.sum(power[h, m, b], b), "total")
+    shares = te.compute(dots.shape, lambda h, m, n: power[h, m, n] / total[h, m], "shares")
+    y = te.compute(q.shape, lambda h, e, v_: te.sum(shares[h, e, c] * v[h, c, v_], c), "y")
+    kernel = tuner.autotune(te.create_prim_func([q, k, v, y]), trials=6, out="run", store=None)
+    assert {record.sketch[:6] for record in RecordLog(Path("run/records.jsonl")).read()} == {
+        "online"
+    }
+    operands = torch.randn(3, 3, 21, 8)
+    torch.testing.assert_close(kernel(*operands), fused(*operands, scale=1), atol=2e-5, rtol=0)
 
 
 def test_the_named_operator_needs_no_memory_for_each_pair_of_tokens():

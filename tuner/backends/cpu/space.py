@@ -31,8 +31,9 @@ def sketches(
 ) -> tuple[Sketch, ...]:
     if product := BlockProduct.of(direct):
         return (*block_product.sketches(direct, product, target),)
-    if attention := attention_of(direct):
-        return (*attention_sketches(direct, attention, target),)
+    attention = attention_of(direct)
+    if attention and (online := (*attention_sketches(direct, attention, target),)):
+        return online
     algorithms = _algorithms(direct, target)
     if use_winograd:
         algorithms += [*winograd.algorithms(direct), *_exact_winograd(direct, target)]

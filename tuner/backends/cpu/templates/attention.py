@@ -14,9 +14,15 @@ from tuner.backends.cpu.templates.few_queries import FewQueries
 from tuner.backends.cpu.templates.many_queries import ManyQueries
 
 _FEW = 32
+# A task keeps whole rows of its queries and results on the stack.
+_MAX_ROW_BYTES = 8 << 10
 
 
 def attention_sketches(direct: Algorithm, attention: Attention, target: Target) -> Iterator[Sketch]:
+    """The sketches, or none if the heads are too large."""
+    longest = max(attention.depth.extent, attention.widths[0].extent)
+    if longest * attention.dtype.item_bytes > _MAX_ROW_BYTES:
+        return
     algorithm, rows = replace(direct, name="online"), [axis.extent for axis in attention.rows]
     lanes = target.vector_bytes // attention.dtype.item_bytes
     if fills_lanes := 2 * max(map(nominal, rows), default=0) > lanes:

@@ -6,7 +6,6 @@ own, which a last stage merges.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import gcd
 
 from nltsp.ir.algorithm import Algorithm, Axis
@@ -28,7 +27,7 @@ from tuner.backends.cpu.templates.writer import whole
 _MAX_GROUP, _MAX_HEADS, _MAX_VECTORS = 8, 32, 8
 _BLOCKS, _RUNS = (16, 32, 64, 128), (4, 8, 16)
 _KEYS_AHEAD = 8
-_ONE = Axis("one", 1)
+_NO_ROW, _NO_HEAD = Axis(":row", 1), Axis(":head", 1)
 
 
 class FewQueries(OnlineSoftmax):
@@ -39,8 +38,10 @@ class FewQueries(OnlineSoftmax):
         nest = self.nest
         fixed = [a for a in attention.queries if not varies(a.extent) and a.extent > 1]
         rows = [axis for axis in fixed if axis in attention.rows]
-        self._row = max(rows, key=lambda a: divisors(a.extent, _MAX_GROUP)[-1], default=_ONE)
-        self._head = next((a for a in reversed(fixed) if a not in rows), replace(_ONE, name="no"))
+        self._row = max(rows, key=lambda a: divisors(a.extent, _MAX_GROUP)[-1], default=_NO_ROW)
+        self._head = next((a for a in reversed(fixed) if a not in rows), _NO_HEAD)
+        # The place of a query in the task that is being written, in terms of `:h` and `:g`.
+        self._place = dict[str, Index]()
         self._outer = [axis for axis in attention.queries if axis not in (self._row, self._head)]
         self._group = nest.hole("group", divisors(self._row.extent, _MAX_GROUP), _MAX_GROUP)
         # Where a token's heads lie together, a task that has them all reads memory in order.
@@ -68,7 +69,6 @@ class FewQueries(OnlineSoftmax):
             nest.parallel("h.0", Index.of(self._head.extent) // self._heads) as heads,
             nest.parallel("g.0", Index.of(self._row.extent) // self._group) as group,
         ):
-            # The place of a query, in terms of the two names `h` and `g`.
             self._place = {
                 **outer,
                 self._head.name: heads * self._heads + Index.of(":h"),

@@ -72,7 +72,9 @@ class Template:
     def over(self, kind: LoopKind, axes: Iterable[Axis]) -> Iterator[dict[str, Index]]:
         """A loop for each of the axes. It gives their variables, by the axes' names."""
         with ExitStack() as stack:
-            yield {a.name: stack.enter_context(self.loop(kind, a.name, a.extent)) for a in axes}
+            # The prefix keeps an axis from hiding one of the template's own loops.
+            loops = {a.name: self.loop(kind, f"axis:{a.name}", a.extent) for a in axes}
+            yield {name: stack.enter_context(loop) for name, loop in loops.items()}
 
     @contextmanager
     def setup(self) -> Iterator[None]:
