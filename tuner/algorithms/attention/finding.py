@@ -208,11 +208,10 @@ def _plain(value: Value) -> Value:
 def _exponent(power: Value, peak: str) -> tuple[Value, bool]:
     """The score in `exp(score - peak)`, and whether the peak is kept finite."""
     top = _only(load for load in loads(power) if load.buffer.name == peak)
+    # TVM starts a maximum from the least finite number.
+    finite = finite_peak(top), apply("max", top, Const(top.dtype.least, top.dtype))
     match power:
-        case Apply("exp", (Apply("sub", (score, shift)),)) if _plain(shift) in (
-            top,
-            finite_peak(top),
-        ):
+        case Apply("exp", (Apply("sub", (score, shift)),)) if _plain(shift) in (top, *finite):
             return score, _plain(shift) != top
     raise _NoAttentionError
 
