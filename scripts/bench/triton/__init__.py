@@ -1,0 +1,1 @@
+"""Benchmarks for tuning kernels that users wrote in Triton."""
