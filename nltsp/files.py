@@ -36,6 +36,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nltsp")
 
 
+def store_folder(store: str | os.PathLike[str] | None) -> Path | None:
+    """The store that a user has named: `default`, `none` or a folder."""
+    if store is None or str(store).lower() == "none":
+        return None
+    return cache_folder() / "store" if store == "default" else user_path(store)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` only once it is complete."""

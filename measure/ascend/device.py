@@ -8,9 +8,10 @@ from pathlib import Path
 from measure.ascend import estimate
 from measure.ascend.interpreter import InterpreterCheck
 from measure.ascend.tools import Tools
+from measure.ascend.vendor_workers import vendor_spec
 from measure.checks.verify import Problem
 from measure.predicted import PredictedDevice
-from measure.workers.pool import Pool, WorkerSpec
+from measure.workers.pool import Pool
 from nltsp.codegen.triton.source import IMPORTS, TritonKernel, launches
 from nltsp.cpus import available_cpus
 from nltsp.ir.nest import Nest
@@ -116,25 +117,14 @@ class EstimatedDevice(PredictedDevice):
 
 
 def compilers(tools: Tools, target: Target, folder: Path) -> Pool:
-    spec = _spec(tools, "VendorCompiler", target.chip)
+    spec = vendor_spec(tools, "VendorCompiler", target.chip)
     return Pool(spec, min(available_cpus(), _MAX_WORKERS), folder)
 
 
 def interpreters(tools: Tools, folder: Path, arrays_bytes: int) -> Pool:
-    spec = replace(_spec(tools, "VendorInterpreter"), environment={"TRITON_INTERPRET": "1"})
+    spec = replace(vendor_spec(tools, "VendorInterpreter"), environment={"TRITON_INTERPRET": "1"})
     memory_bytes = spec.memory_bytes + 4 * arrays_bytes
     return Pool(replace(spec, raises=Status.RUN_ERROR, memory_bytes=memory_bytes), 1, folder)
-
-
-def _spec(tools: Tools, handler: str, *arguments: str) -> WorkerSpec:
-    return WorkerSpec(
-        f"{Path(__file__).with_name('vendor.py')}:{handler}",
-        (str(tools.folder), *arguments),
-        Status.BUILD_ERROR,
-        python=(tools.python, "-I", "-S"),
-        path=(),
-        environment={"TRITON_INTERPRET": "0"},
-    )
 
 
 def _kernel(launch: TritonKernel) -> tuple[str, tuple[str, ...], bool]:

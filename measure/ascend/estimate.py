@@ -76,7 +76,7 @@ class KernelWork:
     work: TileWork
     programs: int
     tiles: int
-    steps: int
+    steps: float
     read_bytes: int
     written_bytes: int
     options: Mapping[str, object]

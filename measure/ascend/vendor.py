@@ -31,6 +31,25 @@ _BAD_LOWERINGS = {
 }
 _SELECTS = r"\(tl.where\(|tl.where\(.* (<|<=|==) "
 
+# The last stage, hivmc, ships only with CANN, so reaching it is a pass.
+_PASSED = "External hivmc run fails"
+_SINGLE_BUFFERED = "set enable-auto-multi-buffer to false"
+# The compiler's flag for each of Triton's options that bears on its buffers.
+_FLAGS = {
+    "multibuffer": "enable-auto-multi-buffer",
+    "enable_auto_bind_sub_block": "enable-auto-bind-sub-block",
+    "enable_hivm_auto_cv_balance": "enable-hivm-auto-cv-balance",
+} | {
+    name: name.replace("_", "-")
+    for name in (
+        "limit_auto_multi_buffer_only_for_local_buffer",
+        "limit_auto_multi_buffer_of_local_buffer",
+        "set_workspace_multibuffer",
+        "tile_mix_vector_loop",
+        "tile_mix_cube_loop",
+    )
+}
+
 
 class ToolError(Exception):
     """A vendor tool failed for a reason other than the kernel's size."""
@@ -63,7 +82,20 @@ class VendorCompiler:
             # A mask of lanes is intended where the source has a `tl.where`.
             if marker in linalg and not (marker == "xi1>" and re.search(_SELECTS, text)):
                 return f"{meaning} ({marker})"
-        return _overflow(self._tools, linalg, self._chip, multibuffer)
+        log = _compiled(self._tools, linalg, self._chip, {"multibuffer": multibuffer})
+        if overflow := _overflow_in(log):
+            return overflow
+        return "fits only without multibuffering" if _SINGLE_BUFFERED in log else None
+
+    def overflow_of(self, ttir: str, options: dict[str, Any]) -> str | None:
+        """The reason that a user's kernel does not fit, or None.
+
+        It fits if any of the compiler's retries does.
+        """
+        parsed = _backend(self._chip).parse_options(options)
+        linalg = _to_linalg(ttir, dict(vars(parsed)), parsed, None)
+        log = _compiled(self._tools, linalg, self._chip, vars(parsed))
+        return None if _PASSED in log else _overflow_in(log)
 
 
 class VendorInterpreter:
@@ -124,15 +156,21 @@ def _import_source(source: str) -> ModuleType:
     return module
 
 
+def _backend(chip: str) -> Any:
+    from triton.backends.ascend.compiler import AscendBackend
+    from triton.backends.compiler import GPUTarget
+
+    return AscendBackend(GPUTarget("npu", f"Ascend{chip}", 0))
+
+
 def _to_ttir(text: str, types: tuple[str, ...], chip: str) -> tuple[Any, dict[str, Any], Any, Any]:
     """Run the first compiler stage on the one kernel in `text`. Returns what the second needs."""
     from triton._C.libtriton import ir
-    from triton.backends.ascend.compiler import AscendBackend, make_ttir
-    from triton.backends.compiler import GPUTarget
+    from triton.backends.ascend.compiler import make_ttir
     from triton.compiler import ASTSource
 
     *_, function = vars(_import_source(text)).values()
-    backend = AscendBackend(GPUTarget("npu", f"Ascend{chip}", 0))
+    backend = _backend(chip)
     options = backend.parse_options({})
     metadata = dict(vars(options))
     context = ir.context()
@@ -154,8 +192,9 @@ def _to_linalg(ttir: Any, metadata: dict[str, Any], options: Any, _context: Any)
         raise ToolError(f"triton-adapter-opt failed: {_first_error(log)}") from error
 
 
-def _overflow(tools: str, linalg: str, chip: str, multibuffer: bool) -> str | None:
-    """The reason that the kernel's buffers do not fit on the chip, or None if they fit."""
+def _compiled(tools: str, linalg: str, chip: str, options: dict[str, Any]) -> str:
+    """The compiler's log. Raises `ToolError` if it failed, and not for an overflow."""
+    options = {"enable_auto_bind_sub_block": True} | options
     Path("kernel.mlir").write_text(linalg)
     compiled = subprocess.run(
         [
@@ -163,8 +202,7 @@ def _overflow(tools: str, linalg: str, chip: str, multibuffer: bool) -> str | No
             "kernel.mlir",
             "-o=kernel",
             f"--target=Ascend{chip}",
-            f"--enable-auto-multi-buffer={multibuffer}",
-            "--enable-auto-bind-sub-block=True",
+            *(f"--{flag}={options[n]}" for n, flag in _FLAGS.items() if options.get(n) is not None),
             "--enable-hfusion-compile",
             "--enable-hivm-compile",
             "--enable-triton-kernel-compile",
@@ -176,14 +214,15 @@ def _overflow(tools: str, linalg: str, chip: str, multibuffer: bool) -> str | No
         check=False,
     )
     log = compiled.stdout
+    if compiled.returncode != 0 and _PASSED not in log and not _overflow_in(log):
+        raise ToolError(f"bishengir-compile exited {compiled.returncode}: {_first_error(log)}")
+    return log
+
+
+def _overflow_in(log: str) -> str | None:
     if found := re.search(r"(\w+) overflow, requires (\d+) bits while (\d+)", log):
         needed_kib, available_kib = (int(bits) / _BITS_PER_KIB for bits in found.group(2, 3))
         return f"{found[1]} overflow: needs {needed_kib:g} KiB of {available_kib:g} KiB"
-    # The last stage, hivmc, ships only with CANN, so reaching it is a pass.
-    if compiled.returncode != 0 and "External hivmc run fails" not in log:
-        raise ToolError(f"bishengir-compile exited {compiled.returncode}: {_first_error(log)}")
-    if "set enable-auto-multi-buffer to false" in log:
-        return "fits only without multibuffering"
     return None
 
 

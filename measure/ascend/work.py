@@ -7,7 +7,7 @@ the vector cores share no buffer, so a block that passes between them goes throu
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import ceil, gcd, log2, prod
@@ -41,6 +41,10 @@ class Pipe(Enum):
     VECTOR_STORE = auto()
     CUBE_LOAD = auto()
     CUBE_STORE = auto()
+
+    def cores(self, sharing: int) -> int:
+        """How many cores divide a copy, where `sharing` vector cores serve one cube."""
+        return sharing if self in (Pipe.VECTOR_LOAD, Pipe.VECTOR_STORE) else 1
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,32 @@ class TileWork:
     feeding_cycles: float = 0
     handoffs: int = 0
 
+    def add_product(self, times: int, rows: int, depth: int, columns: int, item_bytes: int) -> None:
+        rows, depth, columns = (FRACTAL * ceil(side / FRACTAL) for side in (rows, depth, columns))
+        # A step in float32 is half as deep, and takes twice as long.
+        self.cube_cycles += times * (rows * depth * columns / FRACTAL**3 * (item_bytes / 2) ** 2)
+        fed = depth * item_bytes * (rows / _LEFT_BYTES + columns / _RIGHT_BYTES)
+        self.feeding_cycles += times * fed
+
+    def add_instructions(
+        self, times: int, count: int, cycles: float, extents: Sequence[int], sharing: int
+    ) -> None:
+        """Count vector instructions on a block, which `sharing` cores divide.
+
+        Unaligned rows are padded, so no instruction spans two.
+        """
+        *rows, columns = 1, *extents
+        if columns * _FLOAT_BYTES % _ALIGNMENT_BYTES:
+            columns = _LANES * ceil(columns / _LANES)
+        self.instructions += times * count
+        self.vector_cycles += times * cycles * ceil(prod(rows) * columns / _LANES / sharing)
+
+    def hand_over(self, times: int, out: Pipe, into: Pipe, size_bytes: int, sharing: int) -> None:
+        """Count a block that passes between the cube and the `sharing` vector cores."""
+        self.handoffs += 1
+        for pipe in (out, into):
+            self.copies.append(Copy(pipe, times, 1, size_bytes // pipe.cores(sharing)))
+
 
 def work_of(region: tuple[Node, ...], program: Nest) -> TileWork:
     counter = _Counter(region, program)
@@ -134,12 +164,8 @@ class _Counter:
 
     def _product(self, store: Store) -> None:
         item_bytes = cube_dtype(store, self._region, self._program).item_bytes
-        rows, depth, columns = (FRACTAL * ceil(int(f.extent) / FRACTAL) for f in self._block)
-        # A step in float32 is half as deep, and takes twice as long.
-        cycles = rows * depth * columns / FRACTAL**3 * (item_bytes / 2) ** 2
-        self.work.cube_cycles += self._times * cycles
-        fed = depth * item_bytes * (rows / _LEFT_BYTES + columns / _RIGHT_BYTES)
-        self.work.feeding_cycles += self._times * fed
+        rows, depth, columns = (int(loop.extent) for loop in self._block)
+        self.work.add_product(self._times, rows, depth, columns, item_bytes)
         self._in_accumulators.add(store.write.buffer.name)
 
     def _operand(self, store: Store) -> None:
@@ -154,13 +180,8 @@ class _Counter:
         self._hand_over(Pipe.VECTOR_STORE, Pipe.CUBE_LOAD, store.write, dtype.item_bytes)
 
     def _hand_over(self, out: Pipe, into: Pipe, block: Load, item_bytes: int) -> None:
-        self.work.handoffs += 1
-        for pipe in (out, into):
-            size = int(block.buffer.size) * item_bytes // self._cores_on(pipe)
-            self.work.copies.append(Copy(pipe, self._times, 1, size))
-
-    def _cores_on(self, pipe: Pipe) -> int:
-        return self._sharing if pipe in (Pipe.VECTOR_LOAD, Pipe.VECTOR_STORE) else 1
+        size_bytes = int(block.buffer.size) * item_bytes
+        self.work.hand_over(self._times, out, into, size_bytes, self._sharing)
 
     def _value(self, value: Value, guards: tuple[Index, ...]) -> None:
         # Stages name their loops apart, and the printed source has one variable for them all.
@@ -220,15 +241,9 @@ class _Counter:
     def _instructions(
         self, count: int, cycles: int, along: Collection[str], is_needed: bool = True
     ) -> None:
-        """Count vector instructions. Unaligned rows are padded, so no instruction spans two."""
-        if not is_needed:
-            return
-        *rows, columns = [1, *(int(loop.extent) for loop in self._block if loop.var in along)]
-        if columns * _FLOAT_BYTES % _ALIGNMENT_BYTES:
-            columns = _LANES * ceil(columns / _LANES)
-        repeats = ceil(prod(rows) * columns / _LANES / self._sharing)
-        self.work.instructions += self._times * count
-        self.work.vector_cycles += self._times * cycles * repeats
+        if is_needed:
+            extents = [int(loop.extent) for loop in self._block if loop.var in along]
+            self.work.add_instructions(self._times, count, cycles, extents, self._sharing)
 
     def _copy(self, pipe: Pipe, access: Load, guards: tuple[Index, ...]) -> None:
         item_bytes, row, rows, starts = access.dtype.item_bytes, 1, 1, access.address
@@ -240,7 +255,7 @@ class _Counter:
             else:
                 rows *= _unmasked(loop, guards)
         alignment = gcd(LINE_BYTES, *(weight * item_bytes for _, weight in starts.terms))
-        cores = self._cores_on(pipe)
+        cores = pipe.cores(self._sharing)
         rows, row = (ceil(rows / cores), row) if rows > 1 else (1, ceil(row / cores))
         copy = Copy(pipe, self._times, rows, row * item_bytes, alignment)
         if pipe in (Pipe.VECTOR_LOAD, Pipe.CUBE_LOAD) and is_hoisted(access, guards, self._block):

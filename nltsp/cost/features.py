@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nltsp.cost.paths import OPTIONS, Floats, Level, Mask, Paths, paths_of_trees
+from nltsp.cost.priors.kernel_time import kernel_columns
 from nltsp.cost.priors.kinds import kind_columns, prior_of
 from nltsp.cost.priors.llvm import is_ragged
 from nltsp.cost.priors.prior import Roofline
@@ -25,7 +26,7 @@ from nltsp.schedule.tree import Access, Arithmetic, Statement, Tree
 
 # The write and two reads get features of their own. The rest count in the totals.
 _ACCESSES = ("write", "first", "second")
-_OF_THE_TREE = ("prior.share", "footprint.staged", "overhang.next")
+_OF_THE_TREE = ("prior.share", "footprint.staged", "overhang.next", "kernel.whole")
 _LOG_SCALE = np.float32(0.125)
 
 Columns = dict[str, Any]
@@ -73,26 +74,45 @@ def _ranges(starts: Ints, counts: Ints) -> Ints:
 def extract(groups: Sequence[Paths], trees: int, target: Target) -> Features:
     loops, statements, prior_us, staged = [], [], [], []
     groups = [*map(prior_of(target.kind).as_issued, groups)]
+    if kernels := prior_of(target.kind).whole_kernels(groups, target):
+        groups, numbers = _one_row_for_blocks(groups, kernels.numbers)
     for paths in groups:
         bound = prior_of(target.kind).roofline(paths, target)
         loops.append(rows_of(_loop_columns(paths, target), paths.extent > 1))
-        columns = _statement_columns(paths, bound, target) | dict.fromkeys(_OF_THE_TREE, 0)
-        statements.append(_table(columns, paths.owner.shape).T)
+        columns = _statement_columns(paths, bound, target)
+        statements.append(_table(columns, paths.owner.shape, len(feature_names()[1])).T)
         prior_us.append(bound.latency_us)
         staged.append(_written_bytes(paths) * paths.scope("shared")[0])
     owner, table = np.concatenate([paths.owner for paths in groups]), np.concatenate(statements)
+    times_us, place = np.concatenate(prior_us), feature_names()[1].index
+    if kernels:
+        # A kernel's statements keep their shares of its time.
+        rows, kernel = np.flatnonzero(numbers >= 0), numbers[numbers >= 0]
+        times_us[rows] *= (kernels.latency_us / np.bincount(kernel, times_us[rows]))[kernel]
+        table[rows, place("kernel.whole")] = 1
+        table[rows, -len(kernels.columns) :] = np.array([*kernels.columns.values()]).T[kernel]
 
-    def in_tree(parts: list[Floats]) -> Floats:
-        return np.asarray(np.bincount(owner, np.concatenate(parts), trees)[owner])
+    def in_tree(values: Floats) -> Floats:
+        return np.asarray(np.bincount(owner, values, trees)[owner])
 
-    table[:, -3] = np.concatenate(prior_us) / in_tree(prior_us)
-    table[:, -2] = _log(1 + in_tree(staged) / 1024)
+    table[:, place("prior.share")] = times_us / in_tree(times_us)
+    table[:, place("footprint.staged")] = _log(1 + in_tree(np.concatenate(staged)) / 1024)
     # A tile's tails show best where its results are stored, in the statement after it.
     order = np.argsort(owner, kind="stable")
-    overhang = table[order[1:], feature_names()[1].index("overhang.write")]
-    table[order[:-1], -1] = overhang * (np.diff(owner[order]) == 0)
+    overhang = table[order[1:], place("overhang.write")]
+    table[order[:-1], place("overhang.next")] = overhang * (np.diff(owner[order]) == 0)
     depth = np.concatenate([(paths.extent > 1).sum(axis=0) for paths in groups])
-    return Features(trees, np.concatenate(loops), depth, table, np.concatenate(prior_us), owner)
+    return Features(trees, np.concatenate(loops), depth, table, times_us, owner)
+
+
+def _one_row_for_blocks(groups: Sequence[Paths], numbers: list[Ints]) -> tuple[list[Paths], Ints]:
+    """Keep one statement of each tree of blocks, which is seen only as a whole kernel."""
+    kernel = np.concatenate(numbers)
+    kept = np.concatenate([np.broadcast_to(p.option("warps") == 0, p.owner.shape) for p in groups])
+    kept[np.unique(kernel, return_index=True)[1]] = True
+    masks = np.split(kept, np.cumsum([*map(len, numbers)])[:-1])
+    pairs = zip(groups, masks, strict=True)
+    return [p if mask.all() else p.take(mask) for p, mask in pairs if mask.any()], kernel[kept]
 
 
 def rows_of(columns: Columns, live: Mask) -> Floats:
@@ -110,13 +130,15 @@ def feature_names() -> tuple[list[str], list[str]]:
     target = Target("cpu", "", "", 1, 1, 1, 1, (Memory("", 1, 1),) * 2)
     bound = prior_of(target.kind).roofline(paths, target)
     of_statements = _statement_columns(paths, bound, target)
-    return [*_loop_columns(paths, target)], [*of_statements, *_OF_THE_TREE]
+    return [*_loop_columns(paths, target)], [*of_statements, *_OF_THE_TREE, *kernel_columns()]
 
 
-def _table(columns: Columns, shape: tuple[int, ...]) -> Floats:
-    table = np.empty((len(columns), *shape), np.float32)
-    for row, column in zip(table, columns.values(), strict=True):
+def _table(columns: Columns, shape: tuple[int, ...], count: int = 0) -> Floats:
+    """The columns in one array, and after them zeros, up to `count` in all."""
+    table = np.empty((max(len(columns), count), *shape), np.float32)
+    for row, column in zip(table, columns.values(), strict=False):
         row[...] = column
+    table[len(columns) :] = 0
     return table
 
 
@@ -189,6 +211,7 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "statement.guarded": paths.guarded,
         "statement.prefetches": paths.prefetches,
         **{f"option.{name}": np.log2(1 + paths.option(name)) for name in OPTIONS},
+        "statement.of_blocks": paths.option("warps") > 0,
         "statement.own_runs": _log(paths.span(own)),
         "statement.depth": _log(paths.span(own & ~moves)),
         "statement.lanes": 2 * _log(lanes * paths.item_bytes[0] / target.vector_bytes),

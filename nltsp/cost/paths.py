@@ -27,9 +27,16 @@ Mask = NDArray[np.bool_]
 # The options of a tree that a model can see, with the value that each has when it is not set.
 OPTIONS = {"multibuffer": 1, "l0c_multibuffer": 0, "unit_flag": 0}
 OPTIONS |= {"stages": 0, "copies": 0, "resident": 0, "bank_conflicts": 0}
+# Those of a tree of blocks, which the model sees only through what they make of a kernel.
+BLOCK_OPTIONS = dict.fromkeys(
+    ("warps", "held_bytes", "staged_bytes", "sharers", "most_registers"), 0
+)
+_ALL_OPTIONS = OPTIONS | BLOCK_OPTIONS
+_OPTION_ROWS = {name: row for row, name in enumerate(_ALL_OPTIONS)}
 # Up to this many trees, numpy's calls cost more than the padding of all statements to one size.
 _FEW = 640
 _PADDED_WITH_ONES = ("extent", "size")
+_OF_A_STATEMENT = ("accumulates", "skipped", "kernel")
 _SCOPE_CODES = {scope: code for code, scope in enumerate(SCOPES)}
 
 
@@ -61,11 +68,14 @@ class Paths:
     item_bytes: Floats  # [accesses, paths]
     count: Floats  # [accesses, paths]
     scope_code: Floats  # [accesses, paths]
+    vector: Floats  # [accesses, paths]
     arithmetic: Floats  # [5, paths]
     accumulates: Floats  # [paths]
+    skipped: Floats  # [paths]
+    kernel: Floats  # [paths], the position of the outermost loop if it is over blocks, or else -1
     guarded: Mask  # [paths]
     prefetches: Mask  # [paths]
-    options: Floats  # [OPTIONS, paths]
+    options: Floats  # [options, paths]
 
     def kind(self, *kinds: LoopKind) -> Mask:
         masks: list[Mask] = [self.kind_code == KIND_CODES[kind] for kind in kinds]
@@ -75,7 +85,14 @@ class Paths:
         return np.asarray(self.scope_code == _SCOPE_CODES[name])
 
     def option(self, name: str) -> Floats:
-        return np.asarray(self.options[list(OPTIONS).index(name)])
+        return np.asarray(self.options[_OPTION_ROWS[name]])
+
+    def take(self, chosen: Mask) -> Paths:
+        """Some of the paths."""
+        arrays = {each.name: getattr(self, each.name) for each in fields(self)}
+        return Paths(
+            **{n: a[..., chosen] if a.shape[-1] == len(chosen) else a for n, a in arrays.items()}
+        )
 
     def span(self, loops: Mask) -> Floats:
         """[paths]: the product of the extents of the chosen loops."""
@@ -154,7 +171,7 @@ def paths_of(trees: Trees) -> list[Paths]:
 def paths_of_batch(batch: TreeBatch) -> list[Paths]:
     """One `Paths` for each of the batch's statements, or one for all if the trees are few."""
     found, common = [], _common(statement.template for statement in batch.statements)
-    options = [batch.options.get(name, np.full(len(batch), v)) for name, v in OPTIONS.items()]
+    options = [batch.options.get(name, np.full(len(batch), v)) for name, v in _ALL_OPTIONS.items()]
     for statement in batch.statements:
         template, kept = statement.template, _distinct(statement.template)
         extents = batch.extents[list(template.path)]
@@ -169,7 +186,7 @@ def paths_of_batch(batch: TreeBatch) -> list[Paths]:
                 guarded=statement.guarded,
                 prefetches=statement.prefetches,
                 options=np.array(options, np.float32),
-                accumulates=np.array(constants.pop("accumulates"), np.float32),
+                **{name: np.array(constants.pop(name), np.float32) for name in _OF_A_STATEMENT},
                 **{name: np.array(v, np.float32)[:, None] for name, v in constants.items()},
             )
         )
@@ -193,14 +210,14 @@ def paths_of_trees(trees: Sequence[Tree]) -> list[Paths]:
     """One `Paths` for all the statements of trees of any shape, padded to the same size."""
     rows, strides = [], []
     for tree in trees:
-        options = OPTIONS | {option.name: option.value for option in tree.options}
+        options = _ALL_OPTIONS | {option.name: option.value for option in tree.options}
         common = _common(tree.statements)
         for statement in tree.statements:
             accesses = [statement.accesses[at] for at in _distinct(statement)]
             row = _constants(statement, statement.path, tree.loops, common)
             row["extent"] = _repeats(statement, tree.loops)
             row["size"] = [access.size for access in accesses]
-            row["options"] = [options[name] for name in OPTIONS]
+            row["options"] = [options[name] for name in _ALL_OPTIONS]
             rows.append(row)
             strides.append([access.strides for access in accesses])
     arrays = {
@@ -215,7 +232,8 @@ def paths_of_trees(trees: Sequence[Tree]) -> list[Paths]:
     )
     owner = np.repeat(np.arange(len(trees)), [len(tree.statements) for tree in trees])
     marks = np.array([(s.guarded, s.prefetches) for tree in trees for s in tree.statements])
-    arrays |= {"stride": np.ascontiguousarray(stride), "accumulates": arrays["accumulates"][0]}
+    arrays |= {name: arrays[name][0] for name in _OF_A_STATEMENT}
+    arrays["stride"] = np.ascontiguousarray(stride)
     return [Paths(owner=owner, guarded=marks[:, 0], prefetches=marks[:, 1], **arrays)]
 
 
@@ -253,6 +271,7 @@ def _constants(
     statement: Statement, path: Sequence[int], loops: Sequence[Loop], common: set[int]
 ) -> dict[str, Sequence[int]]:
     accesses = [statement.accesses[at] for at in _distinct(statement)]
+    roots = [at for at in statement.path[:1] if _level(loops[at]) is Level.BLOCK]
     return {
         "kind_code": [KIND_CODES[loops[at].kind] for at in path],
         "level": [_level(loops[at]) for at in path],
@@ -261,6 +280,9 @@ def _constants(
         "item_bytes": [KERNEL_TYPES.get(a.dtype, DType.UINT8).item_bytes for a in accesses],
         "count": [access.count for access in accesses],
         "scope_code": [_SCOPE_CODES[access.scope] for access in accesses],
+        "vector": [access.vector for access in accesses],
+        "skipped": [statement.skipped],
+        "kernel": roots or [-1],
         "arithmetic": statement.arithmetic,
         "accumulates": [len(accesses) < len(statement.accesses)],
     }

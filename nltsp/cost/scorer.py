@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
@@ -18,6 +19,7 @@ from nltsp.cost.tasks import TimedTrees
 from nltsp.cost.tvm_target import NEVER_US, describe, settings_of
 from nltsp.errors import InputError
 from nltsp.files import user_path
+from nltsp.ir.chips.gpu import gpu_target
 from nltsp.ir.dtype import KERNEL_TYPES
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
@@ -33,7 +35,8 @@ class Scorer:
     """Ranks programs for one target, and learns from their times.
 
     Args:
-        target: a `tvm.target.Target`, its string or dict, or a record's `target`.
+        target: a `tvm.target.Target`, its string or dict, a GPU such as `"cuda:sm_90"`, or a
+            record's `target`.
         model: `"pretrained"` (the default), `"untrained"`, `"random"`, or a model file's path.
         seed: the seed of the model's random numbers.
 
@@ -86,6 +89,10 @@ class Scorer:
 
 
 def _target(target: Any) -> Target:
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, str) and (named := re.fullmatch(r"(cuda|rocm):(\w+)", target)):
+        return gpu_target(named[1], named[2])
     try:
         if isinstance(target, Mapping) and "vector_bytes" in target:
             described = decode(Target, dict(target))

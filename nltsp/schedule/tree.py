@@ -55,7 +55,8 @@ class Loop:
 class Access:
     """A statement's reads or its write of one buffer.
 
-    `size` and `strides` are in elements, with a stride for each loop of the statement.
+    `size` and `strides` are in elements, with a stride for each loop of the statement. In a tree of
+    blocks, one instruction moves at most `vector` elements; 0 leaves that to the strides.
     """
 
     buffer: str
@@ -64,6 +65,7 @@ class Access:
     size: int
     strides: tuple[int, ...]
     count: int = 1
+    vector: int = 0
 
 
 class Arithmetic(NamedTuple):
@@ -86,7 +88,8 @@ class Arithmetic(NamedTuple):
 class Statement:
     """One assignment of a tree.
 
-    `path` lists the loops around it, outermost first, as positions in the tree's loops.
+    `path` lists the loops around it, outermost first, as positions in the tree's loops. A
+    statement that is `skipped` is compiled, and takes registers and memory, but never runs.
     """
 
     path: tuple[int, ...]
@@ -94,6 +97,7 @@ class Statement:
     arithmetic: Arithmetic
     guarded: bool = False
     prefetches: bool = False
+    skipped: bool = False
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,8 @@ class Tree:
                     yield f"{access.buffer!r:.40} needs a stride for each loop of its path"
                 if access.scope not in SCOPES or min(access.size, access.count) < 1:
                     yield f"{access.buffer!r:.40} needs a size, a count and a scope of {SCOPES}"
+                if not 0 <= access.vector < _MAX_COUNT:
+                    yield f"{access.buffer!r:.40} has a vector under 0, or of 2^24 or more"
                 reach = max([access.size, *map(abs, access.strides)])
                 if reach >= _MAX_SIZE or access.count >= _MAX_COUNT:
                     yield f"{access.buffer!r:.40} reaches 2^48 elements, or is read 2^24 times"
@@ -209,9 +215,9 @@ class Tree:
             text = f"{show(write)} = {show(reads[0])}"
         else:
             text = f"{show(write)} = f({', '.join(map(show, reads))})"
-        if statement.guarded:
-            text += "  (guarded)"
-        return f"{text}  (prefetching)" if statement.prefetches else text
+        marks = statement.guarded, statement.prefetches, statement.skipped
+        words = zip(("guarded", "prefetching", "skipped"), marks, strict=True)
+        return text + "".join(f"  ({word})" for word, holds in words if holds)
 
 
 def _header(run: list[Loop]) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from measure.device import RemoteBackend
+from nltsp.cost.torch_modes import in_default_modes
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.network import Network
 from tuner.artifacts.network_files import LIBRARY
@@ -15,7 +16,6 @@ from tuner.session.kernels import tune_operator
 from tuner.session.options import Caller, Options, from_keywords, takes_options
 from tuner.session.session import Session
 from tuner.session.setup import budget_of, network_file, open_remote, read_operator
-from tuner.session.torch_modes import in_default_modes
 
 
 @takes_options(Caller.AUTOTUNE)

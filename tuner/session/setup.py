@@ -17,7 +17,7 @@ from measure.device import RemoteBackend
 from measure.workers.discovery import Devices
 from nltsp.cost.models.files import resolve
 from nltsp.errors import InputError, unknown
-from nltsp.files import cache_folder, user_path
+from nltsp.files import store_folder, user_path
 from nltsp.ir.dtype import DType
 from nltsp.ir.target import Target
 from nltsp.runtime.cpu.operands import given_examples
@@ -27,7 +27,7 @@ from tuner.backends.kinds import backend_of
 from tuner.backends.targets import parse_target, resolve_target, with_devices
 from tuner.graph.memory.goal import Goal
 from tuner.search.budget import Budget
-from tuner.session.options import Options, PathLike
+from tuner.session.options import Options
 from tuner.workloads.spec import parse_spec
 from tuner.workloads.workload import Workload
 
@@ -75,7 +75,7 @@ class Setup:
             options=options,
             target=target,
             out=user_path(default_out if options.out is None else options.out),
-            store=_store(options.store),
+            store=store_folder(options.store),
             model=resolve(options.model),
             devices=devices,
             bundle=None if bundle is None else user_path(bundle),
@@ -187,9 +187,3 @@ def _precision(given: object) -> DType | None:
     if name not in _PRECISIONS:
         raise unknown("precision", name, ["float32", "bfloat16"])
     return _PRECISIONS[name]
-
-
-def _store(store: PathLike | None) -> Path | None:
-    if store is None or str(store).lower() == "none":
-        return None
-    return cache_folder() / "store" if store == "default" else user_path(store)

@@ -18,6 +18,7 @@ from nltsp.cost.features import Features
 from nltsp.cost.models.model import Arrays, CostModel, Examples, Observer
 from nltsp.cost.models.stopping import EarlyStopping
 from nltsp.cost.paths import Floats
+from nltsp.cost.torch_modes import in_default_modes
 
 _MIN_STEPS_IN_AN_EPOCH = 8
 _PATIENCE = 12
@@ -159,16 +160,23 @@ class NeuralModel(CostModel):
             self.loss(each, _relative(part.latency_us))
             for each, part in zip(torch.split(scores, [*map(len, parts)]), parts, strict=True)
         ]
-        gradients = list(torch.autograd.grad(torch.stack(losses).mean() + penalty, self._weights))
+        loss = torch.stack(losses).mean() + penalty
+        gradients = torch.autograd.grad(loss, self._weights, allow_unused=True)
+        # A part of the network that these records do not reach stays as it is, without decay.
+        used = [at for at, gradient in enumerate(gradients) if gradient is not None]
+        weights, changes, means, squares, peaks, steps = (
+            [each[at] for at in used]
+            for each in (self._weights, gradients, *self._moments, self._steps)
+        )
         # torch.optim.Adam imports torch._dynamo, which takes seconds. The function does not.
         with torch.no_grad():
             adam(
-                self._weights,
-                gradients,
-                self._moments[0],
-                self._moments[1],
-                self._moments[2] if self.settings.amsgrad else [],
-                self._steps,
+                weights,
+                changes,
+                means,
+                squares,
+                peaks if self.settings.amsgrad else [],
+                steps,
                 foreach=True,
                 amsgrad=self.settings.amsgrad,
                 beta1=0.9,
@@ -205,7 +213,7 @@ def own_settings(threads: int = 1) -> Iterator[None]:
     torch.set_num_threads(threads)
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), in_default_modes():
             yield
     finally:
         torch.set_num_threads(theirs)

@@ -13,10 +13,11 @@ from nltsp.cost.models.model import Arrays, Examples, Observer
 from nltsp.cost.models.neural import NeuralModel, TrainingSettings, sum_by_tree
 from nltsp.cost.models.ramps import Ramps
 from nltsp.cost.models.stopping import NOISE
-from nltsp.cost.paths import Floats
+from nltsp.cost.paths import Floats, Mask
+from nltsp.cost.priors.kernel_time import kernel_columns
 
 _LOOP_WIDTH, _WIDTH, _INNER_LOOPS = 24, 64, 4
-_PIECES = 1, 6  # ramps for a loop's feature, and for a statement's
+_PIECES = 1, 6  # ramps for a loop's feature, and for a statement's or a kernel's
 _MAX_RAMPS, _RAMP_ROWS = 1 << 14, 100_000
 _SHARPNESS = 16.0
 _DROPOUT = 0.1
@@ -33,6 +34,23 @@ class RampLayer(nn.Linear):
         return self.forward(torch.from_numpy(self.ramps.of(rows.take(self._columns, axis=1))))
 
 
+class KernelCorrection(nn.Module):
+    """The network that gives a GPU's pipelined product one factor, from its kernel's features."""
+
+    def __init__(self, ramps: Ramps) -> None:
+        super().__init__()
+        self.first = RampLayer(ramps, feature_names()[1], _WIDTH)
+        self.second = nn.Linear(_WIDTH, _WIDTH)
+        self.last = nn.Linear(_WIDTH, 1, bias=False)
+        nn.init.zeros_(self.last.weight)
+
+    def forward(self, rows: Floats, kept: Tensor | None) -> Tensor:
+        hidden = self.first.read(rows).relu()
+        hidden = hidden if kept is None else hidden * kept
+        logs: Tensor = self.last(hidden + self.second(hidden).relu())
+        return logs
+
+
 class PriorCorrection(nn.Module):
     """The network that gives each statement two factors: for the prior's compute and memory times.
 
@@ -41,10 +59,11 @@ class PriorCorrection(nn.Module):
 
     The last layer starts at zero, so an untrained network ranks exactly as the prior does. A GPU's
     pipelined kernels have a last layer of their own, because what is learned from other programs
-    does not hold for them.
+    does not hold for them. Those that multiply matrices also get the factor of `kernel`, and a tree
+    of blocks gets that alone.
     """
 
-    def __init__(self, of_loops: Ramps, of_statements: Ramps) -> None:
+    def __init__(self, of_loops: Ramps, of_statements: Ramps, of_kernels: Ramps) -> None:
         super().__init__()
         self.loop = RampLayer(of_loops, feature_names()[0], _LOOP_WIDTH)
         self.statement = RampLayer(of_statements, feature_names()[1], _WIDTH)
@@ -54,19 +73,34 @@ class PriorCorrection(nn.Module):
         self.pipelined = nn.Linear(_WIDTH, 2, bias=False)
         for layer in (self.correction, self.pipelined):
             nn.init.zeros_(layer.weight)
+        self.kernel = KernelCorrection(of_kernels)
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.correction.weight.any() or self.pipelined.weight.any())
+        return any(e.weight.any() for e in (self.correction, self.pipelined, self.kernel.last))
 
     def forward(self, features: Features, kept: Tensor | None = None) -> Tensor:
         """The logarithms of the factors. `kept` scales the hidden units, for dropout."""
+        multiplies, is_whole = _kinds_of_rows(features.statements)
+        logs = torch.zeros(len(is_whole), 2)
+        if not is_whole.all():
+            logs = self.of_statements(features, kept) * torch.from_numpy(~is_whole)[:, None]
+        if multiplies.any():
+            rows = torch.from_numpy(np.flatnonzero(multiplies))
+            factors = self.kernel(
+                features.statements[multiplies], None if kept is None else kept[rows]
+            )
+            logs = logs.index_add(0, rows, factors.expand(-1, 2))
+        return logs
+
+    def of_statements(self, features: Features, kept: Tensor | None) -> Tensor:
         path = self.read_paths(self.loop.read(features.loops).relu(), features)
         hidden = (path + self.statement.read(features.statements)).relu()
         hidden = hidden if kept is None else hidden * kept
         others = sum_by_tree(hidden, features).index_select(0, torch.from_numpy(features.owner))
         hidden = hidden + self.context(torch.cat([hidden, (others - hidden) / 4], 1)).relu()
-        stages = torch.from_numpy(_column(features, "option.stages"))
+        marks = _column(features, "option.stages") + _column(features, "kernel.whole")
+        stages = torch.from_numpy(marks)
         return torch.where(stages[:, None] > 0, self.pipelined(hidden), self.correction(hidden))
 
     def read_paths(self, loops: Tensor, features: Features) -> Tensor:
@@ -101,7 +135,7 @@ class NltspModel(NeuralModel):
     network: PriorCorrection
 
     def make_network(self, *ramps: Ramps) -> PriorCorrection:
-        return PriorCorrection(*(ramps or map(Ramps.unseen, feature_names())))
+        return PriorCorrection(*(ramps or map(Ramps.unseen, names_of_layers())))
 
     def scores(self, features: Features, logs: Tensor) -> Tensor:
         """Minus the logarithm of the statements' corrected total."""
@@ -146,13 +180,11 @@ class NltspModel(NeuralModel):
         A fresh model first fits its ramps to the data; constant features get no weight.
         """
         if not self.network.is_trained:
-            samples = [self._sample(training, name) for name in ("loops", "statements")]
+            samples, pieces = self._samples(training), (*self.pieces, self.pieces[1])
             with self._seeded():
-                self._use(
-                    self.make_network(*map(Ramps.over, feature_names(), samples, self.pieces))
-                )
+                self._use(self.make_network(*map(Ramps.over, names_of_layers(), samples, pieces)))
             for layer, rows, names in zip(
-                self._layers().values(), samples, feature_names(), strict=True
+                self._layers().values(), samples, names_of_layers(), strict=True
             ):
                 constant = np.ptp(rows, axis=0)[layer.ramps.columns(names)] == 0
                 layer.weight.data[:, torch.from_numpy(constant)] = 0
@@ -166,9 +198,14 @@ class NltspModel(NeuralModel):
         }
 
     def restore(self, state: Arrays) -> None:
-        """Load a state. A feature that is newer than the state gets no weight."""
-        state, found = {"pipelined.weight": np.zeros((2, _WIDTH), np.float32), **state}, []
-        for name, today in zip(self._layers(), feature_names(), strict=True):
+        """Load a state. A feature or a part that is newer than the state gets no weight."""
+        with self._seeded():
+            self.network = self.make_network()
+        newer_parts = {
+            n: a for n, a in self.state().items() if n.startswith(("pipelined", "kernel"))
+        }
+        state, found = newer_parts | state, []
+        for name, today in zip(self._layers(), names_of_layers(), strict=True):
             names, *numbers = (state.pop(f"{name}.{field.name}") for field in fields(Ramps))
             stored = Ramps(
                 names, *(each.astype(np.float32).reshape(names.shape) for each in numbers)
@@ -187,13 +224,44 @@ class NltspModel(NeuralModel):
             self._anchor = []
 
     def _layers(self) -> dict[str, RampLayer]:
-        return {"loop": self.network.loop, "statement": self.network.statement}
+        network = self.network
+        return {
+            "loop": network.loop,
+            "statement": network.statement,
+            "kernel.first": network.kernel.first,
+        }
 
-    def _sample(self, tasks: Sequence[Examples], name: str) -> Floats:
-        tables = [getattr(task.features, name) for task in tasks]
-        share = -(-_RAMP_ROWS // len(tables))
+    def _samples(self, tasks: Sequence[Examples]) -> list[Floats]:
+        """Rows of the features that each layer reads."""
+        tables = [task.features.statements for task in tasks]
+        kinds, split = [*map(_kinds_of_rows, tables)], len(names_of_layers()[1])
+        return [
+            self._sample([task.features.loops for task in tasks]),
+            self._sample(
+                [t[~is_whole, :split] for t, (_, is_whole) in zip(tables, kinds, strict=True)]
+            ),
+            self._sample([t[chosen, split:] for t, (chosen, _) in zip(tables, kinds, strict=True)]),
+        ]
+
+    def _sample(self, tables: Sequence[Floats]) -> Floats:
+        share = -(-_RAMP_ROWS // max(sum(len(each) > 0 for each in tables), 1))
         rows = np.concatenate([t[self._rng.permutation(len(t))[:share]] for t in tables])
         return rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
+
+
+def names_of_layers() -> tuple[list[str], list[str], list[str]]:
+    """The features of the loops, the statements and the kernels. The last two share a table."""
+    of_loops, of_rows = feature_names()
+    return of_loops, of_rows[: -len(kernel_columns())], kernel_columns()
+
+
+def _kinds_of_rows(rows: Floats) -> tuple[Mask, Mask]:
+    """The statements of pipelined products, and those that stand for a whole tree of blocks."""
+    multiplies, of_blocks = (
+        rows[:, feature_names()[1].index(name)] > 0
+        for name in ("kernel.multiplies", "statement.of_blocks")
+    )
+    return multiplies, multiplies & of_blocks
 
 
 def _column(features: Features, name: str) -> Floats:

@@ -1,9 +1,14 @@
 """The prior of NVIDIA's and AMD's GPUs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nltsp.cost.paths import Floats, Level, Paths
-from nltsp.cost.priors.prior import LAUNCH_US, Prior, Roofline, overlapped
+from nltsp.cost.priors.kernel_time import kernel_times
+from nltsp.cost.priors.kernel_work import kernels_in
+from nltsp.cost.priors.prior import LAUNCH_US, Prior, Roofline, WholeKernels, overlapped
+from nltsp.ir.chips.gpu import figures_of
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 
@@ -59,6 +64,11 @@ class GpuPrior(Prior):
         return Roofline(
             latency_us.astype(np.float32), compute, memory, rounds * target.cores / blocks
         )
+
+    def whole_kernels(self, groups: Sequence[Paths], target: Target) -> WholeKernels | None:
+        if not (found := kernels_in(groups, chip := figures_of(target.chip))):
+            return None
+        return WholeKernels(found[1], *kernel_times(found[0], chip, target.cores))
 
     def multiply_adds(self, target: Target, item_bytes: int) -> float:
         return _LANES * (_MATRIX_GAINS[target.kind] if item_bytes == 2 else 1)

@@ -1,12 +1,14 @@
 """What the prior of a kind of target provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nltsp.cost.paths import Floats, Paths
 from nltsp.ir.target import Memory, Target
+from nltsp.schedule.batch import Ints
 
 # The time that an accelerator takes to start a kernel.
 LAUNCH_US = 2.0
@@ -24,6 +26,19 @@ class Roofline:
     imbalance: Floats
 
 
+@dataclass(frozen=True)
+class WholeKernels:
+    """A prior's estimate for kernels whose statements overlap too much to be timed one by one.
+
+    `numbers` has, for each group of paths, each path's kernel, or -1 if it is in none of these.
+    `columns` are the kernels' features.
+    """
+
+    numbers: list[Ints]
+    latency_us: Floats
+    columns: dict[str, Floats]
+
+
 class Prior(ABC):
     """The analytic cost of one kind of target.
 
@@ -38,6 +53,9 @@ class Prior(ABC):
 
     @abstractmethod
     def roofline(self, paths: Paths, target: Target) -> Roofline: ...
+
+    def whole_kernels(self, groups: Sequence[Paths], target: Target) -> WholeKernels | None:
+        return None
 
     @abstractmethod
     def multiply_adds(self, target: Target, item_bytes: int) -> float:

@@ -14,8 +14,10 @@ VECTOR_BYTES = 16  # the most that a thread moves at once
 class GpuChip:
     """The figures of a GPU architecture.
 
-    `shared_kib` is the shared memory that one block may have. `halves` names the instruction that
-    multiplies float16. A chip that `copies` can move global to shared memory without registers.
+    `shared_kib` is the shared memory that one block may have, and a core holds `threads`. `halves`
+    names the instruction that multiplies float16, with which a core does `products` multiply-adds
+    in a cycle; or `group_products`, where four warps can multiply together, as by `wgmma`. A chip
+    that `copies` can move global to shared memory without registers. The rates are nominal.
     """
 
     kind: str
@@ -23,7 +25,11 @@ class GpuChip:
     clock_ghz: float
     shared_kib: int
     l2_mib: int
+    memory_gb_per_s: float
+    threads: int
     halves: str
+    products: int
+    group_products: int = 0
     copies: bool = False
 
     @property
@@ -32,28 +38,28 @@ class GpuChip:
 
 
 CHIPS = {
-    "sm_75": GpuChip("cuda", 40, 1.6, 64, 4, "MMA"),
-    "sm_80": GpuChip("cuda", 108, 1.4, 163, 40, "MMA", copies=True),
-    "sm_86": GpuChip("cuda", 84, 1.7, 99, 6, "MMA", copies=True),
-    "sm_87": GpuChip("cuda", 16, 1.3, 163, 4, "MMA", copies=True),
-    "sm_89": GpuChip("cuda", 142, 2.5, 99, 96, "MMA", copies=True),
-    "sm_90": GpuChip("cuda", 132, 1.8, 227, 50, "MMA", copies=True),
-    "sm_100": GpuChip("cuda", 148, 1.9, 227, 126, "MMA", copies=True),
-    "sm_103": GpuChip("cuda", 148, 2.0, 227, 126, "MMA", copies=True),
-    "sm_110": GpuChip("cuda", 20, 1.6, 227, 32, "MMA", copies=True),
-    "sm_120": GpuChip("cuda", 188, 2.4, 99, 128, "MMA", copies=True),
-    "sm_121": GpuChip("cuda", 48, 2.4, 99, 24, "MMA", copies=True),
-    "gfx906": GpuChip("rocm", 60, 1.7, 64, 4, "DOT2"),
-    "gfx908": GpuChip("rocm", 120, 1.5, 64, 8, "MFMA"),
-    "gfx90a": GpuChip("rocm", 104, 1.7, 64, 8, "MFMA"),
-    "gfx942": GpuChip("rocm", 304, 2.1, 64, 32, "MFMA"),
-    "gfx950": GpuChip("rocm", 256, 2.4, 160, 32, "MFMA"),
+    "sm_75": GpuChip("cuda", 40, 1.6, 64, 4, 320, 1024, "MMA", 512),
+    "sm_80": GpuChip("cuda", 108, 1.4, 163, 40, 1900, 2048, "MMA", 1024, copies=True),
+    "sm_86": GpuChip("cuda", 84, 1.7, 99, 6, 700, 1536, "MMA", 512, copies=True),
+    "sm_87": GpuChip("cuda", 16, 1.3, 163, 4, 200, 1536, "MMA", 1024, copies=True),
+    "sm_89": GpuChip("cuda", 142, 2.5, 99, 96, 860, 1536, "MMA", 512, copies=True),
+    "sm_90": GpuChip("cuda", 132, 1.8, 227, 50, 3000, 2048, "MMA", 1300, 2048, copies=True),
+    "sm_100": GpuChip("cuda", 148, 1.9, 227, 126, 8000, 2048, "MMA", 1024, 4096, copies=True),
+    "sm_103": GpuChip("cuda", 148, 2.0, 227, 126, 8000, 2048, "MMA", 1024, 4096, copies=True),
+    "sm_110": GpuChip("cuda", 20, 1.6, 227, 32, 270, 1536, "MMA", 1024, 4096, copies=True),
+    "sm_120": GpuChip("cuda", 188, 2.4, 99, 128, 1600, 1536, "MMA", 512, copies=True),
+    "sm_121": GpuChip("cuda", 48, 2.4, 99, 24, 270, 1536, "MMA", 512, copies=True),
+    "gfx906": GpuChip("rocm", 60, 1.7, 64, 4, 1000, 2560, "DOT2", 128),
+    "gfx908": GpuChip("rocm", 120, 1.5, 64, 8, 1200, 2560, "MFMA", 512),
+    "gfx90a": GpuChip("rocm", 104, 1.7, 64, 8, 1600, 2048, "MFMA", 512),
+    "gfx942": GpuChip("rocm", 304, 2.1, 64, 32, 5300, 2048, "MFMA", 1024),
+    "gfx950": GpuChip("rocm", 256, 2.4, 160, 32, 8000, 2048, "MFMA", 2048),
     # DCUs. Their own matrix instructions are not public, so they get those of a gfx906.
-    "gfx926": GpuChip("rocm", 120, 1.5, 64, 8, "DOT2"),
-    "gfx928": GpuChip("rocm", 120, 1.5, 64, 8, "DOT2"),
+    "gfx926": GpuChip("rocm", 120, 1.5, 64, 8, 1000, 2560, "DOT2", 128),
+    "gfx928": GpuChip("rocm", 120, 1.5, 64, 8, 1000, 2560, "DOT2", 128),
 }
 # Every chip of NVIDIA's since sm_80 has had these instructions, and at least this shared memory.
-_LATER_CUDA = GpuChip("cuda", 108, 1.7, 99, 32, "MMA", copies=True)
+_LATER_CUDA = GpuChip("cuda", 108, 1.7, 99, 32, 1600, 1536, "MMA", 512, copies=True)
 
 
 def figures_of(chip: str) -> GpuChip:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nltsp.cost.features import Features, feature_names
 from nltsp.cost.models.neural import sum_by_tree
-from nltsp.cost.models.ours import NltspModel, PriorCorrection
+from nltsp.cost.models.ours import NltspModel, PriorCorrection, names_of_layers
 from nltsp.cost.models.ramps import Ramps
 from nltsp.cost.paths import Floats, Paths
 from nltsp.ir.target import Target
@@ -66,7 +66,7 @@ class _Recurrent(PriorCorrection):
 
 class _WithLstm(NltspModel):
     def make_network(self, *ramps: Ramps) -> PriorCorrection:
-        return _Recurrent(*(ramps or map(Ramps.unseen, feature_names())))
+        return _Recurrent(*(ramps or map(Ramps.unseen, names_of_layers())))
 
 
 _VARIANTS: dict[str, Maker] = {

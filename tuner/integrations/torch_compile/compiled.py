@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from nltsp.cost.torch_modes import in_default_modes
 from nltsp.errors import InputError, TuningError
 from tuner.integrations.torch_compile.building import GraphTuner
 from tuner.integrations.torch_compile.pieces import Call
@@ -23,7 +24,6 @@ from tuner.integrations.torch_compile.tracing import (
 from tuner.integrations.torch_compile.versions import BUILDING, Versions
 from tuner.session.options import Caller, from_keywords
 from tuner.session.setup import Setup
-from tuner.session.torch_modes import in_default_modes
 
 logger = logging.getLogger("tuner")
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nltsp.cost.torch_modes import in_default_modes
 from nltsp.errors import TuningError
 from tuner.integrations.torch_compile.building import Build, ExampleError, GraphTuner
 from tuner.integrations.torch_compile.pieces import Call
 from tuner.integrations.torch_compile.tracing import LeftError
 from tuner.integrations.torch_compile.weights.watch import WeightWatch, addresses_of
-from tuner.session.torch_modes import in_default_modes
 
 logger = logging.getLogger("tuner")
 

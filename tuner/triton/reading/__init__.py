@@ -1,0 +1,1 @@
+"""Read a launch of a Triton kernel as a loop tree, through Triton's own IR."""
