@@ -12,6 +12,12 @@ setup: .venv/installed
 	$(BIN)/python -m measure.ascend.tools || echo "Going on without them: Ascend kernels will be predicted only."
 	touch $@
 
+# Triton stays off the environment's path, where torch would import it beside TVM. Tests add it.
+.venv/triton: constraints.txt | .venv/installed
+	rm -rf $@ $@-partial
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --target $@-partial triton
+	mv $@-partial $@
+
 tune: setup
 	$(BIN)/python -m tuner.tune --workload conv2d --target cpu --time 15
 	$(BIN)/python -m tuner.tune --workload conv2d --target ascend --time 20
@@ -22,8 +28,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint .venv/triton
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-test-all: lint
+test-all: lint .venv/triton
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --all

@@ -36,7 +36,10 @@ def pretrained(arguments: argparse.Namespace, kind: str, seed: int) -> CostModel
 
     # The network for whole kernels is trained apart, because its many small tasks would crowd the
     # others out of every batch.
-    model = _trained(kind, ours + public + _on_other_parts(public), seed)
+    model = new_model("nltsp", seed)
+    model.targets.add(kind)
+    # These tasks are too few to spare any: the model then misjudges a whole operator.
+    model.fit([*map(model.examples, ours + public + _on_other_parts(public))], [], lambda *_: None)
     products = [
         t for table in triton_timings.TRAINING for t in triton_timings.tasks(arguments, table)
     ]

@@ -83,6 +83,7 @@ class NeuralModel(CostModel):
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
     ) -> None:
+        """Train. With no validation, every epoch is run and the last is kept."""
         settings, sizes = self.settings, np.array([len(each) for each in training])
         steps = max(sizes.sum() // (settings.records * settings.tasks), _MIN_STEPS_IN_AN_EPOCH)
         chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
@@ -99,10 +100,10 @@ class NeuralModel(CostModel):
                         self._step([training[at] for at in drawn], rate, adapting=False)
                 rate *= 1 if epoch % settings.period else settings.decay
                 with self._averaged(mean, max(1 / epoch, settings.newest)):
-                    if stopping.keeps(tau := self.tau(validation)):
+                    if stopping.keeps(tau := self.tau(validation)) or not validation:
                         state = self.state()
                 observer(epoch, settings.epochs, tau)
-                if stopping.due:
+                if stopping.due and validation:
                     break
         finally:
             self.restore(state)

@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import triton
-from triton.backends.ascend import compiler
+from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
 from nltsp.ir.chips.ascend import DEFAULT_CHIP
@@ -40,7 +40,7 @@ def verdict(kernel: Any, call: Any, knobs: dict[str, Any]) -> str:
         log = "".join(logs)
         if "External hivmc run fails" in log or "overflow, requires" in log:
             return "fits" if "External hivmc run fails" in log else "overflows"
-        print(f"{own}: {log[:300] or error}", file=sys.stderr)
+        print(f"{own}: {(log or str(error))[:300]!r}", file=sys.stderr)
     return "fails"
 
 
@@ -53,7 +53,9 @@ def main() -> None:
             get_current_target=lambda: GPUTarget("npu", chip, 0),
         )
     )
-    compiler.NPUUtils = lambda: SimpleNamespace(get_arch=lambda: chip)
+    # Triton loads its backends by their paths, so an import would give another copy.
+    scope = backends["ascend"].compiler.add_stages.__globals__
+    scope["NPUUtils"] = lambda: SimpleNamespace(get_arch=lambda: chip)
     os.environ["PATH"] = f"{tools / 'ascendnpuir' / 'bin'}:{os.environ['PATH']}"
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRITON_CACHE_DIR"] = os.environ["TRITON_DUMP_DIR"] = folder

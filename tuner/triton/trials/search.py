@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
+from operator import ge
 
 from nltsp.errors import TuningError
 from nltsp.outcome import Failure, Status
@@ -84,6 +86,14 @@ class KeySearch:
     def _next(self, options: Sequence[RankedConfig]) -> RankedConfig:
         if not options[0].reading:
             return options[0]
+        # What needs as much room as one that overflowed is tried only when nothing else is left.
+        full = [
+            _needs(e) for e, failure in self.failures.items() if failure.status is Status.ILLEGAL
+        ]
+        needs = {each: _needs(each) for each in options if full}
+        options = [
+            e for e in options if not any(all(map(ge, needs[e], f)) for f in full)
+        ] or options
         timed = self.times_us if self._runner.do_bench else {}
         seen = [Observation(self._key, knobs_of(e.config), e.cost, us) for e, us in timed.items()]
         predictions = [Prediction(self._key, knobs_of(each.config), each.cost) for each in options]
@@ -117,7 +127,9 @@ class KeySearch:
 
     def _fail(self, ranked: RankedConfig, error: Exception) -> None:
         self._error = self._error or error
-        self.failures[ranked] = Failure(Status.BUILD_ERROR, reason_of(error))
+        is_too_large = re.search("overflow, requires|out of resource: shared", str(error))
+        status = Status.ILLEGAL if is_too_large else Status.BUILD_ERROR
+        self.failures[ranked] = Failure(status, reason_of(error))
 
     def _drop_the_wrong(self) -> None:
         for ranked in self._checked - self.failures.keys():
@@ -159,3 +171,17 @@ class KeySearch:
             shown(vote.right.members[0].config),
             "those are" if len(wrong) > 1 else "that is",
         )
+
+
+def _needs(ranked: RankedConfig) -> list[int]:
+    """The measures of the room that a configuration takes on the chip."""
+    options = (
+        {each.name: each.value for each in ranked.reading.tree.options} if ranked.reading else {}
+    )
+    staged = options.get("staged_bytes", 0)
+    return [
+        options.get("held_bytes", 0),
+        staged,
+        staged * options.get("stages", 1),
+        options.get("multibuffer", 1),
+    ]
