@@ -131,6 +131,8 @@ def _written(program: Mapping[str, Any]) -> Tree:
     """A tree from JSON values, checked because a mistake would only show as a wrong score."""
 
     def checked(data: dict[str, Any]) -> dict[str, Any]:
+        if str(data.get("dtype")).startswith("float8"):  # A model sees only the size.
+            data["dtype"] = "int8"
         if strange := data.keys() - _FIELDS:
             raise ValueError(f"it has the unknown field {min(strange)!r:.40}")
         return data
@@ -138,6 +140,12 @@ def _written(program: Mapping[str, Any]) -> Tree:
     text = json.dumps(dict(program), default=lambda numbers: np.asarray(numbers, np.int64).tolist())
     tree = decode(Tree, json.loads(text, object_hook=checked))
     tree.check()
+    options = {each.name: each.value for each in tree.options}
+    if misnamed := options.keys() & {"num_warps", "num_stages"}:
+        raise ValueError(f"the option {min(misnamed)} is called {min(misnamed)[4:]} here")
+    has_threads = any(loop.binding.startswith(_BINDINGS[1:]) for loop in tree.loops)
+    if "warps" in options and (has_threads or not options["warps"]):
+        raise ValueError("a tree of blocks has at least one warp, and no loops over threads")
     for access in (access for statement in tree.statements for access in statement.accesses):
         if access.dtype not in KERNEL_TYPES:
             raise ValueError(f"the dtype {access.dtype!r:.40} is none of {', '.join(KERNEL_TYPES)}")

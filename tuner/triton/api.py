@@ -7,14 +7,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import triton
+# This name stays Triton's own if the user puts ours in the place of `triton.autotune`.
+from triton.runtime.autotuner import autotune as tritons_autotune
 
 from nltsp.cost.models.files import ModelName, resolve
 from nltsp.errors import check_number
 from nltsp.files import store_folder
 from nltsp.outcome import Status
 from tuner.triton.autotuner import LearnedAutotuner
-from tuner.triton.ranking import ConfigRanking, UnreadableError
+from tuner.triton.ranking import ONE_AT_A_TIME, ConfigRanking, UnreadableError
 from tuner.triton.reading.launch import KernelCall, UserKernel
 from tuner.triton.space import ConfigSpace
 from tuner.triton.targets import default_target, named_target
@@ -68,7 +69,7 @@ def autotune(
         "do_bench": do_bench,
     }
     if theirs := {name: value for name, value in others.items() if value is not None}:
-        decorator: Callable[[Any], Any] = triton.autotune(configs, key, **options, **theirs)
+        decorator: Callable[[Any], Any] = tritons_autotune(configs, key, **options, **theirs)
         logger.warning("Only Triton's own autotuner knows %s, so that is used.", ", ".join(theirs))
         return decorator
     return lambda function: LearnedAutotuner(function, configs, key, choices, **options)
@@ -89,16 +90,26 @@ def rank(
     `grid`, `args` and `kwargs` are those of a launch, and tensors may be on torch's `meta` device.
     Of a space of more than 512 combinations, only those come back that a search has looked at.
     """
-    call, space = KernelCall(UserKernel(kernel), grid, args, kwargs), ConfigSpace(configs)
-    ranking = ConfigRanking(
-        call, space, named_target(target) if target else default_target(), resolve(model)
-    )
+    own, user_kernel = {"target": target, "model": model}, UserKernel(kernel)
+    # A kernel may have parameters of these names too, which take no text.
+    for name in own.keys() & user_kernel.parameters:
+        if not isinstance(own[name], str | os.PathLike | None):
+            kwargs[name], own[name] = own[name], None
+    call, space = KernelCall(user_kernel, grid, args, kwargs), ConfigSpace(configs)
+    wanted = named_target(own["target"]) if own["target"] else default_target()
+    with ONE_AT_A_TIME:
+        return _ranked(
+            ConfigRanking(call, space, wanted, resolve(own["model"])), space, user_kernel.name
+        )
+
+
+def _ranked(ranking: ConfigRanking, space: ConfigSpace, name: str) -> list[Any]:
     try:
         if space.is_listed:
             ranking.add(space.whole())
         ranking.explore()
     except UnreadableError as error:
-        logger.warning("%s cannot be ranked, so the order is as given: %s", call.kernel.name, error)
+        logger.warning("%s cannot be ranked, so the order is as given: %s", name, error)
         return space.whole() if space.is_listed else space.first()
     verdicts = [*zip(ranking.fitting, ranking.vendor_failures(ranking.fitting), strict=True)]
     # What failed for another reason than its size may compile elsewhere, and comes last.
@@ -107,5 +118,5 @@ def rank(
     kept = [each for each, failure in verdicts if not failure] + doubtful
     if not kept:
         reason = next(f.reason for _, f in (*verdicts, *ranking.dropped) if f)
-        logger.warning("No configuration of %s fits. Of one, %s.", call.kernel.name, reason)
+        logger.warning("No configuration of %s fits. Of one, %s.", name, reason)
     return [each.config for each in kept]

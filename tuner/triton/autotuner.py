@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from typing import Any
 
@@ -11,11 +10,12 @@ import triton
 from triton.runtime.autotuner import Autotuner
 
 from nltsp.errors import InputError, unknown
+from tuner.triton.ranking import ONE_AT_A_TIME
 from tuner.triton.reading.frontend import is_interpreted
 from tuner.triton.reading.launch import KernelCall, UserKernel
 from tuner.triton.space import ConfigSpace
 from tuner.triton.trials.runner import TrialRunner, knobs_for
-from tuner.triton.tuning import KernelTuning, TuningChoices
+from tuner.triton.tuning import KernelTuning, Prune, TuningChoices
 
 
 class LearnedAutotuner(Autotuner):  # type: ignore[misc]
@@ -36,7 +36,7 @@ class LearnedAutotuner(Autotuner):  # type: ignore[misc]
         options["do_bench"] = options["do_bench"] or _bench_on_the_device
         self._listed = self._space.whole() if self._space.is_listed else self._space.first()
         super().__init__(function, names, self._listed, key, **options)
-        self._tuning, self._lock = KernelTuning(self._kernel, choices), threading.RLock()
+        self._tuning = KernelTuning(self._kernel, choices)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         config = self.configs[0]
@@ -46,12 +46,17 @@ class LearnedAutotuner(Autotuner):  # type: ignore[misc]
                 *(named[name] for name in self.keys if name in named),
                 *(str(value.dtype) for value in named.values() if hasattr(value, "dtype")),
             )
-            if key not in self.cache and kwargs.get("warmup"):
-                return self.warmup(*args, **{n: v for n, v in kwargs.items() if n != "warmup"})
             if key not in self.cache:
-                with self._lock:
+                given = {n: value for n, value in kwargs.items() if n not in ("grid", "warmup")}
+                if kwargs.get("warmup"):
+                    return self.warmup(*args, grid=kwargs["grid"], **given)
+                call = KernelCall(self._kernel, kwargs["grid"], args, given)
+                with ONE_AT_A_TIME:
                     if key not in self.cache:
-                        self.cache[key] = self._tuned(args, kwargs)
+                        if (config := self._tuned(call)) is None:
+                            self.best_config = self.configs[0]
+                            return None
+                        self.cache[key] = config
             config = self.cache[key]
         self.best_config = config
         knobs = knobs_for(self._kernel, config)
@@ -61,35 +66,37 @@ class LearnedAutotuner(Autotuner):  # type: ignore[misc]
             )
         return self.fn.run(*args, **kwargs, **knobs)
 
-    def _tuned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        start, given = (
-            time.monotonic(),
-            {n: v for n, v in kwargs.items() if n not in ("grid", "warmup")},
-        )
-        call = KernelCall(self._kernel, kwargs["grid"], args, given)
+    def _candidates(self, call: KernelCall) -> tuple[ConfigSpace, Prune]:
+        """A call's space. A plain list is pruned at once, and lists of values as they are read."""
+        named = dict(zip(self.arg_names, call.args, strict=False))
+        kwargs, early = call.kwargs | {"grid": call.grid, "warmup": False}, self.early_config_prune
         # Libraries and tests replace an autotuner's configurations.
-        is_ours = self.configs is self._listed and not self._space.is_listed
-        space = self._space if is_ours else ConfigSpace(self.configs)
+        if self.configs is self._listed and not self._space.is_listed:
+            return self._space, lambda some: [*early(some, named, **kwargs)] if early else some
+        self.nargs: dict[str, Any] | None = named
+        try:
+            pruned = self.prune_configs(kwargs)
+        finally:
+            self.nargs = None
+        if not pruned:
+            raise InputError(
+                f"prune_configs_by leaves {self._kernel.name} no configuration. Keep one."
+            )
+        return ConfigSpace(pruned), list
+
+    def _tuned(self, call: KernelCall) -> Any:
+        """The best configuration, or None if the grid is empty, which tells none from another."""
+        start, (space, prune) = time.monotonic(), self._candidates(call)
+        if all(0 in call.launch(each).grid for each in space.first()):
+            return None
         do_bench = self.do_bench if self._is_timed else None
         runner = TrialRunner(self.fn, call, self.pre_hook, self.post_hook, do_bench)
-
-        named, early = dict(zip(self.arg_names, args, strict=False)), self.early_config_prune
-
-        def prune(configs: list[Any]) -> list[Any]:
-            """Lists of values are pruned as they are looked at. A plain list is pruned at once."""
-            return [*early(configs, named, **kwargs)] if early and not space.is_listed else configs
-
-        if space.is_listed and (self.early_config_prune or self.perf_model):
-            self.nargs = named
-            if not (pruned := self.prune_configs(kwargs)):
-                raise InputError(
-                    f"prune_configs_by leaves {self._kernel.name} no configuration. Keep one."
-                )
-            space = ConfigSpace(pruned)
         result = self._tuning.tune(runner, space, self.keys, prune)
         self.configs_timings = {c: [us / 1e3] * 3 for c, us in result.times_us.items()}
         self.bench_time = time.monotonic() - start
-        self.pre_hook(call.named | kwargs | result.config.all_kwargs(), reset_only=True)
+        self.pre_hook(
+            call.named | {"grid": call.grid} | result.config.all_kwargs(), reset_only=True
+        )
         if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
             print(
                 f"Triton autotuning for function {self._kernel.name} finished after "

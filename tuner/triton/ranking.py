@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from tuner.triton.space import ConfigSpace, text_of
 # In a large space, the model climbs from this many leaders, and reads about so many configurations.
 _LEADERS, _MOST_READ = 4, 400
 
+# Readers and workers serve one thread at a time, and two tunings would spoil each other's times.
+ONE_AT_A_TIME = threading.RLock()
 # Each kernel's IRs last as long as it does, because making them takes most of the time.
 _readers: weakref.WeakKeyDictionary[Any, dict[str, KernelReader]] = weakref.WeakKeyDictionary()
 

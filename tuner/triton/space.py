@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import itertools
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import triton
 
 from nltsp.errors import InputError
+from tuner.triton.reading.frontend import described, is_jitted
 
 # A space up to this size is ranked whole.
 _WHOLE = 512
@@ -139,4 +141,16 @@ def shown(config: Any) -> str:
 def plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
-    return getattr(value, "__name__", None) or str(value)
+    return (
+        _function_name(value)
+        if is_jitted(value)
+        else getattr(value, "__name__", None) or str(value)
+    )
+
+
+@functools.lru_cache(256)
+def _function_name(jitted: Any) -> str:
+    """A name that changes with the function's text."""
+    return (
+        f"{jitted.fn.__name__}@{hashlib.sha256(repr(described(jitted)).encode()).hexdigest()[:8]}"
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import triton
 
 from nltsp.errors import InputError, TuningError
-from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source, Status, Verified
 from nltsp.records.record import Record
@@ -21,6 +20,7 @@ from nltsp.schedule.tree import Access, Arithmetic, Statement, Tree
 from tuner.triton.ranking import ConfigRanking, RankedConfig, UnreadableError
 from tuner.triton.reading.frontend import described, is_interpreted
 from tuner.triton.reading.launch import KernelCall, UserKernel
+from tuner.triton.reading.trace import ANY_USE, ArrayUse
 from tuner.triton.space import ConfigSpace, plain, text_of
 from tuner.triton.targets import default_target, device_name, named_target
 from tuner.triton.trials.history import KernelHistory
@@ -72,7 +72,8 @@ class KernelTuning:
         is_real &= not any(each.is_meta for each in call.tensors.values())
         target, obstacle = self._target(is_real)
         history = self._history(target)
-        knobs = history.winner(key, space.fingerprint)
+        effort = f"{space.fingerprint}-{self._choices.trials or 0}"
+        knobs = history.winner(key, effort)
         if knobs and (config := space.find(knobs)) and prune([config]):
             return KeyResult(config, {})
         try:
@@ -86,17 +87,11 @@ class KernelTuning:
             search, trials = self._exhaustive(runner, space, prune, key, error)
         winner = search.run(trials if runner.do_bench else 1)
         source = Source.MEASURED if is_real else Source.INTERPRETED
-        history.add(
-            key,
-            _records(
-                search,
-                winner,
-                history.workload(key),
-                target,
-                space.fingerprint,
-                source if runner.do_bench else Source.PREDICTED,
-            ),
-        )
+        source = source if runner.do_bench else Source.PREDICTED
+        if not search.is_vacuous and any(each.numel() for each in call.tensors.values()):
+            history.add(
+                key, _records(search, winner, history.workload(key), target, effort, source)
+            )
         times_us = {each.config: math.inf for each in search.failures}
         times_us |= {each.config: us for each, us in search.times_us.items() if runner.do_bench}
         return KeyResult(winner.config, times_us)
@@ -142,12 +137,8 @@ class KernelTuning:
             (failure,) = [None] if is_real else ranking.vendor_failures([ranked])
             return failure if failure and failure.status is Status.ILLEGAL else None
 
-        readings = [each.reading for each in pool(None) if each.reading]
-        read = {name for each in readings for name in each.read}
-        written = {name for each in readings for name in each.written}
-        guard = TensorGuard(
-            runner.call.tensors, read, written, _floats_in(each.tree for each in readings)
-        )
+        use = ArrayUse.joined(each.reading.use for each in pool(None) if each.reading)
+        guard = TensorGuard(runner.call.tensors, use)
         usual = min(max(math.ceil(_SHARE * space.size), _LEAST_TRIALS), _MOST_TRIALS)
         search = KeySearch(runner, guard, pool, refusal, key, past, self._choices.compare)
         return search, self._choices.trials or usual
@@ -165,7 +156,7 @@ class KernelTuning:
                 reason,
             )
         pool = [RankedConfig(config, order) for order, config in enumerate(configs)]
-        guard = TensorGuard(runner.call.tensors, [None], [None], ["float16"])
+        guard = TensorGuard(runner.call.tensors, ANY_USE)
         search = KeySearch(
             runner, guard, lambda _: pool, lambda _: None, key, [], self._choices.compare
         )
@@ -189,21 +180,12 @@ def _hints(past: Sequence[Observation], space: ConfigSpace) -> list[Any]:
     return [] if space.is_small else [config for config in found if config is not None]
 
 
-def _floats_in(trees: Iterable[Tree]) -> set[str]:
-    """The types that a kernel rounds to. Matrix units round float32 about as float16 does."""
-    found = set[str]()
-    for tree in trees:
-        found |= {str(access.dtype) for each in tree.statements for access in each.accesses}
-        found |= {"float16" for loop in tree.loops if loop.kind is LoopKind.TENSOR}
-    return found
-
-
 def _records(
     search: KeySearch,
     winner: RankedConfig,
     workload: str,
     target: Target,
-    space: str,
+    effort: str,
     source: Source,
 ) -> list[Record]:
     verified = Verified.DEVICE if source is Source.MEASURED else Verified.INTERPRETER
@@ -217,7 +199,14 @@ def _records(
     def record(ranked: RankedConfig) -> Record:
         tree = ranked.reading.tree if ranked.reading else _NO_TREE
         return Record(
-            workload, target, text_of(ranked.config), space, {}, tree, outcomes[ranked], time.time()
+            workload,
+            target,
+            text_of(ranked.config),
+            effort,
+            {},
+            tree,
+            outcomes[ranked],
+            time.time(),
         )
 
     return [*(record(e) for e in outcomes if e.reading), replace(record(winner), chosen=True)]

@@ -96,3 +96,12 @@ def test_a_scorer_learns_from_trees_of_blocks():
 def test_the_example_runs(capsys):
     main()
     assert capsys.readouterr().out.startswith("tile (128, 128, ")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [(("num_warps", 4), "is called warps here"), (("warps", 0), "one warp")]
+)
+def test_a_mistake_in_the_options_is_named(option, message):
+    mistaken = tree((64, 64, 32), 4, 3) | {"options": [{"name": option[0], "value": option[1]}]}
+    with pytest.raises(nltsp.InputError, match=message):
+        nltsp.Scorer("cuda:sm_80").score([mistaken])

@@ -124,7 +124,7 @@ def described(
         return "namespace", _described_scope(vars(value), names, (*path, value))
     if is_jitted(value) or kind == "ConstexprFunction":
         function = value.fn
-        if function.__module__.partition(".")[0] == "triton":
+        if str(function.__module__).partition(".")[0] == "triton":
             return "named", function.__module__, function.__name__
         source = getattr(value, "src", None) or textwrap.dedent(inspect.getsource(function))
         (definition,) = ast.parse(source).body

@@ -111,8 +111,7 @@ class KernelCall:
             return self._arrays[key]
         tensor = tensor_in(value)
         assert tensor is not None
-        span = zip(tensor.shape, tensor.stride(), strict=True)
-        size = 1 + sum((extent - 1) * step for extent, step in span) if tensor.numel() else 1
+        size = span_of(tensor)
         data: list[Ints] = []
 
         def read() -> Ints | None:
@@ -127,6 +126,12 @@ class KernelCall:
         if strides is None:  # A descriptor's type has its block, which configurations change.
             self._arrays[key] = found
         return found
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements of memory from a tensor's first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((extent - 1) * step for extent, step in steps) if tensor.numel() else 1
 
 
 def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -34,6 +34,8 @@ _ON_INTEGERS: dict[str, Callable[[Probed, Probed], Probed]] = {
 }
 _KEEPING = {"arith.extsi", "arith.extui", "arith.trunci", "arith.index_cast", "tt.bitcast"}
 _KEEPING |= {"tt.ptr_to_int", "tt.int_to_ptr"}
+# The operations after which it is still known what a pointer may reach.
+_KEEPING_TRACK = r"(arith|scf|cf)\.|tt\.(addptr|bitcast|return)"
 _COSTS = {
     "adds": r"arith\.(add|sub)",
     "multiplies": r"arith\.mul|math\.fma|tt\.mulhi",
@@ -71,6 +73,14 @@ def dtype_of(element: str) -> DType:
 
 
 @functools.cache
+def _rounding_of(element: str) -> float:
+    """The spacing of a type's numbers near 1, or 0 for an integer."""
+    if element.startswith(("f8", "f4")):
+        return 2.0**-3
+    return {"f64": 2.0**-52, "f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}.get(element, 0.0)
+
+
+@functools.cache
 def _cost_of(name: str) -> str:
     return next((cost for cost, pattern in _COSTS.items() if re.match(pattern, name)), "simple")
 
@@ -82,6 +92,7 @@ class BlockTracer:
         self.steps: Steps = []
         self.arrays = {each.name: each for each in arguments if isinstance(each, ArrayArgument)}
         self._grid, self._ids = grid, probes.program_ids(grid)
+        self.loses_pointers = False
         # The strides of each block pointer and descriptor, and its alignment along its rows.
         self._windows: dict[TracedStep, tuple[list[Probed], int]] = {}
         self._loops: tuple[TracedLoop, ...] = ()
@@ -127,6 +138,8 @@ class BlockTracer:
 
     def _view(self, operation: IrOperation, inputs: Steps) -> Steps:
         source, shape, probed = inputs[0], operation.result_type[0], inputs[0].probed
+        if max(len(shape), len(source.shape)) > probes.MAX_RANK:
+            probed = None
         if operation.name == "tt.trans":
             order = operation.numbers["order"]
             shape = tuple(source.shape[old] for old in order)
@@ -136,18 +149,20 @@ class BlockTracer:
             probed = probes.permuted(probed, [*kept[:axis], None, *kept[axis:]])
         elif probed and operation.name not in ("tt.splat", "tt.broadcast"):
             probed = probes.reshaped(probed, source.shape, shape)
-        if len(shape) > probes.MAX_RANK:
-            probed = None
         step = self._step(Action.VIEW, shape, source.dtype, inputs, _hinted(probed, operation))
         return [step] * len(operation.results)
 
     def _map(self, operation: IrOperation, inputs: Steps) -> Steps:
         """Any operation that works lane by lane, which an unknown one is taken to do."""
+        if any(each.probed and each.probed.array for each in inputs):
+            self.loses_pointers |= not re.match(_KEEPING_TRACK, operation.name)
         if not operation.results:
             return []
         name, (shape, element) = operation.name, operation.result_type
         dtype, known = dtype_of(element), [each.probed for each in inputs]
         probed = None
+        if len(shape) > probes.MAX_RANK:
+            known = [None] * len(known)
         if name in _KEEPING:
             probed = known[0]
         elif name == "arith.select" and known[1] and known[2]:
@@ -164,7 +179,7 @@ class BlockTracer:
         if probed is None and dtype.is_integer:
             probed = _unknown(shape)
         step = self._step(Action.MAP, shape, dtype, inputs, _hinted(probed, operation))
-        step.cost = _cost_of(name)
+        step.cost, step.rounding = _cost_of(name), _rounding_of(element)
         return [step] * len(operation.results)
 
     def _product(self, operation: IrOperation, inputs: Steps) -> Steps:
@@ -175,6 +190,10 @@ class BlockTracer:
         if inputs[0].dtype.bits >= 32:
             precision = re.search(r"inputPrecision = (\w+)", operation.text)
             step.passes = _PASSES.get(precision[1], 0) if precision else 0
+        # TF32 has the digits of float16, and matrix units cut their sums off without rounding.
+        step.rounding = _rounding_of(element)
+        if step.passes and step.rounding:
+            step.rounding = max(step.rounding, 2.0**-10 if inputs[0].dtype.bits == 32 else 2.0**-17)
         return [step]
 
     def _reduction(self, operation: IrOperation, inputs: Steps) -> Steps:
@@ -262,15 +281,22 @@ class BlockTracer:
         if run is not None and run < len(shape) and strides[run] == 1:
             vector = min(pointer.divisor, shape[run], probes.ALIGNED)
             vector = min(vector, mask.steady.get(run, vector)) if mask else vector
-        first = pointer.at[probes.FIRST]
+        first, loop_strides = pointer.at[probes.FIRST], pointer.steps(LOOPS, len(self._loops))
+        reached = pointer.at[mask.at != 0] if mask else pointer.at
+        onward = sum(
+            max(s, 0) * (loop.turns - 2) for s, loop in zip(loop_strides, self._loops, strict=True)
+        )
+        array = self.arrays.get(pointer.array or "")
+        extremes = reached.min(initial=0), reached.max(initial=0) + max(onward, 0)
         return Placement(
             pointer.array,
             tuple(pointer.steps(AXES, 3)),
-            tuple(pointer.steps(LOOPS, len(self._loops))),
+            tuple(loop_strides),
             tuple(strides),
             vector,
             len(first) / len(set(first.tolist())),
             is_masked,
+            array is not None and extremes[0] >= 0 and extremes[1] < array.size,
         )
 
 

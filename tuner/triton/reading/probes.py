@@ -37,9 +37,10 @@ TYPICAL_LENGTH = 1024
 class Probed:
     """An integer, a pointer or a mask, or a block of them.
 
-    A pointer is an offset in elements from the start of the argument `array`. The compiler knows
-    that the lanes count up by one along the dimension `run`, that each run starts at a multiple of
-    `divisor`, and the whole value if it `is_fixed`. A mask changes only every `steady[d]` lanes.
+    A pointer is an offset in elements from the start of the argument `array`, which is None if it
+    may point into several. The compiler knows that the lanes count up by one along the dimension
+    `run`, that each run starts at a multiple of `divisor`, and the whole value if it `is_fixed`. A
+    mask changes only every `steady[d]` lanes.
     """
 
     at: Ints
@@ -204,20 +205,24 @@ def select(condition: Probed | None, then: Probed, otherwise: Probed) -> Probed:
     run = then.run if then.run == otherwise.run else None
     divisor = min(then.divisor, otherwise.divisor, *condition.steady.values())
     at = np.where(condition.at, then.at, otherwise.at)
-    return Probed(at, divisor, run, False, then.array, _steadiest(then, otherwise))
+    return Probed(at, divisor, run, False, _array_of(then, otherwise), _steadiest(then, otherwise))
 
 
 def carried(start: Probed, second: Probed, depth: int) -> Probed:
     """The value that a loop carries round, from those at its first two turns."""
     at = start.at.copy()
     at[LOOPS + depth] = second.at[0]
-    return replace(start, at=at, divisor=min(start.divisor, second.divisor), is_fixed=False)
+    return replace(after(start, second, 0), at=at)
 
 
 def after(start: Probed, second: Probed, turns: int) -> Probed:
     """A loop's carried value after some turns, if it goes on as it began."""
     at, divisor = start.at + turns * (second.at - start.at), min(start.divisor, second.divisor)
-    return replace(start, at=at, divisor=divisor, is_fixed=False)
+    return replace(start, at=at, divisor=divisor, is_fixed=False, array=_array_of(start, second))
+
+
+def _array_of(one: Probed, other: Probed) -> str | None:
+    return one.array if one.array == other.array else None
 
 
 def _derived(at: Ints, left: Probed, right: Probed, divisor: int, run: int | None = None) -> Probed:

@@ -17,7 +17,7 @@ from tuner.triton.reading.frontend import Signature, reason_of, type_of
 from tuner.triton.reading.frontends import FrontEnd
 from tuner.triton.reading.launch import KernelCall, KernelLaunch, is_descriptor, is_whole, tensor_in
 from tuner.triton.reading.operations import Argument
-from tuner.triton.reading.trace import Action
+from tuner.triton.reading.trace import ArrayUse
 from tuner.triton.reading.trees import tree_of
 from tuner.triton.reading.ttir import IrOperation, functions_in
 from tuner.triton.reading.walk import trace_of
@@ -33,14 +33,8 @@ Functions = dict[str, IrOperation]
 
 @dataclass(frozen=True)
 class KernelReading:
-    """A launch's tree, and the arguments that it reads and writes.
-
-    None among those stands for memory that is reached through pointers which are data.
-    """
-
     tree: Tree
-    read: frozenset[str | None]
-    written: frozenset[str | None]
+    use: ArrayUse
 
 
 @dataclass(frozen=True)
@@ -60,38 +54,50 @@ def bound(
 
     If it `is_exact`, an argument of 1 is compiled in, as at a real launch.
     """
-    constants: dict[tuple[int, ...], Any] = {}
-    arguments: list[Argument] = []
-    aligned: list[int] = []
-
-    def bind(name: str, path: tuple[int, ...], value: Any, is_constexpr: bool) -> Any:
-        if is_whole(value) and (name in free or not (is_constexpr or (is_exact and value == 1))):
-            arguments.append((probes.constant if is_constexpr else probes.argument)(int(value)))
-            aligned.extend(path[: value % probes.ALIGNED == 0])
-            return "i1" if isinstance(value, bool) else "i32" if abs(value) < 1 << 31 else "i64"
-        if not is_constexpr and isinstance(value, tuple):
-            items = [bind(f"{name}.{at}", (*path, at), v, False) for at, v in enumerate(value)]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        if not is_constexpr and tensor_in(value) is not None:
-            kind, array = call.array(name, value)
-            arguments.append(array)
-            aligned.extend(path[: array.is_aligned])
-            if is_descriptor(value):
-                arguments.extend(map(probes.argument, (*value.shape, *value.strides)))
-            return kind
-        if not is_constexpr and isinstance(value, float):
-            arguments.append(None)
-            return type_of(value)
-        constants[path] = value
-        return "constexpr"
-
+    binder = _Binder(call, free, is_exact)
     types = {
-        name: bind(name, (at,), value, name in call.kernel.constexprs)
+        name: binder.bind(name, (at,), value, name in call.kernel.constexprs)
         for at, (name, value) in enumerate(launch.values.items())
     }
-    values = ((path, type(value).__name__, _hashable(value)) for path, value in constants.items())
+    values = (
+        (at, type(value).__name__, _hashable(value)) for at, value in binder.constants.items()
+    )
     key = *types.values(), *values
-    return Binding((types, constants), arguments, tuple(aligned), key)
+    return Binding((types, binder.constants), binder.arguments, tuple(binder.aligned), key)
+
+
+class _Binder:
+    def __init__(self, call: KernelCall, free: Collection[str], is_exact: bool) -> None:
+        self._call, self._free, self._is_exact = call, free, is_exact
+        self.constants: dict[tuple[int, ...], Any] = {}
+        self.arguments: list[Argument] = []
+        self.aligned: list[int] = []
+
+    def bind(self, name: str, path: tuple[int, ...], value: Any, is_constexpr: bool) -> Any:
+        """Bind the argument at `path`, and return its type."""
+        if is_whole(value) and (
+            name in self._free or not (is_constexpr or (self._is_exact and value == 1))
+        ):
+            self.arguments.append(
+                (probes.constant if is_constexpr else probes.argument)(int(value))
+            )
+            self.aligned.extend(path[: int(value % probes.ALIGNED == 0)])
+            return "i1" if isinstance(value, bool) else "i32" if abs(value) < 1 << 31 else "i64"
+        if not is_constexpr and isinstance(value, tuple):
+            items = [self.bind(f"{name}.{at}", (*path, at), v, False) for at, v in enumerate(value)]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        if not is_constexpr and tensor_in(value) is not None:
+            kind, array = self._call.array(name, value)
+            self.arguments.append(array)
+            self.aligned.extend(path[: array.is_aligned])
+            if is_descriptor(value):
+                self.arguments.extend(map(probes.argument, (*value.shape, *value.strides)))
+            return kind
+        if not is_constexpr and isinstance(value, float):
+            self.arguments.append(None)
+            return type_of(value)
+        self.constants[path] = value
+        return "constexpr"
 
 
 def _hashable(value: Any) -> Hashable:
@@ -178,8 +184,7 @@ class KernelReader:
         }
         settings = [Setting(name, int(value)) for name, value in given.items() if value is not None]
         tree = replace(walked[key, stages], options=(*settings, *walked[key, stages].options))
-        read, written = (trace.arrays(way, Action.ATOMIC) for way in (Action.LOAD, Action.STORE))
-        return KernelReading(tree, frozenset(read), frozenset(written))
+        return KernelReading(tree, trace.use)
 
 
 def _without_options(launch: KernelLaunch) -> Hashable:

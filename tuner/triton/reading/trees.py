@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
@@ -11,16 +11,23 @@ from math import prod
 from nltsp.ir.dtype import DType
 from nltsp.ir.nest import LoopKind
 from nltsp.schedule.tree import Access, Arithmetic, Loop, Setting, Statement, Tree
-from tuner.triton.reading.trace import Action, KernelTrace, TracedLoop, TracedStep
+from tuner.triton.reading.trace import (
+    ACCESSES,
+    Action,
+    KernelTrace,
+    TracedLoop,
+    TracedStep,
+    behind,
+    sources_of,
+)
 
-_ACCESSES = (Action.LOAD, Action.STORE, Action.ATOMIC)
 _WEIGHTLESS = (Action.VIEW, Action.GIVEN, Action.STORE, Action.ATOMIC)
 _MOST = (1 << 24) - 1  # of an option or a count
 
 
 def tree_of(trace: KernelTrace, stages: int) -> Tree:
     """The tree of a kernel that is compiled with `stages`. The caller adds the other options."""
-    data = _behind(step for step in trace.steps if step.action in _ACCESSES)
+    data = behind(step for step in trace.steps if step.action in ACCESSES)
     steps = [step for step in trace.steps if step in data]
     if not steps:
         raise ValueError("it neither loads nor stores")
@@ -34,30 +41,12 @@ def tree_of(trace: KernelTrace, stages: int) -> Tree:
     return Tree.of(writer.loops, writer.statements(), options)
 
 
-def _sources(step: TracedStep) -> list[TracedStep]:
-    """The data that a step reads. An access's last input is its address, which is no data."""
-    return step.inputs[:-1] if step.action in _ACCESSES else step.inputs
-
-
-def _behind(
-    ends: Iterable[TracedStep], within: Sequence[Action] = tuple(Action)
-) -> set[TracedStep]:
-    """The steps and all that their data comes from, through steps of the kinds `within`."""
-    found = set(waiting := [*ends])
-    while waiting:
-        for source in _sources(waiting.pop()):
-            if source not in found:
-                found.add(source)
-                waiting += [source] * (source.action in within)
-    return found
-
-
 def _held_bytes(steps: list[TracedStep], data: set[TracedStep], staged: set[TracedStep]) -> int:
     """The most bytes of data that a program holds at once, outside its staged tiles."""
     places = {step: at for at, step in enumerate(steps)}
     ends = dict(places)
     for step, at in reversed(places.items()):
-        for number, source in enumerate(_sources(step) if step in data else ()):
+        for number, source in enumerate(sources_of(step) if step in data else ()):
             if source not in places:
                 continue
             # What a loop reads from outside stays until the loop ends, unless the loop carries it.
@@ -111,7 +100,7 @@ class _TreeWriter:
         self._names: dict[TracedStep, str] = {}
         operands = [each for s in steps if s.action is Action.PRODUCT for each in s.inputs[:2]]
         passing = (Action.VIEW, Action.MAP)
-        feeding = _behind([each for each in operands if each.action in passing], passing)
+        feeding = behind([each for each in operands if each.action in passing], passing)
         feeding.update(operands)
         self.staged = {
             step

@@ -32,7 +32,8 @@ def trace_of(
 ) -> KernelTrace:
     """The trace of a kernel. `arguments` has an entry for each of those in its IR."""
     walk = _Walk(functions, arguments, grid)
-    return KernelTrace(grid, walk.steps, {name: each.size for name, each in walk.arrays.items()})
+    sizes = {name: each.size for name, each in walk.arrays.items()}
+    return KernelTrace(grid, walk.steps, sizes, walk.loses_pointers)
 
 
 class _Walk(BlockTracer):

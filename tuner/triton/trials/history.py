@@ -39,10 +39,10 @@ class KernelHistory:
     def workload(self, key: Facts) -> str:
         return f"{self._name}:{json.dumps(key)}"
 
-    def winner(self, key: Facts, space: str) -> dict[str, Any] | None:
-        """The knobs that an earlier run chose for this key, from the space of that fingerprint."""
+    def winner(self, key: Facts, effort: str) -> dict[str, Any] | None:
+        """The knobs that an earlier run chose for this key, with the same space and trials."""
         records = self._read(self._path(key)) if self._folder else []
-        chosen = [each for each in records if each.chosen and each.fingerprint == space]
+        chosen = [each for each in records if each.chosen and each.fingerprint == effort]
         return _facts(chosen[-1].sketch) if chosen else None
 
     def observations(self, judge: TreeJudge) -> list[Observation]:

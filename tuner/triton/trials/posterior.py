@@ -8,12 +8,16 @@ no loop tree shows are learned too.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 
+from nltsp.cost.models.neural import own_settings
 from nltsp.cost.paths import Floats
 
 _NEAREST = 192
@@ -24,6 +28,8 @@ _GENERAL, _LOCAL, _OWN, _NOISE, _SLOPE, _LEVEL = 0.03, 0.05, 0.03, 0.015, 0.1, 1
 _KNOB_SCALE, _KEY_SCALE = 3.0, 6.0
 # How many standard deviations of hope an untried configuration gets.
 _HOPE = 1.0
+# An error is never clipped to less than this.
+_FREAK = 0.2
 
 Facts = Mapping[str, Any]
 
@@ -57,20 +63,40 @@ def next_trial(options: Sequence[Prediction], seen: Sequence[Observation]) -> in
     count, points = len(seen), [*seen, *options]
     own = [at for at, each in enumerate(seen) if each.key == options[0].key]
     covariance, variance = _covariance(points, count)
-    errors = np.array([math.log(each.latency_us) - each.cost for each in seen])
-    inverse = np.linalg.inv(covariance[:, :count] + _NOISE**2 * np.eye(count))
-    means = costs + errors @ inverse @ covariance[:, count:]
+    errors, telling = _errors(seen)
+    inverse = _in_torch(torch.linalg.inv, covariance[:, :count] + _NOISE**2 * np.eye(count))
+    weights = (inverse * errors).sum(axis=1)
+    means = costs + (weights * covariance[:, count:].T).sum(axis=1)
     if not own:
         return int(means.argmin())
     best = min(own, key=lambda at: seen[at].latency_us)
     # The spread of each option's difference from the best, which the key's level drops out of.
     against = covariance[:, count:] - covariance[:, [best]]
     spread = variance[count:] + variance[best] - 2 * covariance[best, count:]
-    spread -= ((inverse @ against) * against).sum(axis=0)
+    spread -= (_in_torch(torch.matmul, inverse, against) * against).sum(axis=0)
     # Where the model has been further out than is usual, it is trusted less.
-    ratios = count - len({tuple(each.key.items()) for each in seen})
-    surprise = (errors @ inverse @ errors + 2) / (ratios + 2)
+    surprise = ((weights * errors).sum() + 2) / (telling + 2)
     return int((means - _HOPE * np.sqrt(spread.clip(0) * surprise)).argmin())
+
+
+def _errors(seen: Sequence[Observation]) -> tuple[Floats, int]:
+    """The model's errors, each from its key's median; and how many of them say anything.
+
+    They are clipped, or one freak time would turn later keys away from a family of configurations.
+    """
+    errors, places = np.array([math.log(e.latency_us) - e.cost for e in seen]), defaultdict(list)
+    for at, each in enumerate(seen):
+        places[tuple(each.key.items())].append(at)
+    for own in places.values():
+        errors[own] -= median(errors[own])
+    most = max(_FREAK, 4 * float(np.median(np.abs(errors))))
+    return errors.clip(-most, most), len(seen) - len(places)
+
+
+def _in_torch(function: Callable[..., torch.Tensor], *arrays: Floats) -> Floats:
+    """A function on one thread. numpy's threads take twenty times as long where cores are busy."""
+    with own_settings():
+        return np.asarray(function(*map(torch.from_numpy, arrays)).numpy())
 
 
 def _covariance(points: Sequence[Prediction], count: int) -> tuple[Floats, Floats]:

@@ -48,6 +48,8 @@ class KeySearch:
         self.failures: dict[RankedConfig, Failure] = {}
         self._checked: set[RankedConfig] = set()
         self._error: Exception | None = None
+        # Whether the call writes nothing, so that its trials say nothing of other calls.
+        self.is_vacuous = False
 
     @property
     def has_compared(self) -> bool:
@@ -60,9 +62,16 @@ class KeySearch:
             if self._vote and self.times_us:
                 self._settle(self._vote)
                 self._time_until(trials)
+            if self._vote and len(self._vote.camps) == 1:
+                self._guard.restore()
+                self._guard.poison()
+                self.is_vacuous = self._guard.agree(
+                    self._vote.camps[0].outputs, self._guard.outputs()
+                )
         finally:
             self._guard.restore()
         if winner := self._fastest():
+            self._error = None  # Its traceback would keep the caller's tensors alive.
             return winner
         reasons = [each.reason for each in self.failures.values()]
         raise self._error or TuningError(

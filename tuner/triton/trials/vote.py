@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tuner.triton.ranking import RankedConfig
 from tuner.triton.space import knobs_of
-from tuner.triton.trials.tensors import Outputs, TensorGuard, gaps_in
+from tuner.triton.trials.tensors import Outputs, TensorGuard
 
 _VOTERS = 15
 
@@ -64,7 +64,11 @@ class OutputVote:
 
         def support(camp: Camp) -> tuple[int, int, int]:
             first = min(each.order for each in camp.members)
-            return sum(each in voters for each in camp.members), -gaps_in(camp.outputs), -first
+            return (
+                sum(each in voters for each in camp.members),
+                -self._guard.gaps_in(camp.outputs),
+                -first,
+            )
 
         self.right = max(self.camps, key=support)
 

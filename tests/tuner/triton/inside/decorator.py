@@ -1,7 +1,10 @@
 """The decorator is a drop-in, is safe, and remembers. It runs in the interpreter."""
 
+import gc
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from triton.runtime.autotuner import Autotuner
 import tuner.triton
 from nltsp import InputError
 from nltsp.records.log import RecordLog
+from tuner.triton.trials import tensors
 
 SIZE = 300
 
@@ -85,7 +89,9 @@ def test_a_key_is_tuned_once_however_its_arguments_are_passed():
     assert len(timer.timed) == 3
 
 
-@pytest.mark.parametrize("options", [{}, {"restore_value": ["total"]}, {"do_bench": None}])
+@pytest.mark.parametrize(
+    "options", [{}, {"restore_value": ["total"], "pre_hook": None, "do_bench": None}]
+)
 def test_the_tensors_are_as_after_one_call(options):
     total = torch.ones(SIZE, 2)[:, 0].clone().requires_grad_("restore_value" not in options)
     kernel = tuned(accumulate, configs(32, 64, 128), **options)
@@ -252,3 +258,121 @@ def test_a_mistake_is_named(options, message):
     with pytest.raises(InputError, match=message):
         kernel = tuned(**{"kernel": double, "space": configs(32, 64)} | options)
         kernel[grid](torch.ones(SIZE), torch.empty(SIZE), SIZE)
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(tensors, "_LARGE_BYTES", 64)
+    monkeypatch.setattr(tensors, "_SMALL_BYTES", 0)
+
+
+@triton.jit
+def either(a, b, n, WAY: tl.constexpr, BLOCK: tl.constexpr):
+    at, is_first = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1) == 0
+    if WAY == "branch":
+        if is_first:  # noqa: SIM108
+            chosen = a + at
+        else:
+            chosen = b + at
+    elif WAY == "where":
+        chosen = tl.where(is_first, a + at, b + at)
+    elif WAY == "loop":
+        chosen, other = a + at, b + at
+        for _ in range(tl.program_id(1)):
+            chosen, other = other, chosen
+    else:
+        chosen = a + at + tl.program_id(1) * (b.to(tl.int64) - a.to(tl.int64)) // 4
+    tl.store(chosen, tl.load(chosen, at < n) + 1, at < n)
+
+
+@pytest.mark.parametrize("way", ["branch", "where", "loop", "integers"])
+def test_a_pointer_to_either_of_two_tensors_guards_both(way, all_are_large):
+    a, b = torch.zeros(SIZE), torch.zeros(SIZE)
+    tuned(either, configs(64, 128))[lambda meta: (*grid(meta), 2)](a, b, SIZE, way)
+    assert torch.equal(a, torch.ones(SIZE)) and torch.equal(b, a)
+
+
+def test_a_view_of_a_large_storage_may_be_a_mere_pointer(all_are_large):
+    whole = torch.ones(SIZE)
+    tuned(accumulate, configs(32, 64, 128))[grid](torch.ones(SIZE), whole[:1], SIZE)
+    assert torch.equal(whole, torch.full((SIZE,), 2.0))
+
+
+@triton.jit
+def shrink(x, y, n, BLOCK: tl.constexpr, BY: tl.constexpr = 1.0, PAST: tl.constexpr = 0):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at, at < n).to(tl.float32) * BY, at < n + PAST)
+
+
+@pytest.mark.parametrize("fault", [{"BY": 0.999}, {"PAST": 4}])
+def test_a_slight_fault_or_a_store_past_the_end_loses_whatever_the_inputs_type(fault):
+    right, whole = configs(32, 64), torch.full((SIZE + 4,), 5.0)
+    kernel = tuned(shrink, right + configs(512, **fault))
+    kernel[grid](torch.ones(SIZE).half(), whole[:SIZE], SIZE)
+    assert whole.tolist() == [1.0] * SIZE + [5.0] * 4
+
+
+def test_a_call_that_writes_nothing_settles_nothing(tmp_path):
+    x, kernel = torch.ones(SIZE), tuned(double, configs(32, 64), store=tmp_path)
+    kernel[(0,)](x, torch.empty(SIZE), SIZE)
+    assert not kernel.cache
+    kernel[grid](x, torch.empty(SIZE), 0)
+    assert not [*tmp_path.rglob("*.jsonl")]
+
+
+def test_the_callers_tensors_are_freed_at_once():
+    pruning = {"early_config_prune": lambda given, *_, **__: given}
+    kernel = tuned(double, configs(32, 64), prune_configs_by=pruning, pre_hook=None, do_bench=None)
+    alive = weakref.ref(x := torch.ones(SIZE))
+    gc.disable()
+    try:
+        kernel[grid](x, torch.empty(SIZE), SIZE)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_threads_may_rank_at_once(caplog):
+    def ranked(block):
+        x = torch.empty(SIZE, device="meta")
+        (config,) = tuner.triton.rank(double, configs(block), grid, x, x, SIZE, target="cuda")
+        return config.kwargs["BLOCK"]
+
+    blocks = [1 << power for power in range(1, 13)]
+    with ThreadPoolExecutor(4) as threads:
+        assert [*threads.map(ranked, blocks)] == blocks
+    assert not caplog.messages
+
+
+def test_an_unknown_keyword_goes_to_tritons_own_though_ours_has_taken_its_name(monkeypatch):
+    monkeypatch.setattr(triton, "autotune", tuner.triton.autotune)
+    with pytest.raises(TypeError, match="nonsense"):
+        triton.autotune(configs(32), ["n"], nonsense=1)
+
+
+@triton.jit
+def mapped(x, n, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, FUNCTION(tl.load(x + at, at < n)), at < n)
+
+
+def test_an_edited_function_or_more_trials_tune_again(tmp_path):
+    def timed(function, trials=2):
+        kernel = tuned(
+            mapped, configs(32, 64, 128), timer := Timer(), store=tmp_path, trials=trials
+        )
+        kernel[grid](torch.ones(SIZE), SIZE, function)
+        return len(timer.timed)
+
+    @triton.jit
+    def step(x):
+        return x + 1
+
+    assert (timed(step), timed(step), timed(step, 3)) == (2, 0, 3)
+
+    @triton.jit
+    def step(x):
+        return x + 2
+
+    assert timed(step) == 2

@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 
 import tuner.triton
 from scripts.data.triton_timings import shapes_of
+from tuner.triton.trials.posterior import Observation, Prediction, next_trial
 
 
 @triton.jit
@@ -55,6 +56,17 @@ def test_what_is_learned_carries_to_the_next_key_and_the_next_process(tmp_path):
         {"BLOCK": 1024, "A": 8, "B": 1},
         1,
     )
+
+
+def test_one_freak_time_does_not_turn_later_keys_away():
+    def at(n, a):
+        return {"n": n}, {"A": a}, 0.05 * abs(math.log2(a / 8))
+
+    past = [
+        Observation(*at(n, a), math.exp(at(n, a)[2])) for n in range(64, 84) for a in (4, 8, 16)
+    ]
+    past += [Observation(*at(90, a), 30.0 if a == 8 else 1.0) for a in (4, 8, 16)]
+    assert next_trial([Prediction(*at(91, a)) for a in (2, 4, 8, 16, 32)], past) == 2
 
 
 def test_a_space_of_a_billion_is_searched():

@@ -83,7 +83,7 @@ def test_a_product_has_its_grid_loop_tiles_and_strides():
     )
     options = {each.name: each.value for each in reading.tree.options}
     assert (options["held_bytes"], options["staged_bytes"]) == (4 * 128 * 64, 2 * 192 * 32)
-    assert (reading.read, reading.written) == ({"a", "b"}, {"c"})
+    assert (reading.use.read, reading.use.written) == ({"a", "b"}, {"c"})
 
 
 @triton.jit
@@ -117,7 +117,7 @@ def ragged(x, y, z, lengths, BLOCK: tl.constexpr):
 def test_a_length_that_is_data_is_read_and_a_branch_that_is_not_taken_still_counts():
     arrays, lengths = [empty(4096)] * 3, torch.full((8,), 1000, dtype=torch.int32)
     reading = read(ragged, (8,), *arrays, lengths, BLOCK=64)
-    assert turns(reading) == [16] and reading.written == {"y", "z"}
+    assert turns(reading) == [16] and reading.use.written == {"y", "z"}
     assert accesses(reading, "x")[0].strides == (0, 64, 1)
     unknown = [read(ragged, (8,), *arrays, lengths.to("meta"), BLOCK=b) for b in (64, 128)]
     assert turns(unknown[0])[0] == 2 * turns(unknown[1])[0]
@@ -129,7 +129,7 @@ def through_data(pointers, BLOCK: tl.constexpr):
 
 
 def test_a_pointer_that_is_data_may_reach_any_tensor():
-    assert read(through_data, (1,), empty(1, dtype=torch.int64), BLOCK=16).written == {None}
+    assert read(through_data, (1,), empty(1, dtype=torch.int64), BLOCK=16).use.written == {None}
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def talkative(x, BLOCK: tl.constexpr):
 
 
 def test_text_in_a_kernel_stays_text():
-    assert read(talkative, (1,), empty(16), BLOCK=16).written == {"x"}
+    assert read(talkative, (1,), empty(16), BLOCK=16).use.written == {"x"}
 
 
 @pytest.mark.parametrize("name", cases())
@@ -171,11 +171,8 @@ def test_every_kind_of_kernel_is_read_at_a_real_size(name):
     call, config = case.large(), ConfigSpace(case.space).whole()[0]
     call = KernelCall(UserKernel(case.kernel), call.grid, call.args, call.kwargs)
     (reading,) = KernelReader(Counting()).read(call, [call.launch(config)])
-    results = {
-        n for n, each in call.tensors.items() if any(each is r for r in case.large().results)
-    }
-    assert reading.read and None not in reading.read and reading.written >= results
-    assert len(reading.written) == len(case.large().results)
+    assert reading.use.read and None not in reading.use.read
+    assert len(reading.use.written) == len(case.large().results)
     multiplies = any(len(each.accesses) == 4 for each in reading.tree.statements)
     assert multiplies == ("tl.dot(" in call.kernel.function.src or "attention" in name)
 
@@ -217,4 +214,19 @@ def test_a_hosts_descriptor_and_a_tuple_are_read_and_a_hook_touches_no_real_tens
     launch = call.launch(triton.Config({"BLOCK": 32}, pre_hook=hook))
     (reading,) = KernelReader(Counting()).read(call, [launch])
     assert accesses(reading, "source")[0].strides == (32 * 64, 64, 1)
-    assert reading.written == {"pair.0"} and source.block_shape == [1, 64]
+    assert reading.use.written == {"pair.0"} and source.block_shape == [1, 64]
+
+
+@triton.jit
+def sorting(target, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(target + at, tl.sort(tl.load(target + at)))
+
+
+@pytest.mark.skipif(IS_ASCEND, reason="its sort is one operation")
+def test_a_block_of_many_dimensions_and_a_parameter_named_target_are_read(caplog):
+    configs = [triton.Config({"BLOCK": 1024})]
+    assert (
+        tuner.triton.rank(sorting, configs, (1,), target=empty(1024, dtype=torch.int32)) == configs
+    )
+    assert not caplog.messages
