@@ -1,6 +1,6 @@
 """Two other ways to lay a sum of products over its axes. Neither changes a buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -48,13 +48,18 @@ def _named(algorithm: Algorithm, kind: str) -> str:
     return kind if algorithm.name == "direct" else f"{algorithm.name}_{kind}"
 
 
+def parts_of(name: str, axes: Sequence[Axis]) -> dict[str, Index]:
+    """Each of the axes, in terms of one variable that counts through them all."""
+    rest, values = Index.of(name), dict[str, Index]()
+    for axis in axes[:0:-1]:
+        rest, values[axis.name] = rest // axis.extent, rest % axis.extent
+    return values | {axis.name: rest for axis in axes[:1]}
+
+
 def merged_axes(stage: Stage, rows: list[Axis]) -> Stage:
     """The stage with one axis in place of these."""
     merged = Axis("_".join(axis.name for axis in rows), prod(axis.extent for axis in rows))
-    rest, values = merged.var, {}
-    for axis in rows[:0:-1]:
-        rest, values[axis.name] = rest // axis.extent, rest % axis.extent
-    values[rows[0].name] = rest
+    values = parts_of(merged.name, rows)
     axes = tuple(
         merged if axis == rows[-1] else axis for axis in stage.axes if axis not in rows[:-1]
     )

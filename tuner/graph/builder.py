@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -20,7 +19,7 @@ from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph, Node, written
 from tuner.graph.quantized.dequantized import Dequantized
 from tuner.graph.shape_values import Ratio, known_result
-from tuner.graph.views import copy_of, shape_of
+from tuner.graph.views import copy_of, nameless, shape_of
 
 
 class UnsupportedError(Exception):
@@ -88,10 +87,9 @@ class GraphBuilder:
 
     def computed(self, stage: Stage) -> Buffer:
         """The buffer of an earlier stage that computes the same, or else that of this one."""
-        nameless = replace(stage, write=replace(stage.buffer, name="").at())
-        if nameless not in self._computed:
-            (self._computed[nameless],) = self.add(stage)
-        return self._computed[nameless]
+        if (key := nameless(stage)) not in self._computed:
+            (self._computed[key],) = self.add(stage)
+        return self._computed[key]
 
     def add(self, node: Node) -> tuple[Buffer, ...]:
         """Add a node, in integers if it reads quantized tensors. Returns the buffers it writes."""

@@ -114,6 +114,14 @@ class Graph:
         constants = {name: array for name, array in self.constants.items() if name in needed}
         return replace(self, nodes=tuple(reversed(kept)), constants=constants)
 
+    def replacing(self, changed: Mapping[str, Iterable[Node]]) -> Graph:
+        """The graph with other nodes in the place of the stages that have these names."""
+        return self.having(
+            each
+            for node in self.nodes
+            for each in (changed.get(node.name, [node]) if isinstance(node, Stage) else [node])
+        )
+
     def readers(self) -> defaultdict[str, set[int]]:
         """For each buffer, the positions of the nodes that read it."""
         found = defaultdict[str, set[int]](set)

@@ -65,6 +65,11 @@ def named(load: Load, name: str) -> Load:
     return Load(replace(load.buffer, name=name), load.index)
 
 
+def nameless(stage: Stage) -> Stage:
+    """The stage without its name. Two that compute the same are then equal."""
+    return replace(stage, write=replace(stage.buffer, name="").at())
+
+
 def edges(load: Load) -> set[Index]:
     """The guards that keep a load inside its buffer."""
     pairs = zip(load.index, load.buffer.shape, strict=True)

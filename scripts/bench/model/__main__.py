@@ -17,7 +17,7 @@ a change, empty --keep. Run nothing else beside scoring, search and plug-in.
 
 from nltsp.terminal import new_parser
 from scripts.bench.model import ablation, logs, plug_in, ranking, scoring, search
-from scripts.data import public_logs
+from scripts.bench.model.figures import run_parts
 
 _PARTS = {
     "cpu": ranking.cpu,
@@ -33,20 +33,13 @@ _PARTS = {
 
 def main() -> None:
     parser = new_parser("scripts.bench.model", __doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument(
         "--only",
         default="",
         metavar="WORD",
         help="use only the models or logs with this word in their name",
     )
-    public_logs.add_options(parser)
-    arguments = parser.parse_intermixed_args()
-    arguments.keep = arguments.keep.absolute()
-    if unknown := set(arguments.parts) - set(_PARTS):
-        parser.error(f"there is no part {unknown.pop()}. Choose from {', '.join(_PARTS)}.")
-    for name in arguments.parts or _PARTS:
-        _PARTS[name](arguments)
+    run_parts(parser, _PARTS)
 
 
 if __name__ == "__main__":

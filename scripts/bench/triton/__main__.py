@@ -16,8 +16,8 @@ one is; they stay in --keep.
 """
 
 from nltsp.terminal import new_parser
+from scripts.bench.model.figures import run_parts
 from scripts.bench.triton import compilers, fitting, replays, transfer
-from scripts.data import public_logs
 
 _PARTS = {
     "products": replays.products,
@@ -31,16 +31,5 @@ _PARTS = {
 }
 
 
-def main() -> None:
-    parser = new_parser("scripts.bench.triton", __doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART")
-    public_logs.add_options(parser)
-    arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.parts) - set(_PARTS):
-        parser.error(f"there is no part {unknown.pop()}. Choose from {', '.join(_PARTS)}.")
-    for name in arguments.parts or _PARTS:
-        _PARTS[name](arguments)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(new_parser("scripts.bench.triton", __doc__), _PARTS)

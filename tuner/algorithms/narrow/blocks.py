@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import Store
@@ -15,6 +14,7 @@ from nltsp.ir.values.nodes import Apply, Const, Value
 from nltsp.ir.values.queries import accesses, names
 from nltsp.ir.values.rewriting import reindexed, replace_loads, substitute
 from nltsp.schedule.epilogue import matching_point, with_epilogue
+from tuner.algorithms.gemm import parts_of
 
 # The variables of a `BlockProduct`'s formulas.
 ROW, COLUMN, BLOCK, WITHIN = ":row", ":column", ":block", ":within"
@@ -84,7 +84,7 @@ class BlockProduct:
         counts = [prod(axis.extent for axis in some) for some in groups.values()]
         if varies(*counts[1:]) or counts[3].bit_count() > 1 or counts[3] < _LEAST_BLOCK:
             return None
-        values = {k: v for name, some in groups.items() for k, v in _parts(name, some).items()}
+        values = {k: v for name, some in groups.items() for k, v in parts_of(name, some).items()}
 
         def merged(value: Value) -> Value:
             return reindexed(substitute(value, values), Index.recombined)
@@ -99,14 +99,6 @@ class BlockProduct:
         flat = Store(store.substitute(values).write, merged(store.value))
         sizes = counts[0], counts[1], counts[2], counts[3], _bits(steps)
         return BlockProduct(*sizes, *bytes_and_scale(row), steps, zero, scale, stage.name, flat)
-
-
-def _parts(name: str, axes: Sequence[Axis]) -> dict[str, Index]:
-    """Each of the axes, in terms of one variable that counts through them all."""
-    rest, values = Index.of(name), dict[str, Index]()
-    for axis in axes[:0:-1]:
-        rest, values[axis.name] = rest // axis.extent, rest % axis.extent
-    return values | {axis.name: rest for axis in axes[:1]}
 
 
 def _bits(steps: Value) -> int:

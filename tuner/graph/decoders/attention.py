@@ -18,7 +18,7 @@ from nltsp.ir.values.queries import loads, names, walk
 from nltsp.schedule.patterns import factors, is_padded
 from tuner.algorithms.attention.definition import KEY, Attention
 from tuner.algorithms.attention.finding import AttentionFinder
-from tuner.graph.graph import Graph, Node, written
+from tuner.graph.graph import Graph, written
 from tuner.graph.views import (
     change_loads,
     divisions,
@@ -53,10 +53,7 @@ def with_attention(graph: Graph) -> tuple[Graph, list[list[str]]]:
             if fits and last.name not in groups and (found := whole(last)):
                 groups[last.name] = [*map(renamed, found.stages())]
                 break
-    nodes = list[Node]()
-    for node in graph.nodes:
-        nodes += groups.get(node.name, [node]) if isinstance(node, Stage) else [node]
-    return graph.having(nodes), [[stage.name for stage in group] for group in groups.values()]
+    return graph.replacing(groups), [[stage.name for stage in group] for group in groups.values()]
 
 
 def _all_lead_to(graph: Graph, readers: Mapping[str, set[int]], first: str, last: str) -> bool:

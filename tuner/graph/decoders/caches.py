@@ -7,7 +7,7 @@ from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Buffer, Load, Select
 from nltsp.ir.values.queries import accesses
 from nltsp.runtime.plan import Cache
-from tuner.graph.graph import Graph, Node
+from tuner.graph.graph import Graph
 from tuner.graph.views import in_place, over, position, renamed, shape_of
 
 _LEAST_RANK = 3
@@ -32,10 +32,7 @@ def with_caches(graph: Graph) -> Graph:
             if past in graph.inputs and len(readers[past.name]) == 1:
                 changed |= {joined.name: _tail_and_view(joined, past, at, output), output.name: []}
                 caches.append(Cache(past.name, output.name, at))
-    nodes = list[Node]()
-    for node in graph.nodes:
-        nodes += changed.get(node.name, [node]) if isinstance(node, Stage) else [node]
-    return replace(graph, caches=tuple(caches)).having(nodes)
+    return replace(graph, caches=tuple(caches)).replacing(changed)
 
 
 def _past_and_axis(joined: Stage) -> tuple[Buffer, int] | None:

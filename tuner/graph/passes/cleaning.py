@@ -23,6 +23,7 @@ from tuner.graph.views import (
     change_tables,
     is_affine,
     named,
+    nameless,
     over,
     ranges_of,
     renamed,
@@ -103,9 +104,9 @@ def shared(graph: Graph) -> Graph:
             value = change_loads(node.value, lambda load: Load(kept(load.buffer), load.index))
             node = replace(node, value=change_tables(value, kept))
         nodes.append(node)
-        nameless = replace(node, write=replace(node.buffer, name="").at())
-        if node.name not in graph.results and first.setdefault(nameless, node.name) != node.name:
-            same[node.name] = first[nameless]
+        key = nameless(node)
+        if node.name not in graph.results and first.setdefault(key, node.name) != node.name:
+            same[node.name] = first[key]
     return graph.having(nodes)
 
 
