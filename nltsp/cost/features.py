@@ -80,10 +80,13 @@ def extract(groups: Sequence[Paths], trees: int, target: Target) -> Features:
         bound = prior_of(target.kind).roofline(paths, target)
         loops.append(rows_of(_loop_columns(paths, target), paths.extent > 1))
         columns = _statement_columns(paths, bound, target)
-        statements.append(_table(columns, paths.owner.shape, len(feature_names()[1])).T)
+        statements.append(_table(columns, paths.owner.shape))
         prior_us.append(bound.latency_us)
         staged.append(_written_bytes(paths) * paths.scope("shared")[0])
-    owner, table = np.concatenate([paths.owner for paths in groups]), np.concatenate(statements)
+    owner = np.concatenate([paths.owner for paths in groups])
+    table = np.zeros((len(feature_names()[1]), len(owner)), np.float32)
+    np.concatenate(statements, axis=1, out=table[: len(statements[0])])
+    table = table.T
     times_us, place = np.concatenate(prior_us), feature_names()[1].index
     if kernels:
         # A kernel's statements keep their shares of its time.
@@ -133,12 +136,10 @@ def feature_names() -> tuple[list[str], list[str]]:
     return [*_loop_columns(paths, target)], [*of_statements, *_OF_THE_TREE, *kernel_columns()]
 
 
-def _table(columns: Columns, shape: tuple[int, ...], count: int = 0) -> Floats:
-    """The columns in one array, and after them zeros, up to `count` in all."""
-    table = np.empty((max(len(columns), count), *shape), np.float32)
-    for row, column in zip(table, columns.values(), strict=False):
+def _table(columns: Columns, shape: tuple[int, ...]) -> Floats:
+    table = np.empty((len(columns), *shape), np.float32)
+    for row, column in zip(table, columns.values(), strict=True):
         row[...] = column
-    table[len(columns) :] = 0
     return table
 
 
