@@ -24,14 +24,14 @@ _DRAWN = 96
 
 
 @dataclass(frozen=True)
-class _Grid:
+class _Combinations:
     """Every combination of some `values`, on top of one configuration."""
 
     base: Any
     values: dict[str, Sequence[Any]]
 
     @staticmethod
-    def of(config: Any) -> _Grid:
+    def of(config: Any) -> _Combinations:
         if isinstance(config, Mapping):
             lists = {n: [*v] if isinstance(v, tuple) else v for n, v in config.items()}
             options = vars(triton.Config({})).keys() - {"kwargs"}
@@ -46,7 +46,7 @@ class _Grid:
         values = {n: [*dict.fromkeys(v)] for n, v in knobs.items() if isinstance(v, list | range)}
         if empty := [name for name, each in values.items() if not each]:
             raise InputError(f"the knob {empty[0]} has no values. Give at least one.")
-        return _Grid(config, {**values})
+        return _Combinations(config, {**values})
 
     @property
     def size(self) -> int:
@@ -75,7 +75,7 @@ class ConfigSpace:
     def __init__(self, configs: Any) -> None:
         is_one = isinstance(configs, Mapping) or not isinstance(configs, Iterable)
         given = [configs] if is_one else [*configs]
-        self._grids = [*map(_Grid.of, given if configs and given else [triton.Config({})])]
+        self._grids = [*map(_Combinations.of, given if configs and given else [triton.Config({})])]
         self.size = sum(grid.size for grid in self._grids)
         self.is_listed = not any(grid.values for grid in self._grids)
 

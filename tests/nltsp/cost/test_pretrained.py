@@ -64,10 +64,13 @@ def test_a_runs_model_has_learned_its_trials_and_outlasts_an_export(compiler, wa
     assert (weights[0] != weights[1]).any() and Path("run/model.npz").read_bytes() == learned
 
 
-@pytest.mark.parametrize(("spec", "is_the_prior"), [("matmul", True), ("depthwise_conv2d", False)])
-def test_pipelined_kernels_are_left_to_the_prior(spec, is_the_prior):
+@pytest.mark.parametrize(("spec", "is_pipelined"), [("matmul", True), ("depthwise_conv2d", False)])
+def test_pipelined_kernels_learn_only_from_whole_kernels(spec, is_pipelined):
     space = gpu_space(spec)
     trees = space.sketches[0].trees(population(space.sketches[0], np.random.default_rng(0), 50))
-    models = (open_model(name, space.target, 0) for name in ("pretrained", "untrained"))
-    scores = [model.score(trees, space.target) for model in models]
-    assert np.allclose(*scores, atol=1e-4) == is_the_prior
+    model, prior = (open_model(name, space.target, 0) for name in ("pretrained", "untrained"))
+    of_the_prior = prior.score(trees, space.target)
+    assert not np.allclose(model.score(trees, space.target), of_the_prior, atol=1e-4)
+    state = model.state()
+    model.restore(state | {"kernel.last.weight": 0 * state["kernel.last.weight"]})
+    assert np.allclose(model.score(trees, space.target), of_the_prior, atol=1e-4) == is_pipelined

@@ -25,7 +25,7 @@ Outputs = list[torch.Tensor]
 
 
 @dataclass(frozen=True)
-class _Guarded:
+class _SavedTensor:
     """A tensor, the bytes around it that a kernel may reach, and a copy of those."""
 
     tensor: torch.Tensor
@@ -45,7 +45,7 @@ class TensorGuard:
         self._devices = {each.device for each in real.values() if each.device.type != "cpu"}
         self.synchronize()
         storages = {name: each.untyped_storage().data_ptr() for name, each in real.items()}
-        self._guarded: list[_Guarded] = []
+        self._guarded: list[_SavedTensor] = []
         # What is compared, and how closely: the written tensors, and then the memory around them.
         self._compared: list[tuple[torch.Tensor, float]] = []
         around = []
@@ -56,7 +56,9 @@ class TensorGuard:
             is_written = not use.written.isdisjoint((name, None))
             # A small tensor is guarded even if the reader saw no store to it.
             if is_written or len(memory) <= _SMALL_BYTES:
-                self._guarded.append(_Guarded(tensor, memory, _copy(memory), is_read, is_written))
+                self._guarded.append(
+                    _SavedTensor(tensor, memory, _copy(memory), is_read, is_written)
+                )
             if is_written:
                 tolerance = _tolerance(tensor, max(use.roundings.get(n, 0) for n in (name, None)))
                 self._compared.append((tensor, tolerance))

@@ -100,9 +100,10 @@ def test_lists_may_stand_in_a_config():
 
 
 @pytest.mark.parametrize(
-    ("table", "least"), [("a100-networks", 0.96), ("h100-networks", 0.94), ("attention", 0.96)]
+    ("table", "trials", "least"),
+    [("a100-networks", 1, 0.96), ("h100-networks", 1, 0.94), ("attention", 2, 0.97)],
 )
-def test_the_shipped_model_ranks_measured_kernels_that_it_was_not_trained_on(table, least):
+def test_the_shipped_model_ranks_measured_kernels_that_it_was_not_trained_on(table, trials, least):
     if not (folder := os.environ.get("NLTSP_TRITON_TIMINGS")):
         pytest.skip(
             "needs the public timings: set NLTSP_TRITON_TIMINGS, as datasets/README.md says"
@@ -110,8 +111,8 @@ def test_the_shipped_model_ranks_measured_kernels_that_it_was_not_trained_on(tab
     shapes, found = shapes_of(Path(folder), table), []
     for shape in shapes[:: len(shapes) // 150]:
         grid, arguments = shape.call()
-        first, *_ = tuner.triton.rank(
+        ranked = tuner.triton.rank(
             shape.kernel, shape.configs, grid, *arguments, target=shape.target
         )
-        found.append(min(shape.latency_us) / shape.time_of(first))
+        found.append(min(shape.latency_us) / min(map(shape.time_of, ranked[:trials])))
     assert sum(found) / len(found) >= least
