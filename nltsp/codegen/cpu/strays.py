@@ -65,12 +65,20 @@ def tested(func: Tir, report: Callable[[str], Tir]) -> Tir:
 
 
 def asserting(func: Tir) -> Tir:
-    """The function with an assertion against strays, which raises under TVM's own pipeline."""
+    """The function with an assertion against strays, which raises under TVM's own pipeline.
 
-    def report(array: str) -> Tir:
-        return raising_unless(tirx.const(False), "IndexError", f"an index lies outside {array}")
-
-    return tested(func, report)
+    The assertions come last, and read flags, because TVM drops an error from a parallel loop.
+    """
+    flags = {name: tirx.decl_buffer([1], "int32", "stray") for name in indexed_arrays(func)}
+    if not flags:
+        return func
+    first, last = [], []
+    for name, flag in flags.items():
+        is_clear = tirx.EQ(tirx.BufferLoad(flag, [0]), 0)
+        first += [tirx.AllocBuffer(flag), tirx.BufferStore(flag, 0, [0])]
+        last.append(raising_unless(is_clear, "IndexError", f"an index lies outside {name}"))
+    body = tested(func, lambda name: tirx.BufferStore(flags[name], 1, [0])).body
+    return func.with_body(tirx.stmt_seq(*first, body, *last))
 
 
 def is_marked(node: Tir) -> bool:

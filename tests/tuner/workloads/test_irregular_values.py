@@ -7,8 +7,11 @@ from tvm import te, topi
 
 import tuner
 from nltsp import InputError
+from nltsp.codegen.cpu.strays import asserting
 from tests.support.functions import function, script, tuned
 from tests.support.runs import normal
+from tuner.backends.cpu import fallback
+from tuner.backends.kinds import backend_of
 from tuner.workloads.tir.prim_func import from_prim_func
 
 pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
@@ -48,6 +51,23 @@ def test_an_index_that_is_not_used_may_be_anything():
     by_tvm = tvm.compile(kernel.mod, "llvm")
     with pytest.raises(IndexError, match="outside table"):
         by_tvm(*map(tvm.runtime.tensor, (table, -ids, normal(4, 32))))
+
+
+@pytest.mark.parametrize("table", [lambda x: x, topi.identity])
+def test_tvm_raises_for_a_stray_under_every_schedule(table):
+    func = lookup(lambda rows, at, j: rows[at, j], table)
+    irregular, x = from_prim_func(func, has_examples=True).algorithm, normal(6, 32)
+    sketches = fallback.sketches(irregular, 0, backend_of("cpu").target(None, 2))
+    scheduled = [tvm.ir.load_json(each.program(each.default).function_json) for each in sketches]
+    assert any("T.parallel" in each.script() for each in scheduled)
+    for each in scheduled:
+        run = tvm.compile(asserting(each).with_attr("tirx.is_scheduled", True), "llvm")
+        rows, y = tvm.runtime.tensor(x), tvm.runtime.tensor(normal(4, 32))
+        for stray in ([6, 0, 0, 0], [0, 0, 0, -1]):
+            with pytest.raises(IndexError, match="outside"):
+                run(rows, tvm.runtime.tensor(np.array(stray)), y)
+        run(rows, tvm.runtime.tensor(np.array([5, 0, 3, 3])), y)
+        np.testing.assert_array_equal(y.numpy(), x[[5, 0, 3, 3]])
 
 
 def test_a_histogram_counts_past_half_precision_and_writes_nowhere_else():
