@@ -7,7 +7,7 @@ all arithmetic is in float32.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from nltsp.codegen.triton.blocks import (
     BLOCK_KINDS,
@@ -45,8 +45,11 @@ class Printer:
     """Prints one region of a program as a Triton kernel.
 
     After its arrays, a kernel takes the `sizes` of the dimensions that it depends on. The buffers
-    in `numbers`, which have one element, are passed by value.
+    in `numbers`, which have one element, are passed by value. A subclass for another vendor's
+    Triton overrides `blocks` and the public methods.
     """
+
+    blocks = BlockPrinter
 
     def __init__(
         self, region: tuple[Node, ...], program: Nest, numbers: Container[str] = ()
@@ -54,7 +57,7 @@ class Printer:
         self._region, self._program, used = region, program, touched(region)
         self.arguments = tuple(buffer for buffer in used.values() if buffer.scope == "global")
         self.sizes = dimensions_in(indices_in(region))
-        self._out = BlockPrinter(region, numbers)
+        self._out = self.blocks(region, numbers)
 
     def text(self, function: str, decorator: str = "@triton.jit") -> str:
         for path, _ in stores(self._region):
@@ -66,9 +69,7 @@ class Printer:
         before_loops = len(self._out.lines)
         # Around a single tile there must be no loop: the compiler would never finish.
         if parallel:
-            tiles = size_text(product(loop.extent for loop in parallel))
-            self._out.add(f"for tile in range(tl.program_id(0), {tiles}, tl.num_programs(0)):")
-            self._out.depth += 1
+            self.over_tiles(size_text(product(loop.extent for loop in parallel)))
             self._decode("tile", parallel)
         self._nodes(body)
         self._out.lines[before_loops:before_loops] = [
@@ -76,6 +77,19 @@ class Printer:
         ]
         names = [*(identifier(b.name) for b in self.arguments), *map(size_name, self.sizes)]
         return "\n".join([decorator, f"def {function}({', '.join(names)}):", *self._out.lines])
+
+    def over_tiles(self, count: str) -> None:
+        """Give the variable `tile` each of this program's tiles."""
+        self._out.add(f"for tile in range(tl.program_id(0), {count}, tl.num_programs(0)):")
+        self._out.depth += 1
+
+    def product(self, operands: Sequence[str], total: str | None, dtype: DType) -> str:
+        """The product of two blocks of this type, added to any `total`."""
+        return f"tl.dot({', '.join(filter(None, [*operands, total]))})"
+
+    def combined(self, op: str, text: str, axis: int) -> str:
+        """A block that is reduced along one axis."""
+        return COMBINERS[op].triton.format(text, axis)
 
     def _decode(self, counter: str, loops: list[For]) -> None:
         for position, loop in enumerate(loops):
@@ -141,8 +155,8 @@ class Printer:
         dtype = cube_dtype(store, self._region, self._program)
         texts = [converted(each.text, each.dtype, dtype) for each in held]
         total = self._out.held[store.write.buffer.name]
-        arguments = texts if total.constant else [*texts, total.text]
-        self._hold(store.write.buffer, f"tl.dot({', '.join(arguments)})")
+        so_far = None if total.constant else total.text
+        self._hold(store.write.buffer, self.product(texts, so_far, dtype))
 
     def _reduce(self, block: Block, store: Store) -> None:
         assert store.combine
@@ -166,7 +180,7 @@ class Printer:
             text = self._out.where(skipped, block, text, number(neutral))
         for position in reversed(range(len(block))):
             if block[position] not in kept:
-                text = COMBINERS[store.combine].triton.format(bare(text), position)
+                text = self.combined(store.combine, bare(text), position)
         total = self._out.held[store.write.buffer.name]
         if not total.constant:
             text = form_of(store.combine).format(total.text, text)

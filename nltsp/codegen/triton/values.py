@@ -139,7 +139,7 @@ class BlockPrinter:
             case Load() if value.buffer.name in self._numbers:
                 return identifier(value.buffer.name), DType.FLOAT32
             case Load():
-                return self._load(value, block, guards, other), value.dtype
+                return self.load(value, block, guards, other), value.dtype
             case Apply() if value.op in LOGIC or (value.op, value.dtype) == ("cast", DType.BOOL):
                 return self.exact(without_logic(value), block, guards)
             case Apply(op="cast", args=(source,)):
@@ -213,7 +213,8 @@ class BlockPrinter:
         """
         return f"tl.where({self.mask(guards, block, '.to(tl.float32)')}, {then}, {otherwise})"
 
-    def _load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
+    def load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
+        """A block from memory, which is `other` where a guard fails."""
         own = self._order(load, block)
         needed = tuple(guard for guard in guards if is_masking(guard, load, block))
         mask = self.mask(needed, own)
