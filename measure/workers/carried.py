@@ -15,7 +15,7 @@ _CARRIED = {
     "nltsp/ir": "__init__ dtype index operators sizes",
     "nltsp/ir/values": "__init__ nodes",
     "nltsp/runtime": "__init__ arrays plan ranges stored",
-    "nltsp/runtime/gpu": "__init__ compilers driver launches",
+    "nltsp/runtime/gpu": "__init__ compilers driver launches tf32 triton_build triton_home",
     "nltsp/codegen": "__init__",
     "nltsp/codegen/gpu": "__init__ common.h cuda.h headers rocm.h",
     "nltsp/codegen/triton": "__init__ launcher",
@@ -26,7 +26,7 @@ _CARRIED = {
     ),
     "measure/ascend": "__init__",
     "measure/ascend/npu": "__init__ events format_1 installation probe repeats worker",
-    "measure/gpu": "__init__ checking opencl opencl.h probe worker",
+    "measure/gpu": "__init__ checking interpreter opencl opencl.h probe worker",
 }
 # GPU kernels are compiled into this folder of the carried code, where the workers find them.
 BUILT = "built"

@@ -29,7 +29,7 @@ OPTIONS = {"multibuffer": 1, "l0c_multibuffer": 0, "unit_flag": 0}
 OPTIONS |= {"stages": 0, "copies": 0, "resident": 0, "bank_conflicts": 0}
 # Those of a tree of blocks, which the model sees only through what they make of a kernel.
 BLOCK_OPTIONS = dict.fromkeys(
-    ("warps", "held_bytes", "staged_bytes", "sharers", "most_registers"), 0
+    ("warps", "held_bytes", "staged_bytes", "sharers", "most_registers", "descriptors"), 0
 )
 _ALL_OPTIONS = OPTIONS | BLOCK_OPTIONS
 _OPTION_ROWS = {name: row for row, name in enumerate(_ALL_OPTIONS)}

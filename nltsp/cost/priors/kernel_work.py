@@ -301,6 +301,10 @@ class _PathWork:
         in_registers = np.where(is_staged & ~is_copied, tile * np.maximum(item / 4, 1 / vector), 0)
         threads = self._warps * self._chip.lanes
         addresses = (2 * np.minimum(tile / vector, 16 * threads) + in_registers) / threads
+        # TMA moves a tile by one instruction, and needs no addresses. A block first waits for each
+        # descriptor to be made. No measurement shows either, so these are estimates.
+        by_tma = is_staged & (paths.option("descriptors") > 0)
+        each, addresses = np.where(by_tma, 1, each), np.where(by_tma, 0, addresses)
         whole = runs * tile * item
         arrays = np.minimum(moved * paths.span(self._grid), paths.size * item)
         lines = runs * rows * np.ceil(row_bytes / _LINE_BYTES)
@@ -324,11 +328,11 @@ class _PathWork:
             "staged_bytes": over(is_staged, whole),
             "copied_bytes": over(is_copied, whole),
             "across_bytes": over(is_staged & (step > row), whole),
-            "masked_bytes": over(is_staged & paths.guarded, whole),
+            "masked_bytes": over(is_staged & paths.guarded & ~by_tma, whole),
             "vector_shortfall": (is_read * (tile > threads) * (VECTOR_BYTES - vector * item)).max(
                 0
             ),
-            "waits": self._runs * (is_read & ~is_copied).any(axis=0),
+            "waits": self._runs * (is_read & ~is_copied).any(axis=0) + paths.option("descriptors"),
             "copy_waits": self._runs * is_copied.any(axis=0),
             "stores": (is_global * runs * each)[0] * (1 + 3 * is_atomic),
             "stored_bytes": (is_global * moved)[0] * (1 + is_atomic),

@@ -7,33 +7,43 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import logging
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nltsp.cpus import available_cpus
-from nltsp.errors import NltspError
+from nltsp.errors import NltspError, byte_size
 from nltsp.outcome import Failure, Status
-from nltsp.runtime.gpu.launches import chip_in
+from nltsp.runtime.gpu.launches import chip_in, is_in_triton, plan_in
+from nltsp.runtime.gpu.triton_home import HOW_TO_GET, TritonHome
 from nltsp.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
 SOURCES = {"cuda": "kernel.cu", "rocm": "kernel.hip"}
 ASSEMBLIES = {"cuda": "kernel.ptx", "rocm": "kernel.s"}
+TRITON_SOURCE = "kernel_triton.py"
 # No public compiler supports a DCU, so without DTK the source is compiled for the DCUs' ancestor.
 DCUS, DCU_STAND_IN = ("gfx926", "gfx928"), "gfx906"
 _TIMEOUT_S = 120.0
 # CUDA's sine and cosine keep a stack frame, which they use only for very large arguments.
 _TABLE_OF_THE_SINE = "__cudart_i2opi_f"
+_TRITON_TYPES = {"bool": "i1", "bfloat16": "bf16"}
+_TRITON_VARIABLES = {
+    "TRITON_INTERPRET": "0",
+    "TRITON_DUMP_PTXAS_LOG": "1",
+    "TRITON_CACHE_DIR": "cache",
+}
 _HOMES = {
     "cuda": {"CUDA_HOME": "/usr/local/cuda", "CUDA_PATH": "/opt/cuda"},
     "rocm": {"ROCM_PATH": "/opt/rocm", "DTKROOT": "/opt/dtk"},
@@ -54,7 +64,10 @@ class CompilerMissingError(NltspError):
 
 @dataclass(frozen=True)
 class GpuBinary:
-    """A compiled source. `registers` is the most that one thread of any of its kernels uses."""
+    """A compiled source. `registers` is the most that one thread of any of its kernels uses.
+
+    Triton makes a binary of each kernel, `NAME.bin`. `binary` then says how to launch them.
+    """
 
     assembly: str
     binary: Path
@@ -63,12 +76,16 @@ class GpuBinary:
 
 @dataclass(frozen=True)
 class GpuCompiler:
-    """A vendor's compiler for one `chip`. If it `links`, it also makes the driver's binary."""
+    """A vendor's compiler for one `chip`. If it `links`, it also makes the driver's binary.
+
+    Triton's source goes to `triton`, or else to the one that this Python finds.
+    """
 
     kind: str
     chip: str
     program: str
     links: bool
+    triton: TritonHome | None = field(default=None, repr=False)
 
     @staticmethod
     def find(chip: str, links: bool) -> GpuCompiler:
@@ -100,8 +117,8 @@ class GpuCompiler:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 (draft := Path(scratch, "built")).mkdir()
-                (draft / SOURCES[self.kind]).write_text(source, encoding="utf-8")
-                if failure := self._compile(draft):
+                make = self._by_triton if is_in_triton(source) else self._by_vendor
+                if failure := make(source, draft):
                     return failure
                 try:
                     draft.rename(home)
@@ -115,10 +132,10 @@ class GpuCompiler:
         def most(*patterns: str) -> int:
             return max(int(n) for pattern in patterns for n in ["0", *re.findall(pattern, report)])
 
-        registers = most(r"Used (\d+) registers", r"\.vgpr_count: +(\d+)")
+        registers = most(r"Used (\d+) registers", r"\.vgpr_count: +(\d+)", r"REG:(\d+)")
         spills = [r"(\d+) bytes spill", r"private_segment_fixed_size: +(\d+)"]
         if _TABLE_OF_THE_SINE not in assembly:
-            spills.append(r"(\d+) bytes stack frame")
+            spills += [r"(\d+) bytes stack frame", r"STACK:(\d+)"]
         if spilled := most(*spills):
             return Failure(
                 Status.ILLEGAL,
@@ -140,10 +157,40 @@ class GpuCompiler:
             (home / name).write_bytes(content)
 
     def _home(self, source: str, folder: Path) -> Path:
-        return folder / hashlib.sha256(f"{self}{source}".encode()).hexdigest()[:24]
+        # A device's worker must find what Triton has built, though it may have no Triton itself.
+        maker = "" if is_in_triton(source) else self
+        return folder / hashlib.sha256(f"{maker}{source}".encode()).hexdigest()[:24]
 
-    def _compile(self, folder: Path) -> Failure | None:
+    def _by_triton(self, text: str, folder: Path) -> Failure | None:
+        if (home := self.triton or TritonHome.find()) is None:
+            return Failure(Status.BUILD_ERROR, f"there is no Triton to compile it. {HOW_TO_GET}.")
+        plan = plan_in(text)
+        pointers = {each.name: _pointer_in_triton(each.dtype) for each in plan.arrays}
+        kernels = {
+            call.kernel: [pointers[p.array] for p in call.arguments] + ["i32"] * len(call.sizes)
+            for call in plan.calls
+        }
+        job = {"folder": home.folder, "source": TRITON_SOURCE, "kernels": kernels}
+        job_text = json.dumps({**job, "capability": int(self.chip.removeprefix("sm_"))})
+        (folder / TRITON_SOURCE).write_text(text, encoding="utf-8")
+        program = pkgutil.get_data(
+            "nltsp", "runtime/gpu/triton_build.py"
+        )  # It may lie in a bundle.
+        assert program
+        words = [home.python, "-c", program.decode(), job_text]
+        if failure := _run("Triton", words, folder, _TRITON_VARIABLES):
+            return failure
+        shutil.rmtree(folder / _TRITON_VARIABLES["TRITON_CACHE_DIR"], ignore_errors=True)
+        launches = json.loads((folder / "kernel.bin").read_text(encoding="utf-8"))
+        for call in plan.calls:
+            if (needed := launches[call.kernel]["shared_bytes"]) > call.shared_bytes:
+                sizes = f"needs {byte_size(needed)}, has {byte_size(call.shared_bytes)}"
+                return Failure(Status.ILLEGAL, f"shared memory: {sizes}")
+        return None
+
+    def _by_vendor(self, text: str, folder: Path) -> Failure | None:
         source, assembly = SOURCES[self.kind], ASSEMBLIES[self.kind]
+        (folder / source).write_text(text, encoding="utf-8")
         if self.kind == "cuda":
             # Most of nvcc's time goes to the C++ library's headers, and C++11's are the shorter.
             options = f"-arch={self.chip} -std=c++11 -cubin --keep -Xptxas -v -w"
@@ -155,24 +202,8 @@ class GpuCompiler:
                 linking = f"--target=amdgcn-amd-amdhsa -mcpu={self.chip} -nogpulib -w"
                 calls.append(f"{linking} {assembly} -o kernel.bin")
         for words in calls:
-            try:
-                done = subprocess.run(
-                    [self.program, *words.split()],
-                    cwd=folder,
-                    capture_output=True,
-                    text=True,
-                    errors="replace",
-                    timeout=_TIMEOUT_S,
-                    start_new_session=True,  # Otherwise Ctrl-C would fail the candidate.
-                )
-            except subprocess.TimeoutExpired:
-                return Failure(Status.TIMEOUT, f"{self.program} took over {_TIMEOUT_S:g} s")
-            except OSError as error:
-                return Failure(Status.BUILD_ERROR, f"{self.program} cannot run: {error.strerror}")
-            if done.returncode:
-                said = (done.stdout + done.stderr).strip()[:1000]
-                return Failure(Status.BUILD_ERROR, f"{self.program} failed: {said}")
-        (folder / "report.txt").write_text(done.stdout + done.stderr, encoding="utf-8")
+            if failure := _run(self.program, [self.program, *words.split()], folder, {}):
+                return failure
         for path in set(folder.iterdir()):
             if path.name not in (source, assembly, "kernel.bin", "report.txt"):
                 path.unlink()
@@ -183,7 +214,9 @@ _linking = functools.cache(functools.partial(GpuCompiler.find, links=True))
 
 
 def for_the_device(source: str, folder: Path) -> GpuBinary | Failure:
-    return _linking(chip_in(source)).build(source, folder)
+    chip = chip_in(source)
+    compiler = GpuCompiler("cuda", chip, "", True) if is_in_triton(source) else _linking(chip)
+    return compiler.build(source, folder)
 
 
 def assembly_of(source: str) -> str:
@@ -196,6 +229,37 @@ def assembly_of(source: str) -> str:
             "The compiler here rejects the kernel, so it has no assembly: %s", built.reason
         )
     return ""
+
+
+def _pointer_in_triton(dtype: str) -> str:
+    short = dtype.replace("float", "fp").replace("uint", "u").replace("int", "i")
+    return "*" + _TRITON_TYPES.get(dtype, short)
+
+
+def _run(
+    name: str, words: Sequence[str], folder: Path, variables: Mapping[str, str]
+) -> Failure | None:
+    """Run a compiler in a folder, and keep what it says there as the report."""
+    try:
+        done = subprocess.run(
+            words,
+            cwd=folder,
+            env={**os.environ, **variables},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+            start_new_session=True,  # Otherwise Ctrl-C would fail the candidate.
+        )
+    except subprocess.TimeoutExpired:
+        return Failure(Status.TIMEOUT, f"{name} took over {_TIMEOUT_S:g} s")
+    except OSError as error:
+        return Failure(Status.BUILD_ERROR, f"{name} cannot run: {error.strerror}")
+    if done.returncode:
+        said = (done.stderr + done.stdout).strip()[:1000]
+        return Failure(Status.BUILD_ERROR, f"{name} failed: {said}")
+    (folder / "report.txt").write_text(done.stdout + done.stderr, encoding="utf-8")
+    return None
 
 
 def _chips_of(kind: str, program: str) -> list[str]:

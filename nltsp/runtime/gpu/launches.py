@@ -19,6 +19,8 @@ from nltsp.runtime.stored import NamedPlan
 LAUNCHES_FORMAT = 2
 # Addresses are computed in 32 bits.
 MAX_ELEMENTS = 1 << 30
+# A source that has these lines is Triton. Its table is in a comment of Python's.
+TRITON_IMPORTS = "\nimport triton\nimport triton.language as tl\n"
 _START = "/* launches: "
 
 
@@ -70,6 +72,10 @@ def comment_of(plan: Plan, chip: str) -> str:
     return _START + re.sub(r'(?<=[\[ ])(?=\{"(name|kernel)")', "\n   ", text) + " */"
 
 
+def is_in_triton(source: str) -> bool:
+    return TRITON_IMPORTS in source
+
+
 def chip_in(source: str) -> str:
     return _table_in(source).chip
 
@@ -106,8 +112,9 @@ def _table_in(source: str) -> _StoredTable | _SizedTable:
     _, found, rest = source.partition(_START)
     if not found:
         raise ValueError("its table of launches is missing")
+    text = rest.partition("*/")[0].replace("\n#", "\n")
     try:
-        check_format(data := parse_json(rest.partition("*/")[0]), "launch", LAUNCHES_FORMAT)
+        check_format(data := parse_json(text), "launch", LAUNCHES_FORMAT)
     except NewerFormatError:
         raise ValueError("a later nltsp wrote it") from None
     if data["format"] > 1:

@@ -1,0 +1,1 @@
+"""What the Triton printer spells differently for NVIDIA's GPUs."""
