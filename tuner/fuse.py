@@ -18,11 +18,12 @@ from nltsp.terminal import WarningPrinter, carry_out, console, new_parser
 from tuner.session.options import Caller, add_arguments, from_arguments
 
 _EPILOG = """\
-The function returns a module and a tuple of example inputs, and then a loss and an optimizer
-if you like. By default those are the output's mean square, and AdamW.
+The function returns a module and a tuple or a dict of example inputs, and then a loss and an
+optimizer if you like. By default those are the output's own loss or its mean square, and AdamW.
 
 examples:
   python -m tuner.fuse package.module:make_model --target ascend --out runs/step
+  python -m tuner.fuse train.py:make_model --autocast bfloat16
   python -m tuner.fuse train.py:make_model --device-python npu/bin/python
   python -m tuner.fuse train.py:make_model --advisor http://127.0.0.1:8080
 
@@ -34,6 +35,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser = new_parser("tuner.fuse", about, _EPILOG)
     parser.add_argument(
         "function", nargs="?", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION"
+    )
+    parser.add_argument(
+        "--autocast",
+        metavar="bfloat16|float16",
+        help="the type of the torch.autocast under which your loop calls the step, if any",
     )
     add_arguments(parser, Caller.FUSE_COMMAND)
     return parser
@@ -72,7 +78,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
     # What the user's code prints must not come between a script and its JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        step = TrainingModel.made_by(arguments.function)
+        step = TrainingModel.made_by(arguments.function, arguments.autocast)
         setup = api.in_a_free_folder(setup, step)
         versions = f" ({setup.devices.versions})" if setup.devices else ""
         errors.print(f"Fusing {title} for {setup.target}{versions}, into {setup.out}")

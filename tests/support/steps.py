@@ -59,6 +59,27 @@ def gated():
     return Gated(), (torch.randn(5, 16),)
 
 
+class Tagger(nn.Module):
+    """It takes keywords, and has operators from each of autocast's lists."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(11, 16), nn.LayerNorm(16)
+        self.up, self.head = nn.Linear(16, 16), nn.Linear(16, 5)
+
+    def forward(self, tokens, *, gains=None, labels=None):
+        x = self.embed(tokens)
+        x = x + self.up(functional.gelu(self.up(self.norm(x)))).softmax(-1) * gains
+        logits = self.head(x)
+        return {"logits": logits, "loss": functional.cross_entropy(logits, labels)}
+
+
+def tagger():
+    model, tokens = Tagger(), torch.randint(11, (12,))
+    inputs = {"labels": tokens % 5, "gains": torch.rand(12, 1) + 1, "tokens": tokens}
+    return model, inputs, None, torch.optim.AdamW(model.parameters(), 0.02)
+
+
 def chain():
     model = nn.Sequential(nn.Conv1d(2, 3, 1, bias=False), nn.GELU(), nn.Tanh(), nn.Sigmoid())
     return model, (torch.randn(2, 2, 9),)

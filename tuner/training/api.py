@@ -21,6 +21,7 @@ from tuner.training.advisor import Advisor
 from tuner.training.candidates import FusionCandidate
 from tuner.training.recording.model import TrainingModel
 from tuner.training.session import fuse
+from tuner.training.standalone.autocasting import without_autocast
 from tuner.training.writing import package
 
 logger = logging.getLogger(__name__)
@@ -31,15 +32,25 @@ _MEASURED_TRIALS, _ESTIMATED_TRIALS = 4, 32
 
 @takes_options(Caller.FUSE_STEP)
 def fuse_step(
-    module: Any, inputs: Any, loss: Any = None, optimizer: Any = None, **keywords: Any
+    module: Any,
+    inputs: Any,
+    loss: Any = None,
+    optimizer: Any = None,
+    *,
+    autocast: Any = None,
+    **keywords: Any,
 ) -> dict[str, Any]:
     """Write the package `fused_step` and a report into `out`. Returns what `--json` prints.
 
     Args:
         module: a `torch.nn.Module` on the CPU. Its tensors are left as they are.
-        inputs: a tuple of its example arguments, and then any targets that the loss takes.
-        loss: a function of the output and the targets. By default, the output's mean square.
+        inputs: a tuple of its example arguments, and then any targets that the loss takes. Or a
+            dict of its keywords and the targets, such as a tokenizer gives.
+        loss: a function of the output and the targets. By default, the output's own `loss` if it
+            has one, and else its mean square.
         optimizer: one over the module's parameters. By default, AdamW.
+        autocast: `torch.bfloat16` or `torch.float16`, if the training loop calls the step under
+            `torch.autocast`. By default, that of the `torch.autocast` around this call, if any.
 
     Raises:
         nltsp.InputError: for a wrong call, or a step that cannot be recorded.
@@ -47,7 +58,7 @@ def fuse_step(
     """
     options, name = from_keywords(Caller.FUSE_STEP, keywords), type(module).__name__
     setup = setup_for(name, options)
-    budget, step = budget_for(setup), TrainingModel.of(module, inputs, loss, optimizer)
+    budget, step = budget_for(setup), TrainingModel.of(module, inputs, loss, optimizer, autocast)
     return run(name, step, Session(in_a_free_folder(setup, step), budget), advisor_for(options))
 
 
@@ -88,7 +99,8 @@ def run(
     told: Callable[[FusionCandidate], None] = lambda candidate: None,
 ) -> dict[str, Any]:
     setup, budget = session.setup, session.budget
-    data = summary.as_json(fuse(step, session, advisor, told), setup.target)
+    with without_autocast("cpu"):
+        data = summary.as_json(fuse(step, session, advisor, told), setup.target)
     data |= {"trials": budget.used_trials, "seconds": round(clock.monotonic() - budget.start, 1)}
     if data["step_after_us"] and data["step_after_us"] >= data["step_before_us"]:
         logger.warning("The fused step is no faster than eager's, so go on without the package.")

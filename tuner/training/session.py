@@ -96,7 +96,7 @@ def fuse(
         context = FusionContext(
             decomposer, judge, cores, evidence.places if evidence else {}, advice, told
         )
-        step, candidates, wall_us = _settled(whole, module, update, context, device, tilings)
+        step, candidates, wall_us = _settled(model, whole, module, update, context, device, tilings)
     verified = Verified.DEVICE if device.source is Source.MEASURED else Verified.INTERPRETER
     kernels = Kernels(tilings, update.numbers)
     with package.drafting(setup.out, fingerprint) as draft:
@@ -136,6 +136,7 @@ def _device(setup: Setup) -> Iterator[VendorTools | OnNpu]:
 
 
 def _settled(
+    model: TrainingModel,
     whole: CapturedStep,
     module: CapturedStep,
     update: RecordedUpdate,
@@ -151,7 +152,7 @@ def _settled(
             plan, candidates = fuse_graph(whole.graph, context)
             alone, _ = fuse_graph(module.graph, quietly)  # All but its ends are known by now.
             plan, alone = judge.launchable(plan), judge.launchable(alone)
-            step = FusedStep((whole, plan), (module, alone), (update, update_plan))
+            step = FusedStep(model, (whole, plan), (module, alone), (update, update_plan))
             if not isinstance(device, OnNpu):
                 return step, candidates + update_candidates, None
             wall_us = _race(step, device, tilings)

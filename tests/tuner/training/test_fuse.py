@@ -207,9 +207,9 @@ def counted(state, y):
     return y
 
 
-def in_autocast(_, y):
+def unsafe_in_autocast(_, y):
     with torch.autocast("npu"):
-        return y.exp()
+        return nn.functional.binary_cross_entropy(y.sigmoid(), y.detach())
 
 
 X = (torch.randn(2, 4),)
@@ -219,7 +219,8 @@ X = (torch.randn(2, 4),)
     ("made", "message"),
     [
         ((lambda x: x, X), "no torch.nn.Module"),
-        ((nn.Linear(4, 4), {"x": X}), "the inputs are a dict"),
+        ((nn.Linear(4, 4), {"x": X}), "do not suit the module's `forward`"),
+        ((nn.Linear(4, 4), 4), "the inputs are a int"),
         ((nn.Linear(5, 4), X), "See that it runs on the example inputs"),
         ((nn.Linear(4, 4), X, lambda y: y), "must give one number"),
         ((nn.Linear(4, 4), X, nn.MSELoss()), "Add its targets"),
@@ -230,7 +231,7 @@ X = (torch.randn(2, 4),)
         ((Calling(counted), X), "`state.count` is no longer 1"),
         ((Calling(lambda s, y: s.losses.append(y.sum()) or y), X), "sets `state.losses.0`"),
         ((Calling(lambda _, y: y * (random.random() < 2)), X), "Python's or numpy's generator"),
-        ((Calling(in_autocast), X), "autocast cannot be recorded"),
+        ((Calling(unsafe_in_autocast), X), "an NPU refuses binary_cross_entropy"),
         ((Calling(lambda _, y: y.argmax()), X), "Unfreeze"),
         ((Branching(4, 4), X), r"depends on the values in a tensor .*test_fuse.py, line \d+"),
     ],
@@ -255,6 +256,7 @@ def test_it_runs_as_a_module():
         (["my net.py:make_modle"], "Did you mean 'make_model'"),
         (["my net.py:broken"], "my net.py, line 2: ZeroDivisionError"),
         (["my net.py"], "gave a int. Return a module and"),
+        (["tests.support.steps:chain", "--autocast", "half"], "Give bfloat16 or float16"),
         (["my net.py", "--target", "cuda"], "for Ascend only"),
         (["my net.py", "--advisor-model", "m"], "needs --advisor"),
         (["tests.support.steps:chain", "--out", "."], "fused_step is not from a run of this"),

@@ -14,9 +14,9 @@ from tuner.training.evidence.flow import FlowNode, GpuKernel, Role, role_of
 from tuner.training.evidence.inductor import gpu_evidence
 from tuner.training.kernels.decomposer import Decomposer
 from tuner.training.ops import Op, Phase
+from tuner.training.recording.autocast import npu_autocast
 from tuner.training.recording.capture import CapturedStep, attributes_kept
 from tuner.training.recording.model import TrainingModel
-from tuner.training.standalone.forms import classes_in, flattened, rebuilt
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,13 @@ def aligned(
     model: TrainingModel, step: CapturedStep, module: CapturedStep, decomposer: Decomposer
 ) -> Aligned:
     """The GPU's evidence. Raises `TuningError` if TorchInductor cannot compile the step."""
-    given, examples, root = (*model.inputs, *model.targets), list[Tensor](), model.with_loss
-    form, classes = flattened(given, examples), classes_in(given)
+    examples, root = model.examples, model.with_loss
     named = dict(root.named_parameters()) | dict(root.named_buffers())
 
     def function(*tensors: Tensor) -> Any:
         state = dict(zip(named, tensors[len(examples) :], strict=True))
-        return torch.func.functional_call(
-            root, state, rebuilt(form, iter(tensors), classes.__getitem__)
-        )
+        with npu_autocast(model.autocast):
+            return torch.func.functional_call(root, state, *model.call_on(iter(tensors)))
 
     with attributes_kept(root):
         evidence = gpu_evidence(function, tensors := [*examples, *named.values()])

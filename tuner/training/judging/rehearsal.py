@@ -18,10 +18,9 @@ from torch import Tensor
 from nltsp.errors import TuningError
 from tuner.training.judging.checking import OnTheCpu
 from tuner.training.judging.costs import flops_of
+from tuner.training.recording.autocast import npu_autocast
 from tuner.training.recording.capture import CapturedStep
 from tuner.training.recording.model import TrainingModel
-from tuner.training.standalone.binding import WithLoss
-from tuner.training.standalone.forms import classes_in, flattened, rebuilt
 from tuner.training.writing.package import FusedStep
 from tuner.training.writing.printing import Kernels
 
@@ -29,6 +28,8 @@ from tuner.training.writing.printing import Kernels
 _MAX_FLOPS, _MAX_ELEMENTS = 5e10, 3e8
 # The error allowed, as a share of the norm: in float32, and in half precision, which eager rounds.
 _LIMITS = 0.01, 0.25
+# Small gradients vanish in float16 unless the loss is scaled, and large ones overflow if it is.
+_LOSS_SCALES = 2.0**12, 2.0**6, 1.0
 
 
 def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: TrainingModel) -> bool:
@@ -50,11 +51,21 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: TrainingMod
             importlib.import_module(f"{name}.{each}") for each in ("steps", "binding")
         )
         binding.runs_kernels = lambda device: True  # type: ignore[attr-defined]
+        eager, traced = model.with_loss, step.step[0]
+        rest = model.loss, eager.count, eager.targets
         alone = binding.Fused(steps.MODULE, model.module)
-        whole = binding.Fused(steps.STEP, model.with_loss)
+        whole = binding.Fused(steps.STEP, binding.WithLoss(model.module, *rest))
+        has_float16 = any(view.dtype == "float16" for op in ops for view in op.made)
         with warnings.catch_warnings(action="ignore"):
-            ways = model.with_loss, whole, WithLoss(alone, model.loss, len(model.inputs))
-            theirs, *ours = (_results(each, step.step[0], model) for each in ways)
+            for scale in _LOSS_SCALES if has_float16 else [1.0]:
+                theirs = _results(eager, traced, model, scale)
+                if all(each.isfinite().all() for each in theirs):
+                    break
+            ways = whole, binding.WithLoss(alone, *rest)
+            if traced.regions and any(op.random for op in ops):  # The first call is then eager.
+                for each in ways:
+                    _results(each, traced, model, scale)
+            ours = [_results(each, traced, model, scale) for each in ways]
     finally:
         sys.dont_write_bytecode = was_writing
         sys.path_importer_cache.pop(str(folder), None)  # The next draft has the same path.
@@ -77,22 +88,24 @@ def rehearse(folder: Path, step: FusedStep, kernels: Kernels, model: TrainingMod
     return True
 
 
-def _results(step: Any, traced: CapturedStep, model: TrainingModel) -> list[Tensor]:
+def _results(step: Any, traced: CapturedStep, model: TrainingModel, scale: float) -> list[Tensor]:
     """The loss, the gradients, and what is changed in place. The model is left as it was."""
-    given, examples, held = (*model.inputs, *model.targets), list[Tensor](), traced.tensors
-    form = flattened(given, examples)
+    examples, held = model.examples, traced.tensors
     # Also what the record does not know of.
     known = (held[at - len(examples)] for at in traced.graph.changed if at >= len(examples))
     changed = list(dict.fromkeys([*known, *model.with_loss.buffers()]))
     copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in examples]
     before = [each.detach().clone() for each in changed]
-    inputs = rebuilt(form, iter(copies), classes_in(given).__getitem__)
+    args, kwargs = model.call_on(iter(copies))
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.manual_seed(0)
-            value = step(*inputs)
+            with npu_autocast(model.autocast):
+                value = step(*args, **kwargs)
             learning = [each for each in (*copies, *held) if each.requires_grad]
-            gradients = torch.autograd.grad(value, learning, materialize_grads=True)
+            with npu_autocast(None):  # A checkpoint opens its forward pass's region again.
+                scaled = torch.autograd.grad(value * scale, learning, materialize_grads=True)
+        gradients = [each.to(torch.complex64) / scale for each in scaled]
         return [t.detach().to(torch.complex64).clone() for t in (value, *gradients, *changed)]
     finally:
         with torch.no_grad():

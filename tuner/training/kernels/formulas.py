@@ -241,6 +241,7 @@ _OF_TRAINING: dict[str, Callable[..., Any]] = {
     "select_backward": _select_backward,
     "slice_backward": _slice_backward,
     "_softmax_backward_data": _softmax_backward,
+    "widened": lambda x: operators.widened(x.float()),
 }
 # By an operator's name, without its overload unless that matters.
 FORMULAS = _CHEAPER | _NOT_AS_DECOMPOSED | _OF_TRAINING

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nltsp.errors import InputError, NltspError
 from tuner.training.ops import HANDLE, Op, OpGraph, Phase, View, needed_for, with_views
+from tuner.training.recording.autocast import npu_autocast
 from tuner.training.recording.composites import composites
 from tuner.training.recording.model import TrainingModel, place
 from tuner.training.recording.recorder import (
@@ -26,8 +27,9 @@ from tuner.training.recording.recorder import (
     without_data,
 )
 from tuner.training.recording.watching import PythonWatch
-from tuner.training.standalone.binding import WithLoss
-from tuner.training.standalone.forms import classes_in, flattened, rebuilt
+from tuner.training.standalone.autocasting import noting_regions
+from tuner.training.standalone.binding import WithLoss, binder
+from tuner.training.standalone.forms import flattened, with_tensors
 from tuner.training.standalone.operators import lie_alike
 from tuner.training.standalone.state import Fact, path_of, values_of
 
@@ -38,14 +40,17 @@ _NO_STEP = "nothing that the loss depends on requires a gradient. Unfreeze some 
 # All but the first result of these has another shape or type on an NPU.
 _WITH_HANDLES = {"max_pool2d_with_indices", "max_pool3d_with_indices", "log_sigmoid_forward"}
 _WITH_HANDLES |= {"_ctc_loss", "_embedding_bag", "native_dropout"}
-_FOR_HUGGING_FACE = " A Hugging Face model needs use_cache=False and attn_implementation='eager'."
+
+
+class _NeedsValuesError(InputError):
+    """The step's Python code has asked for a tensor's values."""
 
 
 @dataclass
 class CapturedStep:
     """A graph, and what ties it to the callable: see `standalone.binding.FusedPasses`.
 
-    `tensors` are the real ones behind the inputs that are not arguments.
+    `examples` are the real tensors behind the arguments, and `tensors` those behind the others.
     """
 
     name: str
@@ -54,6 +59,9 @@ class CapturedStep:
     results: Any
     homes: dict[str, str]
     differentiable: list[bool]
+    autocast: torch.dtype | None
+    regions: list[torch.dtype | None]
+    examples: list[Tensor]
     facts: list[Fact] = field(default_factory=list)
     held: list[int] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
@@ -62,23 +70,36 @@ class CapturedStep:
 
 def capture(model: TrainingModel, numbers: Iterator[int]) -> tuple[CapturedStep, CapturedStep]:
     """Record the module with its loss, and the module alone."""
+    try:
+        return _captured(model, numbers)
+    except _NeedsValuesError:
+        # Code that looks at a mask for a shortcut leaves that out if it is told that it is being
+        # compiled, as Hugging Face's does. What it then computes is right for any mask.
+        with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+            return _captured(model, numbers)
+
+
+def _captured(model: TrainingModel, numbers: Iterator[int]) -> tuple[CapturedStep, CapturedStep]:
+    dtype = model.autocast
     with (
         without_data(),
         torch.enable_grad(),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
-        module = _Trace("module", model.module, model.inputs, numbers)
+        module = _Trace(
+            "module", model.module, (model.inputs, dict(model.keywords)), dtype, numbers
+        )
         if not any(module.traced.differentiable):
             raise InputError(_NO_STEP)
         # By itself the loss only shows which of the outputs get a gradient.
         alone = WithLoss(torch.nn.Identity(), model.loss, 1)
-        loss = _Trace("loss", alone, (module.result, *model.targets), numbers)
+        loss = _Trace("loss", alone, ((module.result, *model.targets), {}), dtype, numbers)
         if not isinstance(loss.result, Tensor) or loss.result.numel() != 1:
             raise InputError("the loss must give one number, as a tensor. Add .mean() to it.")
         if not loss.result.requires_grad:
             raise InputError(_NO_STEP)
         loss.backward([True])
-        step = _Trace("step", model.with_loss, (*model.inputs, *model.targets), numbers)
+        step = _Trace("step", model.with_loss, model.call, dtype, numbers)
         for each in (module, loss):
             each.check_unchanged()
         step.backward([True])
@@ -93,23 +114,30 @@ def capture(model: TrainingModel, numbers: Iterator[int]) -> tuple[CapturedStep,
 
 
 class _Trace:
+    """The record of `root.forward` on a `call`, which has its arguments and its keywords."""
+
     def __init__(
-        self, name: str, root: torch.nn.Module, args: Sequence[Any], numbers: Iterator[int]
+        self,
+        name: str,
+        root: torch.nn.Module,
+        call: Any,
+        autocast: torch.dtype | None,
+        numbers: Iterator[int],
     ) -> None:
-        self._name, self._recorder, self._outputs = name, Recorder(numbers), list[Tensor]()
-        recorder, examples, self._root, self._watch = (
-            self._recorder,
-            list[Tensor](),
-            root,
-            PythonWatch(),
-        )
-        form, classes = self._flattened(tuple(args), examples, "takes")
+        self._name, self._root, self._outputs = name, root, list[Tensor]()
+        self._recorder, self._watch, examples = Recorder(numbers), PythonWatch(), list[Tensor]()
+        # The loss alone takes the module's result, and no package calls it.
+        self._flattened(call, examples, "takes", {} if name == "loss" else None)
         self._arguments = [empty_as(t).requires_grad_(t.requires_grad) for t in examples]
-        inputs = [*map(recorder.declare, self._arguments)]
-        given = rebuilt(form, iter(self._arguments), classes.__getitem__)
-        with self._recording(), attributes_kept(root) as changed:
-            self.result = root.forward(*given)
-            results, classes = self._flattened(self.result, self._outputs, "returns")
+        inputs = [*map(self._recorder.declare, self._arguments)]
+        args, kwargs = with_tensors(call, iter(self._arguments))
+        with (
+            self._recording(autocast),
+            noting_regions("cpu") as regions,
+            attributes_kept(root) as changed,
+        ):
+            self.result = root.forward(*args, **kwargs)
+            results = self._flattened(self.result, self._outputs, "returns", classes := {})
             outputs = [self._settled(each, each) for each in self._outputs]
         self._facts, values = self._watch.facts(root)
         self._reached = {id(value): value for value in values}
@@ -118,7 +146,10 @@ class _Trace:
             raise self._side_effect(f"sets `{changed[0]}` as it runs")
         homes = {word: each.__module__ for word, each in classes.items()}
         marks = [each.requires_grad for each in self._outputs]
-        self.traced = CapturedStep(name, OpGraph(inputs, outputs), form, results, homes, marks)
+        graph, form = OpGraph(inputs, outputs), flattened(binder(root)(*call), [], {})
+        self.traced = CapturedStep(
+            name, graph, form, results, homes, marks, autocast, regions, examples
+        )
 
     def check_unchanged(self) -> None:
         """Raise if running the step once more has changed any of the Python state that it reads."""
@@ -142,7 +173,7 @@ class _Trace:
         graph.tangents = [None if each is None else recorder.declare(each) for each in tangents]
         pairs = [(y, t) for y, t in zip(self._outputs, tangents, strict=True) if t is not None]
         learning, recorder.phase = [each for each in sources if each.requires_grad], Phase.BACKWARD
-        with self._recording():
+        with self._recording(None):
             outputs, incoming = [y for y, _ in pairs], [t for _, t in pairs]
             found = iter(
                 torch.autograd.grad(outputs, learning, incoming, allow_unused=True) if pairs else ()
@@ -166,7 +197,8 @@ class _Trace:
                 "checkpointing does. Turn checkpointing off."
             )
         drawn = (buffer for op in recorder.ops if op.random for buffer in op.writes)
-        ops = [*map(_with_rounded_bound, needed_for({*graph.results, *drawn}, recorder.ops))]
+        ops = needed_for({*graph.results, *drawn}, recorder.ops)
+        ops = [_with_overflow(_with_rounded_bound(op)) for op in ops]
         graph.ops = _with_handles(ops, graph)
         traced.learns = [each.requires_grad for each in sources]
 
@@ -203,23 +235,22 @@ class _Trace:
             return view
         return self._recorder.view(self._recorder.copy(tensor, wanted, eager=anew))
 
-    def _flattened(self, value: Any, tensors: list[Tensor], verb: str) -> tuple[Any, Any]:
+    def _flattened(
+        self, value: Any, tensors: list[Tensor], verb: str, classes: dict[str, type] | None
+    ) -> Any:
         try:
-            form = flattened(value, tensors)
+            return flattened(value, tensors, classes)
         except TypeError as error:
             raise InputError(
                 f"the {self._name} {verb} a {error}, which cannot be looked into. Keep to tensors, "
                 "numbers, tuples, lists, dicts and dataclasses."
-                + _FOR_HUGGING_FACE
-                * ("Cache" in str(error))
             ) from error
-        return form, classes_in(value)
 
     @contextmanager
-    def _recording(self) -> Iterator[None]:
+    def _recording(self, autocast: torch.dtype | None) -> Iterator[None]:
         try:
             with (
-                _without_autocast(),
+                npu_autocast(autocast),
                 overriding(composites(self._recorder)),
                 self._watch.running(self._name),
                 self._recorder,
@@ -228,11 +259,9 @@ class _Trace:
         except NltspError:
             raise
         except NEEDS_VALUES as error:
-            raise InputError(
+            raise _NeedsValuesError(
                 f"the {self._name} depends on the values in a tensor ({error.func}{place(error)}), "
                 "so its step is not the same each time. Use torch.where or a mask there."
-                + _FOR_HUGGING_FACE
-                * ("/transformers/" in place(error))
             ) from error
         except Exception as error:  # It is the user's code.
             raise InputError(
@@ -254,6 +283,14 @@ def _with_rounded_bound(op: Op) -> Op:
     return op
 
 
+def _with_overflow(op: Op) -> Op:
+    """A gradient's cast from float16, as one that overflows even if a kernel never rounds it."""
+    is_cast = (op.word, op.phase) == ("_to_copy", Phase.BACKWARD)
+    if is_cast and (op.operands[0].dtype, op.made[0].dtype) == ("float16", "float32"):
+        return replace(op, name="operators.widened", kwargs={})
+    return op
+
+
 def _with_handles(ops: list[Op], graph: OpGraph) -> list[Op]:
     """The operators, with a handle for each result that only the operator's own gradient reads.
 
@@ -269,25 +306,6 @@ def _with_handles(ops: list[Op], graph: OpGraph) -> list[Op]:
         replace(op, args=with_views(op.args, marked), results=with_views(op.results, marked))
         for op in ops
     ]
-
-
-def _without_autocast() -> Any:
-    """Turn off the CPU's autocast, which leaves in half precision what the NPU's widens."""
-    original = torch.autocast.__init__
-
-    def refusing(
-        self: Any,
-        device_type: str,
-        dtype: Any = None,
-        enabled: bool = True,
-        *rest: Any,
-        **more: Any,
-    ) -> None:
-        if enabled:
-            raise InputError("autocast cannot be recorded. Cast the module and its inputs instead.")
-        original(self, device_type, dtype, enabled, *rest, **more)
-
-    return mock.patch.object(torch.autocast, "__init__", refusing)
 
 
 @contextmanager

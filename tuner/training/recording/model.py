@@ -7,8 +7,8 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,36 +16,64 @@ import torch
 
 from nltsp.errors import InputError, unknown
 from nltsp.files import user_path
-from tuner.training.standalone.binding import WithLoss
-from tuner.training.standalone.operators import mean_square
+from tuner.training.recording.autocast import autocast_type, knowing_npus
+from tuner.training.standalone.binding import WithLoss, binder
+from tuner.training.standalone.forms import flattened, with_tensors
+from tuner.training.standalone.operators import default_loss
 
 _DEFAULT_FUNCTION = "make_model"
-_SHAPE = "a module and a tuple of example inputs, and then a loss and an optimizer if you like"
+_SHAPE = "a module and its example inputs, and then a loss and an optimizer if you like"
 
 
 @dataclass(frozen=True)
 class TrainingModel:
-    """A training step, which is `loss(module(*inputs), *targets)`."""
+    """A training step, which is `loss(module(*inputs, **keywords), *targets)` under `autocast`.
+
+    `target_names` are the keywords by which a call of the step may give the targets.
+    """
 
     module: torch.nn.Module
     inputs: tuple[Any, ...]
     loss: Callable[..., Any]
     targets: tuple[Any, ...]
     optimizer: torch.optim.Optimizer | None
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    target_names: tuple[str, ...] = ()
+    autocast: torch.dtype | None = None
 
     @property
     def with_loss(self) -> WithLoss:
-        return WithLoss(self.module, self.loss, len(self.inputs))
+        count = len(self.inputs) + len(self.keywords)
+        return WithLoss(self.module, self.loss, count, self.target_names)
+
+    @property
+    def call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and the keywords of `with_loss`."""
+        if not (self.keywords or self.target_names):
+            return (*self.inputs, *self.targets), {}
+        return (), {**self.keywords, **dict(zip(self.target_names, self.targets, strict=True))}
+
+    @property
+    def examples(self) -> list[torch.Tensor]:
+        flattened(self.call, tensors := list[torch.Tensor]())
+        return tensors
+
+    def call_on(self, tensors: Iterator[torch.Tensor]) -> Any:
+        """`call`, with these tensors in the places of the `examples`."""
+        return with_tensors(self.call, tensors)
 
     @staticmethod
-    def of(module: Any, inputs: Any, loss: Any = None, optimizer: Any = None) -> TrainingModel:
-        """Check what the user gave. A loss with more arguments takes the last of the inputs."""
+    def of(
+        module: Any, inputs: Any, loss: Any = None, optimizer: Any = None, autocast: Any = None
+    ) -> TrainingModel:
+        """Check what the user gave. A loss with more arguments takes them from the inputs."""
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"a {type(module).__name__} is no torch.nn.Module. Give {_SHAPE}.")
         inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
-        if not isinstance(inputs, tuple | list):
+        if not isinstance(inputs, tuple | list | Mapping):
             raise InputError(
-                f"the inputs are a {type(inputs).__name__}. Give a tuple, in `forward`'s order."
+                f"the inputs are a {type(inputs).__name__}. Give a tuple, in `forward`'s order, or "
+                "a dict of its keywords."
             )
         if isinstance(loss, torch.optim.Optimizer) and not isinstance(optimizer, type(loss)):
             loss, optimizer = optimizer, loss
@@ -56,7 +84,8 @@ class TrainingModel:
                 f"the optimizer is a {type(optimizer).__name__}. Give an instance, such as "
                 "torch.optim.AdamW(module.parameters())."
             )
-        tensors = [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, inputs)]
+        values = [*inputs.values()] if isinstance(inputs, Mapping) else inputs
+        tensors = [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, values)]
         if elsewhere := {str(each.device) for each in tensors} - {"cpu"}:
             raise InputError(
                 f"the module or its inputs are on {elsewhere.pop()}. Leave them on the CPU here; "
@@ -64,25 +93,31 @@ class TrainingModel:
             )
         if optimizer is None and (learning := [p for p in module.parameters() if p.requires_grad]):
             optimizer = torch.optim.AdamW(learning)
-        loss = mean_square if loss is None else loss
-        own = len(inputs) - (more := _required(loss) - 1)
-        if more > 0 and own < _required(module):
+        loss, dtype = default_loss if loss is None else loss, autocast_type(autocast)
+        own = len(inputs) - len(more := _required(loss)[1:])
+        if more and own < max(len(_required(module)), isinstance(inputs, Mapping)):
             raise InputError(
-                f"the loss takes {more} more than the output, and the inputs have too few. "
+                f"the loss takes {len(more)} more than the output, and the inputs have too few. "
                 "Add its targets at their end."
             )
-        own = min(own, len(inputs))
-        return TrainingModel(module, tuple(inputs[:own]), loss, tuple(inputs[own:]), optimizer)
+        if not isinstance(inputs, Mapping):
+            first, targets = tuple(inputs[:own]), tuple(inputs[own:])
+            return TrainingModel(module, first, loss, targets, optimizer, autocast=dtype)
+        names = tuple(more if all(name in inputs for name in more) else [*inputs][own:])
+        keywords = _in_order(module, {key: inputs[key] for key in inputs if key not in names})
+        targets = tuple(inputs[name] for name in names)
+        return TrainingModel(module, (), loss, targets, optimizer, keywords, names, dtype)
 
     @staticmethod
-    def made_by(name: str) -> TrainingModel:
+    def made_by(name: str, autocast: Any = None) -> TrainingModel:
         """Call the user's function. `name` is `package.module:function` or `file.py:function`."""
         home, function = split_name(name)
         try:
-            scope = _imported(home)
-            if not callable(getattr(scope, function, None)):
-                raise unknown(f"function in {home}:", function, _functions(scope))
-            made = getattr(scope, function)()
+            with knowing_npus():
+                scope = _imported(home)
+                if not callable(getattr(scope, function, None)):
+                    raise unknown(f"function in {home}:", function, _functions(scope))
+                made = getattr(scope, function)()
         except InputError:
             raise
         except (Exception, SystemExit) as error:  # It is the user's code.
@@ -92,7 +127,7 @@ class TrainingModel:
             ) from error
         if not isinstance(made, tuple | list) or not 2 <= len(made) <= 4:
             raise InputError(f"{function}() gave a {type(made).__name__}. Return {_SHAPE}.")
-        return TrainingModel.of(*made)
+        return TrainingModel.of(*(*made, None, None)[:4], autocast)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -141,11 +176,20 @@ def _functions(scope: Any) -> list[str]:
     return [name for name, each in own if each.__module__ == scope.__name__] or ["(it has none)"]
 
 
-def _required(function: Any) -> int:
+def _in_order(module: torch.nn.Module, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords in the order in which a package lists their tensors."""
+    try:
+        return {**binder(module)((), keywords), **keywords}
+    except TypeError as error:
+        raise InputError(
+            f"the inputs do not suit the module's `forward`: {error}. Name them as it does."
+        ) from error
+
+
+def _required(function: Any) -> list[str]:
+    """The names of the arguments that a function needs, and that may go by position."""
     try:
         found = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except ValueError:  # One of torch's own, such as torch.sum.
-        return 1
-    return sum(
-        each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in found
-    )
+        return ["input"]
+    return [p.name for p in found if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .forms import flattened, rebuilt
+from .autocasting import autocast_on, noting_regions, without_autocast
+from .forms import by_name, flattened, rebuilt
 from .operators import has_strides, laid
 from .state import Fact, values_of
 
@@ -33,7 +34,8 @@ class FusedPasses:
 
     `held` are places among the `facts`, and `homes` has the module of each class in the `results`.
     `tangents` has no layout for an output that the loss did not use. `changed` are the tensors that
-    `forward` overwrites.
+    `forward` overwrites. `autocast` is the type of the autocast around the call, and `regions` has
+    that of each region that the step opens itself.
     """
 
     forward: Callable[..., Any]
@@ -50,17 +52,44 @@ class FusedPasses:
     tangents: Sequence[Layout | None]
     changed: Sequence[int]
     is_random: bool
+    autocast: torch.dtype | None
+    regions: Sequence[torch.dtype | None]
 
 
 class WithLoss(torch.nn.Module):
-    """A module and its loss. The module takes the first `count` arguments."""
+    """A module and its loss. The module takes the first `count` arguments, and most keywords.
 
-    def __init__(self, module: Any, loss: Callable[..., Any], count: int) -> None:
+    The loss takes the other arguments, and the keywords that are named in `targets`.
+    """
+
+    def __init__(
+        self, module: Any, loss: Callable[..., Any], count: int, targets: Sequence[str] = ()
+    ) -> None:
         super().__init__()
-        self.module, self.loss, self.count = module, loss, count
+        self.module, self.loss, self.count, self.targets = module, loss, count, tuple(targets)
 
-    def forward(self, *args: Any) -> Any:
-        return self.loss(self.module(*args[: self.count]), *args[self.count :])
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs, targets = self.split(args, kwargs)
+        return self.loss(self.module(*args, **kwargs), *targets)
+
+    def split(self, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+        """The module's arguments and keywords, and the loss's targets."""
+        own = {name: each for name, each in kwargs.items() if name not in self.targets}
+        named = (kwargs[name] for name in self.targets if name in kwargs)
+        return args[: self.count], own, (*args[self.count :], *named)
+
+
+def binder(root: Any) -> Callable[[Any, Any], Any]:
+    """A function from a call's arguments and keywords to one value, the same for like calls."""
+    if not isinstance(root, WithLoss):
+        return functools.partial(by_name, inspect.signature(getattr(root, "forward", root)))
+    inner = binder(root.module)
+
+    def bound(args: Any, kwargs: Any) -> Any:
+        args, kwargs, targets = root.split(args, kwargs)
+        return inner(args, kwargs), targets
+
+    return bound
 
 
 class Fused:
@@ -70,8 +99,10 @@ class Fused:
         self._steps, self._root = steps, root
         self._eager = getattr(root.forward, "_eager", root.forward)
         self.__signature__ = inspect.signature(self._eager)
+        self._bound = binder(root)
         self._stored: dict[torch.device, list[Tensor]] = {}
-        self._agrees: bool | None = True if steps.is_random else None
+        # How eager differed on the first call, or None until that is known.
+        self._difference: str | None = "" if steps.is_random and not steps.regions else None
         self._told: set[str] = set()
         self.calls, self.reason = 0, ""
 
@@ -79,17 +110,20 @@ class Fused:
         """Copy or save the eager `forward`, so that a copy of the module is eager."""
         return functools.partial, (self._eager,)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors: list[Tensor] = []
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        steps, tensors = self._steps, list[Tensor]()
         self.reason = self._obstacle(args, kwargs, tensors)
-        if not self.reason and self._agrees is None:
-            self._agrees = self._agree(lambda: self._eager(*args, **kwargs), tensors)
-        if not self.reason and not self._agrees:
-            self.reason = "it computes something else than what was fused, so fuse it again"
+        if not self.reason and self._difference is None:
+            eager = functools.partial(self._eager, *args, **kwargs)
+            if steps.is_random:  # No results can be compared, so eager's is the call's.
+                result, self._difference = self._watched(eager, tensors[0].device)
+                return result
+            self._difference = self._compared(eager, tensors)
+        self.reason = self.reason or self._difference or ""
         if not self.reason:
             self.calls += 1
-            *outputs, _ = _FusedFunction.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
-            return rebuilt(self._steps.results, iter(outputs), self._class)
+            *outputs, _ = _FusedFunction.apply(steps, *tensors)  # type: ignore[no-untyped-call]
+            return rebuilt(steps.results, iter(outputs), self._class, tensors[0].device)
         if torch.is_grad_enabled() and self.reason not in self._told:
             self._told.add(self.reason)
             warnings.warn(f"This call is not fused: {self.reason}.", stacklevel=2)
@@ -101,10 +135,7 @@ class Fused:
         if not torch.is_grad_enabled():
             return "gradients are off"
         try:
-            if kwargs:
-                bound = self.__signature__.bind(*args, **kwargs)
-                args, kwargs = bound.args, bound.kwargs
-            if kwargs or flattened(tuple(args), tensors) != steps.arguments:
+            if flattened(self._bound(args, kwargs), tensors) != steps.arguments:
                 return "it has other arguments than the example"
         except TypeError:
             return "it has other arguments than the example"
@@ -114,8 +145,9 @@ class Fused:
         device = tensors[0].device
         if not runs_kernels(device) or any(each.device != device for each in tensors):
             return "its tensors are not all on one NPU"
-        if torch.is_autocast_enabled(device.type):
-            return "autocast is on"
+        if (dtype := autocast_on(device.type)) != steps.autocast:
+            now, then = (f"on, with {each}" if each else "off" for each in (dtype, steps.autocast))
+            return f"autocast is {now}, and when the step was fused it was {then}"
         for at, (each, (shape, strides, dtype)) in enumerate(
             zip(tensors, steps.layouts, strict=False)
         ):
@@ -142,16 +174,31 @@ class Fused:
             ]
         return self._stored[device]
 
-    def _agree(self, eager: Callable[[], Any], tensors: list[Tensor]) -> bool:
+    def _watched(self, eager: Callable[[], Any], device: torch.device) -> tuple[Any, str]:
+        """Eager's result, and the reason not to fuse if it opens other regions of autocast."""
+        if not self._steps.regions:
+            return eager(), ""
+        with noting_regions(device.type) as regions:
+            result = eager()
+        if regions == [*self._steps.regions]:
+            return result, ""
+        return result, f"its own autocast is not as recorded, so see that it names '{device.type}'"
+
+    def _compared(self, eager: Callable[[], Any], tensors: list[Tensor]) -> str:
         theirs: list[Tensor] = []
         changed = [tensors[at] for at in self._steps.changed]
         with torch.no_grad():
             with _restoring(changed):
-                flattened(eager(), theirs)
+                result, difference = self._watched(eager, tensors[0].device)
+                flattened(result, theirs, {})
                 theirs = [each.clone() for each in theirs]
+            # Autocast keeps its casts of weights, and these would give no gradients.
+            torch.clear_autocast_cache()
             with _restoring(changed):
                 *ours, _ = _FusedFunction.apply(self._steps, *tensors)  # type: ignore[no-untyped-call]
-                return len(ours) == len(theirs) and all(map(_is_near, ours, theirs))
+                if len(ours) == len(theirs) and all(map(_is_near, ours, theirs)):
+                    return difference
+        return difference or "it computes something else than what was fused, so fuse it again"
 
     def _class(self, name: str) -> Any:
         """The class of this name.
@@ -182,6 +229,9 @@ def _restoring(tensors: list[Tensor]) -> Iterator[None]:
 def _is_near(ours: Tensor, theirs: Tensor) -> bool:
     if ours.shape != theirs.shape or not ours.is_floating_point():
         return ours.shape == theirs.shape
+    # In the interpreter eager has the CPU's autocast, which widens fewer results than an NPU's.
+    if ours.dtype != theirs.dtype and ours.device.type != "cpu":
+        return False
     ours, theirs = (each.float().nan_to_num(0, 0, 0).clamp(-1e15, 1e15) for each in (ours, theirs))
     return bool((ours - theirs).norm() <= _AGREEING * theirs.norm())
 
@@ -193,7 +243,7 @@ class _FusedFunction(torch.autograd.Function):
     def forward(ctx: Any, steps: FusedPasses, *tensors: Tensor) -> Any:
         ctx.steps, ctx.device = steps, tensors[0].device
         given = [laid(each, *layout) for each, layout in zip(tensors, steps.layouts, strict=True)]
-        with on(ctx.device):
+        with on(ctx.device), without_autocast(ctx.device.type):
             outputs, saved = steps.forward(ctx.device, *given)
         for at in steps.changed:
             if given[at] is not tensors[at]:
@@ -222,7 +272,7 @@ class _FusedFunction(torch.autograd.Function):
         link, *saved = ctx.saved_tensors
 
         def gradients() -> Any:
-            with on(ctx.device):
+            with on(ctx.device), without_autocast(ctx.device.type):
                 return tuple(ctx.steps.backward(ctx.device, *saved, *tangents))
 
         if torch.is_grad_enabled():

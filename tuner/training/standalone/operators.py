@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from .forms import flattened
 
 _PLAIN_FORMATS, _ND = (0, 2, 30), 2
 _ALIGNMENT = 512
+# The least number that rounds to infinity.
+_BEYOND_FLOAT16 = 65520.0
 
 
 def view(buffer: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
@@ -76,6 +78,16 @@ def draw(keep: float, layouts: Sequence[tuple[Any, Any]], device: torch.device) 
 
 def masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return x * mask * scale
+
+
+def widened(x: Tensor) -> Tensor:
+    """A float16 gradient in float32. One that was never rounded overflows as if it had been.
+
+    So loss scaling skips the steps that it would skip in eager PyTorch.
+    """
+    if x.dtype == torch.float16:
+        return x.float()
+    return torch.where(x.abs() >= _BEYOND_FLOAT16, x * math.inf, x)
 
 
 def check_labels(labels: Tensor, classes: int, ignored: int) -> None:
@@ -165,9 +177,15 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def default_loss(output: Any) -> Any:
+    """The loss where none is given: the output's own `loss`, or else its mean square."""
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return own if isinstance(own, Tensor) else mean_square(output)
+
+
 def mean_square(output: Any) -> Any:
-    """The loss where none is given. Those of several outputs are added."""
+    """The mean square of the output. Those of several outputs are added."""
     tensors: list[Tensor] = []
-    flattened(output, tensors)
+    flattened(output, tensors, {})
     first, *others = (each.square().mean() for each in tensors if each.is_floating_point())
     return sum(others, first)

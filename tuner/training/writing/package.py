@@ -18,12 +18,13 @@ from tuner.artifacts.manifest import digest
 from tuner.training.calls import PassCalls
 from tuner.training.ops import Phase, View, views_in
 from tuner.training.recording.capture import CapturedStep
+from tuner.training.recording.model import TrainingModel
 from tuner.training.recording.update import RecordedUpdate
 from tuner.training.writing.printing import Function, Kernels
 
 NAME = "fused_step"
 _MARK = "Written by nltsp"
-_CARRIED = ("binding", "forms", "operators", "state", "updating")
+_CARRIED = ("autocasting", "binding", "forms", "operators", "state", "updating")
 _OWN = ("__init__.py", "__pycache__", "steps.py", "kernels.py", "module_*.bin", "step_*.bin")
 _IMPORTS = """from pathlib import Path
 
@@ -48,10 +49,12 @@ Whatever is not as it was when it was fused runs in eager PyTorch, with a warnin
 
 from . import steps
 from .binding import Fused, WithLoss
-from .operators import mean_square
+from .operators import default_loss
 from .updating import install
 
 __all__ = ["module", "optimizer", "step"]
+# How many of a step's arguments the module takes, and which keywords go to the loss.
+SPLIT = {count}, {targets!r}
 
 
 def module(model):
@@ -60,9 +63,9 @@ def module(model):
     return model
 
 
-def step(model, loss=mean_square):
+def step(model, loss=default_loss):
     """A function from the module's inputs and the loss's targets to the loss."""
-    return Fused(steps.STEP, WithLoss(model, loss, {count}))
+    return Fused(steps.STEP, WithLoss(model, loss, *SPLIT))
 
 
 def optimizer(instance):
@@ -77,6 +80,7 @@ def optimizer(instance):
 class FusedStep:
     """A step's recordings and their calls. The update has no calls if it stays eager."""
 
+    model: TrainingModel
     step: tuple[CapturedStep, PassCalls]
     module: tuple[CapturedStep, PassCalls]
     update: tuple[RecordedUpdate, PassCalls | None]
@@ -141,7 +145,8 @@ def write_package(
     write_code(folder, [*texts, *_update(*step.update, kernels)], kernels)
     (folder / "__init__.py").write_text(
         _INIT.format(
-            count=len(step.module[0].arguments) - 1,
+            count=step.model.with_loss.count,
+            targets=tuple(map(str, step.model.target_names)),
             device=device,
             mark=_MARK,
             checked=checked,
@@ -188,6 +193,8 @@ def _steps(folder: Path, traced: CapturedStep, plan: PassCalls, kernels: Kernels
         "tangents": [view and _layout(view) for view in graph.tangents],
         "changed": [*graph.changed],
         "is_random": any(op.random for op in graph.ops),
+        "autocast": traced.autocast,
+        "regions": traced.regions,
     }
     lines = [f"forward={name}_forward", f"backward={name}_backward"]
     lines.append(f"stored=[{', '.join(f'Path(__file__).with_name({file!r})' for file in stored)}]")
