@@ -50,7 +50,8 @@ def test_steps_under_autocast_follow_eagers_loss(npu_python, quickly, dtype, lim
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("block", ["gpt2", "llama", "bert", "resnet"])
 def test_a_block_under_autocast_follows_eagers_loss(npu_python, block, dtype):
-    assert fused(function := f"{BLOCKS}:small_{block}", "--autocast", dtype)["rehearsed"]
+    function = f"{BLOCKS}:small_{block}"
+    assert fused(function, "--autocast", dtype)["rehearsed"]
     assert_follows_eager(npu_python, function, 1e-2)
 
 

@@ -75,13 +75,11 @@ def npu_autocast(dtype: torch.dtype | None) -> Iterator[None]:
                 library.impl(name, kernel, _KEY)  # type: ignore[no-untyped-call]
         stack.enter_context(knowing_npus())
         stack.enter_context(mock.patch.object(torch, "clear_autocast_cache", policy.cache.clear))
-        # Not `torch.autocast`, because a region around one without autocast would keep the cache.
-        for setter, getter, value in (
-            (torch.set_autocast_enabled, torch.is_autocast_enabled, dtype is not None),
-            (torch.set_autocast_dtype, torch.get_autocast_dtype, dtype or torch.float16),
-        ):
-            stack.callback(setter, "cpu", getter("cpu"))
-            setter("cpu", value)  # type: ignore[arg-type]
+        # A `torch.autocast` that is off would keep the casts of the regions within it.
+        stack.callback(torch.set_autocast_enabled, "cpu", torch.is_autocast_enabled("cpu"))
+        stack.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+        torch.set_autocast_enabled("cpu", False)
+        torch.set_autocast_dtype("cpu", torch.float16)  # An NPU's default.
         if dtype:
             stack.enter_context(torch.autocast("cpu", dtype))
         yield

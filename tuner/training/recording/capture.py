@@ -131,13 +131,14 @@ class _Trace:
         self._arguments = [empty_as(t).requires_grad_(t.requires_grad) for t in examples]
         inputs = [*map(self._recorder.declare, self._arguments)]
         args, kwargs = with_tensors(call, iter(self._arguments))
+        classes: dict[str, type] = {}
         with (
             self._recording(autocast),
             noting_regions("cpu") as regions,
             attributes_kept(root) as changed,
         ):
             self.result = root.forward(*args, **kwargs)
-            results = self._flattened(self.result, self._outputs, "returns", classes := {})
+            results = self._flattened(self.result, self._outputs, "returns", classes)
             outputs = [self._settled(each, each) for each in self._outputs]
         self._facts, values = self._watch.facts(root)
         self._reached = {id(value): value for value in values}

@@ -127,7 +127,8 @@ class TrainingModel:
             ) from error
         if not isinstance(made, tuple | list) or not 2 <= len(made) <= 4:
             raise InputError(f"{function}() gave a {type(made).__name__}. Return {_SHAPE}.")
-        return TrainingModel.of(*(*made, None, None)[:4], autocast)
+        module, inputs, loss, optimizer = (*made, None, None)[:4]
+        return TrainingModel.of(module, inputs, loss, optimizer, autocast)
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -32,7 +32,7 @@ def noting_regions(kind: str) -> Iterator[list[torch.dtype | None]]:
         regions.append(autocast_on(kind))
         return entered
 
-    torch.autocast.__enter__ = noted  # type: ignore[method-assign, assignment]
+    torch.autocast.__enter__ = noted  # type: ignore[method-assign]
     try:
         yield regions
     finally:

@@ -17,7 +17,7 @@ def by_name(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, A
 
     Those that only repeat a default are left out.
     """
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -74,7 +74,7 @@ def _items(value: Any, is_result: bool) -> Mapping[Any, Any]:
 
 def _is_plain(value: Any) -> bool:
     """Whether all that there is to an object is its class and its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     has_slots = any(vars(each).get("__slots__") for each in kind.__mro__)
     is_simple = kind.__new__ is object.__new__ and not has_slots and not callable(value)
     return is_simple and hasattr(value, "__dict__")
