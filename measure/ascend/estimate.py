@@ -11,14 +11,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
-from measure.ascend.work import LINE_BYTES, Copy, Pipe, TileWork, memory_bytes, work_of
+import numpy as np
+
+from measure.ascend.work import (
+    LINE_BYTES,
+    STEPS_IN_A_TURN,
+    Copy,
+    Pipe,
+    TileWork,
+    Trips,
+    memory_bytes,
+    work_of,
+)
 from measure.checks.verify import Problem
+from nltsp.codegen.triton.blocks import trips_of
 from nltsp.codegen.triton.source import TritonKernel
-from nltsp.ir.chips.ascend import CHIPS, FRACTAL, L0C, L1, UB, AscendChip
-from nltsp.ir.nest import touched
+from nltsp.ir.chips.ascend import CHIPS, FRACTAL, L0C, L1, UB, AscendChip, cube_slowness
+from nltsp.ir.index import Factor, Number
+from nltsp.ir.nest import LoopKind, Until, adjacent, stores, touched
 
 # Records hold this version, so that estimates from other formulas or rates are never compared.
-VERSION = 1
+VERSION = 2
 # The share of the L2 that is available to data. This is an assumption.
 _L2_SHARE = 0.5
 # The wait at each hand-off between the cube and the vector cores. It is the idle time of a measured
@@ -89,16 +102,33 @@ def kernels_of(launches: Sequence[TritonKernel], chip: AscendChip) -> list[Kerne
     for launch in launches:
         moved = memory_bytes(launch.region, cached, int(_L2_SHARE * (chip.l2_mib << 20)))
         cached |= touched(launch.region).keys()
-        work = work_of(launch.region, program)
-        found.append(
-            KernelWork(work, launch.programs, launch.tiles, launch.steps, *moved, launch.options)
-        )
+        trips = _trips(launch)
+        steps = max(sum(each.steps for each in trips.values()), 1) if trips else launch.steps
+        work = work_of(launch.region, program, trips)
+        found.append(KernelWork(work, launch.programs, launch.tiles, steps, *moved, launch.options))
     return found
+
+
+def _trips(launch: TritonKernel) -> dict[str, Trips]:
+    """For each loop that ends early, its mean length in the program that has the most steps."""
+    loops = {f.var: f for path, _ in stores(launch.region) for f in path if isinstance(f, Until)}
+    if not loops:
+        return {}
+    outer, tiles = adjacent(launch.region, LoopKind.PARALLEL)[0], np.arange(launch.tiles)
+    place = np.unravel_index(tiles, [int(loop.extent) for loop in outer]) if outer else ()
+    at: dict[Factor, Number] = {loop.var: own for loop, own in zip(outer, place, strict=True)}
+    steps = np.array([trips_of(loop).evaluate(at) + 0 * tiles for loop in loops.values()])
+    busiest = np.bincount(tiles % launch.programs, steps.sum(axis=0)).argmax()
+    own, rounds = steps[:, busiest :: launch.programs], ceil(launch.tiles / launch.programs)
+    return {
+        var: Trips(each.sum() / rounds, np.ceil(each / STEPS_IN_A_TURN).sum() / rounds)
+        for var, each in zip(loops, own, strict=True)
+    }
 
 
 def time_us(launches: Sequence[TritonKernel], chip: str) -> float:
     kernels = kernels_of(launches, CHIPS[chip])
-    return round(sum(kernel_us(kernel, CHIPS[chip]) for kernel in kernels), 4)
+    return round(float(sum(kernel_us(kernel, CHIPS[chip]) for kernel in kernels)), 4)
 
 
 def kernel_us(kernel: KernelWork, chip: AscendChip, rates: Rates = RATES) -> float:
@@ -119,7 +149,8 @@ def kernel_us(kernel: KernelWork, chip: AscendChip, rates: Rates = RATES) -> flo
     exposed += (1 - exposed) / (rounds * kernel.steps)
     core_us = rounds * _overlapped([*cycles.values(), vector, cube], exposed) / chip.clock_ghz / 1e3
     core_us += sum(_copy_cycles(copy, cold, rates) for copy in work.once) / chip.clock_ghz / 1e3
-    waits = work.handoffs * (ceil(rounds / _TILES_IN_FLIGHT) if work.handoffs > 1 else 1)
+    waits: float = work.handoffs * (ceil(rounds / _TILES_IN_FLIGHT) if work.handoffs > 1 else 1)
+    waits += work.turns * rounds
     memory_us = _memory_us(kernel.read_bytes, kernel.written_bytes, chip, rates)
     busy = [core_us + waits * _HANDOFF_US, memory_us]
     return start_us(kernel.programs, cold > 0, rates) + _overlapped(busy, rates.contended_share)
@@ -159,9 +190,6 @@ def roofline_us(problem: Problem, chip: str) -> float:
 
 
 def product_us(flops: int, item_bytes: int, chip: str) -> float:
-    """The time of a matrix product at the cubes' peak rate.
-
-    A cube's step in float32 is half as deep as in float16, and takes twice as long.
-    """
+    """The time of a matrix product at the cubes' peak rate."""
     flops_per_us = CHIPS[chip].cube_cores * 2 * FRACTAL**3 * CHIPS[chip].clock_ghz * 1e3
-    return flops * (item_bytes / 2) ** 2 / flops_per_us
+    return flops * cube_slowness(item_bytes) / flops_per_us

@@ -14,7 +14,7 @@ from nltsp.codegen.triton.source import TritonKernel
 from nltsp.ir.index import Factor, Index, Number
 from nltsp.ir.nest import For, LoopKind, adjacent, stores
 from nltsp.ir.values.nodes import Load
-from nltsp.ir.values.queries import loads
+from nltsp.ir.values.queries import gathers, loads
 from nltsp.runtime.arrays import Array
 
 _CHUNK = 1 << 22
@@ -88,6 +88,8 @@ def _mark_reads(
 ) -> None:
     made = {list(stores(each.region))[-1][1].write.buffer.name for each in earlier}
     for path, store in stores(launch.region):
+        for table in (x.place.buffer for x in gathers(store.value) if x.place.buffer.name in made):
+            needed[table.name] = np.ones(int(table.size), bool)
         for load in (load for load in loads(store.value) if load.buffer.name in made):
             marks = needed.setdefault(load.buffer.name, np.zeros(int(load.buffer.size), bool))
             moving = tuple(

@@ -18,6 +18,7 @@ from typing import Any
 
 _BITS_PER_KIB = 8 * 1024
 _TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "uint8": "*u8"}
+_TYPES |= {"bool": "*i1", "uint16": "*u16"}
 _TYPES |= {f"int{bits}": f"*i{bits}" for bits in (8, 16, 32, 64)} | {
     "size": "i32",
     "number": "fp32",
@@ -29,7 +30,9 @@ _BAD_LOWERINGS = {
     "DiscreteMemAccess": "a load or store is a gather or scatter",
     "xi1>": "a mask is not a range, so the whole block is accessed, even out of bounds",
 }
-_SELECTS = r"\(tl.where\(|tl.where\(.* (<|<=|==) "
+# What the source has where such a lowering is meant, and priced: a lookup, or a `tl.where`.
+_INTENDED = dict.fromkeys(_BAD_LOWERINGS, r"\blooked_up\d* = ")
+_INTENDED["xi1>"] += r"|\(tl.where\(|tl.where\(.* (<|<=|==) "
 
 # The last stage, hivmc, ships only with CANN, so reaching it is a pass.
 _PASSED = "External hivmc run fails"
@@ -79,8 +82,7 @@ class VendorCompiler:
     def _compile(self, text: str, types: tuple[str, ...], multibuffer: bool) -> str | None:
         linalg = _to_linalg(*_to_ttir(text, types, self._chip))
         for marker, meaning in _BAD_LOWERINGS.items():
-            # A mask of lanes is intended where the source has a `tl.where`.
-            if marker in linalg and not (marker == "xi1>" and re.search(_SELECTS, text)):
+            if marker in linalg and not re.search(_INTENDED[marker], text):
                 return f"{meaning} ({marker})"
         log = _compiled(self._tools, linalg, self._chip, {"multibuffer": multibuffer})
         if overflow := _overflow_in(log):
@@ -237,7 +239,7 @@ def _pointer(array: Any) -> Any:
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
 
-    kind = tl.pointer_type(getattr(tl, array.dtype.name))
+    kind = tl.pointer_type(getattr(tl, array.dtype.name.replace("bool", "int1")))
     return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 

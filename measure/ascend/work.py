@@ -7,19 +7,33 @@ the vector cores share no buffer, so a block that passes between them goes throu
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import ceil, gcd, log2, prod
+from types import MappingProxyType
+from typing import NamedTuple
 
-from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_hoisted, stride
-from nltsp.codegen.triton.functions import LOGIC, without_logic
-from nltsp.ir.chips.ascend import FRACTAL, VECTOR_CORES_PER_CUBE
+from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_copied, is_hoisted, stride
+from nltsp.codegen.triton.forms import folded, operand_types, row_of, simpler
+from nltsp.codegen.triton.values import is_global
+from nltsp.ir.chips.ascend import FRACTAL, VECTOR_CORES_PER_CUBE, cube_slowness
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
-from nltsp.ir.operators import OPERATIONS, InTriton
-from nltsp.ir.values.nodes import Apply, IndexValue, Load, Select, Value, apart, uncast
-from nltsp.ir.values.queries import loads, names, non_address_indices
+from nltsp.ir.operators import OPERATIONS, InTriton, TypeRule, having
+from nltsp.ir.values.nodes import (
+    Apply,
+    Const,
+    Gather,
+    IndexValue,
+    Load,
+    Select,
+    Value,
+    apart,
+    uncast,
+)
+from nltsp.ir.values.queries import accesses, gathers, loads, names, non_address_indices
 from nltsp.ir.values.rewriting import substitute
 
 LINE_BYTES = 512
@@ -32,6 +46,12 @@ _LEFT_BYTES, _RIGHT_BYTES = 256, 128
 _TRANSPOSING = (2, 4)
 # To sum the 64 elements that are left of a row.
 _ROW_CYCLES = 7
+# The scalar unit compares integers, and does all the work in 64 bits. Its cycles for an element are
+# assumed.
+_SCALAR_CYCLES = 4
+_VECTOR_INTEGER_OPERATIONS = {"add", "sub", "mul", "max", "min"} | having(TypeRule.INTEGERS)
+# The compiler gathers this many steps of a loop before the cube and the vector cores change turns.
+STEPS_IN_A_TURN = 4
 
 
 class Pipe(Enum):
@@ -55,7 +75,7 @@ class Copy:
     """
 
     pipe: Pipe
-    times: int
+    times: float
     rows: int
     row_bytes: int
     alignment_bytes: int = LINE_BYTES
@@ -81,8 +101,9 @@ class Copy:
 class TileWork:
     """The work that one tile gives one core.
 
-    `handoffs` counts the blocks passed between the cube and the vector cores. The copies in `once`
-    come before the first tile, and serve all tiles.
+    `handoffs` counts the blocks passed between the cube and the vector cores outside the tile's
+    loops, and `turns` the waits for those inside them. The copies in `once` come before the first
+    tile, and serve all tiles.
     """
 
     once: list[Copy] = field(default_factory=list)
@@ -92,16 +113,18 @@ class TileWork:
     cube_cycles: float = 0
     feeding_cycles: float = 0
     handoffs: int = 0
+    turns: float = 0
 
-    def add_product(self, times: int, rows: int, depth: int, columns: int, item_bytes: int) -> None:
+    def add_product(
+        self, times: float, rows: int, depth: int, columns: int, item_bytes: int
+    ) -> None:
         rows, depth, columns = (FRACTAL * ceil(side / FRACTAL) for side in (rows, depth, columns))
-        # A step in float32 is half as deep, and takes twice as long.
-        self.cube_cycles += times * (rows * depth * columns / FRACTAL**3 * (item_bytes / 2) ** 2)
+        self.cube_cycles += times * rows * depth * columns / FRACTAL**3 * cube_slowness(item_bytes)
         fed = depth * item_bytes * (rows / _LEFT_BYTES + columns / _RIGHT_BYTES)
         self.feeding_cycles += times * fed
 
     def add_instructions(
-        self, times: int, count: int, cycles: float, extents: Sequence[int], sharing: int
+        self, times: float, count: int, cycles: float, extents: Sequence[int], sharing: int
     ) -> None:
         """Count vector instructions on a block, which `sharing` cores divide.
 
@@ -113,24 +136,40 @@ class TileWork:
         self.instructions += times * count
         self.vector_cycles += times * cycles * ceil(prod(rows) * columns / _LANES / sharing)
 
-    def hand_over(self, times: int, out: Pipe, into: Pipe, size_bytes: int, sharing: int) -> None:
-        """Count a block that passes between the cube and the `sharing` vector cores."""
-        self.handoffs += 1
+    def hand_over(
+        self, times: float, out: Pipe, into: Pipe, size_bytes: int, sharing: int, turns: float = 0
+    ) -> None:
+        """Count a block that passes between the cube and the `sharing` vector cores.
+
+        Inside a loop it passes in so many `turns`.
+        """
+        self.handoffs += not turns
+        self.turns += turns
         for pipe in (out, into):
             self.copies.append(Copy(pipe, times, 1, size_bytes // pipe.cores(sharing)))
 
 
-def work_of(region: tuple[Node, ...], program: Nest) -> TileWork:
-    counter = _Counter(region, program)
+class Trips(NamedTuple):
+    """The mean `steps` of a loop whose length differs from tile to tile, and its mean `turns`."""
+
+    steps: float
+    turns: float
+
+
+def work_of(
+    region: tuple[Node, ...], program: Nest, trips: Mapping[str, Trips] = MappingProxyType({})
+) -> TileWork:
+    """The work of a tile. `trips` has the loops that end early, by their variables."""
+    counter = _Counter(region, program, trips)
     for path, store in stores(region):
         for write, value in zip(store.writes, apart(store.value), strict=True):
-            counter.statement(path, Store(write, value, store.guards, store.combine))
+            counter.statement(path, Store(write, folded(value), store.guards, store.combine))
     return counter.work
 
 
 class _Counter:
-    def __init__(self, region: tuple[Node, ...], program: Nest) -> None:
-        self.work, self._region, self._program = TileWork(), region, program
+    def __init__(self, region: tuple[Node, ...], program: Nest, trips: Mapping[str, Trips]) -> None:
+        self.work, self._region, self._program, self._trips = TileWork(), region, program, trips
         self._on_cube = any(f.kind is LoopKind.TENSOR for path, _ in stores(region) for f in path)
         self._sharing = VECTOR_CORES_PER_CUBE if self._on_cube else 1
         self._in_accumulators, self._done = set[str](), set[tuple[Value, ...]]()
@@ -141,6 +180,8 @@ class _Counter:
         self._block = [loop for loop in path if loop.kind in BLOCK_KINDS]
         self._steps = [loop for loop in path if loop.kind is LoopKind.SERIAL]
         write, value = store.write, store.value
+        if not self._times:
+            return
         if store.combine and self._block and self._block[0].kind is LoopKind.TENSOR:
             self._product(store)
         elif write.buffer.scope == "shared":
@@ -156,8 +197,9 @@ class _Counter:
                 self._copy(Pipe.VECTOR_STORE, write, store.guards)
 
     @property
-    def _times(self) -> int:
-        return prod(int(loop.extent) for loop in self._steps)
+    def _times(self) -> float:
+        own = self._trips
+        return prod(own[f.var].steps if f.var in own else int(f.extent) for f in self._steps)
 
     def _is_accumulator(self, value: Value) -> bool:
         return isinstance(value, Load) and value.buffer.name in self._in_accumulators
@@ -171,8 +213,8 @@ class _Counter:
     def _operand(self, store: Store) -> None:
         """Count a cube's operand. The cube loads it directly only if memory has it in that type."""
         dot = next(s for _, s in stores(self._region) if store.write.buffer in _buffers(s.value))
-        dtype, source = cube_dtype(dot, self._region, self._program), loads(store.value)[0]
-        if source.buffer.scope == "global" and source.dtype == dtype:
+        dtype, source = cube_dtype(dot, self._region, self._program), accesses(store.value)[0]
+        if is_copied(store.value) and source.buffer.scope == "global" and source.dtype == dtype:
             self._copy(Pipe.CUBE_LOAD, source, (*store.guards, *non_address_indices(store.value)))
             return
         self._value(store.value, store.guards)
@@ -181,7 +223,9 @@ class _Counter:
 
     def _hand_over(self, out: Pipe, into: Pipe, block: Load, item_bytes: int) -> None:
         size_bytes = int(block.buffer.size) * item_bytes
-        self.work.hand_over(self._times, out, into, size_bytes, self._sharing)
+        uneven = [self._trips[loop.var].turns for loop in self._steps if loop.var in self._trips]
+        turns = sum(uneven) or ceil(self._times / STEPS_IN_A_TURN) * bool(self._steps)
+        self.work.hand_over(self._times, out, into, size_bytes, self._sharing, turns)
 
     def _value(self, value: Value, guards: tuple[Index, ...]) -> None:
         # Stages name their loops apart, and the printed source has one variable for them all.
@@ -197,16 +241,19 @@ class _Counter:
                 self._copy(Pipe.VECTOR_LOAD, value, guards)
                 steps = [step for loop in self._block if (step := stride(value, loop))]
                 self._instructions(*_TRANSPOSING, names(value), steps != sorted(steps)[::-1])
+            case Gather():
+                self._value(row_of(value), guards)
+                self._copy(Pipe.VECTOR_LOAD, value.place, guards, names(value.row))
             case IndexValue():
                 self._instructions(3, 3, names(value))
             case Select():
                 self._value(value.then, guards + value.guards)
                 self._value(value.otherwise, guards)
                 # Padding fills the block before the load. Any other `Select` is a `tl.where`.
-                cost = (1, 1) if isinstance(uncast(value.then), Load) else (3, 5)
-                self._instructions(*cost, names(value))
-            case Apply() if value.op in LOGIC:
-                self._value(without_logic(value), guards)
+                is_padding = is_global(uncast(value.then)) and isinstance(value.otherwise, Const)
+                self._instructions(*((1, 1) if is_padding else (3, 5)), names(value))
+            case Apply() if (plain := simpler(value)) is not None:
+                self._value(plain, guards)
             case Apply():
                 for operand in value.args:
                     self._value(operand, guards)
@@ -216,7 +263,11 @@ class _Counter:
         own, vars_ = names(value), {loop.var for loop in self._block}
         blocks = [arg for arg in value.args if names(arg) & vars_]
         expansion = OPERATIONS[value.op].triton or InTriton("")
-        self._instructions(expansion.instructions, expansion.cycles or max(len(blocks), 1), own)
+        cycles = expansion.cycles or max(len(blocks), 1)
+        if (compared := operand_types(value)[0]).is_integer and value.op != "cast":
+            is_scalar = compared is DType.INT64 or value.op not in _VECTOR_INTEGER_OPERATIONS
+            cycles = _SCALAR_CYCLES * _LANES if is_scalar and blocks else cycles
+        self._instructions(expansion.instructions, cycles, own)
         for arg in value.args:
             is_narrow = value.op != "cast" and isinstance(arg, Load) and arg.dtype != "float32"
             if is_narrow and (key := (arg, arg)) not in self._done:
@@ -245,9 +296,13 @@ class _Counter:
             extents = [int(loop.extent) for loop in self._block if loop.var in along]
             self.work.add_instructions(self._times, count, cycles, extents, self._sharing)
 
-    def _copy(self, pipe: Pipe, access: Load, guards: tuple[Index, ...]) -> None:
+    def _copy(
+        self, pipe: Pipe, access: Load, guards: tuple[Index, ...], by_data: Collection[str] = ()
+    ) -> None:
+        """Count a copy. A lookup makes one for each lane of the loops that it follows `by_data`."""
         item_bytes, row, rows, starts = access.dtype.item_bytes, 1, 1, access.address
-        own = [loop for loop in self._block if loop.var in access.address.names]
+        own = [loop for loop in self._block if loop.var in access.address.names - {*by_data}]
+        copies = prod(int(loop.extent) for loop in self._block if loop.var in by_data)
         for loop in sorted(own, key=lambda loop: stride(access, loop)):
             is_padded = row > 1 and row * item_bytes % _ALIGNMENT_BYTES != 0
             if rows == 1 and stride(access, loop) == row and not is_padded:
@@ -257,12 +312,20 @@ class _Counter:
         alignment = gcd(LINE_BYTES, *(weight * item_bytes for _, weight in starts.terms))
         cores = pipe.cores(self._sharing)
         rows, row = (ceil(rows / cores), row) if rows > 1 else (1, ceil(row / cores))
-        copy = Copy(pipe, self._times, rows, row * item_bytes, alignment)
-        if pipe in (Pipe.VECTOR_LOAD, Pipe.CUBE_LOAD) and is_hoisted(access, guards, self._block):
+        copy = Copy(pipe, self._times * copies, rows, row * item_bytes, alignment)
+        is_load = pipe in (Pipe.VECTOR_LOAD, Pipe.CUBE_LOAD) and not by_data
+        if is_load and is_hoisted(access, guards, self._block):
             if own:  # A single number may even come with the launch.
                 self.work.once.append(replace(copy, times=1))
         else:
             self.work.copies.append(copy)
+
+
+def _as_load(gather: Gather) -> Load:
+    """A load that touches as much as a lookup does whose rows all differ."""
+    index = [*gather.place.index]
+    index[gather.dimension] = sum(map(Index.of, names(gather.row)), Index())
+    return gather.place.buffer.at(*index)
 
 
 def _buffers(value: Value) -> set[object]:
@@ -284,24 +347,24 @@ def memory_bytes(
 
     An element is fetched again if more than `l2_bytes` were touched since its last use.
     """
-    accesses = {
+    places = {
         (access, tuple((loop.var, int(loop.extent)) for loop in path))
         for path, store in stores(region)
-        for access in (*store.writes, *loads(store.value))
+        for access in (*store.writes, *loads(store.value), *map(_as_load, gathers(store.value)))
         if access.buffer.scope == "global"
     }
 
     def touched(depth: int, weighted: bool = False) -> dict[str, int]:
         """For each buffer, the bytes that the loops from that depth on touch."""
         found: dict[str, dict[Index, int]] = {}
-        for access, path in accesses:
+        for access, path in places:
             size = prod(n for var, n in path[depth:] if var in access.address.names)
             size = min(size * access.dtype.item_bytes, int(access.buffer.size_bytes))
             for at, (var, extent) in enumerate(path if weighted else ()):
                 if var not in access.address.names and sum(touched(at + 1).values()) > l2_bytes:
                     size *= extent
             found.setdefault(access.buffer.name, {})[access.address] = size
-        sizes = {access.buffer.name: int(access.buffer.size_bytes) for access, _ in accesses}
+        sizes = {access.buffer.name: int(access.buffer.size_bytes) for access, _ in places}
         return {
             name: max(*each.values(), min(sum(each.values()), sizes[name]))
             for name, each in found.items()

@@ -82,6 +82,7 @@ class Operation:
     `cost` is the field of a loop tree's `Arithmetic` that counts it; models were trained on these.
     `tir` is an attribute of `tvm.tirx`. The CPU calls the function `libm` for floats, if it is set.
     `gpu_floats` and `gpu_integers` are format strings for C, and `torch` is one for Python.
+    `triton` is for floats, and `triton_integers` is a format string for blocks of 32 or 64 bits.
     """
 
     name: str
@@ -96,14 +97,16 @@ class Operation:
     triton: InTriton | None = None
     torch: str = ""
     traits: Trait = Trait.NONE
+    triton_integers: str = ""
 
 
 @dataclass(frozen=True)
 class Combiner:
-    """The spellings of a reduction by one operation. `triton` takes a block and an axis."""
+    """The spellings of a reduction by one operation. Those for Triton take a block and an axis."""
 
     numpy: np.ufunc
     triton: str
+    triton_integers: str
     torch: str
 
 
@@ -157,7 +160,9 @@ def _infix(tir: str, sign: str, rule: TypeRule, numpy: Any, cost: str = "simple"
 
 def _arithmetic(tir: str, sign: str, numpy: Any, cost: str, cycles: int = 0) -> Operation:
     triton = InTriton(f"({{}} {sign} {{}})", 1, cycles)
-    return replace(_infix(tir, sign, TypeRule.ANY, numpy, cost), triton=triton)
+    whole = f"({{}} {sign.replace('/', '//')} {{}})"  # Triton's `//` rounds toward zero.
+    row = _infix(tir, sign, TypeRule.ANY, numpy, cost)
+    return replace(row, triton=triton, triton_integers=whole)
 
 
 def _logical(tir: str, sign: str, numpy: Any) -> Operation:
@@ -165,8 +170,9 @@ def _logical(tir: str, sign: str, numpy: Any) -> Operation:
     return replace(_infix(tir, sign, TypeRule.TRUTHS, numpy), torch=torch)
 
 
-def _bitwise(tir: str, numpy: Any, gpu: str = "") -> Operation:
-    return Operation(tir.lower(), 2, TypeRule.INTEGERS, numpy, "simple", tir, gpu_integers=gpu)
+def _bitwise(tir: str, numpy: Any, sign: str) -> Operation:
+    row = Operation(tir.lower(), 2, TypeRule.INTEGERS, numpy, "simple", tir)
+    return replace(row, gpu_integers=f"({{0}} {sign} {{1}})", triton_integers=f"({{}} {sign} {{}})")
 
 
 def _extreme(name: str, sign: str) -> Operation:
@@ -183,6 +189,7 @@ def _extreme(name: str, sign: str) -> Operation:
         triton=InTriton(f"tl.{name}imum({{}}, {{}}, tl.PropagateNan.ALL)"),
         torch=_call(f"torch.{name}imum", 2),
         traits=Trait.CHOOSES,
+        triton_integers=f"tl.{name}imum({{}}, {{}})",
     )
 
 
@@ -194,7 +201,8 @@ def _selection(test: str, sign: str) -> Operation:
 
     triton = InTriton(f"(tl.where({{}} {sign} {{}}, {{}}, {{}}))", 2, 4)
     torch = f"torch.where({{0}} {sign} {{1}}, {{2}}, {{3}})"
-    return Operation(f"select_{test}", 4, TypeRule.ANY, numpy, "simple", triton=triton, torch=torch)
+    row = Operation(f"select_{test}", 4, TypeRule.ANY, numpy, "simple", triton=triton, torch=torch)
+    return replace(row, triton_integers=triton.form)
 
 
 def _near_zero(radius: float, series: str, elsewhere: str, *cost: int) -> InTriton:
@@ -214,7 +222,8 @@ _ROWS = (
     _arithmetic("Mul", "*", operator.mul, "multiplies"),
     replace(_arithmetic("Div", "/", _divide, "divides", cycles=4), traits=Trait.DIVIDES),
     Operation("mod", 2, TypeRule.ANY, np.fmod, "divides", "Mod", "fmod", "MATH(fmod)({0}, {1})",
-              "({0} % {1})", traits=_DIVIDES_IN_STEPS | Trait.ONLY_IN_CUDA),
+              "({0} % {1})", traits=_DIVIDES_IN_STEPS | Trait.ONLY_IN_CUDA,
+              triton_integers="({} % {})"),
     _FLOORING("floordiv", numpy=operator.floordiv, tir="FloorDiv"),
     _FLOORING("floormod", numpy=operator.mod, tir="FloorMod"),
     _extreme("max", ">"),
@@ -238,11 +247,11 @@ _ROWS = (
     _selection("le", "<="),
     _selection("eq", "=="),
 
-    _bitwise("BitwiseAnd", operator.and_, "({0} & {1})"),
-    _bitwise("BitwiseOr", operator.or_, "({0} | {1})"),
-    _bitwise("BitwiseXor", operator.xor, "({0} ^ {1})"),
-    _bitwise("LShift", operator.lshift),
-    _bitwise("RShift", operator.rshift),
+    _bitwise("BitwiseAnd", operator.and_, "&"),
+    _bitwise("BitwiseOr", operator.or_, "|"),
+    _bitwise("BitwiseXor", operator.xor, "^"),
+    _bitwise("LShift", operator.lshift, "<<"),
+    _bitwise("RShift", operator.rshift, ">>"),
 
     _function("fabs", cost="simple", tir="abs", triton=InTriton("tl.abs({})"),
               torch="torch.abs({0})", traits=Trait.CHOOSES),
@@ -276,8 +285,8 @@ _ROWS = (
                                 15, 24, 2)),
     _function("erf", numpy=partial(_special, "erf"), libm="erf", gpu_floats="erf_f32({0})",
               triton=InTriton("tl.erf({})", 25, 37, 2)),
-    _function("sin", traits=Trait.ONLY_IN_CUDA),
-    _function("cos", traits=Trait.ONLY_IN_CUDA),
+    _function("sin", triton=InTriton("tl.sin({})", 30, 40, 3), traits=Trait.ONLY_IN_CUDA),
+    _function("cos", triton=InTriton("tl.cos({})", 30, 40, 3), traits=Trait.ONLY_IN_CUDA),
     _rare("tan"),
     _rare("asin", numpy=np.arcsin),
     _rare("acos", numpy=np.arccos),
@@ -297,9 +306,11 @@ _ROWS = (
 OPERATIONS = {row.name: row for row in _ROWS}
 # `tl.min` always skips a NaN, and `tl.max` does by default.
 COMBINERS = {
-    "add": Combiner(np.add, "tl.sum({}, {})", "sum"),
-    "max": Combiner(np.maximum, "tl.max({}, {}, propagate_nan=True)", "amax"),
-    "min": Combiner(np.minimum, "(tl.max(({}) * -1.0, {}, propagate_nan=True) * -1.0)", "amin"),
+    "add": Combiner(np.add, "tl.sum({}, {})", "tl.sum({}, {})", "sum"),
+    "max": Combiner(np.maximum, "tl.max({}, {}, propagate_nan=True)", "tl.max({}, {})", "amax"),
+    "min": Combiner(
+        np.minimum, "(tl.max(({}) * -1.0, {}, propagate_nan=True) * -1.0)", "tl.min({}, {})", "amin"
+    ),
 }
 
 

@@ -1,11 +1,10 @@
-"""Operations on float32 blocks, as Triton-Ascend spells them."""
+"""Operations, numbers and conversions, as Triton-Ascend spells them."""
 
 import math
 import re
 
 from nltsp.ir.dtype import DType
 from nltsp.ir.operators import OPERATIONS
-from nltsp.ir.values.nodes import Apply, Const, Value
 
 # For each comparison: the `select_` operation that computes it, then -1 if the operands swap and -1
 # if the outcomes swap.
@@ -14,45 +13,41 @@ COMPARISONS = {
     **{"gt": ("lt", -1, 1), "ge": ("le", -1, 1), "ne": ("eq", 1, -1)},
 }
 LOGIC = (*COMPARISONS, "select", "and", "or", "not")
-_ZERO, _ONE = Const(0, DType.FLOAT32), Const(1, DType.FLOAT32)
 
 
 def is_printable(op: str) -> bool:
+    """Whether the operation can be printed for any operands that are floats or truths."""
     return op in (*LOGIC, "cast") or (op in OPERATIONS and OPERATIONS[op].triton is not None)
 
 
-def form_of(op: str) -> str:
-    """The format of an operation that is not one of `LOGIC`."""
-    spelling = OPERATIONS[op].triton
-    assert spelling, f"the rules refuse `{op}`"
-    return spelling.form
+def working(dtype: DType) -> DType:
+    """The type in which values of this type are computed."""
+    if not dtype.is_integer:
+        return DType.FLOAT32
+    return DType.INT64 if dtype.bits == 64 else DType.INT32
 
 
-def without_logic(node: Apply) -> Value:
-    """Rewrite a `LOGIC` operation or a cast to bool as a printable one, with true as 1.0."""
-    if node.op in ("and", "or"):
-        return Apply("mul" if node.op == "and" else "max", node.args, DType.FLOAT32)
-    if node.op == "select":
-        return _selection(*node.args)
-    return _selection(node.args[0] if node.op == "cast" else node, _ONE, _ZERO)
+def form_of(op: str, dtype: DType = DType.FLOAT32) -> str:
+    """The format of an operation that gives this type, or nothing if it has no spelling."""
+    row = OPERATIONS[op]
+    return row.triton_integers if dtype.is_integer else row.triton.form if row.triton else ""
 
 
-def _selection(truth: Value, then: Value, otherwise: Value) -> Value:
-    if isinstance(truth, Apply) and truth.op == "not":
-        return _selection(truth.args[0], otherwise, then)
-    if isinstance(truth, Apply) and truth.op in COMPARISONS:
-        test, operands, outcomes = COMPARISONS[truth.op]
-        args = *truth.args[::operands], *(then, otherwise)[::outcomes]
-        return Apply(f"select_{test}", args, DType.FLOAT32)
-    return Apply("select_eq", (truth, _ZERO, otherwise, then), DType.FLOAT32)
-
-
-def number(value: float) -> str:
+def number(value: float, dtype: DType = DType.FLOAT32) -> str:
+    if dtype.is_integer:
+        return str(int(value))
     return str(float(value)) if math.isfinite(value) else f"float('{value}')"
 
 
-def converted(text: str, dtype: DType, wanted: str) -> str:
-    return text if dtype == wanted else f"{text}.to(tl.{wanted})"
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype}"
+
+
+def converted(text: str, dtype: DType, wanted: DType) -> str:
+    """The expression in another type. A float is first made whole, so that a narrow type wraps."""
+    if dtype.is_float and wanted.is_integer and wanted is not working(wanted):
+        text = converted(text, dtype, working(wanted))
+    return text if dtype == wanted else f"{text}.to({type_name(wanted)})"
 
 
 def variable(text: str) -> tuple[str, str] | None:

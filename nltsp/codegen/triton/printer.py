@@ -2,12 +2,13 @@
 
 Its parallel loops become one loop over tiles, which the programs share out. Its vector and tensor
 loops become the dimensions of blocks, and its private buffers become variables. Outside the cube,
-all arithmetic is in float32.
+all arithmetic is in float32, or in integers of 32 or 64 bits.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from nltsp.codegen.triton.blocks import (
     BLOCK_KINDS,
@@ -15,13 +16,10 @@ from nltsp.codegen.triton.blocks import (
     cube_dtype,
     dimensions_of,
     is_masking,
+    trips_of,
 )
-from nltsp.codegen.triton.functions import (
-    bare,
-    converted,
-    form_of,
-    number,
-)
+from nltsp.codegen.triton.forms import folded
+from nltsp.codegen.triton.functions import bare, converted, form_of, number, type_name, working
 from nltsp.codegen.triton.values import (
     BlockPrinter,
     HeldBlock,
@@ -38,7 +36,7 @@ from nltsp.ir.operators import COMBINERS
 from nltsp.ir.sizes import dimensions_of as dimensions_in
 from nltsp.ir.sizes import size_name
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, apart, uncast
-from nltsp.ir.values.queries import loads
+from nltsp.ir.values.queries import loads, walk
 
 
 class Printer:
@@ -58,6 +56,7 @@ class Printer:
         self.arguments = tuple(buffer for buffer in used.values() if buffer.scope == "global")
         self.sizes = dimensions_in(indices_in(region))
         self._out = self.blocks(region, numbers)
+        self._carried = set[Buffer]()
 
     def text(self, function: str, decorator: str = "@triton.jit") -> str:
         for path, _ in stores(self._region):
@@ -105,28 +104,38 @@ class Printer:
                 assert isinstance(store, Store)
                 self._statement(block, store)
                 continue
-            begun = {store.write.buffer for _, store in stores(inside) if not store.combine}
-            for path, store in stores(inside):
-                if store.write.buffer not in begun:
-                    self._carry(store.write, [loop for loop in path if loop.kind in BLOCK_KINDS])
             # One flat loop, so that the compiler's double buffering runs through all the steps.
-            steps = size_text(product(loop.extent for loop in serial))
+            steps = product(map(trips_of, serial)).substitute(self._out.names)
+            if not steps.terms:
+                continue
+            self._carry(inside)
             self._out.add(f"for step in range({steps}):")
             self._out.depth, outside = self._out.depth + 1, dict(self._out.known)
             self._decode("step", serial)
             self._nodes(inside)
             self._out.depth, self._out.known = self._out.depth - 1, outside
 
-    def _carry(self, total: Load, block: Block) -> None:
-        """Give an accumulator its variable before the loop that adds to it."""
-        start, shape = self._out.held[total.buffer.name].text, _shape(dimensions_of(total, block))
-        self._hold(total.buffer, f"tl.full({shape}, {start}, tl.float32)" if shape else start)
+    def _carry(self, body: tuple[Node, ...]) -> None:
+        """Give a variable, before the loop, to each block that one step leaves for the next."""
+        begun, read = set[Buffer](), set[Buffer]()
+        for path, store in stores(body):
+            read |= {load.buffer for load in loads(store.stored)} - begun
+            begun.add(buffer := store.write.buffer)
+            if buffer not in read or buffer in self._carried:
+                continue
+            self._carried.add(buffer)
+            block = [loop for loop in path if loop.kind in BLOCK_KINDS]
+            start, dtype = self._out.held[buffer.name].text, working(buffer.dtype)
+            if (shape := _shape(dimensions_of(store.write, block))) or dtype.is_integer:
+                start = f"tl.full({shape}, {start}, {type_name(dtype)})"
+            self._hold(buffer, start, dtype)
 
     def _hold(self, buffer: Buffer, text: str, dtype: DType = DType.FLOAT32) -> None:
         self._out.add(f"{identifier(buffer.name)} = {bare(text)}")
         self._out.held[buffer.name] = HeldBlock(identifier(buffer.name), dtype)
 
     def _statement(self, block: Block, store: Store) -> None:
+        store = replace(store, value=folded(store.value))
         write, value, self._out.computed = store.write, store.value, {}
         if not store.combine:
             self._out.share(value, block, store.guards)
@@ -139,12 +148,11 @@ class Printer:
             for place, own in zip(store.writes, apart(value), strict=True):
                 self._store(block, Store(place, own, store.guards))
         elif isinstance(value, Const):
-            self._out.held[write.buffer.name] = HeldBlock(
-                number(value.number), DType.FLOAT32, constant=True
-            )
+            dtype = working(write.dtype)
+            self._out.held[write.buffer.name] = HeldBlock(number(value.number, dtype), dtype, True)
         else:
             text, dtype = self._out.exact(value, block, store.guards)
-            if text.isidentifier():
+            if text.isidentifier() and write.buffer not in self._carried:
                 self._out.held[write.buffer.name] = HeldBlock(text, dtype)
             else:
                 self._hold(write.buffer, text, dtype)
@@ -156,11 +164,12 @@ class Printer:
         texts = [converted(each.text, each.dtype, dtype) for each in held]
         total = self._out.held[store.write.buffer.name]
         so_far = None if total.constant else total.text
-        self._hold(store.write.buffer, self.product(texts, so_far, dtype))
+        self._hold(store.write.buffer, self.product(texts, so_far, dtype), total.dtype)
 
     def _reduce(self, block: Block, store: Store) -> None:
         assert store.combine
-        value, neutral = store.value, identity(store.combine, DType.FLOAT32).number
+        dtype = working(store.write.dtype)
+        value, neutral = store.value, identity(store.combine, dtype).number
         kept = dimensions_of(store.write, block)
         factors = value.args if isinstance(value, Apply) and value.op == "mul" else (value,)
         direct = [x for x in map(uncast, factors) if is_global(x)]
@@ -173,18 +182,23 @@ class Printer:
             for guard in skipped
         )
         by_loads = masked and len(direct) == len(factors) and (len(direct) == 1 or not neutral)
+        by_loads &= not neutral or all(node.dtype.is_float for node in walk(value))
         value = self._out.fenced(value, store.guards, block)
         self._out.share(value, block, store.guards)
-        text = self._out.wide(value, block, store.guards, neutral if by_loads else 0.0)
+        text = self._out.wide(value, block, store.guards, neutral if by_loads else 0.0, dtype)
         if skipped and not by_loads:
-            text = self._out.where(skipped, block, text, number(neutral))
+            text = self._out.where(skipped, block, text, number(neutral, dtype))
         for position in reversed(range(len(block))):
-            if block[position] not in kept:
+            if block[position] in kept:
+                continue
+            if dtype.is_integer:
+                text = COMBINERS[store.combine].triton_integers.format(bare(text), position)
+            else:
                 text = self.combined(store.combine, bare(text), position)
         total = self._out.held[store.write.buffer.name]
         if not total.constant:
-            text = form_of(store.combine).format(total.text, text)
-        self._hold(store.write.buffer, text)
+            text = form_of(store.combine, dtype).format(total.text, text)
+        self._hold(store.write.buffer, text, dtype)
 
     def _is_idle(self, guard: Index, kept: Block, factors: list[Load]) -> bool:
         """Whether a sum may ignore the guard, because where it fails the sum is zero or not stored.
@@ -202,7 +216,7 @@ class Printer:
     def _store(self, block: Block, store: Store) -> None:
         text, dtype = self._out.exact(store.value, block, store.guards)
         if is_constant(store.value):
-            text = f"tl.full({_shape(block)}, {text}, tl.float32)"
+            text = f"tl.full({_shape(block)}, {text}, {type_name(dtype)})"
         value = bare(converted(text, dtype, store.write.dtype))
         value = value if value.isidentifier() else self._out.bind("result", value)
         mask = self._out.mask(store.guards, block)

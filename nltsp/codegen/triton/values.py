@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -17,15 +17,16 @@ from nltsp.codegen.triton.blocks import (
     is_masking,
     stride,
 )
+from nltsp.codegen.triton.forms import operand_types, row_of, simpler
 from nltsp.codegen.triton.functions import (
     COMPARISONS,
-    LOGIC,
     bare,
     converted,
     form_of,
     number,
+    type_name,
     variable,
-    without_logic,
+    working,
 )
 from nltsp.codegen.triton.masks import range_mask
 from nltsp.ir.dtype import DType
@@ -33,8 +34,8 @@ from nltsp.ir.index import SIZE_MARK, Index
 from nltsp.ir.nest import For, Node, indices_in, may_fail, stores, touched
 from nltsp.ir.sizes import dimensions_of as dimensions_in
 from nltsp.ir.sizes import is_sure, size_name
-from nltsp.ir.values.nodes import Apply, Const, IndexValue, Load, Select, Value, uncast
-from nltsp.ir.values.queries import walk
+from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Load, Select, Value, uncast
+from nltsp.ir.values.queries import names, walk
 from nltsp.ir.values.rewriting import rewrite
 
 _RESERVED = {"tl", "triton", "torch", "range", "tile", "step", "launch", "float", "empty", "min"}
@@ -43,6 +44,8 @@ _RESERVED |= {"options", "params", "backend", "excess_kwargs"}  # Triton's binde
 # A launch takes these as keywords, beside the kernel's own arguments.
 _RESERVED |= {"self", "grid", "warmup", "stream", "device", "debug", "multibuffer", "unit_flag"}
 
+# The stem of the variable for the rows that a lookup reads. The check of the compiler looks for it.
+_LOOKED_UP = "looked_up"
 # The compiler refuses a negative offset that it can see, so this is added to one.
 _HIDDEN_ZERO = "tl.program_id(0) // tl.num_programs(0)"
 
@@ -110,17 +113,27 @@ class BlockPrinter:
             self.add(f"{name} = {text}")
         return self.known[text + role]
 
-    def wide(self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0) -> str:
-        """The value in float32, with a dimension for each loop of the block."""
+    def wide(
+        self,
+        value: Value,
+        block: Block,
+        guards: tuple[Index, ...],
+        other: float = 0,
+        wanted: DType = DType.FLOAT32,
+    ) -> str:
+        """The value in a `working` type, with a dimension for each loop of the block."""
+        if isinstance(value, Const):
+            return number(value.number, wanted)
         text, dtype = self.exact(value, block, guards, other)
-        if dtype == DType.FLOAT32 or not (found := variable(text)):
-            return converted(text, dtype, DType.FLOAT32)
-        return self.bind(f"{found[0]}_f32", converted(found[0], dtype, DType.FLOAT32)) + found[1]
+        if dtype == wanted or not (found := variable(text)):
+            return converted(text, dtype, wanted)
+        stem = f"{found[0]}_{wanted[0]}{wanted.bits}"
+        return self.bind(stem, converted(found[0], dtype, wanted)) + found[1]
 
     def exact(
         self, value: Value, block: Block, guards: tuple[Index, ...], other: float = 0
     ) -> tuple[str, DType]:
-        """The value and its type. Only a plain element, or a cast, has a narrow type.
+        """The value and its type. Only an element, a cast or an integer has a narrow type.
 
         Where a guard fails, no load leaves its array, and a masked plain element is `other`.
         """
@@ -128,11 +141,16 @@ class BlockPrinter:
             case _ if value in self.computed:
                 return self.computed[value]
             case Const():
-                return number(value.number), DType.FLOAT32
+                return number(value.number, value.dtype), working(value.dtype)
             case Select():
                 return self._select(value, block, guards)
+            case IndexValue(index=index) if value.dtype.is_integer:
+                text = f"({self._position(index, block)})"
+                return converted(text, DType.INT32, value.dtype), value.dtype
             case IndexValue(index=index):
-                return f"(({self._offsets(index, block)}) * 1.0)", DType.FLOAT32
+                return f"(({self._position(index, block)}) * 1.0)", DType.FLOAT32
+            case Gather():
+                return self._lookup(value, block, guards), value.dtype
             case Load() if value.buffer.scope != "global":
                 held = self.held[value.buffer.name]
                 return _aligned(held.text, dimensions_of(value, block), block), held.dtype
@@ -140,19 +158,50 @@ class BlockPrinter:
                 return identifier(value.buffer.name), DType.FLOAT32
             case Load():
                 return self.load(value, block, guards, other), value.dtype
-            case Apply() if value.op in LOGIC or (value.op, value.dtype) == ("cast", DType.BOOL):
-                return self.exact(without_logic(value), block, guards)
+            case Apply() if (plain := simpler(value)) is not None:
+                if plain.operands and len(walk(plain)) > len(walk(value)) + 2:
+                    self.share(plain, block, guards)
+                return self.exact(plain, block, guards)
             case Apply(op="cast", args=(source,)):
                 text, dtype = self.exact(source, block, guards, other)
-                if value.dtype == DType.FLOAT32 or is_constant(source):
+                if (value.dtype is DType.FLOAT32 and dtype.is_float) or is_constant(source):
                     return text, dtype
                 return converted(text, dtype, value.dtype), value.dtype
-            case Apply(op=op, args=args):
-                form, texts = form_of(op), [self.wide(arg, block, guards) for arg in args]
-                if "{0}" in form:  # It uses its operand several times.
-                    texts = [t if variable(t) else self.bind("operand", bare(t)) for t in texts]
-                return form.format(*map(bare, texts) if "({})" in form else texts), DType.FLOAT32
+            case Apply():
+                return self._operation(value, block, guards)
         raise ValueError(f"a {type(value).__name__} has no form in Triton")
+
+    def _operation(self, node: Apply, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
+        form, dtype = form_of(node.op, node.dtype), working(node.dtype)
+        pairs = zip(node.args, operand_types(node), strict=True)
+        texts = [self.wide(arg, block, guards, wanted=wanted) for arg, wanted in pairs]
+        if "{0}" in form:  # It uses its operand several times.
+            texts = [t if variable(t) else self.bind("operand", bare(t)) for t in texts]
+        text = form.format(*map(bare, texts) if "({})" in form else texts)
+        if not dtype.is_integer:
+            return text, dtype
+        # Triton gives a choice between two numbers a type of its own, and a narrow result wraps.
+        is_typed = node.dtype is dtype and not all(map(is_constant, node.args[-2:]))
+        return text if is_typed else f"{text}.to({type_name(node.dtype)})", node.dtype
+
+    def _position(self, index: Index, block: Block) -> str:
+        if index.part({loop.var for loop in block}).is_affine:
+            return self._offsets(index, block)
+        lanes = {loop.var: Index.of(self._lanes(loop, block)) for loop in block}
+        return str(index.substitute(self.names | lanes))
+
+    def _lookup(self, gather: Gather, block: Block, guards: tuple[Index, ...]) -> str:
+        """A block whose rows are named by data. The compiler makes a copy for each row."""
+        place, own = gather.place, [loop for loop in block if loop.var in names(gather)]
+        outside, self.computed = self.computed, {}
+        self.share(row := row_of(gather), own, guards)
+        rows = self.bind(_LOOKED_UP, bare(self.wide(row, own, guards, wanted=DType.INT32)))
+        self.computed = outside
+        step = place.buffer.step(gather.dimension).substitute(self.names)
+        offsets = f"{Index.of(rows) * step} + {self._offsets(place.address, own)}"
+        mask = self.mask(tuple(g for g in guards if is_masking(g, place, own)), own)
+        text = _loading(place, offsets.removesuffix(" + 0"), mask, bool(own), 0)
+        return _aligned(self.bind(f"{place.buffer.name}_rows", text), own, block)
 
     def _select(self, select: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
         """A `Select` as a masked load if it is simple padding, and otherwise as `tl.where`."""
@@ -160,22 +209,28 @@ class BlockPrinter:
         if (
             is_global(load)
             and isinstance(otherwise, Const)
-            and (load.dtype == select.dtype or otherwise.number in (0, math.inf, -math.inf))
+            and (select.then == load or _survives_casts(otherwise.number, select.then))
             and all(is_masking(guard, load, block) for guard in select.guards)
         ):
             return self.exact(select.then, block, inside, otherwise.number)
-        then = self._side(self.fenced(select.then, select.guards, block), block, inside)
-        rest = self._side(otherwise, block, guards)
-        return self.where(select.guards, block, then, rest), DType.FLOAT32
+        dtype, lanes = working(select.dtype), {loop.var for loop in block}
+        ranges = tuple(guard for guard in select.guards if _is_a_range(guard, lanes))
+        then = self.fenced(select.then, select.guards, block)
+        first = self._side(then, block, guards + ranges, dtype)
+        # Any one of the guards may be the one that fails, so none can mask the other side.
+        otherwise = self._inside_arrays(otherwise, lambda _: select.guards)
+        text = self.where(select.guards, block, first, self._side(otherwise, block, guards, dtype))
+        is_typed = dtype.is_float or not all(map(is_constant, select.operands))
+        return text if is_typed else f"{text}.to({type_name(dtype)})", dtype
 
-    def _side(self, value: Value, block: Block, guards: tuple[Index, ...]) -> str:
+    def _side(self, value: Value, block: Block, guards: tuple[Index, ...], dtype: DType) -> str:
         """One side of a `Select`.
 
         Its variables are private, because its loads have their own masks.
         """
         outside = dict(self.computed)
         self.share(value, block, guards)
-        text, self.computed = self.wide(value, block, guards), outside
+        text, self.computed = self.wide(value, block, guards, wanted=dtype), outside
         return text
 
     def share(self, value: Value, block: Block, guards: tuple[Index, ...]) -> None:
@@ -194,13 +249,19 @@ class BlockPrinter:
 
     def fenced(self, value: Value, guards: tuple[Index, ...], block: Block) -> Value:
         """The value, with each load kept inside its array where a guard cannot mask the load."""
+        return self._inside_arrays(
+            value, lambda load: [guard for guard in guards if not is_masking(guard, load, block)]
+        )
+
+    def _inside_arrays(self, value: Value, loose: Callable[[Load], Iterable[Index]]) -> Value:
+        """The value, with bounds on each load along the loops of the guards that are `loose`."""
 
         def change(node: Value) -> Value:
-            if not is_global(node):
+            if not is_global(load := node.place if isinstance(node, Gather) else node):
                 return node
-            loose = {name for g in guards if not is_masking(g, node, block) for name in g.loops}
-            ranges = zip(node.index, node.buffer.shape, strict=True)
-            edges = [edge for at, n in ranges if at.names & loose for edge in (at, n - 1 - at)]
+            loops = {name for guard in loose(load) for name in guard.loops}
+            ranges = zip(load.index, load.buffer.shape, strict=True)
+            edges = [edge for at, n in ranges if at.names & loops for edge in (at, n - 1 - at)]
             needed = may_fail(tuple(edges), self._extents)
             return Select(needed, node, Const(0, node.dtype)) if needed else node
 
@@ -211,18 +272,28 @@ class BlockPrinter:
 
         It compares floats, because the vector unit cannot compare integers.
         """
-        return f"tl.where({self.mask(guards, block, '.to(tl.float32)')}, {then}, {otherwise})"
+        lanes = {loop.var for loop in block}
+        ranges = tuple(guard for guard in guards if _is_a_range(guard, lanes))
+        tests = [self._test(guard, block) for guard in guards if guard not in ranges]
+        tests += [self.mask(ranges, block, ".to(tl.float32)")] if ranges else []
+        test = " & ".join(f"({each})" for each in tests) if tests[1:] else tests[0]
+        return f"tl.where({test}, {then}, {otherwise})"
+
+    def _test(self, guard: Index, block: Block) -> str:
+        """A guard that mixes lanes, as a diagonal does. The last lane's part stands on one side.
+
+        That part is small, so the rounding of a large other side changes nothing.
+        """
+        last = guard.part({block[-1].var})
+        sides = (-last, guard - last) if last.is_affine else (Index(), guard)
+        return " <= ".join(f"({self._position(side, block)}) * 1.0" for side in sides)
 
     def load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
         """A block from memory, which is `other` where a guard fails."""
         own = self._order(load, block)
         needed = tuple(guard for guard in guards if is_masking(guard, load, block))
         mask = self.mask(needed, own)
-        pointer, buffer = self.pointer(load, own), identifier(load.buffer.name)
-        text = f"tl.load({pointer}, {mask}, {number(other)})" if mask else f"tl.load({pointer})"
-        if mask and not own:
-            inside = f"tl.load({buffer} + tl.where({mask}, {self._offsets(load.address, own)}, 0))"
-            text = f"tl.where({mask}, {inside}, {number(other)}).to(tl.{load.dtype})"
+        text = _loading(load, self._offsets(load.address, own), mask, bool(own), other)
         stem = f"{load.buffer.name}_block"
         if not is_hoisted(load, needed, block):
             return _aligned(self.bind(stem, text), own, block)
@@ -263,6 +334,25 @@ class BlockPrinter:
         least = [first.bounds(self._extents)[0] for first in firsts]
         may_be_empty = any(each.is_invariant and not is_sure(each) for each in least)
         return range_mask(guards, lanes, self.names, self.bind, may_be_empty)
+
+
+def _loading(load: Load, offsets: str, mask: str, is_block: bool, other: float) -> str:
+    base, fill = identifier(load.buffer.name), number(other, load.dtype)
+    if mask and not is_block:
+        inside = f"tl.load({base} + tl.where({mask}, {offsets}, 0))"
+        return f"tl.where({mask}, {inside}, {fill}).to({type_name(load.dtype)})"
+    pointer = base if offsets == "0" else f"{base} + {offsets}"
+    return f"tl.load({pointer}, {mask}, {fill})" if mask else f"tl.load({pointer})"
+
+
+def _survives_casts(fill: float, value: Value) -> bool:
+    """Whether a load that gives this number makes the value, which is casts of it, the same."""
+    return fill == 0 or (math.isinf(fill) and all(node.dtype.is_float for node in walk(value)))
+
+
+def _is_a_range(guard: Index, lanes: set[str]) -> bool:
+    """Whether the guard holds on one run of one lane, or on the whole block or none of it."""
+    return len(guard.names & lanes) <= 1 and guard.part(lanes).is_affine
 
 
 def is_global(value: Value) -> TypeGuard[Load]:

@@ -45,6 +45,11 @@ L0, L1 = Memory("L0", 64 << 10, 171), Memory("L1", 512 << 10, 128)
 L0C, UB = Memory("L0C", 128 << 10, 80), Memory("UB", 192 << 10, 64)
 
 
+def cube_slowness(item_bytes: int) -> float:
+    """The cycles of a fractal's product. In float32 a step is half as deep and twice as long."""
+    return {1: 0.5, 2: 1.0}.get(item_bytes, 4.0)
+
+
 def cores_of(target: Target, on_cube: bool = False) -> int:
     """How many programs of a kernel run at once."""
     return target.cores * (1 if on_cube else VECTOR_CORES_PER_CUBE)

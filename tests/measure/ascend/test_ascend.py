@@ -102,8 +102,8 @@ def test_no_operand_is_rounded_and_no_cast_is_lost():
     (launch,) = launches(Space.of(mixed, TARGET).default.program, TARGET)
     assert ".to(tl.float32)" in launch.text and "tl.bfloat16" not in launch.text
     whole = function(lambda a: topi.cast(topi.cast(a, "int32"), "float32"), (8, 8))
-    with pytest.raises(InputError, match="int32"):
-        Space.of(from_prim_func(whole), TARGET)
+    (launch,) = launches(Space.of(from_prim_func(whole), TARGET).default.program, TARGET)
+    assert ".to(tl.int32).to(tl.float32)" in launch.text
 
 
 def test_a_small_map_fills_the_cube_once_it_is_unfolded():
@@ -238,7 +238,7 @@ def test_a_failed_installation_leaves_nothing_that_looks_installed(
     ("spec", "reason"),
     [
         ("conv2d_transpose", "a quotient or a remainder yet. Use --target cpu"),
-        ("matmul:dtype=int32", "dtype=int32 cannot be tuned for Ascend"),
+        ("matmul:dtype=float64", "dtype=float64 cannot be tuned for Ascend"),
     ],
 )
 def test_what_has_no_ascend_rule_is_refused(spec, reason):

@@ -71,8 +71,6 @@ def test_what_a_device_cannot_do_is_refused_by_name():
     with pytest.raises(InputError, match="y: Ascend kernels cannot compute several values"):
         Ascend(None).programs(tuples.online_softmax())
     for device in (Ascend(None), Gpu(None)):
-        with pytest.raises(InputError, match=r"int64|y is a lookup|y: .* do a lookup"):
-            device.programs(tuples.lookup())
         in_place = tuples.cache_update(at_fixed_place=True)
         with pytest.raises(InputError, match=r"x(: .* update an input| is updated) in place"):
             device.programs(replace(in_place, inputs=in_place.inputs[:2]))

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.sizes import is_sure, nominal, planned, varies
-from nltsp.ir.values.nodes import Buffer, Load, Select, Value
-from nltsp.ir.values.queries import load_occurrences, loads, names, walk
+from nltsp.ir.values.nodes import Buffer, IndexValue, Load, Select, Value
+from nltsp.ir.values.queries import accesses, load_occurrences, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import factors, stride
@@ -51,8 +52,8 @@ class Shape:
 
     @staticmethod
     def of(fused: FusedStage, algorithm: Algorithm, merging: bool = True) -> Shape:
-        stage, accesses = fused.stage, _accesses(fused)
-        choices = [node for node in walk(stage.value) if isinstance(node, Select)]
+        stage, touched = fused.stage, _accesses(fused)
+        choices = [node for node in walk(fused.store(stage.value).value) if type(node) is Select]
         guards = [*stage.guards, *(guard for choice in choices for guard in choice.guards)]
         merges: list[Merge] = []
 
@@ -68,7 +69,7 @@ class Shape:
         def runs(axes: tuple[Axis, ...]) -> list[MergedAxis]:
             units, found = list[MergedAxis](), list[MergedAxis]()
             for axis in axes:
-                strides = tuple(stride(access, axis) for access in accesses)
+                strides = tuple(stride(access, axis) for access in touched)
                 own = frozenset(guard for guard in guards if axis.name in guard.names)
                 run = MergedAxis(axis.name, axis.extent, strides, own)
                 outer = found[-1] if found and merging and axis.extent != 1 else None
@@ -83,7 +84,10 @@ class Shape:
         # The cube's operands are padded by their loads' masks alone.
         own = {axis.name for axis in stage.axes + stage.reduce}
         masked = all(names(each) & own == loads(each)[0].address.loops for each in factors(stage))
-        operands = len(factors(stage)) if masked else 0
+        types = {loads(each)[0].dtype for each in factors(stage)}
+        is_byte = types == {DType.INT8} and stage.value.dtype is DType.INT32
+        suits = is_byte or all(x.dtype.is_float for x in walk(stage.value))
+        operands = len(factors(stage)) if masked and suits else 0
         return Shape(runs(stage.axes), runs(stage.reduce), merges, operands)
 
     def cube_axes(self) -> tuple[MergedAxis, MergedAxis, MergedAxis] | None:
@@ -134,7 +138,11 @@ def _along_memory(runs: list[MergedAxis], access: int) -> MergedAxis:
 def _accesses(fused: FusedStage) -> list[Load]:
     """What the stage and its epilogue touch, in terms of the stage's own axes."""
     store, own = fused.store(fused.stage.value), load_occurrences(fused.stage.value)
-    return [store.writes[-1], *own, *(load for load in loads(store.value) if load not in own)]
+    others = [load for load in (*accesses(store.value), *store.writes[:-1]) if load not in own]
+    # An index that is used as a value must stay linear too, so it counts as an address.
+    values = (node.index for node in walk(store.value) if isinstance(node, IndexValue))
+    others += [Buffer.of("", DType.INT32, 1).at(index) for index in values if index.loops]
+    return [store.writes[-1], *own, *others]
 
 
 def _runs_on(outer: MergedAxis, inner: MergedAxis, taps: set[str]) -> bool:
@@ -159,8 +167,9 @@ def without_scalars(algorithm: Algorithm) -> Algorithm:
         def change(node: Value) -> Value:
             return element(node) if isinstance(node, Load) else node
 
-        write, value = element(stage.write), rewrite(stage.value, change)
-        return replace(stage, write=write, axes=stage.axes or (unit,), value=value)
+        (write, *more), value = map(element, stage.writes), rewrite(stage.value, change)
+        axes = stage.axes or (unit,)
+        return replace(stage, write=write, axes=axes, value=value, more_writes=tuple(more))
 
     inputs, outputs = (tuple(map(vector, each)) for each in (algorithm.inputs, algorithm.outputs))
     stages = tuple(map(changed, algorithm.stages))

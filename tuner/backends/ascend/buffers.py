@@ -7,20 +7,29 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nltsp.codegen.sharing import shared
-from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, stride
+from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_copied, stride
+from nltsp.codegen.triton.functions import COMPARISONS
 from nltsp.ir.chips.ascend import VECTOR_CORES_PER_CUBE
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, regions, stores
 from nltsp.ir.operators import OPERATIONS
 from nltsp.ir.target import Target
-from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Several, Value, uncast
-from nltsp.ir.values.queries import fold, loads, names
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Several, Value, uncast
+from nltsp.ir.values.queries import fold, gathers, loads, names, walk
+from nltsp.schedule.draft import Draft
 from nltsp.schedule.sketch import Limit
 from tuner.algorithms.unfold import UNIT_BYTES
 
 _FLOAT_BYTES = 4
+_SCORE_BYTES, _MIXED_BYTES, _COMPUTED_BYTES = 6, 14, 16
 _UNIFIED = "unified buffer (ub)"
+
+
+def compiler_options(draft: Draft, on_cube: bool) -> dict[str, Index]:
+    """The compiler's options for its buffers, as decisions."""
+    defaults = {"multibuffer": 2} | ({"l0c_multibuffer": 1, "unit_flag": 1} if on_cube else {})
+    return {name: draft.hole("compiler", name, (1, 2), n) - 1 for name, n in defaults.items()}
 
 
 def buffer_limits(nest: Nest, target: Target) -> Iterator[Limit]:
@@ -43,6 +52,27 @@ def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
         item_bytes = cube_dtype(dot, nest.body, nest).item_bytes
         staged = sum((buffer.size for buffer in operands), Index()) * item_bytes
         yield Limit("L1 (cbuf)", staged * copies, target.memory("L1").size_bytes)
+
+
+def attention_limit(nest: Nest, target: Target, mixed: Index, peels: bool) -> Limit:
+    """The unified buffer's limit for an online softmax, whose sums have `mixed` elements.
+
+    The bytes for each element are fitted to the compiler's verdicts. A second loop over the keys
+    gets blocks of its own.
+    """
+    found = [*_statements(nest.body)]
+    dot = next(s for block, s in found if s.combine and block[0].kind is LoopKind.TENSOR)
+    block, score = next(pair for pair in found if dot.write in loads(pair[1].value))
+    each = _SCORE_BYTES + 2 * (cube_dtype(dot, nest.body, nest).item_bytes - 2)
+    each += _FLOAT_BYTES * (_alive(score.value, block) - 1)
+    dense = (x for x in loads(score.value) if x.buffer.scope == "global" and _spans(x, block))
+    each += sum(2 * load.dtype.item_bytes + _FLOAT_BYTES for load in dense)
+    needed = dot.write.buffer.size * (each * (1 + peels)) + mixed * _MIXED_BYTES
+    for _, store in found:
+        if store.write.buffer.scope == "shared" and not is_copied(store.value):
+            is_loaded = any(x.buffer.scope == "global" for x in loads(store.value))
+            needed += store.write.buffer.size * (_COMPUTED_BYTES * is_loaded)
+    return Limit(_UNIFIED, needed // VECTOR_CORES_PER_CUBE, target.memory("UB").size_bytes)
 
 
 def fused_limit(nest: Nest, target: Target) -> Limit:
@@ -127,6 +157,9 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
         size, value = product(loop.extent for loop in block), store.value
         loaded = loaded if is_fused else {}
         whole = []
+        for gather in gathers(value):
+            own = product(loop.extent for loop in block if loop.var in names(gather))
+            loaded.setdefault(gather.place.buffer.name, copies * own * gather.dtype.item_bytes)
         for load in (load for load in loads(value) if load.buffer.scope == "global"):
             own = product(loop.extent for loop in block if loop.var in load.address.names)
             widened = 0 if load.dtype == DType.FLOAT32 or _spans(load, block) else _FLOAT_BYTES
@@ -134,6 +167,8 @@ def _on_vector_cores(region: tuple[Node, ...], copies: Index) -> Iterator[Index]
             if _spans(load, block):
                 whole.append(load)
         needed, blocks = sum(loaded.values(), Index()), _alive(value, block)
+        if any(node.dtype.is_integer and names(node) for node in walk(value)):
+            blocks = 2 * blocks + 3  # Integers may have 64 bits, and their conversions take blocks.
         # Arithmetic on float32 happens in place, in the block that was loaded.
         in_place = store.write.dtype == DType.FLOAT32 and all(
             load.dtype == DType.FLOAT32 for _, s in statements for load in loads(s.value)
@@ -181,13 +216,15 @@ def _alive(value: Value, block: list[For]) -> int:
     def blocks(node: Value, operands: list[int]) -> int:
         if isinstance(node, Apply) and node.op == "cast":
             return operands[0]
+        if isinstance(node, Apply) and node.op in COMPARISONS and node.args[0].dtype.is_integer:
+            return 4 * (lanes <= names(node))
         if not any(operands) and not lanes <= names(node):
             return 0
         if isinstance(node, Several):
             # What the results share is computed first, and stays until the last is stored.
             return max(operands) + max(len(shared(node, ())), 1)
         if not isinstance(node, Apply):
-            return 1
+            return 1 + sum(isinstance(side, Select) for side in node.operands)
         first, *others = sorted(operands, reverse=True)
         # A block that both operands need stays alive while the harder one is computed.
         is_held = len(set(node.args)) > 1 and any(others)

@@ -11,10 +11,11 @@ mask and so needs the data to start at the block's first row.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
 from math import prod
 
 from measure.ascend.work import LINE_BYTES
-from nltsp.codegen.triton.functions import is_printable
+from nltsp.codegen.triton.forms import can_print
 from nltsp.codegen.triton.source import MAX_ELEMENTS
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage
@@ -23,11 +24,18 @@ from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.sizes import is_sure, nominal, planned, varies
 from nltsp.ir.target import Target
-from nltsp.ir.values.nodes import Apply, IndexValue, Select
-from nltsp.ir.values.queries import load_occurrences, loads, names, non_address_indices, walk
+from nltsp.ir.values.nodes import Apply, Const, Gather, Scatter
+from nltsp.ir.values.queries import (
+    accesses,
+    load_occurrences,
+    loads,
+    names,
+    non_address_indices,
+    walk,
+)
 from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.epilogue import FusedStage, matching_point
-from nltsp.schedule.patterns import chooses, fuse, is_padded, stride
+from nltsp.schedule.patterns import chooses, factors, fuse, stride
 from nltsp.schedule.sketch import Limit, NestSketch, Sketch
 from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, FuseConsumer, Pack
 from tuner.algorithms.align import aligned
@@ -35,9 +43,11 @@ from tuner.algorithms.channels_last import channels_last
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
 from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape, without_scalars
-from tuner.backends.ascend.buffers import buffer_limits, cube_limits
+from tuner.backends.ascend.buffers import buffer_limits, compiler_options, cube_limits
+from tuner.backends.ascend.online import online_sketches
 
 DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+_WHOLE = (DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64)
 # Each row of a copy has a fixed cost, so no long axis is cut into shorter rows than this.
 _MIN_ROW_ELEMENTS = 64
 _MAX_CUBE_SIDE = 1024
@@ -46,6 +56,8 @@ _ACCUMULATORS, _WIDE_SIDE = 128 * 256, 256
 _MAX_VECTOR_ROWS, _MAX_VECTOR_COLUMNS = 256, 1 << 15
 # The default block has this many elements, which fit the vector cores for most formulas.
 _VECTOR_BLOCK = 4096
+# Integers of 64 bits take the scalar unit's time for each element, so their blocks are short.
+_SCALAR_BLOCK = 256
 # Operands past this may not stay in the L2 that all cores share, so the order of tiles matters.
 _L2_SHARE_BYTES = 32 << 20
 
@@ -56,7 +68,13 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
     The compiler's options are decisions only `on_device`, because only a device shows their effect.
     """
     _check(direct)
+    yield from (online := [*online_sketches(direct, target, on_device)])
     direct = without_scalars(direct)
+    if online:
+        # Where the scores are few, whole rows of them need no loop over the keys.
+        if _is_row_wise(direct) and not direct.dimensions:
+            yield _AscendRules(direct, target, on_device).fused()
+        return
     # A call has only its arguments, so what reads only weights is computed in each call too.
     plain = [replace(each, constants=frozenset()) for each in (direct, *unfoldings(direct))]
     turned = [replace(each, constants=frozenset()) for each in _with_channels_last(direct)]
@@ -100,10 +118,10 @@ def _with_channels_last(direct: Algorithm) -> Iterator[Algorithm]:
 def _check(algorithm: Algorithm) -> None:
     buffers = (*algorithm.inputs, *(stage.buffer for stage in algorithm.stages))
     for buffer in buffers:
-        if buffer.dtype not in DTYPES:
+        if buffer.dtype not in DTYPES + _WHOLE:
             raise InputError(
                 f"dtype={buffer.dtype} cannot be tuned for Ascend. "
-                f"Use dtype={'|'.join(DTYPES)}, or --target cpu."
+                f"Use dtype={'|'.join(DTYPES)}|int8|int32, or --target cpu."
             )
         if not buffer.size.names and int(buffer.size) > MAX_ELEMENTS:
             raise InputError(
@@ -123,24 +141,19 @@ def _refusal(stage: Stage, action: str) -> InputError:
 
 def _obstacle(stage: Stage) -> str | None:
     """What the stage does that Ascend kernels cannot, or None."""
-    if not stage.operation:
-        return "compute several values in one stage"
-    if stage.tables:
-        return "do a lookup"
+    if stage.reduce and not stage.operation:
+        return "compute several values in one reduction"
     for node in walk(stage.value):
-        if isinstance(node, Apply) and not is_printable(node.op):
+        if isinstance(node, Apply) and not can_print(node):
             return f"compute `{node.op}`"
-        if isinstance(node, IndexValue) and not (node.index.names and node.index.is_invariant):
-            return "use an index as a value"
-        if node.dtype not in (*DTYPES, DType.BOOL):
+        if isinstance(node, Scatter):
+            return "store at a place that comes from data"
+        if node.dtype not in DTYPES + _WHOLE:
             return f"compute in {node.dtype}"
-        if isinstance(node, Select) and not is_padded(node):
-            return "select by index"
-    if not stage.is_dense or not all(load.address.is_affine for load in loads(stage.value)):
+    read = accesses(stage.value)
+    if not stage.is_dense or not all(load.address.is_affine for load in read):
         return "index by a quotient or a remainder"
-    if any(
-        nominal(stride(x, a)) < 0 for x in loads(stage.value) for a in stage.axes + stage.reduce
-    ):
+    if any(nominal(stride(x, a)) < 0 for x in read for a in stage.axes + stage.reduce):
         return "read an axis backwards"
     extents = {axis.name: Index.of(axis.extent) for axis in stage.axes + stage.reduce}
     if any(_divides_negatives(guard, extents) for guard in non_address_indices(stage.value)):
@@ -182,6 +195,7 @@ def _is_row_wise(algorithm: Algorithm) -> bool:
             or len(free) < len(rest + stage.reduce)
             or varies(*(axis.extent for axis in rest + stage.reduce))
             or chooses(stage)
+            or (rest and stage.reduce and all(lead[-1].name in names(x) for x in factors(stage)))
             or any(axis.name not in names(stage.value) for axis in stage.reduce)
             or any(x.index[: len(rows)] != tuple(axis.var for axis in lead) for x in reads)
             or any(not free >= set(x.index[len(rows) :]) for x in reads)
@@ -257,13 +271,9 @@ class _AscendRules:
         draft.steps += [Pack(stage.name, at, once[0], "shared") for at in (0, 1) if on_cube]
 
     def _finish(self, word: str) -> Sketch:
-        draft, flags = self.draft, {"multibuffer": 2}
-        if word == "cube":
-            flags |= {"l0c_multibuffer": 1, "unit_flag": 1}
-        for name, default in flags.items() if self.on_device else ():
-            draft.steps.append(
-                CompilerOption(name, draft.hole("compiler", name, (1, 2), default) - 1)
-            )
+        draft = self.draft
+        options = compiler_options(draft, word == "cube") if self.on_device else {}
+        draft.steps += starmap(CompilerOption, options.items())
         sketch = draft.finish(word)
         return sketch.limited(*buffer_limits(sketch.nest, self.target))
 
@@ -286,7 +296,8 @@ class _AscendRules:
         # A block that is transposed lies along memory on both of its sides.
         turns = any(a == 1 < b for a, b in zip(row.strides, column.strides, strict=True))
         least = min(row.extent, _MIN_ROW_ELEMENTS) if turns else 1
-        start = max(size for size in sizes if size <= max(_VECTOR_BLOCK // least, sizes[0]))
+        elements = _block_elements(stage)
+        start = max(size for size in sizes if size <= max(elements // least, sizes[0]))
         parts = {column: draft.split(name, column.name, draft.hole(name, "columns", sizes, start))}
         if row != column:
             heights = {*ladder(_MAX_VECTOR_ROWS), *divisors(row.extent, _MAX_VECTOR_ROWS)}
@@ -295,7 +306,7 @@ class _AscendRules:
                 heights |= {size for size in column_sizes(row.extent) if size <= _MAX_VECTOR_ROWS}
             tiles = prod(run.extent for run in shape.spatial) // row.extent // start
             share = row.extent if down else row.extent * max(tiles, 1) // self.target.cores
-            default = min(_VECTOR_BLOCK // start, share)
+            default = min(elements // start, share)
             height = draft.hole(name, "rows", heights, max(default, least))
             parts = {row: draft.split(name, row.name, height), **parts}
         outer, steps = (
@@ -307,6 +318,14 @@ class _AscendRules:
             name, (LoopKind.PARALLEL, outer), (LoopKind.SERIAL, steps), (LoopKind.VECTOR, block)
         )
         draft.steps += [CacheWrite(name, loop) for loop in steps[:1]]
+
+
+def _block_elements(stage: Stage) -> int:
+    """The size of a vector stage's default block."""
+    nodes = [node for node in walk(stage.value) if not isinstance(node, Gather | Const)]
+    last = {axis.name for axis in (stage.reduce or stage.axes)[-1:]}
+    is_scalar = any(node.dtype is DType.INT64 and last & names(node) for node in nodes)
+    return _SCALAR_BLOCK if is_scalar else _VECTOR_BLOCK
 
 
 def _side(draft: Draft, stage: Stage, hole: str, extent: int, default: int) -> Index:

@@ -1,0 +1,1 @@
+"""Nests of whole blocks, which the Triton printer writes for any vendor."""
