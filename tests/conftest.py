@@ -15,6 +15,7 @@ import pytest
 from measure.ascend import tools
 from measure.gpu.opencl import OpenClWorker
 from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
+from nltsp.runtime.gpu.triton_home import TritonHome
 from tests.support.golden import Golden
 from tests.support.warm import WarmPools
 
@@ -65,6 +66,7 @@ def frugally():
         patch.setattr("measure.cpu.workers.MAX_BUILDERS", 1)
         patch.setattr("measure.ascend.device._MAX_WORKERS", 1)
         patch.setattr("measure.cpu.device._CLOSING_S", 0.1)
+        patch.setenv("NLTSP_TRITON", "none")  # GPUs get only C, except `with_triton`.
         yield
 
 
@@ -158,6 +160,15 @@ def gpu_compiler():
             pytest.skip(str(error))
 
     return find
+
+
+@pytest.fixture
+def with_triton(monkeypatch):
+    """NVIDIA's GPUs get Triton's sketches too, as they do for a user who has Triton."""
+    monkeypatch.delenv("NLTSP_TRITON")
+    if (home := TritonHome.find()) is None:
+        pytest.skip("needs Triton: make .venv/triton")
+    return home
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
-"""The device where there is no GPU: the vendor's compiler, and OpenCL on the CPU if installed."""
+"""The device where there is no GPU: the vendor's compiler, and a check on the CPU."""
 
 import logging
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 
 from measure.checks.verify import KINDS, Case, Problem
@@ -15,9 +16,10 @@ from measure.workers.discovery import Devices
 from measure.workers.job import harder_failure, write_job
 from measure.workers.remote import Workers
 from measure.workers.routes import ROUTES
+from nltsp.codegen.triton.nvidia.source import is_triton
 from nltsp.cpus import available_cpus
 from nltsp.errors import TuningError
-from nltsp.ir.nest import Nest
+from nltsp.ir.nest import LoopKind, Nest, stores
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source, Status, Verified
 from nltsp.runtime.gpu.compilers import GpuBinary, GpuCompiler
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # About how many operations OpenCL does in a second, when it emulates a warp's instructions.
 _EMULATED_FLOPS = 10**9
+# The seconds that Triton's interpreter takes for a statement on a small block, and for an element.
+_STATEMENT_S, _ELEMENT_S = 2e-3, 5e-8
 _CHECK_S = 20.0
 
 
@@ -50,7 +54,7 @@ class CompiledDevice(PredictedDevice):
                 outcomes[at] = Outcome(built.status, self.source, reason=built.reason)
                 continue
             compiled = Outcome(Status.OK, self.source, verified=Verified.COMPILED)
-            outcomes[at] = self._check(sources[at], seconds - 3) or compiled
+            outcomes[at] = self._check(finalists[at], seconds - 3) or compiled
             if outcomes[at].status is Status.OK:
                 break
         return outcomes
@@ -63,23 +67,33 @@ class CompiledDevice(PredictedDevice):
     def _source(self, program: Nest) -> str:
         return gpu_source(program, self._problem, self._target)
 
-    def _check(self, source: str, seconds: float) -> Outcome | None:
-        """The outcome under OpenCL, or None if OpenCL is missing, fails, or would take too long."""
-        run_s = self._problem.flops / _EMULATED_FLOPS + self._problem.size_bytes / 1e8
+    def _check(self, program: Nest, seconds: float) -> Outcome | None:
+        """The outcome under OpenCL, or in Triton's interpreter.
+
+        It is None if that is missing, fails, or would take too long.
+        """
+        source, route, run_s = (
+            self._source(program),
+            "opencl",
+            self._problem.flops / _EMULATED_FLOPS,
+        )
+        if is_triton(program):
+            route, run_s = "triton", _interpreted_s(program.at(dict(self._problem.point)))
+        run_s += self._problem.size_bytes / 1e8
         if 2 + run_s > seconds:
             return None
         try:
-            outcome = self._through_opencl(source, seconds, 2 + len(KINDS) * run_s <= seconds)
+            outcome = self._on_the_cpu(route, source, seconds, 2 + len(KINDS) * run_s <= seconds)
         except TuningError:
-            logger.warning("To check the kernel's results too, get %s.", ROUTES["opencl"].needs)
+            logger.warning("To check the kernel's results too, get %s.", ROUTES[route].needs)
             return None
         if outcome.status in (Status.OK, Status.WRONG, Status.CRASH):
             return replace(outcome, source=Source.PREDICTED)
-        logger.warning("OpenCL could not check the kernel: %s", outcome.reason)
+        logger.warning("The kernel could not be checked on the CPU: %s", outcome.reason)
         return None
 
-    def _through_opencl(self, source: str, seconds: float, on_every_kind: bool) -> Outcome:
-        job, devices = self._folder / "job", Devices(sys.executable, "opencl", "", 1, self.source)
+    def _on_the_cpu(self, route: str, source: str, seconds: float, on_every_kind: bool) -> Outcome:
+        job, devices = self._folder / "job", Devices(sys.executable, route, "", 1, self.source)
         carry_code(self._folder)
         with closing(Workers(devices, self._folder, seconds)) as workers:
 
@@ -91,3 +105,14 @@ class CompiledDevice(PredictedDevice):
             if (outcome := check(job)).status is Status.OK and on_every_kind:
                 return harder_failure(self._first, job, check) or outcome
         return outcome
+
+
+def _interpreted_s(program: Nest) -> float:
+    seconds = 0.0
+    for path, _ in stores(program.body):
+        runs, elements = (
+            prod(int(loop.extent) for loop in path if loop.kind in kinds)
+            for kinds in ((LoopKind.PARALLEL, LoopKind.SERIAL), (LoopKind.VECTOR,))
+        )
+        seconds += runs * (_STATEMENT_S + elements * _ELEMENT_S)
+    return seconds

@@ -12,18 +12,22 @@ import runpy
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from measure.gpu.checking import INSIDE, Around, GpuChecker
+from measure.gpu.checking import INSIDE, Around, GpuChecker, Loaded
+from measure.gpu.opencl import OpenClWorker
+from measure.gpu.rounding import judged_for
 from nltsp.errors import TuningError
 from nltsp.outcome import Source
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.gpu import tf32
-from nltsp.runtime.gpu.launches import plan_in
+from nltsp.runtime.gpu.launches import is_in_triton, plan_in
 from nltsp.runtime.gpu.triton_home import HOW_TO_GET, TritonHome
 from nltsp.runtime.plan import Call
 
@@ -100,6 +104,8 @@ class TritonInterpreter:
 
         builder.cast_impl = builder.create_fp_to_fp = converted
         builder.create_dot = multiplied
+        # Its tests for overflow take two thirds of the time, and hold only in a debug run.
+        builder.options = replace(builder.options, sanitize_overflow=False)
         builder.create_masked_load = self._fenced(builder.create_masked_load, 1)
         builder.create_masked_store = self._fenced(builder.create_masked_store, 2)
 
@@ -145,14 +151,17 @@ class InterpretingWorker(GpuChecker):
         return np.asarray(array)
 
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
-        launch, calls = self._interpreter.launcher(source), plan_in(source).calls
+        launch, self._bound = self._interpreter.launcher(source), plan_in(source)
         inside = {name: array[INSIDE] for name, array in arrays.items()}
 
         def call() -> None:
-            for each in calls:
+            for each in self._bound.calls:
                 launch(each, inside)
 
         return call
+
+    def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
+        return super().verdict(judged_for(self._bound, loaded), outputs)
 
     def finish(self) -> None:
         pass
@@ -162,3 +171,15 @@ class InterpretingWorker(GpuChecker):
             start = time.perf_counter()
             call()
             return [1e6 * (time.perf_counter() - start)]
+
+
+class HostWorker(OpenClWorker):
+    """Checks a bundle's candidates: C through OpenCL, and Triton in its interpreter."""
+
+    def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
+        measure = self._of_triton.measure if is_in_triton(source) else super().measure
+        return measure(job, source, samples, launches)
+
+    @cached_property
+    def _of_triton(self) -> InterpretingWorker:
+        return InterpretingWorker(0)

@@ -1,6 +1,7 @@
 """NVIDIA's or AMD's GPUs as a kind of device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from measure.checks.verify import Problem
@@ -17,8 +18,18 @@ from nltsp.ir.chips.gpu import CHIPS, DEFAULT_CHIPS, gpu_target, has_rules
 from nltsp.ir.nest import Nest
 from nltsp.ir.target import Target
 from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
+from nltsp.runtime.gpu.triton_home import TritonHome
 
 _COMPILERS = {"cuda": "nvcc", "rocm": "clang for ROCm"}
+# The feature of a real GPU on which Triton's kernels run.
+_TRITON = "triton"
+
+
+def has_triton(target: Target) -> bool:
+    """Whether Triton can compile for a target: beside its real GPUs, or else on this machine."""
+    if target.names_its_part:
+        return _TRITON in target.features
+    return target.kind == "cuda" and TritonHome.find() is not None
 
 
 class GpuKind(Accelerator):
@@ -37,7 +48,8 @@ class GpuKind(Accelerator):
                 f"The GPU here is a {devices.name} ({devices.chip}), for which there are no "
                 f"rules. Use one of {', '.join(c for c in CHIPS if c[0] == devices.chip[0])}."
             )
-        return gpu_target(self.kind, devices.chip, devices.name, devices.cores)
+        target = gpu_target(self.kind, devices.chip, devices.name, devices.cores)
+        return replace(target, features=(_TRITON,)) if devices.triton else target
 
     def source(self, program: Nest, problem: Problem, target: Target) -> str:
         return gpu_source(program, problem, target)

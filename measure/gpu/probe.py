@@ -9,6 +9,7 @@ import platform
 import re
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,21 @@ from nltsp.outcome import Failure, Source
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler, for_the_device
 from nltsp.runtime.gpu.driver import chip_of, torch_with_gpus
-from nltsp.runtime.gpu.launches import comment_of
+from nltsp.runtime.gpu.launches import TRITON_IMPORTS, comment_of
+from nltsp.runtime.gpu.triton_home import TritonHome
 from nltsp.runtime.plan import Call, Place, Plan
 
 _THREADS = 64
 _TINY = f"""KERNEL({_THREADS}) tiny(GLOBAL const f32 *x, GLOBAL f32 *y) {{
   y[THREAD] = 2 * x[THREAD] + 1;
 }}
+"""
+_TINY_IN_TRITON = f"""
+@triton.heuristics({{"num_warps": lambda _: 2, "num_stages": lambda _: 1}})
+@triton.jit
+def tiny(x, y):
+    lanes = tl.arange(0, {_THREADS})
+    tl.store(y + lanes, 2 * tl.load(x + lanes) + 1)
 """
 _COMPILING = {
     "cuda": "nvcc needs a g++ of a version that it supports, on the PATH or in NVCC_CCBIN.",
@@ -82,14 +91,29 @@ class GpuProbe:
         except TuningError as error:
             raise InputError(f"{str(error).rstrip('.')}. {_LOADING[self._kind]}") from error
 
+    def triton(self, otherwise: TritonHome | None) -> TritonHome | None:
+        """This Python's Triton, or else the given one, once a kernel of it has run on the GPU."""
+        if home := TritonHome.find() or otherwise:
+            table = _table(self._chip).replace("\n", "\n#")
+            source = f"# {table}{TRITON_IMPORTS}{_TINY_IN_TRITON}"
+            compiler = replace(GpuCompiler.find(self._chip, links=True), triton=home)
+            built = compiler.build(source, Path(__file__).parents[2] / BUILT)
+            if isinstance(built, Failure):
+                raise TuningError(built.reason)
+            _run_tiny(GpuWorker(0), source)
+        return home
+
+
+def _table(chip: str) -> str:
+    x, y = (Tensor(name, DType.FLOAT32, (_THREADS,)) for name in "xy")
+    call = Call("tiny", (Place("x"), Place("y")), threads=_THREADS)
+    return comment_of(Plan((x,), (y,), (call,)), chip)
+
 
 def tiny_source(kind: str, chip: str) -> str:
     """The source of the tiny kernel, with the headers that every kernel has."""
-    x, y = (Tensor(name, DType.FLOAT32, (_THREADS,)) for name in "xy")
-    call = Call("tiny", (Place("x"), Place("y")), threads=_THREADS)
-    table = comment_of(Plan((x,), (y,), (call,)), chip)
     own, common = headers(kind)
-    return "\n".join([table, "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])
+    return "\n".join([_table(chip), "#ifndef __OPENCL_VERSION__", own, "#endif", common, _TINY])
 
 
 def _run_tiny(worker: GpuWorker, source: str) -> None:

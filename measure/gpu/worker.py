@@ -26,13 +26,14 @@ from measure.gpu.checking import (
     GpuChecker,
     Loaded,
 )
+from measure.gpu.rounding import judged_for
 from measure.workers.carried import BUILT
 from nltsp.errors import TuningError
 from nltsp.outcome import Failure, Source
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.gpu import compilers
-from nltsp.runtime.gpu.driver import Module
-from nltsp.runtime.gpu.launches import chip_in, plan_in
+from nltsp.runtime.gpu.driver import Module, TritonModule, module_of
+from nltsp.runtime.gpu.launches import plan_in
 
 _FLUSH_BYTES = 512 << 20  # more than any L2
 # How many flushes are queued first, so that the GPU does not wait for the host between two events.
@@ -45,11 +46,11 @@ _DISTURBING = (
 )
 
 
-def _module_of(source: str) -> Module:
+def _module_of(source: str) -> Module | TritonModule:
     built = compilers.for_the_device(source, Path(__file__).parents[2] / BUILT)
     if isinstance(built, Failure):
         raise TuningError(built.reason)
-    return Module(plan_in(source), chip_in(source), built.binary)
+    return module_of(source, built.binary)
 
 
 class GpuWorker(GpuChecker):
@@ -79,7 +80,7 @@ class GpuWorker(GpuChecker):
 
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
         addresses = {name: array.data_ptr() + MARGIN_BYTES for name, array in arrays.items()}
-        stream = self._torch.cuda.current_stream().cuda_stream
+        stream, self._bound = self._torch.cuda.current_stream().cuda_stream, plan_in(source)
         return self._module_of(source).bound(addresses, stream)
 
     def finish(self) -> None:
@@ -120,7 +121,7 @@ class GpuWorker(GpuChecker):
 
     def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
         """Judge on the GPU first. Only outputs that do not pass there are copied to the host."""
-        job = loaded.job
+        job = (loaded := judged_for(self._bound, loaded)).job
         errors = [self._error_at_most(loaded, at, raw) for at, raw in enumerate(outputs)]
         verdict = worst(job.outputs, errors, job.precision)
         return super().verdict(loaded, outputs) if isinstance(verdict, str) else verdict
@@ -128,8 +129,7 @@ class GpuWorker(GpuChecker):
     def peer(self, job: str, operators: Sequence[str], samples: int) -> list[float]:
         """The least time of torch's operators, which are given as source, with TF32 off.
 
-        For float32 a second time follows, with torch's default TF32 settings, whose error is over
-        our limit.
+        For float32 a second time follows, with torch's default TF32 settings.
         """
         self._torch.backends.cudnn.benchmark = True
         loaded, times = self.load(job), []
@@ -160,7 +160,7 @@ class GpuWorker(GpuChecker):
             loaded.expected.append((self.upload(each.rows), each.axis, right, sizes))
         rows, axis, right, sizes = loaded.expected[at]
         output = torch.atleast_1d(self._typed(raw, tensor))
-        poison(pattern := np.empty(1, tensor.dtype))
+        poison(pattern := np.empty(1, tensor.dtype.storage))
         if (output.isnan() if tensor.dtype.is_float else output == pattern.item()).any():
             return np.inf
         matrix = output.movedim(axis, -1).reshape(-1, output.shape[axis])

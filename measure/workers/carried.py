@@ -26,7 +26,7 @@ _CARRIED = {
     ),
     "measure/ascend": "__init__",
     "measure/ascend/npu": "__init__ events format_1 installation probe repeats worker",
-    "measure/gpu": "__init__ checking interpreter opencl opencl.h probe worker",
+    "measure/gpu": "__init__ checking interpreter opencl opencl.h probe rounding worker",
 }
 # GPU kernels are compiled into this folder of the carried code, where the workers find them.
 BUILT = "built"

@@ -6,6 +6,7 @@ worker, so that a broken installation is named once. Bundles carry this module.
 
 from __future__ import annotations
 
+import logging
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,9 +18,12 @@ from measure.workers.pool import Pool
 from measure.workers.routes import ROUTES
 from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Failure, Source, Status
+from nltsp.runtime.gpu.triton_home import TritonHome
 
 if TYPE_CHECKING:
     from nltsp.runtime.gpu.compilers import GpuCompiler
+
+logger = logging.getLogger(__name__)
 
 _PROBE_TIMEOUT_S = 300.0
 
@@ -29,6 +33,7 @@ class Devices:
     """The devices that a Python can reach, all of one `name`. Only GPUs have a `chip`.
 
     `cores` is 0 if unknown. `fault` says why the tiny kernel failed, and what to do about it.
+    `triton` is one whose kernels have run on an NVIDIA GPU among these.
     """
 
     python: str
@@ -41,6 +46,7 @@ class Devices:
     versions: str = ""
     fault: str = ""
     first_kernel_s: float = 0.0
+    triton: TritonHome | None = None
 
     @staticmethod
     def find(python: str, kind: str, code: Path) -> Devices:
@@ -71,7 +77,7 @@ class Devices:
         from nltsp.runtime.gpu.compilers import CompilerMissingError, GpuCompiler
 
         try:
-            return GpuCompiler.find(self.chip, links=True)
+            return replace(GpuCompiler.find(self.chip, links=True), triton=self.triton)
         except CompilerMissingError as error:
             raise InputError(str(error)) from error
 
@@ -96,7 +102,20 @@ def _tried(probe: Pool, devices: Devices) -> Devices:
     devices, start = replace(devices, versions=_versions(probe)), time.monotonic()
     if isinstance(cores := probe.call("first_kernel", timeout_s=_PROBE_TIMEOUT_S), Failure):
         return replace(devices, fault=_with_remedy(cores, devices.kind))
-    return replace(devices, cores=cores or devices.cores, first_kernel_s=time.monotonic() - start)
+    devices = replace(
+        devices, cores=cores or devices.cores, first_kernel_s=time.monotonic() - start
+    )
+    return _with_triton(probe, devices) if ROUTES[devices.kind].tries_triton else devices
+
+
+def _with_triton(probe: Pool, devices: Devices) -> Devices:
+    """Try the Triton of the devices' Python, or else this one's. If it fails, C is still left."""
+    found = probe.call("triton", TritonHome.find(), timeout_s=_PROBE_TIMEOUT_S)
+    if isinstance(found, Failure):
+        logger.warning("Only C will be tried, because a tiny Triton kernel fails: %s", found.reason)
+    if not isinstance(found, TritonHome):
+        return devices
+    return replace(devices, triton=found, versions=f"{devices.versions}, Triton {found.version}")
 
 
 def _versions(probe: Pool) -> str:

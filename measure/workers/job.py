@@ -8,6 +8,7 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
+import copy
 import json
 import shutil
 from collections.abc import Callable
@@ -19,7 +20,7 @@ import numpy as np
 
 from measure.checks.compare import Expected, max_error, rows_of
 from measure.checks.inputs import PERIOD
-from measure.checks.verify import Case, Problem, worst
+from measure.checks.verify import ERROR_LIMITS, Case, Problem, worst
 from nltsp.codec import decode, encode
 from nltsp.outcome import Outcome, Status
 from nltsp.runtime.arrays import Array, Tensor
@@ -128,6 +129,12 @@ class Job:
                 self._arrays |= {k: file[k] for k in file if each == folder or "input" in k}
         self.inputs, self.outputs, self.precision = about.inputs, about.outputs, about.precision
 
+    def no_more_exact_than(self, dtype: str) -> Job:
+        """The same case, for a kernel that rounds its operands as this type would."""
+        other = copy.copy(self)
+        other.precision = max(self.precision, dtype, key=ERROR_LIMITS.__getitem__)
+        return other
+
     def values(self, position: int) -> Array:
         return np.resize(self._arrays[f"input{position}"], self.inputs[position].shape)
 
@@ -147,4 +154,4 @@ class Job:
                 output = rows_of(output, expected.rows, about.axis)
                 expected = replace(expected, rows=None, axis=-1)
             errors.append(max_error(output, expected, tensor.dtype))
-        return worst(about.outputs, errors, about.precision, about.about)
+        return worst(about.outputs, errors, self.precision, about.about)

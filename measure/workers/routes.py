@@ -10,7 +10,7 @@ class Route:
 
     Any of `files` under /dev shows that a machine has such a device. The environment `variable`
     selects among the devices. A Python without the `package` cannot reach one. `tries_a_kernel`
-    says that the probe also runs a tiny kernel.
+    says that the probe also runs a tiny kernel, and `tries_triton` a second one in Triton.
 
     Three fields are for bundles. `runs_in_opencl` says that OpenCL can check the source.
     `other_cores` is the note for a device with other cores than the candidates are for. `format_1`
@@ -30,6 +30,7 @@ class Route:
     runs_in_opencl: bool = False
     other_cores: str = ""
     format_1: str = ""
+    tries_triton: bool = False
 
     def is_present(self) -> bool:
         return any(any(Path("/dev").glob(name)) for name in self.files)
@@ -60,6 +61,7 @@ ROUTES = {
         ("nvidia[0-9]*", "dxg"),
         "CUDA_VISIBLE_DEVICES",
         runs_in_opencl=True,
+        tries_triton=True,
     ),
     "rocm": Route(
         "measure.gpu.worker:GpuWorker",
@@ -73,10 +75,16 @@ ROUTES = {
         runs_in_opencl=True,
     ),
     "opencl": Route(
-        "measure.gpu.opencl:OpenClWorker",
+        "measure.gpu.interpreter:HostWorker",
         "measure.gpu.opencl:OpenClProbe",
         "OpenCL device",
         "pyopencl, and a driver: pip install pyopencl; apt install pocl-opencl-icd",
         tries_a_kernel=False,
+    ),
+    "triton": Route(
+        "measure.gpu.interpreter:InterpretingWorker",
+        "",
+        "interpreter",
+        "a Triton that this Python can import",
     ),
 }

@@ -8,17 +8,22 @@ import numpy as np
 
 from nltsp.errors import InputError, NltspError, TuningError
 from nltsp.files import cache_folder
+from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import varies
 from nltsp.outcome import Failure
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.gpu import compilers
-from nltsp.runtime.gpu.driver import Module, chip_of, torch_with_gpus
+from nltsp.runtime.gpu import compilers, tf32
+from nltsp.runtime.gpu.driver import Module, TritonModule, chip_of, module_of, torch_with_gpus
 from nltsp.runtime.gpu.launches import MAX_ELEMENTS, chip_in, plan_in
 from nltsp.runtime.input_sizes import InputSizes, Shape
 from nltsp.runtime.plan import Plan
 
 _ALIGNMENT = 16
 _REMEMBERED = 128
+
+
+class NotCompiledError(NltspError):
+    """An exported source does not compile on this machine."""
 
 
 class GpuCallee:
@@ -37,8 +42,14 @@ class GpuCallee:
                 f"this kernel runs on an {self._chip} GPU, and this Python cannot reach "
                 f"one: {error}. Load it on a machine that has one."
             ) from error
-        self._modules: dict[Any, Module] = {}
+        self._modules: dict[Any, Module | TritonModule] = {}
         self._plan_for = functools.lru_cache(_REMEMBERED)(functools.partial(_at, self._plan, sizes))
+
+    def is_for(self, *inputs: Any) -> bool:
+        """Whether it has a kernel for these sizes, with no TF32 that torch now forbids."""
+        plan = self._plan_for(tuple(map(_shape_of, inputs))) if self._plan.ranges else self._plan
+        settings = (tf32.setting_of(call.kernel) for call in plan.calls)
+        return bool(plan.calls) and all(map(tf32.allows_tf32, filter(None, settings)))
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         """Run the kernel, after copying to the GPU any inputs that are not there.
@@ -61,11 +72,11 @@ class GpuCallee:
             places = out if len(results) > 1 else [out]
             for tensor, place, result in zip(plan.outputs, places, results, strict=True):
                 _check("out", tensor, place)
-                place[...] = result.cpu().numpy() if isinstance(place, np.ndarray) else result
+                place[...] = self._as_numpy(result) if isinstance(place, np.ndarray) else result
             return out
         if inputs and not getattr(inputs[0], "is_cuda", False):
             as_numpy = isinstance(inputs[0], np.ndarray)
-            results = [each.cpu().numpy() if as_numpy else each.cpu() for each in results]
+            results = [self._as_numpy(each) if as_numpy else each.cpu() for each in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def kept(self, name: str, value: Any) -> Any:
@@ -78,11 +89,18 @@ class GpuCallee:
     def dense(self, tensor: Tensor, value: Any) -> Any:
         """The value as a dense and aligned tensor on the GPU."""
         _check(tensor.name, tensor, value)
-        value = self._torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+        if isinstance(value, np.ndarray):  # torch does not take numpy's bfloat16.
+            raw = self._torch.from_numpy(value.copy().view(f"i{value.itemsize}"))
+            value = raw.view(getattr(self._torch, tensor.dtype))
         value = value.detach().cuda().contiguous()
         return value.clone() if value.data_ptr() % _ALIGNMENT else value
 
-    def _module(self) -> Module:
+    def _as_numpy(self, result: Any) -> Any:
+        if result.dtype != self._torch.bfloat16:
+            return result.cpu().numpy()
+        return result.cpu().view(self._torch.int16).numpy().view(DType.BFLOAT16.numpy)
+
+    def _module(self) -> Module | TritonModule:
         cuda = self._torch.cuda
         if (number := cuda.current_device()) not in self._modules:
             if (chip := chip_of(cuda.get_device_properties(number))) != self._chip:
@@ -92,9 +110,9 @@ class GpuCallee:
                 )
             built = compilers.for_the_device(self._source, cache_folder() / "gpu")
             if isinstance(built, Failure):
-                raise NltspError(f"the kernel does not compile here: {built.reason}")
+                raise NotCompiledError(f"the kernel does not compile here: {built.reason}")
             cuda.synchronize()  # This makes the GPU's context the thread's own.
-            self._modules[number] = Module(self._plan, self._chip, built.binary)
+            self._modules[number] = module_of(self._source, built.binary)
         return self._modules[number]
 
 

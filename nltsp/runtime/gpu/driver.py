@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import json
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nltsp.errors import TuningError
+from nltsp.runtime.gpu.launches import chip_in, is_in_triton, plan_in
 from nltsp.runtime.plan import Call, Plan
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUDA's number for this attribute of a function
@@ -61,17 +64,23 @@ class Module:
                 self._call("FuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, size)
 
     def bound(
-        self, addresses: Mapping[str, int], stream: int, sized: Sequence[Call] = ()
+        self,
+        addresses: Mapping[str, int],
+        stream: int,
+        sized: Sequence[Call] = (),
+        added: Sequence[int] = (),
     ) -> Callable[[], None]:
         """A function that launches the plan's calls on the arrays at these addresses, by name.
 
-        A plan with ranges needs the calls that it makes at one size, as `sized`.
+        A plan with ranges needs the calls that it makes at one size, as `sized`. Kernels take any
+        `added` addresses last.
         """
         calls = []
         for launch in sized or self._calls:
             values = [c_void_p(addresses[array] + offset) for array, offset in launch.arguments]
             numbers = (ctypes.pointer(c_int(size)) for size in launch.sizes)
             places = [*map(ctypes.pointer, values), *(ctypes.cast(n, _POINTER) for n in numbers)]
+            places += [ctypes.pointer(c_void_p(address)) for address in added]
             pointers, function = (_POINTER * len(places))(*places), self._functions[launch.kernel]
             dynamic_bytes = launch.shared_bytes if self._is_cuda else 0  # HIP's is static.
             sizes = launch.blocks, 1, 1, launch.threads, 1, 1, dynamic_bytes
@@ -98,6 +107,56 @@ class Module:
                 text.value = describe(status)
             said = (text.value or b"").decode(errors="replace")
             raise TuningError(f"the GPU's driver failed in {name}, with status {status}: {said}")
+
+
+class TritonModule:
+    """As a `Module`, for what Triton has compiled. This process needs no Triton to launch that.
+
+    After its own arguments, a kernel takes memory in which each block makes its TMA descriptors.
+    Newer releases add a pointer for the profiler, which is null.
+    """
+
+    def __init__(self, plan: Plan, chip: str, binary: Path) -> None:
+        self._calls, self._launches = plan.calls, json.loads(binary.read_text(encoding="utf-8"))
+        self._modules = {
+            call.kernel: Module(
+                replace(plan, calls=(self._as_compiled(call),)),
+                chip,
+                binary.with_name(f"{call.kernel}.bin"),
+            )
+            for call in plan.calls
+        }
+
+    def bound(
+        self, addresses: Mapping[str, int], stream: int, sized: Sequence[Call] = ()
+    ) -> Callable[[], None]:
+        torch, ready = importlib.import_module("torch"), []
+        for call in sized or self._calls:
+            needs = self._launches[call.kernel]
+            size_bytes = call.blocks * needs["scratch_bytes"]
+            scratch = (
+                torch.empty(size_bytes, dtype=torch.uint8, device="cuda") if size_bytes else None
+            )
+            added = [0 if scratch is None else scratch.data_ptr()]
+            added += [0] * (needs["added_pointers"] - 1)
+            module, own = self._modules[call.kernel], [self._as_compiled(call)]
+            ready.append((module.bound(addresses, stream, own, added), scratch))
+
+        def launch_all() -> None:
+            for launch, _ in ready:
+                launch()
+
+        return launch_all
+
+    def _as_compiled(self, call: Call) -> Call:
+        needs = self._launches[call.kernel]
+        return replace(call, threads=needs["threads"], shared_bytes=needs["shared_bytes"])
+
+
+def module_of(source: str, binary: Path) -> Module | TritonModule:
+    """Load the kernels of a source, given what it has been compiled to."""
+    kind = TritonModule if is_in_triton(source) else Module
+    return kind(plan_in(source), chip_in(source), binary)
 
 
 def _hip_runtime() -> str:

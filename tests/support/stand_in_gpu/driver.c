@@ -7,7 +7,7 @@
 void (*on_load)(const void *image);
 void (*on_launch)(const char *kernel, unsigned blocks, unsigned threads, unsigned shared, void **);
 static int allowed_bytes[64], functions, poisoned;
-static char names[64][32];
+static char names[64][64];
 static __thread CUcontext current;
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
@@ -31,7 +31,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
-  allowed_bytes[((char *)function - names[0]) / 32] = value;
+  allowed_bytes[((char *)function - names[0]) / 64] = value;
   return CUDA_SUCCESS;
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned across,
@@ -42,7 +42,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   if (poisoned) return CUDA_ERROR_ILLEGAL_ADDRESS;
   if (current != (CUcontext)names) return CUDA_ERROR_INVALID_CONTEXT;
   if (y * z * down * deep != 1 || extra || stream != (CUstream)0x123456789a ||
-      shared > allowed_bytes[((char *)function - names[0]) / 32])
+      shared > allowed_bytes[((char *)function - names[0]) / 64])
     return CUDA_ERROR_INVALID_VALUE;
   on_launch((char *)function, x, across, shared, parameters);
   return CUDA_SUCCESS;

@@ -1,21 +1,29 @@
-"""A pretended GPU: torch's tensors stay on the host, and the driver's launches go to OpenCL."""
+"""A pretended GPU: torch's tensors stay on the host, and the driver's launches go to OpenCL.
+
+Those of Triton's kernels go to its interpreter.
+"""
 
 import contextlib
 import ctypes
+import json
+import os
 import re
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+CAPABILITY = int(os.environ.get("STAND_IN_CAPABILITY", "86"))
 loaded = SimpleNamespace(opencl=None, binary=None, launches=0, finished=0)
+in_triton = SimpleNamespace(interpreter=None, kernels={})
 
 
 def note_binary(event, arguments):
-    if event == "open" and str(arguments[0]).endswith("kernel.bin"):
+    if event == "open" and str(arguments[0]).endswith(".bin"):
         loaded.binary = Path(arguments[0])
 
 
@@ -29,8 +37,12 @@ def on_load(image):
     from measure.gpu import opencl
     from nltsp.runtime.gpu.launches import plan_in
 
-    content, source = loaded.binary.read_bytes(), loaded.binary.with_name("kernel.cu").read_text()
+    content = loaded.binary.read_bytes()
     assert ctypes.string_at(image, len(content)) == content
+    if loaded.binary.name != "kernel.bin":
+        return load_triton(loaded.binary)
+    in_triton.kernels.pop("tiny", None)
+    source = loaded.binary.with_name("kernel.cu").read_text()
     opencl.enlarge_stacks()
     loaded.opencl = loaded.opencl or cl.CommandQueue(cl.create_some_context(False))
     header = Path(opencl.__file__).with_name("opencl.h").read_text()
@@ -40,6 +52,17 @@ def on_load(image):
     loaded.kernels = {kernel.function_name: kernel for kernel in loaded.program.all_kernels()}
     # A kernel with these words loses its stores in one launch of so many.
     loaded.period = int(re.search(r"misses one launch of (\d+)|$", source)[1] or 1 << 30)
+    return None
+
+
+def load_triton(binary):
+    from measure.gpu.interpreter import TritonInterpreter
+    from nltsp.runtime.gpu.launches import plan_in
+
+    source = binary.with_name("kernel_triton.py").read_text()
+    in_triton.interpreter = in_triton.interpreter or TritonInterpreter()
+    needs = json.loads(binary.with_name("kernel.bin").read_text())[binary.stem]
+    in_triton.kernels[binary.stem] = plan_in(source), in_triton.interpreter.launcher(source), needs
 
 
 @ctypes.CFUNCTYPE(
@@ -48,7 +71,11 @@ def on_load(image):
 def on_launch(kernel, blocks, threads, shared_bytes, parameters):
     import pyopencl as cl
 
-    plan, queue = loaded.plan, loaded.opencl
+    plan, interpret, needs = in_triton.kernels.get(kernel.decode()) or (loaded.plan, None, None)
+    queue = loaded.opencl
+    if log := os.environ.get("STAND_IN_LAUNCHES"):
+        with Path(log).open("ab") as file:
+            file.write(kernel + b"\n")
     launch = next(each for each in plan.calls if each.kernel == kernel.decode())
     after = range(len(launch.arguments), len(launch.arguments + launch.sizes))
     numbers = [ctypes.cast(parameters[at], ctypes.POINTER(ctypes.c_int))[0] for at in after]
@@ -59,6 +86,14 @@ def on_launch(kernel, blocks, threads, shared_bytes, parameters):
         np.frombuffer((ctypes.c_char * sizes[name]).from_address(parameters[at][0]), np.uint8)
         for at, (name, _) in enumerate(launch.arguments)
     ]
+    if interpret:
+        assert (threads, shared_bytes) == (needs["threads"], needs["shared_bytes"])
+        scratch, *others = (parameters[after.stop + at][0] for at in range(needs["added_pointers"]))
+        assert bool(scratch) == bool(needs["scratch_bytes"]) and not any(others)
+        ctypes.memset(scratch, 0, blocks * needs["scratch_bytes"])
+        named = {name: array for (name, _), array in zip(launch.arguments, arrays, strict=True)}
+        interpret(replace(launch, blocks=blocks, sizes=tuple(numbers)), named)
+        return
     buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=a) for a in arrays]
     loaded.launches += 1
     if shared_bytes == launch.shared_bytes and loaded.launches % loaded.period:
@@ -138,7 +173,10 @@ torch.cuda = SimpleNamespace(
         "device": lambda number: contextlib.nullcontext(),
         "current_stream": lambda: SimpleNamespace(cuda_stream=0x123456789A),
         "get_device_properties": lambda number: SimpleNamespace(
-            name="A pretended GPU", major=8, minor=6, multi_processor_count=20
+            name="A pretended GPU",
+            major=CAPABILITY // 10,
+            minor=CAPABILITY % 10,
+            multi_processor_count=20,
         ),
         "Event": Event,
         "Stream": object,

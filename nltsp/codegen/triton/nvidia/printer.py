@@ -62,11 +62,14 @@ class NvidiaBlocks(BlockPrinter):
         text = self._spelt(index.recombined(), block)
         return text if text.isalnum() else f"({text})"
 
+    def where(self, guards: tuple[Index, ...], block: Block, then: str, otherwise: str) -> str:
+        return f"tl.where({self.mask(guards, block)}, {then}, {otherwise})"
+
     def mask(self, guards: tuple[Index, ...], block: Block, conversion: str = "") -> str:
-        tests = [self._test(guard, block) for guard in dict.fromkeys(guards)]
+        tests = [self._holds(guard, block) for guard in dict.fromkeys(guards)]
         return tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests)
 
-    def _test(self, guard: Index, block: Block) -> str:
+    def _holds(self, guard: Index, block: Block) -> str:
         """A guard as `<` or `>=` a bound. Triton sees only then that it holds for whole vectors."""
         moving = guard.part(guard.loops)
         if not moving.terms:

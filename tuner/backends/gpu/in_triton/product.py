@@ -11,13 +11,14 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.sizes import nominal
-from nltsp.ir.values.nodes import Buffer, Const, Value, apply, cast, uncast
-from nltsp.ir.values.queries import loads
+from nltsp.ir.values.nodes import Apply, Buffer, Const, Value, apply, cast, uncast
+from nltsp.ir.values.queries import loads, walk
 from nltsp.runtime.gpu import tf32
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import factors
 from nltsp.schedule.sketch import Limit
+from nltsp.schedule.tree import Arithmetic
 from tuner.backends.gpu.in_triton.sketch import (
     GROUP_ROWS,
     LEAST_SIDE,
@@ -91,7 +92,9 @@ class TritonProduct:
         options = {"warps": self._warps, "stages": self._stages}
         if self._outgrows_the_l2(nest):
             options["group"] = draft.hole(self._work.name, "group", (1, 4, 8, 16), 8)
-        options["descriptors"] = descriptors(draft, nest, self._chip)
+        # On the plain lanes, blocks that come by TMA spill hundreds of registers.
+        by_tma = descriptors(draft, nest, self._chip) if self._on_matrix_units else Index()
+        options["descriptors"] = by_tma
         if self._setting:
             options["tf32"] = Index.of(1 + tf32.SETTINGS.index(self._setting))
         vectors = {b.name: 1 for b in algorithm.outputs if b.shape[-1].names}
@@ -102,7 +105,7 @@ class TritonProduct:
             draft.holes,
             algorithm,
             replace(nest, options=tuple(options.items())),
-            tuple(self._limits(options["descriptors"].min(1))),
+            tuple(self._limits(by_tma.min(1))),
             self._on_matrix_units,
             self._chip,
             vectors,
@@ -168,6 +171,11 @@ class TritonProduct:
             Limit("registers", registers - most_registers(threads), 0, False),
             Limit("threads without results", 4 - sums, 0, False),
         ]
+        epilogue = walk(self._work.finish(self._work.value).value)
+        if Arithmetic.of(node.op for node in epilogue if isinstance(node, Apply)).functions:
+            # The compiler works a function out for all the sums at once.
+            needed = 2 * sums + _SPARE_REGISTERS - most_registers(threads)
+            limits.append(Limit("registers of the epilogue", needed, 0, False))
         if not self._on_matrix_units:
             limits.append(Limit("unrolled instructions", sums * depth, _MAX_UNROLLED, False))
         if not (length := product(self._matrices.depth.values())).names:
