@@ -20,6 +20,7 @@ import numpy as np
 from measure.checks.compare import POISON_BYTE
 from measure.workers.job import Job, cases_of
 from nltsp.codec import encode
+from nltsp.ir.dtype import DType
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.gpu.launches import plan_in
@@ -90,7 +91,7 @@ class GpuChecker(ABC):
     def verdict(self, loaded: Loaded, outputs: Sequence[Any]) -> float | str:
         """The error of these outputs, which have no margins, or the reason that they are wrong."""
         pairs = zip(map(self.download, outputs), loaded.job.outputs, strict=True)
-        return loaded.job.judge([raw.view(t.dtype).reshape(t.shape) for raw, t in pairs])
+        return loaded.job.judge([_elements(raw, t).reshape(t.shape) for raw, t in pairs])
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """Verify and time a source. Returns its outcome as JSON values, untimed if `samples` is 0.
@@ -212,5 +213,16 @@ class _Written:
 
 def _fenced(tensor: Tensor, values: Array) -> Array:
     raw = np.full(tensor.size_bytes + 2 * MARGIN_BYTES, _MARK, np.uint8)
-    raw[INSIDE].view(tensor.dtype).reshape(tensor.shape)[...] = values
+    if tensor.dtype is DType.BFLOAT16:
+        raw[INSIDE].view("u2")[...] = values.astype("f4").reshape(-1).view("u4") >> 16
+    else:
+        raw[INSIDE].view(tensor.dtype).reshape(tensor.shape)[...] = values
     return raw
+
+
+def _elements(raw: Array, tensor: Tensor) -> Array:
+    """A tensor's bytes as numbers. numpy has no bfloat16, which is the upper half of a float32."""
+    if tensor.dtype is DType.BFLOAT16:
+        return np.asarray(raw.view("u2").astype("u4") << 16).view("f4")
+    # As bytes, a truth that is neither 0 nor 1 shows.
+    return raw.view("u1" if tensor.dtype is DType.BOOL else tensor.dtype)

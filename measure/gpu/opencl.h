@@ -32,6 +32,8 @@ DEVICE ushort to_half(float x) {
 }
 #define PICK(low, low_half, high, high_half) \
   ((low) >> 16 * (low_half) & 0xffff | (high) >> 16 * (high_half) << 16)
+#define ZIP(first, second, upper) as_uint(shuffle2( \
+    as_uchar4((uint)(first)), as_uchar4((uint)(second)), (uchar4)(0, 4, 1, 5) + (uchar)(2 * (upper))))
 
 #define SHUFFLE(x, apart) shuffled(lanes, x, apart)
 DEVICE float shuffled(__local float *lanes, float x, int apart) {
@@ -69,10 +71,24 @@ DEVICE void land(Copies *copies, int groups) {
 }
 
 DEVICE float2 halves(uint pair) { return (float2)(from_half(pair), from_half(pair >> 16)); }
+DEVICE float2 bfloats(uint pair) { return as_float2((uint2)(pair << 16, pair >> 16 << 16)); }
 #define DOT2(c, a, b) c += dot(halves(a), halves(b))
-#define SHOW(slot, low, high) vstore4((float4)(halves(low), halves(high)), THREAD * 3 + slot, lanes)
+DEVICE int by_bytes(uint a, uint b, int a_is_signed, int b_is_signed) {
+  int4 left = a_is_signed ? convert_int4(as_char4(a)) : convert_int4(as_uchar4(a));
+  int4 terms = left * (b_is_signed ? convert_int4(as_char4(b)) : convert_int4(as_uchar4(b)));
+  return terms.x + terms.y + terms.z + terms.w;
+}
+#define SIGNED_DOT4(c, a, b) c += by_bytes(a, b, 1, 1)
 
-// The four lanes `first` + `step` × (0 to 3) hold one row's or column's 16 elements of the depth.
+// Each lane shows its part of a row in the slot 0 or 1, and of a column in the slot 2.
+#define SHOW_halves(slot, low, high) \
+  vstore4((float4)(halves(low), halves(high)), THREAD * 3 + slot, lanes)
+#define SHOW_bfloats(slot, low, high) \
+  vstore4((float4)(bfloats(low), bfloats(high)), THREAD * 3 + slot, lanes)
+#define SHOW_bytes(slot, low, high) \
+  vstore4(as_float4((uint4)(low, high, 0, 0)), THREAD * 3 + slot, lanes)
+
+// The four lanes `first` + `step` × (0 to 3) hold one row's or column's elements of the depth.
 DEVICE float row_by_column(__local float *lanes, int step, int row, int slot, int column) {
   float sum = 0;
   for (int part = 0; part < 4; ++part)
@@ -80,13 +96,39 @@ DEVICE float row_by_column(__local float *lanes, int step, int row, int slot, in
                vload4((column + part * step) * 3 + 2, lanes));
   return sum;
 }
-#define MMA_RESULT(i) row_by_column(lanes, 1, THREAD / 4 * 4, i / 2, \
-                                    THREAD / 32 * 32 + (THREAD % 4 * 2 + i % 2) * 4)
-#define MMA(c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) { \
-    SHOW(0, a0, a1), SHOW(1, a2, a3), SHOW(2, b0, b1), BARRIER(); \
-    c0 += MMA_RESULT(0), c1 += MMA_RESULT(1), c2 += MMA_RESULT(2), c3 += MMA_RESULT(3), BARRIER(); }
-#define MFMA_RESULT(i) row_by_column(lanes, 16, THREAD / 64 * 64 + THREAD % 64 / 16 * 4 + i, 0, \
-                                     THREAD / 64 * 64 + THREAD % 16)
-#define MFMA(c0, c1, c2, c3, a0, a1, b0, b1) { \
-    SHOW(0, a0, a1), SHOW(2, b0, b1), BARRIER(); \
-    c0 += MFMA_RESULT(0), c1 += MFMA_RESULT(1), c2 += MFMA_RESULT(2), c3 += MFMA_RESULT(3), BARRIER(); }
+DEVICE int bytes_by_bytes(__local float *lanes, int step, int row, int slot, int column,
+                          int row_is_signed, int column_is_signed) {
+  int sum = 0;
+  for (int part = 0; part < 4; ++part) {
+    uint4 a = as_uint4(vload4((row + part * step) * 3 + slot, lanes));
+    uint4 b = as_uint4(vload4((column + part * step) * 3 + 2, lanes));
+    sum += by_bytes(a.x, b.x, row_is_signed, column_is_signed);
+    sum += by_bytes(a.y, b.y, row_is_signed, column_is_signed);
+  }
+  return sum;
+}
+#define FLOAT_SUM(place) row_by_column(lanes, place)
+#define BYTE_SUM(place) bytes_by_bytes(lanes, place, is_signed.x, is_signed.y)
+
+#define MMA_PLACE(i) 1, THREAD / 4 * 4, i / 2, THREAD / 32 * 32 + (THREAD % 4 * 2 + i % 2) * 4
+#define MMA_OF(show, sum, c0, c1, c2, c3, a0, a1, a2, a3, b0, b1) { \
+    show(0, a0, a1), show(1, a2, a3), show(2, b0, b1), BARRIER(); \
+    c0 += sum(MMA_PLACE(0)), c1 += sum(MMA_PLACE(1)); \
+    c2 += sum(MMA_PLACE(2)), c3 += sum(MMA_PLACE(3)), BARRIER(); }
+#define MMA(...) MMA_OF(SHOW_halves, FLOAT_SUM, __VA_ARGS__)
+#define MMA_BF16(...) MMA_OF(SHOW_bfloats, FLOAT_SUM, __VA_ARGS__)
+#define MMA_BYTES(left, right, ...) { \
+    const int2 is_signed = (int2)((left)255 < 0, (right)255 < 0); \
+    MMA_OF(SHOW_bytes, BYTE_SUM, __VA_ARGS__) }
+
+#define MFMA_PLACE(i) 16, THREAD / 64 * 64 + THREAD % 64 / 16 * 4 + i, 0, \
+                      THREAD / 64 * 64 + THREAD % 16
+#define MFMA_OF(show, sum, c0, c1, c2, c3, a0, a1, b0, b1) { \
+    show(0, a0, a1), show(2, b0, b1), BARRIER(); \
+    c0 += sum(MFMA_PLACE(0)), c1 += sum(MFMA_PLACE(1)); \
+    c2 += sum(MFMA_PLACE(2)), c3 += sum(MFMA_PLACE(3)), BARRIER(); }
+#define MFMA(...) MFMA_OF(SHOW_halves, FLOAT_SUM, __VA_ARGS__)
+#define MFMA_BF16(...) MFMA_OF(SHOW_bfloats, FLOAT_SUM, __VA_ARGS__)
+#define SIGNED_MFMA(...) { \
+    const int2 is_signed = 1; \
+    MFMA_OF(SHOW_bytes, BYTE_SUM, __VA_ARGS__) }

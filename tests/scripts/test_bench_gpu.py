@@ -54,9 +54,11 @@ def timed(folder):
 
 def test_the_checks_reach_every_operator_sketch_and_pipeline(bench):
     workloads, kinds, rng = bench("workloads"), bench("kinds"), np.random.default_rng(0)
-    spaces = [gpu_space(spec, "sm_90") for spec in workloads.checked(target_of("sm_90"), rng)]
+    checked = {*workloads.checked(target_of("sm_90"), rng), *kinds.OTHER_KINDS}
+    spaces = [gpu_space(spec, "sm_90") for spec in checked]
     specs = [keys_of(space.spec) for space in spaces]
     styles = "direct/tiled direct/split direct/rows direct/points parts/rows parts/points"
+    styles += " online/tiled online/split"
     assert {sketch.name for space in spaces for sketch in space.sketches} == {*styles.split()}
     reached = {(name, keys["dtype"]) for name, keys in specs}
     assert reached >= {(name, dtype) for name in OPERATORS for dtype in workloads.FLOATS}

@@ -32,6 +32,9 @@ static char *shared;
 #define BARRIER() (met = met * 31 + __LINE__)
 #define SHUFFLE(x, apart) (BARRIER(), x)
 #define MMA(...) { volatile float all[] = {__VA_ARGS__}; BARRIER(); }
+#define MMA_BF16 MMA
+#define MMA_BYTES(left, right, ...) MMA(__VA_ARGS__)
+#define ZIP(first, second, upper) ((first) | (second))
 #define PICK(low, low_half, high, high_half) ((low) | (high))
 #define COMMIT()
 #define WAIT(left)

@@ -17,7 +17,7 @@ def simplified(index: Index, extents: Extents) -> Index:
             return Index.of(each)
         left, right = simplified(each.left, extents), simplified(each.right, extents)
         if each.op == "min":
-            return left.min(right)
+            return left if is_sure((right - left).bounds(extents)[0]) else left.min(right)
         return _divided(left, size_of(right), extents)[each.op == "%"]
 
     if index.is_affine:
@@ -55,6 +55,21 @@ def is_vector(address: Index, lane: str, extents: Extents) -> bool:
     """Whether the loop `lane` runs over one aligned vector."""
     start = simplified(address, extents) - Index.of(lane)
     return lane not in start.names and all(w % int(extents[lane]) == 0 for _, w in start.terms)
+
+
+def byte_sharers(address: Index, lane: str, extents: Extents) -> int:
+    """How many neighbouring lanes read each element of one aligned vector, or 0 if there is none.
+
+    Weights of 4 or 2 bits share a byte.
+    """
+    if is_vector(address, lane, extents):
+        return 1
+    for count in (n for n in (2, 4) if int(extents[lane]) % n == 0):
+        own = address.substitute({lane: Index.of(lane) * count + Index.of(":field")})
+        parts = {**extents, lane: extents[lane] // count, ":field": Index.of(count)}
+        if ":field" not in simplified(own, parts).names and is_vector(own, lane, parts):
+            return count
+    return 0
 
 
 def is_uniform(guard: Index, lane: str, extents: Extents) -> bool:

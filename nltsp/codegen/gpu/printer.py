@@ -5,6 +5,7 @@ The kernels are the same text for CUDA, HIP and OpenCL. Each of those has a head
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from math import prod
 
 from nltsp.codegen.gpu.headers import headers
@@ -28,6 +29,7 @@ from nltsp.ir.nest import (
     Nest,
     Node,
     Store,
+    Until,
     adjacent,
     regions,
     stores,
@@ -35,7 +37,8 @@ from nltsp.ir.nest import (
 )
 from nltsp.ir.sizes import size_name, size_of
 from nltsp.ir.target import Target
-from nltsp.ir.values.nodes import Buffer
+from nltsp.ir.values.nodes import Buffer, IndexValue
+from nltsp.ir.values.queries import loads
 from nltsp.runtime.gpu.launches import comment_of
 from nltsp.runtime.plan import Call, Plan
 from nltsp.runtime.planning import arguments, branching, plan_of
@@ -63,7 +66,7 @@ def module_text(
     chip, plain_terms = figures_of(target.chip), int(tolerance / _ROUNDING)
     plans, printed = dict[Nest, Plan](), list[tuple[Call, Lines]]()
     for program in dict.fromkeys(program for program, _ in branches):
-        options, first = {name: int(n) for name, n in program.options}, len(printed)
+        options, first = dict(program.options), len(printed)
         for region, call in zip(
             regions(program.body), (plan := plan_of(program)).calls, strict=True
         ):
@@ -79,7 +82,7 @@ def module_text(
 
 class _Kernel:
     def __init__(
-        self, nodes: tuple[Node, ...], chip: GpuChip, options: Mapping[str, int], plain_terms: int
+        self, nodes: tuple[Node, ...], chip: GpuChip, options: Mapping[str, Index], plain_terms: int
     ) -> None:
         self._nodes, self._options = nodes, options
         self._statements = Statements(chip.halves, chip.lanes, plain_terms)
@@ -131,7 +134,7 @@ class _Kernel:
 
     def _chain(self, scope: Scope, node: Node) -> Chain | None:
         loops, (store, *others) = adjacent((node,), *LoopKind)
-        if others or not isinstance(store, Store):
+        if others or not isinstance(store, Store) or any(isinstance(f, Until) for f in loops):
             return None
         scope = self._bound(scope, [loop for loop in loops if loop.binding], "THREAD")
         return scope, [loop for loop in loops if not loop.binding], store
@@ -145,17 +148,26 @@ class _Kernel:
                     lines.append("BARRIER();")
                 continue
             assert isinstance(node, For)
-            if _fills(node.body[0]):
+            if isinstance(node, Until) and node.extent == Index.of(1):
+                body = [
+                    f"const int {counter(node)} = 0;",
+                    *self._body(scope.inside(node), node.body),
+                ]
+                lines += when(f"{_turns(scope, node)} > 0", body)
+            elif _fills(node.body[0]):
                 lines += self._pipeline(scope.inside(node), node)
             else:
-                lines += repeated(node, self._body(scope.inside(node), node.body), unrolling)
+                assert not isinstance(node, Until), "only a pipeline or a condition ends early"
+                hint = "UNROLL" if _chooses_registers(node) else unrolling
+                lines += repeated(node, self._body(scope.inside(node), node.body), hint)
         return lines
 
     def _pipeline(self, scope: Scope, loop: For) -> Lines:
         """A software-pipelined loop, which fetches its tiles some iterations before their use."""
         fetch, put, copies = Lines(), Lines(), False
-        for chain in filter(None, (self._chain(scope, node) for node in filter(_fills, loop.body))):
-            if self._options["copies"] and self._statements.can_copy(*chain):
+        fills, turns = [*takewhile(_fills, loop.body)], _turns(scope, loop)
+        for chain in filter(None, (self._chain(scope, node) for node in fills)):
+            if int(self._options["copies"]) and self._statements.can_copy(*chain):
                 fetch, copies = fetch + self._statements.of(*chain, copies=True), True
                 continue
             inside, loops, store = chain
@@ -168,31 +180,45 @@ class _Kernel:
             )
             fetch += self._statements.of(inside, loops, replace(store, write=held))
             put += self._statements.of(inside, loops, replace(store, value=held))
-        work = self._body(scope, tuple(node for node in loop.body if not _fills(node)), "STEPS")
-        ahead, name = max(self._options["stages"] - 1, 1), counter(loop)
+        work = self._body(scope, loop.body[len(fills) :], "STEPS")
+        ahead, name = max(int(self._options["stages"]) - 1, 1), counter(loop)
 
         def at_turn(later: int, lines: Lines) -> Lines:
             lines = lines and [f"const int {name} = turn + {later};", *lines]
             return lines and (
-                when(f"turn + {later} < {size_text(loop.extent)}", lines)
-                if later
-                else block("", lines)
+                when(f"turn + {later} < {turns}", lines) if later else block("", lines)
             )
 
         commit, wait = (["COMMIT();"], [f"WAIT({ahead - 1});"]) if copies else ([], [])
         barrier = ["BARRIER();"]
-        if self._options["stages"] == 1:
+        # Guards are left out where they hold on all of the loop's turns, so no other is fetched.
+        is_turn = "" if turns.isdigit() else f"{name} < {turns}"
+        if int(self._options["stages"]) == 1:
             first, each_turn = (
-                fetch,
+                when(is_turn, fetch),
                 at_turn(0, put) + barrier + at_turn(1, fetch) + at_turn(0, work) + barrier,
             )
         else:
-            first, each_turn = fetch + put + commit, wait + barrier
+            first, each_turn = when(is_turn, fetch + put) + commit, wait + barrier
             each_turn += at_turn(ahead, fetch) + commit + at_turn(0, work) + at_turn(ahead, put)
-        head = f"ROLLED for (int turn = 0; turn < {size_text(loop.extent)}; ++turn)"
+        head = f"ROLLED for (int turn = 0; turn < {turns}; ++turn)"
         return repeated(For(loop.var, Index.of(ahead), LoopKind.UNROLL), first) + block(
             head, each_turn
         )
+
+
+def _turns(scope: Scope, loop: For) -> str:
+    """How many turns a loop takes, in C. One that ends early does so by position alone."""
+    if not isinstance(loop, Until):
+        return size_text(loop.extent)
+    assert isinstance(loop.stop, IndexValue)
+    return f"({scope.index(loop.stop.index.min(loop.extent))})"
+
+
+def _chooses_registers(loop: For) -> bool:
+    """Whether the loop's variable indexes a local buffer. Only unrolling keeps it in registers."""
+    used = (x for _, store in stores(loop.body) for x in (*store.writes, *loads(store.value)))
+    return any(x.buffer.scope == "local" and loop.var in x.index[1].names for x in used)
 
 
 def _fills(node: Node) -> bool:

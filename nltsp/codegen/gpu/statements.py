@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import product as combinations
 from math import prod
 
-from nltsp.codegen.gpu.indices import is_uniform, is_vector
+from nltsp.codegen.gpu.indices import byte_sharers, is_uniform, is_vector
 from nltsp.codegen.gpu.values import ARRAY_TYPES, Scope, c_name, counter, size_text
 from nltsp.ir.chips.gpu import VECTOR_BYTES
 from nltsp.ir.dtype import DType
@@ -17,6 +17,8 @@ from nltsp.ir.values.rewriting import rewrite
 
 Lines = list[str]
 _WORD_BYTES = 4
+# By the bytes of a packed element: its name in the header, and the name for a word of them.
+_PACKED = {1: ("byte", "quad"), 2: ("half", "pair")}
 
 
 def block(head: str, lines: Lines) -> Lines:
@@ -43,14 +45,15 @@ def offset(load: Load) -> Index:
 class Statements:
     """Prints the statements of one kernel, and collects the local arrays that they need.
 
-    `instruction` is the macro that multiplies float16 matrices, and `lanes` is the size of a warp.
+    `instruction` is the macro that multiplies matrices, unless a statement names its own. `lanes`
+    is the size of a warp.
     A thread's sum of more than `plain_terms` floats is compensated for its rounding.
     """
 
     def __init__(self, instruction: str, lanes: int, plain_terms: int) -> None:
         self._instruction, self._lanes, self._plain_terms = instruction, lanes, plain_terms
         self._compensated: list[Buffer] = []
-        # The local buffers so far, and whether each holds halves in pairs.
+        # The local buffers so far, and whether each holds several elements in a word.
         self._packed: dict[Buffer, bool] = {}
         self.exchanges = False
 
@@ -91,7 +94,7 @@ class Statements:
         if not (source := _plain_copy(store.value)):
             return False
         if not loops or (lane := loops[-1]).kind is not LoopKind.VECTOR:
-            return source[1].dtype.item_bytes >= _WORD_BYTES
+            return source[1].dtype.item_bytes == _WORD_BYTES
         return _width(scope, lane, store) == int(lane.extent) and _is_whole(scope, lane, *source)
 
     def _is_long_sum(self, loops: list[For], store: Store) -> bool:
@@ -114,9 +117,12 @@ class Statements:
         write, source = store.write, None if store.combine else _plain_copy(store.value)
         is_local, first = write.buffer.scope == "local", store.substitute(start)
         if is_local:
-            self._packed.setdefault(write.buffer, write.dtype == DType.FLOAT16)
+            # Packed elements are set in their order, so what a reduction updates is not packed.
+            is_start = isinstance(store.value, Const)
+            self._packed.setdefault(write.buffer, _is_narrow(write.dtype) and not is_start)
         if source and all(
-            is_vector(offset(x), lane.var, inside.extents) for x in (write, source[1])
+            is_vector(offset(x), lane.var, inside.extents) and self._is_in_words(x)
+            for x in (write, source[1])
         ):
             guards, load = _plain_copy(first.value) or source
             if is_local and load.buffer.scope != "local" and _is_whole(inside, lane, *source):
@@ -125,10 +131,11 @@ class Statements:
                 return self._move(scope, "STORE", self._pointer(scope, load), first.write, width)
         lines, held = Lines(), dict[tuple[tuple[Index, ...], Load], Load]()
 
-        def temporary(name: str, dtype: DType) -> Load:
-            buffer = Buffer(f"vector.{name}", dtype, (Index.of(1), lane.extent), "local")
-            lines.append(self._declared(buffer, dtype == DType.FLOAT16))
-            return buffer.at(0, Index.of(lane.var))
+        def temporary(name: str, dtype: DType, sharers: int = 1) -> Load:
+            shape = Index.of(1), lane.extent // sharers
+            buffer = Buffer(f"vector.{name}", dtype, shape, "local")
+            lines.append(self._declared(buffer, _is_narrow(dtype)))
+            return buffer.at(0, Index.of(lane.var) // sharers)
 
         def loaded(value: Value, guards: tuple[Index, ...]) -> Value:
             """The value, with its vector loads moved ahead of the loop over lanes."""
@@ -139,12 +146,10 @@ class Statements:
                 return replace(node, then=loaded(node.then, guards + node.guards))
             if not isinstance(node, Load) or node.buffer.scope == "local":
                 return node
-            if (guards, node) not in held and _is_whole(inside, lane, guards, node):
-                to = held[guards, node] = temporary(str(len(held)), node.dtype)
-                origin = Store(node, node, guards).substitute(start)
-                lines.extend(
-                    self._load(scope, c_name(to.buffer.name), origin.guards, origin.write, width)
-                )
+            if (guards, node) not in held and (sharers := _sharers(inside, lane, guards, node)):
+                to = held[guards, node] = temporary(str(len(held)), node.dtype, sharers)
+                origin, name = Store(node, node, guards).substitute(start), c_name(to.buffer.name)
+                lines.extend(self._load(scope, name, origin.guards, origin.write, width // sharers))
             return held.get((guards, node), node)
 
         value = loaded(store.value, ())
@@ -163,7 +168,7 @@ class Statements:
 
     def _move(self, scope: Scope, macro: str, registers: str, memory: Load, width: int) -> Lines:
         item, lines = memory.dtype.item_bytes, []
-        word = "u32" if item < _WORD_BYTES else ARRAY_TYPES[memory.dtype]
+        word = "u32" if _is_narrow(memory.dtype) else ARRAY_TYPES[memory.dtype]
         for at in range(0, width * item, VECTOR_BYTES):
             ends = registers, self._pointer(scope, memory)
             ends = (f"{ends[0]} + {at // _WORD_BYTES}", f"{ends[1]} + {at // item}") if at else ends
@@ -184,36 +189,47 @@ class Statements:
 
         arguments = [f"{c_name(store.write.buffer.name)}[{at}]" for at in places(store.write)]
         for load in loads(store.value):
-            name, halves = c_name(load.buffer.name), places(load)
-            arguments += [
-                f"pair({name}, {a}, {b})" for a, b in zip(halves[::2], halves[1::2], strict=True)
-            ]
+            name, own, item = c_name(load.buffer.name), places(load), load.dtype.item_bytes
+            words = zip(*[iter(own)] * (_WORD_BYTES // item), strict=True)
+            arguments += [f"{_PACKED[item][1]}({name}, {', '.join(each)})" for each in words]
+        signs = [ARRAY_TYPES[load.dtype] for load in loads(store.value) if load.dtype.is_byte]
+        arguments = signs + arguments
         return [
-            f"{self._instruction}(",
+            f"{store.intrinsic or self._instruction}(",
             *(f"  {each}," for each in arguments[:-1]),
             f"  {arguments[-1]});",
         ]
 
     def _combine(self, scope: Scope, loops: list[For], store: Store) -> Lines:
-        """A reduction over a team of neighbouring threads, each of which gets the result."""
+        """A reduction over a team of threads, each of which gets the result.
+
+        The threads are neighbours, or lie evenly apart within a warp.
+        """
         team, total = int(loops[0].extent), self._element(scope, store.write)
-        other = Buffer.of("other", DType.FLOAT32).at()
-        texts = {store.write: total, other: "other"}
+        (theirs,), dtype = loads(store.value), store.write.dtype
+        other, step = Buffer.of("other", dtype).at(), theirs.index[0].step(loops[0].var)
+        texts, kind = {store.write: total, other: "other"}, ARRAY_TYPES[dtype]
         _, (both,) = scope.values(apply(store.combine or "", store.write, other), texts.__getitem__)
-        lines = [f"{total} = {self._element(scope, loads(store.value)[0])};"]
-        head = f"UNROLL for (int apart = 1; apart < {min(team, self._lanes)}; apart *= 2)"
-        lines += block(head, [f"const f32 other = SHUFFLE({total}, apart);", f"{total} = {both};"])
+        # Threads pass only floats to each other, so an integer goes as its bits.
+        sent = total if dtype.is_float else f"float_of({total})"
+
+        def received(text: str) -> str:
+            return text if dtype.is_float else f"bits_of({text})"
+
+        def merged(text: str) -> Lines:
+            return [f"const {kind} other = {received(text)};", f"{total} = {both};"]
+
+        lines, end = [f"{total} = {self._element(scope, theirs)};"], min(team * step, self._lanes)
+        head = f"UNROLL for (int apart = {step}; apart < {end}; apart *= 2)"
+        lines += block(head, merged(f"SHUFFLE({sent}, apart)"))
         if (warps := team // self._lanes) > 1:
             self.exchanges, first = True, f"THREAD / {team} * {warps}"
             lines += [
-                f"if (THREAD % {self._lanes} == 0) exchange[THREAD / {self._lanes}] = {total};"
+                f"if (THREAD % {self._lanes} == 0) exchange[THREAD / {self._lanes}] = {sent};"
             ]
-            lines += ["BARRIER();", f"{total} = exchange[{first}];"]
+            lines += ["BARRIER();", f"{total} = {received(f'exchange[{first}]')};"]
             head = f"UNROLL for (int warp = 1; warp < {warps}; ++warp)"
-            lines += block(
-                head, [f"const f32 other = exchange[{first} + warp];", f"{total} = {both};"]
-            )
-            lines += ["BARRIER();"]
+            lines += [*block(head, merged(f"exchange[{first} + warp]")), "BARRIER();"]
         return lines
 
     def _assignment(self, scope: Scope, store: Store) -> Lines:
@@ -228,26 +244,49 @@ class Statements:
             if compensates:
                 lines.append(f"add_term(&{name}[{at}], &{name}_lost[{at}], {value});")
             elif self._is_packed(write.buffer):
-                lines.append(f"set_half({name}, {at}, {value});")
+                lines.append(f"set_{_PACKED[write.dtype.item_bytes][0]}({name}, {at}, {value});")
             else:
                 lines.append(f"{self._element(scope, write)} = {value};")
         return block("", lines) if len(lines) > 1 else lines
 
     def _element(self, scope: Scope, load: Load) -> str:
         name, at = c_name(load.buffer.name), scope.index(offset(load))
-        return f"half_at({name}, {at})" if self._is_packed(load.buffer) else f"{name}[{at}]"
+        if not self._is_packed(load.buffer):
+            return f"{name}[{at}]"
+        bits = f"{_PACKED[load.dtype.item_bytes][0]}_at({name}, {at})"
+        return f"({ARRAY_TYPES[load.dtype]}){bits}" if load.dtype.is_integer else bits
 
     def _pointer(self, scope: Scope, load: Load) -> str:
-        at = offset(load) // 2 if self._is_packed(load.buffer) else offset(load)
+        at = (
+            offset(load) // _in_a_word(load.dtype) if self._is_packed(load.buffer) else offset(load)
+        )
         return f"{c_name(load.buffer.name)} + ({scope.index(at)})"
 
     def _is_packed(self, buffer: Buffer) -> bool:
-        return buffer.scope == "local" and self._packed.get(buffer, buffer.dtype == DType.FLOAT16)
+        return buffer.scope == "local" and self._packed.get(buffer, _is_narrow(buffer.dtype))
+
+    def _is_in_words(self, load: Load) -> bool:
+        """Whether a vector that starts at this element can be moved word by word."""
+        is_plain = load.buffer.scope != "local" or not _is_narrow(load.dtype)
+        return is_plain or self._is_packed(load.buffer)
 
     def _declared(self, buffer: Buffer, packed: bool) -> str:
         kind = "u32" if packed else ARRAY_TYPES[buffer.dtype]
-        length = buffer.shape[1].ceil_div(2) if packed else buffer.shape[1]
+        length = buffer.shape[1].ceil_div(_in_a_word(buffer.dtype)) if packed else buffer.shape[1]
         return f"{kind} {c_name(buffer.name)}[{int(length)}];"
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.item_bytes < _WORD_BYTES
+
+
+def _in_a_word(dtype: DType) -> int:
+    return _WORD_BYTES // dtype.item_bytes
+
+
+def _makes_words(dtype: DType, width: int) -> bool:
+    """Whether so many elements are whole words of registers. Wider elements move one by one."""
+    return dtype.item_bytes <= _WORD_BYTES <= width * dtype.item_bytes
 
 
 def _is_selection(node: Value) -> bool:
@@ -263,7 +302,17 @@ def _plain_copy(value: Value) -> tuple[tuple[Index, ...], Load] | None:
 
 def _is_whole(scope: Scope, lane: For, guards: tuple[Index, ...], load: Load) -> bool:
     uniform = all(is_uniform(guard, lane.var, scope.extents) for guard in guards)
-    return uniform and is_vector(load.address, lane.var, scope.extents)
+    is_whole = uniform and _makes_words(load.dtype, int(lane.extent))
+    return is_whole and is_vector(load.address, lane.var, scope.extents)
+
+
+def _sharers(scope: Scope, lane: For, guards: tuple[Index, ...], load: Load) -> int:
+    """How many lanes read each element of a vector that is loaded at once, or 0 if none is."""
+    if not load.dtype.is_byte:
+        return int(_is_whole(scope, lane, guards, load))
+    count = byte_sharers(load.address, lane.var, scope.extents)
+    uniform = all(is_uniform(guard, lane.var, scope.extents) for guard in guards)
+    return count if count and uniform and _makes_words(load.dtype, int(lane.extent) // count) else 0
 
 
 def _in_pieces(lane: For, store: Store, width: int) -> tuple[list[For], Store]:
@@ -288,6 +337,7 @@ def _width(scope: Scope, lane: For, store: Store) -> int:
             write.buffer.scope == "local"
             or (
                 width * write.dtype.item_bytes <= VECTOR_BYTES
+                and _makes_words(write.dtype, width)
                 and is_vector(part.write.address, lane.var, extents)
             )
         ):

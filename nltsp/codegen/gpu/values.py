@@ -1,4 +1,7 @@
-"""Indices, guards and values as expressions of C. A float16 is its bits, computed in float32."""
+"""Indices, guards and values as expressions of C. A 16-bit float is its bits.
+
+Such a float is computed in float32, and rounded after each operation.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,10 +20,26 @@ from nltsp.ir.sizes import size_name
 from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Load, Select, Several, Value
 from nltsp.ir.values.queries import walk
 
-ARRAY_TYPES = {DType.FLOAT32: "f32", DType.FLOAT16: "f16", DType.INT32: "i32"}
-_TYPES = ARRAY_TYPES | {DType.INT64: "long", DType.BOOL: "bool"}
-# C lets only unsigned arithmetic wrap.
-_UNSIGNED = {DType.INT32: "u32", DType.INT64: "unsigned long", DType.BOOL: "u32"}
+ARRAY_TYPES = {
+    DType.FLOAT32: "f32",
+    DType.FLOAT16: "f16",
+    DType.BFLOAT16: "bf16",
+    DType.BOOL: "u8",
+    **{d: f"{d[0]}{d.bits}" for d in DType if d.is_integer and d.bits >= 8},
+}
+_TYPES = ARRAY_TYPES | {DType.BOOL: "bool"}
+_SUFFIXES = {DType.INT64: "L", DType.UINT32: "U", DType.UINT64: "UL"}
+_HALVES = {DType.FLOAT16: "half", DType.BFLOAT16: "bfloat"}
+# These take the place of the table's spellings, and work on every GPU.
+_FLOAT_FORMS = {"sin": "sin_f32({0})", "cos": "cos_f32({0})", "isnan": "({0} != {0})"}
+_ROUNDED_DOWN = "({0} % {1} != 0 && ({0} < 0) != ({1} < 0))"
+_INTEGER_FORMS = {
+    "lshift": "({0} << {1})",
+    "rshift": "({0} >> {1})",
+    "floordiv": f"({{0}} / {{1}} - {_ROUNDED_DOWN})",
+    "floormod": f"({{0}} % {{1}} + ({_ROUNDED_DOWN} ? {{1}} : 0))",
+}
+_MULTIPLIED_OUT = (2, 3, 4)  # exponents
 
 
 def obstacle(value: Value, kind: str) -> str | None:
@@ -28,13 +47,18 @@ def obstacle(value: Value, kind: str) -> str | None:
     for node in walk(value):
         if node.dtype not in _TYPES:
             return f"computes in {node.dtype}"
-        if isinstance(node, Gather):
-            return "is a lookup"
-        if isinstance(node, Apply) and node.op != "cast":
+        if isinstance(node, Apply) and node.op != "cast" and not _own_form(node):
             needs_cuda = node.dtype.is_float and node.op in having(Trait.ONLY_IN_CUDA)
             if not _form(node) or (needs_cuda and kind != "cuda"):
                 return f"computes `{node.op}`"
     return None
+
+
+def _own_form(node: Apply) -> str:
+    match node:
+        case Apply("pow", (_, Const(exponent))) if exponent in _MULTIPLIED_OUT:
+            return f"({' * '.join(['{0}'] * int(exponent))})"
+    return (_FLOAT_FORMS if node.args[-1].dtype.is_float else _INTEGER_FORMS).get(node.op, "")
 
 
 def _form(node: Apply) -> str:
@@ -42,11 +66,13 @@ def _form(node: Apply) -> str:
     if (row := OPERATIONS.get(node.op)) is None:
         return ""
     if node.args[-1].dtype.is_float:
-        return row.gpu_floats
-    if node.op in ("add", "sub", "mul"):
-        operands = (f"({_UNSIGNED[node.dtype]}){{{at}}}" for at in (0, 1))
-        return f"({_TYPES[node.dtype]}){row.gpu_integers.format(*operands)}"
-    return row.gpu_integers
+        return _own_form(node) or row.gpu_floats
+    form, own = _own_form(node) or row.gpu_integers, _TYPES[node.dtype]
+    if node.op in ("add", "sub", "mul", "lshift"):
+        # C lets only unsigned arithmetic wrap.
+        unsigned = "u64" if node.dtype.bits == 64 else "u32"
+        return f"({own}){form.format(*(f'({unsigned}){{{at}}}' for at in (0, 1)))}"
+    return f"({own}){form}" if form and node.dtype.is_integer and node.dtype.bits < 32 else form
 
 
 @dataclass(frozen=True)
@@ -157,6 +183,10 @@ class _ValuePrinter:
                 return _constant(node)
             case Load():
                 return self.element(node)
+            case Gather(place, dimension, row):
+                rows, step = place.buffer.shape[dimension], place.buffer.step(dimension)
+                chosen = f"row_within({self._text(row)}, {size_text(rows)}) * ({size_text(step)})"
+                return f"{c_name(place.buffer.name)}[{self.scope.index(place.address)} + {chosen}]"
             case IndexValue():
                 return _converted(f"({self.scope.index(node.index)})", DType.INT32, node.dtype)
             case Select():
@@ -170,7 +200,7 @@ class _ValuePrinter:
                 form = _form(node)
                 printed = self._variable if form.count("{0}") > 1 else self._text
                 text = form.format(*(_widened(printed(arg), arg.dtype) for arg in node.args))
-                return f"to_half({text})" if node.dtype == DType.FLOAT16 else text
+                return f"to_{_HALVES[node.dtype]}({text})" if node.dtype.is_half else text
         raise ValueError(f"a {type(node).__name__} has no form in C")
 
     def _branch(self, condition: str, *either: Value) -> str:
@@ -208,24 +238,25 @@ def counter(loop: For) -> str:
 
 
 def _widened(text: str, dtype: DType) -> str:
-    return f"from_half({text})" if dtype == DType.FLOAT16 else text
+    return f"from_{_HALVES[dtype]}({text})" if dtype.is_half else text
 
 
 def _converted(text: str, old: DType, new: DType) -> str:
-    if new == DType.FLOAT16:
-        return f"to_half({_widened(text, old)})"
-    is_exact = (old, new) == (DType.FLOAT16, DType.FLOAT32)
+    if new.is_half:
+        return f"to_{_HALVES[new]}({_widened(text, old)})"
+    is_exact = old.is_half and new == DType.FLOAT32
     return _widened(text, old) if is_exact else f"({_TYPES[new]}){_widened(text, old)}"
 
 
 def _constant(node: Const) -> str:
     if not node.dtype.is_float:
-        whole, suffix = int(node.number), "L" if node.dtype == DType.INT64 else ""
+        whole, suffix = int(node.number), _SUFFIXES.get(node.dtype, "")
         # C has no negative literals, so a type's least number is written as a difference.
         return f"({whole + 1}{suffix} - 1)" if whole <= -(2**31) else f"({whole}{suffix})"
     with np.errstate(over="ignore"):
-        if node.dtype == DType.FLOAT16:
-            return f"(f16){int(np.float16(node.number).view(np.uint16)):#x}"
+        if node.dtype.is_half:
+            bits = np.array(node.number).astype(node.dtype.numpy).view(np.uint16)
+            return f"({_TYPES[node.dtype]}){int(bits):#x}"
         number = float(np.float32(node.number))
     if math.isfinite(number):
         return f"({np.float32(number)!s}f)" if np.signbit(number) else f"{np.float32(number)!s}f"

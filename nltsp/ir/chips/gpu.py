@@ -36,6 +36,11 @@ class GpuChip:
     def lanes(self) -> int:
         return 32 if self.kind == "cuda" else 64
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether its matrix instruction takes bfloat16. NVIDIA's gained that with `copies`."""
+        return self.halves == "MFMA" or self.copies
+
 
 CHIPS = {
     "sm_75": GpuChip("cuda", 40, 1.6, 64, 4, 320, 1024, "MMA", 512),

@@ -19,6 +19,21 @@ FAULTS = (Status.RUN_ERROR, Status.CRASH, Status.TIMEOUT, Status.OUT_OF_MEMORY)
 MAX_FAULTS = 2  # of one workload
 _COPIES, _PIPELINE = "pipeline.copies", "pipeline."
 _OF_A_SKETCH = 3
+# The kinds that draws of the operators in float32, float16 and int32 miss: the other matrix
+# instructions, each on whole vectors and on ragged rows, and attention's masks, groups and parts.
+OTHER_KINDS = [
+    *(
+        f"{spec},dtype={dtype}"
+        for spec in ("matmul:m=72,n=80,k=400,bias=1", "conv2d:h=9,w=7,ci=20,co=36")
+        for dtype in ("bfloat16", "int8")
+    ),
+    "layer_norm:m=38,n=130,dtype=bfloat16",
+    *(
+        f"attention:{sizes},dtype={dtype}"
+        for sizes in ("b=4,m=150,n=150,d=64,group=2,causal=1", "b=6,m=1,n=700,d=72,group=3")
+        for dtype in ("float32", "float16", "bfloat16")
+    ),
+]
 
 
 @dataclass(frozen=True, order=True)

@@ -26,25 +26,27 @@ PRODUCTS = [
 
 
 def mma(a, b):
-    """PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type". By [lane, i]."""
-    left, right, result = np.zeros((16, 16)), np.zeros((16, 8)), np.zeros((32, 4))
+    """PTX ISA, "Matrix Fragments for mma.m16n8k16", and for m16n8k32 in bytes. By [lane, i]."""
+    word = b.shape[1] // 2  # elements
+    left, right, result = np.zeros((16, 8 * word)), np.zeros((8 * word, 8)), np.zeros((32, 4))
     for lane in range(32):
         group, member = lane >> 2, lane % 4
-        for i in range(8):
-            row = group if i in (0, 1, 4, 5) else group + 8
-            left[row, member * 2 + (i & 1) + 8 * (i >= 4)] = a[lane, i]
-        for i in range(4):
-            right[member * 2 + (i & 1) + 8 * (i >= 2), group] = b[lane, i]
+        for i in range(4 * word):
+            row = group + 8 * (i // word % 2)
+            left[row, member * word + i % word + 4 * word * (i >= 2 * word)] = a[lane, i]
+        for i in range(2 * word):
+            right[member * word + i % word + 4 * word * (i >= word), group] = b[lane, i]
     for lane, i in np.ndindex(result.shape):
         result[lane, i] = (left @ right)[(lane >> 2) + 8 * (i >= 2), lane % 4 * 2 + (i & 1)]
     return result
 
 
 def mfma(a, b):
-    """AMD's CDNA instruction set, "Matrix fused-multiply-add", for V_MFMA_F32_16X16X16F16."""
-    left, right, result = np.zeros((16, 16)), np.zeros((16, 16)), np.zeros((64, 4))
-    for side, k in np.ndindex(16, 16):
-        left[side, k], right[k, side] = (each[side + 16 * (k // 4), k % 4] for each in (a, b))
+    """AMD's CDNA instruction set, "Matrix fused-multiply-add", for 16 × 16 results."""
+    own = a.shape[1]
+    left, right, result = np.zeros((16, 4 * own)), np.zeros((4 * own, 16)), np.zeros((64, 4))
+    for side, k in np.ndindex(left.shape):
+        left[side, k], right[k, side] = (each[side + 16 * (k // own), k % own] for each in (a, b))
     for i, j in np.ndindex(16, 16):
         result[j + 16 * (i // 4), i % 4] = (left @ right)[i, j]
     return result
@@ -53,13 +55,15 @@ def mfma(a, b):
 def as_ptx_is_given_them(a):
     header, _ = headers("cuda")
     order = [int(number) for number in re.findall(r'"r"\(a(\d)\)', header)]
-    return a.reshape(32, 4, 2)[:, order].reshape(32, 8)
+    return a.reshape(32, 4, -1)[:, order].reshape(32, -1)
 
 
-@pytest.mark.parametrize("spec", PRODUCTS[:3])
+@pytest.mark.parametrize(
+    "spec", [*(f"{each},dtype=float16" for each in PRODUCTS[:3]), f"{PRODUCTS[0]},dtype=int8"]
+)
 @pytest.mark.parametrize("chip", ["sm_80", "gfx90a"])
 def test_the_vendors_layouts_compute_what_the_nest_says(chip, spec):
-    rng, sketch = np.random.default_rng(0), gpu_space(f"{spec},dtype=float16", chip).sketches[0]
+    rng, sketch = np.random.default_rng(0), gpu_space(spec, chip).sketches[0]
     for row in population(sketch, rng, 3).tolist():
         program, lanes = Candidate(sketch, tuple(row)).program, 32 if chip == "sm_80" else 64
         path, store = next(found for found in stores(program.body) if found[1].combine)

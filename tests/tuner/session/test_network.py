@@ -239,7 +239,8 @@ def test_without_a_device_each_task_gets_a_kernel_or_a_reason(target, monkeypatc
     (kernel, *_), listed = kernels.values(), json.loads(Path("run/tasks.json").read_text())
     assert kernel.source == "predicted" and kernel.path.exists()
     product, rest, *_ = (listed["tasks"][step["task"]] for step in listed["steps"])
-    assert tuner.load(Path("run", product["folder"])).path == kernel.path and rest["unsupported"]
+    assert tuner.load(Path("run", product["folder"])).path == kernel.path
+    assert ("folder" if target == "rocm" else "unsupported") in rest
     np.testing.assert_array_equal(np.load("run/weights.npz")["0.w"], normal(32, 16) / 4)
 
 
@@ -249,7 +250,7 @@ def test_a_lookup_costs_its_neighbour_no_kernel_on_a_gpu(monkeypatch):
     tuner.autotune(saved(model_of(body, w=(9, 32))), "rocm", trials=0, out="run", store=None)
     listed = json.loads(Path("run/tasks.json").read_text())
     *_, lookup, rest = (listed["tasks"][step["task"]] for step in listed["steps"])
-    assert "is a lookup" in lookup["unsupported"] and Path("run", rest["folder"]).is_dir()
+    assert Path("run", lookup["folder"]).is_dir() and Path("run", rest["folder"]).is_dir()
 
 
 def test_the_sample_of_format_1_loads():

@@ -68,6 +68,7 @@ class _SharedAccess:
         distinct, first, which = np.unique(keys, return_index=True, return_inverse=True)
         if new := [at for at, key in enumerate(distinct.tolist()) if key not in self._known]:
             counts = self._count({name: holes[name][first[new], None] for name in self._holes})
+            counts = np.broadcast_to(counts, len(new))  # Not every hole moves the first lanes.
             self._known.update(zip(distinct[new].tolist(), counts.tolist(), strict=True))
         return np.array([self._known[key] for key in distinct.tolist()], np.int64)[which]
 

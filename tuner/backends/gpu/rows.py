@@ -16,7 +16,7 @@ from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
 from nltsp.ir.sizes import is_sure, planned, size_of
 from nltsp.ir.values.nodes import Load, Value, cast
-from nltsp.ir.values.queries import loads
+from nltsp.ir.values.queries import gathers, loads
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.epilogue import FusedStage
@@ -63,7 +63,8 @@ def _split(work: GpuStage, rows: int) -> tuple[Sizes, Sizes] | None:
 def _joins(each: FusedStage, rows: int, before: list[FusedStage]) -> bool:
     work = GpuStage.of(each)
     parts = _split(work, rows)
-    if not (parts and each.stage.is_dense and work.value.dtype.is_float):
+    can_share = work.value.dtype.is_float or work.value.dtype == DType.INT32
+    if not (parts and each.stage.is_dense and can_share):
         return False
     if (work.reduce and parts[1]) or not all(s.operation for s in (each.stage, *each.epilogue)):
         return False
@@ -78,7 +79,10 @@ def _joins(each: FusedStage, rows: int, before: list[FusedStage]) -> bool:
         return rest.names.isdisjoint(parts[0]) and is_inside
 
     own = {other.result.buffer for other in before}
-    return all(is_in_row(x) for x in loads(work.finish(work.value).value) if x.buffer in own)
+    value = work.finish(work.value).value
+    if any(gather.place.buffer in own for gather in gathers(value)):
+        return False
+    return all(is_in_row(x) for x in loads(value) if x.buffer in own)
 
 
 def kernel(draft: Draft, members: list[FusedStage], wanted: Container[str]) -> tuple[Node, ...]:
@@ -127,12 +131,13 @@ class _RowRules:
             return [*wrap(loops, placed(store, within(column, along)))] if is_stored else []
         nodes, own = list[Node](), work.value
         if work.reduce and work.combine:
-            acc, total = (make.registers(name, DType.FLOAT32, threads) for name in ("acc", "total"))
-            update = Store(acc, cast(own, DType.FLOAT32), work.guards, work.combine)
+            sums = own.dtype.accumulator
+            acc, total = (make.registers(name, sums, threads) for name in ("acc", "total"))
+            update = Store(acc, cast(own, sums), work.guards, work.combine)
             other = make.of("k.3", threads[1].extent, LoopKind.TENSOR)
-            nodes += [*wrap(threads, Store(acc, identity(work.combine, DType.FLOAT32)))]
+            nodes += [*wrap(threads, Store(acc, identity(work.combine, sums)))]
             nodes += wrap(loops, placed(update, within(column, along)))
-            nodes += wrap(threads, Store(total, identity(work.combine, DType.FLOAT32)))
+            nodes += wrap(threads, Store(total, identity(work.combine, sums)))
             theirs = acc.buffer.at(fused(threads[0], other), 0)
             nodes += wrap([*threads, other], Store(total, theirs, combine=work.combine))
             own = cast(total, own.dtype)

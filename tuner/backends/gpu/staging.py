@@ -8,9 +8,10 @@ the last, by padding or by turning it around within 128 bytes, so that those lie
 from dataclasses import dataclass
 from functools import cached_property
 
+from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Node, Store, wrap
-from nltsp.ir.values.nodes import Buffer, Load
+from nltsp.ir.values.nodes import Buffer, Load, Select, uncast
 from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.sketch import Limit
 from tuner.backends.gpu.instructions import Instruction
@@ -32,6 +33,7 @@ class Staged:
     matrices: Matrices
     instruction: Instruction
     which: int
+    name: str
     warps: Index
     tiles: Index
     group: Index
@@ -43,6 +45,10 @@ class Staged:
     @property
     def operand(self) -> MatrixOperand:
         return self.matrices.operands[self.which]
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.dtype if self.instruction.dtype.is_byte else self.instruction.dtype
 
     @property
     def extent(self) -> Index:
@@ -61,32 +67,48 @@ class Staged:
 
     @cached_property
     def vector(self) -> int:
-        return self.matrices.vector(self.operand, self.instruction.dtype)
+        return self.matrices.vector(self.operand, self.dtype)
 
     @cached_property
     def shared(self) -> Buffer:
         rows, columns = self._shape
         shape = self.stages, rows, columns + self.padded * self._skew
-        return Buffer(f"{self.make.stage}.{self._name}", self.instruction.dtype, shape, "shared")
+        return Buffer(f"{self.make.stage}.{self.name}", self.dtype, shape, "shared")
 
     def fragments(self, threads: Index) -> Buffer:
         shape = threads, self.tiles * self.held
-        name = f"{self.make.stage}.{self._name}_held"
-        return Buffer(name, self.instruction.dtype, shape, "local")
+        name = f"{self.make.stage}.{self.name}_held"
+        return Buffer(name, self.dtype, shape, "local")
 
     def loads(self, threads: Index) -> Index:
         """How many loads each thread makes to fill the tile."""
         rows, columns = self._shape
         return rows.ceil_div(threads // (self._segment // self.vector)) * (columns // self._segment)
 
-    def limits(self) -> list[Limit]:
-        return [Limit("elements past a row's end", self._shape[1] % self._segment, 0, False)]
+    @property
+    def words(self) -> Index:
+        """How many registers a thread's fragments take."""
+        return self.tiles * (self.held * self.dtype.item_bytes // 4)
+
+    def filling(self, threads: Index, copies: Index) -> Index:
+        """About how many registers a thread needs to fill the tile."""
+        source, item = uncast(self.operand.value), self.dtype.item_bytes
+        can_copy = self.vector * item >= 4 and source.dtype == self.dtype
+        words = (1 - (copies if can_copy else Index())) * max(self.vector * item // 4, 1)
+        gathers = isinstance(source, Select) or len(self.operand.side) > 1
+        return self.loads(threads) * (words + (4 if gathers else 2))
+
+    def limits(self, threads: Index) -> list[Limit]:
+        return [
+            Limit("elements past a row's end", self._shape[1] % self._segment, 0, False),
+            Limit("threads short of a row", self._segment // self.vector - threads, 0, False),
+        ]
 
     def fill(
         self, threads: Index, turn: Index, start: Index, chunk: Index, batch: dict[str, Index]
     ) -> tuple[Node, ...]:
         """The loops in which a block copies the tile at `start`, and at `chunk` of the depth."""
-        make, name, (rows, columns) = self.make, self._name, self._shape
+        make, name, (rows, columns) = self.make, self.name, self._shape
         across = make.threads(f"{name}_column.1", self._segment // self.vector)
         down = make.threads(f"{name}_row.1", threads // across.extent)
         lane = make.of(f"{name}_column.2", self.vector, LoopKind.VECTOR)
@@ -98,14 +120,14 @@ class Staged:
         else:
             side, depth = column, _turned(row, Index.of(self.held), self.instruction.depth_lanes)
         value = self.matrices.element(self.operand, start + side, chunk + depth, self.shared.dtype)
-        store = Store(self._at(turn, row, column), substitute(value, batch), (rows - 1 - row,))
+        store = Store(self.at(turn, row, column), substitute(value, batch), (rows - 1 - row,))
         return wrap([down, across, passes, segments, lane], store)
 
     def read(
         self, threads: list[For], turn: Index, step: Index, warp: Index, place: Index, part: Index
     ) -> tuple[Node, ...]:
         """The loops in which each thread loads its `part` of a step's depth, at its `place`."""
-        make, name, lanes = self.make, self._name, self.instruction.depth_lanes
+        make, name, lanes = self.make, self.name, self.instruction.depth_lanes
         if self.operand.along_depth:
             loops = [make.of(f"{name}.0", self.tiles), make.of("k.3", self.held, LoopKind.VECTOR)]
             row = (warp * self.tiles + fused(loops[0])) * self.instruction.side(self.which) + place
@@ -117,11 +139,7 @@ class Staged:
             column = self.position(warp, Index(), place) + fused(loops[2])
             column += fused(groups) * self.group * self.instruction.side(self.which)
         held = self.fragments(span(threads)).at(fused(*threads), fused(*loops))
-        return wrap([*threads, *loops], Store(held, self._at(turn, row, column)))
-
-    @property
-    def _name(self) -> str:
-        return "ab"[self.which]
+        return wrap([*threads, *loops], Store(held, self.at(turn, row, column)))
 
     @property
     def _shape(self) -> tuple[Index, Index]:
@@ -140,7 +158,8 @@ class Staged:
         skew_bytes = self.instruction.skews[self.operand.along_depth]
         return skew_bytes // self.instruction.dtype.item_bytes
 
-    def _at(self, turn: Index, row: Index, column: Index) -> Load:
+    def at(self, turn: Index, row: Index, column: Index) -> Load:
+        """An element of the tile for this turn of the pipeline."""
         if self._skew:
             segment, line = self._segment, row // (Index.of(self._line) // self._segment)
             turned = column + line * (1 - self.padded) * self._skew

@@ -1,0 +1,1 @@
+"""Attention as one kernel with an online softmax. `tuner.algorithms.attention` explains that."""
