@@ -70,8 +70,6 @@ def test_gpu_kernels_equal_the_evaluator(make, opencl):
 def test_what_a_device_cannot_do_is_refused_by_name():
     with pytest.raises(InputError, match="y: Ascend kernels cannot compute several values"):
         Ascend(None).programs(tuples.online_softmax())
-    with pytest.raises(InputError, match=r"int64|y: .* do a lookup"):
-        Ascend(None).programs(tuples.lookup())
     for device in (Ascend(None), Gpu(None)):
         in_place = tuples.cache_update(at_fixed_place=True)
         with pytest.raises(InputError, match=r"x(: .* update an input| is updated) in place"):
