@@ -80,6 +80,9 @@ def built(space, candidate):
         "conv2d:n=2,h=5,w=5,ci=16,co=16,k=1,dtype=float16",
         "conv2d:h=5,w=5,ci=16,co=16,groups=2,dtype=float16",
         "conv2d_grad_weight:n=2,h=5,w=5,ci=8,co=16,dtype=float16",
+        "attention:b=2,m=70,n=70,d=24,causal=1,group=2,dtype=float16",
+        "attention:b=2,m=20,n=45,d=16,dtype=float32",
+        "attention:b=1,m=90,n=40,d=33,causal=1,dtype=float16",
     ],
 )
 @pytest.mark.sweep
@@ -134,6 +137,19 @@ def test_one_program_serves_all_sizes(point, interpreter):
     assert interpreter(at, source(at, in_triton(space)[0].default)).status is Status.OK
 
 
+@pytest.mark.parametrize("point", [{"m": 1, "n": 1}, {"m": 130, "n": 50}, {"m": 70, "n": 150}])
+@pytest.mark.sweep
+def test_one_attention_serves_all_lengths_with_tma_or_without(point, interpreter):
+    space = gpu_space("attention:b=1,m=1..64,n=1..64,d=24,causal=1,dtype=float16", "sm_90")
+    at, sketches = space.at(space.workload.unsized.at(point)), in_triton(space)
+    assert [each.name for each in sketches] == ["online/triton", "online/triton_peeled"]
+    for sketch in sketches:
+        for descriptors, count in (1, 0), (2, 3):
+            text = source(at, candidate_with(sketch, descriptors=descriptors))
+            assert text.count("tl.make_tensor_descriptor") == count
+            assert interpreter(at, text).status is Status.OK
+
+
 def test_the_interpreter_finds_a_missing_mask(interpreter):
     space = gpu_space(HALVES)
     text = source(space, in_triton(space)[0].default)
@@ -169,7 +185,7 @@ def settings():
 @pytest.mark.parametrize("in_convolutions", [False, True])
 def test_tf32_is_offered_where_torch_allows_it(in_matmuls, in_convolutions, settings):
     settings[0].allow_tf32, settings[1].allow_tf32 = in_matmuls, in_convolutions
-    allowed = dict.fromkeys(["matmul", "batch_matmul"], in_matmuls) | {HALVES: False}
+    allowed = dict.fromkeys(["matmul", "batch_matmul", "attention"], in_matmuls) | {HALVES: False}
     allowed |= dict.fromkeys(["conv2d", "conv2d:k=1", "conv2d_grad_weight"], in_convolutions)
     for spec, is_allowed in allowed.items():
         assert any("tf32" in each.name for each in gpu_space(spec).sketches) == is_allowed, spec
@@ -203,6 +219,9 @@ LARGE = [
     "matmul:m=2000,n=1000,k=3000,dtype=float16",
     "batch_matmul:b=32,m=512,n=512,k=128,dtype=float16",
     "conv2d:n=64,h=14,w=14,ci=256,co=256,dtype=float16",
+    "attention:b=32,m=4096,n=4096,d=128,causal=1,group=4,dtype=float16",
+    "attention:b=96,m=512,n=512,d=64,dtype=float16",
+    "attention:b=16,m=1000,n=1000,d=80,causal=1,dtype=float16",
 ]
 
 

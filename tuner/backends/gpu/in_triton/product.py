@@ -22,18 +22,17 @@ from nltsp.schedule.tree import Arithmetic
 from tuner.backends.gpu.in_triton.sketch import (
     GROUP_ROWS,
     LEAST_SIDE,
+    MAX_SIDE,
+    MAX_UNROLLED,
+    SPARE_REGISTERS,
     TritonSketch,
     descriptors,
     most_registers,
     shared_memory,
+    with_tf32,
 )
 from tuner.backends.gpu.matrices import Matrices
 from tuner.backends.gpu.work import GpuStage, Loops, coordinates, fused, powers, within
-
-_MAX_SIDE = 256
-_SPARE_REGISTERS = 40
-# On the plain lanes the compiler unrolls a whole chunk. This many multiply-adds take it seconds.
-_MAX_UNROLLED = 2048
 
 
 def setting_of(stage: Stage) -> str:
@@ -74,7 +73,7 @@ class TritonProduct:
         self._dtype = dtype = operand_type(matrices)
         self._on_matrix_units = on_units = dtype.is_half or bool(setting)
         self._by_groups = on_units and chip.group_products > 0
-        rows, columns = (min(each.extent, _MAX_SIDE) for each in matrices.operands)
+        rows, columns = (min(each.extent, MAX_SIDE) for each in matrices.operands)
         # With fewer rows there is no `wgmma`, and our own C does as much as Triton can.
         least = GROUP_ROWS if self._by_groups else LEAST_SIDE
         depths = powers(
@@ -84,7 +83,7 @@ class TritonProduct:
         self._columns = draft.hole(work.name, "columns", powers(LEAST_SIDE, columns), 64)
         self._depth = draft.hole(work.name, "depth", depths, 64 // dtype.item_bytes)
         self._warps = draft.hole("triton", "warps", (4, 8) if self._by_groups else (2, 4, 8), 4)
-        self._stages = draft.hole("triton", "stages", range(1, 6), 3)
+        self._stages = draft.hole("triton", "stages", range(1, 6), 1)
 
     def sketch(self) -> TritonSketch:
         draft, algorithm, matrices = self._draft, self._draft.algorithm, self._matrices
@@ -94,9 +93,7 @@ class TritonProduct:
             options["group"] = draft.hole(self._work.name, "group", (1, 4, 8, 16), 8)
         # On the plain lanes, blocks that come by TMA spill hundreds of registers.
         by_tma = descriptors(draft, nest, self._chip) if self._on_matrix_units else Index()
-        options["descriptors"] = by_tma
-        if self._setting:
-            options["tf32"] = Index.of(1 + tf32.SETTINGS.index(self._setting))
+        options |= {"descriptors": by_tma} | with_tf32(self._setting)
         vectors = {b.name: 1 for b in algorithm.outputs if b.shape[-1].names}
         for each in matrices.operands:
             vectors[loads(each.value)[0].buffer.name] = matrices.vector(each, self._dtype)
@@ -114,7 +111,7 @@ class TritonProduct:
     def _outgrows_the_l2(self, nest: Nest) -> bool:
         """Whether the order of tiles matters. An operand may be cached in half of the L2."""
         operands_bytes = sum(nominal(each.buffer.size_bytes) for each in operands_of(nest.body))
-        is_wide = min(each.extent for each in self._matrices.operands) > _MAX_SIDE
+        is_wide = min(each.extent for each in self._matrices.operands) > MAX_SIDE
         return is_wide and operands_bytes > self._chip.l2_mib << 18
 
     def _kernel(self) -> tuple[Node, ...]:
@@ -159,7 +156,7 @@ class TritonProduct:
         rows, columns, depth, item = self._rows, self._columns, self._depth, self._dtype.item_bytes
         threads = self._warps * self._chip.lanes
         sums = rows * columns // threads
-        registers = sums + _SPARE_REGISTERS
+        registers = sums + SPARE_REGISTERS
         for side, operand in zip((rows, columns), self._matrices.operands, strict=True):
             vector, elements = self._matrices.vector(operand, self._dtype), side * depth // threads
             registers += (1 - by_tma) * 3 * elements // vector
@@ -174,10 +171,10 @@ class TritonProduct:
         epilogue = walk(self._work.finish(self._work.value).value)
         if Arithmetic.of(node.op for node in epilogue if isinstance(node, Apply)).functions:
             # The compiler works a function out for all the sums at once.
-            needed = 2 * sums + _SPARE_REGISTERS - most_registers(threads)
+            needed = 2 * sums + SPARE_REGISTERS - most_registers(threads)
             limits.append(Limit("registers of the epilogue", needed, 0, False))
         if not self._on_matrix_units:
-            limits.append(Limit("unrolled instructions", sums * depth, _MAX_UNROLLED, False))
+            limits.append(Limit("unrolled instructions", sums * depth, MAX_UNROLLED, False))
         if not (length := product(self._matrices.depth.values())).names:
             turns = length.ceil_div(depth)
             limits.append(Limit("stages past the last chunk", self._stages - turns, 0, False))

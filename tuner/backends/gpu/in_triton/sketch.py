@@ -16,12 +16,16 @@ from nltsp.ir.nest import LoopKind, Nest, stores
 from nltsp.ir.sizes import Point
 from nltsp.ir.values.nodes import Select
 from nltsp.ir.values.queries import walk
+from nltsp.runtime.gpu import tf32
 from nltsp.schedule.batch import Ints, StatementBatch, TreeBatch
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.sketch import Candidate, Limit, NestSketch
 
 # A product on the matrix units has no shorter side. Four warps multiply this many rows together.
 LEAST_SIDE, GROUP_ROWS = 16, 64
+MAX_SIDE, SPARE_REGISTERS = 256, 40
+# On the plain lanes the compiler unrolls a whole product. This many multiply-adds take it seconds.
+MAX_UNROLLED = 2048
 _FOR_BARRIERS = 1 << 10  # bytes of shared memory
 
 
@@ -44,8 +48,17 @@ class TritonSketch(NestSketch):
         return self._as_compiled(super().trees_over(candidate, points))
 
     def _as_compiled(self, batch: TreeBatch) -> TreeBatch:
+        # An operand that the kernel has computed, as attention's weights are, stays in registers.
+        written = (each.template.accesses for each in batch.statements)
+        computed = {own.buffer for own, *read in written if all(a.scope != "global" for a in read)}
+
         def statement(own: StatementBatch) -> StatementBatch:
-            accesses = own.template.accesses
+            accesses = [
+                replace(each, scope="local")
+                if each.buffer in computed and each.scope == "shared"
+                else each
+                for each in own.template.accesses
+            ]
             kinds = {batch.loops[at].kind for at in own.template.path}
             is_staged = [[each.scope == "shared" and LoopKind.SERIAL in kinds] for each in accesses]
             moved = tuple(replace(a, vector=self.vectors.get(a.buffer, 0)) for a in accesses)
@@ -58,8 +71,12 @@ class TritonSketch(NestSketch):
             else loop
             for loop in batch.loops
         )
-        options = batch.options | {"sharers": self._sharers(batch)}
-        return TreeBatch(loops, batch.extents, tuple(map(statement, batch.statements)), options)
+        # A loop that is peeled off another has some of that one's turns.
+        extents = batch.extents.copy()
+        first, *peeled = (at for at, loop in enumerate(loops) if loop.kind is LoopKind.SERIAL)
+        extents[first] = np.maximum(extents[first] - extents[peeled].sum(axis=0), 1)
+        batch = TreeBatch(loops, extents, tuple(map(statement, batch.statements)), batch.options)
+        return replace(batch, options=batch.options | {"sharers": self._sharers(batch)})
 
     def _sharers(self, batch: TreeBatch) -> Ints:
         """How many of the blocks that run together read each byte of the operands, on average."""
@@ -70,7 +87,7 @@ class TritonSketch(NestSketch):
             group = np.minimum(batch.options["group"], batch.extents[grid[-2]])
             left = -(-left // group)
         for at in order:
-            first = group if at == grid[-2] else 1
+            first = group if at in grid[-2:-1] else 1
             spans[at] = np.minimum(batch.extents[at], left * first)
             left = -(-left * first // spans[at])
         read, fetched = np.zeros(len(batch)), np.zeros(len(batch))
@@ -87,6 +104,11 @@ def most_registers(threads: Index) -> Index:
     return (Index.of(REGISTERS_OF_A_CORE) // threads).min(MAX_REGISTERS)
 
 
+def with_tf32(setting: str) -> dict[str, Index]:
+    """The option of a kernel that uses TF32 under this setting, if there is a setting."""
+    return {"tf32": Index.of(1 + tf32.SETTINGS.index(setting))} if setting else {}
+
+
 def shared_memory(needed: Index, chip: GpuChip) -> Limit:
     return Limit("shared memory", needed + _FOR_BARRIERS, chip.shared_kib << 10)
 
@@ -94,7 +116,7 @@ def shared_memory(needed: Index, chip: GpuChip) -> Limit:
 def descriptors(draft: Draft, nest: Nest, chip: GpuChip) -> Index:
     """How many arrays are loaded by TMA. That is a decision if it can load all the operands."""
     program = nest.fill({hole.name: hole.default for hole in draft.holes})
-    operands = operands_of(program.body)
+    operands = {load.buffer for load in operands_of(program.body)}
     for path, store in stores(program.body):
         block = [loop for loop in path if loop.kind in BLOCK_KINDS]
         selects = [node for node in walk(store.value) if isinstance(node, Select)]
