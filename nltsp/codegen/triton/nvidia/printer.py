@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from nltsp.codegen.gpu.indices import simplified
-from nltsp.codegen.triton.blocks import Block, is_masking
-from nltsp.codegen.triton.functions import bare
+from nltsp.codegen.triton.blocks import Block
+from nltsp.codegen.triton.functions import bare, number
 from nltsp.codegen.triton.nvidia.descriptors import DescribedBlock
 from nltsp.codegen.triton.printer import Printer
-from nltsp.codegen.triton.values import BlockPrinter, identifier, size_text
+from nltsp.codegen.triton.values import BlockPrinter, identifier, is_global, size_text
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind, Nest, Node, adjacent, stores
-from nltsp.ir.values.nodes import Load
+from nltsp.ir.values.nodes import Const, Load, Select, uncast
 from nltsp.ir.values.queries import loads
 
 # The constexpr argument of a kernel that may use TF32.
@@ -30,33 +30,39 @@ class NvidiaBlocks(BlockPrinter):
     described: Container[str] = ()
 
     def load(self, load: Load, block: Block, guards: tuple[Index, ...], other: float) -> str:
-        if load.buffer.name in self.described and not other:
-            needed = [guard for guard in guards if is_masking(guard, load, block)]
-            if box := DescribedBlock.of(load, block, needed):
-                return self._by_descriptor(load, box, block)
-        return super().load(load, block, guards, other)
+        own = [loop for loop in block if loop.var in load.address.names]
+        if not own:
+            return super().load(load, block, guards, other)
+        needed, name = masks_of(load, block, guards), load.buffer.name
+        if name in self.described and not other and (box := DescribedBlock.of(load, block, needed)):
+            loaded = self.bind(f"{name}_block", self._by_descriptor(name, box))
+            loaded = loaded if own[0] == box.rows else f"tl.trans({loaded})"
+        else:  # The compiler finds the order in memory by itself.
+            masked = f", {self.mask(needed, own)}, {number(other, load.dtype)}" if needed else ""
+            loaded = self.bind(f"{name}_block", f"tl.load({self.pointer(load, own)}{masked})")
+        axes = ", ".join(":" if loop in own else "None" for loop in block)
+        return loaded if own == block else f"{loaded}[{axes}]"
 
-    def _by_descriptor(self, load: Load, box: DescribedBlock, block: Block) -> str:
-        name = load.buffer.name
+    def _by_descriptor(self, name: str, box: DescribedBlock) -> str:
         shape, strides = (", ".join(map(size_text, each)) for each in (box.shape, box.strides))
         made = f"tl.make_tensor_descriptor({identifier(name)}, [{shape}], [{strides}], {box.sides})"
         if made not in self.hoisted:
             self.hoisted[made] = self._fresh(f"{name}_descriptor")
-        corner = ", ".join(self._spelt(each, []) for each in box.corner)
-        text = f"{self.hoisted[made]}.load([{corner}])"
-        if len(box.sides) > 2:
-            text += f".reshape({box.sides[1]}, {box.sides[2]})"
-        loaded = self.bind(f"{name}_block", text)
-        if block.index(box.rows) > block.index(box.columns):
-            loaded = f"tl.trans({loaded})"
-        if len(block) == 2:
-            return loaded
-        axes = (":" if loop in (box.rows, box.columns) else "None" for loop in block)
-        return f"{loaded}[{', '.join(axes)}]"
+        text = f"{self.hoisted[made]}.load([{', '.join(self._spelt(at, []) for at in box.corner)}])"
+        return f"{text}.reshape({box.sides[1]}, {box.sides[2]})" if box.sides[2:] else text
 
-    def _order(self, load: Load, block: Block) -> Block:
-        """The compiler finds the order in memory by itself."""
-        return [loop for loop in block if loop.var in load.address.names]
+    def _select(self, select: Select, block: Block, guards: tuple[Index, ...]) -> tuple[str, DType]:
+        """Padding is a masked load even where its guards mix the lanes, as a window's do."""
+        load, fill = uncast(select.then), select.otherwise
+        if (
+            is_global(load)
+            and not load.address.names.isdisjoint(loop.var for loop in block)
+            and isinstance(fill, Const)
+            and (select.then == load or fill.number == 0)
+            and masks_of(load, block, select.guards) == select.guards
+        ):
+            return self.exact(select.then, block, guards + select.guards, fill.number)
+        return super()._select(select, block, guards)
 
     def _offsets(self, index: Index, block: Block) -> str:
         text = self._spelt(index.recombined(), block)
@@ -122,6 +128,12 @@ class NvidiaPrinter(Printer):
     def combined(self, op: str, text: str, axis: int) -> str:
         """This Triton's maximum skips a NaN. Only softmaxes take one, and their sums keep it."""
         return f"tl.max({text}, {axis})" if op == "max" else super().combined(op, text, axis)
+
+
+def masks_of(load: Load, block: Block, guards: Sequence[Index]) -> tuple[Index, ...]:
+    """The guards that can mask a load: those that vary only along the load's own lanes."""
+    others = {loop.var for loop in block} - load.address.names
+    return tuple(guard for guard in guards if guard.names.isdisjoint(others))
 
 
 def operands_of(nodes: tuple[Node, ...]) -> list[Load]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nltsp.codegen.triton.blocks import BLOCK_KINDS, is_masking
+from nltsp.codegen.triton.blocks import BLOCK_KINDS
 from nltsp.codegen.triton.nvidia.descriptors import DescribedBlock
-from nltsp.codegen.triton.nvidia.printer import operands_of
+from nltsp.codegen.triton.nvidia.printer import masks_of, operands_of
 from nltsp.ir.chips.gpu import MAX_REGISTERS, REGISTERS_OF_A_CORE, GpuChip
 from nltsp.ir.index import Index
 from nltsp.ir.nest import LoopKind, Nest, stores
@@ -122,9 +122,7 @@ def descriptors(draft: Draft, nest: Nest, chip: GpuChip) -> Index:
         selects = [node for node in walk(store.value) if isinstance(node, Select)]
         guards = [*store.guards, *(guard for each in selects for guard in each.guards)]
         for load in operands_of((store,)):
-            if not DescribedBlock.of(
-                load, block, [g for g in guards if is_masking(g, load, block)]
-            ):
+            if not DescribedBlock.of(load, block, masks_of(load, block, guards)):
                 return Index()
     if not chip.group_products:  # TMA came with the warp groups.
         return Index()
