@@ -1,15 +1,15 @@
-"""Read a call's sizes off the shapes of its inputs, or say why they do not fit the plan."""
+"""Put a call's inputs in order, and read its sizes off them, or say why they do not fit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
 
-from nltsp.errors import InputError
+from nltsp.errors import InputError, unknown
 from nltsp.ir.index import Index
 from nltsp.ir.sizes import (
     Point,
@@ -87,6 +87,23 @@ class InputSizes:
                     f"{tuple(shape)} for {shown(tensor.shape)}. Give them the same {name}."
                 )
         raise AssertionError("the shapes agree")
+
+
+def in_order(names: Sequence[str], inputs: Sequence[Any], feeds: Mapping[str, Any]) -> list[Any]:
+    """A network's inputs in the order of their `names`, given by place and then by name."""
+    rest = names[len(inputs) :]
+    for name in feeds.keys() - rest:
+        if name in names:
+            raise InputError(f"the input {name!r} is given twice. Give it by place or by name.")
+        if feeds.keys() >= {*rest}:
+            raise InputError(
+                f"the network has no input {name!r:.200}. Leave it out of the call, which "
+                f"takes {', '.join(names)}."
+            )
+        raise unknown("input", name, names)
+    if missing := [name for name in rest if name not in feeds]:
+        raise InputError(f"this call lacks {', '.join(missing)}. Give every input.")
+    return [*inputs, *map(feeds.__getitem__, rest)]
 
 
 def example_point(tensors: Sequence[Tensor], ranges: Ranges, given: object) -> Point:

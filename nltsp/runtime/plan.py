@@ -34,7 +34,8 @@ class Call:
     The kernel takes the `arguments`, and then the `sizes`, as integers. The call is made only at
     sizes where none of `when` is negative. `label` is for reports. An accelerator launches the
     kernel as `blocks` of `threads`, gives each block `shared_bytes` of shared memory, and passes
-    the `options` to its compiler.
+    the `options` to its compiler. In a package, `views` has the array at each argument, for the
+    kernels that take tensors, and `layer` is the position of the layer that the call belongs to.
     """
 
     kernel: str
@@ -46,6 +47,8 @@ class Call:
     shared_bytes: int = 0
     options: tuple[tuple[str, bool | str], ...] = ()
     when: tuple[int, ...] = ()
+    views: tuple[Tensor, ...] = ()
+    layer: int = 0
 
     @staticmethod
     def on(kernel: str, arrays: Iterable[str]) -> Call:
@@ -56,8 +59,8 @@ class Call:
         """The same call, with these sizes filled in."""
         places = tuple(Place(array, value_at(offset, point)) for array, offset in self.arguments)
         sizes, when = (tuple(value_at(n, point) for n in some) for some in (self.sizes, self.when))
-        blocks = value_at(self.blocks, point)
-        return replace(self, arguments=places, sizes=sizes, blocks=blocks, when=when)
+        blocks, views = value_at(self.blocks, point), tuple(view.at(point) for view in self.views)
+        return replace(self, arguments=places, sizes=sizes, blocks=blocks, when=when, views=views)
 
     def at(self, places: Mapping[str, Place]) -> Call:
         """The same call in a larger plan, where the call's arrays start at these places."""

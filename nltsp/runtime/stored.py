@@ -5,6 +5,7 @@ Bundles carry this module, so it keeps to numpy and Python 3.10.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,7 @@ from functools import cache
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import formula, from_formula, varies
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.plan import Call, Place, Plan, stray_checks
+from nltsp.runtime.plan import Call, Check, Place, Plan, stray_checks
 from nltsp.runtime.ranges import Range, Ranges, Requirement
 
 # A number, or a formula in which `s0`, `s1` and so on are the sizes of the plan's ranges.
@@ -70,7 +71,7 @@ class SizeReader:
 
 @dataclass(frozen=True)
 class NamedCall:
-    """A stored `Call` on whole arrays."""
+    """A stored `Call`. Without `offsets` it is on whole arrays. Its `options` are JSON."""
 
     kernel: str
     arguments: tuple[str, ...]
@@ -79,11 +80,23 @@ class NamedCall:
     blocks: Stored = 1
     threads: int = 1
     shared_bytes: int = 0
+    offsets: tuple[Stored, ...] = ()
+    views: tuple[StoredTensor, ...] = ()
+    options: str = "{}"
+    label: str = ""
+    layer: int = 0
+
+
+@dataclass(frozen=True)
+class NamedCheck:
+    array: str
+    offset: Stored
+    fault: str
 
 
 @dataclass(frozen=True)
 class NamedPlan:
-    """The stored `Plan` of an operator whose kernels take sizes. Its arrays go by their names."""
+    """The stored `Plan` of a package, or of an operator with ranges. Arrays go by their names."""
 
     inputs: tuple[StoredTensor, ...]
     outputs: tuple[StoredTensor, ...]
@@ -94,6 +107,7 @@ class NamedPlan:
     stack_bytes: int = 0
     ranges: tuple[Range, ...] = ()
     requirements: tuple[StoredRequirement, ...] = ()
+    checks: tuple[NamedCheck, ...] = ()
 
     @staticmethod
     def of(plan: Plan) -> NamedPlan:
@@ -102,8 +116,12 @@ class NamedPlan:
         def call(own: Call) -> NamedCall:
             names, launch = tuple(p.array for p in own.arguments), (own.threads, own.shared_bytes)
             sizes, when = write.some(own.sizes), write.some(own.when)
-            return NamedCall(own.kernel, names, sizes, when, write.one(own.blocks), *launch)
+            offsets = write.some(place.offset for place in own.arguments)
+            seen = offsets if any(offsets) else (), write.tensors(own.views)
+            rest = *launch, *seen, json.dumps(dict(own.options)), own.label, own.layer
+            return NamedCall(own.kernel, names, sizes, when, write.one(own.blocks), *rest)
 
+        checks = (each for each in plan.checks if each not in stray_checks(plan.scratch))
         return NamedPlan(
             write.tensors(plan.inputs),
             write.tensors(plan.outputs),
@@ -114,6 +132,7 @@ class NamedPlan:
             plan.ranges.largest(plan.stack_bytes),
             plan.ranges.each,
             write.requirements,
+            tuple(NamedCheck(c.place.array, write.one(c.place.offset), c.fault) for c in checks),
         )
 
     def plan(self) -> Plan:
@@ -121,10 +140,15 @@ class NamedPlan:
         read = SizeReader(self.ranges, self.requirements)
 
         def call(own: NamedCall) -> Call:
-            places, launch = (*map(Place, own.arguments),), (own.threads, own.shared_bytes)
-            sizes, when = read.some(own.sizes), read.some(own.when)
-            return Call(own.kernel, places, "", sizes, read.one(own.blocks), *launch, when=when)
+            offsets = read.some(own.offsets) or (0,) * len(own.arguments)
+            places = tuple(map(Place._make, zip(own.arguments, offsets, strict=True)))
+            if not isinstance(options := json.loads(own.options), dict):
+                raise ValueError("a call's options have no names")
+            launch = read.one(own.blocks), own.threads, own.shared_bytes, tuple(options.items())
+            rest = read.some(own.when), read.tensors(own.views), own.layer
+            return Call(own.kernel, places, own.label, read.some(own.sizes), *launch, *rest)
 
+        checks = (Check(Place(c.array, read.one(c.offset)), c.fault) for c in self.checks)
         return Plan(
             read.tensors(self.inputs),
             read.tensors(self.outputs),
@@ -132,7 +156,7 @@ class NamedPlan:
             read.tensors(self.weights),
             tuple(map(call, self.setup)),
             scratch := read.tensors(self.scratch),
-            stray_checks(scratch),
+            (*stray_checks(scratch), *checks),
             self.stack_bytes,
             read.ranges,
         )

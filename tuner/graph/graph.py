@@ -52,8 +52,6 @@ class Graph:
 
     `labels` has the user's name for a buffer.
     Each of `checks` is one int32 that is not zero after a wrong call, and the message for that.
-    Unless it `fuses_freely`, each lookup is a layer by itself, and attention is several. So a
-    target which has no kernel for a part still gets one for each of its neighbours.
     If it `finds_small`, its layers say which of their weights no two products can saturate with.
     `ranges` has the dimensions that any extent may depend on.
     The stage of one of the `caches` has only its new tokens, and readers see them after the past.
@@ -65,7 +63,6 @@ class Graph:
     constants: Mapping[str, Array]
     labels: Mapping[str, str]
     checks: Mapping[str, str]
-    fuses_freely: bool = True
     ranges: Ranges = NO_RANGES
     finds_small: bool = False
     caches: tuple[Cache, ...] = ()
@@ -77,11 +74,7 @@ class Graph:
     @cached_property
     def stored(self) -> frozenset[str]:
         """The buffers that must be whole in memory, and so are computed inside no other stage."""
-        found = set(self.results)
-        for stage in self.nodes:
-            if isinstance(stage, Stage) and stage.tables:
-                found |= stage.tables if self.fuses_freely else {stage.name, *stage.reads}
-        return frozenset(found)
+        return self.results.union(*(n.tables for n in self.nodes if isinstance(n, Stage)))
 
     def past_bytes(self, name: str) -> int:
         """How much of a buffer is filled before a call. It is 0 unless the buffer is a cache."""

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from string import ascii_letters
 from typing import Any
 
-from nltsp.codegen.sharing import shared
 from nltsp.codegen.triton.values import identifier
-from nltsp.ir.algorithm import Algorithm, Axis, Stage
-from nltsp.ir.index import Index
-from nltsp.ir.operators import COMBINERS, OPERATIONS
-from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value
-from nltsp.schedule.patterns import factors, stride
+from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.sizes import size_of
+from tuner.workloads.torch_source.lines import HELPERS, TorchLines
+from tuner.workloads.torch_source.stages import print_stages
 
 
 @dataclass(frozen=True)
@@ -58,60 +55,16 @@ class InTorch:
 
 
 def stage_by_stage(algorithm: Algorithm) -> InTorch:
-    """An algorithm as one torch call for each operation. Ascend's rules must accept it."""
+    """An algorithm of fixed sizes as calls of torch's operators, on inputs of any type."""
     names = tuple(identifier(buffer.name) for buffer in algorithm.inputs)
-    lines = [line for stage in algorithm.stages for line in _stage(stage, names[0])]
-    lines.append(f"return {', '.join(identifier(buffer.name) for buffer in algorithm.outputs)}")
-    return InTorch(names, "step()", ("def step():", *(f"    {line}" for line in lines), ""))
-
-
-def _stage(stage: Stage, beside: str) -> list[str]:
-    axes, shape = stage.axes + stage.reduce, tuple(axis.extent for axis in stage.axes)
-
-    def grid(index: Index) -> str:
-        terms = [str(index.offset)]
-        for at, axis in enumerate(axes):
-            if step := index.step(axis.name):
-                along = f"torch.arange({axis.extent}, device={beside}.device)"
-                terms.append(f"{step} * {along}.view({[-1] + [1] * (len(axes) - at - 1)})")
-        return f"({' + '.join(terms)})"
-
-    def text(value: Value) -> str:
-        match value:
-            case _ if value in known:
-                return known[value]
-            case Apply(op="cast", args=(source,)):
-                return text(source)
-            case Const(number=number):
-                return f"{beside}.new_tensor(float('{number}'))"
-            case Load() as load:
-                return _view(load, axes)
-            case Select(guards=guards, then=Load() as load, otherwise=otherwise):
-                inside = " & ".join(f"({grid(guard)} >= 0)" for guard in guards)
-                at = f"{grid(load.address)}.clamp(0, {int(load.buffer.size) - 1})"
-                element = f"{identifier(load.buffer.name)}.take({at})"
-                return f"torch.where({inside}, {element}, {text(otherwise)})"
-            case Apply(op=op, args=args):
-                return OPERATIONS[op].torch.format(*map(text, args))
-        raise ValueError(f"{stage.name} has no form in torch")
-
-    known, lines = dict[Value, str](), list[str]()
-    for node in shared(stage.value, ()):
-        lines.append(f"_shared{len(known)}_ = {text(node)}")
-        known[node] = f"_shared{len(known)}_"
-    if operands := factors(stage):
-        every = ascii_letters[: len(axes)]
-        formula = f"{every},{every}->{every[: len(shape)]}"
-        whole = f"torch.einsum({formula!r}, {', '.join(map(text, operands))})"
-    elif stage.reduce and stage.operation:
-        reduced = f"{COMBINERS[stage.operation].torch}({tuple(range(len(shape), len(axes)))})"
-        whole = f"{text(stage.value)}.expand({[axis.extent for axis in axes]}).{reduced}"
-    else:
-        whole = text(stage.value)
-    return [*lines, f"{identifier(stage.name)} = {whole}.expand({shape}).contiguous()"]
-
-
-def _view(load: Load, axes: tuple[Axis, ...]) -> str:
-    strides = [stride(load, axis) for axis in axes]
-    sizes = [axis.extent if step else 1 for axis, step in zip(axes, strides, strict=True)]
-    return f"{identifier(load.buffer.name)}.as_strided({sizes}, {strides}, {load.address.offset})"
+    results = [identifier(buffer.name) for buffer in algorithm.outputs]
+    out = TorchLines(names[0] if names else results[0])
+    for name, buffer in zip(results, algorithm.outputs, strict=True):
+        out.add(f"{name} = {out.empty(map(size_of, buffer.shape), buffer.dtype).text}")
+    print_stages(algorithm, out)
+    typed = (
+        f"{name} = {name}.to(torch.{buffer.dtype}).contiguous()"
+        for name, buffer in zip(names, algorithm.inputs, strict=True)
+    )
+    step = (f"    {line}" for line in (*out.lines, f"return {', '.join(results)}"))
+    return InTorch(names, "step()", (*HELPERS.splitlines(), "", *typed, "", "def step():", *step, ""))

@@ -6,6 +6,7 @@ extent may be a `Size`, and so there may be no rows at all.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 from tvm import tirx
@@ -20,6 +21,24 @@ from tuner.graph.views import shape_of
 from tuner.workloads.workload import Irregular
 
 Shape = tuple[int, int, int]
+_ROWS = [
+    "rows = indices.long()",
+    "rows = torch.where(rows < 0, rows + x.shape[1], rows).clamp(0, max(x.shape[1] - 1, 0))",
+]
+_SCATTERS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_SCANS = {
+    "add": "x.cumsum(1)",
+    "mul": "x.cumprod(1)",
+    "max": "x.cummax(1).values",
+    "min": "x.cummin(1).values",
+}
+
+
+@dataclass(frozen=True)
+class PlainLoops(Irregular):
+    """One of these functions. The statements `in_torch` do the same to tensors of its names."""
+
+    in_torch: tuple[str, ...]
 
 
 def nested(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
@@ -31,7 +50,11 @@ def nested(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
 
 
 def function_of(
-    reason: str, inputs: list[Buffer], output: Buffer, body: Callable[..., Tir]
+    reason: str,
+    inputs: list[Buffer],
+    output: Buffer,
+    body: Callable[..., Tir],
+    in_torch: Sequence[str],
 ) -> Irregular:
     params = [
         tirx.decl_buffer([*map(expression, shape_of(b))], b.dtype, b.name, layout=None)
@@ -40,7 +63,7 @@ def function_of(
     attributes = {"global_symbol": "main", "tirx.noalias": True}
     func = taking_sizes(params, body(*params)).with_attr(attributes)
     signature = Signature(tuple(inputs), (output,), tuple(range(len(inputs))), (len(inputs),))
-    return Irregular(func, signature, reason, frozenset())
+    return PlainLoops(func, signature, reason, frozenset(), tuple(in_torch))
 
 
 def row_at(indices: Tir, at: Tir, rows: int) -> Tir:
@@ -72,7 +95,24 @@ def put(dtype: DType, shape: Shape, index_dtype: DType, count: int, combine: str
 
     inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", index_dtype, count)]
     inputs.append(Buffer.of("updates", dtype, outer, count, inner))
-    return function_of("it is a scatter", inputs, Buffer.of("y", dtype, *shape), body)
+    y = Buffer.of("y", dtype, *shape)
+    return function_of("it is a scatter", inputs, y, body, _put_in_torch(combine))
+
+
+def _put_in_torch(combine: str) -> list[str]:
+    if combine != "set":
+        every = "rows.view(1, -1, 1).expand(updates.shape)"
+        return [*_ROWS, f'y.copy_(x).scatter_reduce_(1, {every}, updates, "{_SCATTERS[combine]}")']
+    # A device would write several updates of one row in any order, so each row looks up its last.
+    return [
+        *_ROWS,
+        "if not rows.numel():",
+        "    return y.copy_(x)",
+        "order = torch.arange(rows.numel(), device=x.device)",
+        'last = rows.new_full([x.shape[1]], -1).scatter_reduce_(0, rows, order, "amax")',
+        "new = updates.index_select(1, last.clamp(min=0))",
+        "torch.where(last.view(1, -1, 1) >= 0, new, x, out=y)",
+    ]
 
 
 @lru_cache(maxsize=256)
@@ -93,7 +133,7 @@ def scan(dtype: DType, shape: Shape, combine: str) -> Irregular:
         return tirx.SeqStmt([start, nested((outer, rows - 1, inner), step)])
 
     x, y = (Buffer.of(name, dtype, *shape) for name in "xy")
-    return function_of("it is a scan", [x], y, body)
+    return function_of("it is a scan", [x], y, body, [f"y.copy_({_SCANS[combine]})"])
 
 
 @lru_cache(maxsize=256)
@@ -118,4 +158,11 @@ def resample(dtype: DType, shape: Shape, taps: int, count: int, skips_zeros: boo
 
     inputs = [Buffer.of("x", dtype, *shape), Buffer.of("indices", DType.INT64, taps * count)]
     inputs.append(Buffer.of("weights", dtype, taps * count))
-    return function_of("it resamples", inputs, Buffer.of("y", dtype, outer, count, inner), body)
+    in_torch = [
+        *_ROWS,
+        "terms = x.index_select(1, rows) * weights.view(1, -1, 1)",
+        *["terms = terms.masked_fill(weights.view(1, -1, 1) == 0, 0)"] * skips_zeros,
+        f"y.copy_(terms.unflatten(1, ({taps}, y.shape[1])).sum(1))",
+    ]
+    y = Buffer.of("y", dtype, outer, count, inner)
+    return function_of("it resamples", inputs, y, body, in_torch)

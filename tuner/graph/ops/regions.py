@@ -26,6 +26,27 @@ from tuner.workloads.workload import Irregular
 # The rows that a sample reads, each with its weight.
 _Taps = list[tuple[Tir, Tir]]
 _FIELDS = 5
+_IN_TORCH = """\
+def along(table, extent):
+    origin, size, samples, skipped, count = table.unbind(2)
+    count = count.nan_to_num(0).clamp(0, {most}).long()
+    for step in range(int(count.max())):
+        place = origin + {place}
+        near = place.nan_to_num(0).clamp(0, extent - 1)
+        low, past = near.long(), near - near.floor()
+        taps = [(low, 1 - past), ((low + 1).clamp(max=extent - 1), past)][:{taps}]
+        yield taps, step < count, (place >= -1) & (place <= extent)
+def both(of_row, of_column):
+    return of_row[:, :, None, None] * of_column[:, None, :, None]
+y.fill_({first})
+member, columns = members.clamp(0, x.shape[0] - 1).view(-1, 1, 1), [*along(across, x.shape[2])]
+for down_taps, has_row, is_in_row in along(down, x.shape[1]):
+    for across_taps, has_column, is_in_column in columns:
+        for row, u in down_taps:
+            for column, v in across_taps:
+                new = x[member, row[:, :, None], column[:, None, :]] * both(u, v)
+                new = torch.{combine}(y, {kept})
+                y.copy_(torch.where(both(has_row, has_column), new, y))"""
 
 
 @dataclass(frozen=True)
@@ -180,4 +201,17 @@ def _function(dtype: DType, shape: tuple[int, ...], count: int, pooling: Pooling
         inputs.append(Buffer.of(name, dtype, count, bins, _FIELDS))
     inputs.append(Buffer.of("members", DType.INT64, count))
     result = Buffer.of("y", dtype, count, *pooling.bins, channels)
-    return function_of("it pools regions", inputs, result, body)
+    return function_of("it pools regions", inputs, result, body, _in_torch(pooling))
+
+
+def _in_torch(pooling: Pooling) -> list[str]:
+    """The same loops over samples, each step of which takes every bin at once."""
+    is_whole, is_mean = pooling.combine == "whole", pooling.combine == "mean"
+    return _IN_TORCH.format(
+        most=pooling.samples or "2 * extent + 6",
+        place="step" if is_whole else "(skipped + step + 0.5) * size / samples",
+        taps=1 if is_whole else 2,
+        kept="new" if is_whole else "new.masked_fill(~both(is_in_row, is_in_column), 0)",
+        first=0 if is_mean else '-float("inf")',
+        combine="add" if is_mean else "maximum",
+    ).splitlines()

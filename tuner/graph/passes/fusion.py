@@ -57,7 +57,7 @@ def groups_of(graph: Graph, depth: int = DEPTH) -> list[Group | Opaque]:
 
     Within a group, a buffer is seen in its own shape.
     """
-    graph, attentions = with_attention(graph) if graph.fuses_freely else (graph, [])
+    graph, attentions = with_attention(graph)
     nodes, readers = list(graph.nodes), graph.readers()
     leader = list(range(len(nodes)))  # For each node, the position of its group's last stage.
     heavy: set[int] = set()

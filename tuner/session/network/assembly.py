@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 from math import prod
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from tuner.graph.spilling import forget_pages
 from tuner.session.memory.layout import ArenaLayout
 from tuner.session.memory.rooms import scratch_bytes
 from tuner.session.memory.stacking import StackedLayout
+from tuner.session.network.linking import Layout, Routine, link
 from tuner.session.network.part import Subgraph
 
 
@@ -36,7 +37,6 @@ class Branch(NamedTuple):
 Programs = Mapping[str, Sequence[Branch]]
 # The plan of each program as an operator, which is one call.
 Kernels = Mapping[Program, Plan]
-Layout = ArenaLayout | StackedLayout
 
 
 @dataclass(frozen=True)
@@ -82,105 +82,17 @@ def assemble(
     library, plans = builders.library(distinct)
     handle, kernels = open_library(library, target), dict(zip(distinct, plans, strict=True))
     networks, layouts = list[BoundPlan](), list[Layout]()
+    routines = _routines(programs, kernels, handle)
     for part, before in zip_longest(parts, promised):
-        linker = _PartLinker(part, programs, kernels)
-        packed = ArenaLayout(part, [*map(linker.scratch_bytes, part.layers)], before)
-        layouts.append(StackedLayout.of(part, packed) if part.ranges else packed)
-        networks.append(linker.network(layouts[-1], handle))
+        plan, weights, layout = link(part, routines, before)
+        layouts.append(layout)
+        networks.append(Callee(Library(handle, plan)).with_weights(weights))
     return Assembly(library, networks, kernels, layouts)
 
 
-class _PartLinker:
-    def __init__(self, part: Subgraph, programs: Programs, kernels: Kernels) -> None:
-        self._part, self._programs, self._kernels = part, programs, kernels
-        self._sized = dict[object, list[tuple[Program, Plan]]]()
+def _routines(programs: Programs, kernels: Kernels, handle: Handle) -> dict[str, list[Routine]]:
+    def routine(program: Program, when: tuple[int, ...]) -> Routine:
+        packing = program.setup if isinstance(program, Nest) else ()
+        return Routine(kernels[program], when, packing, Library(handle, kernels[program]).pack)
 
-    def _plans(self, layer: Layer) -> list[tuple[Program, Plan]]:
-        """Each of the layer's programs, with its plan in terms of the network's sizes."""
-        if (key := layer.kind) not in self._sized:
-            self._sized[key] = []
-            for program, when in self._programs[layer.task.spec]:
-                plan = self._kernels[program].at(layer.sizes)
-                call = replace(plan.calls[0], when=tuple(value_at(m, layer.sizes) for m in when))
-                self._sized[key].append((program, replace(plan, calls=(call,))))
-        return self._sized[key]
-
-    def scratch_bytes(self, layer: Layer) -> int:
-        plans = [plan for _, plan in self._plans(layer)]
-        if len(sizes := {*map(scratch_bytes, plans)}) == 1:
-            return sizes.pop()
-        return sum(scratch_bytes(plan) * prod(map(indicator, plan.calls[0].when)) for plan in plans)
-
-    def network(self, layout: Layout, handle: Handle) -> BoundPlan:
-        part, (packed, offsets) = self._part, self._packed(handle)
-        inputs, outputs = tuple(part.inputs.values()), tuple(part.outputs.values())
-        weights, calls, stacks = block("weights", packed.size, inputs + outputs), [], {0}
-        for at, layer in enumerate(part.layers):
-            for program, kernel in self._plans(layer):
-                starts, used = offsets[id(layer.weights), program], 0
-                places = {name: Place(weights.name, start) for name, start in starts.items()}
-                for own, name in layer.buffers.items():
-                    places[own] = layout.place(name, layer.offsets.get(own, 0))
-                for tensor in kernel.scratch:
-                    places[tensor.name] = layout.place(at, used)
-                    used += whole_lines(tensor.size_bytes)
-                calls.append(replace(kernel.calls[0].at(places), label=layer.label))
-                stacks.add(kernel.stack_bytes)
-        plan = Plan(
-            inputs,
-            outputs,
-            tuple(calls),
-            weights=(weights,),
-            scratch=(layout.arena,),
-            checks=tuple(Check(layout.place(name), fault) for name, fault in part.checks.items()),
-            stack_bytes=max(map(part.ranges.largest, stacks)),
-            ranges=part.ranges,
-            caches=tuple(
-                Cache(part.inputs[c.past].name, part.outputs[c.present].name, c.axis)
-                for c in part.caches
-            ),
-        )
-        return Callee(Library(handle, plan)).with_weights(packed)
-
-    def _packed(self, handle: Handle) -> tuple[Array, dict[tuple[int, Program], dict[str, int]]]:
-        """All the weights in one array, and their offsets.
-
-        Those are keyed by the `id` of a layer's `weights`, and by the program that reads them.
-        Programs that pack alike read one copy.
-        """
-        layers = {id(layer.weights): layer for layer in self._part.layers}
-        uses = [(key, *pair) for key, layer in layers.items() for pair in self._plans(layer)]
-        starts, offsets, fresh, used = dict[object, int](), {}, [], 0
-        for key, program, kernel in uses:
-            packing, own = program.setup if isinstance(program, Nest) else (), {}
-            for tensor in kept_weights(layers[key], kernel):
-                copy = key, tensor, packing if tensor in kernel.weights else ()
-                if copy not in starts:
-                    starts[copy], used = used, used + whole_lines(tensor.size_bytes)
-                    fresh.append((key, program, kernel))
-                own[tensor.name] = starts[copy]
-            offsets[key, program] = own
-        weights = block("weights", used, ()).empty()
-        weights.fill(0)
-        for key, program, kernel in dict.fromkeys(fresh):
-            arrays = dict(layers[key].weights)
-            for tensor in kept_weights(layers[key], kernel):
-                view = weights[offsets[key, program][tensor.name] :][: tensor.size_bytes]
-                if tensor.name in arrays:
-                    view[:] = _bytes(arrays[tensor.name])
-                arrays[tensor.name] = view
-            between = {t.name: t.empty() for t in kernel.weights if t.name not in arrays}
-            Library(handle, kernel).pack(arrays | between)
-            forget_pages(layers[key].weights.values())
-        return weights, offsets
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view("uint8")
-
-
-def kept_weights(layer: Layer, kernel: Plan) -> list[Tensor]:
-    """The weights that a layer reads on each call, whether packed or in their original layout."""
-    plain = [tensor for tensor in layer.task.problem.inputs if tensor.name in layer.weights]
-    used = arrays_of(kernel.calls)
-    return [tensor for tensor in (*kernel.weights, *plain) if tensor.name in used]
+    return {spec: [*starmap(routine, branches)] for spec, branches in programs.items()}

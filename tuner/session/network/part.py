@@ -56,10 +56,8 @@ class Subgraph:
     precision: DType | None = None
 
     @staticmethod
-    def of(
-        original: Original, fuses_freely: bool = True, precision: DType | None = None
-    ) -> Subgraph:
-        graph, taken = replace(original.graph, fuses_freely=fuses_freely), set[str]()
+    def of(original: Original, precision: DType | None = None) -> Subgraph:
+        graph, taken = original.graph, set[str]()
         narrow = lowered(graph, precision) if precision else None
         graph, precision = (narrow, precision) if narrow else (graph, None)
 

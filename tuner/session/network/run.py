@@ -65,7 +65,7 @@ class NetworkRun:
             original = replace(original, graph=paired(original.graph))
         if setup.backend.linker and not setup.memory:
             original = replace(original, graph=with_caches(original.graph))
-        part = Subgraph.of(original, setup.backend.linker is not None, setup.precision)
+        part = Subgraph.of(original, setup.precision)
         if setup.precision and not part.precision:
             logger.warning("--precision changes nothing, because %s has no float32 product.", path)
         file = NetworkFile.of(path, part)
