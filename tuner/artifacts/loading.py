@@ -7,6 +7,7 @@ from nltsp.errors import check_number
 from nltsp.files import user_path
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.network_files import holds_network, open_network
+from tuner.artifacts.package_files import DeviceNetwork, package_in
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Any:
@@ -18,4 +19,6 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Any:
     check_number("threads", threads, 1, whole=True)
     place = user_path(path)
     folder = place.parent if place.is_file() else place
+    if package := package_in(folder):
+        return DeviceNetwork(package)
     return open_network(folder, threads) if holds_network(folder) else Kernel(folder, None, threads)

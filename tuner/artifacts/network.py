@@ -1,13 +1,15 @@
 """A tuned network, as users call it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nltsp.errors import InputError, unknown
 from nltsp.ir.sizes import varies
 from nltsp.outcome import Outcome
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.call import BoundPlan
+from nltsp.runtime.input_sizes import in_order
+from nltsp.runtime.plan import Plan
 from tuner.artifacts.gradients import refusing_gradients
 
 Described = tuple[str, tuple[int | str, ...]]
@@ -21,31 +23,21 @@ class Network:
     threads. Any input may be given by its name, as in `network(**tokenizer(text))`.
     """
 
-    def __init__(self, network: BoundPlan, outcome: Outcome, path: Path) -> None:
-        self._plan, self._outcome, self._path = network.plan, outcome, path
-        self._call = refusing_gradients(network)
-        self._names = [tensor.name for tensor in network.plan.inputs]
-        self._threads = network.library.handle.threads
+    def __init__(
+        self, plan: Plan, call: Callable[..., Any], outcome: Outcome, path: Path, threads: int = 0
+    ) -> None:
+        self._plan, self._outcome, self._path, self._threads = plan, outcome, path, threads
+        self._call = refusing_gradients(call)
+        self._names = [tensor.name for tensor in plan.inputs]
+
+    @staticmethod
+    def on_the_cpu(network: BoundPlan, outcome: Outcome, path: Path) -> "Network":
+        return Network(network.plan, network, outcome, path, network.library.handle.threads)
 
     def __call__(self, /, *inputs: Any, out: Any = None, **feeds: Any) -> Any:
         if out is not None and "out" in self._names[len(inputs) :]:
             feeds["out"], out = out, None
-        return self._call(*(self._in_order(inputs, feeds) if feeds else inputs), out=out)
-
-    def _in_order(self, inputs: tuple[Any, ...], feeds: dict[str, Any]) -> list[Any]:
-        rest = self._names[len(inputs) :]
-        for name in feeds.keys() - rest:
-            if name in self._names:
-                raise InputError(f"the input {name!r} is given twice. Give it by place or by name.")
-            if feeds.keys() >= {*rest}:
-                raise InputError(
-                    f"the network has no input {name!r:.200}. Leave it out of the call, which "
-                    f"takes {', '.join(self._names)}."
-                )
-            raise unknown("input", name, self._names)
-        if missing := [name for name in rest if name not in feeds]:
-            raise InputError(f"this call lacks {', '.join(missing)}. Give every input.")
-        return [*inputs, *map(feeds.__getitem__, rest)]
+        return self._call(*(in_order(self._names, inputs, feeds) if feeds else inputs), out=out)
 
     @property
     def ranges(self) -> dict[str, range]:
@@ -64,7 +56,7 @@ class Network:
 
     @property
     def latency_us(self) -> float | None:
-        """The time of a call, as it was measured after tuning, at one of any ranges' sizes."""
+        """The time of a call, at one of any ranges' sizes. See `source` for its origin."""
         return self._outcome.latency_us
 
     @property
@@ -85,13 +77,15 @@ class Network:
 
     @property
     def path(self) -> Path:
-        """The exported library."""
+        """The exported library, or the package."""
         return self._path
 
     def __repr__(self) -> str:
         if ranges := self._plan.ranges:
             return f"<Network for {ranges}>"
-        return f"<Network of {len(self._plan.calls)} layers: {self.latency_us:.4g} us measured>"
+        layers = len({call.layer for call in self._plan.calls})
+        time = f"{self.latency_us:.4g} us " if self.latency_us else ""
+        return f"<Network of {layers} layers: {time}{self.source}>"
 
 
 def _described(tensors: tuple[Tensor, ...]) -> dict[str, Described]:

@@ -172,12 +172,12 @@ def open_network(folder: Path, threads: int | None) -> Network:
     if not has_current(folder, DESCRIPTION):
         raise InputError(
             f"{folder} holds a kernel for each task of a network, and no whole network. "
-            f"Load one of the folders that {TASKS} lists."
+            f"Tune it again with this --out and --trials 0, or load a folder that {TASKS} lists."
         )
     description, library, weights = read_whole(folder, DESCRIPTION, lambda: _read(folder))
     handle = open_library(library, description.target, threads)
     network = Callee(Library(handle, description.plan.plan(weights.size))).with_weights(weights)
-    return Network(network, description.outcome, current(folder.absolute(), LIBRARY))
+    return Network.on_the_cpu(network, description.outcome, current(folder.absolute(), LIBRARY))
 
 
 def _read(folder: Path) -> tuple[Description, bytes, Array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import starmap
 
 from nltsp.runtime.cpu.linking import RUN
 from nltsp.runtime.plan import Cache, Call, Check, Place, Plan, block
@@ -68,17 +69,17 @@ class StoredPlan:
         arena = block("arena", read.one(self.arena_bytes), inputs + outputs)
         names = [tensor.name for tensor in (weights, arena, *inputs, *outputs)]
 
-        def call(step: StoredCall) -> Call:
+        def call(layer: int, step: StoredCall) -> Call:
             places = tuple(
                 Place(names[at], offset) for at, offset in map(read.some, step.arguments)
             )
             sizes, when = read.some(step.sizes), read.some(step.when)
-            return Call(f"{RUN}_{step.kernel}", places, step.label, sizes, when=when)
+            return Call(f"{RUN}_{step.kernel}", places, step.label, sizes, when=when, layer=layer)
 
         return Plan(
             inputs,
             outputs,
-            tuple(map(call, self.steps)),
+            tuple(starmap(call, enumerate(self.steps))),
             weights=(weights,),
             scratch=(arena,),
             checks=tuple(

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from measure.device_kind import Accelerator
     from nltsp.ir.algorithm import Algorithm
     from nltsp.schedule.sketch import Sketch
-    from tuner.backends.roles import Formulas, Installer, Linker, Peer
+    from tuner.backends.roles import Formulas, Installer, Linker, Packager, Peer
     from tuner.workloads.workload import Irregular
 
 _CHECKS = {
@@ -107,6 +107,11 @@ class Backend(ABC):
         """Without one, each of a network's tasks gets a kernel of its own."""
         return None
 
+    @property
+    def packager(self) -> Packager | None:
+        """With one, and no linker, the tasks' kernels are also joined into a Python package."""
+        return None
+
     def intrinsics(self, target: Target) -> tuple[str, ...]:
         """The names of the instructions that multiply a whole block, which rules may use here."""
         return ()
@@ -163,6 +168,12 @@ class AcceleratorBackend(Backend):
         from measure.kinds import accelerator_of
 
         return accelerator_of(self.kind)
+
+    @property
+    def packager(self) -> Packager | None:
+        from tuner.backends.packaging.kinds import PACKAGERS
+
+        return PACKAGERS.get(self.kind)
 
     def target(self, chip: str | None, threads: int | None) -> Target:
         return self.accelerator.named_target(chip)

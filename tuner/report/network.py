@@ -3,15 +3,17 @@
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from nltsp.errors import byte_size
 from nltsp.ir.sizes import Point, as_given, point_text
-from nltsp.outcome import Source, Verified
+from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.schedule.intrinsics import INTRINSICS, intrinsics_of
 from tuner.artifacts.network_files import LIBRARY, TASKS
+from tuner.artifacts.package_files import PACKAGE
 from tuner.report.facts import Facts, Rows, TaskFacts
-from tuner.report.results import NO_TRIAL, Arranged, KernelsResult, NetworkResult
+from tuner.report.results import NO_TRIAL, Arranged, KernelsResult, NetworkResult, PackageResult
 from tuner.report.terminal import counted, effort_json, failure_row, speed, work
 from tuner.search.budget import Budget
 
@@ -138,29 +140,122 @@ def _common_json(
 
 def of_kernels(title: str, result: KernelsResult, budget: Budget) -> tuple[Facts, dict[str, Any]]:
     """The facts and the JSON of a network in which each task has a kernel of its own."""
-    tasks, outcomes = result.tasks, [each.record.outcome for each in result.kernels]
-    source = max((outcome.source for outcome in outcomes), key=[*Source].index)
-    verified = max((outcome.verified for outcome in outcomes), key=[*Verified].index)
-    times = [us for task in tasks for _, _, us in task.layers]
-    total_us = sum(filter(None, times)) if all(times) else None
-    layers = f"{_layer_count(tasks)}, in {counted(len(tasks), 'task')}"
-    total = f"{total_us:,.0f} µs, {source}, as a sum of the layers" if total_us else "unknown"
+    tasks, package = result.tasks, result.package
+    outcome = package.outcome if package else _as_a_sum(result)
     rows = [
-        ("layers", f"{layers}; {len(outcomes)} got a kernel"),
-        ("time", total),
-        ("verified", f"each kernel alone, at the least: {verified}"),
+        ("layers", f"{_layer_count(tasks)}, in {counted(len(tasks), 'task')}; "
+         f"{len(result.kernels)} got a kernel"),
+        *(_package_rows(package) if package else _loose_rows(outcome)),
         ("search", f"{work(result.effort)}, in {time.monotonic() - budget.start:.1f} s"),
         failure_row(result.effort),
-        *listed("the rest", _untuned(tasks, budget)),
-        ("kernels", f"{result.out / TASKS} lists them. They are not joined into a network"),
-    ]
+    ]  # fmt: skip
     data = _common_json(title, result, budget) | {
-        "source": source,
-        "verified": verified,
-        "latency_us": total_us,
-        "max_error": max((o.max_error for o in outcomes if o.max_error is not None), default=None),
+        "source": outcome.source,
+        "verified": outcome.verified,
+        "latency_us": outcome.latency_us,
+        "max_error": outcome.max_error,
         "kernel": str((result.out / TASKS).absolute()),
-        "kernels": [str(each.kernels[0].absolute()) for each in result.kernels],
-        "peak_bytes": None,
+        "kernels": [str(each.kernels[0].absolute()) for each in result.kernels if each.kernels],
+        "peak_bytes": package and package.peak_bytes,
+        "bundle": result.bundle and str(result.bundle.absolute()),
     }
+    if package:
+        left = left_to_torch(tasks, package)
+        rows += listed("in torch", left)
+        rows += listed("untuned", _untuned([t for t in tasks if t.note == NO_TRIAL], budget))
+        data |= _package_json(package) | {"package": str((result.out / PACKAGE).absolute())}
+        data["left_to_torch"] = left
+    else:
+        rows += listed("the rest", _untuned(tasks, budget))
+    if result.bundle:
+        rows.append(("bundle", f"{result.bundle}: run it with Python where the device is"))
+    if package:
+        rows.append(("load it", f"tuner.load({str(result.out)!r}), or import {PACKAGE} from there"))
+    else:
+        rows.append(("kernels", f"{result.out / TASKS} lists them. They are not joined"))
     return Facts(title, result.target, rows, tasks, budget.started), data
+
+
+def left_to_torch(tasks: Sequence[TaskFacts], package: PackageResult) -> list[str]:
+    """A line for each task that the package leaves to torch, with the reason."""
+    reasons = ((task, package.left.get(task.workload.unsized.spec)) for task in tasks)
+    return [_named(replace(task, note=reason)) for task, reason in reasons if reason]
+
+
+def _as_a_sum(result: KernelsResult) -> Outcome:
+    outcomes = [each.record.outcome for each in result.kernels]
+    times = [us for task in result.tasks for _, _, us in task.layers]
+    return Outcome(
+        Status.OK,
+        max((outcome.source for outcome in outcomes), key=[*Source].index),
+        (sum(filter(None, times)),) if all(times) else (),
+        max((outcome.verified for outcome in outcomes), key=[*Verified].index),
+        max((o.max_error for o in outcomes if o.max_error is not None), default=None),
+    )
+
+
+def _loose_rows(outcome: Outcome) -> Rows:
+    total = f"{outcome.latency_us or 0:,.0f} µs, {outcome.source}, as a sum of the layers"
+    return [
+        ("time", total if outcome.latency_us else "unknown"),
+        ("verified", f"each kernel alone, at the least: {outcome.verified}"),
+    ]
+
+
+def _package_rows(package: PackageResult) -> Rows:
+    outcome, sizes = package.outcome, at_sizes(package.point)
+    times = [f"{outcome.latency_us or 0:,.0f} µs, {outcome.source}{sizes}"]
+    if outcome.source is Source.ESTIMATED:
+        times[0] += f", or {package.graph_us:,.0f} µs if the device replays a graph"
+    elif outcome.latency_us:
+        times[0] += ", as a graph" if package.graph_us else ", with no graph"
+    if package.eager_us:
+        times.append(
+            f"eager PyTorch: {package.eager_us:,.0f} µs, or {package.eager_graph_us:,.0f} µs as a "
+            "graph, estimated with its products as fast as ours"
+        )
+    launches = (
+        f"{package.kernel_launches} of our kernels and {package.operator_launches} of torch's"
+    )
+    launches += f"; eager PyTorch makes {package.eager_launches}" * bool(package.eager_launches)
+    peak, weights = byte_size(package.peak_bytes), byte_size(package.weights_bytes)
+    peak = f"up to {peak}" if package.ranges else peak
+    return [
+        *listed("sizes", [f"any, tuned for {package.ranges}"] if package.ranges else []),
+        *listed("time", times if outcome.latency_us else ["unknown"]),
+        ("launches", launches),
+        ("verified", checks_of(package)),
+        (
+            "memory",
+            f"{peak} in the arena and the outputs, {weights} of weights",
+        ),
+    ]
+
+
+def checks_of(package: PackageResult) -> str:
+    """How far a package was verified, in words."""
+    outcome = package.outcome
+    error = f"max error {outcome.max_error:.1e}"
+    if not package.not_run:
+        where = "on the device" if outcome.verified is Verified.DEVICE else f"in {package.stand_in}"
+        return f"checked against the original {where}, {error}"
+    layers = f"its layers were checked against the original in torch on the CPU, {error}"
+    if not package.kernel_launches:
+        return layers
+    return (
+        f"{layers}. Its kernels have not run together, because {package.not_run}; each alone, at "
+        f"the least: {outcome.verified}"
+    )
+
+
+def _package_json(package: PackageResult) -> dict[str, Any]:
+    return {
+        "checked_with_kernels": not package.not_run,
+        "sizes": as_given(package.point),
+        "launches": package.kernel_launches + package.operator_launches,
+        "kernel_launches": package.kernel_launches,
+        "graph_latency_us": package.graph_us,
+        "eager_launches": package.eager_launches,
+        "eager_latency_us": package.eager_us,
+        "weights_bytes": package.weights_bytes,
+    }

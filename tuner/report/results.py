@@ -1,7 +1,7 @@
 """What a run has found, as plain data. A session fills these in, and the reports read them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -138,14 +138,45 @@ class NetworkResult:
 
 
 @dataclass(frozen=True)
+class PackageResult:
+    """A network's package. Its times and its counts of launches are for the sizes at `point`.
+
+    `left` says why each of some tasks is left to torch, by its SPEC. `not_run` says why its kernels
+    have not run together, on a device or in the `stand_in`. `graph_us` is the time of a call that
+    replays a graph. `layers_us` has each layer's time, if that is known. Eager's are estimates.
+    """
+
+    outcome: Outcome
+    point: Point
+    ranges: str
+    left: Mapping[str, str]
+    not_run: str
+    stand_in: str
+    kernel_launches: int
+    operator_launches: int
+    layers_us: Sequence[float]
+    graph_us: float | None
+    eager_launches: int | None
+    eager_us: float | None
+    eager_graph_us: float | None
+    peak_bytes: int
+    weights_bytes: int
+
+
+@dataclass(frozen=True)
 class KernelsResult:
-    """A network that has a kernel for each task. `kernels` are of the tasks that got one."""
+    """A network that has a kernel for each task. `kernels` are of the tasks that got one.
+
+    If the backend has a packager, they are joined into a `package`. `bundle` has what to try next.
+    """
 
     target: Target
     out: Path
     tasks: Sequence[TaskFacts]
     kernels: Sequence[KernelResult]
     effort: Effort
+    package: PackageResult | None = None
+    bundle: Path | None = None
 
 
 def failures(records: Iterable[Record]) -> Counter[str]:

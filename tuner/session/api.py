@@ -8,6 +8,7 @@ from nltsp.cost.torch_modes import in_default_modes
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.network import Network
 from tuner.artifacts.network_files import LIBRARY
+from tuner.artifacts.package_files import PACKAGE, DeviceNetwork
 from tuner.report import terminal
 from tuner.report.page import write_report
 from tuner.report.results import INTERRUPTED
@@ -22,7 +23,7 @@ from tuner.session.setup import budget_of, network_file, open_remote, read_opera
 def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
     """Search for the fastest kernel, export it to the folder `out`, and return it.
 
-    A network gives a `Network` on the CPU, and elsewhere a dict with a `Kernel` for each task.
+    A network gives a `Network`. For an NPU or a GPU, that is also a dict of its tasks' kernels.
 
     The `workload` is a SPEC such as `"conv2d:h=28,w=28"`, a TIR `PrimFunc`, or the
     path of an `.onnx` or `.pt2` file. The `target` may also be a `tvm.target.Target`, `input_shape`
@@ -61,9 +62,12 @@ def _network(
     if run.setup.backend.linker is None:
         result, facts, _ = run.tune_each(session)
         write_report(out, facts)
-        return {each.workload.spec: Kernel(each.out) for each in result.kernels}
+        kernels = {each.workload.spec: Kernel(each.out) for each in result.kernels if each.kernels}
+        return DeviceNetwork(out / PACKAGE, kernels) if result.package else kernels
     tuned, facts, _ = run.tune(session)
     write_report(out, facts)
     if tuned.result.stopped == INTERRUPTED:
         raise KeyboardInterrupt
-    return Network(tuned.assembly.networks[0], tuned.result.outcome, out.absolute() / LIBRARY)
+    return Network.on_the_cpu(
+        tuned.assembly.networks[0], tuned.result.outcome, out.absolute() / LIBRARY
+    )

@@ -35,21 +35,31 @@ from tuner.workloads.workload import Workload
 logger = logging.getLogger(__name__)
 
 DEFAULT_CANDIDATES = 48
+# A network has many tasks, and each candidate takes a device some seconds to compile.
+_FOR_EACH_TASK = 12
 _BUNDLE = "bundle.zip"
 # A bundle brings as many results as several rounds of a search would.
 _UPDATES = 4
 _FROM_A_DEVICE = (Source.MEASURED, Source.INTERPRETED)
 
 
-def take_results(setup: Setup, anchors: Sequence[Workload], logs: list[RecordLog]) -> list[Record]:
-    """Move into the logs what is new in the files of results, and return it."""
+def read_results(setup: Setup) -> list[Record]:
+    """The records in the files of results: in the run's folder, and beside a bundle."""
     paths = sorted(setup.out.glob(f"*{RESULTS_SUFFIX}"))
     paths += [results_path(setup.bundle)] if setup.bundle else []
-    known = {record.to_json() for record in logs[0].read()} if paths else set()
+    return [
+        *{record.to_json(): record for path in paths for record in RecordLog(path).read()}.values()
+    ]
+
+
+def take_results(
+    results: Sequence[Record], anchors: Sequence[Workload], logs: list[RecordLog]
+) -> list[Record]:
+    """Move into the logs those results that are of these anchors and are new, and return them."""
+    known = {record.to_json() for record in logs[0].read()} if results else set()
     specs = {each.spec for each in anchors}
-    found = {record.to_json(): record for path in paths for record in RecordLog(path).read()}
-    new = [r for text, r in found.items() if text not in known]
-    new = [r for r in new if r.workload in specs or bucket_of(r, anchors[0])]
+    new = [r for r in results if r.workload in specs or bucket_of(r, anchors[0])]
+    new = [record for record in new if record.to_json() not in known]
     # Records that name only a GPU's chip say too little for the store, the second log.
     for log, records in zip(logs, (new, [r for r in new if r.target.names_its_part]), strict=False):
         if records:
@@ -63,11 +73,15 @@ def _device_source(setup: Setup, log: RecordLog) -> Source | None:
     return next((source for source in _FROM_A_DEVICE if source in sources), None)
 
 
-def goes_by_bundle(setup: Setup) -> bool:
-    """Whether the trials go by bundle. They do for any folder that a device's results are in."""
+def goes_by_bundle(setup: Setup, folders: Sequence[Path] = ()) -> bool:
+    """Whether the trials go by bundle. They do if a device's results are in the run's folder.
+
+    A network's records are in the `folders` of its tasks.
+    """
     if setup.bundle or setup.has_devices or setup.backend.accelerator is None:
         return setup.bundle is not None
-    files = [setup.out / RECORDS, *setup.out.glob(f"*{RESULTS_SUFFIX}")]
+    files = [folder / RECORDS for folder in {setup.out, *folders}]
+    files += setup.out.glob(f"*{RESULTS_SUFFIX}")
     return any(_device_source(setup, RecordLog(path)) for path in files)
 
 
@@ -128,28 +142,44 @@ class _BundleTask(Task):
         return SearchResult(best, False, "", history)
 
 
-def exchange(
-    session: Session, setup: Setup, anchors: Sequence[Workload], logs: list[RecordLog]
-) -> tuple[list[SearchResult], list[Variant], Path | None]:
-    """The best that is known, and a bundle of what to try next, if anything is left to try."""
-    logs = logs if setup.target.names_its_part else logs[:1]
-    trials = session.budget.trials
-    count = math.ceil((DEFAULT_CANDIDATES if math.isinf(trials) else trials) / len(anchors))
-    device = DeferredDevice(_device_source(setup, logs[0]) or Source.MEASURED, count)
-    tasks, packed = [_BundleTask(session, b, device, logs) for b in anchors], list[Path]()
-    findings = [task.result(len(setup.backend.kernel_files)) for task in tasks]
-    variants = [Variant(findings[0].best[0][0])]
-    if general := anchors[0].general:
-        variants = OperatorCover(general, tasks, session.ranker).variants(lambda _: None)
+class Exchange:
+    """One round by bundle, for workloads that each have some `anchors`. They share the trials."""
 
-    def pack(proposed: Sequence[tuple[Task, Candidate]]) -> list[tuple[int, Outcome]]:
-        """The outcomes come back in a later run."""
-        by_task = {task: [each for own, each in proposed if own is task] for task in tasks}
-        packed.append(_write(setup, by_task))
-        return []
+    def __init__(
+        self, session: Session, anchors: Sequence[Sequence[Workload]], is_network: bool
+    ) -> None:
+        usual = _FOR_EACH_TASK * len(anchors) if is_network else DEFAULT_CANDIDATES
+        trials = usual if math.isinf(session.budget.trials) else session.budget.trials
+        self._session, self._count = session, math.ceil(trials / sum(map(len, anchors)))
+        self._tasks = list[_BundleTask]()
 
-    scheduler.search(tasks, session.budget, pack)
-    return findings, variants, packed[0] if packed else None
+    def best_known(
+        self, anchors: Sequence[Workload], logs: list[RecordLog]
+    ) -> tuple[list[SearchResult], list[Variant]]:
+        """Take one workload into the round, and give the best that is known of it."""
+        session, setup = self._session, self._session.setup
+        logs = logs if setup.target.names_its_part else logs[:1]
+        device = DeferredDevice(_device_source(setup, logs[0]) or Source.MEASURED, self._count)
+        tasks = [_BundleTask(session, anchor, device, logs) for anchor in anchors]
+        findings = [task.result(len(setup.backend.kernel_files)) for task in tasks]
+        variants = [Variant(findings[0].best[0][0])]
+        if general := anchors[0].general:
+            variants = OperatorCover(general, tasks, session.ranker).variants(lambda _: None)
+        self._tasks += tasks
+        return findings, variants
+
+    def next_bundle(self) -> Path | None:
+        """Write a bundle of what to try next, if anything is left to try."""
+        packed = list[Path]()
+
+        def pack(proposed: Sequence[tuple[Task, Candidate]]) -> list[tuple[int, Outcome]]:
+            """The outcomes come back in a later run."""
+            by_task = {task: [c for own, c in proposed if own is task] for task in self._tasks}
+            packed.append(_write(self._session.setup, by_task))
+            return []
+
+        scheduler.search(self._tasks, self._session.budget, pack)
+        return packed[0] if packed else None
 
 
 def _write(setup: Setup, candidates: Mapping[_BundleTask, Sequence[Candidate]]) -> Path:

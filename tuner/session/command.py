@@ -79,8 +79,10 @@ def _network(
 
     network = NetworkRun.of(path, options, remote)
     setup, is_interrupted = network.setup, False
-    errors.print(_heading(network.about, setup))
-    prepare_machine(setup, budget, errors)
+    by_bundle = goes_by_bundle(setup, [*setup.out.glob("tasks/*/")])
+    errors.print(_heading(network.about, setup, by_bundle))
+    if not by_bundle:
+        prepare_machine(setup, budget, errors)
     with terminal.progress(errors) as observer:
         session = Session(setup, budget, observer)
         if setup.backend.linker:

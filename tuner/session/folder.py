@@ -74,8 +74,7 @@ def _check_folder(setup: Setup, workload: Workload) -> None:
     """Never overwrite a user's file, or the kernel of another workload or kind of target."""
     if holds_network(setup.out):
         raise InputError(f"{setup.out} holds a network. Pass another --out.")
-    if setup.bundle and setup.bundle.exists() and not is_bundle(setup.bundle):
-        raise InputError(f"{setup.bundle} is not a bundle. Move it, or pass another --bundle.")
+    check_bundle(setup)
     there, backend = exported_record(setup.out), setup.backend
     check_ours(setup.out, [MANIFEST, *backend.kernel_files, *backend.other_files])
     check_model(setup.out, is_run=bool(there))
@@ -99,6 +98,11 @@ def _check_folder(setup: Setup, workload: Workload) -> None:
             f"{setup.out} holds a kernel that was measured on {there.target}. "
             f"Pass --target {there.target}, or another --out."
         )
+
+
+def check_bundle(setup: Setup) -> None:
+    if setup.bundle and setup.bundle.exists() and not is_bundle(setup.bundle):
+        raise InputError(f"{setup.bundle} is not a bundle. Move it, or pass another --bundle.")
 
 
 def exported_record(folder: Path) -> Record | None:

@@ -60,7 +60,8 @@ _PACKING_SHARE, _COVERING_S, _SLOW_COVERING_S = 0.35, 1.0, 3.0
 class KernelJob:
     """A workload whose kernel goes to `setup.out`: an operator, or so many `layers` of a network.
 
-    In the end it has a `result`, or else the `error` that left it without one.
+    In the end it has a `result`, or else the `error` that left it without one. The result has
+    the `variants`.
     """
 
     workload: Workload
@@ -71,6 +72,12 @@ class KernelJob:
     logs: list[RecordLog] = field(default_factory=list)
     from_bundles: list[Record] = field(default_factory=list)
     tasks: list[KernelTask] = field(default_factory=list)
+    variants: Sequence[Variant] = ()
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether its folder gets a kernel, beside its records."""
+        return True
 
     @cached_property
     def anchors(self) -> list[Workload]:
@@ -121,6 +128,7 @@ class KernelTask(Task):
         self._session, self._workload, self.is_alone = session, anchor, is_alone
         self._logs, self._spent, self.kin = job.logs, list[Record](), job.tasks
         self._favourite: Candidate | None = None
+        self._is_exported = job.is_exported
         self._space = space = job.space.at(anchor)
         history = History(space, device.source, job.logs)
         self._plain = PlainSearch(space, session.ranker, device, history, setup.seed)
@@ -213,7 +221,7 @@ class KernelTask(Task):
             raise TuningError(self._why_nothing(stopped))
         if backend.peer and self.is_alone and not is_hurried:
             peer = backend.peer.times(device, self._workload)
-        if (others := len(backend.kernel_files) - 1) and not is_hurried:
+        if (others := len(backend.kernel_files) - 1) and self._is_exported and not is_hurried:
             try:
                 best += search.runners_up(chosen[0], others, until)
             except KeyboardInterrupt:
@@ -261,7 +269,9 @@ def tune_kernels(
     """Search for all the jobs' kernels together, and export each. Returns True after Ctrl-C."""
     for job in jobs:
         with job.keeping_errors():
-            _open(session, job)
+            _open(job)
+    if (opened := [job for job in jobs if not job.error]) and session.setup.backend.accelerator:
+        _exchange(session, opened)
     if not (waiting := [job for job in jobs if not (job.error or job.result)]):
         return False
     pairs = [(job, anchor) for job in waiting for anchor in job.anchors]
@@ -296,8 +306,8 @@ def tune_kernels(
     return stopped == INTERRUPTED
 
 
-def _open(session: Session, job: KernelJob) -> None:
-    """Check the job's folder. If its trials go by bundle, that is all that this run does for it."""
+def _open(job: KernelJob) -> None:
+    """Check the job's folder."""
     setup, workload = job.setup, job.workload
     job.logs = open_logs(setup, workload)
     links_here = setup.remote and not setup.remote.cross_compiles and setup.backend.linker
@@ -307,11 +317,29 @@ def _open(session: Session, job: KernelJob) -> None:
             f"unlike those that measure ({setup.target.device}). Run this on one of them, or give "
             "one size."
         )
-    if setup.backend.accelerator:
-        job.from_bundles = bundles.take_results(setup, job.anchors, job.logs)
-    if bundles.goes_by_bundle(setup):
-        findings, variants, bundle = bundles.exchange(session, setup, job.anchors, job.logs)
-        _export(session, job, findings, variants, None, kept_export(setup, findings), bundle)
+
+
+def _exchange(session: Session, jobs: Sequence[KernelJob]) -> None:
+    """Take in a bundle's results. If the trials go by bundle, the next one ends the jobs."""
+    setup = session.setup
+    results = bundles.read_results(setup)
+    for job in jobs:
+        job.from_bundles = bundles.take_results(results, job.anchors, job.logs)
+    if not bundles.goes_by_bundle(setup, [job.setup.out for job in jobs]):
+        return
+    exchange, found = (
+        bundles.Exchange(session, [job.anchors for job in jobs], bool(jobs[0].layers)),
+        {},
+    )
+    for job in jobs:
+        with job.keeping_errors():
+            found[job] = exchange.best_known(job.anchors, job.logs)
+    bundle = exchange.next_bundle()
+    for job, (findings, variants) in found.items():
+        with job.keeping_errors():
+            _export(
+                session, job, findings, variants, None, kept_export(job.setup, findings), bundle
+            )
 
 
 def _covering_s(jobs: Sequence[KernelJob]) -> float:
@@ -407,6 +435,9 @@ def _export(
 ) -> None:
     setup, workload = job.setup, job.workload
     winners = winners_of(setup, workload, findings, variants, library)
+    job.variants = variants
+    if not job.is_exported:
+        kept = winners.best.record, []
     record, files = kept or export(setup, job.anchors[-1], findings, winners, session.ranker.model)
     records = job.from_bundles + [r for task in job.tasks for r in task.records]
     effort = session.effort(records, len(job.from_bundles))

@@ -67,4 +67,6 @@ def stage_by_stage(algorithm: Algorithm) -> InTorch:
         for name, buffer in zip(names, algorithm.inputs, strict=True)
     )
     step = (f"    {line}" for line in (*out.lines, f"return {', '.join(results)}"))
-    return InTorch(names, "step()", (*HELPERS.splitlines(), "", *typed, "", "def step():", *step, ""))
+    return InTorch(
+        names, "step()", (*HELPERS.splitlines(), "", *typed, "", "def step():", *step, "")
+    )

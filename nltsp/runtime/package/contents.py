@@ -68,7 +68,10 @@ class PackageContents:
             raise InputError(message) from error
         except ValueError as error:
             raise InputError(f"cannot read {path}: {error}. {_REMEDY}") from error
-        if (weights.size, zlib.crc32(weights.data)) != (plan.weights[0].size, manifest.weights_crc32):
+        if (weights.size, zlib.crc32(weights.data)) != (
+            plan.weights[0].size,
+            manifest.weights_crc32,
+        ):
             raise InputError(
                 f"{folder / WEIGHTS} is damaged, or is not the one that {MANIFEST} describes. "
                 f"{_REMEDY}"

@@ -61,7 +61,7 @@ class TorchDevice:
         return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
 
     def plain(self, tensor: Any) -> Any:
-        """A tensor of this device as kernels see memory: dense, aligned and in no special format."""
+        """A tensor of this device as kernels see memory: dense, aligned and not in tiles."""
         tensor = tensor.resolve_neg().contiguous()
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
@@ -71,7 +71,9 @@ class TorchNpu(TorchDevice):
         try:
             importlib.import_module("torch_npu")
         except ImportError as error:
-            raise _unreachable("an Ascend NPU", error, "CANN, torch_npu and triton-ascend") from error
+            raise _unreachable(
+                "an Ascend NPU", error, "CANN, torch_npu and triton-ascend"
+            ) from error
         super().__init__(torch, _indexed(torch, "npu", device))
         self.module, self.graph_class = torch.npu, getattr(torch.npu, "NPUGraph", None)
 
@@ -121,7 +123,9 @@ def is_interpreted() -> bool:
 
 def _indexed(torch: Any, name: str, device: Any) -> Any:
     try:
-        found = torch.device(name, device) if isinstance(device, int) else torch.device(device or name)
+        found = (
+            torch.device(name, device) if isinstance(device, int) else torch.device(device or name)
+        )
     except (RuntimeError, TypeError) as error:
         raise InputError(f"{device!r:.40} is no device. Give one such as '{name}:0'.") from error
     if found.type != name:

@@ -46,7 +46,9 @@ class Launchers:
         function, arguments = scope[function_of(call)], (*tensors, *call.sizes)
         if name == LAYERS:
             return functools.partial(function, *arguments)
-        return functools.partial(scope["start"], function, call.blocks, *arguments, **dict(call.options))
+        return functools.partial(
+            scope["start"], function, call.blocks, *arguments, **dict(call.options)
+        )
 
     def compiled(self, sources: Mapping[str, str]) -> dict[str, Any]:
         """Each source of C, compiled into the user's cache, and loaded."""

@@ -31,7 +31,7 @@ class PackagedNetwork:
     """A tuned network. `network(*inputs)` gives a fresh output, or a tuple if there are several.
 
     Inputs go by place or by name. The results are tensors on the device, tensors on the host or
-    numpy arrays, as the first input is, and have no gradient. Calls from several threads take turns.
+    numpy arrays, as the first input is, and have no gradient. Threads take turns.
 
     With `graphs`, sizes that come again are captured as a graph, where the device can do that.
     The `resident` inputs, such as weights, keep their addresses, so a graph needs no copy of them.
@@ -70,7 +70,9 @@ class PackagedNetwork:
         given = in_order(self._names, inputs, feeds) if feeds else inputs
         if len(given) != len(self._names):
             names = ", ".join(self._names)
-            raise InputError(f"this call takes {len(self._names)} inputs ({names}), not {len(given)}.")
+            raise InputError(
+                f"this call takes {len(self._names)} inputs ({names}), not {len(given)}."
+            )
         with self.turn():
             run = self.run_for(tuple(map(shape_of, given)))
             tensors = [*map(self.on_device, run.plan.inputs, given)]
@@ -119,10 +121,12 @@ class PackagedNetwork:
             value = torch.from_numpy(bits).view(getattr(torch, dtype))
         elif value.layout is not torch.strided or not (self.device.holds(value) or value.is_cpu):
             raise InputError(
-                f"{tensor.name} is on {value.device} with the layout {value.layout}, and the network "
-                f"takes dense tensors on {self.device.device}. Move it, or load the network there."
+                f"{tensor.name} is on {value.device} with the layout {value.layout}, and the "
+                f"network takes dense tensors on {self.device.device}. Move it there."
             )
-        return self.device.plain(value.detach() if self.device.holds(value) else self.device.moved(value))
+        return self.device.plain(
+            value.detach() if self.device.holds(value) else self.device.moved(value)
+        )
 
     def arrays_for(self, run: SizedRun, inputs: Sequence[Any]) -> dict[str, Any]:
         """By name, the arrays of one run, with fresh outputs."""
@@ -173,7 +177,7 @@ class PackagedNetwork:
         except Exception as error:  # It raises whatever the device's libraries do.
             self._captures = False
             self._forget_graphs()
-            message = f"The network's calls are launched one by one, because capturing them failed: {error!s:.300}"
+            message = f"The network runs with no graph, because a capture failed: {error!s:.300}"
             warnings.warn(message, stacklevel=4)
         return self._graphs.get(key)
 
@@ -183,7 +187,7 @@ class PackagedNetwork:
         self._pool = None
 
     def _check(self, run: SizedRun, arrays: Mapping[str, Any]) -> None:
-        """Raise for a stray index. It waits for the device, which a network with no check never does."""
+        """Raise for a stray index. Only a network that has checks waits for the device."""
         if checks := run.plan.checks:
             flags = self.device.torch.cat([run.view(arrays, each.place, _FLAG) for each in checks])
             for check, is_set in zip(checks, flags.tolist(), strict=True):

@@ -24,25 +24,34 @@ class SizedRun:
         for call in (call for call in plan.calls if file_of(call) != LAYERS):
             if (size := max(view.size for view in call.views)) > device.most_elements:
                 raise InputError(
-                    f"at these sizes the layer {call.label!r:.200} has an array of {size} elements, "
-                    "which is more than its kernel can address. Give smaller inputs, such as a "
-                    "part of the batch."
+                    f"at these sizes the layer {call.label!r:.200} has an array of {size} "
+                    "elements, which is more than its kernel can address. Give smaller inputs, "
+                    "such as a part of the batch."
                 )
 
-    def launch(self, arrays: Mapping[str, Any], layer: int | None = None) -> None:
-        """Make all the calls, or those of one layer. `arrays` has every array of the plan.
+    def launch(self, arrays: Mapping[str, Any]) -> None:
+        for launch in self.launches(arrays):
+            launch()
+
+    def launches(self, arrays: Mapping[str, Any], layer: int | None = None) -> list[Launch]:
+        """The launches of all the calls, or of one layer's. `arrays` has every array of the plan.
 
         The weights and the arena must stay the same until `unbind`.
         """
+        found = []
         for at, call in enumerate(self.plan.calls):
             if call.blocks < 1 or layer not in (None, call.layer):
                 continue
             if (launch := self._bound.get(at)) is None:
-                tensors = [self.view(arrays, *pair) for pair in zip(call.arguments, call.views, strict=True)]
+                tensors = [
+                    self.view(arrays, *pair)
+                    for pair in zip(call.arguments, call.views, strict=True)
+                ]
                 launch = self._launchers.bound(call, tensors)
                 if self._is_inner(call):
                     self._bound[at] = launch
-            launch()
+            found.append(launch)
+        return found
 
     def unbind(self) -> None:
         self._bound.clear()
@@ -52,7 +61,10 @@ class SizedRun:
         array, dtype = arrays[place.array], getattr(self._device.torch, tensor.dtype)
         if not tensor.size:
             return self._device.empty(tensor.shape, tensor.dtype)
-        start, count = place.offset // array.element_size(), tensor.size_bytes // array.element_size()
+        start, count = (
+            place.offset // array.element_size(),
+            tensor.size_bytes // array.element_size(),
+        )
         part = array if count == array.numel() else array.view(-1).narrow(0, start, count)
         return (part if part.dtype is dtype else part.view(-1).view(dtype)).view(tensor.shape)
 

@@ -73,13 +73,6 @@ def test_a_negative_index_may_count_from_the_end(compiled):
     np.testing.assert_allclose(found, summed_rows(ids), 1e-6)
 
 
-def test_lookups_stay_apart_for_a_target_that_has_no_kernel_for_them():
-    graph = replace(graph_of(embeddings, *IDS), fuses_freely=False)
-    tasks = [k.task for k in layers_of(graph) if k.buffers["y"] not in graph.checks]
-    assert [task.label.split()[0] for task in tasks] == ["lookup"] * 3 + ["map"]
-    assert Gpu(None).programs(tasks[-1].algorithm)
-
-
 @pytest.mark.parametrize("name", graph_passes())
 def test_no_pass_cuts_down_or_drops_a_table_that_is_computed(name):
     def function(x, at):

@@ -25,8 +25,8 @@ from tuner.graph.layers import Layer
 from tuner.importers.relax.lowering import tensor_types
 from tuner.integrations.relax.plan import assertion, blocks_of, function_of
 from tuner.integrations.relax.sizes import CallSizes, parameter, where
-from tuner.session.network.linking import kept_weights
 from tuner.session.network.linked import Tuned
+from tuner.session.network.linking import kept_weights
 from tuner.session.network.part import Subgraph
 
 _OPAQUE = 8  # As a function's `op_pattern`, it keeps later passes from fusing it.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, permutations
+from typing import Protocol
 
 import numpy as np
 
@@ -16,19 +17,32 @@ from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import is_float, nudged
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.library import Addresses
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer, is_move
 from tuner.graph.quantized.dequantized import SIGNS
 from tuner.graph.reference import AlgorithmReference
 from tuner.session.checks.flow import ValueFlow, jumps
 from tuner.session.checks.unrounded import Unrounded
-from tuner.session.network.assembly import Assembly
+from tuner.session.network.linking import Layout
 from tuner.session.network.part import Subgraph
 
 _MAX_ORDERS, _SAMPLE = 720, 4096
 # A mean of a few bytes is often a tie, so up to this share of them may differ by one.
 _FLIPPED = 0.3
+
+
+class CheckedNetwork(Protocol):
+    """A network of one size as a check runs it, on numpy's arrays."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def __call__(self, *inputs: Array) -> Sequence[Array]: ...
+
+    def blocks(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        """By name, the arrays of one run on these inputs, with a new arena and new outputs."""
+
+    def run_layer(self, position: int, blocks: Mapping[str, Array]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,14 +64,13 @@ class Walk:
     def __init__(
         self,
         part: Subgraph,
-        assembly: Assembly,
-        number: int,
+        network: CheckedNetwork,
         known: Mapping[str, Array],
         limit: float,
     ) -> None:
         turned = {c.present: np.moveaxis(known[c.present], c.axis, 0) for c in part.caches}
         self._part, self._known, self._limit = part, {**known, **turned}, limit
-        self._network, self._layout = assembly.networks[number], assembly.layouts[number]
+        self._network, self._layout = network, network.layout
         self._last = {name: at for at, k in enumerate(part.layers) for name in _written(k)}
 
     def first_difference(self, inputs: Sequence[Array], asks_kernels: bool) -> Difference | None:
@@ -67,11 +80,11 @@ class Walk:
         definition.
         """
         part, network = self._part, self._network
-        blocks = network.arrays([np.array(array, order="C") for array in inputs])
+        blocks = network.blocks([np.array(array, order="C") for array in inputs])
         outputs = [blocks[tensor.name] for tensor in part.outputs.values()]
-        exact, addresses, unrounded = set(part.inputs), Addresses(blocks), Unrounded()
-        for at, (layer, call) in enumerate(zip(part.layers, network.plan.calls, strict=True)):
-            network.library.bound([call], addresses)()
+        exact, unrounded = set(part.inputs), Unrounded()
+        for at, layer in enumerate(part.layers):
+            network.run_layer(at, blocks)
             problem = layer.task.problem
             given = [self._array(layer, tensor, blocks) for tensor in problem.inputs]
             results = [self._array(layer, tensor, blocks) for tensor in problem.outputs]

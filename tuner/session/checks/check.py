@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +11,11 @@ from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import InputKind, is_float, nudged
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array
-from tuner.session.checks.blame import Difference, Walk, share_that_differs
+from tuner.session.checks.blame import CheckedNetwork, Difference, Walk, share_that_differs
 from tuner.session.checks.flow import ValueFlow
 from tuner.session.checks.probes import CheckInput, CheckInputs, attempt
 from tuner.session.checks.quantized import is_as_near
-from tuner.session.network.assembly import Assembly
+from tuner.session.network.assembly import Assembly, LinkedNetwork
 from tuner.session.network.part import OF_A_LAYERS_LIMIT, Subgraph
 
 # The share of an output that near-ties may flip. Winograd's noise on exact zeros flips far more.
@@ -40,17 +40,28 @@ def judge(
     `winograd` says that some of its layers may use Winograd's algorithm.
     """
     worst = 0.0
-    for number, part in enumerate(parts):
-        if isinstance(verdict := _Check(part, assembly, number, winograd).run(seed), Mismatch):
+    for part, bound, layout in zip(parts, assembly.networks, assembly.layouts, strict=True):
+        check = _Check(part, network := LinkedNetwork(bound, layout), winograd)
+        if isinstance(verdict := check.run(CheckInputs(part, check.flow, network, seed)), Mismatch):
             return verdict
         worst = max(worst, verdict)
     return worst
 
 
+def judge_on(
+    part: Subgraph, network: CheckedNetwork, probes: Iterable[CheckInput], are_all: bool = True
+) -> float | Mismatch:
+    """As `judge`, for any network and on these inputs.
+
+    Unless they `are_all` that a check draws, nothing is made of an output that tells little.
+    """
+    return _Check(part, network, False).run(probes, are_all)
+
+
 class _Check:
-    def __init__(self, part: Subgraph, assembly: Assembly, number: int, winograd: bool) -> None:
-        self._part, self._assembly, self._number, self._winograd = part, assembly, number, winograd
-        self._flow, self._original = ValueFlow(part.layers), part.original
+    def __init__(self, part: Subgraph, network: CheckedNetwork, winograd: bool) -> None:
+        self._part, self._ours, self._winograd = part, network, winograd
+        self.flow, self._original = ValueFlow(part.layers), part.original
         self._names = [tensor.name for tensor in part.outputs.values()]
         self._least = [0.0] * len(part.outputs)
         # A quantized or lowered network's error is reported as it is, with no slack for rounding.
@@ -58,10 +69,10 @@ class _Check:
         # A nudge flips an exact tie too, so these inputs get a closer look.
         self._nudged_ties: list[CheckInput] = []
 
-    def run(self, seed: int) -> float | Mismatch:
+    def run(self, probes: Iterable[CheckInput], are_all: bool = True) -> float | Mismatch:
         reported, inner = None, list[CheckInput]()
         has_numbers, varies = (np.zeros(len(self._names), bool) for _ in range(2))
-        for probe in CheckInputs(self._part, self._flow, self._ours, seed):
+        for probe in probes:
             if probe.right is None:
                 return Mismatch(
                     f"the tuned network takes {probe.about}, which the original refuses. {_REMEDY}"
@@ -75,24 +86,22 @@ class _Check:
             if probe.kind in (InputKind.NOISE, InputKind.WIDE, InputKind.TIES) and len(inner) < 2:
                 inner.append(probe)
         noisy = (inner[0].right if inner else None) or self._part.expected
-        if not has_numbers.all():
+        if are_all and not has_numbers.all():
             return Mismatch(
                 f"the original's {self._names[has_numbers.argmin()]!r:.200} is all NaN on every "
                 "input that was tried, so nothing can be checked. Pass an input on which it is a "
                 "number, with tuner.autotune(inputs=...)."
             )
         # A result that is rounded, compared or constant hides what the layers before it did.
-        is_hidden = not varies.all() or (self._flow.has_jumps and any(map(_is_terse, noisy)))
+        is_hidden = (are_all and not varies.all()) or (
+            self.flow.has_jumps and any(map(_is_terse, noisy))
+        )
         for probe in inner if is_hidden else self._nudged_ties:
             if probe.right and (values := self._inner(probe)):
                 walk = self._walk(probe.right, values, self._part.error_limit)
                 if found := walk.first_difference(probe.inputs, asks_kernels=False):
                     return self._fault(f"the tuned network is wrong on {probe.about}", found)
         return reported or 0.0
-
-    def _ours(self, *inputs: Array) -> Sequence[Array]:
-        results = self._assembly.networks[self._number](*inputs)
-        return results if isinstance(results, tuple) else [results]
 
     def _compare(self, probe: CheckInput, right: Sequence[Array]) -> float | Mismatch:
         try:
@@ -108,7 +117,7 @@ class _Check:
             # A result that saturates is no more exact for being small.
             self._least = [each.typical for each in tolerance.expected]
         if max(errors := tolerance.errors(results)) <= limit:
-            if probe.kind is InputKind.TIES and tolerance.nudges and self._flow.has_jumps:
+            if probe.kind is InputKind.TIES and tolerance.nudges and self.flow.has_jumps:
                 self._nudged_ties.append(probe)
             return max(errors) if self._is_faithful or np.isinf(plain) else plain
         inner = self._inner(probe)
@@ -127,7 +136,7 @@ class _Check:
             is_excused = found is None
         else:
             is_ours = found and found.is_kernel
-            is_excused = self._flow.has_near_ties and share <= _FEW and not is_ours
+            is_excused = self.flow.has_near_ties and share <= _FEW and not is_ours
         if is_excused:
             return min(max(errors), limit) if self._is_faithful or np.isinf(plain) else plain
         error, name = max(zip(errors, self._names, strict=True))
@@ -138,11 +147,11 @@ class _Check:
 
     def _walk(self, right: Sequence[Array], inner: dict[str, Array], limit: float) -> Walk:
         known = dict(zip(self._part.outputs, right, strict=True)) | inner
-        return Walk(self._part, self._assembly, self._number, known, limit)
+        return Walk(self._part, self._ours, known, limit)
 
     def _tolerance(self, probe: CheckInput, right: Sequence[Array]) -> Tolerance:
         """The tolerance, with slack for the original's half-precision error and its sensitivity."""
-        original, flow = self._original, self._flow
+        original, flow = self._original, self.flow
         expected = [Expected(y, least=least) for y, least in zip(right, self._least, strict=True)]
         has_ties = probe.kind in (InputKind.TIES, InputKind.MASK)
         keeps_ties = has_ties and flow.has_jumps and not flow.has_near_ties

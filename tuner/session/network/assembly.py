@@ -1,27 +1,21 @@
 """Assemble a network from its tasks' programs: link them, plan the memory, and pack the weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import starmap, zip_longest
-from math import prod
 from typing import NamedTuple
 
 from measure.cpu.workers import Builders
 from nltsp.ir.nest import Nest
 from nltsp.ir.program import Program
-from nltsp.ir.sizes import Point, indicator, value_at
+from nltsp.ir.sizes import Point
 from nltsp.ir.target import Target
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array
 from nltsp.runtime.cpu.call import BoundPlan, Callee
 from nltsp.runtime.cpu.handle import Handle
-from nltsp.runtime.cpu.library import Library, open_library
-from nltsp.runtime.plan import Cache, Check, Place, Plan, arrays_of, block
-from tuner.graph.layers import Layer
-from tuner.graph.memory.arena import whole_lines
-from tuner.graph.spilling import forget_pages
+from nltsp.runtime.cpu.library import Addresses, Library, open_library
+from nltsp.runtime.plan import Plan
 from tuner.session.memory.layout import ArenaLayout
-from tuner.session.memory.rooms import scratch_bytes
-from tuner.session.memory.stacking import StackedLayout
 from tuner.session.network.linking import Layout, Routine, link
 from tuner.session.network.part import Subgraph
 
@@ -68,6 +62,24 @@ class Assembly:
         ]
         layouts = [layout.at(point) for layout, point in zip(self.layouts, points, strict=True)]
         return Assembly(self.library, networks, self.kernels, layouts)
+
+
+@dataclass(frozen=True)
+class LinkedNetwork:
+    """One of an assembly's networks at one size, in the form that a check takes."""
+
+    network: BoundPlan
+    layout: Layout
+
+    def __call__(self, *inputs: Array) -> Sequence[Array]:
+        results = self.network(*inputs)
+        return results if isinstance(results, tuple) else [results]
+
+    def blocks(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        return self.network.arrays(inputs)
+
+    def run_layer(self, position: int, blocks: Mapping[str, Array]) -> None:
+        self.network.library.bound([self.network.plan.calls[position]], Addresses(blocks))()
 
 
 def assemble(

@@ -14,7 +14,8 @@ from tuner.artifacts import network_files
 from tuner.artifacts.exports import exporting
 from tuner.artifacts.manifest import Manifest, digest
 from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records
-from tuner.session.folder import check_model, checking, keep_model, make_logs
+from tuner.artifacts.package_files import check_package_is_ours
+from tuner.session.folder import check_bundle, check_model, checking, keep_model, make_logs
 from tuner.session.network.identity import NetworkFile, reported_file, resembles
 from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph, fingerprint, workloads_of
@@ -79,6 +80,9 @@ def _check_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | N
     if file is None:
         return
     check_model(out, is_run=bool(there))
+    check_bundle(setup)
+    if not whole:
+        check_package_is_ours(out)
     if whole and (out / network_files.WEIGHTS).exists() and not (there or has_records(out)):
         raise foreign(out / network_files.WEIGHTS)
     if there and (name := _other_file(out, there.origin, file)):
@@ -113,10 +117,14 @@ def writing(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile) -> Itera
             _keep_format_1(setup.out)
             yield draft
     except OSError as error:
-        raise TuningError(
-            f"cannot write the network in {setup.out}: {error.strerror}. The records are safe; "
-            "make room, and run again with --trials 0."
-        ) from error
+        raise unwritten(setup.out, error) from error
+
+
+def unwritten(out: Path, error: OSError) -> TuningError:
+    return TuningError(
+        f"cannot write the network in {out}: {error.strerror}. The records are safe; make room, "
+        "and run again with --trials 0."
+    )
 
 
 def _keep_format_1(out: Path) -> None:

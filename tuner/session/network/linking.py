@@ -39,7 +39,7 @@ Routines = Mapping[str, Sequence[Routine]]
 def link(
     part: Subgraph, routines: Routines, promised: ArenaLayout | None = None
 ) -> tuple[Plan, Array, Layout]:
-    """The part's plan, its packed weights, and its arena's layout, which fits any `promised` one."""
+    """The part's plan, its packed weights, and its layout, which fits any `promised` one."""
     linker = _PartLinker(part, routines)
     packed = ArenaLayout(part, [*map(linker.scratch_bytes, part.layers)], promised)
     layout = StackedLayout.of(part, packed) if part.ranges else packed
@@ -126,7 +126,9 @@ class _PartLinker:
                 if tensor.name in arrays:
                     view[:] = as_bytes(arrays[tensor.name])
                 arrays[tensor.name] = view
-            routine.pack(arrays | {t.name: t.empty() for t in kernel.weights if t.name not in arrays})
+            routine.pack(
+                arrays | {t.name: t.empty() for t in kernel.weights if t.name not in arrays}
+            )
             forget_pages(layers[key].weights.values())
         return weights, offsets
 

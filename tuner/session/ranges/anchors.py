@@ -9,7 +9,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.runtime.ranges import Ranges
 from tuner.workloads.workload import Workload
 
-_MAX_ANCHORS = 4
+MAX_ANCHORS = 4
 # Beyond these, a trial takes long, and a larger size shows nothing new.
 _MAX_FLOPS, _MAX_BYTES = 5e9, 60 << 20
 # Each anchor stands for sizes whose work differs by up to this factor.
@@ -37,7 +37,7 @@ def is_measurable(workload: Workload, sizes: Point, ranges: Ranges) -> Array:
     return np.asarray(is_quick & has_data)
 
 
-def anchors_of(ranges: Ranges, work: Array, usable: Array, most: int = _MAX_ANCHORS) -> list[Point]:
+def anchors_of(ranges: Ranges, work: Array, usable: Array, most: int = MAX_ANCHORS) -> list[Point]:
     """The anchors, with the least `work` first. Each array has a number for each of the points.
 
     Only `usable` points are measured: those that a trial has the time and the memory for.

@@ -24,7 +24,7 @@ from tuner.backends.backend import Backend
 from tuner.backends.exported import Built
 from tuner.search.ranking import Ranker
 from tuner.search.task import Task
-from tuner.session.ranges.anchors import anchors_of, is_measurable
+from tuner.session.ranges.anchors import MAX_ANCHORS, anchors_of, is_measurable
 from tuner.session.ranges.cover import Variant
 from tuner.session.ranges.family import Family
 from tuner.session.ranges.packing import Choices, Packing, shared_packings
@@ -35,7 +35,7 @@ _POINTS = 64
 _QUICK_FLOPS, _QUICK_BYTES = 10**9, 32 << 20
 
 
-def at_anchors(workload: Workload, backend: Backend) -> list[Workload]:
+def at_anchors(workload: Workload, backend: Backend, most: int = MAX_ANCHORS) -> list[Workload]:
     """The workload at each size that is measured, with the least work first."""
     if not (ranges := workload.ranges):
         return [workload]
@@ -43,7 +43,7 @@ def at_anchors(workload: Workload, backend: Backend) -> list[Workload]:
     # What takes a CPU too long is no trouble to an accelerator.
     usable |= backend.accelerator is not None
     work = 1 + ranges.values(workload.problem.flops)
-    return [*map(workload.at, anchors_of(ranges, work, usable))]
+    return [*map(workload.at, anchors_of(ranges, work, usable, most))]
 
 
 def at_check_sizes(workload: Workload) -> list[Workload]:

@@ -9,7 +9,7 @@ from math import prod
 from nltsp.ir.algorithm import Axis, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import varies
-from nltsp.ir.values.nodes import Apply, Load, Value, cast, uncast
+from nltsp.ir.values.nodes import Apply, Load, Value, uncast
 from nltsp.ir.values.queries import loads, names
 from tuner.workloads.torch_source.lines import TorchLines, TorchValue
 from tuner.workloads.torch_source.values import TorchGrid
@@ -36,7 +36,7 @@ class _Slide:
 
 @dataclass(frozen=True)
 class TorchProduct:
-    """A stage that sums `left * right`. Both move along the `batch`, and only one along the rest."""
+    """A stage that sums `left * right`. Both move along the `batch`, and one along the rest."""
 
     stage: Stage
     left: Value
@@ -73,7 +73,7 @@ class TorchProduct:
 
     def printed(self, out: TorchLines, bias: Value | None) -> TorchValue:
         """The sums, with the stage's axes. Products of half precision give that, as eager's do."""
-        given = {_held(each) for each in (self.left, self.right)}
+        given = {*map(narrow_type, (self.left, self.right))}
         dtype = given.pop() if len(given) == 1 else self.stage.value.dtype
         dtype = dtype if dtype.is_float else DType.FLOAT64
         made, order = (self._convolution if self._windows else self._matrices)(out, dtype, bias)
@@ -142,10 +142,10 @@ def _count(axes: Axes) -> int:
     return prod(axis.extent for axis in axes)
 
 
-def _held(value: Value) -> DType:
+def narrow_type(value: Value) -> DType:
     """The type that a factor has before it is widened for the sum."""
     source = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
-    return source.dtype if source.dtype.is_half and value == cast(source, DType.FLOAT32) else value.dtype
+    return source.dtype if source.dtype.is_half and value.dtype is DType.FLOAT32 else value.dtype
 
 
 def _is_wide(value: Value) -> bool:
@@ -165,7 +165,9 @@ def _slides(value: Value, stage: Stage) -> list[_Slide]:
         if len(own) != 1 or len(summed) != 1 or not isinstance(load, Load):
             continue
         parts = [index.part({axis.name}).divided(axis.var) for axis in own + summed]
-        is_plain = all(not step.names and step.offset > 0 and not rest.terms for step, rest in parts)
+        is_plain = all(
+            not step.names and step.offset > 0 and not rest.terms for step, rest in parts
+        )
         elsewhere = frozenset().union(*(i.loops for i in load.index[:at] + load.index[at + 1 :]))
         is_group = all(own[0].name in names(each) for each in stage.value.operands)
         if is_plain and not is_group and elsewhere.isdisjoint(index.loops):

@@ -9,13 +9,13 @@ from nltsp.ir.algorithm import Algorithm, Axis, Reducer, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.operators import COMBINERS
 from nltsp.ir.sizes import dimension, nominal, size_name, size_of, varies
-from nltsp.ir.values.nodes import Apply, Load, Scatter, Select, Value, apart, uncast
+from nltsp.ir.values.nodes import Apply, Load, Scatter, Select, Value, apart, cast, uncast
 from nltsp.ir.values.queries import accesses, walk
 from nltsp.ir.values.rewriting import rewrite, substitute
 from nltsp.schedule.patterns import iterations
 from tuner.workloads.torch_source.lines import TorchLines, TorchValue, shape_text
 from tuner.workloads.torch_source.products import TorchProduct
-from tuner.workloads.torch_source.values import TorchGrid
+from tuner.workloads.torch_source.values import ONLY_STORED, TorchGrid
 
 # A reduction whose terms far outnumber its operands' elements computes so many at a time.
 _PIECE_ELEMENTS = 1 << 24
@@ -26,9 +26,13 @@ def print_stages(algorithm: Algorithm, out: TorchLines) -> None:
     waiting = [*algorithm.stages]
     while waiting:
         stage = waiting.pop(0)
-        is_partial = any(guard.loops.isdisjoint(a.name for a in stage.reduce) for guard in stage.guards)
+        is_partial = any(
+            guard.loops.isdisjoint(a.name for a in stage.reduce) for guard in stage.guards
+        )
         if algorithm.is_update(stage) or isinstance(stage.value, Scatter) or is_partial:
-            raise InputError(f"{stage.name} writes only a part of its array, so torch cannot run it.")
+            raise InputError(
+                f"{stage.name} writes only a part of its array, so torch cannot run it."
+            )
         grid = TorchGrid(out, stage.axes)
         if product := TorchProduct.of(stage):
             bias = None if algorithm.is_output(stage) else _take_bias(product, waiting)
@@ -114,8 +118,9 @@ def _at_once(stage: Stage, out: TorchLines) -> list[TorchValue]:
         return _merged(stage.combine, states, iterations(replace(stage, axes=())), shape, out)
     over, results = [*range(len(stage.axes), len(grid.axes))], []
     for value in values:
-        terms, function = grid.whole(value), COMBINERS[stage.combine].torch
-        held = value.dtype if stage.combine == "add" else terms.held
+        own = cast(value, DType.INT64) if value.dtype in ONLY_STORED else value
+        terms, function = grid.whole(own), COMBINERS[stage.combine].torch
+        held = own.dtype if stage.combine == "add" else terms.held
         wide = f", dtype=torch.{held}" if stage.combine == "add" else ""
         total = out.bind(f"torch.{function}({terms.text}, {over}{wide})", held)
         results.append(out.reshaped(total, shape))

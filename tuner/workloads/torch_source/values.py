@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from math import isfinite, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from nltsp.ir.values.nodes import (
     Load,
     Select,
     Value,
+    apply,
+    cast,
     operands_first,
 )
 from nltsp.ir.values.queries import names
@@ -42,6 +45,8 @@ _FORMS = {
     "lshift": "torch.bitwise_left_shift({0}, {1})",
     "rshift": "torch.bitwise_right_shift({0}, {1})",
 }
+# torch converts these types, and has no arithmetic for them.
+ONLY_STORED = (DType.UINT16, DType.UINT32)
 _TRUNCATING = 'torch.div({0}, {1}, rounding_mode="trunc")'
 _CLAMPS = {"max": "torch.clamp({0}, min={1})", "min": "torch.clamp({0}, max={1})"}
 _DIVISIONS = ("div", "mod", "floordiv", "floormod")
@@ -49,6 +54,13 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _TAKE_A_NUMBER = ("add", "sub", "mul", "pow", *_CLAMPS, *_DIVISIONS, *_COMPARISONS)
 _COMMUTE = ("add", "mul", *_CLAMPS)
 _EXACT = ("fabs", *_CLAMPS, *_COMPARISONS)
+
+
+class _Step(NamedTuple):
+    """How many elements lie between neighbours along an axis, and whether addresses fall."""
+
+    length: int
+    is_backward: bool
 
 
 class TorchGrid:
@@ -109,7 +121,7 @@ class TorchGrid:
     def place(self, write: Load) -> str | None:
         """A view of the elements that a stage writes, if they lie evenly."""
         steps = self._steps(write)
-        return self._view(write, steps) if steps and all(map(is_sure, steps)) else None
+        return self._view(write, steps) if steps and not any(s.is_backward for s in steps) else None
 
     def _shape_of(self, value: Value) -> list[int]:
         used = names(value)
@@ -146,6 +158,9 @@ class TorchGrid:
     def _applied(self, node: Apply, rounded: DType | None) -> TorchValue:
         """`rounded` is the type that all the node's users convert it to, if there is one."""
         op, operands, dtype = node.op, [self._known[x] for x in node.args], node.args[-1].dtype
+        if dtype in ONLY_STORED:
+            wide = apply(op, *(cast(x, DType.INT64) if x.dtype is dtype else x for x in node.args))
+            return self._out.as_type(self.tensor(wide), node.dtype)
         if op in _COMMUTE and operands[0].number is not None:
             operands.reverse()
         number = operands[-1].number if op in _TAKE_A_NUMBER and dtype is not DType.BOOL else None
@@ -177,7 +192,9 @@ class TorchGrid:
 
     def _index_text(self, index: Index) -> str:
         terms = [
-            " * ".join([*map(self._factor, monomial), *[str(weight)] * (weight != 1 or not monomial)])
+            " * ".join(
+                [*map(self._factor, monomial), *[str(weight)] * (weight != 1 or not monomial)]
+            )
             for monomial, weight in index.terms
         ]
         return f"({' + '.join(terms) or 0})"
@@ -190,7 +207,9 @@ class TorchGrid:
                 (axis,) = (axis for axis in self.axes if axis.name == factor)
                 counter = f"torch.arange({size_text(axis.extent)}, device={self._out.device})"
                 shape = shape_text(each.extent if each is axis else 1 for each in self.axes)
-                self._counters[factor] = self._out.bind(f"{counter}.view({shape})", DType.INT64).text
+                self._counters[factor] = self._out.bind(
+                    f"{counter}.view({shape})", DType.INT64
+                ).text
             return self._counters[factor]
         left, right = factor.left, factor.right
         if factor.op != "min":
@@ -202,43 +221,58 @@ class TorchGrid:
         own = TorchValue(identifier(load.buffer.name), load.dtype)
         return self._out.results.get(load.buffer.name, own)
 
-    def _steps(self, load: Load) -> list[int] | None:
-        """The load's stride along each axis, if its address is linear."""
-        steps = [stride(load, axis) for axis in self.axes]
-        moved = sum((a.var * step for a, step in zip(self.axes, steps, strict=True)), Index())
-        return steps if (load.address - moved).is_invariant else None
-
-    def _view(self, load: Load, steps: Sequence[int], before: tuple[int, int] | None = None) -> str:
-        """`before` is the extent and the stride of one more dimension, which comes first."""
-        pairs = [before] if before else []
-        pairs += [(a.extent if step else 1, step) for a, step in zip(self.axes, steps, strict=True)]
-        start = size_of(load.address.substitute(dict.fromkeys(load.address.loops, 0)))
-        backward = [at for at, (_, step) in enumerate(pairs) if not is_sure(step)]
-        start += sum((pairs[at][0] - 1) * pairs[at][1] for at in backward)
-        strides = (-step if at in backward else step for at, (_, step) in enumerate(pairs))
-        layout = f"{shape_text(n for n, _ in pairs)}, {shape_text(strides)}, {size_text(start)}"
-        flip = f".flip({backward})" if backward else ""
-        return f"_strided({self._array(load).text}, {layout}){flip}"
-
-    def _even_steps(self, load: Load, is_guarded: bool) -> list[int] | None:
-        """The `_steps`, if a view can have them and stays within the array."""
-        steps = self._steps(load)
-        if steps is None or not all(is_sure(step) or is_sure(-step) for step in steps):
+    def _steps(self, load: Load) -> list[_Step] | None:
+        """The load's step along each axis, if its address is linear and each has a known sign."""
+        strides = [stride(load, axis) for axis in self.axes]
+        moved = sum((a.var * each for a, each in zip(self.axes, strides, strict=True)), Index())
+        if not (load.address - moved).is_invariant:
             return None
-        if is_guarded:
-            low = high = size_of(load.address.substitute(dict.fromkeys(load.address.loops, 0)))
-            for axis, step in zip(self.axes, steps, strict=True):
-                reach = (axis.extent - 1) * step
-                low, high = (low, high + reach) if is_sure(step) else (low + reach, high)
-            if not (is_sure(low) and is_sure(size_of(load.buffer.size) - 1 - high)):
+        steps = []
+        for axis, each in zip(self.axes, strides, strict=True):
+            # A buffer's extents are not negative, though a formula such as `n - 2` cannot show it.
+            parts = [i.part({axis.name}) for i in load.index if axis.name in i.names]
+            signs = (s for s in (1, -1) if is_sure(each * s) or all(_rises(p * s) for p in parts))
+            if (sign := next(signs, None)) is None:
                 return None
+            steps.append(_Step(each * sign, sign < 0))
         return steps
+
+    def _view(
+        self, load: Load, steps: Sequence[_Step], before: tuple[int, int] | None = None
+    ) -> str:
+        """`before` is the extent and the stride of one more dimension, which comes first."""
+        pairs = [(before[0], _Step(before[1], False))] if before else []
+        pairs += [(a.extent if s.length else 1, s) for a, s in zip(self.axes, steps, strict=True)]
+        shape, strides = shape_text(n for n, _ in pairs), shape_text(s.length for _, s in pairs)
+        start, _ = self._span(load, steps)
+        backward = [at for at, (_, step) in enumerate(pairs) if step.is_backward]
+        flip = f".flip({backward})" if backward else ""
+        return f"_strided({self._array(load).text}, {shape}, {strides}, {size_text(start)}){flip}"
+
+    def _span(self, load: Load, steps: Sequence[_Step]) -> tuple[int, int]:
+        """The least and the greatest address."""
+        low = high = size_of(load.address.substitute(dict.fromkeys(load.address.loops, 0)))
+        for axis, step in zip(self.axes, steps, strict=True):
+            reach = (axis.extent - 1) * step.length
+            low, high = (low - reach, high) if step.is_backward else (low, high + reach)
+        return low, high
+
+    def _even_steps(self, load: Load, is_guarded: bool) -> list[_Step] | None:
+        """The `_steps`, if a view with them stays within the array."""
+        if (steps := self._steps(load)) is None or not is_guarded:
+            return steps
+        low, high = self._span(load, steps)
+        return steps if is_sure(low) and is_sure(size_of(load.buffer.size) - 1 - high) else None
 
     def _load(self, load: Load, is_guarded: bool) -> TorchValue:
         array, shape = self._array(load), self._shape_of(load)
         if (steps := self._even_steps(load, is_guarded)) is None:
-            found = self._out.bind(f"_taken({array.text}, {self._index(load.address).text})", array.held)
-        elif load.address == _row_major(self.axes, shape) and prod(shape) == size_of(load.buffer.size):
+            found = self._out.bind(
+                f"_taken({array.text}, {self._index(load.address).text})", array.held
+            )
+        elif load.address == _row_major(self.axes, shape) and prod(shape) == size_of(
+            load.buffer.size
+        ):
             return self._out.reshaped(array, shape)
         else:
             found = self._out.bind(self._view(load, steps), array.held)
@@ -261,7 +295,8 @@ class TorchGrid:
         if steps is None or not picks_rows:
             addresses = f"{self._index_text(place.address)} + {rows} * ({size_text(step)})"
             return self._out.bind(f"_taken({array.text}, {addresses})", array.held)
-        every = f"{inner._view(place, steps, (count, step))}.expand({shape_text([count, *inner.shape])})"
+        shape = shape_text([count, *inner.shape])
+        every = f"{inner._view(place, steps, (count, step))}.expand({shape})"
         picked = self._out.bind(f"{every}.index_select(0, {rows}.reshape(-1))", array.held)
         return self.arranged(picked, along + within)
 
@@ -312,6 +347,10 @@ class TorchGrid:
             part = ", ".join(f"{size_text(low)}:{size_text(high)}" for low, high in box)
             verb = "copy_" if found.number is None else "fill_"
             self._out.add(f"{result.text}[{part}].{verb}({found.text})")
+
+
+def _rises(index: Index) -> bool:
+    return index.is_affine and all(weight > 0 for _, weight in index.terms)
 
 
 def _row_major(axes: Sequence[Axis], shape: Sequence[int]) -> Index:

@@ -1,0 +1,1 @@
+"""What each kind of accelerator puts into a network's package, and what runs that for a check."""

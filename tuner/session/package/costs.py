@@ -1,0 +1,174 @@
+"""Count a package's launches, and estimate its time and eager PyTorch's where there is no device.
+
+A vendor's product is priced as our own kernel for that layer is. So neither side gains by a guess
+at the other's speed, and they differ in their launches and in their passes over memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nltsp.ir.sizes import value_at
+from tuner.backends.roles import Prices
+from tuner.graph.layers import Layer
+from tuner.session.network.part import Subgraph
+from tuner.session.package.building import PackageBuilder
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "einsum", "convolution"}
+_PRODUCT_STARTS = ("conv1d", "conv2d", "conv3d", "conv_transpose", "scaled_dot_product")
+# These read no more of an operand than they pick from it.
+_PICKS = {"embedding", "index", "index_select", "gather"}
+# They launch nothing, or only serve to hand the original its inputs.
+_FREE = {"empty", "new_empty", "empty_like", "empty_permuted", "from_numpy"}
+
+
+@dataclass(frozen=True)
+class OperatorCall:
+    """One of torch's operators, as it was called."""
+
+    is_product: bool
+    read_bytes: int
+    written_bytes: int
+
+
+@dataclass(frozen=True)
+class LaunchCost:
+    """So many of our `kernels` and of torch's `operators`, and the device's and the host's time."""
+
+    kernels: int = 0
+    operators: int = 0
+    device_us: float = 0.0
+    host_us: float = 0.0
+
+    def __add__(self, other: LaunchCost) -> LaunchCost:
+        return LaunchCost(
+            self.kernels + other.kernels,
+            self.operators + other.operators,
+            self.device_us + other.device_us,
+            self.host_us + other.host_us,
+        )
+
+    @property
+    def call_us(self) -> float:
+        """The time of a whole network of these launches. The host runs ahead of the device."""
+        return max(self.device_us, self.host_us)
+
+    @property
+    def both_us(self) -> float:
+        """What a layer costs, because within a network either side may be the slower."""
+        return self.device_us + self.host_us
+
+
+class LayerCosts:
+    """The costs of layers that have fixed sizes. Without `prices`, all times are 0."""
+
+    def __init__(self, builder: PackageBuilder, prices: Prices | None) -> None:
+        self._builder, self._prices = builder, prices
+        self._known = dict[tuple[object, bool], LaunchCost]()
+        self._calls = dict[object, list[OperatorCall]]()
+
+    def of(self, layer: Layer, is_ours: bool) -> LaunchCost:
+        if (key := (layer.kind, is_ours)) not in self._known:
+            self._known[key] = self._as_kernels(layer) if is_ours else self._in_torch(layer)
+        return self._known[key]
+
+    def whole(self, part: Subgraph, ours: Collection[str]) -> LaunchCost:
+        return sum((self.of(k, k.task.unsized.spec in ours) for k in part.layers), LaunchCost())
+
+    def eager(self, part: Subgraph) -> LaunchCost | None:
+        """The cost of the original's operators, or None if it does not run in PyTorch."""
+        if not (calls := operators_of(part.original.run, *part.examples)):
+            return None
+        return self._priced(calls, sum(map(self._products_us, part.layers)))
+
+    def _as_kernels(self, layer: Layer) -> LaunchCost:
+        kernel = self._builder.kernel_at(layer.task.unsized.spec, layer.sizes)
+        functions = [call.kernel for call in kernel.source.plan.calls]
+        if not (prices := self._prices):
+            return LaunchCost(len(functions))
+        device_us = prices.kernels_us(kernel.program, functions, layer.sizes)
+        return LaunchCost(len(functions), 0, device_us, len(functions) * prices.kernel_call_us)
+
+    def _in_torch(self, layer: Layer) -> LaunchCost:
+        return self._priced(self._operators(layer), self._products_us(layer))
+
+    def _priced(self, calls: Sequence[OperatorCall], products_us: float) -> LaunchCost:
+        if not (prices := self._prices):
+            return LaunchCost(0, len(calls))
+        others = (
+            prices.operator_us(c.read_bytes, c.written_bytes) for c in calls if not c.is_product
+        )
+        return LaunchCost(
+            0, len(calls), products_us + sum(others), len(calls) * prices.operator_call_us
+        )
+
+    def _products_us(self, layer: Layer) -> float:
+        products = [call for call in self._operators(layer) if call.is_product]
+        if not (products and (prices := self._prices)):
+            return 0.0
+        if layer.task.unsized.spec in self._builder.kernels:
+            return self.of(layer, True).device_us
+        problem = layer.task.problem
+        moving_us = sum(
+            prices.operator_us(call.read_bytes, call.written_bytes) for call in products
+        )
+        return max(moving_us, prices.product_us(problem.flops, problem.inputs[0].item_bytes))
+
+    def _operators(self, layer: Layer) -> list[OperatorCall]:
+        if layer.kind not in self._calls:
+            own = self._builder.in_torch[layer.task.unsized.spec]
+            (call,), tensors = own.plan.calls, {t.name: t.at(layer.sizes) for t in own.plan.arrays}
+            taken = (tensors[place.array] for place in call.arguments)
+            # Tensors with no memory will do, unless the function reads a number off one.
+            device = "cpu" if own.reads_data else "meta"
+            given = [
+                torch.zeros(t.shape, dtype=getattr(torch, t.dtype), device=device) for t in taken
+            ]
+            sizes = (value_at(size, layer.sizes) for size in call.sizes)
+            self._calls[layer.kind] = operators_of(own.function, *given, *sizes)
+        return self._calls[layer.kind]
+
+
+def operators_of(function: Callable[..., Any], *arguments: Any) -> list[OperatorCall]:
+    """The operators that a function calls, without those that only make a view."""
+    with _Noting() as mode:
+        function(*arguments)
+    return list(mode.calls)
+
+
+class _Noting(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = list[OperatorCall]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, named = func(*args, **(kwargs or {})), dict(kwargs or {})
+        name = getattr(func, "__name__", "").partition(".")[0]
+        is_in_place = named.pop("out", None) is not None or (name[-1:] == "_" != name[-2:-1])
+        read, written = _tensors([args, [*named.values()]]), _tensors(result)
+        is_view = all(any(torch._C._is_alias_of(y, x) for x in read) for y in written)  # type: ignore[attr-defined]
+        if written and name not in _FREE and (is_in_place or not is_view):
+            written_bytes = sum(map(_size_bytes, written))
+            sizes = [*map(_size_bytes, read[name in ("copy_", "fill_") :])]
+            read_bytes = sum(min(n, written_bytes) if name in _PICKS else n for n in sizes)
+            is_product = name in _PRODUCTS or name.startswith(_PRODUCT_STARTS)
+            self.calls.append(OperatorCall(is_product, read_bytes, written_bytes))
+        return result
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _size_bytes(tensor: torch.Tensor) -> int:
+    """A dimension that is broadcast counts once."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return prod(extent for extent, step in steps if step) * tensor.element_size()
