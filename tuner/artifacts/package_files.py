@@ -77,10 +77,7 @@ def replace_package(out: Path, contents: PackageContents, about: str) -> None:
 
 
 def check_package_is_ours(out: Path) -> None:
-    start = out / PACKAGE / "__init__.py"
-    if (out / PACKAGE).exists() and not (
-        start.is_file() and MARK.encode() in start.read_bytes()[:200]
-    ):
+    if (out / PACKAGE).exists() and not _is_package(out / PACKAGE):
         raise InputError(
             f"{out / PACKAGE} is not from a tuning run. Move it, or pass another --out."
         )
@@ -88,7 +85,12 @@ def check_package_is_ours(out: Path) -> None:
 
 def package_in(folder: Path) -> Path | None:
     """The package that this folder is, or holds."""
-    return next((each for each in (folder / PACKAGE, folder) if (each / _RUNTIME).is_dir()), None)
+    return next((each for each in (folder / PACKAGE, folder) if _is_package(each)), None)
+
+
+def _is_package(folder: Path) -> bool:
+    start = folder / "__init__.py"
+    return start.is_file() and MARK.encode() in start.read_bytes()[:200]
 
 
 class DeviceNetwork(Network, dict[str, Kernel]):

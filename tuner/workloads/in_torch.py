@@ -66,7 +66,8 @@ def stage_by_stage(algorithm: Algorithm) -> InTorch:
         f"{name} = {name}.to(torch.{buffer.dtype}).contiguous()"
         for name, buffer in zip(names, algorithm.inputs, strict=True)
     )
-    step = (f"    {line}" for line in (*out.lines, f"return {', '.join(results)}"))
+    out.add(f"return {', '.join(results)}")
+    step = (f"    {line}" for line in out.body())
     return InTorch(
         names, "step()", (*HELPERS.splitlines(), "", *typed, "", "def step():", *step, "")
     )

@@ -18,7 +18,7 @@ from nltsp.runtime.input_sizes import InputSizes, Shape, in_order, shape_of
 from nltsp.runtime.package.contents import PackageContents
 from nltsp.runtime.package.kinds import TorchDevice, open_device
 from nltsp.runtime.package.launchers import Launchers
-from nltsp.runtime.package.runs import CapturedRun, SizedRun
+from nltsp.runtime.package.runs import CapturedRun, DeviceRun
 
 _MAX_RUNS, MAX_GRAPHS = 128, 16
 # Sizes get a graph on their second call, since the first compiles. Once there are `MAX_GRAPHS`,
@@ -50,7 +50,7 @@ class PackagedNetwork:
         self._names, self._resident = [tensor.name for tensor in plan.inputs], frozenset(resident)
         self._sizes = InputSizes(plan.inputs, plan.ranges) if plan.ranges else None
         self._lock, self._stream = threading.RLock(), None
-        self._runs = OrderedDict[tuple[Shape, ...], SizedRun]()
+        self._runs = OrderedDict[tuple[Shape, ...], DeviceRun]()
         self._graphs, self._pool = OrderedDict[object, CapturedRun](), None
         # A replay copies the inputs and the outputs, so with fewer layers it would save nothing.
         copies = len(plan.inputs + plan.outputs) - len(self._resident)
@@ -96,12 +96,12 @@ class PackagedNetwork:
                 self._stream = stream
             yield
 
-    def run_for(self, shapes: tuple[Shape, ...]) -> SizedRun:
+    def run_for(self, shapes: tuple[Shape, ...]) -> DeviceRun:
         """The run for inputs of these shapes."""
         key = shapes if self._sizes else ()
         if (run := self._runs.get(key)) is None:
             point = self._sizes.point(self._sizes.of(shapes)) if self._sizes else {}
-            run = self._runs[key] = SizedRun(self.plan.at(point), self.device, self._launchers)
+            run = self._runs[key] = DeviceRun(self.plan.at(point), self.device, self._launchers)
             if len(self._runs) > _MAX_RUNS:
                 self._runs.popitem(last=False)
         self._runs.move_to_end(key)
@@ -128,7 +128,7 @@ class PackagedNetwork:
             value.detach() if self.device.holds(value) else self.device.moved(value)
         )
 
-    def arrays_for(self, run: SizedRun, inputs: Sequence[Any]) -> dict[str, Any]:
+    def arrays_for(self, run: DeviceRun, inputs: Sequence[Any]) -> dict[str, Any]:
         """By name, the arrays of one run, with fresh outputs."""
         (arena,), device = run.plan.scratch, self.device
         if self._blocks[arena.name].numel() < arena.size and not device.is_capturing():
@@ -143,10 +143,12 @@ class PackagedNetwork:
         outputs = {t.name: device.empty(t.shape, t.dtype) for t in run.plan.outputs}
         return {**self._blocks, **dict(zip(self._names, inputs, strict=True)), **outputs}
 
-    def _results(self, run: SizedRun, inputs: Sequence[Any]) -> tuple[list[Any], Mapping[str, Any]]:
+    def _results(
+        self, run: DeviceRun, inputs: Sequence[Any]
+    ) -> tuple[list[Any], Mapping[str, Any]]:
         """The outputs, and the arrays that have the flags of the checks."""
         if self.device.is_capturing():  # The caller's own graph needs an arena that stays its own.
-            run, (arena,) = SizedRun(run.plan, self.device, self._launchers), run.plan.scratch
+            run, (arena,) = DeviceRun(run.plan, self.device, self._launchers), run.plan.scratch
             arrays = self.arrays_for(run, inputs)
             arrays[arena.name] = self.device.empty(arena.shape, arena.dtype)
         elif self._captures and (graph := self._graph_for(run, inputs)):
@@ -157,7 +159,7 @@ class PackagedNetwork:
         run.calls += 1
         return [arrays[tensor.name] for tensor in run.plan.outputs], arrays
 
-    def _graph_for(self, run: SizedRun, inputs: Sequence[Any]) -> CapturedRun | None:
+    def _graph_for(self, run: DeviceRun, inputs: Sequence[Any]) -> CapturedRun | None:
         pairs = zip(self._names, inputs, strict=True)
         addresses = tuple(x.data_ptr() for name, x in pairs if name in self._resident)
         # A graph has the precision of products that torch's settings gave when it was captured.
@@ -186,7 +188,7 @@ class PackagedNetwork:
         self._graphs.clear()
         self._pool = None
 
-    def _check(self, run: SizedRun, arrays: Mapping[str, Any]) -> None:
+    def _check(self, run: DeviceRun, arrays: Mapping[str, Any]) -> None:
         """Raise for a stray index. Only a network that has checks waits for the device."""
         if checks := run.plan.checks:
             flags = self.device.torch.cat([run.view(arrays, each.place, _FLAG) for each in checks])

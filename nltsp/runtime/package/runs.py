@@ -13,7 +13,7 @@ from nltsp.runtime.package.launchers import Launch, Launchers
 from nltsp.runtime.plan import Call, Place, Plan
 
 
-class SizedRun:
+class DeviceRun:
     """A `plan` whose sizes are filled in. `calls` counts how often it has run without a graph."""
 
     def __init__(self, plan: Plan, device: TorchDevice, launchers: Launchers) -> None:
@@ -80,7 +80,7 @@ class CapturedRun:
 
     def __init__(
         self,
-        run: SizedRun,
+        run: DeviceRun,
         device: TorchDevice,
         arrays: Mapping[str, Any],
         resident: Collection[str],

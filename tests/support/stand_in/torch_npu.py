@@ -73,8 +73,10 @@ _npu = types.SimpleNamespace(
 if _interprets:
     torch.Tensor.npu, torch.npu = lambda tensor: tensor, _npu
 else:
+    import pretended_graphs
     import pretended_npu
 
+    pretended_graphs.install(_npu)
     pretended_npu.install(_npu)
     time.perf_counter = lambda: clocks.host_s
 later_triton.install()

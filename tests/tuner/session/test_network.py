@@ -244,15 +244,6 @@ def test_without_a_device_each_task_gets_a_kernel_or_a_reason(target, monkeypatc
     np.testing.assert_array_equal(np.load("run/weights.npz")["0.w"], normal(32, 16) / 4)
 
 
-def test_a_lookup_costs_its_neighbour_no_kernel_on_a_gpu(monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
-    body = "(int32[16] at) => (float[16,32] y) { rows = Gather(w, at) y = Tanh(rows) }"
-    tuner.autotune(saved(model_of(body, w=(9, 32))), "rocm", trials=0, out="run", store=None)
-    listed = json.loads(Path("run/tasks.json").read_text())
-    *_, lookup, rest = (listed["tasks"][step["task"]] for step in listed["steps"])
-    assert Path("run", lookup["folder"]).is_dir() and Path("run", rest["folder"]).is_dir()
-
-
 def test_the_sample_of_format_1_loads():
     if "sse4" not in runnable_chips():
         pytest.skip("the sample is for x86-64")

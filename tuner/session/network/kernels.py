@@ -82,7 +82,7 @@ def tune_each(
     with writing(setup, [part], file) as draft:
         _write(draft, part, file, setup, jobs, made.result.left if made else {})
     if made:
-        about = textwrap.fill(f"{_NEEDS} {checks_of(made.result).capitalize()}.", 100)
+        about = textwrap.fill(f"{_NEEDS} Verified: {checks_of(made.result)}.", 100)
         try:
             replace_package(setup.out, made.contents, about)
         except OSError as error:
@@ -129,7 +129,11 @@ def result_of(
 ) -> KernelsResult:
     layers = layers_by_task([part], package.layers_us if package else ())
     jobs = [job for job in jobs if job.workload.spec in layers]
-    tasks = [_facts(job, layers[job.workload.spec]) for job in jobs]
+    last, point = {k.task.spec: k for k in part.layers}, package.point if package else {}
+    tasks = [
+        _facts(job, last[job.workload.spec].at(point).task, layers[job.workload.spec])
+        for job in jobs
+    ]
     kernels = [job.result for job in jobs if job.result]
     records = [record for each in kernels for record in each.effort.records]
     effort = session.effort(records, sum(len(job.from_bundles) for job in jobs))
@@ -138,14 +142,16 @@ def result_of(
     return KernelsResult(setup.target, setup.out, tasks, kernels, effort, package, bundle)
 
 
-def _facts(job: KernelJob, layers: Sequence[tuple[int, str, float | None]]) -> TaskFacts:
+def _facts(
+    job: KernelJob, task: Workload, layers: Sequence[tuple[int, str, float | None]]
+) -> TaskFacts:
     if job.result is None:
-        return TaskFacts(job.workload, layers, None, None, str(job.error))
+        return TaskFacts(task, layers, None, None, str(job.error))
     history, (_, winner) = job.result.findings[-1].history, job.result.findings[-1].best[0]
     latency_us = job.result.record.latency_us
     note = NO_TRIAL if latency_us and not history.best_us else ""
     timed = [(at, name, in_network_us or latency_us) for at, name, in_network_us in layers]
-    return TaskFacts(job.anchors[-1], timed, history, winner, note)
+    return TaskFacts(task, timed, history, winner, note)
 
 
 def _as_an_operator(workload: Workload, parts: Sequence[Subgraph]) -> Workload:

@@ -5,10 +5,12 @@ from math import inf
 
 from nltsp.ir.algorithm import Axis
 from nltsp.ir.dtype import DType
-from nltsp.ir.values.nodes import Apply, Const, Select, Value, apply, uncast
+from nltsp.ir.sizes import nominal
+from nltsp.ir.values.nodes import Apply, Const, Select, Value, apply
 from nltsp.ir.values.queries import accesses, names
 from nltsp.ir.values.rewriting import rewrite
 from tuner.algorithms.attention.definition import DOT, MIXED, TOTAL, Attention, placeholder
+from tuner.algorithms.attention.masks import without_band
 from tuner.workloads.torch_source.lines import TorchLines
 from tuner.workloads.torch_source.products import merged, narrow_type
 from tuner.workloads.torch_source.stages import store
@@ -19,19 +21,20 @@ _SHARES = ":weighted"
 
 def print_attention(attention: Attention, out: TorchLines) -> bool:
     """Add the lines that fill the output, or return False if the operator cannot give it."""
-    line, (result, is_safe) = _as_line(attention.score), _after_the_softmax(attention)
-    if line is None or result is None or not attention.key.extent:
+    causal, (result, is_safe) = _as_causal(attention), _after_the_softmax(attention)
+    line = (causal[0], None) if causal else _as_line(attention.score)
+    if line is None or result is None:
         return False
     (scale, mask), key, depth = line, (attention.key,), (attention.depth,)
     query = attention.query
     while (scaled := _without_a_factor(query))[0] != 1:
         scale, query = scale * scaled[0], scaled[1]
-    tokens = _causal_tokens(attention, mask)
     # A query whose keys are all masked gets zeros from the operator, and NaN from a plain softmax.
-    if mask and not (tokens or is_safe):
+    if mask and not is_safe:
         return False
-    masked, mask = names(mask) if mask else frozenset[str](), None if tokens else mask
-    tokens = tokens or tuple(sorted(attention.rows, key=lambda a: a.name in masked)[-1:])
+    masked = names(mask) if mask else frozenset[str]()
+    rows = sorted(attention.rows, key=lambda axis: (axis.name in masked, nominal(axis.extent)))
+    tokens = (causal[1],) if causal else tuple(rows[-1:])
     shared = [axis for axis in attention.queries if axis not in attention.rows]
     # The mask is then not repeated for each head.
     batch = tuple(a for a in shared if a.name in masked) or tuple(shared[:1][: len(shared) - 1])
@@ -48,7 +51,7 @@ def print_attention(attention: Attention, out: TorchLines) -> bool:
         used = [x if any(a.name in masked for a in x) else () for x in (batch, heads, tokens)]
         operands.append(merged(out, mask, [*used, key], dtype).text)
     operands += [f"scale={scale!r}", *["enable_gqa=True"] * (heads != groups)]
-    operands += ["is_causal=True"] * bool(masked and not mask)
+    operands += ["is_causal=True"] * bool(causal)
     made = out.bind(
         f"torch.nn.functional.scaled_dot_product_attention({', '.join(operands)})", dtype
     )
@@ -93,12 +96,12 @@ def _as_line(score: Value) -> tuple[float, Value | None] | None:
     return None
 
 
-def _causal_tokens(attention: Attention, mask: Value | None) -> tuple[Axis, ...]:
-    """The axis of the queries, if the mask hides just the keys that come after each."""
-    match mask and uncast(mask):
-        case Select((guard,), Const(0), Const(number)) if number == -inf:
-            return tuple(axis for axis in attention.rows if guard == axis.var - attention.key.var)
-    return ()
+def _as_causal(attention: Attention) -> tuple[float, Axis] | None:
+    """The scale and the axis of the queries, if just the keys after each query are hidden."""
+    score, margins = without_band(attention.score)
+    tokens = [axis for axis in attention.rows if {*margins} == {axis.var - attention.key.var}]
+    line = _as_line(score)
+    return (line[0], tokens[0]) if tokens and line and line[1] is None else None
 
 
 def _after_the_softmax(attention: Attention) -> tuple[Value | None, bool]:

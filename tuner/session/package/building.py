@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from nltsp.ir.algorithm import Stage
+from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.nest import Nest, regions, stores
 from nltsp.ir.sizes import Point, value_at
 from nltsp.ir.target import Target
@@ -19,7 +19,7 @@ from nltsp.runtime.stored import NamedPlan
 from nltsp.schedule.sketch import Candidate, NestSketch
 from tuner.backends.exported import MARK
 from tuner.backends.roles import PackagedSource, Packager
-from tuner.graph.evaluate import evaluate
+from tuner.graph.evaluate import run_algorithm
 from tuner.session.network.linking import Layout, Routine, as_bytes, link
 from tuner.session.network.part import Subgraph
 from tuner.session.package.torch_layers import PRELUDE, TorchLayer
@@ -78,7 +78,7 @@ class PackageBuilder:
         """The package in which the tasks that are `ours` run as kernels."""
         sources, routines, functions = dict[str, str](), dict[str, list[Routine]](), list[str]()
         for spec in dict.fromkeys(layer.task.spec for layer in part.layers):
-            task, about = self.tasks[spec], f"{self.tasks[spec].label!a}"
+            task, about = self.tasks[spec], self.tasks[spec].label.replace("×", "x")
             if spec not in ours:
                 layer = self.in_torch[spec]
                 functions.append(f"# {about}\n{layer.text}")
@@ -101,9 +101,12 @@ class PackageBuilder:
     def _kernel(self, task: Workload, candidate: Candidate, when: tuple[int, ...]) -> TaskKernel:
         program, sketch = candidate.program, candidate.sketch
         assert isinstance(program, Nest) and isinstance(sketch, NestSketch) and not program.setup
-        source, algorithm = self.packager.source(program, task, self.target), sketch.algorithm
-        stages = [stage for stage in algorithm.stages if stage.name in algorithm.constant_buffers]
-        stages = stages if all(s.is_dense and not s.more_writes for s in stages) else []
+        source = self.packager.source(program, task, self.target)
+        # The rules for an operator know no weights, because its caller gives them each time.
+        constant = replace(sketch.algorithm, constants=task.algorithm.constants).constant_buffers
+        stages = [stage for stage in sketch.algorithm.stages if stage.name in constant]
+        if any(s.guards or s.more_writes or not s.write.address.is_affine for s in stages):
+            stages = []
         known, plan, calls, made = {s.buffer for s in stages}, source.plan, [], set[str]()
         for region, call in zip(regions(program.body), plan.calls, strict=True):
             writes = (write.buffer for _, store in stores(region) for write in store.writes)
@@ -138,6 +141,8 @@ def _pack(inputs: Sequence[Tensor], stages: Sequence[Stage], arrays: Mapping[str
         t.name: as_bytes(np.ascontiguousarray(arrays[t.name])).view(t.dtype.numpy) for t in given
     }
     for stage in stages:
-        known[stage.name] = evaluate(stage, known)
+        whole = Tensor.of(stage.buffer)
+        known[stage.name] = np.zeros(whole.shape, whole.dtype.numpy)
+        run_algorithm(Algorithm("prepared", (), (stage.buffer,), (stage,)), known)
         if stage.name in arrays:
             as_bytes(arrays[stage.name])[:] = as_bytes(known[stage.name])

@@ -15,7 +15,7 @@ from nltsp.runtime.plan import Call, Plan
 from tuner.algorithms.attention.finding import attention_of
 from tuner.graph.ops.loops import PlainLoops
 from tuner.session.package.attention import print_attention
-from tuner.workloads.torch_source.lines import HELPERS, TorchLines
+from tuner.workloads.torch_source.lines import HELPERS, TorchLines, shape_text
 from tuner.workloads.torch_source.stages import print_stages
 from tuner.workloads.workload import Workload
 
@@ -34,6 +34,7 @@ class TorchLayer:
     def of(task: Workload, function: str, channels_last: bool) -> "TorchLayer":
         inputs, outputs, algorithm = task.problem.inputs, task.problem.outputs, task.algorithm
         out = TorchLines(outputs[0].name, algorithm.constants, channels_last)
+        out.shapes |= {identifier(t.name): shape_text(t.shape) for t in inputs + outputs}
         if isinstance(algorithm, PlainLoops):
             out.lines, dimensions = [*algorithm.in_torch], tuple[str, ...]()
         elif isinstance(algorithm, Algorithm):
@@ -44,7 +45,7 @@ class TorchLayer:
             raise InputError(
                 f"{task.label} cannot run on a device: {algorithm.reason}. Use the CPU."
             )
-        body = "\n".join(f"    {line}" for line in out.lines)
+        body = "\n".join(f"    {line}" for line in out.body())
         prepared = tuple(Tensor.of(stage.buffer) for stage in out.prepared)
         words = set(re.findall(r"\w+", body))
         taken = [t for t in inputs + prepared if identifier(t.name) in words] + [*outputs]

@@ -1,5 +1,6 @@
 """The body of a function in PyTorch as it is written, and the helpers that it may call."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -52,6 +53,19 @@ class TorchLines:
         self._constants, self._depth, self._count = constants, 0, 0
         # For a variable, the line of the operator that makes its elements, and the shape there.
         self._origins = dict[str, tuple[int, str]]()
+        # The shapes that are known, and what each reshaped variable was before. A view takes the
+        # host some microseconds.
+        self.shapes, self._unreshaped = dict[str, str](), dict[str, TorchValue]()
+
+    def body(self) -> list[str]:
+        """The lines, without those whose variables nothing reads."""
+        kept, used = list[str](), set[str]()
+        for line in reversed(self.lines):
+            made = re.match(r"(_\d+_) = ", line)
+            if not made or made[1] in used or "out=" in line:
+                kept.append(line)
+                used.update(re.findall(r"_\d+_", line))
+        return kept[::-1]
 
     def add(self, line: str) -> None:
         self.lines.append("    " * self._depth + line)
@@ -71,13 +85,25 @@ class TorchLines:
         """A new variable. A call that takes `out` and gives this `whole` shape can `move`."""
         self.add(f"{(name := self.name())} = {text}")
         if whole is not None and not self._depth:
-            self._origins[name] = len(self.lines) - 1, shape_text(whole)
+            self.shapes[name] = shape_text(whole)
+            self._origins[name] = len(self.lines) - 1, self.shapes[name]
         return TorchValue(name, held)
 
     def reshaped(self, value: TorchValue, shape: Iterable[int]) -> TorchValue:
-        return self.viewed(value, f"reshape({shape_text(shape)})")
+        text, first = shape_text(shape), self._unreshaped.get(value.text, value)
+        if same := [each for each in (first, value) if self.shapes.get(each.text) == text]:
+            return same[0]
+        new = self._viewed(first, f"reshape({text})")
+        self.shapes[new.text], self._unreshaped[new.text] = text, first
+        return new
 
-    def viewed(self, value: TorchValue, method: str) -> TorchValue:
+    def dense(self, value: TorchValue) -> TorchValue:
+        new = self._viewed(value, "contiguous()")
+        if value.text in self.shapes:
+            self.shapes[new.text] = self.shapes[value.text]
+        return new
+
+    def _viewed(self, value: TorchValue, method: str) -> TorchValue:
         """The result of a method that keeps the tensor's elements, and their order."""
         new = self.bind(f"{value.text}.{method}", value.held)
         if value.text in self._origins:
@@ -91,7 +117,8 @@ class TorchLines:
     def move(self, value: TorchValue, array: str) -> None:
         """Have a value that `is_fresh` computed straight into a dense array, with no copy."""
         at, shape = origin = self._origins[value.text]
-        self.lines[at] = f"{self.lines[at][:-1]}, out={array}.view({shape}))"
+        place = array if self.shapes.get(array) == shape else f"{array}.view({shape})"
+        self.lines[at] = f"{self.lines[at][:-1]}, out={place})"
         self._origins = {name: own for name, own in self._origins.items() if own != origin}
 
     def as_type(self, value: TorchValue, dtype: DType) -> TorchValue:

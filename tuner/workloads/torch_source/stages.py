@@ -55,7 +55,7 @@ def store(
     if is_dense and is_output and result.held is write.dtype and out.is_fresh(result):
         out.move(result, identifier(name))
     elif is_dense and is_exact and not is_output:
-        out.results[name] = out.viewed(result, "contiguous()")
+        out.results[name] = out.dense(result)
     else:
         if not is_output:
             out.results[name] = out.empty(map(size_of, write.buffer.shape), write.dtype)
