@@ -50,7 +50,7 @@ def test_an_operator_is_linked_into_one_call_that_the_manifest_gives_back():
 
 @pytest.mark.parametrize("kind", ["cuda", "ascend"])
 def test_an_accelerator_launches_the_calls_of_the_programs_plan(kind):
-    space = space_of(ATTENTION, target := resolve_target(kind))
+    space = space_of("matmul:m=16,n=16,k=65536", target := resolve_target(kind))
     programs = [sketch.default.program for sketch in space.sketches]
     plan = plan_of(program := max(programs, key=lambda each: len(each.body)))
     if kind == "cuda":
