@@ -3,9 +3,10 @@
     python scripts/bench_gpu.py kernels [--minutes 9] [--out DIR] [SPEC ...]
     python scripts/bench_gpu.py compile [--candidates 200]
 
-`kernels` checks every kind of kernel, races a dozen shapes beside cuDNN and cuBLAS (or MIOpen and
-rocBLAS), and collects records until the time is up. Given SPECs, it only races those. It runs from
-a clone, and needs numpy, torch, psutil, rich and the vendor's compiler. See docs/gpu.md.
+`kernels` checks every kind of kernel, races 16 shapes beside cuDNN, cuBLAS (or MIOpen and rocBLAS)
+and torch's attention, and collects records until the time is up. Given SPECs, it only races those.
+It runs from a clone, and needs numpy, torch, psutil, rich and the vendor's compiler.
+See docs/gpu.md.
 
 `compile` draws candidates at random, and compiles them with each vendor's compiler.
 """

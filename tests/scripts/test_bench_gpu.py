@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nltsp.outcome import Status
+from measure.device import PeerTimes
+from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.logs.reading import RecordCounts, read_records
-from tests.support.gpus import gpu_space, target_of
+from tests.support.gpus import gpu_space, source, target_of
 from tests.support.runs import ROOT, environment
 from tuner.workloads.spec import OPERATORS, keys_of, parse_spec
 
@@ -74,6 +75,30 @@ def test_the_checks_reach_every_operator_sketch_and_pipeline(bench):
     assert pipelines == {(f"direct/{s}", each) for s in ("tiled", "split") for each in depths}
 
 
+def test_the_checks_reach_every_kind_of_triton_kernel_with_tma(bench, with_triton):
+    rng, workloads = np.random.default_rng(0), bench("workloads")
+    spaces = [gpu_space(spec, "sm_90", on_device=True) for spec in workloads.BY_TMA]
+    found = [each for space in spaces for each in bench("tasks").with_tma(space, rng)]
+    names = {"direct/triton", "direct/triton_tf32", "online/triton", "online/triton_peeled"}
+    assert {each.sketch.name for each in found} == names
+    assert all("make_tensor_descriptor" in source(spaces[0], each) for each in found[:2])
+
+
+def test_a_winner_with_tf32_is_held_against_torch_with_tf32(bench):
+    results, outcome = (
+        bench("results").Results(Path()),
+        Outcome(Status.OK, Source.MEASURED, (5,), max_error=0),
+    )
+    for spec, sketch in (
+        ("conv2d:dtype=float32", "direct/triton_tf32"),
+        ("matmul:dtype=float32", "direct/tiled"),
+    ):
+        race = bench("results").Race(spec, 1, 1, sketch, outcome, 5, PeerTimes(40, 10), 7, None)
+        results.add_race(spec, race)
+    text = bench("summary").summary(results)
+    assert re.findall(r"\| 7.0 \|  \| 40.0 \| 10.0 \| (\S+)", text) == ["2.00", "8.00"]
+
+
 def test_no_layer_is_trained_on_and_held_out_too(bench):
     workloads, shapes = bench("workloads"), {"training": set(), "held-out": set()}
     layers = [*workloads.layers(np.random.default_rng(0))]
@@ -118,7 +143,7 @@ def test_the_remedy_at_the_end_of_a_long_failure_is_shown(bench):
 
 
 @pytest.mark.slow
-def test_it_checks_races_and_collects_without_tvm_and_outlives_failures(gpu_python):
+def test_it_checks_races_and_collects_without_tvm_and_outlives_failures(gpu_python, with_triton):
     process = command(gpu_python, "--trials", "4")
     assert process.stdout.readline().split()[-1].startswith("max_pool2d")
     while "timing begins" not in Path("out/summary.md").read_text():

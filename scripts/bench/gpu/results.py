@@ -21,6 +21,7 @@ class Race:
     """One tuned workload, timed against torch.
 
     `trial_us` is the winner's time in the search, which shows how well a time repeats.
+    `in_c_us` and `in_triton_us` are the best trials of the two routes.
     """
 
     spec: str
@@ -30,6 +31,16 @@ class Race:
     ours: Outcome
     trial_us: float
     peer: PeerTimes | None
+    in_c_us: float | None
+    in_triton_us: float | None
+
+    @property
+    def speed_up(self) -> float | None:
+        """Over torch's operator, which may use TF32 only if the winner does."""
+        if self.peer is None or not self.ours.latency_us:
+            return None
+        theirs_us = self.peer.usual_us if "tf32" in self.sketch else None
+        return (theirs_us or self.peer.exact_us) / self.ours.latency_us
 
 
 @dataclass(frozen=True)

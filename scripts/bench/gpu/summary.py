@@ -55,19 +55,21 @@ def _checks(results: Results) -> Iterator[str]:
 
 
 def _races(results: Results) -> Iterator[str]:
-    names = ["workload", "trials", "winner", "ours, µs", "TFLOP/s", "max error", "torch, µs"]
-    names += ["× torch", "torch as it comes, µs"]
+    names = ["workload", "trials", "winner", "ours, µs", "TFLOP/s", "max error", "C, µs"]
+    names += ["Triton, µs", "torch, µs", "torch as it comes, µs", "× torch"]
     rows = [
         [parse_spec(spec, "float16").label, *(_race(race) if race else ["no result"])]
         for spec, race in results.races.items()
     ]
-    yield from _table("Beside torch, with TF32 off. float16 unless named", names, rows)
+    yield from _table(
+        "Beside torch, with TF32 only where the winner has it. float16 unless named", names, rows
+    )
     ratios, drifts = defaultdict(list), []
     for race in filter(None, results.races.values()):
         assert race.ours.latency_us
         drifts.append(abs(race.ours.latency_us / race.trial_us - 1))
-        if race.peer:
-            ratios[keys_of(race.spec)[1]["dtype"]].append(race.peer.exact_us / race.ours.latency_us)
+        if race.speed_up:
+            ratios[keys_of(race.spec)[1]["dtype"]].append(race.speed_up)
     yield ""
     for dtype, each in sorted(ratios.items()):
         yield f"{dtype}: {geometric_mean(each):.2f}× torch, the geometric mean of {len(each)}."
@@ -79,10 +81,12 @@ def _race(race: Race) -> list[object]:
     ours_us, peer = race.ours.latency_us, race.peer
     assert ours_us
     ours = f"{ours_us:.1f}", f"{race.flops / ours_us / 1e6:.3g}", f"{race.ours.max_error:.0e}"
+    routes = (f"{us:.1f}" if us else "" for us in (race.in_c_us, race.in_triton_us))
+    cells: list[object] = [race.trials, race.sketch, *ours, *routes]
     if peer is None:
-        return [race.trials, race.sketch, *ours, "not timed"]
-    theirs = f"{peer.exact_us:.1f}", f"{peer.exact_us / ours_us:.2f}"
-    return [race.trials, race.sketch, *ours, *theirs, f"{peer.usual_us or peer.exact_us:.1f}"]
+        return [*cells, "not timed"]
+    theirs = f"{peer.exact_us:.1f}", f"{peer.usual_us or peer.exact_us:.1f}"
+    return [*cells, *theirs, f"{race.speed_up:.2f}"]
 
 
 def _records(results: Results) -> Iterator[str]:

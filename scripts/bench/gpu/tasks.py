@@ -35,7 +35,7 @@ from scripts.bench.gpu.kinds import (
 )
 from scripts.bench.gpu.results import Race, Results, Verdict
 from scripts.bench.gpu.workloads import HELD_OUT
-from scripts.data.sampling import drawn
+from scripts.data.sampling import drawn, population
 from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
 from tuner.search.budget import Budget
@@ -44,6 +44,7 @@ from tuner.search.search import Search
 from tuner.workloads.spec import parse_spec
 
 _FINALS_S = 5.0
+_TMA = "triton.descriptors"
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,25 @@ class _ReportingHistory(History):
 def check(context: TaskContext, spec: str, deadline: float, thorough: bool) -> None:
     """Check a workload's kernels on every kind of input, over many launches. Nothing is timed."""
     history = _ReportingHistory(context, space := Space.of(parse_spec(spec), context.target))
-    candidates = context.allowed(space, candidates_to_check(space, thorough, context.rng(spec)))
+    candidates = candidates_to_check(space, thorough, rng := context.rng(spec)) + with_tma(
+        space, rng
+    )
+    candidates = context.allowed(space, candidates)
     with TemporaryDirectory(dir=context.scratch) as folder:
         add_harder(write_job(space.workload.problem, job := Path(folder, "job"), context.seed), job)
         sources = [*map(history.source, candidates)]
         with closing(context.workers.measure(job, sources, 0, deadline, MANY_LAUNCHES)) as outcomes:
             for at, outcome in outcomes:
                 history.add(candidates[at], outcome)
+
+
+def with_tma(space: Space, rng: np.random.Generator) -> list[Candidate]:
+    """For each sketch that can load by TMA, a few random candidates that do."""
+    found = []
+    for sketch in (each for each in space.sketches if _TMA in each.default.decisions):
+        lots = (Candidate(sketch, tuple(row)) for row in population(sketch, rng, 40).tolist())
+        found += [each for each in lots if each.decisions[_TMA] > 1][:2]
+    return found
 
 
 def race(context: TaskContext, spec: str, end: float, seconds: float, trials: float) -> None:
@@ -130,7 +143,9 @@ def race(context: TaskContext, spec: str, end: float, seconds: float, trials: fl
     trial_us = history.record_of(winner).latency_us
     assert trial_us
     figures = workload.problem.flops, budget.used_trials, winner.sketch.name
-    context.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer))
+    timed = [("triton" in r.sketch, r.latency_us) for r in history.records if r.latency_us]
+    routes = [min((us for own, us in timed if own == each), default=None) for each in (False, True)]
+    context.results.add_race(spec, Race(workload.spec, *figures, outcome, trial_us, peer, *routes))
 
 
 def collect(context: TaskContext, spec: str, end: float, split: str, trials: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from nltsp.errors import InputError
 from nltsp.ir.target import Target
 from scripts.bench.cpu.suites import conv, depthwise
+from scripts.bench.gpu.kinds import OTHER_KINDS
 from scripts.data import networks
 from scripts.data.sampling import random_spec_of
 from tuner.backends.space import Space
@@ -34,11 +35,23 @@ _RARE = [
     conv(13, 24, 40, "stride=2,layout=nchw,bias=1,act=relu"),
     "conv2d_grad_input:h=13,w=13,ci=16,co=24,stride=2",
 ]
+# Triton's kernels whose operands TMA can load, with every edge cut short.
+BY_TMA = [
+    "matmul:m=200,n=136,k=328,bias=1,dtype=float16",
+    "batch_matmul:b=3,m=72,n=40,k=136,dtype=bfloat16",
+    "attention:b=4,m=200,n=200,d=72,group=2,causal=1,dtype=float16",
+    "attention:b=3,m=70,n=333,d=64,dtype=bfloat16",
+    conv(13, 40, 72, "n=2,k=1,dtype=float32"),
+]
 _RAGGED, _CHECKED_FLOPS = (6, 38, 72, 130), (10**4, 10**7)
 
 HEADLINES = [
     "matmul:m=4096,n=4096,k=4096,dtype=float16",
     "matmul:m=4096,n=4096,k=4096,dtype=float32",
+    "attention:b=32,m=4096,n=4096,d=128,group=4,causal=1,dtype=bfloat16",
+    "attention:b=96,m=512,n=512,d=64,dtype=float16",
+    "matmul:m=2048,n=4096,k=1024,bias=1,dtype=bfloat16",
+    conv(28, 128, 128, "n=64,dtype=bfloat16"),
     conv(56, 64, 64, "n=64,dtype=float16"),
     conv(14, 256, 256, "n=32,dtype=float32"),
     "matmul:m=1024,n=3072,k=768,dtype=float16",
@@ -59,6 +72,7 @@ _MAX_FLOPS, _MAX_BYTES = 4 * 10**10, 128 << 20
 def checked(target: Target, rng: np.random.Generator) -> list[str]:
     """The SPECs to check: each operator in each dtype, with random ragged sizes and options."""
     specs = THOROUGH + [f"{spec},dtype={dtype}" for spec in _RARE for dtype in FLOATS]
+    specs += BY_TMA + OTHER_KINDS
     for name, dtype in itertools.product(OPERATORS, DTYPES):
         with suppress(InputError):
             parse_spec(name, dtype)

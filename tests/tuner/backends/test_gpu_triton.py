@@ -73,7 +73,7 @@ def built(space, candidate):
     [
         "matmul:m=72,n=40,k=88,dtype=float16,bias=1,act=gelu",
         "matmul:m=37,n=75,k=33,dtype=float32,bias=1,act=relu",
-        "matmul:m=72,n=40,k=88,dtype=float16,bias=1",
+        "matmul:m=72,n=40,k=88,dtype=bfloat16,bias=1",
         "conv2d:n=2,h=7,w=6,ci=8,co=24,stride=2,dtype=float16",
         "batch_matmul:b=3,m=24,n=40,k=24,dtype=float16",
         "conv2d:h=7,w=7,ci=3,co=10,layout=nchw,dilation=2,bias=1",
@@ -97,7 +97,7 @@ def test_random_kernels_are_right_on_every_kind_of_input(spec, interpreter):
 
 @pytest.mark.parametrize(
     "spec",
-    [HALVES, "batch_matmul:b=2,m=24,n=40,k=24,dtype=float16", "conv2d:h=5,w=5,k=1,dtype=float16"],
+    [HALVES, "batch_matmul:b=2,m=24,n=40,k=24,dtype=bfloat16", "conv2d:h=5,w=5,k=1,dtype=float16"],
 )
 def test_tma_fills_the_edges_with_zeros(spec, interpreter):
     space = gpu_space(spec, "sm_90")
@@ -214,9 +214,9 @@ def test_exact_float32_compiles_to_no_matrix_instruction():
 
 LARGE = [
     "matmul:m=4096,n=4096,k=4096,dtype=float16",
-    "matmul:m=1024,n=3072,k=768,dtype=float16,bias=1,act=gelu",
+    "matmul:m=1024,n=3072,k=768,dtype=bfloat16,bias=1,act=gelu",
     "matmul:m=512,n=768,k=768,dtype=float16,bias=1",
-    "matmul:m=2000,n=1000,k=3000,dtype=float16",
+    "matmul:m=2000,n=1000,k=3000,dtype=bfloat16",
     "batch_matmul:b=32,m=512,n=512,k=128,dtype=float16",
     "conv2d:n=64,h=14,w=14,ci=256,co=256,dtype=float16",
     "attention:b=32,m=4096,n=4096,d=128,causal=1,group=4,dtype=float16",
@@ -320,11 +320,11 @@ assert torch.allclose(tuner.load("run")(x, w), right)
 @pytest.mark.slow
 def test_a_range_of_sizes_in_triton_is_called(triton_wins, gpu_python, monkeypatch):
     monkeypatch.setenv("STAND_IN_CAPABILITY", "90")
-    tuner.autotune("matmul:m=1..8,n=40,k=48,dtype=float16", "cuda:sm_90", out="run", store=None)
+    tuner.autotune("matmul:m=1..8,n=40,k=48,dtype=bfloat16", "cuda:sm_90", out="run", store=None)
     script = """
-import numpy as np, tuner
+import ml_dtypes, numpy as np, tuner
 for m in 1, 7, 100:
-    x, w = (np.random.rand(*shape).astype(np.float16) for shape in [(m, 48), (48, 40)])
+    x, w = (np.random.rand(*shape).astype(ml_dtypes.bfloat16) for shape in [(m, 48), (48, 40)])
     y = tuner.load("run")(x, w)
     assert y.dtype == x.dtype and np.allclose(y.astype("f"), x.astype("f") @ w.astype("f"), 1e-2)
 """

@@ -31,7 +31,9 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def gpu():
-    target, devices = with_devices("cuda", resolve_target("cuda"), sys.executable)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("NLTSP_TRITON")  # Triton's kernels are tried too.
+        target, devices = with_devices("cuda", resolve_target("cuda"), sys.executable)
     with open_workers(devices, 8) as workers:
         yield target, workers
 

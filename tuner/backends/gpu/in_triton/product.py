@@ -11,7 +11,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, product
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, wrap
 from nltsp.ir.sizes import nominal
-from nltsp.ir.values.nodes import Apply, Buffer, Const, Value, apply, cast, uncast
+from nltsp.ir.values.nodes import Apply, Buffer, Const, apply, cast
 from nltsp.ir.values.queries import loads, walk
 from nltsp.runtime.gpu import tf32
 from nltsp.schedule.draft import Draft
@@ -47,16 +47,6 @@ def setting_of(stage: Stage) -> str:
     return tf32.MATMUL
 
 
-def operand_type(matrices: Matrices) -> DType:
-    """The type in which both operands are multiplied. No cast that rounds is undone."""
-
-    def narrowest(value: Value) -> DType:
-        return uncast(value).dtype if value == cast(uncast(value), DType.FLOAT32) else value.dtype
-
-    left, right = (narrowest(each.value) for each in matrices.operands)
-    return left if left == right else DType.FLOAT32
-
-
 class TritonProduct:
     """The rules for one product. With a `setting` of torch's, float32 is multiplied as TF32."""
 
@@ -70,7 +60,7 @@ class TritonProduct:
     ) -> None:
         self._draft, self._work = draft, work = Draft(algorithm, ()), GpuStage.of(stage)
         self._matrices, self._chip, self._setting = matrices, chip, setting
-        self._dtype = dtype = operand_type(matrices)
+        self._dtype = dtype = matrices.dtype
         self._on_matrix_units = on_units = dtype.is_half or bool(setting)
         self._by_groups = on_units and chip.group_products > 0
         rows, columns = (min(each.extent, MAX_SIDE) for each in matrices.operands)

@@ -19,7 +19,7 @@ from tuner.backends.gpu.in_triton.attention import (
     has_small_heads,
     type_of_products,
 )
-from tuner.backends.gpu.in_triton.product import TritonProduct, operand_type, setting_of
+from tuner.backends.gpu.in_triton.product import TritonProduct, setting_of
 from tuner.backends.gpu.in_triton.sketch import TritonSketch
 from tuner.backends.gpu.matrices import Matrices
 
@@ -50,7 +50,7 @@ def _of_a_product(direct: Algorithm, chip: GpuChip, on_device: bool) -> Iterator
     if others or not (matrices := Matrices.of(stage.stage)):
         return
     if min(matrices.length, *(each.extent for each in matrices.operands)) >= _NARROW:
-        for setting in _settings(operand_type(matrices), setting_of(stage.stage), on_device):
+        for setting in _settings(matrices.dtype, setting_of(stage.stage), on_device):
             yield TritonProduct(direct, stage, matrices, chip, setting).sketch()
 
 
