@@ -57,6 +57,10 @@ def stride(load: Load, loop: For) -> int:
     return nominal(load.address.part({loop.var}).substitute({loop.var: 1}))
 
 
+def shape_of(block: Block) -> tuple[int, ...]:
+    return tuple(int(loop.extent) for loop in block)
+
+
 def trips_of(loop: For) -> Index:
     """How many steps a serial loop takes. One that ends early does so by position, not by data."""
     if isinstance(loop, Until):

@@ -16,6 +16,7 @@ from nltsp.codegen.triton.blocks import (
     cube_dtype,
     dimensions_of,
     is_masking,
+    shape_of,
     trips_of,
 )
 from nltsp.codegen.triton.forms import folded
@@ -126,7 +127,7 @@ class Printer:
             self._carried.add(buffer)
             block = [loop for loop in path if loop.kind in BLOCK_KINDS]
             start, dtype = self._out.held[buffer.name].text, working(buffer.dtype)
-            if (shape := _shape(dimensions_of(store.write, block))) or dtype.is_integer:
+            if (shape := shape_of(dimensions_of(store.write, block))) or dtype.is_integer:
                 start = f"tl.full({shape}, {start}, {type_name(dtype)})"
             self._hold(buffer, start, dtype)
 
@@ -152,6 +153,7 @@ class Printer:
             self._out.held[write.buffer.name] = HeldBlock(number(value.number, dtype), dtype, True)
         else:
             text, dtype = self._out.exact(value, block, store.guards)
+            self._out.shapes[write.buffer.name] = shape_of(dimensions_of(write, block))
             if text.isidentifier() and write.buffer not in self._carried:
                 self._out.held[write.buffer.name] = HeldBlock(text, dtype)
             else:
@@ -216,7 +218,7 @@ class Printer:
     def _store(self, block: Block, store: Store) -> None:
         text, dtype = self._out.exact(store.value, block, store.guards)
         if is_constant(store.value):
-            text = f"tl.full({_shape(block)}, {text}, {type_name(dtype)})"
+            text = f"tl.full({shape_of(block)}, {text}, {type_name(dtype)})"
         value = bare(converted(text, dtype, store.write.dtype))
         value = value if value.isidentifier() else self._out.bind("result", value)
         mask = self._out.mask(store.guards, block)
@@ -226,7 +228,3 @@ class Printer:
             self._out.add(f"    tl.store({arguments})")
         else:
             self._out.add(f"tl.store({arguments}, {mask})" if mask else f"tl.store({arguments})")
-
-
-def _shape(block: Block) -> tuple[int, ...]:
-    return tuple(int(loop.extent) for loop in block)

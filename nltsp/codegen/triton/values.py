@@ -15,6 +15,7 @@ from nltsp.codegen.triton.blocks import (
     dimensions_of,
     is_hoisted,
     is_masking,
+    shape_of,
     stride,
 )
 from nltsp.codegen.triton.forms import operand_types, row_of, simpler
@@ -44,6 +45,7 @@ _RESERVED |= {"options", "params", "backend", "excess_kwargs"}  # Triton's binde
 # A launch takes these as keywords, beside the kernel's own arguments.
 _RESERVED |= {"self", "grid", "warmup", "stream", "device", "debug", "multibuffer", "unit_flag"}
 
+_MAY_OVERFLOW = ("add", "sub", "mul", "div", "lshift")
 # The stem of the variable for the rows that a lookup reads. The check of the compiler looks for it.
 _LOOKED_UP = "looked_up"
 # The compiler refuses a negative offset that it can see, so this is added to one.
@@ -91,6 +93,8 @@ class BlockPrinter:
         self.depth = 1
         self.names = _size_names(indices_in(region))
         self.held: dict[str, HeldBlock] = {}
+        # The shapes of the `held` blocks that another statement may see with other dimensions.
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.known: dict[str, str] = {}
         self.hoisted: dict[str, str] = {}
         # The variables of the present statement's shared nodes, and their types.
@@ -152,8 +156,11 @@ class BlockPrinter:
             case Gather():
                 return self._lookup(value, block, guards), value.dtype
             case Load() if value.buffer.scope != "global":
-                held = self.held[value.buffer.name]
-                return _aligned(held.text, dimensions_of(value, block), block), held.dtype
+                held, own = self.held[value.buffer.name], dimensions_of(value, block)
+                text, shape = held.text, shape_of(own)
+                if self.shapes.get(value.buffer.name, shape) != shape:
+                    text = f"tl.reshape({text}, {shape})"
+                return _aligned(text, own, block), held.dtype
             case Load() if value.buffer.name in self._numbers:
                 return identifier(value.buffer.name), DType.FLOAT32
             case Load():
@@ -181,8 +188,9 @@ class BlockPrinter:
         if not dtype.is_integer:
             return text, dtype
         # Triton gives a choice between two numbers a type of its own, and a narrow result wraps.
-        is_typed = node.dtype is dtype and not all(map(is_constant, node.args[-2:]))
-        return text if is_typed else f"{text}.to({type_name(node.dtype)})", node.dtype
+        wanted = node.dtype if node.op in _MAY_OVERFLOW else dtype
+        is_typed = wanted is dtype and not all(map(is_constant, node.args[-2:]))
+        return text if is_typed else f"{text}.to({type_name(wanted)})", wanted
 
     def _position(self, index: Index, block: Block) -> str:
         if index.part({loop.var for loop in block}).is_affine:

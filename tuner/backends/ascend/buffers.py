@@ -3,7 +3,7 @@
 `scripts/bench/ascend/kernels.py buffers` shows how well the two agree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nltsp.codegen.sharing import shared
@@ -18,11 +18,11 @@ from nltsp.ir.target import Target
 from nltsp.ir.values.nodes import Apply, Buffer, Const, Load, Select, Several, Value, uncast
 from nltsp.ir.values.queries import fold, gathers, loads, names, walk
 from nltsp.schedule.draft import Draft
-from nltsp.schedule.sketch import Limit
+from nltsp.schedule.sketch import Limit, NestSketch
 from tuner.algorithms.unfold import UNIT_BYTES
 
 _FLOAT_BYTES = 4
-_SCORE_BYTES, _MIXED_BYTES, _COMPUTED_BYTES = 6, 14, 16
+_SCORE_BYTES, _MIXED_BYTES, _COMPUTED_BYTES, _UNPACKED_BYTES = 6, 14, 16, 8
 _UNIFIED = "unified buffer (ub)"
 
 
@@ -30,6 +30,20 @@ def compiler_options(draft: Draft, on_cube: bool) -> dict[str, Index]:
     """The compiler's options for its buffers, as decisions."""
     defaults = {"multibuffer": 2} | ({"l0c_multibuffer": 1, "unit_flag": 1} if on_cube else {})
     return {name: draft.hole("compiler", name, (1, 2), n) - 1 for name, n in defaults.items()}
+
+
+def fitted(sketch: NestSketch, roles: Sequence[str] = ("depth", "rows", "columns")) -> NestSketch:
+    """The sketch with defaults that fit, if any do. Holes give way in the order of the `roles`."""
+    excess = sketch.default.excess()
+    for role in roles:
+        for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
+            smaller = [size for size in hole.choices if size < hole.default]
+            while smaller and excess and (role != "depth" or "L1" in excess):
+                holes = [*sketch.holes]
+                holes[at] = replace(hole, default=smaller.pop())
+                sketch = replace(sketch, holes=tuple(holes))
+                excess = sketch.default.excess()
+    return sketch
 
 
 def buffer_limits(nest: Nest, target: Target) -> Iterator[Limit]:
@@ -57,22 +71,32 @@ def cube_limits(nest: Nest, target: Target) -> Iterator[Limit]:
 def attention_limit(nest: Nest, target: Target, mixed: Index, peels: bool) -> Limit:
     """The unified buffer's limit for an online softmax, whose sums have `mixed` elements.
 
-    The bytes for each element are fitted to the compiler's verdicts. A second loop over the keys
-    gets blocks of its own.
+    The bytes for each element are fitted to the compiler's verdicts. A mask, and a second loop over
+    the keys, get blocks of its own.
     """
     found = [*_statements(nest.body)]
     dot = next(s for block, s in found if s.combine and block[0].kind is LoopKind.TENSOR)
     block, score = next(pair for pair in found if dot.write in loads(pair[1].value))
-    each = _SCORE_BYTES + 2 * (cube_dtype(dot, nest.body, nest).item_bytes - 2)
-    each += _FLOAT_BYTES * (_alive(score.value, block) - 1)
-    dense = (x for x in loads(score.value) if x.buffer.scope == "global" and _spans(x, block))
-    each += sum(2 * load.dtype.item_bytes + _FLOAT_BYTES for load in dense)
-    needed = dot.write.buffer.size * (each * (1 + peels)) + mixed * _MIXED_BYTES
+    masks = [load for load in loads(score.value) if load.buffer.scope == "global"]
+    each = _SCORE_BYTES * (_alive(score.value, block) + bool(masks or peels))
+    each += cube_dtype(dot, nest.body, nest).item_bytes - 2
+    each += sum(2 * x.dtype.item_bytes + _FLOAT_BYTES for x in masks if _spans(x, block))
+    needed = dot.write.buffer.size * each + mixed * _MIXED_BYTES
     for _, store in found:
         if store.write.buffer.scope == "shared" and not is_copied(store.value):
             is_loaded = any(x.buffer.scope == "global" for x in loads(store.value))
             needed += store.write.buffer.size * (_COMPUTED_BYTES * is_loaded)
     return Limit(_UNIFIED, needed // VECTOR_CORES_PER_CUBE, target.memory("UB").size_bytes)
+
+
+def unpacking_limit(nest: Nest, target: Target) -> Limit:
+    """The unified buffer's limit for a product that unpacks its weights. It is fitted too."""
+    dots = [store for _, store in _statements(nest.body) if store.combine]
+    weights = loads(dots[0].value)[1].buffer
+    each = _UNPACKED_BYTES + len(dots) * (_FLOAT_BYTES + 2 * weights.dtype.item_bytes)
+    needed = weights.size * each // VECTOR_CORES_PER_CUBE
+    *_, result = _beside_the_cube(nest.body)
+    return Limit(_UNIFIED, _greatest([needed, result]), target.memory("UB").size_bytes)
 
 
 def fused_limit(nest: Nest, target: Target) -> Limit:

@@ -40,11 +40,12 @@ from nltsp.schedule.sketch import Limit, NestSketch, Sketch
 from nltsp.schedule.steps import CacheWrite, CompilerOption, ComputeAt, FuseConsumer, Pack
 from tuner.algorithms.align import aligned
 from tuner.algorithms.channels_last import channels_last
+from tuner.algorithms.narrow.signed import signed
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
 from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape, without_scalars
-from tuner.backends.ascend.buffers import buffer_limits, compiler_options, cube_limits
-from tuner.backends.ascend.online import online_sketches
+from tuner.backends.ascend.buffers import buffer_limits, compiler_options, cube_limits, fitted
+from tuner.backends.ascend.templates import online_sketches, packed_sketches
 
 DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
 _WHOLE = (DType.BOOL, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64)
@@ -70,6 +71,15 @@ def sketches(direct: Algorithm, target: Target, on_device: bool = False) -> Iter
     _check(direct)
     yield from (online := [*online_sketches(direct, target, on_device)])
     direct = without_scalars(direct)
+    direct = signed(direct) or direct
+    packed = [
+        *packed_sketches(
+            direct, target, on_device, lambda each: _AscendRules(each, target, on_device).separate()
+        )
+    ]
+    if packed:
+        yield from packed
+        return
     if online:
         # Where the scores are few, whole rows of them need no loop over the keys.
         if _is_row_wise(direct) and not direct.dimensions:
@@ -216,7 +226,7 @@ class _AscendRules:
     def has_tall_sums(self) -> bool:
         return any(_tall_sum(Shape.of(fused, self.algorithm)) for fused in self.stages)
 
-    def separate(self, tall: bool = False) -> Sketch:
+    def separate(self, tall: bool = False) -> NestSketch:
         """The sketch with one kernel for each stage.
 
         With `tall`, a block spans many steps of a long reduction down the columns.
@@ -227,7 +237,8 @@ class _AscendRules:
             if axes := shape.cube_axes():
                 _cube(self.draft, fused.stage, shape, axes)
             else:
-                self._vector(fused.stage, shape, _tall_sum(shape) if tall else None)
+                is_tall = tall or _uses_cube(self.algorithm)
+                self._vector(fused.stage, shape, _tall_sum(shape) if is_tall else None)
         return self._finish("cube" if _uses_cube(self.algorithm) else "tall" if tall else "vector")
 
     def fused(self) -> Sketch:
@@ -270,12 +281,13 @@ class _AscendRules:
         draft.steps += [CacheWrite(stage.name, loop) for loop in once]
         draft.steps += [Pack(stage.name, at, once[0], "shared") for at in (0, 1) if on_cube]
 
-    def _finish(self, word: str) -> Sketch:
+    def _finish(self, word: str) -> NestSketch:
         draft = self.draft
         options = compiler_options(draft, word == "cube") if self.on_device else {}
         draft.steps += starmap(CompilerOption, options.items())
         sketch = draft.finish(word)
-        return sketch.limited(*buffer_limits(sketch.nest, self.target))
+        sketch = sketch.limited(*buffer_limits(sketch.nest, self.target))
+        return fitted(sketch) if len(self.stages) == 1 else sketch
 
     def _vector(self, stage: Stage, shape: Shape, down: MergedAxis | None) -> None:
         draft, name = self.draft, stage.name

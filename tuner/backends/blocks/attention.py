@@ -6,7 +6,7 @@ position. Masks that come from data are applied to the scores, and skip nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import inf
@@ -16,17 +16,15 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Node, Store, Until, wrap
 from nltsp.ir.sizes import is_sure, nominal
-from nltsp.ir.values.nodes import Apply, Buffer, Const, IndexValue, Load, Select, Value, apply, cast
+from nltsp.ir.values.nodes import Apply, Const, IndexValue, Load, Select, Value, apply
 from nltsp.ir.values.queries import accesses, loads, names, walk
 from nltsp.ir.values.rewriting import substitute
 from tuner.algorithms.attention.definition import DEPTH, DOT, KEY, Attention, filled, placeholder
 from tuner.algorithms.attention.finding import attention_of
 from tuner.algorithms.attention.masks import without_band
+from tuner.backends.blocks.writing import STAGE, BlockWriter, lanes, var
 
-# The stage that the loops and holes are named after.
-STAGE = "y"
 _FLOAT = DType.FLOAT32
-_ZERO = Const(0, _FLOAT)
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class BlockAttention:
 
     attention: Attention
     row: Axis
-    taken: frozenset[str]
+    algorithm: Algorithm
 
     @staticmethod
     def of(algorithm: Algorithm) -> BlockAttention | None:
@@ -45,17 +43,16 @@ class BlockAttention:
             return None
         found = _with_plain_query(found)
         row = max(reversed(found.rows), key=lambda a: nominal(a.extent), default=found.queries[-1])
-        lanes = {row.name, KEY, DEPTH, found.widths[0].name}
+        axes = {row.name, KEY, DEPTH, found.widths[0].name}
         operands = [(found.query, row.name, DEPTH), (found.keys, KEY, DEPTH)]
         operands.append((found.values, KEY, found.widths[0].name))
         if any(not names(value) >= {*own} for value, *own in operands):
             return None
-        if any(names(value) & (lanes - {row.name, *own}) for value, *own in operands):
+        if any(names(value) & (axes - {row.name, *own}) for value, *own in operands):
             return None
         parts = found.query, found.keys, found.values, found.score, found.result, found.write
-        taken = frozenset(buffer.name for buffer in algorithm.inputs + algorithm.outputs)
-        suits = all(_loads_in_blocks(part, lanes) for part in parts)
-        return BlockAttention(found, row, taken) if suits else None
+        suits = all(_loads_in_blocks(part, axes) for part in parts)
+        return BlockAttention(found, row, algorithm) if suits else None
 
     @property
     def rows(self) -> int:
@@ -92,65 +89,55 @@ def _with_plain_query(attention: Attention) -> Attention:
     return attention
 
 
-def _loads_in_blocks(value: Value, lanes: set[str]) -> bool:
+def _loads_in_blocks(value: Value, axes: set[str]) -> bool:
     """Whether each load is a box of its array, whose edges are ranges of single lanes."""
     indices = [index for load in accesses(value) for index in load.index]
     for node in walk(value):
         if isinstance(node, Select) and any(x.buffer.name != DOT for x in accesses(node)):
             indices += node.guards
-    return all(len(index.names & lanes) <= 1 and index.part(lanes).is_affine for index in indices)
+    return all(len(index.names & axes) <= 1 and index.part(axes).is_affine for index in indices)
 
 
 def _at_least_zero(index: Index) -> Index:
     return -(-index).min(0)
 
 
-def _lanes(name: str, extent: Index | int) -> For:
-    return For(f"{STAGE}:{name}.1", Index.of(extent), LoopKind.VECTOR)
-
-
-def _var(loop: For) -> Index:
-    return Index.of(loop.var)
-
-
 class _Writer:
     def __init__(
         self, found: BlockAttention, rows: Index, keys: Index, padded: Callable[[int], int]
     ) -> None:
-        self._found, self._taken = found, set(found.taken)
+        self._found, self._out = found, BlockWriter(found.algorithm)
         self._attention = attention = found.attention
         (width,), row = attention.widths, found.row
-        self._row, self._key = _lanes("row", rows), _lanes("key", keys)
-        self._depth = _lanes("depth", padded(attention.depth.extent))
-        self._width = _lanes("width", padded(width.extent))
+        self._row, self._key = lanes("row", rows), lanes("key", keys)
+        self._depth = lanes("depth", padded(attention.depth.extent))
+        self._width = lanes("width", padded(width.extent))
         shares = row in attention.rows
         outer = [axis for axis in attention.queries if not (shares and axis == row)]
         self._tiles = [For(f"{STAGE}:{a.name}.0", Index.of(a.extent)) for a in outer]
-        self._head = {a.name: _var(loop) for a, loop in zip(outer, self._tiles, strict=True)}
-        self._head |= {DEPTH: _var(self._depth), width.name: _var(self._width)}
+        self._head = {a.name: var(loop) for a, loop in zip(outer, self._tiles, strict=True)}
+        self._head |= {DEPTH: var(self._depth), width.name: var(self._width)}
         first = Index()
         if shares:
             blocks = For(f"{STAGE}:row.0", Index.of(row.extent).ceil_div(rows))
             # Under a causal mask the last rows have the most keys, and so they start first.
-            first = (blocks.extent - 1 - _var(blocks) if found.can_peel else _var(blocks)) * rows
+            first = (blocks.extent - 1 - var(blocks) if found.can_peel else var(blocks)) * rows
             self._tiles.insert(0 if found.can_peel else len(outer), blocks)
-        self._at = self._head | {row.name: self._head.get(row.name, first) + _var(self._row)}
-        self._in_rows = found.rows - 1 - first - _var(self._row)
-        self._in_depth = attention.depth.extent - 1 - _var(self._depth)
-        self._in_width = width.extent - 1 - _var(self._width)
+        self._at = self._head | {row.name: self._head.get(row.name, first) + var(self._row)}
+        self._in_rows = found.rows - 1 - first - var(self._row)
+        self._in_depth = attention.depth.extent - 1 - var(self._depth)
+        self._in_width = width.extent - 1 - var(self._width)
 
     def kernel(self, peels: bool) -> tuple[Node, ...]:
         attention, row, width = self._attention, self._row, self._width
         guards = self._in_rows, self._in_depth
         query = substitute(attention.query, self._at)
-        self._query, body = self._staged("queries", query, (row, self._depth), guards)
-        self._peak, self._total = self._local("peak", row), self._local("total", row)
-        self._mixed = self._local("mixed", row, width)
+        self._query, body = self._out.staged("queries", query, (row, self._depth), guards)
+        self._peak, self._total = self._out.local("peak", row), self._out.local("total", row)
+        self._mixed = self._out.local("mixed", row, width)
         # The peak is finite, so that a query which has seen only -inf has exponentials of zero.
         body += wrap([row], Store(self._peak, Const(_FLOAT.least, _FLOAT)))
-        body += wrap([row], Store(self._total, _ZERO)) + wrap(
-            [row, width], Store(self._mixed, _ZERO)
-        )
+        body += self._out.cleared(self._total, row) + self._out.cleared(self._mixed, row, width)
         keys = self._key.extent
         first, whole, end = self._reach()
         most = Index.of(attention.key.extent).ceil_div(keys)
@@ -170,8 +157,8 @@ class _Writer:
 
     def _margins(self) -> list[tuple[Index, Index]]:
         """The least and the greatest of each margin at the first key, over a block's queries."""
-        lanes = {self._row.var: self._row.extent}
-        return [m.substitute(self._at | {KEY: Index()}).bounds(lanes) for m in self._found.band]
+        rows = {self._row.var: self._row.extent}
+        return [m.substitute(self._at | {KEY: Index()}).bounds(rows) for m in self._found.band]
 
     def _reach(self) -> tuple[Index, Index, Index]:
         """The first block of keys to read, the end of those with no mask, and the end of all."""
@@ -193,33 +180,33 @@ class _Writer:
         loop = For(f"{STAGE}:{name}.0", most)
         if self._found.band:
             loop = Until(loop.var, most, stop=IndexValue(count, DType.INT64))
-        block = first + _var(loop)
+        block = first + var(loop)
         if first.terms:  # This changes no block, and shows where a last one needs no mask.
             block = block.min(Index.of(attention.key.extent).ceil_div(key.extent) - 1)
-        place = {KEY: block * key.extent + _var(key)}
+        place = {KEY: block * key.extent + var(key)}
         tail = (attention.key.extent - 1 - place[KEY],) if is_masked else ()
 
         keys, values = (
             substitute(x, self._head | place) for x in (attention.keys, attention.values)
         )
-        staged, body = self._staged("keys", keys, (self._depth, key), (*tail, self._in_depth))
+        staged, body = self._out.staged("keys", keys, (self._depth, key), (*tail, self._in_depth))
         dots, multiplying = self._product("dots", self._query, staged, (row, self._depth, key))
         score = substitute(without_band(attention.score)[0], self._at | place)
-        scores = self._local("scores", row, key)
+        scores = self._out.local("scores", row, key)
         guards = (self._in_rows, *tail) if loads(score)[1:] or names(score) else ()
         body += multiplying + wrap([row, key], Store(scores, filled(score, DOT, dots), guards))
         if is_masked:
             band = (margin.substitute(self._at | place) for margin in self._found.band)
             seen, scores = (
                 Select((*band, *tail), scores, Const(-inf, _FLOAT)),
-                self._local("seen", row, key),
+                self._out.local("seen", row, key),
             )
             body += wrap([row, key], Store(scores, seen))
 
         top, fade, powers = (
-            self._local("top", row),
-            self._local("fade", row),
-            self._local("powers", row, key),
+            self._out.local("top", row),
+            self._out.local("fade", row),
+            self._out.local("powers", row, key),
         )
         body += wrap([row], Store(top, self._peak))
         body += wrap([row, key], Store(top, scores, combine="max"))
@@ -229,39 +216,15 @@ class _Writer:
         body += wrap([row], Store(self._total, apply("mul", self._total, fade)))
         body += wrap([row, key], Store(self._total, powers, combine="add"))
 
-        shares, sharing = self._staged("shares", powers, (row, key), ())
-        staged, staging = self._staged("values", values, (key, width), (*tail, self._in_width))
+        shares, sharing = self._out.staged("shares", powers, (row, key), ())
+        staged, staging = self._out.staged("values", values, (key, width), (*tail, self._in_width))
         part, multiplying = self._product("part", shares, staged, (row, key, width))
         faded = apply("add", apply("mul", self._mixed, fade), part)
         body += sharing + staging + multiplying + wrap([row, width], Store(self._mixed, faded))
         return wrap([loop], *body)
 
-    def _local(self, name: str, *lanes: For, dtype: DType = _FLOAT, scope: str = "local") -> Load:
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return Buffer(name, dtype, tuple(each.extent for each in lanes), scope).at(
-            *map(_var, lanes)
-        )
-
-    def _staged(
-        self, name: str, value: Value, lanes: Sequence[For], guards: tuple[Index, ...]
-    ) -> tuple[Load, tuple[Node, ...]]:
-        """An operand of a product, in the narrowest type that holds it, and zero past its edges."""
-        if isinstance(value, Apply) and value.op == "cast" and value.args[0].dtype.is_half:
-            value = value.args[0]
-        block = self._local(name, *lanes, dtype=value.dtype, scope="shared")
-        if guards and not isinstance(value, Load):
-            value = Select(guards, value, Const(0, value.dtype))
-        return block, wrap([*lanes], Store(block, value, guards))
-
     def _product(
-        self, name: str, left: Load, right: Load, lanes: tuple[For, For, For]
+        self, name: str, left: Load, right: Load, block: tuple[For, For, For]
     ) -> tuple[Load, tuple[Node, ...]]:
-        total, loops = (
-            self._local(name, *lanes[::2]),
-            [replace(f, kind=LoopKind.TENSOR) for f in lanes],
-        )
-        term = apply("mul", cast(left, _FLOAT), cast(right, _FLOAT))
-        start = wrap([*lanes[::2]], Store(total, _ZERO))
-        return total, start + wrap(loops, Store(total, term, combine="add"))
+        total, out = self._out.local(name, *block[::2]), self._out
+        return total, out.cleared(total, *block[::2]) + out.product(total, left, right, block)

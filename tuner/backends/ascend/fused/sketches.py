@@ -12,7 +12,7 @@ from functools import partial
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.target import Target
 from nltsp.schedule.sketch import Candidate, NestSketch
-from tuner.backends.ascend.buffers import fused_limit
+from tuner.backends.ascend.buffers import fitted, fused_limit
 from tuner.backends.ascend.fused.group import PROGRAM, StageGroup, strides
 from tuner.backends.ascend.fused.writer import NestWriter
 from tuner.backends.ascend.rules import product_sketch
@@ -58,21 +58,8 @@ def unified_bytes(candidate: Candidate) -> int:
 
 
 def _fitted(sketch: NestSketch, target: Target, most_bytes: int) -> NestSketch:
-    """The sketch with the unified buffer's limit, and with defaults that fit.
-
-    Depth is given up first, then rows and then columns.
-    """
-    sketch = sketch.limited(replace(fused_limit(sketch.nest, target), available=most_bytes))
-    excess = sketch.default.excess()
-    for role in ("depth", "rows", "columns"):
-        for at, hole in ((at, h) for at, h in enumerate(sketch.holes) if h.name.endswith(role)):
-            smaller = [size for size in hole.choices if size < hole.default]
-            while smaller and excess and (role != "depth" or "L1" in excess):
-                holes = [*sketch.holes]
-                holes[at] = replace(hole, default=smaller.pop())
-                sketch = replace(sketch, holes=tuple(holes))
-                excess = sketch.default.excess()
-    return sketch
+    """The sketch with the unified buffer's limit, and with defaults that fit."""
+    return fitted(sketch.limited(replace(fused_limit(sketch.nest, target), available=most_bytes)))
 
 
 def _cuts_runs_short(group: StageGroup) -> bool:
