@@ -229,7 +229,7 @@ def _overflow_in(log: str) -> str | None:
 
 
 def _first_error(log: str) -> str:
-    found = re.search(r"(?:error|ERROR)\b.*", log)
+    found = re.search(r"(?:error|ERROR)\b(?!.*(hivmc|BiShengHIR pipeline)).*", log)
     return (found[0] if found else log.strip())[:400]
 
 

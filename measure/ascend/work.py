@@ -15,13 +15,13 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from nltsp.codegen.triton.blocks import BLOCK_KINDS, cube_dtype, is_copied, is_hoisted, stride
-from nltsp.codegen.triton.forms import folded, operand_types, row_of, simpler
+from nltsp.codegen.triton.forms import folded, row_of, simpler
 from nltsp.codegen.triton.values import is_global
 from nltsp.ir.chips.ascend import FRACTAL, VECTOR_CORES_PER_CUBE, cube_slowness
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.nest import For, LoopKind, Nest, Node, Store, stores
-from nltsp.ir.operators import OPERATIONS, InTriton, TypeRule, having
+from nltsp.ir.operators import OPERATIONS, InTriton, Trait, having
 from nltsp.ir.values.nodes import (
     Apply,
     Const,
@@ -46,10 +46,9 @@ _LEFT_BYTES, _RIGHT_BYTES = 256, 128
 _TRANSPOSING = (2, 4)
 # To sum the 64 elements that are left of a row.
 _ROW_CYCLES = 7
-# The scalar unit compares integers, and does all the work in 64 bits. Its cycles for an element are
+# The scalar unit divides integers, and does all the work in 64 bits. Its cycles for an element are
 # assumed.
 _SCALAR_CYCLES = 4
-_VECTOR_INTEGER_OPERATIONS = {"add", "sub", "mul", "max", "min"} | having(TypeRule.INTEGERS)
 # The compiler gathers this many steps of a loop before the cube and the vector cores change turns.
 STEPS_IN_A_TURN = 4
 
@@ -264,8 +263,8 @@ class _Counter:
         blocks = [arg for arg in value.args if names(arg) & vars_]
         expansion = OPERATIONS[value.op].triton or InTriton("")
         cycles = expansion.cycles or max(len(blocks), 1)
-        if (compared := operand_types(value)[0]).is_integer and value.op != "cast":
-            is_scalar = compared is DType.INT64 or value.op not in _VECTOR_INTEGER_OPERATIONS
+        if value.dtype.is_integer and value.op != "cast":
+            is_scalar = value.dtype is DType.INT64 or value.op in having(Trait.DIVIDES)
             cycles = _SCALAR_CYCLES * _LANES if is_scalar and blocks else cycles
         self._instructions(expansion.instructions, cycles, own)
         for arg in value.args:

@@ -13,7 +13,6 @@ from nltsp.codegen.triton.functions import COMPARISONS, LOGIC, form_of, working
 from nltsp.ir.dtype import DType
 from nltsp.ir.operators import OPERATIONS
 from nltsp.ir.values.nodes import Apply, Const, Gather, IndexValue, Value, apply, cast
-from nltsp.ir.values.queries import names
 from nltsp.ir.values.rewriting import rewrite
 
 _FLOAT = DType.FLOAT32
@@ -30,11 +29,7 @@ def can_print(node: Apply) -> bool:
 def operand_types(node: Apply) -> list[DType]:
     """The types that a spelt operation takes its operands in."""
     own = working(node.dtype)
-    if not node.op.startswith("select_"):
-        return [own] * len(node.args)
-    a, b = (each.dtype for each in node.args[:2])
-    compared = working(a) if a is b else _FLOAT
-    return [compared, compared, own, own]
+    return [_FLOAT, _FLOAT, own, own] if node.op.startswith("select_") else [own] * len(node.args)
 
 
 def simpler(node: Apply) -> Value | None:
@@ -64,6 +59,9 @@ def simpler(node: Apply) -> Value | None:
 
 
 def _selection(truth: Value, then: Value, otherwise: Value, dtype: DType = _FLOAT) -> Value:
+    if dtype is DType.INT64:  # The compiler fails on some selections in 64 bits.
+        step = apply("mul", cast(truth, dtype), apply("sub", then, otherwise))
+        return folded(apply("add", otherwise, step))
     if isinstance(truth, Apply) and truth.op == "not":
         return _selection(truth.args[0], otherwise, then, dtype)
     if isinstance(truth, Apply) and truth.op in COMPARISONS:
@@ -74,15 +72,16 @@ def _selection(truth: Value, then: Value, otherwise: Value, dtype: DType = _FLOA
 
 
 def _comparable(a: Value, b: Value) -> tuple[Value, Value]:
-    """Two values that compare as these do.
+    """Two floats that compare as these values do.
 
-    The scalar unit would compare each pair of a row and a column of integers. So each is cut into
-    digits that floats hold exactly, and their differences add up to a float of the right sign.
+    Only the scalar unit compares integers. So wide ones are cut into digits that floats hold
+    exactly, whose differences add up to a float of the right sign.
     """
-    if not (a.dtype is b.dtype and a.dtype.is_integer) or not names(a) - names(b):
+    if not (a.dtype is b.dtype and a.dtype.is_integer):
         return a, b
-    if not names(b) - names(a):
-        return a, b
+    is_small = any(isinstance(x, Const) and abs(x.number) < _WHOLE.number for x in (a, b))
+    if is_small or a.dtype.bits < _DIGIT_BITS:
+        return folded(cast(a, _FLOAT)), folded(cast(b, _FLOAT))
 
     def digit(x: Value, shift: int) -> Value:
         whole = apply("rshift", x, Const(shift, x.dtype)) if shift else x
@@ -92,7 +91,7 @@ def _comparable(a: Value, b: Value) -> tuple[Value, Value]:
 
     shifts = range(0, a.dtype.bits, _DIGIT_BITS)[::-1]
     differences = [apply("sub", digit(a, shift), digit(b, shift)) for shift in shifts]
-    return reduce(partial(apply, "add"), differences), _ZERO
+    return folded(reduce(partial(apply, "add"), differences)), _ZERO
 
 
 def _by_sign(x: Value, size: Value) -> Value:

@@ -46,7 +46,7 @@ def signed(algorithm: Algorithm) -> Algorithm | None:
         after.append(apply("mul", depth, Const(_MIDDLE**2, _SUM)))
     term = apply("mul", *(cast(load, _SUM) for load in operands))
     product = Stage.of(f"{stage.name}_signed", stage.axes, term, stage.reduce)
-    whole = Stage(stage.write, stage.axes, reduce(partial(apply, "add"), after, product.write))
+    whole = Stage(stage.write, stage.axes, reduce(partial(apply, "add"), [product.write, *after]))
     kept = algorithm.kept | {each.name for each in before if each.name.endswith("_shifted")}
     constants = {
         load.buffer.name
