@@ -56,7 +56,7 @@ class GpuPrior(Prior):
         memory = steps * np.maximum(streaming, waiting)
         if paths.option("stages").any():
             piped = (paths.option("stages") > 0) & ~paths.scope("global")[0]
-            piped &= ~(paths.scope("global").any(axis=0) & paths.scope("local")[0])
+            piped &= ~((outside > 0).any(axis=0) & paths.scope("local")[0])
             in_pipeline = _in_a_pipeline(paths, target, rounds, threads, steps, streaming)
             compute, memory = np.where(piped, in_pipeline, (compute, memory))
         latency_us = overlapped(compute, memory) / (1e3 * target.clock_ghz)

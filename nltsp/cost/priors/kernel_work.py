@@ -191,7 +191,7 @@ class _PathWork:
     def counts(self) -> Counts:
         paths, of_blocks = self._paths, self._of_blocks
         is_tiled = self._is_product & (paths.option("stages") > 0)
-        is_tiled &= ~paths.scope("global").any(axis=0)
+        is_tiled &= ~(paths.scope("global") & (paths.count > 0)).any(axis=0)
         facts = ("held_bytes", "sharers", "most_registers", "resident")
         products, lanes = self._products(), self._lanes()
         return {

@@ -6,12 +6,14 @@ import pytest
 import nltsp
 from nltsp.codec import decode
 from nltsp.cost.features import extract, feature_names
+from nltsp.cost.models.files import open_model
 from nltsp.cost.paths import paths_of_trees
 from nltsp.cost.priors.kernel_work import kernels_in
 from nltsp.ir.chips.gpu import CHIPS, gpu_target
 from nltsp.schedule.sketch import Candidate
 from nltsp.schedule.tree import Tree
 from scripts.product_tree import main, product_tree
+from tests.support.gpus import gpu_space
 from tuner.backends.space import Space
 from tuner.workloads.spec import parse_spec
 
@@ -105,3 +107,14 @@ def test_a_mistake_in_the_options_is_named(option, message):
     mistaken = tree((64, 64, 32), 4, 3) | {"options": [{"name": option[0], "value": option[1]}]}
     with pytest.raises(nltsp.InputError, match=message):
         nltsp.Scorer("cuda:sm_80").score([mistaken])
+
+
+@pytest.mark.parametrize("spec", ["attention:b=8,dtype=float16", "matmul:bias=1,dtype=float16"])
+def test_a_kernel_scores_the_same_among_few_and_among_many(spec):
+    """Few trees are padded to one size, and an access that is only padding is not in memory."""
+    space = gpu_space(spec, "sm_90")
+    model, sketch = open_model("pretrained", space.target, 0), space.sketches[0]
+    few, many = (sketch.trees(sketch.default.population.repeat(n, 0)) for n in (1, 700))
+    assert model.score(few, space.target)[0] == pytest.approx(
+        model.score(many, space.target)[0], abs=1e-3
+    )
