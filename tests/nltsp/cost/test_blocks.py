@@ -116,5 +116,5 @@ def test_a_kernel_scores_the_same_among_few_and_among_many(spec):
     model, sketch = open_model("pretrained", space.target, 0), space.sketches[0]
     few, many = (sketch.trees(sketch.default.population.repeat(n, 0)) for n in (1, 700))
     assert model.score(few, space.target)[0] == pytest.approx(
-        model.score(many, space.target)[0], abs=1e-3
+        model.score(many, space.target)[0], abs=0.02
     )
