@@ -176,6 +176,24 @@ def of_kernels(title: str, result: KernelsResult, budget: Budget) -> tuple[Facts
     return Facts(title, result.target, rows, tasks, budget.started), data
 
 
+def of_pieces(
+    title: str, results: Sequence[KernelsResult], budget: Budget, left: Sequence[str]
+) -> Facts:
+    """The facts of a program's pieces, each of which is a package. `left` lists all the rest."""
+    rows, tasks = list[tuple[str, str]](), dict[str, TaskFacts]()
+    for at, result in enumerate(results, 1):
+        assert result.package
+        rows.append((f"piece {at}", counted(_layer_count(result.tasks), "layer")))
+        rows += _package_rows(result.package)
+        rows += listed("in torch", left_to_torch(result.tasks, result.package))
+        tasks |= {task.workload.unsized.spec: task for task in result.tasks}
+    rows.append(
+        ("search", f"{work(results[0].effort)}, in {time.monotonic() - budget.start:.1f} s")
+    )
+    rows += listed("the rest", left)
+    return Facts(title, results[0].target, rows, [*tasks.values()], budget.started)
+
+
 def left_to_torch(tasks: Sequence[TaskFacts], package: PackageResult) -> list[str]:
     """A line for each task that the package leaves to torch, with the reason."""
     reasons = ((task, package.left.get(task.workload.unsized.spec)) for task in tasks)

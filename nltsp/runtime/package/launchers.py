@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import linecache
 import sys
 import types
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -83,7 +83,7 @@ def _imported(name: str, text: str) -> dict[str, Any]:
 
     It is kept in memory, because a later run may replace the package's files.
     """
-    stem = f"_tuned_network_{zlib.crc32(text.encode()):08x}_{len(text)}"
+    stem = f"_tuned_network_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
     if stem not in sys.modules:
         module, path = types.ModuleType(stem), f"{stem}/{name}"
         linecache.cache[path] = len(text), None, text.splitlines(True), path

@@ -73,15 +73,19 @@ class PackagedNetwork:
             raise InputError(
                 f"this call takes {len(self._names)} inputs ({names}), not {len(given)}."
             )
-        with self.turn():
-            run = self.run_for(tuple(map(shape_of, given)))
-            tensors = [*map(self.on_device, run.plan.inputs, given)]
-            results, blocks = self._results(run, tensors)
-            self._check(run, blocks)
-            if given and not (self._is_tensor(given[0]) and self.device.holds(given[0])):
-                results = [each.cpu() for each in results]
-                results = results if self._is_tensor(given[0]) else [*map(self._as_array, results)]
+        results = self.results(given)
+        if given and not (self._is_tensor(given[0]) and self.device.holds(given[0])):
+            results = [each.cpu() for each in results]
+            results = results if self._is_tensor(given[0]) else [*map(self._as_array, results)]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def results(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs on the device, for all the inputs in their order."""
+        with self.turn():
+            run = self.run_for(tuple(map(shape_of, inputs)))
+            results, blocks = self._launched(run, [*map(self.on_device, run.plan.inputs, inputs)])
+            self._check(run, blocks)
+        return results
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -143,7 +147,7 @@ class PackagedNetwork:
         outputs = {t.name: device.empty(t.shape, t.dtype) for t in run.plan.outputs}
         return {**self._blocks, **dict(zip(self._names, inputs, strict=True)), **outputs}
 
-    def _results(
+    def _launched(
         self, run: DeviceRun, inputs: Sequence[Any]
     ) -> tuple[list[Any], Mapping[str, Any]]:
         """The outputs, and the arrays that have the flags of the checks."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import tuner
 from nltsp import InputError, NltspError, TuningError
@@ -319,7 +320,6 @@ def test_on_a_gpu_the_driver_launches_a_kernel_in_the_arena(gpu_python, monkeypa
         return space_of(workload, *others)
 
     monkeypatch.setattr(Space, "of", only_products)
-    monkeypatch.setenv("NLTSP_TRITON", "none")
     tuner.autotune(mixed(), "cuda:sm_86", trials=0, input_shape="n=1..6", out="run", store=None)
     text = """
 from tuned_network._nltsp.runtime.package import kinds
@@ -332,3 +332,15 @@ for *given, right in map(case, (5, 1, 70, 5)):
 assert sys.modules["sitecustomize"].loaded.launches >= 4
 """
     script(gpu_python, Path("run"), text)
+
+
+def test_eagers_launches_and_time_stand_beside_the_packages(no_tools):
+    class Attends(torch.nn.Linear):
+        def forward(self, x):
+            q, k, v = super().forward(x).chunk(3, -1)
+            return (q @ k.mT * 0.3).softmax(-1) @ v
+
+    torch.export.save(torch.export.export(Attends(8, 24), (torch.randn(2, 9, 8),)), "net.pt2")
+    words = "--workload net.pt2 --target ascend --trials 0 --no-install --out run"
+    done = report_here(*words.split())
+    assert done["eager_launches"] == 5 and done["eager_latency_us"] == 5 * 12

@@ -94,9 +94,7 @@ def test_the_last_of_several_updates_of_a_row_stays():
 
 def test_a_linear_layer_in_half_precision_is_one_operator():
     original = exported(torch.nn.Linear(24, 40).half(), torch.randn(3, 5, 24).half())
-    network = in_torch(original.graph)
-    calls = operators_of(network, *map(torch.from_numpy, original.examples))
-    assert [call.is_product for call in calls] == [True]
+    assert re.findall(r"torch\.\w+\(|copy_", source_of(original.graph)) == ["torch.addmm("]
     assert_is_the_original(original, 2e-3)
 
 
@@ -156,5 +154,5 @@ def test_a_reduction_over_a_broadcast_is_made_in_pieces(monkeypatch):
     stage = Stage.of("y", (i, j), distance, (k,))
     x, y = torch.randn(50, 20), torch.randn(30, 20)
     step = stage_by_stage(Algorithm("direct", (a, b), (stage.buffer,), (stage,)))(x, y)
-    assert max(call.written_bytes for call in operators_of(step)) <= 4 * 2000
+    assert max(call.written_bytes for call in operators_of(step)[0]) <= 4 * 2000
     torch.testing.assert_close(step(), torch.cdist(x, y, 1))

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from nltsp.errors import InputError
 from tuner.integrations.torch_compile import racing
+from tuner.integrations.torch_compile.devices import keeping_random_numbers, waited_for
 from tuner.integrations.torch_compile.gradients import Gradients
 from tuner.integrations.torch_compile.kernels import PieceExample, copy_of
 from tuner.integrations.torch_compile.pieces import Call, Piece, Pieces
@@ -26,9 +27,8 @@ from tuner.integrations.torch_compile.tracing import (
 )
 from tuner.integrations.torch_compile.weights.packing import packed_inputs
 from tuner.integrations.torch_compile.weights.watch import WeightWatch
-from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph
-from tuner.session.network.run import tune_in_memory
+from tuner.session.network.run import package_in_memory, tune_in_memory
 from tuner.session.setup import Setup, budget_of
 
 logger = logging.getLogger("tuner")
@@ -51,7 +51,8 @@ class Build:
 class GraphTuner:
     """A graph, with the `module` that is its trace. It holds no weights, and can build for any.
 
-    `weights` has the positions of the inputs that a build may keep copies of.
+    `weights` has the positions of the inputs that a build may keep copies of. For an NPU or a GPU
+    those are only frozen parameters, because a watch would have to wait for the `device`.
     """
 
     def __init__(
@@ -60,10 +61,11 @@ class GraphTuner:
         module: fx.GraphModule,
         inputs: Sequence[Any],
         setup: Setup,
+        device: torch.device,
         on_backward: Callable[[], None],
     ) -> None:
         self._graph, self._setup, self._on_backward = graph, setup, on_backward
-        self._said = set[str]()
+        self._device, self._said = device, set[str]()
         self._written, self._learns = written_inputs(module), is_differentiated(graph)
         self._has_foreign = any(map(is_foreign, module.graph.nodes))
         # The ATen graph does not show where gradients were switched off.
@@ -72,6 +74,8 @@ class GraphTuner:
         )
         if self._learns and not torch.is_grad_enabled():
             raise LeftError("it switches gradients on")
+        if self._learns and not setup.backend.linker:
+            raise LeftError("it needs gradients on a device. For inference, use torch.no_grad()")
         if self._learns and self._written:
             raise LeftError(
                 "it needs gradients, and writes to an input or a buffer, as a cache or a batch "
@@ -80,12 +84,21 @@ class GraphTuner:
         if self._is_recorded and returns_an_input(module):
             raise LeftError("gradients are on, and it returns an input or a view of one")
         held = [at for at, n in enumerate(graph.graph.find_nodes(op="placeholder")) if is_held(n)]
-        packed = packed_inputs(module, inputs, held, setup.options.freeze)
+        packed = packed_inputs(module, inputs, held, setup.options.freeze, device)
+        own = [
+            at
+            for at, x in enumerate(inputs)
+            if isinstance(x, torch.nn.Parameter) and x.device == device
+        ]
+        if not setup.backend.linker:
+            packed = [at for at in packed if setup.options.freeze and at in own]
         nodes = module.graph.find_nodes(op="placeholder")
         self._positions = {node: at for at, node in enumerate(nodes)}
-        self._pieces = Pieces(module, [nodes[at] for at in packed])
-        own = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) and x.is_cpu]
-        self._storages = storages_of(*(nodes[at] for at in own))
+        self._pieces = Pieces(module, [nodes[at] for at in packed], device)
+        lasting = (
+            own if setup.backend.linker else [at for at in (*own, *held) if at not in self._written]
+        )
+        self._storages = storages_of(*(nodes[at] for at in lasting))
         self.parameters = [at for at in own if self._learns or at in packed]
         self.weights = sorted({*packed, *self.parameters})
 
@@ -102,8 +115,8 @@ class GraphTuner:
         options = setup.options if searches else setup.options._replace(trials=0)
         budget = budget_of(options, is_network=True)
 
-        def race(tuned: Tuned) -> list[str]:
-            pairs = zip(parts, tuned.assembly.networks, strict=True)
+        def race(networks: Sequence[Callable[..., Any]]) -> list[str]:
+            pairs = zip(parts, networks, strict=True)
             calls, losses = self._winners({s: s.tuned(network) for s, network in pairs}, inputs)
             if calls:
                 build = self._joined(calls, gradients, inputs)
@@ -114,7 +127,7 @@ class GraphTuner:
             self._say("kept for the memory goal" if setup.memory else _LEFT, losses)
             return losses
 
-        with torch.random.fork_rng(devices=[]):
+        with keeping_random_numbers(self._device):
             samples = self._samples(inputs)
             gradients = Gradients(self._graph, inputs, self._on_backward) if self._learns else None
         parts, left = self._parts(samples)
@@ -122,7 +135,12 @@ class GraphTuner:
         if not parts:
             raise LeftError("nothing in it can be tuned")
         found = [*parts.values()]
-        tune_in_memory("torch", found, setup, budget, left, False, race)
+        if setup.backend.linker:
+            tune_in_memory(
+                "torch", found, setup, budget, left, False, lambda t: race(t.assembly.networks)
+            )
+        else:
+            package_in_memory("torch", found, setup, budget, left, self._device, race)
         if not builds:
             raise LeftError("PyTorch is faster")
         return builds[0]
@@ -177,7 +195,7 @@ class GraphTuner:
             watch = self.watch(inputs, self._weights_of([sample.piece]))
             ours = partial(_watched, watch, inputs, call, sample.given)
             with torch.no_grad():
-                if loss := racing.loss(ours, partial(sample.eager, *sample.given)):
+                if loss := self._raced(ours, partial(sample.eager, *sample.given)):
                     losses.append(f"{sample.piece.label}: {loss}")
             if self._setup.memory or not loss:
                 kept[sample.piece] = call
@@ -207,11 +225,14 @@ class GraphTuner:
         """
         if self._has_foreign:
             return ""
-        with torch.random.fork_rng(devices=[]):
-            return racing.loss(
+        with keeping_random_numbers(self._device):
+            return self._raced(
                 lambda: _watched(build.watch, inputs, build.run, self._spared(inputs)),
                 lambda: self._graph.forward(*self._spared(inputs)),
             )
+
+    def _raced(self, ours: Callable[[], object], eager: Callable[[], object]) -> str:
+        return racing.loss(waited_for(ours, self._device), waited_for(eager, self._device))
 
     def _say(self, heading: str, lines: Sequence[str]) -> None:
         """Log each line once, however often the graph is built."""

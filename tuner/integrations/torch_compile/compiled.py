@@ -11,7 +11,9 @@ from torch import fx
 
 from nltsp.cost.torch_modes import in_default_modes
 from nltsp.errors import InputError, TuningError
+from nltsp.runtime.package.kinds import is_interpreted, kind_of
 from tuner.integrations.torch_compile.building import GraphTuner
+from tuner.integrations.torch_compile.devices import HOST, device_of
 from tuner.integrations.torch_compile.pieces import Call
 from tuner.integrations.torch_compile.tracing import (
     LeftError,
@@ -36,23 +38,33 @@ def backend(
     mode: str | None = None,
 ) -> Call:
     """The backend of `torch.compile`. A graph's first call tunes it for all its sizes."""
-    setup = Setup.of(from_keywords(Caller.COMPILE, options or {}))
-    if setup.backend.linker is None:
-        raise InputError("this backend tunes for the CPU only. Leave the option target out.")
-    return _Compiled(graph, examples, setup)
+    device = device_of(examples)
+    given = {"target": kind_of(device) or "cpu", **(options or {})}
+    setup = Setup.of(from_keywords(Caller.COMPILE, given))
+    if not (setup.backend.linker or setup.backend.packager):
+        raise InputError(
+            f"this backend cannot tune for {setup.target}. Leave the option target out."
+        )
+    # For the CPU, whatever lies on a device is left to PyTorch.
+    return _Compiled(graph, examples, setup, HOST if setup.backend.linker else device)
 
 
 class _Compiled:
     """A compiled graph. It runs in eager PyTorch once it `_is_left`."""
 
-    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], setup: Setup) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, examples: Sequence[Any], setup: Setup, device: torch.device
+    ) -> None:
+        self._device = device
         self._graph, self._eager, self._setup = graph, forward_of(graph), setup
         self._names = [*map(name_of, graph.graph.find_nodes(op="placeholder"))]
         self._versions: Versions | None = None
         self._is_left, self._said = False, set[str]()
         self._symbolic: fx.GraphModule | None = None
         sizes = [x for x in examples if isinstance(x, torch.SymInt)]
-        if sizes and not is_transformed():
+        if kind_of(device) != setup.target.kind and not (device == HOST and is_interpreted()):
+            self._give_up(f"its tensors are on {device}, and the target is {setup.target}")
+        elif sizes and not is_transformed(device):
             fix_floats(sizes[0])
             # Dynamo guards what a trace assumes of the sizes, but only until this returns.
             try:
@@ -67,7 +79,7 @@ class _Compiled:
     def _call_for(self, inputs: Sequence[Any]) -> Call | None:
         if self._is_left:
             return None
-        if is_transformed():
+        if is_transformed(self._device):
             self._leave("autocast, forward mode or a torch.func transform is on")
             return None
         try:
@@ -80,7 +92,9 @@ class _Compiled:
         with BUILDING, in_default_modes():
             if self._versions is None:
                 module = self._symbolic or traced(self._graph, inputs)
-                builder = GraphTuner(self._graph, module, inputs, self._setup, self._on_backward)
+                builder = GraphTuner(
+                    self._graph, module, inputs, self._setup, self._device, self._on_backward
+                )
                 self._versions = Versions(builder, self._names)
             return self._versions
 

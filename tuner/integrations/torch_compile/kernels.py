@@ -12,6 +12,7 @@ from nltsp.ir.dtype import DType
 from tuner.importers.aten import original
 from tuner.importers.aten.symbols import usual_ranges
 from tuner.importers.aten.tensors import array_of
+from tuner.integrations.torch_compile.devices import HOST, move_to_the_host
 from tuner.integrations.torch_compile.pieces import Call, Piece, Pieces, alone, memory_order
 from tuner.integrations.torch_compile.sizes import carrier
 from tuner.integrations.torch_compile.tracing import storages_of, tensors_of
@@ -29,7 +30,7 @@ class PieceExample:
         self.eager = pieces.between([*piece.inputs, *piece.weights], piece.outputs)
         self._constants = pieces.between(piece.weights, piece.constants)
         self._written = {at for at, node in enumerate(piece.inputs) if pieces.is_written(node)}
-        self._results = list[Tensor]()
+        self._results, self._device = list[Tensor](), pieces.device
 
     def record(self, *given: Tensor) -> Sequence[Tensor]:
         """Run the piece in PyTorch, and keep the example."""
@@ -50,13 +51,17 @@ class PieceExample:
             if not _in_order(y, orders[node]).is_contiguous():
                 raise InputError("a result has gaps in its memory")
         module, given = alone(piece, orders)
-        constants = [value.contiguous() for value in self._constants(*self.given[count:])]
+        if self._device != HOST:
+            move_to_the_host(module.graph)
+            module.recompile()
+        constants = [value.cpu().contiguous() for value in self._constants(*self.given[count:])]
         names, examples, weights = [node.name for node in given[:count]], [], set[str]()
         for name, node, x in zip(names, piece.inputs, inputs, strict=True):
             if storages_of(node) & parameters:
                 weights.add(name)
             # A tensor that numpy has viewed can never be resized again.
-            examples.append(array_of(_in_order(x if name in weights else x.clone(), orders[node])))
+            example = _in_order(x if name in weights else x.clone(), orders[node])
+            examples.append(array_of(example.cpu()))
         read = original(
             module,
             dict(zip(names, given, strict=False)),

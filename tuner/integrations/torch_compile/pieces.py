@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from tuner.importers.aten import objection
+from tuner.integrations.torch_compile.devices import HOST, twin_on_the_host
 from tuner.integrations.torch_compile.sizes import GraphSizes
 from tuner.integrations.torch_compile.tracing import (
     is_aten,
@@ -59,9 +60,15 @@ class Piece:
 
 
 class Pieces:
-    """`left` says what is in none of the `found`, and why. The `weights` are constants."""
+    """`left` says what is in none of the `found`, and why. The `weights` are constants.
 
-    def __init__(self, module: fx.GraphModule, weights: Iterable[fx.Node]) -> None:
+    All of a piece's tensors lie on the `device`.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, weights: Iterable[fx.Node], device: torch.device
+    ) -> None:
+        self.device = device
         self._module, self._constant, self._sizes = module, set(weights), GraphSizes(module)
         self._order = {node: at for at, node in enumerate(module.graph.nodes)}
         self._views = set(filter(is_view, module.graph.nodes))
@@ -100,11 +107,13 @@ class Pieces:
             return "it works on a value that is not a tensor"
         if not is_aten(node):
             return "the operator is not supported"
-        if not all(each.is_cpu and each.layout is torch.strided for each in tensors):
-            return "a tensor is sparse, or not on the CPU"
+        if not all(x.device == self.device and x.layout is torch.strided for x in tensors):
+            return (
+                f"a tensor is sparse, or not on {'the CPU' if self.device == HOST else self.device}"
+            )
         if not self._sizes.are_known([node, *operands]):
             return "a shape depends on the data"
-        return objection(node) or ""
+        return objection(node if self.device == HOST else twin_on_the_host(node)) or ""
 
     def _piece(self, row: list[fx.Node]) -> Piece:
         members, outside = set(row), set[fx.Node]()

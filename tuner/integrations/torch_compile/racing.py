@@ -12,7 +12,8 @@ _DECISIVE = 3
 def loss(ours: Call, eager: Call) -> str:
     """How much slower ours is, in words, or an empty string if it is not."""
     calls, rounds = {"ours": ours, "eager": eager}, list[dict[str, float]]()
-    for call in calls.values():  # A first call allocates, and PyTorch's may compile.
+    # A first call allocates, and may compile. On a device, our second captures a graph.
+    for call in (ours, *calls.values()):
         call()
     while len(rounds) < _ROUNDS:
         rounds += in_turns(calls, _SECONDS)

@@ -8,7 +8,7 @@ import logging
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ _OF_AUTOGRAD = {
 }
 # How Dynamo names the variable that holds a module, such as `L['self'].`.
 _ROOT = re.compile(r"^[LG](\[[^]]*\])+\.?")
+VENDORS_BATCH_NORMS = ("aten.cudnn_batch_norm.default", "aten.miopen_batch_norm.default")
 _OVERLAPPING = (torch.ops.aten.as_strided.default, torch.ops.aten.unfold.default)
 
 
@@ -48,10 +49,10 @@ def forward_of(graph: fx.GraphModule) -> Callable[..., Any]:
     return graph.forward
 
 
-def is_transformed() -> bool:
+def is_transformed(device: torch.device) -> bool:
     """Whether autocast, forward mode or a `torch.func` transform acts on the call under way."""
     return (
-        torch.is_autocast_enabled("cpu")
+        torch.is_autocast_enabled(device.type)
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
     )
@@ -167,7 +168,13 @@ def _traced(
     interpreter = _Checking(graph)
     interpreter.extra_traceback = False
     mode: Any = "symbolic" if any(isinstance(x, torch.SymInt) for x in inputs) else "fake"
-    with _same_modes(), _quietly(), preserve_node_meta(), torch._guards.tracing(None):
+    devices = (x.device.type for x in inputs if isinstance(x, Tensor) and not x.is_meta)
+    with (
+        _same_modes({"cpu", *devices}),
+        _quietly(),
+        preserve_node_meta(),
+        torch._guards.tracing(None),
+    ):
         try:
             function = transform(lambda *given: interpreter.run(*given))
             module: fx.GraphModule = make_fx(function, tracing_mode=mode)(*inputs)
@@ -184,14 +191,17 @@ def _traced(
 
 
 @contextlib.contextmanager
-def _same_modes() -> Iterator[None]:
+def _same_modes(devices: Collection[str]) -> Iterator[None]:
     """A graph may switch gradients or autocast for the code after it, and a trace would not."""
-    with (
-        torch.set_grad_enabled(before := torch.is_grad_enabled()),
-        torch.autocast("cpu", None, False),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(before := torch.is_grad_enabled()))
+        for device in devices:
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            torch.set_autocast_enabled(device, False)
+        stack.enter_context(torch.autocast("cpu", None, False))
         yield
-        if torch.is_grad_enabled() != before or torch.is_autocast_enabled("cpu"):
+        if torch.is_grad_enabled() != before or any(map(torch.is_autocast_enabled, devices)):
             raise LeftError("it switches gradients or autocast for the code after it")
 
 
@@ -276,7 +286,8 @@ def written_arguments(node: fx.Node) -> list[fx.Node]:
         return []
     declared, given = node.target._schema.arguments, arguments_of(node)
     names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
-    if node.target is torch.ops.aten.native_batch_norm.default and given["training"]:
+    is_norm = str(node.target) in ("aten.native_batch_norm.default", *VENDORS_BATCH_NORMS)
+    if is_norm and given["training"]:
         names = ["running_mean", "running_var"]  # Its schema does not say so.
     return [each for each in tree_leaves([given[n] for n in names]) if isinstance(each, fx.Node)]
 

@@ -102,14 +102,18 @@ class Subgraph:
         if runs_original or counts or any(is_outside):
             examples, expected = map(tuple, original.examples_and_results())
             _check_shapes([*outputs.values()], expected)
+        ends = inputs, outputs, self.checks, examples, expected
+        rest = None, original, self.arranged
+        return Subgraph(self.layers_at(point), *ends, *rest, precision=self.precision)
+
+    def layers_at(self, point: Point) -> list[Layer]:
         tasks, layers = dict[object, Layer](), list[Layer]()
         for layer in self.layers:
             if (key := (*layer.kind, *layer.offsets.items())) not in tasks:
                 tasks[key] = layer.at(point)
             own = tasks[key]
             layers.append(replace(layer, task=own.task, offsets=own.offsets, sizes=own.sizes))
-        ends = inputs, outputs, self.checks, examples, expected
-        return Subgraph(layers, *ends, None, original, self.arranged, precision=self.precision)
+        return layers
 
     @property
     def caches(self) -> Sequence[Cache]:

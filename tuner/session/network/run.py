@@ -11,7 +11,9 @@ from typing import Any
 
 from measure.device import RemoteBackend
 from measure.timing import sample_us, samples_us
+from nltsp.errors import NltspError, TuningError
 from nltsp.runtime.arrays import Array
+from nltsp.runtime.package.network import PackagedNetwork
 from nltsp.schedule.intrinsics import intrinsics_of
 from tuner.graph.decoders.caches import with_caches
 from tuner.graph.quantized.pairs import paired
@@ -28,10 +30,11 @@ from tuner.search.budget import Budget
 from tuner.session.kernels import KernelJob
 from tuner.session.network.folder import export, open_folder, with_default_folder
 from tuner.session.network.identity import NetworkFile
-from tuner.session.network.kernels import tune_each
+from tuner.session.network.kernels import check_seconds, result_of, tune_each, tune_tasks
 from tuner.session.network.linked import Tuned, tune_parts
 from tuner.session.network.part import Subgraph, workloads_of
 from tuner.session.options import Options
+from tuner.session.package.run import make_package
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
 
@@ -161,3 +164,35 @@ def tune_in_memory(
     if tuned.result.stopped == INTERRUPTED:
         raise KeyboardInterrupt
     return tuned
+
+
+def package_in_memory(
+    label: str,
+    parts: list[Subgraph],
+    setup: Setup,
+    budget: Budget,
+    left: Sequence[str],
+    device: Any,
+    race: Callable[[Sequence[Callable[..., Any]]], Sequence[str]],
+) -> None:
+    """As `tune_in_memory`, for an NPU or a GPU. `race` gets each part as a call on the `device`."""
+    if setup.options.out is None:
+        setup = with_default_folder(setup, label, parts)
+    open_folder(setup, parts)
+    jobs = tune_tasks(session := Session(setup, budget), parts, lambda job: None, has_file=False)
+    results, calls = [], []
+    for part in parts:
+        contents, result = make_package(setup, part, jobs, check_seconds(session) / len(parts))
+        results.append(result_of(session, part, jobs, result))
+        try:
+            loaded = PackagedNetwork(contents, device, resident=part.original.weights)
+        except NltspError as error:
+            raise TuningError(str(error)) from error
+        calls.append(functools.partial(_results_of, loaded))
+    left = [*left, *race(calls)]
+    write_report(setup.out, network.of_pieces(label, results, budget, left))
+
+
+def _results_of(loaded: PackagedNetwork, *inputs: Any) -> Any:
+    results = loaded.results(inputs)
+    return results[0] if len(results) == 1 else tuple(results)

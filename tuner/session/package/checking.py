@@ -4,16 +4,17 @@ Its layers are always checked, on the CPU, with every one of them left to torch.
 its kernels is then checked on the device, or in an interpreter if that does not take too long.
 """
 
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
 
 from measure.workers.pool import WorkerSpec
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.sizes import Point
 from tuner.session.checks.check import Mismatch, judge_on
 from tuner.session.checks.flow import ValueFlow
-from tuner.session.checks.probes import CheckInput, CheckInputs
+from tuner.session.checks.probes import EXAMPLES, CheckInput, CheckInputs
 from tuner.session.network.part import Subgraph
 from tuner.session.package.building import BuiltPackage, PackageBuilder
 from tuner.session.package.hosts import Host, HostedNetwork, HostError, in_this_process
@@ -22,6 +23,8 @@ from tuner.session.package.hosts import Host, HostedNetwork, HostError, in_this_
 _INPUTS = 4
 # A walk through the layers, which a check may need, runs the network again.
 _RUNS = 2
+# About how often a whole check runs the network or the original, and the time that it always has.
+_RUNS_OF_ALL, _LEAST_S = 30, 20.0
 
 
 @dataclass(frozen=True)
@@ -42,23 +45,34 @@ class KernelFault:
 
 
 def check_layers(
-    part: Subgraph, in_torch: BuiltPackage, seed: int
+    part: Subgraph, in_torch: BuiltPackage, seed: int, seconds: float
 ) -> tuple[float, list[SizedCheck]]:
-    """Check a package that has no kernels. Gives its greatest error, and the checks to repeat."""
+    """Check a package that has no kernels. Gives its greatest error, and the checks to repeat.
+
+    A size at which all the inputs of a check would take over so many `seconds` gets its example.
+    """
     host, worst, checks = in_this_process(in_torch), 0.0, list[SizedCheck]()
     for point, about, remedy in _points(part):
         try:
             view = part.at(point, runs_original=True)
         except InputError as error:
-            raise InputError(f"{about} fails. {remedy}") if remedy else error from error
-        network = HostedNetwork(in_torch, host, point)
-        probes = CheckInputs(view, ValueFlow(view.layers), network, seed)
-        if isinstance(verdict := judge_on(view, network, probes), Mismatch):
+            if remedy:
+                raise InputError(f"{about} fails. {remedy}") from error
+            raise
+        network, start = HostedNetwork(in_torch, host, point), time.monotonic()
+        probes = [CheckInput(EXAMPLES, None, view.examples, view.expected)]
+        verdict = judge_on(view, network, probes, are_all=False)
+        is_quick = _RUNS_OF_ALL * (time.monotonic() - start) <= max(seconds, _LEAST_S)
+        if is_quick and not isinstance(verdict, Mismatch):
+            every, first = tee(CheckInputs(view, ValueFlow(view.layers), network, seed))
+            probes = [*islice(first, _INPUTS)]
+            del first
+            verdict = judge_on(view, network, every)
+        if isinstance(verdict, Mismatch):
             other = f"{about} gives only NaN, or other results than ours. {remedy}"
             raise TuningError(other if remedy else verdict.message)
         # The example comes after a random input, because its integers may all be alike.
-        example, *drawn = islice(probes, _INPUTS)
-        checks.append(SizedCheck(point, view, [*drawn[:1], example, *drawn[1:]]))
+        checks.append(SizedCheck(point, view, [*probes[1:2], probes[0], *probes[2:]]))
         worst = max(worst, verdict)
     return worst, checks
 

@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from nltsp.ir.sizes import value_at
 from tuner.backends.roles import Prices
 from tuner.graph.layers import Layer
-from tuner.session.network.part import Subgraph
+from tuner.importers.original import Original
 from tuner.session.package.building import PackageBuilder
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "einsum", "convolution"}
@@ -78,14 +80,15 @@ class LayerCosts:
             self._known[key] = self._as_kernels(layer) if is_ours else self._in_torch(layer)
         return self._known[key]
 
-    def whole(self, part: Subgraph, ours: Collection[str]) -> LaunchCost:
-        return sum((self.of(k, k.task.unsized.spec in ours) for k in part.layers), LaunchCost())
+    def whole(self, layers: Sequence[Layer], ours: Collection[str]) -> LaunchCost:
+        return sum((self.of(k, k.task.unsized.spec in ours) for k in layers), LaunchCost())
 
-    def eager(self, part: Subgraph) -> LaunchCost | None:
-        """The cost of the original's operators, or None if it does not run in PyTorch."""
-        if not (calls := operators_of(part.original.run, *part.examples)):
+    def eager(self, original: Original, layers: Sequence[Layer]) -> LaunchCost | None:
+        """The cost of the operators of the layers' original, or None if that is not PyTorch's."""
+        if original.peer != "PyTorch":
             return None
-        return self._priced(calls, sum(map(self._products_us, part.layers)))
+        calls, is_whole = operators_of(original.run, *original.examples)
+        return self._priced(calls, sum(map(self._products_us, layers))) if is_whole else None
 
     def _as_kernels(self, layer: Layer) -> LaunchCost:
         kernel = self._builder.kernel_at(layer.task.unsized.spec, layer.sizes)
@@ -125,21 +128,25 @@ class LayerCosts:
             own = self._builder.in_torch[layer.task.unsized.spec]
             (call,), tensors = own.plan.calls, {t.name: t.at(layer.sizes) for t in own.plan.arrays}
             taken = (tensors[place.array] for place in call.arguments)
-            # Tensors with no memory will do, unless the function reads a number off one.
-            device = "cpu" if own.reads_data else "meta"
             given = [
-                torch.zeros(t.shape, dtype=getattr(torch, t.dtype), device=device) for t in taken
+                torch.empty(t.shape, dtype=getattr(torch, t.dtype), device="meta") for t in taken
             ]
             sizes = (value_at(size, layer.sizes) for size in call.sizes)
-            self._calls[layer.kind] = operators_of(own.function, *given, *sizes)
+            self._calls[layer.kind], _ = operators_of(own.function, *given, *sizes)
         return self._calls[layer.kind]
 
 
-def operators_of(function: Callable[..., Any], *arguments: Any) -> list[OperatorCall]:
-    """The operators that a function calls, without those that only make a view."""
+def operators_of(function: Callable[..., Any], *arguments: Any) -> tuple[list[OperatorCall], bool]:
+    """The operators that a function calls, other than views, and whether those are all of them.
+
+    They get tensors with no memory, so the list ends where the function needs a tensor's values.
+    """
     with _Noting() as mode:
-        function(*arguments)
-    return list(mode.calls)
+        try:
+            function(*arguments)
+        except RuntimeError:
+            return list(mode.calls), False
+    return list(mode.calls), True
 
 
 class _Noting(TorchFunctionMode):
@@ -148,11 +155,17 @@ class _Noting(TorchFunctionMode):
         self.calls = list[OperatorCall]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, named = func(*args, **(kwargs or {})), dict(kwargs or {})
         name = getattr(func, "__name__", "").partition(".")[0]
+        if name == "numpy":  # The original hands its results over.
+            return np.empty(0, np.int16)
+        if name.startswith("_assert"):
+            return None
+        args, named = tree_map(_without_memory, (args, kwargs or {}))
+        result = func(*args, **named)
         is_in_place = named.pop("out", None) is not None or (name[-1:] == "_" != name[-2:-1])
         read, written = _tensors([args, [*named.values()]]), _tensors(result)
-        is_view = all(any(torch._C._is_alias_of(y, x) for x in read) for y in written)  # type: ignore[attr-defined]
+        storages = {each.untyped_storage()._cdata for each in read}
+        is_view = all(each.untyped_storage()._cdata in storages for each in written)
         if written and name not in _FREE and (is_in_place or not is_view):
             written_bytes = sum(map(_size_bytes, written))
             sizes = [*map(_size_bytes, read[name in ("copy_", "fill_") :])]
@@ -160,6 +173,12 @@ class _Noting(TorchFunctionMode):
             is_product = name in _PRODUCTS or name.startswith(_PRODUCT_STARTS)
             self.calls.append(OperatorCall(is_product, read_bytes, written_bytes))
         return result
+
+
+def _without_memory(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to("meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ import numpy as np
 from nltsp.errors import TuningError
 from nltsp.ir.sizes import Point, value_at
 from nltsp.outcome import Outcome, Source, Status, Verified
+from nltsp.runtime.arrays import Array
 from nltsp.runtime.package.contents import PackageContents
+from tuner.graph.layers import Layer
 from tuner.report.results import PackageResult
 from tuner.session.kernels import KernelJob
 from tuner.session.network.part import Subgraph
@@ -47,14 +50,23 @@ class MadePackage(NamedTuple):
 
 @dataclass(frozen=True)
 class _Sized:
+    part: Subgraph
     point: Point
-    view: Subgraph
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return self.part.layers_at(self.point)
+
+    @cached_property
+    def examples(self) -> Sequence[Array]:
+        """Inputs that the network takes. Finding them may run the original."""
+        return self.part.at(self.point).examples
 
 
 def make_package(
     setup: Setup, part: Subgraph, jobs: Sequence[KernelJob], check_s: float
 ) -> MadePackage:
-    """The package of a part whose tasks are tuned. An interpreter's check may take `check_s`."""
+    """The package of a part whose tasks are tuned. Each of its checks may take `check_s`."""
     with ExitStack() as stack:
         return _Maker(setup, part, jobs, stack).made(check_s)
 
@@ -73,7 +85,7 @@ class _Maker:
         self._left = {spec: _cause(job) for spec, job in self._jobs.items() if not job.result}
         self._prices = packager.prices(setup.target)
         self._costs = LayerCosts(self._builder, self._prices)
-        self._sizes = [_Sized(point, part.at(point)) for point in _timed_points(part)]
+        self._sizes = [_Sized(part, point) for point in _timed_points(part)]
         self._on_device = stack.enter_context(in_a_worker(setup.devices)) if setup.devices else None
         self._measures = bool(setup.devices and setup.devices.source is Source.MEASURED)
 
@@ -83,7 +95,7 @@ class _Maker:
 
     def made(self, check_s: float) -> MadePackage:
         in_torch = self._builder.build(self._part, ())
-        error, checks = check_layers(self._part, in_torch, self._setup.seed)
+        error, checks = check_layers(self._part, in_torch, self._setup.seed, check_s)
         if self._measures:
             theirs = self._measured(in_torch)
             del in_torch
@@ -91,15 +103,15 @@ class _Maker:
         elif self._prices:
             del in_torch
             ours, theirs = (
-                [self._estimated(s.view, x) for s in self._sizes] for x in (True, False)
+                [self._estimated(s.layers, x) for s in self._sizes] for x in (True, False)
             )
             self._leave_the_slower(ours, theirs, "estimated with the launches")
         package, whole_error, checked = self._checked(checks, check_s)
         return self._finished(package, error if whole_error is None else whole_error, checked)
 
-    def _estimated(self, view: Subgraph, is_ours: bool) -> _Times:
+    def _estimated(self, layers: Sequence[Layer], is_ours: bool) -> _Times:
         times = defaultdict[str, float](float)
-        for layer in view.layers:
+        for layer in layers:
             spec = layer.task.unsized.spec
             times[spec] += self._costs.of(layer, is_ours and spec not in self._left).both_us
         return times
@@ -108,10 +120,10 @@ class _Maker:
         assert self._on_device
         host, found = self._on_device(package), list[_Times]()
         for sized in self._sizes:
-            layers, times = sized.view.layers, defaultdict[str, float](float)
+            layers, times = sized.layers, defaultdict[str, float](float)
             timed = {layer.kind: at for at, layer in enumerate(layers)}
             network = HostedNetwork(package, host, sized.point)
-            *_, each_us = network.times_us(sized.view.examples, [*timed.values()])
+            *_, each_us = network.times_us(sized.examples, [*timed.values()])
             by_kind = dict(zip(timed, each_us, strict=True))
             for layer in layers:
                 times[layer.task.unsized.spec] += by_kind[layer.kind]
@@ -178,13 +190,14 @@ class _Maker:
         self, package: BuiltPackage, error: float, checked: Verified | str
     ) -> MadePackage:
         sized, ours = self._sizes[len(self._sizes) // 2], self._ours
-        cost, eager = self._costs.whole(sized.view, ours), self._costs.eager(sized.view)
+        cost = self._costs.whole(sized.layers, ours)
+        eager = self._costs.eager(self._part.original.at(sized.point), sized.layers)
         source, times_us, graph_us = Source.PREDICTED, tuple[float, ...](), None
         layers_us: Sequence[float] = ()
         if self._measures and self._on_device:
             network = HostedNetwork(package, self._on_device(package), sized.point)
             whole_us, is_graph, layers_us = network.times_us(
-                sized.view.examples, range(len(sized.view.layers))
+                sized.examples, range(len(sized.layers))
             )
             source, times_us, graph_us = (
                 Source.MEASURED,
@@ -193,7 +206,7 @@ class _Maker:
             )
         elif self._prices:
             source, times_us, graph_us = Source.ESTIMATED, (cost.call_us,), cost.device_us
-            each = (self._costs.of(k, k.task.unsized.spec in ours) for k in sized.view.layers)
+            each = (self._costs.of(k, k.task.unsized.spec in ours) for k in sized.layers)
             layers_us = [own.device_us for own in each]
         alone = (job.result.record.outcome.verified for s in ours if (job := self._jobs[s]).result)
         # Kernels that have not run together are as sure as the least sure of them.

@@ -57,11 +57,6 @@ class TorchLayer:
         text = f"def {function}({', '.join(names)}):\n{empty}\n{body}"
         return TorchLayer(text, Plan(inputs, outputs, (call,), prepared), out.prepared)
 
-    @property
-    def reads_data(self) -> bool:
-        """Whether the host must see a tensor's values, to know how long a loop is."""
-        return "range(int(" in self.text
-
     @cached_property
     def function(self) -> Any:
         scope = dict[str, Any]()

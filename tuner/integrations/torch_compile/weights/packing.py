@@ -18,7 +18,11 @@ _SMALL_BYTES = 64 << 10
 
 
 def packed_inputs(
-    module: fx.GraphModule, inputs: Sequence[Any], held: Collection[int], is_frozen: bool
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    held: Collection[int],
+    is_frozen: bool,
+    device: torch.device,
 ) -> list[int]:
     """The positions of the inputs to pack: parameters, and of the `held` ones those that last.
 
@@ -41,7 +45,7 @@ def packed_inputs(
     return [
         at
         for at, x in enumerate(inputs)
-        if isinstance(x, torch.Tensor) and x.is_cpu and at not in written and pays(at, x)
+        if isinstance(x, torch.Tensor) and x.device == device and at not in written and pays(at, x)
     ]
 
 

@@ -28,6 +28,8 @@ class WeightWatch:
 
     def __init__(self, inputs: Sequence[Any], positions: Iterable[int], target: Target) -> None:
         self._positions = [*positions]
+        if not self._positions:
+            return
         sizes = np.array([_span_bytes(inputs[at]) for at in self._positions], np.int64)
         firsts = np.cumsum([0, *-(-sizes // _BLOCK_BYTES)], dtype=np.int64)
         keys = np.frombuffer(secrets.token_bytes(_KEY_BYTES), np.uint32)
