@@ -82,7 +82,8 @@ class VendorCompiler:
     def _compile(self, text: str, types: tuple[str, ...], multibuffer: bool) -> str | None:
         linalg = _to_linalg(*_to_ttir(text, types, self._chip))
         for marker, meaning in _BAD_LOWERINGS.items():
-            if marker in linalg and not re.search(_INTENDED[marker], text):
+            has_truths = marker == "xi1>" and "bool" in types
+            if marker in linalg and not (has_truths or re.search(_INTENDED[marker], text)):
                 return f"{meaning} ({marker})"
         log = _compiled(self._tools, linalg, self._chip, {"multibuffer": multibuffer})
         if overflow := _overflow_in(log):

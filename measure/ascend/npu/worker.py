@@ -154,7 +154,9 @@ class NpuWorker:
         if any(int(margin.cpu().min()) != 255 for margin in margins):
             raise _WrongError("it writes outside its arrays")
         self._check_inputs(inputs)
-        if isinstance(error := self._job.judge([o.cpu().float().numpy() for o in outputs]), str):
+        # numpy has no bfloat16, and a float would round a large integer.
+        results = [(x.cpu().float() if x.is_floating_point() else x.cpu()).numpy() for x in outputs]
+        if isinstance(error := self._job.judge(results), str):
             raise _WrongError(error)
         return inputs, arrays, error
 

@@ -227,7 +227,11 @@ class BlockPrinter:
         first = self._side(then, block, guards + ranges, dtype)
         # Any one of the guards may be the one that fails, so none can mask the other side.
         otherwise = self._inside_arrays(otherwise, lambda _: select.guards)
-        text = self.where(select.guards, block, first, self._side(otherwise, block, guards, dtype))
+        second = self._side(otherwise, block, guards, dtype)
+        if dtype is DType.INT64:  # As in `forms`, a selection in 64 bits is arithmetic.
+            holds = f"{self.where(select.guards, block, '1.0', '0.0')}.to(tl.int64)"
+            return f"({second} + {holds} * ({first} - {second}))", dtype
+        text = self.where(select.guards, block, first, second)
         is_typed = dtype.is_float or not all(map(is_constant, select.operands))
         return text if is_typed else f"{text}.to({type_name(dtype)})", dtype
 

@@ -135,6 +135,9 @@ def report(cases: list[Measurement], fit: bool, each_case: bool) -> None:
     print()
     picks("Held out", held_out, rates)
     picks("Fitted", training, rates)
+    attention = triton_kernels.attention()
+    estimated_us, measured_us = min(attention.times_us(rates)), attention.measured_us
+    print(f"Flash attention: {estimated_us:.1f} µs estimated, and {measured_us:.1f} measured.")
 
 
 def main() -> None:

@@ -4,7 +4,8 @@
     python -m scripts.bench.ascend.kernels buffers [--count 500]
 
 `kernels` compares each winner with the chip's roofline, and with the tiling of a hand-written
-kernel: blocks of 128 × 256 × 256 on the cube, cut down to fit, and one row at a time in a norm.
+kernel: blocks of 128 × 256 × 256 on the cube, cut down to fit, 128 × 128 in attention, and one
+row at a time in a norm.
 `buffers` compares our own check of the chip's buffers with the compiler's verdict.
 """
 
@@ -67,6 +68,10 @@ SUITE = [
     "matmul:m=16,n=4096,k=11008,dtype=bfloat16",
     "matmul:m=1,n=11008,k=4096,dtype=bfloat16",
     "rms_norm:m=2048,n=4096,dtype=bfloat16",
+    "attention:b=32,m=4096,n=4096,d=128",
+    "attention:b=32,m=4096,n=4096,d=128,causal=1",
+    "attention:b=256,m=1,n=4096,d=128,group=4",
+    "matmul:m=4096,n=4096,k=4096,dtype=int8",
 ]
 FOR_BUFFERS = [
     "matmul:m=1024,n=1024,k=2048",
@@ -108,7 +113,9 @@ def hand_written(space: Space, rows: int = 128) -> Candidate:
     cubes = {loop.var.partition(":")[0] for loop in loops if loop.kind is LoopKind.TENSOR}
     block = {"rows": rows, "columns": 256, "depth": 256}
     wanted = {n: block.get(hole) for n, (stage, _, hole) in names.items() if stage in cubes}
-    if sketch.name.endswith("fused"):
+    if sketch.family == "online":
+        wanted = {name: min(rows, 128) for name in names}
+    elif sketch.name.endswith("fused"):
         wanted = dict.fromkeys(names, 64 if cubes else 1)
     values = []
     for hole in sketch.holes:
@@ -138,10 +145,12 @@ def kernels(arguments: argparse.Namespace) -> None:
             )
             record = Manifest.read(Path(out)).record
         with opened(spec, arguments.target) as (space, device):
-            (fixed,) = appraised(device, [hand_written(space)])
+            (fixed,), chip = appraised(device, [hand_written(space)]), CHIPS[space.target.chip]
         assert kernel.verified == "interpreter" and kernel.latency_us, spec
         assert fixed.latency_us, (spec, fixed.reason)
         ours, roof = kernel.latency_us, roofline_us(space.workload.problem, space.target.chip)
+        if "causal=1" in spec:  # Half of the products are hidden, and no kernel need make them.
+            roof = max(roof / 2, space.workload.problem.size_bytes / chip.memory_gb_per_s / 1e3)
         gains.append(fixed.latency_us / ours)
         figures = f"{ours:.1f}", f"{roof:.1f}", f"{roof / ours:.0%}", f"{fixed.latency_us:.1f}"
         row(spec, record.sketch, *figures, f"{gains[-1]:.2f}", shortest_runs(space, record))

@@ -238,3 +238,22 @@ assert kernel["main"]() == 1
     assert done.returncode == 0, done.stdout + done.stderr
     assert "has no gradient" in done.stdout
     assert "right, error" in done.stdout and "WRONG" in done.stdout and "torch_npu" in done.stdout
+
+
+def truths_of_large_integers():
+    a, b = (te.placeholder((5, 40), "int64", name) for name in "ab")
+    large = te.compute((5, 40), lambda i, j: a[i, j] * (2**40 + 1) + b[i, j], name="large")
+    below = te.compute((5, 40), lambda i, j: a[i, j] < b[i, j], name="below")
+    return te.create_prim_func([a, b, large, below])
+
+
+@pytest.mark.parametrize(
+    "workload", ["matmul:m=20,n=24,k=4096,dtype=int8", truths_of_large_integers]
+)
+@pytest.mark.sweep
+def test_integers_are_exact_in_the_worker_and_in_the_exported_file(workload, npu_python):
+    workload = workload if isinstance(workload, str) else workload()
+    options = {"trials": 1, "out": "run", "store": None, "device_python": "./npu-python"}
+    assert tuner.autotune(workload, "ascend", **options).verified == "interpreter"
+    done = run(npu_python, "run/kernel.py")
+    assert done.returncode == 0 and "right, error 0.0e+00" in done.stdout, done.stdout + done.stderr

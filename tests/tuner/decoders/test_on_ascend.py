@@ -92,6 +92,7 @@ LAYERS = {
     "rotary": (rotary, (2, 3, 19, 24), (19, 24), (19, 24)),
     "rms norm": (rms_norm, (2, 19, 200), (200,)),
     "swiglu": (lambda x, a, b: functional.silu(x @ a) * (x @ b), (19, 40), (40, 72), (40, 72)),
+    "nested choices": (torch.block_diag, (2, 3), (4, 1), (3, 5)),
     "positions": (lambda x: (torch.arange(7)[:, None] * 1e4**-x).sin().trunc(), (12,)),
 }
 
@@ -110,6 +111,8 @@ INTEGERS = {
     "pairs": lambda a, b: (a[:, None] < b) * 1 + (a[:, None] == b) * 2,
     "flooring": lambda a, b: (a // (b | 1)) ^ (a % (b | 1)),
     "wrapping": lambda a, b: (a.char() * b.char() >> 1).long() + (a.byte() + b.byte()).sum(),
+    "truths": lambda a, b: torch.minimum(a > 0, b > 0) | (a < -9)[:, None],
+    "choices": lambda a, b: torch.block_diag(a[:6].view(2, 3), b[None, :4], a[6:, None]),
     "extremes": lambda a, b: torch.where(a > b, a, 2**40).amin() + (a != b).any(),
 }
 

@@ -13,7 +13,7 @@ from nltsp.ir.values.nodes import Buffer, IndexValue, Load, Select, Value
 from nltsp.ir.values.queries import accesses, load_occurrences, loads, names, walk
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.epilogue import FusedStage
-from nltsp.schedule.patterns import factors, stride
+from nltsp.schedule.patterns import factors, is_padded, stride
 from nltsp.schedule.steps import Merge
 
 FRACTAL = 16
@@ -56,6 +56,15 @@ class Shape:
         choices = [node for node in walk(fused.store(stage.value).value) if type(node) is Select]
         guards = [*stage.guards, *(guard for choice in choices for guard in choice.guards)]
         merges: list[Merge] = []
+        # What is loaded on either side of a choice is kept inside its array, index by index.
+        fenced = {
+            name
+            for choice in choices
+            if not is_padded(choice)
+            for index in (index for load in accesses(choice) for index in load.index)
+            if any(index.loops & guard.loops for guard in choice.guards)
+            for name in index.loops
+        }
 
         def shorter(run: MergedAxis) -> set[str]:
             """The outer taps of a window copy, which may stay in the guards of a merged line."""
@@ -73,7 +82,8 @@ class Shape:
                 own = frozenset(guard for guard in guards if axis.name in guard.names)
                 run = MergedAxis(axis.name, axis.extent, strides, own)
                 outer = found[-1] if found and merging and axis.extent != 1 else None
-                if outer and _runs_on(outer, run, shorter(outer)):
+                is_free = outer and fenced.isdisjoint([outer.name, axis.name])
+                if outer and is_free and _runs_on(outer, run, shorter(outer)):
                     merges.append(Merge(stage.name, outer.name, run.name))
                     name, extent = f"{outer.name}_{run.name}", outer.extent * run.extent
                     found[-1] = MergedAxis(name, extent, strides, outer.guards)

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from measure.ascend.npu import events, repeats
-from measure.checks.verify import ERROR_LIMITS
+from measure.checks.verify import error_limit
 from measure.workers.remote import MANY_LAUNCHES
 from nltsp.codegen.triton.source import module_text, shape_text, size_lines
 from nltsp.codegen.triton.values import identifier
 from nltsp.ir.nest import Nest
 from nltsp.ir.sizes import size_name, value_at
 from nltsp.ir.target import Target
+from nltsp.runtime.arrays import Tensor
 from tuner.backends.exported import MARK
 from tuner.workloads.workload import Workload
 
@@ -92,14 +93,15 @@ def main():
     right = True
     for {cases}:
         inputs = [{inputs}]
-        expected = operator(*(each.float() for each in inputs))()
+        expected = operator(*(each.{widest}() for each in inputs))()
         inputs = [each.npu() for each in inputs]
         results, arrays = marked_launch(globals(), inputs)
         pairs = zip(results, expected if isinstance(expected, tuple) else (expected,))
-        errors = [float((a.cpu().float() - b).abs().max() / b.abs().max()) for a, b in pairs]
+        pairs = [(a.cpu().double(), b.double()) for a, b in pairs]
+        errors = [float((a - b).abs().max() / b.abs().max().clamp(min=1e-30)) for a, b in pairs]
         repeats = 1 if INTERPRETED else {repeats}
         others = differing(globals(), inputs, arrays, repeats)
-        calls = functools.partial(launch, *inputs), operator(*inputs)
+        calls = functools.partial(launch, *inputs), operator(*{for_torch})
         ours, theirs = (statistics.median(device_times_us(call, 9)) for call in calls)
         walls = [wall_time_us(call) for call in calls]
         others += differing(globals(), inputs, arrays, repeats)
@@ -137,8 +139,9 @@ def script_text(
     fakes = [
         f"{names[0]}.new_empty({shape_text(t)}, dtype=torch.{t.dtype})" for t in problem.outputs
     ]
-    draw = "torch.rand({}).mul(0.8).add(0.1)" if problem.positive else "torch.randn({})"
-    inputs = [f"{draw.format(shape_text(t))}.to(torch.{t.dtype})" for t in problem.inputs]
+    inputs = [f"{_drawn(t, problem.positive)}.to(torch.{t.dtype})" for t in problem.inputs]
+    # PyTorch multiplies no integers on an NPU, so a named operator is timed in half precision.
+    is_whole = workload.in_torch is not None and problem.inputs[0].dtype.is_integer
     # The self-test takes both ends of the ranges, and a size for each schedule.
     points = ranges.points[:2] + [
         point
@@ -147,7 +150,6 @@ def script_text(
     ]
     sizes = ", ".join(map(size_name, ranges.names))
     cases = sorted({tuple(point.values()) for point in points})
-    dtypes = [problem.precision, *(tensor.dtype for tensor in problem.outputs)]
     rest = _REST.format(
         name=re.sub(r"\W", "_", workload.label),
         schema=f"({', '.join(f'Tensor {each}' for each in names)}) -> "
@@ -160,7 +162,9 @@ def script_text(
         repeats=MANY_LAUNCHES // 2,
         cases=f"({sizes},) in {cases}" if ranges else "_ in range(1)",
         inputs="".join(f"\n            {each}," for each in inputs) + "\n        ",
-        limit=max(map(ERROR_LIMITS.__getitem__, dtypes)),
+        limit=max(error_limit(tensor.dtype, problem.precision) for tensor in problem.outputs),
+        widest="float" if all(tensor.dtype.is_float for tensor in problem.inputs) else "double",
+        for_torch="[each.half() for each in inputs]" if is_whole else "inputs",
         label="".join(f"{name}={{{size_name(name)}}}: " for name in ranges.names),
     )
     disturbing = textwrap.indent(textwrap.fill(events.DISTURBING, 90), " " * 8)
@@ -169,6 +173,15 @@ def script_text(
     )
     kernels = module_text(branches, problem.inputs, problem.outputs, target, ranges)
     return header + kernels.removeprefix("import os\n\n") + rest
+
+
+def _drawn(tensor: Tensor, is_positive: bool) -> str:
+    """The source of random values. Wide integers are small, so that they may be indices."""
+    shape = shape_text(tensor)
+    if tensor.dtype.is_float:
+        return f"torch.rand({shape}).mul(0.8).add(0.1)" if is_positive else f"torch.randn({shape})"
+    low, high = (tensor.dtype.least, tensor.dtype.most) if tensor.dtype.bits == 8 else (0, 1)
+    return f"torch.randint({1 if is_positive else low}, {high + 1}, {shape})"
 
 
 def _plain(function: Any) -> str:

@@ -181,6 +181,19 @@ _TILINGS: dict[str, tuple[Callable[..., tuple[Nest, int]], dict[tuple[int, ...],
 _BY_ROWS = {"softmax": 307.0, "rms_norm": 603.6, "layer_norm": 612.3}
 
 
+def attention() -> Measurement:
+    """The one flash attention whose time is public: that of Triton-Ascend's own cost model.
+
+    It is from `third_party/ascend/costmodel/configs/ascend_910b.json`, on 20 cores. No rate is
+    fitted to its time, but the wait at a hand-off comes from its idle share.
+    """
+    workload = parse_spec("attention:b=8,m=192,n=192,d=128", DType.FLOAT16)
+    online = Space.of(workload, ascend_target("910B3"), on_device=False).sketches[0]
+    program = Candidate(online, (64, 64)).program
+    assert isinstance(program, Nest)
+    return Measurement("Triton attention", workload.spec, "910B3", 32.0, [program], warm=True)
+
+
 def cases() -> Iterator[Measurement]:
     for shape, (nest_of, tilings) in _TILINGS.items():
         for sizes, measured_us in tilings.items():
