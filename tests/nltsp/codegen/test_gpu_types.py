@@ -14,7 +14,7 @@ from tests.nltsp.codegen.test_accelerator_values import algorithm_of, elementwis
 from tests.nltsp.codegen.test_gpu_kernels import assert_right
 from tests.support.accelerators import Gpu, assert_gives
 from tests.support.gpus import candidate_with, gpu_space, source, target_of
-from tests.support.networks import part_of
+from tests.support.networks import file_of, part_of
 from tests.support.programs import random_candidates
 from tests.support.quantized import convolutional, quantized
 from tests.support.sanitized import hazard
@@ -153,6 +153,19 @@ def test_weights_of_a_few_bits_are_unpacked_as_they_are_read(rows, sizes, styles
     assert not plan_in(source(space, space.default)).scratch
     candidates = random_candidates(space, np.random.default_rng(0), len(space.sketches))
     assert_right(opencl, space, candidates)
+
+
+@pytest.mark.parametrize("chip", ["sm_80", pytest.param("gfx90a", marks=SLOW)])
+def test_packed_weights_of_a_float16_network_go_to_the_matrix_instructions(chip, opencl):
+    rng, node = np.random.default_rng(0), "ms.MatMulNBits<K=64, N=24, bits=4, block_size=32>"
+    path = file_of(
+        f"(float16[20,64] x) => (float16[] y) {{ y = {node}(x, steps, scales) }}",
+        steps=rng.integers(0, 256, (24, 2, 16), "uint8"),
+        scales=rng.random((24, 2)).astype("f2"),
+    )
+    space = Space.of(part_of(path).layers[-1].task, target_of(chip))
+    assert "tensor" in str(space.default.tree)
+    assert_right(opencl, space, [space.default])
 
 
 def test_one_row_reads_packed_weights_by_whole_words(opencl):

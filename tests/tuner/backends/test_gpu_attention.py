@@ -11,12 +11,13 @@ from measure.workers.job import add_harder, write_job
 from nltsp.ir.validate import nest_faults
 from nltsp.runtime.gpu.compilers import GpuBinary
 from nltsp.runtime.gpu.launches import plan_in
+from nltsp.schedule.sketch import Candidate
+from scripts.data.sampling import population
 from tests.nltsp.codegen.test_gpu_kernels import assert_right
 from tests.support.accelerators import Gpu
 from tests.support.gpus import candidate_with, gpu_space, source, target_of
 from tests.support.graphs import with_kernels
 from tests.support.networks import part_of
-from tests.support.programs import random_candidates
 from tests.support.sanitized import hazard
 from tests.tuner.decoders.test_attention import FORMS, attention_in, graph_of, operands
 from tuner.backends.space import Space
@@ -30,7 +31,8 @@ GROUPED = "attention:b=2,m=37,n=131,d=24,group=2,causal=1"
 
 def each_sketch(space, seed=0):
     assert {sketch.family for sketch in space.sketches} == {"online"}
-    return random_candidates(space, np.random.default_rng(seed), len(space.sketches))
+    rng = np.random.default_rng(seed)
+    return [Candidate(s, tuple(population(s, rng, 1, 500)[0].tolist())) for s in space.sketches]
 
 
 @pytest.mark.parametrize("chip", CHIPS)

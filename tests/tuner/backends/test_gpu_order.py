@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from nltsp.ir.chips.gpu import CHIPS
+from nltsp.outcome import Outcome, Source, Status
 from tests.nltsp.codegen.test_gpu_kernels import assert_right
 from tests.support.gpus import candidate_with, gpu_space, source, target_of
 from tuner.backends.space import Space
+from tuner.search.history import History
 from tuner.workloads.spec import parse_spec
 
 LARGE = "matmul:m=8192,n=8192,k=8192,dtype=float16"
@@ -40,3 +42,18 @@ def test_a_last_group_that_is_short_of_rows_is_right(rows, opencl, monkeypatch):
     grouped = candidate_with(space.sketches[0], row_group=4, row_tiles=4, column_tiles=2)
     assert grouped.excess() is None and "m_group" in source(space, grouped)
     assert_right(opencl, space, [grouped])
+
+
+def test_a_record_from_before_the_decision_opens_and_its_tiles_are_tried(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tuner.backends.gpu.tiles.order._outgrow_the_l2", lambda *_: False)
+        history = History(
+            space := Space.of(parse_spec(LARGE), target_of("sm_80")), Source.MEASURED, []
+        )
+        winner = candidate_with(space.sketches[0], stages=3, copies=2, row_tiles=8)
+        history.add(winner, Outcome(Status.OK, Source.MEASURED, (9.0,)))
+    today = Space.of(parse_spec(LARGE), target_of("sm_80"))
+    assert History(today, Source.MEASURED, [], history.records).best_us is None
+    assert today.nearest(history.records[0]).decisions == winner.decisions | {
+        "product.row_group": 8
+    }
