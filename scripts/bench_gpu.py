@@ -1,12 +1,15 @@
-"""Benchmarks for GPUs. Only `kernels` needs a GPU.
+"""Benchmarks for GPUs. Only `compile` needs no GPU.
 
     python scripts/bench_gpu.py kernels [--minutes 9] [--out DIR] [SPEC ...]
+    python scripts/bench_gpu.py bert [--minutes 9] [--out DIR]
     python scripts/bench_gpu.py compile [--candidates 200]
 
 `kernels` checks every kind of kernel, races 16 shapes beside cuDNN, cuBLAS (or MIOpen and rocBLAS)
 and torch's attention, and collects records until the time is up. Given SPECs, it only races those.
 It runs from a clone, and needs numpy, torch, psutil, rich and the vendor's compiler.
 See docs/gpu.md.
+
+`bert` tunes BERT's encoder as a whole, and races that against `torch.compile`.
 
 `compile` draws candidates at random, and compiles them with each vendor's compiler.
 """
@@ -21,10 +24,11 @@ def main() -> None:
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
     from nltsp.ir.chips.gpu import CHIPS
     from nltsp.terminal import carry_out
+    from scripts.bench.gpu.bert import bert
     from scripts.bench.gpu.compiling import compile_
     from scripts.bench.gpu.run import kernels
 
-    parts = {"kernels": kernels, "compile": compile_}
+    parts = {"kernels": kernels, "bert": bert, "compile": compile_}
     parser = argparse.ArgumentParser(
         prog="python scripts/bench_gpu.py",
         description=__doc__,

@@ -182,3 +182,17 @@ def test_it_ends_by_itself_when_the_gpu_never_answers():
     python.chmod(0o755)
     process = command(python, "--minutes", "0.05")
     assert "stopped with work under way" in process.communicate()[0] and process.returncode == 1
+
+
+@pytest.mark.slow
+def test_bert_s_race_outlives_a_contender(bench, compiler, monkeypatch):
+    """It is rehearsed on the CPU, with a mode of `torch.compile` that there is not."""
+    bert = bench("bert")
+    monkeypatch.setattr(bert, "_SHARES", {"eager": 0.5, "torch.compile, none": 0.5, bert.OURS: 1})
+    run = bert.BertRun(
+        "cpu", "cpu", "float32", layers=1, heads=1, batch=2, tokens=8, seconds=600, trials=0
+    )
+    assert bert.race(run, sys.executable, Path()) == 1
+    rows = re.findall(r"\| (.+) \| (\w+) \| .+ \|", Path("bert.md").read_text())[1:]
+    assert [time_us.isdigit() for _, time_us in rows] == [True, False, True], rows
+    assert "Traceback" in Path("bert-failures.txt").read_text()
