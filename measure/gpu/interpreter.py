@@ -23,14 +23,16 @@ import numpy as np
 from measure.gpu.checking import INSIDE, Around, GpuChecker, Loaded
 from measure.gpu.opencl import OpenClWorker
 from measure.gpu.rounding import judged_for
+from nltsp.codec import encode
 from nltsp.errors import TuningError
-from nltsp.outcome import Source
+from nltsp.outcome import Outcome, Source, Status
 from nltsp.runtime.arrays import Array
 from nltsp.runtime.gpu import tf32
 from nltsp.runtime.gpu.launches import is_in_triton, plan_in
 from nltsp.runtime.gpu.triton_home import HOW_TO_GET, TritonHome
 from nltsp.runtime.plan import Call
 
+_STRAYS = "an unmasked address lies outside its array"
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
@@ -48,6 +50,7 @@ class TritonInterpreter:
         finally:
             sys.path.remove(home.folder)
         self._folder, self._arrays = tempfile.TemporaryDirectory(dir="."), list[Array]()
+        self.has_strayed = False  # whether the last launch ended at a stray address
         self._adapt(self._module.interpreter_builder)
 
     def launcher(self, source: str) -> Callable[[Call, Mapping[str, Array]], None]:
@@ -62,7 +65,7 @@ class TritonInterpreter:
 
         def launch(call: Call, arrays: Mapping[str, Array]) -> None:
             names = [place.array for place in call.arguments]
-            self._arrays = [arrays[name] for name in names]
+            self._arrays, self.has_strayed = [arrays[name] for name in names], False
             pointers = [self._pointer(arrays[name], types[name]) for name in names]
             precision = ["tf32"] if tf32.setting_of(call.kernel) else []
             with np.errstate(all="ignore"):
@@ -117,7 +120,8 @@ class TritonInterpreter:
                 and int(addresses.max()) - each.ctypes.data < each.nbytes
                 for each in self._arrays
             ):
-                raise IndexError("an unmasked address lies outside its array")
+                self.has_strayed = True
+                raise IndexError(_STRAYS)
             return access(*arguments, **keywords)
 
         return checked
@@ -139,7 +143,12 @@ class InterpretingWorker(GpuChecker):
 
     def measure(self, job: str, source: str, samples: int, launches: int = 1) -> Any:
         """One launch shows as much as many, because the interpreter has no threads to race."""
-        return super().measure(job, source, min(samples, 1))
+        try:
+            return super().measure(job, source, min(samples, 1))
+        except Exception:  # Triton wraps what is raised. Any other error may be its own.
+            if not self._interpreter.has_strayed:
+                raise
+        return encode(Outcome(Status.WRONG, self.source, reason=_STRAYS))
 
     def empty(self, size_bytes: int) -> Any:
         return np.empty(size_bytes, np.uint8)

@@ -153,7 +153,8 @@ def test_one_attention_serves_all_lengths_with_tma_or_without(point, interpreter
 def test_the_interpreter_finds_a_missing_mask(interpreter):
     space = gpu_space(HALVES)
     text = source(space, in_triton(space)[0].default)
-    assert "outside its array" in interpreter(space, text.replace("< 72", "< 73")).reason
+    straying = interpreter(space, text.replace("< 72", "< 73"))
+    assert straying.status is Status.WRONG and "outside its array" in straying.reason
     assert interpreter(space, text.replace("< 88", "< 87")).status is Status.WRONG
 
 
