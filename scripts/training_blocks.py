@@ -2,8 +2,11 @@
 
 Attention is written out, and each norm, GELU and SiLU is one operator. `nn.Linear` has its bias
 added by the matmul. Every function here is a `make_model` for `python -m tuner.fuse`.
+The `small` blocks are in float32, and so are the `mixed` ones, which have the real sizes and are
+meant for autocast. The others are in bfloat16.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -145,6 +148,14 @@ def resnet(size: str = "real") -> Made:
     return _made(ResNetBlock(shape[1]), size, torch.randn(shape))
 
 
+def _in_float32(make: Callable[[], Made]) -> Made:
+    module, (first, *rest) = make()
+    return module.float(), (first.detach().float().requires_grad_(), *map(Tensor.float, rest))
+
+
+mixed_gpt2, mixed_llama, mixed_bert, mixed_resnet = (
+    partial(_in_float32, each) for each in (gpt2, llama, bert, resnet)
+)
 small_gpt2, small_llama, small_bert, small_resnet = (
     partial(each, "small") for each in (gpt2, llama, bert, resnet)
 )

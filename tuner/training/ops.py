@@ -18,6 +18,8 @@ from tuner.training.evidence.flow import Role, role_of
 
 # The type of a result that only the operator's own gradient can read.
 HANDLE = "handle"
+# The vendor's causal attention is taken to skip whole blocks of this many tokens.
+_CAUSAL_BLOCK = 256
 
 
 class Phase(StrEnum):
@@ -58,8 +60,26 @@ class View:
         packed = all(s == prod(n for _, n in dims[:at]) for at, (s, _) in enumerate(dims))
         return packed and not self.offset
 
+    @property
+    def is_row_major(self) -> bool:
+        steps = zip(self.shape, self.strides, View.dense(0, "", self.shape).strides, strict=True)
+        return all(n == 1 or ours == theirs for n, ours, theirs in steps)
+
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class InnerWork:
+    """What an operator that reads values on the host launches and moves.
+
+    `late_launches` are those after it has first waited for the device.
+    """
+
+    launches: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    late_launches: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +102,8 @@ class Op:
     random: bool = False
     is_listed: bool = False  # whether its results come as a sequence
     in_place: str = ""  # the name of the operator that overwrote its first operand, if one did
+    work_share: float = 1.0  # the part of a product that is not skipped
+    inner: InnerWork | None = None
 
     @property
     def word(self) -> str:
@@ -182,6 +204,12 @@ def with_views(value: Any, change: Callable[[View], Any]) -> Any:
     if isinstance(value, tuple | list):
         return type(value)(with_views(each, change) for each in value)
     return value
+
+
+def causal_share(tokens: int) -> float:
+    """The part of attention's work that is left if each query sees no later key."""
+    blocks = -(-tokens // _CAUSAL_BLOCK)
+    return (blocks + 1) / (2 * blocks)
 
 
 def integer_bound(ops: Iterable[Op]) -> int:

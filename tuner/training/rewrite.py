@@ -15,6 +15,7 @@ class Rewrite:
     """Kernels that replace `members`. `ops` are those, and earlier ones computed again.
 
     `layouts` has every buffer that it touches. `native` is torch_npu's operator for all of it.
+    A rewrite may also have no kernels, and other `operators` in their place.
     """
 
     members: list[Op]
@@ -23,6 +24,7 @@ class Rewrite:
     lowered: Lowered
     layouts: dict[int, View]
     native: Op | None = None
+    operators: tuple[Op, ...] = ()
 
     @cached_property
     def inputs(self) -> list[int]:
@@ -34,7 +36,7 @@ class Rewrite:
         kernels = self.lowered.kernels
         if self.native:
             return [Native(self.native, PackedLaunch(tuple(kernels)))]
-        return [PackedLaunch((kernel,)) for kernel in kernels]
+        return [*self.operators, *(PackedLaunch((kernel,)) for kernel in kernels)]
 
     @property
     def launches(self) -> list[Call]:

@@ -20,6 +20,7 @@ from tuner.session.folder import make_logs
 from tuner.session.session import Session
 from tuner.session.setup import Setup
 from tuner.training.advisor import Advisor
+from tuner.training.attention.rewriting import with_fused_attention
 from tuner.training.candidates import FusionCandidate
 from tuner.training.evidence.aligned import Aligned, aligned
 from tuner.training.judging.costs import Cost, Costs
@@ -89,7 +90,7 @@ def fuse(
             logger.warning("There is no evidence from the GPU compiler: %s", error)
             evidence = None
         costs = Costs(tilings, decomposer, timed=isinstance(device, VendorTools))
-        costs.prepare([*whole.graph.ops, *module.graph.ops, *update.eager])
+        costs.prepare([*whole.eager, *whole.graph.ops, *module.graph.ops, *update.eager])
         judge = Judge(tilings, costs, device, setup.seed)
         cores = cores_of(setup.target)
         advice = functools.cache(advisor.propose) if advisor else None
@@ -109,7 +110,7 @@ def fuse(
         evidence,
         _costs(step, costs),
         len(update.eager) - update.launches,
-        costs.eager(op for op in whole.graph.ops if op.is_product),
+        costs.eager(op for op in whole.eager if op.is_product),
         wall_us if device.source is Source.MEASURED else None,
         Source.PREDICTED if device.source is Source.INTERPRETED else device.source,
         verified,
@@ -146,20 +147,23 @@ def _settled(
 ) -> tuple[FusedStep, list[FusionCandidate], tuple[float, float] | None]:
     """The step, planned again until all its launches hold. Known verdicts make that quick."""
     judge, quietly = context.judge, replace(context, told=lambda candidate: None)
+    graph, attentions = with_fused_attention(whole, context)
+    modules_graph, _ = with_fused_attention(module, quietly)
     while True:
         try:
             update_plan, update_candidates = fuse_update(update, context)
-            plan, candidates = fuse_graph(whole.graph, context)
-            alone, _ = fuse_graph(module.graph, quietly)  # All but its ends are known by now.
+            plan, candidates = fuse_graph(graph, context)
+            candidates = attentions + candidates + update_candidates
+            alone, _ = fuse_graph(modules_graph, quietly)  # All but its ends are known by now.
             plan, alone = judge.launchable(plan), judge.launchable(alone)
             step = FusedStep(model, (whole, plan), (module, alone), (update, update_plan))
             if not isinstance(device, OnNpu):
-                return step, candidates + update_candidates, None
+                return step, candidates, None
             wall_us = _race(step, device, tilings)
             device.doubt_packs()
             plans = (plan, ()), (alone, ()), (update_plan, update.numbers)
             if all(judge.launchable(p, numbers).calls == p.calls for p, numbers in plans if p):
-                return step, candidates + update_candidates, wall_us
+                return step, candidates, wall_us
         except KernelRefusedError as error:
             logger.warning("A kernel failed its last check, and is left out: %s", error)
         context = quietly
@@ -168,10 +172,10 @@ def _settled(
 def _race(step: FusedStep, device: OnNpu, tilings: Tilings) -> tuple[float, float]:
     """The whole step on the NPU. The module alone runs too, to show that each pack does."""
     found = []
-    for _, plan in (step.module, step.step):
+    for traced, plan in (step.module, step.step):
         calls = [call for each in plan.calls.values() for call in each]
         found.append(
-            device.race(plan.graph.ops, calls, plan.layouts, Kernels(tilings), plan.in_place)
+            device.race(traced.eager, calls, plan.layouts, Kernels(tilings), plan.in_place)
         )
     update, update_plan = step.update
     found.append(device.race_update(update, update_plan, Kernels(tilings, update.numbers)))
@@ -188,4 +192,4 @@ def _costs(step: FusedStep, costs: Costs) -> tuple[Cost, Cost]:
     for each in filter(None, (plan, update_plan)):
         after += costs.of(call for calls in each.calls.values() for call in calls)
         after = sum((Cost(1, 0, 2 * new.size_bytes) for _, new in each.copied_back), after)
-    return seed + costs.eager(traced.graph.ops) + eager_update, after
+    return seed + costs.eager(traced.eager) + eager_update, after

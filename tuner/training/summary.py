@@ -102,7 +102,7 @@ def _candidate(candidate: FusionCandidate, findings: Findings) -> dict[str, Any]
         (findings.evidence.places, findings.evidence.kernels) if findings.evidence else ({}, ())
     )
     own = sorted({places[op] for op in candidate.ops if op in places})
-    is_epilogue = any(op.is_product for attempt in candidate.kept for op in attempt.ops)
+    is_epilogue = any(op in candidate.products for attempt in candidate.kept for op in attempt.ops)
     shown = findings.source is not Source.PREDICTED
     return {
         "phase": candidate.ops[0].phase.value if candidate.ops else "update",

@@ -18,10 +18,10 @@ from nltsp.codegen.triton.source import TritonKernel
 from nltsp.errors import byte_size
 from tuner.graph.evaluate import run_algorithm
 from tuner.importers.aten.tensors import array_of
-from tuner.training.calls import Call
+from tuner.training.calls import Call, inputs_of
 from tuner.training.judging.vendor_tools import VendorTools, flat_of
 from tuner.training.kernels.fused_kernel import FusedKernel
-from tuner.training.ops import View, integer_bound
+from tuner.training.ops import Op, OpGraph, View, integer_bound
 from tuner.training.rewrite import Rewrite
 from tuner.training.standalone import operators
 from tuner.training.standalone.samples import ILL_CONDITIONED, compared, poisoned, sample
@@ -85,7 +85,8 @@ class RewriteChecker:
         divisor comes so near to zero, at a few places, that rounding shows. Positive ones decide.
         """
         sizes = [rewrite.layouts[b].size for b in (*rewrite.inputs, *rewrite.wanted * 2)]
-        needed_bytes = 4 * (sum(sizes) + _TEMPORARIES * max(sizes))
+        largest = max(*sizes, *(view.size for op in rewrite.ops for view in op.made))
+        needed_bytes = 4 * (sum(sizes) + _TEMPORARIES * largest)
         if needed_bytes > psutil.virtual_memory().available:
             raise WrongError(
                 f"checking it takes {byte_size(needed_bytes)}, and less memory is free"
@@ -148,8 +149,26 @@ def run(
     results = [rewrite.layouts[buffer] for buffer in rewrite.wanted]
     function = Function(rewrite.layouts, kernels, wide=True)
     text = function.text("step", rewrite.inputs, calls, results, rewrite.wanted)
+    return _called(text, inputs, kernels=OnTheCpu(kernels, after))
+
+
+def values_of_views(
+    views: Sequence[View], graph: OpGraph, ops: Sequence[Op], inputs: Sequence[Tensor]
+) -> Any:
+    """The views' values, which these operators make from the graph's real inputs."""
+    read = {*inputs_of(ops), *(view.buffer for view in views)}
+    given = {
+        view.buffer: operators.laid(tensor.detach(), view.shape, view.strides, tensor.dtype)
+        for view, tensor in zip(graph.inputs, inputs, strict=True)
+        if view.buffer in read
+    }
+    text = Function(graph.layouts, None).text("step", [*given], ops, views, read)
+    return _called(text, [*given.values()])
+
+
+def _called(text: str, inputs: Sequence[Tensor], **more: Any) -> Any:
     scope: dict[str, Any] = vars(operators) | {"operators": operators, "aten": torch.ops.aten}
-    scope |= {"kernels": OnTheCpu(kernels, after), "empty": poisoned}
+    scope |= {"empty": poisoned, **more}
     exec(text, scope)
     with torch.no_grad():
         return scope["step"](torch.device("cpu"), *inputs)

@@ -101,6 +101,8 @@ class Costs:
                 total = sum(
                     [self._operator(call, packed=False)] * _DETOURS.get(call.name, 1), total
                 )
+                # The package calls attention through autograd, which is taken for one call more.
+                total += Cost(host_us=OPERATOR_CALL_US * ("attention" in call.word))
             elif isinstance(call, Native):
                 total += replace(self._pack(call.otherwise), host_us=OPERATOR_CALL_US)
             else:
@@ -109,7 +111,14 @@ class Costs:
 
     def _operator(self, op: Op, packed: bool) -> Cost:
         if op.is_product:
-            return Cost(0, 1, 0, *self._product_us(op), OPERATOR_CALL_US)
+            own = Cost(0, 1, 0, *self._product_us(op), OPERATOR_CALL_US)
+            # Attention's dropout is drawn by a launch of its own, with a bit for each score.
+            return own + self._streamed(1, 0, prod(_sizes(op)[0][:3]) // 8) if op.random else own
+        if op.inner:
+            # Once the host has waited, the device is idle until the launch after these.
+            idle_us = op.inner.late_launches * OPERATOR_CALL_US + KERNEL_CALL_US
+            own = self._streamed(op.inner.launches, op.inner.read_bytes, op.inner.written_bytes)
+            return own + Cost(start_us=idle_us * self._timed)
         if "empty" in op.word:
             return Cost()
         read = op.operands
@@ -127,6 +136,13 @@ class Costs:
             moved -= sum(v.size_bytes for v in (*read, *written) if v.dtype == "bool") * 7 // 8
         work_us, starting_us = self._operator_us(op, sum(sizes), whole - sum(sizes))
         return Cost(1, 0, moved, work_us * moved / max(whole, 1), starting_us, OPERATOR_CALL_US)
+
+    def _streamed(self, launches: int, read_bytes: int, written_bytes: int) -> Cost:
+        """The cost of the vendor's operators that only move these bytes."""
+        work_us = streaming_us(read_bytes, written_bytes, self._target.chip) * self._timed
+        starting_us = launches * start_us(self._cores) * self._timed
+        moved = read_bytes + written_bytes
+        return Cost(launches, 0, moved, work_us, starting_us, launches * OPERATOR_CALL_US)
 
     def _pack(self, pack: PackedLaunch) -> Cost:
         moved = sum(map(self._moved_bytes, pack.kernels))
@@ -172,7 +188,8 @@ class Costs:
         )
         sizes = (sum(view.size_bytes for view in each) for each in (op.operands, op.made))
         work_us, starting_us = self._operator_us(op, *sizes)
-        return max(work_us, product_us(flops_of(op), item_bytes, chip) * self._timed), starting_us
+        peak_us = product_us(flops_of(op), item_bytes, chip) * self._timed
+        return max(work_us, peak_us) * op.work_share, starting_us
 
     def _operator_us(self, op: Op, read_bytes: int, written_bytes: int) -> tuple[float, float]:
         """The times of an operator's work and start. With no kernel, it only moves its bytes."""
@@ -217,14 +234,15 @@ def _sizes(op: Op) -> list[Sequence[int]]:
             prod(weight.shape[1:]),
         )
         return [sizes] * sum(given.get("output_mask", [True])[:2])
-    if not op.name.startswith("operators.attention"):
+    if not op.name.startswith("operators."):
         return []
-    q, k, v = op.operands[:3] if op.word == "attention" else op.made
+    is_forward = not op.word.endswith("backward")
+    q, k, v = op.operands[:3] if is_forward else op.made
     *batch, rows, depth = q.shape
     scores = (prod(batch), rows, k.shape[-2], depth)
     values = (prod(batch), rows, *v.shape[-1:-3:-1])
     # The gradient computes the scores again.
-    return [scores, values] if op.word == "attention" else [scores] * 2 + [values] * 3
+    return [scores, values] if is_forward else [scores] * 2 + [values] * 3
 
 
 def _matmul(like: Op, sizes: Sequence[int], decomposer: Decomposer) -> Op:

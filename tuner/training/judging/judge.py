@@ -26,7 +26,7 @@ class Judge:
     def __init__(
         self, tilings: Tilings, costs: Costs, device: VendorTools | OnNpu, seed: int
     ) -> None:
-        self._tilings, self._costs, self._device = tilings, costs, device
+        self._tilings, self.costs, self._device = tilings, costs, device
         self._checker = RewriteChecker(
             tilings, device if isinstance(device, VendorTools) else None, seed
         )
@@ -39,17 +39,21 @@ class Judge:
         reasons = (self._refused.get(k.fingerprint) or self._tilings.failure(k) for k in kernels)
         return next(filter(None, reasons), "")
 
-    def times_us(self, rewrite: Rewrite, launches: int) -> tuple[float, float] | str:
-        """The times of the eager operators and of the rewrite, or why the rewrite did not run."""
+    def times_us(self, rewrite: Rewrite, launches: int | None = None) -> tuple[float, float] | str:
+        """The times of the eager operators and of the rewrite, or why the rewrite did not run.
+
+        `launches` are those that it adds, if it shares some with others.
+        """
         if isinstance(self._device, OnNpu):
             return self._device.times_us(rewrite, Kernels(self._tilings))
-        fused = self._costs.of(rewrite.launches).in_launches(launches)
-        return self._costs.of(rewrite.members).both_us, fused.both_us
+        fused = self.costs.of(rewrite.launches)
+        fused = fused if launches is None else fused.in_launches(launches)
+        return self.costs.of(rewrite.members).both_us, fused.both_us
 
     def update_times_us(self, update: RecordedUpdate, plan: PassCalls) -> tuple[float, float] | str:
         if isinstance(self._device, OnNpu):
             return self._device.race_update(update, plan, Kernels(self._tilings, update.numbers))
-        eager, ours = self._costs.eager_update(update), self._costs.of(plan.calls[Phase.UPDATE])
+        eager, ours = self.costs.eager_update(update), self.costs.of(plan.calls[Phase.UPDATE])
         return eager.both_us, ours.both_us
 
     def wrongness(self, rewrite: Rewrite, numbers: Collection[int] = ()) -> str:

@@ -18,7 +18,7 @@ from torch.nn import functional
 from nltsp.ir.values.nodes import Const
 from tuner.training.ops import Op, View
 from tuner.training.rewrite import Rewrite
-from tuner.training.standalone.operators import lie_alike, rms_norm
+from tuner.training.standalone.operators import rms_norm
 from tuner.training.standalone.samples import compared
 
 _LIMIT = 2e-5
@@ -94,7 +94,7 @@ def _candidates(rewrite: Rewrite, views: list[View]) -> Iterator[tuple[_Operator
     if not width or rows[0].size % width or any(view.size != width for view in weights):
         return
     if "float" not in rows[0].dtype or not all(
-        _is_row_major(rewrite.layouts[b]) for b in rewrite.wanted
+        rewrite.layouts[b].is_row_major for b in rewrite.wanted
     ):
         return
     matrices = [View.dense(v.buffer, v.dtype, (v.size // width, width)) for v in rows]
@@ -128,7 +128,3 @@ def _places(
             )
         )
     return places if {*range(len(wanted))} <= {*places} else []
-
-
-def _is_row_major(view: View) -> bool:
-    return lie_alike(view.shape, view.strides, View.dense(0, "", view.shape).strides)

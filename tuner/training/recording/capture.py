@@ -51,6 +51,7 @@ class CapturedStep:
     """A graph, and what ties it to the callable: see `standalone.binding.FusedPasses`.
 
     `examples` are the real tensors behind the arguments, and `tensors` those behind the others.
+    `eager` has the operators as eager runs them, and the graph leaves out what they repeat.
     """
 
     name: str
@@ -66,6 +67,7 @@ class CapturedStep:
     held: list[int] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     learns: list[bool] = field(default_factory=list)
+    eager: list[Op] = field(default_factory=list)
 
 
 def capture(model: TrainingModel, numbers: Iterator[int]) -> tuple[CapturedStep, CapturedStep]:
@@ -197,10 +199,11 @@ class _Trace:
                 f"the {self._name}'s backward pass draws random numbers, as dropout under "
                 "checkpointing does. Turn checkpointing off."
             )
-        drawn = (buffer for op in recorder.ops if op.random for buffer in op.writes)
-        ops = needed_for({*graph.results, *drawn}, recorder.ops)
+        kept = graph.results.union(*(op.writes for op in recorder.ops if op.random))
+        ops = needed_for(kept, recorder.ops)
         ops = [_with_overflow(_with_rounded_bound(op)) for op in ops]
-        graph.ops = _with_handles(ops, graph)
+        traced.eager = _with_handles(ops, graph)
+        graph.ops = needed_for(kept, _without_repeats(traced.eager, graph.results))
         traced.learns = [each.requires_grad for each in sources]
 
     def _met(self) -> list[tuple[Tensor, View]]:
@@ -290,6 +293,31 @@ def _with_overflow(op: Op) -> Op:
     if is_cast and (op.operands[0].dtype, op.made[0].dtype) == ("float16", "float32"):
         return replace(op, name="operators.widened", kwargs={})
     return op
+
+
+def _without_repeats(ops: list[Op], results: set[int]) -> list[Op]:
+    """The operators, but each tensor is cast once, and an empty one is not joined to another.
+
+    Autocast casts an activation for each of its readers, and a cache of keys starts out empty.
+    """
+    found, casts, same = list[Op](), dict[Any, int](), dict[int, int]()
+
+    def number(buffer: int) -> int:
+        return same.get(buffer, buffer)
+
+    for op in ops:
+        if not same.keys().isdisjoint(op.reads):
+            op = op.renumbered(number)
+        if op.word == "_to_copy" and op.writes[0] not in results:
+            first = casts.setdefault((op.args[0], replace(op.made[0], buffer=0)), op.writes[0])
+            same |= {op.writes[0]: first} if first != op.writes[0] else {}
+        elif op.word == "cat" and op.made[0].size:
+            needed = [v for v in op.args[0] if v.size or v.dtype != op.made[0].dtype]
+            is_same_type = any(view.dtype == op.made[0].dtype for view in needed)
+            if is_same_type and len(needed) < len(op.args[0]):
+                op = replace(op, args=(needed, *op.args[1:]))
+        found.append(op)
+    return found
 
 
 def _with_handles(ops: list[Op], graph: OpGraph) -> list[Op]:

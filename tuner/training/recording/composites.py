@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import InputError
+from tuner.training.ops import causal_share
 from tuner.training.recording.recorder import Recorder, aten
 
 
@@ -91,10 +92,14 @@ def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:
             batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3])  # type: ignore[no-untyped-call]
             heads = [max(q.shape[-3], k.shape[-3])] if q.dim() > 2 else []
             result = new(q, *batch, *heads, q.shape[-2], v.shape[-1])
-            marks = {"kwargs": options, "handles": 4, "random": dropout_p > 0}
+            share = causal_share(q.shape[-2]) if is_causal else 1.0
+            marks = {"kwargs": options, "handles": 4, "random": dropout_p > 0, "work_share": share}
             y, *handles = emit("attention", (q, k, v, *rest), [result], **marks)
             return y, lambda grad: emit(
-                "attention_backward", (grad, *handles), [new(t, *t.shape) for t in (q, k, v)]
+                "attention_backward",
+                (grad, *handles),
+                [new(t, *t.shape) for t in (q, k, v)],
+                work_share=share,
             )
 
         return _apply(forward, q, k, v)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .attending import attended
+from .attending import key_masks as key_masks
 from .forms import flattened
 
 _PLAIN_FORMATS, _ND = (0, 2, 30), 2
@@ -166,6 +168,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> An
     with torch.enable_grad():
         q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
         y = functional.scaled_dot_product_attention(q, k, v, *rest, **options)
+    return y.detach(), y, q, k, v
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    """Attention that was written out. It takes what `attended` does, and gives as `attention`."""
+    vendor = has_native("npu_fusion_attention", q.device) and torch.ops.npu.npu_fusion_attention
+    with torch.enable_grad():
+        q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
+        y = attended(vendor, q, k, v, *rest)
     return y.detach(), y, q, k, v
 
 

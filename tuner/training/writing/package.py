@@ -24,7 +24,7 @@ from tuner.training.writing.printing import Function, Kernels
 
 NAME = "fused_step"
 _MARK = "Written by nltsp"
-_CARRIED = ("autocasting", "binding", "forms", "operators", "state", "updating")
+_CARRIED = ("attending", "autocasting", "binding", "forms", "operators", "state", "updating")
 _OWN = ("__init__.py", "__pycache__", "steps.py", "kernels.py", "module_*.bin", "step_*.bin")
 _IMPORTS = """from pathlib import Path
 

@@ -121,7 +121,7 @@ class Function:
     def __init__(
         self,
         layouts: Mapping[int, View],
-        kernels: Kernels,
+        kernels: Kernels | None,
         in_place: Mapping[int, int] | None = None,
         wide: bool = False,
     ) -> None:
@@ -141,6 +141,9 @@ class Function:
     ) -> str:
         """The function's source. `kept` has the buffers that must last to its end."""
         lines, allocated = list[str](), set[int]()
+        # Two operators that make the same buffer may give it different shapes.
+        made = (view for call in calls if isinstance(call, Op) for view in call.made)
+        self._layouts = {**self._layouts, **{view.buffer: view for view in made}}
         last = {b: at for at, call in enumerate(calls) for b in (*call.reads, *call.writes)}
         for at, call in enumerate(calls):
             lines += self._call(call, allocated)
@@ -169,6 +172,7 @@ class Function:
                 old = self._in_place.get(buffer)
                 new = f"empty({self.layout(self._layouts[buffer])}, device)"
                 yield f"t{buffer} = {new if old is None else f't{old}'}"
+            assert self._kernels
             kernel, buffers = self._kernels.of(call, self._in_place)
             truths = {b for b in buffers if self._layouts[b].dtype == "bool"}
             arguments = ", ".join(
@@ -190,14 +194,15 @@ class Function:
             yield call
             yield from (f"t{new.buffer} = t{old}" for old, new in op.changes)
         elif len(op.results) == 1 and not op.is_listed:
-            yield f"t{op.made[0].buffer} = laid({call}, {self.layout(op.made[0])})"
+            yield f"t{op.made[0].buffer} = {self._laid(call, op.made[0])}"
         else:
             yield f"made = {call}"
             for at, view in ((at, view) for at, view in enumerate(op.results) if view):
-                own = f"made[{at}]"
-                own = own if view.dtype == HANDLE else f"laid({own}, {self.layout(view)})"
-                yield f"t{view.buffer} = {own}"
+                yield f"t{view.buffer} = {self._laid(f'made[{at}]', view)}"
             yield "del made"
+
+    def _laid(self, text: str, view: View) -> str:
+        return text if view.dtype == HANDLE else f"laid({text}, {self.layout(view)})"
 
     def layout(self, view: View) -> str:
         return f"{view.shape}, {view.strides}, {self._dtype(view.dtype)}"
