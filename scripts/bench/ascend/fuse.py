@@ -1,12 +1,14 @@
 """Fuse the training steps of four blocks for Ascend, and count what that saves.
 
-    python -m scripts.bench.ascend.fuse [real] [single] [small] [planted] [--device-python PYTHON]
+    python -m scripts.bench.ascend.fuse [PART ...] [--device-python PYTHON]
 
-`real` and `single` fuse them at full width, for a batch and for one short sample. `small` trains
-each for 20 steps in the vendor's interpreter, beside eager. `planted` spoils a rewrite. All take
-about 15 minutes. Without an NPU, the times are estimates.
+`real` and `single` fuse them at full width, for a batch and for one short sample. `mixed` is `real`
+with float32 weights under autocast. `small` trains each for 20 steps in the vendor's interpreter,
+beside eager, without autocast and with it. `planted` spoils a rewrite. All take about half an hour.
+Without an NPU, the times are estimates.
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -26,7 +28,7 @@ from scripts.bench.tables import header, row
 from tuner.training.kernels.formulas import FORMULAS
 
 _BLOCKS = {"gpt2": "GPT-2", "llama": "Llama", "bert": "BERT", "resnet": "ResNet"}
-_PARTS = ("real", "single", "small", "planted")
+_PARTS = ("real", "single", "mixed", "small", "planted")
 
 
 def fused(function: str, out: Path, *more: str) -> Any:
@@ -87,13 +89,16 @@ def trained(function: str, out: Path) -> Any:
 
 
 def small(folder: Path) -> None:
-    keys = "loss", "gradients", "curve", "buffers"
-    header("block", *(f"error of the {key}" for key in keys), "fused calls", "fused updates")
-    for name, title in _BLOCKS.items():
-        fused(function := f"small_{name}", folder / function)
-        ways = trained(function, folder / function)
+    keys, counts = ("loss", "gradients", "curve", "buffers"), ("fused_calls", "fused_updates")
+    errors = (f"error of the {key}" for key in keys)
+    header("block", "autocast", *errors, "fused calls", "fused updates", "skipped", "by eager")
+    for dtype, (name, title) in itertools.product(("", "bfloat16", "float16"), _BLOCKS.items()):
+        function = f"small_{name}"
+        fused(function, out := folder / f"{function}{dtype}", *["--autocast", dtype] * bool(dtype))
+        ways = trained(function, out)
         errors = (f"{max(way[key] for way in ways.values()):.0e}" for key in keys)
-        row(title, *errors, ways["step"]["fused_calls"], ways["step"]["fused_updates"])
+        rest = (ways["step"][key] for key in (*counts, "skipped", "skipped_by_eager"))
+        row(title, dtype, *errors, *rest)
     print()
 
 
@@ -123,6 +128,8 @@ def main() -> None:
         for part in parts:
             if part in ("real", "single"):
                 counted("single_" if part == "single" else "", Path(folder), more)
+            elif part == "mixed":
+                counted("mixed_", Path(folder), [*more, "--autocast", "bfloat16"])
             else:
                 (small if part == "small" else planted)(Path(folder))
 

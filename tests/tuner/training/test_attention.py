@@ -162,6 +162,25 @@ def test_what_means_something_else_stays_written_out(function, mask, reason):
     assert reason in candidate.attempts[0].refusal and graph.ops == step.graph.ops
 
 
+def test_torchs_own_attention_is_told_when_a_calls_mask_is_causal(monkeypatch):
+    class Own(nn.Module):
+        def forward(self, x, mask):
+            return attend(attend(x, x, x, mask), x, x, mask)
+
+    attend, told = functional.scaled_dot_product_attention, []
+    x, past = torch.randn(1, 1, 300, 4, requires_grad=True), torch.ones(300, 300).tril().bool()
+    graph = capture(TrainingModel.of(Own(), (x, past)), itertools.count())[1].graph
+    forward = [op for op in graph.ops if op.phase == "forward"]
+    assert [op.word for op in forward] == ["is_causal", "attention", "attention"]
+    monkeypatch.setattr(
+        functional, attend.__name__, lambda *args: told.append(args[-1]) or attend(*args)
+    )
+    for mask in past, past.T:
+        (ours,) = values_of_views(graph.outputs, graph, forward, [x, mask])
+        torch.testing.assert_close(ours, Own()(x, mask))
+    assert told == [True, True, False, False]
+
+
 def as_documented(q, k, v, heads, layout, *, pse, atten_mask, scale, keep_prob, sparse_mode):
     """`npu_fusion_attention` by its documented formula, on the shapes that it takes."""
     assert all(each.is_contiguous() for each in (q, k, v)) and keep_prob == 1

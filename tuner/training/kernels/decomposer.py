@@ -98,6 +98,8 @@ class Decomposer:
 def _check(op: Op) -> None:
     if not op.made:
         raise UnfusibleError("it raises an error for invalid values, which a kernel cannot do")
+    if op.inner:
+        raise UnfusibleError("it looks at a mask's values, to choose how attention runs")
     if op.random:
         raise UnfusibleError("it draws random numbers, which stay those of PyTorch's generator")
     if op.changes:

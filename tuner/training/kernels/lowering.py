@@ -96,13 +96,13 @@ def _formulas(
     inlined = {buffer: each for buffer, each in makers.items() if buffer not in stored}
     while waiting:
         if (buffer := waiting.pop()) in makers and buffer not in found:
-            found[buffer] = list(_pieces(makers[buffer], inlined, sums_apart))
+            found[buffer] = list(_pieces(makers[buffer], inlined, wanted, sums_apart))
             waiting += [each for formula in found[buffer] for each in formula.reads]
     return found
 
 
 def _pieces(
-    root: Primitive, inlined: Mapping[int, Primitive], sums_apart: bool
+    root: Primitive, inlined: Mapping[int, Primitive], wanted: Collection[int], sums_apart: bool
 ) -> Iterator[KernelDraft]:
     shape = next(views_in(root.operands)).shape if root.kind == "partial" else root.result.shape
     extents = {f"a{at}": n for at, n in enumerate(shape) if n > 1}
@@ -110,7 +110,7 @@ def _pieces(
     waiting = [_Space(extents, index)]
     while waiting:
         try:
-            yield _Inliner(waiting.pop(), root, inlined, sums_apart).formula()
+            yield _Inliner(waiting.pop(), root, inlined, wanted, sums_apart).formula()
         except _NeedsSpacesError as needed:
             waiting += needed.spaces[::-1]
 
@@ -148,9 +148,14 @@ class _Space:
 
 class _Inliner:
     def __init__(
-        self, space: _Space, root: Primitive, inlined: Mapping[int, Primitive], sums_apart: bool
+        self,
+        space: _Space,
+        root: Primitive,
+        inlined: Mapping[int, Primitive],
+        wanted: Collection[int],
+        sums_apart: bool,
     ) -> None:
-        self._space, self._root, self._inlined = space, root, inlined
+        self._space, self._root, self._inlined, self._wanted = space, root, inlined, wanted
         self._builder = StageBuilder(space.extents)
         self._seen: dict[tuple[int, Index], Value] = {}
         self._is_partial, self._sums_apart = root.kind == "partial", sums_apart
@@ -179,10 +184,29 @@ class _Inliner:
         address = _address(operand, index)
         if (key := (operand.buffer, address)) not in self._seen:
             if maker := self._inlined.get(operand.buffer):
-                self._seen[key] = self._computed(maker, self._index(maker.result, address))
+                self._seen[key] = self._inline(maker, address)
             else:
                 self._seen[key] = self._builder.load(element(operand, address))
         return self._seen[key]
+
+    def _inline(self, maker: Primitive, address: Index) -> Value:
+        """The maker's value. A partial sum that cannot have it whole loads it, if it is wanted.
+
+        Otherwise a buffer for something within it would split the kernel that stores it, too.
+        """
+        try:
+            return self._computed(maker, self._index(maker.result, address))
+        except _NeedsBufferError as needed:
+            is_reduction = self._inlined.get(needed.buffer, maker).kind == "reduce"
+            is_stored = maker.result.buffer in self._wanted and not self._sums_apart
+            if (
+                self._is_partial
+                and is_reduction
+                and is_stored
+                and maker.result.size == self._domain().size
+            ):
+                raise _NeedsBufferError(maker.result.buffer) from None
+            raise
 
     def _computed(self, primitive: Primitive, index: Sequence[Index]) -> Value:
         kind, builder = primitive.kind, self._builder

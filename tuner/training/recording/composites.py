@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nltsp.errors import InputError
-from tuner.training.ops import causal_share
+from tuner.training.ops import InnerWork, View, causal_share
 from tuner.training.recording.recorder import Recorder, aten
 
 
@@ -75,6 +75,18 @@ def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:
 
         return _apply(forward, x, weight, bias)
 
+    looked_at: dict[View, View] = {}
+
+    def whether_causal(mask: Tensor) -> View:
+        """A handle for whether a call's mask is causal, because the kernel then skips half.
+
+        Hugging Face's models ask that themselves, but not while they are recorded.
+        """
+        if (view := recorder.view(mask)) not in looked_at:
+            work = InnerWork(2, 2 * view.size_bytes, view.size_bytes)
+            (looked_at[view],) = emit("is_causal", (mask,), [], handles=1, eager=False, inner=work)
+        return looked_at[view]
+
     def attention(
         q: Tensor,
         k: Tensor,
@@ -84,9 +96,15 @@ def composites(recorder: Recorder) -> dict[str, Callable[..., Any]]:
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
-        rest = attn_mask, dropout_p, is_causal
+        rest: tuple[Any, ...] = attn_mask, dropout_p, is_causal
         if attn_mask is not None and attn_mask.requires_grad:
             return aten._scaled_dot_product_attention_math(q, k, v, *rest, **options)[0]  # type: ignore[no-any-return]
+        if attn_mask is not None and is_causal:
+            raise InputError("attention is given both a mask and is_causal=True. Keep to one.")
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            is_square = attn_mask.shape[-2:] == (q.shape[-2],) * 2 == (k.shape[-2],) * 2
+            if is_square and attn_mask.stride(-2) and causal_share(q.shape[-2]) < 1:
+                rest = attn_mask, dropout_p, whether_causal(attn_mask)
 
         def forward() -> Any:
             batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3])  # type: ignore[no-untyped-call]

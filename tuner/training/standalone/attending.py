@@ -51,20 +51,17 @@ def key_masks(
     bias = functools.reduce(torch.add, biases) if biases else None
     batch, heads, rows, keys = shape
     if bias is not None:
-        seen, least = (
-            bias if hidden is None else bias.where(~hidden, -math.inf),
-            torch.finfo(dtype).min,
-        )
-        low = seen <= max(HIDING, least * scale, torch.finfo(seen.dtype).min)
-        peak, only_hides = seen.amax(-1).abs().amax(), (low | (seen == 0)).all()
-        if not float(peak) <= _SMALL_BIAS:
+        seen = bias if hidden is None else bias.where(~hidden, -math.inf)
+        if not float(seen.amax(-1).abs().amax()) <= _SMALL_BIAS:
             return KeyMasks(steps, fit=False)
-        if only_hides:
+        least = max(HIDING / scale, torch.finfo(dtype).min)
+        # A bias with a row for each query is large, and as a mask it may turn out to be causal.
+        low = seen <= max(least * scale, torch.finfo(seen.dtype).min) if seen.shape[2] > 1 else None
+        if low is not None and (low | (seen == 0)).all():
             hidden, bias = low, None
         else:
             sizes = (batch, heads, 1) if bias.shape[2] == 1 else (len(bias), heads, rows)
-            bias = (bias / scale).to(dtype).clamp(min=least)
-            bias = bias.expand(*sizes, keys).contiguous()
+            bias = (bias / scale).to(dtype).expand(*sizes, keys).clamp(min=least).contiguous()
     if hidden is None:
         return KeyMasks(steps, bias=bias)
     if hidden.shape[2:] == (keys, keys) == (rows, keys) and hides_the_future(hidden):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .attending import attended
+from .attending import attended, hides_the_future
 from .attending import key_masks as key_masks
 from .forms import flattened
 
@@ -163,11 +163,20 @@ def native_layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) 
     return torch.ops.aten.native_layer_norm_backward(grad, x, shape, mean, rstd, *rest[2:])
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+def is_causal(mask: Tensor) -> bool:
+    """Whether a square mask shows each query just the keys up to its own. It waits for the NPU."""
+    return hides_the_future(~mask)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, causal: bool, **options: Any
+) -> Any:
     """Attention. What the device's own gradient needs stays in the graph of the second result."""
     with torch.enable_grad():
         q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
-        y = functional.scaled_dot_product_attention(q, k, v, *rest, **options)
+        y = functional.scaled_dot_product_attention(
+            q, k, v, None if causal else mask, dropout, causal, **options
+        )
     return y.detach(), y, q, k, v
 
 
