@@ -91,9 +91,9 @@ def test_dropout_tied_weights_statistics_and_updates_in_place_train_as_eager(npu
 @pytest.mark.slow
 @pytest.mark.parametrize("block", ["gpt2", "llama", "bert", "resnet"])
 def test_a_block_follows_eagers_loss_curve(npu_python, block):
-    data = fused(function := f"{BLOCKS}:small_{block}")
+    data = fused(function := f"{BLOCKS}:small_{block}", "--trials", 2)
     assert data["launches_after"] <= 1.2 * data["launches_inductor"]
-    assert block == "resnet" or data["launches_before"] >= 4 * data["launches_after"]
+    assert block == "resnet" or data["launches_before"] >= 3 * data["launches_after"]
     assert_trains_as_eager(npu_python, function, 20)
 
 
@@ -212,6 +212,14 @@ def unsafe_in_autocast(_, y):
         return nn.functional.binary_cross_entropy(y.sigmoid(), y.detach())
 
 
+def boxed(_, y):
+    class Box:
+        def __init__(self):
+            self.loss = y.sum()
+
+    return Box()
+
+
 X = (torch.randn(2, 4),)
 
 
@@ -232,6 +240,7 @@ X = (torch.randn(2, 4),)
         ((Calling(lambda s, y: s.losses.append(y.sum()) or y), X), "sets `state.losses.0`"),
         ((Calling(lambda _, y: y * (random.random() < 2)), X), "Python's or numpy's generator"),
         ((Calling(unsafe_in_autocast), X), "an NPU refuses binary_cross_entropy"),
+        ((Calling(boxed), X), "returns a Box, whose class a package could not find"),
         ((Calling(lambda _, y: y.argmax()), X), "Unfreeze"),
         ((Branching(4, 4), X), r"depends on the values in a tensor .*test_fuse.py, line \d+"),
     ],

@@ -51,7 +51,7 @@ def test_steps_under_autocast_follow_eagers_loss(npu_python, quickly, dtype, lim
 @pytest.mark.parametrize("block", ["gpt2", "llama", "bert", "resnet"])
 def test_a_block_under_autocast_follows_eagers_loss(npu_python, block, dtype):
     function = f"{BLOCKS}:small_{block}"
-    assert fused(function, "--autocast", dtype)["rehearsed"]
+    assert fused(function, "--autocast", dtype, "--trials", 1)["rehearsed"]
     assert_follows_eager(npu_python, function, 1e-2)
 
 

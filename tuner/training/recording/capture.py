@@ -148,6 +148,11 @@ class _Trace:
         if changed:
             raise self._side_effect(f"sets `{changed[0]}` as it runs")
         homes = {word: each.__module__ for word, each in classes.items()}
+        if local := [word for word, each in classes.items() if "<locals>" in each.__qualname__]:
+            raise InputError(
+                f"the {name} returns a {local[0]}, whose class a package could not find. Define it "
+                "at the top level of its file."
+            )
         marks = [each.requires_grad for each in self._outputs]
         graph, form = OpGraph(inputs, outputs), flattened(binder(root)(*call), [], {})
         self.traced = CapturedStep(
