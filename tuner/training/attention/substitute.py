@@ -121,7 +121,7 @@ def _through(view: View, op: Op) -> View | None:
     """A view of a copy's result as a view of its operand, or None if it cannot be one."""
     if op.word not in COPIES or not op.eager or view.offset:
         return None
-    source, result = op.args[0], op.made[0]
+    source, result = op.operands[0], op.made[0]
     if (source.dtype, source.shape) != (result.dtype, result.shape):
         return None
     steps, reach = list[int](), [0] * len(result.shape)
