@@ -23,13 +23,15 @@ from nltsp.ir.nest import LoopKind, Nest, stores
 from nltsp.ir.target import Target
 from nltsp.outcome import Failure, Outcome, Source, Status, Verified
 from nltsp.runtime.gpu.compilers import GpuBinary, GpuCompiler
+from nltsp.runtime.planning import arguments
 
 logger = logging.getLogger(__name__)
 
 # About how many operations OpenCL does in a second, when it emulates a warp's instructions.
 _EMULATED_FLOPS = 10**9
-# The seconds that Triton's interpreter takes for a statement on a small block, and for an element.
-_STATEMENT_S, _ELEMENT_S = 2e-3, 5e-8
+# The seconds that Triton's interpreter takes for a statement with addresses, for one without, and
+# for each element.
+_ADDRESSING_S, _STATEMENT_S, _ELEMENT_S = 2e-3, 3e-4, 2e-8
 _CHECK_S = 20.0
 
 
@@ -109,10 +111,11 @@ class CompiledDevice(PredictedDevice):
 
 def _interpreted_s(program: Nest) -> float:
     seconds = 0.0
-    for path, _ in stores(program.body):
+    for path, store in stores(program.body):
         runs, elements = (
             prod(int(loop.extent) for loop in path if loop.kind in kinds)
             for kinds in ((LoopKind.PARALLEL, LoopKind.SERIAL), (LoopKind.VECTOR,))
         )
-        seconds += runs * (_STATEMENT_S + elements * _ELEMENT_S)
+        own_s = _ADDRESSING_S if arguments((store,)) else _STATEMENT_S
+        seconds += runs * (own_s + elements * _ELEMENT_S)
     return seconds

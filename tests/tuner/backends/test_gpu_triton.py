@@ -236,6 +236,7 @@ def test_the_model_s_choice_for_hopper_holds_wgmma_and_does_not_spill(spec):
     assert "0 bytes spill stores" in report and "serialized" not in report
 
 
+@pytest.mark.slow
 def test_what_spills_or_outgrows_shared_memory_is_refused():
     space = gpu_space("matmul:dtype=float16", "sm_86")
     (sketch,) = in_triton(space)
@@ -247,6 +248,7 @@ def test_what_spills_or_outgrows_shared_memory_is_refused():
         assert candidate.excess().startswith(resource)
 
 
+@pytest.mark.slow
 def test_a_kernel_stands_alone_and_asks_torch_at_each_launch(with_triton):
     space = gpu_space(CONVOLUTION, on_device=True)
     assert triton_program(space.default.program, space.target) is None
