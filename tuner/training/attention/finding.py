@@ -52,7 +52,7 @@ class WrittenAttention:
         return *self.operands[0].shape[:3], self.operands[1].shape[2]
 
 
-class AttentionFinder:
+class ChainReader:
     def __init__(self, graph: OpGraph) -> None:
         self._graph, self.readers = graph, defaultdict[int, list[Op]](list)
         self.makers = {buffer: op for op in graph.ops for buffer in op.writes}

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tuner.training.attention.finding import AttentionFinder, OtherMeaningError, WrittenAttention
+from tuner.training.attention.finding import ChainReader, OtherMeaningError, WrittenAttention
 from tuner.training.attention.substitute import Substitute
 from tuner.training.candidates import Attempt, FusionCandidate
 from tuner.training.judging.checking import values_of_views
@@ -28,7 +28,7 @@ def with_fused_attention(
     step: CapturedStep, context: FusionContext
 ) -> tuple[OpGraph, list[FusionCandidate]]:
     """The step's graph with the rewrites that are kept, and a candidate for each attention."""
-    graph, finder, free = step.graph, AttentionFinder(step.graph), context.decomposer.numbers
+    graph, finder, free = step.graph, ChainReader(step.graph), context.decomposer.numbers
     candidates, rewrites = list[FusionCandidate](), dict[int, Rewrite]()
     looked: dict[str, tuple[Op, KeyMasks]] = {}
     for chain in finder.chains():

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tuner.training.attention.finding import COPIES, AttentionFinder, WrittenAttention
+from tuner.training.attention.finding import COPIES, ChainReader, WrittenAttention
 from tuner.training.kernels.lowering import Lowered
 from tuner.training.ops import HANDLE, Op, OpGraph, Phase, View, causal_share
 from tuner.training.rewrite import Rewrite
@@ -20,7 +20,7 @@ class Substitute:
     """Builds the rewrite of one attention. `masks` is the operator that looks at its masks."""
 
     def __init__(
-        self, found: WrittenAttention, graph: OpGraph, finder: AttentionFinder, free: Iterator[int]
+        self, found: WrittenAttention, graph: OpGraph, finder: ChainReader, free: Iterator[int]
     ) -> None:
         self._found, self._graph, self._finder, self._free = found, graph, finder, free
         self._members, self._skipped, self._calls = [*found.members], list[Op](), list[Op]()
