@@ -75,7 +75,8 @@ class PackagedNetwork:
             )
         results = self.results(given)
         if given and not (self._is_tensor(given[0]) and self.device.holds(given[0])):
-            results = [each.cpu() for each in results]
+            with self.device.torch.inference_mode(False):
+                results = [each.cpu() for each in results]
             results = results if self._is_tensor(given[0]) else [*map(self._as_array, results)]
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -202,7 +202,9 @@ class Fuzzer:
         shutil.copytree(sample := SAMPLES / "network-2-tasks", "case", dirs_exist_ok=True)
         self._change("tasks.json")
         self._write("records.jsonl", b"")
-        setup = SimpleNamespace(out=Path("case"), backend=backend_of("cuda"), store=None)
+        setup = SimpleNamespace(
+            out=Path("case"), backend=backend_of("cuda"), store=None, bundle=None
+        )
         listed = read_listing(sample)
         file = NetworkFile(Path("net.onnx").absolute(), listed.layers, listed.origin.weights)
         open_folder(setup, [SimpleNamespace(layers=[], specs=[])], file)

@@ -166,12 +166,13 @@ def test_the_winners_of_a_released_runs_buckets_are_taken_up():
     )
 
 
-def test_a_network_with_ranges_is_refused_where_it_is_not_linked():
+def test_a_network_with_ranges_is_refused_where_it_is_not_joined(monkeypatch):
+    monkeypatch.setattr("tuner.backends.backend.AcceleratorBackend.packager", None)
     model = torch.export.export(
         torch.nn.ReLU(), (torch.ones(4, 8),), dynamic_shapes=({0: torch.export.Dim("rows", max=9)},)
     )
     torch.export.save(model, "model.pt2")
-    with pytest.raises(InputError, match="a network takes ranges on the CPU only"):
+    with pytest.raises(InputError, match="a network takes no ranges on cuda"):
         tuner.autotune("model.pt2", "cuda", trials=0, out="run", store=None)
 
 

@@ -126,6 +126,8 @@ def target(request, monkeypatch):
         request.getfixturevalue("opencl")
         request.getfixturevalue("gpu_compiler")("sm_90")
         request.getfixturevalue("with_triton")
+        # With no GPU, only this brings float32 to Triton. The package then runs with TF32 off.
+        monkeypatch.setattr("nltsp.runtime.gpu.tf32.is_allowed", lambda setting: True)
         monkeypatch.setattr(GpuBackend, "sketches", triton_first)
     return request.param
 
