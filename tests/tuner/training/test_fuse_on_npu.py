@@ -78,3 +78,17 @@ def test_a_kernel_that_fails_only_after_the_race_is_left_out(fused, monkeypatch,
 def test_the_package_trains_as_eager_does_on_the_npu(fused, npu_machine):
     fused(*steps.squashed())
     assert_trains_as_eager(npu_machine, f"{steps.__file__}:squashed", 2)
+
+
+class Looking(nn.Module):
+    def forward(self, q, k, v, padding):
+        return nn.functional.dropout((q @ k.mT * 0.5 + padding).softmax(-1), 0.2) @ v
+
+
+@pytest.mark.slow
+def test_written_out_attention_is_timed_and_checked_there(fused):
+    operands = (torch.randn(2, 2, 6, 4, requires_grad=True) for _ in range(3))
+    attempts, _ = fused(Looking(), (*operands, torch.zeros(2, 1, 1, 6)), torch.sum)
+    # Whether it gains depends on how the pretended device takes attention apart.
+    assert "fusion_attention" in attempts[0]["proposal"] and attempts[0]["fused_us"] > 0
+    assert attempts[0]["reason"] in ("", "it gains nothing")
