@@ -52,9 +52,9 @@ def train(make_model: Callable[[], Any], package: Any, way: str, steps: int) -> 
         with region:
             value = step(*args, **kwargs)
         scaler.scale(value).backward()
-        scaler.unscale_(optimizer)
         scale = scaler.get_scale()
-        found = [each.grad.clone() for each in learning if each.grad is not None]
+        found = [each.grad / scale for each in learning if each.grad is not None]
+        scaler.unscale_(optimizer)
         if is_scaled:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)

@@ -90,10 +90,10 @@ class Lenient:
         self.times_us, self.of = lambda _: (2.0, 1.0), lambda _: Cost()
 
 
-def rewritten(function, mask):
+def rewritten(function, mask, autocast=None):
     torch.manual_seed(0)
     model, x, numbers = Attending(function), torch.randn(2, TOKENS, 16), itertools.count()
-    step = capture(TrainingModel.of(model, (x, mask)), numbers)[1]
+    step = capture(TrainingModel.of(model, (x, mask), autocast=autocast), numbers)[1]
     return step, *with_fused_attention(step, Lenient(numbers))
 
 
@@ -160,6 +160,17 @@ def test_it_is_one_operator_each_way_and_right_on_any_mask(function, mask, count
 def test_what_means_something_else_stays_written_out(function, mask, reason):
     step, graph, (candidate,) = rewritten(function, mask)
     assert reason in candidate.attempts[0].refusal and graph.ops == step.graph.ops
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("function", "mask"), [(filled(-INF), FUTURE), (added, PADDING * -1e4)])
+def test_it_is_found_between_the_casts_of_autocast(function, mask, dtype):
+    step, graph, (candidate,) = rewritten(function, mask, dtype)
+    assert candidate.kept, candidate.attempts[0].refusal
+    for ours, right in zip(
+        *(computed(step, own, mask) for own in (graph, step.graph)), strict=True
+    ):
+        assert ours.dtype == right.dtype and (ours - right).norm() < 0.03 * right.norm()
 
 
 def test_torchs_own_attention_is_told_when_a_calls_mask_is_causal(monkeypatch):

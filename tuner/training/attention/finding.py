@@ -18,7 +18,7 @@ from tuner.training.standalone.attending import HIDING
 COPIES = ("clone", "copy")
 _PASSING = (*COPIES, "_to_copy")
 _BEFORE = (*_PASSING, "mul", "div", "add", "masked_fill", "where")
-_AFTER = (*_PASSING, "masked")
+_AFTER = (*_PASSING, "masked", "widened")
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _CONSTANTS = {"full": "fill_value", "scalar_tensor": "s"}
 # The limits of the vendor's kernel.
