@@ -70,6 +70,10 @@ class GraphBuilder:
         self._labels, self._checks = dict[str, str](), dict[str, str]()
         self._dequantized, self._computed = Dequantized(self), dict[Stage, Buffer]()
 
+    @property
+    def has_checks(self) -> bool:
+        return bool(self._checks)
+
     def name(self) -> str:
         """A name for a new buffer."""
         self._labels[name := f"t{next(self._numbers)}"] = self.label

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,7 @@ class KernelJob:
         """The programs of all the anchors, derived once. The rules may refuse the workload."""
         setup, largest = self.setup, self.anchors[-1]
         space = Space.of(largest, setup.target, setup.options.winograd, setup.has_devices)
+        space = replace(space, sketches=tuple(filter(setup.admits, space.sketches)))
         if not any(map(is_winograd, space.sketches)):
             return space
         if not may_use_winograd(largest):

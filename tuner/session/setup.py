@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.target import Target
 from nltsp.runtime.cpu.operands import given_examples
 from nltsp.runtime.input_sizes import example_point
+from nltsp.schedule.sketch import Sketch
 from tuner.backends.backend import Backend
 from tuner.backends.kinds import backend_of
 from tuner.backends.targets import parse_target, resolve_target, with_devices
@@ -53,6 +54,9 @@ class Setup:
     memory: Goal | None = None
     remote: RemoteBackend | None = None
     precision: DType | None = None
+    # A caller that launches the kernels by itself has no torch, and may not take every sketch.
+    uses_torch: bool = True
+    admits: Callable[[Sketch], bool] = lambda sketch: True
 
     @staticmethod
     def of(options: Options, label: str = "", remote: RemoteBackend | None = None) -> Setup:

@@ -47,5 +47,5 @@ def test_the_pass_keeps_signatures_lists_the_rest_and_applies_stored_records(com
 
 
 def test_the_pass_refuses_another_target():
-    with pytest.raises(InputError, match="for the CPU only"):
-        tuner.TunePass("cuda")
+    with pytest.raises(InputError, match="for the CPU and for CUDA"):
+        tuner.TunePass("ascend")

@@ -16,16 +16,11 @@ from nltsp.codegen.tir_sizes import expression
 from nltsp.ir.nest import regions
 from nltsp.ir.program import Program, TirProgram
 from nltsp.ir.sizes import greatest
-from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.plan import Call, Check, Place, Plan, arrays_of, sizes_of
 from nltsp.runtime.planning import plan_of
 from tuner.integrations.relax.sizes import CallSizes, parameter, where
 from tuner.session.network.assembly import Programs
-
-
-def blocks_of(plan: Plan) -> list[Tensor]:
-    """The weights and the arena, padded to a byte if empty, because each needs an address."""
-    return [replace(tensor, shape=(greatest(tensor.size, 1),)) for tensor in plan.own]
+from tuner.session.network.part import Subgraph
 
 
 def assertion(flag: Tir, check: Check) -> Tir:
@@ -33,37 +28,53 @@ def assertion(flag: Tir, check: Check) -> Tir:
     return raising_unless(tirx.EQ(flag, 0), "ValueError", check.message)
 
 
-def function_of(sizes: CallSizes, plan: Plan, programs: Programs, builder: Tir) -> Tir:
-    """The plan as a function of the inputs, the weights, any sizes, the outputs and the arena.
+class PlanFunction:
+    """A function of the first so many `inputs`, the weights, any sizes, the outputs and the arena.
 
-    The kernels that it calls are added to `builder`.
+    Its statements are added to `body`. Each array is a multiple of `alignment` into memory.
     """
-    weights, arena = blocks_of(plan)
-    params, flat, body = [], {}, []
-    for at, t in enumerate([*plan.inputs, weights, *plan.outputs, arena]):
-        param = parameter(replace(t, name=f"a{at}"))
-        size = expression(t.size_bytes)
-        flat[t.name] = tirx.decl_buffer([size], "uint8", f"b{at}", layout=None)
-        params.append(param)
-        body.append(tirx.DeclBuffer(flat[t.name], data=param.data))
 
-    def byte_at(place: Place) -> Tir:
-        return tirx.BufferLoad(flat[place.array], [expression(place.offset)])
+    def __init__(self, plan: Plan, inputs: int, alignment: int = 1) -> None:
+        self.plan = plan = replace(plan, inputs=plan.inputs[:inputs])
+        # A block is padded to a byte if it is empty, because each needs an address.
+        weights, self.arena = (replace(t, shape=(greatest(t.size, 1),)) for t in plan.own)
+        self._params, self._flat, self.body = list[Tir](), dict[str, Tir](), list[Tir]()
+        for at, t in enumerate([*plan.inputs, weights, *plan.outputs, self.arena]):
+            self._params.append(param := parameter(replace(t, name=f"a{at}"), alignment))
+            size = expression(t.size_bytes)
+            self._flat[t.name] = tirx.decl_buffer([size], "uint8", f"b{at}", layout=None)
+            self.body.append(tirx.DeclBuffer(self._flat[t.name], data=param.data))
 
-    called = [each.program for layer in sizes.part.layers for each in programs[layer.task.spec]]
+    def byte_at(self, place: Place) -> Tir:
+        return tirx.BufferLoad(self._flat[place.array], [expression(place.offset)])
+
+    def address_of(self, place: Place) -> Tir:
+        return tirx.address_of(self.byte_at(place))
+
+    def finished(self, sizes: CallSizes) -> Tir:
+        count, body = len(self.plan.inputs) + 1, tirx.stmt_seq(*self.body)
+        ends = self._params[:count], self.plan.ranges.names, self._params[count:]
+        return sizes.function(*ends, body).with_attr("tirx.is_scheduled", True)
+
+
+def calls_on_the_cpu(
+    function: PlanFunction, part: Subgraph, programs: Programs, builder: Tir
+) -> list[Tir]:
+    """The statements of a plan's calls and checks. Their kernels are added to `builder`."""
+    plan, body = function.plan, []
+    called = [each.program for layer in part.layers for each in programs[layer.task.spec]]
     stages = {program: _stages(program, builder) for program in dict.fromkeys(called)}
     for program, whole in zip(called, plan.calls, strict=True):
         (callees, calls), own = stages[program], []
         values = dict(zip(sizes_of(calls), whole.sizes, strict=True))
         places = dict(zip(arrays_of(calls), whole.arguments, strict=True))
         for callee, call in zip(callees, calls, strict=True):
-            given = [tirx.address_of(byte_at(place)) for place in call.at(places).arguments]
+            given = [*map(function.address_of, call.at(places).arguments)]
             given += [expression(values[size]) for size in call.sizes]
             own.append(tirx.Evaluate(tvm.ir.Call(callee, given, ret_ty=tvm.ir.PrimType("int32"))))
         body.append(where(whole.when, tirx.stmt_seq(*own)))
-    body += [assertion(byte_at(check.place).astype("int32"), check) for check in plan.checks]
-    count = len(plan.inputs) + 1
-    return sizes.function(params[:count], plan.ranges.names, params[count:], tirx.stmt_seq(*body))
+    flags = (function.byte_at(check.place).astype("int32") for check in plan.checks)
+    return [*body, *map(assertion, flags, plan.checks)]
 
 
 def _stages(program: Program, builder: Tir) -> tuple[list[Tir], tuple[Call, ...]]:

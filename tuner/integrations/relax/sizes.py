@@ -13,15 +13,14 @@ from nltsp.runtime.arrays import Tensor
 from tuner.session.network.part import Subgraph
 
 
-def parameter(tensor: Tensor) -> Tir:
+def parameter(tensor: Tensor, alignment: int = 1) -> Tir:
     """A function's parameter for a tensor.
 
     An extent that varies is a variable of its own, so TVM need not prove two formulas equal.
     """
     shape = [tirx.Var("extent", "int64") if varies(n) else expression(n) for n in tensor.shape]
-    return tirx.decl_buffer(
-        shape, tensor.dtype, tensor.name, data_alignment=tensor.item_bytes, layout=None
-    )
+    alignment = max(alignment, tensor.item_bytes)
+    return tirx.decl_buffer(shape, tensor.dtype, tensor.name, data_alignment=alignment, layout=None)
 
 
 def where(margins: Sequence[int], statement: Tir, otherwise: Tir = None) -> Tir:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -12,7 +11,6 @@ from tvm import relax
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.errors import InputError
-from tuner.backends.kinds import backend_of
 from tuner.backends.targets import resolve_target
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.relax.bindings import original_of
@@ -20,8 +18,8 @@ from tuner.importers.relax.lowering import Lowering, bindings_of
 from tuner.importers.relax.symbols import SymbolRanges, given_ranges
 from tuner.importers.shapes import parse_shapes
 from tuner.integrations.relax.calls import Emitter, Stretch
+from tuner.integrations.relax.tunings import TUNINGS
 from tuner.session.network.part import Subgraph
-from tuner.session.network.run import tune_in_memory
 from tuner.session.options import Caller, from_keywords, takes_options
 from tuner.session.setup import Setup, budget_of
 
@@ -30,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @tvm.transform.module_pass(opt_level=0, name="nltsp.TunePass")
 class TunePass:
-    """A module pass. The arguments are those of `tuner.autotune`, and the target is a CPU.
+    """A module pass. The arguments are those of `tuner.autotune`, for a CPU or for CUDA.
 
     With `trials=0` it searches nothing, and applies the records of `out` and `store`. Functions
     keep their signatures. After a call, `skipped` lists what was not tuned, and why. With a goal
@@ -43,13 +41,12 @@ class TunePass:
     @takes_options(Caller.TUNE_PASS)
     def __init__(self, target: Any = "cpu", **keywords: Any) -> None:
         options = from_keywords(Caller.TUNE_PASS, keywords | {"target": target})
-        if backend_of(kind := resolve_target(target).kind).linker is None:
+        if (kind := resolve_target(target).kind) not in TUNINGS:
             raise InputError(
-                f"TunePass tunes for the CPU only. For {kind}, tune an .onnx or .pt2 file."
+                f"TunePass tunes for the CPU and for CUDA. For {kind}, tune an .onnx or .pt2 file."
             )
-        setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
-        # The module is compiled later, by TVM, for a target that may lack the features.
-        self._setup = replace(setup, target=replace(setup.target, features=()))
+        self._tuning = TUNINGS[kind]
+        self._setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
         self.skipped: list[str] = []
         self.peak_bytes = 0
 
@@ -60,59 +57,60 @@ class TunePass:
             for name, function in module.functions_items()
             if isinstance(function, relax.Function) and not _is_a_kernel(function)
         }
-        given, setup = given_ranges([*functions.values()], self._shapes), self._setup
+        given = given_ranges([*functions.values()], self._shapes)
         stretches = {
-            name: [
-                *_stretches(module, name.name_hint, SymbolRanges(function, given), skipped, setup)
-            ]
+            name: [*self._stretches(module, name.name_hint, SymbolRanges(function, given), skipped)]
             for name, function in functions.items()
         }
         self.skipped, self.peak_bytes = skipped, 0
         if parts := [each.part for found in stretches.values() for each in found]:
-            tuned = tune_in_memory("relax", parts, self._setup, budget, skipped, True)
-            untuned = [(t.workload.unsized, t.untuned) for t in tuned.tasks]
-            lines = {each.spec: f"{each.label}: {reason}" for each, reason in untuned if reason}
-            self.skipped = [*skipped, *lines.values()]
-            self.peak_bytes = tuned.assembly.peak_bytes(self._setup.target.cores)
-            emitter = Emitter(module, parts, tuned)
+            tuned = self._tuning.tune(module, parts, self._setup, budget, skipped)
+            emitter, self.peak_bytes = tuned.emitter, tuned.peak_bytes
+            self.skipped = [*skipped, *tuned.untuned]
             for name, function in functions.items():
-                emitter.builder.update_func(name, _rewritten(function, stretches[name], emitter))
+                own = [each for each in stretches[name] if each.part in tuned.parts]
+                emitter.builder.update_func(name, _rewritten(function, own, emitter))
             module = relax.transform.DeadCodeElimination()(emitter.builder.finalize())
         for line in self.skipped:
             logger.warning("not tuned: %s", line)
         return module
 
+    def _stretches(
+        self, module: Tir, name: str, ranges: SymbolRanges, skipped: list[str]
+    ) -> Iterator[Stretch]:
+        """A function's stretches that can be tuned. No stretch crosses the end of a block."""
+        function = module[name]
+        for block in function.body.blocks:
+            lowering, taken = Lowering(module, ranges), list[Tir]()
+            for binding in [*block.bindings, None]:
+                before, first = _state(lowering), len(lowering.builder.nodes)
+                if binding is not None:
+                    try:
+                        lowering.bind(binding)
+                        self._tuning.require(lowering.builder, first)
+                        taken.append(binding)
+                        continue
+                    except UnsupportedError as reason:
+                        if isinstance(binding.value, tvm.ir.Call | relax.If):
+                            what = getattr(getattr(binding.value, "op", None), "name", "a call")
+                            skipped.append(f"{binding.var.name} in {name} ({what}): {reason}")
+                if any(isinstance(each.value, tvm.ir.Call) for each in taken):
+                    if _state(lowering) != before:  # What was refused must leave no trace.
+                        lowering = Lowering(module, ranges)
+                        for each in taken:
+                            lowering.bind(each)
+                    yield from _finished(module, function, lowering, taken, self._setup)
+                lowering, taken = Lowering(module, ranges), []
+
+
+def _state(lowering: Lowering) -> object:
+    """What a binding may have changed, though it was refused."""
+    return lowering.builder.ranges, lowering.builder.has_checks, len(lowering.inputs)
+
 
 def _is_a_kernel(function: Tir) -> bool:
     """Whether a function is fused or left to other code, and so is read where it is called."""
     return any(key in (function.attrs or {}) for key in ("Primitive", "Codegen", "Composite"))
-
-
-def _stretches(
-    module: Tir, name: str, ranges: SymbolRanges, skipped: list[str], setup: Setup
-) -> Iterator[Stretch]:
-    """A function's stretches that can be tuned. No stretch crosses the end of a block."""
-    function = module[name]
-    for block in function.body.blocks:
-        lowering, taken = Lowering(module, ranges), list[Tir]()
-        for binding in [*block.bindings, None]:
-            before = lowering.builder.ranges
-            if binding is not None:
-                try:
-                    lowering.bind(binding)
-                    taken.append(binding)
-                    continue
-                except UnsupportedError as reason:
-                    if isinstance(binding.value, tvm.ir.Call | relax.If):
-                        what = getattr(getattr(binding.value, "op", None), "name", "a call")
-                        skipped.append(f"{binding.var.name} in {name} ({what}): {reason}")
-            if any(isinstance(each.value, tvm.ir.Call) for each in taken):
-                if lowering.builder.ranges != before:  # What was refused must leave no trace.
-                    lowering = Lowering(module, ranges)
-                    for each in taken:
-                        lowering.bind(each)
-                yield from _finished(module, function, lowering, taken, setup)
-            lowering, taken = Lowering(module, ranges), []
 
 
 def _finished(

@@ -34,7 +34,7 @@ from tuner.session.network.kernels import check_seconds, result_of, tune_each, t
 from tuner.session.network.linked import Tuned, tune_parts
 from tuner.session.network.part import Subgraph, workloads_of
 from tuner.session.options import Options
-from tuner.session.package.run import make_package
+from tuner.session.package.run import MadePackage, make_package
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
 
@@ -166,6 +166,25 @@ def tune_in_memory(
     return tuned
 
 
+def packages_of(
+    label: str,
+    parts: list[Subgraph],
+    setup: Setup,
+    budget: Budget,
+    left: Sequence[str],
+    race: Callable[[Sequence[MadePackage]], Sequence[str]] = lambda made: (),
+) -> list[MadePackage]:
+    """As `tune_in_memory`, for an NPU or a GPU."""
+    if setup.options.out is None:
+        setup = with_default_folder(setup, label, parts)
+    open_folder(setup, parts)
+    jobs = tune_tasks(session := Session(setup, budget), parts, lambda job: None, has_file=False)
+    made = [make_package(setup, part, jobs, check_seconds(session) / len(parts)) for part in parts]
+    results = [result_of(session, p, jobs, m.result) for p, m in zip(parts, made, strict=True)]
+    write_report(setup.out, network.of_pieces(label, results, budget, [*left, *race(made)]))
+    return made
+
+
 def package_in_memory(
     label: str,
     parts: list[Subgraph],
@@ -175,22 +194,16 @@ def package_in_memory(
     device: Any,
     race: Callable[[Sequence[Callable[..., Any]]], Sequence[str]],
 ) -> None:
-    """As `tune_in_memory`, for an NPU or a GPU. `race` gets each part as a call on the `device`."""
-    if setup.options.out is None:
-        setup = with_default_folder(setup, label, parts)
-    open_folder(setup, parts)
-    jobs = tune_tasks(session := Session(setup, budget), parts, lambda job: None, has_file=False)
-    results, calls = [], []
-    for part in parts:
-        contents, result = make_package(setup, part, jobs, check_seconds(session) / len(parts))
-        results.append(result_of(session, part, jobs, result))
+    """As `packages_of`, with a `race` that gets each part as a call on the `device`."""
+
+    def call_of(part: Subgraph, made: MadePackage) -> Callable[..., Any]:
         try:
-            loaded = PackagedNetwork(contents, device, resident=part.original.weights)
+            loaded = PackagedNetwork(made.contents, device, resident=part.original.weights)
         except NltspError as error:
             raise TuningError(str(error)) from error
-        calls.append(functools.partial(_results_of, loaded))
-    left = [*left, *race(calls)]
-    write_report(setup.out, network.of_pieces(label, results, budget, left))
+        return functools.partial(_results_of, loaded)
+
+    packages_of(label, parts, setup, budget, left, lambda made: race([*map(call_of, parts, made)]))
 
 
 def _results_of(loaded: PackagedNetwork, *inputs: Any) -> Any:

@@ -96,7 +96,7 @@ class _Maker:
     def made(self, check_s: float) -> MadePackage:
         in_torch = self._builder.build(self._part, ())
         error, checks = check_layers(self._part, in_torch, self._setup.seed, check_s)
-        if self._measures:
+        if self._measures and self._setup.uses_torch:
             theirs = self._measured(in_torch)
             del in_torch
             self._leave_the_slower(self._measured_kernels(), theirs, "measured")
