@@ -243,3 +243,25 @@ def test_new_keys_change_no_name_and_are_checked():
     )
     with pytest.raises(InputError, match="group=5 does not divide b=12"):
         parse_spec("attention:group=5")
+
+
+def test_a_constant_mask_that_is_alike_for_a_whole_batch_bounds_the_keys():
+    def edges(mask):
+        graph = graph_of(lambda q, k, v: fused(q, k, v, mask, enable_gqa=True), *operands()[:3])
+        return len(without_band(attention_of(attention_in(graph).task.algorithm).score)[1])
+
+    mask = torch.zeros(2, 1, QUERIES, KEYS).masked_fill(distances() < 0, -math.inf)
+    assert edges(mask) == 1
+    mask[1, 0, 3, 0] = -math.inf
+    assert edges(mask) == 0
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_rotary_embedding_is_one_layer(tmp_path):
+    def rotary(x, cos, sin):
+        return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+    inputs = torch.randn(2, 3, 7, 64), torch.randn(7, 64), torch.randn(7, 64)
+    assert len(layers_of(graph := graph_of(rotary, *inputs))) == 1
+    (ours,) = Compiler(tmp_path)(graph)(*(x.numpy() for x in inputs))
+    np.testing.assert_allclose(ours, rotary(*inputs).numpy(), atol=1e-5)

@@ -143,12 +143,12 @@ class _GraphFinder(AttentionFinder):
     def _as_band(self, load: Load) -> Value:
         """A constant mask as a test of the positions, if it has one value within some diagonals."""
         long = [(i, n) for i, n in zip(load.index, shape_of(load.buffer), strict=True) if n != 1]
-        if len(long) != 2 or KEY not in long[1][0].names:
+        if len(long) < 2 or KEY not in long[-1][0].names:
             return load
-        (row, rows), (column, columns) = long
-        array = self._graph.constants[load.buffer.name].reshape(rows, columns)
+        (row, rows), (column, columns) = long[-2:]
+        array, *others = self._graph.constants[load.buffer.name].reshape(-1, rows, columns)
         inside = array != (outer := array[0, -1])
-        if not inside.any(1).all():
+        if not inside.any(1).all() or not all(np.array_equal(array, each) for each in others):
             return load
         low = int((inside.argmax(1) - np.arange(rows)).min())
         high = int((columns - 1 - inside[:, ::-1].argmax(1) - np.arange(rows)).max())

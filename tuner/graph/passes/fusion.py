@@ -11,7 +11,7 @@ from dataclasses import replace
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.index import Index
 from nltsp.ir.sizes import nominal
-from nltsp.ir.values.nodes import Load, Select, Value
+from nltsp.ir.values.nodes import Apply, Const, Load, Select, Value, uncast
 from nltsp.ir.values.queries import load_occurrences, loads, walk
 from nltsp.ir.values.rewriting import replace_loads
 from nltsp.schedule.epilogue import element_read, matching_point
@@ -113,10 +113,18 @@ def _is_padding(stage: Stage) -> bool:
 def _joins_vectors(stage: Stage) -> bool:
     """Whether the stage only concatenates, and never within a vector."""
     value, last = stage.value, stage.axes[-1].name if stage.axes else ""
-    while isinstance(value, Select) and isinstance(value.then, Load):
+    while isinstance(value, Select) and _is_scaled(value.then):
         guards, value = [guard for guard in value.guards if last in guard.names], value.otherwise
         if any((guard - Index.of(last)).names or guard.offset % _MAX_LANES for guard in guards):
             return False
+    return _is_scaled(value)
+
+
+def _is_scaled(value: Value) -> bool:
+    """Whether the value is an element, perhaps times a number, as a rotary embedding's half is."""
+    match uncast(value):
+        case Apply("mul", (element, Const()) | (Const(), element)):
+            return isinstance(uncast(element), Load)
     return isinstance(value, Load)
 
 
@@ -179,7 +187,10 @@ def _into(stage: Stage, host: Stage, numbers: set[str]) -> Stage | None:
     """The host with the stage inlined into it, or None if that would not pay."""
     load, *others = {load for load in loads(host.value) if load.buffer.name == stage.name}
     is_repeated = nominal(iterations(host)) > nominal(iterations(stage))
-    if others or host.reduce or chooses(host) or is_repeated:
+    # Each part of a concatenation is read once, though it is smaller than the whole.
+    is_scaled = isinstance(stage.value, Apply) and _is_scaled(stage.value)
+    is_a_part = is_scaled and chooses(host) and _joins_vectors(host)
+    if others or host.reduce or ((chooses(host) or is_repeated) and not is_a_part):
         return None
     copies = host.value == load and _is_padding(stage)
     if chooses(stage) and not (
