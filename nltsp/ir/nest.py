@@ -101,8 +101,8 @@ class Until(For):
     """A serial loop that ends early, after `stop` iterations, or at once if that is not positive.
 
     `stop` is an int64 that may depend on outer loops and on data. A loop tree has the whole
-    `extent`. With an extent of 1 the loop is a condition. In Triton, `stop` must be an
-    `IndexValue` from 0 to the extent.
+    `extent`. With an extent of 1 the loop is a condition. Only the CPU stops by data: elsewhere
+    `stop` is an `IndexValue`, which in Triton must lie from 0 to the extent.
     """
 
     stop: Value = field(kw_only=True)

@@ -212,6 +212,7 @@ def _near_zero(radius: float, series: str, elsewhere: str, *cost: int) -> InTrit
 
 _DIVIDES_IN_STEPS = Trait.DIVIDES | Trait.STEPS
 _FLOORING = partial(Operation, arity=2, rule=TypeRule.ANY, cost="divides", traits=_DIVIDES_IN_STEPS)
+_ROUNDED_DOWN = "({0} % {1} != 0 && ({0} < 0) != ({1} < 0))"
 _TO_EVEN = {"numpy": np.rint, "gpu_floats": "MATH(rint)({0})", "torch": "torch.round({0})"}
 
 # fmt: off
@@ -224,8 +225,10 @@ _ROWS = (
     Operation("mod", 2, TypeRule.ANY, np.fmod, "divides", "Mod", "fmod", "MATH(fmod)({0}, {1})",
               "({0} % {1})", traits=_DIVIDES_IN_STEPS | Trait.ONLY_IN_CUDA,
               triton_integers="({} % {})"),
-    _FLOORING("floordiv", numpy=operator.floordiv, tir="FloorDiv"),
-    _FLOORING("floormod", numpy=operator.mod, tir="FloorMod"),
+    _FLOORING("floordiv", numpy=operator.floordiv, tir="FloorDiv",
+              gpu_integers=f"({{0}} / {{1}} - {_ROUNDED_DOWN})"),
+    _FLOORING("floormod", numpy=operator.mod, tir="FloorMod",
+              gpu_integers=f"({{0}} % {{1}} + ({_ROUNDED_DOWN} ? {{1}} : 0))"),
     _extreme("max", ">"),
     _extreme("min", "<"),
 
@@ -235,7 +238,8 @@ _ROWS = (
     _infix("GE", ">=", TypeRule.COMPARISON, operator.ge),
     _infix("EQ", "==", TypeRule.COMPARISON, operator.eq),
     _infix("NE", "!=", TypeRule.COMPARISON, operator.ne),
-    Operation("isnan", 1, TypeRule.FLOAT_TEST, np.isnan, "functions", "isnan"),
+    Operation("isnan", 1, TypeRule.FLOAT_TEST, np.isnan, "functions", "isnan",
+              gpu_floats="({0} != {0})"),
     _logical("And", "&&", operator.and_),
     _logical("Or", "||", operator.or_),
     Operation("not", 1, TypeRule.TRUTHS, np.logical_not, "simple", "Not", gpu_integers="!{0}",
@@ -285,8 +289,8 @@ _ROWS = (
                                 15, 24, 2)),
     _function("erf", numpy=partial(_special, "erf"), libm="erf", gpu_floats="erf_f32({0})",
               triton=InTriton("tl.erf({})", 25, 37, 2)),
-    _function("sin", triton=InTriton("tl.sin({})", 30, 40, 3), traits=Trait.ONLY_IN_CUDA),
-    _function("cos", triton=InTriton("tl.cos({})", 30, 40, 3), traits=Trait.ONLY_IN_CUDA),
+    _function("sin", gpu_floats="sin_f32({0})", triton=InTriton("tl.sin({})", 30, 40, 3)),
+    _function("cos", gpu_floats="cos_f32({0})", triton=InTriton("tl.cos({})", 30, 40, 3)),
     _rare("tan"),
     _rare("asin", numpy=np.arcsin),
     _rare("acos", numpy=np.arccos),

@@ -7,7 +7,9 @@ import numpy as np
 
 from measure.checks.compare import Expected
 from nltsp.ir.algorithm import Algorithm
+from nltsp.ir.dtype import DType
 from nltsp.ir.values.nodes import Apply, Const, Value, apply
+from nltsp.ir.values.queries import walk
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import is_quantized
@@ -37,7 +39,16 @@ class AlgorithmReference:
         for lean in (-_NEAR_A_TIE, _NEAR_A_TIE) if is_quantized(self.algorithm.stages) else ():
             if changed := self._leaning(arrays, lean):
                 expected = [*map(Expected.allowing, expected, outputs(arrays | changed))]
+        if self.wide and self._masks_in_float16:
+            as_written = outputs(computed(self.algorithm, inputs))
+            expected = [*map(Expected.allowing, expected, as_written)]
         return expected
+
+    @property
+    def _masks_in_float16(self) -> bool:
+        """Whether it may add float16's least value, which rounds a score away only in that type."""
+        nodes = (node for stage in self.algorithm.stages for node in walk(stage.value))
+        return any(isinstance(x, Const) and x.number == DType.FLOAT16.least for x in nodes)
 
     def _leaning(self, arrays: dict[str, Array], lean: float) -> dict[str, Array]:
         """The buffers that may change if `lean` is added to whatever is rounded."""

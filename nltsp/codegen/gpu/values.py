@@ -30,15 +30,6 @@ ARRAY_TYPES = {
 _TYPES = ARRAY_TYPES | {DType.BOOL: "bool"}
 _SUFFIXES = {DType.INT64: "L", DType.UINT32: "U", DType.UINT64: "UL"}
 _HALVES = {DType.FLOAT16: "half", DType.BFLOAT16: "bfloat"}
-# These take the place of the table's spellings, and work on every GPU.
-_FLOAT_FORMS = {"sin": "sin_f32({0})", "cos": "cos_f32({0})", "isnan": "({0} != {0})"}
-_ROUNDED_DOWN = "({0} % {1} != 0 && ({0} < 0) != ({1} < 0))"
-_INTEGER_FORMS = {
-    "lshift": "({0} << {1})",
-    "rshift": "({0} >> {1})",
-    "floordiv": f"({{0}} / {{1}} - {_ROUNDED_DOWN})",
-    "floormod": f"({{0}} % {{1}} + ({_ROUNDED_DOWN} ? {{1}} : 0))",
-}
 _MULTIPLIED_OUT = (2, 3, 4)  # exponents
 
 
@@ -58,7 +49,7 @@ def _own_form(node: Apply) -> str:
     match node:
         case Apply("pow", (_, Const(exponent))) if exponent in _MULTIPLIED_OUT:
             return f"({' * '.join(['{0}'] * int(exponent))})"
-    return (_FLOAT_FORMS if node.args[-1].dtype.is_float else _INTEGER_FORMS).get(node.op, "")
+    return ""
 
 
 def _form(node: Apply) -> str:
@@ -67,7 +58,7 @@ def _form(node: Apply) -> str:
         return ""
     if node.args[-1].dtype.is_float:
         return _own_form(node) or row.gpu_floats
-    form, own = _own_form(node) or row.gpu_integers, _TYPES[node.dtype]
+    form, own = row.gpu_integers, _TYPES[node.dtype]
     if node.op in ("add", "sub", "mul", "lshift"):
         # C lets only unsigned arithmetic wrap.
         unsigned = "u64" if node.dtype.bits == 64 else "u32"

@@ -70,7 +70,7 @@ def _as_tiled(shape: TimedShape) -> tuple[TimedShape, Trees] | None:
         wanted = {"stages": config.num_stages, "copies": 1 + (config.num_stages > 1), "padded": 1}
         wanted |= {"depth": k, "row_warps": down, "row_tiles": m / down / _TILE}
         wanted |= {"column_warps": across, "column_tiles": n / across / _TILE}
-        values = [wanted[hole.name.partition(".")[2]] for hole in sketch.holes]
+        values = [wanted.get(h.name.partition(".")[2], h.default) for h in sketch.holes]
         is_offered = all(v in hole.choices for v, hole in zip(values, sketch.holes, strict=True))
         if (
             is_offered

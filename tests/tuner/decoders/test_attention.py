@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as fused
 from tvm import te
 
 import tuner
+from measure.checks.compare import max_error
 from nltsp import InputError
 from nltsp.records.log import RecordLog
 from nltsp.runtime.plan import size_bytes
@@ -22,6 +23,7 @@ from tuner.algorithms.attention.masks import without_band
 from tuner.backends.space import Space
 from tuner.backends.targets import resolve_target
 from tuner.graph.layers import layers_of
+from tuner.graph.reference import AlgorithmReference
 from tuner.importers.files import read_network
 from tuner.workloads.spec import parse_spec
 
@@ -265,3 +267,19 @@ def test_a_rotary_embedding_is_one_layer(tmp_path):
     assert len(layers_of(graph := graph_of(rotary, *inputs))) == 1
     (ours,) = Compiler(tmp_path)(graph)(*(x.numpy() for x in inputs))
     np.testing.assert_allclose(ours, rotary(*inputs).numpy(), atol=1e-5)
+
+
+def test_the_check_allows_for_scores_that_a_mask_rounds_away_in_float16():
+    def masked(q, k, v, seen):
+        return written_out(q, k, v, lambda s: s + torch.where(seen, 0, -65504).half())
+
+    task, rng = (
+        attention_in(graph_of(masked, *operands(torch.float16))).task,
+        np.random.default_rng(0),
+    )
+    # No query sees any key.
+    inputs = [
+        (rng.normal(size=t.shape) * t.dtype.is_float).astype(t.dtype) for t in task.problem.inputs
+    ]
+    (as_written,) = AlgorithmReference(task.algorithm, wide=False)(inputs)
+    assert max_error(as_written.values, *task.problem.reference(inputs)) < 5e-3
