@@ -80,8 +80,8 @@ def _is_source(path: Path) -> bool:
 
 def _is_assembly(path: Path) -> bool:
     """Whether the source beside this assembly is ours. The compiler's output has no mark."""
-    source = path.with_suffix(".cu" if path.suffix == ".ptx" else ".hip")
-    return source.is_file() and _is_source(source)
+    sources = map(path.with_suffix, (".cu", ".py") if path.suffix == ".ptx" else (".hip",))
+    return any(source.is_file() and _is_source(source) for source in sources)
 
 
 def _is_weights(path: Path) -> bool:

@@ -134,6 +134,10 @@ class Backend(ABC):
             f"--rpc tunes a board's CPU, and does not go with --target {self.kind}. Leave it out."
         )
 
+    def stands_alone(self, sketch: Sketch) -> bool:
+        """Whether a winner of this sketch can be exported with no plain kernel beside it."""
+        return True
+
     def built(self, device: Device[Any], program: Program) -> Built | None:
         """What `export` needs of the device that has chosen a program, before that is closed."""
         return None

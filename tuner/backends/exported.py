@@ -60,8 +60,9 @@ class Schedule(NamedTuple):
 class Winners(NamedTuple):
     """A workload's schedules, of which exactly one holds at any size. A fixed size has one.
 
-    If any of them sums by Winograd, `plain` is the fastest kernel that does not. With ranges, a
-    backend that has a linker gets the library of all the schedules as `linked`.
+    If any of them sums by Winograd, or is a GPU's Triton, `plain` is the fastest kernel that does
+    neither. With ranges, a backend that has a linker gets the library of all the schedules as
+    `linked`.
     """
 
     workload: Workload

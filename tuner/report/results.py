@@ -37,7 +37,7 @@ class Effort:
 
 @dataclass(frozen=True)
 class PlainKernel:
-    """The fastest kernel with plain summation, which stands beside a winner that is Winograd's."""
+    """The fastest plain kernel, which stands beside a winner that is Winograd's or Triton's."""
 
     candidate: Candidate
     record: Record

@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from measure.workers.bundle import results_path
 from nltsp.outcome import Source
 from nltsp.records.record import Record
+from nltsp.runtime.gpu.compilers import TRITON_SOURCE
 from tuner.backends.kinds import backend_of
 from tuner.report.chart import figure
 from tuner.report.facts import Facts, Rows, TaskFacts
@@ -116,17 +117,23 @@ def _time_rows(result: KernelResult, baseline: Baseline | None) -> Iterator[tupl
         if backend.model_note and result.is_pretrained:
             yield "", backend.model_note
     if (plain := result.findings[-1].plain) and (plain_us := plain.record.latency_us):
-        yield "", "That is Winograd's, which a call uses where it does the weights no harm."
-        yield "plain", f"{speed(plain_us, flops)}, by {plain.record.sketch}, for any other weights"
+        timed = f"{speed(plain_us, flops)}, by {plain.record.sketch}"
+        if backend.accelerator:
+            yield "in C", f"{timed}, for where Triton is missing or its TF32 is not allowed"
+        else:
+            yield "", "That is Winograd's, which a call uses where it does the weights no harm."
+            yield "plain", f"{timed}, for any other weights"
     if (peer := result.findings[-1].peer) and backend.peer and outcome.latency_us:
         where = f"with {backend.peer.libraries} on this GPU"
         yield (
             "PyTorch",
             f"{speed(peer.exact_us, flops)}, {where}" + (", TF32 off" if peer.usual_us else ""),
         )
-        yield "", verdict("the kernel", outcome.latency_us, "PyTorch", peer.exact_us)
         if peer.usual_us:
             yield "", f"{speed(peer.usual_us, flops)} as it comes, which lets convolutions use TF32"
+        like_us = peer.usual_us if "tf32" in result.record.sketch else None
+        name = "PyTorch as it comes" if like_us else "PyTorch"
+        yield "", verdict("the kernel", outcome.latency_us, name, like_us or peer.exact_us)
     if baseline:
         yield "PyTorch", f"{speed(baseline.latency_us, flops)}, {baseline.dtype} on this CPU"
         if baseline.kernel_us:
@@ -147,6 +154,8 @@ def verdict(ours: str, ours_us: float, theirs: str, theirs_us: float) -> str:
 
 def _file_rows(result: KernelResult) -> Iterator[tuple[str, str]]:
     yield "kernel", str(result.kernels[0])
+    if (in_triton := result.out / TRITON_SOURCE).exists():
+        yield "", f"That is in C. The winner is in Triton: {in_triton}"
     if others := ", ".join(each.name for each in result.kernels[1:]):
         yield "", f"and the runners-up: {others}"
     if result.bundle:

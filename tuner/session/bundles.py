@@ -20,7 +20,7 @@ from nltsp.schedule.sketch import Candidate
 from nltsp.scratch import scratch_folder
 from tuner.artifacts.ownership import RECORDS, check_ours
 from tuner.backends.space import Space
-from tuner.report.results import SearchResult
+from tuner.report.results import PlainKernel, SearchResult
 from tuner.search import scheduler
 from tuner.search.budget import Budget
 from tuner.search.history import History
@@ -30,6 +30,7 @@ from tuner.session.ranges.cover import Variant
 from tuner.session.ranges.operator import OperatorCover
 from tuner.session.session import Session
 from tuner.session.setup import Setup
+from tuner.session.winograd.plain import needs_plain
 from tuner.workloads.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -139,7 +140,11 @@ class _BundleTask(Task):
             target = self.search.space.target
             raise TuningError(f"no candidate fits {target} and works. Tune a smaller size.")
         self._winner = best[0][0]
-        return SearchResult(best, False, "", history)
+        plain, space = None, self.search.space
+        if needs_plain(space, self._winner.sketch):
+            timed = (each for each in ranked if not needs_plain(space, each.sketch))
+            plain = next((PlainKernel(each, history.record_of(each), None) for each in timed), None)
+        return SearchResult(best, False, "", history, plain=plain)
 
 
 class Exchange:

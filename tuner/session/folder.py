@@ -87,7 +87,7 @@ def _check_folder(setup: Setup, workload: Workload) -> None:
         )
     # An accelerator may not be at hand again, so what was measured on one is not replaced.
     measured = there.outcome.source is Source.MEASURED and backend.accelerator
-    if measured and there.target != setup.target:
+    if measured and there.target.identity != setup.target.identity:
         if str(there.target) == str(setup.target):
             how = "a device here" if there.target.names_its_part else "a bundle's GPU"
             raise InputError(
@@ -128,7 +128,11 @@ def kept_export(setup: Setup, findings: list[SearchResult]) -> tuple[Record, lis
     with contextlib.suppress(InputError):
         there = Manifest.read(setup.out).record
         files = [setup.out / name for name in setup.backend.kernel_files]
-        if there.latency_us and there.target == setup.target and files[0].exists():
+        if (
+            there.latency_us
+            and there.target.identity == setup.target.identity
+            and files[0].exists()
+        ):
             return there, [path for path in files if path.exists()]
     return None
 

@@ -40,7 +40,7 @@ from tuner.session.ranges.operator import (
 from tuner.session.ranges.packing import Packing, confined
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
-from tuner.session.winograd.plain import PlainSearch
+from tuner.session.winograd.plain import PlainSearch, needs_plain
 from tuner.session.winograd.repair import with_a_repair
 from tuner.session.winograd.watching import is_winograd, may_use_winograd, watched, without_winograd
 from tuner.workloads.workload import Workload
@@ -210,7 +210,12 @@ class KernelTask(Task):
             _HURRIED_S if is_hurried else end - start - self._plain.closing_seconds(self.best_us)
         )
         seconds = min(device.closing_seconds(self.best_us, budget.seconds), left_s)
-        if (chosen := search.choose(seconds, may_guess=not self.is_alone)) is None:
+        chosen = search.choose(seconds, may_guess=not self.is_alone)
+        # A Triton that fails on every kernel must not keep C from being tried.
+        may_be_plain = chosen is None and backend.accelerator and self._plain.is_needed
+        if may_be_plain and (plain := self._plain.kernel(seconds)):
+            chosen = plain.candidate, plain.record.outcome
+        if chosen is None:
             raise TuningError(self._why_nothing(stopped))
         self._favourite = chosen[0]
         # A runner-up is not begun if it would take time from the tasks that follow.
@@ -220,6 +225,13 @@ class KernelTask(Task):
         best, built, peer, plain = [chosen], backend.built(device, chosen[0].program), None, None
         if is_winograd(chosen[0].sketch) and not (plain := self._plain.kernel()):
             raise TuningError(self._why_nothing(stopped))
+        if (
+            not plain
+            and needs_plain(space, chosen[0].sketch)
+            and self._is_exported
+            and self._plain.is_needed
+        ):
+            plain = self._plain.kernel(min(seconds, end - time.monotonic()))
         if backend.peer and self.is_alone and not is_hurried:
             peer = backend.peer.times(device, self._workload)
         if (others := len(backend.kernel_files) - 1) and self._is_exported and not is_hurried:

@@ -293,6 +293,8 @@ def test_a_winner_in_triton_has_c_beside_it_and_follows_torch(triton_wins, gpu_p
     kernel = tuner.autotune(CONVOLUTION, "cuda:sm_86", out="run", store=None)
     assert (kernel.path.name, kernel.verified) == ("kernel.cu", "interpreter")
     assert ".target sm_86" in Path("run/kernel.ptx").read_text() and "triton" not in sys.modules
+    assert "mma.sync" in Path("run/kernel_triton.ptx").read_text()
+    assert re.search(r"has:\n// +direct/\w+: predicted; checked through", kernel.path.read_text())
     assert tuner.load("run").mod["main"].params
     (in_c,), (winner,) = (
         plan_in(Path("run", name).read_text()).calls for name in ("kernel.cu", "kernel_triton.py")
@@ -317,6 +319,15 @@ assert torch.allclose(tuner.load("run")(x, w), right)
     assert log.read_text().split() == [winner.kernel, in_c.kernel] * 2
     monkeypatch.setenv("NLTSP_TRITON", "none")
     tuner.autotune(CONVOLUTION, "cuda:sm_86", out="run", store=None)
+    assert not [*Path("run").glob("kernel_triton.*")]
+
+
+def test_c_is_left_if_triton_compiles_nothing(triton_wins, gpu_compiler, monkeypatch):
+    gpu_compiler("sm_80")
+    failure = Failure(Status.BUILD_ERROR, "it is planted")
+    monkeypatch.setattr(compilers.GpuCompiler, "_by_triton", lambda *_: failure)
+    monkeypatch.setattr("measure.gpu.device._CHECK_S", 0)
+    assert tuner.autotune(HALVES, "cuda", out="run", store=None).verified == "compiled"
     assert not Path("run/kernel_triton.py").exists()
 
 

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_TRITON_ASSEMBLY = "kernel_triton.ptx"
 _LIBRARIES = {"cuda": "cuDNN or cuBLAS", "rocm": "MIOpen or rocBLAS"}
 _MODEL_NOTES = {"rocm": "It has no records of AMD's GPUs: only its prior, and NVIDIA's."}
 
@@ -53,7 +54,7 @@ class GpuBackend(AcceleratorBackend):
     def __init__(self, kind: str) -> None:
         super().__init__(kind)
         self.kernel_files, self.other_files = (SOURCES[kind],), (ASSEMBLIES[kind],)
-        self.other_files += (TRITON_SOURCE,) if kind == "cuda" else ()
+        self.other_files += (TRITON_SOURCE, _TRITON_ASSEMBLY) if kind == "cuda" else ()
         self.model_note = _MODEL_NOTES.get(kind, "")
 
     def sketches(
@@ -73,6 +74,11 @@ class GpuBackend(AcceleratorBackend):
     @property
     def peer(self) -> Peer:
         return TorchOnGpu(_LIBRARIES[self.kind])
+
+    def stands_alone(self, sketch: Sketch) -> bool:
+        from tuner.backends.gpu.in_triton.sketch import TritonSketch
+
+        return not isinstance(sketch, TritonSketch)
 
     def built(self, device: Device[Any], program: Program) -> Built | None:
         from measure.gpu.device import CompiledDevice
@@ -97,6 +103,9 @@ class GpuBackend(AcceleratorBackend):
             own = [(_nest(each), when) for each, when in of_triton]
             text = in_triton.module_text(own, workload.plan_from, target, [head, *about, ""])
             files[TRITON_SOURCE] = text.encode()
+            ready = None if chosen[1:] else winners.best.built
+            if assembly := ready.content if ready else assembly_of(text).encode():
+                files[_TRITON_ASSEMBLY] = assembly
             other, lines = self._beside_triton(winners)
             branches = [(other if in_triton.is_triton(p) else p, when) for p, when in branches]
             about += [
