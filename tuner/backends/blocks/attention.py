@@ -22,8 +22,7 @@ from nltsp.ir.values.rewriting import substitute
 from tuner.algorithms.attention.definition import DEPTH, DOT, KEY, Attention, filled, placeholder
 from tuner.algorithms.attention.finding import attention_of
 from tuner.algorithms.attention.masks import without_band
-from tuner.backends.blocks.writing import STAGE as STAGE
-from tuner.backends.blocks.writing import BlockWriter, lanes, var
+from tuner.backends.blocks.writing import STAGE, BlockWriter, lanes, var
 
 _FLOAT = DType.FLOAT32
 

@@ -14,7 +14,8 @@ from nltsp.ir.nest import LoopKind, Nest, stores
 from nltsp.ir.sizes import planned, varies
 from nltsp.schedule.draft import Draft
 from nltsp.schedule.sketch import Limit
-from tuner.backends.blocks.attention import STAGE, BlockAttention
+from tuner.backends.blocks.attention import BlockAttention
+from tuner.backends.blocks.writing import STAGE
 from tuner.backends.gpu.in_triton.sketch import (
     GROUP_ROWS,
     LEAST_SIDE,
