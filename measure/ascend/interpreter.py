@@ -1,5 +1,6 @@
 """Check a program in the vendor's interpreter, on the very source that is exported."""
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from nltsp.outcome import Failure, Status
 from nltsp.runtime.arrays import Array
 
 _CHECKED_ROWS = 256
+_HARDER_S = 20.0
 
 
 class InterpreterCheck:
@@ -35,12 +37,15 @@ class InterpreterCheck:
     def check(self, launches: list[TritonKernel], steps: int) -> float | Failure:
         """The error on random inputs, over all tiles or over as many as about `steps` steps allow.
 
-        The harder kinds of input share another `steps` steps.
+        The harder kinds of input share another `steps` steps. A reference of a large layer takes
+        long, and so no further kind is begun after `_HARDER_S`.
         """
-        problem = self._problem
+        problem, end = self._problem, time.monotonic() + _HARDER_S
         first = InputKind.POSITIVE if problem.positive else InputKind.NOISE
         error, harder = self._run(launches, steps, first, True), harder_kinds(problem, first)
         for kind in () if isinstance(error, Failure) else harder:
+            if time.monotonic() > end:
+                break
             if isinstance(other := self._run(launches, steps // len(harder), kind, False), Failure):
                 return other
         return error

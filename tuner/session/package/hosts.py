@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from measure.workers.carried import carry_code, spec_under
 from measure.workers.discovery import Devices
@@ -28,6 +30,11 @@ Host = Callable[..., Any]
 # A device first compiles every kernel.
 _ON_A_DEVICE_S = 1800.0
 
+_PRODUCTS = {
+    getattr(torch.ops.aten, name).default
+    for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")
+}
+
 
 class HostError(TuningError):
     """A package did not run. `layer` is the position of the one whose launch raised, if any did."""
@@ -39,6 +46,21 @@ class HostError(TuningError):
         )
         self.failure, found = failure, re.match(r"RuntimeError: layer (\d+): ", failure.reason)
         self.layer = int(found[1]) if found else None
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies half precision on the CPU by way of float32, in which torch sums it anyway.
+
+    Most CPUs have no instructions for half precision, and there torch's own loops are 50 times
+    slower.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first = args[0] if func in _PRODUCTS else None
+        if first is None or not first.is_cpu or first.dtype not in (torch.half, torch.bfloat16):
+            return func(*args, **kwargs or {})
+        wide = (each.float() if isinstance(each, torch.Tensor) else each for each in args)
+        return func(*wide, **kwargs or {}).to(first.dtype)
 
 
 def in_this_process(package: BuiltPackage) -> Host:

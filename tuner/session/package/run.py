@@ -29,7 +29,7 @@ from tuner.session.package.checking import (
     for_a_stand_in,
 )
 from tuner.session.package.costs import LayerCosts
-from tuner.session.package.hosts import Host, HostedNetwork, HostError, in_a_worker
+from tuner.session.package.hosts import Host, HostedNetwork, HostError, WideProducts, in_a_worker
 from tuner.session.ranges.anchors import anchors_of
 from tuner.session.setup import Setup
 
@@ -67,7 +67,7 @@ def make_package(
     setup: Setup, part: Subgraph, jobs: Sequence[KernelJob], check_s: float
 ) -> MadePackage:
     """The package of a part whose tasks are tuned. Each of its checks may take `check_s`."""
-    with ExitStack() as stack:
+    with ExitStack() as stack, WideProducts():  # type: ignore[no-untyped-call]
         return _Maker(setup, part, jobs, stack).made(check_s)
 
 
