@@ -32,6 +32,9 @@ from nltsp.ir.nest import LoopKind, Until, adjacent, stores, touched
 
 # Records hold this version, so that estimates from other formulas or rates are never compared.
 VERSION = 2
+# The host's time to queue one of the vendor's operators, and a Triton kernel. On a 910B2's host,
+# `torch.add` took 12.1 µs and Triton's C launcher 23.7. The rest is assumed for Triton's Python.
+OPERATOR_CALL_US, KERNEL_CALL_US = 12.0, 35.0
 # The share of the L2 that is available to data. This is an assumption.
 _L2_SHARE = 0.5
 # The wait at each hand-off between the cube and the vector cores. It is the idle time of a measured

@@ -264,7 +264,8 @@ def test_a_rotary_embedding_is_one_layer(tmp_path):
         return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
 
     inputs = torch.randn(2, 3, 7, 64), torch.randn(7, 64), torch.randn(7, 64)
-    assert len(layers_of(graph := graph_of(rotary, *inputs))) == 1
+    graph = graph_of(rotary, *inputs)
+    assert len(layers_of(graph)) == 1
     (ours,) = Compiler(tmp_path)(graph)(*(x.numpy() for x in inputs))
     np.testing.assert_allclose(ours, rotary(*inputs).numpy(), atol=1e-5)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from measure.ascend import estimate, tools
+from measure.ascend.estimate import KERNEL_CALL_US, OPERATOR_CALL_US
 from measure.workers.pool import WorkerSpec
 from nltsp.codegen.triton import launcher
 from nltsp.codegen.triton.source import TritonKernel, launches, plan_with
@@ -17,9 +18,6 @@ from tuner.backends.packaging.workers import handler
 from tuner.backends.roles import PackagedSource, Prices
 from tuner.workloads.workload import Workload
 
-# The host's time to queue one of the vendor's operators, and a Triton kernel. On a 910B2's host,
-# `torch.add` took 12.1 µs and Triton's C launcher 23.7. The rest is assumed for Triton's Python.
-OPERATOR_CALL_US, KERNEL_CALL_US = 12.0, 35.0
 # A small operator is taken to start one core for so many bytes.
 _TILE_BYTES = 8 << 10
 # The interpreter's time for one step on a small block.

@@ -48,7 +48,7 @@ class HostError(TuningError):
         self.layer = int(found[1]) if found else None
 
 
-class WideProducts(TorchDispatchMode):
+class WideProducts(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Multiplies half precision on the CPU by way of float32, in which torch sums it anyway.
 
     Most CPUs have no instructions for half precision, and there torch's own loops are 50 times

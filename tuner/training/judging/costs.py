@@ -10,7 +10,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from math import prod
 
-from measure.ascend.estimate import product_us, start_us, streaming_us
+from measure.ascend.estimate import (
+    KERNEL_CALL_US,
+    OPERATOR_CALL_US,
+    product_us,
+    start_us,
+    streaming_us,
+)
 from nltsp.ir.chips.ascend import cores_of
 from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.nest import LoopKind, adjacent, stores
@@ -24,9 +30,6 @@ from tuner.training.ops import Op, Phase, View, views_in
 from tuner.training.recording.recorder import named_arguments
 from tuner.training.recording.update import RecordedUpdate
 
-# The host's time to queue one of the vendor's operators, and a Triton kernel. On a 910B2's host,
-# `torch.add` took 12.1 µs and Triton's C launcher 23.7. The rest is assumed for Triton's Python.
-OPERATOR_CALL_US, KERNEL_CALL_US = 12.0, 35.0
 # These read no more of an operand than they pick from it.
 _GATHERS = ("embedding", "index", "gather", "index_select", "nll_loss_forward")
 # What `standalone.operators` needs in place of the vendor's one operator.
