@@ -29,8 +29,8 @@ def print_attention(attention: Attention, out: TorchLines) -> bool:
     query = attention.query
     while (scaled := _without_a_factor(query))[0] != 1:
         scale, query = scale * scaled[0], scaled[1]
-    # A query whose keys are all masked gets zeros from the operator, and NaN from a plain softmax.
-    if mask and not is_safe:
+    # A query with no finite score may get zeros from the operator, and NaN from a plain softmax.
+    if not is_safe:
         return False
     masked = names(mask) if mask else frozenset[str]()
     rows = sorted(attention.rows, key=lambda axis: (axis.name in masked, nominal(axis.extent)))
