@@ -1,7 +1,7 @@
 """Read a program that `torch.export` made. Eager PyTorch is the reference."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
 from tuner.importers.archive import load
 from tuner.importers.aten.decompositions import quietly
-from tuner.importers.aten.symbols import bounds_of, is_symbolic
+from tuner.importers.aten.symbols import bounds_of, is_symbolic, only_rules_out_ones
 from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
 from tuner.importers.original import Original, examples_for
 from tuner.importers.shapes import Shapes, axis_name, input_shapes
@@ -174,9 +174,33 @@ class _Flat(torch.nn.Module):
     def guards(self) -> list[Any]:
         """The conditions on the sizes that the program tests on a call, as for a branch it took."""
         sizes = [n for value in self.inputs.values() for n in value.shape if is_symbolic(n)]
+        self._test([*self.inputs.values()])
+        # Loading adds guards of its own against sizes of 1, which the program does not test.
+        return [
+            each
+            for each in [guard.expr for guard in sizes[0].node.shape_env.guards]
+            if not (only_rules_out_ones(each) and self._takes_ones(each.free_symbols))
+        ]
+
+    def _test(self, tensors: Sequence[torch.Tensor]) -> None:
         if test := getattr(self.whole, "_guards_fn", None):
-            test(*self._leaves([*self.inputs.values()]))
-        return [guard.expr for guard in sizes[0].node.shape_env.guards]
+            test(*self._leaves(tensors))
+
+    def _takes_ones(self, symbols: Set[Any]) -> bool:
+        """Whether the program's own guards pass where these sizes are 1."""
+
+        def extent(size: Any) -> int:
+            if not is_symbolic(size):
+                return int(size)
+            known = size.node.shape_env.backed_var_to_val | dict.fromkeys(symbols, 1)
+            return int(size.node.expr.subs(known))
+
+        try:
+            shapes = [[*map(extent, value.shape)] for value in self.inputs.values()]
+            self._test([torch.empty(shape, device="meta") for shape in shapes])
+        except (AssertionError, RuntimeError, TypeError, ZeroDivisionError):
+            return False
+        return True
 
     def _leaves(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         given, count = iter(tensors), len(tensors) + len(self._fixed)

@@ -223,6 +223,29 @@ def test_a_branch_on_a_size_is_not_taken_at_other_sizes(tmp_path):
     assert [n for n in range(2, 10) if not ranges.allows({ranges.names[0]: n})] == [3, 6, 9]
 
 
+def test_one_token_is_taken_though_loading_adds_guards_against_it(tmp_path):
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(24, 72)
+
+        def forward(self, x, keep):
+            q, k, v = self.linear(x).unflatten(-1, (3, 2, 12)).permute(2, 0, 3, 1, 4)
+            at = torch.arange(x.shape[1])
+            seen = (at[:, None] >= at) & keep[:, None, None]
+            return functional.scaled_dot_product_attention(q, k, v, seen)
+
+    def inputs(batch, length):
+        return torch.randn(batch, length, 24), torch.ones(batch, length, dtype=torch.bool)
+
+    model, sizes = Attends().requires_grad_(False), {0: Dim("b", max=8), 1: Dim("n", max=99)}
+    program = torch.export.export(model, inputs(2, 9), dynamic_shapes=(sizes, sizes))
+    torch.export.save(program, "m.pt2")
+    run = in_numpy(read("m.pt2", "x=1..3,1..64,24", tmp_path).graph)
+    for given in (inputs(1, 1), inputs(3, 1), inputs(1, 5)):
+        np.testing.assert_allclose(run(*(x.numpy() for x in given))[0], model(*given), atol=1e-5)
+
+
 def test_a_network_that_holds_at_one_size_says_which(tmp_path):
     path = saved("g (float[n] x) => (float[] y) <float[3] w = {1, 2, 3}> { y = Add(x, w) }")
     with pytest.raises(InputError, match="so give n=3"):

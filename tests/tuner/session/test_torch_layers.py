@@ -136,9 +136,9 @@ def test_a_mask_is_not_repeated_for_each_head_and_may_hide_every_key():
     assert_is_the_original(original)
 
 
-def test_attention_that_is_written_out_is_torchs_own_too():
+def test_attention_that_is_written_out_keeps_its_softmax_because_torchs_own_drops_nans():
     original = read(attention(), "b=1..4,n=2..40")
-    assert "scaled_dot_product" in source_of(original.graph)
+    assert "scaled_dot_product" not in source_of(original.graph)
     assert_is_the_original(original)
 
 

@@ -59,6 +59,15 @@ def bounds_of(size: torch.SymInt) -> tuple[int, int | None]:
     return low, int(bounds.upper) if bounds.upper < _NO_BOUND else None
 
 
+def only_rules_out_ones(guard: Any) -> bool:
+    """Whether a guard holds wherever no size is 1. PyTorch adds such guards to choose strides."""
+    if not isinstance(guard, sympy.Rel) or guard.rel_op in ("==", "!="):
+        return False
+    from_two = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in guard.free_symbols}
+    margin = sympy.expand((guard.gts - guard.lts).xreplace(from_two))
+    return bool(margin.is_nonnegative if "=" in guard.rel_op else margin.is_positive)
+
+
 def usual_ranges(sizes: Iterable[torch.SymInt]) -> Ranges:
     """Ranges to tune for, of sizes that are plain symbols: their bounds, or around their hints."""
     found = []
@@ -132,7 +141,7 @@ class Symbols:
             self._builder.require(high - own if high else 0)
         for guard in sizes[0].node.shape_env.guards if sizes else ():
             with suppress(UnsupportedError, VariesError):
-                self.assume([guard.expr])
+                self.assume([] if only_rules_out_ones(guard.expr) else [guard.expr])
 
     def assume(self, guards: Iterable[Any]) -> None:
         """Require what a trace has assumed of the sizes.

@@ -56,7 +56,8 @@ class SymbolRanges:
         )
         if most is not None and 1 <= int(1 if least is None else least) <= int(most):
             return Range(name, int(least or 1), int(most))
+        why = "is symbolic" if most is None else "may be 0, by its function's lower bound"
         raise UnsupportedError(
-            f"the size {name} is symbolic. To tune for it, give a range, as with "
+            f"the size {name} {why}. To tune for it, give a range, as with "
             f"input_shape='{name}=1..512'"
         )
