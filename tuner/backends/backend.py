@@ -55,6 +55,8 @@ class Backend(ABC):
     default_dtype = "float32"
     # Whether a kernel runs on this process's threads, of which a target has `cores`.
     has_threads = False
+    # Whether TVM can compile a kernel's source into a module of its own.
+    has_source_for_tvm = False
     # What a user should know when the pretrained model alone has chosen a kernel.
     model_note = ""
 

@@ -90,7 +90,7 @@ def test_tvm_compiles_the_tuned_kernels_beside_its_own(gpu_compiler):
     assert "mma.sync" in Path("all.ptx").read_text()
 
 
-@pytest.mark.parametrize("rows", ["n", 40])
+@pytest.mark.parametrize("rows", [40, "n"])
 @pytest.mark.sweep
 def test_the_launches_give_the_originals_values(rows, through_opencl):
     size, shapes = (tirx.Var("n", "int64"), "n=1..64") if rows == "n" else (rows, None)

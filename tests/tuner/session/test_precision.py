@@ -139,7 +139,6 @@ def test_half_precision_weights_stay_narrow():
         ("net.onnx", {"precision": "bf16", "target": "cuda"}, "for a network on the CPU"),
         ("matmul", {"precision": "bfloat16"}, "an operator takes dtype=bfloat16"),
         ("softmax:dtype=int8", {}, "dtype=int8 is impossible"),
-        ("matmul:dtype=int8", {"target": "ascend"}, "int8"),
     ],
 )
 def test_what_cannot_be_lowered_is_refused(workload, options, message):

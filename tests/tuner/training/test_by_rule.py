@@ -69,7 +69,7 @@ def test_a_rule_does_not_round_to_half_precision_between_operators():
     ("function", "dtype", "reason"),
     [
         (torch.floor, torch.float16, "takes more than those"),
-        (torch.sin, torch.float32, "takes more than those"),
+        (torch.tan, torch.float32, "takes more than those"),
         (lambda x: x.cumsum(1), torch.float32, "scan"),
         (lambda x: x + 1, torch.int64, "integers"),
         (lambda x: x.amax(1), torch.int32, "integers"),

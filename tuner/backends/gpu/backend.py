@@ -55,6 +55,7 @@ class GpuBackend(AcceleratorBackend):
         super().__init__(kind)
         self.kernel_files, self.other_files = (SOURCES[kind],), (ASSEMBLIES[kind],)
         self.other_files += (TRITON_SOURCE, _TRITON_ASSEMBLY) if kind == "cuda" else ()
+        self.has_source_for_tvm = kind == "cuda"
         self.model_note = _MODEL_NOTES.get(kind, "")
 
     def sketches(

@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from nltsp.codegen.tir_nodes import Tir
-from nltsp.errors import InputError
+from tuner.backends.kinds import backend_of
 from tuner.backends.targets import resolve_target
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.relax.bindings import original_of
@@ -18,7 +18,7 @@ from tuner.importers.relax.lowering import Lowering, bindings_of
 from tuner.importers.relax.symbols import SymbolRanges, given_ranges
 from tuner.importers.shapes import parse_shapes
 from tuner.integrations.relax.calls import Emitter, Stretch
-from tuner.integrations.relax.tunings import TUNINGS
+from tuner.integrations.relax.tunings import tuning_for
 from tuner.session.network.part import Subgraph
 from tuner.session.options import Caller, from_keywords, takes_options
 from tuner.session.setup import Setup, budget_of
@@ -41,11 +41,7 @@ class TunePass:
     @takes_options(Caller.TUNE_PASS)
     def __init__(self, target: Any = "cpu", **keywords: Any) -> None:
         options = from_keywords(Caller.TUNE_PASS, keywords | {"target": target})
-        if (kind := resolve_target(target).kind) not in TUNINGS:
-            raise InputError(
-                f"TunePass tunes for the CPU and for CUDA. For {kind}, tune an .onnx or .pt2 file."
-            )
-        self._tuning = TUNINGS[kind]
+        self._tuning = tuning_for(backend_of(resolve_target(target).kind))
         self._setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
         self.skipped: list[str] = []
         self.peak_bytes = 0

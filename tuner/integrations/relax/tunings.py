@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from nltsp.codegen.tir_nodes import Tir
 from nltsp.codegen.triton.nvidia.source import is_triton
+from nltsp.errors import InputError
 from nltsp.schedule.sketch import NestSketch, Sketch
+from tuner.backends.backend import Backend
 from tuner.graph.builder import GraphBuilder
 from tuner.integrations.relax.calls import Emitter
 from tuner.integrations.relax.cpu import CpuEmitter
@@ -66,4 +68,11 @@ def _is_in_c(sketch: Sketch) -> bool:
     return isinstance(sketch, NestSketch) and not is_triton(sketch.nest)
 
 
-TUNINGS = {"cpu": ModuleTuning(_for_the_cpu), "cuda": ModuleTuning(_for_cuda, require_kernels)}
+def tuning_for(backend: Backend) -> ModuleTuning:
+    if backend.linker:
+        return ModuleTuning(_for_the_cpu)
+    if backend.has_source_for_tvm:
+        return ModuleTuning(_for_cuda, require_kernels)
+    raise InputError(
+        f"TunePass tunes for the CPU and for CUDA. For {backend.kind}, tune an .onnx or .pt2 file."
+    )
