@@ -31,10 +31,15 @@ def train(make_model: Callable[[], Any], package: Any, way: str, steps: int) -> 
         model.npu()
         args = [each.detach().npu().requires_grad_(each.requires_grad) for each in args]
         kwargs = {name: each.npu() for name, each in kwargs.items()}
+    dtype = package.steps.STEP.autocast
+    if loss is None and dtype and way != "step":
+        # An NPU's autocast squares in float32. The CPU's does not, and its scaled loss overflows.
+        def loss(output: Any) -> Any:
+            return package.default_loss(output.float() if isinstance(output, Tensor) else output)
+
     loss = loss or package.default_loss
     optimizer = optimizer or torch.optim.AdamW(model.parameters())
     step: Any = package.WithLoss(model, loss, *package.SPLIT)
-    dtype = package.steps.STEP.autocast
     region = torch.autocast(device, dtype) if dtype else contextlib.nullcontext()
     is_scaled = torch.float16 in (dtype, *package.steps.STEP.regions)
     scaler = torch.amp.GradScaler(device if is_scaled else "cpu", 2.0**22, enabled=is_scaled)
