@@ -56,6 +56,18 @@ def retire(draft: Path, names: Iterable[str]) -> None:
         (draft / f"{name}{_STALE}").touch()
 
 
+def keep_added(folder: Path, draft: Path, own: Iterable[str]) -> None:
+    """Copy a folder's files into the draft, except the top-level names that match `own`."""
+    if folder.exists():
+        ours = shutil.ignore_patterns(*own)
+        shutil.copytree(
+            folder,
+            draft,
+            ignore=lambda at, names: ours(at, names) if Path(at) == folder else (),
+            dirs_exist_ok=True,
+        )
+
+
 def swap_in(draft: Path, folder: Path) -> None:
     """Replace a whole folder by the draft. The old folder is left in the draft's parent."""
     for path in [*draft.iterdir(), draft]:

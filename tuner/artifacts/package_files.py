@@ -3,7 +3,6 @@
 import ast
 import functools
 import re
-import shutil
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from nltsp.errors import InputError
 from nltsp.runtime.package.contents import LAYERS, MANIFEST, WEIGHTS, PackageContents
 from nltsp.runtime.package.kinds import open_device
 from nltsp.runtime.package.network import PackagedNetwork
-from tuner.artifacts.exports import settled, swap_in
+from tuner.artifacts.exports import keep_added, settled, swap_in
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.network import Network
 from tuner.backends.exported import MARK
@@ -65,14 +64,7 @@ def replace_package(out: Path, contents: PackageContents, about: str) -> None:
         (draft := scratch / PACKAGE).mkdir()
         write_package(draft, contents, about)
         check_package_is_ours(out)
-        if folder.exists():
-            own = shutil.ignore_patterns(*_OWN)
-            shutil.copytree(
-                folder,
-                draft,
-                ignore=lambda at, names: own(at, names) if Path(at) == folder else (),
-                dirs_exist_ok=True,
-            )
+        keep_added(folder, draft, _OWN)
         swap_in(draft, folder)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nltsp.errors import InputError
-from tuner.artifacts.exports import settled, swap_in
+from tuner.artifacts.exports import keep_added, settled, swap_in
 from tuner.artifacts.manifest import digest
 from tuner.training.calls import PassCalls
 from tuner.training.ops import Phase, View, views_in
@@ -124,14 +124,7 @@ def drafting(out: Path, fingerprint: str) -> Iterator[Path]:
             (draft := scratch / NAME).mkdir()
             yield draft
             check_folder(out, fingerprint)
-            own = shutil.ignore_patterns(*_OWN, *(f"{name}.py" for name in _CARRIED))
-            if folder.exists():
-                shutil.copytree(
-                    folder,
-                    draft,
-                    ignore=lambda at, names: own(at, names) if Path(at) == folder else (),
-                    dirs_exist_ok=True,
-                )
+            keep_added(folder, draft, [*_OWN, *(f"{name}.py" for name in _CARRIED)])
             swap_in(draft, folder)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}. Pass another --out.") from error
