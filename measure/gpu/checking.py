@@ -67,14 +67,15 @@ class GpuChecker(ABC):
     def __init__(self) -> None:
         self._loaded: dict[tuple[str, int], Loaded] = {}
 
-    @abstractmethod
-    def empty(self, size_bytes: int) -> Any: ...
+    def empty(self, size_bytes: int) -> Any:
+        """An array on the host. A worker with a device overrides this and the next two."""
+        return np.empty(size_bytes, np.uint8)
 
-    @abstractmethod
-    def upload(self, raw: Array) -> Any: ...
+    def upload(self, raw: Array) -> Any:
+        return raw
 
-    @abstractmethod
-    def download(self, array: Any) -> Array: ...
+    def download(self, array: Any) -> Array:
+        return np.asarray(array)
 
     @abstractmethod
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:

@@ -150,15 +150,6 @@ class InterpretingWorker(GpuChecker):
                 raise
         return encode(Outcome(Status.WRONG, self.source, reason=_STRAYS))
 
-    def empty(self, size_bytes: int) -> Any:
-        return np.empty(size_bytes, np.uint8)
-
-    def upload(self, raw: Array) -> Any:
-        return raw
-
-    def download(self, array: Any) -> Array:
-        return np.asarray(array)
-
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
         launch, self._bound = self._interpreter.launcher(source), plan_in(source)
         inside = {name: array[INSIDE] for name, array in arrays.items()}

@@ -17,7 +17,6 @@ import numpy as np
 
 from measure.gpu.checking import INSIDE, Around, GpuChecker
 from nltsp.outcome import Source, Status
-from nltsp.runtime.arrays import Array
 from nltsp.runtime.gpu.launches import plan_in
 
 # PoCL keeps the private arrays of a whole block on one thread's stack: 12 KiB or more for each.
@@ -66,15 +65,6 @@ class OpenClWorker(GpuChecker):
             if outcome["status"] != Status.WRONG.value:
                 break
         return outcome
-
-    def empty(self, size_bytes: int) -> Any:
-        return np.empty(size_bytes, np.uint8)
-
-    def upload(self, raw: Array) -> Any:
-        return raw
-
-    def download(self, array: Any) -> Array:
-        return np.asarray(array)
 
     def bind(self, source: str, arrays: dict[str, Any]) -> Callable[[], None]:
         header = Path(__file__).with_name("opencl.h").read_text(encoding="utf-8")
