@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
+from nltsp.ir.chips.ascend import FRACTAL
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
 from nltsp.ir.sizes import is_sure, nominal, planned, varies
@@ -15,8 +16,6 @@ from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.patterns import factors, is_padded, stride
 from nltsp.schedule.steps import Merge
-
-FRACTAL = 16
 
 
 @dataclass(frozen=True)

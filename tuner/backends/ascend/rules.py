@@ -19,6 +19,7 @@ from nltsp.codegen.triton.forms import can_print
 from nltsp.codegen.triton.source import MAX_ELEMENTS
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.ir.chips.ascend import FRACTAL
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index, IndexCall
 from nltsp.ir.nest import LoopKind
@@ -43,7 +44,7 @@ from tuner.algorithms.channels_last import channels_last
 from tuner.algorithms.narrow.signed import signed
 from tuner.algorithms.split_depth import split_depths
 from tuner.algorithms.unfold import unfoldings
-from tuner.backends.ascend.axes import FRACTAL, MergedAxis, Shape, without_scalars
+from tuner.backends.ascend.axes import MergedAxis, Shape, without_scalars
 from tuner.backends.ascend.buffers import buffer_limits, compiler_options, cube_limits, fitted
 from tuner.backends.ascend.templates import online_sketches, packed_sketches
 
