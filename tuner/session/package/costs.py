@@ -28,6 +28,7 @@ _PRODUCT_STARTS = ("conv1d", "conv2d", "conv3d", "conv_transpose", "scaled_dot_p
 _PICKS = {"embedding", "index", "index_select", "gather"}
 # They launch nothing, or only serve to hand the original its inputs.
 _FREE = {"empty", "new_empty", "empty_like", "empty_permuted", "from_numpy"}
+_OF_THE_HOST_IN_A_GRAPH = 0.01
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,12 @@ class LaunchCost:
         """The time of a whole network of these launches. The host runs ahead of the device."""
         return max(self.device_us, self.host_us)
 
-    @property
-    def both_us(self) -> float:
-        """What a layer costs, because within a network either side may be the slower."""
-        return self.device_us + self.host_us
+    def of_a_layer_us(self, is_replayed: bool) -> float:
+        """What a layer costs. Within a network either side may be the slower, so both count.
+
+        A graph that `is_replayed` launches nothing, so there the host's time only settles a tie.
+        """
+        return self.device_us + self.host_us * (_OF_THE_HOST_IN_A_GRAPH if is_replayed else 1)
 
 
 class LayerCosts:

@@ -102,18 +102,21 @@ class _Maker:
             self._leave_the_slower(self._measured_kernels(), theirs, "measured")
         elif self._prices:
             del in_torch
+            how = "estimated with the launches" if self._part.ranges else "estimated in a graph"
             ours, theirs = (
                 [self._estimated(s.layers, x) for s in self._sizes] for x in (True, False)
             )
-            self._leave_the_slower(ours, theirs, "estimated with the launches")
+            self._leave_the_slower(ours, theirs, how)
         package, whole_error, checked = self._checked(checks, check_s)
         return self._finished(package, error if whole_error is None else whole_error, checked)
 
     def _estimated(self, layers: Sequence[Layer], is_ours: bool) -> _Times:
+        """With ranges, most calls come at sizes that have no graph."""
         times = defaultdict[str, float](float)
         for layer in layers:
             spec = layer.task.unsized.spec
-            times[spec] += self._costs.of(layer, is_ours and spec not in self._left).both_us
+            cost = self._costs.of(layer, is_ours and spec not in self._left)
+            times[spec] += cost.of_a_layer_us(is_replayed=not self._part.ranges)
         return times
 
     def _measured(self, package: BuiltPackage) -> list[_Times]:
