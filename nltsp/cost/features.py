@@ -52,6 +52,15 @@ class Features:
         rows = self.depth[paths], self.statements[paths], self.prior_us[paths]
         return Features(len(chosen), loops, *rows, np.repeat(np.arange(len(chosen)), counts))
 
+    def sum_by_tree(self, rows: Floats) -> Floats:
+        """The sum of each tree's rows, given a row for each path."""
+        by_tree, first_path, _ = self._places
+        counts, sums = np.diff(first_path), np.zeros((self.trees, *rows.shape[1:]), rows.dtype)
+        for at in range(counts.max()):
+            trees = np.flatnonzero(counts > at) if at >= counts.min() else slice(self.trees)
+            sums[trees] += rows.take(by_tree[first_path[trees] + at], 0)
+        return sums
+
     @functools.cached_property
     def _places(self) -> tuple[Ints, Ints, Ints]:
         by_tree = np.argsort(self.owner, kind="stable")

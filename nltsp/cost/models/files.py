@@ -90,7 +90,7 @@ def new_model(kind: str, seed: int) -> CostModel:
     try:
         model: CostModel = getattr(importlib.import_module(module), name)(seed)
     except (ImportError, AttributeError, OSError) as error:
-        library = "xgboost" if kind == "xgboost" else "torch"
+        library = {"nltsp": "threadpoolctl", "paper": "torch"}.get(kind, kind)
         raise TuningError(
             f"the cost model cannot start, because {library} is unusable: {error}. "
             f"Reinstall it with: pip install --force-reinstall {library}"

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import sys
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from nltsp.cost.features import Features
 from nltsp.cost.models.model import Arrays, CostModel, Examples, Observer
 from nltsp.cost.models.stopping import EarlyStopping
+from nltsp.cost.models.threads import on_one_thread
 from nltsp.cost.paths import Floats
-from nltsp.cost.torch_modes import in_default_modes
 
 _MIN_STEPS_IN_AN_EPOCH = 8
 _PATIENCE = 12
-_MAX_THREADS = 4  # A step is too small to keep more threads busy.
 _STEPS_TO_ADAPT, _RECORDS_TO_ADAPT, _RATE_TO_ADAPT = 12, 64, 4e-3
 # A trained model adapts in smaller steps, and each step pulls it back toward its weights a little.
 _GENTLY, _PULL = 0.25, 0.04
+_BETA1, _EPSILON = 0.9, 1e-8
+# Unused weights would decay to denormal numbers, at which Intel's CPUs are slow.
+_TINY = 1e-15
 
 
 @dataclass(frozen=True)
@@ -51,34 +50,16 @@ class TrainingSettings:
 
 
 class NeuralModel(CostModel):
+    """A network whose `weights` are changed in place, by Adam."""
+
     settings: ClassVar[TrainingSettings]
 
-    def __init__(self, seed: int) -> None:
-        super().__init__(seed)
-        self._anchor: list[Tensor] = []
-        self._seed = seed
-        with self._seeded():
-            self._use(self.make_network())
-
     @abstractmethod
-    def make_network(self) -> nn.Module: ...
+    def gradients(self, features: Features, times: Sequence[Floats], adapting: bool) -> Arrays:
+        """The gradients of some tasks' mean loss. Each task's `times` are relative to its least.
 
-    def forward(self, features: Features) -> Tensor:
-        """A score for each tree."""
-        scores: Tensor = self.network(features)
-        return scores
-
-    def in_training(self, features: Features, adapting: bool) -> tuple[Tensor, Tensor | float]:
-        """The scores during training, and a penalty that is added to their loss."""
-        return self.forward(features), 0
-
-    @abstractmethod
-    def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
-        """The loss of one task's scores."""
-
-    def predict(self, features: Features) -> Floats:
-        with own_settings(), torch.no_grad():
-            return np.asarray(self.forward(features).numpy())
+        A part of the network that these records do not reach has none, and so does not decay.
+        """
 
     def fit(
         self, training: Sequence[Examples], validation: Sequence[Examples], observer: Observer
@@ -92,10 +73,10 @@ class NeuralModel(CostModel):
             EarlyStopping(self.tau(validation), _PATIENCE, settings.slack),
             self.state(),
         )
-        mean = [weight.detach().clone() for weight in self._weights]
+        mean = self._copy()
         try:
             for epoch in range(1, settings.epochs + 1):
-                with own_settings(min(torch.get_num_threads(), _MAX_THREADS)):
+                with on_one_thread():
                     for drawn in self._rng.choice(len(sizes), (steps, settings.tasks), p=chances):
                         self._step([training[at] for at in drawn], rate, adapting=False)
                 rate *= 1 if epoch % settings.period else settings.decay
@@ -110,113 +91,63 @@ class NeuralModel(CostModel):
 
     def adapt(self, tasks: Sequence[Examples]) -> None:
         rate = _RATE_TO_ADAPT * (_GENTLY if self._anchor else 1)
-        with own_settings():
+        with on_one_thread():
             for _ in range(_STEPS_TO_ADAPT):
                 others = self._rng.permutation(len(tasks) - 1)[:1]
                 self._step([tasks[-1], *(tasks[at] for at in others)], rate, adapting=True)
-                with torch.no_grad():
-                    for weight, anchor in zip(self._weights, self._anchor, strict=False):
-                        weight.lerp_(anchor, _PULL)
+                for name, anchor in self._anchor.items():
+                    self.weights[name] += _PULL * (anchor - self.weights[name])
 
     def state(self) -> Arrays:
-        return {name: weight.numpy().copy() for name, weight in self.network.state_dict().items()}
+        return self._copy()
 
     def restore(self, state: Arrays) -> None:
-        with own_settings():
-            try:
-                self.network.load_state_dict({k: torch.from_numpy(v) for k, v in state.items()})
-            except RuntimeError as error:
-                raise ValueError("its weights do not fit the network") from error
-            self._use(self.network)
-            self._anchor = [weight.detach().clone() for weight in self._weights]
+        if {n: a.shape for n, a in state.items()} != {n: a.shape for n, a in self.weights.items()}:
+            raise ValueError("its weights do not fit the network")
+        self._take({name: a * (np.abs(a) > _TINY) for name, a in state.items()})
+        self._use(self.weights)
+        self._anchor = self._copy()
 
     @contextmanager
-    def _averaged(self, mean: list[Tensor], share: float) -> Iterator[None]:
+    def _averaged(self, mean: Arrays, share: float) -> Iterator[None]:
         """Add the weights to their running mean, which takes their place within this block."""
-        own = [weight.data for weight in self._weights]
-        for weight, average in zip(self._weights, mean, strict=True):
-            weight.data = average.lerp_(weight.data, share)
+        own = self._copy()
+        for name, average in mean.items():
+            average += share * (own[name] - average)
+        self._take(mean)
         yield
-        for weight, data in zip(self._weights, own, strict=True):
-            weight.data = data
+        self._take(own)
 
-    @contextmanager
-    def _seeded(self) -> Iterator[None]:
-        """Seed torch within this block, and leave the caller's random numbers as they were."""
-        with torch.random.fork_rng(devices=[]), own_settings():
-            torch.default_generator.manual_seed(self._seed)
-            yield
+    def _copy(self) -> Arrays:
+        return {name: weight.copy() for name, weight in self.weights.items()}
 
-    def _use(self, network: nn.Module) -> None:
-        self.network = network
-        self._weights: list[Tensor] = list(network.parameters())
-        self._moments = [[torch.zeros_like(weight) for weight in self._weights] for _ in range(3)]
-        self._steps = [torch.tensor(0.0) for _ in self._weights]
+    def _take(self, values: Arrays) -> None:
+        for name, weight in self.weights.items():
+            weight[...] = values[name]
+
+    def _use(self, weights: Arrays) -> None:
+        """Start training anew, from these weights."""
+        self.weights, self._anchor, self._steps = weights, Arrays(), Counter[str]()
+        self._moments = {name: np.zeros((3, *w.shape), np.float32) for name, w in weights.items()}
 
     def _step(self, tasks: Sequence[Examples], rate: float, adapting: bool) -> None:
-        count = _RECORDS_TO_ADAPT if adapting else self.settings.records
+        settings = self.settings
+        count = _RECORDS_TO_ADAPT if adapting else settings.records
         parts = [task.take(self._rng.permutation(len(task))[:count]) for task in tasks]
-        scores, penalty = self.in_training(Features.joined([p.features for p in parts]), adapting)
-        losses = [
-            self.loss(each, _relative(part.latency_us))
-            for each, part in zip(torch.split(scores, [*map(len, parts)]), parts, strict=True)
-        ]
-        loss = torch.stack(losses).mean() + penalty
-        gradients = torch.autograd.grad(loss, self._weights, allow_unused=True)
-        # A part of the network that these records do not reach stays as it is, without decay.
-        used = [at for at, gradient in enumerate(gradients) if gradient is not None]
-        weights, changes, means, squares, peaks, steps = (
-            [each[at] for at in used]
-            for each in (self._weights, gradients, *self._moments, self._steps)
-        )
-        # torch.optim.Adam imports torch._dynamo, which takes seconds. The function does not.
-        with torch.no_grad():
-            adam(
-                weights,
-                changes,
-                means,
-                squares,
-                peaks if self.settings.amsgrad else [],
-                steps,
-                foreach=True,
-                amsgrad=self.settings.amsgrad,
-                beta1=0.9,
-                beta2=self.settings.beta2,
-                lr=rate,
-                weight_decay=0 if adapting else self.settings.weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+        features = Features.joined([part.features for part in parts])
+        times = [_relative(part.latency_us) for part in parts]
+        for name, gradient in self.gradients(features, times, adapting).items():
+            weight, (mean, square, peak) = self.weights[name], self._moments[name]
+            self._steps[name] += 1
+            if not adapting:
+                gradient = gradient + settings.weight_decay * weight * (np.abs(weight) > _TINY)
+            mean += (1 - _BETA1) * (gradient - mean)
+            square += (1 - settings.beta2) * (gradient * gradient - square)
+            size = np.maximum(peak, square, out=peak) if settings.amsgrad else square
+            first, second = (1 - beta ** self._steps[name] for beta in (_BETA1, settings.beta2))
+            weight -= rate / first * mean / (np.sqrt(size / second) + _EPSILON)
 
 
-def _relative(latency_us: Floats) -> Tensor:
-    return torch.from_numpy(
-        np.minimum(latency_us, 1e6 * latency_us.min()) / latency_us.min()
-    ).float()
-
-
-def sum_by_tree(rows: Tensor, features: Features) -> Tensor:
-    totals = torch.zeros(features.trees, *rows.shape[1:])
-    return totals.index_add(0, torch.from_numpy(features.owner), rows)
-
-
-@contextmanager
-def own_settings(threads: int = 1) -> Iterator[None]:
-    """Run torch with our settings, whatever the caller has set, and restore the caller's after.
-
-    We use one thread, because torch's idle threads spin, which spoils the timings that follow.
-    Denormal numbers are flushed, because unused weights decay to them and Intel's CPUs are slow at
-    them.
-    """
-    theirs, dtype = torch.get_num_threads(), torch.get_default_dtype()
-    flushed = not sys.float_info.min / 2
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(threads)
-    torch.set_default_dtype(torch.float32)
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), in_default_modes():
-            yield
-    finally:
-        torch.set_num_threads(theirs)
-        torch.set_default_dtype(dtype)
-        torch.set_flush_denormal(flushed)
+def _relative(latency_us: Floats) -> Floats:
+    least_us = latency_us.min()
+    return np.asarray(np.minimum(latency_us, 1e6 * least_us) / least_us, np.float32)

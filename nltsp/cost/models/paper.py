@@ -4,21 +4,26 @@ The paper names each loop's stage, and says how the loop was split. A tree has n
 stage's role stands in for them.
 """
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nltsp.cost.features import Features, rows_of
-from nltsp.cost.models.neural import NeuralModel, TrainingSettings, sum_by_tree
+from nltsp.cost.models.model import Arrays
+from nltsp.cost.models.neural import NeuralModel, TrainingSettings
 from nltsp.cost.paths import Floats, Level, Paths
+from nltsp.cost.torch_modes import in_default_modes
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.schedule.batch import Ints
 from nltsp.schedule.tree import SCOPES
 
 _MAX_DEPTH, _WIDTH = 12, 256
+_MAX_THREADS = 4  # A step is too small to keep more threads busy.
 _INPUTS = 7 + len(LoopKind) + len(Level) + len(SCOPES)
 
 
@@ -68,7 +73,8 @@ class PaperNetwork(nn.Module):
         self.head = nn.Sequential(_layers(_WIDTH, _WIDTH, 64), nn.Linear(64, 1, bias=False))
 
     def forward(self, features: Features) -> Tensor:
-        hidden = sum_by_tree(self._read_paths(features), features)
+        hidden, owner = torch.zeros(features.trees, _WIDTH), torch.from_numpy(features.owner)
+        hidden = hidden.index_add(0, owner, self._read_paths(features))
         for block in self.residual:
             hidden = hidden + block(hidden)
         scores: Tensor = self.head(hidden)
@@ -102,19 +108,57 @@ class PaperModel(NeuralModel):
         50, 2e-3, decay=0.8, period=10, weight_decay=1e-6, beta2=0.999, amsgrad=True
     )
 
-    def make_network(self) -> nn.Module:
-        return PaperNetwork()
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        # The caller's random numbers stay as they were.
+        with torch.random.fork_rng(devices=[]), _own_settings():
+            torch.default_generator.manual_seed(seed)
+            self._network = PaperNetwork()
+        self._use({name: w.detach().numpy() for name, w in self._network.named_parameters()})
+
+    def predict(self, features: Features) -> Floats:
+        with _own_settings(), torch.no_grad():
+            return np.asarray(self._network(features).numpy())
+
+    def gradients(self, features: Features, times: Sequence[Floats], adapting: bool) -> Arrays:
+        with _own_settings(1 if adapting else min(torch.get_num_threads(), _MAX_THREADS)):
+            scores = torch.split(self._network(features), [*map(len, times)])
+            loss = torch.stack([*map(_loss, scores, map(torch.from_numpy, times))]).mean()
+            found = torch.autograd.grad(loss, [*self._network.parameters()], allow_unused=True)
+        return {n: g.numpy() for n, g in zip(self.weights, found, strict=True) if g is not None}
 
     def features(self, groups: Sequence[Paths], trees: int, target: Target) -> Features:
         loops, depth = map(np.concatenate, zip(*map(_loops, groups), strict=True))
         nothing = np.zeros((len(depth), 0), np.float32), np.ones(len(depth), np.float32)
         return Features(trees, loops, depth, *nothing, np.concatenate([p.owner for p in groups]))
 
-    def loss(self, scores: Tensor, latency_us: Tensor) -> Tensor:
-        """LambdaRank: a pair counts by what swapping it would do to the NDCG."""
-        gain = 2 ** (latency_us.min() / latency_us) - 1
-        discounts = 1 / torch.log2(torch.arange(len(scores)) + 2)
-        ideal = (gain.sort(descending=True).values * discounts).sum()
-        discount = discounts[scores.argsort(descending=True).argsort()]
-        change = (gain[:, None] - gain).clamp(min=0) * (discount[:, None] - discount).abs() / ideal
-        return (change * nn.functional.softplus(scores - scores[:, None])).sum()
+
+def _loss(scores: Tensor, latency_us: Tensor) -> Tensor:
+    """LambdaRank: a pair counts by what swapping it would do to the NDCG."""
+    gain = 2 ** (latency_us.min() / latency_us) - 1
+    discounts = 1 / torch.log2(torch.arange(len(scores)) + 2)
+    ideal = (gain.sort(descending=True).values * discounts).sum()
+    discount = discounts[scores.argsort(descending=True).argsort()]
+    change = (gain[:, None] - gain).clamp(min=0) * (discount[:, None] - discount).abs() / ideal
+    return (change * nn.functional.softplus(scores - scores[:, None])).sum()
+
+
+@contextmanager
+def _own_settings(threads: int = 1) -> Iterator[None]:
+    """Run torch with our settings, whatever the caller has set, and restore the caller's after.
+
+    We use one thread, because torch's idle threads spin, which spoils the timings that follow.
+    Denormal numbers are flushed, because Intel's CPUs are slow at them.
+    """
+    theirs, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    flushed = not sys.float_info.min / 2
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(threads)
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), in_default_modes():
+            yield
+    finally:
+        torch.set_num_threads(theirs)
+        torch.set_default_dtype(dtype)
+        torch.set_flush_denormal(flushed)

@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
 from nltsp.cost.features import Features, feature_names
-from nltsp.cost.models.neural import sum_by_tree
-from nltsp.cost.models.ours import NltspModel, PriorCorrection, names_of_layers
-from nltsp.cost.models.ramps import Ramps
+from nltsp.cost.models.ours import NltspModel
 from nltsp.cost.paths import Floats, Paths
 from nltsp.ir.target import Target
 from scripts.bench.model import sets
@@ -37,8 +33,8 @@ class _WithoutFeatures(NltspModel):
 class _WithoutPrior(_WithoutFeatures):
     caution = 0
 
-    def scores(self, features: Features, logs: Tensor) -> Tensor:
-        return sum_by_tree(logs.sum(1), features)
+    def scores(self, features: Features, logs: Floats) -> tuple[Floats, Floats]:
+        return features.sum_by_tree(logs.sum(1)), np.ones_like(logs)
 
 
 class _WithOneRamp(NltspModel):
@@ -49,28 +45,7 @@ class _WithoutPenalty(NltspModel):
     caution = 0
 
 
-class _Recurrent(PriorCorrection):
-    def __init__(self, *ramps: Ramps) -> None:
-        super().__init__(*ramps)
-        self.lstm = nn.LSTM(self.loop.out_features, 32)
-        self.path = nn.Linear(32, self.path.out_features, bias=False)
-
-    def read_paths(self, loops: Tensor, features: Features) -> Tensor:
-        depth = torch.from_numpy(np.maximum(features.depth, 1))
-        live = torch.arange(int(depth.max())) < torch.from_numpy(features.depth)[:, None]
-        padded = torch.zeros(*live.shape, loops.shape[1]).index_put((live,), loops)
-        states = self.lstm(padded.transpose(0, 1).contiguous())[0]
-        read: Tensor = self.path(states[depth - 1, torch.arange(len(depth))])
-        return read
-
-
-class _WithLstm(NltspModel):
-    def make_network(self, *ramps: Ramps) -> PriorCorrection:
-        return _Recurrent(*(ramps or map(Ramps.unseen, names_of_layers())))
-
-
 _VARIANTS: dict[str, Maker] = {
-    "an LSTM reads the paths": _WithLstm,
     "a feature has one ramp": _WithOneRamp,
     "corrections cost nothing": _WithoutPenalty,
     "there is no prior": lambda seed: _WithoutPrior(seed, "prior."),

@@ -3,10 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from nltsp.cost.models.files import load_model, save_model
+from nltsp.cost.models.files import load_model, new_model, save_model
 from nltsp.cost.models.ours import NltspModel
 from nltsp.cost.models.stopping import EarlyStopping
+from nltsp.cost.paths import paths_of_trees
 from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.tasks import learn
@@ -15,6 +17,9 @@ from scripts.data.sampling import population
 from tests.support.programs import AVX2, random_candidates, space_of
 from tests.support.records import record_of, timed
 from tests.support.runs import SAMPLES, likes_three_rows, python
+from tuner.backends.space import Space
+from tuner.backends.targets import resolve_target
+from tuner.workloads.spec import parse_spec
 
 SPACE = space_of("matmul:m=420,n=256,k=256")
 
@@ -111,16 +116,16 @@ def test_training_survives_failures_zero_times_and_trees_of_every_shape():
     ).all()
 
 
-def test_it_leaves_the_callers_torch_as_it_was_and_ignores_its_modes():
+def test_the_papers_model_leaves_the_callers_torch_as_it_was_and_ignores_its_modes():
     records = [
         record_of(SPACE, c, timed(1.0 + c.values[0]))
         for c in random_candidates(SPACE, np.random.default_rng(0), 8)
     ]
     threads, state = torch.get_num_threads(), torch.get_rng_state()
     with torch.inference_mode():
-        model = NltspModel(0)
+        before = (model := new_model("paper", 0)).state()
         learn(model, records)
-    assert model.network.is_trained
+    assert any((weight != before[name]).any() for name, weight in model.state().items())
     assert torch.get_num_threads() == threads and torch.equal(torch.get_rng_state(), state)
     assert np.float32(1e-38) / 100 > 0  # a denormal number
 
@@ -139,8 +144,49 @@ def test_training_outlasts_a_chance_peak_but_not_a_decline(taus, kept, due):
     assert [*map(stopping.keeps, taus)] == kept and stopping.due == due
 
 
-@pytest.mark.slow
-def test_the_adam_class_is_still_worth_avoiding():
-    source = "import sys, torch; torch.optim.Adam([torch.zeros(1)])\n"
-    source += "print('torch._dynamo' in sys.modules)"
-    assert python(source) == "True"
+@pytest.mark.parametrize(
+    ("spec", "target"),
+    [("conv2d:h=12,w=12,ci=96,co=32", "cpu:avx2"), ("matmul:dtype=float16", "cuda:sm_80")],
+)
+@pytest.mark.parametrize("adapting", [False, True])
+def test_the_gradients_are_those_of_the_loss(spec, target, adapting):
+    space, rng = Space.of(parse_spec(spec), resolve_target(target)), np.random.default_rng(0)
+    trees = [each.tree for each in random_candidates(space, rng, 24)]
+    model = NltspModel(0)
+    features = model.features(paths_of_trees(trees), len(trees), space.target)
+    times = 1 + rng.random(len(trees))
+    for weight in model.weights.values():
+        weight += rng.normal(0, 0.02, weight.shape)
+
+    def loss():
+        drawn = np.random.default_rng(1).random((len(features.owner), 64), np.float32)
+        logs, _ = model.network(features, None if adapting else (drawn > 0.1) / np.float32(0.9))
+        scores = torch.from_numpy(model.scores(features, logs)[0]).double()
+        speed = torch.from_numpy(1 / times)
+        wanted = torch.sigmoid(16 * (speed.log()[:, None] - speed.log()))
+        weight = torch.maximum(speed[:, None], speed) ** 2
+        losses = binary_cross_entropy_with_logits(16 * (scores[:, None] - scores), wanted, weight)
+        return float(losses / weight.mean()) + (0 if adapting else 0.1 * (logs**2).mean())
+
+    model._rng = np.random.default_rng(1)
+    gradients = model.gradients(features, [times], adapting)
+    assert ("kernel.first.weight" in gradients) == (target != "cpu:avx2")
+    for name, gradient in gradients.items():
+        size = np.linalg.norm(gradient)
+        step, losses = 4e-4 * gradient / size, []
+        for move in (step, -2 * step, step):
+            model.weights[name] += move
+            losses.append(loss())
+        assert (losses[0] - losses[1]) / 8e-4 == pytest.approx(size, rel=0.05, abs=5e-3), name
+
+
+def test_our_model_ranks_and_learns_without_torch():
+    source = """
+import sys, nltsp
+from scripts.product_tree import product_tree
+trees = [product_tree((512,) * 3, (m, 64, 32), warps=4, stages=2) for m in (16, 32, 64, 128)]
+scorer = nltsp.Scorer("cuda:sm_80")
+scorer.update(trees, [4, 3, 2, 1])
+print(len(scorer.score(trees)), "torch" in sys.modules)
+"""
+    assert python(source) == "4 False"

@@ -22,7 +22,7 @@ from tests.support.runs import ROOT, SAMPLES, likes_three_rows
 def briefly(monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("nltsp.cost.models.neural._PATIENCE", 5)
-    monkeypatch.setattr("nltsp.cost.models.neural._MAX_THREADS", 1)
+    monkeypatch.setattr("nltsp.cost.models.paper._MAX_THREADS", 1)
     monkeypatch.setattr("nltsp.cost.models.paper._WIDTH", 32)
 
 

@@ -179,11 +179,11 @@ def test_an_xgboost_that_lacks_a_name_is_reported_before_any_measuring(name, com
 
 
 @pytest.mark.scenario("Cost model failure")
-def test_an_unusable_torch_is_reported_before_any_measuring(compiler):
+def test_an_unusable_torch_does_not_stop_a_tuning(compiler):
     Path("torch").mkdir()
     Path("torch/__init__.py").touch()
-    done = command("--workload", SMALL, "--out", "run")
-    assert done.returncode == 1 and "torch is unusable" in done.stderr and not records("run")
+    done = command("--workload", SMALL, "--trials", 6, "--out", "run")
+    assert done.returncode == 0 and "Traceback" not in done.stderr and records("run")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 import numpy as np
-import torch
 
-from nltsp.cost.models.neural import own_settings
+from nltsp.cost.models.threads import on_one_thread
 from nltsp.cost.paths import Floats
 
 _NEAREST = 192
@@ -55,6 +54,7 @@ def nearest(past: Sequence[Observation], key: Facts) -> list[Observation]:
     return [latest[at] for at in np.argsort(distances, kind="stable")[:_NEAREST]]
 
 
+@on_one_thread()
 def next_trial(options: Sequence[Prediction], seen: Sequence[Observation]) -> int:
     """The place of the option to try: the likeliest to win, or to beat the best at its key."""
     costs = np.array([each.cost for each in options])
@@ -64,7 +64,7 @@ def next_trial(options: Sequence[Prediction], seen: Sequence[Observation]) -> in
     own = [at for at, each in enumerate(seen) if each.key == options[0].key]
     covariance, variance = _covariance(points, count)
     errors, telling = _errors(seen)
-    inverse = _in_torch(torch.linalg.inv, covariance[:, :count] + _NOISE**2 * np.eye(count))
+    inverse = np.linalg.inv(covariance[:, :count] + _NOISE**2 * np.eye(count))
     weights = (inverse * errors).sum(axis=1)
     means = costs + (weights * covariance[:, count:].T).sum(axis=1)
     if not own:
@@ -73,7 +73,7 @@ def next_trial(options: Sequence[Prediction], seen: Sequence[Observation]) -> in
     # The spread of each option's difference from the best, which the key's level drops out of.
     against = covariance[:, count:] - covariance[:, [best]]
     spread = variance[count:] + variance[best] - 2 * covariance[best, count:]
-    spread -= (_in_torch(torch.matmul, inverse, against) * against).sum(axis=0)
+    spread -= (inverse @ against * against).sum(axis=0)
     # Where the model has been further out than is usual, it is trusted less.
     surprise = ((weights * errors).sum() + 2) / (telling + 2)
     return int((means - _HOPE * np.sqrt(spread.clip(0) * surprise)).argmin())
@@ -91,12 +91,6 @@ def _errors(seen: Sequence[Observation]) -> tuple[Floats, int]:
         errors[own] -= median(errors[own])
     most = max(_FREAK, 4 * float(np.median(np.abs(errors))))
     return errors.clip(-most, most), len(seen) - len(places)
-
-
-def _in_torch(function: Callable[..., torch.Tensor], *arrays: Floats) -> Floats:
-    """A function on one thread. numpy's threads take twenty times as long where cores are busy."""
-    with own_settings():
-        return np.asarray(function(*map(torch.from_numpy, arrays)).numpy())
 
 
 def _covariance(points: Sequence[Prediction], count: int) -> tuple[Floats, Floats]:
