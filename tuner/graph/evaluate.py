@@ -33,10 +33,15 @@ from nltsp.ir.values.queries import fold, names
 from nltsp.runtime.arrays import Array
 from nltsp.schedule.patterns import factors
 from tuner.algorithms.narrow.blocks import weights_in_blocks
+from tuner.graph.demand import needed_for
 from tuner.graph.views import shape_of
 
 # Arithmetic is fastest on arrays that stay in the caches, and BLAS on large ones.
 _CHUNK_ELEMENTS, _PRODUCT_CHUNK_ELEMENTS = 1 << 18, 1 << 23
+
+# The runs to compute along some of a stage's axes.
+Runs = Mapping[str, Sequence[range]]
+_ALL: Runs = {}
 
 
 def evaluate(stage: Stage, arrays: Mapping[str, Array], wide: bool = False) -> Array:
@@ -73,31 +78,47 @@ def run_algorithm(algorithm: Algorithm, arrays: Mapping[str, Array]) -> None:
             known |= _results(stage, known, DType.FLOAT32)
 
 
-def _results(stage: Stage, arrays: Mapping[str, Array], least: DType | None) -> dict[str, Array]:
+def _results(
+    stage: Stage, arrays: Mapping[str, Array], least: DType | None, runs: Runs = _ALL
+) -> dict[str, Array]:
     shape = [axis.extent for axis in stage.axes]
-    found = {w.buffer.name: np.empty(shape, _dtype(w.dtype, least)) for w in stage.writes}
-    _fill([*found.values()], stage, arrays, least)
+    found = {w.buffer.name: np.zeros(shape, _dtype(w.dtype, least)) for w in stage.writes}
+    _fill([*found.values()], stage, arrays, least, runs)
     return found
 
 
 def _fill(
-    written: list[Array], stage: Stage, arrays: Mapping[str, Array], least: DType | None
+    written: list[Array],
+    stage: Stage,
+    arrays: Mapping[str, Array],
+    least: DType | None,
+    runs: Runs = _ALL,
 ) -> None:
     """Compute the stage into arrays that have its axes. No float is narrower than `least`."""
     with np.errstate(all="ignore"):
-        for chunk in _chunks(stage):
+        parts_of_it = (dict(zip(runs, each, strict=True)) for each in product(*runs.values()))
+        for chunk in (each for part in parts_of_it for each in _chunks(stage, part)):
             place = tuple(slice(chunk[a.name].start, chunk[a.name].stop) for a in stage.axes)
             parts = _Grid(chunk, arrays, least).reduced(stage)
             for whole, part in zip(written, parts, strict=True):
                 whole[place] = part
 
 
-def computed(algorithm: Algorithm, inputs: Sequence[Array], wide: bool = False) -> dict[str, Array]:
-    """Every buffer after all the stages, by name. An input that is updated is copied first."""
+def computed(
+    algorithm: Algorithm, inputs: Sequence[Array], wide: bool = False, rows: Array | None = None
+) -> dict[str, Array]:
+    """Every buffer after all the stages, by name. An input that is updated is copied first.
+
+    With some `rows` of the output, what those do not depend on may be left zero.
+    """
+    needed = {} if rows is None else needed_for(algorithm, rows)
+    least = DType.FLOAT64 if wide else None
     arrays = {b.name: array for b, array in zip(algorithm.inputs, inputs, strict=True)}
     for stage in algorithm.stages:
-        compute = _updated if algorithm.is_update(stage) else _results
-        arrays |= compute(stage, arrays, DType.FLOAT64 if wide else None)
+        if algorithm.is_update(stage):
+            arrays |= _updated(stage, arrays, least)
+        else:
+            arrays |= _results(stage, arrays, least, needed.get(stage.name, _ALL))
     return arrays
 
 
@@ -132,21 +153,22 @@ def _from_the_start(rows: Array, count: int) -> Array:
     return np.where(rows < 0, rows + count, rows)
 
 
-def _chunks(stage: Stage) -> Iterator[dict[str, range]]:
-    """The ranges of all axes, with the stage's own cut so that no array is very large."""
-    ranges = _ranges(stage.axes + stage.reduce)
+def _chunks(stage: Stage, part: Mapping[str, range]) -> Iterator[dict[str, range]]:
+    """The ranges of all axes in a part of the stage, cut so that no array is very large."""
+    ranges = {**_ranges(stage.axes + stage.reduce), **part}
     operands = _multiplied(stage)
     largest = max(map(names, operands or [stage.value]), key=lambda used: _points(used, ranges))
     along = [axis for axis in stage.axes if axis.name in largest]
     if operands:
-        along.sort(key=lambda axis: -axis.extent)
+        along.sort(key=lambda axis: -len(ranges[axis.name]))
     most = _PRODUCT_CHUNK_ELEMENTS if operands else _CHUNK_ELEMENTS
     cuts, points = dict[str, list[range]](), _points(largest, ranges)
     for axis in along:
         if points > most:
-            step, whole = max(most * axis.extent // points, 1), ranges[axis.name]
+            whole = ranges[axis.name]
+            step = max(most * len(whole) // points, 1)
             cuts[axis.name] = [whole[at : at + step] for at in whole[::step]]
-            points = points // axis.extent * step
+            points = points // len(whole) * step
     return (ranges | dict(zip(cuts, each, strict=True)) for each in product(*cuts.values()))
 
 

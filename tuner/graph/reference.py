@@ -34,13 +34,13 @@ class AlgorithmReference:
             matrices = [array.reshape(-1, array.shape[-1]) for array in whole]
             return [each if rows is None else each[rows] for each in matrices]
 
-        arrays = computed(self.algorithm, inputs, self.wide)
+        arrays = computed(self.algorithm, inputs, self.wide, rows)
         expected = [Expected(each, rows) for each in outputs(arrays)]
         for lean in (-_NEAR_A_TIE, _NEAR_A_TIE) if is_quantized(self.algorithm.stages) else ():
             if changed := self._leaning(arrays, lean):
                 expected = [*map(Expected.allowing, expected, outputs(arrays | changed))]
         if self.wide and self._masks_in_float16:
-            as_written = outputs(computed(self.algorithm, inputs))
+            as_written = outputs(computed(self.algorithm, inputs, rows=rows))
             expected = [*map(Expected.allowing, expected, as_written)]
         return expected
 

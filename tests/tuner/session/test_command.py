@@ -183,7 +183,7 @@ def test_an_unusable_torch_does_not_stop_a_tuning(compiler):
     Path("torch").mkdir()
     Path("torch/__init__.py").touch()
     done = command("--workload", SMALL, "--trials", 6, "--out", "run")
-    assert done.returncode == 0 and "Traceback" not in done.stderr and records("run")
+    assert done.returncode == 0 and "PyTorch is not timed" in done.stderr and records("run")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
