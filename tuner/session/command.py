@@ -20,7 +20,8 @@ from tuner.report.terminal import counted
 from tuner.search.budget import Budget
 from tuner.session import baseline
 from tuner.session.bundles import goes_by_bundle
-from tuner.session.kernels import KernelJob, tune_operator
+from tuner.session.kernel_task import KernelJob
+from tuner.session.kernels import tune_operator
 from tuner.session.options import Options
 from tuner.session.ranges.operator import at_anchors
 from tuner.session.session import Session

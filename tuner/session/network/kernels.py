@@ -28,7 +28,8 @@ from tuner.report.network import checks_of
 from tuner.report.results import NO_TRIAL, KernelsResult, PackageResult
 from tuner.session.checks.flow import ValueFlow
 from tuner.session.folder import exported_record
-from tuner.session.kernels import KernelJob, tune_kernels
+from tuner.session.kernel_task import KernelJob
+from tuner.session.kernels import tune_kernels
 from tuner.session.network.folder import unwritten, writing
 from tuner.session.network.identity import NetworkFile
 from tuner.session.network.part import Subgraph, layers_by_task, workloads_of

@@ -27,7 +27,7 @@ from tuner.report.page import write_report
 from tuner.report.results import INTERRUPTED, KernelsResult
 from tuner.report.terminal import counted, verdict
 from tuner.search.budget import Budget
-from tuner.session.kernels import KernelJob
+from tuner.session.kernel_task import KernelJob
 from tuner.session.network.folder import export, open_folder, with_default_folder
 from tuner.session.network.identity import NetworkFile
 from tuner.session.network.kernels import check_seconds, result_of, tune_each, tune_tasks
@@ -135,6 +135,13 @@ class NetworkRun:
         return [*map(median, times)]
 
 
+def _with_a_folder(setup: Setup, label: str, parts: Sequence[Subgraph]) -> Setup:
+    if setup.options.out is None:
+        setup = with_default_folder(setup, label, parts)
+    open_folder(setup, parts)
+    return setup
+
+
 def tune_in_memory(
     label: str,
     parts: list[Subgraph],
@@ -153,9 +160,7 @@ def tune_in_memory(
     def epilogue_s(times_us: Sequence[float]) -> float:
         return _WRITING_S + (_RACED_CALLS * 1e-6 * times_us[0] if race else 0)
 
-    if setup.options.out is None:
-        setup = with_default_folder(setup, label, parts)
-    open_folder(setup, parts)
+    setup = _with_a_folder(setup, label, parts)
     tuned = tune_parts(Session(setup, budget), parts, resumes, epilogue_s)
     if race and tuned.result.stopped != INTERRUPTED:
         left = [*left, *race(tuned)]
@@ -175,9 +180,7 @@ def packages_of(
     race: Callable[[Sequence[MadePackage]], Sequence[str]] = lambda made: (),
 ) -> list[MadePackage]:
     """As `tune_in_memory`, for an NPU or a GPU."""
-    if setup.options.out is None:
-        setup = with_default_folder(setup, label, parts)
-    open_folder(setup, parts)
+    setup = _with_a_folder(setup, label, parts)
     jobs = tune_tasks(session := Session(setup, budget), parts, lambda job: None, has_file=False)
     made = [make_package(setup, part, jobs, check_seconds(session) / len(parts)) for part in parts]
     results = [result_of(session, p, jobs, m.result) for p, m in zip(parts, made, strict=True)]

@@ -17,7 +17,7 @@ from nltsp.runtime.arrays import Array
 from nltsp.runtime.package.contents import PackageContents
 from tuner.graph.layers import Layer
 from tuner.report.results import PackageResult
-from tuner.session.kernels import KernelJob
+from tuner.session.kernel_task import KernelJob
 from tuner.session.network.part import Subgraph
 from tuner.session.package.building import BuiltPackage, PackageBuilder
 from tuner.session.package.checking import (
