@@ -167,7 +167,7 @@ def _chunks(stage: Stage, part: Mapping[str, range]) -> Iterator[dict[str, range
         if points > most:
             whole = ranges[axis.name]
             step = max(most * len(whole) // points, 1)
-            cuts[axis.name] = [whole[at : at + step] for at in whole[::step]]
+            cuts[axis.name] = [whole[at : at + step] for at in range(0, len(whole), step)]
             points = points // len(whole) * step
     return (ranges | dict(zip(cuts, each, strict=True)) for each in product(*cuts.values()))
 

@@ -36,7 +36,10 @@ def test_some_rows_of_random_stages_are_those_of_the_whole(drawn, rng):
         "layer_norm:m=50,n=9",
     ],
 )
-def test_some_rows_of_an_operator_are_those_of_the_whole(spec):
+@pytest.mark.parametrize("chunk_elements", [300, 1 << 20])
+def test_some_rows_of_an_operator_are_those_of_the_whole(spec, chunk_elements, monkeypatch):
+    for name in ("_CHUNK_ELEMENTS", "_PRODUCT_CHUNK_ELEMENTS"):
+        monkeypatch.setattr(f"tuner.graph.evaluate.{name}", chunk_elements)
     workload, rng = parse_spec(spec), np.random.default_rng(0)
     inputs = [rng.normal(size=t.shape).astype(t.dtype.numpy) for t in workload.problem.inputs]
     assert_rows_agree(workload.algorithm, inputs, rng)
