@@ -26,12 +26,14 @@ class DeviceSettings:
 
     `timeout_s` limits one build or one trial's runs, and by default grows with the workload.
     Between two calls of a kernel, `cold_bytes` of a network's other weights pass the caches.
+    Workers that `may_be_idle` for the whole run need not start until they are asked for something.
     """
 
     folder: Path
     seed: int = 0
     timeout_s: float | None = None
     cold_bytes: int = 0
+    may_be_idle: bool = False
 
 
 class Device(Protocol[_Program]):
@@ -97,6 +99,12 @@ class WorksAhead(Protocol):
 
     @property
     def backlog(self) -> int: ...
+
+
+@runtime_checkable
+class BuildsAhead(Protocol):
+    def build_ahead(self, program: Program) -> None:
+        """Begin to build a program that will be measured, while the caller does other work."""
 
 
 class DeviceGroup(Protocol):

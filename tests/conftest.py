@@ -63,9 +63,11 @@ def frugally():
     for package in ("nltsp", "measure", "tuner"):
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("measure.cpu.workers.MAX_BUILDERS", 1)
+        patch.setattr("measure.cpu.builders.MAX_BUILDERS", 1)
         patch.setattr("measure.ascend.device._MAX_WORKERS", 1)
         patch.setattr("measure.cpu.device._CLOSING_S", 0.1)
+        # What a test has patched must neither come from the cache nor get into it.
+        patch.setenv("NLTSP_CACHE_MIB", "0")
         patch.setenv("NLTSP_TRITON", "none")  # GPUs get only C, except `with_triton`.
         yield
 
@@ -79,7 +81,7 @@ def warm_pools(tmp_path_factory):
 @pytest.fixture(scope="module")
 def warm_workers(warm_pools):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("measure.cpu.workers.Pool", warm_pools)
+        patch.setattr("measure.cpu.builders.Pool", warm_pools)
         patch.setattr("measure.ascend.device.Pool", warm_pools)
         yield
 

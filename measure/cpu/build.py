@@ -44,14 +44,15 @@ class CpuBuilder:
         if final or any(
             len(call.arguments + call.sizes) > MAX_SPREAD for call in plan.setup + plan.calls
         ):
-            self.link([plan], library)
+            link([plan], self._folder, self._runtime, library)
             return linked(plan)
         self._runtime.link(objects_of([plan], self._folder), library, standalone=False)
         return plan
 
-    def link(self, plans: Sequence[Plan], library: Path) -> None:
-        """Write one standalone library of programs that `compile` has compiled."""
-        link(plans, self._folder, self._runtime, library)
+    def objects(self, program: Program) -> tuple[Plan, dict[str, bytes]]:
+        """A program's plan, and its object files by their names."""
+        plan = self.compile(program)
+        return plan, {path.name: path.read_bytes() for path in objects_of([plan], self._folder)}
 
     def compile(self, program: Program, final: bool = False) -> Plan:
         """Compile each of the program's kernels to an object file, and return its plan."""

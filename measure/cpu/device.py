@@ -1,9 +1,9 @@
 """This machine's CPU as a device: build a batch in parallel, then time it while nothing builds."""
 
-import functools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from measure.checks.verify import KINDS
 from measure.cpu.run import LibraryFile
@@ -40,8 +40,11 @@ class CpuDevice:
         self._built: dict[Program, LibraryFile] = {}
         self._trials: dict[Program, Outcome] = {}
         self._large = problem.flops > _LARGE_FLOPS or problem.size_bytes > _LARGE_BYTES
-        self._run = functools.partial(workers.runner.call, "call", number)
         self.batch_size = max(12, 3 * workers.builders.count)
+
+    def build_ahead(self, program: Program) -> None:
+        self._workers.start()
+        self._builders.build_ahead(program)
 
     def measure(
         self, programs: Sequence[Program], best_us: float | None, deadline: float
@@ -153,6 +156,7 @@ class CpuDevice:
         self, programs: Sequence[Program], deadline: float, final: bool
     ) -> dict[int, Outcome]:
         """Build what is not built yet, and return the failures by position."""
+        self._workers.start()
         jobs = [(at, program) for at, program in enumerate(programs) if program not in self._built]
         failures = {}
         for job, result in self._builders.build([each for _, each in jobs], final, deadline):
@@ -162,6 +166,10 @@ class CpuDevice:
             else:
                 self._built[program] = result
         return failures
+
+    def _run(self, *call: object, timeout_s: float, deadline: float = math.inf) -> Any:
+        runner = self._workers.start()
+        return runner.call("call", self._number, *call, timeout_s=timeout_s, deadline=deadline)
 
     def _compare(self, programs: list[Program], seconds: float, deadline: float) -> list[Outcome]:
         built = [self._built[program] for program in programs]

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from measure.cpu.builders import MAX_BUILDERS, Builders
 from measure.cpu.device import CpuDevice
 from measure.cpu.node_worker import CpuBuilding, CpuTiming
-from measure.cpu.workers import MAX_BUILDERS, Builders
 from measure.device_kind import DeviceKind
 from measure.node_worker import NodeWorker, RunSpec
 from nltsp.errors import InputError

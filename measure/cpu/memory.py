@@ -14,6 +14,7 @@ from nltsp.runtime.arrays import Array, Tensor
 _HUGE_PAGE_THRESHOLD = 4 << 20
 _KEPT_BYTES = 256 << 20
 _CACHE_LINE = 64
+_NOISE_ELEMENTS = 1 << 16
 
 
 def fenced(tensor: Tensor, offset: int = 0) -> Array:
@@ -60,7 +61,10 @@ class Ring:
 
     def __init__(self, size_bytes: int) -> None:
         self._values = Tensor("ring", DType.FLOAT32, (-(-size_bytes // 4),)).empty()
-        fill(self._values, InputKind.NOISE, np.random.default_rng(0))
+        noise = np.empty(_NOISE_ELEMENTS, np.float32)
+        fill(noise, InputKind.NOISE, np.random.default_rng(0))
+        for start in range(0, len(self._values), len(noise)):
+            self._values[start : start + len(noise)] = noise[: len(self._values) - start]
         self._start, self._size, self._next = self._values.ctypes.data, size_bytes, 0
 
     def place(self, array: Array) -> int:

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from measure.cpu.builders import Builders
 from measure.cpu.device import CpuDevice
-from measure.cpu.workers import Builders, CpuWorkers
+from measure.cpu.workers import CpuWorkers
 from measure.device import DeviceSettings
 from measure.node_worker import NodeWorker, RunSpec, in_order
 from nltsp.ir.program import Program
@@ -18,6 +19,7 @@ from nltsp.runtime.cpu.linking import BuiltLibrary
 class CpuBuilding(NodeWorker):
     def __init__(self, builders: Builders) -> None:
         self._builders = builders
+        builders.start()
 
     def start(self) -> None:
         self._builders.wait_until_ready()
@@ -39,7 +41,7 @@ class CpuTiming(CpuBuilding):
 
     def start(self) -> None:
         super().start()
-        self._workers.runner.wait_until_ready()
+        self._workers.start().wait_until_ready()
 
     def measure(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from measure.checks.verify import Problem
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from measure.device import DeviceSettings
 from measure.rpc.boards import Boards
 from measure.rpc.device import BoardDevice
@@ -37,9 +37,9 @@ class BoardBackend:
         jobs = [
             BoardJob.of(problem, target.cores, settings.seed, timeout_s) for problem in problems
         ]
-        return BoardDevices(
-            boards, Builders(target.chip, settings.folder, timeout_s, boards.agent.toolchain), jobs
-        )
+        builders = Builders(target.chip, settings.folder, timeout_s, boards.agent.toolchain)
+        builders.start()
+        return BoardDevices(boards, builders, jobs)
 
 
 @dataclass(frozen=True)

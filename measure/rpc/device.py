@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
+from measure.cpu.builders import Builders
 from measure.cpu.device import CpuDevice
-from measure.cpu.workers import Builders
 from measure.device import DeviceLostError
 from measure.rpc.board import AbandonedError
 from measure.rpc.boards import MAX_LOSSES, Boards

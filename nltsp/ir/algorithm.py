@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from math import inf
 
@@ -231,6 +231,12 @@ class Algorithm:
     kept: frozenset[str] = frozenset()
     small: frozenset[str] = frozenset()
     intrinsics: tuple[tuple[str, str], ...] = ()
+
+    @cached_property
+    def spelling(self) -> str:
+        """All its fields as text, which is the same in every process."""
+        values = (getattr(self, each.name) for each in fields(self))
+        return repr([sorted(each) if isinstance(each, frozenset) else each for each in values])
 
     def replacing(self, old: Stage, *new: Stage, name: str) -> Algorithm:
         at = self.stages.index(old)

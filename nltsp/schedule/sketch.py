@@ -129,9 +129,12 @@ class NestSketch(Sketch):
 
     def at(self, point: Point) -> NestSketch:
         """The same programs, judged at other sizes."""
-        moved = replace(self, point=point)
-        vars(moved).update(_formula=self._formula, fingerprint=self.fingerprint)
-        return moved
+        return self.sharing_with(replace(self, point=point))
+
+    def sharing_with(self, other: NestSketch) -> NestSketch:
+        """Another sketch of the same nest, which is given what has been worked out from that."""
+        vars(other).update(_formula=self._formula, fingerprint=self.fingerprint)
+        return other
 
     def trees(self, population: Ints) -> TreeBatch:
         return self._formula.evaluate(self._values(population), len(population))

@@ -38,9 +38,8 @@ def errors_of(filters: Array, sizes: Iterable[int] = winograd.NAMES) -> dict[int
     patches = np.empty((len(FLOAT_KINDS), _SIDE + 2, _SIDE + 2, depth), filters.dtype)
     for patch, kind in zip(patches, FLOAT_KINDS, strict=True):
         fill(patch, kind, rng)
-    wide = patches.astype(np.float64)
-    taps = np.ndindex(3, 3)
-    right = sum(wide[:, i : i + _SIDE, j : j + _SIDE] @ filters[i, j] for i, j in taps)
+    by_tap = np.tensordot(patches.astype(np.float64), filters, (3, 2))
+    right = sum(by_tap[:, i : i + _SIDE, j : j + _SIDE, i, j] for i, j in np.ndindex(3, 3))
     on_noise, errors = Expected(np.asarray(right)[0]).typical, {}
     for m in sizes:
         data, weights, result = (

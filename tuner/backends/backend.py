@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from nltsp.ir.algorithm import Algorithm
     from nltsp.schedule.sketch import Sketch
     from tuner.backends.roles import Formulas, Installer, Linker, Packager, Peer
+    from tuner.backends.sketches import Recipe
     from tuner.workloads.workload import Irregular
 
 _CHECKS = {
@@ -86,6 +87,14 @@ class Backend(ABC):
     @abstractmethod
     def load(self, stored: StoredKernel) -> LoadedKernel:
         """Make an export callable. What needs a device should wait for the first call."""
+
+    def recipes(
+        self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
+    ) -> Iterable[Recipe]:
+        """The `sketches`, of which a network derives only those that it has a use for."""
+        from tuner.backends.sketches import Recipe
+
+        return map(Recipe.of, self.sketches(algorithm, problem, target, options))
 
     @property
     def accelerator(self) -> Accelerator | None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from measure.device import Device, DeviceGroup, PeerTimes
 from measure.workers.pool import WorkerSpec
 from nltsp.ir.nest import Nest

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from nltsp.ir import fingerprint
 from nltsp.ir.target import Target
@@ -10,6 +11,23 @@ from nltsp.records.record import Record
 from nltsp.schedule.sketch import Candidate, Hole, Sketch, evaluate_together
 
 _ID = re.compile(r"(?<=[:,]id=)[^,]*")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A sketch that may not be derived yet. A first choice is sought where one `is_likely`."""
+
+    name: str
+    derive: Callable[[], Sketch]
+    is_likely: bool = True
+
+    @staticmethod
+    def of(sketch: Sketch) -> "Recipe":
+        return Recipe(sketch.name, lambda: sketch)
+
+    @property
+    def family(self) -> str:
+        return self.name.partition("/")[0]
 
 
 class Sketches(ABC):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from nltsp.errors import InputError
@@ -11,7 +12,7 @@ from nltsp.ir.target import Target
 from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.backends.backend import RuleOptions
 from tuner.backends.kinds import backend_of
-from tuner.backends.sketches import Sketches
+from tuner.backends.sketches import Recipe, Sketches
 from tuner.workloads.workload import Irregular, Workload
 
 
@@ -25,21 +26,7 @@ class Space(Sketches):
     def of(
         workload: Workload, target: Target, use_winograd: bool = True, on_device: bool = True
     ) -> Space:
-        backend, problem = backend_of(target.kind), workload.problem
-        algorithm = workload.unsized.algorithm
-        if isinstance(algorithm, Irregular):
-            return Space(
-                workload, target, (*backend.irregular_sketches(algorithm, problem, target),)
-            )
-        options = RuleOptions(use_winograd, on_device)
-        try:
-            sketches = (*backend.sketches(algorithm, problem, target, options),)
-        except VariesError as error:
-            raise InputError(
-                f"{workload.unsized.spec} cannot be tuned for {target}, because "
-                f"{error}. Give one size there."
-            ) from error
-        return Space(workload, target, sketches).at(workload)
+        return LazySpace(workload, target, RuleOptions(use_winograd, on_device)).of(lambda _: True)
 
     def at(self, workload: Workload) -> Space:
         """The same programs, judged at the sizes of another workload of the same `general` one."""
@@ -62,3 +49,40 @@ class Space(Sketches):
         every = {each.key: each for each in (*guesses, *(s.default for s in self.sketches))}
         legal = [each for each in every.values() if not each.excess()]
         return sorted(legal, key=lambda each: formulas.time_us(each, self.target))
+
+
+class LazySpace:
+    """A workload's space, of which each sketch is derived when it is first wanted."""
+
+    def __init__(self, workload: Workload, target: Target, options: RuleOptions) -> None:
+        self._workload, self._target, self._derived = workload, target, dict[Recipe, Sketch]()
+        backend, problem = backend_of(target.kind), workload.problem
+        algorithm = workload.unsized.algorithm
+        with self._refusing_sizes():
+            if isinstance(algorithm, Irregular):
+                sketches = backend.irregular_sketches(algorithm, problem, target)
+                self._recipes = [*map(Recipe.of, sketches)]
+            else:
+                self._recipes = [*backend.recipes(algorithm, problem, target, options)]
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name for each in self._recipes]
+
+    def of(self, is_wanted: Callable[[Recipe], bool]) -> Space:
+        """The space of the wanted sketches and of the first, which has the default schedule."""
+        wanted = [each for at, each in enumerate(self._recipes) if not at or is_wanted(each)]
+        with self._refusing_sizes():
+            self._derived |= {each: each.derive() for each in wanted if each not in self._derived}
+        sketches = tuple(self._derived[each] for each in wanted)
+        return Space(self._workload, self._target, sketches).at(self._workload)
+
+    @contextmanager
+    def _refusing_sizes(self) -> Iterator[None]:
+        try:
+            yield
+        except VariesError as error:
+            raise InputError(
+                f"{self._workload.unsized.spec} cannot be tuned for {self._target}, because "
+                f"{error}. Give one size there."
+            ) from error

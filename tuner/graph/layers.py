@@ -8,7 +8,6 @@ from functools import partial
 from math import prod
 
 from measure.checks.verify import ERROR_LIMITS, Problem
-from nltsp.codegen.tir_sizes import function_at
 from nltsp.ir import fingerprint
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.ir.index import Index
@@ -26,7 +25,6 @@ from tuner.graph.quantized.pairs import small_weights
 from tuner.graph.reference import AlgorithmReference
 from tuner.graph.spilling import LARGE_BYTES, WeightsFile
 from tuner.graph.views import change_loads, change_tables, renamed
-from tuner.workloads.tir.unscheduled import UnscheduledReference
 from tuner.workloads.workload import Irregular, Workload
 
 # The algorithm of a copy or a fill between bands. It runs as plain loops, which become memcpy.
@@ -220,6 +218,8 @@ def _call(call: Opaque, graph: Graph) -> Layer:
 
 
 def _function_at(function: Irregular, point: Point) -> Irregular:
+    from nltsp.codegen.tir_sizes import function_at  # Only opaque functions need TVM.
+
     func, signature = function_at(function.func, point), function.signature.at(point)
     return replace(function, func=func, signature=signature)
 
@@ -229,6 +229,8 @@ def _opaque_at(spec: str, function: Irregular, point: Point) -> Workload:
 
 
 def _opaque_task(function: Irregular) -> Workload:
+    from tuner.workloads.tir.unscheduled import UnscheduledReference
+
     signature = function.signature
     inputs, outputs = (
         tuple(map(Tensor.of, each)) for each in (signature.inputs, signature.outputs)

@@ -35,6 +35,10 @@ class Budget:
         return self.end - self.reserve_s
 
     @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    @property
     def grace(self) -> float:
         """When a run that has no result yet gives up.
 

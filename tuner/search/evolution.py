@@ -17,6 +17,8 @@ _ELITE = 24
 # Each round evolves the most promising sketches, and some of the others.
 _LEADING, _OTHERS = 3, 2
 _EXPLORATION = 0.15
+# A glance at a sketch is one in so many of a generation. Then so many leaders get one each.
+_GLANCE, _HALVING = 3, (3, 1)
 # What a finalist loses, in log time, for each one already picked that it equals in every decision.
 _CROWDING = 0.04
 _EMPTY_ROUNDS = 3
@@ -65,6 +67,22 @@ class Evolution:
             }
         return self._pick(count, history.tried)
 
+    def first_choices(self, count: int, history: History) -> list[Candidate]:
+        """The model's best few. Every sketch gets a glance, and only the leaders a longer look."""
+        for sketch in self._sketches:
+            glance = sketch.default.population, self._sample(sketch, sketch.generation // _GLANCE)
+            self._ranked[sketch] = self._ranker.rank(sketch, np.concatenate(glance))
+        for leaders in _HALVING:
+            for sketch in self._by_score()[:leaders]:
+                self._evolve(sketch, [])
+        return self._pick(count, history.tried) or self.finalists(count, history)
+
+    def _by_score(self) -> list[Sketch]:
+        return sorted(
+            self._sketches,
+            key=lambda s: -self._ranked[s].scores.max(initial=-np.inf) - self._lift(s),
+        )
+
     def _misjudged(self, history: History) -> dict[str, float]:
         """By algorithm: the logarithm of its fastest trial's speed over the predicted one."""
         timed, lifts = history.best(len(history.tried)), dict[str, float]()
@@ -82,11 +100,7 @@ class Evolution:
     def _promising(self, parents: list[Candidate]) -> Sequence[Sketch]:
         if not self._ranked:
             return self._sketches
-        by_score = sorted(
-            self._sketches,
-            key=lambda s: -self._ranked[s].scores.max(initial=-np.inf) - self._lift(s),
-        )
-        leading = list(dict.fromkeys([p.sketch for p in parents[:2]] + by_score))[:_LEADING]
+        leading = list(dict.fromkeys([p.sketch for p in parents[:2]] + self._by_score()))[:_LEADING]
         others = [sketch for sketch in self._sketches if sketch not in leading]
         return leading + [others[at] for at in self._rng.permutation(len(others))[:_OTHERS]]
 

@@ -97,6 +97,10 @@ class History:
         """The fastest program, if only other rules' form of it was ever run."""
         return [each for each in self.best(1) if is_carried_over(self.record_of(each), each)]
 
+    def widen(self, space: Sketches) -> None:
+        """Go on in a space that has more sketches, of which none is on record."""
+        self._space = space
+
     def within(self, space: Sketches) -> History:
         """A history of only some of the sketches. Records that it gains are added here too."""
         part = copy.copy(self)

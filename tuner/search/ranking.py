@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -40,6 +42,12 @@ class Ranker:
     def __init__(self, model: CostModel, target: Target) -> None:
         self.model, self._target = model, target
         self.scored, self.seconds = 0, 0.0
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of the model as it is when this is first asked for."""
+        state = (each.tobytes() for _, each in sorted(self.model.state().items()))
+        return hashlib.sha256(b"".join([self.model.kind.encode(), *state])).hexdigest()
 
     def scores(self, trees: Trees) -> Floats:
         self.scored += len(trees)

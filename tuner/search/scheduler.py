@@ -31,6 +31,8 @@ JointTrials = Callable[[Sequence[tuple[Task, Candidate]]], Iterable[tuple[int, O
 def first_round(tasks: Sequence[Task], budget: Budget) -> None:
     """Start the tasks. Every task gets a trial before any gets more."""
     for done, task in enumerate(tasks):
+        task.prepare(tasks[:done])
+    for done, task in enumerate(tasks):
         spare = budget.trials - budget.used_trials - sum(not t.is_plain for t in tasks[done + 1 :])
         task.start(budget.allow(_FIRST_TRIALS if spare >= _FIRST_TRIALS else 1), tasks[:done])
 

@@ -162,6 +162,10 @@ class Search:
             return [each for each in ranked if each.key not in self.history.tried]
         return found
 
+    def first_choices(self, count: int) -> list[Candidate]:
+        """As `guesses`, for much less work where there are many sketches."""
+        return self._evolution.first_choices(count, self.history)
+
     def count(self, candidate: Candidate, outcome: Outcome) -> None:
         """Take the outcome of a trial."""
         self.note(candidate, outcome)
@@ -174,8 +178,11 @@ class Search:
         if outcome.status is not Status.ILLEGAL:
             return
         if (space := self.space.narrowed(candidate, outcome.reason)) is not self.space:
-            self.space = space
-            self._evolution = Evolution(space.sketches, self._ranker, self._rng, space.is_cold)
+            self.move_to(space)
+
+    def move_to(self, space: Sketches) -> None:
+        self.space = space
+        self._evolution = Evolution(space.sketches, self._ranker, self._rng, space.is_cold)
 
     def measure(self, candidates: list[Candidate], deadline: float, backlog: int = 0) -> None:
         """Make a trial of each. Up to `backlog` of them may still be under way when it returns."""
@@ -249,6 +256,5 @@ class Search:
         if best or not may_guess:
             return best
         # With no trial to put it right, the model gets a longer look, if there is time for it.
-        is_late = time.monotonic() > self.budget.deadline
         count = self.device.batch_size if source in (Source.PREDICTED, Source.ESTIMATED) else 1
-        return self.guesses(count, 1 if history.new or is_late else _LOOKS)
+        return self.guesses(count, 1 if history.new or self.budget.is_late else _LOOKS)

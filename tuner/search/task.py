@@ -15,7 +15,7 @@ from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.search import MAX_FAILURES, Search
 
-_GUESSES = 3
+GUESSES = 3
 _AHEAD = 0.99
 
 
@@ -47,9 +47,12 @@ class Task:
     def begin(self, search: Search, others: Sequence[Task] = ()) -> None:
         """Take up a search, and join the twins that are among the `others`."""
         self.search, self.history, self.is_open = search, search.history, True
-        self._likeness = self.spec.partition("id=")[0], [s.name for s in search.space.sketches]
+        self._likeness = self.spec.partition("id=")[0], self._kind_of_space()
         self.twins = next((t.twins for t in others if t._likeness == self._likeness), [])
         self.twins.append(self)
+
+    def prepare(self, others: Sequence[Task]) -> None:
+        """Do what can be done before any task starts. The `others` have been prepared."""
 
     def start(self, trials: int, others: Sequence[Task]) -> None:
         """Make the task's first trials, at most so many. The `others` have already started."""
@@ -68,6 +71,11 @@ class Task:
     def leader(self) -> Candidate | None:
         """The candidate that it would take now."""
         return next(iter(self.search.history.best(1)), None)
+
+    @property
+    def favourite(self) -> Candidate | None:
+        """The candidate that other tasks should start from."""
+        return self.leader
 
     @property
     def records(self) -> list[Record]:
@@ -117,6 +125,10 @@ class Task:
             return _AHEAD * self.best_us
         return self.search.history.time_us_of(own)
 
+    def _kind_of_space(self) -> object:
+        """What twins have in common, beside their sizes."""
+        return [sketch.name for sketch in self.search.space.sketches]
+
     def _goes_on(self) -> bool:
         """Take in the latest trials, and say whether further rounds have any hope."""
         return bool(self.best_us) or len(self.records) < MAX_FAILURES
@@ -124,23 +136,22 @@ class Task:
     def _similar_in_store(self) -> list[list[Record]]:
         return store.similar(self._store, self.search.space, self.search.device.source)
 
-    def _try_first_guesses(self, trials: int) -> list[Candidate]:
-        """Try a twin's leader or the model's guess, and then the default. Returns those left over.
+    def _borrowed(self, from_kin: bool) -> list[Candidate]:
+        """The favourite of a twin or of one of its kin, or else a hint from the records, if any."""
+        lenders = [self.twins[0], *(self.kin if from_kin else ())]
+        leaders = [task.favourite for task in lenders if task is not self and task.history]
+        found = [own for each in leaders if each for own in self._untried(each)]
+        return found[:1] or self.search.history.hints
 
-        Once the time is up there are no trials, and the model is not asked.
+    def _try_first(self, guesses: Sequence[Candidate], trials: int) -> list[Candidate]:
+        """Try the first guess, and then the default. Returns those left over.
+
+        Once the time is up there are no trials.
         """
         search, history, default = self.search, self.search.history, self.search.space.default
-        is_late = time.monotonic() > search.budget.deadline
-        lenders = [self.twins[0], *(self.kin if trials or is_late else ())]
-        leaders = [task.leader for task in lenders if task is not self and task.history]
-        guesses = [own for each in leaders if each for own in self._untried(each)][
-            :1
-        ] or history.hints
-        if not (guesses or is_late):
-            guesses = search.guesses(_GUESSES)
         ordered = guesses if default.excess() else [*guesses[:1], default, *guesses[1:]]
         untried = [*{each.key: each for each in ordered if each.key not in history.tried}.values()]
-        trials = 0 if is_late else trials
+        trials = 0 if search.budget.is_late else trials
         search.measure(untried[:trials], math.inf)
         return untried[trials:]
 

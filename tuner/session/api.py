@@ -54,7 +54,7 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
 def _network(
     path: Path, options: Options, remote: RemoteBackend | None, budget: Budget
 ) -> Network | dict[str, Kernel]:
-    # It imports TVM, which an operator has no need of here.
+    # It is slow to import, and an operator has no need of it.
     from tuner.session.network.run import NetworkRun
 
     run = NetworkRun.of(path, options, remote)

@@ -71,7 +71,7 @@ def _operator(
 def _network(
     path: Path, options: Options, remote: RemoteBackend | None, budget: Budget, errors: Console
 ) -> int:
-    # It imports TVM, which an operator has no need of here.
+    # It is slow to import, and an operator has no need of it.
     from tuner.session.network.run import NetworkRun
 
     def on_done(job: KernelJob) -> None:

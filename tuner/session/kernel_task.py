@@ -18,7 +18,7 @@ from tuner.backends.space import Space
 from tuner.report.results import INTERRUPTED, KernelResult, SearchResult, failures
 from tuner.search.budget import Budget
 from tuner.search.history import History
-from tuner.search.task import Task
+from tuner.search.task import GUESSES, Task
 from tuner.session.ranges.buckets import bucket_winners
 from tuner.session.ranges.cover import Variant
 from tuner.session.ranges.operator import (
@@ -128,7 +128,10 @@ class KernelTask(Task):
         self.is_open = not self.stopped
         if not self.is_alone:
             if trials and not history.best_us:
-                self._try_first_guesses(trials)
+                guesses = self._borrowed(from_kin=True)
+                if not (guesses or budget.is_late):
+                    guesses = search.guesses(GUESSES)
+                self._try_first(guesses, trials)
         elif self.is_open:
             if len(history.records) < _TUNED:
                 search.start_from(self._similar_in_store())

@@ -69,13 +69,15 @@ class Session:
         return dict(found)
 
     @contextmanager
-    def devices(self, problems: Sequence[Problem], cold_bytes: int = 0) -> Iterator[DeviceGroup]:
-        """Start the workers that measure these problems, on this machine or elsewhere."""
+    def devices(
+        self, problems: Sequence[Problem], cold_bytes: int = 0, may_be_idle: bool = False
+    ) -> Iterator[DeviceGroup]:
+        """Open the devices that measure these problems, on this machine or elsewhere."""
         setup, timeout_s = self.setup, self.setup.options.timeout
         # matplotlib loads while the runtime compiles and the workers start, and before any timing.
         (drawing := threading.Thread(target=load_drawing)).start()
         with scratch_folder() as folder, open_workers(setup.devices, timeout_s) as workers:
-            settings = DeviceSettings(folder, setup.seed, timeout_s, cold_bytes)
+            settings = DeviceSettings(folder, setup.seed, timeout_s, cold_bytes, may_be_idle)
             if setup.remote:
                 group = setup.remote.open(problems, settings)
             elif workers and (accelerator := setup.backend.accelerator):

@@ -17,6 +17,8 @@ _LOAD_PORTS = 2
 _FMA_LATENCY = 4
 _LOOP_EXIT_CYCLES = 4
 _FORK_US = 1.0
+# What one core reads from memory while the others do so too.
+COLD_BYTES_PER_CYCLE = 4.0
 _RAGGED = 3
 # The cost of a division and of a library function, in multiply-adds.
 _DIVIDE, _FUNCTION = 6, 20

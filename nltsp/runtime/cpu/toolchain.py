@@ -84,9 +84,14 @@ class Runtime:
     toolchain: Toolchain
 
     @staticmethod
+    def within(folder: Path, toolchain: Toolchain) -> "Runtime":
+        """The runtime that `compile` has written to this folder."""
+        return Runtime(folder / "runtime.o", folder / "runtime.so", toolchain)
+
+    @staticmethod
     def compile(folder: Path, toolchain: Toolchain | None = None) -> "Runtime":
         toolchain = toolchain or Toolchain.native()
-        runtime = Runtime(folder / "runtime.o", folder / "runtime.so", toolchain)
+        runtime = Runtime.within(folder, toolchain)
         runtime.code.with_suffix(".list").write_text(_SHARED_SYMBOLS)
         # TVM's own libraries have these names too, and must never get our way of launching loops.
         runtime.code.with_suffix(".map").write_text("{ local: __TVM*; };")

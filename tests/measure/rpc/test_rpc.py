@@ -22,7 +22,7 @@ import psutil
 import pytest
 
 import tuner
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from measure.device import DeviceSettings
 from measure.rpc.backend import BoardBackend
 from measure.rpc.board import AbandonedError, BoardAgent
@@ -419,7 +419,7 @@ def on_arm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm")
     with (
         closing(EmulatedBoard(folder)) as board,
-        patch("measure.cpu.workers.MAX_BUILDERS", 1),
+        patch("measure.cpu.builders.MAX_BUILDERS", 1),
         closing(Builders("neon", folder, None, board.toolchain)) as builders,
     ):
 

@@ -11,7 +11,7 @@ import tvm
 from measure.checks.inputs import InputKind
 from measure.checks.verify import Case
 from measure.cpu.build import generate, stage_function
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from measure.rpc.hardware import BoardHardware
 from measure.rpc.run import BoardJob, BoardRunner
 from nltsp import InputError

@@ -239,7 +239,7 @@ def test_the_folder_of_another_workload_is_not_overwritten(folder):
 
 
 def test_a_workload_in_the_store_is_not_searched_again(compiler, monkeypatch):
-    monkeypatch.setattr("tuner.session.kernels._TUNED", 3)
+    monkeypatch.setattr("tuner.session.kernel_task._TUNED", 3)
     tuner.autotune("matmul:m=20,n=20,k=20", trials=3, out="first", store="store")
     kernel = tuner.autotune("matmul:m=20,n=20,k=20", out="second", store="store")
     assert kernel.verified == "device" and not Path("second/records.jsonl").read_text()

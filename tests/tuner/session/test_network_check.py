@@ -5,7 +5,7 @@ import pytest
 
 import tuner
 from measure.checks.inputs import InputKind
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from scripts.soak import faults
 from tests.support.graphs import in_numpy
 from tests.support.networks import model_of, part_of, saved
@@ -66,7 +66,7 @@ def test_a_wrong_kernel_gives_way_to_the_default_schedule(monkeypatch):
     def with_the_fault(builders, programs):
         return compiled(builders, [faults.wrong(p) if p in spoilt else p for p in programs])
 
-    monkeypatch.setattr(Search, "guesses", guesses)
+    monkeypatch.setattr(Search, "first_choices", guesses)
     monkeypatch.setattr(Builders, "compiled", with_the_fault)
     network = tuned("(float[24,40] x) => (float[] y) { y = MatMul(x, w) }", w=(40, 32))
     x = normal(24, 40)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import tuner
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from nltsp import TuningError
 from nltsp.ir.values.nodes import Const, apply
 from tests.support import planted

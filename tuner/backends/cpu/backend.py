@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from measure.device import Device, DeviceGroup, DeviceSettings, RemoteBackend
     from nltsp.schedule.sketch import Sketch
     from tuner.backends.roles import Linker
+    from tuner.backends.sketches import Recipe
     from tuner.workloads.workload import Irregular
 
 # The LLVM feature that marks each of our chips.
@@ -68,9 +69,14 @@ class CpuBackend(Backend):
     def sketches(
         self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
     ) -> Iterable[Sketch]:
-        from tuner.backends.cpu.space import sketches
+        return [each.derive() for each in self.recipes(algorithm, problem, target, options)]
 
-        return sketches(algorithm, target, options.winograd, problem.size_bytes)
+    def recipes(
+        self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
+    ) -> Iterable[Recipe]:
+        from tuner.backends.cpu.space import recipes
+
+        return recipes(algorithm, target, options.winograd, problem.size_bytes)
 
     def irregular_sketches(
         self, function: Irregular, problem: Problem, target: Target

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from measure.cpu.builders import Builders
 from measure.cpu.device import CpuDevices
-from measure.cpu.workers import Builders
 from measure.device import DeviceGroup
 from measure.rpc.backend import BoardDevices
 from nltsp.errors import InputError

@@ -35,8 +35,9 @@ from nltsp.schedule.patterns import (
     long_axes,
     selectors,
 )
-from nltsp.schedule.sketch import Limit, Sketch
+from nltsp.schedule.sketch import Limit, NestSketch
 from nltsp.schedule.steps import CacheWrite, ComputeAt, Pack, Tensorize
+from tuner.backends.sketches import Recipe
 
 # Private buffers live on the stack, and a thread may have no more than 2 MiB of that.
 STACK_BYTES = 1 << 20
@@ -70,8 +71,15 @@ class Style:
     packs: str
     is_serial: bool = False
 
+    @property
+    def words(self) -> tuple[str, ...]:
+        """What follows the algorithm's name in the sketch's."""
+        blocked, serial = "blocked" * self.blocks_reduction, "serial" * self.is_serial
+        packed = self.packs and f"packed_{self.packs}"
+        return (*filter(None, (self.producers, self.outer, blocked, packed, serial)),)
 
-def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
+
+def recipes(algorithm: Algorithm, target: Target) -> Iterator[Recipe]:
     """The algorithm's sketches. The first is the plainest, and tuning has to beat its defaults."""
     constant = algorithm.constant_buffers
     *before, last = (f for f in fuse(algorithm, False)[1] if f.stage.name not in constant)
@@ -93,16 +101,28 @@ def sketches(algorithm: Algorithm, target: Target) -> Iterator[Sketch]:
         for side in ("columns", "rows")
         if any(_packable(s, algorithm, side) for s in reductions) and not algorithm.intrinsics
     ]
+
+    def recipe(style: Style) -> Recipe:
+        """Blocks of a reduction seldom win beside a window, and nor do copies of the input."""
+        copies = style.packs == "rows" or (style.producers == "fused" and bool(last.stage.reduce))
+        pads = style.producers == "root" and "inline" in producers and style.outer == "rows"
+        blocks = style.blocks_reduction and (bool(before) or style.outer == "rows")
+        return Recipe(
+            "/".join([algorithm.name, *style.words]),
+            lambda: _CpuRules(algorithm, target, style).sketch(),
+            is_likely=not (copies or pads or blocks),
+        )
+
     for style in starmap(Style, combinations(producers, orders, blocking, packing)):
         # Fused into another stage's block, a reduction has just that block's rows to tile.
         guest = style.producers == "fused" and not last.stage.reduce
         if guest and (style.outer != orders[-1] or style.blocks_reduction):
             continue
         if style.packs != "rows" or (style.blocks_reduction and not before):
-            yield _CpuRules(algorithm, target, style).sketch()
+            yield recipe(style)
     is_light = all(len(loads(stage.value)) < 2 or not factors(stage) for stage in reductions)
     if algorithm.dimensions and is_light and target.cores > 1:
-        yield _CpuRules(algorithm, target, Style("root", orders[-1], False, "", True)).sketch()
+        yield recipe(Style("root", orders[-1], False, "", True))
 
 
 class _CpuRules:
@@ -114,7 +134,7 @@ class _CpuRules:
         self.algorithm, self.target, self.style = algorithm, target, style
         self._given = algorithm.constant_buffers | {buffer.name for buffer in algorithm.inputs}
 
-    def sketch(self) -> Sketch:
+    def sketch(self) -> NestSketch:
         """Schedule consumers before their producers, which need to know what is read where."""
         style, constant = self.style, self.algorithm.constant_buffers
         block: Place | None = None
@@ -134,14 +154,7 @@ class _CpuRules:
             else:
                 last = self._vectorise(fused, outer, hosts, inner)
             block = (stage.name, last) if hosts else block
-        words = (
-            style.producers,
-            style.outer,
-            "blocked" if style.blocks_reduction else "",
-            style.packs and f"packed_{style.packs}",
-            "serial" if style.is_serial else "",
-        )
-        sketch = self.draft.finish(*words)
+        sketch = self.draft.finish(*style.words)
         return sketch.limited(Limit("stack", private_bytes(sketch.nest.body), STACK_BYTES))
 
     def _vectorise(

@@ -1,15 +1,22 @@
 """The algorithms that are tried on a CPU, and the sketches of them all."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
+from nltsp.cache.entries import users_cache
+from nltsp.cost.priors.cpu import COLD_BYTES_PER_CYCLE
+from nltsp.cost.priors.kinds import prior_of
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.nest import Nest
+from nltsp.ir.sizes import nominal, size_of
 from nltsp.ir.target import Target
+from nltsp.ir.values.queries import loads
 from nltsp.runtime.planning import plan_of
 from nltsp.schedule.intrinsics import intrinsics_of
-from nltsp.schedule.patterns import factors
-from nltsp.schedule.sketch import Sketch
+from nltsp.schedule.patterns import factors, iterations
+from nltsp.schedule.sketch import NestSketch, Sketch
 from tuner.algorithms import gemm, winograd
 from tuner.algorithms.attention.finding import attention_of
 from tuner.algorithms.narrow import exact_winograd
@@ -20,25 +27,71 @@ from tuner.algorithms.split_reduction import split_reductions
 from tuner.backends.cpu import rules
 from tuner.backends.cpu.templates import block_product
 from tuner.backends.cpu.templates.attention import attention_sketches
+from tuner.backends.sketches import Recipe
 
 _LARGE_BYTES = 64 << 20
 # With a smaller saving of products, the transforms cost more than Winograd gains.
 _LEAST_SAVING = 1.5
+# A size of tile is likely if a rough count of its cycles is within this factor of the least.
+_MAY_WIN = 1.15
 
 
-def sketches(
+def recipes(
     direct: Algorithm, target: Target, use_winograd: bool, tensors_bytes: int
-) -> tuple[Sketch, ...]:
+) -> list[Recipe]:
+    """The recipes of all the sketches. Their list, and each sketch once derived, are cached."""
+    cache, key = users_cache(), (direct.spelling, target, use_winograd)
+    made = functools.cache(lambda: [*_recipes(direct, target, use_winograd)])
+
+    def derived(at: int) -> Sketch:
+        sketch = made()[at].derive()
+        return sketch.at({}) if isinstance(sketch, NestSketch) else sketch  # With its formula.
+
+    listed = cache.kept(("sketches", key), lambda: [(r.name, r.is_likely) for r in made()])
+    found = [
+        Recipe(name, partial(cache.kept, ("sketch", key, at), partial(derived, at)), is_likely)
+        for at, (name, is_likely) in enumerate(listed)
+    ]
+    if direct.dimensions or tensors_bytes < _LARGE_BYTES:
+        return found
+    sketches = _frugal([each.derive() for each in found], tensors_bytes)
+    likely = {each.name for each in found if each.is_likely}
+    return [replace(Recipe.of(each), is_likely=each.name in likely) for each in sketches]
+
+
+def _recipes(direct: Algorithm, target: Target, use_winograd: bool) -> Iterator[Recipe]:
     if product := BlockProduct.of(direct):
-        return (*block_product.sketches(direct, product, target),)
+        yield from map(Recipe.of, block_product.sketches(direct, product, target))
+        return
     attention = attention_of(direct)
     if attention and (online := (*attention_sketches(direct, attention, target),)):
-        return online
-    algorithms = _algorithms(direct, target)
+        yield from map(Recipe.of, online)
+        return
+    for algorithm in _algorithms(direct, target):
+        yield from rules.recipes(algorithm, target)
     if use_winograd:
-        algorithms += [*winograd.algorithms(direct), *_exact_winograd(direct, target)]
-    found = [sketch for algorithm in algorithms for sketch in rules.sketches(algorithm, target)]
-    return tuple(found) if direct.dimensions else _frugal(found, tensors_bytes)
+        others = [*winograd.algorithms(direct), *_exact_winograd(direct, target)]
+        cycles = [_rough_cycles(algorithm, target) for algorithm in others]
+        for algorithm, own in zip(others, cycles, strict=True):
+            for recipe in rules.recipes(algorithm, target):
+                may_win = own <= _MAY_WIN * min(cycles) or bool(direct.dimensions)
+                yield replace(recipe, is_likely=recipe.is_likely and may_win)
+
+
+def _rough_cycles(algorithm: Algorithm, target: Target) -> float:
+    """One core's cycles for the products, for the other stages' results, and for cold weights."""
+    constant, prior = algorithm.constant_buffers, prior_of(target.kind)
+    stages = [stage for stage in algorithm.stages if stage.name not in constant]
+    products = sum(
+        nominal(iterations(stage)) / prior.multiply_adds(target, stage.buffer.dtype.item_bytes)
+        for stage in stages
+        if stage.reduce
+    )
+    written = sum(nominal(size_of(stage.buffer.size_bytes)) for stage in stages)
+    read = {x.buffer for stage in stages for x in loads(stage.value) if x.buffer.name in constant}
+    cold = sum(nominal(size_of(buffer.size_bytes)) for buffer in read) * algorithm.cold
+    passes = written / prior.outer_memory(target).fill_bytes_per_cycle
+    return max(products, cold / COLD_BYTES_PER_CYCLE) + passes
 
 
 def _exact_winograd(direct: Algorithm, target: Target) -> Iterator[Algorithm]:
@@ -51,8 +104,6 @@ def _exact_winograd(direct: Algorithm, target: Target) -> Iterator[Algorithm]:
 
 def _frugal(sketches: list[Sketch], tensors_bytes: int) -> tuple[Sketch, ...]:
     """The sketches, without those whose scratch would dwarf large tensors and so be slow."""
-    if tensors_bytes < _LARGE_BYTES:
-        return tuple(sketches)
     programs = [sketch.default.program for sketch in sketches]
     scratch = [plan_of(each).scratch if isinstance(each, Nest) else () for each in programs]
     sizes = [sum(tensor.size_bytes for tensor in each) for each in scratch]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import networkx
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
@@ -111,16 +110,20 @@ def _check_opset(model: onnx.ModelProto, path: Path) -> None:
 def _sort(graph: onnx.GraphProto, path: Path) -> None:
     """Sort the nodes topologically, because some converters, as to float16, leave them unsorted."""
     makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
-    needs = networkx.DiGraph()
-    needs.add_nodes_from(range(len(graph.node)))
+    edges = list[tuple[int, int]]()
     for at, node in enumerate(graph.node):
         names = {name for each in with_nested(node) for name in each.input}
-        needs.add_edges_from((makers[name], at) for name in names & makers.keys())
+        edges += [(makers[name], at) for name in names & makers.keys()]
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _sort(attribute.g, path)
-    if all(maker < reader for maker, reader in needs.edges):
+    if all(maker < reader for maker, reader in edges):
         return
+    import networkx  # It is slow to import, and few files need it.
+
+    needs = networkx.DiGraph()
+    needs.add_nodes_from(range(len(graph.node)))
+    needs.add_edges_from(edges)
     if not networkx.is_directed_acyclic_graph(needs):
         raise InputError(f"{path} has nodes that read each other in a cycle. Export it again.")
     nodes = [graph.node[at] for at in networkx.lexicographical_topological_sort(needs)]

@@ -15,7 +15,8 @@ from tuner.integrations.relax.cpu import CpuEmitter
 from tuner.integrations.relax.cuda import CudaEmitter, require_kernels
 from tuner.search.budget import Budget
 from tuner.session.network.part import Subgraph
-from tuner.session.network.run import packages_of, tune_in_memory
+from tuner.session.network.run import tune_in_memory
+from tuner.session.package.in_memory import packages_of
 from tuner.session.setup import Setup
 
 

@@ -28,7 +28,7 @@ from tuner.integrations.torch_compile.tracing import (
 from tuner.integrations.torch_compile.weights.packing import packed_inputs
 from tuner.integrations.torch_compile.weights.watch import WeightWatch
 from tuner.session.network.part import Subgraph
-from tuner.session.network.run import package_in_memory, tune_in_memory
+from tuner.session.network.run import tune_in_memory
 from tuner.session.setup import Setup, budget_of
 
 logger = logging.getLogger("tuner")
@@ -140,6 +140,8 @@ class GraphTuner:
                 "torch", found, setup, budget, left, False, lambda t: race(t.assembly.networks)
             )
         else:
+            from tuner.session.package.in_memory import package_in_memory  # It imports TVM.
+
             package_in_memory("torch", found, setup, budget, left, self._device, race)
         if not builds:
             raise LeftError("PyTorch is faster")

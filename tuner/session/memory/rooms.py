@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nltsp.codegen.cpu import tir_program
 from nltsp.ir.index import Factor, Index, IndexCall
 from nltsp.ir.nest import regions
 from nltsp.ir.sizes import Point, dimensions_of, marked, value_at, varies
@@ -22,7 +21,6 @@ from nltsp.runtime.planning import private_bytes, scratch_of
 from nltsp.schedule.sketch import Candidate, Limit, NestSketch, Sketch
 from tuner.backends.cpu.rules import STACK_BYTES
 from tuner.backends.space import Space
-from tuner.graph import opaque
 from tuner.graph.layers import is_move
 from tuner.graph.memory.arena import whole_lines
 from tuner.session.memory.layout import ArenaLayout
@@ -182,6 +180,10 @@ def _tops(parts: Sequence[Subgraph]) -> dict[str, list[Point]]:
 def _needs(workload: Workload, target: Target, tops: Sequence[Point]) -> set[MemoryLimit]:
     """What a lean kernel of each sketch needs. Winograd's are never lean, and are left out."""
     if isinstance(workload.algorithm, Irregular):
+        # These import TVM.
+        from nltsp.codegen.cpu import tir_program
+        from tuner.graph import opaque
+
         _, plan = tir_program.lower(opaque.program_of(workload.algorithm), "main")
         return {MemoryLimit(max(value_at(scratch_bytes(plan), top) for top in tops), 0)}
     if is_move(workload):

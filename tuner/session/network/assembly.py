@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import starmap, zip_longest
 from typing import NamedTuple
 
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from nltsp.ir.nest import Nest
 from nltsp.ir.program import Program
 from nltsp.ir.sizes import Point

@@ -60,6 +60,14 @@ def open_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | Non
     make_logs(setup, [workload.spec for workload, _ in workloads_of(parts)][:1])
 
 
+def with_a_folder(setup: Setup, label: str, parts: Sequence[Subgraph]) -> Setup:
+    """The setup of a program's parts, with a folder that has been checked."""
+    if setup.options.out is None:
+        setup = with_default_folder(setup, label, parts)
+    open_folder(setup, parts)
+    return setup
+
+
 def _check_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | None) -> None:
     """Never overwrite a user's file, or another network or kernel."""
     out, whole = setup.out, setup.backend.linker is not None

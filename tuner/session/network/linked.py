@@ -78,8 +78,10 @@ def tune_parts(
     coverage = Coverage(parts)
     problems = [workload.problem for workload, _ in coverage.workloads]
     cold_bytes = min(_CROWDING * sum(part.weights_bytes for part in parts), _MAX_COLD_BYTES)
+    # With no trials, a kernel is run alone only to be verified, and not even that if it is cached.
+    cold_bytes, may_be_idle = (cold_bytes, False) if budget.trials else (0, True)
     with (
-        session.devices(problems, cold_bytes) as devices,
+        session.devices(problems, cold_bytes, may_be_idle) as devices,
         linker.builders(devices, target, setup.options.timeout) as builders,
     ):
         coverage.take(tasks := _tasks(session, coverage, devices, planned, resumes))

@@ -11,9 +11,7 @@ from typing import Any
 
 from measure.device import RemoteBackend
 from measure.timing import sample_us, samples_us
-from nltsp.errors import NltspError, TuningError
 from nltsp.runtime.arrays import Array
-from nltsp.runtime.package.network import PackagedNetwork
 from nltsp.schedule.intrinsics import intrinsics_of
 from tuner.graph.decoders.caches import with_caches
 from tuner.graph.quantized.pairs import paired
@@ -28,13 +26,11 @@ from tuner.report.results import INTERRUPTED, KernelsResult
 from tuner.report.terminal import counted, verdict
 from tuner.search.budget import Budget
 from tuner.session.kernel_task import KernelJob
-from tuner.session.network.folder import export, open_folder, with_default_folder
+from tuner.session.network.folder import export, open_folder, with_a_folder, with_default_folder
 from tuner.session.network.identity import NetworkFile
-from tuner.session.network.kernels import check_seconds, result_of, tune_each, tune_tasks
 from tuner.session.network.linked import Tuned, tune_parts
 from tuner.session.network.part import Subgraph, workloads_of
 from tuner.session.options import Options
-from tuner.session.package.run import MadePackage, make_package
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
 
@@ -92,6 +88,8 @@ class NetworkRun:
         self, session: Session, on_done: Callable[[KernelJob], None] = lambda job: None
     ) -> tuple[KernelsResult, Facts, dict[str, Any]]:
         """Tune and export a kernel for each task. Returns the report's facts and JSON too."""
+        from tuner.session.package.tasks import tune_each  # It imports torch.
+
         result = tune_each(session, self.part, self.file, on_done)
         return result, *network.of_kernels(self.title, result, session.budget)
 
@@ -135,13 +133,6 @@ class NetworkRun:
         return [*map(median, times)]
 
 
-def _with_a_folder(setup: Setup, label: str, parts: Sequence[Subgraph]) -> Setup:
-    if setup.options.out is None:
-        setup = with_default_folder(setup, label, parts)
-    open_folder(setup, parts)
-    return setup
-
-
 def tune_in_memory(
     label: str,
     parts: list[Subgraph],
@@ -160,7 +151,7 @@ def tune_in_memory(
     def epilogue_s(times_us: Sequence[float]) -> float:
         return _WRITING_S + (_RACED_CALLS * 1e-6 * times_us[0] if race else 0)
 
-    setup = _with_a_folder(setup, label, parts)
+    setup = with_a_folder(setup, label, parts)
     tuned = tune_parts(Session(setup, budget), parts, resumes, epilogue_s)
     if race and tuned.result.stopped != INTERRUPTED:
         left = [*left, *race(tuned)]
@@ -169,46 +160,3 @@ def tune_in_memory(
     if tuned.result.stopped == INTERRUPTED:
         raise KeyboardInterrupt
     return tuned
-
-
-def packages_of(
-    label: str,
-    parts: list[Subgraph],
-    setup: Setup,
-    budget: Budget,
-    left: Sequence[str],
-    race: Callable[[Sequence[MadePackage]], Sequence[str]] = lambda made: (),
-) -> list[MadePackage]:
-    """As `tune_in_memory`, for an NPU or a GPU."""
-    setup = _with_a_folder(setup, label, parts)
-    jobs = tune_tasks(session := Session(setup, budget), parts, lambda job: None, has_file=False)
-    made = [make_package(setup, part, jobs, check_seconds(session) / len(parts)) for part in parts]
-    results = [result_of(session, p, jobs, m.result) for p, m in zip(parts, made, strict=True)]
-    write_report(setup.out, network.of_pieces(label, results, budget, [*left, *race(made)]))
-    return made
-
-
-def package_in_memory(
-    label: str,
-    parts: list[Subgraph],
-    setup: Setup,
-    budget: Budget,
-    left: Sequence[str],
-    device: Any,
-    race: Callable[[Sequence[Callable[..., Any]]], Sequence[str]],
-) -> None:
-    """As `packages_of`, with a `race` that gets each part as a call on the `device`."""
-
-    def call_of(part: Subgraph, made: MadePackage) -> Callable[..., Any]:
-        try:
-            loaded = PackagedNetwork(made.contents, device, resident=part.original.weights)
-        except NltspError as error:
-            raise TuningError(str(error)) from error
-        return functools.partial(_results_of, loaded)
-
-    packages_of(label, parts, setup, budget, left, lambda made: race([*map(call_of, parts, made)]))
-
-
-def _results_of(loaded: PackagedNetwork, *inputs: Any) -> Any:
-    results = loaded.results(inputs)
-    return results[0] if len(results) == 1 else tuple(results)

@@ -1,11 +1,12 @@
 """One task of a network: all its layers that compute alike, and the search for their kernel."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from measure.device import Device
+from measure.device import BuildsAhead, Device
 from nltsp.ir.program import Program
 from nltsp.outcome import Outcome, Status
 from nltsp.records.log import RecordLog
@@ -14,22 +15,23 @@ from nltsp.schedule.apply import schedule
 from nltsp.schedule.sketch import Candidate
 from nltsp.schedule.steps import CacheWrite
 from tuner.algorithms import winograd
-from tuner.backends.sketches import is_carried_over, without_id
-from tuner.backends.space import Space
-from tuner.graph import opaque
+from tuner.backends.backend import RuleOptions
+from tuner.backends.sketches import Recipe, is_carried_over, without_id
+from tuner.backends.space import LazySpace, Space
 from tuner.graph.layers import is_move
 from tuner.report.results import NO_TRIAL
 from tuner.search import store
 from tuner.search.history import History
-from tuner.search.task import Task
+from tuner.search.task import GUESSES, Task
 from tuner.session.memory.rooms import MemoryLimit
+from tuner.session.network.first_choice import FirstChoice, key_of
 from tuner.session.ranges.packing import Packing, confined
 from tuner.session.session import Session
 from tuner.session.winograd.repair import with_a_repair
 from tuner.session.winograd.watching import is_winograd
 from tuner.workloads.workload import Irregular, Workload
 
-_ROUND = 8
+_ROUND, _LIKELY_ROUNDS = 8, 3
 _FINALISTS, _CONTENDING = 12, 1.3
 
 
@@ -58,17 +60,56 @@ class LayerTask(Task):
         self.winner: Candidate | None = None
         self.outcome: Outcome | None = None
         self.is_stored = self._is_settled = False
-        self._space: Space | None = None
+        self._lazy: LazySpace | None = None
+        self._guesses, self._has_all = list[Candidate](), False
+        self._key: object = None  # That of its first choice in the cache, if it may have one.
         self._packings: Collection[Packing] = ()
         self._spent, self._verdicts, self._fault = list[Record](), dict[int, Outcome](), ""
 
-    def start(self, trials: int, others: Sequence[Task]) -> None:
-        """Get a kernel: the best on record, a twin's, the model's guess or the default."""
-        session, setup, spec = self._session, self._session.setup, self.spec
+    def prepare(self, others: Sequence[Task]) -> None:
+        """Open the search. Unless a kernel is on record, guess one, and have it built meanwhile."""
         if isinstance(self.workload.algorithm, Irregular):
             self._fault = self.workload.algorithm.reason
         if self.is_plain:
             return
+        session, (logs, found) = self._session, self._on_record()
+        self._has_all = bool(self._limit or self._packings)
+        self._key = None if found or self._has_all else key_of(session, self.workload, self._barred)
+        remembered = FirstChoice.recalled(self._key) if self._key else None
+        named = {record.sketch for record in found} | {remembered.sketch if remembered else ""}
+        space = self._space_of(lambda recipe: self._has_all or recipe.name in named)
+        history = History(space, self._device.source, logs, [r for r in found if r.chosen])
+        self.is_stored = bool(history.chosen) and not self._searches_on
+        if not self.is_stored:
+            history = History(space, self._device.source, logs, found)
+        self.begin(session.new_search(space, self._device, history), others)
+        self.is_open, self._guesses = not self.is_stored, []
+        if remembered and (candidate := remembered.among(space)):
+            self._guesses = [candidate]
+            if not session.budget.trials:
+                self.winner, self.outcome = candidate, remembered.outcome
+        elif not self._best_known(history):
+            self._guesses = self._guessed()
+        if self._guesses and not self.winner and isinstance(self._device, BuildsAhead):
+            with suppress(Exception):  # Its trial records a fault in the scheduling.
+                self._device.build_ahead(self._guesses[0].program)
+
+    def start(self, trials: int, others: Sequence[Task]) -> None:
+        """Get a kernel: the best on record, a twin's, the model's guess or the default."""
+        if not (self.is_plain or self._goes_on()):
+            self._guess(trials)
+
+    def step(self, others: Sequence[Record], similar: Sequence[Sequence[Record]]) -> None:
+        """The first rounds keep to the likely sketches, unless those have nothing left to try."""
+        is_early = len(self.gains) < _LIKELY_ROUNDS
+        self._widen(lambda recipe: recipe.is_likely or not is_early)
+        self._has_all |= not is_early
+        super().step(others, similar)
+        self.is_open |= not self._has_all
+
+    def _on_record(self) -> tuple[list[RecordLog], list[Record]]:
+        """The logs that trials go to, and the records that may be of this task."""
+        session, setup, spec = self._session, self._session.setup, self.spec
         logs = [session.log]
         if setup.store:
             logs.append(RecordLog(store.log_path(setup.store, spec)))
@@ -77,33 +118,49 @@ class LayerTask(Task):
         stored = [record for log in logs[1:] for record in log.useful()]
         is_known = any(record.target.identity == setup.target.identity for record in stored)
         found += stored if is_known else store.under_former_names(setup.store, spec)
-        found += self._spent
-        space = self._whole_space()
-        allowed = tuple(sketch for sketch in space.sketches if sketch.family not in self._barred)
-        space = replace(space, sketches=allowed)
-        space = self._limit.confined(space) if self._limit else space
-        space = confined(space, self._packings) if self._packings else space
-        history = History(space, self._device.source, logs, [r for r in found if r.chosen])
-        self.is_stored = bool(history.chosen) and not self._searches_on
-        if not self.is_stored:
-            history = History(space, self._device.source, logs, found)
-        self.begin(session.new_search(space, self._device, history), others)
-        self.is_open = not self.is_stored
-        if not self._goes_on():
-            self._guess(trials)
+        return logs, found + self._spent
 
-    def _whole_space(self) -> Space:
-        """The space before any limits. It is derived once for all kin."""
-        if self._space is None:
+    def _space_of(self, is_wanted: Callable[[Recipe], bool]) -> Space:
+        """The wanted sketches, within the task's limits. Each is derived once for all kin."""
+        if self._lazy is None:
             setup = self._session.setup
-            known = (
-                task._space for task in self.kin if isinstance(task, LayerTask) and task._space
-            )
-            space = next(known, None) or with_a_repair(
-                Space.of(self.workload, setup.target, setup.options.winograd)
-            )
-            self._space = space.at(self.workload)
-        return self._space
+            known = (task._lazy for task in self.kin if isinstance(task, LayerTask) and task._lazy)
+            options = RuleOptions(setup.options.winograd, on_device=True)
+            self._lazy = next(known, None) or LazySpace(self.workload, setup.target, options)
+        space = self._lazy.of(lambda each: each.family not in self._barred and is_wanted(each))
+        space = with_a_repair(space).at(self.workload)
+        space = self._limit.confined(space) if self._limit else space
+        return confined(space, self._packings) if self._packings else space
+
+    def _widen(self, is_wanted: Callable[[Recipe], bool]) -> None:
+        """Add these sketches to the search."""
+        own = {sketch.name: sketch for sketch in self.search.space.sketches}
+        if not self._has_all:
+            space = self._space_of(lambda each: each.name not in own and is_wanted(each))
+            if new := [sketch for sketch in space.sketches if sketch.name not in own]:
+                self.search.move_to(space := replace(space, sketches=(*own.values(), *new)))
+                self.search.history.widen(space)
+
+    def _like(self, other: Candidate) -> Candidate | None:
+        if all(sketch.name != other.sketch.name for sketch in self.search.space.sketches):
+            self._widen(lambda recipe: recipe.name == other.sketch.name)
+        return super()._like(other)
+
+    def _kind_of_space(self) -> object:
+        return self._lazy and self._lazy.names, self._barred
+
+    def _guessed(self) -> list[Candidate]:
+        """A twin's favourite, or the model's first choices. Once the time is up it is not asked."""
+        budget = self._session.budget
+        if (borrowed := self._borrowed(budget.trials > 0 or budget.is_late)) or budget.is_late:
+            return borrowed
+        self._widen(lambda recipe: recipe.is_likely)
+        return self.search.first_choices(GUESSES)
+
+    @property
+    def favourite(self) -> Candidate | None:
+        known = self.history and self._best_known(self.history)
+        return self.winner or (known[0] if known else next(iter(self._guesses), None))
 
     @property
     def leader(self) -> Candidate | None:
@@ -119,6 +176,8 @@ class LayerTask(Task):
             return self.winner.program
         algorithm = self.workload.unsized.algorithm
         if isinstance(algorithm, Irregular):
+            from tuner.graph import opaque  # It imports TVM.
+
             return opaque.program_of(algorithm)
         sums = [stage for stage in algorithm.stages if stage.reduce]
         steps = tuple(CacheWrite(stage.name, stage.reduce[0].name) for stage in sums)
@@ -180,8 +239,9 @@ class LayerTask(Task):
 
     def forgo_winograd(self) -> None:
         """Go on with the other algorithms, and with what is known of their kernels."""
+        self._barred = frozenset(winograd.NAMES.values())
         if self.history and any(map(is_winograd, self.search.space.sketches)):
-            self._barred, self._packings = frozenset(winograd.NAMES.values()), ()
+            self._packings = ()
             self._start_again([])
 
     def keep_to(self, packings: Collection[Packing], others: Sequence[Task]) -> None:
@@ -193,6 +253,7 @@ class LayerTask(Task):
     def _start_again(self, others: Sequence[Task]) -> None:
         self._spent, self.winner, self._is_settled = self.records, None, False
         self.twins.remove(self)
+        self.prepare(others)
         self.start(0, others)
 
     def use_default(self) -> bool:
@@ -246,7 +307,7 @@ class LayerTask(Task):
 
     def _guess(self, trials: int) -> None:
         """Find a first kernel. Beyond the trials, a candidate is checked but not recorded."""
-        untried = self._try_first_guesses(trials)
+        untried = self._try_first(self._guesses or self._guessed(), trials)
         self._fault = "no candidate fits"
         for record in self.search.history.records:
             self._fault = f"every candidate failed ({record.outcome.reason})"
@@ -254,5 +315,8 @@ class LayerTask(Task):
             for _, outcome in self._device.measure([candidate.program], None, math.inf):
                 if outcome.status is Status.OK:
                     self.winner, self.outcome = candidate, outcome
+                    budget = self._session.budget
+                    if self._key and not (budget.trials or budget.is_late):
+                        FirstChoice.remember(self._key, candidate, outcome)
                     return
                 self._fault = f"every candidate failed ({outcome.reason})"

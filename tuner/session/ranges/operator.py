@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from measure.checks.verify import Case
-from measure.cpu.workers import Builders
+from measure.cpu.builders import Builders
 from measure.device import Device
 from measure.rpc.device import BoardDevice
 from nltsp.errors import TuningError

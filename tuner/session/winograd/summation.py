@@ -1,9 +1,13 @@
 """Decide for each task of a network which of Winograd's tile sizes would do its layers no harm."""
 
+import hashlib
 from collections.abc import Sequence
 
-from nltsp.ir.algorithm import Algorithm
-from nltsp.runtime.arrays import Array
+import numpy as np
+
+from nltsp.cache.entries import users_cache
+from nltsp.cost.models.threads import on_one_thread
+from nltsp.ir.algorithm import Algorithm, Stage
 from tuner.algorithms import winograd, winograd_harm
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer
@@ -20,21 +24,26 @@ def harmful_algorithms(parts: Sequence[Subgraph]) -> dict[str, frozenset[str]]:
             if id(layer.weights) not in judged:
                 judged[id(layer.weights)] = frozenset(_harmful(layer))
             harmful = judged[id(layer.weights)]
-            if at in compared and _filters(layer) is not None:
+            if at in compared and _filters(layer):
                 harmful = frozenset(winograd.NAMES.values())
             found[layer.task.spec] = found.get(layer.task.spec, frozenset()) | harmful
     return found
 
 
-def _filters(layer: Layer) -> Array | None:
-    """The filters as [3, 3, input channels, output channels], if Winograd applies to them."""
+def _filters(layer: Layer) -> tuple[Stage, int] | None:
     algorithm = layer.task.algorithm
-    found = winograd.filters(algorithm) if isinstance(algorithm, Algorithm) else None
-    if found is None:
-        return None
-    table, depth = found
-    return evaluate(table, layer.weights).reshape(3, 3, depth, -1)
+    return winograd.filters(algorithm) if isinstance(algorithm, Algorithm) else None
 
 
 def _harmful(layer: Layer) -> list[str]:
-    return [] if (filters := _filters(layer)) is None else winograd_harm.harmful(filters)
+    if (found := _filters(layer)) is None:
+        return []
+    table, depth = found
+
+    def judged() -> list[str]:
+        with on_one_thread():
+            return winograd_harm.harmful(evaluate(table, layer.weights).reshape(3, 3, depth, -1))
+
+    arrays = (np.ascontiguousarray(layer.weights[name]) for name in sorted(table.reads))
+    digests = [hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest() for array in arrays]
+    return users_cache().kept(("harm", found, digests), judged)

@@ -19,6 +19,8 @@ from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.algorithms import winograd
 from tuner.backends.cpu.winograd.summation import SQUARES, filters_of
 from tuner.backends.space import Space
+from tuner.graph.layers import Layer
+from tuner.session.checks.flow import ValueFlow
 from tuner.workloads.workload import Workload
 
 _DTYPE, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
@@ -34,10 +36,6 @@ def may_use_winograd(workload: Workload) -> bool:
         return False
     if workload.in_torch:  # No named operator compares or rounds.
         return True
-    # These import TVM, which a named operator has no need of.
-    from tuner.graph.layers import Layer
-    from tuner.session.checks.flow import ValueFlow
-
     return not ValueFlow([Layer("", workload, {}, {})]).compared_sums
 
 
@@ -60,7 +58,7 @@ def watched(space: Space, then: tuple[Node, ...] = ()) -> Space:
             return sketch
         parts = sketch.name, sketch.holes, sketch.algorithm, sketch.nest, sketch.limits
         before, after = _watch(sketch.algorithm, space.target)
-        return _Watched(*parts, before, after + then, point=sketch.point)
+        return sketch.sharing_with(_Watched(*parts, before, after + then, point=sketch.point))
 
     return replace(space, sketches=tuple(map(with_a_watch, space.sketches)))
 

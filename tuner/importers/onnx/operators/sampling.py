@@ -1,7 +1,6 @@
 """Operators that sample a map at places which come from data."""
 
 from nltsp.ir.dtype import DType
-from tuner.graph.ops.regions import Pooling, pooled
 from tuner.graph.ops.sampling import grid_sample
 from tuner.graph.ops.shapes import reshape, split
 from tuner.graph.ops.term import Term
@@ -17,6 +16,8 @@ def _grid_sample(node: OnnxNode) -> Term:
 
 def _roi_align(node: OnnxNode) -> Term:
     """Read RoiAlign. Before opset 16, boxes were never shifted by half an element."""
+    from tuner.graph.ops.regions import Pooling, pooled  # It imports TVM.
+
     pooling = Pooling(
         (node["output_height"], node["output_width"]),
         node["spatial_scale"],
@@ -28,6 +29,8 @@ def _roi_align(node: OnnxNode) -> Term:
 
 
 def _max_roi_pool(node: OnnxNode) -> Term:
+    from tuner.graph.ops.regions import Pooling, pooled
+
     (height, width), (samples, boxes) = node["pooled_shape"], split(node.tensor(1), 1, [1, 4])
     pooling = Pooling((height, width), node["spatial_scale"], "whole")
     return pooled(node.x, boxes, reshape(samples, [samples.size]).cast(DType.INT64), pooling)

@@ -1,0 +1,30 @@
+"""The names of the cache's entries. A name covers all the code that could have made its entry."""
+
+import functools
+import hashlib
+import sys
+from pathlib import Path
+
+_ROOT = Path(__file__).parents[2]
+_PACKAGES = ("nltsp", "measure", "tuner")
+_SUFFIXES = {".py", ".c", ".h"}
+# TVM compiles the kernels and reads other tuners' logs, and numpy draws the random numbers.
+_DEPENDENCIES = ("apache_tvm", "numpy")
+
+
+def name_of(key: object) -> str:
+    """The entry's name for a key, whose `repr` must say all that the entry depends on."""
+    return hashlib.sha256(_code() + repr(key).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+@functools.cache
+def _code() -> bytes:
+    """A digest of our own source, as a version is the same for many states of a clone."""
+    from importlib.metadata import distributions
+
+    versions = [each.version for name in _DEPENDENCIES for each in distributions(name=name)]
+    digest = hashlib.sha256(repr((sys.version, versions)).encode())
+    for path in sorted(each for package in _PACKAGES for each in (_ROOT / package).rglob("*.*")):
+        if path.suffix in _SUFFIXES:
+            digest.update(path.read_bytes())
+    return digest.digest()
