@@ -1,6 +1,7 @@
 """Collect the datasets. Run it again, and it goes on where it stopped.
 
     python scripts/collect.py cpu --machine NAME [--chip avx512] [--minutes 20] [NETWORK ...]
+    python scripts/collect.py layers --machine NAME [--chip avx2] [--minutes 20] [NETWORK ...]
     python scripts/collect.py repeat --machine NAME
     python scripts/collect.py metaschedule --machine NAME
     python scripts/collect.py ascend
@@ -11,20 +12,24 @@ tries. On the CPU they are then all timed again together, so run nothing else me
 the machine's vector widths in turn, the widest twice as often, unless --chip names one. `repeat`
 builds and times the machine's held-out records once more, which shows the noise. `metaschedule`
 times programs of MetaSchedule's own space, which is what the plug-in must rank. On a cluster, one
-vector width is used, and each task's last timing is on a single node.
+vector width is used, and each task's last timing is on a single node. `layers` takes the tasks of
+whole networks, with cold weights, and searches with the pretrained model. It needs the extra
+`bench`.
 """
 
 import argparse
 import itertools
 import json
 import math
+import re
 import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +37,10 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # It is run by its
 
 from measure.ascend import tools
 from measure.cluster.device import CpuClusterDevice
-from measure.cpu.device import CpuDevice
+from measure.cpu.device import CpuDevice, CpuDevices
 from measure.cpu.workers import CpuWorkers
-from measure.device import DeviceSettings, RemoteBackend
-from nltsp.cost.models.files import new_model
+from measure.device import Device, DeviceSettings, RemoteBackend
+from nltsp.cost.models.files import open_model
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import CHIPS, runnable_chips
 from nltsp.records.logs.reading import RecordCounts, read_records
@@ -52,40 +57,83 @@ from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
 from tuner.search.search import Search
+from tuner.session.network.linked import MAX_COLD_BYTES
 from tuner.session.options import Options
 from tuner.session.setup import open_remote
+from tuner.session.winograd.repair import with_a_repair
 from tuner.workloads.spec import parse_spec
 
 DATASETS = Path(__file__).parents[1] / "datasets"
 HALVES = ("random", "searched")
 _EACH_HALF = {"cpu": 104, "ascend": 64}
 _ROUNDS = 12
+# A network's layer has fewer records, and most are a search's, so that there can be more layers.
+_OF_A_LAYER, _ROUNDS_OF_A_LAYER = (12, 42), 9
+
+Halves = tuple[list[Record], list[Record]]
 
 
-def collect(space: Space, remote: RemoteBackend | None = None) -> tuple[list[Record], list[Record]]:
-    target, count = space.target, _EACH_HALF[space.target.kind]
-    problem, seed = space.workload.problem, zlib.crc32(space.workload.spec.encode())
+def collect(space: Space, remote: RemoteBackend | None = None) -> Halves:
+    target, problem = space.target, space.workload.problem
     with scratch_folder() as folder, ExitStack() as stack:
         if remote:
             devices = remote.open([problem], DeviceSettings(folder))
         else:
             devices = backend_of(target.kind).devices([problem], target, DeviceSettings(folder))
-        device = stack.enter_context(closing(devices)).device(0)
-        history, ranker = (
-            History(space, device.source, []),
-            Ranker(new_model("nltsp", seed), target),
-        )
-        Search(space, ranker, device, history, Budget(trials=count), seed).run()
-        searched = history.records
-        lots = drawn(space, 2 * count, np.random.default_rng(seed))
-        lots = [each for each in lots if each.key not in history.tried][:count]
-        if isinstance(device, CpuDevice | CpuClusterDevice):
-            again = [*history.best(count), *lots]
-            outcomes = device.survey([each.program for each in again], _ROUNDS, seed)
-            records = list(map(history.record, again, outcomes))
-            return records[len(again) - len(lots) :], records[: len(again) - len(lots)]
-        found = device.measure([each.program for each in lots], history.best_us, math.inf)
-        return [history.record(lots[at], outcome) for at, outcome in found], searched
+        device, count = stack.enter_context(closing(devices)).device(0), _EACH_HALF[target.kind]
+        return _halves(space, device, "untrained", (count, count), _ROUNDS)
+
+
+def _halves(
+    space: Space, device: Device[Any], model: str, counts: tuple[int, int], rounds: int
+) -> Halves:
+    """The records of so many random candidates, and of so many that a search tries."""
+    (to_draw, to_search), seed = counts, zlib.crc32(space.workload.spec.encode())
+    history = History(space, device.source, [])
+    ranker = Ranker(open_model(model, space.target, seed), space.target)
+    Search(space, ranker, device, history, Budget(trials=to_search), seed).run()
+    lots = drawn(space, 2 * to_draw, np.random.default_rng(seed))
+    lots = [each for each in lots if each.key not in history.tried][:to_draw]
+    if isinstance(device, CpuDevice | CpuClusterDevice):
+        again = [*history.best(to_search), *lots]
+        outcomes = device.survey([each.program for each in again], rounds, seed)
+        records = list(map(history.record, again, outcomes))
+        return records[len(again) - len(lots) :], records[: len(again) - len(lots)]
+    found = device.measure([each.program for each in lots], history.best_us, math.inf)
+    return [history.record(lots[at], outcome) for at, outcome in found], history.records
+
+
+def collect_layers(arguments: argparse.Namespace) -> None:
+    """Time layers of whole networks, with their weights as cold as they are there."""
+    from scripts.data import layers as of_networks  # It imports transformers.
+
+    target, waiting = resolve_target(f"cpu:{arguments.chip or ''}"), []
+    for layer in of_networks.layers(arguments.keep, target):
+        folder = DATASETS / "layers" / layer.split / arguments.machine / layer.network
+        name = re.sub(r"\W+", "-", layer.workload.label.replace("×", "x"))
+        paths = [folder / f"{name}.{half}.jsonl.gz" for half in HALVES]
+        if not paths[-1].exists() and layer.network in (arguments.networks or [layer.network]):
+            waiting.append((layer.workload, paths))
+    problems, end = [w.problem for w, _ in waiting], time.monotonic() + 60 * arguments.minutes
+    with scratch_folder() as scratch:
+        settings = DeviceSettings(scratch, cold_bytes=MAX_COLD_BYTES)
+        with closing(CpuDevices(CpuWorkers(problems, target, settings))) as devices:
+            for at, (workload, paths) in enumerate(waiting):
+                if (start := time.monotonic()) > end:
+                    break
+                space, device = with_a_repair(Space.of(workload, target)), devices.device(at)
+                found = _halves(space, device, "pretrained", _OF_A_LAYER, _ROUNDS_OF_A_LAYER)
+                _keep(found, paths, start)
+                device.forget()
+
+
+def _keep(found: Sequence[list[Record]], paths: Sequence[Path], start: float) -> None:
+    for records, path in zip(found, paths, strict=True):
+        if records:  # A search may use up a small space.
+            write(records, path)
+    valid = sum(bool(record.latency_us) for records in found for record in records)
+    name = f"{paths[0].parent.name} {paths[0].name.partition('.')[0]}"
+    print(f"{name}: {valid} in {time.monotonic() - start:.0f} s", flush=True)
 
 
 def repeat_path(machine: str) -> Path:
@@ -135,13 +183,16 @@ def main() -> None:
         description=__doc__,
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument("kind", choices=[*_EACH_HALF, "metaschedule", "repeat"])
+    parser.add_argument("kind", choices=[*_EACH_HALF, "layers", "metaschedule", "repeat"])
     parser.add_argument("networks", nargs="*", metavar="NETWORK")
     parser.add_argument(
         "--minutes", type=float, default=math.inf, help="start no task after this many minutes"
     )
     parser.add_argument("--machine", default="", help="a name for this CPU, such as zen3")
     parser.add_argument("--chip", choices=CHIPS, help="the one vector width to use")
+    parser.add_argument(
+        "--keep", type=Path, default=Path("runs/networks"), help="where to keep networks' files"
+    )
     parser.add_argument("--cluster", metavar="ray://HOST:PORT|auto")
     parser.add_argument("--cluster-device", metavar="TEXT")
     sys.exit(carry_out(parser, None, run))
@@ -154,6 +205,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"--cluster collects for cpu only. Leave it out for {arguments.kind}.")
     if arguments.kind == "repeat":
         repeat(arguments.machine)
+        return 0
+    if arguments.kind == "layers":
+        collect_layers(arguments)
         return 0
     target = f"cpu:{arguments.chip or ''}"
     options = Options(target, cluster=arguments.cluster, cluster_device=arguments.cluster_device)
@@ -185,11 +239,7 @@ def collect_all(arguments: argparse.Namespace, remote: RemoteBackend | None) -> 
         else:
             machine = remote.target if remote else resolve_target(target)
             found = [*collect(Space.of(workload, machine, on_device=False), remote)]
-        for records, path in zip(found, paths, strict=True):
-            if records:  # A search may use up a small space.
-                write(records, path)
-        valid = sum(bool(record.latency_us) for records in found for record in records)
-        print(f"{network} {spec}: {valid} in {time.monotonic() - start:.0f} s", flush=True)
+        _keep(found, paths, start)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,14 @@ def frugally():
         yield
 
 
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The folder of a cache that is this test's own, and that starts empty."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("NLTSP_CACHE_MIB")
+    return tmp_path / "cache" / "nltsp" / "derived"
+
+
 @pytest.fixture(scope="session")
 def warm_pools(tmp_path_factory):
     with closing(WarmPools(lambda: tmp_path_factory.mktemp("warm"))) as pools:

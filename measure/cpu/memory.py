@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from measure.checks.inputs import InputKind, fill
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
 
@@ -60,16 +59,20 @@ class Ring:
     """A buffer as large as a network's weights. Read in a circle, it is as cold as they are."""
 
     def __init__(self, size_bytes: int) -> None:
-        self._values = Tensor("ring", DType.FLOAT32, (-(-size_bytes // 4),)).empty()
-        noise = np.empty(_NOISE_ELEMENTS, np.float32)
-        fill(noise, InputKind.NOISE, np.random.default_rng(0))
+        self._values = Tensor("ring", DType.UINT16, (-(-size_bytes // 2),)).empty()
+        # In any type of float these are ordinary numbers, and none of their bytes is zero.
+        noise = np.random.default_rng(0).integers(1 << 16, size=_NOISE_ELEMENTS) & 0x83FF | 0x3C01
         for start in range(0, len(self._values), len(noise)):
             self._values[start : start + len(noise)] = noise[: len(self._values) - start]
         self._start, self._size, self._next = self._values.ctypes.data, size_bytes, 0
 
     def place(self, array: Array) -> int:
-        """The next address in the ring to stand in for the array, or the array's own if unfit."""
-        if array.dtype != self._values.dtype or array.nbytes > self._size:
+        """The next address in the ring to stand in for the array, or the array's own if unfit.
+
+        Wide integers may be positions, which decide what a kernel does.
+        """
+        is_wide = array.dtype.kind in "iu" and array.itemsize > 2
+        if is_wide or array.dtype == bool or array.nbytes > self._size:
             return array.ctypes.data
         offset = self._next if self._next + array.nbytes <= self._size else 0
         self._next = offset + array.nbytes + -array.nbytes % _CACHE_LINE

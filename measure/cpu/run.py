@@ -159,7 +159,10 @@ class CpuRunner:
             outcomes = [self._verify(self._raw_call(library))[1] for library in libraries]
             right = [at for at, outcome in enumerate(outcomes) if outcome.status is Status.OK]
             # The packed arrays now hold another program's weights, which does not affect the times.
-            calls = [self._raw_call(libraries[at], fill=False) for at in right]
+            calls = [
+                self._cold_call(each, self._ring) if self._ring else self._raw_call(each, False)
+                for each in (libraries[at] for at in right)
+            ]
             for at, times in zip(right, survey_us(calls, rounds, seed), strict=True):
                 outcomes[at] = replace(outcomes[at], times_us=rounded(times))
         return outcomes

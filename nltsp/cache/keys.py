@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import secrets
 import sys
+import time
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
@@ -19,12 +21,19 @@ def name_of(key: object) -> str:
 
 @functools.cache
 def _code() -> bytes:
-    """A digest of our own source, as a version is the same for many states of a clone."""
+    """A digest of our own source, as a version is the same for many states of a clone.
+
+    A process whose source has changed since it started runs other code, and so shares no entries.
+    """
     from importlib.metadata import distributions
 
+    import psutil
+
+    start = psutil.Process().create_time()
     versions = [each.version for name in _DEPENDENCIES for each in distributions(name=name)]
     digest = hashlib.sha256(repr((sys.version, versions)).encode())
     for path in sorted(each for package in _PACKAGES for each in (_ROOT / package).rglob("*.*")):
         if path.suffix in _SUFFIXES:
-            digest.update(path.read_bytes())
+            has_changed = start < path.stat().st_mtime < time.time()
+            digest.update(secrets.token_bytes() if has_changed else path.read_bytes())
     return digest.digest()

@@ -242,6 +242,10 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
         "prior.issue": 2 * _log(1 + bound.compute_cycles / paths.outer[-1] * lanes),
         "prior.memory": 2 * _log(1 + bound.memory_cycles / bound.compute_cycles),
         "prior.imbalance": 4 * _log(bound.imbalance),
+        "prior.cold": 2 * _log(1 + 8 * bound.cold.cycles / bound.compute_cycles),
+        "prior.cold_waiting": 2 * _log(1 + 8 * bound.cold.waiting_cycles / bound.compute_cycles),
+        "cold.passes": _log(1 + bound.cold.passes),
+        "cold.readers": bound.cold.readers / target.cores,
         "target.cores": np.log2(target.cores) / 4,
         "target.vector": np.log2(target.vector_bytes) / 8,
         **kind_columns(target.kind),
@@ -254,6 +258,7 @@ def _statement_columns(paths: Paths, bound: Roofline, target: Target) -> Columns
                 "tile": np.minimum(tiles / 8, 2),
                 "dtype": paths.item_bytes / 8,
                 "scope": paths.scope_code / 2,
+                "cold": paths.cold,
             },
         ),
     }

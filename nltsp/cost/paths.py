@@ -69,6 +69,7 @@ class Paths:
     count: Floats  # [accesses, paths]
     scope_code: Floats  # [accesses, paths]
     vector: Floats  # [accesses, paths]
+    cold: Floats  # [accesses, paths]
     arithmetic: Floats  # [5, paths]
     accumulates: Floats  # [paths]
     skipped: Floats  # [paths]
@@ -281,6 +282,7 @@ def _constants(
         "count": [access.count for access in accesses],
         "scope_code": [_SCOPE_CODES[access.scope] for access in accesses],
         "vector": [access.vector for access in accesses],
+        "cold": [access.cold for access in accesses],
         "skipped": [statement.skipped],
         "kernel": roots or [-1],
         "arithmetic": statement.arithmetic,

@@ -121,10 +121,13 @@ Trees = TreeBatch | TreeList
 
 
 class TreeFormula:
-    """The trees of a sketch, with every number as an expression over its holes."""
+    """The trees of a sketch, with every number as an expression over its holes.
 
-    def __init__(self, nest: Nest) -> None:
-        found = list(stores(nest.body))
+    `cold` names the buffers that are outside the caches when a call begins.
+    """
+
+    def __init__(self, nest: Nest, cold: frozenset[str] = frozenset()) -> None:
+        self._cold, found = cold, list(stores(nest.body))
         writers = Counter(write.buffer.name for _, store in found for write in store.writes)
         self._slots: dict[int, tuple[int, For]] = {}
         self._rows: dict[Index, int] = {}  # Many numbers are the same, and are computed once.
@@ -175,8 +178,8 @@ class TreeFormula:
         template = Statement(
             tuple(self._slots.setdefault(id(f), (len(self._slots), f))[0] for f in path),
             tuple(
-                Access(first.buffer.name, first.dtype, first.buffer.scope, 0, (), 1 + len(rest))
-                for first, *rest in groups
+                Access(b.name, b.dtype, b.scope, 0, (), count, cold=b.name in self._cold)
+                for b, count in ((group[0].buffer, len(group)) for group in groups)
             ),
             Arithmetic.of(node.op for node in nodes if isinstance(node, Apply)),
         )
@@ -191,5 +194,11 @@ class TreeFormula:
 
 def _strides(address: Index, path: tuple[For, ...]) -> list[Index]:
     start = {loop.var: 0 for loop in path}
-    parts = [(loop.var, address.part({loop.var})) for loop in path]
-    return [part.substitute(start | {var: 1}) - part.substitute(start) for var, part in parts]
+
+    def stride(var: str) -> Index:
+        if var not in address.names:
+            return Index()
+        part = address.part({var})
+        return part.substitute(start | {var: 1}) - part.substitute(start)
+
+    return [stride(loop.var) for loop in path]

@@ -16,7 +16,7 @@ from nltsp.errors import byte_size
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.fingerprint import of_nest
 from nltsp.ir.index import SIZE_MARK, Factor, Index, Number
-from nltsp.ir.nest import Nest
+from nltsp.ir.nest import Nest, touched
 from nltsp.ir.program import Program
 from nltsp.ir.sizes import Point, marked
 from nltsp.schedule.batch import Ints, TreeBatch, TreeFormula, Trees
@@ -132,8 +132,8 @@ class NestSketch(Sketch):
         return self.sharing_with(replace(self, point=point))
 
     def sharing_with(self, other: NestSketch) -> NestSketch:
-        """Another sketch of the same nest, which is given what has been worked out from that."""
-        vars(other).update(_formula=self._formula, fingerprint=self.fingerprint)
+        """Another sketch of the same nest, which need not work out its trees' formula anew."""
+        vars(other).update(_formula=self._formula)
         return other
 
     def trees(self, population: Ints) -> TreeBatch:
@@ -167,7 +167,8 @@ class NestSketch(Sketch):
 
     @cached_property
     def _formula(self) -> TreeFormula:
-        return TreeFormula(self.nest)
+        weights = self.algorithm.constants.union(touched(self.nest.setup))
+        return TreeFormula(self.nest, weights if self.algorithm.cold else frozenset())
 
     def _values(self, population: Ints) -> dict[Factor, Number]:
         columns = np.ascontiguousarray(population.T)

@@ -57,6 +57,9 @@ class Access:
 
     `size` and `strides` are in elements, with a stride for each loop of the statement. In a tree of
     blocks, one instruction moves at most `vector` elements; 0 leaves that to the strides.
+
+    A `cold` buffer has left the caches before each call, as a network's weights have. That is no
+    part of the program, so two trees that differ only in it are equal.
     """
 
     buffer: str
@@ -66,6 +69,7 @@ class Access:
     strides: tuple[int, ...]
     count: int = 1
     vector: int = 0
+    cold: bool = field(default=False, compare=False)
 
 
 class Arithmetic(NamedTuple):

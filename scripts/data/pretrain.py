@@ -16,7 +16,7 @@ from nltsp.terminal import new_parser
 from scripts.collect import DATASETS
 from scripts.data import public_logs
 
-_OURS = {"cpu": ["cpu", "metaschedule"], "cuda": ["cuda"], "ascend": ["ascend"]}
+_OURS = {"cpu": ["cpu", "layers", "metaschedule"], "cuda": ["cuda"], "ascend": ["ascend"]}
 _PUBLIC = {
     "cpu": [f"ansor/x86_{name}_1k.json.gz" for name in ("conv2d", "matmul")],
     "cuda": [public_logs.A100, *public_logs.ansor_logs("a100")],

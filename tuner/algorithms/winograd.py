@@ -3,6 +3,7 @@
 It applies to a sum of products in which data slides under constant weights along two axes.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -27,6 +28,7 @@ _FLOATS = (DType.FLOAT32, DType.FLOAT64)
 Matrix = list[list[Fraction]]
 
 
+@functools.cache
 def transforms(m: int) -> tuple[Matrix, Matrix, Matrix]:
     """The matrices for the data, the weights and the result, by Toom and Cook's construction."""
     points = [Fraction(point) for point in _POINTS[: m + _TAPS - 2]]
@@ -236,7 +238,7 @@ def _times(matrix: Matrix, axis: Axis, element: Callable[[int], Value]) -> Value
     The points come in pairs, p and -p, and so do the rows or the columns, which then differ only
     in signs. Written with common terms, a pair costs half, because those are computed once.
     """
-    columns = list(zip(*matrix, strict=True))
+    columns, element = list(zip(*matrix, strict=True)), functools.cache(element)
     twins = [u for u in range(len(columns) - 1) if _alike(columns[u], columns[u + 1])]
 
     def row_sum(row: list[Fraction]) -> Value:

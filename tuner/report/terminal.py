@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -29,38 +29,57 @@ _SOURCES = {
     Source.ESTIMATED: "estimated, not measured",
 }
 
-# Told after each trial: the budget, the best time so far, how times are found, and the flops.
-Observer = Callable[[Budget, float | None, Source, int], None]
+
+class RunObserver(Protocol):
+    def trial(self, budget: Budget, best_us: float | None, source: Source, flops: int) -> None:
+        """A trial has ended. `source` says how the best time so far was found."""
+
+    def stage(self, doing: str) -> None:
+        """The run begins something other than a trial."""
 
 
 @contextmanager
-def progress(errors: Console) -> Iterator[Observer]:
+def progress(errors: Console) -> Iterator[RunObserver]:
     """A live bar on a terminal. Elsewhere a plain line for each real gain, and now and then."""
-
-    def status(budget: Budget, best_us: float | None, source: Source, flops: int) -> str:
-        best = f", best {speed(best_us, flops)} {source}" if best_us else ""
-        return counted(budget.used_trials, "trial") + best
-
-    if errors.is_terminal:
-        columns = BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        # It is redrawn between trials only: a thread that drew it would disturb the timing.
-        with Progress(*columns, console=errors, transient=True, auto_refresh=False) as bar:
-            task = bar.add_task("starting", total=1)
-            yield lambda budget, *best: bar.update(
-                task, completed=budget.progress, description=status(budget, *best), refresh=True
-            )
+    if not errors.is_terminal:
+        yield _PlainLines(errors)
         return
-    shown_at, shown_us = time.monotonic(), float("inf")
+    columns = BarColumn(24), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It is redrawn between trials only: a thread that drew it would disturb the timing.
+    with Progress(*columns, console=errors, transient=True, auto_refresh=False) as bar:
+        yield _LiveBar(bar)
 
-    def line(budget: Budget, best_us: float | None, source: Source, flops: int) -> None:
-        nonlocal shown_at, shown_us
-        if (best_us or shown_us) < 0.97 * shown_us or time.monotonic() > shown_at + _LINE_EVERY_S:
-            shown_at, shown_us = time.monotonic(), best_us or shown_us
-            errors.print(
-                f"{shown_at - budget.start:5.1f} s  {status(budget, best_us, source, flops)}"
-            )
 
-    yield line
+class _LiveBar:
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("starting", total=None)
+
+    def trial(self, budget: Budget, best_us: float | None, source: Source, flops: int) -> None:
+        self._bar.update(self._task, total=1, completed=budget.progress)
+        self.stage(_status(budget, best_us, source, flops))
+
+    def stage(self, doing: str) -> None:
+        self._bar.update(self._task, description=doing, refresh=True)
+
+
+class _PlainLines:
+    def __init__(self, errors: Console) -> None:
+        self._errors, self._shown_at, self._shown_us = errors, time.monotonic(), float("inf")
+
+    def trial(self, budget: Budget, best_us: float | None, source: Source, flops: int) -> None:
+        has_gained = (best_us or self._shown_us) < 0.97 * self._shown_us
+        if has_gained or time.monotonic() > self._shown_at + _LINE_EVERY_S:
+            self._shown_at, self._shown_us = time.monotonic(), best_us or self._shown_us
+            status = _status(budget, best_us, source, flops)
+            self._errors.print(f"{self._shown_at - budget.start:5.1f} s  {status}")
+
+    def stage(self, doing: str) -> None:
+        """A log has only the trials."""
+
+
+def _status(budget: Budget, best_us: float | None, source: Source, flops: int) -> str:
+    best = f", best {speed(best_us, flops)} {source}" if best_us else ""
+    return counted(budget.used_trials, "trial") + best
 
 
 def facts(result: KernelResult, baseline: Baseline | None, budget: Budget) -> Facts:

@@ -23,7 +23,7 @@ from tuner.backends.sketches import Sketches
 from tuner.backends.targets import open_workers
 from tuner.report.page import load_drawing
 from tuner.report.results import INTERRUPTED, Effort
-from tuner.report.terminal import Observer
+from tuner.report.terminal import RunObserver
 from tuner.search.budget import Budget
 from tuner.search.history import History
 from tuner.search.ranking import Ranker
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 # The time to draw a report's charts, once matplotlib is imported.
 CHARTS_S = 0.15
+_HURRIED_SHARE = 0.4
 
 
 class Session:
@@ -44,7 +45,7 @@ class Session:
     search. It is asked again after each trial, and the budget keeps that much in reserve.
     """
 
-    def __init__(self, setup: Setup, budget: Budget, observer: Observer | None = None) -> None:
+    def __init__(self, setup: Setup, budget: Budget, observer: RunObserver | None = None) -> None:
         self.setup, self.budget, self._observer = setup, budget, observer
         self.tasks: Sequence[Task] = ()
         self.closing_s: Callable[[], float] | None = None
@@ -67,6 +68,11 @@ class Session:
         for record in self.log.useful():
             found[record.workload].append(record)
         return dict(found)
+
+    @property
+    def timing_share(self) -> float:
+        """How long the result is timed, as a share of the usual. No trials means a hurry."""
+        return 1 if self.budget.trials else _HURRIED_SHARE
 
     @contextmanager
     def devices(
@@ -100,7 +106,11 @@ class Session:
             is_known = all(task.best_us or task.is_plain for task in self.tasks)
             best_us = sum(task.count * task.best_us for task in self.tasks) if is_known else None
             flops = sum(task.count * task.flops for task in self.tasks)
-            self._observer(self.budget, best_us, searched[0].search.device.source, flops)
+            self._observer.trial(self.budget, best_us, searched[0].search.device.source, flops)
+
+    def on_stage(self, doing: str) -> None:
+        if self._observer:
+            self._observer.stage(doing)
 
     def effort(self, records: Sequence[Record], trials_elsewhere: int = 0) -> Effort:
         """The work that the run has done so far, with the `records` of its trials."""

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from nltsp.cost.paths import Floats, Paths
+from nltsp.cost.paths import Floats, Mask, Paths
 from nltsp.cost.priors.llvm import Body, is_ragged, vector_loops
-from nltsp.cost.priors.prior import Prior, Roofline, overlapped
+from nltsp.cost.priors.prior import ColdReads, Prior, Roofline, overlapped
 from nltsp.ir.nest import LoopKind
 from nltsp.ir.target import Target
 from nltsp.schedule.tree import Arithmetic
@@ -50,19 +50,37 @@ class CpuPrior(Prior):
         )
 
     def roofline(self, paths: Paths, target: Target) -> Roofline:
-        compute, memory = _cycles(paths, target)
+        compute, memory, in_tile = _cycles(paths, target)
+        cold = _cold_reads(paths, target, in_tile, compute)
         tasks = paths.span(paths.kind(LoopKind.PARALLEL, LoopKind.THREAD))
         share = np.ceil(tasks / target.cores) / tasks
-        cycles = overlapped(compute, memory) * share
+        cycles = (overlapped(compute, memory) + cold.waiting_cycles) * share
         latency_us = cycles / (1e3 * target.clock_ghz) + _FORK_US * np.where(tasks > 1, 1, 0.01)
-        return Roofline(latency_us.astype(np.float32), compute, memory, share * target.cores)
+        memory = memory + cold.waiting_cycles
+        return Roofline(latency_us.astype(np.float32), compute, memory, share * target.cores, cold)
 
     def multiply_adds(self, target: Target, item_bytes: int) -> float:
         return _VECTOR_PORTS * target.vector_bytes / item_bytes
 
 
-def _cycles(paths: Paths, target: Target) -> tuple[Floats, Floats]:
-    """The cycles of one core for computing, and for filling its caches."""
+def _cold_reads(paths: Paths, target: Target, in_tile: Mask, compute: Floats) -> ColdReads:
+    """Cold operands come from memory during the first pass over them, and only that can hide it."""
+    if not paths.cold.any():
+        return ColdReads()
+    sizes = paths.footprint[:, 0] * paths.item_bytes * paths.cold
+    is_largest, has_any = sizes >= sizes.max(axis=0), sizes.any(axis=0)
+    moves = ((paths.stride > 0) & is_largest[:, None]).any(axis=0) & (paths.extent > 1)
+    # Each core takes a run of the parallel iterations, so the outermost of them decide who reads.
+    shared = paths.kind(LoopKind.PARALLEL) & (moves.cumsum(axis=0) == 0)
+    readers, passes = np.minimum(paths.span(shared), target.cores), paths.span(~moves & ~in_tile)
+    cycles = sizes.sum(axis=0) * np.sqrt(readers) / COLD_BYTES_PER_CYCLE
+    first = compute * readers / passes
+    waiting = np.where(paths.prefetches, overlapped(first, cycles) - first, cycles)
+    return ColdReads(cycles, waiting, passes * has_any, readers * has_any)
+
+
+def _cycles(paths: Paths, target: Target) -> tuple[Floats, Floats, Mask]:
+    """The cycles of one core for computing and for filling its caches, and its register tile."""
     vector = vector_loops(paths)
     body = Body.of(paths, target, vector)
     in_tile = vector | body.unrolled
@@ -102,4 +120,4 @@ def _cycles(paths: Paths, target: Target) -> tuple[Floats, Floats]:
         fits = paths.footprint_bytes[1:] <= 0.75 * cache.size_bytes
         filled = np.where(fits, traffic[:-1], traffic[-1]).min(axis=0, initial=np.inf)
         memory += np.minimum(filled, traffic[-1]) / cache.fill_bytes_per_cycle
-    return compute * (1 + 0.02 * paths.prefetches), memory * (1 - 0.3 * paths.prefetches)
+    return compute * (1 + 0.02 * paths.prefetches), memory * (1 - 0.3 * paths.prefetches), in_tile

@@ -17,6 +17,20 @@ _EXPOSED = 0.15
 
 
 @dataclass(frozen=True)
+class ColdReads:
+    """How a path reads the operands that are outside the caches. All are 0 if it has none.
+
+    Reading them takes `cycles`, of which `waiting_cycles` are not hidden behind other work. Each of
+    their elements is loaded so many `passes` times, by so many `readers` among the cores.
+    """
+
+    cycles: Floats | float = 0
+    waiting_cycles: Floats | float = 0
+    passes: Floats | float = 0
+    readers: Floats | float = 0
+
+
+@dataclass(frozen=True)
 class Roofline:
     """A prior's estimate for each path: its time, one core's cycles, and the cores' imbalance."""
 
@@ -24,6 +38,7 @@ class Roofline:
     compute_cycles: Floats
     memory_cycles: Floats
     imbalance: Floats
+    cold: ColdReads = ColdReads()
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from nltsp.lines import Line, lines_of
 from nltsp.outcome import Source
 from nltsp.records.logs.foreign import attempt
 from nltsp.records.logs.keys import Functions, UnknownKeyError
+from nltsp.records.logs.replayed import CachedDatabase
 from nltsp.records.record import Record
 
 # A line of a MetaSchedule database holds a whole module.
@@ -121,15 +122,13 @@ def _count(result: Record | Exception | None, where: str, counts: RecordCounts) 
 def _converter(
     path: Path, kind: _Kind, files: dict[Path, _Kind], functions: Functions
 ) -> Callable[[list[Line]], Iterator[Record | Exception | None]]:
-    """The function that turns lines into records. Other tuners' readers are imported on demand."""
+    """The function that turns lines into records. Ansor's reader is imported on demand."""
     if kind is _Kind.ANSOR:
         from nltsp.records.logs.ansor import AnsorReader
 
         return _each(AnsorReader(functions).record)
     if kind is _Kind.TRACES:
-        from nltsp.records.logs.metaschedule import Database
-
-        return Database(list(_lines(_modules_of(path, files)))).records
+        return CachedDatabase(list(_lines(_modules_of(path, files)))).records
     return _each(Record.of)
 
 

@@ -1,6 +1,6 @@
 """The networks of the benchmarks: pretrained where the hub has the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import transformers
 from scripts.bench.networks import designs
 
 Example = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
+Makers = Mapping[str, Callable[[], Example]]
 
 
 class _Plain(torch.nn.Module):
@@ -33,7 +34,7 @@ def _pretrained(name: str) -> Example:
     return transformers.AutoModelForImageClassification.from_pretrained(name), _image()
 
 
-def _untrained(model: torch.nn.Module, size: int = 224) -> Example:
+def untrained(model: torch.nn.Module, size: int = 224) -> Example:
     """A model with random weights.
 
     Its batch norms get true statistics, or its values would fade.
@@ -52,7 +53,7 @@ def _random(config: Any) -> Example:
     model = transformers.AutoModelForImageClassification.from_config(config)
     # EfficientNet's own pooler has a window far larger than the map, which OpenVINO refuses.
     model.base_model.pooler = torch.nn.AdaptiveAvgPool2d(1)
-    return _untrained(model)
+    return untrained(model)
 
 
 def _text(length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -98,28 +99,28 @@ NETWORKS: dict[str, Callable[[], Example]] = {
     "bert_large": _bert_large,
     "whisper": _whisper,
     "vit": lambda: _pretrained("google/vit-base-patch16-224"),
-    "densenet121": lambda: _untrained(designs.densenet121()),
-    "inception_v3": lambda: _untrained(designs.inception_v3(), 299),
-    "darts": lambda: _untrained(designs.Darts()),
-    "unet": lambda: _untrained(designs.unet(), 256),
+    "densenet121": lambda: untrained(designs.densenet121()),
+    "inception_v3": lambda: untrained(designs.inception_v3(), 299),
+    "darts": lambda: untrained(designs.Darts()),
+    "unet": lambda: untrained(designs.unet(), 256),
     "gpt2": _gpt2,
 }
 
 
-def example(name: str) -> Example:
+def example(name: str, networks: Makers = NETWORKS) -> Example:
     torch.manual_seed(0)
-    model, inputs = NETWORKS[name]()
+    model, inputs = networks[name]()
     return _Plain(model).eval(), inputs
 
 
-def onnx_file(name: str, folder: Path) -> Path:
+def onnx_file(name: str, folder: Path, networks: Makers = NETWORKS) -> Path:
     """The network's ONNX file, exported once.
 
     Its example inputs lie beside it, in a `.npz` file.
     """
     if not (path := folder / f"{name}.onnx").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        model, inputs = example(name)
+        model, inputs = example(name, networks)
         np.savez(path.with_suffix(".npz"), *(x.numpy() for x in inputs))
         torch.onnx.export(model, inputs, path, verbose=False)
     return path

@@ -31,12 +31,15 @@ def _without_shapes(path: Path) -> onnx.ModelProto:
 
 def static(name: str, folder: Path) -> tuple[Path, Path]:
     """A network's float32 file, and its QDQ file with a scale for each channel of the weights."""
-    plain = onnx_file(name, folder)
-    if not (path := plain.with_name(f"{name}-int8.onnx")).exists():
+    return (plain := onnx_file(name, folder)), static_of(plain)
+
+
+def static_of(plain: Path) -> Path:
+    if not (path := plain.with_name(f"{plain.stem}-int8.onnx")).exists():
         model = _without_shapes(plain)
         reader = _Images(model.graph.input[0].name)
         quantization.quantize_static(model, path, reader, per_channel=True)
-    return plain, path
+    return path
 
 
 def dynamic(name: str, folder: Path) -> tuple[Path, Path]:

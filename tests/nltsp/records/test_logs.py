@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from nltsp import InputError
+from nltsp.records.logs.metaschedule import Database
 from tests.support.logs import (
     PUBLIC,
     ansor_line,
@@ -30,6 +31,23 @@ def test_a_database_of_todays_tvm():
     assert [record.latency_us for record in records] == [2000, 2000]
     assert len({record.workload for record in records}) == 2
     assert (str(records[0].target), records[0].target.cores) == ("cpu:avx512", 6)
+
+
+def test_a_database_is_replayed_once_and_again_where_it_has_changed(cache, monkeypatch):
+    trees, replayed, records = database(), [], Database.records
+
+    def noting(self, lines):
+        replayed.append(len(lines))
+        return records(self, lines)
+
+    monkeypatch.setattr(Database, "records", noting)
+    first, second = read("db"), read("db")
+    assert first == second and [record.tree for record in second[0]] == trees
+    assert replayed == [4]
+    RECORDS.write_text(RECORDS.read_text() + "[0, [[1], 2, 3]]\n")
+    assert read("db")[1].damaged == read("db")[1].damaged == 1 and replayed == [4, 5, 1]
+    WORKLOADS.write_text("cut short\n" + WORKLOADS.read_text().splitlines()[1])
+    assert len(read("db")[0]) == 1
 
 
 def test_half_a_database_gets_the_remedy():

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from math import inf
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,24 @@ class WithAnUnknown(nn.Module):
     def forward(self, x):
         hidden = self.first(x).relu_()
         return self.second(softened(hidden)) + hidden
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("options", "trials"), [({}, 0), ({"trials": 2}, 2), ({"time": 1}, inf)])
+def test_it_searches_only_when_it_is_given_a_budget(options, trials, builds):
+    module, x = nn.Linear(12, 8).eval(), torch.randn(4, 12)
+    fast = torch.compile(module, backend="nltsp", options={"store": None} | options)
+    assert_close(fast(x), module(x))
+    assert kernel_calls(fast, x)[1] == 1 and [budget.trials for budget in builds] == [trials]
+
+
+@torch.no_grad()
+def test_a_terminal_is_shown_what_the_first_call_does(monkeypatch, capfd):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    compiled(nn.Linear(12, 8).eval())(torch.randn(4, 12))
+    shown = capfd.readouterr().err
+    assert "choosing a kernel for matmul" in shown and "checking the whole network" in shown
 
 
 @torch.no_grad()

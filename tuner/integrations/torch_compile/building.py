@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from nltsp.errors import InputError
+from nltsp.terminal import console
 from tuner.integrations.torch_compile import racing
 from tuner.integrations.torch_compile.devices import keeping_random_numbers, waited_for
 from tuner.integrations.torch_compile.gradients import Gradients
@@ -27,6 +29,7 @@ from tuner.integrations.torch_compile.tracing import (
 )
 from tuner.integrations.torch_compile.weights.packing import packed_inputs
 from tuner.integrations.torch_compile.weights.watch import WeightWatch
+from tuner.report.terminal import progress
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory
 from tuner.session.setup import Setup, budget_of
@@ -107,12 +110,14 @@ class GraphTuner:
         return WeightWatch(inputs, sorted({*positions}.difference(trusted)), self._setup.target)
 
     def build(self, inputs: Sequence[Any], searches: bool) -> Build:
-        """Build for these weights. Unless it `searches`, the kernels come from the records.
+        """Build for these weights. It `searches` only if the user has given a budget.
 
+        Otherwise the kernels come from the records, or are the model's first choices.
         It changes neither the inputs nor the state of random numbers.
         """
         setup, builds = self._setup, list[Build]()
-        options = setup.options if searches else setup.options._replace(trials=0)
+        has_budget = setup.options.time is not None or setup.options.trials is not None
+        options = setup.options if searches and has_budget else setup.options._replace(trials=0)
         budget = budget_of(options, is_network=True)
 
         def race(networks: Sequence[Callable[..., Any]]) -> list[str]:
@@ -134,15 +139,14 @@ class GraphTuner:
         self._say(_LEFT, left)
         if not parts:
             raise LeftError("nothing in it can be tuned")
-        found = [*parts.values()]
-        if setup.backend.linker:
-            tune_in_memory(
-                "torch", found, setup, budget, left, False, lambda t: race(t.assembly.networks)
-            )
-        else:
-            from tuner.session.package.in_memory import package_in_memory  # It imports TVM.
+        run, errors = ("torch", [*parts.values()], setup, budget, left), console(stderr=True)
+        with progress(errors) if errors.is_terminal else nullcontext() as observer:
+            if setup.backend.linker:
+                tune_in_memory(*run, False, lambda t: race(t.assembly.networks), observer)
+            else:
+                from tuner.session.package.in_memory import package_in_memory  # It imports TVM.
 
-            package_in_memory("torch", found, setup, budget, left, self._device, race)
+                package_in_memory(*run, self._device, race, observer)
         if not builds:
             raise LeftError("PyTorch is faster")
         return builds[0]

@@ -54,6 +54,7 @@ class Verifier:
         Winograd to plain summation.
         """
         coverage, tasks = self._coverage, self._coverage.tasks
+        self._session.on_stage("checking the whole network")
         while True:
             programs, start = coverage.programs(self._session.ranker), time.monotonic()
             self.assembly(programs)

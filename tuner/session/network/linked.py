@@ -30,7 +30,7 @@ from tuner.session.winograd.summation import harmful_algorithms
 logger = logging.getLogger(__name__)
 
 # Weights grow when they are transformed, and share the caches with activations and other programs.
-_CROWDING, _MAX_COLD_BYTES = 4, 192 << 20
+_CROWDING, MAX_COLD_BYTES = 4, 192 << 20
 _RACE_SHARE, _MAX_RACE_S, _HEATS_WITHOUT_A_CLOCK = 0.15, 60.0, 6
 # The share of the search after which the schedules of a range agree on how to pack the weights.
 _SETTLING = 0.5
@@ -77,7 +77,7 @@ def tune_parts(
     parts, layouts = (planned.parts, planned.rooms.layouts) if planned else (parts, [])
     coverage = Coverage(parts)
     problems = [workload.problem for workload, _ in coverage.workloads]
-    cold_bytes = min(_CROWDING * sum(part.weights_bytes for part in parts), _MAX_COLD_BYTES)
+    cold_bytes = min(_CROWDING * sum(part.weights_bytes for part in parts), MAX_COLD_BYTES)
     # With no trials, a kernel is run alone only to be verified, and not even that if it is cached.
     cold_bytes, may_be_idle = (cold_bytes, False) if budget.trials else (0, True)
     with (
@@ -174,8 +174,9 @@ def _finished(
 ) -> NetworkResult:
     """Time the network, and record each task's winner with its time in the network."""
     view, tasks, remembers = coverage.views[0], coverage.tasks, stopped != INTERRUPTED
+    session.on_stage("timing the network")
     assembly = whole.at(coverage.points[0])
-    outcome, layers_us = _timed(view, assembly, error)
+    outcome, layers_us = _timed(view, assembly, error, session.timing_share * _TIMING_S)
     layers, facts = layers_by_task(view, layers_us), []
     for task in tasks:
         if own := layers.get(task.spec):
@@ -209,7 +210,7 @@ def _finished(
 
 
 def _timed(
-    parts: Sequence[Subgraph], assembly: Assembly, error: float
+    parts: Sequence[Subgraph], assembly: Assembly, error: float, seconds: float
 ) -> tuple[Outcome, list[float]]:
     """Time the whole network as a user calls it, and then each of its layers."""
 
@@ -218,8 +219,8 @@ def _timed(
             network(*part.examples)
 
     call()
-    times = samples_us(call, _TIMING_S / 2, _SAMPLES)
-    runs = int(np.clip(_TIMING_S / 2 * 1e6 / median(times), 3, 100))
+    times = samples_us(call, seconds / 2, _SAMPLES)
+    runs = int(np.clip(seconds / 2 * 1e6 / median(times), 3, 100))
     layers_us = np.maximum(np.median(layer_times_us(parts, assembly, runs), axis=0), 0.001)
     rounded = tuple(float(f"{time_us:.5g}") for time_us in times)
     return Outcome(Status.OK, Source.MEASURED, rounded, Verified.DEVICE, error), layers_us.tolist()

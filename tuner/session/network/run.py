@@ -23,7 +23,7 @@ from tuner.report.chart import figure
 from tuner.report.facts import Facts
 from tuner.report.page import write_report
 from tuner.report.results import INTERRUPTED, KernelsResult
-from tuner.report.terminal import counted, verdict
+from tuner.report.terminal import RunObserver, counted, verdict
 from tuner.search.budget import Budget
 from tuner.session.kernel_task import KernelJob
 from tuner.session.network.folder import export, open_folder, with_a_folder, with_default_folder
@@ -101,10 +101,11 @@ class NetworkRun:
             return comparing_s + _WRITING_S + self.part.weights_bytes / _BYTES_A_SECOND
 
         setup, budget, rows, peer_us = self.setup, session.budget, [], None
+        turn_s = session.timing_share * _TURN_S
         tuned = tune_parts(session, [self.part], True, epilogue_s)
         export(setup, tuned, self.file, session.ranker.model)
         for (view,) in tuned.views if tuned.result.stopped != INTERRUPTED else ():
-            theirs_us, ours_us = self._compare(tuned, view.examples)
+            theirs_us, ours_us = self._compare(tuned, view.examples, turn_s)
             said = verdict("the network", ours_us, "the original", theirs_us)
             said += (sizes := network.at_sizes(view.original.point))
             if peer_us is None:
@@ -118,7 +119,7 @@ class NetworkRun:
         data = network.as_json(self.title, tuned.result, budget, peer_us)
         return tuned, replace(facts, rows=[*facts.rows, last]), data
 
-    def _compare(self, tuned: Tuned, examples: Sequence[Array]) -> list[float]:
+    def _compare(self, tuned: Tuned, examples: Sequence[Array], turn_s: float) -> list[float]:
         """Time the original and the network, in turns that outlast the other's spinning threads."""
         calls: list[Callable[..., object]] = [
             self.original.timed or self.original.run,
@@ -129,7 +130,7 @@ class NetworkRun:
             for call, own in zip(calls, times, strict=True):
                 bound = functools.partial(call, *examples)
                 sample_us(bound, _TURN_S / 2)
-                own += samples_us(bound, _TURN_S / 2, 5)
+                own += samples_us(bound, turn_s / 2, 5)
         return [*map(median, times)]
 
 
@@ -141,6 +142,7 @@ def tune_in_memory(
     left: Sequence[str],
     resumes: bool,
     race: Callable[[Tuned], Sequence[str]] | None = None,
+    observer: RunObserver | None = None,
 ) -> Tuned:
     """Tune parts of a program, whose folder gets only records and a report.
 
@@ -152,7 +154,7 @@ def tune_in_memory(
         return _WRITING_S + (_RACED_CALLS * 1e-6 * times_us[0] if race else 0)
 
     setup = with_a_folder(setup, label, parts)
-    tuned = tune_parts(Session(setup, budget), parts, resumes, epilogue_s)
+    tuned = tune_parts(Session(setup, budget, observer), parts, resumes, epilogue_s)
     if race and tuned.result.stopped != INTERRUPTED:
         left = [*left, *race(tuned)]
     facts = network.facts(label, tuned.result, budget, network.listed("the rest", left))

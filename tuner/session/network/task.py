@@ -73,6 +73,7 @@ class LayerTask(Task):
         if self.is_plain:
             return
         session, (logs, found) = self._session, self._on_record()
+        session.on_stage(f"choosing a kernel for {self.workload.label}")
         self._has_all = bool(self._limit or self._packings)
         self._key = None if found or self._has_all else key_of(session, self.workload, self._barred)
         remembered = FirstChoice.recalled(self._key) if self._key else None
@@ -97,6 +98,7 @@ class LayerTask(Task):
     def start(self, trials: int, others: Sequence[Task]) -> None:
         """Get a kernel: the best on record, a twin's, the model's guess or the default."""
         if not (self.is_plain or self._goes_on()):
+            self._session.on_stage(f"building and checking {self.workload.label}")
             self._guess(trials)
 
     def step(self, others: Sequence[Record], similar: Sequence[Sequence[Record]]) -> None:

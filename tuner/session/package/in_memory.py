@@ -8,6 +8,7 @@ from nltsp.errors import NltspError, TuningError
 from nltsp.runtime.package.network import PackagedNetwork
 from tuner.report import network
 from tuner.report.page import write_report
+from tuner.report.terminal import RunObserver
 from tuner.search.budget import Budget
 from tuner.session.network.folder import with_a_folder
 from tuner.session.network.part import Subgraph
@@ -24,10 +25,12 @@ def packages_of(
     budget: Budget,
     left: Sequence[str],
     race: Callable[[Sequence[MadePackage]], Sequence[str]] = lambda made: (),
+    observer: RunObserver | None = None,
 ) -> list[MadePackage]:
     """The package of each part. `left` lists what could not be tuned, and `race` what loses."""
     setup = with_a_folder(setup, label, parts)
-    jobs = tune_tasks(session := Session(setup, budget), parts, lambda job: None, has_file=False)
+    session = Session(setup, budget, observer)
+    jobs = tune_tasks(session, parts, lambda job: None, has_file=False)
     made = [make_package(setup, part, jobs, check_seconds(session) / len(parts)) for part in parts]
     results = [result_of(session, p, jobs, m.result) for p, m in zip(parts, made, strict=True)]
     write_report(setup.out, network.of_pieces(label, results, budget, [*left, *race(made)]))
@@ -42,6 +45,7 @@ def package_in_memory(
     left: Sequence[str],
     device: Any,
     race: Callable[[Sequence[Callable[..., Any]]], Sequence[str]],
+    observer: RunObserver | None,
 ) -> None:
     """As `packages_of`, with a `race` that gets each part as a call on the `device`."""
 
@@ -52,7 +56,10 @@ def package_in_memory(
             raise TuningError(str(error)) from error
         return functools.partial(_results_of, loaded)
 
-    packages_of(label, parts, setup, budget, left, lambda made: race([*map(call_of, parts, made)]))
+    def raced(made: Sequence[MadePackage]) -> Sequence[str]:
+        return race([*map(call_of, parts, made)])
+
+    packages_of(label, parts, setup, budget, left, raced, observer)
 
 
 def _results_of(loaded: PackagedNetwork, *inputs: Any) -> Any:

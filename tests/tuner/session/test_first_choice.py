@@ -1,0 +1,119 @@
+"""A network with no search: how little is derived and built, and what a later run takes over."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tuner
+from measure.cpu.builders import Builders
+from nltsp.cost.models.files import open_model
+from nltsp.cost.paths import paths_of_trees
+from nltsp.records.record import Record
+from tests.support.networks import model_of, part_of, saved
+from tests.support.programs import AVX2
+from tests.support.records import record_of, timed
+from tests.support.runs import normal, python, records
+from tuner.backends.cpu.rules import _CpuRules
+from tuner.backends.space import Space
+from tuner.importers.onnx import evaluators
+
+pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
+
+CONVOLUTIONS = """(float[1,16,12,12] x) => (float[] y) {
+    a = Conv<pads=[1,1,1,1]>(x, w) b = Relu(a)
+    c = Conv<pads=[1,1,1,1]>(b, v) d = Add(c, b)
+    y = Conv<strides=[2,2]>(d, w)
+}"""
+X = normal(1, 16, 12, 12)
+
+
+def network_file(scale=1, path="net.onnx"):
+    w = normal(16, 16, 3, 3) / 12
+    return saved(model_of(CONVOLUTIONS, w=w * scale, v=w[::-1].copy()), path)
+
+
+def tuned(path, out, trials=0, **options):
+    network = tuner.autotune(path, trials=trials, out=out, store=None, **options)
+    (right,) = evaluators.session(Path(path), 1).run(None, {"x": X})
+    np.testing.assert_allclose(network(X), right, atol=1e-3 * np.abs(right).max())
+    return Path(out, "network.so").read_bytes()
+
+
+@pytest.fixture
+def derived(monkeypatch):
+    """The names of the sketches that have been derived."""
+    names, sketch = [], _CpuRules.sketch
+
+    def noting(rules):
+        names.append((found := sketch(rules)).name)
+        return found
+
+    monkeypatch.setattr(_CpuRules, "sketch", noting)
+    return names
+
+
+def test_few_sketches_are_derived_until_a_search_goes_on(derived):
+    for layer in part_of(network_file()).layers:
+        Space.of(layer.task, AVX2)
+    every, derived[:] = [*derived], []
+    tuned("net.onnx", "first")
+    assert len(derived) < len(every) / 2 and any("winograd" in name for name in derived)
+    assert "direct/fused/rows" not in derived
+
+
+@pytest.mark.slow
+def test_a_longer_search_reaches_every_sketch(derived):
+    tuned(network_file(), "run", trials=130)
+    assert "direct/fused/rows" in derived and len(records("run")) >= 130
+
+
+def test_a_later_run_derives_and_builds_nothing_even_for_other_weights(cache, derived, monkeypatch):
+    first = tuned(network_file(), "first")
+    derived.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(Builders, "start", None)
+        assert tuned(network_file(-2, "other.onnx"), "second") == first and not derived
+    for at, path in enumerate(cache.iterdir()):
+        path.write_bytes(path.read_bytes()[:-1] if at % 2 else b"")
+    assert tuned("net.onnx", "third") == first and derived
+
+
+def test_a_cached_choice_is_not_taken_where_the_options_forbid_it(cache):
+    wide = "(float[1,64,24,24] x) => (float[] y) { a = Conv<pads=[1,1,1,1]>(x, w) y = Conv(a, w) }"
+    path = saved(model_of(wide, w=(64, 64, 3, 3)))
+    for out, winograd in (("with", True), ("without", False)):
+        tuner.autotune(path, trials=0, out=out, store=None, winograd=winograd)
+        assert ("winograd" in Path(out, "report.html").read_text()) == winograd
+
+
+def test_a_new_process_needs_neither_torch_nor_tvm_and_then_no_worker(cache):
+    source = f"""
+import json, subprocess, sys, tuner
+started, start = [], subprocess.Popen.__init__
+def noting(self, words, *more, **named):
+    started.append(str(words))
+    start(self, words, *more, **named)
+subprocess.Popen.__init__ = noting
+tuner.autotune({str(network_file())!r}, trials=0, out="run", store=None)
+print(json.dumps([[*{{"torch", "tvm"}} & {{*sys.modules}}], sum("serve.py" in s for s in started)]))
+"""
+    (imported, workers), later = (json.loads(python(source)) for _ in range(2))
+    assert not imported and workers and later == [[], 0]
+
+
+def test_a_layers_weights_are_cold_for_the_model_and_in_its_records():
+    text = "(float[4,512] x) => (float[] y) { y = MatMul(x, w) }"
+    (layer,) = part_of(saved(model_of(text, w=(512, 512)))).layers
+    space = Space.of(layer.task, AVX2)
+    line = record_of(space, space.default, timed(1.0)).to_json()
+    cold, warm = (
+        Record.of(json.loads(each)).tree for each in (line, line.replace(',"cold":true', ""))
+    )
+    marked = {a.buffer for statement in cold.statements for a in statement.accesses if a.cold}
+    assert len(marked) == 1 and marked.pop().startswith("w") and cold == warm
+    for name in ("untrained", "pretrained"):
+        model = open_model(name, AVX2, 0)
+        scores = model.predict(model.features(paths_of_trees([cold, warm]), 2, AVX2))
+        assert scores[0] < scores[1]
