@@ -43,6 +43,7 @@ PACKAGES = (
     Package(("torch",), "torch"),
     Package(("numpy",), "numpy"),
     Package(("psutil",), "psutil"),
+    Package(("threadpoolctl",), "threadpoolctl"),
     Package(("rich",), "rich"),
     Package(("jinja2",), "jinja2"),
     Package(("matplotlib",), "matplotlib", "the report's charts"),

@@ -3,6 +3,7 @@
     python -m scripts.bench.model --public-logs DIR [PART ...]
 
     cpu       ranking the held-out networks of datasets/cpu, beside the rivals
+    layers    the same for datasets/layers, whose weights are cold
     a100      the same on four folds of the public A100 set
     ablation  what each part of our model is worth
     scoring   candidates a second, beside MetaSchedule
@@ -21,6 +22,7 @@ from scripts.bench.model.figures import run_parts
 
 _PARTS = {
     "cpu": ranking.cpu,
+    "layers": ranking.layers,
     "a100": ranking.a100,
     "ablation": ablation.ablation,
     "scoring": scoring.scoring,

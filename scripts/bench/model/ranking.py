@@ -52,6 +52,18 @@ def cpu(arguments: argparse.Namespace) -> None:
             _single(f"a second timing, {machine} only", repeat)
 
 
+def layers(arguments: argparse.Namespace) -> None:
+    """Networks' layers with cold weights. The models also learn from the warm operators."""
+    keep = arguments.keep
+    training = sets.cpu(keep, "training") + sets.cpu(keep, "training", "layers")
+    fold = training, sets.cpu(keep, "held-out", "layers")
+    models = {name: _MODELS[name] for name in (_PRIOR, "`xgboost`", "`nltsp`")}
+    models[_SHIPPED] = functools.partial(load_model, PRETRAINED / "cpu.npz")
+    header("layers of held-out networks", *FIGURES.values())
+    for name, make in _chosen(models, arguments):
+        row(name, *_cells([scored(name, make, [fold], seed, keep / "layers") for seed in SEEDS]))
+
+
 def _single(name: str, ranked: Scored) -> None:
     row(name, *(f"{each:.3f}" for (each,) in figures([ranked])), *_halves([ranked]))
 

@@ -44,9 +44,9 @@ class Sample:
 Fold = tuple[list[Sample], list[Sample]]
 
 
-def cpu(keep: Path, split: str) -> list[Sample]:
+def cpu(keep: Path, split: str, name: str = "cpu") -> list[Sample]:
     samples = []
-    for path in sorted((DATASETS / "cpu" / split).glob(f"*/*/*.{HALVES[0]}.jsonl.gz")):
+    for path in sorted((DATASETS / name / split).glob(f"*/*/*.{HALVES[0]}.jsonl.gz")):
         machine, network = path.parts[-3:-1]
         paths = [path.with_name(path.name.replace(HALVES[0], half)) for half in HALVES]
         drawn, searched = ([*read_records([each], RecordCounts())] for each in paths)
