@@ -33,7 +33,7 @@ def _code() -> bytes:
     versions = [each.version for name in _DEPENDENCIES for each in distributions(name=name)]
     digest = hashlib.sha256(repr((sys.version, versions)).encode())
     for path in sorted(each for package in _PACKAGES for each in (_ROOT / package).rglob("*.*")):
-        if path.suffix in _SUFFIXES:
+        if path.suffix in _SUFFIXES and path.is_file():
             has_changed = start < path.stat().st_mtime < time.time()
             digest.update(secrets.token_bytes() if has_changed else path.read_bytes())
     return digest.digest()

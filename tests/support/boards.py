@@ -102,10 +102,10 @@ class Farm(Namespace):
 
 class Inside:
     def __init__(self, folder):
-        from measure.cpu import workers
+        from measure.cpu import builders
 
         (home := folder / "warm").mkdir()
-        workers.Pool, workers.MAX_BUILDERS = WarmPools(lambda: home), 1
+        builders.Pool, builders.MAX_BUILDERS = WarmPools(lambda: home), 1
 
     def call(self, folder, function, arguments):
         os.chdir(folder)

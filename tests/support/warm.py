@@ -9,6 +9,7 @@ from nltsp.runtime.cpu.toolchain import Runtime
 class KeptPool(Pool):
     def close(self):
         """`WarmPools.close` does it."""
+        self._is_interrupted = False
 
 
 class WarmPools:

@@ -37,10 +37,14 @@ _CHECKS = {
 
 
 class RuleOptions(NamedTuple):
-    """Whether rules may sum by `winograd`, and whether candidates will be timed `on_device`."""
+    """Whether rules may sum by `winograd`, and whether candidates will be timed `on_device`.
+
+    Nothing of the algorithms that are `barred` will be derived, so none of them need be listed.
+    """
 
     winograd: bool
     on_device: bool
+    barred: frozenset[str] = frozenset()
 
 
 class Backend(ABC):

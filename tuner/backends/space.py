@@ -61,17 +61,13 @@ class LazySpace:
         with self._refusing_sizes():
             if isinstance(algorithm, Irregular):
                 sketches = backend.irregular_sketches(algorithm, problem, target)
-                self._recipes = [*map(Recipe.of, sketches)]
+                self.recipes = [*map(Recipe.of, sketches)]
             else:
-                self._recipes = [*backend.recipes(algorithm, problem, target, options)]
-
-    @property
-    def names(self) -> list[str]:
-        return [each.name for each in self._recipes]
+                self.recipes = [*backend.recipes(algorithm, problem, target, options)]
 
     def of(self, is_wanted: Callable[[Recipe], bool]) -> Space:
         """The space of the wanted sketches and of the first, which has the default schedule."""
-        wanted = [each for at, each in enumerate(self._recipes) if not at or is_wanted(each)]
+        wanted = [each for at, each in enumerate(self.recipes) if not at or is_wanted(each)]
         with self._refusing_sizes():
             self._derived |= {each: each.derive() for each in wanted if each not in self._derived}
         sketches = tuple(self._derived[each] for each in wanted)

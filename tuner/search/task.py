@@ -100,7 +100,7 @@ class Task:
         search, start, before = self.search, time.monotonic(), self.search.history.best_us
         if not self.gains:
             similar = [*similar, *self._similar_in_store()]
-        search.suggest(similar)
+        self._suggest(similar)
         self.is_open = search.step(self.round_size, others) and self._goes_on()
         self.gains.append(1 - (search.history.best_us or 1) / before if before else 0)
         for other in (*self.twins, *self.kin) if self.gains[-1] else ():
@@ -124,6 +124,9 @@ class Task:
         if self.leader and own.key == self.leader.key:
             return _AHEAD * self.best_us
         return self.search.history.time_us_of(own)
+
+    def _suggest(self, similar: Sequence[Sequence[Record]]) -> None:
+        self.search.suggest(similar)
 
     def _kind_of_space(self) -> object:
         """What twins have in common, beside their sizes."""

@@ -8,16 +8,20 @@ import pytest
 
 import tuner
 from measure.cpu.builders import Builders
+from measure.cpu.device import CpuDevice
 from nltsp.cost.models.files import open_model
 from nltsp.cost.paths import paths_of_trees
+from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
 from tests.support.networks import model_of, part_of, saved
 from tests.support.programs import AVX2
 from tests.support.records import record_of, timed
 from tests.support.runs import normal, python, records
+from tuner.backends.backend import RuleOptions
 from tuner.backends.cpu.rules import _CpuRules
-from tuner.backends.space import Space
+from tuner.backends.space import LazySpace, Space
 from tuner.importers.onnx import evaluators
+from tuner.workloads.spec import parse_spec
 
 pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
 
@@ -86,6 +90,29 @@ def test_a_cached_choice_is_not_taken_where_the_options_forbid_it(cache):
     for out, winograd in (("with", True), ("without", False)):
         tuner.autotune(path, trials=0, out=out, store=None, winograd=winograd)
         assert ("winograd" in Path(out, "report.html").read_text()) == winograd
+
+
+def test_a_choice_that_follows_a_failure_is_not_cached(cache, monkeypatch):
+    path = saved(model_of("(float[40,64] x) => (float[] y) { y = MatMul(x, w) }", w=(64, 96)))
+    measure, measured = CpuDevice.measure, []
+
+    def late_at_first(device, programs, *more):
+        measured.extend(programs)
+        if programs and len(measured) == 1:
+            return iter([(0, Outcome(Status.TIMEOUT, Source.MEASURED))])
+        return measure(device, programs, *more)
+
+    monkeypatch.setattr(CpuDevice, "measure", late_at_first)
+    for out in ("first", "second", "third"):
+        tuner.autotune(path, trials=0, out=out, store=None)
+    assert len(measured) == 3 and measured[0] == measured[2] != measured[1]
+
+
+def test_the_likeliest_tile_that_does_no_harm_is_likely():
+    workload = parse_spec("conv2d:h=56,w=56,ci=64,co=64")
+    for barred, is_likely in ((), False), (("winograd4", "winograd6"), True):
+        recipes = LazySpace(workload, AVX2, RuleOptions(True, True, frozenset(barred))).recipes
+        assert any(r.is_likely for r in recipes if r.family == "winograd2") == is_likely
 
 
 def test_a_new_process_needs_neither_torch_nor_tvm_and_then_no_worker(cache):

@@ -29,7 +29,7 @@ from tests.support.runs import (
     records,
     report_here,
 )
-from tuner.backends.space import Space
+from tuner.backends.space import LazySpace
 from tuner.importers.onnx import evaluators
 from tuner.search.budget import Budget
 from tuner.session.checks import verifier
@@ -183,13 +183,13 @@ def test_a_gpus_tasks_share_the_trials_and_any_with_none_is_listed(trials, monke
 
 @pytest.mark.scenario("Search never ends")
 def test_a_task_with_no_legal_candidate_says_so_and_the_next_is_tuned(compiler, monkeypatch):
-    space_of = Space.of
+    space_of = LazySpace.of
 
-    def without_products(workload, *others):
-        space = space_of(workload, *others)
-        return all_illegal(space) if "matmul" in workload.spec else space
+    def without_products(*arguments):
+        space = space_of(*arguments)
+        return all_illegal(space) if "matmul" in space.spec else space
 
-    monkeypatch.setattr(Space, "of", without_products)
+    monkeypatch.setattr(LazySpace, "of", without_products)
     body = "(float[4,6] x) => (float[4,5] y) { a = MatMul(x, w) y = Softmax(a) }"
     tuner.autotune(saved(model_of(body, w=(6, 5))), trials=5, out="run", store=None)
     assert "plain loops, because no candidate fits" in Path("run/report.html").read_text()

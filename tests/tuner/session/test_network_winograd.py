@@ -36,13 +36,14 @@ def has_winograd(folder):
 @pytest.fixture
 def keen_on_winograd(monkeypatch):
     """Where it is allowed, it is the first guess."""
-    guesses = Search.guesses
+    guesses = Search.first_choices
 
     def first(search, count):
         found = [s.default for s in search.space.sketches if s.family == "winograd4"]
         return found[:1] or guesses(search, count)
 
-    monkeypatch.setattr(Search, "guesses", first)
+    monkeypatch.setattr("tuner.backends.cpu.space._MAY_WIN", np.inf)
+    monkeypatch.setattr(Search, "first_choices", first)
 
 
 @pytest.mark.parametrize(

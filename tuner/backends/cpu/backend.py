@@ -76,7 +76,7 @@ class CpuBackend(Backend):
     ) -> Iterable[Recipe]:
         from tuner.backends.cpu.space import recipes
 
-        return recipes(algorithm, target, options.winograd, problem.size_bytes)
+        return recipes(algorithm, target, options, problem.size_bytes)
 
     def irregular_sketches(
         self, function: Irregular, problem: Problem, target: Target

@@ -24,6 +24,7 @@ from tuner.algorithms.narrow.blocks import BlockProduct
 from tuner.algorithms.narrow.products import narrow_products
 from tuner.algorithms.one_pass import one_pass
 from tuner.algorithms.split_reduction import split_reductions
+from tuner.backends.backend import RuleOptions
 from tuner.backends.cpu import rules
 from tuner.backends.cpu.templates import block_product
 from tuner.backends.cpu.templates.attention import attention_sketches
@@ -37,11 +38,11 @@ _MAY_WIN = 1.15
 
 
 def recipes(
-    direct: Algorithm, target: Target, use_winograd: bool, tensors_bytes: int
+    direct: Algorithm, target: Target, options: RuleOptions, tensors_bytes: int
 ) -> list[Recipe]:
     """The recipes of all the sketches. Their list, and each sketch once derived, are cached."""
-    cache, key = users_cache(), (direct.spelling, target, use_winograd)
-    made = functools.cache(lambda: [*_recipes(direct, target, use_winograd)])
+    cache, key = users_cache(), (direct.spelling, target, options.winograd, sorted(options.barred))
+    made = functools.cache(lambda: [*_recipes(direct, target, options)])
 
     def derived(at: int) -> Sketch:
         sketch = made()[at].derive()
@@ -59,7 +60,7 @@ def recipes(
     return [replace(Recipe.of(each), is_likely=each.name in likely) for each in sketches]
 
 
-def _recipes(direct: Algorithm, target: Target, use_winograd: bool) -> Iterator[Recipe]:
+def _recipes(direct: Algorithm, target: Target, options: RuleOptions) -> Iterator[Recipe]:
     if product := BlockProduct.of(direct):
         yield from map(Recipe.of, block_product.sketches(direct, product, target))
         return
@@ -69,8 +70,9 @@ def _recipes(direct: Algorithm, target: Target, use_winograd: bool) -> Iterator[
         return
     for algorithm in _algorithms(direct, target):
         yield from rules.recipes(algorithm, target)
-    if use_winograd:
-        others = [*winograd.algorithms(direct), *_exact_winograd(direct, target)]
+    if options.winograd:
+        every = *winograd.algorithms(direct), *_exact_winograd(direct, target)
+        others = [algorithm for algorithm in every if algorithm.name not in options.barred]
         cycles = [_rough_cycles(algorithm, target) for algorithm in others]
         for algorithm, own in zip(others, cycles, strict=True):
             for recipe in rules.recipes(algorithm, target):

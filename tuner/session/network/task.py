@@ -127,7 +127,7 @@ class LayerTask(Task):
         if self._lazy is None:
             setup = self._session.setup
             known = (task._lazy for task in self.kin if isinstance(task, LayerTask) and task._lazy)
-            options = RuleOptions(setup.options.winograd, on_device=True)
+            options = RuleOptions(setup.options.winograd, True, self._barred)
             self._lazy = next(known, None) or LazySpace(self.workload, setup.target, options)
         space = self._lazy.of(lambda each: each.family not in self._barred and is_wanted(each))
         space = with_a_repair(space).at(self.workload)
@@ -148,8 +148,13 @@ class LayerTask(Task):
             self._widen(lambda recipe: recipe.name == other.sketch.name)
         return super()._like(other)
 
+    def _suggest(self, similar: Sequence[Sequence[Record]]) -> None:
+        winners = {record.sketch for records in similar for record in records[:1]}
+        self._widen(lambda recipe: recipe.name in winners)
+        super()._suggest(similar)
+
     def _kind_of_space(self) -> object:
-        return self._lazy and self._lazy.names, self._barred
+        return self._lazy and [each.name for each in self._lazy.recipes], self._barred
 
     def _guessed(self) -> list[Candidate]:
         """A twin's favourite, or the model's first choices. Once the time is up it is not asked."""
@@ -157,7 +162,9 @@ class LayerTask(Task):
         if (borrowed := self._borrowed(budget.trials > 0 or budget.is_late)) or budget.is_late:
             return borrowed
         self._widen(lambda recipe: recipe.is_likely)
-        return self.search.first_choices(GUESSES)
+        if not (choices := self.search.first_choices(GUESSES)):
+            self._widen(lambda _: True)
+        return choices or self.search.first_choices(GUESSES)
 
     @property
     def favourite(self) -> Candidate | None:
@@ -241,7 +248,9 @@ class LayerTask(Task):
 
     def forgo_winograd(self) -> None:
         """Go on with the other algorithms, and with what is known of their kernels."""
-        self._barred = frozenset(winograd.NAMES.values())
+        families = frozenset(winograd.NAMES.values())
+        if self._lazy and any(each.family in families for each in self._lazy.recipes):
+            self._barred = families
         if self.history and any(map(is_winograd, self.search.space.sketches)):
             self._packings = ()
             self._start_again([])
@@ -317,8 +326,9 @@ class LayerTask(Task):
             for _, outcome in self._device.measure([candidate.program], None, math.inf):
                 if outcome.status is Status.OK:
                     self.winner, self.outcome = candidate, outcome
-                    budget = self._session.budget
-                    if self._key and not (budget.trials or budget.is_late):
+                    # An earlier candidate may have failed by chance.
+                    budget, is_first = self._session.budget, candidate is untried[0]
+                    if self._key and is_first and not (budget.trials or budget.is_late):
                         FirstChoice.remember(self._key, candidate, outcome)
                     return
                 self._fault = f"every candidate failed ({outcome.reason})"
