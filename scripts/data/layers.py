@@ -64,6 +64,9 @@ def _block(width: int, inner: int, heads: int) -> dict[str, Any]:
 _DESIGNS: dict[str, Callable[[], zoo.Example]] = {
     "narrow_resnet": partial(_residual, "basic", 48, 256),
     "wide_resnet": partial(_residual, "basic", 96, 160),
+    "resnet_40": partial(_residual, "basic", 40, 320),
+    "resnet_80": partial(_residual, "basic", 80, 208),
+    "resnet_112": partial(_residual, "basic", 112, 128),
     "bottleneck": partial(_residual, "bottleneck", 80, 192),
     "unet": lambda: zoo.untrained(designs.unet(), 96),
     "inception_v3": zoo.NETWORKS["inception_v3"],

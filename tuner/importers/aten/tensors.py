@@ -27,6 +27,6 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 def tensor_of(array: Array) -> torch.Tensor:
     array = np.require(array, requirements="W")
-    if array.dtype == DType.BFLOAT16.numpy:
+    if array.dtype.name == DType.BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
