@@ -26,7 +26,7 @@ _DIGEST_BYTES = 32
 _BETWEEN_TRIMS = 1 / 16
 
 
-class Cache:
+class CacheFolder:
     """Values by key. Where the `folder` cannot be used, nothing is found and nothing is kept."""
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
@@ -98,7 +98,7 @@ def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def users_cache() -> Cache:
+def users_cache() -> CacheFolder:
     """The cache that the environment names."""
     size = os.environ.get(SIZE_VARIABLE, "").strip() or str(_DEFAULT_MIB)
     if not (size.isascii() and size.isdigit() and len(size) < 12):
@@ -108,4 +108,4 @@ def users_cache() -> Cache:
     return _cache(cache_folder().absolute() / "derived", int(size) << 20)
 
 
-_cache = functools.cache(Cache)
+_cache = functools.cache(CacheFolder)

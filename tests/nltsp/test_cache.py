@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from nltsp import InputError
-from nltsp.cache.entries import Cache, users_cache
+from nltsp.cache.entries import CacheFolder, users_cache
 from nltsp.cache.keys import name_of
 from tests.support.runs import ROOT, environment
 
@@ -42,7 +42,7 @@ def test_a_damaged_entry_is_made_again(cache, damage):
 
 
 def test_what_was_used_longest_ago_makes_room():
-    cache, folder = Cache(Path("cache"), 1 << 16), Path("cache")
+    cache, folder = CacheFolder(Path("cache"), 1 << 16), Path("cache")
     cache.put("favourite", bytes(1000))
     (folder / "notes.txt").write_text("a user's own")
     for number in range(300):
@@ -83,8 +83,8 @@ def test_processes_that_write_and_trim_at_once_read_only_right_values():
     source = """
 import random
 from pathlib import Path
-from nltsp.cache.entries import Cache
-cache, found = Cache(Path("cache"), 1 << 18), 0
+from nltsp.cache.entries import CacheFolder
+cache, found = CacheFolder(Path("cache"), 1 << 18), 0
 for _ in range(1500):
     key = random.randrange(100)
     found += cache.get(key) is not None
