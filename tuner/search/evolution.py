@@ -33,8 +33,8 @@ class Evolution:
 
     A round is one large generation, which finds as much as two small ones and is scored sooner.
 
-    The model knows only warm weights. Where they are `cold`, it misjudges whole algorithms. So each
-    gets an early trial, and its scores are then lifted by how far the model was off.
+    Where weights are `cold`, the machine's memory may make the model misjudge whole algorithms. So
+    each gets an early trial, and its scores are then lifted by how far the model was off.
     """
 
     def __init__(

@@ -116,9 +116,9 @@ class GraphTuner:
         It changes neither the inputs nor the state of random numbers.
         """
         setup, builds = self._setup, list[Build]()
-        has_budget = setup.options.time is not None or setup.options.trials is not None
-        options = setup.options if searches and has_budget else setup.options._replace(trials=0)
-        budget = budget_of(options, is_network=True)
+        budget = budget_of(setup.options, is_network=True)
+        if budget.is_default or not searches:
+            budget = budget_of(setup.options._replace(trials=0), is_network=True)
 
         def race(networks: Sequence[Callable[..., Any]]) -> list[str]:
             pairs = zip(parts, networks, strict=True)

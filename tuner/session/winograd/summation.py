@@ -12,6 +12,7 @@ from tuner.algorithms import winograd, winograd_harm
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer
 from tuner.session.checks.flow import ValueFlow
+from tuner.session.network.linking import as_bytes
 from tuner.session.network.part import Subgraph
 
 
@@ -45,5 +46,5 @@ def _harmful(layer: Layer) -> list[str]:
             return winograd_harm.harmful(evaluate(table, layer.weights).reshape(3, 3, depth, -1))
 
     arrays = (np.ascontiguousarray(layer.weights[name]) for name in sorted(table.reads))
-    digests = [hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest() for array in arrays]
+    digests = [hashlib.sha256(as_bytes(array).data).digest() for array in arrays]
     return users_cache().kept(("harm", found, digests), judged)

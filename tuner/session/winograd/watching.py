@@ -19,8 +19,6 @@ from nltsp.schedule.sketch import Candidate, NestSketch, Sketch
 from tuner.algorithms import winograd
 from tuner.backends.cpu.winograd.summation import SQUARES, filters_of
 from tuner.backends.space import Space
-from tuner.graph.layers import Layer
-from tuner.session.checks.flow import ValueFlow
 from tuner.workloads.workload import Workload
 
 _DTYPE, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
@@ -36,6 +34,10 @@ def may_use_winograd(workload: Workload) -> bool:
         return False
     if workload.in_torch:  # No named operator compares or rounds.
         return True
+    # These import the graph's passes, which a named operator has no need of.
+    from tuner.graph.layers import Layer
+    from tuner.session.checks.flow import ValueFlow
+
     return not ValueFlow([Layer("", workload, {}, {})]).compared_sums
 
 
