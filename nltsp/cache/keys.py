@@ -5,18 +5,36 @@ import hashlib
 import secrets
 import sys
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+from nltsp.cpus import available_cpus
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("nltsp", "measure", "tuner")
 _SUFFIXES = {".py", ".c", ".h"}
-# TVM compiles the kernels and reads other tuners' logs, and numpy draws the random numbers.
-_DEPENDENCIES = ("apache_tvm", "numpy")
+# TVM compiles the kernels and reads other tuners' logs, and numpy draws the random numbers. The
+# others read and run the users' networks.
+_DEPENDENCIES = ("apache_tvm", "numpy", "onnx", "onnxruntime", "torch")
+_PART_BYTES = 8 << 20
 
 
 def name_of(key: object) -> str:
     """The entry's name for a key, whose `repr` must say all that the entry depends on."""
     return hashlib.sha256(_code() + repr(key).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def digest_of(contents: Iterable[Any]) -> str:
+    """A digest of some flat buffers of bytes, which may be large, so threads share the work."""
+    views = [memoryview(each) for each in contents]
+    parts = [
+        each[at : at + _PART_BYTES] for each in views for at in range(0, len(each), _PART_BYTES)
+    ]
+    with ThreadPoolExecutor(available_cpus()) as threads:
+        found = b"".join(threads.map(lambda part: hashlib.sha256(part).digest(), parts))
+    return hashlib.sha256(repr([*map(len, views)]).encode() + found).hexdigest()
 
 
 @functools.cache

@@ -29,6 +29,11 @@ def aligned_empty(
     return np.ndarray(shape, dtype, raw, skip), start + skip
 
 
+def as_bytes(array: Array) -> Array:
+    """The array's elements in order, as bytes. It is a view if the array is dense."""
+    return np.ravel(array).view(np.uint8)
+
+
 @dataclass(frozen=True)
 class Tensor(Typed):
     """The description of a dense array, without its data. An extent may be a `Size`."""
@@ -64,3 +69,8 @@ class Tensor(Typed):
 
     def empty(self) -> Array:
         return aligned_empty(self.shape, self.dtype.numpy, self.size_bytes)[0]
+
+    def zeros(self) -> Array:
+        """Unlike an empty array that is filled, its pages are not touched until they are used."""
+        raw = np.zeros(self.size_bytes + _CACHE_LINE, np.uint8)
+        return np.ndarray(self.shape, self.dtype.numpy, raw, -raw.ctypes.data % _CACHE_LINE)

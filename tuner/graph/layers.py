@@ -60,11 +60,12 @@ class Layer:
         return replace(self, task=self.task.at(sizes), offsets=offsets, sizes=sizes)
 
 
-def layers_of(graph: Graph) -> list[Layer]:
+def layers_of(graph: Graph, spills: bool = True) -> list[Layer]:
+    """If it `spills`, a large graph's weights go to a file, so that the graph can be let go."""
     graph = after_passes(graph)
     is_large = sum(array.nbytes for array in graph.constants.values()) > LARGE_BYTES
     with ExitStack() as stack:
-        file = WeightsFile(stack) if is_large else None
+        file = WeightsFile(stack) if is_large and spills else None
         return [layer_of(group, graph, file=file) for group in groups_of(graph)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,20 @@ from nltsp.errors import InputError, NltspError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, value_at
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.operands import given_examples
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A model as it was read. `held` has the main graph's non-constant results, by name."""
+
+    graph: Graph
+    held: Mapping[str, Buffer]
+    table_sizes: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,9 @@ class Original:
     `rest` frees what a large original needs to run, until it is run again.
 
     If the graph has ranges, the examples are of the sizes at `point`.
+
+    `source` is equal only for originals that compute alike, with the same weights. It is empty
+    where that cannot be told.
     """
 
     graph: Graph
@@ -65,6 +79,7 @@ class Original:
     optimised: Callable[..., Sequence[Array]] | None = None
     point: Point = field(default_factory=dict)
     rest: Callable[[], None] = lambda: None
+    source: str = ""
 
     def at(self, point: Point) -> "Original":
         """The same network with examples of other sizes, which are these cut short or repeated."""
@@ -74,6 +89,15 @@ class Original:
         shapes = [Tensor.of(buffer).at(point).shape for buffer in self.graph.inputs]
         examples = _Drawn(map(_resized, self.examples, shapes))
         return replace(self, examples=examples, table_sizes=sizes, point=point)
+
+    def knowing(self, results: Sequence[Array] | None) -> "Original":
+        """The same original, which need not run for its examples if these are their results."""
+        run, examples = self.run, self.examples
+
+        def recalling(*inputs: Array) -> Sequence[Array]:
+            return results if results and all(map(is_, inputs, examples)) else run(*inputs)
+
+        return replace(self, run=recalling)
 
     def examples_and_results(self) -> tuple[Sequence[Array], Sequence[Array]]:
         """The examples and the original's results.

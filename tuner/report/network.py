@@ -17,6 +17,8 @@ from tuner.report.results import NO_TRIAL, Arranged, KernelsResult, NetworkResul
 from tuner.report.terminal import counted, effort_json, failure_row, speed, work
 from tuner.search.budget import Budget
 
+RECALLED = " (by an earlier run)"
+
 
 def printable(text: str) -> str:
     """The text with control characters escaped, because a layer's name comes from a file."""
@@ -61,10 +63,11 @@ def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) ->
     peak, weights = byte_size(result.peak_bytes), byte_size(result.weights_bytes)
     sizes = f"any, with {counted(result.schedules, 'schedule')} tuned for {result.ranges}"
     peak = f"up to {peak}" if result.ranges else peak
+    when = at_sizes(result.point) + RECALLED * result.is_recalled
     rows = [
         ("layers", f"{_layer_count(tasks)}, in {counted(len(tasks), 'task')}"),
         *listed("sizes", [sizes] if result.ranges else []),
-        ("time", f"{speed(outcome.latency_us or 0, flops)}, measured{at_sizes(result.point)}"),
+        ("time", f"{speed(outcome.latency_us or 0, flops)}, measured{when}"),
         *more,
         ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
         *listed("types", _precision(result)),

@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from nltsp.cache.entries import users_cache
 from nltsp.cost.priors.kinds import prior_of
 from nltsp.files import replacing
 from nltsp.outcome import Source, Status
@@ -41,6 +42,11 @@ def load_drawing() -> Callable[[Chart], str] | None:
     return svg
 
 
+def _svg(chart: Chart) -> str | None:
+    """The chart as SVG, if it can be drawn. A run that recalls its times finds it in the cache."""
+    return users_cache().kept(("chart", chart), lambda: (svg := load_drawing()) and svg(chart))
+
+
 def write_report(folder: Path, facts: Facts) -> Path | None:
     """Write the report of a tuning run. Returns its path, or None if it could not be written."""
     tasks, sources = facts.tasks, {t.winner.outcome.source for t in facts.tasks if t.winner}
@@ -53,7 +59,7 @@ def write_report(folder: Path, facts: Facts) -> Path | None:
         title=f"{facts.title} on {facts.target}",
         rows=facts.rows,
         facts=facts,
-        svg=load_drawing(),
+        svg=_svg,
         source="estimated" if Source.ESTIMATED in sources else "measured",
         layers=layers,
         defaults=defaults,

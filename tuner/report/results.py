@@ -116,6 +116,7 @@ class NetworkResult:
 
     `stored_tasks` needed no search. If the run `resumes`, the same call again searches on.
     A network with `ranges` has so many `schedules`, and its times are for the sizes at `point`.
+    If it `is_recalled`, the times are those that an earlier run measured for the very same network.
     """
 
     target: Target
@@ -135,6 +136,7 @@ class NetworkResult:
     schedules: int
     precision: DType | None = None
     is_quantized: bool = False
+    is_recalled: bool = False
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,8 @@ class Session:
         """Open the devices that measure these problems, on this machine or elsewhere."""
         setup, timeout_s = self.setup, self.setup.options.timeout
         # matplotlib loads while the runtime compiles and the workers start, and before any timing.
-        (drawing := threading.Thread(target=load_drawing)).start()
+        # A run that may measure nothing may also find its charts in the cache.
+        (drawing := threading.Thread(target=None if may_be_idle else load_drawing)).start()
         with scratch_folder() as folder, open_workers(setup.devices, timeout_s) as workers:
             settings = DeviceSettings(folder, setup.seed, timeout_s, cold_bytes, may_be_idle)
             if setup.remote:

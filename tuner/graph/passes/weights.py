@@ -173,9 +173,17 @@ class _Folder:
 
         return rewrite(value, change, stop=tables.__contains__)
 
+    def _values_of(self, table: Stage) -> Array:
+        """What the table holds. A constant that has the table's layout already is not copied."""
+        if isinstance(load := table.value, Load) and load.address == table.write.address:
+            whole, shape = self._constants[load.buffer.name], [axis.extent for axis in table.axes]
+            if whole.size == prod(shape) and whole.dtype.name == load.dtype:
+                return whole.reshape(shape)
+        return evaluate(table, self._constants)
+
     def _table(self, table: Stage) -> Value:
         if table not in self._found:
-            array, name = evaluate(table, self._constants), f".table{len(self._found)}"
+            array, name = self._values_of(table), f".table{len(self._found)}"
             # Quantized layers that differ only in their scales are then one task.
             if table.axes or (self._is_quantized and table.reads):
                 self.arrays[name] = array

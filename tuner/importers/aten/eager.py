@@ -8,7 +8,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.cache.keys import digest_of
+from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import NO_RANGES, Ranges
 from tuner.graph.ops.term import Term
@@ -75,7 +76,8 @@ def original(
     is_exact = not any(name_of(node.target) in _RUNNING_MEANS for node in module.graph.nodes)
     point = example_point([*map(Tensor.of, graph.inputs)], ranges, examples)
     found = Original(graph, tuple(inputs), outputs, examples, *parts)
-    found = replace(found, exact_at_extremes=is_exact, point=point)
+    contents = [module.code.encode(), *map(as_bytes, graph.constants.values())]
+    found = replace(found, exact_at_extremes=is_exact, point=point, source=digest_of(contents))
     # Our own examples were drawn before it was known what the operators require of the sizes.
     return found if graph.ranges.allows(point) else found.at(graph.ranges.small_points(1)[0])
 

@@ -1,13 +1,15 @@
 """What ONNX says of a node: its operator's schema, its attributes, and the function behind it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from mmap import mmap
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 
-from nltsp.ir.dtype import DType
+from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Array
 from tuner.graph.ops.term import Term
@@ -60,6 +62,18 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     array = np.zeros(tuple(tensor.dims), values.dtype)
     array.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, array.shape)] = values
     return array
+
+
+def weight_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, external: mmap) -> Array:
+    """A graph's weight. One that lies in the `external` data is not copied, if its type allows."""
+    if not (isinstance(tensor, onnx.TensorProto) and uses_external_data(tensor)):
+        return array_of(tensor)
+    place = {entry.key: entry.value for entry in tensor.external_data}
+    data = np.ndarray(int(place["length"]), np.uint8, external, int(place["offset"]))
+    if (dtype := helper.tensor_dtype_to_np_dtype(tensor.data_type)).name in KERNEL_TYPES:
+        return data.view(dtype).reshape(tensor.dims)
+    kind = {"data_type": tensor.data_type, "dims": tensor.dims}
+    return array_of(onnx.TensorProto(raw_data=data.tobytes(), **kind))
 
 
 def with_nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

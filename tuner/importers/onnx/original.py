@@ -1,9 +1,7 @@
 """Run the user's ONNX model, for our network to be compared with."""
 
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,13 +9,16 @@ import onnx
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
+from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array
-from nltsp.scratch import naming_a_full_disk, scratch_folder
+from nltsp.scratch import naming_a_full_disk
 from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.importers.onnx import evaluators, variants
 from tuner.importers.onnx.definitions import opset_of
 from tuner.importers.onnx.evaluators import Engine
-from tuner.importers.onnx.reader import Reading
+from tuner.importers.onnx.model import load
+from tuner.importers.onnx.snapshot import Snapshot
+from tuner.importers.shapes import Shapes
 
 _RUNTIME, _EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
 
@@ -25,47 +26,62 @@ _RUNTIME, _EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
 class OnnxOriginal:
     """Runs an ONNX model: on ONNX Runtime if that has all the kernels, else on ONNX's evaluator.
 
-    The weights move from `model` to a scratch file, which lasts as long as this object and which
-    all variants of the model share.
+    All variants of the model share the snapshot's weights. `peer` is the engine that was chosen for
+    the file before, if any was.
     """
 
-    def __init__(self, path: Path, model: onnx.ModelProto, reading: Reading, threads: int) -> None:
-        self._path, self._held, self._threads = path, reading.held, threads
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        shapes: Shapes,
+        held: Mapping[str, Buffer],
+        threads: int,
+        peer: str,
+    ) -> None:
+        self._snapshot, self._held, self._threads, self.peer = snapshot, held, threads, peer
+        self._path, self._folder = snapshot.path, snapshot.folder
+        model = load(snapshot, shapes).model
         self._inputs = [each.name for each in model.graph.input]
-        self._folder = (stack := ExitStack()).enter_context(scratch_folder())
-        weakref.finalize(self, stack.close)
         with naming_a_full_disk():
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
         self._is_large = sum(each.stat().st_size for each in self._folder.iterdir()) > LARGE_BYTES
-        dtypes = {name: buffer.dtype for name, buffer in reading.held.items()}
+        dtypes = {name: buffer.dtype for name, buffer in held.items()}
         model = onnx.load(self._folder / "model.onnx", load_external_data=False)
         for variant in variants.FOR_THE_CHECK:
             model = variant(model, dtypes)
         self._checked, self._engines = model, dict[str, Engine]()
         # From this opset on, ONNX Runtime has only a formula for it that overflows.
         overflows = any(node.op_type == "ReduceLogSumExp" for node in model.graph.node)
-        self._tries_runtime = not (overflows and opset_of(model.opset_import) >= 28)
+        overflows &= opset_of(model.opset_import) >= 28
+        self._tries_runtime = not overflows and peer != _EVALUATOR
 
-    def choose_engine(self, shapes: list[tuple[int, ...]], examples: Sequence[Array]) -> None:
-        """Take ONNX Runtime, unless only the evaluator gives outputs of the right shapes."""
-        self.rest()
+    def choose_engine(
+        self, shapes: list[tuple[int, ...]], examples: Sequence[Array]
+    ) -> Sequence[Array] | None:
+        """Take ONNX Runtime, unless only the evaluator gives outputs of the right shapes.
+
+        Returns the results for the examples, if it has come by those.
+        """
         self._engines["run"], self.peer = self._loaded(self._checked)
-        if self.peer == _RUNTIME and not self._gives(shapes, examples):
+        if self.peer != _RUNTIME:
+            return None
+        with suppress(InputError):
+            results = self.run(*examples)
+            if shapes == [result.shape for result in results]:
+                return results
+        if not self._gives(shapes, examples):
             runtime, self._tries_runtime = self._engines["run"], False
             with suppress(InputError):  # It lacks ONNX Runtime's own operators.
                 self._engines["run"], self.peer = self._loaded(self._checked)
             if self.peer == _RUNTIME or not self._gives(shapes, examples):
                 self._engines["run"], self.peer, self._tries_runtime = runtime, _RUNTIME, True
+        return None
 
     def rest(self) -> None:
         """Close a large model's engines, each of which holds all its weights."""
         if self._is_large:
             self._engines.clear()
             give_back_freed_memory()
-
-    @property
-    def has_halves(self) -> bool:
-        return any(b.dtype.is_half for b in self._held.values())
 
     def run(self, *inputs: Array) -> Sequence[Array]:
         return self._results(self._engine("run", lambda: self._loaded(self._checked)[0]), inputs)
@@ -91,21 +107,21 @@ class OnnxOriginal:
         engine, _ = self._loaded(variants.giving(self._checked, names.values()))
         return dict(zip(names, self._results(engine, inputs), strict=True))
 
-    def _engine(self, name: str, load: Callable[[], Engine]) -> Engine:
+    def _engine(self, name: str, opened: Callable[[], Engine]) -> Engine:
         if name not in self._engines:
             self.rest()
-            self._engines[name] = load()
+            self._engines[name] = opened()
         return self._engines[name]
 
     def _as_users_do(self, name: str, inputs: Sequence[Array], is_exact: bool) -> Sequence[Array]:
-        def load() -> Engine:
+        def opened() -> Engine:
             path = self._folder / "model.onnx"
             session = self._blaming(evaluators.session, path, self._threads, is_exact)
             return lambda feeds: list(session.run(None, feeds))
 
         if self.peer != _RUNTIME:
             return self.run(*inputs)
-        return self._results(self._engine(name, load), inputs)
+        return self._results(self._engine(name, opened), inputs)
 
     def _loaded(self, model: onnx.ModelProto) -> tuple[Engine, str]:
         with naming_a_full_disk():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from mmap import mmap
 
 import numpy as np
 import onnx
@@ -12,9 +13,8 @@ import onnx
 from nltsp.ir.dtype import KERNEL_TYPES
 from nltsp.ir.index import VariesError
 from nltsp.ir.sizes import varies
-from nltsp.ir.values.nodes import Buffer
 from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.ranges import NO_RANGES, Ranges
+from nltsp.runtime.ranges import Ranges
 from tuner.graph.builder import (
     AlwaysFailsError,
     GraphBuilder,
@@ -22,7 +22,6 @@ from tuner.graph.builder import (
     UnsupportedError,
     checked_dtype,
 )
-from tuner.graph.graph import Graph
 from tuner.graph.ops.term import Term, constant
 from tuner.importers.onnx import definitions, evaluators
 from tuner.importers.onnx.definitions import (
@@ -47,6 +46,7 @@ from tuner.importers.onnx.operators import (
 )
 from tuner.importers.onnx.operators.runtime import blocks, transformers
 from tuner.importers.onnx.refusals import Refusal, Unread, is_random, reason_for
+from tuner.importers.original import Reading
 
 _READERS = ChainMap(
     *(m.READERS for m in (elementwise, lookups, products, quantized, reductions)),
@@ -65,15 +65,6 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A model as it was read. `held` has the main graph's non-constant results, by name."""
-
-    graph: Graph
-    held: Mapping[str, Buffer]
-    table_sizes: frozenset[int]
-
-
-@dataclass(frozen=True)
 class _Scope:
     """The values that are visible in a graph, a branch or a function's body.
 
@@ -88,13 +79,14 @@ class _Scope:
 
 
 def read_graph(
-    model: onnx.ModelProto, inputs: Sequence[Tensor], ranges: Ranges = NO_RANGES
+    model: onnx.ModelProto, inputs: Sequence[Tensor], ranges: Ranges, weights: mmap
 ) -> Reading | Unread:
+    """Read a model, whose external data is all among the `weights`."""
     builder = GraphBuilder(ranges=ranges)
     terms = {t.name: Term.of(builder, builder.input(t.dtype, t.shape)) for t in inputs}
     scope = _Scope(ChainMap({}, terms), opset_of(model.opset_import), {})
     with np.errstate(all="ignore"):
-        results = _OnnxReader(builder, model.functions).graph(model.graph, scope)
+        results = _OnnxReader(builder, model.functions, weights).graph(model.graph, scope)
     pairs = zip(results, model.graph.output, strict=True)
     if unread := Unread.among(_output(value, output.name) for value, output in pairs):
         return unread
@@ -114,15 +106,17 @@ def _output(value: Value, name: str) -> Value:
 
 
 class _OnnxReader:
-    def __init__(self, builder: GraphBuilder, functions: Iterable[onnx.FunctionProto]) -> None:
-        self._builder = builder
+    def __init__(
+        self, builder: GraphBuilder, functions: Iterable[onnx.FunctionProto], weights: mmap
+    ) -> None:
+        self._builder, self._weights = builder, weights
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
         self._done = dict[Hashable, tuple[Sequence[Value], Sequence[Value]]]()
 
     def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
         for name, tensor in definitions.weights_of(graph).items():
             try:
-                scope.values[name] = self._constant(definitions.array_of(tensor))
+                scope.values[name] = self._constant(definitions.weight_of(tensor, self._weights))
             except _MALFORMED:
                 scope.values[name] = Unread((Refusal("the weight", name, "its data is damaged"),))
         return self._nodes(graph.node, [output.name for output in graph.output], scope)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from nltsp.cache.entries import users_cache
 from nltsp.errors import InputError
 from nltsp.terminal import console
 from tuner.integrations.torch_compile import racing
@@ -30,6 +31,7 @@ from tuner.integrations.torch_compile.tracing import (
 from tuner.integrations.torch_compile.weights.packing import packed_inputs
 from tuner.integrations.torch_compile.weights.watch import WeightWatch
 from tuner.report.terminal import progress
+from tuner.session.checks.findings import Findings
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory
 from tuner.session.setup import Setup, budget_of
@@ -37,6 +39,7 @@ from tuner.session.setup import Setup, budget_of
 logger = logging.getLogger("tuner")
 
 _LEFT = "runs in eager PyTorch"
+_NEW = Findings()
 
 
 class ExampleError(Exception):
@@ -120,15 +123,28 @@ class GraphTuner:
         if budget.is_default or not searches:
             budget = budget_of(setup.options._replace(trials=0), is_network=True)
 
-        def race(networks: Sequence[Callable[..., Any]]) -> list[str]:
+        def race(networks: Sequence[Callable[..., Any]], times: Findings = _NEW) -> list[str]:
             pairs = zip(parts, networks, strict=True)
-            calls, losses = self._winners({s: s.tuned(network) for s, network in pairs}, inputs)
+            tuned = {sample: sample.tuned(network) for sample, network in pairs}
+            question = (
+                "beats eager",
+                self._graph.code,
+                setup.options.freeze,
+                torch.get_num_threads(),
+            )
+            if has_won := times.recalled(question):
+                calls, losses = {sample.piece: call for sample, call in tuned.items()}, list[str]()
+            else:
+                calls, losses = self._winners(tuned, inputs)
             if calls:
                 build = self._joined(calls, gradients, inputs)
-                if loss := self._loss(build, inputs):
+                is_raced = has_won or not (samples[1:] or left or gradients)
+                if loss := "" if is_raced else self._loss(build, inputs):
                     losses.append(f"the whole graph: {loss}")
                 if setup.memory or not loss:
                     builds.append(build)
+            if not losses:
+                times.remember(question, True)
             self._say("kept for the memory goal" if setup.memory else _LEFT, losses)
             return losses
 
@@ -142,7 +158,7 @@ class GraphTuner:
         run, errors = ("torch", [*parts.values()], setup, budget, left), console(stderr=True)
         with progress(errors) if errors.is_terminal else nullcontext() as observer:
             if setup.backend.linker:
-                tune_in_memory(*run, False, lambda t: race(t.assembly.networks), observer)
+                tune_in_memory(*run, False, lambda t: race(t.assembly.networks, t.times), observer)
             else:
                 from tuner.session.package.in_memory import package_in_memory  # It imports TVM.
 
@@ -152,24 +168,32 @@ class GraphTuner:
         return builds[0]
 
     def _samples(self, inputs: Sequence[Any]) -> list[PieceExample]:
-        """Run the graph as eager does, and in pieces. The results must lie alike in memory."""
+        """Run the graph in pieces. The results must lie in memory as eager's do."""
         if not self._pieces.found:
             return []
-        given = self._spared(inputs)
-        try:
-            right = layout_of([*given, *self._graph.forward(*given)])
-        except Exception as error:  # It is for the caller, who will get it from a call of its own.
-            raise ExampleError from error
         samples = [PieceExample(piece, self._pieces) for piece in self._pieces.found]
         given = self._spared(inputs)
         try:
             with torch.no_grad():
                 results = self._pieces.joined({s.piece: s.record for s in samples})(*given)
-        except RuntimeError as error:  # A view relies on strides that the trace only guessed.
+        except Exception as error:  # A view may rely on strides that the trace only guessed.
+            self._eagers_layout(inputs)
             raise LeftError(f"its trace does not run ({error!s:.200})") from error
-        if layout_of([*given, *results]) != right:
-            raise LeftError("its trace gives results of other strides than PyTorch's")
+        layout, cache = layout_of([*given, *results]), users_cache()
+        key = "layout", self._graph.code, self._pieces.code, layout, self._device
+        # A foreign operator, such as a collective, must run as often in each of several processes.
+        if self._has_foreign or not cache.get(key):
+            if layout != self._eagers_layout(inputs):
+                raise LeftError("its trace gives results of other strides than PyTorch's")
+            cache.put(key, True)
         return samples
+
+    def _eagers_layout(self, inputs: Sequence[Any]) -> list[object]:
+        given = self._spared(inputs)
+        try:
+            return layout_of([*given, *self._graph.forward(*given)])
+        except Exception as error:  # It is for the caller, who will get it from a call of its own.
+            raise ExampleError from error
 
     def _spared(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs, with copies of those that the graph writes to."""

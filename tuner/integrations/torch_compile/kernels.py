@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array
 from tuner.importers.aten import original
 from tuner.importers.aten.symbols import usual_ranges
 from tuner.importers.aten.tensors import array_of
@@ -31,6 +32,7 @@ class PieceExample:
         self._constants = pieces.between(piece.weights, piece.constants)
         self._written = {at for at, node in enumerate(piece.inputs) if pieces.is_written(node)}
         self._results, self._device = list[Tensor](), pieces.device
+        self._expected: list[Array] | None = None
 
     def record(self, *given: Tensor) -> Sequence[Tensor]:
         """Run the piece in PyTorch, and keep the example."""
@@ -40,6 +42,8 @@ class PieceExample:
             for at, x in enumerate(given)
         ]
         self._results = [torch.empty_strided(y.shape, y.stride(), device="meta") for y in results]
+        if self._device == HOST:
+            self._expected = [array_of(_in_order(y, memory_order(y)).clone()) for y in results]
         return results
 
     def part(self, parameters: Set[object], precision: DType | None) -> Subgraph:
@@ -69,7 +73,8 @@ class PieceExample:
             tuple(examples),
             ranges=usual_ranges(n.meta["val"] for n in piece.inputs if not tensors_of(n)),
         )
-        return Subgraph.of(replace(read, weights=frozenset(weights)), precision=precision)
+        read = replace(read, weights=frozenset(weights))
+        return Subgraph.of(read.knowing(self._expected), precision, spills=False)
 
     def tuned(self, run: Callable[..., Any]) -> Call:
         """A call like `eager`, given that of the tuned part. It keeps no example alive."""

@@ -68,7 +68,8 @@ class Pieces:
     def __init__(
         self, module: fx.GraphModule, weights: Iterable[fx.Node], device: torch.device
     ) -> None:
-        self.device = device
+        self.device, self.code = device, module.code
+        self._objections = dict[str, str]()
         self._module, self._constant, self._sizes = module, set(weights), GraphSizes(module)
         self._order = {node: at for at, node in enumerate(module.graph.nodes)}
         self._views = set(filter(is_view, module.graph.nodes))
@@ -113,7 +114,11 @@ class Pieces:
             )
         if not self._sizes.are_known([node, *operands]):
             return "a shape depends on the data"
-        return objection(node if self.device == HOST else twin_on_the_host(node)) or ""
+        # A model repeats its layers, and each objection takes a millisecond.
+        if (call := _spelt(node)) not in self._objections:
+            own = node if self.device == HOST else twin_on_the_host(node)
+            self._objections[call] = objection(own) or ""
+        return self._objections[call]
 
     def _piece(self, row: list[fx.Node]) -> Piece:
         members, outside = set(row), set[fx.Node]()
@@ -190,6 +195,17 @@ class Pieces:
             elif not (node in replaced or node in self._constant or node in self._sizes.formulas):
                 name_of(node)
         return fx.GraphModule(self._module, graph).forward
+
+
+def _spelt(node: fx.Node) -> str:
+    """A call with the types and shapes of its operands and results, and which of those are used."""
+
+    def kind(each: fx.Node) -> Any:
+        tensors = [(x.dtype, x.shape, x.stride()) for x in tensors_of(each)]
+        return tensors or each.meta.get("val")
+
+    used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
+    return repr((node.target, fx.map_arg((node.args, node.kwargs), kind), kind(node), used))
 
 
 def _has_effect(node: fx.Node) -> bool:

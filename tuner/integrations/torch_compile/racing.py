@@ -18,6 +18,8 @@ def loss(ours: Call, eager: Call) -> str:
     while len(rounds) < _ROUNDS:
         rounds += in_turns(calls, _SECONDS)
         ours_us, eager_us = (median(times[side] for times in rounds) for side in calls)
+        if rounds[2:] and all(times["ours"] < times["eager"] for times in rounds):
+            break
         if rounds[1:] and not 1 / _DECISIVE < ours_us / eager_us < _DECISIVE:
             break
     if ours_us <= eager_us:

@@ -13,7 +13,7 @@ from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array
 from tuner.session.checks.blame import CheckedNetwork, Difference, Walk, share_that_differs
 from tuner.session.checks.flow import ValueFlow
-from tuner.session.checks.probes import CheckInput, CheckInputs, attempt
+from tuner.session.checks.probes import EXAMPLES, CheckInput, CheckInputs, attempt
 from tuner.session.checks.quantized import is_as_near
 from tuner.session.network.assembly import Assembly, LinkedNetwork
 from tuner.session.network.part import OF_A_LAYERS_LIMIT, Subgraph
@@ -33,16 +33,21 @@ class Mismatch:
 
 
 def judge(
-    parts: Sequence[Subgraph], assembly: Assembly, seed: int, winograd: bool
+    parts: Sequence[Subgraph], assembly: Assembly, seed: int | None, winograd: bool
 ) -> float | Mismatch:
     """Check a network, and give its greatest error on the examples, or its first fault.
 
-    `winograd` says that some of its layers may use Winograd's algorithm.
+    `winograd` says that some of its layers may use Winograd's algorithm. With no `seed` to draw
+    other inputs from, only the examples are tried.
     """
     worst = 0.0
     for part, bound, layout in zip(parts, assembly.networks, assembly.layouts, strict=True):
         check = _Check(part, network := LinkedNetwork(bound, layout), winograd)
-        if isinstance(verdict := check.run(CheckInputs(part, check.flow, network, seed)), Mismatch):
+        if seed is None:
+            verdict = check.run([CheckInput(EXAMPLES, None, part.examples, part.expected)], False)
+        else:
+            verdict = check.run(CheckInputs(part, check.flow, network.up_to_its_checks, seed))
+        if isinstance(verdict, Mismatch):
             return verdict
         worst = max(worst, verdict)
     return worst

@@ -64,7 +64,8 @@ def attempt(run: Callable[..., _Result], inputs: Sequence[Array]) -> _Result | N
 class CheckInputs:
     """Draws the inputs that a network is checked on.
 
-    `ours` is the tuned network. An index is tried on it first, because it always checks bounds.
+    `ours` raises for what the tuned network refuses. An index is tried on that first, because it
+    always checks bounds.
     """
 
     def __init__(self, part: Subgraph, flow: ValueFlow, ours: Run, seed: int) -> None:

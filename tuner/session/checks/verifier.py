@@ -8,6 +8,7 @@ from nltsp.errors import InputError, TuningError
 from nltsp.ir.sizes import Point
 from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.session.checks.check import Mismatch, judge
+from tuner.session.checks.findings import Findings
 from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
 from tuner.session.ranges.coverage import Coverage
@@ -21,6 +22,7 @@ class Checked:
     programs: Programs
     error: float
     build_s: float
+    findings: Findings
 
 
 class Verifier:
@@ -53,17 +55,20 @@ class Verifier:
         While it is wrong, a kernel that is to blame gives way to the default schedule, or else
         Winograd to plain summation.
         """
-        coverage, tasks = self._coverage, self._coverage.tasks
+        coverage, tasks, setup = self._coverage, self._coverage.tasks, self._session.setup
         self._session.on_stage("checking the whole network")
         while True:
             programs, start = coverage.programs(self._session.ranker), time.monotonic()
             self.assembly(programs)
             build_s, winograd = time.monotonic() - start, any(t.uses_winograd for t in tasks)
-            verdict = self._judge(programs, winograd)
+            findings = Findings.of(coverage.parts, self.assembly(programs), setup.target)
+            has_passed = bool(findings.recalled(question := ("passed", setup.seed)))
+            verdict = self._judge(programs, winograd, has_passed)
             for part in coverage.parts:
                 part.original.rest()
             if not isinstance(verdict, Mismatch):
-                return Checked(programs, verdict, build_s)
+                findings.remember(question, True)
+                return Checked(programs, verdict, build_s, findings)
             blamed = [t for t in tasks if t.workload.unsized.spec == verdict.kernel]
             if sum(task.use_default() for task in blamed):
                 continue
@@ -72,9 +77,15 @@ class Verifier:
             for task in tasks:
                 task.forgo_winograd()
 
-    def _judge(self, programs: Programs, winograd: bool) -> float | Mismatch:
-        """Check the network at the examples' sizes, and then each of its programs at small ones."""
+    def _judge(self, programs: Programs, winograd: bool, has_passed: bool) -> float | Mismatch:
+        """Check the network at the examples' sizes, and then each of its programs at small ones.
+
+        If the very same network `has_passed` that in an earlier run, only the examples are tried.
+        """
         parts, worst = self._coverage.parts, 0.0
+        if has_passed:
+            points = [part.original.point for part in parts]
+            return judge(self._view(points), self.assembly(programs).at(points), None, winograd)
         distinct = {
             spec: [*dict.fromkeys(b.program for b in own)] for spec, own in programs.items()
         }

@@ -1,11 +1,13 @@
 """Assemble a network from its tasks' programs: link them, plan the memory, and pack the weights."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import starmap, zip_longest
 from typing import NamedTuple
 
 from measure.cpu.builders import Builders
+from nltsp.errors import InputError
 from nltsp.ir.nest import Nest
 from nltsp.ir.program import Program
 from nltsp.ir.sizes import Point
@@ -74,6 +76,17 @@ class LinkedNetwork:
     def __call__(self, *inputs: Array) -> Sequence[Array]:
         results = self.network(*inputs)
         return results if isinstance(results, tuple) else [results]
+
+    def up_to_its_checks(self, *inputs: Array) -> Sequence[Array]:
+        """Raise as a call would. It runs only the layers that it must, so has no results."""
+        plan, addresses = self.network.plan, Addresses(self.blocks(inputs))
+        flags = {check.place for check in plan.checks}
+        ends = [at for at, call in enumerate(plan.calls, 1) if not flags.isdisjoint(call.arguments)]
+        self.network.library.bound(plan.calls[: max(ends, default=0)], addresses)()
+        for check in plan.checks:
+            if ctypes.c_int32.from_address(addresses.of(check.place)).value:
+                raise InputError(check.message)
+        return ()
 
     def blocks(self, inputs: Sequence[Array]) -> dict[str, Array]:
         return self.network.arrays(inputs)

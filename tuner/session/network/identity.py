@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-import numpy as np
-
+from nltsp.cache.entries import users_cache
 from nltsp.records.log import RecordLog
+from nltsp.runtime.arrays import as_bytes
 from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import TASKS, Origin, read_description, read_listing
 from tuner.artifacts.ownership import RECORDS
@@ -35,12 +35,17 @@ class NetworkFile:
 
     @staticmethod
     def of(path: Path, part: Subgraph) -> NetworkFile:
-        arrays = {id(array): array for layer in part.layers for array in layer.weights.values()}
-        weights = hashlib.sha256(" ".join(part.specs).encode())
-        for array in arrays.values():
-            weights.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-            forget_pages([array])
-        return NetworkFile(path.resolve(), fingerprint([part]), weights.hexdigest()[:16])
+        def weights() -> str:
+            arrays = {id(x): x for layer in part.layers for x in layer.weights.values()}
+            found = hashlib.sha256(" ".join(part.specs).encode())
+            for array in arrays.values():
+                found.update(as_bytes(array).data)
+                forget_pages([array])
+            return found.hexdigest()[:16]
+
+        key = "weights", part.original.source, part.specs
+        mark = users_cache().kept(key, weights) if part.original.source else weights()
+        return NetworkFile(path.resolve(), fingerprint([part]), mark)
 
     def origin(self, folder: Path) -> Origin:
         relative = os.path.relpath(self.path, folder.resolve())

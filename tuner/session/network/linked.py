@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from tuner.report.facts import MemoryFacts, TaskFacts
 from tuner.report.results import INTERRUPTED, NetworkResult
 from tuner.search import scheduler
+from tuner.session.checks.findings import Findings
 from tuner.session.checks.verifier import Verifier
 from tuner.session.memory.planning import Planned, plan
 from tuner.session.memory.shrinking import shrink
@@ -36,7 +38,7 @@ _RACE_SHARE, _MAX_RACE_S, _HEATS_WITHOUT_A_CLOCK = 0.15, 60.0, 6
 _SETTLING = 0.5
 # At a size that takes longer than this, a network is not raced or timed, because trials hold there.
 _MAX_RACED_US = 3e5
-_TIMING_S, _SAMPLES = 0.4, 15
+_TIMING_S, _SAMPLES, _CALL_US = 0.4, 15, 100
 _UNCHECKED = (
     "The last check was interrupted, so the network has the kernels from before the search. "
     "To build it from the best on record, run again with the same --out and --trials 0."
@@ -48,6 +50,7 @@ class Tuned:
     """The parts as they were linked, which passes for memory may have changed, and the `result`.
 
     `views` has the parts at each size that was timed. The `result` is of the first.
+    `times` has what earlier runs have measured, if this run is in a hurry.
     """
 
     parts: Sequence[Subgraph]
@@ -56,6 +59,7 @@ class Tuned:
     result: NetworkResult
     views: Sequence[Sequence[Subgraph]]
     programs: Programs
+    times: Findings
 
 
 def tune_parts(
@@ -94,7 +98,7 @@ def tune_parts(
         # A fault shows now, and not when the time is spent.
         start, verifier = time.monotonic(), Verifier(coverage, build, session)
         checked = verifier.checked()
-        raced = _raced(coverage, verifier.assembly(checked.programs))
+        raced = _raced(coverage, verifier.assembly(checked.programs) if budget.trials else None)
         checked_s = time.monotonic() - start
         passed = [(task, task.winner, task.outcome) for task in tasks]
         heats_s = [checked.build_s + 18e-6 * time_us for time_us in raced.values()]
@@ -137,8 +141,9 @@ def tune_parts(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
             "Pass a larger --max-memory."
         )
-    result = _finished(session, coverage, assembly, checked.error, stopped, resumes)
-    return Tuned(parts, tasks, assembly, result, views, checked.programs)
+    times = Findings() if budget.trials else checked.findings
+    result = _finished(session, coverage, assembly, checked.error, times, stopped, resumes)
+    return Tuned(parts, tasks, assembly, result, views, checked.programs, times)
 
 
 def _tasks(
@@ -159,24 +164,39 @@ def _tasks(
     return tasks
 
 
-def _raced(coverage: Coverage, assembly: Assembly) -> dict[int, float]:
-    """The time of each view that is quick enough to race, by its position. The first always is."""
+def _raced(coverage: Coverage, assembly: Assembly | None) -> dict[int, float]:
+    """The time of each view that is quick enough to race, by its position. The first always is.
+
+    With no assembly to time, it is the sum of the kernels' times.
+    """
     found = {}
     for at, (view, points) in enumerate(zip(coverage.views, coverage.points, strict=True)):
         trials_us = sum(task.count * task.best_us for task in coverage.tasks_of(view))
         if not at or trials_us <= _MAX_RACED_US:
-            found[at] = float(layer_times_us(view, assembly.at(points)).sum())
+            timed_us = layer_times_us(view, assembly.at(points)).sum() if assembly else trials_us
+            found[at] = float(timed_us)
     return found
 
 
 def _finished(
-    session: Session, coverage: Coverage, whole: Assembly, error: float, stopped: str, resumes: bool
+    session: Session,
+    coverage: Coverage,
+    whole: Assembly,
+    error: float,
+    times: Findings,
+    stopped: str,
+    resumes: bool,
 ) -> NetworkResult:
     """Time the network, and record each task's winner with its time in the network."""
     view, tasks, remembers = coverage.views[0], coverage.tasks, stopped != INTERRUPTED
     session.on_stage("timing the network")
     assembly = whole.at(coverage.points[0])
-    outcome, layers_us = _timed(view, assembly, error, session.timing_share * _TIMING_S)
+    (samples, layers_us), is_recalled = times.kept(
+        ("times", coverage.points[0]),
+        lambda: _timed(view, assembly, session.timing_share),
+        _is_steady,
+    )
+    outcome = Outcome(Status.OK, Source.MEASURED, samples, Verified.DEVICE, error)
     layers, facts = layers_by_task(view, layers_us), []
     for task in tasks:
         if own := layers.get(task.spec):
@@ -206,13 +226,20 @@ def _finished(
         is_quantized=any(part.is_quantized for part in view),
         point=coverage.points[0][0],
         schedules=len(whole.kernels),
+        is_recalled=is_recalled,
     )
 
 
+def _is_steady(times_us: tuple[Sequence[float], Sequence[float]]) -> bool:
+    """Whether the times of whole calls agree with those of the layers, which were taken later."""
+    return math.isclose(median(times_us[0]), sum(times_us[1]), rel_tol=0.1, abs_tol=_CALL_US)
+
+
 def _timed(
-    parts: Sequence[Subgraph], assembly: Assembly, error: float, seconds: float
-) -> tuple[Outcome, list[float]]:
-    """Time the whole network as a user calls it, and then each of its layers."""
+    parts: Sequence[Subgraph], assembly: Assembly, share: float
+) -> tuple[tuple[float, ...], list[float]]:
+    """Time the whole network as a user calls it, and then each layer, for a share of the usual."""
+    seconds = share * _TIMING_S
 
     def call() -> None:
         for part, network in zip(parts, assembly.networks, strict=True):
@@ -220,7 +247,6 @@ def _timed(
 
     call()
     times = samples_us(call, seconds / 2, _SAMPLES)
-    runs = int(np.clip(seconds / 2 * 1e6 / median(times), 3, 100))
+    runs = int(np.clip(seconds / 2 * 1e6 / median(times), 3 * share, 100))
     layers_us = np.maximum(np.median(layer_times_us(parts, assembly, runs), axis=0), 0.001)
-    rounded = tuple(float(f"{time_us:.5g}") for time_us in times)
-    return Outcome(Status.OK, Source.MEASURED, rounded, Verified.DEVICE, error), layers_us.tolist()
+    return tuple(float(f"{time_us:.5g}") for time_us in times), layers_us.tolist()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from nltsp.ir.sizes import indicator, value_at
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from nltsp.runtime.plan import Cache, Check, Place, Plan, arrays_of, block
 from tuner.graph.layers import Layer
 from tuner.graph.memory.arena import whole_lines
@@ -117,8 +117,7 @@ class _PartLinker:
                     fresh[key, routine] = kernel
                 own[tensor.name] = starts[copy]
             offsets[key, routine] = own
-        weights = block("weights", used, ()).empty()
-        weights.fill(0)
+        weights = block("weights", used, ()).zeros()
         for (key, routine), kernel in fresh.items():
             arrays = dict(layers[key].weights)
             for tensor in kept_weights(layers[key], kernel):
@@ -131,10 +130,6 @@ class _PartLinker:
             )
             forget_pages(layers[key].weights.values())
         return weights, offsets
-
-
-def as_bytes(array: Array) -> Array:
-    return array.reshape(-1).view("uint8")
 
 
 def kept_weights(layer: Layer, kernel: Plan) -> list[Tensor]:

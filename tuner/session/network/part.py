@@ -56,7 +56,7 @@ class Subgraph:
     precision: DType | None = None
 
     @staticmethod
-    def of(original: Original, precision: DType | None = None) -> Subgraph:
+    def of(original: Original, precision: DType | None = None, spills: bool = True) -> Subgraph:
         graph, taken = original.graph, set[str]()
         narrow = lowered(graph, precision) if precision else None
         graph, precision = (narrow, precision) if narrow else (graph, None)
@@ -81,7 +81,8 @@ class Subgraph:
         if graph.ranges:  # Examples of other sizes are cut from those that the original took.
             original = replace(original, examples=tuple(examples))
         ends = inputs, outputs, graph.checks, examples, expected
-        return Subgraph(layers_of(graph), *ends, graph, original, None, graph.ranges, precision)
+        layers = layers_of(graph, spills)
+        return Subgraph(layers, *ends, graph, original, None, graph.ranges, precision)
 
     def at(self, point: Point, runs_original: bool = False) -> Subgraph:
         """The part at these sizes. It is sure to have `expected` results if it `runs_original`."""

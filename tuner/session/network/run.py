@@ -67,13 +67,13 @@ class NetworkRun:
         part = Subgraph.of(original, setup.precision)
         if setup.precision and not part.precision:
             logger.warning("--precision changes nothing, because %s has no float32 product.", path)
+        # The layers have the weights.
+        original = replace(original, graph=replace(original.graph, constants={}))
+        part = part if setup.memory else replace(part, graph=None)
         file = NetworkFile.of(path, part)
         if options.out is None:
             label = re.sub(r"\W+", "_", path.stem)[:60]
             setup = with_default_folder(setup, label, [part], file)
-        # The layers have their own copy of the weights.
-        original = replace(original, graph=replace(original.graph, constants={}))
-        part = part if setup.memory else replace(part, graph=None)
         if part.weights_bytes > LARGE_BYTES:
             give_back_freed_memory()
         open_folder(setup, [part], file)
@@ -105,12 +105,16 @@ class NetworkRun:
         tuned = tune_parts(session, [self.part], True, epilogue_s)
         export(setup, tuned, self.file, session.ranker.model)
         for (view,) in tuned.views if tuned.result.stopped != INTERRUPTED else ():
-            theirs_us, ours_us = self._compare(tuned, view.examples, turn_s)
+            (theirs_us, ours_us), is_recalled = tuned.times.kept(
+                ("beside the original", view.original.point),
+                functools.partial(self._compare, tuned, view.examples, turn_s),
+                holds=lambda times_us: times_us[1] < times_us[0],
+            )
             said = verdict("the network", ours_us, "the original", theirs_us)
             said += (sizes := network.at_sizes(view.original.point))
             if peer_us is None:
                 rows.append(("original", f"{figure(theirs_us)} µs in {self.original.peer}{sizes}"))
-            rows.append(("" if peer_us else "in turns", said))
+            rows.append(("" if peer_us else "in turns", said + network.RECALLED * is_recalled))
             peer_us = peer_us or theirs_us
             if theirs_us < ours_us:
                 logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
@@ -126,7 +130,9 @@ class NetworkRun:
             tuned.assembly.networks[0],
         ]
         times = list[float](), list[float]()
-        for _ in range(_TURNS):
+        for turn in range(_TURNS):
+            if turn and turn_s < _TURN_S and max(times[1]) < min(times[0]):
+                break  # A run in a hurry needs no second look at a clear win.
             for call, own in zip(calls, times, strict=True):
                 bound = functools.partial(call, *examples)
                 sample_us(bound, _TURN_S / 2)

@@ -12,7 +12,7 @@ from nltsp.ir.nest import Nest, regions, stores
 from nltsp.ir.sizes import Point, value_at
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome, Source, Status
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from nltsp.runtime.package.contents import LAYERS, PackageContents, PackageManifest
 from nltsp.runtime.plan import Plan
 from nltsp.runtime.stored import NamedPlan
@@ -20,7 +20,7 @@ from nltsp.schedule.sketch import Candidate, NestSketch
 from tuner.backends.exported import MARK
 from tuner.backends.roles import PackagedSource, Packager
 from tuner.graph.evaluate import run_algorithm
-from tuner.session.network.linking import Layout, Routine, as_bytes, link
+from tuner.session.network.linking import Layout, Routine, link
 from tuner.session.network.part import Subgraph
 from tuner.session.package.torch_layers import PRELUDE, TorchLayer
 from tuner.session.ranges.cover import Variant
@@ -137,9 +137,7 @@ def _routine(
 
 def _pack(inputs: Sequence[Tensor], stages: Sequence[Stage], arrays: Mapping[str, Array]) -> None:
     given = (tensor for tensor in inputs if stages and tensor.name in arrays)
-    known = {
-        t.name: as_bytes(np.ascontiguousarray(arrays[t.name])).view(t.dtype.numpy) for t in given
-    }
+    known = {t.name: as_bytes(arrays[t.name]).view(t.dtype.numpy) for t in given}
     for stage in stages:
         whole = Tensor.of(stage.buffer)
         known[stage.name] = np.zeros(whole.shape, whole.dtype.numpy)

@@ -8,11 +8,11 @@ import numpy as np
 from nltsp.cache.entries import users_cache
 from nltsp.cost.models.threads import on_one_thread
 from nltsp.ir.algorithm import Algorithm, Stage
+from nltsp.runtime.arrays import as_bytes
 from tuner.algorithms import winograd, winograd_harm
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer
 from tuner.session.checks.flow import ValueFlow
-from tuner.session.network.linking import as_bytes
 from tuner.session.network.part import Subgraph
 
 

@@ -14,7 +14,12 @@ def _turned(x: Term, turns: int) -> Term:
 
 def _gemm(node: OnnxNode) -> Term:
     alpha, beta, bias = node["alpha"], node["beta"], node.optional(2)
-    y = matmul(_turned(node.x, node["transA"]), _turned(node.tensor(1), node["transB"]))
+    a, b = _turned(node.x, node["transA"]), node.tensor(1)
+    is_weights = b.dtype is DType.FLOAT32 and b.array is not None
+    if is_weights and node["transB"] and a.rank == b.rank == 2 and a.shape[1] == b.shape[1]:
+        y = einsum([(a, "mk"), (b, "nk")], "mn")  # The graph then keeps no copy of the weights.
+    else:
+        y = matmul(a, _turned(b, node["transB"]))
     if not y.is_float and (alpha % 1 or beta % 1):
         y = y.cast(DType.FLOAT64)
     y = y * alpha if alpha != 1 else y
