@@ -36,7 +36,8 @@ _KINDS = (
     LoopKind.UNROLL,
     LoopKind.THREAD,
 )  # as tirx.ForKind
-_PACKS_WEIGHTS = "meta_schedule.layout_rewrite_preproc"  # Such a block is run once, and not timed.
+PACKS_WEIGHTS = "meta_schedule.layout_rewrite_preproc"  # Such a block is run once, and not timed.
+UNROLL_ANNOTATION = "pragma_auto_unroll_max_step"
 _OF_FLOATS = (TypeRule.FLOATS, TypeRule.FLOAT_TEST)
 _INTEGER_OPS: dict[str, Callable[..., Number]] = {
     **{name: row.numpy for name, row in OPERATIONS.items() if row.rule not in _OF_FLOATS},
@@ -62,13 +63,20 @@ class _For:
     cuts: set[int] = field(default_factory=set)
 
     def parts(self) -> list[tuple[int, int]]:
-        """Extent and step of the loops that were fused into this one, outermost first."""
-        parts, extent = [], self.loop.extent
-        for cut in sorted(self.cuts, reverse=True):
-            if 1 < cut < extent and extent % cut == 0:
-                parts.append((extent // cut, cut))
-                extent = cut
-        return [*parts, (extent, 1)]
+        return fused_parts(self.loop.extent, self.cuts)
+
+
+def fused_parts(extent: int, cuts: Iterable[int]) -> list[tuple[int, int]]:
+    """Extent and step of the loops that were fused into one, outermost first.
+
+    `cuts` are the numbers by which indices divide the fused loop.
+    """
+    parts = []
+    for cut in sorted(cuts, reverse=True):
+        if 1 < cut < extent and extent % cut == 0:
+            parts.append((extent // cut, cut))
+            extent = cut
+    return [*parts, (extent, 1)]
 
 
 @dataclass(frozen=True)
@@ -172,7 +180,7 @@ class _TirReader:
         if BINDING_ANNOTATION in node.annotations:
             kind, binding = LoopKind.THREAD, node.annotations[BINDING_ANNOTATION]
         inherited = path[-1].loop.unroll if path and path[-1].loop.extent == 1 else 0
-        unroll = int(node.annotations.get("pragma_auto_unroll_max_step", inherited))
+        unroll = int(node.annotations.get(UNROLL_ANNOTATION, inherited))
         return _For(node.loop_var, Loop(name, extent, kind, str(binding), unroll))
 
     def _bind(self, var: Tir, value: Tir, path: tuple[_For, ...]) -> None:
@@ -181,7 +189,7 @@ class _TirReader:
 
     def _block(self, node: Tir, path: tuple[_For, ...], guarded: bool) -> None:
         block, before = node.block, len(self.stores)
-        if _PACKS_WEIGHTS in block.annotations:
+        if PACKS_WEIGHTS in block.annotations:
             return
         for axis, value in zip(block.iter_vars, node.iter_values, strict=True):
             self._bind(axis.var, value, path)

@@ -18,6 +18,7 @@ from nltsp.lines import Line
 from nltsp.records.logs import old_graph
 from nltsp.records.logs.foreign import attempt, foreign_record
 from nltsp.records.logs.forked import map_forked
+from nltsp.records.logs.traces.instructions import TraceReader
 from nltsp.records.record import Record
 from nltsp.schedule.tree import Tree
 
@@ -31,23 +32,34 @@ class Database:
     def __init__(self, workloads: Sequence[Line]) -> None:
         self._lines = workloads
         self._modules: dict[int, tuple[str, Tir]] = {}
+        self._readers: dict[int, TraceReader] = {}
 
     def records(self, lines: Sequence[Line]) -> Iterator[Record | Exception | None]:
         """A record for each line: None for a failed trial, and an error for a damaged line."""
         if any(line.mentions(b'"Tensorize"') for line in lines):
             importlib.import_module("tvm.s_tir.tensor_intrin")  # It takes a minute.
         processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
-        for found in map_forked(self._replayed, lines, processes):
+        for found in map_forked(self._read, lines, processes):
             yield attempt(_record, found) if isinstance(found, tuple) else found
 
-    def _replayed(self, line: Line) -> tuple[str, Any, Tree, tuple[float, ...]] | None:
+    def _read(self, line: Line) -> tuple[str, Any, Tree, tuple[float, ...]] | None:
         number, (trace, seconds, target, *rest) = line.value()
         if not (times := times_us(seconds)):
             return None
         workload, module = self._module(number)
         if rest and rest[0]:
             _check_result(rest[0][-1], module)
-        return workload, target, read_tree(self.replay(number, trace).mod), times
+        try:
+            tree = self.read_directly(number, trace)
+        except Exception:  # If the trace is damaged, TVM's replay gives the reason.
+            tree = read_tree(self.replay(number, trace).mod)
+        return workload, target, tree, times
+
+    def read_directly(self, number: int, trace: Any) -> Tree:
+        """The tree that `replay` would give. Raises an error for a trace that needs the replay."""
+        instructions, decisions = trace
+        reader = self._readers.setdefault(number, TraceReader(self._module(number)[1]))
+        return reader.tree([_current(*each) for each in instructions], dict(decisions))
 
     def replay(self, number: int, trace: Any) -> Tir:
         instructions, decisions = trace
@@ -86,8 +98,8 @@ def _check_result(described: list[Any], module: Tir) -> None:
         )
 
 
-def _record(replayed: tuple[str, Any, Tree, tuple[float, ...]]) -> Record:
-    workload, target, tree, times = replayed
+def _record(read: tuple[str, Any, Tree, tuple[float, ...]]) -> Record:
+    workload, target, tree, times = read
     return foreign_record(workload, describe(target), tree, times)
 
 
