@@ -1,4 +1,4 @@
-"""Replay each of MetaSchedule's records once, and keep its tree in the cache."""
+"""Read each of MetaSchedule's records once, and keep its tree in the cache."""
 
 import functools
 import hashlib

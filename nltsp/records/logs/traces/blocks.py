@@ -62,7 +62,7 @@ def _formula(nest: Tir, statement: Statement) -> BlockFormula:
     block, store = nest.block, nest.block.body
     require(is_number(nest.predicate) and isinstance(store, tirx.BufferStore), "blocks are plain")
     require(block.init is None or is_number(block.init.value), "reductions start at a number")
-    axes, names = {}, {}
+    axes, names = dict[str, int](), dict[Tir, Index]()
     for loop, axis, value in zip(loops, block.iter_vars, nest.iter_values, strict=True):
         is_whole = int(loop.min) == 0 and int(loop.extent) == int(axis.dom.extent)
         require(is_whole and value.same_as(loop.loop_var), "each axis has a loop")
