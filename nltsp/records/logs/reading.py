@@ -23,7 +23,9 @@ from nltsp.records.record import Record
 
 # A line of a MetaSchedule database holds a whole module.
 _MAX_LINE_BYTES = 32 << 20
-_SNIFFED_LINES, _REPORTED, _AT_ONCE = 1000, 3, 1024
+_SNIFFED_LINES, _REPORTED = 1000, 3
+# For each batch of MetaSchedule's records, each process prepares their workloads anew.
+_AT_ONCE = 4096
 _SUFFIXES = {".json", ".jsonl", ".log"}
 
 
