@@ -1,6 +1,7 @@
-"""Winograd's F(m×m, 3×3): a tile of m×m outputs from (m+2)² products in place of 9m².
+"""Winograd's F(m×m, r×r): a tile of m×m outputs from (m+r-1)² products in place of m²r².
 
-It applies to a sum of products in which data slides under constant weights along two axes.
+It applies to a sum of products in which data slides under constant weights along two axes. With
+a stride, it applies to each phase of the data and the window.
 """
 
 import functools
@@ -8,59 +9,58 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import prod
+from typing import NamedTuple
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.index import Index
+from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Const, Load, Select, Value, apply, cast, uncast
 from nltsp.ir.values.queries import names
 from nltsp.ir.values.rewriting import substitute
 from nltsp.schedule.patterns import data_and_weights, only_in, own_padding
+from tuner.algorithms.toom_cook import MAX_PRODUCTS, Matrices, Matrix, transforms
 
-_TAPS = 3
 # The algorithm's name for each size of tile.
 NAMES = {m: f"winograd{m}" for m in (2, 4, 6)}
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 # With fewer channels than this, the transforms cost more than the products save.
 _MIN_CHANNELS = 8
 _FLOATS = (DType.FLOAT32, DType.FLOAT64)
 
-Matrix = list[list[Fraction]]
 
+class Sliding(NamedTuple):
+    """A square window of `taps` along each side, which moves by `stride`."""
 
-@functools.cache
-def transforms(m: int) -> tuple[Matrix, Matrix, Matrix]:
-    """The matrices for the data, the weights and the result, by Toom and Cook's construction."""
-    points = [Fraction(point) for point in _POINTS[: m + _TAPS - 2]]
+    taps: int
+    stride: int
 
-    def with_roots(roots: list[Fraction]) -> list[Fraction]:
-        polynomial = [Fraction(1)] + [Fraction(0)] * len(points)
-        for root in roots:
-            polynomial = [
-                up - root * own
-                for up, own in zip([Fraction(0), *polynomial], polynomial, strict=False)
-            ]
-        return polynomial
+    @property
+    def phases(self) -> int:
+        """How many phases along each side are taken as further channels.
 
-    def powers(count: int) -> Matrix:
-        at_infinity = [Fraction(power == count - 1) for power in range(count)]
-        return [[point**power for power in range(count)] for point in points] + [at_infinity]
+        A wide window is padded to whole strides for that. A narrow one would lose its gain by the
+        padding, and so each of its phases has products of its own.
+        """
+        return self.stride if self.taps > 3 else 1
 
-    others = [[other for other in points if other != point] for point in points]
-    scales = [
-        prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)
-    ]
-    data = [with_roots(rest) for rest in [*others, points]]
-    weights = [
-        [x / scale for x in row] for row, scale in zip(powers(_TAPS), [*scales, 1], strict=True)
-    ]
-    return data, weights, [list(column) for column in zip(*powers(m), strict=True)]
+    @property
+    def taps_of_a_phase(self) -> int:
+        return -(-self.taps // self.stride)
+
+    @property
+    def tiles(self) -> list[int]:
+        """The sizes of tile that are accurate enough, and have fewer products than the window."""
+        accurate = [m for m in NAMES if 1 < self.taps_of_a_phase <= MAX_PRODUCTS + 1 - m]
+        return [m for m in accurate if len(self.matrices(m)[0]) * self.phases < m * self.taps]
+
+    def matrices(self, m: int) -> Matrices:
+        return transforms(m, -(-self.taps // self.phases), self.stride // self.phases)
 
 
 class Transforms:
     """The `matrices` of one size of tile, and the type in which the operands are transformed."""
 
-    def __init__(self, matrices: tuple[Matrix, Matrix, Matrix], dtype: DType) -> None:
+    def __init__(self, matrices: Matrices, dtype: DType) -> None:
         self.matrices, self.dtype = matrices, dtype
 
     def data(self, element: Value) -> Value:
@@ -76,9 +76,9 @@ def algorithms(direct: Algorithm) -> Iterator[Algorithm]:
     """One algorithm for each size of tile, for the first stage of floats that it applies to."""
     for stage in direct.stages:
         if stage.value.dtype in _FLOATS and (found := match(direct, stage)):
-            for m, name in NAMES.items():
-                rule = Transforms(transforms(m), stage.value.dtype)
-                yield replace(transformed(direct, stage, found, rule), name=name)
+            for m in found.window.tiles:
+                rule = Transforms(found.window.matrices(m), stage.value.dtype)
+                yield replace(transformed(direct, stage, found, rule), name=NAMES[m])
             return
 
 
@@ -96,8 +96,8 @@ def transformed(
     return replace(direct, stages=(*before, *first, *own, *direct.stages[at + 1 :]))
 
 
-def filters(direct: Algorithm) -> tuple[Stage, int] | None:
-    """A stage that gives the weights, and the number of input channels, if Winograd applies.
+def filters(direct: Algorithm) -> tuple[Stage, int, Sliding] | None:
+    """A stage that gives the weights, the number of input channels and the window, if it applies.
 
     The stage's axes are the window's, then the input channels', and then the output channels'.
     """
@@ -107,7 +107,7 @@ def filters(direct: Algorithm) -> tuple[Stage, int] | None:
             depth = [axis for axis in stage.reduce if axis not in taps]
             outs = [axis for axis in stage.axes if axis.name in names(found.weight)]
             table = Stage.of("filters", (*taps, *depth, *outs), found.weight)
-            return table, prod(axis.extent for axis in depth)
+            return table, prod(axis.extent for axis in depth), found.window
     return None
 
 
@@ -121,6 +121,7 @@ class Match:
     data: Value
     weight: Value
     slides: list[tuple[Axis, Axis]]
+    window: Sliding
     padding: Stage | None
 
 
@@ -131,28 +132,39 @@ def match(algorithm: Algorithm, stage: Stage) -> Match | None:
     data, weight = operands
     if not isinstance(load := uncast(data), Load):
         return None
-    slides = [
-        (axis, tap)
+    windows = {
+        (axis, tap): window
         for axis in only_in(data, weight, stage.axes)
         for tap in stage.reduce
-        if tap.extent == _TAPS
-        and [index for index in load.index if index.names & {axis.name, tap.name}]
-        == [axis.var + tap.var]
-    ]
-    channels = prod(axis.extent for axis in stage.reduce) // _TAPS**2
+        if (window := _sliding(load, axis, tap))
+    }
+    if len(windows) != 2 or len({*windows.values()}) != 1:
+        return None
+    slides, (window,) = [*windows], {*windows.values()}
+    channels = prod(axis.extent for axis in stage.reduce) // window.taps**2 * window.phases**2
     columns = prod(axis.extent for axis in only_in(weight, data, stage.axes))
-    if len(slides) != 2 or min(channels, columns) < _MIN_CHANNELS:
+    if min(channels, columns) < _MIN_CHANNELS:
         return None
     if producer := own_padding(algorithm, stage, load):
         padding = None if producer.buffer in algorithm.outputs else producer
-        return Match(producer.inlined_into(data), weight, slides, padding)
-    return Match(data, weight, slides, None)
+        return Match(producer.inlined_into(data), weight, slides, window, padding)
+    return Match(data, weight, slides, window, None)
+
+
+def _sliding(data: Load, axis: Axis, tap: Axis) -> Sliding | None:
+    """How the tap slides over the data along the axis, if it does so and any tile would gain."""
+    indices = [index for index in data.index if index.names & {axis.name, tap.name}]
+    if len(indices) != 1 or not indices[0].is_affine or varies(tap.extent):
+        return None
+    window = Sliding(tap.extent, indices[0].step(axis.name))
+    is_plain = window.stride > 0 and indices[0] == axis.var * window.stride + tap.var
+    return window if is_plain and window.tiles else None
 
 
 def _stages(stage: Stage, found: Match, rule: Transforms) -> list[Stage]:
     (rows, kh), (columns, kw) = found.slides
     for_data, for_weights, for_result = rule.matrices
-    m = len(for_result)
+    m, (taps, stride), phases = len(for_result), found.window, found.window.phases
     dtype, taken = stage.value.dtype, {axis.name for axis in stage.axes + stage.reduce}
 
     def fresh(name: str, extent: int) -> Axis:
@@ -171,33 +183,44 @@ def _stages(stage: Stage, found: Match, rule: Transforms) -> list[Stage]:
     )
     top, left = tile_row * m, tile_column * m
     where = dict(zip((axis.name for axis in batch), images, strict=True))
-    i, j, p, q = fresh("i", m + 2), fresh("j", m + 2), fresh("p", m), fresh("q", m)
+    i, j, p, q = fresh("i", len(for_data)), fresh("j", len(for_data)), fresh("p", m), fresh("q", m)
+    # The columns of a tile's data and of the window, before they are transformed.
+    seen, across = replace(j, extent=len(for_data[0])), replace(kw, extent=len(for_weights[0]))
+    merged = [fresh("row_phase", phases), fresh("column_phase", phases)] if phases > 1 else []
+    down, aside = var(merged) or (Index(), Index())
     outs = [axis for axis in stage.axes if axis not in (*batch, rows, columns)]
-    depth = [axis for axis in stage.reduce if axis not in (kh, kw)]
+    depth = merged + [axis for axis in stage.reduce if axis not in (kh, kw)]
     ins = [axis for axis in outs if axis.name in names(found.data)] + depth
     both = (
         [axis for axis in outs if axis in ins] + depth + [axis for axis in outs if axis not in ins]
     )
 
     def pixel(row: int) -> Value:
-        at = {rows.name: top + row, columns.name: left + j.var, kh.name: Index(), kw.name: Index()}
-        inside = rows.extent + 1 - top - row, columns.extent + 1 - left - j.var
+        y, x = down + row * phases, aside + j.var * phases
+        at = {rows.name: top, columns.name: left, kh.name: y, kw.name: x}
+        inside = tuple(
+            (axis.extent - 1 - first) * stride + taps - 1 - offset
+            for axis, first, offset in ((rows, top, y), (columns, left, x))
+        )
         return rule.data(_within(inside, substitute(uncast(found.data), where | at)))
 
     def tap(row: int) -> Value:
         weight = found.weight if dtype == rule.dtype else uncast(found.weight)
-        return cast(substitute(weight, {kh.name: Index.of(row)}), rule.dtype)
+        at = {kh.name: down + row * phases, kw.name: aside + kw.var * phases}
+        value = cast(substitute(weight, at), rule.dtype)
+        inside = tuple(taps - 1 - each for each in at.values())
+        return _within(inside, value) if taps % phases else value
 
     def make(name: str, axes: Sequence[Axis], value: Value, reduce: Sequence[Axis] = ()) -> Stage:
         return Stage.of(f"{stage.name}_{name}", tuple(axes), value, tuple(reduce))
 
-    half = make("half_weights", [i, kw, *both], _times(for_weights, i, tap))
+    half = make("half_weights", [i, across, *both], _times(for_weights, i, tap))
     weights = make(
         "weights",
         [i, j, *both],
         _times(for_weights, j, lambda u: half.buffer.at(i.var, u, *var(both))),
     )
-    half_in = make("half_data", [t, i, j, *ins], _times(for_data, i, pixel))
+    half_in = make("half_data", [t, i, seen, *ins], _times(for_data, i, pixel))
     data = make(
         "data",
         [i, j, t, *ins],

@@ -125,6 +125,7 @@ class Filters:
     strides: tuple[int, ...]
     depth: int
     dtype: str
+    window_stride: int = 1
 
 
 @dataclass(frozen=True)

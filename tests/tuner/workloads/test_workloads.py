@@ -10,7 +10,7 @@ from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.values.nodes import Buffer, Several, cast
 from scripts.data.sampling import random_spec_of
 from tests.support.runs import command, normal
-from tuner.algorithms.winograd import transforms
+from tuner.algorithms.toom_cook import transforms
 from tuner.backends.targets import resolve_target
 from tuner.tune import make_parser
 from tuner.workloads.spec import OPERATORS, parse_spec

@@ -16,7 +16,8 @@ from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Const, Value, apply, cast, uncast
 from nltsp.ir.values.queries import names
 from tuner.algorithms import winograd
-from tuner.algorithms.winograd import Matrix, Transforms
+from tuner.algorithms.toom_cook import Matrices, transforms
+from tuner.algorithms.winograd import Transforms
 
 _TILES = (2, 4)
 # The magnitude of a signed byte, and so of an unsigned one less this.
@@ -31,6 +32,8 @@ def algorithms(direct: Algorithm, least_saving: float) -> Iterator[Algorithm]:
         if stage.value.dtype is not DType.INT32 or not (found := winograd.match(direct, stage)):
             continue
         terms, data = prod(axis.extent for axis in stage.reduce), uncast(found.data).dtype
+        if found.window != (3, 1):
+            continue
         if varies(terms) or not data.is_byte or uncast(found.weight).dtype is not DType.INT8:
             continue
         own = tuple(axis for axis in stage.axes if axis.name in names(found.weight))
@@ -49,12 +52,12 @@ def algorithms(direct: Algorithm, least_saving: float) -> Iterator[Algorithm]:
         return
 
 
-def _whole(m: int) -> tuple[tuple[Matrix, Matrix, Matrix], int]:
+def _whole(m: int) -> tuple[Matrices, int]:
     """Matrices of whole numbers, and the multiple of the sums that they give.
 
     As much of the scale as fits goes into the weights, where it costs nothing.
     """
-    data, weights, result = winograd.transforms(m)
+    data, weights, result = transforms(m)
     whole = lcm(*(x.denominator for row in weights for x in row))
 
     def fits(row: list[Fraction], scale: int) -> bool:
@@ -68,9 +71,7 @@ def _whole(m: int) -> tuple[tuple[Matrix, Matrix, Matrix], int]:
 
 
 class _Whole(Transforms):
-    def __init__(
-        self, matrices: tuple[Matrix, Matrix, Matrix], centre: Const, multiple: int, removed: Value
-    ) -> None:
+    def __init__(self, matrices: Matrices, centre: Const, multiple: int, removed: Value) -> None:
         super().__init__(matrices, DType.INT16)
         self._centre, self._multiple, self._removed = centre, multiple, removed
 

@@ -43,6 +43,8 @@ class Snapshot:
         with naming_a_full_disk(), (self.folder / WEIGHTS).open("w+b") as file:
             try:
                 self.model = b"".join(_Copier(path, file).model(_mapped(path)))
+            except InputError:
+                raise
             except (IndexError, KeyError, ValueError):
                 raise not_a_model(path) from None
             file.write(bytes(1))  # An empty file cannot be mapped.

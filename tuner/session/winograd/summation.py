@@ -3,8 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 
-import numpy as np
-
 from nltsp.cache.entries import users_cache
 from nltsp.cost.models.threads import on_one_thread
 from nltsp.ir.algorithm import Algorithm, Stage
@@ -31,7 +29,7 @@ def harmful_algorithms(parts: Sequence[Subgraph]) -> dict[str, frozenset[str]]:
     return found
 
 
-def _filters(layer: Layer) -> tuple[Stage, int] | None:
+def _filters(layer: Layer) -> tuple[Stage, int, winograd.Sliding] | None:
     algorithm = layer.task.algorithm
     return winograd.filters(algorithm) if isinstance(algorithm, Algorithm) else None
 
@@ -39,12 +37,13 @@ def _filters(layer: Layer) -> tuple[Stage, int] | None:
 def _harmful(layer: Layer) -> list[str]:
     if (found := _filters(layer)) is None:
         return []
-    table, depth = found
+    table, depth, (taps, stride) = found
 
     def judged() -> list[str]:
         with on_one_thread():
-            return winograd_harm.harmful(evaluate(table, layer.weights).reshape(3, 3, depth, -1))
+            filters = evaluate(table, layer.weights).reshape(taps, taps, depth, -1)
+            return winograd_harm.harmful(filters, stride)
 
-    arrays = (np.ascontiguousarray(layer.weights[name]) for name in sorted(table.reads))
+    arrays = (layer.weights[name] for name in sorted(table.reads))
     digests = [hashlib.sha256(as_bytes(array).data).digest() for array in arrays]
     return users_cache().kept(("harm", found, digests), judged)

@@ -37,11 +37,12 @@ def filters_of(direct: Algorithm) -> Filters | None:
     """The filters as a strided view of the weights, if Winograd applies and there is one."""
     if (found := winograd.filters(direct)) is None:
         return None
-    table, depth = found
+    table, depth, window = found
     if not isinstance(load := uncast(table.value), Load) or not load.address.is_affine:
         return None
     shape, strides = zip(*((a.extent, load.address.step(a.name)) for a in table.axes), strict=True)
-    return Filters(load.buffer.name, load.address.offset, shape, strides, depth, table.value.dtype)
+    view = load.buffer.name, load.address.offset, shape, strides
+    return Filters(*view, depth, table.value.dtype, window.stride)
 
 
 def is_harmless(algorithms: Sequence[str], filters: Filters, weights: dict[str, Array]) -> bool:
@@ -50,9 +51,9 @@ def is_harmless(algorithms: Sequence[str], filters: Filters, weights: dict[str, 
     strides = [stride * array.itemsize for stride in filters.strides]
     raw = array.reshape(-1).view(np.uint8)
     view = np.ndarray(filters.shape, array.dtype, raw, filters.offset * array.itemsize, strides)
-    taps = view.astype(filters.dtype).reshape(3, 3, filters.depth, -1)
+    taps = view.astype(filters.dtype).reshape(*filters.shape[:2], filters.depth, -1)
     with NO_FORK:
-        return not harmful(taps, [*algorithms])
+        return not harmful(taps, filters.window_stride, [*algorithms])
 
 
 class Chooser:
