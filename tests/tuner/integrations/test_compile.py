@@ -249,3 +249,19 @@ def test_bad_integers_raise_what_eager_raises(builds, capfd):
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(Exception, match=message):
         compiled(nn.ReLU(), **options)(torch.ones(2))
+
+
+@torch.no_grad()
+def test_a_graph_that_has_won_its_race_is_not_raced_again_with_the_same_weights(cache, monkeypatch):
+    races, module, x = [], nn.Linear(12, 8).eval(), torch.randn(4, 12)
+
+    def raced(loss):
+        torch.compiler.reset()
+        races.clear()
+        monkeypatch.setattr(racing, "loss", lambda *_: races.append(1) or loss)
+        assert_close(compiled(module)(x.normal_()), module(x))
+        return len(races)
+
+    assert [raced("it is slower"), raced(""), raced("")] == [1, 1, 0]
+    module.weight[0, 0] += 1
+    assert raced("") == 1

@@ -1,6 +1,7 @@
 """A network with no search: how little is derived and built, and what a later run takes over."""
 
 import json
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,21 @@ from measure.cpu.builders import Builders
 from measure.cpu.device import CpuDevice
 from nltsp.cost.models.files import open_model
 from nltsp.cost.paths import paths_of_trees
+from nltsp.errors import TuningError
 from nltsp.outcome import Outcome, Source, Status
 from nltsp.records.record import Record
+from nltsp.runtime.cpu.library import Library
 from tests.support.networks import model_of, part_of, saved
 from tests.support.programs import AVX2
 from tests.support.records import record_of, timed
 from tests.support.runs import normal, python, records
 from tuner.backends.backend import RuleOptions
-from tuner.backends.cpu.rules import _CpuRules
+from tuner.backends.cpu.rules import CpuRules
 from tuner.backends.space import LazySpace, Space
 from tuner.importers.onnx import evaluators
+from tuner.session.checks.probes import CheckInputs
+from tuner.session.network import linked
+from tuner.session.network.run import NetworkRun
 from tuner.workloads.spec import parse_spec
 
 pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
@@ -48,13 +54,13 @@ def tuned(path, out, trials=0, **options):
 @pytest.fixture
 def derived(monkeypatch):
     """The names of the sketches that have been derived."""
-    names, sketch = [], _CpuRules.sketch
+    names, sketch = [], CpuRules.sketch
 
     def noting(rules):
         names.append((found := sketch(rules)).name)
         return found
 
-    monkeypatch.setattr(_CpuRules, "sketch", noting)
+    monkeypatch.setattr(CpuRules, "sketch", noting)
     return names
 
 
@@ -128,6 +134,35 @@ print(json.dumps([[*{{"torch", "tvm"}} & {{*sys.modules}}], sum("serve.py" in s 
 """
     (imported, workers), later = (json.loads(python(source)) for _ in range(2))
     assert not imported and workers and later == [[], 0]
+
+
+def test_the_very_same_network_is_checked_on_its_examples_only(cache, monkeypatch):
+    drawn, draw = [], CheckInputs.__iter__
+    monkeypatch.setattr(CheckInputs, "__iter__", lambda self: drawn.append(1) or draw(self))
+    for out, scale, seed, is_new in (
+        ("a", 1, 0, 1),
+        ("b", 1, 0, 0),
+        ("c", 2, 0, 1),
+        ("d", 2, 1, 1),
+    ):
+        drawn.clear()
+        tuned(network_file(scale), out, seed=seed)
+        assert len(drawn) == is_new
+    monkeypatch.setattr(Library, "pack", lambda *_: None)
+    with pytest.raises(TuningError, match="on the example input"):
+        tuned(network_file(), "e")
+
+
+def test_times_are_recalled_only_if_they_were_steady_wins_and_are_said_to_be(cache, monkeypatch):
+    def recalled(out, ours_us, theirs_us):
+        monkeypatch.setattr(linked, "_timed", lambda *_: ((ours_us,), [250.0] * 4))
+        monkeypatch.setattr(NetworkRun, "_compare", lambda *_: [theirs_us, ours_us])
+        tuned("net.onnx", out)
+        return Path(out, "report.html").read_text().count("by an earlier run")
+
+    assert len(part_of(network_file()).layers) == 4
+    runs = ("slow", 9000, 2000), ("steady", 1000, 2000), ("again", 9000, 2000)
+    assert [*starmap(recalled, runs)] == [0, 0, 2]
 
 
 def test_a_layers_weights_are_cold_for_the_model_and_in_its_records():

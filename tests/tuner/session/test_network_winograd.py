@@ -114,3 +114,43 @@ def test_a_relax_module_spreads_no_nan(keen_on_winograd, options):
     machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
     result = machine["main"](tvm.runtime.tensor(x)).numpy()
     np.testing.assert_allclose(result, right(x, TRAINED), atol=1e-4)
+
+
+WINDOWS = [(2, 1, 8, 0), (3, 2, 8, 1), (4, 2, 2, 1), (5, 1, 8, 2), (5, 2, 3, 0), (7, 2, 3, 3)]
+
+
+def strided(w, stride, pad, shape):
+    conv = f"Conv<pads=[{pad},{pad},{pad},{pad}], strides=[{stride},{stride}]>(x, w)"
+    return saved(model_of(f"(float[{shape}] x) => (float[] y) {{ y = {conv} }}", w=w))
+
+
+@pytest.mark.parametrize(("taps", "stride", "depth", "pad"), WINDOWS)
+def test_other_windows_are_right_and_spread_no_nan(keen_on_winograd, taps, stride, depth, pad):
+    w, x = normal(16, depth, taps, taps) / taps, normal(2, depth, 20, 23)
+    path = strided(w, stride, pad, f"2,{depth},20,23")
+    tuned = tuner.autotune(path, trials=1, out="run", store=None)
+    assert has_winograd("run")
+    for x[1, 1, 7, 6] in (0, np.nan, np.inf, -1e9):
+        exact = conv2d(*(torch.from_numpy(a).double() for a in (x, w)), None, stride, pad)
+        np.testing.assert_allclose(tuned(x), exact, rtol=1e-5, atol=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("taps", "stride", "depth", "pad"), WINDOWS)
+def test_other_windows_are_right_at_any_size(keen_on_winograd, taps, stride, depth, pad):
+    w = normal(16, depth, taps, taps) / taps
+    path, sizes = strided(w, stride, pad, f"n,{depth},h,w"), "n=1..2,h=8..40,w=8..40"
+    tuned = tuner.autotune(path, input_shape=sizes, trials=9, out="run", store=None)
+    assert has_winograd("run")
+    for n, height, width in ((1, 8, 8), (2, 9, 30), (3, 21, 10), (1, 47, 44)):
+        x = normal(n, depth, height, width)
+        exact = conv2d(*(torch.from_numpy(a).double() for a in (x, w)), None, stride, pad)
+        np.testing.assert_allclose(tuned(x), exact, atol=2e-4)
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(5, 1), (7, 2), (4, 2)])
+def test_it_is_barred_for_a_wide_blur(taps, stride):
+    bell = np.exp(-(np.linspace(-2, 2, taps) ** 2))
+    w = (normal(16, 8, 1, 1) * np.outer(bell, bell)).astype("float32")
+    barred = harmful_algorithms([part_of(strided(w, stride, 1, "1,8,20,20"))])
+    assert {"winograd2", "winograd4"} <= set().union(*barred.values())

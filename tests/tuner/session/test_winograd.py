@@ -210,3 +210,14 @@ def test_a_nan_that_an_earlier_stage_makes_reaches_only_its_own_windows():
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(kernel(x, W), right(np.log(x), W), atol=5e-4)
     assert kernel.plain_latency_us
+
+
+def test_a_strided_kernel_judges_its_weights_and_watches_its_input():
+    kernel = tuned("conv2d:h=21,w=18,ci=3,co=8,k=7,stride=2")
+    assert kernel.plain_latency_us
+    x, blur = normal(1, 21, 18, 3), np.ones((7, 7, 3, 8), "f4")
+    for w, x[0, 9, 9, 1] in ((normal(7, 7, 3, 8), 1), (normal(7, 7, 3, 8), np.nan), (blur, 1)):
+        image, weight = torch.tensor(x).permute(0, 3, 1, 2), torch.tensor(w).permute(3, 2, 0, 1)
+        exact = torch.conv2d(image.double(), weight.double(), None, 2, 3).permute(0, 2, 3, 1)
+        np.testing.assert_allclose(kernel(x, w), exact, atol=1e-3)
+    assert (kernel(np.ones_like(x), blur)[0, 2:-2, 2:-2] == 147).all()

@@ -10,7 +10,8 @@ from nltsp.ir.algorithm import Algorithm, Stage, axes
 from nltsp.ir.values.nodes import Buffer, Several, cast
 from scripts.data.sampling import random_spec_of
 from tests.support.runs import command, normal
-from tuner.algorithms.toom_cook import transforms
+from tuner.algorithms.winograd import Sliding
+from tuner.algorithms.winograd.toom_cook import transforms
 from tuner.backends.targets import resolve_target
 from tuner.tune import make_parser
 from tuner.workloads.spec import OPERATORS, parse_spec
@@ -133,13 +134,17 @@ def test_a_large_reference_is_a_sample_with_both_ends():
     np.testing.assert_allclose(expected.values, x[expected.rows] @ w, atol=1e-5)
 
 
-@pytest.mark.parametrize("m", [2, 4, 6])
-def test_winograds_matrices_compute_a_correlation(m):
-    for_data, for_weights, for_result = (np.array(matrix, float) for matrix in transforms(m))
-    data, taps = normal(m + 2, dtype="float64"), normal(3, dtype="float64")
-    np.testing.assert_allclose(
-        for_result @ ((for_weights @ taps) * (for_data @ data)), np.correlate(data, taps)
-    )
+@pytest.mark.parametrize(("size", "stride"), [(2, 1), (3, 1), (5, 1), (3, 2), (7, 2), (11, 4)])
+def test_winograds_matrices_compute_a_correlation(size, stride):
+    tiles = Sliding(size, stride).tiles
+    assert tiles
+    for m in tiles:
+        for_data, for_weights, for_result = (
+            np.array(x, float) for x in transforms(m, size, stride)
+        )
+        data, taps = normal((m - 1) * stride + size, dtype="float64"), normal(size, dtype="float64")
+        found = for_result @ ((for_weights @ taps) * (for_data @ data))
+        np.testing.assert_allclose(found, np.correlate(data, taps)[::stride])
 
 
 def test_the_memory_that_is_needed_counts_every_result_of_a_stage():

@@ -16,8 +16,8 @@ from nltsp.ir.sizes import varies
 from nltsp.ir.values.nodes import Const, Value, apply, cast, uncast
 from nltsp.ir.values.queries import names
 from tuner.algorithms import winograd
-from tuner.algorithms.toom_cook import Matrices, transforms
 from tuner.algorithms.winograd import Transforms
+from tuner.algorithms.winograd.toom_cook import Matrices, transforms
 
 _TILES = (2, 4)
 # The magnitude of a signed byte, and so of an unsigned one less this.

@@ -7,10 +7,9 @@ in registers. Any other stage is vectorised along its last axis.
 An axis whose extent each call gives is taken to be long. Its tiles are fixed all the same.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product as combinations
-from itertools import starmap, takewhile
+from itertools import takewhile
 from math import prod
 
 from nltsp.ir.algorithm import Algorithm, Axis, Stage
@@ -25,11 +24,8 @@ from nltsp.schedule.draft import Draft, divisors, even_sizes, ladder
 from nltsp.schedule.epilogue import FusedStage
 from nltsp.schedule.intrinsics import INTRINSICS
 from nltsp.schedule.patterns import (
-    divides_indices,
     factors,
     fuse,
-    is_movable,
-    is_padded,
     is_weight,
     iterations,
     long_axes,
@@ -37,7 +33,6 @@ from nltsp.schedule.patterns import (
 )
 from nltsp.schedule.sketch import Limit, NestSketch
 from nltsp.schedule.steps import CacheWrite, ComputeAt, Pack, Tensorize
-from tuner.backends.sketches import Recipe
 
 # Private buffers live on the stack, and a thread may have no more than 2 MiB of that.
 STACK_BYTES = 1 << 20
@@ -79,53 +74,7 @@ class Style:
         return (*filter(None, (self.producers, self.outer, blocked, packed, serial)),)
 
 
-def recipes(algorithm: Algorithm, target: Target) -> Iterator[Recipe]:
-    """The algorithm's sketches. The first is the plainest, and tuning has to beat its defaults."""
-    constant = algorithm.constant_buffers
-    *before, last = (f for f in fuse(algorithm, False)[1] if f.stage.name not in constant)
-    reductions = [_by_instructions(f.stage, algorithm) for f in (*before, last) if f.stage.reduce]
-    producers = ["root"]
-    # With divided indices a tile reads no rectangle and meets many edges, so producers stay apart.
-    if before and not any(map(divides_indices, reductions)):
-        # Padding that is inlined needs a version of the tile for each edge, and so fixed sizes.
-        pads = (f.stage for f in before if f.stage.name not in algorithm.kept)
-        if any(is_padded(stage.value) for stage in pads) and not algorithm.dimensions:
-            producers.append("inline")
-        movable = all(f.stage.is_dense and is_movable(algorithm, f.result) for f in before)
-        if movable and len(long_axes(last.stage.axes)) > 1:
-            producers.append("fused")
-    orders = ["columns", "rows"] if reductions else [""]
-    blocking = [False, True] if any(_reduction_blocks(s, target) for s in reductions) else [False]
-    packing = [""] + [
-        side
-        for side in ("columns", "rows")
-        if any(_packable(s, algorithm, side) for s in reductions) and not algorithm.intrinsics
-    ]
-
-    def recipe(style: Style) -> Recipe:
-        """Blocks of a reduction seldom win beside a window, and nor do copies of the input."""
-        copies = style.packs == "rows" or (style.producers == "fused" and bool(last.stage.reduce))
-        pads = style.producers == "root" and "inline" in producers and style.outer == "rows"
-        blocks = style.blocks_reduction and (bool(before) or style.outer == "rows")
-        return Recipe(
-            "/".join([algorithm.name, *style.words]),
-            lambda: _CpuRules(algorithm, target, style).sketch(),
-            is_likely=not (copies or pads or blocks),
-        )
-
-    for style in starmap(Style, combinations(producers, orders, blocking, packing)):
-        # Fused into another stage's block, a reduction has just that block's rows to tile.
-        guest = style.producers == "fused" and not last.stage.reduce
-        if guest and (style.outer != orders[-1] or style.blocks_reduction):
-            continue
-        if style.packs != "rows" or (style.blocks_reduction and not before):
-            yield recipe(style)
-    is_light = all(len(loads(stage.value)) < 2 or not factors(stage) for stage in reductions)
-    if algorithm.dimensions and is_light and target.cores > 1:
-        yield recipe(Style("root", orders[-1], False, "", True))
-
-
-class _CpuRules:
+class CpuRules:
     """The rules that make one sketch of an algorithm, in one style."""
 
     def __init__(self, algorithm: Algorithm, target: Target, style: Style) -> None:
@@ -250,7 +199,7 @@ class _CpuRules:
         column, row_axes = _tile_axes(stage)
         intrinsic = INTRINSICS.get(dict(self.algorithm.intrinsics).get(name, ""))
         depth = [stage.reduce[-1].name] if intrinsic else []
-        stage = _by_instructions(stage, self.algorithm)
+        stage = by_instructions(stage, self.algorithm)
 
         def tiles_in_block(hole: str, tiles: Index, most: int) -> Index:
             if not whole:
@@ -313,7 +262,7 @@ class _CpuRules:
             (LoopKind.SERIAL, depth),
         )
         draft.steps += [CacheWrite(name, loop) for loop in chunks + steps[:1]]
-        side, packed = self.style.packs, _packable(stage, self.algorithm, self.style.packs)
+        side, packed = self.style.packs, packable(stage, self.algorithm, self.style.packs)
         if intrinsic and column:
             draft.steps.append(Tensorize(name, depth[0], intrinsic.name))
             # The instruction needs its columns packed, ahead of time or else as they are used.
@@ -354,7 +303,7 @@ class _CpuRules:
         others = [other.name for other in stage.reduce if other != axis]
         steps = [1] if varies(axis.extent) else divisors(axis.extent, 4)
         unroll = self.draft.hole(stage.name, "unroll", steps, 1)
-        sizes = _reduction_blocks(stage, self.target)
+        sizes = reduction_blocks(stage, self.target)
         if not (self.style.blocks_reduction and whole and sizes):
             outer, inner = self.draft.split(stage.name, axis.name, unroll)
             return [], [*others, outer], [inner]
@@ -368,7 +317,7 @@ class _CpuRules:
         return [chunk], [*others, outer], [inner]
 
 
-def _by_instructions(stage: Stage, algorithm: Algorithm) -> Stage:
+def by_instructions(stage: Stage, algorithm: Algorithm) -> Stage:
     """The stage without the axis that one instruction sums along, if it has one."""
     has_one = stage.name in dict(algorithm.intrinsics)
     return replace(stage, reduce=stage.reduce[:-1]) if has_one else stage
@@ -422,7 +371,7 @@ def _tile_axes(stage: Stage) -> tuple[Axis | None, list[Axis]]:
     return column, reusing or axes[-1:]
 
 
-def _reduction_blocks(stage: Stage, target: Target) -> list[int]:
+def reduction_blocks(stage: Stage, target: Target) -> list[int]:
     """Sizes for a block of the reduction, if two vectors along all of it would crowd the L1."""
     depth = prod(axis.extent for axis in stage.reduce)
     if varies(depth):
@@ -437,7 +386,7 @@ def _reduction_blocks(stage: Stage, target: Target) -> list[int]:
     return [size for size in divisors(extent, min(extent - 1, 1024)) if size * depth >= 64 * extent]
 
 
-def _packable(stage: Stage, algorithm: Algorithm, side: str) -> list[int]:
+def packable(stage: Stage, algorithm: Algorithm, side: str) -> list[int]:
     """The operand of a sum of products, if any, that varies and gives just that side of a tile."""
     column, rows = _tile_axes(stage)
     if not (column and rows and side):

@@ -25,7 +25,7 @@ from tuner.algorithms.narrow.products import narrow_products
 from tuner.algorithms.one_pass import one_pass
 from tuner.algorithms.split_reduction import split_reductions
 from tuner.backends.backend import RuleOptions
-from tuner.backends.cpu import rules
+from tuner.backends.cpu import styles
 from tuner.backends.cpu.templates import block_product
 from tuner.backends.cpu.templates.attention import attention_sketches
 from tuner.backends.sketches import Recipe
@@ -69,13 +69,13 @@ def _recipes(direct: Algorithm, target: Target, options: RuleOptions) -> Iterato
         yield from map(Recipe.of, online)
         return
     for algorithm in _algorithms(direct, target):
-        yield from rules.recipes(algorithm, target)
+        yield from styles.recipes(algorithm, target)
     if options.winograd:
         every = *winograd.algorithms(direct), *_exact_winograd(direct, target)
         others = [algorithm for algorithm in every if algorithm.name not in options.barred]
         cycles = [_rough_cycles(algorithm, target) for algorithm in others]
         for algorithm, own in zip(others, cycles, strict=True):
-            for recipe in rules.recipes(algorithm, target):
+            for recipe in styles.recipes(algorithm, target):
                 may_win = own <= _MAY_WIN * min(cycles) or bool(direct.dimensions)
                 yield replace(recipe, is_likely=recipe.is_likely and may_win)
 

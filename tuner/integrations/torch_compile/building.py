@@ -31,7 +31,7 @@ from tuner.integrations.torch_compile.tracing import (
 from tuner.integrations.torch_compile.weights.packing import packed_inputs
 from tuner.integrations.torch_compile.weights.watch import WeightWatch
 from tuner.report.terminal import progress
-from tuner.session.checks.findings import Findings
+from tuner.session.checks.memo import NetworkMemo
 from tuner.session.network.part import Subgraph
 from tuner.session.network.run import tune_in_memory
 from tuner.session.setup import Setup, budget_of
@@ -39,7 +39,7 @@ from tuner.session.setup import Setup, budget_of
 logger = logging.getLogger("tuner")
 
 _LEFT = "runs in eager PyTorch"
-_NEW = Findings()
+_NEW = NetworkMemo()
 
 
 class ExampleError(Exception):
@@ -123,7 +123,7 @@ class GraphTuner:
         if budget.is_default or not searches:
             budget = budget_of(setup.options._replace(trials=0), is_network=True)
 
-        def race(networks: Sequence[Callable[..., Any]], times: Findings = _NEW) -> list[str]:
+        def race(networks: Sequence[Callable[..., Any]], times: NetworkMemo = _NEW) -> list[str]:
             pairs = zip(parts, networks, strict=True)
             tuned = {sample: sample.tuned(network) for sample, network in pairs}
             question = (

@@ -8,7 +8,7 @@ from nltsp.errors import InputError, TuningError
 from nltsp.ir.sizes import Point
 from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.session.checks.check import Mismatch, judge
-from tuner.session.checks.findings import Findings
+from tuner.session.checks.memo import NetworkMemo
 from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
 from tuner.session.ranges.coverage import Coverage
@@ -22,7 +22,7 @@ class Checked:
     programs: Programs
     error: float
     build_s: float
-    findings: Findings
+    memo: NetworkMemo
 
 
 class Verifier:
@@ -61,14 +61,14 @@ class Verifier:
             programs, start = coverage.programs(self._session.ranker), time.monotonic()
             self.assembly(programs)
             build_s, winograd = time.monotonic() - start, any(t.uses_winograd for t in tasks)
-            findings = Findings.of(coverage.parts, self.assembly(programs), setup.target)
-            has_passed = bool(findings.recalled(question := ("passed", setup.seed)))
+            memo = NetworkMemo.of(coverage.parts, self.assembly(programs), setup.target)
+            has_passed = bool(memo.recalled(question := ("passed", setup.seed)))
             verdict = self._judge(programs, winograd, has_passed)
             for part in coverage.parts:
                 part.original.rest()
             if not isinstance(verdict, Mismatch):
-                findings.remember(question, True)
-                return Checked(programs, verdict, build_s, findings)
+                memo.remember(question, True)
+                return Checked(programs, verdict, build_s, memo)
             blamed = [t for t in tasks if t.workload.unsized.spec == verdict.kernel]
             if sum(task.use_default() for task in blamed):
                 continue

@@ -17,7 +17,7 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from tuner.report.facts import MemoryFacts, TaskFacts
 from tuner.report.results import INTERRUPTED, NetworkResult
 from tuner.search import scheduler
-from tuner.session.checks.findings import Findings
+from tuner.session.checks.memo import NetworkMemo
 from tuner.session.checks.verifier import Verifier
 from tuner.session.memory.planning import Planned, plan
 from tuner.session.memory.shrinking import shrink
@@ -59,7 +59,7 @@ class Tuned:
     result: NetworkResult
     views: Sequence[Sequence[Subgraph]]
     programs: Programs
-    times: Findings
+    times: NetworkMemo
 
 
 def tune_parts(
@@ -141,7 +141,7 @@ def tune_parts(
             f"no kernels that fit could be built, and those that work need {peak_bytes} bytes. "
             "Pass a larger --max-memory."
         )
-    times = Findings() if budget.trials else checked.findings
+    times = NetworkMemo() if budget.trials else checked.memo
     result = _finished(session, coverage, assembly, checked.error, times, stopped, resumes)
     return Tuned(parts, tasks, assembly, result, views, checked.programs, times)
 
@@ -183,7 +183,7 @@ def _finished(
     coverage: Coverage,
     whole: Assembly,
     error: float,
-    times: Findings,
+    times: NetworkMemo,
     stopped: str,
     resumes: bool,
 ) -> NetworkResult:

@@ -7,7 +7,8 @@ from nltsp.cache.entries import users_cache
 from nltsp.cost.models.threads import on_one_thread
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.runtime.arrays import as_bytes
-from tuner.algorithms import winograd, winograd_harm
+from tuner.algorithms import winograd
+from tuner.algorithms.winograd import harm
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer
 from tuner.session.checks.flow import ValueFlow
@@ -42,7 +43,7 @@ def _harmful(layer: Layer) -> list[str]:
     def judged() -> list[str]:
         with on_one_thread():
             filters = evaluate(table, layer.weights).reshape(taps, taps, depth, -1)
-            return winograd_harm.harmful(filters, stride)
+            return harm.harmful(filters, stride)
 
     arrays = (layer.weights[name] for name in sorted(table.reads))
     digests = [hashlib.sha256(as_bytes(array).data).digest() for array in arrays]

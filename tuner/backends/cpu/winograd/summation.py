@@ -16,7 +16,7 @@ from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Addresses, Library, Run
 from nltsp.runtime.plan import Call, Place
 from tuner.algorithms import winograd
-from tuner.algorithms.winograd_harm import harmful
+from tuner.algorithms.winograd.harm import harmful
 from tuner.backends.cpu.winograd.blas import NO_FORK
 from tuner.backends.exported import Filters, KernelCall, StoredKernel
 

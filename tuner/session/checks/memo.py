@@ -14,19 +14,19 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Findings:
+class NetworkMemo:
     """The cache's entries for a network. One with no `identity` has none."""
 
     identity: str = ""
 
     @staticmethod
-    def of(parts: Sequence[Subgraph], assembly: Assembly, target: Target) -> "Findings":
+    def of(parts: Sequence[Subgraph], assembly: Assembly, target: Target) -> "NetworkMemo":
         """The identity covers the originals with their weights, the code, the plans and the CPU."""
         if not all(originals := [part.original.source for part in parts]):
-            return Findings()
+            return NetworkMemo()
         plans = [network.plan for network in assembly.networks]
         about = repr((originals, plans, target)).encode(errors="backslashreplace")
-        return Findings(hashlib.sha256(assembly.library + about).hexdigest())
+        return NetworkMemo(hashlib.sha256(assembly.library + about).hexdigest())
 
     def recalled(self, question: object) -> Any:
         return users_cache().get(("finding", self.identity, question)) if self.identity else None

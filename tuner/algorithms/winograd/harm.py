@@ -11,8 +11,8 @@ from measure.checks.inputs import FLOAT_KINDS, fill
 from measure.checks.verify import ERROR_LIMITS
 from nltsp.runtime.arrays import Array
 from tuner.algorithms import winograd
-from tuner.algorithms.toom_cook import transforms
 from tuner.algorithms.winograd import Sliding
+from tuner.algorithms.winograd.toom_cook import transforms
 
 # A patch of this side is whole tiles of every size.
 _SIDE, _CHANNELS = 12, 24
