@@ -1,7 +1,6 @@
 """The processes that compile programs for a CPU, and the libraries that are linked from those."""
 
 import math
-import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -101,7 +100,7 @@ class Builders:
             link(plans, self.folder, self.runtime, path)
             return path.read_bytes()
 
-        key = "library", self._chip, _identity(self.runtime.toolchain), plans
+        key = "library", self._chip, self.runtime.toolchain.identity, plans
         return self._cache.kept(key, content), [linked(plan, at) for at, plan in enumerate(plans)]
 
     def new_path(self) -> Path:
@@ -127,7 +126,7 @@ class Builders:
             Runtime.compile(self.folder, toolchain)
             return {path.name: path.read_bytes() for path in self.folder.glob("runtime.*")}
 
-        self._write(self._cache.kept(("runtime", _identity(toolchain)), files))
+        self._write(self._cache.kept(("runtime", toolchain.identity), files))
         return Runtime.within(self.folder, toolchain)
 
     def _take(self, program: Program, plan: Plan, objects: dict[str, bytes]) -> None:
@@ -156,9 +155,3 @@ class Builders:
         while self._ahead:
             self._ahead[0].result()
             del self._ahead[0]
-
-
-def _identity(toolchain: Toolchain) -> object:
-    """What tells a C compiler from another, and from its next version."""
-    found = [Path(path).stat() for word in toolchain.command if (path := shutil.which(word))]
-    return toolchain, [(status.st_size, status.st_mtime_ns) for status in found]

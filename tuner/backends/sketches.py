@@ -111,13 +111,24 @@ def is_carried_over(record: Record, candidate: Candidate) -> bool:
 
 
 def carried_over(decisions: Mapping[str, int], sketch: Sketch) -> Candidate:
-    """The sketch's nearest choices to decisions that were made for another."""
+    """The sketch's nearest choices to decisions that were made for another.
+
+    Holes that agree in all but the names of their stages go by their order. A sum is named as the
+    result only where it has no epilogue.
+    """
+    names = [hole.name for hole in sketch.holes]
+    if [*map(_without_stage, names)] == [*map(_without_stage, decisions)]:
+        decisions = dict(zip(names, decisions.values(), strict=True)) | dict(decisions)
 
     def nearest(hole: Hole) -> int:
         wanted = decisions.get(hole.name, hole.default)
         return min(hole.choices, key=lambda choice: abs(choice - wanted))
 
     return Candidate(sketch, tuple(map(nearest, sketch.holes)))
+
+
+def _without_stage(hole: str) -> str:
+    return hole.rpartition(".")[2]
 
 
 def without_id(spec: str) -> str:

@@ -106,11 +106,20 @@ def chip_named(typed: str) -> str:
     return "+".join([chip, *(name for name in known if name in extras)])
 
 
+def host_flags() -> list[str]:
+    """Everything that this CPU says it can do, or nothing where the system does not list that."""
+    return _flags_in(system_file(_CPUINFO))
+
+
+def _flags_in(cpuinfo: str) -> list[str]:
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)$", cpuinfo, re.MULTILINE)
+    return listed[1].split() if listed else []
+
+
 def extras_in(cpuinfo: str) -> frozenset[str]:
     """The extras that the text of /proc/cpuinfo lists, as it spells them."""
-    listed = re.search(r"^(?:flags|Features)\s*:(.*)$", cpuinfo, re.MULTILINE)
     known = {extra.linux for chip in CHIPS.values() for extra in chip.extras.values()}
-    return frozenset(known.intersection(listed[1].split() if listed else ()))
+    return frozenset(known.intersection(_flags_in(cpuinfo)))
 
 
 def needs_mark(extra: str) -> str:

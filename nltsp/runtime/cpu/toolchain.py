@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -62,6 +63,12 @@ class Toolchain:
     @property
     def writes_elf(self) -> bool:
         return bool(self.triple) or sys.platform == "linux"
+
+    @property
+    def identity(self) -> object:
+        """What tells this compiler from another, and from its next version."""
+        found = [Path(path).stat() for word in self.command if (path := shutil.which(word))]
+        return self, [(status.st_size, status.st_mtime_ns) for status in found]
 
     def run(self, *arguments: str | Path) -> None:
         name = self.command[0]

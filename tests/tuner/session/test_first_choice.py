@@ -24,6 +24,7 @@ from tuner.backends.backend import RuleOptions
 from tuner.backends.cpu.rules import CpuRules
 from tuner.backends.space import LazySpace, Space
 from tuner.importers.onnx import evaluators
+from tuner.search import scheduler
 from tuner.session.checks.probes import CheckInputs
 from tuner.session.network import linked
 from tuner.session.network.run import NetworkRun
@@ -179,3 +180,17 @@ def test_a_layers_weights_are_cold_for_the_model_and_in_its_records():
         model = open_model(name, AVX2, 0)
         scores = model.predict(model.features(paths_of_trees([cold, warm]), 2, AVX2))
         assert scores[0] < scores[1]
+
+
+def test_a_layer_takes_its_twins_choice_but_not_that_of_one_with_another_stride(monkeypatch):
+    text = """(float[1,32,24,24] x) => (float[] y) {
+        a = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w) b = Conv<pads=[1,1,1,1]>(a, w) c = Relu(b)
+        d = Conv<pads=[1,1,1,1]>(c, w) e = Conv(d, v) y = GlobalAveragePool(e)
+    }"""
+    found, first_round = [], scheduler.first_round
+    monkeypatch.setattr(scheduler, "first_round", lambda t, b: found.extend(t) or first_round(t, b))
+    path = saved(model_of(text, w=(32, 32, 3, 3), v=(8, 32, 1, 1)))
+    tuner.autotune(path, trials=0, out="run", store=None)
+    tasks = [task for task in found if task.spec.startswith("layer.conv")]
+    assert sorted(len(task.twins) for task in tasks) == [1, 2, 2]
+    assert len({(t.winner.sketch.name, t.winner.values) for t in tasks if t.twins[1:]}) == 1

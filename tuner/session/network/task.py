@@ -154,7 +154,9 @@ class LayerTask(Task):
         super()._suggest(similar)
 
     def _kind_of_space(self) -> object:
-        return self._lazy and [each.name for each in self._lazy.recipes], self._barred
+        """The size of the input tells a layer from one with the same results and another stride."""
+        sketches = self._lazy and [each.name for each in self._lazy.recipes]
+        return sketches, self._barred, [each.size for each in self.workload.problem.inputs[:1]]
 
     def _guessed(self) -> list[Candidate]:
         """A twin's favourite, or the model's first choices. Once the time is up it is not asked."""

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from nltsp.cache.entries import users_cache
+from nltsp.ir.chips.cpu import host_flags
 from nltsp.ir.target import Target
 from nltsp.runtime.cpu.library import open_library
-from nltsp.runtime.cpu.toolchain import Runtime
+from nltsp.runtime.cpu.toolchain import Runtime, Toolchain
 from nltsp.scratch import scratch_folder
 
 # As in digest.c.
@@ -59,10 +61,15 @@ def _span_bytes(tensor: Tensor) -> int:
 
 @functools.cache
 def _digest_function(target: Target) -> Callable[..., int]:
-    with scratch_folder() as folder:
-        runtime, library = Runtime.compile(folder), folder / "digest.so"
-        source = Path(__file__).with_name("digest.c")
-        runtime.link([source], library, standalone=True, flags=("-O3", "-march=native"))
-        handle = open_library(library.read_bytes(), target)
+    def compiled() -> bytes:
+        with scratch_folder() as folder:
+            runtime, library = Runtime.compile(folder), folder / "digest.so"
+            source = Path(__file__).with_name("digest.c")
+            runtime.link([source], library, standalone=True, flags=("-O3", "-march=native"))
+            return library.read_bytes()
+
+    # Machines with other instructions may share the cache.
+    key = "digest", Toolchain.native().identity, host_flags()
+    handle = open_library(users_cache().kept(key, compiled) if key[-1] else compiled(), target)
     handle.share_torchs_threads(True)
     return handle.function("nltsp_digest", 3)
