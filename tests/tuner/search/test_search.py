@@ -218,7 +218,9 @@ def test_an_algorithm_is_derived_only_where_it_applies():
     assert algorithms("conv2d:n=2,k=1") == {"matmul"}
     assert algorithms("conv2d:k=1,layout=nchw") == {"matmul", "weights_last_matmul"}
     assert algorithms("softmax") == algorithms("matmul:n=1") == {"direct", "split"}
-    for keys in ("stride=2", "dilation=2", "k=5", "groups=64", "dtype=int32"):
+    assert algorithms("conv2d:stride=2") == algorithms("conv2d")
+    assert algorithms("conv2d:k=5") == {"direct", "gemm", "winograd2", "winograd4"}
+    for keys in ("stride=3", "dilation=2", "k=9", "groups=64", "dtype=int32"):
         assert algorithms(f"conv2d:{keys}") <= {"direct", "gemm"}
 
 
