@@ -115,6 +115,7 @@ def as_json(
         "source": outcome.source,
         "verified": outcome.verified,
         "latency_us": outcome.latency_us,
+        "recalled": result.is_recalled,
         "max_error": outcome.max_error,
         "precision": result.precision,
         "original_latency_us": peer_us and round(peer_us, 3),

@@ -80,3 +80,15 @@ def test_a_file_that_is_cut_anywhere_is_named():
         Path("net.onnx").write_bytes(whole[:at])
         with pytest.raises(InputError, match="is truncated"):
             read_network(Path("net.onnx"), None, None, 0, 1)
+
+
+@pytest.mark.parametrize("is_node", [False, True])
+def test_weights_that_lie_in_the_message_itself_are_not_cached(cache, is_node):
+    model = model_of("(float[3,40] x) => (float[] y) { y = MatMul(x, w) }")
+    w = onnx.helper.make_tensor("w", onnx.TensorProto.FLOAT, (40, 33), WEIGHTS["w"].ravel())
+    if is_node:
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=w))
+    else:
+        model.graph.initializer.append(w)
+    assert_layers_are_right(part_of(saved(model)), 1e-4)
+    assert not [*cache.iterdir()]

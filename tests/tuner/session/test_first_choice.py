@@ -163,7 +163,7 @@ def test_times_are_recalled_only_if_they_were_steady_wins_and_are_said_to_be(cac
 
     assert len(part_of(network_file()).layers) == 4
     runs = ("slow", 9000, 2000), ("steady", 1000, 2000), ("again", 9000, 2000)
-    assert [*starmap(recalled, runs)] == [0, 0, 2]
+    assert [*starmap(recalled, runs)] == [0, 0, 3]
 
 
 def test_a_layers_weights_are_cold_for_the_model_and_in_its_records():

@@ -25,11 +25,16 @@ _MAX_CACHED_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class _ReadFile:
-    """A file as it was read. Its original runs on `peer`, and gave the examples' `results`."""
+    """A file as it was read. Its original runs on `peer`, and gave the examples' `results`.
+
+    `is_whole` and `has_weights` are as in `LoadedModel`.
+    """
 
     reading: Reading
     inputs: Sequence[Tensor]
     output_names: tuple[str, ...]
+    is_whole: bool
+    has_weights: bool
     peer: str = ""
     results: Sequence[Array] | None = None
 
@@ -40,7 +45,7 @@ def read(
     snapshot, cache = Snapshot(path), users_cache()
     key = "onnx", snapshot.digest, shapes, seed
     kept = cache.get(key) if given is None else None
-    found, is_whole = (snapshot.unpickled(kept), True) if kept else _read(snapshot, shapes)
+    found = snapshot.unpickled(kept) if kept else _read(snapshot, shapes)
     graph, held = found.reading.graph, found.reading.held
     point = example_point(found.inputs, graph.ranges, given)
     examples = examples_for([tensor.at(point) for tensor in found.inputs], given, seed)
@@ -51,7 +56,7 @@ def read(
         found = replace(found, peer=original.opened.peer, results=results)
         arrays = [*graph.constants.values(), *(results or ())]
         is_small = sum(x.nbytes for x in arrays if not snapshot.holds(x)) <= _MAX_CACHED_BYTES
-        if is_whole and is_small and given is None:
+        if found.is_whole and is_small and not found.has_weights and given is None:
             cache.put(key, snapshot.pickled(found))
     return Original(
         graph,
@@ -67,20 +72,20 @@ def read(
         optimised=original.method("optimised"),
         point=point,
         rest=original.rest,
-        source=repr((key, digest_of(map(as_bytes, examples)))) if is_whole else "",
+        source=repr((key, digest_of(map(as_bytes, examples)))) if found.is_whole else "",
     ).knowing(found.results)
 
 
-def _read(snapshot: Snapshot, shapes: Shapes) -> tuple[_ReadFile, bool]:
-    """The file's graph, and whether the snapshot has all that the graph was read from."""
+def _read(snapshot: Snapshot, shapes: Shapes) -> _ReadFile:
     from tuner.importers.onnx.model import load
     from tuner.importers.onnx.reader import read_graph
     from tuner.importers.onnx.refusals import Unread
 
-    model, tensors, ranges, is_whole = load(snapshot, shapes)
+    model, tensors, ranges, is_whole, has_weights = load(snapshot, shapes)
     if isinstance(reading := read_graph(model, tensors, ranges, snapshot.pages), Unread):
         raise reading.refusal(snapshot.path)
-    return _ReadFile(reading, tensors, tuple(each.name for each in model.graph.output)), is_whole
+    names = tuple(each.name for each in model.graph.output)
+    return _ReadFile(reading, tensors, names, is_whole, has_weights)
 
 
 class _Deferred:

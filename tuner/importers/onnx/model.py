@@ -15,20 +15,22 @@ from nltsp.runtime.ranges import Ranges
 from tuner.importers.onnx.definitions import opset_of, weights_of, with_nested
 from tuner.importers.onnx.evaluators import IR_VERSION
 from tuner.importers.onnx.node import name_of
-from tuner.importers.onnx.snapshot import Snapshot, external_data, not_a_model
+from tuner.importers.onnx.snapshot import LEAST_BYTES, Snapshot, external_data, not_a_model
 from tuner.importers.shapes import Shapes, input_shapes
 
 
 class LoadedModel(NamedTuple):
     """A sorted model whose inputs have their shapes.
 
-    Unless it `is_whole`, some data came from files that the snapshot does not cover.
+    Unless it `is_whole`, some data came from files that the snapshot does not cover. It
+    `has_weights` if any large tensor lies in the message itself, as a Constant node's does.
     """
 
     model: onnx.ModelProto
     inputs: list[Tensor]
     ranges: Ranges
     is_whole: bool
+    has_weights: bool
 
 
 def load(snapshot: Snapshot, shapes: Shapes) -> LoadedModel:
@@ -40,14 +42,17 @@ def load(snapshot: Snapshot, shapes: Shapes) -> LoadedModel:
     except DecodeError:
         raise not_a_model(path) from None
     # The main graph's weights come first, and those lie in the snapshot.
-    others = [*external_data_helper._get_all_tensors(model)][len(model.graph.initializer) :]
+    tensors = [*external_data_helper._get_all_tensors(model)]
+    others = tensors[len(model.graph.initializer) :]
     for tensor in (others := [*filter(external_data_helper.uses_external_data, others)]):
         place = {entry.key: entry.value for entry in tensor.external_data}
         tensor.raw_data, tensor.data_location = bytes(external_data(path, place)), tensor.DEFAULT
         del tensor.external_data[:]
     _check_opset(model, path)
     _sort(model.graph, path)
-    return LoadedModel(model, *_fix_inputs(model, shapes), not others)
+    sizes = [each.ByteSize() for each in (*tensors, *model.graph.sparse_initializer)]
+    has_weights = max(sizes, default=0) > 2 * LEAST_BYTES
+    return LoadedModel(model, *_fix_inputs(model, shapes), not others, has_weights)
 
 
 def _check_opset(model: onnx.ModelProto, path: Path) -> None:

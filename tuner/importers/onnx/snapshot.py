@@ -26,7 +26,7 @@ WEIGHTS = "snapshot.bin"
 _GRAPH, _INITIALIZER, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 7, 5, 9, 13, 14
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 # ONNX Runtime infers shapes only from constants that lie in the model itself.
-_LEAST_BYTES = 1024
+LEAST_BYTES = 1024
 _LINE_BYTES = 64
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -135,7 +135,7 @@ class _Copier:
             else:
                 yield whole
         data = external_data(self._path, place) if is_external else data
-        if data is not None and len(data) >= _LEAST_BYTES:
+        if data is not None and len(data) >= LEAST_BYTES:
             own = {"location": WEIGHTS, "offset": self._file.tell(), "length": len(data)}
             self._file.writelines([data, bytes(-len(data) % _LINE_BYTES)])
             for key, value in own.items():

@@ -36,10 +36,14 @@ class NetworkMemo:
             users_cache().put(("finding", self.identity, question), answer)
 
     def kept(
-        self, question: object, find: Callable[[], _T], holds: Callable[[_T], bool] = lambda _: True
+        self,
+        question: object,
+        find: Callable[[], _T],
+        holds: Callable[[_T], bool],
+        recalls: bool = True,
     ) -> tuple[_T, bool]:
         """The answer, and whether it is an earlier run's. Only one that `holds` is kept."""
-        if (answer := self.recalled(question)) is not None:
+        if recalls and (answer := self.recalled(question)) is not None:
             return answer, True
         if holds(answer := find()):
             self.remember(question, answer)

@@ -109,12 +109,13 @@ class NetworkRun:
                 ("beside the original", view.original.point),
                 functools.partial(self._compare, tuned, view.examples, turn_s),
                 holds=lambda times_us: times_us[1] < times_us[0],
+                recalls=tuned.result.is_recalled,
             )
             said = verdict("the network", ours_us, "the original", theirs_us)
-            said += (sizes := network.at_sizes(view.original.point))
+            said += (when := network.at_sizes(view.original.point) + network.RECALLED * is_recalled)
             if peer_us is None:
-                rows.append(("original", f"{figure(theirs_us)} µs in {self.original.peer}{sizes}"))
-            rows.append(("" if peer_us else "in turns", said + network.RECALLED * is_recalled))
+                rows.append(("original", f"{figure(theirs_us)} µs in {self.original.peer}{when}"))
+            rows.append(("" if peer_us else "in turns", said))
             peer_us = peer_us or theirs_us
             if theirs_us < ours_us:
                 logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
