@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from measure.checks.inputs import InputKind, fill, is_float
+from nltsp.cache.keys import digest_of
 from nltsp.errors import InputError, NltspError
 from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, value_at
 from nltsp.ir.values.nodes import Buffer
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from nltsp.runtime.cpu.operands import given_examples
 from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
@@ -92,10 +93,15 @@ class Original:
 
     def knowing(self, results: Sequence[Array] | None) -> "Original":
         """The same original, which need not run for its examples if these are their results."""
-        run, examples = self.run, self.examples
+        if results is None:
+            return self
+        run, examples, digest = self.run, self.examples, digest_of(map(as_bytes, self.examples))
 
         def recalling(*inputs: Array) -> Sequence[Array]:
-            return results if results and all(map(is_, inputs, examples)) else run(*inputs)
+            is_known = all(map(is_, inputs, examples)) and digest == digest_of(
+                map(as_bytes, inputs)
+            )
+            return results if is_known else run(*inputs)
 
         return replace(self, run=recalling)
 

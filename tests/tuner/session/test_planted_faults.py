@@ -132,7 +132,7 @@ def complaint(path):
 def test_a_fault_in_lowering_is_caught(fault, exported, monkeypatch):
     network, plant = IN_LOWERING[fault]
     monkeypatch.setattr(
-        "tuner.session.network.part.layers_of", lambda graph: layers_of(plant(graph))
+        "tuner.session.network.part.layers_of", lambda graph, _: layers_of(plant(graph))
     )
     assert "its kernel" not in complaint(exported(network))
 
@@ -158,7 +158,7 @@ def test_without_a_fault_each_network_passes(network, exported):
 def test_the_first_layer_that_differs_is_named(exported, monkeypatch):
     plant = planted.constants(lambda w: w * 1.01 if w.shape == V.shape else w)
     monkeypatch.setattr(
-        "tuner.session.network.part.layers_of", lambda graph: layers_of(plant(graph))
+        "tuner.session.network.part.layers_of", lambda graph, _: layers_of(plant(graph))
     )
     said = complaint(exported("two layers"))
     assert "over 16, layer 2 of 2): the operator was imported wrongly" in said
