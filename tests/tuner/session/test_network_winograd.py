@@ -1,5 +1,7 @@
 """In a network, Winograd is kept for trained filters and used nowhere that it would do harm."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,13 @@ from tvm import relax
 
 import tuner
 from tests.support.networks import model_of, part_of, saved
+from tests.support.programs import assert_kernels_are_right
 from tests.support.runs import normal, records
+from tuner.backends.space import Space
+from tuner.backends.targets import resolve_target
 from tuner.search.search import Search
 from tuner.session.winograd.summation import harmful_algorithms
+from tuner.session.winograd.watching import is_winograd
 
 pytestmark = pytest.mark.usefixtures("compiler", "warm_workers")
 
@@ -137,15 +143,13 @@ def test_other_windows_are_right_and_spread_no_nan(keen_on_winograd, taps, strid
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("taps", "stride", "depth", "pad"), WINDOWS)
-def test_other_windows_are_right_at_any_size(keen_on_winograd, taps, stride, depth, pad):
-    w = normal(16, depth, taps, taps) / taps
-    path, sizes = strided(w, stride, pad, f"n,{depth},h,w"), "n=1..2,h=8..40,w=8..40"
-    tuned = tuner.autotune(path, input_shape=sizes, trials=9, out="run", store=None)
-    assert has_winograd("run")
-    for n, height, width in ((1, 8, 8), (2, 9, 30), (3, 21, 10), (1, 47, 44)):
-        x = normal(n, depth, height, width)
-        exact = conv2d(*(torch.from_numpy(a).double() for a in (x, w)), None, stride, pad)
-        np.testing.assert_allclose(tuned(x), exact, atol=2e-4)
+def test_other_windows_are_right_at_any_size(taps, stride, depth, pad):
+    path = strided(normal(16, depth, taps, taps), stride, pad, f"n,{depth},h,w")
+    (layer,) = (k for k in part_of(path, "n=1..2,h=8..40,w=8..40").layers if k.weights)
+    for n, h, w in ((1, 8, 8), (2, 9, 30), (3, 21, 47)):
+        space = Space.of(layer.at({"n": n, "h": h, "w": w}).task, resolve_target("cpu"))
+        space = replace(space, sketches=tuple(filter(is_winograd, space.sketches)))
+        assert_kernels_are_right(space, np.random.default_rng(n), 3)
 
 
 @pytest.mark.parametrize(("taps", "stride"), [(5, 1), (7, 2), (4, 2)])
