@@ -98,10 +98,9 @@ class Original:
         run, examples, digest = self.run, self.examples, digest_of(map(as_bytes, self.examples))
 
         def recalling(*inputs: Array) -> Sequence[Array]:
-            is_known = all(map(is_, inputs, examples)) and digest == digest_of(
-                map(as_bytes, inputs)
-            )
-            return results if is_known else run(*inputs)
+            if all(map(is_, inputs, examples)) and digest_of(map(as_bytes, inputs)) == digest:
+                return results
+            return run(*inputs)
 
         return replace(self, run=recalling)
 

@@ -38,7 +38,8 @@ class OnnxOriginal:
         threads: int,
         peer: str,
     ) -> None:
-        self._snapshot, self._held, self._threads, self.peer = snapshot, held, threads, peer
+        self._snapshot = snapshot  # Its folder ends with it.
+        self._held, self._threads, self.peer = held, threads, peer
         self._path, self._folder = snapshot.path, snapshot.folder
         model = load(snapshot, shapes).model
         self._inputs = [each.name for each in model.graph.input]

@@ -16,7 +16,7 @@ import numpy as np
 from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import is_float, nudged
 from nltsp.ir.algorithm import Algorithm, Stage
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from tuner.graph.evaluate import evaluate
 from tuner.graph.layers import Layer, is_move
 from tuner.graph.quantized.dequantized import SIGNS
@@ -111,7 +111,7 @@ class Walk:
         if tensor.name in layer.weights:
             return layer.weights[tensor.name].reshape(tensor.shape)
         place = self._layout.place(layer.buffers[tensor.name], layer.offsets.get(tensor.name, 0))
-        raw = blocks[place.array].reshape(-1).view(np.uint8)
+        raw = as_bytes(blocks[place.array])
         return np.ndarray(tensor.shape, tensor.dtype.numpy, raw, place.offset)
 
     def _like(self, name: str, ours: Array) -> Array | None:

@@ -10,6 +10,7 @@ from statistics import median
 
 import numpy as np
 
+from measure.cpu.run import rounded
 from measure.device import DeviceGroup
 from measure.timing import samples_us
 from nltsp.errors import TuningError
@@ -249,4 +250,4 @@ def _timed(
     times = samples_us(call, seconds / 2, _SAMPLES)
     runs = int(np.clip(seconds / 2 * 1e6 / median(times), 3 * share, 100))
     layers_us = np.maximum(np.median(layer_times_us(parts, assembly, runs), axis=0), 0.001)
-    return tuple(float(f"{time_us:.5g}") for time_us in times), layers_us.tolist()
+    return rounded(times), layers_us.tolist()

@@ -1,9 +1,9 @@
 """Decide for each task of a network which of Winograd's tile sizes would do its layers no harm."""
 
-import hashlib
 from collections.abc import Sequence
 
 from nltsp.cache.entries import users_cache
+from nltsp.cache.keys import digest_of
 from nltsp.cost.models.threads import on_one_thread
 from nltsp.ir.algorithm import Algorithm, Stage
 from nltsp.runtime.arrays import as_bytes
@@ -45,6 +45,5 @@ def _harmful(layer: Layer) -> list[str]:
             filters = evaluate(table, layer.weights).reshape(taps, taps, depth, -1)
             return harm.harmful(filters, stride)
 
-    arrays = (layer.weights[name] for name in sorted(table.reads))
-    digests = [hashlib.sha256(as_bytes(array).data).digest() for array in arrays]
-    return users_cache().kept(("harm", found, digests), judged)
+    digest = digest_of(as_bytes(layer.weights[name]) for name in sorted(table.reads))
+    return users_cache().kept(("harm", found, digest), judged)

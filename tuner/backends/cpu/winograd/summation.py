@@ -11,7 +11,7 @@ import numpy as np
 
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.values.nodes import Load, uncast
-from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Addresses, Library, Run
 from nltsp.runtime.plan import Call, Place
@@ -49,7 +49,7 @@ def is_harmless(algorithms: Sequence[str], filters: Filters, weights: dict[str, 
     """Whether these Winograd algorithms are accurate enough for these weights."""
     array = weights[filters.input]
     strides = [stride * array.itemsize for stride in filters.strides]
-    raw = array.reshape(-1).view(np.uint8)
+    raw = as_bytes(array)
     view = np.ndarray(filters.shape, array.dtype, raw, filters.offset * array.itemsize, strides)
     taps = view.astype(filters.dtype).reshape(*filters.shape[:2], filters.depth, -1)
     with NO_FORK:
