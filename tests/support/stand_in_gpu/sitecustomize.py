@@ -5,6 +5,7 @@ Those of Triton's kernels go to its interpreter.
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -116,6 +117,8 @@ def stall(seconds):
 
 
 class Event:
+    timings = itertools.count()
+
     def __init__(self, enable_timing):
         assert enable_timing
 
@@ -128,7 +131,8 @@ class Event:
 
     def elapsed_time(self, end):
         assert end.at <= loaded.finished, "an event is not complete until it is waited for"
-        return 1e3 * (end.at - self.at)
+        # The host's clock is coarse. With this, no two timings tie, and a test can tell them apart.
+        return 1e3 * (end.at - self.at) + 1e-14 * next(self.timings)
 
 
 class OnGpu(torch.Tensor):
