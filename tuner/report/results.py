@@ -18,7 +18,7 @@ from tuner.search.history import History
 from tuner.workloads.workload import Workload
 
 INTERRUPTED = "interrupted"
-NO_TRIAL = "it was not measured, because the budget ran out before its first trial"
+NO_TRIAL = "it had no trial, and uses the model's first choice or the default schedule"
 
 
 @dataclass(frozen=True)

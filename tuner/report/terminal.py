@@ -196,6 +196,8 @@ def table(rows: Rows, report: Path | None) -> str:
 
 
 def work(effort: Effort) -> str:
+    if not effort.scored:
+        return counted(effort.trials, "trial")
     return f"{counted(effort.trials, 'trial')} of {effort.scored:,} scored"
 
 
