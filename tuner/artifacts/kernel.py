@@ -11,6 +11,8 @@ from typing import Any
 from nltsp.errors import NltspError
 from nltsp.ir.program import Program, TirProgram
 from nltsp.ir.sizes import Point
+from nltsp.runtime.cpu.library import lacking_for
+from tuner.artifacts.cpu.chips import labelled
 from tuner.artifacts.exports import current, read_whole
 from tuner.artifacts.gradients import learning, refusing_gradients
 from tuner.artifacts.manifest import MANIFEST, Manifest
@@ -36,7 +38,8 @@ class Kernel:
         If `lazy`, the library is loaded on the first call, because it may be for another machine.
         """
         self._folder, self._program = folder.absolute(), program
-        self._manifest, self._contents = read_whole(folder, MANIFEST, lambda: _read(folder))
+        label, self._manifest, self._contents = read_whole(folder, MANIFEST, lambda: _best(folder))
+        self._file = labelled(self._manifest.file, label)
         self._backend, self._threads = self._manifest.backend(folder), threads
         self._call = refusing_gradients(self._run if lazy else self._unbound)
 
@@ -90,7 +93,7 @@ class Kernel:
     @property
     def path(self) -> Path:
         """The exported library, or source file."""
-        return current(self._folder, self._manifest.file)
+        return current(self._folder, self._file)
 
     @functools.cached_property
     def mod(self) -> Any:
@@ -159,7 +162,7 @@ class Kernel:
             manifest.constants,
             self._folder,
             manifest.file,
-            functools.partial(current, self._folder, manifest.file),
+            functools.partial(current, self._folder, self._file),
             self._contents,
             manifest.interface,
             manifest.winograd,
@@ -172,6 +175,12 @@ class Kernel:
         return self._loaded.unbound()
 
 
-def _read(folder: Path) -> tuple[Manifest, dict[str, bytes]]:
+def _best(folder: Path) -> tuple[str, Manifest, dict[str, bytes]]:
+    """The export with its label. Of a fleet's it is the best that this CPU runs, or the last."""
     manifest = Manifest.read(folder)
-    return manifest, manifest.contents(folder)
+    label, contents = "", manifest.contents(folder)
+    for other in manifest.others:
+        if any(lacking_for(each, manifest.record.target) for each in contents.values()):
+            label, manifest = other, Manifest.read(folder, other)
+            contents = manifest.contents(folder, label)
+    return label, manifest, contents

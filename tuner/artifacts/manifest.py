@@ -15,6 +15,7 @@ from nltsp.files import read_up_to
 from nltsp.records.record import Record
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.ranges import Range
+from tuner.artifacts.cpu.chips import check_labels, labelled
 from tuner.artifacts.exports import has_current, open_current
 from tuner.backends.backend import Backend
 from tuner.backends.exported import WINOGRAD_LIBRARY, Interface, Winograd
@@ -43,6 +44,7 @@ class Manifest:
     the winner sums by `winograd`, `file` is a plain kernel, which suits any weights.
 
     With `ranges`, the record's time and the arrays' shapes are those at the sizes of `point`.
+    `others` has the labels of a fleet's older chips, each with a manifest and files of its own.
     """
 
     record: Record
@@ -56,9 +58,11 @@ class Manifest:
     ranges: tuple[Range, ...] = ()
     point: tuple[int, ...] = ()
     call_crc32: int = 0
+    others: tuple[str, ...] = ()
 
     def check(self) -> None:
         self.record.target.check()
+        check_labels(self.others)
         if not self.file.isprintable() or "/" in self.file or len(self.file) > 100:
             raise ValueError(f"its file, {self.file!r:.40}, does not lie beside it")
         if self.call_crc32 != self._call_crc32():
@@ -76,28 +80,28 @@ class Manifest:
             covered += [self.record.sketch, encode(other.interface), encode(other.filters)]
         return zlib.crc32(json.dumps(covered).encode())
 
-    def write(self, draft: Path) -> None:
+    def write(self, draft: Path, label: str = "") -> None:
         sealed = replace(self, call_crc32=self._call_crc32())
         text = json.dumps({"format": KERNEL_FORMAT} | encode(sealed), allow_nan=False)
-        (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        (draft / labelled(MANIFEST, label)).write_text(text + "\n", encoding="utf-8")
 
-    def contents(self, folder: Path) -> dict[str, bytes]:
-        """The kernel's files by name.
+    def contents(self, folder: Path, label: str = "") -> dict[str, bytes]:
+        """The kernel's files, by their names without the `label`.
 
         A library must match its checksum, because a call through another's interface would crash.
         """
         sums = {self.file: self.sha256}
         sums |= {WINOGRAD_LIBRARY: self.winograd.sha256} if self.winograd else {}
         found, remedy = {}, _remedy(folder)
-        for name, sha256 in sums.items():
+        for plain, sha256 in sums.items():
             try:
-                with open_current(folder, name) as file:
-                    found[name] = file.read()
+                with open_current(folder, name := labelled(plain, label)) as file:
+                    found[plain] = file.read()
             except OSError as error:
                 raise InputError(
                     f"cannot read {folder / name}: {error.strerror}. {remedy}"
                 ) from error
-            if self.interface and digest(found[name]) != sha256:
+            if self.interface and digest(found[plain]) != sha256:
                 raise InputError(
                     f"{folder / name} is damaged, or is not the one that {MANIFEST} describes. "
                     f"{remedy}"
@@ -122,13 +126,14 @@ class Manifest:
         return has_current(folder, MANIFEST)
 
     @staticmethod
-    def read(folder: Path) -> Manifest:
+    def read(folder: Path, label: str = "") -> Manifest:
         if not Manifest.exists(folder):
             raise InputError(
                 f"{folder} holds no tuned kernel: it has no {MANIFEST}. "
                 "Give the --out folder of a finished run."
             )
-        return read_versioned(Manifest, folder / MANIFEST, "kernel", KERNEL_FORMAT, _remedy(folder))
+        path = folder / labelled(MANIFEST, label)
+        return read_versioned(Manifest, path, "kernel", KERNEL_FORMAT, _remedy(folder))
 
 
 class NewerKernelError(InputError):

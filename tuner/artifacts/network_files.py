@@ -1,22 +1,28 @@
 """An exported network: `network.json`, and the library and the weights that it describes."""
 
+import functools
 import itertools
 import json
 import logging
 import os
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from nltsp.codec import encode
 from nltsp.errors import InputError
-from nltsp.ir.dtype import DType
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome
-from nltsp.runtime.arrays import Array, Tensor
-from nltsp.runtime.cpu.call import BoundPlan, Callee
-from nltsp.runtime.cpu.library import Library, open_library
+from nltsp.runtime.arrays import Array
+from nltsp.runtime.c.plan_file import ChipExport, FileEntry, PlannedLibrary
+from nltsp.runtime.cpu.call import Callee
+from nltsp.runtime.cpu.library import Library, lacking_for, open_library
+from nltsp.runtime.plan import Plan
+from tuner.artifacts.cpu.chips import check_labels, labelled
+from tuner.artifacts.cpu.weights import StoredWeights, shared
 from tuner.artifacts.exports import current, has_current, open_current, read_whole, retire
 from tuner.artifacts.manifest import NewerKernelError, digest, read_versioned
 from tuner.artifacts.network import Network
@@ -51,6 +57,7 @@ class Description:
 
     `layers` is a fingerprint of what the network computes, whatever its weights. `sha256` covers
     the library and the plan, because a library called by another's plan would corrupt memory.
+    `others` has the labels of a fleet's older chips, each with a description and a library.
     """
 
     layers: str
@@ -62,10 +69,12 @@ class Description:
     weights_crc32: int
     origin: Origin | None = None
     weights_file: str = WEIGHTS
+    others: tuple[str, ...] = ()
 
     def check(self) -> None:
         """Raise `ValueError` for an impossible value in a field that no checksum covers."""
         self.target.check()
+        check_labels(self.others)
         stack_bytes = self.plan.stack_bytes
         if not self.outcome.latency_us or (isinstance(stack_bytes, int) and stack_bytes < 0):
             raise ValueError("its time or its stack is impossible")
@@ -74,6 +83,16 @@ class Description:
         names = [tensor.name for tensor in self.plan.inputs + self.plan.outputs]
         if len({*names}) < len(names):
             raise ValueError("two of its arrays have one name")
+
+
+class ChipNetwork(NamedTuple):
+    """A network as it was built for one target."""
+
+    target: Target
+    outcome: Outcome
+    library: bytes
+    plan: Plan
+    weights: Array
 
 
 @dataclass(frozen=True)
@@ -97,8 +116,9 @@ def holds_network(folder: Path) -> bool:
     return has_current(folder, DESCRIPTION) or has_current(folder, TASKS)
 
 
-def read_description(folder: Path) -> Description:
-    return read_versioned(Description, folder / DESCRIPTION, "network", NETWORK_FORMAT, _REMEDY)
+def read_description(folder: Path, label: str = "") -> Description:
+    path = folder / labelled(DESCRIPTION, label)
+    return read_versioned(Description, path, "network", NETWORK_FORMAT, _REMEDY)
 
 
 def read_listing(folder: Path) -> Listing:
@@ -116,25 +136,30 @@ def exported(folder: Path) -> Description | Listing | None:
 
 
 def write_network(
-    draft: Path,
-    folder: Path,
-    layers: str,
-    origin: Origin,
-    target: Target,
-    outcome: Outcome,
-    network: BoundPlan,
-    library: bytes,
-) -> None:
-    """Write a network's files into the `draft` of an export to `folder`."""
-    (weights,), plan = network.kept.values(), StoredPlan.of(network.plan)
-    sums = weights.size, zlib.crc32(weights.data)
-    name = _name_for_weights(draft, folder, sums)
-    sha256 = _digest(library, plan)
-    description = Description(layers, target, outcome, plan, sha256, *sums, origin, name)
-    text = json.dumps({"format": NETWORK_FORMAT} | encode(description), allow_nan=False) + "\n"
-    (draft / name).write_bytes(weights.data)
-    (draft / LIBRARY).write_bytes(library)
-    (draft / DESCRIPTION).write_text(text, encoding="utf-8")
+    draft: Path, folder: Path, layers: str, origin: Origin, chips: Mapping[str, ChipNetwork]
+) -> list[ChipExport]:
+    """Write a network's files into the `draft` of an export to `folder`.
+
+    `chips` has the networks by their labels, best first. Returns what the C interface needs.
+    """
+    plans, pieces = shared([(chip.plan, chip.weights) for chip in chips.values()])
+    crc32 = functools.reduce(lambda crc32, piece: zlib.crc32(piece.data, crc32), pieces, 0)
+    sums, there = (sum(piece.size for piece in pieces), crc32), exported(folder)
+    name, exports = _name_for_weights(draft, folder, sums), []
+    with (draft / name).open("wb") as file:
+        file.writelines(piece.data for piece in pieces)
+    for (label, chip), plan in zip(chips.items(), plans, strict=True):
+        stored, others = StoredPlan.of(plan), () if label else tuple(chips)[1:]
+        about = layers, chip.target, chip.outcome, stored, _digest(chip.library, stored)
+        data = encode(Description(*about, *sums, origin, name, others))
+        text = json.dumps({"format": NETWORK_FORMAT} | data, allow_nan=False) + "\n"
+        (draft / labelled(LIBRARY, label)).write_bytes(chip.library)
+        (draft / labelled(DESCRIPTION, label)).write_text(text, encoding="utf-8")
+        planned = labelled(LIBRARY, label), chip.library, plan, FileEntry(name, *sums)
+        exports.append(ChipExport(chip.target, [PlannedLibrary(*planned)]))
+    dropped = {*there.others} - {*chips} if isinstance(there, Description) else ()
+    retire(draft, [labelled(each, label) for label in dropped for each in (LIBRARY, DESCRIPTION)])
+    return exports
 
 
 def _name_for_weights(draft: Path, folder: Path, sums: tuple[int, int]) -> str:
@@ -174,33 +199,39 @@ def open_network(folder: Path, threads: int | None) -> Network:
             f"{folder} holds a kernel for each task of a network, and no whole network. "
             f"Tune it again with this --out and --trials 0, or load a folder that {TASKS} lists."
         )
-    description, library, weights = read_whole(folder, DESCRIPTION, lambda: _read(folder))
-    handle = open_library(library, description.target, threads)
-    network = Callee(Library(handle, description.plan.plan(weights.size))).with_weights(weights)
-    return Network.on_the_cpu(network, description.outcome, current(folder.absolute(), LIBRARY))
+    label, chip, weights = read_whole(folder, DESCRIPTION, lambda: _best(folder))
+    handle = open_library(chip.library, chip.target, threads)
+    network = Callee(Library(handle, chip.plan)).with_weights(chip.weights)
+    path = current(folder.absolute(), labelled(LIBRARY, label))
+    return Network(chip.plan, weights.guarding(network), chip.outcome, path, handle.threads)
 
 
-def _read(folder: Path) -> tuple[Description, bytes, Array]:
+def read_chip_network(folder: Path) -> ChipNetwork:
+    """The network in a folder that no other run writes to."""
+    return _best(folder)[1]
+
+
+def _best(folder: Path) -> tuple[str, ChipNetwork, StoredWeights]:
+    """The best network that this CPU can run, or else the oldest chip's, with its label."""
     description = read_description(folder)
     try:
-        with open_current(folder, LIBRARY) as file:
-            library, weights = file.read(), _weights(folder, description)
+        for label in ("", *description.others):
+            description = read_description(folder, label) if label else description
+            with open_current(folder, labelled(LIBRARY, label)) as file:
+                library = file.read()
+            if _digest(library, description.plan) != description.sha256:
+                raise _damaged(folder / labelled(LIBRARY, label))
+            if not lacking_for(library, description.target):
+                break
+        with open_current(folder, description.weights_file) as file:
+            weights = StoredWeights(file, description.weights_bytes, description.weights_crc32)
     except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}. {_REMEDY}") from error
-    if _digest(library, description.plan) != description.sha256:
-        raise _damaged(folder / LIBRARY)
-    return description, library, weights
-
-
-def _weights(folder: Path, description: Description) -> Array:
-    """Read the weights. Unlike a mapping, a copy can use huge pages, and outlasts a new export."""
-    with open_current(folder, description.weights_file) as file:
-        if os.fstat(file.fileno()).st_size == description.weights_bytes:
-            weights = Tensor(WEIGHTS, DType.UINT8, (description.weights_bytes,)).empty()
-            file.readinto(weights.data)
-            if zlib.crc32(weights.data) == description.weights_crc32:
-                return weights
-    raise _damaged(folder / description.weights_file)
+        name = error.filename or folder / description.weights_file
+        raise InputError(f"cannot read {name}: {error.strerror}. {_REMEDY}") from error
+    if not weights.is_intact():
+        raise _damaged(folder / description.weights_file)
+    built = library, description.plan.plan(weights.array.size), weights.array
+    return label, ChipNetwork(description.target, description.outcome, *built), weights
 
 
 def _digest(library: bytes, plan: StoredPlan) -> str:

@@ -92,6 +92,10 @@ class Backend(ABC):
     def load(self, stored: StoredKernel) -> LoadedKernel:
         """Make an export callable. What needs a device should wait for the first call."""
 
+    def fleet(self, chips: str | None, threads: int | None) -> list[Target]:
+        """The targets of one export, best first. Only the CPU's can be for several chips."""
+        return [self.target(chips, threads)]
+
     def recipes(
         self, algorithm: Algorithm, problem: Problem, target: Target, options: RuleOptions
     ) -> Iterable[Recipe]:

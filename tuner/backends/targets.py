@@ -24,6 +24,12 @@ def resolve_target(target: Any, threads: int | None = None) -> Target:
     return backend_of(kind).target(chip, threads)
 
 
+def resolve_fleet(target: Any, threads: int | None = None) -> list[Target]:
+    """As `resolve_target`, for a target that may name several chips. The best is first."""
+    kind, chips, threads = parse_target(target, threads)
+    return backend_of(kind).fleet(chips, threads)
+
+
 def parse_target(target: Any, threads: int | None = None) -> tuple[str, str | None, int | None]:
     """The kind, chip and threads of `kind` or `kind:chip`, or of a `tvm.target.Target`."""
     check_number("threads", threads, 1, whole=True)

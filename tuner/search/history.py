@@ -81,7 +81,9 @@ class History:
         for record, candidate in zip(trials, rebuilt, strict=True):
             self._note(_as_it_holds(record, candidate), candidate, earlier=True)
         self._earlier = len(self.records)
-        for record in sorted((r for r in ours if r.chosen), key=lambda r: r.at)[-1:]:
+        # A fleet's chips may differ only in their features, and each keeps its own choice.
+        features, choices = self._space.target.features, (r for r in ours if r.chosen)
+        for record in sorted(choices, key=lambda r: (r.target.features == features, r.at))[-1:]:
             if (candidate := self._space.rebuild(record)) and candidate.key not in self._broken:
                 self.chosen = candidate, _as_it_holds(record, candidate)
 

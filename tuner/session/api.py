@@ -1,5 +1,6 @@
 """Tune from Python."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from tuner.artifacts.package_files import PACKAGE, DeviceNetwork
 from tuner.report import terminal
 from tuner.report.page import write_report
 from tuner.report.results import INTERRUPTED
+from tuner.report.terminal import RunObserver
 from tuner.search.budget import Budget
+from tuner.session.fleet.members import with_members
 from tuner.session.kernels import tune_operator
 from tuner.session.options import Caller, Options, from_keywords, takes_options
 from tuner.session.session import Session
@@ -35,13 +38,25 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
         KeyboardInterrupt: after Ctrl-C, once the best so far is saved in `out`.
     """
     options = from_keywords(Caller.AUTOTUNE, keywords | {"target": target})
-    path = network_file(workload)
-    budget = budget_of(options, is_network=bool(path))
+    return _tuned(workload, options, budget_of(options, is_network=bool(network_file(workload))))
+
+
+def tune_member(
+    workload: Any, options: Options, budget: Budget, observer: RunObserver | None = None
+) -> float:
+    """Tune for one of a fleet's older chips, and give the time of the result."""
+    return float(_tuned(workload, options, budget, observer).latency_us)
+
+
+def _tuned(
+    workload: Any, options: Options, budget: Budget, observer: RunObserver | None = None
+) -> Any:
     with in_default_modes(), open_remote(options) as remote:
-        if path:
-            return _network(path, options, remote, budget)
+        if path := network_file(workload):
+            return _network(path, options, remote, budget, observer)
         operator, setup = read_operator(workload, options, remote)
-        result = tune_operator(Session(setup, budget), operator)
+        with with_members(setup, budget, operator, partial(tune_member, workload)) as (setup, own):
+            result = tune_operator(Session(setup, own, observer), operator)
     write_report(setup.out, terminal.facts(result, None, budget))
     if result.interrupted:
         raise KeyboardInterrupt
@@ -52,19 +67,24 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
 
 
 def _network(
-    path: Path, options: Options, remote: RemoteBackend | None, budget: Budget
+    path: Path,
+    options: Options,
+    remote: RemoteBackend | None,
+    budget: Budget,
+    observer: RunObserver | None,
 ) -> Network | dict[str, Kernel]:
     # It is slow to import, and an operator has no need of it.
     from tuner.session.network.run import NetworkRun
 
     run = NetworkRun.of(path, options, remote)
-    session, out = Session(run.setup, budget), run.setup.out
+    out = run.setup.out
     if run.setup.backend.linker is None:
-        result, facts, _ = run.tune_each(session)
+        result, facts, _ = run.tune_each(Session(run.setup, budget))
         write_report(out, facts)
         kernels = {each.workload.spec: Kernel(each.out) for each in result.kernels if each.kernels}
         return DeviceNetwork(out / PACKAGE, kernels) if result.package else kernels
-    tuned, facts, _ = run.tune(session)
+    with with_members(run.setup, budget, path, partial(tune_member, path)) as (setup, own):
+        tuned, facts, _ = run.tune(Session(setup, own, observer))
     write_report(out, facts)
     if tuned.result.stopped == INTERRUPTED:
         raise KeyboardInterrupt

@@ -3,6 +3,8 @@
 import json
 import logging
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,22 @@ from rich.console import Console
 
 from measure.device import RemoteBackend
 from nltsp.errors import NltspError
+from nltsp.runtime.c.sources import EXAMPLE, HEADER
 from nltsp.terminal import WarningPrinter, console
+from tuner.artifacts.cpu.c_files import PLAN
 from tuner.backends.space import Space
 from tuner.report import terminal
+from tuner.report.chart import figure
 from tuner.report.facts import Facts
+from tuner.report.network import listed
 from tuner.report.page import write_report
 from tuner.report.results import INTERRUPTED
 from tuner.report.terminal import counted
 from tuner.search.budget import Budget
 from tuner.session import baseline
+from tuner.session.api import tune_member
 from tuner.session.bundles import goes_by_bundle
+from tuner.session.fleet.members import with_members
 from tuner.session.kernel_task import KernelJob
 from tuner.session.kernels import tune_operator
 from tuner.session.options import Options
@@ -52,14 +60,16 @@ def _operator(
 
     workload, setup = read_operator(spec, options, remote)
     largest = at_anchors(workload, setup.backend)[-1]
-    errors.print(_heading(workload.spec, setup, by_bundle := goes_by_bundle(setup)))
-    if not by_bundle:
-        if _may_install(setup):
-            # A workload that the rules refuse is refused before anything is downloaded.
-            Space.of(largest, setup.target)
-        prepare_machine(setup, budget, errors)
-    with terminal.progress(errors) as observer:
-        result = tune_operator(Session(setup, budget, observer), workload, epilogue_s)
+    member = partial(_member, spec, errors)
+    with with_members(setup, budget, workload, member) as (setup, budget):
+        errors.print(_heading(workload.spec, setup, by_bundle := goes_by_bundle(setup)))
+        if not by_bundle:
+            if _may_install(setup):
+                # A workload that the rules refuse is refused before anything is downloaded.
+                Space.of(largest, setup.target)
+            prepare_machine(setup, budget, errors)
+        with terminal.progress(errors) as observer:
+            result = tune_operator(Session(setup, budget, observer), workload, epilogue_s)
     needed_s = baseline.seconds_needed(setup, largest, result.record.latency_us or 0)
     in_time = not result.interrupted and time.monotonic() + needed_s < budget.grace
     peer = baseline.measure_baseline(setup, largest) if in_time else None
@@ -79,20 +89,27 @@ def _network(
         errors.print(f"{time.monotonic() - budget.start:5.1f} s  {job.workload.label}: {what}")
 
     network = NetworkRun.of(path, options, remote)
-    setup, is_interrupted = network.setup, False
-    by_bundle = goes_by_bundle(setup, [*setup.out.glob("tasks/*/")])
-    errors.print(_heading(network.about, setup, by_bundle))
-    if not by_bundle:
-        prepare_machine(setup, budget, errors)
-    with terminal.progress(errors) as observer:
-        session = Session(setup, budget, observer)
-        if setup.backend.linker:
-            tuned, facts, data = network.tune(session)
-            is_interrupted = tuned.result.stopped == INTERRUPTED
-        else:
-            _, facts, data = network.tune_each(session, on_done)
+    member, is_interrupted = partial(_member, path, errors), False
+    with with_members(network.setup, budget, path, member) as (setup, budget):
+        by_bundle = goes_by_bundle(setup, [*setup.out.glob("tasks/*/")])
+        errors.print(_heading(network.about, setup, by_bundle))
+        if not by_bundle:
+            prepare_machine(setup, budget, errors)
+        with terminal.progress(errors) as observer:
+            session = Session(setup, budget, observer)
+            if setup.backend.linker:
+                tuned, facts, data = network.tune(session)
+                is_interrupted = tuned.result.stopped == INTERRUPTED
+            else:
+                _, facts, data = network.tune_each(session, on_done)
     _conclude(setup, facts, data)
     return 130 if is_interrupted else 0
+
+
+def _member(workload: str | Path, errors: Console, options: Options, budget: Budget) -> float:
+    errors.print(f"Tuning {workload} on {options.target}, for the fleet's older CPUs")
+    with terminal.progress(errors) as observer:
+        return tune_member(workload, options, budget, observer)
 
 
 def _heading(what: str, setup: Setup, by_bundle: bool = False) -> str:
@@ -111,6 +128,11 @@ def _heading(what: str, setup: Setup, by_bundle: bool = False) -> str:
 
 
 def _conclude(setup: Setup, facts: Facts, data: dict[str, Any], above: str = "") -> None:
+    fleet = {f"{setup.target.kind}:{each.label}": each.latency_us for each in setup.members}
+    rows = [*listed("also", [f"{chip}: {figure(us)} µs here" for chip, us in fleet.items()])]
+    if (setup.out / PLAN).exists():
+        rows += [("from C", f"{setup.out / HEADER}; {EXAMPLE} beside it says how to build")]
+    facts, data = replace(facts, rows=[*facts.rows, *rows]), data | {"fleet": fleet}
     report = write_report(setup.out, facts)
     if setup.options.json:
         print(json.dumps(data | {"report": report and str(report.absolute())}))

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from nltsp.errors import InputError, TuningError
 from nltsp.outcome import Source, Verified
 from nltsp.records.log import RecordLog
 from nltsp.records.record import Record
+from tuner.artifacts.cpu.c_files import of_kernel, write_c_files
+from tuner.artifacts.cpu.chips import labelled
 from tuner.artifacts.exports import exporting, retire, settled
 from tuner.artifacts.manifest import (
     MANIFEST,
@@ -76,7 +78,7 @@ def _check_folder(setup: Setup, workload: Workload) -> None:
         raise InputError(f"{setup.out} holds a network. Pass another --out.")
     check_bundle(setup)
     there, backend = exported_record(setup.out), setup.backend
-    check_ours(setup.out, [MANIFEST, *backend.kernel_files, *backend.other_files])
+    check_ours(setup.out, [*_names(setup), *setup.files_of_others(_names(setup))])
     check_model(setup.out, is_run=bool(there))
     if there is None:
         return
@@ -162,11 +164,9 @@ def export(
         with exporting(setup.out) as draft:
             _check_folder(setup, workload)  # It may have changed during the search.
             main = first, digest(files[first])
-            Manifest(record, *arrays, *main, interface, winograd, *sizes).write(draft)
-            for name, content in files.items():
-                (draft / name).write_bytes(content)
-            others = {*backend.kernel_files, *backend.other_files} - {*files}
-            retire(draft, [name for name in others if is_ours(setup.out / name)])
+            _write(
+                setup, draft, Manifest(record, *arrays, *main, interface, winograd, *sizes), files
+            )
             keep_model(model, setup.out, draft)
     except OSError as error:
         raise TuningError(
@@ -174,6 +174,30 @@ def export(
             "make room, and run again with --trials 0."
         ) from error
     return record, [setup.out / name for name in files if name in backend.kernel_files]
+
+
+def _write(setup: Setup, draft: Path, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    """Write the kernel with those of a fleet's members, and retire the files that are left over."""
+    members = {member.label: member.folder for member in setup.members}
+    chips = {"": (replace(manifest, others=tuple(members)), files)}
+    for label, folder in members.items():
+        chips[label] = (own := Manifest.read(folder)), own.contents(folder)
+    for label, (own, contents) in chips.items():
+        own.write(draft, label)
+        for name, content in contents.items():
+            (draft / labelled(name, label)).write_bytes(content)
+    if manifest.interface:
+        write_c_files(draft, setup.out, [of_kernel(*chips[label], label) for label in chips])
+    labels = [*chips]
+    with contextlib.suppress(InputError):
+        labels += Manifest.read(setup.out).others
+    names = {labelled(name, label) for name in _names(setup) for label in labels}
+    retire(draft, [n for n in names if not (draft / n).exists() and is_ours(setup.out / n)])
+
+
+def _names(setup: Setup) -> list[str]:
+    """The names of all the files that a kernel may have."""
+    return [MANIFEST, *setup.backend.kernel_files, *setup.backend.other_files]
 
 
 def winners_of(

@@ -79,7 +79,7 @@ class Options(NamedTuple):
         Any,
         Option(
             "cpu (default), cuda, rocm or ascend, with an optional chip: cpu:avx2, cuda:sm_80, "
-            "rocm:gfx90a, ascend:910B1",
+            "rocm:gfx90a, ascend:910B1. cpu:avx512,avx2 or cpu:all makes one export for several",
             training_help="ascend (default), with an optional chip: ascend:910B1",
             training_default="ascend",
         ),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,9 +23,10 @@ from nltsp.ir.target import Target
 from nltsp.runtime.cpu.operands import given_examples
 from nltsp.runtime.input_sizes import example_point
 from nltsp.schedule.sketch import Sketch
+from tuner.artifacts.cpu.chips import label_of, labelled
 from tuner.backends.backend import Backend
 from tuner.backends.kinds import backend_of
-from tuner.backends.targets import parse_target, resolve_target, with_devices
+from tuner.backends.targets import parse_target, resolve_fleet, with_devices
 from tuner.graph.memory.goal import Goal
 from tuner.search.budget import Budget
 from tuner.session.options import Options
@@ -40,9 +41,21 @@ _PRECISIONS = dict.fromkeys(["float32", "fp32"]) | dict.fromkeys(
 )
 
 
+class FleetMember(NamedTuple):
+    """One of a fleet's older chips: the folder of its own export, and the time of that here."""
+
+    label: str
+    folder: Path
+    latency_us: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The `options` as they were given, and those that had to be looked up."""
+    """The `options` as they were given, and those that had to be looked up.
+
+    For a fleet, `target` is the best chip's, and `others` are the rest, best first. Once those
+    have been tuned, they are its `members`.
+    """
 
     options: Options
     target: Target
@@ -54,15 +67,29 @@ class Setup:
     memory: Goal | None = None
     remote: RemoteBackend | None = None
     precision: DType | None = None
+    others: tuple[Target, ...] = ()
+    members: tuple[FleetMember, ...] = ()
     # A caller that launches the kernels by itself has no torch, and may not take every sketch.
     uses_torch: bool = True
     admits: Callable[[Sketch], bool] = lambda sketch: True
 
     @staticmethod
-    def of(options: Options, label: str = "", remote: RemoteBackend | None = None) -> Setup:
-        """Find the target and its devices. The default folder is named for the `label`."""
+    def of(
+        options: Options,
+        label: str = "",
+        remote: RemoteBackend | None = None,
+        exports: bool = False,
+    ) -> Setup:
+        """Find the target and its devices. The default folder is named for the `label`.
+
+        Only a run that `exports` can be for a fleet.
+        """
         python, bundle, devices = options.device_python, options.bundle, None
-        target = remote.target if remote else resolve_target(options.target, options.threads)
+        target, *others = (
+            [remote.target] if remote else resolve_fleet(options.target, options.threads)
+        )
+        if others and not exports:
+            raise InputError(f"this tunes for one chip, and exports nothing. Use {target}.")
         backend = backend_of(target.kind)
         for option, value in (("--device-python", python), ("--bundle", bundle)):
             if value is not None and (backend.accelerator is None or (python and bundle)):
@@ -86,7 +113,12 @@ class Setup:
             memory=memory,
             remote=remote,
             precision=precision,
+            others=tuple(others),
         )
+
+    def files_of_others(self, names: Iterable[str]) -> list[str]:
+        """The names that these files have for a fleet's older chips."""
+        return [labelled(name, label_of(target)) for name in names for target in self.others]
 
     @property
     def seed(self) -> int:
@@ -112,6 +144,8 @@ def open_remote(options: Options) -> Iterator[RemoteBackend | None]:
     if len(named := [option for option, value in places.items() if value is not None]) > 1:
         raise InputError(f"{named[0]} does not go with {named[1]}. Leave one of them out.")
     kind, chip, threads = parse_target(options.target, options.threads)
+    if (cluster or rpc) and chip and ("," in chip or chip == "all"):
+        raise InputError(f"{named[0]} tunes for one chip. Name one in --target, or none.")
     if cluster is not None:
         from measure.cluster.backend import open_cluster
         from measure.cluster.hardware import HardwareRequest
@@ -159,7 +193,7 @@ def read_operator(
         point = example_point(tensors, workload.ranges, options.inputs)
         examples = given_examples([tensor.at(point) for tensor in tensors], options.inputs)
         workload = replace(workload, problem=replace(workload.problem, examples=examples))
-    if (setup := Setup.of(options, workload.label, remote)).memory:
+    if (setup := Setup.of(options, workload.label, remote, exports=True)).memory:
         raise InputError(_FOR_NETWORKS)
     if setup.precision:
         raise InputError(f"{_NO_PRECISION}; an operator takes dtype={setup.precision}.")

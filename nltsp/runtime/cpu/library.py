@@ -22,14 +22,24 @@ _NEEDS = "a TMPDIR from which programs may run, and perhaps a newer C library"
 Run = Callable[[], object]
 
 
+def extras_used(content: bytes, target: Target) -> list[str]:
+    """The features beyond its chip's that a library needs. Its target may list more."""
+    return [name for name in CHIPS[target.chip].extras if needs_mark(name).encode() in content]
+
+
+def lacking_for(content: bytes, target: Target) -> list[str]:
+    """The features that this CPU would need to run a library."""
+    if target.chip not in CHIPS:
+        return [target.chip]
+    return missing_features(target.chip, extras_used(content, target))
+
+
 def open_library(content: bytes, target: Target, threads: int | None = None) -> Handle:
     """Load an exported library, or raise `InputError` if this CPU cannot run it.
 
     By default the library runs on as many threads as it was tuned for.
     """
-    known = CHIPS[target.chip].extras if target.chip in CHIPS else {}
-    used = [name for name in known if needs_mark(name).encode() in content]
-    if lacking := missing_features(target.chip, used) if target.chip in CHIPS else [target.chip]:
+    if lacking := lacking_for(content, target):
         raise InputError(
             f"this kernel was tuned for {target} ({target.device}), and this CPU lacks "
             f"{', '.join(lacking)}. Load it on such a machine, or tune again on this one."
@@ -90,14 +100,14 @@ class Library:
         """
         if self._walk is None:
             return self._in_format_1(calls, addresses)
-        table = _words([*(word for call in calls for word in self.words(call, addresses.slots)), 0])
+        table = _words([*(word for call in calls for word in self._call(call, addresses.slots)), 0])
         # ctypes passes a `c_void_p` faster than an array or a number.
         pointers = map(ctypes.c_void_p, map(ctypes.addressof, (table, addresses.table)))
         run = functools.partial(self._walk, *pointers, ends_us or None)
         run.alive = table, addresses, self.handle  # type: ignore[attr-defined]
         return run
 
-    def words(self, call: Call, slots: Mapping[str, int]) -> list[int]:
+    def _call(self, call: Call, slots: Mapping[str, int]) -> list[int]:
         """A call as the runtime's table has it. See `nltsp_steps` in walk.h."""
         pairs = [(slots[array], offset) for array, offset in call.arguments]
         pairs += [(len(slots), size) for size in call.sizes]

@@ -135,9 +135,11 @@ static void work(Team *team, int own) {
     for (int step = 0; own < width && step < width; step++) {
         Word *share = &team->seats[(own + step) % width].share;
         for (uint32_t task; (task = claim(share, !step, smallest));) {
+            comes_after(&team->loop);
             /* A result must not depend on which thread came first. */
             if (float_mode() != team->float_mode) set_float_mode(team->float_mode);
             team->loop(task, &(Group){NULL, SPANS}, team->closure);
+            comes_before(&team->unfinished);
             done += task % (2 * WHOLE) - task / (2 * WHOLE);
         }
     }
@@ -233,6 +235,7 @@ static void run_loop(Team *team, Loop *loop, void *closure) {
         return;
     }
     team->loop = loop, team->closure = closure, team->float_mode = float_mode();
+    comes_before(&team->loop);
     atomic_store_explicit(&team->width, width, memory_order_relaxed);
     atomic_store_explicit(&team->unfinished, WHOLE, memory_order_relaxed);
     for (int at = 0; at < width; at++) {
@@ -244,6 +247,7 @@ static void run_loop(Team *team, Loop *loop, void *closure) {
         work(team, 0);
     }
     wait_for_zero(&team->unfinished, caller_may_spin, team->seats);
+    comes_after(&team->unfinished);
 }
 
 /* The first team that is free, a new one if none is, or NULL if there is no memory for one. */
@@ -276,7 +280,9 @@ static void enter(Body *body, void **arguments, int threads, const OpenMp *openm
     team->threads = threads < 1 ? 1 : least(threads, MAX_THREADS), team->openmp = openmp;
     demand += team->threads;
     pthread_setspecific(own_team, team);
+    comes_after(team);
     on_stack(arguments, body, (char *)team);
+    comes_before(team);
     pthread_setspecific(own_team, NULL);
     demand -= team->threads;
     atomic_store_explicit(&team->taken, false, memory_order_release);
@@ -338,4 +344,5 @@ static int launch(Loop *loop, void *closure, int unused) {
 /* The code that TVM generates calls through this pointer. */
 int (*__TVMBackendParallelLaunch)(Loop *, void *, int) = launch;
 
+#include "sizing.h"
 #include "walk.h"

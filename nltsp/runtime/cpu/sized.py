@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from nltsp.errors import InputError, byte_size
 from nltsp.ir.dtype import DType
-from nltsp.ir.sizes import evaluator, varies
 from nltsp.runtime.arrays import Array, Tensor, aligned_empty
 from nltsp.runtime.cpu.caches import CacheGroup
 from nltsp.runtime.cpu.library import Library
 from nltsp.runtime.cpu.operands import Operand
+from nltsp.runtime.cpu.sizing import SizeScript
 from nltsp.runtime.input_sizes import InputSizes, Shape
 from nltsp.runtime.plan import Call
 
@@ -42,33 +43,21 @@ class SizedCalls:
     def __init__(
         self, library: Library, calls: Sequence[Call], free: list[Tensor], slots: Mapping[str, int]
     ) -> None:
-        plan, rows = library.plan, {0: 0}
-
-        def places(sizes: Sequence[int]) -> list[int]:
-            return [rows.setdefault(size, len(rows)) for size in sizes]
-
-        each = [library.words(call, slots) for call in calls] + [[0]]
-        words = [word for some in each for word in some]
-        self._words = np.array([0 if varies(word) else word for word in words], np.int64)
-        self._values = np.array(places([word if varies(word) else 0 for word in words]), np.intp)
-        tests = [*dict.fromkeys([(), *(call.when for call in calls)])]
-        most = max(map(len, tests))
-        self._tests = np.array(
-            [places([*when, *[0] * (most - len(when))]) for when in tests], np.intp
-        )
-        own = [tests.index(call.when) for call in calls] + [0]
-        self._test_of_word = np.repeat(own, [*map(len, each)])
-        plain = plan.without_caches(free)
+        plan, self._free = library.plan, free
+        self._ranges, self._ranks = plan.ranges, [len(tensor.shape) for tensor in free]
+        script = SizeScript(free, plan.ranges, calls, slots)
+        plain, places = plan.without_caches(free), script.places
         self._tensors = [(t, places(t.shape)) for t in (*plain, *plan.without_caches(plan.outputs))]
-        self._count, self._tokens = len(plain), places([g.tokens for g in CacheGroup.of(plan)])
-        self._scratch = places([tensor.size_bytes for tensor in plan.scratch])
-        self._checks = places([check.place.offset for check in plan.checks])
-        self._sizes, self._evaluate = (
-            InputSizes(free, plan.ranges),
-            evaluator([*rows], plan.ranges.names),
-        )
-        # For each outcome of the tests, the fixed words of its calls and the rows of the others.
-        self._made = dict[bytes, tuple[Array, Array]]()
+        self._count, self._tokens = len(plain), places(g.tokens for g in CacheGroup.of(plan))
+        self._scratch = places(tensor.size_bytes for tensor in plan.scratch)
+        self._checks = places(check.place.offset for check in plan.checks)
+        # These are asked for so that an output of too many bytes is noticed.
+        places(tensor.size_bytes for tensor in plan.outputs)
+        self._lengths = script.value_count, script.table_words
+        kernels = [*map(library.handle.address, script.kernels)]
+        self._arrays = np.array(script.words(), np.int64), np.array(kernels, np.uintp)
+        size = library.handle.function("nltsp_size", 4)
+        self._size = functools.partial(size, *(each.ctypes.data for each in self._arrays))
         self._remembered = dict[tuple[Shape, ...], SizedRun]()
 
     def at(self, shapes: tuple[Shape, ...]) -> SizedRun:
@@ -79,22 +68,16 @@ class SizedCalls:
         return run
 
     def _run(self, shapes: tuple[Shape, ...]) -> SizedRun:
-        values = self._evaluate(*self._sizes.of(shapes))
-        try:
-            numbers = np.array(values, np.int64)
-        except OverflowError:
-            raise _too_large(max(values)) from None
-        holds = np.asarray((numbers[self._tests] >= 0).all(1))
-        if (made := self._made.get(key := holds.tobytes())) is None:
-            own = holds[self._test_of_word]
-            made = self._made[key] = self._words[own], self._values[own]
-        words = made[0] + numbers.take(made[1])
-        operands = [
-            _operand(t.name, t.dtype, tuple([values[at] for at in own])) for t, own in self._tensors
-        ]
-        rest = ([values[at] for at in some] for some in (self._scratch, self._checks, self._tokens))
-        count = self._count
-        return SizedRun(operands[:count], operands[count:], words, words.ctypes.data, *rest)
+        row, words = (np.empty(length, np.int64) for length in self._lengths)
+        if are_ranks_right := [*map(len, shapes)] == self._ranks:
+            row[: sum(self._ranks)] = [*chain.from_iterable(shapes)]
+        if not are_ranks_right or self._size(row.ctypes.data, address := words.ctypes.data):
+            InputSizes(self._free, self._ranges).of(shapes)  # It says which input does not fit.
+            raise _too_large(1 << 63)
+        value = row.item
+        operands = [_operand(t.name, t.dtype, tuple(map(value, own))) for t, own in self._tensors]
+        rest = ([*map(value, some)] for some in (self._scratch, self._checks, self._tokens))
+        return SizedRun(operands[: self._count], operands[self._count :], words, address, *rest)
 
 
 @functools.lru_cache(maxsize=1 << 10)

@@ -65,6 +65,18 @@ static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : 
 #error "Kernels run on x86-64 and on 64-bit Arm."
 #endif
 
+/* In a program under ThreadSanitizer, a kernel's memcpy is watched and our atomics are not. So it is
+ * told that what follows a `comes_after` waits for what preceded a `comes_before` on that address. */
+#ifdef __ELF__
+__attribute__((weak)) void __tsan_acquire(void *);
+__attribute__((weak)) void __tsan_release(void *);
+static void comes_after(void *address) { if (__tsan_acquire) __tsan_acquire(address); }
+static void comes_before(void *address) { if (__tsan_release) __tsan_release(address); }
+#else
+static void comes_after(void *address) {}
+static void comes_before(void *address) {}
+#endif
+
 static int64_t read_ns(clockid_t clock) {
     struct timespec now;
     return clock_gettime(clock, &now) ? 0 : now.tv_sec * 1000000000 + now.tv_nsec;

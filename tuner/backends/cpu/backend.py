@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
-from nltsp.ir.chips.cpu import CHIPS, cpu_target
+from nltsp.ir.chips.cpu import CHIPS, cpu_target, runnable_chips
 from nltsp.ir.program import Program
 from nltsp.ir.target import Target
 from nltsp.runtime.arrays import Tensor
@@ -52,6 +52,14 @@ class CpuBackend(Backend):
 
     def target(self, chip: str | None, threads: int | None) -> Target:
         return cpu_target(chip, threads)
+
+    def fleet(self, chips: str | None, threads: int | None) -> list[Target]:
+        """`chips` has commas between them. `all` is every chip that this CPU can run."""
+        typed = [each.removeprefix(f"{self.kind}:") for each in (chips or "").split(",") if each]
+        named: Sequence[str | None] = typed if typed else [None]
+        named = [None, *runnable_chips()] if typed == ["all"] else named
+        targets = dict.fromkeys(self.target(chip, threads) for chip in named)
+        return sorted(targets, key=lambda each: ([*CHIPS].index(each.chip), -len(each.features)))
 
     def from_tvm(self, target: Any) -> tuple[str | None, int | None]:
         from tvm.target.codegen import target_has_features

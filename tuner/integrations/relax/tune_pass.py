@@ -11,7 +11,7 @@ from tvm import relax
 
 from nltsp.codegen.tir_nodes import Tir
 from tuner.backends.kinds import backend_of
-from tuner.backends.targets import resolve_target
+from tuner.backends.targets import parse_target
 from tuner.graph.builder import UnsupportedError
 from tuner.importers.relax.bindings import original_of
 from tuner.importers.relax.lowering import Lowering, bindings_of
@@ -41,7 +41,7 @@ class TunePass:
     @takes_options(Caller.TUNE_PASS)
     def __init__(self, target: Any = "cpu", **keywords: Any) -> None:
         options = from_keywords(Caller.TUNE_PASS, keywords | {"target": target})
-        self._tuning = tuning_for(backend_of(resolve_target(target).kind))
+        self._tuning = tuning_for(backend_of(parse_target(target)[0]))
         self._setup, self._shapes = Setup.of(options), parse_shapes(options.input_shape)
         self.skipped: list[str] = []
         self.peak_bytes = 0

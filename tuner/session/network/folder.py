@@ -11,6 +11,7 @@ from pathlib import Path
 from nltsp.cost.models.model import CostModel
 from nltsp.errors import InputError, TuningError
 from tuner.artifacts import network_files
+from tuner.artifacts.cpu.c_files import write_c_files
 from tuner.artifacts.exports import exporting
 from tuner.artifacts.manifest import Manifest, digest
 from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records
@@ -75,6 +76,7 @@ def _check_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | N
         raise InputError(f"{out} holds an operator's kernel. Pass another --out.")
     there, names = network_files.exported(out), _WHOLE if whole else _BY_TASK
     check_ours(out, [network_files.DESCRIPTION, network_files.TASKS, *(names if file else ())])
+    check_ours(out, setup.files_of_others(names))
     is_other = network_files.holds_network(out) and not (file and (out / names[0]).exists())
     if file and there and not is_other:
         is_other = there.layers != file.layers and bool(
@@ -111,8 +113,12 @@ def _other_file(out: Path, origin: network_files.Origin | None, file: NetworkFil
 def export(setup: Setup, tuned: Tuned, file: NetworkFile, model: CostModel) -> None:
     (network,), out = tuned.assembly.networks, setup.out
     with writing(setup, tuned.parts, file) as draft:
-        about = file.layers, file.origin(out), setup.target, tuned.result.outcome
-        network_files.write_network(draft, out, *about, network, tuned.assembly.library)
+        (weights,) = network.kept.values()
+        built = tuned.assembly.library, network.plan, weights
+        chips = {"": network_files.ChipNetwork(setup.target, tuned.result.outcome, *built)}
+        chips |= {m.label: network_files.read_chip_network(m.folder) for m in setup.members}
+        exports = network_files.write_network(draft, out, file.layers, file.origin(out), chips)
+        write_c_files(draft, out, exports)
         keep_model(model, out, draft)
 
 

@@ -55,7 +55,7 @@ class NetworkRun:
     @staticmethod
     def of(path: Path, options: Options, remote: RemoteBackend | None) -> "NetworkRun":
         check_file(path)
-        setup = Setup.of(options, remote=remote)
+        setup = Setup.of(options, remote=remote, exports=True)
         if remote and (linker := setup.backend.linker):
             linker.check_runs_here(setup.target)
         threads = setup.target.cores if setup.backend.has_threads else 0
@@ -100,7 +100,7 @@ class NetworkRun:
             comparing_s = sum(2 * _TURNS * (_TURN_S + 4e-6 * time_us) for time_us in times_us)
             return comparing_s + _WRITING_S + self.part.weights_bytes / _BYTES_A_SECOND
 
-        setup, budget, rows, peer_us = self.setup, session.budget, [], None
+        setup, budget, rows, peer_us = session.setup, session.budget, [], None
         turn_s = session.timing_share * _TURN_S
         tuned = tune_parts(session, [self.part], True, epilogue_s)
         export(setup, tuned, self.file, session.ranker.model)
