@@ -16,6 +16,7 @@ _Key = TypeVar("_Key")
 TURN_S = 0.002
 COLD_US = 30_000  # Cold caches do not matter to a call this long.
 _THINNING = 3
+_SETTLING_S = 0.1
 _GLANCE_S, _NEIGHBOURS, _FAR_BEHIND = 0.0003, 10, 1.5
 _OUTLYING = 0.2  # in log time
 
@@ -37,6 +38,16 @@ def samples_us(call: Call, seconds: float, count: int) -> list[float]:
     while len(samples) < count and time.perf_counter() < end:
         samples.append(sample_us(call, seconds / count))
     return samples
+
+
+def in_long_turns(calls: Sequence[Call], turns: int, turn_s: float) -> list[float]:
+    """The median time of each call, in turns that outlast the others' spinning threads."""
+    times = [list[float]() for _ in calls]
+    for _ in range(turns):
+        for call, own in zip(calls, times, strict=True):
+            sample_us(call, _SETTLING_S)
+            own += samples_us(call, turn_s, 5)
+    return [float(np.median(each)) for each in times]
 
 
 def _turns_us(calls: Sequence[Call]) -> list[float]:

@@ -2,8 +2,20 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+_IN_A_CLONE = "In a clone of nltsp, run: pip install"
+_REMEDIES = {
+    **dict.fromkeys(("torch", "sympy"), f"{_IN_A_CLONE} '.[torch]'"),
+    **dict.fromkeys(("sklearn", "xgboost"), f"{_IN_A_CLONE} '.[train]'"),
+    **{name: f"Run: pip install {name}" for name in ("ml_dtypes", "onnxruntime")},
+    **dict.fromkeys(
+        ("jinja2", "onnx", "psutil", "rich", "scipy", "threadpoolctl", "tvm"),
+        f"nltsp-runtime only loads and runs. To tune, uninstall it. {_IN_A_CLONE} .",
+    ),
+}
 
 
 class NltspError(Exception):
@@ -26,6 +38,17 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:
     return InputError(
         f"unknown {what} {name!r}.{hint} Choose from: {', '.join(spellings.values())}."
     )
+
+
+@contextmanager
+def naming_extras() -> Iterator[None]:
+    """Turn the lack of a package that an install may leave out into an `InputError`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (remedy := _REMEDIES.get(name := str(error.name).partition(".")[0])) is None:
+            raise
+        raise InputError(f"this needs {name}, which is not installed. {remedy}") from error
 
 
 def byte_size(count: float) -> str:

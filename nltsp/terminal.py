@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
-from nltsp.errors import InputError, NltspError, unknown
+from nltsp.errors import InputError, NltspError, naming_extras, unknown
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 
 def new_parser(module: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
+    """A parser that calls its command as the user did: `python -m tuner.tune` or `nltsp tune`."""
+    prog = usual = f"python -m {module}"
+    if os.path.basename(sys.argv[0]) == "nltsp":  # noqa: PTH119  pathlib would slow `--help`.
+        prog = f"nltsp {module.rpartition('.')[2]}"
     return argparse.ArgumentParser(
-        prog=f"python -m {module}",
+        prog=prog,
         description=description,
-        epilog=epilog,
+        epilog=epilog and epilog.replace(usual, prog),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         # An abbreviation that works today would break when an option is added.
         allow_abbrev=False,
@@ -44,13 +50,24 @@ def carry_out(
         if extra:
             options = [word.strip("[]") for word in parser.format_usage().split() if "--" in word]
             raise unknown("option", extra[0].partition("=")[0], options)
-        return action(arguments)
+        with naming_extras():
+            return action(arguments)
     except NltspError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print(interrupted, file=sys.stderr)
         return 130
+
+
+def as_a_process(main: Callable[[], int]) -> NoReturn:
+    """Run a command as the whole of this process."""
+    # Importing torch makes a million objects. Left alone, the collector spends a second going
+    # over them, and another at exit.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def console(stderr: bool = False) -> Console:

@@ -6,6 +6,8 @@ Each is imported on first use, so that `--help` is quick and `load` needs neithe
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nltsp.errors import naming_extras
+
 if TYPE_CHECKING:
     from tuner.artifacts.kernel import Kernel
     from tuner.artifacts.loading import load
@@ -31,7 +33,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tuner.triton")
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with naming_extras():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import gc
 import json
 import logging
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 
 from measure.ascend.npu import installation
 from nltsp.errors import InputError
-from nltsp.terminal import WarningPrinter, carry_out, console, new_parser
+from nltsp.terminal import WarningPrinter, as_a_process, carry_out, console, new_parser
 from tuner.session.options import Caller, add_arguments, from_arguments
 
 _EPILOG = """\
@@ -92,7 +91,4 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(200_000)
-    status = main()
-    gc.freeze()
-    sys.exit(status)
+    as_a_process(main)

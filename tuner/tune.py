@@ -2,13 +2,11 @@
 
 import argparse
 import functools
-import gc
-import sys
 import time
 from collections.abc import Sequence
 
 from nltsp.errors import InputError
-from nltsp.terminal import carry_out, new_parser
+from nltsp.terminal import as_a_process, carry_out, new_parser
 from tuner.session.options import Caller, add_arguments, from_arguments
 
 _EPILOG = """\
@@ -66,9 +64,4 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
 
 if __name__ == "__main__":
-    # Importing torch makes a million objects. Left alone, the collector spends a second going
-    # over them, and another at exit.
-    gc.set_threshold(200_000)
-    status = main()
-    gc.freeze()
-    sys.exit(status)
+    as_a_process(main)

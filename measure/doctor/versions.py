@@ -33,14 +33,14 @@ class Package:
     @property
     def install_line(self) -> str:
         if self.extra:
-            return f"pip install 'nltsp[{self.extra}]'"
+            return f"pip install '.[{self.extra}]' in a clone of nltsp"
         return f"pip install {self.names[0]}{'==' + self.pin if self.pin else ''}"
 
 
 PACKAGES = (
     Package(("apache-tvm",), "tvm", pin="0.27.0.post1"),
     Package(("apache-tvm-ffi",), "tvm_ffi", pin="0.1.14.post1"),
-    Package(("torch",), "torch"),
+    Package(("torch",), "torch", ".pt2 files, torch.compile, GPUs and NPUs", extra="torch"),
     Package(("numpy",), "numpy"),
     Package(("psutil",), "psutil"),
     Package(("threadpoolctl",), "threadpoolctl"),
@@ -48,7 +48,8 @@ PACKAGES = (
     Package(("jinja2",), "jinja2"),
     Package(("matplotlib",), "matplotlib", "the report's charts"),
     Package(("ml_dtypes",), "ml_dtypes", "bfloat16"),
-    Package(("xgboost-cpu", "xgboost"), "xgboost", "--kind xgboost"),
+    Package(("scikit-learn",), use="nltsp train", extra="train"),
+    Package(("xgboost-cpu", "xgboost"), "xgboost", "--kind xgboost", extra="train"),
     Package(("onnx",), use=".onnx files"),
     Package(("onnxruntime",), use=".onnx files"),
     Package(("ray",), use="--cluster", extra="ray"),

@@ -6,6 +6,7 @@ needs a lock. It starts with a digest, so one that is damaged counts as missing.
 
 import functools
 import hashlib
+import logging
 import os
 import pickle
 import secrets
@@ -17,6 +18,8 @@ from typing import Any, TypeVar
 from nltsp.cache.keys import name_of
 from nltsp.errors import InputError
 from nltsp.files import cache_folder
+
+logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
@@ -31,7 +34,7 @@ class CacheFolder:
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
-        self._until_trim = 0.0
+        self._until_trim, self._has_warned = 0.0, False
 
     def kept(self, key: object, make: Callable[[], _T]) -> _T:
         """The value of this key, which is made and kept if there is none."""
@@ -76,9 +79,17 @@ class CacheFolder:
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             status = self._folder.stat()
-        except OSError:
-            return False
-        return status.st_uid == os.getuid() and not status.st_mode & 0o022
+        except OSError as error:
+            return self._unusable(f"{error.strerror}. Set XDG_CACHE_HOME to a folder of your own")
+        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+            return self._unusable("others can write to it. Delete it, or set XDG_CACHE_HOME")
+        return True
+
+    def _unusable(self, reason: str) -> bool:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("The cache %s is not used: %s.", self._folder, reason)
+        return False
 
     def _trim(self) -> None:
         """Delete the entries that were used longest ago, until there is room for a while."""

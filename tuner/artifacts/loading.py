@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from nltsp.errors import check_number
+from nltsp.errors import check_number, naming_extras
 from nltsp.files import user_path
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.network_files import holds_network, open_network
@@ -19,6 +19,9 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Any:
     check_number("threads", threads, 1, whole=True)
     place = user_path(path)
     folder = place.parent if place.is_file() else place
-    if package := package_in(folder):
-        return DeviceNetwork(package)
-    return open_network(folder, threads) if holds_network(folder) else Kernel(folder, None, threads)
+    with naming_extras():
+        if package := package_in(folder):
+            return DeviceNetwork(package)
+        if holds_network(folder):
+            return open_network(folder, threads)
+        return Kernel(folder, None, threads)

@@ -1,6 +1,6 @@
 """A tuned network, as users call it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.call import BoundPlan
 from nltsp.runtime.input_sizes import in_order
 from nltsp.runtime.plan import Plan
+from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.gradients import refusing_gradients
 
 Described = tuple[str, tuple[int | str, ...]]
@@ -79,6 +80,16 @@ class Network:
     def path(self) -> Path:
         """The exported library, or the package."""
         return self._path
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a call on the CPU uses."""
+        return self._threads
+
+    @property
+    def signature(self) -> tuple[Sequence[Tensor] | None, Ranges]:
+        """The inputs as tensors, if they all are such, and the dimensions of their shapes."""
+        return self._plan.inputs, self._plan.ranges
 
     def __repr__(self) -> str:
         if ranges := self._plan.ranges:

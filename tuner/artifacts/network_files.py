@@ -7,12 +7,16 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from nltsp.codec import encode
+from nltsp.cpus import available_cpus
 from nltsp.errors import InputError
 from nltsp.ir.target import Target
 from nltsp.outcome import Outcome
@@ -22,9 +26,11 @@ from nltsp.runtime.cpu.call import Callee
 from nltsp.runtime.cpu.library import Library, lacking_for, open_library
 from nltsp.runtime.plan import Plan
 from tuner.artifacts.cpu.chips import check_labels, labelled
-from tuner.artifacts.cpu.weights import StoredWeights, shared
+from tuner.artifacts.cpu.weights import StoredWeights, shared, sums_of
 from tuner.artifacts.exports import current, has_current, open_current, read_whole, retire
 from tuner.artifacts.manifest import NewerKernelError, digest, read_versioned
+from tuner.artifacts.mixed.network import MixedNetwork, pipeline_of
+from tuner.artifacts.mixed.stored import StoredMix
 from tuner.artifacts.network import Network
 from tuner.artifacts.stored_plan import StoredPlan
 
@@ -33,7 +39,6 @@ logger = logging.getLogger(__name__)
 NETWORK_FORMAT = 2
 DESCRIPTION, LIBRARY, WEIGHTS, TASKS = "network.json", "network.so", "weights.bin", "tasks.json"
 TASK_WEIGHTS = "weights.npz"
-_CHUNK_BYTES = 1 << 20
 _REMEDY = "Copy the folder again, or tune again with this --out and --trials 0 to write it afresh."
 
 
@@ -50,6 +55,11 @@ class Origin:
     places: tuple[str, ...]
     weights: str
 
+    @staticmethod
+    def places_of(file: Path, folder: Path) -> tuple[str, ...]:
+        paths = os.path.relpath(file.resolve(), folder.resolve()), file.resolve()
+        return tuple(digest(os.fsencode(each))[:16] for each in paths)
+
 
 @dataclass(frozen=True)
 class Description:
@@ -58,41 +68,57 @@ class Description:
     `layers` is a fingerprint of what the network computes, whatever its weights. `sha256` covers
     the library and the plan, because a library called by another's plan would corrupt memory.
     `others` has the labels of a fleet's older chips, each with a description and a library.
+    A network of which parts are left to its framework has a `mix`, and no `plan`.
     """
 
     layers: str
     target: Target
     outcome: Outcome
-    plan: StoredPlan
+    plan: StoredPlan | None
     sha256: str
     weights_bytes: int
     weights_crc32: int
     origin: Origin | None = None
     weights_file: str = WEIGHTS
     others: tuple[str, ...] = ()
+    mix: StoredMix | None = None
+
+    @property
+    def plans(self) -> list[StoredPlan]:
+        own = [each.plan for each in self.mix.stretches] if self.mix else [self.plan]
+        return [*filter(None, own)]
 
     def check(self) -> None:
         """Raise `ValueError` for an impossible value in a field that no checksum covers."""
         self.target.check()
         check_labels(self.others)
-        stack_bytes = self.plan.stack_bytes
-        if not self.outcome.latency_us or (isinstance(stack_bytes, int) and stack_bytes < 0):
-            raise ValueError("its time or its stack is impossible")
+        if self.mix:
+            self.mix.check()
+        elif not (self.plan and self.outcome.latency_us):
+            raise ValueError("it has no plan, or an impossible time")
         if not re.fullmatch(r"weights(_[0-9]{1,9})?\.bin", self.weights_file):
             raise ValueError(f"its weights cannot be in {self.weights_file!r:.40}")
-        names = [tensor.name for tensor in self.plan.inputs + self.plan.outputs]
-        if len({*names}) < len(names):
-            raise ValueError("two of its arrays have one name")
+        for plan in self.plans:
+            if isinstance(plan.stack_bytes, int) and plan.stack_bytes < 0:
+                raise ValueError("its stack is impossible")
+            if len({*(names := [tensor.name for tensor in plan.inputs + plan.outputs])}) < len(
+                names
+            ):
+                raise ValueError("two of its arrays have one name")
 
 
 class ChipNetwork(NamedTuple):
-    """A network as it was built for one target."""
+    """A network as it was built for one target: a plan with its weights, for each tuned part.
+
+    A `mix` has any number of those, and the `files` that it names.
+    """
 
     target: Target
     outcome: Outcome
     library: bytes
-    plan: Plan
-    weights: Array
+    parts: Sequence[tuple[Plan, Array]]
+    mix: StoredMix | None = None
+    files: Mapping[str, StoredWeights] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -142,24 +168,53 @@ def write_network(
 
     `chips` has the networks by their labels, best first. Returns what the C interface needs.
     """
-    plans, pieces = shared([(chip.plan, chip.weights) for chip in chips.values()])
+    plans, pieces = shared([part for chip in chips.values() for part in chip.parts])
     crc32 = functools.reduce(lambda crc32, piece: zlib.crc32(piece.data, crc32), pieces, 0)
-    sums, there = (sum(piece.size for piece in pieces), crc32), exported(folder)
-    name, exports = _name_for_weights(draft, folder, sums), []
+    sums, earlier = (sum(piece.size for piece in pieces), crc32), _own_files(folder)
+    name, exports, unwritten = _name_for_weights(draft, folder, sums), [], iter(plans)
     with (draft / name).open("wb") as file:
         file.writelines(piece.data for piece in pieces)
-    for (label, chip), plan in zip(chips.items(), plans, strict=True):
-        stored, others = StoredPlan.of(plan), () if label else tuple(chips)[1:]
-        about = layers, chip.target, chip.outcome, stored, _digest(chip.library, stored)
-        data = encode(Description(*about, *sums, origin, name, others))
-        text = json.dumps({"format": NETWORK_FORMAT} | data, allow_nan=False) + "\n"
-        (draft / labelled(LIBRARY, label)).write_bytes(chip.library)
+    for label, chip in chips.items():
+        own = [next(unwritten) for _ in chip.parts]
+        plan, mix = _stored(own, chip.mix)
+        about = layers, chip.target, chip.outcome, plan, _digest(chip.library, plan, mix)
+        others = () if label else tuple(chips)[1:]
+        data = {"format": NETWORK_FORMAT} | encode(
+            Description(*about, *sums, origin, name, others, mix)
+        )
+        text = json.dumps(data, allow_nan=False) + "\n"
         (draft / labelled(DESCRIPTION, label)).write_text(text, encoding="utf-8")
-        planned = labelled(LIBRARY, label), chip.library, plan, FileEntry(name, *sums)
-        exports.append(ChipExport(chip.target, [PlannedLibrary(*planned)]))
-    dropped = {*there.others} - {*chips} if isinstance(there, Description) else ()
-    retire(draft, [labelled(each, label) for label in dropped for each in (LIBRARY, DESCRIPTION)])
+        if own:
+            (draft / labelled(LIBRARY, label)).write_bytes(chip.library)
+        for each in mix.files if mix else ():
+            (draft / each.name).write_bytes(chip.files[each.name].array.data)
+        if plan:
+            planned = labelled(LIBRARY, label), chip.library, own[0], FileEntry(name, *sums)
+            exports.append(ChipExport(chip.target, [PlannedLibrary(*planned)]))
+    retire(draft, [each for each in earlier if not (draft / each).exists()])
     return exports
+
+
+def _stored(
+    plans: Sequence[Plan], mix: StoredMix | None
+) -> tuple[StoredPlan | None, StoredMix | None]:
+    """The one plan, or else the mix with these plans in the place of its own."""
+    stored = map(StoredPlan.of, plans)
+    if mix is None:
+        return next(stored), None
+    stretches = (replace(each, plan=each.plan and next(stored)) for each in mix.stretches)
+    return None, replace(mix, stretches=tuple(stretches))
+
+
+def _own_files(folder: Path) -> list[str]:
+    """The names of the files that the folder's export has, but for its weights."""
+    found, there = list[str](), exported(folder)
+    for label in ("", *there.others) if isinstance(there, Description) else ():
+        with suppress(InputError):
+            own = read_description(folder, label)
+            found += [labelled(DESCRIPTION, label), *[labelled(LIBRARY, label)] * bool(own.plans)]
+            found += [file.name for file in own.mix.files] if own.mix else []
+    return found
 
 
 def _name_for_weights(draft: Path, folder: Path, sums: tuple[int, int]) -> str:
@@ -184,13 +239,8 @@ def _name_for_weights(draft: Path, folder: Path, sums: tuple[int, int]) -> str:
 
 
 def _has(path: Path, size_bytes: int, crc32: int) -> bool:
-    if not path.is_file() or path.stat().st_size != size_bytes:
-        return False
-    found = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            found = zlib.crc32(chunk, found)
-    return found == crc32
+    is_as_long = path.is_file() and path.stat().st_size == size_bytes
+    return is_as_long and sums_of(path) == (size_bytes, crc32)
 
 
 def open_network(folder: Path, threads: int | None) -> Network:
@@ -200,10 +250,15 @@ def open_network(folder: Path, threads: int | None) -> Network:
             f"Tune it again with this --out and --trials 0, or load a folder that {TASKS} lists."
         )
     label, chip, weights = read_whole(folder, DESCRIPTION, lambda: _best(folder))
-    handle = open_library(chip.library, chip.target, threads)
-    network = Callee(Library(handle, chip.plan)).with_weights(chip.weights)
-    path = current(folder.absolute(), labelled(LIBRARY, label))
-    return Network(chip.plan, weights.guarding(network), chip.outcome, path, handle.threads)
+    threads, networks = threads or min(chip.target.cores, available_cpus()), []
+    if chip.parts:
+        handle = open_library(chip.library, chip.target, threads)
+        networks = [Callee(Library(handle, plan)).with_weights(own) for plan, own in chip.parts]
+    path = current(folder.absolute(), labelled(LIBRARY if chip.parts else DESCRIPTION, label))
+    if chip.mix is None:
+        return Network(networks[0].plan, weights.guarding(networks[0]), chip.outcome, path, threads)
+    pipeline = pipeline_of(chip.mix, networks, chip.files, threads)
+    return MixedNetwork(chip.mix, pipeline, weights.guarding(pipeline), chip.outcome, path, threads)
 
 
 def read_chip_network(folder: Path) -> ChipNetwork:
@@ -214,27 +269,45 @@ def read_chip_network(folder: Path) -> ChipNetwork:
 def _best(folder: Path) -> tuple[str, ChipNetwork, StoredWeights]:
     """The best network that this CPU can run, or else the oldest chip's, with its label."""
     description = read_description(folder)
-    try:
-        for label in ("", *description.others):
-            description = read_description(folder, label) if label else description
-            with open_current(folder, labelled(LIBRARY, label)) as file:
+    for label in ("", *description.others):
+        description = read_description(folder, label) if label else description
+        library, name = b"", labelled(LIBRARY if description.plans else DESCRIPTION, label)
+        if description.plans:
+            with _opened(folder, name) as file:
                 library = file.read()
-            if _digest(library, description.plan) != description.sha256:
-                raise _damaged(folder / labelled(LIBRARY, label))
-            if not lacking_for(library, description.target):
-                break
-        with open_current(folder, description.weights_file) as file:
-            weights = StoredWeights(file, description.weights_bytes, description.weights_crc32)
+        if _digest(library, description.plan, description.mix) != description.sha256:
+            raise _damaged(folder / name)
+        if not (library and lacking_for(library, description.target)):
+            break
+    sums, mix = (description.weights_bytes, description.weights_crc32), description.mix
+    weights = _checked(folder, description.weights_file, *sums)
+    parts = [(plan.plan(weights.array.size), weights.array) for plan in description.plans]
+    files = {
+        x.name: _checked(folder, x.name, x.size_bytes, x.crc32) for x in (mix.files if mix else ())
+    }
+    about = description.target, description.outcome
+    return label, ChipNetwork(*about, library, parts, mix, files), weights
+
+
+@contextmanager
+def _opened(folder: Path, name: str) -> Iterator[BufferedReader]:
+    try:
+        with open_current(folder, name) as file:
+            yield file
     except OSError as error:
-        name = error.filename or folder / description.weights_file
-        raise InputError(f"cannot read {name}: {error.strerror}. {_REMEDY}") from error
-    if not weights.is_intact():
-        raise _damaged(folder / description.weights_file)
-    built = library, description.plan.plan(weights.array.size), weights.array
-    return label, ChipNetwork(description.target, description.outcome, *built), weights
+        raise InputError(f"cannot read {folder / name}: {error.strerror}. {_REMEDY}") from error
 
 
-def _digest(library: bytes, plan: StoredPlan) -> str:
+def _checked(folder: Path, name: str, size_bytes: int, crc32: int) -> StoredWeights:
+    with _opened(folder, name) as file:
+        if not (weights := StoredWeights(file, size_bytes, crc32)).is_intact():
+            raise _damaged(folder / name)
+    return weights
+
+
+def _digest(library: bytes, plan: StoredPlan | None, mix: StoredMix | None) -> str:
+    if plan is None:
+        return digest(library + json.dumps(encode(mix)).encode())
     shapes = [[tensor.dtype, tensor.shape] for tensor in plan.inputs + plan.outputs]
     calls = [[step.kernel, step.arguments] for step in plan.steps]
     numbers = [shapes, calls, plan.arena_bytes, sorted(plan.checks.values())]

@@ -1,7 +1,8 @@
 """Read a program that `torch.export` made. Eager PyTorch is the reference."""
 
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,12 @@ from tuner.importers.archive import load
 from tuner.importers.aten.decompositions import quietly
 from tuner.importers.aten.symbols import bounds_of, is_symbolic, only_rules_out_ones
 from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
+from tuner.importers.examples import Examples, listed_for
 from tuner.importers.original import Original, examples_for
 from tuner.importers.shapes import Shapes, axis_name, input_shapes
 
 
-def read(
-    path: Path, shapes: Shapes, given: Sequence[Any] | None, seed: int, threads: int
-) -> Original:
+def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -> Original:
     program = load(path)
     with quietly():
         flat = _Flat(program)
@@ -41,7 +41,9 @@ def read(
         for name, value in flat.inputs.items()
     }
     shapes = {n if n in declared else names.get(n, n): own for n, own in shapes.items()}
-    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, names, shapes))
+    given = listed_for([*declared], given)
+    examples = given if isinstance(given, list | tuple) else ()
+    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, names, shapes), examples)
     tensors = [
         Tensor(name, DType(dtype_name(value.dtype)), sizes[name])
         for name, value in flat.inputs.items()
@@ -69,6 +71,15 @@ def read(
                 f"{path} does not take these sizes: {error!s:.300}\nPass another --input-shape."
             ) from error
     return _original(_functional(path, program), flat, drawn)
+
+
+def as_users_run(
+    path: Path, threads: int
+) -> tuple[str, Callable[[Sequence[Any]], Callable[[], Any]]]:
+    torch.set_num_threads(threads)
+    with quietly():
+        run = torch.no_grad()(_Flat(load(path)))
+    return "PyTorch", lambda inputs: partial(run, *map(tensor_of, inputs))
 
 
 def _with_own_ranges(flat: "_Flat", names: Mapping[str, str], shapes: Shapes) -> Shapes:

@@ -2,11 +2,12 @@
 
 import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from nltsp.errors import InputError
+from tuner.importers.examples import read_examples
 from tuner.importers.original import Original
 from tuner.importers.shapes import parse_shapes
 
@@ -27,12 +28,20 @@ def check_file(path: Path) -> None:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_network(
-    path: Path, input_shape: Any, inputs: Sequence[Any] | None, seed: int, threads: int
-) -> Original:
+def read_network(path: Path, input_shape: Any, inputs: Any, seed: int, threads: int) -> Original:
     shapes = parse_shapes(input_shape, lowest=0)
-    reader = importlib.import_module(f"tuner.importers.{_READERS[path.suffix.lower()]}")
-    original: Original = reader.read(path, shapes, inputs, seed, threads)
+    original: Original = _reader(path).read(path, shapes, read_examples(inputs), seed, threads)
     for given, left, need in original.graph.ranges.narrowed():
         logger.warning("Of %s, the network takes only %s, because %s.", given, left, need.reason)
     return original
+
+
+def as_users_run(
+    path: Path, threads: int
+) -> tuple[str, Callable[[Sequence[Any]], Callable[[], Any]]]:
+    """The name of the file's own framework, and what makes a call in that of some inputs."""
+    return _reader(path).as_users_run(path, threads)  # type: ignore[no-any-return]
+
+
+def _reader(path: Path) -> Any:
+    return importlib.import_module(f"tuner.importers.{_READERS[path.suffix.lower()]}")

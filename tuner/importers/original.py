@@ -22,6 +22,17 @@ from tuner.graph.evaluate import evaluate
 from tuner.graph.graph import Graph
 
 
+class UnreadError(InputError):
+    """A model cannot be tuned as a whole. If it `is_invalid`, it seems to be at fault itself."""
+
+    def __init__(self, message: str, is_invalid: bool = False) -> None:
+        super().__init__(message)
+        self.is_invalid = is_invalid
+
+    def with_remedy(self, remedy: str) -> InputError:
+        return InputError(f"{self}\n{remedy}")
+
+
 @dataclass(frozen=True)
 class Reading:
     """A model as it was read. `held` has the main graph's non-constant results, by name."""
@@ -88,7 +99,7 @@ class Original:
         if point == self.point:
             return replace(self, table_sizes=sizes)
         shapes = [Tensor.of(buffer).at(point).shape for buffer in self.graph.inputs]
-        examples = _Drawn(map(_resized, self.examples, shapes))
+        examples = _Drawn(map(resized, self.examples, shapes))
         return replace(self, examples=examples, table_sizes=sizes, point=point)
 
     def knowing(self, results: Sequence[Array] | None) -> "Original":
@@ -110,7 +121,7 @@ class Original:
         Examples that we drew are redrawn if it fails.
         """
         are_ours = isinstance(self.examples, _Drawn)
-        for examples in chain([self.examples], _redrawn(self.examples)) if are_ours else ():
+        for examples in chain([self.examples], redrawn(self.examples)) if are_ours else ():
             if not _fails_a_check(self.graph, examples, self.point):
                 with suppress(Exception):  # It raises whatever its framework does.
                     return examples, self.run(*examples)
@@ -121,7 +132,7 @@ class Original:
         except Exception as error:  # It raises whatever its framework does.
             raise InputError(
                 f"the original fails on {'our' if are_ours else 'the given'} examples: "
-                f"{error!s:.300}\nPass inputs= with examples that it takes."
+                f"{error!s:.300}\nGive --inputs, or inputs=, with examples that it takes."
             ) from error
 
 
@@ -146,7 +157,7 @@ def _fails_a_check(graph: Graph, examples: Sequence[Array], point: Point) -> boo
     return any(arrays[name].any() for name in graph.checks)
 
 
-def _resized(example: Array, shape: tuple[int, ...]) -> Array:
+def resized(example: Array, shape: tuple[int, ...]) -> Array:
     if example.shape == shape:
         return example
     if not example.size:
@@ -155,7 +166,7 @@ def _resized(example: Array, shape: tuple[int, ...]) -> Array:
     return np.ascontiguousarray(example[np.ix_(*rows)])
 
 
-def _redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
+def redrawn(examples: Sequence[Array]) -> Iterator[list[Array]]:
     """Other examples to try: floats between 0 and 1, and integers all 1, distinct, or all 0."""
     rng = np.random.default_rng(0)
     for first, step in ((1, 0), (2, 1), (0, 0)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from nltsp.errors import InputError, unknown
 from nltsp.ir.sizes import dimension
+from nltsp.runtime.input_sizes import shape_of
 from nltsp.runtime.ranges import Range, Ranges
 
 _MAX_SIZE, _MAX_LENGTH = 2**31 - 1, 10_000
@@ -83,8 +84,13 @@ def axis_name(name: str, axis: int) -> str:
     return f"{name}[{axis}]"
 
 
-def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int, ...]], Ranges]:
-    """The shape of each input, in which each dimension that has a range is a `Size`, and those."""
+def input_shapes(
+    declared: Declared, given: Shapes, examples: Sequence[Any] = ()
+) -> tuple[dict[str, tuple[int, ...]], Ranges]:
+    """The shape of each input, in which each dimension that has a range is a `Size`, and those.
+
+    A dimension that is not `given` is tuned for its size in any `examples`, and takes others too.
+    """
     symbols = {size for sizes in declared.values() for size in sizes if isinstance(size, str)}
     if "" in given and len(declared) != 1:
         raise InputError(f"--input-shape must name one of the inputs: {', '.join(declared)}.")
@@ -117,11 +123,14 @@ def input_shapes(declared: Declared, given: Shapes) -> tuple[dict[str, tuple[int
         for name, own in declared.items()
     }
     ranges, shapes = dict[str, Range](), dict[str, tuple[int, ...]]()
+    seen = dict(zip(declared, map(shape_of, examples), strict=False))
     for name, sizes in chosen.items():
         shapes[name] = ()
         for at, (size, symbol) in enumerate(zip(sizes, declared[name], strict=True)):
-            if isinstance(size, str):
+            if isinstance(size, str) and at >= len(seen.get(name, ())):
                 raise _missing(name, at, size, chosen)
+            if isinstance(size, str):
+                size = range(seen[name][at], max(seen[name][at], 1) + 1)
             if isinstance(size, range):
                 each = Range.of(str(symbol or axis_name(name, at)), size)
                 ranges[each.name], size = each, dimension(each.name) - each.shift
@@ -156,5 +165,6 @@ def _missing(
     ranged = ",".join(f"{word}={sizes}" for word, sizes in words.items())
     return InputError(
         f"dimension {at} of the input {name!r} is symbolic ({symbol or 'unnamed'}). Say which "
-        f"sizes to tune for, as with --input-shape {ranged:.400} (or one number for a fixed size)"
+        f"sizes to tune for, as with --input-shape {ranged:.400} (or one number for a fixed size), "
+        "or give examples with --inputs."
     )

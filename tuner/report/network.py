@@ -17,7 +17,7 @@ from tuner.report.results import NO_TRIAL, Arranged, KernelsResult, NetworkResul
 from tuner.report.terminal import counted, effort_json, failure_row, speed, work
 from tuner.search.budget import Budget
 
-RECALLED = " (by an earlier run)"
+RECALLED = " (by an earlier run; NLTSP_CACHE_MIB=0 measures anew)"
 
 
 def printable(text: str) -> str:
@@ -56,8 +56,10 @@ def _layer_count(tasks: Sequence[TaskFacts]) -> int:
     return sum(len(task.layers) for task in tasks)
 
 
-def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) -> Facts:
-    """The facts of a network that is one library. The rows in `more` follow that of the time."""
+def facts(
+    title: str, result: NetworkResult, budget: Budget, more: Rows = (), has_time: bool = True
+) -> Facts:
+    """The facts of a network that is one library. The rows in `more` follow that of any time."""
     tasks, outcome, seconds = result.tasks, result.outcome, time.monotonic() - budget.start
     flops = sum(task.workload.problem.flops * len(task.layers) for task in tasks)
     peak, weights = byte_size(result.peak_bytes), byte_size(result.weights_bytes)
@@ -67,7 +69,7 @@ def facts(title: str, result: NetworkResult, budget: Budget, more: Rows = ()) ->
     rows = [
         ("layers", f"{_layer_count(tasks)}, in {counted(len(tasks), 'task')}"),
         *listed("sizes", [sizes] if result.ranges else []),
-        ("time", f"{speed(outcome.latency_us or 0, flops)}, measured{when}"),
+        *[("time", f"{speed(outcome.latency_us or 0, flops)}, measured{when}")] * has_time,
         *more,
         ("verified", f"checked against the original, max error {outcome.max_error:.1e}"),
         *listed("types", _precision(result)),

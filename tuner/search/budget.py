@@ -55,6 +55,8 @@ class Budget:
     @property
     def ending(self) -> str:
         """Why a search ends that has used up this budget."""
+        if not self.trials:
+            return "no search was asked for"
         return "the time is up" if self.allow(1) else "the trials are spent"
 
     def share(self, parts: float) -> "Budget":

@@ -6,13 +6,12 @@ from typing import Any
 
 from measure.device import RemoteBackend
 from nltsp.cost.torch_modes import in_default_modes
+from nltsp.errors import naming_extras
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.network import Network
-from tuner.artifacts.network_files import LIBRARY
 from tuner.artifacts.package_files import PACKAGE, DeviceNetwork
 from tuner.report import terminal
 from tuner.report.page import write_report
-from tuner.report.results import INTERRUPTED
 from tuner.report.terminal import RunObserver
 from tuner.search.budget import Budget
 from tuner.session.fleet.members import with_members
@@ -45,13 +44,13 @@ def tune_member(
     workload: Any, options: Options, budget: Budget, observer: RunObserver | None = None
 ) -> float:
     """Tune for one of a fleet's older chips, and give the time of the result."""
-    return float(_tuned(workload, options, budget, observer).latency_us)
+    return float(_tuned(workload, options, budget, observer).latency_us or 0)
 
 
 def _tuned(
     workload: Any, options: Options, budget: Budget, observer: RunObserver | None = None
 ) -> Any:
-    with in_default_modes(), open_remote(options) as remote:
+    with naming_extras(), in_default_modes(), open_remote(options) as remote:
         if path := network_file(workload):
             return _network(path, options, remote, budget, observer)
         operator, setup = read_operator(workload, options, remote)
@@ -74,20 +73,18 @@ def _network(
     observer: RunObserver | None,
 ) -> Network | dict[str, Kernel]:
     # It is slow to import, and an operator has no need of it.
+    from tuner.session.mixed.reading import run_of
     from tuner.session.network.run import NetworkRun
 
-    run = NetworkRun.of(path, options, remote)
-    out = run.setup.out
-    if run.setup.backend.linker is None:
+    out = (run := run_of(path, options, remote)).setup.out
+    if isinstance(run, NetworkRun) and run.setup.backend.linker is None:
         result, facts, _ = run.tune_each(Session(run.setup, budget))
         write_report(out, facts)
         kernels = {each.workload.spec: Kernel(each.out) for each in result.kernels if each.kernels}
         return DeviceNetwork(out / PACKAGE, kernels) if result.package else kernels
     with with_members(run.setup, budget, path, partial(tune_member, path)) as (setup, own):
-        tuned, facts, _ = run.tune(Session(setup, own, observer))
-    write_report(out, facts)
-    if tuned.result.stopped == INTERRUPTED:
+        done = run.tune(Session(setup, own, observer))
+    write_report(out, done.facts)
+    if done.is_interrupted:
         raise KeyboardInterrupt
-    return Network.on_the_cpu(
-        tuned.assembly.networks[0], tuned.result.outcome, out.absolute() / LIBRARY
-    )
+    return done.loaded()

@@ -1,5 +1,6 @@
 """Time PyTorch's own operator on this CPU, to put a kernel's time in perspective."""
 
+import importlib.util
 import logging
 import sys
 from statistics import median
@@ -31,7 +32,11 @@ def _is_wanted(setup: Setup, workload: Workload) -> bool:
     is_elsewhere = setup.backend.peer or setup.remote
     if is_elsewhere or workload.in_torch is None or workload.problem.inputs[0].dtype.is_integer:
         return False
-    return workload.problem.flops <= _MAX_FLOPS
+    return workload.problem.flops <= _MAX_FLOPS and _has_torch()
+
+
+def _has_torch() -> bool:
+    return "torch" in sys.modules or importlib.util.find_spec("torch") is not None
 
 
 def measure_baseline(setup: Setup, workload: Workload) -> Baseline | None:

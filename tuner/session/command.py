@@ -21,7 +21,6 @@ from tuner.report.chart import figure
 from tuner.report.facts import Facts
 from tuner.report.network import listed
 from tuner.report.page import write_report
-from tuner.report.results import INTERRUPTED
 from tuner.report.terminal import counted
 from tuner.search.budget import Budget
 from tuner.session import baseline
@@ -82,13 +81,14 @@ def _network(
     path: Path, options: Options, remote: RemoteBackend | None, budget: Budget, errors: Console
 ) -> int:
     # It is slow to import, and an operator has no need of it.
+    from tuner.session.mixed.reading import run_of
     from tuner.session.network.run import NetworkRun
 
     def on_done(job: KernelJob) -> None:
         what = job.result.record.sketch if job.result else "no kernel"
         errors.print(f"{time.monotonic() - budget.start:5.1f} s  {job.workload.label}: {what}")
 
-    network = NetworkRun.of(path, options, remote)
+    network = run_of(path, options, remote)
     member, is_interrupted = partial(_member, path, errors), False
     with with_members(network.setup, budget, path, member) as (setup, budget):
         by_bundle = goes_by_bundle(setup, [*setup.out.glob("tasks/*/")])
@@ -97,11 +97,12 @@ def _network(
             prepare_machine(setup, budget, errors)
         with terminal.progress(errors) as observer:
             session = Session(setup, budget, observer)
-            if setup.backend.linker:
-                tuned, facts, data = network.tune(session)
-                is_interrupted = tuned.result.stopped == INTERRUPTED
-            else:
+            if isinstance(network, NetworkRun) and not setup.backend.linker:
                 _, facts, data = network.tune_each(session, on_done)
+            else:
+                _, facts, data, is_interrupted = network.tune(session)
+                last = "load it", f"network = tuner.load({str(setup.out)!r})"
+                facts = replace(facts, rows=[*facts.rows, last])
     _conclude(setup, facts, data)
     return 130 if is_interrupted else 0
 

@@ -152,8 +152,9 @@ class Options(NamedTuple):
     inputs: Annotated[
         Any,
         Option(
-            "an example of each input, where random ones will not do. They are only read",
-            callers=Caller.AUTOTUNE,
+            "real examples of the inputs, by name or in order, to check and time on",
+            "FILE.npz",
+            _STANDALONE,
         ),
     ] = None
     input_shape: Annotated[

@@ -28,6 +28,7 @@ from tuner.backends.backend import Backend
 from tuner.backends.kinds import backend_of
 from tuner.backends.targets import parse_target, resolve_fleet, with_devices
 from tuner.graph.memory.goal import Goal
+from tuner.importers.examples import listed_for, read_examples
 from tuner.search.budget import Budget
 from tuner.session.options import Options
 from tuner.workloads.spec import parse_spec
@@ -190,8 +191,9 @@ def read_operator(
     workload = _workload(given, options)
     if options.inputs is not None:
         tensors = workload.problem.inputs
-        point = example_point(tensors, workload.ranges, options.inputs)
-        examples = given_examples([tensor.at(point) for tensor in tensors], options.inputs)
+        inputs = listed_for([tensor.name for tensor in tensors], read_examples(options.inputs))
+        point = example_point(tensors, workload.ranges, inputs)
+        examples = given_examples([tensor.at(point) for tensor in tensors], inputs)
         workload = replace(workload, problem=replace(workload.problem, examples=examples))
     if (setup := Setup.of(options, workload.label, remote, exports=True)).memory:
         raise InputError(_FOR_NETWORKS)

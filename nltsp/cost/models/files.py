@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nltsp.codec import NewerFormatError, check_format
 from nltsp.cost.models.model import CostModel, RandomModel
 from nltsp.cost.priors.kinds import prior_of
-from nltsp.errors import InputError, TuningError, unknown
+from nltsp.errors import InputError, TuningError, naming_extras, unknown
 from nltsp.files import reading_zip, replacing, user_path, zip_members
 from nltsp.ir.target import Target
 
@@ -88,7 +88,8 @@ def open_model(name: str | Path, target: Target, seed: int) -> CostModel:
 def new_model(kind: str, seed: int) -> CostModel:
     module, name = KINDS[kind]
     try:
-        model: CostModel = getattr(importlib.import_module(module), name)(seed)
+        with naming_extras():
+            model: CostModel = getattr(importlib.import_module(module), name)(seed)
     except (ImportError, AttributeError, OSError) as error:
         library = {"nltsp": "threadpoolctl", "paper": "torch"}.get(kind, kind)
         raise TuningError(

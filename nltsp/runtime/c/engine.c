@@ -32,7 +32,7 @@ typedef struct {
      * array of scratch that of its bytes. A check is a slot, the place of an offset, and a message.
      */
     Words packed, inputs, outputs, scratch, checks;
-    /* In Winograd's kernel, the slot that gets the sum of the input's squares, and the limit of
+    /* In Winograd's kernel, the slot that gets the input's greatest square, and the limit of
      * that. */
     int64_t squares_slot, most_squares;
     size_t first_packed, first_scratch, slot_count;

@@ -42,7 +42,7 @@ class FileEntry(NamedTuple):
 class PlannedLibrary:
     """A library's file, and its plan. A network's one array of weights is in the file `weights`.
 
-    Winograd's kernel has the name of the scratch that gets the sum of the input's `squares`, and
+    Winograd's kernel names the scratch that gets the greatest of the input's `squares`, and has
     the limit of that.
     """
 

@@ -210,11 +210,12 @@ class _BoundDecoder(BoundPlan):
         results = tuple(map(found.__getitem__, range(len(found))))
         if out is None:
             return results if results[1:] else results[0]
-        _copy(results, out if results[1:] else (out,), self.plan.outputs)
+        copy_out(results, out if results[1:] else (out,), self.plan.outputs)
         return out
 
 
-def _copy(results: Sequence[Any], out: Any, tensors: Sequence[Tensor]) -> None:
+def copy_out(results: Sequence[Any], out: Any, tensors: Sequence[Tensor]) -> None:
+    """Copy results, which have the types of the `tensors`, into the caller's arrays."""
     _check_count(out, len(results))
     operands = [
         Operand(replace(t, shape=shape_of(y))) for t, y in zip(tensors, results, strict=True)

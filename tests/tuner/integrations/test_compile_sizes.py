@@ -63,3 +63,22 @@ def test_generating_needs_no_tuning_for_a_new_length(builds):
         counts.append(len(builds))
     assert counts[1] == counts[2] <= 4
     assert kernel_calls(lambda: model.generate(prompts[0], **settings))[1] >= 20
+
+
+class Normed(nn.Module):
+    def __init__(self, eps):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(16, 16), nn.LayerNorm(16, eps)
+
+    def forward(self, x):
+        return self.norm(self.linear(x))
+
+
+def test_two_modules_that_differ_in_a_float_are_both_tuned(builds):
+    x = torch.randn(4, 16) / 100
+    for eps in (1e-5, 1e-3):
+        fast = compiled(module := Normed(eps))
+        fast(x)
+        result, calls = kernel_calls(fast, x)
+        assert_close(result, module(x), rtol=1e-4, atol=1e-4)
+        assert calls == 1

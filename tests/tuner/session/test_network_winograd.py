@@ -85,7 +85,7 @@ def test_a_stored_choice_serves_trained_filters_only_and_spreads_no_nan(keen_on_
 
     trained, x = tuned(TRAINED, "trained", 1), normal(1, 16, 18, 18)
     assert has_winograd("trained")
-    for value in (np.nan, np.inf, -1e9):
+    for value in (np.nan, np.inf, -1e9, -9999):
         x[0, 3, 5, 6] = value
         np.testing.assert_allclose(trained(x), right(x, TRAINED), rtol=1e-5, atol=1e-4)
     ramp = np.add.outer(np.arange(18) * 7.3, np.arange(18) * 5.1).astype("float32")
@@ -136,7 +136,7 @@ def test_other_windows_are_right_and_spread_no_nan(keen_on_winograd, taps, strid
     path = strided(w, stride, pad, f"2,{depth},20,23")
     tuned = tuner.autotune(path, trials=1, out="run", store=None)
     assert has_winograd("run")
-    for x[1, 1, 7, 6] in (0, np.nan, np.inf, -1e9):
+    for x[1, 1, 7, 6] in (0, np.nan, np.inf, -1e9, 1e6):
         exact = conv2d(*(torch.from_numpy(a).double() for a in (x, w)), None, stride, pad)
         np.testing.assert_allclose(tuned(x), exact, rtol=1e-5, atol=2e-4)
 

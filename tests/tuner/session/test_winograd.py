@@ -107,6 +107,23 @@ def test_an_odd_input_reaches_only_its_own_windows(case, odd, at):
         np.testing.assert_allclose(y, right(x, W), atol=5e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("outlier", [-9999, 65535, 1e6, 1e8])
+@pytest.mark.parametrize("where", [np.s_[0, 9, 9, 3], np.s_[0, 9, 9], np.s_[0, :, :50]])
+def test_an_outlier_reaches_only_its_own_windows(fresh, outlier, where):
+    (x := X.copy())[where] = outlier
+    is_untouched = right(x, W) == (clean := right(X, W))
+    for y in both_ways(fresh, x, W):
+        np.testing.assert_allclose(y[is_untouched], clean[is_untouched], atol=5e-5)
+
+
+@pytest.mark.parametrize("scales", [1e4, np.float32([1e4, *[1e-3] * 7])])
+def test_inputs_that_are_large_everywhere_still_go_to_winograd(fresh, scales):
+    x = (np.abs(X) + 1) * np.float32(scales)
+    x[0, 2:7] = 0
+    # Only Winograd leaves rounding errors where a window has nothing but zeros.
+    assert fresh.prepare(W)(x)[0, 3:6].any()
+
+
 def test_a_nan_is_kept_in_place_when_the_output_overwrites_the_input(fresh):
     (x := X.copy())[0, 9, 9, 0] = np.nan
     expected = right(x, W)

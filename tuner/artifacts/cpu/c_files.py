@@ -17,21 +17,22 @@ from tuner.backends.exported import WINOGRAD_LIBRARY
 logger = logging.getLogger(__name__)
 
 PLAN = "nltsp.plan"
-_NAMES = HEADER, SOURCE, PLAN
 
 
 def write_c_files(draft: Path, folder: Path, exports: Sequence[ChipExport]) -> None:
-    """Write the interface into the `draft` of an export to `folder`, over no file of the user's."""
+    """Write the interface into the `draft` of an export to `folder`, over no file of the user's.
+
+    With no `exports` that C can run, any earlier interface is retired.
+    """
+    if not exports:
+        retire(draft, [name for name in (HEADER, SOURCE, PLAN) if is_ours(folder / name)])
+        return
     for name, content in (sources() | {PLAN: plan_file(exports)}).items():
         if not os.path.lexists(path := folder / name) or (name != EXAMPLE and is_ours(path)):
             (draft / name).write_bytes(content)
         elif name != EXAMPLE:
             message = "%s is not from a tuning run, so it stays. For the C interface, move it."
             logger.warning(message, path)
-
-
-def retire_c_files(draft: Path, folder: Path) -> None:
-    retire(draft, [name for name in _NAMES if is_ours(folder / name)])
 
 
 def of_kernel(manifest: Manifest, contents: Mapping[str, bytes], label: str) -> ChipExport:

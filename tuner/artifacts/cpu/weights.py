@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import BufferedReader
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from nltsp.runtime.plan import Call, Place, Plan
 
 # Smaller weights are read, because sharing them would save less than `guarding` a call costs.
 _LEAST_MAPPED_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class StoredWeights:
@@ -50,20 +52,32 @@ class StoredWeights:
         self._checked_ns = status.st_ctime_ns if status else None
         return True
 
-    def guarding(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """The same call, which raises an error in the place of a result from other weights."""
-
-        def guarded(*inputs: Any, out: Any = None) -> Any:
-            if self.is_intact():
-                results = call(*inputs, out=out)
-                if self.is_intact():
-                    return results
+    def check(self) -> None:
+        if not self.is_intact():
             raise InputError(
                 f"{self._name} has been overwritten since it was loaded. Load the network again, "
                 "and replace such a file by renaming another onto it."
             )
 
+    def guarding(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """The same call, which raises an error in the place of a result from other weights."""
+
+        def guarded(*inputs: Any, out: Any = None) -> Any:
+            self.check()
+            results = call(*inputs, out=out)
+            self.check()
+            return results
+
         return call if self._descriptor is None else guarded
+
+
+def sums_of(path: Path) -> tuple[int, int]:
+    """A file's size and checksum."""
+    crc32 = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            crc32 = zlib.crc32(chunk, crc32)
+        return file.tell(), crc32
 
 
 def shared(networks: Sequence[tuple[Plan, Array]]) -> tuple[list[Plan], list[Array]]:
@@ -71,6 +85,8 @@ def shared(networks: Sequence[tuple[Plan, Array]]) -> tuple[list[Plan], list[Arr
 
     The first network keeps its offsets. Where another has packed a tensor alike, it adds nothing.
     """
+    if not networks:
+        return [], []
     (first, weights), *others = networks
     plans, pieces, size_bytes = [first], [weights], weights.size
     known = dict[tuple[int, int], tuple[int, Array]]()

@@ -83,6 +83,13 @@ def with_nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         yield from with_nested(inner)
 
 
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """All that a node may read. Its graphs may use values from outside, and give those back."""
+    nested = [*with_nested(node)]
+    results = (y.name for each in nested for a in each.attribute for y in a.g.output)
+    return [*filter(None, dict.fromkeys([*(x for each in nested for x in each.input), *results]))]
+
+
 def has_body(schema: defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 

@@ -1,7 +1,5 @@
 """ONNX Runtime and ONNX's own evaluator, which are what an ONNX file is compared with."""
 
-import os
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,33 +10,12 @@ import numpy as np
 import onnx
 
 from nltsp.runtime.arrays import Array
+from nltsp.runtime.onnx_runtime import numpy_type, options_for, runtime, session_of
 
 # The format's version changes no meaning, and ONNX Runtime refuses one that it does not know.
 IR_VERSION = 10
-# The only types that ONNX Runtime exchanges with numpy.
-_TYPES_OF_NUMPY = r"tensor\((bool|float|float16|double|u?int(8|16|32|64))\)"
 # Runs a model: it takes the inputs by name, and gives all the outputs.
 Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
-
-
-def _runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its telemetry is on by default.
-    import onnxruntime
-
-    onnxruntime.set_default_logger_severity(4)  # Some kernels warn past a session's own logger.
-
-    return onnxruntime
-
-
-def _options(threads: int) -> Any:
-    options = _runtime().SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
-    return options
-
-
-def _session(path: Path | bytes, options: Any) -> Any:
-    # Its fallback would print a banner, and try the same provider again.
-    return _runtime().InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
 def session(path: Path, threads: int, is_exact: bool = False) -> Any:
@@ -46,29 +23,35 @@ def session(path: Path, threads: int, is_exact: bool = False) -> Any:
 
     On x86 without VNNI its sums of bytes' products saturate, unless it `is_exact`.
     """
-    options = _options(threads)
+    options = options_for(threads)
     if is_exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return _session(path, options)
+    return session_of(path, options)
+
+
+def literal_options(threads: int, is_frugal: bool) -> Any:
+    """The options with which each node runs as it is written.
+
+    If it `is_frugal`, a session keeps no second copy of the weights, and no memory between runs.
+    """
+    options = options_for(threads)
+    options.enable_cpu_mem_arena = not is_frugal
+    options.add_session_config_entry("session.disable_prepacking", str(int(is_frugal)))
+    options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
 
 
 def literal(path: Path | bytes, threads: int, is_frugal: bool = False) -> Engine | None:
-    """ONNX Runtime with no rewrites, so that each node runs as written. None if it cannot.
-
-    If it `is_frugal`, it keeps no second copy of the weights, and no memory from run to run.
-    """
-    options = _options(threads)
-    options.enable_cpu_mem_arena = not is_frugal
-    options.add_session_config_entry("session.disable_prepacking", str(int(is_frugal)))
-    options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    """ONNX Runtime with no rewrites, or None if it cannot run the model on numpy's arrays."""
+    options = literal_options(threads, is_frugal)
     try:
-        loaded = _session(path, options)
+        loaded = session_of(path, options)
     except Exception:  # Its errors have no common base.
         return None
     types = [each.type for each in (*loaded.get_inputs(), *loaded.get_outputs())]
-    if not all(re.fullmatch(_TYPES_OF_NUMPY, each) for each in types):
+    if not all(map(numpy_type, types)):
         return None
     return lambda feeds: list(loaded.run(None, feeds))
 

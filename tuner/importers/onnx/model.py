@@ -1,7 +1,8 @@
 """Parse a snapshot's model, and bring it into the form that the reader and the original take."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -11,8 +12,9 @@ from nltsp.errors import InputError
 from nltsp.ir.dtype import KERNEL_TYPES, DType
 from nltsp.ir.sizes import varies
 from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.input_sizes import shape_of
 from nltsp.runtime.ranges import Ranges
-from tuner.importers.onnx.definitions import opset_of, weights_of, with_nested
+from tuner.importers.onnx.definitions import names_read, opset_of, weights_of
 from tuner.importers.onnx.evaluators import IR_VERSION
 from tuner.importers.onnx.node import name_of
 from tuner.importers.onnx.snapshot import LEAST_BYTES, Snapshot, external_data, not_a_model
@@ -20,20 +22,18 @@ from tuner.importers.shapes import Shapes, input_shapes
 
 
 class LoadedModel(NamedTuple):
-    """A sorted model whose inputs have their shapes.
+    """A sorted model, whose inputs do not list its weights.
 
     Unless it `is_whole`, some data came from files that the snapshot does not cover. It
     `has_weights` if any large tensor lies in the message itself, as a Constant node's does.
     """
 
     model: onnx.ModelProto
-    inputs: list[Tensor]
-    ranges: Ranges
     is_whole: bool
     has_weights: bool
 
 
-def load(snapshot: Snapshot, shapes: Shapes) -> LoadedModel:
+def load(snapshot: Snapshot) -> LoadedModel:
     path = snapshot.path
     try:
         model = onnx.load_model_from_string(snapshot.model)
@@ -52,7 +52,13 @@ def load(snapshot: Snapshot, shapes: Shapes) -> LoadedModel:
     _sort(model.graph, path)
     sizes = [each.ByteSize() for each in (*tensors, *model.graph.sparse_initializer)]
     has_weights = max(sizes, default=0) > 2 * LEAST_BYTES
-    return LoadedModel(model, *_fix_inputs(model, shapes), not others, has_weights)
+    graph, weights = model.graph, weights_of(model.graph)
+    for each in [each for each in graph.input if each.name in weights]:
+        graph.input.remove(each)
+    # The stored shapes were inferred for other input sizes.
+    graph.ClearField("value_info")
+    model.ir_version = IR_VERSION
+    return LoadedModel(model, not others, has_weights)
 
 
 def _check_opset(model: onnx.ModelProto, path: Path) -> None:
@@ -69,8 +75,7 @@ def _sort(graph: onnx.GraphProto, path: Path) -> None:
     makers = {name: at for at, node in enumerate(graph.node) for name in node.output if name}
     edges = list[tuple[int, int]]()
     for at, node in enumerate(graph.node):
-        names = {name for each in with_nested(node) for name in each.input}
-        edges += [(makers[name], at) for name in names & makers.keys()]
+        edges += [(makers[name], at) for name in names_read(node) if name in makers]
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _sort(attribute.g, path)
@@ -88,36 +93,40 @@ def _sort(graph: onnx.GraphProto, path: Path) -> None:
     graph.node.extend(nodes)
 
 
-def _fix_inputs(model: onnx.ModelProto, given: Shapes) -> tuple[list[Tensor], Ranges]:
-    """Set the inputs' shapes, and remove the weights that an old file lists among its inputs."""
-    graph, weights = model.graph, weights_of(model.graph)
-    for each in [each for each in graph.input if each.name in weights]:
-        graph.input.remove(each)
-    model.ir_version = IR_VERSION
-    types = {i.name: i.type.tensor_type for i in graph.input}
-    dtypes = {name: name_of(kind.elem_type) for name, kind in types.items()}
-    for name, dtype in dtypes.items():
-        if dtype not in KERNEL_TYPES:
-            raise InputError(
-                f"the input {name!r} is {dtype}. Use one of {', '.join(KERNEL_TYPES)}."
-            )
-    declared = {
-        name: [d.dim_value if d.dim_value > 0 else d.dim_param for d in kind.shape.dim]
-        if kind.HasField("shape")
-        else [""] * len(given.get(name) or given.get("") or [0])
-        for name, kind in types.items()
-    }
-    for name, kind in types.items():
+def inputs_of(
+    graph: onnx.GraphProto, given: Shapes, examples: Any
+) -> tuple[list[Tensor], Ranges, dict[str, str]]:
+    """The inputs that kernels can take, with their ranges, and the reason for each other input.
+
+    `examples` is a list with one for each input, if the user has given those.
+    """
+    names = [each.name for each in graph.input]
+    seen = dict(zip(names, examples, strict=False)) if isinstance(examples, list | tuple) else {}
+    declared, dtypes, others = dict[str, list[int | str]](), dict[str, DType](), dict[str, str]()
+    for name, each in zip(names, graph.input, strict=True):
+        kind, shape = each.type.tensor_type, given.get(name) or given.get("")
         is_zero = any(d.HasField("dim_value") and not d.dim_value for d in kind.shape.dim)
-        if is_zero and name not in given and "" not in given:
-            raise InputError(
-                f"the input {name!r} is empty, because a dimension is 0. Export the network "
-                "without it, or give its shape with --input-shape if the 0 stands for any size."
-            )
-    shapes, ranges = input_shapes(declared, given)
-    for name, kind in types.items():
-        shape = [str(extent) if varies(extent) else extent for extent in shapes[name]]
-        kind.shape.CopyFrom(onnx.helper.make_tensor_type_proto(0, shape).tensor_type.shape)
-    # The stored shapes were inferred for other input sizes.
-    graph.ClearField("value_info")
-    return [Tensor(name, DType(dtypes[name]), shapes[name]) for name in types], ranges
+        if not each.type.HasField("tensor_type"):
+            others[name] = "it is not a tensor"
+        elif (dtype := name_of(kind.elem_type)) not in KERNEL_TYPES:
+            others[name] = f"its type is {dtype}"
+        elif is_zero and not shape and 0 in shape_of(seen.get(name, ())):
+            others[name] = "it is empty. If its 0 stands for any size, give its --input-shape"
+        elif kind.HasField("shape"):
+            declared[name] = [
+                d.dim_value if d.dim_value > 0 else d.dim_param for d in kind.shape.dim
+            ]
+        else:
+            declared[name] = [""] * len(shape or shape_of(seen.get(name, [0])))
+        if name in declared:
+            dtypes[name] = DType(dtype)
+    shapes, ranges = input_shapes(declared, given, [seen[n] for n in declared if n in seen])
+    return [Tensor(name, dtypes[name], shapes[name]) for name in declared], ranges, others
+
+
+def set_shapes(graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> None:
+    types = {each.name: each.type.tensor_type for each in graph.input}
+    for tensor in inputs:
+        shape = [str(extent) if varies(extent) else extent for extent in tensor.shape]
+        kind = onnx.helper.make_tensor_type_proto(0, shape).tensor_type
+        types[tensor.name].shape.CopyFrom(kind.shape)

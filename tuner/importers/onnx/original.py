@@ -10,15 +10,14 @@ import onnx
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
 from nltsp.ir.values.nodes import Buffer
-from nltsp.runtime.arrays import Array
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.scratch import naming_a_full_disk
 from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
 from tuner.importers.onnx import evaluators, variants
 from tuner.importers.onnx.definitions import opset_of
 from tuner.importers.onnx.evaluators import Engine
-from tuner.importers.onnx.model import load
+from tuner.importers.onnx.model import load, set_shapes
 from tuner.importers.onnx.snapshot import Snapshot
-from tuner.importers.shapes import Shapes
 
 _RUNTIME, _EVALUATOR = "ONNX Runtime", "ONNX's reference evaluator"
 
@@ -33,7 +32,7 @@ class OnnxOriginal:
     def __init__(
         self,
         snapshot: Snapshot,
-        shapes: Shapes,
+        inputs: Sequence[Tensor],
         held: Mapping[str, Buffer],
         threads: int,
         peer: str,
@@ -41,7 +40,7 @@ class OnnxOriginal:
         self._snapshot = snapshot  # Its folder ends with it.
         self._held, self._threads, self.peer = held, threads, peer
         self._path, self._folder = snapshot.path, snapshot.folder
-        model = load(snapshot, shapes).model
+        set_shapes((model := load(snapshot).model).graph, inputs)
         self._inputs = [each.name for each in model.graph.input]
         with naming_a_full_disk():
             onnx.save(model, self._folder / "model.onnx", save_as_external_data=True)
@@ -151,5 +150,5 @@ class OnnxOriginal:
         except Exception as error:  # Neither has a common base for its errors.
             raise InputError(
                 f"the original of {self._path} fails: {error!s:.500}\n"
-                "Pass inputs= with examples that it takes, or check --input-shape."
+                "Give --inputs, or inputs=, with examples that it takes, or check --input-shape."
             ) from error

@@ -45,7 +45,7 @@ from tuner.importers.onnx.operators import (
     windows,
 )
 from tuner.importers.onnx.operators.runtime import blocks, transformers
-from tuner.importers.onnx.refusals import Refusal, Unread, is_random, reason_for
+from tuner.importers.onnx.refusals import Refusal, RefusalCause, Unread, is_random, reason_for
 from tuner.importers.original import Reading
 
 _READERS = ChainMap(
@@ -62,10 +62,12 @@ _MAX_SHARED_SIZE = 16
 _MAX_DEPTH = 50
 # What reading raises where a file breaks the specification.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_INVALID = RefusalCause.INVALID
+_CAUSES = {RangeError: RefusalCause.RANGES, AlwaysFailsError: _INVALID}
 
 
 @dataclass(frozen=True)
-class _Scope:
+class Scope:
     """The values that are visible in a graph, a branch or a function's body.
 
     `attributes` are those of the enclosing function, and `depth` counts the calls. A constant of a
@@ -84,9 +86,9 @@ def read_graph(
     """Read a model, whose external data is all among the `weights`."""
     builder = GraphBuilder(ranges=ranges)
     terms = {t.name: Term.of(builder, builder.input(t.dtype, t.shape)) for t in inputs}
-    scope = _Scope(ChainMap({}, terms), opset_of(model.opset_import), {})
+    scope = Scope(ChainMap({}, terms), opset_of(model.opset_import), {})
     with np.errstate(all="ignore"):
-        results = _OnnxReader(builder, model.functions, weights).graph(model.graph, scope)
+        results = OnnxReader(builder, model.functions, weights).graph(model.graph, scope)
     pairs = zip(results, model.graph.output, strict=True)
     if unread := Unread.among(_output(value, output.name) for value, output in pairs):
         return unread
@@ -105,7 +107,9 @@ def _output(value: Value, name: str) -> Value:
     return Unread((Refusal("the output", name, reason),))
 
 
-class _OnnxReader:
+class OnnxReader:
+    """Writes the stages of nodes into a `builder`."""
+
     def __init__(
         self, builder: GraphBuilder, functions: Iterable[onnx.FunctionProto], weights: mmap
     ) -> None:
@@ -113,34 +117,39 @@ class _OnnxReader:
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
         self._done = dict[Hashable, tuple[Sequence[Value], Sequence[Value]]]()
 
-    def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
+    def graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value]:
+        self.take_weights(graph, scope)
+        return self._nodes(graph.node, [output.name for output in graph.output], scope)
+
+    def take_weights(self, graph: onnx.GraphProto, scope: Scope) -> None:
         for name, tensor in definitions.weights_of(graph).items():
             try:
                 scope.values[name] = self._constant(definitions.weight_of(tensor, self._weights))
             except _MALFORMED:
-                scope.values[name] = Unread((Refusal("the weight", name, "its data is damaged"),))
-        return self._nodes(graph.node, [output.name for output in graph.output], scope)
+                scope.values[name] = Unread(
+                    (Refusal("the weight", name, "its data is damaged", _INVALID),)
+                )
 
     def _constant(self, array: Array) -> Value:
         return constant(self._builder, array) if array.dtype.name in KERNEL_TYPES else array
 
     def _nodes(
-        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: _Scope
+        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: Scope
     ) -> list[Value]:
         for node in nodes:
             if not scope.depth:
                 self._builder.label = node.name or next(iter(node.output), "")
-            pairs = zip(node.output, self._node(_resolved(node, scope), scope), strict=False)
+            pairs = zip(node.output, self.node(_resolved(node, scope), scope), strict=False)
             scope.values.update((name, value) for name, value in pairs if name)
         return [_value(name, scope) for name in outputs]
 
-    def _node(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Value]:
+    def node(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         """A node's results, which are `Unread` if it cannot be read.
 
         Reading goes on after such a node, so that one message can list them all.
         """
         inputs = [_value(name, scope) if name else None for name in node.input]
-        unread, is_of_ranges = Unread.among(inputs), False
+        unread, cause = Unread.among(inputs), RefusalCause.UNSUPPORTED
         try:
             if unread and (self._is_known(node, scope) or node.op_type == "If"):
                 return [unread] * len(node.output)
@@ -148,18 +157,18 @@ class _OnnxReader:
         except UnsupportedError as error:
             if not isinstance(error, AlwaysFailsError) and (folded := self._folded(node, scope)):
                 return folded
-            reason, is_of_ranges = str(error), isinstance(error, RangeError)
+            reason, cause = str(error), _CAUSES.get(type(error), cause)
         except VariesError as error:
-            reason, is_of_ranges = str(error), True
+            reason = str(error)
         except MemoryError:
             reason = "its result does not fit in memory"
         except _MALFORMED as error:
-            reason = f"its inputs or attributes are not valid ({error!s:.100})"
+            reason, cause = f"its inputs or attributes are not valid ({error!s:.100})", _INVALID
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        own = Unread((Refusal(name, self._builder.label, reason, is_of_ranges),))
+        own = Unread((Refusal(name, self._builder.label, reason, cause),))
         return [Unread.among([unread, own])] * len(node.output)
 
-    def _is_known(self, node: onnx.NodeProto, scope: _Scope) -> bool:
+    def _is_known(self, node: onnx.NodeProto, scope: Scope) -> bool:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return True
         if (node.domain, node.op_type) in _OTHERS:
@@ -167,7 +176,7 @@ class _OnnxReader:
         schema = schema_of(node, scope.opset)
         return schema is not None and (node.op_type in _READERS or _expands(schema))
 
-    def _shared(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> Sequence[Value]:
+    def _shared(self, node: onnx.NodeProto, inputs: list[Value], scope: Scope) -> Sequence[Value]:
         """A node's results, reused from an earlier node if that one computes the same."""
         if any(a.type in (a.GRAPH, a.TENSOR) for a in node.attribute):
             return self._read(node, inputs, scope)
@@ -190,7 +199,7 @@ class _OnnxReader:
             )
         return value.buffer
 
-    def _read(self, node: onnx.NodeProto, inputs: list[Value], scope: _Scope) -> Sequence[Value]:
+    def _read(self, node: onnx.NodeProto, inputs: list[Value], scope: Scope) -> Sequence[Value]:
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, node, inputs, defaults, scope)
@@ -218,7 +227,7 @@ class _OnnxReader:
         if node.op_type not in _READERS:
             body = definitions.body_of(schema, scope.opset, node, inputs)
             results = self._call(body, node, inputs, defaults, scope)
-            if unread := Unread.among(results):
+            if (unread := Unread.among(results)) and unread.faults:
                 raise UnsupportedError(unread.faults[0].reason)
             return results
         given = _READERS[node.op_type](call)
@@ -247,18 +256,18 @@ class _OnnxReader:
         node: onnx.NodeProto,
         inputs: list[Value],
         defaults: Attributes,
-        scope: _Scope,
+        scope: Scope,
     ) -> list[Value]:
         if scope.depth > _MAX_DEPTH:
             raise UnsupportedError("its function calls itself")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         attributes = {**defaults, **{attribute.name: attribute for attribute in node.attribute}}
         opset = opset_of(function.opset_import, scope.opset)
-        inner = _Scope(ChainMap(values), opset, attributes, scope.depth + 1)
+        inner = Scope(ChainMap(values), opset, attributes, scope.depth + 1)
         pairs = zip(function.output, node.output, strict=False)
         return self._nodes(function.node, [own if name else "" for own, name in pairs], inner)
 
-    def _folded(self, node: onnx.NodeProto, scope: _Scope) -> list[Value]:
+    def _folded(self, node: onnx.NodeProto, scope: Scope) -> list[Value]:
         """The results of any standard operator on constants, computed by ONNX's engines, or []."""
         names = {name for each in with_nested(node) for name in each.input if name in scope.values}
         values = {name: scope.values[name] for name in names}
@@ -278,13 +287,13 @@ def _expands(schema: onnx.defs.OpSchema) -> bool:
     return definitions.has_body(schema) and not is_random(schema.name)
 
 
-def _value(name: str, scope: _Scope) -> Value:
+def _value(name: str, scope: Scope) -> Value:
     if name and name not in scope.values:
-        return Unread((Refusal("the value", name, "no node computes it"),))
+        return Unread((Refusal("the value", name, "no node computes it", _INVALID),))
     return scope.values.get(name)
 
 
-def _resolved(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
+def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
     """A node of a function, with the attributes and the optional inputs that this call gives it."""
     if not scope.depth:
         return node

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import onnx
 from nltsp.errors import InputError
 from tuner.importers.onnx.definitions import STANDARD
 from tuner.importers.onnx.node import Value
+from tuner.importers.original import UnreadError
 
 _MAX_LISTED = 20
 _REASONS = {
@@ -23,6 +25,12 @@ _REASONS = {
 }
 
 
+class RefusalCause(enum.Enum):
+    UNSUPPORTED = enum.auto()
+    RANGES = enum.auto()  # The model itself takes none of the user's sizes.
+    INVALID = enum.auto()  # It seems to break the specification.
+
+
 @dataclass(frozen=True)
 class Refusal:
     """A node that cannot be read: its operator `what`, its name `label`, and a `reason` clause."""
@@ -30,7 +38,7 @@ class Refusal:
     what: str
     label: str
     reason: str
-    is_of_ranges: bool = False
+    cause: RefusalCause = RefusalCause.UNSUPPORTED
 
 
 @dataclass(frozen=True)
@@ -42,21 +50,19 @@ class Unread:
     @staticmethod
     def among(values: Iterable[Value]) -> Unread | None:
         first = dict[tuple[str, str], Refusal]()
-        for value in values:
-            for fault in value.faults if isinstance(value, Unread) else ():
+        for value in (unread := [each for each in values if isinstance(each, Unread)]):
+            for fault in value.faults:
                 first.setdefault((fault.what, fault.reason), fault)
-        return Unread(tuple(first.values())) if first else None
+        return Unread(tuple(first.values())) if unread else None
 
     def refusal(self, path: Path) -> InputError:
         lines = [f"  {f.what:.100} {f.label!r:.100}: {f.reason:.300}\n" for f in self.faults]
         more = f"  and {len(lines) - _MAX_LISTED} more\n" if len(lines) > _MAX_LISTED else ""
-        if all(fault.is_of_ranges for fault in self.faults):
+        if all(fault.cause is RefusalCause.RANGES for fault in self.faults):
             return InputError(f"{path} does not fit the ranges:\n{''.join(lines[:1])}".rstrip())
-        return InputError(
-            f"{path} has parts that are not supported:\n{''.join(lines[:_MAX_LISTED])}{more}"
-            "Export the network without them or as .pt2, or use torch.compile(backend='nltsp'), "
-            "which leaves them to PyTorch."
-        )
+        listed = f"{''.join(lines[:_MAX_LISTED])}{more}".rstrip()
+        is_invalid = any(fault.cause is RefusalCause.INVALID for fault in self.faults)
+        return UnreadError(f"{path} has parts that cannot be tuned:\n{listed}", is_invalid)
 
 
 def is_random(operator: str) -> bool:

@@ -64,8 +64,9 @@ class _Compiled:
         sizes = [x for x in examples if isinstance(x, torch.SymInt)]
         if kind_of(device) != setup.target.kind and not (device == HOST and is_interpreted()):
             self._give_up(f"its tensors are on {device}, and the target is {setup.target}")
-        elif sizes and not is_transformed(device):
-            fix_floats(sizes[0])
+        elif not is_transformed(device):
+            fix_floats()
+        if sizes and not (self._is_left or is_transformed(device)):
             # Dynamo guards what a trace assumes of the sizes, but only until this returns.
             try:
                 with BUILDING:

@@ -100,14 +100,23 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def fix_floats(size: torch.SymInt) -> None:
-    """Have Dynamo trace again with its floats as constants, if `dynamic=True` made them symbols.
+def fix_floats() -> None:
+    """Have Dynamo trace again with its floats as constants, where they are likely to be settings.
 
-    Those are mostly settings, such as a norm's epsilon. Inductor asks for the same.
+    Those are a module's own, such as a norm's epsilon, which become symbols once two modules of one
+    class differ. Under `dynamic=True` they are all the floats. Inductor asks for the same.
     """
-    names = [str(s) for s in size.node.shape_env.backed_var_to_val if not s.is_integer]
-    floats = [name for name in names if not TensorifyState.should_specialize(name)]
-    if floats and not torch._dynamo.config.assume_static_by_default:
+    context: Any = torch._guards.TracingContext.try_get()
+    if not (env := context and context.fake_mode and context.fake_mode.shape_env):
+        return
+
+    def is_setting(symbol: Any) -> bool:
+        homes = (source.guard_source for source in env.var_to_sources.get(symbol, ()))
+        is_own = any(home.is_unspecialized_nn_module() for home in homes)
+        return is_own or not torch._dynamo.config.assume_static_by_default
+
+    names = [str(s) for s in env.backed_var_to_val if not s.is_integer and is_setting(s)]
+    if floats := [name for name in names if not TensorifyState.should_specialize(name)]:
         for name in floats:
             TensorifyState.specialize(name)
         raise TensorifyScalarRestartAnalysis

@@ -95,7 +95,7 @@ class _Check:
             return Mismatch(
                 f"the original's {self._names[has_numbers.argmin()]!r:.200} is all NaN on every "
                 "input that was tried, so nothing can be checked. Pass an input on which it is a "
-                "number, with tuner.autotune(inputs=...)."
+                "number, with --inputs, or inputs=."
             )
         # A result that is rounded, compared or constant hides what the layers before it did.
         is_hidden = (are_all and not varies.all()) or (

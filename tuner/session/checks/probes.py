@@ -75,7 +75,9 @@ class CheckInputs:
             at: own for at, (own, name) in enumerate(pairs) if name not in part.original.weights
         }
         self._floats = [at for at in free if is_float(part.examples[at])]
-        self._uses = {at: flow.uses_of(free[at]) for at in free if at not in self._floats}
+        # An empty array, such as one that only carries a size, has no integers to draw.
+        whole = (at for at in free if at not in self._floats and part.examples[at].size)
+        self._uses = {at: flow.uses_of(free[at]) for at in whole}
         self._spans = {at: self._valid_span(at, uses) for at, uses in self._uses.items()}
 
     def __iter__(self) -> Iterator[CheckInput]:

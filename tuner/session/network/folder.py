@@ -18,7 +18,6 @@ from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records
 from tuner.artifacts.package_files import check_package_is_ours
 from tuner.session.folder import check_bundle, check_model, checking, keep_model, make_logs
 from tuner.session.network.identity import NetworkFile, reported_file, resembles
-from tuner.session.network.linked import Tuned
 from tuner.session.network.part import Subgraph, fingerprint, workloads_of
 from tuner.session.setup import Setup
 
@@ -36,22 +35,22 @@ def with_default_folder(
     """The setup with the default `out`. Two files never share one, even if they are alike."""
     target, runs = setup.target, Path("runs")
     ending = f"{target.kind}-{target.chip}" + ("-small" if setup.memory else "")
-    mark = fingerprint(parts)[:6]
+    mark = (file.layers if file else fingerprint(parts))[:6]
     if file is None:
         return replace(setup, out=runs / f"{label}-{mark}-{ending}")
     for folder in sorted(runs.glob(f"{label}-??????-{ending}")):
-        if _is_earlier_run(folder, parts[0], file):
+        if _is_earlier_run(folder, parts, file):
             return replace(setup, out=folder)
     return replace(setup, out=runs / f"{label}-{mark}-{file.origin(runs).places[0][:6]}-{ending}")
 
 
-def _is_earlier_run(folder: Path, part: Subgraph, file: NetworkFile) -> bool:
+def _is_earlier_run(folder: Path, parts: Sequence[Subgraph], file: NetworkFile) -> bool:
     """Whether a default folder of format 1, whose name has only the layers, is this file's."""
     if (there := network_files.exported(folder)) is None:
         return False
     if there.origin:
         return there.layers == file.layers and file.is_at(there.origin, folder)
-    return reported_file(folder) == file.path and resembles(folder, part)
+    return reported_file(folder) == file.path and resembles(folder, parts)
 
 
 def open_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | None = None) -> None:
@@ -79,9 +78,7 @@ def _check_folder(setup: Setup, parts: Sequence[Subgraph], file: NetworkFile | N
     check_ours(out, setup.files_of_others(names))
     is_other = network_files.holds_network(out) and not (file and (out / names[0]).exists())
     if file and there and not is_other:
-        is_other = there.layers != file.layers and bool(
-            there.origin or not resembles(out, parts[0])
-        )
+        is_other = there.layers != file.layers and bool(there.origin or not resembles(out, parts))
     if is_other:
         raise InputError(
             f"{out} holds another network, or one for other sizes, another target or another "
@@ -110,16 +107,21 @@ def _other_file(out: Path, origin: network_files.Origin | None, file: NetworkFil
     return reported.name if reported and not filecmp.cmp(reported, file.path, False) else ""
 
 
-def export(setup: Setup, tuned: Tuned, file: NetworkFile, model: CostModel) -> None:
-    (network,), out = tuned.assembly.networks, setup.out
-    with writing(setup, tuned.parts, file) as draft:
-        (weights,) = network.kept.values()
-        built = tuned.assembly.library, network.plan, weights
-        chips = {"": network_files.ChipNetwork(setup.target, tuned.result.outcome, *built)}
-        chips |= {m.label: network_files.read_chip_network(m.folder) for m in setup.members}
-        exports = network_files.write_network(draft, out, file.layers, file.origin(out), chips)
-        write_c_files(draft, out, exports)
-        keep_model(model, out, draft)
+def export(
+    setup: Setup,
+    parts: Sequence[Subgraph],
+    network: network_files.ChipNetwork,
+    file: NetworkFile,
+    model: CostModel | None,
+) -> None:
+    """Export the network, with those of any fleet's members."""
+    out = setup.out
+    with writing(setup, parts, file) as draft:
+        members = {m.label: network_files.read_chip_network(m.folder) for m in setup.members}
+        about = file.layers, file.origin(out), {"": network} | members
+        write_c_files(draft, out, network_files.write_network(draft, out, *about))
+        if model:
+            keep_model(model, out, draft)
 
 
 @contextmanager

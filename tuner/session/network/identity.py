@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import html
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
@@ -15,7 +14,6 @@ from pathlib import Path
 from nltsp.cache.entries import users_cache
 from nltsp.records.log import RecordLog
 from nltsp.runtime.arrays import as_bytes
-from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import TASKS, Origin, read_description, read_listing
 from tuner.artifacts.ownership import RECORDS
 from tuner.graph.spilling import forget_pages
@@ -48,9 +46,7 @@ class NetworkFile:
         return NetworkFile(path.resolve(), fingerprint([part]), mark)
 
     def origin(self, folder: Path) -> Origin:
-        relative = os.path.relpath(self.path, folder.resolve())
-        places = tuple(digest(os.fsencode(each))[:16] for each in (relative, self.path))
-        return Origin(self.path.name, places, self.weights)
+        return Origin(self.path.name, Origin.places_of(self.path, folder), self.weights)
 
     def is_at(self, origin: Origin, folder: Path) -> bool:
         return bool({*origin.places} & {*self.origin(folder).places})
@@ -58,6 +54,11 @@ class NetworkFile:
     def made(self, origin: Origin, folder: Path) -> bool:
         """Whether it is the file of that origin, perhaps retrained, or has the same weights."""
         return self.is_at(origin, folder) or origin.weights == self.weights
+
+
+def label_of(path: Path) -> str:
+    """A file's name, as that of its default folder starts."""
+    return re.sub(r"\W+", "_", path.stem)[:60]
 
 
 def reported_file(folder: Path) -> Path | None:
@@ -70,15 +71,18 @@ def reported_file(folder: Path) -> Path | None:
     return None
 
 
-def resembles(folder: Path, part: Subgraph) -> bool:
+def resembles(folder: Path, parts: Sequence[Subgraph]) -> bool:
     """Whether an export of format 1 has these arrays, and any product of the same size.
 
     The export's fingerprint tells nothing, because files were read into other layers then.
     """
+    if len(parts) != 1:
+        return False
+    (part,) = parts
     if (folder / TASKS).exists():
         specs = [task.workload for task in read_listing(folder).tasks]
     else:
-        plan = read_description(folder).plan
+        (plan,) = read_description(folder).plans
         pairs = (plan.inputs, part.inputs.values()), (plan.outputs, part.outputs.values())
         for theirs, ours in pairs:
             if [(t.dtype, t.shape) for t in theirs] != [(t.dtype, t.shape) for t in ours]:

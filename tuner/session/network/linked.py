@@ -80,7 +80,7 @@ def tune_parts(
     assert linker
     planned = plan(parts, goal, target, budget) if goal else None
     parts, layouts = (planned.parts, planned.rooms.layouts) if planned else (parts, [])
-    coverage = Coverage(parts)
+    coverage = Coverage(parts, is_hurried=not budget.trials)
     problems = [workload.problem for workload, _ in coverage.workloads]
     cold_bytes = min(_CROWDING * sum(part.weights_bytes for part in parts), MAX_COLD_BYTES)
     # With no trials, a kernel is run alone only to be verified, and not even that if it is cached.

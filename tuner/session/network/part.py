@@ -13,15 +13,18 @@ from nltsp.errors import InputError
 from nltsp.ir.algorithm import Algorithm
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, nominal
+from nltsp.ir.target import Target
 from nltsp.ir.values.queries import walk
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.plan import Cache
 from nltsp.runtime.ranges import NO_RANGES, Ranges
+from nltsp.schedule.intrinsics import intrinsics_of
 from nltsp.schedule.patterns import clamped, is_quantized
 from tuner.artifacts.manifest import digest
 from tuner.graph.graph import Graph, Opaque
 from tuner.graph.layers import Layer, layers_of
 from tuner.graph.passes.precision import lowered
+from tuner.graph.quantized.pairs import paired
 from tuner.importers.original import Original
 from tuner.report.results import Arranged
 from tuner.workloads.workload import Workload
@@ -166,6 +169,13 @@ class Subgraph:
                 self.outputs.values(), results, self.expected, strict=True
             )
         }
+
+
+def for_target(original: Original, target: Target) -> Original:
+    """The original, with weights on which the target's products of bytes cannot saturate."""
+    if any(each.halves for each in intrinsics_of(target)[:1]):
+        return replace(original, graph=paired(original.graph))
+    return original
 
 
 def _check_shapes(outputs: Sequence[Tensor], expected: Sequence[Array]) -> None:

@@ -2,21 +2,18 @@
 
 import functools
 import logging
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
-from measure.device import RemoteBackend
-from measure.timing import sample_us, samples_us
+from measure.timing import in_long_turns
 from nltsp.runtime.arrays import Array
-from nltsp.schedule.intrinsics import intrinsics_of
+from tuner.artifacts.network import Network
+from tuner.artifacts.network_files import LIBRARY, ChipNetwork
 from tuner.graph.decoders.caches import with_caches
-from tuner.graph.quantized.pairs import paired
 from tuner.graph.spilling import LARGE_BYTES, give_back_freed_memory
-from tuner.importers.files import check_file, read_network
+from tuner.importers.files import read_network
 from tuner.importers.original import Original
 from tuner.report import network
 from tuner.report.chart import figure
@@ -27,19 +24,27 @@ from tuner.report.terminal import RunObserver, counted, verdict
 from tuner.search.budget import Budget
 from tuner.session.kernel_task import KernelJob
 from tuner.session.network.folder import export, open_folder, with_a_folder, with_default_folder
-from tuner.session.network.identity import NetworkFile
+from tuner.session.network.identity import NetworkFile, label_of
 from tuner.session.network.linked import Tuned, tune_parts
-from tuner.session.network.part import Subgraph, workloads_of
-from tuner.session.options import Options
+from tuner.session.network.part import Subgraph, for_target, workloads_of
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
 
 logger = logging.getLogger(__name__)
 
-_TURNS, _TURN_S = 2, 0.2
+_TURNS, _TURN_S, _CLEAR_SHARE = 2, 0.2, 0.95
 _RACED_CALLS = 40
 # To write the weights, and the report.
 _BYTES_A_SECOND, _WRITING_S = 3e8, 0.8 + CHARTS_S
+
+
+class NetworkOutcome(NamedTuple):
+    """A network that has been exported: a way to have it `loaded`, and its report and JSON."""
+
+    loaded: Callable[[], Network]
+    facts: Facts
+    data: dict[str, Any]
+    is_interrupted: bool
 
 
 @dataclass(frozen=True)
@@ -53,15 +58,10 @@ class NetworkRun:
     file: NetworkFile
 
     @staticmethod
-    def of(path: Path, options: Options, remote: RemoteBackend | None) -> "NetworkRun":
-        check_file(path)
-        setup = Setup.of(options, remote=remote, exports=True)
-        if remote and (linker := setup.backend.linker):
-            linker.check_runs_here(setup.target)
-        threads = setup.target.cores if setup.backend.has_threads else 0
+    def of(path: Path, setup: Setup) -> "NetworkRun":
+        options, threads = setup.options, setup.target.cores if setup.backend.has_threads else 0
         original = read_network(path, options.input_shape, options.inputs, setup.seed, threads)
-        if any(each.halves for each in intrinsics_of(setup.target)[:1]):
-            original = replace(original, graph=paired(original.graph))
+        original = for_target(original, setup.target)
         if setup.backend.linker and not setup.memory:
             original = replace(original, graph=with_caches(original.graph))
         part = Subgraph.of(original, setup.precision)
@@ -72,8 +72,7 @@ class NetworkRun:
         part = part if setup.memory else replace(part, graph=None)
         file = NetworkFile.of(path, part)
         if options.out is None:
-            label = re.sub(r"\W+", "_", path.stem)[:60]
-            setup = with_default_folder(setup, label, [part], file)
+            setup = with_default_folder(setup, label_of(path), [part], file)
         if part.weights_bytes > LARGE_BYTES:
             give_back_freed_memory()
         open_folder(setup, [part], file)
@@ -93,8 +92,8 @@ class NetworkRun:
         result = tune_each(session, self.part, self.file, on_done)
         return result, *network.of_kernels(self.title, result, session.budget)
 
-    def tune(self, session: Session) -> tuple[Tuned, Facts, dict[str, Any]]:
-        """Tune and export the whole network. Returns the report's facts and JSON too."""
+    def tune(self, session: Session) -> NetworkOutcome:
+        """Tune and export the whole network."""
 
         def epilogue_s(times_us: Sequence[float]) -> float:
             comparing_s = sum(2 * _TURNS * (_TURN_S + 4e-6 * time_us) for time_us in times_us)
@@ -103,7 +102,10 @@ class NetworkRun:
         setup, budget, rows, peer_us = session.setup, session.budget, [], None
         turn_s = session.timing_share * _TURN_S
         tuned = tune_parts(session, [self.part], True, epilogue_s)
-        export(setup, tuned, self.file, session.ranker.model)
+        (bound,), outcome = tuned.assembly.networks, tuned.result.outcome
+        built = [(bound.plan, weights) for weights in bound.kept.values()]
+        chip = ChipNetwork(setup.target, outcome, tuned.assembly.library, built)
+        export(setup, tuned.parts, chip, self.file, session.ranker.model)
         for (view,) in tuned.views if tuned.result.stopped != INTERRUPTED else ():
             (theirs_us, ours_us), is_recalled = tuned.times.kept(
                 ("beside the original", view.original.point),
@@ -120,9 +122,11 @@ class NetworkRun:
             if theirs_us < ours_us:
                 logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
         facts = network.facts(self.title, tuned.result, budget, rows)
-        last = "load it", f"network = tuner.load({str(setup.out)!r})"
         data = network.as_json(self.title, tuned.result, budget, peer_us)
-        return tuned, replace(facts, rows=[*facts.rows, last]), data
+        loaded = functools.partial(
+            Network.on_the_cpu, bound, outcome, setup.out.absolute() / LIBRARY
+        )
+        return NetworkOutcome(loaded, facts, data, tuned.result.stopped == INTERRUPTED)
 
     def _compare(self, tuned: Tuned, examples: Sequence[Array], turn_s: float) -> list[float]:
         """Time the original and the network, in turns that outlast the other's spinning threads."""
@@ -130,15 +134,12 @@ class NetworkRun:
             self.original.timed or self.original.run,
             tuned.assembly.networks[0],
         ]
-        times = list[float](), list[float]()
-        for turn in range(_TURNS):
-            if turn and turn_s < _TURN_S and max(times[1]) < min(times[0]):
-                break  # A run in a hurry needs no second look at a clear win.
-            for call, own in zip(calls, times, strict=True):
-                bound = functools.partial(call, *examples)
-                sample_us(bound, _TURN_S / 2)
-                own += samples_us(bound, turn_s / 2, 5)
-        return [*map(median, times)]
+        bound = [functools.partial(call, *examples) for call in calls]
+        first = in_long_turns(bound, 1, turn_s / 2)
+        # A run in a hurry needs no second look at a clear win.
+        if turn_s < _TURN_S and first[1] < _CLEAR_SHARE * first[0]:
+            return first
+        return [*map(min, first, in_long_turns(bound, 1, turn_s / 2))]
 
 
 def tune_in_memory(

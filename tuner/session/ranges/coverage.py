@@ -15,12 +15,12 @@ from tuner.search.ranking import Ranker
 from tuner.session.network.assembly import Branch
 from tuner.session.network.part import Subgraph, workloads_of
 from tuner.session.network.task import LayerTask
-from tuner.session.ranges.anchors import anchors_of, is_measurable
+from tuner.session.ranges.anchors import MAX_ANCHORS, anchors_of, is_measurable
 from tuner.session.ranges.family import Family
 from tuner.session.ranges.packing import Choices, Packing, shared_packings
 from tuner.workloads.workload import Workload
 
-_POINTS = 64
+_POINTS, _HURRIED_ANCHORS = 64, 2
 
 
 class _SizedLayers(NamedTuple):
@@ -35,11 +35,12 @@ class Coverage:
     """The sizes at which parts are tuned. `views` has all the parts at each of their anchors.
 
     The first view is of middling size, and is the one that a report shows. Parts of fixed sizes are
-    their own only view.
+    their own only view. A run that `is_hurried` has fewer anchors.
     """
 
-    def __init__(self, parts: Sequence[Subgraph]) -> None:
-        self.parts, anchors = parts, [*map(_anchors, parts)]
+    def __init__(self, parts: Sequence[Subgraph], is_hurried: bool = False) -> None:
+        most = _HURRIED_ANCHORS if is_hurried else MAX_ANCHORS
+        self.parts, anchors = parts, [_anchors(part, most) for part in parts]
         self.has_ranges = any(part.ranges for part in parts)
         count = max(map(len, anchors))
         order = sorted(range(count), key=lambda at: abs(at - (count - 1) / 2))
@@ -148,7 +149,7 @@ class Coverage:
         return dict(zip(families, kept, strict=True))
 
 
-def _anchors(part: Subgraph) -> list[Point]:
+def _anchors(part: Subgraph, most: int) -> list[Point]:
     if not (ranges := part.ranges):
         return [{}]
     layers = {layer.kind: layer for layer in part.layers}
@@ -158,8 +159,9 @@ def _anchors(part: Subgraph) -> list[Point]:
         work += counts[key] * ranges.values(value_at(layer.task.problem.flops, layer.sizes))
         usable &= is_measurable(layer.task, layer.sizes, ranges)
     if (is_step := _steps(part) & usable).any() and (usable & ~is_step).any():
-        return anchors_of(ranges, work, is_step, 1) + anchors_of(ranges, work, usable & ~is_step, 2)
-    return anchors_of(ranges, work, usable)
+        prompts = anchors_of(ranges, work, usable & ~is_step, most // 2)
+        return anchors_of(ranges, work, is_step, 1) + prompts
+    return anchors_of(ranges, work, usable, most)
 
 
 def _steps(part: Subgraph) -> Array:

@@ -20,13 +20,13 @@ from tuner.algorithms.winograd.harm import harmful
 from tuner.backends.cpu.winograd.blas import NO_FORK
 from tuner.backends.exported import Filters, KernelCall, StoredKernel
 
-# The scratch array of Winograd's library that gets the sum of the inputs' squares.
+# The scratch array of Winograd's library that gets the greatest square of an input.
 SQUARES = "nltsp_squares"
 # Testing whether weights suit Winograd costs tens of calls. So for weights that are not prepared,
 # only the first sets are tested, and then one set in so many calls. The rest are summed plainly.
 _FIRST_SETS, _CALLS_FOR_A_SET = 32, 400
 _MAX_SETS, _MAX_KEPT_BYTES, _PROBED = 64, 256 << 20, 16
-# The limit on that sum. A mask's -1e9 exceeds it, and would swamp its tile with rounding error.
+# The limit on that square. An outlier, which would swamp its tile with rounding, counts as more.
 MAX_SQUARES = 5e8**2
 
 _memcmp = ctypes.CDLL(None).memcmp

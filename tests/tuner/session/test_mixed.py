@@ -1,0 +1,217 @@
+"""What cannot be tuned runs in ONNX Runtime, between the stretches that are."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import tuner
+from nltsp.errors import InputError
+from tests.support.networks import model_of, saved
+from tests.support.runs import command_here, normal, python
+from tuner.artifacts.mixed.in_onnx import OnnxStretch
+from tuner.session.mixed import racing
+
+pytestmark = pytest.mark.usefixtures("warm_workers", "compiler")
+
+# It keeps the rows whose first score is positive, so the second product's size is from the data.
+FILTER = """(float[rows, 256] x) => (float[] y, int64[] kept, int64[] shape) {
+    h = MatMul(x, first)  score = Gather<axis=1>(h, zero)  is_kept = Greater(score, none)
+    places = NonZero(is_kept)  kept = Squeeze(places, axes)  some = Gather(h, kept)
+    z = MatMul(some, second)  y = Relu(z)  shape = Shape(h)
+}"""
+WEIGHTS = {"first": (256, 200), "second": (200, 300), "zero": 0, "none": 0.0, "axes": [0]}
+QUICKLY = {"trials": 0, "store": None, "out": "run"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tuned_stretches_win():
+    """On a busy machine, a small one may not."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(racing, "_loss", lambda *_: "")
+        patch.setattr(
+            racing, "in_long_turns", lambda calls, *_: [call() is None or 1.0 for call in calls]
+        )
+        yield patch
+
+
+@pytest.fixture(scope="module")
+def filtered(compiler, warm_workers, tuned_stretches_win, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("filter")
+    path = saved(model_of(FILTER, **WEIGHTS), folder / "m.onnx")
+    np.savez(folder / "x.npz", x=normal(100, 256))
+    words = "--inputs", folder / "x.npz", "--trials", 0, "--out", folder / "run"
+    done = command_here("--workload", path, *words)
+    assert done.returncode == 0, done.stderr
+    return folder / "run", onnxruntime.InferenceSession(path), done.stdout
+
+
+def assert_agrees(network, peer, *inputs):
+    names = [each.name for each in peer.get_inputs()]
+    right, results = peer.run(None, dict(zip(names, inputs, strict=True))), network(*inputs)
+    for ours, true in zip(results if right[1:] else [results], right, strict=True):
+        if true.dtype.kind == "f":
+            np.testing.assert_allclose(ours, true, 1e-3, 1e-3, strict=True)
+        else:
+            np.testing.assert_array_equal(ours, true, strict=True)
+
+
+def tuned_counts(folder="run"):
+    stretches = json.loads(Path(folder, "network.json").read_text())["mix"]["stretches"]
+    return ["plan" in each for each in stretches]
+
+
+def calls_left(monkeypatch):
+    calls, call = [], OnnxStretch.__call__
+    monkeypatch.setattr(OnnxStretch, "__call__", lambda *given: calls.append(1) or call(*given))
+    return calls
+
+
+def test_a_size_from_the_data_is_tuned_for_and_none_falls_back(filtered, monkeypatch):
+    (folder, peer, _), calls = filtered, calls_left(monkeypatch)
+    network = tuner.load(folder)
+    assert tuned_counts(folder) == [True, False, True, False]
+    for rows in (100, 3, 700):
+        assert_agrees(network, peer, normal(rows, 256))
+    assert len(calls) == 3 * 2
+    assert_agrees(network, peer, np.zeros((5, 256), "f4"))
+    assert len(calls) == 3 * 2 + 3
+
+
+def test_the_summary_says_what_is_left_and_what_loading_needs(filtered):
+    folder, _, summary = filtered
+    assert "2 parts in ONNX Runtime, beside 2 tuned, with " in summary
+    assert "%, 1 node: NonZero: the shape of its result depends on the data" in summary
+    assert "onnxruntime to load" in summary and "no nltsp.h" in summary
+    assert not [*folder.glob("nltsp.*")] and "NonZero" in (folder / "report.html").read_text()
+
+
+def test_it_is_called_as_any_network_is(filtered):
+    network, x = tuner.load(filtered[0]), normal(9, 256)
+    assert network.inputs == {"x": ("float32", ("rows", 256))}
+    assert network.outputs["y"] == ("float32", ("NonZero_1", 300))
+    y, kept, shape = network(x=x)
+    assert torch.equal(network(torch.from_numpy(x.T.copy()).T)[0], torch.from_numpy(y))
+    out = 0 * y, 0 * kept, 0 * shape
+    assert network(x, out=out) is out and (out[0] == y).all()
+    with ThreadPoolExecutor(3) as threads:
+        assert all((each[0] == y).all() for each in threads.map(network, [x] * 9))
+    for wrong, message in ((x[:, :9], r"must have \[rows, 256\]"), (x.astype(float), "float64")):
+        with pytest.raises(InputError, match=message):
+            network(wrong)
+
+
+def test_loading_needs_only_numpy_and_onnx_runtime(filtered):
+    source = f"""
+import sys
+sys.modules |= dict.fromkeys(["onnx", "torch", "tvm", "scipy", "psutil", "rich"])
+import numpy, nltsp, tuner
+print(tuner.load({str(filtered[0])!r})(numpy.ones((2, 256), "f4"))[2])
+sys.modules["onnxruntime"] = None
+try:
+    tuner.load({str(filtered[0])!r})
+except nltsp.InputError as error:
+    print(error)"""
+    shape, error = python(source).splitlines()
+    assert shape == "[  2 200]" and error.endswith("Run: pip install onnxruntime")
+
+
+def test_each_damaged_file_is_named(filtered):
+    shutil.copytree(filtered[0], "run")
+    for path in (each for each in Path("run").glob("left-*") if each.stat().st_size):
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+        with pytest.raises(InputError, match=f"{path.name} is damaged"):
+            tuner.load("run")
+        path.write_bytes(whole)
+
+
+def test_a_stretch_that_loses_is_left_and_the_old_files_go(filtered, monkeypatch):
+    shutil.copytree(filtered[0].parent, "copy")
+    losses = iter(["", "it is slow", ""])
+    monkeypatch.setattr(racing, "_loss", lambda *_: next(losses))
+    options = QUICKLY | {"out": "copy/run", "inputs": "copy/x.npz"}
+    network = tuner.autotune("copy/m.onnx", **options)
+    assert (
+        tuned_counts("copy/run") == [True, False] and len([*Path("copy/run").glob("left-*")]) == 2
+    )
+    assert_agrees(network, filtered[1], normal(40, 256))
+
+
+def test_a_recurrent_layer_between_products_at_any_length(monkeypatch):
+    text = """(float[steps, batch, 128] x) => (float[] y) {
+        a = MatMul(x, first)  states = LSTM<hidden_size=16, direction="bidirectional">(a, w, r)
+        t = Transpose<perm=[0, 2, 1, 3]>(states)  shape = Shape<end=2>(x)
+        whole = Concat<axis=0>(shape, rest)  flat = Reshape(t, whole)  y = MatMul(flat, second)
+    }"""
+    weights = {"first": (128, 96), "w": (2, 64, 96), "r": (2, 64, 16), "second": (32, 512)}
+    path, calls = saved(model_of(text, rest=[-1], **weights)), calls_left(monkeypatch)
+    network = tuner.autotune(path, input_shape="steps=50..200,batch=1..4", **QUICKLY)
+    assert tuned_counts() == [True, False, True]
+    calls.clear()
+    for steps, batch in ((1, 1), (2, 2), (300, 5)):
+        assert_agrees(network, onnxruntime.InferenceSession(path), normal(steps, batch, 128))
+    assert len(calls) == 3
+
+
+def test_a_guessed_shape_that_turns_out_wrong_is_still_right():
+    text = """(float[64, 256] x, int64[1] k) => (float[] y) {
+        best, where = TopK<axis=0>(x, k)  y = MatMul(best, w)
+    }"""
+    path, x = saved(model_of(text, w=(256, 256))), normal(64, 256)
+    network = tuner.autotune(path, inputs={"k": np.int64([40]), "x": x}, **QUICKLY)
+    assert tuned_counts() == [False, True]
+    for k in (40, 7):
+        assert_agrees(network, onnxruntime.InferenceSession(path), x, np.int64([k]))
+    with pytest.raises(InputError, match="ONNX Runtime runs refuses these inputs"):
+        network(x, np.int64([65]))
+
+
+def test_a_loop_reads_values_from_outside_and_random_numbers_differ():
+    text = """(float[64, 256] x) => (float[] y, float[] noise) {
+        h = MatMul(x, w)  noise = RandomNormalLike(h)
+        y = Loop(turns, , h) <body = step (int64 at, bool going, float[] sum)
+            => (bool on, float[] more) { on = Identity(going)  more = Add(sum, h) }>
+    }"""
+    network = tuner.autotune(saved(model_of(text, w=(256, 256), turns=3)), **QUICKLY)
+    (y, noise), (_, other) = network(x := normal(64, 256)), network(x)
+    np.testing.assert_allclose(y, x @ normal(256, 256), atol=1e-3)
+    assert tuned_counts() == [True, False] and (noise != other).any()
+
+
+def test_strings_and_sequences_pass_through():
+    text = """(string[3] words, float[4] x) => (string[] upper, seq(float[]) parts, float[4] x) {
+        upper = StringNormalizer<case_change_action="UPPER", locale="C">(words)
+        parts = SplitToSequence(x)
+    }"""
+    network, x = tuner.autotune(saved(model_of(text)), **QUICKLY), normal(4)
+    upper, parts, same = network(np.array(["a", "b", "c"], object), x)
+    assert [*upper] == ["A", "B", "C"] and np.concatenate(parts).tolist() == x.tolist()
+    assert same is not x and (same == x).all() and network.inputs["words"] == ("string", (3,))
+    assert not Path("run/network.so").exists()
+
+
+def test_a_model_that_takes_none_of_our_inputs_is_left_whole(caplog):
+    path = saved(model_of("(float[6] x, int64[2] shape) => (float[] y) { y = Reshape(x, shape) }"))
+    network = tuner.autotune(path, **QUICKLY)
+    assert network(normal(6), np.int64([2, 3])).shape == (2, 3)
+    assert "Give real ones with --inputs" in caplog.text and network.latency_us is None
+
+
+@pytest.mark.parametrize(
+    ("node", "options", "message"),
+    [
+        ("y = my.Own(x)", {}, "(?s)my.Own 'y': it is not one of.*ONNX Runtime cannot run it"),
+        ("y = NonZero(x)", {"objective": "memory"}, "(?s)NonZero.*keeps to no goal"),
+        ("y = NonZero(x)", {"target": "cuda"}, "(?s)NonZero.*Only on the CPU"),
+    ],
+)
+def test_what_nothing_can_run_is_refused(node, options, message):
+    path = saved(model_of(f"(float[6] x) => (int64[] y) {{ {node} }}"))
+    with pytest.raises(InputError, match=message):
+        tuner.autotune(path, **QUICKLY, **options)

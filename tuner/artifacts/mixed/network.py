@@ -1,0 +1,76 @@
+"""A mixed network, as users call it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nltsp.outcome import Outcome
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.cpu.call import BoundPlan
+from nltsp.runtime.plan import Plan
+from nltsp.runtime.ranges import Ranges
+from tuner.artifacts.cpu.weights import StoredWeights
+from tuner.artifacts.mixed.in_onnx import OnnxStretch
+from tuner.artifacts.mixed.pipeline import Leg, Pipeline
+from tuner.artifacts.mixed.stored import StoredMix, StoredPort
+from tuner.artifacts.network import Described, Network
+
+
+def pipeline_of(
+    mix: StoredMix, tuned: Sequence[BoundPlan], files: Mapping[str, StoredWeights], threads: int
+) -> Pipeline:
+    """`tuned` has a network for each stretch that has a plan, and `files` those of all, by name."""
+    networks, legs = iter(tuned), []
+    for stretch in mix.stretches:
+        own = [files[file.name] for file in stretch.files]
+        left = OnnxStretch(stretch.inputs, own, threads, alone=not tuned) if own else None
+        if left and not stretch.plan:
+            left.opened()
+        legs.append(Leg(stretch, next(networks) if stretch.plan else None, left))
+    return Pipeline(mix, legs)
+
+
+class MixedNetwork(Network):
+    """A network of which some parts run in the original's framework, which it needs to load."""
+
+    def __init__(
+        self,
+        mix: StoredMix,
+        pipeline: Pipeline,
+        call: Callable[..., Any],
+        outcome: Outcome,
+        path: Path,
+        threads: int,
+    ) -> None:
+        plan = Plan(pipeline.tensors, (), (), ranges=pipeline.ranges)
+        super().__init__(plan, call, outcome, path, threads)
+        self._mix, self._names = mix, [port.name for port in mix.inputs]
+        self._plans = [leg.tuned.plan for leg in pipeline.legs if isinstance(leg.tuned, BoundPlan)]
+
+    @property
+    def inputs(self) -> dict[str, Described]:
+        return _described(self._mix.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Described]:
+        return _described(self._mix.outputs)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The memory that the tuned stretches need. The framework's own is not known."""
+        return sum(plan.peak_bytes(self._threads) for plan in self._plans)
+
+    @property
+    def signature(self) -> tuple[Sequence[Tensor] | None, Ranges]:
+        tensors, ranges = super().signature
+        return tensors if len(tensors or ()) == len(self._names) else None, ranges
+
+    def __repr__(self) -> str:
+        counts = f"{len(self._plans)} of {len(self._mix.stretches)}"
+        return f"<Network with {counts} stretches tuned, and the rest in {self._mix.peer}>"
+
+
+def _described(ports: Sequence[StoredPort]) -> dict[str, Described]:
+    return {
+        port.name: (port.dtype, ("...",) if port.shape is None else port.shape) for port in ports
+    }

@@ -1,0 +1,106 @@
+"""Call the stretches of a mixed network, one after another."""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nltsp.errors import InputError
+from nltsp.ir.dtype import KERNEL_TYPES
+from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.cpu.call import copy_out
+from nltsp.runtime.cpu.operands import Operand, is_torch
+from nltsp.runtime.input_sizes import InputSizes, Shape, shape_of
+from nltsp.runtime.stored import SizeReader
+from tuner.artifacts.mixed.stored import StoredMix, StoredStretch
+
+Run = Callable[..., Any]
+
+
+class Leg(NamedTuple):
+    """A stretch, with its calls: the tuned one, that of the framework, or both."""
+
+    stretch: StoredStretch
+    tuned: Run | None
+    left: Run | None
+
+    def run(self, values: dict[str, Any]) -> Sequence[Any]:
+        inputs = [*map(values.__getitem__, self.stretch.inputs)]
+        if self.tuned:
+            try:
+                shapes = (values[each.value].shape[each.axis] for each in self.stretch.carriers)
+                results = self.tuned(*inputs, *(np.empty((0, n), np.uint8) for n in shapes))
+                return results if type(results) is tuple else (results,)
+            except (InputError, IndexError):  # It was tuned for shapes that were guessed.
+                if not self.left:
+                    raise
+        assert self.left
+        return self.left(*inputs)  # type: ignore[no-any-return]
+
+
+class Pipeline:
+    """A mixed network as a function of its inputs. Values pass from leg to leg with no copy."""
+
+    def __init__(self, mix: StoredMix, legs: Sequence[Leg]) -> None:
+        read = SizeReader(mix.ranges, ())
+        self.tensors, self.ranges, self.legs = read.tensors(mix.tensors), read.ranges, legs
+        self._inputs, self._outputs = ([p.name for p in ps] for ps in (mix.inputs, mix.outputs))
+        self._sizes = InputSizes(self.tensors, self.ranges) if self.ranges else None
+        self._operands = functools.lru_cache(128)(self._operands_at)
+        last = {name: at for at, leg in enumerate(legs) for name in _uses(leg.stretch)}
+        self._dead = [
+            [name for name, end in last.items() if end == at and name not in self._outputs]
+            for at in range(len(legs))
+        ]
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        values = self.checked(inputs)
+        for leg, dead in zip(self.legs, self._dead, strict=True):
+            values.update(zip(leg.stretch.outputs, leg.run(values), strict=True))
+            for name in dead:
+                del values[name]
+        results = [copy.copy(values[n]) if n in self._inputs else values[n] for n in self._outputs]
+        if out is not None:
+            _copy(results, out if results[1:] else (out,), self._outputs)
+            return out
+        if inputs and is_torch(inputs[0]):
+            results = [*map(_as_torch, results)]
+        return tuple(results) if results[1:] else results[0]
+
+    def checked(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The inputs by name. Those that are arrays of numbers are tested, and made dense."""
+        if len(inputs) != len(self._inputs):
+            names = ", ".join(self._inputs)
+            raise InputError(
+                f"this call takes {len(self._inputs)} inputs ({names}), not {len(inputs)}."
+            )
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for operand in self._operands(tuple(shape_of(values[t.name]) for t in self.tensors)):
+            values[operand.tensor.name] = operand.dense(values[operand.tensor.name])
+        return values
+
+    def _operands_at(self, shapes: tuple[Shape, ...]) -> list[Operand]:
+        if self._sizes is None:
+            return [*map(Operand, self.tensors)]
+        self._sizes.of(shapes)
+        return [Operand(replace(t, shape=own)) for t, own in zip(self.tensors, shapes, strict=True)]
+
+
+def _uses(stretch: StoredStretch) -> list[str]:
+    return [*stretch.inputs, *(each.value for each in stretch.carriers)]
+
+
+def _as_torch(value: Any) -> Any:
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return sys.modules["torch"].from_numpy(value) if is_numbers else value
+
+
+def _copy(results: Sequence[Any], out: Any, names: Sequence[str]) -> None:
+    if not all(isinstance(y, np.ndarray) and y.dtype.name in KERNEL_TYPES for y in results):
+        raise InputError("not all the outputs are arrays of numbers. Leave out out.")
+    pairs = zip(names, results, strict=True)
+    copy_out(results, out, [Tensor(name, KERNEL_TYPES[y.dtype.name], y.shape) for name, y in pairs])

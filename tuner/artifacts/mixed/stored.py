@@ -1,0 +1,70 @@
+"""The stretches of a mixed network, as `network.json` stores them."""
+
+import re
+from dataclasses import dataclass
+
+from nltsp.runtime.ranges import Range
+from nltsp.runtime.stored import Stored, StoredTensor
+from tuner.artifacts.stored_plan import StoredPlan
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file beside `network.json`. Its name has its checksum, so it replaces no other file."""
+
+    name: str
+    size_bytes: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class StoredPort:
+    """An input or an output, as users see it. With no `shape`, not even its rank is known."""
+
+    name: str
+    dtype: str
+    shape: tuple[Stored, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """An empty array that a plan takes for its shape alone, which has this value's `axis`."""
+
+    value: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class StoredStretch:
+    """A stretch that computes some named values from others.
+
+    It is tuned if it has a `plan`, which takes the `carriers` after the `inputs`. `files` are a
+    model and its weights for the framework. With a plan too, they serve the calls that it refuses.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    plan: StoredPlan | None = None
+    carriers: tuple[Carrier, ...] = ()
+    files: tuple[StoredFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class StoredMix:
+    """The `stretches` in their order. `tensors` are the `inputs` that are arrays of numbers."""
+
+    peer: str
+    inputs: tuple[StoredPort, ...]
+    outputs: tuple[StoredPort, ...]
+    tensors: tuple[StoredTensor, ...]
+    ranges: tuple[Range, ...]
+    stretches: tuple[StoredStretch, ...]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [file for stretch in self.stretches for file in stretch.files]
+
+    def check(self) -> None:
+        for file in self.files:
+            if not re.fullmatch(r"left-[0-9a-f]{8,16}\.\w{1,8}", file.name):
+                raise ValueError(f"it cannot have a file {file.name!r:.40}")

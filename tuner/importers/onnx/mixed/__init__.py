@@ -1,0 +1,1 @@
+"""An ONNX model of which some parts cannot be tuned, and so are left to ONNX Runtime."""

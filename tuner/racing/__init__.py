@@ -1,0 +1,1 @@
+"""`nltsp bench`: a run's result beside its original, on the user's own inputs."""

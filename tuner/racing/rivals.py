@@ -1,0 +1,168 @@
+"""A run's result and its original, each as a function of the same arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from measure.timing import in_long_turns
+from nltsp.errors import InputError
+from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.input_sizes import example_point, shape_of
+from nltsp.runtime.ranges import Ranges
+from tuner.artifacts.kernel import Kernel
+from tuner.artifacts.manifest import Manifest
+from tuner.artifacts.network_files import Origin, holds_network, open_network, read_description
+from tuner.importers.examples import listed_for, read_examples
+from tuner.importers.files import as_users_run, check_file
+from tuner.importers.original import examples_for
+from tuner.workloads.spec import OPERATORS, parse_spec
+
+_TURNS = 5
+# It takes the inputs, and gives a call with no arguments, which is what is timed.
+Rival = Callable[[Sequence[Any]], Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Heat:
+    """One race, on the inputs in a `file` or else on random ones. `errors` are by output."""
+
+    file: str | None
+    shapes: Mapping[str, tuple[int, ...]]
+    ours_us: float
+    theirs_us: float
+    errors: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """`ours` runs beside `theirs`, which is the original in the `peer`.
+
+    `tensors` describes the `inputs`, unless some are of a kind for which none can be drawn.
+    """
+
+    title: str
+    peer: str
+    threads: int
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    tensors: Sequence[Tensor] | None
+    ranges: Ranges
+    ours: Rival
+    theirs: Rival
+
+    def heat(self, file: str | None, seconds: float) -> Heat:
+        inputs = listed_for(self.inputs, read_examples(file)) if file else self._drawn()
+        if len(inputs) != len(self.inputs):
+            raise InputError(f"{file} must have an array for each of: {', '.join(self.inputs)}.")
+        results = (ours := self.ours(inputs))()
+        try:
+            expected = (theirs := self.theirs(inputs))()
+        except Exception as error:  # It raises whatever its framework does.
+            raise InputError(
+                f"the original fails in {self.peer}: {error!s:.400}\nGive --inputs that it takes."
+            ) from error
+        results, expected = (
+            [*y] if isinstance(y, list | tuple) else [y] for y in (results, expected)
+        )
+        if len(results) != len(expected):
+            raise InputError("the original has other outputs. Name the tuned file in --workload.")
+        errors = dict(zip(self.outputs, map(_error, results, expected), strict=True))
+        shapes = dict(zip(self.inputs, map(shape_of, inputs), strict=True))
+        theirs_us, ours_us = in_long_turns([theirs, ours], _TURNS, seconds / _TURNS / 2)
+        return Heat(file, shapes, ours_us, theirs_us, errors)
+
+    def _drawn(self) -> Sequence[Array]:
+        if self.tensors is None:
+            raise InputError("no random inputs can be made for this network. Give --inputs.")
+        point = self.ranges.sample(3)[-1]
+        return examples_for([tensor.at(point) for tensor in self.tensors], None, 0)
+
+
+def rivals_in(folder: Path, file: Path | None, threads: int | None) -> Rivals:
+    if holds_network(folder):
+        return _of_a_network(folder, file, threads)
+    if file and Manifest.exists(folder):
+        raise InputError(f"{folder} holds an operator, which has no file. Leave --workload out.")
+    return _of_a_kernel(folder, threads)
+
+
+def _of_a_network(folder: Path, file: Path | None, threads: int | None) -> Rivals:
+    network = open_network(folder, threads)
+    check_file(file := file or _tuned_file(folder, read_description(folder).origin))
+    peer, theirs = as_users_run(file, network.threads)
+    names = [*network.inputs], [*network.outputs]
+
+    def ours(inputs: Sequence[Any]) -> Callable[[], Any]:
+        return partial(network, *inputs)
+
+    return Rivals(str(file), peer, network.threads, *names, *network.signature, ours, theirs)
+
+
+def _tuned_file(folder: Path, origin: Origin | None) -> Path:
+    """The file that was tuned, if it is near. An export has only a hash of where it was."""
+    homes = [Path(), *folder.resolve().parents[:3]]
+    for path in (home / origin.name for home in homes) if origin else ():
+        if origin and path.is_file() and {*origin.places} & {*Origin.places_of(path, folder)}:
+            return path
+    named = f", {origin.name!r:.100}," if origin else ""
+    raise InputError(f"the file that was tuned{named} is not in sight. Name it with --workload.")
+
+
+def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
+    manifest = Manifest.read(folder)
+    spec, threads = manifest.record.workload, threads or manifest.record.target.cores
+    if not manifest.interface or spec.partition(":")[0] not in OPERATORS:
+        raise InputError(
+            f"{folder} holds a PrimFunc, or a kernel for a device. Give the folder of a network or "
+            "of a named operator, for the CPU."
+        )
+    import torch
+
+    from tuner.importers.aten.tensors import tensor_of
+
+    torch.set_num_threads(threads)
+    kernel, workload = Kernel(folder, None, threads), parse_spec(spec)
+    tensors, free = workload.problem.inputs, len(manifest.inputs) - len(manifest.constants)
+
+    def ours(inputs: Sequence[Any]) -> Callable[[], Any]:
+        return partial(kernel.prepare(*inputs[free:]), *map(tensor_of, inputs[:free]))
+
+    def theirs(inputs: Sequence[Any]) -> Callable[[], Any]:
+        sized = workload.at(example_point(tensors, workload.ranges, inputs))
+        assert sized.in_torch
+        # On most CPUs PyTorch has only a very slow path for narrow types.
+        dtype = tensors[0].dtype.accumulator
+        return sized.in_torch(*(torch.from_numpy(x.astype(dtype)) for x in inputs))
+
+    names = [t.name for t in tensors], [t.name for t in manifest.outputs]
+    return Rivals(spec, "PyTorch", threads, *names, tensors, workload.ranges, ours, theirs)
+
+
+def _error(result: Any, expected: Any) -> float:
+    """See the command's help. It is infinite if shapes differ, or only one side is finite."""
+    if isinstance(expected, list | dict):
+        pairs = (
+            (result, expected)
+            if isinstance(expected, list)
+            else (result.values(), expected.values())
+        )
+        return max(map(_error, *pairs), default=0.0) if len(result) == len(expected) else np.inf
+    ours, theirs = (
+        np.asarray(y.double() if hasattr(y, "double") else y) for y in (result, expected)
+    )
+    if ours.shape != theirs.shape:
+        return np.inf
+    if "float" not in str(getattr(expected, "dtype", "")):
+        return float(np.mean(ours != theirs)) if theirs.size else 0.0
+    ours, theirs = ours.astype(float), theirs.astype(float)
+    finite = np.isfinite(theirs)
+    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        return np.inf
+    gap, size = (
+        np.abs(x[finite]).max(initial=0) for x in (ours - np.where(finite, theirs, 0), theirs)
+    )
+    return float(gap / (size or 1)) if np.isfinite(gap) else np.inf
