@@ -115,6 +115,13 @@ class Ranges:
         """So many of the `points`, with the least and the greatest. A short list is repeated."""
         return ([*self.points[:2], *self.points[:1:-1]] * count)[:count]
 
+    @property
+    def typical_point(self) -> Point:
+        """Sizes a little above the middle, at which a time is taken if no inputs are given."""
+        return sorted(self.points, key=lambda point: prod(point.values()))[
+            len(self.points) * 3 // 5
+        ]
+
     def small_points(self, count: int) -> list[Point]:
         """Sizes that are quick to check, and hide few faults: unequal, and none of them 1."""
         enough = min(_BEYOND_A_VECTOR, max((each.most for each in self.each), default=0))

@@ -89,18 +89,25 @@ def _shape_like(model):
 
 
 @cache
-def cases():
-    """By name. Those that end in `expanded` have an operator's defining function in its place."""
+def _published():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        tests = {test.name: test for test in collect_testcases()}
-    found = {}
+        return {test.name: test for test in collect_testcases()}
+
+
+@cache
+def cases(has_constants=True):
+    """By name. Those that end in `expanded` have an operator's defining function in its place.
+
+    If they `has_constants`, the operands that decide a shape are no longer inputs.
+    """
+    tests, found = _published(), {}
     for name, test in tests.items():
         plain = tests.get(name.partition("_expanded")[0], test).model
-        model, (given, expected) = test.model, test.data_sets[0]
+        model, (given, expected) = copy.deepcopy(test.model), test.data_sets[0]
         inputs = {each.name: _array(x) for each, x in zip(model.graph.input, given, strict=True)}
-        for fixed in sorted({*_shape_like(plain)} & inputs.keys()):
+        for fixed in sorted({*_shape_like(plain)} & inputs.keys()) if has_constants else ():
             if isinstance(inputs[fixed], np.ndarray):
                 model.graph.initializer.append(numpy_helper.from_array(inputs.pop(fixed), fixed))
         operator = plain.graph.node[0].op_type

@@ -17,10 +17,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from nltsp import InputError
+from nltsp.runtime.torch_arrays import array_of
 from tests.support.graphs import Compiler, in_numpy
 from tuner.importers import aten
 from tuner.importers.aten.decompositions import quietly
-from tuner.importers.aten.tensors import array_of, dtype_name
+from tuner.importers.aten.tensors import dtype_name
 
 DTYPES = [getattr(torch, name) for name in ("float32", "float16", "bfloat16")]
 DTYPES += [torch.int64, torch.int32, torch.uint8, torch.bool]

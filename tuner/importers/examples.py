@@ -12,7 +12,7 @@ from nltsp.runtime.input_sizes import in_order
 
 _MAX_BYTES = 16 << 30
 
-# What is neither a list nor a dict is passed on, for the check of the arrays to refuse.
+# None, a list or a dict, unless the user has given something else, which `listed_for` refuses.
 Examples = Any
 
 
@@ -37,5 +37,9 @@ def read_examples(given: Any) -> Examples:
 
 
 def listed_for(names: Sequence[str], given: Examples) -> Examples:
-    """Examples that go by name, in the order of the inputs that have these names."""
-    return in_order(names, (), given) if isinstance(given, Mapping) else given
+    """Any examples as a list, in the order of the inputs that have these names."""
+    if isinstance(given, Mapping):
+        return in_order(names, (), given)
+    if given is not None and not (isinstance(given, list | tuple) and len(given) == len(names)):
+        raise InputError(f"inputs must be a list with an array for each of: {', '.join(names)}.")
+    return given

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
@@ -16,18 +17,36 @@ from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import NO_RANGES, Ranges
+from nltsp.runtime.torch_arrays import array_of, tensor_of
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
 from tuner.importers.archive import load
 from tuner.importers.aten.decompositions import quietly
 from tuner.importers.aten.symbols import bounds_of, is_symbolic, only_rules_out_ones
-from tuner.importers.aten.tensors import array_of, dtype_name, tensor_of
+from tuner.importers.aten.tensors import dtype_name
 from tuner.importers.examples import Examples, listed_for
 from tuner.importers.original import Original, examples_for
 from tuner.importers.shapes import Shapes, axis_name, input_shapes
 
 
+class TracedProgram(NamedTuple):
+    """A functional program with its examples. The fields are `aten.original`'s arguments."""
+
+    module: fx.GraphModule
+    inputs: Mapping[str, fx.Node]
+    constants: Mapping[fx.Node, torch.Tensor]
+    examples: tuple[Array, ...]
+    source: Callable[..., Any]
+    ranges: Ranges
+    shapes: Sequence[Sequence[int]]
+    guards: Sequence[Any]
+
+
 def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -> Original:
+    return aten.original(*traced_program(path, shapes, given, seed))
+
+
+def traced_program(path: Path, shapes: Shapes, given: Examples, seed: int) -> TracedProgram:
     program = load(path)
     with quietly():
         flat = _Flat(program)
@@ -42,8 +61,7 @@ def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -
     }
     shapes = {n if n in declared else names.get(n, n): own for n, own in shapes.items()}
     given = listed_for([*declared], given)
-    examples = given if isinstance(given, list | tuple) else ()
-    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, names, shapes), examples)
+    sizes, ranges = input_shapes(declared, _with_own_ranges(flat, names, shapes), given or ())
     tensors = [
         Tensor(name, DType(dtype_name(value.dtype)), sizes[name])
         for name, value in flat.inputs.items()
@@ -55,7 +73,7 @@ def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -
         is_pure = all(_is_pure(node.target) for node in program.graph.nodes)
         guards = flat.guards()
         program = program if is_pure else _functional(path, program)
-        return _original(program, flat, examples, ranges, [*sizes.values()], guards)
+        return _traced(program, flat, examples, ranges, [*sizes.values()], guards)
     saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     drawn = examples_for(tensors, given, seed)
     if given is None and [tuple(x.shape) for x in saved] == [t.shape for t in tensors]:
@@ -70,7 +88,7 @@ def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -
             raise InputError(
                 f"{path} does not take these sizes: {error!s:.300}\nPass another --input-shape."
             ) from error
-    return _original(_functional(path, program), flat, drawn)
+    return _traced(_functional(path, program), flat, drawn)
 
 
 def as_users_run(
@@ -119,14 +137,14 @@ def _is_a_blank(example: torch.Tensor) -> bool:
     return not (example.isfinite().all() and example.min() < example.max())
 
 
-def _original(
+def _traced(
     program: ExportedProgram,
     flat: "_Flat",
     examples: tuple[Array, ...],
     ranges: Ranges = NO_RANGES,
     shapes: Sequence[Sequence[int]] = (),
     guards: Sequence[Any] = (),
-) -> Original:
+) -> TracedProgram:
     signature = program.graph_signature
     for spec in signature.output_specs:
         if spec.kind is not OutputKind.USER_OUTPUT:
@@ -142,13 +160,13 @@ def _original(
     output = program.graph.output_node()
     output.args = ([node for node in pytree.tree_leaves(output.args) if _is_a_tensor(node)],)
     program.graph_module.recompile()
-    return aten.original(
+    return TracedProgram(
         program.graph_module, inputs, constants, examples, flat, ranges, shapes, guards
     )
 
 
 def _is_a_tensor(result: Any) -> bool:
-    return isinstance(result, torch.fx.Node) and isinstance(result.meta.get("val"), torch.Tensor)
+    return isinstance(result, fx.Node) and isinstance(result.meta.get("val"), torch.Tensor)
 
 
 def _change(name: str, kind: OutputKind) -> str:

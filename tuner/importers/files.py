@@ -8,12 +8,14 @@ from typing import Any
 
 from nltsp.errors import InputError
 from tuner.importers.examples import read_examples
-from tuner.importers.original import Original
+from tuner.importers.original import Original, UnreadError
 from tuner.importers.shapes import parse_shapes
+from tuner.importers.split import SplitModel
 
 logger = logging.getLogger(__name__)
 
 _READERS = {".onnx": "onnx.file", ".pt2": "exported"}
+_SPLITS = {".onnx": ("onnx.mixed.split", "SplitOnnx"), ".pt2": ("aten.mixed.split", "SplitProgram")}
 
 
 def check_file(path: Path) -> None:
@@ -34,6 +36,16 @@ def read_network(path: Path, input_shape: Any, inputs: Any, seed: int, threads: 
     for given, left, need in original.graph.ranges.narrowed():
         logger.warning("Of %s, the network takes only %s, because %s.", given, left, need.reason)
     return original
+
+
+def read_split(
+    path: Path, input_shape: Any, inputs: Any, seed: int, threads: int, unread: UnreadError
+) -> SplitModel:
+    """The network that `read_network` has found `unread`, in stretches."""
+    module, name = _SPLITS[path.suffix.lower()]
+    kind: type[Any] = getattr(importlib.import_module(f"tuner.importers.{module}"), name)
+    given = parse_shapes(input_shape, lowest=0), read_examples(inputs)
+    return kind(path, *given, seed, threads, unread)  # type: ignore[no-any-return]
 
 
 def as_users_run(

@@ -8,8 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from nltsp.ir.algorithm import Stage
+from nltsp.ir.sizes import Point, value_at
+from nltsp.schedule.patterns import iterations
+from tuner.graph.graph import Node
+
 # A stretch with fewer iterations in its loops gains less than the calls around it cost.
-LEAST_WORK = 1 << 20
+_LEAST_WORK = 1 << 20
 _TOO_LITTLE = "too little work lies between the parts that cannot be tuned"
 
 
@@ -34,7 +39,7 @@ class CutNode:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ModelStretch:
     """The positions of some `nodes`, which compute the `outputs` from the `inputs` and weights.
 
     One that is left says why, in the `reasons` of those of its nodes that could have been tuned.
@@ -61,7 +66,7 @@ class Cutter:
     can_cross: Callable[[str], bool]
     beside: Callable[[Sequence[str]], Iterable[str]]
 
-    def stretches(self) -> list[Stretch]:
+    def stretches(self) -> list[ModelStretch]:
         """As few stretches as can be. Each node is in the first that has all its operands."""
         phases, members = dict[str, int](), defaultdict[int, list[int]](list)
         for at, node in enumerate(self.nodes):
@@ -70,11 +75,15 @@ class Cutter:
                 phase += phase % 2 != (node.role is NodeRole.TUNED)
                 members[phase].append(at)
             phases |= dict.fromkeys(node.writes, phase)
-        found = self._wired([Stretch(bool(p % 2), tuple(members[p])) for p in sorted(members)])
+        found = self._wired([ModelStretch(bool(p % 2), tuple(members[p])) for p in sorted(members)])
         work = (sum(self.nodes[at].work for at in each.nodes) for each in found)
-        return self.leaving(found, {at: _TOO_LITTLE for at, n in enumerate(work) if n < LEAST_WORK})
+        return self.leaving(
+            found, {at: _TOO_LITTLE for at, n in enumerate(work) if n < _LEAST_WORK}
+        )
 
-    def leaving(self, stretches: Sequence[Stretch], reasons: Mapping[int, str]) -> list[Stretch]:
+    def leaving(
+        self, stretches: Sequence[ModelStretch], reasons: Mapping[int, str]
+    ) -> list[ModelStretch]:
         """The stretches, with those at these positions left too, for these reasons."""
         changed = [
             replace(each, is_tuned=False, reasons=(reasons[at],))
@@ -90,7 +99,7 @@ class Cutter:
                 return self.leaving(found, dict.fromkeys(range(makers[name], at + 1), reason))
         return found
 
-    def _wired(self, stretches: Sequence[Stretch]) -> list[Stretch]:
+    def _wired(self, stretches: Sequence[ModelStretch]) -> list[ModelStretch]:
         """Join the neighbours that are left, and find what each stretch takes and gives."""
         makers = {name: at for at, node in enumerate(self.nodes) for name in node.writes}
         repeated = {at for at, node in enumerate(self.nodes) if node.role is NodeRole.REPEATED}
@@ -98,8 +107,8 @@ class Cutter:
         loose = [
             n for n in self.outputs if n not in self.inputs and makers.get(n, -1) in {*repeated, -1}
         ]
-        needed, found = {*self.outputs} - {*loose}, list[Stretch]()
-        for each in reversed(_joined([*stretches, Stretch(False, ())])):
+        needed, found = {*self.outputs} - {*loose}, list[ModelStretch]()
+        for each in reversed(_joined([*stretches, ModelStretch(False, ())])):
             own = {*each.nodes} - repeated
             outputs = [n for at in sorted(own) for n in self.nodes[at].writes if n in needed]
             outputs, loose = [*dict.fromkeys(outputs + loose)], []
@@ -113,17 +122,22 @@ class Cutter:
             needed |= {*inputs, *(self.beside([*inputs]) if each.is_tuned else ())}
             if outputs:
                 wires = tuple(sorted(nodes)), tuple(sorted(inputs)), tuple(outputs)
-                found.append(Stretch(each.is_tuned, *wires, each.reasons))
+                found.append(ModelStretch(each.is_tuned, *wires, each.reasons))
         found.reverse()
         # A tuned stretch that nothing needs has gone, and may have stood between two others.
         return found if len(_joined(found)) == len(found) else self._wired(found)
 
 
-def _joined(stretches: Sequence[Stretch]) -> list[Stretch]:
-    found = list[Stretch]()
+def work_of(nodes: Iterable[Node], point: Point) -> int:
+    """The iterations of the loops that one of the model's nodes was read as."""
+    return sum(value_at(iterations(each), point) for each in nodes if isinstance(each, Stage))
+
+
+def _joined(stretches: Sequence[ModelStretch]) -> list[ModelStretch]:
+    found = list[ModelStretch]()
     for is_tuned, group in groupby(stretches, lambda each: each.is_tuned):
         row = [*group]
         nodes = tuple(at for each in row for at in each.nodes)
         reasons = tuple(dict.fromkeys(reason for each in row for reason in each.reasons))
-        found += row if is_tuned else [Stretch(False, nodes, reasons=reasons)]
+        found += row if is_tuned else [ModelStretch(False, nodes, reasons=reasons)]
     return found

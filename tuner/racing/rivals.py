@@ -56,8 +56,6 @@ class Rivals:
 
     def heat(self, file: str | None, seconds: float) -> Heat:
         inputs = listed_for(self.inputs, read_examples(file)) if file else self._drawn()
-        if len(inputs) != len(self.inputs):
-            raise InputError(f"{file} must have an array for each of: {', '.join(self.inputs)}.")
         results = (ours := self.ours(inputs))()
         try:
             expected = (theirs := self.theirs(inputs))()
@@ -78,7 +76,7 @@ class Rivals:
     def _drawn(self) -> Sequence[Array]:
         if self.tensors is None:
             raise InputError("no random inputs can be made for this network. Give --inputs.")
-        point = self.ranges.sample(3)[-1]
+        point = self.ranges.typical_point
         return examples_for([tensor.at(point) for tensor in self.tensors], None, 0)
 
 
@@ -122,7 +120,7 @@ def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
         )
     import torch
 
-    from tuner.importers.aten.tensors import tensor_of
+    from nltsp.runtime.torch_arrays import tensor_of
 
     torch.set_num_threads(threads)
     kernel, workload = Kernel(folder, None, threads), parse_spec(spec)

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tuner.importers.stretches import CutNode, NodeRole, Stretch
+from tuner.artifacts.mixed.stored import PACKAGES
+from tuner.importers.stretches import CutNode, ModelStretch, NodeRole
 from tuner.report.facts import Rows
 from tuner.report.network import listed
 from tuner.report.terminal import counted
 
 _MAX_LISTED = 12
-_PACKAGES = {"ONNX Runtime": "onnxruntime", "PyTorch": "torch"}
 
 
 def left_parts(
-    nodes: Sequence[CutNode], stretches: Sequence[Stretch], times_us: Sequence[float] | None
+    nodes: Sequence[CutNode], stretches: Sequence[ModelStretch], times_us: Sequence[float] | None
 ) -> list[dict[str, Any]]:
     """For each stretch that is left: its operators, why it is left, and its share of the time."""
     found = []
@@ -44,5 +44,5 @@ def mixed_rows(peer: str, parts: Sequence[dict[str, Any]], tuned: int) -> Rows:
         reasons = "; ".join(part["reasons"]) or ", ".join(part["operators"]) or "constant outputs"
         lines.append(f"{share}{counted(sum(part['operators'].values()), 'node')}: {reasons:.400}")
     lines += [f"and {len(parts) - _MAX_LISTED} more"] * (len(parts) > _MAX_LISTED)
-    needs = f"{_PACKAGES[peer]} to load, beside numpy. There is no nltsp.h, because C has no {peer}"
+    needs = f"{PACKAGES[peer]} to load, beside numpy. There is no nltsp.h, because C has no {peer}"
     return [*listed("left", lines), ("needs", needs)]

@@ -93,9 +93,6 @@ class Operand:
         return np.asarray(plain.numpy())
 
 
-def given_examples(tensors: Sequence[Tensor], given: object) -> tuple[Array, ...]:
+def given_examples(tensors: Sequence[Tensor], given: Sequence[Any]) -> tuple[Array, ...]:
     """The arrays that a user passed as `inputs=`, checked and made dense."""
-    if not isinstance(given, list | tuple) or len(given) != len(tensors):
-        names = ", ".join(tensor.name for tensor in tensors)
-        raise InputError(f"inputs must be a list with an array for each of: {names}.")
     return tuple(Operand(t).dense(value) for t, value in zip(tensors, given, strict=True))

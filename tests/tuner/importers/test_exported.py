@@ -14,9 +14,9 @@ from torch.nn import functional
 
 import tuner
 from nltsp import InputError
+from nltsp.runtime.torch_arrays import array_of, tensor_of
 from tests.support.graphs import Compiler
 from tuner.graph.layers import layers_of
-from tuner.importers.aten.tensors import array_of, tensor_of
 from tuner.importers.files import read_network
 
 

@@ -1,8 +1,9 @@
-"""ONNX's own node tests: each is computed rightly, on extreme inputs too, or refused by name."""
+"""ONNX's own node tests: each is computed rightly, on extreme inputs too, or left by name."""
 
 import numpy as np
 import pytest
 
+from tests.support import onnx_nodes_left as left
 from tests.support.graphs import Compiler
 from tests.support.onnx_nodes import cases, outcome, ranged_outcome
 
@@ -42,6 +43,13 @@ def test_a_sample(build, capfd):
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_all(shard, build, capfd):
     check(sorted(cases())[shard::SHARDS], build, capfd)
+
+
+@pytest.mark.parametrize("step", [29, pytest.param(1, marks=pytest.mark.slow)])
+def test_what_onnx_runtime_passes_is_passed(step):
+    some = [*cases(has_constants=False).values()][::step]
+    found = {case.name: left.outcome(case, ".") for case in some}
+    assert {*found.values()} == {left.TUNED, left.LEFT, left.NOT_PASSED}, found
 
 
 @pytest.mark.slow

@@ -215,3 +215,32 @@ def test_what_nothing_can_run_is_refused(node, options, message):
     path = saved(model_of(f"(float[6] x) => (int64[] y) {{ {node} }}"))
     with pytest.raises(InputError, match=message):
         tuner.autotune(path, **QUICKLY, **options)
+
+
+class Pruner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(256, 200), torch.nn.Linear(200, 100)
+
+    def forward(self, x):
+        h = self.first(x)
+        ordered, places = h.t().sort(0)
+        mixed = torch.cond(x.sum() > 0, torch.sin, torch.cos, (ordered.t().contiguous(),))
+        y = self.second(mixed).relu()
+        return y, places[0], y[y[:, 0] > 0].view(-1)
+
+
+@pytest.mark.parametrize("shape", [None, "x=50..200,256"])
+def test_a_pt2_leaves_sorting_branches_and_masks_to_pytorch(shape):
+    torch.manual_seed(0)
+    module, x = Pruner().eval().requires_grad_(False), torch.randn(100, 256)
+    sizes = shape and [{0: torch.export.Dim("rows", max=400)}]
+    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=sizes), "net.pt2")
+    tuner.autotune("net.pt2", input_shape=shape, **QUICKLY)
+    network = tuner.load("run")
+    assert tuned_counts() == [True, False, True, False] and [*network.inputs] == ["x"]
+    for given in (x, -x, *[x[:7]] * bool(shape)):
+        torch.testing.assert_close(network(given), module(given), atol=1e-4, rtol=1e-4)
+    assert all(type(y) is np.ndarray for y in network(x.numpy()))
+    with pytest.raises(InputError, match="is at most 400" if shape else r"\(100, 256\)"):
+        network(torch.ones(401, 256))

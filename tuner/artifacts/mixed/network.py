@@ -11,23 +11,29 @@ from nltsp.runtime.plan import Plan
 from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.cpu.weights import StoredWeights
 from tuner.artifacts.mixed.in_onnx import OnnxStretch
-from tuner.artifacts.mixed.pipeline import Leg, Pipeline
+from tuner.artifacts.mixed.pipeline import Leg, MixedCall, Run
 from tuner.artifacts.mixed.stored import StoredMix, StoredPort
 from tuner.artifacts.network import Described, Network
 
 
 def pipeline_of(
     mix: StoredMix, tuned: Sequence[BoundPlan], files: Mapping[str, StoredWeights], threads: int
-) -> Pipeline:
+) -> MixedCall:
     """`tuned` has a network for each stretch that has a plan, and `files` those of all, by name."""
     networks, legs = iter(tuned), []
     for stretch in mix.stretches:
         own = [files[file.name] for file in stretch.files]
-        left = OnnxStretch(stretch.inputs, own, threads, alone=not tuned) if own else None
-        if left and not stretch.plan:
-            left.opened()
+        left: Run | None = None
+        if own and mix.is_in_torch:
+            from tuner.artifacts.mixed.in_torch import TorchStretch
+
+            left = TorchStretch(own)
+        elif own:
+            left = session = OnnxStretch(stretch.inputs, own, threads, alone=not tuned)
+            if not stretch.plan:
+                session.opened()
         legs.append(Leg(stretch, next(networks) if stretch.plan else None, left))
-    return Pipeline(mix, legs)
+    return MixedCall(mix, legs)
 
 
 class MixedNetwork(Network):
@@ -36,7 +42,7 @@ class MixedNetwork(Network):
     def __init__(
         self,
         mix: StoredMix,
-        pipeline: Pipeline,
+        pipeline: MixedCall,
         call: Callable[..., Any],
         outcome: Outcome,
         path: Path,

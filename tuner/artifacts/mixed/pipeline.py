@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -42,13 +41,17 @@ class Leg(NamedTuple):
         return self.left(*inputs)  # type: ignore[no-any-return]
 
 
-class Pipeline:
-    """A mixed network as a function of its inputs. Values pass from leg to leg with no copy."""
+class MixedCall:
+    """A mixed network as a function of its inputs. Values pass from leg to leg with no copy.
+
+    Beside PyTorch they are its tensors, so that the tuned stretches run on its threads.
+    """
 
     def __init__(self, mix: StoredMix, legs: Sequence[Leg]) -> None:
-        read = SizeReader(mix.ranges, ())
+        read = SizeReader(mix.ranges, mix.requirements)
         self.tensors, self.ranges, self.legs = read.tensors(mix.tensors), read.ranges, legs
         self._inputs, self._outputs = ([p.name for p in ps] for ps in (mix.inputs, mix.outputs))
+        self._is_in_torch = mix.is_in_torch
         self._sizes = InputSizes(self.tensors, self.ranges) if self.ranges else None
         self._operands = functools.lru_cache(128)(self._operands_at)
         last = {name: at for at, leg in enumerate(legs) for name in _uses(leg.stretch)}
@@ -64,11 +67,12 @@ class Pipeline:
             for name in dead:
                 del values[name]
         results = [copy.copy(values[n]) if n in self._inputs else values[n] for n in self._outputs]
+        for_torch = out is None and bool(inputs) and is_torch(inputs[0])
+        if for_torch != self._is_in_torch:
+            results = [*map(_as_torch if for_torch else _as_numpy, results)]
         if out is not None:
             _copy(results, out if results[1:] else (out,), self._outputs)
             return out
-        if inputs and is_torch(inputs[0]):
-            results = [*map(_as_torch, results)]
         return tuple(results) if results[1:] else results[0]
 
     def checked(self, inputs: Sequence[Any]) -> dict[str, Any]:
@@ -81,7 +85,7 @@ class Pipeline:
         values = dict(zip(self._inputs, inputs, strict=True))
         for operand in self._operands(tuple(shape_of(values[t.name]) for t in self.tensors)):
             values[operand.tensor.name] = operand.dense(values[operand.tensor.name])
-        return values
+        return {name: _as_torch(x) for name, x in values.items()} if self._is_in_torch else values
 
     def _operands_at(self, shapes: tuple[Shape, ...]) -> list[Operand]:
         if self._sizes is None:
@@ -95,8 +99,15 @@ def _uses(stretch: StoredStretch) -> list[str]:
 
 
 def _as_torch(value: Any) -> Any:
-    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    return sys.modules["torch"].from_numpy(value) if is_numbers else value
+    from nltsp.runtime.torch_arrays import tensor_of
+
+    return tensor_of(value) if isinstance(value, np.ndarray) and value.dtype.kind != "O" else value
+
+
+def _as_numpy(value: Any) -> Any:
+    from nltsp.runtime.torch_arrays import array_of
+
+    return array_of(value)
 
 
 def _copy(results: Sequence[Any], out: Any, names: Sequence[str]) -> None:

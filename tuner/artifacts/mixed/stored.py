@@ -4,8 +4,11 @@ import re
 from dataclasses import dataclass
 
 from nltsp.runtime.ranges import Range
-from nltsp.runtime.stored import Stored, StoredTensor
+from nltsp.runtime.stored import Stored, StoredRequirement, StoredTensor
 from tuner.artifacts.stored_plan import StoredPlan
+
+# The package that runs what is left, for each peer.
+PACKAGES = {"ONNX Runtime": "onnxruntime", "PyTorch": "torch"}
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,20 @@ class StoredMix:
     outputs: tuple[StoredPort, ...]
     tensors: tuple[StoredTensor, ...]
     ranges: tuple[Range, ...]
+    requirements: tuple[StoredRequirement, ...]
     stretches: tuple[StoredStretch, ...]
+
+    @property
+    def is_in_torch(self) -> bool:
+        return PACKAGES[self.peer] == "torch"
 
     @property
     def files(self) -> list[StoredFile]:
         return [file for stretch in self.stretches for file in stretch.files]
 
     def check(self) -> None:
+        if self.peer not in PACKAGES:
+            raise ValueError(f"its parts cannot run in {self.peer!r:.40}")
         for file in self.files:
             if not re.fullmatch(r"left-[0-9a-f]{8,16}\.\w{1,8}", file.name):
                 raise ValueError(f"it cannot have a file {file.name!r:.40}")

@@ -12,10 +12,11 @@ from nltsp.cache.keys import digest_of
 from nltsp.runtime.arrays import Array, Tensor, as_bytes
 from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import NO_RANGES, Ranges
+from nltsp.runtime.torch_arrays import array_of, tensor_of
 from tuner.graph.ops.term import Term
 from tuner.importers.aten.reader import Reader
 from tuner.importers.aten.rule import name_of
-from tuner.importers.aten.tensors import array_of, memory_order, tensor_of
+from tuner.importers.aten.tensors import memory_order
 from tuner.importers.original import Original
 
 _HALVES = (torch.float16, torch.bfloat16)

@@ -16,7 +16,14 @@ from nltsp.ir.dtype import DType
 from nltsp.ir.index import VariesError
 from nltsp.ir.sizes import Size, varies
 from nltsp.runtime.ranges import NO_RANGES, Ranges
-from tuner.graph.builder import GraphBuilder, RangeError, UnsupportedError, checked_dtype
+from nltsp.runtime.torch_arrays import array_of
+from tuner.graph.builder import (
+    AlwaysFailsError,
+    GraphBuilder,
+    RangeError,
+    UnsupportedError,
+    checked_dtype,
+)
 from tuner.graph.graph import Graph
 from tuner.graph.ops.shapes import reshape, transpose
 from tuner.graph.ops.term import Term, constant, full
@@ -24,7 +31,8 @@ from tuner.importers.aten.decompositions import decomposition, has_decomposition
 from tuner.importers.aten.operators import moving, pointwise, quantized, reducing, spatial
 from tuner.importers.aten.rule import TracedOperator, name_of, rule_for, with_defaults
 from tuner.importers.aten.symbols import Symbols, hinted, is_symbolic, ranges_around, symbols_in
-from tuner.importers.aten.tensors import array_of, dtype_name, memory_order
+from tuner.importers.aten.tensors import dtype_name, memory_order
+from tuner.importers.original import UnreadError
 
 _RULES = pointwise.RULES | quantized.RULES | moving.RULES | reducing.RULES | spatial.RULES
 # These operators look only at their tensor's type and shape.
@@ -119,7 +127,32 @@ class Reader:
         shapes: Sequence[Sequence[int]] = (),
         guards: Sequence[Any] = (),
     ) -> Graph:
-        """Read the module. `shapes` are the inputs', unless its symbols are named as the ranges.
+        """Read the module. The other arguments are those of `begin`."""
+        self.begin(inputs, constants, shapes, guards)
+        known, what = self.meanings, ""
+        try:
+            for node in _calls(module.graph):
+                self.builder.label = label_of(node)
+                what = f"{node.target} at {self.builder.label!r:.200}"
+                known[node] = self.call(node, known, ())
+            what = "an output"
+            results = _results(module.graph, known)
+            return self.builder.finish([self._term(each).buffer for each in results])
+        except RangeError as reason:
+            raise reason.refusal(what) from None
+        except VariesError as reason:
+            raise UnreadError(str(RangeError(reason).refusal(what))) from None
+        except UnsupportedError as reason:
+            raise _refusal(reason, what, module, known) from None
+
+    def begin(
+        self,
+        inputs: Mapping[str, fx.Node],
+        constants: Mapping[fx.Node, torch.Tensor],
+        shapes: Sequence[Sequence[int]],
+        guards: Sequence[Any],
+    ) -> None:
+        """Take the inputs. `shapes` are theirs, unless their symbols are named as the ranges.
 
         A call fails at sizes that do not meet the `guards`.
         """
@@ -136,17 +169,10 @@ class Reader:
             for name, node in inputs.items():
                 what, self.builder.label = f"the input {name!r:.200}", name
                 known[node] = self.input(node.meta["val"], next(given, None))
-            for node in _calls(module.graph):
-                self.builder.label = label_of(node)
-                what = f"{node.target} at {self.builder.label!r:.200}"
-                known[node] = self.call(node, known, ())
-            what = "an output"
-            results = _results(module.graph, known)
-            return self.builder.finish([self._term(each).buffer for each in results])
         except (RangeError, VariesError) as reason:
             raise RangeError(reason).refusal(what) from None
         except UnsupportedError as reason:
-            raise _refusal(reason, what, module, known) from None
+            raise reason.refusal(what) from None
 
     def call(self, node: fx.Node, known: Mapping[fx.Node, Meaning], around: Any) -> Meaning:
         """Read one node. `around` are the operators whose decompositions the node is in."""
@@ -307,7 +333,7 @@ def _eagerly(target: Any, args: Any, kwargs: Any) -> Meaning:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             result = target(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError) as error:
-        raise UnsupportedError(f"it fails on every call ({error!s:.200})") from error
+        raise AlwaysFailsError(f"it fails on every call ({error!s:.200})") from error
     if "empty" in name_of(target):
         return result.zero_()
     return [*result] if isinstance(result, tuple) else result
@@ -345,7 +371,7 @@ def _refusal(
 ) -> InputError:
     """The error for a refused operator. It also lists later ones that would be refused."""
     varying = {node for node, meaning in known.items() if not isinstance(meaning, torch.Tensor)}
-    others = dict[str, None]()
+    others, is_invalid = dict[str, None](), isinstance(reason, AlwaysFailsError)
     for node in _calls(module.graph):
         if node not in known and varying.intersection(node.all_input_nodes):
             varying.add(node)
@@ -353,4 +379,4 @@ def _refusal(
                 others[str(node.target)] = None
     if others:
         reason = UnsupportedError(f"{reason}. Nor are {', '.join([*others][:_MAX_LISTED])}")
-    return reason.refusal(what)
+    return UnreadError(f"{what} is not supported: {reason}.", is_invalid)

@@ -101,7 +101,7 @@ def inputs_of(
     `examples` is a list with one for each input, if the user has given those.
     """
     names = [each.name for each in graph.input]
-    seen = dict(zip(names, examples, strict=False)) if isinstance(examples, list | tuple) else {}
+    seen = dict(zip(names, examples or (), strict=False))
     declared, dtypes, others = dict[str, list[int | str]](), dict[str, DType](), dict[str, str]()
     for name, each in zip(names, graph.input, strict=True):
         kind, shape = each.type.tensor_type, given.get(name) or given.get("")

@@ -67,7 +67,7 @@ _CAUSES = {RangeError: RefusalCause.RANGES, AlwaysFailsError: _INVALID}
 
 
 @dataclass(frozen=True)
-class Scope:
+class OnnxScope:
     """The values that are visible in a graph, a branch or a function's body.
 
     `attributes` are those of the enclosing function, and `depth` counts the calls. A constant of a
@@ -86,7 +86,7 @@ def read_graph(
     """Read a model, whose external data is all among the `weights`."""
     builder = GraphBuilder(ranges=ranges)
     terms = {t.name: Term.of(builder, builder.input(t.dtype, t.shape)) for t in inputs}
-    scope = Scope(ChainMap({}, terms), opset_of(model.opset_import), {})
+    scope = OnnxScope(ChainMap({}, terms), opset_of(model.opset_import), {})
     with np.errstate(all="ignore"):
         results = OnnxReader(builder, model.functions, weights).graph(model.graph, scope)
     pairs = zip(results, model.graph.output, strict=True)
@@ -117,11 +117,11 @@ class OnnxReader:
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
         self._done = dict[Hashable, tuple[Sequence[Value], Sequence[Value]]]()
 
-    def graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value]:
+    def graph(self, graph: onnx.GraphProto, scope: OnnxScope) -> list[Value]:
         self.take_weights(graph, scope)
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
-    def take_weights(self, graph: onnx.GraphProto, scope: Scope) -> None:
+    def take_weights(self, graph: onnx.GraphProto, scope: OnnxScope) -> None:
         for name, tensor in definitions.weights_of(graph).items():
             try:
                 scope.values[name] = self._constant(definitions.weight_of(tensor, self._weights))
@@ -134,7 +134,7 @@ class OnnxReader:
         return constant(self._builder, array) if array.dtype.name in KERNEL_TYPES else array
 
     def _nodes(
-        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: Scope
+        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: OnnxScope
     ) -> list[Value]:
         for node in nodes:
             if not scope.depth:
@@ -143,7 +143,7 @@ class OnnxReader:
             scope.values.update((name, value) for name, value in pairs if name)
         return [_value(name, scope) for name in outputs]
 
-    def node(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
+    def node(self, node: onnx.NodeProto, scope: OnnxScope) -> Sequence[Value]:
         """A node's results, which are `Unread` if it cannot be read.
 
         Reading goes on after such a node, so that one message can list them all.
@@ -168,7 +168,7 @@ class OnnxReader:
         own = Unread((Refusal(name, self._builder.label, reason, cause),))
         return [Unread.among([unread, own])] * len(node.output)
 
-    def _is_known(self, node: onnx.NodeProto, scope: Scope) -> bool:
+    def _is_known(self, node: onnx.NodeProto, scope: OnnxScope) -> bool:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return True
         if (node.domain, node.op_type) in _OTHERS:
@@ -176,7 +176,9 @@ class OnnxReader:
         schema = schema_of(node, scope.opset)
         return schema is not None and (node.op_type in _READERS or _expands(schema))
 
-    def _shared(self, node: onnx.NodeProto, inputs: list[Value], scope: Scope) -> Sequence[Value]:
+    def _shared(
+        self, node: onnx.NodeProto, inputs: list[Value], scope: OnnxScope
+    ) -> Sequence[Value]:
         """A node's results, reused from an earlier node if that one computes the same."""
         if any(a.type in (a.GRAPH, a.TENSOR) for a in node.attribute):
             return self._read(node, inputs, scope)
@@ -199,7 +201,7 @@ class OnnxReader:
             )
         return value.buffer
 
-    def _read(self, node: onnx.NodeProto, inputs: list[Value], scope: Scope) -> Sequence[Value]:
+    def _read(self, node: onnx.NodeProto, inputs: list[Value], scope: OnnxScope) -> Sequence[Value]:
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, node, inputs, defaults, scope)
@@ -256,18 +258,18 @@ class OnnxReader:
         node: onnx.NodeProto,
         inputs: list[Value],
         defaults: Attributes,
-        scope: Scope,
+        scope: OnnxScope,
     ) -> list[Value]:
         if scope.depth > _MAX_DEPTH:
             raise UnsupportedError("its function calls itself")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         attributes = {**defaults, **{attribute.name: attribute for attribute in node.attribute}}
         opset = opset_of(function.opset_import, scope.opset)
-        inner = Scope(ChainMap(values), opset, attributes, scope.depth + 1)
+        inner = OnnxScope(ChainMap(values), opset, attributes, scope.depth + 1)
         pairs = zip(function.output, node.output, strict=False)
         return self._nodes(function.node, [own if name else "" for own, name in pairs], inner)
 
-    def _folded(self, node: onnx.NodeProto, scope: Scope) -> list[Value]:
+    def _folded(self, node: onnx.NodeProto, scope: OnnxScope) -> list[Value]:
         """The results of any standard operator on constants, computed by ONNX's engines, or []."""
         names = {name for each in with_nested(node) for name in each.input if name in scope.values}
         values = {name: scope.values[name] for name in names}
@@ -287,13 +289,13 @@ def _expands(schema: onnx.defs.OpSchema) -> bool:
     return definitions.has_body(schema) and not is_random(schema.name)
 
 
-def _value(name: str, scope: Scope) -> Value:
+def _value(name: str, scope: OnnxScope) -> Value:
     if name and name not in scope.values:
         return Unread((Refusal("the value", name, "no node computes it", _INVALID),))
     return scope.values.get(name)
 
 
-def _resolved(node: onnx.NodeProto, scope: Scope) -> onnx.NodeProto:
+def _resolved(node: onnx.NodeProto, scope: OnnxScope) -> onnx.NodeProto:
     """A node of a function, with the attributes and the optional inputs that this call gives it."""
     if not scope.depth:
         return node

@@ -10,9 +10,9 @@ from torch import Tensor
 from nltsp.errors import InputError
 from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array
+from nltsp.runtime.torch_arrays import array_of
 from tuner.importers.aten import original
 from tuner.importers.aten.symbols import usual_ranges
-from tuner.importers.aten.tensors import array_of
 from tuner.integrations.torch_compile.devices import HOST, move_to_the_host
 from tuner.integrations.torch_compile.pieces import Call, Piece, Pieces, alone, memory_order
 from tuner.integrations.torch_compile.sizes import carrier

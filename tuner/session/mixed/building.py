@@ -8,11 +8,11 @@ from nltsp.runtime.cpu.call import BoundPlan
 from nltsp.runtime.stored import SizeWriter
 from tuner.artifacts.cpu.weights import StoredWeights, sums_of
 from tuner.artifacts.mixed.network import pipeline_of
-from tuner.artifacts.mixed.pipeline import Pipeline
+from tuner.artifacts.mixed.pipeline import MixedCall
 from tuner.artifacts.mixed.stored import Carrier, StoredFile, StoredMix, StoredPort, StoredStretch
 from tuner.artifacts.stored_plan import StoredPlan
-from tuner.importers.onnx.mixed.split import SplitModel
-from tuner.importers.stretches import Stretch
+from tuner.importers.split import SplitModel
+from tuner.importers.stretches import ModelStretch
 
 # A tuned stretch keeps its nodes when its neighbours change, so those name it.
 Networks = Mapping[tuple[int, ...], BoundPlan]
@@ -22,20 +22,24 @@ Networks = Mapping[tuple[int, ...], BoundPlan]
 class BuiltMix:
     """The `stretches` as they are stored and as they run, with the `tuned` ones' networks."""
 
-    stretches: Sequence[Stretch]
+    stretches: Sequence[ModelStretch]
     stored: StoredMix
     tuned: Sequence[BoundPlan]
     files: Mapping[str, StoredWeights]
-    pipeline: Pipeline
+    pipeline: MixedCall
 
     def without_spares(self) -> "BuiltMix":
-        """Without the framework's copy of a stretch that takes only the model's own inputs.
+        """Without the framework's copy of a tuned stretch for whose inputs no shape was guessed.
 
-        Such a stretch was tuned for shapes that are known, so it refuses only what is wrong.
+        Such a stretch refuses only what is wrong. PyTorch's trace has the true shapes.
         """
         given = {port.name for port in self.stored.inputs}
+
+        def is_sure(stretch: StoredStretch) -> bool:
+            return self.stored.is_in_torch or given.issuperset(stretch.inputs)
+
         stretches = tuple(
-            replace(each, files=()) if each.plan and given.issuperset(each.inputs) else each
+            replace(each, files=()) if each.plan and is_sure(each) else each
             for each in self.stored.stretches
         )
         return replace(self, stored=replace(self.stored, stretches=stretches))
@@ -46,18 +50,19 @@ class MixBuilder:
 
     def __init__(self, model: SplitModel, folder: Path, threads: int) -> None:
         self._model, self._folder, self._threads = model, folder, threads
-        self._written = dict[Stretch, tuple[StoredFile, ...]]()
+        self._written = dict[ModelStretch, tuple[StoredFile, ...]]()
         self._files = dict[str, StoredWeights]()
 
-    def built(self, stretches: Sequence[Stretch], networks: Networks) -> BuiltMix:
+    def built(self, stretches: Sequence[ModelStretch], networks: Networks) -> BuiltMix:
         model, stored = self._model, []
         for each in stretches:
             plan = StoredPlan.of(networks[each.nodes].plan) if each.is_tuned else None
             carriers = tuple(Carrier(*c) for c in (model.carriers(each.inputs) if plan else ()))
             stored.append(StoredStretch(each.inputs, each.outputs, plan, carriers, self._of(each)))
-        ports = (tuple(map(self._port, names)) for names in (model.inputs, model.outputs))
-        tensors = SizeWriter(model.ranges).tensors(model.tensors)
-        mix = StoredMix(model.peer, *ports, tensors, model.ranges.each, tuple(stored))  # type: ignore[call-arg,arg-type]
+        inputs, outputs = (tuple(map(self._port, names)) for names in (model.inputs, model.outputs))
+        write = SizeWriter(model.ranges)
+        sizes = write.tensors(model.tensors), model.ranges.each, write.requirements
+        mix = StoredMix(model.peer, inputs, outputs, *sizes, tuple(stored))
         tuned = [networks[each.nodes] for each in stretches if each.is_tuned]
         pipeline = pipeline_of(mix, tuned, self._files, self._threads)
         return BuiltMix(stretches, mix, tuned, self._files, pipeline)
@@ -68,10 +73,10 @@ class MixBuilder:
             return StoredPort(name, dtype)
         return StoredPort(name, dtype, tuple(n if type(n) is int else str(n) for n in shape))
 
-    def _of(self, stretch: Stretch) -> tuple[StoredFile, ...]:
+    def _of(self, stretch: ModelStretch) -> tuple[StoredFile, ...]:
         if stretch not in self._written:
             self._model.write(
-                stretch, *(paths := [self._folder / f"new.{s}" for s in ("onnx", "bin")])
+                stretch, *(paths := [self._folder / f"new{s}" for s in self._model.suffixes])
             )
             self._written[stretch] = tuple(map(self._kept, paths))
         return self._written[stretch]

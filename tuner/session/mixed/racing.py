@@ -8,8 +8,8 @@ from typing import Any
 
 from measure.timing import in_long_turns, samples_us
 from tuner.artifacts.mixed.pipeline import Leg
-from tuner.importers.onnx.mixed.split import SplitModel
-from tuner.importers.stretches import Stretch
+from tuner.importers.split import SplitModel
+from tuner.importers.stretches import ModelStretch
 from tuner.session.mixed.building import BuiltMix, MixBuilder, Networks
 
 _TURNS, _TURN_S = 2, 0.1
@@ -27,7 +27,7 @@ class MixTimes:
 
 
 def fastest(
-    model: SplitModel, builder: MixBuilder, stretches: Sequence[Stretch], networks: Networks
+    model: SplitModel, builder: MixBuilder, stretches: Sequence[ModelStretch], networks: Networks
 ) -> tuple[BuiltMix, MixTimes | None]:
     """The pipeline that has only the tuned stretches that win, and its times if it has examples."""
     mix = builder.built(stretches, networks)

@@ -11,8 +11,8 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.scratch import scratch_folder
 from tuner.artifacts.manifest import digest
 from tuner.artifacts.network_files import ChipNetwork, open_network
-from tuner.importers.onnx.mixed.split import SplitModel
-from tuner.importers.stretches import Stretch
+from tuner.importers.split import SplitModel
+from tuner.importers.stretches import ModelStretch
 from tuner.report import network
 from tuner.report.chart import figure
 from tuner.report.facts import Facts
@@ -37,7 +37,7 @@ class MixedRun:
     title: str
     setup: Setup
     model: SplitModel
-    stretches: Sequence[Stretch]
+    stretches: Sequence[ModelStretch]
     parts: Sequence[Subgraph]
     file: NetworkFile
 
@@ -45,15 +45,16 @@ class MixedRun:
     def of(path: Path, setup: Setup, model: SplitModel) -> "MixedRun":
         tuned = {at: each for at, each in enumerate(model.stretches) if each.is_tuned}
         parts, faults = dict[tuple[int, ...], Subgraph](), dict[int, str]()
-        originals = model.originals([*tuned.values()]) if tuned else []
-        for (at, stretch), original in zip(tuned.items(), originals, strict=True):
+        for (at, stretch), read in zip(
+            tuned.items(), model.originals([*tuned.values()]), strict=True
+        ):
             try:
-                if isinstance(original, InputError):
-                    raise original
-                part = Subgraph.of(for_target(original, setup.target), setup.precision)
+                if isinstance(read, str):
+                    raise InputError(read)
+                part = Subgraph.of(for_target(read, setup.target), setup.precision)
                 parts[stretch.nodes] = replace(part, graph=None)
             except InputError as error:
-                faults[at] = " ".join(str(error).replace(str(model.folder), "").split())[:200]
+                faults[at] = " ".join(str(error).split())[:200]
         stretches = model.cutter.leaving(model.stretches, faults)
         kept = [parts[each.nodes] for each in stretches if each.is_tuned]
         # The cut may differ from run to run, so the layers do not tell this network from others.

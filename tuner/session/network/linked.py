@@ -208,7 +208,9 @@ def _finished(
     live = [size_bytes for layout in assembly.layouts for size_bytes in layout.live_bytes]
     arranged = [part.arranged for part in view if part.arranged]
     before = [step for each in arranged for step in each.before]
-    ranges = ", ".join(dict.fromkeys(str(part.ranges) for part in coverage.parts if part.ranges))
+    ranges = ",".join(
+        dict.fromkeys(str(each) for part in coverage.parts for each in part.ranges.each)
+    )
     return NetworkResult(
         target=session.setup.target,
         out=session.setup.out,

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from nltsp.codegen.triton.source import TritonKernel
 from nltsp.errors import byte_size
+from nltsp.runtime.torch_arrays import array_of
 from tuner.graph.evaluate import run_algorithm
-from tuner.importers.aten.tensors import array_of
 from tuner.training.calls import Call, inputs_of
 from tuner.training.judging.vendor_tools import VendorTools, flat_of
 from tuner.training.kernels.fused_kernel import FusedKernel

@@ -1,21 +1,16 @@
 """The inputs on which a model is run to learn its shapes."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
 import onnx
 
-from nltsp.errors import InputError
 from nltsp.ir.sizes import Point
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import Ranges
 from tuner.importers.original import examples_for, redrawn, resized
-
-# Without examples, times are taken at this quantile of the ranges' sizes.
-_TYPICAL = 0.6
 
 Probe = tuple[Point, dict[str, Any]]
 
@@ -26,16 +21,11 @@ def first_probes(
     """The user's examples, or else several of our own, of which the model may take only some."""
     names = [each.name for each in graph.input]
     if given is not None:
-        if not isinstance(given, list | tuple) or len(given) != len(names):
-            raise InputError(
-                f"inputs must be a list with an array for each of: {', '.join(names)}."
-            )
         feeds = dict(zip(names, given, strict=True))
         point = example_point(tensors, ranges, own := [feeds[t.name] for t in tensors])
         arrays = examples_for([tensor.at(point) for tensor in tensors], own, seed)
         return [(point, feeds | {t.name: x for t, x in zip(tensors, arrays, strict=True)})]
-    points = sorted(ranges.points, key=lambda point: prod(point.values()))
-    point = points[int(_TYPICAL * len(points))]
+    point = ranges.typical_point
     drawn = examples_for([tensor.at(point) for tensor in tensors], None, seed)
     blanks = {each.name: _blank(each.type.tensor_type) for each in graph.input}
     own = [tensor.name for tensor in tensors]

@@ -1,7 +1,6 @@
 """An ONNX file as stretches, each of which is a model of its own."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,37 +9,29 @@ import onnx
 
 from nltsp.errors import InputError, NltspError
 from nltsp.ir.dtype import DType
-from nltsp.ir.sizes import dimensions_of
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.input_sizes import source_of
 from nltsp.runtime.onnx_runtime import LEFT_DATA, numpy_type
-from nltsp.runtime.ranges import Ranges
 from nltsp.scratch import naming_a_full_disk
 from tuner.importers.examples import Examples, listed_for
 from tuner.importers.onnx import file
 from tuner.importers.onnx.definitions import names_read
 from tuner.importers.onnx.mixed.probes import first_probes, more_probes
-from tuner.importers.onnx.mixed.survey import Sighting, Survey
+from tuner.importers.onnx.mixed.survey import OnnxSurvey, Sighting
 from tuner.importers.onnx.mixed.watching import Watcher
 from tuner.importers.onnx.model import inputs_of, load, set_shapes
 from tuner.importers.onnx.snapshot import Snapshot
 from tuner.importers.original import Original, UnreadError
 from tuner.importers.shapes import Shapes
-from tuner.importers.stretches import CutNode, Cutter, NodeRole, Stretch
-
-logger = logging.getLogger(__name__)
+from tuner.importers.split import SplitModel, ranges_for
+from tuner.importers.stretches import CutNode, ModelStretch, NodeRole
 
 _LINE_BYTES = 64
 
 
-class SplitModel:
-    """A model that was refused for the reason `unread`, as `stretches`.
+class SplitOnnx(SplitModel):
+    """Its shapes beyond a node that is left are guessed, from runs in ONNX Runtime."""
 
-    `tensors` are those of its `inputs` that kernels could take. `examples` has a value for each
-    input, unless the model takes none that could be made up. Then it is left as a whole.
-    """
-
-    peer = "ONNX Runtime"
+    peer, suffixes = "ONNX Runtime", (".onnx", ".bin")
 
     def __init__(
         self,
@@ -54,7 +45,6 @@ class SplitModel:
         self._snapshot, self._seed, self._threads = Snapshot(path), seed, threads
         self._model = load(self._snapshot).model
         graph, self.source = self._model.graph, self._snapshot.digest
-        self.folder = self._snapshot.folder
         self.inputs, self.outputs = ([x.name for x in xs] for xs in (graph.input, graph.output))
         given = listed_for(self.inputs, given)
         self.tensors, self.ranges, _ = inputs_of(graph, shapes, given)
@@ -67,13 +57,13 @@ class SplitModel:
             raise unread.with_remedy(
                 f"ONNX Runtime cannot run it either: {error!s:.300}"
             ) from error
-        self.examples: dict[str, Any] | None = None
-        self._survey = self._surveyed(given, unread)
-        nodes = self._survey.nodes if self._survey else [*map(_as_left, graph.node)]
-        self.cutter = Cutter(nodes, {*self.inputs}, self.outputs, self._can_cross, self._beside)
-        self.stretches = self.cutter.stretches()
+        if survey := self._surveyed(given, unread):
+            self._surveyed_ranges = survey.ranges
+            self._cut(survey.nodes, survey.tensors, survey.sources)
+        else:
+            self._cut([*map(_as_left, graph.node)], {}, {})
 
-    def _surveyed(self, given: Examples, unread: UnreadError) -> Survey | None:
+    def _surveyed(self, given: Examples, unread: UnreadError) -> OnnxSurvey | None:
         ends = self.tensors, self.ranges
         firsts = first_probes(self._model.graph, *ends, given, self._seed)
         for first in firsts:
@@ -82,7 +72,7 @@ class SplitModel:
                 self.examples, pairs = first[1], zip(probes, seen, strict=True)
                 sightings = [Sighting({**p}, own) for (p, _), own in pairs if own is not None]
                 model = self._model, self._snapshot.pages
-                return Survey(*model, *ends, self._watcher.types, sightings)
+                return OnnxSurvey(*model, *ends, self._watcher.types, sightings)
         try:
             self._watcher.values(self.outputs, firsts[0][1])
         except Exception as error:  # Its errors have no common base.
@@ -93,18 +83,10 @@ class SplitModel:
                 ) from error
             if unread.is_invalid:
                 raise unread.with_remedy(f"ONNX Runtime fails on it too: {error!s:.300}") from error
-        logger.warning(
-            "The model takes none of the inputs that were made up, so nothing in it is tuned. Give "
-            "real ones with --inputs."
-        )
         return None
 
-    def described(self, name: str) -> tuple[str, Sequence[int | str] | None]:
-        """The type and the shape of an input or an output, as far as they are known."""
+    def _declared(self, name: str) -> tuple[str, Sequence[int | str] | None]:
         graph, spelt = self._model.graph, self._watcher.types[name]
-        known = {t.name: t for t in self.tensors} | (self._survey.tensors if self._survey else {})
-        if tensor := known.get(name):
-            return str(tensor.dtype), tensor.shape
         kind = next(x for x in (*graph.input, *graph.output) if x.name == name).type.tensor_type
         shape = [
             d.dim_value if d.HasField("dim_value") else d.dim_param or "?" for d in kind.shape.dim
@@ -112,57 +94,36 @@ class SplitModel:
         dtype = numpy_type(spelt) or ("string" if spelt == "tensor(string)" else spelt)
         return dtype, shape if kind.HasField("shape") else None
 
-    def carriers(self, inputs: Sequence[str]) -> list[tuple[str, int]]:
-        """The value and the axis that give each dimension which these inputs' shapes do not."""
-        assert self._survey
-        tensors, found = [self._survey.tensors[name] for name in inputs], []
-        for name in dimensions_of(extent for tensor in tensors for extent in tensor.shape):
-            try:
-                source_of(name, tensors)
-            except ValueError:
-                found.append(self._survey.sources[name])
-        return found
+    def _values(self, names: Sequence[str]) -> Mapping[str, Any]:
+        return self._watcher.values(names, self.examples or {})
 
-    def originals(self, stretches: Sequence[Stretch]) -> list[Original | InputError]:
-        """Each of these tuned stretches as a network of its own, or why it is none."""
-        assert self.examples is not None
-        names = (name for each in stretches for name in (*each.inputs, *self._beside(each.inputs)))
-        values, found = self._watcher.values(names, self.examples), list[Original | InputError]()
-        for stretch in stretches:
-            try:
-                found.append(self._original(stretch, values))
-            except InputError as error:
-                found.append(error)
-        return found
-
-    def write(self, stretch: Stretch, model_path: Path, data_path: Path) -> None:
-        """Write a stretch as a model for ONNX Runtime, and a file of its large weights."""
+    def write(self, stretch: ModelStretch, program: Path, weights: Path) -> None:
         model = self._model_of(stretch)
-        with naming_a_full_disk(), data_path.open("wb") as data:
+        with naming_a_full_disk(), weights.open("wb") as data:
             for tensor in model.graph.initializer:
                 if place := {entry.key: entry for entry in tensor.external_data}:
                     start, length = (int(place[key].value) for key in ("offset", "length"))
                     place["location"].value, place["offset"].value = LEFT_DATA, str(data.tell())
                     pages = memoryview(self._snapshot.pages)[start : start + length]
                     data.writelines([pages, bytes(-length % _LINE_BYTES)])
-            model_path.write_bytes(model.SerializeToString())
+            program.write_bytes(model.SerializeToString())
 
-    def _original(self, stretch: Stretch, values: dict[str, Any]) -> Original:
-        assert self._survey
-        known, model = self._survey.tensors, self._model_of(stretch)
+    def _original(self, stretch: ModelStretch, values: Mapping[str, Any]) -> Original:
+        known, model = self._known, self._model_of(stretch)
         tensors, examples = [known[n] for n in stretch.inputs], [values[n] for n in stretch.inputs]
         for name, axis in self.carriers(stretch.inputs):
             tensors.append(Tensor(f"{name}[{axis}]", DType.UINT8, (0, known[name].shape[axis])))
             examples.append(np.empty((0, values[name].shape[axis]), np.uint8))
             model.graph.input.append(_value_info(tensors[-1].name, "uint8"))
-        ranges, own = self._survey.ranges, {*dimensions_of(n for t in tensors for n in t.shape)}
-        needs = (r for r in ranges.requirements if own.issuperset(dimensions_of([r.margin])))
-        ranges = Ranges(tuple(each for each in ranges.each if each.name in own), tuple(needs))
+        ranges = ranges_for(tensors, self._surveyed_ranges)
         with naming_a_full_disk():
             (path := self._snapshot.folder / "stretch.onnx").write_bytes(model.SerializeToString())
-        return file.read_as(path, tensors, ranges, examples, self._seed, self._threads)
+        try:
+            return file.read_as(path, tensors, ranges, examples, self._seed, self._threads)
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), "it")) from error
 
-    def _model_of(self, stretch: Stretch) -> onnx.ModelProto:
+    def _model_of(self, stretch: ModelStretch) -> onnx.ModelProto:
         whole, nodes = self._model.graph, self.cutter.nodes
         used = {name for at in stretch.nodes for name in nodes[at].reads} | {*stretch.outputs}
         declared = {each.name: each for each in whole.input}
@@ -184,9 +145,6 @@ class SplitModel:
     def _can_cross(self, name: str) -> bool:
         spelt = self._watcher.types[name]
         return bool(numpy_type(spelt)) or spelt == "tensor(string)"
-
-    def _beside(self, inputs: Sequence[str]) -> list[str]:
-        return [name for name, _ in self.carriers(inputs)]
 
 
 def _value_info(name: str, dtype: str | None) -> onnx.ValueInfoProto:

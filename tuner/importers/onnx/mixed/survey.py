@@ -13,22 +13,20 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from nltsp.ir.algorithm import Stage
 from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import Point, dimension, dimensions_of, value_at, varies
 from nltsp.runtime.arrays import Tensor
-from nltsp.runtime.input_sizes import source_of
 from nltsp.runtime.onnx_runtime import numpy_type
 from nltsp.runtime.ranges import Range, Ranges
-from nltsp.schedule.patterns import iterations
 from tuner.graph.builder import GraphBuilder
 from tuner.graph.ops.term import Term
 from tuner.importers.onnx.definitions import names_read, opset_of, weights_of
 from tuner.importers.onnx.mixed.watching import Shapes
 from tuner.importers.onnx.node import Value
-from tuner.importers.onnx.reader import OnnxReader, Scope
+from tuner.importers.onnx.reader import OnnxReader, OnnxScope
 from tuner.importers.onnx.refusals import Unread
-from tuner.importers.stretches import CutNode, NodeRole
+from tuner.importers.split import sources_in
+from tuner.importers.stretches import CutNode, NodeRole, work_of
 
 # The axis of each operator's results whose extent is from the data, however steady it has seemed.
 _FROM_DATA = {"NonZero": 1, "NonMaxSuppression": 0, "Range": 0, "Compress": 0, "Unique": 0}
@@ -43,7 +41,7 @@ class Sighting(NamedTuple):
     shapes: Shapes
 
 
-class Survey:
+class OnnxSurvey:
     """The role of each of a model's `nodes`, and those of its values that are `tensors`.
 
     `sources` has the value and the axis that give each dimension. The first of the `sightings` is
@@ -61,10 +59,9 @@ class Survey:
     ) -> None:
         self._builder, self._types, self._sightings = GraphBuilder(ranges=ranges), types, sightings
         self._reader = OnnxReader(self._builder, model.functions, weights)
-        self._scope = Scope(ChainMap(), opset_of(model.opset_import), {})
+        self._scope = OnnxScope(ChainMap(), opset_of(model.opset_import), {})
         self.tensors, self._sizes = dict[str, Tensor](), dict[int, tuple[int, ...]]()
-        places = {name: source_of(name, inputs) for name in ranges.names}
-        self.sources = {name: (inputs[at].name, axis) for name, (at, axis, _, _) in places.items()}
+        self.sources = sources_in(inputs, ranges)
         self._scope.values.update({each.name: Unread(()) for each in model.graph.input})
         for tensor in inputs:
             self._take(tensor.name, self._input(tensor.dtype, tensor.shape))
@@ -100,8 +97,7 @@ class Survey:
             self._steady |= results.keys()
         if is_steady or is_known:
             return CutNode(*about, NodeRole.REPEATED)
-        stages = (each for each in builder.nodes[count:] if isinstance(each, Stage))
-        work = sum(value_at(iterations(stage), self._sightings[0].point) for stage in stages)
+        work = work_of(builder.nodes[count:], self._sightings[0].point)
         return CutNode(*about, NodeRole.TUNED, work)
 
     def _input(self, dtype: DType, shape: Sequence[int]) -> Term:

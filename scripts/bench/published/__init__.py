@@ -1,0 +1,1 @@
+"""Published models as they come, on real inputs, beside ONNX Runtime."""
