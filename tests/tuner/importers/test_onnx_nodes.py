@@ -14,7 +14,7 @@ UNREAD = {
     *("FlexAttention", "DequantizePacked"),
     *("GRU", "LSTM", "RNN", "Loop", "Scan", "LinearAttention", "LogCumSumExp"),
     *("ImageDecoder", "NonMaxSuppression", "NonZero", "Unique", "Bernoulli", "Dropout"),
-    *("Col2Im", "DFT", "STFT", "DeformConv", "Det", "TfIdfVectorizer", "TopK"),
+    *("Col2Im", "DFT", "STFT", "DeformConv", "Det", "TfIdfVectorizer"),
 }
 
 

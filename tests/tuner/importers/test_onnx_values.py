@@ -175,6 +175,18 @@ def test_any_operator_is_computed_on_constants(gives):
     gives([9, 6], body, floats([0, 0]), a=[5.0, 1, 9], k=[2])
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("shape", "k"), [((2, 300, 3), 64), ((5, 7, 1), 7), ((1, 40, 2), 1)])
+def test_top_k_is_a_stable_sort_with_nan_greatest(gives, largest, shape, k):
+    x = np.rint(3 * normal(*shape))
+    x[:, 5], x[0, 2] = np.nan, -np.inf
+    keys = np.where(np.isnan(x), 99, x)
+    order = np.argsort(-keys if largest else keys, 1, kind="stable")[:, :k]
+    top = f"TopK<axis=1, largest={largest}>(x, k)"
+    gives(order, f"v, i = {top} y = Cast<to=1>(i)", x, k=[k])
+    gives(np.take_along_axis(x, order, 1), f"y, i = {top}", x, k=[k])
+
+
 def test_nodes_may_stand_in_any_order(gives):
     gives([0, 2], "y = Relu(a) a = Neg(x)", floats([1, -2]))
 
@@ -195,13 +207,13 @@ def test_a_function_of_the_file_with_its_attributes(build):
 
 
 def test_every_unsupported_operator_is_named_at_once(capfd):
-    body = "a = Det(x) b, i = TopK(a, k) c = my.Swirl(x) d = Reshape(x, z) "
-    body += "unused = NonZero(x) y = Sum(b, c, d)"
+    body = "a = Det(x) b, i = TopK<sorted=0>(x, k) c = my.Swirl(x) d = Reshape(x, z) "
+    body += "unused = NonZero(x) y = Sum(a, b, c, d)"
     with pytest.raises(InputError) as raised:
         read(body, normal(2, 2, 2), np.array([8]), k=[1])
-    assert str(raised.value).splitlines()[1:-1] == [
+    assert str(raised.value).splitlines()[1:] == [
         "  Det 'a': this operator cannot be tuned yet",
-        "  TopK 'b': it sorts",
+        "  TopK 'b': the order of its results is not defined",
         "  my.Swirl 'c': it is not one of ONNX's standard operators",
         "  Reshape 'd': its 'shape' depends on the inputs, and must be a constant",
     ]

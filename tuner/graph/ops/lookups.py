@@ -39,6 +39,9 @@ from tuner.workloads.workload import Irregular
 # Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
 _MAX_RUNS = 3
 
+# Sorting a row in takes as many steps as rows are kept.
+_MAX_RANKED = 64
+
 
 def _around(x: Term, axis: int) -> tuple[int, int, int]:
     return prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
@@ -185,8 +188,13 @@ def _offsets(x: Term, axis: int, indices: Term, wraps: bool) -> Term:
     """Each index's offset in the flat tensor. On the other axes it keeps its own place."""
     if indices.rank != x.rank:
         raise UnsupportedError(f"indices of the shape {indices.shape} do not fit {x.shape}")
-    axis, places = axis_of(x, axis), [counting(x.builder, indices.shape, a) for a in range(x.rank)]
-    places[axis] = _checked(indices, x.shape[axis], wraps)
+    return _flat(x, axis := axis_of(x, axis), _checked(indices, x.shape[axis], wraps))
+
+
+def _flat(x: Term, axis: int, indices: Term) -> Term:
+    """As `_offsets`, for indices that lie inside the axis."""
+    places = [counting(x.builder, indices.shape, at) for at in range(x.rank)]
+    places[axis] = indices
     return reduce(add, (at * prod(x.shape[a + 1 :]) for a, at in enumerate(places)))
 
 
@@ -209,6 +217,22 @@ def scan(x: Term, axis: int, combine: str) -> Term:
     from tuner.graph.ops import loops
 
     return called(loops.scan(x.dtype, _around(x, axis), combine), x.shape, x)
+
+
+def top(x: Term, axis: int, count: int, is_largest: bool) -> list[Term]:
+    """The `count` greatest or least elements along an axis, in order, and their int64 indices.
+
+    Of equal elements the earlier comes first.
+    """
+    axis, wide = axis_of(x, axis), x.stored.wide
+    if not (x.size and 0 < count <= _MAX_RANKED):
+        raise UnsupportedError(f"only a k from 1 to {_MAX_RANKED} is tuned, of a tensor with data")
+    x.builder.require(x.shape[axis] - count)
+    from tuner.graph.ops import loops
+
+    function = loops.ranking(wide.dtype, _around(x, axis), count, is_largest)
+    indices = called(function, with_extent(x.shape, axis, count), wide)
+    return [taken(reshape(x, [x.size]), 0, _flat(x, axis, indices)), indices]
 
 
 def product(x: Term, axes: Iterable[int]) -> Term:

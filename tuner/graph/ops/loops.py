@@ -1,4 +1,4 @@
-"""Functions that stages cannot express, as plain loops: put, scan and resample.
+"""Functions that stages cannot express, as plain loops: put, scan, rank and resample.
 
 Each sees its data as outer × rows × inner. An index counts from the end if it is negative, and is
 kept inside the rows, so that a call which is about to fail its check touches nothing else. Any
@@ -134,6 +134,44 @@ def scan(dtype: DType, shape: Shape, combine: str) -> Irregular:
 
     x, y = (Buffer.of(name, dtype, *shape) for name in "xy")
     return function_of("it is a scan", [x], y, body, [f"y.copy_({_SCANS[combine]})"])
+
+
+@lru_cache(maxsize=256)
+def ranking(dtype: DType, shape: Shape, count: int, is_descending: bool) -> Irregular:
+    """The first `count` rows in a stable order, in which a NaN is greater than any number.
+
+    Each row that beats the last of those so far is sorted in, and most rows do not.
+    """
+    (outer, rows, inner), last = shape, expression(count - 1)
+
+    def body(x: Tir, y: Tir) -> Tir:
+        def offer(o: Tir, i: Tir, row: Tir) -> Tir:
+            def held(rank: Tir) -> Tir:
+                return tirx.BufferLoad(y, [o, rank, i])
+
+            def beats(other: Tir) -> Tir:
+                high, low = (tirx.BufferLoad(x, [o, each, i]) for each in (row, other))
+                high, low = (high, low) if is_descending else (low, high)
+                if not dtype.is_float:
+                    return high > low
+                return tirx.Or(high > low, tirx.And(tirx.isnan(high), tirx.Not(tirx.isnan(low))))
+
+            def rise(step: Tir) -> Tir:
+                rank, places = last - step, ([o, last - step - n, i] for n in (0, 1))
+                swap = tirx.SeqStmt([*map(tirx.BufferStore, (y, y), (held(rank - 1), row), places)])
+                return tirx.IfThenElse(
+                    rank <= row, tirx.IfThenElse(beats(held(rank - 1)), swap, None), None
+                )
+
+            enters = tirx.if_then_else(row <= last, tirx.const(True), beats(held(last)))
+            start = tirx.BufferStore(y, row, [o, tirx.Min(row, last), i])
+            return tirx.IfThenElse(enters, tirx.SeqStmt([start, nested([count - 1], rise)]), None)
+
+        return nested((outer, inner, rows), offer)
+
+    x, y = Buffer.of("x", dtype, *shape), Buffer.of("y", DType.INT64, outer, count, inner)
+    order = f"x.sort(dim=1, descending={is_descending}, stable=True).indices"
+    return function_of("it sorts", [x], y, body, [f"y.copy_({order}[:, :{count}])"])
 
 
 @lru_cache(maxsize=256)

@@ -21,7 +21,6 @@ _REASONS = {
     "the shape of its result depends on the data": "ImageDecoder NonMaxSuppression NonZero Unique",
     "it is a loop": "Loop Scan",
     "it is a recurrent layer": "GRU LSTM RNN",
-    "it sorts": "TopK",
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nltsp.ir.dtype import DType
+from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops import lookups
 from tuner.graph.ops.arithmetic import quotient, remainder
 from tuner.graph.ops.shapes import along, axis_of, reshape, sliced, split, unsqueeze
@@ -98,6 +99,13 @@ def _reverse_sequence(node: OnnxNode) -> Term:
     return lookups.take_at(x, 0, places[::-1] if time else places, wraps=False)
 
 
+def _top_k(node: OnnxNode) -> list[Term]:
+    if not node.get("sorted", 1):
+        raise UnsupportedError("the order of its results is not defined")
+    count = node.number("K" if node.version >= 10 else "k")
+    return lookups.top(node.x, node.axis, count, bool(node.get("largest", 1)))
+
+
 READERS: dict[str, Reader] = {
     "Compress": _compress,
     "Gather": lambda n: lookups.take(n.x, n.axis, n.tensor(1), wraps=True),
@@ -109,4 +117,5 @@ READERS: dict[str, Reader] = {
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,
+    "TopK": _top_k,
 }
