@@ -8,6 +8,7 @@ import numpy as np
 
 from measure.cpu.build import CpuBuilder
 from nltsp import InputError
+from nltsp.ir.program import TirProgram
 from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.cpu.linking import objects_of
 from nltsp.runtime.cpu.toolchain import Runtime
@@ -108,7 +109,10 @@ class Compiler:
             objects = objects_of([*built.values()], self._folder)
             path = self._folder / f"{next(self._numbers)}.so"
             # Loaded globally, the runtime would take the parallel loops of TVM's own libraries.
-            self._runtime.link([*objects, self._runtime.library], path, standalone=False)
+            if any(isinstance(each, TirProgram) for each in programs.values()):
+                self._runtime.link(objects, path, standalone=True)  # It may have a parallel loop.
+            else:
+                self._runtime.link([*objects, self._runtime.library], path, standalone=False)
             library = ctypes.CDLL(str(path))
             self._kernels |= {key: (library, each) for key, each in built.items()}
 

@@ -12,8 +12,9 @@ import torch
 
 import tuner
 from nltsp.errors import InputError
+from nltsp.ir.chips.cpu import runnable_chips
 from tests.support.networks import model_of, saved
-from tests.support.runs import command_here, normal, python
+from tests.support.runs import SAMPLES, command_here, normal, python
 from tuner.artifacts.mixed.in_onnx import OnnxStretch
 from tuner.session.mixed import racing
 
@@ -70,6 +71,14 @@ def calls_left(monkeypatch):
     calls, call = [], OnnxStretch.__call__
     monkeypatch.setattr(OnnxStretch, "__call__", lambda *given: calls.append(1) or call(*given))
     return calls
+
+
+def test_the_sample_loads():
+    if "sse4" not in runnable_chips():
+        pytest.skip("the sample is for x86-64")
+    x = np.tile(np.eye(32, 24, dtype="f4"), (64, 1))
+    places = tuner.load(SAMPLES / "network-2-mixed")(x)
+    np.testing.assert_array_equal(places, np.nonzero(x @ normal(24, 24) > 0))
 
 
 def test_a_size_from_the_data_is_tuned_for_and_none_falls_back(filtered, monkeypatch):
@@ -143,9 +152,10 @@ def test_a_stretch_that_loses_is_left_and_the_old_files_go(filtered, monkeypatch
     assert_agrees(network, filtered[1], normal(40, 256))
 
 
-def test_a_recurrent_layer_between_products_at_any_length(monkeypatch):
+def test_an_unusual_recurrent_layer_between_products_at_any_length(monkeypatch):
     text = """(float[steps, batch, 128] x) => (float[] y) {
-        a = MatMul(x, first)  states = LSTM<hidden_size=16, direction="bidirectional">(a, w, r)
+        a = MatMul(x, first)
+        states = LSTM<hidden_size=16, direction="bidirectional", clip=2.0>(a, w, r)
         t = Transpose<perm=[0, 2, 1, 3]>(states)  shape = Shape<end=2>(x)
         whole = Concat<axis=0>(shape, rest)  flat = Reshape(t, whole)  y = MatMul(flat, second)
     }"""

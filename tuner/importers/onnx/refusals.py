@@ -20,7 +20,6 @@ _REASONS = {
     "RandomUniformLike",
     "the shape of its result depends on the data": "ImageDecoder NonMaxSuppression NonZero Unique",
     "it is a loop": "Loop Scan",
-    "it is a recurrent layer": "GRU LSTM RNN",
 }
 
 

@@ -1,11 +1,21 @@
-"""Products of matrices, and Einsum."""
+"""Products of matrices, Einsum, and recurrent layers."""
+
+from functools import partial
+from itertools import cycle
+
+import numpy as np
 
 from nltsp.ir.dtype import DType
+from nltsp.runtime.arrays import Array
 from tuner.graph.builder import UnsupportedError
 from tuner.graph.ops.products import einsum, matmul
 from tuner.graph.ops.shapes import transpose
 from tuner.graph.ops.term import Term
+from tuner.graph.recurrent.cells import GRU, LSTM, RNN, Cell
+from tuner.graph.recurrent.layer import RecurrentWeights, recurrent
 from tuner.importers.onnx.node import OnnxNode, Reader
+
+_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 def _turned(x: Term, turns: int) -> Term:
@@ -47,8 +57,34 @@ def _einsum(node: OnnxNode) -> Term:
     return einsum(operands, labels(result, unnamed))
 
 
+def _recurrent(cell: Cell, activations: tuple[str, ...], node: OnnxNode) -> list[Term]:
+    direction = node.choice("direction", *_BACKWARD)
+    given = [bytes(each).decode(errors="replace") for each in node.get("activations", [])]
+    odd = ["activations"] * any(name != usual for name, usual in zip(given, cycle(activations)))
+    odd += [name for name in ("clip", "input_forget", "layout") if node.get(name)]
+    odd += [name for name in ("sequence_lens", "P") if node.named.get(name) is not None]
+    odd += ["linear_before_reset"] * (cell is GRU and not node.get("linear_before_reset"))
+    if odd:
+        raise UnsupportedError(f"it is a recurrent layer with unusual {' and '.join(odd)}")
+    inward, around = (_weights(node, name) for name in "WR")
+    biases = np.zeros((len(inward), 2 * inward.shape[1]), np.float32)
+    biases = biases if node.named.get("B") is None else _weights(node, "B")
+    starts = [node.named.get(name) for name in ("initial_h", "initial_c")[: cell.states]]
+    weights = RecurrentWeights(inward, around, *np.split(biases, 2, axis=1))
+    return recurrent(cell, node.x, weights, starts, _BACKWARD[direction])
+
+
+def _weights(node: OnnxNode, name: str) -> Array:
+    if (array := node.named[name].array) is None or array.dtype != np.float32:
+        raise UnsupportedError(f"it is a recurrent layer whose {name} is no constant of float32")
+    return np.asarray(array)
+
+
 READERS: dict[str, Reader] = {
     "Einsum": _einsum,
     "Gemm": _gemm,
+    "GRU": partial(_recurrent, GRU, ("Sigmoid", "Tanh")),
+    "LSTM": partial(_recurrent, LSTM, ("Sigmoid", "Tanh", "Tanh")),
     "MatMul": lambda n: matmul(n.x, n.tensor(1)),
+    "RNN": partial(_recurrent, RNN, ("Tanh",)),
 }

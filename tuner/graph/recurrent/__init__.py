@@ -1,0 +1,1 @@
+"""Recurrent layers: one product for all the steps' inputs, and a kernel that takes the steps."""
