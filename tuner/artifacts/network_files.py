@@ -60,6 +60,10 @@ class Origin:
         paths = os.path.relpath(file.resolve(), folder.resolve()), file.resolve()
         return tuple(digest(os.fsencode(each))[:16] for each in paths)
 
+    def is_at(self, file: Path, folder: Path) -> bool:
+        """Whether the export in `folder` was made from a file at this path."""
+        return bool({*self.places} & {*self.places_of(file, folder)})
+
 
 @dataclass(frozen=True)
 class Description:
@@ -101,9 +105,8 @@ class Description:
         for plan in self.plans:
             if isinstance(plan.stack_bytes, int) and plan.stack_bytes < 0:
                 raise ValueError("its stack is impossible")
-            if len({*(names := [tensor.name for tensor in plan.inputs + plan.outputs])}) < len(
-                names
-            ):
+            names = [tensor.name for tensor in plan.inputs + plan.outputs]
+            if len(set(names)) < len(names):
                 raise ValueError("two of its arrays have one name")
 
 
@@ -198,7 +201,7 @@ def write_network(
 def _stored(
     plans: Sequence[Plan], mix: StoredMix | None
 ) -> tuple[StoredPlan | None, StoredMix | None]:
-    """The one plan, or else the mix with these plans in the place of its own."""
+    """A description's `plan` and `mix`. A mix gets these plans in the place of its own."""
     stored = map(StoredPlan.of, plans)
     if mix is None:
         return next(stored), None
@@ -207,13 +210,16 @@ def _stored(
 
 
 def _own_files(folder: Path) -> list[str]:
-    """The names of the files that the folder's export has, but for its weights."""
+    """The names of the files of the export that is in the folder, except its file of weights."""
     found, there = list[str](), exported(folder)
     for label in ("", *there.others) if isinstance(there, Description) else ():
         with suppress(InputError):
             own = read_description(folder, label)
-            found += [labelled(DESCRIPTION, label), *[labelled(LIBRARY, label)] * bool(own.plans)]
-            found += [file.name for file in own.mix.files] if own.mix else []
+            found.append(labelled(DESCRIPTION, label))
+            if own.plans:
+                found.append(labelled(LIBRARY, label))
+            if own.mix:
+                found += [file.name for file in own.mix.files]
     return found
 
 
@@ -262,7 +268,7 @@ def open_network(folder: Path, threads: int | None) -> Network:
 
 
 def read_chip_network(folder: Path) -> ChipNetwork:
-    """The network in a folder that no other run writes to."""
+    """Read the network in a folder. No other run may be writing to that folder."""
     return _best(folder)[1]
 
 

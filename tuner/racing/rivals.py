@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from measure.timing import in_long_turns
+from nltsp.cpus import available_cpus
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.input_sizes import example_point, shape_of
@@ -22,7 +23,7 @@ from tuner.importers.original import examples_for
 from tuner.workloads.spec import OPERATORS, parse_spec
 
 _TURNS = 5
-# It takes the inputs, and gives a call with no arguments, which is what is timed.
+# A rival takes the inputs, and returns the call that is timed, which has no arguments.
 Rival = Callable[[Sequence[Any]], Callable[[], Any]]
 
 
@@ -39,9 +40,9 @@ class Heat:
 
 @dataclass(frozen=True)
 class Rivals:
-    """`ours` runs beside `theirs`, which is the original in the `peer`.
+    """The tuned result, `ours`, and the original, `theirs`, which runs in the framework `peer`.
 
-    `tensors` describes the `inputs`, unless some are of a kind for which none can be drawn.
+    `tensors` describes the `inputs`. It is None if random values cannot be made for all of them.
     """
 
     title: str
@@ -63,9 +64,9 @@ class Rivals:
             raise InputError(
                 f"the original fails in {self.peer}: {error!s:.400}\nGive --inputs that it takes."
             ) from error
-        results, expected = (
-            [*y] if isinstance(y, list | tuple) else [y] for y in (results, expected)
-        )
+        # A single output may itself be a list, as an ONNX sequence is.
+        results = [*results] if len(self.outputs) > 1 else [results]
+        expected = [*expected] if isinstance(expected, list | tuple) else [expected]
         if len(results) != len(expected):
             raise InputError("the original has other outputs. Name the tuned file in --workload.")
         errors = dict(zip(self.outputs, map(_error, results, expected), strict=True))
@@ -104,7 +105,7 @@ def _tuned_file(folder: Path, origin: Origin | None) -> Path:
     """The file that was tuned, if it is near. An export has only a hash of where it was."""
     homes = [Path(), *folder.resolve().parents[:3]]
     for path in (home / origin.name for home in homes) if origin else ():
-        if origin and path.is_file() and {*origin.places} & {*Origin.places_of(path, folder)}:
+        if origin and path.is_file() and origin.is_at(path, folder):
             return path
     named = f", {origin.name!r:.100}," if origin else ""
     raise InputError(f"the file that was tuned{named} is not in sight. Name it with --workload.")
@@ -112,7 +113,8 @@ def _tuned_file(folder: Path, origin: Origin | None) -> Path:
 
 def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
     manifest = Manifest.read(folder)
-    spec, threads = manifest.record.workload, threads or manifest.record.target.cores
+    spec = manifest.record.workload
+    threads = threads or min(manifest.record.target.cores, available_cpus())
     if not manifest.interface or spec.partition(":")[0] not in OPERATORS:
         raise InputError(
             f"{folder} holds a PrimFunc, or a kernel for a device. Give the folder of a network or "
@@ -141,7 +143,11 @@ def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
 
 
 def _error(result: Any, expected: Any) -> float:
-    """See the command's help. It is infinite if shapes differ, or only one side is finite."""
+    """The greatest difference from the expected output, relative to that output's greatest value.
+
+    For integers it is the share of elements that differ. It is infinite if the shapes differ, or if
+    an element is finite on only one side.
+    """
     if isinstance(expected, list | dict):
         pairs = (
             (result, expected)
@@ -154,7 +160,8 @@ def _error(result: Any, expected: Any) -> float:
     )
     if ours.shape != theirs.shape:
         return np.inf
-    if "float" not in str(getattr(expected, "dtype", "")):
+    # The values of an ONNX map are Python's own floats, which have no dtype.
+    if not isinstance(expected, float) and "float" not in str(getattr(expected, "dtype", "")):
         return float(np.mean(ours != theirs)) if theirs.size else 0.0
     ours, theirs = ours.astype(float), theirs.astype(float)
     finite = np.isfinite(theirs)

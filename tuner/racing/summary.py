@@ -26,8 +26,8 @@ def text_of(rivals: Rivals, heats: Sequence[Heat]) -> str:
 
 
 def _some(items: Sequence[str]) -> str:
-    more = len(items) - _MAX_LISTED
-    return ", ".join(items[:_MAX_LISTED]) + f" and {more} more" * (more > 0)
+    first, more = ", ".join(items[:_MAX_LISTED]), len(items) - _MAX_LISTED
+    return f"{first} and {more} more" if more > 0 else first
 
 
 def as_json(rivals: Rivals, heats: Sequence[Heat]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _is_earlier_run(folder: Path, parts: Sequence[Subgraph], file: NetworkFile) 
     if (there := network_files.exported(folder)) is None:
         return False
     if there.origin:
-        return there.layers == file.layers and file.is_at(there.origin, folder)
+        return there.layers == file.layers and there.origin.is_at(file.path, folder)
     return reported_file(folder) == file.path and resembles(folder, parts)
 
 

@@ -48,16 +48,13 @@ class NetworkFile:
     def origin(self, folder: Path) -> Origin:
         return Origin(self.path.name, Origin.places_of(self.path, folder), self.weights)
 
-    def is_at(self, origin: Origin, folder: Path) -> bool:
-        return bool({*origin.places} & {*self.origin(folder).places})
-
     def made(self, origin: Origin, folder: Path) -> bool:
-        """Whether it is the file of that origin, perhaps retrained, or has the same weights."""
-        return self.is_at(origin, folder) or origin.weights == self.weights
+        """Whether this file is the origin's, perhaps retrained, or has the same weights."""
+        return origin.is_at(self.path, folder) or origin.weights == self.weights
 
 
 def label_of(path: Path) -> str:
-    """A file's name, as that of its default folder starts."""
+    """The start of the name of a network's default folder, which is made from its file's name."""
     return re.sub(r"\W+", "_", path.stem)[:60]
 
 
