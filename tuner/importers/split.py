@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nltsp.errors import InputError
+from nltsp.ir.dtype import DType
 from nltsp.ir.sizes import dimensions_of
-from nltsp.runtime.arrays import Tensor
+from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.input_sizes import source_of
 from nltsp.runtime.ranges import Ranges
 from tuner.importers.original import Original
@@ -52,7 +55,10 @@ class SplitModel(ABC):
             )
 
     def carriers(self, inputs: Sequence[str]) -> list[Source]:
-        """The source of each dimension that these inputs' shapes have, but do not give."""
+        """The source of each dimension that occurs in these inputs' shapes, but cannot be solved.
+
+        A tuned stretch gets each such dimension from a carrier: an empty array with that extent.
+        """
         tensors, found = [self._known[name] for name in inputs], []
         for name in dimensions_of(extent for tensor in tensors for extent in tensor.shape):
             try:
@@ -67,7 +73,7 @@ class SplitModel(ABC):
         return (str(tensor.dtype), tensor.shape) if tensor else self._declared(name)
 
     def originals(self, stretches: Sequence[ModelStretch]) -> list[Original | str]:
-        """Each of these tuned stretches as a network of its own, or why it is none."""
+        """Each tuned stretch as a network of its own, or the reason that it cannot be read."""
         names = [name for each in stretches for name in (*each.inputs, *self._beside(each.inputs))]
         values, found = self._values(names) if stretches else {}, list[Original | str]()
         for stretch in stretches:
@@ -80,13 +86,24 @@ class SplitModel(ABC):
     def _beside(self, inputs: Sequence[str]) -> list[str]:
         return [name for name, _ in self.carriers(inputs)]
 
+    def _carrier_inputs(
+        self, stretch: ModelStretch, values: Mapping[str, Any]
+    ) -> tuple[list[Tensor], list[Array]]:
+        """The tensor and the example of each carrier that a tuned stretch takes."""
+        tensors, examples = list[Tensor](), list[Array]()
+        for name, axis in self.carriers(stretch.inputs):
+            extent = self._known[name].shape[axis]
+            tensors.append(Tensor(f"{name}[{axis}]", DType.UINT8, (0, extent)))
+            examples.append(np.empty((0, values[name].shape[axis]), np.uint8))
+        return tensors, examples
+
     @abstractmethod
     def write(self, stretch: ModelStretch, program: Path, weights: Path) -> None:
-        """Write a stretch for the peer."""
+        """Write a stretch as the two files from which its framework runs it."""
 
     @abstractmethod
     def _declared(self, name: str) -> tuple[str, Sequence[int | str] | None]:
-        """As `described`, for a value that is no tensor of ours."""
+        """The type and the shape that the model declares for a value that kernels cannot take."""
 
     @abstractmethod
     def _can_cross(self, name: str) -> bool:
@@ -94,11 +111,18 @@ class SplitModel(ABC):
 
     @abstractmethod
     def _values(self, names: Sequence[str]) -> Mapping[str, Any]:
-        """At least these values, as the examples make them."""
+        """The values that have these names when the model runs on its examples, or more."""
 
     @abstractmethod
     def _original(self, stretch: ModelStretch, values: Mapping[str, Any]) -> Original:
         """A tuned stretch, which takes its inputs and then its `carriers`."""
+
+
+def refused_examples(error: Exception) -> InputError:
+    """The error for a user's examples on which the model's own framework has failed."""
+    return InputError(
+        f"the original fails on the given examples: {error!s:.300}\nGive --inputs that it takes."
+    )
 
 
 def ranges_for(tensors: Sequence[Tensor], ranges: Ranges) -> Ranges:
@@ -109,5 +133,6 @@ def ranges_for(tensors: Sequence[Tensor], ranges: Ranges) -> Ranges:
 
 
 def sources_in(inputs: Sequence[Tensor], ranges: Ranges) -> dict[str, Source]:
+    """For each dimension, the input and the axis from which its size is read."""
     places = {name: source_of(name, inputs) for name in ranges.names}
     return {name: (inputs[at].name, axis) for name, (at, axis, _, _) in places.items()}

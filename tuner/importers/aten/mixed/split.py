@@ -8,13 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
 from nltsp.cache.keys import digest_of
-from nltsp.errors import InputError
-from nltsp.ir.dtype import DType
 from nltsp.ir.index import VariesError
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.input_sizes import example_point
@@ -31,7 +28,7 @@ from tuner.importers.examples import Examples
 from tuner.importers.exported import traced_program
 from tuner.importers.original import Original, UnreadError, examples_for, redrawn
 from tuner.importers.shapes import Shapes
-from tuner.importers.split import SplitModel, ranges_for, sources_in
+from tuner.importers.split import SplitModel, ranges_for, refused_examples, sources_in
 from tuner.importers.stretches import CutNode, ModelStretch, NodeRole, work_of
 
 _aten = torch.ops.aten
@@ -39,7 +36,7 @@ _VIEWS = _aten.view.default, _aten._unsafe_view.default
 
 
 class SplitProgram(SplitModel):
-    """Its values go by the names of their nodes."""
+    """A split `.pt2` program. Each value has the name of the node that computes it."""
 
     peer, suffixes = "PyTorch", (".py", ".pt")
 
@@ -59,7 +56,7 @@ class SplitProgram(SplitModel):
         self._by_name = {node.name: node for node in self._module.graph.nodes}
         self._reader = reader = Reader(traced.ranges)
         reader.begin(traced.inputs, traced.constants, traced.shapes, traced.guards)
-        # These have what the program's own guards require, and nothing that tuning assumes.
+        # The ranges are taken now, before reading the nodes adds what only the kernels require.
         self.ranges = reader.builder.ranges
         self.tensors = [self._tensor(name) for name in self.inputs]
         examples = traced.examples
@@ -99,10 +96,7 @@ class SplitProgram(SplitModel):
                     steps.run(initial_env={**traced.constants, **inputs})
             except Exception as error:  # It raises whatever its operators do.
                 if not are_ours:
-                    raise InputError(
-                        f"the original fails on the given examples: {error!s:.300}\nGive --inputs "
-                        "that it takes."
-                    ) from error
+                    raise refused_examples(error) from error
                 failure = error
             else:
                 self.examples, self._seen = dict(zip(self.inputs, examples, strict=True)), steps.env
@@ -156,15 +150,10 @@ class SplitProgram(SplitModel):
             )
 
     def _original(self, stretch: ModelStretch, values: Mapping[str, Any]) -> Original:
-        carriers = self.carriers(stretch.inputs)
-        module, given, constants = self._module_of(stretch, carriers)
-        tensors = [self._known[name] for name in stretch.inputs]
-        examples = [array_of(values[name]) for name in stretch.inputs]
-        for name, axis in carriers:
-            tensors.append(
-                Tensor(f"{name}[{axis}]", DType.UINT8, (0, self._known[name].shape[axis]))
-            )
-            examples.append(np.empty((0, values[name].shape[axis]), np.uint8))
+        module, given, constants = self._module_of(stretch, self.carriers(stretch.inputs))
+        carriers, empties = self._carrier_inputs(stretch, values)
+        tensors = [self._known[name] for name in stretch.inputs] + carriers
+        examples = [array_of(values[name]) for name in stretch.inputs] + empties
         inputs = dict(zip((tensor.name for tensor in tensors), given, strict=True))
         sizes = ranges_for(tensors, self._reader.builder.ranges), [t.shape for t in tensors]
         return aten.original(module, inputs, constants, tuple(examples), None, *sizes)

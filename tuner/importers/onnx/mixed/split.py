@@ -8,8 +8,6 @@ import numpy as np
 import onnx
 
 from nltsp.errors import InputError, NltspError
-from nltsp.ir.dtype import DType
-from nltsp.runtime.arrays import Tensor
 from nltsp.runtime.onnx_runtime import LEFT_DATA, numpy_type
 from nltsp.scratch import naming_a_full_disk
 from tuner.importers.examples import Examples, listed_for
@@ -22,14 +20,14 @@ from tuner.importers.onnx.model import inputs_of, load, set_shapes
 from tuner.importers.onnx.snapshot import Snapshot
 from tuner.importers.original import Original, UnreadError
 from tuner.importers.shapes import Shapes
-from tuner.importers.split import SplitModel, ranges_for
+from tuner.importers.split import SplitModel, ranges_for, refused_examples
 from tuner.importers.stretches import CutNode, ModelStretch, NodeRole
 
 _LINE_BYTES = 64
 
 
 class SplitOnnx(SplitModel):
-    """Its shapes beyond a node that is left are guessed, from runs in ONNX Runtime."""
+    """A split ONNX model. Shapes after a node that is left are guessed from ONNX Runtime's runs."""
 
     peer, suffixes = "ONNX Runtime", (".onnx", ".bin")
 
@@ -77,10 +75,7 @@ class SplitOnnx(SplitModel):
             self._watcher.values(self.outputs, firsts[0][1])
         except Exception as error:  # Its errors have no common base.
             if given is not None:
-                raise InputError(
-                    f"the original fails on the given examples: {error!s:.300}\nGive --inputs that "
-                    "it takes."
-                ) from error
+                raise refused_examples(error) from error
             if unread.is_invalid:
                 raise unread.with_remedy(f"ONNX Runtime fails on it too: {error!s:.300}") from error
         return None
@@ -109,12 +104,11 @@ class SplitOnnx(SplitModel):
             program.write_bytes(model.SerializeToString())
 
     def _original(self, stretch: ModelStretch, values: Mapping[str, Any]) -> Original:
-        known, model = self._known, self._model_of(stretch)
-        tensors, examples = [known[n] for n in stretch.inputs], [values[n] for n in stretch.inputs]
-        for name, axis in self.carriers(stretch.inputs):
-            tensors.append(Tensor(f"{name}[{axis}]", DType.UINT8, (0, known[name].shape[axis])))
-            examples.append(np.empty((0, values[name].shape[axis]), np.uint8))
-            model.graph.input.append(_value_info(tensors[-1].name, "uint8"))
+        model = self._model_of(stretch)
+        carriers, empties = self._carrier_inputs(stretch, values)
+        model.graph.input.extend(_value_info(each.name, "uint8") for each in carriers)
+        tensors = [self._known[name] for name in stretch.inputs] + carriers
+        examples = [values[name] for name in stretch.inputs] + empties
         ranges = ranges_for(tensors, self._surveyed_ranges)
         with naming_a_full_disk():
             (path := self._snapshot.folder / "stretch.onnx").write_bytes(model.SerializeToString())
