@@ -46,8 +46,7 @@ static nltsp_status no_memory(size_t bytes) {
                 "%zu bytes of memory cannot be had. Free some, or give smaller inputs.", bytes);
 }
 
-/* Memory that starts on a cache line, and is in huge pages if it is large. NULL if there is none.
- */
+/* Allocates memory on a cache line, in huge pages if it is large. Returns NULL on failure. */
 static void *allocated(size_t bytes) {
     enum { LINE_BYTES = 64, HUGE_BYTES = 2 << 20 };
     void *data;

@@ -27,13 +27,14 @@ typedef struct {
     Script setup, run;
     int (*size)(const int64_t *script, void *const *kernels, int64_t *values, intptr_t *table);
     void (*steps)(intptr_t *table, char **slots, double *ends_us);
-    /* `packed` has counts of bytes. The others have places among the values of `run`: for each
-     * input that of its bytes, for each output those of its extents and its bytes, and for each
-     * array of scratch that of its bytes. A check is a slot, the place of an offset, and a message.
-     */
+    /* `packed` has the size in bytes of each packed weight. The others have indices into the values
+     * that the script `run` computes:
+     *   inputs, scratch: for each array, the index of its size in bytes
+     *   outputs:         for each array, the indices of its extents, and then of its size in bytes
+     *   checks:          for each flag, its slot, the index of its offset, and its message */
     Words packed, inputs, outputs, scratch, checks;
-    /* In Winograd's kernel, the slot that gets the input's greatest square, and the limit of
-     * that. */
+    /* The slot in which Winograd's kernel leaves the greatest square of its input, or else -1.
+     * From `most_squares` up, the plain kernel repeats the call. */
     int64_t squares_slot, most_squares;
     size_t first_packed, first_scratch, slot_count;
     char **packed_data;
@@ -55,7 +56,7 @@ static nltsp_status take_script(Words *words, void *handle, Script *script) {
     return NLTSP_OK;
 }
 
-/* The engine must be all zeros before, and be closed after, also if this fails. */
+/* Loads a library and its plan into a zeroed engine. Close the engine even if this fails. */
 static nltsp_status open_engine(Engine *engine, const Folder *folder, Words words, size_t ports,
                                 int threads) {
     engine->code.entry = take_entry(&words), engine->mapping.entry = take_entry(&words);
@@ -71,7 +72,7 @@ static nltsp_status open_engine(Engine *engine, const Folder *folder, Words word
     engine->outputs = take_list(&words), engine->scratch = take_list(&words);
     engine->checks = take_list(&words);
     engine->squares_slot = take(&words), engine->most_squares = take(&words);
-    engine->first_packed = ports + 1,
+    engine->first_packed = ports + 1;
     engine->first_scratch = engine->first_packed + length(engine->packed);
     engine->slot_count = engine->first_scratch + length(engine->scratch) + 1;
     if (!(engine->packed_data = calloc(length(engine->packed) + 1, sizeof(char *))))
@@ -108,7 +109,7 @@ static nltsp_status take_workspace(Engine *engine, Workspace **taken) {
     Workspace *own = *taken = calloc(bytes, 1);
     if (!own) return no_memory(bytes);
     own->values = (int64_t *)(own + 1), own->table = (intptr_t *)(own->values + values);
-    own->slots = (char **)(own->table + table),
+    own->slots = (char **)(own->table + table);
     own->scratch_bytes = (size_t *)(own->slots + engine->slot_count);
     own->slots[engine->first_packed - 1] = engine->mapping.data;
     memcpy(own->slots + engine->first_packed, engine->packed_data,

@@ -1,4 +1,4 @@
-"""Where a CPU says that it has each feature that a chip's kernels may use. `cpu.c` reads those."""
+"""The CPUID or HWCAP bits of each feature that kernels may use. `cpu.c` reads the same words."""
 
 import enum
 from collections.abc import Iterable
@@ -48,5 +48,5 @@ _EXTRAS = (
 
 
 def bits_of(chip: str, extras: Iterable[str]) -> dict[str, Bits]:
-    """By name, the features of a chip and these extras, which go by Linux's names."""
+    """The bits of each feature of a chip, and of the `extras`, which have Linux's names."""
     return _CHIPS[chip] | {name: _EXTRAS[name] for name in extras}

@@ -50,8 +50,8 @@ static nltsp_status damaged(const Folder *folder, const char *name) {
                 folder->path, name);
 }
 
-/* While an export replaces another, its files wait in a hidden folder. Gives a descriptor, or -1.
- */
+/* Opens a file of the export, and returns its descriptor or -1. It looks first in the hidden folder
+ * where the files of a new export wait while they replace the old ones. */
 static int open_current(const Folder *folder, const char *name, struct stat *status) {
     char arriving[256];
     snprintf(arriving, sizeof arriving, ".nltsp-arriving/%s", name);
@@ -78,8 +78,7 @@ static nltsp_status read_file(const Folder *folder, const char *name, void **dat
     return found;
 }
 
-/* A network's weights. `changed_ns` is the file's time of change when its checksum was last right.
- */
+/* A network's mapped weights. `changed_ns` is the file's ctime when its checksum last matched. */
 typedef struct {
     FileEntry entry;
     int file;
@@ -128,7 +127,8 @@ typedef struct {
     void *handle;
 } Code;
 
-/* The loader takes two libraries of one path for the same, so this finds a path that none has. */
+/* Loads the library in the descriptor `copy`. dlopen reuses any loaded library of the same path,
+ * so the descriptor is renumbered until its path is new. */
 static void *load_copy(int *copy) {
     for (;;) {
         char path[40];

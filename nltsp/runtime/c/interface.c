@@ -4,8 +4,8 @@ struct nltsp_model {
     nltsp_description about;
     void *plan;
     nltsp_port *ports;
-    /* With Winograd's kernel first, the second is the plain one, for inputs that the first would
-     * harm. */
+    /* If there are two, the first is Winograd's kernel. The second is the plain one, which repeats
+     * any call whose input is unsafe for Winograd. */
     Engine engines[2];
     int engine_count;
     /* The copies of the user's weights. Runs share the lock, and nltsp_prepare has it alone. */

@@ -3,7 +3,7 @@
 #define PLAN "nltsp.plan"
 enum { PLAN_FORMAT = 1, MARK_WORDS = 3, HEADER_WORDS = MARK_WORDS + 2 };
 
-/* A list is its count of words, and then those. Lists of lists are read through a `Words` each. */
+/* A cursor over a list of words. In the file, a list is its length in words and then its items. */
 typedef struct {
     const int64_t *next, *end;
 } Words;
@@ -82,7 +82,7 @@ static void take_ports(Words words, nltsp_port *port) {
         port->shape = shape.next, port->rank = shape.end - shape.next;
         port->example = take_list(&own).next;
         port->name = take_text(&own), port->shape_text = take_text(&own);
-        port->type = (nltsp_type)take(&own), port->element_bytes = take(&own),
+        port->type = (nltsp_type)take(&own), port->element_bytes = take(&own);
         port->past = take(&own);
     }
 }

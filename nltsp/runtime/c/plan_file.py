@@ -1,7 +1,8 @@
 """Write `nltsp.plan`, from which the C interface runs an export. `plan.c` and `engine.c` read it.
 
 It is little-endian words of 64 bits: a mark, the CRC-32 of the rest, the format, and a list for
-each instruction set. A list is its count of words and then those, and a text is a list of UTF-8.
+each instruction set. A list is its length in words and then its items. A text is a list that holds
+UTF-8, padded with at least one zero byte.
 """
 
 import zlib
@@ -42,8 +43,8 @@ class FileEntry(NamedTuple):
 class PlannedLibrary:
     """A library's file, and its plan. A network's one array of weights is in the file `weights`.
 
-    Winograd's kernel names the scratch that gets the greatest of the input's `squares`, and has
-    the limit of that.
+    For Winograd's kernel, `squares` has the name of the scratch array that gets the input's
+    greatest square, and the limit from which the plain kernel repeats the call.
     """
 
     name: str
@@ -55,7 +56,7 @@ class PlannedLibrary:
 
 @dataclass(frozen=True)
 class ChipExport:
-    """What is exported for one target: a library, with any of Winograd's before it.
+    """The libraries that are exported for one target: Winograd's, if any, and then the plain one.
 
     `constants` names the inputs that are an operator's weights.
     """
@@ -102,7 +103,7 @@ def _variant(export: ChipExport) -> list[Any]:
 
 
 def _tokens_first(plan: Plan) -> Plan:
-    """The plan with each cache's shape as its calls see it."""
+    """The plan with the axis of tokens first in each cache's shape, as the kernels store it."""
     axes = {name: cache.axis for cache in plan.caches for name in (cache.past, cache.present)}
 
     def turned(tensor: Tensor) -> Tensor:
