@@ -74,9 +74,10 @@ class Links(Protocol):
 
 @dataclass(frozen=True)
 class PeerTimes:
-    """Of torch's own operator on a GPU.
+    """The times of torch's own operator on a GPU.
 
-    `exact_us` is with TF32 off, as our kernels are. In float32, `usual_us` is as torch comes.
+    `exact_us` is with TF32 off, as our kernels are. For float32, `usual_us` is with torch's
+    default settings.
     """
 
     exact_us: float

@@ -112,15 +112,14 @@ class Ranges:
         return [dict(zip(self.names, row, strict=True)) for row in distinct]
 
     def sample(self, count: int) -> list[Point]:
-        """So many of the `points`, with the least and the greatest. A short list is repeated."""
+        """`count` of the `points`, the least and the greatest first. Too few are repeated."""
         return ([*self.points[:2], *self.points[:1:-1]] * count)[:count]
 
     @property
     def typical_point(self) -> Point:
         """Sizes a little above the middle, at which a time is taken if no inputs are given."""
-        return sorted(self.points, key=lambda point: prod(point.values()))[
-            len(self.points) * 3 // 5
-        ]
+        by_size = sorted(self.points, key=lambda point: prod(point.values()))
+        return by_size[len(by_size) * 3 // 5]
 
     def small_points(self, count: int) -> list[Point]:
         """Sizes that are quick to check, and hide few faults: unequal, and none of them 1."""

@@ -176,7 +176,7 @@ class Kernel:
 
 
 def _best(folder: Path) -> tuple[str, Manifest, dict[str, bytes]]:
-    """The export with its label. Of a fleet's it is the best that this CPU runs, or the last."""
+    """The label, manifest and files of the best chip that this CPU runs, or else the oldest."""
     manifest = Manifest.read(folder)
     label, contents = "", manifest.contents(folder)
     for other in manifest.others:

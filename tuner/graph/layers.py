@@ -61,7 +61,7 @@ class Layer:
 
 
 def layers_of(graph: Graph, spills: bool = True) -> list[Layer]:
-    """If it `spills`, a large graph's weights go to a file, so that the graph can be let go."""
+    """The graph's layers. With `spills`, large weights go to a file, to free the graph's memory."""
     graph = after_passes(graph)
     is_large = sum(array.nbytes for array in graph.constants.values()) > LARGE_BYTES
     with ExitStack() as stack:

@@ -37,7 +37,7 @@ def read_examples(given: Any) -> Examples:
 
 
 def listed_for(names: Sequence[str], given: Examples) -> Examples:
-    """Any examples as a list, in the order of the inputs that have these names."""
+    """The examples as a list in the order of the inputs' `names`, or None if none were given."""
     if isinstance(given, Mapping):
         return in_order(names, (), given)
     if given is not None and not (isinstance(given, list | tuple) and len(given) == len(names)):

@@ -41,7 +41,7 @@ def read_network(path: Path, input_shape: Any, inputs: Any, seed: int, threads: 
 def read_split(
     path: Path, input_shape: Any, inputs: Any, seed: int, threads: int, unread: UnreadError
 ) -> SplitModel:
-    """The network that `read_network` has found `unread`, in stretches."""
+    """Read a network in stretches, after `read_network` has refused it with the error `unread`."""
     module, name = _SPLITS[path.suffix.lower()]
     kind: type[Any] = getattr(importlib.import_module(f"tuner.importers.{module}"), name)
     given = parse_shapes(input_shape, lowest=0), read_examples(inputs)
@@ -51,7 +51,7 @@ def read_split(
 def as_users_run(
     path: Path, threads: int
 ) -> tuple[str, Callable[[Sequence[Any]], Callable[[], Any]]]:
-    """The name of the file's own framework, and what makes a call in that of some inputs."""
+    """The name of the file's framework, and a function that binds inputs to a call in it."""
     return _reader(path).as_users_run(path, threads)  # type: ignore[no-any-return]
 
 

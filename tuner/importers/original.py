@@ -23,7 +23,7 @@ from tuner.graph.graph import Graph
 
 
 class UnreadError(InputError):
-    """A model cannot be tuned as a whole. If it `is_invalid`, it seems to be at fault itself."""
+    """A model cannot be tuned as a whole. `is_invalid` means that the model itself seems wrong."""
 
     def __init__(self, message: str, is_invalid: bool = False) -> None:
         super().__init__(message)

@@ -19,7 +19,10 @@ _TOO_LITTLE = "too little work lies between the parts that cannot be tuned"
 
 
 class NodeRole(enum.Enum):
-    """A node that is `REPEATED` runs in each stretch that needs it, as one on sizes alone does."""
+    """Where a node runs: in a tuned stretch, in the framework, or in each stretch that needs it.
+
+    A node is `REPEATED` if its results follow from weights and sizes alone.
+    """
 
     TUNED = enum.auto()
     LEFT = enum.auto()
@@ -28,7 +31,7 @@ class NodeRole(enum.Enum):
 
 @dataclass(frozen=True)
 class CutNode:
-    """A node, with the names of its values. One that cannot itself be read has a `reason`."""
+    """A model's node, with the names of its values, and any `reason` that it cannot be tuned."""
 
     operator: str
     reads: Sequence[str]
@@ -42,7 +45,7 @@ class CutNode:
 class ModelStretch:
     """The positions of some `nodes`, which compute the `outputs` from the `inputs` and weights.
 
-    One that is left says why, in the `reasons` of those of its nodes that could have been tuned.
+    If it is left to the framework, `reasons` says why its tunable nodes were not tuned.
     """
 
     is_tuned: bool
@@ -54,10 +57,11 @@ class ModelStretch:
 
 @dataclass(frozen=True)
 class Cutter:
-    """Cuts `nodes` that are in an order that can run. What none writes is an input or a weight.
+    """Cuts `nodes`, which are in topological order, into stretches.
 
-    `can_cross` says whether a value can pass from one stretch to another. `beside` gives the values
-    that a tuned stretch needs for their shapes, beside some inputs.
+    A value that no node writes is an input or a weight. `can_cross` says whether a value can pass
+    from one stretch to another. `beside` takes a tuned stretch's inputs, and returns the other
+    values of which the stretch needs only the shapes.
     """
 
     nodes: Sequence[CutNode]
@@ -67,7 +71,8 @@ class Cutter:
     beside: Callable[[Sequence[str]], Iterable[str]]
 
     def stretches(self) -> list[ModelStretch]:
-        """As few stretches as can be. Each node is in the first that has all its operands."""
+        """Cut as few stretches as possible. Each node joins the first that has all its operands."""
+        # Stretches alternate: odd phases are tuned, and even ones are left.
         phases, members = dict[str, int](), defaultdict[int, list[int]](list)
         for at, node in enumerate(self.nodes):
             phase = max((phases.get(name, 0) for name in node.reads), default=0)
@@ -84,7 +89,7 @@ class Cutter:
     def leaving(
         self, stretches: Sequence[ModelStretch], reasons: Mapping[int, str]
     ) -> list[ModelStretch]:
-        """The stretches, with those at these positions left too, for these reasons."""
+        """The stretches after leaving to the framework those whose positions are in `reasons`."""
         changed = [
             replace(each, is_tuned=False, reasons=(reasons[at],))
             if each.is_tuned and at in reasons

@@ -19,6 +19,8 @@ def left_parts(
     """For each stretch that is left: its operators, why it is left, and its share of the time."""
     found = []
     for at, stretch in enumerate(stretches):
+        if stretch.is_tuned:
+            continue
         own = [nodes[n] for n in stretch.nodes if nodes[n].role is not NodeRole.REPEATED]
         faults = Counter((node.operator, node.reason) for node in own if node.reason)
         reasons = [f"{name}{f' ×{n}' * (n > 1)}: {why}" for (name, why), n in faults.items()]
@@ -27,7 +29,7 @@ def left_parts(
             "reasons": [*reasons, *filter(None, stretch.reasons)],
             "share": round(times_us[at] / sum(times_us), 4) if times_us else None,
         }
-        found += [entry] * (not stretch.is_tuned)
+        found.append(entry)
     return found
 
 
@@ -43,6 +45,7 @@ def mixed_rows(peer: str, parts: Sequence[dict[str, Any]], tuned: int) -> Rows:
         share = f"{part['share']:.1%}, " if part["share"] is not None else ""
         reasons = "; ".join(part["reasons"]) or ", ".join(part["operators"]) or "constant outputs"
         lines.append(f"{share}{counted(sum(part['operators'].values()), 'node')}: {reasons:.400}")
-    lines += [f"and {len(parts) - _MAX_LISTED} more"] * (len(parts) > _MAX_LISTED)
+    if len(parts) > _MAX_LISTED:
+        lines.append(f"and {len(parts) - _MAX_LISTED} more")
     needs = f"{PACKAGES[peer]} to load, beside numpy. There is no nltsp.h, because C has no {peer}"
     return [*listed("left", lines), ("needs", needs)]

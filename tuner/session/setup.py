@@ -43,7 +43,7 @@ _PRECISIONS = dict.fromkeys(["float32", "fp32"]) | dict.fromkeys(
 
 
 class FleetMember(NamedTuple):
-    """One of a fleet's older chips: the folder of its own export, and the time of that here."""
+    """One of a fleet's older chips, with its own export and that export's latency on this CPU."""
 
     label: str
     folder: Path

@@ -92,7 +92,8 @@ class SizeScript:
             self._test(self.place(need.margin), need.is_exact, need.reason)
 
     def _test(self, margin: int, is_exact: bool, fault: str) -> None:
-        self.faults += [fault] * (self.faults[-1:] != [fault])
+        if self.faults[-1:] != [fault]:
+            self.faults.append(fault)
         code = _Code.MUST_BE_ZERO if is_exact else _Code.MUST_NOT_BE_NEGATIVE
         self._add(code, margin, len(self.faults))
 

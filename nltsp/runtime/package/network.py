@@ -189,7 +189,7 @@ class PackagedNetwork:
         return self._graphs.get(key)
 
     def _forget_graphs(self) -> None:
-        """Their pool of memory ends with the last of them."""
+        """Drop the captured graphs, and their memory pool, which ends with the last graph."""
         self._graphs.clear()
         self._pool = None
 

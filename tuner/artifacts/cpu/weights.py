@@ -60,7 +60,7 @@ class StoredWeights:
             )
 
     def guarding(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """The same call, which raises an error in the place of a result from other weights."""
+        """Wrap a call so that it raises `InputError` if the mapped file has been overwritten."""
 
         def guarded(*inputs: Any, out: Any = None) -> Any:
             self.check()
@@ -81,9 +81,9 @@ def sums_of(path: Path) -> tuple[int, int]:
 
 
 def shared(networks: Sequence[tuple[Plan, Array]]) -> tuple[list[Plan], list[Array]]:
-    """The plans over one block of weights, and the pieces of that block, in order.
+    """Merge the networks' weights into one block. Returns the adjusted plans, and its pieces.
 
-    The first network keeps its offsets. Where another has packed a tensor alike, it adds nothing.
+    The first network keeps its offsets. A tensor that several have packed alike is stored once.
     """
     if not networks:
         return [], []

@@ -10,10 +10,10 @@ from tuner.artifacts.cpu.weights import StoredWeights
 
 
 class OnnxStretch:
-    """A function of the values with these `names`, from the `files` of a model and its weights.
+    """A stretch that ONNX Runtime runs, from the `files` of its model and its weights.
 
-    Its session is `opened` on the first call at the latest. Unless it runs `alone`, its threads
-    stop spinning when it returns, because ours need the cores then.
+    It takes the values with these `names`. Its session is `opened` on the first call at the latest.
+    Unless it runs `alone`, its threads stop spinning on return, so that our kernels get the cores.
     """
 
     def __init__(
@@ -22,7 +22,7 @@ class OnnxStretch:
         self._names, self._files, self._threads, self._alone = names, files, threads, alone
         self._session: Any = None
         self._lock = threading.Lock()
-        runtime()
+        runtime()  # A missing onnxruntime should fail the load, and not a later call.
 
     def opened(self) -> Any:
         with self._lock:

@@ -11,7 +11,7 @@ from tuner.artifacts.cpu.weights import StoredWeights
 
 
 class TorchStretch:
-    """A function of tensors, from the `files` of its source and its weights."""
+    """A stretch that PyTorch runs, from the `files` of its source and its weights."""
 
     def __init__(self, files: Sequence[StoredWeights]) -> None:
         source, weights = (each.array.tobytes() for each in files)

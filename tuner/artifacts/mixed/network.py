@@ -19,7 +19,10 @@ from tuner.artifacts.network import Described, Network
 def pipeline_of(
     mix: StoredMix, tuned: Sequence[BoundPlan], files: Mapping[str, StoredWeights], threads: int
 ) -> MixedCall:
-    """`tuned` has a network for each stretch that has a plan, and `files` those of all, by name."""
+    """Join the stretches of a mixed network into one call.
+
+    `tuned` has a network for each stretch that has a plan. `files` has every stretch's, by name.
+    """
     networks, legs = iter(tuned), []
     for stretch in mix.stretches:
         own = [files[file.name] for file in stretch.files]

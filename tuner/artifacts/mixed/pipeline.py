@@ -44,7 +44,7 @@ class Leg(NamedTuple):
 class MixedCall:
     """A mixed network as a function of its inputs. Values pass from leg to leg with no copy.
 
-    Beside PyTorch they are its tensors, so that the tuned stretches run on its threads.
+    If the framework is PyTorch, the values are tensors, so that our kernels share its threads.
     """
 
     def __init__(self, mix: StoredMix, legs: Sequence[Leg]) -> None:

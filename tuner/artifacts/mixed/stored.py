@@ -31,7 +31,7 @@ class StoredPort:
 
 @dataclass(frozen=True)
 class Carrier:
-    """An empty array that a plan takes for its shape alone, which has this value's `axis`."""
+    """An empty array that tells a plan one size: the extent of the named `value` along `axis`."""
 
     value: str
     axis: int
@@ -42,7 +42,8 @@ class StoredStretch:
     """A stretch that computes some named values from others.
 
     It is tuned if it has a `plan`, which takes the `carriers` after the `inputs`. `files` are a
-    model and its weights for the framework. With a plan too, they serve the calls that it refuses.
+    model and its weights for the framework. If it has both, the framework runs only the calls that
+    the plan refuses.
     """
 
     inputs: tuple[str, ...]

@@ -37,7 +37,7 @@ class MatrixOperand:
 
     @property
     def dtype(self) -> DType:
-        """Its type before it is widened. A cast to a narrow type is not undone: it rounds."""
+        """The value's type before any widening. A narrowing cast counts, because it rounds."""
         return _unwidened(self.value).dtype
 
 

@@ -39,7 +39,7 @@ from tuner.workloads.workload import Irregular
 # Known indices that are so few evenly spaced runs are read as slices, which passes can see through.
 _MAX_RUNS = 3
 
-# Sorting a row in takes as many steps as rows are kept.
+# The greatest k of a top-k. It is an insertion sort, in which each insertion takes k steps.
 _MAX_RANKED = 64
 
 

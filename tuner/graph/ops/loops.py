@@ -138,9 +138,10 @@ def scan(dtype: DType, shape: Shape, combine: str) -> Irregular:
 
 @lru_cache(maxsize=256)
 def ranking(dtype: DType, shape: Shape, count: int, is_descending: bool) -> Irregular:
-    """The first `count` rows in a stable order, in which a NaN is greater than any number.
+    """A function that gives the indices of the first `count` rows of a stable sort.
 
-    Each row that beats the last of those so far is sorted in, and most rows do not.
+    A NaN is greater than any number. It is an insertion sort, and is quick because most rows do not
+    beat the last one that is kept.
     """
     (outer, rows, inner), last = shape, expression(count - 1)
 

@@ -55,9 +55,8 @@ def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -
         examples = listed_for([each.name for each in graph.input], given)
         tensors, ranges, others = inputs_of(graph, shapes, examples)
         if others:
-            raise Unread(tuple(Refusal("the input", *pair) for pair in others.items())).refusal(
-                path
-            )
+            faults = tuple(Refusal("the input", *pair) for pair in others.items())
+            raise Unread(faults).refusal(path)
         return tensors, ranges
 
     return _original(Snapshot(path), inputs, shapes, given, seed, threads)
@@ -98,7 +97,11 @@ def as_users_run(
 def _original(
     snapshot: Snapshot, inputs: _Inputs, sizes: object, given: Examples, seed: int, threads: int
 ) -> Original:
-    """`sizes` is all that `inputs` goes by, beside the model and the examples."""
+    """Read a model, or take it from the cache.
+
+    `sizes` is part of the cache's key. It must hold all that the function `inputs` depends on,
+    other than the model and the examples.
+    """
     cache, key = users_cache(), ("onnx", snapshot.digest, sizes, seed)
     kept = cache.get(key) if given is None else None
     found = snapshot.unpickled(kept) if kept else _read(snapshot, inputs)

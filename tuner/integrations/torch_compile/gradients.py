@@ -98,7 +98,7 @@ class Gradients:
         needs = dict(zip(self._needs[result], edges, strict=True))
 
         def stand_in(at: int, value: Tensor) -> Tensor:
-            """It has this value, and passes its gradient on along the edge."""
+            """A tensor with this value, whose gradient flows along the edge for `at`."""
             stand_ins[at] = needs[at].clone()
             stand_ins[at].detach().copy_(value.detach())
             return stand_ins[at]

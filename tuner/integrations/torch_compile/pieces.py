@@ -39,7 +39,7 @@ _RESHAPES = (_aten.view.default, _aten._unsafe_view.default)
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """It stands for a `row` of the graph.
+    """A piece of a traced graph, which replaces the nodes in `row`.
 
     `nodes` compute the `outputs` from the `inputs` and the `constants`. The constants follow from
     the `weights`, which are inputs of the whole graph. The last inputs may be sizes.

@@ -253,7 +253,7 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
 
 
 def storage_of(tensor: Tensor) -> object:
-    """It is equal for tensors that share their memory."""
+    """A key that is equal for tensors that share their memory."""
     return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 

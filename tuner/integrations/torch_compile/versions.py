@@ -73,7 +73,7 @@ class Versions:
             return build.run if build and build.watch.changed(inputs) is None else None
 
     def _add(self, key: tuple[int, ...], inputs: Sequence[Any]) -> _Version:
-        """It ends with any of its parameters, for others may come to lie at their addresses."""
+        """Add a version. It is dropped when a parameter is freed, because addresses are reused."""
         storages = [inputs[at].untyped_storage() for at in self._builder.parameters]
         forget = weakref.WeakMethod(self._forget)
         references = [weakref.ref(s, lambda _: (own := forget()) and own(key)) for s in storages]

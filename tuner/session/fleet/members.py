@@ -1,4 +1,4 @@
-"""Tune for a fleet's older chips, so that the export of the best one can take their files in."""
+"""Tune for a fleet's older chips, whose files then join the export of the best chip."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,9 +22,9 @@ def with_members(
 ) -> Iterator[tuple[Setup, Budget]]:
     """Tune for the `others`, and yield the setup and the budget of the best chip's run.
 
-    `tune` carries out a run, and gives the time of its result. The chips share the time, and each
-    has all the trials. They share the run's records too. The `subject` is an operator, or a
-    network's file.
+    `tune` carries out one chip's run, and returns the latency of its result in microseconds. The
+    chips share the budget's time and the run's records, and each gets all the trials. The `subject`
+    is an operator, or a network's file.
     """
     if not setup.others:
         yield setup, budget

@@ -64,7 +64,7 @@ class ArenaLayout:
         return live_bytes(self._lives.values(), len(self._part.layers))
 
     def place(self, key: str | int, offset: int = 0) -> Place:
-        """Of a buffer, or of a layer's scratch, and so many bytes into it."""
+        """The place that is `offset` bytes into a buffer, or into a layer's scratch."""
         if isinstance(key, str) and key in self._part.inputs:
             return Place(self._part.inputs[key].name, offset)
         start = self._offsets[key]

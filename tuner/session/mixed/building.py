@@ -14,7 +14,7 @@ from tuner.artifacts.stored_plan import StoredPlan
 from tuner.importers.split import SplitModel
 from tuner.importers.stretches import ModelStretch
 
-# A tuned stretch keeps its nodes when its neighbours change, so those name it.
+# Tuned stretches by the positions of their nodes, which stay the same when a neighbour is left.
 Networks = Mapping[tuple[int, ...], BoundPlan]
 
 
@@ -29,9 +29,10 @@ class BuiltMix:
     pipeline: MixedCall
 
     def without_spares(self) -> "BuiltMix":
-        """Without the framework's copy of a tuned stretch for whose inputs no shape was guessed.
+        """The mix without the framework's fallback for tuned stretches whose shapes are certain.
 
-        Such a stretch refuses only what is wrong. PyTorch's trace has the true shapes.
+        Such a stretch refuses only wrong inputs. Shapes are certain in PyTorch's trace, and for a
+        stretch that takes only the model's own inputs.
         """
         given = {port.name for port in self.stored.inputs}
 

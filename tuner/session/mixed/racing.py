@@ -13,7 +13,7 @@ from tuner.importers.stretches import ModelStretch
 from tuner.session.mixed.building import BuiltMix, MixBuilder, Networks
 
 _TURNS, _TURN_S = 2, 0.1
-# How many calls of the whole these races take, at most.
+# The races take up to this many calls of the whole network, plus this many seconds.
 CALLS, LEAST_S = 25, 2.0
 
 

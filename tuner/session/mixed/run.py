@@ -57,7 +57,7 @@ class MixedRun:
                 faults[at] = " ".join(str(error).split())[:200]
         stretches = model.cutter.leaving(model.stretches, faults)
         kept = [parts[each.nodes] for each in stretches if each.is_tuned]
-        # The cut may differ from run to run, so the layers do not tell this network from others.
+        # The cut may differ between runs, so the fingerprint is of the nodes and not the layers.
         about = [node.operator for node in model.cutter.nodes], model.tensors, str(model.ranges)
         layers = digest(repr((about, setup.precision)).encode())[:16]
         file = NetworkFile(path.resolve(), layers, model.source[:16])
@@ -134,7 +134,7 @@ class MixedRun:
 
 
 def _outcome(times: racing.MixTimes | None, tuned: Tuned | None) -> Outcome:
-    """What is left is the original itself, so it needs no check, and has no error."""
+    """A mixed network's outcome. Only tuned stretches add error, as the rest is the original."""
     if times is None:
         return Outcome(Status.OK, Source.PREDICTED)
     error = tuned.result.outcome.max_error if tuned else 0.0

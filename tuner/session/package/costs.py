@@ -42,7 +42,7 @@ class OperatorCall:
 
 @dataclass(frozen=True)
 class LaunchCost:
-    """So many of our `kernels` and of torch's `operators`, and the device's and the host's time."""
+    """The counts of our `kernels` and torch's `operators`, and their time on device and host."""
 
     kernels: int = 0
     operators: int = 0

@@ -28,8 +28,9 @@ _DTYPE, _ZERO = DType.FLOAT32, Const(0, DType.FLOAT32)
 _VECTORS = 8
 # Fewer elements than this are read sooner than threads are woken.
 _PARALLEL_FROM = 1 << 15
-# A tile's error is up to 1e-5 of its greatest input. That input is an outlier if it is above what
-# networks usually carry, and so many times all the channels at a good share of the other places.
+# A tile's error is up to 1e-5 of its greatest input. That input is an outlier if it is above
+# _LEAST_OUTLIER, which networks seldom reach, and if it is _OUTLYING times the greatest channel at
+# _LEAST_FAINT or more of _SAMPLED positions.
 # Ratios alone would not do, because they cannot tell an outlier from a background that is nearly 0.
 _LEAST_OUTLIER, _OUTLYING, _SAMPLED, _LEAST_FAINT = 256, 128, 256, 32
 # A prime, whose multiples spread the sample over a map of any size.

@@ -127,7 +127,7 @@ class TorchLines:
         return value if value.held is dtype else self.bind(f"{value.text}.to(torch.{dtype})", dtype)
 
     def full(self, shape: Iterable[int], number: str, dtype: DType) -> TorchValue:
-        """It is filled on the device, because a copy from the host cannot be part of a graph."""
+        """A constant tensor, filled on the device because a graph cannot copy from the host."""
         options = f"dtype=torch.{dtype}, device={self.device}"
         return self.bind(f"torch.full({shape_text(shape)}, {number}, {options})", dtype)
 

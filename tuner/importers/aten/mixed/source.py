@@ -23,7 +23,7 @@ def source_of_module(module: fx.GraphModule) -> str:
 
 
 def _class(name: str, module: fx.GraphModule) -> str:
-    """The branches and the bodies of loops become its attributes."""
+    """The source of a module's class, with an attribute for each branch or body of a loop."""
     parts = []
     for child, graph in module.named_children():
         assert isinstance(graph, fx.GraphModule)

@@ -28,9 +28,9 @@ from tuner.importers.onnx.refusals import Unread
 from tuner.importers.split import sources_in
 from tuner.importers.stretches import CutNode, NodeRole, work_of
 
-# The axis of each operator's results whose extent is from the data, however steady it has seemed.
+# For each operator, the axis whose extent depends on the data, even if all the runs agree on it.
 _FROM_DATA = {"NonZero": 1, "NonMaxSuppression": 0, "Range": 0, "Compress": 0, "Unique": 0}
-# A size from the data is tuned for so many times less and more than was seen.
+# A size that depends on the data is tuned for the range that was seen, widened by this factor.
 _SPREAD = 2
 
 
@@ -126,7 +126,11 @@ class OnnxSurvey:
     def _extent(
         self, source: tuple[str, int], seen: tuple[int, ...], near: Sequence[int], operator: str
     ) -> int:
-        """The size that was as `seen`: one that is known, above all an operand's, or a new one."""
+        """The size of an axis that had the extents `seen` in the sightings.
+
+        It is a known size that had the same extents, preferably one of the operands' sizes, which
+        are `near`. Otherwise it is a number if the extent was fixed, or else a new dimension.
+        """
         is_from_data, is_fixed = _FROM_DATA.get(operator) == source[1], len({*seen}) == 1
         for size in (*near, *self._sizes) if not is_from_data or not is_fixed else ():
             is_telling = not is_fixed or (size in near and seen[0] > 1 and self._is_from_data(size))
