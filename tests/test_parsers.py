@@ -183,7 +183,7 @@ def test_an_absurd_argument_is_refused(call, message):
         ("kernel-1-cpu", lambda m: m["interface"]["run"].reverse(), "its arrays are not those"),
         ("kernel-1-cpu", lambda m: m["outputs"][0].update(shape=[1]), "its arrays are not those"),
         ("kernel-1-ascend", lambda m: m.update(file="../x.py"), "does not lie beside it"),
-        ("network-1", lambda m: m["outcome"].pop("times_us"), "its time"),
+        ("network-1", lambda m: m["outcome"].pop("times_us"), "impossible time"),
         ("network-1-tasks", lambda m: m.update(format=9), "network format 9"),
     ],
 )

@@ -73,7 +73,7 @@ def _run(arguments: argparse.Namespace, start: float) -> int:
 
     def told(candidate: Any) -> None:
         what = f"{summary.outcome(candidate):8}{summary.operators(candidate.ops)}"
-        errors.print(f"{time.monotonic() - budget.start:5.1f} s  {what}")
+        errors.print(f"{budget.spent_s:5.1f} s  {what}")
 
     # What the user's code prints must not come between a script and its JSON.
     with contextlib.redirect_stdout(sys.stderr):

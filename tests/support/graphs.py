@@ -118,7 +118,7 @@ class Compiler:
 
     def _program(self, task):
         if isinstance(task.algorithm, Irregular):
-            return opaque.program_of(task.algorithm)
+            return opaque.program_of(task.algorithm, self._target.vector_bytes)
         return Space.of(task, self._target, False).default.program
 
     def _call(self, key, problem, own):

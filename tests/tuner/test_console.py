@@ -14,7 +14,7 @@ import torch
 
 import tuner
 from tests.support.networks import model_of, saved
-from tests.support.runs import normal
+from tests.support.runs import SAMPLES, normal
 from tuner import console
 
 pytestmark = pytest.mark.usefixtures("warm_workers", "compiler")
@@ -133,6 +133,26 @@ def test_an_operator_races_pytorch(spec):
     assert nltsp("tune", "--workload", spec, *QUICKLY)[0] == 0
     status, text = nltsp("bench", "run", "--time", 0.05, "--json")
     assert status == 0 and max(json.loads(text)["races"][0]["errors"].values()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("output", "node"),
+    [
+        ("seq(map(int64, float)) y", "ai.onnx.ml.ZipMap<classlabels_int64s=[0, 1, 2]>(z)"),
+        ("seq(float) y", "SplitToSequence(z)"),
+    ],
+)
+def test_a_race_of_a_sequence(output, node):
+    model = model_of(f"(float[2, 8] x) => ({output}) {{ z = MatMul(x, w) y = {node} }}", w=(8, 3))
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    assert nltsp("tune", "--workload", saved(model), *QUICKLY)[0] == 0
+    status, text = nltsp("bench", "run", "--time", 0.05, "--json")
+    assert status == 0 and json.loads(text)["races"][0]["errors"]["y"] < 1e-6
+
+
+def test_a_network_for_a_device_is_not_raced():
+    status, text = nltsp("bench", SAMPLES / "network-2-tasks")
+    assert status == 2 and "one that is for the CPU" in text
 
 
 def test_a_pt2_races_pytorch():

@@ -14,6 +14,7 @@ from nltsp.errors import InputError
 from nltsp.ir.program import TirProgram
 from nltsp.runtime.arrays import Array, Tensor
 from tuner.graph.graph import Opaque
+from tuner.graph.ops.loops import PlainLoops
 from tuner.workloads.tir.indices import with_marked_indices
 from tuner.workloads.tir.irregular import Survey
 from tuner.workloads.tir.wide_sums import with_wide_sums
@@ -42,7 +43,9 @@ def function_of(func: Tir, reason: str) -> tuple[Irregular, bool]:
     return function, has_flag
 
 
-def program_of(function: Irregular) -> TirProgram:
+def program_of(function: Irregular, vector_bytes: int = 0) -> TirProgram:
+    if isinstance(function, PlainLoops) and vector_bytes >= 64:
+        function = function.for_wide_vectors or function
     return TirProgram(function.signature, tvm.ir.save_json(function.func))
 
 

@@ -16,7 +16,14 @@ from nltsp.runtime.input_sizes import example_point, shape_of
 from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.manifest import Manifest
-from tuner.artifacts.network_files import Origin, holds_network, open_network, read_description
+from tuner.artifacts.network_files import (
+    Listing,
+    Origin,
+    exported,
+    holds_network,
+    open_network,
+    read_description,
+)
 from tuner.importers.examples import listed_for, read_examples
 from tuner.importers.files import as_users_run, check_file
 from tuner.importers.original import examples_for
@@ -90,6 +97,8 @@ def rivals_in(folder: Path, file: Path | None, threads: int | None) -> Rivals:
 
 
 def _of_a_network(folder: Path, file: Path | None, threads: int | None) -> Rivals:
+    if isinstance(exported(folder), Listing):
+        raise InputError(f"{folder} holds a network for a device. Give one that is for the CPU.")
     network = open_network(folder, threads)
     check_file(file := file or _tuned_file(folder, read_description(folder).origin))
     peer, theirs = as_users_run(file, network.threads)

@@ -1,7 +1,6 @@
 """What a person sees of a network's run, and its JSON."""
 
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,7 +59,7 @@ def facts(
     title: str, result: NetworkResult, budget: Budget, more: Rows = (), has_time: bool = True
 ) -> Facts:
     """The facts of a network that is one library. The rows in `more` follow that of any time."""
-    tasks, outcome, seconds = result.tasks, result.outcome, time.monotonic() - budget.start
+    tasks, outcome, seconds = result.tasks, result.outcome, budget.spent_s
     flops = sum(task.workload.problem.flops * len(task.layers) for task in tasks)
     peak, weights = byte_size(result.peak_bytes), byte_size(result.weights_bytes)
     sizes = f"any, with {counted(result.schedules, 'schedule')} tuned for {result.ranges}"
@@ -152,7 +151,7 @@ def of_kernels(title: str, result: KernelsResult, budget: Budget) -> tuple[Facts
         ("layers", f"{_layer_count(tasks)}, in {counted(len(tasks), 'task')}; "
          f"{len(result.kernels)} got a kernel"),
         *(_package_rows(package) if package else _loose_rows(outcome)),
-        ("search", f"{work(result.effort)}, in {time.monotonic() - budget.start:.1f} s"),
+        ("search", f"{work(result.effort)}, in {budget.spent_s:.1f} s"),
         failure_row(result.effort),
     ]  # fmt: skip
     data = _common_json(title, result, budget) | {
@@ -193,9 +192,7 @@ def of_pieces(
         rows += _package_rows(result.package)
         rows += listed("in torch", left_to_torch(result.tasks, result.package))
         tasks |= {task.workload.unsized.spec: task for task in result.tasks}
-    rows.append(
-        ("search", f"{work(results[0].effort)}, in {time.monotonic() - budget.start:.1f} s")
-    )
+    rows.append(("search", f"{work(results[0].effort)}, in {budget.spent_s:.1f} s"))
     rows += listed("the rest", left)
     return Facts(title, results[0].target, rows, [*tasks.values()], budget.started)
 

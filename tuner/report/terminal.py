@@ -83,7 +83,7 @@ def _status(budget: Budget, best_us: float | None, source: Source, flops: int) -
 
 
 def facts(result: KernelResult, baseline: Baseline | None, budget: Budget) -> Facts:
-    seconds, outcome = time.monotonic() - budget.start, result.record.outcome
+    seconds, outcome = budget.spent_s, result.record.outcome
     backend, effort = backend_of(result.target.kind), result.effort
     rows = [] if result.workload.ranges else [("winner", _with_decisions(result.record))]
     if result.findings[-1].is_default and effort.trials > 1 and rows:
@@ -206,7 +206,7 @@ def effort_json(effort: Effort, budget: Budget) -> dict[str, Any]:
         "trials": effort.trials,
         "failed": effort.failures.total(),
         "failures": dict(effort.failures),
-        "seconds": round(time.monotonic() - budget.start, 3),
+        "seconds": round(budget.spent_s, 3),
         "scored": effort.scored,
         "scoring_seconds": round(effort.scoring_seconds, 4),
     }

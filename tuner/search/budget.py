@@ -19,11 +19,17 @@ class Budget:
     reserve_s: float = 0.0
     used_trials: int = 0
     is_default: bool = False
+    # What the run took before `start`, for a fleet's older chips.
+    earlier_s: float = 0.0
+
+    @property
+    def spent_s(self) -> float:
+        return time.monotonic() - self.start + self.earlier_s
 
     @property
     def started(self) -> float:
         """When the run began, in seconds since 1970."""
-        return time.time() - (time.monotonic() - self.start)
+        return time.time() - self.spent_s
 
     @property
     def end(self) -> float:

@@ -42,9 +42,10 @@ def autotune(workload: Any, target: Any = "cpu", **keywords: Any) -> Any:
 
 def tune_member(
     workload: Any, options: Options, budget: Budget, observer: RunObserver | None = None
-) -> float:
+) -> float | None:
     """Tune for one of a fleet's older chips, and give the time of the result."""
-    return float(_tuned(workload, options, budget, observer).latency_us or 0)
+    latency_us: float | None = _tuned(workload, options, budget, observer).latency_us
+    return latency_us
 
 
 def _tuned(

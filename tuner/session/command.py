@@ -86,7 +86,7 @@ def _network(
 
     def on_done(job: KernelJob) -> None:
         what = job.result.record.sketch if job.result else "no kernel"
-        errors.print(f"{time.monotonic() - budget.start:5.1f} s  {job.workload.label}: {what}")
+        errors.print(f"{budget.spent_s:5.1f} s  {job.workload.label}: {what}")
 
     network = run_of(path, options, remote)
     member, is_interrupted = partial(_member, path, errors), False
@@ -107,7 +107,9 @@ def _network(
     return 130 if is_interrupted else 0
 
 
-def _member(workload: str | Path, errors: Console, options: Options, budget: Budget) -> float:
+def _member(
+    workload: str | Path, errors: Console, options: Options, budget: Budget
+) -> float | None:
     errors.print(f"Tuning {workload} on {options.target}, for the fleet's older CPUs")
     with terminal.progress(errors) as observer:
         return tune_member(workload, options, budget, observer)
@@ -130,7 +132,8 @@ def _heading(what: str, setup: Setup, by_bundle: bool = False) -> str:
 
 def _conclude(setup: Setup, facts: Facts, data: dict[str, Any], above: str = "") -> None:
     fleet = {f"{setup.target.kind}:{each.label}": each.latency_us for each in setup.members}
-    rows = [*listed("also", [f"{chip}: {figure(us)} µs here" for chip, us in fleet.items()])]
+    others = [f"{chip}: {figure(us)} µs here" if us else chip for chip, us in fleet.items()]
+    rows = [*listed("also", others)]
     if (setup.out / PLAN).exists():
         rows += [("from C", f"{setup.out / HEADER}; {EXAMPLE} beside it says how to build")]
     facts, data = replace(facts, rows=[*facts.rows, *rows]), data | {"fleet": fleet}

@@ -47,7 +47,7 @@ class FleetMember(NamedTuple):
 
     label: str
     folder: Path
-    latency_us: float
+    latency_us: float | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import re
-import time as clock
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -101,7 +100,7 @@ def run(
     setup, budget = session.setup, session.budget
     with without_autocast("cpu"):
         data = summary.as_json(fuse(step, session, advisor, told), setup.target)
-    data |= {"trials": budget.used_trials, "seconds": round(clock.monotonic() - budget.start, 1)}
+    data |= {"trials": budget.used_trials, "seconds": round(budget.spent_s, 1)}
     if data["step_after_us"] and data["step_after_us"] >= data["step_before_us"]:
         logger.warning("The fused step is no faster than eager's, so go on without the package.")
     report = summary.write_report(setup.out, title, data)

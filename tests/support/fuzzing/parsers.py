@@ -205,6 +205,7 @@ class Fuzzer:
         setup = SimpleNamespace(
             out=Path("case"), backend=backend_of("cuda"), store=None, bundle=None
         )
+        setup.files_of_others = lambda names: []
         listed = read_listing(sample)
         file = NetworkFile(Path("net.onnx").absolute(), listed.layers, listed.origin.weights)
         open_folder(setup, [SimpleNamespace(layers=[], specs=[])], file)

@@ -108,14 +108,14 @@ def test_a_kill_at_any_point_leaves_a_whole_kernel():
 
 
 def test_a_load_that_an_export_overtakes_gets_the_new_network(cats, monkeypatch):
-    read = network_files._weights
+    read = network_files._checked
 
     def overtaken(*given):
-        monkeypatch.setattr(network_files, "_weights", read)
+        monkeypatch.setattr(network_files, "_checked", read)
         tuner.autotune(dense("cats/model.onnx", DOGS), out="run", **QUICK)
         return read(*given)
 
-    monkeypatch.setattr(network_files, "_weights", overtaken)
+    monkeypatch.setattr(network_files, "_checked", overtaken)
     assert computes("run", DOGS)
 
 

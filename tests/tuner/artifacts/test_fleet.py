@@ -43,7 +43,9 @@ def on(cpu, *words):
     if not shutil.which("qemu-x86_64"):
         pytest.skip("apt install qemu-user")
     emulator = ["qemu-x86_64", "-cpu", f"{cpu},check=off"] if cpu else []
-    return subprocess.run([*emulator, *words], capture_output=True, text=True, env=environment())
+    env = environment()
+    env.pop("OPENBLAS_CORETYPE", None)  # It would make numpy use instructions that the CPU lacks.
+    return subprocess.run([*emulator, *words], capture_output=True, text=True, env=env)
 
 
 def test_the_chips_may_be_typed_in_any_order_and_twice():

@@ -73,6 +73,16 @@ def calls_left(monkeypatch):
     return calls
 
 
+def test_a_fleet_stores_each_stretchs_weights_at_most_once_a_chip(filtered):
+    if "avx2" not in runnable_chips():
+        pytest.skip("it needs a CPU with two chips")
+    folder, peer, _ = filtered
+    inputs = [normal(100, 256)]
+    network = tuner.autotune(folder.parent / "m.onnx", "cpu:avx2,sse4", inputs=inputs, **QUICKLY)
+    assert_agrees(network, peer, *inputs)
+    assert Path("run/weights.bin").stat().st_size < 2.2 * 4 * 200 * (256 + 300)
+
+
 def test_the_sample_loads():
     if "sse4" not in runnable_chips():
         pytest.skip("the sample is for x86-64")

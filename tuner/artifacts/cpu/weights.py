@@ -90,11 +90,11 @@ def shared(networks: Sequence[tuple[Plan, Array]]) -> tuple[list[Plan], list[Arr
     (first, weights), *others = networks
     plans, pieces, size_bytes = [first], [weights], weights.size
     known = dict[tuple[int, int], tuple[int, Array]]()
-    for start, piece in _tensors(first, weights) if others else ():
+    for start, piece in _tensors(first, weights, networks) if others else ():
         known[piece.size, zlib.crc32(piece.data)] = start, piece
     for plan, weights in others:
         starts = {weights.size: 0}
-        for start, piece in _tensors(plan, weights):
+        for start, piece in _tensors(plan, weights, networks):
             there = known.get(key := (piece.size, zlib.crc32(piece.data)))
             if there is None or not np.array_equal(there[1], piece):
                 known[key] = there = size_bytes, piece
@@ -106,11 +106,23 @@ def shared(networks: Sequence[tuple[Plan, Array]]) -> tuple[list[Plan], list[Arr
     return plans, pieces
 
 
-def _tensors(plan: Plan, weights: Array) -> list[tuple[int, Array]]:
-    """Each tensor in the weights, with its offset. Every call takes whole tensors."""
+def _tensors(
+    plan: Plan, weights: Array, networks: Sequence[tuple[Plan, Array]]
+) -> list[tuple[int, Array]]:
+    """Each of a plan's tensors, with its offset in weights that other `networks` may use too.
+
+    Every call takes whole tensors, so a tensor ends where the next one starts.
+    """
+    edges = {weights.size}.union(*(_starts(each) for each, own in networks if own is weights))
+    starts = _starts(plan)
+    return [
+        (start, weights[start:end]) for start, end in pairwise(sorted(edges)) if start in starts
+    ]
+
+
+def _starts(plan: Plan) -> set[int]:
     places = (place for call in plan.calls for place in call.arguments)
-    starts = {offset for array, offset in places if array == plan.weights[0].name}
-    return [(start, weights[start:end]) for start, end in pairwise(sorted({*starts, weights.size}))]
+    return {offset for array, offset in places if array == plan.weights[0].name}
 
 
 def _moved(call: Call, array: str, starts: dict[int, int]) -> Call:

@@ -71,6 +71,8 @@ class CpuBackend(Backend):
                 raise InputError(
                     f"{target} has none of the vector units {', '.join(CHIPS)}. Set a newer mcpu."
                 )
+            extras = CHIPS[chip].extras.items()
+            chip = "+".join([chip, *(n for n, e in extras if target_has_features(e.llvm, target))])
         cores = int(target.attrs.get("num-cores", 0))
         return chip, cores if cores > 0 else None
 

@@ -36,9 +36,13 @@ _SCANS = {
 
 @dataclass(frozen=True)
 class PlainLoops(Irregular):
-    """One of these functions. The statements `in_torch` do the same to tensors of its names."""
+    """One of these functions. The statements `in_torch` do the same to tensors of its names.
+
+    `for_wide_vectors` is any faster form of the function for a CPU with AVX-512.
+    """
 
     in_torch: tuple[str, ...]
+    for_wide_vectors: Irregular | None = None
 
 
 def nested(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
@@ -55,6 +59,7 @@ def function_of(
     output: Buffer,
     body: Callable[..., Tir],
     in_torch: Sequence[str],
+    for_wide_vectors: Irregular | None = None,
 ) -> Irregular:
     params = [
         tirx.decl_buffer([*map(expression, shape_of(b))], b.dtype, b.name, layout=None)
@@ -63,7 +68,7 @@ def function_of(
     attributes = {"global_symbol": "main", "tirx.noalias": True}
     func = taking_sizes(params, body(*params)).with_attr(attributes)
     signature = Signature(tuple(inputs), (output,), tuple(range(len(inputs))), (len(inputs),))
-    return PlainLoops(func, signature, reason, frozenset(), tuple(in_torch))
+    return PlainLoops(func, signature, reason, frozenset(), tuple(in_torch), for_wide_vectors)
 
 
 def row_at(indices: Tir, at: Tir, rows: int) -> Tir:

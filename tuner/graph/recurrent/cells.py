@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# It takes the sigmoid, tanh, each gate's share from the input and from the old state, and the old
-# states. It gives the new states, of which the first is the layer's result.
+# A step takes the functions sigmoid and tanh, each gate's sum over the input, each gate's sum over
+# the old result, and the old states. It returns the new states. The first is the layer's result.
 Step = Callable[[Any, Any, Sequence[Any], Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
@@ -25,7 +25,7 @@ def _lstm(sigmoid: Any, tanh: Any, x: Sequence[Any], h: Sequence[Any], old: Sequ
 
 
 def _gru(sigmoid: Any, tanh: Any, x: Sequence[Any], h: Sequence[Any], old: Sequence[Any]) -> Any:
-    """It resets after the product, as in PyTorch and Keras."""
+    """A GRU that applies its reset gate after the product, as in PyTorch and Keras."""
     keep, reset = (sigmoid(x[gate] + h[gate]) for gate in range(2))
     new = tanh(x[2] + reset * h[2])
     return (new + keep * (old[0] - new),)
@@ -37,9 +37,9 @@ RNN = Cell(1, 1, lambda sigmoid, tanh, x, h, old: (tanh(x[0] + h[0]),))
 
 @dataclass(frozen=True)
 class Recurrence:
-    """A layer's sizes. It has a direction for each of `backward`, and a second runs backward.
+    """A recurrent layer's sizes. `backward` says, for each direction, whether it runs backward.
 
-    Its registers hold the sums of so many `rows` of the batch, and `lanes` of each gate.
+    The kernel works on tiles of so many `rows` of the batch, and `lanes` of the hidden units.
     """
 
     cell: Cell

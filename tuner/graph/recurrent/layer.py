@@ -1,6 +1,7 @@
 """A recurrent layer as a graph's nodes."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from tuner.graph.ops.shapes import concat, pad, reshape, stepped, unsqueeze
 from tuner.graph.ops.term import Term, constant, full
 from tuner.graph.recurrent.cells import Cell, Recurrence
 
-# A register tile has about 64 sums for one row, and 96 for three. So it fits 16 vectors of AVX2.
-_ALONE, _TOGETHER = (1, 64), (3, 32)
-_MOST_ALONE = 2
+# A register tile has about 64 sums of one row, or 16 of each of six rows. So it fits AVX2.
+_SUMS_ALONE, _MOST_ALONE = 64, 2
+_LANES, _MOST_ROWS = 16, 6
 
 
 class RecurrentWeights(NamedTuple):
@@ -46,8 +47,10 @@ def recurrent(
     if not x.size or x.dtype != DType.FLOAT32:
         raise UnsupportedError("it is a recurrent layer with no input, or one not of float32")
     builder.require(steps - 1)
-    rows, sums = _ALONE if builder.ranges.largest(batch) <= _MOST_ALONE else _TOGETHER
-    lanes = 1 << (sums // cell.gates).bit_length() - 1
+    if (largest := builder.ranges.largest(batch)) <= _MOST_ALONE:
+        rows, lanes = 1, 1 << (_SUMS_ALONE // cell.gates).bit_length() - 1
+    else:
+        rows, lanes = ceil(largest / ceil(largest / _MOST_ROWS)), _LANES
     layer = Recurrence(cell, steps, batch, hidden, backward, rows, lanes)
     inward, around, inward_bias, around_bias = (_in_blocks(layer, each) for each in weights)
     columns = np.moveaxis(inward, -1, 0).reshape(inward.shape[-1], -1)
@@ -57,7 +60,7 @@ def recurrent(
     start = pad(concat([unsqueeze(each, [0]) for each in states], 0), [(0, 0)] * 3 + [(0, spare)])
     from tuner.graph.recurrent.steps import stepping  # It loads TVM, which takes seconds.
 
-    own = (constant(builder, each) for each in (np.moveaxis(around, -1, 2), around_bias))
+    own = (constant(builder, each) for each in (around.swapaxes(-1, -2), around_bias))
     whole = (cell.states, steps + 2, *shape[:2], hidden + spare)
     y = stepped(called(stepping(layer), whole, shares, *own, start), 4, 0, 1, hidden)
 

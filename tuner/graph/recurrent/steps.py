@@ -35,14 +35,14 @@ def stepping(layer: Recurrence) -> Irregular:
     tile = cell.gates, layer.lanes
     shapes = {
         "x": (layer.steps, layer.batch, directions, layer.blocks, *tile),
-        "weights": (directions, layer.blocks, layer.hidden, *tile),
+        "weights": (directions, layer.blocks, cell.gates, layer.hidden, layer.lanes),
         "bias": (directions, layer.blocks, *tile),
         "initial": (cell.states, directions, layer.batch, width),
         "y": (cell.states, layer.steps + 2, directions, layer.batch, width),
     }
     *inputs, y = (Buffer.of(name, DType.FLOAT32, *shape) for name, shape in shapes.items())
 
-    def body(x: Tir, weights: Tir, bias: Tir, initial: Tir, y: Tir) -> Tir:
+    def body(is_wide: bool, x: Tir, weights: Tir, bias: Tir, initial: Tir, y: Tir) -> Tir:
         def begin(state: Tir, end: Tir, *at: Tir) -> Tir:
             place = [state, end * expression(layer.steps + 1), *at]
             return tirx.BufferStore(y, tirx.BufferLoad(initial, [state, *at]), place)
@@ -50,13 +50,15 @@ def stepping(layer: Recurrence) -> Irregular:
         def step(t: Tir) -> Tir:
             is_large = directions * layer.hidden * width * cell.gates >= _PARALLEL_FROM
             kind = tirx.ForKind.PARALLEL if is_large else tirx.ForKind.SERIAL
-            block = partial(_block, layer, x, weights, bias, y, t)
+            block = partial(_block, layer, is_wide, x, weights, bias, y, t)
             return _loop(directions * layer.blocks, kind, block)
 
         first = nested((cell.states, 2, directions, layer.batch, width), begin)
         return tirx.SeqStmt([first, nested([layer.steps], step)])
 
-    return function_of("it is a recurrence", inputs, y, body, _in_torch(layer))
+    function = partial(function_of, "it is a recurrence", inputs, y)
+    wide = function(partial(body, True), _in_torch(layer))
+    return function(partial(body, False), _in_torch(layer), wide)
 
 
 def _loop(extent: int, kind: Tir, body: Callable[[Tir], Tir]) -> Tir:
@@ -64,8 +66,13 @@ def _loop(extent: int, kind: Tir, body: Callable[[Tir], Tir]) -> Tir:
     return tirx.For(variable, expression(0), expression(extent), kind, body(variable))
 
 
-def _block(layer: Recurrence, x: Tir, weights: Tir, bias: Tir, y: Tir, t: Tir, task: Tir) -> Tir:
-    """One step of one block of units, for the whole batch."""
+def _block(
+    layer: Recurrence, is_wide: bool, x: Tir, weights: Tir, bias: Tir, y: Tir, t: Tir, task: Tir
+) -> Tir:
+    """One step of one block of units, for the whole batch.
+
+    If the CPU `is_wide`, its registers hold the sums of all gates for several rows.
+    """
     direction, block = tirx.floordiv(task, layer.blocks), tirx.floormod(task, layer.blocks)
     is_back = direction if len(layer.backward) > 1 else expression(int(layer.backward[0]))
     now = t + 1 + is_back * (expression(layer.steps) - 1 - 2 * t)
@@ -80,20 +87,21 @@ def _block(layer: Recurrence, x: Tir, weights: Tir, bias: Tir, y: Tir, t: Tir, t
             for n in range(layer.rows)
         ]
 
-        def each(value: Callable[[int, Tir, Tir], Tir]) -> Tir:
+        def each(gates: Sequence[Tir], value: Callable[[int, Tir, Tir], Tir]) -> Tir:
             def store(n: int, gate: Tir, j: Tir) -> Tir:
                 return tirx.BufferStore(sums, value(n, gate, j), [expression(n), gate, j])
 
             stores = [lanes(partial(store, n, gate)) for gate in gates for n in range(layer.rows)]
             return tirx.stmt_seq(*stores)
 
-        def product(k: Tir) -> Tir:
+        def product(gates: Sequence[Tir], k: Tir) -> Tir:
             return each(
+                gates,
                 lambda n, gate, j: (
                     tirx.BufferLoad(sums, [expression(n), gate, j])
                     + tirx.BufferLoad(y, [expression(0), before, direction, rows[n], k])
-                    * tirx.BufferLoad(weights, [direction, block, k, gate, j])
-                )
+                    * tirx.BufferLoad(weights, [direction, block, gate, k, j])
+                ),
             )
 
         held = [sums]
@@ -123,10 +131,11 @@ def _block(layer: Recurrence, x: Tir, weights: Tir, bias: Tir, y: Tir, t: Tir, t
             )
             return tirx.stmt_seq(*statements, *stores)
 
-        first = each(lambda n, gate, j: tirx.BufferLoad(bias, [direction, block, gate, j]))
+        first = each(gates, lambda n, gate, j: tirx.BufferLoad(bias, [direction, block, gate, j]))
         last = [lanes(partial(finish, n)) for n in range(layer.rows)]
-        products = nested([layer.hidden], product)
-        return tirx.SeqStmt([*map(tirx.AllocBuffer, held), first, products, *last])
+        groups = [gates] if is_wide or layer.rows == 1 else [[gate] for gate in gates]
+        products = (nested([layer.hidden], partial(product, group)) for group in groups)
+        return tirx.SeqStmt([*map(tirx.AllocBuffer, held), first, *products, *last])
 
     return nested([-(-layer.batch // layer.rows)], tile)
 
@@ -161,7 +170,7 @@ def _in_torch(layer: Recurrence) -> Sequence[str]:
         "        now = len(x) - t if is_back else t + 1",
         "        old = y[:, now + 1 if is_back else now - 1, d]",
         "        new = x[now - 1, :, d].permute(2, 0, 1, 3).flatten(2)",
-        f'        own = torch.einsum("bk,nkgl->gbnl", old[0, :, :{layer.hidden}], weights[d])',
+        f'        own = torch.einsum("bk,ngkl->gbnl", old[0, :, :{layer.hidden}], weights[d])',
         "        own = (own + bias[d].transpose(0, 1)[:, None]).flatten(2)",
         *(f"        y[{at}, now, d] = {each.text}" for at, each in enumerate(states)),
     ]

@@ -120,6 +120,7 @@ def inputs_of(
             declared[name] = [""] * len(shape or shape_of(seen.get(name, [0])))
         if name in declared:
             dtypes[name] = DType(dtype)
+    given = {name: shape for name, shape in given.items() if name not in others}
     shapes, ranges = input_shapes(declared, given, [seen[n] for n in declared if n in seen])
     return [Tensor(name, dtypes[name], shapes[name]) for name in declared], ranges, others
 

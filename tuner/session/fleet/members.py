@@ -18,13 +18,16 @@ from tuner.workloads.workload import Workload
 
 @contextmanager
 def with_members(
-    setup: Setup, budget: Budget, subject: Workload | Path, tune: Callable[[Options, Budget], float]
+    setup: Setup,
+    budget: Budget,
+    subject: Workload | Path,
+    tune: Callable[[Options, Budget], float | None],
 ) -> Iterator[tuple[Setup, Budget]]:
     """Tune for the `others`, and yield the setup and the budget of the best chip's run.
 
-    `tune` carries out one chip's run, and returns the latency of its result in microseconds. The
-    chips share the budget's time and the run's records, and each gets all the trials. The `subject`
-    is an operator, or a network's file.
+    `tune` carries out one chip's run, and returns any measured latency of its result. The chips
+    share the budget's time and the run's records, and each gets all the trials. The `subject` is an
+    operator, or a network's file.
     """
     if not setup.others:
         yield setup, budget
@@ -48,7 +51,7 @@ def with_members(
             raise InputError(
                 f"{subject} has changed while it was tuned. Run the same command again."
             )
-        yield replace(setup, members=tuple(members)), share(1)
+        yield replace(setup, members=tuple(members)), replace(share(1), earlier_s=budget.spent_s)
 
 
 def _state_of(subject: Workload | Path) -> object:

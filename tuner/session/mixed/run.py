@@ -1,6 +1,5 @@
 """Tune the stretches of a split model, and export them with the parts that are left."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,7 +117,7 @@ class MixedRun:
             data = network.as_json(self.title, result, budget, None)
         else:
             facts = Facts(self.title, setup.target, rows, [], budget.started)
-            seconds = round(time.monotonic() - budget.start, 3)
+            seconds = round(budget.spent_s, 3)
             data = {"workload": self.title, "target": str(setup.target), "layers": 0, "tasks": 0}
             data |= {"trials": 0, "seconds": seconds, "max_error": None}
         data |= {

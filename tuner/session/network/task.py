@@ -189,7 +189,7 @@ class LayerTask(Task):
         if isinstance(algorithm, Irregular):
             from tuner.graph import opaque  # It imports TVM.
 
-            return opaque.program_of(algorithm)
+            return opaque.program_of(algorithm, self._session.setup.target.vector_bytes)
         sums = [stage for stage in algorithm.stages if stage.reduce]
         steps = tuple(CacheWrite(stage.name, stage.reduce[0].name) for stage in sums)
         return schedule(algorithm, steps).fill({})

@@ -60,10 +60,12 @@ def _einsum(node: OnnxNode) -> Term:
 def _recurrent(cell: Cell, activations: tuple[str, ...], node: OnnxNode) -> list[Term]:
     direction = node.choice("direction", *_BACKWARD)
     given = [bytes(each).decode(errors="replace") for each in node.get("activations", [])]
-    odd = ["activations"] * any(name != usual for name, usual in zip(given, cycle(activations)))
-    odd += [name for name in ("clip", "input_forget", "layout") if node.get(name)]
+    odd = [name for name in ("clip", "input_forget", "layout") if node.get(name)]
     odd += [name for name in ("sequence_lens", "P") if node.named.get(name) is not None]
-    odd += ["linear_before_reset"] * (cell is GRU and not node.get("linear_before_reset"))
+    if any(name != usual for name, usual in zip(given, cycle(activations))):
+        odd.append("activations")
+    if cell is GRU and not node.get("linear_before_reset"):
+        odd.append("linear_before_reset")
     if odd:
         raise UnsupportedError(f"it is a recurrent layer with unusual {' and '.join(odd)}")
     inward, around = (_weights(node, name) for name in "WR")
