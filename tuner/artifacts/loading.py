@@ -5,8 +5,9 @@ from typing import Any
 
 from nltsp.errors import check_number, naming_extras
 from nltsp.files import user_path
+from tuner.artifacts.cpu.opening import open_network
 from tuner.artifacts.kernel import Kernel
-from tuner.artifacts.network_files import holds_network, open_network
+from tuner.artifacts.network_files import holds_network
 from tuner.artifacts.package_files import DeviceNetwork, package_in
 
 

@@ -14,6 +14,7 @@ from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.input_sizes import example_point, shape_of
 from nltsp.runtime.ranges import Ranges
+from tuner.artifacts.cpu.opening import open_network
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.manifest import Manifest
 from tuner.artifacts.network_files import (
@@ -21,7 +22,6 @@ from tuner.artifacts.network_files import (
     Origin,
     exported,
     holds_network,
-    open_network,
     read_description,
 )
 from tuner.importers.examples import listed_for, read_examples

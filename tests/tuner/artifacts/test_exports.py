@@ -20,6 +20,7 @@ from nltsp.ir.chips.cpu import runnable_chips
 from tests.support.networks import model_of, saved
 from tests.support.runs import SAMPLES, environment, normal, records
 from tuner.artifacts import exports, network_files
+from tuner.artifacts.cpu import opening
 from tuner.session import kernels
 from tuner.training.writing import package
 
@@ -108,14 +109,14 @@ def test_a_kill_at_any_point_leaves_a_whole_kernel():
 
 
 def test_a_load_that_an_export_overtakes_gets_the_new_network(cats, monkeypatch):
-    read = network_files._checked
+    read = opening._checked
 
     def overtaken(*given):
-        monkeypatch.setattr(network_files, "_checked", read)
+        monkeypatch.setattr(opening, "_checked", read)
         tuner.autotune(dense("cats/model.onnx", DOGS), out="run", **QUICK)
         return read(*given)
 
-    monkeypatch.setattr(network_files, "_checked", overtaken)
+    monkeypatch.setattr(opening, "_checked", overtaken)
     assert computes("run", DOGS)
 
 

@@ -1,1 +1,1 @@
-"""What only an export for the CPU has: mapped weights, several chips, and the C interface."""
+"""What only an export for the CPU has: whole networks, several chips, and the C interface."""

@@ -8,8 +8,9 @@ from typing import Any
 from nltsp.errors import InputError
 from nltsp.outcome import Outcome, Source, Status, Verified
 from nltsp.scratch import scratch_folder
+from tuner.artifacts.cpu.opening import open_network
 from tuner.artifacts.manifest import digest
-from tuner.artifacts.network_files import ChipNetwork, open_network
+from tuner.artifacts.network_files import ChipNetwork
 from tuner.importers.split import SplitModel
 from tuner.importers.stretches import ModelStretch
 from tuner.report import network

@@ -12,6 +12,8 @@ from nltsp.cost.models.model import CostModel
 from nltsp.errors import InputError, TuningError
 from tuner.artifacts import network_files
 from tuner.artifacts.cpu.c_files import write_c_files
+from tuner.artifacts.cpu.opening import read_chip_network
+from tuner.artifacts.cpu.writing import write_network
 from tuner.artifacts.exports import exporting
 from tuner.artifacts.manifest import Manifest, digest
 from tuner.artifacts.ownership import RECORDS, check_ours, foreign, has_records
@@ -117,9 +119,9 @@ def export(
     """Export the network, with those of any fleet's members."""
     out = setup.out
     with writing(setup, parts, file) as draft:
-        members = {m.label: network_files.read_chip_network(m.folder) for m in setup.members}
+        members = {m.label: read_chip_network(m.folder) for m in setup.members}
         about = file.layers, file.origin(out), {"": network} | members
-        write_c_files(draft, out, network_files.write_network(draft, out, *about))
+        write_c_files(draft, out, write_network(draft, out, *about))
         if model:
             keep_model(model, out, draft)
 
