@@ -67,7 +67,7 @@ def tuned(compiler, warm_workers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     path = saved(model_of(NET, w=(8, 4), table=(9, 4)), folder / "m.onnx")
     np.savez(folder / "named.npz", ids=np.arange(5), x=normal(5, 8))
-    np.savez_compressed(folder / "placed.npz", normal(2, 8), np.arange(2))
+    np.savez_compressed(folder / "placed.npz", normal(2, 8, dtype=">f4"), np.arange(2))
     words = "--workload", path, "--inputs", folder / "named.npz", *QUICKLY[:-1], folder / "run"
     assert nltsp("tune", *words)[0] == 0
     return folder

@@ -220,8 +220,12 @@ def _call(call: Opaque, graph: Graph) -> Layer:
 
 def _function_at(function: Irregular, point: Point) -> Irregular:
     from nltsp.codegen.tir_sizes import function_at  # Only opaque functions need TVM.
+    from tuner.graph.ops.loops import PlainLoops
 
     func, signature = function_at(function.func, point), function.signature.at(point)
+    if isinstance(function, PlainLoops) and function.for_wide_vectors:
+        wide = _function_at(function.for_wide_vectors, point)
+        function = replace(function, for_wide_vectors=wide)
     return replace(function, func=func, signature=signature)
 
 

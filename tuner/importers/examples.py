@@ -8,6 +8,7 @@ import numpy as np
 
 from nltsp.errors import InputError
 from nltsp.files import reading_zip, user_path
+from nltsp.runtime.arrays import Array
 from nltsp.runtime.input_sizes import in_order
 
 _MAX_BYTES = 16 << 30
@@ -24,7 +25,7 @@ def read_examples(given: Any) -> Examples:
     try:
         with reading_zip(path, _MAX_BYTES) as archive:
             arrays = {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                name.removesuffix(".npy"): _native(np.lib.format.read_array(archive.open(name)))
                 for name in archive.namelist()
             }
     except ValueError as error:
@@ -34,6 +35,10 @@ def read_examples(given: Any) -> Examples:
         ) from error
     by_place = [f"arr_{at}" for at in range(len(arrays))]
     return [*map(arrays.__getitem__, by_place)] if arrays.keys() == {*by_place} else arrays
+
+
+def _native(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def listed_for(names: Sequence[str], given: Examples) -> Examples:

@@ -28,6 +28,13 @@ from tuner.importers.examples import Examples, listed_for
 from tuner.importers.original import Original, examples_for
 from tuner.importers.shapes import Shapes, axis_name, input_shapes
 
+# A number among the outputs becomes a tensor of no dimensions, so the others keep their places.
+_NUMBERS = (
+    (bool | torch.SymBool, torch.bool),
+    (int | torch.SymInt, torch.int64),
+    (float | torch.SymFloat, torch.float64),
+)
+
 
 class TracedProgram(NamedTuple):
     """A functional program with its examples. The fields are `aten.original`'s arguments."""
@@ -158,15 +165,35 @@ def _traced(
     }
     inputs = dict(zip(flat.inputs, (n for n in nodes if n not in constants), strict=True))
     output = program.graph.output_node()
-    output.args = ([node for node in pytree.tree_leaves(output.args) if _is_a_tensor(node)],)
+    with program.graph.inserting_before(output):
+        results = [_as_a_node(program.graph, each) for each in pytree.tree_leaves(output.args)]
+    output.args = ([node for node in results if node is not None],)
     program.graph_module.recompile()
     return TracedProgram(
         program.graph_module, inputs, constants, examples, flat, ranges, shapes, guards
     )
 
 
-def _is_a_tensor(result: Any) -> bool:
-    return isinstance(result, fx.Node) and isinstance(result.meta.get("val"), torch.Tensor)
+def _type_of_number(value: Any) -> torch.dtype | None:
+    return next((dtype for kinds, dtype in _NUMBERS if isinstance(value, kinds)), None)
+
+
+def _as_a_node(graph: fx.Graph, result: Any) -> fx.Node | None:
+    """The node that gives a result as a tensor, or None if it is no tensor and no number."""
+    value = result.meta.get("val") if isinstance(result, fx.Node) else result
+    if dtype := _type_of_number(value):
+        node = graph.call_function(
+            torch.ops.aten.scalar_tensor.default, (result,), {"dtype": dtype}
+        )
+        node.meta["val"] = torch.empty((), dtype=dtype)
+        return node
+    return result if isinstance(value, torch.Tensor) else None
+
+
+def _as_a_tensor(result: Any) -> Any:
+    return (
+        torch.scalar_tensor(result, dtype=dtype) if (dtype := _type_of_number(result)) else result
+    )
 
 
 def _change(name: str, kind: OutputKind) -> str:
@@ -237,5 +264,5 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         arguments, keywords = pytree.tree_unflatten(self._leaves(tensors), self._structure)
-        results = pytree.tree_leaves(self.whole(*arguments, **keywords))
+        results = map(_as_a_tensor, pytree.tree_leaves(self.whole(*arguments, **keywords)))
         return [each for each in results if isinstance(each, torch.Tensor)]

@@ -38,7 +38,13 @@ static FileEntry take_entry(Words *words) {
 /* Reads the file, and gives a list with a list for each instruction set, best first. */
 static nltsp_status read_plan(const Folder *folder, void **content, Words *variants) {
     size_t bytes = 0;
-    TRY(read_file(folder, PLAN, content, &bytes));
+    nltsp_status status = read_file(folder, PLAN, content, &bytes);
+    if (status && faccessat(folder->descriptor, PLAN, F_OK, 0) &&
+        !faccessat(folder->descriptor, "network.json", F_OK, 0))
+        return fail(NLTSP_BAD_FILE,
+                    "%.400s has no " PLAN ". If ONNX Runtime or PyTorch runs a part of the network, "
+                    "only Python can load it. If not: " REMEDY, folder->path);
+    TRY(status);
     const int64_t *words = *content;
     if (bytes < 8 * HEADER_WORDS || bytes % 8 || memcmp(words, "written by nltsp", 16))
         return damaged(folder, PLAN);

@@ -5,11 +5,16 @@ import pytest
 
 import tuner
 from nltsp import InputError
+from nltsp.ir.dtype import DType
 from tests.support.graphs import Compiler
 from tests.support.networks import model_of, saved
 from tests.support.packages import in_torch
 from tests.support.runs import normal
+from tuner.graph.layers import layers_of
+from tuner.graph.opaque import program_of
+from tuner.graph.passes.precision import lowered
 from tuner.importers.files import read_network
+from tuner.workloads.workload import Irregular
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
@@ -59,6 +64,20 @@ def test_any_length_and_batch_as_one_network_with_a_header(compiler, warm_worker
         inputs = normal(steps, batch, 9), normal(2, batch, 64), -normal(2, batch, 64)
         for ours, right in zip(network(*inputs), peer.run(*inputs), strict=True):
             np.testing.assert_allclose(ours, right, atol=1e-4, strict=True)
+
+
+def test_bfloat16_leaves_the_layers_product_exact():
+    graph = read_network(layer("RNN", "forward", 20, 3), None, None, 0, 1).graph
+    assert lowered(graph, DType.BFLOAT16) is None
+
+
+def test_the_kernel_for_wide_vectors_takes_the_same_sizes():
+    path = layer("GRU", "forward", 20, "batch", "steps")
+    graph = read_network(path, "steps=1..9,batch=1..8", None, 0, 1).graph
+    functions = (each.task.algorithm for each in layers_of(graph))
+    (steps,) = (each for each in functions if isinstance(each, Irregular))
+    assert program_of(steps, 64).signature == program_of(steps).signature
+    assert program_of(steps, 64) != program_of(steps)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from nltsp.ir.chips.cpu import runnable_chips
 from tests.support.networks import model_of, saved
 from tests.support.runs import SAMPLES, command_here, normal, python
 from tuner.artifacts.mixed.in_onnx import OnnxStretch
+from tuner.session.checks import verifier
+from tuner.session.checks.check import Mismatch
 from tuner.session.mixed import racing
 
 pytestmark = pytest.mark.usefixtures("warm_workers", "compiler")
@@ -81,6 +83,40 @@ def test_a_fleet_stores_each_stretchs_weights_at_most_once_a_chip(filtered):
     network = tuner.autotune(folder.parent / "m.onnx", "cpu:avx2,sse4", inputs=inputs, **QUICKLY)
     assert_agrees(network, peer, *inputs)
     assert Path("run/weights.bin").stat().st_size < 2.2 * 4 * 200 * (256 + 300)
+
+
+def test_a_stretch_that_fails_its_check_is_left_with_a_warning(filtered, monkeypatch, caplog):
+    judge = verifier.judge
+
+    def strict(parts, *rest):
+        return Mismatch("it is off", part=1) if parts[1:] else judge(parts, *rest)
+
+    monkeypatch.setattr(verifier, "judge", strict)
+    inputs = [normal(100, 256)]
+    network = tuner.autotune(filtered[0].parent / "m.onnx", inputs=inputs, **QUICKLY)
+    assert tuned_counts() == [True, False] and "left to ONNX Runtime: it is off" in caplog.text
+    assert_agrees(network, filtered[1], *inputs)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, counts_data):
+        super().__init__()
+        self.counts_data = counts_data
+
+    def forward(self, x):
+        count = (x > 0).sum().item() if self.counts_data else x.shape[0]
+        return count, x.relu(), 0.1, True
+
+
+@pytest.mark.parametrize(("counts_data", "varies"), [(True, False), (False, False), (False, True)])
+def test_a_pt2s_numbers_keep_their_places_among_the_outputs(counts_data, varies):
+    module, shapes = Counting(counts_data), [{0: torch.export.Dim("n", max=9)}] if varies else None
+    torch.export.save(
+        torch.export.export(module, (torch.randn(3, 4),), None, dynamic_shapes=shapes), "m.pt2"
+    )
+    network, x = tuner.autotune("m.pt2", **QUICKLY), normal(5 if varies else 3, 4)
+    for ours, right in zip(network(x), module(torch.from_numpy(x)), strict=True):
+        np.testing.assert_array_equal(ours, np.asarray(right), strict=True)
 
 
 def test_the_sample_loads():

@@ -8,8 +8,9 @@ from nltsp.ir.values.nodes import Buffer, Const, Load, Select, Value, apply, cas
 from nltsp.ir.values.queries import walk
 from nltsp.ir.values.rewriting import rewrite
 from nltsp.schedule.patterns import factors, is_weight, long_axes, only_in
-from tuner.graph.graph import Graph, Node, written
+from tuner.graph.graph import Graph, Node, Opaque, written
 from tuner.graph.passes.cleaning import simplified
+from tuner.graph.recurrent.cells import RECURRENCE
 from tuner.graph.views import copy_of, shape_of, undivided
 
 
@@ -39,12 +40,25 @@ def lowered(graph: Graph, dtype: DType) -> Graph | None:
                 nodes.append(Stage.of(name, copy.axes, cast(copy.value, dtype)))
         return Buffer(name, dtype, value.buffer.shape).at(*value.index)
 
+    exact = _before_recurrences(graph)
     for node in graph.nodes:
-        if isinstance(node, Stage) and _gains(node, graph):
+        if isinstance(node, Stage) and node.name not in exact and _gains(node, graph):
             operands = [cast(narrow(each), DType.FLOAT32) for each in factors(node)]
             node = replace(node, value=apply("mul", *operands))
         nodes.append(node)
     return replace(graph, constants=constants).having(nodes) if done else None
+
+
+def _before_recurrences(graph: Graph) -> set[str]:
+    """The buffers from each recurrent layer's product to its steps, which magnify any rounding."""
+    found, stages = set[str](), graph.elementwise()
+    for node in reversed(graph.nodes):
+        if isinstance(node, Opaque):
+            if node.function.reason == RECURRENCE:
+                found.add(node.inputs[0].name)
+        elif node.name in found and node.name in stages:
+            found |= {each.buffer.name for each in walk(node.value) if isinstance(each, Load)}
+    return found
 
 
 def _only_moves(value: Value) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+# The reason that a recurrent layer's kernel is not made of stages.
+RECURRENCE = "it is a recurrence"
 # A step takes the functions sigmoid and tanh, each gate's sum over the input, each gate's sum over
 # the old result, and the old states. It returns the new states. The first is the layer's result.
 Step = Callable[[Any, Any, Sequence[Any], Sequence[Any], Sequence[Any]], Sequence[Any]]

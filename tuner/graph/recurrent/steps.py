@@ -18,7 +18,7 @@ from nltsp.codegen.tir_sizes import expression
 from nltsp.ir.dtype import DType
 from nltsp.ir.values.nodes import Buffer
 from tuner.graph.ops.loops import function_of, nested
-from tuner.graph.recurrent.cells import Recurrence
+from tuner.graph.recurrent.cells import RECURRENCE, Recurrence
 from tuner.workloads.workload import Irregular
 
 # A step with fewer weights than this is over sooner than another thread could help.
@@ -56,7 +56,7 @@ def stepping(layer: Recurrence) -> Irregular:
         first = nested((cell.states, 2, directions, layer.batch, width), begin)
         return tirx.SeqStmt([first, nested([layer.steps], step)])
 
-    function = partial(function_of, "it is a recurrence", inputs, y)
+    function = partial(function_of, RECURRENCE, inputs, y)
     wide = function(partial(body, True), _in_torch(layer))
     return function(partial(body, False), _in_torch(layer), wide)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,10 +26,14 @@ _REMEDY = "This is a fault in nltsp: please report it, and run the original mean
 
 @dataclass(frozen=True)
 class Mismatch:
-    """A failed check. `kernel` is the SPEC of the task whose kernel is to blame, if one is."""
+    """A failed check. `kernel` is the SPEC of the task whose kernel is to blame, if one is.
+
+    `part` is the position of the part that failed, among those that were checked together.
+    """
 
     message: str
     kernel: str | None = None
+    part: int = 0
 
 
 def judge(
@@ -41,14 +45,15 @@ def judge(
     other inputs from, only the examples are tried.
     """
     worst = 0.0
-    for part, bound, layout in zip(parts, assembly.networks, assembly.layouts, strict=True):
+    linked = zip(parts, assembly.networks, assembly.layouts, strict=True)
+    for at, (part, bound, layout) in enumerate(linked):
         check = _Check(part, network := LinkedNetwork(bound, layout), winograd)
         if seed is None:
             verdict = check.run([CheckInput(EXAMPLES, None, part.examples, part.expected)], False)
         else:
             verdict = check.run(CheckInputs(part, check.flow, network.up_to_its_checks, seed))
         if isinstance(verdict, Mismatch):
-            return verdict
+            return replace(verdict, part=at)
         worst = max(worst, verdict)
     return worst
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nltsp.errors import InputError, TuningError
 from nltsp.ir.sizes import Point
@@ -13,6 +13,14 @@ from tuner.session.network.assembly import Assembly, Branch, Programs
 from tuner.session.network.part import Subgraph
 from tuner.session.ranges.coverage import Coverage
 from tuner.session.session import Session
+
+
+class FailedCheckError(TuningError):
+    """The network's `part` at this position differs from its original with every kernel."""
+
+    def __init__(self, message: str, part: int = 0) -> None:
+        super().__init__(message)
+        self.part = part
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ class Verifier:
             if sum(task.use_default() for task in blamed):
                 continue
             if not winograd:
-                raise TuningError(verdict.message)
+                raise FailedCheckError(verdict.message, verdict.part)
             for task in tasks:
                 task.forgo_winograd()
 
@@ -122,7 +130,7 @@ class Verifier:
                     raise InputError(f"{what} fails. {remedy}") from error
                 if isinstance(found := judge(view, assembly.at(points), seed, winograd), Mismatch):
                     message = f"{what} gives only NaN, or other results than ours. {remedy}"
-                    return Mismatch(message, found.kernel)
+                    return replace(found, message=message)
         return None
 
     def _view(self, points: Sequence[Point]) -> list[Subgraph]:

@@ -1,5 +1,6 @@
 """Tune the stretches of a split model, and export them with the parts that are left."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from tuner.report.facts import Facts
 from tuner.report.mixed import left_parts, mixed_rows
 from tuner.report.results import INTERRUPTED
 from tuner.report.terminal import counted, verdict
+from tuner.session.checks.verifier import FailedCheckError
 from tuner.session.mixed import racing
 from tuner.session.mixed.building import BuiltMix, MixBuilder
 from tuner.session.network.folder import export, open_folder, with_default_folder
@@ -28,6 +30,10 @@ from tuner.session.network.part import Subgraph, for_target, workloads_of
 from tuner.session.network.run import NetworkOutcome
 from tuner.session.session import CHARTS_S, Session
 from tuner.session.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+_FAILED = "A tuned part failed its check, and is left to %s: %s"
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,25 @@ class MixedRun:
         def epilogue_s(times_us: Sequence[float]) -> float:
             return racing.LEAST_S + CHARTS_S + racing.CALLS * 1e-6 * times_us[0]
 
+        try:
+            tuned = tune_parts(session, self.parts, True, epilogue_s) if self.parts else None
+        except FailedCheckError as error:
+            logger.warning(_FAILED, self.model.peer, str(error))
+            fewer = self._without(error.part)
+        else:
+            return self._exported(session, tuned)
+        return fewer.tune(session)
+
+    def _without(self, part: int) -> "MixedRun":
+        """The run that leaves the stretch of this part to the framework."""
+        tuned = [at for at, each in enumerate(self.stretches) if each.is_tuned]
+        parts = {self.stretches[at].nodes: own for at, own in zip(tuned, self.parts, strict=True)}
+        stretches = self.model.cutter.leaving(self.stretches, {tuned[part]: "it failed its check"})
+        kept = [parts[each.nodes] for each in stretches if each.is_tuned]
+        return replace(self, stretches=stretches, parts=kept)
+
+    def _exported(self, session: Session, tuned: Tuned | None) -> NetworkOutcome:
         setup = session.setup
-        tuned = tune_parts(session, self.parts, True, epilogue_s) if self.parts else None
         keys = (each.nodes for each in self.stretches if each.is_tuned)
         networks = dict(zip(keys, tuned.assembly.networks if tuned else (), strict=True))
         with scratch_folder() as folder:

@@ -111,7 +111,8 @@ class SplitProgram(SplitModel):
     def _surveyed(self, node: fx.Node) -> CutNode:
         reader, known = self._reader, self._reader.meanings
         builder, operands = reader.builder, node.all_input_nodes
-        about = name_of(node.target), [each.name for each in operands], [node.name]
+        kind = name_of(node.target) or getattr(node.target, "__name__", "")
+        about = kind, [each.name for each in operands], [node.name]
         before, count, reason = builder.ranges, len(builder.nodes), ""
         builder.label = label_of(node)
         is_unpacking = node.target is operator.getitem
