@@ -8,7 +8,9 @@ from typing import Any
 
 _IN_A_CLONE = "In a clone of nltsp, run: pip install"
 _REMEDIES = {
-    **dict.fromkeys(("torch", "sympy"), f"{_IN_A_CLONE} '.[torch]'"),
+    **dict.fromkeys(
+        ("torch", "sympy"), f"{_IN_A_CLONE} '.[torch]'. With nltsp-runtime, run: pip install torch"
+    ),
     **dict.fromkeys(("sklearn", "xgboost"), f"{_IN_A_CLONE} '.[train]'"),
     **{name: f"Run: pip install {name}" for name in ("ml_dtypes", "onnxruntime")},
     **dict.fromkeys(

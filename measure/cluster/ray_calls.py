@@ -25,7 +25,8 @@ try:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError as missing:
     raise InputError(
-        f"--cluster needs Ray and its client ({missing}). Run: pip install 'nltsp[ray]'"
+        f"--cluster needs Ray and its client ({missing}). "
+        "In a clone of nltsp, run: pip install '.[ray]'"
     ) from missing
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nltsp.errors import NltspError
+from nltsp.errors import NltspError, naming_extras
 from nltsp.ir.program import Program, TirProgram
 from nltsp.ir.sizes import Point
 from nltsp.runtime.cpu.library import lacking_for
@@ -102,7 +102,8 @@ class Kernel:
         A `PrimFunc` that was tuned in MetaSchedule's space keeps its own parameters. With
         `ranges`, it is one schedule, for the one size that `latency_us` is of.
         """
-        import tvm
+        with naming_extras():
+            import tvm
 
         from nltsp.codegen.cpu.strays import asserting
         from nltsp.codegen.cpu.tir import module

@@ -160,7 +160,7 @@ class Options(NamedTuple):
     input_shape: Annotated[
         str | Mapping[str, Any] | None,
         Option(
-            "fix a network's symbolic dimensions: x=1,3,224,224 for an input, batch=1 for one",
+            "sizes of symbolic dimensions: x=1,3,224,224, batch=1, or a range as batch=1..32",
             "NAME=SIZES",
             _STANDALONE | Caller.TUNE_PASS,
             takes_words=True,

@@ -19,6 +19,7 @@ from tuner.backends.backend import RuleOptions
 from tuner.backends.sketches import Recipe, is_carried_over, without_id
 from tuner.backends.space import LazySpace, Space
 from tuner.graph.layers import is_move
+from tuner.graph.recurrent.cells import RECURRENCE
 from tuner.report.results import NO_TRIAL
 from tuner.search import store
 from tuner.search.history import History
@@ -206,6 +207,8 @@ class LayerTask(Task):
     def untuned(self) -> str:
         """The reason that this task was not tuned, or an empty string."""
         if self.winner is None or self.history is None:
+            if self._fault == RECURRENCE:
+                return "a recurrent layer's steps have one fixed kernel"
             return (
                 "" if is_move(self.workload) else f"it runs as plain loops, because {self._fault}"
             )
