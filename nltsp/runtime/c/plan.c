@@ -42,8 +42,9 @@ static nltsp_status read_plan(const Folder *folder, void **content, Words *varia
     if (status && faccessat(folder->descriptor, PLAN, F_OK, 0) &&
         !faccessat(folder->descriptor, "network.json", F_OK, 0))
         return fail(NLTSP_BAD_FILE,
-                    "%.400s has no " PLAN ". If ONNX Runtime or PyTorch runs a part of the network, "
-                    "only Python can load it. If not: " REMEDY, folder->path);
+                    "%.400s/" PLAN " is missing. Only Python can load a network that has parts in "
+                    "ONNX Runtime or PyTorch. For any other: " REMEDY,
+                    folder->path);
     TRY(status);
     const int64_t *words = *content;
     if (bytes < 8 * HEADER_WORDS || bytes % 8 || memcmp(words, "written by nltsp", 16))
