@@ -56,9 +56,10 @@ def stepping(layer: Recurrence) -> Irregular:
         first = nested((cell.states, 2, directions, layer.batch, width), begin)
         return tirx.SeqStmt([first, nested([layer.steps], step)])
 
-    function = partial(function_of, RECURRENCE, inputs, y)
-    wide = function(partial(body, True), _in_torch(layer))
-    return function(partial(body, False), _in_torch(layer), wide)
+    function, in_torch = partial(function_of, RECURRENCE, inputs, y), _in_torch(layer)
+    # A tile of one row has the sums of all its gates in registers on any CPU.
+    wide = function(partial(body, True), in_torch) if layer.rows > 1 else None
+    return function(partial(body, False), in_torch, wide)
 
 
 def _loop(extent: int, kind: Tir, body: Callable[[Tir], Tir]) -> Tir:
