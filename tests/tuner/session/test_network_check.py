@@ -72,3 +72,13 @@ def test_a_wrong_kernel_gives_way_to_the_default_schedule(monkeypatch):
     x = normal(24, 40)
     np.testing.assert_allclose(network(x), x @ normal(40, 32) / 4, atol=1e-5)
     assert spoilt
+
+
+def test_a_norm_that_is_written_out_passes_on_a_large_mean():
+    text = """(float[1,16,4921] x) => (float[] y) {
+        b = Conv(x, w, bias) m = ReduceMean<axes=[2]>(b) c = Sub(b, m) s = Mul(c, c)
+        v = ReduceMean<axes=[2]>(s) r = Sqrt(v) d = Div(c, r) e = Mul(d, large) f = Sin(e)
+        g = Add(e, f) h = Conv(g, u) y = Sin(h) }"""
+    bias, large = np.full(32, 3e4, np.float32), np.float32(1000)
+    network = tuned(text, w=(32, 16, 1), u=(32, 32, 3), bias=bias, large=large)
+    assert np.abs(network(normal(1, 16, 4921))).max() <= 1

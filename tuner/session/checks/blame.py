@@ -97,12 +97,13 @@ class Walk:
             for position, name in enumerate(_written(layer)):
                 whole = dict(zip(part.outputs, outputs, strict=True)).get(name, results[position])
                 is_whole = name in part.outputs or not layer.offsets
-                right = self._like(name, whole) if is_whole and self._last[name] == at else None
-                if right is None:
-                    error = judge.kernels_error() if asks_kernels and full is None else 0
-                elif not (error := judge.error(position, whole, right)):
-                    whole[...] = right
-                    exact.add(name)
+                rights = self._like(name, whole) if is_whole and self._last[name] == at else []
+                error = judge.kernels_error() if asks_kernels and full is None and not rights else 0
+                for right in rights:
+                    if not (error := judge.error(position, whole, right)):
+                        whole[...] = right
+                        exact.add(name)
+                        break
                 if error:
                     return Difference(at, layer, error, full is None and judge.blames_kernel())
         return None
@@ -114,22 +115,24 @@ class Walk:
         raw = as_bytes(blocks[place.array])
         return np.ndarray(tensor.shape, tensor.dtype.numpy, raw, place.offset)
 
-    def _like(self, name: str, ours: Array) -> Array | None:
-        """The original's values of a buffer, in our order of its dimensions."""
+    def _like(self, name: str, ours: Array) -> list[Array]:
+        """The original's values of a buffer, in each order that may be ours, likeliest first."""
         stem, *words = (word.rstrip("_") for word in name.split("."))
         theirs = self._known.get(stem) if {*words} <= {"laid", *SIGNS.values()} else None
         if theirs is None or theirs.size != ours.size or is_float(theirs) != is_float(ours):
-            return None
+            return []
         if {*words} & {*SIGNS.values()}:
             theirs = (theirs.view(np.uint8) ^ 128).view(ours.dtype)
         is_laid = "laid" in words and ours.size
-        return _reordered(theirs, ours, self._limit) if is_laid else theirs.reshape(ours.shape)
+        return _reordered(theirs, ours, self._limit) if is_laid else [theirs.reshape(ours.shape)]
 
 
-def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
-    """The original's values, transposed to agree with ours, or failing that paired by rank.
+def _reordered(theirs: Array, ours: Array, limit: float) -> list[Array]:
+    """The original's values, transposed to agree with ours.
 
-    Either of the two may have merged axes that the other moves apart.
+    Either of the two may have merged axes that the other moves apart. If no order agrees, rounding
+    may have passed the limit, as in a difference from a large mean, so the nearest is tried. The
+    last resort is to pair the values by rank, which hands our rounding on to later layers.
     """
     views = [np.squeeze(theirs).transpose(order) for order in _orders(theirs)]
     shape = np.squeeze(ours).shape
@@ -137,13 +140,15 @@ def _reordered(theirs: Array, ours: Array, limit: float) -> Array:
         views.append(theirs.reshape([shape[at] for at in order]).transpose(np.argsort(order)))
     some = np.random.default_rng(0).integers(ours.size, size=_SAMPLE)
     sample = ours.flat[some]
-    for view in sorted(views, key=lambda each: -_close(sample, each.flat[some], limit).sum()):
+    # Values with a large offset agree within the limit in any order, so the nearest comes first.
+    views.sort(key=lambda each: _distance(sample, each.flat[some]))
+    for view in views:
         if _agree(ours, view.reshape(ours.shape), limit):
-            return view.reshape(ours.shape)
+            return [view.reshape(ours.shape)]
     to, source = (np.argsort(array.astype(np.float64), axis=None) for array in (ours, theirs))
     paired = np.empty(ours.size, theirs.dtype)
     paired[to] = theirs.reshape(-1)[source]
-    return paired.reshape(ours.shape)
+    return [views[0].reshape(ours.shape), paired.reshape(ours.shape)]
 
 
 def _orders(array: Array) -> Iterator[tuple[int, ...]]:
@@ -156,6 +161,12 @@ def _agree(ours: Array, theirs: Array, limit: float) -> bool:
         gaps = np.abs(ours.astype(np.int16) - theirs)
         return bool(gaps.mean() < _FLIPPED and gaps.mean() <= _FLIPPED * theirs.std())
     return max_error(ours, Expected(theirs)) <= limit
+
+
+def _distance(ours: Array, theirs: Array) -> float:
+    with np.errstate(all="ignore"):
+        gaps = np.abs(ours.astype(np.float64) - theirs.astype(np.float64))
+    return float(gaps.sum(where=np.isfinite(gaps)))
 
 
 def _close(ours: Array, right: Array, limit: float) -> Array:
