@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from measure.timing import in_long_turns
-from nltsp.cpus import available_cpus
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array, Tensor
+from nltsp.runtime.cpu.library import default_threads
 from nltsp.runtime.input_sizes import example_point, shape_of
 from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.cpu.opening import open_network
@@ -123,7 +123,7 @@ def _tuned_file(folder: Path, origin: Origin | None) -> Path:
 def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
     manifest = Manifest.read(folder)
     spec = manifest.record.workload
-    threads = threads or min(manifest.record.target.cores, available_cpus())
+    threads = threads or default_threads(manifest.record.target)
     if not manifest.interface or spec.partition(":")[0] not in OPERATORS:
         raise InputError(
             f"{folder} holds a PrimFunc, or a kernel for a device. Give the folder of a network or "

@@ -34,17 +34,19 @@ def lacking_for(content: bytes, target: Target) -> list[str]:
     return missing_features(target.chip, extras_used(content, target))
 
 
-def open_library(content: bytes, target: Target, threads: int | None = None) -> Handle:
-    """Load an exported library, or raise `InputError` if this CPU cannot run it.
+def default_threads(target: Target) -> int:
+    """As many as a library was tuned for, if this process has so many CPUs."""
+    return min(target.cores, available_cpus())
 
-    By default the library runs on as many threads as it was tuned for.
-    """
+
+def open_library(content: bytes, target: Target, threads: int | None = None) -> Handle:
+    """Load an exported library, or raise `InputError` if this CPU cannot run it."""
     if lacking := lacking_for(content, target):
         raise InputError(
             f"this kernel was tuned for {target} ({target.device}), and this CPU lacks "
             f"{', '.join(lacking)}. Load it on such a machine, or tune again on this one."
         )
-    threads = threads or min(target.cores, available_cpus())
+    threads = threads or default_threads(target)
     try:
         handle = Handle.of(content)
         if not handle.has("nltsp_openmp"):

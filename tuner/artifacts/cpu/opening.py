@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 
-from nltsp.cpus import available_cpus
 from nltsp.errors import InputError
 from nltsp.runtime.cpu.call import Callee
-from nltsp.runtime.cpu.library import Library, lacking_for, open_library
+from nltsp.runtime.cpu.library import Library, default_threads, lacking_for, open_library
 from tuner.artifacts.cpu.chips import labelled
 from tuner.artifacts.cpu.weights import StoredWeights
 from tuner.artifacts.exports import current, has_current, open_current, read_whole
@@ -32,7 +31,7 @@ def open_network(folder: Path, threads: int | None) -> Network:
             f"Tune it again with this --out and --trials 0, or load a folder that {TASKS} lists."
         )
     label, chip, weights = read_whole(folder, DESCRIPTION, lambda: _best(folder))
-    threads, networks = threads or min(chip.target.cores, available_cpus()), []
+    threads, networks = threads or default_threads(chip.target), []
     if chip.parts:
         handle = open_library(chip.library, chip.target, threads)
         networks = [Callee(Library(handle, plan)).with_weights(own) for plan, own in chip.parts]

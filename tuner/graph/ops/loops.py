@@ -45,11 +45,13 @@ class PlainLoops(Irregular):
     for_wide_vectors: Irregular | None = None
 
 
-def nested(extents: Sequence[int], body: Callable[..., Tir]) -> Tir:
+def nested(
+    extents: Sequence[int], body: Callable[..., Tir], kind: Tir = tirx.ForKind.SERIAL
+) -> Tir:
     variables = [tirx.Var(f"i{at}", "int64") for at in range(len(extents))]
     nest = body(*variables)
     for variable, extent in zip(variables[::-1], extents[::-1], strict=True):
-        nest = tirx.For(variable, expression(0), expression(extent), tirx.ForKind.SERIAL, nest)
+        nest = tirx.For(variable, expression(0), expression(extent), kind, nest)
     return nest
 
 

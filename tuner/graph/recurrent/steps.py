@@ -51,7 +51,7 @@ def stepping(layer: Recurrence) -> Irregular:
             is_large = directions * layer.hidden * width * cell.gates >= _PARALLEL_FROM
             kind = tirx.ForKind.PARALLEL if is_large else tirx.ForKind.SERIAL
             block = partial(_block, layer, is_wide, x, weights, bias, y, t)
-            return _loop(directions * layer.blocks, kind, block)
+            return nested([directions * layer.blocks], block, kind)
 
         first = nested((cell.states, 2, directions, layer.batch, width), begin)
         return tirx.SeqStmt([first, nested([layer.steps], step)])
@@ -60,11 +60,6 @@ def stepping(layer: Recurrence) -> Irregular:
     # A tile of one row has the sums of all its gates in registers on any CPU.
     wide = function(partial(body, True), in_torch) if layer.rows > 1 else None
     return function(partial(body, False), in_torch, wide)
-
-
-def _loop(extent: int, kind: Tir, body: Callable[[Tir], Tir]) -> Tir:
-    variable = tirx.Var("j", "int64")
-    return tirx.For(variable, expression(0), expression(extent), kind, body(variable))
 
 
 def _block(
@@ -79,7 +74,7 @@ def _block(
     now = t + 1 + is_back * (expression(layer.steps) - 1 - 2 * t)
     before, gates = now - 1 + 2 * is_back, [*map(expression, range(layer.cell.gates))]
     sums = tirx.decl_buffer([layer.rows, len(gates), layer.lanes], "float32", "sums", layout=None)
-    lanes = partial(_loop, layer.lanes, tirx.ForKind.VECTORIZED)
+    lanes = partial(nested, [layer.lanes], kind=tirx.ForKind.VECTORIZED)
 
     def tile(number: Tir) -> Tir:
         # The last tile of a batch may repeat a row, and then stores the same values again.
