@@ -1,6 +1,7 @@
 """Tune published models on real inputs, and race each against ONNX Runtime.
 
     python -m scripts.bench.published [--time 120] [MODEL ...]
+    python -m scripts.bench.published --recurrent
 
 It runs `nltsp tune --inputs` and `nltsp bench` as a user would, and needs the extra `bench`.
 Without `--time` there is no search.
@@ -15,6 +16,7 @@ from typing import Any
 
 from nltsp.terminal import new_parser
 from scripts.bench.published.models import MODELS, files_of
+from scripts.bench.published.recurrent import LAYERS
 from scripts.bench.tables import header, row
 
 
@@ -29,15 +31,17 @@ def _json_of(module: str, *words: object) -> Any:
 def main() -> None:
     parser = new_parser("scripts.bench.published", __doc__)
     add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", default=[*MODELS], help=", ".join(MODELS))
+    add("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    add("--recurrent", action="store_true", help="race recurrent layers in the models' place")
     add("--time", type=float, metavar="SECONDS")
     add("--keep", type=Path, default=Path("runs/published"), metavar="DIR")
     arguments, ratios = parser.parse_intermixed_args(), []
-    if unknown := set(arguments.models) - set(MODELS):
-        parser.error(f"there is no model {unknown.pop()}. Choose from {', '.join(MODELS)}.")
+    models = LAYERS if arguments.recurrent else MODELS
+    if unknown := set(arguments.models) - set(models):
+        parser.error(f"there is no model {unknown.pop()}. Choose from {', '.join(models)}.")
     header("model", "tuning, s", "nltsp, ms", "ONNX Runtime, ms", "×", "left to it", "error")
-    for name in arguments.models:
-        path, inputs = files_of(name, arguments.keep)
+    for name in arguments.models or models:
+        path, inputs = files_of(name, models[name], arguments.keep)
         out = arguments.keep / f"{name}-{arguments.time or 0:g}s"
         budget = ("--time", arguments.time) if arguments.time else ("--trials", 0)
         given = "--workload", path, "--inputs", inputs
@@ -47,7 +51,7 @@ def main() -> None:
         ratios.append(theirs_us / ours_us)
         left = f"{sum(part['share'] for part in run['left']):.0%}" if "left" in run else ""
         error = max(float("inf") if each is None else each for each in race["errors"].values())
-        times = f"{ours_us / 1e3:.1f}", f"{theirs_us / 1e3:.1f}", f"{ratios[-1]:.2f}"
+        times = f"{ours_us / 1e3:.2f}", f"{theirs_us / 1e3:.2f}", f"{ratios[-1]:.2f}"
         row(name, f"{run['seconds']:.0f}", *times, left, f"{error:.0e}")
     row("geometric mean", "", "", "", f"**{geometric_mean(ratios):.2f}**", "", "")
 

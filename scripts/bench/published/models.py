@@ -178,10 +178,10 @@ MODELS: dict[str, Callable[[Path], Feeds]] = {
 }
 
 
-def files_of(name: str, folder: Path) -> tuple[Path, Path]:
+def files_of(name: str, export: Callable[[Path], Feeds], folder: Path) -> tuple[Path, Path]:
     """The model's file and that of its inputs, which are made once."""
     path, inputs = folder / f"{name}.onnx", folder / f"{name}.npz"
     if not inputs.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        np.savez(inputs, **{key: np.asarray(x) for key, x in MODELS[name](path).items()})  # type: ignore[arg-type]
+        np.savez(inputs, **{key: np.asarray(x) for key, x in export(path).items()})  # type: ignore[arg-type]
     return path, inputs
