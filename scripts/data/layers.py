@@ -28,6 +28,7 @@ from tuner.session.ranges.coverage import Coverage
 from tuner.workloads.workload import Workload
 
 _HELD_OUT = ("resnet18", "resnet50", "mobilenet_v2", "bert", "vit")
+_IN_BFLOAT16 = ("bottleneck", "resnet_80", "deit_small", "roberta_large", "llama_short")
 # How many layers are drawn from each network, and the most work that one may have.
 _EACH = {"training": 14, "held-out": 5}
 _MAX_FLOPS = 1.5e9
@@ -83,11 +84,12 @@ _DESIGNS: dict[str, Callable[[], zoo.Example]] = {
 def _training(folder: Path, target: Target) -> Iterator[tuple[str, list[Workload]]]:
     files = {name: zoo.onnx_file(name, folder, _DESIGNS) for name in _DESIGNS}
     yield from ((name, _tasks(path)) for name, path in files.items())
-    yield "regnet_int8", _tasks(static_of(files["regnet"]))
+    for name in ("regnet", "bottleneck", "mobilenet_v1"):
+        yield f"{name}_int8", _tasks(static_of(files[name]))
     sizes = CASES["minilm"].shape()
     yield "minilm", _tasks(ranged_file("minilm", folder), sizes)
     yield "minilm_int8", _tasks(dynamic("minilm", folder)[1], sizes)
-    for name in ("bottleneck", "deit_small") if "bf16" in target.features else ():
+    for name in _IN_BFLOAT16 if "bf16" in target.features else ():
         yield f"{name}_bfloat16", _tasks(files[name], precision=DType.BFLOAT16)
 
 

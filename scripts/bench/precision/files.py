@@ -16,8 +16,9 @@ _CALIBRATION = 32
 
 
 class _Images(quantization.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, name: str) -> None:
-        self._feeds = ({name: x} for (x,) in images(_CALIBRATION, seed=0))
+    def __init__(self, image: onnx.ValueInfoProto) -> None:
+        crop = tuple(slice(each.dim_value) for each in image.type.tensor_type.shape.dim)
+        self._feeds = ({image.name: x[crop]} for (x,) in images(_CALIBRATION, seed=0))
 
     def get_next(self) -> Any:
         return next(self._feeds, None)
@@ -37,8 +38,7 @@ def static(name: str, folder: Path) -> tuple[Path, Path]:
 def static_of(plain: Path) -> Path:
     if not (path := plain.with_name(f"{plain.stem}-int8.onnx")).exists():
         model = _without_shapes(plain)
-        reader = _Images(model.graph.input[0].name)
-        quantization.quantize_static(model, path, reader, per_channel=True)
+        quantization.quantize_static(model, path, _Images(model.graph.input[0]), per_channel=True)
     return path
 
 
