@@ -241,7 +241,10 @@ def _is_steady(times_us: tuple[Sequence[float], Sequence[float]]) -> bool:
 def _timed(
     parts: Sequence[Subgraph], assembly: Assembly, share: float
 ) -> tuple[tuple[float, ...], list[float]]:
-    """Time the whole network as a user calls it, and then each layer, for a share of the usual."""
+    """Time the whole network as a user calls it, and then each layer, for a share of the usual.
+
+    If the machine's speed changes meanwhile, the rest of the usual time goes to trying again.
+    """
     seconds = share * _TIMING_S
 
     def call() -> None:
@@ -249,7 +252,10 @@ def _timed(
             network(*part.examples)
 
     call()
-    times = samples_us(call, seconds / 2, _SAMPLES)
-    runs = int(np.clip(seconds / 2 * 1e6 / median(times), 3 * share, 100))
-    layers_us = np.maximum(np.median(layer_times_us(parts, assembly, runs), axis=0), 0.001)
-    return rounded(times), layers_us.tolist()
+    for _ in range(math.ceil(1 / share)):
+        times = samples_us(call, seconds / 2, _SAMPLES)
+        runs = int(np.clip(seconds / 2 * 1e6 / median(times), 3 * share, 100))
+        layers_us = np.maximum(np.median(layer_times_us(parts, assembly, runs), axis=0), 0.001)
+        if _is_steady(found := (rounded(times), layers_us.tolist())):
+            break
+    return found
