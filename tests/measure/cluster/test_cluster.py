@@ -77,6 +77,7 @@ def test_a_run_outlives_the_node_that_it_began_on(cluster):
     np.testing.assert_allclose(tuner.load("run")(x, w), x @ w, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_start_outlives_its_only_node_and_then_its_only_agent(cluster):
     cluster.start(cpus=0)
     first = cluster.start(core=0)
@@ -225,6 +226,7 @@ def test_a_missing_or_wrong_token_is_named(cluster):
         assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_a_short_soak(compiler):
     Namespace().close()
     words = [sys.executable, "-m", "scripts.soak.run", "--minutes", "0", "--every", "1"]

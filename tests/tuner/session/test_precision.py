@@ -44,9 +44,9 @@ def test_layers_are_judged_in_their_own_order_of_axes():
     right[1, 2, 0, 3] += 1
     # The original has merged our groups and channels, or split our channels into heads.
     merged = right.transpose(2, 3, 0, 1).reshape(15, 4, 6)
-    np.testing.assert_array_equal(blame._reordered(merged, ours, 1e-3), right)
+    np.testing.assert_array_equal(blame._reordered(merged, ours, 1e-3), [right])
     found = blame._reordered(right.transpose(0, 2, 1, 3), ours.reshape(4, 6, 15), 1e-3)
-    np.testing.assert_array_equal(found, right.reshape(4, 6, 15))
+    np.testing.assert_array_equal(found, [right.reshape(4, 6, 15)])
 
 
 def test_the_original_rounds_each_result_in_float16():
