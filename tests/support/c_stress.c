@@ -2,6 +2,7 @@
  * It prints how many calls worked and how many were refused, and fails if two results differ. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +15,7 @@ enum { THREADS = 3, CASES = 60, MOST_TENSORS = 256, MOST_BYTES = 1 << 26 };
 static const char *folder;
 static nltsp_model *shared;
 static unsigned long expected[CASES];
-static atomic_int worked, refused;
+static atomic_int worked, refused, turn;
 
 /* Case 0 has the examples' shapes. The others change one extent wherever it occurs, or once. */
 static void fill(const nltsp_port *ports, size_t count, int number, nltsp_tensor *tensors) {
@@ -78,7 +79,19 @@ static unsigned long run(nltsp_model *model, int number) {
     return hash;
 }
 
+/* The threads open and close by turns, so that each library gets the addresses of the one before.
+ * The turns are relaxed, which gives a sanitizer no order of their own. */
+static void take_turn(long own) {
+    while (atomic_load_explicit(&turn, memory_order_relaxed) != own) sched_yield();
+    nltsp_model *model;
+    if (nltsp_open(folder, NULL, &model)) exit(4);
+    nltsp_close(model);
+    atomic_store_explicit(&turn, own + 1, memory_order_relaxed);
+    while (atomic_load_explicit(&turn, memory_order_relaxed) != THREADS) sched_yield();
+}
+
 static void *work(void *start) {
+    take_turn((long)start);
     nltsp_model *own = opened();
     for (int step = 0; step < CASES; step++) {
         int number = (step + (long)start * 7) % CASES;

@@ -127,6 +127,11 @@ typedef struct {
     void *handle;
 } Code;
 
+/* A library may get the addresses of one that another thread has unloaded. The loader's lock orders
+ * the two, but ThreadSanitizer cannot see that lock. It sees this count, which changes before each
+ * unloading and after each loading. */
+static atomic_uint loader_turns;
+
 /* Loads the library in the descriptor `copy`. dlopen reuses any loaded library of the same path,
  * so the descriptor is renumbered until its path is new. */
 static void *load_copy(int *copy) {
@@ -149,7 +154,9 @@ static nltsp_status load_bytes(const Folder *folder, Code *code, const void *con
         return damaged(folder, name);
     if ((code->copy = memfd_create("nltsp", MFD_CLOEXEC)) < 0) return unreadable(folder, name);
     bool is_written = write(code->copy, content, bytes) == (ssize_t)bytes;
-    if (is_written && (code->handle = load_copy(&code->copy))) return NLTSP_OK;
+    if (is_written) code->handle = load_copy(&code->copy);
+    loader_turns++;
+    if (code->handle) return NLTSP_OK;
     const char *reason = is_written ? dlerror() : NULL;
     fail(NLTSP_BAD_FILE,
          "cannot load %.400s/%s: %s. It needs /proc, and perhaps a newer C library.", folder->path,
@@ -167,5 +174,6 @@ static nltsp_status load_code(const Folder *folder, Code *code) {
 }
 
 static void unload_code(Code *code) {
+    loader_turns++;
     if (code->handle) dlclose(code->handle), close(code->copy);
 }
