@@ -38,6 +38,9 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.plot and arguments.plot.resolve() == arguments.out.resolve():
         raise InputError("--plot would overwrite --out. Give two names.")
     model_for = _first_models(arguments)
+    # scikit-learn is slow to import. If it is missing, say so before long logs have been read.
+    from nltsp.records.splits import HeldOutSplit
+
     tasks, counts = offline.read_tasks(arguments)
     model, *others = {model_for(task.target) for task in tasks}
     if others:
@@ -45,8 +48,6 @@ def _run(arguments: argparse.Namespace) -> int:
             "the records are of several kinds of target, and each has its own pretrained model. "
             "Give those of one kind, or leave --model out."
         )
-    from nltsp.records.splits import HeldOutSplit  # scikit-learn takes a second to import.
-
     split, status = HeldOutSplit.of(tasks, model, arguments.seed), 0
     before = model.tau(split.validation)
     try:
