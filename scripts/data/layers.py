@@ -21,9 +21,10 @@ from nltsp.ir.target import Target
 from scripts.bench.networks import designs, zoo
 from scripts.bench.networks.sizes import CASES, ranged_file
 from scripts.bench.precision.files import dynamic, static_of
+from scripts.data.four_bits import FeedForward
 from tuner.backends.sketches import without_id
 from tuner.importers.files import read_network
-from tuner.session.network.part import Subgraph
+from tuner.session.network.part import Subgraph, workloads_of
 from tuner.session.ranges.coverage import Coverage
 from tuner.workloads.workload import Workload
 
@@ -80,6 +81,16 @@ _DESIGNS: dict[str, Callable[[], zoo.Example]] = {
     "llama_short": lambda: _of_tokens(transformers.LlamaConfig(**_block(2048, 5632, 32)), 1, 12),
 }
 
+# Each has the counts of tokens at which its products are timed.
+_IN_4_BITS = {
+    "narrow_int4": (FeedForward(896, 4864), (1, 6, 40, 150)),
+    "wide_int4": (FeedForward(2560, 6912), (1, 3, 17, 42)),
+    "zeros_int4": (FeedForward(1280, 3584, block=128, has_zeros=True), (1, 10, 120)),
+    "floats_int4": (FeedForward(1024, 2816, rounds_rows=False), (1, 70)),
+    "small_int4": (FeedForward(640, 2304), (1, 9, 200)),
+    "middle_int4": (FeedForward(1536, 4480), (1, 4, 90)),
+}
+
 
 def _training(folder: Path, target: Target) -> Iterator[tuple[str, list[Workload]]]:
     files = {name: zoo.onnx_file(name, folder, _DESIGNS) for name in _DESIGNS}
@@ -91,6 +102,11 @@ def _training(folder: Path, target: Target) -> Iterator[tuple[str, list[Workload
     yield "minilm_int8", _tasks(dynamic("minilm", folder)[1], sizes)
     for name in _IN_BFLOAT16 if "bf16" in target.features else ():
         yield f"{name}_bfloat16", _tasks(files[name], precision=DType.BFLOAT16)
+    for name, (design, counts) in _IN_4_BITS.items():
+        path = design.saved(folder / f"{name}.onnx")
+        part = Subgraph.of(read_network(path, "tokens=1..1024", None, 0, 1))
+        found = workloads_of([part.at({"tokens": count}) for count in counts])
+        yield name, [task for task, _ in found if task.spec.startswith("layer.matmul")]
 
 
 def _tasks(path: Path, sizes: str | None = None, precision: DType | None = None) -> list[Workload]:
