@@ -23,11 +23,12 @@ from nltsp.outcome import Outcome, Source, Status, Verified
 from tests.support.gpus import target_of
 from tests.support.programs import random_candidates
 from tests.support.runs import SAMPLES, normal, records
+from tuner.backends.kinds import backend_of
 from tuner.backends.space import Space
 from tuner.session import kernels
 from tuner.session.ranges.cover import Variant
 from tuner.session.ranges.family import Family
-from tuner.session.ranges.operator import at_check_sizes
+from tuner.session.ranges.operator import at_anchors, at_check_sizes
 from tuner.workloads.spec import parse_spec
 
 ROWS = "matmul:m=1..40,n=24,k=40,bias=1"
@@ -240,3 +241,10 @@ for shape in ((1, 1, 1, 16), (3, 13, 5, 16)):
 """
     done = subprocess.run([npu_python, "-c", use], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("sizes", ["m=1..2048,n=32000,k=4096", "m=1..2048,n=128256,k=2048"])
+def test_large_weights_are_measured_with_many_rows_too(sizes):
+    anchors = at_anchors(parse_spec(f"matmul:{sizes}"), backend_of("cpu"))
+    rows = [each.problem.inputs[0].shape[0] for each in anchors]
+    assert rows[0] <= 4 and 64 <= rows[-1] <= 129

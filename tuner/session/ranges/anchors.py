@@ -12,6 +12,10 @@ from tuner.workloads.workload import Workload
 MAX_ANCHORS = 4
 # Beyond these, a trial takes long, and a larger size shows nothing new.
 _MAX_FLOPS, _MAX_BYTES = 5e9, 60 << 20
+# But large weights need other tiles for many rows than for few, so a trial may use each so often.
+_USES_OF_A_WEIGHT = 128
+# A multiply-add is two operations, and a byte may hold two weights.
+_FLOPS_OF_A_BYTE = 4
 # Each anchor stands for sizes whose work differs by up to this factor.
 _SPAN = 6
 # Where the anchors lie between the least work and the most, on a logarithmic scale.
@@ -31,9 +35,11 @@ def is_measurable(workload: Workload, sizes: Point, ranges: Ranges) -> Array:
 
     problem = workload.problem
     flops, size_bytes = values(problem.flops), values(problem.size_bytes)
-    # Weights may be large at every size.
-    is_quick = (flops <= flops.min() + _MAX_FLOPS) & (size_bytes <= size_bytes.min() + _MAX_BYTES)
     has_data = np.all([values(t.size) > 0 for t in problem.inputs + problem.outputs], 0)
+    # Weights may be large at every size.
+    one_use = flops.min(where=has_data, initial=_FLOPS_OF_A_BYTE * size_bytes.min())
+    most_flops = flops.min() + max(_MAX_FLOPS, _USES_OF_A_WEIGHT * one_use)
+    is_quick = (flops <= most_flops) & (size_bytes <= size_bytes.min() + _MAX_BYTES)
     return np.asarray(is_quick & has_data)
 
 
