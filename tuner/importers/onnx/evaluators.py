@@ -30,22 +30,26 @@ def session(path: Path, threads: int, is_exact: bool = False) -> Any:
     return session_of(path, options)
 
 
-def literal_options(threads: int, is_frugal: bool) -> Any:
+def literal_options(threads: int, large: onnx.ModelProto | None) -> Any:
     """The options with which each node runs as it is written.
 
-    If it `is_frugal`, a session keeps no second copy of the weights, and no memory between runs.
+    A session of a `large` model keeps no second copy of the weights, and no memory between runs.
+    Weights of a few bits are still packed, or else each run would widen them all to floats.
     """
     options = options_for(threads)
-    options.enable_cpu_mem_arena = not is_frugal
-    options.add_session_config_entry("session.disable_prepacking", str(int(is_frugal)))
+    options.enable_cpu_mem_arena = large is None
+    if large is not None and all(node.op_type != "MatMulNBits" for node in large.graph.node):
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
 
 
-def literal(path: Path | bytes, threads: int, is_frugal: bool = False) -> Engine | None:
+def literal(
+    path: Path | bytes, threads: int, large: onnx.ModelProto | None = None
+) -> Engine | None:
     """ONNX Runtime with no rewrites, or None if it cannot run the model on numpy's arrays."""
-    options = literal_options(threads, is_frugal)
+    options = literal_options(threads, large)
     try:
         loaded = session_of(path, options)
     except Exception:  # Its errors have no common base.

@@ -126,9 +126,8 @@ class OnnxOriginal:
     def _loaded(self, model: onnx.ModelProto) -> tuple[Engine, str]:
         with naming_a_full_disk():
             onnx.save(model, path := self._folder / "variant.onnx")
-        if self._tries_runtime and (
-            engine := evaluators.literal(path, self._threads, self._is_large)
-        ):
+        large = model if self._is_large else None
+        if self._tries_runtime and (engine := evaluators.literal(path, self._threads, large)):
             return engine, _RUNTIME
         return self._blaming(evaluators.evaluator, onnx.load(path)), _EVALUATOR
 

@@ -11,6 +11,7 @@ from measure.checks.compare import Expected, Tolerance, max_error
 from measure.checks.inputs import InputKind, is_float, nudged
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array
+from tuner.graph.spilling import LARGE_BYTES
 from tuner.session.checks.blame import CheckedNetwork, Difference, Walk, share_that_differs
 from tuner.session.checks.flow import ValueFlow
 from tuner.session.checks.probes import EXAMPLES, CheckInput, CheckInputs, attempt
@@ -81,6 +82,9 @@ class _Check:
 
     def run(self, probes: Iterable[CheckInput], are_all: bool = True) -> float | Mismatch:
         reported, inner = None, list[CheckInput]()
+        if self._part.is_quantized and self._part.weights_bytes > LARGE_BYTES:
+            # Drawing and comparing need two engines of the original, and only one is open at a time.
+            probes = [*probes]
         has_numbers, varies = (np.zeros(len(self._names), bool) for _ in range(2))
         for probe in probes:
             if probe.right is None:

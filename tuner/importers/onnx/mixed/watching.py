@@ -59,4 +59,4 @@ class Watcher:
         model.graph.output.extend(declared.get(n) or onnx.ValueInfoProto(name=n) for n in outputs)
         with naming_a_full_disk():
             self._path.write_bytes(model.SerializeToString())
-        return session_of(self._path, literal_options(self._threads, is_frugal=True))
+        return session_of(self._path, literal_options(self._threads, large=model))
