@@ -32,7 +32,7 @@ class FeedForward:
         for name, (rows, depth, columns) in products.items():
             blocks = depth // self.block
             scales = rng.uniform(1e-3, 1e-2, (columns, blocks)).astype(ml_dtypes.bfloat16)
-            own = {
+            own: dict[str, np.ndarray] = {
                 f"{name}_steps": rng.integers(
                     256, size=(*scales.shape, self.block // 2), dtype="u1"
                 ),

@@ -83,7 +83,7 @@ class _Check:
     def run(self, probes: Iterable[CheckInput], are_all: bool = True) -> float | Mismatch:
         reported, inner = None, list[CheckInput]()
         if self._part.is_quantized and self._part.weights_bytes > LARGE_BYTES:
-            # Drawing and comparing need two engines of the original, and only one is open at a time.
+            # Drawing and comparing use two engines of the original, and one is open at a time.
             probes = [*probes]
         has_numbers, varies = (np.zeros(len(self._names), bool) for _ in range(2))
         for probe in probes:
