@@ -44,8 +44,9 @@ class FeedForward:
                 )
             arrays |= own
             calls[name] = (
-                f"com.microsoft.MatMulNBits<K={depth}, N={columns}, bits=4, block_size={self.block}, "
-                f"accuracy_level={4 * self.rounds_rows}>({rows}, {', '.join(own)})"
+                f"com.microsoft.MatMulNBits<K={depth}, N={columns}, bits=4, "
+                f"block_size={self.block}, accuracy_level={4 * self.rounds_rows}>"
+                f"({rows}, {', '.join(own)})"
             )
         model = onnx.parser.parse_model(_GRAPH.format(width=self.width, **calls))
         model.graph.initializer.extend(
