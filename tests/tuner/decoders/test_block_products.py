@@ -1,6 +1,7 @@
 """Products with weights of a few bits in blocks, which stay packed."""
 
 import numpy as np
+import onnx
 import pytest
 
 import tuner
@@ -16,6 +17,8 @@ from tests.support.networks import file_of, part_of
 from tests.support.programs import AVX2, assert_trees_agree, random_candidates
 from tuner.backends.space import Space
 from tuner.importers.files import read_network
+from tuner.importers.onnx import evaluators
+from tuner.importers.onnx import original as onnx_original
 from tuner.session.checks import check
 
 RNG = np.random.default_rng(0)
@@ -104,3 +107,27 @@ def test_rounded_rows_pass_the_check_layer_by_layer(monkeypatch):
     network = tuner.autotune(path, trials=0, out="run", store=None)
     x = RNG.standard_normal((1, 3, 64), "f4")
     np.testing.assert_allclose(network(x), part_of(path).original.run(x)[0], atol=0.02)
+
+
+def test_a_large_original_packs_only_narrow_weights():
+    narrow = onnx.load(product_file(64, 16, 4, 32, 4))
+    floats = onnx.load(file_of("(float[2,8] x) => (float[] y) { y = MatMul(x, w) }", w=(8, 8)))
+    key = "session.disable_prepacking"
+    assert evaluators.literal_options(1, floats).get_session_config_entry(key) == "1"
+    with pytest.raises(RuntimeError, match=key):
+        evaluators.literal_options(1, narrow).get_session_config_entry(key)
+
+
+@pytest.mark.usefixtures("compiler", "warm_workers")
+def test_a_large_original_is_not_opened_again_for_each_input_of_the_check(monkeypatch):
+    for module in (check, onnx_original):
+        monkeypatch.setattr(module, "LARGE_BYTES", 0)
+    opened, session = [], evaluators.session
+
+    def counted(path, threads, is_exact):
+        opened.append(is_exact)
+        return session(path, threads, is_exact)
+
+    monkeypatch.setattr(evaluators, "session", counted)
+    tuner.autotune(product_file(64, 64, 4, 32, 4, rows="3"), trials=0, out="run", store=None)
+    assert opened.count(True) == 1
