@@ -43,7 +43,7 @@ class CError(Exception):
 
 def built(folder, output, *words):
     """Compile the folder's source. The words name any other sources and options."""
-    command = ["cc", "-std=c11", "-Wall", "-Wextra", "-Werror", f"-I{folder}", *words]
+    command = ["cc", "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", f"-I{folder}", *words]
     subprocess.run(
         [*command, Path(folder, "nltsp.c"), "-o", output, "-pthread", "-ldl"], check=True
     )

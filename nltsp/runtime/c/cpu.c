@@ -30,7 +30,8 @@ static void read_features(uint64_t words[CPU_WORDS]) {
         if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d)) words[CPUID_7_1_A] = a;
     }
     if (words[CPUID_1_C] & bit_OSXSAVE) {
-        __asm__("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+        /* Unless it is volatile, GCC runs it before the test, on a CPU that lacks it. */
+        __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
         words[XCR_0] = a;
     }
 #else
