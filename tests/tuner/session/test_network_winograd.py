@@ -158,3 +158,15 @@ def test_it_is_barred_for_a_wide_blur(taps, stride):
     w = (normal(16, 8, 1, 1) * np.outer(bell, bell)).astype("float32")
     barred = harmful_algorithms([part_of(strided(w, stride, 1, "1,8,20,20"))])
     assert {"winograd2", "winograd4"} <= set().union(*barred.values())
+
+
+def test_an_image_of_any_width_that_is_read_from_tokens():
+    text = """(float[1,16,h,w] x) => (float[] y) {
+        rows = Reshape(x, flat)  t = Transpose<perm=[0,2,1]>(rows)  tokens = MatMul(t, mix)
+        back = Transpose<perm=[0,2,1]>(tokens)  shape = Shape(x)  image = Reshape(back, shape)
+        y = Conv(image, filters)
+    }"""
+    path = saved(model_of(text, flat=[1, 16, -1], mix=np.eye(16, dtype="f4"), filters=TRAINED))
+    tuned = tuner.autotune(path, input_shape="h=8..16,w=8..24", trials=0, out="run", store=None)
+    x = normal(1, 16, 9, 14)
+    np.testing.assert_allclose(tuned(x), right(x, TRAINED)[..., 1:-1, 1:-1], atol=1e-4)

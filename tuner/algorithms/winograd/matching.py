@@ -93,7 +93,10 @@ def _sliding(data: Load, axis: Axis, tap: Axis) -> Sliding | None:
     indices = [index for index in data.index if index.names & {axis.name, tap.name}]
     if len(indices) != 1 or not indices[0].is_affine or varies(tap.extent):
         return None
-    window = Sliding(tap.extent, indices[0].step(axis.name))
+    # Along the rows of an image that is read from tokens, the stride has the image's width in it.
+    if (stride := indices[0].part({axis.name}).substitute({axis.name: 1})).names:
+        return None
+    window = Sliding(tap.extent, int(stride))
     is_plain = window.stride > 0 and indices[0] == axis.var * window.stride + tap.var
     return window if is_plain and window.tiles else None
 
