@@ -17,7 +17,7 @@ from nltsp.ir.dtype import DType
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.input_sizes import example_point
 from nltsp.runtime.ranges import NO_RANGES, Ranges
-from nltsp.runtime.torch_arrays import array_of, tensor_of
+from nltsp.runtime.torch_arrays import array_of, as_pairs, tensor_of
 from tuner.graph.builder import UnsupportedError, checked_dtype
 from tuner.importers import aten
 from tuner.importers.archive import load
@@ -37,13 +37,16 @@ _NUMBERS = (
 
 
 class TracedProgram(NamedTuple):
-    """A functional program with its examples. The fields are `aten.original`'s arguments."""
+    """A functional program with its examples. The fields are `aten.original`'s arguments.
+
+    It takes each complex input as pairs of floats, along a last axis.
+    """
 
     module: fx.GraphModule
     inputs: Mapping[str, fx.Node]
     constants: Mapping[fx.Node, torch.Tensor]
     examples: tuple[Array, ...]
-    source: Callable[..., Any]
+    source: "_Flat"
     ranges: Ranges
     shapes: Sequence[Sequence[int]]
     guards: Sequence[Any]
@@ -66,8 +69,13 @@ def traced_program(path: Path, shapes: Shapes, given: Examples, seed: int) -> Tr
         ]
         for name, value in flat.inputs.items()
     }
+    if "" in shapes and len(declared) == 1:
+        names[""] = next(iter(declared))
     shapes = {n if n in declared else names.get(n, n): own for n, own in shapes.items()}
+    for name in flat.complex_inputs.keys() & shapes.keys():
+        shapes[name] = (*shapes[name], 2)
     given = listed_for([*declared], given)
+    given = given and [*map(as_pairs, given)]
     sizes, ranges = input_shapes(declared, _with_own_ranges(flat, names, shapes), given or ())
     tensors = [
         Tensor(name, DType(dtype_name(value.dtype)), sizes[name])
@@ -81,7 +89,7 @@ def traced_program(path: Path, shapes: Shapes, given: Examples, seed: int) -> Tr
         guards = flat.guards()
         program = program if is_pure else _functional(path, program)
         return _traced(program, flat, examples, ranges, [*sizes.values()], guards)
-    saved = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
+    saved = [as_pairs(x) for x in pytree.tree_leaves(program.example_inputs) if torch.is_tensor(x)]
     drawn = examples_for(tensors, given, seed)
     if given is None and [tuple(x.shape) for x in saved] == [t.shape for t in tensors]:
         pairs = zip(saved, drawn, strict=True)
@@ -164,6 +172,9 @@ def _traced(
         if spec.kind is not InputKind.USER_INPUT or not isinstance(spec.arg, TensorArgument)
     }
     inputs = dict(zip(flat.inputs, (n for n in nodes if n not in constants), strict=True))
+    for node in inputs.values():
+        if node.meta["val"].is_complex():
+            _take_pairs(node, nodes[-1])
     output = program.graph.output_node()
     with program.graph.inserting_before(output):
         results = [_as_a_node(program.graph, each) for each in pytree.tree_leaves(output.args)]
@@ -172,6 +183,15 @@ def _traced(
     return TracedProgram(
         program.graph_module, inputs, constants, examples, flat, ranges, shapes, guards
     )
+
+
+def _take_pairs(placeholder: fx.Node, last: fx.Node) -> None:
+    """Make a complex placeholder one of pairs. `last` is its graph's last placeholder."""
+    with (graph := placeholder.graph).inserting_after(last):
+        joined = graph.call_function(torch.ops.aten.view_as_complex.default, (placeholder,))
+    placeholder.replace_all_uses_with(joined, lambda user: user is not joined)
+    joined.meta["val"] = placeholder.meta["val"]
+    placeholder.meta["val"] = as_pairs(joined.meta["val"])
 
 
 def _type_of_number(value: Any) -> torch.dtype | None:
@@ -219,11 +239,17 @@ class _Flat(torch.nn.Module):
         specs = [s.arg for s in program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
         self._fixed = {at: arg.value for at, arg in enumerate(specs) if hasattr(arg, "value")}
         self.inputs = {a.name: kinds[a.name] for at, a in enumerate(specs) if at not in self._fixed}
+        self.complex_inputs = dict[str, torch.Tensor]()
         for name, value in self.inputs.items():
             if not isinstance(value, torch.Tensor):
-                raise InputError(f"the input {name!r} is not a tensor. Export it as a fixed value.")
+                raise InputError(
+                    f"the input {name!r} is a number that varies. Export it as a fixed value, or "
+                    "as a tensor."
+                )
+            if value.is_complex():
+                self.complex_inputs[name], self.inputs[name] = value, as_pairs(value)
             try:
-                checked_dtype(dtype_name(value.dtype))
+                checked_dtype(dtype_name(self.inputs[name].dtype))
             except UnsupportedError as reason:
                 raise reason.refusal(f"the input {name!r}") from None
 
@@ -259,7 +285,11 @@ class _Flat(torch.nn.Module):
         return True
 
     def _leaves(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        given, count = iter(tensors), len(tensors) + len(self._fixed)
+        given = (
+            torch.view_as_complex(as_pairs(x).contiguous()) if name in self.complex_inputs else x
+            for name, x in zip(self.inputs, tensors, strict=True)
+        )
+        count = len(tensors) + len(self._fixed)
         return [self._fixed[at] if at in self._fixed else next(given) for at in range(count)]
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:

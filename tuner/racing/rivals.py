@@ -12,6 +12,7 @@ from measure.timing import in_long_turns
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.library import default_threads
+from nltsp.runtime.cpu.operands import is_torch
 from nltsp.runtime.input_sizes import example_point, shape_of
 from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.cpu.opening import open_network
@@ -151,6 +152,14 @@ def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
     return Rivals(spec, "PyTorch", threads, *names, tensors, workload.ranges, ours, theirs)
 
 
+def _as_array(value: Any) -> Any:
+    if not is_torch(value):
+        return value
+    from nltsp.runtime.torch_arrays import array_of
+
+    return array_of(value)
+
+
 def _error(result: Any, expected: Any) -> float:
     """The greatest difference from the expected output, relative to that output's greatest value.
 
@@ -164,15 +173,12 @@ def _error(result: Any, expected: Any) -> float:
             else (result.values(), expected.values())
         )
         return max(map(_error, *pairs), default=0.0) if len(result) == len(expected) else np.inf
-    ours, theirs = (
-        np.asarray(y.double() if hasattr(y, "double") else y) for y in (result, expected)
-    )
+    ours, theirs = (np.asarray(_as_array(y)) for y in (result, expected))
     if ours.shape != theirs.shape:
         return np.inf
-    # The values of an ONNX map are Python's own floats, which have no dtype.
-    if not isinstance(expected, float) and "float" not in str(getattr(expected, "dtype", "")):
+    if theirs.dtype.kind in "biuOSU":
         return float(np.mean(ours != theirs)) if theirs.size else 0.0
-    ours, theirs = ours.astype(float), theirs.astype(float)
+    ours, theirs = ours.astype(complex), theirs.astype(complex)
     finite = np.isfinite(theirs)
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
         return np.inf

@@ -15,6 +15,7 @@ from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import runnable_chips
 from tests.support.networks import model_of, saved
 from tests.support.runs import SAMPLES, command_here, normal, python
+from tuner import bench
 from tuner.artifacts.mixed.in_onnx import OnnxStretch
 from tuner.session.checks import verifier
 from tuner.session.checks.check import Mismatch
@@ -228,6 +229,28 @@ def test_a_guessed_shape_that_turns_out_wrong_is_still_right():
         network(x, np.int64([65]))
 
 
+def test_a_guess_that_ties_down_an_input_binds_only_the_stretch_after_it():
+    # Only the example's length passes the reshape, so every run shows the same count of rows.
+    text = """(float[n, 256] x, int64[2] shape) => (float[] y) {
+        h = MatMul(x, w)  same = Reshape(h, shape)  both = Add(h, same)  y = MatMul(both, w)
+    }"""
+    path = saved(model_of(text, w=(256, 256)))
+    network = tuner.autotune(path, inputs=[normal(40, 256), np.int64([40, 256])], **QUICKLY)
+    assert tuned_counts() == [True, False, True]
+    for n in (40, 7):
+        peer = onnxruntime.InferenceSession(path)
+        assert_agrees(network, peer, normal(n, 256) / 16, np.int64([n, 256]))
+
+
+def test_a_varying_dimension_that_the_examples_broadcast_takes_any_size():
+    text = "(float[n, 256] x, float[m, 256] b) => (float[] y) { h = Add(x, b)  y = MatMul(h, w) }"
+    path = saved(model_of(text, w=(256, 256)))
+    network = tuner.autotune(path, inputs=[normal(64, 256), normal(1, 256)], **QUICKLY)
+    assert tuned_counts() == [False, True]
+    for n, m in ((64, 1), (5, 5), (1, 9)):
+        assert_agrees(network, onnxruntime.InferenceSession(path), normal(n, 256), normal(m, 256))
+
+
 def test_a_loop_reads_values_from_outside_and_random_numbers_differ():
     text = """(float[64, 256] x) => (float[] y, float[] noise) {
         h = MatMul(x, w)  noise = RandomNormalLike(h)
@@ -300,3 +323,46 @@ def test_a_pt2_leaves_sorting_branches_and_masks_to_pytorch(shape):
     assert all(type(y) is np.ndarray for y in network(x.numpy()))
     with pytest.raises(InputError, match="is at most 400" if shape else r"\(100, 256\)"):
         network(torch.ones(401, 256))
+
+
+class Scaled(Pruner):
+    def forward(self, x):
+        scale = x.shape[0] ** 0.5
+        ordered = (self.first(x) * scale).sort(1).values
+        return (self.second(ordered) / scale).sort(1).values + scale
+
+
+def test_a_float_that_follows_from_sizes_serves_on_both_sides_of_a_cut():
+    module, sizes = Scaled().requires_grad_(False), [{0: torch.export.Dim("rows", max=400)}]
+    program = torch.export.export(module, (torch.randn(100, 256),), dynamic_shapes=sizes)
+    torch.export.save(program, "net.pt2")
+    network = tuner.autotune("net.pt2", input_shape="x=100..200,256", **QUICKLY)
+    assert tuned_counts() == [True, False, True, False]
+    for x in (torch.randn(100, 256), torch.randn(7, 256)):
+        torch.testing.assert_close(network(x), module(x), atol=1e-4, rtol=1e-4)
+
+
+class Spectral(Pruner):
+    def forward(self, x):
+        return x[:, :200] * self.first(x.abs())
+
+
+@pytest.mark.parametrize(
+    ("varies", "shape"), [(False, None), (True, "100,256"), (True, "x=50..200,256"), (True, None)]
+)
+def test_a_pt2_takes_and_gives_complex_numbers(varies, shape, capsys):
+    module, x = Spectral().requires_grad_(False), torch.randn(100, 256, dtype=torch.complex64)
+    sizes = [{0: torch.export.Dim.DYNAMIC}] if varies else None
+    torch.export.save(torch.export.export(module, (x,), dynamic_shapes=sizes), "net.pt2")
+    np.savez("x.npz", x=x.numpy())
+    inputs = "x.npz" if varies and not shape else None
+    network = tuner.autotune("net.pt2", input_shape=shape, inputs=inputs, **QUICKLY)
+    assert tuned_counts() == [False, True, False]
+    dtype, (_, width) = network.inputs["x"]
+    assert (dtype, width) == ("complex64", 256)
+    for given in (x, x.conj(), x.T.contiguous().T):
+        torch.testing.assert_close(network(given), module(given), atol=1e-4, rtol=1e-4)
+    np.testing.assert_allclose(network(np.asfortranarray(x.numpy())), module(x), atol=1e-4)
+    for words in (["--inputs", "x.npz"], []):
+        assert bench.main(["run", "--time", "0.01", "--json", *words]) == 0
+        assert json.loads(capsys.readouterr().out)["races"][0]["errors"]["output0"] < 1e-5

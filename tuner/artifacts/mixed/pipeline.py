@@ -52,6 +52,7 @@ class MixedCall:
         self.tensors, self.ranges, self.legs = read.tensors(mix.tensors), read.ranges, legs
         self._inputs, self._outputs = ([p.name for p in ps] for ps in (mix.inputs, mix.outputs))
         self._is_in_torch = mix.is_in_torch
+        self._complex = [p.name for p in mix.inputs if mix.is_in_torch and "complex" in p.dtype]
         self._sizes = InputSizes(self.tensors, self.ranges) if self.ranges else None
         self._operands = functools.lru_cache(128)(self._operands_at)
         last = {name: at for at, leg in enumerate(legs) for name in _uses(leg.stretch)}
@@ -83,6 +84,8 @@ class MixedCall:
                 f"this call takes {len(self._inputs)} inputs ({names}), not {len(inputs)}."
             )
         values = dict(zip(self._inputs, inputs, strict=True))
+        for name in self._complex:
+            values[name] = _as_pairs(values[name])
         for operand in self._operands(tuple(shape_of(values[t.name]) for t in self.tensors)):
             values[operand.tensor.name] = operand.dense(values[operand.tensor.name])
         return {name: _as_torch(x) for name, x in values.items()} if self._is_in_torch else values
@@ -102,6 +105,12 @@ def _as_torch(value: Any) -> Any:
     from nltsp.runtime.torch_arrays import tensor_of
 
     return tensor_of(value) if isinstance(value, np.ndarray) and value.dtype.kind != "O" else value
+
+
+def _as_pairs(value: Any) -> Any:
+    from nltsp.runtime.torch_arrays import as_pairs
+
+    return as_pairs(value)
 
 
 def _as_numpy(value: Any) -> Any:

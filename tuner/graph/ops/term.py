@@ -240,6 +240,11 @@ def common_shape(builder: GraphBuilder, *shapes: Shape) -> tuple[int, ...]:
         long = [*dict.fromkeys(extent for extent in extents if extent != 1)]
         if sum(not varies(extent) for extent in long) > 1 or any(is_sure(-1 - n) for n in long):
             raise UnsupportedError(f"the shapes {shapes} do not broadcast")
+        ones = [n for n in long if builder.ranges.largest(n) == 1] if long[1:] else []
+        if 0 < len(ones) < len(long):
+            raise UnsupportedError(
+                f"it broadcasts {ones[0]}, which varies, unless --input-shape fixes that to 1"
+            )
         found.append(reduce(builder.same, long or [1]))
     return tuple(found[::-1])
 

@@ -23,6 +23,7 @@ from tuner.importers import aten
 from tuner.importers.aten.mixed.source import source_of_module
 from tuner.importers.aten.reader import Reader, label_of
 from tuner.importers.aten.rule import name_of
+from tuner.importers.aten.symbols import is_symbolic
 from tuner.importers.aten.tensors import dtype_name
 from tuner.importers.examples import Examples
 from tuner.importers.exported import traced_program
@@ -122,7 +123,8 @@ class SplitProgram(SplitModel):
                 results = meaning if isinstance(meaning, list) else [meaning]
                 if is_unpacking and meaning is None:
                     raise UnsupportedError("it takes a result that has no kernel")
-                if any(isinstance(x, Term) and x.known is None for x in results):
+                is_data = any(isinstance(x, Term) and x.known is None for x in results)
+                if is_data and not is_symbolic(node.meta.get("val")):
                     return CutNode(
                         *about, NodeRole.TUNED, work_of(builder.nodes[count:], self._point)
                     )
@@ -182,6 +184,11 @@ class SplitProgram(SplitModel):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[self._by_name[name]] for name in stretch.outputs])
         return fx.GraphModule(self._module, graph), given, constants
+
+    def described(self, name: str) -> tuple[str, Sequence[int | str] | None]:
+        if (whole := self._traced.source.complex_inputs.get(name)) is None:
+            return super().described(name)
+        return dtype_name(whole.dtype), self._known[name].shape[:-1]
 
     def _declared(self, name: str) -> tuple[str, Sequence[int | str] | None]:
         traced = self._by_name[name].meta["val"]

@@ -109,7 +109,9 @@ class SplitOnnx(SplitModel):
         model.graph.input.extend(_value_info(each.name, "uint8") for each in carriers)
         tensors = [self._known[name] for name in stretch.inputs] + carriers
         examples = [values[name] for name in stretch.inputs] + empties
-        ranges = ranges_for(tensors, self._surveyed_ranges)
+        # A stretch of the model's own inputs gets no fallback, so it must require no guess.
+        is_sure = {*stretch.inputs} <= {*self.inputs}
+        ranges = ranges_for(tensors, self.ranges if is_sure else self._surveyed_ranges)
         with naming_a_full_disk():
             (path := self._snapshot.folder / "stretch.onnx").write_bytes(model.SerializeToString())
         try:
