@@ -65,7 +65,12 @@ class Rivals:
 
     def heat(self, file: str | None, seconds: float) -> Heat:
         inputs = listed_for(self.inputs, read_examples(file)) if file else self._drawn()
-        results = (ours := self.ours(inputs))()
+        try:
+            results = (ours := self.ours(inputs))()
+        except InputError as error:
+            if file:
+                raise
+            raise InputError(f"{error}\nThe inputs were random. Give --inputs.") from error
         try:
             expected = (theirs := self.theirs(inputs))()
         except Exception as error:  # It raises whatever its framework does.

@@ -23,4 +23,4 @@ def test_a_files_summary_says_when_the_original_is_faster(monkeypatch):
     model = model_of("(float[4,6] x) => (float[4,5] y) { y = MatMul(x, w) }", w=(6, 5))
     done = command_here("--workload", saved(model), *QUICK)
     assert "the original is faster: 200 µs against 500 µs for the network, or 2.50×" in done.stdout
-    assert "The original is faster" in done.stderr
+    assert "the original is faster" in done.stderr and "With kernels for cpu:" in done.stderr

@@ -14,7 +14,7 @@ import tuner
 from nltsp.errors import InputError
 from nltsp.ir.chips.cpu import runnable_chips
 from tests.support.networks import model_of, saved
-from tests.support.runs import SAMPLES, command_here, normal, python
+from tests.support.runs import SAMPLES, command_here, normal, python, report_here
 from tuner import bench
 from tuner.artifacts.mixed.in_onnx import OnnxStretch
 from tuner.session.checks import verifier
@@ -197,6 +197,20 @@ def test_a_stretch_that_loses_is_left_and_the_old_files_go(filtered, monkeypatch
         tuned_counts("copy/run") == [True, False] and len([*Path("copy/run").glob("left-*")]) == 2
     )
     assert_agrees(network, filtered[1], normal(40, 256))
+
+
+def test_a_network_that_is_left_whole_reports_no_kernels(filtered, monkeypatch):
+    monkeypatch.setattr(racing, "_loss", lambda *_: "it is slow")
+    folder = filtered[0].parent
+    words = "--inputs", folder / "x.npz", "--trials", 0, "--out", "run"
+    report = report_here("--workload", folder / "m.onnx", *words)
+    assert tuned_counts() == [False] and (report["tasks"], report["kernel"]) == (0, None)
+
+
+def test_bench_asks_for_inputs_if_the_network_refuses_random_ones(capsys):
+    text = "(float[6] x, int64[2] shape) => (float[] y) { y = Reshape(x, shape) }"
+    tuner.autotune(saved(model_of(text)), **QUICKLY)
+    assert bench.main(["run"]) == 2 and "Give --inputs" in capsys.readouterr().err
 
 
 def test_an_unusual_recurrent_layer_between_products_at_any_length(monkeypatch):

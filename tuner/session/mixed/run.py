@@ -19,7 +19,7 @@ from tuner.report.chart import figure
 from tuner.report.facts import Facts
 from tuner.report.mixed import left_parts, mixed_rows
 from tuner.report.results import INTERRUPTED
-from tuner.report.terminal import counted, verdict
+from tuner.report.terminal import counted, effort_json, verdict
 from tuner.session.checks.verifier import FailedCheckError
 from tuner.session.mixed import racing
 from tuner.session.mixed.building import BuiltMix, MixBuilder
@@ -135,15 +135,15 @@ class MixedRun:
             said = verdict("the network", times.whole_us, "the original", times.original_us)
             rows.append(("in turns", said))
         rows += mixed_rows(peer, left, len(mix.tuned))
-        if tuned:
+        if tuned and mix.tuned:
             result = replace(tuned.result, is_recalled=False)
             facts = network.facts(self.title, result, budget, rows, has_time=False)
             data = network.as_json(self.title, result, budget, None)
         else:
             facts = Facts(self.title, setup.target, rows, [], budget.started)
-            seconds = round(budget.spent_s, 3)
             data = {"workload": self.title, "target": str(setup.target), "layers": 0, "tasks": 0}
-            data |= {"trials": 0, "seconds": seconds, "max_error": None}
+            data |= {"trials": 0, "seconds": round(budget.spent_s, 3), "max_error": None}
+            data |= effort_json(tuned.result.effort, budget) if tuned else {}
         data |= {
             "source": outcome.source,
             "verified": outcome.verified,

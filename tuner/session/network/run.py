@@ -32,6 +32,8 @@ from tuner.session.setup import Setup
 
 logger = logging.getLogger(__name__)
 
+_SLOWER = "With kernels for %s, %s. Keep the original, or tune for longer."
+
 _TURNS, _TURN_S, _CLEAR_SHARE = 2, 0.2, 0.95
 _RACED_CALLS = 40
 # To write the weights, and the report.
@@ -120,7 +122,7 @@ class NetworkRun:
             rows.append(("" if peer_us else "in turns", said))
             peer_us = peer_us or theirs_us
             if theirs_us < ours_us:
-                logger.warning("%s. Keep the original, or tune for longer.", said.capitalize())
+                logger.warning(_SLOWER, setup.target, said)
         facts = network.facts(self.title, tuned.result, budget, rows)
         data = network.as_json(self.title, tuned.result, budget, peer_us)
         loaded = functools.partial(
