@@ -25,7 +25,7 @@ from tuner.importers.aten.decompositions import quietly
 from tuner.importers.aten.symbols import bounds_of, is_symbolic, only_rules_out_ones
 from tuner.importers.aten.tensors import dtype_name
 from tuner.importers.examples import Examples, listed_for
-from tuner.importers.original import Original, examples_for
+from tuner.importers.original import Original, UnreadError, examples_for
 from tuner.importers.shapes import Shapes, axis_name, input_shapes
 
 # A number among the outputs becomes a tensor of no dimensions, so the others keep their places.
@@ -37,9 +37,11 @@ _NUMBERS = (
 
 
 class TracedProgram(NamedTuple):
-    """A functional program with its examples. The fields are `aten.original`'s arguments.
+    """A functional program with its examples. The first fields are `aten.original`'s arguments.
 
-    It takes each complex input as pairs of floats, along a last axis.
+    It takes each complex input as pairs of floats, along a last axis. Its last outputs are the new
+    values of the inputs that are `changed`. Its last inputs are the `buffers` that it changes,
+    which have no `examples` and no `shapes`.
     """
 
     module: fx.GraphModule
@@ -50,10 +52,16 @@ class TracedProgram(NamedTuple):
     ranges: Ranges
     shapes: Sequence[Sequence[int]]
     guards: Sequence[Any]
+    changed: Sequence[str]
+    buffers: Mapping[str, torch.Tensor]
 
 
 def read(path: Path, shapes: Shapes, given: Examples, seed: int, threads: int) -> Original:
-    return aten.original(*traced_program(path, shapes, given, seed))
+    traced = traced_program(path, shapes, given, seed)
+    if traced.changed:
+        what = "buffer" if traced.changed[0] in traced.buffers else "input"
+        raise UnreadError(f"the network changes its {what} {traced.changed[0]!r} as it runs.")
+    return aten.original(*traced[:-2])
 
 
 def traced_program(path: Path, shapes: Shapes, given: Examples, seed: int) -> TracedProgram:
@@ -161,10 +169,8 @@ def _traced(
     guards: Sequence[Any] = (),
 ) -> TracedProgram:
     signature = program.graph_signature
-    for spec in signature.output_specs:
-        if spec.kind is not OutputKind.USER_OUTPUT:
-            raise InputError(_change(str(spec.target), spec.kind))
     nodes = program.graph.find_nodes(op="placeholder")
+    changed = _changed(program)
     stored: dict[Any, Any] = {**program.state_dict, **program.constants}
     constants = {
         node: stored[spec.target] if spec.target else node.meta["val"]
@@ -172,17 +178,47 @@ def _traced(
         if spec.kind is not InputKind.USER_INPUT or not isinstance(spec.arg, TensorArgument)
     }
     inputs = dict(zip(flat.inputs, (n for n in nodes if n not in constants), strict=True))
+    buffers = {node.name: constants.pop(node) for node in changed if node in constants}
+    inputs |= {node.name: node for node in changed if node.name in buffers}
+    names = {node: name for name, node in inputs.items()}
     for node in inputs.values():
         if node.meta["val"].is_complex():
             _take_pairs(node, nodes[-1])
     output = program.graph.output_node()
     with program.graph.inserting_before(output):
         results = [_as_a_node(program.graph, each) for each in pytree.tree_leaves(output.args)]
+    results = results[len(changed) :] + results[: len(changed)]
     output.args = ([node for node in results if node is not None],)
     program.graph_module.recompile()
+    changes = [names[node] for node in changed], buffers
     return TracedProgram(
-        program.graph_module, inputs, constants, examples, flat, ranges, shapes, guards
+        program.graph_module, inputs, constants, examples, flat, ranges, shapes, guards, *changes
     )
+
+
+def _changed(program: ExportedProgram) -> list[fx.Node]:
+    """The placeholders for which a functional program's first outputs are new values."""
+    signature, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    pairs = [*zip(signature.input_specs, nodes, strict=True)]
+    given = {spec.arg.name: node for spec, node in pairs}
+    stored = {spec.target: node for spec, node in pairs if spec.target}
+    found = []
+    for spec in (
+        each for each in signature.output_specs if each.kind is not OutputKind.USER_OUTPUT
+    ):
+        name = str(spec.target)
+        if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
+            raise InputError(
+                f"the network updates {name}, as in training. Call eval() before exporting it."
+            )
+        node = (given if spec.kind is OutputKind.USER_INPUT_MUTATION else stored).get(name)
+        if node is None or "MUTATION" not in spec.kind.name:
+            raise InputError(
+                "the program has side effects or gives gradients. Export the network without "
+                "them, or use torch.compile(backend='nltsp')."
+            )
+        found.append(node)
+    return found
 
 
 def _take_pairs(placeholder: fx.Node, last: fx.Node) -> None:
@@ -213,17 +249,6 @@ def _as_a_node(graph: fx.Graph, result: Any) -> fx.Node | None:
 def _as_a_tensor(result: Any) -> Any:
     return (
         torch.scalar_tensor(result, dtype=dtype) if (dtype := _type_of_number(result)) else result
-    )
-
-
-def _change(name: str, kind: OutputKind) -> str:
-    """The refusal of a program that changes this tensor."""
-    if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
-        return f"the network updates {name}, as in training. Call eval() before exporting it."
-    what = "its input" if kind is OutputKind.USER_INPUT_MUTATION else "its buffer"
-    return (
-        f"the network changes {what} {name!r} as it runs, and a tuned one keeps no state. Have it "
-        "return the new value, or use torch.compile(backend='nltsp')."
     )
 
 

@@ -29,7 +29,7 @@ class SplitModel(ABC):
     `tensors` are those of its `inputs` that kernels could take, with shapes in the `ranges`.
     `examples` has a value for each input, unless the model takes none that could be made up. Then
     it is left as a whole. `source` is equal for equal files. A part that is left is stored as two
-    files, with the `suffixes`.
+    files, with the `suffixes`. The last outputs are new values for the inputs that are `changed`.
     """
 
     peer: str
@@ -40,6 +40,7 @@ class SplitModel(ABC):
     tensors: Sequence[Tensor]
     ranges: Ranges
     examples: dict[str, Any] | None = None
+    changed: Sequence[str] = ()
 
     def _cut(
         self, nodes: Sequence[CutNode], known: Mapping[str, Tensor], sources: Mapping[str, Source]
@@ -82,6 +83,10 @@ class SplitModel(ABC):
             except InputError as error:
                 found.append(str(error))
         return found
+
+    def write_buffers(self, path: Path) -> Sequence[str]:
+        """Write the first values of the inputs that are the model's own buffers, and name them."""
+        return ()
 
     def _beside(self, inputs: Sequence[str]) -> list[str]:
         return [name for name, _ in self.carriers(inputs)]

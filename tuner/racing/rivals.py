@@ -18,6 +18,7 @@ from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.cpu.opening import open_network
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.manifest import Manifest
+from tuner.artifacts.mixed.network import MixedNetwork
 from tuner.artifacts.network_files import (
     Listing,
     Origin,
@@ -106,6 +107,11 @@ def _of_a_network(folder: Path, file: Path | None, threads: int | None) -> Rival
     if isinstance(exported(folder), Listing):
         raise InputError(f"{folder} holds a network for a device. Give one that is for the CPU.")
     network = open_network(folder, threads)
+    if isinstance(network, MixedNetwork) and network.changed:
+        raise InputError(
+            f"each call of this network changes {network.changed[0]!r:.100}, so a race cannot "
+            "repeat one. Take its times from its report."
+        )
     check_file(file := file or _tuned_file(folder, read_description(folder).origin))
     peer, theirs = as_users_run(file, network.threads)
     names = [*network.inputs], [*network.outputs]

@@ -33,7 +33,9 @@ def left_parts(
     return found
 
 
-def mixed_rows(peer: str, parts: Sequence[dict[str, Any]], tuned: int) -> Rows:
+def mixed_rows(
+    peer: str, parts: Sequence[dict[str, Any]], tuned: int, changed: Sequence[str]
+) -> Rows:
     shares = [part["share"] for part in parts if part["share"] is not None]
     where = (
         f"{counted(len(parts), 'part')} in {peer}, beside {tuned} tuned"
@@ -48,4 +50,5 @@ def mixed_rows(peer: str, parts: Sequence[dict[str, Any]], tuned: int) -> Rows:
     if len(parts) > _MAX_LISTED:
         lines.append(f"and {len(parts) - _MAX_LISTED} more")
     needs = f"{PACKAGES[peer]} to load, beside numpy. There is no nltsp.h, because C has no {peer}"
-    return [*listed("left", lines), ("needs", needs)]
+    changes = [f"{', '.join(changed):.400}, in each call"] if changed else []
+    return [*listed("left", lines if parts else []), *listed("changes", changes), ("needs", needs)]

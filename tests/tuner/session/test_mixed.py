@@ -380,3 +380,47 @@ def test_a_pt2_takes_and_gives_complex_numbers(varies, shape, capsys):
     for words in (["--inputs", "x.npz"], []):
         assert bench.main(["run", "--time", "0.01", "--json", *words]) == 0
         assert json.loads(capsys.readouterr().out)["races"][0]["errors"]["output0"] < 1e-5
+
+
+class Stream(torch.nn.Module):
+    """It rescales its input in place, and keeps a cache of eight calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(256, 200)
+        self.register_buffer("cache", torch.randn(8, 200))
+        self.register_buffer("count", torch.zeros(1, dtype=torch.int64), persistent=False)
+
+    def forward(self, x):
+        x /= 2
+        before = self.cache.clone()
+        self.cache.index_copy_(0, self.count, self.first(x).mean(0, keepdim=True))
+        self.count += 1
+        return self.first(x) @ self.cache.T, before
+
+
+@pytest.mark.parametrize("shape", [None, "x=100,256", "x=50..200,256"])
+def test_a_pt2_changes_its_input_and_its_buffers_as_the_original_does(shape, capsys):
+    module, sizes = Stream().requires_grad_(False), shape and [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(module, (torch.randn(100, 256),), dynamic_shapes=sizes)
+    torch.export.save(program, "net.pt2")
+    network = tuner.autotune("net.pt2", input_shape=shape, **QUICKLY)
+    assert any(tuned_counts()) and [*network.inputs] == ["x"] and len(network.outputs) == 2
+    start = module.cache.clone()
+    for step in range(8):
+        x = torch.randn(256, 100).T
+        given = x.clone() if step % 2 else x.clone().numpy()
+        out = (torch.empty(100, 8), torch.empty(8, 200)) if step == 3 else None
+        results = network(x=given, out=out)
+        assert type(results[0]) is type(given)
+        for ours, right in zip((*results, given), (*module(x), x), strict=True):
+            torch.testing.assert_close(torch.as_tensor(ours), right, atol=1e-4, rtol=1e-4)
+        results[1][...] = 0
+    ones = np.ones((100, 256), "f4")
+    with pytest.raises(InputError, match="index"):
+        network(ones)
+    assert (ones == 1).all()
+    assert torch.equal(tuner.load("run")(x)[1], start)
+    with pytest.raises(InputError, match="an array or a tensor that can be written"):
+        network(np.broadcast_to(np.float32(1), (100, 256)))
+    assert bench.main(["run"]) == 2 and "a race cannot" in capsys.readouterr().err

@@ -39,7 +39,12 @@ def open_network(folder: Path, threads: int | None) -> Network:
     if chip.mix is None:
         return Network(networks[0].plan, weights.guarding(networks[0]), chip.outcome, path, threads)
     pipeline = pipeline_of(chip.mix, networks, chip.files, threads)
-    return MixedNetwork(chip.mix, pipeline, weights.guarding(pipeline), chip.outcome, path, threads)
+    call = weights.guarding(pipeline)
+    if changes := chip.mix.changes:
+        from tuner.artifacts.mixed.changing import ChangingCall
+
+        call = ChangingCall(chip.mix, call, chip.files[changes.first.name])
+    return MixedNetwork(chip.mix, pipeline, call, chip.outcome, path, threads)
 
 
 def read_chip_network(folder: Path) -> ChipNetwork:

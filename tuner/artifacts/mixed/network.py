@@ -53,16 +53,21 @@ class MixedNetwork(Network):
     ) -> None:
         plan = Plan(pipeline.tensors, (), (), ranges=pipeline.ranges)
         super().__init__(plan, call, outcome, path, threads)
-        self._mix, self._names = mix, [port.name for port in mix.inputs]
+        self._mix, self._names = mix, [port.name for port in mix.users_ports[0]]
         self._plans = [leg.tuned.plan for leg in pipeline.legs if isinstance(leg.tuned, BoundPlan)]
 
     @property
     def inputs(self) -> dict[str, Described]:
-        return _described(self._mix.inputs)
+        return _described(self._mix.users_ports[0])
 
     @property
     def outputs(self) -> dict[str, Described]:
-        return _described(self._mix.outputs)
+        return _described(self._mix.users_ports[1])
+
+    @property
+    def changed(self) -> Sequence[str]:
+        """The names of the inputs and the buffers that a call changes."""
+        return self._mix.changes.names if self._mix.changes else ()
 
     @property
     def peak_bytes(self) -> int:

@@ -71,18 +71,11 @@ class MixedCall:
         for_torch = out is None and bool(inputs) and is_torch(inputs[0])
         if for_torch != self._is_in_torch:
             results = [*map(_as_torch if for_torch else _as_numpy, results)]
-        if out is not None:
-            _copy(results, out if results[1:] else (out,), self._outputs)
-            return out
-        return tuple(results) if results[1:] else results[0]
+        return handed_over(results, out, self._outputs)
 
     def checked(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """The inputs by name. Those that are arrays of numbers are tested, and made dense."""
-        if len(inputs) != len(self._inputs):
-            names = ", ".join(self._inputs)
-            raise InputError(
-                f"this call takes {len(self._inputs)} inputs ({names}), not {len(inputs)}."
-            )
+        check_count(self._inputs, inputs)
         values = dict(zip(self._inputs, inputs, strict=True))
         for name in self._complex:
             values[name] = _as_pairs(values[name])
@@ -95,6 +88,22 @@ class MixedCall:
             return [*map(Operand, self.tensors)]
         self._sizes.of(shapes)
         return [Operand(replace(t, shape=own)) for t, own in zip(self.tensors, shapes, strict=True)]
+
+
+def check_count(names: Sequence[str], inputs: Sequence[Any]) -> None:
+    if len(inputs) != len(names):
+        raise InputError(
+            f"this call takes {len(names)} inputs ({', '.join(names)}), not {len(inputs)}."
+        )
+
+
+def handed_over(results: Sequence[Any], out: Any, names: Sequence[str]) -> Any:
+    """The results as a call returns them: one or a tuple, or else copied to `out`."""
+    if out is None:
+        return tuple(results) if results[1:] else results[0]
+    arrays = [_as_numpy(y) if is_torch(y) else y for y in results]
+    _copy(arrays, out if results[1:] else (out,), names)
+    return out
 
 
 def _uses(stretch: StoredStretch) -> list[str]:

@@ -54,6 +54,18 @@ class StoredStretch:
 
 
 @dataclass(frozen=True)
+class StoredChanges:
+    """What a call changes. The mix's last outputs are new values for the inputs with these `names`.
+
+    Its last inputs are the `buffers`, which users do not give. They start as in the file `first`.
+    """
+
+    names: tuple[str, ...]
+    buffers: tuple[str, ...]
+    first: StoredFile
+
+
+@dataclass(frozen=True)
 class StoredMix:
     """The `stretches` in their order. `tensors` are the `inputs` that are arrays of numbers."""
 
@@ -64,6 +76,15 @@ class StoredMix:
     ranges: tuple[Range, ...]
     requirements: tuple[StoredRequirement, ...]
     stretches: tuple[StoredStretch, ...]
+    changes: StoredChanges | None = None
+
+    @property
+    def users_ports(self) -> tuple[tuple[StoredPort, ...], tuple[StoredPort, ...]]:
+        """The inputs that a user gives, and the outputs that a user gets."""
+        if not (changes := self.changes):
+            return self.inputs, self.outputs
+        given = tuple(port for port in self.inputs if port.name not in changes.buffers)
+        return given, self.outputs[: -len(changes.names)]
 
     @property
     def is_in_torch(self) -> bool:
@@ -71,7 +92,8 @@ class StoredMix:
 
     @property
     def files(self) -> list[StoredFile]:
-        return [file for stretch in self.stretches for file in stretch.files]
+        files = [file for stretch in self.stretches for file in stretch.files]
+        return [*files, self.changes.first] if self.changes else files
 
     def check(self) -> None:
         if self.peer not in PACKAGES:

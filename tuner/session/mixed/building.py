@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from nltsp.runtime.cpu.call import BoundPlan
@@ -9,7 +10,14 @@ from nltsp.runtime.stored import SizeWriter
 from tuner.artifacts.cpu.weights import StoredWeights, sums_of
 from tuner.artifacts.mixed.network import pipeline_of
 from tuner.artifacts.mixed.pipeline import MixedCall
-from tuner.artifacts.mixed.stored import Carrier, StoredFile, StoredMix, StoredPort, StoredStretch
+from tuner.artifacts.mixed.stored import (
+    Carrier,
+    StoredChanges,
+    StoredFile,
+    StoredMix,
+    StoredPort,
+    StoredStretch,
+)
 from tuner.artifacts.stored_plan import StoredPlan
 from tuner.importers.split import SplitModel
 from tuner.importers.stretches import ModelStretch
@@ -63,10 +71,17 @@ class MixBuilder:
         inputs, outputs = (tuple(map(self._port, names)) for names in (model.inputs, model.outputs))
         write = SizeWriter(model.ranges)
         sizes = write.tensors(model.tensors), model.ranges.each, write.requirements
-        mix = StoredMix(model.peer, inputs, outputs, *sizes, tuple(stored))
+        mix = StoredMix(model.peer, inputs, outputs, *sizes, tuple(stored), self._changes)
         tuned = [networks[each.nodes] for each in stretches if each.is_tuned]
         pipeline = pipeline_of(mix, tuned, self._files, self._threads)
         return BuiltMix(stretches, mix, tuned, self._files, pipeline)
+
+    @cached_property
+    def _changes(self) -> StoredChanges | None:
+        if not (model := self._model).changed:
+            return None
+        buffers = model.write_buffers(path := self._folder / f"new{model.suffixes[1]}")
+        return StoredChanges(tuple(model.changed), tuple(buffers), self._kept(path))
 
     def _port(self, name: str) -> StoredPort:
         dtype, shape = self._model.described(name)

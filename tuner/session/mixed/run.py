@@ -134,7 +134,7 @@ class MixedRun:
         if times and mix.tuned:
             said = verdict("the network", times.whole_us, "the original", times.original_us)
             rows.append(("in turns", said))
-        rows += mixed_rows(peer, left, len(mix.tuned))
+        rows += mixed_rows(peer, left, len(mix.tuned), self.model.changed)
         if tuned and mix.tuned:
             result = replace(tuned.result, is_recalled=False)
             facts = network.facts(self.title, result, budget, rows, has_time=False)

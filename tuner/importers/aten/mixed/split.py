@@ -53,6 +53,7 @@ class SplitProgram(SplitModel):
         self._traced = traced = traced_program(path, shapes, given, seed)
         self._module, self.source = traced.module, digest_of([path.read_bytes()])
         self._name_the_ends()
+        self.changed = traced.changed
         self._nodes = [n for n in self._module.graph.nodes if n.op not in ("placeholder", "output")]
         self._by_name = {node.name: node for node in self._module.graph.nodes}
         self._reader = reader = Reader(traced.ranges)
@@ -63,7 +64,8 @@ class SplitProgram(SplitModel):
         examples = traced.examples
         if self.ranges and given is None:
             sized = [tensor.at(self.ranges.typical_point) for tensor in self.tensors]
-            examples = examples_for(sized, None, seed)
+            examples = examples_for(sized[: len(examples)], None, seed)
+        examples = (*examples, *map(array_of, traced.buffers.values()))
         self._point = example_point(self.tensors, self.ranges, examples)
         self._run(examples, given is None, unread)
         nodes = [*map(self._surveyed, self._nodes)]
@@ -151,6 +153,11 @@ class SplitProgram(SplitModel):
                 [x.detach().clone() if torch.is_tensor(x) else x for x in constants.values()],
                 weights,
             )
+
+    def write_buffers(self, path: Path) -> Sequence[str]:
+        with naming_a_full_disk():
+            torch.save([x.detach().clone() for x in self._traced.buffers.values()], path)
+        return [*self._traced.buffers]
 
     def _original(self, stretch: ModelStretch, values: Mapping[str, Any]) -> Original:
         module, given, constants = self._module_of(stretch, self.carriers(stretch.inputs))
