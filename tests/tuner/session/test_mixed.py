@@ -361,6 +361,7 @@ class Spectral(Pruner):
         return x[:, :200] * self.first(x.abs())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("varies", "shape"), [(False, None), (True, "100,256"), (True, "x=50..200,256"), (True, None)]
 )
@@ -399,7 +400,8 @@ class Stream(torch.nn.Module):
         return self.first(x) @ self.cache.T, before
 
 
-@pytest.mark.parametrize("shape", [None, "x=100,256", "x=50..200,256"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("shape", ["x=50..200,256", None, "x=100,256"])
 def test_a_pt2_changes_its_input_and_its_buffers_as_the_original_does(shape, capsys):
     module, sizes = Stream().requires_grad_(False), shape and [{0: torch.export.Dim.DYNAMIC}]
     program = torch.export.export(module, (torch.randn(100, 256),), dynamic_shapes=sizes)
