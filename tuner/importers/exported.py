@@ -130,7 +130,7 @@ def _with_own_ranges(flat: "_Flat", names: Mapping[str, str], shapes: Shapes) ->
         for size in filter(is_symbolic, value.shape):
             low, high = bounds_of(size)
             own |= {names[str(size)]: (range(low, high + 1),)} if high and high > low else {}
-            taken |= {names[str(size)]} if name in shapes or "" in shapes else set()
+            taken |= {names[str(size)]} if name in shapes else set()
     return {name: sizes for name, sizes in own.items() if name not in taken} | dict(shapes)
 
 
@@ -203,9 +203,9 @@ def _changed(program: ExportedProgram) -> list[fx.Node]:
     given = {spec.arg.name: node for spec, node in pairs}
     stored = {spec.target: node for spec, node in pairs if spec.target}
     found = []
-    for spec in (
-        each for each in signature.output_specs if each.kind is not OutputKind.USER_OUTPUT
-    ):
+    for spec in signature.output_specs:
+        if spec.kind is OutputKind.USER_OUTPUT:
+            continue
         name = str(spec.target)
         if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
             raise InputError(

@@ -12,13 +12,13 @@ from measure.timing import in_long_turns
 from nltsp.errors import InputError
 from nltsp.runtime.arrays import Array, Tensor
 from nltsp.runtime.cpu.library import default_threads
-from nltsp.runtime.cpu.operands import is_torch
 from nltsp.runtime.input_sizes import example_point, shape_of
 from nltsp.runtime.ranges import Ranges
 from tuner.artifacts.cpu.opening import open_network
 from tuner.artifacts.kernel import Kernel
 from tuner.artifacts.manifest import Manifest
 from tuner.artifacts.mixed.network import MixedNetwork
+from tuner.artifacts.mixed.pipeline import as_numpy
 from tuner.artifacts.network_files import (
     Listing,
     Origin,
@@ -163,14 +163,6 @@ def _of_a_kernel(folder: Path, threads: int | None) -> Rivals:
     return Rivals(spec, "PyTorch", threads, *names, tensors, workload.ranges, ours, theirs)
 
 
-def _as_array(value: Any) -> Any:
-    if not is_torch(value):
-        return value
-    from nltsp.runtime.torch_arrays import array_of
-
-    return array_of(value)
-
-
 def _error(result: Any, expected: Any) -> float:
     """The greatest difference from the expected output, relative to that output's greatest value.
 
@@ -184,12 +176,13 @@ def _error(result: Any, expected: Any) -> float:
             else (result.values(), expected.values())
         )
         return max(map(_error, *pairs), default=0.0) if len(result) == len(expected) else np.inf
-    ours, theirs = (np.asarray(_as_array(y)) for y in (result, expected))
+    ours, theirs = (np.asarray(as_numpy(y)) for y in (result, expected))
     if ours.shape != theirs.shape:
         return np.inf
     if theirs.dtype.kind in "biuOSU":
         return float(np.mean(ours != theirs)) if theirs.size else 0.0
-    ours, theirs = ours.astype(complex), theirs.astype(complex)
+    wide = complex if "c" in (ours.dtype.kind, theirs.dtype.kind) else float
+    ours, theirs = ours.astype(wide), theirs.astype(wide)
     finite = np.isfinite(theirs)
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
         return np.inf

@@ -94,9 +94,9 @@ def _sliding(data: Load, axis: Axis, tap: Axis) -> Sliding | None:
     if len(indices) != 1 or not indices[0].is_affine or varies(tap.extent):
         return None
     # Along the rows of an image that is read from tokens, the stride has the image's width in it.
-    if (stride := indices[0].part({axis.name}).substitute({axis.name: 1})).names:
+    if indices[0].part({axis.name}).names - {axis.name}:
         return None
-    window = Sliding(tap.extent, int(stride))
+    window = Sliding(tap.extent, indices[0].step(axis.name))
     is_plain = window.stride > 0 and indices[0] == axis.var * window.stride + tap.var
     return window if is_plain and window.tiles else None
 

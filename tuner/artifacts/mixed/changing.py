@@ -4,7 +4,6 @@ Its pipeline changes nothing: it takes the buffers as its last inputs, and gives
 its last outputs.
 """
 
-import io
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 
 from nltsp.errors import InputError
-from nltsp.runtime.torch_arrays import array_of, tensor_of
 from tuner.artifacts.cpu.weights import StoredWeights
-from tuner.artifacts.mixed.pipeline import check_count, handed_over
+from tuner.artifacts.mixed.in_torch import tensors_in
+from tuner.artifacts.mixed.pipeline import as_numpy, as_torch, check_count, handed_over
 from tuner.artifacts.mixed.stored import StoredMix
 
 
@@ -26,7 +25,7 @@ class ChangingCall:
         assert mix.changes
         self._pipeline, self._changed, self._lock = pipeline, mix.changes.names, threading.Lock()
         self._inputs, self._outputs = ([port.name for port in ports] for ports in mix.users_ports)
-        values = torch.load(io.BytesIO(first.array.tobytes()), weights_only=True)
+        values = tensors_in(first)
         self._buffers = dict(zip(mix.changes.buffers, values, strict=True))
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
@@ -40,18 +39,18 @@ class ChangingCall:
             answer = handed_over(own, out, self._outputs) if own else None
             for name, new in zip(self._changed, results[len(own) :], strict=True):
                 if name in writers:
-                    writers[name](new if torch.is_tensor(new) else tensor_of(new))
+                    writers[name](new)
                 else:
                     self._buffers[name] = new
         return answer
 
 
-def _writer(name: str, value: Any) -> Callable[[torch.Tensor], object]:
+def _writer(name: str, value: Any) -> Callable[[Any], object]:
     """A function that writes new values into a user's input."""
     if isinstance(value, np.ndarray) and value.flags.writeable:
-        return lambda new: np.copyto(value, array_of(new))
+        return lambda new: np.copyto(value, as_numpy(new))
     if isinstance(value, torch.Tensor):
-        return value.detach().copy_
+        return lambda new: value.detach().copy_(as_torch(new))
     raise InputError(
         f"the network changes its input {name!r}. Pass an array or a tensor that can be written."
     )

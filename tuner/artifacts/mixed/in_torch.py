@@ -10,14 +10,18 @@ from nltsp.errors import InputError
 from tuner.artifacts.cpu.weights import StoredWeights
 
 
+def tensors_in(file: StoredWeights) -> Any:
+    return torch.load(io.BytesIO(file.array.tobytes()), weights_only=True)
+
+
 class TorchStretch:
     """A stretch that PyTorch runs, from the `files` of its source and its weights."""
 
     def __init__(self, files: Sequence[StoredWeights]) -> None:
-        source, weights = (each.array.tobytes() for each in files)
-        exec(source, scope := dict[str, Any]())
+        source, weights = files
+        exec(source.array.tobytes(), scope := dict[str, Any]())
         self._forward = scope["Part"]().forward
-        self._weights = torch.load(io.BytesIO(weights), weights_only=True)
+        self._weights = tensors_in(weights)
 
     def __call__(self, *values: Any) -> Sequence[Any]:
         try:

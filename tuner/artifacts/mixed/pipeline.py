@@ -70,7 +70,7 @@ class MixedCall:
         results = [copy.copy(values[n]) if n in self._inputs else values[n] for n in self._outputs]
         for_torch = out is None and bool(inputs) and is_torch(inputs[0])
         if for_torch != self._is_in_torch:
-            results = [*map(_as_torch if for_torch else _as_numpy, results)]
+            results = [*map(as_torch if for_torch else as_numpy, results)]
         return handed_over(results, out, self._outputs)
 
     def checked(self, inputs: Sequence[Any]) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class MixedCall:
             values[name] = _as_pairs(values[name])
         for operand in self._operands(tuple(shape_of(values[t.name]) for t in self.tensors)):
             values[operand.tensor.name] = operand.dense(values[operand.tensor.name])
-        return {name: _as_torch(x) for name, x in values.items()} if self._is_in_torch else values
+        return {name: as_torch(x) for name, x in values.items()} if self._is_in_torch else values
 
     def _operands_at(self, shapes: tuple[Shape, ...]) -> list[Operand]:
         if self._sizes is None:
@@ -101,8 +101,7 @@ def handed_over(results: Sequence[Any], out: Any, names: Sequence[str]) -> Any:
     """The results as a call returns them: one or a tuple, or else copied to `out`."""
     if out is None:
         return tuple(results) if results[1:] else results[0]
-    arrays = [_as_numpy(y) if is_torch(y) else y for y in results]
-    _copy(arrays, out if results[1:] else (out,), names)
+    _copy([*map(as_numpy, results)], out if results[1:] else (out,), names)
     return out
 
 
@@ -110,7 +109,7 @@ def _uses(stretch: StoredStretch) -> list[str]:
     return [*stretch.inputs, *(each.value for each in stretch.carriers)]
 
 
-def _as_torch(value: Any) -> Any:
+def as_torch(value: Any) -> Any:
     from nltsp.runtime.torch_arrays import tensor_of
 
     return tensor_of(value) if isinstance(value, np.ndarray) and value.dtype.kind != "O" else value
@@ -122,7 +121,10 @@ def _as_pairs(value: Any) -> Any:
     return as_pairs(value)
 
 
-def _as_numpy(value: Any) -> Any:
+def as_numpy(value: Any) -> Any:
+    """A tensor as an array, or else the value itself, for which torch is not imported."""
+    if not is_torch(value):
+        return value
     from nltsp.runtime.torch_arrays import array_of
 
     return array_of(value)

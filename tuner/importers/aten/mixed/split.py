@@ -1,7 +1,7 @@
 """An exported program as stretches. Its trace has every shape that does not depend on the data."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -149,14 +149,10 @@ class SplitProgram(SplitModel):
         module.recompile()
         with naming_a_full_disk():
             program.write_text(source_of_module(module), encoding="utf-8")
-            torch.save(
-                [x.detach().clone() if torch.is_tensor(x) else x for x in constants.values()],
-                weights,
-            )
+        _save(constants.values(), weights)
 
     def write_buffers(self, path: Path) -> Sequence[str]:
-        with naming_a_full_disk():
-            torch.save([x.detach().clone() for x in self._traced.buffers.values()], path)
+        _save(self._traced.buffers.values(), path)
         return [*self._traced.buffers]
 
     def _original(self, stretch: ModelStretch, values: Mapping[str, Any]) -> Original:
@@ -215,3 +211,8 @@ class SplitProgram(SplitModel):
 
     def _values(self, names: Sequence[str]) -> Mapping[str, Any]:
         return {name: self._seen[self._by_name[name]] for name in names}
+
+
+def _save(values: Iterable[Any], path: Path) -> None:
+    with naming_a_full_disk():
+        torch.save([x.detach().clone() if torch.is_tensor(x) else x for x in values], path)
