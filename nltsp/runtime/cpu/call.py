@@ -231,11 +231,14 @@ def _check_count(out: Any, count: int) -> None:
         raise InputError(f"out must be a tuple of {count} arrays.")
 
 
+def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+
+
 def _writable(operand: Operand, value: Any) -> Array:
     array = operand.as_array(value)
-    repeats = any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True))
     if (
-        repeats
+        is_broadcast(array.shape, array.strides)
         or not (isinstance(value, np.ndarray) or is_torch(value))
         or not array.flags.writeable
     ):

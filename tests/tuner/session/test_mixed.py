@@ -422,7 +422,9 @@ def test_a_pt2_changes_its_input_and_its_buffers_as_the_original_does(shape, cap
     with pytest.raises(InputError, match="index"):
         network(ones)
     assert (ones == 1).all()
-    assert torch.equal(tuner.load("run")(x)[1], start)
+    with pytest.raises(InputError, match="an array or a tensor that can be written"):
+        (fresh := tuner.load("run"))(torch.ones(256).expand(100, 256))
+    assert torch.equal(fresh(x)[1], start)
     with pytest.raises(InputError, match="an array or a tensor that can be written"):
         network(np.broadcast_to(np.float32(1), (100, 256)))
     assert bench.main(["run"]) == 2 and "a race cannot" in capsys.readouterr().err

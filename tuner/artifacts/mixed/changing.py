@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nltsp.errors import InputError
+from nltsp.runtime.cpu.call import is_broadcast
 from tuner.artifacts.cpu.weights import StoredWeights
 from tuner.artifacts.mixed.in_torch import tensors_in
 from tuner.artifacts.mixed.pipeline import as_numpy, as_torch, check_count, handed_over
@@ -47,9 +48,10 @@ class ChangingCall:
 
 def _writer(name: str, value: Any) -> Callable[[Any], object]:
     """A function that writes new values into a user's input."""
-    if isinstance(value, np.ndarray) and value.flags.writeable:
+    is_array = isinstance(value, np.ndarray) and value.flags.writeable
+    if is_array and not (value.size and is_broadcast(value.shape, value.strides)):
         return lambda new: np.copyto(value, as_numpy(new))
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not is_broadcast(value.shape, value.stride()):
         return lambda new: value.detach().copy_(as_torch(new))
     raise InputError(
         f"the network changes its input {name!r}. Pass an array or a tensor that can be written."
